@@ -1,0 +1,59 @@
+"""What a rank needs from whoever started it: its place, a key-value exchange, news of peers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+
+class Notice(NamedTuple):
+    """Rank ``rank`` is gone from the current session: it left cleanly, or else it died."""
+
+    rank: int
+    left: bool
+
+
+class Bootstrap(ABC):
+    """One process's link to its launcher.
+
+    It lasts as long as the process and belongs to no event loop. A process may join and leave
+    many times; each stay is a session, which all ranks enter together.
+    """
+
+    job: str
+    """A name that all ranks of this job share, and no other job."""
+    rank: int
+    size: int
+    local_size: int
+    """How many ranks of the job run on this host."""
+
+    @abstractmethod
+    async def enter(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
+        """Begin the next session: publish ``card`` and wait until every rank has.
+
+        ``describe_waits`` gives a line for each pending operation, when the launcher asks.
+        Raises `MPIError`, naming the rank, if one has ended and so can never enter.
+        """
+
+    @abstractmethod
+    def secret(self) -> bytes:
+        """32 random bytes that the ranks share for this session alone. Valid after `enter`."""
+
+    @abstractmethod
+    def card(self, rank: int) -> bytes:
+        """What ``rank`` published for this session. Waits for the launcher, never for a peer."""
+
+    @abstractmethod
+    def leave(self, *, clean: bool) -> None:
+        """End the session. The others get a `Notice` with ``left=clean``."""
+
+    @abstractmethod
+    def fileno(self) -> int | None:
+        """A descriptor that is readable when `poll` has work, if there ever is any."""
+
+    @abstractmethod
+    def poll(self) -> list[Notice]:
+        """Answer the launcher and return this session's new notices, without blocking."""
+
+    @abstractmethod
+    def abort(self, status: int) -> NoReturn:
+        """End the whole job with exit status ``status``."""

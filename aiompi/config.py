@@ -1,0 +1,119 @@
+"""Every ``AIOMPI_*`` setting, declared once with its parser, default and meaning."""
+
+import difflib
+import logging
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self, TypeVar
+
+from aiompi.errors import ArgumentValueError
+
+T = TypeVar("T")
+
+PREFIX = "AIOMPI_"
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def size_between(low: int, high: int) -> Callable[[str], int]:
+    """A parser of byte counts such as ``4096``, ``64K`` or ``1 MiB``."""
+
+    def parse(text: str) -> int:
+        match = re.fullmatch(r"(\d+)\s*(?:([kmg])i?)?b?", text.lower())
+        size = int(match[1]) * {None: 1, "k": KIB, "m": MIB, "g": GIB}[match[2]] if match else -1
+        if not low <= size <= high:
+            raise ValueError(f"a size from {low} to {high} bytes, with K, M or G if you like")
+        return size
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    """Parse a duration that is not negative."""
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text) or math.isinf(float(text)):
+        raise ValueError("a number of seconds, such as 10 or 0.5")
+    return float(text)
+
+
+def switch(text: str) -> bool:
+    """Parse an on/off value."""
+    if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("1 or 0")
+    return text.lower() in ("1", "true", "yes", "on")
+
+
+def names(text: str) -> tuple[str, ...]:
+    """Parse a list with commas, dropping repeats."""
+    found = tuple(dict.fromkeys(text.replace(",", " ").split()))
+    if not found:
+        raise ValueError("names with commas between them, such as shm,tcp")
+    return found
+
+
+def setting(default: T, parse: Callable[[str], T], meaning: str) -> T:
+    """Declare one field of `Settings`."""
+    return field(default=default, metadata={"parse": parse, "meaning": meaning})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The settings of one rank. Field ``x`` is read from ``AIOMPI_X``."""
+
+    transports: tuple[str, ...] = setting(
+        (), names, "Allowed transports, most preferred first. Unset: shm, then tcp."
+    )
+    budget: int = setting(
+        64 * MIB,
+        size_between(0, 1024 * GIB),
+        "Memory that a rank lends to all senders for messages it has not yet asked for.",
+    )
+    eager_limit: int = setting(
+        64 * KIB,
+        size_between(0, 64 * KIB),
+        "The largest message that is sent without waiting for its receive.",
+    )
+    slice_size: int = setting(
+        512 * KIB,
+        size_between(64, 16 * MIB),
+        "The most that is copied, reduced or written between two looks at the clock.",
+    )
+    ring_size: int = setting(
+        256 * KIB,
+        size_between(4 * KIB, 64 * MIB),
+        "Shared memory for each direction of a pair, rounded up to a power of two.",
+    )
+    single_copy: bool = setting(
+        True, switch, "Whether neighbours copy large messages straight between their buffers."
+    )
+    spin: float = setting(
+        200e-6, seconds, "The longest time that a waiting rank polls before it sleeps."
+    )
+    grace: float = setting(
+        10.0, seconds, "How long a cancelled rank flushes its sends. `--grace` sets it."
+    )
+
+    @classmethod
+    def from_environment(cls, environ: Mapping[str, str] = os.environ) -> Self:
+        """Read the settings; raise `ArgumentValueError` for a bad value or a misspelled name."""
+        declared = {entry.name.upper(): entry for entry in fields(cls)}
+        values: dict[str, Any] = {}
+        for variable, text in environ.items():
+            name = variable.removeprefix(PREFIX)
+            if name == variable or not text.strip():
+                continue
+            if name in declared:
+                try:
+                    values[name.lower()] = declared[name].metadata["parse"](text.strip())
+                except ValueError as wanted:
+                    raise ArgumentValueError(f"{variable}={text!r}: expected {wanted}") from None
+            elif close := difflib.get_close_matches(name, declared, n=1, cutoff=0.8):
+                raise ArgumentValueError(
+                    f"{variable} is not a setting; did you mean {PREFIX}{close[0]}?"
+                )
+            else:
+                logging.getLogger("aiompi").warning("%s is not a setting; ignored", variable)
+        return cls(**values)

@@ -1,0 +1,186 @@
+"""The error classes of MPI, and the exceptions that carry them."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Any, ClassVar
+
+
+class ErrorClass(IntEnum):
+    """The standard's error classes, exported as ``SUCCESS`` and ``ERR_*``."""
+
+    SUCCESS = 0
+    BUFFER = 1
+    COUNT = 2
+    TYPE = 3
+    TAG = 4
+    COMM = 5
+    RANK = 6
+    REQUEST = 7
+    ROOT = 8
+    GROUP = 9
+    OP = 10
+    TOPOLOGY = 11
+    DIMS = 12
+    ARG = 13
+    UNKNOWN = 14
+    TRUNCATE = 15
+    OTHER = 16
+    INTERN = 17
+    PENDING = 18
+    IN_STATUS = 19
+    ACCESS = 20
+    AMODE = 21
+    ASSERT = 22
+    BAD_FILE = 23
+    BASE = 24
+    CONVERSION = 25
+    DISP = 26
+    DUP_DATAREP = 27
+    FILE_EXISTS = 28
+    FILE_IN_USE = 29
+    FILE = 30
+    INFO_KEY = 31
+    INFO_NOKEY = 32
+    INFO_VALUE = 33
+    INFO = 34
+    IO = 35
+    KEYVAL = 36
+    LOCKTYPE = 37
+    NAME = 38
+    NO_MEM = 39
+    NOT_SAME = 40
+    NO_SPACE = 41
+    NO_SUCH_FILE = 42
+    PORT = 43
+    QUOTA = 44
+    READ_ONLY = 45
+    RMA_ATTACH = 46
+    RMA_CONFLICT = 47
+    RMA_RANGE = 48
+    RMA_SHARED = 49
+    RMA_SYNC = 50
+    SERVICE = 51
+    SIZE = 52
+    SPAWN = 53
+    UNSUPPORTED_DATAREP = 54
+    UNSUPPORTED_OPERATION = 55
+    WIN = 56
+    RMA_FLAVOR = 57
+    PROC_ABORTED = 58
+    VALUE_TOO_LARGE = 59
+    SESSION = 60
+    ERRHANDLER = 61
+    REVOKED = 62
+    PROC_FAILED = 63
+    PROC_FAILED_PENDING = 64
+    LASTCODE = 65
+
+
+def Get_error_class(errorcode: int) -> int:
+    """The class of an error code. Every code of aiompi is its own class."""
+    known = ErrorClass.SUCCESS <= errorcode <= ErrorClass.LASTCODE
+    return ErrorClass(errorcode) if known else ErrorClass.UNKNOWN
+
+
+def Get_error_string(errorcode: int) -> str:
+    """The standard's name for an error code."""
+    name = ErrorClass(Get_error_class(errorcode)).name
+    return f"MPI_ERR_{name}" if errorcode else "MPI_SUCCESS"
+
+
+class MPIError(RuntimeError):
+    """Any failure of an aiompi call. Built from a message or, as in mpi4py, an error code."""
+
+    default_class: ClassVar[int] = ErrorClass.OTHER
+
+    def __init__(self, message: str | int = 0, error_class: int | None = None) -> None:
+        if isinstance(message, int):
+            message, error_class = Get_error_string(message), message
+        super().__init__(message)
+        self.error_code = self.default_class if error_class is None else error_class
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args, self.__dict__
+
+    def Get_error_code(self) -> int:
+        """The error code, which equals the class."""
+        return self.error_code
+
+    def Get_error_class(self) -> int:
+        """One of the ``ERR_*`` constants."""
+        return Get_error_class(self.error_code)
+
+    def Get_error_string(self) -> str:
+        """The message."""
+        return str(self)
+
+    @property
+    def error_class(self) -> int:
+        """One of the ``ERR_*`` constants."""
+        return self.Get_error_class()
+
+    @property
+    def error_string(self) -> str:
+        """The message."""
+        return str(self)
+
+
+class ArgumentValueError(MPIError, ValueError):
+    """An argument or setting has a value that can't be used. Nothing was sent."""
+
+    default_class = ErrorClass.ARG
+
+
+class ArgumentTypeError(MPIError, TypeError):
+    """An argument is of a type that can't be used. Nothing was sent."""
+
+    default_class = ErrorClass.ARG
+
+
+class UnsupportedError(MPIError, AttributeError):
+    """A part of MPI that aiompi doesn't offer. ``hasattr`` reads it as absent."""
+
+    default_class = ErrorClass.UNSUPPORTED_OPERATION
+
+
+class MessageError(MPIError):
+    """A message from rank ``source`` with ``tag`` arrived, and can't be delivered as asked."""
+
+    source = -1
+    tag = -1
+
+
+class TruncateError(MessageError):
+    """A message is longer than the buffer that was to receive it."""
+
+    default_class = ErrorClass.TRUNCATE
+
+
+class MismatchError(MessageError):
+    """Two ranks disagree on an element type, or on a collective call."""
+
+    default_class = ErrorClass.TYPE
+
+
+class ProcFailedError(MPIError):
+    """The operation depends on ``ranks``, which died."""
+
+    default_class = ErrorClass.PROC_FAILED
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = sorted(ranks)
+
+
+class PeerLeftError(MPIError):
+    """The operation names a rank that has left the job."""
+
+
+class RevokedError(MPIError):
+    """The communicator was revoked."""
+
+    default_class = ErrorClass.REVOKED
+
+
+class DeadlockError(MPIError):
+    """No rank can go on."""
