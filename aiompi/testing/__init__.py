@@ -1,0 +1,1 @@
+"""Run tests and functions on several ranks."""
