@@ -1,0 +1,40 @@
+"""The traffic counters behind `aiompi.stats`."""
+
+KINDS = ("p2p", "coll", "rma")
+NAMES = (
+    "sends",
+    "bytes",
+    "headers",
+    "data_buffers",
+    "single_copy_sends",
+    "single_copy_bytes",
+    "header_retries",
+    "buffer_retries",
+    "receives",
+    "received_bytes",
+)
+
+
+class Counters:
+    """The counts for one kind of traffic on one transport; -1 where it can't have one."""
+
+    def __init__(self, copies_directly: bool) -> None:
+        self.sends = self.bytes = self.headers = self.data_buffers = 0
+        self.single_copy_sends = self.single_copy_bytes = 0 if copies_directly else -1
+        self.header_retries = self.buffer_retries = 0
+        self.receives = self.received_bytes = 0
+
+
+def new_counters(copies_directly: bool) -> list[Counters]:
+    """A transport's counters, in the order of `KINDS`."""
+    return [Counters(copies_directly) for _ in KINDS]
+
+
+def flatten(by_transport: dict[str, list[Counters]]) -> dict[str, int]:
+    """Every count, under the key ``<transport>.<kind>.<counter>``."""
+    return {
+        f"{transport}.{kind}.{name}": getattr(counters, name)
+        for transport, kinds in by_transport.items()
+        for kind, counters in zip(KINDS, kinds, strict=True)
+        for name in NAMES
+    }

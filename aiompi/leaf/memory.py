@@ -1,0 +1,86 @@
+"""`Span` on memoryviews, for an installation without a compiler. ``memory.pyx`` shadows it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Span:
+    """A run of bytes in another object's memory, which it keeps alive."""
+
+    def __init__(self, owner: object = None) -> None:
+        self.hold(b"" if owner is None else owner)
+
+    def hold(self, owner: Any) -> None:
+        """Cover all of a C-contiguous buffer."""
+        view = memoryview(owner)
+        self._view = view.cast("B") if view.nbytes else memoryview(bytearray())
+        self.nbytes = view.nbytes
+        self.readonly = view.readonly
+
+    def hold_numbers(self, array: NDArray[Any]) -> int:
+        """Cover a flat, contiguous array of native numbers and return its ``dtype.num``.
+
+        Any other array is left alone, with the answer -1.
+        """
+        dtype = array.dtype
+        if array.ndim > 1 or not (dtype.kind in "biufc" and dtype.isnative and array.flags.forc):
+            return -1
+        self.hold(array.reshape(-1).view(np.uint8))
+        return dtype.num
+
+    def allocate(self, nbytes: int) -> None:
+        """Cover new memory, whose contents are undefined."""
+        self.hold(np.empty(nbytes, np.uint8))
+
+    def narrow(self, source: "Span", offset: int, nbytes: int) -> None:
+        """Cover a part of ``source``, which may be this span."""
+        self._view = source.view(offset, nbytes)
+        self.nbytes = nbytes
+        self.readonly = source.readonly
+
+    def view(self, offset: int, nbytes: int) -> memoryview:
+        """A part of the span, not copied."""
+        if offset < 0 or nbytes < 0 or offset + nbytes > self.nbytes:
+            raise IndexError(f"{nbytes} bytes at {offset} are outside a span of {self.nbytes}")
+        return self._view[offset : offset + nbytes]
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        """A copy of a part of the span."""
+        return bytes(self.view(offset, nbytes))
+
+    def write(self, offset: int, source: "Span", source_offset: int, nbytes: int) -> None:
+        """Copy bytes in. The two ranges may overlap."""
+        if nbytes:
+            self.view(offset, nbytes)[:] = source.view(source_offset, nbytes)
+
+    def word(self, offset: int) -> int:
+        """The signed 64-bit integer at a byte offset."""
+        return self.view(offset, 8).cast("q")[0]
+
+    def set_word(self, offset: int, value: int) -> None:
+        """Store a signed 64-bit integer at a byte offset."""
+        self.view(offset, 8).cast("q")[0] = value
+
+    def overlaps(self, other: "Span") -> bool:
+        """Whether the two spans share a byte."""
+        return np.may_share_memory(np.asarray(self._view), np.asarray(other._view))
+
+    def combine(
+        self,
+        offset: int,
+        left: "Span",
+        left_offset: int,
+        right: "Span",
+        right_offset: int,
+        nbytes: int,
+        kernel: int,
+    ) -> bool:
+        """Store ``left`` combined with ``right``, if there is such a kernel. Here there is none."""
+        return False
+
+
+def find_kernel(ufunc_name: str, kind: str, itemsize: int) -> int:
+    """The number of the `Span.combine` kernel that equals a numpy ufunc, or -1."""
+    return -1

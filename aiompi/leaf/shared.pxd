@@ -1,0 +1,35 @@
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+
+from aiompi.leaf.memory cimport Span
+
+
+cdef extern from "shared.h":
+    ctypedef struct ring_t:
+        char* data
+        void* tail
+        uint64_t capacity
+        uint64_t header_size
+
+
+@cython.final
+cdef class Ring:
+    cdef ring_t ring
+    cdef Span memory
+    cdef Word tail
+    cdef readonly Py_ssize_t payload_offset
+
+    cpdef bint push(self, Span header, Span payload, Py_ssize_t offset, Py_ssize_t nbytes) except -1
+    cpdef bint has_room(self, Py_ssize_t nbytes) noexcept
+    cpdef Py_ssize_t peek(self, Span header) except -2
+    cpdef void pop(self) noexcept
+
+
+@cython.final
+cdef class Word:
+    cdef Span memory
+    cdef char* word
+
+    cpdef int64_t load(self) noexcept
+    cpdef int64_t exchange(self, int64_t value) noexcept
+    cpdef int64_t add(self, int64_t amount) noexcept

@@ -1,0 +1,202 @@
+"""Frames through two rings a pair, in a memfd that is passed over a UNIX socket.
+
+The socket stays open as the doorbell, and its end is the sign of the peer's. A rank that is about
+to sleep raises its flag and looks at the rings again; one that has pushed or popped looks at the
+other's flag. Both are fenced, so one of the two always sees the other.
+"""
+
+import mmap
+import os
+import socket
+import struct
+from pathlib import Path
+from typing import Any
+
+from aiompi.leaf.memory import Span
+from aiompi.leaf.shared import Ring, Word, allow_copies
+from aiompi.transports.shm.direct import SLOTS_SIZE, Slots
+from aiompi.transports.sockets import SocketConnection, SocketTransport
+from aiompi.transports.table import (
+    HEADER_SIZE,
+    POLL_CONTROL,
+    POLL_IN,
+    POLL_OUT,
+    WHOLE_FRAME,
+    Card,
+    Connection,
+    DirectCopy,
+    Host,
+    Link,
+)
+
+# One direction: a page of words, each on cache lines of its own; the slots; the ring.
+TAIL, READER_ASLEEP, WRITER_ASLEEP = 0, 128, 256
+SLOTS_START = 4096
+RING_START = SLOTS_START + SLOTS_SIZE
+FRAMES_PER_POLL = 128
+
+
+class Lane:
+    """One direction of a pair's shared memory."""
+
+    def __init__(self, memory: Span, index: int) -> None:
+        size = memory.nbytes // 2
+        start = index * size
+        self.slots = Span()
+        self.slots.narrow(memory, start + SLOTS_START, SLOTS_SIZE)
+        self.data = Span()
+        self.data.narrow(memory, start + RING_START, size - RING_START)
+        self.ring = Ring(self.data, Word(memory, start + TAIL), HEADER_SIZE)
+        self.reader_asleep = Word(memory, start + READER_ASLEEP)
+        self.writer_asleep = Word(memory, start + WRITER_ASLEEP)
+
+
+class ShmConnection(SocketConnection):
+    """``refused`` is the payload length of the frame that found no room, or -1."""
+
+    outward: Lane
+    inward: Lane
+    slots: Slots
+
+    def __init__(self, link: Link) -> None:
+        SocketConnection.__init__(self, link)
+        self.refused = -1
+
+    def wake(self, asleep: Word) -> None:
+        """Ring the doorbell if the peer has raised this flag."""
+        if asleep.load() and asleep.exchange(0):
+            try:  # noqa: SIM105 (contextlib.suppress would double the cost)
+                self.sock.send(b"!")
+            except OSError:
+                pass  # the bell is full, so it rings anyway; or the peer is gone, as reading shows
+
+
+class ShmTransport(SocketTransport):
+    """Reaches ranks with the same boot id and network namespace."""
+
+    def init(self, host: Host, restart: bool) -> None:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self.place = f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+        self.ring_size = 1 << (host.settings.ring_size - 1).bit_length()
+        self.max_payload = min(WHOLE_FRAME, self.ring_size // 4)
+        self.copies_directly = True
+        self.header = Span(bytearray(HEADER_SIZE))
+        if host.settings.single_copy and host.size > 1:
+            allow_copies(os.getppid())
+        SocketTransport.init(self, host, restart)
+
+    def listen(self) -> socket.socket:
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(b"\0aiompi-" + os.urandom(12).hex().encode())  # abstract: no file is left
+        return listener
+
+    def get_business_card(self) -> Card:
+        address = self.switchboard.listener.getsockname()
+        return {"place": self.place, "address": address, "ring": self.ring_size}
+
+    def reaches(self, card: Card) -> bool:
+        return bool(card["place"] == self.place)
+
+    def address(self, card: Card) -> tuple[int, Any]:
+        return socket.AF_UNIX, card["address"]
+
+    def new_connection(self, link: Link) -> SocketConnection:
+        return ShmConnection(link)
+
+    def grant(self, vc: SocketConnection) -> list[int]:
+        descriptor = os.memfd_create("aiompi")
+        os.ftruncate(descriptor, 2 * (RING_START + max(self.ring_size, vc.link.card["ring"])))
+        return [descriptor]
+
+    def attach(self, vc: SocketConnection, sock: socket.socket, descriptors: list[int]) -> None:
+        assert isinstance(vc, ShmConnection)
+        if not descriptors:
+            raise OSError("the rings' descriptor did not arrive; is `ulimit -n` too low?")
+        memory = Span(mmap.mmap(descriptors[0], 0))
+        ours = 0 if self.host.identity < vc.link.identity else 1
+        vc.outward, vc.inward = Lane(memory, ours), Lane(memory, 1 - ours)
+        # The kernel gives the pid as this namespace sees it, or 0 if it does not.
+        pid, _, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        vc.slots = Slots(vc.outward.slots, vc.inward.slots, pid, self.host.settings)
+
+    def send(self, vc: Connection, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
+        assert isinstance(vc, ShmConnection)
+        return self._push(vc, header, payload, offset, nbytes)
+
+    def _push(
+        self, vc: ShmConnection, header: Span, payload: Span, offset: int, nbytes: int
+    ) -> bool:
+        if not vc.outward.ring.push(header, payload, offset, nbytes):
+            vc.refused = nbytes
+            return False
+        vc.wake(vc.outward.reader_asleep)
+        return True
+
+    def poll(self, what: int) -> bool:
+        worked = what & POLL_CONTROL != 0 and self.select()
+        vc: ShmConnection
+        for vc in self.connections:
+            if what & POLL_IN and self._drain(vc):
+                worked = True
+            if what & POLL_OUT and vc.open and self._unblocked(vc):
+                vc.refused = -1
+                vc.link.writable()
+                worked = True
+        return worked
+
+    def _unblocked(self, vc: ShmConnection) -> bool:
+        return vc.refused >= 0 and vc.outward.ring.has_room(vc.refused)
+
+    def _drain(self, vc: ShmConnection) -> bool:
+        lane = vc.inward
+        frames = 0
+        room = lane.data.nbytes
+        while vc.open and frames < FRAMES_PER_POLL and room > 0:
+            nbytes = lane.ring.peek(self.header)
+            if nbytes < 0:
+                break
+            try:
+                vc.link.deliver(self.header, lane.data, lane.ring.payload_offset, nbytes)
+            finally:
+                lane.ring.pop()
+            frames += 1
+            room -= nbytes
+        if frames and vc.open:
+            vc.wake(lane.writer_asleep)
+        return frames > 0
+
+    def ready(self, vc: Any, events: int) -> None:
+        try:
+            if vc.sock.recv(4096):
+                return
+        except BlockingIOError:
+            return
+        except OSError:
+            pass
+        while self._drain(vc):
+            pass
+        self.end(vc, "its connection closed")
+
+    def arm(self) -> bool:
+        vc: ShmConnection
+        for vc in self.connections:
+            vc.inward.reader_asleep.exchange(1)
+            if vc.refused >= 0:
+                vc.outward.writer_asleep.exchange(1)
+            if vc.inward.ring.peek(self.header) >= 0 or self._unblocked(vc):
+                return False
+        return True
+
+    def disarm(self) -> None:
+        vc: ShmConnection
+        for vc in self.connections:
+            vc.inward.reader_asleep.exchange(0)
+            vc.outward.writer_asleep.exchange(0)
+
+    def offer_copy(self, vc: Connection, source: Span) -> DirectCopy | None:
+        assert isinstance(vc, ShmConnection)
+        return vc.slots.offer(source)
+
+    def accept_copy(self, vc: Connection, handle: int, nbytes: int) -> DirectCopy | None:
+        assert isinstance(vc, ShmConnection)
+        return vc.slots.accept(handle, nbytes)

@@ -1,0 +1,185 @@
+"""Makes one authenticated socket for each peer: listens, calls, retries, and settles crossed calls.
+
+When two peers call each other at once, the call of the lower identity stands. Each handshake is a
+generator that yields how many bytes it needs next.
+"""
+
+import errno
+import logging
+import os
+import selectors
+import socket
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from aiompi.transports.handshake import CLAIM, GREETING, VERDICT, Calling, HandshakeError, Listening
+from aiompi.transports.table import Link
+
+if TYPE_CHECKING:
+    from aiompi.transports.sockets import SocketConnection, SocketTransport
+
+log = logging.getLogger("aiompi")
+
+RETRY_DELAYS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0)
+SPARE_CALLERS = 64
+"""How many unproven callers are kept beyond one for each rank. Past that the oldest is dropped."""
+
+Script = Generator[int, bytes, None]
+
+
+class Handshake:
+    """A socket that has not proved itself yet."""
+
+    def __init__(self, sock: socket.socket, on_failure: Callable[[Exception], None]) -> None:
+        self.sock = sock
+        self.on_failure = on_failure
+        self.script: Script
+        self.wanted = 0
+        self.received = b""
+        self.descriptors: list[int] = []
+
+    def advance(self) -> None:
+        """Read what the script waits for, and no more: frames may follow."""
+        data, descriptors, _, _ = socket.recv_fds(self.sock, self.wanted - len(self.received), 1)
+        self.descriptors += descriptors
+        if not data:
+            raise ConnectionResetError("the other end hung up during the handshake")
+        self.received += data
+        if len(self.received) == self.wanted:
+            message, self.received = self.received, b""
+            self.wanted = self.script.send(message)
+
+
+class Switchboard:
+    """The listener and the handshakes of one `SocketTransport`."""
+
+    def __init__(self, transport: "SocketTransport", listener: socket.socket) -> None:
+        self.transport = transport
+        self.host = transport.host
+        self.selector = transport.selector
+        self.listener = listener
+        self.callers: dict[Handshake, None] = {}
+        self.calls: dict[SocketConnection, Handshake] = {}
+        listener.setblocking(False)
+        listener.listen(socket.SOMAXCONN)
+        self.selector.register(listener, selectors.EVENT_READ, self._accept)
+
+    def close(self) -> None:
+        """Close every socket. The selector is not touched: a forked child shares it."""
+        for handshake in [*self.callers, *self.calls.values()]:
+            handshake.sock.close()
+        self.listener.close()
+
+    def call(self, vc: "SocketConnection", attempt: int = 0) -> None:
+        """Connect to the peer of ``vc``, unless that has become needless."""
+        if vc.open or vc.ended:
+            return
+        family, address = self.transport.address(vc.link.card)
+        try:
+            sock = socket.socket(family)
+        except OSError as error:
+            self._call_failed(vc, attempt, error)
+            return
+        handshake = self.calls[vc] = Handshake(sock, partial(self._call_failed, vc, attempt))
+        self._begin(handshake, self._calling(handshake, vc))
+        # The greeting, or an error, makes the socket readable: no need to watch for writable.
+        if (failure := sock.connect_ex(address)) not in (0, errno.EINPROGRESS):
+            self._drop(handshake)
+            self._call_failed(vc, attempt, OSError(failure, os.strerror(failure)))
+
+    def hang_up(self, vc: "SocketConnection") -> None:
+        """Drop our own call to the peer of ``vc``, if there is one."""
+        if handshake := self.calls.pop(vc, None):
+            self._drop(handshake)
+
+    def _calling(self, handshake: Handshake, vc: "SocketConnection") -> Script:
+        calling = Calling(self.host.secret(), self.host.identity, vc.link.identity)
+        handshake.sock.sendall(calling.claim((yield GREETING.size)))
+        if calling.check_verdict((yield VERDICT.size)):
+            self.transport.attach(vc, handshake.sock, handshake.descriptors)
+            del self.calls[vc]
+            self._hand_over(handshake, vc)
+        elif vc.terminating:
+            raise ConnectionAbortedError("the call was declined")
+        else:
+            self.hang_up(vc)  # the peer's own call is on its way
+
+    def _call_failed(self, vc: "SocketConnection", attempt: int, error: Exception) -> None:
+        self.calls.pop(vc, None)
+        if vc.terminating or isinstance(error, HandshakeError) or attempt == len(RETRY_DELAYS):
+            _, address = self.transport.address(vc.link.card)
+            reason = f"can't connect to {address!r} over {self.transport.name}: {error}"
+            self.host.call_later(0, partial(self.transport.end, vc, reason))
+        else:
+            self.host.call_later(RETRY_DELAYS[attempt], partial(self.call, vc, attempt + 1))
+
+    def _accept(self, _events: int) -> None:
+        try:
+            sock, _ = self.listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        if len(self.callers) >= self.host.size + SPARE_CALLERS:
+            self._drop(next(iter(self.callers)))
+        handshake = Handshake(sock, partial(log.debug, "dropped a caller: %s"))
+        self.callers[handshake] = None
+        self._begin(handshake, self._listening(handshake))
+
+    def _listening(self, handshake: Handshake) -> Script:
+        listening = Listening(self.host.secret(), self.host.identity)
+        handshake.sock.sendall(listening.greeting)
+        caller = listening.check_claim((yield CLAIM.size))
+        link = self.host.link(caller, self.transport)
+        if link is None:
+            raise HandshakeError(f"{caller} is not expected")
+        vc = self.transport.connection(link)
+        if vc.open or vc.ended or self._our_call_stands(link, vc):
+            handshake.sock.sendall(listening.verdict(False))
+            self._drop(handshake)
+            return
+        descriptors = self.transport.grant(vc)
+        handshake.descriptors += descriptors
+        self.transport.attach(vc, handshake.sock, descriptors)
+        if descriptors:
+            socket.send_fds(handshake.sock, [listening.verdict(True)], descriptors)
+        else:
+            handshake.sock.sendall(listening.verdict(True))
+        self.hang_up(vc)
+        self._hand_over(handshake, vc)
+
+    def _our_call_stands(self, link: Link, vc: "SocketConnection") -> bool:
+        return vc.dialled and self.host.identity < link.identity
+
+    def _begin(self, handshake: Handshake, script: Script) -> None:
+        handshake.sock.setblocking(False)
+        handshake.script = script
+        self.selector.register(handshake.sock, selectors.EVENT_READ, partial(self._run, handshake))
+        self._run(handshake, 0)
+
+    def _run(self, handshake: Handshake, _events: int) -> None:
+        if handshake.sock.fileno() < 0:
+            return  # dropped earlier in this same poll
+        try:
+            if handshake.wanted:
+                handshake.advance()
+            else:
+                handshake.wanted = next(handshake.script)
+        except (StopIteration, BlockingIOError):
+            pass
+        except (OSError, HandshakeError) as error:
+            self._drop(handshake)
+            handshake.on_failure(error)
+
+    def _forget(self, handshake: Handshake) -> None:
+        self.callers.pop(handshake, None)
+        self.selector.unregister(handshake.sock)
+        for descriptor in handshake.descriptors:
+            os.close(descriptor)
+
+    def _drop(self, handshake: Handshake) -> None:
+        self._forget(handshake)
+        handshake.sock.close()
+
+    def _hand_over(self, handshake: Handshake, vc: "SocketConnection") -> None:
+        self._forget(handshake)
+        self.transport.open(vc, handshake.sock)

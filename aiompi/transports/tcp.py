@@ -1,0 +1,202 @@
+"""The "tcp" transport: frames with a length before them, on one connection a peer.
+
+Short frames are read many at a time into the vc's inbox. The payload of a long one is read
+straight to where the core says it belongs.
+"""
+
+import contextlib
+import fcntl
+import socket
+import sys
+import termios
+from functools import partial
+from selectors import EVENT_READ, EVENT_WRITE
+from typing import Any
+
+from aiompi.leaf.memory import Span
+from aiompi.transports.sockets import SocketConnection, SocketTransport
+from aiompi.transports.table import (
+    HEADER_SIZE,
+    POLL_CONTROL,
+    POLL_IN,
+    WHOLE_FRAME,
+    Card,
+    Connection,
+    Host,
+    Link,
+)
+
+LENGTH_SIZE = 8
+PREFIX_SIZE = LENGTH_SIZE + HEADER_SIZE
+INBOX_SIZE = 2 * (PREFIX_SIZE + WHOLE_FRAME)
+JOIN_LIMIT = 4096
+"""Up to here, copying a payload behind its header costs less than a second iovec."""
+LINGER_INTERVAL = 0.002
+
+
+class TcpConnection(SocketConnection):
+    """``inbox[start:stop]`` has been read and not yet delivered."""
+
+    def __init__(self, link: Link) -> None:
+        SocketConnection.__init__(self, link)
+        self.inbox = Span()
+        self.start = 0
+        self.stop = 0
+        self.header = Span(bytearray(HEADER_SIZE))
+        self.long_remaining = 0
+        self.after_long = False
+        self.written = 0
+        self.blocked = False
+
+
+class TcpTransport(SocketTransport):
+    """Listens on loopback, since a job runs on one host."""
+
+    def init(self, host: Host, restart: bool) -> None:
+        SocketTransport.init(self, host, restart)
+        self.max_payload = max(WHOLE_FRAME, host.settings.slice_size)
+        self.outbox = Span(bytearray(PREFIX_SIZE + JOIN_LIMIT))
+
+    def listen(self) -> socket.socket:
+        return socket.create_server(("127.0.0.1", 0))
+
+    def get_business_card(self) -> Card:
+        host, port = self.switchboard.listener.getsockname()
+        return {"host": host, "port": port}
+
+    def reaches(self, card: Card) -> bool:
+        return True
+
+    def address(self, card: Card) -> tuple[int, Any]:
+        return socket.AF_INET, (card["host"], card["port"])
+
+    def new_connection(self, link: Link) -> SocketConnection:
+        return TcpConnection(link)
+
+    def attach(self, vc: SocketConnection, sock: socket.socket, descriptors: list[int]) -> None:
+        assert isinstance(vc, TcpConnection)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        vc.inbox.allocate(INBOX_SIZE)
+
+    def send(self, vc: Connection, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
+        assert isinstance(vc, TcpConnection)
+        return self._write(vc, header, payload, offset, nbytes)
+
+    def _write(
+        self, vc: TcpConnection, header: Span, payload: Span, offset: int, nbytes: int
+    ) -> bool:
+        outbox, written = self.outbox, vc.written
+        outbox.set_word(0, nbytes)
+        outbox.write(LENGTH_SIZE, header, 0, HEADER_SIZE)
+        try:
+            if nbytes <= JOIN_LIMIT:
+                outbox.write(PREFIX_SIZE, payload, offset, nbytes)
+                written += vc.sock.send(outbox.read(written, PREFIX_SIZE + nbytes - written))
+            else:
+                skipped = max(0, written - PREFIX_SIZE)
+                prefix = outbox.read(0, PREFIX_SIZE)[written:]
+                rest = payload.view(offset + skipped, nbytes - skipped)
+                written += vc.sock.sendmsg([prefix, rest])
+        except BlockingIOError:
+            pass
+        except OSError:
+            return False  # reading finds the end, after the frames that the peer sent before it
+        if written == PREFIX_SIZE + nbytes:
+            vc.written = 0
+            vc.partly_sent = False
+            return True
+        vc.written = written
+        vc.partly_sent = written > 0
+        self._set_blocked(vc, True)
+        return False
+
+    def _set_blocked(self, vc: TcpConnection, blocked: bool) -> None:
+        vc.blocked = blocked
+        events = EVENT_READ | EVENT_WRITE if blocked else EVENT_READ
+        self.selector.modify(vc.sock, events, self.selector.get_key(vc.sock).data)
+
+    def poll(self, what: int) -> bool:
+        count = len(self.connections)
+        if count == 1 and not what & POLL_CONTROL:
+            vc: TcpConnection = self.connections[0]
+            if not vc.blocked:
+                # Reading the only socket saves the system call that would ask about it.
+                return bool(what & POLL_IN) and self._read(vc)
+        return (count > 0 or what & POLL_CONTROL != 0) and self.select()
+
+    def ready(self, vc: Any, events: int) -> None:
+        if events & EVENT_READ:
+            self._read(vc)
+        if events & EVENT_WRITE and vc.open and vc.blocked:
+            self._set_blocked(vc, False)
+            vc.link.writable()
+
+    def _read(self, vc: TcpConnection) -> bool:
+        landing = vc.link.landing(vc.header, vc.long_remaining) if vc.long_remaining else None
+        # After a long frame another is likely: read its prefix alone, so that it too can land.
+        room = PREFIX_SIZE if vc.after_long else INBOX_SIZE - vc.stop
+        try:
+            count = vc.sock.recv_into(vc.inbox.view(vc.stop, room) if landing is None else landing)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            self.end(vc, f"its connection broke: {error.strerror}")
+            return True
+        if count == 0:
+            self.end(vc, "its connection closed")
+        elif landing is None:
+            vc.stop += count
+            vc.after_long = False
+            self._deliver(vc)
+        else:
+            vc.long_remaining -= count
+            vc.after_long = vc.long_remaining == 0
+            vc.link.landed(vc.header, count)
+        return True
+
+    def _deliver(self, vc: TcpConnection) -> None:
+        inbox = vc.inbox
+        while vc.open and vc.start < vc.stop:
+            start, available = vc.start, vc.stop - vc.start
+            if vc.long_remaining:
+                nbytes = min(available, vc.long_remaining)
+                vc.long_remaining -= nbytes
+                vc.start += nbytes
+                vc.link.deliver(vc.header, inbox, start, nbytes)
+                continue
+            if available < PREFIX_SIZE:
+                break
+            nbytes = inbox.word(start)
+            if nbytes < 0:
+                self.end(vc, f"it sent a frame of length {nbytes}")
+                return
+            vc.header.write(0, inbox, start + LENGTH_SIZE, HEADER_SIZE)
+            if nbytes > WHOLE_FRAME:
+                vc.long_remaining = nbytes
+                vc.start += PREFIX_SIZE
+            elif available < PREFIX_SIZE + nbytes:
+                break
+            else:
+                vc.start += PREFIX_SIZE + nbytes
+                vc.link.deliver(vc.header, inbox, start + PREFIX_SIZE, nbytes)
+        inbox.write(0, inbox, vc.start, vc.stop - vc.start)
+        vc.stop -= vc.start
+        vc.start = 0
+
+    def linger(self, vc: Any) -> None:
+        # A close with input unread sends a reset, and that drops what is not yet acknowledged.
+        if not vc.open:
+            return
+        if unacknowledged(vc.sock) == 0:
+            self.end(vc, "closed")
+            return
+        with contextlib.suppress(OSError):
+            vc.sock.shutdown(socket.SHUT_WR)
+        self.host.call_later(LINGER_INTERVAL, partial(self.linger, vc))
+
+
+def unacknowledged(sock: socket.socket) -> int | None:
+    """The bytes that the peer's kernel lacks. Only Linux tells; elsewhere the peer's close does."""
+    if sys.platform != "linux":
+        return None
+    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
