@@ -1,0 +1,103 @@
+"""What a job and its ranks tell each other, beside MPI and never through it.
+
+A rank says `Hello`, and is sent its `Program`. Then come rounds: every rank gets the same `Order`,
+says `Joined`, perhaps `Failure`, and at last `Done`. Messages are pickled, on a socket in a
+directory that only this user can enter.
+"""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
+
+from aiompi.errors import PeerLeftError, ProcFailedError
+
+if TYPE_CHECKING:
+    from aiompi.testing.link import Link
+
+
+class Program(ABC):
+    """What each rank of a job runs."""
+
+    @abstractmethod
+    def serve(self, link: Link) -> None:
+        """Carry out the link's orders until there are no more."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """Job to rank: one round's work, in the program's own terms."""
+
+    work: Any
+
+
+class Command(Enum):
+    """Job to rank. The rank acts on these even while it is busy with an order."""
+
+    DESCRIBE = auto()
+    """Answer with `Waits`."""
+    INTERRUPT = auto()
+    """Cancel the work in hand."""
+    STOP = auto()
+    """There are no more orders."""
+
+
+@dataclass(frozen=True)
+class Hello:
+    """Rank to job: who is on this connection."""
+
+    rank: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Rank to job: starting up is over, so the round's time limit may run."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Rank to job: the round has failed here. Sent before any peer can notice, if possible."""
+
+    rank: int
+    summary: str
+    detail: Any
+    secondary: bool
+    """Whether the error only says that another rank has gone."""
+    when: float = field(default_factory=time.monotonic)
+
+
+@dataclass(frozen=True)
+class Done:
+    """Rank to job: the round is over here, well or not."""
+
+    result: Any
+
+
+@dataclass(frozen=True)
+class Waits:
+    """Rank to job: what it is waiting for."""
+
+    lines: list[str]
+
+
+def blames_peer(error: BaseException | None) -> bool:
+    """Whether ``error`` only follows from another rank's going."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if isinstance(error, ProcFailedError | PeerLeftError):
+            return True
+        if isinstance(error, BaseExceptionGroup):
+            return all(blames_peer(member) for member in error.exceptions)
+        error = error.__cause__
+    return False
+
+
+def summarize(error: BaseException) -> str:
+    """The type of ``error`` and the first line of its message."""
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

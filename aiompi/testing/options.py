@@ -1,0 +1,78 @@
+"""What `run_ranks` and the ``ranks`` marker may ask for, checked before any process starts."""
+
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self, SupportsIndex
+
+from aiompi.errors import ArgumentTypeError, ArgumentValueError
+
+DEFAULT_TIMEOUT = 60.0
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to run one function or test."""
+
+    size: int
+    timeout: float
+    """Seconds from when every rank has joined; infinite for no limit."""
+    on_failure: str
+    env: Mapping[str, str]
+    """Variables for the ranks, the choice of transport among them."""
+
+    @classmethod
+    def checked(
+        cls,
+        n: object,
+        timeout: object = DEFAULT_TIMEOUT,
+        transport: object = None,
+        on_failure: object = "abort",
+        env: object = None,
+    ) -> Self:
+        """Build from a user's arguments; an error names the bad one and what would do."""
+        variables = _variables(env)
+        if transport is not None:
+            if not isinstance(transport, str) or not transport.strip():
+                raise ArgumentTypeError(f"transport={transport!r}: expected a name, such as 'tcp'")
+            variables["AIOMPI_TRANSPORTS"] = transport
+        if on_failure not in ("abort", "continue"):
+            raise ArgumentValueError(f"on_failure={on_failure!r}: expected 'abort' or 'continue'")
+        return cls(_size(n), _timeout(timeout), str(on_failure), variables)
+
+
+def _size(n: object) -> int:
+    if isinstance(n, bool) or not isinstance(n, SupportsIndex):
+        raise ArgumentTypeError(f"n={n!r}: expected a whole number of ranks")
+    size = operator.index(n)
+    if size < 1:
+        raise ArgumentValueError(f"n={n!r}: expected at least 1 rank")
+    return size
+
+
+def _timeout(timeout: object) -> float:
+    if timeout is None:
+        return math.inf
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float):
+        raise ArgumentTypeError(f"timeout={timeout!r}: expected a number of seconds, or None")
+    if not timeout > 0:
+        raise ArgumentValueError(f"timeout={timeout!r}: expected more than 0 seconds, or None")
+    return timeout
+
+
+def _variables(env: object) -> dict[str, str]:
+    if env is None:
+        return {}
+    if not isinstance(env, Mapping):
+        raise ArgumentTypeError(f"env={env!r}: expected a dict of environment variables")
+    variables = {}
+    for name, value in env.items():
+        if not isinstance(name, str) or not isinstance(value, str | int | float):
+            raise ArgumentTypeError(
+                f"env has {name!r}: {value!r}; expected a name and a string or number"
+            )
+        if not name or "=" in name or "\0" in f"{name}{value}":
+            raise ArgumentValueError(f"env has {name!r}: {value!r}, which no environment can hold")
+        variables[name] = str(value)
+    return variables

@@ -1,0 +1,266 @@
+"""A rank's side of the pytest plugin: a pytest session of its own, which runs tests on order.
+
+It has the parent's command line, so the same plugins, conftest files and options apply. It imports
+a test module only when an order names it, and writes no report, cache entry or terminal line.
+A fixture of a wider scope lasts until this rank runs a test outside that scope, or stops.
+"""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import io
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+from _pytest.terminal import TerminalReporter
+
+from aiompi.errors import MPIError
+from aiompi.testing.adapters import needs_adapting, plain_fixture
+from aiompi.testing.cases import Case, Record, RecordedWarning, output_file
+from aiompi.testing.link import Link
+from aiompi.testing.messages import Done, Failure, Joined, Program, blames_peer, summarize
+from aiompi.testing.plugin import FIXTURE_VALUES
+from aiompi.testing.stage import Stage
+
+PARENT_ONLY_OPTIONS: dict[str, object] = {
+    "cacheclear": False,
+    "debug": None,
+    "dist": "no",
+    "htmlpath": None,
+    "lf": False,
+    "log_file": os.devnull,
+    "maxfail": 0,
+    "numprocesses": None,
+    "pastebin": None,
+    "report_log": None,
+    "reruns": 0,
+    "trace": False,
+    "tx": [],
+    "usepdb": False,
+    "xmlpath": None,
+}
+"""Options of pytest and of common plugins, with the values that turn them off."""
+
+PARENT_ONLY_PLUGINS = ("lfplugin", "nfplugin", "stepwiseplugin", "terminalreporter")
+
+
+@dataclass(frozen=True)
+class RunPytest(Program):
+    """Start a pytest session like the parent's."""
+
+    args: list[str]
+    directory: Path
+    capture: bool
+
+    def serve(self, link: Link) -> None:
+        """Run each test that is ordered."""
+        if self.capture:
+            for descriptor, stream in ((1, "stdout"), (2, "stderr")):
+                with output_file(self.directory, link.rank, stream).open("ab") as file:
+                    os.dup2(file.fileno(), descriptor)
+        own = ["--capture=no", f"--basetemp={self.directory / f'rank{link.rank}'}"]
+        # aiompi is imported already, and pytest would warn that it can't rewrite it.
+        own += ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
+        end = self.args.index("--") if "--" in self.args else len(self.args)
+        session = RankSession(link, self.capture)
+        status = pytest.main([*self.args[:end], *own, *self.args[end:]], plugins=[session])
+        if not session.stopped:
+            sys.stderr.write(session.terminal.getvalue())
+            sys.exit(status or 1)
+
+
+class _NextTest(pytest.Item):
+    """Stands for the next test, which isn't known yet, so that wider fixtures stay up."""
+
+    def runtest(self) -> None:
+        raise MPIError("a placeholder is never run")
+
+
+class RankSession:
+    """The hooks that make a pytest session take orders."""
+
+    __name__ = "aiompi-rank"
+
+    def __init__(self, link: Link, capture: bool) -> None:
+        self.stopped = False
+        self.terminal = io.StringIO()
+        self._link = link
+        self._capture = capture
+        self._stage = Stage(link)
+        self._deferring = True
+        self._files: dict[Path, list[pytest.File]] = {}
+        self._items: dict[str, pytest.Item] = {}
+        self._collection_errors: list[str] = []
+        self._record = Record()
+        self._failed = False
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
+        """Turn off what only the parent should do."""
+        vars(config.option).update(PARENT_ONLY_OPTIONS)
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        """Keep this session out of the terminal and the cache."""
+        manager = session.config.pluginmanager
+        for name in PARENT_ONLY_PLUGINS:
+            if manager.has_plugin(name):
+                manager.unregister(name=name)
+        # Assertion messages and many plugins need there to be a reporter.
+        manager.register(TerminalReporter(session.config, self.terminal), "terminalreporter")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> bool:
+        """Find the test files, and open none."""
+        session.perform_collect([arg.partition("::")[0] for arg in session.config.args])
+        self._deferring = False
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> pytest.CollectReport | None:
+        """Put a file aside for later, as if it were empty."""
+        if not (self._deferring and isinstance(collector, pytest.File)):
+            return None
+        self._files.setdefault(collector.path, []).append(collector)
+        return pytest.CollectReport(collector.nodeid, "passed", None, [])
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        """Keep what may explain a missing test."""
+        if not report.passed:
+            self._collection_errors.append(report.longreprtext)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        """Run tests until the job says stop."""
+        if self._capture:
+            # What starting up printed is no test's output, and the parent has printed it too.
+            os.ftruncate(1, 0)
+            os.ftruncate(2, 0)
+        for case in self._link.orders():
+            self._record, self._failed = Record(), False
+            if item := self._find(session, case):
+                self._record.stale_errors += _tear_down_until(session, item)
+                self._run(item, case)
+            sys.stdout.flush()
+            sys.stderr.flush()
+            self._link.send(Done(self._record))
+        for error in _tear_down_until(session, None):
+            self._link.send(Failure(self._link.rank, error, None, secondary=False))
+        self.stopped = True
+        return True
+
+    def _find(self, session: pytest.Session, case: Case) -> pytest.Item | None:
+        if files := self._files.pop(case.path, None):
+            items = [item for file in files for item in session.genitems(file)]
+            self._items.update((item.nodeid, item) for item in items)
+            session.config.hook.pytest_collection_modifyitems(
+                session=session, config=session.config, items=items
+            )
+        if case.nodeid not in self._items:
+            reason = (
+                "\n".join(self._collection_errors) or "its id must be the same in every process"
+            )
+            summary = f"{case.nodeid} was not collected on this rank: {reason}"
+            self._link.send(Failure(self._link.rank, summary, None, secondary=False))
+        return self._items.get(case.nodeid)
+
+    def _run(self, item: pytest.Item, case: Case) -> None:
+        assert isinstance(item, pytest.Function)
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in case.env.items():
+                patch.setenv(name, value)
+            # On the instance, to come before the methods of pytest-asyncio's subclasses.
+            patch.setitem(vars(item), "setup", functools.partial(self._set_up, item, case))
+            patch.setitem(vars(item), "runtest", functools.partial(self._call, item))
+            assert item.parent is not None
+            next_test = _NextTest.from_parent(item.parent, name="next")
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=next_test)
+
+    def _set_up(self, item: pytest.Function, case: Case) -> None:
+        __tracebackhide__ = True
+        stack = contextlib.ExitStack()
+        item.addfinalizer(stack.close)  # The first added is the last run.
+        stack.enter_context(self._stage.test())
+        self._link.send(Joined())
+        item.stash[FIXTURE_VALUES] = {
+            "comm": self._stage.comm,
+            "shared_tmp_path": case.shared_tmp_path,
+        }
+        stack.callback(item.stash.__delitem__, FIXTURE_VALUES)
+        pytest.Function.setup(item)
+
+    def _call(self, item: pytest.Function) -> None:
+        __tracebackhide__ = True
+        if inspect.iscoroutinefunction(item.obj):
+            arguments = {name: item.funcargs[name] for name in item._fixtureinfo.argnames}
+            self._stage.run(lambda: item.obj(**arguments))
+        else:
+            pytest.Function.runtest(item)
+            self._stage.run(lambda: asyncio.sleep(0))  # A forgotten await shows on the loop.
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[object]
+    ) -> Generator[None, object, object]:
+        """Run async fixtures on the test's loop."""
+        __tracebackhide__ = True
+        with pytest.MonkeyPatch.context() as patch:
+            if needs_adapting(fixturedef.func):
+                wide = fixturedef.scope != "function"
+                patch.setattr(
+                    fixturedef, "func", plain_fixture(fixturedef.func, self._stage, wide=wide)
+                )
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Record each phase. On a failure tell the job, and only then the peers."""
+        report = yield
+        if self._failed:
+            return report  # Without its world, a teardown may well fail too.
+        data = item.config.hook.pytest_report_to_serializable(config=item.config, report=report)
+        data["user_properties"] = [(name, _plain(value)) for name, value in report.user_properties]
+        self._record.reports.append(data)
+        if call.excinfo and (report.failed or hasattr(report, "wasxfail")):
+            self._failed = True
+            error = call.excinfo.value
+            reports = self._record.reports
+            self._link.send(Failure(self._link.rank, summarize(error), reports, blames_peer(error)))
+            self._stage.drop_out()
+        return report
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        """Keep a test's warnings for the parent, which has the others already."""
+        if when == "runtest":
+            found = warning_message
+            self._record.warnings.append(
+                RecordedWarning(
+                    found.category.__name__, str(found.message), found.filename, found.lineno
+                )
+            )
+
+
+def _tear_down_until(session: pytest.Session, item: pytest.Item | None) -> Iterator[str]:
+    """End the fixtures that ``item`` is outside the scope of, and yield any error's traceback."""
+    try:
+        session._setupstate.teardown_exact(item)
+    except (Exception, BaseExceptionGroup, pytest.fail.Exception):
+        yield traceback.format_exc()
+
+
+def _plain(value: object) -> object:
+    """A property's value in a form that the parent can surely unpickle."""
+    return value if type(value) in (bool, int, float, str) else str(value)

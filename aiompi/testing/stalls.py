@@ -1,0 +1,43 @@
+"""Say where a stalled rank is, in terms of the user's own code."""
+
+import asyncio
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+MACHINERY = frozenset(
+    {"_pytest", "aiompi", "asyncio", "contextlib", "pluggy", "pytest", "runpy", "uvloop"}
+)
+
+
+def describe_task(task: asyncio.Task[Any]) -> list[str]:
+    """This rank's pending operations, and where ``task`` is suspended. Call it on the loop."""
+    from aiompi.runtime import describe_waits
+
+    waits = describe_waits() or ["no MPI operation is pending"]
+    return [*waits, *_format(_awaiting_frames(task.get_coro()))]
+
+
+def describe_thread(frame: FrameType) -> list[str]:
+    """The stack of a thread that isn't running its loop's callbacks."""
+    frames = [outer for outer, _ in traceback.walk_stack(frame)]
+    return ["its event loop is blocked", *_format(reversed(frames))]
+
+
+def _awaiting_frames(coroutine: object) -> Iterator[FrameType]:
+    # Task.get_stack gives only the outermost frame of a suspended coroutine.
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame
+        coroutine = getattr(coroutine, "cr_await", None)
+
+
+def _format(frames: Iterable[FrameType]) -> list[str]:
+    shown = ((frame, frame.f_lineno) for frame in frames if not _is_machinery(frame))
+    return "".join(traceback.StackSummary.extract(shown).format()).splitlines()
+
+
+def _is_machinery(frame: FrameType) -> bool:
+    # The spec has a module's real name even while it runs as __main__.
+    name = getattr(frame.f_globals.get("__spec__"), "name", "")
+    return name.partition(".")[0] in MACHINERY
