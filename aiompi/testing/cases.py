@@ -5,7 +5,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from aiompi.testing.link import Link
+from aiompi.testing.messages import Program
+
 SerializedReport = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunPytest(Program):
+    """Be a pytest session with the parent's ``args``, keeping files in ``directory``."""
+
+    args: list[str]
+    directory: Path
+    capture: bool
+
+    def serve(self, link: Link) -> None:
+        """Run each `Case` that is ordered."""
+        from aiompi.testing import rank_session  # It brings in numpy; the parent needs none.
+
+        rank_session.serve(self, link)
 
 
 @dataclass(frozen=True)

@@ -159,6 +159,8 @@ class Job:
 
     def _kill(self) -> None:
         self._door.close()
+        if self._ranks or self._greeted < self.size:
+            self._echo = False  # The launcher would report what we do now as failures.
         for hello in self._ranks.values():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(hello.pid, signal.SIGKILL)
@@ -169,7 +171,6 @@ class Job:
         if self._greeted < self.size:
             self._launcher.terminate()  # Only it knows the ranks that never said hello.
         try:
-            self._echo = self._echo and self._greeted == self.size
             self._pump(EXIT, lambda: self._launcher_ended)
         finally:
             self._launcher.kill()
@@ -198,7 +199,9 @@ class Job:
             outcome.crash += f"\n{self._errors_tail.decode(errors='replace')}".rstrip()
             return
         self._pump(UNWIND, lambda: self._launcher_ended or all(map(self._obituary, outcome.dead)))
-        notices = [self._obituary(rank) or f"{name_ranks([rank])} exited" for rank in outcome.dead]
+        # The ranks that an Abort takes with it get no line of their own.
+        notices = [line for rank in outcome.dead if (line := self._obituary(rank))]
+        notices = notices or [f"{name_ranks(outcome.dead)} exited"]
         excused = on_failure == "continue" and len(self._joined) == self.size
         if not excused or len(outcome.dead) == self.size or any(map(FAULTS.search, notices)):
             outcome.crash = "\n".join(notices)

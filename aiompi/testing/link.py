@@ -26,6 +26,7 @@ class Link:
 
     def __init__(self, address: str, rank: int) -> None:
         self.rank = rank
+        self.interrupted = False
         self.task: asyncio.Task[Any] | None = None
         """The task that does the work in hand: the one to describe or to cancel."""
         self._connection = Client(address)
@@ -62,6 +63,7 @@ class Link:
             os._exit(1)
 
     def _interrupt(self) -> None:
+        self.interrupted = True
         if task := self.task:
             with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.
                 task.get_loop().call_soon_threadsafe(task.cancel)

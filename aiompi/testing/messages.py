@@ -11,9 +11,9 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from aiompi.errors import PeerLeftError, ProcFailedError
+from aiompi.bootstrap.ending import account_of
 
 if TYPE_CHECKING:
     from aiompi.testing.link import Link
@@ -69,6 +69,13 @@ class Failure:
     """Whether the error only says that another rank has gone."""
     when: float = field(default_factory=time.monotonic)
 
+    @classmethod
+    def of(cls, rank: int, error: BaseException, detail: object) -> Self:
+        """The failure that ``error`` is."""
+        first_line = str(error).partition("\n")[0]
+        summary = f"{type(error).__name__}: {first_line}".removesuffix(": ")
+        return cls(rank, summary, detail, account_of(error).knock_on)
+
 
 @dataclass(frozen=True)
 class Done:
@@ -82,22 +89,3 @@ class Waits:
     """Rank to job: what it is waiting for."""
 
     lines: list[str]
-
-
-def blames_peer(error: BaseException | None) -> bool:
-    """Whether ``error`` only follows from another rank's going."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        if isinstance(error, ProcFailedError | PeerLeftError):
-            return True
-        if isinstance(error, BaseExceptionGroup):
-            return all(blames_peer(member) for member in error.exceptions)
-        error = error.__cause__
-    return False
-
-
-def summarize(error: BaseException) -> str:
-    """The type of ``error`` and the first line of its message."""
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__

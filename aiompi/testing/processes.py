@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 from aiompi.errors import ArgumentTypeError, MPIError, ProcFailedError
 from aiompi.testing.job import Job
 from aiompi.testing.link import Link
-from aiompi.testing.messages import Done, Failure, Joined, Program, blames_peer, summarize
+from aiompi.testing.messages import Done, Failure, Joined, Program
 from aiompi.testing.options import DEFAULT_TIMEOUT, Options
 from aiompi.testing.outcome import Outcome
 from aiompi.testing.shipping import Parcel, open_reply, refuse_while_loading
@@ -159,8 +159,7 @@ class _Call:
                 pickled = pickle.dumps(error)
         own_frames = error.__traceback__ and error.__traceback__.tb_next
         formatted = "".join(traceback.format_exception(type(error), error, own_frames))
-        detail = (pickled, formatted)
-        self._link.send(Failure(self._link.rank, summarize(error), detail, blames_peer(error)))
+        self._link.send(Failure.of(self._link.rank, error, (pickled, formatted)))
 
 
 def _pickle_result(result: object) -> bytes:

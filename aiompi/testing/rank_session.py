@@ -15,7 +15,6 @@ import sys
 import traceback
 import warnings
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +23,9 @@ from _pytest.terminal import TerminalReporter
 
 from aiompi.errors import MPIError
 from aiompi.testing.adapters import needs_adapting, plain_fixture
-from aiompi.testing.cases import Case, Record, RecordedWarning, output_file
+from aiompi.testing.cases import Case, Record, RecordedWarning, RunPytest, output_file
 from aiompi.testing.link import Link
-from aiompi.testing.messages import Done, Failure, Joined, Program, blames_peer, summarize
+from aiompi.testing.messages import Done, Failure, Joined
 from aiompi.testing.plugin import FIXTURE_VALUES
 from aiompi.testing.stage import Stage
 
@@ -52,29 +51,22 @@ PARENT_ONLY_OPTIONS: dict[str, object] = {
 PARENT_ONLY_PLUGINS = ("lfplugin", "nfplugin", "stepwiseplugin", "terminalreporter")
 
 
-@dataclass(frozen=True)
-class RunPytest(Program):
-    """Start a pytest session like the parent's."""
-
-    args: list[str]
-    directory: Path
-    capture: bool
-
-    def serve(self, link: Link) -> None:
-        """Run each test that is ordered."""
-        if self.capture:
-            for descriptor, stream in ((1, "stdout"), (2, "stderr")):
-                with output_file(self.directory, link.rank, stream).open("ab") as file:
-                    os.dup2(file.fileno(), descriptor)
-        own = ["--capture=no", f"--basetemp={self.directory / f'rank{link.rank}'}"]
-        # aiompi is imported already, and pytest would warn that it can't rewrite it.
-        own += ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
-        end = self.args.index("--") if "--" in self.args else len(self.args)
-        session = RankSession(link, self.capture)
-        status = pytest.main([*self.args[:end], *own, *self.args[end:]], plugins=[session])
-        if not session.stopped:
-            sys.stderr.write(session.terminal.getvalue())
-            sys.exit(status or 1)
+def serve(program: RunPytest, link: Link) -> None:
+    """Start pytest, and run each test that is ordered."""
+    if program.capture:
+        for descriptor, stream in ((1, "stdout"), (2, "stderr")):
+            with output_file(program.directory, link.rank, stream).open("ab") as file:
+                os.dup2(file.fileno(), descriptor)
+    own = ["--capture=no", f"--basetemp={program.directory / f'rank{link.rank}'}"]
+    # aiompi is imported already, and pytest would warn that it can't rewrite it.
+    own += ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
+    args = program.args
+    end = args.index("--") if "--" in args else len(args)
+    session = RankSession(link, program.capture)
+    status = pytest.main([*args[:end], *own, *args[end:]], plugins=[session])
+    if not session.stopped:
+        sys.stderr.write(session.terminal.getvalue())
+        sys.exit(status or 1)
 
 
 class _NextTest(pytest.Item):
@@ -236,9 +228,7 @@ class RankSession:
         self._record.reports.append(data)
         if call.excinfo and (report.failed or hasattr(report, "wasxfail")):
             self._failed = True
-            error = call.excinfo.value
-            reports = self._record.reports
-            self._link.send(Failure(self._link.rank, summarize(error), reports, blames_peer(error)))
+            self._link.send(Failure.of(self._link.rank, call.excinfo.value, self._record.reports))
             self._stage.drop_out()
         return report
 

@@ -12,11 +12,10 @@ from pathlib import Path
 import pytest
 
 from aiompi.config import PREFIX
-from aiompi.testing.cases import Case, output_file
+from aiompi.testing.cases import Case, RunPytest, output_file
 from aiompi.testing.job import Job
 from aiompi.testing.options import Options
 from aiompi.testing.outcome import Outcome
-from aiompi.testing.rank_session import RunPytest
 
 MOST_IDLE_RANKS = 32
 """Each idle rank is a Python process with pytest and numpy loaded."""
