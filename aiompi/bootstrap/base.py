@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
+SECRET_SIZE = 32
+
 
 class Notice(NamedTuple):
     """Rank ``rank`` is gone from the current session: it left cleanly, or else it died."""

@@ -1,0 +1,110 @@
+"""The bootstrap under any process manager that speaks PMI-1, such as Hydra.
+
+A session begins with one barrier, and its keys carry its number, so nothing of an earlier
+session can be mistaken for it. Entering costs a fixed number of round trips at any job size.
+Plain PMI brings no news of peers.
+"""
+
+import atexit
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from aiompi.bootstrap.base import SECRET_SIZE, Bootstrap, Notice
+from aiompi.bootstrap.ending import exit_status, flush_output
+from aiompi.bootstrap.environment import Offer
+from aiompi.bootstrap.pmi import PmiClient, Reply, succeeded
+from aiompi.errors import MPIError
+
+
+class Managed(Bootstrap):
+    """A rank that a PMI-1 process manager started."""
+
+    def __init__(self, offer: Offer) -> None:
+        self._pmi = PmiClient(offer.pmi_fd)
+        self.job = self._pmi.kvsname
+        self.rank, self.size, self.local_size = offer.rank, offer.size, offer.local_size
+        self._session = 0
+        self._entering = self._inside = self._disowned = False
+        self._secret = b""
+        self._cards: dict[int, bytes] = {}
+        atexit.register(self._at_exit)
+
+    async def enter(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
+        if self._entering or self._inside:
+            raise MPIError(f"rank {self.rank} can't join the job twice at once: leave it first")
+        self._entering = True
+        try:
+            if self._pmi.owed:
+                # Perhaps an abandoned barrier, which waits for peers and must not block the loop.
+                await self._pmi.wait_reply()
+            await self._exchange(card)
+        finally:
+            self._entering = False
+
+    def secret(self) -> bytes:
+        return self._secret
+
+    def card(self, rank: int) -> bytes:
+        if rank not in self._cards:
+            self._cards[rank] = self._pmi.get(f"aiompi-{self._session}-card-{rank}")
+        return self._cards[rank]
+
+    def leave(self, *, clean: bool) -> None:
+        self._inside = False
+
+    def fileno(self) -> int | None:
+        return None
+
+    def poll(self) -> list[Notice]:
+        return []
+
+    def abort(self, status: int) -> NoReturn:
+        flush_output()
+        with contextlib.suppress(MPIError):
+            self._pmi.tell("abort", exitcode=exit_status(status))
+            # A manager that saw the exit before the request would choose the status itself.
+            self._pmi.wait_closed(timeout=1)
+        os._exit(exit_status(status))
+
+    def disown(self) -> None:
+        """In a forked child: close the parent's channels, and never use them."""
+        self._disowned, self._inside = True, False
+        atexit.unregister(self._at_exit)
+        self._pmi.close()
+
+    async def _exchange(self, card: bytes) -> None:
+        prefix = f"aiompi-{self._session + 1}"
+        self._pmi.put(f"{prefix}-card-{self.rank}", card)
+        if self.rank == 0:
+            self._pmi.put(f"{prefix}-secret", os.urandom(SECRET_SIZE))
+        self._pmi.request("barrier_in")
+        try:
+            reply = await self._pmi.wait_reply()
+        except BaseException:
+            self._abandon_barrier()
+            raise
+        if not succeeded(reply):
+            raise self._barrier_error(reply)
+        self._session += 1
+        self._cards = {self.rank: card}
+        self._secret = self._pmi.get(f"{prefix}-secret")
+        self._inside = True
+
+    def _abandon_barrier(self) -> None:
+        """PMI can't take a rank out of a barrier, so the others begin this session without it."""
+        self._session += 1
+
+    def _barrier_error(self, reply: Reply) -> MPIError:
+        return MPIError(f"rank {self.rank} can't join: the PMI barrier gave rc={reply['rc']}")
+
+    def _at_exit(self) -> None:
+        # After `finalize` a manager lets the other ranks run on, whatever this one's status.
+        failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+        with contextlib.suppress(MPIError):
+            if failed:
+                self._pmi.tell("abort", exitcode=1)
+            elif not self._pmi.owed:
+                self._pmi.call("finalize")

@@ -1,0 +1,115 @@
+"""The bootstrap under our own launcher: PMI-1, and a control channel beside it.
+
+The channel is read only inside a session. Notices that come early wait in the socket, and those
+of an earlier session are dropped by their number.
+"""
+
+import contextlib
+import select
+import socket
+import sys
+import threading
+from collections.abc import Callable
+
+from aiompi.bootstrap.base import Notice
+from aiompi.bootstrap.ending import account_of
+from aiompi.bootstrap.environment import Offer
+from aiompi.bootstrap.managed import Managed
+from aiompi.bootstrap.pmi import Reply, succeeded
+from aiompi.bootstrap.wire import Lines, decode_control, encode_control
+from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
+
+
+class Supervised(Managed):
+    """A rank that ``python -m aiompi.launch`` started."""
+
+    def __init__(self, offer: Offer) -> None:
+        super().__init__(offer)
+        self._control = socket.socket(fileno=offer.control_fd)
+        self._control.set_inheritable(False)
+        self._control.setblocking(False)
+        self._lines = Lines()
+        self._sending = threading.Lock()
+        self._describe_waits: Callable[[], list[str]] = list
+
+    async def enter(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
+        await super().enter(card, describe_waits)
+        self._describe_waits = describe_waits
+
+    def leave(self, *, clean: bool) -> None:
+        if self._inside:
+            super().leave(clean=clean)
+            self._describe_waits = list
+            # Told now, since peers may fail for it before this rank has finished unwinding.
+            account = account_of(None if clean else sys.exception())
+            self._send("leave", session=self._session, clean=clean, account=account)
+
+    def fileno(self) -> int | None:
+        return None if self._disowned else self._control.fileno()
+
+    def poll(self) -> list[Notice]:
+        notices = []
+        while self._inside and (data := self._receive()):
+            for message in map(decode_control, self._lines.feed(data)):
+                if message["kind"] == "describe":
+                    self._send("waits", lines=self._describe_waits())
+                elif message["session"] == self._session:
+                    notices.append(Notice(message["rank"], message["left"]))
+        return notices
+
+    def report_failure(self, error: BaseException, status: int) -> None:
+        """Tell the launcher, which prints it, that ``error`` is ending this process."""
+        self._send("fail", status=status, account=account_of(error))
+
+    def report_no_program(self, reason: str) -> None:
+        """Tell the launcher that the program can't be found. It says so once, for all ranks."""
+        self._send("missing", reason=reason)
+
+    def disown(self) -> None:
+        super().disown()
+        self._control.close()
+
+    def _abandon_barrier(self) -> None:
+        """Step out of the barrier, so that a later `enter` meets the same peers."""
+        with contextlib.suppress(MPIError):
+            self._pmi.tell("barrier_cancel")
+            if succeeded(self._pmi.reply()):
+                # Too late: the others have begun the session, and must not wait for this rank.
+                self._session += 1
+                self._inside = True
+                self.leave(clean=False)
+
+    def _barrier_error(self, reply: Reply) -> MPIError:
+        died = "died" in reply
+        ranks = [int(rank) for rank in reply["died" if died else "exited"].split(",")]
+        names = ", ".join(f"rank {rank}" for rank in ranks)
+        start = f"rank {self.rank} can't join the job: {names}"
+        if died:
+            return ProcFailedError(f"{start} died", ranks)
+        return PeerLeftError(f"{start} exited without joining; all ranks must join equally often")
+
+    def _at_exit(self) -> None:
+        self.leave(clean=False)
+
+    def _receive(self) -> bytes:
+        try:
+            data = self._control.recv(65536)
+        except BlockingIOError:
+            return b""
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise MPIError("the launcher closed the control channel")
+        return data
+
+    def _send(self, kind: str, **fields: object) -> None:
+        rest = memoryview(encode_control(kind, **fields))
+        with self._sending, contextlib.suppress(OSError):
+            while rest:
+                try:
+                    rest = rest[self._control.send(rest, socket.MSG_NOSIGNAL) :]
+                except BlockingIOError:
+                    # The launcher always reads, so this wait is short.
+                    room = select.poll()
+                    room.register(self._control, select.POLLOUT)
+                    room.poll()

@@ -1,0 +1,60 @@
+"""The two line protocols between a rank and its launcher. No I/O.
+
+PMI-1 is a request and a reply, each a line of ``key=value`` pairs that starts with ``cmd=``.
+Our server adds two things. A barrier that can never complete is answered with ``rc=1`` and
+the ranks that ``exited`` or ``died``. And ``cmd=barrier_cancel``, which has no reply of its own,
+has a barrier that is still open answered with ``rc=1``.
+
+PMI pushes nothing, so our launcher has a control channel beside it, with a JSON object a line:
+
+============  ========  ======================================================================
+``kind``      From      Fields
+============  ========  ======================================================================
+``leave``     rank      ``session``, ``clean``, ``account`` of the exception that ended it
+``fail``      rank      ``status`` that it is about to exit with, ``account``
+``missing``   rank      ``reason`` why there is no program to run
+``waits``     rank      ``lines``: the answer to ``describe``
+``gone``      launcher  ``session``, ``rank``, ``left``
+``describe``  launcher
+============  ========  ======================================================================
+
+A session's number is that of the barrier which began it, counted from 1.
+"""
+
+import json
+from typing import Any
+
+
+class Lines:
+    """Cuts a byte stream into lines."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """The lines that ``data`` completes, without their newlines."""
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        return lines
+
+
+def encode_pmi(command: str, /, **fields: object) -> bytes:
+    """One PMI line. Fields keep their order, on which Slurm depends."""
+    pairs = "".join(f" {key}={value}" for key, value in fields.items())
+    return f"cmd={command}{pairs}\n".encode()
+
+
+def decode_pmi(line: bytes) -> dict[str, str]:
+    """The fields of a PMI line."""
+    pairs = (pair.partition("=") for pair in line.decode(errors="replace").split())
+    return {key: value for key, _, value in pairs}
+
+
+def encode_control(kind: str, /, **fields: object) -> bytes:
+    """One line of the control channel."""
+    return json.dumps({"kind": kind, **fields}).encode() + b"\n"
+
+
+def decode_control(line: bytes) -> dict[str, Any]:
+    """The fields of a control line."""
+    message: dict[str, Any] = json.loads(line)
+    return message

@@ -1,0 +1,176 @@
+"""The launcher's command line. Whatever can be checked before a rank starts is checked here.
+
+As with ``python`` itself, the script or ``-m module`` ends the options, and all that follows
+belongs to the program.
+"""
+
+import difflib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from aiompi import config
+from aiompi.errors import ArgumentValueError
+from aiompi.transports.registry import check_names
+
+SYNOPSIS = "python -m aiompi.launch [options] (script.py | -m module) [args...]"
+
+
+class HelpWanted(Exception):
+    """The command line asks for the usage text."""
+
+
+class Options(NamedTuple):
+    """A job, as it was asked for."""
+
+    program: list[str]
+    """``["-m", module, *args]`` or ``["--", script, *args]``."""
+    environment: dict[str, str]
+    """The ranks' environment, with the settings that flags gave."""
+    grace: float
+    ranks: int = 1
+    tag_output: bool = False
+    timeout: float | None = None
+    signal_to: str = "all"
+    on_failure: str = "abort"
+
+
+class Flag(NamedTuple):
+    """One option. It fills the field ``target`` of `Options`, or the setting of that name."""
+
+    spellings: tuple[str, ...]
+    value: str
+    """What the usage text calls its value. Empty for a switch."""
+    target: str
+    parse: Callable[[str], object]
+    meaning: str
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError("a number of ranks, 1 or more")
+    return int(text)
+
+
+def _limit(text: str) -> float:
+    if config.seconds(text) == 0:
+        raise ValueError("a number of seconds above 0")
+    return float(text)
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(" or ".join(choices))
+        return text
+
+    return parse
+
+
+FLAGS = (
+    Flag(("-n", "-np"), "N", "ranks", _count, "number of ranks (default 1)"),
+    Flag(
+        ("--transport",),
+        "NAMES",
+        "AIOMPI_TRANSPORTS",
+        config.names,
+        "allowed transports, most preferred first (default shm,tcp)",
+    ),
+    Flag(("--tag-output",), "", "tag_output", bool, "start each line of output with its rank"),
+    Flag(
+        ("--timeout",),
+        "S",
+        "timeout",
+        _limit,
+        "after S seconds, print what each rank waits for and exit 124",
+    ),
+    Flag(
+        ("--grace",),
+        "S",
+        "AIOMPI_GRACE",
+        config.seconds,
+        "seconds from passing on a signal to killing (default 10)",
+    ),
+    Flag(
+        ("--signal-to",),
+        "all|root",
+        "signal_to",
+        _one_of("all", "root"),
+        "who gets SIGINT and SIGTERM (default all)",
+    ),
+    Flag(
+        ("--on-failure",),
+        "abort|continue",
+        "on_failure",
+        _one_of("abort", "continue"),
+        "whether a failed rank ends the job (default abort)",
+    ),
+)
+_BY_SPELLING = {spelling: flag for flag in FLAGS for spelling in flag.spellings}
+
+
+def usage() -> str:
+    """The text that ``--help`` prints."""
+    rows = [(f"{', '.join(flag.spellings)} {flag.value}", flag.meaning) for flag in FLAGS]
+    rows.append(("-h, --help", "print this text"))
+    table = "\n".join(f"  {left:<29}{meaning}" for left, meaning in rows)
+    return f"usage: {SYNOPSIS}\n\nRun a Python program as the ranks of one job.\n\n{table}"
+
+
+def parse(arguments: list[str], environ: Mapping[str, str]) -> Options:
+    """Read a command line. Raises `ArgumentValueError` for a bad flag, setting or script."""
+    rest, environment = list(arguments), dict(environ)
+    fields: dict[str, Any] = {}
+    while rest and rest[0].startswith("-") and rest[0] != "--" and not rest[0].startswith("-m"):
+        flag, text, value = _take_flag(rest)
+        if flag.target.startswith(config.PREFIX):
+            environment[flag.target] = text
+        else:
+            fields[flag.target] = value
+    program = _program(rest)
+    settings = config.Settings.from_environment(environment)
+    check_names(settings.transports)
+    return Options(program, environment, settings.grace, **fields)
+
+
+def _take_flag(rest: list[str]) -> tuple[Flag, str, object]:
+    """Remove one option from the front of ``rest``; give its value as typed and as parsed."""
+    name, attached, text = rest.pop(0).partition("=")
+    if name in ("-h", "--help"):
+        raise HelpWanted
+    if name.startswith("-n") and name[2:].isdecimal() and not attached:
+        name, attached, text = "-n", "=", name[2:]
+    if name not in _BY_SPELLING:
+        close = difflib.get_close_matches(name, _BY_SPELLING, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"use {', '.join(_BY_SPELLING)} or -m"
+        raise ArgumentValueError(f"{name} is not an option; {hint}")
+    flag = _BY_SPELLING[name]
+    if not flag.value:
+        if attached:
+            raise ArgumentValueError(f"{name}={text}: expected {name} alone, without a value")
+        return flag, "", True
+    if not attached:
+        if not rest:
+            raise ArgumentValueError(f"{name} needs a value: {name} {flag.value}")
+        text = rest.pop(0)
+    try:
+        return flag, text, flag.parse(text)
+    except ValueError as wanted:
+        raise ArgumentValueError(f"{name} {text!r}: expected {wanted}") from None
+
+
+def _program(rest: list[str]) -> list[str]:
+    if rest and rest[0].startswith("-m"):
+        # Finding a module runs its parent packages, so that is left to the ranks.
+        words = rest[1:] if rest[0] == "-m" else [rest[0][2:], *rest[1:]]
+        if not words:
+            raise ArgumentValueError("-m needs a value: -m module")
+        return ["-m", *words]
+    words = rest[1:] if rest[:1] == ["--"] else rest
+    if not words:
+        raise ArgumentValueError(f"no program to run; usage: {SYNOPSIS}")
+    if not os.path.exists(words[0]):
+        interpreter = os.path.basename(words[0]).startswith("python") and len(words) > 1
+        hint = "leave the interpreter out" if interpreter else "give a Python file, or -m module"
+        raise ArgumentValueError(f"no script {words[0]!r} in {os.getcwd()}; {hint}")
+    return ["--", *words]

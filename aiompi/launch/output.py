@@ -1,0 +1,150 @@
+"""Carries the ranks' output to the launcher's own.
+
+Writing may block for ever, and the descriptor is shared with other programs, so it can't be made
+non-blocking. A thread does the writing; all state belongs to the loop. While the reader lags, the
+ranks' pipes go unread, which bounds memory, and the clock that breaks lines stands still.
+"""
+
+import os
+import select
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+
+from aiompi.launch.lines import Merger, Source
+from aiompi.launch.reactor import Reactor, Timer
+
+BACKLOG_LIMIT = 1 << 20
+WRITE_SIZE = 1 << 16
+# No pipe holds more, so one read empties it.
+READ_SIZE = 1 << 20
+
+
+class Sink:
+    """One of the launcher's output descriptors, and the pipes that feed it."""
+
+    def __init__(self, reactor: Reactor, fd: int, on_error: Callable[[OSError], None]) -> None:
+        self.written = 0
+        self._reactor = reactor
+        self._fd = fd
+        self._on_error = on_error
+        self._merger = Merger()
+        self._sources: dict[int, Source] = {}
+        self._unwatched: set[int] = set()
+        self._timer: Timer | None = None
+        self._lagging_since: float | None = None
+        self._time_lagged = 0.0
+        self._backlog = bytearray()
+        self._writing = self._broken = False
+        self._chunks: SimpleQueue[bytes] = SimpleQueue()
+        self._writer = threading.Thread(target=self._write_chunks, daemon=True)
+
+    @property
+    def flushed(self) -> bool:
+        """Whether all that was shown has been written, or never can be."""
+        return not self._backlog
+
+    def attach(self, pipe: int, tag: bytes) -> None:
+        """Take over the reading end of a rank's pipe."""
+        os.set_blocking(pipe, False)
+        self._sources[pipe] = Source(tag)
+        self._reactor.watch(pipe, partial(self._on_readable, pipe))
+
+    def catch_up(self, pipe: int) -> None:
+        """Take what ``pipe`` holds now, if it is one of this sink's, even if the reader lags."""
+        if pipe in self._sources:
+            self._read(pipe)
+            self._pump()
+
+    def say(self, text: str) -> None:
+        """Show the launcher's own lines."""
+        lines = text.removesuffix("\n").encode(errors="backslashreplace") + b"\n"
+        self._write(self._merger.interject(lines, self._now()))
+        self._pump()
+
+    def close_pipes(self) -> None:
+        """Show what is left. Don't wait for the pipes' end: a rank's child may hold them open."""
+        for pipe in list(self._sources):
+            self._read(pipe)
+        for pipe in list(self._sources):
+            self._close(pipe)
+        self._pump()
+
+    def _now(self) -> float:
+        return (self._lagging_since or time.monotonic()) - self._time_lagged
+
+    def _on_readable(self, pipe: int) -> None:
+        if self._lagging_since or self._sources[pipe].full:
+            self._reactor.unwatch(pipe)
+            self._unwatched.add(pipe)
+        else:
+            self.catch_up(pipe)
+
+    def _read(self, pipe: int) -> None:
+        try:
+            data = os.read(pipe, READ_SIZE)
+        except BlockingIOError:
+            return
+        if data:
+            self._merger.feed(self._sources[pipe], data, self._now())
+        else:
+            self._close(pipe)
+
+    def _close(self, pipe: int) -> None:
+        self._sources.pop(pipe).closed = True
+        self._unwatched.discard(pipe)
+        self._reactor.unwatch(pipe)
+        os.close(pipe)
+
+    def _pump(self) -> None:
+        """Pass on what may be shown, and arrange to be called when there is more."""
+        self._write(self._merger.take(self._now()))
+        self._reactor.cancel(self._timer)
+        if len(self._backlog) >= BACKLOG_LIMIT:
+            self._lagging_since = self._lagging_since or time.monotonic()
+            return
+        if self._lagging_since:
+            self._time_lagged += time.monotonic() - self._lagging_since
+            self._lagging_since = None
+        for pipe in [pipe for pipe in self._unwatched if not self._sources[pipe].full]:
+            self._unwatched.remove(pipe)
+            self._reactor.watch(pipe, partial(self._on_readable, pipe))
+        if (due := self._merger.next_due()) is not None:
+            self._timer = self._reactor.call_later(due - self._now(), self._pump)
+
+    def _write(self, data: bytes) -> None:
+        if not self._broken:
+            self._backlog += data
+        if self._backlog and not self._writing:
+            self._writing = True
+            self._chunks.put(bytes(self._backlog[:WRITE_SIZE]))
+            if self._writer.ident is None:
+                self._writer.start()
+
+    def _on_written(self, count: int) -> None:
+        del self._backlog[:count]
+        self.written += count
+        self._writing = False
+        self._pump()
+
+    def _on_write_error(self, error: OSError) -> None:
+        self._broken = True
+        self._backlog.clear()
+        self._pump()
+        self._on_error(error)
+
+    def _write_chunks(self) -> None:
+        while True:
+            chunk = self._chunks.get()
+            try:
+                count = os.write(self._fd, chunk)
+            except BlockingIOError:
+                # Another program has made the shared descriptor non-blocking.
+                select.select([], [self._fd], [])
+                count = 0
+            except OSError as error:
+                self._reactor.post(partial(self._on_write_error, error))
+                return
+            self._reactor.post(partial(self._on_written, count))

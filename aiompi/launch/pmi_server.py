@@ -1,0 +1,84 @@
+"""The PMI-1 server of one job: a key-value store and a barrier. No I/O.
+
+Every request but the barrier is answered at once. A barrier is answered when all ranks are in
+it, when its caller cancels it, or when some rank has ended, so nobody waits in vain.
+`aiompi.bootstrap.wire` describes the additions to the protocol.
+"""
+
+from collections.abc import Callable
+
+from aiompi.bootstrap.wire import decode_pmi, encode_pmi
+
+MAXES = {"kvsname_max": 256, "keylen_max": 64, "vallen_max": 1024}
+
+
+class PmiServer:
+    """Answers ranks through ``send(rank, line)``."""
+
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        send: Callable[[int, bytes], None],
+        on_barrier: Callable[[], None],
+        on_abort: Callable[[int, int], None],
+    ) -> None:
+        self.waiting: set[int] = set()
+        """The ranks that are in the barrier."""
+        self._size = size
+        self._send = send
+        self._on_barrier = on_barrier
+        self._on_abort = on_abort
+        self._store: dict[str, str] = {}
+        self._ended: dict[str, list[int]] = {}
+        self._fixed_replies = {
+            "init": encode_pmi("response_to_init", pmi_version=1, pmi_subversion=1, rc=0),
+            "get_maxes": encode_pmi("maxes", rc=0, **MAXES),
+            "get_my_kvsname": encode_pmi("my_kvsname", rc=0, kvsname=name),
+            "get_appnum": encode_pmi("appnum", rc=0, appnum=0),
+            "get_universe_size": encode_pmi("universe_size", rc=0, size=size),
+            "finalize": encode_pmi("finalize_ack", rc=0),
+        }
+
+    def handle(self, rank: int, line: bytes) -> None:
+        """Act on one line from ``rank``."""
+        match decode_pmi(line):
+            case {"cmd": command} if command in self._fixed_replies:
+                self._send(rank, self._fixed_replies[command])
+            case {"cmd": "put", "key": key, "value": value}:
+                self._store[key] = value
+                self._send(rank, encode_pmi("put_result", rc=0))
+            case {"cmd": "get", "key": key} if key in self._store:
+                self._send(rank, encode_pmi("get_result", rc=0, value=self._store[key]))
+            case {"cmd": "get"}:
+                self._send(rank, encode_pmi("get_result", rc=1, msg="no_such_key"))
+            case {"cmd": "barrier_in"}:
+                self.waiting.add(rank)
+                self._settle_barrier()
+            case {"cmd": "barrier_cancel"}:
+                if rank in self.waiting:
+                    self.waiting.remove(rank)
+                    self._send(rank, encode_pmi("barrier_out", rc=1, msg="cancelled"))
+            case {"cmd": "abort", "exitcode": code} if code.removeprefix("-").isdecimal():
+                self._on_abort(rank, int(code))
+            case _:
+                self._send(rank, encode_pmi("error", rc=1, msg="bad_request"))
+
+    def end(self, rank: int, *, died: bool) -> None:
+        """Note that ``rank`` will enter no more barriers."""
+        self._ended.setdefault("died" if died else "exited", []).append(rank)
+        self._settle_barrier()
+
+    def _settle_barrier(self) -> None:
+        if self._ended:
+            # A few names are enough, and the line has to stay short.
+            ended = {how: ",".join(map(str, ranks[:16])) for how, ranks in self._ended.items()}
+            reply = encode_pmi("barrier_out", rc=1, **ended)
+        elif len(self.waiting) == self._size:
+            reply = encode_pmi("barrier_out", rc=0)
+            self._on_barrier()
+        else:
+            return
+        released, self.waiting = self.waiting, set()
+        for rank in released:
+            self._send(rank, reply)

@@ -1,0 +1,184 @@
+"""The ranks of a job: their processes, their channels, and the sessions that they are in.
+
+This is the mechanism; what a failure means for the job is the supervisor's business. Each rank
+in a session hears exactly once of each peer that goes before it. All that a rank sent is read
+before its exit is judged.
+"""
+
+import os
+import signal
+from collections.abc import Iterator
+from functools import partial
+from typing import Protocol
+
+from aiompi.bootstrap.ending import Account
+from aiompi.bootstrap.wire import decode_control, encode_control
+from aiompi.launch.failures import Failure
+from aiompi.launch.options import Options
+from aiompi.launch.output import Sink
+from aiompi.launch.pmi_server import PmiServer
+from aiompi.launch.process import RankProcess
+from aiompi.launch.reactor import Link, Reactor
+from aiompi.launch.wording import name_exit
+
+_LOOK = os.WEXITED | os.WNOHANG | os.WNOWAIT
+
+
+class Observer(Protocol):
+    """What the ranks tell their supervisor."""
+
+    def on_session(self) -> None:
+        """All ranks have entered a new session."""
+
+    def on_departure(self, rank: int, account: Account) -> None:
+        """``rank`` left its session uncleanly, and may yet recover."""
+
+    def on_failure(self, failure: Failure) -> None:
+        """A rank has failed. Called at most once for each."""
+
+    def on_no_program(self, reason: str) -> None:
+        """A rank can't find the program."""
+
+    def on_abort(self, rank: int, status: int) -> None:
+        """``rank`` wants the job ended."""
+
+
+class Rank:
+    """What the launcher knows of one rank."""
+
+    def __init__(self, number: int, process: RankProcess, pmi: Link, control: Link) -> None:
+        self.number = number
+        self.process = process
+        self.pmi = pmi
+        self.control = control
+        self.inside = False
+        """Whether it is in the current session."""
+        self.failure: Failure | None = None
+        self.waits: list[str] | None = None
+        """Its answer to the last ``describe``."""
+
+    @property
+    def running(self) -> bool:
+        """Whether its process has yet to be reaped."""
+        return self.process.returncode is None
+
+
+class Ranks:
+    """All ranks of a job."""
+
+    def __init__(
+        self, reactor: Reactor, options: Options, stdout: Sink, stderr: Sink, observer: Observer
+    ) -> None:
+        self.session = 0
+        self.kill_orphans = False
+        """Whether a rank's children are killed even if it exits with 0."""
+        self.pmi = PmiServer(
+            f"aiompi-{os.urandom(8).hex()}",
+            options.ranks,
+            send=lambda number, line: self._ranks[number].pmi.send(line),
+            on_barrier=self._begin_session,
+            on_abort=self._on_abort,
+        )
+        self._reactor = reactor
+        self._options = options
+        self._stdout, self._stderr = stdout, stderr
+        self._observer = observer
+        self._ranks: list[Rank] = []
+        self._by_pid: dict[int, Rank] = {}
+        reactor.on_signal(signal.SIGCHLD, self._reap)
+
+    def __iter__(self) -> Iterator[Rank]:
+        return iter(self._ranks)
+
+    @property
+    def all_exited(self) -> bool:
+        """Whether every rank that was started has been reaped."""
+        return not self._by_pid
+
+    def start(self, number: int) -> None:
+        """Start the next rank. Raises `OSError` if the system has no room for it."""
+        options, merged = self._options, self._stdout is self._stderr
+        process = RankProcess(
+            number, options.ranks, options.program, options.environment, merge_output=merged
+        )
+        pmi = Link(self._reactor, process.pmi, partial(self.pmi.handle, number))
+        control = Link(self._reactor, process.control, partial(self._on_control, number))
+        self._ranks.append(Rank(number, process, pmi, control))
+        self._by_pid[process.pid] = self._ranks[number]
+        tag = f"[{number}] ".encode() if options.tag_output else b""
+        self._stdout.attach(process.stdout, tag)
+        if not merged:
+            self._stderr.attach(process.stderr, tag)
+
+    def _begin_session(self) -> None:
+        self.session += 1
+        for rank in self._ranks:
+            rank.inside = True
+        self._observer.on_session()
+
+    def _on_control(self, number: int, line: bytes) -> None:
+        rank = self._ranks[number]
+        match decode_control(line):
+            # A leave can be overtaken by the next barrier, which uses the other channel.
+            case {"kind": "leave", "session": self.session, "clean": clean, "account": account}:
+                if not clean:
+                    self._observer.on_departure(number, Account(*account))
+                self._leave(rank, clean=clean)
+            case {"kind": "fail", "status": status, "account": fields}:
+                account = Account(*fields)
+                exited = account.summary.startswith("SystemExit")
+                what = name_exit(status) if exited else "failed"
+                self._fail(rank, Failure(number, status, what, account))
+            case {"kind": "missing", "reason": reason}:
+                self._observer.on_no_program(reason)
+            case {"kind": "waits", "lines": lines}:
+                rank.waits = lines
+
+    def _on_abort(self, number: int, status: int) -> None:
+        self._ranks[number].control.receive()
+        self._catch_up(self._ranks[number])
+        self._observer.on_abort(number, status)
+
+    def _leave(self, rank: Rank, *, clean: bool) -> None:
+        if rank.inside:
+            rank.inside = False
+            notice = encode_control("gone", session=self.session, rank=rank.number, left=clean)
+            for peer in self._ranks:
+                if peer.inside:
+                    peer.control.send(notice)
+
+    def _fail(self, rank: Rank, failure: Failure) -> None:
+        if rank.failure is None:
+            rank.failure = failure
+            self._catch_up(rank)
+            self._observer.on_failure(failure)
+            self._leave(rank, clean=False)
+            self.pmi.end(rank.number, died=True)
+
+    def _catch_up(self, rank: Rank) -> None:
+        """Put what the rank has printed ahead of what is about to be said of it."""
+        self._stdout.catch_up(rank.process.stdout)
+        self._stderr.catch_up(rank.process.stderr)
+
+    def _reap(self) -> None:
+        # Looking without reaping keeps the process id, and so the group's, from being reused.
+        while self._by_pid and (child := os.waitid(os.P_ALL, 0, _LOOK)):
+            rank = self._by_pid.pop(child.si_pid, None)
+            if rank is None:
+                # A child of the shell that became this launcher through exec.
+                os.waitpid(child.si_pid, 0)
+                continue
+            for link in (rank.control, rank.pmi):
+                link.receive()
+                link.close()
+            if child.si_status != 0 or rank.inside or self.kill_orphans:
+                rank.process.signal_group(signal.SIGKILL)
+            self._on_exit(rank, rank.process.reap())
+
+    def _on_exit(self, rank: Rank, code: int) -> None:
+        if code == 0 and not rank.inside:
+            self.pmi.end(rank.number, died=False)
+            return
+        what = name_exit(code) + (" without leaving the job" if code == 0 else "")
+        account = Account(what, rank.process.read_stacks() if code < 0 else "")
+        self._fail(rank, Failure(rank.number, 128 - code if code < 0 else code or 1, what, account))

@@ -1,0 +1,237 @@
+"""Runs one job to its end, and decides its exit status.
+
+The first reason to end the job fixes the status; later ones can only bring the kill nearer.
+
+=====================  ===============================================  =================
+Reason                 The ranks get                                    Status
+=====================  ===============================================  =================
+All ranks exit                                                          0, or rank 0's
+A rank fails           SIGTERM, and SIGKILL after a second              that rank's
+``Abort(n)``           SIGKILL                                          n
+SIGINT, SIGTERM        that signal, and SIGKILL after the grace period  128 + signal, or 0
+``--timeout``          the stall report, then as for a failure          124
+Output has no reader   as for a failure                                 141
+=====================  ===============================================  =================
+"""
+
+import os
+import signal
+from functools import partial
+
+from aiompi.bootstrap.ending import Account, exit_status
+from aiompi.launch.failures import Failure, FailureReport
+from aiompi.launch.linux import STACK_SIGNAL
+from aiompi.launch.options import Options
+from aiompi.launch.output import Sink
+from aiompi.launch.process import prepare_descriptors
+from aiompi.launch.ranks import Ranks
+from aiompi.launch.reactor import Reactor
+from aiompi.launch.stall import report_stall
+from aiompi.launch.wording import name_ranks
+
+TIMED_OUT = 124
+# These add up to less than the two seconds in which a failure ends the job.
+CAUSE_TIME = 0.4
+"""How long a knock-on failure waits for its cause, and other ranks may take to end unasked."""
+FAILURE_GRACE = 1.0
+READER_TIME = 1.0
+"""How long a job that was told to stop waits for a reader that takes none of its output."""
+
+
+class Supervisor:
+    """One job, from the start of its ranks to the last of their output."""
+
+    def __init__(self, options: Options) -> None:
+        prepare_descriptors(options.ranks)
+        self._options = options
+        self._reactor = Reactor()
+        self._stdout = Sink(self._reactor, 1, self._on_output_error)
+        # One file gets one sink, or the two streams would cut into each other's lines.
+        shared = os.path.sameopenfile(1, 2)
+        self._stderr = self._stdout if shared else Sink(self._reactor, 2, self._on_output_error)
+        self._ranks = Ranks(self._reactor, options, self._stdout, self._stderr, self)
+        self._report = FailureReport(self._stderr.say, in_full=options.on_failure == "continue")
+        self._status: int | None = None
+        self._interrupted_by: int | None = None
+        self._failing = self._signalled = self._killed = False
+        self._questioning = self._hurried = self._reader_given_up = False
+
+    def run(self) -> int:
+        """Run the job and return its exit status. No rank is left when this returns."""
+        self._handle_signals()
+        if self._options.timeout is not None:
+            self._reactor.call_later(self._options.timeout, self._on_timeout)
+        self._start_ranks()
+        self._reactor.run_until(lambda: self._ranks.all_exited and not self._questioning)
+        sinks = (self._stdout, self._stderr)
+        for sink in sinks:
+            sink.close_pipes()
+        self._report.finish()
+        if self._hurried:
+            self._watch_reader()
+        self._reactor.run_until(
+            lambda: self._reader_given_up or all(sink.flushed for sink in sinks)
+        )
+        return self._final_status()
+
+    def on_session(self) -> None:
+        self._report.begin_session()
+
+    def on_departure(self, rank: int, account: Account) -> None:
+        self._report.note_departure(rank, account)
+
+    def on_failure(self, failure: Failure) -> None:
+        if self._killed or (self._signalled and _follows_from_signal(failure)):
+            return
+        self._report.add(failure)
+        if self._options.on_failure == "continue" or self._ending:
+            self._reactor.call_later(CAUSE_TIME, self._report.release)
+        elif not self._failing:
+            self._failing = self._ranks.kill_orphans = True
+            self._reactor.call_later(CAUSE_TIME, self._terminate)
+
+    def on_no_program(self, reason: str) -> None:
+        if not self._killed:
+            self._decide(2)
+            self._stderr.say(f"aiompi: {reason}")
+            self._kill()
+
+    def on_abort(self, rank: int, status: int) -> None:
+        if not self._killed:
+            self._decide(exit_status(status))
+            # Counted as a knock-on, so that an exception which led to the call is shown first.
+            what = f"called Abort({status})"
+            self._report.add(Failure(rank, status, what, Account(what, knock_on=True)))
+            self._report.release()
+            self._kill()
+
+    @property
+    def _ending(self) -> bool:
+        return self._status is not None or self._interrupted_by is not None
+
+    def _decide(self, status: int) -> None:
+        if not self._ending and not self._failing:
+            self._status = status
+
+    def _final_status(self) -> int:
+        if self._status is not None:
+            return self._status
+        if self._failing and self._report.first is not None:
+            return self._report.first.status
+        failures = {rank.number: rank.failure for rank in self._ranks if rank.failure}
+        if self._interrupted_by is not None and (failures or self._reader_given_up):
+            return 128 + self._interrupted_by
+        return failures[0].status if 0 in failures else 0
+
+    def _start_ranks(self) -> None:
+        for number in range(self._options.ranks):
+            try:
+                self._ranks.start(number)
+            except OSError as error:
+                self._decide(1)
+                self._stderr.say(
+                    f"aiompi: can't start rank {number} of {self._options.ranks}: "
+                    f"{error.strerror}; ask for fewer ranks, or raise the limit (ulimit -a)"
+                )
+                self._kill()
+                return
+
+    def _handle_signals(self) -> None:
+        # Ranks inherit this, so the signal is harmless to one that is still starting.
+        signal.signal(STACK_SIGNAL, signal.SIG_IGN)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            self._reactor.on_signal(number, partial(self._on_interrupt, number))
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            self._reactor.on_signal(signal.SIGHUP, partial(self._on_interrupt, signal.SIGHUP))
+        if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
+            self._reactor.on_signal(signal.SIGTSTP, self._on_suspend)
+
+    def _on_interrupt(self, number: int) -> None:
+        self._hurry()
+        if self._ending or self._failing:
+            if number == signal.SIGINT:
+                self._kill()
+            return
+        self._interrupted_by = number
+        self._signalled = self._ranks.kill_orphans = True
+        for rank in self._ranks:
+            if self._options.signal_to == "all" or rank.number == 0:
+                if number == signal.SIGINT:
+                    # As a terminal would: a rank inside `os.system` leaves it to the child.
+                    rank.process.signal_group(signal.SIGINT)
+                else:
+                    rank.process.signal(signal.SIGTERM)
+        self._reactor.call_later(self._options.grace, self._on_grace_over)
+
+    def _on_grace_over(self) -> None:
+        if late := [rank.number for rank in self._ranks if rank.running and not self._killed]:
+            self._stderr.say(
+                f"aiompi: killing {name_ranks(late)}, still running "
+                f"{self._options.grace:g} s after the signal (--grace)"
+            )
+            self._kill()
+
+    def _on_suspend(self) -> None:
+        """Ctrl-Z reaches only the launcher, which stops the ranks for as long as it is stopped."""
+        for rank in self._ranks:
+            rank.process.signal_group(signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
+        for rank in self._ranks:
+            rank.process.signal_group(signal.SIGCONT)
+
+    def _on_timeout(self) -> None:
+        if self._ending or self._failing:
+            self._hurry()
+            return
+        self._decide(TIMED_OUT)
+        self._stderr.say(f"aiompi: timed out after {self._options.timeout:g} s")
+        self._hurry()
+        self._questioning = True
+        report_stall(self._reactor, self._ranks, self._on_stall_report)
+
+    def _on_stall_report(self, text: str) -> None:
+        self._questioning = False
+        self._stderr.say(text)
+        self._terminate()
+
+    def _on_output_error(self, error: OSError) -> None:
+        if isinstance(error, BrokenPipeError):
+            status = 128 + signal.SIGPIPE
+        else:
+            status = 1
+            self._stderr.say(f"aiompi: can't write the job's output: {error.strerror}")
+        # A job that is ending anyway keeps its grace period: Ctrl-C also ends `tee`.
+        if not self._ending and not self._failing:
+            self._decide(status)
+            self._terminate()
+
+    def _terminate(self) -> None:
+        self._report.release()
+        self._signalled = self._ranks.kill_orphans = True
+        for rank in self._ranks:
+            # One that has reported its failure is on its way out, perhaps in `atexit`.
+            if rank.failure is None:
+                rank.process.signal(signal.SIGTERM)
+        self._reactor.call_later(min(FAILURE_GRACE, self._options.grace), self._kill)
+
+    def _kill(self) -> None:
+        self._killed = True
+        for rank in self._ranks:
+            rank.process.signal_group(signal.SIGKILL)
+            rank.process.signal(signal.SIGKILL)
+
+    def _hurry(self) -> None:
+        """From now on, a stalled reader of the output doesn't keep the launcher alive."""
+        if not self._hurried and self._ranks.all_exited:
+            self._watch_reader()
+        self._hurried = True
+
+    def _watch_reader(self, written_before: int | None = None) -> None:
+        written = self._stdout.written + self._stderr.written
+        self._reader_given_up = written == written_before
+        self._reactor.call_later(READER_TIME, partial(self._watch_reader, written))
+
+
+def _follows_from_signal(failure: Failure) -> bool:
+    """Whether this is just how a rank ends when the job is told to stop."""
+    return failure.account.knock_on or failure.status - 128 in (signal.SIGINT, signal.SIGTERM)
