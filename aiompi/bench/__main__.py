@@ -1,0 +1,94 @@
+"""The driver: measures the chosen rows one after another, and prints each as it ends."""
+
+import argparse
+import os
+import platform
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from types import FrameType
+
+from aiompi.bench import report
+from aiompi.bench.job import JobError
+from aiompi.bench.measure import Bench
+from aiompi.bench.options import parse
+from aiompi.bench.probes.memory import mebibytes
+from aiompi.bench.rows import MIB, LaunchRow, ProbeRow, SpeedRow
+from aiompi.bench.runners import Aiompi, Peer, Runner
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def measure(bench: Bench, row: SpeedRow | LaunchRow | ProbeRow, runners: Sequence[str]) -> str:
+    """Measure `row` and return its line."""
+    if isinstance(row, SpeedRow):
+        return report.speed_line(row, runners, bench.time_workload(row))
+    if isinstance(row, LaunchRow):
+        return report.speed_line(row, runners, bench.time_launch(row))
+    if row.needs_memory > MIB * mebibytes("MemAvailable", Path("/proc/meminfo").read_text()):
+        return report.remark_line(row, f"skipped: needs {row.needs_memory // MIB} MiB of memory")
+    return report.probe_line(row, bench.probe(row))
+
+
+def run(options: argparse.Namespace, scratch: Path) -> int:
+    """Print the tables, and return the exit status."""
+    own = Aiompi(scratch)
+    peers = [
+        Peer(name, prefix, scratch / f"peer{index}")
+        for index, (name, prefix) in enumerate(options.peer)
+    ]
+    runners: list[Runner] = [own, *peers]
+    names = [runner.name for runner in runners]
+    for runner in runners:
+        print(f"{runner.name}: {runner.description}")
+    print(
+        f"{len(os.sched_getaffinity(0))} cores, {platform.machine()}; "
+        f"medians of {options.turns} turns of about {options.turn_ms:g} ms"
+    )
+
+    status, last_heading = 0, ""
+    bench = Bench(own, peers, options.turns, options.turn_ms / 1000, options.timeout)
+    with closing(bench):
+        for row in options.chosen:
+            is_probe = isinstance(row, ProbeRow)
+            heading = report.probe_heading() if is_probe else report.speed_heading(names)
+            if heading != last_heading:
+                print(f"\n{heading}", flush=True)
+                last_heading = heading
+            try:
+                print(measure(bench, row, names), flush=True)
+            except JobError as error:
+                status = 1
+                print(report.remark_line(row, "FAILED"), flush=True)
+                print(error, file=sys.stderr)
+                bench.close()
+    return status
+
+
+def stop(number: int, frame: FrameType | None) -> None:
+    """Unwind, ending every job on the way. A second signal must not cut that short."""
+    for each in STOP_SIGNALS:
+        signal.signal(each, signal.SIG_IGN)
+    sys.exit(128 + number)
+
+
+def main() -> int:
+    options = parse()
+    if options.list:
+        print("\n".join(row.label for row in options.chosen))
+        return 0
+    for number in STOP_SIGNALS:
+        signal.signal(number, stop)
+    with tempfile.TemporaryDirectory(prefix="aiompi-bench-") as scratch:
+        try:
+            return run(options, Path(scratch))
+        except JobError as error:
+            print(error, file=sys.stderr)
+            return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,197 @@
+"""A launcher and its ranks, as the driver sees them: started, asked, watched and ended.
+
+No wait is unbounded, and no process outlives the ``with`` block of its job.
+"""
+
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any, NoReturn
+
+PATIENCE = 3.0
+"""Seconds that a job gets to end after each way of asking it to."""
+
+SHOWN_LINES = 40
+
+
+class JobError(Exception):
+    """A job died, hung or could not start. The message ends with what the job printed."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How to start a job. `cores` confines it to that many of the driver's cores."""
+
+    name: str
+    command: Sequence[str]
+    ranks: int
+    cores: int | None = None
+
+
+class Job:
+    """A running launcher. Each of its waits takes at most `timeout` seconds."""
+
+    def __init__(self, launch: Launch, log: IO[bytes], timeout: float) -> None:
+        self.name = launch.name
+        self.log = log
+        self.timeout = timeout
+        self.sockets: list[socket.socket] = []
+        self.rank_pidfds: list[int] = []
+        with confined_to(launch.cores):
+            try:
+                # Its own session keeps Ctrl-C away: the driver ends jobs in good order.
+                self.launcher = subprocess.Popen(
+                    launch.command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise JobError(f"{self.name} could not start: {error}") from None
+        self.launcher_pidfd = os.pidfd_open(self.launcher.pid)
+
+    def admit(self, listener: socket.socket, ranks: int) -> None:
+        """Accept every rank's connection and its hello."""
+        for _ in range(ranks):
+            self.wait_for([listener])
+            connection, _ = listener.accept()
+            self.sockets.append(connection)
+            (pid,) = self.read_lines([connection])
+            # Some launchers put ranks in sessions of their own, out of a group signal's reach.
+            with suppress(ProcessLookupError):
+                self.rank_pidfds.append(os.pidfd_open(pid))
+
+    def ask(self, **command: object) -> list[Any]:
+        """Send `command` to every rank and return their replies, in no particular order."""
+        line = json.dumps(command).encode() + b"\n"
+        try:
+            for connection in self.sockets:
+                connection.sendall(line)
+        except ConnectionError:
+            self.fail_dead()
+        return self.read_lines(self.sockets)
+
+    def read_lines(self, connections: list[socket.socket]) -> list[Any]:
+        received = dict.fromkeys(connections, b"")
+        while waiting := [each for each in connections if not received[each].endswith(b"\n")]:
+            for connection in self.wait_for(waiting):
+                try:
+                    data = connection.recv(65536)
+                except ConnectionError:
+                    self.fail_dead()
+                if not data:
+                    self.fail_dead()
+                received[connection] += data
+        return [json.loads(line) for line in received.values()]
+
+    def wait_for(self, sockets: list[socket.socket]) -> list[socket.socket]:
+        """Sleep until some of `sockets` are readable. Fail if the launcher ends first."""
+        watched = [self.launcher_pidfd, *(each.fileno() for each in sockets)]
+        ready = select.select(watched, [], [], self.timeout)[0]
+        if not ready:
+            self.fail(f"gave no answer within {self.timeout:g} s")
+        if self.launcher_pidfd in ready:
+            self.fail_dead()
+        return [each for each in sockets if each.fileno() in ready]
+
+    def wait_for_success(self) -> None:
+        """Wait for a job that ends by itself."""
+        if not self.ends_within(self.timeout):
+            self.fail(f"did not end within {self.timeout:g} s")
+        if self.launcher.wait() != 0:
+            self.fail_dead()
+
+    def ends_within(self, seconds: float) -> bool:
+        # Popen.wait polls when given a timeout, which is too coarse for timing a launch.
+        return bool(select.select([self.launcher_pidfd], [], [], seconds)[0])
+
+    def fail_dead(self) -> NoReturn:
+        if self.ends_within(PATIENCE):  # Also the time for a traceback to reach the log.
+            self.fail(f"ended with status {self.launcher.wait()}")
+        self.fail("lost a rank")
+
+    def fail(self, what: str) -> NoReturn:
+        output = Path(self.log.name).read_text("utf-8", "replace").splitlines()
+        raise JobError("\n".join([f"{self.name} {what}", *output[:SHOWN_LINES]]))
+
+    def dismiss(self) -> None:
+        """Tell the ranks to leave, without waiting. One in mid-turn can still send its reply."""
+        for connection in self.sockets:
+            connection.shutdown(socket.SHUT_WR)
+
+    def end(self) -> None:
+        """Ask, then insist, then kill. A launcher that is not killed clears up after itself."""
+        try:
+            self.dismiss()
+            if not self.ends_within(PATIENCE if self.sockets else 0):
+                self.launcher.terminate()
+                self.ends_within(PATIENCE)
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        if self.launcher.returncode is None:  # Until it is reaped, its id cannot be reused.
+            os.killpg(self.launcher.pid, signal.SIGKILL)
+            self.launcher.wait()
+        for pidfd in self.rank_pidfds:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+            select.select([pidfd], [], [], PATIENCE)
+            os.close(pidfd)
+        os.close(self.launcher_pidfd)
+        for connection in self.sockets:
+            connection.close()
+
+
+@contextmanager
+def confined_to(cores: int | None) -> Iterator[None]:
+    """Narrow this thread's affinity for a while, for a child process to inherit."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:cores])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+@contextmanager
+def started(launch: Launch, timeout: float) -> Iterator[Job]:
+    """Run a job for the length of the block."""
+    with tempfile.NamedTemporaryFile(prefix="aiompi-bench-") as log:
+        job = Job(launch, log, timeout)
+        try:
+            yield job
+        finally:
+            job.end()
+
+
+@contextmanager
+def serving(launch: Launch, timeout: float) -> Iterator[Job]:
+    """Run a job whose ranks take commands. Its last argument will be the socket to call."""
+    with ExitStack() as stack:
+        path = f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='aiompi-bench-'))}/socket"
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(path)
+            listener.listen(launch.ranks)
+            launch = replace(launch, command=[*launch.command, path])
+            job = stack.enter_context(started(launch, timeout))
+            job.admit(listener, launch.ranks)
+        yield job
+
+
+def time_to_completion(launch: Launch, timeout: float) -> float:
+    """Seconds from starting a job to its successful end."""
+    start = time.perf_counter()
+    with started(launch, timeout) as job:
+        job.wait_for_success()
+        return time.perf_counter() - start

@@ -1,0 +1,86 @@
+"""Probes of resident memory, in MiB, as the kernel counts it: shared pages included."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import aiompi as MPI
+from aiompi.bench.probes import Reading
+from aiompi.bench.workloads.collectives import Allreduce
+from aiompi.bench.workloads.payload import blank, check_ramp, ramp
+
+STATUS = Path("/proc/self/status")
+
+# Enough of each to go all the way round a ring, by every protocol.
+GREETING_SIZES = [8] * 64 + [16 << 10] * 128 + [1 << 20] * 4
+
+
+def mebibytes(field: str, table: str) -> float:
+    """A field of a table such as ``/proc/self/status`` or ``/proc/meminfo``."""
+    (kibibytes,) = re.findall(rf"^{field}:\s+(\d+) kB", table, re.MULTILINE)
+    return int(kibibytes) / 1024
+
+
+def resident() -> float:
+    return mebibytes("VmRSS", STATUS.read_text())
+
+
+def peak() -> float:
+    """The most that was ever resident. It speaks of the probe because the job is fresh."""
+    return mebibytes("VmHWM", STATUS.read_text())
+
+
+async def extra_to_move(comm: MPI.Intracomm, size: int) -> Reading:
+    """The peak, above the buffer itself, while rank 0 sends `size` bytes to rank 1."""
+    data = ramp(size, first=1) if comm.rank == 0 else blank(size)
+    before = resident()
+    if comm.rank == 0:
+        request = await comm.Isend(data, 1)
+        await comm.Barrier()
+        await request.Wait()
+    else:
+        await comm.Barrier()  # The message comes unexpected, which is when a library may hoard it.
+        await comm.Recv(data, 0)
+    extra = peak() - before
+    check_ramp(data, size, first=1)
+    return Reading(extra)
+
+
+async def extra_to_allreduce(comm: MPI.Intracomm, size: int) -> Reading:
+    """The peak, above the two buffers, during a few reductions of `size` bytes."""
+    workload = Allreduce(comm, size)
+    before = resident()
+    await workload.run(3)
+    extra = peak() - before
+    await workload.check()
+    return Reading(extra)
+
+
+async def idle(comm: MPI.Intracomm) -> Reading:
+    """A rank that has joined, above a Python that has only imported numpy."""
+    own = resident()
+    program = f"import numpy; print(open('{STATUS}').read())"
+    bare = mebibytes("VmRSS", subprocess.check_output([sys.executable, "-c", program], text=True))
+    return Reading(own - bare, f"Python with numpy: {bare:.1f} MiB")
+
+
+async def per_peer(comm: MPI.Intracomm) -> Reading | None:
+    """What rank 0 grows by for each peer it talks to. The first, with one-off costs, is omitted."""
+    largest = max(GREETING_SIZES)
+    outbox, inbox = ramp(largest, first=1), blank(largest)
+    reading = None
+    if comm.rank == 0:
+        sizes = []
+        for other in range(1, comm.size):
+            for size in GREETING_SIZES:
+                await comm.Send(outbox[: size // outbox.itemsize], other)
+                await comm.Recv(inbox, other)
+            sizes.append(resident())
+        reading = Reading((sizes[-1] - sizes[0]) / (len(sizes) - 1))
+    else:
+        for size in GREETING_SIZES:
+            await comm.Recv(inbox, 0)
+            await comm.Send(inbox[: size // inbox.itemsize], 0)
+    check_ramp(inbox, largest, first=1)
+    return reading

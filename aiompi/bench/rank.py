@@ -1,0 +1,29 @@
+"""The program of aiompi's ranks: ``rank TRANSPORT SOCKET``. `peer_rank` is its counterpart."""
+
+import asyncio
+import sys
+from pkgutil import resolve_name
+
+import aiompi as MPI
+from aiompi.bench.workloads.player import Player
+from aiompi.bench.workloads.serve import Command, serve
+
+
+async def main(comm: MPI.Intracomm, transport: str, socket_path: str) -> None:
+    chosen = comm.transport((comm.rank + 1) % comm.size)
+    if chosen != transport:
+        raise RuntimeError(f"this row is about {transport}, but the ranks would use {chosen}")
+    player = Player(comm, pkl5_comm=comm)
+
+    async def obey(command: Command) -> object:
+        if "probe" in command:
+            return await resolve_name(command["probe"])(comm, **command["arguments"])
+        return await player.obey(command)
+
+    reader, writer = await asyncio.open_unix_connection(socket_path)
+    await serve(reader.readline, writer.write, obey)
+    writer.close()
+
+
+if __name__ == "__main__":
+    MPI.run(main, *sys.argv[1:])

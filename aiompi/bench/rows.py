@@ -1,0 +1,185 @@
+"""Everything that is measured, with its target. A new row is a line here."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+
+from aiompi.bench.probes import Reading, memory, responsiveness, scaling
+from aiompi.bench.runners import Setup
+from aiompi.bench.workloads.base import Workload
+from aiompi.bench.workloads.collectives import Allreduce, Barrier, FloatAllreduce
+from aiompi.bench.workloads.point_to_point import Burst, DictPingPong, PingPong
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+SHM = Setup("shm")
+TCP = Setup("tcp")
+CROWDED = Setup("shm", ranks=8, cores=2)
+
+
+@dataclass(frozen=True)
+class Row:
+    """A line of a table."""
+
+    setup: Setup
+    name: str
+
+    @property
+    def label(self) -> str:
+        """What ``--rows`` looks in."""
+        return f"{self.setup.transport} {self.name}"
+
+
+@dataclass(frozen=True)
+class SpeedRow(Row):
+    """A workload, whose time should be at most `target` times that of the faster peer."""
+
+    workload: type[Workload]
+    size: int
+    target: float
+    pkl5: bool = False
+    """Whether the peers use ``mpi4py.util.pkl5``."""
+
+
+@dataclass(frozen=True)
+class LaunchRow(Row):
+    """A whole job, whose time should be at most `target` times that of the faster peer."""
+
+    target: float
+    most_turns: int = 9
+    """Its turns are long."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A probe's target: under `bound`, or else at least `bound`."""
+
+    bound: float
+    unit: str
+    at_least: bool = False
+
+    def admits(self, value: float) -> bool:
+        return value >= self.bound if self.at_least else value < self.bound
+
+
+@dataclass(frozen=True)
+class ProbeRow(Row):
+    """A figure of aiompi alone. A probe that has a parameter ``turns`` is given ``--turns``."""
+
+    probe: Callable[..., Awaitable[Reading | None]]
+    arguments: Mapping[str, object]
+    limit: Limit
+    needs_memory: int = 0
+    """The row is skipped on a machine with fewer bytes available."""
+
+
+SPEED_ROWS: list[SpeedRow | LaunchRow] = [
+    SpeedRow(SHM, "ping-pong 8 B", PingPong, 8, target=1.0),
+    SpeedRow(SHM, "ping-pong 4 KiB", PingPong, 4 * KIB, target=1.0),
+    SpeedRow(SHM, "ping-pong 64 KiB", PingPong, 64 * KIB, target=1.0),
+    SpeedRow(SHM, "ping-pong 1 MiB", PingPong, MIB, target=0.8),
+    SpeedRow(SHM, "ping-pong 64 MiB", PingPong, 64 * MIB, target=0.8),
+    SpeedRow(SHM, "burst of 64 x 8 B, per message", Burst, 8, target=1.0),
+    SpeedRow(SHM, "small dict", DictPingPong, 0, target=1.0),
+    SpeedRow(SHM, "dict with a 1 KiB array", DictPingPong, KIB, target=0.5),
+    SpeedRow(SHM, "dict with a 16 MiB array (pkl5)", DictPingPong, 16 * MIB, target=1.0, pkl5=True),
+    SpeedRow(SHM, "Barrier", Barrier, 0, target=1.0),
+    SpeedRow(SHM, "Allreduce 8 B", Allreduce, 8, target=1.0),
+    SpeedRow(SHM, "Allreduce 1 MiB", Allreduce, MIB, target=0.7),
+    SpeedRow(SHM, "Allreduce 64 MiB", Allreduce, 64 * MIB, target=0.5),
+    SpeedRow(SHM, "allreduce of a float", FloatAllreduce, 0, target=0.7),
+    SpeedRow(CROWDED, "8 ranks on 2 cores, Allreduce 8 B", Allreduce, 8, target=1.0),
+    SpeedRow(CROWDED, "8 ranks on 2 cores, Allreduce 1 MiB", Allreduce, MIB, target=1.0),
+    SpeedRow(TCP, "ping-pong 8 B", PingPong, 8, target=1.0),
+    SpeedRow(TCP, "ping-pong 64 KiB", PingPong, 64 * KIB, target=1.0),
+    SpeedRow(TCP, "ping-pong 64 MiB", PingPong, 64 * MIB, target=1.0),
+    SpeedRow(TCP, "burst of 64 x 8 B, per message", Burst, 8, target=1.0),
+    SpeedRow(TCP, "small dict", DictPingPong, 0, target=1.0),
+    SpeedRow(TCP, "Allreduce 8 B", Allreduce, 8, target=1.0),
+    SpeedRow(TCP, "Allreduce 64 MiB", Allreduce, 64 * MIB, target=1.0),
+    LaunchRow(SHM, "launch, barrier and exit", target=1.0),
+]
+
+
+def probe_rows(setup: Setup) -> list[ProbeRow]:
+    """The table "At the same time" for one transport."""
+    return [
+        ProbeRow(
+            setup,
+            "CPU of a waiting rank",
+            responsiveness.waiting_cpu,
+            {"seconds": 1.5},
+            Limit(1, "%"),
+        ),
+        ProbeRow(
+            setup,
+            "p99 timer lag, tight message loop",
+            responsiveness.lag_in_ping_pong,
+            {"size": 8, "rounds": 5000, "seconds": 2},
+            Limit(5, "ms"),
+        ),
+        ProbeRow(
+            setup,
+            "p99 timer lag, 256 MiB sends",
+            responsiveness.lag_in_ping_pong,
+            {"size": 256 * MIB, "rounds": 1, "seconds": 2},
+            Limit(5, "ms"),
+            needs_memory=5 * GIB // 4,
+        ),
+        ProbeRow(
+            setup,
+            "p99 timer lag, 256 MiB allreduces",
+            responsiveness.lag_in_allreduce,
+            {"size": 256 * MIB, "rounds": 1, "seconds": 2},
+            Limit(5, "ms"),
+            needs_memory=5 * GIB // 4,
+        ),
+        ProbeRow(
+            setup,
+            "message rate, 256 tasks against one",
+            scaling.many_tasks,
+            {"tasks": 256, "calls": 16 * 256},
+            Limit(0.5, "x", at_least=True),
+        ),
+        ProbeRow(
+            setup,
+            "time for 10x the posted receives",
+            scaling.long_queue,
+            {"posted": True, "length": 1000},
+            Limit(15, "x"),
+        ),
+        ProbeRow(
+            setup,
+            "time for 10x the unexpected messages",
+            scaling.long_queue,
+            {"posted": False, "length": 1000},
+            Limit(15, "x"),
+        ),
+        ProbeRow(
+            setup,
+            "extra memory to move 2 GiB",
+            memory.extra_to_move,
+            {"size": 2 * GIB},
+            Limit(64, "MiB"),
+            needs_memory=9 * GIB // 2,
+        ),
+        ProbeRow(
+            setup,
+            "extra memory to allreduce 64 MiB",
+            memory.extra_to_allreduce,
+            {"size": 64 * MIB},
+            Limit(64, "MiB"),
+        ),
+        ProbeRow(setup, "memory of an idle rank", memory.idle, {}, Limit(15, "MiB")),
+        ProbeRow(
+            Setup(setup.transport, ranks=8),
+            "memory per connected peer",
+            memory.per_peer,
+            {},
+            Limit(1, "MiB"),
+        ),
+    ]
+
+
+ROWS: list[SpeedRow | LaunchRow | ProbeRow] = [*SPEED_ROWS, *probe_rows(SHM), *probe_rows(TCP)]

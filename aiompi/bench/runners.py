@@ -1,0 +1,148 @@
+"""The libraries being compared, and the command line that starts each one's ranks."""
+
+import json
+import platform
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from aiompi.bench.blocking import blocking_source, write_blocking_package
+from aiompi.bench.job import JobError, Launch
+from aiompi.runtime import is_compiled
+
+HERE = Path(__file__).parent
+
+BARRIER_SCRIPT = """\
+import numpy
+import aiompi as MPI
+await MPI.COMM_WORLD.Barrier()
+"""
+
+DESCRIBE_PEER = """\
+import json, platform, mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+print(json.dumps([*MPI.get_vendor(), mpi4py.__version__, platform.python_version()]))
+"""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a row needs of a job. Neighbouring rows with equal setups share their jobs."""
+
+    transport: str
+    ranks: int = 2
+    cores: int | None = None
+    """Fewer cores than ranks, for the rows about crowding."""
+
+
+@dataclass(frozen=True)
+class Mpi:
+    """The options of one MPI's ``mpiexec``. It sits out the transports that it has none for."""
+
+    always: str
+    roomy: str
+    crowded: str
+    transports: dict[str, str]
+
+
+MPIS = {
+    "MPICH": Mpi(
+        always="-launcher fork -hosts 127.0.0.1 -iface lo"
+        " -genv UCX_NET_DEVICES lo -genv FI_TCP_IFACE lo",
+        roomy="",
+        crowded="",
+        transports={
+            "shm": "",
+            "tcp": "-genv MPIR_CVAR_NOLOCAL 1 -genv MPIR_CVAR_CH4_NETMOD ofi -genv FI_PROVIDER tcp",
+        },
+    ),
+    "Open MPI": Mpi(
+        always="--allow-run-as-root --oversubscribe --mca pml ob1",
+        # It guesses whether it is crowded from the machine's cores, not from those it may use.
+        # And --oversubscribe, needed where two CPUs are one core, turns off its usual binding.
+        roomy="--mca mpi_yield_when_idle 0 --map-by core --bind-to core:overload-allowed",
+        crowded="--mca mpi_yield_when_idle 1 --bind-to none",
+        transports={
+            "shm": "--mca btl self,sm",
+            "tcp": "--mca btl self,tcp --mca btl_tcp_if_include lo",
+        },
+    ),
+}
+
+
+class Aiompi:
+    """aiompi, in the driver's own Python."""
+
+    name = "aiompi"
+
+    def __init__(self, scratch: Path) -> None:
+        self.barrier_script = scratch / "barrier.py"
+        self.barrier_script.write_text(BARRIER_SCRIPT, "utf-8")
+        path = "compiled" if is_compiled() else "NOT COMPILED"
+        self.description = f"aiompi {version('aiompi')}, {path}, Python {platform.python_version()}"
+
+    def server(self, setup: Setup) -> Launch:
+        """Ranks that take the driver's commands."""
+        return self.launch(setup, "-m", "aiompi.bench.rank", setup.transport)
+
+    def barrier(self, setup: Setup) -> Launch:
+        """Ranks that import numpy, meet at a barrier and exit."""
+        return self.launch(setup, str(self.barrier_script))
+
+    def launch(self, setup: Setup, *program: str) -> Launch:
+        command = [sys.executable, "-m", "aiompi.launch", "-n", str(setup.ranks), "--grace", "1"]
+        # Shared memory is measured as users get it, with the other transports still allowed.
+        if setup.transport != "shm":
+            command += ["--transport", setup.transport]
+        return Launch(self.name, [*command, *program], setup.ranks, cores=setup.cores)
+
+
+class Peer:
+    """mpi4py in the virtual environment `prefix`, which also holds the MPI it runs on."""
+
+    def __init__(self, name: str, prefix: Path, scratch: Path) -> None:
+        self.name = name
+        self.python = str(prefix.absolute() / "bin" / "python")
+        self.mpiexec = str(prefix.absolute() / "bin" / "mpiexec")
+        self.description, self.mpi = self.identify()
+        self.programs = scratch
+        scratch.mkdir()
+        write_blocking_package(HERE / "workloads", scratch / "workloads")
+        shutil.copy(HERE / "peer_rank.py", scratch)
+        (scratch / "barrier.py").write_text(blocking_source(BARRIER_SCRIPT), "utf-8")
+
+    def identify(self) -> tuple[str, Mpi]:
+        asked = subprocess.run([self.python, "-c", DESCRIBE_PEER], capture_output=True, text=True)
+        if asked.returncode != 0:
+            raise JobError(f"{self.name} has no working mpi4py\n{asked.stderr.strip()}")
+        vendor, release, mpi4py, python = json.loads(asked.stdout)
+        if vendor not in MPIS:
+            raise JobError(f"{self.name} runs on {vendor}; {' or '.join(MPIS)} would do")
+        library = f"{vendor} {'.'.join(map(str, release))}"
+        return f"mpi4py {mpi4py} on {library}, Python {python}", MPIS[vendor]
+
+    def supports(self, setup: Setup) -> bool:
+        return setup.transport in self.mpi.transports
+
+    def server(self, setup: Setup) -> Launch:
+        """Ranks that take the driver's commands."""
+        # Without `-m mpi4py`, a rank that raises waits for the others in MPI_Finalize.
+        return self.launch(setup, "-m", "mpi4py", str(self.programs / "peer_rank.py"))
+
+    def barrier(self, setup: Setup) -> Launch:
+        """Ranks that import numpy, meet at a barrier and exit."""
+        return self.launch(setup, str(self.programs / "barrier.py"))
+
+    def launch(self, setup: Setup, *program: str) -> Launch:
+        mpi = self.mpi
+        room = mpi.crowded if setup.cores else mpi.roomy
+        options = f"{mpi.always} {room} {mpi.transports[setup.transport]} -n {setup.ranks}"
+        command = [self.mpiexec, *options.split(), self.python, *program]
+        return Launch(self.name, command, setup.ranks, cores=setup.cores)
+
+
+Runner = Aiompi | Peer

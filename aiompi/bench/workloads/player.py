@@ -1,0 +1,28 @@
+"""Carries out the driver's commands about workloads, the same way for every runner."""
+
+from pkgutil import resolve_name
+
+import aiompi as MPI
+
+from .base import Workload
+from .serve import Command
+
+
+class Player:
+    """Holds a workload and its buffers from one turn to the next."""
+
+    workload: Workload
+
+    def __init__(self, comm: MPI.Intracomm, pkl5_comm: MPI.Intracomm) -> None:
+        """`pkl5_comm` is for the rows that give a peer its faster way to send large objects."""
+        self.comm = comm
+        self.pkl5_comm = pkl5_comm
+
+    async def obey(self, command: Command) -> float | None:
+        """Load a workload, or take a turn of the loaded one and return its time."""
+        if "workload" in command:
+            workload_class = resolve_name(f"{__package__}.{command['workload']}")
+            comm = self.pkl5_comm if command["pkl5"] else self.comm
+            self.workload = workload_class(comm, command["size"])
+            return None
+        return await self.workload.take_turn(command["rounds"])

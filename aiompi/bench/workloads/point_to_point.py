@@ -1,0 +1,105 @@
+"""Workloads between ranks 0 and 1."""
+
+from typing import Any
+
+import aiompi as MPI
+
+from .base import Workload
+from .payload import ITEM_SIZE, blank, check_equal, check_ramp, erase, ramp
+
+
+class PingPong(Workload):
+    """``Send`` and ``Recv`` of an array, there and back."""
+
+    operations_per_round = 2
+
+    def __init__(self, comm: MPI.Intracomm, size: int) -> None:
+        super().__init__(comm, size)
+        self.outbox = ramp(size, first=comm.rank + 1)
+        self.inbox = blank(size)
+
+    async def run(self, rounds: int) -> None:
+        comm, outbox, inbox = self.comm, self.outbox, self.inbox
+        if comm.rank == 0:
+            for _ in range(rounds):
+                await comm.Send(outbox, 1)
+                await comm.Recv(inbox, 1)
+        else:
+            for _ in range(rounds):
+                await comm.Recv(inbox, 0)
+                await comm.Send(outbox, 0)
+
+    def forget(self) -> None:
+        erase(self.inbox)
+
+    async def check(self) -> None:
+        other = 1 - self.comm.rank
+        check_ramp(self.inbox, self.size, first=other + 1)
+
+
+class Burst(Workload):
+    """64 ``Isend`` calls against 64 ``Irecv`` calls, ``Waitall``, and an empty acknowledgement."""
+
+    operations_per_round = 64
+
+    def __init__(self, comm: MPI.Intracomm, size: int) -> None:
+        super().__init__(comm, size)
+        total = size * self.operations_per_round
+        self.data = ramp(total, first=1) if comm.rank == 0 else blank(total)
+        self.messages = list(self.data.reshape(-1, size // ITEM_SIZE))
+
+    async def run(self, rounds: int) -> None:
+        comm, messages, nothing = self.comm, self.messages, blank(0)
+        if comm.rank == 0:
+            for _ in range(rounds):
+                await MPI.Request.Waitall([await comm.Isend(message, 1) for message in messages])
+                await comm.Recv(nothing, 1)
+        else:
+            for _ in range(rounds):
+                await MPI.Request.Waitall([await comm.Irecv(message, 0) for message in messages])
+                await comm.Send(nothing, 0)
+
+    def forget(self) -> None:
+        if self.comm.rank == 1:
+            erase(self.data)
+
+    async def check(self) -> None:
+        check_ramp(self.data, self.size * self.operations_per_round, first=1)
+
+
+def small_dict(rank: int) -> dict[str, Any]:
+    return {"from": rank, "step": 1234, "name": "halo", "residual": 0.125, "done": False}
+
+
+class DictPingPong(Workload):
+    """``send`` and ``recv`` of a small dict, which also holds an array unless `size` is 0."""
+
+    operations_per_round = 2
+
+    def __init__(self, comm: MPI.Intracomm, size: int) -> None:
+        super().__init__(comm, size)
+        self.message = small_dict(comm.rank)
+        if size:
+            self.message["array"] = ramp(size, first=comm.rank + 1)
+        self.received: dict[str, Any] = {}
+
+    async def run(self, rounds: int) -> None:
+        comm, message = self.comm, self.message
+        if comm.rank == 0:
+            for _ in range(rounds):
+                await comm.send(message, 1)
+                self.received = await comm.recv(source=1)
+        else:
+            for _ in range(rounds):
+                self.received = await comm.recv(source=0)
+                await comm.send(message, 0)
+
+    def forget(self) -> None:
+        self.received = {}
+
+    async def check(self) -> None:
+        other = 1 - self.comm.rank
+        fields = dict(self.received)
+        array = fields.pop("array", blank(0))
+        check_equal(fields, small_dict(other))
+        check_ramp(array, self.size, first=other + 1)

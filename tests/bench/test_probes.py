@@ -1,0 +1,46 @@
+"""Each probe runs at a small scale, and sees the fault that it is there to find."""
+
+import time
+
+import pytest
+
+import aiompi as MPI
+from aiompi.bench.probes import memory, responsiveness, scaling
+from aiompi.bench.workloads.collectives import Barrier
+from aiompi.bench.workloads.payload import blank
+
+
+@pytest.mark.ranks(2, timeout=30)
+async def test_every_probe_of_two_ranks_gives_a_reading(comm: MPI.Intracomm) -> None:
+    waiting = await responsiveness.waiting_cpu(comm, seconds=0.01)
+    assert (waiting is None) == (comm.rank == 0)
+    for reading in [
+        await responsiveness.lag_in_ping_pong(comm, size=8, rounds=10, seconds=0.01),
+        await responsiveness.lag_in_allreduce(comm, size=1024, rounds=1, seconds=0.01),
+        await scaling.many_tasks(comm, tasks=4, calls=10, turns=2),
+        await scaling.long_queue(comm, posted=True, length=5, turns=2),
+        await scaling.long_queue(comm, posted=False, length=5, turns=2),
+        await memory.extra_to_move(comm, size=1 << 20),
+        await memory.extra_to_allreduce(comm, size=1 << 20),
+    ]:
+        assert isinstance(reading.value, float)
+
+
+@pytest.mark.ranks(3, timeout=30)
+async def test_memory_per_peer_is_read_on_rank_0(comm: MPI.Intracomm) -> None:
+    assert (await memory.per_peer(comm) is not None) == (comm.rank == 0)
+
+
+@pytest.mark.ranks(1, timeout=30)
+async def test_a_workload_that_never_yields_shows_as_lag(comm: MPI.Intracomm) -> None:
+    class Hog(Barrier):
+        async def run(self, rounds: int) -> None:
+            time.sleep(0.05)
+
+    reading = await responsiveness.timer_lag(Hog(comm, 0), rounds=1, seconds=0)
+    assert reading.value > 40
+
+
+def test_the_peak_remembers_memory_that_was_freed() -> None:
+    blank(64 << 20)
+    assert memory.peak() - memory.resident() > 48
