@@ -22,7 +22,9 @@ def account_of(error: BaseException | None) -> Account:
     """Describe ``error``, leaving out the frames that led to the program's first line."""
     if error is None:
         return Account()
-    summary = traceback.format_exception_only(error)[-1].partition("\n")[0]
+    # A syntax error starts with its indented source line, and notes may follow any error.
+    lines = "".join(traceback.format_exception_only(error)).splitlines()
+    summary = next(line for line in lines if not line.startswith(" "))
     if isinstance(error, SystemExit):
         text = "" if isinstance(error.code, int | None) else f"{error.code}\n"
     else:

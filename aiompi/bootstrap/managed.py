@@ -70,9 +70,8 @@ class Managed(Bootstrap):
         os._exit(exit_status(status))
 
     def disown(self) -> None:
-        """In a forked child: close the parent's channels, and never use them."""
+        """Close the channels without a word to the launcher, as a forked child must."""
         self._disowned, self._inside = True, False
-        atexit.unregister(self._at_exit)
         self._pmi.close()
 
     async def _exchange(self, card: bytes) -> None:
@@ -108,3 +107,4 @@ class Managed(Bootstrap):
                 self._pmi.tell("abort", exitcode=1)
             elif not self._pmi.owed:
                 self._pmi.call("finalize")
+        self.disown()

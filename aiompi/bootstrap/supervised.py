@@ -59,7 +59,8 @@ class Supervised(Managed):
 
     def report_failure(self, error: BaseException, status: int) -> None:
         """Tell the launcher, which prints it, that ``error`` is ending this process."""
-        self._send("fail", status=status, account=account_of(error))
+        exited = isinstance(error, SystemExit)
+        self._send("fail", status=status, exited=exited, account=account_of(error))
 
     def report_no_program(self, reason: str) -> None:
         """Tell the launcher that the program can't be found. It says so once, for all ranks."""
@@ -90,6 +91,7 @@ class Supervised(Managed):
 
     def _at_exit(self) -> None:
         self.leave(clean=False)
+        self.disown()
 
     def _receive(self) -> bytes:
         try:

@@ -11,7 +11,7 @@ PMI pushes nothing, so our launcher has a control channel beside it, with a JSON
 ``kind``      From      Fields
 ============  ========  ======================================================================
 ``leave``     rank      ``session``, ``clean``, ``account`` of the exception that ended it
-``fail``      rank      ``status`` that it is about to exit with, ``account``
+``fail``      rank      ``status`` to come, whether it ``exited`` on purpose, ``account``
 ``missing``   rank      ``reason`` why there is no program to run
 ``waits``     rank      ``lines``: the answer to ``describe``
 ``gone``      launcher  ``session``, ``rank``, ``left``

@@ -8,7 +8,7 @@ stops waiting for one. Whatever would bury the cause is cut to a line at the end
 from collections.abc import Callable
 from typing import NamedTuple
 
-from aiompi.bootstrap.ending import Account
+from aiompi.bootstrap.ending import Account, exit_status
 from aiompi.launch.wording import name_ranks
 
 MOST_TRACEBACKS = 3
@@ -55,6 +55,12 @@ class FailureReport:
             self._show(self._held.pop())
         if self.first is not None:
             self.release()
+
+    def add_abort(self, rank: int, status: int) -> None:
+        """Show a call of ``Abort``, after any exception that led to it."""
+        what = f"called Abort({status})"
+        self._held.insert(0, Failure(rank, exit_status(status), what, Account(what)))
+        self.release()
 
     def release(self) -> None:
         """Stop waiting for a cause, and show the best that is known."""

@@ -49,6 +49,10 @@ def execute(code: CodeType, main: ModuleType) -> None:
         exec(code, vars(main))
         return
 
+    # Plain Python can't compile this program, so a child that `multiprocessing` spawns must not
+    # import it again. It doesn't if the name is that of a package's main module.
+    main.__spec__ = ModuleSpec(f"{main.__package__ or ''}.__main__".lstrip("."), None)
+
     async def top_level(comm: object) -> None:
         await eval(code, vars(main))
 

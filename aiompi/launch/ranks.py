@@ -124,11 +124,9 @@ class Ranks:
                 if not clean:
                     self._observer.on_departure(number, Account(*account))
                 self._leave(rank, clean=clean)
-            case {"kind": "fail", "status": status, "account": fields}:
-                account = Account(*fields)
-                exited = account.summary.startswith("SystemExit")
+            case {"kind": "fail", "status": status, "exited": exited, "account": account}:
                 what = name_exit(status) if exited else "failed"
-                self._fail(rank, Failure(number, status, what, account))
+                self._fail(rank, Failure(number, status, what, Account(*account)))
             case {"kind": "missing", "reason": reason}:
                 self._observer.on_no_program(reason)
             case {"kind": "waits", "lines": lines}:

@@ -99,10 +99,7 @@ class Supervisor:
     def on_abort(self, rank: int, status: int) -> None:
         if not self._killed:
             self._decide(exit_status(status))
-            # Counted as a knock-on, so that an exception which led to the call is shown first.
-            what = f"called Abort({status})"
-            self._report.add(Failure(rank, status, what, Account(what, knock_on=True)))
-            self._report.release()
+            self._report.add_abort(rank, status)
             self._kill()
 
     @property
