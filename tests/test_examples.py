@@ -1,0 +1,57 @@
+"""The examples run as their docstrings say, and the demo's check of its answer is real."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def launch(script: Path, ranks: int, *options: str) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-m", "aiompi.launch", "-n", str(ranks), *options, str(script)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+def altered_heat(directory: Path, changes: dict[str, str]) -> Path:
+    source = (EXAMPLES / "heat.py").read_text()
+    for old, new in changes.items():
+        assert source.count(old) == 1
+        source = source.replace(old, new)
+    script = directory / "heat.py"
+    script.write_text(source)
+    return script
+
+
+@pytest.mark.parametrize(("ranks", "transport"), [(1, "self"), (3, "tcp")])
+def test_each_rank_of_the_ring_hears_from_its_left(ranks: int, transport: str) -> None:
+    job = launch(EXAMPLES / "ring.py", ranks, "--transport", "tcp")
+    assert (job.returncode, job.stderr) == (0, "")
+    notes = [
+        f"rank {rank} of {ranks} got {{'from': {(rank - 1) % ranks}}} over {transport}"
+        for rank in range(ranks)
+    ]
+    assert sorted(job.stdout.splitlines()) == [*notes, f"the ranks add up to {sum(range(ranks))}"]
+
+
+def test_the_demo_names_its_transport_and_matches_serial_numpy() -> None:
+    job = launch(EXAMPLES / "heat.py", 4)
+    assert job.returncode == 0, job.stderr
+    assert "Ranks: 4. Transport: " in job.stdout
+    assert "matches serial numpy" in job.stdout
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_heat_is_right_alone_and_with_uneven_strips(tmp_path: Path, ranks: int) -> None:
+    job = launch(altered_heat(tmp_path, {"STEPS = 3000": "STEPS = 200"}), ranks)
+    assert job.returncode == 0, job.stderr
+    assert "matches serial numpy" in job.stdout
+
+
+def test_heat_fails_when_the_halos_are_wrong(tmp_path: Path) -> None:
+    changes = {"STEPS = 3000": "STEPS = 200", "isend(strip[edge]": "isend(strip[halo]"}
+    job = launch(altered_heat(tmp_path, changes), 2)
+    assert job.returncode != 0
+    assert "WRONG" in job.stderr
+    assert "matches" not in job.stdout
