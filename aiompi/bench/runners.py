@@ -1,5 +1,6 @@
 """The libraries being compared, and the command line that starts each one's ranks."""
 
+import compileall
 import json
 import platform
 import shutil
@@ -80,6 +81,9 @@ class Aiompi:
     name = "aiompi"
 
     def __init__(self, scratch: Path) -> None:
+        # pip did this for the peers. Under PYTHONDONTWRITEBYTECODE a checkout would have no
+        # bytecode, and the launch and memory rows would measure Python's compiler.
+        compileall.compile_dir(HERE.parent, quiet=2)
         self.barrier_script = scratch / "barrier.py"
         self.barrier_script.write_text(BARRIER_SCRIPT, "utf-8")
         path = "compiled" if is_compiled() else "NOT COMPILED"

@@ -26,7 +26,7 @@ async def median_ratio(comm: MPI.Intracomm, top: Timed, bottom: Timed, turns: in
             times[timed].append(await comm.allreduce(await timed(), op=MPI.MAX))
         order.reverse()
     tops, bottoms = np.array(times[top][1:]), np.array(times[bottom][1:])  # Less the warm-up.
-    remark = f"{1000 * np.median(tops):.3g} ms / {1000 * np.median(bottoms):.3g} ms"
+    remark = f"{1000 * np.median(tops):.1f} ms / {1000 * np.median(bottoms):.1f} ms"
     return Reading(float(np.median(tops / bottoms)), remark)
 
 
