@@ -1,1 +1,35 @@
-"""MPI for asyncio."""
+"""MPI for asyncio: mpi4py's names, plus ``await``.
+
+The names are loaded on first use, so that the launcher and the pytest plugin, which live in this
+package too, start without numpy.
+"""
+
+import importlib.machinery
+from typing import TYPE_CHECKING, Any
+
+from aiompi.errors import UnsupportedError
+
+__version__ = "0.1.0"
+
+_NOT_OFFERED = {"File": "MPI-IO", "Session": "MPI.Session", "Grequest": "generalized requests"}
+
+if TYPE_CHECKING:
+    from aiompi._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in _NOT_OFFERED or name.startswith("MODE_"):
+            raise UnsupportedError(f"aiompi does not offer {_NOT_OFFERED.get(name, name)} yet")
+        # `from aiompi import bootstrap` asks here before it looks for the submodule.
+        if name == "__all__" or not (name.startswith("__") or _is_submodule(name)):
+            api = importlib.import_module("aiompi._api")
+            globals().update({each: getattr(api, each) for each in ["__all__", *api.__all__]})
+        if name not in globals():
+            raise AttributeError(f"module 'aiompi' has no attribute {name!r}")
+        return globals()[name]
+
+    def _is_submodule(name: str) -> bool:
+        return importlib.machinery.PathFinder.find_spec(name, globals()["__path__"]) is not None
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

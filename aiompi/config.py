@@ -95,6 +95,9 @@ class Settings:
     grace: float = setting(
         10.0, seconds, "How long a cancelled rank flushes its sends. `--grace` sets it."
     )
+    algorithms: tuple[str, ...] = setting(
+        (), names, "Collective algorithms to force, such as `allreduce=ring,bcast=binomial`."
+    )
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str] = os.environ) -> Self:

@@ -95,7 +95,8 @@ class MPIError(RuntimeError):
 
     def __init__(self, message: str | int = 0, error_class: int | None = None) -> None:
         if isinstance(message, int):
-            message, error_class = Get_error_string(message), message
+            error_class = message
+            message = Get_error_string(message)
         super().__init__(message)
         self.error_code = self.default_class if error_class is None else error_class
 

@@ -1,0 +1,109 @@
+"""`Collective`: the coroutine that a collective method returns, its call already numbered.
+
+An ``async def`` would take the number only when it first ran, in whatever order tasks start, and
+would run no clean-up if it was cancelled before that.
+"""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from aiompi.collectives.executor import Call
+from aiompi.core.requests import Request
+
+Plan = Callable[..., None]
+"""Takes the call, whether the request form was used, and the arguments; ends in `Call.begin`."""
+
+
+class Collective:
+    """Gives the call's result, or with ``as_request`` a `Request` once the call has started."""
+
+    def __init__(
+        self, call: Call, plan: Plan, arguments: tuple[Any, ...], as_request: bool
+    ) -> None:
+        self.call = call
+        self.plan = plan
+        self.arguments: tuple[Any, ...] | None = arguments
+        self.as_request = as_request
+        self.rest: Any = None
+
+    @property
+    def __name__(self) -> str:
+        return self.call.name
+
+    def __repr__(self) -> str:
+        return f"<coroutine {self.call.describe()}>"
+
+    def __await__(self) -> Any:
+        return self
+
+    def __iter__(self) -> Any:
+        return self
+
+    def __next__(self) -> Any:
+        if self.rest is not None:
+            return self.rest.send(None)
+        call, arguments = self.call, self.arguments
+        if arguments is None:
+            raise RuntimeError("cannot reuse already awaited coroutine")
+        self.arguments = None
+        try:
+            self.plan(call, self.as_request, *arguments)
+        except Exception as error:
+            call.abort(error)
+        if self.as_request:
+            self.rest = start(call)
+        elif call.ready():
+            value = call.result(None)
+            if value is None:
+                raise StopIteration
+            raise StopIteration(value)
+        else:
+            self.rest = finish(call)
+        return self.rest.send(None)
+
+    def send(self, value: None) -> Any:
+        return next(self)
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
+        if self.rest is not None:
+            return self.rest.throw(error if value is None else value)
+        self.close()
+        raise error if value is None else value
+
+    def close(self) -> None:
+        if self.rest is not None:
+            self.rest.close()
+        elif self.arguments is not None:
+            self.arguments = None
+            self.call.cancel()
+
+    def __del__(self) -> None:
+        if self.arguments is not None:
+            loop = self.call.engine.loop
+            if loop is not None and not loop.is_closed():
+                loop.call_soon_threadsafe(self.call.cancel)  # the collector may run anywhere
+            warnings.warn(
+                f"coroutine 'Collective.{self.call.name}' was never awaited",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
+async def finish(call: Call) -> Any:
+    """The rest of an awaited call that did not complete inline."""
+    await call.wait()
+    return call.result(None)
+
+
+async def start(call: Call) -> Request:
+    """The rest of a request form: wait until the inputs have been copied."""
+    if call.done and not call.steps:
+        call.check(None)  # a bad argument is raised by the call itself
+    if call.prepared is not None and not call.prepared.done:
+        try:
+            await call.prepared.wait()
+        except BaseException:
+            await call.give_up()
+            raise
+    return Request(call)

@@ -1,0 +1,1 @@
+"""Communicators: thin, stateless facets, a file a family, over one context."""

@@ -1,0 +1,168 @@
+"""Buffered mode: sends that complete as soon as they have a private copy.
+
+aiompi allocates the copies itself. An attached buffer only sets a limit on them.
+"""
+
+from functools import partial
+from typing import Any
+
+from aiompi.comm.facet import Facet, current_rank
+from aiompi.core.context import Context
+from aiompi.core.futures import log_error
+from aiompi.core.gate import Gate
+from aiompi.core.operation import Operation
+from aiompi.core.requests import Request
+from aiompi.core.sites import caller_site
+from aiompi.datatypes.specs import as_array
+from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
+
+BSEND_OVERHEAD = 0
+
+
+class BufferAutomatic:
+    """The type of ``BUFFER_AUTOMATIC``."""
+
+    def __repr__(self) -> str:
+        return "aiompi.BUFFER_AUTOMATIC"
+
+
+BUFFER_AUTOMATIC = BufferAutomatic()
+
+
+class SendBuffer:
+    """What was attached, and the buffered sends that are still in this process."""
+
+    def __init__(self) -> None:
+        self.attached: Any = None
+        self.limit: int | None = None
+        self.used = 0
+        self.sends: dict[Operation, int] = {}
+
+    def attach(self, buf: Any) -> None:
+        """Set the limit."""
+        if self.attached is not None:
+            raise ArgumentValueError("a buffer is attached already; detach it", ErrorClass.BUFFER)
+        automatic = buf is None or buf is BUFFER_AUTOMATIC
+        self.limit = None if automatic else as_array(buf, True)[0].nbytes
+        self.attached = BUFFER_AUTOMATIC if automatic else buf
+
+    def admit(self, send: Operation, nbytes: int) -> None:
+        """Count a send that is about to start, or refuse it."""
+        if self.limit is not None and self.used + nbytes > self.limit:
+            raise MPIError(
+                f"{send.describe()}: {nbytes} bytes don't fit the attached buffer, which has "
+                f"{self.limit - self.used} of {self.limit} free",
+                ErrorClass.BUFFER,
+            )
+        self.used += nbytes
+        self.sends[send] = nbytes
+        send.watch(partial(self._on_sent, send))
+
+    def _on_sent(self, send: Operation) -> None:
+        self.used -= self.sends.pop(send)
+        if send.site is not None:  # the call has returned, so nobody else can see an error
+            log_error(send)
+
+    def flush(self) -> Request:
+        """A request that completes when the present sends have left."""
+        return Request(Gate(list(self.sends), len(self.sends), False) if self.sends else None)
+
+    async def detach(self) -> Any:
+        """Flush, then lift the limit and return what was attached."""
+        await self.flush().Wait()
+        attached, self.attached, self.limit = self.attached, None, None
+        return attached
+
+
+_before_join = SendBuffer()
+
+
+def process_buffer() -> SendBuffer:
+    """The buffer of the communicators that have none of their own."""
+    global _before_join
+    rank = current_rank()
+    if rank is None:
+        return _before_join
+    if rank.send_buffer is None:
+        rank.send_buffer, _before_join = _before_join, SendBuffer()
+    buffer: SendBuffer = rank.send_buffer
+    return buffer
+
+
+def start_buffered(
+    context: Context, name: str, data: Any, as_object: bool, dest: int, tag: int
+) -> Operation:
+    """Start a buffered send. The answer is done once the message has been copied."""
+    send = context.new_send(name, data, as_object, dest, tag, 0)
+    own = context.send_buffer
+    buffer = own if own is not None and own.attached is not None else process_buffer()
+    buffer.admit(send, send.payload.size)
+    if not context.start_send(send).done:
+        send.site = caller_site()
+    return send.detach()
+
+
+class CommBuffered(Facet):
+    """A buffered send that has completed still needs this rank's event loop to get out."""
+
+    async def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
+        """Send a copy of a buffer, without waiting for the receiver."""
+        copy = start_buffered(self._live(), "Bsend", buf, False, dest, tag)
+        (copy if copy.ready() else await copy.wait()).check(None)
+
+    async def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
+        """Send a copy of an object, without waiting for the receiver."""
+        copy = start_buffered(self._live(), "bsend", obj, True, dest, tag)
+        (copy if copy.ready() else await copy.wait()).check(None)
+
+    async def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
+        """Start a `Bsend`."""
+        return Request(start_buffered(self._live(), "Ibsend", buf, False, dest, tag))
+
+    async def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
+        """As `bsend`, returning a request that is complete."""
+        copy = start_buffered(self._live(), "ibsend", obj, True, dest, tag)
+        return Request(copy if copy.done else await copy.wait())
+
+    def _send_buffer(self) -> SendBuffer:
+        context = self._live()
+        if context.send_buffer is None:
+            context.send_buffer = SendBuffer()
+        buffer: SendBuffer = context.send_buffer
+        return buffer
+
+    def Attach_buffer(self, buf: Any) -> None:
+        """Limit this communicator's buffered sends to the size of ``buf``."""
+        self._send_buffer().attach(buf)
+
+    async def Detach_buffer(self) -> Any:
+        """`Flush_buffer`, then lift the limit and return what was attached."""
+        return await self._send_buffer().detach()
+
+    async def Flush_buffer(self) -> None:
+        """Wait until the sends in this communicator's buffer have left. They go on if cancelled."""
+        await self._send_buffer().flush().Wait()
+
+    async def Iflush_buffer(self) -> Request:
+        """Start a `Flush_buffer`."""
+        return self._send_buffer().flush()
+
+
+def Attach_buffer(buf: Any) -> None:
+    """Limit this rank's buffered sends to the size of ``buf``."""
+    process_buffer().attach(buf)
+
+
+async def Detach_buffer() -> Any:
+    """`Flush_buffer`, then lift the limit and return what was attached."""
+    return await process_buffer().detach()
+
+
+async def Flush_buffer() -> None:
+    """Wait until this rank's buffered sends have left. They go on if this is cancelled."""
+    await process_buffer().flush().Wait()
+
+
+async def Iflush_buffer() -> Request:
+    """Start a `Flush_buffer`."""
+    return process_buffer().flush()

@@ -1,0 +1,84 @@
+"""`Facet`: the one base of every part of `Comm`, which finds the context that a call runs in."""
+
+from collections.abc import Coroutine
+from contextvars import ContextVar
+from threading import get_ident
+from typing import Any
+
+from aiompi.collectives.coroutine import Collective, Plan
+from aiompi.collectives.executor import Call, Executor
+from aiompi.core.context import Context
+from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
+
+ORDINARY, WORLD, SELF = 0, 1, 2
+
+simulated_rank: ContextVar[Any] = ContextVar("simulated_rank", default=None)
+"""In a simulation, the `Rank` that ``COMM_WORLD`` and ``COMM_SELF`` stand for."""
+joined: list[Any] = []
+"""The `Rank` of this process, while it is in its job."""
+
+
+def current_rank() -> Any:
+    """The `Rank` that the predefined communicators stand for here, or None."""
+    return simulated_rank.get() or (joined[0] if joined else None)
+
+
+class Facet:
+    """``_context`` is None in a null communicator. A predefined one only caches it there."""
+
+    def __init__(self, comm: "Facet | None" = None) -> None:
+        self._context: Context | None = None if comm is None else comm._context
+        self._role: int = ORDINARY if comm is None else comm._role
+
+    def _find(self) -> Context | None:
+        """The context, whether or not it can be used now."""
+        if self._role == ORDINARY:
+            return self._context
+        rank = current_rank()
+        if rank is None:
+            return None
+        context: Context = rank.world if self._role == WORLD else rank.alone
+        return context
+
+    def _live(self) -> Context:
+        """The context, or an error that says why this thread can't communicate through it."""
+        context = self._context
+        if context is not None and context.engine.thread == get_ident():
+            return context
+        context = self._known()
+        if context.engine.thread == get_ident():
+            return context
+        if context.owner.failure is not None:
+            raise MPIError(str(context.owner.failure), ErrorClass.INTERN)
+        if context.engine.thread:
+            raise MPIError(
+                "aiompi was called from a thread other than its event loop's; "
+                "use aiompi.from_thread(comm.method, ...) there"
+            )
+        raise MPIError(
+            "this communicator belongs to a job that this rank has left", ErrorClass.COMM
+        )
+
+    def _known(self) -> Context:
+        """The context, for a local question."""
+        context = self._find()
+        if context is not None:
+            return context
+        if self._role == ORDINARY:
+            raise ArgumentValueError("the communicator is COMM_NULL, or was freed", ErrorClass.COMM)
+        raise MPIError(
+            "this rank has not joined the job, or has left it; communicate inside "
+            "aiompi.run(main) or `async with aiompi.world()`, or after `await aiompi.join()`",
+            ErrorClass.COMM,
+        )
+
+    def _collective(
+        self, name: str, tag: Any, as_request: bool, plan: Plan, arguments: tuple[Any, ...]
+    ) -> Coroutine[Any, Any, Any]:
+        """Number a collective call, and return the coroutine that runs it."""
+        context = self._live()
+        if context.collectives is None:
+            context.collectives = Executor(context)
+        executor = context.collectives
+        assert isinstance(executor, Executor)
+        return Collective(Call(executor, name, tag), plan, arguments, as_request)

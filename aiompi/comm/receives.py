@@ -1,0 +1,96 @@
+"""The receives of `Comm`."""
+
+from typing import Any, NamedTuple
+
+from aiompi.comm.facet import Facet
+from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
+from aiompi.core.receiving import Discard
+from aiompi.core.requests import Request
+from aiompi.core.status import Status, check_status
+from aiompi.errors import ArgumentValueError, PeerLeftError
+
+
+class Received(NamedTuple):
+    """What `Comm.messages` yields."""
+
+    data: Any
+    source: int
+    tag: int
+
+
+class CommReceives(Facet):
+    """A cancelled receive consumes nothing: its message returns ahead of all unmatched ones."""
+
+    async def Recv(
+        self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
+    ) -> Status:
+        """Receive into a buffer, and return the message's `Status`.
+
+        A message that is too long or of another element type is consumed, leaves the buffer
+        untouched, and raises `TruncateError` or `MismatchError`.
+        """
+        check_status(status)
+        receive = self._live().receive("Recv", buf, False, source, tag)
+        found: Status = (receive if receive.ready() else await receive.wait()).result(status)
+        return found
+
+    async def recv(
+        self,
+        buf: Any = None,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> Any:
+        """Receive an object of any size. ``buf`` is accepted as in mpi4py, and not used."""
+        check_status(status)
+        receive = self._live().receive("recv", None, True, source, tag)
+        return (receive if receive.ready() else await receive.wait()).result(status)
+
+    async def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
+        """Start to receive into a buffer. The request's result is the `Status`."""
+        return Request(self._live().receive("Irecv", buf, False, source, tag))
+
+    async def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
+        """Start to receive an object of any size, which is the request's result."""
+        return Request(self._live().receive("irecv", None, True, source, tag))
+
+    def messages(self, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> "Messages":
+        """Iterate over incoming objects, until a named ``source`` has left.
+
+        It never reads ahead, so ``break`` and cancellation lose nothing. After an error about one
+        message the same iterator can go on.
+        """
+        self._live().new_receive("messages", None, True, source, tag)
+        return Messages(self, source, tag)
+
+    def discard(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, *, ttl: float = 600) -> None:
+        """Drop the next matching message, if it comes within ``ttl`` seconds."""
+        if not (isinstance(ttl, int | float) and ttl >= 0):
+            raise ArgumentValueError(f"discard: ttl={ttl!r}; give a number of seconds, 0 or more")
+        context = self._live()
+        posting = context.new_posting(Discard, "discard", source, tag)
+        context.post(context.mailbox, posting)
+        context.expire(posting, ttl)
+
+
+class Messages:
+    """The iterator of `Comm.messages`."""
+
+    def __init__(self, comm: Facet, source: Any, tag: Any) -> None:
+        self.comm = comm
+        self.source = source
+        self.tag = tag
+
+    def __aiter__(self) -> "Messages":
+        return self
+
+    async def __anext__(self) -> Received:
+        if self.source == PROC_NULL:
+            raise StopAsyncIteration
+        receive = self.comm._live().receive("messages", None, True, self.source, self.tag)
+        if not receive.ready():
+            await receive.wait()
+        if isinstance(receive.error, PeerLeftError) and receive.message is None:
+            raise StopAsyncIteration
+        status = Status()
+        return Received(receive.result(status), status.source, status.tag)

@@ -1,0 +1,67 @@
+"""The sends of `Comm`, in standard, synchronous and ready mode."""
+
+from typing import Any
+
+from aiompi.comm.facet import Facet
+from aiompi.core.requests import Request
+from aiompi.core.sending import Send
+from aiompi.core.wire import SYNCHRONOUS
+
+
+class CommSends(Facet):
+    """A cancelled send arrives whole or not at all, and stops using its buffer before it raises."""
+
+    async def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
+        """Send a buffer, and wait until it may be changed."""
+        send = self._live().send("Send", buf, False, dest, tag, 0)
+        (send if send.ready() else await send.wait()).check(None)
+
+    async def send(self, obj: Any, dest: int, tag: int = 0) -> None:
+        """Send an object. Its arrays are borrowed until this returns."""
+        send = self._live().send("send", obj, True, dest, tag, 0)
+        (send if send.ready() else await send.wait()).check(None)
+
+    async def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
+        """As `Send`, and also wait until a receive has matched the message."""
+        send = self._live().send("Ssend", buf, False, dest, tag, SYNCHRONOUS)
+        (send if send.ready() else await send.wait()).check(None)
+
+    async def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
+        """As `send`, and also wait until a receive has matched the message."""
+        send = self._live().send("ssend", obj, True, dest, tag, SYNCHRONOUS)
+        (send if send.ready() else await send.wait()).check(None)
+
+    async def Rsend(self, buf: Any, dest: int, tag: int = 0) -> None:
+        """As `Send`. It is no error if the receive has not been posted."""
+        send = self._live().send("Rsend", buf, False, dest, tag, 0)
+        (send if send.ready() else await send.wait()).check(None)
+
+    async def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
+        """Start to send a buffer, which must not change until the request is complete."""
+        return Request(self._live().send("Isend", buf, False, dest, tag, 0))
+
+    async def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
+        """As `Isend`; the request completes only once a receive has matched the message."""
+        return Request(self._live().send("Issend", buf, False, dest, tag, SYNCHRONOUS))
+
+    async def Irsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
+        """As `Isend`. It is no error if the receive has not been posted."""
+        return Request(self._live().send("Irsend", buf, False, dest, tag, 0))
+
+    async def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
+        """Start to send a copy of an object, which may change as soon as this returns."""
+        send = self._live().send("isend", obj, True, dest, tag, 0)
+        return Request(await copied(send) if send.payload.borrowed else send)
+
+    async def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
+        """As `isend`; the request completes only once a receive has matched the message."""
+        send = self._live().send("issend", obj, True, dest, tag, SYNCHRONOUS)
+        return Request(await copied(send) if send.payload.borrowed else send)
+
+
+async def copied(send: Send) -> Send:
+    """Wait until ``send`` no longer needs its caller's memory. Cancelling this cancels it."""
+    detachment = send.detach()
+    if not detachment.done:
+        await detachment.wait()
+    return send

@@ -1,0 +1,1 @@
+"""Matching, protocols and progress: everything between a communicator and a transport."""

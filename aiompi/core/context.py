@@ -1,0 +1,214 @@
+"""`Context`: the state behind one communicator, and the starters of its sends and receives.
+
+Context ids are 63 bits wide and never reused. Point-to-point traffic uses the id, which is even,
+and collectives the odd one after it.
+"""
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from aiompi.core.constants import ANY_SOURCE, ANY_TAG, MAX_TAG, PROC_NULL
+from aiompi.core.message import Message
+from aiompi.core.peer import Office, Peer
+from aiompi.core.receiving import Gatekeeper, Mailbox, Posting, Receive
+from aiompi.core.sending import NOTHING, Send
+from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.codec import Codec
+from aiompi.errors import (
+    ArgumentTypeError,
+    ArgumentValueError,
+    ErrorClass,
+    MPIError,
+    ProcFailedError,
+)
+
+if TYPE_CHECKING:
+    from aiompi.core.rank import Rank
+
+
+class Roster:
+    """The members of a communicator, as process ids (see `Rank.peer`), with their peers."""
+
+    def __init__(self, owner: "Rank", members: Sequence[int]) -> None:
+        self.owner = owner
+        self.members = members
+        self.size = len(members)
+        self.peers: list[Peer | None] = [None] * self.size
+
+    def peer(self, rank: int) -> Peer:
+        """The peer that has ``rank`` here."""
+        peer = self.peers[rank]
+        if peer is None:
+            peer = self.peers[rank] = self.owner.peer(self.members[rank])
+        return peer
+
+    def dead_ranks(self) -> list[int]:
+        """The members that are known to have died, in the order in which we learned of it."""
+        members = self.members
+        return [members.index(process) for process in self.owner.dead if process in members]
+
+
+class Context:
+    """``targets`` is whom ranks in calls refer to: the communicator's own members."""
+
+    def __init__(self, owner: "Rank", identifier: int, roster: Roster, rank: int) -> None:
+        self.owner = owner
+        self.office: Office = owner.office
+        self.engine = self.office.engine
+        self.slice_size = self.office.settings.slice_size
+        self.codec: Codec = owner.codec
+        self.id = identifier
+        self.roster = self.targets = roster
+        self.rank = rank
+        self.size = roster.size
+        self.mailbox: Mailbox = self.office.mailbox(identifier)
+        self.acknowledged = 0
+        self.send_buffer: Any = None
+        self.collectives: Gatekeeper | None = None
+        owner.contexts[identifier] = self
+
+    def check_rank(self, name: str, role: str, rank: Any, wildcard: bool) -> int:
+        """``rank`` as an int, or an argument error."""
+        number = rank if type(rank) is int else self._index(name, role, rank, ErrorClass.RANK)
+        if 0 <= number < self.targets.size or number == PROC_NULL:
+            return number
+        if wildcard and number == ANY_SOURCE:
+            return number
+        raise ArgumentValueError(
+            f"{name} on rank {self.rank}: {role}={number} is no rank of this communicator; give "
+            f"0 to {self.targets.size - 1}{', ANY_SOURCE' if wildcard else ''} or PROC_NULL",
+            ErrorClass.RANK,
+        )
+
+    def check_tag(self, name: str, tag: Any, wildcard: bool) -> int:
+        """``tag`` as an int, or an argument error."""
+        number = tag if type(tag) is int else self._index(name, "tag", tag, ErrorClass.TAG)
+        if 0 <= number <= MAX_TAG or (wildcard and number == ANY_TAG):
+            return number
+        raise ArgumentValueError(
+            f"{name} on rank {self.rank}: tag={number} is out of range; give 0 to 2**63 - 1"
+            f"{' or ANY_TAG' if wildcard else ''}",
+            ErrorClass.TAG,
+        )
+
+    def _index(self, name: str, role: str, value: Any, error_class: int) -> Any:
+        try:
+            return operator.index(value)
+        except TypeError:
+            raise ArgumentTypeError(
+                f"{name} on rank {self.rank}: {role}={value!r} is not an int", error_class
+            ) from None
+
+    def parse(self, name: str, spec: Any, writable: bool) -> Buffer:
+        """The buffer for a buffer spec, or an argument error."""
+        buffer = Buffer()
+        try:
+            buffer.parse(spec, writable)
+        except MPIError as error:
+            error.args = (f"{name} on rank {self.rank}: {error}",)
+            raise
+        return buffer
+
+    def encode(self, name: str, value: Any) -> Buffer:
+        """The message for an object, or an argument error."""
+        try:
+            return self.codec.encode(value)
+        except Exception as cause:
+            raise ArgumentTypeError(
+                f"{name} on rank {self.rank}: this {type(value).__name__} can't be sent: "
+                f"{type(cause).__name__}: {cause}",
+                ErrorClass.TYPE,
+            ) from cause
+
+    def new_send(
+        self, name: str, data: Any, as_object: bool, dest: Any, tag: Any, flags: int
+    ) -> Send:
+        """Check the arguments of a send, and make it without starting it."""
+        rank = self.check_rank(name, "dest", dest, False)
+        send = Send(self.engine, name, self.rank, rank, self.check_tag(name, tag, False))
+        if rank == PROC_NULL:
+            send.prepare(self.id, NOTHING, flags)
+        elif as_object:
+            send.prepare(self.id, self.encode(name, data), flags)
+        else:
+            send.prepare(self.id, self.parse(name, data, False), flags)
+        return send
+
+    def start_send(self, send: Send) -> Send:
+        """Start what `new_send` made."""
+        if send.source == PROC_NULL:
+            send.end(None)
+        else:
+            self.targets.peer(send.source).submit(send)
+        return send
+
+    def send(self, name: str, data: Any, as_object: bool, dest: Any, tag: Any, flags: int) -> Send:
+        """Start a send of an object or a buffer spec."""
+        return self.start_send(self.new_send(name, data, as_object, dest, tag, flags))
+
+    def new_receive(self, name: str, spec: Any, as_object: bool, source: Any, tag: Any) -> Receive:
+        """Check the arguments of a receive, and make it without posting it."""
+        rank = self.check_rank(name, "source", source, True)
+        receive = Receive(self.engine, name, self.rank, rank, self.check_tag(name, tag, True))
+        if as_object:
+            receive.expect(None, self.codec)
+        else:
+            receive.expect(NOTHING if rank == PROC_NULL else self.parse(name, spec, True), None)
+        return receive
+
+    def receive(self, name: str, spec: Any, as_object: bool, source: Any, tag: Any) -> Receive:
+        """Start a receive of an object, or into a buffer spec."""
+        receive = self.new_receive(name, spec, as_object, source, tag)
+        self.post(self.mailbox, receive)
+        return receive
+
+    def new_posting(self, kind: type[Posting], name: str, source: Any, tag: Any) -> Posting:
+        """Check the arguments of a probe or a discard, and make it without posting it."""
+        rank = self.check_rank(name, "source", source, True)
+        posting = kind(self.engine, name, self.rank, rank, self.check_tag(name, tag, True))
+        posting.prepare()
+        return posting
+
+    def post(self, mailbox: Mailbox, posting: Posting) -> None:
+        """Give ``posting`` a waiting message, or have it wait, or fail it if none can come."""
+        if posting.source == PROC_NULL:
+            posting.finish(None)
+        elif not mailbox.take(posting):
+            mailbox.post(posting)
+            if self.office.anyone_gone:
+                self.fail_if_hopeless(posting)
+
+    def peek(self, posting: Posting) -> Message | None:
+        """The waiting message that ``posting`` would get."""
+        message = self.mailbox.unexpected.find(posting.source, posting.tag)
+        assert message is None or isinstance(message, Message)
+        return message
+
+    def hopeless(self, posting: Posting) -> BaseException | None:
+        """Why no new message can be waited for, if that is so."""
+        if not self.office.anyone_gone:
+            return None
+        if posting.source != ANY_SOURCE:
+            refusal = self.targets.peer(posting.source).refusal
+            return None if refusal is None else refusal(posting)
+        dead = self.targets.dead_ranks()[self.acknowledged :]
+        if not dead:
+            return None
+        return ProcFailedError(
+            f"{posting.describe()}: rank {', '.join(map(str, dead))} died and may have been the "
+            "sender; call Ack_failed() to go on with the others",
+            dead,
+        )
+
+    def fail_if_hopeless(self, posting: Posting) -> None:
+        """Fail a waiting ``posting`` whose message can't come."""
+        error = self.hopeless(posting) if posting.waiting else None
+        if error is not None:
+            posting.abandon(error)
+
+    def expire(self, posting: Posting, seconds: float) -> None:
+        """Withdraw ``posting`` if it still waits after ``seconds``."""
+        if not posting.done:
+            self.engine.call_later(seconds, partial(Posting.withdraw, posting))

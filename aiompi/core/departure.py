@@ -1,0 +1,75 @@
+"""Leaving in good order: say farewell, flush what a live peer may still take, end every vc."""
+
+import logging
+from collections import Counter
+
+from aiompi.core.operation import Operation
+from aiompi.core.peer import Peer
+from aiompi.core.rank import Rank
+from aiompi.core.reports import summarise
+from aiompi.core.sending import Send
+from aiompi.core.wire import COLLECTIVE
+
+log = logging.getLogger("aiompi")
+
+CHECK_INTERVALS = (50e-6, 0.02)
+"""The shortest and the longest time between two looks at what is left to flush."""
+
+
+class Departure(Operation):
+    """Done when closing the rank would lose nothing."""
+
+    def __init__(self, owner: Rank) -> None:
+        super().__init__(owner.engine, "leave", owner.identity.rank, 0, 0)
+        self.owner = owner
+        self.terminated: set[Peer] = set()
+        self.unsent: list[Send] = []
+
+    def arguments(self) -> str:
+        return ""
+
+    def begin(self) -> None:
+        """Stop receiving, and start to flush."""
+        owner = self.owner
+        owner.stop_receiving("this rank left the job")
+        owner.waits[self] = None
+        for peer in list(owner.peers.values()):
+            self.unsent += peer.live_sends()
+            if peer.vc is not None and peer.vc.open:
+                peer.farewell_due = True
+                peer.flush()
+        self._check(CHECK_INTERVALS[0])
+
+    def _check(self, interval: float) -> None:
+        if self.done:
+            return
+        if all([self._has_ended(peer) for peer in list(self.owner.peers.values())]):  # noqa: C419
+            self.finish(None)
+        else:
+            later = min(2 * interval, CHECK_INTERVALS[1])
+            self.engine.call_later(interval, lambda: self._check(later))
+
+    def _has_ended(self, peer: Peer) -> bool:
+        if peer.vc is None or peer.ended:
+            return True
+        if not peer.vc.open:
+            return not peer.live_sends()
+        if peer not in self.terminated and peer.is_flushed():
+            self.terminated.add(peer)
+            peer.blocked = True
+            peer.transport.vc_terminate(peer.vc)
+        return False
+
+    def log_losses(self) -> None:
+        """Say what this rank was sent and never received, and what it sent and nobody took."""
+        if unmatched := self.owner.unmatched():
+            log.warning("rank %d left, and never received %s", self.rank, summarise(unmatched))
+        untaken = Counter(
+            f"to rank {send.source} with tag {send.tag}"
+            for send in self.unsent
+            if not (send.flags & COLLECTIVE or send.delivered)
+        )
+        if untaken:
+            log.warning(
+                "rank %d left, and its peers never received %s", self.rank, summarise(untaken)
+            )

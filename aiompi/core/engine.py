@@ -1,0 +1,268 @@
+"""The progress engine: one synchronous `poll`, and the task that calls it when nobody else does.
+
+The task exists only while the rank is awake. After some idle time it arms every transport and
+ends; a descriptor, an alarm or a new operation starts the next one. An awaited operation polls
+inline first, within a time budget that all tasks share and that each loop turn renews.
+"""
+
+import asyncio
+import contextvars
+import heapq
+import itertools
+import os
+from collections.abc import Callable
+from threading import get_ident
+
+from aiompi.core.matching import Envelope
+from aiompi.transports.table import POLL_CONTROL, POLL_IN, POLL_OUT, Transport
+
+FINISHED_JOB, WORKED, IDLE = 0, 1, 2
+Job = Callable[[], int]
+"""Does one slice of long work, and answers with one of the three values above."""
+
+TURN_BUDGET = 200e-6
+CONTROL_INTERVAL = 50e-6
+"""How often a loop on ``Test`` pays for the system calls that the event loop would have made."""
+YIELD_AFTER = 20e-6
+"""A wait this long may mean that the peer needs this very core."""
+LOST_CORE = 1.5e-3
+"""A yield this long went to a process that computes. A sleeper gets the core back much sooner."""
+SHY_TIME = 0.05
+
+
+class Progress(Envelope):
+    """What the engine needs to know of an operation."""
+
+    done: bool
+
+
+class Engine:
+    """Drives one rank's transports, long jobs and alarms."""
+
+    def __init__(self, clock: Callable[[], float], spin: float, crowded: bool) -> None:
+        self.clock = clock
+        self.max_spin = self.spin = spin
+        self.crowded = crowded
+        self.transports: list[Transport] = []
+        self.chores: list[Callable[[], None]] = []
+        """Called from each poll that has ``POLL_CONTROL``."""
+        self.jobs: list[Job] = []
+        self.alarms: list[tuple[float, int, Callable[[], None]]] = []
+        self.alarm_order = itertools.count()
+        self.on_error: Callable[[Exception], None] | None = None
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.context = contextvars.copy_context()
+        self.thread = 0
+        self.descriptors: list[int] = []
+        self.task: asyncio.Task[None] | None = None
+        self.timer: asyncio.TimerHandle | None = None
+        self.awake = False
+        self.polling = False
+        self.inline_pays = True
+        self.started = 0
+        self.woken = 0
+        self.turn_end = 0.0
+        self.last_control = 0.0
+        self.last_work = 0.0
+        self.shy_until = 0.0
+
+    def attach(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Serve ``loop``, which runs in this thread."""
+        self.loop = loop
+        self.thread = get_ident()
+        for transport in self.transports:
+            self.watch(transport.fileno())
+        self.wake()
+
+    def watch(self, descriptor: int | None) -> None:
+        """Poll whenever ``descriptor`` is readable, until `detach`."""
+        if self.loop is not None and descriptor is not None:
+            self.loop.add_reader(descriptor, self._on_signal)
+            self.descriptors.append(descriptor)
+
+    def detach(self) -> None:
+        """Let go of the loop, which may be closed by now. `poll` still works."""
+        loop, self.loop = self.loop, None
+        if loop is not None and not loop.is_closed():
+            for descriptor in self.descriptors:
+                loop.remove_reader(descriptor)
+            if self.timer is not None:
+                self.timer.cancel()
+            if self.task is not None:
+                self.task.cancel()
+        self.descriptors = []
+        self.task = self.timer = None
+        self.awake = False
+        self.thread = 0
+
+    def add_job(self, job: Job) -> None:
+        """Call ``job`` from every poll until it has finished."""
+        self.jobs.append(job)
+        self.wake()
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> None:
+        """Call back from a poll, no sooner than ``delay`` seconds from now."""
+        heapq.heappush(self.alarms, (self.clock() + delay, next(self.alarm_order), callback))
+        self.wake()
+
+    def poll(self, what: int) -> bool:
+        """Advance everything by a bounded amount, and say whether anything moved."""
+        if self.polling:
+            return False
+        self.polling = True
+        worked = False
+        try:
+            for transport in self.transports:
+                if transport.poll(what):
+                    worked = True
+            if self.jobs and self.run_jobs():
+                worked = True
+            if what & POLL_CONTROL and self._do_chores():
+                worked = True
+        except Exception as error:
+            if self.on_error is None:
+                raise
+            self.on_error(error)
+        finally:
+            self.polling = False
+        return worked
+
+    def run_jobs(self) -> bool:
+        """Do one slice, of the next job that can work, however many jobs there are."""
+        for _ in range(len(self.jobs)):
+            job = self.jobs.pop(0)
+            outcome = job()
+            if outcome != FINISHED_JOB:
+                self.jobs.append(job)
+            if outcome != IDLE:
+                return True
+        return False
+
+    def _do_chores(self) -> bool:
+        for chore in self.chores:
+            chore()
+        due = []
+        now = self.clock()
+        while self.alarms and self.alarms[0][0] <= now:
+            due.append(heapq.heappop(self.alarms)[2])
+        for callback in due:
+            callback()
+        return bool(due)
+
+    def poll_now(self) -> None:
+        """Poll once for a caller that may never let the event loop run."""
+        now = self.clock()
+        what = POLL_IN | POLL_OUT
+        if not 0 < now - self.last_control < CONTROL_INTERVAL:
+            self.last_control = now
+            what |= POLL_CONTROL
+        if not self.poll(what) and self.crowded:
+            os.sched_yield()
+        self.wake()
+
+    def finish_inline(self, operation: Progress) -> bool:
+        """Poll for ``operation`` while that pays. False means that its task must yield."""
+        now = self.clock()
+        if self.turn_end == 0:
+            self.turn_end = now + TURN_BUDGET
+            self.wake()
+        elif now > self.turn_end:
+            return False
+        if operation.done or not self.inline_pays or now < self.shy_until or self.spin == 0:
+            return operation.done
+        woken = self.woken
+        idle_since = now
+        while True:
+            worked = self.poll(POLL_IN | POLL_OUT)
+            if operation.done:
+                return True
+            now = self.clock()
+            if worked:
+                idle_since = now
+            if now > self.turn_end or self.woken != woken or now - idle_since > self.spin:
+                return False
+            polite = self.crowded or now - idle_since > YIELD_AFTER
+            if polite and not worked and not self._yield_core(now):
+                return False
+
+    def _yield_core(self, now: float) -> bool:
+        os.sched_yield()
+        after = self.clock()
+        if after - now < LOST_CORE:
+            return True
+        self.shy_until = after + SHY_TIME
+        return False
+
+    def wake(self) -> None:
+        """Make sure that the task is running."""
+        if self.awake or self.loop is None:
+            return
+        self.awake = True
+        for transport in self.transports:
+            transport.disarm()
+        # Not create_task: an eager task factory would start polling inside our caller.
+        self.task = asyncio.Task(
+            self._run(), loop=self.loop, name="aiompi progress", context=self.context
+        )
+        self.task.add_done_callback(self._on_task_done)
+
+    def _on_task_done(self, task: "asyncio.Task[None]") -> None:
+        # A program that cancels all tasks to shut down still has sends to flush.
+        if task is self.task and self.awake and not self._fall_asleep():
+            self.awake = False
+            self.wake()
+
+    def _on_signal(self) -> None:
+        if not self.awake:
+            # Polling for longer would have caught a signal that came this soon.
+            soon = self.clock() - self.last_work < 4 * self.max_spin
+            self.spin = self.max_spin if soon else max(self.spin / 2, self.max_spin / 8)
+        self.poll(POLL_IN | POLL_OUT | POLL_CONTROL)
+        self.wake()
+
+    async def _run(self) -> None:
+        self.last_work = self.clock()
+        while self._take_turn():
+            await asyncio.sleep(0)
+
+    def _take_turn(self) -> bool:
+        used_inline = self.turn_end != 0
+        self.turn_end = 0
+        now = self.clock()
+        what = POLL_IN | POLL_OUT
+        if self.alarms and self.alarms[0][0] <= now:
+            what |= POLL_CONTROL
+        end, woken = now + TURN_BUDGET, self.woken
+        worked = False
+        while self.poll(what):
+            worked = True
+            what = POLL_IN | POLL_OUT
+            now = self.clock()
+            if self.woken != woken or now > end:
+                break
+        if worked or used_inline:
+            self.last_work = now
+            return True
+        tired = now - self.last_work >= self.spin or now < self.shy_until
+        if tired and self._fall_asleep():
+            return False
+        if self.spin and (self.crowded or now - self.last_work > YIELD_AFTER):
+            self._yield_core(now)
+        return True
+
+    def _fall_asleep(self) -> bool:
+        if self.jobs or self.loop is None:
+            return False
+        for transport in self.transports:
+            if not transport.arm():
+                return False
+        if self.timer is not None:
+            self.timer.cancel()
+            self.timer = None
+        if self.alarms:
+            delay = max(0.0, self.alarms[0][0] - self.clock())
+            self.timer = self.loop.call_later(delay, self.wake)
+        self.awake = False
+        self.turn_end = 0
+        self.task = None
+        return True

@@ -1,0 +1,163 @@
+"""The asyncio side of a request: everything that asyncio's functions ask of a future."""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any
+
+from aiompi.core.operation import Operation
+from aiompi.core.sites import caller_site, format_site
+from aiompi.core.status import Status
+
+log = logging.getLogger("aiompi")
+
+
+class RequestFuture:
+    """A handle on an operation, which goes on whether or not the handle is kept."""
+
+    def __init__(self, operation: Operation | None = None) -> None:
+        self._operation = operation
+        self._active = operation is not None
+        self._observed = False
+        self._callbacks: list[tuple[Callable[[Any], object], contextvars.Context]] | None = None
+        self._cancel_message: Any = None
+        self._asyncio_future_blocking: bool | None = False
+        if operation is not None:
+            operation.site = caller_site()
+
+    def __del__(self) -> None:
+        operation = self._operation
+        if operation is not None and not self._observed and not operation.cancelled:
+            if operation.must_be_observed():
+                log.warning(
+                    "%s, started at %s, was dropped and its result never taken",
+                    *(operation.describe(), format_site(operation.site)),
+                )
+            if not operation.done:
+                operation.watch(partial(log_error, operation))
+            elif operation.error is not None:
+                log_error(operation)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        operation = self._operation
+        if operation is None:
+            return None
+        if not operation.ready():
+            yield from operation.wait().__await__()
+        self._active = False
+        return self._take(None)
+
+    def _take(self, status: Status | None) -> Any:
+        operation = self._operation
+        if operation is None:
+            return None
+        if not operation.done:
+            raise asyncio.InvalidStateError(f"{operation.describe()} is not complete")
+        self._observed = True
+        return operation.result(status)
+
+    def get_loop(self) -> asyncio.AbstractEventLoop:
+        """The rank's event loop."""
+        loop = None if self._operation is None else self._operation.engine.loop
+        return loop or asyncio.get_running_loop()
+
+    def done(self) -> bool:
+        """Whether the operation is complete or cancelled. It does not poll; `Test` does."""
+        return self._operation is None or self._operation.done
+
+    def cancelled(self) -> bool:
+        """Whether the operation was cancelled, and no longer uses its buffer."""
+        return self._operation is not None and self._operation.done and self._operation.cancelled
+
+    def result(self) -> Any:
+        """The object of an object call, the `Status` of a buffer receive, or None; or raise.
+
+        After this a receive can't be cancelled.
+        """
+        return self._take(None)
+
+    def exception(self) -> BaseException | None:
+        """The operation's error, or None. As `result`, it makes the outcome final."""
+        try:
+            self._take(None)
+        except Exception as error:
+            if not self.done():
+                raise
+            return error
+        return None
+
+    def cancel(self, msg: Any = None) -> bool:
+        """Cancel as asyncio does. True means that the request is cancelled, or soon will be.
+
+        A receive whose result has not been taken puts its message back, even if it was done.
+        A send whose envelope has left is still delivered, from a private copy.
+        """
+        self._cancel_message = msg
+        return self._operation is not None and self._operation.cancel()
+
+    def _make_cancelled_error(self) -> asyncio.CancelledError:
+        if self._cancel_message is None:
+            return asyncio.CancelledError()
+        return asyncio.CancelledError(self._cancel_message)
+
+    def add_done_callback(
+        self, callback: Callable[[Any], object], *, context: contextvars.Context | None = None
+    ) -> None:
+        """Have the event loop call ``callback(request)`` once the request is done."""
+        if self._callbacks is None:
+            self._callbacks = []
+            self._when_done()
+        self._callbacks.append(
+            (callback, contextvars.copy_context() if context is None else context)
+        )
+
+    def remove_done_callback(self, callback: Callable[[Any], object]) -> int:
+        """Undo `add_done_callback`; return how many entries that removed."""
+        before = self._callbacks or []
+        kept = [entry for entry in before if entry[0] != callback]
+        if kept:
+            self._callbacks = kept
+        elif self._operation is not None and not self._operation.done:
+            self._callbacks = None
+            self._operation.unwatch(self._notify)
+        elif before:
+            self._callbacks = []
+        return len(before) - len(kept)
+
+    def _when_done(self) -> None:
+        if self._operation is None or self._operation.done:
+            self._notify()
+        else:
+            self._operation.watch(self._notify)
+
+    def _notify(self) -> None:
+        if self._operation is not None:
+            self._operation.engine.woken += 1
+        loop = None if self._operation is None else self._operation.engine.loop
+        loop = loop or asyncio._get_running_loop()
+        if loop is not None and not loop.is_closed():
+            loop.call_soon(self._run_callbacks)
+
+    def _run_callbacks(self) -> None:
+        # A receive may be cancelled, and busy putting its message back, since it was done.
+        while self._callbacks and self.done():
+            callback, context = self._callbacks.pop(0)
+            try:
+                context.copy().run(callback, self)
+            except Exception as error:
+                self.get_loop().call_exception_handler(
+                    {"message": f"Exception in callback {callback!r}", "exception": error}
+                )
+        if self._callbacks:
+            self._when_done()
+        else:
+            self._callbacks = None
+
+
+def log_error(operation: Operation) -> None:
+    """Log the error, if any, of an operation that nobody will ask."""
+    if operation.error is not None:
+        site = format_site(operation.site)
+        log.error("an error was never retrieved from the call at %s: %s", site, operation.error)

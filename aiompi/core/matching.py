@@ -1,0 +1,160 @@
+"""Finds the earliest entry that fits a source and tag, in amortised O(1), wildcards or not.
+
+A `Shelf` keeps its entries in one queue, in order. Most searches end among its first few. One that
+does not builds a hashed index, which is then kept up to date. Removing an entry only clears its
+``waiting`` flag; when the dead outnumber the living, the queue is swept and the indexes dropped.
+"""
+
+from bisect import bisect_left
+from operator import attrgetter
+from typing import Any
+
+from aiompi.core.constants import ANY_SOURCE, ANY_TAG
+
+SCAN_LIMIT = 8
+SWEEP_SLACK = 64
+BY_ORDER = attrgetter("order")
+
+
+class Envelope:
+    """What can lie on a shelf: a message, or a receive whose source and tag may be wildcards."""
+
+    source: int
+    tag: int
+    order: int
+    waiting: bool
+
+    def __init__(self, source: int, tag: int) -> None:
+        self.source = source
+        self.tag = tag
+        self.order = 0
+        self.waiting = False
+
+
+class Queue:
+    """Entries by ``order``, from ``head`` on. Some may be dead."""
+
+    def __init__(self) -> None:
+        self.entries: list[Envelope] = []
+        self.head = 0
+
+    def first(self) -> Envelope | None:
+        """The earliest live entry."""
+        while self.head < len(self.entries):
+            entry = self.entries[self.head]
+            if entry.waiting:
+                return entry
+            self.head += 1
+        return None
+
+    def insert(self, entry: Envelope) -> None:
+        """Put an entry in its place, where it may still be."""
+        if len(self.entries) > self.head:
+            last = self.entries[-1]
+            if last.order >= entry.order:
+                place = bisect_left(self.entries, entry.order, self.head, key=BY_ORDER)
+                if self.entries[place] is not entry:
+                    self.entries.insert(place, entry)
+                return
+        self.entries.append(entry)
+
+
+class Shelf:
+    """Either posted receives (``patterns``), searched by a message, or the reverse."""
+
+    def __init__(self, patterns: bool) -> None:
+        self.patterns = patterns
+        self.queue = Queue()
+        self.count = 0
+        # By which of source (1) and tag (2) are ignored. Patterns need index 0 only.
+        self.indexes: dict[int, dict[tuple[int, int], Queue]] = {}
+
+    def add(self, entry: Envelope) -> None:
+        """Shelve an entry at the place that its ``order`` gives it."""
+        entry.waiting = True
+        self.count += 1
+        self.queue.insert(entry)
+        if self.indexes:
+            for ignored, index in self.indexes.items():
+                self._file(index, ignored, entry)
+
+    def remove(self, entry: Envelope) -> None:
+        """Take a waiting entry off the shelf."""
+        entry.waiting = False
+        self.count -= 1
+        if self.count == 0:
+            self.queue.entries.clear()
+        elif len(self.queue.entries) > 2 * self.count + SWEEP_SLACK:
+            self.queue.entries = self.entries()
+        else:
+            return
+        self.queue.head = 0
+        if self.indexes:
+            self.indexes = {}
+
+    def entries(self) -> list[Any]:
+        """The waiting entries, in order."""
+        return [entry for entry in self.queue.entries[self.queue.head :] if entry.waiting]
+
+    def find(self, source: int, tag: int) -> Envelope | None:
+        """The earliest waiting entry that fits. It stays on the shelf."""
+        if self.count == 0:
+            return None
+        queue = self.queue
+        queue.first()
+        end = min(len(queue.entries), queue.head + SCAN_LIMIT)
+        for place in range(queue.head, end):
+            entry = queue.entries[place]
+            if (
+                entry.waiting
+                and (entry.source == source or ANY_SOURCE in (entry.source, source))
+                and (entry.tag == tag or ANY_TAG in (entry.tag, tag))
+            ):
+                return entry
+        if end == len(queue.entries):
+            return None
+        if not self.patterns:
+            return self._look_up(self._index_for(source, tag), source, tag)
+        index = self._index(0)
+        earliest = self._earlier(None, self._look_up(index, source, tag))
+        earliest = self._earlier(earliest, self._look_up(index, ANY_SOURCE, tag))
+        earliest = self._earlier(earliest, self._look_up(index, source, ANY_TAG))
+        return self._earlier(earliest, self._look_up(index, ANY_SOURCE, ANY_TAG))
+
+    def with_tag(self, tag: int) -> list[Any]:
+        """The waiting messages that have ``tag``, from any source, in order."""
+        queue: Queue | None = self.queue
+        if len(self.queue.entries) - self.queue.head > SCAN_LIMIT:
+            queue = self._index(1).get((ANY_SOURCE, tag))
+        if queue is None:
+            return []
+        return [
+            entry for entry in queue.entries[queue.head :] if entry.waiting and entry.tag == tag
+        ]
+
+    def _earlier(self, one: Envelope | None, other: Envelope | None) -> Envelope | None:
+        return one if other is None or (one is not None and one.order < other.order) else other
+
+    def _look_up(
+        self, index: dict[tuple[int, int], Queue], source: int, tag: int
+    ) -> Envelope | None:
+        queue = index.get((source, tag))
+        return None if queue is None else queue.first()
+
+    def _index_for(self, source: int, tag: int) -> dict[tuple[int, int], Queue]:
+        return self._index((1 if source == ANY_SOURCE else 0) | (2 if tag == ANY_TAG else 0))
+
+    def _index(self, ignored: int) -> dict[tuple[int, int], Queue]:
+        index = self.indexes.get(ignored)
+        if index is None:
+            index = self.indexes[ignored] = {}
+            for entry in self.entries():
+                self._file(index, ignored, entry)
+        return index
+
+    def _file(self, index: dict[tuple[int, int], Queue], ignored: int, entry: Envelope) -> None:
+        key = (ANY_SOURCE if ignored & 1 else entry.source, ANY_TAG if ignored & 2 else entry.tag)
+        queue = index.get(key)
+        if queue is None:
+            queue = index[key] = Queue()
+        queue.insert(entry)

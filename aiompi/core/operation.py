@@ -1,0 +1,237 @@
+"""`Operation`, the state that every send, receive and collective has, and how a task waits for one.
+
+=========  ======================  ===============================================================
+state      ``done``, ``cancelled``  next
+=========  ======================  ===============================================================
+pending    no, no                  complete (`finish`) or releasing (`cancel`)
+complete   yes, no                 releasing, for a receive whose result nobody has taken
+releasing  no, yes                 cancelled, once the caller's buffer is no longer in use
+cancelled  yes, yes
+=========  ======================  ===============================================================
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any
+
+from aiompi.core.constants import ANY_SOURCE, ANY_TAG
+from aiompi.core.engine import Engine, Progress
+from aiompi.core.status import Status
+
+
+class Operation(Progress):
+    """Something that the engine completes. ``source`` is the other rank, also for a send."""
+
+    def __init__(self, engine: Engine, name: str, rank: int, source: int, tag: int) -> None:
+        self.source = source
+        self.tag = tag
+        self.order = 0
+        self.waiting = False
+        self.engine = engine
+        self.name = name
+        self.rank = rank
+        self.done = False
+        self.cancelled = False
+        self.error: BaseException | None = None
+        self.parent: Operation | None = None
+        self.watchers: list[Callable[[], None]] | None = None
+        self.site: Any = None
+        engine.started += 1
+
+    def arguments(self) -> str:
+        """The call's arguments, as a message shows them."""
+        source = "ANY_SOURCE" if self.source == ANY_SOURCE else self.source
+        return f"source={source}, tag={'ANY_TAG' if self.tag == ANY_TAG else self.tag}"
+
+    def describe(self) -> str:
+        """The call, for error messages and reports."""
+        if self.parent is not None:
+            return self.parent.describe()
+        return f"{self.name}({self.arguments()}) on rank {self.rank}"
+
+    def describe_wait(self) -> str:
+        """The call and what holds it up."""
+        return self.describe()
+
+    def finish(self, error: BaseException | None) -> None:
+        """Become complete, or cancelled if releasing."""
+        self.done = True
+        if not self.cancelled:
+            self.error = error
+        watchers = self.watchers
+        if watchers is not None:
+            self.watchers = None
+            for watcher in watchers:
+                watcher()
+        if self.parent is not None:
+            self.parent.child_finished(self)
+
+    def child_finished(self, child: "Operation") -> None:
+        """An operation whose ``parent`` this is has become done."""
+
+    def watch(self, watcher: Callable[[], None]) -> None:
+        """Call ``watcher`` from inside `finish`, once."""
+        if self.watchers is None:
+            self.watchers = []
+        self.watchers.append(watcher)
+
+    def unwatch(self, watcher: Callable[[], None]) -> None:
+        """Undo `watch`, if the watcher has not been called."""
+        if self.watchers is not None and watcher in self.watchers:
+            self.watchers.remove(watcher)
+
+    def cancel(self) -> bool:
+        """asyncio's cancellation. True means that it is cancelled now, or will be."""
+        if self.done or self.cancelled:
+            return not self.done
+        self.cancelled = True
+        self.release()
+        return True
+
+    def release(self) -> None:
+        """Stop using the caller's buffer, then `finish`."""
+        self.finish(None)
+
+    def withdraw(self) -> None:
+        """MPI's cancellation, which succeeds only if nothing was or will be delivered."""
+        if not self.done:
+            self.cancel()
+
+    def abandon(self, error: BaseException) -> None:
+        """Fail at once, because the rank is leaving or broken."""
+        if not self.done:
+            self.finish(error)
+
+    def must_be_observed(self) -> bool:
+        """Whether something is lost if nobody takes the result."""
+        return False
+
+    def consume(self) -> None:
+        """Make the outcome final: after this a receive can't be put back."""
+
+    def fill(self, status: Status) -> None:
+        """Describe the outcome."""
+        status.reset(self.cancelled)
+
+    def value(self) -> Any:
+        """The result of an operation that succeeded."""
+        return None
+
+    def check(self, status: Status | None) -> None:
+        """Consume the outcome of a done operation, and raise unless it succeeded."""
+        self.consume()
+        if status is not None:
+            self.fill(status)
+        if self.cancelled:
+            raise asyncio.CancelledError(f"{self.describe()} was cancelled")
+        if self.error is not None:
+            raise self.error
+
+    def result(self, status: Status | None) -> Any:
+        """`check`, and return the value."""
+        self.check(status)
+        return self.value()
+
+    def object_result(self, status: Status | None) -> Any:
+        """As `result`, but None for a buffer receive, as mpi4py's ``wait`` gives."""
+        return self.result(status)
+
+    def failed(self) -> bool:
+        """Whether `result` would raise an error. A receive stays recoverable."""
+        return self.done and self.error is not None
+
+    def ready(self) -> bool:
+        """Try to complete without the event loop. After False, `wait`."""
+        return self.engine.finish_inline(self)
+
+    async def wait(self) -> "Operation":
+        """Yield at least once, until done. Cancelling the task cancels the operation."""
+        try:
+            await Waiter(self, True)
+            while not self.done:
+                await Waiter(self, True)
+        except asyncio.CancelledError:
+            await self.give_up()
+            raise
+        except GeneratorExit:
+            if self.engine.thread:
+                self.cancel()
+            raise
+        return self
+
+    async def give_up(self) -> None:
+        """Cancel, and wait until the buffer is free, whatever further cancellations come."""
+        self.cancel()
+        while not self.done:
+            try:  # noqa: SIM105 (a with block compiles to much more)
+                await Waiter(self, False)
+            except asyncio.CancelledError:
+                pass
+
+
+class Waiter:
+    """What a task sleeps on until an operation is done: as much of a future as a task needs.
+
+    A real future would not do. A task that is cancelled after its future was resolved drops the
+    result, and the future never hears of it. A task always calls our `cancel`, at once.
+    """
+
+    def __init__(self, operation: Operation, cancels: bool) -> None:
+        self.operation = operation
+        self.cancels = cancels
+        self.started = operation.engine.started
+        self.suspended = False
+        self.woken = False
+        self.callback: Any = None
+        self.context: Context | None = None
+        self._asyncio_future_blocking = False
+        self._loop = operation.engine.loop or asyncio.get_running_loop()
+
+    def __await__(self) -> Any:
+        return self
+
+    def __iter__(self) -> Any:
+        return self
+
+    def __next__(self) -> "Waiter":
+        if self.suspended:
+            raise StopIteration
+        self.suspended = self._asyncio_future_blocking = True
+        return self
+
+    def get_loop(self) -> asyncio.AbstractEventLoop:
+        return self._loop
+
+    def add_done_callback(self, callback: Any, context: Context | None = None) -> None:
+        self.callback = callback
+        self.context = context
+        if self.operation.done:
+            self._resume()
+        else:
+            self.operation.watch(self.notify)
+
+    def notify(self) -> None:
+        """The operation is done."""
+        engine = self.operation.engine
+        engine.woken += 1
+        # Had this task polled inline, it would have held up whoever started something meanwhile.
+        engine.inline_pays = engine.started == self.started
+        self._resume()
+
+    def _resume(self) -> None:
+        if not self.woken and not self._loop.is_closed():
+            self.woken = True
+            self._loop.call_soon(self.callback, self, context=self.context)
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.cancels:
+            self.operation.cancel()
+        self._resume()
+        return False  # so the task raises its own CancelledError when it resumes
+
+    def done(self) -> bool:
+        return self.woken
+
+    def result(self) -> None:
+        return None

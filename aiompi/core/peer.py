@@ -1,0 +1,222 @@
+"""`Peer`: one other rank. It sorts the frames that arrive from it, and knows whether it is gone.
+
+A peer has left when its FAREWELL has arrived, and died when its vc ends without one. The launcher's
+notice decides only for a peer that can have no frames on their way.
+"""
+
+from functools import partial
+from typing import Any
+
+from aiompi.config import Settings
+from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
+from aiompi.core.engine import Engine
+from aiompi.core.message import Inbox, Message
+from aiompi.core.operation import Operation
+from aiompi.core.receiving import Mailbox
+from aiompi.core.sending import Refusal
+from aiompi.core.wire import (
+    CREDIT,
+    DATA,
+    EAGER,
+    FAREWELL,
+    NOTICE,
+    OFFER,
+    PULL,
+    SHARE,
+    TAKEN,
+    Header,
+)
+from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
+from aiompi.leaf.memory import Span
+from aiompi.transports.table import PeerId
+
+NOTICE_WAIT = 0.5
+"""How long a vc that ended before any frame waits for the launcher to say why."""
+
+
+class Office:
+    """What the peers of one rank share."""
+
+    def __init__(self, engine: Engine, settings: Settings, budget: Budget) -> None:
+        self.engine = engine
+        self.settings = settings
+        self.budget = budget
+        self.mailboxes: dict[int, Mailbox] = {}
+        self.recent_context = -1
+        self.recent = Mailbox()
+        self.anyone_gone = False
+        self.leaving = False
+
+    def mailbox(self, context: int) -> Mailbox:
+        """The mailbox of a context, which may get messages before this rank has made it."""
+        if context != self.recent_context:
+            if context not in self.mailboxes:
+                self.mailboxes[context] = Mailbox()
+            self.recent_context, self.recent = context, self.mailboxes[context]
+        return self.recent
+
+    def route(self, peer: "Peer") -> None:
+        """Choose the peer's transport, or raise `MPIError`."""
+
+    def peer_gone(self, peer: "Peer") -> None:
+        """Fail what waits for a peer that will send no more envelopes."""
+
+
+class Peer(Inbox):
+    """``refusal`` is set once the peer is gone, and ``died`` if it did not leave cleanly."""
+
+    def __init__(self, office: Office, identity: PeerId) -> None:
+        settings = office.settings
+        Inbox.__init__(
+            self, office.engine, settings.slice_size, settings.eager_limit, office.budget
+        )
+        self.office = office
+        self.identity = identity
+        self.routed = False
+        self.lent = office.budget.window
+        self.heard = False
+        self.ended = False
+        self.died = False
+        self.reported_left = False
+
+    def connect(self) -> None:
+        try:
+            self.office.route(self)
+        except MPIError as error:
+            self._gone(partial(_unreachable, str(error)), False)
+        else:
+            self.transport.vc_init(self)
+
+    def opened(self) -> None:
+        self.farewell_due = self.office.leaving
+        Inbox.opened(self)
+
+    def deliver(self, header: Span, payload: Span, offset: int, nbytes: int) -> None:
+        self.heard = True
+        frame = Message(header)
+        kind = frame.kind
+        if frame.size < 0 or (kind == EAGER and frame.size != nbytes):
+            self.violation(f"a frame of {nbytes} bytes that claims {frame.size}")
+        elif kind in (EAGER, OFFER):
+            frame.arrive(self, payload, offset)
+            self._on_envelope(frame)
+        elif kind == DATA:
+            message = self._streaming(frame, nbytes)
+            if message is not None:
+                assert message.target is not None
+                message.target.write(message.landed, payload, offset, nbytes)
+                message.add_landed(nbytes)
+        elif kind == PULL:
+            self.on_pull(frame.token)
+        elif kind == SHARE:
+            self.on_share(frame.token)
+        elif kind == TAKEN:
+            self.on_taken(frame.token, frame.size != 0)
+        elif kind == CREDIT:
+            self.credit += frame.size
+        elif kind == FAREWELL:
+            self._gone(_left, False)
+        else:
+            self.violation(f"a frame of unknown kind {kind}")
+
+    def _on_envelope(self, message: Message) -> None:
+        if message.kind == OFFER:
+            self.arriving[message.token] = message
+        elif not message.flags & NOTICE:
+            message.charge = message.size + MESSAGE_OVERHEAD
+            self.lent -= message.charge
+            if self.lent < 0:
+                self.violation("more than its credit")
+                return
+        self.office.mailbox(message.context).arrive(message)
+        amount = self.budget.lend(self.lent)
+        if amount:
+            self.lent += amount
+            self.send_control(CREDIT, 0, amount, None)
+
+    def _streaming(self, frame: Header, nbytes: int) -> Message | None:
+        message = self.arriving.get(frame.token)
+        if message is None and self.office.leaving:
+            return None
+        if message is None or message.target is None or nbytes > message.size - message.landed:
+            self.violation("data that nobody asked for")
+            return None
+        return message
+
+    def landing(self, header: Span, nbytes: int) -> memoryview | None:
+        message = self.arriving.get(Header(header).token)
+        if message is None or message.target is None or nbytes > message.size - message.landed:
+            return None  # `deliver` then deals with it
+        return message.target.view(message.landed, nbytes)
+
+    def landed(self, header: Span, nbytes: int) -> None:
+        self.arriving[Header(header).token].add_landed(nbytes)
+
+    def violation(self, what: str) -> None:
+        """Cut off a peer that broke the protocol."""
+        self.cut(f"it sent {what}")
+
+    def cut(self, reason: str) -> None:
+        """End the vc from our side."""
+        if self.vc is not None and not self.ended:
+            self.transport.vc_destroy(self.vc)
+        self.heard = True
+        self.closed(reason)
+
+    def on_notice(self, left: bool) -> None:
+        """The launcher says that the peer is gone."""
+        self.reported_left = left
+        if not left:
+            self.cut("its process ended, or left with an error")
+        elif self.vc is None or self.ended:
+            self.ended = True
+            self._gone(_left, False)
+        elif not self.vc.open:
+            self.transport.vc_terminate(self.vc)
+
+    def closed(self, reason: str) -> None:
+        self.ended = self.blocked = True
+        self.control.clear()
+        self.farewell_due = False
+        death = partial(_died, reason)
+        if self.reported_left:
+            self._gone(_left, False)
+        elif self.heard or self.office.leaving:
+            self._gone(death, True)
+        else:
+            self.engine.call_later(NOTICE_WAIT, partial(self._gone, death, True))
+        self.unfinished = None
+        self.lose_arriving(death if self.refusal is None else self.refusal)
+        self.budget.give_back(max(0, self.lent))
+        self.lent = 0
+
+    def lose_arriving(self, loss: Refusal) -> None:
+        """Give up on every payload that the peer still holds."""
+        arriving, self.arriving = self.arriving, {}
+        for message in arriving.values():
+            message.lose(loss)
+
+    def _gone(self, refusal: Refusal, died: bool) -> None:
+        if self.refusal is None:
+            self.died = died
+            self.office.anyone_gone = True
+            self.refuse(refusal)
+            self.office.peer_gone(self)
+
+
+def _other_rank(operation: Any) -> Any:
+    message = getattr(operation, "message", None)
+    return operation.source if message is None else message.source
+
+
+def _left(operation: Operation) -> BaseException:
+    return PeerLeftError(f"{operation.describe()}: rank {_other_rank(operation)} has left the job")
+
+
+def _died(reason: str, operation: Operation) -> BaseException:
+    rank = _other_rank(operation)
+    return ProcFailedError(f"{operation.describe()}: rank {rank} died ({reason})", [rank])
+
+
+def _unreachable(reason: str, operation: Operation) -> BaseException:
+    return MPIError(f"{operation.describe()}: {reason}")

@@ -1,0 +1,267 @@
+"""`Rank`: one member of a job, with its engine, transports, peers and contexts.
+
+Nothing here is global, and the clock is an argument, so many ranks can share one process.
+"""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgpack
+
+from aiompi.config import Settings
+from aiompi.core.context import Context, Roster
+from aiompi.core.credits import Budget
+from aiompi.core.engine import Engine
+from aiompi.core.operation import Operation
+from aiompi.core.peer import Office, Peer
+from aiompi.core.receiving import Discard
+from aiompi.core.wire import NOTICE
+from aiompi.counters import Counters, new_counters
+from aiompi.datatypes.codec import Codec
+from aiompi.errors import ErrorClass, MPIError
+from aiompi.transports.table import (
+    POLL_CONTROL,
+    POLL_IN,
+    POLL_OUT,
+    WIRE_VERSION,
+    Host,
+    Link,
+    PeerId,
+    Transport,
+)
+
+log = logging.getLogger("aiompi")
+
+WORLD_CONTEXT, SELF_CONTEXT = 0, 2
+DRAIN_POLLS = 1000
+SLICE_WAIT = 1.0
+"""How long a rank that drops out waits for a peer's slice to leave its memory."""
+
+
+class RankOffice(Office):
+    """Passes the peers' calls up to their rank."""
+
+    rank: "Rank"
+
+    def route(self, peer: Peer) -> None:
+        self.rank.route(peer)
+
+    def peer_gone(self, peer: Peer) -> None:
+        self.rank.on_peer_gone(peer)
+
+
+class Rank(Host):
+    """A process id is ``job << 32 | rank``, so that a whole job's ids are one `range`."""
+
+    def __init__(
+        self,
+        identity: PeerId,
+        size: int,
+        settings: Settings,
+        engine: Engine,
+        *,
+        allow_pickle: bool,
+        fetch_card: Callable[[int], bytes],
+        fetch_secret: Callable[[], bytes],
+    ) -> None:
+        self.identity = identity
+        self.size = size
+        self.settings = settings
+        self.engine = engine
+        self.fetch_card = fetch_card
+        self.fetch_secret = fetch_secret
+        self.codec = Codec(allow_pickle)
+        self.office = RankOffice(engine, settings, Budget(settings.budget, size))
+        self.office.rank = self
+        self.transports: dict[str, Transport] = {}
+        self.counters: dict[str, list[Counters]] = {}
+        self.peers: dict[int, Peer] = {}
+        self.contexts: dict[int, Context] = {}
+        self.dead: list[int] = []
+        self.waits: dict[Operation, None] = {}
+        """The pending operations that no mailbox or peer knows of."""
+        self.death_watches: dict[Operation, None] = {}
+        self.send_buffer: Any = None
+        self.failure: MPIError | None = None
+        self.closed = False
+        first = identity.job << 32
+        self.process = first | identity.rank
+        self.world = Context(
+            self, WORLD_CONTEXT, Roster(self, range(first, first + size)), identity.rank
+        )
+        self.alone = Context(self, SELF_CONTEXT, Roster(self, [self.process]), 0)
+        engine.on_error = self._on_internal_error
+
+    def add_transport(self, transport: Transport) -> None:
+        """Start a transport, less preferred than those before it. Raises what its `init` does."""
+        transport.init(self, False)
+        self.transports[transport.name] = transport
+        self.counters[transport.name] = new_counters(transport.copies_directly)
+        self.engine.transports.append(transport)
+
+    def card(self) -> bytes:
+        """This rank's business card."""
+        cards = {name: each.get_business_card() for name, each in self.transports.items()}
+        packed: bytes = msgpack.packb([WIRE_VERSION, self.office.budget.window, cards])
+        return packed
+
+    def secret(self) -> bytes:
+        return self.fetch_secret()
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> None:
+        self.engine.call_later(delay, callback)
+
+    def peer(self, process: int) -> Peer:
+        """The peer with this process id."""
+        if process not in self.peers:
+            self.peers[process] = Peer(self.office, PeerId(process >> 32, process & 0xFFFFFFFF))
+        return self.peers[process]
+
+    def link(self, peer: PeerId, transport: Transport) -> Link | None:
+        if peer.job != self.identity.job or not 0 <= peer.rank < self.size:
+            return None
+        link = self.peer(peer.job << 32 | peer.rank)
+        try:
+            self.route(link)
+        except MPIError:
+            return None
+        return link if link.transport is transport and not link.ended else None
+
+    def route(self, peer: Peer) -> None:
+        """Read the peer's card and choose its transport, once. Raises `MPIError` if none serves."""
+        if peer.routed:
+            return
+        rank = peer.identity.rank
+        ours = peer.identity == self.identity
+        version, *rest = msgpack.unpackb(self.card() if ours else self.fetch_card(rank))
+        if version != WIRE_VERSION:
+            raise MPIError(
+                f"rank {rank} speaks wire version {version} and this rank {WIRE_VERSION}; "
+                "run the same aiompi everywhere"
+            )
+        peer.credit, cards = rest
+        # Both ends must agree, so both follow the preference of the lower one.
+        for name in self.transports if self.identity <= peer.identity else cards:
+            transport = self.transports.get(name)
+            if transport is not None and name in cards and transport.reaches(cards[name]):
+                peer.transport, peer.card = transport, cards[name]
+                peer.counters = self.counters[name]
+                peer.routed = True
+                return
+        raise MPIError(
+            f"no transport reaches rank {rank}: it has {', '.join(cards)}, and this rank has "
+            f"{', '.join(self.transports)}; allow one that both can use, such as tcp"
+        )
+
+    def on_notice(self, rank: int, left: bool) -> None:
+        """Take the launcher's word that a rank of this job is gone. Call it from a poll."""
+        if rank == self.identity.rank or self.closed:
+            return
+        peer = self.peer(self.identity.job << 32 | rank)
+        if not left and peer.vc is not None:
+            for _ in range(DRAIN_POLLS):  # what it sent before it died can still be received
+                if peer.ended or not peer.transport.poll(POLL_IN | POLL_CONTROL):
+                    break
+        peer.on_notice(left)
+
+    def on_peer_gone(self, peer: Peer) -> None:
+        """Fail the receives that a peer's end leaves without hope."""
+        if peer.died:
+            self.dead.append(peer.identity.job << 32 | peer.identity.rank)
+        for identifier, mailbox in list(self.office.mailboxes.items()):
+            if mailbox.posted.count or mailbox.probes.count:
+                for posting in mailbox.postings():
+                    self.contexts[identifier & ~1].fail_if_hopeless(posting)
+        if peer.died:
+            for watch in list(self.death_watches):
+                if not watch.done:
+                    watch.finish(None)
+
+    def pending(self) -> Iterator[Operation]:
+        """The operations that callers may be waiting for."""
+        found = self._larger_operations()
+        for mailbox in self.office.mailboxes.values():
+            found += mailbox.postings()
+        for peer in self.peers.values():
+            found += [send for send in peer.live_sends() if not send.flags & NOTICE]
+            found += [each.receiver for each in peer.arriving.values() if each.receiver is not None]
+        for operation in found:
+            if not (operation.done or operation.parent or isinstance(operation, Discard)):
+                yield operation
+
+    def unmatched(self) -> Counter[str]:
+        """The point-to-point messages that wait for a receive, by source and tag."""
+        return Counter(
+            f"from rank {message.source} with tag {message.tag}"
+            for identifier, mailbox in self.office.mailboxes.items()
+            if identifier % 2 == 0
+            for message in mailbox.unexpected.entries()
+        )
+
+    def _larger_operations(self) -> list[Operation]:
+        found = [*self.waits, *self.death_watches]
+        for mailbox in self.office.mailboxes.values():
+            if mailbox.gatekeeper is not None:
+                found += mailbox.gatekeeper.pending()
+        return found
+
+    def stop_receiving(self, why: str) -> None:
+        """Fail everything but sends, and let no peer write to this process any more."""
+
+        def refusal(operation: Operation) -> MPIError:
+            return MPIError(f"{operation.describe()} did not complete: {why}", ErrorClass.PENDING)
+
+        self.office.leaving = True
+        self.office.budget.starved.clear()
+        self._halt_copies(
+            [message.copy for peer in self.peers.values() for message in peer.arriving.values()]
+        )
+        for operation in self._larger_operations():
+            operation.abandon(refusal(operation))
+        for mailbox in list(self.office.mailboxes.values()):
+            for posting in mailbox.postings():
+                posting.abandon(refusal(posting))
+        for peer in list(self.peers.values()):
+            peer.lose_arriving(refusal)
+
+    def _halt_copies(self, copies: list[Any]) -> None:
+        deadline = time.monotonic() + SLICE_WAIT
+        for copy in filter(None, copies):
+            copy.pause()
+            while copy.in_flight() and time.monotonic() < deadline:
+                time.sleep(0)
+
+    def close(self, why: str) -> None:
+        """Fail whatever is pending and give back every resource, at once."""
+        if self.closed:
+            return
+        self.closed = True
+        self.stop_receiving(why)
+        self._halt_copies([send.copy for peer in self.peers.values() for send in peer.live_sends()])
+        for peer in list(self.peers.values()):
+            peer.blocked = True
+            peer.refuse(lambda send: MPIError(f"{send.describe()} did not complete: {why}"))
+        while self.engine.jobs and self.engine.run_jobs():
+            pass  # only local copies are left, and their callers wait for them
+        self.engine.detach()
+        self.engine.transports = []
+        self.engine.chores = []
+        self.engine.alarms.clear()
+        for transport in self.transports.values():
+            transport.finalize()
+        for peer in self.peers.values():
+            peer.vc = None  # the rings go now, though a request may keep its peer alive
+
+    def poll_thoroughly(self) -> bool:
+        """One poll that also does the work of the event loop's descriptors."""
+        return self.engine.poll(POLL_IN | POLL_OUT | POLL_CONTROL)
+
+    def _on_internal_error(self, error: Exception) -> None:
+        log.error("rank %d can no longer communicate", self.identity.rank, exc_info=error)
+        self.failure = MPIError(
+            f"this rank can no longer communicate: {error!r}", ErrorClass.INTERN
+        )
+        self.close(str(self.failure))

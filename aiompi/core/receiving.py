@@ -1,0 +1,350 @@
+"""The receiving half of the protocol: a context's `Mailbox`, and what can be posted to it.
+
+A receive keeps its message until someone has taken its result. Cancelling it before that puts the
+message back at the place where it had arrived.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from aiompi.core.constants import ANY_TAG, PROC_NULL
+from aiompi.core.engine import FINISHED_JOB, WORKED
+from aiompi.core.matching import Shelf
+from aiompi.core.message import Message, Receiver
+from aiompi.core.operation import Operation
+from aiompi.core.status import Status
+from aiompi.core.wire import EAGER, SMALL
+from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.codec import Codec
+from aiompi.datatypes.elements import OBJECT, compatible, element_name
+from aiompi.datatypes.layout import needs_rearranging, rearrange
+from aiompi.errors import ErrorClass, MessageError, MismatchError, MPIError, TruncateError
+from aiompi.leaf.memory import Span
+
+
+class Gatekeeper:
+    """Sees each message of a mailbox first."""
+
+    def admit(self, message: Message) -> bool:
+        """False means that the message has been dealt with."""
+        return True
+
+    def pending(self) -> list[Any]:
+        """The operations that it runs."""
+        return []
+
+
+class Mailbox:
+    """The receives and messages of one context that have not met yet."""
+
+    def __init__(self) -> None:
+        self.posted = Shelf(True)
+        self.probes = Shelf(True)
+        self.unexpected = Shelf(False)
+        self.last_order = 0
+        self.gatekeeper: Gatekeeper | None = None
+
+    def arrive(self, message: Message) -> None:
+        """Take a new message."""
+        self.last_order += 1
+        message.order = self.last_order
+        if self.gatekeeper is None or self.gatekeeper.admit(message):
+            self.offer(message)
+
+    def offer(self, message: Message) -> None:
+        """Give a new or returned message to the earliest receive that fits, or shelve it."""
+        entry = self.posted.find(message.source, message.tag)
+        if entry is not None:
+            assert isinstance(entry, Posting)
+            self.posted.remove(entry)
+            entry.bind(message)
+            return
+        self.unexpected.add(message)
+        if message.target is None:
+            if message.kind == EAGER:
+                message.pull(None)
+            elif message.flags & SMALL and not message.pull_within_budget():
+                message.inbox.budget.starved.append(message.pull_within_budget)
+        while (entry := self.probes.find(message.source, message.tag)) is not None:
+            assert isinstance(entry, Posting)
+            self.probes.remove(entry)
+            entry.finish(None)
+
+    def take(self, posting: "Posting") -> bool:
+        """Bind the earliest waiting message that fits, if there is one."""
+        posting.mailbox = self
+        entry = self.unexpected.find(posting.source, posting.tag)
+        if entry is None:
+            return False
+        assert isinstance(entry, Message)
+        self.unexpected.remove(entry)
+        posting.bind(entry)
+        return True
+
+    def post(self, posting: "Posting") -> None:
+        """Have ``posting`` wait for a message."""
+        self.last_order += 1
+        posting.order = self.last_order
+        posting.mailbox = self
+        posting.shelf().add(posting)
+
+    def postings(self) -> list[Any]:
+        """Everything that waits for a message."""
+        return self.posted.entries() + self.probes.entries()
+
+
+class Posting(Receiver):
+    """Waits for a message, and by itself only claims it: this is the matched probe."""
+
+    mailbox: Mailbox
+    message: Message | None
+    consumed: bool
+
+    def prepare(self) -> None:
+        """Start with no message."""
+        self.message = None
+        self.consumed = False
+
+    def shelf(self) -> Shelf:
+        """Where in its mailbox it waits."""
+        return self.mailbox.posted
+
+    def bind(self, message: Message) -> None:
+        """Take ``message``, which is on no shelf."""
+        self.message = message
+        if message.kind == EAGER and message.target is None:
+            message.pull(None)
+        message.refund()
+        self.finish(None)
+
+    def abandon(self, error: BaseException) -> None:
+        if self.waiting:
+            self.shelf().remove(self)
+        Operation.abandon(self, error)
+
+    def recoverable(self) -> bool:
+        """Whether it is complete, and its message could still be put back."""
+        return self.done and not self.consumed and self.message is not None
+
+    def cancel(self) -> bool:
+        if self.recoverable():
+            self.done = False
+            self.error = None
+        return Operation.cancel(self)
+
+    def release(self) -> None:
+        message, self.message = self.message, None
+        if message is None:
+            if self.waiting:
+                self.shelf().remove(self)
+            self.finish(None)
+            return
+        message.receiver = None
+        if message.borrowed:
+            message.reclaim(self)
+        else:
+            self.finish(None)
+        if self.mailbox.gatekeeper is None:
+            self.mailbox.offer(message)
+        else:
+            message.drop()
+
+    def must_be_observed(self) -> bool:
+        return self.source != PROC_NULL
+
+    def consume(self) -> None:
+        self.consumed = True
+
+    def fill(self, status: Status) -> None:
+        status.reset(self.cancelled)
+        message = self.message
+        if message is not None:
+            status.source, status.tag, status.count = message.source, message.tag, message.size
+        elif self.source == PROC_NULL:
+            status.source, status.tag = PROC_NULL, ANY_TAG
+        if isinstance(self.error, MPIError):
+            status.error = self.error.error_code
+
+
+class Probe(Posting):
+    """Done when a message that fits has been shelved."""
+
+    def shelf(self) -> Shelf:
+        return self.mailbox.probes
+
+
+class Discard(Posting):
+    """Throws its message away."""
+
+    def bind(self, message: Message) -> None:
+        message.drop()
+        self.finish(None)
+
+
+class Receive(Posting):
+    """Receives into ``buffer``; without one, into private memory, which ``codec`` decodes."""
+
+    buffer: Buffer | None
+    codec: Codec | None
+    outcome: Any
+    decoded: bool
+    problem: MPIError | None
+    unpacking: Iterator[None] | None
+
+    def expect(self, buffer: Buffer | None, codec: Codec | None) -> None:
+        """Say what to receive."""
+        self.prepare()
+        self.buffer = buffer
+        self.codec = codec
+        self.outcome = self.problem = self.unpacking = None
+        self.decoded = False
+
+    def bind(self, message: Message) -> None:
+        self.message = message
+        message.receiver = self
+        buffer = self.buffer
+        direct = False
+        if buffer is None:
+            if self.codec is not None and message.element != OBJECT:
+                self._check(message, OBJECT, message.size)
+        elif message.element != buffer.element or message.size > buffer.size:
+            direct = self._check(message, buffer.element, buffer.size) and self._fits(message)
+        else:
+            direct = (message.layout | buffer.layout) == 0 or self._fits(message)
+        if message.target is None:
+            # Even a message that is refused is pulled: its sender must not hang, and a
+            # cancellation must be able to put it back.
+            message.pull(buffer if direct else None)
+        message.refund()
+        self.advance()
+
+    def _fits(self, message: Message) -> bool:
+        buffer = self.buffer
+        assert buffer is not None
+        return not needs_rearranging(
+            (message.element, message.layout, message.detail),
+            (buffer.element, buffer.layout, buffer.shape),
+        )
+
+    def _check(self, message: Message, element: int, room: int) -> bool:
+        if not compatible(message.element, element):
+            hint = "; send goes with recv, and Send with Recv"
+            self.problem = self._error(
+                MismatchError,
+                f"is {element_name(message.element)}, but the receive expects "
+                f"{element_name(element)}{hint if OBJECT in (message.element, element) else ''}",
+            )
+        elif message.size > room:
+            self.problem = self._error(
+                TruncateError, f"has {message.size} bytes, but the buffer has room for {room}"
+            )
+        return self.problem is None
+
+    def _error(self, kind: type[MessageError], complaint: str) -> MessageError:
+        message = self.message
+        assert message is not None
+        error = kind(
+            f"{self.describe()}: the message from rank {message.source} "
+            f"with tag {message.tag} {complaint}"
+        )
+        error.source, error.tag = message.source, message.tag
+        return error
+
+    def advance(self) -> None:
+        message, buffer = self.message, self.buffer
+        assert message is not None
+        if message.loss is not None:
+            message.borrowed = False
+            self.finish(message.loss(self))
+        elif not message.whole:
+            return
+        elif buffer is None or message.borrowed or self.problem is not None:
+            self.finish(self.problem)
+        elif message.size <= message.inbox.slice_size and (message.layout | buffer.layout) == 0:
+            assert message.target is not None
+            buffer.write(0, message.target, 0, message.size)
+            self.finish(None)
+        else:
+            self.unpacking = self._unpack(message, buffer)
+            if self._unpack_slice() == WORKED:
+                self.engine.add_job(self._unpack_slice)
+
+    def _unpack(self, message: Message, buffer: Buffer) -> Iterator[None]:
+        source, step = message.target, message.inbox.slice_size
+        assert source is not None
+        if self._fits(message):
+            for offset in range(0, message.size, step):
+                buffer.write(offset, source, offset, min(step, message.size - offset))
+                yield
+            return
+        array = buffer.array
+        if array is None:
+            array = buffer.as_array()
+        sent = (message.element, message.layout, message.detail)
+        yield from rearrange(source.view(0, message.size), sent, array, buffer.shape, step)
+
+    def _unpack_slice(self) -> int:
+        if self.unpacking is not None:
+            if next(self.unpacking, False) is None:
+                return WORKED
+            self.unpacking = None
+            self.finish(None)
+        return FINISHED_JOB
+
+    def release(self) -> None:
+        self.unpacking = self.buffer = self.outcome = None
+        Posting.release(self)
+
+    def abandon(self, error: BaseException) -> None:
+        self.unpacking = None
+        if self.message is not None and not self.done:
+            self.message.receiver = None
+            self.message = None
+        Posting.abandon(self, error)
+
+    def payload(self) -> Span:
+        """The private memory that a receive without a buffer has filled."""
+        assert self.message is not None
+        assert self.message.target is not None
+        return self.message.target
+
+    def consume(self) -> None:
+        if self.consumed or self.cancelled:
+            return
+        self.consumed = True
+        message = self.message
+        if message is not None:
+            counters = message.inbox.counters_for(message.flags)
+            counters.receives += 1
+            counters.received_bytes += message.size
+            self._decode()
+            message.receiver = message.target = None
+        self.buffer = None
+
+    def failed(self) -> bool:
+        if self.done:
+            self._decode()
+        return self.done and self.error is not None
+
+    def _decode(self) -> None:
+        if self.decoded or self.codec is None or self.error is not None or self.message is None:
+            return
+        self.decoded = True
+        try:
+            self.outcome = self.codec.decode(self.payload())
+        except Exception as cause:
+            error = self._error(MessageError, f"can't be decoded: {type(cause).__name__}: {cause}")
+            error.error_code = ErrorClass.CONVERSION
+            error.__cause__ = cause
+            self.error = error
+
+    def value(self) -> Any:
+        if self.codec is None and self.outcome is None:
+            status = Status()
+            self.fill(status)
+            self.outcome = status
+        return self.outcome
+
+    def object_result(self, status: Status | None) -> Any:
+        self.check(status)
+        return None if self.codec is None else self.outcome

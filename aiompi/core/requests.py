@@ -1,0 +1,393 @@
+"""`Request`, with MPI's ``Wait`` and ``Test`` families on top of the future that it is.
+
+A request is active until one of these, or ``await``, has reported it complete.
+"""
+
+import asyncio
+from collections.abc import Iterable
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+from aiompi.core.constants import UNDEFINED
+from aiompi.core.futures import RequestFuture, log_error
+from aiompi.core.gate import Gate
+from aiompi.core.operation import Operation
+from aiompi.core.status import Status, check_status
+from aiompi.errors import ArgumentTypeError, ErrorClass, MessageError, MPIError
+
+Statuses = list[Status] | None
+
+
+class Request(RequestFuture):
+    """An operation in progress: an asyncio future, and an MPI request.
+
+    Cancelling a task that does ``await request`` cancels the operation. Cancelling any of the
+    ``Wait`` methods leaves the operations running. Lower-case methods give the received objects.
+    """
+
+    def __bool__(self) -> bool:
+        return self._active
+
+    def __hash__(self) -> int:
+        return id(self) >> 4
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Request):
+            return NotImplemented
+        either_null = self._operation is None or other._operation is None
+        return self is other or (either_null and not self and not other)
+
+    def __repr__(self) -> str:
+        operation = self._operation
+        if operation is None:
+            return "<aiompi.Request null>"
+        state = "cancelled" if operation.cancelled else "done" if operation.done else "pending"
+        return f"<aiompi.Request {state}: {operation.describe()}>"
+
+    def _pending(self) -> Operation | None:
+        operation = self._operation
+        return operation if self._active and operation is not None and not operation.done else None
+
+    def _report(self, status: Status | None) -> Any:
+        """Make a done request inactive. Return its object, or raise its error."""
+        operation = self._operation
+        if not self._active or operation is None:
+            if status is not None:
+                status.reset(False)
+            return None
+        self._active = False
+        if operation.cancelled:
+            if status is not None:
+                operation.fill(status)
+            return None
+        self._observed = True
+        return operation.object_result(status)
+
+    def Cancel(self) -> None:
+        """Cancel the operation if nothing of it was or will be delivered; `Wait` then tells."""
+        if self._operation is not None:
+            self._operation.withdraw()
+
+    def Free(self) -> None:
+        """Let the operation finish unobserved. Only an error of it is still logged."""
+        operation = self._operation
+        if operation is not None and not self._observed:
+            if operation.done:
+                log_error(operation)
+            else:
+                operation.watch(partial(log_error, operation))
+        self._active = False
+        self._observed = True
+
+    def free(self) -> None:
+        """As `Free`."""
+        self.Free()
+
+    def Get_status(self, status: Status | None = None) -> bool:
+        """As `Test`, but the request stays active."""
+        check_status(status)
+        poll([self])
+        if self._pending() is not None:
+            return False
+        self._describe(status)
+        return True
+
+    def get_status(self, status: Status | None = None) -> bool:
+        """As `Get_status`."""
+        return self.Get_status(status)
+
+    def _describe(self, status: Status | None) -> None:
+        if status is not None:
+            status.reset(False)
+            if self._active and self._operation is not None:
+                self._operation.fill(status)
+
+    async def wait(self, status: Status | None = None) -> Any:
+        """Wait for the operation, and return its object."""
+        check_status(status)
+        if not all_ready([self]):
+            await until_all([self])
+        return self._report(status)
+
+    async def Wait(self, status: Status | None = None) -> bool:
+        """Wait for the operation, and return True."""
+        await self.wait(status)
+        return True
+
+    def test(self, status: Status | None = None) -> tuple[bool, Any]:
+        """Poll once. Return whether the operation is complete, and its object."""
+        check_status(status)
+        poll([self])
+        return (True, self._report(status)) if self._pending() is None else (False, None)
+
+    def Test(self, status: Status | None = None) -> bool:
+        """Poll once, and return whether the operation is complete."""
+        return self.test(status)[0]
+
+    @classmethod
+    async def waitall(cls, requests: Iterable["Request"], statuses: Statuses = None) -> list[Any]:
+        """Wait for all, and return their objects. The loss of a peer is raised at once."""
+        checked = check_requests(requests, statuses)
+        if not all_ready(checked):
+            await until_all(checked)
+        return report_each(checked, statuses)
+
+    @classmethod
+    async def Waitall(cls, requests: Iterable["Request"], statuses: Statuses = None) -> bool:
+        """Wait for all, and return True."""
+        await cls.waitall(requests, statuses)
+        return True
+
+    @classmethod
+    def testall(
+        cls, requests: Iterable["Request"], statuses: Statuses = None
+    ) -> tuple[bool, list[Any] | None]:
+        """Poll once. If all are complete, return True and their objects."""
+        checked = poll(check_requests(requests, statuses))
+        return (True, report_each(checked, statuses)) if all_over(checked) else (False, None)
+
+    @classmethod
+    def Testall(cls, requests: Iterable["Request"], statuses: Statuses = None) -> bool:
+        """Poll once, and return whether all are complete."""
+        return cls.testall(requests, statuses)[0]
+
+    @classmethod
+    async def waitany(
+        cls, requests: Iterable["Request"], status: Status | None = None
+    ) -> tuple[int, Any]:
+        """Wait for one. Return its index, or ``UNDEFINED`` if none is active, and its object."""
+        check_status(status)
+        checked = check_requests(requests, None)
+        index, _, value = report_first(checked, await until_some(checked), status)
+        return index, value
+
+    @classmethod
+    async def Waitany(cls, requests: Iterable["Request"], status: Status | None = None) -> int:
+        """Wait for one, and return its index, or ``UNDEFINED`` if none is active."""
+        return (await cls.waitany(requests, status))[0]
+
+    @classmethod
+    def testany(
+        cls, requests: Iterable["Request"], status: Status | None = None
+    ) -> tuple[int, bool, Any]:
+        """Poll once. Return an index, whether one is complete or none active, and its object."""
+        check_status(status)
+        checked = poll(check_requests(requests, None))
+        return report_first(checked, complete(checked), status)
+
+    @classmethod
+    def Testany(
+        cls, requests: Iterable["Request"], status: Status | None = None
+    ) -> tuple[int, bool]:
+        """As `testany`, without the object."""
+        return cls.testany(requests, status)[:2]
+
+    @classmethod
+    async def waitsome(
+        cls, requests: Iterable["Request"], statuses: Statuses = None
+    ) -> tuple[list[int] | None, list[Any] | None]:
+        """Wait for at least one. Return indices and objects, or Nones if none is active."""
+        checked = check_requests(requests, statuses)
+        return report_some(checked, await until_some(checked), statuses)
+
+    @classmethod
+    async def Waitsome(
+        cls, requests: Iterable["Request"], statuses: Statuses = None
+    ) -> list[int] | None:
+        """As `waitsome`, without the objects."""
+        return (await cls.waitsome(requests, statuses))[0]
+
+    @classmethod
+    def testsome(
+        cls, requests: Iterable["Request"], statuses: Statuses = None
+    ) -> tuple[list[int] | None, list[Any] | None]:
+        """Poll once, and answer as `waitsome`; the lists may be empty."""
+        checked = poll(check_requests(requests, statuses))
+        return report_some(checked, complete(checked), statuses)
+
+    @classmethod
+    def Testsome(cls, requests: Iterable["Request"], statuses: Statuses = None) -> list[int] | None:
+        """As `testsome`, without the objects."""
+        return cls.testsome(requests, statuses)[0]
+
+    @classmethod
+    def Get_status_all(cls, requests: Iterable["Request"], statuses: Statuses = None) -> bool:
+        """As `Testall`, but the requests stay active."""
+        checked = poll(check_requests(requests, statuses))
+        if all_over(checked):
+            describe_each(checked, statuses)
+        return all_over(checked)
+
+    @classmethod
+    def Get_status_any(
+        cls, requests: Iterable["Request"], status: Status | None = None
+    ) -> tuple[int, bool]:
+        """As `Testany`, but the requests stay active."""
+        check_status(status)
+        checked = poll(check_requests(requests, None))
+        indices = complete(checked)
+        if not indices:
+            return UNDEFINED, indices is None
+        describe_each([checked[indices[0]]], None if status is None else [status])
+        return indices[0], True
+
+    @classmethod
+    def Get_status_some(
+        cls, requests: Iterable["Request"], statuses: Statuses = None
+    ) -> list[int] | None:
+        """As `Testsome`, but the requests stay active."""
+        checked = poll(check_requests(requests, statuses))
+        indices = complete(checked)
+        describe_each([checked[index] for index in indices or []], statuses)
+        return indices
+
+
+def check_requests(requests: Any, statuses: Any) -> list[Request]:
+    """The requests as a list, or an argument error."""
+    if isinstance(requests, Request) or not isinstance(requests, Iterable):
+        refuse_requests([requests], f"give a list of requests, not a {type(requests).__name__}")
+    checked = list(requests)
+    for request in checked:
+        if not isinstance(request, Request):
+            refuse_requests(checked, f"{request!r} is not a Request")
+    if statuses is not None:
+        if not isinstance(statuses, list):
+            raise ArgumentTypeError(f"statuses={statuses!r}; give a list, or None")
+        for status in statuses:
+            check_status(status)
+    return checked
+
+
+def refuse_requests(given: list[Any], complaint: str) -> None:
+    """Raise for something that is not a request, and most often is a forgotten ``await``."""
+    coroutines = [each for each in given if asyncio.iscoroutine(each)]
+    for coroutine in coroutines:
+        coroutine.close()
+    if coroutines:
+        name = getattr(coroutines[0], "__name__", "isend")
+        complaint = f"got a coroutine where a Request belongs; write `await comm.{name}(...)`"
+    raise ArgumentTypeError(complaint, ErrorClass.REQUEST)
+
+
+def poll(requests: list[Request]) -> list[Request]:
+    """Poll once if any of the requests is pending."""
+    for request in requests:
+        operation = request._pending()
+        if operation is not None:
+            if operation.engine.thread != get_ident():
+                raise MPIError(f"{operation.describe()} can be tested only in its rank's thread")
+            operation.engine.poll_now()
+            break
+    return requests
+
+
+def all_ready(requests: list[Request]) -> bool:
+    """Try to complete all inline. After False, `until_all`."""
+    last = None
+    for request in requests:
+        operation = request._operation
+        if request._active and operation is not None:
+            if not operation.done and not operation.ready():
+                return False
+            last = operation
+    return last is None or last.ready()
+
+
+def all_over(requests: list[Request]) -> bool:
+    """Whether there is nothing more to wait for: all are done, or a peer is lost."""
+    pending = False
+    for request in requests:
+        operation = request._operation
+        if request._active and operation is not None:
+            if not operation.done:
+                pending = True
+            elif operation.error is not None and not isinstance(operation.error, MessageError):
+                return True
+    return not pending
+
+
+def complete(requests: list[Request]) -> list[int] | None:
+    """The indices of the active requests that are done, or None if none is active."""
+    indices = []
+    any_active = False
+    for index, request in enumerate(requests):
+        if request._active:
+            any_active = True
+            if request._pending() is None:
+                indices.append(index)
+    return indices if any_active else None
+
+
+def active_operations(requests: list[Request]) -> list[Any]:
+    """The operations that have not been reported."""
+    return [request._operation for request in requests if request._active]
+
+
+async def until_all(requests: list[Request]) -> None:
+    """Yield at least once, until `all_over`."""
+    while operations := active_operations(requests):
+        await Gate(operations, len(operations)).wait()
+        if all_over(requests):
+            break
+
+
+async def until_some(requests: list[Request]) -> list[int] | None:
+    """Wait until `complete` has something to say."""
+    while operations := active_operations(requests):
+        gate = Gate(operations, 1)
+        if not gate.ready():
+            await gate.wait()
+        if indices := complete(requests):
+            return indices
+    return None
+
+
+def grown(statuses: Statuses, count: int) -> list[Any]:
+    """``count`` statuses to fill, added to the caller's list as needed, or Nones."""
+    if statuses is None:
+        return [None] * count
+    statuses.extend([Status() for _ in range(count - len(statuses))])
+    return statuses
+
+
+def describe_each(requests: list[Request], statuses: Statuses) -> None:
+    """Fill the statuses without reporting."""
+    targets = grown(statuses, len(requests))
+    for index, request in enumerate(requests):
+        request._describe(targets[index])
+
+
+def report_each(requests: list[Request], statuses: Statuses) -> list[Any]:
+    """Report all that are done. If one failed, raise its error and leave the others active."""
+    targets = grown(statuses, len(requests))
+    for index, request in enumerate(requests):
+        operation = request._operation
+        if request._active and operation is not None and operation.failed():
+            describe_each(requests, statuses)
+            request._report(targets[index])
+    return [request._report(targets[index]) for index, request in enumerate(requests)]
+
+
+def report_first(
+    requests: list[Request], indices: list[int] | None, status: Status | None
+) -> tuple[int, bool, Any]:
+    """The answer of `Request.testany`."""
+    if indices:
+        request: Request = requests[indices[0]]
+        return indices[0], True, request._report(status)
+    if indices is None and status is not None:
+        status.reset(False)
+    return UNDEFINED, indices is None, None
+
+
+def report_some(
+    requests: list[Request], indices: list[int] | None, statuses: Statuses
+) -> tuple[list[int] | None, list[Any] | None]:
+    """The answer of `Request.testsome`."""
+    if indices is None:
+        return None, None
+    return indices, report_each([requests[index] for index in indices], statuses)
+
+
+REQUEST_NULL = Request()

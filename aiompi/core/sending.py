@@ -1,0 +1,428 @@
+"""The sending half of the protocol: one `Outbox` a peer, and the `Send`s that pass through it.
+
+A small message that has credit leaves as one EAGER frame. Any other leaves as an OFFER, and its
+payload waits for the receiver: to PULL it in DATA frames, or to copy it directly. Envelopes keep
+their order. Control frames go before envelopes, and envelopes before DATA. Once its envelope has
+left, a message is delivered even if its send is cancelled.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from aiompi.core.credits import MESSAGE_OVERHEAD
+from aiompi.core.engine import FINISHED_JOB, IDLE, WORKED, Engine
+from aiompi.core.operation import Operation
+from aiompi.core.wire import (
+    COLLECTIVE,
+    DATA,
+    EAGER,
+    FAREWELL,
+    LOW_31,
+    NOTICE,
+    OFFER,
+    SMALL,
+    SYNCHRONOUS,
+    HeaderWriter,
+)
+from aiompi.counters import Counters
+from aiompi.datatypes.buffers import Buffer
+from aiompi.leaf.memory import Span
+from aiompi.transports.table import HEADER_SIZE, Connection, DirectCopy, Link, Transport
+
+NOTHING = Buffer()
+FRAMES_PER_FLUSH = 256
+Refusal = Callable[[Operation], BaseException]
+"""Makes the error for an operation that names a peer that is gone."""
+
+
+class Send(Operation):
+    """One message on its way out. ``live`` says that the outbox still has work to do for it."""
+
+    outbox: "Outbox"
+    payload: Buffer
+    context: int
+    flags: int
+    detail: int
+    count: int
+    token: int
+    position: int
+    live: bool
+    left: bool
+    delivered: bool
+    retried: bool
+    copy: DirectCopy | None
+    detachment: "Detachment | None"
+
+    def prepare(self, context: int, payload: Buffer, flags: int) -> None:
+        """Say what to send. A collective then changes ``detail`` and ``count``."""
+        self.context = context
+        self.payload = payload
+        self.flags = flags
+        self.detail = payload.shape
+        self.count = self.token = self.position = 0
+        self.live = self.left = self.delivered = self.retried = False
+        self.copy = self.detachment = None
+
+    def arguments(self) -> str:
+        return f"dest={self.source}, tag={self.tag}"
+
+    def end(self, error: BaseException | None) -> None:
+        """The outbox needs the payload no more."""
+        self.live = False
+        self.delivered = self.left and error is None
+        self.payload = NOTHING
+        if self.detachment is not None and not self.detachment.done:
+            self.detachment.finish(error)
+        if not self.done:
+            self.finish(error)
+
+    def withdraw(self) -> None:
+        if not self.left:
+            Operation.withdraw(self)
+
+    def release(self) -> None:
+        if not self.left:
+            self.outbox.forget(self, None)
+        elif self.detach().done:
+            self.finish(None)
+
+    def detach(self) -> Operation:
+        """Go on from a private copy. The answer is done when the caller's memory is free."""
+        if self.detachment is None:
+            self.detachment = Detachment(self.engine, self.name, self.rank, self.source, self.tag)
+            self.detachment.begin(self)
+        return self.detachment
+
+    def child_finished(self, child: Operation) -> None:
+        if self.cancelled and not self.done:
+            self.finish(None)
+
+    def share_copy(self) -> int:
+        """A job: help the receiver with the direct copy."""
+        copy = self.copy
+        if copy is None or not self.live:
+            return FINISHED_JOB
+        if copy.step():
+            return WORKED
+        if copy.copied() == self.payload.size:
+            self.outbox.count_single_copy(self)
+            self.end(None)  # the slot stays ours until the receiver says TAKEN
+        return FINISHED_JOB
+
+
+class Detachment(Operation):
+    """The copying of a send's payload, in slices, while the transfer goes on."""
+
+    def begin(self, send: Send) -> None:
+        """Start, and finish at once if there is little or nothing to copy."""
+        self.send = send
+        self.private = Buffer()
+        self.position = 0
+        if not (send.live and send.payload.borrowed):
+            self.finish(send.error)
+            return
+        self.private.allocate(send.payload.size)
+        self.private.cover(self.private, 0, send.payload.size, send.payload.element)
+        self.private.layout = send.payload.layout
+        if self.step() != FINISHED_JOB:
+            self.parent = send
+            self.engine.add_job(self.step)
+
+    def arguments(self) -> str:
+        return self.send.arguments()
+
+    def release(self) -> None:
+        self.send.cancel()
+
+    def withdraw(self) -> None:
+        if not self.send.left:
+            Operation.withdraw(self)
+
+    def step(self) -> int:
+        """A job: copy a slice, then turn the transfer to the copy."""
+        send, private = self.send, self.private
+        if self.done:
+            self.private = NOTHING
+            return FINISHED_JOB
+        self.position = max(self.position, send.position)
+        if self.position < private.size:
+            piece = send.payload.piece(self.position, send.outbox.slice_size)
+            private.write(self.position, piece, 0, piece.nbytes)
+            self.position += piece.nbytes
+            if self.position < private.size:
+                return WORKED
+        if send.payload is not private:
+            self.original = send.payload  # the receiver may be reading it still
+            send.payload = private
+            send.outbox.own_unfinished(send)
+            if send.copy is not None:
+                send.copy.aim(private)
+        if send.copy is not None and send.copy.in_flight():
+            return IDLE
+        self.private = self.original = NOTHING
+        self.finish(None)
+        return FINISHED_JOB
+
+
+class Outbox(Link):
+    """Everything that waits to go to one peer."""
+
+    transport: Transport
+    counters: list[Counters]
+
+    def __init__(self, engine: Engine, slice_size: int, eager_limit: int) -> None:
+        self.engine = engine
+        self.slice_size = slice_size
+        self.small_limit = self.eager_limit = eager_limit
+        self.vc: Connection | None = None
+        self.header = HeaderWriter()
+        self.credit = 0
+        self.next_token = 0
+        self.control: deque[tuple[int, int, int, Counters | None]] = deque()
+        self.envelopes: deque[Send] = deque()
+        self.streams: deque[Send] = deque()
+        self.offered: dict[int, Send] = {}
+        # A frame that the transport took in part: header, payload, and the send that it ends.
+        self.unfinished: tuple[Span, Span, Send | None] | None = None
+        self.blocked = True
+        self.flush_due = False
+        self.farewell_due = False
+        self.refusal: Refusal | None = None
+
+    def connect(self) -> None:
+        """Begin to open the vc, or set ``refusal``."""
+
+    def counters_for(self, flags: int) -> Counters:
+        """The counters of a message with these flags."""
+        return self.counters[1 if flags & COLLECTIVE else 0]
+
+    def submit(self, send: Send) -> None:
+        """Send a message, now if possible."""
+        send.outbox = self
+        if self.vc is None and self.refusal is None:
+            self.connect()
+        if self.refusal is not None:
+            send.end(self.refusal(send))
+            return
+        send.live = True
+        if self.blocked or self.envelopes or not self._put_envelope(send):
+            self.envelopes.append(send)
+        self.engine.wake()
+
+    def send_control(self, kind: int, token: int, value: int, counters: Counters | None) -> None:
+        """Send a frame without payload, ahead of all waiting messages."""
+        self.control.append((kind, token, value, counters))
+        self._put_control()
+        self.engine.wake()
+
+    def opened(self) -> None:
+        self.eager_limit = min(self.small_limit, self.transport.max_payload)
+        self.writable()
+
+    def writable(self) -> None:
+        self.blocked = False
+        self.flush()
+
+    def flush(self) -> None:
+        """Send what is waiting, up to about a slice; a job sends the rest."""
+        if self._flush_some() and not self.flush_due:
+            self.flush_due = True
+            self.engine.add_job(self._flush_job)
+
+    def _flush_job(self) -> int:
+        self.flush_due = self._flush_some()
+        return WORKED if self.flush_due else FINISHED_JOB
+
+    def _flush_some(self) -> bool:
+        if self.unfinished is not None and not self.blocked:
+            self._put_unfinished()
+        self._put_control()
+        for _ in range(FRAMES_PER_FLUSH):
+            if self.blocked or not self.envelopes:
+                break
+            send = self.envelopes.popleft()
+            if send.live and not self._put_envelope(send):
+                self.envelopes.appendleft(send)
+        if self.farewell_due and not self.envelopes:
+            self.farewell_due = False
+            self.send_control(FAREWELL, 0, 0, None)
+        room = self.slice_size
+        while self.streams and not self.blocked and room > 0:
+            room -= self._put_data(self.streams[0])
+        return not self.blocked and bool(self.envelopes or self.streams)
+
+    def _put(self, payload: Span, nbytes: int, ends: Send | None) -> bool:
+        """Give the transport a frame with our header. True means that it will go out."""
+        vc = self.vc
+        assert vc is not None
+        if self.transport.send(vc, self.header, payload, 0, nbytes):
+            return True
+        self.blocked = True
+        if vc.partly_sent:
+            part = Span()
+            part.narrow(payload, 0, nbytes)
+            self.unfinished = (Span(self.header.read(0, HEADER_SIZE)), part, ends)
+        return vc.partly_sent
+
+    def _put_unfinished(self) -> None:
+        assert self.vc is not None
+        assert self.unfinished is not None
+        header, payload, send = self.unfinished
+        if not self.transport.send(self.vc, header, payload, 0, payload.nbytes):
+            self.blocked = True
+            return
+        self.unfinished = None
+        if send is not None and send.live and send.position == send.payload.size:
+            send.end(None)
+
+    def own_unfinished(self, send: Send) -> None:
+        """Copy the rest of a frame of ``send``, which is about to lose its payload."""
+        if self.unfinished is not None and self.unfinished[2] is send:
+            header, payload, _ = self.unfinished
+            self.unfinished = (header, Span(payload.read(0, payload.nbytes)), send)
+
+    def _put_control(self) -> None:
+        while self.control and not self.blocked and self.unfinished is None:
+            kind, token, value, counters = self.control[0]
+            self.header.start(kind, 0, 0, 0, 0)
+            self.header.measure(value, token, 0)
+            if self._put(NOTHING, 0, None):
+                self.control.popleft()
+                if counters is not None:
+                    counters.headers += 1
+
+    def _put_envelope(self, send: Send) -> bool:
+        payload, flags = send.payload, send.flags
+        size = payload.size
+        cost = 0 if flags & NOTICE else size + MESSAGE_OVERHEAD
+        eager = flags & NOTICE != 0 or (
+            size <= self.eager_limit and cost <= self.credit and not flags & SYNCHRONOUS
+        )
+        self.header.address(send.context, send.tag, send.detail, send.count)
+        if eager:
+            self.header.start(EAGER, payload.layout, flags, 0, send.rank)
+            self.header.measure(size, 0, payload.element)
+            left = self._put(payload, size, send)
+        else:
+            left = self._put_offer(send)
+        counters = self.counters_for(flags)
+        if self.blocked and not send.retried:
+            send.retried = True
+            counters.header_retries += 1
+        if not left:
+            return False
+        send.left = True
+        counters.headers += 1
+        if not flags & NOTICE:
+            counters.sends += 1
+            counters.bytes += size
+        if eager:
+            self.credit -= cost
+            send.position = size
+            if size:
+                counters.data_buffers += 1
+            if self.unfinished is None:
+                send.end(None)
+        return True
+
+    def _put_offer(self, send: Send) -> bool:
+        payload, flags = send.payload, send.flags
+        if payload.size <= self.small_limit:
+            flags |= 0 if flags & SYNCHRONOUS else SMALL
+        elif send.copy is None and payload.nbytes == payload.size:
+            assert self.vc is not None
+            send.copy = self.transport.offer_copy(self.vc, payload)
+        while self.next_token in self.offered:
+            self.next_token = (self.next_token + 1) & LOW_31
+        send.token = self.next_token
+        handle = 0 if send.copy is None else send.copy.handle
+        self.header.start(OFFER, payload.layout, flags, handle, send.rank)
+        self.header.measure(payload.size, send.token, payload.element)
+        if not self._put(NOTHING, 0, None):
+            return False
+        self.offered[send.token] = send
+        self.next_token = (self.next_token + 1) & LOW_31
+        return True
+
+    def _put_data(self, send: Send) -> int:
+        piece = send.payload.piece(send.position, min(self.slice_size, self.transport.max_payload))
+        self.header.start(DATA, 0, 0, 0, 0)
+        self.header.measure(piece.nbytes, send.token, 0)
+        left = self._put(piece, piece.nbytes, send)
+        counters = self.counters_for(send.flags)
+        if self.blocked and not send.retried:
+            counters.buffer_retries += 1
+        send.retried = not left
+        if not left:
+            return 0
+        counters.data_buffers += 1
+        send.position += piece.nbytes
+        if send.position == send.payload.size:
+            self.streams.popleft()
+            if self.unfinished is None:
+                send.end(None)
+        return piece.nbytes
+
+    def on_pull(self, token: int) -> None:
+        """The receiver wants the payload in frames."""
+        send = self.offered.pop(token, None)
+        if send is not None:
+            self._drop_copy(send)
+            send.retried = False
+            self.streams.append(send)
+            self.flush()
+
+    def on_share(self, token: int) -> None:
+        """The receiver has begun a direct copy."""
+        if token in self.offered:
+            self.engine.add_job(self.offered[token].share_copy)
+
+    def on_taken(self, token: int, copied: bool) -> None:
+        """The receiver has the payload, or does not want it."""
+        send = self.offered.pop(token, None)
+        if send is not None:
+            if copied and send.live:
+                self.count_single_copy(send)
+            self.forget(send, None)
+
+    def count_single_copy(self, send: Send) -> None:
+        """Count a send whose payload went without frames."""
+        counters = self.counters_for(send.flags)
+        counters.single_copy_sends += 1
+        counters.single_copy_bytes += send.payload.size
+
+    def _drop_copy(self, send: Send) -> None:
+        if send.copy is not None:
+            send.copy.release()
+            send.copy = None
+
+    def forget(self, send: Send, error: BaseException | None) -> None:
+        """End a send that the receiver is not copying from. A queue skips it later."""
+        self._drop_copy(send)
+        self.own_unfinished(send)
+        if send.live:
+            send.end(error)
+
+    def live_sends(self) -> list[Any]:
+        """The sends that are not yet out of this process, cancelled ones too."""
+        last = [self.unfinished[2]] if self.unfinished is not None else []
+        queued = [*self.offered.values(), *self.streams, *last, *self.envelopes]
+        return [send for send in dict.fromkeys(queued) if send is not None and send.live]
+
+    def is_flushed(self) -> bool:
+        """Whether nothing is left to send."""
+        waiting = self.control or self.unfinished is not None or self.farewell_due
+        return not waiting and not self.live_sends()
+
+    def refuse(self, refusal: Refusal) -> None:
+        """Fail every send, now and from now on, because the peer will take no more."""
+        self.refusal = refusal
+        sends = self.live_sends()
+        self.offered.clear()
+        self.streams.clear()
+        self.envelopes.clear()
+        for send in sends:
+            if send.copy is not None:
+                send.copy.pause()
+            self.forget(send, refusal(send))

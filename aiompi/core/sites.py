@@ -1,0 +1,50 @@
+"""Where in the user's program an operation was started, for logs and reports."""
+
+import os
+import sys
+from types import CodeType
+from typing import Any
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__))
+INTERNAL = tuple(
+    os.path.join(PACKAGE, layer) for layer in ("core", "collectives", "comm", "runtime")
+)
+Site = tuple[CodeType, int]
+"""A code object and an instruction in it. The line is rarely needed, so it is found later."""
+
+last_user_code: Any = None
+
+
+def caller_site() -> Site:
+    """The innermost frame that is not aiompi's."""
+    global last_user_code
+    frame = sys._getframe()
+    code = frame.f_code
+    if code is not last_user_code:
+        while code.co_filename.startswith(INTERNAL) and frame.f_back is not None:
+            frame = frame.f_back
+            code = frame.f_code
+        last_user_code = code
+    return code, frame.f_lasti
+
+
+def awaiting_site(coroutine: Any) -> Site | None:
+    """Where a suspended coroutine, or the innermost one that it awaits, calls aiompi."""
+    site = None
+    while coroutine is not None:
+        frame = getattr(coroutine, "cr_frame", None)
+        if frame is not None and frame.f_code.co_filename.endswith((".py", ">")):
+            name = frame.f_code.co_filename
+            if not name.startswith((*INTERNAL, "aiompi/")):
+                site = frame.f_code, frame.f_lasti
+        coroutine = getattr(coroutine, "cr_await", None)
+    return site
+
+
+def format_site(site: Site | None) -> str:
+    """``file:line``."""
+    if site is None:
+        return "an unknown line"
+    code, instruction = site
+    lines = [line for start, end, line in code.co_lines() if start <= instruction < end and line]
+    return f"{code.co_filename}:{lines[0] if lines else code.co_firstlineno}"

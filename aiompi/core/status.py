@@ -1,0 +1,107 @@
+"""`Status`: where a message came from, and how long it was."""
+
+from typing import Any
+
+from aiompi.core.constants import ANY_SOURCE, ANY_TAG, UNDEFINED
+from aiompi.datatypes.datatype import Datatype
+from aiompi.datatypes.predefined import BYTE
+from aiompi.errors import ArgumentTypeError, ErrorClass
+
+
+class Status:
+    """The ``source``, ``tag``, ``error`` code and byte ``count`` of a message."""
+
+    source: int
+    tag: int
+    error: int
+    count: int
+    cancelled: bool
+
+    def __init__(self, status: "Status | None" = None) -> None:
+        self.reset(False)
+        if status is not None:
+            self.source, self.tag, self.error = status.source, status.tag, status.error
+            self.count, self.cancelled = status.count, status.cancelled
+
+    def reset(self, cancelled: bool) -> None:
+        """Become MPI's empty status."""
+        self.source = ANY_SOURCE
+        self.tag = ANY_TAG
+        self.error = 0
+        self.count = 0
+        self.cancelled = cancelled
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.source, self.tag, self.error, self.count, self.cancelled
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.source, self.tag, self.error, self.count, self.cancelled = state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (), self.__getstate__()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Status) and self.__getstate__() == other.__getstate__()
+
+    def __repr__(self) -> str:
+        state = ", cancelled" if self.cancelled else ""
+        return f"<aiompi.Status source={self.source}, tag={self.tag}, {self.count} bytes{state}>"
+
+    def Get_source(self) -> int:
+        """The rank that sent the message."""
+        return self.source
+
+    def Set_source(self, source: int) -> None:
+        """Change the source."""
+        self.source = source
+
+    def Get_tag(self) -> int:
+        """The message's tag."""
+        return self.tag
+
+    def Set_tag(self, tag: int) -> None:
+        """Change the tag."""
+        self.tag = tag
+
+    def Get_error(self) -> int:
+        """``SUCCESS``, or the class of the error that the operation raised."""
+        return self.error
+
+    def Set_error(self, error: int) -> None:
+        """Change the error code."""
+        self.error = error
+
+    def Get_count(self, datatype: Datatype = BYTE) -> int:
+        """How many of ``datatype`` the message holds, or ``UNDEFINED`` if not a whole number."""
+        size = _size_of(datatype)
+        return UNDEFINED if self.count % size else self.count // size
+
+    def Get_elements(self, datatype: Datatype) -> int:
+        """How many basic elements of ``datatype`` the message holds."""
+        return self.Get_count(datatype)
+
+    def Set_elements(self, datatype: Datatype, count: int) -> None:
+        """Change the length to ``count`` elements of ``datatype``."""
+        self.count = count * _size_of(datatype)
+
+    def Is_cancelled(self) -> bool:
+        """Whether the operation was cancelled."""
+        return self.cancelled
+
+    def Set_cancelled(self, flag: bool) -> None:
+        """Change the cancelled flag."""
+        self.cancelled = flag
+
+
+def check_status(status: Any) -> None:
+    """Refuse a ``status=`` argument that could not be filled."""
+    if status is not None and not isinstance(status, Status):
+        raise ArgumentTypeError(f"status={status!r}; give an aiompi.Status() or None")
+
+
+def _size_of(datatype: Any) -> Any:
+    if not (isinstance(datatype, Datatype) and datatype):
+        raise ArgumentTypeError(
+            f"the datatype is {datatype!r}; give one such as aiompi.DOUBLE", ErrorClass.TYPE
+        )
+    return datatype.size

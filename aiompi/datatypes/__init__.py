@@ -1,0 +1,1 @@
+"""What a message carries: element types, buffers, reduction operations and Python objects."""

@@ -1,0 +1,90 @@
+"""Python objects to bytes and back: msgpack for the exact plain types, pickle 5 for the rest.
+
+An object that msgpack restores exactly is sent as bare msgpack. Anything else is framed (see
+`aiompi.datatypes.framing`), with its arrays beside the stream and not copied through it.
+"""
+
+from typing import Any
+
+from msgpack import Packer, unpackb
+
+from aiompi.datatypes import framing
+from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.elements import OBJECT
+from aiompi.leaf.memory import Span
+
+PLAIN_DEPTH = 8
+PLAIN_CONTAINERS = 64
+SMALLEST_INT, LARGEST_INT = -(1 << 63), (1 << 64) - 1
+LONG_BYTES = framing.JOIN_LIMIT
+FRAMED = framing.FRAMED
+SHORT_MESSAGE = 1024
+"""Up to here a copy is cheaper than a view."""
+
+
+class Codec:
+    """One rank's encoder and decoder."""
+
+    def __init__(self, allow_pickle: bool) -> None:
+        self.allow_pickle = allow_pickle
+        self.pack = Packer(strict_types=True, unicode_errors="surrogatepass").pack
+        self.containers: list[Any] = []
+
+    def _is_plain(self, value: Any, depth: int) -> bool:
+        """A quick look for the common case. False only means that `framing` must decide."""
+        kind = type(value)
+        if kind is str or kind is float or kind is bool or value is None:
+            return True
+        if kind is int:
+            return bool(SMALLEST_INT <= value <= LARGEST_INT)
+        if kind is bytes:
+            return len(value) < LONG_BYTES
+        if (kind is not dict and kind is not list) or (depth and not self._is_new(value, depth)):
+            return False
+        if kind is dict:
+            mapping: dict[Any, Any] = value
+            for key, item in mapping.items():
+                if not (self._is_plain(key, depth + 1) and self._is_plain(item, depth + 1)):
+                    return False
+            return True
+        items: list[Any] = value
+        for item in items:  # noqa: SIM110 (a generator would not compile to a plain loop)
+            if not self._is_plain(item, depth + 1):
+                return False
+        return True
+
+    def _is_new(self, container: Any, depth: int) -> bool:
+        # msgpack would turn one container that appears twice into two.
+        if depth > PLAIN_DEPTH or len(self.containers) == PLAIN_CONTAINERS:
+            return False
+        for seen in self.containers:
+            if seen is container:
+                return False
+        self.containers.append(container)
+        return True
+
+    def encode(self, value: Any) -> Buffer:
+        """The message for ``value``. If it is ``borrowed``, it lies partly in its arrays."""
+        plain = self._is_plain(value, 0)
+        if self.containers:
+            self.containers = []
+        if not plain:
+            return framing.encode(value, self.allow_pickle)
+        buffer = Buffer()
+        buffer.hold(self.pack(value))
+        buffer.size = buffer.nbytes
+        buffer.element = OBJECT
+        if buffer.size > LONG_BYTES:  # or the packer would keep a buffer of that size for good
+            self.pack = Packer(strict_types=True, unicode_errors="surrogatepass").pack
+        return buffer
+
+    def decode(self, payload: Span) -> Any:
+        """The object in ``payload``, whose memory its arrays go on using."""
+        small = payload.nbytes <= SHORT_MESSAGE
+        data = payload.read(0, payload.nbytes) if small else payload.view(0, payload.nbytes)
+        if data[0] == FRAMED:
+            memory = payload.view(0, payload.nbytes)
+            if memory.readonly:  # this rank's own encoding, and arrays must arrive writable
+                memory = memoryview(bytearray(memory))
+            return framing.decode(memory, self.allow_pickle)
+        return unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")

@@ -1,0 +1,15 @@
+"""Joining and leaving a job: the only place that wires the layers together."""
+
+from aiompi.runtime.entry import from_thread, join, leave, run, stats, world
+from aiompi.runtime.session import describe_waits, is_compiled
+
+__all__ = [
+    "describe_waits",
+    "from_thread",
+    "is_compiled",
+    "join",
+    "leave",
+    "run",
+    "stats",
+    "world",
+]

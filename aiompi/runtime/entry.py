@@ -1,0 +1,200 @@
+"""The ways into and out of a job."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import inspect
+import signal
+import threading
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any, TypeVar
+
+import uvloop
+
+from aiompi.comm.communicator import COMM_WORLD, Intracomm
+from aiompi.comm.facet import current_rank, simulated_rank
+from aiompi.errors import ArgumentTypeError, MPIError
+from aiompi.runtime.session import Session, counts
+
+T = TypeVar("T")
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_locks: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]
+_locks = weakref.WeakKeyDictionary()
+
+
+def _one_at_a_time() -> asyncio.Lock:
+    return _locks.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+
+
+async def _join(allow_pickle: bool) -> tuple[Session, bool]:
+    """The current session, and whether this call began it."""
+    async with _one_at_a_time():
+        session = Session.current
+        if session is None:
+            session = Session(allow_pickle)
+            await session.open()
+            return session, True
+        loop = session.rank.engine.loop
+        if loop is not asyncio.get_running_loop() and not session.rank.closed:
+            if loop is not None and loop.is_running():
+                raise MPIError(
+                    "this process has joined its job on another thread's event loop; "
+                    "use aiompi.from_thread to reach it"
+                )
+            session.attach()
+        return session, False
+
+
+async def join(*, allow_pickle: bool = True) -> Intracomm:
+    """Join the job, once every rank does, and return ``COMM_WORLD``. Joining twice is harmless.
+
+    ``allow_pickle=False`` refuses pickled objects in both directions. If this is cancelled, the
+    rank has not joined.
+    """
+    if simulated_rank.get() is None:
+        session, _ = await _join(allow_pickle)
+        session.rank.codec.allow_pickle &= allow_pickle
+    return COMM_WORLD
+
+
+async def leave() -> None:
+    """Flush every started send, and leave the job. Without a join it does nothing.
+
+    It waits only while a live peer may still take a message. This rank's other pending operations
+    fail. If it is cancelled, it goes on flushing for at most the grace period, and leaves.
+    """
+    if simulated_rank.get() is None and Session.current is not None:
+        session, _ = await _join(True)
+        await _leave(session, None)
+
+
+async def _leave(session: Session, cause: BaseException | None) -> None:
+    forgotten = session.forgotten
+    task, forgotten.task = forgotten.task, None
+    if forgotten.cancelled_task and task is not None:
+        task.uncancel()
+    exits_well = isinstance(cause, SystemExit) and cause.code in (0, None)
+    interrupted = isinstance(cause, asyncio.CancelledError | KeyboardInterrupt)
+    if forgotten.error is not None or not (cause is None or exits_well or interrupted):
+        session.close(clean=False)
+    else:
+        async with _one_at_a_time():
+            if Session.current is session:
+                await session.leave(hurried=interrupted)
+    error, forgotten.error = forgotten.error, None
+    if error is not None:
+        raise error from (None if interrupted else cause)
+
+
+@contextlib.asynccontextmanager
+async def world(*, allow_pickle: bool = True) -> AsyncIterator[Intracomm]:
+    """`join` for the block and `leave` after it, unless the rank had joined before.
+
+    If an exception ends the block, nothing is flushed, and the other ranks see this one as dead.
+    """
+    if simulated_rank.get() is not None:
+        yield COMM_WORLD
+        return
+    session, began = await _join(allow_pickle)
+    codec = session.rank.codec
+    if not began:
+        allowed, codec.allow_pickle = codec.allow_pickle, codec.allow_pickle and allow_pickle
+        try:
+            yield COMM_WORLD
+        finally:
+            codec.allow_pickle = allowed
+        return
+    session.forgotten.task = asyncio.current_task()
+    try:
+        yield COMM_WORLD
+    except BaseException as cause:
+        await _leave(session, cause)
+        raise
+    await _leave(session, None)
+
+
+def run(
+    main: Callable[..., Awaitable[T]],
+    *args: Any,
+    allow_pickle: bool = True,
+    handle_signals: bool = True,
+) -> T:
+    """Run ``main(comm, *args)`` on uvloop, inside `world`, and return its result.
+
+    SIGINT and SIGTERM cancel ``main``; if the cancellation ends it, this raises
+    `KeyboardInterrupt` or ``SystemExit(143)``. A second signal raises that at once.
+    """
+    if inspect.iscoroutine(main):
+        main.close()
+    if not callable(main):
+        raise ArgumentTypeError(f"give run the function itself, as in run(main), not {main!r}")
+    if asyncio._get_running_loop() is not None:
+        raise MPIError("an event loop is running here; use `async with aiompi.world() as comm`")
+
+    async def joined() -> T:
+        async with world(allow_pickle=allow_pickle) as comm:
+            result = main(comm, *args)
+            if not inspect.isawaitable(result):
+                raise ArgumentTypeError(f"{main!r} must be an `async def` function")
+            return await result
+
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        loop = runner.get_loop()
+        task = loop.create_task(joined(), name="main")
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        with _cancel_on_signals(task, SIGNALS if handle_signals and on_main_thread else ()):
+            return loop.run_until_complete(task)
+
+
+@contextlib.contextmanager
+def _cancel_on_signals(task: "asyncio.Task[Any]", numbers: tuple[int, ...]) -> Iterator[None]:
+    endings: list[BaseException] = []
+
+    def on_signal(number: int, frame: object) -> None:
+        endings.append(KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number))
+        if len(endings) > 1:
+            raise endings[-1]
+        task.get_loop().call_soon_threadsafe(task.cancel)
+
+    previous = {number: signal.signal(number, on_signal) for number in numbers}
+    try:
+        yield
+    except asyncio.CancelledError:
+        if endings:
+            raise endings[0] from None
+        raise
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def from_thread(
+    function: Callable[..., Awaitable[T] | T], /, *args: Any, **keywords: Any
+) -> "concurrent.futures.Future[T]":
+    """From another thread: call ``function`` on the rank's loop, and await what it returns.
+
+    Calls start in the order in which they were submitted. Cancelling the future cancels the call.
+    """
+    loop = COMM_WORLD._known().engine.loop
+    if inspect.iscoroutine(function):
+        function.close()
+    if not callable(function):
+        raise ArgumentTypeError(
+            "give from_thread the method, then its arguments, without calling it"
+        )
+    if loop is None or loop is asyncio._get_running_loop():
+        raise MPIError("from_thread is for other threads; on the rank's own loop, await the call")
+
+    async def call() -> Any:
+        result = function(*args, **keywords)
+        return await result if asyncio.iscoroutine(result) else result
+
+    return asyncio.run_coroutine_threadsafe(call(), loop)
+
+
+def stats() -> dict[str, int]:
+    """This rank's counters since it joined, under the keys ``<transport>.<kind>.<counter>``."""
+    rank = current_rank()
+    return dict(Session.last_counts) if rank is None else counts(rank)

@@ -1,0 +1,81 @@
+"""Turns Python's "coroutine was never awaited" warning into a failure, for aiompi's coroutines.
+
+A filter makes that warning an exception. It is raised in a finaliser, so it reaches
+``sys.unraisablehook``, where we pick it up. The calls themselves pay nothing for this.
+"""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import logging
+import re
+import sys
+import warnings
+from typing import Any
+
+from aiompi.comm import buffered
+from aiompi.comm.communicator import Intracomm
+from aiompi.comm.persistent import Prequest
+from aiompi.comm.probes import Message
+from aiompi.core.sites import caller_site, format_site
+from aiompi.errors import MPIError
+
+log = logging.getLogger("aiompi")
+
+
+@functools.cache
+def warning_pattern() -> re.Pattern[str]:
+    """Matches the warning for each public coroutine function, and for any collective."""
+    names = {
+        re.escape(function.__qualname__)
+        for owner in (Intracomm, Prequest, Message, buffered)
+        for _, function in inspect.getmembers(owner, inspect.iscoroutinefunction)
+    }
+    return re.compile(rf"coroutine '(Collective\.\w+|{'|'.join(sorted(names))})' was never awaited")
+
+
+class ForgottenAwaits:
+    """Keeps the first forgotten call as ``error``, and cancels ``task``, which then raises it."""
+
+    def __init__(self) -> None:
+        self.error: MPIError | None = None
+        self.task: asyncio.Task[Any] | None = None
+        self.cancelled_task = False
+
+    def install(self) -> None:
+        """Begin to watch."""
+        warnings.filterwarnings("error", warning_pattern().pattern, RuntimeWarning)
+        self.filter = warnings.filters[0]
+        self.previous_hook = sys.unraisablehook
+        sys.unraisablehook = self._on_unraisable
+
+    def uninstall(self) -> None:
+        """Stop watching."""
+        self.task = None
+        if sys.unraisablehook == self._on_unraisable:
+            sys.unraisablehook = self.previous_hook
+        filters: Any = warnings.filters
+        with contextlib.suppress(ValueError):  # a `catch_warnings` block has removed it already
+            filters.remove(self.filter)
+
+    def _on_unraisable(self, unraisable: Any) -> None:
+        warning = unraisable.exc_value
+        match = warning_pattern().match(str(warning)) if type(warning) is RuntimeWarning else None
+        if match is None:
+            self.previous_hook(unraisable)
+            return
+        name = match[1].rpartition(".")[2]
+        error = MPIError(
+            f"{name}(...) was never awaited, near {format_site(caller_site())}; "
+            f"it does nothing without `await`"
+        )
+        if self.task is None or self.error is not None:
+            log.error("%s", error)
+        self.error = self.error or error
+        if self.task is not None:
+            self.task.get_loop().call_soon_threadsafe(self._cancel_task)
+
+    def _cancel_task(self) -> None:
+        if self.task is not None and not self.cancelled_task:
+            self.cancelled_task = self.task.cancel()

@@ -1,0 +1,214 @@
+"""`Session`: one stay of this process in its job, from the join to the end of the leave."""
+
+import asyncio
+import atexit
+import functools
+import hashlib
+import logging
+import os
+import sys
+import time
+from typing import ClassVar
+
+from aiompi import bootstrap
+from aiompi.collectives.selection import parse_forced
+from aiompi.comm.communicator import COMM_SELF, COMM_WORLD
+from aiompi.comm.facet import joined
+from aiompi.config import Settings
+from aiompi.core import engine as engine_module
+from aiompi.core.departure import Departure
+from aiompi.core.engine import Engine
+from aiompi.core.rank import Rank
+from aiompi.core.reports import describe_pending
+from aiompi.counters import flatten, new_counters
+from aiompi.errors import MPIError
+from aiompi.runtime.forgotten import ForgottenAwaits
+from aiompi.transports import registry
+from aiompi.transports.table import PeerId
+
+log = logging.getLogger("aiompi")
+
+UNUSED_COUNTERS = {name: new_counters(name == "shm") for name in registry.BUILT_IN}
+EXIT_POLL_INTERVAL = 0.001
+
+
+def is_compiled() -> bool:
+    """Whether the per-message modules run as compiled code."""
+    return not str(engine_module.__file__).endswith(".py")
+
+
+def describe_waits() -> list[str]:
+    """A line for each of this rank's pending operations, and for what waits unmatched."""
+    return [] if Session.current is None else describe_pending(Session.current.rank)
+
+
+def counts(rank: Rank | None) -> dict[str, int]:
+    """The counters of ``rank``, with those of the built-in transports that it does not use."""
+    return flatten(UNUSED_COUNTERS | (rank.counters if rank else {}))
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Log ``message`` the first time."""
+    log.warning(message)
+
+
+class Session:
+    """The rank of this process, and its ties to the launcher, the loop and the interpreter."""
+
+    current: ClassVar["Session | None"] = None
+    last_counts: ClassVar[dict[str, int]] = counts(None)
+
+    def __init__(self, allow_pickle: bool) -> None:
+        self.settings = settings = Settings.from_environment()
+        parse_forced(settings.algorithms)
+        registry.check_names(settings.transports)
+        self.launcher = launcher = bootstrap.current()
+        job = int.from_bytes(hashlib.blake2b(launcher.job.encode(), digest_size=8).digest())
+        self.rank = Rank(
+            PeerId(job, launcher.rank),
+            launcher.size,
+            settings,
+            Engine(time.monotonic, settings.spin, launcher.local_size > usable_cores()),
+            allow_pickle=allow_pickle,
+            fetch_card=launcher.card,
+            fetch_secret=functools.cache(launcher.secret),
+        )
+        self.forgotten = ForgottenAwaits()
+
+    async def open(self) -> None:
+        """Start the transports, meet the other ranks, and become the current session."""
+        try:
+            self._start_transports()
+            await self.launcher.enter(self.rank.card(), describe_waits)
+        except BaseException:
+            self.rank.close("this rank could not join")
+            raise
+        install_process_hooks()
+        Session.current = self
+        joined[:] = [self.rank]
+        COMM_WORLD._context, COMM_SELF._context = self.rank.world, self.rank.alone
+        self.forgotten.install()
+        self.rank.engine.chores.append(self._read_notices)
+        self.attach()
+
+    def _start_transports(self) -> None:
+        named = self.settings.transports
+        others = named or (registry.DEFAULT_PREFERENCE if self.rank.size > 1 else ())
+        for name in dict.fromkeys(("self", *others)):
+            try:
+                self.rank.add_transport(registry.create(name))
+            except (ImportError, OSError) as error:
+                reason = f"transport {name!r} is not available: {error}"
+                if isinstance(error, ImportError) and name == "shm":
+                    reason = (
+                        "aiompi was installed without a C compiler, so it has no shared memory "
+                        "transport and no compiled fast path"
+                    )
+                if len(named) == 1:
+                    raise MPIError(reason) from error
+                if self.launcher.rank == 0:
+                    warn_once(f"{reason}; using the other transports")
+
+    def attach(self) -> None:
+        """Move to the running loop."""
+        engine = self.rank.engine
+        engine.detach()
+        engine.attach(asyncio.get_running_loop())
+        engine.watch(self.launcher.fileno())
+        engine.call_later(0, self._read_notices)
+
+    def _read_notices(self) -> None:
+        for notice in self.launcher.poll():
+            self.rank.on_notice(notice.rank, notice.left)
+
+    async def leave(self, hurried: bool) -> None:
+        """Flush and close. Once cancelled, or if ``hurried``, only for the grace period."""
+        if self.rank.closed:
+            self.close(clean=False)
+            return
+        departure = Departure(self.rank)
+        done = asyncio.Event()
+        departure.watch(done.set)
+        try:
+            departure.begin()
+            if not hurried:
+                await done.wait()
+        finally:
+            try:
+                async with asyncio.timeout(self.settings.grace):
+                    await done.wait()
+            except TimeoutError:
+                pass
+            finally:
+                self._end(departure)
+
+    def leave_without_loop(self) -> None:
+        """Flush for the grace period at most, and close."""
+        self.rank.engine.detach()
+        departure = Departure(self.rank)
+        departure.begin()
+        deadline = time.monotonic() + self.settings.grace
+        while not departure.done and time.monotonic() < deadline:
+            if not self.rank.poll_thoroughly():
+                time.sleep(EXIT_POLL_INTERVAL)
+        self._end(departure)
+
+    def _end(self, departure: Departure) -> None:
+        departure.log_losses()
+        self.close(clean=self.rank.failure is None)
+
+    def close(self, clean: bool) -> None:
+        """Stop at once. Unless ``clean``, the other ranks take it as this rank's death."""
+        if Session.current is not self:
+            return
+        self._step_down()
+        Session.last_counts = counts(self.rank)
+        try:
+            # Before the sockets close, so that the launcher hears of the cause before its effects.
+            self.launcher.leave(clean=clean)
+        finally:
+            self.rank.close("this rank left the job")
+
+    def _step_down(self) -> None:
+        Session.current = COMM_WORLD._context = COMM_SELF._context = None
+        joined.clear()
+        self.forgotten.uninstall()
+
+    def disown(self) -> None:
+        """In a forked child: close our copies of the sockets, and disturb nothing shared."""
+        self._step_down()
+        engine = self.rank.engine
+        engine.loop, engine.thread, engine.transports, engine.chores = None, 0, [], []
+        engine.jobs = []
+        for transport in self.rank.transports.values():
+            transport.finalize()
+
+
+@functools.cache
+def install_process_hooks() -> None:
+    """Look after a fork, and after a program that ends without leaving."""
+    atexit.register(_on_exit)
+    os.register_at_fork(after_in_child=_on_fork)
+
+
+def _on_exit() -> None:
+    session = Session.current
+    if session is None:
+        return
+    if session.forgotten.error is not None:
+        session.launcher.abort(1)
+    if session.rank.closed or getattr(sys, "last_value", None) is not None:
+        session.close(clean=False)
+    else:
+        session.leave_without_loop()
+
+
+def _on_fork() -> None:
+    if Session.current is not None:
+        Session.current.disown()
