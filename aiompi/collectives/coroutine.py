@@ -27,10 +27,6 @@ class Collective:
         self.as_request = as_request
         self.rest: Any = None
 
-    @property
-    def __name__(self) -> str:
-        return self.call.name
-
     def __repr__(self) -> str:
         return f"<coroutine {self.call.describe()}>"
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from aiompi.collectives.steps import COPY, INPUT, OUTPUT, Step
 from aiompi.core.receiving import Receive
-from aiompi.core.sending import NOTHING
-from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.elements import UNTYPED
 from aiompi.datatypes.layout import (
     FORTRAN,
@@ -65,6 +64,9 @@ class Data:
     def value(self) -> Any:
         """What the call returns."""
         return None
+
+
+NO_DATA = Data()
 
 
 class BufferData(Data):

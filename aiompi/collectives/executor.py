@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiompi.collectives import fingerprint
-from aiompi.collectives.data import Data
+from aiompi.collectives.data import NO_DATA, Data
 from aiompi.collectives.fingerprint import (
     COUNT_MASK,
     NUMBER_MASK,
@@ -27,9 +27,9 @@ from aiompi.core.engine import FINISHED_JOB, WORKED
 from aiompi.core.message import Message
 from aiompi.core.operation import Operation
 from aiompi.core.receiving import Gatekeeper, Receive
-from aiompi.core.sending import NOTHING, Send
+from aiompi.core.sending import Send
 from aiompi.core.wire import COLLECTIVE, FAILED, FINISHED, NOTICE, PEER_FAILED
-from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.elements import UNTYPED, compatible
 from aiompi.errors import (
     ArgumentTypeError,
@@ -43,7 +43,6 @@ from aiompi.errors import (
 PATIENCE = 0.05
 """A call that two looks this far apart both find waiting is overdue."""
 STEPS_PER_ADVANCE = 256
-NO_DATA = Data()
 
 
 class Series:
@@ -60,7 +59,7 @@ class Executor(Gatekeeper):
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.mailbox = context.office.mailbox(context.id + 1)
+        self.mailbox = self.context.office.mailbox(context.id + 1)
         self.mailbox.gatekeeper = self
         self.by_tag: dict[int | str, Series] = {}
         self.by_key: dict[int, Series] = {}
@@ -136,14 +135,15 @@ class Executor(Gatekeeper):
 
 
 class Call(Operation):
-    """One collective call. It takes its number when made; `begin` runs it."""
+    """One collective call. It takes its number in `enrol`; `begin` runs it."""
 
-    def __init__(self, executor: Executor, name: str, tag: Any) -> None:
+    def enrol(self, executor: Executor, name: str, tag: Any) -> None:
+        """Become the next call of ``tag``. This takes the place of ``__init__``."""
         context = executor.context
         series = executor.default if type(tag) is int and not tag else executor.series(tag)
         self.number = series.next_number
         series.next_number = (self.number + 1) & NUMBER_MASK
-        Operation.__init__(self, context.engine, name, context.rank, -1, series.key + self.number)
+        self.setup(context.engine, name, context.rank, -1, series.key + self.number)
         self.executor = executor
         self.context = context
         self.series = series
@@ -335,7 +335,8 @@ class Call(Operation):
         payload = self.data.outgoing(step)
         if self.data.layout:
             payload.layout = self.data.layout
-        send = Send(self.engine, self.name, self.rank, step.peer, self.tag)
+        send = Send.__new__(Send)
+        send.setup(self.engine, self.name, self.rank, step.peer, self.tag)
         send.prepare(self.context.id + 1, payload, COLLECTIVE)
         send.detail = self.detail
         send.count = self.count | (self.data.shape & SHAPE_MASK) << SHAPE_SHIFT
@@ -343,7 +344,8 @@ class Call(Operation):
         self.context.start_send(send)
 
     def _receive(self, step: Step) -> None:
-        receive = Receive(self.engine, self.name, self.rank, step.peer, self.tag)
+        receive = Receive.__new__(Receive)
+        receive.setup(self.engine, self.name, self.rank, step.peer, self.tag)
         receive.expect(self.data.incoming(step), None)
         receive.site = step
         self._adopt(receive)

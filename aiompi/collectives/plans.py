@@ -3,8 +3,8 @@
 from typing import Any
 
 from aiompi.collectives import fingerprint
-from aiompi.collectives.data import BufferData, Data
-from aiompi.collectives.executor import NO_DATA, Call
+from aiompi.collectives.data import NO_DATA, BufferData, Data
+from aiompi.collectives.executor import Call
 from aiompi.collectives.fingerprint import KINDS, NO_OP, NO_ROOT, SHAPE_MASK
 from aiompi.collectives.objects import ONE, ObjectData
 from aiompi.collectives.selection import TABLE, parse_forced, select

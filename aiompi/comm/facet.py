@@ -81,4 +81,6 @@ class Facet:
             context.collectives = Executor(context)
         executor = context.collectives
         assert isinstance(executor, Executor)
-        return Collective(Call(executor, name, tag), plan, arguments, as_request)
+        call = Call.__new__(Call)
+        call.enrol(executor, name, tag)
+        return Collective(call, plan, arguments, as_request)

@@ -13,8 +13,8 @@ from aiompi.core.constants import ANY_SOURCE, ANY_TAG, MAX_TAG, PROC_NULL
 from aiompi.core.message import Message
 from aiompi.core.peer import Office, Peer
 from aiompi.core.receiving import Gatekeeper, Mailbox, Posting, Receive
-from aiompi.core.sending import NOTHING, Send
-from aiompi.datatypes.buffers import Buffer
+from aiompi.core.sending import Send
+from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.codec import Codec
 from aiompi.errors import (
     ArgumentTypeError,
@@ -127,7 +127,8 @@ class Context:
     ) -> Send:
         """Check the arguments of a send, and make it without starting it."""
         rank = self.check_rank(name, "dest", dest, False)
-        send = Send(self.engine, name, self.rank, rank, self.check_tag(name, tag, False))
+        send = Send.__new__(Send)
+        send.setup(self.engine, name, self.rank, rank, self.check_tag(name, tag, False))
         if rank == PROC_NULL:
             send.prepare(self.id, NOTHING, flags)
         elif as_object:
@@ -151,7 +152,8 @@ class Context:
     def new_receive(self, name: str, spec: Any, as_object: bool, source: Any, tag: Any) -> Receive:
         """Check the arguments of a receive, and make it without posting it."""
         rank = self.check_rank(name, "source", source, True)
-        receive = Receive(self.engine, name, self.rank, rank, self.check_tag(name, tag, True))
+        receive = Receive.__new__(Receive)
+        receive.setup(self.engine, name, self.rank, rank, self.check_tag(name, tag, True))
         if as_object:
             receive.expect(None, self.codec)
         else:

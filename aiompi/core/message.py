@@ -8,8 +8,9 @@ again. Nothing is asked of the sender for that.
 from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
 from aiompi.core.engine import FINISHED_JOB, IDLE, WORKED, Engine
 from aiompi.core.operation import Operation
-from aiompi.core.sending import NOTHING, Outbox, Refusal
+from aiompi.core.sending import Outbox, Refusal
 from aiompi.core.wire import EAGER, PULL, SHARE, TAKEN, Header
+from aiompi.datatypes.buffers import NOTHING
 from aiompi.leaf.memory import Span
 from aiompi.transports.table import DirectCopy
 

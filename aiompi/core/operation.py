@@ -24,6 +24,10 @@ class Operation(Progress):
     """Something that the engine completes. ``source`` is the other rank, also for a send."""
 
     def __init__(self, engine: Engine, name: str, rank: int, source: int, tag: int) -> None:
+        self.setup(engine, name, rank, source, tag)
+
+    def setup(self, engine: Engine, name: str, rank: int, source: int, tag: int) -> None:
+        """What ``__init__`` does, callable without its overhead."""
         self.source = source
         self.tag = tag
         self.order = 0
@@ -180,13 +184,13 @@ class Waiter:
     def __init__(self, operation: Operation, cancels: bool) -> None:
         self.operation = operation
         self.cancels = cancels
-        self.started = operation.engine.started
+        self.started = self.operation.engine.started
         self.suspended = False
         self.woken = False
         self.callback: Any = None
         self.context: Context | None = None
         self._asyncio_future_blocking = False
-        self._loop = operation.engine.loop or asyncio.get_running_loop()
+        self._loop = self.operation.engine.loop or asyncio.get_running_loop()
 
     def __await__(self) -> Any:
         return self

@@ -93,7 +93,8 @@ class Peer(Inbox):
 
     def deliver(self, header: Span, payload: Span, offset: int, nbytes: int) -> None:
         self.heard = True
-        frame = Message(header)
+        frame = Message.__new__(Message)
+        frame.decode(header)
         kind = frame.kind
         if frame.size < 0 or (kind == EAGER and frame.size != nbytes):
             self.violation(f"a frame of {nbytes} bytes that claims {frame.size}")
@@ -150,7 +151,8 @@ class Peer(Inbox):
         return message.target.view(message.landed, nbytes)
 
     def landed(self, header: Span, nbytes: int) -> None:
-        self.arriving[Header(header).token].add_landed(nbytes)
+        message = self.arriving[Header(header).token]
+        message.add_landed(nbytes)
 
     def violation(self, what: str) -> None:
         """Cut off a peer that broke the protocol."""

@@ -265,12 +265,12 @@ class Receive(Posting):
             buffer.write(0, message.target, 0, message.size)
             self.finish(None)
         else:
-            self.unpacking = self._unpack(message, buffer)
+            self.unpacking = self._unpack(message, buffer, message.inbox.slice_size)
             if self._unpack_slice() == WORKED:
                 self.engine.add_job(self._unpack_slice)
 
-    def _unpack(self, message: Message, buffer: Buffer) -> Iterator[None]:
-        source, step = message.target, message.inbox.slice_size
+    def _unpack(self, message: Message, buffer: Buffer, step: int) -> Iterator[None]:
+        source = message.target
         assert source is not None
         if self._fits(message):
             for offset in range(0, message.size, step):

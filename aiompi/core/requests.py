@@ -265,8 +265,7 @@ def refuse_requests(given: list[Any], complaint: str) -> None:
     for coroutine in coroutines:
         coroutine.close()
     if coroutines:
-        name = getattr(coroutines[0], "__name__", "isend")
-        complaint = f"got a coroutine where a Request belongs; write `await comm.{name}(...)`"
+        complaint = "got a coroutine where a Request belongs; write `await comm.isend(...)`"
     raise ArgumentTypeError(complaint, ErrorClass.REQUEST)
 
 

@@ -18,7 +18,7 @@ from aiompi.core.wire import (
     DATA,
     EAGER,
     FAREWELL,
-    LOW_31,
+    LAST_TOKEN,
     NOTICE,
     OFFER,
     SMALL,
@@ -26,11 +26,10 @@ from aiompi.core.wire import (
     HeaderWriter,
 )
 from aiompi.counters import Counters
-from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.leaf.memory import Span
 from aiompi.transports.table import HEADER_SIZE, Connection, DirectCopy, Link, Transport
 
-NOTHING = Buffer()
 FRAMES_PER_FLUSH = 256
 Refusal = Callable[[Operation], BaseException]
 """Makes the error for an operation that names a peer that is gone."""
@@ -334,7 +333,7 @@ class Outbox(Link):
             assert self.vc is not None
             send.copy = self.transport.offer_copy(self.vc, payload)
         while self.next_token in self.offered:
-            self.next_token = (self.next_token + 1) & LOW_31
+            self.next_token = (self.next_token + 1) & LAST_TOKEN
         send.token = self.next_token
         handle = 0 if send.copy is None else send.copy.handle
         self.header.start(OFFER, payload.layout, flags, handle, send.rank)
@@ -342,7 +341,7 @@ class Outbox(Link):
         if not self._put(NOTHING, 0, None):
             return False
         self.offered[send.token] = send
-        self.next_token = (self.next_token + 1) & LOW_31
+        self.next_token = (self.next_token + 1) & LAST_TOKEN
         return True
 
     def _put_data(self, send: Send) -> int:

@@ -42,7 +42,7 @@ FAILED = 16
 PEER_FAILED = 32
 FINISHED = 64
 
-LOW_31 = (1 << 31) - 1
+LAST_TOKEN = (1 << 31) - 1
 
 
 class HeaderWriter(Span):
@@ -72,18 +72,22 @@ class Header(Envelope):
     """A header that has arrived."""
 
     def __init__(self, frame: Span) -> None:
+        self.decode(frame)
+
+    def decode(self, frame: Span) -> None:
+        """What ``__init__`` does, callable without its overhead."""
         word = frame.word(0)
         self.kind = word & 15
         self.layout = word >> 4 & 15
         self.flags = word >> 8 & 255
         self.handle = word >> 16 & 65535
-        self.source = word >> 32 & LOW_31
+        self.source = word >> 32 & 0x7FFFFFFF
         self.context = frame.word(8)
         self.tag = frame.word(16)
         self.size = frame.word(24)
         word = frame.word(32)
-        self.token = word & LOW_31
-        self.element = word >> 32 & LOW_31
+        self.token = word & 0x7FFFFFFF
+        self.element = word >> 32 & 0x7FFFFFFF
         self.detail = frame.word(40)
         self.count = frame.word(48)
         self.order = 0

@@ -12,7 +12,8 @@ from aiompi.datatypes.predefined import BYTE, NUMBER_TYPES
 from aiompi.datatypes.specs import describe_spec
 from aiompi.leaf.memory import Span
 
-BY_NUMBER = [NUMBER_TYPES.get(number) for number in range(max(NUMBER_TYPES) + 1)]
+DATATYPES = [NUMBER_TYPES.get(number, BYTE) for number in range(max(NUMBER_TYPES) + 1)]
+ELEMENTS = [datatype._element for datatype in DATATYPES]
 
 
 class Buffer(Span):
@@ -42,9 +43,7 @@ class Buffer(Span):
         """Stand for a buffer spec, or raise an argument error."""
         number = self.hold_numbers(spec) if type(spec) is ndarray else -1
         if number >= 0 and not (writable and self.readonly):
-            datatype = BY_NUMBER[number]
-            assert datatype is not None
-            self.datatype = datatype
+            self.datatype, self.element = DATATYPES[number], ELEMENTS[number]
             self.size = self.nbytes
         else:
             memory, self.datatype, self.array, self.layout, self.shape = describe_spec(
@@ -52,7 +51,7 @@ class Buffer(Span):
             )
             self.hold(memory)
             self.size = self.array.nbytes if self.layout & STRIDED else self.nbytes
-        self.element = self.datatype._element
+            self.element = self.datatype._element
         self.borrowed = True
 
     def cover(self, span: Span, offset: int, nbytes: int, element: int) -> None:
@@ -89,3 +88,6 @@ class Chain(Buffer):
         piece = Span()
         piece.narrow(self.parts[index], position - self.starts[index], nbytes)
         return piece
+
+
+NOTHING = Buffer()

@@ -1,0 +1,14 @@
+cimport cython
+
+
+@cython.final
+cdef class Step:
+    cdef readonly int action, peer, region, left_region, right_region
+    cdef readonly Py_ssize_t start, length, left_start, right_start
+
+
+@cython.final
+cdef class Schedule:
+    cdef readonly list steps
+    cdef readonly int algorithm
+    cdef readonly Py_ssize_t scratch

@@ -1,0 +1,56 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from aiompi.core.engine cimport Engine
+from aiompi.core.message cimport Message
+from aiompi.core.peer cimport Office, Peer
+from aiompi.core.receiving cimport Gatekeeper, Mailbox, Posting, Receive
+from aiompi.core.sending cimport Send
+from aiompi.datatypes.buffers cimport Buffer
+from aiompi.datatypes.codec cimport Codec
+
+cdef int ANY_SOURCE, ANY_TAG, PROC_NULL
+cdef object MAX_TAG
+cdef Buffer NOTHING
+
+
+@cython.final
+cdef class Roster:
+    cdef public object owner, members
+    cdef public int size
+    cdef list peers
+
+    @cython.locals(peer=Peer)
+    cpdef Peer peer(self, int rank)
+
+
+@cython.final
+cdef class Context:
+    cdef public object owner, send_buffer
+    cdef public Office office
+    cdef public Engine engine
+    cdef public Codec codec
+    cdef public int64_t id
+    cdef public Roster roster, targets
+    cdef public int rank, size, acknowledged
+    cdef public Py_ssize_t slice_size
+    cdef public Mailbox mailbox
+    cdef public Gatekeeper collectives
+    cdef object __weakref__
+
+    cpdef int check_rank(self, object name, object role, object rank, bint wildcard) except? -9
+    cpdef int64_t check_tag(self, object name, object tag, bint wildcard) except? -9
+    @cython.locals(buffer=Buffer)
+    cpdef Buffer parse(self, object name, object spec, bint writable)
+    cpdef Buffer encode(self, object name, object value)
+    @cython.locals(send=Send)
+    cpdef Send new_send(self, object name, object data, bint as_object, object dest, object tag,
+                        int flags)
+    cpdef Send start_send(self, Send send)
+    cpdef Send send(self, object name, object data, bint as_object, object dest, object tag,
+                    int flags)
+    @cython.locals(receive=Receive)
+    cpdef Receive new_receive(self, object name, object spec, bint as_object, object source,
+                              object tag)
+    cpdef Receive receive(self, object name, object spec, bint as_object, object source, object tag)
+    cpdef void post(self, Mailbox mailbox, Posting posting)

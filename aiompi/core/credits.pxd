@@ -1,0 +1,11 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+
+@cython.final
+cdef class Budget:
+    cdef public int64_t window, free
+    cdef public object starved
+
+    cdef int64_t lend(self, int64_t lent) except -1
+    cdef void give_back(self, int64_t amount)

@@ -1,0 +1,40 @@
+cimport cython
+
+from aiompi.core.matching cimport Envelope
+from aiompi.transports.table cimport Transport
+
+cdef int POLL_CONTROL, POLL_IN, POLL_OUT
+cdef double TURN_BUDGET, CONTROL_INTERVAL, YIELD_AFTER, LOST_CORE, SHY_TIME
+
+
+cdef class Progress(Envelope):
+    cdef public bint done
+
+
+@cython.final
+cdef class Engine:
+    cdef public object clock, on_error, loop, context
+    cdef public list transports, chores, jobs, alarms
+    cdef public unsigned long thread
+    cdef public long long started, woken
+    cdef object alarm_order, task, timer
+    cdef list descriptors
+    cdef double max_spin, spin, turn_end, last_control, last_work, shy_until
+    cdef bint crowded, awake, polling, inline_pays
+
+    cpdef void add_job(self, object job)
+    @cython.locals(transport=Transport)
+    cpdef bint poll(self, int what) except -1
+    cpdef bint run_jobs(self) except -1
+    cdef bint _do_chores(self) except -1
+    @cython.locals(now=double)
+    cpdef void poll_now(self)
+    @cython.locals(now=double, idle_since=double)
+    cdef bint finish_inline(self, Progress operation) except -1
+    @cython.locals(after=double)
+    cdef bint _yield_core(self, double now) except -1
+    cpdef void wake(self)
+    @cython.locals(now=double, end=double)
+    cdef bint _take_turn(self) except -1
+    @cython.locals(transport=Transport)
+    cdef bint _fall_asleep(self) except -1

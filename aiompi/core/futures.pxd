@@ -1,0 +1,14 @@
+from aiompi.core.operation cimport Operation
+from aiompi.core.status cimport Status
+
+cdef object caller_site
+
+
+cdef class RequestFuture:
+    cdef public Operation _operation
+    cdef public bint _active, _observed
+    cdef list _callbacks
+    cdef public object _cancel_message, _asyncio_future_blocking
+    cdef object __weakref__
+
+    cdef object _take(self, Status status)

@@ -1,0 +1,45 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+cdef int ANY_SOURCE, ANY_TAG, SCAN_LIMIT, SWEEP_SLACK
+
+
+cdef class Envelope:
+    cdef public int source
+    cdef public int64_t tag, order
+    cdef public bint waiting
+
+
+@cython.final
+cdef class Queue:
+    cdef list entries
+    cdef Py_ssize_t head
+
+    @cython.locals(entry=Envelope)
+    cdef Envelope first(self)
+    @cython.locals(last=Envelope)
+    cdef void insert(self, Envelope entry)
+
+
+@cython.final
+cdef class Shelf:
+    cdef bint patterns
+    cdef Queue queue
+    cdef readonly Py_ssize_t count
+    cdef dict indexes
+
+    cpdef void add(self, Envelope entry)
+    cpdef void remove(self, Envelope entry)
+    @cython.locals(entry=Envelope)
+    cpdef list entries(self)
+    @cython.locals(entry=Envelope, place=Py_ssize_t)
+    cpdef Envelope find(self, int source, int64_t tag)
+    @cython.locals(queue=Queue, entry=Envelope)
+    cpdef list with_tag(self, int64_t tag)
+    cdef Envelope _earlier(self, Envelope one, Envelope other)
+    @cython.locals(queue=Queue)
+    cdef Envelope _look_up(self, dict index, int source, int64_t tag)
+    cdef dict _index_for(self, int source, int64_t tag)
+    cdef dict _index(self, int ignored)
+    @cython.locals(queue=Queue)
+    cdef void _file(self, dict index, int ignored, Envelope entry)

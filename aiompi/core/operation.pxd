@@ -1,0 +1,39 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from aiompi.core.engine cimport Engine, Progress
+from aiompi.core.status cimport Status
+
+
+cdef class Operation(Progress):
+    cdef public Engine engine
+    cdef public object name, error, site
+    cdef public int rank
+    cdef public bint cancelled
+    cdef public Operation parent
+    cdef public list watchers
+
+    cdef void setup(self, Engine engine, object name, int rank, int source, int64_t tag)
+    cpdef void finish(self, object error)
+    cpdef void child_finished(self, Operation child)
+    cpdef void watch(self, object watcher)
+    cpdef void consume(self)
+    cpdef void fill(self, Status status)
+    cpdef object value(self)
+    cpdef void check(self, Status status)
+    cpdef object result(self, Status status)
+    cpdef object object_result(self, Status status)
+    cpdef bint failed(self) except -1
+    cpdef bint ready(self) except -1
+
+
+@cython.final
+cdef class Waiter:
+    cdef Operation operation
+    cdef bint cancels, suspended, woken
+    cdef long long started
+    cdef object context
+    cdef public object callback, _loop
+    cdef public bint _asyncio_future_blocking
+
+    cdef void _resume(self)

@@ -1,0 +1,42 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from aiompi.core.credits cimport Budget
+from aiompi.core.engine cimport Engine
+from aiompi.core.message cimport Inbox, Message
+from aiompi.core.operation cimport Operation
+from aiompi.core.receiving cimport Mailbox
+from aiompi.core.wire cimport Header
+from aiompi.leaf.memory cimport Span
+
+cdef int CREDIT, DATA, EAGER, FAREWELL, NOTICE, OFFER, PULL, SHARE, TAKEN, MESSAGE_OVERHEAD
+
+
+cdef class Office:
+    cdef public Engine engine
+    cdef public object settings
+    cdef public Budget budget
+    cdef public dict mailboxes
+    cdef int64_t recent_context
+    cdef Mailbox recent
+    cdef public bint anyone_gone, leaving
+
+    cdef Mailbox mailbox(self, int64_t context)
+
+
+cdef class Peer(Inbox):
+    cdef Office office
+    cdef int64_t lent
+    cdef public bint routed, ended, died
+    cdef bint heard, reported_left
+
+    cpdef void opened(self)
+    @cython.locals(frame=Message)
+    cpdef void deliver(self, Span header, Span payload, Py_ssize_t offset, Py_ssize_t nbytes)
+    cdef void _on_envelope(self, Message message)
+    @cython.locals(message=Message)
+    cdef Message _streaming(self, Header frame, Py_ssize_t nbytes)
+    @cython.locals(message=Message)
+    cpdef object landing(self, Span header, Py_ssize_t nbytes)
+    @cython.locals(message=Message)
+    cpdef void landed(self, Span header, Py_ssize_t nbytes)

@@ -1,0 +1,70 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from aiompi.core.matching cimport Shelf
+from aiompi.core.message cimport Message, Receiver
+from aiompi.core.operation cimport Operation
+from aiompi.core.status cimport Status
+from aiompi.datatypes.buffers cimport Buffer
+from aiompi.datatypes.codec cimport Codec
+from aiompi.leaf.memory cimport Span
+
+cdef int ANY_TAG, PROC_NULL, EAGER, SMALL, OBJECT
+
+
+cdef class Gatekeeper:
+    cdef bint admit(self, Message message) except -1
+
+
+@cython.final
+cdef class Mailbox:
+    cdef readonly Shelf posted, probes, unexpected
+    cdef int64_t last_order
+    cdef public Gatekeeper gatekeeper
+
+    cdef void arrive(self, Message message)
+    @cython.locals(entry=Posting)
+    cdef void offer(self, Message message)
+    @cython.locals(entry=Message)
+    cdef bint take(self, Posting posting) except -1
+    cpdef void post(self, Posting posting)
+
+
+cdef class Posting(Receiver):
+    cdef public Mailbox mailbox
+    cdef public Message message
+    cdef bint consumed
+
+    cpdef void prepare(self)
+    cdef Shelf shelf(self)
+    cpdef void bind(self, Message message)
+    cpdef void consume(self)
+    cpdef void fill(self, Status status)
+
+
+cdef class Probe(Posting):
+    cdef Shelf shelf(self)
+
+
+cdef class Discard(Posting):
+    cpdef void bind(self, Message message)
+
+
+cdef class Receive(Posting):
+    cdef public Buffer buffer
+    cdef public Codec codec
+    cdef object outcome, problem, unpacking
+    cdef bint decoded
+
+    cdef void expect(self, Buffer buffer, Codec codec)
+    @cython.locals(direct=bint)
+    cpdef void bind(self, Message message)
+    cdef bint _fits(self, Message message) except -1
+    cdef bint _check(self, Message message, int element, Py_ssize_t room) except -1
+    cdef void advance(self)
+    cpdef Span payload(self)
+    cpdef void consume(self)
+    cpdef bint failed(self) except -1
+    cdef void _decode(self)
+    cpdef object value(self)
+    cpdef object object_result(self, Status status)

@@ -1,0 +1,85 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from aiompi.core.engine cimport Engine
+from aiompi.core.operation cimport Operation
+from aiompi.core.wire cimport HeaderWriter
+from aiompi.counters cimport Counters
+from aiompi.datatypes.buffers cimport Buffer
+from aiompi.leaf.memory cimport Span
+from aiompi.transports.table cimport Connection, Link, Transport
+
+cdef int COLLECTIVE, DATA, EAGER, NOTICE, OFFER, SMALL, SYNCHRONOUS, MESSAGE_OVERHEAD
+cdef int FRAMES_PER_FLUSH
+cdef Buffer NOTHING
+
+
+cdef class Send(Operation):
+    cdef Outbox outbox
+    cdef public Buffer payload
+    cdef public int64_t context, detail, count
+    cdef public int flags
+    cdef int token
+    cdef Py_ssize_t position
+    cdef public bint left, delivered
+    cdef bint live, retried
+    cdef public object copy
+    cdef Detachment detachment
+
+    cpdef void prepare(self, int64_t context, Buffer payload, int flags)
+    cdef void end(self, object error)
+    cpdef void child_finished(self, Operation child)
+
+
+@cython.final
+cdef class Detachment(Operation):
+    cdef Send send
+    cdef Buffer private, original
+    cdef Py_ssize_t position
+
+    cdef void begin(self, Send send)
+
+
+cdef class Outbox(Link):
+    cdef Engine engine
+    cdef public Transport transport
+    cdef public list counters
+    cdef public int64_t credit
+    cdef public bint blocked, farewell_due
+    cdef public object refusal
+    cdef Py_ssize_t slice_size, small_limit, eager_limit
+    cdef HeaderWriter header
+    cdef int64_t next_token
+    cdef object control, envelopes, streams
+    cdef dict offered
+    cdef tuple unfinished
+    cdef bint flush_due
+
+    cdef Counters counters_for(self, int flags)
+    cdef void submit(self, Send send)
+    cdef void send_control(self, int kind, int token, int64_t value, Counters counters)
+    cpdef void opened(self)
+    cpdef void writable(self)
+    cpdef void flush(self)
+    @cython.locals(send=Send)
+    cdef bint _flush_some(self) except -1
+    cdef bint _put(self, Span payload, Py_ssize_t nbytes, Send ends) except -1
+    @cython.locals(send=Send, payload=Span)
+    cdef void _put_unfinished(self)
+    cdef void own_unfinished(self, Send send)
+    @cython.locals(counters=Counters)
+    cdef void _put_control(self)
+    @cython.locals(eager=bint)
+    cdef bint _put_envelope(self, Send send) except -1
+    cdef bint _put_offer(self, Send send) except -1
+    cdef Py_ssize_t _put_data(self, Send send) except -1
+    @cython.locals(send=Send)
+    cdef void on_pull(self, int token)
+    cdef void on_share(self, int token)
+    @cython.locals(send=Send)
+    cdef void on_taken(self, int token, bint copied)
+    cdef void count_single_copy(self, Send send)
+    cdef void _drop_copy(self, Send send)
+    cdef void forget(self, Send send, object error)
+    @cython.locals(send=Send)
+    cpdef list live_sends(self)

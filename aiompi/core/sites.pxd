@@ -1,0 +1,1 @@
+cdef object last_user_code

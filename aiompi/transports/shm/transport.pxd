@@ -1,0 +1,43 @@
+cimport cython
+
+from aiompi.leaf.memory cimport Span
+from aiompi.leaf.shared cimport Ring, Word
+from aiompi.transports.sockets cimport SocketConnection, SocketTransport
+from aiompi.transports.table cimport Connection, Link
+
+cdef int POLL_CONTROL, POLL_IN, POLL_OUT, FRAMES_PER_POLL
+
+
+@cython.final
+cdef class Lane:
+    cdef public Span slots
+    cdef Span data
+    cdef Ring ring
+    cdef Word reader_asleep, writer_asleep
+
+
+@cython.final
+cdef class ShmConnection(SocketConnection):
+    cdef public Lane outward, inward
+    cdef public object slots
+    cdef Py_ssize_t refused
+
+    cdef void wake(self, Word asleep)
+
+
+cdef class ShmTransport(SocketTransport):
+    cdef object place, ring_size
+    cdef Span header
+
+    cpdef bint send(self, Connection vc, Span header, Span payload, Py_ssize_t offset,
+                    Py_ssize_t nbytes) except -1
+    cdef bint _push(self, ShmConnection vc, Span header, Span payload, Py_ssize_t offset,
+                    Py_ssize_t nbytes) except -1
+    @cython.locals(vc=ShmConnection, worked=bint)
+    cpdef bint poll(self, int what) except -1
+    cdef bint _unblocked(self, ShmConnection vc) except -1
+    cdef bint _drain(self, ShmConnection vc) except -1
+    @cython.locals(vc=ShmConnection)
+    cpdef bint arm(self) except -1
+    @cython.locals(vc=ShmConnection)
+    cpdef void disarm(self)

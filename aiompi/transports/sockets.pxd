@@ -1,0 +1,13 @@
+from aiompi.transports.table cimport Connection, Link, Transport
+
+
+cdef class SocketConnection(Connection):
+    cdef public object sock
+    cdef public bint dialled, terminating, ended
+
+
+cdef class SocketTransport(Transport):
+    cdef public list connections
+    cdef public object selector, switchboard
+
+    cpdef bint select(self) except -1

@@ -1,0 +1,28 @@
+from aiompi.leaf.memory cimport Span
+
+
+cdef class Link:
+    cdef public object identity, card
+    cdef public Connection vc
+
+    cpdef void opened(self)
+    cpdef void writable(self)
+    cpdef void deliver(self, Span header, Span payload, Py_ssize_t offset, Py_ssize_t nbytes)
+    cpdef object landing(self, Span header, Py_ssize_t nbytes)
+    cpdef void landed(self, Span header, Py_ssize_t nbytes)
+
+
+cdef class Connection:
+    cdef public Link link
+    cdef public bint open, partly_sent
+
+
+cdef class Transport:
+    cdef public object name, host
+    cdef public Py_ssize_t max_payload
+    cdef public bint copies_directly
+
+    cpdef bint send(self, Connection vc, Span header, Span payload, Py_ssize_t offset,
+                    Py_ssize_t nbytes) except -1
+    cpdef bint poll(self, int what) except -1
+    cpdef bint arm(self) except -1
