@@ -1,0 +1,333 @@
+"""Cancelling loses no message, shows none twice, and frees the caller's buffer."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+import aiompi as MPI
+
+alone = pytest.mark.ranks(1, timeout=20)
+COUNT = 100_000
+POLLS = [0, 1, 2, 3, 5, 10, 30, 100, 300, None]
+"""How often a transfer is polled before it is cancelled. None is until it is complete."""
+
+
+def advance(request, polls):
+    """Poll without reporting the request, and without a loop turn."""
+    while polls != 0 and not request.Get_status():
+        polls = polls and polls - 1
+
+
+async def started(coroutine):
+    task = asyncio.create_task(coroutine)
+    await asyncio.sleep(0)
+    return task
+
+
+async def assert_cancelled(awaitable):
+    with pytest.raises(asyncio.CancelledError):
+        await awaitable
+
+
+async def awaiting(request):
+    return await request
+
+
+WAITS = {
+    "recv": lambda comm: comm.recv(),
+    "Recv": lambda comm: comm.Recv(bytearray(100)),
+    "probe": lambda comm: comm.probe(),
+    "mprobe": lambda comm: comm.mprobe(),
+    "messages": lambda comm: awaiting(anext(comm.messages())),
+    "sendrecv": lambda comm: comm.sendrecv(None, MPI.PROC_NULL),
+}
+
+
+@alone
+@pytest.mark.parametrize("call", WAITS)
+async def test_a_receive_that_times_out_consumes_nothing(comm, call):
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(0.001):
+            await WAITS[call](comm)
+    await comm.send("kept", 0)
+    assert await comm.recv() == "kept"
+
+
+@alone
+@pytest.mark.parametrize("call", WAITS)
+async def test_a_task_cancelled_in_the_turn_of_its_completion_consumes_nothing(comm, call):
+    task = await started(WAITS[call](comm))
+    for tag, value in enumerate(["first", "second"]):
+        await comm.isend(value, 0, tag)
+    while not comm.iprobe(tag=1):
+        pass
+    assert task.cancel()
+    await assert_cancelled(task)
+    assert [await comm.recv(), await comm.recv()] == ["first", "second"]
+    assert not comm.iprobe()
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0)], ids=str)
+async def test_messages_return_to_their_places_in_any_order(comm, each_protocol, order):
+    values = [bytes([number]) * size for number, size in enumerate([1, 100_000, 500, 1])]
+    sends = [await comm.isend(value, 1 - comm.rank) for value in values]
+    requests = [await comm.irecv() for _ in range(3)]
+    await asyncio.wait(requests)
+    await comm.probe()
+    for index in order:
+        assert requests[index].cancel()
+    for request in requests:
+        await assert_cancelled(request)
+        assert request.cancelled()
+    assert [await comm.recv() for _ in values] == values
+    await MPI.Request.Waitall(sends)
+
+
+@alone
+async def test_a_message_that_is_put_back_goes_to_a_receive_that_waits(comm):
+    first, second = await comm.Irecv(bytearray(4)), await comm.Irecv(room := bytearray(4))
+    await comm.Send(b"once", 0)
+    await asyncio.wait([first])
+    assert first.cancel()
+    await second
+    assert room == b"once"
+    with pytest.raises(asyncio.CancelledError):
+        first.result()
+
+
+@alone
+async def test_a_message_that_did_not_fit_can_be_put_back_whole(comm):
+    request = await comm.Irecv(bytearray(1))
+    await comm.Send(b"too long", 0)
+    await asyncio.wait([request])
+    assert request.cancel()
+    await comm.Recv(room := bytearray(8))
+    assert room == b"too long"
+
+
+@alone
+async def test_a_result_that_was_taken_cannot_be_put_back(comm):
+    await comm.send("taken", 0)
+    request = await comm.irecv()
+    await request
+    assert not request.cancel()
+    assert request.result() == "taken"
+    assert not comm.iprobe()
+
+
+@alone
+async def test_cancelling_gather_keeps_what_it_was_handed_and_cancels_the_rest(comm):
+    requests = [await comm.irecv(tag=0), await comm.irecv(tag=1)]
+    both = asyncio.gather(*requests)
+    await comm.send("handed", 0, 0)
+    await asyncio.wait(requests[:1])
+    both.cancel()
+    await assert_cancelled(both)
+    assert requests[0].result() == "handed"
+    assert requests[1].cancelled()
+    assert not comm.iprobe()
+
+
+@alone
+async def test_cancelling_an_awaiter_cancels_the_request(comm):
+    requests = [await comm.irecv(), await comm.irecv()]
+    task = await started(awaiting(requests[0]))
+    task.cancel()
+    await assert_cancelled(task)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(requests[1], 0.001)
+    assert [request.cancelled() for request in requests] == [True, True]
+
+
+@alone
+@pytest.mark.parametrize(
+    "wait",
+    [
+        lambda request: request.Wait(),
+        lambda request: MPI.Request.waitall([request]),
+        lambda request: MPI.Request.Waitany([request]),
+        lambda request: MPI.Request.waitsome([request]),
+        lambda request: asyncio.wait([request]),
+        lambda request: awaiting(asyncio.shield(request)),
+    ],
+    ids=["Wait", "waitall", "Waitany", "waitsome", "asyncio.wait", "shield"],
+)
+@pytest.mark.parametrize("complete", [False, True], ids=["pending", "same-turn"])
+async def test_cancelling_a_wait_leaves_the_request_running(comm, wait, complete):
+    request = await comm.irecv(tag=1)
+    task = await started(wait(request))
+    await comm.isend("kept", 0, 1 if complete else 2)
+    advance(request, None if complete else 1)
+    task.cancel()
+    await assert_cancelled(task)
+    assert request
+    if not complete:
+        await comm.send(await comm.recv(tag=2), 0, 1)
+    assert await request == "kept"
+
+
+@alone
+async def test_a_failing_task_group_cancels_its_receives(comm):
+    async def fail():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(comm.recv())
+            await asyncio.sleep(0)
+            raise KeyError
+
+    with pytest.raises(ExceptionGroup):
+        await fail()
+    await comm.send("kept", 0)
+    assert await comm.recv() == "kept"
+
+
+@alone
+async def test_mpi_cancel_stops_a_pending_receive_and_spares_a_complete_one(comm):
+    pending, complete, statuses = await comm.irecv(tag=1), await comm.irecv(tag=2), []
+    await comm.send("done", 0, 2)
+    await asyncio.wait([complete])
+    pending.Cancel()
+    complete.Cancel()
+    assert await MPI.Request.waitall([pending, complete], statuses) == [None, "done"]
+    assert [status.Is_cancelled() for status in statuses] == [True, False]
+    await assert_cancelled(pending)
+
+
+async def test_mpi_cancel_spares_a_send_whose_envelope_has_left(comm, each_protocol):
+    request, status = await comm.issend("sent", 1 - comm.rank), MPI.Status()
+    await comm.barrier()
+    request.Cancel()
+    assert await comm.recv() == "sent"
+    await request.Wait(status)
+    assert not status.Is_cancelled()
+
+
+@pytest.mark.ranks(2, transport=["shm", "tcp"], env={"AIOMPI_RING_SIZE": "4K"})
+async def test_exactly_the_sends_that_report_cancelled_are_not_delivered(comm, turnstile):
+    if comm.rank == 0:
+        requests, statuses = [await comm.isend([n, bytes(500)], 1) for n in range(100)], []
+        for request in requests[1::2]:
+            request.Cancel()
+        turnstile.release()
+        await MPI.Request.Waitall(requests, statuses)
+        sent = [number for number, status in enumerate(statuses) if not status.Is_cancelled()]
+        assert 50 <= len(sent) < 100
+        await comm.send(sent, 1, 1)
+    else:
+        turnstile.block()
+        sent = await comm.recv(tag=1)
+        assert [(await comm.recv())[0] for _ in sent] == sent
+
+
+async def test_a_cancelled_send_does_not_wait_for_its_receiver(comm, each_protocol, turnstile):
+    data = np.arange(COUNT)
+    await comm.barrier()
+    if comm.rank == 0:
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.001):
+                await comm.Ssend(data, 1)
+        data[:] = -1
+        turnstile.release()
+    else:
+        turnstile.block()
+        await comm.Recv(room := np.empty_like(data))
+        assert np.array_equal(room, data)
+
+
+async def test_a_cancelled_receive_does_not_wait_for_its_sender(comm, each_protocol, turnstile):
+    data = np.arange(COUNT)
+    await comm.barrier()
+    if comm.rank == 0:
+        request = await comm.Isend(data, 1)
+        turnstile.block()
+        await request
+    else:
+        await comm.probe(0)
+        request = await comm.Irecv(np.empty_like(data))
+        request.cancel()
+        await assert_cancelled(request)
+        turnstile.release()
+        await comm.Recv(room := np.empty_like(data))
+        assert np.array_equal(room, data)
+
+
+@pytest.mark.parametrize("as_object", [False, True], ids=["buffer", "object"])
+async def test_a_send_cancelled_at_any_stage_arrives_whole(comm, each_protocol, as_object):
+    for step, polls in enumerate(POLLS):
+        data = np.arange(COUNT) + step
+        await comm.barrier()
+        if comm.rank == 1:
+            room = await comm.recv() if as_object else np.empty_like(data)
+            if not as_object:
+                await comm.Recv(room)
+            assert np.array_equal(room, data)
+            continue
+        if as_object:
+            sending = await started(comm.send(data, 1))
+            for _ in range(polls or 0):
+                comm.iprobe()
+        else:
+            sending = await comm.Isend(data, 1)
+            advance(sending, polls)
+        sending.cancel()
+        await asyncio.wait([sending])
+        data[:] = -1
+
+
+@pytest.mark.parametrize("stride", [1, 2], ids=["contiguous", "strided"])
+async def test_a_receive_cancelled_at_any_stage_leaves_its_buffer(comm, each_protocol, stride):
+    for step, polls in enumerate(POLLS):
+        data = np.arange(COUNT) + step
+        if comm.rank == 0:
+            await comm.Send(data, 1)
+            continue
+        await comm.probe(0)
+        rooms = [np.empty(stride * COUNT, data.dtype)[::stride] for _ in range(3)]
+        for room in rooms[:2]:
+            request = await comm.Irecv(room, 0)
+            advance(request, polls)
+            assert request.cancel()
+            await assert_cancelled(request)
+            room[:] = -1
+        await comm.Recv(rooms[2], 0)
+        assert np.array_equal(rooms[2], data)
+        assert (rooms[0] == -1).all()
+        assert (rooms[1] == -1).all()
+
+
+async def test_both_ends_can_cancel_one_transfer(comm, each_protocol):
+    for step, polls in enumerate(POLLS):
+        data, room = np.arange(COUNT) + step, np.empty(COUNT, int)
+        await comm.barrier()
+        requests = [await comm.Isend(data, 1 - comm.rank), await comm.Irecv(room)]
+        advance(requests[1], polls)
+        for request in requests:
+            request.cancel()
+        again = await comm.Irecv(final := np.empty(COUNT, int))
+        await asyncio.wait(requests)
+        data[:] = room[:] = -1
+        await again
+        assert np.array_equal(final, np.arange(COUNT) + step)
+        assert (room == -1).all()
+
+
+@pytest.mark.ranks(1, env={"AIOMPI_SLICE_SIZE": "1K"})
+async def test_further_cancellations_do_not_cut_the_private_copy_short(comm):
+    data = np.arange(10 * COUNT)
+    await comm.sendrecv(None, 0)
+    task = await started(comm.Send(data, 0))
+    while task.cancel():
+        await asyncio.sleep(0)
+    assert task.cancelled()
+    data[:] = -1
+    await comm.Recv(data)
+    assert np.array_equal(data, np.arange(10 * COUNT))
+
+
+@alone
+async def test_a_cancelled_receive_of_a_claimed_message_returns_it(comm):
+    await comm.send("claimed", 0)
+    await comm.send("later", 0)
+    request = await (await comm.mprobe()).irecv()
+    assert request.cancel()
+    assert [await comm.recv(), await comm.recv()] == ["claimed", "later"]

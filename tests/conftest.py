@@ -1,0 +1,51 @@
+"""Refuses to test a stale or incomplete build, and shares the fixtures that several layers use."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+import aiompi
+
+from .launch.conftest import launcher  # noqa: F401
+
+PACKAGE = Path(aiompi.__file__).parent
+CIMPORT = re.compile(r"^from aiompi\.([\w.]+) cimport", re.MULTILINE)
+
+
+def declarations(pxd):
+    """``pxd``, and every ``.pxd`` that it draws on."""
+    found = [pxd]
+    for each in found:
+        for name in CIMPORT.findall(each.read_text()) if each.exists() else []:
+            if (other := PACKAGE / f"{name.replace('.', '/')}.pxd") not in found:
+                found.append(other)
+    return found
+
+
+def sources_of(pxd):
+    leaf = pxd.with_suffix(".pyx")
+    code = [leaf, *pxd.parent.glob("*.h")] if leaf.exists() else [pxd.with_suffix(".py")]
+    return [*code, *declarations(pxd)]
+
+
+def build_problems():
+    built = {so.with_name(so.name.partition(".")[0] + ".pxd"): so for so in PACKAGE.rglob("*.so")}
+    for pxd, so in built.items():
+        for source in sources_of(pxd):
+            if not source.exists():
+                yield f"{so} was built from {source}, which is gone"
+            elif source.stat().st_mtime > so.stat().st_mtime:
+                yield f"{so} is older than {source}"
+    if level := os.environ.get("BUILD_AIOMPI"):
+        declared = set(PACKAGE.rglob("*.pxd"))
+        leaf = {pxd for pxd in declared if pxd.with_suffix(".pyx").exists()}
+        for pxd in {"all": declared, "leaf": leaf, "none": set()}[level] ^ set(built):
+            state = "compiled" if pxd in built else "not compiled"
+            yield f"BUILD_AIOMPI is {level}, but {pxd.with_suffix('')} is {state}"
+
+
+def pytest_configure():
+    if problems := list(build_problems()):
+        raise pytest.UsageError("\n".join([*problems, "`make test` rebuilds what is stale"]))

@@ -1,0 +1,146 @@
+"""What can be a buffer, the forms of a buffer spec, and the element check."""
+
+import array
+import ctypes
+import itertools
+import mmap
+
+import numpy as np
+import pytest
+
+import aiompi as MPI
+
+pytestmark = pytest.mark.ranks(1, timeout=20)
+DTYPES = [
+    "?",
+    "i1",
+    "u1",
+    "i2",
+    "i4",
+    "u4",
+    "i8",
+    "u8",
+    "f2",
+    "f4",
+    "f8",
+    "c8",
+    "c16",
+    "M8[s]",
+    "U2",
+]
+
+
+class Tensor:
+    """Offers DLPack and nothing else."""
+
+    def __init__(self, data, device=1):
+        self.data, self.device = data, device
+
+    def __dlpack__(self, **options):
+        return self.data.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.device, 0
+
+
+async def transfer(comm, source, target):
+    return await comm.Sendrecv(source, 0, recvbuf=target)
+
+
+async def test_anything_with_the_buffer_protocol_sends_and_receives(comm):
+    data = np.array([1.5, -2.0])
+    for holder in [
+        bytearray(16),
+        memoryview(bytearray(32))[::2],
+        array.array("d", [0, 0]),
+        (ctypes.c_double * 2)(),
+        mmap.mmap(-1, 16),
+    ]:
+        back = np.zeros(2)
+        await transfer(comm, data, holder)
+        await transfer(comm, holder, back)
+        assert np.array_equal(back, data)
+
+
+async def test_scalars_and_empty_buffers_can_be_sent(comm):
+    room = np.zeros(())
+    await transfer(comm, np.float64(2.5), room)
+    assert room == 2.5
+    for empty in [None, b"", np.empty((0, 3)), [None, 0, MPI.DOUBLE]]:
+        assert (await transfer(comm, empty, room)).count == 0
+    assert room == 2.5
+
+
+async def test_dlpack_on_the_cpu_is_a_buffer(comm):
+    data, room = np.arange(6.0).reshape(2, 3), np.zeros((2, 3), order="F")
+    await transfer(comm, Tensor(data), Tensor(room))
+    assert np.array_equal(room, data)
+    with pytest.raises(MPI.MismatchError):
+        await transfer(comm, Tensor(data), Tensor(np.zeros(6, "i8")))
+    with pytest.raises(MPI.MPIError, match="GPU"):
+        await comm.Send(Tensor(data, device=2), 0)
+
+
+async def test_every_spec_form_selects_the_same_elements_on_both_sides(comm):
+    data = np.arange(1, 7, dtype="i4")
+    for rest, chosen in [
+        ([MPI.INT], slice(6)),
+        (["i"], slice(6)),
+        ([2], slice(2)),
+        ([2, MPI.INT], slice(2)),
+        ([None, MPI.INT], slice(6)),
+        ([(2, 3), MPI.INT], slice(3, 5)),
+        ([2, 3, MPI.INT], slice(3, 5)),
+        ([8, MPI.BYTE], slice(2)),
+    ]:
+        room, expected = np.zeros_like(data), np.zeros_like(data)
+        expected[chosen] = data[chosen]
+        status = await transfer(comm, [data, *rest], (room, *rest))
+        assert np.array_equal(room, expected)
+        assert status.Get_count(MPI.INT) == len(data[chosen])
+
+
+async def test_a_count_limits_what_a_receive_may_write(comm):
+    room = np.zeros(4)
+    with pytest.raises(MPI.TruncateError):
+        await transfer(comm, np.ones(3), [room, 2, MPI.DOUBLE])
+    assert not room.any()
+
+
+async def test_elements_must_agree_in_kind_and_width(comm):
+    for sent, expected in itertools.product(DTYPES, repeat=2):
+        data, room = np.ones(1, sent), np.zeros(16, expected)
+        if sent == expected:
+            await transfer(comm, data, room)
+            assert room[0] == data[0]
+        else:
+            with pytest.raises(MPI.MismatchError):
+                await transfer(comm, data, room)
+            assert room.tobytes() == bytes(room.nbytes)
+
+
+async def test_two_names_for_one_kind_and_width_match(comm):
+    room = np.zeros(2, "i8")
+    await transfer(comm, [np.array([1, 2], "q"), MPI.LONG_LONG], [room, MPI.INT64_T])
+    assert room.tolist() == [1, 2]
+
+
+async def test_untyped_bytes_match_anything(comm):
+    for dtype in DTYPES:
+        data = np.ones(3, dtype)
+        for untyped in [data.tobytes(), [data, MPI.BYTE], [data, MPI.PACKED]]:
+            await transfer(comm, untyped, room := np.zeros_like(data))
+            assert np.array_equal(room, data)
+        for kind in [MPI.BYTE, MPI.PACKED]:
+            await transfer(comm, data, [other := np.zeros(data.nbytes, "f4"), kind])
+            assert other.tobytes().startswith(data.tobytes())
+
+
+async def test_a_bytearray_can_be_resized_once_its_operation_is_over(comm):
+    for size in [1, 200_000]:
+        data, room = bytearray(b"x" * size), bytearray(size)
+        request = await comm.Isendrecv(data, 0, recvbuf=room)
+        await request
+        data += b"y"
+        room += b"y"
+        assert data == room
