@@ -100,15 +100,15 @@ class RankSession:
         vars(config.option).update(PARENT_ONLY_OPTIONS)
         return (yield)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionstart(self, session: pytest.Session) -> None:
+    @pytest.hookimpl(trylast=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
         """Keep this session out of the terminal and the cache."""
-        manager = session.config.pluginmanager
+        manager = config.pluginmanager
         for name in PARENT_ONLY_PLUGINS:
             if manager.has_plugin(name):
                 manager.unregister(name=name)
         # Assertion messages and many plugins need there to be a reporter.
-        manager.register(TerminalReporter(session.config, self.terminal), "terminalreporter")
+        manager.register(TerminalReporter(config, self.terminal), "terminalreporter")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool:
