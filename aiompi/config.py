@@ -1,7 +1,5 @@
 """Every ``AIOMPI_*`` setting, declared once with its parser, default and meaning."""
 
-import difflib
-import logging
 import math
 import os
 import re
@@ -113,10 +111,14 @@ class Settings:
                     values[name.lower()] = declared[name].metadata["parse"](text.strip())
                 except ValueError as wanted:
                     raise ArgumentValueError(f"{variable}={text!r}: expected {wanted}") from None
-            elif close := difflib.get_close_matches(name, declared, n=1, cutoff=0.8):
+                continue
+            # Not at the top: they would slow the start of every launcher.
+            import difflib
+            import logging
+
+            if close := difflib.get_close_matches(name, declared, n=1, cutoff=0.8):
                 raise ArgumentValueError(
                     f"{variable} is not a setting; did you mean {PREFIX}{close[0]}?"
                 )
-            else:
-                logging.getLogger("aiompi").warning("%s is not a setting; ignored", variable)
+            logging.getLogger("aiompi").warning("%s is not a setting; ignored", variable)
         return cls(**values)
