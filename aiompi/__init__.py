@@ -12,6 +12,8 @@ from aiompi.errors import UnsupportedError
 __version__ = "0.1.0"
 
 _NOT_OFFERED = {"File": "MPI-IO", "Session": "MPI.Session", "Grequest": "generalized requests"}
+# Few ranks need these, and each would pay for their imports.
+_LOADED_ALONE = {"run_ranks": "aiompi.testing.processes"}
 
 if TYPE_CHECKING:
     from aiompi._api import *  # noqa: F403
@@ -20,10 +22,13 @@ else:
     def __getattr__(name: str) -> Any:
         if name in _NOT_OFFERED or name.startswith("MODE_"):
             raise UnsupportedError(f"aiompi does not offer {_NOT_OFFERED.get(name, name)} yet")
+        if name in _LOADED_ALONE:
+            return getattr(importlib.import_module(_LOADED_ALONE[name]), name)
         # `from aiompi import bootstrap` asks here before it looks for the submodule.
         if name == "__all__" or not (name.startswith("__") or _is_submodule(name)):
             api = importlib.import_module("aiompi._api")
-            globals().update({each: getattr(api, each) for each in ["__all__", *api.__all__]})
+            loaded = vars(api).keys() & {"__all__", *api.__all__}
+            globals().update({each: getattr(api, each) for each in loaded})
         if name not in globals():
             raise AttributeError(f"module 'aiompi' has no attribute {name!r}")
         return globals()[name]

@@ -1,5 +1,7 @@
 """Every public name. ``aiompi`` itself loads this module when the first of them is used."""
 
+from typing import TYPE_CHECKING
+
 from aiompi.comm.buffered import (
     BSEND_OVERHEAD,
     BUFFER_AUTOMATIC,
@@ -161,7 +163,9 @@ from aiompi.errors import (
     TruncateError,
 )
 from aiompi.runtime import from_thread, join, leave, run, stats, world
-from aiompi.testing.processes import run_ranks
+
+if TYPE_CHECKING:
+    from aiompi.testing.processes import run_ranks
 
 Exception = MPIError
 

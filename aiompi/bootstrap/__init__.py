@@ -10,9 +10,7 @@ import threading
 
 from aiompi.bootstrap.base import Bootstrap, Notice
 from aiompi.bootstrap.environment import VARIABLES, Offer, find_offer
-from aiompi.bootstrap.managed import Managed
 from aiompi.bootstrap.singleton import Singleton
-from aiompi.bootstrap.supervised import Supervised
 
 __all__ = ["Bootstrap", "Notice", "Singleton", "current", "identity"]
 
@@ -39,11 +37,19 @@ def current() -> Bootstrap:
             if offer is None:
                 _current = Singleton()
             else:
-                _current = Managed(offer) if offer.control_fd is None else Supervised(offer)
+                _current = _accept(offer)
                 for variable in VARIABLES:
                     os.environ.pop(variable, None)
             os.register_at_fork(after_in_child=_forget)
         return _current
+
+
+def _accept(offer: Offer) -> Bootstrap:
+    # Not at the top: the launcher imports this package too, and every rank waits for its start.
+    from aiompi.bootstrap.managed import Managed
+    from aiompi.bootstrap.supervised import Supervised
+
+    return Managed(offer) if offer.control_fd is None else Supervised(offer)
 
 
 def _offer() -> Offer | None:
@@ -53,6 +59,6 @@ def _offer() -> Offer | None:
 def _forget() -> None:
     """Make a forked child a stranger to its parent's job."""
     global _current, _lock
-    if isinstance(_current, Managed):
+    if _current is not None:
         _current.disown()
     _current, _lock = None, threading.Lock()

@@ -59,3 +59,7 @@ class Bootstrap(ABC):
     @abstractmethod
     def abort(self, status: int) -> NoReturn:
         """End the whole job with exit status ``status``."""
+
+    @abstractmethod
+    def disown(self) -> None:
+        """Close any channels without a word to the launcher, as a forked child must."""

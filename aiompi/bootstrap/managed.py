@@ -70,7 +70,6 @@ class Managed(Bootstrap):
         os._exit(exit_status(status))
 
     def disown(self) -> None:
-        """Close the channels without a word to the launcher, as a forked child must."""
         self._disowned, self._inside = True, False
         self._pmi.close()
 

@@ -38,3 +38,6 @@ class Singleton(Bootstrap):
     def abort(self, status: int) -> NoReturn:
         flush_output()
         os._exit(exit_status(status))
+
+    def disown(self) -> None:
+        """There is nothing to close."""

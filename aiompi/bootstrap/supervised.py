@@ -12,10 +12,10 @@ import threading
 from collections.abc import Callable
 
 from aiompi.bootstrap.base import Notice
-from aiompi.bootstrap.ending import account_of
 from aiompi.bootstrap.environment import Offer
 from aiompi.bootstrap.managed import Managed
 from aiompi.bootstrap.pmi import Reply, succeeded
+from aiompi.bootstrap.tracebacks import account_of
 from aiompi.bootstrap.wire import Lines, decode_control, encode_control
 from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
 

@@ -3,6 +3,7 @@
 import os
 import sys
 
+from aiompi.bootstrap.ending import flush_output
 from aiompi.errors import ArgumentValueError
 from aiompi.launch.options import HelpWanted, parse, usage
 from aiompi.launch.supervisor import Supervisor
@@ -22,4 +23,7 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    status = main(sys.argv[1:])
+    flush_output()
+    # Nothing is left to clean up, and the user would wait for the interpreter's own teardown.
+    os._exit(status)

@@ -4,7 +4,6 @@ As with ``python`` itself, the script or ``-m module`` ends the options, and all
 belongs to the program.
 """
 
-import difflib
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -141,6 +140,8 @@ def _take_flag(rest: list[str]) -> tuple[Flag, str, object]:
     if name.startswith("-n") and name[2:].isdecimal() and not attached:
         name, attached, text = "-n", "=", name[2:]
     if name not in _BY_SPELLING:
+        import difflib  # Only a mistake pays for it.
+
         close = difflib.get_close_matches(name, _BY_SPELLING, n=1)
         hint = f"did you mean {close[0]}?" if close else f"use {', '.join(_BY_SPELLING)} or -m"
         raise ArgumentValueError(f"{name} is not an option; {hint}")

@@ -5,7 +5,6 @@ blocks its loop or is in no session, is signalled, and its fault handler writes 
 with no help from the interpreter. The job goes on meanwhile.
 """
 
-import textwrap
 from collections.abc import Callable
 
 from aiompi.bootstrap.wire import encode_control
@@ -58,4 +57,4 @@ def _state(rank: Rank, ranks: Ranks) -> str:
     else:
         state = "waiting for" if rank.waits else "no operation is pending"
         details = "\n".join(rank.waits)
-    return f"{state}\n{textwrap.indent(details, '    ')}".rstrip()
+    return "\n    ".join([state, *filter(None, details.splitlines())])

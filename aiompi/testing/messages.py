@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Self
 
-from aiompi.bootstrap.ending import account_of
+from aiompi.bootstrap.tracebacks import account_of
 
 if TYPE_CHECKING:
     from aiompi.testing.link import Link

@@ -1,6 +1,7 @@
 """Accounts of exceptions."""
 
-from aiompi.bootstrap.ending import account_of, exit_status
+from aiompi.bootstrap.ending import exit_status
+from aiompi.bootstrap.tracebacks import account_of
 from aiompi.errors import PeerLeftError, ProcFailedError
 
 
