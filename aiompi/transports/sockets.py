@@ -44,6 +44,9 @@ class SocketTransport(Transport):
     def attach(self, vc: SocketConnection, sock: socket.socket, descriptors: list[int]) -> None:
         """Set up a vc that is about to open, with what `grant` gave at either end."""
 
+    def detach(self, vc: Any) -> None:
+        """Let go of what `attach` set up. The vc has ended, perhaps during a delivery."""
+
     def ready(self, vc: Any, events: int) -> None:
         """The socket of an open vc has ``events``."""
 
@@ -59,6 +62,7 @@ class SocketTransport(Transport):
         for vc in self.connections:
             vc.open = False
             vc.sock.close()
+            self.detach(vc)
         self.connections = []
         self.selector.close()
 
@@ -104,9 +108,9 @@ class SocketTransport(Transport):
         assert isinstance(vc, SocketConnection)
         vc.terminating = True
         if vc.open:
-            self.host.call_later(0, partial(self.linger, vc))
+            self.switchboard.call_later(0, partial(self.linger, vc))
         elif vc not in self.switchboard.calls:
-            self.host.call_later(0, partial(self.end, vc, "never connected"))
+            self.switchboard.call_later(0, partial(self.end, vc, "never connected"))
 
     def vc_destroy(self, vc: Connection) -> None:
         assert isinstance(vc, SocketConnection)
@@ -117,6 +121,7 @@ class SocketTransport(Transport):
             self.connections = [other for other in self.connections if other is not vc]
             self.selector.unregister(vc.sock)
             vc.sock.close()
+            self.detach(vc)
 
     def end(self, vc: SocketConnection, reason: str) -> None:
         """Destroy a vc and tell its link, once."""

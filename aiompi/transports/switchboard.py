@@ -38,17 +38,26 @@ class Handshake:
         self.wanted = 0
         self.received = b""
         self.descriptors: list[int] = []
+        self.takes_descriptor = False
 
     def advance(self) -> None:
         """Read what the script waits for, and no more: frames may follow."""
-        data, descriptors, _, _ = socket.recv_fds(self.sock, self.wanted - len(self.received), 1)
-        self.descriptors += descriptors
+        missing = self.wanted - len(self.received)
+        if self.takes_descriptor and not self.descriptors:
+            data, self.descriptors, _, _ = socket.recv_fds(self.sock, missing, 1)
+        else:
+            data = self.sock.recv(missing)  # the kernel closes any descriptor that came with it
         if not data:
             raise ConnectionResetError("the other end hung up during the handshake")
         self.received += data
         if len(self.received) == self.wanted:
             message, self.received = self.received, b""
             self.wanted = self.script.send(message)
+
+    def close_descriptors(self) -> None:
+        """Close what was granted or received."""
+        while self.descriptors:
+            os.close(self.descriptors.pop())
 
 
 class Switchboard:
@@ -61,15 +70,22 @@ class Switchboard:
         self.listener = listener
         self.callers: dict[Handshake, None] = {}
         self.calls: dict[SocketConnection, Handshake] = {}
+        self.closed = False
         listener.setblocking(False)
         listener.listen(socket.SOMAXCONN)
         self.selector.register(listener, selectors.EVENT_READ, self._accept)
 
     def close(self) -> None:
         """Close every socket. The selector is not touched: a forked child shares it."""
+        self.closed = True
         for handshake in [*self.callers, *self.calls.values()]:
+            handshake.close_descriptors()
             handshake.sock.close()
         self.listener.close()
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> None:
+        """As `Host.call_later`, but nothing is called once this switchboard has closed."""
+        self.host.call_later(delay, lambda: None if self.closed else callback())
 
     def call(self, vc: "SocketConnection", attempt: int = 0) -> None:
         """Connect to the peer of ``vc``, unless that has become needless."""
@@ -96,6 +112,7 @@ class Switchboard:
     def _calling(self, handshake: Handshake, vc: "SocketConnection") -> Script:
         calling = Calling(self.host.secret(), self.host.identity, vc.link.identity)
         handshake.sock.sendall(calling.claim((yield GREETING.size)))
+        handshake.takes_descriptor = True
         if calling.check_verdict((yield VERDICT.size)):
             self.transport.attach(vc, handshake.sock, handshake.descriptors)
             del self.calls[vc]
@@ -110,9 +127,9 @@ class Switchboard:
         if vc.terminating or isinstance(error, HandshakeError) or attempt == len(RETRY_DELAYS):
             _, address = self.transport.address(vc.link.card)
             reason = f"can't connect to {address!r} over {self.transport.name}: {error}"
-            self.host.call_later(0, partial(self.transport.end, vc, reason))
+            self.call_later(0, partial(self.transport.end, vc, reason))
         else:
-            self.host.call_later(RETRY_DELAYS[attempt], partial(self.call, vc, attempt + 1))
+            self.call_later(RETRY_DELAYS[attempt], partial(self.call, vc, attempt + 1))
 
     def _accept(self, _events: int) -> None:
         try:
@@ -173,8 +190,7 @@ class Switchboard:
     def _forget(self, handshake: Handshake) -> None:
         self.callers.pop(handshake, None)
         self.selector.unregister(handshake.sock)
-        for descriptor in handshake.descriptors:
-            os.close(descriptor)
+        handshake.close_descriptors()
 
     def _drop(self, handshake: Handshake) -> None:
         self._forget(handshake)
