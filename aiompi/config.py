@@ -32,7 +32,7 @@ def size_between(low: int, high: int) -> Callable[[str], int]:
 
 def seconds(text: str) -> float:
     """Parse a duration that is not negative."""
-    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text) or math.isinf(float(text)):
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) or math.isinf(float(text)):
         raise ValueError("a number of seconds, such as 10 or 0.5")
     return float(text)
 
@@ -116,7 +116,7 @@ class Settings:
             import difflib
             import logging
 
-            if close := difflib.get_close_matches(name, declared, n=1, cutoff=0.8):
+            if close := difflib.get_close_matches(name.upper(), declared, n=1, cutoff=0.8):
                 raise ArgumentValueError(
                     f"{variable} is not a setting; did you mean {PREFIX}{close[0]}?"
                 )
