@@ -10,6 +10,7 @@ A rank fails           SIGTERM, and SIGKILL after a second              that ran
 ``Abort(n)``           SIGKILL                                          n
 SIGINT, SIGTERM        that signal, and SIGKILL after the grace period  128 + signal, or 0
 ``--timeout``          the stall report, then as for a failure          124
+SIGQUIT                the same                                         131
 Output has no reader   as for a failure                                 141
 =====================  ===============================================  =================
 """
@@ -60,7 +61,9 @@ class Supervisor:
         """Run the job and return its exit status. No rank is left when this returns."""
         self._handle_signals()
         if self._options.timeout is not None:
-            self._reactor.call_later(self._options.timeout, self._on_timeout)
+            headline = f"timed out after {self._options.timeout:g} s"
+            on_timeout = partial(self._end_stall, TIMED_OUT, headline)
+            self._reactor.call_later(self._options.timeout, on_timeout)
         self._start_ranks()
         self._reactor.run_until(lambda: self._ranks.all_exited and not self._questioning)
         sinks = (self._stdout, self._stderr)
@@ -140,6 +143,9 @@ class Supervisor:
             self._reactor.on_signal(number, partial(self._on_interrupt, number))
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
             self._reactor.on_signal(signal.SIGHUP, partial(self._on_interrupt, signal.SIGHUP))
+        if signal.getsignal(signal.SIGQUIT) != signal.SIG_IGN:
+            on_quit = partial(self._end_stall, 128 + signal.SIGQUIT, "ending the job on SIGQUIT")
+            self._reactor.on_signal(signal.SIGQUIT, on_quit)
         if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
             self._reactor.on_signal(signal.SIGTSTP, self._on_suspend)
 
@@ -176,12 +182,13 @@ class Supervisor:
         for rank in self._ranks:
             rank.process.signal_group(signal.SIGCONT)
 
-    def _on_timeout(self) -> None:
+    def _end_stall(self, status: int, headline: str) -> None:
+        """Say what each rank waits for, and then end the job."""
         if self._ending or self._failing:
             self._hurry()
             return
-        self._decide(TIMED_OUT)
-        self._stderr.say(f"aiompi: timed out after {self._options.timeout:g} s")
+        self._decide(status)
+        self._stderr.say(f"aiompi: {headline}")
         self._hurry()
         self._questioning = True
         report_stall(self._reactor, self._ranks, self._on_stall_report)

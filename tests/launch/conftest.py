@@ -49,6 +49,12 @@ class Job(subprocess.Popen):
         return self
 
 
+def heed_signals():
+    """Undo what a shell's ``&`` or ``nohup`` may have done to pytest, and so to the launcher."""
+    for number in (signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 class Launcher:
     """Starts jobs in one directory, and knows their processes by a mark in the environment."""
 
@@ -70,7 +76,7 @@ class Launcher:
             cwd=self.directory,
             env=environment,
             start_new_session=True,
-            **pipes | popen,
+            **pipes | {"preexec_fn": heed_signals} | popen,
         )
         self.jobs.append(job)
         return job

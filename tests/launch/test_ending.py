@@ -73,7 +73,7 @@ def test_a_failure_kills_what_will_not_end_children_included(launcher):
         threading.Thread(target=forever).start()
         assert rank == 0
     """
-    job = launcher.run("-n", 2, source=source)
+    job = launcher.run("-n", 2, "--grace", 0.1, source=source)
     assert job.returncode == 1
     assert not launcher.survivors()
 
@@ -106,11 +106,7 @@ def test_a_second_ctrl_c_kills(launcher):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_rank_that_ignores_a_signal_is_killed_after_the_grace_period(launcher, number):
-    job = launcher.start(
-        *("--grace", 0.1),
-        source=STUBBORN + "    forever()",
-        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
-    )
+    job = launcher.start("--grace", 0.1, source=STUBBORN + "    forever()")
     job.read_until("ready\n")
     job.send_signal(number)
     assert job.finish().returncode == 128 + number
@@ -135,10 +131,7 @@ def test_under_signal_to_root_a_service_drains_and_stops_its_workers(launcher, t
 
 
 def test_ctrl_z_stops_the_job_until_it_is_continued(launcher):
-    job = launcher.start(
-        source="print('ready'); print(input())",
-        preexec_fn=lambda: signal.signal(signal.SIGTSTP, signal.SIG_DFL),
-    )
+    job = launcher.start(source="print('ready'); print(input())")
     job.read_until("ready\n")
     job.send_signal(signal.SIGTSTP)
     assert os.WIFSTOPPED(os.waitpid(job.pid, os.WUNTRACED)[1])
@@ -162,6 +155,12 @@ def test_running_out_of_descriptors_gives_one_error_and_leaves_no_rank(launcher)
     assert job.returncode == 1
     assert job.err.startswith("aiompi: can't start rank")
     assert job.err.count("\n") == 1
+
+
+def test_the_time_limit_reports_on_the_ranks_and_exits_124(launcher):
+    job = launcher.run("--timeout", 0.01, source="forever()")
+    assert job.returncode == 124
+    assert job.err.startswith("aiompi: timed out after 0.01 s\nrank 0: has not joined the job\n")
 
 
 def test_a_time_limit_does_not_delay_a_job_that_finishes(launcher):

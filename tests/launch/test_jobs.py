@@ -79,15 +79,20 @@ def test_a_signal_lets_finally_blocks_await_and_runs_them_once(launcher, number)
     assert (job.returncode, job.lines, job.err) == (128 + number, ["cleaned 0", "cleaned 1"], "")
 
 
-def test_the_time_limit_shows_pending_operations_and_a_blocked_loop(launcher):
+def test_the_stall_report_shows_pending_operations_and_a_blocked_loop(launcher):
     body = """
         def crunch():
+            print("ready")
             forever()
+        asyncio.get_running_loop().call_soon(print, "ready")
         await comm.recv(source=1, tag=77) if comm.rank == 0 else crunch()
     """
-    job = launcher.run("-n", 2, "--timeout", 3, "--grace", 0, source=job_of(body))
+    job = launcher.start("-n", 2, "--grace", 0, source=job_of(body))
+    job.read_until("ready\n", 2)
+    job.send_signal(signal.SIGQUIT)
+    job.finish()
     waiting, _, blocked = job.err.partition("rank 1: blocking its event loop\n")
-    assert job.returncode == 124
+    assert job.returncode == 131
     assert "rank 0: waiting for\n" in waiting
     assert "77" in waiting
     assert "in crunch" in blocked

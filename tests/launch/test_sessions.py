@@ -1,6 +1,7 @@
 """The bootstrap interface, as ranks of the real launcher see it."""
 
 import os
+import signal
 import textwrap
 
 import pytest
@@ -142,16 +143,22 @@ def test_under_continue_survivors_go_on_and_rank_0_gives_the_status(run, status)
     assert job.err.startswith("aiompi: rank 1 was killed by SIGKILL\n")
 
 
-def test_the_time_limit_says_who_has_not_joined_and_where_it_is(run):
+def test_the_stall_report_says_who_has_not_joined_and_where_it_is(launcher):
     source = """
         def dawdle():
+            print("ready")
             forever()
-        enter() if rank == 0 else dawdle()
+        async def join():
+            asyncio.get_running_loop().call_soon(print, "ready")
+            await link.enter(b"", list)
+        asyncio.run(join()) if rank == 0 else dawdle()
     """
-    job = run(2, source, "--timeout", 2)
-    assert job.returncode == 124
+    job = launcher.start("-n", 2, source=HELPERS + textwrap.dedent(source))
+    job.read_until("ready\n", 2)
+    job.send_signal(signal.SIGQUIT)
+    assert job.finish().returncode == 131
     assert job.err.startswith(
-        "aiompi: timed out after 2 s\n"
+        "aiompi: ending the job on SIGQUIT\n"
         "rank 0: waiting for rank 1 to join\n"
         "rank 1: has not joined the job\n"
     )
