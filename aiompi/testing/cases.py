@@ -1,5 +1,6 @@
 """What the pytest process and its ranks exchange for one test."""
 
+import gc
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,8 @@ class RunPytest(Program):
         """Run each `Case` that is ordered."""
         from aiompi.testing import rank_session  # It brings in numpy; the parent needs none.
 
+        # pytest collects garbage several times a session, and need not look through its own code.
+        gc.freeze()
         rank_session.serve(self, link)
 
 

@@ -43,7 +43,7 @@ EXIT = 30.0
 LONGEST_WAIT = 3600.0
 """For one system call, which can't take an infinite or huge limit."""
 
-FAULTS = re.compile(r"SIG(SEGV|BUS|ILL|FPE|ABRT)\b")
+FAULTS = re.compile(r"rank \d+ was killed by SIG(SEGV|BUS|ILL|FPE|ABRT)\b")
 """Deaths that are bugs, which ``on_failure="continue"`` doesn't excuse."""
 LONGEST_SOCKET_DIRECTORY = 80
 """A socket's whole path must fit in about 100 bytes."""
@@ -72,7 +72,7 @@ class Job:
         self._greeting = Order((sys.path.copy(), sys.argv.copy(), program))
         self._strangers: list[Connection] = []
         self._ranks: dict[Connection, Hello] = {}
-        self._greeted = 0
+        self._unheard = set(range(size))
         self._order: Order | None = None
         self._outcome = Outcome(size)
         self._joined: set[int] = set()
@@ -159,7 +159,7 @@ class Job:
 
     def _kill(self) -> None:
         self._door.close()
-        if self._ranks or self._greeted < self.size:
+        if self._ranks or self._unheard:
             self._echo = False  # The launcher would report what we do now as failures.
         for hello in self._ranks.values():
             with contextlib.suppress(ProcessLookupError):
@@ -168,7 +168,7 @@ class Job:
             connection.close()
         self._ranks.clear()
         self._strangers.clear()
-        if self._greeted < self.size:
+        if self._unheard:
             self._launcher.terminate()  # Only it knows the ranks that never said hello.
         try:
             self._pump(EXIT, lambda: self._launcher_ended)
@@ -200,17 +200,20 @@ class Job:
             return
         self._pump(UNWIND, lambda: self._launcher_ended or all(map(self._obituary, outcome.dead)))
         # The ranks that an Abort takes with it get no line of their own.
-        notices = [line for rank in outcome.dead if (line := self._obituary(rank))]
+        notices = [text for rank in outcome.dead if (text := self._obituary(rank))]
         notices = notices or [f"{name_ranks(outcome.dead)} exited"]
         excused = on_failure == "continue" and len(self._joined) == self.size
-        if not excused or len(outcome.dead) == self.size or any(map(FAULTS.search, notices)):
+        if not excused or len(outcome.dead) == self.size or any(map(FAULTS.match, notices)):
             outcome.crash = "\n".join(notices)
 
     def _obituary(self, rank: int) -> str | None:
-        """The launcher's line on how ``rank`` ended: only a parent learns a process's status."""
+        """The launcher's report on how ``rank`` ended, with its traceback or stack if it has one.
+
+        Only a parent learns a process's status.
+        """
         text = self._errors_tail.decode(errors="replace")
-        match = re.search(rf"^aiompi: (rank {rank}\b.*)\n", text, re.MULTILINE)
-        return match[1] if match else None
+        match = re.search(rf"^aiompi: (rank {rank}\b.*\n(?:(?!aiompi: ).*\n)*)", text, re.MULTILINE)
+        return match[1].rstrip() if match else None
 
     def _tell_all(self, message: object) -> None:
         _tell(self._ranks, message)
@@ -235,13 +238,16 @@ class Job:
 
     def _accept(self) -> None:
         self._strangers.append(Connection(self._listener.accept()[0].detach()))
-        if self._greeted + len(self._strangers) == self.size:
+        if len(self._strangers) == len(self._unheard):
             self._door.close()
 
     def _read_errors(self) -> None:
         chunk = os.read(self._errors.fileno(), 1 << 16)
         self._launcher_ended = not chunk
         self._errors_tail = self._errors_tail[-(1 << 20) :] + chunk
+        # A rank that dies before its hello has no connection whose end would tell us.
+        for rank in filter(self._obituary, sorted(self._unheard)):
+            self._note_death(rank)
         if self._echo:
             with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stderr:
                 stderr.write(chunk)
@@ -255,7 +261,7 @@ class Job:
         if isinstance(message, Hello):
             self._strangers.remove(connection)
             self._ranks[connection] = message
-            self._greeted += 1
+            self._unheard.remove(message.rank)
             _tell([connection], self._greeting)
             _tell([connection], self._order if self._alarm.fileno() >= 0 else Command.STOP)
             return
@@ -276,7 +282,11 @@ class Job:
         connection.close()
         if connection in self._strangers:
             self._strangers.remove(connection)
-        elif (rank := self._ranks.pop(connection).rank) not in self._outcome.results:
+        else:
+            self._note_death(self._ranks.pop(connection).rank)
+
+    def _note_death(self, rank: int) -> None:
+        if rank in self._outcome.unfinished:
             self._outcome.dead.append(rank)
 
 

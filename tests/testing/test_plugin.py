@@ -1,57 +1,204 @@
-"""The verdicts that a user of plain ``pytest`` sees."""
+"""The verdicts that a user of plain ``pytest`` sees.
+
+Starting pytest and its ranks is what takes the time, so most tests read their part of one run.
+"""
 
 import os
+import re
 import subprocess
 import sys
-import textwrap
+from xml.etree import ElementTree
 
 import pytest
 
-pytest_plugins = ["pytester"]
-
 IMPORTS = "import asyncio, logging, os, signal, warnings\nimport pytest\n"
+CONFTEST = """
+import os, pathlib
+pathlib.Path(f"{os.getpid()}.pid").touch()
+"""
+
+REUSE = """
+def note(what):
+    with open("events", "a") as file:
+        print(what, os.getpid(), file=file)
+
+@pytest.fixture(scope="module")
+async def wide():
+    note("up")
+    yield
+    note("down")
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("word", ["first", "second", "unwanted"])
+async def test_word(comm, wide, word, record_property):
+    note(word)
+    warnings.warn(f"warned in {word}")
+"""
+
+UNMARKED = "open('imports', 'a').write('once ')"
+
+MISUSE = """
+@pytest.mark.ranks(2, timout=3)
+def test_misspelled(): ...
+
+@pytest.mark.ranks
+def test_no_size(): ...
+
+@pytest.mark.ranks([0])
+def test_zero(): ...
+
+@pytest.mark.ranks([])
+def test_empty(): ...
+
+def test_unmarked(comm): ...
+
+def test_ordinary(): ...
+"""
+
+# A job is replaced after each failure, so a test that passes shares the next one's job.
+VERDICTS = """
+pytestmark = pytest.mark.ranks(2)
+
+@pytest.mark.ranks(1)
+async def test_forgetful(comm):
+    comm.send("lost", 0)
+
+@pytest.fixture
+async def broken():
+    raise OSError("no such device")
+
+@pytest.mark.ranks(1)
+async def test_fixture_error(broken): ...
+
+async def test_sum(comm):
+    print("hello from", comm.rank)
+    logging.warning("log of %d", comm.rank)
+    if comm.rank == 1:
+        assert [1, 2] == [1, 3]
+    await comm.recv(source=1)
+
+@pytest.fixture
+def resource():
+    yield
+    print("released")
+
+@pytest.mark.ranks(2, timeout=0.3)
+async def test_hang(comm, resource):
+    await comm.recv(source=1 - comm.rank, tag=40 + comm.rank)
+
+async def test_after_hang(comm):
+    await comm.barrier()
+
+async def test_crash(comm):
+    if comm.rank == 1:
+        print("last words", flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+    await comm.recv(source=1)
+
+async def test_after_crash(comm):
+    await comm.barrier()
+
+@pytest.mark.ranks(2, on_failure="continue")
+@pytest.mark.parametrize("expected", [0, 5])
+async def test_death(comm, expected):
+    import aiompi
+    if comm.rank == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(aiompi.ProcFailedError) as caught:
+        await comm.recv(source=0)
+    assert caught.value.ranks == [expected]
+
+@pytest.mark.skip(reason="marked")
+async def test_marked(comm): ...
+
+async def test_one_rank_skips(comm):
+    if comm.rank == 1:
+        pytest.skip("not here")
+    await comm.recv(source=1)
+
+@pytest.mark.xfail(strict=True)
+async def test_passes_unexpectedly(comm): ...
+
+@pytest.mark.xfail(strict=True, raises=KeyError, reason="known")
+async def test_one_rank_fails_as_expected(comm):
+    if comm.rank == 1:
+        raise KeyError
+"""
+
+
+class Run:
+    """A finished run of pytest on ``modules``, which no rank has outlived."""
+
+    def __init__(self, directory, *args, **modules):
+        self.directory = directory
+        for name, source in ({"conftest": CONFTEST} | modules).items():
+            (directory / f"{name}.py").write_text(IMPORTS + source)
+        options = ["-rA", "--strict-markers", "--junitxml=report.xml", "--basetemp=temp"]
+        done = subprocess.run(
+            [sys.executable, "-m", "pytest", *options, *args],
+            cwd=directory,
+            env=os.environ | {"PYTEST_ADDOPTS": "", "COLUMNS": "100"},
+            capture_output=True,
+            text=True,
+            timeout=180,
+        )
+        self.status, self.text = done.returncode, done.stdout
+        self.output = pytest.LineMatcher(self.text.splitlines())
+        for path in directory.glob("*.pid"):
+            with pytest.raises(ProcessLookupError):
+                os.kill(int(path.stem), 0)
+
+    def verdicts(self, *prefixes):
+        """What the JUnit report says of each test whose name starts with one of ``prefixes``."""
+        return [
+            " ".join(part.tag for part in case if part.tag != "properties") or "passed"
+            for case in ElementTree.parse(self.directory / "report.xml").iter("testcase")
+            if case.get("name").startswith(prefixes)
+        ]
+
+    def report(self, name):
+        """The section of the output that is about the test ``name``."""
+        match = re.search(rf"^_+ .*\b{name}\b.* _+\n((?:(?!___|===).*\n)*)", self.text, re.M)
+        assert match, self.text
+        return pytest.LineMatcher(match[1].splitlines())
+
+
+@pytest.fixture(scope="module")
+def beside_pytest_asyncio(tmp_path_factory):
+    return Run(
+        tmp_path_factory.mktemp("asyncio"),
+        *["--asyncio-mode=strict", "-k", "not unwanted"],
+        test_misuse=MISUSE,
+        test_reuse=REUSE,
+        test_unmarked=UNMARKED,
+        test_verdicts=VERDICTS,
+    )
+
+
+@pytest.fixture(scope="module")
+def without_pytest_asyncio(tmp_path_factory):
+    failing_teardown = """
+@pytest.fixture(scope="session", autouse=True)
+def widest():
+    yield
+    raise OSError("could not release")
+"""
+    return Run(
+        tmp_path_factory.mktemp("alone"),
+        *["-p", "no:asyncio", "-k", "not unwanted"],
+        test_reuse=REUSE + failing_teardown,
+        test_unmarked=UNMARKED,
+    )
 
 
 @pytest.fixture
-def run(pytester):
-    """Run pytest on a test module, and check that no rank outlived it."""
-    pytester.makeconftest(
-        """
-        import os, pathlib
-        pathlib.Path(f"{os.getpid()}.pid").touch()
-        """
-    )
-
-    def run(source, *args):
-        pytester.makepyfile(test_sample=IMPORTS + textwrap.dedent(source))
-        result = pytester.runpytest_subprocess("-rA", "--strict-markers", *args, timeout=120)
-        for path in pytester.path.glob("*.pid"):
-            with pytest.raises(ProcessLookupError):
-                os.kill(int(path.stem), 0)
-        return result
-
-    return run
+def run(beside_pytest_asyncio):
+    return beside_pytest_asyncio
 
 
-def test_a_failure_shows_the_failing_ranks_assertion_and_output(run, pytester):
-    result = run(
-        """
-        @pytest.mark.ranks(2)
-        async def test_sum(comm):
-            print("hello from", comm.rank)
-            logging.warning("log of %d", comm.rank)
-            if comm.rank == 1:
-                assert [1, 2] == [1, 3]
-            await comm.recv(source=1)
-
-        @pytest.mark.ranks(2)
-        async def test_never_reached(comm): ...
-        """,
-        "-x",
-        "--junitxml=report.xml",
-    )
-    result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(
+def test_a_failure_shows_the_failing_ranks_assertion_and_output(run):
+    assert run.verdicts("test_sum") == ["failure"]
+    run.report("test_sum").fnmatch_lines(
         [
             ">*assert [[]1, 2] == [[]1, 3]",
             "E*At index 1 diff: 2 != 3",
@@ -60,178 +207,96 @@ def test_a_failure_shows_the_failing_ranks_assertion_and_output(run, pytester):
             "*Captured stdout on rank 1*",
             "hello from 1",
             "*log of 1",
-            "FAILED test_sample.py::test_sum - rank 1: assert*",
         ]
     )
-    result.stdout.no_fnmatch_line("*aiompi/testing*")
-    assert 'failures="1"' in (pytester.path / "report.xml").read_text()
+    run.report("test_sum").no_fnmatch_line("*aiompi/testing*")
+    run.output.fnmatch_lines(["FAILED test_verdicts.py::test_sum - rank 1: assert*"])
 
 
 def test_a_hang_is_explained_and_its_fixtures_are_torn_down(run):
-    result = run(
-        """
-        @pytest.fixture
-        def resource():
-            yield
-            print("released")
-
-        @pytest.mark.ranks(2, timeout=0.3)
-        async def test_hang(comm, resource):
-            await comm.recv(source=1 - comm.rank, tag=40 + comm.rank)
-
-        @pytest.mark.ranks(2)
-        async def test_next(comm):
-            await comm.barrier()
-        """
-    )
-    result.assert_outcomes(failed=1, passed=1)
-    result.stdout.fnmatch_lines(
+    assert run.verdicts("test_hang", "test_after_hang") == ["failure", "passed"]
+    run.report("test_hang").fnmatch_lines(
         ["timed out after 0.3 s", "rank 0:", "*tag*40*", "rank 1:", "*tag*41*", "released"]
     )
 
 
 def test_a_crash_names_its_rank_and_signal_and_keeps_its_output(run):
-    result = run(
-        """
-        @pytest.mark.ranks(2)
-        async def test_crash(comm):
-            if comm.rank == 1:
-                print("last words", flush=True)
-                os.kill(os.getpid(), signal.SIGKILL)
-            await comm.recv(source=1)
-
-        @pytest.mark.ranks(1)
-        async def test_next(comm): ...
-        """
+    assert run.verdicts("test_crash", "test_after_crash") == ["failure", "passed"]
+    run.report("test_crash").fnmatch_lines(
+        ["rank 1 *SIGKILL*", "*Captured stdout on rank 1*", "last words"]
     )
-    result.assert_outcomes(failed=1, passed=1)
-    result.stdout.fnmatch_lines(["rank 1 *SIGKILL*", "*Captured stdout on rank 1*", "last words"])
 
 
 def test_under_continue_a_death_is_no_failure_but_a_survivors_assertion_is(run):
-    result = run(
-        """
-        import aiompi
-
-        @pytest.mark.ranks(2, on_failure="continue")
-        @pytest.mark.parametrize("expected", [0, 5])
-        async def test_death(comm, expected):
-            if comm.rank == 0:
-                os.kill(os.getpid(), signal.SIGKILL)
-            with pytest.raises(aiompi.ProcFailedError) as caught:
-                await comm.recv(source=0)
-            assert caught.value.ranks == [expected]
-        """
-    )
-    result.assert_outcomes(passed=1, failed=1)
-    result.stdout.fnmatch_lines(["FAILED *test_death[[]5] - rank 1: assert*"])
+    assert run.verdicts("test_death") == ["passed", "failure"]
+    run.output.fnmatch_lines(["FAILED *test_death[[]5] - rank 1: assert*"])
 
 
 def test_a_forgotten_await_fails_the_test(run):
-    result = run(
-        """
-        @pytest.mark.ranks(1)
-        async def test_forgetful(comm):
-            comm.send("lost", 0)
-        """
-    )
-    result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["E*send*await*"])
+    assert run.verdicts("test_forgetful") == ["failure"]
+    run.report("test_forgetful").fnmatch_lines(["E*send*await*"])
 
 
 def test_skips_expected_failures_and_fixture_errors_each_give_one_verdict(run):
-    result = run(
-        """
-        pytestmark = pytest.mark.ranks(2)
-
-        @pytest.mark.skip(reason="marked")
-        async def test_marked(comm): ...
-
-        async def test_one_rank_skips(comm):
-            if comm.rank == 1:
-                pytest.skip("not here")
-            await comm.recv(source=1)
-
-        @pytest.mark.xfail(strict=True)
-        async def test_passes_unexpectedly(comm): ...
-
-        @pytest.mark.xfail(strict=True, raises=KeyError, reason="known")
-        async def test_one_rank_fails_as_expected(comm):
-            if comm.rank == 1:
-                raise KeyError
-
-        @pytest.fixture
-        async def broken():
-            raise OSError("no such device")
-
-        @pytest.mark.ranks(1)
-        async def test_fixture_error(broken): ...
-        """
-    )
-    result.assert_outcomes(skipped=2, failed=1, xfailed=1, errors=1)
-    result.stdout.fnmatch_lines(["E*OSError: no such device", "SKIPPED*not here", "XFAIL*known"])
+    assert run.verdicts("test_marked", "test_one_rank") == ["skipped"] * 3
+    assert run.verdicts("test_fixture_error", "test_passes_unexpectedly") == ["error", "failure"]
+    run.report("test_fixture_error").fnmatch_lines(["E*OSError: no such device"])
+    run.output.fnmatch_lines(["SKIPPED*not here", "XFAIL*test_one_rank_fails*known"])
 
 
-@pytest.mark.parametrize("args", [["--asyncio-mode=strict"], ["-p", "no:asyncio"]], ids=" ".join)
-def test_ranks_are_reused_and_import_and_set_up_only_what_they_need(run, pytester, args):
-    pytester.makepyfile(test_other="import os; open('imports', 'a').write('once ')")
-    result = run(
-        """
-        def note(what):
-            with open("events", "a") as file:
-                print(what, os.getpid(), file=file)
+def test_misuse_is_an_error_of_that_test_alone(run):
+    messages = {
+        "test_misspelled": "*.ranks: there is no argument 'timout'; did you mean timeout?",
+        "test_no_size": "@pytest.mark.ranks: expected one size*",
+        "test_zero": "@pytest.mark.ranks: n=0: expected at least 1 rank",
+        "test_empty": "@pytest.mark.ranks: n=[[]]: a list needs at least one entry*",
+        "test_unmarked": "the comm fixture needs ranks: mark test_unmarked with *.ranks(n)",
+    }
+    assert run.verdicts(*messages, "test_ordinary") == ["error"] * 5 + ["passed"]
+    for name, message in messages.items():
+        run.report(name).fnmatch_lines([message])
 
-        @pytest.fixture(scope="module")
-        async def wide():
-            note("up")
-            yield
-            note("down")
 
-        @pytest.mark.ranks(1)
-        @pytest.mark.parametrize("word", ["first", "second", "unwanted"])
-        async def test_word(comm, wide, word, record_property):
-            note(word)
-            warnings.warn(f"warned in {word}")
-        """,
-        *["-k", "not unwanted", *args],
-    )
-    result.assert_outcomes(passed=2, deselected=1)
-    result.stdout.fnmatch_lines(["*UserWarning: warned in second"])
-    events = (pytester.path / "events").read_text().split()
+@pytest.mark.parametrize("session", ["beside_pytest_asyncio", "without_pytest_asyncio"])
+def test_ranks_are_reused_and_import_and_set_up_only_what_they_need(request, session):
+    run = request.getfixturevalue(session)
+    assert run.verdicts("test_word") == ["passed"] * 2
+    run.output.fnmatch_lines(["*UserWarning: warned in second"])
+    events = (run.directory / "events").read_text().split()
     assert events[::2] == ["up", "first", "second", "down"]
     assert len(set(events[1::2])) == 1
-    assert (pytester.path / "imports").read_text() == "once "
+    assert (run.directory / "imports").read_text() == "once "
 
 
-def test_an_error_in_a_wider_fixtures_teardown_fails_the_session(run):
-    result = run(
-        """
-        @pytest.fixture(scope="session")
-        def wide():
-            yield
-            raise OSError("could not release")
+def test_an_error_in_a_wider_fixtures_teardown_fails_the_session(without_pytest_asyncio):
+    run = without_pytest_asyncio
+    assert (run.verdicts("test_"), run.status) == (["passed"] * 2, pytest.ExitCode.TESTS_FAILED)
+    run.output.fnmatch_lines(["rank 0: Traceback*", "OSError: could not release"])
 
-        @pytest.mark.ranks(1)
-        async def test_fine(wide): ...
-        """
+
+def test_a_rank_whose_pytest_cannot_start_shows_why_and_x_stops_the_run(tmp_path):
+    conftest = """
+def pytest_cmdline_main(config):
+    if config.pluginmanager.has_plugin("aiompi-rank"):
+        raise LookupError("no licence for this rank")
+"""
+    run = Run(tmp_path, "-x", conftest=CONFTEST + conftest, test_reuse=REUSE)
+    assert run.verdicts("test_") == ["failure"]
+    run.report("test_word").fnmatch_lines(
+        ["rank 0 failed", "*conftest.py*in pytest_cmdline_main", "LookupError: no licence*"]
     )
-    assert result.ret == pytest.ExitCode.TESTS_FAILED
-    result.stdout.fnmatch_lines(["rank 0: Traceback*", "OSError: could not release"])
 
 
-def test_lists_make_a_case_for_each_size_and_transport(run):
-    result = run(
-        """
-        @pytest.mark.ranks([1, 3], transport=["shm", "tcp"])
-        def test_both(): ...
+def test_lists_make_a_case_for_each_size_and_transport(tmp_path):
+    source = """
+@pytest.mark.ranks([1, 3], transport=["shm", "tcp"])
+def test_both(): ...
 
-        @pytest.mark.parametrize("x", ["a", pytest.param("b", marks=pytest.mark.ranks([2, 4]))])
-        def test_param(x): ...
-        """,
-        "--collect-only",
-        "-q",
-    )
-    assert [line.partition("::")[2] for line in result.outlines if "::" in line] == [
+@pytest.mark.parametrize("x", ["a", pytest.param("b", marks=pytest.mark.ranks([2, 4]))])
+def test_param(x): ...
+"""
+    run = Run(tmp_path, "--collect-only", "-q", test_lists=source)
+    assert re.findall("::(.*)", run.text) == [
         "test_both[1ranks-shm]",
         "test_both[1ranks-tcp]",
         "test_both[3ranks-shm]",
@@ -242,39 +307,15 @@ def test_lists_make_a_case_for_each_size_and_transport(run):
     ]
 
 
-def test_misuse_is_an_error_of_that_test_alone(run):
-    result = run(
-        """
-        @pytest.mark.ranks(2, timout=3)
-        def test_misspelled(): ...
-
-        @pytest.mark.ranks
-        def test_no_size(): ...
-
-        @pytest.mark.ranks([0])
-        def test_zero(): ...
-
-        @pytest.mark.ranks([])
-        def test_empty(): ...
-
-        def test_unmarked(comm): ...
-
-        def test_ordinary(): ...
-        """
-    )
-    result.assert_outcomes(errors=5, passed=1)
-    result.stdout.fnmatch_lines(
-        [
-            "@pytest.mark.ranks: there is no argument 'timout'; did you mean timeout?",
-            "@pytest.mark.ranks: expected one size*",
-            "@pytest.mark.ranks: n=0: expected at least 1 rank",
-            "@pytest.mark.ranks: n=[[]]: a list needs at least one entry*",
-            "the comm fixture needs ranks: mark test_unmarked with @pytest.mark.ranks(n)",
-        ]
-    )
-
-
-def test_loading_the_plugin_imports_nothing_heavy():
-    code = "import sys, aiompi.testing.plugin; print(*sys.modules)"
+@pytest.mark.parametrize(
+    ("code", "unwanted"),
+    [
+        ("import aiompi.testing.plugin", {"numpy", "uvloop", "msgpack", "aiompi.testing.job"}),
+        ("from aiompi import run", {"aiompi.testing", "multiprocessing", "importlib.metadata"}),
+        ("import aiompi.launch.__main__", {"numpy", "asyncio", "logging", "traceback", "difflib"}),
+    ],
+)
+def test_the_plugin_a_rank_and_the_launcher_import_only_what_they_need(code, unwanted):
+    code += "; import sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split()
-    assert not {"numpy", "uvloop", "msgpack", "aiompi.testing.job"} & set(loaded)
+    assert not unwanted & set(loaded)

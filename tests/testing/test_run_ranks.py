@@ -116,6 +116,14 @@ async def test_a_crash_names_its_rank_and_signal():
     assert caught.value.ranks == [1]
 
 
+async def test_a_rank_that_dies_before_its_first_word_is_named(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nif os.environ.get('PMI_RANK') == '1':\n    os._exit(7)\n"
+    )
+    with pytest.raises(aiompi.ProcFailedError, match="rank 1 exited with status 7"):
+        await run_ranks(stall, 2, env={"PYTHONPATH": str(tmp_path)})
+
+
 async def test_survivors_give_their_results_under_continue():
     survivor, dead = await run_ranks(rank_1_is_killed, 2, on_failure="continue")
     assert survivor == [1]
@@ -129,7 +137,8 @@ async def stall(comm):
         time.sleep(600)
 
 
-async def test_a_timeout_says_what_each_rank_waits_for():
+async def test_a_timeout_says_what_each_rank_waits_for(monkeypatch):
+    monkeypatch.setattr("aiompi.testing.job.UNWIND", 0)  # A blocked rank never unwinds.
     with pytest.raises(TimeoutError, match=r"timed out after 0\.3 s") as caught:
         await run_ranks(stall, 2, timeout=0.3)
     waiting, blocked = str(caught.value).split("rank 1:\n")
