@@ -35,17 +35,11 @@ def test_each_rank_of_the_ring_hears_from_its_left(ranks: int, transport: str) -
     assert sorted(job.stdout.splitlines()) == [*notes, f"the ranks add up to {sum(range(ranks))}"]
 
 
-def test_the_demo_names_its_transport_and_matches_serial_numpy() -> None:
-    job = launch(EXAMPLES / "heat.py", 4)
-    assert job.returncode == 0, job.stderr
-    assert "Ranks: 4. Transport: " in job.stdout
-    assert "matches serial numpy" in job.stdout
-
-
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_heat_is_right_alone_and_with_uneven_strips(tmp_path: Path, ranks: int) -> None:
     job = launch(altered_heat(tmp_path, {"STEPS = 3000": "STEPS = 200"}), ranks)
     assert job.returncode == 0, job.stderr
+    assert f"Ranks: {ranks}. Transport: " in job.stdout
     assert "matches serial numpy" in job.stdout
 
 

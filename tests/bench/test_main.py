@@ -68,7 +68,7 @@ def test_a_limit_may_be_a_ceiling_or_a_floor(text: str, verdict: str) -> None:
 
 
 def test_without_peers_it_prints_our_figures_alone() -> None:
-    rows = ["tcp ping-pong 8 B", "tcp burst", "tcp memory of an idle rank"]
+    rows = ["tcp ping-pong 8 B", "tcp burst"]
     command = [*BENCH, "--turns", "2", "--turn-ms", "1", *(f"--rows={row}" for row in rows)]
     run = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (run.returncode, run.stderr) == (0, "")
@@ -79,11 +79,11 @@ def test_without_peers_it_prints_our_figures_alone() -> None:
 
 
 def test_a_row_on_the_wrong_transport_fails_and_the_next_still_runs() -> None:
-    command = [*BENCH, "--turns", "1", "--turn-ms", "1", "-k", "small dict"]
+    command = [*BENCH, "--turns", "1", "-k", "shm small dict", "-k", "tcp memory of an idle rank"]
     environment = {**os.environ, "AIOMPI_TRANSPORTS": "tcp"}
     run = subprocess.run(command, capture_output=True, text=True, timeout=60, env=environment)
     assert run.returncode == 1
-    assert re.search(r"shm small dict +FAILED\ntcp small dict +\d", run.stdout)
+    assert re.search(r"shm small dict +FAILED\n(.*\n)*tcp memory of an idle rank.*  \d", run.stdout)
     assert "about shm, but the ranks would use tcp" in run.stderr
 
 
