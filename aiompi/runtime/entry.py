@@ -3,7 +3,9 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import inspect
+import os
 import signal
 import threading
 import weakref
@@ -22,6 +24,8 @@ T = TypeVar("T")
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _locks: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]
 _locks = weakref.WeakKeyDictionary()
+_displaced: dict[int, Any] = {}
+"""The signal handlers that `run` has replaced."""
 
 
 def _one_at_a_time() -> asyncio.Lock:
@@ -36,15 +40,20 @@ async def _join(allow_pickle: bool) -> tuple[Session, bool]:
             session = Session(allow_pickle)
             await session.open()
             return session, True
-        loop = session.rank.engine.loop
-        if loop is not asyncio.get_running_loop() and not session.rank.closed:
-            if loop is not None and loop.is_running():
-                raise MPIError(
-                    "this process has joined its job on another thread's event loop; "
-                    "use aiompi.from_thread to reach it"
-                )
-            session.attach()
+        _move_here(session)
         return session, False
+
+
+def _move_here(session: Session) -> None:
+    """Take the session over from a loop that has stopped."""
+    loop = session.rank.engine.loop
+    if loop is not asyncio.get_running_loop() and not session.rank.closed:
+        if loop is not None and loop.is_running():
+            raise MPIError(
+                "this process has joined its job on another thread's event loop; "
+                "use aiompi.from_thread to reach it"
+            )
+        session.attach()
 
 
 async def join(*, allow_pickle: bool = True) -> Intracomm:
@@ -65,8 +74,9 @@ async def leave() -> None:
     It waits only while a live peer may still take a message. This rank's other pending operations
     fail. If it is cancelled, it goes on flushing for at most the grace period, and leaves.
     """
-    if simulated_rank.get() is None and Session.current is not None:
-        session, _ = await _join(True)
+    session = Session.current
+    if simulated_rank.get() is None and session is not None:
+        _move_here(session)
         await _leave(session, None)
 
 
@@ -158,7 +168,8 @@ def _cancel_on_signals(task: "asyncio.Task[Any]", numbers: tuple[int, ...]) -> I
             raise endings[-1]
         task.get_loop().call_soon_threadsafe(task.cancel)
 
-    previous = {number: signal.signal(number, on_signal) for number in numbers}
+    _restore_handlers_after_fork()
+    _displaced.update({number: signal.signal(number, on_signal) for number in numbers})
     try:
         yield
     except asyncio.CancelledError:
@@ -166,8 +177,21 @@ def _cancel_on_signals(task: "asyncio.Task[Any]", numbers: tuple[int, ...]) -> I
             raise endings[0] from None
         raise
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        if numbers:
+            _restore_handlers()
+
+
+def _restore_handlers() -> None:
+    while _displaced:
+        number, handler = _displaced.popitem()
+        # None stands for a handler that was set outside Python, and can't be put back.
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@functools.cache
+def _restore_handlers_after_fork() -> None:
+    """A forked child has no ``main`` to cancel: with our handler it would ignore `terminate`."""
+    os.register_at_fork(after_in_child=_restore_handlers)
 
 
 def from_thread(

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import os
 import re
 import sys
 import warnings
@@ -18,7 +19,7 @@ from aiompi.comm import buffered
 from aiompi.comm.communicator import Intracomm
 from aiompi.comm.persistent import Prequest
 from aiompi.comm.probes import Message
-from aiompi.core.sites import caller_site, format_site
+from aiompi.core.sites import PACKAGE, caller_site, format_site
 from aiompi.errors import MPIError
 
 log = logging.getLogger("aiompi")
@@ -27,12 +28,19 @@ log = logging.getLogger("aiompi")
 @functools.cache
 def warning_pattern() -> re.Pattern[str]:
     """Matches the warning for each public coroutine function, and for any collective."""
-    names = {
+    names = {"join", "leave"} | {
         re.escape(function.__qualname__)
         for owner in (Intracomm, Prequest, Message, buffered)
         for _, function in inspect.getmembers(owner, inspect.iscoroutinefunction)
     }
     return re.compile(rf"coroutine '(Collective\.\w+|{'|'.join(sorted(names))})' was never awaited")
+
+
+def is_namesake(coroutine: object) -> bool:
+    """Whether this is the program's own coroutine, which only shares a name with one of ours."""
+    return inspect.iscoroutine(coroutine) and not coroutine.cr_code.co_filename.startswith(
+        PACKAGE + os.sep
+    )
 
 
 class ForgottenAwaits:
@@ -62,7 +70,7 @@ class ForgottenAwaits:
     def _on_unraisable(self, unraisable: Any) -> None:
         warning = unraisable.exc_value
         match = warning_pattern().match(str(warning)) if type(warning) is RuntimeWarning else None
-        if match is None:
+        if match is None or is_namesake(unraisable.object):
             self.previous_hook(unraisable)
             return
         name = match[1].rpartition(".")[2]
