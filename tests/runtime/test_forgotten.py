@@ -1,0 +1,146 @@
+"""A forgotten ``await`` on one of aiompi's coroutines is never silent."""
+
+import asyncio
+import inspect
+import sys
+
+import pytest
+
+import aiompi as MPI
+
+LIMIT = 20
+CALLS = {
+    "send": lambda comm: comm.send(1, 0),
+    "Irecv": lambda comm: comm.Irecv(bytearray(1)),
+    "sendrecv": lambda comm: comm.sendrecv(1, 0),
+    "barrier": lambda comm: comm.barrier(),
+    "Allreduce": lambda comm: comm.Allreduce(b"", bytearray()),
+    "Waitall": lambda comm: MPI.Request.Waitall([]),
+    "Start": lambda comm: comm.Send_init(b"", 0).Start(),
+    "Detach_buffer": lambda comm: MPI.Detach_buffer(),
+    "leave": lambda comm: MPI.leave(),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_it_ends_a_main_that_waits_and_names_the_call_and_its_line(name):
+    async def main(comm):
+        CALLS[name](comm)
+        await asyncio.wait_for(comm.recv(), LIMIT)
+
+    with pytest.raises(MPI.MPIError, match=rf"^{name}\(\.\.\.\) was never awaited") as raised:
+        MPI.run(main)
+    assert f"test_forgotten.py:{main.__code__.co_firstlineno + 1};" in str(raised.value)
+    assert raised.value.__cause__ is None
+
+
+def test_it_fails_a_main_that_returns_at_once_and_later_ones_are_logged(caplog):
+    async def main(comm):
+        comm.send(1, 0)
+        comm.recv()
+
+    with pytest.raises(MPI.MPIError, match=r"^send\(\.\.\.\) was never awaited"):
+        MPI.run(main)
+    assert "recv(...) was never awaited" in caplog.text
+    assert MPI.run(lambda comm: comm.allreduce(1)) == 1
+
+
+def test_it_is_raised_from_the_error_that_it_caused():
+    async def main(comm):
+        return comm.recv()["key"]
+
+    with pytest.raises(MPI.MPIError, match="never awaited") as raised:
+        MPI.run(main)
+    assert isinstance(raised.value.__cause__, TypeError)
+
+
+def test_in_any_task_it_fails_the_world_block_and_leaves_its_task_uncancelled(on_a_loop):
+    async def forget(comm):
+        comm.send(1, 0)
+
+    async def block():
+        async with MPI.world() as comm:
+            await asyncio.gather(forget(comm), comm.recv())
+
+    async def main():
+        with pytest.raises(MPI.MPIError, match="never awaited"):
+            await block()
+        return asyncio.current_task().cancelling()
+
+    assert on_a_loop(main()) == 0
+
+
+def test_after_join_it_is_logged_at_once_and_raised_by_leave(on_a_loop, caplog):
+    async def main():
+        (await MPI.join()).send(1, 0)
+        assert "send(...) was never awaited" in caplog.text
+        with pytest.raises(MPI.MPIError, match="never awaited"):
+            await MPI.leave()
+
+    on_a_loop(main())
+
+
+def test_a_task_cancelled_before_it_ran_is_not_forgotten():
+    async def main(comm):
+        tasks = [asyncio.create_task(call) for call in (comm.recv(), comm.barrier())]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        return await comm.allreduce(1)
+
+    assert MPI.run(main) == 1
+
+
+def test_the_programs_own_coroutines_are_left_to_python(monkeypatch):
+    async def leave(): ...
+
+    async def other(): ...
+
+    async def main(comm):
+        leave()
+        other()
+        return await comm.allreduce(1)
+
+    leave.__qualname__ = "leave"
+    unraisable = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda each: unraisable.append(str(each.exc_value)))
+    with pytest.warns(RuntimeWarning, match="other' was never awaited"):
+        assert MPI.run(main) == 1
+    assert unraisable == ["coroutine 'leave' was never awaited"]
+
+
+def test_a_collective_request_that_is_dropped_is_logged_with_its_line(caplog):
+    async def main(comm):
+        await comm.ibarrier()
+        return inspect.currentframe().f_lineno - 1
+
+    line = MPI.run(main)
+    [message] = caplog.messages
+    assert "barrier" in message
+    assert f"test_forgotten.py:{line}" in message
+
+
+def test_it_fails_a_job_whose_other_ranks_wait(launcher):
+    source = """
+        import aiompi as MPI
+        comm = MPI.COMM_WORLD
+        if rank == 1:
+            comm.send("forgotten", 0)
+        await comm.recv()
+    """
+    job = launcher.run("-n", 2, source=source)
+    assert job.returncode == 1
+    assert job.err.startswith("aiompi: rank 1 ")
+    assert "send(...) was never awaited, near " in job.err
+
+
+def test_it_fails_a_job_that_never_leaves(launcher):
+    source = """
+        import asyncio, aiompi as MPI
+        async def main():
+            (await MPI.join()).send("forgotten", 0)
+        asyncio.run(main())
+    """
+    job = launcher.run(source=source)
+    assert job.returncode == 1
+    assert "send(...) was never awaited" in job.err
