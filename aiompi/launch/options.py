@@ -129,6 +129,10 @@ def parse(arguments: list[str], environ: Mapping[str, str]) -> Options:
     program = _program(rest)
     settings = config.Settings.from_environment(environment)
     check_names(settings.transports)
+    if settings.algorithms:
+        from aiompi.collectives.selection import parse_forced  # It brings in numpy.
+
+        parse_forced(settings.algorithms)
     return Options(program, environment, settings.grace, **fields)
 
 

@@ -75,14 +75,29 @@ def test_a_bad_setting_is_reported_once_and_no_rank_starts(launcher):
     assert job.err.count("\n") == 1
 
 
+def test_a_bad_algorithm_is_refused_before_any_rank_starts():
+    with pytest.raises(ArgumentValueError, match="AIOMPI_ALGORITHMS has 'smoke'"):
+        parse([__file__], {"AIOMPI_ALGORITHMS": "smoke"})
+
+
 def test_help_lists_every_flag(launcher):
     job = launcher.run("--help")
     assert job.returncode == 0
     assert all(spelling in job.out for flag in FLAGS for spelling in flag.spellings)
 
 
-@pytest.mark.parametrize("module", ["aiompi.launch.__main__", "aiompi.launch.rank"])
-def test_starting_a_job_imports_nothing_heavy(module):
-    code = f"import sys, {module}; print(*sys.modules)"
+HEAVY = {"numpy", "asyncio", "uvloop", "msgpack", "logging", "difflib", "importlib.metadata"}
+
+
+@pytest.mark.parametrize(
+    ("code", "unwanted"),
+    [
+        ("import aiompi.launch.__main__", {*HEAVY, "traceback"}),
+        ("import aiompi.launch.rank", HEAVY),
+        ("from aiompi import run", {"aiompi.testing", "multiprocessing", "importlib.metadata"}),
+    ],
+)
+def test_starting_a_job_imports_only_what_it_needs(code, unwanted):
+    code += "; import sys; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=30).split()
-    assert not {"numpy", "asyncio", "uvloop", "msgpack", "importlib.metadata"} & set(modules)
+    assert not unwanted & set(modules)

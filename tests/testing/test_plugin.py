@@ -307,15 +307,7 @@ def test_param(x): ...
     ]
 
 
-@pytest.mark.parametrize(
-    ("code", "unwanted"),
-    [
-        ("import aiompi.testing.plugin", {"numpy", "uvloop", "msgpack", "aiompi.testing.job"}),
-        ("from aiompi import run", {"aiompi.testing", "multiprocessing", "importlib.metadata"}),
-        ("import aiompi.launch.__main__", {"numpy", "asyncio", "logging", "traceback", "difflib"}),
-    ],
-)
-def test_the_plugin_a_rank_and_the_launcher_import_only_what_they_need(code, unwanted):
-    code += "; import sys; print(*sys.modules)"
+def test_loading_the_plugin_imports_nothing_heavy():
+    code = "import sys, aiompi.testing.plugin; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split()
-    assert not unwanted & set(loaded)
+    assert not {"numpy", "uvloop", "msgpack", "aiompi.testing.job"} & set(loaded)
