@@ -56,7 +56,9 @@ def test_a_paused_end_is_left_alone_and_can_turn_to_other_memory(rig):
     sending, receiving = begin_copy(rig, DATA, first)
     assert sending.step()
     receiving.pause()
-    assert not (receiving.in_flight() or sending.step() or receiving.step())
+    assert not receiving.in_flight()
+    assert not sending.step()
+    assert not receiving.step()
     done = receiving.copied()
     receiving.aim(Span(second))
     while sending.step():
