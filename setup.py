@@ -23,12 +23,13 @@ DIRECTIVES = {
     "infer_types": True,
     "auto_pickle": False,
 }
+FLAGS = ["-g0", "-fno-plt", "-Wno-array-bounds"]
 
 
 def sources() -> list[Path]:
     leaf = sorted(Path("aiompi").rglob("*.pyx"))
     declared = sorted(Path("aiompi").rglob("*.pxd"))
-    python = [pxd.with_suffix(".py") for pxd in declared if pxd.with_suffix(".pyx") not in leaf]
+    python = [pxd.with_suffix(".py") for pxd in declared if pxd.parent.name != "leaf"]
     return {"none": [], "leaf": leaf}.get(LEVEL, leaf + python)
 
 
@@ -38,8 +39,11 @@ def extension(source: Path) -> Extension:
         [str(source)],
         include_dirs=["aiompi/leaf", numpy.get_include()],
         depends=[str(header) for header in Path("aiompi/leaf").glob("*.h")],
-        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        extra_compile_args=["-g0", *os.environ.get("CFLAGS", "-O2").split()],
+        define_macros=[
+            ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
+            ("CYTHON_WITHOUT_ASSERTIONS", None),  # they are for mypy, and the uncompiled tests
+        ],
+        extra_compile_args=[*FLAGS, *os.environ.get("CFLAGS", "-O2").split()],
     )
 
 

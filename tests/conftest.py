@@ -39,8 +39,8 @@ def build_problems():
             elif source.stat().st_mtime > so.stat().st_mtime:
                 yield f"{so} is older than {source}"
     if level := os.environ.get("BUILD_AIOMPI"):
-        declared = set(PACKAGE.rglob("*.pxd"))
-        leaf = {pxd for pxd in declared if pxd.with_suffix(".pyx").exists()}
+        leaf = {pyx.with_suffix(".pxd") for pyx in PACKAGE.rglob("*.pyx")}
+        declared = leaf | {pxd for pxd in PACKAGE.rglob("*.pxd") if pxd.parent.name != "leaf"}
         for pxd in {"all": declared, "leaf": leaf, "none": set()}[level] ^ set(built):
             state = "compiled" if pxd in built else "not compiled"
             yield f"BUILD_AIOMPI is {level}, but {pxd.with_suffix('')} is {state}"

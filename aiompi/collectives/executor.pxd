@@ -32,10 +32,10 @@ cdef class Executor(Gatekeeper):
 
     @cython.locals(call=Call, series=Series)
     cdef bint admit(self, Message message) except -1
-    cdef void _answer_finished(self, Series series, int64_t number, Message message)
+    cdef object _answer_finished(self, Series series, int64_t number, Message message)
     cdef Send notice(self, int rank, int64_t call_id, int flags, bytes cause, int element)
     @cython.locals(call=Call)
-    cpdef void _look(self)
+    cpdef object _look(self)
 
 
 cdef class Call(Operation):
@@ -54,24 +54,24 @@ cdef class Call(Operation):
     cdef public Operation prepared
 
     @cython.locals(series=Series)
-    cdef void enrol(self, Executor executor, object name, object tag)
+    cdef object enrol(self, Executor executor, object name, object tag)
     @cython.locals(message=Message)
-    cpdef void begin(self, Schedule schedule, Data data, int64_t detail, int64_t count)
+    cpdef object begin(self, Schedule schedule, Data data, int64_t detail, int64_t count)
     cdef bint inspect(self, Message message) except -1
     cdef bint _agrees(self, Message message) except -1
-    cdef void advance(self)
+    cdef object advance(self)
     @cython.locals(step=Step)
     cdef bint _run_steps(self) except -1
-    cdef void _adopt(self, Operation child)
+    cdef object _adopt(self, Operation child)
     @cython.locals(send=Send)
-    cdef void _send(self, Step step)
+    cdef object _send(self, Step step)
     @cython.locals(receive=Receive)
-    cdef void _receive(self, Step step)
-    cpdef void child_finished(self, Operation child)
+    cdef object _receive(self, Step step)
+    cpdef object child_finished(self, Operation child)
     @cython.locals(step=Step)
     cdef bint _is_joining(self) except -1
-    cdef void _on_received(self, Receive receive)
-    cdef void _finish(self, object error)
+    cdef object _on_received(self, Receive receive)
+    cdef object _finish(self, object error)
     cpdef bint failed(self) except -1
-    cpdef void consume(self)
+    cpdef object consume(self)
     cpdef object value(self)

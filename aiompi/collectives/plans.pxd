@@ -9,9 +9,9 @@ cdef int BARRIER, BCAST, ALLREDUCE, NO_OP, NO_ROOT
 cdef Data NO_DATA
 
 @cython.locals(schedule=Schedule)
-cpdef void run(Call call, int kind, Data data, int root, int op, Py_ssize_t length, Py_ssize_t unit,
-               bint commutative)
-cpdef void barrier(Call call, bint as_request)
-cpdef void broadcast_buffer(Call call, bint as_request, object spec, object root)
-cpdef void allreduce_buffer(Call call, bint as_request, object sendbuf, object recvbuf, object op)
-cpdef void check_pair(Call call, Buffer source, Buffer target)
+cpdef object run(Call call, int kind, Data data, int root, int op, Py_ssize_t length, Py_ssize_t unit,
+                 bint commutative)
+cpdef object barrier(Call call, bint as_request)
+cpdef object broadcast_buffer(Call call, bint as_request, object spec, object root)
+cpdef object allreduce_buffer(Call call, bint as_request, object sendbuf, object recvbuf, object op)
+cpdef object check_pair(Call call, Buffer source, Buffer target)

@@ -26,7 +26,8 @@ class CommExchanges(Facet):
         context.start_send(send)
         post = partial(exchange.post, partial(context.post, context.mailbox, receive))
         if replacing and not send.detach().done:
-            send.detach().watch(post)
+            exchange.copying = send.detach()
+            exchange.copying.watch(post)
         else:
             post()
         return exchange
@@ -91,7 +92,7 @@ class CommExchanges(Facet):
         recvtag: int = ANY_TAG,
     ) -> Request:
         """Start a `Sendrecv`."""
-        return Request(
+        return await posted(
             self._exchange("Isendrecv", False, (sendbuf, dest, sendtag), (recvbuf, source, recvtag))
         )
 
@@ -104,6 +105,17 @@ class CommExchanges(Facet):
         recvtag: int = ANY_TAG,
     ) -> Request:
         """Start a `Sendrecv_replace`."""
-        return Request(
+        return await posted(
             self._exchange("Isendrecv_replace", False, (buf, dest, sendtag), (buf, source, recvtag))
         )
+
+
+async def posted(exchange: Exchange) -> Request:
+    """Wait until the receive is posted, so that it matches before the caller's next one."""
+    if exchange.copying is not None and not exchange.copying.done:
+        try:
+            await exchange.copying.wait()
+        except BaseException:
+            await exchange.give_up()
+            raise
+    return Request(exchange)

@@ -2,13 +2,13 @@
 
 from collections.abc import Coroutine
 from contextvars import ContextVar
-from threading import get_ident
 from typing import Any
 
 from aiompi.collectives.coroutine import Collective, Plan
 from aiompi.collectives.executor import Call, Executor
 from aiompi.core.context import Context
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
+from aiompi.leaf import threads
 
 ORDINARY, WORLD, SELF = 0, 1, 2
 
@@ -42,11 +42,18 @@ class Facet:
 
     def _live(self) -> Context:
         """The context, or an error that says why this thread can't communicate through it."""
+        return self._here()
+
+    def _here(self) -> Context:
+        """`_live` for the compiled facets, which call it without a look-up."""
         context = self._context
-        if context is not None and context.engine.thread == get_ident():
+        if context is not None and context.engine.thread == threads.get_ident():
             return context
+        return self._elsewhere()
+
+    def _elsewhere(self) -> Context:
         context = self._known()
-        if context.engine.thread == get_ident():
+        if context.engine.thread == threads.get_ident():
             return context
         if context.owner.failure is not None:
             raise MPIError(str(context.owner.failure), ErrorClass.INTERN)
@@ -76,7 +83,7 @@ class Facet:
         self, name: str, tag: Any, as_request: bool, plan: Plan, arguments: tuple[Any, ...]
     ) -> Coroutine[Any, Any, Any]:
         """Number a collective call, and return the coroutine that runs it."""
-        context = self._live()
+        context = self._here()
         if context.collectives is None:
             context.collectives = Executor(context)
         executor = context.collectives

@@ -16,10 +16,11 @@ from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 class Prequest(Request):
     """Can be awaited or waited for after each `Start`. It is no future, since it is done anew."""
 
+    _asyncio_future_blocking = None
+
     def __init__(self, starter: Callable[[], Operation] | None = None) -> None:
         super().__init__()
         self._starter = starter
-        self._asyncio_future_blocking = None
 
     def __bool__(self) -> bool:
         return self._starter is not None

@@ -29,9 +29,10 @@ class CommReceives(Facet):
         A message that is too long or of another element type is consumed, leaves the buffer
         untouched, and raises `TruncateError` or `MismatchError`.
         """
-        check_status(status)
-        receive = self._live().receive("Recv", buf, False, source, tag)
-        found: Status = (receive if receive.ready() else await receive.wait()).result(status)
+        if status is not None:
+            check_status(status)
+        receive = self._here().receive("Recv", buf, False, source, tag)
+        found: Status = receive.collect(status) if receive.ready() else await receive.later(status)
         return found
 
     async def recv(
@@ -42,17 +43,18 @@ class CommReceives(Facet):
         status: Status | None = None,
     ) -> Any:
         """Receive an object of any size. ``buf`` is accepted as in mpi4py, and not used."""
-        check_status(status)
-        receive = self._live().receive("recv", None, True, source, tag)
-        return (receive if receive.ready() else await receive.wait()).result(status)
+        if status is not None:
+            check_status(status)
+        receive = self._here().receive("recv", None, True, source, tag)
+        return receive.collect(status) if receive.ready() else await receive.later(status)
 
     async def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         """Start to receive into a buffer. The request's result is the `Status`."""
-        return Request(self._live().receive("Irecv", buf, False, source, tag))
+        return Request(self._here().receive("Irecv", buf, False, source, tag))
 
     async def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         """Start to receive an object of any size, which is the request's result."""
-        return Request(self._live().receive("irecv", None, True, source, tag))
+        return Request(self._here().receive("irecv", None, True, source, tag))
 
     def messages(self, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> "Messages":
         """Iterate over incoming objects, until a named ``source`` has left.
@@ -60,14 +62,14 @@ class CommReceives(Facet):
         It never reads ahead, so ``break`` and cancellation lose nothing. After an error about one
         message the same iterator can go on.
         """
-        self._live().new_receive("messages", None, True, source, tag)
+        self._here().new_receive("messages", None, True, source, tag)
         return Messages(self, source, tag)
 
     def discard(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, *, ttl: float = 600) -> None:
         """Drop the next matching message, if it comes within ``ttl`` seconds."""
         if not (isinstance(ttl, int | float) and ttl >= 0):
             raise ArgumentValueError(f"discard: ttl={ttl!r}; give a number of seconds, 0 or more")
-        context = self._live()
+        context = self._here()
         posting = context.new_posting(Discard, "discard", source, tag)
         context.post(context.mailbox, posting)
         context.expire(posting, ttl)

@@ -22,6 +22,7 @@ cdef class Roster:
 
     @cython.locals(peer=Peer)
     cpdef Peer peer(self, int rank)
+    cdef Peer _look_up(self, int rank)
 
 
 @cython.final
@@ -38,10 +39,16 @@ cdef class Context:
     cdef public Gatekeeper collectives
     cdef object __weakref__
 
+    @cython.locals(number=int)
     cpdef int check_rank(self, object name, object role, object rank, bint wildcard) except? -9
+    cdef int _check_unusual_rank(self, object name, object role, object rank,
+                                 bint wildcard) except? -9
+    @cython.locals(number=int)
     cpdef int64_t check_tag(self, object name, object tag, bint wildcard) except? -9
+    cdef int64_t _check_unusual_tag(self, object name, object tag, bint wildcard) except? -9
     @cython.locals(buffer=Buffer)
     cpdef Buffer parse(self, object name, object spec, bint writable)
+    cdef object _parse_unusual(self, Buffer buffer, object name, object spec, bint writable)
     cpdef Buffer encode(self, object name, object value)
     @cython.locals(send=Send)
     cpdef Send new_send(self, object name, object data, bint as_object, object dest, object tag,
@@ -53,4 +60,4 @@ cdef class Context:
     cpdef Receive new_receive(self, object name, object spec, bint as_object, object source,
                               object tag)
     cpdef Receive receive(self, object name, object spec, bint as_object, object source, object tag)
-    cpdef void post(self, Mailbox mailbox, Posting posting)
+    cpdef object post(self, Mailbox mailbox, Posting posting)

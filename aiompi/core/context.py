@@ -40,8 +40,10 @@ class Roster:
     def peer(self, rank: int) -> Peer:
         """The peer that has ``rank`` here."""
         peer = self.peers[rank]
-        if peer is None:
-            peer = self.peers[rank] = self.owner.peer(self.members[rank])
+        return self._look_up(rank) if peer is None else peer
+
+    def _look_up(self, rank: int) -> Peer:
+        peer = self.peers[rank] = self.owner.peer(self.members[rank])
         return peer
 
     def dead_ranks(self) -> list[int]:
@@ -71,6 +73,13 @@ class Context:
 
     def check_rank(self, name: str, role: str, rank: Any, wildcard: bool) -> int:
         """``rank`` as an int, or an argument error."""
+        if type(rank) is int and 0 <= rank < 1_000_000_000:
+            number: int = rank
+            if number < self.targets.size:
+                return number
+        return self._check_unusual_rank(name, role, rank, wildcard)
+
+    def _check_unusual_rank(self, name: str, role: str, rank: Any, wildcard: bool) -> int:
         number = rank if type(rank) is int else self._index(name, role, rank, ErrorClass.RANK)
         if 0 <= number < self.targets.size or number == PROC_NULL:
             return number
@@ -84,6 +93,13 @@ class Context:
 
     def check_tag(self, name: str, tag: Any, wildcard: bool) -> int:
         """``tag`` as an int, or an argument error."""
+        if type(tag) is int and -1_000_000_000 < tag < 1_000_000_000:
+            number: int = tag
+            if number >= 0 or (wildcard and number == ANY_TAG):
+                return number
+        return self._check_unusual_tag(name, tag, wildcard)
+
+    def _check_unusual_tag(self, name: str, tag: Any, wildcard: bool) -> int:
         number = tag if type(tag) is int else self._index(name, "tag", tag, ErrorClass.TAG)
         if 0 <= number <= MAX_TAG or (wildcard and number == ANY_TAG):
             return number
@@ -103,13 +119,17 @@ class Context:
 
     def parse(self, name: str, spec: Any, writable: bool) -> Buffer:
         """The buffer for a buffer spec, or an argument error."""
-        buffer = Buffer()
+        buffer = Buffer.__new__(Buffer)
+        if not buffer.parse_plain(spec, writable):
+            self._parse_unusual(buffer, name, spec, writable)
+        return buffer
+
+    def _parse_unusual(self, buffer: Buffer, name: str, spec: Any, writable: bool) -> None:
         try:
             buffer.parse(spec, writable)
         except MPIError as error:
             error.args = (f"{name} on rank {self.rank}: {error}",)
             raise
-        return buffer
 
     def encode(self, name: str, value: Any) -> Buffer:
         """The message for an object, or an argument error."""
@@ -127,7 +147,7 @@ class Context:
     ) -> Send:
         """Check the arguments of a send, and make it without starting it."""
         rank = self.check_rank(name, "dest", dest, False)
-        send = Send.__new__(Send)
+        send = Send.__new__(Send) if rank == PROC_NULL else self.targets.peer(rank).new_send()
         send.setup(self.engine, name, self.rank, rank, self.check_tag(name, tag, False))
         if rank == PROC_NULL:
             send.prepare(self.id, NOTHING, flags)
@@ -152,7 +172,7 @@ class Context:
     def new_receive(self, name: str, spec: Any, as_object: bool, source: Any, tag: Any) -> Receive:
         """Check the arguments of a receive, and make it without posting it."""
         rank = self.check_rank(name, "source", source, True)
-        receive = Receive.__new__(Receive)
+        receive = self.mailbox.new_receive()
         receive.setup(self.engine, name, self.rank, rank, self.check_tag(name, tag, True))
         if as_object:
             receive.expect(None, self.codec)

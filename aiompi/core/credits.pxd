@@ -8,4 +8,4 @@ cdef class Budget:
     cdef public object starved
 
     cdef int64_t lend(self, int64_t lent) except -1
-    cdef void give_back(self, int64_t amount)
+    cdef object give_back(self, int64_t amount)

@@ -1,9 +1,10 @@
 cimport cython
+from cpython cimport time
 
 from aiompi.core.matching cimport Envelope
 from aiompi.transports.table cimport Transport
 
-cdef int POLL_CONTROL, POLL_IN, POLL_OUT
+cdef int POLL_CONTROL, POLL_IN, POLL_OUT, QUICK_POLLS
 cdef double TURN_BUDGET, CONTROL_INTERVAL, YIELD_AFTER, LOST_CORE, SHY_TIME
 
 
@@ -22,18 +23,20 @@ cdef class Engine:
     cdef double max_spin, spin, turn_end, last_control, last_work, shy_until
     cdef bint crowded, awake, polling, inline_pays
 
-    cpdef void add_job(self, object job)
-    @cython.locals(transport=Transport)
+    cpdef double now(self) except? -1
+    cpdef object add_job(self, object job)
     cpdef bint poll(self, int what) except -1
+    @cython.locals(transport=Transport)
+    cdef bint _poll_until_work(self, int what, int tries) except -1
     cpdef bint run_jobs(self) except -1
     cdef bint _do_chores(self) except -1
     @cython.locals(now=double)
-    cpdef void poll_now(self)
+    cpdef object poll_now(self)
     @cython.locals(now=double, idle_since=double)
     cdef bint finish_inline(self, Progress operation) except -1
     @cython.locals(after=double)
     cdef bint _yield_core(self, double now) except -1
-    cpdef void wake(self)
+    cpdef object wake(self)
     @cython.locals(now=double, end=double)
     cdef bint _take_turn(self) except -1
     @cython.locals(transport=Transport)

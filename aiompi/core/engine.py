@@ -10,6 +10,7 @@ import contextvars
 import heapq
 import itertools
 import os
+import time
 from collections.abc import Callable
 from threading import get_ident
 
@@ -28,6 +29,8 @@ YIELD_AFTER = 20e-6
 LOST_CORE = 1.5e-3
 """A yield this long went to a process that computes. A sleeper gets the core back much sooner."""
 SHY_TIME = 0.05
+QUICK_POLLS = 8
+"""Idle polls between two looks at the clock, which costs as much as one of them."""
 
 
 class Progress(Envelope):
@@ -39,7 +42,7 @@ class Progress(Envelope):
 class Engine:
     """Drives one rank's transports, long jobs and alarms."""
 
-    def __init__(self, clock: Callable[[], float], spin: float, crowded: bool) -> None:
+    def __init__(self, clock: Callable[[], float] | None, spin: float, crowded: bool) -> None:
         self.clock = clock
         self.max_spin = self.spin = spin
         self.crowded = crowded
@@ -65,6 +68,10 @@ class Engine:
         self.last_control = 0.0
         self.last_work = 0.0
         self.shy_until = 0.0
+
+    def now(self) -> float:
+        """The time by ``clock``, or without one by the system's monotonic clock."""
+        return time.monotonic() if self.clock is None else self.clock()
 
     def attach(self, loop: asyncio.AbstractEventLoop) -> None:
         """Serve ``loop``, which runs in this thread."""
@@ -102,21 +109,26 @@ class Engine:
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> None:
         """Call back from a poll, no sooner than ``delay`` seconds from now."""
-        heapq.heappush(self.alarms, (self.clock() + delay, next(self.alarm_order), callback))
+        heapq.heappush(self.alarms, (self.now() + delay, next(self.alarm_order), callback))
         self.wake()
 
     def poll(self, what: int) -> bool:
         """Advance everything by a bounded amount, and say whether anything moved."""
+        return self._poll_until_work(what, 1)
+
+    def _poll_until_work(self, what: int, tries: int) -> bool:
         if self.polling:
             return False
         self.polling = True
         worked = False
         try:
-            for transport in self.transports:
-                if transport.poll(what):
+            while tries and not worked:
+                tries -= 1
+                for transport in self.transports:
+                    if (what & POLL_CONTROL or not transport.resting) and transport.poll(what):
+                        worked = True
+                if self.jobs and self.run_jobs():
                     worked = True
-            if self.jobs and self.run_jobs():
-                worked = True
             if what & POLL_CONTROL and self._do_chores():
                 worked = True
         except Exception as error:
@@ -142,7 +154,7 @@ class Engine:
         for chore in self.chores:
             chore()
         due = []
-        now = self.clock()
+        now = self.now()
         while self.alarms and self.alarms[0][0] <= now:
             due.append(heapq.heappop(self.alarms)[2])
         for callback in due:
@@ -151,7 +163,7 @@ class Engine:
 
     def poll_now(self) -> None:
         """Poll once for a caller that may never let the event loop run."""
-        now = self.clock()
+        now = self.now()
         what = POLL_IN | POLL_OUT
         if not 0 < now - self.last_control < CONTROL_INTERVAL:
             self.last_control = now
@@ -162,7 +174,7 @@ class Engine:
 
     def finish_inline(self, operation: Progress) -> bool:
         """Poll for ``operation`` while that pays. False means that its task must yield."""
-        now = self.clock()
+        now = self.now()
         if self.turn_end == 0:
             self.turn_end = now + TURN_BUDGET
             self.wake()
@@ -173,10 +185,10 @@ class Engine:
         woken = self.woken
         idle_since = now
         while True:
-            worked = self.poll(POLL_IN | POLL_OUT)
+            worked = self._poll_until_work(POLL_IN | POLL_OUT, 1 if self.crowded else QUICK_POLLS)
             if operation.done:
                 return True
-            now = self.clock()
+            now = self.now()
             if worked:
                 idle_since = now
             if now > self.turn_end or self.woken != woken or now - idle_since > self.spin:
@@ -187,7 +199,7 @@ class Engine:
 
     def _yield_core(self, now: float) -> bool:
         os.sched_yield()
-        after = self.clock()
+        after = self.now()
         if after - now < LOST_CORE:
             return True
         self.shy_until = after + SHY_TIME
@@ -195,8 +207,10 @@ class Engine:
 
     def wake(self) -> None:
         """Make sure that the task is running."""
-        if self.awake or self.loop is None:
-            return
+        if not self.awake and self.loop is not None:
+            self._start_task()
+
+    def _start_task(self) -> None:
         self.awake = True
         for transport in self.transports:
             transport.disarm()
@@ -215,20 +229,20 @@ class Engine:
     def _on_signal(self) -> None:
         if not self.awake:
             # Polling for longer would have caught a signal that came this soon.
-            soon = self.clock() - self.last_work < 4 * self.max_spin
+            soon = self.now() - self.last_work < 4 * self.max_spin
             self.spin = self.max_spin if soon else max(self.spin / 2, self.max_spin / 8)
         self.poll(POLL_IN | POLL_OUT | POLL_CONTROL)
         self.wake()
 
     async def _run(self) -> None:
-        self.last_work = self.clock()
+        self.last_work = self.now()
         while self._take_turn():
             await asyncio.sleep(0)
 
     def _take_turn(self) -> bool:
         used_inline = self.turn_end != 0
         self.turn_end = 0
-        now = self.clock()
+        now = self.now()
         what = POLL_IN | POLL_OUT
         if self.alarms and self.alarms[0][0] <= now:
             what |= POLL_CONTROL
@@ -237,7 +251,7 @@ class Engine:
         while self.poll(what):
             worked = True
             what = POLL_IN | POLL_OUT
-            now = self.clock()
+            now = self.now()
             if self.woken != woken or now > end:
                 break
         if worked or used_inline:
@@ -260,7 +274,7 @@ class Engine:
             self.timer.cancel()
             self.timer = None
         if self.alarms:
-            delay = max(0.0, self.alarms[0][0] - self.clock())
+            delay = max(0.0, self.alarms[0][0] - self.now())
             self.timer = self.loop.call_later(delay, self.wake)
         self.awake = False
         self.turn_end = 0

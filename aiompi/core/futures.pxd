@@ -8,7 +8,7 @@ cdef class RequestFuture:
     cdef public Operation _operation
     cdef public bint _active, _observed
     cdef list _callbacks
-    cdef public object _cancel_message, _asyncio_future_blocking
+    cdef public object _cancel_message
     cdef object __weakref__
 
     cdef object _take(self, Status status)

@@ -17,13 +17,14 @@ log = logging.getLogger("aiompi")
 class RequestFuture:
     """A handle on an operation, which goes on whether or not the handle is kept."""
 
+    _asyncio_future_blocking: bool | None = False  # what `asyncio.isfuture` looks for
+
     def __init__(self, operation: Operation | None = None) -> None:
         self._operation = operation
         self._active = operation is not None
         self._observed = False
         self._callbacks: list[tuple[Callable[[Any], object], contextvars.Context]] | None = None
         self._cancel_message: Any = None
-        self._asyncio_future_blocking: bool | None = False
         if operation is not None:
             operation.site = caller_site()
 

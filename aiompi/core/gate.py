@@ -50,6 +50,8 @@ class Exchange(Operation):
     def __init__(self, send: Send, receive: Receive) -> None:
         super().__init__(send.engine, send.name, send.rank, receive.source, receive.tag)
         self.send, self.receive = send, receive
+        self.copying: Operation | None = None
+        """What the receive waits for, if it is to overwrite the send's buffer."""
         send.watch(self._check)
         receive.watch(self._check)
 

@@ -10,6 +10,9 @@ cdef class Envelope:
     cdef public bint waiting
 
 
+cdef bint fits(Envelope entry, int source, int64_t tag) noexcept
+
+
 @cython.final
 cdef class Queue:
     cdef list entries
@@ -18,7 +21,7 @@ cdef class Queue:
     @cython.locals(entry=Envelope)
     cdef Envelope first(self)
     @cython.locals(last=Envelope)
-    cdef void insert(self, Envelope entry)
+    cdef object insert(self, Envelope entry)
 
 
 @cython.final
@@ -28,12 +31,13 @@ cdef class Shelf:
     cdef readonly Py_ssize_t count
     cdef dict indexes
 
-    cpdef void add(self, Envelope entry)
-    cpdef void remove(self, Envelope entry)
+    cpdef object add(self, Envelope entry)
+    cpdef object remove(self, Envelope entry)
     @cython.locals(entry=Envelope)
     cpdef list entries(self)
-    @cython.locals(entry=Envelope, place=Py_ssize_t)
     cpdef Envelope find(self, int source, int64_t tag)
+    @cython.locals(entry=Envelope, place=Py_ssize_t)
+    cdef Envelope _search(self, int source, int64_t tag)
     @cython.locals(queue=Queue, entry=Envelope)
     cpdef list with_tag(self, int64_t tag)
     cdef Envelope _earlier(self, Envelope one, Envelope other)
@@ -42,4 +46,4 @@ cdef class Shelf:
     cdef dict _index_for(self, int source, int64_t tag)
     cdef dict _index(self, int ignored)
     @cython.locals(queue=Queue)
-    cdef void _file(self, dict index, int ignored, Envelope entry)
+    cdef object _file(self, dict index, int ignored, Envelope entry)

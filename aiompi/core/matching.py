@@ -31,6 +31,13 @@ class Envelope:
         self.waiting = False
 
 
+def fits(entry: Envelope, source: int, tag: int) -> bool:
+    """Whether a message and a receive go together, whichever of them ``entry`` is."""
+    return (entry.source == source or ANY_SOURCE in (entry.source, source)) and (
+        entry.tag == tag or ANY_TAG in (entry.tag, tag)
+    )
+
+
 class Queue:
     """Entries by ``order``, from ``head`` on. Some may be dead."""
 
@@ -100,16 +107,16 @@ class Shelf:
         """The earliest waiting entry that fits. It stays on the shelf."""
         if self.count == 0:
             return None
+        entry = self.queue.first()
+        assert entry is not None
+        return entry if fits(entry, source, tag) else self._search(source, tag)
+
+    def _search(self, source: int, tag: int) -> Envelope | None:
         queue = self.queue
-        queue.first()
         end = min(len(queue.entries), queue.head + SCAN_LIMIT)
         for place in range(queue.head, end):
             entry = queue.entries[place]
-            if (
-                entry.waiting
-                and (entry.source == source or ANY_SOURCE in (entry.source, source))
-                and (entry.tag == tag or ANY_TAG in (entry.tag, tag))
-            ):
+            if entry.waiting and fits(entry, source, tag):
                 return entry
         if end == len(queue.entries):
             return None

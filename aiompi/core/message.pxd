@@ -15,10 +15,11 @@ cdef Span NOTHING
 cdef class Inbox(Outbox):
     cdef Budget budget
     cdef public dict arriving
+    cdef Message spare_message
 
 
 cdef class Receiver(Operation):
-    cdef void advance(self)
+    cdef object advance(self)
 
 
 @cython.final
@@ -33,10 +34,10 @@ cdef class Message(Header):
     cdef bint whole, borrowed
     cdef Operation reclaimer
 
-    cdef void arrive(self, Inbox inbox, Span frame, Py_ssize_t frame_offset)
-    cpdef void pull(self, Span buffer)
-    cdef void _start_transfer(self, Span target)
-    cdef void _reply(self, int kind, int value)
-    cdef void refund(self)
-    cdef void add_landed(self, Py_ssize_t nbytes)
-    cdef void _check_whole(self)
+    cdef object arrive(self, Inbox inbox, Span frame, Py_ssize_t frame_offset)
+    cpdef object pull(self, Span buffer)
+    cdef object _start_transfer(self, Span target)
+    cdef object _reply(self, int kind, int value)
+    cdef object refund(self)
+    cdef object add_landed(self, Py_ssize_t nbytes)
+    cdef object _check_whole(self)

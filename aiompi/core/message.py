@@ -25,6 +25,7 @@ class Inbox(Outbox):
         Outbox.__init__(self, engine, slice_size, eager_limit)
         self.budget = budget
         self.arriving: dict[int, Message] = {}
+        self.spare_message: Message | None = None
 
 
 class Receiver(Operation):
@@ -67,7 +68,7 @@ class Message(Header):
         """Get the payload into ``buffer``, or into private memory."""
         self.borrowed = buffer is not None
         if buffer is None:
-            buffer = Span()
+            buffer = Span.__new__(Span)
             buffer.allocate(self.size)
         self.target = buffer
         if self.kind == EAGER:
@@ -115,7 +116,8 @@ class Message(Header):
     def refund(self) -> None:
         """The message waits no longer, so the budget stops paying for it."""
         charge, self.charge = self.charge, 0
-        self.inbox.budget.give_back(charge)
+        if charge:
+            self.inbox.budget.give_back(charge)
 
     def drop(self) -> None:
         """Let the sender go on, and throw the payload away."""

@@ -13,14 +13,15 @@ cdef class Operation(Progress):
     cdef public Operation parent
     cdef public list watchers
 
-    cdef void setup(self, Engine engine, object name, int rank, int source, int64_t tag)
-    cpdef void finish(self, object error)
-    cpdef void child_finished(self, Operation child)
-    cpdef void watch(self, object watcher)
-    cpdef void consume(self)
-    cpdef void fill(self, Status status)
+    cdef object setup(self, Engine engine, object name, int rank, int source, int64_t tag)
+    cpdef object finish(self, object error)
+    cdef object _call_watchers(self)
+    cpdef object child_finished(self, Operation child)
+    cpdef object watch(self, object watcher)
+    cpdef object consume(self)
+    cpdef object fill(self, Status status)
     cpdef object value(self)
-    cpdef void check(self, Status status)
+    cpdef object check(self, Status status)
     cpdef object result(self, Status status)
     cpdef object object_result(self, Status status)
     cpdef bint failed(self) except -1
@@ -36,4 +37,4 @@ cdef class Waiter:
     cdef public object callback, _loop
     cdef public bint _asyncio_future_blocking
 
-    cdef void _resume(self)
+    cdef object _resume(self)

@@ -63,13 +63,15 @@ class Operation(Progress):
         self.done = True
         if not self.cancelled:
             self.error = error
-        watchers = self.watchers
-        if watchers is not None:
-            self.watchers = None
-            for watcher in watchers:
-                watcher()
+        if self.watchers is not None:
+            self._call_watchers()
         if self.parent is not None:
             self.parent.child_finished(self)
+
+    def _call_watchers(self) -> None:
+        watchers, self.watchers = self.watchers, None
+        for watcher in watchers or ():
+            watcher()
 
     def child_finished(self, child: "Operation") -> None:
         """An operation whose ``parent`` this is has become done."""
@@ -127,10 +129,13 @@ class Operation(Progress):
         self.consume()
         if status is not None:
             self.fill(status)
-        if self.cancelled:
-            raise asyncio.CancelledError(f"{self.describe()} was cancelled")
-        if self.error is not None:
-            raise self.error
+        if self.cancelled or self.error is not None:
+            raise self._exception()
+
+    def _exception(self) -> BaseException:
+        if self.cancelled or self.error is None:
+            return asyncio.CancelledError(f"{self.describe()} was cancelled")
+        return self.error
 
     def result(self, status: Status | None) -> Any:
         """`check`, and return the value."""
@@ -163,6 +168,11 @@ class Operation(Progress):
                 self.cancel()
             raise
         return self
+
+    async def later(self, status: Status | None) -> Any:
+        """`wait`, and return the `result`."""
+        await self.wait()
+        return self.result(status)
 
     async def give_up(self) -> None:
         """Cancel, and wait until the buffer is free, whatever further cancellations come."""

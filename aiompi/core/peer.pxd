@@ -7,7 +7,7 @@ from aiompi.core.message cimport Inbox, Message
 from aiompi.core.operation cimport Operation
 from aiompi.core.receiving cimport Mailbox
 from aiompi.core.wire cimport Header
-from aiompi.leaf.memory cimport Span
+from aiompi.leaf.memory cimport Span, Words
 
 cdef int CREDIT, DATA, EAGER, FAREWELL, NOTICE, OFFER, PULL, SHARE, TAKEN, MESSAGE_OVERHEAD
 
@@ -29,14 +29,16 @@ cdef class Peer(Inbox):
     cdef int64_t lent
     cdef public bint routed, ended, died
     cdef bint heard, reported_left
+    cdef Words words
 
-    cpdef void opened(self)
+    cpdef object opened(self)
     @cython.locals(frame=Message)
-    cpdef void deliver(self, Span header, Span payload, Py_ssize_t offset, Py_ssize_t nbytes)
-    cdef void _on_envelope(self, Message message)
+    cpdef object deliver(self, Span header, Span payload, Py_ssize_t offset, Py_ssize_t nbytes)
+    cdef object _on_other_frame(self, Header frame, Span payload, Py_ssize_t offset, Py_ssize_t nbytes)
+    cdef object _on_envelope(self, Message message)
     @cython.locals(message=Message)
     cdef Message _streaming(self, Header frame, Py_ssize_t nbytes)
     @cython.locals(message=Message)
     cpdef object landing(self, Span header, Py_ssize_t nbytes)
     @cython.locals(message=Message)
-    cpdef void landed(self, Span header, Py_ssize_t nbytes)
+    cpdef object landed(self, Span header, Py_ssize_t nbytes)

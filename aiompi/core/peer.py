@@ -25,9 +25,10 @@ from aiompi.core.wire import (
     SHARE,
     TAKEN,
     Header,
+    token_of,
 )
 from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
-from aiompi.leaf.memory import Span
+from aiompi.leaf.memory import Span, Words
 from aiompi.transports.table import PeerId
 
 NOTICE_WAIT = 0.5
@@ -78,6 +79,7 @@ class Peer(Inbox):
         self.ended = False
         self.died = False
         self.reported_left = False
+        self.words = Words()
 
     def connect(self) -> None:
         try:
@@ -93,14 +95,23 @@ class Peer(Inbox):
 
     def deliver(self, header: Span, payload: Span, offset: int, nbytes: int) -> None:
         self.heard = True
-        frame = Message.__new__(Message)
-        frame.decode(header)
-        kind = frame.kind
-        if frame.size < 0 or (kind == EAGER and frame.size != nbytes):
-            self.violation(f"a frame of {nbytes} bytes that claims {frame.size}")
-        elif kind in (EAGER, OFFER):
+        frame, self.spare_message = self.spare_message, None
+        if frame is None:
+            frame = Message.__new__(Message)
+        frame.decode(header, self.words)
+        if (frame.kind == EAGER and frame.size == nbytes) or (
+            frame.kind == OFFER and frame.size >= 0
+        ):
             frame.arrive(self, payload, offset)
             self._on_envelope(frame)
+        else:
+            self._on_other_frame(frame, payload, offset, nbytes)
+            self.spare_message = frame
+
+    def _on_other_frame(self, frame: Header, payload: Span, offset: int, nbytes: int) -> None:
+        kind = frame.kind
+        if frame.size < 0 or kind == EAGER:
+            self.violation(f"a frame of {nbytes} bytes that claims {frame.size}")
         elif kind == DATA:
             message = self._streaming(frame, nbytes)
             if message is not None:
@@ -145,13 +156,13 @@ class Peer(Inbox):
         return message
 
     def landing(self, header: Span, nbytes: int) -> memoryview | None:
-        message = self.arriving.get(Header(header).token)
+        message = self.arriving.get(token_of(header))
         if message is None or message.target is None or nbytes > message.size - message.landed:
             return None  # `deliver` then deals with it
         return message.target.view(message.landed, nbytes)
 
     def landed(self, header: Span, nbytes: int) -> None:
-        message = self.arriving[Header(header).token]
+        message = self.arriving[token_of(header)]
         message.add_landed(nbytes)
 
     def violation(self, what: str) -> None:

@@ -21,13 +21,17 @@ cdef class Mailbox:
     cdef readonly Shelf posted, probes, unexpected
     cdef int64_t last_order
     cdef public Gatekeeper gatekeeper
+    cdef Receive spare_receive
 
-    cdef void arrive(self, Message message)
+    cdef Receive new_receive(self)
+    cdef object arrive(self, Message message)
     @cython.locals(entry=Posting)
-    cdef void offer(self, Message message)
+    cdef object offer(self, Message message)
+    @cython.locals(entry=Posting)
+    cdef object _shelve(self, Message message)
     @cython.locals(entry=Message)
     cdef bint take(self, Posting posting) except -1
-    cpdef void post(self, Posting posting)
+    cpdef object post(self, Posting posting)
 
 
 cdef class Posting(Receiver):
@@ -35,11 +39,11 @@ cdef class Posting(Receiver):
     cdef public Message message
     cdef bint consumed
 
-    cpdef void prepare(self)
+    cpdef object prepare(self)
     cdef Shelf shelf(self)
-    cpdef void bind(self, Message message)
-    cpdef void consume(self)
-    cpdef void fill(self, Status status)
+    cpdef object bind(self, Message message)
+    cpdef object consume(self)
+    cpdef object fill(self, Status status)
 
 
 cdef class Probe(Posting):
@@ -47,7 +51,7 @@ cdef class Probe(Posting):
 
 
 cdef class Discard(Posting):
-    cpdef void bind(self, Message message)
+    cpdef object bind(self, Message message)
 
 
 cdef class Receive(Posting):
@@ -56,15 +60,19 @@ cdef class Receive(Posting):
     cdef object outcome, problem, unpacking
     cdef bint decoded
 
-    cdef void expect(self, Buffer buffer, Codec codec)
+    cdef object expect(self, Buffer buffer, Codec codec)
     @cython.locals(direct=bint)
-    cpdef void bind(self, Message message)
+    cpdef object bind(self, Message message)
     cdef bint _fits(self, Message message) except -1
     cdef bint _check(self, Message message, int element, Py_ssize_t room) except -1
-    cdef void advance(self)
+    cdef object advance(self)
+    cdef object _begin_unpacking(self, Message message, Buffer buffer)
     cpdef Span payload(self)
-    cpdef void consume(self)
+    cpdef object consume(self)
     cpdef bint failed(self) except -1
-    cdef void _decode(self)
+    cdef object _decode(self)
+    @cython.locals(status=Status)
     cpdef object value(self)
+    cdef object collect(self, Status status)
+    cdef object recycle(self)
     cpdef object object_result(self, Status status)

@@ -43,6 +43,12 @@ class Mailbox:
         self.unexpected = Shelf(False)
         self.last_order = 0
         self.gatekeeper: Gatekeeper | None = None
+        self.spare_receive: Receive | None = None
+
+    def new_receive(self) -> "Receive":
+        """A receive to set up, and to tell what to expect."""
+        receive, self.spare_receive = self.spare_receive, None
+        return Receive.__new__(Receive) if receive is None else receive
 
     def arrive(self, message: Message) -> None:
         """Take a new message."""
@@ -58,7 +64,10 @@ class Mailbox:
             assert isinstance(entry, Posting)
             self.posted.remove(entry)
             entry.bind(message)
-            return
+        else:
+            self._shelve(message)
+
+    def _shelve(self, message: Message) -> None:
         self.unexpected.add(message)
         if message.target is None:
             if message.kind == EAGER:
@@ -162,7 +171,7 @@ class Posting(Receiver):
             status.source, status.tag, status.count = message.source, message.tag, message.size
         elif self.source == PROC_NULL:
             status.source, status.tag = PROC_NULL, ANY_TAG
-        if isinstance(self.error, MPIError):
+        if self.error is not None and isinstance(self.error, MPIError):
             status.error = self.error.error_code
 
 
@@ -265,9 +274,12 @@ class Receive(Posting):
             buffer.write(0, message.target, 0, message.size)
             self.finish(None)
         else:
-            self.unpacking = self._unpack(message, buffer, message.inbox.slice_size)
-            if self._unpack_slice() == WORKED:
-                self.engine.add_job(self._unpack_slice)
+            self._begin_unpacking(message, buffer)
+
+    def _begin_unpacking(self, message: Message, buffer: Buffer) -> None:
+        self.unpacking = self._unpack(message, buffer, message.inbox.slice_size)
+        if self._unpack_slice() == WORKED:
+            self.engine.add_job(self._unpack_slice)
 
     def _unpack(self, message: Message, buffer: Buffer, step: int) -> Iterator[None]:
         source = message.target
@@ -317,7 +329,8 @@ class Receive(Posting):
             counters = message.inbox.counters_for(message.flags)
             counters.receives += 1
             counters.received_bytes += message.size
-            self._decode()
+            if self.codec is not None:
+                self._decode()
             message.receiver = message.target = None
         self.buffer = None
 
@@ -340,10 +353,28 @@ class Receive(Posting):
 
     def value(self) -> Any:
         if self.codec is None and self.outcome is None:
-            status = Status()
+            status = Status.__new__(Status)
             self.fill(status)
             self.outcome = status
         return self.outcome
+
+    def collect(self, status: Status | None) -> Any:
+        """As `result`, for the receive's only holder. After this it may be used again."""
+        value = self.result(status)
+        self.recycle()
+        return value
+
+    def recycle(self) -> None:
+        """Offer a consumed receive and its message for reuse, if nothing else can hold them."""
+        message = self.message
+        if message is not None and message.kind == EAGER:
+            mailbox = self.mailbox
+            # Only an empty shelf surely has no dead entry.
+            if mailbox.unexpected.count == 0:
+                message.inbox.spare_message = message
+            if mailbox.posted.count == 0:
+                self.outcome = self.message = None
+                mailbox.spare_receive = self
 
     def object_result(self, status: Status | None) -> Any:
         self.check(status)

@@ -8,7 +8,7 @@ from aiompi.core.status cimport Status
 cdef class Request(RequestFuture):
     cdef Operation _pending(self)
     cdef object _report(self, Status status)
-    cdef void _describe(self, Status status)
+    cdef object _describe(self, Status status)
 
 
 cpdef list check_requests(object requests, object statuses)
@@ -24,7 +24,7 @@ cdef object complete(list requests)
 cdef list active_operations(list requests)
 cdef list grown(list statuses, Py_ssize_t count)
 @cython.locals(request=Request)
-cdef void describe_each(list requests, list statuses)
+cdef object describe_each(list requests, list statuses)
 @cython.locals(request=Request)
 cdef list report_each(list requests, list statuses)
 @cython.locals(request=Request)

@@ -22,13 +22,14 @@ cdef class Send(Operation):
     cdef int token
     cdef Py_ssize_t position
     cdef public bint left, delivered
-    cdef bint live, retried
+    cdef bint live, retried, prompt
     cdef public object copy
     cdef Detachment detachment
 
-    cpdef void prepare(self, int64_t context, Buffer payload, int flags)
-    cdef void end(self, object error)
-    cpdef void child_finished(self, Operation child)
+    cpdef object prepare(self, int64_t context, Buffer payload, int flags)
+    cdef object end(self, object error)
+    cdef bint settle(self) except -1
+    cpdef object child_finished(self, Operation child)
 
 
 @cython.final
@@ -37,7 +38,7 @@ cdef class Detachment(Operation):
     cdef Buffer private, original
     cdef Py_ssize_t position
 
-    cdef void begin(self, Send send)
+    cdef object begin(self, Send send)
 
 
 cdef class Outbox(Link):
@@ -54,32 +55,35 @@ cdef class Outbox(Link):
     cdef dict offered
     cdef tuple unfinished
     cdef bint flush_due
+    cdef Send spare_send
 
     cdef Counters counters_for(self, int flags)
-    cdef void submit(self, Send send)
-    cdef void send_control(self, int kind, int token, int64_t value, Counters counters)
-    cpdef void opened(self)
-    cpdef void writable(self)
-    cpdef void flush(self)
+    cdef Send new_send(self)
+    cdef object submit(self, Send send)
+    cdef object send_control(self, int kind, int token, int64_t value, Counters counters)
+    cpdef object opened(self)
+    cpdef object writable(self)
+    cpdef object flush(self)
     @cython.locals(send=Send)
     cdef bint _flush_some(self) except -1
     cdef bint _put(self, Span payload, Py_ssize_t nbytes, Send ends) except -1
+    cdef object _keep_unfinished(self, Span payload, Py_ssize_t nbytes, Send ends)
     @cython.locals(send=Send, payload=Span)
-    cdef void _put_unfinished(self)
-    cdef void own_unfinished(self, Send send)
+    cdef object _put_unfinished(self)
+    cdef object own_unfinished(self, Send send)
     @cython.locals(counters=Counters)
-    cdef void _put_control(self)
+    cdef object _put_control(self)
     @cython.locals(eager=bint)
     cdef bint _put_envelope(self, Send send) except -1
     cdef bint _put_offer(self, Send send) except -1
     cdef Py_ssize_t _put_data(self, Send send) except -1
     @cython.locals(send=Send)
-    cdef void on_pull(self, int token)
-    cdef void on_share(self, int token)
+    cdef object on_pull(self, int token)
+    cdef object on_share(self, int token)
     @cython.locals(send=Send)
-    cdef void on_taken(self, int token, bint copied)
-    cdef void count_single_copy(self, Send send)
-    cdef void _drop_copy(self, Send send)
-    cdef void forget(self, Send send, object error)
+    cdef object on_taken(self, int token, bint copied)
+    cdef object count_single_copy(self, Send send)
+    cdef object _drop_copy(self, Send send)
+    cdef object forget(self, Send send, object error)
     @cython.locals(send=Send)
     cpdef list live_sends(self)

@@ -50,6 +50,8 @@ class Send(Operation):
     left: bool
     delivered: bool
     retried: bool
+    prompt: bool
+    """Whether it was over before any queue had held it."""
     copy: DirectCopy | None
     detachment: "Detachment | None"
 
@@ -60,7 +62,7 @@ class Send(Operation):
         self.flags = flags
         self.detail = payload.shape
         self.count = self.token = self.position = 0
-        self.live = self.left = self.delivered = self.retried = False
+        self.live = self.left = self.delivered = self.retried = self.prompt = False
         self.copy = self.detachment = None
 
     def arguments(self) -> str:
@@ -75,6 +77,16 @@ class Send(Operation):
             self.detachment.finish(error)
         if not self.done:
             self.finish(error)
+
+    def settle(self) -> bool:
+        """`ready` and `check`, for the send's only holder. After True it may be used again."""
+        if not self.engine.finish_inline(self):
+            return False
+        if self.prompt and self.error is None:
+            self.outbox.spare_send = self
+        else:
+            self.check(None)
+        return True
 
     def withdraw(self) -> None:
         if not self.left:
@@ -188,6 +200,7 @@ class Outbox(Link):
         self.flush_due = False
         self.farewell_due = False
         self.refusal: Refusal | None = None
+        self.spare_send: Send | None = None
 
     def connect(self) -> None:
         """Begin to open the vc, or set ``refusal``."""
@@ -195,6 +208,11 @@ class Outbox(Link):
     def counters_for(self, flags: int) -> Counters:
         """The counters of a message with these flags."""
         return self.counters[1 if flags & COLLECTIVE else 0]
+
+    def new_send(self) -> Send:
+        """A send to set up and prepare."""
+        send, self.spare_send = self.spare_send, None
+        return Send.__new__(Send) if send is None else send
 
     def submit(self, send: Send) -> None:
         """Send a message, now if possible."""
@@ -207,6 +225,7 @@ class Outbox(Link):
         send.live = True
         if self.blocked or self.envelopes or not self._put_envelope(send):
             self.envelopes.append(send)
+        send.prompt = send.done
         self.engine.wake()
 
     def send_control(self, kind: int, token: int, value: int, counters: Counters | None) -> None:
@@ -259,10 +278,13 @@ class Outbox(Link):
             return True
         self.blocked = True
         if vc.partly_sent:
-            part = Span()
-            part.narrow(payload, 0, nbytes)
-            self.unfinished = (Span(self.header.read(0, HEADER_SIZE)), part, ends)
+            self._keep_unfinished(payload, nbytes, ends)
         return vc.partly_sent
+
+    def _keep_unfinished(self, payload: Span, nbytes: int, ends: Send | None) -> None:
+        part = Span()
+        part.narrow(payload, 0, nbytes)
+        self.unfinished = (Span(self.header.read(0, HEADER_SIZE)), part, ends)
 
     def _put_unfinished(self) -> None:
         assert self.vc is not None

@@ -14,8 +14,7 @@ word  holds
 """
 
 from aiompi.core.matching import Envelope
-from aiompi.leaf.memory import Span
-from aiompi.transports.table import HEADER_SIZE
+from aiompi.leaf.memory import Span, Words
 
 EAGER = 1
 """An envelope with its payload."""
@@ -45,50 +44,48 @@ FINISHED = 64
 LAST_TOKEN = (1 << 31) - 1
 
 
-class HeaderWriter(Span):
+class HeaderWriter(Words):
     """A header to send, rewritten for each frame."""
-
-    def __init__(self) -> None:
-        self.hold(bytearray(HEADER_SIZE))
 
     def start(self, kind: int, layout: int, flags: int, handle: int, source: int) -> None:
         """Word 0."""
-        self.set_word(0, kind | layout << 4 | flags << 8 | handle << 16 | source << 32)
+        self.w0 = kind | layout << 4 | flags << 8 | handle << 16 | source << 32
 
     def address(self, context: int, tag: int, detail: int, count: int) -> None:
         """Words 1, 2, 5 and 6, which only envelopes use."""
-        self.set_word(8, context)
-        self.set_word(16, tag)
-        self.set_word(40, detail)
-        self.set_word(48, count)
+        self.w1 = context
+        self.w2 = tag
+        self.w5 = detail
+        self.w6 = count
 
     def measure(self, size: int, token: int, element: int) -> None:
         """Words 3 and 4."""
-        self.set_word(24, size)
-        self.set_word(32, token | element << 32)
+        self.w3 = size
+        self.w4 = token | element << 32
 
 
 class Header(Envelope):
     """A header that has arrived."""
 
-    def __init__(self, frame: Span) -> None:
-        self.decode(frame)
-
-    def decode(self, frame: Span) -> None:
-        """What ``__init__`` does, callable without its overhead."""
-        word = frame.word(0)
-        self.kind = word & 15
-        self.layout = word >> 4 & 15
-        self.flags = word >> 8 & 255
-        self.handle = word >> 16 & 65535
-        self.source = word >> 32 & 0x7FFFFFFF
-        self.context = frame.word(8)
-        self.tag = frame.word(16)
-        self.size = frame.word(24)
-        word = frame.word(32)
-        self.token = word & 0x7FFFFFFF
-        self.element = word >> 32 & 0x7FFFFFFF
-        self.detail = frame.word(40)
-        self.count = frame.word(48)
+    def decode(self, frame: Span, words: Words) -> None:
+        """Read ``frame``, by way of ``words``. This takes the place of ``__init__``."""
+        words.write(0, frame, 0, words.nbytes)
+        self.kind = words.w0 & 15
+        self.layout = words.w0 >> 4 & 15
+        self.flags = words.w0 >> 8 & 255
+        self.handle = words.w0 >> 16 & 65535
+        self.source = words.w0 >> 32 & 0x7FFFFFFF
+        self.context = words.w1
+        self.tag = words.w2
+        self.size = words.w3
+        self.token = words.w4 & 0x7FFFFFFF
+        self.element = words.w4 >> 32 & 0x7FFFFFFF
+        self.detail = words.w5
+        self.count = words.w6
         self.order = 0
         self.waiting = False
+
+
+def token_of(frame: Span) -> int:
+    """The token in a header."""
+    return frame.word(32) & LAST_TOKEN

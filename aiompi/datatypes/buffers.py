@@ -34,24 +34,34 @@ class Buffer(Span):
     """Whether the caller could still change these bytes."""
 
     def __init__(self) -> None:
+        self.release()
+        self.clear()
+
+    def clear(self) -> None:
+        """Have no type. With `release`, or any method that finds memory, it does for __init__."""
         self.datatype = BYTE
         self.array = None
         self.size = self.element = self.layout = self.shape = 0
         self.borrowed = False
 
-    def parse(self, spec: Any, writable: bool) -> None:
-        """Stand for a buffer spec, or raise an argument error."""
+    def parse_plain(self, spec: Any, writable: bool) -> bool:
+        """Stand for ``spec`` if it is a flat array of native numbers, the common case."""
         number = self.hold_numbers(spec) if type(spec) is ndarray else -1
-        if number >= 0 and not (writable and self.readonly):
-            self.datatype, self.element = DATATYPES[number], ELEMENTS[number]
-            self.size = self.nbytes
-        else:
-            memory, self.datatype, self.array, self.layout, self.shape = describe_spec(
-                spec, writable
-            )
-            self.hold(memory)
-            self.size = self.array.nbytes if self.layout & STRIDED else self.nbytes
-            self.element = self.datatype._element
+        if number < 0 or (writable and self.readonly):
+            return False
+        self.datatype, self.element = DATATYPES[number], ELEMENTS[number]
+        self.array = None
+        self.size = self.nbytes
+        self.layout = self.shape = 0
+        self.borrowed = True
+        return True
+
+    def parse(self, spec: Any, writable: bool) -> None:
+        """Stand for any buffer spec, or raise an argument error."""
+        memory, self.datatype, self.array, self.layout, self.shape = describe_spec(spec, writable)
+        self.hold(memory)
+        self.size = self.array.nbytes if self.layout & STRIDED else self.nbytes
+        self.element = self.datatype._element
         self.borrowed = True
 
     def cover(self, span: Span, offset: int, nbytes: int, element: int) -> None:
@@ -66,7 +76,7 @@ class Buffer(Span):
 
     def piece(self, position: int, limit: int) -> Span:
         """Some bytes of the message from ``position`` on: at least one, at most ``limit``."""
-        piece = Span()
+        piece = Span.__new__(Span)
         piece.narrow(self, position, min(limit, self.size - position))
         return piece
 
@@ -85,7 +95,7 @@ class Chain(Buffer):
     def piece(self, position: int, limit: int) -> Span:
         index = bisect_right(self.starts, position) - 1
         nbytes = min(limit, self.starts[index + 1] - position)
-        piece = Span()
+        piece = Span.__new__(Span)
         piece.narrow(self.parts[index], position - self.starts[index], nbytes)
         return piece
 

@@ -16,5 +16,6 @@ cdef class Codec:
     @cython.locals(mapping=dict, items=list)
     cdef bint _is_plain(self, object value, int depth) except -1
     cdef bint _is_new(self, object container, int depth) except -1
+    @cython.locals(buffer=Buffer)
     cpdef Buffer encode(self, object value)
     cpdef object decode(self, Span payload)

@@ -70,7 +70,8 @@ class Codec:
             self.containers = []
         if not plain:
             return framing.encode(value, self.allow_pickle)
-        buffer = Buffer()
+        buffer = Buffer.__new__(Buffer)
+        buffer.clear()
         buffer.hold(self.pack(value))
         buffer.size = buffer.nbytes
         buffer.element = OBJECT

@@ -135,12 +135,14 @@ def _code(dtype: np.dtype[Any]) -> str:
     return dtype.char if dtype.isbuiltin == 1 else dtype.str
 
 
-class WritableArrayPickler(pickle.Pickler):
-    """Pickle would restore a read-only array as read-only."""
+class ExactPickler(pickle.Pickler):
+    """Pickle would restore a read-only array as read-only, and a long long as a long."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.flags.writeable:
             return value.copy("A").__reduce_ex__(5)
+        if type(value) in (np.longlong, np.ulonglong):
+            return type(value), (int(value),)
         return NotImplemented
 
 
@@ -159,7 +161,7 @@ def encode(value: Any, allow_pickle: bool) -> Buffer:
         return _frame(MARKED, [stream, *marker.parts])
     buffers: list[pickle.PickleBuffer] = []
     file = io.BytesIO()
-    WritableArrayPickler(file, 5, buffer_callback=buffers.append).dump(value)
+    ExactPickler(file, 5, buffer_callback=buffers.append).dump(value)
     return _frame(PICKLED, [file.getvalue(), *[buffer.raw() for buffer in buffers]])
 
 

@@ -1,18 +1,30 @@
+cimport cython
 from libc.stdint cimport int64_t
 
 
+@cython.no_gc
 cdef class Span:
     cdef object owner
     cdef char* data
     cdef readonly Py_ssize_t nbytes
     cdef readonly bint readonly
 
-    cdef char* at(self, Py_ssize_t offset, Py_ssize_t nbytes) except NULL
-    cdef char* writable_at(self, Py_ssize_t offset, Py_ssize_t nbytes) except NULL
-    cpdef void hold(self, object owner)
+    cdef inline char* at(self, Py_ssize_t offset, Py_ssize_t nbytes) except NULL:
+        if offset < 0 or nbytes < 0 or nbytes > self.nbytes - offset:
+            self.refuse(offset, nbytes)
+        return self.data + offset
+
+    cdef inline char* writable_at(self, Py_ssize_t offset, Py_ssize_t nbytes) except NULL:
+        if offset < 0 or nbytes < 0 or nbytes > self.nbytes - offset or (self.readonly and nbytes):
+            self.refuse(offset, nbytes)
+        return self.data + offset
+
+    cdef int refuse(self, Py_ssize_t offset, Py_ssize_t nbytes) except -1
+    cpdef void release(self) noexcept
+    cpdef object hold(self, object owner)
     cpdef int hold_numbers(self, object array) except -2
-    cpdef void allocate(self, Py_ssize_t nbytes)
-    cpdef void narrow(self, Span source, Py_ssize_t offset, Py_ssize_t nbytes)
+    cpdef object allocate(self, Py_ssize_t nbytes)
+    cpdef object narrow(self, Span source, Py_ssize_t offset, Py_ssize_t nbytes)
     cpdef object view(self, Py_ssize_t offset, Py_ssize_t nbytes)
     cpdef bytes read(self, Py_ssize_t offset, Py_ssize_t nbytes)
     cpdef int write(self, Py_ssize_t offset, Span source, Py_ssize_t source_offset,
@@ -22,3 +34,8 @@ cdef class Span:
     cpdef bint overlaps(self, Span other)
     cpdef bint combine(self, Py_ssize_t offset, Span left, Py_ssize_t left_offset, Span right,
                        Py_ssize_t right_offset, Py_ssize_t nbytes, int kernel) except -1
+
+
+@cython.no_gc
+cdef class Words(Span):
+    cdef public int64_t w0, w1, w2, w3, w4, w5, w6

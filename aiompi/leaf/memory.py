@@ -19,6 +19,10 @@ class Span:
         self.nbytes = view.nbytes
         self.readonly = view.readonly
 
+    def release(self) -> None:
+        """Cover nothing, and let go of the memory."""
+        self.hold(bytearray())
+
     def hold_numbers(self, array: NDArray[Any]) -> int:
         """Cover a flat, contiguous array of native numbers and return its ``dtype.num``.
 
@@ -79,6 +83,21 @@ class Span:
     ) -> bool:
         """Store ``left`` combined with ``right``, if there is such a kernel. Here there is none."""
         return False
+
+
+def _word(index: int) -> Any:
+    return property(
+        lambda words: words.word(8 * index), lambda words, value: words.set_word(8 * index, value)
+    )
+
+
+class Words(Span):
+    """Seven signed 64-bit words of its own, which compiled code reaches as plain fields."""
+
+    w0, w1, w2, w3, w4, w5, w6 = map(_word, range(7))
+
+    def __init__(self) -> None:
+        self.hold(bytearray(7 * 8))
 
 
 def find_kernel(ufunc_name: str, kind: str, itemsize: int) -> int:

@@ -26,17 +26,17 @@ cdef class Span:
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, self.data, self.nbytes, self.readonly, flags)
 
-    cdef char* at(self, Py_ssize_t offset, Py_ssize_t nbytes) except NULL:
+    cdef int refuse(self, Py_ssize_t offset, Py_ssize_t nbytes) except -1:
         if offset < 0 or nbytes < 0 or nbytes > self.nbytes - offset:
             raise IndexError(f"{nbytes} bytes at {offset} are outside a span of {self.nbytes}")
-        return self.data + offset
+        raise TypeError("cannot modify read-only memory")
 
-    cdef char* writable_at(self, Py_ssize_t offset, Py_ssize_t nbytes) except NULL:
-        if self.readonly and nbytes:
-            raise TypeError("cannot modify read-only memory")
-        return Span.at(self, offset, nbytes)
+    cpdef void release(self) noexcept:
+        self.data = &nothing
+        self.nbytes = 0
+        self.owner = None
 
-    cpdef void hold(self, object owner):
+    cpdef object hold(self, object owner):
         cdef Py_buffer* view
         if type(owner) is bytes:
             self.data = PyBytes_AS_STRING(owner)
@@ -67,7 +67,7 @@ cdef class Span:
         self.readonly = not cnp.PyArray_ISWRITEABLE(numbers)
         return number
 
-    cpdef void allocate(self, Py_ssize_t nbytes):
+    cpdef object allocate(self, Py_ssize_t nbytes):
         cdef cnp.npy_intp length = nbytes
         if 0 <= nbytes < 1 << 20:
             self.owner = PyByteArray_FromStringAndSize(NULL, nbytes)
@@ -79,9 +79,9 @@ cdef class Span:
         self.nbytes = nbytes
         self.readonly = False
 
-    cpdef void narrow(self, Span source, Py_ssize_t offset, Py_ssize_t nbytes):
+    cpdef object narrow(self, Span source, Py_ssize_t offset, Py_ssize_t nbytes):
         self.data = source.at(offset, nbytes)
-        self.owner = source.owner
+        self.owner = source if isinstance(source, Words) else source.owner
         self.nbytes = nbytes
         self.readonly = source.readonly
 
@@ -92,20 +92,20 @@ cdef class Span:
         return PyMemoryView_FromObject(part)
 
     cpdef bytes read(self, Py_ssize_t offset, Py_ssize_t nbytes):
-        return PyBytes_FromStringAndSize(Span.at(self, offset, nbytes), nbytes)
+        return PyBytes_FromStringAndSize(self.at(offset, nbytes), nbytes)
 
     cpdef int write(self, Py_ssize_t offset, Span source, Py_ssize_t source_offset,
                     Py_ssize_t nbytes) except -1:
-        memmove(Span.writable_at(self, offset, nbytes), source.at(source_offset, nbytes), nbytes)
+        memmove(self.writable_at(offset, nbytes), source.at(source_offset, nbytes), nbytes)
         return 0
 
     cpdef int64_t word(self, Py_ssize_t offset) except? -1:
         cdef int64_t value
-        memcpy(&value, Span.at(self, offset, 8), 8)
+        memcpy(&value, self.at(offset, 8), 8)
         return value
 
     cpdef int set_word(self, Py_ssize_t offset, int64_t value) except -1:
-        memcpy(Span.writable_at(self, offset, 8), &value, 8)
+        memcpy(self.writable_at(offset, 8), &value, 8)
         return 0
 
     cpdef bint overlaps(self, Span other):
@@ -115,8 +115,14 @@ cdef class Span:
 
     cpdef bint combine(self, Py_ssize_t offset, Span left, Py_ssize_t left_offset, Span right,
                        Py_ssize_t right_offset, Py_ssize_t nbytes, int kernel) except -1:
-        return reduce_small(kernel, Span.writable_at(self, offset, nbytes),
+        return reduce_small(kernel, self.writable_at(offset, nbytes),
                             left.at(left_offset, nbytes), right.at(right_offset, nbytes), nbytes)
+
+
+cdef class Words(Span):
+    def __cinit__(self):
+        self.data = <char*>&self.w0
+        self.nbytes = 7 * sizeof(int64_t)
 
 
 # In the order of the cases in reduce.h.

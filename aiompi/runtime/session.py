@@ -74,7 +74,7 @@ class Session:
             PeerId(job, launcher.rank),
             launcher.size,
             settings,
-            Engine(time.monotonic, settings.spin, launcher.local_size > usable_cores()),
+            Engine(None, settings.spin, launcher.local_size > usable_cores()),
             allow_pickle=allow_pickle,
             fetch_card=launcher.card,
             fetch_secret=functools.cache(launcher.secret),

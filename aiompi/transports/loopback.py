@@ -16,6 +16,7 @@ class SelfTransport(Transport):
         self.vc: Connection | None = None
         self.refused = False
         self.terminating = False
+        self.resting = True
 
     def finalize(self) -> None:
         self.vc = None
@@ -29,6 +30,7 @@ class SelfTransport(Transport):
 
     def vc_init(self, link: Link) -> Connection:
         self.vc = Connection(link)
+        self.resting = False
         return self.vc
 
     def vc_terminate(self, vc: Connection) -> None:

@@ -53,6 +53,7 @@ class SocketTransport(Transport):
     def init(self, host: Host, restart: bool) -> None:
         Transport.init(self, host, restart)
         self.connections: list[Any] = []
+        self.resting = True
         listener = self.listen()
         self.selector = selectors.DefaultSelector()
         self.switchboard = Switchboard(self, listener)
@@ -86,6 +87,7 @@ class SocketTransport(Transport):
         vc.terminating = False
         # A new list, so that a poll that is walking the old one is not disturbed.
         self.connections = [*self.connections, vc]
+        self.resting = False
         self.selector.register(sock, selectors.EVENT_READ, partial(self._dispatch, vc))
         vc.link.opened()
 

@@ -5,11 +5,11 @@ cdef class Link:
     cdef public object identity, card
     cdef public Connection vc
 
-    cpdef void opened(self)
-    cpdef void writable(self)
-    cpdef void deliver(self, Span header, Span payload, Py_ssize_t offset, Py_ssize_t nbytes)
+    cpdef object opened(self)
+    cpdef object writable(self)
+    cpdef object deliver(self, Span header, Span payload, Py_ssize_t offset, Py_ssize_t nbytes)
     cpdef object landing(self, Span header, Py_ssize_t nbytes)
-    cpdef void landed(self, Span header, Py_ssize_t nbytes)
+    cpdef object landed(self, Span header, Py_ssize_t nbytes)
 
 
 cdef class Connection:
@@ -20,7 +20,7 @@ cdef class Connection:
 cdef class Transport:
     cdef public object name, host
     cdef public Py_ssize_t max_payload
-    cdef public bint copies_directly
+    cdef public bint copies_directly, resting
 
     cpdef bint send(self, Connection vc, Span header, Span payload, Py_ssize_t offset,
                     Py_ssize_t nbytes) except -1

@@ -133,6 +133,8 @@ class Transport:
         self.name = name
         self.max_payload = WHOLE_FRAME
         self.copies_directly = False
+        self.resting = False
+        """While true, `poll` is called only with ``POLL_CONTROL``."""
 
     def init(self, host: Host, restart: bool) -> None:
         """Get ready to be called, or raise OSError. ``restart`` follows `ckpt_shutdown`."""

@@ -25,9 +25,9 @@ cdef class TcpTransport(SocketTransport):
     @cython.locals(written=Py_ssize_t)
     cdef bint _write(self, TcpConnection vc, Span header, Span payload, Py_ssize_t offset,
                      Py_ssize_t nbytes) except -1
-    cdef void _set_blocked(self, TcpConnection vc, bint blocked)
+    cdef object _set_blocked(self, TcpConnection vc, bint blocked)
     @cython.locals(vc=TcpConnection)
     cpdef bint poll(self, int what) except -1
     @cython.locals(count=Py_ssize_t)
     cdef bint _read(self, TcpConnection vc) except -1
-    cdef void _deliver(self, TcpConnection vc)
+    cdef object _deliver(self, TcpConnection vc)

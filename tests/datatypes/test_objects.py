@@ -55,9 +55,8 @@ WITH_PICKLE = [
 def assert_same(got, sent):
     assert type(got) is type(sent)
     if isinstance(sent, np.ndarray):
-        assert (got.dtype, got.shape, got.tolist()) == (sent.dtype, sent.shape, sent.tolist()) or (
-            sent.dtype == got.dtype == RECORD and np.array_equal(got, sent)
-        )
+        assert (got.dtype, got.shape) == (sent.dtype, sent.shape)
+        assert np.array_equal(got, sent) if sent.dtype == RECORD else got.tolist() == sent.tolist()
         assert got.flags.writeable
         assert got.flags.aligned
     elif isinstance(sent, dict):

@@ -22,7 +22,7 @@ cdef class ShmConnection(SocketConnection):
     cdef public object slots
     cdef Py_ssize_t refused
 
-    cdef void wake(self, Word asleep)
+    cdef object wake(self, Word asleep)
 
 
 cdef class ShmTransport(SocketTransport):
@@ -40,4 +40,4 @@ cdef class ShmTransport(SocketTransport):
     @cython.locals(vc=ShmConnection)
     cpdef bint arm(self) except -1
     @cython.locals(vc=ShmConnection)
-    cpdef void disarm(self)
+    cpdef object disarm(self)

@@ -1,0 +1,2 @@
+cdef extern from "pythread.h":
+    unsigned long get_ident "PyThread_get_thread_ident"()
