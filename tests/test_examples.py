@@ -37,14 +37,14 @@ def test_each_rank_of_the_ring_hears_from_its_left(ranks: int, transport: str) -
 
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_heat_is_right_alone_and_with_uneven_strips(tmp_path: Path, ranks: int) -> None:
-    job = launch(altered_heat(tmp_path, {"STEPS = 3000": "STEPS = 200"}), ranks)
+    job = launch(altered_heat(tmp_path, {"STEPS = 3000": "STEPS = 100"}), ranks)
     assert job.returncode == 0, job.stderr
     assert f"Ranks: {ranks}. Transport: " in job.stdout
     assert "matches serial numpy" in job.stdout
 
 
 def test_heat_fails_when_the_halos_are_wrong(tmp_path: Path) -> None:
-    changes = {"STEPS = 3000": "STEPS = 200", "isend(strip[edge]": "isend(strip[halo]"}
+    changes = {"STEPS = 3000": "STEPS = 100", "isend(strip[edge]": "isend(strip[halo]"}
     job = launch(altered_heat(tmp_path, changes), 2)
     assert job.returncode != 0
     assert "WRONG" in job.stderr

@@ -13,20 +13,26 @@ def job_of(body):
     return f"import asyncio\nimport aiompi as MPI\nasync def main(comm):\n{body}\nMPI.run(main)\n"
 
 
-def test_a_script_with_top_level_await_runs_inside_the_job(launcher):
+def test_a_flat_script_runs_in_the_job_and_its_children_neither_join_nor_harm_it(launcher):
     source = """
-        import asyncio, multiprocessing, pickle
+        import asyncio, multiprocessing, subprocess
         import aiompi as MPI
         class Note: ...
         comm = MPI.COMM_WORLD
         note = await comm.bcast(Note())
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            place = pool.apply(bootstrap.identity)
+        if comm.rank == 1:
+            code = "import aiompi; print('subprocess', aiompi.COMM_WORLD.size)"
+            subprocess.run([sys.executable, "-c", code], check=True)
+        method = ["spawn", "fork"][comm.rank]
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            print(method, pool.apply(bootstrap.identity))
         loop = type(asyncio.get_running_loop()).__module__
-        print(__name__, loop, type(note) is Note, place, await comm.allreduce(comm.rank))
+        print(__name__, loop, type(note) is Note, await comm.allreduce(comm.rank))
     """
-    job = launcher.run("-n", 2, source=source)
-    assert (job.returncode, job.err, job.lines) == (0, "", ["__main__ uvloop True (0, 1) 1"] * 2)
+    job = launcher.run("-n", 2, source=source, python=["-W", "ignore::DeprecationWarning"])
+    assert (job.returncode, job.err) == (0, "")
+    children = ["fork (0, 1)", "spawn (0, 1)", "subprocess 1"]
+    assert job.lines == ["__main__ uvloop True 1"] * 2 + children
 
 
 def test_a_module_with_top_level_await_fails_with_only_its_own_frames(launcher, tmp_path):
@@ -111,18 +117,3 @@ def test_under_continue_the_survivors_keep_talking(launcher):
     job = launcher.run("-n", 3, "--on-failure", "continue", source=job_of(body))
     assert (job.returncode, job.lines) == (0, ["[1] 0", "[1] 2"])
     assert job.err.startswith("aiompi: rank 1 failed\n")
-
-
-def test_a_ranks_children_neither_join_nor_harm_the_job(launcher):
-    body = """
-        import multiprocessing, subprocess
-        await comm.barrier()
-        code = "import aiompi; print('subprocess', aiompi.COMM_WORLD.size)"
-        subprocess.run([sys.executable, "-c", code], check=True)
-        with multiprocessing.get_context("fork").Pool(1) as pool:
-            print("fork", pool.apply(bootstrap.identity)[1])
-        print("sum", await comm.allreduce(1))
-    """
-    job = launcher.run("-n", 2, source=job_of(body), python=["-W", "ignore::DeprecationWarning"])
-    assert (job.returncode, job.err) == (0, "")
-    assert job.lines == sorted(["fork 1", "subprocess 1", "sum 2"] * 2)

@@ -49,13 +49,13 @@ def test_a_script_is_read_in_the_encoding_that_it_declares(launcher, tmp_path):
 @pytest.mark.parametrize(
     ("program", "message"),
     [
-        (["-m", "absent.tool"], "no module 'absent.tool'"),
+        (["-n", 2, "-m", "absent.tool"], "no module 'absent.tool'"),
         (["-m", "email"], "package 'email' has no __main__.py"),
         (["."], "has no __main__.py"),
     ],
 )
 def test_a_missing_program_is_reported_once(launcher, program, message):
-    job = launcher.run("-n", 2, *program)
+    job = launcher.run(*program)
     assert job.returncode == 2
     assert message in job.err
     assert job.err.count("\n") == 1

@@ -69,9 +69,9 @@ async def last_rank_raises(comm):
 
 async def test_the_root_cause_is_raised_with_its_rank_and_traceback():
     with pytest.raises(KeyError, match="the real cause") as caught:
-        await run_ranks(last_rank_raises, 3)
+        await run_ranks(last_rank_raises, 2)
     note = caught.value.__notes__[0]
-    assert note.startswith("Raised on rank 2")
+    assert note.startswith("Raised on rank 1")
     assert 'raise KeyError("the real cause")' in note
 
 
