@@ -21,7 +21,7 @@ from typing import Any
 import pytest
 from _pytest.terminal import TerminalReporter
 
-from aiompi.errors import MPIError
+from aiompi.errors import ArgumentValueError, MPIError
 from aiompi.testing.adapters import needs_adapting, plain_fixture
 from aiompi.testing.cases import Case, Record, RecordedWarning, RunPytest, output_file
 from aiompi.testing.link import Link
@@ -183,7 +183,11 @@ class RankSession:
         __tracebackhide__ = True
         stack = contextlib.ExitStack()
         item.addfinalizer(stack.close)  # The first added is the last run.
-        stack.enter_context(self._stage.test())
+        try:
+            stack.enter_context(self._stage.test())
+        except ArgumentValueError as error:
+            # Not checked in the parent: a transport may exist only in the ranks' environment.
+            raise pytest.fail.Exception(f"can't join: {error}", pytrace=False) from None
         self._link.send(Joined())
         item.stash[FIXTURE_VALUES] = {
             "comm": self._stage.comm,

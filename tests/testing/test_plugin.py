@@ -52,6 +52,9 @@ def test_empty(): ...
 
 def test_unmarked(comm): ...
 
+@pytest.mark.ranks(1, transport="smoke")
+def test_no_such_transport(): ...
+
 def test_ordinary(): ...
 """
 
@@ -251,8 +254,9 @@ def test_misuse_is_an_error_of_that_test_alone(run):
         "test_zero": "@pytest.mark.ranks: n=0: expected at least 1 rank",
         "test_empty": "@pytest.mark.ranks: n=[[]]: a list needs at least one entry*",
         "test_unmarked": "the comm fixture needs ranks: mark test_unmarked with *.ranks(n)",
+        "test_no_such_transport": "can't join: unknown transport 'smoke'; choose from *tcp*",
     }
-    assert run.verdicts(*messages, "test_ordinary") == ["error"] * 5 + ["passed"]
+    assert run.verdicts(*messages, "test_ordinary") == ["error"] * 6 + ["passed"]
     for name, message in messages.items():
         run.report(name).fnmatch_lines([message])
 
