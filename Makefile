@@ -21,7 +21,7 @@ demo: compiled
 	$(BIN)/python -m aiompi.launch -n 4 examples/heat.py
 
 test: .venv/.dev .venv/peers/mpich/.ready compiled
-	$(BIN)/python -m pytest $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest $(ARGS)
 
 bench: .venv/peers/mpich/.ready .venv/peers/openmpi/.ready compiled
 	$(BIN)/python -m aiompi.bench --peer mpich=.venv/peers/mpich --peer openmpi=.venv/peers/openmpi $(ARGS)
@@ -39,6 +39,7 @@ clean:
 # Always asked: only setup.py knows what is stale, and it answers within a second or two.
 compiled: .venv/.runtime
 	$(BIN)/python setup.py --quiet build_ext --inplace
+	$(BIN)/python -m compileall -q aiompi
 
 .venv/.runtime: pyproject.toml
 	$(PYTHON) -m venv .venv

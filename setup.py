@@ -22,8 +22,9 @@ DIRECTIVES = {
     "annotation_typing": False,  # annotations are for mypy; the .pxd holds the C types
     "infer_types": True,
     "auto_pickle": False,
+    "binding": False,  # a module with public methods turns it on, for `inspect` and `help`
 }
-FLAGS = ["-g0", "-fno-plt", "-Wno-array-bounds"]
+FLAGS = ["-g0", "-fno-plt", "-Wno-array-bounds", "-Wno-unused"]
 
 
 def sources() -> list[Path]:

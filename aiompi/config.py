@@ -93,6 +93,9 @@ class Settings:
     grace: float = setting(
         10.0, seconds, "How long a cancelled rank flushes its sends. `--grace` sets it."
     )
+    strict: bool = setting(
+        False, switch, "Whether every send waits for its receive, to expose reliance on buffering."
+    )
     algorithms: tuple[str, ...] = setting(
         (), names, "Collective algorithms to force, such as `allreduce=ring,bcast=binomial`."
     )

@@ -130,6 +130,9 @@ class Executor(Gatekeeper):
                     self.watch()
                 call.seen = True
 
+    def is_idle(self) -> bool:
+        return not self.active
+
     def pending(self) -> list[Any]:
         return [call for call in self.active.values() if call.running]
 

@@ -33,7 +33,7 @@ class Facet:
     def _find(self) -> Context | None:
         """The context, whether or not it can be used now."""
         if self._role == ORDINARY:
-            return self._context
+            return None if self._context is None or self._context.freed else self._context
         rank = current_rank()
         if rank is None:
             return None
@@ -47,7 +47,11 @@ class Facet:
     def _here(self) -> Context:
         """`_live` for the compiled facets, which call it without a look-up."""
         context = self._context
-        if context is not None and context.engine.thread == threads.get_ident():
+        if (
+            context is not None
+            and context.engine.thread == threads.get_ident()
+            and not context.freed
+        ):
             return context
         return self._elsewhere()
 

@@ -1,3 +1,4 @@
+# cython: binding=True
 """The receives of `Comm`."""
 
 from typing import Any, NamedTuple

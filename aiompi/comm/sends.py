@@ -1,3 +1,4 @@
+# cython: binding=True
 """The sends of `Comm`, in standard, synchronous and ready mode."""
 
 from typing import Any

@@ -19,6 +19,7 @@ cdef class Roster:
     cdef public object owner, members
     cdef public int size
     cdef list peers
+    cdef tuple known_hosts
 
     @cython.locals(peer=Peer)
     cpdef Peer peer(self, int rank)
@@ -27,13 +28,15 @@ cdef class Roster:
 
 @cython.final
 cdef class Context:
-    cdef public object owner, send_buffer
+    cdef public object owner, send_buffer, own_group, other_group, properties
     cdef public Office office
     cdef public Engine engine
     cdef public Codec codec
     cdef public int64_t id
     cdef public Roster roster, targets
-    cdef public int rank, size, acknowledged
+    cdef public int rank, size, acknowledged, send_flags
+    cdef public Context both
+    cdef public bint freed
     cdef public Py_ssize_t slice_size
     cdef public Mailbox mailbox
     cdef public Gatekeeper collectives

@@ -1,9 +1,11 @@
 """`Context`: the state behind one communicator, and the starters of its sends and receives.
 
 Context ids are 63 bits wide and never reused. Point-to-point traffic uses the id, which is even,
-and collectives the odd one after it.
+and collectives the odd one after it. An intercommunicator's collectives run in a second context,
+two further on, over both of its groups.
 """
 
+import hashlib
 import operator
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +16,7 @@ from aiompi.core.message import Message
 from aiompi.core.peer import Office, Peer
 from aiompi.core.receiving import Gatekeeper, Mailbox, Posting, Receive
 from aiompi.core.sending import Send
+from aiompi.core.wire import SYNCHRONOUS
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.codec import Codec
 from aiompi.errors import (
@@ -28,6 +31,12 @@ if TYPE_CHECKING:
     from aiompi.core.rank import Rank
 
 
+def derive_id(*origin: object) -> int:
+    """The context id that every rank gets from the same ints, strs and tuples of them."""
+    digest = hashlib.blake2b(ascii(origin).encode(), digest_size=8).digest()
+    return int.from_bytes(digest) >> 3 << 2
+
+
 class Roster:
     """The members of a communicator, as process ids (see `Rank.peer`), with their peers."""
 
@@ -36,6 +45,13 @@ class Roster:
         self.members = members
         self.size = len(members)
         self.peers: list[Peer | None] = [None] * self.size
+        self.known_hosts: tuple[int, ...] | None = None
+
+    def hosts(self) -> tuple[int, ...]:
+        """Each member's host, as a number."""
+        if self.known_hosts is None:
+            self.known_hosts = tuple([self.owner.host_of(process) for process in self.members])
+        return self.known_hosts
 
     def peer(self, rank: int) -> Peer:
         """The peer that has ``rank`` here."""
@@ -53,7 +69,7 @@ class Roster:
 
 
 class Context:
-    """``targets`` is whom ranks in calls refer to: the communicator's own members."""
+    """``targets`` is whom ranks in calls refer to: the members, or else the remote group."""
 
     def __init__(self, owner: "Rank", identifier: int, roster: Roster, rank: int) -> None:
         self.owner = owner
@@ -69,7 +85,31 @@ class Context:
         self.acknowledged = 0
         self.send_buffer: Any = None
         self.collectives: Gatekeeper | None = None
+        self.send_flags = SYNCHRONOUS if self.office.settings.strict else 0
+        self.both: Context | None = None
+        self.own_group = self.other_group = range(self.size)
+        """In a ``both`` context, the ranks of the two groups."""
+        self.properties: Any = None
+        """What the communicator keeps here: its name, attributes, hints and topology."""
+        self.freed = False
         owner.contexts[identifier] = self
+
+    def face(self, remote: Roster) -> None:
+        """Become an intercommunicator's context. Both groups must have members."""
+        ours, theirs = self.roster.members, remote.members
+        first = ours[0] < theirs[0]
+        own_start, other_start = (0, len(ours)) if first else (len(theirs), 0)
+        roster = Roster(self.owner, [*ours, *theirs] if first else [*theirs, *ours])
+        both = Context(self.owner, self.id + 2, roster, own_start + self.rank)
+        both.own_group = range(own_start, own_start + len(ours))
+        both.other_group = range(other_start, other_start + len(theirs))
+        self.targets, self.both = remote, both
+
+    def is_idle(self) -> bool:
+        """Whether no receive, probe or collective is pending."""
+        if self.mailbox.posted.count or self.mailbox.probes.count:
+            return False
+        return self.collectives is None or self.collectives.is_idle()
 
     def check_rank(self, name: str, role: str, rank: Any, wildcard: bool) -> int:
         """``rank`` as an int, or an argument error."""
@@ -149,6 +189,7 @@ class Context:
         rank = self.check_rank(name, "dest", dest, False)
         send = Send.__new__(Send) if rank == PROC_NULL else self.targets.peer(rank).new_send()
         send.setup(self.engine, name, self.rank, rank, self.check_tag(name, tag, False))
+        flags |= self.send_flags
         if rank == PROC_NULL:
             send.prepare(self.id, NOTHING, flags)
         elif as_object:

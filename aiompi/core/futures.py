@@ -1,3 +1,4 @@
+# cython: binding=True
 """The asyncio side of a request: everything that asyncio's functions ask of a future."""
 
 import asyncio
@@ -5,7 +6,7 @@ import contextvars
 import logging
 from collections.abc import Callable, Generator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from aiompi.core.operation import Operation
 from aiompi.core.sites import caller_site, format_site
@@ -17,7 +18,7 @@ log = logging.getLogger("aiompi")
 class RequestFuture:
     """A handle on an operation, which goes on whether or not the handle is kept."""
 
-    _asyncio_future_blocking: bool | None = False  # what `asyncio.isfuture` looks for
+    _asyncio_future_blocking = cast("bool | None", False)  # what `asyncio.isfuture` looks for
 
     def __init__(self, operation: Operation | None = None) -> None:
         self._operation = operation

@@ -18,9 +18,11 @@ cdef class Office:
     cdef public Budget budget
     cdef public dict mailboxes
     cdef int64_t recent_context
-    cdef Mailbox recent
+    cdef Mailbox recent, bin
+    cdef object closed_lately
     cdef public bint anyone_gone, leaving
 
+    @cython.locals(key=object, mailbox=Mailbox)
     cdef Mailbox mailbox(self, int64_t context)
 
 

@@ -4,6 +4,7 @@ A peer has left when its FAREWELL has arrived, and died when its vc ends without
 notice decides only for a peer that can have no frames on their way.
 """
 
+from collections import OrderedDict
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
 from aiompi.core.engine import Engine
 from aiompi.core.message import Inbox, Message
 from aiompi.core.operation import Operation
-from aiompi.core.receiving import Mailbox
+from aiompi.core.receiving import Doorstop, Mailbox
 from aiompi.core.sending import Refusal
 from aiompi.core.wire import (
     CREDIT,
@@ -33,6 +34,7 @@ from aiompi.transports.table import PeerId
 
 NOTICE_WAIT = 0.5
 """How long a vc that ended before any frame waits for the launcher to say why."""
+REMEMBERED_CLOSINGS = 4096
 
 
 class Office:
@@ -45,16 +47,36 @@ class Office:
         self.mailboxes: dict[int, Mailbox] = {}
         self.recent_context = -1
         self.recent = Mailbox()
+        self.closed_lately: OrderedDict[int, None] = OrderedDict()
+        self.bin = Mailbox()
+        self.bin.gatekeeper = Doorstop()
         self.anyone_gone = False
         self.leaving = False
 
     def mailbox(self, context: int) -> Mailbox:
         """The mailbox of a context, which may get messages before this rank has made it."""
         if context != self.recent_context:
-            if context not in self.mailboxes:
-                self.mailboxes[context] = Mailbox()
-            self.recent_context, self.recent = context, self.mailboxes[context]
+            key: Any = context
+            mailbox = self.mailboxes.get(key)
+            if mailbox is None:
+                if key in self.closed_lately:
+                    return self.bin
+                mailbox = self.mailboxes[key] = Mailbox()
+            self.recent_context, self.recent = context, mailbox
         return self.recent
+
+    def close_mailbox(self, context: int) -> list[Any]:
+        """Drop the messages of a context, and any that come late. Return those that waited."""
+        self.recent_context = -1
+        self.closed_lately[context] = None
+        if len(self.closed_lately) > REMEMBERED_CLOSINGS:
+            self.closed_lately.popitem(last=False)
+        mailbox = self.mailboxes.pop(context, self.bin)
+        messages = mailbox.unexpected.entries()
+        for message in messages:
+            mailbox.unexpected.remove(message)
+            message.drop()
+        return messages
 
     def route(self, peer: "Peer") -> None:
         """Choose the peer's transport, or raise `MPIError`."""

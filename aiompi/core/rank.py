@@ -66,6 +66,7 @@ class Rank(Host):
         allow_pickle: bool,
         fetch_card: Callable[[int], bytes],
         fetch_secret: Callable[[], bytes],
+        find_host: Callable[[int], int] = lambda rank: 0,
     ) -> None:
         self.identity = identity
         self.size = size
@@ -73,6 +74,7 @@ class Rank(Host):
         self.engine = engine
         self.fetch_card = fetch_card
         self.fetch_secret = fetch_secret
+        self.find_host = find_host
         self.codec = Codec(allow_pickle)
         self.office = RankOffice(engine, settings, Budget(settings.budget, size))
         self.office.rank = self
@@ -80,6 +82,8 @@ class Rank(Host):
         self.counters: dict[str, list[Counters]] = {}
         self.peers: dict[int, Peer] = {}
         self.contexts: dict[int, Context] = {}
+        self.retiring: list[Context] = []
+        self.sweep_at = 0
         self.dead: list[int] = []
         self.waits: dict[Operation, None] = {}
         """The pending operations that no mailbox or peer knows of."""
@@ -119,6 +123,30 @@ class Rank(Host):
         if process not in self.peers:
             self.peers[process] = Peer(self.office, PeerId(process >> 32, process & 0xFFFFFFFF))
         return self.peers[process]
+
+    def host_of(self, process: int) -> int:
+        """A number that the processes of one host share."""
+        return self.find_host(process & 0xFFFFFFFF)
+
+    def retire(self, context: Context) -> None:
+        """Free a context. Its pending operations go on, and a later call forgets it."""
+        context.freed = True
+        self.retiring += [context] if context.both is None else [context, context.both]
+        if len(self.retiring) < self.sweep_at:
+            return
+        contexts, self.retiring = self.retiring, []
+        for each in contexts:
+            if not each.is_idle():
+                self.retiring.append(each)
+                continue
+            del self.contexts[each.id]
+            self.office.close_mailbox(each.id + 1)
+            if lost := self.office.close_mailbox(each.id):
+                log.warning(
+                    "rank %d freed a communicator, and never received %d of its messages",
+                    *(self.identity.rank, len(lost)),
+                )
+        self.sweep_at = 2 * len(self.retiring)
 
     def link(self, peer: PeerId, transport: Transport) -> Link | None:
         if peer.job != self.identity.job or not 0 <= peer.rank < self.size:

@@ -33,6 +33,18 @@ class Gatekeeper:
         """The operations that it runs."""
         return []
 
+    def is_idle(self) -> bool:
+        """Whether it has no operation, started or not."""
+        return True
+
+
+class Doorstop(Gatekeeper):
+    """Drops every message."""
+
+    def admit(self, message: Message) -> bool:
+        message.drop()
+        return False
+
 
 class Mailbox:
     """The receives and messages of one context that have not met yet."""

@@ -1,3 +1,4 @@
+# cython: binding=True
 """`Request`, with MPI's ``Wait`` and ``Test`` families on top of the future that it is.
 
 A request is active until one of these, or ``await``, has reported it complete.

@@ -1,3 +1,4 @@
+# cython: binding=True
 """`Status`: where a message came from, and how long it was."""
 
 from typing import Any

@@ -56,8 +56,9 @@ class Span:
 
     def write(self, offset: int, source: "Span", source_offset: int, nbytes: int) -> None:
         """Copy bytes in. The two ranges may overlap."""
+        target, data = self.view(offset, nbytes), source.view(source_offset, nbytes)
         if nbytes:
-            self.view(offset, nbytes)[:] = source.view(source_offset, nbytes)
+            target[:] = data
 
     def word(self, offset: int) -> int:
         """The signed 64-bit integer at a byte offset."""

@@ -191,7 +191,20 @@ def _restore_handlers() -> None:
 @functools.cache
 def _restore_handlers_after_fork() -> None:
     """A forked child has no ``main`` to cancel: with our handler it would ignore `terminate`."""
-    os.register_at_fork(after_in_child=_restore_handlers)
+    forking = threading.local()
+
+    def hold() -> None:
+        # Python forgets a signal that reaches the child before these hooks have run.
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_displaced))
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def in_child() -> None:
+        _restore_handlers()
+        release()
+
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=in_child)
 
 
 def from_thread(

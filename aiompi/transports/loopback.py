@@ -65,6 +65,8 @@ class SelfTransport(Transport):
             self.room += frame.nbytes
             if frame.nbytes > HEADER_SIZE + 4096:
                 break  # its delivery may have queued the next slice, and so on without end
+        if not vc.open:
+            return True
         if self.refused:
             self.refused = False
             vc.link.writable()

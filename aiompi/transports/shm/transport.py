@@ -119,6 +119,9 @@ class ShmTransport(SocketTransport):
         pid, _, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         vc.slots = Slots(vc.outward.slots, vc.inward.slots, pid, self.host.settings)
 
+    def detach(self, vc: Any) -> None:
+        vc.outward = vc.inward = vc.slots = None  # the mapping, and its descriptor, go with them
+
     def send(self, vc: Connection, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
         assert isinstance(vc, ShmConnection)
         return self._push(vc, header, payload, offset, nbytes)
@@ -126,7 +129,7 @@ class ShmTransport(SocketTransport):
     def _push(
         self, vc: ShmConnection, header: Span, payload: Span, offset: int, nbytes: int
     ) -> bool:
-        if not vc.outward.ring.push(header, payload, offset, nbytes):
+        if not (vc.open and vc.outward.ring.push(header, payload, offset, nbytes)):
             vc.refused = nbytes
             return False
         vc.wake(vc.outward.reader_asleep)
@@ -148,6 +151,8 @@ class ShmTransport(SocketTransport):
         return vc.refused >= 0 and vc.outward.ring.has_room(vc.refused)
 
     def _drain(self, vc: ShmConnection) -> bool:
+        if not vc.open:
+            return False
         lane = vc.inward
         frames = 0
         room = lane.data.nbytes
@@ -195,8 +200,8 @@ class ShmTransport(SocketTransport):
 
     def offer_copy(self, vc: Connection, source: Span) -> DirectCopy | None:
         assert isinstance(vc, ShmConnection)
-        return vc.slots.offer(source)
+        return vc.slots.offer(source) if vc.open else None
 
     def accept_copy(self, vc: Connection, handle: int, nbytes: int) -> DirectCopy | None:
         assert isinstance(vc, ShmConnection)
-        return vc.slots.accept(handle, nbytes)
+        return vc.slots.accept(handle, nbytes) if vc.open else None
