@@ -19,7 +19,7 @@ cdef class Roster:
     cdef public object owner, members
     cdef public int size
     cdef list peers
-    cdef tuple known_hosts
+    cdef public tuple known_hosts
 
     @cython.locals(peer=Peer)
     cpdef Peer peer(self, int rank)

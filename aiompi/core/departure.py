@@ -41,13 +41,17 @@ class Departure(Operation):
         self._check(CHECK_INTERVALS[0])
 
     def _check(self, interval: float) -> None:
+        self.look()
+        if not self.done:
+            later = min(2 * interval, CHECK_INTERVALS[1])
+            self.engine.call_later(interval, lambda: self._check(later))
+
+    def look(self) -> None:
+        """End each vc that is flushed, and finish once all have ended."""
         if self.done:
             return
         if all([self._has_ended(peer) for peer in list(self.owner.peers.values())]):  # noqa: C419
             self.finish(None)
-        else:
-            later = min(2 * interval, CHECK_INTERVALS[1])
-            self.engine.call_later(interval, lambda: self._check(later))
 
     def _has_ended(self, peer: Peer) -> bool:
         if peer.vc is None or peer.ended:

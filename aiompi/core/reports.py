@@ -13,7 +13,7 @@ SHOWN = 20
 
 def describe_pending(rank: Rank) -> list[str]:
     """A line for each pending operation, alike ones together, and one for unmatched messages."""
-    calls = Counter(_describe(operation) for operation in rank.pending())
+    calls = Counter(describe_operation(operation) for operation in rank.pending())
     lines = [line if count == 1 else f"{line} ({count} times)" for line, count in calls.items()]
     if len(lines) > SHOWN:
         lines[SHOWN:] = [f"and {len(lines) - SHOWN} more"]
@@ -30,19 +30,23 @@ def summarise(messages: Counter[str]) -> str:
     return f"{total} message{'' if total == 1 else 's'}: {', '.join(kinds)}{more}"
 
 
-def _describe(operation: Operation) -> str:
-    site = operation.site or _waiting_site(operation)
+def describe_operation(operation: Operation) -> str:
+    """The call, what holds it up, and its line."""
+    site = site_of(operation)
     return operation.describe_wait() + (f" at {format_site(site)}" if site else "")
 
 
-def _waiting_site(operation: Operation) -> Site | None:
-    """Where a task awaits the operation, or a larger one that it is a part of."""
+def site_of(operation: Operation) -> Site | None:
+    """Where it was started, or where a task awaits it or a larger one that it is a part of."""
+    started: Site | None = operation.site
+    if started is not None:
+        return started
     for watcher in operation.watchers or []:
         owner: Any = getattr(
             watcher.func if isinstance(watcher, partial) else watcher, "__self__", None
         )
         if isinstance(owner, Operation):
-            return owner.site or _waiting_site(owner)
+            return site_of(owner)
         task = getattr(owner.callback, "__self__", None) if isinstance(owner, Waiter) else None
         if task is not None:
             return awaiting_site(task.get_coro())

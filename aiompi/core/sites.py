@@ -7,7 +7,7 @@ from typing import Any
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__))
 INTERNAL = tuple(
-    os.path.join(PACKAGE, layer) for layer in ("core", "collectives", "comm", "runtime")
+    os.path.join(PACKAGE, layer) for layer in ("core", "collectives", "comm", "runtime", "testing")
 )
 Site = tuple[CodeType, int]
 """A code object and an instruction in it. The line is rarely needed, so it is found later."""
