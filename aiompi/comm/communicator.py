@@ -6,7 +6,7 @@ from aiompi import bootstrap
 from aiompi.comm.buffered import CommBuffered
 from aiompi.comm.collectives import CommCollectives
 from aiompi.comm.exchanges import CommExchanges
-from aiompi.comm.facet import ORDINARY, SELF, WORLD, Facet
+from aiompi.comm.facet import ORDINARY, SELF, WORLD, Facet, simulated_rank
 from aiompi.comm.faults import CommFaults
 from aiompi.comm.persistent import CommPersistent
 from aiompi.comm.probes import CommProbes
@@ -102,7 +102,9 @@ class Comm(
         return peer.transport.name
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
-        """End the whole job at once, with exit status ``errorcode``."""
+        """End the whole job at once, with exit status ``errorcode``; or only the simulation."""
+        if (simulated := simulated_rank.get()) is not None:
+            simulated.abort(errorcode)
         bootstrap.current().abort(errorcode)
 
     def Get_errhandler(self) -> Errhandler:

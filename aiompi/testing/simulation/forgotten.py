@@ -1,0 +1,61 @@
+"""Hands a forgotten ``await`` to the simulation that it happened in.
+
+The warning filter and the hook belong to the process, so all simulations share one watch.
+"""
+
+import threading
+from functools import partial
+from typing import Any
+
+from aiompi.comm.facet import simulated_rank
+from aiompi.core.sites import caller_site, format_site
+from aiompi.errors import MPIError
+from aiompi.runtime.forgotten import ForgottenAwaits, is_namesake, warning_pattern
+
+
+def forgotten_call(unraisable: Any) -> MPIError | None:
+    """The error for a forgotten call of ours, if that is what a finaliser has raised."""
+    warning = unraisable.exc_value
+    match = warning_pattern().match(str(warning)) if type(warning) is RuntimeWarning else None
+    if match is None or is_namesake(unraisable.object):
+        return None
+    return MPIError(
+        f"{match[1].rpartition('.')[2]}(...) was never awaited, near {format_site(caller_site())}; "
+        f"it does nothing without `await`"
+    )
+
+
+class Watch(ForgottenAwaits):
+    """Installed while any simulation runs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lock = threading.Lock()
+        self._users = 0
+
+    def pattern(self) -> str:
+        # Equal filters merge, and ending this watch would then end a real rank's too.
+        return f"(?:{warning_pattern().pattern})"
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self.install()
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self.uninstall()
+
+    def _on_unraisable(self, unraisable: Any) -> None:
+        member = simulated_rank.get()
+        if member is None or (error := forgotten_call(unraisable)) is None:
+            self.previous_hook(unraisable)
+        elif not member.halted:
+            # Between two turns, since the collector may have interrupted anything.
+            member.run.scheduler.call_from_thread(partial(member.run.fail, error, member.number))
+
+
+watch = Watch()

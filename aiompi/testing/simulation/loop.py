@@ -1,0 +1,160 @@
+"""`VirtualLoop`: asyncio's event loop interface over a `Scheduler`. It does no real I/O."""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+from aiompi.errors import ErrorClass, MPIError
+from aiompi.testing.simulation.scheduler import THREAD_NAME, Event, Lane, Scheduler, current_lane
+
+THREAD_PATIENCE = 0.25
+"""Real seconds for which the simulation stands still for a thread that uses no processor."""
+LONGEST_STANDSTILL = 10.0
+"""The same for a thread that computes."""
+MOST_THREADS = 4096
+"""Every rank may have one that waits for another rank."""
+
+
+class Timer(asyncio.TimerHandle):
+    """A timer that knows its place in the scheduler."""
+
+    __slots__ = ("event",)
+    event: Event
+
+
+class VirtualLoop(asyncio.BaseEventLoop):
+    """A callback belongs to the rank whose context it runs in."""
+
+    def __init__(self, scheduler: Scheduler, thread_time: Callable[[], float]) -> None:
+        """``thread_time`` says how many virtual seconds the next call in a thread takes."""
+        self.scheduler = scheduler
+        super().__init__()
+        self.set_debug(False)
+        self._thread_time = thread_time
+        self._pool: concurrent.futures.ThreadPoolExecutor | None = None
+
+    def enter_thread(self) -> None:
+        """Become the running loop of this thread."""
+        base: Any = self
+        sys.set_asyncgen_hooks(base._asyncgen_firstiter_hook, base._asyncgen_finalizer_hook)
+        asyncio._set_running_loop(self)
+
+    def is_running(self) -> bool:
+        return self.scheduler.driver != 0 and not self.scheduler.finished
+
+    def close(self) -> None:
+        """Close, and wait for the threads of `asyncio.to_thread`."""
+        super().close()
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+
+    def time(self) -> float:
+        return self.scheduler.now
+
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:
+        if context is None:
+            context = contextvars.copy_context()
+        handle = asyncio.Handle(callback, args, self, context)
+        lane = context.get(current_lane, self.scheduler.common)
+        lane.ready.append(handle)
+        if not lane.queued:
+            self.scheduler.queue(lane)
+        return handle
+
+    def call_soon_threadsafe(
+        self, callback: Any, *args: Any, context: Any = None
+    ) -> asyncio.Handle:
+        if self.is_closed():
+            raise RuntimeError("Event loop is closed")
+        if threading.get_ident() == self.scheduler.driver:
+            return self.call_soon(callback, *args, context=context)
+        handle = asyncio.Handle(callback, args, self, context)
+        self.scheduler.call_from_thread(partial(self._make_ready, (self._lane(context), handle)))
+        return handle
+
+    def call_at(
+        self, when: float, callback: Any, *args: Any, context: Any = None
+    ) -> asyncio.TimerHandle:
+        timer = Timer(when, callback, args, self, context)
+        timer.event = self.scheduler.at(when, self._make_ready, (self._lane(context), timer))
+        return timer
+
+    def _timer_handle_cancelled(self, timer: Timer) -> None:
+        self.scheduler.drop(timer.event)
+
+    def _lane(self, context: contextvars.Context | None) -> Lane:
+        common = self.scheduler.common
+        return current_lane.get(common) if context is None else context.get(current_lane, common)
+
+    def _make_ready(self, entry: tuple[Lane, asyncio.Handle]) -> None:
+        lane, handle = entry
+        lane.ready.append(handle)
+        self.scheduler.queue(lane)
+
+    def create_task(self, coro: Any, **keywords: Any) -> asyncio.Task[Any]:
+        task: asyncio.Task[Any] = super().create_task(coro, **keywords)
+        self._lane(keywords.get("context")).adopt(task)
+        return task
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:
+        """Stand still for the call, so that the seed decides when it ends, if it can end alone."""
+        if executor is None:
+            if self._pool is None:
+                self._pool = concurrent.futures.ThreadPoolExecutor(MOST_THREADS, THREAD_NAME)
+            executor = self._pool
+        scheduler, news = self.scheduler, threading.Event()
+        scheduler.on_call = news.set  # a thread that calls the loop may wait for the answer
+        call = executor.submit(func, *args)
+        call.add_done_callback(lambda _: news.set())
+        _wait_while_computing(news)
+        if not call.done():
+            scheduler.free_threads += 1
+            future = asyncio.wrap_future(call, loop=self)
+            call.add_done_callback(lambda _: scheduler.call_from_thread(self._on_thread_end))
+            return future
+        future = self.create_future()
+        self.call_later(self._thread_time(), _copy_outcome, call, future)
+        return future
+
+    def _on_thread_end(self) -> None:
+        self.scheduler.free_threads -= 1
+
+    def _refuse(self, *args: Any, **keywords: Any) -> NoReturn:
+        raise MPIError(
+            "a simulation has no sockets, pipes, subprocesses or signals on its event loop; "
+            "use asyncio.to_thread, or real ranks",
+            ErrorClass.UNSUPPORTED_OPERATION,
+        )
+
+    add_reader = add_writer = add_signal_handler = _refuse
+    create_connection = create_server = create_datagram_endpoint = _refuse
+    create_unix_connection = create_unix_server = connect_accepted_socket = _refuse
+    connect_read_pipe = connect_write_pipe = subprocess_exec = subprocess_shell = _refuse
+    sock_accept = sock_connect = sock_recv = sock_recv_into = sock_sendall = _refuse
+
+
+def _wait_while_computing(news: threading.Event) -> None:
+    deadline = time.monotonic() + LONGEST_STANDSTILL
+    while time.monotonic() < deadline:
+        used = time.process_time()
+        if news.wait(THREAD_PATIENCE) or time.process_time() - used < THREAD_PATIENCE / 10:
+            return
+
+
+def _copy_outcome(call: concurrent.futures.Future[Any], future: asyncio.Future[Any]) -> None:
+    if future.cancelled():
+        return
+    if call.cancelled():
+        future.cancel()
+    elif (error := call.exception()) is None:
+        future.set_result(call.result())
+    elif isinstance(error, StopIteration):  # which no future can hold
+        future.set_exception(RuntimeError(f"the call in a thread raised {error!r}"))
+    else:
+        future.set_exception(error)

@@ -1,0 +1,146 @@
+"""`Member`: a simulated rank. It is the real `Rank`, with the simulation for its launcher.
+
+A launcher tells every rank of each one that leaves, which here would cost ranks squared. So a
+member hears only of those it has dealt with, and looks the others up when it first names them.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
+
+from aiompi.comm.facet import simulated_rank
+from aiompi.core.departure import Departure
+from aiompi.core.engine import Engine
+from aiompi.core.peer import Peer
+from aiompi.core.rank import Rank
+from aiompi.errors import ErrorClass, MPIError
+from aiompi.testing.simulation.scheduler import Lane, current_lane
+from aiompi.testing.simulation.transport import MemoryTransport
+from aiompi.transports.loopback import SelfTransport
+from aiompi.transports.table import PeerId
+
+if TYPE_CHECKING:
+    from aiompi.testing.simulation.run import Run
+
+JOB = 0
+"""With this job number a process id is a rank in the world."""
+
+
+class PromptDeparture(Departure):
+    """Looks after each turn of its rank, not on a timer, which would hide a deadlock."""
+
+    def _check(self, interval: float) -> None:
+        self.look()
+
+
+class Member(Rank):
+    """``halted`` once its program is being cancelled, and what that raises no longer counts."""
+
+    def __init__(self, run: "Run", number: int) -> None:
+        scheduler, scenario = run.scheduler, run.scenario
+        super().__init__(
+            PeerId(JOB, number),
+            scenario.size,
+            scenario.settings,
+            Engine(scheduler.time, 0.0, False),
+            allow_pickle=scenario.allow_pickle,
+            fetch_card=run.card,
+            fetch_secret=bytes,
+            find_host=run.hosts.__getitem__,
+        )
+        self.run = run
+        self.number = number
+        self.halted = False
+        self.world.roster.known_hosts = run.hosts
+        self.lane = Lane(self.engine)
+        self._catching_up = False
+        self.transport = MemoryTransport(run.network)
+        self.transport.on_arrival = partial(scheduler.signal, self.lane)
+        self.transport.on_idle = self._on_idle
+        self.add_transport(SelfTransport("self"))
+        self.add_transport(self.transport)
+        self.variables = run.variables.copy()
+        self.variables.run(simulated_rank.set, self)
+        self.variables.run(current_lane.set, self.lane)
+        self.engine.context = self.variables.copy()
+        self.lane.on_signal = partial(self.engine.context.run, self.poll_thoroughly)
+        self.engine.attach(run.loop)
+
+    def new_context(self) -> contextvars.Context:
+        """A context in which code runs as this rank."""
+        return self.variables.copy()
+
+    def _on_idle(self) -> None:
+        self.run.scheduler.polled_in_vain(self.run.loop)
+        if self.closed:  # during a nap
+            raise asyncio.CancelledError
+        self.engine.thread = self.run.scheduler.driver
+
+    def peer(self, process: int) -> Peer:
+        known = self.peers.get(process)
+        if known is not None:
+            return known
+        peer = super().peer(process)
+        if process in self.run.left:
+            self._catching_up = True
+            peer.on_notice(True)
+            self._catching_up = False
+        return peer
+
+    def on_peer_gone(self, peer: Peer) -> None:
+        if not self._catching_up:  # else whoever asked for the peer is about to look at it
+            super().on_peer_gone(peer)
+
+    def hear_of_leavers(self, ranks: Collection[int]) -> None:
+        """Take the word that ``ranks`` have left. They are in the run's ``left`` already."""
+        self.office.anyone_gone = True
+        met = [rank for rank, peer in self.peers.items() if rank in ranks and peer.refusal is None]
+        mailboxes = self.office.mailboxes.values()
+        if met or any(each.posted.count or each.probes.count for each in mailboxes):
+            self._in_a_poll(partial(self._on_leavers, met))
+
+    def _on_leavers(self, met: list[int]) -> None:
+        for rank in met:
+            self.on_notice(rank, True)
+        for identifier, mailbox in list(self.office.mailboxes.items()):
+            for posting in mailbox.postings():
+                self.contexts[identifier & ~1].fail_if_hopeless(posting)
+
+    def hear_of_death(self, rank: int) -> None:
+        """Take the word that ``rank`` has died."""
+        self._in_a_poll(partial(self.on_notice, rank, False))
+
+    def _in_a_poll(self, callback: Callable[[], None]) -> None:
+        self.engine.call_later(0, callback)
+        self.run.scheduler.signal(self.lane)
+
+    async def leave(self) -> None:
+        """Flush and close, as at the end of `aiompi.run`."""
+        departure = PromptDeparture(self)
+        departure.begin()
+        if not departure.done:
+            self.lane.after_turn = departure.look
+            await departure.wait()
+            self.lane.after_turn = None
+        departure.log_losses()
+        self.close("this rank left the job")
+
+    def halt(self, why: str) -> None:
+        """Cancel the rank's tasks and close it, without a word to any peer."""
+        self.halted = self.office.leaving = True
+        self.lane.after_turn = None
+        for task in self.lane.tasks:
+            task.cancel()
+        if not self.closed:
+            for operation in list(self.pending()):
+                operation.cancel()  # or each would be logged as an error that nobody retrieved
+            self.close(why)
+        self.run.scheduler.queue(self.lane)
+
+    def abort(self, errorcode: int) -> NoReturn:
+        """`Comm.Abort`: end the simulation, and not the process."""
+        error = MPIError(f"rank {self.number} called Abort({errorcode})", ErrorClass.PROC_ABORTED)
+        self.run.on_driver(partial(self.run.fail, error, self.number))
+        raise asyncio.CancelledError

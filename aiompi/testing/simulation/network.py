@@ -1,0 +1,83 @@
+"""Which host each simulated rank is on, and how long its frames take."""
+
+from collections.abc import Sequence
+from random import Random
+
+from aiompi.testing.simulation.scheduler import Scheduler
+from aiompi.testing.simulation.transport import ACCEPT, CALL, Network, Packet, Wire
+from aiompi.transports.table import Host
+
+NEAR, FAR = 1e-6, 20e-6
+"""A typical frame's seconds within a host, and between two."""
+BYTES_PER_DELAY = 16384
+STRAGGLERS, STRAGGLE = 0.02, 30
+"""The share of frames that are held up, and by what factor."""
+
+
+def place(size: int, count: int | None, random: Random) -> tuple[int, ...]:
+    """A host for each rank: in blocks, round-robin or uneven, on ``count`` hosts if given."""
+    if count is None:
+        count = random.choice([1, 2, 3, 4, round(size**0.5), random.randint(1, size), size])
+    count = min(count, size)
+    style = random.choice(["blocks", "round-robin", "uneven", "scattered"])
+    if style == "blocks":
+        return tuple(rank * count // size for rank in range(size))
+    if style == "round-robin":
+        return tuple(rank % count for rank in range(size))
+    hosts = sorted([*range(count), *random.choices(range(count), k=size - count)])
+    if style == "scattered":
+        random.shuffle(hosts)
+    return renumber(hosts)
+
+
+def renumber(hosts: Sequence[int]) -> tuple[int, ...]:
+    """The same placement, with hosts numbered from 0 in the order of their first ranks."""
+    numbers: dict[int, int] = {}
+    return tuple(numbers.setdefault(host, len(numbers)) for host in hosts)
+
+
+class SeededNetwork(Network):
+    """Each direction of a vc has a speed of its own, around which its frames vary."""
+
+    def __init__(self, scheduler: Scheduler, hosts: Sequence[int]) -> None:
+        super().__init__()
+        self.scheduler = scheduler
+        self.hosts = hosts
+        self.uniform = scheduler.random.random
+
+    def carry(self, wire: Wire, packet: Packet, nbytes: int) -> None:
+        when = self.scheduler.now + self.delay(wire, packet[0], nbytes)
+        if when > wire.last_arrival:
+            wire.last_arrival = when
+        self.scheduler.at(wire.last_arrival, wire.remote.arrive, packet)
+
+    def delay(self, wire: Wire, kind: int, nbytes: int) -> float:
+        """How long a packet takes, if none is ahead of it."""
+        if not wire.delay:
+            here, there = wire.owner.host.identity.rank, wire.remote.host.identity.rank
+            typical = NEAR if self.hosts[here] == self.hosts[there] else FAR
+            wire.delay = typical * (0.5 + self.uniform())
+        luck = self.uniform()
+        factor = STRAGGLE if luck < STRAGGLERS else 0.25 + 1.5 * luck
+        return wire.delay * (factor + nbytes / BYTES_PER_DELAY)
+
+    def local_delay(self) -> float:
+        """How long a rank takes to start, or a call in a thread to end."""
+        return 5 * FAR * self.uniform()
+
+
+class FixedNetwork(SeededNetwork):
+    """Only frames take time, all the same and however many there are, so time counts rounds."""
+
+    def __init__(self, scheduler: Scheduler, hosts: Sequence[int], latency: float) -> None:
+        super().__init__(scheduler, hosts)
+        self.latency = latency
+
+    def capacity(self, host: Host) -> float:
+        return float("inf")
+
+    def delay(self, wire: Wire, kind: int, nbytes: int) -> float:
+        return 0.0 if kind in (CALL, ACCEPT) else self.latency
+
+    def local_delay(self) -> float:
+        return 0.0
