@@ -45,6 +45,10 @@ class Bootstrap(ABC):
         """What ``rank`` published for this session. Waits for the launcher, never for a peer."""
 
     @abstractmethod
+    def host(self, rank: int) -> int:
+        """A number that the ranks of one host share. Every rank gets the same answer."""
+
+    @abstractmethod
     def leave(self, *, clean: bool) -> None:
         """End the session. The others get a `Notice` with ``left=clean``."""
 

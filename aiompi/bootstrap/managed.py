@@ -9,9 +9,10 @@ import atexit
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from aiompi.bootstrap import placement
 from aiompi.bootstrap.base import SECRET_SIZE, Bootstrap, Notice
 from aiompi.bootstrap.ending import exit_status, flush_output
 from aiompi.bootstrap.environment import Offer
@@ -30,6 +31,7 @@ class Managed(Bootstrap):
         self._entering = self._inside = self._disowned = False
         self._secret = b""
         self._cards: dict[int, bytes] = {}
+        self._hosts: Sequence[int] | None = None
         atexit.register(self._at_exit)
 
     async def enter(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
@@ -51,6 +53,16 @@ class Managed(Bootstrap):
         if rank not in self._cards:
             self._cards[rank] = self._pmi.get(f"aiompi-{self._session}-card-{rank}")
         return self._cards[rank]
+
+    def host(self, rank: int) -> int:
+        if self._hosts is None:
+            self._pmi.request("get", kvsname=self._pmi.kvsname, key=placement.KEY)
+            reply = self._pmi.reply()
+            text = reply.get("value", "") if succeeded(reply) else ""
+            # Without a mapping, all ranks can agree only on whether there is a single host.
+            unknown = [0] * self.size if self.local_size == self.size else range(self.size)
+            self._hosts = placement.parse_mapping(text, self.size) or unknown
+        return self._hosts[rank]
 
     def leave(self, *, clean: bool) -> None:
         self._inside = False

@@ -26,6 +26,9 @@ class Singleton(Bootstrap):
     def card(self, rank: int) -> bytes:
         return self._card
 
+    def host(self, rank: int) -> int:
+        return 0
+
     def leave(self, *, clean: bool) -> None:
         """There is nobody to tell."""
 

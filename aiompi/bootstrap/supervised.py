@@ -36,6 +36,9 @@ class Supervised(Managed):
         await super().enter(card, describe_waits)
         self._describe_waits = describe_waits
 
+    def host(self, rank: int) -> int:
+        return 0  # our launcher starts ranks only on its own host
+
     def leave(self, *, clean: bool) -> None:
         if self._inside:
             super().leave(clean=clean)

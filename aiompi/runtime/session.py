@@ -78,6 +78,7 @@ class Session:
             allow_pickle=allow_pickle,
             fetch_card=launcher.card,
             fetch_secret=functools.cache(launcher.secret),
+            find_host=launcher.host,
         )
         self.forgotten = ForgottenAwaits()
 

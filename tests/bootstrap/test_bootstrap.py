@@ -10,6 +10,7 @@ import pytest
 
 from aiompi.bootstrap import Singleton
 from aiompi.bootstrap.environment import find_offer
+from aiompi.bootstrap.placement import parse_mapping
 from aiompi.bootstrap.wire import decode_pmi
 from aiompi.errors import ArgumentValueError
 
@@ -19,10 +20,11 @@ from aiompi import bootstrap
 """
 
 
-def run_managed(source, *, rank=0, size=1, value_limit=1024):
+def run_managed(source, *, rank=0, size=1, value_limit=1024, mapping=None, local_size=None):
     """Run ``source`` as a rank; give its status, its output and the requests that it made."""
     ours, theirs = socket.socketpair()
     place = {"PMI_FD": str(theirs.fileno()), "PMI_RANK": str(rank), "PMI_SIZE": str(size)}
+    place["MPI_LOCALNRANKS"] = str(local_size or size)
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-c", PRELUDE + textwrap.dedent(source)],
@@ -35,16 +37,16 @@ def run_managed(source, *, rank=0, size=1, value_limit=1024):
         try:
             with ours:
                 ours.settimeout(30)
-                requests = serve(ours, value_limit)
+                requests = serve(ours, value_limit, mapping)
             output, _ = process.communicate(timeout=30)
         finally:
             process.kill()
     return process.returncode, output, requests
 
 
-def serve(connection, value_limit):
+def serve(connection, value_limit, mapping):
     """As Hydra and Slurm do: one read is one request, and puts show only after a barrier."""
-    requests, staged, store = [], {}, {}
+    requests, staged, store = [], {}, {"PMI_process_mapping": mapping} if mapping else {}
     while line := connection.recv(1024):
         assert line.index(b"\n") == len(line) - 1
         requests.append(request := decode_pmi(line))
@@ -177,3 +179,40 @@ def test_a_bad_place_names_its_variable(place, message):
     ours, theirs = socket.socketpair()
     with ours, theirs, pytest.raises(ArgumentValueError, match=message):
         find_offer({"PMI_FD": str(theirs.fileno()), **place})
+
+
+@pytest.mark.parametrize(
+    ("text", "hosts"),
+    [
+        ("(vector,(0,1,1))", [0, 0, 0, 0, 0, 0]),
+        ("(vector,(0,2,3))", [0, 0, 0, 1, 1, 1]),
+        ("(vector,(0,2,1))", [0, 1, 0, 1, 0, 1]),
+        ("(vector,(0,1,1),(1,2,2))", [0, 1, 1, 2, 2, 0]),
+        ("(vector,2,[(0,2,1)]x2,3)", [2, 0, 1, 0, 1, 3]),
+        ("(vector,[[0]x2,1]x999999999999)", [0, 0, 1, 0, 0, 1]),
+        ("(vector,(0,999999999999,4))", [0, 0, 0, 0, 1, 1]),
+        *[(text, None) for text in ("", "(vector)", "(vector,(0,1,0))", "(vector,(0,1))")],
+        *[(text, None) for text in ("(vector,[0)", "(vector,0])", "(matrix,0)")],
+    ],
+)
+def test_a_process_mapping_places_every_rank_or_none(text, hosts):
+    assert parse_mapping(text, 6) == hosts
+
+
+@pytest.mark.parametrize(
+    ("mapping", "local_size", "hosts"),
+    [("(vector,(0,2,1))", 2, [0, 1, 0]), (None, 3, [0, 0, 0]), (None, 2, [0, 1, 2])],
+)
+def test_hosts_are_asked_for_once_and_only_when_needed(mapping, local_size, hosts):
+    source = """
+        import aiompi
+        from aiompi.comm.facet import current_rank
+        async def main(comm):
+            print(list(current_rank().world.roster.hosts()))
+        aiompi.run(lambda comm: asyncio.sleep(0))
+        aiompi.run(main)
+    """
+    status, output, requests = run_managed(source, size=3, mapping=mapping, local_size=local_size)
+    assert (status, output) == (0, f"{hosts}\n")
+    keys = [request.get("key") for request in requests]
+    assert keys.index("PMI_process_mapping") == len(keys) - 2
