@@ -43,6 +43,18 @@ def is_namesake(coroutine: object) -> bool:
     )
 
 
+def forgotten_call(unraisable: Any) -> MPIError | None:
+    """The error for a forgotten call of ours, if that is what a finaliser has raised."""
+    warning = unraisable.exc_value
+    match = warning_pattern().match(str(warning)) if type(warning) is RuntimeWarning else None
+    if match is None or is_namesake(unraisable.object):
+        return None
+    return MPIError(
+        f"{match[1].rpartition('.')[2]}(...) was never awaited, near {format_site(caller_site())}; "
+        f"it does nothing without `await`"
+    )
+
+
 class ForgottenAwaits:
     """Keeps the first forgotten call as ``error``, and cancels ``task``, which then raises it."""
 
@@ -51,9 +63,13 @@ class ForgottenAwaits:
         self.task: asyncio.Task[Any] | None = None
         self.cancelled_task = False
 
+    def pattern(self) -> str:
+        """The warnings to turn into errors."""
+        return warning_pattern().pattern
+
     def install(self) -> None:
         """Begin to watch."""
-        warnings.filterwarnings("error", warning_pattern().pattern, RuntimeWarning)
+        warnings.filterwarnings("error", self.pattern(), RuntimeWarning)
         self.filter = warnings.filters[0]
         self.previous_hook = sys.unraisablehook
         sys.unraisablehook = self._on_unraisable
@@ -68,16 +84,10 @@ class ForgottenAwaits:
             filters.remove(self.filter)
 
     def _on_unraisable(self, unraisable: Any) -> None:
-        warning = unraisable.exc_value
-        match = warning_pattern().match(str(warning)) if type(warning) is RuntimeWarning else None
-        if match is None or is_namesake(unraisable.object):
+        error = forgotten_call(unraisable)
+        if error is None:
             self.previous_hook(unraisable)
             return
-        name = match[1].rpartition(".")[2]
-        error = MPIError(
-            f"{name}(...) was never awaited, near {format_site(caller_site())}; "
-            f"it does nothing without `await`"
-        )
         if self.task is None or self.error is not None:
             log.error("%s", error)
         self.error = self.error or error

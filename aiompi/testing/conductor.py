@@ -14,7 +14,7 @@ from typing import Any
 import pytest
 
 from aiompi.errors import MPIError
-from aiompi.testing.marker import marker_of, options_of
+from aiompi.testing.marker import is_simulated, marker_of, options_of
 from aiompi.testing.outcome import Outcome
 from aiompi.testing.roster import Roster
 from aiompi.testing.verdict import Verdict, judge
@@ -41,7 +41,7 @@ class Conductor:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
         """Take the place of a marked test's own setup and call."""
         with pytest.MonkeyPatch.context() as patch:
-            if mark := marker_of(item):
+            if (mark := marker_of(item)) and not is_simulated(mark):
                 patch.setitem(vars(item), "setup", lambda: self._run_on_ranks(item, mark))
                 patch.setitem(vars(item), "runtest", lambda: _replay(item, "call"))
             try:

@@ -3,6 +3,7 @@
 The closest marker applies whole: a ``pytest.param``'s, the function's, the class's, the module's.
 """
 
+import dataclasses
 import difflib
 import itertools
 from collections.abc import Sequence
@@ -13,10 +14,17 @@ import pytest
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, MPIError
 from aiompi.testing.options import Options
 
-KEYWORDS = ("n", "timeout", "transport", "on_failure", "env")
+SIMULATION_KEYWORDS = ("seed", "hosts", "latency")
+KEYWORDS = (
+    *("n", "timeout", "transport", "on_failure", "env", "strict", "simulate"),
+    *SIMULATION_KEYWORDS,
+)
+LABELS = {"n": "{}ranks", "transport": "{}", "seed": "seed{}"}
+"""The arguments that may be lists, and how an entry shows in a test's id."""
 HELP = (
-    "ranks(n, timeout=60, transport=None, on_failure='abort', env=None): run the test on n "
-    "processes that form an aiompi world. A list for n or transport makes a case for each entry."
+    "ranks(n, timeout=60, transport=None, on_failure='abort', env=None, strict=False, "
+    "simulate=False, seed=0, hosts=None, latency=None): run the test on n processes, or simulated "
+    "ranks, that form an aiompi world. A list for n, transport or seed makes a case for each entry."
 )
 
 
@@ -30,14 +38,40 @@ def marker_of(item: pytest.Item) -> pytest.Mark | None:
 
 def options_of(mark: pytest.Mark) -> Options:
     """What one case's marker asks for. Raises `MPIError` for a bad argument."""
+    arguments = _case_arguments(mark)
+    for name in SIMULATION_KEYWORDS:
+        if name in arguments:
+            raise ArgumentValueError(f"{name}= needs simulate=True")
+    strict = arguments.pop("strict", None)
+    options = Options.checked(**arguments)
+    if strict is None:
+        return options
+    return dataclasses.replace(options, env={**options.env, "AIOMPI_STRICT": str(bool(strict))})
+
+
+def is_simulated(mark: pytest.Mark) -> bool:
+    """Whether the marker asks for simulated ranks, and not for processes."""
+    return bool(mark.kwargs.get("simulate"))
+
+
+def simulation_arguments(mark: pytest.Mark) -> dict[str, Any]:
+    """One case's marker as keywords of `simulate`. Raises `MPIError` for one that is not."""
+    arguments = _case_arguments(mark)
+    if arguments.pop("transport", None) is not None:
+        raise ArgumentValueError("transport= has no meaning with simulate=True")
+    return {"ranks": arguments.pop("n"), **arguments}
+
+
+def _case_arguments(mark: pytest.Mark) -> dict[str, Any]:
     arguments = _arguments(mark)
-    for name in ("n", "transport"):
+    arguments.pop("simulate", None)
+    for name in LABELS:
         if _is_list(arguments.get(name)):
             raise ArgumentValueError(
                 f"{name}={arguments[name]!r}: a list needs at least one entry, and a marker that "
                 "is there before the test is collected"
             )
-    return Options.checked(**arguments)
+    return arguments
 
 
 def expand_lists(metafunc: pytest.Metafunc) -> None:
@@ -60,14 +94,13 @@ def _cases(mark: pytest.Mark) -> list[Any]:
         arguments = _arguments(mark)
     except MPIError:
         return []  # Reported when the test is set up, so that the rest of its module still runs.
-    labels = {"n": "{}ranks", "transport": "{}"}
-    lists = {name: arguments[name] for name in labels if _is_list(arguments.get(name))}
+    lists = {name: arguments[name] for name in LABELS if _is_list(arguments.get(name))}
     if not lists:
         return []
     choices = (dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values()))
     return [
         pytest.param(
-            id="-".join(labels[name].format(value) for name, value in choice.items()),
+            id="-".join(LABELS[name].format(value) for name, value in choice.items()),
             marks=pytest.mark.ranks(**(arguments | choice)),
         )
         for choice in choices

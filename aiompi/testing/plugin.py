@@ -27,14 +27,19 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """Make a case for each size and transport that a marker lists."""
+    """Make a case for each size, transport and seed that a marker lists."""
     marker.expand_lists(metafunc)
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
-    """Bring in the conductor, if any test needs ranks. A rank has collected none by now."""
+    """Bring in what the marked tests need. A rank has collected none by now."""
     manager = session.config.pluginmanager
-    if any(map(marker.marker_of, session.items)) and not manager.has_plugin("aiompi-conductor"):
+    kinds = {marker.is_simulated(mark) for mark in map(marker.marker_of, session.items) if mark}
+    if True in kinds and not manager.has_plugin("aiompi-simulator"):
+        from aiompi.testing.simulation.hooks import SimulatedTests
+
+        manager.register(SimulatedTests(), "aiompi-simulator")
+    if False in kinds and not manager.has_plugin("aiompi-conductor"):
         from aiompi.testing.conductor import Conductor
 
         manager.register(Conductor(session.config), "aiompi-conductor")

@@ -15,6 +15,7 @@ import pytest
 
 from aiompi.config import Settings
 from aiompi.leaf.memory import Span
+from aiompi.testing.simulation.transport import MemoryTransport, Network
 from aiompi.transports import registry
 from aiompi.transports.table import HEADER_SIZE, POLL_CONTROL, POLL_IN, POLL_OUT, Host, Link, PeerId
 
@@ -27,7 +28,8 @@ SHRUNK = {"ring_size": 4096, "slice_size": 200_000}
 needs_leaf = pytest.mark.skipif(
     not importlib.util.find_spec("aiompi.leaf.shared"), reason="the leaf is not compiled"
 )
-BETWEEN_RANKS = [pytest.param("shm", marks=needs_leaf), "tcp", "unix"]
+BETWEEN_PROCESSES = [pytest.param("shm", marks=needs_leaf), "tcp", "unix"]
+BETWEEN_RANKS = [*BETWEEN_PROCESSES, "sim"]
 ALL = ["self", *BETWEEN_RANKS]
 
 
@@ -123,7 +125,8 @@ class End(Host):
         self.known_secret = secret
         self.alarms = []
         self.polling = False
-        self.transport = registry.create(rig.name)
+        simulated = rig.name == "sim"
+        self.transport = MemoryTransport(rig.network) if simulated else registry.create(rig.name)
         self.start(restart=False)
 
     def start(self, restart):
@@ -182,6 +185,7 @@ class Rig:
     def __init__(self, name):
         self.name = name
         self.ends = []
+        self.network = Network()
 
     def end(self, secret=SECRET, **settings):
         self.ends.append(End(self, len(self.ends), secret, settings))

@@ -11,9 +11,9 @@ from aiompi.transports.handshake import CLAIM, GREETING, VERDICT, Calling, Hands
 from aiompi.transports.switchboard import SPARE_CALLERS
 from aiompi.transports.table import WIRE_VERSION, PeerId
 
-from .rig import BETWEEN_RANKS, LIMIT, SECRET, descriptors, frame, needs_leaf
+from .rig import BETWEEN_PROCESSES, LIMIT, SECRET, descriptors, frame, needs_leaf
 
-between_ranks = pytest.mark.parametrize("name", BETWEEN_RANKS)
+between_ranks = pytest.mark.parametrize("name", BETWEEN_PROCESSES)
 ZERO, ONE = PeerId(7, 0), PeerId(7, 1)
 
 

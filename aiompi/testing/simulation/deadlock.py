@@ -59,7 +59,7 @@ def describe_waits(
         for rank, member in present.items()
         if (messages := member.unmatched())
     ]
-    lines += _shorten(unmatched, f"... and so have {len(unmatched) - SHOWN} more ranks")
+    lines += _shorten(unmatched, f"... and {len(unmatched) - SHOWN} more ranks")
     for killed, fate in ((False, "already left"), (True, "killed")):
         if gone := [m.number for m in members if m.number not in present and m.halted == killed]:
             lines.append(f"{name_ranks(gone)}: {fate}")
@@ -113,10 +113,12 @@ def _waits_of(member: Member, blocked_at: str | None) -> list[Wait]:
     elif member.lane.gate is not None:
         frame = sys._current_frames().get(member.engine.thread)
         doing = [f"polls in a loop at {running_site(frame)}"]
+    elif not member.lane.tasks:
+        doing = ["has not started"]
     elif member.lane.ready or not waits:
         verb = "keeps yielding" if member.lane.ready else "waits outside aiompi"
         sites = [_suspended_site(task) for task in member.lane.tasks if not task.done()]
-        doing = [f"{verb} at {site}" for site in sites if site] or [verb] * (not waits)
+        doing = [f"{verb} at {site}" for site in sites if site] or ([] if waits else [verb])
     else:
         doing = []
     return [*(Wait(text, text) for text in doing), *waits]
@@ -166,7 +168,8 @@ def running_site(frame: FrameType | None) -> str:
 
 
 def _suspended_site(task: asyncio.Task[Any]) -> str | None:
-    site, coroutine = None, task.get_coro()
+    site = None
+    coroutine: object = task.get_coro()
     while frame := getattr(coroutine, "cr_frame", None):
         if not frame.f_code.co_filename.startswith(MACHINERY):
             site = format_site((frame.f_code, frame.f_lasti))

@@ -43,7 +43,8 @@ async def simulate(
     every delay, the order in which ranks run, and their hosts unless ``hosts`` gives a count or a
     number for each rank. With ``latency``, every frame takes exactly that many seconds. ``strict``
     makes every send synchronous, and ``env`` holds ``AIOMPI_*`` settings for this run. With
-    ``on_failure="continue"`` the others outlive a `kill`, and a killed rank's result is None.
+    ``on_failure="continue"`` the others outlive a `kill`, and a `ProcFailedError` takes the
+    killed rank's place in the list.
 
     The first exception of a rank ends the run, and is raised here with a note that names the rank
     and the seed. `DeadlockError` is raised when no rank can go on, and `TimeoutError` after

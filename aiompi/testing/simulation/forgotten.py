@@ -8,21 +8,7 @@ from functools import partial
 from typing import Any
 
 from aiompi.comm.facet import simulated_rank
-from aiompi.core.sites import caller_site, format_site
-from aiompi.errors import MPIError
-from aiompi.runtime.forgotten import ForgottenAwaits, is_namesake, warning_pattern
-
-
-def forgotten_call(unraisable: Any) -> MPIError | None:
-    """The error for a forgotten call of ours, if that is what a finaliser has raised."""
-    warning = unraisable.exc_value
-    match = warning_pattern().match(str(warning)) if type(warning) is RuntimeWarning else None
-    if match is None or is_namesake(unraisable.object):
-        return None
-    return MPIError(
-        f"{match[1].rpartition('.')[2]}(...) was never awaited, near {format_site(caller_site())}; "
-        f"it does nothing without `await`"
-    )
+from aiompi.runtime.forgotten import ForgottenAwaits, forgotten_call, warning_pattern
 
 
 class Watch(ForgottenAwaits):

@@ -8,10 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, TypeVarTuple
 
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.testing.simulation.scheduler import THREAD_NAME, Event, Lane, Scheduler, current_lane
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 THREAD_PATIENCE = 0.25
 """Real seconds for which the simulation stands still for a thread that uses no processor."""
@@ -19,6 +22,14 @@ LONGEST_STANDSTILL = 10.0
 """The same for a thread that computes."""
 MOST_THREADS = 4096
 """Every rank may have one that waits for another rank."""
+
+
+def _refuse(*args: Any, **keywords: Any) -> NoReturn:
+    raise MPIError(
+        "a simulation has no sockets, pipes, subprocesses or signals on its event loop; "
+        "use asyncio.to_thread, or real ranks",
+        ErrorClass.UNSUPPORTED_OPERATION,
+    )
 
 
 class Timer(asyncio.TimerHandle):
@@ -57,7 +68,9 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def time(self) -> float:
         return self.scheduler.now
 
-    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> asyncio.Handle:
+    def call_soon(
+        self, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
+    ) -> asyncio.Handle:
         if context is None:
             context = contextvars.copy_context()
         handle = asyncio.Handle(callback, args, self, context)
@@ -68,7 +81,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         return handle
 
     def call_soon_threadsafe(
-        self, callback: Any, *args: Any, context: Any = None
+        self, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
     ) -> asyncio.Handle:
         if self.is_closed():
             raise RuntimeError("Event loop is closed")
@@ -79,7 +92,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         return handle
 
     def call_at(
-        self, when: float, callback: Any, *args: Any, context: Any = None
+        self, when: float, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
     ) -> asyncio.TimerHandle:
         timer = Timer(when, callback, args, self, context)
         timer.event = self.scheduler.at(when, self._make_ready, (self._lane(context), timer))
@@ -102,7 +115,9 @@ class VirtualLoop(asyncio.BaseEventLoop):
         self._lane(keywords.get("context")).adopt(task)
         return task
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> asyncio.Future[Any]:
+    def run_in_executor(
+        self, executor: Any, func: Callable[[*Ts], T], *args: *Ts
+    ) -> asyncio.Future[T]:
         """Stand still for the call, so that the seed decides when it ends, if it can end alone."""
         if executor is None:
             if self._pool is None:
@@ -124,13 +139,6 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
     def _on_thread_end(self) -> None:
         self.scheduler.free_threads -= 1
-
-    def _refuse(self, *args: Any, **keywords: Any) -> NoReturn:
-        raise MPIError(
-            "a simulation has no sockets, pipes, subprocesses or signals on its event loop; "
-            "use asyncio.to_thread, or real ranks",
-            ErrorClass.UNSUPPORTED_OPERATION,
-        )
 
     add_reader = add_writer = add_signal_handler = _refuse
     create_connection = create_server = create_datagram_endpoint = _refuse

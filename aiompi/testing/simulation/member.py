@@ -132,7 +132,8 @@ class Member(Rank):
         self.halted = self.office.leaving = True
         self.lane.after_turn = None
         for task in self.lane.tasks:
-            task.cancel()
+            if task is not asyncio.current_task():  # which is on its way out
+                task.cancel()
         if not self.closed:
             for operation in list(self.pending()):
                 operation.cancel()  # or each would be logged as an error that nobody retrieved

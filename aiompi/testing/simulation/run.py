@@ -103,8 +103,12 @@ class Run:
         except BaseException as error:
             if isinstance(error, GeneratorExit):
                 raise
-            if not (member.halted or self._stopping):
-                self.fail(error, member.number)
+            self.on_raised(member, error)
+
+    def on_raised(self, member: Member, error: BaseException) -> None:
+        """Fail with what a rank has raised, unless we brought that about."""
+        if not (member.halted or self._stopping or self.scheduler.finished):
+            self.fail(error, member.number)
 
     def card(self, rank: int) -> bytes:
         """A rank's business card."""
@@ -144,7 +148,7 @@ class Run:
         # As under the launcher, the word comes after everything that the rank had sent.
         sent = max([self.scheduler.now, *(wire.last_arrival for wire in member.transport.wires)])
         member.halt("this rank was killed")
-        self.results[rank] = None
+        self.results[rank] = ProcFailedError(f"rank {rank} was killed", [rank])
         self.scheduler.at(sent + NOTICE_DELAY, self._tell_of_death, rank)
         self._remove(member)
 
@@ -172,14 +176,15 @@ class Run:
             members, self.present = self.present, {}
             for member in members.values():
                 member.halt("the simulation has ended")
-            self.loop.create_task(self._wind_up(), context=self.variables.copy())
+            wind_up = self._wind_up(asyncio.current_task())
+            self.loop.create_task(wind_up, context=self.variables.copy())
 
-    async def _wind_up(self) -> None:
+    async def _wind_up(self, unwinding: asyncio.Task[Any] | None) -> None:
         try:
             async with asyncio.timeout(self.scenario.settings.grace):
                 while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
                     for task in tasks:
-                        if not task.cancelling():
+                        if task is not unwinding and not task.cancelling():
                             task.cancel()
                     await asyncio.wait(tasks)
                 await self.loop.shutdown_asyncgens()
