@@ -6,6 +6,7 @@ from aiompi.collectives.executor cimport Call
 @cython.final
 cdef class Collective:
     cdef Call call
-    cdef object plan, rest
+    cdef object name, plan, rest
     cdef tuple arguments
-    cdef bint as_request
+
+    cdef object setup(self, Call call, object plan, tuple arguments)

@@ -12,23 +12,22 @@ from aiompi.collectives.executor import Call
 from aiompi.core.requests import Request
 
 Plan = Callable[..., None]
-"""Takes the call, whether the request form was used, and the arguments; ends in `Call.begin`."""
+"""Takes the call and its arguments, and ends in `Call.begin`."""
 
 
 class Collective:
-    """Gives the call's result, or with ``as_request`` a `Request` once the call has started."""
+    """Gives the call's result, or for a request form a `Request` once the call has started."""
 
-    def __init__(
-        self, call: Call, plan: Plan, arguments: tuple[Any, ...], as_request: bool
-    ) -> None:
+    def setup(self, call: Call, plan: Plan, arguments: tuple[Any, ...]) -> None:
+        """This takes the place of ``__init__``."""
         self.call = call
+        self.name = call.name
         self.plan = plan
         self.arguments: tuple[Any, ...] | None = arguments
-        self.as_request = as_request
         self.rest: Any = None
 
     def __repr__(self) -> str:
-        return f"<coroutine {self.call.describe()}>"
+        return f"<coroutine {self.name}(...)>"
 
     def __await__(self) -> Any:
         return self
@@ -44,13 +43,13 @@ class Collective:
             raise RuntimeError("cannot reuse already awaited coroutine")
         self.arguments = None
         try:
-            self.plan(call, self.as_request, *arguments)
+            self.plan(call, *arguments)
         except Exception as error:
             call.abort(error)
-        if self.as_request:
+        if call.as_request:
             self.rest = start(call)
         elif call.ready():
-            value = call.result(None)
+            value = call.collect()
             if value is None:
                 raise StopIteration
             raise StopIteration(value)
@@ -80,7 +79,7 @@ class Collective:
             if loop is not None and not loop.is_closed():
                 loop.call_soon_threadsafe(self.call.cancel)  # the collector may run anywhere
             warnings.warn(
-                f"coroutine 'Collective.{self.call.name}' was never awaited",
+                f"coroutine 'Collective.{self.name}' was never awaited",
                 RuntimeWarning,
                 stacklevel=1,
             )
@@ -94,7 +93,7 @@ async def finish(call: Call) -> Any:
 
 async def start(call: Call) -> Request:
     """The rest of a request form: wait until the inputs have been copied."""
-    if call.done and not call.steps:
+    if call.done and not call.begun:
         call.check(None)  # a bad argument is raised by the call itself
     if call.prepared is not None and not call.prepared.done:
         try:

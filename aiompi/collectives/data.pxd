@@ -1,9 +1,9 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from aiompi.collectives.steps cimport Step
-from aiompi.core.receiving cimport Receive
+from aiompi.collectives.schedule cimport Schedule, Step
 from aiompi.datatypes.buffers cimport Buffer
+from aiompi.datatypes.reducers cimport Reducer
 from aiompi.leaf.memory cimport Span
 
 cdef int COPY, INPUT, OUTPUT
@@ -13,11 +13,13 @@ cdef Buffer NOTHING
 cdef class Data:
     cdef public int element, layout
     cdef public int64_t shape
+    cdef public bint has_value
+    cdef public Py_ssize_t work
 
-    cpdef object begin(self, Py_ssize_t scratch)
+    cpdef object begin(self, Schedule schedule)
     cpdef Buffer outgoing(self, Step step)
     cpdef Buffer incoming(self, Step step)
-    cpdef object received(self, Step step, Receive receive)
+    cpdef object received(self, Step step, Span payload)
     cpdef object adopt(self, int layout, int64_t shape)
     cpdef object local(self, Step step)
     cpdef object end(self)
@@ -26,17 +28,20 @@ cdef class Data:
 
 cdef class BufferData(Data):
     cdef public Buffer source, target
-    cdef public Py_ssize_t unit, slice_size
-    cdef public object reducer
-    cdef public bint relays_layout
+    cdef public Py_ssize_t unit, slice_size, input_start
+    cdef public Reducer reducer
+    cdef public bint relays_layout, in_place, snapshot
     cdef public Span input, output, scratch
 
+    cpdef object setup(self, Buffer source, Buffer target, Py_ssize_t unit, Py_ssize_t slice_size)
     cdef Span region(self, int region)
-    cpdef object begin(self, Py_ssize_t scratch)
+    cpdef object begin(self, Schedule schedule)
     @cython.locals(buffer=Buffer)
     cpdef Buffer outgoing(self, Step step)
     cpdef Buffer incoming(self, Step step)
     cpdef object adopt(self, int layout, int64_t shape)
+    @cython.locals(between=bint, nbytes=Py_ssize_t)
     cpdef object local(self, Step step)
+    @cython.locals(at=Py_ssize_t, left_at=Py_ssize_t, right_at=Py_ssize_t)
     cdef object _apply(self, Step step, Py_ssize_t offset, Py_ssize_t nbytes)
     cpdef object end(self)

@@ -1,4 +1,4 @@
-"""What the regions of a schedule hold in one call: the elements of buffers, or Python objects.
+"""What the regions of a schedule hold in one call, and the case where that is flat memory.
 
 A method that may take long returns an iterator, which does one slice for each ``next``.
 """
@@ -6,19 +6,11 @@ A method that may take long returns an iterator, which does one slice for each `
 from collections.abc import Iterator
 from typing import Any
 
-from aiompi.collectives.steps import COPY, INPUT, OUTPUT, Step
-from aiompi.core.receiving import Receive
+from aiompi.collectives.schedule import COPY, INPUT, OUTPUT, Schedule, Step
+from aiompi.collectives.staging import stage, unstage
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.elements import UNTYPED
-from aiompi.datatypes.layout import (
-    FORTRAN,
-    STRIDED,
-    SWAPPED,
-    gather_native,
-    needs_rearranging,
-    rearrange,
-)
-from aiompi.datatypes.ops import Reducer
+from aiompi.datatypes.reducers import Reducer
 from aiompi.leaf.memory import Span
 
 Slices = Iterator[None] | None
@@ -27,16 +19,15 @@ Slices = Iterator[None] | None
 class Data:
     """No data at all, as in a barrier. ``layout`` and ``shape`` travel with each message."""
 
-    element: int
-    layout: int
-    shape: int
-
     def __init__(self) -> None:
         self.element = UNTYPED
         self.layout = self.shape = 0
+        self.has_value = False
+        self.work = 0
+        """The bytes that local steps have dealt with, since the executor last set it to 0."""
 
-    def begin(self, scratch: int) -> Slices:
-        """Get ready, with this many items of scratch."""
+    def begin(self, schedule: Schedule) -> Slices:
+        """Get ready to run ``schedule``."""
         return None
 
     def outgoing(self, step: Step) -> Buffer:
@@ -47,8 +38,8 @@ class Data:
         """Where a receive step lands; None for private memory of any length."""
         return NOTHING
 
-    def received(self, step: Step, receive: Receive) -> None:
-        """A receive step is complete."""
+    def received(self, step: Step, payload: Span) -> None:
+        """A receive step has filled private memory."""
 
     def adopt(self, layout: int, shape: int) -> None:
         """A message of the call has this layout."""
@@ -70,16 +61,24 @@ NO_DATA = Data()
 
 
 class BufferData(Data):
-    """Items are ``unit`` bytes. Arrays that are not flat and native are staged at either end."""
+    """Items are ``unit`` bytes of ``input`` and ``output``, which `stage` may replace by copies."""
 
-    def __init__(self, source: Buffer, target: Buffer, unit: int, slice_size: int) -> None:
+    def setup(self, source: Buffer, target: Buffer, unit: int, slice_size: int) -> None:
+        """This takes the place of ``__init__``."""
         self.source, self.target = source, target
         self.unit = unit
         self.slice_size = slice_size
         self.element = target.element if source is NOTHING else source.element
-        self.layout = self.shape = 0
+        self.layout = self.shape = self.work = 0
+        self.has_value = False
         self.reducer: Reducer | None = None
         self.relays_layout = False
+        """Whether the bytes travel as the root has them, and each rank rearranges its own."""
+        self.in_place = source is target
+        """Whether a copy from INPUT to OUTPUT would change nothing."""
+        self.snapshot = False
+        """Whether INPUT must be a copy, because OUTPUT overwrites it."""
+        self.input_start = 0
         self.input: Span = source
         self.output: Span = target
         self.scratch: Span = NOTHING
@@ -88,36 +87,17 @@ class BufferData(Data):
         """The memory of a region."""
         return self.input if region == INPUT else self.output if region == OUTPUT else self.scratch
 
-    def begin(self, scratch: int) -> Slices:
-        if scratch:
-            self.scratch = Span()
-            self.scratch.allocate(scratch * self.unit)
-        if (self.source.layout | self.target.layout) == 0:
-            return None
-        return self._stage()
-
-    def _stage(self) -> Iterator[None]:
-        source, target = self.source, self.target
-        if self.reducer is not None and source.shape == target.shape:
-            self.shape = source.shape  # so both are taken in index order
-        in_place = source is target
-        if self._differs(target) and (not self.relays_layout or target.layout & STRIDED):
-            self.output = Span()
-            self.output.allocate(target.size)
-        if in_place:
-            self.input = self.output
-        if self._differs(source) and not self.relays_layout:
-            if not in_place:
-                self.input = Span()
-                self.input.allocate(source.size)
-            staged = self.input.view(0, source.size)
-            yield from gather_native(source.array, staged, self.shape != 0, self.slice_size)
-
-    def _differs(self, buffer: Buffer) -> bool:
-        return buffer.layout & (STRIDED | SWAPPED | (FORTRAN if self.shape else 0)) != 0
+    def begin(self, schedule: Schedule) -> Slices:
+        if schedule.scratch:
+            self.scratch = Span.__new__(Span)
+            self.scratch.allocate(schedule.scratch * self.unit)
+        if self.source.layout or self.target.layout or self.snapshot or self.input_start:
+            return stage(self)
+        return None
 
     def outgoing(self, step: Step) -> Buffer:
-        buffer = Buffer()
+        buffer = Buffer.__new__(Buffer)
+        buffer.clear()
         unit = self.unit
         buffer.cover(self.region(step.region), step.start * unit, step.length * unit, self.element)
         buffer.borrowed = True
@@ -131,9 +111,13 @@ class BufferData(Data):
             self.layout, self.shape = layout, shape
 
     def local(self, step: Step) -> Slices:
+        between = step.left_region == INPUT and step.region == OUTPUT
+        if step.action == COPY and between and self.in_place:
+            return None
         nbytes = step.length * self.unit
         if nbytes > self.slice_size:
             return self._local_slices(step, nbytes)
+        self.work += nbytes
         self._apply(step, 0, nbytes)
         return None
 
@@ -148,7 +132,7 @@ class BufferData(Data):
         left, left_at = self.region(step.left_region), step.left_start * self.unit + offset
         if step.action == COPY:
             into.write(at, left, left_at, nbytes)
-        else:
+        elif nbytes:
             assert self.reducer is not None
             right, right_at = self.region(step.right_region), step.right_start * self.unit + offset
             self.reducer.apply(into, at, left, left_at, right, right_at, nbytes)
@@ -156,29 +140,4 @@ class BufferData(Data):
     def end(self) -> Slices:
         if self.output is self.target and (self.layout | self.target.layout) == 0:
             return None
-        return self._unstage()
-
-    def _unstage(self) -> Iterator[None]:
-        target, staged = self.target, self.output
-        sent = (self.element, self.layout, self.shape)
-        if staged is target:
-            if not needs_rearranging(sent, (target.element, target.layout, target.shape)):
-                return
-            staged = Span()
-            staged.allocate(target.size)
-            yield from copy_slices(staged, target, self.slice_size)
-        array = target.as_array() if target.array is None else target.array
-        yield from rearrange(
-            staged.view(0, target.size), sent, array, target.shape, self.slice_size
-        )
-
-
-def copy_slices(into: Span, source: Buffer, slice_size: int) -> Iterator[None]:
-    """Copy a whole message, pausing between slices."""
-    position = 0
-    while position < source.size:
-        if position:
-            yield
-        piece = source.piece(position, slice_size)
-        into.write(position, piece, 0, piece.nbytes)
-        position += piece.nbytes
+        return unstage(self)

@@ -1,18 +1,20 @@
 """What ranks must agree on in a collective call, packed into the header, and the notices about it.
 
 ``detail`` holds the call's kind (6 bits), operation (5), algorithm (4), root (20) and number (28).
-``count`` holds its length in bytes (44 bits), and above that a part of the root's shape hash.
+``count`` holds its length in bytes (44 bits), and above that a hash: of the counts that all ranks
+give, or else of the shape of a broadcast array, which need not agree.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
-from aiompi.datatypes.elements import OBJECT, UNTYPED, element_name
+from aiompi.datatypes.elements import OBJECT, UNTYPED, element_name, element_width
 from aiompi.datatypes.ops import NAMES
 from aiompi.errors import ErrorClass, MismatchError, MPIError, PeerLeftError, ProcFailedError
 
-NUMBER_SHIFT = 35
+KIND_MASK = 63
+OP_SHIFT, ALGORITHM_SHIFT, ROOT_SHIFT, NUMBER_SHIFT = 6, 11, 15, 35
 NUMBER_MASK = (1 << 28) - 1
 SHAPE_SHIFT = 44
 COUNT_MASK = (1 << SHAPE_SHIFT) - 1
@@ -22,51 +24,74 @@ NO_OP = 31
 CAUSE_LIMIT = 800
 """A notice must fit the smallest frame."""
 
-KINDS = ["a call that has not started", "Barrier", "Bcast", "Allreduce"]
+KINDS = [
+    *("a call that has not started", "Barrier", "Bcast", "Reduce", "Allreduce", "Scan", "Exscan"),
+    *("Gather", "Scatter", "Allgather", "Alltoall", "Reduce_scatter_block", "Reduce_scatter"),
+    *("Gatherv", "Scatterv", "Allgatherv", "Alltoallv", "Alltoallw"),
+    *("Neighbor_allgather", "Neighbor_allgatherv"),
+    *("Neighbor_alltoall", "Neighbor_alltoallv", "Neighbor_alltoallw"),
+    *("bcast", "reduce", "allreduce", "scan", "exscan", "gather", "scatter", "allgather"),
+    *("alltoall", "neighbor_allgather", "neighbor_alltoall"),
+    *("Dup", "Split", "Split_type", "Create", "Create_group", "Create_intercomm", "Merge"),
+    *("Create_cart", "Sub", "Create_graph", "Create_dist_graph", "Create_dist_graph_adjacent"),
+]
+KIND = {name: index for index, name in enumerate(KINDS)}
 
 
-def pack(kind: int, op: int, algorithm: int, root: int) -> int:
-    """``detail``, without the number."""
-    return kind | op << 6 | algorithm << 11 | (root & NO_ROOT) << 15
+class Fingerprint(NamedTuple):
+    """One rank's call."""
+
+    detail: int
+    element: int
+    count: int
+
+    def describe(self) -> str:
+        """The call that it stands for."""
+        op, root = self.detail >> OP_SHIFT & NO_OP, self.detail >> ROOT_SHIFT & NO_ROOT
+        arguments = []
+        if self.element != OBJECT and (self.element != UNTYPED or self.count & COUNT_MASK):
+            arguments.append(amount(self.count & COUNT_MASK, self.element))
+        if op != NO_OP:
+            arguments.append(f"op={NAMES[op].removeprefix('MPI_')}")
+        if root != NO_ROOT:
+            arguments.append(f"root={root}")
+        return f"{KINDS[self.detail & KIND_MASK]}({', '.join(arguments)})"
 
 
-def describe(detail: int, element: int, count: int, show_algorithm: bool) -> str:
-    """A fingerprint as the call that it stands for."""
-    name, op, root = KINDS[detail & 63], detail >> 6 & 31, detail >> 15 & NO_ROOT
-    arguments = []
-    if element == OBJECT:
-        name = name.lower()
-    elif element != UNTYPED and count & COUNT_MASK:
-        width = element & 0xFFFFFF
-        arguments.append(f"{(count & COUNT_MASK) // width} x {element_name(element)}")
-    elif name != "Barrier":
-        arguments.append(
-            f"{count & COUNT_MASK} bytes" if element == UNTYPED else element_name(element)
-        )
-    if op != NO_OP:
-        arguments.append(f"op={NAMES[op].removeprefix('MPI_')}")
-    if root != NO_ROOT:
-        arguments.append(f"root={root}")
-    if show_algorithm:
-        arguments.append(f"algorithm {detail >> 11 & 15}")
-    return f"{name}({', '.join(arguments)})"
+def amount(nbytes: int, element: int) -> str:
+    """A length in the words of its element type."""
+    width = element_width(element)
+    if width and nbytes % width == 0:
+        return f"{nbytes // width} x {element_name(element)}"
+    return f"{nbytes} bytes"
 
 
-def mismatch(where: str, calls: dict[int, tuple[int, int, int]]) -> MismatchError:
-    """The error for two ranks' different calls, each given as (detail, element, count)."""
-    same_words = len({describe(*call, False) for call in calls.values()}) == 1
+def hash_counts(counts: tuple[int, ...]) -> int:
+    """The upper part of ``count``, for a call in which all ranks give the same byte counts."""
+    return (hash(counts) % SHAPE_MASK + 1) << SHAPE_SHIFT
+
+
+def mismatch(where: str, calls: dict[int, Fingerprint]) -> MismatchError:
+    """The error for two ranks' different calls."""
     both = ", but ".join(
-        f"rank {rank} called {describe(*call, same_words)}" for rank, call in sorted(calls.items())
+        f"rank {rank} called {call.describe()}" for rank, call in sorted(calls.items())
     )
-    hint = "; is AIOMPI_ALGORITHMS the same everywhere?" if same_words else ""
-    return MismatchError(f"{where}: {both}{hint}", ErrorClass.NOT_SAME)
+    one, other = calls.values()
+    if one.describe() == other.describe():
+        both = both.replace(", but ", ", and ")
+        if one.count != other.count:
+            both += ", but with different counts for the ranks"
+        else:
+            both += ", but by different algorithms; is AIOMPI_ALGORITHMS the same everywhere?"
+    return MismatchError(f"{where}: {both}", ErrorClass.NOT_SAME)
 
 
-def pair_mismatch(call: str, rank: int, sent: Any, expected: Any) -> MismatchError:
-    """The error for a message that is not the block that ``rank`` expects."""
+def pair_mismatch(name: str, source: int, sent: Any, rank: int, expected: Any) -> MismatchError:
+    """The error for a block that is not what ``rank`` expects. Both have a size and an element."""
     return MismatchError(
-        f"{call}: rank {sent.source} sends {sent.size} bytes of {element_name(sent.element)}, but "
-        f"rank {rank} expects {expected.size} bytes of {element_name(expected.element)} from it",
+        f"rank {source} called {name} to send {amount(sent.size, sent.element)} to rank {rank}, "
+        f"but rank {rank} called {name} to receive {amount(expected.size, expected.element)} "
+        f"from rank {source}",
         ErrorClass.NOT_SAME,
     )
 

@@ -1,33 +1,112 @@
 """The one table that says which algorithm runs a collective."""
 
+import math
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
-from aiompi.collectives import allreduce, barrier, broadcast
-from aiompi.collectives.steps import Algorithm
-from aiompi.config import KIB
+from aiompi.collectives.algorithms import (
+    allgather,
+    allreduce,
+    alltoall,
+    barrier,
+    broadcast,
+    gather,
+    reduce,
+    reduce_scatter,
+    scan,
+    scatter,
+)
+from aiompi.collectives.steps import Algorithm, Problem
+from aiompi.config import KIB, MIB
 from aiompi.errors import ArgumentValueError
+
+Condition = Callable[[Problem], bool]
+
+
+def anything(problem: Problem) -> bool:
+    return True
+
+
+def commutative(problem: Problem) -> bool:
+    return problem.commutative
+
+
+def power_of_two(problem: Problem) -> bool:
+    return problem.size.bit_count() == 1
+
+
+def shared_hosts(problem: Problem) -> bool:
+    """Whether there are two levels, and folding host by host keeps the order that matters."""
+    hosts = len(set(problem.hosts))
+    in_order = problem.commutative or len(list(groupby(problem.hosts))) == hosts
+    return 1 < hosts < problem.size and in_order
 
 
 class Rule(NamedTuple):
-    """An algorithm, what it needs, and from where on it is the best."""
+    """An algorithm, what it ``needs`` in order to be right, and where it is the best.
+
+    The bytes are those of a broadcast or reduction, or of one rank's block otherwise.
+    """
 
     algorithm: Algorithm
-    min_bytes: int = 0
-    commutative_only: bool = False
+    needs: Condition = anything
+    min_bytes: float = 0
+    max_bytes: float = math.inf
+    min_ranks: int = 0
+    bundles: bool = False
+    """Whether items of varying size travel several to a message."""
 
 
+NEVER = math.inf
 TABLE: dict[str, list[Rule]] = {
-    "barrier": [Rule(barrier.dissemination)],
-    "bcast": [Rule(broadcast.binomial)],
+    "barrier": [Rule(barrier.two_level, shared_hosts), Rule(barrier.dissemination)],
+    "bcast": [
+        Rule(broadcast.two_level, shared_hosts),
+        Rule(broadcast.pipeline, min_bytes=8 * MIB, min_ranks=3),
+        Rule(broadcast.scatter_allgather, min_bytes=1 * MIB, min_ranks=16),
+        Rule(broadcast.binomial),
+    ],
+    "gather": [Rule(gather.binomial, max_bytes=4 * KIB, min_ranks=4), Rule(gather.linear)],
+    "gatherv": [Rule(gather.binomial, min_ranks=8, bundles=True), Rule(gather.linear)],
+    "scatter": [Rule(scatter.binomial, max_bytes=4 * KIB, min_ranks=4), Rule(scatter.linear)],
+    "scatterv": [Rule(scatter.binomial, min_ranks=8, bundles=True), Rule(scatter.linear)],
+    "allgather": [
+        Rule(allgather.recursive_doubling, power_of_two),
+        Rule(allgather.bruck, max_bytes=16 * KIB, min_ranks=4),
+        Rule(allgather.ring),
+    ],
+    "allgatherv": [
+        Rule(allgather.bruck, max_bytes=16 * KIB, min_ranks=8, bundles=True),
+        Rule(allgather.ring),
+    ],
+    "alltoall": [Rule(alltoall.bruck, max_bytes=1 * KIB, min_ranks=8), Rule(alltoall.pairwise)],
+    "alltoallv": [Rule(alltoall.pairwise)],
+    "reduce": [
+        Rule(reduce.two_level, shared_hosts),
+        Rule(reduce.halving_gather, min_bytes=1 * MIB),
+        Rule(reduce.binomial),
+    ],
     "allreduce": [
-        Rule(allreduce.ring, min_bytes=64 * KIB, commutative_only=True),
+        Rule(allreduce.two_level, shared_hosts),
+        Rule(allreduce.reduce_broadcast, min_bytes=NEVER),
+        Rule(allreduce.ring, commutative, min_bytes=4 * MIB),
+        Rule(allreduce.halving_doubling, min_bytes=64 * KIB),
         Rule(allreduce.recursive_doubling),
     ],
+    "reduce_scatter": [
+        Rule(reduce_scatter.recursive_halving, commutative, max_bytes=256 * KIB, min_ranks=4),
+        Rule(reduce_scatter.binomial, max_bytes=256 * KIB, min_ranks=8),
+        Rule(reduce_scatter.pairwise),
+    ],
+    "scan": [Rule(scan.pipeline, min_bytes=4 * MIB), Rule(scan.recursive_doubling)],
 }
 """The first rule that applies is used. The last one of each list always does."""
 
 
-def parse_forced(entries: tuple[str, ...]) -> dict[str, str]:
+@lru_cache(maxsize=16)
+def parse_forced(entries: tuple[str, ...]) -> Mapping[str, str]:
     """Check the entries of ``AIOMPI_ALGORITHMS``."""
     forced = {}
     for entry in entries:
@@ -43,11 +122,15 @@ def parse_forced(entries: tuple[str, ...]) -> dict[str, str]:
     return forced
 
 
-def select(collective: str, nbytes: int, commutative: bool, forced: dict[str, str]) -> int:
+def select(collective: str, problem: Problem, forced: Mapping[str, str]) -> int:
     """The index of the rule to use. An algorithm that would be wrong is not used even if forced."""
-    rules = TABLE[collective]
-    valid = [index for index, rule in enumerate(rules) if commutative or not rule.commutative_only]
-    for index in valid:
-        if rules[index].algorithm.__name__ == forced.get(collective):
+    nbytes = problem.length * problem.unit
+    valid = [(index, rule) for index, rule in enumerate(TABLE[collective]) if rule.needs(problem)]
+    for index, rule in valid:
+        if rule.algorithm.__name__ == forced.get(collective):
             return index
-    return next(index for index in valid if nbytes >= rules[index].min_bytes)
+    return next(
+        index
+        for index, rule in valid
+        if rule.min_bytes <= nbytes <= rule.max_bytes and problem.size >= rule.min_ranks
+    )

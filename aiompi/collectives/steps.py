@@ -1,16 +1,29 @@
 """The language that collective algorithms are written in. An algorithm does no I/O.
 
-An algorithm is a generator of one rank's steps over three regions of equal-sized items. Sends and
-receives only start; `WAIT` waits for all that have started. `reduce` and `copy` are done before
-the next step. Between two ranks, the n-th send meets the n-th receive.
+An algorithm is a generator of one rank's steps over three regions of items. Sends and receives
+only start; `WAIT` waits for all that have started. `reduce` and `copy` are done before the next
+step. Between two ranks, the n-th send meets the n-th receive, and a send may wait for it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-INPUT, OUTPUT, SCRATCH = 0, 1, 2
-"""The regions. With ``IN_PLACE``, INPUT is OUTPUT or a part of it."""
-SEND, RECEIVE, REDUCE, COPY, JOIN = 0, 1, 2, 3, 4
+from aiompi.collectives.schedule import (
+    COPY,
+    INPUT,
+    JOIN,
+    OUTPUT,
+    RECEIVE,
+    REDUCE,
+    SCRATCH,
+    SEND,
+    Step,
+)
+
+__all__ = ["INPUT", "OUTPUT", "SCRATCH"]
+
+Steps = Iterator[Step]
+SEGMENTS_PER_STRETCH = 16
 
 
 class Block(NamedTuple):
@@ -26,7 +39,7 @@ class Block(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """What an algorithm is given. ``length`` is in items, and what it measures is by collective."""
+    """What an algorithm is given. Each family of algorithms says what ``length`` measures."""
 
     rank: int
     size: int
@@ -34,30 +47,29 @@ class Problem(NamedTuple):
     length: int
     segment: int
     """The most items that should be in one message, where the algorithm can choose."""
+    unit: int
+    """The bytes in an item, or 0 if they vary."""
+    commutative: bool
+    solve: Callable[[str, "Problem"], Steps]
+    """Gives the steps of the best algorithm for a part of the work, by its collective's name."""
+    exclusive: bool = False
+    counts: Sequence[int] = ()
+    hosts: Sequence[int] = ()
+    """Each rank's host, or nothing if that is to be ignored."""
+
+    def among(self, members: Sequence[int], root: int) -> "Problem":
+        """The same problem for some of the ranks, this one and ``root`` among them."""
+        rank, top = members.index(self.rank), members.index(root)
+        return self._replace(rank=rank, size=len(members), root=top, hosts=())
+
+    def stretches(self) -> list[tuple[int, int]]:
+        """``length`` in parts that give each rank up to a segment, and bound the scratch memory."""
+        return segments(self.length, self.segment * min(self.size, SEGMENTS_PER_STRETCH))
 
 
-class Step:
-    """One step. A message uses ``block``; a copy fills it from ``left``; a reduction from both."""
-
-    def __init__(self, action: int, peer: int, block: Block, left: Block, right: Block) -> None:
-        self.action = action
-        self.peer = peer
-        self.region, self.start, self.length = block
-        self.left_region, self.left_start, _ = left
-        self.right_region, self.right_start, _ = right
-
-    def blocks(self) -> tuple[Block, Block, Block]:
-        """``block``, ``left`` and ``right``."""
-        return (
-            Block(self.region, self.start, self.length),
-            Block(self.left_region, self.left_start, self.length),
-            Block(self.right_region, self.right_start, self.length),
-        )
-
-
-Steps = Iterator[Step]
 Algorithm = Callable[[Problem], Steps]
 EMPTY = Block(INPUT, 0, 0)
+OWN_OUTPUT = Block(OUTPUT, 0, 0)
 WAIT = Step(JOIN, -1, EMPTY, EMPTY, EMPTY)
 
 
@@ -76,8 +88,13 @@ def reduce(into: Block, left: Block, right: Block) -> Step:
     return Step(REDUCE, -1, into, left, right)
 
 
+def fold(into: Block, ours: Block, theirs: Block, theirs_first: bool) -> Step:
+    """`reduce`, with the lower ranks' share on the left."""
+    return reduce(into, theirs, ours) if theirs_first else reduce(into, ours, theirs)
+
+
 def copy(into: Block, source: Block) -> Step:
-    """``into = source``. The two are the same block, or do not overlap."""
+    """``into = source``. The two are the same memory, or do not overlap."""
     return Step(COPY, -1, into, source, source)
 
 
@@ -86,29 +103,27 @@ def segments(length: int, segment: int) -> list[tuple[int, int]]:
     return [(start, min(segment, length - start)) for start in range(0, max(length, 1), segment)]
 
 
-def share(length: int, parts: int, index: int) -> tuple[int, int]:
-    """The (start, length) of one of ``parts`` nearly equal shares of ``length`` items."""
-    start = length * index // parts
-    return start, length * (index + 1) // parts - start
+def shares(block: Block, parts: int) -> list[Block]:
+    """``block`` in nearly equal parts."""
+    edges = [block.length * index // parts for index in range(parts + 1)]
+    return [block.part(edges[index], edges[index + 1] - edges[index]) for index in range(parts)]
 
 
-class Schedule:
-    """An algorithm's steps as a flat list, to be run many times."""
+def placed(
+    steps: Steps,
+    members: Sequence[int],
+    source: Block = EMPTY,
+    result: Block = OWN_OUTPUT,
+    scratch: int = 0,
+) -> Steps:
+    """The steps of a part of the work, and a wait for them.
 
-    def __init__(self, steps: Iterable[Step], algorithm: int, itemwise: bool) -> None:
-        self.steps = [part for step in steps for part in (_items(step) if itemwise else [step])]
-        self.algorithm = algorithm
-        self.scratch = 0
-        for step in self.steps:
-            if step.region == SCRATCH:
-                self.scratch = max(self.scratch, step.start + step.length)
-
-
-def _items(step: Step) -> list[Step]:
-    if step.action == JOIN:
-        return [step]
-    block, left, right = step.blocks()
-    return [
-        Step(step.action, step.peer, block.part(at, 1), left.part(at, 1), right.part(at, 1))
-        for at in range(step.length)
-    ]
+    Their ranks are indices into ``members``. Their INPUT starts at ``source``, their OUTPUT at
+    ``result``, and their SCRATCH after this many items.
+    """
+    origins = {INPUT: source, OUTPUT: result, SCRATCH: Block(SCRATCH, scratch, 0)}
+    for step in steps:
+        into, left, right = (origins[at].part(*extent) for at, *extent in step.blocks())
+        if step.action != COPY or into != left:
+            yield Step(step.action, members[step.peer] if step.peer >= 0 else -1, into, left, right)
+    yield WAIT

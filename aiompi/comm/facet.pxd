@@ -1,7 +1,7 @@
 cimport cython
 
 from aiompi.collectives.coroutine cimport Collective
-from aiompi.collectives.executor cimport Call, Executor
+from aiompi.collectives.executor cimport Executor
 from aiompi.core.context cimport Context
 from aiompi.leaf cimport threads
 
@@ -13,6 +13,5 @@ cdef class Facet:
     cdef Context _here(self)
     @cython.locals(context=Context)
     cdef Context _elsewhere(self)
-    @cython.locals(call=Call)
-    cpdef object _collective(self, object name, object tag, bint as_request, object plan,
-                             tuple arguments)
+    @cython.locals(executor=Executor, coroutine=Collective)
+    cdef object _call(self, object name, object tag, bint as_request, object plan, tuple arguments)

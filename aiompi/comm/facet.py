@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from aiompi.collectives.coroutine import Collective, Plan
-from aiompi.collectives.executor import Call, Executor
+from aiompi.collectives.executor import Executor
 from aiompi.core.context import Context
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf import threads
@@ -87,11 +87,19 @@ class Facet:
         self, name: str, tag: Any, as_request: bool, plan: Plan, arguments: tuple[Any, ...]
     ) -> Coroutine[Any, Any, Any]:
         """Number a collective call, and return the coroutine that runs it."""
+        return self._call(name, tag, as_request, plan, arguments)
+
+    def _call(
+        self, name: str, tag: Any, as_request: bool, plan: Plan, arguments: tuple[Any, ...]
+    ) -> Coroutine[Any, Any, Any]:
+        """`_collective` for the compiled facet, which calls it without a look-up."""
         context = self._here()
+        if context.both is not None:
+            context = context.both
         if context.collectives is None:
             context.collectives = Executor(context)
         executor = context.collectives
         assert isinstance(executor, Executor)
-        call = Call.__new__(Call)
-        call.enrol(executor, name, tag)
-        return Collective(call, plan, arguments, as_request)
+        coroutine = Collective.__new__(Collective)
+        coroutine.setup(executor.new_call(name, tag, as_request), plan, arguments)
+        return coroutine

@@ -105,4 +105,4 @@ def _size_of(datatype: Any) -> Any:
         raise ArgumentTypeError(
             f"the datatype is {datatype!r}; give one such as aiompi.DOUBLE", ErrorClass.TYPE
         )
-    return datatype.size
+    return datatype.extent

@@ -16,8 +16,8 @@ cdef class Buffer(Span):
     cdef public bint borrowed
 
     cdef void clear(self) noexcept
-    cdef bint parse_plain(self, object spec, bint writable) except -1
-    cdef object parse(self, object spec, bint writable)
+    cpdef bint parse_plain(self, object spec, bint writable) except -1
+    cpdef object parse(self, object spec, bint writable)
     cpdef object cover(self, Span span, Py_ssize_t offset, Py_ssize_t nbytes, int element)
     cpdef Span piece(self, Py_ssize_t position, Py_ssize_t limit)
 

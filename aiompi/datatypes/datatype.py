@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from aiompi.datatypes.elements import UNTYPED, element_of
+from aiompi.datatypes.elements import UNTYPED, element_of, is_pair
 
 
 class Datatype:
@@ -39,8 +39,9 @@ class Datatype:
         return self._name
 
     def Get_size(self) -> int:
-        """The bytes of data in one element."""
-        return self._size
+        """The bytes of data in one element, without the padding of a pair."""
+        dtype = self._dtype
+        return dtype[0].itemsize + dtype[1].itemsize if is_pair(dtype) else self._size
 
     def Get_extent(self) -> tuple[int, int]:
         """The lower bound and the extent, in bytes."""
@@ -53,8 +54,8 @@ class Datatype:
 
     @property
     def size(self) -> int:
-        """The bytes of data in one element."""
-        return self._size
+        """As `Get_size`."""
+        return self.Get_size()
 
     @property
     def extent(self) -> int:

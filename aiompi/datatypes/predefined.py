@@ -47,6 +47,18 @@ DOUBLE_PRECISION = Datatype("MPI_DOUBLE_PRECISION", "f8")
 COMPLEX = Datatype("MPI_COMPLEX", "c8")
 DOUBLE_COMPLEX = Datatype("MPI_DOUBLE_COMPLEX", "c16")
 
+
+def _pair(name: str, value: str) -> Datatype:
+    return Datatype(name, np.dtype([("value", value), ("index", "i")], align=True))
+
+
+SHORT_INT = _pair("MPI_SHORT_INT", "h")
+TWOINT = INT_INT = _pair("MPI_2INT", "i")
+LONG_INT = _pair("MPI_LONG_INT", "l")
+FLOAT_INT = _pair("MPI_FLOAT_INT", "f")
+DOUBLE_INT = _pair("MPI_DOUBLE_INT", "d")
+LONG_DOUBLE_INT = _pair("MPI_LONG_DOUBLE_INT", "g")
+
 SIGNED_SHORT, SIGNED_INT, SIGNED_LONG, SIGNED_LONG_LONG = SHORT, INT, LONG, LONG_LONG
 UNSIGNED_INT, BOOL, C_COMPLEX = UNSIGNED, C_BOOL, C_FLOAT_COMPLEX
 SINT8_T, SINT16_T, SINT32_T, SINT64_T = INT8_T, INT16_T, INT32_T, INT64_T

@@ -77,14 +77,16 @@ def split_spec(spec: Any) -> tuple[Any, Any, Any, Datatype | None]:
         )
     source, *rest = spec
     typed = len(rest) > 1 or isinstance(rest[-1], Datatype | str)
-    datatype = _as_datatype(rest.pop()) if typed else None
+    given = rest.pop() if typed else None
+    datatype = None if given is None else as_datatype(given)
     if len(rest) == 1 and isinstance(rest[0], list | tuple) and len(rest[0]) == 2:
         rest = list(rest[0])
     count, offset = [*rest, None, None][:2]
     return source, count, 0 if offset is None else offset, datatype
 
 
-def _as_datatype(given: Any) -> Datatype | None:
+def as_datatype(given: Any) -> Datatype:
+    """A datatype or a type code as a datatype, or an argument error."""
     if isinstance(given, str):
         try:
             given = datatype_of(np.dtype(given)) if given != "O" else given
@@ -92,7 +94,7 @@ def _as_datatype(given: Any) -> Datatype | None:
             raise ArgumentValueError(
                 f"{given!r} is not a type code such as 'd' or 'i4'", ErrorClass.TYPE
             ) from None
-    if given is None or (isinstance(given, Datatype) and given):
+    if isinstance(given, Datatype) and given:
         return given
     raise ArgumentTypeError(
         f"the datatype is {given!r}; give one such as aiompi.DOUBLE", ErrorClass.TYPE
@@ -180,21 +182,21 @@ def whole_number(value: Any, what: str, error_class: int) -> int:
 
 
 def _cut(memory: NDArray[np.uint8], count: Any, offset: Any, datatype: Datatype) -> NDArray[Any]:
-    start = whole_number(offset, "offset", ErrorClass.DISP) * datatype.size
+    start = whole_number(offset, "offset", ErrorClass.DISP) * datatype.extent
     room = memory.size - start
-    if count is None and room > 0 and room % datatype.size:
+    if count is None and room > 0 and room % datatype.extent:
         raise ArgumentValueError(
-            f"{room} bytes are not a whole number of {datatype.name}, of {datatype.size} bytes "
+            f"{room} bytes are not a whole number of {datatype.name}, of {datatype.extent} bytes "
             "each; give a count",
             ErrorClass.COUNT,
         )
     nbytes = max(room, 0)
     if count is not None:
-        nbytes = whole_number(count, "count", ErrorClass.COUNT) * datatype.size
+        nbytes = whole_number(count, "count", ErrorClass.COUNT) * datatype.extent
     if nbytes > room:
         raise ArgumentValueError(
             f"count {count} at offset {offset} reaches outside the buffer, which holds "
-            f"{memory.size // datatype.size} of {datatype.name}",
+            f"{memory.size // datatype.extent} of {datatype.name}",
             ErrorClass.COUNT,
         )
     return memory[start : start + nbytes]

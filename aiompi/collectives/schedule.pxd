@@ -11,4 +11,8 @@ cdef class Step:
 cdef class Schedule:
     cdef readonly list steps
     cdef readonly int algorithm
+    cdef readonly bint bundled
     cdef readonly Py_ssize_t scratch
+    cdef int root
+    cdef Py_ssize_t length, unit
+    cdef bint commutative

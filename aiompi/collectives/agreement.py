@@ -1,0 +1,303 @@
+"""Numbers collective calls, and ends one on every rank when the ranks disagree or one gives up.
+
+A call has a number within its tag, and its messages carry its id as their tag. Each is compared
+with the call's fingerprint when it arrives, matched or not, since ranks that disagree may run
+different algorithms. A rank that can't go on sends every member a FAILED notice. One that has
+waited long sends a bare notice to those it awaits, so that they compare; one that had already
+finished answers FINISHED.
+"""
+
+import hashlib
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from aiompi.collectives import fingerprint
+from aiompi.collectives.fingerprint import (
+    COUNT_MASK,
+    KIND_MASK,
+    NUMBER_MASK,
+    NUMBER_SHIFT,
+    Fingerprint,
+)
+from aiompi.core.constants import ANY_SOURCE
+from aiompi.core.context import Context
+from aiompi.core.message import Message
+from aiompi.core.operation import Operation
+from aiompi.core.receiving import Gatekeeper
+from aiompi.core.sending import Send
+from aiompi.core.wire import COLLECTIVE, FAILED, FINISHED, NOTICE, PEER_FAILED
+from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.elements import UNTYPED, compatible
+from aiompi.errors import ArgumentTypeError, ErrorClass, MismatchError, MPIError, ProcFailedError
+
+PATIENCE = 0.05
+"""A call that two looks this far apart both find waiting is overdue."""
+
+
+class Series:
+    """The calls with one tag: how many there were, and the fingerprint of the last to finish."""
+
+    def __init__(self, key: int) -> None:
+        self.key = key
+        self.calls = 0
+        self.last_detail = self.last_element = self.last_count = 0
+
+
+class Ledger(Gatekeeper):
+    """The collective calls of one context. The ``latest`` of them is found without hashing."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.mailbox = self.context.office.mailbox(context.id + 1)
+        self.mailbox.gatekeeper = self
+        self.by_tag: dict[int | str, Series] = {}
+        self.by_key: dict[int, Series] = {}
+        self.default = self.series(0)
+        self.latest: Agreement | None = None
+        self.earlier: dict[int, Agreement] = {}
+        self.watching = False
+
+    def series(self, tag: Any) -> Series:
+        """The series of a tag, which is an int or a str."""
+        if not isinstance(tag, str):
+            try:
+                tag = operator.index(tag)
+            except TypeError:
+                raise ArgumentTypeError(
+                    f"a collective's tag is an int or a str, not {tag!r}", ErrorClass.TAG
+                ) from None
+        series = self.by_tag.get(tag)
+        if series is None:
+            text = ascii(str.__str__(tag) if isinstance(tag, str) else tag)
+            key = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 2
+            series = self.by_tag[tag] = self.by_key[key] = Series(key)
+        return series
+
+    def admit(self, message: Message) -> bool:
+        call = self.latest
+        if call is None or call.tag != message.tag:
+            call = self.earlier.get(message.tag) if self.earlier else None
+        if call is not None:
+            return not call.running or call.inspect(message)
+        number = message.detail >> NUMBER_SHIFT
+        key = message.tag - number
+        series = self.default if key == self.default.key else self.by_key.get(key)
+        if series is None or (series.calls - 1 - number) & NUMBER_MASK > NUMBER_MASK // 2:
+            return True  # for a call that this rank has yet to make
+        if not message.flags & (FAILED | FINISHED):
+            self._answer_finished(series, number, message)
+        message.drop()
+        return False
+
+    def _answer_finished(self, series: Series, number: int, message: Message) -> None:
+        notice = self.notice(message.source, message.tag, FINISHED, b"", series.last_element)
+        known = series.last_detail >> NUMBER_SHIFT == number
+        notice.detail = series.last_detail if known else number << NUMBER_SHIFT
+        notice.count = series.last_count
+        self.context.start_send(notice)
+
+    def notice(self, rank: int, call_id: int, flags: int, cause: bytes, element: int) -> Send:
+        """A notice for ``rank``, not yet started."""
+        context = self.context
+        payload = Buffer()
+        payload.hold(cause)
+        payload.cover(payload, 0, len(cause), element)
+        notice = Send(context.engine, "notice", context.rank, rank, call_id)
+        notice.prepare(context.id + 1, payload, COLLECTIVE | NOTICE | flags)
+        return notice
+
+    def watch(self) -> None:
+        """Start looking for overdue calls."""
+        self.watching = True
+        self.context.engine.call_later(PATIENCE, self._look)
+
+    def _look(self) -> None:
+        self.watching = False
+        for call in self.pending():
+            if call.told is None:
+                if call.seen:
+                    call.told = set()
+                    call.tell_awaited()
+                elif not self.watching:
+                    self.watch()
+                call.seen = True
+
+    def is_idle(self) -> bool:
+        return self.latest is None and not self.earlier
+
+    def pending(self) -> list[Any]:
+        calls = [*self.earlier.values(), self.latest]
+        return [call for call in calls if call is not None and call.running]
+
+
+class Agreement(Operation):
+    """A numbered call. It is ``running`` once it has a fingerprint, or has failed."""
+
+    def enrol(self, ledger: Ledger, name: str, tag: Any) -> None:
+        """Become the next call of ``tag``. This takes the place of ``__init__``."""
+        context = ledger.context
+        series = ledger.default if type(tag) is int and not tag else ledger.series(tag)
+        self.serial = series.calls
+        series.calls += 1
+        number = self.serial & NUMBER_MASK
+        self.setup(context.engine, name, context.rank, -1, series.key + number)
+        self.ledger = ledger
+        self.context = context
+        self.series = series
+        self.user_tag = tag
+        self.detail = number << NUMBER_SHIFT
+        self.count = 0
+        self.element = UNTYPED
+        self.exact_element = self.running = self.seen = False
+        self.told: set[int] | None = None
+        self.failure: BaseException | None = None
+        if ledger.latest is not None:
+            ledger.earlier[ledger.latest.tag] = ledger.latest
+        ledger.latest = self
+
+    def retire(self) -> None:
+        """Leave the ledger."""
+        if self.ledger.latest is self:
+            self.ledger.latest = None
+        else:
+            del self.ledger.earlier[self.tag]
+        series = self.series
+        series.last_detail, series.last_element = self.detail, self.element
+        series.last_count = self.count
+        self.running = False
+
+    def origin(self) -> tuple[int, int, int]:
+        """What tells this call from every other, and is the same on all of its ranks."""
+        return self.context.id, self.series.key, self.serial
+
+    def arguments(self) -> str:
+        return f"tag={self.user_tag!r}, call {self.serial + 1}"
+
+    def awaited(self) -> set[int]:
+        """The ranks from which a message is due, and has not begun to arrive."""
+        return set()
+
+    def partners(self) -> set[int]:
+        """The ranks that this one has yet to deal with."""
+        return set()
+
+    def wind_up(self) -> None:
+        """Stop, and finish once the caller's buffers are free."""
+
+    def adopt(self, message: Message) -> None:
+        """A message is part of the call."""
+
+    def inspect_waiting(self) -> None:
+        """`inspect` the messages of this call that have arrived already."""
+        unexpected = self.ledger.mailbox.unexpected
+        if unexpected.count == 1:
+            message = unexpected.find(ANY_SOURCE, self.tag)
+            if message is not None:
+                assert isinstance(message, Message)
+                self.inspect(message)
+        elif unexpected.count:
+            for each in unexpected.with_tag(self.tag):
+                if each.waiting:
+                    self.inspect(each)
+
+    def inspect(self, message: Message) -> bool:
+        """Check a message of this call. False means that it has been dropped."""
+        flags = message.flags
+        if self.failure is None and not self.cancelled:
+            if flags & FAILED:
+                self._on_failure_notice(message)
+            elif message.detail & KIND_MASK and not self._agrees(message):
+                self._on_mismatch(message)
+            elif flags & FINISHED:
+                self._on_finished_notice(message.source)
+            elif not flags & NOTICE:
+                self.adopt(message)
+                return True
+        if message.waiting:
+            self.ledger.mailbox.unexpected.remove(message)
+        message.drop()
+        return False
+
+    def _agrees(self, message: Message) -> bool:
+        count = message.count if self.count > COUNT_MASK else message.count & COUNT_MASK
+        if message.detail != self.detail or count != self.count:
+            return False
+        if message.element == self.element or self.count & COUNT_MASK == 0:
+            return True
+        return not self.exact_element and compatible(message.element, self.element)
+
+    def _on_mismatch(self, message: Message) -> None:
+        count = message.count if self.count > COUNT_MASK else message.count & COUNT_MASK
+        # Where blocks are compared pair by pair, a message's element is only its own block's.
+        element = message.element if count & COUNT_MASK else UNTYPED
+        calls = {
+            self.rank: Fingerprint(self.detail, self.element, self.count),
+            message.source: Fingerprint(message.detail, element, count),
+        }
+        where = f"collective call {self.serial + 1} with tag {self.user_tag!r}"
+        self.abort(fingerprint.mismatch(where, calls))
+
+    def _on_failure_notice(self, message: Message) -> None:
+        if message.target is None:
+            message.pull(None)
+        assert message.target is not None
+        cause = message.target.read(0, message.size)
+        # The sender may die before it has told everyone, so those who wait for us hear it from us.
+        partners = sorted(self.partners() - {message.source})
+        self._notify(partners, message.flags & (FAILED | PEER_FAILED), cause)
+        self.failure = fingerprint.unpack_cause(self.describe(), cause)
+        self.wind_up()
+
+    def _on_finished_notice(self, source: int) -> None:
+        if source in self.awaited():
+            self.abort(
+                MismatchError(
+                    f"{self.describe()} waits for rank {source}, which made a different call "
+                    "in its place and has finished it",
+                    ErrorClass.NOT_SAME,
+                )
+            )
+
+    def _notify(self, ranks: Iterable[int], flags: int, cause: bytes) -> None:
+        if self.context.office.leaving:
+            return  # the farewell tells them
+        for rank in ranks:
+            if rank != self.rank:
+                notice = self.ledger.notice(rank, self.tag, flags, cause, self.element)
+                notice.detail, notice.count = self.detail, self.count
+                self.context.start_send(notice)
+
+    def tell_awaited(self) -> None:
+        """Send our fingerprint to the ranks that we wait for, once each."""
+        assert self.told is not None
+        awaited = self.awaited() - self.told
+        self.told |= awaited
+        self._notify(sorted(awaited), 0, b"")
+
+    def abort(self, error: BaseException) -> None:
+        """Fail this call here and on every other rank."""
+        if self.failure is None and not (self.cancelled or self.done):
+            self._tell_all(error)
+            self.failure = error
+            self.wind_up()
+
+    def _tell_all(self, error: BaseException) -> None:
+        flags = FAILED | (PEER_FAILED if isinstance(error, ProcFailedError) else 0)
+        if not isinstance(error, MPIError):
+            error = MPIError(f"{self.name} on rank {self.rank} raised {error!r}")
+        self._notify(range(self.context.size), flags, fingerprint.pack_cause(error))
+
+    def release(self) -> None:
+        if self.failure is None:
+            self._tell_all(MPIError(f"rank {self.rank} cancelled its call"))
+        self.wind_up()
+
+    def withdraw(self) -> None:
+        """MPI lets no collective be cancelled."""
+
+    def abandon(self, error: BaseException) -> None:
+        self.abort(error)
+
+    def must_be_observed(self) -> bool:
+        return True

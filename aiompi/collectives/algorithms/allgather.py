@@ -1,0 +1,67 @@
+"""Allgather algorithms. INPUT has ``length`` items, and OUTPUT as many for each rank."""
+
+from aiompi.collectives.steps import (
+    INPUT,
+    OUTPUT,
+    SCRATCH,
+    WAIT,
+    Block,
+    Problem,
+    Steps,
+    copy,
+    receive,
+    send,
+    shares,
+)
+
+
+def _blocks(region: int, first: int, count: int, problem: Problem) -> Block:
+    return Block(region, first * problem.length, count * problem.length)
+
+
+def bruck(problem: Problem) -> Steps:
+    """Each rank doubles its run of the following ranks' blocks: ceil(log2(size)) rounds."""
+    rank, size = problem.rank, problem.size
+    yield copy(_blocks(SCRATCH, 0, 1, problem), _blocks(INPUT, 0, 1, problem))
+    held = 1
+    while held < size:
+        count = min(held, size - held)
+        yield send((rank - held) % size, _blocks(SCRATCH, 0, count, problem))
+        yield receive((rank + held) % size, _blocks(SCRATCH, held, count, problem))
+        yield WAIT
+        held += count
+    rest = size - rank
+    yield copy(_blocks(OUTPUT, rank, rest, problem), _blocks(SCRATCH, 0, rest, problem))
+    yield copy(_blocks(OUTPUT, 0, rank, problem), _blocks(SCRATCH, rest, rank, problem))
+
+
+def recursive_doubling(problem: Problem) -> Steps:
+    """Partners at doubling distances swap all that they hold, in place. For a power of two."""
+    rank = problem.rank
+    yield copy(_blocks(OUTPUT, rank, 1, problem), _blocks(INPUT, 0, 1, problem))
+    held = 1
+    while held < problem.size:
+        partner = rank ^ held
+        yield send(partner, _blocks(OUTPUT, rank & -held, held, problem))
+        yield receive(partner, _blocks(OUTPUT, partner & -held, held, problem))
+        yield WAIT
+        held *= 2
+
+
+def ring(problem: Problem) -> Steps:
+    """Each block travels around a ring: size - 1 rounds, between neighbours only."""
+    parts = shares(_blocks(OUTPUT, 0, problem.size, problem), problem.size)
+    yield copy(parts[problem.rank], _blocks(INPUT, 0, 1, problem))
+    yield from circulate(problem.rank, parts)
+
+
+def circulate(rank: int, parts: list[Block], complete: int = -1) -> Steps:
+    """Rank r has ``parts[r]``; pass them on until all have all. Rank ``complete`` needs none."""
+    size = len(parts)
+    after, before = (rank + 1) % size, (rank - 1) % size
+    for turn in range(size - 1):
+        if rank != complete:
+            yield receive(before, parts[(before - turn) % size])
+        if after != complete:
+            yield send(after, parts[(rank - turn) % size])
+        yield WAIT

@@ -1,0 +1,44 @@
+"""Gather algorithms. INPUT has ``length`` items, and the root's OUTPUT as many for each rank."""
+
+from aiompi.collectives.algorithms.shapes import binomial_tree
+from aiompi.collectives.steps import (
+    INPUT,
+    OUTPUT,
+    SCRATCH,
+    WAIT,
+    Block,
+    Problem,
+    Steps,
+    copy,
+    receive,
+    send,
+)
+
+
+def binomial(problem: Problem) -> Steps:
+    """Up a binomial tree: the root takes ceil(log2(size)) messages."""
+    parent, own, children = binomial_tree(problem.rank, problem.size, problem.root)
+    length = problem.length
+    held = Block(INPUT, 0, length)
+    if parent is None or children:
+        ours, held = held, Block(OUTPUT if parent is None else SCRATCH, 0, own.span * length)
+        for child in reversed(children):
+            place = (child.first - own.first) * length
+            yield receive(child.rank, held.part(place, child.span * length))
+        yield copy(held.part((problem.rank - own.first) * length, length), ours)
+        yield WAIT
+    if parent is not None:
+        yield send(parent, held)
+
+
+def linear(problem: Problem) -> Steps:
+    """Each block goes straight to its place at the root."""
+    root, length = problem.root, problem.length
+    ours = Block(INPUT, 0, length)
+    if problem.rank != root:
+        yield send(root, ours)
+        return
+    for rank in range(problem.size):
+        if rank != root:
+            yield receive(rank, Block(OUTPUT, rank * length, length))
+    yield copy(Block(OUTPUT, root * length, length), ours)

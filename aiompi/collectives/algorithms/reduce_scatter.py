@@ -1,0 +1,97 @@
+"""Reduce-scatter algorithms. INPUT has ``length`` items, of which rank r gets ``counts[r]``.
+
+INPUT and OUTPUT are apart.
+"""
+
+from itertools import accumulate
+
+from aiompi.collectives.algorithms.scatter import descend
+from aiompi.collectives.algorithms.shapes import Cube
+from aiompi.collectives.steps import (
+    INPUT,
+    OUTPUT,
+    SCRATCH,
+    WAIT,
+    Block,
+    Problem,
+    Steps,
+    copy,
+    placed,
+    receive,
+    reduce,
+    segments,
+    send,
+)
+
+
+def edges_of(problem: Problem) -> list[int]:
+    """Where each rank's share starts, and where the last one ends."""
+    return list(accumulate(problem.counts, initial=0))
+
+
+def recursive_halving(problem: Problem) -> Steps:
+    """Partners at halving distances each give away half of what they hold. Commutative only."""
+    rank, cube, edges = problem.rank, Cube(problem.rank, problem.size), edges_of(problem)
+    current, work = Block(INPUT, 0, problem.length), Block(SCRATCH, 0, problem.length)
+    result = Block(OUTPUT, 0, problem.counts[rank])
+
+    def places(first: int, count: int) -> tuple[int, int]:
+        start = edges[cube.first_rank(first)]
+        return start, edges[cube.first_rank(first + count)] - start
+
+    if cube.mate is not None:
+        if not cube.acts:
+            yield from (send(cube.mate, current), receive(cube.mate, result))
+            return
+        yield from (receive(cube.mate, work), WAIT, reduce(work, work, current))
+        current = work
+    for dimension in reversed(range(cube.dimensions)):
+        partner, _ = cube.across(dimension)
+        count = 1 << dimension
+        kept, given = places(cube.place & -count, count), places(cube.place & -count ^ count, count)
+        theirs = Block(SCRATCH, problem.length, kept[1])
+        yield from (receive(partner, theirs), send(partner, current.part(*given)), WAIT)
+        yield reduce(work.part(*kept), current.part(*kept), theirs)
+        current = work
+    if cube.mate is not None:
+        yield send(cube.mate, current.part(edges[cube.mate], problem.counts[cube.mate]))
+    yield copy(result, current.part(edges[rank], result.length))
+
+
+def pairwise(problem: Problem) -> Steps:
+    """Each rank sends every other its share, a segment at a time, and folds what it gets."""
+    rank, size, edges = problem.rank, problem.size, edges_of(problem)
+    for start, length in segments(max(problem.counts), problem.segment):
+
+        def share(owner: int, start: int = start, length: int = length) -> Block:
+            skipped = min(start, problem.counts[owner])
+            return Block(
+                INPUT, edges[owner] + skipped, min(length, problem.counts[owner] - skipped)
+            )
+
+        # The ranks below come first, nearest first; then those above, farthest first.
+        below = share(rank)
+        result = Block(OUTPUT, below.start - edges[rank], below.length)
+        theirs = Block(SCRATCH, 0, below.length)
+        above = theirs.part(below.length, below.length)
+        for distance in range(1, size):
+            source, destination = (rank - distance) % size, (rank + distance) % size
+            yield receive(source, above if source == size - 1 else theirs)
+            yield from (send(destination, share(destination)), WAIT)
+            if source < rank:
+                yield reduce(result, theirs, below)
+                below = result
+            elif source < size - 1:
+                yield reduce(above, theirs, above)
+        if rank < size - 1:
+            yield reduce(result, below, above)
+        elif below != result:
+            yield copy(result, below)
+
+
+def binomial(problem: Problem) -> Steps:
+    """A reduction to rank 0, and a scatter from there."""
+    rooted, everyone = problem._replace(root=0, hosts=()), range(problem.size)
+    total = Block(SCRATCH, 0, problem.length)
+    yield from placed(problem.solve("reduce", rooted), everyone, result=total, scratch=total.length)
+    yield from placed(descend(rooted, edges_of(problem).__getitem__), everyone, source=total)

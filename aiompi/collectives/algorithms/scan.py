@@ -1,0 +1,62 @@
+"""Scan algorithms. INPUT and OUTPUT have ``length`` items, and may be the same memory.
+
+An exclusive scan leaves rank 0's OUTPUT alone.
+"""
+
+from aiompi.collectives.steps import (
+    INPUT,
+    OUTPUT,
+    SCRATCH,
+    WAIT,
+    Block,
+    Problem,
+    Steps,
+    copy,
+    receive,
+    reduce,
+    segments,
+    send,
+)
+
+
+def recursive_doubling(problem: Problem) -> Steps:
+    """In round k each rank takes the sum of the 2**k ranks before those that it has."""
+    rank, size = problem.rank, problem.size
+    for start, length in segments(problem.length, problem.segment):
+        current, result = Block(INPUT, start, length), Block(OUTPUT, start, length)
+        theirs = Block(SCRATCH, 0, length)
+        inclusive = theirs.part(length, length) if problem.exclusive else result
+        for distance in [1 << bit for bit in range((size - 1).bit_length())]:
+            if rank + distance < size:
+                yield send(rank + distance, current)
+            if rank < distance:
+                continue
+            yield from (receive(rank - distance, theirs), WAIT)
+            if not problem.exclusive or rank + 2 * distance < size:
+                yield reduce(inclusive, theirs, current)
+                current = inclusive
+            if problem.exclusive:
+                yield copy(result, theirs) if distance == 1 else reduce(result, theirs, result)
+        if rank == 0 and not problem.exclusive:
+            yield copy(result, current)
+        yield WAIT
+
+
+def pipeline(problem: Problem) -> Steps:
+    """Along the ranks, a segment at a time. Each rank combines each item once."""
+    rank, last = problem.rank, problem.size - 1
+    for start, length in segments(problem.length, problem.segment):
+        current, result = Block(INPUT, start, length), Block(OUTPUT, start, length)
+        theirs = Block(SCRATCH, 0, length)
+        inclusive = theirs.part(length, length) if problem.exclusive else result
+        if rank > 0:
+            yield from (receive(rank - 1, theirs), WAIT)
+            if rank < last or not problem.exclusive:
+                yield reduce(inclusive, theirs, current)
+                current = inclusive
+        if rank < last:
+            yield send(rank + 1, current)
+        if (rank > 0) == problem.exclusive:
+            yield copy(result, theirs if problem.exclusive else current)
+        if rank == 0:
+            yield WAIT  # the others wait for their next segment

@@ -1,0 +1,54 @@
+"""Scatter algorithms. OUTPUT has ``length`` items, and the root's INPUT as many for each rank."""
+
+from collections.abc import Callable
+
+from aiompi.collectives.algorithms.shapes import binomial_tree
+from aiompi.collectives.steps import (
+    INPUT,
+    OUTPUT,
+    SCRATCH,
+    WAIT,
+    Block,
+    Problem,
+    Steps,
+    copy,
+    receive,
+    send,
+)
+
+
+def binomial(problem: Problem) -> Steps:
+    """Down a binomial tree: the root sends ceil(log2(size)) messages."""
+    yield from descend(problem, lambda rank: rank * problem.length)
+
+
+def descend(problem: Problem, edge: Callable[[int], int]) -> Steps:
+    """`binomial`, where rank r gets the items from ``edge(r)`` to ``edge(r + 1)``."""
+    rank = problem.rank
+    parent, own, children = binomial_tree(rank, problem.size, problem.root)
+
+    def items(region: int, first: int, span: int) -> Block:
+        return Block(region, edge(first) - edge(own.first), edge(first + span) - edge(first))
+
+    region = INPUT if parent is None else SCRATCH if children else OUTPUT
+    if parent is not None:
+        yield receive(parent, items(region, own.first, own.span))
+        yield WAIT
+    for child in children:
+        yield send(child.rank, items(region, child.first, child.span))
+    if region != OUTPUT:
+        ours = items(region, rank, 1)
+        yield copy(Block(OUTPUT, 0, ours.length), ours)
+
+
+def linear(problem: Problem) -> Steps:
+    """Each block goes straight from its place at the root."""
+    root, length = problem.root, problem.length
+    ours = Block(OUTPUT, 0, length)
+    if problem.rank != root:
+        yield receive(root, ours)
+        return
+    for rank in range(problem.size):
+        if rank != root:
+            yield send(rank, Block(INPUT, rank * length, length))
+    yield copy(ours, Block(INPUT, root * length, length))

@@ -1,0 +1,84 @@
+"""The regions of a collective whose blocks of buffers are compared pair by pair."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+from aiompi.collectives.data import BufferData, Slices
+from aiompi.collectives.fingerprint import pair_mismatch
+from aiompi.collectives.items import Item, ItemData
+from aiompi.collectives.schedule import INPUT, OUTPUT, Schedule, Step
+from aiompi.collectives.staging import copy_slices, stage
+from aiompi.core.context import Context
+from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.elements import compatible
+from aiompi.datatypes.vectors import Cut, Vector
+from aiompi.leaf.memory import Span
+
+
+class BlockData(ItemData):
+    """A block that comes by itself lands in its place. Any other is copied there at the end."""
+
+    def __init__(
+        self, context: Context, name: str, source: Vector, target: Vector, senders: Sequence[int]
+    ) -> None:
+        self.flat = flat = BufferData()
+        flat.setup(source.buffer, target.buffer, 1, context.slice_size)
+        self.staging = stage(flat) if source.buffer.layout or target.buffer.layout else None
+        inputs = [Item(_block(flat.input, cut), None) for cut in source.cuts]
+        super().__init__(context, name, inputs, len(target.cuts))
+        self.places = [_block(flat.output, cut) for cut in target.cuts]
+        self.senders = senders
+        self.snapshot = flat.input.overlaps(flat.output)
+
+    def begin(self, schedule: Schedule) -> Slices:
+        super().begin(schedule)
+        staging, self.staging = self.staging, None
+        snapshot, self.snapshot = self.snapshot, False
+        return chain(staging or (), self.own(self.regions[INPUT])) if snapshot else staging
+
+    def keep_in_place(self, index: int) -> None:
+        """The one input is the block that lies at ``index`` of OUTPUT already."""
+        self.regions[INPUT] = [Item(self.places[index], None)]
+        self.snapshot = False
+
+    def incoming(self, step: Step) -> Buffer | None:
+        if self.bundled or step.region != OUTPUT:
+            return None
+        place = self.places[step.start]
+        self.regions[OUTPUT][step.start] = Item(place, None)
+        return place
+
+    def store(self, region: int, index: int, item: Item) -> None:
+        if region == OUTPUT and self.places:
+            block, place = item.encoded, self.places[index]
+            assert block is not None
+            typed = block.size == 0 or compatible(block.element, place.element)
+            if block.size != place.size or not typed:
+                raise pair_mismatch(self.name, self.senders[index], block, self.context.rank, place)
+        if region != OUTPUT or self.places:
+            self.regions[region][index] = item
+
+    def end(self) -> Slices:
+        elsewhere = [
+            (place, item.encoded)
+            for place, item in zip(self.places, self.regions[OUTPUT], strict=True)
+            if item is not None and item.encoded is not place
+        ]
+        unstaging = self.flat.end()
+        if unstaging or sum(place.size for place, _ in elsewhere) > self.context.slice_size:
+            return chain(self._deliver(elsewhere), unstaging or ())
+        for place, block in elsewhere:
+            place.write(0, block, 0, block.size)
+        return None
+
+    def _deliver(self, elsewhere: list[tuple[Buffer, Buffer]]) -> Iterator[None]:
+        for place, block in elsewhere:
+            yield from copy_slices(place, block, self.context.slice_size)
+            yield
+
+
+def _block(memory: Span, cut: Cut) -> Buffer:
+    block = Buffer()
+    block.cover(memory, cut.start, cut.size, cut.element)
+    block.borrowed = True
+    return block

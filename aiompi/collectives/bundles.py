@@ -1,0 +1,63 @@
+"""Several items of varying size in one message: a table of them, and then each, aligned.
+
+An item may be only announced. Its bytes then go straight to where they belong, after the bundles.
+"""
+
+import struct
+from collections.abc import Sequence
+
+from aiompi.datatypes.buffers import Buffer, Chain
+from aiompi.datatypes.framing import ALIGNMENT, JOIN_LIMIT, JOINED_MESSAGE
+from aiompi.leaf.memory import Span
+
+ENTRY = struct.Struct("=qii")
+"""An item's size and element, and whether its bytes are there."""
+
+
+class Announcement(Buffer):
+    """The size and element of an item, without its bytes."""
+
+    def __init__(self, size: int, element: int) -> None:
+        super().__init__()
+        self.size, self.element = size, element
+
+
+def pack(items: Sequence[Buffer], element: int) -> Buffer:
+    """The bundle. A long one goes on using the items' memory."""
+    present = [item for item in items if not isinstance(item, Announcement)]
+    run = [ENTRY.pack(item.size, item.element, type(item) is not Announcement) for item in items]
+    position = ENTRY.size * len(items)
+    apart = sum(item.size for item in present) > JOINED_MESSAGE
+    spans = []
+    for item in present:
+        run.append(bytes(-position % ALIGNMENT))
+        position += len(run[-1]) + item.size
+        offset = 0
+        while offset < item.size:
+            piece = item.piece(offset, item.size)
+            offset += piece.nbytes
+            if apart and piece.nbytes >= JOIN_LIMIT:
+                spans += [Span(b"".join(run)), piece]
+                run = []
+            else:
+                run.append(piece.read(0, piece.nbytes))
+    spans.append(Span(b"".join(run)))
+    if len(spans) > 1:
+        return Chain([span for span in spans if span.nbytes], element, True)
+    bundle = Buffer()
+    bundle.cover(spans[0], 0, position, element)
+    return bundle
+
+
+def unpack(bundle: Span, count: int) -> list[Buffer]:
+    """The ``count`` items of a bundle, which go on using its memory."""
+    position = ENTRY.size * count
+    items = []
+    for size, element, present in ENTRY.iter_unpack(bundle.read(0, position)):
+        item = Buffer() if present else Announcement(size, element)
+        if present:
+            position += -position % ALIGNMENT
+            item.cover(bundle, position, size, element)
+            position += size
+        items.append(item)
+    return items

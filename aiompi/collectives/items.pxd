@@ -1,0 +1,33 @@
+cimport cython
+
+from aiompi.collectives.data cimport Data
+from aiompi.collectives.schedule cimport Schedule, Step
+from aiompi.core.context cimport Context
+from aiompi.datatypes.buffers cimport Buffer
+from aiompi.leaf.memory cimport Span
+
+cdef int INPUT, OUTPUT, SCRATCH
+
+
+@cython.final
+cdef class Item:
+    cdef public Buffer encoded
+    cdef public object value
+    cdef public bint decoded
+
+
+cdef class ItemData(Data):
+    cdef public Context context
+    cdef public object name, sources, destinations
+    cdef public list regions
+    cdef public bint bundled
+
+    cpdef object begin(self, Schedule schedule)
+    cdef Buffer bytes_of(self, Item item)
+    cpdef Buffer outgoing(self, Step step)
+    cdef Buffer _for_bundle(self, Item item)
+    cpdef Buffer incoming(self, Step step)
+    @cython.locals(encoded=Buffer)
+    cpdef object received(self, Step step, Span payload)
+    cpdef object store(self, int region, Py_ssize_t index, Item item)
+    cpdef object local(self, Step step)

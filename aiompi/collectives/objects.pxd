@@ -1,0 +1,23 @@
+cimport cython
+
+from aiompi.collectives.items cimport Item, ItemData
+from aiompi.collectives.schedule cimport Schedule, Step
+from aiompi.core.context cimport Context
+from aiompi.datatypes.buffers cimport Chain
+
+cdef int COPY, INPUT, OUTPUT, OBJECT
+
+
+cdef class ObjectData(ItemData):
+    cdef int returns
+    cdef public object function
+    cdef public bint snapshot, spares_operands
+
+    cpdef object begin(self, Schedule schedule)
+    cdef object _own_foreign(self, list items)
+    cdef bint _is_foreign(self, Item item) except -1
+    @cython.locals(left=Item, right=Item)
+    cpdef object local(self, Step step)
+    cdef object _decode(self, Item item)
+    cpdef object end(self)
+    cpdef object value(self)

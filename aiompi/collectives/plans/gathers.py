@@ -1,0 +1,151 @@
+"""The plans of gathers and scatters.
+
+Between two groups the root takes part as one more rank, the first, whose own item is empty.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aiompi.collectives.blocks import BlockData
+from aiompi.collectives.data import BufferData
+from aiompi.collectives.executor import Call
+from aiompi.collectives.fingerprint import KIND, NO_OP
+from aiompi.collectives.items import ItemData
+from aiompi.collectives.objects import LIST, NONE, ONE, ObjectData
+from aiompi.collectives.plans.arguments import find_root, is_in_place, one_for_each, read
+from aiompi.collectives.plans.exchanges import check_own_block
+from aiompi.collectives.scheduling import Order, is_between_groups, participants
+from aiompi.datatypes.buffers import NOTHING
+from aiompi.datatypes.vectors import (
+    EMPTY_CUT,
+    NO_BLOCKS,
+    Vector,
+    read_blocks,
+    read_equal,
+    read_single,
+    read_vector,
+)
+
+
+def gather_equal(call: Call, sendbuf: Any, recvbuf: Any, root: Any) -> None:
+    """``Gather(sendbuf, recvbuf, root)``."""
+    context, kind = call.context, KIND["Gather"]
+    if is_between_groups(context):
+        gather_blocks(call, sendbuf, recvbuf, root, kind)
+        return
+    top, data = find_root(call, kind, root), BufferData()
+    if top != call.rank:
+        data.setup(context.parse(call.name, sendbuf, False), NOTHING, 1, context.slice_size)
+        length = data.source.size
+    else:
+        target = read(call, read_blocks, recvbuf, context.size, True)
+        length = target.size // context.size
+        source = target if is_in_place(call, sendbuf) else context.parse(call.name, sendbuf, False)
+        data.setup(source, target, 1, context.slice_size)
+        data.element = target.element
+        if source is target:
+            data.input_start = top * length
+        else:
+            check_own_block(call, source.size, source.element, length, target.element)
+            data.snapshot = source.overlaps(target)
+    call.run(kind, "gather", data, top, NO_OP, length, 1, True)
+
+
+def scatter_equal(call: Call, sendbuf: Any, recvbuf: Any, root: Any) -> None:
+    """``Scatter(sendbuf, recvbuf, root)``."""
+    context, kind = call.context, KIND["Scatter"]
+    if is_between_groups(context):
+        scatter_blocks(call, sendbuf, recvbuf, root, kind)
+        return
+    top, data = find_root(call, kind, root), BufferData()
+    if top != call.rank:
+        data.setup(NOTHING, context.parse(call.name, recvbuf, True), 1, context.slice_size)
+        length = data.target.size
+    else:
+        source = read(call, read_blocks, sendbuf, context.size, False)
+        length, in_place = source.size // context.size, is_in_place(call, recvbuf)
+        target = NOTHING if in_place else context.parse(call.name, recvbuf, True)
+        data.setup(source, target, 1, context.slice_size)
+        data.in_place, data.snapshot = in_place, source.overlaps(target)
+        if not in_place:
+            check_own_block(call, length, source.element, target.size, target.element)
+    call.run(kind, "scatter", data, top, NO_OP, length, 1, True)
+
+
+def _run(call: Call, kind: int, data: ItemData, top: int, gathers: bool) -> None:
+    order = Order("gatherv" if gathers else "scatterv", top, 1, 0, varying=True)
+    schedule = call.executor.schedules.find(order)
+    if schedule.bundled:
+        members = participants(call.context, top)
+        data.sources, data.destinations = (members, [top]) if gathers else ([top], members)
+        call.sequel = lambda: call.load(data.announced(), data)
+    call.begin(kind, schedule, data, top, NO_OP, 0)
+
+
+def _all_blocks(call: Call, kind: int, spec: Any, writable: bool) -> Vector:
+    reader = read_equal if kind in (KIND["Gather"], KIND["Scatter"]) else read_vector
+    vector = read(call, reader, spec, len(call.context.other_group), writable)
+    if is_between_groups(call.context):
+        return Vector(vector.buffer, [EMPTY_CUT, *vector.cuts])
+    return vector
+
+
+def gather_blocks(
+    call: Call, sendbuf: Any, recvbuf: Any, root: Any, kind: int = KIND["Gatherv"]
+) -> None:
+    """``Gatherv(sendbuf, recvbuf, root)``."""
+    context, top = call.context, find_root(call, kind, root)
+    if top < 0:
+        return
+    at_root = top == call.rank
+    in_place = at_root and (is_between_groups(context) or is_in_place(call, sendbuf))
+    source = NO_BLOCKS if in_place else read(call, read_single, sendbuf, False)
+    target = _all_blocks(call, kind, recvbuf, True) if at_root else NO_BLOCKS
+    senders: Sequence[int] = participants(context, top)
+    data = BlockData(context, call.name, source, target, senders)
+    if in_place:
+        data.keep_in_place(senders.index(top))
+    _run(call, kind, data, top, True)
+
+
+def scatter_blocks(
+    call: Call, sendbuf: Any, recvbuf: Any, root: Any, kind: int = KIND["Scatterv"]
+) -> None:
+    """``Scatterv(sendbuf, recvbuf, root)``."""
+    context, top = call.context, find_root(call, kind, root)
+    if top < 0:
+        return
+    at_root = top == call.rank
+    in_place = at_root and (is_between_groups(context) or is_in_place(call, recvbuf))
+    source = _all_blocks(call, kind, sendbuf, False) if at_root else NO_BLOCKS
+    target = NO_BLOCKS if in_place else read(call, read_single, recvbuf, True)
+    _run(call, kind, BlockData(context, call.name, source, target, [top]), top, False)
+
+
+def gather_objects(call: Call, value: Any, root: Any) -> None:
+    """``gather(sendobj, root)``."""
+    context, top = call.context, find_root(call, KIND["gather"], root)
+    if top < 0:
+        return
+    if top != call.rank:
+        data = ObjectData(context, call.name, [value], 0, NONE)
+    elif is_between_groups(context):
+        data = ObjectData(context, call.name, [None], len(context.other_group) + 1, LIST)
+        call.conclusion = lambda values: values[1:]
+    else:
+        data = ObjectData(context, call.name, [value], context.size, LIST)
+    data.snapshot = call.as_request
+    _run(call, KIND["gather"], data, top, True)
+
+
+def scatter_objects(call: Call, values: Any, root: Any) -> None:
+    """``scatter(sendobj, root)``."""
+    context, top = call.context, find_root(call, KIND["scatter"], root)
+    if top < 0:
+        return
+    inputs = one_for_each(call, values, len(context.other_group)) if top == call.rank else []
+    if inputs and is_between_groups(context):
+        inputs.insert(0, None)
+    data = ObjectData(context, call.name, inputs, 1, ONE)
+    data.snapshot = call.as_request
+    _run(call, KIND["scatter"], data, top, False)

@@ -1,0 +1,92 @@
+"""The plans of the two reduce-scatters."""
+
+from typing import Any
+
+import numpy as np
+
+from aiompi.collectives.data import BufferData
+from aiompi.collectives.executor import Call
+from aiompi.collectives.fingerprint import KIND, hash_counts
+from aiompi.collectives.plans.arguments import is_in_place, read, refuse
+from aiompi.collectives.plans.basic import check_op, check_pair, reduction_data
+from aiompi.collectives.schedule import Schedule
+from aiompi.collectives.scheduling import Order, is_between_groups
+from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.ops import Op
+from aiompi.datatypes.vectors import read_blocks, read_numbers
+from aiompi.errors import ErrorClass
+
+
+def _schedule(call: Call, data: BufferData, op: Op, counts: tuple[int, ...]) -> Schedule:
+    if sum(counts) * data.unit != data.source.size:
+        raise refuse(
+            call,
+            f"the ranks receive {sum(counts)} elements in all, but the send buffer has "
+            f"{data.source.size // data.unit}",
+            ErrorClass.COUNT,
+        )
+    order = Order("reduce_scatter", -1, sum(counts), data.unit, op._commutative, counts)
+    schedule: Schedule = call.executor.schedules.find(order)
+    return schedule
+
+
+def _data(call: Call, source: Buffer, target: Buffer, op: Op) -> BufferData:
+    data = reduction_data(call, source, target, op)
+    data.snapshot, data.in_place = source is target, False
+    return data
+
+
+def in_blocks(call: Call, sendbuf: Any, recvbuf: Any, op: Any) -> None:
+    """``Reduce_scatter_block(sendbuf, recvbuf, op)``."""
+    operation, size = check_op(call, op), len(call.context.own_group)
+    if is_in_place(call, sendbuf):
+        source = target = read(call, read_blocks, recvbuf, size, True)
+    else:
+        source = read(call, read_blocks, sendbuf, size, False)
+        target = call.context.parse(call.name, recvbuf, True)
+        check_pair(call, source, target, source.size // size)
+    data = _data(call, source, target, operation)
+    schedule = _schedule(call, data, operation, (source.size // data.unit // size,) * size)
+    call.begin(KIND["Reduce_scatter_block"], schedule, data, -1, operation._code, source.size)
+
+
+def by_counts(call: Call, sendbuf: Any, recvbuf: Any, recvcounts: Any, op: Any) -> None:
+    """``Reduce_scatter(sendbuf, recvbuf, recvcounts, op)``."""
+    operation, context = check_op(call, op), call.context
+    source = target = context.parse(call.name, recvbuf, True)
+    if not is_in_place(call, sendbuf):
+        source = context.parse(call.name, sendbuf, False)
+    elif recvcounts is None:
+        raise refuse(call, "with IN_PLACE, give recvcounts", ErrorClass.COUNT)
+    data, group = _data(call, source, target, operation), context.own_group
+    own = target.size // data.unit
+    if recvcounts is not None:
+        counts = read(call, read_numbers, recvcounts, len(group), "recvcounts", ErrorClass.COUNT)
+        own = counts[call.rank - group[0]]
+    if source is not target:
+        check_pair(call, source, target, own * data.unit)
+    if recvcounts is None:
+        _ask_for_counts(call, data, operation, own)
+        return
+    agreed = source.size | (0 if is_between_groups(context) else hash_counts(counts))
+    schedule = _schedule(call, data, operation, counts)
+    call.begin(KIND["Reduce_scatter"], schedule, data, -1, operation._code, agreed)
+
+
+def _ask_for_counts(call: Call, data: BufferData, op: Op, own: int) -> None:
+    """Begin with an allgather of the receive buffers' lengths, under the call's fingerprint."""
+    context, schedules = call.context, call.executor.schedules
+    group, counts = context.own_group, np.empty(len(context.own_group), np.int64)
+    asking = BufferData()
+    ours = context.parse(call.name, np.array([own], np.int64), False)
+    asking.setup(ours, context.parse(call.name, counts, True), 8, context.slice_size)
+    asking.element = data.element
+
+    def allgather() -> Schedule:
+        problem = schedules.problem(Order("allgather", -1, 1, 8)).among(group, group[0])
+        return Schedule(schedules.choose("allgather", problem, group, False).steps, 0, False)
+
+    call.sequel = lambda: call.load(_schedule(call, data, op, tuple(counts.tolist())), data)
+    agreed = data.source.size | hash_counts(())
+    schedule = schedules.remember("counts", allgather)
+    call.begin(KIND["Reduce_scatter"], schedule, asking, -1, op._code, agreed)

@@ -1,0 +1,38 @@
+"""`Reducer`: one operation on one type of element, applied to runs of bytes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from aiompi.leaf.memory import Span, find_kernel
+
+SMALL_REDUCTION = 4096
+"""Up to this many bytes the leaf's plain loop beats the cost of calling numpy."""
+Combiner = Callable[..., object]
+"""Takes two arrays and ``out=``, which may be either of them, as a ufunc does."""
+
+
+class Reducer:
+    """``combiner`` does whatever the leaf has no kernel for."""
+
+    def __init__(self, combiner: Combiner, dtype: np.dtype[Any]) -> None:
+        self.combiner = combiner
+        self.dtype = dtype
+        name = combiner.__name__ if isinstance(combiner, np.ufunc) else ""
+        self.kernel = find_kernel(name, dtype.kind, dtype.itemsize)
+
+    def apply(
+        self, out: Span, at: int, left: Span, left_at: int, right: Span, right_at: int, nbytes: int
+    ) -> None:
+        """Store ``left`` combined with ``right`` into ``out``, which may be either of them."""
+        if nbytes <= SMALL_REDUCTION and out.combine(
+            at, left, left_at, right, right_at, nbytes, self.kernel
+        ):
+            return
+        with np.errstate(all="ignore"):
+            self.combiner(
+                np.frombuffer(left.view(left_at, nbytes), self.dtype),
+                np.frombuffer(right.view(right_at, nbytes), self.dtype),
+                out=np.frombuffer(out.view(at, nbytes), self.dtype),
+            )
