@@ -22,6 +22,8 @@ else:
     def __getattr__(name: str) -> Any:
         if name in _NOT_OFFERED or name.startswith("MODE_"):
             raise UnsupportedError(f"aiompi does not offer {_NOT_OFFERED.get(name, name)} yet")
+        if name == "testing":
+            return importlib.import_module("aiompi.testing")
         if name in _LOADED_ALONE:
             return getattr(importlib.import_module(_LOADED_ALONE[name]), name)
         # `from aiompi import bootstrap` asks here before it looks for the submodule.

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import os
 import shlex
 from collections.abc import Generator
 
@@ -68,7 +69,8 @@ class SimulatedTest:
         with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
             error = runner.run(outcome())
         if error is not None:
-            name = shlex.quote(self.item.config.cwd_relative_nodeid(self.item.nodeid))
+            path = os.path.relpath(self.item.path, self.item.config.invocation_params.dir)
+            name = shlex.quote(f"{path}::{self.item.nodeid.partition('::')[2]}")
             error.add_note(f"to repeat it with seed={self.scenario.seed}: pytest {name}")
             raise error
 

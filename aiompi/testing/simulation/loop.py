@@ -140,7 +140,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
     def _on_thread_end(self) -> None:
         self.scheduler.free_threads -= 1
 
-    add_reader = add_writer = add_signal_handler = _refuse
+    add_reader = add_writer = add_signal_handler = _refuse  # type: ignore[assignment]
     create_connection = create_server = create_datagram_endpoint = _refuse
     create_unix_connection = create_unix_server = connect_accepted_socket = _refuse
     connect_read_pipe = connect_write_pipe = subprocess_exec = subprocess_shell = _refuse

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 JOB = 0
 """With this job number a process id is a rank in the world."""
+in_engine = contextvars.ContextVar("in_engine", default=False)
+"""Tells the engine's own polls, which always come to an end, from those of the program."""
 
 
 class PromptDeparture(Departure):
@@ -65,6 +67,7 @@ class Member(Rank):
         self.variables.run(simulated_rank.set, self)
         self.variables.run(current_lane.set, self.lane)
         self.engine.context = self.variables.copy()
+        self.engine.context.run(in_engine.set, True)
         self.lane.on_signal = partial(self.engine.context.run, self.poll_thoroughly)
         self.engine.attach(run.loop)
 
@@ -73,6 +76,8 @@ class Member(Rank):
         return self.variables.copy()
 
     def _on_idle(self) -> None:
+        if in_engine.get():
+            return
         self.run.scheduler.polled_in_vain(self.run.loop)
         if self.closed:  # during a nap
             raise asyncio.CancelledError
@@ -121,11 +126,18 @@ class Member(Rank):
         departure = PromptDeparture(self)
         departure.begin()
         if not departure.done:
-            self.lane.after_turn = departure.look
+            self.lane.after_turn = partial(self._look_at, departure)
             await departure.wait()
             self.lane.after_turn = None
         departure.log_losses()
         self.close("this rank left the job")
+
+    def _look_at(self, departure: Departure) -> None:
+        wires = self.transport.wires
+        if not (wires and all(wire.said_end for wire in wires)):  # else only answers are due
+            departure.look()
+            if not self.transports["self"].arm():
+                self.engine.wake()  # nothing arrives to say that this vc is ending
 
     def halt(self, why: str) -> None:
         """Cancel the rank's tasks and close it, without a word to any peer."""

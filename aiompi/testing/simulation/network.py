@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from random import Random
 
 from aiompi.testing.simulation.scheduler import Scheduler
-from aiompi.testing.simulation.transport import ACCEPT, CALL, Network, Packet, Wire
+from aiompi.testing.simulation.transport import ACCEPT, CALL, END, Network, Packet, Wire
 from aiompi.transports.table import Host
 
 NEAR, FAR = 1e-6, 20e-6
@@ -46,7 +46,8 @@ class SeededNetwork(Network):
         self.uniform = scheduler.random.random
 
     def carry(self, wire: Wire, packet: Packet, nbytes: int) -> None:
-        when = self.scheduler.now + self.delay(wire, packet[0], nbytes)
+        # END rides with the last frame, which spares its receiver a turn.
+        when = self.scheduler.now + (0 if packet[0] == END else self.delay(wire, packet[0], nbytes))
         if when > wire.last_arrival:
             wire.last_arrival = when
         self.scheduler.at(wire.last_arrival, wire.remote.arrive, packet)

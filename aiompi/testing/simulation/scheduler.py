@@ -177,7 +177,6 @@ class Scheduler:
         try:
             if lane.signalled:
                 lane.signalled = False
-                self._polls = 0
                 lane.on_signal()
             for _ in range(len(ready)):
                 handle = ready.popleft()
