@@ -76,14 +76,28 @@ class ErrorClass(IntEnum):
     LASTCODE = 65
 
 
+added_classes: dict[int, int] = {}
+"""The class of each error code that the program has added."""
+added_strings: dict[int, str] = {}
+
+
+def last_used_code() -> int:
+    """The largest error code, those that the program added included."""
+    return max(added_classes, default=ErrorClass.LASTCODE.value)
+
+
 def Get_error_class(errorcode: int) -> int:
     """The class of an error code. Every code of aiompi is its own class."""
+    if errorcode in added_classes:
+        return added_classes[errorcode]
     known = ErrorClass.SUCCESS <= errorcode <= ErrorClass.LASTCODE
     return ErrorClass(errorcode) if known else ErrorClass.UNKNOWN
 
 
 def Get_error_string(errorcode: int) -> str:
-    """The standard's name for an error code."""
+    """The standard's name for an error code, or the string that the program gave to its own."""
+    if errorcode in added_classes:
+        return added_strings.get(errorcode, "")
     name = ErrorClass(Get_error_class(errorcode)).name
     return f"MPI_ERR_{name}" if errorcode else "MPI_SUCCESS"
 

@@ -28,7 +28,7 @@ log = logging.getLogger("aiompi")
 @functools.cache
 def warning_pattern() -> re.Pattern[str]:
     """Matches the warning for each public coroutine function, and for any collective."""
-    names = {"join", "leave"} | {
+    names = {"join", "leave", "Init", "Init_thread", "Finalize"} | {
         re.escape(function.__qualname__)
         for owner in (Intracomm, Prequest, Message, buffered)
         for _, function in inspect.getmembers(owner, inspect.iscoroutinefunction)

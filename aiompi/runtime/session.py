@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from aiompi import bootstrap
 from aiompi.collectives.selection import parse_forced
+from aiompi.comm.attributes import delete_attributes
 from aiompi.comm.communicator import COMM_SELF, COMM_WORLD
 from aiompi.comm.facet import joined
 from aiompi.config import Settings
@@ -62,6 +63,7 @@ class Session:
     """The rank of this process, and its ties to the launcher, the loop and the interpreter."""
 
     current: ClassVar["Session | None"] = None
+    has_left: ClassVar[bool] = False
     last_counts: ClassVar[dict[str, int]] = counts(None)
 
     def __init__(self, allow_pickle: bool) -> None:
@@ -133,6 +135,10 @@ class Session:
         if self.rank.closed:
             self.close(clean=False)
             return
+        try:
+            delete_attributes(COMM_SELF, self.rank.alone)  # MPI's hook for tidying up at the end
+        except Exception:
+            log.exception("the delete callback of an attribute of COMM_SELF raised")
         departure = Departure(self.rank)
         done = asyncio.Event()
         departure.watch(done.set)
@@ -169,6 +175,7 @@ class Session:
         if Session.current is not self:
             return
         self._step_down()
+        Session.has_left = True
         Session.last_counts = counts(self.rank)
         try:
             # Before the sockets close, so that the launcher hears of the cause before its effects.

@@ -1,0 +1,80 @@
+"""Checks of the numbers that groups, constructors and topologies take, and words for them."""
+
+import hashlib
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
+
+LARGEST = (1 << 63) - 1
+SHOWN_ITEMS = 12
+
+
+def integer(value: Any, what: str, error_class: int = ErrorClass.ARG) -> int:
+    """``value`` as an int of at most 64 bits. ``what`` names it, as in ``Split: key``."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"{what} is {value!r}; give an int", error_class) from None
+    if not -LARGEST - 1 <= number <= LARGEST:
+        raise ArgumentValueError(f"{what} is {number}; give an int of 64 bits", error_class)
+    return int(number)
+
+
+def at_least(least: int, value: Any, what: str, error_class: int = ErrorClass.ARG) -> int:
+    """``value`` as an int that is ``least`` or more."""
+    number = integer(value, what, error_class)
+    if number < least:
+        raise ArgumentValueError(f"{what} is {number}; give {least} or more", error_class)
+    return number
+
+
+def below(limit: int, value: Any, what: str, error_class: int = ErrorClass.RANK) -> int:
+    """``value`` as an index into ``limit`` things."""
+    number = integer(value, what, error_class)
+    if not 0 <= number < limit:
+        choices = f"give 0 to {limit - 1}" if limit else "there are none to choose from"
+        raise ArgumentValueError(f"{what} is {number}; {choices}", error_class)
+    return number
+
+
+def labelled(values: Any, what: str, error_class: int = ErrorClass.ARG) -> list[tuple[Any, str]]:
+    """Each item of a sequence, with a name for it."""
+    try:
+        items = iter(values)
+    except TypeError:
+        raise ArgumentTypeError(f"{what} is {values!r}; give a sequence", error_class) from None
+    return [(item, f"{what}[{place}]") for place, item in enumerate(items)]
+
+
+def ranks_below(size: int, values: Any, what: str) -> list[int]:
+    """``values`` as ranks of a group of ``size``."""
+    return [below(size, *item) for item in labelled(values, what, ErrorClass.RANK)]
+
+
+def flag(value: Any, what: str) -> bool:
+    """``value`` as a bool. An int serves too."""
+    if not isinstance(value, int | np.integer | np.bool_):
+        raise ArgumentTypeError(f"{what} is {value!r}; give True or False")
+    return bool(value)
+
+
+def one_each(values: Any, count: int, what: str, of: str) -> list[tuple[Any, str]]:
+    """`labelled`, for a sequence that has an item for each of ``count`` things."""
+    items = labelled(values, what)
+    if len(items) != count:
+        raise ArgumentValueError(f"{what} has {len(items)} items; give {count}, one for each {of}")
+    return items
+
+
+def brief(values: Sequence[int]) -> str:
+    """A short text that shows ``values``, and differs whenever they do."""
+    text = str(list(values))
+    if len(values) <= SHOWN_ITEMS:
+        return text
+    digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+    start = ", ".join(map(str, values[:SHOWN_ITEMS]))
+    return f"[{start}, ... ({len(values)} items, digest {digest})]"

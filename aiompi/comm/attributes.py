@@ -1,0 +1,166 @@
+"""What a program attaches to a `Comm`: a name, hints and cached attributes. All of it is local."""
+
+import itertools
+from collections.abc import Callable
+from inspect import iscoroutinefunction
+from typing import Any
+
+from aiompi.comm.arguments import integer
+from aiompi.comm.facet import ORDINARY, Facet
+from aiompi.comm.info import Info, hints_of, text
+from aiompi.comm.properties import Callback, Keyval, properties_of
+from aiompi.core.constants import ANY_SOURCE, MAX_TAG
+from aiompi.core.context import Context
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, last_used_code
+
+MAX_OBJECT_NAME = 128
+
+KEYVAL_INVALID, TAG_UB, IO, WTIME_IS_GLOBAL, UNIVERSE_SIZE, APPNUM, LASTUSEDCODE = range(7)
+
+PREDEFINED: dict[int, Callable[[Facet], int]] = {
+    TAG_UB: lambda comm: MAX_TAG,
+    IO: lambda comm: ANY_SOURCE,
+    WTIME_IS_GLOBAL: lambda comm: int(len(set(comm._known().owner.world.roster.hosts())) == 1),
+    UNIVERSE_SIZE: lambda comm: comm._known().owner.size,
+    APPNUM: lambda comm: 0,
+    LASTUSEDCODE: lambda comm: last_used_code(),
+}
+
+# A keyval is made without a communicator, often at import, so it belongs to the process.
+keyvals: dict[int, Keyval] = {}
+keyval_numbers = itertools.count(100)
+
+
+def find_keyval(call: str, keyval: Any, context: Context | None = None) -> tuple[int, Keyval]:
+    """A keyval of the program's. A freed one is still found where ``context`` has its attribute."""
+    number = integer(keyval, f"{call}: keyval", ErrorClass.KEYVAL)
+    if number in keyvals:
+        return number, keyvals[number]
+    if context is not None and number in (attributes := properties_of(context).attributes):
+        return number, attributes[number][0]
+    what = "is predefined, and can only be read" if number in PREDEFINED else "is unknown or freed"
+    raise ArgumentValueError(
+        f"{call}: keyval {number} {what}; give one from Comm.Create_keyval()", ErrorClass.KEYVAL
+    )
+
+
+def copy_attributes(comm: Facet, original: Context, duplicate: Context) -> None:
+    """Give ``duplicate`` what the copy callbacks make of the attributes of ``comm``."""
+    for number, (keyval, value) in list(properties_of(original).attributes.items()):
+        copy = NotImplemented if keyval.copy is None else keyval.copy(comm, number, value)
+        if copy is not NotImplemented:
+            properties_of(duplicate).attributes[number] = keyval, copy
+
+
+def delete_attribute(comm: Facet, context: Context, number: int) -> None:
+    """Remove an attribute, if it is set. It stays if its delete callback raises."""
+    attributes = properties_of(context).attributes
+    if number in attributes:
+        keyval, value = attributes[number]
+        if keyval.delete is not None:
+            keyval.delete(comm, number, value)
+        attributes.pop(number, None)
+
+
+def delete_attributes(comm: Facet, context: Context) -> None:
+    """Remove all attributes, the newest first."""
+    if context.properties is not None:
+        for number in reversed(list(properties_of(context).attributes)):
+            delete_attribute(comm, context, number)
+
+
+class CommAttributes(Facet):
+    """Every handle on a communicator sees the same name, hints and attributes."""
+
+    def Get_name(self) -> str:
+        """The name that `Set_name` gave on this rank. Only predefined ones start with a name."""
+        context = self._find()
+        if context is None:
+            return ("MPI_COMM_NULL", "MPI_COMM_WORLD", "MPI_COMM_SELF")[self._role]
+        name = properties_of(context).name
+        return ("", "MPI_COMM_WORLD", "MPI_COMM_SELF")[self._role] if name is None else name
+
+    def Set_name(self, name: str) -> None:
+        """Name the communicator on this rank. As in MPI, a long name is cut short."""
+        whole = text(name, "Set_name: name", 1 << 62, ErrorClass.ARG)
+        properties_of(self._known()).name = whole[: MAX_OBJECT_NAME - 1]
+
+    @property
+    def name(self) -> str:
+        """As `Get_name` and `Set_name`."""
+        return self.Get_name()
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self.Set_name(name)
+
+    def Get_info(self) -> Info:
+        """A new `Info` with this communicator's hints."""
+        return Info.Create(properties_of(self._known()).hints)
+
+    def Set_info(self, info: Info) -> None:
+        """Add to the hints, or replace some. They are kept, and change no behaviour."""
+        properties_of(self._known()).hints.update(hints_of(info, "Set_info: info"))
+
+    @property
+    def info(self) -> Info:
+        """As `Get_info` and `Set_info`."""
+        return self.Get_info()
+
+    @info.setter
+    def info(self, info: Info) -> None:
+        self.Set_info(info)
+
+    @classmethod
+    def Create_keyval(
+        cls,
+        copy_fn: Callback | bool | None = None,
+        delete_fn: Callback | None = None,
+        nopython: bool = False,
+    ) -> int:
+        """A new key for attributes. Both callbacks are plain functions of (comm, keyval, value).
+
+        A duplicate gets what ``copy_fn`` returns, unless that is ``NotImplemented``; ``True``
+        stands for the same value. ``delete_fn`` runs when a value is replaced or deleted, or its
+        communicator is freed. ``nopython`` has no effect.
+        """
+        if isinstance(copy_fn, bool):
+            copy_fn = (lambda comm, keyval, value: value) if copy_fn else None
+        for name, callback in (("copy_fn", copy_fn), ("delete_fn", delete_fn)):
+            if callback is not None and (not callable(callback) or iscoroutinefunction(callback)):
+                raise ArgumentTypeError(
+                    f"Create_keyval: {name} is {callback!r}; give None or a plain function of "
+                    "(comm, keyval, value), since nothing awaits it"
+                )
+        number = next(keyval_numbers)
+        keyvals[number] = Keyval(copy_fn, delete_fn)
+        return number
+
+    @classmethod
+    def Free_keyval(cls, keyval: int) -> int:
+        """Give up a key, and return ``KEYVAL_INVALID``. Attributes that are set keep working."""
+        del keyvals[find_keyval("Free_keyval", keyval)[0]]
+        return KEYVAL_INVALID
+
+    def Get_attr(self, keyval: int) -> Any:
+        """The value that is set for ``keyval``, or None. ``TAG_UB`` needs no join."""
+        predefined = PREDEFINED.get(integer(keyval, "Get_attr: keyval", ErrorClass.KEYVAL))
+        if predefined is not None and (self._role != ORDINARY or self._find() is not None):
+            return predefined(self)
+        context = self._known()
+        attribute = properties_of(context).attributes.get(
+            find_keyval("Get_attr", keyval, context)[0]
+        )
+        return None if attribute is None else attribute[1]
+
+    def Set_attr(self, keyval: int, attrval: Any) -> None:
+        """Keep ``attrval`` under ``keyval``, once any old value has been deleted."""
+        context = self._known()
+        number, callbacks = find_keyval("Set_attr", keyval, context)
+        delete_attribute(self, context, number)
+        properties_of(context).attributes[number] = callbacks, attrval
+
+    def Delete_attr(self, keyval: int) -> None:
+        """Delete the value for ``keyval``, if there is one."""
+        context = self._known()
+        delete_attribute(self, context, find_keyval("Delete_attr", keyval, context)[0])

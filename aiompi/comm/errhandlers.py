@@ -1,0 +1,117 @@
+"""Error handlers, and the error classes and codes that a program adds."""
+
+from typing import Any
+
+from aiompi.comm.arguments import integer
+from aiompi.comm.info import text
+from aiompi.errors import (
+    ArgumentValueError,
+    ErrorClass,
+    Get_error_class,
+    UnsupportedError,
+    added_classes,
+    added_strings,
+    last_used_code,
+)
+
+MAX_ERROR_STRING = 512
+
+
+class Errhandler:
+    """An error handler's name. Errors are always exceptions, as under ``ERRORS_RETURN``."""
+
+    def __init__(self, name: str = "ERRHANDLER_NULL") -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"aiompi.{self._name}"
+
+    def __bool__(self) -> bool:
+        return self._name != "ERRHANDLER_NULL"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self._name if globals().get(self._name) is self else (type(self), (self._name,))
+
+    def Free(self) -> None:
+        """Nothing to do: all handlers are predefined."""
+
+    def free(self) -> None:
+        """As `Free`."""
+
+
+ERRHANDLER_NULL = Errhandler()
+ERRORS_RETURN = Errhandler("ERRORS_RETURN")
+ERRORS_ABORT = Errhandler("ERRORS_ABORT")
+ERRORS_ARE_FATAL = Errhandler("ERRORS_ARE_FATAL")
+
+
+def check_errhandler(errhandler: Errhandler) -> None:
+    """Accept ``ERRORS_RETURN``, and refuse every other handler."""
+    if errhandler is not ERRORS_RETURN:
+        raise UnsupportedError(
+            f"errors are always exceptions: give ERRORS_RETURN, not {errhandler!r}"
+        )
+
+
+def added_code(errorcode: Any, what: str) -> int:
+    """``errorcode`` as a code or class that the program added."""
+    code = integer(errorcode, what)
+    if code not in added_classes:
+        raise ArgumentValueError(
+            f"{what} is {code}; give one from Add_error_class or Add_error_code"
+        )
+    return code
+
+
+def Add_error_class() -> int:
+    """A new error class, for this process."""
+    code = last_used_code() + 1
+    added_classes[code] = code
+    return code
+
+
+def Add_error_code(errorclass: int) -> int:
+    """A new error code in ``errorclass``, for this process."""
+    number = integer(errorclass, "Add_error_code: errorclass")
+    if number == ErrorClass.SUCCESS or Get_error_class(number) != number:
+        raise ArgumentValueError(
+            f"Add_error_code: errorclass is {number}; give an ERR_ constant, or one from "
+            "Add_error_class"
+        )
+    code = last_used_code() + 1
+    added_classes[code] = number
+    return code
+
+
+def Add_error_string(errorcode: int, string: str) -> None:
+    """Set what `Get_error_string` gives for an added code or class."""
+    code = added_code(errorcode, "Add_error_string: errorcode")
+    added_strings[code] = text(string, "Add_error_string: string", MAX_ERROR_STRING, ErrorClass.ARG)
+
+
+def Remove_error_string(errorcode: int) -> None:
+    """Undo `Add_error_string`."""
+    if added_strings.pop(added_code(errorcode, "Remove_error_string: errorcode"), None) is None:
+        raise ArgumentValueError(f"Remove_error_string: error code {errorcode} has no string")
+
+
+def Remove_error_code(errorcode: int) -> None:
+    """Undo `Add_error_code`, and drop the code's string."""
+    code = added_code(errorcode, "Remove_error_code: errorcode")
+    if added_classes[code] == code:
+        raise ArgumentValueError(f"Remove_error_code: {code} is a class; use Remove_error_class")
+    del added_classes[code]
+    added_strings.pop(code, None)
+
+
+def Remove_error_class(errorclass: int) -> None:
+    """Undo `Add_error_class`, once its codes have been removed, and drop the class's string."""
+    number = added_code(errorclass, "Remove_error_class: errorclass")
+    if added_classes[number] != number:
+        raise ArgumentValueError(f"Remove_error_class: {number} is a code; use Remove_error_code")
+    if codes := [code for code, each in added_classes.items() if each == number != code]:
+        raise ArgumentValueError(
+            f"Remove_error_class: class {number} has codes {codes}; remove them first"
+        )
+    del added_classes[number]
+    added_strings.pop(number, None)

@@ -1,0 +1,136 @@
+"""The arithmetic of Cartesian topologies. Ranks are in row-major order."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from aiompi.comm.arguments import at_least, below, flag, integer, labelled, one_each
+from aiompi.core.constants import PROC_NULL
+from aiompi.errors import ArgumentValueError, ErrorClass
+
+CART = 2
+
+
+def flags_of(values: Any, count: int, what: str) -> list[bool]:
+    """A bool for each of ``count`` dimensions. A single bool stands for all."""
+    if isinstance(values, bool):
+        return [values] * count
+    return [flag(*item) for item in one_each(values, count, what, "dimension")]
+
+
+def checked_grid(call: str, dims: Any, periods: Any, size: int) -> tuple[list[int], list[bool]]:
+    """The dimensions and periods of a grid that fits ``size`` ranks."""
+    lengths = [
+        at_least(1, *item, ErrorClass.DIMS)
+        for item in labelled(dims, f"{call}: dims", ErrorClass.DIMS)
+    ]
+    if math.prod(lengths) > size:
+        raise ArgumentValueError(
+            f"{call}: dims={lengths} needs {math.prod(lengths)} ranks, and the communicator has "
+            f"{size}; Compute_dims({size}, {len(lengths)}) gives a grid that fits",
+            ErrorClass.DIMS,
+        )
+    wraps = False if periods is None else periods
+    return lengths, flags_of(wraps, len(lengths), f"{call}: periods")
+
+
+class Grid:
+    """A grid as one of its ranks sees it. Its neighbours are, axis by axis, below and above it."""
+
+    kind = CART
+    cartesian = True
+
+    def __init__(self, dims: list[int], periods: list[bool], rank: int) -> None:
+        self.dims = dims
+        self.periods = periods
+        self.rank = rank
+        self.strides = [math.prod(dims[axis + 1 :]) for axis in range(len(dims))]
+        self.coords = self.coords_of(rank)
+        self.sources = self.destinations = [
+            self.neighbour(axis, step) for axis in range(len(dims)) for step in (-1, 1)
+        ]
+
+    def coords_of(self, rank: int) -> list[int]:
+        """Where ``rank`` is."""
+        return [rank // stride % dim for stride, dim in zip(self.strides, self.dims, strict=True)]
+
+    def rank_at(self, coords: Any, what: str) -> int:
+        """The rank at ``coords``, which wrap round on periodic axes."""
+        rank = 0
+        for axis, item in enumerate(one_each(coords, len(self.dims), what, "dimension")):
+            dim = self.dims[axis]
+            place = integer(*item) if self.periods[axis] else below(dim, *item, ErrorClass.ARG)
+            rank += place % dim * self.strides[axis]
+        return rank
+
+    def neighbour(self, axis: int, steps: int) -> int:
+        """The rank that is ``steps`` along ``axis`` from ours, or ``PROC_NULL`` past an edge."""
+        dim, here = self.dims[axis], self.coords[axis]
+        if not self.periods[axis] and not 0 <= here + steps < dim:
+            return PROC_NULL
+        return self.rank + ((here + steps) % dim - here) * self.strides[axis]
+
+    def slice(self, remain: Sequence[bool]) -> tuple[list[int], "Grid"]:
+        """The ranks that differ from ours only on the axes that remain, and their grid."""
+        axes = [axis for axis, kept in enumerate(remain) if kept]
+        ranks = [self.rank - sum(self.coords[axis] * self.strides[axis] for axis in axes)]
+        for axis in axes:
+            stride = self.strides[axis]
+            ranks = [rank + place * stride for rank in ranks for place in range(self.dims[axis])]
+        dims, periods = [self.dims[axis] for axis in axes], [self.periods[axis] for axis in axes]
+        return ranks, Grid(dims, periods, ranks.index(self.rank))
+
+
+def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
+    """The most even grid of ``nnodes`` ranks.
+
+    ``dims`` is the number of dimensions, or their lengths with 0 for each that is to be chosen.
+    The chosen ones are in falling order, and the largest and smallest differ as little as can be.
+    """
+    total = at_least(1, nnodes, "Compute_dims: nnodes")
+    what = "Compute_dims: dims"
+    if isinstance(dims, Iterable):
+        given = [at_least(0, *item, ErrorClass.DIMS) for item in labelled(dims, what)]
+    else:
+        given = [0] * at_least(0, dims, what, ErrorClass.DIMS)
+    fixed, free = math.prod(filter(None, given)), given.count(0)
+    if total % fixed or (not free and fixed != total):
+        raise ArgumentValueError(
+            f"Compute_dims: no grid of {total} ranks has dims={given}; give lengths whose product "
+            f"{'divides' if free else 'is'} {total}, and 0 for each that is to be chosen",
+            ErrorClass.DIMS,
+        )
+    chosen = iter(most_even_factors(total // fixed, free))
+    return [dim or next(chosen) for dim in given]
+
+
+def most_even_factors(number: int, count: int) -> list[int]:
+    """``count`` factors of ``number``, in falling order, with the least spread."""
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    divisors = sorted({*small, *(number // each for each in small)})
+    best = [number, *[1] * count][:count]
+
+    def extend(start: list[int], rest: int) -> None:
+        nonlocal best
+        left = count - len(start)
+        if rest == 1:
+            best = min(best, start + [1] * left, key=unevenness)
+            return
+        # The last factor must reach this, or the spread exceeds the best one's.
+        floor = max(start[0] - (best[0] - best[-1]), 1) if start else 1
+        if floor**left > rest:
+            return
+        for factor in divisors:
+            if factor > (start[-1] if start else rest):
+                return
+            if rest % factor == 0 and factor**left >= rest:
+                extend([*start, factor], rest // factor)
+
+    if count > 1:
+        extend([], number)
+    return best
+
+
+def unevenness(factors: list[int]) -> tuple[int, list[int]]:
+    """Orders falling factors by their spread, and then by how large the small ones are."""
+    return factors[0] - factors[-1], [-factor for factor in reversed(factors)]

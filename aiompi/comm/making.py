@@ -1,0 +1,132 @@
+"""What all communicator constructors share.
+
+A constructor is a collective call with two halves. ``share`` checks this rank's arguments and
+gives its contribution; what it raises fails the call on every rank. ``build`` makes the result from
+the contributions, and must reach the same verdict on every rank. Both get a seed that is unique to
+the call, from which every rank derives the same context id.
+"""
+
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+from aiompi.collectives.plans.constructing import construct, construct_agreed
+from aiompi.comm.facet import Facet
+from aiompi.comm.properties import Topology, properties_of
+from aiompi.core.context import Context, Roster, derive_id
+from aiompi.errors import ErrorClass, MismatchError
+
+T = TypeVar("T")
+Handle = TypeVar("Handle", bound=Facet)
+Tag = int | str
+Made = Coroutine[Any, Any, T]
+
+
+def handle_on(context: Context | None, kind: type[Handle]) -> Handle:
+    """A handle of class ``kind``, null for None. A subclass's ``__init__`` is not run."""
+    handle = kind.__new__(kind)
+    Facet.__init__(handle)
+    handle._context = context
+    return handle
+
+
+def call_on(name: str, context: Context) -> str:
+    """How an error names a call."""
+    return f"{name} on rank {context.rank}"
+
+
+def disagreement(name: str, text: str) -> MismatchError:
+    """The error of ranks whose arguments don't fit together."""
+    return MismatchError(f"{name}: {text}", ErrorClass.NOT_SAME)
+
+
+def gathering(
+    context: Context,
+    name: str,
+    tag: Tag,
+    share: Callable[[int], Any],
+    build: Callable[[int, list[Any]], T],
+) -> Made[T]:
+    """A call in which ``build`` gets every rank's contribution."""
+    return handle_on(context, Facet)._collective(name, tag, False, construct, (name, share, build))
+
+
+def agreeing(
+    context: Context,
+    name: str,
+    tag: Tag,
+    check: Callable[[], tuple[str, T]],
+    build: Callable[[int, T], Any],
+    kind: str | None = None,
+    parent: Context | None = None,
+) -> Made[Any]:
+    """A call whose arguments must be the same on all ranks, in O(log size).
+
+    ``check`` gives a line that shows them, and what ``build`` needs of them. If ``context`` is
+    a meeting, errors name ranks as its ``parent`` does.
+    """
+    checked: list[T] = []
+
+    def share(seed: int) -> str:
+        text, arguments = check()
+        checked.append(arguments)
+        return f"{text}\n{(parent or context).rank}"
+
+    def compare(seed: int, extremes: list[str]) -> Any:
+        (one, rank), (other, other_rank) = (each.rsplit("\n", 1) for each in extremes)
+        if one != other:
+            raise disagreement(name, f"rank {rank} gave {one}, but rank {other_rank} gave {other}")
+        return build(seed, checked[0])
+
+    arguments = (kind or name, share, compare)
+    return handle_on(context, Facet)._collective(name, tag, False, construct_agreed, arguments)
+
+
+def processes_at(context: Context, ranks: Sequence[int]) -> Sequence[int]:
+    """The process ids of some ranks. For all ranks in order, it is the context's own list."""
+    members = context.roster.members
+    if len(ranks) == context.size and all(rank == place for place, rank in enumerate(ranks)):
+        return members
+    return [members[rank] for rank in ranks]
+
+
+def offspring(
+    parent: Context,
+    identifier: int,
+    members: Sequence[int],
+    remote: Sequence[int] | None = None,
+    hints: dict[str, str] | None = None,
+    topology: Topology | None = None,
+) -> Context:
+    """A new context of ``members``, which include this process, facing any ``remote`` group."""
+    owner = parent.owner
+    if members is parent.roster.members:
+        context = Context(owner, identifier, parent.roster, parent.rank)
+    else:
+        context = Context(owner, identifier, Roster(owner, members), members.index(owner.process))
+    if remote is not None:
+        context.face(parent.targets if remote is parent.targets.members else Roster(owner, remote))
+    if hints or topology is not None:
+        properties = properties_of(context)
+        properties.hints, properties.topology = hints or {}, topology
+    return context
+
+
+def meeting(parent: Context, purpose: str, members: Sequence[int]) -> Context:
+    """A context for a call that only ``members`` make. They need not agree on their order.
+
+    It lasts as long as ``parent``, since it counts their calls.
+    """
+    ordered = sorted(members)
+    identifier = derive_id(parent.id, purpose, tuple(ordered))
+    meetings = properties_of(parent).meetings
+    if identifier not in meetings:
+        meetings[identifier] = offspring(parent, identifier, ordered)
+    return meetings[identifier]
+
+
+def release(context: Context) -> None:
+    """Free a context and its meetings."""
+    if context.properties is not None:
+        for each in properties_of(context).meetings.values():
+            context.owner.retire(each)
+    context.owner.retire(context)

@@ -1,0 +1,44 @@
+"""`Properties`: what a communicator keeps in its context beside its members."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from aiompi.comm.graphs import DistributedGraph, Graph
+from aiompi.comm.grids import Grid
+from aiompi.core.context import Context
+
+Callback = Callable[[Any, int, Any], Any]
+Topology = Grid | Graph | DistributedGraph
+
+
+class Keyval(NamedTuple):
+    """What happens to an attribute when its communicator is duplicated, and when it goes."""
+
+    copy: Callback | None
+    delete: Callback | None
+
+
+@dataclass(slots=True)
+class Properties:
+    """An attribute holds its `Keyval`, which so outlives ``Free_keyval``."""
+
+    name: str | None = None
+    hints: dict[str, str] = field(default_factory=dict)
+    attributes: dict[int, tuple[Keyval, Any]] = field(default_factory=dict)
+    topology: Topology | None = None
+    meetings: dict[int, Context] = field(default_factory=dict)
+    """The contexts in which only some of the members make a communicator, by id."""
+
+
+def properties_of(context: Context) -> Properties:
+    """The properties of ``context``. Most communicators never need any."""
+    if context.properties is None:
+        context.properties = Properties()
+    properties: Properties = context.properties
+    return properties
+
+
+def topology_of(context: Context) -> Topology | None:
+    """The topology of ``context``, if it has one."""
+    return None if context.properties is None else properties_of(context).topology
