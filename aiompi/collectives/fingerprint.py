@@ -5,7 +5,7 @@
 give, or else of the shape of a broadcast array, which need not agree.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 
@@ -38,12 +38,11 @@ KINDS = [
 KIND = {name: index for index, name in enumerate(KINDS)}
 
 
-class Fingerprint(NamedTuple):
+class Fingerprint:
     """One rank's call."""
 
-    detail: int
-    element: int
-    count: int
+    def __init__(self, detail: int, element: int, count: int) -> None:
+        self.detail, self.element, self.count = detail, element, count
 
     def describe(self) -> str:
         """The call that it stands for."""
