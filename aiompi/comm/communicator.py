@@ -104,6 +104,13 @@ class Comm(
         original = globals()[name]
         return name if self is original else (type(self), (original,))
 
+    def free(self) -> None:
+        """As `Free`, but it takes any handle. A copy of a predefined one just becomes null."""
+        if self._role == ORDINARY:
+            super().free()
+        elif self is not COMM_WORLD and self is not COMM_SELF:
+            self._role, self._context = ORDINARY, None
+
     def _place(self) -> tuple[int, int]:
         if self._role != ORDINARY and self._find() is None:
             return bootstrap.identity() if self._role == WORLD else (0, 1)

@@ -100,8 +100,8 @@ class CommDuplicating(Facet):
             release(context)
 
     def free(self) -> None:
-        """As `Free`, but null and predefined communicators are no error."""
-        if self._role == ORDINARY and self._find() is not None:
+        """As `Free`, but a null handle is no error."""
+        if self._find() is not None:
             self.Free()
 
     def Get_group(self) -> Group:

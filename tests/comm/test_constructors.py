@@ -172,7 +172,10 @@ async def test_free_makes_every_handle_null_and_lets_operations_finish(comm):
 async def test_predefined_communicators_cannot_be_freed(comm):
     with pytest.raises(ValueError, match="can't be freed"):
         MPI.COMM_SELF.Free()
+    handle = MPI.Intracomm(comm)
+    handle.free()
     comm.free()
+    assert not handle
     await comm.Barrier()
 
 
