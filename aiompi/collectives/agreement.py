@@ -229,11 +229,9 @@ class Agreement(Operation):
 
     def _on_mismatch(self, message: Message) -> None:
         count = message.count if self.count > COUNT_MASK else message.count & COUNT_MASK
-        # Where blocks are compared pair by pair, a message's element is only its own block's.
-        element = message.element if count & COUNT_MASK else UNTYPED
         calls = {
             self.rank: Fingerprint(self.detail, self.element, self.count),
-            message.source: Fingerprint(message.detail, element, count),
+            message.source: Fingerprint(message.detail, message.element, count),
         }
         where = f"collective call {self.serial + 1} with tag {self.user_tag!r}"
         self.abort(fingerprint.mismatch(where, calls))

@@ -47,14 +47,15 @@ class Fingerprint:
     def describe(self) -> str:
         """The call that it stands for."""
         op, root = self.detail >> OP_SHIFT & NO_OP, self.detail >> ROOT_SHIFT & NO_ROOT
-        arguments = []
-        if self.element != OBJECT and (self.element != UNTYPED or self.count & COUNT_MASK):
-            arguments.append(amount(self.count & COUNT_MASK, self.element))
+        name, nbytes, arguments = KINDS[self.detail & KIND_MASK], self.count & COUNT_MASK, []
+        pair_by_pair = name.endswith(("v", "w")) or name.startswith("Neighbor")
+        if nbytes or not (pair_by_pair or self.element in (OBJECT, UNTYPED)):
+            arguments.append(amount(nbytes, self.element))
         if op != NO_OP:
             arguments.append(f"op={NAMES[op].removeprefix('MPI_')}")
         if root != NO_ROOT:
             arguments.append(f"root={root}")
-        return f"{KINDS[self.detail & KIND_MASK]}({', '.join(arguments)})"
+        return f"{name}({', '.join(arguments)})"
 
 
 def amount(nbytes: int, element: int) -> str:

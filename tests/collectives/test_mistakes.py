@@ -1,0 +1,241 @@
+"""Ranks that disagree, bad arguments and failing functions: an error everywhere, and no hang."""
+
+import asyncio
+import random
+import threading
+
+import numpy as np
+import pytest
+
+import aiompi as MPI
+from aiompi.testing import simulate
+
+from .checks import CHECKS, Variant
+
+
+def ones(length=4, dtype=float):
+    return np.ones(length, dtype)
+
+
+async def outcomes(call, ranks=5, seed=0, **keywords):
+    """Each rank's result or error. The communicator must work afterwards."""
+
+    async def main(comm):
+        try:
+            outcome = await call(comm)
+        except (MPI.MPIError, ZeroDivisionError) as error:
+            outcome = error
+        assert await comm.allreduce([comm.rank]) == list(range(comm.size))
+        return outcome
+
+    return await simulate(main, ranks=ranks, seed=seed, **keywords)
+
+
+def all_sum(comm, length=4, dtype=float, op=MPI.SUM):
+    return comm.Allreduce(ones(length, dtype), ones(length, dtype), op)
+
+
+def gathered(comm, counts):
+    return comm.Allgatherv(ones(counts[comm.rank]), [ones(sum(counts)), counts])
+
+
+def shared_out(comm, counts):
+    return comm.Reduce_scatter(ones(sum(counts)), ones(counts[comm.rank]), counts)
+
+
+DISAGREEMENTS = {
+    "kind": (all_sum, lambda comm: comm.Barrier(), "Allreduce(4 x float64, op=SUM)", "Barrier()"),
+    "objects": (all_sum, lambda comm: comm.allreduce(1), "Allreduce(", "allreduce(op=SUM)"),
+    "op": (all_sum, lambda comm: all_sum(comm, op=MPI.MAX), "op=SUM", "op=MAX"),
+    "type": (all_sum, lambda comm: all_sum(comm, dtype="i8"), "4 x float64", "4 x int64"),
+    "count": (all_sum, lambda comm: all_sum(comm, 5), "4 x float64", "5 x float64"),
+    "zero": (all_sum, lambda comm: all_sum(comm, 0), "4 x float64", "0 x float64"),
+    "algorithm": (all_sum, lambda comm: all_sum(comm, 10**5), "4 x float64", "100000 x float64"),
+    "gather-scatter": (
+        lambda comm: comm.allgather(1),
+        lambda comm: comm.alltoall(range(5)),
+        *("allgather()", "alltoall()"),
+    ),
+    "vector": (
+        lambda comm: gathered(comm, [1, 2, 3, 4, 5]),
+        lambda comm: gathered(comm, [2, 1, 3, 4, 5]),
+        *("Allgatherv(15 x float64)", "different counts"),
+    ),
+    "shares": (
+        lambda comm: shared_out(comm, [1, 2, 3, 4, 5]),
+        lambda comm: shared_out(comm, [1, 2, 3, 5, 4]),
+        *("Reduce_scatter(15 x float64, op=SUM)", "different counts"),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", DISAGREEMENTS)
+async def test_one_rank_that_disagrees_fails_all_and_both_calls_are_shown(case):
+    usual, odd, *words = DISAGREEMENTS[case]
+    for seed in range(4):
+        errors = await outcomes(lambda comm: (odd if comm.rank == 2 else usual)(comm), seed=seed)
+        for error in errors:
+            assert isinstance(error, MPI.MismatchError)
+            assert all(word in str(error) for word in [*words, "rank 2 called"]), error
+
+
+@pytest.mark.parametrize("length", [1, 100_000])
+@pytest.mark.parametrize("odd_one", range(5))
+async def test_ranks_that_disagree_on_the_root_get_an_error_or_their_own_roots_data(
+    odd_one, length
+):
+    async def call(comm):
+        root, data = 3 if comm.rank == odd_one else 0, np.full(length, comm.rank)
+        await comm.Bcast(data, root)
+        assert (data == root).all()
+
+    errors = [error for error in await outcomes(call, seed=odd_one) if error is not None]
+    assert all(isinstance(error, MPI.MismatchError) for error in errors)
+    # Rank 3 as a second root only sends, and so may never learn of it.
+    assert any("root=0" in str(e) and "root=3" in str(e) for e in errors) or odd_one == 3
+
+
+async def test_ranks_that_all_wait_to_receive_find_out_why():
+    errors = await outcomes(lambda comm: comm.bcast(None, 1 - comm.rank), ranks=2)
+    assert all("bcast(root=1), but rank 1 called bcast(root=0)" in str(error) for error in errors)
+
+
+@pytest.mark.parametrize("ranks", [3, 9])
+@pytest.mark.parametrize("sent", [ones(3), ones(1), ones(2, "i8"), ones(0), ones(9000)], ids=repr)
+async def test_the_blocks_of_a_v_form_are_compared_pair_by_pair(ranks, sent):
+    def gather(comm):
+        return comm.Gatherv(sent if comm.rank == 2 else ones(2), ones(2 * ranks))
+
+    def scatter(comm):
+        return comm.Scatterv(ones(2 * ranks), sent.copy() if comm.rank == 2 else ones(2))
+
+    amount = f"{sent.size} x {sent.dtype}"
+    error = (await outcomes(gather, ranks))[0]
+    assert isinstance(error, MPI.MismatchError)
+    assert f"rank 2 called Gatherv to send {amount} to rank 0" in str(error)
+    assert "receive 2 x float64 from rank 2" in str(error)
+    error = (await outcomes(scatter, ranks))[2]
+    assert isinstance(error, MPI.MismatchError)
+    assert f"rank 2 called Scatterv to receive {amount} from rank 0" in str(error)
+
+
+async def test_different_forced_algorithms_never_mix():
+    async def call(comm):
+        await comm.Barrier()
+        if comm.rank == 1:  # all ranks of a simulation have one environment
+            comm._known().collectives.schedules.forced = {"allreduce": "ring"}
+        await all_sum(comm)
+
+    async def main(comm):
+        with pytest.raises(MPI.MismatchError, match="is AIOMPI_ALGORITHMS the same"):
+            await call(comm)
+
+    await simulate(main, ranks=3, hosts=1)
+
+
+READ_ONLY = np.broadcast_to(ones(1), 4)
+BAD_ARGUMENTS = {
+    "root=5 is no rank": lambda comm: comm.Reduce(ones(), ones(), root=5),
+    "root=-1 is no rank": lambda comm: comm.gather(1, MPI.PROC_NULL),
+    "root='0' is not an int": lambda comm: comm.Scatter(ones(5), ones(1), "0"),
+    "make one with Op.Create": lambda comm: all_sum(comm, op=max),
+    "give an Op such as SUM": lambda comm: comm.allreduce(1, MPI.OP_NULL),
+    "MPI_BAND is not defined for MPI_DOUBLE": lambda comm: all_sum(comm, op=MPI.BAND),
+    "give pairs such as DOUBLE_INT": lambda comm: all_sum(comm, op=MPI.MINLOC),
+    "is read-only": lambda comm: comm.Allreduce(ones(), READ_ONLY),
+    "32 bytes of float64, but the receive buffer 40": lambda comm: comm.Scan(ones(), ones(5)),
+    "overlap; give IN_PLACE": lambda comm: comm.Allreduce(both := ones(), both),
+    "IN_PLACE is not allowed": lambda comm: comm.Allreduce(ones(), MPI.IN_PLACE),
+    "7 elements, which is not an equal block": lambda comm: comm.Allgather(ones(1), ones(7)),
+    "to receive 1 x float64": lambda comm: comm.Allgather(ones(2), ones(5)),
+    "there are 4 counts; give 5": lambda comm: comm.Allgatherv(ones(1), [ones(5), [1] * 4]),
+    "the counts hold -1": lambda comm: comm.Alltoallv([ones(5), [1, 1, -1, 1, 1]], ones(5)),
+    "give a sequence of ints": lambda comm: comm.Alltoallv([ones(5), [1.0] * 5], ones(5)),
+    "block 4 of the receive buffer ends at byte 40": lambda comm: comm.Alltoallv(
+        ones(5), [ones(4), 1]
+    ),
+    "blocks 0 and 1 of the receive buffer overlap": lambda comm: comm.Alltoallv(
+        ones(5), [ones(5), 1, 0, MPI.DOUBLE]
+    ),
+    "give 5, one for each rank": lambda comm: comm.Alltoallw(ones(5), [ones(5), [MPI.DOUBLE]]),
+    "receive 5 elements in all, but the send buffer has 6": lambda comm: comm.Reduce_scatter(
+        ones(6), ones(1), [1] * 5
+    ),
+    "with IN_PLACE, give recvcounts": lambda comm: comm.Reduce_scatter(MPI.IN_PLACE, ones(5)),
+    "give 5 objects, one for each rank, not 3": lambda comm: comm.alltoall([1, 2, 3]),
+    "give a sequence of 5 objects, not a int": lambda comm: comm.scatter(7, root=3),
+    "lock can't be sent": lambda comm: comm.allgather(threading.Lock()),
+}
+
+
+@pytest.mark.parametrize("words", BAD_ARGUMENTS)
+async def test_a_bad_argument_on_one_rank_is_named_on_all(words):
+    errors = await outcomes(lambda c: BAD_ARGUMENTS[words](c) if c.rank == 3 else c.Barrier())
+    assert all(words in str(error) for error in errors), errors
+    assert isinstance(errors[3], ValueError | TypeError | MPI.MismatchError)
+
+
+async def test_a_request_form_raises_a_bad_argument_itself():
+    errors = await outcomes(lambda comm: comm.Ibcast(ones(), root=9))
+    assert all(isinstance(error, ValueError) for error in errors)
+
+
+@pytest.mark.parametrize("objects", [False, True])
+async def test_an_operation_that_raises_on_one_rank_fails_those_that_depend_on_it(objects):
+    def call(comm):
+        op = MPI.Op.Create(lambda x, y, datatype: 1 / (comm.rank - 1))
+        return comm.allreduce(1, op) if objects else all_sum(comm, op=op)
+
+    errors = await outcomes(call, ranks=4, hosts=1)
+    assert isinstance(errors[1], ZeroDivisionError)
+    assert "on rank 1 raised ZeroDivisionError" in str(errors[3])
+
+
+@pytest.mark.parametrize("name", CHECKS)
+async def test_after_a_cancellation_at_any_moment_each_rank_is_right_or_has_an_error(name):
+    async def main(comm):
+        seen = set()
+        for turn in range(12):
+            dice = random.Random(turn)
+            variant = Variant(dice.choice([3, 200]), turn % 2 == 0, objects=turn % 5 == 0)
+            victim, delay = dice.randrange(comm.size), dice.choice([0, 1e-6 * 3**turn % 3e-4])
+            own = await comm.Dup()
+            task = asyncio.create_task(CHECKS[name](own, variant, turn % comm.size))
+            await asyncio.sleep(0)
+            if comm.rank == victim:
+                await asyncio.sleep(delay)
+                task.cancel()
+            await asyncio.wait([task])
+            failed = task.cancelled() or task.exception() is not None
+            assert not failed or task.cancelled() or "cancelled its call" in str(task.exception())
+            seen.add(failed)
+            assert await own.allgather(own.rank, tag="after") == list(range(comm.size))
+            own.Free()
+        return seen
+
+    env = {"AIOMPI_SLICE_SIZE": "512", "AIOMPI_EAGER_LIMIT": "128"}
+    assert set().union(*await simulate(main, ranks=9, env=env)) == {False, True}
+
+
+async def test_a_call_that_never_ran_still_fails_the_others_and_keeps_the_order():
+    async def call(comm):
+        task = asyncio.create_task(comm.allgather(comm.rank))
+        if comm.rank == 1:
+            task.cancel()
+        await asyncio.wait([task])
+        return "cancelled" if task.cancelled() else task.result()
+
+    results = await outcomes(call)
+    assert results.pop(1) == "cancelled"
+    assert all("rank 1 cancelled its call" in str(error) for error in results)
+
+
+@pytest.mark.ranks(3, transport=["shm", "tcp"])
+async def test_on_real_processes_too(comm):
+    for usual, odd, *words in [DISAGREEMENTS[case] for case in ("kind", "op", "algorithm")]:
+        with pytest.raises(MPI.MismatchError) as caught:
+            await (odd if comm.rank == 2 else usual)(comm)
+        assert all(word in str(caught.value) for word in words)
+    with pytest.raises(MPI.MismatchError):
+        await comm.bcast(None, (comm.rank + 1) % 3)
+    assert await comm.allreduce(1) == 3
