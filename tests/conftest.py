@@ -11,15 +11,16 @@ import aiompi
 from .launch.conftest import launcher  # noqa: F401
 
 PACKAGE = Path(aiompi.__file__).parent
-CIMPORT = re.compile(r"^from aiompi\.([\w.]+) cimport", re.MULTILINE)
+CIMPORT = re.compile(r"^from aiompi\.([\w.]+) cimport (\w+)", re.MULTILINE)
 
 
 def declarations(pxd):
     """``pxd``, and every ``.pxd`` that it draws on."""
     found = [pxd]
     for each in found:
-        for name in CIMPORT.findall(each.read_text()) if each.exists() else []:
-            if (other := PACKAGE / f"{name.replace('.', '/')}.pxd") not in found:
+        for module, name in CIMPORT.findall(each.read_text()) if each.exists() else []:
+            path = PACKAGE / module.replace(".", "/")
+            if (other := (path / name if path.is_dir() else path).with_suffix(".pxd")) not in found:
                 found.append(other)
     return found
 

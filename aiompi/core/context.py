@@ -98,7 +98,8 @@ class Context:
         """Become an intercommunicator's context. Both groups must have members."""
         ours, theirs = self.roster.members, remote.members
         first = ours[0] < theirs[0]
-        own_start, other_start = (0, len(ours)) if first else (len(theirs), 0)
+        own_start = 0 if first else len(theirs)
+        other_start = len(ours) if first else 0
         roster = Roster(self.owner, [*ours, *theirs] if first else [*theirs, *ours])
         both = Context(self.owner, self.id + 2, roster, own_start + self.rank)
         both.own_group = range(own_start, own_start + len(ours))

@@ -41,3 +41,4 @@ cdef class Message(Header):
     cdef object refund(self)
     cdef object add_landed(self, Py_ssize_t nbytes)
     cdef object _check_whole(self)
+    cdef object _tell_receiver(self)

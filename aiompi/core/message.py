@@ -139,8 +139,12 @@ class Message(Header):
     def _check_whole(self) -> None:
         if self.landed == self.size and self.old_target is None and not self.whole:
             self.whole = True
-            if self.receiver is not None:
-                self.receiver.advance()
+            self._tell_receiver()
+
+    def _tell_receiver(self) -> None:
+        receiver = self.receiver  # compiled code keeps a local alive, but not a field
+        if receiver is not None:
+            receiver.advance()
 
     def copy_slice(self) -> int:
         """A job: do our part of the direct copy, and end it."""
@@ -210,5 +214,4 @@ class Message(Header):
             self._end_copy(self.size if self.copy.copied() == self.size else 0)
         if self.landed < self.size or self.target is None:
             self.loss = loss
-            if self.receiver is not None:
-                self.receiver.advance()
+            self._tell_receiver()

@@ -65,8 +65,9 @@ class Operation(Progress):
             self.error = error
         if self.watchers is not None:
             self._call_watchers()
-        if self.parent is not None:
-            self.parent.child_finished(self)
+        parent = self.parent  # compiled code keeps a local alive, but not a field
+        if parent is not None:
+            parent.child_finished(self)
 
     def _call_watchers(self) -> None:
         watchers, self.watchers = self.watchers, None

@@ -55,6 +55,27 @@ class Allreduce(Workload):
         check_ramp(self.total, self.size, first=sum_to(self.comm.size), step=self.comm.size)
 
 
+class Alltoall(Workload):
+    """``Alltoall`` of doubles, with `size` bytes for each rank."""
+
+    def __init__(self, comm: MPI.Intracomm, size: int) -> None:
+        super().__init__(comm, size)
+        self.outgoing = ramp(size * comm.size, first=comm.rank)
+        self.incoming = blank(size * comm.size)
+
+    async def run(self, rounds: int) -> None:
+        comm, outgoing, incoming = self.comm, self.outgoing, self.incoming
+        for _ in range(rounds):
+            await comm.Alltoall(outgoing, incoming)
+
+    def forget(self) -> None:
+        erase(self.incoming)
+
+    async def check(self) -> None:
+        for source, block in enumerate(self.incoming.reshape(self.comm.size, -1)):
+            check_ramp(block, self.size, first=source + self.comm.rank * len(block))
+
+
 class FloatAllreduce(Workload):
     """``allreduce``: the sum of one Python float from each rank."""
 
