@@ -1,0 +1,126 @@
+"""The collectives that move data, within a group or between two."""
+
+from game import NUMBERS
+from specs import equal, mixed, vector
+
+import aiompi as MPI
+
+ROUNDS = 16
+
+
+class Seat:
+    """This rank's place in a call with a random root. `side` is its group's number, if of two."""
+
+    def __init__(self, comm, game, side=None):
+        self.comm, self.rank, self.side = comm, comm.rank, side
+        self.inter = side is not None
+        self.peers = comm.remote_size if self.inter else comm.size
+        self.widest = max(comm.size, self.peers)
+        self.code = game.dice.choice(NUMBERS)
+        self.in_place = game.flip() and not self.inter
+        number, root_side = game.dice.randrange(840), game.dice.randrange(2)
+        if side == root_side:
+            self.is_root, self.is_leaf = self.rank == number % comm.size, False
+            self.root = MPI.ROOT if self.is_root else MPI.PROC_NULL
+        else:
+            self.root = number % self.peers
+            self.is_root, self.is_leaf = self.rank == self.root and not self.inter, True
+
+    def label(self, name):
+        root = {MPI.ROOT: "ROOT", MPI.PROC_NULL: "PROC_NULL"}.get(self.root, self.root)
+        return f"{name} {self.code} root={root} in_place={self.in_place} side={self.side}"
+
+    def pairs(self, draw):
+        """What this rank gives each peer and gets from each, from a table that all ranks draw."""
+        table = [[draw() for _ in range(self.widest)] for _ in range(self.widest)]
+        if self.in_place:
+            table = [
+                [table[min(i, j)][max(i, j)] for j in range(self.peers)] for i in range(self.peers)
+            ]
+        return table[self.rank][: self.peers], [row[self.rank] for row in table[: self.peers]]
+
+
+def whole_and_part(game, seat, varying, whole_is_sent):
+    """The buffer with a block for each peer, and that of this rank's own block."""
+    counts = [game.count()] * seat.widest
+    if varying and game.dice.random() < 0.7:
+        counts = game.counts(seat.widest)
+    part = equal(game, counts[seat.rank], 1, seat.code, not whole_is_sent)
+    filled = whole_is_sent or seat.in_place
+    if varying:
+        return vector(game, counts[: seat.peers], seat.code, filled), part
+    return equal(game, counts[0], seat.peers, seat.code, filled), part
+
+
+async def broadcast(game, seat, name):
+    array, spec = equal(game, game.count(), 1, seat.code, seat.is_root)
+    await game.call(seat.comm, name, spec, root=seat.root)
+    return array
+
+
+async def rooted(game, seat, name):
+    scatter = name.startswith("Scatter")
+    (whole, whole_spec), (part, part_spec) = whole_and_part(game, seat, name[-1] == "v", scatter)
+    if seat.is_root and seat.in_place:
+        part_spec = MPI.IN_PLACE
+    specs = [part_spec if seat.is_leaf else None, whole_spec if seat.is_root else None]
+    await game.call(seat.comm, name, *(specs[::-1] if scatter else specs), seat.root)
+    return whole, part
+
+
+async def allgather(game, seat, name):
+    (whole, whole_spec), (part, part_spec) = whole_and_part(game, seat, name[-1] == "v", False)
+    await game.call(seat.comm, name, MPI.IN_PLACE if seat.in_place else part_spec, whole_spec)
+    return whole, part
+
+
+async def alltoall(game, seat, name):
+    if name == "Alltoall":
+        count = game.count()
+        sent, sending = equal(game, count, seat.peers, seat.code, True)
+        received, receiving = equal(game, count, seat.peers, seat.code, seat.in_place)
+    elif name == "Alltoallv":
+        gives, gets = seat.pairs(game.count)
+        sent, sending = vector(game, gives, seat.code, True)
+        received, receiving = vector(game, gets, seat.code, seat.in_place)
+    else:
+        gives, gets = seat.pairs(game.count)
+        given, gotten = seat.pairs(lambda: game.dice.choice(NUMBERS))
+        sent, sending = mixed(game, gives, given, True)
+        received, receiving = mixed(game, gets, gotten, seat.in_place)
+    await game.call(seat.comm, name, MPI.IN_PLACE if seat.in_place else sending, receiving)
+    return sent, received
+
+
+async def objects(game, seat, name):
+    each = name in ("scatter", "alltoall")
+    value = [game.value() for _ in range(seat.peers)] if each else game.value()
+    root = [] if name.startswith("all") else [seat.root]
+    return await game.call(seat.comm, name, value, *root)
+
+
+async def barrier(game, seat, name):
+    return await game.call(seat.comm, name)
+
+
+CALLS = {
+    **dict.fromkeys(["Barrier", "barrier"], barrier),
+    "Bcast": broadcast,
+    **dict.fromkeys(["Gather", "Gatherv", "Scatter", "Scatterv"], rooted),
+    **dict.fromkeys(["Allgather", "Allgatherv"], allgather),
+    **dict.fromkeys(["Alltoall", "Alltoallv", "Alltoallw"], alltoall),
+    **dict.fromkeys(["bcast", "gather", "scatter", "allgather", "alltoall"], objects),
+}
+
+
+async def each_call(comm, game, side=None):
+    """Every call once, in a random order."""
+    for name in game.dice.sample(list(CALLS), len(CALLS)):
+        seat = Seat(comm, game, side)
+        game.note(seat.label(name), await CALLS[name](game, seat, name))
+
+
+async def play(comm, game):
+    await each_call(MPI.COMM_SELF, game)
+    for _ in range(ROUNDS):
+        await each_call(comm, game)
