@@ -10,7 +10,7 @@ import pytest
 import aiompi as MPI
 from aiompi.bench.rows import SPEED_ROWS, SpeedRow
 from aiompi.bench.workloads.base import Workload
-from aiompi.bench.workloads.collectives import Allreduce, Barrier, FloatAllreduce
+from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
 from aiompi.bench.workloads.payload import (
     CHECKED_AT_ONCE,
     WrongDataError,
@@ -32,6 +32,7 @@ DAMAGE: dict[type[Workload], Callable[[Any], None]] = {
     Burst: lambda workload: flip_a_bit(workload.messages[-1]),
     DictPingPong: lambda workload: flip_a_bit(workload.received["array"]),
     Allreduce: lambda workload: flip_a_bit(workload.total),
+    Alltoall: lambda workload: flip_a_bit(workload.incoming, -1),
     FloatAllreduce: lambda workload: setattr(workload, "total", 1.0),
 }
 
