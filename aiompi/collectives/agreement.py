@@ -252,7 +252,7 @@ class Agreement(Operation):
             self.abort(
                 MismatchError(
                     f"{self.describe()} waits for rank {source}, which made a different call "
-                    "in its place and has finished it",
+                    "in its place and has finished it, or has freed the communicator",
                     ErrorClass.NOT_SAME,
                 )
             )
@@ -276,6 +276,9 @@ class Agreement(Operation):
     def abort(self, error: BaseException) -> None:
         """Fail this call here and on every other rank."""
         if self.failure is None and not (self.cancelled or self.done):
+            if isinstance(error, StopIteration):  # raised as it is, it would mean "return"
+                cause, error = error, RuntimeError(f"{self.describe()} raised StopIteration")
+                error.__cause__ = cause
             self._tell_all(error)
             self.failure = error
             self.wind_up()

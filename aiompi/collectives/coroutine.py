@@ -44,7 +44,7 @@ class Collective:
         self.arguments = None
         try:
             self.plan(call, *arguments)
-        except Exception as error:
+        except BaseException as error:
             call.abort(error)
         if call.as_request:
             self.rest = start(call)

@@ -149,7 +149,7 @@ class Call(Agreement):
         self.advancing = True
         try:
             more = self._run_steps()
-        except Exception as error:
+        except BaseException as error:  # a user's operation may raise anything
             more = False
             self.abort(error)
         self.advancing = False
@@ -168,7 +168,7 @@ class Call(Agreement):
             try:
                 if next(self.slices, False) is None:
                     return WORKED
-            except Exception as error:
+            except BaseException as error:
                 self.abort(error)
             self.slices = None
         if self.prepared is not None and not self.prepared.done:

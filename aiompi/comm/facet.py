@@ -100,6 +100,7 @@ class Facet:
             context.collectives = Executor(context)
         executor = context.collectives
         assert isinstance(executor, Executor)
+        call = executor.new_call(name, tag, as_request)
         coroutine = Collective.__new__(Collective)
-        coroutine.setup(executor.new_call(name, tag, as_request), plan, arguments)
+        coroutine.setup(call, plan, arguments)
         return coroutine

@@ -5,11 +5,20 @@ from aiompi.core.credits cimport Budget
 from aiompi.core.engine cimport Engine
 from aiompi.core.message cimport Inbox, Message
 from aiompi.core.operation cimport Operation
-from aiompi.core.receiving cimport Mailbox
+from aiompi.core.receiving cimport Gatekeeper, Mailbox
+from aiompi.core.sending cimport Send
 from aiompi.core.wire cimport Header
+from aiompi.datatypes.buffers cimport Buffer
 from aiompi.leaf.memory cimport Span, Words
 
 cdef int CREDIT, DATA, EAGER, FAREWELL, NOTICE, OFFER, PULL, SHARE, TAKEN, MESSAGE_OVERHEAD
+
+
+cdef class Doorstop(Gatekeeper):
+    cdef object ranks
+
+    @cython.locals(answer=Send, nothing=Buffer)
+    cdef bint admit(self, Message message) except -1
 
 
 cdef class Office:
@@ -19,7 +28,7 @@ cdef class Office:
     cdef public dict mailboxes
     cdef int64_t recent_context
     cdef Mailbox recent, bin
-    cdef object closed_lately
+    cdef Doorstop doorstop
     cdef public bint anyone_gone, leaving
 
     @cython.locals(key=object, mailbox=Mailbox)

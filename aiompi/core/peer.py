@@ -13,13 +13,15 @@ from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
 from aiompi.core.engine import Engine
 from aiompi.core.message import Inbox, Message
 from aiompi.core.operation import Operation
-from aiompi.core.receiving import Doorstop, Mailbox
-from aiompi.core.sending import Refusal
+from aiompi.core.receiving import Gatekeeper, Mailbox
+from aiompi.core.sending import Refusal, Send
 from aiompi.core.wire import (
+    COLLECTIVE,
     CREDIT,
     DATA,
     EAGER,
     FAREWELL,
+    FINISHED,
     NOTICE,
     OFFER,
     PULL,
@@ -28,6 +30,7 @@ from aiompi.core.wire import (
     Header,
     token_of,
 )
+from aiompi.datatypes.buffers import Buffer
 from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
 from aiompi.leaf.memory import Span, Words
 from aiompi.transports.table import PeerId
@@ -35,6 +38,25 @@ from aiompi.transports.table import PeerId
 NOTICE_WAIT = 0.5
 """How long a vc that ended before any frame waits for the launcher to say why."""
 REMEMBERED_CLOSINGS = 4096
+
+
+class Doorstop(Gatekeeper):
+    """Drops the messages of freed contexts. ``ranks`` has our rank in each of the latest."""
+
+    def __init__(self) -> None:
+        self.ranks: OrderedDict[int, int] = OrderedDict()
+
+    def admit(self, message: Message) -> bool:
+        if message.flags == COLLECTIVE | NOTICE:  # its sender waits for us, and would for ever
+            nothing = Buffer()
+            nothing.element = message.element
+            rank = self.ranks[message.context]
+            answer = Send(message.inbox.engine, "notice", rank, message.source, message.tag)
+            answer.prepare(message.context, nothing, message.flags | FINISHED)
+            answer.detail, answer.count = message.detail, message.count
+            message.inbox.submit(answer)
+        message.drop()
+        return False
 
 
 class Office:
@@ -47,9 +69,8 @@ class Office:
         self.mailboxes: dict[int, Mailbox] = {}
         self.recent_context = -1
         self.recent = Mailbox()
-        self.closed_lately: OrderedDict[int, None] = OrderedDict()
         self.bin = Mailbox()
-        self.bin.gatekeeper = Doorstop()
+        self.bin.gatekeeper = self.doorstop = Doorstop()
         self.anyone_gone = False
         self.leaving = False
 
@@ -59,23 +80,23 @@ class Office:
             key: Any = context
             mailbox = self.mailboxes.get(key)
             if mailbox is None:
-                if key in self.closed_lately:
+                if key in self.doorstop.ranks:
                     return self.bin
                 mailbox = self.mailboxes[key] = Mailbox()
             self.recent_context, self.recent = context, mailbox
         return self.recent
 
-    def close_mailbox(self, context: int) -> list[Any]:
+    def close_mailbox(self, context: int, rank: int) -> list[Any]:
         """Drop the messages of a context, and any that come late. Return those that waited."""
         self.recent_context = -1
-        self.closed_lately[context] = None
-        if len(self.closed_lately) > REMEMBERED_CLOSINGS:
-            self.closed_lately.popitem(last=False)
+        self.doorstop.ranks[context] = rank
+        if len(self.doorstop.ranks) > REMEMBERED_CLOSINGS:
+            self.doorstop.ranks.popitem(last=False)
         mailbox = self.mailboxes.pop(context, self.bin)
         messages = mailbox.unexpected.entries()
         for message in messages:
             mailbox.unexpected.remove(message)
-            message.drop()
+            self.doorstop.admit(message)
         return messages
 
     def route(self, peer: "Peer") -> None:

@@ -140,8 +140,8 @@ class Rank(Host):
                 self.retiring.append(each)
                 continue
             del self.contexts[each.id]
-            self.office.close_mailbox(each.id + 1)
-            if lost := self.office.close_mailbox(each.id):
+            self.office.close_mailbox(each.id + 1, each.rank)
+            if lost := self.office.close_mailbox(each.id, each.rank):
                 log.warning(
                     "rank %d freed a communicator, and never received %d of its messages",
                     *(self.identity.rank, len(lost)),

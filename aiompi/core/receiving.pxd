@@ -16,10 +16,6 @@ cdef class Gatekeeper:
     cdef bint admit(self, Message message) except -1
 
 
-cdef class Doorstop(Gatekeeper):
-    cdef bint admit(self, Message message) except -1
-
-
 @cython.final
 cdef class Mailbox:
     cdef readonly Shelf posted, probes, unexpected

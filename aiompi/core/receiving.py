@@ -38,14 +38,6 @@ class Gatekeeper:
         return True
 
 
-class Doorstop(Gatekeeper):
-    """Drops every message."""
-
-    def admit(self, message: Message) -> bool:
-        message.drop()
-        return False
-
-
 class Mailbox:
     """The receives and messages of one context that have not met yet."""
 

@@ -149,6 +149,8 @@ class Op:
             raise ArgumentTypeError(
                 f"{self._name} is not defined for {datatype.name}{hint}", ErrorClass.OP
             )
+        elif combiner is np.multiply and dtype.kind == "c":
+            combiner = _multiply_apart
         reducer = self._reducers[datatype._name] = Reducer(combiner, dtype)
         return reducer
 
@@ -169,6 +171,11 @@ def _call_user(
     function(left.view(np.uint8).data, total.view(np.uint8).data, datatype)
     if total is not right:
         out[...] = total
+
+
+def _multiply_apart(left: NDArray[Any], right: NDArray[Any], out: NDArray[Any]) -> None:
+    # numpy rounds a complex product differently when `out` is an operand, as it is on some ranks.
+    out[...] = left * right
 
 
 def _locate(better: np.ufunc, left: NDArray[Any], right: NDArray[Any], out: NDArray[Any]) -> None:

@@ -239,3 +239,35 @@ async def test_on_real_processes_too(comm):
     with pytest.raises(MPI.MismatchError):
         await comm.bcast(None, (comm.rank + 1) % 3)
     assert await comm.allreduce(1) == 3
+
+
+@pytest.mark.parametrize("late", [0, 0.01, 1])
+async def test_a_mismatch_is_named_though_the_other_ranks_have_freed_the_communicator(late):
+    async def call(comm):
+        own = await comm.Dup()
+        await asyncio.sleep(late * (comm.rank == 2))
+        try:
+            await own.reduce(1, root=1 if comm.rank == 2 else 0)
+        finally:
+            own.Free()
+
+    assert isinstance((await outcomes(call, ranks=3))[0], MPI.MismatchError)
+
+
+@pytest.mark.parametrize("last", [0, 1])
+@pytest.mark.parametrize(
+    ("raised", "seen"), [(StopIteration, RuntimeError), (asyncio.CancelledError,) * 2]
+)
+async def test_an_operation_may_raise_what_asyncio_gives_a_meaning(raised, seen, last):
+    def fail(x, y):
+        raise raised
+
+    async def call(comm):
+        await asyncio.sleep(comm.rank == last)
+        if comm.rank == 0:
+            with pytest.raises(seen):
+                await comm.reduce(1, fail)
+        else:
+            await comm.reduce(1, fail)
+
+    await outcomes(call, ranks=2)

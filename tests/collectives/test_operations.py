@@ -102,3 +102,13 @@ def test_operations_are_handles_as_in_mpi4py():
             call()
         assert caught.value.Get_error_class() == MPI.ERR_OP
     assert MPI.SUM(1, 2) == 3
+
+
+@pytest.mark.ranks(3, simulate=True)
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+async def test_a_complex_product_has_the_same_bits_on_every_rank(comm, dtype):
+    factors = np.random.default_rng(comm.rank).random((50, 2)).view("c16").astype(dtype)
+    products = np.empty_like(factors)
+    for factor, product in zip(factors, products, strict=True):
+        await comm.Allreduce(factor, product, MPI.PROD)
+    assert len(set(await comm.allgather(products.tobytes()))) == 1
