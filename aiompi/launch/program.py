@@ -9,6 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any
 
+from aiompi.launch import unawaited
+
 # `ast.PyCF_ALLOW_TOP_LEVEL_AWAIT` and `inspect.CO_COROUTINE`, without the cost of importing those.
 ALLOW_TOP_LEVEL_AWAIT = 0x2000
 COROUTINE = 0x80
@@ -46,7 +48,8 @@ def load(kind: str, name: str, arguments: list[str]) -> tuple[CodeType, ModuleTy
 def execute(code: CodeType, main: ModuleType) -> None:
     """Run the program. One with top-level ``await`` runs inside the job, on an event loop."""
     if not code.co_flags & COROUTINE:
-        exec(code, vars(main))
+        with unawaited.watching(vars(main)):
+            exec(code, vars(main))
         return
 
     # Plain Python can't compile this program, so a child that `multiprocessing` spawns must not
@@ -54,7 +57,10 @@ def execute(code: CodeType, main: ModuleType) -> None:
     main.__spec__ = ModuleSpec(f"{main.__package__ or ''}.__main__".lstrip("."), None)
 
     async def top_level(comm: object) -> None:
-        await eval(code, vars(main))
+        try:
+            await eval(code, vars(main))
+        finally:
+            unawaited.drop_kept_calls(vars(main))
 
     # Found only now, since it brings in numpy and the whole library.
     importlib.import_module("aiompi").run(top_level)

@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 import uvloop
@@ -18,6 +18,7 @@ from aiompi.comm.communicator import COMM_WORLD, Intracomm
 from aiompi.comm.facet import current_rank, simulated_rank
 from aiompi.errors import ArgumentTypeError, MPIError
 from aiompi.runtime.session import Session, counts
+from aiompi.runtime.threads import ThreadCall
 
 T = TypeVar("T")
 
@@ -80,13 +81,21 @@ async def leave() -> None:
         await _leave(session, None)
 
 
+def _is_interruption(cause: BaseException | None) -> bool:
+    """A `CancelledError` that only escaped from something awaited is an error like any other."""
+    if isinstance(cause, asyncio.CancelledError):
+        task = asyncio.current_task()
+        return task is None or task.cancelling() > 0
+    return isinstance(cause, KeyboardInterrupt)
+
+
 async def _leave(session: Session, cause: BaseException | None) -> None:
+    interrupted = _is_interruption(cause)
     forgotten = session.forgotten
     task, forgotten.task = forgotten.task, None
     if forgotten.cancelled_task and task is not None:
         task.uncancel()
     exits_well = isinstance(cause, SystemExit) and cause.code in (0, None)
-    interrupted = isinstance(cause, asyncio.CancelledError | KeyboardInterrupt)
     if forgotten.error is not None or not (cause is None or exits_well or interrupted):
         session.close(clean=False)
     else:
@@ -136,7 +145,7 @@ def run(
     SIGINT and SIGTERM cancel ``main``; if the cancellation ends it, this raises
     `KeyboardInterrupt` or ``SystemExit(143)``. A second signal raises that at once.
     """
-    if inspect.iscoroutine(main):
+    if isinstance(main, Coroutine):
         main.close()
     if not callable(main):
         raise ArgumentTypeError(f"give run the function itself, as in run(main), not {main!r}")
@@ -155,7 +164,13 @@ def run(
         task = loop.create_task(joined(), name="main")
         on_main_thread = threading.current_thread() is threading.main_thread()
         with _cancel_on_signals(task, SIGNALS if handle_signals and on_main_thread else ()):
-            return loop.run_until_complete(task)
+            try:
+                return loop.run_until_complete(task)
+            except BaseException:
+                # Closing the runner joins its executor's threads, and the error must not wait for
+                # them. So it gets one without threads; the interpreter joins the others at exit.
+                loop.set_default_executor(concurrent.futures.ThreadPoolExecutor())
+                raise
 
 
 @contextlib.contextmanager
@@ -215,7 +230,7 @@ def from_thread(
     Calls start in the order in which they were submitted. Cancelling the future cancels the call.
     """
     loop = COMM_WORLD._known().engine.loop
-    if inspect.iscoroutine(function):
+    if isinstance(function, Coroutine):
         function.close()
     if not callable(function):
         raise ArgumentTypeError(
@@ -223,12 +238,7 @@ def from_thread(
         )
     if loop is None or loop is asyncio._get_running_loop():
         raise MPIError("from_thread is for other threads; on the rank's own loop, await the call")
-
-    async def call() -> Any:
-        result = function(*args, **keywords)
-        return await result if asyncio.iscoroutine(result) else result
-
-    return asyncio.run_coroutine_threadsafe(call(), loop)
+    return ThreadCall(loop, functools.partial(function, *args, **keywords))
 
 
 def stats() -> dict[str, int]:

@@ -5,16 +5,14 @@ A filter makes that warning an exception. It is raised in a finaliser, so it rea
 """
 
 import asyncio
-import contextlib
 import functools
 import inspect
 import logging
 import os
 import re
-import sys
-import warnings
 from typing import Any
 
+from aiompi.bootstrap.traps import Trap
 from aiompi.comm import buffered
 from aiompi.comm.communicator import Intracomm
 from aiompi.comm.persistent import Prequest
@@ -69,30 +67,23 @@ class ForgottenAwaits:
 
     def install(self) -> None:
         """Begin to watch."""
-        warnings.filterwarnings("error", self.pattern(), RuntimeWarning)
-        self.filter = warnings.filters[0]
-        self.previous_hook = sys.unraisablehook
-        sys.unraisablehook = self._on_unraisable
+        self.trap = Trap(re.compile(self.pattern()), self._catch)
 
     def uninstall(self) -> None:
         """Stop watching."""
         self.task = None
-        if sys.unraisablehook == self._on_unraisable:
-            sys.unraisablehook = self.previous_hook
-        filters: Any = warnings.filters
-        with contextlib.suppress(ValueError):  # a `catch_warnings` block has removed it already
-            filters.remove(self.filter)
+        self.trap.remove()
 
-    def _on_unraisable(self, unraisable: Any) -> None:
+    def _catch(self, unraisable: Any) -> bool:
         error = forgotten_call(unraisable)
         if error is None:
-            self.previous_hook(unraisable)
-            return
+            return False
         if self.task is None or self.error is not None:
             log.error("%s", error)
         self.error = self.error or error
         if self.task is not None:
             self.task.get_loop().call_soon_threadsafe(self._cancel_task)
+        return True
 
     def _cancel_task(self) -> None:
         if self.task is not None and not self.cancelled_task:

@@ -45,9 +45,22 @@ def test_it_fails_a_main_that_returns_at_once_and_later_ones_are_logged(caplog):
     assert MPI.run(lambda comm: comm.allreduce(1)) == 1
 
 
-def test_it_is_raised_from_the_error_that_it_caused():
+def misuse_at_once(comm):
+    return comm.probe()["key"]  # never compiled: Cython's coroutines don't warn during an error
+
+
+def misuse_and_drop(comm):
+    data = comm.recv()
+    try:
+        return data["key"]
+    finally:
+        del data
+
+
+@pytest.mark.parametrize("misuse", [misuse_at_once, misuse_and_drop])
+def test_it_is_raised_from_the_error_that_it_caused(misuse):
     async def main(comm):
-        return comm.recv()["key"]
+        return misuse(comm)
 
     with pytest.raises(MPI.MPIError, match="never awaited") as raised:
         MPI.run(main)
@@ -144,3 +157,26 @@ def test_it_fails_a_job_that_never_leaves(launcher):
     job = launcher.run(source=source)
     assert job.returncode == 1
     assert "send(...) was never awaited" in job.err
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "await comm.barrier(); request = comm.isend(1, 0)",
+        "await comm.barrier(); requests = [comm.isend(1, 0)]",
+        "comm.isend(1, 0)",
+        "request = comm.isend(1, 0); sys.exit(0)",
+        "warnings.simplefilter('ignore'); comm.isend(1, 0)",
+        "warnings.filterwarnings('ignore'); await comm.barrier(); comm.isend(1, 0)",
+        "warnings.resetwarnings(); await comm.barrier(); comm.isend(1, 0)",
+    ],
+)
+def test_it_fails_a_flat_script_whatever_that_keeps_or_ignores(launcher, body):
+    job = launcher.run(source=f"import sys, warnings, aiompi; comm = aiompi.COMM_WORLD; {body}")
+    assert job.returncode == 1
+    assert "isend(...) was never awaited" in job.err
+
+
+def test_a_global_that_was_awaited_is_not_forgotten(launcher):
+    job = launcher.run(source="import aiompi; call = aiompi.COMM_WORLD.barrier(); await call")
+    assert (job.returncode, job.err) == (0, "")

@@ -111,3 +111,33 @@ def test_from_thread_before_joining_says_how_to_join():
 def test_a_rank_can_run_on_a_thread_that_is_not_the_main_one():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         assert pool.submit(MPI.run, lambda comm: comm.allreduce(5)).result(LIMIT) == 5
+
+
+@alone
+async def test_a_future_cancelled_after_its_receive_was_matched_loses_nothing(comm):
+    def submit():
+        future = MPI.from_thread(comm.recv)
+        MPI.from_thread(comm.iprobe).result(LIMIT)
+        return future
+
+    future = await asyncio.to_thread(submit)
+    sent = await comm.isend("kept", 0)
+    marker = await comm.isend(None, 0, 1)
+    while not comm.iprobe(0, 1):  # the loop does not turn, so the receive can't hand over
+        pass
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(future.cancel).result(LIMIT)
+    assert await comm.recv(tag=0) == "kept"
+    await asyncio.gather(sent, marker, comm.recv(tag=1))
+
+
+def test_an_error_ends_the_job_while_a_thread_still_works(launcher):
+    source = """
+        import asyncio, threading, aiompi
+        await aiompi.COMM_WORLD.barrier()
+        asyncio.get_running_loop().run_in_executor(None, threading.Event().wait)
+        raise KeyError("at once")
+    """
+    job = launcher.run("--timeout", LIMIT, source=source)
+    assert job.returncode == 1
+    assert "at once" in job.err

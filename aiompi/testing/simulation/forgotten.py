@@ -35,13 +35,14 @@ class Watch(ForgottenAwaits):
             if not self._users:
                 self.uninstall()
 
-    def _on_unraisable(self, unraisable: Any) -> None:
+    def _catch(self, unraisable: Any) -> bool:
         member = simulated_rank.get()
         if member is None or (error := forgotten_call(unraisable)) is None:
-            self.previous_hook(unraisable)
-        elif not member.halted:
+            return False
+        if not member.halted:
             # Between two turns, since the collector may have interrupted anything.
             member.run.scheduler.call_from_thread(partial(member.run.fail, error, member.number))
+        return True
 
 
 watch = Watch()
