@@ -14,6 +14,8 @@ log = logging.getLogger("aiompi")
 
 CHECK_INTERVALS = (50e-6, 0.02)
 """The shortest and the longest time between two looks at what is left to flush."""
+ANNOUNCE_AFTER = 0.25
+"""A flush that takes this long may be waiting for a rank that has not heard of the leave."""
 
 
 class Departure(Operation):
@@ -22,7 +24,6 @@ class Departure(Operation):
     def __init__(self, owner: Rank) -> None:
         super().__init__(owner.engine, "leave", owner.identity.rank, 0, 0)
         self.owner = owner
-        self.terminated: set[Peer] = set()
         self.unsent: list[Send] = []
 
     def arguments(self) -> str:
@@ -39,6 +40,18 @@ class Departure(Operation):
                 peer.farewell_due = True
                 peer.flush()
         self._check(CHECK_INTERVALS[0])
+        if not self.done:
+            self.engine.call_later(ANNOUNCE_AFTER, self._announce)
+
+    def _announce(self) -> None:
+        """Call the ranks that have no vc, which else would learn only when the flush is over."""
+        owner = self.owner
+        if self.done or owner.closed:
+            return
+        for rank in range(owner.size):
+            peer = owner.peer(owner.identity.job << 32 | rank)
+            if rank != self.rank and peer.vc is None and peer.refusal is None:
+                peer.connect()  # a vc that opens now begins with the farewell
 
     def _check(self, interval: float) -> None:
         self.look()
@@ -58,10 +71,8 @@ class Departure(Operation):
             return True
         if not peer.vc.open:
             return not peer.live_sends()
-        if peer not in self.terminated and peer.is_flushed():
-            self.terminated.add(peer)
-            peer.blocked = True
-            peer.transport.vc_terminate(peer.vc)
+        if not peer.dismissed and peer.is_flushed():
+            peer.dismiss()
         return False
 
     def log_losses(self) -> None:

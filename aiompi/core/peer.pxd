@@ -38,7 +38,7 @@ cdef class Office:
 cdef class Peer(Inbox):
     cdef Office office
     cdef int64_t lent
-    cdef public bint routed, ended, died
+    cdef public bint routed, ended, died, dismissed
     cdef bint heard, reported_left
     cdef Words words
 

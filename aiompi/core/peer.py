@@ -31,7 +31,7 @@ from aiompi.core.wire import (
     token_of,
 )
 from aiompi.datatypes.buffers import Buffer
-from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
+from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError
 from aiompi.leaf.memory import Span, Words
 from aiompi.transports.table import PeerId
 
@@ -122,6 +122,7 @@ class Peer(Inbox):
         self.ended = False
         self.died = False
         self.reported_left = False
+        self.dismissed = False
         self.words = Words()
 
     def connect(self) -> None:
@@ -219,6 +220,12 @@ class Peer(Inbox):
         self.heard = True
         self.closed(reason)
 
+    def dismiss(self) -> None:
+        """End an open vc in good order, because this rank is leaving."""
+        assert self.vc is not None
+        self.dismissed = self.blocked = True
+        self.transport.vc_terminate(self.vc)
+
     def on_notice(self, left: bool) -> None:
         """The launcher says that the peer is gone."""
         self.reported_left = left
@@ -237,7 +244,9 @@ class Peer(Inbox):
         death = partial(_died, reason)
         if self.reported_left:
             self._gone(_left, False)
-        elif self.heard or self.office.leaving:
+        elif self.dismissed or (self.office.leaving and not self.heard):
+            self._gone(partial(_parted, reason), False)  # this says nothing of the peer's health
+        elif self.heard:
             self._gone(death, True)
         else:
             self.engine.call_later(NOTICE_WAIT, partial(self._gone, death, True))
@@ -272,6 +281,13 @@ def _left(operation: Operation) -> BaseException:
 def _died(reason: str, operation: Operation) -> BaseException:
     rank = _other_rank(operation)
     return ProcFailedError(f"{operation.describe()}: rank {rank} died ({reason})", [rank])
+
+
+def _parted(reason: str, operation: Operation) -> BaseException:
+    return MPIError(
+        f"{operation.describe()} did not complete: this rank left the job ({reason})",
+        ErrorClass.PENDING,
+    )
 
 
 def _unreachable(reason: str, operation: Operation) -> BaseException:

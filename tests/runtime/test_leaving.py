@@ -83,8 +83,9 @@ async def test_a_cancelled_world_still_flushes(comm):
         (KeyError(), "ProcFailedError"),
         (SystemExit(3), "ProcFailedError"),
         (SystemExit(0), "PeerLeftError"),
+        (asyncio.CancelledError(), "ProcFailedError"),
     ],
-    ids=["exception", "exit-3", "exit-0"],
+    ids=["exception", "exit-3", "exit-0", "stray-cancellation"],
 )
 async def test_a_block_that_ends_badly_looks_like_a_death_to_the_others(comm, ending, seen_as):
     await MPI.leave()
@@ -115,3 +116,34 @@ async def test_leaving_fails_a_pending_collective_and_probe(comm):
     for wait in waits:
         with pytest.raises(MPI.MPIError, match="left"):
             await wait
+
+
+@pair()
+async def test_a_peer_is_not_taken_for_dead_because_this_rank_hung_up(comm):
+    await comm.barrier()
+    if comm.rank == 1:
+        with pytest.raises(MPI.PeerLeftError):
+            await comm.recv(source=0)
+        return
+    late = asyncio.create_task(comm.probe())  # it starts once the leave has begun
+    await MPI.leave()
+    with pytest.raises(MPI.MPIError, match="this rank left the job"):
+        await late
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_rank_that_still_flushes_tells_those_it_never_spoke_to(launcher, transport):
+    source = """
+        import aiompi
+        comm = aiompi.COMM_WORLD
+        if rank == 0:
+            await comm.isend(bytes(1 << 20), 2)
+        elif rank == 1:
+            assert [message async for message in comm.messages(source=0)] == []
+            await comm.send("go", 2)
+        else:
+            await comm.recv(source=1)
+            assert await comm.recv(source=0) == bytes(1 << 20)
+    """
+    job = launcher.run("-n", 3, "--transport", transport, "--timeout", 20, source=source)
+    assert (job.returncode, job.err) == (0, "")
