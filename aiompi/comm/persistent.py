@@ -18,9 +18,14 @@ class Prequest(Request):
 
     _asyncio_future_blocking = None
 
-    def __init__(self, starter: Callable[[], Operation] | None = None) -> None:
-        super().__init__()
-        self._starter = starter
+    def __init__(self, source: Callable[[], Operation] | Request | None = None) -> None:
+        self._starter: Callable[[], Operation] | None
+        if isinstance(source, Request):
+            super().__init__(source)
+            self._starter = source._starter if isinstance(source, Prequest) else None
+        else:
+            super().__init__()
+            self._starter = source
 
     def __bool__(self) -> bool:
         return self._starter is not None

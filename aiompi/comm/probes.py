@@ -101,43 +101,59 @@ class CommProbes(Facet):
         return self.Improbe(source, tag, status)
 
 
+class Claim:
+    """What the copies of a `Message` share. ``posting`` is None once one of them has received."""
+
+    def __init__(self, posting: Posting | None) -> None:
+        self.posting = posting
+        self.site = caller_site()
+
+    def __del__(self) -> None:
+        if self.posting is not None:
+            log.warning(
+                "the message that %s claimed at %s was never received",
+                *(self.posting.describe(), format_site(self.site)),
+            )
+
+
 class Message:
-    """A claimed message, which only this handle can receive, once.
+    """A claimed message, which only this handle or a copy of it can receive, once.
 
     If that receive is cancelled, the message returns to its communicator, as any receive's does.
     """
 
-    def __init__(self, comm: Facet | None = None, claim: Posting | None = None) -> None:
-        self._comm = comm
-        self._claim = claim
-        self._no_proc = claim is not None and claim.source == PROC_NULL
-        self._site = caller_site()
+    def __init__(self, comm: "Facet | Message | None" = None, claim: Posting | None = None) -> None:
+        self._comm: Facet | None
+        self._claim: Claim
+        self._no_proc: bool
+        if isinstance(comm, Message):
+            self._comm, self._claim, self._no_proc = comm._comm, comm._claim, comm._no_proc
+        else:
+            self._no_proc = claim is not None and claim.source == PROC_NULL
+            self._comm, self._claim = comm, Claim(None if self._no_proc else claim)
 
     def __bool__(self) -> bool:
-        return self._claim is not None or self._no_proc
+        return self._claim.posting is not None or self._no_proc
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Message):
             return NotImplemented
-        return self is other or (self._no_proc and other._no_proc) or not (self or other)
+        same = self._claim is other._claim and self._claim.posting is not None
+        return same or (self._no_proc and other._no_proc) or not (self or other)
 
     def __hash__(self) -> int:
-        return id(self) >> 4
+        return id(self._claim) >> 4
 
-    def __del__(self) -> None:
-        if self._claim is not None and not self._no_proc:
-            log.warning(
-                "the message that %s claimed at %s was never received",
-                *(self._claim.describe(), format_site(self._site)),
-            )
+    def free(self) -> None:
+        """Do nothing, as in mpi4py: a claimed message can only be received."""
 
     def _receive(self, name: str, spec: Any, as_object: bool) -> Operation:
         context: Context = self._live_context(name)
-        message = None if self._claim is None else self._claim.message
+        message = None if self._claim.posting is None else self._claim.posting.message
         source, tag = (PROC_NULL, ANY_TAG) if message is None else (message.source, message.tag)
         receive: Receive = context.new_receive(name, spec, as_object, source, tag)
         if self is not MESSAGE_NO_PROC:
-            self._claim, self._no_proc = None, False
+            self._claim.posting, self._no_proc = None, False
         if message is None:
             receive.finish(None)
         else:

@@ -20,14 +20,23 @@ class RequestFuture:
 
     _asyncio_future_blocking = cast("bool | None", False)  # what `asyncio.isfuture` looks for
 
-    def __init__(self, operation: Operation | None = None) -> None:
+    def __init__(self, source: Any = None) -> None:
+        """``source`` is an operation, None for a null handle, or a handle to copy."""
+        self._callbacks: list[tuple[Callable[[Any], object], contextvars.Context]] | None = None
+        self._cancel_message: Any = None
+        if isinstance(source, RequestFuture):
+            self._copy(source)
+            return
+        operation: Operation | None = source
         self._operation = operation
         self._active = operation is not None
         self._observed = False
-        self._callbacks: list[tuple[Callable[[Any], object], contextvars.Context]] | None = None
-        self._cancel_message: Any = None
         if operation is not None:
             operation.site = caller_site()
+
+    def _copy(self, other: "RequestFuture") -> None:
+        self._operation, self._active = other._operation, other._active
+        self._observed = other._observed = True  # neither can tell what the other has taken
 
     def __del__(self) -> None:
         operation = self._operation

@@ -18,7 +18,14 @@ from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.codec import Codec
 from aiompi.datatypes.elements import OBJECT, compatible, element_name
 from aiompi.datatypes.layout import needs_rearranging, rearrange
-from aiompi.errors import ErrorClass, MessageError, MismatchError, MPIError, TruncateError
+from aiompi.errors import (
+    ErrorClass,
+    MessageError,
+    MismatchError,
+    MPIError,
+    PeerLeftError,
+    TruncateError,
+)
 from aiompi.leaf.memory import Span
 
 
@@ -145,6 +152,12 @@ class Posting(Receiver):
             self.error = None
         return Operation.cancel(self)
 
+    def withdraw(self) -> None:
+        if isinstance(self.error, PeerLeftError) and self.message is None and not self.consumed:
+            # It failed only for want of a message, and nobody has been told so yet.
+            self.cancelled, self.error = True, None
+        Operation.withdraw(self)
+
     def release(self) -> None:
         message, self.message = self.message, None
         if message is None:
@@ -234,13 +247,14 @@ class Receive(Posting):
     def _fits(self, message: Message) -> bool:
         buffer = self.buffer
         assert buffer is not None
-        return not needs_rearranging(
+        return message.size == 0 or not needs_rearranging(
             (message.element, message.layout, message.detail),
             (buffer.element, buffer.layout, buffer.shape),
         )
 
     def _check(self, message: Message, element: int, room: int) -> bool:
-        if not compatible(message.element, element):
+        has_elements = message.size != 0 or element == OBJECT
+        if has_elements and not compatible(message.element, element):
             hint = "; send goes with recv, and Send with Recv"
             self.problem = self._error(
                 MismatchError,

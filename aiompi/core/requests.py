@@ -17,7 +17,7 @@ from aiompi.core.operation import Operation
 from aiompi.core.status import Status, check_status
 from aiompi.errors import ArgumentTypeError, ErrorClass, MessageError, MPIError
 
-Statuses = list[Status] | None
+Statuses = list[Status] | tuple[Status, ...] | None
 
 
 class Request(RequestFuture):
@@ -243,6 +243,25 @@ class Request(RequestFuture):
         describe_each([checked[index] for index in indices or []], statuses)
         return indices
 
+    @classmethod
+    def get_status_all(cls, requests: Iterable["Request"], statuses: Statuses = None) -> bool:
+        """As `Get_status_all`."""
+        return cls.Get_status_all(requests, statuses)
+
+    @classmethod
+    def get_status_any(
+        cls, requests: Iterable["Request"], status: Status | None = None
+    ) -> tuple[int, bool]:
+        """As `Get_status_any`."""
+        return cls.Get_status_any(requests, status)
+
+    @classmethod
+    def get_status_some(
+        cls, requests: Iterable["Request"], statuses: Statuses = None
+    ) -> list[int] | None:
+        """As `Get_status_some`."""
+        return cls.Get_status_some(requests, statuses)
+
 
 def check_requests(requests: Any, statuses: Any) -> list[Request]:
     """The requests as a list, or an argument error."""
@@ -253,7 +272,7 @@ def check_requests(requests: Any, statuses: Any) -> list[Request]:
         if not isinstance(request, Request):
             refuse_requests(checked, f"{request!r} is not a Request")
     if statuses is not None:
-        if not isinstance(statuses, list):
+        if not isinstance(statuses, (list, tuple)):
             raise ArgumentTypeError(f"statuses={statuses!r}; give a list, or None")
         for status in statuses:
             check_status(status)
@@ -347,8 +366,9 @@ def grown(statuses: Statuses, count: int) -> list[Any]:
     """``count`` statuses to fill, added to the caller's list as needed, or Nones."""
     if statuses is None:
         return [None] * count
-    statuses.extend([Status() for _ in range(count - len(statuses))])
-    return statuses
+    targets = statuses if isinstance(statuses, list) else list(statuses)
+    targets.extend([Status() for _ in range(count - len(targets))])
+    return targets
 
 
 def describe_each(requests: list[Request], statuses: Statuses) -> None:

@@ -1,0 +1,69 @@
+"""Copies of handles, and the corners of mpi4py's request interface."""
+
+import pytest
+
+import aiompi as MPI
+
+alone = pytest.mark.ranks(1, timeout=20)
+
+
+@alone
+async def test_a_copy_of_a_request_is_a_handle_on_the_same_operation(comm):
+    assert MPI.Request(MPI.REQUEST_NULL) == MPI.REQUEST_NULL
+    copy = MPI.Request(await comm.irecv())
+    await comm.send("same", 0)
+    assert await copy.wait() == "same"
+
+
+@alone
+async def test_a_copy_of_a_persistent_request_can_be_started(comm):
+    copy, room = MPI.Prequest(comm.Send_init(b"a", 0)), bytearray(1)
+    await copy.Start()
+    await comm.Recv(room)
+    await copy.Wait()
+    assert room == b"a"
+
+
+@alone
+async def test_a_message_is_received_once_through_any_of_its_copies(comm):
+    assert MPI.Message(MPI.MESSAGE_NO_PROC) == MPI.MESSAGE_NO_PROC
+    await comm.send("once", 0)
+    message = await comm.mprobe()
+    copy = MPI.Message(message)
+    assert copy == message
+    message.free()
+    assert await copy.recv() == "once"
+    assert message == MPI.MESSAGE_NULL
+
+
+@alone
+async def test_statuses_may_be_a_tuple_and_get_status_has_lower_case_forms(comm):
+    await comm.send(None, 0, 7)
+    requests, status = [await comm.irecv()], MPI.Status()
+    while not MPI.Request.get_status_all(requests):
+        pass
+    assert MPI.Request.get_status_any(requests) == (0, True)
+    assert MPI.Request.get_status_some(requests) == [0]
+    await MPI.Request.Waitall(requests, (status,))
+    assert status.tag == 7
+
+
+@alone
+async def test_an_empty_message_fits_any_element_type(comm):
+    await comm.Send([None, 0, MPI.INT], 0)
+    assert (await comm.Recv([bytearray(8), MPI.DOUBLE])).count == 0
+
+
+@pytest.mark.ranks(2, timeout=20)
+async def test_a_leftover_receive_can_be_cancelled_after_its_source_has_left(comm):
+    if comm.rank == 0:
+        await comm.barrier()
+        await MPI.leave()
+        return
+    leftover, status = await comm.irecv(source=0, tag=99), MPI.Status()
+    await comm.barrier()
+    with pytest.raises(MPI.PeerLeftError):
+        await comm.recv(source=0)
+    leftover.Cancel()
+    await leftover.Wait(status)
+    assert status.Is_cancelled()
