@@ -9,6 +9,7 @@ from aiompi.core.rank import Rank
 from aiompi.core.reports import summarise
 from aiompi.core.sending import Send
 from aiompi.core.wire import COLLECTIVE
+from aiompi.errors import PeerLeftError
 
 log = logging.getLogger("aiompi")
 
@@ -88,3 +89,7 @@ class Departure(Operation):
             log.warning(
                 "rank %d left, and its peers never received %s", self.rank, summarise(untaken)
             )
+        for send in self.unsent:
+            if send.error is not None and not isinstance(send.error, PeerLeftError):
+                log.warning("the first send that failed in the flush: %s", send.error)
+                break

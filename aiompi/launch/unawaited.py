@@ -37,7 +37,9 @@ def drop_kept_calls(namespace: dict[str, Any]) -> None:
     """Delete the globals that hold our coroutines, so that any that never started says so now."""
     for name in list(namespace):
         if _holds_our_call(namespace.get(name)):
-            del namespace[name]
+            # The error names the code that drops the call, so that code is named for the global.
+            deletion = compile("del namespace[name]", f"<the global {name!r}>", "exec")
+            exec(deletion, {"namespace": namespace, "name": name})
 
 
 def _holds_our_call(value: Any) -> bool:

@@ -175,6 +175,7 @@ def test_it_fails_a_flat_script_whatever_that_keeps_or_ignores(launcher, body):
     job = launcher.run(source=f"import sys, warnings, aiompi; comm = aiompi.COMM_WORLD; {body}")
     assert job.returncode == 1
     assert "isend(...) was never awaited" in job.err
+    assert ("near <the global 'request" in job.err) == ("request" in body)
 
 
 def test_a_global_that_was_awaited_is_not_forgotten(launcher):
