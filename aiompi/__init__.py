@@ -4,6 +4,7 @@ The names are loaded on first use, so that the launcher and the pytest plugin, w
 package too, start without numpy.
 """
 
+import gc
 import importlib.machinery
 from typing import TYPE_CHECKING, Any
 
@@ -28,12 +29,22 @@ else:
             return getattr(importlib.import_module(_LOADED_ALONE[name]), name)
         # `from aiompi import bootstrap` asks here before it looks for the submodule.
         if name == "__all__" or not (name.startswith("__") or _is_submodule(name)):
-            api = importlib.import_module("aiompi._api")
+            api = _import_without_collecting("aiompi._api")
             loaded = vars(api).keys() & {"__all__", *api.__all__}
             globals().update({each: getattr(api, each) for each in loaded})
         if name not in globals():
             raise AttributeError(f"module 'aiompi' has no attribute {name!r}")
         return globals()[name]
+
+    def _import_without_collecting(name: str) -> Any:
+        """Imports make no garbage, and looking for some is a tenth of their time."""
+        enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return importlib.import_module(name)
+        finally:
+            if enabled:
+                gc.enable()
 
     def _is_submodule(name: str) -> bool:
         return importlib.machinery.PathFinder.find_spec(name, globals()["__path__"]) is not None

@@ -12,11 +12,17 @@ from aiompi.bootstrap.base import Bootstrap, Notice
 from aiompi.bootstrap.environment import VARIABLES, Offer, find_offer
 from aiompi.bootstrap.singleton import Singleton
 
-__all__ = ["Bootstrap", "Notice", "Singleton", "current", "identity"]
+__all__ = ["Bootstrap", "Notice", "Singleton", "claim_process", "current", "identity"]
 
 _importer = os.getpid()
 _lock = threading.Lock()
 _current: Bootstrap | None = None
+
+
+def claim_process() -> None:
+    """Let this process, which our launcher has just forked, take the place that it is offered."""
+    global _importer
+    _importer = os.getpid()
 
 
 def identity() -> tuple[int, int]:
@@ -45,7 +51,7 @@ def current() -> Bootstrap:
 
 
 def _accept(offer: Offer) -> Bootstrap:
-    # Not at the top: the launcher imports this package too, and every rank waits for its start.
+    # Not at the top: a job of one rank needs neither.
     from aiompi.bootstrap.managed import Managed
     from aiompi.bootstrap.supervised import Supervised
 

@@ -147,11 +147,13 @@ class Call(Agreement):
         if self.advancing or self.done:
             return
         self.advancing = True
+        started = self.engine.started
         try:
             more = self._run_steps()
         except BaseException as error:  # a user's operation may raise anything
             more = False
             self.abort(error)
+        self.engine.started = started  # its own messages don't tell of another task
         self.advancing = False
         if self.failure is not None or self.cancelled:
             self._finish_if_released()

@@ -1,7 +1,6 @@
 """`Properties`: what a communicator keeps in its context beside its members."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from aiompi.comm.graphs import DistributedGraph, Graph
@@ -19,16 +18,16 @@ class Keyval(NamedTuple):
     delete: Callback | None
 
 
-@dataclass(slots=True)
 class Properties:
     """An attribute holds its `Keyval`, which so outlives ``Free_keyval``."""
 
-    name: str | None = None
-    hints: dict[str, str] = field(default_factory=dict)
-    attributes: dict[int, tuple[Keyval, Any]] = field(default_factory=dict)
-    topology: Topology | None = None
-    meetings: dict[int, Context] = field(default_factory=dict)
-    """The contexts in which only some of the members make a communicator, by id."""
+    def __init__(self) -> None:
+        self.name: str | None = None
+        self.hints: dict[str, str] = {}
+        self.attributes: dict[int, tuple[Keyval, Any]] = {}
+        self.topology: Topology | None = None
+        self.meetings: dict[int, Context] = {}
+        """The contexts in which only some of the members make a communicator, by id."""
 
 
 def properties_of(context: Context) -> Properties:

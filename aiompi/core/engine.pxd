@@ -5,7 +5,7 @@ from aiompi.core.matching cimport Envelope
 from aiompi.transports.table cimport Transport
 
 cdef int POLL_CONTROL, POLL_IN, POLL_OUT, QUICK_POLLS
-cdef double TURN_BUDGET, CONTROL_INTERVAL, YIELD_AFTER, LOST_CORE, SHY_TIME
+cdef double TURN_BUDGET, LONGEST_TURN, CONTROL_INTERVAL, YIELD_AFTER, LOST_CORE, SHY_TIME
 
 
 cdef class Progress(Envelope):
@@ -20,7 +20,7 @@ cdef class Engine:
     cdef public long long started, woken
     cdef object alarm_order, task, timer
     cdef list descriptors
-    cdef double max_spin, spin, turn_end, last_control, last_work, shy_until
+    cdef double max_spin, spin, turn_end, latest_turn_end, last_control, last_work, shy_until
     cdef bint crowded, awake, polling, inline_pays
 
     cpdef double now(self) except? -1

@@ -22,6 +22,8 @@ Job = Callable[[], int]
 """Does one slice of long work, and answers with one of the three values above."""
 
 TURN_BUDGET = 200e-6
+LONGEST_TURN = 1e-3
+"""A turn's budget, with the time that was yielded to other ranks."""
 CONTROL_INTERVAL = 50e-6
 """How often a loop on ``Test`` pays for the system calls that the event loop would have made."""
 YIELD_AFTER = 20e-6
@@ -64,7 +66,7 @@ class Engine:
         self.inline_pays = True
         self.started = 0
         self.woken = 0
-        self.turn_end = 0.0
+        self.turn_end = self.latest_turn_end = 0.0
         self.last_control = 0.0
         self.last_work = 0.0
         self.shy_until = 0.0
@@ -177,6 +179,7 @@ class Engine:
         now = self.now()
         if self.turn_end == 0:
             self.turn_end = now + TURN_BUDGET
+            self.latest_turn_end = now + LONGEST_TURN
             self.wake()
         elif now > self.turn_end:
             return False
@@ -201,6 +204,8 @@ class Engine:
         os.sched_yield()
         after = self.now()
         if after - now < LOST_CORE:
+            if self.crowded and self.turn_end:  # the other ranks' time is not ours
+                self.turn_end = min(self.turn_end + after - now, self.latest_turn_end)
             return True
         self.shy_until = after + SHY_TIME
         return False

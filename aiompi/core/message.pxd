@@ -7,6 +7,7 @@ from aiompi.core.operation cimport Operation
 from aiompi.core.sending cimport Outbox
 from aiompi.core.wire cimport Header
 from aiompi.leaf.memory cimport Span
+from aiompi.transports.table cimport DirectCopy
 
 cdef int EAGER, PULL, SHARE, TAKEN, MESSAGE_OVERHEAD, SHARED_COPY_SIZE
 cdef Span NOTHING
@@ -27,7 +28,7 @@ cdef class Message(Header):
     cdef Inbox inbox
     cdef public Span target
     cdef public Receiver receiver
-    cdef public object copy
+    cdef public DirectCopy copy
     cdef object loss
     cdef Span frame, old_target
     cdef Py_ssize_t frame_offset, landed, charge, to_salvage, salvaged
@@ -37,6 +38,8 @@ cdef class Message(Header):
     cdef object arrive(self, Inbox inbox, Span frame, Py_ssize_t frame_offset)
     cpdef object pull(self, Span buffer)
     cdef object _start_transfer(self, Span target)
+    cdef object _aim(self, Span target)
+    cdef object _end_copy(self, Py_ssize_t landed)
     cdef object _reply(self, int kind, int value)
     cdef object refund(self)
     cdef object add_landed(self, Py_ssize_t nbytes)

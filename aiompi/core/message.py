@@ -14,7 +14,7 @@ from aiompi.datatypes.buffers import NOTHING
 from aiompi.leaf.memory import Span
 from aiompi.transports.table import DirectCopy
 
-SHARED_COPY_SIZE = 128 * 1024
+SHARED_COPY_SIZE = 64 * 1024
 """Below this a direct copy is over before the sender could join in."""
 
 
@@ -96,7 +96,7 @@ class Message(Header):
     def _aim(self, target: Span) -> None:
         assert self.copy is not None
         self.copy.aim(target)
-        if self.size >= SHARED_COPY_SIZE:
+        if self.size >= SHARED_COPY_SIZE and not self.inbox.engine.crowded:
             self._reply(SHARE, 0)
 
     def _reply(self, kind: int, value: int) -> None:

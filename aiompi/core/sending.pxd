@@ -7,7 +7,7 @@ from aiompi.core.wire cimport HeaderWriter
 from aiompi.counters cimport Counters
 from aiompi.datatypes.buffers cimport Buffer
 from aiompi.leaf.memory cimport Span
-from aiompi.transports.table cimport Connection, Link, Transport
+from aiompi.transports.table cimport Connection, DirectCopy, Link, Transport
 
 cdef int COLLECTIVE, DATA, EAGER, NOTICE, OFFER, SMALL, SYNCHRONOUS, MESSAGE_OVERHEAD
 cdef int FRAMES_PER_FLUSH
@@ -23,7 +23,7 @@ cdef class Send(Operation):
     cdef Py_ssize_t position
     cdef public bint left, delivered
     cdef bint live, retried, prompt
-    cdef public object copy
+    cdef public DirectCopy copy
     cdef Detachment detachment
 
     cpdef object prepare(self, int64_t context, Buffer payload, int flags)

@@ -112,7 +112,8 @@ class Send(Operation):
     def share_copy(self) -> int:
         """A job: help the receiver with the direct copy."""
         copy = self.copy
-        if copy is None or not self.live:
+        # A rank that has copying of its own to do would only make its peer wait for that.
+        if copy is None or not self.live or self.engine.jobs:
             return FINISHED_JOB
         if copy.step():
             return WORKED

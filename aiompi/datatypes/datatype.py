@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from aiompi.datatypes.elements import UNTYPED, element_of, is_pair
 
@@ -12,7 +11,7 @@ class Datatype:
     """The type of a buffer's elements. ``Datatype()`` equals ``DATATYPE_NULL``."""
 
     def __init__(
-        self, name: str = "MPI_DATATYPE_NULL", dtype: DTypeLike | None = None, typed: bool = True
+        self, name: str = "MPI_DATATYPE_NULL", dtype: Any = None, typed: bool = True
     ) -> None:
         self._name = name
         self._dtype: np.dtype[Any] = np.dtype("V0" if dtype is None else dtype)

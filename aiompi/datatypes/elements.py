@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+Array = np.ndarray[Any, Any]
+
 UNTYPED = 0
 WIDTH_BITS = 24
 WIDTH_MASK = (1 << WIDTH_BITS) - 1

@@ -1,12 +1,10 @@
 """Rearranges arrays whose memory order, strides or byte order differ from their sender's."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from aiompi.datatypes.elements import UNTYPED
+from aiompi.datatypes.elements import UNTYPED, Array
 
 FORTRAN = 1
 SWAPPED = 2
@@ -27,7 +25,7 @@ def needs_rearranging(sent: tuple[int, int, int], expected: tuple[int, int, int]
 def rearrange(
     payload: memoryview,
     sent: tuple[int, int, int],
-    array: NDArray[Any],
+    array: Array,
     shape: int,
     slice_size: int,
 ) -> Iterator[None]:
@@ -48,7 +46,7 @@ def rearrange(
 
 
 def gather_native(
-    array: NDArray[Any], into: memoryview, index_order: bool, slice_size: int
+    array: Array, into: memoryview, index_order: bool, slice_size: int
 ) -> Iterator[None]:
     """Write ``array`` out flat and in this host's byte order, pausing after each slice."""
     values = np.frombuffer(into, array.dtype.newbyteorder("="))
@@ -59,5 +57,5 @@ def gather_native(
         yield
 
 
-def _items_per_slice(array: NDArray[Any], slice_size: int) -> int:
+def _items_per_slice(array: Array, slice_size: int) -> int:
     return max(1, slice_size // 4 // array.itemsize)  # item by item is slower than a plain copy

@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.elements import is_pair
+from aiompi.datatypes.elements import Array, is_pair
 from aiompi.datatypes.layout import FORTRAN, STRIDED, SWAPPED
 from aiompi.datatypes.reducers import Combiner, Reducer
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
@@ -155,7 +154,7 @@ class Op:
         return reducer
 
 
-def _native(array: NDArray[Any], by_index: bool) -> NDArray[Any]:
+def _native(array: Array, by_index: bool) -> Array:
     order: Any = "F" if array.flags.f_contiguous and not by_index else "C"
     return array.astype(array.dtype.newbyteorder("="), order)
 
@@ -163,9 +162,9 @@ def _native(array: NDArray[Any], by_index: bool) -> NDArray[Any]:
 def _call_user(
     function: UserFunction,
     datatype: Datatype,
-    left: NDArray[Any],
-    right: NDArray[Any],
-    out: NDArray[Any],
+    left: Array,
+    right: Array,
+    out: Array,
 ) -> None:
     total = right if np.shares_memory(right, out) else right.copy()
     function(left.view(np.uint8).data, total.view(np.uint8).data, datatype)
@@ -173,12 +172,12 @@ def _call_user(
         out[...] = total
 
 
-def _multiply_apart(left: NDArray[Any], right: NDArray[Any], out: NDArray[Any]) -> None:
+def _multiply_apart(left: Array, right: Array, out: Array) -> None:
     # numpy rounds a complex product differently when `out` is an operand, as it is on some ranks.
     out[...] = left * right
 
 
-def _locate(better: np.ufunc, left: NDArray[Any], right: NDArray[Any], out: NDArray[Any]) -> None:
+def _locate(better: np.ufunc, left: Array, right: Array, out: Array) -> None:
     assert out.dtype.names is not None
     value, index = out.dtype.names
     tied = (right[value] == left[value]) & (right[index] < left[index])

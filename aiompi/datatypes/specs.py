@@ -5,9 +5,9 @@ import operator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from aiompi.datatypes.datatype import Datatype
+from aiompi.datatypes.elements import Array
 from aiompi.datatypes.layout import FORTRAN, STRIDED, SWAPPED
 from aiompi.datatypes.predefined import BYTE, datatype_of
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
@@ -31,7 +31,7 @@ class Described(NamedTuple):
 
     memory: Any
     datatype: Datatype
-    array: NDArray[Any] | None = None
+    array: Array | None = None
     layout: int = 0
     shape: int = 0
 
@@ -101,7 +101,7 @@ def as_datatype(given: Any) -> Datatype:
     )
 
 
-def as_array(source: Any, writable: bool) -> tuple[NDArray[Any], Datatype]:
+def as_array(source: Any, writable: bool) -> tuple[Array, Datatype]:
     """An array over the memory of ``source``, and the datatype that it has by itself."""
     array, untyped = _view_as_array(source)
     if array.dtype.hasobject:
@@ -118,7 +118,7 @@ def as_array(source: Any, writable: bool) -> tuple[NDArray[Any], Datatype]:
     return array, BYTE if untyped or not array.itemsize else datatype_of(array.dtype)
 
 
-def _view_as_array(source: Any) -> tuple[NDArray[Any], bool]:
+def _view_as_array(source: Any) -> tuple[Array, bool]:
     if isinstance(source, np.ndarray):
         return np.asarray(source), False
     if source is None:
@@ -136,7 +136,7 @@ def _view_as_array(source: Any) -> tuple[NDArray[Any], bool]:
     return np.asarray(view), view.format in ("B", "c")
 
 
-def _from_dlpack(source: Any) -> NDArray[Any]:
+def _from_dlpack(source: Any) -> Array:
     on_host = hasattr(source, "__dlpack__") and source.__dlpack_device__()[0] == DLPACK_CPU
     if on_host:
         try:
@@ -154,11 +154,11 @@ def _from_dlpack(source: Any) -> NDArray[Any]:
     )
 
 
-def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+def _bytes_of(array: Array) -> Array:
     return array.ravel("K").view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
 
 
-def _describe_bare(array: NDArray[Any], datatype: Datatype, writable: bool) -> Described:
+def _describe_bare(array: Array, datatype: Datatype, writable: bool) -> Described:
     shape = hash(array.shape) | 1 if array.ndim > 1 else 0
     # A record's fields may each have their own byte order, which one flag can't tell.
     if not writable and not (array.flags.forc and (array.dtype.isnative or not array.dtype.names)):
@@ -181,7 +181,7 @@ def whole_number(value: Any, what: str, error_class: int) -> int:
     return number
 
 
-def _cut(memory: NDArray[np.uint8], count: Any, offset: Any, datatype: Datatype) -> NDArray[Any]:
+def _cut(memory: Array, count: Any, offset: Any, datatype: Datatype) -> Array:
     start = whole_number(offset, "offset", ErrorClass.DISP) * datatype.extent
     room = memory.size - start
     if count is None and room > 0 and room % datatype.extent:

@@ -1,30 +1,40 @@
-"""Starts and signals the process of one rank.
+"""Starts and signals the processes of the ranks.
 
-Each rank leads a process group of its own. So a terminal's Ctrl-C reaches the launcher alone,
-which decides who gets it, and a rank can be killed together with its children.
+The ranks are forked before the launcher has a thread, a loop or a signal handler, so they share
+the interpreter's start-up and inherit nothing else. Each leads a process group of its own. So a
+terminal's Ctrl-C reaches the launcher alone, which decides who gets it, and a rank can be killed
+together with its children.
 """
 
 import contextlib
 import os
 import resource
+import signal
 import socket
-import sys
-from collections.abc import Mapping
+from typing import NamedTuple
 
-from aiompi.bootstrap import environment
 
-_SWITCHES = {
-    "bytes_warning": "b",
-    "debug": "d",
-    "dont_write_bytecode": "B",
-    "ignore_environment": "E",
-    "isolated": "I",
-    "no_site": "S",
-    "no_user_site": "s",
-    "optimize": "O",
-    "safe_path": "P",
-    "verbose": "v",
-}
+class Channels(NamedTuple):
+    """One side's descriptors. Where output is merged, ``stderr`` is ``stdout``."""
+
+    pmi: int
+    control: int
+    stacks: int
+    lifeline: int
+    stdout: int
+    stderr: int
+
+    def close(self) -> None:
+        """Close each descriptor once."""
+        for fd in set(self):
+            os.close(fd)
+
+
+class Place(NamedTuple):
+    """What `fork_ranks` returns in a rank."""
+
+    rank: int
+    channels: Channels
 
 
 def prepare_descriptors(ranks: int) -> None:
@@ -40,78 +50,54 @@ def prepare_descriptors(ranks: int) -> None:
         )
 
 
-def interpreter() -> list[str]:
-    """The command for this Python with the flags that it was given, and unbuffered output."""
-    command = [sys.executable, "-u"]
-    for name, letter in _SWITCHES.items():
-        command += [f"-{letter}"] * getattr(sys.flags, name)
-    command += [f"-W{option}" for option in sys.warnoptions]
-    for name, value in sys._xoptions.items():
-        command.append(f"-X{name}" if value is True else f"-X{name}={value}")
-    return command
+def _open_channels() -> tuple[Channels, Channels]:
+    """The launcher's ends and the rank's."""
+    pairs = [[end.detach() for end in socket.socketpair()] for _ in range(2)]
+    pairs += [list(os.pipe()), list(os.pipe())[::-1], list(os.pipe())]
+    # One file gets one pipe, or the two streams would cut into each other's lines.
+    pairs.append(pairs[-1] if os.path.sameopenfile(1, 2) else list(os.pipe()))
+    ours, theirs = (Channels(*ends) for ends in zip(*pairs, strict=True))
+    os.set_blocking(ours.stacks, False)
+    os.set_blocking(theirs.stacks, False)
+    return ours, theirs
+
+
+def fork_ranks(count: int) -> "list[RankProcess] | Place":
+    """Start the ranks. Raises `OSError`, with none left, if the system has no room for them."""
+    prepare_descriptors(count)
+    started: list[RankProcess] = []
+    try:
+        for rank in range(count):
+            ours, theirs = _open_channels()
+            pid = os.fork()
+            if pid == 0:
+                os.setpgid(0, 0)
+                for channels in (ours, *(process.channels for process in started)):
+                    channels.close()
+                return Place(rank, theirs)
+            with contextlib.suppress(OSError):
+                os.setpgid(pid, pid)  # on both sides, since either may run first
+            theirs.close()
+            started.append(RankProcess(pid, ours))
+    except OSError as error:
+        for process in started:
+            process.signal_group(signal.SIGKILL)
+            process.reap()
+        raise OSError(
+            f"can't start rank {len(started)} of {count}: {error.strerror}; "
+            "ask for fewer ranks, or raise the limit (ulimit -a)"
+        ) from None
+    return started
 
 
 class RankProcess:
     """A running rank, and the launcher's ends of its channels."""
 
-    def __init__(
-        self,
-        rank: int,
-        size: int,
-        program: list[str],
-        environ: Mapping[str, str],
-        *,
-        merge_output: bool,
-    ) -> None:
+    def __init__(self, pid: int, channels: Channels) -> None:
+        self.pid = pid
+        self.channels = channels
         self.returncode: int | None = None
         """Its exit status, or minus the signal that killed it, once it has been reaped."""
-        with contextlib.ExitStack() as theirs:
-
-            def hand_over(fd: int, *, inherit: bool = True) -> int:
-                theirs.callback(os.close, fd)
-                os.set_inheritable(fd, inherit)
-                return fd
-
-            def channel() -> tuple[socket.socket, int]:
-                ours, other = socket.socketpair()
-                return ours, hand_over(other.detach())
-
-            def pipe(*, inherit: bool) -> tuple[int, int]:
-                ours, other = os.pipe()
-                return ours, hand_over(other, inherit=inherit)
-
-            self.pmi, pmi = channel()
-            self.control, control = channel()
-            self._stacks, stacks = pipe(inherit=True)
-            os.set_blocking(self._stacks, False)
-            os.set_blocking(stacks, False)
-            lifeline, self._lifeline = os.pipe()
-            hand_over(lifeline)
-            self.stdout, stdout = pipe(inherit=False)
-            self.stderr, stderr = (self.stdout, stdout) if merge_output else pipe(inherit=False)
-
-            actions: list[tuple[int | str, ...]] = [
-                (os.POSIX_SPAWN_DUP2, stdout, 1),
-                (os.POSIX_SPAWN_DUP2, stderr, 2),
-            ]
-            # Rank 0 inherits the real input: nothing is copied, or read ahead of the program.
-            if rank != 0:
-                actions.append((os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0))
-            place = {
-                environment.PMI_FD: str(pmi),
-                environment.PMI_RANK: str(rank),
-                environment.PMI_SIZE: str(size),
-                environment.LOCAL_SIZE: str(size),
-                environment.CONTROL_FD: str(control),
-            }
-            wrapper = ["-m", "aiompi.launch.rank", str(lifeline), str(stacks)]
-            self.pid = os.posix_spawn(
-                sys.executable,
-                [*interpreter(), *wrapper, *program],
-                {**environ, **place},
-                file_actions=actions,
-                setpgroup=0,
-            )
 
     def signal(self, number: int) -> None:
         """Signal the rank alone, if it still runs."""
@@ -133,7 +119,7 @@ class RankProcess:
     def read_stacks(self) -> str:
         """What the rank's fault handler has written since the last call, less our own frames."""
         try:
-            text = os.read(self._stacks, 1 << 20).decode(errors="replace")
+            text = os.read(self.channels.stacks, 1 << 20).decode(errors="replace")
         except BlockingIOError:
             return ""
         ours = (f'  File "{os.path.dirname(__file__)}{os.sep}', '  File "<frozen runpy>"')

@@ -1,30 +1,78 @@
-"""The first code of every rank: ``python -m aiompi.launch.rank LIFELINE STACKS PROGRAM...``.
+"""The first code of every rank, from the fork on.
 
 It claims the launcher's descriptors and variables before the program runs, so no child of the
 program can inherit them. An uncaught exception goes to the launcher instead of standard error,
 since only the launcher can tell which rank's traceback matters.
 """
 
+import ctypes
 import faulthandler
+import io
 import os
 import signal
 import sys
+from collections.abc import Iterable
 from types import TracebackType
 
 from aiompi import bootstrap
+from aiompi.bootstrap import environment
 from aiompi.bootstrap.ending import exit_status, flush_output
 from aiompi.bootstrap.supervised import Supervised
 from aiompi.launch import linux, program
+from aiompi.launch.options import Options
+from aiompi.launch.process import Place
+
+UNBUFFERED = 2
+"""C's ``_IONBF``."""
 
 
-def main() -> None:
-    """Become a rank, and run the program."""
-    lifeline, stacks, kind, name, *arguments = sys.argv[1:]
-    _attach(int(lifeline), int(stacks))
+def become(place: Place, options: Options, blocked: Iterable[int]) -> None:
+    """Become a rank, with ``blocked`` as the signal mask, and run the program."""
+    channels = place.channels
+    _take_streams(place)
+    os.environ.update(options.environment)
+    os.environ[environment.PMI_FD] = str(channels.pmi)
+    os.environ[environment.CONTROL_FD] = str(channels.control)
+    os.environ[environment.PMI_RANK] = str(place.rank)
+    os.environ[environment.PMI_SIZE] = os.environ[environment.LOCAL_SIZE] = str(options.ranks)
+    if options.ranks > 1:  # or each rank's BLAS would start a thread for every core
+        share = max(1, len(os.sched_getaffinity(0)) // options.ranks)
+        os.environ.setdefault("OMP_NUM_THREADS", str(share))
+    bootstrap.claim_process()
+    _attach(channels.lifeline, channels.stacks)
+    # A launcher that runs in the background may have been told to ignore these.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    _run(*options.program)
+
+
+def _take_streams(place: Place) -> None:
+    """Write to the launcher's pipes, unbuffered. Rank 0 keeps the real input."""
+    channels = place.channels
+    os.dup2(channels.stdout, 1)
+    os.dup2(channels.stderr, 2)
+    for fd in {channels.stdout, channels.stderr}:
+        os.close(fd)
+    if place.rank != 0:
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):
+        old = getattr(sys, name)
+        file = open(fd, "wb" if fd else "rb", 0 if fd else -1, closefd=False)  # noqa: SIM115
+        encoding, errors = (old.encoding, old.errors) if old else (None, None)
+        stream = io.TextIOWrapper(file, encoding, errors, "\n", write_through=True)
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+    libc = ctypes.CDLL(None)
+    libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, UNBUFFERED, ctypes.c_size_t(0))
+
+
+def _run(kind: str, name: str, *arguments: str) -> None:
     link, pid, usual_hook = bootstrap.current(), os.getpid(), sys.excepthook
     assert isinstance(link, Supervised)
     try:
-        program.execute(*program.load(kind, name, arguments))
+        program.execute(*program.load(kind, name, list(arguments)))
     except program.ProgramNotFound as error:
         link.report_no_program(str(error))
         sys.exit(2)
@@ -50,8 +98,6 @@ def _attach(lifeline: int, stacks: int) -> None:
     linux.die_with_launcher(lifeline)
     linux.leave_terminal()
     held = [lifeline, stacks]
-    for fd in held:
-        os.set_inheritable(fd, False)
     faulthandler.enable(stacks)
     faulthandler.register(linux.STACK_SIGNAL, stacks)
 
@@ -81,7 +127,3 @@ def _without_launcher(frames: TracebackType | None) -> TracebackType | None:
     while frames and frames.tb_frame.f_code.co_filename in (__file__, program.__file__):
         frames = frames.tb_next
     return frames
-
-
-if __name__ == "__main__":
-    main()

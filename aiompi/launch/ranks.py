@@ -9,6 +9,7 @@ import os
 import signal
 from collections.abc import Iterator
 from functools import partial
+from socket import socket
 from typing import Protocol
 
 from aiompi.bootstrap.ending import Account
@@ -95,20 +96,20 @@ class Ranks:
         """Whether every rank that was started has been reaped."""
         return not self._by_pid
 
-    def start(self, number: int) -> None:
-        """Start the next rank. Raises `OSError` if the system has no room for it."""
+    def add(self, process: RankProcess) -> None:
+        """Look after the next rank."""
         options, merged = self._options, self._stdout is self._stderr
-        process = RankProcess(
-            number, options.ranks, options.program, options.environment, merge_output=merged
+        number, channels = len(self._ranks), process.channels
+        pmi = Link(self._reactor, socket(fileno=channels.pmi), partial(self.pmi.handle, number))
+        control = Link(
+            self._reactor, socket(fileno=channels.control), partial(self._on_control, number)
         )
-        pmi = Link(self._reactor, process.pmi, partial(self.pmi.handle, number))
-        control = Link(self._reactor, process.control, partial(self._on_control, number))
         self._ranks.append(Rank(number, process, pmi, control))
         self._by_pid[process.pid] = self._ranks[number]
         tag = f"[{number}] ".encode() if options.tag_output else b""
-        self._stdout.attach(process.stdout, tag)
+        self._stdout.attach(channels.stdout, tag)
         if not merged:
-            self._stderr.attach(process.stderr, tag)
+            self._stderr.attach(channels.stderr, tag)
 
     def _begin_session(self) -> None:
         self.session += 1
@@ -155,8 +156,8 @@ class Ranks:
 
     def _catch_up(self, rank: Rank) -> None:
         """Put what the rank has printed ahead of what is about to be said of it."""
-        self._stdout.catch_up(rank.process.stdout)
-        self._stderr.catch_up(rank.process.stderr)
+        self._stdout.catch_up(rank.process.channels.stdout)
+        self._stderr.catch_up(rank.process.channels.stderr)
 
     def _reap(self) -> None:
         # Looking without reaping keeps the process id, and so the group's, from being reused.

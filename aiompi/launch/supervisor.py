@@ -15,16 +15,14 @@ Output has no reader   as for a failure                                 141
 =====================  ===============================================  =================
 """
 
-import os
 import signal
 from functools import partial
 
 from aiompi.bootstrap.ending import Account, exit_status
 from aiompi.launch.failures import Failure, FailureReport
-from aiompi.launch.linux import STACK_SIGNAL
 from aiompi.launch.options import Options
 from aiompi.launch.output import Sink
-from aiompi.launch.process import prepare_descriptors
+from aiompi.launch.process import RankProcess
 from aiompi.launch.ranks import Ranks
 from aiompi.launch.reactor import Reactor
 from aiompi.launch.stall import report_stall
@@ -42,13 +40,11 @@ READER_TIME = 1.0
 class Supervisor:
     """One job, from the start of its ranks to the last of their output."""
 
-    def __init__(self, options: Options) -> None:
-        prepare_descriptors(options.ranks)
+    def __init__(self, options: Options, processes: list[RankProcess]) -> None:
         self._options = options
         self._reactor = Reactor()
         self._stdout = Sink(self._reactor, 1, self._on_output_error)
-        # One file gets one sink, or the two streams would cut into each other's lines.
-        shared = os.path.sameopenfile(1, 2)
+        shared = processes[0].channels.stdout == processes[0].channels.stderr
         self._stderr = self._stdout if shared else Sink(self._reactor, 2, self._on_output_error)
         self._ranks = Ranks(self._reactor, options, self._stdout, self._stderr, self)
         self._report = FailureReport(self._stderr.say, in_full=options.on_failure == "continue")
@@ -56,15 +52,16 @@ class Supervisor:
         self._interrupted_by: int | None = None
         self._failing = self._signalled = self._killed = False
         self._questioning = self._hurried = self._reader_given_up = False
+        self._handle_signals()
+        for process in processes:
+            self._ranks.add(process)
 
     def run(self) -> int:
         """Run the job and return its exit status. No rank is left when this returns."""
-        self._handle_signals()
         if self._options.timeout is not None:
             headline = f"timed out after {self._options.timeout:g} s"
             on_timeout = partial(self._end_stall, TIMED_OUT, headline)
             self._reactor.call_later(self._options.timeout, on_timeout)
-        self._start_ranks()
         self._reactor.run_until(lambda: self._ranks.all_exited and not self._questioning)
         sinks = (self._stdout, self._stderr)
         for sink in sinks:
@@ -123,22 +120,7 @@ class Supervisor:
             return 128 + self._interrupted_by
         return failures[0].status if 0 in failures else 0
 
-    def _start_ranks(self) -> None:
-        for number in range(self._options.ranks):
-            try:
-                self._ranks.start(number)
-            except OSError as error:
-                self._decide(1)
-                self._stderr.say(
-                    f"aiompi: can't start rank {number} of {self._options.ranks}: "
-                    f"{error.strerror}; ask for fewer ranks, or raise the limit (ulimit -a)"
-                )
-                self._kill()
-                return
-
     def _handle_signals(self) -> None:
-        # Ranks inherit this, so the signal is harmless to one that is still starting.
-        signal.signal(STACK_SIGNAL, signal.SIG_IGN)
         for number in (signal.SIGINT, signal.SIGTERM):
             self._reactor.on_signal(number, partial(self._on_interrupt, number))
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:

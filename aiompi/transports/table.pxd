@@ -17,6 +17,17 @@ cdef class Connection:
     cdef public bint open, partly_sent
 
 
+cdef class DirectCopy:
+    cdef public int handle
+
+    cpdef object aim(self, Span span)
+    cpdef object pause(self)
+    cpdef bint in_flight(self) except -1
+    cpdef bint step(self) except -1
+    cpdef Py_ssize_t copied(self) except -2
+    cpdef object release(self)
+
+
 cdef class Transport:
     cdef public object name, host
     cdef public Py_ssize_t max_payload
@@ -26,3 +37,5 @@ cdef class Transport:
                     Py_ssize_t nbytes) except -1
     cpdef bint poll(self, int what) except -1
     cpdef bint arm(self) except -1
+    cpdef DirectCopy offer_copy(self, Connection vc, Span source)
+    cpdef DirectCopy accept_copy(self, Connection vc, int handle, Py_ssize_t nbytes)

@@ -95,33 +95,30 @@ class Connection:
         link.vc = self
 
 
-class DirectCopy(ABC):
+class DirectCopy:
     """One end of a transfer that goes straight between two processes' buffers, in slices."""
 
     handle: int
     """Names the transfer to the receiver's `Transport.accept_copy`; above zero."""
 
-    @abstractmethod
     def aim(self, span: Span) -> None:
         """Use ``span`` for the slices that start from now on."""
 
-    @abstractmethod
     def pause(self) -> None:
         """Let no slice start until the next `aim`."""
 
-    @abstractmethod
     def in_flight(self) -> bool:
         """Whether the peer may still be copying a slice of the memory that we last turned from."""
+        return False
 
-    @abstractmethod
     def step(self) -> bool:
         """Copy one slice, if there is one that this end can take."""
+        return False
 
-    @abstractmethod
     def copied(self) -> int:
         """The bytes copied, which are a prefix when none is in flight; -1 after a failed copy."""
+        return -1
 
-    @abstractmethod
     def release(self) -> None:
         """End the transfer here. The sender calls it only after the receiver has."""
 

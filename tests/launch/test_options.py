@@ -92,8 +92,7 @@ HEAVY = {"numpy", "asyncio", "uvloop", "msgpack", "logging", "difflib", "importl
 @pytest.mark.parametrize(
     ("code", "unwanted"),
     [
-        ("import aiompi.launch.__main__", {*HEAVY, "traceback"}),
-        ("import aiompi.launch.rank", HEAVY),
+        ("import aiompi.launch.__main__", HEAVY),
         ("from aiompi import run", {"aiompi.testing", "multiprocessing", "importlib.metadata"}),
     ],
 )

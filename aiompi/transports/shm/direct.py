@@ -14,19 +14,26 @@ from aiompi.transports.table import DirectCopy
 SLOT_SIZE = 64
 SLOT_COUNT = 64
 SLOTS_SIZE = SLOT_SIZE * SLOT_COUNT
-SMALLEST_SLICE = 64 * 1024
+SMALLEST_SLICE = 32 * 1024
 FAILED = -(1 << 62)
 """Added to ``done`` by an end whose copy failed, so that the count can never be reached."""
 
 
+class End:
+    """The shared words of one end of a transfer."""
+
+    def __init__(self, memory: Span, offset: int) -> None:
+        self.address, self.turn = Word(memory, offset), Word(memory, offset + 8)
+
+
 class Slot:
-    """The shared words of one transfer. Pairs are indexed by "is the sender"."""
+    """The shared words of one transfer."""
 
     def __init__(self, memory: Span, index: int) -> None:
         self.index = index
-        self.words = [Word(memory, index * SLOT_SIZE + 8 * word) for word in range(6)]
-        self.claimed, self.done = self.words[:2]
-        self.addresses, self.turns = self.words[2:4], self.words[4:]
+        start = index * SLOT_SIZE
+        self.claimed, self.done = Word(memory, start), Word(memory, start + 8)
+        self.sender, self.receiver = End(memory, start + 16), End(memory, start + 32)
 
 
 class Slots:
@@ -51,9 +58,10 @@ class Slots:
             self.free.append(Slot(self.outward, self.made))
             self.made += 1
         slot = self.free.pop()
-        for word in slot.words:
-            word.exchange(0)
-        copy = SlotCopy(self, slot, source.nbytes, True)
+        slot.claimed.exchange(0)
+        slot.done.exchange(0)
+        slot.receiver.address.exchange(0)
+        copy = self._begin(slot, source.nbytes, True)
         copy.aim(source)
         return copy
 
@@ -63,21 +71,29 @@ class Slots:
             return None
         if handle not in self.theirs:
             self.theirs[handle] = Slot(self.inward, handle - 1)
-        return SlotCopy(self, self.theirs[handle], nbytes, False)
+        return self._begin(self.theirs[handle], nbytes, False)
+
+    def _begin(self, slot: Slot, nbytes: int, sender: bool) -> "SlotCopy":
+        copy = SlotCopy.__new__(SlotCopy)
+        copy.setup(self, slot, nbytes, sender)
+        return copy
 
 
 class SlotCopy(DirectCopy):
     """One end of a transfer."""
 
-    def __init__(self, slots: Slots, slot: Slot, nbytes: int, sender: bool) -> None:
+    def setup(self, slots: Slots, slot: Slot, nbytes: int, sender: bool) -> None:
+        """This takes the place of ``__init__``."""
         self.handle = slot.index + 1
         self.slots, self.slot = slots, slot
         self.nbytes = nbytes
         self.sender = sender
+        self.ours = slot.sender if sender else slot.receiver
+        self.other = slot.receiver if sender else slot.sender
         self.span: Span | None = None
         self.turn_at_change = 0
-        # Small enough that a short message is shared between the two ends too.
-        self.slice_size = min(slots.slice_size, max(SMALLEST_SLICE, -(-nbytes // 4)))
+        # A half each: the same part of a reused buffer then stays in the same core's cache.
+        self.slice_size = min(slots.slice_size, max(SMALLEST_SLICE, -(-nbytes // 2)))
 
     def aim(self, span: Span) -> None:
         self._publish(span)
@@ -87,12 +103,12 @@ class SlotCopy(DirectCopy):
 
     def _publish(self, span: Span | None) -> None:
         self.span = span
-        self.slot.addresses[self.sender].exchange(0 if span is None else address(span))
-        self.turn_at_change = self.slot.turns[not self.sender].load()
+        self.ours.address.exchange(0 if span is None else address(span))
+        self.turn_at_change = self.other.turn.load()
 
     def in_flight(self) -> bool:
         turn = self.turn_at_change
-        return turn % 2 == 1 and self.slot.turns[not self.sender].load() == turn
+        return turn % 2 == 1 and self.other.turn.load() == turn
 
     def step(self) -> bool:
         slot, sender = self.slot, self.sender
@@ -100,9 +116,9 @@ class SlotCopy(DirectCopy):
             return False
         if slot.claimed.load() >= self.nbytes:
             return False
-        slot.turns[sender].add(1)
+        self.ours.turn.add(1)
         try:
-            there = slot.addresses[not sender].load()
+            there = self.other.address.load()
             offset = slot.claimed.add(self.slice_size) if there else self.nbytes
             nbytes = min(self.slice_size, self.nbytes - offset)
             if nbytes > 0:
@@ -114,7 +130,7 @@ class SlotCopy(DirectCopy):
             slot.done.add(FAILED)
             return True
         finally:
-            slot.turns[sender].add(1)
+            self.ours.turn.add(1)
 
     def copied(self) -> int:
         return max(-1, self.slot.done.load())

@@ -2,8 +2,9 @@ cimport cython
 
 from aiompi.leaf.memory cimport Span
 from aiompi.leaf.shared cimport Ring, Word
+from aiompi.transports.shm.direct cimport Slots
 from aiompi.transports.sockets cimport SocketConnection, SocketTransport
-from aiompi.transports.table cimport Connection, Link
+from aiompi.transports.table cimport Connection, DirectCopy, Link
 
 cdef int POLL_CONTROL, POLL_IN, POLL_OUT, FRAMES_PER_POLL
 
@@ -19,7 +20,7 @@ cdef class Lane:
 @cython.final
 cdef class ShmConnection(SocketConnection):
     cdef public Lane outward, inward
-    cdef public object slots
+    cdef public Slots slots
     cdef Py_ssize_t refused
 
     cdef object wake(self, Word asleep)
@@ -41,3 +42,8 @@ cdef class ShmTransport(SocketTransport):
     cpdef bint arm(self) except -1
     @cython.locals(vc=ShmConnection)
     cpdef object disarm(self)
+    cpdef DirectCopy offer_copy(self, Connection vc, Span source)
+    cpdef DirectCopy accept_copy(self, Connection vc, int handle, Py_ssize_t nbytes)
+
+
+cdef Slots _slots_of(ShmConnection vc)

@@ -9,7 +9,6 @@ import mmap
 import os
 import socket
 import struct
-from pathlib import Path
 from typing import Any
 
 from aiompi.leaf.memory import Span
@@ -75,7 +74,8 @@ class ShmTransport(SocketTransport):
     """Reaches ranks with the same boot id and network namespace."""
 
     def init(self, host: Host, restart: bool) -> None:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
+            boot = file.read().strip()
         self.place = f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
         self.ring_size = 1 << (host.settings.ring_size - 1).bit_length()
         self.max_payload = min(WHOLE_FRAME, self.ring_size // 4)
@@ -199,9 +199,12 @@ class ShmTransport(SocketTransport):
             vc.outward.writer_asleep.exchange(0)
 
     def offer_copy(self, vc: Connection, source: Span) -> DirectCopy | None:
-        assert isinstance(vc, ShmConnection)
-        return vc.slots.offer(source) if vc.open else None
+        return _slots_of(vc).offer(source) if vc.open else None
 
     def accept_copy(self, vc: Connection, handle: int, nbytes: int) -> DirectCopy | None:
-        assert isinstance(vc, ShmConnection)
-        return vc.slots.accept(handle, nbytes) if vc.open else None
+        return _slots_of(vc).accept(handle, nbytes) if vc.open else None
+
+
+def _slots_of(vc: Any) -> Slots:
+    slots: Slots = vc.slots
+    return slots

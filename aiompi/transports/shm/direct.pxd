@@ -1,0 +1,59 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from aiompi.leaf.memory cimport Span
+from aiompi.leaf.shared cimport Word
+from aiompi.transports.table cimport DirectCopy
+
+cdef int SLOT_COUNT, SMALLEST_SLICE
+cdef object address, copy_across
+
+
+@cython.final
+cdef class End:
+    cdef Word address, turn
+
+
+@cython.final
+cdef class Slot:
+    cdef int index
+    cdef Word claimed, done
+    cdef End sender, receiver
+
+
+@cython.final
+cdef class Slots:
+    cdef Span outward, inward
+    cdef object pid
+    cdef Py_ssize_t slice_size
+    cdef int made
+    cdef bint enabled
+    cdef public list can_copy
+    cdef list free
+    cdef dict theirs
+
+    @cython.locals(slot=Slot)
+    cpdef DirectCopy offer(self, Span source)
+    cpdef DirectCopy accept(self, int handle, Py_ssize_t nbytes)
+    @cython.locals(copy=SlotCopy)
+    cdef SlotCopy _begin(self, Slot slot, Py_ssize_t nbytes, bint sender)
+
+
+cdef class SlotCopy(DirectCopy):
+    cdef Slots slots
+    cdef Slot slot
+    cdef End ours, other
+    cdef Span span
+    cdef Py_ssize_t nbytes, slice_size
+    cdef int64_t turn_at_change
+    cdef bint sender
+
+    cdef object setup(self, Slots slots, Slot slot, Py_ssize_t nbytes, bint sender)
+    cpdef object aim(self, Span span)
+    cpdef object pause(self)
+    cdef object _publish(self, Span span)
+    cpdef bint in_flight(self) except -1
+    @cython.locals(offset=int64_t, nbytes=int64_t)
+    cpdef bint step(self) except -1
+    cpdef Py_ssize_t copied(self) except -2
+    cpdef object release(self)
