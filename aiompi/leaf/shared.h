@@ -2,9 +2,10 @@
  * processes.
  *
  * A record is an 8-byte stamp, a header and a payload, padded to whole cache lines, and it never
- * wraps. The stamp is the payload's length plus one; 0 means "nothing yet". The consumer watches
- * the stamp itself and not an index, so that a small message costs it no second cache miss. For
- * that, the producer zeroes the next stamp before it publishes a record.
+ * wraps. The consumer watches the stamp itself and not an index, so that a tiny message moves one
+ * cache line and no more. A stamp's upper half names its position, so the last lap's stamps are
+ * stale without being cleared. Old payload could pass for a stamp; the producer looks, and spoils
+ * it, before it publishes the record in front of it.
  */
 #include <errno.h>
 #include <stdatomic.h>
@@ -15,8 +16,10 @@
 #include <sys/uio.h>
 #endif
 
-enum { RING_LINE = 64, RING_STAMP = 8, RING_EMPTY = -1, RING_CORRUPT = -2 };
-#define RING_SKIP UINT64_MAX /* the next record is at the start of the ring */
+enum { RING_LINE = 64, RING_STAMP = 8, RING_TRIM = 16, RING_EMPTY = -1, RING_CORRUPT = -2 };
+/* A stamp's lower half is the payload's length and a flag, or else RING_SKIP. */
+#define RING_TRIMMED UINT64_C(0x80000000)
+#define RING_SKIP UINT64_C(0xFFFFFFFF) /* the next record is at the start of the ring */
 
 typedef struct {
     char *data;
@@ -26,6 +29,7 @@ typedef struct {
     uint64_t position;  /* this end's own count of bytes */
     uint64_t seen_tail; /* the producer's last look at `tail` */
     uint64_t peeked;    /* the size of the record that the consumer is reading */
+    uint64_t payload_offset;
 } ring_t;
 
 static inline _Atomic uint64_t *ring_stamp(const ring_t *ring, uint64_t position) {
@@ -53,40 +57,66 @@ static inline int ring_has_room(ring_t *ring, uint64_t nbytes) {
     return end - ring->seen_tail <= ring->capacity;
 }
 
+static inline uint64_t ring_mark(uint64_t position) { return (position / RING_LINE + 1) << 32; }
+
+static inline int ring_is_stamp(uint64_t word, uint64_t position) {
+    return (word ^ ring_mark(position)) >> 32 == 0;
+}
+
+/* Whether the record fits one line if the header's last two words, being zero, are left out. */
+static inline int ring_can_trim(const ring_t *ring, const char *header, uint64_t nbytes) {
+    static const char zeros[RING_TRIM];
+    return ring->header_size >= RING_TRIM &&
+           RING_STAMP + ring->header_size - RING_TRIM + nbytes <= RING_LINE &&
+           memcmp(header + ring->header_size - RING_TRIM, zeros, RING_TRIM) == 0;
+}
+
 static inline int ring_push(ring_t *ring, const char *header, const char *payload,
                             uint64_t nbytes) {
     if (!ring_has_room(ring, nbytes)) return 0;
-    uint64_t size = ring_record_size(ring, nbytes), skip = ring_skip(ring, size);
-    uint64_t start = ring->position + skip;
+    int trimmed = ring_can_trim(ring, header, nbytes);
+    uint64_t kept = ring->header_size - (trimmed ? RING_TRIM : 0);
+    uint64_t size = trimmed ? RING_LINE : ring_record_size(ring, nbytes);
+    uint64_t skip = ring_skip(ring, size), start = ring->position + skip, end = start + size;
     char *record = (char *)ring_stamp(ring, start);
-    atomic_store_explicit(ring_stamp(ring, start + size), 0, memory_order_relaxed);
+    if (ring_is_stamp(atomic_load_explicit(ring_stamp(ring, end), memory_order_relaxed), end))
+        atomic_store_explicit(ring_stamp(ring, end), ~ring_mark(end), memory_order_relaxed);
     /* The header goes last: it shares the line that the consumer keeps pulling away. */
-    memcpy(record + RING_STAMP + ring->header_size, payload, nbytes);
-    memcpy(record + RING_STAMP, header, ring->header_size);
-    /* Release: whoever sees a stamp sees the record, and the zero after it. */
-    atomic_store_explicit(ring_stamp(ring, start), nbytes + 1, memory_order_release);
-    if (skip) atomic_store_explicit(ring_stamp(ring, ring->position), RING_SKIP, memory_order_release);
-    ring->position = start + size;
+    memcpy(record + RING_STAMP + kept, payload, nbytes);
+    memcpy(record + RING_STAMP, header, kept);
+    /* Release: whoever sees a stamp sees the record, and no stamp after it. */
+    atomic_store_explicit(ring_stamp(ring, start),
+                          ring_mark(start) | (trimmed ? RING_TRIMMED : 0) | nbytes,
+                          memory_order_release);
+    if (skip)
+        atomic_store_explicit(ring_stamp(ring, ring->position),
+                              ring_mark(ring->position) | RING_SKIP, memory_order_release);
+    ring->position = end;
     return 1;
 }
 
-/* Returns the length of the next payload. The record stays in place until ring_pop. */
-static inline int64_t ring_peek(ring_t *ring) {
+/* Copies the next header out, and returns the length of its payload, which stays at
+ * `payload_offset` until ring_pop. */
+static inline int64_t ring_peek(ring_t *ring, char *header) {
     /* Acquire: pairs with the releases in ring_push. */
     uint64_t stamp = atomic_load_explicit(ring_stamp(ring, ring->position), memory_order_acquire);
-    if (stamp == RING_SKIP) {
+    if (stamp == (ring_mark(ring->position) | RING_SKIP)) {
         ring->position += ring_until_end(ring);
         stamp = atomic_load_explicit(ring_stamp(ring, ring->position), memory_order_acquire);
     }
-    if (stamp == 0) return RING_EMPTY;
-    if (stamp > ring->capacity || ring_record_size(ring, stamp - 1) > ring_until_end(ring))
-        return RING_CORRUPT;
-    ring->peeked = ring_record_size(ring, stamp - 1);
-    return (int64_t)(stamp - 1);
-}
-
-static inline char *ring_header(const ring_t *ring) {
-    return (char *)ring_stamp(ring, ring->position) + RING_STAMP;
+    if (!ring_is_stamp(stamp, ring->position)) return RING_EMPTY;
+    uint64_t nbytes = stamp & (RING_TRIMMED - 1), trim = stamp & RING_TRIMMED ? RING_TRIM : 0;
+    if (trim > ring->header_size) return RING_CORRUPT;
+    /* The difference may wrap, but the header's size is added to it again. */
+    uint64_t size = ring_record_size(ring, nbytes - trim);
+    if (size > ring_until_end(ring)) return RING_CORRUPT;
+    char *kept = (char *)ring_stamp(ring, ring->position) + RING_STAMP;
+    if (size > RING_LINE) __builtin_prefetch(kept + RING_LINE);
+    memcpy(header, kept, ring->header_size - trim);
+    if (trim) memset(header + ring->header_size - RING_TRIM, 0, RING_TRIM);
+    ring->payload_offset = (uint64_t)(kept - ring->data) + ring->header_size - trim;
+    ring->peeked = size;
+    return (int64_t)nbytes;
 }
 
 static inline void ring_pop(ring_t *ring) {

@@ -8,7 +8,7 @@ cdef extern from "shared.h":
     ctypedef struct ring_t:
         char* data
         void* tail
-        uint64_t capacity
+        uint64_t payload_offset, capacity
         uint64_t header_size
 
 

@@ -2,15 +2,12 @@
 
 import os
 
-from libc.string cimport memcpy
-
 
 cdef extern from "shared.h":
     enum: RING_EMPTY, RING_CORRUPT
     bint ring_has_room(ring_t* ring, uint64_t nbytes)
     bint ring_push(ring_t* ring, const char* header, const char* payload, uint64_t nbytes)
-    int64_t ring_peek(ring_t* ring)
-    char* ring_header(ring_t* ring)
+    int64_t ring_peek(ring_t* ring, char* header)
     void ring_pop(ring_t* ring)
     int64_t word_load(char* word)
     int64_t word_exchange(char* word, int64_t value)
@@ -50,15 +47,12 @@ cdef class Ring:
         return ring_has_room(&self.ring, nbytes)
 
     cpdef Py_ssize_t peek(self, Span header) except -2:
-        cdef int64_t nbytes = ring_peek(&self.ring)
-        cdef char* start
+        cdef int64_t nbytes = ring_peek(&self.ring, header.writable_at(0, self.ring.header_size))
         if nbytes == RING_EMPTY:
             return -1
         if nbytes == RING_CORRUPT:
             raise ValueError("a record reaches outside its ring")
-        start = ring_header(&self.ring)
-        memcpy(header.writable_at(0, self.ring.header_size), start, self.ring.header_size)
-        self.payload_offset = start + self.ring.header_size - self.ring.data
+        self.payload_offset = self.ring.payload_offset
         return nbytes
 
     cpdef void pop(self) noexcept:

@@ -3,6 +3,7 @@
 import mmap
 import os
 import random
+import sys
 from collections import deque
 
 import pytest
@@ -12,6 +13,11 @@ from aiompi.leaf.shared import Ring, Word
 
 SIZE = 1024
 LONGEST = SIZE // 4
+TRIMMED, SKIP = 1 << 31, (1 << 32) - 1
+
+
+def stamp(position, length):
+    return (position // 64 + 1) << 32 | length
 
 
 class Ends:
@@ -72,19 +78,41 @@ def test_a_full_ring_refuses_untouched_until_a_record_is_popped():
     assert [ends.push(small), ends.push(small)] == [True, False]
 
 
-@pytest.mark.parametrize("stamp", [SIZE - 64 - 16 + 2, SIZE + 1, 1 << 62, -2, -(1 << 63)])
-def test_a_stamp_that_reaches_outside_the_ring_is_an_error(stamp):
+@pytest.mark.parametrize("length", [SIZE - 64 - 16 + 1, SIZE, TRIMMED - 1, TRIMMED, SKIP - 1])
+def test_a_stamp_that_reaches_outside_the_ring_is_an_error(length):
     ends = Ends()
     ends.push((b"a header", b""))
     ends.pop()
-    ends.memory.set_word(64, stamp)
+    ends.memory.set_word(64, stamp(64, length))
     with pytest.raises(ValueError, match="outside its ring"):
         ends.peek()
 
 
-def test_a_ring_full_of_skip_marks_is_an_error_and_no_endless_loop():
-    with pytest.raises(ValueError, match="outside its ring"):
-        Ends(Span(bytearray(b"\xff" * SIZE))).peek()
+def test_skip_marks_lead_to_no_record_and_no_endless_loop():
+    ends = Ends()
+    ends.memory.set_word(0, stamp(0, SKIP))
+    assert ends.peek() is None
+    ends.memory.set_word(0, stamp(SIZE, SKIP))
+    assert ends.peek() is None
+    assert ends.peek() is None
+
+
+def test_old_payload_that_imitates_a_stamp_is_not_taken_for_a_record():
+    ends, small = Ends(), (b"a header", b"")
+    forgery = bytes(48) + stamp(SIZE + 64, 0).to_bytes(8, sys.byteorder) + b"a forged"
+    for each in [(b"a header", forgery), *[small] * (SIZE // 64 - 1)]:
+        assert ends.push(each)
+        assert ends.pop() == each
+    assert ends.peek() is None
+
+
+@pytest.mark.parametrize(("nbytes", "last", "fit"), [(16, 0, 15), (17, 0, 7), (16, 1, 7)])
+def test_a_tiny_record_whose_header_ends_in_zeros_takes_one_line(nbytes, last, fit):
+    ends, tiny = Ends(header_size=56), (b"h" * 40 + bytes(15) + bytes([last]), b"p" * nbytes)
+    ends.header.write(0, Span(b"?" * 56), 0, 56)
+    pushed = sum(ends.push(tiny) for _ in range(16))
+    assert pushed in (fit - 1, fit)  # room is asked for before the record is trimmed
+    assert [ends.pop() for _ in range(pushed + 1)] == [tiny] * pushed + [None]
 
 
 @pytest.mark.parametrize(
