@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from aiompi.config import Settings
 from aiompi.errors import UnsupportedError
 from aiompi.leaf.memory import Span
+from aiompi.transports.remote import Region, RemoteRegion
 
 WIRE_VERSION = 1
 HEADER_SIZE = 56
@@ -202,3 +203,19 @@ class Transport:
     def accept_copy(self, vc: Connection, handle: int, nbytes: int) -> DirectCopy | None:
         """Optional: the receiving end of an offer, or None to have the payload sent in frames."""
         return None
+
+    def expose(self, memory: Span) -> Region | None:
+        """Optional: let peers reach ``memory``."""
+        return None
+
+    def reach(self, vc: Connection, key: bytes) -> RemoteRegion | None:
+        """Optional: the region that the peer of an open vc exposed under ``key``."""
+        return None
+
+    def atomic_limit(self, element: str, op: str) -> int:
+        """Optional: the most elements of one `RemoteRegion.update`; 0 if it can't be done.
+
+        ``element`` is a numpy dtype's name. ``op`` is a predefined operation's name, such as
+        ``SUM``, ``REPLACE`` or ``NO_OP``, or ``COMPARE_AND_SWAP``.
+        """
+        return 0
