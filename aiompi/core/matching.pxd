@@ -27,6 +27,7 @@ cdef class Queue:
 @cython.final
 cdef class Shelf:
     cdef bint patterns
+    cdef Envelope lone
     cdef Queue queue
     cdef readonly Py_ssize_t count
     cdef dict indexes
@@ -41,9 +42,9 @@ cdef class Shelf:
     @cython.locals(queue=Queue, entry=Envelope)
     cpdef list with_tag(self, int64_t tag)
     cdef Envelope _earlier(self, Envelope one, Envelope other)
-    @cython.locals(queue=Queue)
+    @cython.locals(by_tag=dict, queue=Queue, entry=Envelope)
     cdef Envelope _look_up(self, dict index, int source, int64_t tag)
     cdef dict _index_for(self, int source, int64_t tag)
     cdef dict _index(self, int ignored)
-    @cython.locals(queue=Queue)
+    @cython.locals(by_tag=dict, queue=Queue, other=Envelope)
     cdef object _file(self, dict index, int ignored, Envelope entry)

@@ -3,6 +3,7 @@
 A `Shelf` keeps its entries in one queue, in order. Most searches end among its first few. One that
 does not builds a hashed index, which is then kept up to date. Removing an entry only clears its
 ``waiting`` flag; when the dead outnumber the living, the queue is swept and the indexes dropped.
+The commonest case needs none of this: the first entry of an empty shelf lies apart, as ``lone``.
 """
 
 from bisect import bisect_left
@@ -14,6 +15,8 @@ from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 SCAN_LIMIT = 8
 SWEEP_SLACK = 64
 BY_ORDER = attrgetter("order")
+Index = dict[int, dict[int, Any]]
+"""By source and tag: an entry, or a `Queue` once there are two. Most keys never need one."""
 
 
 class Envelope:
@@ -71,15 +74,22 @@ class Shelf:
 
     def __init__(self, patterns: bool) -> None:
         self.patterns = patterns
+        self.lone: Envelope | None = None
         self.queue = Queue()
         self.count = 0
         # By which of source (1) and tag (2) are ignored. Patterns need index 0 only.
-        self.indexes: dict[int, dict[tuple[int, int], Queue]] = {}
+        self.indexes: dict[int, Index] = {}
 
     def add(self, entry: Envelope) -> None:
         """Shelve an entry at the place that its ``order`` gives it."""
         entry.waiting = True
         self.count += 1
+        if self.count == 1:
+            self.lone = entry
+            return
+        if self.lone is not None:
+            self.queue.insert(self.lone)
+            self.lone = None
         self.queue.insert(entry)
         if self.indexes:
             for ignored, index in self.indexes.items():
@@ -89,6 +99,9 @@ class Shelf:
         """Take a waiting entry off the shelf."""
         entry.waiting = False
         self.count -= 1
+        if self.lone is not None:
+            self.lone = None
+            return
         if self.count == 0:
             self.queue.entries.clear()
         elif len(self.queue.entries) > 2 * self.count + SWEEP_SLACK:
@@ -101,12 +114,16 @@ class Shelf:
 
     def entries(self) -> list[Any]:
         """The waiting entries, in order."""
+        if self.lone is not None:
+            return [self.lone]
         return [entry for entry in self.queue.entries[self.queue.head :] if entry.waiting]
 
     def find(self, source: int, tag: int) -> Envelope | None:
         """The earliest waiting entry that fits. It stays on the shelf."""
         if self.count == 0:
             return None
+        if self.lone is not None:
+            return self.lone if fits(self.lone, source, tag) else None
         entry = self.queue.first()
         assert entry is not None
         return entry if fits(entry, source, tag) else self._search(source, tag)
@@ -130,28 +147,33 @@ class Shelf:
 
     def with_tag(self, tag: int) -> list[Any]:
         """The waiting messages that have ``tag``, from any source, in order."""
-        queue: Queue | None = self.queue
+        found: Any = self.queue if self.lone is None else self.lone
         if len(self.queue.entries) - self.queue.head > SCAN_LIMIT:
-            queue = self._index(1).get((ANY_SOURCE, tag))
-        if queue is None:
+            found = self._index(1).get(ANY_SOURCE, {}).get(tag)
+        if found is None:
             return []
-        return [
-            entry for entry in queue.entries[queue.head :] if entry.waiting and entry.tag == tag
-        ]
+        entries = [found]
+        if type(found) is Queue:
+            queue: Queue = found
+            entries = queue.entries[queue.head :]
+        return [entry for entry in entries if entry.waiting and entry.tag == tag]
 
     def _earlier(self, one: Envelope | None, other: Envelope | None) -> Envelope | None:
         return one if other is None or (one is not None and one.order < other.order) else other
 
-    def _look_up(
-        self, index: dict[tuple[int, int], Queue], source: int, tag: int
-    ) -> Envelope | None:
-        queue = index.get((source, tag))
-        return None if queue is None else queue.first()
+    def _look_up(self, index: Index, source: int, tag: int) -> Envelope | None:
+        by_tag = index.get(source)
+        found = None if by_tag is None else by_tag.get(tag)
+        if type(found) is Queue:
+            queue: Queue = found
+            return queue.first()
+        entry: Envelope | None = found
+        return entry if entry is not None and entry.waiting else None
 
-    def _index_for(self, source: int, tag: int) -> dict[tuple[int, int], Queue]:
+    def _index_for(self, source: int, tag: int) -> Index:
         return self._index((1 if source == ANY_SOURCE else 0) | (2 if tag == ANY_TAG else 0))
 
-    def _index(self, ignored: int) -> dict[tuple[int, int], Queue]:
+    def _index(self, ignored: int) -> Index:
         index = self.indexes.get(ignored)
         if index is None:
             index = self.indexes[ignored] = {}
@@ -159,9 +181,21 @@ class Shelf:
                 self._file(index, ignored, entry)
         return index
 
-    def _file(self, index: dict[tuple[int, int], Queue], ignored: int, entry: Envelope) -> None:
-        key = (ANY_SOURCE if ignored & 1 else entry.source, ANY_TAG if ignored & 2 else entry.tag)
-        queue = index.get(key)
-        if queue is None:
-            queue = index[key] = Queue()
-        queue.insert(entry)
+    def _file(self, index: Index, ignored: int, entry: Envelope) -> None:
+        source = ANY_SOURCE if ignored & 1 else entry.source
+        by_tag = index.get(source)
+        if by_tag is None:
+            by_tag = index[source] = {}
+        tag = ANY_TAG if ignored & 2 else entry.tag
+        found = by_tag.get(tag)
+        if type(found) is Queue:
+            queue: Queue = found
+            queue.insert(entry)
+            return
+        other: Envelope | None = found
+        if other is None or other is entry or not other.waiting:
+            by_tag[tag] = entry
+        else:
+            queue = by_tag[tag] = Queue()
+            queue.insert(other)
+            queue.insert(entry)
