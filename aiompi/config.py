@@ -15,6 +15,9 @@ PREFIX = "AIOMPI_"
 KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
+OFI_CALLS = ("tagged", "multi_recv", "rma", "atomics", "inject")
+OFI_FEATURES = (*OFI_CALLS, "immediate", "wait_fd", "av_table")
+OFI_REGISTRATION = ("local", "virt_addr", "allocated", "prov_key", "endpoint")
 
 
 def size_between(low: int, high: int) -> Callable[[str], int]:
@@ -52,6 +55,29 @@ def names(text: str) -> tuple[str, ...]:
     return found
 
 
+def names_among(choices: tuple[str, ...]) -> Callable[[str], tuple[str, ...]]:
+    """A parser of lists of ``choices``, in any case."""
+
+    def parse(text: str) -> tuple[str, ...]:
+        found = tuple(dict.fromkeys(text.lower().replace(",", " ").split()))
+        if not found or not set(found) <= set(choices):
+            raise ValueError(f"any of {', '.join(choices)}, with commas between them")
+        return found
+
+    return parse
+
+
+def count_between(low: int, high: int) -> Callable[[str], int]:
+    """A parser of whole numbers."""
+
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not low <= int(text) <= high:
+            raise ValueError(f"a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
 def setting(default: T, parse: Callable[[str], T], meaning: str) -> T:
     """Declare one field of `Settings`."""
     return field(default=default, metadata={"parse": parse, "meaning": meaning})
@@ -62,7 +88,7 @@ class Settings:
     """The settings of one rank. Field ``x`` is read from ``AIOMPI_X``."""
 
     transports: tuple[str, ...] = setting(
-        (), names, "Allowed transports, most preferred first. Unset: shm, then tcp."
+        (), names, "Allowed transports, most preferred first. Unset: shm, ofi on a fabric, tcp."
     )
     budget: int = setting(
         64 * MIB,
@@ -98,6 +124,28 @@ class Settings:
     )
     algorithms: tuple[str, ...] = setting(
         (), names, "Collective algorithms to force, such as `allreduce=ring,bcast=binomial`."
+    )
+    libfabric: str = setting("", str, "The libfabric library to load. Unset: the system's.")
+    ofi_provider: str = setting(
+        "", str, "The libfabric provider, such as `tcp;ofi_rxm`. Unset: the best one."
+    )
+    ofi_disable: tuple[str, ...] = setting(
+        (), names_among(OFI_FEATURES), "Features of the provider to do without."
+    )
+    ofi_registration: tuple[str, ...] = setting(
+        (), names_among(OFI_REGISTRATION), "Rules for registering memory to keep, needed or not."
+    )
+    ofi_message_size: int = setting(
+        16 * KIB, size_between(256, 128 * KIB), "The longest active message on libfabric."
+    )
+    ofi_buffers: int = setting(
+        8, count_between(2, 1024), "How many buffers are posted for active messages."
+    )
+    ofi_buffer_size: int = setting(
+        MIB, size_between(KIB, 64 * MIB), "The size of each buffer for active messages."
+    )
+    ofi_chunk_size: int = setting(
+        MIB, size_between(64, GIB), "The most that one libfabric read, write or tagged send moves."
     )
 
     @classmethod

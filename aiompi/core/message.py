@@ -158,10 +158,15 @@ class Message(Header):
             if copy.in_flight():
                 return IDLE
         elif copied < self.size:
-            return WORKED if worked else IDLE
+            if worked:
+                return WORKED
+            return FINISHED_JOB if copy.notify(self._resume_copy) else IDLE
         self._end_copy(max(copied, 0))
         self._reply(PULL if copied < 0 else TAKEN, 1)
         return FINISHED_JOB
+
+    def _resume_copy(self) -> None:
+        self.inbox.engine.add_job(self.copy_slice)
 
     def _end_copy(self, landed: int) -> None:
         assert self.copy is not None

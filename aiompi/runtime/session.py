@@ -29,7 +29,7 @@ from aiompi.transports.table import PeerId
 
 log = logging.getLogger("aiompi")
 
-UNUSED_COUNTERS = {name: new_counters(name == "shm") for name in registry.BUILT_IN}
+UNUSED_COUNTERS = {name: new_counters(name in ("shm", "ofi")) for name in registry.BUILT_IN}
 EXIT_POLL_INTERVAL = 0.001
 
 
@@ -87,7 +87,7 @@ class Session:
     async def open(self) -> None:
         """Start the transports, meet the other ranks, and become the current session."""
         try:
-            self._start_transports()
+            await self._start_transports()
             await self.launcher.enter(self.rank.card(), describe_waits)
         except BaseException:
             self.rank.close("this rank could not join")
@@ -100,12 +100,16 @@ class Session:
         self.rank.engine.chores.append(self._read_notices)
         self.attach()
 
-    def _start_transports(self) -> None:
-        named = self.settings.transports
-        others = named or (registry.DEFAULT_PREFERENCE if self.rank.size > 1 else ())
+    async def _start_transports(self) -> None:
+        settings = self.settings
+        named = settings.transports
+        others = named or registry.default_preference(self.rank.size, self.launcher.local_size)
         for name in dict.fromkeys(("self", *others)):
             try:
-                self.rank.add_transport(registry.create(name))
+                transport = registry.create(name)
+                if prepare := transport.preparation(settings):
+                    await asyncio.to_thread(prepare)
+                self.rank.add_transport(transport)
             except (ImportError, OSError) as error:
                 reason = f"transport {name!r} is not available: {error}"
                 if isinstance(error, ImportError) and name == "shm":
@@ -113,9 +117,12 @@ class Session:
                         "aiompi was installed without a C compiler, so it has no shared memory "
                         "transport and no compiled fast path"
                     )
-                if len(named) == 1:
+                fabric = name == "ofi"
+                if len(named) == 1 or (fabric and (settings.libfabric or settings.ofi_provider)):
                     raise MPIError(reason) from error
-                if self.launcher.rank == 0:
+                if fabric and not named:
+                    log.debug(reason)  # most clusters have no fabric
+                elif self.launcher.rank == 0:
                     warn_once(f"{reason}; using the other transports")
 
     def attach(self) -> None:

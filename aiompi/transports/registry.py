@@ -14,8 +14,15 @@ BUILT_IN = {
     "self": "aiompi.transports.loopback:SelfTransport",
     "shm": "aiompi.transports.shm.transport:ShmTransport",
     "tcp": "aiompi.transports.tcp:TcpTransport",
+    "ofi": "aiompi.transports.ofi.transport:OfiTransport",
 }
-DEFAULT_PREFERENCE = ("shm", "tcp")
+
+
+def default_preference(size: int, local_size: int) -> tuple[str, ...]:
+    """What a job starts when none is named. libfabric is slow to load, and is for other hosts."""
+    if size == 1:
+        return ()
+    return ("shm", "tcp") if local_size == size else ("shm", "ofi", "tcp")
 
 
 def locate(name: str) -> str:

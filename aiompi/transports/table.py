@@ -120,6 +120,10 @@ class DirectCopy:
         """The bytes copied, which are a prefix when none is in flight; -1 after a failed copy."""
         return -1
 
+    def notify(self, callback: Callable[[], None]) -> bool:
+        """If the receiving end needs no `step`: say so, and call back once it is done or failed."""
+        return False
+
     def release(self) -> None:
         """End the transfer here. The sender calls it only after the receiver has."""
 
@@ -133,6 +137,10 @@ class Transport:
         self.copies_directly = False
         self.resting = False
         """While true, `poll` is called only with ``POLL_CONTROL``."""
+
+    def preparation(self, settings: Settings) -> Callable[[], object] | None:
+        """Slow work to do in a thread before `init`, which may raise what `init` does."""
+        return None
 
     def init(self, host: Host, restart: bool) -> None:
         """Get ready to be called, or raise OSError. ``restart`` follows `ckpt_shutdown`."""
@@ -176,8 +184,9 @@ class Transport:
     def send(self, vc: Connection, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
         """Take a frame of at most `max_payload` bytes on an open vc, keeping no reference to it.
 
-        True means that it needs nothing more from this process. After False, `Link.writable`
-        follows. If a part was taken, set ``vc.partly_sent``: the same frame is then offered next.
+        True means that it needs nothing more from this process, but for polls on libfabric.
+        After False, `Link.writable` follows. If a part was taken, set ``vc.partly_sent``: the same
+        frame is then offered next.
         """
         return False
 

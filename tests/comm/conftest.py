@@ -4,6 +4,8 @@ import os
 
 import pytest
 
+from ..transports.fabrics import over_libfabric
+
 STREAMED = {
     "AIOMPI_EAGER_LIMIT": "64",
     "AIOMPI_SLICE_SIZE": "1K",
@@ -11,6 +13,7 @@ STREAMED = {
     "AIOMPI_SINGLE_COPY": "0",
 }
 SINGLE_COPY = {"AIOMPI_EAGER_LIMIT": "64", "AIOMPI_SLICE_SIZE": "4K"}
+CHUNKED = {"AIOMPI_EAGER_LIMIT": "64", "AIOMPI_OFI_CHUNK_SIZE": "32K"}
 NO_CREDIT = {"AIOMPI_BUDGET": "0"}
 
 
@@ -18,7 +21,7 @@ def pair(name, transport, env=None):
     return pytest.param(name, marks=pytest.mark.ranks(2, transport=transport, env=env, timeout=20))
 
 
-@pytest.fixture(params=[pair("shm", "shm"), pair("tcp", "tcp")])
+@pytest.fixture(params=[pair("shm", "shm"), pair("tcp", "tcp"), *over_libfabric(2)])
 def each_transport(request):
     """Two ranks with the default settings. The value is the transport's name."""
     return request.param
@@ -33,6 +36,7 @@ def each_transport(request):
         pair("tcp", "tcp"),
         pair("tcp-streamed", "tcp", STREAMED),
         pair("tcp-no-credit", "tcp", NO_CREDIT),
+        *over_libfabric(2, CHUNKED, "-chunked"),
     ]
 )
 def each_protocol(request):

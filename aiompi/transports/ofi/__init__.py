@@ -1,0 +1,1 @@
+"""The "ofi" transport: libfabric's reliable-datagram endpoints, through ctypes."""

@@ -1,0 +1,210 @@
+"""A rank's one endpoint, with its domain, queue, address vector and registered memory."""
+
+import ctypes
+import os
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from aiompi.config import Settings
+from aiompi.leaf.memory import Span
+from aiompi.transports.ofi import abi, discovery
+from aiompi.transports.ofi.library import FabricError, Library, load, signals_kept
+
+LONGEST_NAME = 256
+
+
+def address_of(memory: Span) -> int:
+    """Where ``memory`` starts."""
+    view = memory.view(0, memory.nbytes)
+    if view.readonly or not view:
+        return int(np.frombuffer(view, np.uint8).ctypes.data)
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))  # several times as quick
+
+
+def unguessable(bits: int) -> int:
+    """A random number of at most 64 bits."""
+    return int.from_bytes(os.urandom(8)) >> (64 - bits)
+
+
+class Memory:
+    """Memory as the provider wants it named. It is kept alive for as long as this is."""
+
+    def __init__(self, endpoint: "Endpoint", span: Span, access: int) -> None:
+        """Register ``span`` if ``access`` or the provider needs that. Raises `FabricError`."""
+        self.endpoint = endpoint
+        self.view = span.view(0, span.nbytes)  # the span itself may move on
+        self.address = address_of(span)
+        self.descriptor = self.key = self.fid = 0
+        rules = endpoint.capabilities.registration
+        self.base = self.address if "virt_addr" in rules else 0
+        """What a peer calls its first byte."""
+        remote = access & (abi.FI_REMOTE_READ | abi.FI_REMOTE_WRITE)
+        if span.nbytes and (remote or "local" in rules):
+            self.fid = endpoint.register(self, access)
+            region = abi.fid_mr.from_address(self.fid)
+            self.descriptor, self.key = region.mem_desc or 0, region.key
+
+    def close(self) -> None:
+        """End the registration, if there still is one."""
+        if self.endpoint.regions.pop(self.fid, None) is self:
+            self.endpoint.close_region(self.fid)
+        self.fid = 0
+
+
+class Endpoint:
+    """Opened by `open_best`. ``calls`` has each function of the endpoint, by its C name."""
+
+    def __init__(self, library: Library, provider: str, settings: Settings, node: str) -> None:
+        self.library = library
+        self.provider = provider
+        self.process = os.getpid()
+        self.objects: list[int] = []
+        self.regions: dict[int, Memory] = {}
+        self.addresses: dict[bytes, int] = {}
+        self.calls: dict[str, Any] = {}
+        self.fid = self.queue = 0
+        self.wait_descriptor: int | None = None
+        try:
+            with discovery.described(library, provider, settings, node) as found, signals_kept():
+                info, self.capabilities = found
+                self._open(info, settings)
+        except BaseException:
+            self.close()
+            raise
+
+    def _call(self, name: str, fid: int, *arguments: object) -> None:
+        self.library.check(name, abi.function(fid, name)(fid, *arguments))
+
+    def _create(self, name: str, parent: int, attributes: ctypes.Structure) -> int:
+        made = c_size_t()
+        self._call(name, parent, byref(attributes), byref(made), None)
+        self.objects.append(made.value)
+        return made.value
+
+    def _open(self, info: abi.fi_info, settings: Settings) -> None:
+        features, domain = self.capabilities.features, info.domain_attr.contents
+        self.key_bits = 8 * min(domain.mr_key_size or 4, 8)
+        self.tag_bits = info.ep_attr.contents.mem_tag_format.bit_length() or 32
+        self.receive_slots: int = info.rx_attr.contents.size
+        self.message_size = min(settings.ofi_message_size, self.capabilities.message_size)
+        self.chunk_size = min(settings.ofi_chunk_size, self.capabilities.message_size)
+        self.binds_memory = bool(domain.mr_mode & abi.FI_MR_ENDPOINT)
+        made = c_size_t()
+        code = self.library.exports.fi_fabric(info.fabric_attr, byref(made), None)
+        self.library.check("fi_fabric", code)
+        self.fabric = made.value
+        self.objects.append(self.fabric)
+        self.domain = self._create("fi_domain", self.fabric, info)
+        kind = abi.FI_AV_TABLE if "av_table" in features else domain.av_type or abi.FI_AV_MAP
+        self.vector = self._create("fi_av_open", self.domain, abi.fi_av_attr(type=kind))
+        self._open_queue()
+        self.fid = self._create("fi_endpoint", self.domain, info)
+        self._call("fi_bind", self.fid, self.vector, 0)
+        self._call("fi_bind", self.fid, self.queue, abi.FI_SEND | abi.FI_RECV)
+        if "multi_recv" in features:
+            least = c_size_t(self.message_size)
+            option = (abi.FI_OPT_ENDPOINT, abi.FI_OPT_MIN_MULTI_RECV)
+            self._call("fi_setopt", self.fid, *option, byref(least), ctypes.sizeof(least))
+        self._call("fi_control", self.fid, abi.FI_ENABLE, None)
+        name, length = ctypes.create_string_buffer(LONGEST_NAME), c_size_t(LONGEST_NAME)
+        self._call("fi_getname", self.fid, name, byref(length))
+        self.name = name.raw[: length.value]
+        tables = {"fi_ops_msg"} | {f"fi_ops_{each.removesuffix('s')}" for each in features}
+        for call, (table, *_) in abi.CALLS.items():
+            if table in tables:
+                self.calls[call] = abi.function(self.fid, call)
+        self._register = abi.function(self.domain, "fi_mr_reg")
+        self._try_wait = abi.function(self.fabric, "fi_trywait")
+        self._queues = byref(c_void_p(self.queue))
+
+    def _open_queue(self) -> None:
+        attributes = abi.fi_cq_attr(format=abi.FI_CQ_FORMAT_DATA, wait_obj=abi.FI_WAIT_FD)
+        if "wait_fd" in self.capabilities.features:
+            descriptor = c_int(-1)
+            try:
+                self.queue = self._create("fi_cq_open", self.domain, attributes)
+                self._call("fi_control", self.queue, abi.FI_GETWAIT, byref(descriptor))
+            except FabricError:  # only trying shows whether a provider has one
+                features = self.capabilities.features - {"wait_fd"}
+                self.capabilities = replace(self.capabilities, features=features)
+            else:
+                self.wait_descriptor = descriptor.value
+                return
+        attributes.wait_obj = abi.FI_WAIT_NONE
+        self.queue = self._create("fi_cq_open", self.domain, attributes)
+
+    def close(self) -> None:
+        """Give everything back, unless this is a forked child: its parent still uses it all."""
+        regions, self.regions = self.regions, {}
+        objects, self.objects = self.objects, []
+        if self.process != os.getpid():
+            return
+        # The endpoint goes first, as it may be using the memory.
+        first = [objects.pop()] if self.fid and objects else []
+        for fid in [*first, *regions, *reversed(objects)]:
+            abi.function(fid, "fi_close")(fid)
+
+    def insert(self, name: bytes) -> int:
+        """The address by which to send to the endpoint called ``name``."""
+        if name not in self.addresses:
+            address = c_uint64(abi.FI_ADDR_UNSPEC)
+            padded = name.ljust(LONGEST_NAME, b"\0")
+            self._call("fi_av_insert", self.vector, padded, 1, byref(address), 0, None)
+            if address.value == abi.FI_ADDR_UNSPEC:
+                raise FabricError(f"fi_av_insert refused the address {name.hex()}")
+            self.addresses[name] = address.value
+        return self.addresses[name]
+
+    def register(self, memory: Memory, access: int) -> int:
+        """Register ``memory``, and return the region."""
+        rules = self.capabilities.registration
+        key = 0 if "prov_key" in rules else unguessable(self.key_bits - 1)
+        made = c_size_t()
+        where = (memory.address, memory.view.nbytes)
+        code = self._register(self.domain, *where, access, 0, key, 0, byref(made), None)
+        self.library.check("fi_mr_reg", code)
+        region = made.value
+        if "endpoint" in rules:
+            code = abi.function(region, "fi_bind")(region, self.fid, 0)
+            code = code or abi.function(region, "fi_control")(region, abi.FI_ENABLE, None)
+            if code and self.binds_memory:  # else the rule was forced, and may mean nothing here
+                self.close_region(region)
+                self.library.check("fi_mr_bind", code)
+        self.regions[region] = memory
+        return region
+
+    def close_region(self, region: int) -> None:
+        """Undo `register`."""
+        abi.function(region, "fi_close")(region)
+
+    def may_sleep(self) -> bool:
+        """Whether the wait descriptor will now tell of the next completion."""
+        return bool(self._try_wait(self.fabric, self._queues, 1) != -abi.FI_EAGAIN)
+
+    def read_error(self) -> tuple[abi.fi_cq_err_entry, str]:
+        """Take the error entry that is next in the queue, and say what it means."""
+        entry = abi.fi_cq_err_entry.from_buffer(bytearray(abi.ERROR_ENTRY_ROOM))
+        abi.function(self.queue, "fi_cq_readerr")(self.queue, byref(entry), 0)
+        return entry, self.explain(entry.err)
+
+    def explain(self, code: int) -> str:
+        """Why an operation failed."""
+        return f"libfabric's {self.provider} provider says: {self.library.explain(code)}"
+
+
+def open_best(settings: Settings, node: str) -> Endpoint:
+    """An endpoint of the best provider that works, or a `FabricError` with all that was tried."""
+    library = load(settings.libfabric)
+    tried = []
+    for name in discovery.candidates(settings):
+        try:
+            return Endpoint(library, name, settings, node)
+        except FabricError as error:
+            tried.append(f"{name} ({error})")
+    raise FabricError(
+        f"libfabric {library.version} from {library.path!r} has no usable provider: tried "
+        f"{', '.join(tried)}. It lists {', '.join(library.providers) or 'none'}"
+    )

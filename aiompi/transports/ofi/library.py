@@ -1,0 +1,111 @@
+"""Loads ``libfabric.so.1``, and wraps the few functions that it exports."""
+
+import ctypes
+import functools
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import POINTER, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+
+from aiompi.transports.ofi import abi
+
+SONAME = "libfabric.so.1"
+HOOKED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGSEGV, signal.SIGBUS)
+SIGACTION_ROOM = 256
+
+Info = POINTER(abi.fi_info)
+libc = ctypes.CDLL(None, use_errno=True)
+libc.strdup.restype = c_void_p
+
+
+class FabricError(OSError):
+    """libfabric is missing, or it refused a call."""
+
+
+class Library:
+    """One copy of libfabric."""
+
+    def __init__(self, path: str) -> None:
+        # Without it a library that some builds link takes SIGINT and five more as it loads.
+        os.environ.setdefault("IPATH_NO_BACKTRACE", "1")
+        try:
+            self.exports = exports = ctypes.CDLL(path)
+            number = exports.fi_version()
+        except (OSError, AttributeError) as error:
+            raise FabricError(
+                f"can't load {path!r} ({error}); install libfabric, or set AIOMPI_LIBFABRIC to "
+                f"the path of a {SONAME}"
+            ) from None
+        self.path = path
+        self.version = f"{number >> 16}.{number & 0xFFFF}"
+        if number < abi.API_VERSION:
+            raise FabricError(f"{path!r} is libfabric {self.version}; 1.17 or later is needed")
+        exports.fi_getinfo.argtypes = [c_uint32, c_char_p, c_char_p, c_uint64, Info, POINTER(Info)]
+        exports.fi_dupinfo.argtypes, exports.fi_dupinfo.restype = [Info], Info
+        exports.fi_freeinfo.argtypes, exports.fi_freeinfo.restype = [Info], None
+        exports.fi_fabric.argtypes = [c_void_p, c_void_p, c_void_p]
+        exports.fi_strerror.argtypes, exports.fi_strerror.restype = [c_int], c_char_p
+        self.providers = self._list_providers()  # the first query starts them all, slowly
+
+    def _list_providers(self) -> list[str]:
+        with self.query(None, None) as found:
+            return list(dict.fromkeys(map(provider_of, found)))
+
+    def explain(self, code: int) -> str:
+        """What an error number, of either sign, means."""
+        return f"{self.exports.fi_strerror(abs(code)).decode()}, error {abs(code)}"
+
+    def check(self, call: str, code: int) -> None:
+        """Raise `FabricError` if ``code`` says that ``call`` failed."""
+        if code < 0:
+            raise FabricError(f"{call} failed: {self.explain(code)}")
+
+    @contextmanager
+    def copy(self, info: abi.fi_info | None) -> Iterator[abi.fi_info]:
+        """A copy of ``info`` in the library's own memory; of None, empty hints."""
+        made = self.exports.fi_dupinfo(info)
+        try:
+            yield made.contents
+        finally:
+            self.exports.fi_freeinfo(made)
+
+    @contextmanager
+    def query(self, hints: abi.fi_info | None, node: str | None) -> Iterator[list[abi.fi_info]]:
+        """What fits ``hints``, best first, with ``node`` as the local address."""
+        first = Info()
+        source = (node.encode(), None, abi.FI_SOURCE) if node else (None, None, 0)
+        code = self.exports.fi_getinfo(abi.API_VERSION, *source, hints, first)
+        if code != -abi.FI_ENODATA:
+            self.check("fi_getinfo", code)
+        found = [first.contents] if first else []
+        while found and found[-1].next:
+            found.append(abi.fi_info.from_address(found[-1].next))
+        try:
+            yield found
+        finally:
+            self.exports.fi_freeinfo(first)
+
+
+@functools.cache
+def load(path: str) -> Library:
+    """The library at ``path``, or the system's if that is empty. The first call is slow."""
+    return Library(os.path.expanduser(path) or SONAME)
+
+
+def provider_of(info: abi.fi_info) -> str:
+    """The name of the provider that ``info`` describes."""
+    return ctypes.string_at(info.fabric_attr.contents.prov_name).decode()
+
+
+@contextmanager
+def signals_kept() -> Iterator[None]:
+    """Put back the handlers that a provider replaces as it opens an endpoint."""
+    saved = {number: ctypes.create_string_buffer(SIGACTION_ROOM) for number in HOOKED_SIGNALS}
+    for number, action in saved.items():
+        libc.sigaction(number, None, action)
+    try:
+        yield
+    finally:
+        for number, action in saved.items():
+            libc.sigaction(number, action, None)

@@ -1,0 +1,89 @@
+"""A TCP connection beside each vc, which carries no frame.
+
+A reliable-datagram endpoint neither checks who sends to it nor says when a peer has died. The
+lifeline proves the job's secret, settles crossed calls, hands over the ticket, and closes when its
+process ends.
+"""
+
+import struct
+from collections.abc import Callable
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+from aiompi.leaf.memory import Span
+from aiompi.transports.ofi.copies import Copies
+from aiompi.transports.ofi.messages import Channel
+from aiompi.transports.table import HEADER_SIZE, Host, Link, PeerId, Transport
+
+if TYPE_CHECKING:
+    from aiompi.transports.ofi.transport import OfiTransport
+
+LAYOUT = struct.Struct(f"3q{HEADER_SIZE - 24}x")
+
+
+class Signal(IntEnum):
+    """What goes over a lifeline."""
+
+    TICKET = 0
+    """With the number and the ticket that the peer's messages must carry."""
+    PING = 1
+    PONG = 2
+    GOODBYE_HEARD = 3
+
+
+class Lifeline(Link):
+    """Tells the transport what becomes of one vc's TCP connection."""
+
+    def __init__(self, transport: "OfiTransport", channel: "OfiConnection") -> None:
+        self.transport = transport
+        self.channel = channel
+        self.identity, self.card = channel.link.identity, channel.link.card["lifeline"]
+        self.vc = None
+
+    def signal(self, signal: Signal, first: int = 0, second: int = 0) -> None:
+        """Tell the peer. So little is ever unanswered that only a broken socket refuses it."""
+        if self.vc is not None and self.vc.open:
+            header = Span(LAYOUT.pack(signal, first, second))
+            self.transport.lifelines.send(self.vc, header, header, 0, 0)
+
+    def opened(self) -> None:
+        self.signal(Signal.TICKET, self.channel.number, self.channel.ticket)
+
+    def deliver(self, header: Span, payload: Span, offset: int, nbytes: int) -> None:
+        self.transport.on_signal(self.channel, *LAYOUT.unpack(header.read(0, HEADER_SIZE)))
+
+    def closed(self, reason: str) -> None:
+        self.transport.on_hang_up(self.channel, reason)
+
+
+class OfiConnection(Channel):
+    """A vc with its lifeline. It opens once a greeting has gone each way over the fabric."""
+
+    def __init__(self, transport: "OfiTransport", link: Link, number: int) -> None:
+        Channel.__init__(self, link, number)
+        self.lifeline = Lifeline(transport, self)
+        self.shared = transport.endpoint.capabilities.features.intersection(link.card["features"])
+        self.copies: Copies | None = None
+        self.directed = self.greeted = False
+        self.terminating = self.goodbye_heard = self.peer_terminating = False
+        self.pongs = 0
+
+
+class LifelineHost(Host):
+    """The rank, as the transport of the lifelines sees it."""
+
+    def __init__(self, transport: "OfiTransport") -> None:
+        self.transport = transport
+        self.host = host = transport.host
+        self.identity, self.size, self.settings = host.identity, host.size, host.settings
+
+    def secret(self) -> bytes:
+        return self.host.secret()
+
+    def link(self, peer: PeerId, transport: Transport) -> Link | None:
+        link = self.host.link(peer, self.transport)
+        vc = None if link is None else self.transport.connection(link)
+        return None if vc is None or vc.ended else vc.lifeline
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> None:
+        self.host.call_later(delay, callback)

@@ -1,0 +1,66 @@
+"""What each provider offers and needs, as data. `discovery` confirms it against the library."""
+
+from dataclasses import dataclass, replace
+
+from aiompi.config import OFI_FEATURES, OFI_REGISTRATION
+
+UNLIMITED = (1 << 63) - 1
+EVERYTHING = frozenset(OFI_FEATURES)
+BASIC = frozenset({"virt_addr", "allocated", "prov_key"})
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """In the table, the most that is asked of a provider. Once confirmed, what is in use."""
+
+    features: frozenset[str]
+    """Without ``av_table`` its address vector is a map."""
+    registration: frozenset[str] = frozenset()
+    """The rules for registering memory that it needs."""
+    context: bool = False
+    """Whether it needs scratch memory with each operation."""
+    automatic_progress: bool = False
+    inject_size: int = UNLIMITED
+    message_size: int = UNLIMITED
+    iovecs: int = UNLIMITED
+    ordered_size: int = UNLIMITED
+    """The longest remote write that it keeps in order with the next."""
+    hardware: bool = False
+    """Whether it drives a fabric, and so is better than TCP."""
+    over_ip: bool = False
+    """Whether it listens on an IP address, which must then be the job's."""
+    one_host: bool = False
+
+
+MINIMAL = Capabilities(frozenset({"inject", "wait_fd"}), frozenset(OFI_REGISTRATION), context=True)
+"""For a provider that is not known, or that refuses its own set."""
+
+_HARDWARE = Capabilities(EVERYTHING, BASIC | {"local"}, context=True, hardware=True)
+_SOCKETS = Capabilities(EVERYTHING, over_ip=True, iovecs=4)
+
+KNOWN = {
+    "cxi": replace(_HARDWARE, registration=frozenset({"allocated", "prov_key", "endpoint"})),
+    "efa": replace(_HARDWARE, features=EVERYTHING - {"wait_fd"}),
+    "opx": replace(_HARDWARE, features=EVERYTHING - {"wait_fd", "av_table"}),
+    "psm2": replace(_HARDWARE, registration=frozenset()),
+    "verbs;ofi_rxm": _HARDWARE,
+    # It also runs over any Ethernet card, so its presence says nothing of the hardware.
+    "psm3": replace(_HARDWARE, registration=frozenset(), hardware=False),
+    "tcp": replace(_SOCKETS, features=EVERYTHING - {"atomics"}),
+    "tcp;ofi_rxm": _SOCKETS,
+    "sockets": replace(_SOCKETS, automatic_progress=True, inject_size=255, iovecs=8),
+    # In 1.17 it crashes when told how much of a multi-receive buffer must be left.
+    "shm": Capabilities(
+        EVERYTHING - {"wait_fd", "multi_recv"},
+        frozenset({"virt_addr"}),
+        inject_size=4096,
+        one_host=True,
+    ),
+    # Its descriptor stays readable, and it has no atomics although it says so.
+    "net": replace(_SOCKETS, features=EVERYTHING - {"atomics", "wait_fd"}),
+    "udp;ofi_rxd": replace(_SOCKETS, features=MINIMAL.features - {"wait_fd"}),
+}
+
+HARDWARE = tuple(name for name, each in KNOWN.items() if each.hardware)
+SOFTWARE = ("tcp", "tcp;ofi_rxm")
+"""What is tried, after the hardware, when the transport is asked for and no provider is."""

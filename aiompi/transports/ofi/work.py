@@ -1,0 +1,108 @@
+"""What is posted to the endpoint: the receive pool, parcels, and transfers of callers' memory.
+
+Each comes with scratch memory for the provider, whose address names it in a completion.
+"""
+
+import ctypes
+from collections.abc import Callable
+from ctypes import byref, c_void_p
+
+from aiompi.config import Settings
+from aiompi.leaf.memory import Span
+from aiompi.transports.ofi import abi
+from aiompi.transports.ofi.endpoint import Endpoint, Memory
+from aiompi.transports.remote import Done
+
+CONTEXT_SIZE = ctypes.sizeof(abi.fi_context2)
+
+
+class ReceivePool:
+    """The buffers that active messages arrive in: a few large ones, or one for each message."""
+
+    def __init__(self, endpoint: Endpoint, settings: Settings) -> None:
+        self.endpoint = endpoint
+        self.multiple = "multi_recv" in endpoint.capabilities.features
+        self.count = settings.ofi_buffers
+        self.size = max(settings.ofi_buffer_size, 2 * endpoint.message_size)
+        if not self.multiple:
+            self.count *= self.size // endpoint.message_size
+            self.size = endpoint.message_size
+        self.count = max(1, min(self.count, endpoint.receive_slots // 2))  # tagged ones need room
+        self.span = Span()
+        self.span.allocate(self.count * self.size)
+        self.memory = Memory(endpoint, self.span, abi.FI_RECV)
+        self.contexts = (abi.fi_context2 * self.count)()
+        self.first_context = ctypes.addressof(self.contexts)
+        self.unposted = list(range(self.count))
+
+    def post(self) -> None:
+        """Post the buffers in ``unposted``, as far as there is room. Raises `FabricError`."""
+        while self.unposted:
+            code = self._post(self.unposted[-1])
+            if code == -abi.FI_EAGAIN:
+                return
+            self.endpoint.library.check("posting a receive", code)
+            self.unposted.pop()
+
+    def _post(self, index: int) -> int:
+        calls, fid, descriptor = self.endpoint.calls, self.endpoint.fid, self.memory.descriptor
+        buffer = (self.memory.address + index * self.size, self.size)
+        context = self.first_context + index * CONTEXT_SIZE
+        if not self.multiple:
+            return int(calls["fi_recv"](fid, *buffer, descriptor, abi.FI_ADDR_UNSPEC, context))
+        vector = ctypes.pointer(abi.iovec(*buffer)), ctypes.pointer(c_void_p(descriptor))
+        message = abi.fi_msg(*vector, 1, abi.FI_ADDR_UNSPEC, context)
+        return int(calls["fi_recvmsg"](fid, byref(message), abi.FI_MULTI_RECV | abi.FI_COMPLETION))
+
+
+class Work:
+    """An operation for one peer, which ends with a completion."""
+
+    def __init__(self) -> None:
+        self.scratch = abi.fi_context2()
+        self.context = ctypes.addressof(self.scratch)
+
+    def post(self) -> int:
+        """Offer it to the provider, and return the provider's answer."""
+        return 0
+
+
+class Parcel(Work):
+    """An active message that is too long to inject, or that found no room. It is reused."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__()
+        self.span = Span()
+        self.span.allocate(endpoint.message_size)
+        self.memory = Memory(endpoint, self.span, abi.FI_SEND)
+        self.fid = endpoint.fid
+        self.send, self.send_data = endpoint.calls["fi_send"], endpoint.calls["fi_senddata"]
+        self.nbytes = self.address = 0
+        self.immediate: int | None = None
+
+    def post(self) -> int:
+        message = (self.fid, self.memory.address, self.nbytes, self.memory.descriptor)
+        if self.immediate is None:
+            return int(self.send(*message, self.address, self.context))
+        return int(self.send_data(*message, self.immediate, self.address, self.context))
+
+
+class Transfer(Work):
+    """One call that uses the memory in ``held``. ``start`` makes it, given the context."""
+
+    def __init__(self, start: Callable[[int], int], done: Done, *held: Memory) -> None:
+        super().__init__()
+        self.start = start
+        self.done: Done | None = done
+        self.held = held
+        self.anytime = False
+        """Whether ``done`` may be called from outside a poll."""
+
+    def post(self) -> int:
+        return self.start(self.context)
+
+    def finish(self, failure: str | None) -> None:
+        """Call ``done``, unless that has happened."""
+        done, self.done = self.done, None
+        if done is not None:
+            done(failure)
