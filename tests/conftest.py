@@ -9,6 +9,7 @@ import pytest
 import aiompi
 
 from .launch.conftest import launcher  # noqa: F401
+from .transports.fabrics import pytest_generate_tests, pytest_runtest_makereport  # noqa: F401
 
 PACKAGE = Path(aiompi.__file__).parent
 CIMPORT = re.compile(r"^from aiompi\.([\w.]+) cimport (\w+)", re.MULTILINE)

@@ -117,10 +117,9 @@ class Session:
                         "aiompi was installed without a C compiler, so it has no shared memory "
                         "transport and no compiled fast path"
                     )
-                fabric = name == "ofi"
-                if len(named) == 1 or (fabric and (settings.libfabric or settings.ofi_provider)):
+                if len(named) == 1 or isinstance(error, registry.DemandError):
                     raise MPIError(reason) from error
-                if fabric and not named:
+                if name == "ofi" and not named:
                     log.debug(reason)  # most clusters have no fabric
                 elif self.launcher.rank == 0:
                     warn_once(f"{reason}; using the other transports")

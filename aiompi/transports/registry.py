@@ -18,6 +18,10 @@ BUILT_IN = {
 }
 
 
+class DemandError(OSError):
+    """A transport lacks something that a setting names, so no other may take its place."""
+
+
 def default_preference(size: int, local_size: int) -> tuple[str, ...]:
     """What a job starts when none is named. libfabric is slow to load, and is for other hosts."""
     if size == 1:

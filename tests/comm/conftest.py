@@ -27,18 +27,24 @@ def each_transport(request):
     return request.param
 
 
-@pytest.fixture(
-    params=[
-        pair("shm", "shm"),
-        pair("shm-streamed", "shm", STREAMED),
-        pair("shm-single-copy", "shm", SINGLE_COPY),
-        pair("shm-no-credit", "shm", NO_CREDIT),
-        pair("tcp", "tcp"),
-        pair("tcp-streamed", "tcp", STREAMED),
-        pair("tcp-no-credit", "tcp", NO_CREDIT),
-        *over_libfabric(2, CHUNKED, "-chunked"),
-    ]
-)
+PROTOCOLS = [
+    pair("shm", "shm"),
+    pair("shm-streamed", "shm", STREAMED),
+    pair("shm-single-copy", "shm", SINGLE_COPY),
+    pair("shm-no-credit", "shm", NO_CREDIT),
+    pair("tcp", "tcp"),
+    pair("tcp-streamed", "tcp", STREAMED),
+    pair("tcp-no-credit", "tcp", NO_CREDIT),
+]
+
+
+@pytest.fixture(params=PROTOCOLS)
+def each_prompt_protocol(request):
+    """As `each_protocol`, without libfabric, where a cancellation may need the peer's loop."""
+    return request.param
+
+
+@pytest.fixture(params=[*PROTOCOLS, *over_libfabric(2, CHUNKED, "-chunked")])
 def each_protocol(request):
     """Two ranks. The test must not count on any send completing before its receive is posted."""
     return request.param

@@ -65,8 +65,9 @@ async def test_a_sender_that_used_up_the_budget_holds_up_no_other(comm):
 
 
 async def test_every_counter_is_there_from_the_start(comm, each_transport):
+    direct = ("shm", "ofi")
     expected = {
-        f"{transport}.{kind}.{name}": -1 if "single_copy" in name and transport != "shm" else 0
+        f"{transport}.{kind}.{name}": -1 if "single_copy" in name and transport not in direct else 0
         for transport in ("self", each_transport)
         for kind in ("p2p", "coll", "rma")
         for name in COUNTERS

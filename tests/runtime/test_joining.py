@@ -164,7 +164,7 @@ def test_counters_can_be_read_after_leaving_and_start_anew_with_each_join():
         at_start = MPI.run(main)
         assert set(at_start.values()) == {0, -1}
         assert (MPI.stats()["self.p2p.sends"], MPI.stats()["self.p2p.bytes"]) == (1, 5)
-        assert {key.partition(".")[0] for key in at_start} == {"self", "shm", "tcp"}
+        assert {key.partition(".")[0] for key in at_start} == {"self", "shm", "tcp", "ofi"}
         assert MPI.stats().keys() == at_start.keys()
 
 

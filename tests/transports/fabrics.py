@@ -1,8 +1,9 @@
 """The libfabric libraries, providers and forced modes that the tests run over.
 
 By default that is one library: the system's, else the copy in the mpich wheel. With
-``TEST_FABRICS=all`` it is both, with more providers and modes, and nothing is skipped for a missing
-library. A provider listens on the address of the "tcp" transport, which here is loopback.
+``TEST_FABRICS=all`` it is both, with more providers and modes; each case of the `SUITES` that runs
+over "tcp" is repeated over libfabric; and a skip is a failure. ``-k ofi`` selects all of these.
+A provider listens on the address of the "tcp" transport, which here is loopback.
 """
 
 import os
@@ -12,12 +13,16 @@ from pathlib import Path
 import pytest
 
 from aiompi.config import Settings
+from aiompi.testing import marker
 
 WIDE = os.environ.get("TEST_FABRICS") == "all"
 SYSTEM = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "../lib64", "libfabric.so.1")
 WHEEL = Path(__file__).parents[2] / ".venv/peers/mpich/lib/mpich/libfabric.so.1"
 LIBRARY = SYSTEM if SYSTEM.exists() else WHEEL
 LIBRARIES = {"system": SYSTEM, "wheel": WHEEL} if WIDE else {"default": LIBRARY}
+SUITES = {"comm", "collectives", "rma"}
+if LIBRARY == WHEEL and WHEEL.exists():
+    os.environ.setdefault("AIOMPI_LIBFABRIC", str(WHEEL))
 
 needs_libfabric = pytest.mark.skipif(
     not (WIDE or LIBRARY.exists()), reason="libfabric is not installed"
@@ -82,3 +87,42 @@ def over_libfabric(ranks, env=None, suffix="", timeout=20):
         )
         for name, each in JOBS.items()
     ]
+
+
+def repeated_over_libfabric(mark):
+    """The cases that a ``ranks`` marker gives rise to, if it is for "tcp"."""
+    if mark is None or mark.kwargs.get("transport") != "tcp":
+        return []
+    changes = {
+        name: {"transport": "ofi", "env": each | (mark.kwargs.get("env") or {})}
+        for name, each in JOBS.items()
+    }
+    return [
+        pytest.param(id=name, marks=pytest.mark.ranks(*mark.args, **mark.kwargs | change))
+        for name, change in changes.items()
+    ]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_generate_tests(metafunc):
+    yield
+    if not WIDE or metafunc.definition.path.parent.name not in SUITES:
+        return
+    calls, repeats = metafunc._calls, []
+    for call in calls:
+        # A case that is told its transport's name lists libfabric itself.
+        told = any(isinstance(each, str) and "tcp" in each for each in call.params.values())
+        if not told and (cases := repeated_over_libfabric(marker._last(call.marks))):
+            metafunc._calls = [call]
+            metafunc.parametrize((), cases)
+            repeats += metafunc._calls
+    metafunc._calls = calls + repeats
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if WIDE and report.skipped and "ofi" in item.nodeid:
+        report.outcome = "failed"
+        report.longrepr = f"with TEST_FABRICS=all no libfabric test may skip: {report.longrepr}"
+    return report

@@ -12,6 +12,7 @@ from aiompi.config import Settings
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi, discovery
 from aiompi.transports.ofi.library import FabricError, Library, load, signals_kept
+from aiompi.transports.registry import DemandError
 
 LONGEST_NAME = 256
 
@@ -195,16 +196,26 @@ class Endpoint:
         return f"libfabric's {self.provider} provider says: {self.library.explain(code)}"
 
 
+def load_for(settings: Settings) -> Library:
+    """The library that ``settings`` name, or the system's. The first call is slow."""
+    try:
+        return load(settings.libfabric)
+    except FabricError as error:
+        if settings.libfabric or settings.ofi_provider:
+            raise DemandError(str(error)) from None
+        raise
+
+
 def open_best(settings: Settings, node: str) -> Endpoint:
-    """An endpoint of the best provider that works, or a `FabricError` with all that was tried."""
-    library = load(settings.libfabric)
+    """An endpoint of the best provider that works, or an `OSError` with all that was tried."""
+    library = load_for(settings)
     tried = []
     for name in discovery.candidates(settings):
         try:
             return Endpoint(library, name, settings, node)
         except FabricError as error:
             tried.append(f"{name} ({error})")
-    raise FabricError(
+    raise (DemandError if settings.ofi_provider else FabricError)(
         f"libfabric {library.version} from {library.path!r} has no usable provider: tried "
         f"{', '.join(tried)}. It lists {', '.join(library.providers) or 'none'}"
     )

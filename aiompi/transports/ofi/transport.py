@@ -10,8 +10,8 @@ from aiompi.config import Settings
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import notes
 from aiompi.transports.ofi.copies import Copies
-from aiompi.transports.ofi.endpoint import open_best
-from aiompi.transports.ofi.library import FabricError, load
+from aiompi.transports.ofi.endpoint import load_for, open_best
+from aiompi.transports.ofi.library import FabricError
 from aiompi.transports.ofi.lifelines import LifelineHost, OfiConnection, Signal
 from aiompi.transports.ofi.messages import MessageTransport
 from aiompi.transports.ofi.notes import Note
@@ -43,7 +43,7 @@ class OfiTransport(MessageTransport):
     """Reaches the ranks that use the same provider."""
 
     def preparation(self, settings: Settings) -> Callable[[], object] | None:
-        return partial(load, settings.libfabric)
+        return partial(load_for, settings)
 
     def init(self, host: Host, restart: bool) -> None:
         MessageTransport.init(self, host, restart)
