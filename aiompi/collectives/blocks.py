@@ -1,18 +1,16 @@
 """The regions of a collective whose blocks of buffers are compared pair by pair."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
-from aiompi.collectives.data import BufferData, Slices
+from aiompi.collectives.data import Slices
 from aiompi.collectives.fingerprint import pair_mismatch
 from aiompi.collectives.items import Item, ItemData
 from aiompi.collectives.schedule import INPUT, OUTPUT, Schedule, Step
-from aiompi.collectives.staging import copy_slices, stage
+from aiompi.collectives.staging import copy_slices
 from aiompi.core.context import Context
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import compatible
-from aiompi.datatypes.vectors import Cut, Vector
-from aiompi.leaf.memory import Span
+from aiompi.datatypes.vectors import Vector
 
 
 class BlockData(ItemData):
@@ -21,20 +19,16 @@ class BlockData(ItemData):
     def __init__(
         self, context: Context, name: str, source: Vector, target: Vector, senders: Sequence[int]
     ) -> None:
-        self.flat = flat = BufferData()
-        flat.setup(source.buffer, target.buffer, 1, context.slice_size)
-        self.staging = stage(flat) if source.buffer.layout or target.buffer.layout else None
-        inputs = [Item(_block(flat.input, cut), None) for cut in source.cuts]
-        super().__init__(context, name, inputs, len(target.cuts))
-        self.places = [_block(flat.output, cut) for cut in target.cuts]
+        inputs = [Item(block, None) for block in source.blocks]
+        super().__init__(context, name, inputs, len(target.blocks))
+        self.places = target.blocks
         self.senders = senders
-        self.snapshot = flat.input.overlaps(flat.output)
+        self.snapshot = source is target or source.buffer.overlaps(target.buffer)
 
     def begin(self, schedule: Schedule) -> Slices:
         super().begin(schedule)
-        staging, self.staging = self.staging, None
         snapshot, self.snapshot = self.snapshot, False
-        return chain(staging or (), self.own(self.regions[INPUT])) if snapshot else staging
+        return self.own(self.regions[INPUT]) if snapshot else None
 
     def keep_in_place(self, index: int) -> None:
         """The one input is the block that lies at ``index`` of OUTPUT already."""
@@ -64,21 +58,13 @@ class BlockData(ItemData):
             for place, item in zip(self.places, self.regions[OUTPUT], strict=True)
             if item is not None and item.encoded is not place
         ]
-        unstaging = self.flat.end()
-        if unstaging or sum(place.size for place, _ in elsewhere) > self.context.slice_size:
-            return chain(self._deliver(elsewhere), unstaging or ())
+        if sum(place.size for place, _ in elsewhere) > self.context.slice_size:
+            return self._deliver(elsewhere)
         for place, block in elsewhere:
-            place.write(0, block, 0, block.size)
+            block.read_into(0, place, 0, block.size)
         return None
 
     def _deliver(self, elsewhere: list[tuple[Buffer, Buffer]]) -> Iterator[None]:
         for place, block in elsewhere:
             yield from copy_slices(place, block, self.context.slice_size)
             yield
-
-
-def _block(memory: Span, cut: Cut) -> Buffer:
-    block = Buffer()
-    block.cover(memory, cut.start, cut.size, cut.element)
-    block.borrowed = True
-    return block

@@ -6,7 +6,7 @@ An item may be only announced. Its bytes then go straight to where they belong, 
 import struct
 from collections.abc import Sequence
 
-from aiompi.datatypes.buffers import Buffer, Chain
+from aiompi.datatypes.buffers import Buffer, Chain, Scattered, length_of
 from aiompi.datatypes.framing import ALIGNMENT, JOIN_LIMIT, JOINED_MESSAGE
 from aiompi.leaf.memory import Span
 
@@ -34,16 +34,17 @@ def pack(items: Sequence[Buffer], element: int) -> Buffer:
         position += len(run[-1]) + item.size
         offset = 0
         while offset < item.size:
-            piece = item.piece(offset, item.size)
-            offset += piece.nbytes
-            if apart and piece.nbytes >= JOIN_LIMIT:
+            kept = apart and isinstance(item, Scattered) and item.size >= JOIN_LIMIT
+            piece = item if kept else item.piece(offset, item.size)
+            offset += length_of(piece)
+            if apart and length_of(piece) >= JOIN_LIMIT:
                 spans += [Span(b"".join(run)), piece]
                 run = []
             else:
                 run.append(piece.read(0, piece.nbytes))
     spans.append(Span(b"".join(run)))
     if len(spans) > 1:
-        return Chain([span for span in spans if span.nbytes], element, True)
+        return Chain([span for span in spans if length_of(span)], element, True)
     bundle = Buffer()
     bundle.cover(spans[0], 0, position, element)
     return bundle

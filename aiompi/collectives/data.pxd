@@ -20,7 +20,7 @@ cdef class Data:
     cpdef Buffer outgoing(self, Step step)
     cpdef Buffer incoming(self, Step step)
     cpdef object received(self, Step step, Span payload)
-    cpdef object adopt(self, int layout, int64_t shape)
+    cpdef bint adopt(self, int layout, int64_t shape) except -1
     cpdef object local(self, Step step)
     cpdef object end(self)
     cpdef object value(self)
@@ -30,18 +30,18 @@ cdef class BufferData(Data):
     cdef public Buffer source, target
     cdef public Py_ssize_t unit, slice_size, input_start
     cdef public Reducer reducer
-    cdef public bint relays_layout, in_place, snapshot
-    cdef public Span input, output, scratch
+    cdef public bint relays_layout, in_place, snapshot, scattered
+    cdef public Buffer input, output, scratch
 
     cpdef object setup(self, Buffer source, Buffer target, Py_ssize_t unit, Py_ssize_t slice_size)
-    cdef Span region(self, int region)
+    cdef Buffer region(self, int region)
+    @cython.locals(unusual=bint)
     cpdef object begin(self, Schedule schedule)
-    @cython.locals(buffer=Buffer)
     cpdef Buffer outgoing(self, Step step)
     cpdef Buffer incoming(self, Step step)
-    cpdef object adopt(self, int layout, int64_t shape)
+    cpdef bint adopt(self, int layout, int64_t shape) except -1
     @cython.locals(between=bint, nbytes=Py_ssize_t)
     cpdef object local(self, Step step)
-    @cython.locals(at=Py_ssize_t, left_at=Py_ssize_t, right_at=Py_ssize_t)
+    @cython.locals(into=Buffer, left=Buffer, right=Buffer, at=Py_ssize_t, left_at=Py_ssize_t,
+                   right_at=Py_ssize_t)
     cdef object _apply(self, Step step, Py_ssize_t offset, Py_ssize_t nbytes)
-    cpdef object end(self)

@@ -1,4 +1,4 @@
-"""What the regions of a schedule hold in one call, and the case where that is flat memory.
+"""What the regions of a schedule hold in one call, and the case where that is two buffers.
 
 A method that may take long returns an iterator, which does one slice for each ``next``.
 """
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiompi.collectives.schedule import COPY, INPUT, OUTPUT, Schedule, Step
-from aiompi.collectives.staging import stage, unstage
+from aiompi.collectives.staging import stage
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.elements import UNTYPED
 from aiompi.datatypes.reducers import Reducer
@@ -41,8 +41,9 @@ class Data:
     def received(self, step: Step, payload: Span) -> None:
         """A receive step has filled private memory."""
 
-    def adopt(self, layout: int, shape: int) -> None:
-        """A message of the call has this layout."""
+    def adopt(self, layout: int, shape: int) -> bool:
+        """A message of the call has this layout. True means that `incoming` has changed."""
+        return False
 
     def local(self, step: Step) -> Slices:
         """Do a copy or reduce step."""
@@ -61,7 +62,7 @@ NO_DATA = Data()
 
 
 class BufferData(Data):
-    """Items are ``unit`` bytes of ``input`` and ``output``, which `stage` may replace by copies."""
+    """Items are ``unit`` bytes of ``input`` and ``output``, which `stage` may rearrange."""
 
     def setup(self, source: Buffer, target: Buffer, unit: int, slice_size: int) -> None:
         """This takes the place of ``__init__``."""
@@ -79,36 +80,39 @@ class BufferData(Data):
         self.snapshot = False
         """Whether INPUT must be a copy, because OUTPUT overwrites it."""
         self.input_start = 0
-        self.input: Span = source
-        self.output: Span = target
-        self.scratch: Span = NOTHING
+        self.input = source
+        self.output = target
+        self.scratch = NOTHING
+        self.scattered = source.nbytes != source.size or target.nbytes != target.size
 
-    def region(self, region: int) -> Span:
+    def region(self, region: int) -> Buffer:
         """The memory of a region."""
         return self.input if region == INPUT else self.output if region == OUTPUT else self.scratch
 
     def begin(self, schedule: Schedule) -> Slices:
         if schedule.scratch:
-            self.scratch = Span.__new__(Span)
+            self.scratch = Buffer.__new__(Buffer)
             self.scratch.allocate(schedule.scratch * self.unit)
-        if self.source.layout or self.target.layout or self.snapshot or self.input_start:
+        unusual = self.source.layout or self.target.layout or self.layout or self.scattered
+        if unusual or self.snapshot or self.input_start:
             return stage(self)
         return None
 
     def outgoing(self, step: Step) -> Buffer:
-        buffer = Buffer.__new__(Buffer)
-        buffer.clear()
         unit = self.unit
-        buffer.cover(self.region(step.region), step.start * unit, step.length * unit, self.element)
-        buffer.borrowed = True
-        return buffer
+        return self.region(step.region).window(step.start * unit, step.length * unit, self.element)
 
     def incoming(self, step: Step) -> Buffer | None:
         return self.outgoing(step)
 
-    def adopt(self, layout: int, shape: int) -> None:
-        if self.relays_layout:
-            self.layout, self.shape = layout, shape
+    def adopt(self, layout: int, shape: int) -> bool:
+        if not self.relays_layout or (layout == self.layout and shape == self.shape):
+            return False
+        self.layout, self.shape = layout, shape
+        if layout == 0 and self.target.layout == 0:
+            return False
+        stage(self)
+        return True
 
     def local(self, step: Step) -> Slices:
         between = step.left_region == INPUT and step.region == OUTPUT
@@ -131,13 +135,11 @@ class BufferData(Data):
         into, at = self.region(step.region), step.start * self.unit + offset
         left, left_at = self.region(step.left_region), step.left_start * self.unit + offset
         if step.action == COPY:
-            into.write(at, left, left_at, nbytes)
+            left.read_into(left_at, into, at, nbytes)
         elif nbytes:
             assert self.reducer is not None
             right, right_at = self.region(step.right_region), step.right_start * self.unit + offset
-            self.reducer.apply(into, at, left, left_at, right, right_at, nbytes)
-
-    def end(self) -> Slices:
-        if self.output is self.target and (self.layout | self.target.layout) == 0:
-            return None
-        return unstage(self)
+            if self.scattered:
+                self.reducer.apply_scattered(into, at, left, left_at, right, right_at, nbytes)
+            else:
+                self.reducer.apply(into, at, left, left_at, right, right_at, nbytes)

@@ -139,8 +139,15 @@ class Call(Agreement):
 
     def adopt(self, message: Message) -> None:
         if message.layout or message.count >> SHAPE_SHIFT:
-            self.data.adopt(message.layout, message.count >> SHAPE_SHIFT)
+            if self.data.adopt(message.layout, message.count >> SHAPE_SHIFT):
+                self._aim_receives()
             message.layout = 0
+
+    def _aim_receives(self) -> None:
+        for child in self.children:
+            if isinstance(child, Receive) and child.waiting:
+                receive: Receive = child
+                receive.buffer = self.data.incoming(receive.site)
 
     def advance(self) -> None:
         """Run steps until one must wait."""

@@ -12,6 +12,7 @@ from aiompi import __version__
 from aiompi.comm.arguments import at_least, integer
 from aiompi.comm.facet import current_rank
 from aiompi.comm.info import INFO_NULL, Info, hints_of
+from aiompi.datatypes.specs import BOTTOM
 from aiompi.errors import ArgumentTypeError, ErrorClass, MPIError
 
 VERSION, SUBVERSION = 4, 1
@@ -113,8 +114,8 @@ def Free_mem(mem: memoryview) -> None:
 
 
 def Get_address(location: Any) -> int:
-    """The address of a buffer's first element. None stands for address 0."""
-    if location is None:
+    """The address of a buffer's first element. None and ``BOTTOM`` stand for address 0."""
+    if location is None or location is BOTTOM:
         return 0
     try:
         array = location if isinstance(location, np.ndarray) else np.asarray(memoryview(location))

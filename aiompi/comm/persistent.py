@@ -10,6 +10,7 @@ from aiompi.core.operation import Operation
 from aiompi.core.requests import Request, check_requests
 from aiompi.core.sites import caller_site
 from aiompi.core.wire import SYNCHRONOUS
+from aiompi.datatypes.specs import pinned
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 
@@ -71,6 +72,7 @@ class CommPersistent(Facet):
     """The arguments are checked here, and nothing starts until `Prequest.Start`."""
 
     def _send_init(self, name: str, buf: Any, dest: int, tag: int, flags: int) -> Prequest:
+        buf = pinned(buf)
         self._live().new_send(name, buf, False, dest, tag, flags)
         return Prequest(lambda: self._live().send(name, buf, False, dest, tag, flags))
 
@@ -88,10 +90,12 @@ class CommPersistent(Facet):
 
     def Bsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
         """A persistent `Ibsend`."""
+        buf = pinned(buf)
         self._live().new_send("Bsend_init", buf, False, dest, tag, 0)
         return Prequest(lambda: start_buffered(self._live(), "Bsend_init", buf, False, dest, tag))
 
     def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
         """A persistent `Irecv`."""
+        buf = pinned(buf)
         self._live().new_receive("Recv_init", buf, False, source, tag)
         return Prequest(lambda: self._live().receive("Recv_init", buf, False, source, tag))

@@ -51,7 +51,7 @@ cdef class Context:
     cdef int64_t _check_unusual_tag(self, object name, object tag, bint wildcard) except? -9
     @cython.locals(buffer=Buffer)
     cpdef Buffer parse(self, object name, object spec, bint writable)
-    cdef object _parse_unusual(self, Buffer buffer, object name, object spec, bint writable)
+    cdef Buffer _parse_unusual(self, object name, object spec, bint writable)
     cpdef Buffer encode(self, object name, object value)
     @cython.locals(send=Send)
     cpdef Send new_send(self, object name, object data, bint as_object, object dest, object tag,

@@ -17,8 +17,9 @@ from aiompi.core.peer import Office, Peer
 from aiompi.core.receiving import Gatekeeper, Mailbox, Posting, Receive
 from aiompi.core.sending import Send
 from aiompi.core.wire import SYNCHRONOUS
-from aiompi.datatypes.buffers import NOTHING, Buffer
+from aiompi.datatypes.buffers import NOTHING, Buffer, parse_common
 from aiompi.datatypes.codec import Codec
+from aiompi.datatypes.specs import parse_spec
 from aiompi.errors import (
     ArgumentTypeError,
     ArgumentValueError,
@@ -161,13 +162,14 @@ class Context:
     def parse(self, name: str, spec: Any, writable: bool) -> Buffer:
         """The buffer for a buffer spec, or an argument error."""
         buffer = Buffer.__new__(Buffer)
-        if not buffer.parse_plain(spec, writable):
-            self._parse_unusual(buffer, name, spec, writable)
-        return buffer
+        if buffer.parse_plain(spec, writable):
+            return buffer
+        return self._parse_unusual(name, spec, writable)
 
-    def _parse_unusual(self, buffer: Buffer, name: str, spec: Any, writable: bool) -> None:
+    def _parse_unusual(self, name: str, spec: Any, writable: bool) -> Buffer:
         try:
-            buffer.parse(spec, writable)
+            buffer = parse_common(spec, writable)
+            return parse_spec(spec, writable) if buffer is None else buffer
         except MPIError as error:
             error.args = (f"{name} on rank {self.rank}: {error}",)
             raise

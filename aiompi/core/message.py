@@ -10,7 +10,7 @@ from aiompi.core.engine import FINISHED_JOB, IDLE, WORKED, Engine
 from aiompi.core.operation import Operation
 from aiompi.core.sending import Outbox, Refusal
 from aiompi.core.wire import EAGER, PULL, SHARE, TAKEN, Header
-from aiompi.datatypes.buffers import NOTHING
+from aiompi.datatypes.buffers import NOTHING, piece_of
 from aiompi.leaf.memory import Span
 from aiompi.transports.table import DirectCopy
 
@@ -85,7 +85,7 @@ class Message(Header):
 
     def _start_transfer(self, target: Span) -> None:
         inbox = self.inbox
-        if self.handle and inbox.vc is not None:
+        if self.handle and inbox.vc is not None and target.nbytes >= self.size:  # not scattered
             self.copy = inbox.transport.accept_copy(inbox.vc, self.handle, self.size)
         if self.copy is None:
             self._reply(PULL, 0)
@@ -203,7 +203,8 @@ class Message(Header):
             self.to_salvage = max(0, self.copy.copied())
             self._aim(self.target)
         nbytes = min(self.inbox.slice_size, self.to_salvage - self.salvaged)
-        self.target.write(self.salvaged, self.old_target, self.salvaged, nbytes)
+        piece = piece_of(self.old_target, self.salvaged, nbytes)
+        self.target.write(self.salvaged, piece, 0, nbytes)
         self.salvaged += nbytes
         if self.salvaged < self.to_salvage:
             return WORKED

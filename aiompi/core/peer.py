@@ -203,6 +203,8 @@ class Peer(Inbox):
         message = self.arriving.get(token_of(header))
         if message is None or message.target is None or nbytes > message.size - message.landed:
             return None  # `deliver` then deals with it
+        if message.target.nbytes < message.size:
+            return None  # a scattered buffer is filled from whole frames
         return message.target.view(message.landed, nbytes)
 
     def landed(self, header: Span, nbytes: int) -> None:

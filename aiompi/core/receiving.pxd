@@ -63,7 +63,7 @@ cdef class Receive(Posting):
     cdef object expect(self, Buffer buffer, Codec codec)
     @cython.locals(direct=bint)
     cpdef object bind(self, Message message)
-    cdef bint _fits(self, Message message) except -1
+    cdef bint _begins(self, Message message) except -1
     cdef bint _check(self, Message message, int element, Py_ssize_t room) except -1
     cdef object advance(self)
     cdef object _begin_unpacking(self, Message message, Buffer buffer)

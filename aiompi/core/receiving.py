@@ -14,10 +14,10 @@ from aiompi.core.message import Message, Receiver
 from aiompi.core.operation import Operation
 from aiompi.core.status import Status
 from aiompi.core.wire import EAGER, SMALL
+from aiompi.datatypes.arranging import arranged, begins_with
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.codec import Codec
 from aiompi.datatypes.elements import OBJECT, compatible, element_name
-from aiompi.datatypes.layout import needs_rearranging, rearrange
 from aiompi.errors import (
     ErrorClass,
     MessageError,
@@ -233,10 +233,12 @@ class Receive(Posting):
         if buffer is None:
             if self.codec is not None and message.element != OBJECT:
                 self._check(message, OBJECT, message.size)
-        elif message.element != buffer.element or message.size > buffer.size:
-            direct = self._check(message, buffer.element, buffer.size) and self._fits(message)
         else:
-            direct = (message.layout | buffer.layout) == 0 or self._fits(message)
+            direct = message.element == buffer.element and message.size <= buffer.size
+            direct = direct or self._check(message, buffer.element, buffer.size)
+            if direct and message.layout | buffer.layout and message.size:
+                buffer = arranged(buffer, message.element, message.layout, message.detail)
+                self.buffer = buffer
         if message.target is None:
             # Even a message that is refused is pulled: its sender must not hang, and a
             # cancellation must be able to put it back.
@@ -244,17 +246,12 @@ class Receive(Posting):
         message.refund()
         self.advance()
 
-    def _fits(self, message: Message) -> bool:
-        buffer = self.buffer
-        assert buffer is not None
-        return message.size == 0 or not needs_rearranging(
-            (message.element, message.layout, message.detail),
-            (buffer.element, buffer.layout, buffer.shape),
-        )
+    def _begins(self, message: Message) -> bool:
+        return self.buffer is not None and begins_with(self.buffer, message.element, message.size)
 
     def _check(self, message: Message, element: int, room: int) -> bool:
         has_elements = message.size != 0 or element == OBJECT
-        if has_elements and not compatible(message.element, element):
+        if has_elements and not (compatible(message.element, element) or self._begins(message)):
             hint = "; send goes with recv, and Send with Recv"
             self.problem = self._error(
                 MismatchError,
@@ -287,7 +284,7 @@ class Receive(Posting):
             return
         elif buffer is None or message.borrowed or self.problem is not None:
             self.finish(self.problem)
-        elif message.size <= message.inbox.slice_size and (message.layout | buffer.layout) == 0:
+        elif message.size <= message.inbox.slice_size:
             assert message.target is not None
             buffer.write(0, message.target, 0, message.size)
             self.finish(None)
@@ -302,16 +299,9 @@ class Receive(Posting):
     def _unpack(self, message: Message, buffer: Buffer, step: int) -> Iterator[None]:
         source = message.target
         assert source is not None
-        if self._fits(message):
-            for offset in range(0, message.size, step):
-                buffer.write(offset, source, offset, min(step, message.size - offset))
-                yield
-            return
-        array = buffer.array
-        if array is None:
-            array = buffer.as_array()
-        sent = (message.element, message.layout, message.detail)
-        yield from rearrange(source.view(0, message.size), sent, array, buffer.shape, step)
+        for offset in range(0, message.size, step):
+            buffer.write(offset, source, offset, min(step, message.size - offset))
+            yield
 
     def _unpack_slice(self) -> int:
         if self.unpacking is not None:

@@ -325,7 +325,9 @@ class Outbox(Link):
         if eager:
             self.header.start(EAGER, payload.layout, flags, 0, send.rank)
             self.header.measure(size, 0, payload.element)
-            left = self._put(payload, size, send)
+            left = self._put(
+                payload if payload.nbytes == size else payload.piece(0, size), size, send
+            )
         else:
             left = self._put_offer(send)
         counters = self.counters_for(flags)

@@ -5,6 +5,7 @@ from typing import Any
 
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, UNDEFINED
 from aiompi.datatypes.datatype import Datatype
+from aiompi.datatypes.handles import whole_number
 from aiompi.datatypes.predefined import BYTE
 from aiompi.errors import ArgumentTypeError, ErrorClass
 
@@ -74,16 +75,21 @@ class Status:
 
     def Get_count(self, datatype: Datatype = BYTE) -> int:
         """How many of ``datatype`` the message holds, or ``UNDEFINED`` if not a whole number."""
-        size = _size_of(datatype)
-        return UNDEFINED if self.count % size else self.count // size
+        size = _map_of(datatype).pattern.size
+        if size == 0:
+            return UNDEFINED if self.count else 0
+        count: int = UNDEFINED if self.count % size else self.count // size
+        return count
 
     def Get_elements(self, datatype: Datatype) -> int:
-        """How many basic elements of ``datatype`` the message holds."""
-        return self.Get_count(datatype)
+        """How many basic elements of ``datatype`` the message holds, even in a partial item."""
+        parts = _map_of(datatype).signature.prefix(self.count)
+        return UNDEFINED if parts is None else sum([part.elements * n for part, n in parts])
 
     def Set_elements(self, datatype: Datatype, count: int) -> None:
-        """Change the length to ``count`` elements of ``datatype``."""
-        self.count = count * _size_of(datatype)
+        """Change the length to ``count`` basic elements of ``datatype``."""
+        elements = whole_number(count, "count", ErrorClass.COUNT)
+        self.count = _map_of(datatype).signature.bytes_in(elements)
 
     def Is_cancelled(self) -> bool:
         """Whether the operation was cancelled."""
@@ -100,9 +106,9 @@ def check_status(status: Any) -> None:
         raise ArgumentTypeError(f"status={status!r}; give an aiompi.Status() or None")
 
 
-def _size_of(datatype: Any) -> Any:
-    if not (isinstance(datatype, Datatype) and datatype):
+def _map_of(datatype: Any) -> Any:
+    if not isinstance(datatype, Datatype):
         raise ArgumentTypeError(
             f"the datatype is {datatype!r}; give one such as aiompi.DOUBLE", ErrorClass.TYPE
         )
-    return datatype.extent
+    return datatype._map()

@@ -1,27 +1,35 @@
-"""`Buffer`: a message's memory with its type, made from any of mpi4py's buffer specs."""
+"""`Buffer`: a message's memory with its type, whether that memory is flat or scattered.
+
+Code that may meet any buffer uses ``size``, `Buffer.write`, `Buffer.read_into`, `Buffer.piece` and
+`Buffer.window`. Only where ``nbytes == size`` is the buffer, as a span, the message itself.
+"""
 
 from bisect import bisect_right
 from itertools import accumulate
 from typing import Any
 
-from numpy import frombuffer, ndarray
+import numpy as np
+from numpy import ndarray
 
+from aiompi.datatypes.building import repeat
 from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.layout import STRIDED
+from aiompi.datatypes.patterns import Move, Pattern, Tile
 from aiompi.datatypes.predefined import BYTE, NUMBER_TYPES
-from aiompi.datatypes.specs import describe_spec
+from aiompi.errors import ArgumentValueError, ErrorClass
 from aiompi.leaf.memory import Span
 
 DATATYPES = [NUMBER_TYPES.get(number, BYTE) for number in range(max(NUMBER_TYPES) + 1)]
 ELEMENTS = [datatype._element for datatype in DATATYPES]
+STRETCH = 256 * 1024
+"""A pattern may pass over its memory once for each field, so it moves what a cache can hold."""
+OVERLAP_WORK = 1000
 
 
 class Buffer(Span):
     """The bytes to send, or the room to receive in.
 
-    ``layout`` and ``shape`` say how a bare array differs from a flat, native one; then ``array``
-    is that array. A strided array that is to receive covers no memory: it is filled through
-    ``array``. So ``size``, not ``nbytes``, is the length of the message.
+    ``layout`` and ``shape`` say how its bytes differ from those of a flat, native array. ``array``
+    is the array, if that was all of the spec.
     """
 
     datatype: Datatype
@@ -56,29 +64,104 @@ class Buffer(Span):
         self.borrowed = True
         return True
 
-    def parse(self, spec: Any, writable: bool) -> None:
-        """Stand for any buffer spec, or raise an argument error."""
-        memory, self.datatype, self.array, self.layout, self.shape = describe_spec(spec, writable)
-        self.hold(memory)
-        self.size = self.array.nbytes if self.layout & STRIDED else self.nbytes
-        self.element = self.datatype._element
-        self.borrowed = True
-
     def cover(self, span: Span, offset: int, nbytes: int, element: int) -> None:
         """Stand for a part of ``span``."""
         self.narrow(span, offset, nbytes)
         self.size = nbytes
         self.element = element
 
-    def as_array(self) -> Any:
-        """The memory as a flat array of the datatype."""
-        return frombuffer(self.view(0, self.nbytes), self.datatype._dtype)
-
     def piece(self, position: int, limit: int) -> Span:
         """Some bytes of the message from ``position`` on: at least one, at most ``limit``."""
         piece = Span.__new__(Span)
         piece.narrow(self, position, min(limit, self.size - position))
         return piece
+
+    def read_into(self, position: int, target: Span, offset: int, nbytes: int) -> None:
+        """Copy bytes of the message into ``target``, which may be a scattered buffer."""
+        target.write(offset, self, position, nbytes)
+
+    def window(self, position: int, nbytes: int, element: int) -> "Buffer":
+        """A part of the message, as a message with no layout."""
+        window = Buffer.__new__(Buffer)
+        window.clear()
+        window.cover(self, position, nbytes, element)
+        window.borrowed = True
+        return window
+
+    def overlaps(self, other: Span) -> bool:
+        """Whether the two share a byte. If either is scattered, whether they may."""
+        if isinstance(other, Scattered):
+            return other.overlaps(self)
+        return Span.overlaps(self, other)
+
+
+class Scattered(Buffer):
+    """The packed bytes of ``pattern`` from ``start`` on. As a span, it covers nothing.
+
+    ``memory`` is from the pattern's lowest byte to its highest. ``raw`` is the same room without
+    the conversion of byte order that a record's pattern makes.
+    """
+
+    memory: Span
+    pattern: Pattern
+    start: int
+    raw: Buffer | None
+
+    def spread(self, memory: Span, pattern: Pattern, start: int, size: int, element: int) -> None:
+        """This takes the place of ``__init__``."""
+        self.release()
+        self.clear()
+        self.memory, self.pattern, self.raw = memory, pattern, None
+        self.start, self.size, self.element = start, size, element
+        self.borrowed = True
+
+    def _check(self, position: int, nbytes: int) -> None:
+        if position < 0 or nbytes < 0 or nbytes > self.size - position:
+            raise IndexError(f"{nbytes} bytes at {position} are outside a message of {self.size}")
+
+    def _move(self, position: int, packed: Span, offset: int, nbytes: int, unpack: bool) -> None:
+        self._check(position, nbytes)
+        move = Move.__new__(Move)
+        move.memory, move.packed, move.unpacking = self.memory, packed, unpack
+        position += self.start
+        while nbytes:
+            stretch = min(nbytes, STRETCH)
+            self.pattern.part(move, 0, position, position + stretch, offset)
+            position += stretch
+            offset += stretch
+            nbytes -= stretch
+
+    def write(self, offset: int, source: Span, source_offset: int, nbytes: int) -> None:
+        self._move(offset, source, source_offset, nbytes, True)
+
+    def read_into(self, position: int, target: Span, offset: int, nbytes: int) -> None:
+        if isinstance(target, Scattered):
+            target.write(offset, self.piece(position, nbytes), 0, nbytes)
+        else:
+            self._move(position, target, offset, nbytes, False)
+
+    def piece(self, position: int, limit: int) -> Span:
+        """A packed copy of as many bytes as there are, up to ``limit``."""
+        piece = Span.__new__(Span)
+        piece.allocate(min(limit, self.size - position))
+        self._move(position, piece, 0, piece.nbytes, False)
+        return piece
+
+    def window(self, position: int, nbytes: int, element: int) -> Buffer:
+        self._check(position, nbytes)
+        window = Scattered.__new__(Scattered)
+        window.spread(self.memory, self.pattern, self.start + position, nbytes, element)
+        return window
+
+    def overlaps(self, other: Span) -> bool:
+        if not isinstance(other, Scattered):
+            return self.memory.overlaps(other)
+        peer: Scattered = other
+        if not self.memory.overlaps(peer.memory):
+            return False
+        if self.array is None or peer.array is None:
+            return True
+        return bool(np.may_share_memory(self.array, peer.array, OVERLAP_WORK))  # type: ignore[arg-type]
 
 
 class Chain(Buffer):
@@ -87,7 +170,7 @@ class Chain(Buffer):
     def __init__(self, parts: list[Span], element: int, borrowed: bool) -> None:
         Buffer.__init__(self)
         self.parts = parts
-        self.starts = list(accumulate([part.nbytes for part in parts], initial=0))
+        self.starts = list(accumulate([length_of(part) for part in parts], initial=0))
         self.size = self.starts[-1]
         self.element = element
         self.borrowed = borrowed
@@ -95,9 +178,100 @@ class Chain(Buffer):
     def piece(self, position: int, limit: int) -> Span:
         index = bisect_right(self.starts, position) - 1
         nbytes = min(limit, self.starts[index + 1] - position)
-        piece = Span.__new__(Span)
-        piece.narrow(self.parts[index], position - self.starts[index], nbytes)
-        return piece
+        return piece_of(self.parts[index], position - self.starts[index], nbytes)
 
 
 NOTHING = Buffer()
+
+
+def length_of(span: Span) -> int:
+    """The bytes in a span, or in a scattered buffer."""
+    if isinstance(span, Scattered):
+        scattered: Scattered = span
+        return scattered.size
+    return span.nbytes
+
+
+def piece_of(span: Span, position: int, nbytes: int) -> Span:
+    """Just these bytes of a span or of a scattered buffer, as flat memory to read."""
+    if isinstance(span, Scattered):
+        scattered: Scattered = span
+        return scattered.piece(position, nbytes)
+    piece = Span.__new__(Span)
+    piece.narrow(span, position, nbytes)
+    return piece
+
+
+def over(memory: Span, origin: int, pattern: Pattern, element: int) -> Buffer:
+    """The bytes of ``pattern``, whose displacement 0 is at ``origin``; flat if they can be."""
+    low = origin + pattern.low if pattern.size else 0
+    if low < 0 or pattern.high - pattern.low > memory.nbytes - low:
+        raise ArgumentValueError(
+            f"the data reach outside the buffer: from byte {low} to byte "
+            f"{low + pattern.high - pattern.low}, where it has {memory.nbytes}",
+            ErrorClass.COUNT,
+        )
+    if pattern.solid:
+        flat = Buffer.__new__(Buffer)
+        flat.clear()
+        flat.cover(memory, low, pattern.size, element)
+        flat.borrowed = True
+        return flat
+    reach = Span.__new__(Span)
+    reach.narrow(memory, low, pattern.high - pattern.low)
+    scattered = Scattered.__new__(Scattered)
+    scattered.spread(reach, pattern, 0, pattern.size, element)
+    return scattered
+
+
+def items_of(tile: Tile, count: int) -> Pattern:
+    """The pattern of ``count`` items. The latest is kept, since programs repeat themselves."""
+    if count != tile.recent_count:
+        tile.recent = repeat(tile.pattern, count, tile.extent)
+        tile.recent_count = count
+    return tile.recent
+
+
+def place(memory: Span, origin: int, count: int, tile: Tile) -> Buffer:
+    """``count`` items from byte ``origin`` of ``memory`` on, or an argument error."""
+    return over(memory, origin, items_of(tile, count), tile.element)
+
+
+def shape_code(array: Any) -> int:
+    """A hash of the shape, or 0 for a flat array."""
+    return hash(array.shape) | 1 if array.ndim > 1 else 0
+
+
+def parse_common(spec: Any, writable: bool) -> Buffer | None:
+    """A C array of native numbers, alone or with a count and a type. None for any other spec."""
+    listed = (type(spec) is list or type(spec) is tuple) and 2 <= len(spec) <= 3
+    array = spec[0] if listed else spec
+    whole = Buffer.__new__(Buffer)
+    number = whole.hold_block(array) if type(array) is ndarray else -1
+    if number < 0 or (writable and whole.readonly):
+        return None
+    if not listed:
+        whole.clear()
+        whole.datatype, whole.element = DATATYPES[number], ELEMENTS[number]
+        whole.array, whole.size, whole.shape = array, whole.nbytes, shape_code(array)
+        whole.borrowed = True
+        return whole
+    datatype = spec[-1]
+    tile = datatype._tile if type(datatype) is Datatype else None
+    if tile is None:
+        return None
+    if len(spec) == 3 and type(spec[1]) is int and 0 <= spec[1] <= whole.nbytes:
+        count = spec[1]
+    elif len(spec) == 2 and tile.extent > 0 and whole.nbytes % tile.extent == 0:
+        count = whole.nbytes // tile.extent
+    else:
+        return None
+    if tile.dense and tile.extent and count <= whole.nbytes // tile.extent:
+        buffer = whole.window(0, count * tile.extent, tile.element)
+    else:
+        pattern = items_of(tile, count)
+        if pattern.low < 0 or pattern.high > whole.nbytes or (writable and pattern.overlapping):
+            return None
+        buffer = over(whole, 0, pattern, tile.element)
+    buffer.datatype = datatype
+    return buffer

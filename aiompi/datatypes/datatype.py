@@ -1,72 +1,252 @@
-"""`Datatype`, the handle for the type of a buffer's elements."""
+"""`Datatype`. The work of its constructors and of packing is in modules that load at first use."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
-from aiompi.datatypes.elements import UNTYPED, element_of, is_pair
+from aiompi.datatypes import definitions
+from aiompi.datatypes.definitions import COMBINERS, ORDER_C
+from aiompi.datatypes.handles import Handle, whole_number
+from aiompi.errors import ArgumentValueError, ErrorClass
 
 
-class Datatype:
-    """The type of a buffer's elements. ``Datatype()`` equals ``DATATYPE_NULL``."""
+class Datatype(Handle):
+    """The type and the layout of a buffer's items. All its methods are local.
 
-    def __init__(
-        self, name: str = "MPI_DATATYPE_NULL", dtype: Any = None, typed: bool = True
-    ) -> None:
-        self._name = name
-        self._dtype: np.dtype[Any] = np.dtype("V0" if dtype is None else dtype)
-        self._size = self._dtype.itemsize
-        self._element = element_of(self._dtype) if typed else UNTYPED
+    ``Datatype()`` equals ``DATATYPE_NULL``, and ``Datatype(datatype)`` is another handle on it.
+    """
 
-    def __repr__(self) -> str:
-        return f"<aiompi.Datatype {self._name}>"
+    @classmethod
+    def _make(cls, combiner: int, inputs: Any, **arguments: Any) -> Self:
+        from aiompi.datatypes.constructors import construct
 
-    def __bool__(self) -> bool:
-        return self._size > 0
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Datatype) and self._name == other.name
-
-    def __hash__(self) -> int:
-        return hash(self._name)
+        return cls._on(construct(combiner, inputs, arguments))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Datatype, (self._name, self._dtype, self._element != UNTYPED)
+        from aiompi.datatypes.constructors import recipe, restore
 
-    def Get_name(self) -> str:
-        """The name, such as ``MPI_DOUBLE``."""
-        return self._name
+        return restore, (type(self), recipe(self._definition))
 
-    def Get_size(self) -> int:
-        """The bytes of data in one element, without the padding of a pair."""
-        dtype = self._dtype
-        return dtype[0].itemsize + dtype[1].itemsize if is_pair(dtype) else self._size
+    def Dup(self) -> Self:
+        """An equal type, committed if this one is, with the attributes that are to be copied."""
+        duplicate = self._make(definitions.COMBINER_DUP, [self])
+        for number, (keyval, value) in list(self._definition.attributes.items()):
+            copy = NotImplemented if keyval.copy is None else keyval.copy(self, number, value)
+            if copy is not NotImplemented:
+                duplicate._definition.attributes[number] = keyval, copy
+        return duplicate
 
-    def Get_extent(self) -> tuple[int, int]:
-        """The lower bound and the extent, in bytes."""
-        return 0, self._size
+    Create_dup = Dup
+
+    def Create_contiguous(self, count: int) -> Self:
+        """``count`` items in a row."""
+        return self._make(definitions.COMBINER_CONTIGUOUS, [self], count=count)
+
+    def Create_vector(self, count: int, blocklength: int, stride: int) -> Self:
+        """``count`` blocks of ``blocklength`` items, whose starts are ``stride`` items apart."""
+        combiner = definitions.COMBINER_VECTOR
+        return self._make(combiner, [self], count=count, blocklength=blocklength, stride=stride)
+
+    def Create_hvector(self, count: int, blocklength: int, stride: int) -> Self:
+        """As `Create_vector`, with the stride in bytes."""
+        combiner = definitions.COMBINER_HVECTOR
+        return self._make(combiner, [self], count=count, blocklength=blocklength, stride=stride)
+
+    def Create_indexed(self, blocklengths: Sequence[int], displacements: Sequence[int]) -> Self:
+        """Blocks of these lengths at these displacements, both in items."""
+        combiner = definitions.COMBINER_INDEXED
+        return self._make(combiner, [self], blocklengths=blocklengths, displacements=displacements)
+
+    def Create_hindexed(self, blocklengths: Sequence[int], displacements: Sequence[int]) -> Self:
+        """As `Create_indexed`, with the displacements in bytes."""
+        combiner = definitions.COMBINER_HINDEXED
+        return self._make(combiner, [self], blocklengths=blocklengths, displacements=displacements)
+
+    def Create_indexed_block(self, blocklength: int, displacements: Sequence[int]) -> Self:
+        """As `Create_indexed`, with one length for all blocks."""
+        combiner = definitions.COMBINER_INDEXED_BLOCK
+        return self._make(combiner, [self], blocklength=blocklength, displacements=displacements)
+
+    def Create_hindexed_block(self, blocklength: int, displacements: Sequence[int]) -> Self:
+        """As `Create_hindexed`, with one length for all blocks."""
+        combiner = definitions.COMBINER_HINDEXED_BLOCK
+        return self._make(combiner, [self], blocklength=blocklength, displacements=displacements)
+
+    @classmethod
+    def Create_struct(
+        cls,
+        blocklengths: Sequence[int],
+        displacements: Sequence[int],
+        datatypes: Sequence["Datatype"],
+    ) -> Self:
+        """Blocks that each have their own type, at displacements in bytes, padded as in C."""
+        combiner = definitions.COMBINER_STRUCT
+        return cls._make(
+            combiner, datatypes, blocklengths=blocklengths, displacements=displacements
+        )
+
+    def Create_subarray(
+        self,
+        sizes: Sequence[int],
+        subsizes: Sequence[int],
+        starts: Sequence[int],
+        order: int = ORDER_C,
+    ) -> Self:
+        """A box of ``subsizes`` from ``starts``, with the extent of an array of ``sizes``."""
+        combiner = definitions.COMBINER_SUBARRAY
+        return self._make(
+            combiner, [self], sizes=sizes, subsizes=subsizes, starts=starts, order=order
+        )
+
+    def Create_darray(
+        self,
+        size: int,
+        rank: int,
+        gsizes: Sequence[int],
+        distribs: Sequence[int],
+        dargs: Sequence[int],
+        psizes: Sequence[int],
+        order: int = ORDER_C,
+    ) -> Self:
+        """The share of ``rank`` in an array of ``gsizes``, dealt to a grid of ``psizes``."""
+        return self._make(
+            definitions.COMBINER_DARRAY,
+            [self],
+            size=size,
+            rank=rank,
+            gsizes=gsizes,
+            distribs=distribs,
+            dargs=dargs,
+            psizes=psizes,
+            order=order,
+        )
+
+    def Create_resized(self, lb: int, extent: int) -> Self:
+        """The same data with an explicit lower bound and extent, in bytes."""
+        return self._make(definitions.COMBINER_RESIZED, [self], lb=lb, extent=extent)
+
+    Resized = Create_resized
+
+    @classmethod
+    def Create_f90_integer(cls, r: int) -> Self:
+        """The narrowest integer that holds ``r`` decimal digits."""
+        return cls._make(definitions.COMBINER_F90_INTEGER, [], r=r)
+
+    @classmethod
+    def Create_f90_real(cls, p: int, r: int) -> Self:
+        """The narrowest real with ``p`` digits and exponents to ``r``; one may be ``UNDEFINED``."""
+        return cls._make(definitions.COMBINER_F90_REAL, [], p=p, r=r)
+
+    @classmethod
+    def Create_f90_complex(cls, p: int, r: int) -> Self:
+        """The complex form of `Create_f90_real`."""
+        return cls._make(definitions.COMBINER_F90_COMPLEX, [], p=p, r=r)
+
+    @classmethod
+    def Get_value_index(cls, value: "Datatype", index: "Datatype") -> Self:
+        """The pair type for ``MINLOC`` and ``MAXLOC``, or a null one if there can be none."""
+        return cls._make(definitions.COMBINER_VALUE_INDEX, [value, index])
+
+    @classmethod
+    def Match_size(cls, typeclass: int, size: int) -> Self:
+        """The Fortran type of a ``TYPECLASS_`` that has ``size`` bytes."""
+        from aiompi.datatypes.constructors import match_size
+
+        return cls._on(match_size(typeclass, size))
+
+    @classmethod
+    def fromcode(cls, code: str) -> Self:
+        """The predefined type for a code such as ``"d"`` or ``"i4"``."""
+        from aiompi.datatypes.dtypes import from_code
+
+        return cls._on(from_code(code)._definition)
+
+    @classmethod
+    def from_numpy_dtype(cls, dtype: Any) -> Self:
+        """A new, uncommitted type with the layout of a numpy dtype in this host's byte order."""
+        from aiompi.datatypes.conversion import from_numpy
+
+        return cls._on(from_numpy(dtype)._definition)
+
+    def to_numpy_dtype(self) -> np.dtype[Any]:
+        """The numpy dtype with this layout, if one can have it."""
+        from aiompi.datatypes.conversion import to_numpy
+
+        return to_numpy(self._known())
+
+    def Get_contents(self) -> tuple[list[int], list[int], list[int], list["Datatype"]]:
+        """The constructor's integers, addresses, large counts and types, as MPI 4 lists them."""
+        definition = self._known()
+        if self.is_named:
+            raise ArgumentValueError(f"{self._name} has no contents", ErrorClass.TYPE)
+        integers, counts = map(definition.listed, COMBINERS[definition.combiner][1:])
+        return integers, [], counts, [Datatype._on(each) for each in definition.inputs]
 
     @property
-    def name(self) -> str:
-        """The name, such as ``MPI_DOUBLE``."""
-        return self._name
+    def contents(self) -> tuple[list[int], list[int], list[int], list["Datatype"]]:
+        """As `Get_contents`."""
+        return self.Get_contents()
 
-    @property
-    def size(self) -> int:
-        """As `Get_size`."""
-        return self.Get_size()
+    def decode(self) -> tuple["Datatype", str, dict[str, Any]]:
+        """The type that this was made from, the constructor's name, and its keyword arguments."""
+        definition = self._known()
+        inputs = [Datatype._on(each) for each in definition.inputs]
+        arguments = {
+            name: list(value) if type(value) is list else value
+            for name, value in definition.arguments.items()
+        }
+        base = self if self.is_named else Datatype()
+        if definition.combiner == definitions.COMBINER_STRUCT:
+            arguments["datatypes"] = inputs
+        elif definition.combiner == definitions.COMBINER_VALUE_INDEX:
+            arguments["value"], arguments["index"] = inputs
+        elif inputs:
+            base = inputs[0]
+        return base, COMBINERS[definition.combiner].name, arguments
 
-    @property
-    def extent(self) -> int:
-        """The bytes from one element to the next."""
-        return self._size
+    def describe(self) -> bytes:
+        """The committed layout, in the form in which it is sent to a peer."""
+        from aiompi.datatypes.describing import describe
 
-    @property
-    def typechar(self) -> str:
-        """numpy's character code for the type."""
-        return self._dtype.char
+        tile, definition = self._ready(), self._definition
+        if definition.description is None:
+            definition.description = describe(tile)
+        return definition.description
 
-    @property
-    def typestr(self) -> str:
-        """numpy's kind and width for the type, such as ``f8``."""
-        return f"{self._dtype.kind}{self._size}"
+    def Pack_size(self, count: int, comm: Any = None) -> int:
+        """The bytes that `Pack` writes for ``count`` items. ``comm`` makes no difference."""
+        return whole_number(count, "count", ErrorClass.COUNT) * self.Get_size()
+
+    def Pack(self, inbuf: Any, outbuf: Any, position: int, comm: Any = None) -> int:
+        """Write the items of ``inbuf`` at byte ``position`` of ``outbuf``. Return their end."""
+        from aiompi.datatypes.packing import pack
+
+        return pack("Pack", self, inbuf, outbuf, position, None)
+
+    def Unpack(self, inbuf: Any, position: int, outbuf: Any, comm: Any = None) -> int:
+        """Fill ``outbuf`` from byte ``position`` of ``inbuf`` on. Return where that ended."""
+        from aiompi.datatypes.packing import unpack
+
+        return unpack("Unpack", self, outbuf, inbuf, position, None)
+
+    def Pack_external_size(self, datarep: str, count: int) -> int:
+        """The bytes that `Pack_external` writes for ``count`` items."""
+        from aiompi.datatypes.packing import check_representation
+
+        check_representation(datarep)
+        each = self._map().repeats * self._map().signature.external_size
+        return whole_number(count, "count", ErrorClass.COUNT) * each
+
+    def Pack_external(self, datarep: str, inbuf: Any, outbuf: Any, position: int) -> int:
+        """As `Pack`, in MPI's portable ``"external32"``. A value that is too wide is refused."""
+        from aiompi.datatypes.packing import check_representation, pack
+
+        return pack("Pack_external", self, inbuf, outbuf, position, check_representation(datarep))
+
+    def Unpack_external(self, datarep: str, inbuf: Any, position: int, outbuf: Any) -> int:
+        """As `Unpack`, from what `Pack_external` wrote."""
+        from aiompi.datatypes.packing import check_representation, unpack
+
+        datarep = check_representation(datarep)
+        return unpack("Unpack_external", self, outbuf, inbuf, position, datarep)

@@ -1,4 +1,8 @@
-"""Element codes: the kind and width of a message's elements, as one integer for the header."""
+"""Element codes: what a message's elements are, as one integer for the header.
+
+The top 7 of its 31 bits are numpy's letter for the kind. The rest is the width; for times also the
+unit; and for a mix of types, a hash of their signature.
+"""
 
 from typing import Any
 
@@ -10,30 +14,33 @@ UNTYPED = 0
 WIDTH_BITS = 24
 WIDTH_MASK = (1 << WIDTH_BITS) - 1
 OBJECT = ord("O") << WIDTH_BITS
+MIXED = ord("R") << WIDTH_BITS
 CHARACTER = ord("S") << WIDTH_BITS | 1
-KIND_NAMES = {"V": "records", "U": "str", "S": "char", "M": "datetime64", "m": "timedelta64"}
-PAIR_VALUES = [
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    *(f"float{bits}" for bits in (16, 32, 64, 128)),
-]
-"""A pair's kind is the place here of its value's type, from 1, where other kinds are letters."""
+WIDE_CHARACTER = ord("U") << WIDTH_BITS | 4
+KIND_NAMES = {"V": "void", "U": "str", "S": "char", "M": "datetime64", "m": "timedelta64"}
+UNITS = ["generic", "Y", "M", "W", "D", "h", "m", "s", "ms", "us", "ns", "ps", "fs", "as"]
+MIXED_NAMES: dict[int, str] = {}
+"""The fields of the first few mixes that this process has made, for error messages."""
 
 
 def element_of(dtype: np.dtype[Any]) -> int:
-    """The code of a numpy dtype, whatever its byte order."""
-    kind = PAIR_VALUES.index(dtype[0].name) + 1 if is_pair(dtype) else ord(dtype.kind)
-    return kind << WIDTH_BITS | min(dtype.itemsize, WIDTH_MASK)
-
-
-def is_pair(dtype: np.dtype[Any]) -> bool:
-    """Whether it is a record of a number and an index, as ``MINLOC`` and ``MAXLOC`` take."""
-    fields = len(dtype.names or ())
-    return fields == 2 and dtype[0].name in PAIR_VALUES and dtype[1].kind in "iu"
+    """The code of a numpy dtype without fields, whatever its byte order."""
+    if dtype.kind in "mM":
+        unit, multiple = np.datetime_data(dtype)
+        return ord(dtype.kind) << WIDTH_BITS | multiple % 1048573 << 4 | UNITS.index(unit)
+    return ord(dtype.kind) << WIDTH_BITS | min(dtype.itemsize, WIDTH_MASK)
 
 
 def element_width(element: int) -> int:
-    """The bytes in one element, or 0 for bytes and objects."""
-    return element & WIDTH_MASK
+    """The bytes in one element, or 0 for bytes, objects and mixes."""
+    kind = chr(element >> WIDTH_BITS)
+    return 8 if kind in "mM" else 0 if kind == "R" else element & WIDTH_MASK
+
+
+def word_of(element: int) -> int:
+    """How many bytes are reversed together when the byte order changes."""
+    kind, width = chr(element >> WIDTH_BITS), element_width(element)
+    return width if kind in "iufmM" else width // 2 if kind == "c" else 4 if kind == "U" else 1
 
 
 def compatible(sent: int, expected: int) -> bool:
@@ -44,8 +51,10 @@ def compatible(sent: int, expected: int) -> bool:
         return False
     if CHARACTER in (sent, expected):  # C's char is text and a one-byte integer alike
         other = sent + expected - CHARACTER
-        if other & WIDTH_MASK == 1 or other >> WIDTH_BITS == ord("S"):
+        if element_width(other) == 1 or other >> WIDTH_BITS == ord("S"):
             return True
+    if WIDE_CHARACTER in (sent, expected):
+        return sent == UNTYPED or sent >> WIDTH_BITS == expected >> WIDTH_BITS
     return sent == UNTYPED
 
 
@@ -54,8 +63,11 @@ def element_name(element: int) -> str:
     if element in (UNTYPED, OBJECT):
         return "a Python object" if element == OBJECT else "bytes"
     kind, width = chr(element >> WIDTH_BITS), element & WIDTH_MASK
-    if ord(kind) <= len(PAIR_VALUES):
-        return f"{width}-byte pairs of {PAIR_VALUES[ord(kind) - 1]} and index"
+    if kind == "R":
+        return f"records of {MIXED_NAMES.get(element, f'signature {width:06x}')}"
+    if kind in "mM":
+        multiple = "" if width >> 4 == 1 else width >> 4
+        return f"{KIND_NAMES[kind]}[{multiple}{UNITS[(width & 15) % len(UNITS)]}]"
     if kind in "biufc" and width in (1, 2, 4, 8, 16, 32):
         prefix = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}[kind]
         return prefix if kind == "b" else f"{prefix}{8 * width}"

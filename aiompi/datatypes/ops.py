@@ -7,17 +7,37 @@ from typing import Any
 
 import numpy as np
 
-from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.arranging import native
+from aiompi.datatypes.buffers import place
+from aiompi.datatypes.building import repeat
 from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.elements import Array, is_pair
-from aiompi.datatypes.layout import FORTRAN, STRIDED, SWAPPED
+from aiompi.datatypes.elements import Array
+from aiompi.datatypes.predefined import HALF_COMPLEX
 from aiompi.datatypes.reducers import Combiner, Reducer
+from aiompi.datatypes.specs import parse_spec
+from aiompi.datatypes.typemaps import (
+    BOOLEAN,
+    C_INTEGER,
+    COMPLEX,
+    DATE,
+    DURATION,
+    FLOATING,
+    LOGICAL,
+    OTHER_INTEGER,
+    PAIR,
+    RAW,
+)
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 from aiompi.leaf.memory import Span
 
 NAMES = ["a user's operation"]
 """Each operation's name by its code, which is what ranks compare."""
-PAIRS = "pairs"
+LOCAL_SLICE = 256 * 1024
+INTEGERS = C_INTEGER + OTHER_INTEGER
+ARITHMETIC = INTEGERS + FLOATING + COMPLEX
+ORDERED = INTEGERS + FLOATING + DURATION + DATE
+TRUTHS = C_INTEGER + BOOLEAN + LOGICAL
+BITS = INTEGERS + BOOLEAN + RAW
 UserFunction = Callable[[Any, Any, Datatype | None], Any]
 
 
@@ -114,62 +134,74 @@ class Op:
     def Reduce_local(self, inbuf: Any, inoutbuf: Any) -> None:
         """Store ``inbuf`` combined with ``inoutbuf`` into ``inoutbuf``, element by element."""
         self._check()
-        source, target = Buffer(), Buffer()
-        source.parse(inbuf, False)
-        target.parse(inoutbuf, True)
+        source, target = parse_spec(inbuf, False), parse_spec(inoutbuf, True)
         if source.size != target.size or source.element != target.element:
             raise ArgumentValueError(
-                f"Reduce_local: inbuf has {source.size} bytes of {source.datatype.name}, but "
-                f"inoutbuf {target.size} bytes of {target.datatype.name}",
+                f"Reduce_local: inbuf has {source.size} bytes of {source.datatype._label()}, but "
+                f"inoutbuf {target.size} bytes of {target.datatype._label()}",
                 ErrorClass.COUNT if source.element == target.element else ErrorClass.TYPE,
             )
         reducer = self._reducer(target.datatype)
         by_index = source.shape == target.shape != 0
-        unusual = STRIDED | SWAPPED | (FORTRAN if by_index else 0)
-        left, right = (
-            _native(each.array, by_index) if each.layout & unusual else None
-            for each in (source, target)
-        )
-        first = source if left is None else Span(left.ravel("K").view(np.uint8))
-        second = target if right is None else Span(right.ravel("K").view(np.uint8))
-        reducer.apply(second, 0, first, 0, second, 0, target.size)
-        if right is not None:
-            target.array[...] = right
+        left, right = native(source, by_index), native(target, by_index)
+        step = max(1, LOCAL_SLICE // reducer.unit) * reducer.unit
+        if source.overlaps(target):
+            step = max(step, target.size)
+        for at in range(0, target.size, step):
+            reducer.apply_scattered(right, at, left, at, right, at, min(step, target.size - at))
 
     def _reducer(self, datatype: Datatype) -> Reducer:
-        """How to combine elements of ``datatype``, or an argument error."""
-        dtype, combiner = datatype._dtype, self._combiner
+        """How to combine the packed items of ``datatype``, or an argument error."""
+        (dtype, group), combiner = datatype._map().operand, self._combiner
         if self._function is not None:
-            combiner = partial(_call_user, self._function, datatype)
+            dtype = np.dtype(np.uint8)
+            combiner = partial(_call_user, self._function, Datatype(datatype))
         elif combiner is None:
             raise ArgumentTypeError(f"{self._name} is no reduction of buffers", ErrorClass.OP)
-        elif not (is_pair(dtype) if self._kinds == PAIRS else dtype.kind in self._kinds):
-            hint = "; give pairs such as DOUBLE_INT" if self._kinds == PAIRS else ""
+        elif datatype._size and (group not in self._kinds or _is_unordered(dtype, group)):
+            hint = "; give pairs such as DOUBLE_INT" if self._kinds == PAIR else ""
             raise ArgumentTypeError(
-                f"{self._name} is not defined for {datatype.name}{hint}", ErrorClass.OP
+                f"{self._name} is not defined for {datatype._label()}{hint}", ErrorClass.OP
             )
+        elif dtype == HALF_COMPLEX:
+            combiner = partial(_widened, combiner)
         elif combiner is np.multiply and dtype.kind == "c":
             combiner = _multiply_apart
-        reducer = self._reducers[datatype._name] = Reducer(combiner, dtype)
+        unit = dtype.itemsize if self._function is None else datatype._size
+        reducer = Reducer(combiner, dtype, max(1, unit))
+        if datatype.is_predefined:
+            self._reducers[datatype._name] = reducer
         return reducer
 
 
-def _native(array: Array, by_index: bool) -> Array:
-    order: Any = "F" if array.flags.f_contiguous and not by_index else "C"
-    return array.astype(array.dtype.newbyteorder("="), order)
+def _is_unordered(dtype: np.dtype[Any], group: str) -> bool:
+    return group == PAIR and dtype[0].kind == "c"
 
 
 def _call_user(
-    function: UserFunction,
-    datatype: Datatype,
-    left: Array,
-    right: Array,
-    out: Array,
+    function: UserFunction, datatype: Datatype, left: Array, right: Array, out: Array
 ) -> None:
-    total = right if np.shares_memory(right, out) else right.copy()
-    function(left.view(np.uint8).data, total.view(np.uint8).data, datatype)
-    if total is not right:
-        out[...] = total
+    tile = datatype._ready()
+    if tile.dense:
+        total = right if np.shares_memory(right, out) else right.copy()
+        function(left.data, total.data, datatype)
+        if total is not right:
+            out[...] = total
+        return
+    count = left.size // datatype._size
+    pattern = repeat(tile.pattern, count, tile.extent)
+    origin = -min(0, pattern.low)
+    operands = np.zeros((2, origin + max(pattern.high, count * tile.extent)), np.uint8)
+    first, second = (place(Span(each), origin, count, tile) for each in operands)
+    first.write(0, Span(left), 0, left.size)
+    second.write(0, Span(right), 0, right.size)
+    function(operands[0].data, operands[1].data, datatype)
+    second.read_into(0, Span(out), 0, out.size)
+
+
+def _widened(combiner: Combiner, left: Array, right: Array, out: Array) -> None:
+    wide: Any = combiner(*(each.view("e").astype("f").view("F") for each in (left, right)))
+    out.view("e")[...] = wide.view("f")
 
 
 def _multiply_apart(left: Array, right: Array, out: Array) -> None:
@@ -211,21 +243,19 @@ def _predefine(
 
 OP_NULL = Op()
 PREDEFINED = {OP_NULL._name: OP_NULL}
-SUM = _predefine("SUM", operator.add, np.add, "iufc")
-PROD = _predefine("PROD", operator.mul, np.multiply, "iufc")
-MAX = _predefine("MAX", max, np.maximum, "iuf")
-MIN = _predefine("MIN", min, np.minimum, "iuf")
-LAND = _predefine("LAND", lambda x, y: bool(x) and bool(y), np.logical_and, "biu")
-LOR = _predefine("LOR", lambda x, y: bool(x) or bool(y), np.logical_or, "biu")
-LXOR = _predefine("LXOR", lambda x, y: bool(x) != bool(y), np.logical_xor, "biu")
-BAND = _predefine("BAND", operator.and_, np.bitwise_and, "biu")
-BOR = _predefine("BOR", operator.or_, np.bitwise_or, "biu")
-BXOR = _predefine("BXOR", operator.xor, np.bitwise_xor, "biu")
+SUM = _predefine("SUM", operator.add, np.add, ARITHMETIC + DURATION)
+PROD = _predefine("PROD", operator.mul, np.multiply, ARITHMETIC)
+MAX = _predefine("MAX", max, np.maximum, ORDERED)
+MIN = _predefine("MIN", min, np.minimum, ORDERED)
+LAND = _predefine("LAND", lambda x, y: bool(x) and bool(y), np.logical_and, TRUTHS)
+LOR = _predefine("LOR", lambda x, y: bool(x) or bool(y), np.logical_or, TRUTHS)
+LXOR = _predefine("LXOR", lambda x, y: bool(x) != bool(y), np.logical_xor, TRUTHS)
+BAND = _predefine("BAND", operator.and_, np.bitwise_and, BITS)
+BOR = _predefine("BOR", operator.or_, np.bitwise_or, BITS)
+BXOR = _predefine("BXOR", operator.xor, np.bitwise_xor, BITS)
 MAXLOC = _predefine(
-    "MAXLOC", partial(_locate_object, operator.gt), partial(_locate, np.greater), PAIRS
+    "MAXLOC", partial(_locate_object, operator.gt), partial(_locate, np.greater), PAIR
 )
-MINLOC = _predefine(
-    "MINLOC", partial(_locate_object, operator.lt), partial(_locate, np.less), PAIRS
-)
+MINLOC = _predefine("MINLOC", partial(_locate_object, operator.lt), partial(_locate, np.less), PAIR)
 REPLACE = _predefine("REPLACE", lambda x, y: y, None, "")
 NO_OP = _predefine("NO_OP", lambda x, y: x, None, "")

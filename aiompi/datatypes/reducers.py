@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from aiompi.datatypes.buffers import Scattered, piece_of
 from aiompi.leaf.memory import Span, find_kernel
 
 SMALL_REDUCTION = 4096
@@ -14,11 +15,12 @@ Combiner = Callable[..., object]
 
 
 class Reducer:
-    """``combiner`` does whatever the leaf has no kernel for."""
+    """``combiner`` does whatever the leaf has no kernel for. Runs are whole ``unit``s."""
 
-    def __init__(self, combiner: Combiner, dtype: np.dtype[Any]) -> None:
+    def __init__(self, combiner: Combiner, dtype: np.dtype[Any], unit: int = 0) -> None:
         self.combiner = combiner
         self.dtype = dtype
+        self.unit = unit or dtype.itemsize
         name = combiner.__name__ if isinstance(combiner, np.ufunc) else ""
         self.kernel = find_kernel(name, dtype.kind, dtype.itemsize)
 
@@ -36,3 +38,16 @@ class Reducer:
                 np.frombuffer(right.view(right_at, nbytes), self.dtype),
                 out=np.frombuffer(out.view(at, nbytes), self.dtype),
             )
+
+    def apply_scattered(
+        self, out: Span, at: int, left: Span, left_at: int, right: Span, right_at: int, nbytes: int
+    ) -> None:
+        """As `apply`, where any of the three may be a scattered buffer."""
+        first, second = piece_of(left, left_at, nbytes), piece_of(right, right_at, nbytes)
+        if isinstance(out, Scattered):
+            result = Span.__new__(Span)
+            result.allocate(nbytes)
+            self.apply(result, 0, first, 0, second, 0, nbytes)
+            out.write(at, result, 0, nbytes)
+        else:
+            self.apply(out, at, first, 0, second, 0, nbytes)

@@ -1,17 +1,33 @@
 """Reads mpi4py's buffer specs: checks them, and finds their memory, type and layout."""
 
+import ctypes
 import inspect
-import operator
-from typing import Any, NamedTuple
+import re
+from typing import Any
 
 import numpy as np
 
+from aiompi.datatypes.arranging import in_index_order, item_pattern
+from aiompi.datatypes.buffers import (
+    Buffer,
+    Scattered,
+    items_of,
+    over,
+    parse_common,
+    shape_code,
+)
+from aiompi.datatypes.building import check_range
 from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.elements import Array
-from aiompi.datatypes.layout import FORTRAN, STRIDED, SWAPPED
-from aiompi.datatypes.predefined import BYTE, datatype_of
+from aiompi.datatypes.dtypes import datatype_of, from_code, has_foreign_fields, whole_item
+from aiompi.datatypes.elements import UNTYPED, Array, compatible, word_of
+from aiompi.datatypes.handles import whole_number as whole_number
+from aiompi.datatypes.layout import FOREIGN_FIELDS, FORTRAN, SWAPPED
+from aiompi.datatypes.patterns import Pattern
+from aiompi.datatypes.predefined import BYTE
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
+from aiompi.leaf.memory import Span
 
+FIRST_PAGE = 4096
 DLPACK_CPU = 1
 SPEC_FORMS = "buf, [buf, datatype], [buf, count, datatype] or [buf, count, offset, datatype]"
 
@@ -26,50 +42,175 @@ class InPlace:
 IN_PLACE = InPlace()
 
 
-class Described(NamedTuple):
-    """The fields of a `Buffer`. ``shape`` is a hash, or 0 for flat or explicitly typed data."""
+class BottomType(int):
+    """The type of ``BOTTOM``: a buffer in which displacements are addresses."""
 
-    memory: Any
-    datatype: Datatype
-    array: Array | None = None
-    layout: int = 0
-    shape: int = 0
+    def __repr__(self) -> str:
+        return "aiompi.BOTTOM"
 
 
-def describe_spec(spec: Any, writable: bool) -> Described:
-    """Check a buffer spec and find its memory."""
-    source, count, offset, datatype = split_spec(spec)
-    array, natural = as_array(source, writable)
-    if count is None and offset == 0 and datatype is None:
-        return _describe_bare(array, natural, writable)
-    datatype = natural if datatype is None else datatype
-    if not array.flags.forc:
-        if writable and datatype._size != array.itemsize:
+BOTTOM = BottomType(0)
+
+
+def parse_spec(spec: Any, writable: bool) -> Buffer:
+    """The buffer for any buffer spec, or an argument error."""
+    buffer = parse_common(spec, writable)
+    if buffer is not None:
+        return buffer
+    source, count, offset, given = split_spec(spec)
+    room = Room(source, writable)
+    if count is None and given is None and isinstance(offset, int) and offset == 0:
+        return room.bare()
+    datatype = room.natural if given is None else given
+    start = whole_number(offset, "offset", ErrorClass.DISP) * datatype.extent
+    if count is None:
+        count = room.count(datatype, start)
+    return room.take(start, whole_number(count, "count", ErrorClass.COUNT), datatype)
+
+
+def pinned(spec: Any) -> Any:
+    """``spec`` with handles of its own, so that it outlives a `Free` of its datatype."""
+    if not isinstance(spec, list | tuple):
+        return spec
+    return [Datatype(each) if isinstance(each, Datatype) else each for each in spec]
+
+
+class Room:
+    """The memory of a spec, from which buffers are taken.
+
+    Displacements count a contiguous array's bytes in memory order, and a view's in index order.
+    """
+
+    def __init__(self, source: Any, writable: bool) -> None:
+        self.absolute = source is BOTTOM
+        self.array, self.natural = as_array(None if self.absolute else source, writable)
+        self.writable = writable
+        flags = self.array.flags
+        self.fortran = flags.f_contiguous and not flags.c_contiguous
+        self.ordered = self.array.T if self.fortran else self.array
+
+    def bare(self) -> Buffer:
+        """The whole array, with its own type and shape."""
+        if self.absolute:
+            raise ArgumentValueError("with BOTTOM, give a count and a datatype", ErrorClass.COUNT)
+        buffer = self._items(0, self.array.size if self.array.itemsize else 0, self.natural)
+        buffer.array, buffer.shape = self.array, shape_code(self.array)
+        buffer.layout |= FORTRAN if self.fortran else 0
+        return buffer
+
+    def bounds(self, element: int) -> Buffer:
+        """All the bytes, to tell whether another buffer may share some."""
+        buffer = in_index_order(self.ordered, whole_item(self.array.itemsize), element)
+        buffer.array = self.array
+        return buffer
+
+    def count(self, datatype: Datatype, start: int = 0) -> int:
+        """How many items there are from byte ``start`` on, if that is a whole number."""
+        nbytes, extent = max(0, self.array.nbytes - start), datatype.extent
+        if self.absolute or (nbytes and extent <= 0):
+            what = "BOTTOM" if self.absolute else f"{datatype._label()} of extent {extent}"
+            raise ArgumentValueError(f"with {what}, give a count", ErrorClass.COUNT)
+        if nbytes and nbytes % extent:
             raise ArgumentValueError(
-                f"a strided {array.dtype} array can't receive {datatype.name}; "
-                "pass the array alone, or a contiguous one",
+                f"{nbytes} bytes are not a whole number of {datatype._label()}, of {extent} bytes "
+                "each; give a count",
+                ErrorClass.COUNT,
+            )
+        return nbytes and nbytes // extent
+
+    def take(self, start: int, count: int, datatype: Datatype) -> Buffer:
+        """``count`` items from byte ``start`` on, or an argument error."""
+        check_range(start, count)
+        tile, array = datatype._ready(), self.array
+        pattern = items_of(tile, count)
+        if self.absolute:
+            return self._finish(_at_address(start, pattern, tile.element), datatype)
+        low, high = start + pattern.low, start + pattern.high
+        if low < 0 or high > array.nbytes:
+            holds = f"{array.nbytes} bytes"
+            if tile.dense and tile.extent:
+                holds = f"{array.nbytes // tile.extent} of {datatype._label()} in {holds}"
+            raise ArgumentValueError(
+                f"count {count} of {datatype._label()} reaches outside the buffer, which holds "
+                f"{holds}: it needs bytes {low} to {high}",
+                ErrorClass.COUNT,
+            )
+        by_item = tile.extent == array.itemsize != 0 and start % tile.extent == 0
+        if has_foreign_fields(array.dtype) and tile.element != UNTYPED:
+            if not (by_item and datatype.describe() == self.natural.describe()):
+                raise ArgumentValueError(
+                    f"records of {array.dtype} have fields of the other byte order, so they can't "
+                    f"be read as {datatype._label()}; pass the array without a datatype",
+                    ErrorClass.TYPE,
+                )
+            return self._items(start // tile.extent, count, datatype)
+        if array.flags.forc or tile.dense or not pattern.size:
+            flat = in_index_order(self.ordered, whole_item(array.itemsize), tile.element)
+            if tile.dense or not pattern.size:
+                return self._finish(flat.window(start, pattern.size, tile.element), datatype)
+            return self._finish(over(flat, start, pattern, tile.element), datatype)
+        if not (by_item and tile.pattern.low >= 0 and tile.pattern.high <= tile.extent):
+            raise ArgumentValueError(
+                f"{datatype._label()} has gaps, and so has this view of an array; give the type "
+                "a contiguous array, or pass the view alone",
                 ErrorClass.BUFFER,
             )
-        if writable and (offset or count not in (None, array.size)):
+        whole = in_index_order(array, tile.pattern, tile.element)
+        position = start // tile.extent * datatype._size
+        return self._finish(whole.window(position, pattern.size, tile.element), datatype)
+
+    def _items(self, first: int, count: int, datatype: Datatype) -> Buffer:
+        """Some of the array's own items."""
+        position, nbytes, element = (
+            first * datatype._size,
+            count * datatype._size,
+            datatype._element,
+        )
+        buffer = in_index_order(self.ordered, item_pattern(self.array, True), element)
+        if nbytes != buffer.size:
+            buffer = buffer.window(position, nbytes, element)
+        if self.writable and isinstance(buffer, Scattered) and has_foreign_fields(self.array.dtype):
+            raw = in_index_order(self.ordered, item_pattern(self.array, False), element)
+            buffer.raw, buffer.layout = raw.window(position, nbytes, element), FOREIGN_FIELDS
+        return self._finish(buffer, datatype)
+
+    def _finish(self, buffer: Buffer, datatype: Datatype) -> Buffer:
+        if self.writable and isinstance(buffer, Scattered) and buffer.pattern.overlapping:
             raise ArgumentValueError(
-                "a strided array can't receive with a count or an offset; slice it instead",
-                ErrorClass.BUFFER,
+                f"the receive buffer's items of {datatype._label()} overlap, so some of the data "
+                "would be lost; check the strides, displacements and extent",
+                ErrorClass.TYPE,
             )
-        if writable:
-            layout = STRIDED | (0 if array.dtype.isnative else SWAPPED)
-            return Described(b"", datatype, array, layout)
-        array = np.ascontiguousarray(array)
-    memory = _cut(_bytes_of(array), count, offset, datatype)
-    if array.dtype.isnative or datatype._element != natural._element:
-        return Described(memory, datatype)
-    return _describe_bare(memory.view(array.dtype), datatype, writable)
+        buffer.datatype = datatype
+        dtype, own = self.array.dtype, self.natural._element
+        if not dtype.isnative and dtype.names is None and word_of(buffer.element) > 1:
+            buffer.layout |= SWAPPED if compatible(own, buffer.element) else 0
+        return buffer
+
+
+def _at_address(start: int, pattern: Pattern, element: int) -> Buffer:
+    low = start + pattern.low
+    if not pattern.size:
+        return over(Span(), 0, pattern, element)
+    if low < FIRST_PAGE:
+        raise ArgumentValueError(
+            f"with BOTTOM, displacements are addresses from Get_address; {low} is none",
+            ErrorClass.BUFFER,
+        )
+    memory = Span((ctypes.c_char * (pattern.high - pattern.low)).from_address(low))
+    return over(memory, -pattern.low, pattern, element)
+
+
+def is_number(source: Any) -> bool:
+    """Whether a spec begins with a number, and so is a list of data rather than a spec."""
+    return isinstance(source, int | float) and source is not BOTTOM
 
 
 def split_spec(spec: Any) -> tuple[Any, Any, Any, Datatype | None]:
     """The buffer, count, offset and datatype that a spec gives, unchecked but for the type."""
     if not isinstance(spec, list | tuple):
         return spec, None, 0, None
-    if not 2 <= len(spec) <= 4 or isinstance(spec[0], int | float):
+    if not 2 <= len(spec) <= 4 or is_number(spec[0]):
         raise ArgumentTypeError(
             f"a {type(spec).__name__} of {len(spec)} items is not a buffer spec: give "
             f"{SPEC_FORMS}, or use the lower-case method for Python objects",
@@ -88,13 +229,9 @@ def split_spec(spec: Any) -> tuple[Any, Any, Any, Datatype | None]:
 def as_datatype(given: Any) -> Datatype:
     """A datatype or a type code as a datatype, or an argument error."""
     if isinstance(given, str):
-        try:
-            given = datatype_of(np.dtype(given)) if given != "O" else given
-        except TypeError:
-            raise ArgumentValueError(
-                f"{given!r} is not a type code such as 'd' or 'i4'", ErrorClass.TYPE
-            ) from None
-    if isinstance(given, Datatype) and given:
+        return from_code(given)
+    if isinstance(given, Datatype):
+        given._ready()
         return given
     raise ArgumentTypeError(
         f"the datatype is {given!r}; give one such as aiompi.DOUBLE", ErrorClass.TYPE
@@ -123,8 +260,9 @@ def _view_as_array(source: Any) -> tuple[Array, bool]:
         return np.asarray(source), False
     if source is None:
         return np.empty(0, np.uint8), True
-    if source is IN_PLACE:
-        raise ArgumentValueError("IN_PLACE is not allowed for this buffer", ErrorClass.BUFFER)
+    if source is IN_PLACE or source is BOTTOM:
+        name = "BOTTOM" if source is BOTTOM else "IN_PLACE"
+        raise ArgumentValueError(f"{name} is not allowed for this buffer", ErrorClass.BUFFER)
     if isinstance(source, np.generic):
         array = np.asarray(source)
         array.flags.writeable = False
@@ -133,7 +271,20 @@ def _view_as_array(source: Any) -> tuple[Array, bool]:
         view = memoryview(source)
     except TypeError:
         return _from_dlpack(source), False
-    return np.asarray(view), view.format in ("B", "c")
+    except (ValueError, BufferError) as error:
+        raise _unusable(source, error) from error
+    try:
+        return np.asarray(view), view.format in ("B", "c")
+    except (ValueError, RuntimeError) as error:  # a format that numpy lacks, such as a pointer's
+        if not view.c_contiguous or "O" in re.sub(":[^:]*:", "", view.format):
+            raise _unusable(source, error) from error
+        return np.frombuffer(view, np.uint8), True
+
+
+def _unusable(source: Any, error: Exception) -> ArgumentValueError:
+    return ArgumentValueError(
+        f"this {type(source).__name__} can't be a buffer: {error}", ErrorClass.BUFFER
+    )
 
 
 def _from_dlpack(source: Any) -> Array:
@@ -142,9 +293,7 @@ def _from_dlpack(source: Any) -> Array:
         try:
             return np.from_dlpack(source)
         except (BufferError, RuntimeError) as error:
-            raise ArgumentValueError(
-                f"this {type(source).__name__} can't be a buffer: {error}", ErrorClass.BUFFER
-            ) from error
+            raise _unusable(source, error) from error
     if hasattr(source, "__dlpack__") or hasattr(source, "__cuda_array_interface__"):
         raise UnsupportedError("GPU buffers are not offered yet; copy the array to the host")
     hint = "await it first" if inspect.isawaitable(source) else "use the lower-case method"
@@ -152,51 +301,3 @@ def _from_dlpack(source: Any) -> Array:
         f"a {type(source).__name__} is not a buffer; give an array or bytes, or {hint}",
         ErrorClass.BUFFER,
     )
-
-
-def _bytes_of(array: Array) -> Array:
-    return array.ravel("K").view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
-
-
-def _describe_bare(array: Array, datatype: Datatype, writable: bool) -> Described:
-    shape = hash(array.shape) | 1 if array.ndim > 1 else 0
-    # A record's fields may each have their own byte order, which one flag can't tell.
-    if not writable and not (array.flags.forc and (array.dtype.isnative or not array.dtype.names)):
-        array = array.astype(array.dtype.newbyteorder("="), "A" if array.flags.forc else "C")
-    layout = 0 if array.dtype.isnative else SWAPPED
-    if not array.flags.forc:
-        return Described(b"", datatype, array, layout | STRIDED, shape)
-    layout |= 0 if array.flags.c_contiguous else FORTRAN
-    return Described(_bytes_of(array), datatype, array, layout, shape)
-
-
-def whole_number(value: Any, what: str, error_class: int) -> int:
-    """``value`` as an int that is not negative, or an argument error that calls it ``what``."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise ArgumentTypeError(f"the {what} is {value!r}; give an int", error_class) from None
-    if number < 0:
-        raise ArgumentValueError(f"the {what} is {number}; give 0 or more", error_class)
-    return number
-
-
-def _cut(memory: Array, count: Any, offset: Any, datatype: Datatype) -> Array:
-    start = whole_number(offset, "offset", ErrorClass.DISP) * datatype.extent
-    room = memory.size - start
-    if count is None and room > 0 and room % datatype.extent:
-        raise ArgumentValueError(
-            f"{room} bytes are not a whole number of {datatype.name}, of {datatype.extent} bytes "
-            "each; give a count",
-            ErrorClass.COUNT,
-        )
-    nbytes = max(room, 0)
-    if count is not None:
-        nbytes = whole_number(count, "count", ErrorClass.COUNT) * datatype.extent
-    if nbytes > room:
-        raise ArgumentValueError(
-            f"count {count} at offset {offset} reaches outside the buffer, which holds "
-            f"{memory.size // datatype.extent} of {datatype.name}",
-            ErrorClass.COUNT,
-        )
-    return memory[start : start + nbytes]

@@ -1,47 +1,57 @@
 """Reads mpi4py's buffer specs for collectives, where a buffer holds a block for each rank."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-from aiompi.datatypes.buffers import NOTHING, Buffer
+from aiompi.datatypes.arranging import native
+from aiompi.datatypes.buffers import NOTHING, Buffer, items_of
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.elements import UNTYPED
-from aiompi.datatypes.specs import as_datatype, split_spec, whole_number
+from aiompi.datatypes.patterns import Tile
+from aiompi.datatypes.specs import (
+    Room,
+    as_datatype,
+    is_number,
+    parse_spec,
+    split_spec,
+    whole_number,
+)
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 
 class Cut(NamedTuple):
-    """One block: ``size`` bytes of a buffer, from ``start`` on."""
+    """What two ranks must agree on about a block."""
 
-    start: int
     size: int
     element: int
 
 
 class Vector(NamedTuple):
-    """A buffer and its blocks."""
+    """A buffer's blocks, in this host's byte order. ``buffer`` covers at least all of them."""
 
     buffer: Buffer
-    cuts: list[Cut]
+    blocks: list[Buffer]
 
 
-EMPTY_CUT = Cut(0, 0, UNTYPED)
 NO_BLOCKS = Vector(NOTHING, [])
 
 
 def _parse(spec: Any, writable: bool) -> Buffer:
     buffer = Buffer()
-    if not buffer.parse_plain(spec, writable):
-        buffer.parse(spec, writable)
-    return buffer
+    return buffer if buffer.parse_plain(spec, writable) else parse_spec(spec, writable)
+
+
+def _cut(buffer: Buffer, ranges: Iterable[tuple[int, int]]) -> Vector:
+    whole, element = native(buffer), buffer.element
+    return Vector(buffer, [whole.window(size and start, size, element) for start, size in ranges])
 
 
 def read_single(spec: Any, writable: bool) -> Vector:
     """An ordinary buffer spec, as one block."""
     buffer = _parse(spec, writable)
-    return Vector(buffer, [Cut(0, buffer.size, buffer.element)])
+    return _cut(buffer, [(0, buffer.size)])
 
 
 def read_blocks(spec: Any, blocks: int, writable: bool) -> Buffer:
@@ -52,7 +62,7 @@ def read_blocks(spec: Any, blocks: int, writable: bool) -> Buffer:
             total = whole_number(count, "count", ErrorClass.COUNT) * blocks
             spec = [source, total, offset, datatype]
     buffer = _parse(spec, writable)
-    count = buffer.size // buffer.datatype._size
+    count = buffer.size // max(1, buffer.datatype._size)
     if blocks and count % blocks:
         raise ArgumentValueError(
             f"the {'receive' if writable else 'send'} buffer has {count} elements, which is not "
@@ -66,7 +76,7 @@ def read_equal(spec: Any, blocks: int, writable: bool) -> Vector:
     """As `read_blocks`, with the blocks."""
     buffer = read_blocks(spec, blocks, writable)
     size = buffer.size // max(blocks, 1)
-    return Vector(buffer, [Cut(index * size, size, buffer.element) for index in range(blocks)])
+    return _cut(buffer, [(index * size, size) for index in range(blocks)])
 
 
 def read_numbers(given: Any, blocks: int, what: str, error_class: int) -> tuple[int, ...]:
@@ -89,7 +99,7 @@ def read_numbers(given: Any, blocks: int, what: str, error_class: int) -> tuple[
 def _split_vector(spec: Any) -> tuple[Any, Any, Any, Any]:
     if not isinstance(spec, list | tuple):
         return spec, None, None, None
-    if not 2 <= len(spec) <= 4 or isinstance(spec[0], int | float):
+    if not 2 <= len(spec) <= 4 or is_number(spec[0]):
         raise ArgumentTypeError(
             f"a {type(spec).__name__} of {len(spec)} items is not a buffer spec: give buf, "
             "[buf, counts], [buf, counts, datatype] or [buf, counts, displacements, datatype]",
@@ -107,10 +117,10 @@ def _split_vector(spec: Any) -> tuple[Any, Any, Any, Any]:
 def read_vector(spec: Any, blocks: int, writable: bool) -> Vector:
     """The spec of a v form. One number is every count, or the stride of the displacements."""
     source, counts, displacements, datatype = _split_vector(spec)
-    buffer = _parse(source if datatype is None else [source, datatype], writable)
-    unit = buffer.datatype._size
+    room = Room(source, writable)
+    datatype = room.natural if datatype is None else as_datatype(datatype)
     if counts is None:
-        each, rest = divmod(buffer.size // unit, max(blocks, 1))
+        each, rest = divmod(room.count(datatype), max(blocks, 1))
         counts = [each + (index < rest) for index in range(blocks)]
     elif not isinstance(counts, Iterable):
         counts = [counts] * blocks
@@ -121,11 +131,8 @@ def read_vector(spec: Any, blocks: int, writable: bool) -> Vector:
         stride = whole_number(displacements, "stride", ErrorClass.DISP)
         displacements = [index * stride for index in range(blocks)]
     displacements = read_numbers(displacements, blocks, "displacements", ErrorClass.DISP)
-    cuts = [
-        Cut(start * unit, count * unit, buffer.element)
-        for start, count in zip(displacements, counts, strict=True)
-    ]
-    return _checked(buffer, cuts, writable)
+    starts = [displacement * datatype.extent for displacement in displacements]
+    return _take(room, starts, counts, [datatype] * blocks)
 
 
 def read_mixed(spec: Any, blocks: int, writable: bool) -> Vector:
@@ -146,33 +153,48 @@ def read_mixed(spec: Any, blocks: int, writable: bool) -> Vector:
             f"the datatypes are {datatypes!r:.80}; give {blocks}, one for each rank",
             ErrorClass.TYPE,
         )
-    cuts = [
-        Cut(start, count * datatype._size, datatype._element) if count else EMPTY_CUT
-        for start, count, given in zip(
-            read_numbers(displacements, blocks, "displacements", ErrorClass.DISP),
-            read_numbers(counts, blocks, "counts", ErrorClass.COUNT),
-            datatypes,
-            strict=True,
-        )
-        for datatype in [as_datatype(given if count else "B")]
-    ]
-    return _checked(_parse(source, writable), cuts, writable)
+    starts = read_numbers(displacements, blocks, "displacements", ErrorClass.DISP)
+    counts = read_numbers(counts, blocks, "counts", ErrorClass.COUNT)
+    types = [as_datatype(each if n else "B") for each, n in zip(datatypes, counts, strict=True)]
+    return _take(Room(source, writable), starts, counts, types)
 
 
-def _checked(buffer: Buffer, cuts: list[Cut], writable: bool) -> Vector:
-    filled = sorted((cut, index) for index, cut in enumerate(cuts) if cut.size)
-    for cut, index in filled:
-        if cut.start + cut.size > buffer.size:
+def _take(
+    room: Room, starts: Sequence[int], counts: Sequence[int], datatypes: list[Datatype]
+) -> Vector:
+    side, nbytes = "receive" if room.writable else "send", room.array.nbytes
+    wholes: dict[Datatype, Buffer] = {}
+    blocks, claims = [], []
+    for index, (start, count, datatype) in enumerate(zip(starts, counts, datatypes, strict=True)):
+        tile, size = datatype._ready(), count * datatype._size
+        end = start + max(0, (count - 1) * tile.extent) + tile.pattern.high
+        if size and end > nbytes and not room.absolute:
             raise ArgumentValueError(
-                f"block {index} of the {'receive' if writable else 'send'} buffer ends at byte "
-                f"{cut.start + cut.size}, but the buffer has {buffer.size}",
+                f"block {index} of the {side} buffer ends at byte {end}, but the buffer has "
+                f"{nbytes}",
                 ErrorClass.COUNT,
             )
-    for (cut, index), (following, other) in pairwise(filled if writable else []):
-        if cut.start + cut.size > following.start:
+        if size and tile.dense and not room.absolute and start % tile.extent == 0:
+            if datatype not in wholes:
+                wholes[datatype] = native(room.take(0, nbytes // tile.extent, datatype))
+            block = wholes[datatype].window(start, size, tile.element)
+        else:
+            block = native(room.take(size and start, count, datatype))
+        blocks.append(block.window(0, size, tile.element) if block.layout else block)
+        if size and room.writable:
+            claims.append((*_claim(start, count, tile), index))
+    for (_, stop, index), (start, _, other) in pairwise(sorted(claims)):
+        if stop > start:
             raise ArgumentValueError(
                 f"blocks {index} and {other} of the receive buffer overlap; check the "
                 "counts and displacements",
                 ErrorClass.DISP,
             )
-    return Vector(buffer, [cut if cut.size else cut._replace(start=0) for cut in cuts])
+    return Vector(room.bounds(blocks[0].element if blocks else UNTYPED), blocks)
+
+
+def _claim(start: int, count: int, tile: Tile) -> tuple[int, int]:
+    """Bytes that a block surely writes: all of a gapless one, or else just its lowest."""
+    pattern = items_of(tile, count)
+    low = start + pattern.low
+    return low, low + (pattern.size if pattern.size == pattern.high - pattern.low else 1)

@@ -23,12 +23,17 @@ cdef class Span:
     cpdef void release(self) noexcept
     cpdef object hold(self, object owner)
     cpdef int hold_numbers(self, object array) except -2
+    cpdef int hold_block(self, object array) except -2
+    cpdef Py_ssize_t hold_extent(self, object array) except -1
     cpdef object allocate(self, Py_ssize_t nbytes)
     cpdef object narrow(self, Span source, Py_ssize_t offset, Py_ssize_t nbytes)
     cpdef object view(self, Py_ssize_t offset, Py_ssize_t nbytes)
     cpdef bytes read(self, Py_ssize_t offset, Py_ssize_t nbytes)
     cpdef int write(self, Py_ssize_t offset, Span source, Py_ssize_t source_offset,
                     Py_ssize_t nbytes) except -1
+    cpdef int write_blocks(self, Py_ssize_t offset, Py_ssize_t stride, Span source,
+                           Py_ssize_t source_offset, Py_ssize_t source_stride, Py_ssize_t count,
+                           Py_ssize_t width, bint reverse) except -1
     cpdef int64_t word(self, Py_ssize_t offset) except? -1
     cpdef int set_word(self, Py_ssize_t offset, int64_t value) except -1
     cpdef bint overlaps(self, Span other)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 
@@ -28,11 +29,27 @@ class Span:
 
         Any other array is left alone, with the answer -1.
         """
+        return -1 if array.ndim > 1 else self.hold_block(array)
+
+    def hold_block(self, array: NDArray[Any]) -> int:
+        """As `hold_numbers`, for a C-contiguous array of any shape."""
         dtype = array.dtype
-        if array.ndim > 1 or not (dtype.kind in "biufc" and dtype.isnative and array.flags.forc):
+        if not (dtype.kind in "biufc" and dtype.isnative and array.flags.c_contiguous):
             return -1
         self.hold(array.reshape(-1).view(np.uint8))
         return dtype.num
+
+    def hold_extent(self, array: NDArray[Any]) -> int:
+        """Cover any array from its lowest byte to its highest. Return where its first item is."""
+        if not array.nbytes:
+            self.release()
+            return 0
+        array = np.atleast_1d(array)
+        reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+        lowest = array[tuple(slice(-1, None) if reach < 0 else slice(1) for reach in reaches)]
+        extent = sum(map(abs, reaches)) + array.itemsize
+        self.hold(as_strided(lowest.reshape(1).view(np.uint8), (extent,), (1,)))
+        return -sum(reach for reach in reaches if reach < 0)
 
     def allocate(self, nbytes: int) -> None:
         """Cover new memory, whose contents are undefined."""
@@ -59,6 +76,31 @@ class Span:
         target, data = self.view(offset, nbytes), source.view(source_offset, nbytes)
         if nbytes:
             target[:] = data
+
+    def write_blocks(
+        self,
+        offset: int,
+        stride: int,
+        source: "Span",
+        source_offset: int,
+        source_stride: int,
+        count: int,
+        width: int,
+        reverse: bool,
+    ) -> None:
+        """Copy in ``count`` evenly spaced blocks of ``width`` bytes, each backwards if asked."""
+        if count > 0:
+            target = self._blocks(offset, stride, count, width)
+            blocks = source._blocks(source_offset, source_stride, count, width)
+            if width and self.readonly:
+                raise TypeError("cannot modify read-only memory")
+            if width:
+                target[...] = blocks[:, ::-1] if reverse else blocks
+
+    def _blocks(self, offset: int, stride: int, count: int, width: int) -> NDArray[np.uint8]:
+        for end in (offset, offset + (count - 1) * stride):
+            self.view(end, width)
+        return np.ndarray((count, width), np.uint8, self._view, offset, (stride, 1))
 
     def word(self, offset: int) -> int:
         """The signed 64-bit integer at a byte offset."""

@@ -12,6 +12,11 @@ cnp.import_array()
 cdef extern from "reduce.h":
     int reduce_small(int kernel, char* out, const char* left, const char* right, size_t nbytes)
 
+cdef extern from "strided.h":
+    void copy_blocks(char*, Py_ssize_t, const char*, Py_ssize_t, Py_ssize_t, Py_ssize_t)
+    void copy_blocks_reversed(char*, Py_ssize_t, const char*, Py_ssize_t, Py_ssize_t, Py_ssize_t)
+    Py_ssize_t last_block(Py_ssize_t first, Py_ssize_t stride, Py_ssize_t count)
+
 cdef char nothing = 0
 
 
@@ -67,6 +72,33 @@ cdef class Span:
         self.readonly = not cnp.PyArray_ISWRITEABLE(numbers)
         return number
 
+    cpdef int hold_block(self, object array) except -2:
+        cdef cnp.ndarray numbers = <cnp.ndarray?>array
+        cdef int number = cnp.PyArray_TYPE(numbers)
+        if not (cnp.PyTypeNum_ISNUMBER(number) and cnp.PyArray_IS_C_CONTIGUOUS(numbers)
+                and cnp.PyArray_ISNOTSWAPPED(numbers)):
+            return -1
+        Span.hold_extent(self, array)
+        return number
+
+    cpdef Py_ssize_t hold_extent(self, object array) except -1:
+        cdef cnp.ndarray items = <cnp.ndarray?>array
+        cdef Py_ssize_t below = 0, above = cnp.PyArray_ITEMSIZE(items), stride
+        cdef int axis
+        if cnp.PyArray_SIZE(items) == 0:
+            above = 0
+        for axis in range(cnp.PyArray_NDIM(items) if above else 0):
+            stride = cnp.PyArray_STRIDE(items, axis)
+            if stride < 0:
+                below -= stride * (cnp.PyArray_DIM(items, axis) - 1)
+            else:
+                above += stride * (cnp.PyArray_DIM(items, axis) - 1)
+        self.owner = array
+        self.nbytes = below + above
+        self.data = cnp.PyArray_BYTES(items) - below if above else &nothing
+        self.readonly = not cnp.PyArray_ISWRITEABLE(items)
+        return below
+
     cpdef object allocate(self, Py_ssize_t nbytes):
         cdef cnp.npy_intp length = nbytes
         if 0 <= nbytes < 1 << 20:
@@ -97,6 +129,21 @@ cdef class Span:
     cpdef int write(self, Py_ssize_t offset, Span source, Py_ssize_t source_offset,
                     Py_ssize_t nbytes) except -1:
         memmove(self.writable_at(offset, nbytes), source.at(source_offset, nbytes), nbytes)
+        return 0
+
+    cpdef int write_blocks(self, Py_ssize_t offset, Py_ssize_t stride, Span source,
+                           Py_ssize_t source_offset, Py_ssize_t source_stride, Py_ssize_t count,
+                           Py_ssize_t width, bint reverse) except -1:
+        if count <= 0:
+            return 0
+        cdef char* to = self.writable_at(offset, width)
+        cdef char* origin = source.at(source_offset, width)
+        self.at(last_block(offset, stride, count), width)
+        source.at(last_block(source_offset, source_stride, count), width)
+        if reverse:
+            copy_blocks_reversed(to, stride, origin, source_stride, count, width)
+        else:
+            copy_blocks(to, stride, origin, source_stride, count, width)
         return 0
 
     cpdef int64_t word(self, Py_ssize_t offset) except? -1:

@@ -4,6 +4,7 @@ from aiompi.collectives.data cimport BufferData, Data
 from aiompi.collectives.executor cimport Call
 from aiompi.collectives.objects cimport ObjectData
 from aiompi.datatypes.buffers cimport Buffer
+from aiompi.datatypes.reducers cimport Reducer
 
 cdef int BARRIER, BCAST, ALLREDUCE, NO_OP
 cdef Data NO_DATA
@@ -14,7 +15,7 @@ cpdef object barrier(Call call)
 cpdef object broadcast_buffer(Call call, object spec, object root)
 cpdef object check_op(Call call, object op)
 cpdef object check_pair(Call call, Buffer source, Buffer target, Py_ssize_t nbytes)
-@cython.locals(data=BufferData)
+@cython.locals(data=BufferData, reducer=Reducer)
 cpdef BufferData reduction_data(Call call, Buffer source, Buffer target, object op)
 @cython.locals(length=Py_ssize_t)
 cdef object _reduce(Call call, int kind, object name, Buffer source, Buffer target, object op,

@@ -72,7 +72,8 @@ def check_pair(call: Call, source: Buffer, target: Buffer, nbytes: int) -> None:
             f"buffer {target.size} bytes of {element_name(target.element)}",
             ErrorClass.COUNT if source.element == target.element else ErrorClass.TYPE,
         )
-    if source.overlaps(target):
+    # Scattered buffers may only interleave, so if they seem to overlap the input is copied.
+    if source.overlaps(target) and source.nbytes and target.nbytes:
         complaint = "the send and receive buffers overlap; give IN_PLACE as the send buffer"
         raise refuse(call, complaint, ErrorClass.BUFFER)
 
@@ -81,8 +82,9 @@ def reduction_data(call: Call, source: Buffer, target: Buffer, op: Op) -> Buffer
     """The data for reducing ``source`` into ``target``, either of which may be `NOTHING`."""
     datatype = target.datatype if source is NOTHING else source.datatype
     data = BufferData.__new__(BufferData)
-    data.setup(source, target, datatype._size, call.context.slice_size)
-    data.reducer = op._reducers.get(datatype._name) or read(call, op._reducer, datatype)
+    reducer = op._reducers.get(datatype._name) or read(call, op._reducer, datatype)
+    data.setup(source, target, reducer.unit, call.context.slice_size)
+    data.reducer = reducer
     call.exact_element = True
     return data
 

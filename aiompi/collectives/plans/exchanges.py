@@ -39,7 +39,7 @@ class Partners(NamedTuple):
 def check_own_block(call: Call, sent: int, element: int, expected: int, wanted: int) -> None:
     """Refuse a block that a rank sends to itself, unless it has the size and type it expects."""
     if sent != expected or (sent and not compatible(element, wanted)):
-        blocks = Cut(0, sent, element), Cut(0, expected, wanted)
+        blocks = Cut(sent, element), Cut(expected, wanted)
         raise pair_mismatch(call.name, call.rank, blocks[0], call.rank, blocks[1])
 
 
@@ -118,9 +118,9 @@ def allgather_blocks(call: Call, sendbuf: Any, recvbuf: Any) -> None:
     if in_place:
         data.keep_in_place(call.rank)
     else:
-        block, place = source.cuts[0], target.cuts[call.rank]
+        block, place = source.blocks[0], target.blocks[call.rank]
         check_own_block(call, block.size, block.element, place.size, place.element)
-    sizes = tuple(cut.size for cut in target.cuts)
+    sizes = tuple(block.size for block in target.blocks)
     average = 1 << (sum(sizes) // context.size).bit_length() >> 1  # rounded, for the cache's sake
     schedule = call.executor.schedules.find(Order("allgatherv", -1, 1, average, varying=True))
     call.begin(KIND["Allgatherv"], schedule, data, -1, NO_OP, sum(sizes) | hash_counts(sizes))

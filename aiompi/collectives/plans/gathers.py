@@ -17,7 +17,6 @@ from aiompi.collectives.plans.exchanges import check_own_block
 from aiompi.collectives.scheduling import Order, is_between_groups, participants
 from aiompi.datatypes.buffers import NOTHING
 from aiompi.datatypes.vectors import (
-    EMPTY_CUT,
     NO_BLOCKS,
     Vector,
     read_blocks,
@@ -86,7 +85,7 @@ def _all_blocks(call: Call, kind: int, spec: Any, writable: bool) -> Vector:
     reader = read_equal if kind in (KIND["Gather"], KIND["Scatter"]) else read_vector
     vector = read(call, reader, spec, len(call.context.other_group), writable)
     if is_between_groups(call.context):
-        return Vector(vector.buffer, [EMPTY_CUT, *vector.cuts])
+        return Vector(vector.buffer, [NOTHING, *vector.blocks])
     return vector
 
 

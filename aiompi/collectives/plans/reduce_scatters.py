@@ -62,6 +62,8 @@ def by_counts(call: Call, sendbuf: Any, recvbuf: Any, recvcounts: Any, op: Any) 
     own = target.size // data.unit
     if recvcounts is not None:
         counts = read(call, read_numbers, recvcounts, len(group), "recvcounts", ErrorClass.COUNT)
+        per_item = source.datatype._size // data.unit
+        counts = tuple(count * per_item for count in counts)
         own = counts[call.rank - group[0]]
     if source is not target:
         check_pair(call, source, target, own * data.unit)

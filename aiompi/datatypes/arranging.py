@@ -1,0 +1,61 @@
+"""Buffers over numpy arrays, and the view of a buffer in which another layout's bytes belong."""
+
+from aiompi.datatypes.buffers import Buffer, Scattered, over
+from aiompi.datatypes.building import run, swapped
+from aiompi.datatypes.dtypes import array_pattern, datatype_of, has_foreign_fields, native_pattern
+from aiompi.datatypes.elements import UNTYPED, Array, compatible, word_of
+from aiompi.datatypes.layout import FOREIGN_FIELDS, FORTRAN, SWAPPED
+from aiompi.datatypes.patterns import Pattern
+from aiompi.datatypes.signatures import concatenate
+from aiompi.leaf.memory import Span
+
+
+def in_index_order(array: Array, item: Pattern, element: int) -> Buffer:
+    """The bytes that ``item`` takes from each item of ``array``."""
+    memory = Span.__new__(Span)
+    origin = memory.hold_extent(array)
+    return over(memory, origin, array_pattern(item, array.shape, array.strides), element)
+
+
+def item_pattern(array: Array, convert: bool) -> Pattern:
+    """The data in one item. If asked, a record's fields are turned to this host's byte order."""
+    if convert and has_foreign_fields(array.dtype):
+        return native_pattern(array.dtype)
+    return datatype_of(array.dtype)._definition.tile.pattern
+
+
+def arranged(buffer: Buffer, element: int, layout: int, shape: int) -> Buffer:
+    """``buffer``, as the place of a message that has this element, layout and shape."""
+    differences, typed = layout ^ buffer.layout, UNTYPED not in (element, buffer.element)
+    result = buffer
+    if differences & FORTRAN and shape == buffer.shape != 0:
+        array = buffer.array.T if layout & FORTRAN else buffer.array
+        result = in_index_order(array, item_pattern(array, typed), buffer.element)
+    elif differences & FOREIGN_FIELDS and not typed and isinstance(buffer, Scattered):
+        result = buffer.raw or buffer
+    if differences & SWAPPED and typed:
+        result = _swapped(result, word_of(element))
+    return result
+
+
+def _swapped(buffer: Buffer, word: int) -> Buffer:
+    if isinstance(buffer, Scattered):
+        pattern = buffer.pattern
+        whole = over(buffer.memory, -pattern.low, swapped(pattern, word), buffer.element)
+        return whole.window(buffer.start, buffer.size, buffer.element)
+    return over(buffer, 0, swapped(run(0, buffer.size), word), buffer.element)
+
+
+def native(buffer: Buffer, index_order: bool = False) -> Buffer:
+    """``buffer`` in this host's byte order; a Fortran array in memory order, unless asked."""
+    if not buffer.layout:
+        return buffer
+    layout = 0 if index_order else buffer.layout & FORTRAN
+    return arranged(buffer, buffer.element, layout, buffer.shape)
+
+
+def begins_with(buffer: Buffer, element: int, nbytes: int) -> bool:
+    """Whether a message that ends inside one of the buffer's records has its first fields."""
+    signature = buffer.datatype._definition.typemap.signature
+    parts = signature.prefix(nbytes) if signature.parts else None
+    return parts is not None and compatible(element, concatenate(parts).element)

@@ -1,0 +1,118 @@
+"""The datatype and the pattern that a numpy array has by itself."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from aiompi.datatypes.building import join, repeat, run, swapped
+from aiompi.datatypes.datatype import Datatype
+from aiompi.datatypes.definitions import COMBINER_NAMED, Definition
+from aiompi.datatypes.elements import element_of, word_of
+from aiompi.datatypes.patterns import Pattern
+from aiompi.datatypes.predefined import BYTE, CHAR, NUMBER_TYPES, WCHAR
+from aiompi.datatypes.typemaps import (
+    DATE,
+    DURATION,
+    NO_GROUP,
+    PAIR,
+    Operand,
+    TypeMap,
+    basic,
+    gathered,
+)
+from aiompi.errors import ArgumentValueError, ErrorClass
+
+DType = np.dtype[Any]
+UNITS = {"S": CHAR, "U": WCHAR, "V": BYTE}
+"""What a string or a void is a row of, inside a record."""
+
+
+def fields_of(dtype: DType) -> list[tuple[DType, int]]:
+    """The dtype and the offset of each field, in order."""
+    fields: Any = dtype.fields
+    return [fields[name][:2] for name in dtype.names or ()]
+
+
+@lru_cache(maxsize=256)
+def datatype_of(dtype: DType) -> Datatype:
+    """The datatype of a bare array. Strings, times and records get one of their own."""
+    if dtype.num in NUMBER_TYPES:
+        return NUMBER_TYPES[dtype.num]
+    native = dtype.newbyteorder("=")
+    if native != dtype:
+        return datatype_of(native)
+    if dtype.names is not None or dtype.subdtype is not None:
+        typemap = _map_of(dtype)
+    else:
+        group = {"m": DURATION, "M": DATE}.get(dtype.kind, NO_GROUP)
+        external_size = dtype.itemsize // (2 if dtype.kind == "U" else 1)
+        typemap = basic(dtype, element_of(dtype), group, external_size)
+    definition = Definition(typemap, COMBINER_NAMED, [], {}).predefine(str(dtype), dtype)
+    definition.name = definition.key
+    datatype = Datatype._on(definition)
+    datatype._constant = True
+    return datatype
+
+
+def _map_of(dtype: DType) -> TypeMap:
+    if dtype.subdtype is not None:
+        base, shape = dtype.subdtype
+        return _map_of(base).repeated(math.prod(shape), base.itemsize)
+    if dtype.names is None:
+        unit = UNITS[dtype.kind] if dtype.kind in UNITS else datatype_of(dtype)
+        return unit._map().repeated(dtype.itemsize // unit._size, unit._size)
+    fields = fields_of(dtype)
+    record = gathered([(offset, _map_of(field)) for field, offset in fields])
+    if len(fields) == 2 and dtype[0].kind in "iuf" and dtype[1].kind in "iu":
+        pair = np.dtype([("value", dtype[0]), ("index", dtype[1])])
+        record = record._replace(operand=Operand(pair, PAIR))
+    return record.resized(0, dtype.itemsize)
+
+
+@lru_cache(maxsize=256)
+def native_pattern(dtype: DType) -> Pattern:
+    """The data of one item, with each field turned to this host's byte order."""
+    if dtype.subdtype is not None:
+        base, shape = dtype.subdtype
+        return repeat(native_pattern(base), math.prod(shape), base.itemsize)
+    if dtype.names is not None:
+        return join((offset, native_pattern(field)) for field, offset in fields_of(dtype))
+    return swapped(run(0, dtype.itemsize), 1 if dtype.isnative else word_of(element_of(dtype)))
+
+
+@lru_cache(maxsize=256)
+def has_foreign_fields(dtype: DType) -> bool:
+    """Whether it is a record with a field of the other byte order, even one in a subarray."""
+    return dtype.names is not None and dtype != dtype.newbyteorder("=")
+
+
+@lru_cache(maxsize=256)
+def whole_item(itemsize: int) -> Pattern:
+    """All the bytes of an item, its padding too."""
+    return run(0, itemsize)
+
+
+@lru_cache(maxsize=256)
+def array_pattern(item: Pattern, shape: tuple[int, ...], strides: tuple[int, ...]) -> Pattern:
+    """The items of an array, in index order."""
+    for count, stride in zip(shape[::-1], strides[::-1], strict=True):
+        item = repeat(item, count, stride)
+    return item
+
+
+def from_code(code: Any) -> Datatype:
+    """The datatype for a type code, or an argument error."""
+    try:
+        dtype = np.dtype(code) if isinstance(code, str) else None
+    except (TypeError, ValueError, SyntaxError):
+        dtype = None
+    if dtype is not None and code in ("S", "U", "S1", "U1", "c"):
+        return UNITS[dtype.kind]
+    if dtype is None or dtype.hasobject or not dtype.itemsize or dtype != dtype.newbyteorder("="):
+        raise ArgumentValueError(
+            f"{code!r} is not a type code such as 'd' or 'i4', in this host's byte order",
+            ErrorClass.TYPE,
+        )
+    return datatype_of(dtype)

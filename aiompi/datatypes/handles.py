@@ -1,0 +1,287 @@
+"""The part of `Datatype` that makes no new type: its life, its queries and its attributes."""
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any, Self
+
+from aiompi.datatypes.definitions import (
+    COMBINER_NAMED,
+    COMBINERS,
+    Definition,
+    Keyval,
+)
+from aiompi.datatypes.patterns import Tile
+from aiompi.datatypes.typemaps import NO_MAP, TypeMap
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
+
+LONGEST_NAME = 127
+NULL = Definition(NO_MAP, COMBINER_NAMED, [], {})
+NULL.key = NULL.name = "MPI_DATATYPE_NULL"
+
+keyvals: dict[int, Keyval] = {}
+keyval_numbers = itertools.count(1 << 20)
+
+
+def integer(value: Any, what: str, error_class: int) -> int:
+    """``value`` as an int, or an argument error that calls it ``what``."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ArgumentTypeError(f"the {what} is {value!r}; give an int", error_class) from None
+
+
+def whole_number(value: Any, what: str, error_class: int) -> int:
+    """As `integer`, for one that is not negative."""
+    number = integer(value, what, error_class)
+    if number < 0:
+        raise ArgumentValueError(f"the {what} is {number}; give 0 or more", error_class)
+    return number
+
+
+class Handle:
+    """``_size`` is an item's packed length, and ``_dtype`` what predefined operations see in it."""
+
+    def __init__(self, datatype: "Handle | None" = None) -> None:
+        if not (datatype is None or isinstance(datatype, Handle)):
+            raise ArgumentTypeError(f"{datatype!r} is not a Datatype", ErrorClass.TYPE)
+        self._constant = False
+        self._bind(NULL if datatype is None else datatype._definition)
+
+    def _bind(self, definition: Definition) -> None:
+        self._definition = definition
+        self._name = definition.key or f"a {COMBINERS[definition.combiner].name.lower()} datatype"
+        self._tile = definition.tile if definition.committed else None
+        self._size = definition.tile.pattern.size
+        self._element = definition.tile.element
+        self._dtype = definition.typemap.operand.dtype
+
+    @classmethod
+    def _on(cls, definition: Definition) -> Self:
+        handle = cls.__new__(cls)
+        Handle.__init__(handle)
+        handle._bind(definition)
+        return handle
+
+    def _known(self) -> Definition:
+        definition = self._definition
+        if definition is NULL:
+            raise ArgumentTypeError(
+                "the datatype is DATATYPE_NULL, or was freed; give one such as aiompi.DOUBLE",
+                ErrorClass.TYPE,
+            )
+        if definition.unavailable:
+            raise UnsupportedError(f"{self._name} is unavailable: {definition.unavailable}")
+        return definition
+
+    def _map(self) -> TypeMap:
+        return self._known().typemap
+
+    def _ready(self) -> Tile:
+        if not self._known().committed:
+            raise ArgumentValueError(
+                f"{self._label()} is not committed; call its Commit() first", ErrorClass.TYPE
+            )
+        return self._definition.tile
+
+    def _label(self) -> str:
+        return self._definition.name or self._name
+
+    def __repr__(self) -> str:
+        return f"<aiompi.Datatype {self._label()}>"
+
+    def __bool__(self) -> bool:
+        return self._definition is not NULL and not self._definition.unavailable
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Handle) and self._definition is other._definition
+
+    def __hash__(self) -> int:
+        return hash(self._definition)
+
+    def Commit(self) -> Self:
+        """Make the type ready for communication, and return it."""
+        self._known().committed = True
+        self._bind(self._definition)
+        return self
+
+    def Free(self) -> None:
+        """Make this handle null. Started operations, and types made from it, are not affected."""
+        definition = self._known()
+        if self._constant:
+            raise ArgumentValueError(
+                f"{self._name} is predefined; it can't be freed", ErrorClass.TYPE
+            )
+        for keyval in [] if definition.key else reversed(list(definition.attributes)):
+            self.Delete_attr(keyval)
+        self._bind(NULL)
+
+    def free(self) -> None:
+        """As `Free`, but it does nothing to a null or predefined type."""
+        if not self.is_predefined:
+            self.Free()
+
+    def Get_name(self) -> str:
+        """The name, such as ``MPI_DOUBLE``. A derived type starts without one."""
+        return self._definition.name
+
+    def Set_name(self, name: str) -> None:
+        """Name the type on this rank. As in MPI, a long name is cut short."""
+        if not isinstance(name, str):
+            raise ArgumentTypeError(f"Set_name: the name is {name!r}; give a str")
+        self._known().name = name[:LONGEST_NAME]
+
+    def Get_size(self) -> int:
+        """The bytes of data in one item, without gaps or padding."""
+        return self._map().pattern.size
+
+    def Get_extent(self) -> tuple[int, int]:
+        """The lower bound, and the bytes from one item to the next."""
+        return self._map().lb, self._map().extent
+
+    def Get_true_extent(self) -> tuple[int, int]:
+        """The displacement of the lowest byte of data, and how far the data reach from there."""
+        pattern = self._map().pattern
+        return pattern.low, pattern.high - pattern.low
+
+    def Get_envelope(self) -> tuple[int, int, int, int, int]:
+        """The lengths of the four lists of `Get_contents`, and the ``COMBINER_`` constant."""
+        definition = self._known()
+        combiner = COMBINERS[definition.combiner]
+        integers, counts = (len(definition.listed(names)) for names in combiner[1:])
+        return integers, 0, counts, len(definition.inputs), definition.combiner
+
+    @property
+    def name(self) -> str:
+        """As `Get_name` and `Set_name`."""
+        return self.Get_name()
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self.Set_name(name)
+
+    @property
+    def size(self) -> int:
+        """As `Get_size`."""
+        return self.Get_size()
+
+    @property
+    def extent(self) -> int:
+        """The bytes from one item to the next."""
+        return self._map().extent
+
+    @property
+    def lb(self) -> int:
+        """The lower bound."""
+        return self._map().lb
+
+    @property
+    def ub(self) -> int:
+        """The upper bound."""
+        return self._map().ub
+
+    @property
+    def true_extent(self) -> int:
+        """The bytes from the lowest of the data to past the highest."""
+        return self.Get_true_extent()[1]
+
+    @property
+    def true_lb(self) -> int:
+        """The displacement of the lowest byte of data."""
+        return self._map().pattern.low
+
+    @property
+    def true_ub(self) -> int:
+        """The displacement past the highest byte of data."""
+        return self._map().pattern.high
+
+    @property
+    def envelope(self) -> tuple[int, int, int, int, int]:
+        """As `Get_envelope`."""
+        return self.Get_envelope()
+
+    @property
+    def combiner(self) -> int:
+        """The ``COMBINER_`` constant of the constructor that made the type."""
+        return self._known().combiner
+
+    @property
+    def is_named(self) -> bool:
+        """Whether it is one of the constants, such as ``DOUBLE``."""
+        return self._definition.combiner == COMBINER_NAMED
+
+    @property
+    def is_predefined(self) -> bool:
+        """Whether it needs neither `Commit` nor `Free`."""
+        return bool(self._definition.key)
+
+    @property
+    def typechar(self) -> str:
+        """numpy's character code for the type; ``V`` unless it is a basic one."""
+        dtype = self._definition.dtype
+        return "" if not self else "V" if dtype is None else "c" if dtype == "S1" else dtype.char
+
+    @property
+    def typestr(self) -> str:
+        """numpy's kind and width for the type, such as ``f8``."""
+        dtype = self._definition.dtype
+        return "" if not self else f"V{self.extent}" if dtype is None else dtype.str[1:]
+
+    def tocode(self) -> str:
+        """The character code of a basic type."""
+        if self.typechar in "V":
+            raise ArgumentValueError(f"{self._label()} has no type code", ErrorClass.TYPE)
+        return self.typechar
+
+    @classmethod
+    def Create_keyval(
+        cls,
+        copy_fn: Callable[..., Any] | bool | None = None,
+        delete_fn: Callable[..., Any] | None = None,
+        nopython: bool = False,
+    ) -> int:
+        """A new key for attributes, with callbacks as for `Comm.Create_keyval`."""
+        if isinstance(copy_fn, bool):
+            copy_fn = (lambda datatype, keyval, value: value) if copy_fn else None
+        if not all(each is None or callable(each) for each in (copy_fn, delete_fn)):
+            raise ArgumentTypeError("Create_keyval: give None or functions as the callbacks")
+        number = next(keyval_numbers)
+        keyvals[number] = Keyval(copy_fn, delete_fn)
+        return number
+
+    @classmethod
+    def Free_keyval(cls, keyval: int) -> int:
+        """Give up a key, and return ``KEYVAL_INVALID``. Attributes that are set keep working."""
+        _find_keyval(keyval, NULL)
+        del keyvals[keyval]
+        return 0
+
+    def Get_attr(self, keyval: int) -> Any:
+        """The value that is set for ``keyval``, or None."""
+        callbacks = _find_keyval(keyval, self._known())
+        return self._definition.attributes.get(keyval, (callbacks, None))[1]
+
+    def Set_attr(self, keyval: int, attrval: Any) -> None:
+        """Keep ``attrval`` under ``keyval``, once any old value has been deleted."""
+        callbacks = _find_keyval(keyval, self._known())
+        self.Delete_attr(keyval)
+        self._definition.attributes[keyval] = callbacks, attrval
+
+    def Delete_attr(self, keyval: int) -> None:
+        """Delete the value for ``keyval``, if there is one. It stays if its callback raises."""
+        delete, attributes = _find_keyval(keyval, self._known()).delete, self._definition.attributes
+        if keyval in attributes and delete is not None:
+            delete(self, keyval, attributes[keyval][1])
+        attributes.pop(keyval, None)
+
+
+def _find_keyval(keyval: Any, definition: Definition) -> Keyval:
+    number = integer(keyval, "keyval", ErrorClass.KEYVAL)
+    if number in definition.attributes:
+        return definition.attributes[number][0]
+    if number not in keyvals:
+        raise ArgumentValueError(
+            f"keyval {number} is unknown or freed; give one from Datatype.Create_keyval()",
+            ErrorClass.KEYVAL,
+        )
+    return keyvals[number]

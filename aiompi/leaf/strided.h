@@ -1,0 +1,49 @@
+/* Copies evenly spaced blocks. The caller has checked that all of them lie in its memory. */
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+/* memcpy, because the blocks may be unaligned. With a constant size it is one load and one store. */
+#define EACH_BLOCK(type, result)                                      \
+    _Pragma("GCC unroll 4") for (ptrdiff_t i = 0; i < count; i++) {   \
+        type block;                                                   \
+        memcpy(&block, from + i * from_stride, sizeof block);         \
+        block = (result);                                             \
+        memcpy(to + i * to_stride, &block, sizeof block);             \
+    }                                                                 \
+    return
+
+typedef struct { uint64_t halves[2]; } sixteen_bytes;
+
+static inline void copy_blocks(char *to, ptrdiff_t to_stride, const char *from,
+                               ptrdiff_t from_stride, ptrdiff_t count, ptrdiff_t width) {
+    switch (width) {
+    case 1: EACH_BLOCK(uint8_t, block);
+    case 2: EACH_BLOCK(uint16_t, block);
+    case 4: EACH_BLOCK(uint32_t, block);
+    case 8: EACH_BLOCK(uint64_t, block);
+    case 16: EACH_BLOCK(sixteen_bytes, block);
+    }
+    for (ptrdiff_t i = 0; i < count; i++)
+        memmove(to + i * to_stride, from + i * from_stride, width);
+}
+
+static inline void copy_blocks_reversed(char *to, ptrdiff_t to_stride, const char *from,
+                                        ptrdiff_t from_stride, ptrdiff_t count, ptrdiff_t width) {
+    switch (width) {
+    case 2: EACH_BLOCK(uint16_t, __builtin_bswap16(block));
+    case 4: EACH_BLOCK(uint32_t, __builtin_bswap32(block));
+    case 8: EACH_BLOCK(uint64_t, __builtin_bswap64(block));
+    }
+    for (ptrdiff_t i = 0; i < count; i++)
+        for (ptrdiff_t byte = 0; byte < width; byte++)
+            to[i * to_stride + byte] = from[i * from_stride + (width - 1 - byte)];
+}
+
+/* Where the last of `count` blocks starts, or -1 if that overflows. */
+static inline ptrdiff_t last_block(ptrdiff_t first, ptrdiff_t stride, ptrdiff_t count) {
+    ptrdiff_t last;
+    if (__builtin_mul_overflow(count - 1, stride, &last) || __builtin_add_overflow(first, last, &last))
+        return -1;
+    return last;
+}
