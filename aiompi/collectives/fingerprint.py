@@ -9,7 +9,7 @@ from typing import Any
 
 import msgpack
 
-from aiompi.datatypes.elements import OBJECT, UNTYPED, element_name, element_width
+from aiompi.datatypes.elements import OBJECT, UNTYPED, element_name, element_width, is_mixed
 from aiompi.datatypes.ops import NAMES
 from aiompi.errors import ErrorClass, MismatchError, MPIError, PeerLeftError, ProcFailedError
 
@@ -63,7 +63,7 @@ def amount(nbytes: int, element: int) -> str:
     width = element_width(element)
     if width and nbytes % width == 0:
         return f"{nbytes // width} x {element_name(element)}"
-    return f"{nbytes} bytes"
+    return f"{nbytes} bytes" + (f" of {element_name(element)}" if is_mixed(element) else "")
 
 
 def hash_counts(counts: tuple[int, ...]) -> int:

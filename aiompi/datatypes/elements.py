@@ -31,6 +31,11 @@ def element_of(dtype: np.dtype[Any]) -> int:
     return ord(dtype.kind) << WIDTH_BITS | min(dtype.itemsize, WIDTH_MASK)
 
 
+def is_mixed(element: int) -> bool:
+    """Whether the code stands for several basic types."""
+    return element & ~WIDTH_MASK == MIXED
+
+
 def element_width(element: int) -> int:
     """The bytes in one element, or 0 for bytes, objects and mixes."""
     kind = chr(element >> WIDTH_BITS)

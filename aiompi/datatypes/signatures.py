@@ -10,7 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from aiompi.datatypes.elements import MIXED, MIXED_NAMES, UNTYPED, WIDTH_MASK, element_name
+from aiompi.datatypes.elements import (
+    MIXED,
+    MIXED_NAMES,
+    UNTYPED,
+    WIDTH_MASK,
+    element_name,
+    is_mixed,
+)
 
 PRIME = (1 << 61) - 1
 BASE = 0x0123456789ABCE01
@@ -110,7 +117,7 @@ def concatenate(given: Iterable[tuple[Signature, int]]) -> Signature:
         total += part.hash() * (pow(BASE, made.size, PRIME) - pow(BASE, start, PRIME))
     made._hash = _normalised(total, made.size)
     codes = {part.element for part, _ in parts}
-    if len(codes) == 1 and parts[0][0].element & ~WIDTH_MASK != MIXED:
+    if len(codes) == 1 and not is_mixed(parts[0][0].element):
         made.element = parts[0][0].element
     elif UNTYPED not in codes:
         made.element = MIXED | made._hash & WIDTH_MASK

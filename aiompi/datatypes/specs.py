@@ -130,9 +130,10 @@ class Room:
             holds = f"{array.nbytes} bytes"
             if tile.dense and tile.extent:
                 holds = f"{array.nbytes // tile.extent} of {datatype._label()} in {holds}"
+            offset = f" at offset {start // tile.extent}" if start and tile.extent else ""
             raise ArgumentValueError(
-                f"count {count} of {datatype._label()} reaches outside the buffer, which holds "
-                f"{holds}: it needs bytes {low} to {high}",
+                f"count {count} of {datatype._label()}{offset} reaches outside the buffer, which "
+                f"holds {holds}: it needs bytes {low} to {high}",
                 ErrorClass.COUNT,
             )
         by_item = tile.extent == array.itemsize != 0 and start % tile.extent == 0

@@ -62,7 +62,7 @@ async def test_ties_between_locations_go_to_the_lowest_index(comm, name):
 @pytest.mark.ranks(2, simulate=True)
 async def test_pairs_of_different_values_do_not_match(comm):
     datatype = [MPI.DOUBLE_INT, MPI.LONG_INT][comm.rank]
-    with pytest.raises(MPI.MismatchError, match=r"float64 and index.*int64 and index"):
+    with pytest.raises(MPI.MismatchError, match=r"\(float64, int32\).*\(int64, int32\)"):
         await comm.Allreduce(MPI.IN_PLACE, [bytearray(16), datatype], MPI.MINLOC)
 
 
