@@ -40,6 +40,20 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def time_limit(text: str) -> float:
+    """Parse how long to wait for another host."""
+    if not 1 <= seconds(text) <= 86400:
+        raise ValueError("a number of seconds from 1 to 86400")
+    return float(text)
+
+
+def whole_number(text: str) -> int:
+    """Parse a number that is not negative."""
+    if not text.isdecimal():
+        raise ValueError("a whole number")
+    return int(text)
+
+
 def switch(text: str) -> bool:
     """Parse an on/off value."""
     if text.lower() not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
@@ -119,6 +133,22 @@ class Settings:
     grace: float = setting(
         10.0, seconds, "How long a cancelled rank flushes its sends. `--grace` sets it."
     )
+    interface: tuple[str, ...] = setting(
+        (), names, "Interfaces or networks to listen on, such as `eth1` or `10.1.0.0/16`, or `all`."
+    )
+    host_timeout: float = setting(
+        30.0, time_limit, "How long another host may give no answer before it counts as lost."
+    )
+    join_timeout: float = setting(
+        300.0, time_limit, "How long a rendezvous waits for every rank to arrive."
+    )
+    rank: int | None = setting(None, whole_number, "This process's rank, without a launcher.")
+    size: int | None = setting(None, whole_number, "The number of ranks, without a launcher.")
+    rendezvous: str = setting("", str, "The `host:port` at which rank 0 meets the others.")
+    secret: str = field(
+        default="", repr=False, metadata={"parse": str, "meaning": "What admits to a rendezvous."}
+    )
+    libpmix: str = setting("", str, "The PMIx library to load. Unset: the launcher's.")
     strict: bool = setting(
         False, switch, "Whether every send waits for its receive, to expose reliance on buffering."
     )
