@@ -22,7 +22,7 @@ PREDEFINED: dict[int, Callable[[Facet], int]] = {
     IO: lambda comm: ANY_SOURCE,
     WTIME_IS_GLOBAL: lambda comm: int(len(set(comm._known().owner.world.roster.hosts())) == 1),
     UNIVERSE_SIZE: lambda comm: comm._known().owner.size,
-    APPNUM: lambda comm: 0,
+    APPNUM: lambda comm: comm._known().owner.appnum,
     LASTUSEDCODE: lambda comm: last_used_code(),
 }
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from aiompi.comm.facet import Facet
+from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.operation import Operation
 from aiompi.datatypes.specs import whole_number
 from aiompi.errors import ErrorClass
@@ -34,6 +35,8 @@ class CommFaults(Facet):
         """Wait until a rank that is not in ``known`` has died, and return all such ranks."""
         context, ignored = self._live(), set(known)
         owner = context.owner
+        if context.on_wait is not None:
+            context.on_wait(ANY_SOURCE)
         while not (news := sorted(set(context.targets.dead_ranks()) - ignored)):
             death = NextDeath(context.engine, "wait_failed", context.rank, 0, 0)
             owner.death_watches[death] = None

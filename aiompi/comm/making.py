@@ -105,6 +105,8 @@ def offspring(
         context = Context(owner, identifier, Roster(owner, members), members.index(owner.process))
     if remote is not None:
         context.face(parent.targets if remote is parent.targets.members else Roster(owner, remote))
+    if owner.guests is not None:
+        owner.guests.hold(context)
     if hints or topology is not None:
         properties = properties_of(context)
         properties.hints, properties.topology = hints or {}, topology

@@ -7,7 +7,7 @@ two further on, over both of its groups.
 
 import hashlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -92,6 +92,8 @@ class Context:
         """In a ``both`` context, the ranks of the two groups."""
         self.properties: Any = None
         """What the communicator keeps here: its name, attributes, hints and topology."""
+        self.on_wait: Callable[[int], None] | None = None
+        """With members from other jobs: is told the source of each receive that has to wait."""
         self.freed = False
         owner.contexts[identifier] = self
 
@@ -243,6 +245,8 @@ class Context:
             posting.finish(None)
         elif not mailbox.take(posting):
             mailbox.post(posting)
+            if self.on_wait is not None:
+                self.on_wait(posting.source)
             if self.office.anyone_gone:
                 self.fail_if_hopeless(posting)
 

@@ -40,6 +40,8 @@ class Departure(Operation):
             if peer.vc is not None and peer.vc.open:
                 peer.farewell_due = True
                 peer.flush()
+        if owner.guests is not None:
+            owner.guests.take_leave()
         self._check(CHECK_INTERVALS[0])
         if not self.done:
             self.engine.call_later(ANNOUNCE_AFTER, self._announce)
@@ -64,7 +66,8 @@ class Departure(Operation):
         """End each vc that is flushed, and finish once all have ended."""
         if self.done:
             return
-        if all([self._has_ended(peer) for peer in list(self.owner.peers.values())]):  # noqa: C419
+        ended = [self._has_ended(peer) for peer in list(self.owner.peers.values())]
+        if all(ended) and (self.owner.guests is None or self.owner.guests.let_go()):
             self.finish(None)
 
     def _has_ended(self, peer: Peer) -> bool:

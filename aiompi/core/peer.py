@@ -102,6 +102,10 @@ class Office:
     def route(self, peer: "Peer") -> None:
         """Choose the peer's transport, or raise `MPIError`."""
 
+    def dial(self, peer: "Peer") -> None:
+        """Start to connect to a routed peer."""
+        peer.transport.vc_init(peer)
+
     def peer_gone(self, peer: "Peer") -> None:
         """Fail what waits for a peer that will send no more envelopes."""
 
@@ -131,7 +135,7 @@ class Peer(Inbox):
         except MPIError as error:
             self._gone(partial(_unreachable, str(error)), False)
         else:
-            self.transport.vc_init(self)
+            self.office.dial(self)
 
     def opened(self) -> None:
         self.farewell_due = self.office.leaving

@@ -7,7 +7,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgpack
 
@@ -33,6 +33,9 @@ from aiompi.transports.table import (
     Transport,
 )
 
+if TYPE_CHECKING:
+    from aiompi.core.guests import Guests
+
 log = logging.getLogger("aiompi")
 
 WORLD_CONTEXT, SELF_CONTEXT = 0, 2
@@ -48,6 +51,12 @@ class RankOffice(Office):
 
     def route(self, peer: Peer) -> None:
         self.rank.route(peer)
+
+    def dial(self, peer: Peer) -> None:
+        if peer.identity.job == self.rank.identity.job:
+            peer.transport.vc_init(peer)
+        else:
+            peer.transport.connect_to_root(peer)
 
     def peer_gone(self, peer: Peer) -> None:
         self.rank.on_peer_gone(peer)
@@ -89,6 +98,8 @@ class Rank(Host):
         """The pending operations that no mailbox or peer knows of."""
         self.death_watches: dict[Operation, None] = {}
         self.send_buffer: Any = None
+        self.guests: Guests | None = None
+        self.appnum = 0
         self.failure: MPIError | None = None
         self.closed = False
         first = identity.job << 32
@@ -114,6 +125,9 @@ class Rank(Host):
 
     def secret(self) -> bytes:
         return self.fetch_secret()
+
+    def secret_with(self, peer: PeerId) -> bytes:
+        return (self.guests and self.guests.secret_with(peer)) or self.secret()
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> None:
         self.engine.call_later(delay, callback)
@@ -149,7 +163,8 @@ class Rank(Host):
         self.sweep_at = 2 * len(self.retiring)
 
     def link(self, peer: PeerId, transport: Transport) -> Link | None:
-        if peer.job != self.identity.job or not 0 <= peer.rank < self.size:
+        is_mate = peer.job == self.identity.job and 0 <= peer.rank < self.size
+        if not (is_mate or (self.guests and self.guests.secret_with(peer))):
             return None
         link = self.peer(peer.job << 32 | peer.rank)
         try:
@@ -163,8 +178,11 @@ class Rank(Host):
         if peer.routed:
             return
         rank = peer.identity.rank
-        ours = peer.identity == self.identity
-        version, *rest = msgpack.unpackb(self.card() if ours else self.fetch_card(rank))
+        if self.guests is not None and peer.identity.job != self.identity.job:
+            card = self.guests.card_of(peer.identity)
+        else:
+            card = self.card() if peer.identity == self.identity else self.fetch_card(rank)
+        version, *rest = msgpack.unpackb(card)
         if version != WIRE_VERSION:
             raise MPIError(
                 f"rank {rank} speaks wire version {version} and this rank {WIRE_VERSION}; "
@@ -274,6 +292,8 @@ class Rank(Host):
             peer.refuse(lambda send: MPIError(f"{send.describe()} did not complete: {why}"))
         while self.engine.jobs and self.engine.run_jobs():
             pass  # only local copies are left, and their callers wait for them
+        if self.guests is not None:
+            self.guests.close()
         self.engine.detach()
         self.engine.transports = []
         self.engine.chores = []

@@ -25,6 +25,11 @@ def _mac(secret: bytes, role: bytes, nonces: bytes, caller: PeerId, listener: Pe
     return hmac.digest(secret, role + nonces + struct.pack("!QIQI", *caller, *listener), "sha256")
 
 
+def claimant(claim: bytes) -> PeerId:
+    """Who the caller says that it is, which decides the secret that it has to prove."""
+    return PeerId(*CLAIM.unpack(claim)[:2])
+
+
 class Listening:
     """The side that accepted the socket."""
 

@@ -13,7 +13,15 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from aiompi.transports.handshake import CLAIM, GREETING, VERDICT, Calling, HandshakeError, Listening
+from aiompi.transports.handshake import (
+    CLAIM,
+    GREETING,
+    VERDICT,
+    Calling,
+    HandshakeError,
+    Listening,
+    claimant,
+)
 from aiompi.transports.table import Link
 
 if TYPE_CHECKING:
@@ -110,7 +118,9 @@ class Switchboard:
             self._drop(handshake)
 
     def _calling(self, handshake: Handshake, vc: "SocketConnection") -> Script:
-        calling = Calling(self.host.secret(), self.host.identity, vc.link.identity)
+        calling = Calling(
+            self.host.secret_with(vc.link.identity), self.host.identity, vc.link.identity
+        )
         handshake.sock.sendall(calling.claim((yield GREETING.size)))
         handshake.takes_descriptor = True
         if calling.check_verdict((yield VERDICT.size)):
@@ -124,7 +134,17 @@ class Switchboard:
 
     def _call_failed(self, vc: "SocketConnection", attempt: int, error: Exception) -> None:
         self.calls.pop(vc, None)
-        if vc.terminating or isinstance(error, HandshakeError) or attempt == len(RETRY_DELAYS):
+        # Another job's launcher sends no notices: there, a listener that is gone is the news.
+        gone = (
+            isinstance(error, ConnectionRefusedError)
+            and vc.link.identity.job != self.host.identity.job
+        )
+        if (
+            gone
+            or vc.terminating
+            or isinstance(error, HandshakeError)
+            or attempt == len(RETRY_DELAYS)
+        ):
             _, address = self.transport.address(vc.link.card)
             reason = f"can't connect to {address!r} over {self.transport.name}: {error}"
             self.call_later(0, partial(self.transport.end, vc, reason))
@@ -145,7 +165,9 @@ class Switchboard:
     def _listening(self, handshake: Handshake) -> Script:
         listening = Listening(self.host.secret(), self.host.identity)
         handshake.sock.sendall(listening.greeting)
-        caller = listening.check_claim((yield CLAIM.size))
+        claim = yield CLAIM.size
+        listening.secret = self.host.secret_with(claimant(claim))
+        caller = listening.check_claim(claim)
         link = self.host.link(caller, self.transport)
         if link is None:
             raise HandshakeError(f"{caller} is not expected")

@@ -46,6 +46,10 @@ class Host(ABC):
     def secret(self) -> bytes:
         """What a connection must prove that it knows. Not available during `Transport.init`."""
 
+    def secret_with(self, peer: PeerId) -> bytes:
+        """What a connection with ``peer`` must prove: for one of another job it is not `secret`."""
+        return self.secret()
+
     @abstractmethod
     def link(self, peer: PeerId, transport: "Transport") -> "Link | None":
         """The link for an authenticated peer that calls in, or None to turn it away."""
