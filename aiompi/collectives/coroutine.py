@@ -42,13 +42,10 @@ class Collective:
         if arguments is None:
             raise RuntimeError("cannot reuse already awaited coroutine")
         self.arguments = None
-        try:
-            self.plan(call, *arguments)
-        except BaseException as error:
-            call.abort(error)
         if call.as_request:
+            call.plan(self.plan, arguments)
             self.rest = start(call)
-        elif call.ready():
+        elif call.run_inline(self.plan, arguments):
             value = call.collect()
             if value is None:
                 raise StopIteration

@@ -8,20 +8,23 @@ from aiompi.core.context cimport Context
 from aiompi.core.message cimport Message
 from aiompi.core.operation cimport Operation
 from aiompi.core.receiving cimport Receive
+from aiompi.datatypes.buffers cimport Buffer
+from aiompi.leaf.memory cimport Span
 
-cdef int JOIN, RECEIVE, SEND, COLLECTIVE, STEPS_PER_ADVANCE
+cdef int JOIN, RECEIVE, SEND, COLLECTIVE, EAGER, STEPS_PER_ADVANCE
 cdef int ALGORITHM_SHIFT, OP_SHIFT, ROOT_SHIFT, SHAPE_SHIFT
 cdef int64_t NO_ROOT, SHAPE_MASK
 cdef Data NO_DATA
 cdef list NO_STEPS
 
 
-@cython.final
 cdef class Executor(Ledger):
     cdef public object schedules
     cdef list recent
-    cdef Call spare
+    cdef Call spare, inline_call
 
+    @cython.locals(call=Call)
+    cdef bint admit(self, Message message) except -1
     @cython.locals(call=Call)
     cdef Call new_call(self, object name, object tag, bint as_request)
 
@@ -34,6 +37,8 @@ cdef class Call(Agreement):
     cdef int outstanding
     cdef Py_ssize_t next_step
     cdef Data data
+    cdef Step unposted
+    cdef Buffer landing
     cdef list steps
     cdef public list children
     cdef bint advancing, ending, consumed, had_job
@@ -41,6 +46,8 @@ cdef class Call(Agreement):
     cdef public Operation prepared
 
     cdef object reset(self, bint as_request)
+    cdef object plan(self, object plan, tuple arguments)
+    cdef bint run_inline(self, object plan, tuple arguments) except -1
     @cython.locals(schedule=Schedule)
     cpdef object run(self, int kind, object collective, Data data, int root, int op,
                      Py_ssize_t length, Py_ssize_t unit, bint commutative)
@@ -55,13 +62,19 @@ cdef class Call(Agreement):
     cdef object _end(self)
     @cython.locals(receive=Receive)
     cdef object _dismiss_children(self)
+    @cython.locals(flags=int, count=int64_t)
     cdef object _send(self, Step step)
+    @cython.locals(alone=bint)
     cdef object _receive(self, Step step)
+    cdef object _post(self)
+    @cython.locals(fits=bint)
+    cdef bint take(self, Message message) except -1
+    cdef object _go_on(self)
     cpdef object child_finished(self, Operation child)
     @cython.locals(step=Step)
     cdef bint _is_joining(self) except -1
     cdef object _on_received(self, Receive receive)
-    cdef object _take_whole(self, Receive receive)
+    cdef object _take_whole(self, Step step, Span payload)
     cdef object _finish(self, object error)
     cpdef bint failed(self) except -1
     cpdef object consume(self)

@@ -1,4 +1,9 @@
-"""Runs the schedule of a collective call, whichever way the call was spelled."""
+"""Runs the schedule of a collective call, whichever way the call was spelled.
+
+A short message needs no operation. It leaves at once if it can, and while its call polls inline the
+receive stays ``unposted``: the call takes the message as it arrives. In every other case, and
+before the task yields, the receive is posted as usual.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,8 +27,10 @@ from aiompi.core.engine import FINISHED_JOB, WORKED
 from aiompi.core.message import Message
 from aiompi.core.operation import Operation
 from aiompi.core.receiving import Receive
-from aiompi.core.wire import COLLECTIVE
+from aiompi.core.wire import COLLECTIVE, EAGER
+from aiompi.datatypes.buffers import Buffer
 from aiompi.errors import MessageError, MPIError
+from aiompi.leaf.memory import Span
 
 STEPS_PER_ADVANCE = 256
 NO_STEPS: list[Step] = []
@@ -37,6 +44,13 @@ class Executor(Ledger):
         self.schedules = Schedules(context)
         self.recent: list[Schedule | None] = [None] * len(KINDS)
         self.spare: Call | None = None
+        self.inline_call: Call | None = None
+
+    def admit(self, message: Message) -> bool:
+        if not Ledger.admit(self, message):
+            return False
+        call = self.inline_call
+        return call is None or call.tag != message.tag or not call.take(message)
 
     def new_call(self, name: str, tag: Any, as_request: bool) -> "Call":
         """The next call of ``tag``, numbered and not yet begun."""
@@ -45,6 +59,7 @@ class Executor(Ledger):
             call = Call.__new__(Call)
             call.executor = self
             call.children = []
+            call.landing = None
         call.enrol(self, name, tag)
         call.reset(as_request)
         return call
@@ -55,6 +70,8 @@ class Call(Agreement):
 
     executor: Executor
     children: list[Operation]
+    landing: Buffer | None
+    """Where the ``unposted`` step receives."""
 
     def reset(self, as_request: bool) -> None:
         """Have nothing to run yet."""
@@ -63,6 +80,7 @@ class Call(Agreement):
         self.steps = NO_STEPS
         self.next_step = 0
         self.outstanding = 0
+        self.unposted: Step | None = None
         self.slices: Iterator[None] | None = None
         self.begun = self.advancing = self.ending = self.consumed = self.had_job = False
         self.prepared: Operation | None = None
@@ -74,15 +92,38 @@ class Call(Agreement):
         self.outcome: Any = None
 
     def awaited(self) -> set[int]:
-        return {child.source for child in self.children if child.waiting}
+        posted = {child.source for child in self.children if child.waiting}
+        return posted if self.unposted is None else posted | {self.unposted.peer}
 
     def partners(self) -> set[int]:
         later = {step.peer for step in self.steps[self.next_step :] if step.peer >= 0}
-        return later | {child.source for child in self.children if not child.done}
+        return later | self.awaited() | {child.source for child in self.children if not child.done}
 
     def describe_wait(self) -> str:
         awaited = sorted({child.source for child in self.children if not child.done})
         return f"{self.describe()}, waiting for rank {', '.join(map(str, awaited))}"
+
+    def plan(self, plan: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        """Check the arguments and `begin`, or fail on every rank."""
+        try:
+            if arguments:
+                plan(self, *arguments)
+            else:
+                plan(self)
+        except BaseException as error:
+            self.abort(error)
+
+    def run_inline(self, plan: Callable[..., None], arguments: tuple[Any, ...]) -> bool:
+        """`plan`, then `ready`."""
+        executor = self.executor
+        executor.inline_call = self
+        try:
+            self.plan(plan, arguments)
+            return self.engine.finish_inline(self)
+        finally:
+            executor.inline_call = None
+            if self.unposted is not None:
+                self._post()
 
     def run(
         self,
@@ -139,6 +180,8 @@ class Call(Agreement):
 
     def adopt(self, message: Message) -> None:
         if message.layout or message.count >> SHAPE_SHIFT:
+            if self.unposted is not None:
+                self._post()
             if self.data.adopt(message.layout, message.count >> SHAPE_SHIFT):
                 self._aim_receives()
             message.layout = 0
@@ -198,7 +241,8 @@ class Call(Agreement):
             if step is None or step.action == JOIN:
                 if self.outstanding:
                     return False
-                self._dismiss_children()
+                if self.children:
+                    self._dismiss_children()
             self.next_step += 1
             if step is None:
                 self._end()
@@ -232,13 +276,15 @@ class Call(Agreement):
         if data.layout:
             payload.layout = data.layout
         peer = context.targets.peer(step.peer)
+        flags, count = COLLECTIVE | context.send_flags, self.count
+        if data.shape and count >> SHAPE_SHIFT == 0:
+            count |= (data.shape & SHAPE_MASK) << SHAPE_SHIFT
+        if peer.put_now(context.id + 1, self.tag, self.rank, flags, payload, self.detail, count):
+            return
         send = peer.new_send()
         send.setup(self.engine, self.name, self.rank, step.peer, self.tag)
-        send.prepare(context.id + 1, payload, COLLECTIVE | context.send_flags)
-        send.detail = self.detail
-        send.count = self.count
-        if data.shape and self.count >> SHAPE_SHIFT == 0:
-            send.count |= (data.shape & SHAPE_MASK) << SHAPE_SHIFT
+        send.prepare(context.id + 1, payload, flags)
+        send.detail, send.count = self.detail, count
         send.parent = self
         self.outstanding += 1
         peer.submit(send)
@@ -248,15 +294,50 @@ class Call(Agreement):
             peer.spare_send = send
 
     def _receive(self, step: Step) -> None:
-        mailbox = self.ledger.mailbox
+        if self.unposted is not None:
+            self._post()
+        self.landing = self.data.incoming(step)
+        self.unposted = step
+        self.outstanding += 1
+        alone = self.outstanding == 1 and self.ledger.mailbox.unexpected.count == 0
+        if not (alone and self.executor.inline_call is self):
+            self._post()
+
+    def _post(self) -> None:
+        step, mailbox = self.unposted, self.ledger.mailbox
+        assert step is not None
         receive = mailbox.new_receive()
         receive.setup(self.engine, self.name, self.rank, step.peer, self.tag)
-        receive.expect(self.data.incoming(step), None)
+        receive.expect(self.landing, None)
         receive.site = step
         receive.parent = self
-        self.outstanding += 1
+        self.unposted = self.landing = None
         self.children.append(receive)
         self.context.post(mailbox, receive)
+
+    def take(self, message: Message) -> bool:
+        """Receive a message that agrees with the call, if it is the ``unposted`` one and whole."""
+        step, buffer = self.unposted, self.landing
+        if step is None or step.peer != message.source:
+            return False
+        fits = buffer is None or (
+            buffer.size == message.size and buffer.element == message.element and not buffer.layout
+        )
+        if message.kind != EAGER or message.layout or not fits:
+            self._post()
+            return False
+        self.unposted = self.landing = None
+        self.outstanding -= 1
+        message.pull(buffer)
+        message.refund()
+        message.count_received()
+        payload, message.target = message.target, None
+        message.inbox.spare_message = message
+        if buffer is None:
+            assert payload is not None
+            self._take_whole(step, payload)
+        self._go_on()
+        return True
 
     def child_finished(self, child: Operation) -> None:
         self.outstanding -= 1
@@ -270,6 +351,9 @@ class Call(Agreement):
         if child.site is not None:
             assert isinstance(child, Receive)
             self._on_received(child)
+        self._go_on()
+
+    def _go_on(self) -> None:
         if not (self.advancing or self.outstanding) and self.slices is None and self._is_joining():
             self.advance()
 
@@ -283,16 +367,16 @@ class Call(Agreement):
         message, buffer = receive.message, receive.buffer
         assert message is not None
         if buffer is None:
-            self._take_whole(receive)
+            self._take_whole(receive.site, receive.payload())
         elif receive.error is not None or buffer.size != message.size:
             self.abort(
                 fingerprint.pair_mismatch(self.name, message.source, message, self.rank, buffer)
             )
         receive.consume()
 
-    def _take_whole(self, receive: Receive) -> None:
+    def _take_whole(self, step: Step, payload: Span) -> None:
         try:
-            self.data.received(receive.site, receive.payload())
+            self.data.received(step, payload)
         except MPIError as error:
             self.abort(error)
 
@@ -300,6 +384,9 @@ class Call(Agreement):
         self.slices = self.sequel = self.conclusion = None
         self.running = True  # so that `inspect` drops whatever still comes
         advancing, self.advancing = self.advancing, True
+        if self.unposted is not None:
+            self.unposted = self.landing = None
+            self.outstanding -= 1
         for child in list(self.children):
             if not child.done:
                 child.cancel()

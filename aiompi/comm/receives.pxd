@@ -1,5 +1,5 @@
 from aiompi.comm.facet cimport Facet
-from aiompi.core.requests cimport Request
+from aiompi.core.requests cimport Request, request_for
 
 
 cdef class CommReceives(Facet):

@@ -4,7 +4,7 @@
 from typing import Any
 
 from aiompi.comm.facet import Facet
-from aiompi.core.requests import Request
+from aiompi.core.requests import Request, request_for
 from aiompi.core.sending import Send
 from aiompi.core.wire import SYNCHRONOUS
 
@@ -14,55 +14,55 @@ class CommSends(Facet):
 
     async def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
         """Send a buffer, and wait until it may be changed."""
-        send = self._here().send("Send", buf, False, dest, tag, 0)
-        if not send.settle():
-            await send.later(None)
+        rest = self._here().send_inline("Send", buf, False, dest, tag, 0)
+        if rest is not None:
+            await rest.later(None)
 
     async def send(self, obj: Any, dest: int, tag: int = 0) -> None:
         """Send an object. Its arrays are borrowed until this returns."""
-        send = self._here().send("send", obj, True, dest, tag, 0)
-        if not send.settle():
-            await send.later(None)
+        rest = self._here().send_inline("send", obj, True, dest, tag, 0)
+        if rest is not None:
+            await rest.later(None)
 
     async def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
         """As `Send`, and also wait until a receive has matched the message."""
-        send = self._here().send("Ssend", buf, False, dest, tag, SYNCHRONOUS)
-        if not send.settle():
-            await send.later(None)
+        rest = self._here().send_inline("Ssend", buf, False, dest, tag, SYNCHRONOUS)
+        if rest is not None:
+            await rest.later(None)
 
     async def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
         """As `send`, and also wait until a receive has matched the message."""
-        send = self._here().send("ssend", obj, True, dest, tag, SYNCHRONOUS)
-        if not send.settle():
-            await send.later(None)
+        rest = self._here().send_inline("ssend", obj, True, dest, tag, SYNCHRONOUS)
+        if rest is not None:
+            await rest.later(None)
 
     async def Rsend(self, buf: Any, dest: int, tag: int = 0) -> None:
         """As `Send`. It is no error if the receive has not been posted."""
-        send = self._here().send("Rsend", buf, False, dest, tag, 0)
-        if not send.settle():
-            await send.later(None)
+        rest = self._here().send_inline("Rsend", buf, False, dest, tag, 0)
+        if rest is not None:
+            await rest.later(None)
 
     async def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
         """Start to send a buffer, which must not change until the request is complete."""
-        return Request(self._here().send("Isend", buf, False, dest, tag, 0))
+        return request_for(self._here().send("Isend", buf, False, dest, tag, 0))
 
     async def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
         """As `Isend`; the request completes only once a receive has matched the message."""
-        return Request(self._here().send("Issend", buf, False, dest, tag, SYNCHRONOUS))
+        return request_for(self._here().send("Issend", buf, False, dest, tag, SYNCHRONOUS))
 
     async def Irsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
         """As `Isend`. It is no error if the receive has not been posted."""
-        return Request(self._here().send("Irsend", buf, False, dest, tag, 0))
+        return request_for(self._here().send("Irsend", buf, False, dest, tag, 0))
 
     async def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         """Start to send a copy of an object, which may change as soon as this returns."""
         send = self._here().send("isend", obj, True, dest, tag, 0)
-        return Request(await copied(send) if send.payload.borrowed else send)
+        return request_for(await copied(send) if send.payload.borrowed else send)
 
     async def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         """As `isend`; the request completes only once a receive has matched the message."""
         send = self._here().send("issend", obj, True, dest, tag, SYNCHRONOUS)
-        return Request(await copied(send) if send.payload.borrowed else send)
+        return request_for(await copied(send) if send.payload.borrowed else send)
 
 
 async def copied(send: Send) -> Send:

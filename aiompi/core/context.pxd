@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t
 
 from aiompi.core.engine cimport Engine
 from aiompi.core.message cimport Message
+from aiompi.core.operation cimport Operation
 from aiompi.core.peer cimport Office, Peer
 from aiompi.core.receiving cimport Gatekeeper, Mailbox, Posting, Receive
 from aiompi.core.sending cimport Send
@@ -53,9 +54,13 @@ cdef class Context:
     cpdef Buffer parse(self, object name, object spec, bint writable)
     cdef Buffer _parse_unusual(self, object name, object spec, bint writable)
     cpdef Buffer encode(self, object name, object value)
-    @cython.locals(send=Send)
     cpdef Send new_send(self, object name, object data, bint as_object, object dest, object tag,
                         int flags)
+    cdef Buffer _payload(self, object name, object data, bint as_object, int rank)
+    @cython.locals(send=Send)
+    cdef Send _make_send(self, object name, int rank, int64_t tag, Buffer payload, int flags)
+    cpdef Operation send_inline(self, object name, object data, bint as_object, object dest,
+                                object tag, int flags)
     cpdef Send start_send(self, Send send)
     cpdef Send send(self, object name, object data, bint as_object, object dest, object tag,
                     int flags)

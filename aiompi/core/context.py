@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, MAX_TAG, PROC_NULL
 from aiompi.core.message import Message
+from aiompi.core.operation import Operation
 from aiompi.core.peer import Office, Peer
 from aiompi.core.receiving import Gatekeeper, Mailbox, Posting, Receive
 from aiompi.core.sending import Send
@@ -192,16 +193,40 @@ class Context:
     ) -> Send:
         """Check the arguments of a send, and make it without starting it."""
         rank = self.check_rank(name, "dest", dest, False)
-        send = Send.__new__(Send) if rank == PROC_NULL else self.targets.peer(rank).new_send()
-        send.setup(self.engine, name, self.rank, rank, self.check_tag(name, tag, False))
-        flags |= self.send_flags
+        number = self.check_tag(name, tag, False)
+        payload = self._payload(name, data, as_object, rank)
+        return self._make_send(name, rank, number, payload, flags)
+
+    def _payload(self, name: str, data: Any, as_object: bool, rank: int) -> Buffer:
         if rank == PROC_NULL:
-            send.prepare(self.id, NOTHING, flags)
-        elif as_object:
-            send.prepare(self.id, self.encode(name, data), flags)
-        else:
-            send.prepare(self.id, self.parse(name, data, False), flags)
+            return NOTHING
+        return self.encode(name, data) if as_object else self.parse(name, data, False)
+
+    def _make_send(self, name: str, rank: int, tag: int, payload: Buffer, flags: int) -> Send:
+        send = Send.__new__(Send) if rank == PROC_NULL else self.targets.peer(rank).new_send()
+        send.setup(self.engine, name, self.rank, rank, tag)
+        send.prepare(self.id, payload, flags | self.send_flags)
         return send
+
+    def send_inline(
+        self, name: str, data: Any, as_object: bool, dest: Any, tag: Any, flags: int
+    ) -> Operation | None:
+        """`send` for a caller that awaits it. Return what its task must still wait for."""
+        rank = self.check_rank(name, "dest", dest, False)
+        number = self.check_tag(name, tag, False)
+        payload = self._payload(name, data, as_object, rank)
+        if rank == PROC_NULL or not self.targets.peer(rank).put_now(
+            self.id, number, self.rank, flags | self.send_flags, payload, payload.shape, 0
+        ):
+            send = self.start_send(self._make_send(name, rank, number, payload, flags))
+            return None if send.settle() else send
+        engine = self.engine
+        engine.started += 1
+        if engine.has_time(engine.now()):
+            return None
+        sent = Operation(engine, name, self.rank, rank, number)
+        sent.finish(None)
+        return sent
 
     def start_send(self, send: Send) -> Send:
         """Start what `new_send` made."""

@@ -32,6 +32,7 @@ cdef class Engine:
     cdef bint _do_chores(self) except -1
     @cython.locals(now=double)
     cpdef object poll_now(self)
+    cdef bint has_time(self, double now) except -1
     @cython.locals(now=double, idle_since=double)
     cdef bint finish_inline(self, Progress operation) except -1
     @cython.locals(after=double)

@@ -174,14 +174,18 @@ class Engine:
             os.sched_yield()
         self.wake()
 
-    def finish_inline(self, operation: Progress) -> bool:
-        """Poll for ``operation`` while that pays. False means that its task must yield."""
-        now = self.now()
+    def has_time(self, now: float) -> bool:
+        """Whether this loop turn's budget lasts. After False the caller's task must yield."""
         if self.turn_end == 0:
             self.turn_end = now + TURN_BUDGET
             self.latest_turn_end = now + LONGEST_TURN
             self.wake()
-        elif now > self.turn_end:
+        return now <= self.turn_end
+
+    def finish_inline(self, operation: Progress) -> bool:
+        """Poll for ``operation`` while that pays. False means that its task must yield."""
+        now = self.now()
+        if not self.has_time(now):
             return False
         if operation.done or not self.inline_pays or now < self.shy_until or self.spin == 0:
             return operation.done

@@ -1,7 +1,6 @@
 from aiompi.core.operation cimport Operation
+from aiompi.core.sites cimport caller_site
 from aiompi.core.status cimport Status
-
-cdef object caller_site
 
 
 cdef class RequestFuture:
@@ -11,4 +10,5 @@ cdef class RequestFuture:
     cdef public object _cancel_message
     cdef object __weakref__
 
+    cdef object _hold(self, Operation operation)
     cdef object _take(self, Status status)

@@ -22,12 +22,15 @@ class RequestFuture:
 
     def __init__(self, source: Any = None) -> None:
         """``source`` is an operation, None for a null handle, or a handle to copy."""
+        if isinstance(source, RequestFuture):
+            self._hold(None)
+            self._copy(source)
+        else:
+            self._hold(source)
+
+    def _hold(self, operation: Operation | None) -> None:
         self._callbacks: list[tuple[Callable[[Any], object], contextvars.Context]] | None = None
         self._cancel_message: Any = None
-        if isinstance(source, RequestFuture):
-            self._copy(source)
-            return
-        operation: Operation | None = source
         self._operation = operation
         self._active = operation is not None
         self._observed = False

@@ -42,6 +42,7 @@ cdef class Message(Header):
     cdef object _end_copy(self, Py_ssize_t landed)
     cdef object _reply(self, int kind, int value)
     cdef object refund(self)
+    cdef object count_received(self)
     cdef object add_landed(self, Py_ssize_t nbytes)
     cdef object _check_whole(self)
     cdef object _tell_receiver(self)

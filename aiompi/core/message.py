@@ -119,6 +119,12 @@ class Message(Header):
         if charge:
             self.inbox.budget.give_back(charge)
 
+    def count_received(self) -> None:
+        """Count it, now that it can't be put back."""
+        counters = self.inbox.counters_for(self.flags)
+        counters.receives += 1
+        counters.received_bytes += self.size
+
     def drop(self) -> None:
         """Let the sender go on, and throw the payload away."""
         self.refund()

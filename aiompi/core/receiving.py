@@ -334,9 +334,7 @@ class Receive(Posting):
         self.consumed = True
         message = self.message
         if message is not None:
-            counters = message.inbox.counters_for(message.flags)
-            counters.receives += 1
-            counters.received_bytes += message.size
+            message.count_received()
             if self.codec is not None:
                 self._decode()
             message.receiver = message.target = None

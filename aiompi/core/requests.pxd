@@ -11,6 +11,8 @@ cdef class Request(RequestFuture):
     cdef object _describe(self, Status status)
 
 
+@cython.locals(request=Request)
+cpdef Request request_for(Operation operation)
 cpdef list check_requests(object requests, object statuses)
 @cython.locals(request=Request)
 cdef list poll(list requests)

@@ -263,6 +263,13 @@ class Request(RequestFuture):
         return cls.Get_status_some(requests, statuses)
 
 
+def request_for(operation: Operation) -> Request:
+    """``Request(operation)``, without the cost of a general call."""
+    request = Request.__new__(Request)
+    request._hold(operation)
+    return request
+
+
 def check_requests(requests: Any, statuses: Any) -> list[Request]:
     """The requests as a list, or an argument error."""
     if isinstance(requests, Request) or not isinstance(requests, Iterable):

@@ -60,6 +60,8 @@ cdef class Outbox(Link):
     cdef Counters counters_for(self, int flags)
     cdef Send new_send(self)
     cdef object submit(self, Send send)
+    cdef bint put_now(self, int64_t context, int64_t tag, int source, int flags, Buffer payload,
+                      int64_t detail, int64_t count) except -1
     cdef object send_control(self, int kind, int token, int64_t value, Counters counters)
     cpdef object opened(self)
     cpdef object writable(self)
@@ -75,6 +77,8 @@ cdef class Outbox(Link):
     cdef object _put_control(self)
     @cython.locals(eager=bint)
     cdef bint _put_envelope(self, Send send) except -1
+    cdef bint _is_eager(self, Py_ssize_t size, int flags) noexcept
+    cdef object _account(self, int flags, Py_ssize_t size, bint eager)
     cdef bint _put_offer(self, Send send) except -1
     cdef Py_ssize_t _put_data(self, Send send) except -1
     @cython.locals(send=Send)

@@ -229,6 +229,34 @@ class Outbox(Link):
         send.prompt = send.done
         self.engine.wake()
 
+    def put_now(
+        self,
+        context: int,
+        tag: int,
+        source: int,
+        flags: int,
+        payload: Buffer,
+        detail: int,
+        count: int,
+    ) -> bool:
+        """Send a message that can leave at once as one frame, and so needs no `Send`.
+
+        After False the caller must `submit` the same message, of which a part may have left.
+        """
+        size, vc = payload.size, self.vc
+        if self.blocked or self.envelopes or self.refusal is not None or vc is None:
+            return False
+        if payload.nbytes != size or not self._is_eager(size, flags):
+            return False
+        self.header.address(context, tag, detail, count)
+        self.header.start(EAGER, payload.layout, flags, 0, source)
+        self.header.measure(size, 0, payload.element)
+        if not self.transport.send(vc, self.header, payload, 0, size):
+            return False
+        self._account(flags, size, True)
+        self.engine.wake()
+        return True
+
     def send_control(self, kind: int, token: int, value: int, counters: Counters | None) -> None:
         """Send a frame without payload, ahead of all waiting messages."""
         self.control.append((kind, token, value, counters))
@@ -317,10 +345,7 @@ class Outbox(Link):
     def _put_envelope(self, send: Send) -> bool:
         payload, flags = send.payload, send.flags
         size = payload.size
-        cost = 0 if flags & NOTICE else size + MESSAGE_OVERHEAD
-        eager = flags & NOTICE != 0 or (
-            size <= self.eager_limit and cost <= self.credit and not flags & SYNCHRONOUS
-        )
+        eager = flags & NOTICE != 0 or self._is_eager(size, flags)
         self.header.address(send.context, send.tag, send.detail, send.count)
         if eager:
             self.header.start(EAGER, payload.layout, flags, 0, send.rank)
@@ -330,25 +355,35 @@ class Outbox(Link):
             )
         else:
             left = self._put_offer(send)
-        counters = self.counters_for(flags)
         if self.blocked and not send.retried:
             send.retried = True
+            counters = self.counters_for(flags)
             counters.header_retries += 1
         if not left:
             return False
         send.left = True
-        counters.headers += 1
-        if not flags & NOTICE:
-            counters.sends += 1
-            counters.bytes += size
+        self._account(flags, size, eager)
         if eager:
-            self.credit -= cost
             send.position = size
-            if size:
-                counters.data_buffers += 1
             if self.unfinished is None:
                 send.end(None)
         return True
+
+    def _is_eager(self, size: int, flags: int) -> bool:
+        affordable = size + MESSAGE_OVERHEAD <= self.credit
+        return size <= self.eager_limit and affordable and not flags & SYNCHRONOUS
+
+    def _account(self, flags: int, size: int, eager: bool) -> None:
+        """An envelope has left."""
+        counters = self.counters_for(flags)
+        counters.headers += 1
+        if eager and size:
+            counters.data_buffers += 1
+        if not flags & NOTICE:
+            counters.sends += 1
+            counters.bytes += size
+            if eager:
+                self.credit -= size + MESSAGE_OVERHEAD
 
     def _put_offer(self, send: Send) -> bool:
         payload, flags = send.payload, send.flags

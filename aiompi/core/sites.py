@@ -12,19 +12,24 @@ Site = tuple[CodeType, int]
 """A code object and an instruction in it. The line is rarely needed, so it is found later."""
 
 last_user_code: Any = None
+last_site: Any = None
 
 
 def caller_site() -> Site:
     """The innermost frame that is not aiompi's."""
-    global last_user_code
+    global last_user_code, last_site
     frame = sys._getframe()
     code = frame.f_code
     if code is not last_user_code:
         while code.co_filename.startswith(INTERNAL) and frame.f_back is not None:
             frame = frame.f_back
             code = frame.f_code
-        last_user_code = code
-    return code, frame.f_lasti
+        last_user_code, last_site = code, None
+    instruction = frame.f_lasti
+    if last_site is None or last_site[1] != instruction:
+        last_site = code, instruction  # a loop's requests share it, which spares the collector
+    site: Site = last_site
+    return site
 
 
 def awaiting_site(coroutine: Any) -> Site | None:
