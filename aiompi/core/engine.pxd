@@ -20,6 +20,7 @@ cdef class Engine:
     cdef public long long started, woken
     cdef object alarm_order, task, timer
     cdef list descriptors
+    cdef Progress wanted
     cdef double max_spin, spin, turn_end, latest_turn_end, last_control, last_work, shy_until
     cdef bint crowded, awake, polling, inline_pays
 
@@ -33,7 +34,7 @@ cdef class Engine:
     @cython.locals(now=double)
     cpdef object poll_now(self)
     cdef bint has_time(self, double now) except -1
-    @cython.locals(now=double, idle_since=double)
+    @cython.locals(now=double, idle_since=double, tries=int)
     cdef bint finish_inline(self, Progress operation) except -1
     @cython.locals(after=double)
     cdef bint _yield_core(self, double now) except -1

@@ -64,6 +64,8 @@ class Engine:
         self.awake = False
         self.polling = False
         self.inline_pays = True
+        self.wanted: Progress | None = None
+        """What is being polled for inline. A message left in its ring needs no private copy."""
         self.started = 0
         self.woken = 0
         self.turn_end = self.latest_turn_end = 0.0
@@ -191,8 +193,13 @@ class Engine:
             return operation.done
         woken = self.woken
         idle_since = now
+        tries = 1 if self.crowded else QUICK_POLLS
         while True:
-            worked = self._poll_until_work(POLL_IN | POLL_OUT, 1 if self.crowded else QUICK_POLLS)
+            self.wanted = operation
+            try:
+                worked = self._poll_until_work(POLL_IN | POLL_OUT, tries)
+            finally:
+                self.wanted = None
             if operation.done:
                 return True
             now = self.now()

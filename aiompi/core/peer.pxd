@@ -44,7 +44,8 @@ cdef class Peer(Inbox):
 
     cpdef object opened(self)
     @cython.locals(frame=Message)
-    cpdef object deliver(self, Span header, Span payload, Py_ssize_t offset, Py_ssize_t nbytes)
+    cpdef bint deliver(self, Span header, Span payload, Py_ssize_t offset,
+                       Py_ssize_t nbytes) except -1
     cdef object _on_other_frame(self, Header frame, Span payload, Py_ssize_t offset, Py_ssize_t nbytes)
     cdef object _on_envelope(self, Message message)
     @cython.locals(message=Message)

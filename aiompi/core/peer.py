@@ -141,7 +141,7 @@ class Peer(Inbox):
         self.farewell_due = self.office.leaving
         Inbox.opened(self)
 
-    def deliver(self, header: Span, payload: Span, offset: int, nbytes: int) -> None:
+    def deliver(self, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
         self.heard = True
         frame, self.spare_message = self.spare_message, None
         if frame is None:
@@ -155,6 +155,7 @@ class Peer(Inbox):
         else:
             self._on_other_frame(frame, payload, offset, nbytes)
             self.spare_message = frame
+        return self.engine.wanted is not None and self.engine.wanted.done
 
     def _on_other_frame(self, frame: Header, payload: Span, offset: int, nbytes: int) -> None:
         kind = frame.kind

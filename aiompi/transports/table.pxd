@@ -7,7 +7,8 @@ cdef class Link:
 
     cpdef object opened(self)
     cpdef object writable(self)
-    cpdef object deliver(self, Span header, Span payload, Py_ssize_t offset, Py_ssize_t nbytes)
+    cpdef bint deliver(self, Span header, Span payload, Py_ssize_t offset,
+                       Py_ssize_t nbytes) except -1
     cpdef object landing(self, Span header, Py_ssize_t nbytes)
     cpdef object landed(self, Span header, Py_ssize_t nbytes)
 

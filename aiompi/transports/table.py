@@ -73,8 +73,12 @@ class Link:
     def writable(self) -> None:
         """A refused frame may now find room."""
 
-    def deliver(self, header: Span, payload: Span, offset: int, nbytes: int) -> None:
-        """Take a frame, or the next piece of one longer than `WHOLE_FRAME`. It is copied now."""
+    def deliver(self, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
+        """Take a frame, or the next piece of one longer than `WHOLE_FRAME`. It is copied now.
+
+        True is a hint that the caller of `poll` has what it waits for, so the rest can wait too.
+        """
+        return False
 
     def landing(self, header: Span, nbytes: int) -> memoryview | None:
         """Where the next piece of a long frame belongs; None means `deliver` it.

@@ -49,8 +49,9 @@ class Lifeline(Link):
     def opened(self) -> None:
         self.signal(Signal.TICKET, self.channel.number, self.channel.ticket)
 
-    def deliver(self, header: Span, payload: Span, offset: int, nbytes: int) -> None:
+    def deliver(self, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
         self.transport.on_signal(self.channel, *LAYOUT.unpack(header.read(0, HEADER_SIZE)))
+        return False
 
     def closed(self, reason: str) -> None:
         self.transport.on_hang_up(self.channel, reason)

@@ -156,12 +156,13 @@ class ShmTransport(SocketTransport):
         lane = vc.inward
         frames = 0
         room = lane.data.nbytes
-        while vc.open and frames < FRAMES_PER_POLL and room > 0:
+        enough = False
+        while vc.open and frames < FRAMES_PER_POLL and room > 0 and not enough:
             nbytes = lane.ring.peek(self.header)
             if nbytes < 0:
                 break
             try:
-                vc.link.deliver(self.header, lane.data, lane.ring.payload_offset, nbytes)
+                enough = vc.link.deliver(self.header, lane.data, lane.ring.payload_offset, nbytes)
             finally:
                 lane.ring.pop()
             frames += 1
