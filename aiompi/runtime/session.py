@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import dataclasses
 import functools
 import hashlib
 import logging
@@ -67,10 +68,13 @@ class Session:
     last_counts: ClassVar[dict[str, int]] = counts(None)
 
     def __init__(self, allow_pickle: bool) -> None:
-        self.settings = settings = Settings.from_environment()
+        settings = Settings.from_environment()
         parse_forced(settings.algorithms)
         registry.check_names(settings.transports)
         self.launcher = launcher = bootstrap.current()
+        if launcher.local_size < launcher.size and not settings.interface:
+            settings = dataclasses.replace(settings, interface=("all",))
+        self.settings = settings
         job = int.from_bytes(hashlib.blake2b(launcher.job.encode(), digest_size=8).digest())
         self.rank = Rank(
             PeerId(job, launcher.rank),

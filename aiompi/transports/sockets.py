@@ -33,6 +33,13 @@ class SocketTransport(Transport):
         """The family and address at which the owner of ``card`` listens."""
         raise UnsupportedError(f"transport {self.name!r} has no addresses")
 
+    def addresses(self, card: Card) -> list[tuple[int, Any]]:
+        """Every `address` worth trying, best first."""
+        return [self.address(card)]
+
+    def prepare(self, sock: socket.socket) -> None:
+        """Set the options of a socket that is about to call."""
+
     def new_connection(self, link: Link) -> SocketConnection:
         """A vc of this transport's own class."""
         return SocketConnection(link)

@@ -4,7 +4,6 @@ When two peers call each other at once, the call of the lower identity stands. E
 generator that yields how many bytes it needs next.
 """
 
-import errno
 import logging
 import os
 import selectors
@@ -13,6 +12,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import TYPE_CHECKING
 
+from aiompi.transports.dialling import Dial, Route
 from aiompi.transports.handshake import (
     CLAIM,
     GREETING,
@@ -77,7 +77,8 @@ class Switchboard:
         self.selector = transport.selector
         self.listener = listener
         self.callers: dict[Handshake, None] = {}
-        self.calls: dict[SocketConnection, Handshake] = {}
+        self.calls: dict[SocketConnection, Dial] = {}
+        self.answered: dict[SocketConnection, Handshake] = {}
         self.closed = False
         listener.setblocking(False)
         listener.listen(socket.SOMAXCONN)
@@ -86,7 +87,9 @@ class Switchboard:
     def close(self) -> None:
         """Close every socket. The selector is not touched: a forked child shares it."""
         self.closed = True
-        for handshake in [*self.callers, *self.calls.values()]:
+        for dial in self.calls.values():
+            dial.close()
+        for handshake in [*self.callers, *self.answered.values()]:
             handshake.close_descriptors()
             handshake.sock.close()
         self.listener.close()
@@ -95,27 +98,33 @@ class Switchboard:
         """As `Host.call_later`, but nothing is called once this switchboard has closed."""
         self.host.call_later(delay, lambda: None if self.closed else callback())
 
-    def call(self, vc: "SocketConnection", attempt: int = 0) -> None:
+    def call(self, vc: "SocketConnection") -> None:
         """Connect to the peer of ``vc``, unless that has become needless."""
-        if vc.open or vc.ended:
-            return
-        family, address = self.transport.address(vc.link.card)
-        try:
-            sock = socket.socket(family)
-        except OSError as error:
-            self._call_failed(vc, attempt, error)
-            return
-        handshake = self.calls[vc] = Handshake(sock, partial(self._call_failed, vc, attempt))
-        self._begin(handshake, self._calling(handshake, vc))
-        # The greeting, or an error, makes the socket readable: no need to watch for writable.
-        if (failure := sock.connect_ex(address)) not in (0, errno.EINPROGRESS):
-            self._drop(handshake)
-            self._call_failed(vc, attempt, OSError(failure, os.strerror(failure)))
+        if not (vc.open or vc.ended):
+            on_answer, on_failure = partial(self._on_answer, vc), partial(self._call_failed, vc)
+            self._dial(vc, Dial(self.transport, vc.link.card, on_answer, on_failure))
 
     def hang_up(self, vc: "SocketConnection") -> None:
         """Drop our own call to the peer of ``vc``, if there is one."""
-        if handshake := self.calls.pop(vc, None):
+        if dial := self.calls.pop(vc, None):
+            dial.stop()
+        if handshake := self.answered.pop(vc, None):
             self._drop(handshake)
+
+    def _dial(self, vc: "SocketConnection", dial: Dial) -> None:
+        if not (vc.open or vc.ended):
+            self.calls[vc] = dial
+            dial.start()
+
+    def _on_answer(self, vc: "SocketConnection", sock: socket.socket, route: Route) -> None:
+        def on_failure(error: Exception) -> None:
+            del self.answered[vc]
+            self.calls[vc].note(route, error)
+            self._call_failed(vc)
+
+        handshake = self.answered[vc] = Handshake(sock, on_failure)
+        self._begin(handshake, self._calling(handshake, vc))
+        self._run(handshake, selectors.EVENT_READ)
 
     def _calling(self, handshake: Handshake, vc: "SocketConnection") -> Script:
         calling = Calling(
@@ -125,31 +134,22 @@ class Switchboard:
         handshake.takes_descriptor = True
         if calling.check_verdict((yield VERDICT.size)):
             self.transport.attach(vc, handshake.sock, handshake.descriptors)
-            del self.calls[vc]
+            del self.calls[vc], self.answered[vc]
             self._hand_over(handshake, vc)
         elif vc.terminating:
             raise ConnectionAbortedError("the call was declined")
         else:
             self.hang_up(vc)  # the peer's own call is on its way
 
-    def _call_failed(self, vc: "SocketConnection", attempt: int, error: Exception) -> None:
-        self.calls.pop(vc, None)
+    def _call_failed(self, vc: "SocketConnection") -> None:
+        dial = self.calls.pop(vc)
         # Another job's launcher sends no notices: there, a listener that is gone is the news.
-        gone = (
-            isinstance(error, ConnectionRefusedError)
-            and vc.link.identity.job != self.host.identity.job
-        )
-        if (
-            gone
-            or vc.terminating
-            or isinstance(error, HandshakeError)
-            or attempt == len(RETRY_DELAYS)
-        ):
-            _, address = self.transport.address(vc.link.card)
-            reason = f"can't connect to {address!r} over {self.transport.name}: {error}"
+        gone = dial.refused and vc.link.identity.job != self.host.identity.job
+        if gone or vc.terminating or not dial.hopeful or dial.rounds > len(RETRY_DELAYS):
+            reason = f"can't connect over {self.transport.name}; tried {dial.describe_failures()}"
             self.call_later(0, partial(self.transport.end, vc, reason))
         else:
-            self.call_later(RETRY_DELAYS[attempt], partial(self.call, vc, attempt + 1))
+            self.call_later(RETRY_DELAYS[dial.rounds - 1], partial(self._dial, vc, dial))
 
     def _accept(self, _events: int) -> None:
         try:

@@ -19,6 +19,7 @@ cdef class TcpConnection(SocketConnection):
 
 cdef class TcpTransport(SocketTransport):
     cdef Span outbox
+    cdef object network
 
     cpdef bint send(self, Connection vc, Span header, Span payload, Py_ssize_t offset,
                     Py_ssize_t nbytes) except -1

@@ -11,8 +11,9 @@ import sys
 import termios
 from functools import partial
 from selectors import EVENT_READ, EVENT_WRITE
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from aiompi.bootstrap.addresses import family_of
 from aiompi.leaf.memory import Span
 from aiompi.transports.sockets import SocketConnection, SocketTransport
 from aiompi.transports.table import (
@@ -25,6 +26,9 @@ from aiompi.transports.table import (
     Host,
     Link,
 )
+
+if TYPE_CHECKING:
+    from aiompi.transports.network import Network
 
 LENGTH_SIZE = 8
 PREFIX_SIZE = LENGTH_SIZE + HEADER_SIZE
@@ -50,25 +54,41 @@ class TcpConnection(SocketConnection):
 
 
 class TcpTransport(SocketTransport):
-    """Listens on loopback, since a job runs on one host."""
+    """Listens on loopback, unless the settings name interfaces."""
 
     def init(self, host: Host, restart: bool) -> None:
+        self.host = host
+        self.network: Network | None = None
+        if host.settings.interface:
+            from aiompi.transports import network  # a job on one host does without
+
+            self.network = network.Network(self)
         SocketTransport.init(self, host, restart)
         self.max_payload = max(WHOLE_FRAME, host.settings.slice_size)
         self.outbox = Span(bytearray(PREFIX_SIZE + JOIN_LIMIT))
 
     def listen(self) -> socket.socket:
-        return socket.create_server(("127.0.0.1", 0))
+        return self.network.listen() if self.network else socket.create_server(("127.0.0.1", 0))
 
     def get_business_card(self) -> Card:
-        host, port = self.switchboard.listener.getsockname()
-        return {"host": host, "port": port}
+        host, port = self.switchboard.listener.getsockname()[:2]
+        return self.network.card(port) if self.network else {"host": host, "port": port}
 
     def reaches(self, card: Card) -> bool:
         return True
 
     def address(self, card: Card) -> tuple[int, Any]:
-        return socket.AF_INET, (card["host"], card["port"])
+        return self.addresses(card)[0]
+
+    def addresses(self, card: Card) -> list[tuple[int, Any]]:
+        hosts = (
+            self.network.hosts(card) if self.network else [card["host"], *card.get("others", ())]
+        )
+        return [(family_of(host), (host, card["port"])) for host in hosts]
+
+    def prepare(self, sock: socket.socket) -> None:
+        if self.network:
+            self.network.prepare(sock)
 
     def new_connection(self, link: Link) -> SocketConnection:
         return TcpConnection(link)
@@ -77,6 +97,15 @@ class TcpTransport(SocketTransport):
         assert isinstance(vc, TcpConnection)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         vc.inbox.allocate(INBOX_SIZE)
+
+    def open(self, vc: SocketConnection, sock: socket.socket) -> None:
+        if self.network:
+            self.network.opened(vc, sock)
+        SocketTransport.open(self, vc, sock)
+
+    def detach(self, vc: Any) -> None:
+        if self.network:
+            self.network.closed(vc)
 
     def send(self, vc: Connection, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
         assert isinstance(vc, TcpConnection)
