@@ -37,7 +37,7 @@ class Supervised(Managed):
         self._describe_waits = describe_waits
 
     def host(self, rank: int) -> int:
-        return 0  # our launcher starts ranks only on its own host
+        return 0 if self.local_size == self.size else super().host(rank)
 
     def leave(self, *, clean: bool) -> None:
         if self._inside:

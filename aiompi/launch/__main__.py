@@ -5,19 +5,16 @@ import gc
 
 gc.disable()  # imports make no garbage, and looking for some is a tenth of their time
 
-import importlib
 import os
 import signal
 import sys
+from typing import NoReturn
 
 from aiompi.bootstrap.ending import flush_output
 from aiompi.errors import ArgumentValueError
 from aiompi.launch import rank
 from aiompi.launch.options import HelpWanted, Options, parse, usage
-from aiompi.launch.process import Place, fork_ranks
-
-SHARED_IMPORTS = ("asyncio", "hmac", "msgpack", "uvloop")
-"""Every rank needs these. Not numpy: a program may set its variables before importing it."""
+from aiompi.launch.process import Place, fork_ranks, prepare_descriptors, prepare_to_fork
 
 
 def main(arguments: list[str]) -> None:
@@ -30,30 +27,39 @@ def main(arguments: list[str]) -> None:
     except ArgumentValueError as error:
         print(f"aiompi: {error}", file=sys.stderr)
         sys.exit(2)
+    if options.hosts:
+        from aiompi.launch import cluster  # a job on one host does without
+
+        gc.enable()
+        _exit(cluster.run(options))
     launch(options)
 
 
 def launch(options: Options) -> None:
     """Fork the ranks; then be one of them, or their supervisor."""
-    for name in SHARED_IMPORTS:
-        importlib.import_module(name)
-    gc.freeze()  # or each rank's first collection would copy every page that it shares
-    gc.enable()
-    # Each side unblocks them once it has its handlers.
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, exit statuses would be lost
+    blocked = prepare_to_fork()
+    prepare_descriptors(options.ranks)
+    merged = os.path.sameopenfile(1, 2)
     try:
-        started = fork_ranks(options.ranks)
+        started = fork_ranks(range(options.ranks), merged)
     except OSError as error:
         sys.exit(f"aiompi: {error}")
     if isinstance(started, Place):
-        rank.become(started, options, blocked)
+        os.environ.update(options.environment)
+        rank.become(started, options.ranks, options.ranks, options.program, blocked)
         return
-    from aiompi.launch.supervisor import Supervisor  # only now, so that no rank holds it
+    # Only now, so that no rank holds them.
+    from aiompi.launch.reactor import Reactor
+    from aiompi.launch.supervisor import Supervisor
 
-    supervisor = Supervisor(options, started)
+    supervisor = Supervisor(options, Reactor(), merged=merged)
+    for process in started:
+        supervisor.ranks.add(process)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signal.valid_signals() - blocked)
-    status = supervisor.run()
+    _exit(supervisor.run())
+
+
+def _exit(status: int) -> NoReturn:
     flush_output()
     # Nothing is left to clean up, and the user would wait for the interpreter's own teardown.
     os._exit(status)

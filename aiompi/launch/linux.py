@@ -1,13 +1,22 @@
 """Everything in the launcher and its ranks that only Linux offers."""
 
+import ctypes
 import fcntl
 import os
 import select
 import signal
 import termios
+from collections.abc import Callable
 
 STACK_SIGNAL = signal.SIGRTMIN + 7
 """Makes a rank write out its Python stack. Programs keep SIGUSR1 and SIGUSR2 for themselves."""
+PR_SET_PDEATHSIG = 1
+
+
+def parent_death_hook() -> Callable[[], object]:
+    """A call by which a child, between fork and exec, arranges to be killed when we end."""
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def die_with_launcher(lifeline: int) -> None:

@@ -32,6 +32,11 @@ class Options(NamedTuple):
     timeout: float | None = None
     signal_to: str = "all"
     on_failure: str = "abort"
+    hosts: tuple[str, ...] = ()
+    """The host of each rank. Empty if the launcher forks them itself."""
+    rsh: tuple[str, ...] = ("ssh",)
+    exported: tuple[str, ...] = ()
+    """The variables that ``-x`` passes to other hosts."""
 
 
 class Flag(NamedTuple):
@@ -57,6 +62,24 @@ def _limit(text: str) -> float:
     return float(text)
 
 
+def _command(text: str) -> tuple[str, ...]:
+    import shlex  # Only a job on several hosts pays for it.
+
+    try:
+        if words := shlex.split(text):
+            return tuple(words)
+    except ValueError:
+        pass
+    raise ValueError("a command, such as 'ssh -p 2222', with its quotes closed")
+
+
+def _variable(text: str) -> str:
+    name = text.partition("=")[0]
+    if not name.isidentifier():
+        raise ValueError("NAME or NAME=value")
+    return name
+
+
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text not in choices:
@@ -67,7 +90,11 @@ def _one_of(*choices: str) -> Callable[[str], str]:
 
 
 FLAGS = (
-    Flag(("-n", "-np"), "N", "ranks", _count, "number of ranks (default 1)"),
+    Flag(("-n", "-np"), "N", "ranks", _count, "number of ranks (default 1, or one a slot)"),
+    Flag(("--hosts",), "A:N,B:N", "hosts", str, "hosts to run on, with their numbers of slots"),
+    Flag(("--hostfile",), "FILE", "hostfile", str, "the same, from a file with a host a line"),
+    Flag(("--rsh",), "COMMAND", "rsh", _command, "what starts a command on a host (default ssh)"),
+    Flag(("-x",), "NAME[=VALUE]", "exported", _variable, "pass a variable to every rank"),
     Flag(
         ("--transport",),
         "NAMES",
@@ -124,9 +151,16 @@ def parse(arguments: list[str], environ: Mapping[str, str]) -> Options:
         flag, text, value = _take_flag(rest)
         if flag.target.startswith(config.PREFIX):
             environment[flag.target] = text
+        elif flag.target == "exported":
+            _export(text, environment)
+            fields["exported"] = (*fields.get("exported", ()), value)
+        elif flag.target == "hosts" and "hosts" in fields:
+            fields["hosts"] += f",{text}"
         else:
             fields[flag.target] = value
     program = _program(rest)
+    if "hosts" in fields or "hostfile" in fields:
+        _place_ranks(fields)
     settings = config.Settings.from_environment(environment)
     check_names(settings.transports)
     if settings.algorithms:
@@ -134,6 +168,27 @@ def parse(arguments: list[str], environ: Mapping[str, str]) -> Options:
 
         parse_forced(settings.algorithms)
     return Options(program, environment, settings.grace, **fields)
+
+
+def _export(text: str, environment: dict[str, str]) -> None:
+    name, given, value = text.partition("=")
+    if given:
+        environment[name] = value
+    elif name not in environment:
+        raise ArgumentValueError(f"-x {name}: no such variable; export it, or give -x {name}=value")
+
+
+def _place_ranks(fields: dict[str, Any]) -> None:
+    from aiompi.launch import hosts  # Only a job on several hosts pays for it.
+
+    if "hosts" in fields and "hostfile" in fields:
+        raise ArgumentValueError("give either --hosts or --hostfile, not both")
+    if "hosts" in fields:
+        entries = hosts.parse_list(fields["hosts"])
+    else:
+        entries = hosts.read_file(fields.pop("hostfile"))
+    fields["hosts"] = hosts.place(entries, fields.get("ranks"))
+    fields["ranks"] = len(fields["hosts"])
 
 
 def _take_flag(rest: list[str]) -> tuple[Flag, str, object]:

@@ -32,6 +32,8 @@ class Sink:
         self._on_error = on_error
         self._merger = Merger()
         self._sources: dict[int, Source] = {}
+        self._inlets: dict[Source, Callable[[int], None]] = {}
+        self._owed: dict[Source, int] = {}
         self._unwatched: set[int] = set()
         self._timer: Timer | None = None
         self._lagging_since: float | None = None
@@ -52,6 +54,24 @@ class Sink:
         self._sources[pipe] = Source(tag)
         self._reactor.watch(pipe, partial(self._on_readable, pipe))
 
+    def inlet(self, tag: bytes, acknowledge: Callable[[int], None]) -> Callable[[bytes], None]:
+        """A call that takes the output of a rank on another host, and no bytes at its end.
+
+        The bytes are acknowledged once there is room for more.
+        """
+        source = Source(tag)
+        self._inlets[source] = acknowledge
+
+        def feed(data: bytes) -> None:
+            if data:
+                self._merger.feed(source, data, self._now())
+                self._owed[source] = self._owed.get(source, 0) + len(data)
+            else:
+                source.closed = True
+            self._pump()
+
+        return feed
+
     def catch_up(self, pipe: int) -> None:
         """Take what ``pipe`` holds now, if it is one of this sink's, even if the reader lags."""
         if pipe in self._sources:
@@ -70,6 +90,8 @@ class Sink:
             self._read(pipe)
         for pipe in list(self._sources):
             self._close(pipe)
+        for source in self._inlets:
+            source.closed = True
         self._pump()
 
     def _now(self) -> float:
@@ -111,6 +133,8 @@ class Sink:
         for pipe in [pipe for pipe in self._unwatched if not self._sources[pipe].full]:
             self._unwatched.remove(pipe)
             self._reactor.watch(pipe, partial(self._on_readable, pipe))
+        for source in [source for source in self._owed if not source.full]:
+            self._inlets[source](self._owed.pop(source))
         if (due := self._merger.next_due()) is not None:
             self._timer = self._reactor.call_later(due - self._now(), self._pump)
 

@@ -7,6 +7,7 @@ it, when its caller cancels it, or when some rank has ended, so nobody waits in 
 
 from collections.abc import Callable
 
+from aiompi.bootstrap import placement
 from aiompi.bootstrap.wire import decode_pmi, encode_pmi
 
 MAXES = {"kvsname_max": 256, "keylen_max": 64, "vallen_max": 1024}
@@ -63,6 +64,10 @@ class PmiServer:
                 self._on_abort(rank, int(code))
             case _:
                 self._send(rank, encode_pmi("error", rc=1, msg="bad_request"))
+
+    def publish_mapping(self, mapping: str) -> None:
+        """Tell the ranks that ask which host each is on."""
+        self._store[placement.KEY] = mapping
 
     def end(self, rank: int, *, died: bool) -> None:
         """Note that ``rank`` will enter no more barriers."""

@@ -7,11 +7,17 @@ together with its children.
 """
 
 import contextlib
+import gc
+import importlib
 import os
 import resource
 import signal
 import socket
+from collections.abc import Sequence
 from typing import NamedTuple
+
+SHARED_IMPORTS = ("asyncio", "hmac", "msgpack", "uvloop")
+"""Every rank needs these. Not numpy: a program may set its variables before importing it."""
 
 
 class Channels(NamedTuple):
@@ -37,6 +43,17 @@ class Place(NamedTuple):
     channels: Channels
 
 
+def prepare_to_fork() -> set[int | signal.Signals]:
+    """Load what the ranks share, and block all signals. Returns those that were blocked before."""
+    for name in SHARED_IMPORTS:
+        importlib.import_module(name)
+    gc.freeze()  # or each rank's first collection would copy every page that it shares
+    gc.enable()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, exit statuses would be lost
+    # Each side unblocks them once it has its handlers.
+    return signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+
+
 def prepare_descriptors(ranks: int) -> None:
     """Make room for the ranks' channels, and keep those off the standard descriptors."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
@@ -50,25 +67,24 @@ def prepare_descriptors(ranks: int) -> None:
         )
 
 
-def _open_channels() -> tuple[Channels, Channels]:
+def _open_channels(merged: bool) -> tuple[Channels, Channels]:
     """The launcher's ends and the rank's."""
     pairs = [[end.detach() for end in socket.socketpair()] for _ in range(2)]
     pairs += [list(os.pipe()), list(os.pipe())[::-1], list(os.pipe())]
     # One file gets one pipe, or the two streams would cut into each other's lines.
-    pairs.append(pairs[-1] if os.path.sameopenfile(1, 2) else list(os.pipe()))
+    pairs.append(pairs[-1] if merged else list(os.pipe()))
     ours, theirs = (Channels(*ends) for ends in zip(*pairs, strict=True))
     os.set_blocking(ours.stacks, False)
     os.set_blocking(theirs.stacks, False)
     return ours, theirs
 
 
-def fork_ranks(count: int) -> "list[RankProcess] | Place":
+def fork_ranks(ranks: Sequence[int], merged: bool) -> "list[RankProcess] | Place":
     """Start the ranks. Raises `OSError`, with none left, if the system has no room for them."""
-    prepare_descriptors(count)
     started: list[RankProcess] = []
     try:
-        for rank in range(count):
-            ours, theirs = _open_channels()
+        for rank in ranks:
+            ours, theirs = _open_channels(merged)
             pid = os.fork()
             if pid == 0:
                 os.setpgid(0, 0)
@@ -84,7 +100,7 @@ def fork_ranks(count: int) -> "list[RankProcess] | Place":
             process.signal_group(signal.SIGKILL)
             process.reap()
         raise OSError(
-            f"can't start rank {len(started)} of {count}: {error.strerror}; "
+            f"can't start rank {ranks[len(started)]} of {len(ranks)}: {error.strerror}; "
             "ask for fewer ranks, or raise the limit (ulimit -a)"
         ) from None
     return started
@@ -122,5 +138,10 @@ class RankProcess:
             text = os.read(self.channels.stacks, 1 << 20).decode(errors="replace")
         except BlockingIOError:
             return ""
-        ours = (f'  File "{os.path.dirname(__file__)}{os.sep}', '  File "<frozen runpy>"')
-        return "".join(line for line in text.splitlines(True) if not line.startswith(ours))
+        return without_our_frames(text)
+
+
+def without_our_frames(stacks: str) -> str:
+    """What a fault handler wrote, less the frames that led to the program."""
+    ours = (f'  File "{os.path.dirname(__file__)}{os.sep}', '  File "<frozen runpy>"')
+    return "".join(line for line in stacks.splitlines(True) if not line.startswith(ours))

@@ -19,24 +19,25 @@ from aiompi.bootstrap import environment
 from aiompi.bootstrap.ending import exit_status, flush_output
 from aiompi.bootstrap.supervised import Supervised
 from aiompi.launch import linux, program
-from aiompi.launch.options import Options
 from aiompi.launch.process import Place
 
 UNBUFFERED = 2
 """C's ``_IONBF``."""
 
 
-def become(place: Place, options: Options, blocked: Iterable[int]) -> None:
-    """Become a rank, with ``blocked`` as the signal mask, and run the program."""
+def become(
+    place: Place, size: int, local_size: int, command: list[str], blocked: Iterable[int]
+) -> None:
+    """Become a rank, with ``blocked`` as the signal mask, and run `Options.program`."""
     channels = place.channels
     _take_streams(place)
-    os.environ.update(options.environment)
     os.environ[environment.PMI_FD] = str(channels.pmi)
     os.environ[environment.CONTROL_FD] = str(channels.control)
     os.environ[environment.PMI_RANK] = str(place.rank)
-    os.environ[environment.PMI_SIZE] = os.environ[environment.LOCAL_SIZE] = str(options.ranks)
-    if options.ranks > 1:  # or each rank's BLAS would start a thread for every core
-        share = max(1, len(os.sched_getaffinity(0)) // options.ranks)
+    os.environ[environment.PMI_SIZE] = str(size)
+    os.environ[environment.LOCAL_SIZE] = str(local_size)
+    if local_size > 1:  # or each rank's BLAS would start a thread for every core
+        share = max(1, len(os.sched_getaffinity(0)) // local_size)
         os.environ.setdefault("OMP_NUM_THREADS", str(share))
     bootstrap.claim_process()
     _attach(channels.lifeline, channels.stacks)
@@ -44,7 +45,7 @@ def become(place: Place, options: Options, blocked: Iterable[int]) -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-    _run(*options.program)
+    _run(*command)
 
 
 def _take_streams(place: Place) -> None:

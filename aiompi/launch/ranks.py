@@ -10,7 +10,7 @@ import signal
 from collections.abc import Iterator
 from functools import partial
 from socket import socket
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from aiompi.bootstrap.ending import Account
 from aiompi.bootstrap.wire import decode_control, encode_control
@@ -22,6 +22,11 @@ from aiompi.launch.process import RankProcess
 from aiompi.launch.reactor import Link, Reactor
 from aiompi.launch.wording import name_exit
 
+if TYPE_CHECKING:
+    from aiompi.launch.remote import RemoteLink, RemoteProcess
+
+LOST = 1
+"""The status of a rank whose host is lost."""
 _LOOK = os.WEXITED | os.WNOHANG | os.WNOWAIT
 
 
@@ -40,6 +45,9 @@ class Observer(Protocol):
     def on_no_program(self, reason: str) -> None:
         """A rank can't find the program."""
 
+    def on_host_lost(self, host: str, problem: str) -> None:
+        """Nothing more will be heard of ``host``. Called for each rank that ran there."""
+
     def on_abort(self, rank: int, status: int) -> None:
         """``rank`` wants the job ended."""
 
@@ -47,7 +55,13 @@ class Observer(Protocol):
 class Rank:
     """What the launcher knows of one rank."""
 
-    def __init__(self, number: int, process: RankProcess, pmi: Link, control: Link) -> None:
+    def __init__(
+        self,
+        number: int,
+        process: "RankProcess | RemoteProcess",
+        pmi: "Link | RemoteLink",
+        control: "Link | RemoteLink",
+    ) -> None:
         self.number = number
         self.process = process
         self.pmi = pmi
@@ -85,7 +99,8 @@ class Ranks:
         self._stdout, self._stderr = stdout, stderr
         self._observer = observer
         self._ranks: list[Rank] = []
-        self._by_pid: dict[int, Rank] = {}
+        self._by_pid: dict[int, tuple[Rank, RankProcess, Link, Link]] = {}
+        self._running = 0
         reactor.on_signal(signal.SIGCHLD, self._reap)
 
     def __iter__(self) -> Iterator[Rank]:
@@ -94,22 +109,49 @@ class Ranks:
     @property
     def all_exited(self) -> bool:
         """Whether every rank that was started has been reaped."""
-        return not self._by_pid
+        return not self._running
 
     def add(self, process: RankProcess) -> None:
         """Look after the next rank."""
-        options, merged = self._options, self._stdout is self._stderr
         number, channels = len(self._ranks), process.channels
         pmi = Link(self._reactor, socket(fileno=channels.pmi), partial(self.pmi.handle, number))
         control = Link(
             self._reactor, socket(fileno=channels.control), partial(self._on_control, number)
         )
         self._ranks.append(Rank(number, process, pmi, control))
-        self._by_pid[process.pid] = self._ranks[number]
-        tag = f"[{number}] ".encode() if options.tag_output else b""
-        self._stdout.attach(channels.stdout, tag)
-        if not merged:
-            self._stderr.attach(channels.stderr, tag)
+        self._by_pid[process.pid] = self._ranks[number], process, control, pmi
+        self._running += 1
+        self._stdout.attach(channels.stdout, self._tag(number))
+        if self._stderr is not self._stdout:
+            self._stderr.attach(channels.stderr, self._tag(number))
+
+    def add_remote(self, process: "RemoteProcess") -> None:
+        """Look after the next rank, through its host's agent."""
+        number = len(self._ranks)
+        pmi = process.link("pmi", partial(self.pmi.handle, number))
+        control = process.link("control", partial(self._on_control, number))
+        self._ranks.append(rank := Rank(number, process, pmi, control))
+        self._running += 1
+        for channel, sink in (("stdout", self._stdout), ("stderr", self._stderr)):
+            acknowledge = partial(process.acknowledge, channel)
+            process.readers[channel] = sink.inlet(self._tag(number), acknowledge)
+
+        def on_exit(code: int) -> None:
+            self._kill_children(rank, code)
+            process.reap(code)
+            self._on_exit(rank, code)
+
+        def on_loss(problem: str) -> None:
+            process.returncode = -signal.SIGKILL
+            self._running -= 1
+            self._observer.on_host_lost(process.host.name, problem)
+            what = f"was lost with host {process.host.name}"
+            self._fail(rank, Failure(number, LOST, what, Account(what)))
+
+        process.on_exit, process.on_loss = on_exit, on_loss
+
+    def _tag(self, number: int) -> bytes:
+        return f"[{number}] ".encode() if self._options.tag_output else b""
 
     def _begin_session(self) -> None:
         self.session += 1
@@ -129,7 +171,9 @@ class Ranks:
                 what = name_exit(status) if exited else "failed"
                 self._fail(rank, Failure(number, status, what, Account(*account)))
             case {"kind": "missing", "reason": reason}:
-                self._observer.on_no_program(reason)
+                hosts = self._options.hosts
+                where = f"on host {hosts[number]}: " if hosts else ""
+                self._observer.on_no_program(where + reason)
             case {"kind": "waits", "lines": lines}:
                 rank.waits = lines
 
@@ -156,25 +200,31 @@ class Ranks:
 
     def _catch_up(self, rank: Rank) -> None:
         """Put what the rank has printed ahead of what is about to be said of it."""
-        self._stdout.catch_up(rank.process.channels.stdout)
-        self._stderr.catch_up(rank.process.channels.stderr)
+        if isinstance(rank.process, RankProcess):  # an agent sees to that itself
+            self._stdout.catch_up(rank.process.channels.stdout)
+            self._stderr.catch_up(rank.process.channels.stderr)
 
     def _reap(self) -> None:
         # Looking without reaping keeps the process id, and so the group's, from being reused.
         while self._by_pid and (child := os.waitid(os.P_ALL, 0, _LOOK)):
-            rank = self._by_pid.pop(child.si_pid, None)
-            if rank is None:
+            if child.si_pid not in self._by_pid:
                 # A child of the shell that became this launcher through exec.
                 os.waitpid(child.si_pid, 0)
                 continue
-            for link in (rank.control, rank.pmi):
+            rank, process, *links = self._by_pid.pop(child.si_pid)
+            for link in links:
                 link.receive()
                 link.close()
-            if child.si_status != 0 or rank.inside or self.kill_orphans:
-                rank.process.signal_group(signal.SIGKILL)
-            self._on_exit(rank, rank.process.reap())
+            self._kill_children(rank, child.si_status)
+            self._on_exit(rank, process.reap())
+
+    def _kill_children(self, rank: Rank, code: int) -> None:
+        """Unless ``rank``, which has exited and is not reaped yet, ended well."""
+        if code != 0 or rank.inside or self.kill_orphans:
+            rank.process.signal_group(signal.SIGKILL)
 
     def _on_exit(self, rank: Rank, code: int) -> None:
+        self._running -= 1
         if code == 0 and not rank.inside:
             self.pmi.end(rank.number, died=False)
             return

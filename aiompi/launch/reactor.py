@@ -41,11 +41,13 @@ class Reactor:
         signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
         self.watch(self._wake_read, self._on_wake)
 
-    def watch(self, fd: int, callback: Callback, *, writing: bool = False) -> None:
-        """Call ``callback`` whenever ``fd`` is readable or, if ``writing``, writable as well."""
+    def watch(
+        self, fd: int, callback: Callback, *, reading: bool = True, writing: bool = False
+    ) -> None:
+        """Call ``callback`` whenever ``fd`` is ready for ``reading`` or for ``writing``."""
         self.unwatch(fd)
-        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if writing else 0)
-        self._selector.register(fd, events, callback)
+        if events := reading * selectors.EVENT_READ | writing * selectors.EVENT_WRITE:
+            self._selector.register(fd, events, callback)
 
     def unwatch(self, fd: int) -> None:
         """Stop watching ``fd``, if it is watched."""
@@ -82,7 +84,7 @@ class Reactor:
             ready = self._selector.select(min(due - time.monotonic(), LONGEST_WAIT))
             now = time.monotonic()
             for key, _ in ready:
-                if key.fd in self._selector.get_map():
+                if self._selector.get_map().get(key.fd) is key:  # else it is seen next turn
                     key.data()
             for timer in sorted(self._timers, key=lambda timer: timer.due):
                 if timer.due <= now and timer in self._timers:
@@ -102,8 +104,13 @@ class Link:
     """The launcher's end of a line protocol. What the rank doesn't read yet is kept for it."""
 
     def __init__(
-        self, reactor: Reactor, connection: socket.socket, on_line: Callable[[bytes], None]
+        self,
+        reactor: Reactor,
+        connection: socket.socket,
+        on_line: Callable[[bytes], None],
+        on_close: Callback = lambda: None,
     ) -> None:
+        self._on_close = on_close
         self._reactor = reactor
         self._socket = connection
         self._on_line = on_line
@@ -127,7 +134,7 @@ class Link:
                 data = self._socket.recv(65536)
             except BlockingIOError:
                 return
-            except ConnectionError:
+            except OSError:
                 data = b""
             if not data:
                 self.close()
@@ -140,6 +147,7 @@ class Link:
             self._open = False
             self._reactor.unwatch(self._socket.fileno())
             self._socket.close()
+            self._on_close()
 
     def _on_ready(self) -> None:
         if self._unsent:
@@ -151,7 +159,7 @@ class Link:
             del self._unsent[: self._socket.send(self._unsent)]
         except BlockingIOError:
             pass
-        except ConnectionError:
+        except OSError:
             self._unsent.clear()
         if self._awaiting_room != bool(self._unsent):
             self._awaiting_room = bool(self._unsent)

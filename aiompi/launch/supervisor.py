@@ -22,7 +22,6 @@ from aiompi.bootstrap.ending import Account, exit_status
 from aiompi.launch.failures import Failure, FailureReport
 from aiompi.launch.options import Options
 from aiompi.launch.output import Sink
-from aiompi.launch.process import RankProcess
 from aiompi.launch.ranks import Ranks
 from aiompi.launch.reactor import Reactor
 from aiompi.launch.stall import report_stall
@@ -38,23 +37,21 @@ READER_TIME = 1.0
 
 
 class Supervisor:
-    """One job, from the start of its ranks to the last of their output."""
+    """One job, from the start of its ranks to the last of their output. Add them to ``ranks``."""
 
-    def __init__(self, options: Options, processes: list[RankProcess]) -> None:
+    def __init__(self, options: Options, reactor: Reactor, *, merged: bool) -> None:
         self._options = options
-        self._reactor = Reactor()
+        self._reactor = reactor
         self._stdout = Sink(self._reactor, 1, self._on_output_error)
-        shared = processes[0].channels.stdout == processes[0].channels.stderr
-        self._stderr = self._stdout if shared else Sink(self._reactor, 2, self._on_output_error)
-        self._ranks = Ranks(self._reactor, options, self._stdout, self._stderr, self)
+        self._stderr = self._stdout if merged else Sink(self._reactor, 2, self._on_output_error)
+        self.ranks = Ranks(self._reactor, options, self._stdout, self._stderr, self)
         self._report = FailureReport(self._stderr.say, in_full=options.on_failure == "continue")
+        self._lost_hosts: set[str] = set()
         self._status: int | None = None
         self._interrupted_by: int | None = None
         self._failing = self._signalled = self._killed = False
         self._questioning = self._hurried = self._reader_given_up = False
         self._handle_signals()
-        for process in processes:
-            self._ranks.add(process)
 
     def run(self) -> int:
         """Run the job and return its exit status. No rank is left when this returns."""
@@ -62,7 +59,7 @@ class Supervisor:
             headline = f"timed out after {self._options.timeout:g} s"
             on_timeout = partial(self._end_stall, TIMED_OUT, headline)
             self._reactor.call_later(self._options.timeout, on_timeout)
-        self._reactor.run_until(lambda: self._ranks.all_exited and not self._questioning)
+        self._reactor.run_until(lambda: self.ranks.all_exited and not self._questioning)
         sinks = (self._stdout, self._stderr)
         for sink in sinks:
             sink.close_pipes()
@@ -87,7 +84,7 @@ class Supervisor:
         if self._options.on_failure == "continue" or self._ending:
             self._reactor.call_later(CAUSE_TIME, self._report.release)
         elif not self._failing:
-            self._failing = self._ranks.kill_orphans = True
+            self._failing = self.ranks.kill_orphans = True
             self._reactor.call_later(CAUSE_TIME, self._terminate)
 
     def on_no_program(self, reason: str) -> None:
@@ -95,6 +92,11 @@ class Supervisor:
             self._decide(2)
             self._stderr.say(f"aiompi: {reason}")
             self._kill()
+
+    def on_host_lost(self, host: str, problem: str) -> None:
+        if host not in self._lost_hosts:
+            self._lost_hosts.add(host)
+            self._stderr.say(f"aiompi: lost host {host}: {problem}")
 
     def on_abort(self, rank: int, status: int) -> None:
         if not self._killed:
@@ -115,7 +117,7 @@ class Supervisor:
             return self._status
         if self._failing and self._report.first is not None:
             return self._report.first.status
-        failures = {rank.number: rank.failure for rank in self._ranks if rank.failure}
+        failures = {rank.number: rank.failure for rank in self.ranks if rank.failure}
         if self._interrupted_by is not None and (failures or self._reader_given_up):
             return 128 + self._interrupted_by
         return failures[0].status if 0 in failures else 0
@@ -138,8 +140,8 @@ class Supervisor:
                 self._kill()
             return
         self._interrupted_by = number
-        self._signalled = self._ranks.kill_orphans = True
-        for rank in self._ranks:
+        self._signalled = self.ranks.kill_orphans = True
+        for rank in self.ranks:
             if self._options.signal_to == "all" or rank.number == 0:
                 if number == signal.SIGINT:
                     # As a terminal would: a rank inside `os.system` leaves it to the child.
@@ -149,7 +151,7 @@ class Supervisor:
         self._reactor.call_later(self._options.grace, self._on_grace_over)
 
     def _on_grace_over(self) -> None:
-        if late := [rank.number for rank in self._ranks if rank.running and not self._killed]:
+        if late := [rank.number for rank in self.ranks if rank.running and not self._killed]:
             self._stderr.say(
                 f"aiompi: killing {name_ranks(late)}, still running "
                 f"{self._options.grace:g} s after the signal (--grace)"
@@ -158,10 +160,10 @@ class Supervisor:
 
     def _on_suspend(self) -> None:
         """Ctrl-Z reaches only the launcher, which stops the ranks for as long as it is stopped."""
-        for rank in self._ranks:
+        for rank in self.ranks:
             rank.process.signal_group(signal.SIGSTOP)
         signal.raise_signal(signal.SIGSTOP)
-        for rank in self._ranks:
+        for rank in self.ranks:
             rank.process.signal_group(signal.SIGCONT)
 
     def _end_stall(self, status: int, headline: str) -> None:
@@ -173,7 +175,7 @@ class Supervisor:
         self._stderr.say(f"aiompi: {headline}")
         self._hurry()
         self._questioning = True
-        report_stall(self._reactor, self._ranks, self._on_stall_report)
+        report_stall(self._reactor, self.ranks, self._on_stall_report)
 
     def _on_stall_report(self, text: str) -> None:
         self._questioning = False
@@ -193,8 +195,8 @@ class Supervisor:
 
     def _terminate(self) -> None:
         self._report.release()
-        self._signalled = self._ranks.kill_orphans = True
-        for rank in self._ranks:
+        self._signalled = self.ranks.kill_orphans = True
+        for rank in self.ranks:
             # One that has reported its failure is on its way out, perhaps in `atexit`.
             if rank.failure is None:
                 rank.process.signal(signal.SIGTERM)
@@ -202,13 +204,13 @@ class Supervisor:
 
     def _kill(self) -> None:
         self._killed = True
-        for rank in self._ranks:
+        for rank in self.ranks:
             rank.process.signal_group(signal.SIGKILL)
             rank.process.signal(signal.SIGKILL)
 
     def _hurry(self) -> None:
         """From now on, a stalled reader of the output doesn't keep the launcher alive."""
-        if not self._hurried and self._ranks.all_exited:
+        if not self._hurried and self.ranks.all_exited:
             self._watch_reader()
         self._hurried = True
 

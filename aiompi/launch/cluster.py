@@ -1,0 +1,159 @@
+"""Runs a job on several hosts. No rank starts until every host's agent has answered."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from functools import partial
+
+from aiompi import config
+from aiompi.launch.hosts import process_mapping
+from aiompi.launch.input import InputPump
+from aiompi.launch.options import Options
+from aiompi.launch.process import prepare_descriptors
+from aiompi.launch.reactor import Reactor
+from aiompi.launch.remote import RemoteHost
+from aiompi.launch.supervisor import TIMED_OUT, Supervisor
+from aiompi.launch.tether import BOOT, Assignment
+
+ALWAYS_PASSED = (config.PREFIX, "PYTHON", "OMP_NUM_THREADS")
+NEVER_PASSED = ("AIOMPI_RANK", "AIOMPI_SIZE", "AIOMPI_RENDEZVOUS", "AIOMPI_SECRET")
+PARTING_TIME = 2.0
+"""How long the agents get to hang up once the job is over."""
+
+
+class StartFailure(Exception):
+    """The job ends before any rank has started."""
+
+    def __init__(self, status: int, message: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def run(options: Options) -> int:
+    """Run the job and return its exit status. No remote shell is left when this returns."""
+    shares: dict[str, list[int]] = {}
+    for rank, name in enumerate(options.hosts):
+        shares.setdefault(name, []).append(rank)
+    prepare_descriptors(len(shares))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, exit statuses would be lost
+    reactor = Reactor()
+    timeout = config.Settings.from_environment(options.environment).host_timeout
+    hosts: list[RemoteHost] = []
+    try:
+        for name, ranks in shares.items():
+            hosts.append(_call(reactor, options, name, ranks))
+        _await_agents(reactor, options, hosts, timeout)
+        return _supervise(reactor, options, hosts, timeout)
+    except StartFailure as failure:
+        if str(failure):
+            print(f"aiompi: {failure}", file=sys.stderr)
+        return failure.status
+    finally:
+        _part(reactor, hosts)
+
+
+def _call(reactor: Reactor, options: Options, name: str, ranks: list[int]) -> RemoteHost:
+    command = [sys.executable, "-c", BOOT]
+    if name not in ("localhost", os.uname().nodename):
+        command = [*options.rsh, name, "exec " + shlex.join(command)]
+    try:
+        host = RemoteHost(reactor, name, command, ranks)
+    except OSError as error:
+        problem = f"can't run {command[0]!r} to reach host {name}: {error.strerror}"
+        raise StartFailure(1, f"{problem}; --rsh names the remote shell") from None
+    # On its input, since every user of either host can read a command line.
+    orders = {
+        "directory": os.getcwd(),
+        "environment": _passed_variables(options),
+        "arguments": [*_interpreter_flags(), "-m", "aiompi.launch.agent"],
+    }
+    host.tether.write(json.dumps(orders).encode() + b"\n")
+    return host
+
+
+def _passed_variables(options: Options) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in options.environment.items()
+        if name in options.exported or (name.startswith(ALWAYS_PASSED) and name not in NEVER_PASSED)
+    }
+
+
+def _interpreter_flags() -> list[str]:
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return flags
+
+
+def _await_agents(
+    reactor: Reactor, options: Options, hosts: list[RemoteHost], timeout: float
+) -> None:
+    failures: list[StartFailure] = []
+
+    def on_late() -> None:
+        for host in hosts:
+            if not host.greeted:
+                host.tether.end(f"no answer in {timeout:g} s (AIOMPI_HOST_TIMEOUT)")
+
+    def on_timeout() -> None:
+        late = ", ".join(host.name for host in hosts if not host.greeted)
+        message = f"timed out after {options.timeout:g} s, waiting for {late} to answer"
+        failures.append(StartFailure(TIMED_OUT, message))
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        reactor.on_signal(number, partial(failures.append, StartFailure(128 + number)))
+    timers = [reactor.call_later(timeout, on_late)]
+    if options.timeout is not None:
+        timers.append(reactor.call_later(options.timeout, on_timeout))
+    reactor.run_until(
+        lambda: (
+            bool(failures)
+            or any(host.problem for host in hosts)
+            or all(host.greeted and host.tether.open for host in hosts)
+        )
+    )
+    for timer in timers:
+        reactor.cancel(timer)
+    if failures:
+        raise failures[0]
+    for host in hosts:
+        if host.problem:
+            raise StartFailure(1, _explain(host))
+
+
+def _explain(host: RemoteHost) -> str:
+    message = f"can't start on host {host.name}: {host.problem}"
+    if sys.executable in message:  # the remote shell or Python itself has complained
+        message += f"\n  Every host needs {sys.executable}, with aiompi installed."
+    return message
+
+
+def _supervise(reactor: Reactor, options: Options, hosts: list[RemoteHost], timeout: float) -> int:
+    merged = os.path.sameopenfile(1, 2)
+    supervisor = Supervisor(options, reactor, merged=merged)
+    supervisor.ranks.pmi.publish_mapping(process_mapping(options.hosts))
+    processes = [process for host in hosts for process in host.processes.values()]
+    for process in sorted(processes, key=lambda process: process.number):
+        supervisor.ranks.add_remote(process)
+    for host in hosts:
+        share = Assignment(options.program, options.ranks, list(host.processes), merged, timeout)
+        host.tether.send("start", *share)
+        host.tether.beat(timeout)
+    hosts[0].on_input_taken = InputPump(reactor, partial(processes[0].send, "stdin")).on_taken
+    return supervisor.run()
+
+
+def _part(reactor: Reactor, hosts: list[RemoteHost]) -> None:
+    def give_up() -> None:
+        for host in hosts:
+            host.tether.end("the job is over")
+
+    for host in hosts:
+        if host.greeted:
+            host.tether.finish()
+        else:
+            host.tether.end("the job is over")
+    reactor.call_later(PARTING_TIME, give_up)
+    reactor.run_until(lambda: all(host.problem for host in hosts))

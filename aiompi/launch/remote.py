@@ -1,0 +1,211 @@
+"""The launcher's view of one host: the remote shell, the agent behind it, and its ranks."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Callable
+from functools import partial
+
+import aiompi
+from aiompi.bootstrap.wire import Lines
+from aiompi.launch import linux
+from aiompi.launch.process import without_our_frames
+from aiompi.launch.reactor import Reactor
+from aiompi.launch.tether import GREETING, READ_SIZE, Message, Tether, new_unpacker
+from aiompi.launch.wording import name_exit
+
+KEPT_BYTES = 4096
+"""How much of the remote shell's last errors is kept, to be shown if it fails."""
+EXIT_TIME = 1.0
+"""How long a remote shell whose output has ended gets to say why."""
+KILL_TIME = 2.0
+"""How long a silent host is waited for once its ranks are to be killed."""
+
+
+class RemoteLink:
+    """A rank's line protocol, carried by its agent."""
+
+    def __init__(
+        self, process: "RemoteProcess", channel: str, on_line: Callable[[bytes], None]
+    ) -> None:
+        self.send = partial(process.send, channel)
+        self._lines = Lines()
+        self._on_line = on_line
+        process.readers[channel] = self._on_data
+
+    def receive(self) -> None:
+        """Nothing waits: the agent keeps the order of what matters."""
+
+    def _on_data(self, data: bytes) -> None:
+        for line in self._lines.feed(data):
+            self._on_line(line)
+
+
+class RemoteProcess:
+    """A rank that an agent looks after."""
+
+    on_exit: Callable[[int], None]
+
+    def __init__(self, host: "RemoteHost", number: int) -> None:
+        self.host = host
+        self.number = number
+        self.returncode: int | None = None
+        self.on_loss: Callable[[str], None] = lambda problem: None
+        self._stacks = bytearray()
+        self.readers: dict[str, Callable[[bytes], None]] = {"stacks": self._stacks.extend}
+        """Who takes each channel's bytes."""
+
+    def send(self, channel: str, data: bytes) -> None:
+        """Write to one of the rank's channels."""
+        self.host.tether.send("data", self.number, channel, data)
+
+    def link(self, channel: str, on_line: Callable[[bytes], None]) -> RemoteLink:
+        """Speak a line protocol on one of the rank's channels."""
+        return RemoteLink(self, channel, on_line)
+
+    def acknowledge(self, channel: str, count: int) -> None:
+        """Let the agent read ``count`` more bytes of the rank's output."""
+        self.host.tether.send("taken", self.number, channel, count)
+
+    def signal(self, number: int, *, group: bool = False) -> None:
+        """Signal the rank alone, if it still runs."""
+        if self.returncode is None:
+            self.host.tether.send("signal", self.number, number, group)
+            if number == signal.SIGKILL and not group:
+                self.host.hurry()
+
+    def signal_group(self, number: int) -> None:
+        """Signal the rank and its children, if it has not been reaped."""
+        self.signal(number, group=True)
+
+    def reap(self, code: int) -> None:
+        """Have the rank collected, which has exited with ``code``."""
+        self.returncode = code
+        self.host.tether.send("reap", self.number)
+
+    def read_stacks(self) -> str:
+        """What the rank's fault handler has written since the last call, less our own frames."""
+        text = self._stacks.decode(errors="replace")
+        self._stacks.clear()
+        return without_our_frames(text)
+
+
+class RemoteHost:
+    """Runs ``command``, which starts an agent. Raises `OSError` if it can't be run."""
+
+    on_input_taken: Callable[[int], None]
+
+    def __init__(self, reactor: Reactor, name: str, command: list[str], ranks: list[int]) -> None:
+        self.name = name
+        self.processes = {number: RemoteProcess(self, number) for number in ranks}
+        self.greeted = False
+        self.problem: str | None = None
+        """Why the tether ended, once it has and the remote shell is gone."""
+        self._reactor = reactor
+        self._program = os.path.basename(command[0])
+        self._before_greeting = self._errors = b""
+        self._unpacker = new_unpacker()
+        self._reason = ""
+        self._hurried = False
+        their_input, writing = os.pipe()
+        reading, their_output = os.pipe()
+        self._error_pipe, their_errors = os.pipe()
+        # In a session of its own, Ctrl-C doesn't end it, and it fails where it would prompt.
+        self._shell = subprocess.Popen(
+            command,
+            stdin=their_input,
+            stdout=their_output,
+            stderr=their_errors,
+            start_new_session=True,
+            preexec_fn=linux.parent_death_hook(),
+        )
+        for fd in (their_input, their_output, their_errors):
+            os.close(fd)
+        os.set_blocking(self._error_pipe, False)
+        reactor.watch(self._error_pipe, self._read_errors)
+        self.tether = Tether(reactor, reading, writing, self._on_data, self._on_end)
+
+    def hurry(self) -> None:
+        """From now on, a short silence is enough to give the host up."""
+        if not self._hurried:
+            self._hurried = True
+            self._check_hurried(None)
+
+    def _check_hurried(self, received_before: int | None) -> None:
+        received = self._unpacker.tell()
+        if received == received_before:
+            self.tether.end(f"no answer for {KILL_TIME:g} s while the job was ending")
+        else:
+            self._reactor.call_later(KILL_TIME, partial(self._check_hurried, received))
+
+    def _on_data(self, data: bytes) -> None:
+        if not self.greeted:
+            self._await_greeting(data)
+            return
+        self._unpacker.feed(data)
+        for message in self._unpacker:
+            self._on_message(message)
+
+    def _await_greeting(self, data: bytes) -> None:
+        """Skip what a login script prints."""
+        heard = self._before_greeting + data
+        version, newline, _ = heard.partition(b"\n" + GREETING)[2].partition(b"\n")
+        self._before_greeting = heard[-KEPT_BYTES:]
+        if newline and (theirs := version.decode(errors="replace")) != aiompi.__version__:
+            self.tether.end(
+                f"it has aiompi {theirs}, and this host has {aiompi.__version__}; "
+                "install the same version everywhere"
+            )
+        elif newline:
+            self.greeted = True
+
+    def _on_message(self, message: Message) -> None:
+        match message:
+            case ["data", rank, channel, data]:
+                self.processes[rank].readers[channel](data)
+            case ["taken", _, _, count]:
+                self.on_input_taken(count)
+            case ["exited", rank, code]:
+                self.processes[rank].on_exit(code)
+            case ["beat"]:
+                pass
+            case _:
+                self.tether.end("something other than the agent wrote to its output")
+
+    def _read_errors(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            data = os.read(self._error_pipe, READ_SIZE)
+            self._errors = (self._errors + data)[-KEPT_BYTES:]
+            if not data:
+                self._reactor.unwatch(self._error_pipe)
+
+    def _on_end(self, reason: str) -> None:
+        self._reason = reason
+        exit_watch = os.pidfd_open(self._shell.pid)
+
+        def conclude() -> None:
+            self._reactor.cancel(timer)
+            self._reactor.unwatch(exit_watch)
+            os.close(exit_watch)
+            self._conclude()
+
+        timer = self._reactor.call_later(0 if reason else EXIT_TIME, conclude)
+        self._reactor.watch(exit_watch, conclude)
+
+    def _conclude(self) -> None:
+        if self._reason or not os.waitid(
+            os.P_PID, self._shell.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT
+        ):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._shell.pid, signal.SIGKILL)
+        code = self._shell.wait()
+        self._read_errors()
+        self._reactor.unwatch(self._error_pipe)
+        os.close(self._error_pipe)
+        said = self._errors.decode(errors="replace").splitlines()
+        headline = self._reason or f"{self._program} {name_exit(code)}"
+        self.problem = "\n    ".join([headline, *filter(None, said)])
+        for process in self.processes.values():
+            if process.returncode is None:
+                process.on_loss(self.problem)
