@@ -8,6 +8,10 @@ from aiompi.datatypes.buffers cimport Chain
 cdef int COPY, INPUT, OUTPUT, OBJECT
 
 
+@cython.locals(item=Item)
+cdef Item _item(Context context, object name, object value)
+
+
 cdef class ObjectData(ItemData):
     cdef int returns
     cdef public object function

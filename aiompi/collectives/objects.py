@@ -1,7 +1,7 @@
 """The regions of a collective on Python objects.
 
 An object is encoded once and relayed as bytes. It is decoded only where it is needed, and always
-from a copy, so that no result and no operand is the caller's own object.
+from a copy, so that no result and no operand is an object that the caller could change.
 """
 
 import copy
@@ -20,13 +20,20 @@ NONE, ONE, LIST = 0, 1, 2
 """What a call returns of its OUTPUT."""
 
 
+def _item(context: Context, name: str, value: Any) -> Item:
+    item = Item(context.encode(name, value), None)
+    if type(value) is float or type(value) is int:  # a copy would be no different
+        item.value, item.decoded = value, True
+    return item
+
+
 class ObjectData(ItemData):
     """``snapshot`` makes `begin` copy the inputs, so that the caller may change them."""
 
     def __init__(
         self, context: Context, name: str, inputs: list[Any], outputs: int, returns: int
     ) -> None:
-        items = [Item(context.encode(name, value), None) for value in inputs]
+        items = [_item(context, name, value) for value in inputs]
         ItemData.__init__(self, context, name, items, outputs)
         self.element = OBJECT
         self.returns = returns

@@ -10,7 +10,7 @@ cdef object SMALLEST_INT, LARGEST_INT, unpackb
 @cython.final
 cdef class Codec:
     cdef public bint allow_pickle
-    cdef object pack
+    cdef object packer
     cdef list containers
 
     @cython.locals(mapping=dict, items=list)
@@ -18,4 +18,5 @@ cdef class Codec:
     cdef bint _is_new(self, object container, int depth) except -1
     @cython.locals(buffer=Buffer)
     cpdef Buffer encode(self, object value)
+    cpdef bytes pack(self, object value)
     cpdef object decode(self, Span payload)

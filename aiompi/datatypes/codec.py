@@ -6,7 +6,7 @@ An object that msgpack restores exactly is sent as bare msgpack. Anything else i
 
 from typing import Any
 
-from msgpack import Packer, unpackb
+from msgpack import unpackb
 
 from aiompi.datatypes import framing
 from aiompi.datatypes.buffers import Buffer
@@ -27,7 +27,7 @@ class Codec:
 
     def __init__(self, allow_pickle: bool) -> None:
         self.allow_pickle = allow_pickle
-        self.pack = Packer(strict_types=True, unicode_errors="surrogatepass").pack
+        self.packer = framing.new_packer()
         self.containers: list[Any] = []
 
     def _is_plain(self, value: Any, depth: int) -> bool:
@@ -69,23 +69,27 @@ class Codec:
         if self.containers:
             self.containers = []
         if not plain:
-            return framing.encode(value, self.allow_pickle)
+            return framing.encode(value, self.allow_pickle, self.pack)
         buffer = Buffer.__new__(Buffer)
         buffer.clear()
         buffer.hold(self.pack(value))
         buffer.size = buffer.nbytes
         buffer.element = OBJECT
-        if buffer.size > LONG_BYTES:  # or the packer would keep a buffer of that size for good
-            self.pack = Packer(strict_types=True, unicode_errors="surrogatepass").pack
         return buffer
+
+    def pack(self, value: Any) -> bytes:
+        """A plain or marked object as msgpack."""
+        packed = self.packer(value)
+        if len(packed) > LONG_BYTES:  # or the packer would keep a buffer of that size for good
+            self.packer = framing.new_packer()
+        return packed
 
     def decode(self, payload: Span) -> Any:
         """The object in ``payload``, whose memory its arrays go on using."""
         small = payload.nbytes <= SHORT_MESSAGE
         data = payload.read(0, payload.nbytes) if small else payload.view(0, payload.nbytes)
-        if data[0] == FRAMED:
-            memory = payload.view(0, payload.nbytes)
-            if memory.readonly:  # this rank's own encoding, and arrays must arrive writable
-                memory = memoryview(bytearray(memory))
-            return framing.decode(memory, self.allow_pickle)
-        return unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")
+        if data[0] != FRAMED:
+            return unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")
+        if payload.readonly:  # this rank's own encoding, and arrays must arrive writable
+            payload = Span(bytearray(data))
+        return framing.decode(payload, self.allow_pickle)

@@ -1,39 +1,44 @@
 """The encoding of objects that bare msgpack would not restore exactly.
 
-A framed object is a prefix, the lengths of its parts, and the parts, each aligned: first a stream,
-then the arrays and long byte strings that the stream refers to by number. The stream is msgpack
-in which a list that starts with a marker stands for another type, or else a pickle.
+A framed object is a prefix word, the lengths of its parts, and the parts, each aligned: first a
+stream, then the arrays and long byte strings that the stream refers to by number. The stream is
+msgpack in which a list that starts with a marker stands for another type, or else a pickle.
 """
 
 import io
 import pickle
 import struct
 from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import msgpack
 import numpy as np
+from numpy import ndarray
 
-from aiompi.datatypes.buffers import Buffer, Chain
+from aiompi.datatypes.buffers import NOTHING, Buffer, Chain
 from aiompi.datatypes.elements import OBJECT
 from aiompi.leaf.memory import Span
 
 FRAMED = 0xC1
 """The one byte that msgpack never starts with."""
 MARKED, PICKLED = 1, 2
+WORD = 8
 PREFIX = struct.Struct("=BBxxI")
 ALIGNMENT = 16
+ALIGNMENT_MASK = ALIGNMENT - 1
 JOIN_LIMIT = 32 * 1024
 """Parts shorter than this are copied together, which costs less than sending them one by one."""
 JOINED_MESSAGE = 64 * 1024
 MAX_DEPTH = 200
+PADDINGS = [bytes(gap) for gap in range(ALIGNMENT)]
 
-Part = bytes | memoryview
 TUPLE, SET, FROZENSET, COMPLEX, BIG_INT, BYTES, BYTEARRAY, ARRAY, SCALAR = MARKERS = [
     msgpack.ExtType(code, b"") for code in range(9)
 ]
 COLLECTIONS: dict[type, Any] = {tuple: TUPLE, set: SET, frozenset: FROZENSET}
-ATOMS = frozenset({str, float, bool, type(None)})
+NUMPY_SCALARS = (np.number, np.bool_)
 
 
 class NeedsPickle(Exception):
@@ -46,12 +51,12 @@ class Marker:
     def __init__(self, keep_aliases: bool) -> None:
         self.keep_aliases = keep_aliases
         self.seen: set[int] = set()
-        self.parts: list[Part] = []
+        self.parts: list[Any] = []
 
     def mark(self, value: Any, depth: int) -> Any:
         """What msgpack is to pack in place of ``value``."""
         kind = type(value)
-        if kind in ATOMS:
+        if kind is str or kind is float or kind is bool or value is None:
             return value
         if kind is int:
             if value.bit_length() < 64:
@@ -61,10 +66,10 @@ class Marker:
             return value if len(value) < JOIN_LIMIT else [BYTES, self._add(value)]
         if kind is complex:
             return [COMPLEX, value.real, value.imag]
-        if isinstance(value, np.number | np.bool_) and kind is value.dtype.type:
+        if kind is not ndarray and isinstance(value, NUMPY_SCALARS) and kind is value.dtype.type:
             return [SCALAR, _code(value.dtype), value.tobytes()]
         self._visit(value, depth)
-        if kind is np.ndarray:
+        if kind is ndarray:
             return self._mark_array(value)
         if kind is dict:
             return self._mark_dict(value, depth + 1)
@@ -95,6 +100,9 @@ class Marker:
 
     def _mark_array(self, array: Any) -> Any:
         dtype = array.dtype
+        block = Span.__new__(Span)
+        if dtype.isbuiltin == 1 and block.hold_block(array) >= 0:
+            return [ARRAY, dtype.char, list(array.shape), False, self._add(block)]
         if dtype.hasobject or dtype.isbuiltin == 2 or dtype.metadata or not dtype.itemsize:
             raise NeedsPickle(f"an array of dtype {dtype}")
         fortran = array.flags.fnc
@@ -118,7 +126,7 @@ class Marker:
             "aligned": dtype.isalignedstruct,
         }
 
-    def _add(self, part: Part) -> int:
+    def _add(self, part: Any) -> int:
         self.parts.append(part)
         return len(self.parts)
 
@@ -130,6 +138,13 @@ class Key:
         self.marked = marked
 
 
+def new_packer() -> Callable[[Any], bytes]:
+    """What packs a plain or a marked object."""
+    return msgpack.Packer(
+        default=attrgetter("marked"), strict_types=True, unicode_errors="surrogatepass"
+    ).pack
+
+
 def _code(dtype: np.dtype[Any]) -> str:
     # The character tells long from long long, which `str` does not.
     return dtype.char if dtype.isbuiltin == 1 else dtype.str
@@ -139,14 +154,14 @@ class ExactPickler(pickle.Pickler):
     """Pickle would restore a read-only array as read-only, and a long long as a long."""
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray and not value.flags.writeable:
+        if type(value) is ndarray and not value.flags.writeable:
             return value.copy("A").__reduce_ex__(5)
         if type(value) in (np.longlong, np.ulonglong):
             return type(value), (int(value),)
         return NotImplemented
 
 
-def encode(value: Any, allow_pickle: bool) -> Buffer:
+def encode(value: Any, allow_pickle: bool, pack: Callable[[Any], bytes]) -> Buffer:
     """The framed message for ``value``. Raises whatever pickling it raises."""
     marker = Marker(keep_aliases=allow_pickle)
     try:
@@ -155,66 +170,77 @@ def encode(value: Any, allow_pickle: bool) -> Buffer:
         if not allow_pickle:
             raise TypeError(f"{reason} needs pickle, and allow_pickle is False") from None
     else:
-        stream = msgpack.packb(
-            marked, default=lambda key: key.marked, unicode_errors="surrogatepass"
-        )
-        return _frame(MARKED, [stream, *marker.parts])
+        return _frame(MARKED, [pack(marked), *marker.parts])
     buffers: list[pickle.PickleBuffer] = []
     file = io.BytesIO()
     ExactPickler(file, 5, buffer_callback=buffers.append).dump(value)
     return _frame(PICKLED, [file.getvalue(), *[buffer.raw() for buffer in buffers]])
 
 
-def _frame(form: int, parts: list[Part]) -> Buffer:
-    lengths = [len(part) for part in parts]
-    run: list[Part] = [struct.pack(f"=BBxxI{len(parts)}Q", FRAMED, form, len(parts), *lengths)]
-    position = len(run[0])
-    apart = position + sum(lengths) + ALIGNMENT * len(parts) > JOINED_MESSAGE
-    spans: list[Span] = []
-    borrowed = False
-    for part in parts:
-        padding = -position % ALIGNMENT
-        position += padding + len(part)
-        run.append(bytes(padding))
-        if apart and len(part) >= JOIN_LIMIT:
-            spans += [Span(b"".join(run)), Span(part)]
-            borrowed = borrowed or type(part) is not bytes
-            run = []
-        else:
-            run.append(part)
-    spans.append(Span(b"".join(run)))
-    if len(spans) > 1:
-        return Chain([span for span in spans if span.nbytes], OBJECT, borrowed)
-    buffer = Buffer()
-    buffer.cover(spans[0], 0, position, OBJECT)
-    return buffer
+def _frame(form: int, parts: list[Any]) -> Buffer:
+    spans = [part if type(part) is Span else Span(part) for part in parts]
+    head = Span(bytearray(PREFIX.pack(FRAMED, form, len(parts)) + bytes(WORD * len(parts))))
+    total = head.nbytes
+    for index, span in enumerate(spans):
+        head.set_word(WORD + WORD * index, span.nbytes)
+        total += _padding(total) + span.nbytes
+    if total <= JOINED_MESSAGE:
+        return _join([head, *spans], 0)
+    links: list[Span] = []
+    run, start, borrowed = [head], 0, False
+    for index, span in enumerate(spans):
+        if span.nbytes < JOIN_LIMIT:
+            run.append(span)
+            continue
+        joined = _join([*run, NOTHING], start)  # the empty part brings the padding
+        links += [joined, span]
+        run, start = [], start + joined.nbytes + span.nbytes
+        borrowed = borrowed or type(parts[index]) is not bytes
+    if not links:
+        return _join(run, 0)
+    links.append(_join(run, start))
+    return Chain([span for span in links if span.nbytes], OBJECT, borrowed)
 
 
-def decode(payload: memoryview, allow_pickle: bool) -> Any:
+def _padding(position: int) -> int:
+    return -position & ALIGNMENT_MASK
+
+
+def _join(spans: list[Span], start: int) -> Buffer:
+    """A copy of ``spans``, each aligned in a message in which the copy begins at ``start``."""
+    pieces: list[Any] = []
+    for span in spans:
+        gap = _padding(start)
+        pieces.append(PADDINGS[gap])
+        pieces.append(span.view(0, span.nbytes))
+        start += gap + span.nbytes
+    joined = Buffer.__new__(Buffer)
+    joined.clear()
+    joined.hold(b"".join(pieces))
+    joined.size, joined.element = joined.nbytes, OBJECT
+    return joined
+
+
+def decode(payload: Span, allow_pickle: bool) -> Any:
     """The object in a framed message. Its arrays are views of ``payload``."""
-    _, form, count = PREFIX.unpack_from(payload)
-    position = PREFIX.size + 8 * count
+    _, form, count = PREFIX.unpack(payload.read(0, WORD))
+    position = WORD + WORD * count
     parts = []
-    for length in payload[PREFIX.size : position].cast("Q"):
-        position += -position % ALIGNMENT
-        parts.append(payload[position : position + length])
+    for index in range(count):
+        length = payload.word(WORD + WORD * index)
+        position += _padding(position)
+        parts.append(payload.view(position, length))
         position += length
-    if position != len(payload):
-        raise ValueError(f"its parts take {position} bytes of {len(payload)}")
+    if position != payload.nbytes:
+        raise ValueError(f"its parts take {position} bytes of {payload.nbytes}")
     if form == PICKLED:
         if not allow_pickle:
             raise TypeError("it is a pickle, and allow_pickle is False")
         return pickle.loads(parts[0], buffers=parts[1:])
-
-    def restore(items: list[Any]) -> Any:
-        if items and type(items[0]) is Restorer:
-            return items[0].restore(parts, *items[1:])
-        return items
-
     return msgpack.unpackb(
         parts[0],
-        list_hook=restore,
-        ext_hook=lambda code, _: RESTORERS[code],
+        list_hook=partial(_restore, parts),
+        ext_hook=_restorer,
         strict_map_key=False,
         unicode_errors="surrogatepass",
     )
@@ -227,9 +253,23 @@ class Restorer:
         self.restore = restore
 
 
-def _restore_array(parts: list[Part], code: Any, shape: list[int], fortran: bool, part: int) -> Any:
+def _restorer(code: int, data: bytes) -> Restorer:
+    return RESTORERS[code]
+
+
+def _restore(parts: list[memoryview], items: list[Any]) -> Any:
+    if not items or type(items[0]) is not Restorer:
+        return items
+    restorer, items[0] = items[0], parts
+    return restorer.restore(*items)
+
+
+def _restore_array(
+    parts: list[memoryview], code: Any, shape: list[int], fortran: bool, part: int
+) -> Any:
     # frombuffer refuses dtypes with objects, which a peer could otherwise use to forge pointers.
-    return np.frombuffer(parts[part], np.dtype(code)).reshape(shape, order="F" if fortran else "C")
+    flat = np.frombuffer(parts[part], np.dtype(code))
+    return flat.reshape(shape, order="F") if fortran else flat.reshape(shape)
 
 
 RESTORERS = {
