@@ -32,6 +32,7 @@ KINDS = [
     *("Neighbor_alltoall", "Neighbor_alltoallv", "Neighbor_alltoallw"),
     *("bcast", "reduce", "allreduce", "scan", "exscan", "gather", "scatter", "allgather"),
     *("alltoall", "neighbor_allgather", "neighbor_alltoall"),
+    *("a Win constructor", "Win.Free"),
     *("Dup", "Split", "Split_type", "Create", "Create_group", "Create_intercomm", "Merge"),
     *("Create_cart", "Sub", "Create_graph", "Create_dist_graph", "Create_dist_graph_adjacent"),
 ]

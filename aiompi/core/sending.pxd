@@ -9,7 +9,7 @@ from aiompi.datatypes.buffers cimport Buffer
 from aiompi.leaf.memory cimport Span
 from aiompi.transports.table cimport Connection, DirectCopy, Link, Transport
 
-cdef int COLLECTIVE, DATA, EAGER, NOTICE, OFFER, SMALL, SYNCHRONOUS, MESSAGE_OVERHEAD
+cdef int COLLECTIVE, DATA, EAGER, NOTICE, OFFER, RMA, SMALL, SYNCHRONOUS, MESSAGE_OVERHEAD
 cdef int FRAMES_PER_FLUSH
 cdef Buffer NOTHING
 

@@ -21,6 +21,7 @@ from aiompi.core.wire import (
     LAST_TOKEN,
     NOTICE,
     OFFER,
+    RMA,
     SMALL,
     SYNCHRONOUS,
     HeaderWriter,
@@ -208,7 +209,7 @@ class Outbox(Link):
 
     def counters_for(self, flags: int) -> Counters:
         """The counters of a message with these flags."""
-        return self.counters[1 if flags & COLLECTIVE else 0]
+        return self.counters[1 if flags & COLLECTIVE else 2 if flags & RMA else 0]
 
     def new_send(self) -> Send:
         """A send to set up and prepare."""

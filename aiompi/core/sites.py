@@ -6,7 +6,10 @@ from types import CodeType
 from typing import Any
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__))
-LAYERS = ("bootstrap", "core", "collectives", "comm", "launch/unawaited", "runtime", "testing")
+LAYERS = (
+    *("bootstrap", "core", "collectives", "comm", "rma"),
+    *("launch/unawaited", "runtime", "testing"),
+)
 INTERNAL = tuple(os.path.join(PACKAGE, layer) for layer in LAYERS)
 Site = tuple[CodeType, int]
 """A code object and an instruction in it. The line is rarely needed, so it is found later."""

@@ -31,6 +31,7 @@ def warning_pattern() -> re.Pattern[str]:
         for owner in (Intracomm, Prequest, Message, buffered)
         for _, function in inspect.getmembers(owner, inspect.iscoroutinefunction)
     }
+    names.add(r"Win(?:Transfers|Epochs)\.\w+")  # by name, since windows are loaded on first use
     return re.compile(rf"coroutine '(Collective\.\w+|{'|'.join(sorted(names))})' was never awaited")
 
 
