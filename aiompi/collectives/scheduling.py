@@ -84,13 +84,15 @@ class Schedules:
         """``order`` for all ranks of the context."""
         context = self.context
         segment = 1 if order.varying else max(1, context.slice_size // order.unit)
+        hosts = context.roster.hosts() if context.size > 2 else ()
         return Problem(
             *(context.rank, context.size, order.root, order.length, segment, order.unit),
             commutative=order.commutative,
             solve=self._solve,
             exclusive=order.collective == "exscan",
             counts=order.counts,
-            hosts=context.roster.hosts() if context.size > 2 else (),
+            hosts=hosts,
+            crowded=0 < context.owner.cores < context.size and len(set(hosts)) == 1,
         )
 
     def choose(

@@ -55,17 +55,18 @@ class Rule(NamedTuple):
     min_bytes: float = 0
     max_bytes: float = math.inf
     min_ranks: int = 0
+    crowded: bool | None = None
+    """Whether it is only for ranks that outnumber their host's cores, or only for others."""
     bundles: bool = False
     """Whether items of varying size travel several to a message."""
 
 
-NEVER = math.inf
 TABLE: dict[str, list[Rule]] = {
     "barrier": [Rule(barrier.two_level, shared_hosts), Rule(barrier.dissemination)],
     "bcast": [
         Rule(broadcast.two_level, shared_hosts),
-        Rule(broadcast.pipeline, min_bytes=8 * MIB, min_ranks=3),
-        Rule(broadcast.scatter_allgather, min_bytes=1 * MIB, min_ranks=16),
+        Rule(broadcast.pipeline, min_bytes=8 * MIB, min_ranks=3, crowded=False),
+        Rule(broadcast.scatter_allgather, min_bytes=1 * MIB, min_ranks=16, crowded=False),
         Rule(broadcast.binomial),
     ],
     "gather": [Rule(gather.binomial, max_bytes=4 * KIB, min_ranks=4), Rule(gather.linear)],
@@ -90,9 +91,9 @@ TABLE: dict[str, list[Rule]] = {
     ],
     "allreduce": [
         Rule(allreduce.two_level, shared_hosts),
-        Rule(allreduce.reduce_broadcast, min_bytes=NEVER),
-        Rule(allreduce.ring, commutative, min_bytes=4 * MIB),
-        Rule(allreduce.halving_doubling, min_bytes=64 * KIB),
+        Rule(allreduce.reduce_broadcast, max_bytes=256 * KIB, crowded=True),
+        Rule(allreduce.ring, commutative, min_bytes=4 * MIB, min_ranks=3, crowded=False),
+        Rule(allreduce.halving_doubling, min_bytes=256 * KIB),
         Rule(allreduce.recursive_doubling),
     ],
     "reduce_scatter": [
@@ -132,5 +133,7 @@ def select(collective: str, problem: Problem, forced: Mapping[str, str]) -> int:
     return next(
         index
         for index, rule in valid
-        if rule.min_bytes <= nbytes <= rule.max_bytes and problem.size >= rule.min_ranks
+        if rule.min_bytes <= nbytes <= rule.max_bytes
+        and problem.size >= rule.min_ranks
+        and rule.crowded in (None, problem.crowded)
     )

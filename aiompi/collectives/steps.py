@@ -56,6 +56,8 @@ class Problem(NamedTuple):
     counts: Sequence[int] = ()
     hosts: Sequence[int] = ()
     """Each rank's host, or nothing if that is to be ignored."""
+    crowded: bool = False
+    """Whether the ranks share one host and outnumber its cores: fewest messages then win."""
 
     def among(self, members: Sequence[int], root: int) -> "Problem":
         """The same problem for some of the ranks, this one and ``root`` among them."""

@@ -100,6 +100,8 @@ class Rank(Host):
         self.send_buffer: Any = None
         self.guests: Guests | None = None
         self.appnum = 0
+        self.cores = 0
+        """This host's cores, if known: one figure for all its ranks, however they are bound."""
         self.failure: MPIError | None = None
         self.closed = False
         first = identity.job << 32

@@ -50,8 +50,10 @@ def counts(rank: Rank | None) -> dict[str, int]:
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """The cores that this host's ranks share. The launcher may have bound each to a few."""
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    return len(os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
 
 
 @functools.cache
@@ -86,6 +88,7 @@ class Session:
             fetch_secret=functools.cache(launcher.secret),
             find_host=launcher.host,
         )
+        self.rank.cores = os.cpu_count() or 0
         self.forgotten = ForgottenAwaits()
 
     async def open(self) -> None:
