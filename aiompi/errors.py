@@ -181,6 +181,8 @@ class ProcFailedError(MPIError):
     """The operation depends on ``ranks``, which died."""
 
     default_class = ErrorClass.PROC_FAILED
+    flag: int | None = None
+    """From `Comm.Agree`: what the survivors agreed on."""
 
     def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -189,6 +191,9 @@ class ProcFailedError(MPIError):
 
 class PeerLeftError(MPIError):
     """The operation names a rank that has left the job."""
+
+    flag: int | None = None
+    """From `Comm.Agree`: what the others agreed on."""
 
 
 class RevokedError(MPIError):

@@ -50,7 +50,8 @@ class Ledger(Gatekeeper):
     def __init__(self, context: Context) -> None:
         self.context = context
         self.mailbox = self.context.office.mailbox(context.id + 1)
-        self.mailbox.gatekeeper = self
+        if not context.revoked:
+            self.mailbox.gatekeeper = self
         self.by_tag: dict[int | str, Series] = {}
         self.by_key: dict[int, Series] = {}
         self.default = self.series(0)
@@ -190,6 +191,8 @@ class Agreement(Operation):
 
     def inspect_waiting(self) -> None:
         """`inspect` the messages of this call that have arrived already."""
+        if self.context.barred:
+            self._check_obstacle()
         unexpected = self.ledger.mailbox.unexpected
         if unexpected.count == 1:
             message = unexpected.find(ANY_SOURCE, self.tag)
@@ -200,6 +203,10 @@ class Agreement(Operation):
             for each in unexpected.with_tag(self.tag):
                 if each.waiting:
                     self.inspect(each)
+
+    def _check_obstacle(self) -> None:
+        if self.failure is None and (error := self.context.obstacle(self)) is not None:
+            self.abort(error)
 
     def inspect(self, message: Message) -> bool:
         """Check a message of this call. False means that it has been dropped."""
@@ -258,8 +265,8 @@ class Agreement(Operation):
             )
 
     def _notify(self, ranks: Iterable[int], flags: int, cause: bytes) -> None:
-        if self.context.office.leaving:
-            return  # the farewell tells them
+        if self.context.office.leaving or self.context.revoked:
+            return  # the farewell tells them, or the revocation
         for rank in ranks:
             if rank != self.rank:
                 notice = self.ledger.notice(rank, self.tag, flags, cause, self.element)

@@ -1,10 +1,15 @@
-"""What `Comm` tells about ranks that died."""
+"""What `Comm` tells about ranks that died, and how the survivors go on."""
 
 from collections.abc import Iterable
+from typing import Any, Self
 
 from aiompi.comm.facet import Facet
+from aiompi.comm.groups import Group, group_of
+from aiompi.comm.making import Made, Tag
 from aiompi.core.constants import ANY_SOURCE
+from aiompi.core.context import Roster
 from aiompi.core.operation import Operation
+from aiompi.core.requests import Request
 from aiompi.datatypes.specs import whole_number
 from aiompi.errors import ErrorClass
 
@@ -17,11 +22,42 @@ class NextDeath(Operation):
 
 
 class CommFaults(Facet):
-    """A job outlives a death only under ``--on-failure continue``."""
+    """A job outlives a death only under ``--on-failure continue``.
+
+    `Agree` and `Shrink` work on a revoked communicator, and whoever dies while they run. Those with
+    one ``tag`` match in the order of their calls, whatever other collectives a rank has made. A
+    rank takes part from the moment of its call, and cancelling it only ends its own wait.
+    """
+
+    def Revoke(self) -> None:
+        """Make every operation on this communicator raise `RevokedError`, on every rank.
+
+        That includes the pending ones, except a receive that has been matched. Messages that wait
+        are dropped. One rank's call is enough, and it waits for nobody.
+        """
+        context = self._live()
+        context.owner.recovery().revoke(context)
+
+    def Is_revoked(self) -> bool:
+        """Poll once, and say whether this rank knows the communicator to be revoked."""
+        context = self._live()
+        context.engine.poll_now()
+        return context.revoked
+
+    def Get_failed(self) -> Group:
+        """Poll once, and give the ranks known to have died, in the order in which we heard.
+
+        In an intercommunicator they are those of the remote group.
+        """
+        context = self._live()
+        context.engine.poll_now()
+        members = context.targets.members
+        return group_of(Roster(context.owner, [members[r] for r in context.targets.dead_ranks()]))
 
     def Ack_failed(self, num_to_ack: int | None = None) -> int:
-        """Let wildcard receives go on despite the first ``num_to_ack`` deaths, or all known ones.
+        """Acknowledge the first ``num_to_ack`` deaths of `Get_failed`, or all of them.
 
+        Those no longer fail wildcard receives nor, once all ranks have acknowledged them, `Agree`.
         Returns how many are acknowledged in all.
         """
         context = self._live()
@@ -45,3 +81,40 @@ class CommFaults(Facet):
             finally:
                 del owner.death_watches[death]
         return news
+
+    def Agree(self, flag: int, *, tag: Tag = 0) -> Made[int]:
+        """The bitwise AND of the living ranks' flags; in an intercommunicator, the remote ones'.
+
+        All survivors get the same value, or the same error with that value as its ``flag``:
+        `ProcFailedError` for deaths that some rank had not acknowledged, which `Get_failed` then
+        shows everywhere, or `PeerLeftError` for a rank that left in place of calling.
+        """
+        from aiompi.comm.recovering import agree  # few programs need it
+
+        return agree(self._live(), flag, tag)
+
+    def Iagree(self, flag: Any, *, tag: Tag = 0) -> Made[Request]:
+        """Start an `Agree` on a buffer of one integer, which the result replaces."""
+        from aiompi.comm.recovering import start_agreeing
+
+        return start_agreeing(self._live(), flag, tag)
+
+    def Shrink(self, *, tag: Tag = 0) -> Made[Self]:
+        """A communicator of the ranks that have neither died nor left, in their order.
+
+        All survivors get the same one, without topology or attributes. It may hold a rank that died
+        during the call. If a rank cancels the call, the others' new communicator is revoked.
+        """
+        from aiompi.comm.recovering import shrink
+
+        return shrink(self._live(), "Shrink", tag, self._shrunken_kind())
+
+    def Ishrink(self, *, tag: Tag = 0) -> Made[tuple[Self, Request]]:
+        """Start a `Shrink`. The new communicator is null until the request is complete."""
+        from aiompi.comm.recovering import shrink
+
+        return shrink(self._live(), "Ishrink", tag, self._shrunken_kind())
+
+    def _shrunken_kind(self) -> Any:
+        comm: Any = self
+        return comm._plain_kind() if comm.is_topo else type(self)

@@ -37,7 +37,9 @@ cdef class Context:
     cdef public Roster roster, targets
     cdef public int rank, size, acknowledged, send_flags
     cdef public Context both
-    cdef public bint freed
+    cdef public bint freed, revoked, barred
+    cdef public list dependents, revocation_watches
+    cdef public dict agreements
     cdef public Py_ssize_t slice_size
     cdef public Mailbox mailbox
     cdef public Gatekeeper collectives
@@ -62,6 +64,7 @@ cdef class Context:
     cpdef Operation send_inline(self, object name, object data, bint as_object, object dest,
                                 object tag, int flags)
     cpdef Send start_send(self, Send send)
+    cdef bint _bars(self, Send send) except -1
     cpdef Send send(self, object name, object data, bint as_object, object dest, object tag,
                     int flags)
     @cython.locals(receive=Receive)
@@ -69,3 +72,4 @@ cdef class Context:
                               object tag)
     cpdef Receive receive(self, object name, object spec, bint as_object, object source, object tag)
     cpdef object post(self, Mailbox mailbox, Posting posting)
+    cdef object _check_posted(self, Posting posting)

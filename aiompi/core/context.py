@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, MAX_TAG, PROC_NULL
 from aiompi.core.message import Message
 from aiompi.core.operation import Operation
-from aiompi.core.peer import Office, Peer
+from aiompi.core.peer import Office, Peer, revoked_error
 from aiompi.core.receiving import Gatekeeper, Mailbox, Posting, Receive
 from aiompi.core.sending import Send
-from aiompi.core.wire import SYNCHRONOUS
+from aiompi.core.wire import NOTICE, SYNCHRONOUS
 from aiompi.datatypes.buffers import NOTHING, Buffer, parse_common
 from aiompi.datatypes.codec import Codec
 from aiompi.datatypes.specs import parse_spec
@@ -96,7 +96,17 @@ class Context:
         self.on_wait: Callable[[int], None] | None = None
         """With members from other jobs: is told the source of each receive that has to wait."""
         self.freed = False
+        self.revoked = False
+        self.barred = owner.pauser is not None
+        """Whether an operation must ask for its `obstacle` before it starts."""
+        self.dependents: list[Context] = []
+        """The contexts that are revoked with this one."""
+        self.revocation_watches: list[Callable[[], None]] = []
+        self.agreements: dict[int | str, int] = {}
+        """For each tag, the number of the last `Agree` or `Shrink`."""
         owner.contexts[identifier] = self
+        if owner.desk is not None:
+            owner.desk.on_context(self)
 
     def face(self, remote: Roster) -> None:
         """Become an intercommunicator's context. Both groups must have members."""
@@ -109,6 +119,14 @@ class Context:
         both.own_group = range(own_start, own_start + len(ours))
         both.other_group = range(other_start, other_start + len(theirs))
         self.targets, self.both = remote, both
+        self.dependents.append(both)
+
+    def obstacle(self, operation: Operation) -> BaseException | None:
+        """Why ``operation`` can't start in a ``barred`` context, if that is so."""
+        if self.revoked:
+            return revoked_error(operation)
+        error: BaseException | None = self.owner.obstacle(operation.describe())
+        return error
 
     def is_idle(self) -> bool:
         """Whether no receive, probe or collective is pending."""
@@ -232,9 +250,15 @@ class Context:
         """Start what `new_send` made."""
         if send.source == PROC_NULL:
             send.end(None)
-        else:
+        elif not (self.barred and self._bars(send)):
             self.targets.peer(send.source).submit(send)
         return send
+
+    def _bars(self, send: Send) -> bool:
+        error = self.obstacle(send) if self.revoked or not send.flags & NOTICE else None
+        if error is not None:
+            send.end(error)
+        return error is not None
 
     def send(self, name: str, data: Any, as_object: bool, dest: Any, tag: Any, flags: int) -> Send:
         """Start a send of an object or a buffer spec."""
@@ -273,7 +297,13 @@ class Context:
             if self.on_wait is not None:
                 self.on_wait(posting.source)
             if self.office.anyone_gone:
-                self.fail_if_hopeless(posting)
+                self._check_posted(posting)
+
+    def _check_posted(self, posting: Posting) -> None:
+        error = self.obstacle(posting) if self.barred and posting.parent is None else None
+        if error is not None:
+            posting.abandon(error)
+        self.fail_if_hopeless(posting)
 
     def peek(self, posting: Posting) -> Message | None:
         """The waiting message that ``posting`` would get."""
@@ -285,6 +315,8 @@ class Context:
         """Why no new message can be waited for, if that is so."""
         if not self.office.anyone_gone:
             return None
+        if self.revoked:
+            return revoked_error(posting)
         if posting.source != ANY_SOURCE:
             refusal = self.targets.peer(posting.source).refusal
             return None if refusal is None else refusal(posting)

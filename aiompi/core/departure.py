@@ -33,6 +33,8 @@ class Departure(Operation):
     def begin(self) -> None:
         """Stop receiving, and start to flush."""
         owner = self.owner
+        if owner.desk is not None:
+            owner.desk.on_leave()
         owner.stop_receiving("this rank left the job")
         owner.waits[self] = None
         for peer in list(owner.peers.values()):

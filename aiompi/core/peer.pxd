@@ -21,6 +21,17 @@ cdef class Doorstop(Gatekeeper):
     cdef bint admit(self, Message message) except -1
 
 
+cdef class Shredder(Gatekeeper):
+    @cython.locals(inbox=Inbox)
+    cdef bint admit(self, Message message) except -1
+
+
+cdef class Porter(Gatekeeper):
+    cdef Office office
+
+    cdef bint admit(self, Message message) except -1
+
+
 cdef class Office:
     cdef public Engine engine
     cdef public object settings
@@ -33,10 +44,13 @@ cdef class Office:
 
     @cython.locals(key=object, mailbox=Mailbox)
     cdef Mailbox mailbox(self, int64_t context)
+    @cython.locals(mailbox=Mailbox, message=Message)
+    cpdef object shred(self, int64_t context, Shredder shredder)
 
 
 cdef class Peer(Inbox):
-    cdef Office office
+    cdef readonly Office office
+    cdef readonly object process
     cdef int64_t lent
     cdef public bint routed, ended, died, dismissed
     cdef bint heard, reported_left

@@ -31,13 +31,17 @@ from aiompi.core.wire import (
     token_of,
 )
 from aiompi.datatypes.buffers import Buffer
-from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError
+from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError, RevokedError
 from aiompi.leaf.memory import Span, Words
 from aiompi.transports.table import PeerId
 
 NOTICE_WAIT = 0.5
 """How long a vc that ended before any frame waits for the launcher to say why."""
 REMEMBERED_CLOSINGS = 4096
+LETTERS = -3
+"""In place of a context id: a message of `aiompi.core.recovery`."""
+TURNED_DOWN = 2
+"""The value of a TAKEN frame for a message whose communicator is revoked."""
 
 
 class Doorstop(Gatekeeper):
@@ -59,6 +63,33 @@ class Doorstop(Gatekeeper):
         return False
 
 
+class Shredder(Gatekeeper):
+    """Drops the messages of a revoked context, and fails the sends that wait for them."""
+
+    def admit(self, message: Message) -> bool:
+        inbox = message.inbox
+        if message.kind == OFFER and message.target is None and message.loss is None:
+            inbox.arriving.pop(message.token, None)
+            inbox.send_control(TAKEN, message.token, TURNED_DOWN, None)
+        else:
+            message.drop()
+        return False
+
+
+class Porter(Gatekeeper):
+    """Passes letters to the office."""
+
+    def __init__(self, office: "Office") -> None:
+        self.office = office
+
+    def admit(self, message: Message) -> bool:
+        if message.kind == EAGER and not self.office.leaving:
+            part = message.frame.read(message.frame_offset, message.size)
+            self.office.take_letter(message.inbox, part, message.tag != 0)
+        message.drop()
+        return False
+
+
 class Office:
     """What the peers of one rank share."""
 
@@ -73,6 +104,7 @@ class Office:
         self.bin.gatekeeper = self.doorstop = Doorstop()
         self.anyone_gone = False
         self.leaving = False
+        self.mailbox(LETTERS).gatekeeper = Porter(self)
 
     def mailbox(self, context: int) -> Mailbox:
         """The mailbox of a context, which may get messages before this rank has made it."""
@@ -99,6 +131,25 @@ class Office:
             self.doorstop.admit(message)
         return messages
 
+    def has_closed(self, context: int) -> bool:
+        """Whether this is one of the latest contexts to be freed."""
+        return context in self.doorstop.ranks
+
+    def shred(self, context: int, shredder: Shredder) -> None:
+        """Give ``shredder`` the messages of a context, those that wait and those to come."""
+        mailbox = self.mailbox(context)
+        if mailbox is self.bin:
+            return
+        mailbox.gatekeeper = shredder
+        messages = mailbox.unexpected.entries()
+        for message in messages:  # all first, or the budget that one frees would pull the next
+            mailbox.unexpected.remove(message)
+        for message in messages:
+            shredder.admit(message)
+
+    def take_letter(self, peer: Any, part: bytes, more: bool) -> None:
+        """Take a part of a letter."""
+
     def route(self, peer: "Peer") -> None:
         """Choose the peer's transport, or raise `MPIError`."""
 
@@ -120,6 +171,7 @@ class Peer(Inbox):
         )
         self.office = office
         self.identity = identity
+        self.process = identity.job << 32 | identity.rank
         self.routed = False
         self.lent = office.budget.window
         self.heard = False
@@ -136,6 +188,14 @@ class Peer(Inbox):
             self._gone(partial(_unreachable, str(error)), False)
         else:
             self.office.dial(self)
+
+    def dispatch(self, send: Send) -> None:
+        """`submit`, for code that is not compiled."""
+        self.submit(send)
+
+    def recall(self, send: Send, error: BaseException) -> None:
+        """Fail a send whose envelope has not left."""
+        self.forget(send, error)
 
     def opened(self) -> None:
         self.farewell_due = self.office.leaving
@@ -171,6 +231,9 @@ class Peer(Inbox):
             self.on_pull(frame.token)
         elif kind == SHARE:
             self.on_share(frame.token)
+        elif kind == TAKEN and frame.size == TURNED_DOWN:
+            if (send := self.offered.pop(frame.token, None)) is not None:
+                self.forget(send, revoked_error(send))
         elif kind == TAKEN:
             self.on_taken(frame.token, frame.size != 0)
         elif kind == CREDIT:
@@ -274,6 +337,13 @@ class Peer(Inbox):
             self.office.anyone_gone = True
             self.refuse(refusal)
             self.office.peer_gone(self)
+
+
+def revoked_error(operation: Operation) -> RevokedError:
+    """The error of an operation on a revoked communicator."""
+    return RevokedError(
+        f"{operation.describe()}: the communicator was revoked; Shrink() gives one to go on with"
+    )
 
 
 def _other_rank(operation: Any) -> Any:

@@ -3,6 +3,7 @@
 Nothing here is global, and the clock is an argument, so many ranks can share one process.
 """
 
+import asyncio
 import logging
 import time
 from collections import Counter
@@ -35,6 +36,7 @@ from aiompi.transports.table import (
 
 if TYPE_CHECKING:
     from aiompi.core.guests import Guests
+    from aiompi.core.recovery.desk import Desk
 
 log = logging.getLogger("aiompi")
 
@@ -60,6 +62,9 @@ class RankOffice(Office):
 
     def peer_gone(self, peer: Peer) -> None:
         self.rank.on_peer_gone(peer)
+
+    def take_letter(self, peer: Any, part: bytes, more: bool) -> None:
+        self.rank.recovery().on_part(peer, part, more)
 
 
 class Rank(Host):
@@ -104,6 +109,9 @@ class Rank(Host):
         """This host's cores, if known: one figure for all its ranks, however they are bound."""
         self.failure: MPIError | None = None
         self.closed = False
+        self.desk: Desk | None = None
+        self.pauser: asyncio.Task[Any] | None = None
+        """The task that is inside a checkpoint."""
         first = identity.job << 32
         self.process = first | identity.rank
         self.world = Context(
@@ -140,6 +148,22 @@ class Rank(Host):
             self.peers[process] = Peer(self.office, PeerId(process >> 32, process & 0xFFFFFFFF))
         return self.peers[process]
 
+    def recovery(self) -> "Desk":
+        """What runs this rank's revocations and agreements."""
+        if self.desk is None:
+            from aiompi.core.recovery.desk import Desk  # few programs need it
+
+            self.desk = Desk(self)
+        return self.desk
+
+    def obstacle(self, call: str) -> MPIError | None:
+        """The error for a call that would wait for the end of its own task's checkpoint."""
+        if self.pauser is None or self.pauser is not asyncio.current_task(self.pauser.get_loop()):
+            return None
+        return MPIError(
+            f"{call}: no transport is open inside checkpoint(); call it after the block"
+        )
+
     def host_of(self, process: int) -> int:
         """A number that the processes of one host share."""
         return self.find_host(process & 0xFFFFFFFF)
@@ -147,6 +171,8 @@ class Rank(Host):
     def retire(self, context: Context) -> None:
         """Free a context. Its pending operations go on, and a later call forgets it."""
         context.freed = True
+        if self.desk is not None:
+            self.desk.on_free(context)
         self.retiring += [context] if context.both is None else [context, context.both]
         if len(self.retiring) < self.sweep_at:
             return
@@ -217,16 +243,28 @@ class Rank(Host):
 
     def on_peer_gone(self, peer: Peer) -> None:
         """Fail the receives that a peer's end leaves without hope."""
-        if peer.died:
-            self.dead.append(peer.identity.job << 32 | peer.identity.rank)
+        if self.desk is not None:
+            self.desk.on_peer_gone()
+        if peer.died and peer.process not in self.dead:
+            self.note_death(peer.process)
+        else:
+            self._fail_hopeless()
+
+    def note_death(self, process: int) -> None:
+        """Count a process as dead. What it had sent may still be arriving."""
+        if process not in self.dead:
+            self.dead.append(process)
+            self.office.anyone_gone = True
+            self._fail_hopeless()
+            for watch in list(self.death_watches):
+                if not watch.done:
+                    watch.finish(None)
+
+    def _fail_hopeless(self) -> None:
         for identifier, mailbox in list(self.office.mailboxes.items()):
             if mailbox.posted.count or mailbox.probes.count:
                 for posting in mailbox.postings():
                     self.contexts[identifier & ~1].fail_if_hopeless(posting)
-        if peer.died:
-            for watch in list(self.death_watches):
-                if not watch.done:
-                    watch.finish(None)
 
     def pending(self) -> Iterator[Operation]:
         """The operations that callers may be waiting for."""

@@ -25,7 +25,17 @@ from pathlib import Path
 from typing import Any
 
 from aiompi.errors import MPIError
-from aiompi.testing.messages import Command, Done, Failure, Hello, Joined, Order, Program, Waits
+from aiompi.testing.messages import (
+    Command,
+    Done,
+    Failure,
+    Hello,
+    Joined,
+    Order,
+    Processes,
+    Program,
+    Waits,
+)
 from aiompi.testing.options import Options
 from aiompi.testing.outcome import Outcome, name_ranks
 
@@ -262,6 +272,8 @@ class Job:
             self._strangers.remove(connection)
             self._ranks[connection] = message
             self._unheard.remove(message.rank)
+            if not self._unheard:
+                self._tell_all(Processes({each.rank: each.pid for each in self._ranks.values()}))
             _tell([connection], self._greeting)
             _tell([connection], self._order if self._alarm.fileno() >= 0 else Command.STOP)
             return

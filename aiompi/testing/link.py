@@ -12,9 +12,9 @@ import sys
 import threading
 from collections.abc import Iterator
 from multiprocessing.connection import Client
-from typing import Any
+from typing import Any, ClassVar
 
-from aiompi.testing.messages import Command, Hello, Order, Waits
+from aiompi.testing.messages import Command, Hello, Order, Processes, Waits
 from aiompi.testing.stalls import describe_task, describe_thread
 
 LOOP_PATIENCE = 1.0
@@ -24,6 +24,8 @@ LOOP_PATIENCE = 1.0
 class Link:
     """Orders in, news out."""
 
+    current: ClassVar["Link | None"] = None
+
     def __init__(self, address: str, rank: int) -> None:
         self.rank = rank
         self.interrupted = False
@@ -32,6 +34,9 @@ class Link:
         self._connection = Client(address)
         self._sending = threading.Lock()
         self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+        self._pids: dict[int, int] = {}
+        self._has_pids = threading.Event()
+        Link.current = self
         # A forked child that kept the connection open would hide this rank's death.
         os.register_at_fork(after_in_child=self._connection.close)
         self.send(Hello(rank, os.getpid()))
@@ -47,12 +52,20 @@ class Link:
         while (order := self._orders.get()) is not None:
             yield order.work
 
+    def process_of(self, rank: int) -> int:
+        """A rank's pid. Once the world has been joined, the answer is here or on its way."""
+        self._has_pids.wait()
+        return self._pids[rank]
+
     def _listen(self) -> None:
         try:
             while True:
                 match self._connection.recv():
                     case Order() as order:
                         self._orders.put(order)
+                    case Processes(pids):
+                        self._pids = pids
+                        self._has_pids.set()
                     case Command.STOP:
                         self._orders.put(None)
                     case Command.INTERRUPT:

@@ -54,6 +54,13 @@ class Hello:
 
 
 @dataclass(frozen=True)
+class Processes:
+    """Job to rank, once all have said hello: each rank's pid."""
+
+    pids: dict[int, int]
+
+
+@dataclass(frozen=True)
 class Joined:
     """Rank to job: starting up is over, so the round's time limit may run."""
 

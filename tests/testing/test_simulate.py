@@ -337,8 +337,8 @@ async def test_survivors_get_a_killed_ranks_last_words_and_then_see_it_dead(seed
         await simulate(main, ranks=3, seed=seed)
 
 
-def test_kill_needs_a_simulation():
-    with pytest.raises(aiompi.MPIError, match="simulated rank"):
+def test_kill_needs_a_rank():
+    with pytest.raises(aiompi.MPIError, match="has joined its job"):
         kill(0)
 
 

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from aiompi.core.operation import Operation
+from aiompi.core.recovery.desk import Decision
 from aiompi.core.reports import describe_operation, site_of, summarise
 from aiompi.core.sites import PACKAGE, format_site
 from aiompi.core.wire import NOTICE
@@ -130,6 +131,10 @@ def _needs(member: Member) -> Iterator[tuple[Operation, int]]:
         for posting in mailbox.postings():
             if posting.source >= 0:
                 yield posting, member.contexts[identifier & ~1].targets.members[posting.source]
+    for decision in member.waits:
+        if isinstance(decision, Decision):
+            members = decision.round.context.roster.members
+            yield from ((decision, members[rank]) for rank in decision.round.waits_for())
     for rank, peer in member.peers.items():
         yield from ((send, rank) for send in peer.live_sends() if not send.flags & NOTICE)
 

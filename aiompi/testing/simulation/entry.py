@@ -1,16 +1,15 @@
-"""`simulate` and `kill`: the caller's side of a simulation."""
+"""`simulate`: the caller's side of a simulation."""
 
 import asyncio
 import contextlib
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, TypeVar
 
 from aiompi.comm.communicator import Intracomm
 from aiompi.comm.facet import simulated_rank
-from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
+from aiompi.errors import ArgumentTypeError, MPIError
 from aiompi.testing.options import DEFAULT_TIMEOUT
 from aiompi.testing.simulation.forgotten import watch
 from aiompi.testing.simulation.run import Run
@@ -124,20 +123,3 @@ async def _stop(run: Run, ended: asyncio.Future[None], *, timed_out: bool) -> No
             thread.join()  # each has only to return
     if cancellation is not None:
         raise cancellation
-
-
-def kill(rank: int) -> None:
-    """In a simulation, end ``rank`` of the world at once, as if its process had been killed.
-
-    What it had sent still arrives, and then the others see it as dead. Its tasks are cancelled,
-    and can no longer communicate. A rank that kills itself does not return from this call.
-    """
-    member = simulated_rank.get()
-    if member is None:
-        raise MPIError("kill works on a simulated rank; a real one can use os.kill")
-    number = member.world.check_rank("kill", "rank", rank, False)
-    if number < 0:
-        raise ArgumentValueError("PROC_NULL can't be killed", ErrorClass.RANK)
-    member.run.on_driver(partial(member.run.kill, number))
-    if member.halted or number == member.number:
-        raise asyncio.CancelledError

@@ -1,0 +1,229 @@
+"""`Agree` and `Shrink`: what each makes of the verdict that the ranks have agreed on."""
+
+import operator
+import warnings
+from collections.abc import Callable, Coroutine, Generator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from aiompi.comm.making import Made, Tag, call_on, handle_on, offspring, release
+from aiompi.core.context import Context, derive_id
+from aiompi.core.recovery.consensus import Verdict
+from aiompi.core.recovery.desk import Conclusion, Decision
+from aiompi.core.requests import Request
+from aiompi.datatypes.specs import as_array
+from aiompi.errors import (
+    ArgumentTypeError,
+    ArgumentValueError,
+    ErrorClass,
+    MismatchError,
+    MPIError,
+    PeerLeftError,
+    ProcFailedError,
+)
+
+
+class Deciding(Coroutine[Any, Any, Any]):
+    """Runs ``body``, for a decision that has begun. Ended before that, it calls ``on_cancel``."""
+
+    def __init__(
+        self,
+        decision: Decision,
+        body: Callable[[], Coroutine[Any, Any, Any]],
+        on_cancel: Callable[[], object],
+    ) -> None:
+        self.decision = decision
+        self.body = body
+        self.on_cancel = on_cancel
+        self.running: Coroutine[Any, Any, Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"<coroutine {self.decision.name}(...)>"
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        iterator: Any = self
+        awaited: Generator[Any, Any, Any] = iterator
+        return awaited
+
+    def __next__(self) -> Any:
+        return self.send(None)
+
+    def send(self, value: Any) -> Any:
+        self.running = self.running or self.body()
+        return self.running.send(value)
+
+    def _cancel_if_unstarted(self) -> Coroutine[Any, Any, Any]:
+        if self.running is None:
+            self.running = self.body()
+            self.on_cancel()
+        return self.running
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
+        return self._cancel_if_unstarted().throw(error if value is None else value)
+
+    def close(self) -> None:
+        self._cancel_if_unstarted().close()
+
+    def __del__(self) -> None:
+        if self.running is None:
+            message = f"coroutine 'Collective.{self.decision.name}' was never awaited"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _decide(
+    context: Context, name: str, tag: Any, conclude: Conclusion, read_flag: Callable[[], int]
+) -> Decision:
+    """Begin the call. What ``read_flag`` raises is raised here, and fails it on the other ranks."""
+    try:
+        tag = str.__str__(tag) if isinstance(tag, str) else operator.index(tag)
+    except TypeError:
+        raise ArgumentTypeError(
+            f"a collective's tag is an int or a str, not {tag!r}", ErrorClass.TAG
+        ) from None
+    desk = context.owner.recovery()
+    try:
+        flag = read_flag()
+        if (obstacle := context.owner.obstacle(call_on(name, context))) is not None:
+            raise obstacle
+    except MPIError as error:
+        desk.decide(context, name, tag, _check_objection, objection=ascii(str(error))[1:-1])
+        raise
+    return desk.decide(context, name, tag, conclude, flag)
+
+
+def _check_objection(decision: Decision, verdict: Verdict) -> None:
+    if verdict.objection:
+        raise MismatchError(
+            f"{decision.describe()} failed: {verdict.objection}", ErrorClass.NOT_SAME
+        )
+
+
+def _checked_flag(call: str, flag: Any) -> int:
+    try:
+        number = operator.index(bool(flag) if isinstance(flag, np.bool_) else flag)
+    except TypeError:
+        raise ArgumentTypeError(f"{call}: flag is {flag!r}; give an int or a bool") from None
+    if not -(1 << 63) <= number < 1 << 63:
+        raise ArgumentValueError(f"{call}: flag={number} does not fit 64 bits with a sign")
+    return int(number)
+
+
+def _agreed_flag(store: Callable[[int], None] | None, decision: Decision, verdict: Verdict) -> Any:
+    _check_objection(decision, verdict)
+    spanning = decision.round.context
+    flag = verdict.flags[0 not in spanning.other_group]
+    if store is not None and not decision.cancelled:
+        store(flag)
+    error: ProcFailedError | PeerLeftError
+    if verdict.unacknowledged:
+        ranks, names = _name(spanning, verdict.unacknowledged)
+        error = ProcFailedError(
+            f"{decision.describe()}: {names} died; have every rank call Ack_failed() to agree "
+            "without it, or Shrink()",
+            ranks,
+        )
+    elif verdict.left:
+        error = PeerLeftError(
+            f"{decision.describe()}: {_name(spanning, verdict.left)[1]} has left the job"
+        )
+    else:
+        return flag if store is None else None
+    error.flag = flag
+    raise error
+
+
+def _name(spanning: Context, ranks: tuple[int, ...]) -> tuple[list[int], str]:
+    """Those of ``ranks`` that calls can refer to, as they do; and words for all."""
+    theirs = spanning.other_group
+    targets = [theirs.index(rank) for rank in ranks if rank in theirs]
+    words = [f"rank {rank}" for rank in targets]
+    words += [f"local rank {spanning.own_group.index(r)}" for r in ranks if r not in theirs]
+    return targets, ", ".join(words)
+
+
+async def _result(decision: Decision) -> Any:
+    return (decision if decision.ready() else await decision.wait()).result(None)
+
+
+async def _request(decision: Decision) -> Request:
+    return Request(decision)
+
+
+def agree(context: Context, flag: Any, tag: Tag) -> Made[int]:
+    """`Comm.Agree`."""
+    read = partial(_checked_flag, call_on("Agree", context), flag)
+    decision = _decide(context, "Agree", tag, partial(_agreed_flag, None), read)
+    return Deciding(decision, partial(_result, decision), decision.cancel)
+
+
+def start_agreeing(context: Context, spec: Any, tag: Tag) -> Made[Request]:
+    """`Comm.Iagree`."""
+    call = call_on("Iagree", context)
+    array: Any = None
+
+    def read() -> int:
+        nonlocal array
+        if not isinstance(spec, int):
+            array = as_array(spec[0] if isinstance(spec, list | tuple) and spec else spec, True)[0]
+        if array is None or array.size != 1 or array.dtype.kind not in "iub":
+            raise ArgumentTypeError(
+                f"{call}: flag is {spec!r}; give a buffer of one integer, such as "
+                "np.array([1], 'i'), for the result to go into",
+                ErrorClass.BUFFER,
+            )
+        return _checked_flag(call, array.item())
+
+    def store(flag: int) -> None:
+        array[...] = np.int64(flag).astype(array.dtype)
+
+    decision = _decide(context, "Iagree", tag, partial(_agreed_flag, store), read)
+    return Deciding(decision, partial(_request, decision), decision.cancel)
+
+
+def shrink(context: Context, name: str, tag: Tag, kind: Any) -> Made[Any]:
+    """`Comm.Shrink` or `Comm.Ishrink`."""
+    comm = handle_on(None, kind)
+
+    def conclude(decision: Decision, verdict: Verdict) -> None:
+        _check_objection(decision, verdict)
+        spanning, gone = decision.round.context, {*verdict.dead, *verdict.left}
+        ours, theirs = (
+            [spanning.roster.members[rank] for rank in group if rank not in gone]
+            for group in (spanning.own_group, spanning.other_group)
+        )
+        if not theirs:
+            ranks, names = _name(spanning, tuple(sorted(gone)))
+            raise ProcFailedError(
+                f"{decision.describe()}: no rank of the remote group is left; gone are {names}",
+                ranks,
+            )
+        identifier = derive_id("Shrink", *decision.round.key)
+        comm._context = offspring(context, identifier, ours, theirs if context.both else None)
+        if decision.cancelled:
+            disown()
+
+    def disown() -> None:
+        """The others have a communicator with this rank in it, and must not wait for it there."""
+        made = comm._find()
+        if made is not None:
+            made.owner.recovery().revoke(made)
+            release(made)
+
+    def cancel() -> None:
+        decision.cancel()
+        disown()
+
+    async def body() -> Any:
+        if name == "Ishrink":
+            return comm, Request(decision)
+        try:
+            await _result(decision)
+        except BaseException:
+            disown()
+            raise
+        return comm
+
+    decision = _decide(context, name, tag, conclude, lambda: -1)
+    return Deciding(decision, body, cancel)

@@ -1,0 +1,199 @@
+"""`Desk`: one rank's revocations and agreements, and the letters that come for them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgpack
+
+from aiompi.core.context import Context
+from aiompi.core.operation import Operation
+from aiompi.core.peer import Peer
+from aiompi.core.recovery import letters
+from aiompi.core.recovery.consensus import Key, Round, Verdict, Vote
+from aiompi.core.recovery.revocation import Revocation, revoke_here
+from aiompi.errors import ErrorClass, MPIError
+
+if TYPE_CHECKING:
+    from aiompi.core.rank import Rank
+
+MALFORMED = (ValueError, LookupError, TypeError, msgpack.UnpackException)
+
+
+class Decision(Operation):
+    """The wait for a `Round`. Cancelled, it leaves the round running for the other ranks' sake."""
+
+    round: Round
+
+    def __init__(self, context: Context, name: str, tag: int | str) -> None:
+        super().__init__(context.engine, name, context.rank, -1, 0)
+        self.user_tag = tag
+        self.outcome: Any = None
+
+    def arguments(self) -> str:
+        return f"tag={self.user_tag!r}, call {self.round.key[2] + 1}"
+
+    def describe_wait(self) -> str:
+        return f"{self.describe()}, waiting for rank {', '.join(map(str, self.round.waits_for()))}"
+
+    def withdraw(self) -> None:
+        """MPI lets no collective be cancelled."""
+
+    def must_be_observed(self) -> bool:
+        return True
+
+    def value(self) -> Any:
+        return self.outcome
+
+
+Conclusion = Callable[[Decision, Verdict], Any]
+"""Gives the call's result or raises its `MPIError`. It is called even after a cancellation."""
+
+
+class Desk:
+    """``early`` holds the votes, and ``foretold`` the revocations, that came before their call."""
+
+    def __init__(self, owner: "Rank") -> None:
+        self.owner = owner
+        self.reader = letters.Reader()
+        self.rounds: dict[Key, Round] = {}
+        self.early: dict[Key, list[tuple[Peer, tuple[Any, ...]]]] = {}
+        self.revocations: dict[int, Revocation] = {}
+        self.foretold: set[int] = set()
+        self.review_due = False
+
+    def decide(
+        self,
+        context: Context,
+        name: str,
+        tag: int | str,
+        conclude: Conclusion,
+        flag: int = -1,
+        objection: str = "",
+    ) -> Decision:
+        """Take part in the next agreement of ``tag``."""
+        spanning = context.both or context
+        number = context.agreements[tag] = context.agreements.get(tag, -1) + 1
+        key = (context.id, ascii(tag), number)
+        start = spanning.other_group.start
+        known = [start + rank for rank in context.targets.dead_ranks()[: context.acknowledged]]
+        kind = name.removeprefix("I").capitalize()
+        vote = Vote(kind, flag, tuple(spanning.roster.dead_ranks()), tuple(known), objection)
+        decision = Decision(context, name, tag)
+        decision.round = Round(spanning, key, vote, partial(self._on_end, decision, conclude))
+        self.rounds[key] = decision.round
+        self.owner.waits[decision] = None
+        for peer, items in self.early.pop(key, ()):
+            self._guarded(peer, partial(decision.round.on_letter, peer, letters.JOIN, items))
+        decision.round.advance()
+        return decision
+
+    def _on_end(self, decision: Decision, conclude: Conclusion, verdict: Verdict | None) -> None:
+        spanning = decision.round.context
+        del self.rounds[decision.round.key], self.owner.waits[decision]
+        failure = None
+        try:
+            if verdict is None or spanning.rank in verdict.dead + verdict.left:
+                raise MPIError(
+                    f"{decision.describe()}: the others lost their connection to this rank, and "
+                    "went on without it",
+                    ErrorClass.PROC_ABORTED,
+                )
+            for rank in verdict.dead:
+                self.owner.note_death(spanning.roster.members[rank])
+            decision.outcome = conclude(decision, verdict)
+        except MPIError as error:
+            failure = error
+        if not decision.done:
+            decision.finish(failure)
+
+    def revoke(self, context: Context) -> None:
+        """Revoke ``context`` on every rank."""
+        if not context.revoked:
+            self._learn(context).tell_connected()
+
+    def _learn(self, context: Context) -> Revocation:
+        revocation = self.revocations.get(context.id)
+        if revocation is None:
+            revocation = self.revocations[context.id] = Revocation(context)
+            revocation.spread()
+            revoke_here(context)
+        return revocation
+
+    def on_context(self, context: Context) -> None:
+        """A context is being made."""
+        if context.id in self.foretold:
+            self.foretold.remove(context.id)
+            self.owner.call_later(0, lambda: None if context.freed else self.revoke(context))
+
+    def on_free(self, context: Context) -> None:
+        """A context is being freed."""
+        if revocation := self.revocations.pop(context.id, None):
+            revocation.hand_over()
+
+    def on_leave(self) -> None:
+        """This rank is about to leave."""
+        while self.revocations:
+            self.revocations.popitem()[1].hand_over()
+
+    def on_peer_gone(self) -> None:
+        """Soon go on without it. Not now: this may be called from inside a round's own send."""
+        if not self.review_due and (self.rounds or self.revocations):
+            self.review_due = True
+            self.owner.call_later(0, self._review)
+
+    def _review(self) -> None:
+        self.review_due = False
+        if not self.owner.office.leaving:
+            for each in list(self.rounds.values()):
+                each.advance()
+            for revocation in list(self.revocations.values()):
+                revocation.spread()
+
+    def on_part(self, peer: Peer, part: bytes, more: bool) -> None:
+        """Take a part of a letter."""
+        self._guarded(peer, lambda: self._on_letter(peer, self.reader.feed(peer, part, more)))
+
+    def _guarded(self, peer: Peer, read: Callable[[], None]) -> None:
+        try:
+            read()
+        except MALFORMED as error:
+            peer.violation(f"a malformed letter ({error!r})")
+
+    def _on_letter(self, peer: Peer, letter: Any) -> None:
+        match letter:
+            case None:
+                pass
+            case (letters.REVOKE, int(identifier)):
+                self._on_revoke(peer, identifier)
+            case (letters.PASS, int(identifier)):
+                if revocation := self.revocations.get(identifier):
+                    revocation.passed.add(peer)
+                    revocation.spread()
+            case (int(kind), int(identifier), str(tag), int(number), *items) if (
+                letters.JOIN <= kind <= letters.COMMIT
+            ):
+                self._on_round_letter(peer, kind, (identifier, tag, number), tuple(items))
+            case _:
+                raise ValueError("it is of no known kind")
+
+    def _on_revoke(self, peer: Peer, identifier: int) -> None:
+        context = self.owner.contexts.get(identifier)
+        if context is not None and not context.freed:
+            revocation = self._learn(context)
+            revocation.heard.add(peer)
+            revocation.tell(peer)
+            return
+        letters.post([peer], letters.PASS, identifier)
+        if context is not None:
+            revoke_here(context)  # it still has operations
+        elif not self.owner.office.has_closed(identifier):
+            self.foretold.add(identifier)
+
+    def _on_round_letter(self, peer: Peer, kind: int, key: Key, items: tuple[Any, ...]) -> None:
+        if key in self.rounds:
+            self.rounds[key].on_letter(peer, kind, items)
+        elif kind == letters.JOIN and not items[1]:
+            self.early.setdefault(key, []).append((peer, items))
+        elif kind in (letters.JOIN, letters.PROPOSE):
+            letters.post([peer], letters.COMMIT, *key)
