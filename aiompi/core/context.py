@@ -233,8 +233,12 @@ class Context:
         rank = self.check_rank(name, "dest", dest, False)
         number = self.check_tag(name, tag, False)
         payload = self._payload(name, data, as_object, rank)
-        if rank == PROC_NULL or not self.targets.peer(rank).put_now(
-            self.id, number, self.rank, flags | self.send_flags, payload, payload.shape, 0
+        if (
+            rank == PROC_NULL
+            or self.barred
+            or not self.targets.peer(rank).put_now(
+                self.id, number, self.rank, flags | self.send_flags, payload, payload.shape, 0
+            )
         ):
             send = self.start_send(self._make_send(name, rank, number, payload, flags))
             return None if send.settle() else send

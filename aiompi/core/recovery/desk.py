@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgpack
 
+from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.context import Context
 from aiompi.core.operation import Operation
 from aiompi.core.peer import Peer
@@ -86,6 +87,9 @@ class Desk:
         for peer, items in self.early.pop(key, ()):
             self._guarded(peer, partial(decision.round.on_letter, peer, letters.JOIN, items))
         decision.round.advance()
+        for each in {context, spanning}:
+            if each.on_wait is not None:
+                each.on_wait(ANY_SOURCE)  # no launcher tells of deaths in another job
         return decision
 
     def _on_end(self, decision: Decision, conclude: Conclusion, verdict: Verdict | None) -> None:
