@@ -1,18 +1,27 @@
 """Who this process is in its job, and how it finds the other ranks.
 
-The launcher is recognised from the environment: ours, then any that offers ``PMI_FD``, else
-none. `current` claims the launcher's descriptors and variables, once, so that the process's
-children don't inherit its place. A forked child is always a job of one rank.
+The launcher is recognised from the environment: see `environment`. `current` claims the
+launcher's descriptors and variables, once, so that the process's children don't inherit its place.
+A forked child is always a job of one rank.
 """
 
+import importlib
 import os
 import threading
 
 from aiompi.bootstrap.base import Bootstrap, Notice
-from aiompi.bootstrap.environment import VARIABLES, Offer, find_offer
+from aiompi.bootstrap.environment import Offer, claim, find_offer
 from aiompi.bootstrap.singleton import Singleton
 
 __all__ = ["Bootstrap", "Notice", "Singleton", "claim_process", "current", "identity"]
+
+METHODS = {
+    "ours": ("supervised", "Supervised"),
+    "pmi": ("managed", "Managed"),
+    "pmix": ("pmix", "Pmix"),
+    "plain": ("rendezvous", "PlainRendezvous"),
+    "torch": ("torchrun", "TorchRendezvous"),
+}
 
 _importer = os.getpid()
 _lock = threading.Lock()
@@ -26,11 +35,11 @@ def claim_process() -> None:
 
 
 def identity() -> tuple[int, int]:
-    """This process's rank and the job's size. Safe at any time, in any thread; changes nothing."""
+    """This process's rank and the job's size. Safe at any time, in any thread."""
     # Read first: `current` stores its instance before it removes the variables.
-    offer = _offer()
-    if _current is not None:
-        return _current.rank, _current.size
+    offer = _offer() if _current is None else None
+    if _current is not None or (offer and not offer.size):
+        return current().rank, current().size
     return (offer.rank, offer.size) if offer else (0, 1)
 
 
@@ -44,18 +53,16 @@ def current() -> Bootstrap:
                 _current = Singleton()
             else:
                 _current = _accept(offer)
-                for variable in VARIABLES:
-                    os.environ.pop(variable, None)
+                claim(os.environ)
             os.register_at_fork(after_in_child=_forget)
         return _current
 
 
 def _accept(offer: Offer) -> Bootstrap:
-    # Not at the top: a job of one rank needs neither.
-    from aiompi.bootstrap.managed import Managed
-    from aiompi.bootstrap.supervised import Supervised
-
-    return Managed(offer) if offer.control_fd is None else Supervised(offer)
+    # Found by name, since a rank needs only one of them.
+    module, name = METHODS[offer.method]
+    link: Bootstrap = getattr(importlib.import_module(f"{__name__}.{module}"), name)(offer)
+    return link
 
 
 def _offer() -> Offer | None:

@@ -19,6 +19,11 @@ def exit_status(code: int) -> int:
     return code & 0xFF or int(code != 0)
 
 
+def ends_in_exception() -> bool:
+    """At exit: whether an uncaught exception, other than at a prompt, ended the program."""
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+
+
 def flush_output() -> None:
     """Write out what the program has printed, whatever it has done to its streams."""
     for stream in (sys.stdout, sys.stderr):

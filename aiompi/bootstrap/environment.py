@@ -1,51 +1,144 @@
-"""The variables by which a launcher offers a process its place in a job. Reading is harmless."""
+"""The variables by which a launcher offers a process its place in a job. Reading is harmless.
+
+One launcher may run inside another, so the one that is likely to be innermost comes first.
+"""
 
 import os
 import stat
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, MutableMapping
+from typing import Literal, NamedTuple
 
-from aiompi.errors import ArgumentValueError
+from aiompi.errors import ArgumentValueError, MPIError
 
 PMI_FD = "PMI_FD"
 PMI_RANK = "PMI_RANK"
 PMI_SIZE = "PMI_SIZE"
 LOCAL_SIZE = "MPI_LOCALNRANKS"
 CONTROL_FD = "_AIOMPI_CONTROL_FD"
-VARIABLES = (PMI_FD, PMI_RANK, PMI_SIZE, LOCAL_SIZE, CONTROL_FD)
+PLAIN = ("AIOMPI_RANK", "AIOMPI_SIZE", "AIOMPI_RENDEZVOUS", "AIOMPI_SECRET")
+VARIABLES = (PMI_FD, PMI_RANK, PMI_SIZE, LOCAL_SIZE, CONTROL_FD, *PLAIN)
+"""What a rank removes once it has claimed its place."""
+TORCH = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+CLAIMED = "_AIOMPI_CLAIMED"
+"""Other libraries need the other variables. This tells a rank's children which are stale."""
+JOB_NAMES = ("TORCHELASTIC_ERROR_FILE", "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")
+"""What changes when a launcher of that kind starts another job."""
+SIGNS = {
+    PMI_SIZE: "start Python directly, or through a wrapper that keeps the descriptor PMI_FD open",
+    "OMPI_COMM_WORLD_SIZE": "use an Open MPI that has PMIx (version 4 or later)",
+    "SLURM_STEP_NUM_TASKS": "use srun --mpi=pmi2 or srun --mpi=pmix",
+    "FLUX_JOB_SIZE": "use flux run -o pmi=simple",
+}
+"""Variables that count a launcher's tasks, and what to do if it offers nothing else."""
+_READ = (*VARIABLES, *TORCH, *JOB_NAMES, *SIGNS, CLAIMED)
+_READ_TOO = ("TORCHELASTIC_RUN_ID", "LOCAL_WORLD_SIZE", "PMIX_RANK", "PMI_PORT")
+
+Found = dict[str, str]
 
 
 class Offer(NamedTuple):
-    """A place in a job. Only our own launcher gives a ``control_fd``."""
+    """A place in a job. A size of 0 is for the launcher to tell."""
 
+    method: Literal["ours", "pmi", "pmix", "torch", "plain"]
     rank: int
     size: int
-    local_size: int
-    pmi_fd: int
-    control_fd: int | None
+    local_size: int = 0
+    pmi_fd: int = -1
+    control_fd: int = -1
 
 
 def find_offer(environ: Mapping[str, str]) -> Offer | None:
-    """The place that ``environ`` describes, if it is meant for this process."""
+    """The place that ``environ`` describes, if it is meant for this process.
+
+    Raises `MPIError` if the process is one of several that have no way to meet.
+    """
     # One look at each variable, since another thread may be removing them.
-    found = {name: environ.get(name) for name in VARIABLES}
-
-    def number(name: str, default: int | None = None) -> int:
-        text = found[name]
-        if text is None and default is not None:
-            return default
-        if text is None or not text.isdecimal():
-            raise ArgumentValueError(f"{name}={text!r}: expected a number from the launcher")
-        return int(text)
-
+    found = {name: text for name in (*_READ, *_READ_TOO) if (text := environ.get(name))}
     # A rank's subprocess may have the variables, but it lacks the descriptor.
-    if found[PMI_FD] is None or not _is_socket(number(PMI_FD)):
-        return None
-    rank, size = number(PMI_RANK), number(PMI_SIZE)
+    has_pmi = PMI_FD in found and _is_socket(_number(found, PMI_FD))
+    if has_pmi and CONTROL_FD in found:
+        return _pmi_offer(found)._replace(method="ours", control_fd=_number(found, CONTROL_FD))
+    if found.keys() & PLAIN[:3]:
+        return _plain_offer(found)
+    if "TORCHELASTIC_RUN_ID" in found and _is_new(found, "TORCHELASTIC_ERROR_FILE"):
+        return _torch_offer(found)
+    if has_pmi:
+        return _pmi_offer(found)
+    if "PMIX_NAMESPACE" in found and _is_new(found, "PMIX_NAMESPACE"):
+        by_slurm = found["PMIX_NAMESPACE"].startswith("slurm")
+        size = "SLURM_STEP_NUM_TASKS" if by_slurm else "OMPI_COMM_WORLD_SIZE"
+        return Offer("pmix", _number(found, "PMIX_RANK"), _number(found, size, 0))
+    # A rank may have set these itself, for torch.distributed.
+    if found.keys() >= set(TORCH) and CLAIMED not in found:
+        return _torch_offer(found)
+    if _is_new(found, "SLURM_JOB_ID") or _is_new(found, "SLURM_STEP_ID"):
+        _refuse_company(found)
+    return None
+
+
+def claim(environ: MutableMapping[str, str]) -> None:
+    """Make sure that no child of this process takes its place for its own."""
+    environ[CLAIMED] = "|".join(f"{name}={environ.get(name, '')}" for name in JOB_NAMES)
+    for variable in VARIABLES:
+        environ.pop(variable, None)
+
+
+def _is_new(found: Found, name: str) -> bool:
+    """Whether no ancestor has claimed a place while the variable had this value."""
+    return f"|{name}={found.get(name, '')}|" not in f"|{found.get(CLAIMED, '')}|"
+
+
+def _number(found: Found, name: str, default: int | None = None) -> int:
+    text = found.get(name)
+    if text is None and default is not None:
+        return default
+    if text is None or not text.strip().isdecimal():
+        raise ArgumentValueError(f"{name}={text!r}: expected a number from the launcher")
+    return int(text)
+
+
+def _place(found: Found, rank_name: str, size_name: str) -> tuple[int, int]:
+    rank, size = _number(found, rank_name), _number(found, size_name)
     if rank >= size:
-        raise ArgumentValueError(f"{PMI_RANK}={rank}: expected less than {PMI_SIZE}={size}")
-    control_fd = None if found[CONTROL_FD] is None else number(CONTROL_FD)
-    return Offer(rank, size, number(LOCAL_SIZE, size), number(PMI_FD), control_fd)
+        raise ArgumentValueError(f"{rank_name}={rank}: expected less than {size_name}={size}")
+    return rank, size
+
+
+def _pmi_offer(found: Found) -> Offer:
+    rank, size = _place(found, PMI_RANK, PMI_SIZE)
+    return Offer("pmi", rank, size, _number(found, LOCAL_SIZE, 0), _number(found, PMI_FD))
+
+
+def _torch_offer(found: Found) -> Offer | None:
+    rank, size = _place(found, "RANK", "WORLD_SIZE")
+    return Offer("torch", rank, size, _number(found, "LOCAL_WORLD_SIZE", 1)) if size > 1 else None
+
+
+def _plain_offer(found: Found) -> Offer | None:
+    if _number(found, "AIOMPI_SIZE", 0) == 1 and _number(found, "AIOMPI_RANK", 0) == 0:
+        return None
+    if missing := [name for name in PLAIN if name not in found]:
+        raise ArgumentValueError(
+            f"{' and '.join(missing)} must be set too: without a launcher, a rank needs all of "
+            + ", ".join(PLAIN)
+        )
+    return Offer("plain", *_place(found, "AIOMPI_RANK", "AIOMPI_SIZE"))
+
+
+def _refuse_company(found: Found) -> None:
+    signs = [
+        (name, remedy)
+        for name, remedy in SIGNS.items()
+        if found.get(name, "").isdecimal() and int(found[name]) > 1
+    ]
+    if "PMI_PORT" in found:
+        signs.append(("PMI_PORT", "run mpiexec without -pmi-port"))
+    for name, remedy in signs:
+        raise MPIError(
+            f"{name}={found[name]} shows that this process is one of several, but its launcher "
+            f"offers no way to meet the others: {remedy}. To run it as a job of its own, set "
+            "AIOMPI_SIZE=1"
+        )
 
 
 def _is_socket(fd: int) -> bool:

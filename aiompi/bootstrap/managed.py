@@ -8,13 +8,12 @@ Plain PMI brings no news of peers.
 import atexit
 import contextlib
 import os
-import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from aiompi.bootstrap import placement
 from aiompi.bootstrap.base import SECRET_SIZE, Bootstrap, Notice
-from aiompi.bootstrap.ending import exit_status, flush_output
+from aiompi.bootstrap.ending import ends_in_exception, exit_status, flush_output
 from aiompi.bootstrap.environment import Offer
 from aiompi.bootstrap.pmi import PmiClient, Reply, succeeded
 from aiompi.errors import MPIError
@@ -23,15 +22,16 @@ from aiompi.errors import MPIError
 class Managed(Bootstrap):
     """A rank that a PMI-1 process manager started."""
 
+    job = ""
+
     def __init__(self, offer: Offer) -> None:
-        self._pmi = PmiClient(offer.pmi_fd)
-        self.job = self._pmi.kvsname
         self.rank, self.size, self.local_size = offer.rank, offer.size, offer.local_size
         self._session = 0
         self._entering = self._inside = self._disowned = False
         self._secret = b""
         self._cards: dict[int, bytes] = {}
         self._hosts: Sequence[int] | None = None
+        self._connect(offer)
         atexit.register(self._at_exit)
 
     async def enter(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
@@ -56,12 +56,9 @@ class Managed(Bootstrap):
 
     def host(self, rank: int) -> int:
         if self._hosts is None:
-            self._pmi.request("get", kvsname=self._pmi.kvsname, key=placement.KEY)
-            reply = self._pmi.reply()
-            text = reply.get("value", "") if succeeded(reply) else ""
             # Without a mapping, all ranks can agree only on whether there is a single host.
             unknown = [0] * self.size if self.local_size == self.size else range(self.size)
-            self._hosts = placement.parse_mapping(text, self.size) or unknown
+            self._hosts = self._ask_for_hosts() or unknown
         return self._hosts[rank]
 
     def leave(self, *, clean: bool) -> None:
@@ -84,6 +81,20 @@ class Managed(Bootstrap):
     def disown(self) -> None:
         self._disowned, self._inside = True, False
         self._pmi.close()
+
+    def _connect(self, offer: Offer) -> None:
+        self._pmi = PmiClient(offer.pmi_fd)
+        self.job = self.job or self._pmi.kvsname
+        if not self.local_size:  # Slurm has no variable for it
+            hosts = self._hosts = self._ask_for_hosts() or range(self.size)
+            self.local_size = hosts.count(hosts[self.rank])
+
+    def _ask_for_hosts(self) -> list[int] | None:
+        self._pmi.request("get", kvsname=self._pmi.kvsname, key=placement.KEY)
+        reply = self._pmi.reply()
+        return (
+            placement.parse_mapping(reply.get("value", ""), self.size) if succeeded(reply) else None
+        )
 
     async def _exchange(self, card: bytes) -> None:
         prefix = f"aiompi-{self._session + 1}"
@@ -112,9 +123,8 @@ class Managed(Bootstrap):
 
     def _at_exit(self) -> None:
         # After `finalize` a manager lets the other ranks run on, whatever this one's status.
-        failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
         with contextlib.suppress(MPIError):
-            if failed:
+            if ends_in_exception():
                 self._pmi.tell("abort", exitcode=1)
             elif not self._pmi.owed:
                 self._pmi.call("finalize")

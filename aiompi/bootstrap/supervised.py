@@ -5,13 +5,16 @@ of an earlier session are dropped by their number.
 """
 
 import contextlib
+import os
 import select
 import socket
 import sys
 import threading
 from collections.abc import Callable
+from typing import NoReturn
 
 from aiompi.bootstrap.base import Notice
+from aiompi.bootstrap.ending import exit_status, flush_output
 from aiompi.bootstrap.environment import Offer
 from aiompi.bootstrap.managed import Managed
 from aiompi.bootstrap.pmi import Reply, succeeded
@@ -23,8 +26,10 @@ from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
 class Supervised(Managed):
     """A rank that ``python -m aiompi.launch`` started."""
 
-    def __init__(self, offer: Offer) -> None:
-        super().__init__(offer)
+    _launcher = "the launcher"
+
+    def _connect(self, offer: Offer) -> None:
+        super()._connect(offer)
         self._control = socket.socket(fileno=offer.control_fd)
         self._control.set_inheritable(False)
         self._control.setblocking(False)
@@ -56,6 +61,8 @@ class Supervised(Managed):
             for message in map(decode_control, self._lines.feed(data)):
                 if message["kind"] == "describe":
                     self._send("waits", lines=self._describe_waits())
+                elif message["kind"] == "abort":
+                    self._obey_abort(message["rank"], message["status"])
                 elif message["session"] == self._session:
                     notices.append(Notice(message["rank"], message["left"]))
         return notices
@@ -72,6 +79,12 @@ class Supervised(Managed):
     def disown(self) -> None:
         super().disown()
         self._control.close()
+
+    def _obey_abort(self, rank: int, status: int) -> NoReturn:
+        flush_output()
+        with contextlib.suppress(OSError):
+            os.write(2, f"aiompi: rank {rank} called Abort({status})\n".encode())
+        os._exit(exit_status(status))
 
     def _abandon_barrier(self) -> None:
         """Step out of the barrier, so that a later `enter` meets the same peers."""
@@ -101,10 +114,10 @@ class Supervised(Managed):
             data = self._control.recv(65536)
         except BlockingIOError:
             return b""
-        except ConnectionError:
-            data = b""
+        except OSError as error:
+            raise MPIError(f"lost the connection to {self._launcher}: {error.strerror}") from None
         if not data:
-            raise MPIError("the launcher closed the control channel")
+            raise MPIError(f"{self._launcher} closed the control channel")
         return data
 
     def _send(self, kind: str, **fields: object) -> None:

@@ -2,8 +2,8 @@
 
 PMI-1 is a request and a reply, each a line of ``key=value`` pairs that starts with ``cmd=``.
 Our server adds two things. A barrier that can never complete is answered with ``rc=1`` and
-the ranks that ``exited`` or ``died``. And ``cmd=barrier_cancel``, which has no reply of its own,
-has a barrier that is still open answered with ``rc=1``.
+the ranks that ``exited``, ``died`` or are ``absent``. And ``cmd=barrier_cancel``, which has no
+reply of its own, has a barrier that is still open answered with ``rc=1``.
 
 PMI pushes nothing, so our launcher has a control channel beside it, with a JSON object a line:
 
@@ -16,6 +16,7 @@ PMI pushes nothing, so our launcher has a control channel beside it, with a JSON
 ``waits``     rank      ``lines``: the answer to ``describe``
 ``gone``      launcher  ``session``, ``rank``, ``left``
 ``describe``  launcher
+``abort``     launcher  ``rank`` that asked, ``status``: from a rendezvous, which can kill nobody
 ============  ========  ======================================================================
 
 A session's number is that of the barrier which began it, counted from 1.

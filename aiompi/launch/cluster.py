@@ -9,6 +9,7 @@ import sys
 from functools import partial
 
 from aiompi import config
+from aiompi.bootstrap.environment import PLAIN
 from aiompi.launch.hosts import process_mapping
 from aiompi.launch.input import InputPump
 from aiompi.launch.options import Options
@@ -19,7 +20,6 @@ from aiompi.launch.supervisor import TIMED_OUT, Supervisor
 from aiompi.launch.tether import BOOT, Assignment
 
 ALWAYS_PASSED = (config.PREFIX, "PYTHON", "OMP_NUM_THREADS")
-NEVER_PASSED = ("AIOMPI_RANK", "AIOMPI_SIZE", "AIOMPI_RENDEZVOUS", "AIOMPI_SECRET")
 PARTING_TIME = 2.0
 """How long the agents get to hang up once the job is over."""
 
@@ -78,7 +78,7 @@ def _passed_variables(options: Options) -> dict[str, str]:
     return {
         name: value
         for name, value in options.environment.items()
-        if name in options.exported or (name.startswith(ALWAYS_PASSED) and name not in NEVER_PASSED)
+        if name in options.exported or (name.startswith(ALWAYS_PASSED) and name not in PLAIN)
     }
 
 

@@ -74,6 +74,11 @@ class PmiServer:
         self._ended.setdefault("died" if died else "exited", []).append(rank)
         self._settle_barrier()
 
+    def give_up(self, ranks: list[int]) -> None:
+        """Note that ``ranks`` have not come, and are no longer waited for."""
+        self._ended["absent"] = ranks
+        self._settle_barrier()
+
     def _settle_barrier(self) -> None:
         if self._ended:
             # A few names are enough, and the line has to stay short.

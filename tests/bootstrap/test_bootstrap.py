@@ -99,11 +99,13 @@ def test_identity_says_nothing_to_the_launcher_and_changes_nothing():
     assert run_managed(source, rank=2, size=5) == (0, "(2, 5) True\n", [])
 
 
-def test_children_are_strangers_before_and_after_the_place_is_claimed():
+def test_no_child_takes_its_parents_place():
     source = """
         def children():
             code = "from aiompi import bootstrap; print(bootstrap.current().size)"
-            subprocess.run([sys.executable, "-c", code])
+            child = subprocess.run([sys.executable, "-c", code], stderr=subprocess.PIPE)
+            if b"PMI_SIZE=5 shows" in child.stderr:
+                print("refused", flush=True)
             if os.fork() == 0:
                 print(bootstrap.current().size, flush=True)
                 sys.exit()
@@ -114,7 +116,8 @@ def test_children_are_strangers_before_and_after_the_place_is_claimed():
         print(bootstrap.identity(), "PMI_FD" in os.environ)
     """
     _, output, requests = run_managed(source, rank=2, size=5)
-    assert output == "1\n1\n1\n1\n(2, 5) False\n"
+    # Before the claim, a subprocess looks just like a rank behind a wrapper that closed PMI_FD.
+    assert output == "refused\n1\n1\n1\n(2, 5) False\n"
     commands = [request["cmd"] for request in requests]
     assert commands == ["init", "get_maxes", "get_my_kvsname", "finalize"]
 

@@ -63,16 +63,25 @@ class Launcher:
         self.jobs = []
         self._mark = uuid.uuid4().hex
 
-    def start(self, *arguments, source=None, python=(), env=(), **popen):
+    def write(self, source):
+        """Write ``program.py``, and give its name."""
+        (self.directory / "program.py").write_text(PRELUDE + textwrap.dedent(source))
+        return "program.py"
+
+    def start(self, *arguments, source=None, python=(), within=(), **options):
         """Start the launcher. ``source`` is written to ``program.py``, which ends the command."""
         if source is not None:
-            (self.directory / "program.py").write_text(PRELUDE + textwrap.dedent(source))
-            arguments = (*arguments, "program.py")
+            arguments = (*arguments, self.write(source))
+        command = [*within, sys.executable, *python, "-m", "aiompi.launch", *arguments]
+        return self.start_command(*command, **options)
+
+    def start_command(self, *command, env=(), **popen):
+        """Start any command, such as another launcher."""
         environment = {**os.environ, MARK: self._mark, **dict(env)}
         environment.pop("PYTHONUNBUFFERED", None)
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         job = Job(
-            [sys.executable, *python, "-m", "aiompi.launch", *map(str, arguments)],
+            list(map(str, command)),
             cwd=self.directory,
             env=environment,
             start_new_session=True,

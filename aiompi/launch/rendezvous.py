@@ -1,0 +1,185 @@
+"""The server that rank 0 starts for a job without a launcher: PMI-1 and the control channel.
+
+Its argument is the listener's descriptor, and the rest comes on standard input. It ends when that
+has closed and no rank is connected. A rank whose connection ends has exited.
+"""
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import socket
+import sys
+from functools import partial
+from typing import Any
+
+import aiompi
+from aiompi.bootstrap.admission import CHANNELS, LONGEST_LINE, is_proven, proof, read_step
+from aiompi.bootstrap.keepalive import expect_answers
+from aiompi.bootstrap.wire import decode_control, encode_control
+from aiompi.launch.hosts import process_mapping
+from aiompi.launch.pmi_server import PmiServer
+from aiompi.launch.reactor import Link, Reactor
+
+SPARE_CALLERS = 64
+"""How many unproven callers are kept beyond one for each rank. Past that the oldest is dropped."""
+
+
+class Server:
+    """The sessions of one job."""
+
+    def __init__(self, reactor: Reactor, size: int) -> None:
+        self.size = size
+        self.links: dict[tuple[int, str], Link] = {}
+        self.connected = 0
+        self._reactor = reactor
+        self._hosts: dict[int, str] = {}
+        self._session = 0
+        self._inside: set[int] = set()
+        self._failed: set[int] = set()
+        self._pmi = PmiServer(
+            "aiompi",
+            size,
+            send=lambda rank, line: self.links[rank, "pmi"].send(line),
+            on_barrier=self._begin_session,
+            on_abort=self._abort,
+        )
+
+    def admit(self, sock: socket.socket, rank: int, channel: str, host: str) -> None:
+        """Take over a connection that has proved itself."""
+        on_line = partial(self._pmi.handle if channel == "pmi" else self._on_control, rank)
+        on_close = partial(self._on_close, rank, channel)
+        self.links[rank, channel] = Link(self._reactor, sock, on_line, on_close)
+        self.connected += 1
+        self._hosts[rank] = host
+        if len(self.links) == len(CHANNELS) * self.size:
+            hosts = tuple(self._hosts[rank] for rank in range(self.size))
+            self._pmi.publish_mapping(process_mapping(hosts))
+
+    def stop_waiting(self) -> None:
+        """Fail the barrier, if some rank has not arrived by now."""
+        if absent := [rank for rank in range(self.size) if (rank, "control") not in self.links]:
+            self._pmi.give_up(absent)
+
+    def _begin_session(self) -> None:
+        self._session += 1
+        self._inside, self._failed = set(range(self.size)), set()
+
+    def _on_control(self, rank: int, line: bytes) -> None:
+        match decode_control(line):
+            case {"kind": "leave", "session": self._session, "clean": clean}:
+                self._leave(rank, clean=clean)
+
+    def _leave(self, rank: int, *, clean: bool) -> None:
+        if rank in self._inside:
+            self._inside.remove(rank)
+            if not clean:
+                self._failed.add(rank)
+            notice = encode_control("gone", session=self._session, rank=rank, left=clean)
+            for peer in self._inside:
+                self.links[peer, "control"].send(notice)
+
+    def _on_close(self, rank: int, channel: str) -> None:
+        self.connected -= 1
+        if channel == "control":
+            self._leave(rank, clean=False)
+            self._pmi.end(rank, died=rank in self._failed)
+
+    def _abort(self, rank: int, status: int) -> None:
+        for peer in self._inside - {rank}:
+            self.links[peer, "control"].send(encode_control("abort", rank=rank, status=status))
+        self.links[rank, "pmi"].close()
+
+
+class Door:
+    """Admits those who prove the secret. Others, however slow or wrong, disturb nobody."""
+
+    def __init__(
+        self, reactor: Reactor, listener: socket.socket, secret: str, server: Server
+    ) -> None:
+        self._reactor = reactor
+        self._listener = listener
+        self._secret = secret
+        self._server = server
+        self._callers: dict[socket.socket, bytes] = {}
+        listener.setblocking(False)
+        listener.listen(socket.SOMAXCONN)
+        reactor.watch(listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        if len(self._callers) >= self._server.size + SPARE_CALLERS:
+            self._release(oldest := next(iter(self._callers)))
+            oldest.close()
+        nonce = os.urandom(16).hex()
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._callers[sock] = b""
+        self._reactor.watch(sock.fileno(), partial(self._hear, sock, nonce))
+        _say(sock, "hello", version=aiompi.__version__, nonce=nonce)
+
+    def _hear(self, sock: socket.socket, nonce: str) -> None:
+        try:
+            data = sock.recv(LONGEST_LINE)
+        except OSError:
+            data = b""
+        self._callers[sock] += data
+        if data and b"\n" not in data and len(self._callers[sock]) < LONGEST_LINE:
+            return
+        claim = read_step(self._release(sock))
+        if reason := self._objection(claim, nonce):
+            _say(sock, "refused", reason=reason)
+            sock.close()
+        else:
+            _say(sock, "welcome", proof=proof(self._secret, "welcome", nonce, claim))
+            self._server.admit(sock, claim["rank"], claim["channel"], claim["host"])
+
+    def _objection(self, claim: dict[str, Any], nonce: str) -> str | None:
+        if not is_proven(claim, proof(self._secret, "claim", nonce, claim)):
+            return "its AIOMPI_SECRET is not that of rank 0"
+        if claim["size"] != self._server.size:
+            return f"it counts {claim['size']} ranks, and rank 0 counts {self._server.size}"
+        if (claim["rank"], claim["channel"]) in self._server.links:
+            return f"another process has joined as rank {claim['rank']}"
+        return None
+
+    def _release(self, sock: socket.socket) -> bytes:
+        self._reactor.unwatch(sock.fileno())
+        return self._callers.pop(sock)
+
+
+def _say(sock: socket.socket, kind: str, **fields: object) -> None:
+    with contextlib.suppress(OSError):  # reading finds the end
+        sock.send(encode_control(kind, **fields))
+
+
+def main(descriptor: int) -> None:
+    """Serve one job."""
+    # Ranks that are told to stop still need it, and it ends with them.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    size, secret, join_timeout, host_timeout = json.loads(sys.stdin.readline())
+    reactor, listener = Reactor(), socket.socket(fileno=descriptor)
+    expect_answers(listener, host_timeout)
+    server = Server(reactor, size)
+    Door(reactor, listener, secret, server)
+    reactor.call_later(join_timeout, server.stop_waiting)
+    orphaned = False
+
+    def on_orphaned() -> None:
+        nonlocal orphaned
+        orphaned = True
+        reactor.unwatch(0)
+
+    reactor.watch(0, on_orphaned)
+    reactor.run_until(lambda: orphaned and not server.connected)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

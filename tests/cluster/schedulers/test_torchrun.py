@@ -1,0 +1,64 @@
+"""Jobs under a real torchrun, with the Python that ``TORCH_PYTHON`` names."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import aiompi
+
+from ..programs import ENDING, SURVEY
+
+WITH_TORCH = """
+    import torch, torch.distributed
+    torch.distributed.init_process_group("gloo")
+    torch.distributed.all_reduce(count := torch.ones(1))
+    assert count.item() == size
+    torch.distributed.destroy_process_group()
+"""
+ONE_NODE = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
+
+
+@pytest.fixture
+def start(launcher, network):
+    def start(host, *arguments, **env):
+        env |= {"PYTHONPATH": str(Path(aiompi.__file__).parents[1]), "GLOO_SOCKET_IFNAME": "eth0"}
+        python = os.path.abspath(os.environ["TORCH_PYTHON"])
+        return launcher.start_command(*network.on(host), python, *arguments, env=env)
+
+    return start
+
+
+def torchrun(*arguments):
+    return "-m", "torch.distributed.run", *arguments
+
+
+@pytest.mark.parametrize("flags", [ONE_NODE, ["--nproc-per-node", 2, "--standalone"]])
+def test_a_job_runs_beside_torchs_own_process_group(launcher, start, flags):
+    job = start("a", *torchrun(*flags, launcher.write(SURVEY + WITH_TORCH))).finish()
+    assert (job.returncode, job.out) == (0, "0 0 self shm\n"), job.err
+
+
+def test_a_job_runs_on_two_nodes(launcher, start):
+    flags = ["--nnodes", 2, "--nproc-per-node", 2, "--master-addr", "a", launcher.write(SURVEY)]
+    jobs = [start(host, *torchrun("--node-rank", n, *flags)) for n, host in enumerate("ab")]
+    assert [job.finish().returncode for job in jobs] == [0, 0], jobs[0].err + jobs[1].err
+    assert jobs[0].out == "0 0 2 2 self shm tcp tcp\n"
+
+
+def test_torchs_variables_are_enough_without_its_agent(launcher, start):
+    program = launcher.write(SURVEY + WITH_TORCH)
+    place = {"WORLD_SIZE": "2", "MASTER_ADDR": "a", "MASTER_PORT": "29500"}
+    jobs = [start(host, program, RANK=str(n), **place) for n, host in enumerate("ab")]
+    assert [job.finish().returncode for job in jobs] == [0, 0], jobs[0].err + jobs[1].err
+    assert jobs[0].out == "0 1 self tcp\n"
+
+
+def test_restarted_workers_meet_again(launcher, start):
+    source = ENDING.replace("rank == 1:", "rank == 1 and not again:").replace(
+        "await comm.recv(source=rank)", "await comm.barrier(); rank or print('met', again)"
+    )
+    source = "\n    again = int(os.environ['TORCHELASTIC_RESTART_COUNT'])" + source
+    flags = [*ONE_NODE, "--max-restarts", 1, launcher.write(source), "raise"]
+    job = start("a", *torchrun(*flags)).finish()
+    assert (job.returncode, job.out) == (0, "met 1\n"), job.err

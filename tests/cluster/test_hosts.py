@@ -1,0 +1,111 @@
+"""Jobs across two network namespaces: through a real sshd, and with no launcher."""
+
+import sys
+
+import pytest
+
+from ..transports.fabrics import LIBRARY
+from .conftest import lack
+from .programs import SURVEY
+
+
+@pytest.fixture
+def start_pair(launcher, network):
+    """Starts rank 0 on ``a`` and rank 1 on ``b``, with nothing but variables."""
+
+    def start(source, **settings):
+        program = launcher.write(source)
+        place = {"SIZE": 2, "RENDEZVOUS": "a:29400", "SECRET": "known to both of them"} | settings
+        env = {f"AIOMPI_{name}": str(value) for name, value in place.items()}
+        return [
+            launcher.start_command(
+                *network.on(host), sys.executable, "-u", program, env=env | {"AIOMPI_RANK": rank}
+            )
+            for rank, host in zip("01", "ab", strict=True)
+        ]
+
+    return start
+
+
+def test_neighbours_share_memory_and_the_others_connect_unconfigured(launcher, network, ssh):
+    (launcher.directory / "hosts").write_text("a slots=2\nb:2\n")
+    source = SURVEY + "    rank == 3 and print(os.uname().nodename, sys.argv[1:], file=sys.stderr)"
+    arguments = ["two words", "it's $HOME", '"']
+    flags = ["--hostfile", "hosts", *ssh, launcher.write(source), *arguments]
+    job = launcher.run(*flags, within=network.on("a"))
+    assert (job.returncode, job.err) == (0, f"b {arguments}\n")
+    assert job.out == "0 0 2 2 self shm tcp tcp\n"
+
+
+def test_ipv6_alone_is_enough(launcher, network, ssh):
+    network.cut("eth0")
+    job = launcher.run("--hosts", "[fd77::2]:1,a", *ssh, source=SURVEY, within=network.on("a"))
+    assert (job.returncode, job.out) == (0, "0 1 self tcp\n"), job.err
+
+
+def test_libfabric_crosses_hosts(launcher, network, ssh):
+    if not LIBRARY.exists():
+        lack("libfabric")
+    flags = ["--hosts", "a:2,b", *ssh, "--transport", "shm,ofi", "-x", "AIOMPI_INTERFACE=eth0"]
+    job = launcher.run(*flags, source=SURVEY, within=network.on("a"))
+    assert (job.returncode, job.out) == (0, "0 0 2 self shm ofi\n"), job.err
+
+
+def test_a_host_without_sshd_gives_one_error(launcher, network, ssh):
+    job = launcher.run("--hosts", "b,10.77.0.1", *ssh, source="print(1)", within=network.on("a"))
+    assert (job.returncode, job.out) == (1, "")
+    assert job.err.splitlines() == [
+        "aiompi: can't start on host 10.77.0.1: ssh exited with status 255",
+        "    ssh: connect to host 10.77.0.1 port 22: Connection refused",
+    ]
+
+
+def test_a_cut_link_ends_the_job_on_both_sides(launcher, network, ssh):
+    flags = ["--hosts", "a,b", *ssh, "-x", "AIOMPI_HOST_TIMEOUT=4"]
+    job = launcher.start(*flags, source="print('ready'); forever()", within=network.on("a"))
+    job.read_until("ready", count=2)
+    network.cut("eth0")
+    assert job.finish().returncode == 1
+    assert job.err.splitlines() == [
+        "aiompi: lost host b: no answer for 4 s (AIOMPI_HOST_TIMEOUT)",
+        "aiompi: rank 1 was lost with host b",
+    ]
+
+
+def test_a_peer_that_does_not_read_is_waited_for_until_the_link_is_cut(network, start_pair):
+    source = """
+        import aiompi, asyncio
+        async def main(comm):
+            await comm.barrier()
+            if rank == 1:
+                sys.stdin.read()
+                return
+            sends = asyncio.gather(*(comm.send(bytes(60_000), 1) for _ in range(300)))
+            done, _ = await asyncio.wait([sends], timeout=3)
+            print("ended" if done else "waiting")
+            await sends
+        aiompi.run(main)
+    """
+    sender, receiver = start_pair(source, INTERFACE="eth1", HOST_TIMEOUT=2)
+    assert sender.read_until("\n") == "waiting\n"
+    network.cut("eth1")
+    sender.read_until("its host fd77::2 stopped answering", fd=sender.stderr.fileno())
+    receiver.finish()
+    assert sender.finish().returncode == 1
+
+
+def test_a_peer_that_no_address_reaches_is_an_error_that_lists_them(network, start_pair):
+    source = """
+        import aiompi
+        async def main(comm):
+            await (comm.ssend(None, 1) if rank == 0 else comm.recv(source=0))
+        aiompi.run(main)
+    """
+    network.ip("b", "address add fd88::2/64 dev dead0 nodad")
+    jobs = start_pair(source, INTERFACE="dead0,docker0", HOST_TIMEOUT=1)
+    assert [job.finish().returncode for job in jobs] == [1, 1]
+    last_line = jobs[0].err.splitlines()[-1]
+    assert "can't connect over tcp; tried " in last_line
+    assert "10.88.0.2:" in last_line
+    assert "[fd88::2]:" in last_line
+    assert "172.17.0.1" not in last_line

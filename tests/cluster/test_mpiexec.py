@@ -1,0 +1,58 @@
+"""Jobs under MPICH's and Open MPI's own launchers."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from .conftest import need
+from .programs import ENDING, SURVEY
+
+PEERS = Path(__file__).parents[2] / ".venv" / "peers"
+FLAGS = {
+    "mpich": ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"],
+    "openmpi": ["--allow-run-as-root", "--oversubscribe"],
+}
+both = pytest.mark.parametrize("peer", FLAGS)
+
+
+def mpiexec(peer):
+    need(path := PEERS / peer / "bin" / "mpiexec")
+    return path
+
+
+def run(launcher, peer, ranks, source, *arguments, **options):
+    command = [mpiexec(peer), *FLAGS[peer], "-n", ranks, sys.executable, launcher.write(source)]
+    return launcher.start_command(*command, *arguments, **options).finish()
+
+
+@both
+def test_a_job_runs_two_sessions(launcher, peer):
+    job = run(launcher, peer, 3, SURVEY)
+    assert (job.returncode, job.out) == (0, "0 0 0 self shm shm\n"), job.err
+
+
+@both
+def test_abort_ends_the_job_with_its_status(launcher, peer):
+    assert run(launcher, peer, 2, ENDING, "abort").returncode == 7
+
+
+@both
+def test_an_exception_ends_the_job(launcher, peer):
+    assert run(launcher, peer, 2, ENDING, "raise").returncode == 1
+
+
+def test_a_missing_pmix_library_is_an_error_and_no_job_of_one(launcher):
+    job = run(launcher, "openmpi", 2, SURVEY, env={"AIOMPI_LIBPMIX": "/absent/libpmix.so"})
+    assert (job.returncode, job.out) == (1, "")
+    assert "the launcher offers PMIx, but its library can't be loaded (/absent" in job.err
+
+
+def test_mpich_places_ranks_on_two_hosts(launcher, network, ssh):
+    rsh = launcher.directory / "ssh"
+    rsh.write_text(f'#!/bin/sh\nexec {ssh[1]} "$@"\n')
+    rsh.chmod(0o755)
+    flags = ["-launcher", "ssh", "-launcher-exec", rsh, "-iface", "eth0", "-hosts", "a:2,b:1"]
+    command = [mpiexec("mpich"), *flags, "-n", 3, sys.executable, launcher.write(SURVEY)]
+    job = launcher.start_command(*network.on("a"), *command).finish()
+    assert (job.returncode, job.out) == (0, "0 0 2 self shm tcp\n"), job.err

@@ -1,0 +1,194 @@
+"""The launcher with real agents, behind a remote shell that stays on this host.
+
+Like ssh, that shell starts elsewhere, forgets the environment and hands its command to ``sh``.
+"""
+
+import os
+import select
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from .conftest import LIMIT, MARK
+
+RSH = f"""#!/bin/sh
+host=$1; shift
+case $host in
+down) echo "ssh: connect to host down port 22: No route to host" >&2; exit 255;;
+mute) exec sleep 600;;
+bare) exec sh -c "$(echo "$*" | sed 's|^exec |exec /absent|')";;
+old) echo; echo "aiompi agent 0.0.1"; exec cat > /dev/null;;
+esac
+printf 'Welcome to %s' "$host"
+cd /
+exec env -i PATH="$PATH" {MARK}="${MARK}" HOST="$host" sh -c "$*"
+"""
+
+
+@pytest.fixture
+def start(launcher):
+    rsh = launcher.directory / "remote shell"
+    rsh.write_text(RSH)
+    rsh.chmod(0o755)
+
+    def start(hosts, *arguments, env=(), **options):
+        env = {"AIOMPI_INTERFACE": "lo", **dict(env)}
+        flags = ("--hosts", hosts, "--rsh", f"'{rsh}'")
+        return launcher.start(*flags, *arguments, env=env, **options)
+
+    return start
+
+
+def state_of(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+
+
+def test_a_job_gets_its_arguments_variables_directory_and_hosts(launcher, start):
+    arguments = ["two words", "it's", '"$HOME" `id` \\ ;*', "", "-n", "new\nline", "é\udcff"]
+    program = launcher.write("""
+        import aiompi
+        from aiompi.comm.facet import current_rank
+        comm = aiompi.COMM_WORLD
+        lines = [open(f"/proc/{pid}/cmdline").read() for pid in (os.getpid(), os.getppid())]
+        assert "hush" not in "".join(lines) and sys._xoptions == {"mark": True}
+        seen = [sys.argv[1:], os.getcwd(), *map(os.getenv, ("KEPT", "GIVEN", "DROPPED"))]
+        assert await comm.allgather(seen) == [seen] * size
+        hosts = await comm.gather((os.environ["HOST"], os.getppid()))
+        if rank == 0:
+            print(ascii(seen), [host for host, _ in hosts], len(set(hosts)), sep="\\n")
+            print(list(current_rank().world.roster.hosts()))
+    """)
+    flags = ["-x", "KEPT", "-x", "GIVEN=a=b c"]
+    env = {"KEPT": "hush '$x'", "DROPPED": "1"}
+    job = start("a:2,b,a", *flags, program, *arguments, env=env, python=["-Xmark"]).finish()
+    seen = [arguments, str(launcher.directory), "hush '$x'", "a=b c", None]
+    assert (job.returncode, job.err) == (0, "")
+    assert job.out.splitlines() == [ascii(seen), "['a', 'a', 'b', 'a']", "2", "[0, 0, 1, 0]"]
+
+
+def test_input_and_output_pass_byte_for_byte(start):
+    data = os.urandom(3_000_000)
+    source = """
+        data = sys.stdin.buffer.read()
+        with open(1, "wb", closefd=False) as output:
+            output.write(data)
+        print(rank, len(data), file=sys.stderr)
+    """
+    job = start("a,localhost", source=source).finish(data)
+    assert (job.returncode, job.raw == data) == (0, True)
+    assert sorted(job.err.splitlines()) == ["0 3000000", "1 0"]
+
+
+def test_a_failure_comes_after_the_ranks_output_and_ends_every_host(start):
+    source = """
+        import subprocess
+        subprocess.Popen(["sleep", "600"])
+        if rank == 1:
+            print("last words", file=sys.stderr)
+            sys.exit(7)
+        forever()
+    """
+    job = start("a,b", "--tag-output", source=source).finish()
+    assert job.returncode == 7
+    assert job.err == "[1] last words\naiompi: rank 1 exited with status 7\n"
+
+
+def test_a_crash_shows_its_stack_and_abort_its_status(start):
+    source = """
+        def crash():
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if rank == 0:
+            crash()
+        sys.stdin.close()
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        bootstrap.current().abort(9)
+    """
+    job = start("a,b", "--on-failure", "continue", source=source)
+    assert "rank 0 was killed by SIGSEGV" in job.read_until("in crash", fd=job.stderr.fileno())
+    Path(os.readlink(f"/proc/{job.pid}/cwd"), "go").touch()
+    assert (job.finish().returncode, "rank 1 called Abort(9)" in job.err) == (9, True)
+
+
+def test_signals_reach_every_host_past_a_reader_that_takes_nothing(start):
+    source = """
+        try:
+            print("ready", os.getpid(), file=sys.stderr)
+            while True:
+                print("x" * 10000) if rank else time.sleep(0.05)
+        finally:
+            print("cleaned", rank, file=sys.stderr)
+    """
+    job = start("a,b", source=source)
+    errors = job.stderr.fileno()
+    pids = [int(job.read_until("\n", fd=errors).split()[1]) for _ in range(2)]
+    job.send_signal(signal.SIGTSTP)
+    os.waitid(os.P_PID, job.pid, os.WSTOPPED)
+    for _ in range(LIMIT * 100):
+        if {state_of(pid) for pid in pids} == {"T"}:
+            break
+        select.select([], [], [], 0.01)
+    assert {state_of(pid) for pid in pids} == {"T"}
+    job.send_signal(signal.SIGCONT)
+    os.killpg(job.pid, signal.SIGINT)
+    job.read_until("cleaned", count=2, fd=errors)
+    assert job.wait(LIMIT) == 130
+
+
+def test_the_stall_report_covers_other_hosts(start):
+    source = """
+        import aiompi
+        print("ready")
+        await aiompi.COMM_WORLD.recv(source=1, tag=5) if rank == 0 else forever()
+    """
+    job = start("a,b", source=source)
+    job.read_until("ready", count=2)
+    job.send_signal(signal.SIGQUIT)
+    assert job.finish().returncode == 131
+    assert "tag=5" in job.err
+    assert "rank 1: blocking its event loop" in job.err
+    assert "in forever" in job.err
+
+
+@pytest.mark.parametrize("victim", ["launcher", "agent"])
+def test_no_rank_outlives_a_killed_launcher_or_agent(launcher, start, victim):
+    job = start("a,b", source="rank and print(os.getppid()); forever()")
+    agent = int(job.read_until("\n"))
+    os.kill(agent if victim == "agent" else job.pid, signal.SIGKILL)
+    job.finish()
+    assert not launcher.survivors()
+    if victim == "agent":
+        assert job.returncode == 1
+        assert job.err.splitlines() == [
+            "aiompi: lost host b: remote shell was killed by SIGKILL",
+            "aiompi: rank 1 was lost with host b",
+        ]
+
+
+@pytest.mark.parametrize(
+    ("host", "said"),
+    [
+        ("down", "exited with status 255\n    ssh: connect to host down port 22: No route"),
+        ("bare", f"Every host needs {sys.executable}"),
+        ("old", "it has aiompi 0.0.1, and this host has "),
+    ],
+)
+def test_a_host_that_cannot_start_gives_one_error_and_no_rank_runs(start, host, said):
+    job = start(f"a,{host},mute", source="print('ran')").finish()
+    assert (job.returncode, job.out, job.err.count("aiompi: ")) == (1, "", 1)
+    assert job.err.startswith(f"aiompi: can't start on host {host}: ")
+    assert said in job.err
+
+
+def test_a_silent_host_is_given_up(start):
+    job = start("mute", source="", env={"AIOMPI_HOST_TIMEOUT": "1"}).finish()
+    assert job.returncode == 1
+    assert job.err == "aiompi: can't start on host mute: no answer in 1 s (AIOMPI_HOST_TIMEOUT)\n"
+
+
+def test_a_missing_remote_shell_is_named(launcher):
+    job = launcher.run("--hosts", "a", "--rsh", "no-such-shell -v", source="")
+    assert job.returncode == 1
+    assert job.err.startswith("aiompi: can't run 'no-such-shell' to reach host a: No such file")
