@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import signal
-import subprocess
 import sys
 from functools import partial
 
@@ -68,7 +67,7 @@ def _call(reactor: Reactor, options: Options, name: str, ranks: list[int]) -> Re
     orders = {
         "directory": os.getcwd(),
         "environment": _passed_variables(options),
-        "arguments": [*_interpreter_flags(), "-m", "aiompi.launch.agent"],
+        "arguments": _agent_arguments(),
     }
     host.tether.write(json.dumps(orders).encode() + b"\n")
     return host
@@ -82,9 +81,12 @@ def _passed_variables(options: Options) -> dict[str, str]:
     }
 
 
-def _interpreter_flags() -> list[str]:
-    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    return flags
+def _agent_arguments() -> list[str]:
+    """The interpreter's flags as they were typed, which end in ``-m`` and our module."""
+    *flags, module = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    if module.endswith("aiompi.launch"):
+        return [*flags, f"{module}.agent"]
+    return ["-m", "aiompi.launch.agent"]
 
 
 def _await_agents(
