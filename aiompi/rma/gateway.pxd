@@ -1,0 +1,24 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from aiompi.core.context cimport Context
+from aiompi.core.message cimport Message
+from aiompi.core.receiving cimport Gatekeeper, Posting, Receive
+from aiompi.core.sending cimport Send
+from aiompi.datatypes.buffers cimport Buffer
+
+cdef int EAGER, NOTICE, RMA
+
+
+cdef class Gateway(Gatekeeper):
+    cdef public Context context
+
+    @cython.locals(posting=Posting)
+    cdef bint admit(self, Message message) except -1
+    @cython.locals(send=Send)
+    cpdef Send send(self, object name, int rank, int64_t tag, int64_t detail, int64_t count,
+                    Buffer payload, bint urgent)
+    @cython.locals(receive=Receive)
+    cdef Receive _new_receive(self, object name, int rank, int64_t tag, Buffer buffer)
+    cpdef Receive expect(self, object name, int rank, int64_t tag, Buffer buffer)
+    cpdef Receive take(self, Message message, Buffer buffer)

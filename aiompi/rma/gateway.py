@@ -1,0 +1,83 @@
+"""`Gateway`: a window's messages, on top of the ordinary sends and receives of its context.
+
+A reply is matched by a posted receive, so the core lands it, cancels it and fails it when its
+sender dies. All payloads travel as untyped bytes.
+"""
+
+from aiompi.core.context import Context
+from aiompi.core.message import Message
+from aiompi.core.receiving import Gatekeeper, Posting, Receive
+from aiompi.core.sending import Send
+from aiompi.core.wire import EAGER, NOTICE, RMA
+from aiompi.datatypes.buffers import Buffer
+from aiompi.rma.protocol import KIND_MASK, REPLY
+
+
+class Gateway(Gatekeeper):
+    """Sorts the messages of ``context`` into requests, replies and refusals."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        context.mailbox.gatekeeper = self
+
+    def on_request(self, message: Message) -> None:
+        """A request has come. It is to be given to `take`, or dropped."""
+
+    def on_refusal(self, posting: Posting, error_class: int, gone: int, why: bytes) -> None:
+        """The reply that ``posting`` waits for will not come."""
+
+    def admit(self, message: Message) -> bool:
+        roster, source = self.context.roster, message.source
+        if source >= roster.size or roster.peer(source) is not message.inbox:
+            message.drop()
+            return False
+        message.element = message.layout = 0
+        if message.tag & KIND_MASK != REPLY:
+            if message.kind == EAGER:
+                message.pull(None)
+            self.on_request(message)
+            return False
+        entry = self.context.mailbox.posted.find(source, message.tag)
+        if entry is None:
+            message.drop()  # its operation was cancelled
+            return False
+        assert isinstance(entry, Posting)
+        posting = entry
+        if message.count == 0:
+            return True
+        why = b""
+        if message.kind == EAGER:
+            why = message.frame.read(message.frame_offset, message.size)
+        message.drop()
+        self.on_refusal(posting, message.count, message.detail, why)
+        return False
+
+    def send(
+        self, name: str, rank: int, tag: int, detail: int, count: int, payload: Buffer, urgent: bool
+    ) -> Send:
+        """Start a message. An ``urgent`` one needs no credit, and must fit the smallest frame."""
+        context = self.context
+        send = Send.__new__(Send)
+        send.setup(context.engine, name, context.rank, rank, tag)
+        send.prepare(context.id, payload, RMA | NOTICE if urgent else RMA)
+        send.detail, send.count = detail, count
+        return context.start_send(send)
+
+    def _new_receive(self, name: str, rank: int, tag: int, buffer: Buffer | None) -> Receive:
+        receive = Receive.__new__(Receive)
+        receive.setup(self.context.engine, name, self.context.rank, rank, tag)
+        receive.expect(buffer, None)
+        receive.mailbox = self.context.mailbox
+        return receive
+
+    def expect(self, name: str, rank: int, tag: int, buffer: Buffer | None) -> Receive:
+        """Wait for a reply, which lands in ``buffer`` or else in private memory."""
+        receive = self._new_receive(name, rank, tag, buffer)
+        self.context.post(self.context.mailbox, receive)
+        return receive
+
+    def take(self, message: Message, buffer: Buffer | None) -> Receive:
+        """Get the payload of a request, into ``buffer`` or else into private memory."""
+        receive = self._new_receive("serving a window", message.source, message.tag, buffer)
+        receive.bind(message)
+        return receive

@@ -1,0 +1,239 @@
+"""The target side: serves each origin's requests in the order in which they were sent.
+
+Nothing of a request is believed: `parse` checks its form and `Exposure.place` its range before any
+memory is touched. Large data go straight between the window and the transport.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from aiompi.core.context import Context
+from aiompi.core.engine import WORKED
+from aiompi.core.message import Message
+from aiompi.core.receiving import Posting
+from aiompi.datatypes.buffers import NOTHING, Buffer, items_of
+from aiompi.datatypes.building import run
+from aiompi.datatypes.describing import rebuild
+from aiompi.datatypes.patterns import Tile
+from aiompi.errors import ErrorClass, MPIError
+from aiompi.leaf.memory import Span
+from aiompi.leaf.window import Control, fence
+from aiompi.rma import protocol
+from aiompi.rma.errands import Line, Steps
+from aiompi.rma.exchange import Exchange, message_of, new_span
+from aiompi.rma.locks import Turnstile
+from aiompi.rma.memory import Exposure
+from aiompi.rma.protocol import ANSWER, Order, parse, reply_tag
+from aiompi.rma.updates import READ, Update
+from aiompi.transports.remote import Region
+
+LONG_UPDATE = 16 * 1024
+
+
+def update_guarded(
+    control: Control, update: Update, place: Buffer, operand: Span, result: Span | None
+) -> None:
+    """Update a part of a window, flat or scattered, and leave the guard."""
+    try:
+        if place.nbytes == place.size:
+            update.apply(place, 0, operand, result, place.size)
+        else:
+            packed = place.piece(0, place.size)
+            update.apply(packed, 0, operand, result, place.size)
+            if update.action != READ:
+                place.write(0, packed, 0, place.size)
+    finally:
+        control.leave()
+
+
+class Visitor(Line):
+    """One origin: its requests, its last layout, and a refusal that it has yet to hear."""
+
+    tile: Tile | None = None
+    laid: Buffer | MPIError | None = None
+    overlapping = False
+    refusal: MPIError | None = None
+
+
+class Server(Exchange):
+    """``exposure`` is None once the window is freed here, and every request is then refused."""
+
+    control: Control
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.exposure: Exposure | None = None
+        self.visitors: dict[int, Visitor] = {}
+        self.turnstiles: dict[int, Turnstile] = {}
+        """By owner: our own, and those of the neighbours that we reach directly."""
+        self.signals: Counter[tuple[int, int]] = Counter()
+        """The POST and COMPLETE notices that no call has used yet, by rank and kind."""
+        self.regions: dict[str, tuple[Region | None, Callable[[], bool]]] = {}
+        """By transport, each with a test of whether the transport is as it was."""
+        self.errands: Callable[[], list[Any]] = list
+
+    def open(self, memory: Span | None, control: Span) -> None:
+        """Begin to serve ``memory``, or with None a dynamic window."""
+        rank = self.context.rank
+        self.exposure, self.control = Exposure(rank, memory), Control(control)
+        self.turnstiles[rank] = Turnstile(self, rank, self.control)
+
+    def close(self) -> None:
+        """Stop serving."""
+        self.exposure = None
+        self.visitors.clear()
+        for turnstile in self.turnstiles.values():
+            turnstile.refuse_all(self._freed())
+        self.turnstiles.clear()
+        self.control = Control(Span(bytearray(8)))  # the old one keeps the mapping
+        self.drop_regions()
+
+    def drop_regions(self) -> None:
+        """Give back what the transports hold for this window. An origin's next call renews it."""
+        regions, self.regions = self.regions, {}
+        for region, _ in regions.values():
+            if region is not None:
+                region.close()
+
+    def pending(self) -> list[Any]:
+        return self.errands()
+
+    def is_idle(self) -> bool:
+        return not self.errands()
+
+    def _freed(self) -> MPIError:
+        return MPIError(f"rank {self.context.rank} has freed the window", ErrorClass.WIN)
+
+    def on_request(self, message: Message) -> None:
+        if message.source not in self.visitors:
+            self.visitors[message.source] = Visitor(self.context.engine)
+        visitor = self.visitors[message.source]
+        visitor.add(self._serve(visitor, message))
+
+    def _serve(self, visitor: Visitor, message: Message) -> Steps:
+        try:
+            order = parse(message.tag, message.detail, message.count, message.size)
+            if self.exposure is None or self.context.office.leaving:
+                raise self._freed()
+            if order.kind <= protocol.FETCH:
+                yield from self._move(visitor, message, order, self.exposure)
+            elif order.kind == protocol.LAYOUT:
+                yield from self._lay_out(visitor, message, order, self.exposure)
+            else:
+                message.drop()
+                self._coordinate(visitor, message, order, self.exposure)
+        except MPIError as error:
+            message.drop()
+            if message.tag >= 0 and message.tag & ANSWER:
+                self.refuse(message.source, message.tag, error)
+            else:
+                visitor.refusal = visitor.refusal or error
+
+    def _answer(self, message: Message, data: Buffer = NOTHING) -> None:
+        if message.tag & ANSWER:
+            self.tell("serving a window", message.source, reply_tag(message.tag), 0, 0, data)
+
+    def _find(self, visitor: Visitor, order: Order, exposure: Exposure) -> Buffer:
+        if not order.laid:
+            return exposure.place(order.offset, run(0, order.count))
+        laid = visitor.laid
+        if isinstance(laid, MPIError):
+            raise MPIError(str(laid), laid.error_code)
+        if laid is None or not 0 <= order.offset <= laid.size - order.count:
+            raise MPIError("the request is outside its own datatype", ErrorClass.RMA_RANGE)
+        reads = order.kind == protocol.GET or (order.update and order.update.action == READ)
+        if visitor.overlapping and not reads:
+            raise MPIError("the items of the target datatype overlap", ErrorClass.TYPE)
+        if order.offset + order.count == laid.size:
+            visitor.laid = None  # it would keep detached memory within reach
+        return laid.window(order.offset, order.count, 0)
+
+    def _move(self, visitor: Visitor, message: Message, order: Order, exposure: Exposure) -> Steps:
+        place = self._find(visitor, order, exposure)
+        if order.kind == protocol.GET:
+            message.drop()
+            self._answer(message, place)
+            return
+        receive = self.take(message, place if order.update is None else None)
+        yield receive
+        if receive.error is not None:
+            return  # the origin is gone, or this rank is leaving
+        operand = NOTHING if order.update is None else receive.payload()
+        receive.consume()
+        result = new_span(order.count) if order.kind == protocol.FETCH else None
+        if order.update is not None:
+            yield from self.claim(self.control)
+            update_guarded(self.control, order.update, place, operand, result)
+        self._answer(message, NOTHING if result is None else message_of(result))
+        if order.count > LONG_UPDATE:
+            yield WORKED
+
+    def _lay_out(
+        self, visitor: Visitor, message: Message, order: Order, exposure: Exposure
+    ) -> Steps:
+        receive = self.take(message, None)
+        yield receive
+        if receive.error is not None:
+            return
+        description = receive.payload().read(0, message.size)
+        receive.consume()
+        try:
+            if description:
+                visitor.tile = None
+                visitor.tile = rebuild(description)
+            if visitor.tile is None:
+                raise MPIError("the request names no datatype", ErrorClass.TYPE)
+            pattern = items_of(visitor.tile, order.count)
+            visitor.overlapping = pattern.overlapping
+            visitor.laid = exposure.place(order.offset, pattern)
+        except MPIError as error:
+            visitor.laid = error
+
+    def _coordinate(
+        self, visitor: Visitor, message: Message, order: Order, exposure: Exposure
+    ) -> None:
+        kind, origin = order.kind, message.source
+        own = self.turnstiles[self.context.rank]
+        if kind == protocol.LOCK:
+            own.request(origin, bool(order.count), partial(self._on_locked, message))
+        elif kind in (protocol.FLUSH, protocol.UNLOCK):
+            fence()
+            if kind == protocol.UNLOCK:
+                own.release(origin)
+            refusal, visitor.refusal = visitor.refusal, None
+            if refusal is not None:
+                raise refusal
+            self._answer(message)
+        elif kind == protocol.POKE:
+            if order.offset in self.turnstiles:
+                self.turnstiles[order.offset].review(False)
+        elif kind == protocol.REACH:
+            self._answer(message, message_of(Span(self._key_for(origin, exposure))))
+        else:
+            self.signals[origin, kind] += 1
+            posted = self.context.mailbox.posted
+            while (waiting := posted.find(origin, kind)) is not None:
+                assert isinstance(waiting, Posting)
+                posted.remove(waiting)
+                waiting.finish(None)
+
+    def _on_locked(self, message: Message, error: BaseException | None, gone: int) -> None:
+        if error is None:
+            self._answer(message)
+        else:
+            self.refuse(message.source, message.tag, error, gone)
+
+    def _key_for(self, origin: int, exposure: Exposure) -> bytes:
+        """What lets the origin's transport reach our memory by itself, or nothing."""
+        peer = self.context.roster.peer(origin)
+        name, vc = peer.transport.name, peer.vc
+        if name in self.regions and not self.regions[name][1]():
+            self.drop_regions()  # the transports were restarted, and all connections are new
+        if name not in self.regions:
+            usable = not exposure.dynamic and exposure.spans[0].nbytes
+            region = peer.transport.expose(exposure.spans[0]) if usable else None
+            self.regions[name] = region, lambda: peer.vc is vc
+        region = self.regions[name][0]
+        return b"" if region is None else region.key

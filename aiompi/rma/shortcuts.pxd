@@ -1,0 +1,58 @@
+cimport cython
+
+from aiompi.core.context cimport Context
+from aiompi.core.operation cimport Operation
+from aiompi.core.peer cimport Peer
+from aiompi.core.requests cimport Request
+from aiompi.counters cimport Counters
+from aiompi.datatypes.buffers cimport Buffer
+from aiompi.datatypes.patterns cimport Tile
+from aiompi.leaf.memory cimport Span
+from aiompi.leaf.window cimport Control, fence
+from aiompi.rma.updates cimport Update
+
+cdef Py_ssize_t SMALL, LONG_COPY
+
+
+cdef class Target:
+    cdef public Peer peer
+    cdef public Span memory
+    cdef public Control control
+    cdef public Counters counters
+    cdef public Py_ssize_t unit, size
+    cdef public bint accessible, quiet
+
+    cpdef object count(self, Py_ssize_t sent, Py_ssize_t received)
+
+
+cdef class Shortcuts:
+    cdef public Context context
+    cdef public list targets
+    cdef public Operation finished
+    cdef public bint freed, fenced, unfenced, virtual, plain_updates
+    cdef object recent_op, recent_datatype, recent_flat
+    cdef Update recent_update
+
+    @cython.locals(index=Py_ssize_t, target=Target)
+    cdef Target near(self, object rank)
+    @cython.locals(tile=Tile, count=Py_ssize_t)
+    cdef Py_ssize_t offset_in(self, Target target, object spec, Buffer buffer) except -2
+    @cython.locals(target=Target, offset=Py_ssize_t)
+    cdef bint copy(self, Buffer buffer, object rank, object spec, bint outward) except -1
+    @cython.locals(target=Target, offset=Py_ssize_t, update=Update)
+    cdef bint combine(self, Buffer origin, Buffer result, object rank, object spec,
+                      object op) except -1
+    @cython.locals(target=Target, offset=Py_ssize_t, size=Py_ssize_t)
+    cdef bint swap(self, Buffer origin, Buffer compare, Buffer result, object rank,
+                   object displacement) except -1
+    cdef Update update_for(self, object op, object datatype)
+    @cython.locals(target=Target)
+    cdef bint flush(self, object rank) except -1
+    cpdef bint may_go_on(self) except -1
+    cdef bint must_rest(self, Buffer buffer) except -1
+    @cython.locals(request=Request)
+    cpdef Request complete(self)
+
+
+cdef bint is_plain(Buffer buffer) noexcept
+cdef bint are_alike(Buffer one, Buffer other) except -1

@@ -1,0 +1,375 @@
+"""`Win`: making and freeing a window, and all that is local to it."""
+
+from collections.abc import Coroutine
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from aiompi.collectives.plans.constructing import construct_alone
+from aiompi.comm.arguments import integer
+from aiompi.comm.attributes import KEYVAL_INVALID, MAX_OBJECT_NAME, CommAttributes, keyvals
+from aiompi.comm.communicator import COMM_SELF, Intracomm
+from aiompi.comm.errhandlers import ERRORS_RETURN, Errhandler, check_errhandler
+from aiompi.comm.facet import Facet
+from aiompi.comm.groups import Group, group_of
+from aiompi.comm.info import INFO_NULL, Info, hints_of, text
+from aiompi.comm.making import Tag, handle_on
+from aiompi.comm.phases import Phases
+from aiompi.comm.properties import Callback, Keyval
+from aiompi.core.constants import PROC_NULL
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
+from aiompi.leaf.memory import Span
+from aiompi.rma import constants
+from aiompi.rma.creating import Construction, span_of
+from aiompi.rma.epochs import WinEpochs, check_closed
+from aiompi.rma.memory import Exposure, address_of
+from aiompi.rma.window import Window
+
+Handle = TypeVar("Handle", bound="Win")
+
+window_keyvals: dict[int, Keyval] = {}
+
+
+class Opening(Phases[Handle]):
+    """A constructor's coroutine. ``async with`` awaits it, and frees the window afterwards."""
+
+    async def __aenter__(self) -> Handle:
+        self.made: Handle = await self
+        return self.made
+
+    async def __aexit__(self, *details: Any) -> None:
+        await self.made.__aexit__(*details)
+
+
+class Win(WinEpochs):
+    """A window: memory of each rank of a communicator that the others can read and write.
+
+    ``Win()`` equals ``WIN_NULL``, and ``Win(win)`` is another handle on ``win``. Constructors are
+    collectives of ``comm``. If one is cancelled or fails on some rank, each other rank gets an
+    `MPIError`, or a window to which that rank refuses access.
+    """
+
+    def __init__(self, win: "Win | None" = None) -> None:
+        if win is not None and not isinstance(win, Win):
+            raise ArgumentTypeError(f"Win: win is {win!r}; give a Win or nothing", ErrorClass.WIN)
+        self._window = None if win is None else win._window
+
+    def _find(self) -> Window | None:
+        return None if self._window is None or self._window.freed else self._window
+
+    def _known(self, name: str) -> Window:
+        """The window, for a local question."""
+        return self._find() or self._live(name)
+
+    def __bool__(self) -> bool:
+        return self._find() is not None
+
+    def __eq__(self, other: object) -> bool:
+        return self._find() is other._find() if isinstance(other, Win) else NotImplemented
+
+    def __hash__(self) -> int:
+        return id(self._find()) >> 4
+
+    def __repr__(self) -> str:
+        window = self._find()
+        if window is None:
+            return "<aiompi.Win null>"
+        context = window.context
+        return f"<aiompi.Win of {window.memory.nbytes} bytes, rank {context.rank} of {context.size}>"
+
+    @classmethod
+    def _open(cls, construction: Construction) -> Opening[Self]:
+        async def body() -> Self:
+            handle = cls.__new__(cls)
+            handle._window = await construction.run()
+            return handle
+
+        return Opening(construction.parent, body, *construction.phases)
+
+    @classmethod
+    def Create(
+        cls,
+        memory: Any,
+        disp_unit: int = 1,
+        info: Info = INFO_NULL,
+        comm: Intracomm = COMM_SELF,
+        *,
+        tag: Tag = 0,
+    ) -> Opening[Self]:
+        """A window over a contiguous buffer of the caller's, or over nothing for None."""
+        return cls._open(Construction("Create", memory, disp_unit, info, comm, tag))
+
+    @classmethod
+    def Allocate(
+        cls,
+        size: int,
+        disp_unit: int = 1,
+        info: Info = INFO_NULL,
+        comm: Intracomm = COMM_SELF,
+        *,
+        tag: Tag = 0,
+    ) -> Opening[Self]:
+        """A window over ``size`` new bytes, all zero, which neighbours reach directly."""
+        return cls._open(Construction("Allocate", size, disp_unit, info, comm, tag))
+
+    @classmethod
+    def Allocate_shared(
+        cls,
+        size: int,
+        disp_unit: int = 1,
+        info: Info = INFO_NULL,
+        comm: Intracomm = COMM_SELF,
+        *,
+        tag: Tag = 0,
+    ) -> Opening[Self]:
+        """As `Allocate`, for ranks of one host. Each rank's memory follows the last one's."""
+        return cls._open(Construction("Allocate_shared", size, disp_unit, info, comm, tag))
+
+    @classmethod
+    def Create_dynamic(
+        cls, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF, *, tag: Tag = 0
+    ) -> Opening[Self]:
+        """A window without memory until `Attach`. Its displacements are from ``Get_address``."""
+        return cls._open(Construction("Create_dynamic", None, 1, info, comm, tag))
+
+    def Free(self) -> Coroutine[Any, Any, None]:
+        """Collective: complete all operations, and make every handle on the window null.
+
+        It is refused while a lock, `Start` or `Post` is open. Once it has begun, the window is
+        freed on this rank even if the call fails or is cancelled. Views of its memory stay valid.
+        """
+        window = self._live("Free")
+        check_closed(window, "Free", "start", "post", "lock")
+        for keyval in reversed(list(window.properties.attributes)):
+            self.Delete_attr(keyval)
+        meeting = _farewell(window)
+
+        async def body() -> None:
+            orderly = False
+            try:
+                busy = [lane for lane in window.lanes if not lane.quiet or lane.unconfirmed]
+                await window.flush_lanes("Free", busy, True)
+                await meeting
+                orderly = True
+            finally:
+                meeting.close()
+                window.close(orderly)
+
+        return Phases(window.context, body, meeting)
+
+    async def free(self) -> None:
+        """As `Free`, but a null handle is no error."""
+        if self:
+            await self.Free()
+
+    async def __aenter__(self) -> Self:
+        self._live("async with")
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        """`Free`. After an error it waits for no other rank, whose own `Free` then fails."""
+        window = self._find()
+        try:
+            if error is None:
+                await self.free()
+        finally:
+            if window is not None and not window.freed:
+                if window.context.engine.thread:
+                    _farewell(window).close()
+                window.close(False)
+
+    def Attach(self, memory: Any) -> None:
+        """Add a contiguous buffer to a dynamic window, which keeps it alive."""
+        exposure, span, call = self._attachment("Attach", memory)
+        exposure.attach(span, call)
+
+    def Detach(self, memory: Any) -> None:
+        """Undo `Attach`."""
+        exposure, span, call = self._attachment("Detach", memory)
+        exposure.detach(span, call)
+
+    def _attachment(self, name: str, memory: Any) -> tuple[Exposure, Span, str]:
+        window = self._live(name)
+        call, exposure = window.call(name), window.server.exposure
+        if exposure is None or not exposure.dynamic:
+            raise MPIError(f"{call}: the window is not from Create_dynamic", ErrorClass.RMA_FLAVOR)
+        return exposure, span_of(memory, call), call
+
+    def Shared_query(self, rank: int) -> tuple[memoryview, int]:
+        """A rank's memory and its displacement unit. The view is empty if it is out of reach.
+
+        ``PROC_NULL`` stands for the first rank that has any memory.
+        """
+        window = self._live("Shared_query")
+        number = window.context.check_rank("Shared_query", "rank", rank, False)
+        if window.flavor == constants.WIN_FLAVOR_DYNAMIC:
+            raise MPIError(
+                f"{window.call('Shared_query')}: the window is dynamic", ErrorClass.RMA_FLAVOR
+            )
+        if number == PROC_NULL:
+            number = next((rank for rank, share in enumerate(window.shares) if share.size), 0)
+        mapped = window.map(number)
+        span = Span(bytearray()) if mapped is None else mapped[0]
+        return span.view(0, span.nbytes), window.shares[number].unit
+
+    def tomemory(self) -> memoryview:
+        """This rank's memory, as bytes. ``np.frombuffer`` makes an array of it."""
+        memory = self._known("tomemory").memory
+        return memory.view(0, memory.nbytes)
+
+    def Get_group(self) -> Group:
+        """The group of the window's ranks."""
+        return group_of(self._known("Get_group").context.roster)
+
+    @property
+    def group(self) -> Group:
+        """As `Get_group`."""
+        return self.Get_group()
+
+    @property
+    def group_size(self) -> int:
+        """How many ranks the window has."""
+        return self._known("group_size").context.size
+
+    @property
+    def group_rank(self) -> int:
+        """This rank's number in the window."""
+        return self._known("group_rank").context.rank
+
+    def Get_name(self) -> str:
+        """The name that `Set_name` gave on this rank."""
+        window = self._find()
+        return "MPI_WIN_NULL" if window is None else window.properties.name or ""
+
+    def Set_name(self, name: str) -> None:
+        """Name the window on this rank. As in MPI, a long name is cut short."""
+        whole = text(name, "Set_name: name", 1 << 62, ErrorClass.ARG)
+        self._known("Set_name").properties.name = whole[: MAX_OBJECT_NAME - 1]
+
+    @property
+    def name(self) -> str:
+        """As `Get_name` and `Set_name`."""
+        return self.Get_name()
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self.Set_name(name)
+
+    def Get_info(self) -> Info:
+        """A new `Info` with the window's hints."""
+        return Info.Create(self._known("Get_info").properties.hints)
+
+    def Set_info(self, info: Info) -> None:
+        """Add to the hints, or replace some. Only a constructor acts on any."""
+        self._known("Set_info").properties.hints.update(hints_of(info, "Set_info: info"))
+
+    @property
+    def info(self) -> Info:
+        """As `Get_info` and `Set_info`."""
+        return self.Get_info()
+
+    @info.setter
+    def info(self, info: Info) -> None:
+        self.Set_info(info)
+
+    def Get_errhandler(self) -> Errhandler:
+        """``ERRORS_RETURN``: errors are always exceptions."""
+        self._known("Get_errhandler")
+        return ERRORS_RETURN
+
+    def Set_errhandler(self, errhandler: Errhandler) -> None:
+        """Accept ``ERRORS_RETURN``, and refuse every other handler."""
+        self._known("Set_errhandler")
+        check_errhandler(errhandler)
+
+    @classmethod
+    def Create_keyval(
+        cls,
+        copy_fn: Callback | bool | None = None,
+        delete_fn: Callback | None = None,
+        nopython: bool = False,
+    ) -> int:
+        """A new key for attributes. ``delete_fn(win, keyval, value)`` runs when a value goes."""
+        number = CommAttributes.Create_keyval(copy_fn, delete_fn, nopython)
+        window_keyvals[number] = keyvals.pop(number)
+        return number
+
+    @classmethod
+    def Free_keyval(cls, keyval: int) -> int:
+        """Give up a key, and return ``KEYVAL_INVALID``. Attributes that are set keep working."""
+        del window_keyvals[_find_keyval("Free_keyval", keyval, None)[0]]
+        return KEYVAL_INVALID
+
+    def Get_attr(self, keyval: int) -> Any:
+        """The value that is set for ``keyval``, or None. The ``WIN_*`` keys are always set."""
+        window = self._known("Get_attr")
+        predefined = {
+            constants.WIN_BASE: address_of(window.memory),
+            constants.WIN_SIZE: window.memory.nbytes,
+            constants.WIN_DISP_UNIT: window.shares[window.context.rank].unit,
+            constants.WIN_CREATE_FLAVOR: window.flavor,
+            constants.WIN_MODEL: constants.WIN_UNIFIED,
+        }
+        if integer(keyval, "Get_attr: keyval", ErrorClass.KEYVAL) in predefined:
+            return predefined[keyval]
+        attribute = window.properties.attributes.get(_find_keyval("Get_attr", keyval, window)[0])
+        return None if attribute is None else attribute[1]
+
+    def Set_attr(self, keyval: int, attrval: Any) -> None:
+        """Keep ``attrval`` under ``keyval``, once any old value has been deleted."""
+        window = self._known("Set_attr")
+        number, callbacks = _find_keyval("Set_attr", keyval, window)
+        self.Delete_attr(number)
+        window.properties.attributes[number] = callbacks, attrval
+
+    def Delete_attr(self, keyval: int) -> None:
+        """Delete the value for ``keyval``, if there is one. It stays if its callback raises."""
+        window = self._known("Delete_attr")
+        number, callbacks = _find_keyval("Delete_attr", keyval, window)
+        attributes = window.properties.attributes
+        if number in attributes and callbacks.delete is not None:
+            callbacks.delete(self, number, attributes[number][1])
+        attributes.pop(number, None)
+
+    @property
+    def attrs(self) -> tuple[int, int, int]:
+        """The address, the size and the displacement unit of this rank's memory."""
+        keys = constants.WIN_BASE, constants.WIN_SIZE, constants.WIN_DISP_UNIT
+        base, size, unit = map(self.Get_attr, keys)
+        return base, size, unit
+
+    @property
+    def flavor(self) -> int:
+        """Which constructor made the window: one of ``WIN_FLAVOR_*``."""
+        return self._known("flavor").flavor
+
+    @property
+    def model(self) -> int:
+        """``WIN_UNIFIED``: there is only one copy of a window's memory."""
+        return int(self.Get_attr(constants.WIN_MODEL))
+
+
+def _farewell(window: Window) -> Coroutine[Any, Any, Any]:
+    arguments = ("Win.Free", lambda seed: None, lambda seed, nothing: None)
+    comm = handle_on(window.context, Facet)
+    return comm._collective("Win.Free", 0, False, construct_alone, arguments)
+
+
+def _find_keyval(call: str, keyval: Any, window: Window | None) -> tuple[int, Keyval]:
+    number = integer(keyval, f"{call}: keyval", ErrorClass.KEYVAL)
+    if number in window_keyvals:
+        return number, window_keyvals[number]
+    if window is not None and number in window.properties.attributes:
+        return number, window.properties.attributes[number][0]
+    raise ArgumentValueError(
+        f"{call}: keyval {number} is predefined, unknown or freed; give one from "
+        "Win.Create_keyval()",
+        ErrorClass.KEYVAL,
+    )
+
+
+WIN_NULL = Win()
