@@ -15,23 +15,35 @@ __version__ = "0.1.0"
 _NOT_OFFERED = {"File": "MPI-IO", "Session": "MPI.Session", "Grequest": "generalized requests"}
 # Few ranks need these, and each would pay for their imports.
 _LOADED_ALONE = {"run_ranks": "aiompi.testing.processes"}
+_LOADED_ALONE |= dict.fromkeys(
+    (
+        *("Win", "WIN_NULL", "LOCK_EXCLUSIVE", "LOCK_SHARED", "WIN_SEPARATE", "WIN_UNIFIED"),
+        *("MODE_NOCHECK", "MODE_NOSTORE", "MODE_NOPUT", "MODE_NOPRECEDE", "MODE_NOSUCCEED"),
+        *("WIN_BASE", "WIN_SIZE", "WIN_DISP_UNIT", "WIN_CREATE_FLAVOR", "WIN_FLAVOR", "WIN_MODEL"),
+        *("WIN_FLAVOR_CREATE", "WIN_FLAVOR_ALLOCATE", "WIN_FLAVOR_DYNAMIC", "WIN_FLAVOR_SHARED"),
+    ),
+    "aiompi.rma",
+)
 
 if TYPE_CHECKING:
     from aiompi._api import *  # noqa: F403
+    from aiompi.rma import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> Any:
+        if name in _LOADED_ALONE:
+            globals()[name] = getattr(importlib.import_module(_LOADED_ALONE[name]), name)
+            return globals()[name]
         if name in _NOT_OFFERED or name.startswith("MODE_"):
             raise UnsupportedError(f"aiompi does not offer {_NOT_OFFERED.get(name, name)} yet")
         if name == "testing":
             return importlib.import_module("aiompi.testing")
-        if name in _LOADED_ALONE:
-            return getattr(importlib.import_module(_LOADED_ALONE[name]), name)
         # `from aiompi import bootstrap` asks here before it looks for the submodule.
         if name == "__all__" or not (name.startswith("__") or _is_submodule(name)):
             api = _import_without_collecting("aiompi._api")
-            loaded = vars(api).keys() & {"__all__", *api.__all__}
+            loaded = vars(api).keys() & api.__all__
             globals().update({each: getattr(api, each) for each in loaded})
+            globals()["__all__"] = sorted({*api.__all__, *_LOADED_ALONE})
         if name not in globals():
             raise AttributeError(f"module 'aiompi' has no attribute {name!r}")
         return globals()[name]

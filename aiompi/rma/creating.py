@@ -139,7 +139,9 @@ class Construction:
             start = header_size(context.size)
             file = self._new_file(window, start + size)
             window.open(part(file.span, start, size), part(file.span, 0, start))
-            if not (ATOMIC and context.roster.hosts().count(context.roster.hosts()[context.rank]) > 1):
+            if not (
+                ATOMIC and context.roster.hosts().count(context.roster.hosts()[context.rank]) > 1
+            ):
                 file.close()
                 self.address = None
         elif self.flavor != constants.WIN_FLAVOR_SHARED:

@@ -182,13 +182,17 @@ class Lane(Target):
     def move(self, access: Access, offset: int, errand: Errand) -> Steps:
         """The plan of an operation."""
         if self.memory is not None:
-            yield from self._move_directly(access, over(self.memory, offset, access.place.pattern, 0))
+            yield from self._move_directly(
+                access, over(self.memory, offset, access.place.pattern, 0)
+            )
             return
         pattern = access.place.pattern
         if pattern.solid and (self.native_atomics or access.update is None):
             yield from self._reach(errand)
             if self.reached[1] is not None:
-                yield from self._move_natively(errand, access, offset + pattern.low, self.reached[1])
+                yield from self._move_natively(
+                    errand, access, offset + pattern.low, self.reached[1]
+                )
                 return
         yield from self._move_by_requests(errand, access, offset)
 

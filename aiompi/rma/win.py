@@ -74,7 +74,9 @@ class Win(WinEpochs):
         if window is None:
             return "<aiompi.Win null>"
         context = window.context
-        return f"<aiompi.Win of {window.memory.nbytes} bytes, rank {context.rank} of {context.size}>"
+        return (
+            f"<aiompi.Win of {window.memory.nbytes} bytes, rank {context.rank} of {context.size}>"
+        )
 
     @classmethod
     def _open(cls, construction: Construction) -> Opening[Self]:
