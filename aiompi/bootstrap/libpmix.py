@@ -13,7 +13,7 @@ SONAME = "libpmix.so.2"
 WILDCARD = 0xFFFFFFFE
 """The rank under which facts of the whole job are kept."""
 GLOBAL_SCOPE = 3
-BOOL, UINT32, BYTE_OBJECT = 1, 14, 27
+BOOL, STRING, UINT32, BYTE_OBJECT = 1, 3, 14, 27
 
 
 class _Proc(ctypes.Structure):
@@ -27,6 +27,7 @@ class _Bytes(ctypes.Structure):
 class _Payload(ctypes.Union):
     _fields_ = (
         ("flag", ctypes.c_bool),
+        ("string", ctypes.c_void_p),
         ("uint32", ctypes.c_uint32),
         ("bytes", _Bytes),
         ("widest", ctypes.c_void_p * 3),
@@ -101,9 +102,16 @@ class PmixClient:
         return found[1:]
 
     def number(self, rank: int, key: str) -> int:
-        """One of the launcher's own facts."""
+        """One of the launcher's own facts that is a number."""
         with self._value(rank, key, UINT32) as data:
             return int(data.uint32)
+
+    def text(self, rank: int, key: str) -> str:
+        """One of the launcher's own facts that is a string."""
+        with self._value(rank, key, STRING) as data:
+            found = ctypes.string_at(data.string)
+            self._free(ctypes.c_void_p(data.string))
+        return found.decode(errors="replace")
 
     def abort(self, status: int, reason: str) -> None:
         """Ask the launcher to end the job."""

@@ -20,6 +20,8 @@ from aiompi.bootstrap.libpmix import WILDCARD, PmixClient
 from aiompi.config import Settings
 from aiompi.errors import MPIError
 
+HOST_KEY = "aiompi-host"
+
 
 class Pmix(Bootstrap):
     """A rank that a PMIx server knows."""
@@ -28,7 +30,10 @@ class Pmix(Bootstrap):
         self._client = client = PmixClient(Settings.from_environment().libpmix)
         self.job, self.rank = client.namespace, client.rank
         self.size = client.number(WILDCARD, "pmix.job.size")
-        self.local_size = client.number(WILDCARD, "pmix.local.size")
+        neighbours = [int(rank) for rank in client.text(WILDCARD, "pmix.lpeers").split(",")]
+        self.local_size = len(neighbours)
+        # Slurm tells a rank nothing of where those on other hosts are.
+        client.put(HOST_KEY, str(min(neighbours)).encode())
         self._session = 0
         self._entering = self._inside = self._disowned = False
         self._fence: Future[None] | None = None
@@ -62,7 +67,7 @@ class Pmix(Bootstrap):
         return self._client.get(rank, self._key("card"))
 
     def host(self, rank: int) -> int:
-        return 0 if self.local_size == self.size else self._client.number(rank, "pmix.nodeid")
+        return 0 if self.local_size == self.size else int(self._client.get(rank, HOST_KEY))
 
     def leave(self, *, clean: bool) -> None:
         self._inside = False

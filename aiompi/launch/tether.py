@@ -55,7 +55,7 @@ class Assignment(NamedTuple):
     timeout: float
 
 
-def new_unpacker() -> "msgpack.Unpacker[Any]":
+def new_unpacker() -> msgpack.Unpacker:
     """A reader of messages. Text may be any bytes, as a command line may."""
     return msgpack.Unpacker(unicode_errors="surrogateescape")
 

@@ -20,7 +20,7 @@ SlurmUser=root
 AuthInfo=socket={folder}/munge
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
-TmpFS={folder}
+TmpFS={folder}/tmp-%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
@@ -68,6 +68,7 @@ def start_slurm(network, folder):
     env = ["env", f"SLURM_CONF={folder}/slurm.conf"]
     network.start_daemon("a", *env, "slurmctld", "-D", "-c")
     for host in "ab":
+        (folder / f"tmp-{host}").mkdir()
         network.start_daemon(host, *env, "slurmd", "-D", "-N", host)
     words = [*network.on("a"), *env]
     ask = ["sinfo", "--noheader", "--states=idle", "--format=%D"]
@@ -80,7 +81,7 @@ def start_slurm(network, folder):
     ("layout", "survey"),
     [
         (["-N1", "-n2"], "0 0 self shm"),
-        (["-N2", "-n4", "-mblock"], "0 0 2 2 self shm tcp tcp"),
+        (["-N2", "--ntasks-per-node=2"], "0 0 2 2 self shm tcp tcp"),
         (["-N2", "-n3", "-mcyclic"], "0 1 0 self tcp shm"),
     ],
 )
