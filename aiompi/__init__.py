@@ -27,7 +27,6 @@ _LOADED_ALONE |= dict.fromkeys(
 
 if TYPE_CHECKING:
     from aiompi._api import *  # noqa: F403
-    from aiompi.rma import *  # noqa: F403
 else:
 
     def __getattr__(name: str) -> Any:

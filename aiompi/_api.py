@@ -327,6 +327,7 @@ from aiompi.runtime import from_thread, join, leave, run, stats, world
 from aiompi.runtime.lifecycle import Finalize, Init, Init_thread, Is_finalized, Is_initialized
 
 if TYPE_CHECKING:
+    from aiompi.rma import *  # noqa: F403
     from aiompi.testing.processes import run_ranks
 
 Exception = MPIError

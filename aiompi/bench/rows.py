@@ -7,6 +7,7 @@ from aiompi.bench.probes import Reading, memory, responsiveness, scaling
 from aiompi.bench.runners import Setup
 from aiompi.bench.workloads.base import Workload
 from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
+from aiompi.bench.workloads.one_sided import FetchAndOp, Get, Put
 from aiompi.bench.workloads.point_to_point import Burst, DictPingPong, PingPong
 
 KIB = 1 << 10
@@ -90,6 +91,11 @@ SPEED_ROWS: list[SpeedRow | LaunchRow] = [
     SpeedRow(SHM, "Allreduce 64 MiB", Allreduce, 64 * MIB, target=0.5),
     SpeedRow(SHM, "allreduce of a float", FloatAllreduce, 0, target=0.7),
     SpeedRow(SHM, "Alltoall 64 KiB a peer", Alltoall, 64 * KIB, target=1.0),
+    SpeedRow(SHM, "Fetch_and_op and Flush", FetchAndOp, 8, target=1.0),
+    SpeedRow(SHM, "Put and Flush 8 B", Put, 8, target=1.0),
+    SpeedRow(SHM, "Get and Flush 8 B", Get, 8, target=1.0),
+    SpeedRow(SHM, "Put and Flush 1 MiB", Put, MIB, target=1.0),
+    SpeedRow(SHM, "Get and Flush 1 MiB", Get, MIB, target=1.0),
     SpeedRow(CROWDED, "8 ranks on 2 cores, Allreduce 8 B", Allreduce, 8, target=1.0),
     SpeedRow(CROWDED, "8 ranks on 2 cores, Allreduce 1 MiB", Allreduce, MIB, target=1.0),
     SpeedRow(TCP, "ping-pong 8 B", PingPong, 8, target=1.0),

@@ -41,7 +41,7 @@ class Access(NamedTuple):
         return self.source is not None
 
     def offset(self, rank: int, unit: int, limit: int | None) -> int:
-        """Where displacement 0 of the pattern is, in a window of ``limit`` bytes or a dynamic one."""
+        """Where displacement 0 of the pattern is. A dynamic window has no ``limit``."""
         displacement, pattern = self.place.displacement, self.place.pattern
         offset = displacement * unit
         low, high = offset + pattern.low, offset + pattern.high
@@ -59,7 +59,7 @@ def read_place(spec: Any, like: Buffer) -> Place:
     parts = list(spec) if isinstance(spec, list | tuple) else [] if spec is None else [spec]
     if len(parts) > 3:
         raise ArgumentValueError(
-            f"target has {len(parts)} items; give a displacement, or (displacement, count, datatype)"
+            f"target has {len(parts)} items; give displacement or (displacement, count, datatype)"
         )
     displacement, count, given = [*parts, None, None, None][:3]
     datatype = like.datatype if given is None else as_datatype(given)

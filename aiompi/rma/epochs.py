@@ -133,7 +133,7 @@ async def outcome_of(operation: Operation) -> None:
 async def take_locks(
     window: Window, name: str, lanes: list[Lane], exclusive: bool, assertion: int
 ) -> None:
-    """Lock all of ``lanes`` or none. They are taken in order, so that two callers can't deadlock."""
+    """Lock all of ``lanes`` or none. In order, so that two callers can't deadlock."""
     window.fenced = False
     taken = []
     try:
@@ -358,8 +358,7 @@ class WinEpochs(WinTransfers):
         window = self._live("Sync")
         fence()
         window.context.engine.poll_now()
-        if not window.may_go_on():
-            await window.finished.wait()
+        await window.rest()
 
 
 def _locked_twice(window: Window, lane: Lane) -> MPIError:

@@ -239,7 +239,9 @@ class Lane(Target):
             tag = protocol.UPDATE if access.result is None else protocol.FETCH
             tag |= update.code << protocol.CODE_SHIFT
             chunks = self._chunks(access, self.context.slice_size)
-        if place.pattern.solid:
+        # A layout has its whole range checked before the first chunk changes anything.
+        checked = not self.dynamic or update is None or access.size <= self.context.slice_size
+        if place.pattern.solid and checked:
             offset += place.pattern.low
         else:
             self._send_layout(name, access, offset)

@@ -35,7 +35,7 @@ class Order(NamedTuple):
 
     kind: int
     offset: int
-    count: int
+    length: int
     laid: bool
     update: Update | None
 

@@ -107,6 +107,9 @@ class Server(Exchange):
         return MPIError(f"rank {self.context.rank} has freed the window", ErrorClass.WIN)
 
     def on_request(self, message: Message) -> None:
+        if self.context.office.leaving:
+            message.drop()  # our farewell tells the origin
+            return
         if message.source not in self.visitors:
             self.visitors[message.source] = Visitor(self.context.engine)
         visitor = self.visitors[message.source]
@@ -137,18 +140,18 @@ class Server(Exchange):
 
     def _find(self, visitor: Visitor, order: Order, exposure: Exposure) -> Buffer:
         if not order.laid:
-            return exposure.place(order.offset, run(0, order.count))
+            return exposure.place(order.offset, run(0, order.length))
         laid = visitor.laid
         if isinstance(laid, MPIError):
             raise MPIError(str(laid), laid.error_code)
-        if laid is None or not 0 <= order.offset <= laid.size - order.count:
+        if laid is None or not 0 <= order.offset <= laid.size - order.length:
             raise MPIError("the request is outside its own datatype", ErrorClass.RMA_RANGE)
         reads = order.kind == protocol.GET or (order.update and order.update.action == READ)
         if visitor.overlapping and not reads:
             raise MPIError("the items of the target datatype overlap", ErrorClass.TYPE)
-        if order.offset + order.count == laid.size:
+        if order.offset + order.length == laid.size:
             visitor.laid = None  # it would keep detached memory within reach
-        return laid.window(order.offset, order.count, 0)
+        return laid.window(order.offset, order.length, 0)
 
     def _move(self, visitor: Visitor, message: Message, order: Order, exposure: Exposure) -> Steps:
         place = self._find(visitor, order, exposure)
@@ -162,12 +165,12 @@ class Server(Exchange):
             return  # the origin is gone, or this rank is leaving
         operand = NOTHING if order.update is None else receive.payload()
         receive.consume()
-        result = new_span(order.count) if order.kind == protocol.FETCH else None
+        result = new_span(order.length) if order.kind == protocol.FETCH else None
         if order.update is not None:
             yield from self.claim(self.control)
             update_guarded(self.control, order.update, place, operand, result)
         self._answer(message, NOTHING if result is None else message_of(result))
-        if order.count > LONG_UPDATE:
+        if order.length > LONG_UPDATE:
             yield WORKED
 
     def _lay_out(
@@ -185,7 +188,7 @@ class Server(Exchange):
                 visitor.tile = rebuild(description)
             if visitor.tile is None:
                 raise MPIError("the request names no datatype", ErrorClass.TYPE)
-            pattern = items_of(visitor.tile, order.count)
+            pattern = items_of(visitor.tile, order.length)
             visitor.overlapping = pattern.overlapping
             visitor.laid = exposure.place(order.offset, pattern)
         except MPIError as error:
@@ -197,7 +200,7 @@ class Server(Exchange):
         kind, origin = order.kind, message.source
         own = self.turnstiles[self.context.rank]
         if kind == protocol.LOCK:
-            own.request(origin, bool(order.count), partial(self._on_locked, message))
+            own.request(origin, bool(order.length), partial(self._on_locked, message))
         elif kind in (protocol.FLUSH, protocol.UNLOCK):
             fence()
             if kind == protocol.UNLOCK:

@@ -6,7 +6,6 @@ from aiompi.core.peer cimport Peer
 from aiompi.core.requests cimport Request
 from aiompi.counters cimport Counters
 from aiompi.datatypes.buffers cimport Buffer
-from aiompi.datatypes.patterns cimport Tile
 from aiompi.leaf.memory cimport Span
 from aiompi.leaf.window cimport Control, fence
 from aiompi.rma.updates cimport Update
@@ -22,7 +21,7 @@ cdef class Target:
     cdef public Py_ssize_t unit, size
     cdef public bint accessible, quiet
 
-    cpdef object count(self, Py_ssize_t sent, Py_ssize_t received)
+    cdef object tally(self, Py_ssize_t sent, Py_ssize_t received)
 
 
 cdef class Shortcuts:
@@ -35,23 +34,24 @@ cdef class Shortcuts:
 
     @cython.locals(index=Py_ssize_t, target=Target)
     cdef Target near(self, object rank)
-    @cython.locals(tile=Tile, count=Py_ssize_t)
+    @cython.locals(count=Py_ssize_t)
     cdef Py_ssize_t offset_in(self, Target target, object spec, Buffer buffer) except -2
     @cython.locals(target=Target, offset=Py_ssize_t)
     cdef bint copy(self, Buffer buffer, object rank, object spec, bint outward) except -1
-    @cython.locals(target=Target, offset=Py_ssize_t, update=Update)
+    @cython.locals(target=Target, offset=Py_ssize_t, update=Update, sent=Py_ssize_t)
     cdef bint combine(self, Buffer origin, Buffer result, object rank, object spec,
                       object op) except -1
     @cython.locals(target=Target, offset=Py_ssize_t, size=Py_ssize_t)
     cdef bint swap(self, Buffer origin, Buffer compare, Buffer result, object rank,
                    object displacement) except -1
+    cdef bint note(self, Target target, Py_ssize_t sent, Py_ssize_t received) except -1
     cdef Update update_for(self, object op, object datatype)
     @cython.locals(target=Target)
     cdef bint flush(self, object rank) except -1
-    cpdef bint may_go_on(self) except -1
+    cdef bint may_go_on(self) except -1
     cdef bint must_rest(self, Buffer buffer) except -1
     @cython.locals(request=Request)
-    cpdef Request complete(self)
+    cdef Request complete(self)
 
 
 cdef bint is_plain(Buffer buffer) noexcept

@@ -41,6 +41,10 @@ class Target:
 
     def count(self, sent: int, received: int) -> None:
         """Count an access that needed no frame."""
+        self.tally(sent, received)
+
+    def tally(self, sent: int, received: int) -> None:
+        """`count` for compiled code, which calls it without a look-up."""
         counters = self.counters
         counters.sends += 1
         counters.bytes += sent
@@ -89,8 +93,7 @@ class Shortcuts:
             return -1
         datatype = buffer.datatype
         if datatype is not self.recent_flat:
-            tile = datatype._tile
-            if not (tile.dense and datatype._constant):
+            if not (datatype._constant and datatype._ready().dense):
                 return -1
             self.recent_flat = datatype
         if (type(spec) is list or type(spec) is tuple) and len(spec) == 3:
@@ -107,8 +110,13 @@ class Shortcuts:
             return -1
         if count * target.unit > target.size - buffer.size:
             return -1
-        self.unfenced = self.fenced
         return count * target.unit
+
+    def note(self, target: Target, sent: int, received: int) -> bool:
+        """Record a call that has been made, and answer True."""
+        self.unfenced = self.fenced
+        target.tally(sent, received)
+        return True
 
     def copy(self, buffer: Buffer, rank: Any, spec: Any, outward: bool) -> bool:
         """Put or get."""
@@ -121,11 +129,9 @@ class Shortcuts:
         assert target.memory is not None
         if outward:
             target.memory.write(offset, buffer, 0, buffer.size)
-            target.count(buffer.size, 0)
-        else:
-            buffer.write(0, target.memory, offset, buffer.size)
-            target.count(0, buffer.size)
-        return True
+            return self.note(target, buffer.size, 0)
+        buffer.write(0, target.memory, offset, buffer.size)
+        return self.note(target, 0, buffer.size)
 
     def update_for(self, op: Any, datatype: Any) -> Update | None:
         """The update for a predefined type. ``op`` is the class `Update` for a swap."""
@@ -138,12 +144,12 @@ class Shortcuts:
         return self.recent_update if self.plain_updates else None
 
     def combine(self, origin: Buffer, result: Buffer | None, rank: Any, spec: Any, op: Any) -> bool:
-        """Accumulate, and with ``result`` fetch."""
+        """Accumulate, and with ``result`` fetch. For ``NO_OP`` the two are one."""
         target = self.near(rank)
         if target is None or origin.size > self.context.slice_size:
             return False
         offset = self.offset_in(target, spec, origin)
-        if offset < 0 or (result is not None and not are_alike(origin, result)):
+        if offset < 0 or not (result is None or result is origin or are_alike(origin, result)):
             return False
         update = self.update_for(op, origin.datatype)
         assert target.memory is not None
@@ -154,8 +160,8 @@ class Shortcuts:
             update.apply(target.memory, offset, origin, result, origin.size)
         finally:
             target.control.leave()
-        target.count(origin.size, 0 if result is None else result.size)
-        return True
+        sent = 0 if origin is result else origin.size
+        return self.note(target, sent, 0 if result is None else result.size)
 
     def swap(
         self, origin: Buffer, compare: Buffer, result: Buffer, rank: Any, displacement: Any
@@ -179,8 +185,7 @@ class Shortcuts:
                 target.memory.write(offset, origin, 0, size)
         finally:
             target.control.leave()
-        target.count(2 * size, size)
-        return True
+        return self.note(target, 2 * size, size)
 
     def flush(self, rank: Any) -> bool:
         """Complete what was done to a target that has nothing pending."""
@@ -200,6 +205,15 @@ class Shortcuts:
     def must_rest(self, buffer: Buffer) -> bool:
         """Whether a call that has moved ``buffer`` must let the loop turn."""
         return buffer.size > LONG_COPY and not self.may_go_on()
+
+    async def rest(self) -> None:
+        """Let the loop turn, if it is time."""
+        if not self.may_go_on():
+            await self.finished.wait()
+
+    def nothing_to_do(self) -> Request:
+        """`complete` for uncompiled code."""
+        return self.complete()
 
     def complete(self) -> Request:
         """The request of a call that is over."""

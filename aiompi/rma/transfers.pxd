@@ -6,6 +6,7 @@ from aiompi.rma.shortcuts cimport Shortcuts
 
 
 cdef int WIDTH_MASK
+cdef object NO_OP, NO_RESULT
 
 
 cdef class WinTransfers:

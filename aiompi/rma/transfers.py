@@ -7,7 +7,7 @@ from aiompi.comm.facet import Facet
 from aiompi.comm.making import handle_on
 from aiompi.core.requests import Request
 from aiompi.datatypes.elements import WIDTH_MASK
-from aiompi.datatypes.ops import SUM, Op
+from aiompi.datatypes.ops import NO_OP, SUM, Op
 from aiompi.errors import ArgumentValueError, ErrorClass
 from aiompi.leaf import threads
 
@@ -131,10 +131,10 @@ class WinTransfers:
             await rest(window)
 
 
-async def rest(window: Any) -> Any:
+async def rest(window: "Window") -> Request:
     """Let the loop turn, after a call that is over."""
     await window.finished.wait()
-    return window.complete()
+    return window.nothing_to_do()
 
 
 def flush(window: Any, name: str, rank: Any, remote: bool) -> Any:
@@ -142,7 +142,9 @@ def flush(window: Any, name: str, rank: Any, remote: bool) -> Any:
     return window.flush_one(name, rank, remote)
 
 
-def copy(window: "Window", name: str, origin: Any, rank: Any, target: Any, outward: bool) -> Any:
+def copy(
+    window: "Window", name: str, origin: Any, rank: Any, target: Any, outward: bool
+) -> Request | None:
     """Start a put or a get. None means that it is over, and that the loop must turn."""
     buffer = window.context.parse(name, origin, not outward)
     if window.copy(buffer, rank, target, outward):
@@ -153,20 +155,22 @@ def copy(window: "Window", name: str, origin: Any, rank: Any, target: Any, outwa
 
 def combine(
     window: "Window", name: str, origin: Any, result: Any, rank: Any, target: Any, op: Any
-) -> Any:
+) -> Request | None:
     """Start an accumulate, and answer as `copy` does."""
     old = None if result is NO_RESULT else window.context.parse(name, result, True)
-    operand = window.context.parse(name, origin, False)
+    operand = old if op is NO_OP and old is not None else window.context.parse(name, origin, False)
     if window.combine(operand, old, rank, target, op):
         return None if window.must_rest(operand) else window.complete()
     general = window
     return general.start_update(name, operand, old, rank, target, op)
 
 
-def fetch(window: "Window", origin: Any, result: Any, rank: Any, displacement: Any, op: Any) -> Any:
+def fetch(
+    window: "Window", origin: Any, result: Any, rank: Any, displacement: Any, op: Any
+) -> Request:
     """Start a `Fetch_and_op`."""
-    operand = window.context.parse("Fetch_and_op", origin, False)
     old = window.context.parse("Fetch_and_op", result, True)
+    operand = old if op is NO_OP else window.context.parse("Fetch_and_op", origin, False)
     one = type(displacement) is int and operand.size == operand.element & WIDTH_MASK
     if one and window.combine(operand, old, rank, displacement, op):
         return window.complete()
@@ -176,7 +180,7 @@ def fetch(window: "Window", origin: Any, result: Any, rank: Any, displacement: A
 
 def swap(
     window: "Window", origin: Any, compare: Any, result: Any, rank: Any, displacement: Any
-) -> Any:
+) -> Request:
     """Start a `Compare_and_swap`."""
     new = window.context.parse("Compare_and_swap", origin, False)
     expected = window.context.parse("Compare_and_swap", compare, False)

@@ -81,10 +81,11 @@ class Window(Shortcuts):
         self.freed = True
         context = self.context
         if context.engine.thread:
+            for errand in self._errands():
+                if not errand.name.startswith("Unlock"):
+                    why = f"{errand.describe()} did not complete: the window was freed"
+                    errand.stop(MPIError(why, ErrorClass.WIN))
             for lane in self.lanes:
-                for errand in [] if orderly else list(lane.active):
-                    if errand.name not in ("Unlock", "Unlock_all"):
-                        errand.cancel()
                 if lane.lock is not None:
                     self.give_up_lock("Unlock", lane)
             for turnstile in self.server.turnstiles.values():
@@ -176,7 +177,7 @@ class Window(Shortcuts):
     def _start(self, name: str, rank: Any, check: Callable[[], Access]) -> Request:
         lane = self.lane_of(name, "target_rank", rank)
         if lane is None:
-            return self.complete()
+            return self.nothing_to_do()
         if not (lane.accessible or self.fenced):
             raise self.out_of_turn(
                 name, f"no epoch is open on rank {lane.rank}; begin one with Lock, Fence or Start"
@@ -191,7 +192,7 @@ class Window(Shortcuts):
         lane.check_present(name)
         self.unfenced = self.fenced
         if not access.size:
-            return self.complete()
+            return self.nothing_to_do()
         request = Request(lane.start(name, partial(lane.move, access, offset)))
         request._observed = True  # the next flush raises what the request has not
         return request
@@ -238,8 +239,7 @@ class Window(Shortcuts):
     async def conclude(self, name: str, errands: list[Operation], lanes: list[Lane]) -> None:
         """Wait for errands that outlive a cancellation, then raise what failed on ``lanes``."""
         if all(errand.done for errand in errands):
-            if not self.may_go_on():
-                await self.finished.wait()
+            await self.rest()
         elif not (gate := Gate(errands, len(errands), False)).ready():
             await gate.wait()
         fence()

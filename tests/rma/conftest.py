@@ -7,6 +7,8 @@ import pytest
 
 import aiompi as MPI
 
+from ..transports.fabrics import over_libfabric
+
 TINY = {
     "AIOMPI_EAGER_LIMIT": "64",
     "AIOMPI_SLICE_SIZE": "1K",
@@ -22,7 +24,11 @@ def job(name, ranks, transport, env=None):
 
 
 @pytest.fixture(
-    params=[job("shm", 3, "shm", TINY), job("tcp", 3, "tcp", TINY), job("ofi", 3, "ofi", TINY)]
+    params=[
+        job("shm", 3, "shm", TINY),
+        job("tcp", 3, "tcp", TINY),
+        *over_libfabric(3, TINY, "", 60),
+    ]
 )
 def each_transport(request):
     """Three ranks, with thresholds so low that small data take many chunks."""

@@ -12,47 +12,18 @@ import pytest
 import aiompi as MPI
 from aiompi.testing import simulate
 
-ROUNDS = 60
-WIDE = 500
-
-
-async def contend(comm, win):
-    """Word 0 gives tickets, word 1 is read and written under the lock, and all are added to."""
-    one, ticket, tickets = np.ones(1, "i8"), np.empty(1, "i8"), []
-    await win.Lock_all()
-    for _ in range(ROUNDS):
-        await win.Accumulate(np.ones(WIDE, "i8"), 0, 2)
-        await win.Fetch_and_op(one, ticket, 0, 0)
-        await win.Fetch_and_op(one, np.empty(1, "i8"), 0, 2 + WIDE // 2)
-        await win.Flush(0)
-        tickets.append(int(ticket[0]))
-    await win.Unlock_all()
-
-    async def increment():
-        value = np.empty(1, "i8")
-        for _ in range(ROUNDS // 6):
-            async with win.locked(0):
-                await (await win.Get(value, 0, 1))
-                await asyncio.sleep(0)
-                await win.Put(value + 1, 0, 1)
-
-    await asyncio.gather(increment(), increment())
-    total = ROUNDS * comm.size
-    assert sorted(await comm.allreduce(tickets)) == list(range(total))
-    words = np.empty(2 + WIDE, "i8")
-    async with win.locked(0, MPI.LOCK_SHARED):
-        await win.Get(words, 0)
-    expected = np.full(2 + WIDE, total)
-    expected[1], expected[2 + WIDE // 2] = total // 3, 2 * total
-    assert np.array_equal(words, expected)
+from ..transports.fabrics import needs_libfabric
+from . import contending
+from .contending import ROUNDS, WIDE, contend
 
 
 @pytest.mark.parametrize(
     "transport",
     [
         pytest.param(name, marks=pytest.mark.ranks(5, transport=name, timeout=90))
-        for name in ("shm", "tcp", "ofi")
-    ],
+        for name in ("shm", "tcp")
+    ]
+    + [pytest.param("ofi", marks=[needs_libfabric, pytest.mark.ranks(5, transport="ofi")])],
 )
 async def test_five_ranks_contend(comm, made, transport):
     for flavor in "Allocate", "Create", "Allocate_shared":
@@ -60,26 +31,9 @@ async def test_five_ranks_contend(comm, made, transport):
             await contend(comm, w.win)
 
 
-MIXED = """
-import os, sys
-sys.path.insert(0, {folder!r})
-import aiompi as MPI
-os.environ["AIOMPI_TRANSPORTS"] = "tcp" if MPI.COMM_WORLD.rank > 2 else "shm,tcp"
-from test_contention import WIDE, contend
-
-async def main(comm):
-    async with MPI.Win.Allocate(8 * (2 + WIDE), 8, comm=comm) as win:
-        await contend(comm, win)
-        print(comm.rank, comm.transport(0), len(win.Shared_query(0)[0]) > 0)
-
-MPI.run(main)
-"""
-
-
-def test_five_ranks_contend_on_both_paths_at_once(tmp_path):
-    script = tmp_path / "mixed.py"
-    script.write_text(MIXED.format(folder=os.path.dirname(__file__)))
-    command = [sys.executable, "-m", "aiompi.launch", "--timeout", "80", "-n", "5", str(script)]
+def test_five_ranks_contend_on_both_paths_at_once():
+    script = contending.__file__
+    command = [sys.executable, "-m", "aiompi.launch", "--timeout", "80", "-n", "5", script]
     job = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert (job.returncode, job.stderr) == (0, "")
     assert sorted(job.stdout.splitlines()) == [
@@ -176,6 +130,7 @@ async def test_an_allocated_window_is_usable_while_its_owner_blocks(comm, made, 
         assert w.own[1] == (2 * ROUNDS if comm.rank == 0 else 0)
 
 
+@needs_libfabric
 @pytest.mark.ranks(3, transport="ofi", timeout=60)
 async def test_native_atomics_give_unique_tickets_and_hold_the_caller_to_its_promise(comm):
     info = MPI.Info.Create({"native_atomics": "int64"})

@@ -173,5 +173,5 @@ async def test_traffic_is_counted_as_one_sided(each_transport, comm, made, flavo
         await w.win.Put(np.zeros(COUNT, "i8"), right, w.at(right))
         await w.win.Flush(right)
         moved = {key: count - before[key] for key, count in MPI.stats().items()}
-        assert 8 * COUNT <= moved[f"{each_transport}.rma.bytes"] < 8 * COUNT + 100
-        assert moved[f"{each_transport}.p2p.sends"] == 0
+        assert 8 * COUNT <= moved[f"{comm.transport(right)}.rma.bytes"] < 8 * COUNT + 100
+        assert moved[f"{comm.transport(right)}.p2p.sends"] == 0
