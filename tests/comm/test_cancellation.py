@@ -219,7 +219,9 @@ async def test_exactly_the_sends_that_report_cancelled_are_not_delivered(comm, t
         assert [(await comm.recv())[0] for _ in sent] == sent
 
 
-async def test_a_cancelled_send_does_not_wait_for_its_receiver(comm, each_prompt_protocol, turnstile):
+async def test_a_cancelled_send_does_not_wait_for_its_receiver(
+    comm, each_prompt_protocol, turnstile
+):
     data = np.arange(COUNT)
     await comm.barrier()
     if comm.rank == 0:
@@ -234,7 +236,9 @@ async def test_a_cancelled_send_does_not_wait_for_its_receiver(comm, each_prompt
         assert np.array_equal(room, data)
 
 
-async def test_a_cancelled_receive_does_not_wait_for_its_sender(comm, each_prompt_protocol, turnstile):
+async def test_a_cancelled_receive_does_not_wait_for_its_sender(
+    comm, each_prompt_protocol, turnstile
+):
     data = np.arange(COUNT)
     await comm.barrier()
     if comm.rank == 0:

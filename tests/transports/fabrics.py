@@ -53,8 +53,11 @@ MINIMAL = {
 
 def environment(library=LIBRARY, provider=RXM, **settings):
     """The variables for a job over ``provider``."""
-    chosen = {"libfabric": str(library), "ofi_provider": provider} | settings
-    return {f"AIOMPI_{name.upper()}": text for name, text in chosen.items()}
+    return environment_of({"libfabric": str(library), "ofi_provider": provider} | settings)
+
+
+def environment_of(settings):
+    return {f"AIOMPI_{name.upper()}": text for name, text in settings.items()}
 
 
 def settings_of(variables):
@@ -72,6 +75,24 @@ if WIDE:
         "ofi-wheel-rxm": environment(WHEEL),
         "ofi-wheel-tcp": environment(WHEEL, "tcp"),
     }
+
+
+def rigs():
+    """The settings for each run of the conformance suite."""
+    found = {"ofi-rxm": environment(), "ofi-minimal": environment(**MINIMAL)}
+    if WIDE:
+        found = {"ofi-wheel-tcp": environment(WHEEL, "tcp")}
+        for name, library in LIBRARIES.items():
+            for provider in RXM, "shm", "sockets":
+                found[f"ofi-{name}-{provider.rpartition('_')[2]}"] = environment(library, provider)
+        found["ofi-system-minimal"] = environment(SYSTEM, **MINIMAL)
+        for name, mode in MODES.items():
+            found[f"ofi-wheel-{name}"] = environment(WHEEL, "tcp", **mode)
+    return {name: settings_of(environment_of(SHRUNK) | each) for name, each in found.items()}
+
+
+RIGS = rigs()
+FABRICS = [pytest.param(name, marks=needs_libfabric) for name in RIGS]
 
 
 def over_libfabric(ranks, env=None, suffix="", timeout=20):

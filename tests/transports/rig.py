@@ -19,7 +19,9 @@ from aiompi.testing.simulation.transport import MemoryTransport, Network
 from aiompi.transports import registry
 from aiompi.transports.table import HEADER_SIZE, POLL_CONTROL, POLL_IN, POLL_OUT, Host, Link, PeerId
 
-LIMIT = 20
+from .fabrics import FABRICS, RIGS
+
+LIMIT = 3
 EVERYTHING = POLL_IN | POLL_OUT | POLL_CONTROL
 SECRET = b"the secret of this job"
 PLUGIN = str(Path(__file__).with_name("plugin"))
@@ -29,7 +31,7 @@ needs_leaf = pytest.mark.skipif(
     not importlib.util.find_spec("aiompi.leaf.shared"), reason="the leaf is not compiled"
 )
 BETWEEN_PROCESSES = [pytest.param("shm", marks=needs_leaf), "tcp", "unix"]
-BETWEEN_RANKS = [*BETWEEN_PROCESSES, "sim"]
+BETWEEN_RANKS = [*BETWEEN_PROCESSES, "sim", *FABRICS]
 ALL = ["self", *BETWEEN_RANKS]
 
 
@@ -121,12 +123,12 @@ class End(Host):
     def __init__(self, rig, rank, secret, settings):
         self.rig = rig
         self.identity, self.size = PeerId(7, rank), 4
-        self.settings = Settings(**SHRUNK | settings)
+        self.settings = Settings(**SHRUNK | RIGS.get(rig.name, {}) | settings)
         self.known_secret = secret
         self.alarms = []
         self.polling = False
-        simulated = rig.name == "sim"
-        self.transport = MemoryTransport(rig.network) if simulated else registry.create(rig.name)
+        name = "ofi" if rig.on_fabric else rig.name
+        self.transport = MemoryTransport(rig.network) if name == "sim" else registry.create(name)
         self.start(restart=False)
 
     def start(self, restart):
@@ -184,6 +186,7 @@ class Rig:
 
     def __init__(self, name):
         self.name = name
+        self.on_fabric = name in RIGS
         self.ends = []
         self.network = Network()
 

@@ -221,6 +221,7 @@ CALLS = {
     "fi_endpoint": ("fi_ops_domain", "endpoint", 3, "i:pppp"),
     "fi_mr_reg": ("fi_ops_mr", "reg", 1, "i:ppuuuuupp"),
     "fi_av_insert": ("fi_ops_av", "insert", 1, "i:ppupup"),
+    "fi_av_remove": ("fi_ops_av", "remove", 4, "i:ppuu"),
     "fi_cq_read": ("fi_ops_cq", "read", 1, "s:ppu"),
     "fi_cq_readerr": ("fi_ops_cq", "readerr", 3, "s:ppu"),
     "fi_setopt": ("fi_ops_ep", "setopt", 3, "i:piipu"),

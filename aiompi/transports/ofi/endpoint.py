@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections import Counter
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import replace
 from typing import Any
@@ -65,6 +66,7 @@ class Endpoint:
         self.objects: list[int] = []
         self.regions: dict[int, Memory] = {}
         self.addresses: dict[bytes, int] = {}
+        self.users: Counter[bytes] = Counter()
         self.calls: dict[str, Any] = {}
         self.fid = self.queue = 0
         self.wait_descriptor: int | None = None
@@ -157,7 +159,16 @@ class Endpoint:
             if address.value == abi.FI_ADDR_UNSPEC:
                 raise FabricError(f"fi_av_insert refused the address {name.hex()}")
             self.addresses[name] = address.value
+        self.users[name] += 1
         return self.addresses[name]
+
+    def remove(self, name: bytes) -> None:
+        """Undo one `insert`. Nothing may be posted for it, as the provider may now disconnect."""
+        self.users[name] -= 1
+        if not self.users[name]:
+            del self.users[name]
+            address = c_uint64(self.addresses.pop(name))
+            abi.function(self.vector, "fi_av_remove")(self.vector, byref(address), 1, 0)
 
     def register(self, memory: Memory, access: int) -> int:
         """Register ``memory``, and return the region."""

@@ -30,6 +30,7 @@ class Library:
         # Without it a library that some builds link takes SIGINT and five more as it loads.
         os.environ.setdefault("IPATH_NO_BACKTRACE", "1")
         try:
+            libc.dlopen(os.fsencode(path), os.RTLD_NOW)  # unlike CDLL, this lets go of the GIL
             self.exports = exports = ctypes.CDLL(path)
             number = exports.fi_version()
         except (OSError, AttributeError) as error:

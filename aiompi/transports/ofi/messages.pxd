@@ -11,9 +11,9 @@ cdef int ENTRY_SIZE, CONTEXT_SIZE
 
 cdef class Channel(Connection):
     cdef public int64_t number, ticket, their_number, their_ticket, next_out, next_in
-    cdef public Py_ssize_t message_size, inject_size, parcels, assembled
+    cdef public Py_ssize_t message_size, inject_size, parcels, assembled, posted
     cdef public bint immediate, blocked, broken, ended
-    cdef public object address, inject, deferred
+    cdef public object address, endpoint_name, inject, deferred
     cdef public tuple inject_arguments
     cdef public dict early
     cdef public Span assembly

@@ -29,6 +29,7 @@ KIND_MASK, SEQUENCE_MASK = 3, (1 << 30) - 1
 BATCH = 32
 MOST_PARCELS = 32
 """A vc with this many messages on their way takes no further frame."""
+SPARE_PARCELS = 128
 
 NO_ROOM, ERROR_WAITS = -abi.FI_EAGAIN, -abi.FI_EAVAIL
 RELEASED, HAS_DATA = abi.FI_MULTI_RECV, abi.FI_REMOTE_CQ_DATA
@@ -46,6 +47,9 @@ class Channel(Connection):
         self.their_number = self.their_ticket = self.next_out = self.next_in = 0
         self.address = self.message_size = self.inject_size = self.parcels = self.assembled = 0
         self.immediate = self.blocked = self.broken = self.ended = False
+        self.posted = 0
+        self.endpoint_name = b""
+        """Set for as long as ``address`` is in the address vector."""
         self.inject: Any = None
         self.inject_arguments: tuple[Any, ...] = ()
         self.deferred: deque[Work] = deque()
@@ -105,6 +109,7 @@ class MessageTransport(Transport):
         """Prepare ``vc`` to send to the endpoint ``name``. Raises `FabricError`."""
         endpoint = self.endpoint
         vc.address = endpoint.insert(name)
+        vc.endpoint_name = name
         vc.message_size = min(message_size, endpoint.message_size)
         vc.inject_size = min(vc.message_size, endpoint.capabilities.inject_size)
         vc.immediate = immediate
@@ -116,6 +121,12 @@ class MessageTransport(Transport):
             variables.append(ctypes.c_uint64.from_buffer(words, 8))
         fixed = list(map(abi.argument, (endpoint.fid, address_of(self.staging), vc.address)))
         vc.inject_arguments = (fixed[0], fixed[1], *variables, fixed[2])
+
+    def release_address(self, vc: Channel) -> None:
+        """Let the provider forget the peer, if ``vc`` has ended and nothing is posted for it."""
+        if vc.ended and vc.endpoint_name and not vc.posted:
+            name, vc.endpoint_name = vc.endpoint_name, b""
+            self.endpoint.remove(name)
 
     def send(self, vc: Connection, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
         assert isinstance(vc, Channel)
@@ -183,6 +194,7 @@ class MessageTransport(Transport):
         if code == NO_ROOM:
             return False
         self.pending[work.context] = (work, vc)
+        vc.posted += 1
         if code != 0:
             self.postponed.append((work.context, 0, 0, 0, 0, self.endpoint.explain(code)))
         return True
@@ -286,10 +298,16 @@ class MessageTransport(Transport):
         if found is None:
             return  # an injection failed, and its peer's end will show on the lifeline
         work, vc = found
+        vc.posted -= 1
+        if vc.ended:
+            self.release_address(vc)
         if isinstance(work, Transfer):
             work.finish(failure)
             return
-        self.spare_parcels.append(work)
+        if len(self.spare_parcels) < SPARE_PARCELS:
+            self.spare_parcels.append(work)
+        else:
+            work.memory.close()
         vc.parcels -= 1
         if failure is None:
             self._unblock(vc)

@@ -17,7 +17,7 @@ from aiompi.transports.ofi.messages import MessageTransport
 from aiompi.transports.ofi.notes import Note
 from aiompi.transports.ofi.regions import Exposed, Reached, query_atomics
 from aiompi.transports.ofi.sleep import Sleeper
-from aiompi.transports.ofi.work import ReceivePool, Transfer
+from aiompi.transports.ofi.work import Parcel, ReceivePool, Transfer
 from aiompi.transports.remote import Region, RemoteRegion
 from aiompi.transports.table import (
     POLL_CONTROL,
@@ -221,7 +221,11 @@ class OfiTransport(MessageTransport):
         for work in [*posted, *vc.deferred]:
             if isinstance(work, Transfer):
                 self.call_later(0, partial(work.finish, reason))
+        for work in vc.deferred:
+            if isinstance(work, Parcel):
+                work.memory.close()
         vc.deferred.clear()
+        self.release_address(vc)
         vc.early.clear()
 
     def poll_control(self) -> bool:
