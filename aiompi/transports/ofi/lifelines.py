@@ -81,6 +81,9 @@ class LifelineHost(Host):
     def secret(self) -> bytes:
         return self.host.secret()
 
+    def secret_with(self, peer: PeerId) -> bytes:
+        return self.host.secret_with(peer)
+
     def link(self, peer: PeerId, transport: Transport) -> Link | None:
         link = self.host.link(peer, self.transport)
         vc = None if link is None else self.transport.connection(link)

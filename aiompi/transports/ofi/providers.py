@@ -48,7 +48,10 @@ KNOWN = {
     "psm3": replace(_HARDWARE, registration=frozenset(), hardware=False),
     "tcp": replace(_SOCKETS, features=EVERYTHING - {"atomics"}),
     "tcp;ofi_rxm": _SOCKETS,
-    "sockets": replace(_SOCKETS, automatic_progress=True, inject_size=255, iovecs=8),
+    # A message that had to wait for a buffer does not arrive with its immediate data.
+    "sockets": replace(
+        _SOCKETS, features=EVERYTHING - {"immediate"}, automatic_progress=True, iovecs=8
+    ),
     # In 1.17 it crashes when told how much of a multi-receive buffer must be left.
     "shm": Capabilities(
         EVERYTHING - {"wait_fd", "multi_recv"},
