@@ -6,14 +6,18 @@ over "tcp" is repeated over libfabric; and a skip is a failure. ``-k ofi`` selec
 A provider listens on the address of the "tcp" transport, which here is loopback.
 """
 
+import functools
 import os
+import shutil
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from aiompi.config import Settings
 from aiompi.testing import marker
+from aiompi.transports.ofi.library import load
 
 WIDE = os.environ.get("TEST_FABRICS") == "all"
 SYSTEM = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "../lib64", "libfabric.so.1")
@@ -77,14 +81,33 @@ if WIDE:
     }
 
 
+@functools.cache
+def private_copy(library, rank):
+    """A library for one end alone. Within one copy, "shm" takes short cuts that crash it."""
+    with tempfile.NamedTemporaryFile(suffix=".so") as copy:
+        shutil.copy(library, copy.name)
+        load(copy.name)
+        return copy.name
+
+
+def rig_settings(name, rank):
+    """What the end ``rank`` of a rig of this name is set up with."""
+    settings = RIGS.get(name, {})
+    if settings.get("ofi_provider") == "shm":
+        return settings | {"libfabric": private_copy(settings["libfabric"], rank)}
+    return settings
+
+
 def rigs():
     """The settings for each run of the conformance suite."""
     found = {"ofi-rxm": environment(), "ofi-minimal": environment(**MINIMAL)}
     if WIDE:
         found = {"ofi-wheel-tcp": environment(WHEEL, "tcp")}
         for name, library in LIBRARIES.items():
-            for provider in RXM, "shm", "sockets":
-                found[f"ofi-{name}-{provider.rpartition('_')[2]}"] = environment(library, provider)
+            found[f"ofi-{name}-rxm"] = environment(library)
+            found[f"ofi-{name}-shm"] = environment(library, "shm")
+            # Its own thread sends an injection, and no test could tell when that has happened.
+            found[f"ofi-{name}-sockets"] = environment(library, "sockets", ofi_disable="inject")
         found["ofi-system-minimal"] = environment(SYSTEM, **MINIMAL)
         for name, mode in MODES.items():
             found[f"ofi-wheel-{name}"] = environment(WHEEL, "tcp", **mode)

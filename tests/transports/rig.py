@@ -19,7 +19,7 @@ from aiompi.testing.simulation.transport import MemoryTransport, Network
 from aiompi.transports import registry
 from aiompi.transports.table import HEADER_SIZE, POLL_CONTROL, POLL_IN, POLL_OUT, Host, Link, PeerId
 
-from .fabrics import FABRICS, RIGS
+from .fabrics import FABRICS, RIGS, rig_settings
 
 LIMIT = 3
 EVERYTHING = POLL_IN | POLL_OUT | POLL_CONTROL
@@ -108,6 +108,11 @@ class Recorder(Link):
             while not self.offer(each):
                 self.end.rig.until(lambda: not self.blocked)
 
+    def flush(self):
+        """Do the sender's polls that a frame on libfabric may need."""
+        if self.end.rig.on_fabric:
+            self.end.rig.until(lambda: not (self.vc.posted or self.vc.deferred), [self.end])
+
     def fill(self):
         """Send until there is no room. Returns the frames taken, and the one refused."""
         taken = []
@@ -123,7 +128,7 @@ class End(Host):
     def __init__(self, rig, rank, secret, settings):
         self.rig = rig
         self.identity, self.size = PeerId(7, rank), 4
-        self.settings = Settings(**SHRUNK | RIGS.get(rig.name, {}) | settings)
+        self.settings = Settings(**SHRUNK | rig_settings(rig.name, rank) | settings)
         self.known_secret = secret
         self.alarms = []
         self.polling = False
@@ -216,15 +221,18 @@ class Rig:
         while sum(end.poll() for end in self.running()):
             pass
 
-    def until(self, condition, ends=None, also=()):
-        """Drive ``ends`` until ``condition`` holds, which a socket in ``also`` may bring about."""
+    def until(self, condition, ends=None, also=(), patient=False):
+        """Drive ``ends`` until ``condition`` holds, which a socket in ``also`` may bring about.
+
+        If ``patient``, it is one that a provider brings about in silence, and nobody sleeps.
+        """
         ends = ends or self.running()
         deadline = time.monotonic() + LIMIT
         while not condition():
             assert time.monotonic() < deadline, "the transports are busy and get nowhere"
             if sum(end.poll() for end in ends) or sum(end.ring_alarms() for end in ends):
                 continue
-            if all(end.transport.arm() for end in ends):
+            if not patient and all(end.transport.arm() for end in ends):
                 watched = [fd for end in ends if (fd := end.transport.fileno()) is not None]
                 assert select.select([*watched, *also], [], [], LIMIT)[0], "nobody was woken"
             for end in ends:

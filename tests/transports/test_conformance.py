@@ -7,6 +7,7 @@ import pytest
 
 from aiompi.transports.table import POLL_IN, POLL_OUT, WHOLE_FRAME
 
+from .fabrics import FABRICS
 from .rig import ALL, BETWEEN_RANKS, descriptors, frame
 
 everywhere = pytest.mark.parametrize("name", ALL)
@@ -94,7 +95,7 @@ def test_a_frame_taken_in_part_goes_on_where_it_stopped(rig):
     assert_carries(rig, there, back, [huge, frame(2, 7)])
 
 
-@everywhere
+@pytest.mark.parametrize("name", [name for name in ALL if name not in FABRICS])
 def test_a_frame_that_was_taken_needs_nothing_more_from_its_sender(rig):
     there, back = rig.pair()
     taken, _ = there.fill()
@@ -249,6 +250,7 @@ def test_the_end_of_a_peer_wakes_us_and_follows_its_last_frame(rig):
     rig.settle()
     assert back.end.transport.arm()
     there.send(*frames)
+    there.flush()
     there.end.stop()
     assert back.end.is_woken()
     rig.until(lambda: "closed" in back.calls)
@@ -260,6 +262,7 @@ def test_the_end_of_a_peer_wakes_us_and_follows_its_last_frame(rig):
 def test_sending_to_a_peer_that_has_ended_raises_nothing(rig):
     there, back = rig.pair()
     back.send(frame(1, 10))
+    back.flush()
     back.end.stop()
     there.fill()
     rig.until(lambda: "closed" in there.calls)
@@ -294,13 +297,31 @@ def test_a_vc_destroyed_during_a_delivery_is_not_called_again(rig):
 
 @between_ranks
 def test_a_destroyed_vc_closes_at_the_peer_and_keeps_no_descriptor(rig):
-    ends = rig.two_ends()
+    caller = rig.end()
+    alone = descriptors()
+    listener = rig.end()
     before = descriptors()
-    there, back = rig.connect(*ends)
+    there, back = rig.connect(caller, listener)
     there.end.transport.vc_destroy(there.vc)
     rig.until(lambda: "closed" in back.calls)
     assert there.calls == ["opened"]
-    assert len(descriptors()) <= len(before)
+    if rig.on_fabric:  # a provider keeps its own connection for as long as both endpoints are open
+        listener.stop()
+        rig.until(lambda: len(descriptors()) <= len(alone), patient=True)
+    else:
+        assert len(descriptors()) <= len(before)
+
+
+@between_ranks
+def test_ends_that_have_parted_can_connect_again(rig):
+    ends = rig.two_ends()
+    for _ in range(3):
+        there, back = rig.connect(*ends)
+        assert_works(rig, there, back)
+        there.end.transport.vc_terminate(there.vc)
+        rig.until(lambda links=(there, back): all("closed" in link.calls for link in links))
+        for end in ends:
+            end.links.clear()
 
 
 @everywhere

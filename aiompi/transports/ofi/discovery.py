@@ -1,5 +1,6 @@
 """Chooses a provider, and confirms its capability set against ``fi_getinfo``."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -44,7 +45,7 @@ def described(
         with ExitStack() as stack:
             hints = stack.enter_context(library.copy(None))
             _fill(hints, name, wanted, settings)
-            found = stack.enter_context(library.query(hints, node if wanted.over_ip else None))
+            found = stack.enter_context(library.query(hints, _source(wanted, node)))
             # Asking for a provider also finds those that are layered over it.
             if info := next((each for each in found if provider_of(each) == name), None):
                 yield info, _confirm(info, wanted, settings)
@@ -53,6 +54,12 @@ def described(
     raise FabricError(
         "it has no reliable-datagram endpoint" + (f" that registers as {forced}" if forced else "")
     )
+
+
+def _source(wanted: Capabilities, node: str) -> str | None:
+    if wanted.one_host:
+        return f"aiompi-{os.urandom(8).hex()}"  # its own choice, the process id, repeats
+    return node if wanted.over_ip else None
 
 
 def _attempts(known: Capabilities, settings: Settings) -> list[Capabilities]:

@@ -165,7 +165,7 @@ class Endpoint:
     def remove(self, name: bytes) -> None:
         """Undo one `insert`. Nothing may be posted for it, as the provider may now disconnect."""
         self.users[name] -= 1
-        if not self.users[name]:
+        if not self.users[name] and self.capabilities.forgets_peers:
             del self.users[name]
             address = c_uint64(self.addresses.pop(name))
             abi.function(self.vector, "fi_av_remove")(self.vector, byref(address), 1, 0)

@@ -30,6 +30,8 @@ class Capabilities:
     over_ip: bool = False
     """Whether it listens on an IP address, which must then be the job's."""
     one_host: bool = False
+    forgets_peers: bool = True
+    """Whether an address may be removed while messages from it still wait for a buffer."""
 
 
 MINIMAL = Capabilities(frozenset({"inject", "wait_fd"}), frozenset(OFI_REGISTRATION), context=True)
@@ -58,6 +60,7 @@ KNOWN = {
         frozenset({"virt_addr"}),
         inject_size=4096,
         one_host=True,
+        forgets_peers=False,
     ),
     # Its descriptor stays readable, and it has no atomics although it says so.
     "net": replace(_SOCKETS, features=EVERYTHING - {"atomics", "wait_fd"}),
