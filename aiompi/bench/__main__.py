@@ -35,7 +35,7 @@ def measure(bench: Bench, row: SpeedRow | LaunchRow | ProbeRow, runners: Sequenc
 
 def run(options: argparse.Namespace, scratch: Path) -> int:
     """Print the tables, and return the exit status."""
-    own = Aiompi(scratch)
+    own = Aiompi(scratch, [prefix for _, prefix in options.peer])
     peers = [
         Peer(name, prefix, scratch / f"peer{index}")
         for index, (name, prefix) in enumerate(options.peer)

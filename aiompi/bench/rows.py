@@ -16,6 +16,7 @@ GIB = 1 << 30
 
 SHM = Setup("shm")
 TCP = Setup("tcp")
+OFI = Setup("ofi")
 CROWDED = Setup("shm", ranks=8, cores=2)
 
 
@@ -105,6 +106,9 @@ SPEED_ROWS: list[SpeedRow | LaunchRow] = [
     SpeedRow(TCP, "small dict", DictPingPong, 0, target=1.0),
     SpeedRow(TCP, "Allreduce 8 B", Allreduce, 8, target=1.0),
     SpeedRow(TCP, "Allreduce 64 MiB", Allreduce, 64 * MIB, target=1.0),
+    SpeedRow(OFI, "ping-pong 8 B", PingPong, 8, target=1.5),
+    SpeedRow(OFI, "ping-pong 1 MiB", PingPong, MIB, target=1.2),
+    SpeedRow(OFI, "ping-pong 64 MiB", PingPong, 64 * MIB, target=1.1),
     LaunchRow(SHM, "launch, barrier and exit", target=1.0),
 ]
 
@@ -189,4 +193,9 @@ def probe_rows(setup: Setup) -> list[ProbeRow]:
     ]
 
 
-ROWS: list[SpeedRow | LaunchRow | ProbeRow] = [*SPEED_ROWS, *probe_rows(SHM), *probe_rows(TCP)]
+ROWS: list[SpeedRow | LaunchRow | ProbeRow] = [
+    *SPEED_ROWS,
+    *probe_rows(SHM),
+    *probe_rows(TCP),
+    *(row for row in probe_rows(OFI) if row.probe.__module__ == responsiveness.__name__),
+]

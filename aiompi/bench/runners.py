@@ -6,6 +6,7 @@ import platform
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -50,6 +51,9 @@ class Mpi:
     transports: dict[str, str]
 
 
+MPICH_ON_LIBFABRIC = (
+    "-genv MPIR_CVAR_NOLOCAL 1 -genv MPIR_CVAR_CH4_NETMOD ofi -genv FI_PROVIDER tcp"
+)
 MPIS = {
     "MPICH": Mpi(
         always="-launcher fork -hosts 127.0.0.1 -iface lo"
@@ -58,7 +62,8 @@ MPIS = {
         crowded="",
         transports={
             "shm": "",
-            "tcp": "-genv MPIR_CVAR_NOLOCAL 1 -genv MPIR_CVAR_CH4_NETMOD ofi -genv FI_PROVIDER tcp",
+            "tcp": MPICH_ON_LIBFABRIC,
+            "ofi": MPICH_ON_LIBFABRIC,
         },
     ),
     "Open MPI": Mpi(
@@ -80,7 +85,11 @@ class Aiompi:
 
     name = "aiompi"
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, peers: Iterable[Path] = ()) -> None:
+        """The "ofi" rows use the libfabric that MPICH's wheel holds, if that is among `peers`."""
+        self.libfabric = [
+            path for peer in peers for path in peer.absolute().glob("lib/mpich/libfabric.so.1")
+        ]
         # pip did this for the peers. Under PYTHONDONTWRITEBYTECODE a checkout would have no
         # bytecode, and the launch and memory rows would measure Python's compiler.
         compileall.compile_dir(HERE.parent, quiet=2)
@@ -102,6 +111,9 @@ class Aiompi:
         # Shared memory is measured as users get it, with the other transports still allowed.
         if setup.transport != "shm":
             command += ["--transport", setup.transport]
+        if setup.transport == "ofi" and self.libfabric:
+            same = [f"AIOMPI_LIBFABRIC={self.libfabric[0]}", "AIOMPI_OFI_PROVIDER=tcp"]
+            command = ["env", *same, *command]
         return Launch(self.name, [*command, *program], setup.ranks, cores=setup.cores)
 
 

@@ -26,7 +26,9 @@ def test_labels_are_distinct_and_all_are_chosen_by_default() -> None:
 
 
 def test_rows_are_chosen_by_text_and_transport() -> None:
-    assert labels("-k", "Ping-Pong 8 B") == ["shm ping-pong 8 B", "tcp ping-pong 8 B"]
+    assert labels("-k", "Ping-Pong 8 B") == [
+        f"{transport} ping-pong 8 B" for transport in ("shm", "tcp", "ofi")
+    ]
     assert labels("-k", "small", "-k", "pong 8", "--transport", "tcp") == [
         "tcp ping-pong 8 B",
         "tcp small dict",

@@ -1,7 +1,8 @@
 """Stands in for the core, so that several real transports can be driven in one thread.
 
 `Rig.until` sleeps as the engine does, on the transports' descriptors and with no timer, so a lost
-wake-up fails whichever test meets it. Alarms go off as soon as nothing else can happen.
+wake-up fails whichever test meets it. Alarms go off as soon as nothing else can happen;
+on libfabric, whose providers may have threads of their own, not before their time.
 """
 
 import importlib.util
@@ -153,7 +154,7 @@ class End(Host):
         return next((self.to(end) for end in self.rig.ends if end.identity == peer), None)
 
     def call_later(self, delay, callback):
-        self.alarms.append(callback)
+        self.alarms.append((time.monotonic() + delay if self.rig.on_fabric else 0, callback))
 
     def to(self, peer):
         if peer not in self.links:
@@ -172,7 +173,9 @@ class End(Host):
         return worked
 
     def ring_alarms(self):
-        due, self.alarms = self.alarms, []
+        now = time.monotonic()
+        due = [callback for when, callback in self.alarms if when <= now]
+        self.alarms = [alarm for alarm in self.alarms if alarm[0] > now]
         self.polling = True
         for callback in due:
             callback()
@@ -234,6 +237,8 @@ class Rig:
                 continue
             if not patient and all(end.transport.arm() for end in ends):
                 watched = [fd for end in ends if (fd := end.transport.fileno()) is not None]
-                assert select.select([*watched, *also], [], [], LIMIT)[0], "nobody was woken"
+                waits = [max(0, when - time.monotonic()) for end in ends for when, _ in end.alarms]
+                woken = select.select([*watched, *also], [], [], min(waits, default=LIMIT))[0]
+                assert woken or waits, "nobody was woken"
             for end in ends:
                 end.transport.disarm()

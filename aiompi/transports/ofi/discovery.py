@@ -41,7 +41,9 @@ def described(
     """What to open provider ``name`` with, and what it will then do. Raises `FabricError`."""
     if name not in library.providers:
         raise FabricError("not in this library, or it found no device")
-    for wanted in _attempts(KNOWN.get(name, MINIMAL), settings):
+    # One that we don't know may listen on an IP address.
+    sets = [KNOWN[name]] if name in KNOWN else [replace(MINIMAL, over_ip=True), MINIMAL]
+    for wanted in (attempt for each in sets for attempt in _attempts(each, settings)):
         with ExitStack() as stack:
             hints = stack.enter_context(library.copy(None))
             _fill(hints, name, wanted, settings)
@@ -66,7 +68,7 @@ def _attempts(known: Capabilities, settings: Settings) -> list[Capabilities]:
     features = known.features - set(settings.ofi_disable)
     if "rma" not in features:
         features -= {"atomics"}
-    lenient = replace(known, registration=MINIMAL.registration, context=True)
+    lenient = replace(known, registration=MINIMAL.registration, context=True, inject_request=0)
     attempts = [
         replace(known, features=features),
         replace(lenient, features=features - {"av_table"}),
@@ -81,6 +83,8 @@ def _fill(hints: abi.fi_info, name: str, wanted: Capabilities, settings: Setting
     hints.mode = CONTEXT_MODES if wanted.context else 0
     hints.ep_attr.contents.type = abi.FI_EP_RDM
     hints.fabric_attr.contents.prov_name = libc.strdup(name.encode())  # freed with the hints
+    if "inject" in wanted.features:
+        hints.tx_attr.contents.inject_size = wanted.inject_request
     domain = hints.domain_attr.contents
     domain.threading = abi.FI_THREAD_DOMAIN
     domain.resource_mgmt = abi.FI_RM_ENABLED

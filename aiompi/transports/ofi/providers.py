@@ -21,6 +21,8 @@ class Capabilities:
     """Whether it needs scratch memory with each operation."""
     automatic_progress: bool = False
     inject_size: int = UNLIMITED
+    inject_request: int = 0
+    """Asked for, where a provider offers less than it can, and too little for a frame."""
     message_size: int = UNLIMITED
     iovecs: int = UNLIMITED
     ordered_size: int = UNLIMITED
@@ -49,7 +51,7 @@ KNOWN = {
     # It also runs over any Ethernet card, so its presence says nothing of the hardware.
     "psm3": replace(_HARDWARE, registration=frozenset(), hardware=False),
     "tcp": replace(_SOCKETS, features=EVERYTHING - {"atomics"}),
-    "tcp;ofi_rxm": _SOCKETS,
+    "tcp;ofi_rxm": replace(_SOCKETS, inject_request=1024),
     # A message that had to wait for a buffer does not arrive with its immediate data.
     "sockets": replace(
         _SOCKETS, features=EVERYTHING - {"immediate"}, automatic_progress=True, iovecs=8

@@ -1,0 +1,146 @@
+"""``python -m aiompi.info``: what this installation can do here, and every setting.
+
+It starts each transport as a rank would, connects to nobody, and needs no launcher.
+"""
+
+import argparse
+import os
+import platform
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import fields, replace
+from importlib.metadata import entry_points, version
+
+from aiompi.config import OFI_FEATURES, OFI_REGISTRATION, PREFIX, Settings
+from aiompi.errors import MPIError
+from aiompi.runtime import is_compiled
+from aiompi.transports import registry
+from aiompi.transports.ofi import discovery
+from aiompi.transports.ofi.library import FabricError, Library, load
+from aiompi.transports.ofi.providers import KNOWN, UNLIMITED, Capabilities
+from aiompi.transports.table import Host, Link, PeerId, Transport
+
+__all__: list[str] = []
+
+
+class _Hermit(Host):
+    """A rank that admits nobody."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.identity, self.size, self.settings = PeerId(0, 0), 1, settings
+
+    def secret(self) -> bytes:
+        return os.urandom(32)
+
+    def link(self, peer: PeerId, transport: Transport) -> Link | None:
+        return None
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> None:
+        """It never polls."""
+
+
+def _try_transport(name: str, settings: Settings) -> str:
+    try:
+        transport = registry.create(name)
+        transport.init(_Hermit(settings), False)
+    except (ImportError, OSError, MPIError) as error:
+        if name == "shm" and isinstance(error, ImportError):
+            return "unusable: aiompi was installed without a C compiler"
+        return f"unusable: {error}"
+    provider = transport.get_business_card().get("provider")
+    transport.finalize()
+    return f"usable, with the provider {provider}" if name == "ofi" else "usable"
+
+
+def _transports(settings: Settings) -> Iterator[str]:
+    plugins = sorted(entry_points(group=registry.ENTRY_POINT_GROUP).names)
+    for name in dict.fromkeys([*registry.BUILT_IN, *plugins]):
+        state = _try_transport(name, settings)
+        if name == "ofi" and state.startswith("unusable") and name not in settings.transports:
+            named = _try_transport(name, replace(settings, transports=(name,)))
+            if named.startswith("usable"):
+                state = f"{named}; only when named, as no fabric hardware was found"
+        yield f"  {name:<14} {state}"
+
+
+def _describe(found: Capabilities) -> Iterator[str]:
+    limits = {
+        "inject": found.inject_size,
+        "message": found.message_size,
+        "iovecs": found.iovecs,
+        "ordered writes": found.ordered_size,
+    }
+    rules = [f"{rule} registration" for rule in OFI_REGISTRATION if rule in found.registration]
+    needs = rules + ["contexts"] * found.context + ["polls"] * (not found.automatic_progress)
+    yield "offers: " + (", ".join(each for each in OFI_FEATURES if each in found.features) or "-")
+    yield "needs:  " + (", ".join(needs) or "-")
+    yield "limits: " + ", ".join(
+        f"{name} {'any' if limit == UNLIMITED else limit}" for name, limit in limits.items()
+    )
+
+
+def _providers(library: Library, settings: Settings) -> Iterator[str]:
+    for name in dict.fromkeys([*KNOWN, *library.providers]):
+        try:
+            with discovery.described(library, name, settings, "127.0.0.1") as (_, found):
+                yield f"  {name:<14} usable" + ("" if name in KNOWN else ", with the minimal set")
+                yield from (f"{'':<19}{line}" for line in _describe(found))
+        except FabricError as error:
+            yield f"  {name:<14} unusable: {error}"
+
+
+def _libfabric(settings: Settings) -> Iterator[str]:
+    try:
+        library = load(settings.libfabric)
+    except FabricError as error:
+        yield f"libfabric: unusable: {error}"
+    else:
+        yield f"Providers of libfabric {library.version} ({library.path}):"
+        yield from _providers(library, settings)
+
+
+def _show(value: object) -> str:
+    if isinstance(value, tuple):
+        value = ",".join(value)
+    if isinstance(value, bool):
+        value = int(value)
+    return "unset" if value in ("", None) else str(value)
+
+
+def _settings(settings: Settings) -> Iterator[str]:
+    for field in fields(settings):
+        value = getattr(settings, field.name)
+        shown = _show(value) if field.repr or not value else "(hidden)"
+        default = "" if value == field.default else f" (default: {_show(field.default)})"
+        yield f"  {PREFIX}{field.name.upper()} = {shown}{default}"
+        yield f"      {field.metadata['meaning']}"
+
+
+def _report(settings: Settings) -> Iterator[str]:
+    yield f"aiompi {version('aiompi')}, Python {platform.python_version()}, {platform.platform()}"
+    yield f"Compiled path: {'in use' if is_compiled() else 'not in use'}"
+    yield "\nTransports:"
+    yield from _transports(settings)
+    yield ""
+    yield from _libfabric(settings)
+    yield "\nSettings:"
+    yield from _settings(settings)
+
+
+def _main() -> None:
+    argparse.ArgumentParser(
+        prog="python -m aiompi.info",
+        description="Print aiompi's version, its transports and providers, and every setting.",
+    ).parse_args()
+    try:
+        settings = Settings.from_environment()
+    except MPIError as error:
+        sys.exit(f"aiompi: {error}")
+    report = "\n".join(_report(settings))
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is no error
+    print(report)
+
+
+if __name__ == "__main__":
+    _main()
