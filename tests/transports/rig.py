@@ -22,7 +22,7 @@ from aiompi.transports.table import HEADER_SIZE, POLL_CONTROL, POLL_IN, POLL_OUT
 
 from .fabrics import FABRICS, RIGS, rig_settings
 
-LIMIT = 3
+LIMIT = 20
 EVERYTHING = POLL_IN | POLL_OUT | POLL_CONTROL
 SECRET = b"the secret of this job"
 PLUGIN = str(Path(__file__).with_name("plugin"))

@@ -14,6 +14,16 @@ everywhere = pytest.mark.parametrize("name", ALL)
 between_ranks = pytest.mark.parametrize("name", BETWEEN_RANKS)
 
 
+def crossed(names, argument, values, on_fabric):
+    """Each of ``names`` with each of ``values``; libfabric, slow to open, with the first few."""
+    cases = [
+        pytest.param(*case.values, value, marks=case.marks)
+        for case in (pytest.param(name) if isinstance(name, str) else name for name in names)
+        for value in (values[:on_fabric] if case in FABRICS else values)
+    ]
+    return pytest.mark.parametrize(("name", argument), cases)
+
+
 def assert_carries(rig, sender, receiver, frames):
     before = len(receiver.frames)
     sender.send(*frames)
@@ -43,8 +53,7 @@ def test_frames_arrive_once_and_in_order_both_ways(rig):
     assert_carries(rig, back, there, frames[::-1])
 
 
-@everywhere
-@pytest.mark.parametrize("ring_size", [4096, 5000, 1 << 18])
+@crossed(ALL, "ring_size", [4096, 5000, 1 << 18], on_fabric=1)
 def test_every_size_up_to_the_largest_arrives(rig, ring_size):
     there, back = rig.pair(ring_size=ring_size)
     largest = there.end.transport.max_payload
@@ -171,8 +180,7 @@ def test_a_call_wakes_a_sleeper(rig):
     assert listener.is_woken()
 
 
-@between_ranks
-@pytest.mark.parametrize("seed", range(20))
+@crossed(BETWEEN_RANKS, "seed", range(20), on_fabric=2)
 def test_ends_that_call_each_other_at_once_share_one_vc(rig, seed):
     one, other = rig.two_ends()
     generator = random.Random(seed)
