@@ -24,6 +24,10 @@ _LOADED_ALONE |= dict.fromkeys(
     ),
     "aiompi.rma",
 )
+_LOADED_ALONE |= dict.fromkeys(("Open_port", "Close_port"), "aiompi.comm.dynamic.ports")
+_LOADED_ALONE |= dict.fromkeys(
+    ("Publish_name", "Unpublish_name", "Lookup_name"), "aiompi.comm.dynamic.names"
+)
 
 if TYPE_CHECKING:
     from aiompi._api import *  # noqa: F403

@@ -6,6 +6,7 @@
 
 from typing import TYPE_CHECKING
 
+from aiompi import _LOADED_ALONE
 from aiompi.comm.attributes import (
     APPNUM,
     IO,
@@ -327,6 +328,8 @@ from aiompi.runtime import from_thread, join, leave, run, stats, world
 from aiompi.runtime.lifecycle import Finalize, Init, Init_thread, Is_finalized, Is_initialized
 
 if TYPE_CHECKING:
+    from aiompi.comm.dynamic.names import Lookup_name, Publish_name, Unpublish_name
+    from aiompi.comm.dynamic.ports import Close_port, Open_port
     from aiompi.rma import *  # noqa: F403
     from aiompi.testing.processes import run_ranks
 
@@ -334,5 +337,5 @@ Exception = MPIError
 
 if not TYPE_CHECKING:
     __all__ = sorted(
-        {"run_ranks", *(name for name in dir() if not name.startswith("_"))} - {"TYPE_CHECKING"}
+        {*_LOADED_ALONE, *(name for name in dir() if not name.startswith("_"))} - {"TYPE_CHECKING"}
     )

@@ -149,6 +149,9 @@ class Settings:
         default="", repr=False, metadata={"parse": str, "meaning": "What admits to a rendezvous."}
     )
     libpmix: str = setting("", str, "The PMIx library to load. Unset: the launcher's.")
+    name_directory: str = setting(
+        "", str, "Where published names are kept. Unset: one for each user and host."
+    )
     strict: bool = setting(
         False, switch, "Whether every send waits for its receive, to expose reliance on buffering."
     )

@@ -35,6 +35,7 @@ KINDS = [
     *("a Win constructor", "Win.Free"),
     *("Dup", "Split", "Split_type", "Create", "Create_group", "Create_intercomm", "Merge"),
     *("Create_cart", "Sub", "Create_graph", "Create_dist_graph", "Create_dist_graph_adjacent"),
+    *("Spawn", "Spawn_multiple", "Accept", "Connect", "Disconnect"),
 ]
 KIND = {name: index for index, name in enumerate(KINDS)}
 

@@ -73,7 +73,8 @@ class Bridge:
     """One rank's part in ``Create_intercomm``.
 
     The group agrees on its leader, the leaders swap their groups, and each tells its own. A leader
-    carries an error from one phase into the next, so that it reaches both groups.
+    carries an error from one phase into the next, so that it reaches both groups. If the ranks are
+    of several jobs, the leaders also swap their passes, since the groups may never have met.
     """
 
     def __init__(
@@ -97,7 +98,10 @@ class Bridge:
             gathering(context, NAME, tag, self.share_news, self.build),
         ]
         if self.leaders is not None:
-            self.phases.insert(1, gathering(self.leaders, NAME, tag, self.share_group, self.hear))
+            self.phases[1:1] = [
+                gathering(self.leaders, NAME, tag, self.share_group, self.hear),
+                gathering(self.leaders, NAME, tag, self.share_passes, self.hear_passes),
+            ]
 
     def pass_on_error(self) -> None:
         if self.error is not None:
@@ -122,12 +126,35 @@ class Bridge:
             )
         self.news = [derive_id(seed), remote]
 
+    def share_passes(self, seed: int) -> list[list[Any]]:
+        self.pass_on_error()
+        assert self.news is not None
+        members, owner = self.context.roster.members, self.context.owner
+        if len({job for job, _, _ in to_runs(members) + self.news[1]}) == 1:
+            return []
+        from aiompi.comm.dynamic.hosting import guests_of
+
+        guests = guests_of(owner, NAME)
+        return [list(guests.pass_of(member)) for member in members]
+
+    def hear_passes(self, seed: int, passes: list[list[Any]]) -> None:
+        assert self.news is not None
+        assert self.leaders is not None
+        # What the leaders refuse from each other, their groups do too.
+        trusting = self.leaders.codec is self.context.owner.codec
+        self.news += [passes[0] + passes[1], trusting]
+
     def share_news(self, seed: int) -> list[Any] | None:
         self.pass_on_error()
         return self.news
 
     def build(self, seed: int, news: list[Any]) -> Context:
-        identifier, remote = news[self.leader]
+        identifier, remote, passes, trusting = news[self.leader]
+        if passes:
+            from aiompi.comm.dynamic.hosting import guests_of
+
+            guests = guests_of(self.context.owner, NAME)
+            guests.admit(passes, () if trusting else from_runs(remote))
         return offspring(self.context, identifier, self.context.roster.members, from_runs(remote))
 
     async def run(self) -> Context:

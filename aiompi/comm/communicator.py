@@ -20,6 +20,7 @@ from aiompi.comm.graphs import DIST_GRAPH, GRAPH, checked_graph
 from aiompi.comm.grids import CART, Grid, checked_grid
 from aiompi.comm.groups import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info
+from aiompi.comm.jobs import CommJobs, IntracommJobs
 from aiompi.comm.making import Made, Tag
 from aiompi.comm.neighbours import CommNeighbours
 from aiompi.comm.persistent import CommPersistent
@@ -52,6 +53,7 @@ class Comm(
     CommBuffered,
     CommPersistent,
     CommFaults,
+    CommJobs,
     CommDuplicating,
     CommAttributes,
     CommUnsupported,
@@ -227,7 +229,7 @@ class Comm(
         return splitting.create(self._live(), group, tag, self._plain_kind())
 
 
-class Intracomm(Comm, CommScans):
+class Intracomm(Comm, CommScans, IntracommJobs):
     """A communicator within one group. ``reorder`` is accepted, and ranks keep their order."""
 
     @staticmethod

@@ -24,6 +24,7 @@ PARTITIONED = not_offered("partitioned communication", "send each part as a mess
 class CommUnsupported(Facet):
     """Names that exist only to say that they are missing."""
 
+    Join = not_offered("Comm.Join", "send a port's name over the socket, and Connect to it")
     Psend_init = Precv_init = PARTITIONED
     Barrier_init = Bcast_init = Reduce_init = Allreduce_init = PERSISTENT
     Gather_init = Gatherv_init = Scatter_init = Scatterv_init = PERSISTENT

@@ -12,7 +12,7 @@ import hmac
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import msgpack
 
@@ -104,10 +104,10 @@ class Guests:
         first, second = sorted([found.key, self._key_of(self.owner.identity.rank)])
         return hmac.digest(first, second, "sha256")
 
-    def admit(self, passes: Iterable[Pass], allow_pickle: bool) -> None:
-        """Learn of all members of a communicator to be. `hold` or ``expected`` must keep them."""
+    def admit(self, passes: Iterable[list[Any]], without_pickle: Iterable[int]) -> None:
+        """Take the fields of the passes of all members of a communicator that is being made."""
         self.sweep()
-        for each in passes:
+        for each in map(Pass._make, passes):
             process = each.process
             if not self.is_foreign(process):
                 self.mates_places[process] = each.place
@@ -116,8 +116,7 @@ class Guests:
             if process in self.passes and (self.passes[process] != each or self._has_left(process)):
                 self.forget(process)
             self.passes[process] = each
-            if not allow_pickle:
-                self.without_pickle.add(process)
+        self.without_pickle.update(filter(self.is_foreign, without_pickle))
 
     def _has_left(self, process: int) -> bool:
         peer = self.owner.peers.get(process)
@@ -187,8 +186,11 @@ class Guests:
             owner.dead.remove(process)
 
     def take_leave(self) -> None:
-        """Call each guest that has no vc: one that opens now begins with the farewell."""
+        """Close ports and names, and call each guest: a vc that opens now begins with farewell."""
         self._call(list(self.passes))
+        for tie in list(self.ties.values()):
+            if not tie.holds_up_leave():
+                tie.close()
 
     def let_go(self) -> bool:
         """Whether every guest has been reached or is gone, and no tie holds up the leave."""

@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> None:
     launch(options)
 
 
-def launch(options: Options) -> None:
+def launch(options: Options, command: rank.Command | None = None) -> None:
     """Fork the ranks; then be one of them, or their supervisor."""
     blocked = prepare_to_fork()
     prepare_descriptors(options.ranks)
@@ -46,7 +46,7 @@ def launch(options: Options) -> None:
         sys.exit(f"aiompi: {error}")
     if isinstance(started, Place):
         os.environ.update(options.environment)
-        rank.become(started, options.ranks, options.ranks, options.program, blocked)
+        rank.become(started, options.ranks, options.ranks, command or options.program, blocked)
         return
     # Only now, so that no rank holds them.
     from aiompi.launch.reactor import Reactor

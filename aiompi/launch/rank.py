@@ -11,7 +11,7 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import TracebackType
 
 from aiompi import bootstrap
@@ -21,12 +21,14 @@ from aiompi.bootstrap.supervised import Supervised
 from aiompi.launch import linux, program
 from aiompi.launch.process import Place
 
+Command = list[str] | Callable[[Place], list[str]]
+"""A program, or what chooses each rank's."""
 UNBUFFERED = 2
 """C's ``_IONBF``."""
 
 
 def become(
-    place: Place, size: int, local_size: int, command: list[str], blocked: Iterable[int]
+    place: Place, size: int, local_size: int, command: Command, blocked: Iterable[int]
 ) -> None:
     """Become a rank, with ``blocked`` as the signal mask, and run `Options.program`."""
     channels = place.channels
@@ -45,7 +47,7 @@ def become(
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-    _run(*command)
+    _run(*(command(place) if callable(command) else command))
 
 
 def _take_streams(place: Place) -> None:

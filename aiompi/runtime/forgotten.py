@@ -22,11 +22,13 @@ from aiompi.errors import MPIError
 
 log = logging.getLogger("aiompi")
 
+NAME_SERVICE = ("Publish_name", "Unpublish_name", "Lookup_name")
+
 
 @functools.cache
 def warning_pattern() -> re.Pattern[str]:
     """Matches the warning for each public coroutine function, and for any collective."""
-    names = {"join", "leave", "Init", "Init_thread", "Finalize"} | {
+    names = {"join", "leave", "Init", "Init_thread", "Finalize", *NAME_SERVICE} | {
         re.escape(function.__qualname__)
         for owner in (Intracomm, Prequest, Message, buffered)
         for _, function in inspect.getmembers(owner, inspect.iscoroutinefunction)

@@ -16,6 +16,7 @@ from aiompi.collectives.selection import parse_forced
 from aiompi.comm.attributes import delete_attributes
 from aiompi.comm.communicator import COMM_SELF, COMM_WORLD
 from aiompi.comm.facet import joined
+from aiompi.comm.jobs import PARENT_VARIABLE
 from aiompi.config import Settings
 from aiompi.core import engine as engine_module
 from aiompi.core.departure import Departure
@@ -106,6 +107,17 @@ class Session:
         self.forgotten.install()
         self.rank.engine.chores.append(self._read_notices)
         self.attach()
+        if PARENT_VARIABLE in os.environ:
+            await self._meet_parent()
+
+    async def _meet_parent(self) -> None:
+        from aiompi.comm.dynamic.spawning import meet_parent
+
+        try:
+            await meet_parent(self.rank)
+        except BaseException:
+            self.close(clean=False)
+            raise
 
     async def _start_transports(self) -> None:
         settings = self.settings

@@ -1,0 +1,1 @@
+"""Dynamic processes: ports, names, spawned jobs, and the communicators that span jobs."""

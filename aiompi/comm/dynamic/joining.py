@@ -1,0 +1,262 @@
+"""Joins two groups whose roots meet at a port: ``Accept``, ``Connect``, and the end of ``Spawn``.
+
+In each group: the ranks agree on their root; the roots swap the passes of their groups, and each
+tells its own; the ranks admit their guests; the roots tell each other so, and then their groups.
+So no rank returns before every rank of the other group would take its call.
+"""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+import msgpack
+
+from aiompi.comm.arguments import below, flag
+from aiompi.comm.communicator import Intercomm
+from aiompi.comm.dynamic import ports
+from aiompi.comm.dynamic.hosting import be_reachable, guests_of, time_limit
+from aiompi.comm.dynamic.lines import Line, LineError
+from aiompi.comm.dynamic.parting import await_partings
+from aiompi.comm.info import hints_of
+from aiompi.comm.making import Made, Tag, agreeing, call_on, gathering, handle_on, offspring
+from aiompi.comm.phases import Phases
+from aiompi.core.context import Context, derive_id
+from aiompi.core.guests import Pass
+from aiompi.core.operation import Operation
+from aiompi.errors import ErrorClass, MPIError
+
+T = TypeVar("T")
+Meet = Callable[["Joining"], Coroutine[Any, Any, None]]
+"""The root's part: it ends with `Joining.take_caller` or `Joining.call_port`."""
+
+
+class Errand(Operation):
+    """A root's wait for the other root, as an operation: reports show it, and a leave ends it."""
+
+    def arguments(self) -> str:
+        return ""
+
+    def describe_wait(self) -> str:
+        return f"{self.describe()}, waiting for the other job"
+
+
+class Joining:
+    """One rank's part. A root carries an error into the next phase, so that all ranks get it."""
+
+    def __init__(
+        self, context: Context, name: str, root: Any, allow_pickle: Any, tag: Tag, meet: Meet
+    ) -> None:
+        self.context, self.name, self.meet = context, name, meet
+        self.call = call_on(name, context)
+        self.guests = guests_of(context.owner, self.call)
+        self.root, self.allow_pickle = root, allow_pickle
+        self.error_class: int = ErrorClass.PORT
+        self.subject = "the port"
+        self.line: Line | None = None
+        self.error: MPIError | None = None
+        self.news: list[Any] | None = None
+        self.extra: Any = None
+        """What the root tells its group besides."""
+        self.agree = agreeing(context, name, tag, self._check, lambda seed, nothing: None)
+        self.tell = gathering(context, name, tag, self._share, self._hear)
+        # The root enters this one early, and so learns at once of a rank that gives up.
+        self.admitted = agreeing(context, name, f"{tag!r} admitted", lambda: ("", 0), max)
+        self.confirm = gathering(context, name, tag, self._share, self._hear)
+
+    def start(self, body: Callable[[], Coroutine[Any, Any, T]]) -> Made[T]:
+        """The coroutine of the call, whose ``body`` awaits `run`."""
+        return Phases(self.context, body, self.agree, self.tell, self.admitted, self.confirm)
+
+    def _check(self) -> tuple[str, None]:
+        self.root = below(self.context.size, self.root, f"{self.call}: root", ErrorClass.ROOT)
+        self.allow_pickle = flag(self.allow_pickle, f"{self.call}: allow_pickle")
+        be_reachable(self.context.owner)
+        return f"root={self.root}", None
+
+    def _share(self, seed: int) -> Any:
+        if self.error is not None:
+            raise self.error
+        news, self.news = self.news, None
+        return news
+
+    def _hear(self, seed: int, news: list[Any]) -> Any:
+        return news[self.root]
+
+    async def run(self) -> Intercomm:
+        """Go through the phases."""
+        await self.agree
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._hang_up)
+            admitted: Awaitable[Any] = self.admitted
+            if self.context.rank == self.root:
+                admitted = vigil = asyncio.ensure_future(admitted)
+                stack.callback(_drop, vigil)
+                await self._on_errand(self.meet(self), vigil)
+            news = await self.tell
+            if news is None:
+                await admitted  # which has failed, and so ended the root's errand
+            identifier, ours, theirs, self.extra = news
+            remote = await self._admit(ours, theirs, stack)
+            await admitted
+            if self.context.rank == self.root:
+                await self._on_errand(self._swap_readiness(), None)
+            await self.confirm
+            made = offspring(self.context, identifier, self.context.roster.members, remote)
+        return handle_on(made, Intercomm)
+
+    def _hang_up(self) -> None:
+        if self.line is not None:
+            self.line.close()
+
+    async def _admit(
+        self, ours: list[Any], theirs: list[Any], stack: contextlib.ExitStack
+    ) -> list[int]:
+        guests, owner = self.guests, self.context.owner
+        remote = [Pass(*each).process for each in theirs]
+        await await_partings(guests, remote, self.name)
+        strangers = set(remote) - guests.passes.keys()
+        guests.admit(ours + theirs, () if self.allow_pickle else remote)
+        guests.expected.update(remote)
+
+        def expect_no_more() -> None:
+            guests.expected -= Counter(remote)
+            for process in filter(guests.is_foreign, strangers - guests.needed()):
+                guests.forget(process)
+
+        stack.callback(expect_no_more)
+        try:
+            owner.route(owner.peer(remote[0]))
+        except MPIError as error:
+            self.error = MPIError(f"{self.call}: in the other job, {error}", self.error_class)
+        return remote
+
+    async def _on_errand(
+        self, work: Coroutine[Any, Any, None], vigil: "asyncio.Future[Any] | None"
+    ) -> None:
+        """Run ``work``, unless ``vigil`` fails or the rank leaves first."""
+        owner = self.context.owner
+        errand = Errand(self.context.engine, self.name, self.context.rank, 0, 0)
+        task = asyncio.ensure_future(work)
+
+        def on_done(future: "asyncio.Future[Any]") -> None:
+            if not errand.done and (future is task or future.cancelled() or future.exception()):
+                errand.finish(None)
+
+        for future in filter(None, (task, vigil)):
+            future.add_done_callback(on_done)
+        owner.waits[errand] = None
+        try:
+            (await errand.wait()).check(None)
+        finally:
+            del owner.waits[errand]
+            finished = task.done()
+            _drop(task)
+        try:
+            if finished:
+                task.result()
+        except LineError as error:
+            self.error = MPIError(f"{self.call}: {self.subject}: {error}", self.error_class)
+        except MPIError as error:
+            self.error = error
+
+    def _our_passes(self) -> list[list[Any]]:
+        return [list(self.guests.pass_of(member)) for member in self.context.roster.members]
+
+    async def _swap_passes(self, line: Line, first: bool) -> None:
+        self.line, ours = line, self._our_passes()
+        if first:
+            line.send(ours)
+        theirs = await line.receive()
+        if not first:
+            line.send(ours)
+        members = {Pass(*each).process for each in _checked(theirs)}
+        if len(members) < len(theirs) or not members.isdisjoint(self.context.roster.members):
+            raise LineError("a process would be in both groups")
+        if line.spans_hosts() and any(map(_is_host_bound, (ours[0], theirs[0]))):
+            raise LineError("the jobs are on different hosts; set AIOMPI_INTERFACE=all in both")
+        self.news = [derive_id(line.nonces.hex()), ours, theirs, self.extra]
+
+    async def _swap_readiness(self) -> None:
+        assert self.line is not None
+        if self.error is None:
+            self.line.send(True)
+            await self.line.receive()
+
+    async def take_caller(self, port: ports.Port) -> None:
+        """As the root, meet the next caller that is still there."""
+        while self.news is None:
+            line = await port.next_caller()
+            try:
+                await self._swap_passes(line, first=True)
+            except LineError:
+                line.close()
+
+    async def call_port(self, port_name: Any) -> None:
+        """As the root, meet the owner of a port."""
+        where = ports.parse(port_name, self.call)
+        self.subject = ports.shown(port_name)
+        await self._swap_passes(await ports.dial(*where), first=False)
+
+
+def _drop(task: "asyncio.Future[Any]") -> None:
+    """Cancel a task whose outcome no longer matters."""
+    task.cancel()
+    task.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+
+def _is_host_bound(fields: list[Any]) -> bool:
+    """Whether the owner of a pass listens only on loopback."""
+    tcp = msgpack.unpackb(Pass(*fields).card)[2].get("tcp")
+    return tcp is not None and tcp["host"] == ports.LOOPBACK
+
+
+def _checked(letter: Any) -> list[list[Any]]:
+    def is_pass(each: Any) -> bool:
+        fits = type(each) is list and [*map(type, each)] == [int, int, bytes, bytes, str]
+        if not (fits and each[0] >= 0 and 0 <= each[1] < 1 << 31):
+            return False
+        return [*map(type, msgpack.unpackb(each[2]))] == [int, int, dict]
+
+    with contextlib.suppress(ValueError, TypeError):
+        if type(letter) is list and letter and all(map(is_pass, letter)):
+            return letter
+    raise LineError("the other side sent something other than its group")
+
+
+async def within(seconds: float | None, work: Awaitable[None], otherwise: str) -> None:
+    """Await ``work``, or raise a `LineError` that says ``otherwise``."""
+    try:
+        async with asyncio.timeout(seconds):
+            await work
+    except TimeoutError:
+        raise LineError(f"{otherwise} within {seconds:g} s") from None
+
+
+def accept(
+    context: Context, port_name: Any, info: Any, root: Any, allow_pickle: Any, tag: Tag
+) -> Made[Intercomm]:
+    """``Intracomm.Accept``."""
+
+    async def meet(joining: Joining) -> None:
+        limit = time_limit(hints_of(info, f"{joining.call}: info"), joining.call)
+        port = ports.own_port(joining.guests, port_name, joining.call)
+        joining.subject = ports.shown(port.name)
+        await within(limit, joining.take_caller(port), "nobody connected")
+
+    joining = Joining(context, "Accept", root, allow_pickle, tag, meet)
+    return joining.start(joining.run)
+
+
+def connect(
+    context: Context, port_name: Any, info: Any, root: Any, allow_pickle: Any, tag: Tag
+) -> Made[Intercomm]:
+    """``Intracomm.Connect``."""
+
+    async def meet(joining: Joining) -> None:
+        limit = time_limit(hints_of(info, f"{joining.call}: info"), joining.call)
+        await within(limit, joining.call_port(port_name), "nobody accepted")
+
+    joining = Joining(context, "Connect", root, allow_pickle, tag, meet)
+    return joining.start(joining.run)

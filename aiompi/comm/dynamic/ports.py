@@ -1,0 +1,209 @@
+"""Ports: listening sockets whose names carry a secret, and the way to call one."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import socket
+from collections import deque
+from functools import partial
+from typing import Any
+
+from aiompi.comm.communicator import COMM_SELF
+from aiompi.comm.dynamic.hosting import guests_of, text
+from aiompi.comm.dynamic.lines import Line, LineError
+from aiompi.comm.info import INFO_NULL, Info, hints_of
+from aiompi.core.guests import Guests
+from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
+from aiompi.transports import interfaces
+
+log = logging.getLogger("aiompi")
+
+NAME = re.compile(r"aiompi://\[?([\w.:%-]+?)\]?:(\d{1,5})/([0-9a-f]{32})", re.ASCII)
+LOOPBACK = "127.0.0.1"
+MOST_UNPROVEN = 64
+"""Past this many callers that have yet to prove the secret, the oldest is dropped."""
+OUT_OF_DESCRIPTORS_PAUSE = 0.1
+
+
+def shown(port_name: str) -> str:
+    """A port's name without its secret, for messages."""
+    return re.sub(r"/[0-9a-f]{8,}", "/...", port_name.strip())[:120]
+
+
+class Port:
+    """Callers prove themselves as they come, and then wait in turn for an ``Accept``."""
+
+    def __init__(self, guests: Guests, address: str = LOOPBACK, number: int = 0) -> None:
+        family, _, _, _, where = socket.getaddrinfo(address, number, type=socket.SOCK_STREAM)[0]
+        self.listener = socket.create_server(where, family=family, backlog=socket.SOMAXCONN)
+        self.listener.setblocking(False)
+        self.secret = os.urandom(16)
+        host, number = self.listener.getsockname()[:2]
+        if host in ("0.0.0.0", "::"):
+            host = socket.gethostname()
+        host = f"[{host}]" if ":" in host else host
+        self.name = f"aiompi://{host}:{number}/{self.secret.hex()}"
+        self.unproven: dict[asyncio.Task[None], None] = {}
+        self.waiting: deque[Line] = deque()
+        self.closed = False
+        self.ties = guests.ties
+        self.ties[self.name] = self
+        self.loop = asyncio.get_running_loop()
+        self.changed = asyncio.Event()
+        self._listen()
+
+    def _listen(self) -> None:
+        if not self.closed:
+            self.loop.add_reader(self.listener.fileno(), self._on_caller)
+
+    def _on_caller(self) -> None:
+        try:
+            sock, _ = self.listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            return
+        except OSError as error:
+            log.warning("the port %s can't take a caller: %s", shown(self.name), error)
+            self.loop.remove_reader(self.listener.fileno())
+            self.loop.call_later(OUT_OF_DESCRIPTORS_PAUSE, self._listen)
+            return
+        if len(self.unproven) >= MOST_UNPROVEN:
+            oldest = next(iter(self.unproven))
+            del self.unproven[oldest]
+            oldest.cancel()
+        task = self.loop.create_task(self._challenge(sock), name="aiompi port")
+        self.unproven[task] = None
+        task.add_done_callback(partial(self._on_challenged, sock))
+
+    def _on_challenged(self, sock: socket.socket, task: "asyncio.Task[None]") -> None:
+        self.unproven.pop(task, None)
+        if task.cancelled():
+            sock.close()  # it may never have run
+        elif task.exception() is not None:
+            log.debug("the port %s dropped a caller: %s", shown(self.name), task.exception())
+
+    async def _challenge(self, sock: socket.socket) -> None:
+        line = Line(*await asyncio.open_connection(sock=sock))
+        try:
+            await line.challenge(self.secret)
+        except BaseException:
+            line.close()
+            raise
+        for dead in [each for each in self.waiting if each.is_dead()]:
+            self.waiting.remove(dead)
+            dead.close()
+        self.waiting.append(line)
+        self.changed.set()
+
+    async def next_caller(self) -> Line:
+        """The caller that has waited longest. Cancelling this loses none."""
+        if self.loop is not asyncio.get_running_loop():  # the rank has moved to another
+            self._stop_serving()
+            self.loop, self.changed = asyncio.get_running_loop(), asyncio.Event()
+            self._listen()
+        while not self.waiting:
+            if self.closed:
+                raise LineError("the port was closed")
+            self.changed.clear()
+            await self.changed.wait()
+        return self.waiting.popleft()
+
+    def _stop_serving(self) -> None:
+        if not self.loop.is_closed():
+            self.loop.remove_reader(self.listener.fileno())
+            for task in self.unproven:
+                task.cancel()
+            self.changed.set()
+        while self.waiting:
+            self.waiting.pop().close()
+
+    def holds_up_leave(self) -> bool:
+        """Never."""
+        return False
+
+    def close(self) -> None:
+        """Stop listening, and hang up on the callers that wait."""
+        if not self.closed:
+            self.closed = True
+            del self.ties[self.name]
+            self._stop_serving()
+            self.listener.close()
+
+    def disown(self) -> None:
+        """Close a forked child's copy of the listener."""
+        self.closed = True
+        self.listener.close()
+
+
+def own_port(guests: Guests, port_name: Any, call: str) -> Port:
+    """The open port of this rank that has this name."""
+    port = guests.ties.get(text(port_name, f"{call}: port_name", ErrorClass.PORT).strip())
+    if not isinstance(port, Port):
+        raise ArgumentValueError(
+            f"{call}: {shown(port_name)!r} is no open port of this rank; give a name that "
+            "Open_port returned here",
+            ErrorClass.PORT,
+        )
+    return port
+
+
+def parse(port_name: Any, call: str) -> tuple[str, int, bytes]:
+    """The host, the number and the secret in a port's name."""
+    match = NAME.fullmatch(text(port_name, f"{call}: port_name", ErrorClass.PORT).strip())
+    if match is None or int(match[2]) > 0xFFFF:
+        raise ArgumentValueError(
+            f"{call}: {shown(port_name)!r} is no port name; give all of what Open_port or "
+            "Lookup_name returned",
+            ErrorClass.PORT,
+        )
+    return match[1], int(match[2]), bytes.fromhex(match[3])
+
+
+async def dial(host: str, number: int, secret: bytes) -> Line:
+    """A line to a port, once both ends have proved its secret."""
+    try:
+        line = Line(*await asyncio.open_connection(host, number))
+    except ConnectionRefusedError:
+        raise LineError("nothing listens there: the port was closed, or its job ended") from None
+    except (OSError, UnicodeError) as error:
+        raise LineError(f"it can't be reached: {error}") from None
+    with contextlib.ExitStack() as unless_proven:
+        unless_proven.callback(line.close)
+        await line.answer(secret)
+        unless_proven.pop_all()
+    return line
+
+
+def _usual_address(interface: tuple[str, ...]) -> str:
+    if not interface:
+        return LOOPBACK
+    return str(interfaces.choose(interface, interfaces.own_addresses())[0].value.ip)
+
+
+def Open_port(info: Info = INFO_NULL) -> str:
+    """Open a port for `Intracomm.Accept`, and return its name. Whoever has the name can connect.
+
+    It listens where the job does: on loopback, unless the job has several hosts or
+    ``AIOMPI_INTERFACE`` is set. ``info`` may have an ``ip_address`` and an ``ip_port``. The port
+    closes when the rank leaves.
+    """
+    hints = hints_of(info, "Open_port: info")
+    guests = guests_of(COMM_SELF._live().owner, "Open_port")
+    address = hints.get("ip_address", "").strip() or _usual_address(guests.owner.settings.interface)
+    number = hints.get("ip_port", "0").strip()
+    if not number.isdecimal() or int(number) > 0xFFFF:
+        raise ArgumentValueError(
+            f"Open_port: info has ip_port={number!r}; give 0 to 65535", ErrorClass.INFO_VALUE
+        )
+    try:
+        return Port(guests, address, int(number)).name
+    except (OSError, UnicodeError) as error:
+        raise MPIError(
+            f"Open_port: can't listen on {address!r}, port {number}: {error}", ErrorClass.PORT
+        ) from None
+
+
+def Close_port(port_name: str) -> None:
+    """Close a port of this rank. Any ``Accept`` or ``Connect`` that waits on it fails."""
+    own_port(guests_of(COMM_SELF._live().owner, "Close_port"), port_name, "Close_port").close()

@@ -1,0 +1,64 @@
+"""The launcher of a job that ``Spawn`` starts. Its ranks may run different commands.
+
+Its one argument is the descriptor of a pipe that only the parent writes to. The order comes in the
+environment, since it has a secret: the name of the parent's port.
+"""
+
+import json
+import os
+import signal
+import sys
+from functools import partial
+from typing import Any
+
+from aiompi.errors import ArgumentValueError
+from aiompi.launch import linux
+from aiompi.launch.__main__ import launch
+from aiompi.launch.options import parse
+from aiompi.launch.process import Place
+
+PARENT_VARIABLE = "_AIOMPI_PARENT"
+GRACE = 1.0
+"""A parent stops its job only when it has no more use for it, and waits for that."""
+
+
+def take_command(order: dict[str, Any], place: Place) -> list[str]:
+    """In a rank: become its command, or return the Python program that it is to run."""
+    numbers = [number for number, app in enumerate(order["apps"]) for _ in range(app["ranks"])]
+    app = order["apps"][numbers[place.rank]]
+    os.environ.update(app["variables"], PWD=app["directory"])
+    os.environ[PARENT_VARIABLE] = f"{os.getpgrp()} {numbers[place.rank]} {order['port']}"
+    os.chdir(app["directory"])
+    words: list[str] = app["words"]
+    if words[0] in ("-m", "--"):
+        if not sys.flags.safe_path:
+            sys.path[0] = app["directory"]
+        return words
+    for descriptor in (place.channels.pmi, place.channels.control, place.channels.lifeline):
+        os.set_inheritable(descriptor, True)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        os.execv(words[0], words)
+    except OSError as error:
+        print(f"aiompi: can't run {words[0]!r}: {error.strerror}", file=sys.stderr)
+        os._exit(126)
+
+
+def main(lifeline: int) -> None:
+    """Run the job. This returns only in a rank."""
+    linux.die_with_launcher(lifeline)
+    os.set_inheritable(lifeline, False)
+    order = json.loads(os.environ.pop(PARENT_VARIABLE))
+    apps = order["apps"]
+    goes_on = any(app["hints"].get("on_failure") == "continue" for app in apps)
+    flags = ["-n", str(sum(app["ranks"] for app in apps))]
+    flags += ["--on-failure", "continue" if goes_on else "abort"]
+    try:
+        options = parse([*flags, "-m", __name__], os.environ)
+    except ArgumentValueError as error:
+        sys.exit(f"aiompi: {error}")
+    launch(options._replace(grace=GRACE), partial(take_command, order))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

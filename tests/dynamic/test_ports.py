@@ -1,0 +1,295 @@
+"""Ports, names and Disconnect, within one job and between jobs that were started apart."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import aiompi as MPI
+from aiompi.comm.dynamic import lines, ports
+from aiompi.testing import simulate
+
+from .test_spawn import info
+
+PROGRAM = f"""
+    import asyncio, fractions, pytest, numpy as np, aiompi as MPI
+    sys.path.insert(0, {str(Path(__file__).parent)!r})
+    import child
+    comm = await MPI.join()
+    if sys.argv[1] == "server":
+        port = MPI.Open_port() if comm.rank == 0 else None
+        if comm.rank == 0:
+            await MPI.Publish_name("the service", port)
+        join = lambda **options: comm.Accept(port, **options)
+    else:
+        port = await MPI.Lookup_name("the service", MPI.Info.Create({{"timeout": "25"}}))
+        join = lambda **options: comm.Connect(port, **options)
+    server = sys.argv[1] == "server"
+"""
+
+
+def run_both(launcher, body, ranks=(1, 1), flags=(), statuses=(0, 0)):
+    """Run ``body`` in a server job and in a client job, and return both."""
+    source = "import os, sys\n" + textwrap.dedent(PROGRAM) + textwrap.dedent(body)
+    (launcher.directory / "both.py").write_text(source)
+    env = {"AIOMPI_NAME_DIRECTORY": str(launcher.directory / "names")}
+    jobs = [
+        launcher.start("-n", size, *flags, "both.py", role, env=env)
+        for size, role in zip(ranks, ("server", "client"), strict=True)
+    ]
+    for job in reversed(jobs):  # so the end of its input tells the server that the client is gone
+        job.finish()
+    assert tuple(job.returncode for job in jobs) == statuses, "".join(job.err for job in jobs)
+    return jobs
+
+
+def test_two_jobs_find_each_other_by_name_and_keep_their_secrets(launcher):
+    body = """
+        inter = await join()
+        merged = await child.both_sides(inter, not server)
+        assert (await merged.Split_type(MPI.COMM_TYPE_SHARED)).size == 3
+        rank = comm._live().owner
+        secrets = await merged.allgather(rank.secret())
+        assert len(set(secrets)) == 2
+        for guest in rank.guests.passes.values():
+            assert not any(secret in guest.card + guest.key for secret in secrets)
+
+        wary = await join(allow_pickle=not server)
+        twin = await (await wary.Merge(not server)).Dup()
+        third = fractions.Fraction(1, 3)
+        assert await comm.bcast(third) == third
+        if not server:
+            await wary.send(third, 0)
+            await twin.send(third, 0)
+            await wary.send(np.arange(3), 0)
+        elif comm.rank == 0:
+            for each in (wary, twin):
+                with pytest.raises(MPI.MPIError, match="allow_pickle"):
+                    await each.recv()
+            with pytest.raises(TypeError, match="allow_pickle"):
+                await wary.send(third, 0)
+            assert (await wary.recv()).tolist() == [0, 1, 2]
+        await merged.Barrier()
+    """
+    assert [job.err for job in run_both(launcher, body, ranks=(2, 1))] == ["", ""]
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp", "ofi"])
+def test_200_rounds_of_connect_and_disconnect_leak_nothing(launcher, transport):
+    body = """
+        async def one_round(number):
+            inter = await join()
+            assert await inter.sendrecv(number, 0, source=0) == number
+            await inter.Disconnect()
+        await one_round(0)
+        before = child.resources()
+        for number in range(200):
+            await one_round(number)
+        print(before, child.resources(), sep="\\n")
+    """
+    for job in run_both(launcher, body, flags=("--transport", transport)):
+        before, after = job.out.splitlines()
+        assert (after, job.err) == (before, "")
+
+
+def test_a_server_accepts_while_it_disconnects_from_the_same_job(launcher):
+    body = """
+        async def talk(inter):
+            assert await inter.sendrecv(bytes(100_000), 0, source=0) == bytes(100_000)
+            await inter.Disconnect()
+        async with asyncio.TaskGroup() as tasks:
+            for number in range(40):
+                talking = tasks.create_task(talk(await join()))
+                if not server and number % 3:
+                    await talking
+        assert child.open_vcs() == 0
+
+        inter = await join()
+        if server:
+            late, hopeless = await inter.irecv(source=0, tag=1), await inter.irecv(tag=2)
+        else:
+            sends = [await inter.isend(bytes(1 << 20), 0, tag) for tag in (1, 3)]
+        await inter.Disconnect()
+        if server:
+            assert await late == bytes(1 << 20)
+            with pytest.raises(MPI.MPIError, match="was disconnected"):
+                await hopeless
+        else:
+            assert MPI.Request.Testall(sends)
+    """
+    server, client = run_both(launcher, body)
+    assert "never received 1 of its messages" in server.err
+    assert client.err == ""
+
+
+def test_a_client_that_dies_fails_only_its_communicator_and_its_names_go_with_it(launcher):
+    body = """
+        if not server:
+            await MPI.Publish_name("the client", MPI.Open_port())
+        inter = await join()
+        if not server:
+            await inter.recv()
+            os.kill(os.getpid(), 9)
+        its_port = await MPI.Lookup_name("the client")
+        await inter.send(None, 0)
+        with pytest.raises(MPI.ProcFailedError):
+            await inter.recv()
+        sys.stdin.read()
+        with pytest.raises(MPI.MPIError, match="no running job has published 'the client'"):
+            await MPI.Lookup_name("the client")
+        with pytest.raises(MPI.MPIError, match="nothing listens there"):
+            await comm.Connect(its_port)
+        assert await comm.sendrecv(1, 0) == 1
+    """
+    run_both(launcher, body, statuses=(0, 137))
+
+
+async def meet(comm, port):
+    """Rank 0 accepts rank 1, and they exchange a message."""
+    inter = await (MPI.COMM_SELF.Connect if comm.rank else MPI.COMM_SELF.Accept)(port)
+    assert await inter.sendrecv(comm.rank, 0, source=0) == 1 - comm.rank
+    await inter.Disconnect()
+
+
+@pytest.fixture
+async def port(comm):
+    name = await comm.bcast(MPI.Open_port() if comm.rank == 0 else None)
+    yield name
+    if comm.rank == 0:
+        MPI.Close_port(name)
+
+
+@pytest.mark.ranks(2, transport="shm")
+async def test_bad_callers_get_a_clear_error_and_do_not_disturb_an_accept(comm, port, monkeypatch):
+    if comm.rank == 0:
+        return await meet(comm, port)
+    wrong = port[:-1] + "01"[port[-1] == "0"]
+    for name, words in [
+        (wrong, "the secret in the name is not that port's"),
+        (port[:-1], "is no port name"),
+        ("", "is no port name"),
+        (None, "give a str"),
+    ]:
+        with pytest.raises(MPI.MPIError, match=words) as caught:
+            await MPI.COMM_SELF.Connect(name)
+        assert caught.value.error_class == MPI.ERR_PORT
+        assert port[-32:-16] not in str(caught.value)
+    with monkeypatch.context() as patch:
+        patch.setattr(MPI, "__version__", "0.0.1")
+        with pytest.raises(MPI.MPIError, match=r"this rank 0\.0\.1 .* the same aiompi"):
+            await MPI.COMM_SELF.Connect(port)
+    host, number, secret = ports.parse(port, "test")
+    with contextlib.ExitStack() as stack:
+        idle = [
+            stack.enter_context(socket.create_connection((host, number), timeout=20))
+            for _ in range(ports.MOST_UNPROVEN + 2)
+        ]
+        while idle[0].recv(1000):  # the oldest makes room
+            pass
+        idle[-1].sendall(os.urandom(1000))
+        idle[-2].sendall(b"GET /")
+        for letter in (b"\0\0\0\1\xc1", b"\xff" * 4, b"\0\0\0\1\x90"):
+            line = await ports.dial(host, number, secret)
+            line.writer.write(letter)
+            await line.receive()
+            with pytest.raises(lines.LineError):
+                await line.receive()
+            line.close()
+        return await meet(comm, f" {port}\r\n")
+
+
+@pytest.mark.ranks(2, transport="shm")
+async def test_a_port_outlasts_cancelled_calls(comm, port):
+    call = MPI.COMM_SELF.Connect if comm.rank else MPI.COMM_SELF.Accept
+    for turn in range(2):
+        if comm.rank == turn:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(call(port), 0.05)
+            with pytest.raises(MPI.MPIError, match=r"nobody \w+ within 0.05 s"):
+                await call(port, info(timeout=0.05))
+        await comm.Barrier()
+    await meet(comm, port)
+
+
+@pytest.mark.ranks(2, transport="shm")
+async def test_a_root_stops_waiting_when_another_rank_cancels(comm, port):
+    if comm.rank == 0:
+        with pytest.raises(MPI.MPIError, match="rank 1 cancelled"):
+            await comm.Accept(port)
+    else:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(comm.Accept(None), 0.1)
+    await meet(comm, port)
+
+
+@pytest.mark.ranks(2, transport="shm")
+async def test_closing_a_port_fails_the_calls_that_wait(comm):
+    alone = MPI.COMM_SELF
+    for call in (alone.Accept, alone.Connect):
+        port = MPI.Open_port()
+        asyncio.get_running_loop().call_later(0.05, MPI.Close_port, port)
+        with pytest.raises(MPI.MPIError, match=r"closed|no open port"):
+            await call(port)
+    for mistake in (lambda: MPI.Close_port(port), lambda: MPI.Open_port(info(ip_port="http"))):
+        with pytest.raises(ValueError, match=r"no open port|0 to 65535"):
+            mistake()
+    with pytest.raises(ValueError, match="can't be disconnected"):
+        MPI.COMM_WORLD.Disconnect()
+    async with await asyncio.start_server(greet_as_another_service, "127.0.0.1") as server:
+        taken = server.sockets[0].getsockname()[1]
+        with pytest.raises(MPI.MPIError, match="can't listen"):
+            MPI.Open_port(info(ip_port=taken))
+        with pytest.raises(MPI.MPIError, match="not an aiompi port"):
+            await alone.Connect(f"aiompi://127.0.0.1:{taken}/{'0' * 32}")
+
+
+def greet_as_another_service(reader, writer):
+    writer.write(b"220 ready for mail\r\n")
+    writer.close()
+
+
+def test_a_name_has_one_publisher_who_alone_can_withdraw_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    name = "../a name/with anything in it"
+
+    async def main(comm):
+        port, other = MPI.Open_port(), MPI.Open_port()
+        waiting = asyncio.create_task(MPI.Lookup_name(name, info(timeout=20)))
+        with pytest.raises(MPI.MPIError) as caught:
+            await asyncio.create_task(MPI.Lookup_name(name))
+        assert caught.value.error_class == MPI.ERR_NAME
+        await MPI.Publish_name(name, port)
+        assert await waiting == port
+        for call in (MPI.Publish_name, MPI.Unpublish_name):
+            with pytest.raises(MPI.MPIError) as caught:
+                await call(name, other)
+            assert caught.value.error_class == MPI.ERR_SERVICE
+        await MPI.Unpublish_name(name, port)
+        await MPI.Publish_name(name, other)
+        assert await MPI.Lookup_name(name) == other
+
+    descriptors = len(os.listdir("/proc/self/fd"))
+    MPI.run(main)
+    (directory,) = tmp_path.iterdir()
+    assert [path.name for path in directory.iterdir()] == ["lock"]
+    assert len(os.listdir("/proc/self/fd")) <= descriptors + 2  # uvloop keeps a pipe
+    directory.chmod(0o777)
+    with pytest.raises(MPI.MPIError, match="other users have access"):
+        MPI.run(lambda comm: MPI.Lookup_name(name))
+
+
+async def test_a_simulation_can_disconnect_but_has_no_other_job():
+    async def main(comm):
+        twin = await comm.Dup()
+        await twin.Disconnect()
+        with pytest.raises(MPI.MPIError, match="only one job"):
+            await comm.Spawn(sys.executable)
+        return bool(twin)
+
+    assert await simulate(main, ranks=3) == [False] * 3
