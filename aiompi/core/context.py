@@ -26,6 +26,7 @@ from aiompi.errors import (
     ArgumentValueError,
     ErrorClass,
     MPIError,
+    PeerLeftError,
     ProcFailedError,
 )
 
@@ -326,12 +327,19 @@ class Context:
             return None if refusal is None else refusal(posting)
         dead = self.targets.dead_ranks()[self.acknowledged :]
         if not dead:
-            return None
+            return None if self.on_wait is None else self._deserted(posting)
         return ProcFailedError(
             f"{posting.describe()}: rank {', '.join(map(str, dead))} died and may have been the "
             "sender; call Ack_failed() to go on with the others",
             dead,
         )
+
+    def _deserted(self, posting: Posting) -> BaseException | None:
+        """A worker whose parents have all left would else keep them waiting for its end."""
+        for rank in range(self.targets.size):
+            if self.targets.peer(rank).refusal is None:
+                return None
+        return PeerLeftError(f"{posting.describe()}: every rank of the other group has left")
 
     def fail_if_hopeless(self, posting: Posting) -> None:
         """Fail a waiting ``posting`` whose message can't come."""

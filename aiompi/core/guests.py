@@ -113,14 +113,16 @@ class Guests:
                 self.mates_places[process] = each.place
                 continue
             # It has ended its vc since, or has left its job and joined it again.
-            if process in self.passes and (self.passes[process] != each or self._has_left(process)):
+            if process in self.passes and (
+                self.passes[process] != each or self._has_ended(process)
+            ):
                 self.forget(process)
             self.passes[process] = each
         self.without_pickle.update(filter(self.is_foreign, without_pickle))
 
-    def _has_left(self, process: int) -> bool:
+    def _has_ended(self, process: int) -> bool:
         peer = self.owner.peers.get(process)
-        return peer is not None and peer.refusal is not None and not peer.died
+        return peer is not None and (peer.ended or peer.refusal is not None)
 
     def hold(self, context: Context) -> None:
         """Set up a new context for the guests among its members, and keep those."""
@@ -166,8 +168,7 @@ class Guests:
     def sweep(self) -> None:
         """Forget the guests that are gone, and that no communicator has."""
         for process in self.passes.keys() - self.needed() - self.parting:
-            peer = self.owner.peers.get(process)
-            if peer is not None and peer.refusal is not None:
+            if self._has_ended(process):
                 self.forget(process)
 
     def forget(self, process: int) -> None:
@@ -180,6 +181,8 @@ class Guests:
             if not peer.ended:
                 peer.dismissed = True
                 peer.cut("it was disconnected")
+            elif peer.refusal is None:
+                peer.on_notice(True)  # or it would be declared dead in a moment
             # The credit that it has just given back had come on top of the budget.
             owner.office.budget.free -= owner.office.budget.window
         if process in owner.dead:
@@ -187,6 +190,7 @@ class Guests:
 
     def take_leave(self) -> None:
         """Close ports and names, and call each guest: a vc that opens now begins with farewell."""
+        self.parting.clear()
         self._call(list(self.passes))
         for tie in list(self.ties.values()):
             if not tie.holds_up_leave():
@@ -194,10 +198,8 @@ class Guests:
 
     def let_go(self) -> bool:
         """Whether every guest has been reached or is gone, and no tie holds up the leave."""
-        for process in self.passes:
-            peer = self.owner.peers.get(process)
-            if peer is not None and peer.refusal is None and not peer.ended:
-                return False
+        if not all(map(self._has_ended, self.passes)):
+            return False
         return not any(tie.holds_up_leave() for tie in self.ties.values())
 
     def close(self) -> None:

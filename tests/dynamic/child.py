@@ -1,6 +1,7 @@
 """A spawned rank. It runs the function of this file that its first argument names."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import signal
@@ -65,15 +66,14 @@ async def obey(comm, parent):
             if comm.rank == 0:
                 await parent.send([*pids, os.getppid()], 0)
             continue
-        await asyncio.shield(comm.gather(None, root=rank))
+        await comm.gather(None, root=rank)
         if rank == comm.rank and order == "die":
             os.kill(os.getpid(), signal.SIGKILL)
         if rank == comm.rank:
             return
-        try:
-            await parent.recv(source=0, tag=99)
-        except MPI.PeerLeftError:
-            return
+        with contextlib.suppress(MPI.PeerLeftError):
+            await parent.recv()
+        return
 
 
 async def hang(comm, parent):

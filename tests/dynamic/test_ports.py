@@ -128,6 +128,49 @@ def test_a_server_accepts_while_it_disconnects_from_the_same_job(launcher):
     assert client.err == ""
 
 
+def test_a_server_goes_on_whenever_its_client_cancels(launcher):
+    body = """
+        async def talk(inter):
+            try:
+                note = await inter.sendrecv("server" if server else wish, 0, source=0)
+                await inter.Disconnect()
+                if note == "stop":
+                    serving.cancel()
+            except MPI.MPIError:
+                assert server
+            finally:
+                inter.free()
+        async def serve():
+            while True:
+                try:
+                    talks.append(asyncio.create_task(talk(await join())))
+                except MPI.MPIError as error:
+                    assert error.error_class == MPI.ERR_PORT
+        async def visit():
+            await talk(await join())
+        if server:
+            talks, serving = [], asyncio.create_task(serve())
+            await asyncio.wait([serving])
+            assert serving.cancelled()
+        else:
+            wish, turns = "stay", 0
+            while True:  # later and later, until a visit is over before it is cancelled
+                visiting = asyncio.create_task(visit())
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                if not visiting.cancel():
+                    break
+                await asyncio.wait([visiting])
+                assert visiting.cancelled()
+                await visit()
+                turns += 1 + turns // 20
+            wish = "stop"
+            await visit()
+            print(turns > 5)
+    """
+    assert run_both(launcher, body)[1].out == "True\n"
+
+
 def test_a_client_that_dies_fails_only_its_communicator_and_its_names_go_with_it(launcher):
     body = """
         if not server:
