@@ -14,7 +14,10 @@ __version__ = "0.1.0"
 
 _NOT_OFFERED = {"File": "MPI-IO", "Session": "MPI.Session", "Grequest": "generalized requests"}
 # Few ranks need these, and each would pay for their imports.
-_LOADED_ALONE = {"run_ranks": "aiompi.testing.processes"}
+_LOADED_ALONE = {
+    "checkpoint": "aiompi.runtime.checkpointing",
+    "run_ranks": "aiompi.testing.processes",
+}
 _LOADED_ALONE |= dict.fromkeys(
     (
         *("Win", "WIN_NULL", "LOCK_EXCLUSIVE", "LOCK_SHARED", "WIN_SEPARATE", "WIN_UNIFIED"),

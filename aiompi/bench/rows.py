@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
-from aiompi.bench.probes import Reading, memory, responsiveness, scaling
+from aiompi.bench.probes import Reading, faults, memory, responsiveness, scaling
 from aiompi.bench.runners import Setup
 from aiompi.bench.workloads.base import Workload
 from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
@@ -182,6 +182,17 @@ def probe_rows(setup: Setup) -> list[ProbeRow]:
             {"size": 64 * MIB},
             Limit(64, "MiB"),
         ),
+        *(
+            ProbeRow(
+                Setup(setup.transport, ranks=5),
+                f"memory past the budget, flood of {name}",
+                faults.flood,
+                {"size": size, "budgets": 10, "seconds": 2},
+                Limit(32, "MiB"),
+            )
+            for name, size in [("8 B", 8), ("32 KiB", 32 * KIB)]
+        ),
+        ProbeRow(setup, "time to name a killed rank", faults.time_to_name, {}, Limit(1000, "ms")),
         ProbeRow(setup, "memory of an idle rank", memory.idle, {}, Limit(15, "MiB")),
         ProbeRow(
             Setup(setup.transport, ranks=8),

@@ -36,6 +36,14 @@ class Bootstrap(ABC):
         Raises `MPIError`, naming the rank, if one has ended and so can never enter.
         """
 
+    async def renew(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
+        """As `enter`, from inside a session, which ends without a notice.
+
+        This will do where the launcher brings no notices.
+        """
+        self.leave(clean=True)
+        await self.enter(card, describe_waits)
+
     @abstractmethod
     def secret(self) -> bytes:
         """32 random bytes that the ranks share for this session alone. Valid after `enter`."""

@@ -46,6 +46,13 @@ class Managed(Bootstrap):
         finally:
             self._entering = False
 
+    async def renew(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
+        self._inside = False
+        try:
+            await self.enter(card, describe_waits)
+        finally:
+            self._inside = not self._disowned
+
     def secret(self) -> bytes:
         return self._secret
 

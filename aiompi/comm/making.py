@@ -123,6 +123,7 @@ def meeting(parent: Context, purpose: str, members: Sequence[int]) -> Context:
     meetings = properties_of(parent).meetings
     if identifier not in meetings:
         meetings[identifier] = offspring(parent, identifier, ordered)
+        parent.adopt(meetings[identifier])
     return meetings[identifier]
 
 

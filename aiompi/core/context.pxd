@@ -38,7 +38,7 @@ cdef class Context:
     cdef public int rank, size, acknowledged, send_flags
     cdef public Context both
     cdef public bint freed, revoked, barred
-    cdef public list dependents, revocation_watches
+    cdef public list dependents
     cdef public dict agreements
     cdef public Py_ssize_t slice_size
     cdef public Mailbox mailbox

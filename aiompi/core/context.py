@@ -102,7 +102,6 @@ class Context:
         """Whether an operation must ask for its `obstacle` before it starts."""
         self.dependents: list[Context] = []
         """The contexts that are revoked with this one."""
-        self.revocation_watches: list[Callable[[], None]] = []
         self.agreements: dict[int | str, int] = {}
         """For each tag, the number of the last `Agree` or `Shrink`."""
         owner.contexts[identifier] = self
@@ -120,7 +119,13 @@ class Context:
         both.own_group = range(own_start, own_start + len(ours))
         both.other_group = range(other_start, other_start + len(theirs))
         self.targets, self.both = remote, both
-        self.dependents.append(both)
+        self.adopt(both)
+
+    def adopt(self, dependent: "Context") -> None:
+        """Have a new context be revoked with this one."""
+        self.dependents.append(dependent)
+        if self.revoked:
+            dependent.revoked = dependent.barred = True
 
     def obstacle(self, operation: Operation) -> BaseException | None:
         """Why ``operation`` can't start in a ``barred`` context, if that is so."""

@@ -76,7 +76,7 @@ class Departure(Operation):
         if peer.vc is None or peer.ended:
             return True
         if not peer.vc.open:
-            return not peer.live_sends()
+            return peer.is_flushed()
         if not peer.dismissed and peer.is_flushed():
             peer.dismiss()
         return False

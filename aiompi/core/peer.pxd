@@ -40,7 +40,7 @@ cdef class Office:
     cdef int64_t recent_context
     cdef Mailbox recent, bin
     cdef Doorstop doorstop
-    cdef public bint anyone_gone, leaving
+    cdef public bint anyone_gone, leaving, dialling
 
     @cython.locals(key=object, mailbox=Mailbox)
     cdef Mailbox mailbox(self, int64_t context)
@@ -53,10 +53,13 @@ cdef class Peer(Inbox):
     cdef readonly object process
     cdef int64_t lent
     cdef public bint routed, ended, died, dismissed
-    cdef bint heard, reported_left
+    cdef public bint credited
+    cdef bint heard, reported_left, held, rested
+    cdef int pauses_sent, pauses_heard
     cdef Words words
 
     cpdef object opened(self)
+    cpdef object writable(self)
     @cython.locals(frame=Message)
     cpdef bint deliver(self, Span header, Span payload, Py_ssize_t offset,
                        Py_ssize_t nbytes) except -1

@@ -24,13 +24,14 @@ from aiompi.core.wire import (
     FINISHED,
     NOTICE,
     OFFER,
+    PAUSE,
     PULL,
     SHARE,
     TAKEN,
     Header,
     token_of,
 )
-from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError, RevokedError
 from aiompi.leaf.memory import Span, Words
 from aiompi.transports.table import PeerId
@@ -104,6 +105,8 @@ class Office:
         self.bin.gatekeeper = self.doorstop = Doorstop()
         self.anyone_gone = False
         self.leaving = False
+        self.dialling = True
+        """False while a checkpoint has new vcs wait."""
         self.mailbox(LETTERS).gatekeeper = Porter(self)
 
     def mailbox(self, context: int) -> Mailbox:
@@ -180,8 +183,12 @@ class Peer(Inbox):
         self.reported_left = False
         self.dismissed = False
         self.words = Words()
+        self.held = self.rested = self.credited = False
+        self.pauses_sent = self.pauses_heard = 0
 
     def connect(self) -> None:
+        if not self.office.dialling:
+            return
         try:
             self.office.route(self)
         except MPIError as error:
@@ -200,6 +207,70 @@ class Peer(Inbox):
     def opened(self) -> None:
         self.farewell_due = self.office.leaving
         Inbox.opened(self)
+
+    def writable(self) -> None:
+        if not self.held:
+            Inbox.writable(self)
+
+    def connect_if_needed(self) -> None:
+        """Dial, if something waits for a vc."""
+        waiting = self.control or self.envelopes or self.streams or self.offered or self.arriving
+        if waiting and self.vc is None and self.refusal is None:
+            self.connect()
+
+    def moving(self) -> list[Message]:
+        """The messages whose payload is on its way here."""
+        return [message for message in self.arriving.values() if is_moving(message)]
+
+    def is_settled(self, moving: set[Message]) -> bool:
+        """Whether no vc is being opened, and none of ``moving`` is still on its way."""
+        if self.vc is None or self.ended:
+            return True
+        return self.vc.open and moving.isdisjoint(self.arriving.values())
+
+    def come_to_rest(self) -> bool:
+        """Take the next steps to end the vc and keep the queues. Call it until it says True.
+
+        Direct copies use the vc. So the second PAUSE waits for those that have begun, and an offer
+        that is taken up later has its payload pulled in frames.
+        """
+        message: Message
+        vc = self.vc
+        self.held = self.blocked = True
+        if vc is None or self.rested or self.ended or not vc.open:
+            return vc is None or self.rested or self.ended
+        copying = False
+        for message in self.arriving.values():
+            message.handle = 0
+            copying = copying or message.copy is not None
+        if self.unfinished is not None:
+            self._put_unfinished()
+        due = 2 if self.pauses_heard and not copying else 1
+        while self.pauses_sent < due and self.unfinished is None:
+            self.header.start(PAUSE, 0, 0, 0, 0)
+            self.header.measure(0, 0, 0)
+            if not self._put(NOTHING, 0, None):
+                break
+            self.pauses_sent += 1
+        if self.pauses_sent == 2 == self.pauses_heard and self.unfinished is None:
+            self.pauses_sent += 1  # so that this is done once
+            self.transport.vc_terminate(vc)
+        self.engine.wake()
+        return False
+
+    def _on_pause(self) -> None:
+        send: Send
+        self.pauses_heard += 1
+        if self.pauses_heard == 2 and self.held:
+            for send in [*self.offered.values(), *self.envelopes]:
+                self._drop_copy(send)
+        elif self.pauses_heard > 1:
+            self.violation("a PAUSE too many")
+
+    def start_afresh(self) -> None:
+        """After a checkpoint: the next vc goes by the peer's new card."""
+        self.held = self.rested = self.routed = self.heard = False
+        self.pauses_sent = self.pauses_heard = 0
 
     def deliver(self, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
         self.heard = True
@@ -238,6 +309,8 @@ class Peer(Inbox):
             self.on_taken(frame.token, frame.size != 0)
         elif kind == CREDIT:
             self.credit += frame.size
+        elif kind == PAUSE:
+            self._on_pause()
         elif kind == FAREWELL:
             self._gone(_left, False)
         else:
@@ -246,6 +319,9 @@ class Peer(Inbox):
     def _on_envelope(self, message: Message) -> None:
         if message.kind == OFFER:
             self.arriving[message.token] = message
+            message.frame = NOTHING  # or the message would keep the ring mapped
+            if self.held:
+                message.handle = 0
         elif not message.flags & NOTICE:
             message.charge = message.size + MESSAGE_OVERHEAD
             self.lent -= message.charge
@@ -288,6 +364,7 @@ class Peer(Inbox):
         if self.vc is not None and not self.ended:
             self.transport.vc_destroy(self.vc)
         self.heard = True
+        self.pauses_heard = 0
         self.closed(reason)
 
     def dismiss(self) -> None:
@@ -308,6 +385,10 @@ class Peer(Inbox):
             self.transport.vc_terminate(self.vc)
 
     def closed(self, reason: str) -> None:
+        if self.held and self.pauses_heard == 2:
+            self.rested = True
+            self.vc = None
+            return
         self.ended = self.blocked = True
         self.control.clear()
         self.farewell_due = False
@@ -344,6 +425,11 @@ def revoked_error(operation: Operation) -> RevokedError:
     return RevokedError(
         f"{operation.describe()}: the communicator was revoked; Shrink() gives one to go on with"
     )
+
+
+def is_moving(message: Message) -> bool:
+    """Whether the payload of a message that is still arriving has been asked for."""
+    return message.target is not None
 
 
 def _other_rank(operation: Any) -> Any:

@@ -112,6 +112,11 @@ class Rank(Host):
         self.desk: Desk | None = None
         self.pauser: asyncio.Task[Any] | None = None
         """The task that is inside a checkpoint."""
+        self.checkpoint: Any = None
+        self.shut: set[str] = set()
+        """The transports that a checkpoint has shut."""
+        self.suspended = False
+        """From then until all ranks' new cards are known."""
         first = identity.job << 32
         self.process = first | identity.rank
         self.world = Context(
@@ -126,6 +131,26 @@ class Rank(Host):
         self.transports[transport.name] = transport
         self.counters[transport.name] = new_counters(transport.copies_directly)
         self.engine.transports.append(transport)
+
+    def shut_transports(self) -> None:
+        """For a checkpoint, once every vc has come to rest."""
+        self.suspended = True
+        for name, transport in self.transports.items():
+            self.shut.add(name)
+            transport.ckpt_shutdown()
+
+    def restart_transports(self) -> None:
+        """Undo `shut_transports`. They are not polled yet. Raises what their `init` does."""
+        for name, transport in self.transports.items():
+            transport.init(self, True)
+            self.shut.remove(name)
+
+    def resume(self) -> None:
+        """Use the restarted transports."""
+        self.suspended = False
+        self.engine.transports = list(self.transports.values())
+        for peer in self.peers.values():
+            peer.start_afresh()
 
     def card(self) -> bytes:
         """This rank's business card."""
@@ -206,6 +231,8 @@ class Rank(Host):
         if peer.routed:
             return
         rank = peer.identity.rank
+        if self.suspended:
+            raise MPIError(f"no transport reaches rank {rank} inside checkpoint()")
         if self.guests is not None and peer.identity.job != self.identity.job:
             card = self.guests.card_of(peer.identity)
         else:
@@ -216,7 +243,9 @@ class Rank(Host):
                 f"rank {rank} speaks wire version {version} and this rank {WIRE_VERSION}; "
                 "run the same aiompi everywhere"
             )
-        peer.credit, cards = rest
+        window, cards = rest
+        if not peer.credited:
+            peer.credit, peer.credited = window, True
         # Both ends must agree, so both follow the preference of the lower one.
         for name in self.transports if self.identity <= peer.identity else cards:
             transport = self.transports.get(name)
@@ -338,8 +367,9 @@ class Rank(Host):
         self.engine.transports = []
         self.engine.chores = []
         self.engine.alarms.clear()
-        for transport in self.transports.values():
-            transport.finalize()
+        for name, transport in self.transports.items():
+            if name not in self.shut:
+                transport.finalize()
         for peer in self.peers.values():
             peer.vc = None  # the rings go now, though a request may keep its peer alive
 

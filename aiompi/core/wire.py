@@ -30,6 +30,8 @@ TAKEN = 6
 CREDIT = 7
 FAREWELL = 8
 """The last envelope has been sent, and none will be received. Held payloads can still be pulled."""
+PAUSE = 9
+"""For a checkpoint. The first: no other frame follows. The second: all of yours have arrived."""
 
 SYNCHRONOUS = 1
 SMALL = 2

@@ -96,7 +96,11 @@ async def _leave(session: Session, cause: BaseException | None) -> None:
     if forgotten.cancelled_task and task is not None:
         task.uncancel()
     exits_well = isinstance(cause, SystemExit) and cause.code in (0, None)
-    if forgotten.error is not None or not (cause is None or exits_well or interrupted):
+    failed = forgotten.error is not None or not (cause is None or exits_well or interrupted)
+    if session.rank.checkpoint is not None:
+        grace = session.settings.grace if interrupted else None
+        await session.rank.checkpoint.finish(0 if failed else grace)
+    if failed:
         session.close(clean=False)
     else:
         async with _one_at_a_time():

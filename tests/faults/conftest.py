@@ -27,3 +27,15 @@ def on_each_transport(ranks, env=None, **options):
 def five_mortals(request):
     """Five ranks that outlive each other."""
     return request.param
+
+
+@pytest.fixture(params=on_each_transport(3, env={"AIOMPI_BUDGET": "256K"}, timeout=30))
+def trio(request):
+    """Three ranks with a small budget."""
+    return request.param
+
+
+@pytest.fixture(params=on_each_transport(5, env={"AIOMPI_BUDGET": "256K"}, timeout=30))
+def five_on_a_budget(request):
+    """Five ranks. The value is their budget."""
+    return 256 << 10

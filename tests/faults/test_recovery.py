@@ -137,6 +137,7 @@ async def test_revoke_fails_what_is_pending_and_what_comes_later_and_nothing_els
         await dup.issend("never taken", right, 3),
         await dup.Iallreduce(np.ones(LARGE), np.empty(LARGE), tag=comm.rank),
         asyncio.ensure_future(dup.probe(tag=9)),
+        asyncio.ensure_future(dup.Create_group(dup.group, tag=comm.rank)),
     ]
     spared = await comm.irecv()
     await comm.barrier()

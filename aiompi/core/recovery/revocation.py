@@ -31,8 +31,6 @@ def revoke_here(context: Context) -> None:
         for send in peer.live_sends():
             if send.context == context.id and not (send.done or send.cancelled):
                 _fail_send(peer, send)
-    for watch in list(context.revocation_watches):
-        watch()
     for dependent in context.dependents:
         if not dependent.freed:
             revoke_here(dependent)

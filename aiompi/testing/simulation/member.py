@@ -121,8 +121,22 @@ class Member(Rank):
         self.engine.call_later(0, callback)
         self.run.scheduler.signal(self.lane)
 
+    def reattach(self) -> None:
+        """For a checkpoint: the engine has other transports now."""
+        self.engine.attach(self.run.loop)
+
+    async def renew(self) -> None:
+        """For a checkpoint: wait until every rank has started its transports again."""
+        await self.run.meet()
+
+    def drop_out(self) -> None:
+        """For a checkpoint that can't be completed."""
+        self.close(str(self.failure))
+
     async def leave(self) -> None:
         """Flush and close, as at the end of `aiompi.run`."""
+        if self.checkpoint is not None:
+            await self.checkpoint.finish(None)
         departure = PromptDeparture(self)
         departure.begin()
         if not departure.done:

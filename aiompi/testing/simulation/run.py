@@ -17,7 +17,7 @@ from typing import Any
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
 from aiompi.comm.facet import simulated_rank
 from aiompi.errors import ArgumentTypeError, DeadlockError, MPIError, ProcFailedError
-from aiompi.testing.simulation.deadlock import describe_waits, running_site
+from aiompi.testing.simulation.deadlock import describe_waits, name_ranks, running_site
 from aiompi.testing.simulation.loop import VirtualLoop
 from aiompi.testing.simulation.member import Member
 from aiompi.testing.simulation.network import FixedNetwork, SeededNetwork, place
@@ -61,6 +61,7 @@ class Run:
         self.results: list[Any] = [None] * scenario.size
         self.failure: BaseException | None = None
         self._leavers: set[int] = set()
+        self._meeting: list[asyncio.Future[None]] = []
         self._cards: dict[int, bytes] = {}
         self._ending = False
         self._stopping = False
@@ -116,6 +117,23 @@ class Run:
             self._cards[rank] = self.members[rank].card()
         return self._cards[rank]
 
+    async def meet(self) -> None:
+        """The launcher's barrier. Raises `ProcFailedError` if a rank has been killed."""
+        self._meeting.append(self.loop.create_future())
+        arrival = self._meeting[-1]
+        self._settle_meeting()
+        await arrival
+
+    def _settle_meeting(self) -> None:
+        gone = sorted(set(range(self.scenario.size)) - self.present.keys()) if self._meeting else []
+        if gone or len(self._meeting) == self.scenario.size:
+            arrivals, self._meeting = self._meeting, []
+            for arrival in (each for each in arrivals if not each.done()):
+                if gone:
+                    arrival.set_exception(ProcFailedError(f"{name_ranks(gone)} died", gone))
+                else:
+                    arrival.set_result(None)
+
     def _on_left(self, member: Member) -> None:
         for task in member.lane.tasks:
             if task is not asyncio.current_task():
@@ -127,6 +145,7 @@ class Run:
 
     def _remove(self, member: Member) -> None:
         del self.present[member.number]
+        self._settle_meeting()
         if not self.present:
             self._end()
 
