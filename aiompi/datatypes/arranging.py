@@ -1,8 +1,8 @@
 """Buffers over numpy arrays, and the view of a buffer in which another layout's bytes belong."""
 
 from aiompi.datatypes.buffers import Buffer, Scattered, over
-from aiompi.datatypes.building import run, swapped
-from aiompi.datatypes.dtypes import array_pattern, datatype_of, has_foreign_fields, native_pattern
+from aiompi.datatypes.building import array_pattern, run, swapped
+from aiompi.datatypes.dtypes import datatype_of, has_foreign_fields, native_pattern
 from aiompi.datatypes.elements import UNTYPED, Array, compatible, word_of
 from aiompi.datatypes.layout import FOREIGN_FIELDS, FORTRAN, SWAPPED
 from aiompi.datatypes.patterns import Pattern

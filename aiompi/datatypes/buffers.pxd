@@ -43,6 +43,7 @@ cdef class Scattered(Buffer):
                       bint unpack)
     cpdef int write(self, Py_ssize_t offset, Span source, Py_ssize_t source_offset,
                     Py_ssize_t nbytes) except -1
+    @cython.locals(piece=Span)
     cpdef object read_into(self, Py_ssize_t position, Span target, Py_ssize_t offset,
                            Py_ssize_t nbytes)
     @cython.locals(piece=Span)
@@ -68,6 +69,8 @@ cpdef Span piece_of(Span span, Py_ssize_t position, Py_ssize_t nbytes)
 cpdef Buffer over(Span memory, Py_ssize_t origin, Pattern pattern, int element)
 cpdef Pattern items_of(Tile tile, Py_ssize_t count)
 cpdef int64_t shape_code(object array) except? -1
+@cython.locals(tile=Tile, memory=Span, origin=Py_ssize_t, pattern=Pattern, buffer=Buffer)
+cdef Buffer _parse_view(object array, object datatype, bint writable)
 @cython.locals(listed=bint, whole=Buffer, number=int, tile=Tile, count=Py_ssize_t, buffer=Buffer,
                pattern=Pattern)
 cpdef Buffer parse_common(object spec, bint writable)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from aiompi.datatypes.building import repeat
+from aiompi.datatypes.building import array_pattern, repeat
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.patterns import Move, Pattern, Tile
 from aiompi.datatypes.predefined import BYTE, NUMBER_TYPES
@@ -135,10 +135,16 @@ class Scattered(Buffer):
         self._move(offset, source, source_offset, nbytes, True)
 
     def read_into(self, position: int, target: Span, offset: int, nbytes: int) -> None:
-        if isinstance(target, Scattered):
-            target.write(offset, self.piece(position, nbytes), 0, nbytes)
-        else:
+        if not isinstance(target, Scattered):
             self._move(position, target, offset, nbytes, False)
+            return
+        self._check(position, nbytes)
+        while nbytes:
+            piece = self.piece(position, min(nbytes, STRETCH))
+            target.write(offset, piece, 0, piece.nbytes)
+            position += piece.nbytes
+            offset += piece.nbytes
+            nbytes -= piece.nbytes
 
     def piece(self, position: int, limit: int) -> Span:
         """A packed copy of as many bytes as there are, up to ``limit``."""
@@ -242,13 +248,41 @@ def shape_code(array: Any) -> int:
     return hash(array.shape) | 1 if array.ndim > 1 else 0
 
 
+def _parse_view(array: Any, datatype: Any, writable: bool) -> Buffer | None:
+    dtype = array.dtype
+    number = dtype.num
+    if number not in NUMBER_TYPES or not dtype.isnative or array.flags.f_contiguous:
+        return None
+    own = DATATYPES[number]
+    if not (datatype is None or datatype is own):
+        return None
+    tile = own._tile
+    memory = Span.__new__(Span)
+    origin = memory.hold_extent(array)
+    pattern = array_pattern(tile.pattern, array.shape, array.strides)
+    if writable and (memory.readonly or pattern.overlapping):
+        return None
+    buffer = over(memory, origin, pattern, tile.element)
+    buffer.datatype = own
+    if datatype is None:
+        buffer.array, buffer.shape = array, shape_code(array)
+    return buffer
+
+
 def parse_common(spec: Any, writable: bool) -> Buffer | None:
-    """A C array of native numbers, alone or with a count and a type. None for any other spec."""
+    """The buffer for the usual specs of an array of native numbers. None for any other spec."""
     listed = (type(spec) is list or type(spec) is tuple) and 2 <= len(spec) <= 3
     array = spec[0] if listed else spec
+    if type(array) is not ndarray:
+        return None
     whole = Buffer.__new__(Buffer)
-    number = whole.hold_block(array) if type(array) is ndarray else -1
-    if number < 0 or (writable and whole.readonly):
+    number = whole.hold_block(array)
+    if number < 0:
+        if not listed:
+            return _parse_view(array, None, writable)
+        typed = len(spec) == 2 and type(spec[1]) is Datatype
+        return _parse_view(array, spec[1], writable) if typed else None
+    if writable and whole.readonly:
         return None
     if not listed:
         whole.clear()

@@ -5,6 +5,7 @@ of it. So a pattern's depth grows only with the logarithm of its size, however i
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import pairwise
 
 from aiompi.datatypes.patterns import Loop, Pattern, Run, Sequence
@@ -76,6 +77,14 @@ def repeat(body: Pattern, count: int, stride: int) -> Pattern:
     return loop(low, count, stride, body)
 
 
+@lru_cache(maxsize=256)
+def array_pattern(item: Pattern, shape: tuple[int, ...], strides: tuple[int, ...]) -> Pattern:
+    """The items of an array, in index order."""
+    for count, stride in zip(shape[::-1], strides[::-1], strict=True):
+        item = repeat(item, count, stride)
+    return item
+
+
 def join(parts: Iterable[tuple[int, Pattern]]) -> Pattern:
     """Each pattern in turn, shifted by its displacement."""
     placed = [(shift + pattern.low, pattern) for shift, pattern in parts if pattern.size]
@@ -103,7 +112,7 @@ def join(parts: Iterable[tuple[int, Pattern]]) -> Pattern:
 
 
 def swapped(pattern: Pattern, word: int) -> Pattern:
-    """The same memory with the bytes of each ``word`` reversed. Every run holds whole words."""
+    """The same memory with the bytes of each ``word`` reversed, but for the odd end of a run."""
     known: dict[Pattern, Pattern] = {}
 
     def swap(node: Pattern) -> Pattern:
@@ -114,7 +123,9 @@ def swapped(pattern: Pattern, word: int) -> Pattern:
         elif isinstance(node, Sequence):
             made = sequence([node.low + each for each in node.offsets], list(map(swap, node.rows)))
         else:
-            made = repeat(run(node.low, word, node.solid), node.size // word, word)
+            count, rest = divmod(node.size, word)
+            words = repeat(run(node.low, word, node.solid), count, word)
+            made = join([(0, words), (0, run(node.high - rest, rest))])
         known[node] = made
         return made
 

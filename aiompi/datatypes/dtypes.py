@@ -94,14 +94,6 @@ def whole_item(itemsize: int) -> Pattern:
     return run(0, itemsize)
 
 
-@lru_cache(maxsize=256)
-def array_pattern(item: Pattern, shape: tuple[int, ...], strides: tuple[int, ...]) -> Pattern:
-    """The items of an array, in index order."""
-    for count, stride in zip(shape[::-1], strides[::-1], strict=True):
-        item = repeat(item, count, stride)
-    return item
-
-
 def from_code(code: Any) -> Datatype:
     """The datatype for a type code, or an argument error."""
     try:

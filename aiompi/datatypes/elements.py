@@ -15,6 +15,8 @@ WIDTH_BITS = 24
 WIDTH_MASK = (1 << WIDTH_BITS) - 1
 OBJECT = ord("O") << WIDTH_BITS
 MIXED = ord("R") << WIDTH_BITS
+LOOSE = MIXED
+"""A mix that has untyped bytes in it, which could stand for anything."""
 CHARACTER = ord("S") << WIDTH_BITS | 1
 WIDE_CHARACTER = ord("U") << WIDTH_BITS | 4
 KIND_NAMES = {"V": "void", "U": "str", "S": "char", "M": "datetime64", "m": "timedelta64"}
@@ -54,6 +56,8 @@ def compatible(sent: int, expected: int) -> bool:
         return True
     if OBJECT in (sent, expected):
         return False
+    if LOOSE in (sent, expected):
+        return True
     if CHARACTER in (sent, expected):  # C's char is text and a one-byte integer alike
         other = sent + expected - CHARACTER
         if element_width(other) == 1 or other >> WIDTH_BITS == ord("S"):
@@ -68,6 +72,8 @@ def element_name(element: int) -> str:
     if element in (UNTYPED, OBJECT):
         return "a Python object" if element == OBJECT else "bytes"
     kind, width = chr(element >> WIDTH_BITS), element & WIDTH_MASK
+    if element == LOOSE:
+        return "records with untyped bytes"
     if kind == "R":
         return f"records of {MIXED_NAMES.get(element, f'signature {width:06x}')}"
     if kind in "mM":

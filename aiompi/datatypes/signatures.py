@@ -119,8 +119,10 @@ def concatenate(given: Iterable[tuple[Signature, int]]) -> Signature:
     codes = {part.element for part, _ in parts}
     if len(codes) == 1 and not is_mixed(parts[0][0].element):
         made.element = parts[0][0].element
-    elif UNTYPED not in codes:
-        made.element = MIXED | made._hash & WIDTH_MASK
+    elif UNTYPED in codes or LOOSE in codes:
+        made.element = LOOSE
+    else:
+        made.element = MIXED | made._hash % WIDTH_MASK + 1
         if len(MIXED_NAMES) < NAMES_KEPT:
             MIXED_NAMES.setdefault(made.element, _fields(parts))
     return made
