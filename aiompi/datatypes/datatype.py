@@ -218,35 +218,39 @@ class Datatype(Handle):
         """The bytes that `Pack` writes for ``count`` items. ``comm`` makes no difference."""
         return whole_number(count, "count", ErrorClass.COUNT) * self.Get_size()
 
+    def _pack(self, name: str, items: Any, packed: Any, position: int) -> int:
+        from aiompi.datatypes.packing import transfer
+
+        return transfer(name, self, items, packed, position)
+
     def Pack(self, inbuf: Any, outbuf: Any, position: int, comm: Any = None) -> int:
         """Write the items of ``inbuf`` at byte ``position`` of ``outbuf``. Return their end."""
-        from aiompi.datatypes.packing import pack
-
-        return pack("Pack", self, inbuf, outbuf, position, None)
+        return self._pack("Pack", inbuf, outbuf, position)
 
     def Unpack(self, inbuf: Any, position: int, outbuf: Any, comm: Any = None) -> int:
         """Fill ``outbuf`` from byte ``position`` of ``inbuf`` on. Return where that ended."""
-        from aiompi.datatypes.packing import unpack
-
-        return unpack("Unpack", self, outbuf, inbuf, position, None)
+        return self._pack("Unpack", outbuf, inbuf, position)
 
     def Pack_external_size(self, datarep: str, count: int) -> int:
         """The bytes that `Pack_external` writes for ``count`` items."""
-        from aiompi.datatypes.packing import check_representation
-
-        check_representation(datarep)
+        _check_representation(datarep)
         each = self._map().repeats * self._map().signature.external_size
         return whole_number(count, "count", ErrorClass.COUNT) * each
 
     def Pack_external(self, datarep: str, inbuf: Any, outbuf: Any, position: int) -> int:
         """As `Pack`, in MPI's portable ``"external32"``. A value that is too wide is refused."""
-        from aiompi.datatypes.packing import check_representation, pack
-
-        return pack("Pack_external", self, inbuf, outbuf, position, check_representation(datarep))
+        _check_representation(datarep)
+        return self._pack("Pack_external", inbuf, outbuf, position)
 
     def Unpack_external(self, datarep: str, inbuf: Any, position: int, outbuf: Any) -> int:
         """As `Unpack`, from what `Pack_external` wrote."""
-        from aiompi.datatypes.packing import check_representation, unpack
+        _check_representation(datarep)
+        return self._pack("Unpack_external", outbuf, inbuf, position)
 
-        datarep = check_representation(datarep)
-        return unpack("Unpack_external", self, outbuf, inbuf, position, datarep)
+
+def _check_representation(datarep: Any) -> None:
+    if not (isinstance(datarep, str) and datarep == "external32"):
+        raise ArgumentValueError(
+            f'the data representation is {datarep!r}; give "external32"',
+            ErrorClass.UNSUPPORTED_DATAREP,
+        )

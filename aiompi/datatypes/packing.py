@@ -12,11 +12,9 @@ from aiompi.datatypes.specs import Room, parse_spec
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 
 
-def transfer(
-    name: str, datatype: Datatype, items: Any, packed: Any, position: Any, unpacking: bool
-) -> int:
+def transfer(name: str, datatype: Datatype, items: Any, packed: Any, position: Any) -> int:
     """Move between ``items`` and ``packed`` from ``position`` on. Return where that ended."""
-    external = name.endswith("_external")
+    unpacking, external = name.startswith("Unpack"), name.endswith("_external")
     try:
         data = _items(datatype, items, unpacking)
         signature = datatype._definition.typemap.signature
