@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from aiompi.datatypes.elements import (
+    LOOSE,
     MIXED,
     MIXED_NAMES,
     UNTYPED,
