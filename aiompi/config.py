@@ -133,6 +133,9 @@ class Settings:
     grace: float = setting(
         10.0, seconds, "How long a cancelled rank flushes its sends. `--grace` sets it."
     )
+    stall_after: float = setting(
+        0.0, seconds, "How long an operation may wait before it is reported. 0 is for ever."
+    )
     interface: tuple[str, ...] = setting(
         (), names, "Interfaces or networks to listen on, such as `eth1` or `10.1.0.0/16`, or `all`."
     )

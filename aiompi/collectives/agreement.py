@@ -124,6 +124,13 @@ class Ledger(Gatekeeper):
                     self.watch()
                 call.seen = True
 
+    def calls_made(self) -> list[tuple[int, int]]:
+        series: Series
+        counts = []
+        for series in self.by_key.values():
+            counts.append((series.key, series.calls))
+        return counts
+
     def is_idle(self) -> bool:
         return self.latest is None and not self.earlier
 

@@ -116,7 +116,8 @@ class Call(Agreement):
     def run_inline(self, plan: Callable[..., None], arguments: tuple[Any, ...]) -> bool:
         """`plan`, then `ready`."""
         executor = self.executor
-        executor.inline_call = self
+        if self.engine.tracer is None:
+            executor.inline_call = self
         try:
             self.plan(plan, arguments)
             return self.engine.finish_inline(self)

@@ -13,6 +13,7 @@ import os
 import time
 from collections.abc import Callable
 from threading import get_ident
+from typing import Any
 
 from aiompi.core.matching import Envelope
 from aiompi.transports.table import POLL_CONTROL, POLL_IN, POLL_OUT, Transport
@@ -55,6 +56,8 @@ class Engine:
         self.alarms: list[tuple[float, int, Callable[[], None]]] = []
         self.alarm_order = itertools.count()
         self.on_error: Callable[[Exception], None] | None = None
+        self.tracer: Callable[[Any], None] | None = None
+        """Is shown each new operation. While it is set, no path may do without an operation."""
         self.loop: asyncio.AbstractEventLoop | None = None
         self.context = contextvars.copy_context()
         self.thread = 0

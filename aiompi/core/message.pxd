@@ -25,7 +25,7 @@ cdef class Receiver(Operation):
 
 @cython.final
 cdef class Message(Header):
-    cdef Inbox inbox
+    cdef readonly Inbox inbox
     cdef public Span target
     cdef public Receiver receiver
     cdef public DirectCopy copy

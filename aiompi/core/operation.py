@@ -42,6 +42,8 @@ class Operation(Progress):
         self.watchers: list[Callable[[], None]] | None = None
         self.site: Any = None
         engine.started += 1
+        if engine.tracer is not None:
+            engine.tracer(self)
 
     def arguments(self) -> str:
         """The call's arguments, as a message shows them."""

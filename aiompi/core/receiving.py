@@ -40,6 +40,10 @@ class Gatekeeper:
         """The operations that it runs."""
         return []
 
+    def calls_made(self) -> list[tuple[int, int]]:
+        """For each tag of collectives: its key, and how many calls this rank has made."""
+        return []
+
     def is_idle(self) -> bool:
         """Whether it has no operation, started or not."""
         return True

@@ -10,16 +10,17 @@ from aiompi.leaf.memory cimport Span
 from aiompi.transports.table cimport Connection, DirectCopy, Link, Transport
 
 cdef int COLLECTIVE, DATA, EAGER, NOTICE, OFFER, RMA, SMALL, SYNCHRONOUS, MESSAGE_OVERHEAD
-cdef int FRAMES_PER_FLUSH
+cdef int FRAMES_PER_FLUSH, LAST_TOKEN
 cdef Buffer NOTHING
 
 
 cdef class Send(Operation):
-    cdef Outbox outbox
+    cdef readonly Outbox outbox
     cdef public Buffer payload
     cdef public int64_t context, detail, count
     cdef public int flags
-    cdef int token
+    cdef readonly int token
+    cdef readonly Py_ssize_t nbytes
     cdef Py_ssize_t position
     cdef public bint left, delivered
     cdef bint live, retried, prompt

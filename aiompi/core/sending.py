@@ -60,6 +60,7 @@ class Send(Operation):
         """Say what to send. A collective then changes ``detail`` and ``count``."""
         self.context = context
         self.payload = payload
+        self.nbytes = payload.size
         self.flags = flags
         self.detail = payload.shape
         self.count = self.token = self.position = 0
@@ -249,6 +250,8 @@ class Outbox(Link):
             return False
         if payload.nbytes != size or not self._is_eager(size, flags):
             return False
+        if self.engine.tracer is not None:
+            return False
         self.header.address(context, tag, detail, count)
         self.header.start(EAGER, payload.layout, flags, 0, source)
         self.header.measure(size, 0, payload.element)
@@ -350,7 +353,9 @@ class Outbox(Link):
         self.header.address(send.context, send.tag, send.detail, send.count)
         if eager:
             self.header.start(EAGER, payload.layout, flags, 0, send.rank)
-            self.header.measure(size, 0, payload.element)
+            send.token = self.next_token  # by which a trace joins the send to its receive
+            self.next_token = (self.next_token + 1) & LAST_TOKEN
+            self.header.measure(size, send.token, payload.element)
             left = self._put(
                 payload if payload.nbytes == size else payload.piece(0, size), size, send
             )

@@ -80,7 +80,7 @@ class Shortcuts:
         if type(rank) is not int or not 0 <= rank < SMALL:
             return None
         index = rank
-        if index >= len(self.targets):
+        if index >= len(self.targets) or self.context.engine.tracer is not None:
             return None
         target: Target | None = self.targets[index]
         if target is None or target.memory is None or not target.quiet:
