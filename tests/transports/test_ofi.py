@@ -11,13 +11,13 @@ from aiompi.config import OFI_FEATURES, OFI_REGISTRATION, Settings
 from aiompi.leaf.memory import Span
 from aiompi.transports import registry
 from aiompi.transports.ofi import discovery, providers, transport
-from aiompi.transports.ofi.messages import SEQUENCE_MASK
 from aiompi.transports.ofi.regions import KEY
 
 from .fabrics import FABRICS, MODES, RIGS, RXM
 from .rig import frame
 from .test_remote_memory import outcome, share
 
+SEQUENCE_MASK = (1 << 30) - 1
 each_fabric = pytest.mark.parametrize("name", FABRICS)
 over_rxm = pytest.mark.parametrize("name", [e for e in FABRICS if e.values[0].endswith("rxm")])
 
