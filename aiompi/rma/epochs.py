@@ -31,8 +31,10 @@ from aiompi.leaf.window import fence
 from aiompi.rma import constants
 from aiompi.rma.constants import LOCK_EXCLUSIVE, LOCK_SHARED, MODE_NOCHECK, MODE_NOSUCCEED
 from aiompi.rma.errands import Errand, Line, Steps
+from aiompi.rma.exchange import named
 from aiompi.rma.lanes import Lane
 from aiompi.rma.protocol import COMPLETE, POST
+from aiompi.rma.serving import freed_by
 from aiompi.rma.transfers import WinTransfers
 from aiompi.rma.window import Window
 
@@ -109,7 +111,9 @@ def listen(window: Window, name: str, kind: int, ranks: list[int]) -> Operation:
     def plan(errand: Errand) -> Steps:
         for rank in ranks:
             if not window.server.signals[rank, kind]:
-                window.server.is_present(rank)
+                if rank in window.server.departed:
+                    raise named(errand.describe(), freed_by(rank))
+                window.server.watch(rank)
                 posting = context.new_posting(Posting, name, rank, kind)
                 errand.adopt(posting)
                 if not posting.done:
@@ -134,7 +138,7 @@ async def take_locks(
     window: Window, name: str, lanes: list[Lane], exclusive: bool, assertion: int
 ) -> None:
     """Lock all of ``lanes`` or none. In order, so that two callers can't deadlock."""
-    window.fenced = False
+    fenced, window.fenced = window.fenced, False
     taken = []
     try:
         for lane in lanes:
@@ -148,6 +152,7 @@ async def take_locks(
         for lane in taken:
             if lane.lock is not None and window.context.engine.thread:
                 window.give_up_lock("Unlock", lane)
+        window.fenced = fenced and not window.locks
         raise
     fence()
     for lane in lanes:
@@ -203,12 +208,12 @@ class WinEpochs(WinTransfers):
         window = self._live("Start")
         modes, ranks = check_assertion(window, "Start", assertion), ranks_of(window, "Start", group)
         check_closed(window, "Start", "fence", "start", "lock")
-        window.fenced, window.started = False, ranks
+        fenced, window.fenced, window.started = window.fenced, False, ranks
         if not modes & MODE_NOCHECK:
             try:
                 await outcome_of(listen(window, "Start", POST, ranks))
             except BaseException:
-                window.started = None
+                window.fenced, window.started = fenced, None
                 raise
             window.server.signals.subtract((rank, POST) for rank in ranks)
         fence()
@@ -225,17 +230,20 @@ class WinEpochs(WinTransfers):
         ends: list[Operation] = []
         for lane in lanes:
             lane.accessible = False
-            ends.append(lane.start("Complete", partial(lane.complete, list(lane.active))))
+            ends.append(lane.start("Complete", lane.complete))
         await window.conclude("Complete", ends, [lane for lane in lanes if not lane.quiet])
 
     async def Wait(self) -> Literal[True]:
-        """Wait until the ranks given to `Post` have completed. If cancelled, call it again."""
+        """Wait until the ranks given to `Post` have completed. If cancelled, call it again.
+
+        If one of them is gone it raises, and the epoch stays open for those still to complete.
+        """
         window = self._live("Wait")
         ranks = _exposed_to(window, "Wait")
         try:
             await outcome_of(listen(window, "Wait", COMPLETE, ranks))
         except MPIError:
-            window.posted = None
+            _narrow_exposure(window, ranks)
             raise
         _end_exposure(window, ranks)
         return True
@@ -247,9 +255,11 @@ class WinEpochs(WinTransfers):
         window.context.engine.poll_now()
         missing = [rank for rank in ranks if not window.server.signals[rank, COMPLETE]]
         for rank in missing:
-            if not window.server.is_present(rank):
-                window.posted = None
+            window.server.watch(rank)
+            if _is_lost(window, rank):
+                _narrow_exposure(window, ranks)
                 window.lane(rank).check_present("Test")
+                raise named(window.call("Test"), freed_by(rank))
         if not missing:
             _end_exposure(window, ranks)
         return not missing
@@ -382,8 +392,23 @@ def _end_exposure(window: Window, ranks: list[int]) -> None:
     fence()
 
 
+def _is_lost(window: Window, rank: int) -> bool:
+    return rank in window.server.departed or not window.server.is_present(rank)
+
+
+def _narrow_exposure(window: Window, ranks: list[int]) -> None:
+    """Keep only the ranks that may still complete, whose notices no later epoch must count."""
+    if window.posted is ranks and not window.freed:
+        signals = window.server.signals
+        left = [rank for rank in ranks if not (signals[rank, COMPLETE] or _is_lost(window, rank))]
+        signals.subtract([(rank, COMPLETE) for rank in ranks if signals[rank, COMPLETE]])
+        window.posted = left or None
+
+
 async def _flush_all(window: Window, name: str, remote: bool) -> None:
     if not (window.locks or window.fenced or window.started is not None):
         raise window.out_of_turn(name, "no rank is locked")
-    busy = [lane for lane in window.lanes if not lane.quiet or lane.unconfirmed]
+    # Another task may be waiting for a lock, and the holder of that for ours.
+    lanes = [lane for lane in window.lanes if lane.lock is None or lane.accessible]
+    busy = [lane for lane in lanes if not lane.quiet or lane.unconfirmed]
     await window.flush_lanes(name, busy, remote)

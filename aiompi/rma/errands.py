@@ -72,6 +72,8 @@ class Errand(Operation):
         self.begun = self.issued = self.stopped = False
         self.reported = False
         """Whether the program has been given its outcome."""
+        self.requested = False
+        """Whether it has asked the target for a change, which a cancellation can't call back."""
 
     def arguments(self) -> str:
         return f"rank={self.source}"

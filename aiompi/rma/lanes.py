@@ -5,13 +5,12 @@ write and update it. Whatever neither can do goes as requests, which the target'
 """
 
 import asyncio
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from aiompi.core.engine import WORKED
-from aiompi.core.gate import Gate
 from aiompi.core.operation import Operation
 from aiompi.core.receiving import Receive
 from aiompi.datatypes.buffers import NOTHING, Buffer, over
@@ -91,10 +90,14 @@ class Lane(Target):
         self.rank = rank
         self.dynamic = dynamic
         self.line = Line(self.context.engine)
-        self.active: dict[Operation, None] = {}
+        self.active: OrderedDict[Errand, Pending | None] = OrderedDict()
+        """Oldest first, each with what it waits on until it is the oldest."""
+        self.advancing = False
         self.failed: list[Errand] = []
         self.unconfirmed = False
         """Whether a request without an answer has been sent since the last FLUSH or UNLOCK."""
+        self.unanswered = 0
+        """How many changes were cancelled, so that no answer tells when they have been made."""
         self.description = b""
         self.reached: tuple[Any, RemoteRegion | None] = None, None
         """The region, and the connection for which it was asked."""
@@ -118,7 +121,24 @@ class Lane(Target):
             while self.failed and self.failed[-1].reported:
                 self.failed.pop()
             self.failed.append(errand)
+        if errand.cancelled and errand.requested:
+            self.unconfirmed = True
+            self.unanswered += 1
         self.quiet = not (self.active or self.failed)
+        if not self.advancing:  # a loop, since a recursion would be as deep as there are flushes
+            self.advancing = True
+            while (turn := next(iter(self.active.values()), None)) and not turn.done:
+                turn.finish(None)
+            self.advancing = False
+
+    def _turn_of(self, errand: Errand) -> Operation:
+        """A child of ``errand`` that is done once all that was started before it is."""
+        turn = Pending(errand.engine, errand.name, errand.rank, self.rank, 0)
+        if next(iter(self.active)) is errand:
+            turn.finish(None)
+        else:
+            self.active[errand] = turn
+        return errand.adopt(turn)
 
     def take_error(self) -> BaseException | None:
         """The first error that the program has not been given. The others go with it."""
@@ -150,34 +170,39 @@ class Lane(Target):
             errand.adopt(waiting)
         yield from ()
 
-    def flush(self, earlier: list[Operation], remote: bool, errand: Errand) -> Steps:
+    def flush(self, remote: bool, errand: Errand) -> Steps:
         """The plan of a flush, which holds up nothing that follows."""
         if remote and self.unconfirmed:
             self.unconfirmed = False
             errand.adopt(self.ask(errand, protocol.FLUSH))
-        if earlier:
-            errand.adopt(Gate(earlier, len(earlier), False))
+        if not errand.stopped and not (turn := self._turn_of(errand)).done and remote:
+            turn.watch(partial(self._flush_again, errand, self.unanswered))
         yield from ()
 
-    def unlock(self, earlier: list[Operation], asked: bool, errand: Errand) -> Steps:
+    def _flush_again(self, errand: Errand, unanswered: int) -> None:
+        if self.unanswered != unanswered and not errand.stopped:
+            errand.adopt(self.ask(errand, protocol.FLUSH))
+
+    def unlock(self, asked: bool, errand: Errand) -> Steps:
         """The plan of an unlock. Requests keep their order, so one also does for the flush."""
-        yield from earlier
+        yield self._turn_of(errand)
         fence()
         if not asked:
-            yield from self.flush([], True, errand)
+            yield from self.flush(True, errand)
         elif self.memory is None:
             self.unconfirmed = False
             errand.adopt(self.ask(errand, protocol.UNLOCK))
         elif self.rank in self.server.turnstiles:
             self.server.turnstiles[self.rank].release(errand.rank)
 
-    def complete(self, earlier: list[Operation], errand: Errand) -> Steps:
+    def complete(self, errand: Errand) -> Steps:
         """The plan of the end of an epoch that `Start` began."""
-        yield from earlier
+        yield self._turn_of(errand)
         fence()
         notice = self.server.tell(errand.name, self.rank, protocol.COMPLETE)
         errand.adopt(notice)
-        yield from self.flush([], True, errand)
+        if not errand.stopped:
+            yield from self.flush(True, errand)
 
     def move(self, access: Access, offset: int, errand: Errand) -> Steps:
         """The plan of an operation."""
@@ -239,6 +264,7 @@ class Lane(Target):
             tag = protocol.UPDATE if access.result is None else protocol.FETCH
             tag |= update.code << protocol.CODE_SHIFT
             chunks = self._chunks(access, self.context.slice_size)
+        errand.requested = access.writes()
         # A layout has its whole range checked before the first chunk changes anything.
         checked = not self.dynamic or update is None or access.size <= self.context.slice_size
         if place.pattern.solid and checked:

@@ -11,6 +11,9 @@ count   the bytes to read or update; for LAYOUT, its number of items; for LOCK, 
 A reply has the request's serial. One whose ``count`` is not 0 refuses: that is the error class,
 ``detail`` is a rank that is gone or -1, and the payload says why. The refusal of a request that
 asked for no answer is kept for the next FLUSH or UNLOCK.
+
+A rank that depends on another without asking it anything, on the direct path or in a wait for its
+POST or COMPLETE, sends one WATCH. It gets a FREED if that rank frees the window on its own.
 """
 
 from typing import NamedTuple
@@ -20,6 +23,7 @@ from aiompi.errors import ErrorClass, MPIError
 from aiompi.rma.updates import COMPARE, UPDATE_LIMIT, Update, decode_update
 
 REPLY, PUT, GET, UPDATE, FETCH, LAYOUT, FLUSH, LOCK, UNLOCK, POKE, POST, COMPLETE, REACH = range(13)
+WATCH, FREED = 13, 14
 KIND_MASK = 15
 CODE_SHIFT, CODE_MASK = 4, (1 << 13) - 1
 LAID, ANSWER = 1 << 17, 1 << 18
@@ -48,7 +52,7 @@ def reply_tag(tag: int) -> int:
 def parse(tag: int, detail: int, count: int, size: int) -> Order:
     """The request in an envelope whose payload has ``size`` bytes, or an `MPIError`."""
     kind, code, laid = tag & KIND_MASK, tag >> CODE_SHIFT & CODE_MASK, bool(tag & LAID)
-    _require(tag >= 0 and PUT <= kind <= REACH, f"no known kind in its tag {tag}")
+    _require(tag >= 0 and PUT <= kind <= FREED, f"no known kind in its tag {tag}")
     _require(abs(detail) < LARGEST and 0 <= count < LARGEST, f"offset {detail} and count {count}")
     _require(bool(tag & ANSWER) or kind not in ALWAYS_ANSWERED, "no room for its answer")
     _require(kind <= FETCH or not laid, "a layout, but moves no data")

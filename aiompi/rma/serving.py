@@ -22,7 +22,7 @@ from aiompi.leaf.memory import Span
 from aiompi.leaf.window import Control, fence
 from aiompi.rma import protocol
 from aiompi.rma.errands import Line, Steps
-from aiompi.rma.exchange import Exchange, message_of, new_span
+from aiompi.rma.exchange import Exchange, message_of, named, new_span
 from aiompi.rma.locks import Turnstile
 from aiompi.rma.memory import Exposure
 from aiompi.rma.protocol import ANSWER, Order, parse, reply_tag
@@ -30,6 +30,11 @@ from aiompi.rma.updates import READ, Update
 from aiompi.transports.remote import Region
 
 LONG_UPDATE = 16 * 1024
+
+
+def freed_by(rank: int) -> MPIError:
+    """The error for a use of the window of a rank that has freed it."""
+    return MPIError(f"rank {rank} has freed the window", ErrorClass.WIN)
 
 
 def update_guarded(
@@ -73,6 +78,12 @@ class Server(Exchange):
         self.regions: dict[str, tuple[Region | None, Callable[[], bool]]] = {}
         """By transport, each with a test of whether the transport is as it was."""
         self.errands: Callable[[], list[Any]] = list
+        self.watched: set[int] = set()
+        self.watchers: set[int] = set()
+        self.departed: set[int] = set()
+        """The watched ranks that have freed the window without waiting for the others."""
+        self.on_departure: Callable[[int], object] = int
+        self.retained: Exposure | None = None
 
     def open(self, memory: Span | None, control: Span) -> None:
         """Begin to serve ``memory``, or with None a dynamic window."""
@@ -80,12 +91,23 @@ class Server(Exchange):
         self.exposure, self.control = Exposure(rank, memory), Control(control)
         self.turnstiles[rank] = Turnstile(self, rank, self.control)
 
-    def close(self) -> None:
-        """Stop serving."""
+    def watch(self, rank: int) -> None:
+        """Hear of it if ``rank`` frees the window on its own."""
+        if rank not in self.watched and rank != self.context.rank:
+            self.watched.add(rank)
+            self.tell("watching a window", rank, protocol.WATCH)
+
+    def close(self, orderly: bool) -> None:
+        """Stop serving. Unless that is ``orderly``, others may still be using the window."""
+        if not orderly:
+            for rank in sorted(self.watchers):
+                self.tell("Free", rank, protocol.FREED)
+            if any(region for region, _ in self.regions.values()):
+                self.retained = self.exposure  # a provider finishes a write that it has begun
         self.exposure = None
         self.visitors.clear()
         for turnstile in self.turnstiles.values():
-            turnstile.refuse_all(self._freed())
+            turnstile.refuse_all(freed_by(self.context.rank))
         self.turnstiles.clear()
         self.control = Control(Span(bytearray(8)))  # the old one keeps the mapping
         self.drop_regions()
@@ -103,9 +125,6 @@ class Server(Exchange):
     def is_idle(self) -> bool:
         return not self.errands()
 
-    def _freed(self) -> MPIError:
-        return MPIError(f"rank {self.context.rank} has freed the window", ErrorClass.WIN)
-
     def on_request(self, message: Message) -> None:
         if self.context.office.leaving:
             message.drop()  # our farewell tells the origin
@@ -119,7 +138,9 @@ class Server(Exchange):
         try:
             order = parse(message.tag, message.detail, message.count, message.size)
             if self.exposure is None or self.context.office.leaving:
-                raise self._freed()
+                if order.kind == protocol.WATCH:
+                    self.tell("Free", message.source, protocol.FREED)
+                raise freed_by(self.context.rank)
             if order.kind <= protocol.FETCH:
                 yield from self._move(visitor, message, order, self.exposure)
             elif order.kind == protocol.LAYOUT:
@@ -214,13 +235,25 @@ class Server(Exchange):
                 self.turnstiles[order.offset].review(False)
         elif kind == protocol.REACH:
             self._answer(message, message_of(Span(self._key_for(origin, exposure))))
+        elif kind == protocol.WATCH:
+            self.watchers.add(origin)
+        elif kind == protocol.FREED:
+            self.departed.add(origin)
+            self.on_departure(origin)
+            if origin in self.turnstiles:
+                self.turnstiles[origin].refuse_all(freed_by(origin))
+            for notice in protocol.POST, protocol.COMPLETE:
+                self._end_waits(origin, notice, False)
         else:
             self.signals[origin, kind] += 1
-            posted = self.context.mailbox.posted
-            while (waiting := posted.find(origin, kind)) is not None:
-                assert isinstance(waiting, Posting)
-                posted.remove(waiting)
-                waiting.finish(None)
+            self._end_waits(origin, kind, True)
+
+    def _end_waits(self, origin: int, notice: int, arrived: bool) -> None:
+        posted = self.context.mailbox.posted
+        while (waiting := posted.find(origin, notice)) is not None:
+            assert isinstance(waiting, Posting)
+            posted.remove(waiting)
+            waiting.finish(None if arrived else named(waiting.describe(), freed_by(origin)))
 
     def _on_locked(self, message: Message, error: BaseException | None, gone: int) -> None:
         if error is None:

@@ -223,6 +223,9 @@ class Win(WinEpochs):
         memory = self._known("tomemory").memory
         return memory.view(0, memory.nbytes)
 
+    def __buffer__(self, flags: int) -> memoryview:
+        return self.tomemory()
+
     def Get_group(self) -> Group:
         """The group of the window's ranks."""
         return group_of(self._known("Get_group").context.roster)
@@ -287,6 +290,9 @@ class Win(WinEpochs):
         """Accept ``ERRORS_RETURN``, and refuse every other handler."""
         self._known("Set_errhandler")
         check_errhandler(errhandler)
+
+    Call_errhandler = Intracomm.Call_errhandler
+    Create_errhandler = Intracomm.Create_errhandler
 
     @classmethod
     def Create_keyval(

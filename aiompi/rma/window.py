@@ -26,6 +26,7 @@ from aiompi.rma.shortcuts import Shortcuts
 
 NEIGHBOURLY = ("shm", "sim")
 """The transports whose peers on our host we treat as sharing memory with us."""
+STARTS_PER_POLL = 64
 
 
 class Share(NamedTuple):
@@ -49,6 +50,7 @@ class Window(Shortcuts):
         self.flavor = flavor
         self.server = Server(context)
         self.server.errands = self._errands
+        self.server.on_departure = self._stop_reaching
         self.properties = Properties()
         self.properties.hints = hints
         self.memory = Span()
@@ -60,6 +62,7 @@ class Window(Shortcuts):
         self.waits: dict[Operation, None] = {}
         self.native_elements: frozenset[str] = frozenset()
         self.native_atomics = False
+        self.starts = 0
         self.locks = 0
         self.locked_all = False
         self.started: list[int] | None = None
@@ -90,7 +93,7 @@ class Window(Shortcuts):
                     self.give_up_lock("Unlock", lane)
             for turnstile in self.server.turnstiles.values():
                 turnstile.release(context.rank)
-            self.server.close()
+            self.server.close(orderly)
         if self.file is not None:
             self.file.close()
         self.memory, self.file, self.mapped, self.targets = Span(), None, {}, []
@@ -102,6 +105,11 @@ class Window(Shortcuts):
 
     def _errands(self) -> list[Any]:
         return [*self.waits, *(errand for lane in self.lanes for errand in lane.active)]
+
+    def _stop_reaching(self, rank: int) -> None:
+        """Go by requests to a rank that has freed the window, since it refuses those."""
+        if self.targets[rank] is not None:
+            self.targets[rank].memory = None
 
     def call(self, name: str) -> str:
         """How an error names a call."""
@@ -137,12 +145,13 @@ class Window(Shortcuts):
             lane.native_atomics = self.native_atomics
             self.lanes.append(lane)
             mapped = self.map(rank) if ATOMIC or rank == self.context.rank else None
-            if mapped is not None and self.server.is_present(rank):
+            if mapped and rank not in self.server.departed and self.server.is_present(rank):
                 self.context.owner.route(lane.peer)
                 lane.counters = lane.peer.counters[2]
                 lane.memory, lane.control = mapped[0], Control(mapped[1])
                 if rank != self.context.rank:
                     self.server.turnstiles[rank] = Turnstile(self.server, rank, lane.control)
+                    self.server.watch(rank)
         return lane
 
     def lane_of(self, name: str, role: str, rank: Any) -> Lane | None:
@@ -195,6 +204,9 @@ class Window(Shortcuts):
             return self.nothing_to_do()
         request = Request(lane.start(name, partial(lane.move, access, offset)))
         request._observed = True  # the next flush raises what the request has not
+        self.starts += 1
+        if self.starts % STARTS_PER_POLL == 0:  # or a long epoch would pile up until its end
+            self.context.engine.poll_now()
         return request
 
     def _check_promise(self, access: Access, offset: int, lane: Lane) -> None:
@@ -217,7 +229,7 @@ class Window(Shortcuts):
         """Close the epoch now, and release the lock once its operations are complete."""
         asked, lane.lock, lane.accessible = bool(lane.lock), None, False
         self.locks -= 1
-        return lane.start(name, partial(lane.unlock, list(lane.active), asked))
+        return lane.start(name, partial(lane.unlock, asked))
 
     async def flush_one(self, name: str, rank: Any, remote: bool) -> None:
         """Flush one rank."""
@@ -230,7 +242,7 @@ class Window(Shortcuts):
     async def flush_lanes(self, name: str, lanes: list[Lane], remote: bool) -> None:
         """Wait for what has been started on ``lanes``, and raise the first error of it."""
         flushes: list[Operation] = [
-            lane.start(name, partial(lane.flush, list(lane.active), remote))
+            lane.start(name, partial(lane.flush, remote))
             for lane in lanes
             if lane.active or (remote and lane.unconfirmed)
         ]
