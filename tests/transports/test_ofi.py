@@ -10,7 +10,7 @@ import pytest
 from aiompi.config import OFI_FEATURES, OFI_REGISTRATION, Settings
 from aiompi.leaf.memory import Span
 from aiompi.transports import registry
-from aiompi.transports.ofi import discovery, providers, transport
+from aiompi.transports.ofi import audit, discovery, providers
 from aiompi.transports.ofi.regions import KEY
 
 from .fabrics import FABRICS, MODES, RIGS, RXM
@@ -142,7 +142,7 @@ def test_keys_are_random_and_a_wrong_one_gives_a_named_error(rig):
 
 @over_rxm
 def test_a_peer_that_the_fabric_does_not_reach_is_given_up(rig, monkeypatch):
-    monkeypatch.setattr(transport, "PATIENCE", 1)
+    monkeypatch.setattr(audit, "PATIENCE", 1)
     caller, listener, gone = rig.end(), rig.end(), rig.end()
     gone.stop()
     listener.card = listener.card | {"name": gone.card["name"]}

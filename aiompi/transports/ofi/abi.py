@@ -4,6 +4,7 @@ Names are those of the C headers, against which a test checks every number here.
 """
 
 import ctypes
+import functools
 from ctypes import POINTER, Structure, c_char_p, c_int, c_size_t, c_ssize_t, c_uint32, c_uint64
 from ctypes import c_void_p as pointer
 from typing import Any
@@ -48,9 +49,12 @@ FI_GETWAIT, FI_ENABLE = 5, 6
 FI_OPT_ENDPOINT = FI_OPT_MIN_MULTI_RECV = 0
 
 FI_EAGAIN = 11
+FI_ENOMEM = 12
+FI_EBUSY = 16
 FI_ENOSYS = 38
 FI_ENODATA = 61
 FI_EAVAIL = 259
+FI_ENOKEY = 266
 
 FI_INT8, FI_UINT8, FI_INT16, FI_UINT16, FI_INT32, FI_UINT32, FI_INT64, FI_UINT64 = range(8)
 FI_FLOAT, FI_DOUBLE, FI_FLOAT_COMPLEX, FI_DOUBLE_COMPLEX = range(8, 12)
@@ -223,6 +227,8 @@ CALLS = {
     "fi_av_remove": ("fi_ops_av", "remove", 4, "i:ppuu"),
     "fi_cq_read": ("fi_ops_cq", "read", 1, "s:ppu"),
     "fi_cq_readerr": ("fi_ops_cq", "readerr", 3, "s:ppu"),
+    "fi_cq_strerror": ("fi_ops_cq", "strerror", 7, "p:pippu"),
+    "fi_cancel": ("fi_ops_ep", "cancel", 1, "s:pp"),
     "fi_setopt": ("fi_ops_ep", "setopt", 3, "i:piipu"),
     "fi_getname": ("fi_ops_cm", "getname", 2, "i:ppp"),
     "fi_recv": ("fi_ops_msg", "recv", 1, "s:ppupup"),
@@ -254,9 +260,13 @@ def function(fid: int, name: str, *, checked: bool = True) -> Any:
     """
     table, _, slot, signature = CALLS[name]
     functions = c_size_t.from_address(fid + WORD * TABLES[table][2]).value
+    return _callable(c_size_t.from_address(functions + WORD * slot).value, signature, checked)
+
+
+@functools.cache  # a prototype is a new class, and each large message closes a region
+def _callable(entry: int, signature: str, checked: bool) -> Any:
     result, arguments = signature.split(":")
     kinds = [TYPES[letter] for letter in arguments] if checked else []
-    entry = c_size_t.from_address(functions + WORD * slot).value
     return ctypes.PYFUNCTYPE(TYPES[result], *kinds)(entry)
 
 

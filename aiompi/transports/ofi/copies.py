@@ -6,7 +6,7 @@ turned from only when the provider has finished with it, which can take a turn o
 """
 
 import itertools
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from functools import partial
 
@@ -23,10 +23,39 @@ LAST_HANDLE = 65535
 CHUNKS_IN_FLIGHT = 4
 
 
+class Allowance:
+    """The endpoint's room for tagged receives.
+
+    One that the provider refused would hold up the sends behind it, and if both ends did that,
+    neither's receives would ever complete.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self.free = max(1, slots)
+        self.waiting: OrderedDict[Incoming, None] = OrderedDict()
+
+    def take(self, copy: "Incoming") -> bool:
+        """Take a slot. After False, ``copy`` is advanced when there is one."""
+        if self.free:
+            self.free -= 1
+            return True
+        self.waiting[copy] = None
+        return False
+
+    def give_back(self) -> None:
+        """Pass a slot to the copy that has waited longest."""
+        self.free += 1
+        while self.free and self.waiting:
+            self.waiting.popitem(last=False)[0].advance()
+
+
 class Copies:
     """The copies of one vc, in both directions. They go by RMA if ``reads``."""
 
-    def __init__(self, transport: MessageTransport, vc: Channel, reads: bool) -> None:
+    def __init__(
+        self, transport: MessageTransport, vc: Channel, reads: bool, allowance: Allowance
+    ) -> None:
+        self.allowance = allowance
         self.transport = transport
         self.endpoint = transport.endpoint
         self.vc = vc
@@ -168,7 +197,7 @@ class Incoming(DirectCopy):
         except FabricError:
             self.failed = True
         self.running = True
-        self._advance()
+        self.advance()
 
     def pause(self) -> None:
         self.running = False
@@ -188,9 +217,10 @@ class Incoming(DirectCopy):
     def confirm_move(self) -> None:
         """Tell the sender, once no chunk is in flight, that its old memory is out of use."""
         self.moving = True
-        self._advance()
+        self.advance()
 
-    def _advance(self) -> None:
+    def advance(self) -> None:
+        """Ask for the chunks that there is room for, and tell of the end."""
         copies = self.copies
         if self.moving and not self.chunks:
             self.moving = False
@@ -198,6 +228,8 @@ class Incoming(DirectCopy):
         while self.running and not (self.failed or self.moving or copies.vc.broken):
             nbytes = min(copies.endpoint.chunk_size, self.nbytes - self.requested)
             if nbytes == 0 or self.chunks == CHUNKS_IN_FLIGHT:
+                break
+            if not (copies.reads or copies.allowance.take(self)):
                 break
             self._request(self.requested, nbytes)
         if (self.failed or self.landed == self.nbytes) and self.on_end is not None:
@@ -220,7 +252,7 @@ class Incoming(DirectCopy):
             tag = unguessable(min(endpoint.tag_bits, 63))
             start = partial(endpoint.calls["fi_trecv"], *chunk, abi.FI_ADDR_UNSPEC, tag, 0)
         transfer = Transfer(start, partial(self._on_landed, nbytes), memory)
-        transfer.anytime = True
+        transfer.anytime, transfer.awaits_peer = True, tag is not None
         copies.transport.submit(copies.vc, transfer)
         if tag is not None:
             copies.tell(Note.FETCH, self.handle, offset, nbytes, tag)
@@ -229,7 +261,9 @@ class Incoming(DirectCopy):
         self.chunks -= 1
         self.landed += nbytes
         self.failed |= failure is not None
-        self._advance()
+        if not self.copies.reads:
+            self.copies.allowance.give_back()
+        self.advance()
         if self.copies.incoming.get(self.handle) is not self:
             self._close_memory()
 

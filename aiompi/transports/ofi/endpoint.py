@@ -16,6 +16,8 @@ from aiompi.transports.ofi.library import FabricError, Library, load, signals_ke
 from aiompi.transports.registry import DemandError
 
 LONGEST_NAME = 256
+LONGEST_DETAIL = 256
+KEY_ATTEMPTS = 16
 
 
 def address_of(memory: Span) -> int:
@@ -39,7 +41,8 @@ class Memory:
         self.endpoint = endpoint
         self.view = span.view(0, span.nbytes)  # the span itself may move on
         self.address = address_of(span)
-        self.descriptor = self.key = self.fid = 0
+        self.descriptor = self.key = self.fid = self.posts = 0
+        self.closing = False
         rules = endpoint.capabilities.registration
         self.base = self.address if "virt_addr" in rules else 0
         """What a peer calls its first byte."""
@@ -49,8 +52,21 @@ class Memory:
             region = abi.fid_mr.from_address(self.fid)
             self.descriptor, self.key = region.mem_desc or 0, region.key
 
+    def hold(self) -> None:
+        """An operation that names it has been posted."""
+        self.posts += 1
+
+    def let_go(self) -> None:
+        """That operation has completed."""
+        self.posts -= 1
+        if self.closing:
+            self.close()
+
     def close(self) -> None:
-        """End the registration, if there still is one."""
+        """End the registration, if there still is one, as soon as nothing posted names it."""
+        self.closing = True
+        if self.posts:
+            return
         if self.endpoint.regions.pop(self.fid, None) is self:
             self.endpoint.close_region(self.fid)
         self.fid = 0
@@ -145,9 +161,11 @@ class Endpoint:
         objects, self.objects = self.objects, []
         if self.process != os.getpid():
             return
-        # The endpoint goes first, as it may be using the memory.
-        first = [objects.pop()] if self.fid and objects else []
-        for fid in [*first, *regions, *reversed(objects)]:
+        # The endpoint goes first, as it may be using the memory. If it refuses, because regions
+        # are bound to it, it goes after them.
+        if self.fid and objects and abi.function(self.fid, "fi_close")(self.fid) != -abi.FI_EBUSY:
+            objects.pop()
+        for fid in [*regions, *reversed(objects)]:
             abi.function(fid, "fi_close")(fid)
 
     def insert(self, name: bytes) -> int:
@@ -173,10 +191,18 @@ class Endpoint:
     def register(self, memory: Memory, access: int) -> int:
         """Register ``memory``, and return the region."""
         rules = self.capabilities.registration
-        key = 0 if "prov_key" in rules else unguessable(self.key_bits - 1)
         made = c_size_t()
         where = (memory.address, memory.view.nbytes)
-        code = self._register(self.domain, *where, access, 0, key, 0, byref(made), None)
+        for _ in range(KEY_ATTEMPTS):  # where keys are short, a random one may be in use
+            key = 0 if "prov_key" in rules else unguessable(self.key_bits - 1)
+            code = self._register(self.domain, *where, access, 0, key, 0, byref(made), None)
+            if code != -abi.FI_ENOKEY:
+                break
+        if code == -abi.FI_ENOMEM:
+            raise FabricError(
+                f"can't register {memory.view.nbytes} bytes with libfabric; the limit of locked "
+                "memory (ulimit -l) may be too low"
+            )
         self.library.check("fi_mr_reg", code)
         region = made.value
         if "endpoint" in rules:
@@ -192,15 +218,26 @@ class Endpoint:
         """Undo `register`."""
         abi.function(region, "fi_close")(region)
 
-    def may_sleep(self) -> bool:
-        """Whether the wait descriptor will now tell of the next completion."""
-        return bool(self._try_wait(self.fabric, self._queues, 1) != -abi.FI_EAGAIN)
+    def cancel(self, context: int) -> None:
+        """Ask for a posted receive to end. Its completion still follows."""
+        abi.function(self.fid, "fi_cancel")(self.fid, context)
+
+    def try_wait(self) -> int:
+        """Zero if the wait descriptor will now tell of the next completion."""
+        return int(self._try_wait(self.fabric, self._queues, 1))
 
     def read_error(self) -> tuple[abi.fi_cq_err_entry, str]:
         """Take the error entry that is next in the queue, and say what it means."""
         entry = abi.fi_cq_err_entry.from_buffer(bytearray(abi.ERROR_ENTRY_ROOM))
         abi.function(self.queue, "fi_cq_readerr")(self.queue, byref(entry), 0)
-        return entry, self.explain(entry.err)
+        failure = self.explain(entry.err)
+        if entry.prov_errno and abs(entry.prov_errno) != abs(entry.err):
+            # Hardware gives one error for most faults, and the cause in a code of its own.
+            room = ctypes.create_string_buffer(LONGEST_DETAIL)
+            describe = abi.function(self.queue, "fi_cq_strerror")
+            if text := describe(self.queue, entry.prov_errno, entry.err_data, room, len(room)):
+                failure += f" ({ctypes.string_at(text).decode(errors='replace')})"
+        return entry, failure
 
     def explain(self, code: int) -> str:
         """Why an operation failed."""
@@ -217,9 +254,8 @@ def load_for(settings: Settings) -> Library:
         raise
 
 
-def open_best(settings: Settings, node: str) -> Endpoint:
+def open_best(library: Library, settings: Settings, node: str) -> Endpoint:
     """An endpoint of the best provider that works, or an `OSError` with all that was tried."""
-    library = load_for(settings)
     tried = []
     for name in discovery.candidates(settings):
         try:

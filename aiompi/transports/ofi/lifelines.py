@@ -7,28 +7,19 @@ process ends.
 
 import struct
 from collections.abc import Callable
-from enum import IntEnum
 from typing import TYPE_CHECKING
 
 from aiompi.leaf.memory import Span
+from aiompi.transports.ofi.audit import Audit
 from aiompi.transports.ofi.copies import Copies
 from aiompi.transports.ofi.messages import Channel
+from aiompi.transports.ofi.notes import Signal
 from aiompi.transports.table import HEADER_SIZE, Host, Link, PeerId, Transport
 
 if TYPE_CHECKING:
     from aiompi.transports.ofi.transport import OfiTransport
 
-LAYOUT = struct.Struct(f"3q{HEADER_SIZE - 24}x")
-
-
-class Signal(IntEnum):
-    """What goes over a lifeline."""
-
-    TICKET = 0
-    """With the number and the ticket that the peer's messages must carry."""
-    PING = 1
-    PONG = 2
-    GOODBYE_HEARD = 3
+LAYOUT = struct.Struct(f"4q{HEADER_SIZE - 32}x")
 
 
 class Lifeline(Link):
@@ -40,10 +31,10 @@ class Lifeline(Link):
         self.identity, self.card = channel.link.identity, channel.link.card["lifeline"]
         self.vc = None
 
-    def signal(self, signal: Signal, first: int = 0, second: int = 0) -> None:
+    def signal(self, signal: Signal, first: int = 0, second: int = 0, third: int = 0) -> None:
         """Tell the peer. So little is ever unanswered that only a broken socket refuses it."""
         if self.vc is not None and self.vc.open:
-            header = Span(LAYOUT.pack(signal, first, second))
+            header = Span(LAYOUT.pack(signal, first, second, third))
             self.transport.lifelines.send(self.vc, header, header, 0, 0)
 
     def opened(self) -> None:
@@ -67,7 +58,7 @@ class OfiConnection(Channel):
         self.copies: Copies | None = None
         self.directed = self.greeted = False
         self.terminating = self.goodbye_heard = self.peer_terminating = False
-        self.pongs = 0
+        self.audit = Audit(self, transport.call_later)
 
 
 class LifelineHost(Host):

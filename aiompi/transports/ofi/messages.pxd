@@ -23,7 +23,7 @@ cdef class MessageTransport(Transport):
     cdef public object endpoint, pool, postponed, read_queue
     cdef public dict channels, pending, stalled
     cdef public list spare_parcels
-    cdef public bint starved, active
+    cdef public bint starved, active, asleep
     cdef tuple read_arguments
     cdef Span arrivals, header, staging, entries, variables
     cdef int64_t arrivals_address, first_context, buffer_count, buffer_size
@@ -39,6 +39,7 @@ cdef class MessageTransport(Transport):
     cdef object _emit(self, Channel vc, int kind, Span header, Py_ssize_t lead, Span body,
                       Py_ssize_t offset, Py_ssize_t nbytes)
     cpdef object submit(self, Channel vc, object work)
+    cdef object _stir(self)
     cdef bint _post(self, Channel vc, object work) except -1
     cpdef bint poll(self, int what) except -1
     @cython.locals(vc=Channel)

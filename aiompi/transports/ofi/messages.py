@@ -13,6 +13,7 @@ from typing import Any
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi
 from aiompi.transports.ofi.endpoint import Endpoint, address_of, unguessable
+from aiompi.transports.ofi.library import FabricError
 from aiompi.transports.ofi.work import Parcel, ReceivePool, Transfer, Work
 from aiompi.transports.table import (
     HEADER_SIZE,
@@ -35,6 +36,11 @@ NO_ROOM, ERROR_WAITS = -abi.FI_EAGAIN, -abi.FI_EAVAIL
 RELEASED, HAS_DATA = abi.FI_MULTI_RECV, abi.FI_REMOTE_CQ_DATA
 ENTRY_SIZE = ctypes.sizeof(abi.fi_cq_data_entry)
 CONTEXT_SIZE = ctypes.sizeof(abi.fi_context2)
+
+
+def precedes(first: int, second: int) -> bool:
+    """Whether one sequence number comes before another, though they wrap."""
+    return 0 < (second - first) & SEQUENCE_MASK <= SEQUENCE_MASK >> 1
 
 
 class Channel(Connection):
@@ -69,6 +75,15 @@ class MessageTransport(Transport):
     def on_failure(self, vc: Any, reason: str) -> None:
         """A message for ``vc`` was lost. This may be called from outside a poll."""
 
+    def on_stall(self, vc: Any) -> None:
+        """The provider has no room for ``vc``. This may be called from outside a poll."""
+
+    def on_loss(self) -> None:
+        """A message was lost, and the provider does not say whose."""
+
+    def wake(self) -> None:
+        """Have the rank poll soon."""
+
     def poll_control(self) -> bool:
         """Do the work that ``POLL_CONTROL`` names."""
         return False
@@ -86,6 +101,8 @@ class MessageTransport(Transport):
         self.postponed: deque[tuple[int, int, int, int, int, str | None]] = deque()
         self.spare_parcels: list[Parcel] = []
         self.collecting = False
+        self.asleep = False
+        """Set by whoever must be told to `wake`, once something is posted."""
         self.active = False
         """Set by traffic, for whoever wants to know how long there has been none."""
         self.header = Span(bytearray(HEADER_SIZE))
@@ -157,7 +174,7 @@ class MessageTransport(Transport):
         self, vc: Channel, kind: int, header: Span, lead: int, body: Span, offset: int, nbytes: int
     ) -> None:
         stamp = vc.their_number << SOURCE_SHIFT | vc.next_out << SEQUENCE_SHIFT | kind
-        self.active = True
+        self._stir()
         vc.next_out = (vc.next_out + 1) & SEQUENCE_MASK
         start = 8 if vc.immediate else 16
         total = start + lead + nbytes
@@ -171,7 +188,11 @@ class MessageTransport(Transport):
             self.variables.set_word(8, stamp)
             if vc.inject(*vc.inject_arguments) == 0:
                 return
-        parcel = self.spare_parcels.pop() if self.spare_parcels else Parcel(self.endpoint)
+        try:
+            parcel = self.spare_parcels.pop() if self.spare_parcels else Parcel(self.endpoint)
+        except FabricError as error:
+            self.on_failure(vc, str(error))
+            return
         message = parcel.span
         message.set_word(0, vc.their_ticket)
         message.set_word(8, stamp)
@@ -184,10 +205,20 @@ class MessageTransport(Transport):
 
     def submit(self, vc: Channel, work: Any) -> None:
         """Post ``work``, now or when there is room, after all that is deferred for ``vc``."""
-        self.active = True
-        if vc.deferred or not self._post(vc, work):
+        self._stir()
+        if vc.deferred:
+            vc.deferred.append(work)
+        elif not self._post(vc, work):
             vc.deferred.append(work)
             self.stalled[vc] = None
+            self.on_stall(vc)
+
+    def _stir(self) -> None:
+        # A post may need polls, and it voids what fi_trywait promised.
+        self.active = True
+        if self.asleep:
+            self.asleep = False
+            self.wake()
 
     def _post(self, vc: Channel, work: Any) -> bool:
         code = work.post()
@@ -237,8 +268,8 @@ class MessageTransport(Transport):
 
     def collect_quietly(self) -> None:
         """Make progress outside a poll. What could call a link is kept for the next one."""
-        if not self.collecting:
-            self._read_batch(True)
+        if not self.collecting and self._read_batch(True):
+            self._stir()
 
     def _read_batch(self, quietly: bool) -> bool:
         count = self.read_queue(*self.read_arguments)
@@ -281,8 +312,9 @@ class MessageTransport(Transport):
         if not 0 <= index < self.buffer_count:
             self._finish(context, failure)
             return
-        # A receive that failed names no sender. If that was a peer, its own send fails too.
-        if nbytes >= 16:
+        if failure is not None:
+            self.on_loss()
+        elif flags != RELEASED and nbytes >= 16:  # with that flag alone, the rest means nothing
             start = address - self.arrivals_address if self.multiple else index * self.buffer_size
             self._arrive(start, nbytes, flags & HAS_DATA != 0, data)
         if flags & RELEASED or not self.multiple:
@@ -296,12 +328,14 @@ class MessageTransport(Transport):
     def _finish(self, context: int, failure: str | None) -> None:
         found = self.pending.pop(context, None)
         if found is None:
-            return  # an injection failed, and its peer's end will show on the lifeline
+            self.on_loss()  # only an injection that failed has an entry and no context
+            return
         work, vc = found
         vc.posted -= 1
         if vc.ended:
             self.release_address(vc)
         if isinstance(work, Transfer):
+            work.let_go()
             work.finish(failure)
             return
         if len(self.spare_parcels) < SPARE_PARCELS:

@@ -1,4 +1,4 @@
-"""What two ends of a vc tell each other over the fabric, beside frames."""
+"""What two ends of a vc tell each other beside frames: notes over the fabric, signals over TCP."""
 
 import struct
 from enum import IntEnum
@@ -23,3 +23,14 @@ class Note(IntEnum):
     def pack(self, first: int = 0, second: int = 0, third: int = 0, fourth: int = 0) -> bytes:
         """The note as it is sent."""
         return LAYOUT.pack(self, first, second, third, fourth)
+
+
+class Signal(IntEnum):
+    """What goes over a lifeline. Each comes with up to three numbers."""
+
+    TICKET = 0
+    """The number and the ticket that the peer's messages must carry."""
+    PING = 1
+    PONG = 2
+    """The next sequence numbers in and out, and how many transfers are deferred."""
+    GOODBYE_HEARD = 3

@@ -47,7 +47,7 @@ KNOWN = {
     "efa": replace(_HARDWARE, features=EVERYTHING - {"wait_fd"}),
     "opx": replace(_HARDWARE, features=EVERYTHING - {"wait_fd", "av_table"}),
     "psm2": replace(_HARDWARE, registration=frozenset()),
-    "verbs;ofi_rxm": _HARDWARE,
+    "verbs;ofi_rxm": replace(_HARDWARE, inject_request=1024),
     # It also runs over any Ethernet card, so its presence says nothing of the hardware.
     "psm3": replace(_HARDWARE, registration=frozenset(), hardware=False),
     "tcp": replace(_SOCKETS, features=EVERYTHING - {"atomics"}),

@@ -107,9 +107,7 @@ class Access:
                 self.memories.append(Memory(self.transport.endpoint, span, mode))
         except FabricError as error:
             self.failure = str(error)
-        if self._start_some():
-            self.transport.stir()
-        else:
+        if not self._start_some():
             self.transport.call_later(0, self._end)
 
     def _start_some(self) -> bool:

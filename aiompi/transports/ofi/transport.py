@@ -1,6 +1,7 @@
 """The table of the "ofi" transport: how vcs open and end, and what the other modules serve."""
 
 import itertools
+import logging
 import os
 from collections.abc import Callable
 from functools import partial
@@ -8,13 +9,14 @@ from typing import Any
 
 from aiompi.config import Settings
 from aiompi.leaf.memory import Span
-from aiompi.transports.ofi import notes
-from aiompi.transports.ofi.copies import Copies
+from aiompi.transports.ofi import abi, notes
+from aiompi.transports.ofi.copies import Allowance, Copies
 from aiompi.transports.ofi.endpoint import load_for, open_best
 from aiompi.transports.ofi.library import FabricError
-from aiompi.transports.ofi.lifelines import LifelineHost, OfiConnection, Signal
+from aiompi.transports.ofi.lifelines import LifelineHost, OfiConnection
 from aiompi.transports.ofi.messages import MessageTransport
-from aiompi.transports.ofi.notes import Note
+from aiompi.transports.ofi.notes import Note, Signal
+from aiompi.transports.ofi.providers import HARDWARE
 from aiompi.transports.ofi.regions import Exposed, Reached, query_atomics
 from aiompi.transports.ofi.sleep import Sleeper
 from aiompi.transports.ofi.work import Parcel, ReceivePool, Transfer
@@ -34,9 +36,8 @@ from aiompi.transports.tcp import TcpTransport
 LAST_WORDS = 0.01
 """How long the messages of a peer that is gone get to catch up with the news."""
 DRAIN_BATCHES = 1000
-PING_INTERVAL = 0.1
-PATIENCE = 300
-"""A peer that answers this many pings is polling, so a greeting that it lacks is not coming."""
+
+log = logging.getLogger("aiompi")
 
 
 class OfiTransport(MessageTransport):
@@ -50,19 +51,28 @@ class OfiTransport(MessageTransport):
         self.copies_directly = True
         self.resting = True
         self.numbers = itertools.count()
+        library = load_for(host.settings)
         self.lifelines = TcpTransport("tcp")
         self.lifelines.init(LifelineHost(self), restart)
         undo = [self.lifelines.finalize]
         try:
-            endpoint = open_best(host.settings, self.lifelines.get_business_card()["host"])
+            endpoint = open_best(library, host.settings, self.lifelines.get_business_card()["host"])
             undo.append(endpoint.close)
             self.start(endpoint, ReceivePool(endpoint, host.settings))
             self.atomics = query_atomics(endpoint)
             self.sleeper = Sleeper(self.lifelines.selector.fileno(), endpoint.wait_descriptor)
-        except BaseException:
+            self.allowance = Allowance(endpoint.receive_slots - self.pool.count)
+        except BaseException as error:
             for step in undo:
                 step()
+            if isinstance(error, FabricError) and set(HARDWARE).intersection(library.providers):
+                self._warn_of_idle_hardware(error)
             raise
+
+    def _warn_of_idle_hardware(self, error: FabricError) -> None:
+        """Nobody else will: few hosts have a fabric, so unless named it is passed over quietly."""
+        if self.host.identity.rank == 0 and not self.host.settings.transports:
+            log.warning("this host has fabric hardware, but it can't be used: %s", error)
 
     def finalize(self) -> None:
         for vc in self.channels.values():
@@ -111,16 +121,23 @@ class OfiTransport(MessageTransport):
         self.lifelines.connect_to_root(vc.lifeline)
         return vc
 
-    def on_signal(self, vc: OfiConnection, signal: int, first: int, second: int) -> None:
+    def on_signal(
+        self, vc: OfiConnection, signal: int, first: int, second: int, third: int
+    ) -> None:
         """Take what came over the lifeline."""
         if signal == Signal.TICKET:
             vc.their_number, vc.their_ticket = first, second
             self._greet(vc)
         elif signal == Signal.PING:
-            vc.lifeline.signal(Signal.PONG)
+            transfers = sum(isinstance(work, Transfer) for work in vc.deferred)
+            vc.lifeline.signal(Signal.PONG, vc.next_in, vc.next_out, transfers)
         elif signal == Signal.PONG:
-            vc.pongs += 1
-            self._ping_later(vc)
+            if not vc.audit.on_pong(first, second, third):
+                self._end(
+                    vc,
+                    f"it answers over TCP, but libfabric's {self.endpoint.provider} does not "
+                    "reach it; --transport shm,tcp does without libfabric",
+                )
         else:
             vc.goodbye_heard = True
             self._end_if_agreed(vc)
@@ -133,24 +150,20 @@ class OfiTransport(MessageTransport):
             self.on_failure(vc, str(error))
             return
         if vc.shared & {"rma", "tagged"}:
-            vc.copies = Copies(self, vc, "rma" in vc.shared)
+            vc.copies = Copies(self, vc, "rma" in vc.shared, self.allowance)
         vc.directed = True
         self.send_note(vc, Note.GREETING.pack())
         self.on_room(vc)
-        self._ping_later(vc)
+        vc.audit.start()
 
-    def _ping_later(self, vc: OfiConnection) -> None:
-        if vc.open or vc.ended:
-            return
-        if vc.pongs < PATIENCE:
-            self.call_later(PING_INTERVAL, partial(self._ping, vc))
-        else:
-            provider = self.endpoint.provider
-            self._end(vc, f"it answers over TCP, but libfabric's {provider} does not reach it")
+    def on_stall(self, vc: Any) -> None:
+        vc.audit.start()
 
-    def _ping(self, vc: OfiConnection) -> None:
-        if not vc.open:
-            vc.lifeline.signal(Signal.PING)
+    def on_loss(self) -> None:
+        for vc in self.channels.values():
+            assert isinstance(vc, OfiConnection)
+            if vc.directed:
+                vc.audit.doubt()
 
     def on_room(self, vc: Any) -> None:
         if vc.directed and vc.greeted and not (vc.open or vc.deferred or vc.broken):
@@ -174,7 +187,6 @@ class OfiTransport(MessageTransport):
         if vc.open and not vc.terminating:
             vc.terminating = True
             self.send_note(vc, Note.GOODBYE.pack())
-            self.stir()
         elif vc.lifeline.vc is not None and not vc.lifeline.vc.open:
             self.lifelines.vc_terminate(vc.lifeline.vc)
 
@@ -218,6 +230,9 @@ class OfiTransport(MessageTransport):
             self.lifelines.vc_destroy(vc.lifeline.vc)
         # What is posted stays in `pending`, and so keeps its memory: the provider may still use it.
         posted = [work for work, owner in self.pending.values() if owner is vc]
+        for work in posted:
+            if isinstance(work, Transfer) and work.awaits_peer:
+                self.endpoint.cancel(work.context)
         for work in [*posted, *vc.deferred]:
             if isinstance(work, Transfer):
                 self.call_later(0, partial(work.finish, reason))
@@ -235,19 +250,23 @@ class OfiTransport(MessageTransport):
         return self.sleeper.epoll.fileno()
 
     def arm(self) -> bool:
-        if self.postponed or (self.sleeper.queue is not None and not self.endpoint.may_sleep()):
+        if self.postponed:
+            return False
+        code = 0 if self.sleeper.queue is None else self.endpoint.try_wait()
+        if code == -abi.FI_EAGAIN:
             return False
         active, self.active = self.active, False
-        self.sleeper.arm(bool(self.stalled or self.starved), active)
+        # Only after success is the descriptor sure to tell of the next completion.
+        self.sleeper.arm(bool(code or self.stalled or self.starved), active)
+        self.asleep = True
         return True
 
     def disarm(self) -> None:
+        self.asleep = False
         self.sleeper.disarm()
 
-    def stir(self) -> None:
-        """Have a sleeping rank poll, because something was posted."""
-        if self.sleeper.armed:
-            self.call_later(0, lambda: None)
+    def wake(self) -> None:
+        self.call_later(0, lambda: None)
 
     def offer_copy(self, vc: Connection, source: Span) -> DirectCopy | None:
         copies = _copies_of(vc)
@@ -255,7 +274,6 @@ class OfiTransport(MessageTransport):
 
     def accept_copy(self, vc: Connection, handle: int, nbytes: int) -> DirectCopy | None:
         copies = _copies_of(vc)
-        self.stir()
         return None if copies is None else copies.accept(handle, nbytes)
 
     def expose(self, memory: Span) -> Region | None:

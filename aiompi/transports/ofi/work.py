@@ -97,9 +97,20 @@ class Transfer(Work):
         self.held = held
         self.anytime = False
         """Whether ``done`` may be called from outside a poll."""
+        self.awaits_peer = False
+        """Whether it is a receive, which nothing ends if the peer is gone."""
 
     def post(self) -> int:
-        return self.start(self.context)
+        code = self.start(self.context)
+        if code != -abi.FI_EAGAIN:
+            for memory in self.held:
+                memory.hold()
+        return code
+
+    def let_go(self) -> None:
+        """The provider has finished with it, which may be long after `finish`."""
+        for memory in self.held:
+            memory.let_go()
 
     def finish(self, failure: str | None) -> None:
         """Call ``done``, unless that has happened."""
