@@ -16,6 +16,7 @@ _NOT_OFFERED = {"File": "MPI-IO", "Session": "MPI.Session", "Grequest": "general
 # Few ranks need these, and each would pay for their imports.
 _LOADED_ALONE = {
     "checkpoint": "aiompi.runtime.checkpointing",
+    "request_from": "aiompi.comm.stepping",
     "run_ranks": "aiompi.testing.processes",
 }
 _LOADED_ALONE |= dict.fromkeys(
@@ -42,8 +43,8 @@ else:
             return globals()[name]
         if name in _NOT_OFFERED or name.startswith("MODE_"):
             raise UnsupportedError(f"aiompi does not offer {_NOT_OFFERED.get(name, name)} yet")
-        if name == "testing":
-            return importlib.import_module("aiompi.testing")
+        if name in ("darray", "testing"):
+            return importlib.import_module(f"aiompi.{name}")
         # `from aiompi import bootstrap` asks here before it looks for the submodule.
         if name == "__all__" or not (name.startswith("__") or _is_submodule(name)):
             api = _import_without_collecting("aiompi._api")

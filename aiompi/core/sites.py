@@ -7,7 +7,7 @@ from typing import Any
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__))
 LAYERS = (
-    *("bootstrap", "core", "collectives", "comm", "rma"),
+    *("bootstrap", "core", "collectives", "comm", "rma", "darray"),
     *("launch/unawaited", "runtime", "testing"),
 )
 INTERNAL = tuple(os.path.join(PACKAGE, layer) for layer in LAYERS)
