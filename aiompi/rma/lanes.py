@@ -61,6 +61,7 @@ class Flight(Pending):
 
     def conclude(self, failure: str | None) -> None:
         """The transport's `Done`."""
+        self.lane.server.flights -= 1
         if self.done:
             return
         if failure is None or self.cancelled:
@@ -215,9 +216,7 @@ class Lane(Target):
         if pattern.solid and (self.native_atomics or access.update is None):
             yield from self._reach(errand)
             if self.reached[1] is not None:
-                yield from self._move_natively(
-                    errand, access, offset + pattern.low, self.reached[1]
-                )
+                yield from self._move_natively(errand, access, offset + pattern.low)
                 return
         yield from self._move_by_requests(errand, access, offset)
 
@@ -318,9 +317,13 @@ class Lane(Target):
                     ErrorClass.UNSUPPORTED_OPERATION,
                 )
 
-    def _move_natively(
-        self, errand: Errand, access: Access, offset: int, region: RemoteRegion
-    ) -> Steps:
+    def _outwait_checkpoint(self, errand: Errand) -> Steps:
+        """A checkpoint keeps requests for later, but would break a native transfer."""
+        while not self.context.office.dialling:
+            yield errand.adopt(self.ask(errand, protocol.REACH, 0, None))
+            yield from self._reach(errand)
+
+    def _move_natively(self, errand: Errand, access: Access, offset: int) -> Steps:
         source, result, update = access.source, access.result, access.update
         flat = all(each is None or each.nbytes == each.size for each in (source, result))
         most = self.context.slice_size * (8 if flat else 1)
@@ -331,8 +334,12 @@ class Lane(Target):
         for at, nbytes in self._chunks(access, most):
             if at:
                 yield flying.popleft() if len(flying) == CHUNKS_IN_FLIGHT else WORKED
+            yield from self._outwait_checkpoint(errand)
+            if (region := self.reached[1]) is None:
+                raise MPIError(f"{errand.describe()}: the target's memory is no longer in reach")
             flight = Flight(errand.engine, errand.name, errand.rank, self.rank, 0)
             flight.lane = self
+            self.server.flights += 1
             flying.append(errand.adopt(flight))
             operand = self._operand(access, at, nbytes)
             packed, landing = operand.piece(0, operand.size), None

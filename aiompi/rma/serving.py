@@ -83,6 +83,8 @@ class Server(Exchange):
         self.departed: set[int] = set()
         """The watched ranks that have freed the window without waiting for the others."""
         self.on_departure: Callable[[int], object] = int
+        self.flights = 0
+        """The native transfers that this rank has begun, and the transport has not ended."""
         self.retained: Exposure | None = None
 
     def open(self, memory: Span | None, control: Span) -> None:
@@ -113,7 +115,7 @@ class Server(Exchange):
         self.drop_regions()
 
     def drop_regions(self) -> None:
-        """Give back what the transports hold for this window. An origin's next call renews it."""
+        """Give back what the transports hold for this window."""
         regions, self.regions = self.regions, {}
         for region, _ in regions.values():
             if region is not None:
@@ -121,6 +123,9 @@ class Server(Exchange):
 
     def pending(self) -> list[Any]:
         return self.errands()
+
+    def is_moving(self) -> bool:
+        return self.flights > 0
 
     def is_idle(self) -> bool:
         return not self.errands()
