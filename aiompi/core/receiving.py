@@ -48,6 +48,10 @@ class Gatekeeper:
         """Whether it has no operation, started or not."""
         return True
 
+    def is_moving(self) -> bool:
+        """Whether it has a transfer under way that no frame carries, so no pause would keep."""
+        return False
+
 
 class Mailbox:
     """The receives and messages of one context that have not met yet."""

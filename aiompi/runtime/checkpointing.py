@@ -135,6 +135,8 @@ class Checkpoint:
             await self._until(
                 lambda: all(peer.is_settled(moving) for peer in rank.peers.values()),
             )
+            keepers = [mailbox.gatekeeper for mailbox in rank.office.mailboxes.values()]
+            await self._until(lambda: not any(each and each.is_moving() for each in keepers))
         except BaseException:
             self._withdraw()
             self._dial_again()

@@ -177,3 +177,21 @@ async def test_a_rank_that_only_starts_operations_still_serves(comm, made):
             await comm.recv(source=0)
             await w.win.Put(np.ones(1, "i8"), 0, 0)
         await w.win.Unlock_all()
+
+
+async def test_operations_outlast_a_checkpoint(each_transport, comm):
+    right = (comm.rank + 1) % comm.size
+    info = MPI.Info.Create({"native_atomics": "int64"})
+    async with MPI.Win.Allocate(8 * 8000, 8, info, comm) as win:
+        data, back = np.arange(4000), np.empty(4000, "i8")
+        async with win.locked(right):
+            await (await win.Get(back, right))
+            await win.Put(data, right)
+            await win.Accumulate(data, right, 4000)
+            async with MPI.checkpoint():
+                pass
+            await win.Flush(right)
+            await win.Get(back, right)
+        await comm.Barrier()
+        assert np.array_equal(back, data)
+        assert np.array_equal(np.frombuffer(win.tomemory(), "i8"), np.tile(data, 2))
