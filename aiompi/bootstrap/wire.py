@@ -26,15 +26,23 @@ import json
 from typing import Any
 
 
+LONGEST_LINE = 16 << 20
+
+
 class Lines:
-    """Cuts a byte stream into lines."""
+    """Cuts a byte stream into lines. Of each it keeps at most `LONGEST_LINE` bytes."""
 
     def __init__(self) -> None:
-        self._rest = b""
+        self._rest = bytearray()
 
     def feed(self, data: bytes) -> list[bytes]:
         """The lines that ``data`` completes, without their newlines."""
-        *lines, self._rest = (self._rest + data).split(b"\n")
+        *ends, begun = data.split(b"\n")
+        lines = []
+        for end in ends:
+            lines.append(bytes(self._rest) + end[: LONGEST_LINE - len(self._rest)])
+            self._rest.clear()
+        self._rest += begun[: LONGEST_LINE - len(self._rest)]
         return lines
 
 

@@ -214,7 +214,7 @@ class Peer(Inbox):
 
     def connect_if_needed(self) -> None:
         """Dial, if something waits for a vc."""
-        waiting = self.control or self.envelopes or self.streams or self.offered or self.arriving
+        waiting = self.control or self.arriving or self.live_sends()
         if waiting and self.vc is None and self.refusal is None:
             self.connect()
 

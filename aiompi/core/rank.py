@@ -8,11 +8,11 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import msgpack
-
 from aiompi.config import Settings
+from aiompi.core.cards import reaches, read_card, write_card
 from aiompi.core.context import Context, Roster
 from aiompi.core.credits import Budget
 from aiompi.core.engine import Engine
@@ -23,11 +23,11 @@ from aiompi.core.wire import NOTICE
 from aiompi.counters import Counters, new_counters
 from aiompi.datatypes.codec import Codec
 from aiompi.errors import ErrorClass, MPIError
+from aiompi.transports.descriptors import RETRY_INTERVAL, shortage
 from aiompi.transports.table import (
     POLL_CONTROL,
     POLL_IN,
     POLL_OUT,
-    WIRE_VERSION,
     Host,
     Link,
     PeerId,
@@ -50,15 +50,31 @@ class RankOffice(Office):
     """Passes the peers' calls up to their rank."""
 
     rank: "Rank"
+    stranded: set[Peer]
+    """The peers that can't be dialled for want of descriptors."""
 
     def route(self, peer: Peer) -> None:
         self.rank.route(peer)
 
     def dial(self, peer: Peer) -> None:
-        if peer.identity.job == self.rank.identity.job:
+        descriptor = peer.transport.fileno()
+        if descriptor is not None and (reason := shortage(descriptor)):
+            if peer not in self.stranded:
+                self.stranded.add(peer)
+                self.engine.call_later(RETRY_INTERVAL, partial(self._dial_again, peer, reason))
+        elif peer.identity.job == self.rank.identity.job:
             peer.transport.vc_init(peer)
         else:
             peer.transport.connect_to_root(peer)
+
+    def _dial_again(self, peer: Peer, reason: str) -> None:
+        """If there are still no descriptors, fail the sends. The peer is not to blame."""
+        self.stranded.remove(peer)
+        peer.connect_if_needed()
+        if peer in self.stranded:
+            for send in peer.live_sends():
+                if not (send.left or send.flags & NOTICE):
+                    peer.recall(send, MPIError(f"{send.describe()} can't connect: {reason}"))
 
     def peer_gone(self, peer: Peer) -> None:
         self.rank.on_peer_gone(peer)
@@ -91,7 +107,7 @@ class Rank(Host):
         self.find_host = find_host
         self.codec = Codec(allow_pickle)
         self.office = RankOffice(engine, settings, Budget(settings.budget, size))
-        self.office.rank = self
+        self.office.rank, self.office.stranded = self, set()
         self.transports: dict[str, Transport] = {}
         self.counters: dict[str, list[Counters]] = {}
         self.peers: dict[int, Peer] = {}
@@ -154,9 +170,7 @@ class Rank(Host):
 
     def card(self) -> bytes:
         """This rank's business card."""
-        cards = {name: each.get_business_card() for name, each in self.transports.items()}
-        packed: bytes = msgpack.packb([WIRE_VERSION, self.office.budget.window, cards])
-        return packed
+        return write_card(self.office.budget.window, self.transports)
 
     def secret(self) -> bytes:
         return self.fetch_secret()
@@ -237,19 +251,13 @@ class Rank(Host):
             card = self.guests.card_of(peer.identity)
         else:
             card = self.card() if peer.identity == self.identity else self.fetch_card(rank)
-        version, *rest = msgpack.unpackb(card)
-        if version != WIRE_VERSION:
-            raise MPIError(
-                f"rank {rank} speaks wire version {version} and this rank {WIRE_VERSION}; "
-                "run the same aiompi everywhere"
-            )
-        window, cards = rest
+        window, cards = read_card(rank, card)
         if not peer.credited:
             peer.credit, peer.credited = window, True
         # Both ends must agree, so both follow the preference of the lower one.
         for name in self.transports if self.identity <= peer.identity else cards:
             transport = self.transports.get(name)
-            if transport is not None and name in cards and transport.reaches(cards[name]):
+            if transport is not None and name in cards and reaches(rank, transport, cards[name]):
                 peer.transport, peer.card = transport, cards[name]
                 peer.counters = self.counters[name]
                 peer.routed = True

@@ -272,14 +272,20 @@ def _restore_array(
     return flat.reshape(shape, order="F") if fortran else flat.reshape(shape)
 
 
+def _used_up(parts: list[Part], number: int) -> Part:
+    # Or a short stream could have one long part copied over and over.
+    part, parts[number] = parts[number], b""
+    return part
+
+
 RESTORERS = {
     TUPLE.code: Restorer(lambda _, *items: items),
     SET.code: Restorer(lambda _, *items: set(items)),
     FROZENSET.code: Restorer(lambda _, *items: frozenset(items)),
     COMPLEX.code: Restorer(lambda _, real, imaginary: complex(real, imaginary)),
     BIG_INT.code: Restorer(lambda _, digits: int.from_bytes(digits, signed=True)),
-    BYTES.code: Restorer(lambda parts, part: bytes(parts[part])),
-    BYTEARRAY.code: Restorer(lambda parts, part: bytearray(parts[part])),
+    BYTES.code: Restorer(lambda parts, part: bytes(_used_up(parts, part))),
+    BYTEARRAY.code: Restorer(lambda parts, part: bytearray(_used_up(parts, part))),
     ARRAY.code: Restorer(_restore_array),
     SCALAR.code: Restorer(lambda _, code, raw: np.frombuffer(raw, code)[0]),
 }

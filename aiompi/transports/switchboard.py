@@ -12,6 +12,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import TYPE_CHECKING
 
+from aiompi.transports.descriptors import RETRY_INTERVAL, shortage
 from aiompi.transports.dialling import Dial, Route
 from aiompi.transports.handshake import (
     CLAIM,
@@ -79,7 +80,7 @@ class Switchboard:
         self.callers: dict[Handshake, None] = {}
         self.calls: dict[SocketConnection, Dial] = {}
         self.answered: dict[SocketConnection, Handshake] = {}
-        self.closed = False
+        self.closed = self.short = False
         listener.setblocking(False)
         listener.listen(socket.SOMAXCONN)
         self.selector.register(listener, selectors.EVENT_READ, self._accept)
@@ -94,9 +95,14 @@ class Switchboard:
             handshake.sock.close()
         self.listener.close()
 
-    def call_later(self, delay: float, callback: Callable[[], None]) -> None:
+    def call_later(self, delay: float, callback: Callable[[], object]) -> None:
         """As `Host.call_later`, but nothing is called once this switchboard has closed."""
-        self.host.call_later(delay, lambda: None if self.closed else callback())
+
+        def unless_closed() -> None:
+            if not self.closed:
+                callback()
+
+        self.host.call_later(delay, unless_closed)
 
     def call(self, vc: "SocketConnection") -> None:
         """Connect to the peer of ``vc``, unless that has become needless."""
@@ -152,6 +158,10 @@ class Switchboard:
             self.call_later(RETRY_DELAYS[dial.rounds - 1], partial(self._dial, vc, dial))
 
     def _accept(self, _events: int) -> None:
+        if reason := shortage(self.listener.fileno()):
+            self._postpone_accepting(reason)
+            return
+        self.short = False
         try:
             sock, _ = self.listener.accept()
         except (BlockingIOError, ConnectionAbortedError):
@@ -161,6 +171,14 @@ class Switchboard:
         handshake = Handshake(sock, partial(log.debug, "dropped a caller: %s"))
         self.callers[handshake] = None
         self._begin(handshake, self._listening(handshake))
+
+    def _postpone_accepting(self, reason: str) -> None:
+        if not self.short:
+            log.warning("rank %d has to keep a caller waiting: %s", self.host.identity.rank, reason)
+        self.short = True
+        self.selector.unregister(self.listener)
+        listen = partial(self.selector.register, self.listener, selectors.EVENT_READ, self._accept)
+        self.call_later(RETRY_INTERVAL, listen)
 
     def _listening(self, handshake: Handshake) -> Script:
         listening = Listening(self.host.secret(), self.host.identity)

@@ -1,0 +1,240 @@
+"""Damaged input to each parser ends in a result or in that parser's own error."""
+
+import contextlib
+import socket
+
+import msgpack
+import numpy as np
+import pytest
+
+import aiompi as MPI
+from aiompi.bootstrap import wire
+from aiompi.bootstrap.pmi import PmiClient
+from aiompi.config import Settings
+from aiompi.core.cards import LONGEST_CARD
+from aiompi.core.engine import Engine
+from aiompi.core.rank import Rank
+from aiompi.datatypes import framing
+from aiompi.datatypes.buffers import place
+from aiompi.datatypes.codec import Codec
+from aiompi.datatypes.describing import rebuild
+from aiompi.launch.pmi_server import PmiServer
+from aiompi.leaf.memory import Span
+from aiompi.transports import registry
+from aiompi.transports.handshake import CLAIM, GREETING, VERDICT, Calling, HandshakeError, Listening
+from aiompi.transports.switchboard import Handshake
+from aiompi.transports.table import PeerId
+
+from ..transports.rig import needs_leaf
+from .fuzzing import allocating_at_most, covers, damaged, fuzz, number, pieces, reshaped
+
+ZERO, ONE = PeerId(7, 0), PeerId(7, 1)
+
+
+def through_a_socket(draw, message, size):
+    """What a handshake's reader makes of ``message`` in pieces, or None if it is cut short."""
+    heard = []
+
+    def script():
+        heard.append((yield size))
+
+    near, far = socket.socketpair()
+    with near, far, contextlib.suppress(StopIteration):
+        handshake = Handshake(near, print)
+        handshake.script = script()
+        handshake.wanted = next(handshake.script)
+        for piece in pieces(draw, message):
+            far.sendall(piece)
+            handshake.advance()
+    return heard[0] if heard else None
+
+
+def test_a_handshake_succeeds_only_if_no_message_was_altered():
+    def check(draw):
+        listening, calling = Listening(b"secret", ZERO), Calling(b"secret", ONE, ZERO)
+        steps = [
+            (GREETING, calling.claim),
+            (CLAIM, lambda claim: listening.check_claim(claim) and listening.verdict(True)),
+            (VERDICT, calling.check_verdict),
+        ]
+        target, altered, message = draw.randrange(4), False, listening.greeting
+        try:
+            for step, (layout, answer) in enumerate(steps):
+                sent = damaged(draw, message) if step == target else message
+                heard = through_a_socket(draw, sent, layout.size)
+                if heard is None:
+                    return "cut short"
+                altered |= layout.unpack(heard) != layout.unpack(message)
+                message = answer(heard)
+        except HandshakeError:
+            assert altered
+            return "refused"
+        assert (message, altered) == (True, False)
+        return "accepted"
+
+    assert covers(fuzz(400, check), "accepted", "refused", "cut short")
+
+
+@pytest.mark.parametrize("name", [pytest.param("shm", marks=needs_leaf), "tcp"])
+def test_a_card_gives_a_route_or_an_error(name):
+    """Nothing is dialled."""
+    cards = []
+    rank = Rank(
+        *(ZERO, 2, Settings(single_copy=False), Engine(None, 0, False)),
+        allow_pickle=False,
+        fetch_card=lambda _: cards.pop(),
+        fetch_secret=bytes,
+    )
+    rank.add_transport(registry.create(name))
+
+    def route(card):
+        cards.append(card)
+        rank.peers.clear()
+        rank.route(peer := rank.peer(ONE.job << 32 | 1))
+        assert peer.credit >= 0
+        assert peer.transport.addresses(peer.card)
+
+    def check(draw):
+        card = msgpack.packb(reshaped(draw, msgpack.unpackb(rank.card())))
+        try:
+            route(card if draw.random() < 0.5 else damaged(draw, rank.card()))
+        except MPI.MPIError as error:
+            return next(word for word in ("malformed", "version", "reaches") if word in str(error))
+        return "routed"
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(rank.close, "the test is over")
+        assert covers(fuzz(1000, check), "routed", "malformed", "version", "reaches")
+        with pytest.raises(MPI.MPIError, match="longer than"):
+            route(rank.card() + bytes(LONGEST_CARD))
+
+
+OBJECTS = [
+    {"text": "x" * 40, "list": [1, -(1 << 40), 2.5, None, [b"bytes"]], 3: {}},
+    (1 << 70, 2j, {1, (2, 3)}, frozenset("ab"), bytearray(b"mutable"), {(1, 2): np.float32(1)}),
+    [np.arange(6.0).reshape(2, 3).T, np.zeros(2, [("a", "i2"), ("b", "f8", 2)]), np.array("u")],
+]
+
+
+def encoded(value):
+    buffer = Codec(False).encode(value)
+    return buffer.piece(0, buffer.size).read(0, buffer.size)
+
+
+def decodes(data):
+    """Whether it does, in memory that its length justifies. A receive names any error."""
+    with allocating_at_most(200_000 + 500 * len(data)):
+        try:
+            Codec(False).decode(Span(bytearray(data)))
+        except (MemoryError, SystemError):
+            raise
+        except Exception:
+            return False
+    return True
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # numpy's, on old names of dtypes
+def test_an_object_is_decoded_or_refused_in_bounded_memory():
+    messages = [encoded(value) for value in OBJECTS]
+    assert all(map(decodes, messages))
+    assert covers(fuzz(1500, lambda draw: decodes(damaged(draw, draw.choice(messages)))), 0, 1)
+
+
+def test_objects_past_the_limits_are_refused_before_they_are_built():
+    assert decodes(b"\x91" * 200 + b"\x00")
+    assert not decodes(b"\x91" * 2000 + b"\x00")
+    assert not decodes(b"\xdd\x7f\xff\xff\xff")  # a list of two billion
+    assert not decodes(framing.PREFIX.pack(framing.FRAMED, framing.MARKED, (1 << 32) - 1))
+    stream = msgpack.packb([[framing.BYTES, 1]] * 2000)
+    bomb = framing._frame(framing.MARKED, [stream, bytes(20_000)])
+    assert decodes(bomb.read(0, bomb.size))  # and copies the part once, not 2,000 times
+
+
+def test_a_type_description_is_refused_or_stays_inside_its_memory():
+    row = MPI.INT.Create_vector(3, 2, 4)
+    types = [row, MPI.Datatype.Create_struct([1, 2, 1], [0, 48, 200], [row, row, MPI.DOUBLE])]
+    descriptions = [each.Commit().describe() for each in types]
+
+    def check(draw):
+        description = draw.choice(descriptions)
+        if draw.random() < 0.7:
+            description = msgpack.packb(reshaped(draw, msgpack.unpackb(description)))
+        else:
+            description = damaged(draw, description)
+        memory = np.zeros((3, 1024), "u1")
+        try:
+            with allocating_at_most(1 << 20):
+                tile = rebuild(description)
+                buffer = place(Span(memory[1]), draw.choice([0, 64, number(draw)]), 2, tile)
+        except MPI.MPIError:
+            return "refused"
+        nbytes = min(buffer.size, 4096)
+        buffer.write(buffer.size - nbytes, Span(b"\1" * nbytes), 0, nbytes)
+        assert not memory[::2].any()
+        return "placed"
+
+    assert covers(fuzz(1000, check), "refused", "placed")
+
+
+REQUESTS = b"""cmd=init pmi_version=1 pmi_subversion=1
+cmd=put kvsname=job key=card-0 value=00ff.
+cmd=get kvsname=job key=card-0
+cmd=barrier_in
+cmd=barrier_cancel
+cmd=abort exitcode=-3
+cmd=finalize
+"""
+
+
+def test_the_pmi_server_answers_any_lines_the_same_whole_and_split():
+    def serve(parts):
+        said, lines = [], wire.Lines()
+        server = PmiServer("job", 2, lambda *reply: said.append(reply), print, lambda *_: None)
+        for part in parts:
+            for line in lines.feed(part):
+                server.handle(0, line)
+        assert all(reply.startswith(b"cmd=") and reply.count(b"\n") == 1 for _, reply in said)
+        return said
+
+    def check(draw):
+        data = damaged(draw, REQUESTS)
+        replies = serve([data])
+        assert serve(pieces(draw, data)) == replies
+        return any(b"bad_request" in reply for _, reply in replies)
+
+    assert covers(fuzz(1000, check), False, True)
+    assert b"bad_request" in serve([b"cmd=abort exitcode=" + b"9" * 5000 + b"\n"])[0][1]
+
+
+REPLIES = b"""cmd=response_to_init rc=0
+cmd=maxes rc=0 vallen_max=1024
+cmd=my_kvsname rc=0 kvsname=job
+cmd=put_result rc=0
+cmd=get_result rc=0 value=00ff+
+cmd=get_result rc=0 value=ab.
+"""
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_the_pmi_client_gives_a_value_or_an_mpi_error():
+    def check(draw):
+        near, far = socket.socketpair()
+        with near, far:
+            far.sendall(damaged(draw, REPLIES))
+            far.shutdown(socket.SHUT_WR)
+            try:
+                with contextlib.closing(PmiClient(near.dup().detach())) as client:
+                    client.put("key", b"value")
+                    return type(client.get("key"))
+            except MPI.MPIError:
+                return MPI.MPIError
+
+    assert covers(fuzz(500, check), bytes, MPI.MPIError)
+
+
+def test_an_endless_line_is_kept_only_up_to_the_limit(monkeypatch):
+    monkeypatch.setattr(wire, "LONGEST_LINE", 10)
+    lines = wire.Lines()
+    with allocating_at_most(50_000):
+        assert not any(lines.feed(b"x" * 1000) for _ in range(1000))
+    assert lines.feed(b"y\nnext\n") == [b"x" * 10, b"next"]
