@@ -37,8 +37,11 @@ class PmiClient:
         self.owed = False
         """Whether the last request's reply is still to be taken."""
         self.call("init", pmi_version=1, pmi_subversion=1)
-        self._chunk = min(CHUNK, int(self.call("get_maxes")["vallen_max"]) - 2)
-        self.kvsname = self.call("get_my_kvsname")["kvsname"]
+        longest = self._ask("get_maxes", "vallen_max")
+        if not (len(longest) < 20 and longest.isdecimal() and int(longest) > 2):
+            raise MPIError(f"the launcher's PMI values have no room: vallen_max={longest[:20]}")
+        self._chunk = min(CHUNK, int(longest) - 2)
+        self.kvsname = self._ask("get_my_kvsname", "kvsname")
 
     def put(self, key: str, value: bytes) -> None:
         """Publish ``value``, of any length. Others can read it after the next barrier."""
@@ -52,9 +55,19 @@ class PmiClient:
         """What some rank published under ``key``."""
         chunks: list[str] = []
         while not chunks or chunks[-1].endswith(MORE):
-            reply = self.call("get", kvsname=self.kvsname, key=f"{key}-{len(chunks)}")
-            chunks.append(reply["value"])
-        return bytes.fromhex("".join(chunk[:-1] for chunk in chunks))
+            chunks.append(
+                self._ask("get", "value", kvsname=self.kvsname, key=f"{key}-{len(chunks)}")
+            )
+        try:
+            return bytes.fromhex("".join(chunk[:-1] for chunk in chunks))
+        except ValueError as error:
+            raise MPIError(f"the launcher's PMI value of {key} is malformed: {error}") from None
+
+    def _ask(self, command: str, wanted: str, /, **fields: object) -> str:
+        reply = self.call(command, **fields)
+        if wanted not in reply:
+            raise MPIError(f"the launcher's reply to the PMI {command} has no {wanted}")
+        return reply[wanted]
 
     def call(self, command: str, /, **fields: object) -> Reply:
         """Make a round trip. Raises `MPIError` if the server refuses."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgpack
 
+from aiompi.core.cards import MALFORMED
 from aiompi.datatypes.elements import OBJECT, UNTYPED, element_name, element_width, is_mixed
 from aiompi.datatypes.ops import NAMES
 from aiompi.errors import ErrorClass, MismatchError, MPIError, PeerLeftError, ProcFailedError
@@ -117,10 +118,13 @@ def pack_cause(error: BaseException) -> bytes:
 
 def unpack_cause(call: str, payload: bytes) -> MPIError:
     """The error that a notice gives to ``call`` on this rank."""
-    fields: Any = msgpack.unpackb(payload)
-    kind, code, ranks, text = fields
-    error: MPIError = CAUSES[kind](f"{call} failed: {text.decode(errors='replace')}")
-    error.error_code = code
-    if isinstance(error, ProcFailedError):
-        error.ranks = ranks
+    try:
+        fields: Any = msgpack.unpackb(payload)
+        kind, code, ranks, text = fields
+        error: MPIError = CAUSES[kind](f"{call} failed: {str(text, errors='replace')}")
+        error.error_code = int(code)
+        if isinstance(error, ProcFailedError):
+            error.ranks = list(map(int, ranks))
+    except MALFORMED:
+        return MPIError(f"{call} failed on another rank, whose notice is malformed")
     return error

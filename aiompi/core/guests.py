@@ -171,6 +171,13 @@ class Guests:
             if self._has_ended(process):
                 self.forget(process)
 
+    def part_with_idle(self) -> bool:
+        """Forget each guest that has no communicator and no vc. Is nothing left then?"""
+        for process in self.passes.keys() - self.needed() - self.parting:
+            if self.owner.peer(process).vc is None or self._has_ended(process):
+                self.forget(process)
+        return not (self.passes or self.ties or self.needed())
+
     def forget(self, process: int) -> None:
         """Drop a guest at once, with its vc."""
         owner = self.owner

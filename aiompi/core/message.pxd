@@ -37,6 +37,7 @@ cdef class Message(Header):
 
     cdef object arrive(self, Inbox inbox, Span frame, Py_ssize_t frame_offset)
     cpdef object pull(self, Span buffer)
+    cdef object _turn_away(self)
     cdef object _start_transfer(self, Span target)
     cdef object _aim(self, Span target)
     cdef object _end_copy(self, Py_ssize_t landed)

@@ -5,12 +5,15 @@ receive is cancelled, `reclaim` moves the message to private memory, so that it 
 again. Nothing is asked of the sender for that.
 """
 
+from functools import partial
+
 from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
 from aiompi.core.engine import FINISHED_JOB, IDLE, WORKED, Engine
 from aiompi.core.operation import Operation
 from aiompi.core.sending import Outbox, Refusal
 from aiompi.core.wire import EAGER, PULL, SHARE, TAKEN, Header
 from aiompi.datatypes.buffers import NOTHING, piece_of
+from aiompi.errors import ErrorClass, MPIError
 from aiompi.leaf.memory import Span
 from aiompi.transports.table import DirectCopy
 
@@ -69,7 +72,11 @@ class Message(Header):
         self.borrowed = buffer is not None
         if buffer is None:
             buffer = Span.__new__(Span)
-            buffer.allocate(self.size)
+            try:
+                buffer.allocate(self.size)
+            except MemoryError:
+                self._turn_away()
+                return
         self.target = buffer
         if self.kind == EAGER:
             buffer.write(0, self.frame, self.frame_offset, self.size)
@@ -82,6 +89,13 @@ class Message(Header):
             self.whole = True
         elif self.loss is None:
             self._start_transfer(buffer)
+
+    def _turn_away(self) -> None:
+        if self.kind == EAGER:
+            raise MemoryError("no room for a short message")
+        self.drop()
+        if self.loss is None:
+            self.loss = partial(_no_room, self.source, self.tag, self.size)
 
     def _start_transfer(self, target: Span) -> None:
         inbox = self.inbox
@@ -227,3 +241,11 @@ class Message(Header):
         if self.landed < self.size or self.target is None:
             self.loss = loss
             self._tell_receiver()
+
+
+def _no_room(source: int, tag: int, size: int, operation: Operation) -> BaseException:
+    return MPIError(
+        f"{operation.describe()}: the message from rank {source} with tag {tag} has {size} bytes, "
+        "which this rank can't allocate; it was dropped",
+        ErrorClass.NO_MEM,
+    )

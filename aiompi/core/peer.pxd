@@ -12,6 +12,7 @@ from aiompi.datatypes.buffers cimport Buffer
 from aiompi.leaf.memory cimport Span, Words
 
 cdef int CREDIT, DATA, EAGER, FAREWELL, NOTICE, OFFER, PULL, SHARE, TAKEN, MESSAGE_OVERHEAD
+cdef int SIZE_BITS, NEVER_OFFERED
 
 
 cdef class Doorstop(Gatekeeper):
@@ -54,7 +55,9 @@ cdef class Peer(Inbox):
     cdef int64_t lent
     cdef public bint routed, ended, died, dismissed
     cdef public bint credited
-    cdef bint heard, reported_left, held, rested
+    cdef readonly bint held
+    cdef public int restarts, transfers
+    cdef bint heard, reported_left, rested
     cdef int pauses_sent, pauses_heard
     cdef Words words
 

@@ -20,6 +20,7 @@ from aiompi.core.wire import (
     CREDIT,
     DATA,
     EAGER,
+    FAILED,
     FAREWELL,
     FINISHED,
     NOTICE,
@@ -41,6 +42,9 @@ NOTICE_WAIT = 0.5
 REMEMBERED_CLOSINGS = 4096
 LETTERS = -3
 """In place of a context id: a message of `aiompi.core.recovery`."""
+SIZE_BITS = 62
+"""Of a message's length, so that no sum with one overflows."""
+NEVER_OFFERED = NOTICE | FAILED
 TURNED_DOWN = 2
 """The value of a TAKEN frame for a message whose communicator is revoked."""
 
@@ -185,6 +189,9 @@ class Peer(Inbox):
         self.words = Words()
         self.held = self.rested = self.credited = False
         self.pauses_sent = self.pauses_heard = 0
+        self.restarts = 0
+        self.transfers = 0
+        """The native reads and writes of its memory that are in flight."""
 
     def connect(self) -> None:
         if not self.office.dialling:
@@ -231,15 +238,15 @@ class Peer(Inbox):
     def come_to_rest(self) -> bool:
         """Take the next steps to end the vc and keep the queues. Call it until it says True.
 
-        Direct copies use the vc. So the second PAUSE waits for those that have begun, and an offer
-        that is taken up later has its payload pulled in frames.
+        Direct copies and native transfers use the vc. So the second PAUSE waits for those that have
+        begun, and an offer that is taken up later has its payload pulled in frames.
         """
         message: Message
         vc = self.vc
         self.held = self.blocked = True
         if vc is None or self.rested or self.ended or not vc.open:
             return vc is None or self.rested or self.ended
-        copying = False
+        copying = self.transfers > 0
         for message in self.arriving.values():
             message.handle = 0
             copying = copying or message.copy is not None
@@ -270,6 +277,7 @@ class Peer(Inbox):
     def start_afresh(self) -> None:
         """After a checkpoint: the next vc goes by the peer's new card."""
         self.held = self.rested = self.routed = self.heard = False
+        self.restarts += 1
         self.pauses_sent = self.pauses_heard = 0
 
     def deliver(self, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
@@ -279,7 +287,7 @@ class Peer(Inbox):
             frame = Message.__new__(Message)
         frame.decode(header, self.words)
         if (frame.kind == EAGER and frame.size == nbytes) or (
-            frame.kind == OFFER and frame.size >= 0
+            frame.kind == OFFER and frame.size >> SIZE_BITS == 0 and not frame.flags & NEVER_OFFERED
         ):
             frame.arrive(self, payload, offset)
             self._on_envelope(frame)
@@ -292,6 +300,8 @@ class Peer(Inbox):
         kind = frame.kind
         if frame.size < 0 or kind == EAGER:
             self.violation(f"a frame of {nbytes} bytes that claims {frame.size}")
+        elif kind == OFFER:
+            self.violation(f"an offer of {frame.size} bytes with flags {frame.flags}")
         elif kind == DATA:
             message = self._streaming(frame, nbytes)
             if message is not None:
@@ -307,18 +317,20 @@ class Peer(Inbox):
                 self.forget(send, revoked_error(send))
         elif kind == TAKEN:
             self.on_taken(frame.token, frame.size != 0)
-        elif kind == CREDIT:
+        elif kind == CREDIT and frame.size >> 32 == 0:
             self.credit += frame.size
         elif kind == PAUSE:
             self._on_pause()
         elif kind == FAREWELL:
             self._gone(_left, False)
         else:
-            self.violation(f"a frame of unknown kind {kind}")
+            self.violation(f"a frame of kind {kind} with the value {frame.size}")
 
     def _on_envelope(self, message: Message) -> None:
         if message.kind == OFFER:
-            self.arriving[message.token] = message
+            if self.arriving.setdefault(message.token, message) is not message:
+                self.violation("an offer whose token is in use")
+                return
             message.frame = NOTHING  # or the message would keep the ring mapped
             if self.held:
                 message.handle = 0

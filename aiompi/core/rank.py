@@ -170,6 +170,8 @@ class Rank(Host):
 
     def card(self) -> bytes:
         """This rank's business card."""
+        if self.shut:
+            raise MPIError("this rank has no address inside checkpoint(); wait for the block's end")
         return write_card(self.office.budget.window, self.transports)
 
     def secret(self) -> bytes:

@@ -272,9 +272,9 @@ def _restore_array(
     return flat.reshape(shape, order="F") if fortran else flat.reshape(shape)
 
 
-def _used_up(parts: list[Part], number: int) -> Part:
+def _used_up(parts: list[memoryview], number: int) -> memoryview:
     # Or a short stream could have one long part copied over and over.
-    part, parts[number] = parts[number], b""
+    part, parts[number] = parts[number], memoryview(b"")
     return part
 
 

@@ -5,6 +5,7 @@ it, when its caller cancels it, or when some rank has ended, so nobody waits in 
 `aiompi.bootstrap.wire` describes the additions to the protocol.
 """
 
+import re
 from collections.abc import Callable
 
 from aiompi.bootstrap import placement
@@ -60,7 +61,7 @@ class PmiServer:
                 if rank in self.waiting:
                     self.waiting.remove(rank)
                     self._send(rank, encode_pmi("barrier_out", rc=1, msg="cancelled"))
-            case {"cmd": "abort", "exitcode": code} if code.removeprefix("-").isdecimal():
+            case {"cmd": "abort", "exitcode": code} if re.fullmatch("-?[0-9]{1,20}", code):
                 self._on_abort(rank, int(code))
             case _:
                 self._send(rank, encode_pmi("error", rc=1, msg="bad_request"))

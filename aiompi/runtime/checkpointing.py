@@ -110,7 +110,7 @@ class Checkpoint:
 
     def _objection(self) -> str:
         guests = self.rank.guests
-        if guests is not None and (guests.users or guests.ties or guests.expected):
+        if guests is not None and not guests.part_with_idle():
             return (
                 f"rank {self.rank.identity.rank} is connected to another job, or has a port open; "
                 "disconnect first"

@@ -219,8 +219,9 @@ class Session:
         engine = self.rank.engine
         engine.loop, engine.thread, engine.transports, engine.chores = None, 0, [], []
         engine.jobs = []
-        for transport in self.rank.transports.values():
-            transport.finalize()
+        for name, transport in self.rank.transports.items():
+            if name not in self.rank.shut:
+                transport.finalize()
 
 
 @functools.cache

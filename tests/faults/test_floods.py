@@ -38,10 +38,11 @@ async def test_four_senders_are_slowed_to_one_budget_and_control_traffic_passes(
 
     flooding = asyncio.create_task(flood()) if comm.rank else None
     while comm.rank == 0 and len(current_rank().office.budget.starved) < 4:
-        await asyncio.sleep(0)  # until each sender waits for room
+        await asyncio.sleep(0.001)  # until each sender waits for room
     assert await other.Agree(1) == 1
     total = await other.allreduce(sent)
     assert budget // 2 < total * (SIZE + MESSAGE_OVERHEAD) <= budget
+    await other.Agree(1)  # or the revocation could overtake the sum
     if comm.rank == 0:
         other.Revoke()
     with pytest.raises(MPI.RevokedError):

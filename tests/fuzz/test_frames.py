@@ -210,7 +210,7 @@ def test_forged_frames_give_the_same_outcome_whole_and_split(play):
 
 @pytest.mark.parametrize(
     ("size", "outcome", "error"),
-    [(1 << 44, "cut off", ErrorClass.PROC_FAILED), ((1 << 44) - 1, "heard out", ErrorClass.NO_MEM)],
+    [(1 << 62, "cut off", ErrorClass.PROC_FAILED), ((1 << 62) - 1, "heard out", ErrorClass.NO_MEM)],
 )
 def test_a_message_too_large_for_memory_fails_its_receive_alone(play, size, outcome, error):
     found, results, _ = play([packed([frame(wire.OFFER, tag=1, size=size, element=OBJECT)])])

@@ -123,9 +123,10 @@ def encoded(value):
 
 def decodes(data):
     """Whether it does, in memory that its length justifies. A receive names any error."""
+    codec = Codec(False)
     with allocating_at_most(200_000 + 500 * len(data)):
         try:
-            Codec(False).decode(Span(bytearray(data)))
+            codec.decode(Span(bytearray(data)))
         except (MemoryError, SystemError):
             raise
         except Exception:

@@ -40,10 +40,11 @@ async def main(comm, draw):
     memory = np.zeros((3, SIZE), "u1")
     win, other = [await MPI.Win.Create(each, comm=comm) for each in (memory[1], bytearray(8))]
     if comm.rank:
+        server = win._window.server
         description = MPI.INT.Create_vector(3, 2, 4).Commit().describe()
         for _ in range(REQUESTS):
             tag, detail, count, payload = forged(draw, description)
-            win._window.send("forgery", 0, tag, detail, count, message_of(Span(payload)), False)
+            server.send("forgery", 0, tag, detail, count, message_of(Span(payload)), False)
     await asyncio.sleep(1)
     await other.Fence()  # the target still works
     await other.Put(b"survived", 1 - comm.rank)
