@@ -86,7 +86,7 @@ class Ledger(Gatekeeper):
         series = self.default if key == self.default.key else self.by_key.get(key)
         if series is None or (series.calls - 1 - number) & NUMBER_MASK > NUMBER_MASK // 2:
             return True  # for a call that this rank has yet to make
-        if not message.flags & (FAILED | FINISHED):
+        if not message.flags & (FAILED | FINISHED) and message.source < self.context.targets.size:
             self._answer_finished(series, number, message)
         message.drop()
         return False

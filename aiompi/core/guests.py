@@ -69,6 +69,7 @@ class Guests:
         self.parting: set[int] = set()
         """The guests whose vcs a ``Disconnect`` may be about to end."""
         self.ties: dict[object, Tie] = {}
+        """Ports and names by what they are called. A spawned job is its own key."""
         self.parent: Context | None = None
 
     def is_foreign(self, process: int) -> bool:
@@ -172,11 +173,12 @@ class Guests:
                 self.forget(process)
 
     def part_with_idle(self) -> bool:
-        """Forget each guest that has no communicator and no vc. Is nothing left then?"""
+        """Forget each guest without communicator and vc. True if no other job can call us then."""
         for process in self.passes.keys() - self.needed() - self.parting:
             if self.owner.peer(process).vc is None or self._has_ended(process):
                 self.forget(process)
-        return not (self.passes or self.ties or self.needed())
+        only_jobs = all(key is tie for key, tie in self.ties.items())
+        return only_jobs and not (self.passes or self.needed())
 
     def forget(self, process: int) -> None:
         """Drop a guest at once, with its vc."""

@@ -64,6 +64,26 @@ async def test_survivors_name_each_death_and_go_on(comm, five_mortals):
     assert MPI.COMM_WORLD.Get_failed().Translate_ranks(None, MPI.COMM_WORLD.group) == [4, 3, 0, 1]
 
 
+async def test_a_killed_holder_of_a_lock_is_named_and_a_new_window_works(comm, five_mortals):
+    win = await MPI.Win.Allocate(8, comm=comm)
+    if comm.rank == 4:
+        await win.Lock(0)
+    await comm.Agree(1)
+    if comm.rank == 4:
+        for source in range(4):
+            await comm.recv(source=source)
+        kill(4)
+    waiting = asyncio.ensure_future(win.Lock(0))
+    await asyncio.sleep(0)
+    await comm.send("waiting", 4)
+    comm = await without(comm, 4, waiting)
+    async with MPI.Win.Allocate(8, comm=comm) as win:
+        async with win.locked(0):
+            await win.Accumulate(np.ones(1, "i8"), 0)
+        await comm.Barrier()
+        assert win.tomemory()[0] == (0 if comm.rank else 4)
+
+
 async def test_a_stopped_rank_is_not_dead_and_other_traffic_goes_on(comm, five_mortals):
     pids = await comm.allgather(os.getpid())
     await comm.Agree(1)

@@ -75,7 +75,15 @@ async def _collective(comm: MPI.Intracomm) -> Activity:
     return lambda: comm.Allreduce(MPI.IN_PLACE, data)
 
 
-ACTIVITIES = {"transfer": _transfer, "collective": _collective}
+async def _lock(comm: MPI.Intracomm) -> Activity:
+    win = await MPI.Win.Allocate(8, comm=comm)
+    if comm.rank == VICTIM:
+        await win.Lock(0)
+        return asyncio.Event().wait
+    return lambda: win.Lock(0)
+
+
+ACTIVITIES = {"transfer": _transfer, "collective": _collective, "lock": _lock}
 
 
 async def _until_named(comm: MPI.Intracomm, name: str) -> tuple[float, float]:
