@@ -1,0 +1,174 @@
+"""`Pool.map`: one task feeds the pool from the iterables, while the caller takes the results."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Sized
+from typing import Any
+
+from aiompi.errors import ArgumentTypeError, MPIError
+from aiompi.pool.manager import Manager
+from aiompi.pool.protocol import Packed
+from aiompi.pool.tasks import FULL, Function, Task
+
+Source = Iterable[Any] | AsyncIterable[Any]
+
+AHEAD_A_SLOT = 4
+ITEMS_A_TURN = 128
+"""The feeder lets the loop turn this often, so that the first items leave while it reads on."""
+
+
+class Mapping:
+    """One call of ``map``. An item counts as ahead from when it is read until it is yielded."""
+
+    def __init__(
+        self,
+        manager: Manager,
+        function: Function,
+        pack_arguments: Callable[[tuple[Any, ...]], Packed],
+        ordered: bool,
+        ahead: int | None,
+    ) -> None:
+        self.manager = manager
+        self.function = function
+        self.pack_arguments = pack_arguments
+        self.ordered = ordered
+        self.ahead = ahead
+        self.pending: set[Task] = set()
+        self.line: deque[Task] = deque()
+        """What to yield next: every pending task if the map is ordered, else those that ended."""
+        self.yielded = 0
+        self.latest_cost = FULL
+        self.has_news = asyncio.Event()
+        self.has_room = asyncio.Event()
+        self.bar: Any = None
+
+    async def results(
+        self, rows: Source, return_exceptions: bool, new_bar: Callable[[], Any] | None
+    ) -> AsyncGenerator[Any, None]:
+        """Ending this, in whatever way, cancels the tasks that are ahead."""
+        self.bar = new_bar and new_bar()
+        feeder = asyncio.create_task(self._feed(rows), name="Pool: map")
+        feeder.add_done_callback(lambda _: self.has_news.set())
+        line = self.line
+        try:
+            while self.pending or not feeder.done():
+                if not (line and line[0].ended):
+                    self.has_news.clear()
+                    await self.has_news.wait()
+                    continue
+                task = line.popleft()
+                self.pending.remove(task)
+                self.yielded += 1
+                self.has_room.set()
+                try:
+                    value = task.result()
+                except Exception as error:
+                    if not return_exceptions:
+                        raise
+                    value = error
+                yield value
+            feeder.result()
+        finally:
+            if not feeder.cancel() and not feeder.cancelled():
+                feeder.exception()  # of an item that the caller never came to
+            for task in self.pending:
+                self.manager.cancel(task)
+            if self.bar is not None:
+                self.bar.close()
+            if not feeder.done():
+                await asyncio.wait([feeder])
+
+    async def _feed(self, rows: Source) -> None:
+        room = await self._room()
+        if isinstance(rows, AsyncIterable):
+            async for row in rows:
+                self._start(row)
+                room = room - 1 or await self._room()
+        else:
+            for row in rows:
+                self._start(row)
+                room = room - 1 or await self._room()
+
+    async def _room(self) -> int:
+        """Wait until more items may be read, and say how many."""
+        await asyncio.sleep(0)
+        while (room := self._limit() - len(self.pending)) <= 0:
+            self.has_room.clear()
+            await self.has_room.wait()
+        return min(room, ITEMS_A_TURN)
+
+    def _limit(self) -> int:
+        """By default a few items a slot; up to two full batches once they prove quick and small."""
+        if self.ahead is not None:
+            return self.ahead
+        slots = max(1, self.manager.slots)
+        batches = min(self.yielded, slots * 2 * FULL // self.latest_cost)
+        return max(AHEAD_A_SLOT * slots, batches)
+
+    def _start(self, row: tuple[Any, ...]) -> None:
+        task = Task(self.function, b"", self._on_end)
+        self.pending.add(task)
+        if self.ordered:
+            self.line.append(task)
+        try:
+            task.arguments = self.pack_arguments(row)
+        except MPIError as error:
+            task.ended, task.value = True, error
+            self._on_end(task)
+            if not isinstance(error, TypeError):  # the pool has closed
+                raise
+        else:
+            self.latest_cost = task.cost()
+            self.manager.start(task)
+
+    def _on_end(self, task: Task) -> None:
+        if not self.ordered:
+            self.line.append(task)
+        if self.bar is not None:
+            self.bar.update()
+        self.has_news.set()
+
+
+def zipped(iterables: tuple[Source, ...]) -> Source:
+    """The argument lists, which end with the shortest iterable."""
+    if not iterables:
+        raise ArgumentTypeError("Pool.map: give at least one iterable after the function")
+    iterators: list[Any] = []
+    for each in iterables:
+        try:
+            iterators.append(aiter(each) if isinstance(each, AsyncIterable) else iter(each))
+        except TypeError as error:
+            raise ArgumentTypeError(f"Pool.map: {error}") from error
+    if any(isinstance(each, AsyncIterator) for each in iterators):
+        return _zip_async(iterators)
+    return zip(*iterators, strict=False)
+
+
+async def _zip_async(iterators: list[Any]) -> AsyncIterator[tuple[Any, ...]]:
+    while True:
+        row = []
+        try:
+            for each in iterators:
+                row.append(await anext(each) if isinstance(each, AsyncIterator) else next(each))
+        except (StopIteration, StopAsyncIteration):
+            return
+        yield tuple(row)
+
+
+def bar_maker(
+    progress: bool | dict[str, Any], name: str, iterables: tuple[Source, ...]
+) -> Callable[[], Any] | None:
+    """What opens the tqdm bar, if one is wanted."""
+    if not isinstance(progress, bool | dict):
+        raise ArgumentTypeError(
+            f"Pool.map: progress is {progress!r}; give True, or a dict of tqdm's options"
+        )
+    if progress is False:
+        return None
+    try:
+        from tqdm.auto import tqdm
+    except ImportError as error:
+        raise MPIError("Pool.map: progress needs tqdm: pip install 'aiompi[tqdm]'") from error
+    lengths = [len(each) for each in iterables if isinstance(each, Sized)]
+    options = {"desc": name, "total": min(lengths, default=None)}
+    return lambda: tqdm(**options | ({} if progress is True else progress))

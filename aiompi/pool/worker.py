@@ -1,0 +1,262 @@
+"""A worker's side of a pool.
+
+Orders join one queue, from which ``concurrency`` lanes take them. A lane runs a coroutine function
+on the loop. For a plain function it turns to its thread, which then keeps taking from the queue
+until that is empty, so a batch costs one hand-over. Whoever pops a job answers for it: the two
+deques are all that the threads and the loop share, and their ends are atomic.
+"""
+
+import asyncio
+import contextvars
+import traceback
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from time import perf_counter_ns
+from types import CoroutineType
+from typing import Any
+
+import aiompi as MPI
+from aiompi.errors import MPIError
+from aiompi.pool.packing import detached, pack, unpack
+from aiompi.pool.protocol import (
+    ANSWERS,
+    NOT_RUN,
+    ORDERS,
+    RAISED,
+    RETURNED,
+    Answer,
+    Answers,
+    Order,
+    Orders,
+    Packed,
+)
+from aiompi.pool.tasks import is_async, name_of
+from aiompi.pool.threads import LastingThread
+
+MANAGER = 0
+PATIENCE = 0.05
+"""Seconds after which tasks that were sent ahead, and have not begun, go back to the manager."""
+
+
+class Job:
+    """An order that has not been answered."""
+
+    def __init__(self, order: Order) -> None:
+        self.number, self.packed_function, self.arguments, self.is_async, self.pinned = order
+        self.function: Any = None
+        self.began = 0
+        self.cancelled = False
+        self.coroutine: Coroutine[Any, Any, Any] | None = None
+        """What a plain function returned, for the loop to run."""
+        self.running: asyncio.Task[None] | None = None
+
+
+class Worker:
+    """Runs what rank 0 of ``comm`` sends."""
+
+    def __init__(
+        self, comm: "MPI.Comm", concurrency: int, initializer: Callable[[], object] | None = None
+    ) -> None:
+        self.comm = comm
+        self.concurrency = concurrency
+        self.initializer = initializer or (lambda: None)
+        self.loop = asyncio.get_running_loop()
+        self.jobs: dict[int, Job] = {}
+        self.queue: deque[Job] = deque()
+        self.lanes: list[asyncio.Task[None]] = []
+        self.idle: list[asyncio.Future[None]] = []
+        self.answers: deque[Answer] = deque()
+        self.has_answers = asyncio.Event()
+        self.wake_due = False
+        self.timer: asyncio.TimerHandle | None = None
+        self.stopping = False
+        self.last_function: tuple[Packed | None, Any] = None, None
+
+    async def serve(self) -> None:
+        """Until the manager says to stop. However this ends, the manager is told."""
+        speaker = self.loop.create_task(self._speak(), name="Pool: answers")
+        try:
+            while orders := await self.comm.recv(source=MANAGER, tag=ORDERS):
+                self._accept(orders)
+                del orders  # or an idle worker would keep its last arguments alive
+        finally:
+            self.stopping = True
+            self.queue.clear()
+            if self.timer is not None:
+                self.timer.cancel()
+            for task in (speaker, *self.lanes):
+                task.cancel()
+            await asyncio.wait([speaker, *self.lanes])
+            with suppress(MPIError):
+                await self.comm.isend(None, MANAGER, ANSWERS)
+
+    def _accept(self, orders: Orders) -> None:
+        jobs = [Job(order) for order in orders.tasks]
+        for job in jobs:
+            self.jobs[job.number] = job
+            if job.packed_function is None:
+                job.is_async = is_async(self.initializer)
+        for number in orders.cancelled:
+            if doomed := self.jobs.get(number):
+                doomed.cancelled = True
+                if doomed.running is not None:
+                    doomed.running.cancel()
+        self.queue.extend(jobs)
+        self._wake_lanes()
+        if self.timer is None:
+            self._watch_queue()
+
+    def _wake_lanes(self) -> None:
+        for _ in range(min(len(self.queue), self.concurrency)):
+            if self.idle:
+                self.idle.pop().set_result(None)
+            elif len(self.lanes) < self.concurrency:
+                self.lanes.append(self.loop.create_task(self._lane(), name="Pool: lane"))
+
+    def _watch_queue(self) -> None:
+        self.timer = None
+        with suppress(IndexError):
+            if len(self.jobs) > self.concurrency and not (last := self.queue[-1]).pinned:
+                self.timer = self.loop.call_later(PATIENCE, self._hand_back_unless_begun, last)
+
+    def _hand_back_unless_begun(self, last: Job) -> None:
+        """Tasks that were thought quick are not, and another worker may be free for them."""
+        if not last.began:
+            pinned = []
+            with suppress(IndexError):
+                while job := self.queue.pop():
+                    if job.pinned:
+                        pinned.append(job)
+                    else:
+                        self._answer(job, NOT_RUN, None)
+            self.queue.extend(reversed(pinned))
+        self._watch_queue()
+
+    async def _lane(self) -> None:
+        thread, context = LastingThread(), contextvars.copy_context()
+        try:
+            while not self.stopping:
+                job = self._next_job()
+                if job is None:
+                    self.idle.append(self.loop.create_future())
+                    await self.idle[-1]
+                    continue
+                if not job.is_async:
+                    job = await self.loop.run_in_executor(thread, context.run, self._run_plain, job)
+                if job is not None:
+                    await self._supervise(job)
+        finally:
+            thread.retire()
+
+    def _next_job(self) -> Job | None:
+        while True:
+            try:
+                job = self.queue.popleft()
+            except IndexError:
+                return None
+            job.began = perf_counter_ns()
+            if not job.cancelled:
+                return job
+            self._answer(job, NOT_RUN, None)
+
+    def _run_plain(self, job: Job | None) -> Job | None:
+        """In a lane's thread: run jobs until there is none, or one that needs the loop."""
+        while job is not None and not job.is_async:
+            job.began = perf_counter_ns()
+            try:
+                function, args, keywords = self._load(job)
+                value = function(*args, **keywords)
+            except BaseException as error:
+                self._answer(job, RAISED, _described(error))
+            else:
+                if isinstance(value, CoroutineType):
+                    job.coroutine = value
+                    break
+                self._answer_with(job, value)
+            job = self._next_job()
+        return job
+
+    async def _supervise(self, job: Job) -> None:
+        # In a task of its own, a job can be cancelled without its lane.
+        job.running = self.loop.create_task(self._run_async(job), name="Pool: task")
+        if job.cancelled:
+            job.running.cancel()
+        try:
+            await job.running
+        except asyncio.CancelledError:  # before its first step; later it answers for itself
+            if job.coroutine is not None:
+                job.coroutine.close()
+            self._answer(job, NOT_RUN, None)
+        lane = asyncio.current_task()
+        if lane is not None and lane.cancelling():
+            raise asyncio.CancelledError
+
+    async def _run_async(self, job: Job) -> None:
+        try:
+            if job.coroutine is None:
+                function, args, keywords = self._load(job)
+                job.coroutine = function(*args, **keywords)
+            value = await job.coroutine
+        except BaseException as error:
+            self._answer(job, RAISED, _described(error))
+        else:
+            self._answer_with(job, value)
+
+    def _load(self, job: Job) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        try:
+            packed, function = self.last_function
+            if job.packed_function is None:
+                function = self.initializer
+            elif job.packed_function is not packed:  # the tasks of a map in one batch share it
+                function = unpack(job.packed_function)
+                self.last_function = job.packed_function, function
+            args, keywords = unpack(job.arguments)
+        except Exception as error:
+            raise MPIError(f"Pool: a worker can't unpickle the task: {error!r}") from error
+        job.function = function
+        return function, args, keywords
+
+    def _answer_with(self, job: Job, value: object) -> None:
+        if job.cancelled or job.packed_function is None:
+            value = None
+        try:
+            # The next task may change an array that this one returned, before it has been sent.
+            packed = detached(pack(value, "the result"))
+        except Exception as error:
+            error.add_note(f"It is a {type(value).__qualname__}, from {name_of(job.function)}.")
+            self._answer(job, RAISED, _described(error))
+        else:
+            self._answer(job, RETURNED, packed)
+
+    def _answer(self, job: Job, outcome: int, value: object) -> None:
+        """From any thread."""
+        self.answers.append((job.number, outcome, value, (perf_counter_ns() - job.began) // 1000))
+        if not (self.wake_due or self.stopping):
+            self.wake_due = True
+            self.loop.call_soon_threadsafe(self.has_answers.set)
+
+    async def _speak(self) -> None:
+        with suppress(MPIError):  # `serve` hears of it too
+            while True:
+                await self.has_answers.wait()
+                self.has_answers.clear()
+                self.wake_due = False
+                if self.answers:
+                    await self.comm.send(self._take_answers(), MANAGER, ANSWERS)
+
+    def _take_answers(self) -> Answers:
+        answers = [self.answers.popleft() for _ in range(len(self.answers))]
+        for answer in answers:
+            del self.jobs[answer[0]]
+        return Answers(answers)
+
+
+def _described(error: BaseException) -> tuple[Packed | None, str, str]:
+    frames = error.__traceback__ and error.__traceback__.tb_next  # without the worker's own
+    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    summary = traceback.format_exception_only(error)[0].strip()
+    try:
+        return detached(pack(error, "the exception")), summary, text
+    except Exception:
+        return None, summary, text
