@@ -15,6 +15,7 @@ __version__ = "0.1.0"
 _NOT_OFFERED = {"File": "MPI-IO", "Session": "MPI.Session", "Grequest": "generalized requests"}
 # Few ranks need these, and each would pay for their imports.
 _LOADED_ALONE = {
+    "Pool": "aiompi.pool",
     "checkpoint": "aiompi.runtime.checkpointing",
     "request_from": "aiompi.comm.stepping",
     "run_ranks": "aiompi.testing.processes",

@@ -331,6 +331,7 @@ if TYPE_CHECKING:
     from aiompi.comm.dynamic.names import Lookup_name, Publish_name, Unpublish_name
     from aiompi.comm.dynamic.ports import Close_port, Open_port
     from aiompi.comm.stepping import request_from
+    from aiompi.pool import Pool
     from aiompi.rma import *  # noqa: F403
     from aiompi.runtime.checkpointing import checkpoint
     from aiompi.testing.processes import run_ranks

@@ -9,6 +9,7 @@ from aiompi.bench.workloads.base import Workload
 from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
 from aiompi.bench.workloads.one_sided import FetchAndOp, Get, Put
 from aiompi.bench.workloads.point_to_point import Burst, DictPingPong, PingPong
+from aiompi.bench.workloads.tasks import CoroutineTasks, PlainTasks
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -97,6 +98,8 @@ SPEED_ROWS: list[SpeedRow | LaunchRow] = [
     SpeedRow(SHM, "Get and Flush 8 B", Get, 8, target=1.0),
     SpeedRow(SHM, "Put and Flush 1 MiB", Put, MIB, target=1.0),
     SpeedRow(SHM, "Get and Flush 1 MiB", Get, MIB, target=1.0),
+    SpeedRow(SHM, "Pool.map, per plain function call", PlainTasks, 0, target=0.5),
+    SpeedRow(SHM, "Pool.map, per coroutine", CoroutineTasks, 0, target=0.5),
     SpeedRow(CROWDED, "8 ranks on 2 cores, Allreduce 8 B", Allreduce, 8, target=1.0),
     SpeedRow(CROWDED, "8 ranks on 2 cores, Allreduce 1 MiB", Allreduce, MIB, target=1.0),
     SpeedRow(TCP, "ping-pong 8 B", PingPong, 8, target=1.0),

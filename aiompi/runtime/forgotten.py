@@ -34,6 +34,7 @@ def warning_pattern() -> re.Pattern[str]:
         for _, function in inspect.getmembers(owner, inspect.iscoroutinefunction)
     }
     names.add(r"Win(?:Transfers|Epochs)\.\w+")  # by name, since windows are loaded on first use
+    names.add(r"Pool\.(?:spawn|submit|run_all|close)")
     return re.compile(rf"coroutine '(Collective\.\w+|{'|'.join(sorted(names))})' was never awaited")
 
 

@@ -20,6 +20,7 @@ from aiompi.bench.workloads.payload import (
     ramp,
 )
 from aiompi.bench.workloads.point_to_point import Burst, DictPingPong, PingPong
+from aiompi.bench.workloads.tasks import CoroutineTasks, PlainTasks
 
 SIZE = 8 * (2 * CHECKED_AT_ONCE + 3)
 
@@ -58,7 +59,7 @@ def test_a_missing_short_or_foreign_payload_fails_the_check(array: np.ndarray) -
 
 def test_every_workload_in_the_table_is_tested_here() -> None:
     used = {row.workload for row in SPEED_ROWS if isinstance(row, SpeedRow)}
-    assert used == {*DAMAGE, Barrier}
+    assert used == {*DAMAGE, Barrier, PlainTasks, CoroutineTasks}
 
 
 @pytest.mark.ranks(2, timeout=30)
@@ -88,3 +89,13 @@ async def test_a_barrier_that_does_not_wait_is_noticed(comm: MPI.Intracomm) -> N
         await comm.recv(source=0)
         await asyncio.sleep(0.2)
         await Hasty(comm, 0).check()
+
+
+@pytest.mark.ranks(2, timeout=30)
+async def test_a_pool_that_mixes_up_its_results_is_noticed(comm: MPI.Intracomm) -> None:
+    for workload in (PlainTasks(comm, 0), CoroutineTasks(comm, 0)):
+        await workload.take_turn(3)
+        if comm.rank == 0:
+            workload.results.reverse()
+            with pytest.raises(WrongDataError):
+                await workload.check()
