@@ -1,0 +1,9 @@
+"""Distributed arrays, with numpy's indexing across ranks. Built on aiompi's public API alone."""
+
+from aiompi.darray.arrays import DistArray
+from aiompi.darray.axes import Block, Cyclic, Whole
+from aiompi.darray.combining import COPY, COUNT
+from aiompi.darray.distributions import Distribution
+from aiompi.darray.plans import Plan
+
+__all__ = ["COPY", "COUNT", "Block", "Cyclic", "DistArray", "Distribution", "Plan", "Whole"]

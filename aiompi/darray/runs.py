@@ -1,0 +1,229 @@
+"""One gather or scatter by a `Schedule`: a collective that moves values, between local steps.
+
+The collective sees only the run's own buffers, so a cancelled run need not wait for it.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import aiompi as MPI
+from aiompi.darray.axes import Array
+from aiompi.darray.calls import Tag, disagreement
+from aiompi.darray.combining import Combiner, converted
+from aiompi.darray.schedules import Schedule, Segments
+from aiompi.darray.slicing import Steps, copy, to_the_end
+
+NOTHING = slice(0, 0)
+
+
+class Exchange:
+    """An all-to-all that is numbered now and given its data later: on ``neighbours``, or all."""
+
+    def __init__(
+        self,
+        comm: Any,
+        neighbours: Sequence[int] | None,
+        dtype: np.dtype[Any],
+        writes: bool,
+        tag: Tag,
+    ) -> None:
+        self.peers = range(comm.size) if neighbours is None else neighbours
+        self.as_objects = dtype.hasobject or not dtype.itemsize
+        # A plan's scatter takes the w form, so that it is a mismatch to meet a gather.
+        self.typed_by_peer = writes and neighbours is not None
+        self.sending: list[Any] = []
+        self.receiving: list[Any] = []
+        if self.as_objects:
+            method = comm.ialltoall if neighbours is None else comm.ineighbor_alltoall
+            self.call = method(self.sending, tag=tag)
+        elif neighbours is None:
+            self.call = comm.Ialltoallv(self.sending, self.receiving, tag=tag)
+        else:
+            method = comm.Ineighbor_alltoallw if writes else comm.Ineighbor_alltoallv
+            self.call = method(self.sending, self.receiving, tag=tag)
+        self.close = self.call.close
+
+    async def start(
+        self, source: Array, sends: Segments, target: Array, receives: Segments
+    ) -> MPI.Request:
+        """Start to send segments of ``source``, and to receive those of ``target``."""
+        self.target, self.receives = target, receives
+        if self.as_objects:
+            self.sending += [source[sends.get(peer, NOTHING)] for peer in self.peers]
+        else:
+            self.sending += self._spec(source, sends)
+            self.receiving += self._spec(target, receives)
+        self.request: MPI.Request = await self.call
+        return self.request
+
+    def _spec(self, buffer: Array, segments: Segments) -> list[Any]:
+        ordered = [segments.get(peer, NOTHING) for peer in self.peers]
+        counts = [(each.stop - each.start) * buffer.itemsize for each in ordered]
+        starts = [each.start * buffer.itemsize for each in ordered]
+        datatype = [MPI.BYTE] * len(ordered) if self.typed_by_peer else MPI.BYTE
+        return [buffer.view(np.uint8), counts, starts, datatype]
+
+    def finish(self) -> Steps[None]:
+        """Wait until the target is filled."""
+        yield self.request
+        received = self.request.result()
+        if self.as_objects:
+            for peer, values in zip(self.peers, received, strict=True):
+                yield from copy(values, self.target[self.receives.get(peer, NOTHING)])
+
+
+class Turn:
+    """A scatter's place among those with its array and tag, which take effect as they were called.
+
+    Were it left to the order of arrival, sums would vary from run to run, and replicas would part.
+    """
+
+    def __init__(self, queues: dict[Tag, list["Turn"]], tag: Tag) -> None:
+        self.queues, self.tag = queues, tag
+        self.over = asyncio.get_running_loop().create_future()
+        self.begun = False
+        self.request: MPI.Request | None = None
+        queues.setdefault(tag, []).append(self)
+
+    def _earlier(self) -> list["Turn"]:
+        queue = self.queues[self.tag]
+        return queue[: queue.index(self)]
+
+    async def begin(self) -> None:
+        """Let the tasks of earlier calls start. A call that nobody has started holds up none."""
+        self.begun = True
+        if not all(each.begun for each in self._earlier()):
+            await asyncio.sleep(0)
+
+    def wait(self) -> Steps[None]:
+        for each in reversed(self._earlier()):
+            if each.begun and not each.over.done():
+                yield each.over if each.request is None else each.request
+
+    def end(self) -> None:
+        if not self.over.done():
+            self.over.set_result(None)
+            self.request = None
+            self.queues[self.tag].remove(self)
+            if not self.queues[self.tag]:
+                del self.queues[self.tag]
+
+    def end_unless_running(self) -> None:
+        if self.request is None:
+            self.end()
+
+
+class Run:
+    """Moves values for ``schedule``. ``spares`` keeps a finished run's buffers for the next."""
+
+    def __init__(
+        self,
+        name: str,
+        comm: MPI.Intracomm,
+        schedule: Schedule,
+        exchange: Exchange,
+        local: Array,
+        spares: list[tuple[Array, Array]],
+    ) -> None:
+        self.name, self.comm, self.schedule, self.exchange = name, comm, schedule, exchange
+        self.local, self.spares = local, spares
+        self.requests: list[MPI.Request] = []
+        self.poll: MPI.Request | None = None
+        """Gives the lowest and the highest of all ranks' words for their calls, if they agree."""
+        if spares and spares[0][0].dtype == local.dtype:
+            self.pool, self.counter = spares.pop()
+        else:
+            self.pool = np.empty(schedule.pool_size, local.dtype)
+            self.counter = np.empty(schedule.counter_size, local.dtype)
+
+    def follow(self, poll: MPI.Request) -> None:
+        """Fail unless all ranks agree."""
+        self.poll = poll
+        self.requests.append(poll)
+
+    async def gather(self, out: Array, result: Any) -> MPI.Request:
+        """Read the array, and return a request that fills ``out`` and gives ``result``."""
+        schedule, local = self.schedule, self.local
+        try:
+            await self._request(schedule.serve(local, self.counter))
+            ends = self.counter, schedule.counter_reads, self.pool, schedule.pool_reads
+            self.requests.append(await self.exchange.start(*ends))
+            await self._request(self._read_own(out))
+        except BaseException:
+            self._give_up()
+            raise
+        return self._request(self._finish_gather(out, result))
+
+    def _read_own(self, out: Array) -> Steps[None]:
+        if not self.schedule.is_local:
+            yield from self.schedule.serve_self(self.local, self.pool)
+        elif np.may_share_memory(out, self.local):
+            before = np.empty_like(self.local)
+            yield from copy(self.local, before)
+            yield from self.schedule.pick(before, out)
+        else:
+            yield from self.schedule.pick(self.local, out)
+
+    def _finish_gather(self, out: Array, result: Any) -> Steps[Any]:
+        yield from self._arrive()
+        if not self.schedule.is_local:
+            yield from self.schedule.pick(self.pool, out)
+        self._spare()
+        return result
+
+    async def scatter(self, values: Array, combiner: Combiner, turn: Turn) -> MPI.Request:
+        """Read ``values``, and return a request that changes the array."""
+        schedule = self.schedule
+        try:
+            await self._request(self._pack(values, combiner))
+            ends = self.pool, schedule.pool_writes, self.counter, schedule.counter_writes
+            self.requests.append(await self.exchange.start(*ends))
+        except BaseException:
+            self._give_up()
+            raise
+        request = turn.request = self._request(self._finish_scatter(combiner, turn))
+        return request
+
+    def _pack(self, values: Array, combiner: Combiner) -> Steps[None]:
+        if self.schedule.pool_size and self.schedule.writes:
+            values = yield from converted(values, self.local.dtype, combiner)
+            yield from self.schedule.pack(values, combiner, self.pool)
+
+    def _finish_scatter(self, combiner: Combiner, turn: Turn) -> Steps[None]:
+        try:
+            yield from self._arrive()
+            yield from turn.wait()
+            steps = self.schedule.apply(self.local, combiner, self.pool, self.counter)
+            yield from to_the_end(steps)
+            self._spare()
+        finally:
+            turn.end()
+
+    def _arrive(self) -> Steps[None]:
+        try:
+            if self.poll is not None:
+                yield self.poll
+                (words, rank), (other_words, other_rank) = self.poll.result()
+                if words != other_words:
+                    raise disagreement(rank, words, other_rank, other_words)
+            yield from self.exchange.finish()
+        except (Exception, asyncio.CancelledError):
+            self._give_up()
+            raise
+
+    def _request(self, steps: Steps[Any]) -> MPI.Request:
+        return MPI.request_from(steps, self.comm, self.name)
+
+    def _give_up(self) -> None:
+        for request in self.requests:
+            if not request.done():
+                request.cancel()
+            elif not request.cancelled():
+                request.exception()  # the run has raised an error already
+
+    def _spare(self) -> None:
+        if not self.exchange.as_objects:
+            self.spares[:] = [(self.pool, self.counter)]

@@ -1,0 +1,75 @@
+"""Long numpy work, cut so that the event loop stays live.
+
+What a plan runs is cut into steps for `aiompi.request_from`. What can't be cut, such as a sort,
+goes to a thread.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from aiompi.darray.axes import Array, Indices
+
+T = TypeVar("T")
+Steps = Generator[Any, None, T]
+
+ELEMENTS_PER_STEP = 1 << 16
+"""Under a millisecond of random access."""
+ELEMENTS_ON_LOOP = 1 << 13
+"""Sorting this many takes about as long as a trip to a thread."""
+
+
+def spans(rows: int, width: int = 1) -> Iterator[slice]:
+    """Cuts ``rows`` rows of ``width`` elements into steps."""
+    step = max(1, ELEMENTS_PER_STEP // max(width, 1))
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def take(source: Array, rows: Indices, target: Array) -> Steps[None]:
+    """``target[:] = source[rows]``, for matrices and ``rows`` that are known to be in range."""
+    for span in spans(*target.shape):
+        # In its default mode, take fills a temporary and then copies that to `out`.
+        source.take(rows[span], 0, target[span], "wrap")
+        yield
+
+
+def copy(source: Array, target: Array) -> Steps[None]:
+    """``target[...] = source``, for arrays of one shape."""
+    width = math.prod(target.shape[1:])
+    if target.size <= ELEMENTS_PER_STEP:
+        np.copyto(target, source, "unsafe")
+    elif width > ELEMENTS_PER_STEP:
+        for index in range(len(target)):
+            yield from copy(source[index], target[index])
+    else:
+        for span in spans(len(target), width):
+            np.copyto(target[span], source[span], "unsafe")
+            yield
+
+
+def to_the_end(steps: Steps[None]) -> Steps[None]:
+    """Run all of ``steps``, even if the request is cancelled meanwhile."""
+    for _ in steps:
+        with contextlib.suppress(asyncio.CancelledError):
+            yield
+
+
+async def compute(elements: int, function: Callable[..., T], *arguments: Any) -> T:
+    """Call ``function``, in a thread if it has many ``elements``. Cancelling waits for it."""
+    if elements <= ELEMENTS_ON_LOOP:
+        return function(*arguments)
+    call = asyncio.ensure_future(asyncio.to_thread(function, *arguments))
+    try:
+        await asyncio.wait([call])
+    except asyncio.CancelledError:
+        while not call.done():  # it is using the caller's arrays
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([call])
+        if not call.cancelled():
+            call.exception()
+        raise
+    return call.result()
