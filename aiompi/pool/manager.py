@@ -14,7 +14,7 @@ from contextlib import suppress
 import aiompi as MPI
 from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
 from aiompi.pool.packing import size_of
-from aiompi.pool.protocol import ANSWERS, NOT_RUN, ORDERS, RETURNED, Answer, Orders
+from aiompi.pool.protocol import ANSWERS, NOT_RUN, ORDERS, RETURNED, Answer, Orders, say_goodbye
 from aiompi.pool.tasks import BYTES_A_MICROSECOND, FULL, Task
 
 
@@ -180,7 +180,7 @@ class Manager:
                 while await seat.has_news.wait() and not seat.dismissed:
                     await self.comm.send(seat.take_orders(), seat.rank, ORDERS)
             finally:
-                await self.comm.isend(None, seat.rank, ORDERS)
+                await say_goodbye(self.comm, seat.rank, ORDERS)
 
     async def _listen(self, seat: Seat) -> None:
         cause: MPIError = PeerLeftError("it has left the pool")
@@ -207,7 +207,7 @@ class Manager:
                 continue
             if outcome == RETURNED:
                 cost += size_of(value) // BYTES_A_MICROSECOND
-            pace.cost = (pace.cost + min(cost, FULL)) // 2
+            pace.record(cost)
             task.outcome, task.value = outcome, value
             self._forget(task)
             task.on_end(task)

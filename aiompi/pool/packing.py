@@ -1,6 +1,6 @@
 """Pickles each function, argument list and result by itself, so that a bad one fails only its task.
 
-Plain pickle is tried first, since it is faster and names a function where cloudpickle would copy it.
+Plain pickle is tried first: it is faster, and names a function where cloudpickle would copy it.
 """
 
 import io
@@ -27,7 +27,7 @@ EXTRA = (
 
 
 def pack(value: object, what: str, *, copy_main: bool = False) -> Packed:
-    """Pickle ``value``, whose large arrays are only borrowed, or raise a `TypeError` about ``what``.
+    """Pickle ``value``, borrowing its large arrays, or raise a `TypeError` about ``what``.
 
     ``copy_main`` is for a receiver that runs another program, and so lacks our ``__main__``.
     """

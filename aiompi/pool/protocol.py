@@ -7,8 +7,11 @@ The batches are instances of classes, so that ``allow_pickle=False`` refuses the
 they would take the pickles inside them past that check.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+import aiompi as MPI
 
 ORDERS, ANSWERS = 0, 1
 """The tags."""
@@ -52,3 +55,10 @@ class Answers:
     """From a worker."""
 
     tasks: list[Answer]
+
+
+async def say_goodbye(comm: "MPI.Comm", rank: int, tag: int) -> None:
+    """Send the last message. It waits for nothing, and nobody need be there to take it."""
+    with suppress(MPI.MPIError):
+        request = await comm.isend(None, rank, tag)
+        request.add_done_callback(lambda _: request.cancelled() or request.exception())

@@ -25,6 +25,10 @@ class Pace:
 
     cost: int = FULL
 
+    def record(self, cost: int) -> None:
+        """It takes some twenty quick calls to count as quick, and one long call to undo that."""
+        self.cost = min(FULL, (15 * self.cost + cost) // 16)
+
 
 @dataclass(slots=True)
 class Function:

@@ -30,6 +30,7 @@ from aiompi.pool.protocol import (
     Order,
     Orders,
     Packed,
+    say_goodbye,
 )
 from aiompi.pool.tasks import is_async, name_of
 from aiompi.pool.threads import LastingThread
@@ -88,8 +89,7 @@ class Worker:
             for task in (speaker, *self.lanes):
                 task.cancel()
             await asyncio.wait([speaker, *self.lanes])
-            with suppress(MPIError):
-                await self.comm.isend(None, MANAGER, ANSWERS)
+            await say_goodbye(self.comm, MANAGER, ANSWERS)
 
     def _accept(self, orders: Orders) -> None:
         jobs = [Job(order) for order in orders.tasks]

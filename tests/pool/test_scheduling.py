@@ -5,7 +5,9 @@ A task reports to rank 0, and waits for its word, over the world, which the pool
 
 import asyncio
 import contextlib
+import random
 import threading
+import time
 
 import pytest
 
@@ -63,7 +65,7 @@ async def test_concurrency_bounds_threads_and_coroutines_together(comm):
     async with MPI.Pool(comm, concurrency=3) as pool:
         if pool is None:
             return
-        functions = dict(a=gate, b=plain_gate, c=plain_gate, d=gate)
+        functions = {"a": gate, "b": plain_gate, "c": plain_gate, "d": gate}
         tasks = asyncio.gather(*(pool.submit(each, name) for name, each in functions.items()))
         assert {(await comm.recv(tag=REPORT))[0] for _ in range(3)} == {"a", "b", "c"}
         with pytest.raises(TimeoutError):
@@ -186,3 +188,29 @@ async def test_workers_hear_that_rank_0_has_died(comm):
 
     with pytest.raises(MPI.ProcFailedError):
         await body()
+
+
+def plain_echo(number, pause):
+    time.sleep(pause)
+    return number
+
+
+async def echo(number, pause):
+    return await asyncio.sleep(pause, number)
+
+
+@pytest.mark.ranks([1, 3], timeout=60)
+async def test_every_caller_gets_its_own_result_amid_random_cancellations(comm):
+    async def caller(pool, seed):
+        choose = random.Random(seed).choice
+        for number in range(seed * 100, seed * 100 + 20):
+            function, pause = choose([echo, plain_echo]), choose([0] * 15 + [0.002])
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(choose([None, None, 0, 0.001, 0.004])):
+                    assert await pool.submit(function, number, pause) == number
+
+    async with MPI.Pool(comm, concurrency=2) as pool:
+        if pool is not None:
+            await asyncio.gather(*(caller(pool, seed) for seed in range(40)))
+            assert await pool.run_all(echo, "all", 0) == ["all"] * max(1, comm.size - 1)
+    assert not [task for task in asyncio.all_tasks() if task.get_name().startswith("Pool")]
