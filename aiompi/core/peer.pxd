@@ -56,7 +56,7 @@ cdef class Peer(Inbox):
     cdef public bint routed, ended, died, dismissed
     cdef public bint credited
     cdef readonly bint held
-    cdef public int restarts, transfers
+    cdef readonly int restarts
     cdef bint heard, reported_left, rested
     cdef int pauses_sent, pauses_heard
     cdef Words words

@@ -190,8 +190,6 @@ class Peer(Inbox):
         self.held = self.rested = self.credited = False
         self.pauses_sent = self.pauses_heard = 0
         self.restarts = 0
-        self.transfers = 0
-        """The native reads and writes of its memory that are in flight."""
 
     def connect(self) -> None:
         if not self.office.dialling:
@@ -238,15 +236,15 @@ class Peer(Inbox):
     def come_to_rest(self) -> bool:
         """Take the next steps to end the vc and keep the queues. Call it until it says True.
 
-        Direct copies and native transfers use the vc. So the second PAUSE waits for those that have
-        begun, and an offer that is taken up later has its payload pulled in frames.
+        Direct copies use the vc. So the second PAUSE waits for those that have begun, and an offer
+        that is taken up later has its payload pulled in frames.
         """
         message: Message
         vc = self.vc
         self.held = self.blocked = True
         if vc is None or self.rested or self.ended or not vc.open:
             return vc is None or self.rested or self.ended
-        copying = self.transfers > 0
+        copying = False
         for message in self.arriving.values():
             message.handle = 0
             copying = copying or message.copy is not None

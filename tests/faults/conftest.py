@@ -3,6 +3,7 @@
 import pytest
 
 from ..comm.conftest import turnstile  # noqa: F401
+from ..launch.conftest import launcher  # noqa: F401
 from ..transports.fabrics import JOBS, needs_libfabric
 
 
