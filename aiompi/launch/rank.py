@@ -22,7 +22,7 @@ from aiompi.launch import linux, program
 from aiompi.launch.process import Place
 
 Command = list[str] | Callable[[Place], list[str]]
-"""A program, or what chooses each rank's."""
+"""A program, or what chooses each rank's. With an empty one, the caller goes on as the rank."""
 UNBUFFERED = 2
 """C's ``_IONBF``."""
 
@@ -38,16 +38,22 @@ def become(
     os.environ[environment.PMI_RANK] = str(place.rank)
     os.environ[environment.PMI_SIZE] = str(size)
     os.environ[environment.LOCAL_SIZE] = str(local_size)
-    if local_size > 1:  # or each rank's BLAS would start a thread for every core
-        share = max(1, len(os.sched_getaffinity(0)) // local_size)
-        os.environ.setdefault("OMP_NUM_THREADS", str(share))
+    share_cores(local_size)
     bootstrap.claim_process()
     _attach(channels.lifeline, channels.stacks)
     # A launcher that runs in the background may have been told to ignore these.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-    _run(*(command(place) if callable(command) else command))
+    if chosen := command(place) if callable(command) else command:
+        _run(*chosen)
+
+
+def share_cores(local_size: int) -> None:
+    """Keep each rank's BLAS from starting a thread for every core."""
+    if local_size > 1:
+        share = max(1, len(os.sched_getaffinity(0)) // local_size)
+        os.environ.setdefault("OMP_NUM_THREADS", str(share))
 
 
 def _take_streams(place: Place) -> None:

@@ -1,7 +1,7 @@
 """What the pytest process and its ranks exchange for one test."""
 
-import gc
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,14 +19,20 @@ class RunPytest(Program):
     args: list[str]
     directory: Path
     capture: bool
+    coverage: Mapping[str, Any] | None
 
-    def serve(self, link: Link) -> None:
-        """Run each `Case` that is ordered."""
+    def start(self, become_rank: Callable[[], tuple[Link, Program]]) -> None:
+        """Start pytest, fork the ranks from within it, and run each `Case` that is ordered."""
         from aiompi.testing import rank_session  # It brings in numpy; the parent needs none.
 
-        # pytest collects garbage several times a session, and need not look through its own code.
-        gc.freeze()
-        rank_session.serve(self, link)
+        rank_session.run_pytest(self.args, become_rank)
+
+    def serve(self, link: Link) -> None:
+        """Send this rank's output to its files. pytest, which is running, does the rest."""
+        if self.capture:
+            for descriptor, stream in ((1, "stdout"), (2, "stderr")):
+                with output_file(self.directory, link.rank, stream).open("ab") as file:
+                    os.dup2(file.fileno(), descriptor)
 
 
 @dataclass(frozen=True)

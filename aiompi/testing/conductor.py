@@ -5,6 +5,7 @@ other plugins see nothing unusual. But none of its fixtures or code runs in this
 do all of it during the setup phase, and each phase then replays its part of the verdict.
 """
 
+import builtins
 import time
 import warnings
 from collections.abc import Generator
@@ -59,7 +60,10 @@ class Conductor:
         if item.config.getoption("setuponly", False):
             return
         started = time.perf_counter()
-        outcome, output = self._roster.run(item, options)
+        try:
+            outcome, output = self._roster.run(item, options)
+        except MPIError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
         verdict = judge(outcome)
         others = [("Failures on other ranks", verdict.other_failures)]
         sections = [*(others if verdict.other_failures else ()), *output, *_logs(outcome)]
@@ -90,18 +94,13 @@ class Conductor:
             _adopt(report, remote, run.verdict.rank)
         return report
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        """End the ranks, and fail the session if their last teardowns did."""
-        self._roster.close()
-        if self._roster.stale_errors and session.exitstatus == pytest.ExitCode.OK:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        """Show the errors that belong to no test."""
-        if self._roster.stale_errors:
-            terminalreporter.section("errors in tearing down fixtures on ranks", red=True)
-            terminalreporter.line("\n".join(self._roster.stale_errors))
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        """End the ranks after the last test, before pytest-cov gathers what they measured."""
+        try:
+            return (yield)
+        finally:
+            self._roster.close()
 
 
 def _replay(item: pytest.Item, phase: str) -> None:
@@ -142,7 +141,10 @@ def _logs(outcome: Outcome) -> list[tuple[str, str]]:
 def _pass_on_warnings(item: pytest.Item, outcome: Outcome) -> None:
     distinct = dict.fromkeys(w for record in outcome.results.values() for w in record.warnings)
     for name, text, filename, lineno in distinct:
-        category = type(name, (Warning,), {"__module__": "builtins"})
+        # xdist must be able to import the class.
+        category = getattr(builtins, name, None) or getattr(pytest, name, None)
+        if category is None:
+            category, text = Warning, f"{name}: {text}"
         message = warnings.WarningMessage(text, category, filename, lineno)
         item.ihook.pytest_warning_recorded.call_historic(
             kwargs={

@@ -15,7 +15,6 @@ import os
 import re
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import time
@@ -25,12 +24,14 @@ from pathlib import Path
 from typing import Any
 
 from aiompi.errors import MPIError
+from aiompi.testing.launching import Template, start_launcher
 from aiompi.testing.messages import (
     Command,
     Done,
     Failure,
     Hello,
     Joined,
+    Launch,
     Order,
     Processes,
     Program,
@@ -74,12 +75,12 @@ class Job:
         *,
         cwd: Path | None = None,
         echo: bool = True,
+        template: Template | None = None,
     ) -> None:
         """Start the launcher. With ``echo``, its standard error is passed on to ours."""
         self.size = size
         self.failures_between_rounds: list[Failure] = []
         self._echo = echo
-        self._greeting = Order((sys.path.copy(), sys.argv.copy(), program))
         self._strangers: list[Connection] = []
         self._ranks: dict[Connection, Hello] = {}
         self._unheard = set(range(size))
@@ -94,18 +95,14 @@ class Job:
             self._door = stack.enter_context(contextlib.ExitStack())
             self._listener, address = _listen(self._door, size)
             self._alarm, self._alarm_button = map(stack.enter_context, socket.socketpair())
-            command = [sys.executable, "-m", "aiompi.launch", "-n", str(size)]
-            command += ["--on-failure", "continue", "-m", "aiompi.testing.worker", address]
-            self._launcher = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                env={**os.environ, **env},
-                cwd=cwd,
-                start_new_session=True,  # Ctrl-C is for the caller, who then closes the job.
-            )
-            assert self._launcher.stderr is not None
-            self._errors = stack.enter_context(self._launcher.stderr)
+            launch = Launch(program, size, address, {**os.environ, **env}, sys.path, sys.argv)
+            reading, writing = os.pipe()
+            self._errors = stack.enter_context(open(reading, "rb"))
+            with open(writing, "wb") as stderr:
+                if template is None:
+                    self._launcher = start_launcher(launch, stderr, cwd)
+                else:
+                    self._launcher = template.fork_launcher(launch, stderr)
             self._resources = stack.pop_all()
 
     def run(self, work: object, options: Options) -> Outcome:
@@ -274,7 +271,6 @@ class Job:
             self._unheard.remove(message.rank)
             if not self._unheard:
                 self._tell_all(Processes({each.rank: each.pid for each in self._ranks.values()}))
-            _tell([connection], self._greeting)
             _tell([connection], self._order if self._alarm.fileno() >= 0 else Command.STOP)
             return
         rank = self._ranks[connection].rank

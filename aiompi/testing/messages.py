@@ -1,14 +1,16 @@
 """What a job and its ranks tell each other, beside MPI and never through it.
 
-A rank says `Hello`, and is sent its `Program`. Then come rounds: every rank gets the same `Order`,
-says `Joined`, perhaps `Failure`, and at last `Done`. Messages are pickled, on a socket in a
-directory that only this user can enter.
+A `Launch` starts the ranks, and each says `Hello`. Then come rounds: every rank gets the same
+`Order`, says `Joined`, perhaps `Failure`, and at last `Done`. Messages are pickled, on a socket in
+a directory that only this user can enter.
 """
 
 from __future__ import annotations
 
+import importlib
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Self
@@ -22,9 +24,27 @@ if TYPE_CHECKING:
 class Program(ABC):
     """What each rank of a job runs."""
 
+    def start(self, become_rank: Callable[[], tuple[Link, Program]]) -> None:
+        """Load what the ranks share. Then fork them, and serve the program that they are given."""
+        importlib.import_module("aiompi.runtime")
+        link, program = become_rank()
+        program.serve(link)
+
     @abstractmethod
     def serve(self, link: Link) -> None:
         """Carry out the link's orders until there are no more."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Job to `worker`: start ``size`` ranks, which will call ``address``."""
+
+    program: Program
+    size: int
+    address: str
+    env: dict[str, str]
+    path: list[str]
+    argv: list[str]
 
 
 @dataclass(frozen=True)

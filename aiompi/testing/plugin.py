@@ -6,6 +6,8 @@ only when a marked test is about to run: `conductor` in the parent, `rank_sessio
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -18,11 +20,18 @@ if TYPE_CHECKING:
 
 FIXTURE_VALUES = pytest.StashKey[dict[str, Any]]()
 """On a rank, what this module's fixtures give to the running test."""
+MODULE_WORLD = pytest.StashKey[Callable[[], AbstractContextManager["Intracomm"]]]()
+"""On a rank, what makes ``module_comm``."""
+STALE_ERRORS = pytest.StashKey[list[str]]()
+"""Errors in tearing down wider fixtures on ranks, which come too late for any test's verdict."""
 
 
 def pytest_configure(config: pytest.Config) -> None:
     """Declare the marker."""
     config.addinivalue_line("markers", marker.HELP)
+    errors = config.stash[STALE_ERRORS] = []
+    # What an xdist worker hands to its controller at the end.
+    getattr(config, "workeroutput", {})["aiompi_stale_errors"] = errors
 
 
 @pytest.hookimpl(trylast=True)
@@ -45,10 +54,43 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         manager.register(Conductor(session.config), "aiompi-conductor")
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any) -> None:
+    """Take over the late errors of an xdist worker."""
+    output = getattr(node, "workeroutput", {})
+    node.config.stash[STALE_ERRORS].extend(output.pop("aiompi_stale_errors", ()))
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    """Fail the session if the ranks' last teardowns did."""
+    if session.config.stash[STALE_ERRORS] and session.exitstatus == pytest.ExitCode.OK:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    """Show the errors that belong to no test."""
+    if errors := config.stash[STALE_ERRORS]:
+        terminalreporter.section("errors in tearing down fixtures on ranks", red=True)
+        terminalreporter.line("\n".join(errors))
+
+
 @pytest.fixture
 def comm(request: pytest.FixtureRequest) -> Intracomm:
     """The world of a test marked ``ranks``, new for each test."""
     return cast("Intracomm", _value(request))
+
+
+@pytest.fixture(scope="module")
+def module_comm(request: pytest.FixtureRequest) -> Iterator[Intracomm]:
+    """All ranks of a test marked ``ranks``, for fixtures of class or module scope."""
+    if MODULE_WORLD not in request.config.stash:
+        pytest.fail(
+            "the module_comm fixture needs real ranks: mark each test that uses it with "
+            "@pytest.mark.ranks(n), without simulate=True",
+            pytrace=False,
+        )
+    with request.config.stash[MODULE_WORLD]() as world:
+        yield world
 
 
 @pytest.fixture

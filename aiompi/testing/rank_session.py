@@ -3,18 +3,22 @@
 It has the parent's command line, so the same plugins, conftest files and options apply. It imports
 a test module only when an order names it, and writes no report, cache entry or terminal line.
 A fixture of a wider scope lasts until this rank runs a test outside that scope, or stops.
+
+The ranks are forked once pytest has loaded its plugins, which is most of its start-up, and before
+it loads a conftest file: a project's own code may open a connection or start a thread.
 """
 
 import asyncio
 import contextlib
 import functools
+import importlib
 import inspect
 import io
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +26,18 @@ import pytest
 from _pytest.terminal import TerminalReporter
 
 from aiompi.errors import ArgumentValueError, MPIError
+from aiompi.runtime.forgotten import warning_pattern
 from aiompi.testing.adapters import needs_adapting, plain_fixture
-from aiompi.testing.cases import Case, Record, RecordedWarning, RunPytest, output_file
+from aiompi.testing.cases import Case, Record, RecordedWarning, RunPytest
+from aiompi.testing.covering import start_measuring
 from aiompi.testing.link import Link
-from aiompi.testing.messages import Done, Failure, Joined
-from aiompi.testing.plugin import FIXTURE_VALUES
+from aiompi.testing.messages import Done, Failure, Joined, Program
+from aiompi.testing.plugin import FIXTURE_VALUES, MODULE_WORLD
 from aiompi.testing.stage import Stage
 
 PARENT_ONLY_OPTIONS: dict[str, object] = {
     "cacheclear": False,
+    "cov_source": [],
     "debug": None,
     "dist": "no",
     "htmlpath": None,
@@ -50,23 +57,48 @@ PARENT_ONLY_OPTIONS: dict[str, object] = {
 
 PARENT_ONLY_PLUGINS = ("lfplugin", "nfplugin", "stepwiseplugin", "terminalreporter")
 
+SHARED_IMPORTS = (
+    *("pdb", "numpy.random", "aiompi._api"),
+    *("aiompi.transports.shm.transport", "aiompi.transports.tcp"),
+)
+"""What each rank would otherwise import for itself."""
 
-def serve(program: RunPytest, link: Link) -> None:
-    """Start pytest, and run each test that is ordered."""
-    if program.capture:
-        for descriptor, stream in ((1, "stdout"), (2, "stderr")):
-            with output_file(program.directory, link.rank, stream).open("ab") as file:
-                os.dup2(file.fileno(), descriptor)
-    own = ["--capture=no", f"--basetemp={program.directory / f'rank{link.rank}'}"]
+
+def run_pytest(args: list[str], become_rank: Callable[[], tuple[Link, Program]]) -> None:
+    """Start pytest, become a rank on the way, and run each test that is ordered."""
+    for name in SHARED_IMPORTS:
+        with contextlib.suppress(ImportError):  # Without a compiler there is no shared memory.
+            importlib.import_module(name)
+    warning_pattern()
     # aiompi is imported already, and pytest would warn that it can't rewrite it.
-    own += ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
-    args = program.args
+    own = ["--capture=no", "-W", "ignore::pytest.PytestAssertRewriteWarning"]
     end = args.index("--") if "--" in args else len(args)
-    session = RankSession(link, program.capture)
-    status = pytest.main([*args[:end], *own, *args[end:]], plugins=[session])
-    if not session.stopped:
-        sys.stderr.write(session.terminal.getvalue())
+    fork = _Fork(become_rank)
+    status = pytest.main([*args[:end], *own, *args[end:]], plugins=[fork])
+    if fork.session is None or not fork.session.stopped:
+        sys.stderr.write(fork.session.terminal.getvalue() if fork.session else "")
         sys.exit(status or 1)
+
+
+class _Fork:
+    """The hook in which one process turns into many."""
+
+    def __init__(self, become_rank: Callable[[], tuple[Link, Program]]) -> None:
+        self.session: RankSession | None = None
+        self._become_rank = become_rank
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(
+        self, early_config: pytest.Config
+    ) -> Generator[None, object, object]:
+        link, program = self._become_rank()
+        assert isinstance(program, RunPytest)
+        program.serve(link)
+        self.session = RankSession(link, program)
+        early_config.pluginmanager.register(self.session)
+        # pytest-cov starts in this hook, and a second controller would erase the parent's data.
+        early_config.known_args_namespace.cov_source = []
+        return (yield)
 
 
 class _NextTest(pytest.Item):
@@ -81,11 +113,13 @@ class RankSession:
 
     __name__ = "aiompi-rank"
 
-    def __init__(self, link: Link, capture: bool) -> None:
+    def __init__(self, link: Link, program: RunPytest) -> None:
         self.stopped = False
         self.terminal = io.StringIO()
         self._link = link
-        self._capture = capture
+        self._program = program
+        self._save_coverage = start_measuring(program.coverage)
+        self._env: Mapping[str, str] = {}
         self._stage = Stage(link)
         self._deferring = True
         self._files: dict[Path, list[pytest.File]] = {}
@@ -98,6 +132,8 @@ class RankSession:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         """Turn off what only the parent should do."""
         vars(config.option).update(PARENT_ONLY_OPTIONS)
+        config.option.basetemp = str(self._program.directory / f"rank{self._link.rank}")
+        config.stash[MODULE_WORLD] = self._stage.module_world
         return (yield)
 
     @pytest.hookimpl(trylast=True)
@@ -135,22 +171,33 @@ class RankSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         """Run tests until the job says stop."""
-        if self._capture:
+        if self._program.capture:
             # What starting up printed is no test's output, and the parent has printed it too.
             os.ftruncate(1, 0)
             os.ftruncate(2, 0)
-        for case in self._link.orders():
+        orders = self._link.orders()
+        while case := self._stage.wait_for(lambda: next(orders, None)):
             self._record, self._failed = Record(), False
             if item := self._find(session, case):
-                self._record.stale_errors += _tear_down_until(session, item)
+                self._record.stale_errors += _tear_down_until(session, self._lasting(item, case))
                 self._run(item, case)
             sys.stdout.flush()
             sys.stderr.flush()
+            self._save_coverage()
             self._link.send(Done(self._record))
         for error in _tear_down_until(session, None):
             self._link.send(Failure(self._link.rank, error, None, secondary=False))
+        self._save_coverage()
         self.stopped = True
         return True
+
+    def _lasting(self, item: pytest.Item, case: Case) -> pytest.Item:
+        """A test whose wider fixtures may stay up. New settings take a new ``module_comm``."""
+        before, self._env = self._env, case.env
+        module = item.getparent(pytest.Module)
+        if self._stage.world_is_kept and case.env != before and module and module.parent:
+            return _NextTest.from_parent(module.parent, name="next")
+        return item
 
     def _find(self, session: pytest.Session, case: Case) -> pytest.Item | None:
         if files := self._files.pop(case.path, None):

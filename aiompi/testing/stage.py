@@ -4,19 +4,23 @@ pytest calls fixtures and tests one by one from synchronous code. Here a test's 
 its body all run in the one task that joined the world, as if written inside one
 ``async with aiompi.world()``. So a forgotten ``await``, which cancels that task, fails the test.
 
-Each test has a new loop, unless an async fixture of a wider scope still lives on the old one.
+Each test has a new loop, unless an async fixture of a wider scope still lives on the old one. It
+has a new world, unless ``module_comm`` keeps the old one: then it has a new duplicate of that.
 """
 
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import uvloop
 
+from aiompi.comm.communicator import COMM_WORLD, Intracomm
 from aiompi.errors import MPIError
 from aiompi.runtime import world
+from aiompi.runtime.session import Session
 from aiompi.testing.link import Link
 
 T = TypeVar("T")
@@ -91,11 +95,13 @@ class Stage:
 
     def __init__(self, link: Link) -> None:
         self.comm: object = None
+        self.world_is_kept = False
         self._link = link
         self._runner: asyncio.Runner | None = None
         self._users = 0
         self._lane: Lane | None = None
         self._world = contextlib.AsyncExitStack()
+        self._membership = contextlib.AsyncExitStack()
         self._lasting: set[asyncio.Task[Any]] = set()
 
     @contextlib.contextmanager
@@ -104,12 +110,55 @@ class Stage:
         with self._new_lane() as lane:
             self._lane = lane
             try:
-                self.comm = lane.run(lambda: self._world.enter_async_context(world()))
+                self.comm = lane.run(lambda: self._world.enter_async_context(self._own_world()))
                 yield
                 lane.run(self._world.aclose)
             finally:
                 self.comm = self._lane = None
                 lane.run(self._cancel_strays)
+
+    @contextlib.asynccontextmanager
+    async def _own_world(self) -> AsyncIterator[Intracomm]:
+        __tracebackhide__ = True
+        kept = Session.current if self.world_is_kept else None
+        if kept is None:
+            comm = await self._membership.enter_async_context(world())
+        else:
+            kept.forgotten.task = asyncio.current_task()
+            comm = await COMM_WORLD.Dup()
+        try:
+            yield comm
+        except BaseException:
+            async with self._membership:
+                raise
+        session = Session.current
+        if not self.world_is_kept or session is None or session.forgotten.error is not None:
+            await self._membership.aclose()
+            return
+        session.forgotten.task = None
+        if kept is not None and comm:
+            comm.Free()
+
+    @contextlib.contextmanager
+    def module_world(self) -> Iterator[Intracomm]:
+        """Keep the current test's world for the block, and give a duplicate of it."""
+        with self.wide_fixture() as run:
+            comm = run(COMM_WORLD.Dup)
+            self.world_is_kept = True
+            try:
+                yield comm
+            finally:
+                self.world_is_kept = False
+                run(self._membership.aclose)
+
+    def wait_for(self, blocking: Callable[[], T]) -> T:
+        """Make a call between tests. A kept world goes on, since a peer may wait for its sends."""
+        if self._runner is None or not self.world_is_kept:
+            return blocking()
+        self._link.task = None
+        loop = self._runner.get_loop()
+        with ThreadPoolExecutor(1) as executor:
+            return loop.run_until_complete(loop.run_in_executor(executor, blocking))
 
     def run(self, step: Step[T]) -> T:
         """Run part of the current test, in the task that joined its world."""
@@ -158,6 +207,8 @@ class Stage:
             for task in strays:
                 task.cancel()
             await asyncio.wait(strays)
+            if self.world_is_kept and Session.current is not None:
+                Session.current.attach()  # The engine's task may have been among them.
 
     @contextlib.contextmanager
     def _new_lane(self) -> Iterator[Lane]:

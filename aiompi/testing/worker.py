@@ -1,26 +1,94 @@
-"""What the launcher starts on each rank of a `Job`: connect, and serve the program that comes."""
+"""The process that `launching` starts: it becomes a job's launcher, and by forking, its ranks.
+
+The program runs first, to load what its ranks share. It then calls `_become_rank`, which returns
+only in a rank. As a ``template``, the process stays in that call and forks one launcher after
+another, until its connection closes.
+"""
+
+# ruff: noqa: E402
+import gc
+
+gc.disable()  # Imports make no garbage. The launcher turns it on again.
 
 import os
 import signal
 import sys
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 
-from aiompi.bootstrap import identity
+import aiompi.launch.supervisor  # noqa: F401  Once, and not in each launcher.
+from aiompi import bootstrap
+from aiompi.bootstrap.ending import flush_output
+from aiompi.bootstrap.supervised import Supervised
+from aiompi.errors import ArgumentValueError
+from aiompi.launch import __main__ as launcher
+from aiompi.launch import options, rank
 from aiompi.testing.link import Link
-from aiompi.testing.messages import Program
+from aiompi.testing.messages import Launch, Program
 
 
-def main() -> None:
-    """Serve the job whose address is the one argument."""
-    rank, _ = identity()
-    link = Link(sys.argv[1], rank)
-    program: Program
-    sys.path[:], sys.argv[:], program = next(link.orders())
-    program.serve(link)
-    if link.interrupted:
+def main(mode: str, descriptor: str) -> None:
+    """Carry out the first `Launch` that comes, or in the mode ``template`` every one."""
+    connection = Connection(int(descriptor))
+    first: Launch = connection.recv()
+    sys.path[:] = first.path
+    rank.share_cores(first.size)  # numpy reads the variable when it is imported.
+
+    def become_rank() -> tuple[Link, Program]:
+        with connection:
+            launch = _fork_on_request(connection, first) if mode == "template" else first
+        return _become_rank(launch), launch.program
+
+    try:
+        first.program.start(become_rank)
+    except Exception as error:
+        if Link.current is None or not isinstance(job := bootstrap.current(), Supervised):
+            raise
+        flush_output()
+        job.report_failure(error, 1)
+        sys.exit(1)
+    if Link.current is not None and Link.current.interrupted:
         # Work that failed may have left children, which are in the group that this rank leads.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         os.killpg(os.getpid(), signal.SIGTERM)
 
 
+def _fork_on_request(connection: Connection, request: Launch | int) -> Launch:
+    """Answer a `Launch` with a pid, and a pid with its exit status. Returns only in a child."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, exit statuses would be lost.
+    flush_output()
+    gc.freeze()
+    try:
+        while True:
+            if isinstance(request, int):
+                connection.send(os.waitstatus_to_exitcode(os.waitpid(request, 0)[1]))
+            else:
+                with open(recv_handle(connection), "wb") as stderr:
+                    if (pid := os.fork()) == 0:
+                        os.setsid()
+                        os.dup2(stderr.fileno(), 2)
+                        os.environ.clear()
+                        os.environ.update(request.env)
+                        return request
+                connection.send(pid)
+            request = connection.recv()
+    except (EOFError, ConnectionError):
+        os._exit(0)
+
+
+def _become_rank(launch: Launch) -> Link:
+    arguments = ["-n", str(launch.size), "--on-failure", "continue", "-m", __spec__.name]
+    try:
+        chosen = options.parse(arguments, os.environ)
+    except ArgumentValueError as error:
+        print(f"aiompi: {error}", file=sys.stderr, flush=True)
+        os._exit(2)
+    launcher.launch(chosen, lambda place: [])
+    sys.path[:], sys.argv[:] = launch.path, launch.argv
+    if generator := sys.modules.get("numpy.random"):
+        generator.seed()  # Or all ranks would draw the same numbers.
+    return Link(launch.address, bootstrap.identity()[0])
+
+
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -1,20 +1,28 @@
 """The verdicts that a user of plain ``pytest`` sees.
 
-Starting pytest and its ranks is what takes the time, so most tests read their part of one run.
+The sample suites here are run by the ``pytest`` beside this interpreter. The file needs nothing
+else of the checkout, so CI also runs it against an installed wheel. Starting pytest and its ranks
+is what takes the time, so most tests read their part of one run.
 """
 
 import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
+import coverage
 import pytest
 
 IMPORTS = "import asyncio, logging, os, signal, warnings\nimport pytest\n"
 CONFTEST = """
 import os, pathlib
 pathlib.Path(f"{os.getpid()}.pid").touch()
+if "aiompi.testing.rank_session" in __import__("sys").modules:  # its launcher and template too
+    launcher = pathlib.Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2]
+    for pid in (os.getppid(), launcher.split()[1]):
+        pathlib.Path(f"{pid}.pid").touch()
 """
 
 REUSE = """
@@ -51,6 +59,8 @@ def test_zero(): ...
 def test_empty(): ...
 
 def test_unmarked(comm): ...
+
+def test_no_ranks_for_the_module(module_comm): ...
 
 @pytest.mark.ranks(1, transport="smoke")
 def test_no_such_transport(): ...
@@ -126,6 +136,63 @@ async def test_passes_unexpectedly(comm): ...
 async def test_one_rank_fails_as_expected(comm):
     if comm.rank == 1:
         raise KeyError
+
+@pytest.mark.ranks(3, simulate=True, seed=[7])
+async def test_simulation(comm):
+    assert await comm.allreduce(1) == 4
+"""
+
+KEPT = """
+pytestmark = pytest.mark.ranks(1)
+
+def test_opens(module_comm): ...
+
+async def test_drops_a_call(comm, module_comm):
+    comm.send("lost", 0)
+
+async def test_starts_afresh(comm, module_comm):
+    assert await module_comm.allreduce(1) == await comm.allreduce(1)
+"""
+
+FAILING_TEARDOWN = """
+@pytest.fixture(scope="session", autouse=True)
+def widest():
+    yield
+    raise OSError("could not release")
+"""
+
+ON_RANKS_ONLY = "if __import__('aiompi').COMM_WORLD.size > 1: raise"
+
+MEASURED = """
+def role(rank):
+    if rank == 0:
+        return "first"
+    if rank == 1:
+        return "second"
+    return "other"
+"""
+
+DISTRIBUTED = """
+import measured, numpy
+
+class Peculiar(Warning): ...
+
+@pytest.mark.ranks(2)
+@pytest.mark.xdist_group("pair")
+class TestPair:
+    async def test_roles(self, comm):
+        warnings.warn("odd", Peculiar)
+        assert await comm.allgather(measured.role(comm.rank)) == ["first", "second"]
+
+    async def test_draws(self, comm):
+        assert len(set(await comm.allgather(numpy.random.random()))) == 2
+
+@pytest.mark.ranks(1)
+async def test_wrong(comm):
+    assert comm.size == 2
+
+async def test_ordinary():
+    await asyncio.sleep(0)
 """
 
 
@@ -138,7 +205,7 @@ class Run:
             (directory / f"{name}.py").write_text(IMPORTS + source)
         options = ["-rA", "--strict-markers", "--junitxml=report.xml", "--basetemp=temp"]
         done = subprocess.run(
-            [sys.executable, "-m", "pytest", *options, *args],
+            [Path(sys.executable).with_name("pytest"), *options, *args],
             cwd=directory,
             env=os.environ | {"PYTEST_ADDOPTS": "", "COLUMNS": "100"},
             capture_output=True,
@@ -171,6 +238,7 @@ def beside_pytest_asyncio(tmp_path_factory):
     return Run(
         tmp_path_factory.mktemp("asyncio"),
         *["--asyncio-mode=strict", "-k", "not unwanted"],
+        test_kept=KEPT,
         test_misuse=MISUSE,
         test_reuse=REUSE,
         test_unmarked=UNMARKED,
@@ -180,16 +248,10 @@ def beside_pytest_asyncio(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def without_pytest_asyncio(tmp_path_factory):
-    failing_teardown = """
-@pytest.fixture(scope="session", autouse=True)
-def widest():
-    yield
-    raise OSError("could not release")
-"""
     return Run(
         tmp_path_factory.mktemp("alone"),
         *["-p", "no:asyncio", "-k", "not unwanted"],
-        test_reuse=REUSE + failing_teardown,
+        test_reuse=REUSE + FAILING_TEARDOWN,
         test_unmarked=UNMARKED,
     )
 
@@ -240,6 +302,36 @@ def test_a_forgotten_await_fails_the_test(run):
     run.report("test_forgetful").fnmatch_lines(["E*send*await*"])
 
 
+def test_a_forgotten_await_fails_a_test_whose_world_is_kept_for_the_module(run):
+    names = ("test_opens", "test_drops_a_call", "test_starts_afresh")
+    assert run.verdicts(*names) == ["passed", "failure", "passed"]
+    run.report("test_drops_a_call").fnmatch_lines(["E*send*await*"])
+
+
+def test_a_failed_simulation_says_how_to_replay_it(run):
+    assert run.verdicts("test_simulation") == ["failure"]
+    run.report("test_simulation").fnmatch_lines(["*seed=7: pytest*::test_simulation[[]seed7]*"])
+
+
+def test_xdist_coverage_and_auto_mode_work_together(tmp_path):
+    run = Run(
+        tmp_path,
+        *["-n2", "--dist=loadgroup", "--asyncio-mode=auto", "--cov=measured", "--cov-branch"],
+        measured=MEASURED,
+        test_distributed=DISTRIBUTED + FAILING_TEARDOWN.replace("raise", ON_RANKS_ONLY),
+    )
+    assert run.verdicts("test_roles", "test_draws", "test_ordinary") == ["passed"] * 3
+    assert run.verdicts("test_wrong") == ["failure"]
+    run.report("test_wrong").fnmatch_lines(["E*assert 1 == 2", "*failed on rank 0*"])
+    run.output.fnmatch_lines(["*Peculiar: odd"])
+    run.output.fnmatch_lines(["rank 1: Traceback*", "OSError: could not release"])
+    measurer = coverage.Coverage(tmp_path / ".coverage", config_file=False)
+    measurer.load()
+    source = (tmp_path / "measured.py").read_text().splitlines()
+    missed = measurer.analysis2(str(tmp_path / "measured.py"))[3]
+    assert [source[number - 1].strip() for number in missed] == ['return "other"']
+
+
 def test_skips_expected_failures_and_fixture_errors_each_give_one_verdict(run):
     assert run.verdicts("test_marked", "test_one_rank") == ["skipped"] * 3
     assert run.verdicts("test_fixture_error", "test_passes_unexpectedly") == ["error", "failure"]
@@ -254,9 +346,10 @@ def test_misuse_is_an_error_of_that_test_alone(run):
         "test_zero": "@pytest.mark.ranks: n=0: expected at least 1 rank",
         "test_empty": "@pytest.mark.ranks: n=[[]]: a list needs at least one entry*",
         "test_unmarked": "the comm fixture needs ranks: mark test_unmarked with *.ranks(n)",
+        "test_no_ranks_for_the_module": "the module_comm fixture needs real ranks: *",
         "test_no_such_transport": "can't join: unknown transport 'smoke'; choose from *tcp*",
     }
-    assert run.verdicts(*messages, "test_ordinary") == ["error"] * 6 + ["passed"]
+    assert run.verdicts(*messages, "test_ordinary") == ["error"] * 7 + ["passed"]
     for name, message in messages.items():
         run.report(name).fnmatch_lines([message])
 

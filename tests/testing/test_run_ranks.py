@@ -118,10 +118,13 @@ async def test_a_crash_names_its_rank_and_signal():
 
 async def test_a_rank_that_dies_before_its_first_word_is_named(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os\nif os.environ.get('PMI_RANK') == '1':\n    os._exit(7)\n"
+        "import os\nforks = []\n"
+        "os.register_at_fork(before=lambda: forks.append(1))\n"
+        "os.register_at_fork(after_in_child=lambda: len(forks) == 2 and os._exit(7))\n"
     )
+    path = [str(tmp_path), str(Path(aiompi.__file__).parents[1])]
     with pytest.raises(aiompi.ProcFailedError, match="rank 1 exited with status 7"):
-        await run_ranks(stall, 2, env={"PYTHONPATH": str(tmp_path)})
+        await run_ranks(stall, 2, env={"PYTHONPATH": os.pathsep.join(path)})
 
 
 async def test_survivors_give_their_results_under_continue():

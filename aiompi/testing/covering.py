@@ -1,0 +1,43 @@
+"""Lets the ranks add to what coverage.py measures in the pytest process, however it was started.
+
+Each rank writes a data file beside the parent's, under a name that ``coverage combine`` and
+pytest-cov look for.
+"""
+
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+OPTIONS = ("branch", "source", "source_pkgs", "concurrency")
+"""Those that a command line may have set. The ranks read the rest from the same file."""
+
+
+def coverage_arguments() -> dict[str, Any] | None:
+    """In the parent: how to measure as this process does, if it does."""
+    measurer = getattr(sys.modules.get("coverage"), "Coverage", None)
+    if measurer is None or (current := measurer.current()) is None:
+        return None
+    return {name: current.get_option(f"run:{name}") for name in OPTIONS} | {
+        "include": current.config.run_include,
+        "omit": current.config.run_omit,
+        "config_file": current.config.config_file or False,
+        "data_file": os.path.abspath(current.get_option("run:data_file")),
+    }
+
+
+def start_measuring(arguments: Mapping[str, Any] | None) -> Callable[[], None]:
+    """On a rank: begin, and return the way to save what has been measured so far."""
+    if arguments is None:
+        return lambda: None
+    measurer = importlib.import_module("coverage").Coverage(data_suffix=True, **arguments)
+    measurer.start()
+
+    def save() -> None:
+        # Its warnings, such as for a module that was never imported, are the parent's to give.
+        with warnings.catch_warnings(action="ignore"):
+            measurer.save()
+
+    return save

@@ -1,0 +1,131 @@
+"""How a job's launcher comes to be: as a new process, or as a fork of a `Template`.
+
+Either way a `worker` reads a `Launch`, loads what the ranks have in common, and only then becomes
+the launcher. A template pays for that loading once, however many jobs it starts.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+from typing import IO, Protocol
+
+from aiompi.errors import MPIError
+from aiompi.testing.messages import Launch
+
+PATIENCE = 120.0
+"""Seconds for a template to answer, which at first includes all of its imports."""
+
+
+class Launcher(Protocol):
+    """The part of `subprocess.Popen` that a job needs."""
+
+    def terminate(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+    def wait(self) -> int: ...
+
+
+def start_launcher(launch: Launch, stderr: IO[bytes], cwd: Path | None) -> Launcher:
+    """Carry out ``launch`` in a new process."""
+    process, connection = _start_worker("once", launch.env, stderr, cwd)
+    with connection, contextlib.suppress(OSError):  # Its standard error will say why.
+        connection.send(launch)
+    return process
+
+
+def _start_worker(
+    mode: str, env: Mapping[str, str], stderr: IO[bytes], cwd: Path | None
+) -> tuple[subprocess.Popen[bytes], Connection]:
+    ours, theirs = Pipe()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "aiompi.testing.worker", mode, str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            stderr=stderr,
+            pass_fds=[theirs.fileno()],
+            env=env,
+            cwd=cwd,
+            start_new_session=True,  # Ctrl-C is for the caller, who then closes the job.
+        )
+    return process, ours
+
+
+class Template:
+    """A process that forks launchers. Their programs must all start as the first one does."""
+
+    def __init__(self, env: Mapping[str, str], cwd: Path | None) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process, self._connection = _start_worker("template", env, self._log, cwd)
+
+    def is_alive(self) -> bool:
+        """Whether it can be asked to fork."""
+        return self._process.poll() is None
+
+    def fork_launcher(self, launch: Launch, stderr: IO[bytes]) -> Launcher:
+        """Carry out ``launch``. Raises `MPIError`, with what the template printed, if it fails."""
+        return _Forked(self, self._ask(launch, stderr))
+
+    def reap(self, pid: int) -> int:
+        """Wait for a launcher, and return its status."""
+        return self._ask(pid)
+
+    def close(self) -> None:
+        """End the template. Its launchers go on."""
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+        self._log.close()
+
+    def _ask(self, request: object, file: IO[bytes] | None = None) -> int:
+        answer: int | None = None
+        try:
+            with contextlib.suppress(EOFError, OSError):
+                self._connection.send(request)
+                if file is not None:
+                    send_handle(self._connection, file.fileno(), self._process.pid)
+                if self._connection.poll(PATIENCE):
+                    answer = self._connection.recv()
+        finally:
+            if answer is None:  # A late answer would be taken for the next one.
+                self._process.kill()
+                self._process.wait()
+        if answer is None:
+            self._log.seek(0)
+            printed = self._log.read().decode(errors="replace")
+            raise MPIError(f"the process that starts the ranks has failed\n{printed}".rstrip())
+        return answer
+
+
+class _Forked:
+    """A template's child, whose pid is its own until the template reaps it or dies."""
+
+    def __init__(self, template: Template, pid: int) -> None:
+        self._template = template
+        self._pid = pid
+        self._status: int | None = None
+
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def wait(self) -> int:
+        if self._status is None:
+            self._status = -signal.SIGKILL  # If the template is gone, nobody can know.
+            with contextlib.suppress(MPIError):
+                if self._template.is_alive():
+                    self._status = self._template.reap(self._pid)
+        return self._status
+
+    def _signal(self, number: int) -> None:
+        if self._status is None and self._template.is_alive():
+            os.kill(self._pid, number)
