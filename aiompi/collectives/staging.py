@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from aiompi.datatypes.arranging import arranged, native
+from aiompi.datatypes.arranging import arranged, as_fortran, native
 from aiompi.datatypes.buffers import NOTHING, Buffer
+from aiompi.datatypes.layout import FORTRAN
 from aiompi.leaf.memory import Span
 
 if TYPE_CHECKING:
@@ -26,7 +27,11 @@ def stage(data: "BufferData") -> Iterator[None] | None:
     else:
         same_shape = target is NOTHING or source.shape == target.shape
         by_index = data.reducer is not None and same_shape
-        data.output = native(target, by_index)
+        if data.reducer is not None and not same_shape and _takes_order(target, source):
+            # Other ranks may combine by index, so only the result is put in memory order.
+            data.output, by_index = as_fortran(target, source), True
+        else:
+            data.output = native(target, by_index)
         data.input = data.output if source is target else native(source, by_index)
     copying = None
     if data.snapshot or (source is not target and source.overlaps(target)):
@@ -35,6 +40,10 @@ def stage(data: "BufferData") -> Iterator[None] | None:
         data.input = data.input.window(data.input_start, target.size - data.input_start, 0)
     data.scattered = any(each.nbytes != each.size for each in (data.input, data.output))
     return copying
+
+
+def _takes_order(target: Buffer, source: Buffer) -> bool:
+    return bool(source.layout & FORTRAN) and target.nbytes == source.nbytes == source.size
 
 
 def copy_slices(into: Span, source: Buffer, slice_size: int) -> Iterator[None]:

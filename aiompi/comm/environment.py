@@ -12,7 +12,7 @@ from aiompi import __version__
 from aiompi.comm.arguments import at_least, integer
 from aiompi.comm.facet import current_rank
 from aiompi.comm.info import INFO_NULL, Info, hints_of
-from aiompi.datatypes.specs import BOTTOM
+from aiompi.datatypes.specs import BOTTOM, view_as_array
 from aiompi.errors import ArgumentTypeError, ErrorClass, MPIError
 
 VERSION, SUBVERSION = 4, 1
@@ -118,7 +118,7 @@ def Get_address(location: Any) -> int:
     if location is None or location is BOTTOM:
         return 0
     try:
-        array = location if isinstance(location, np.ndarray) else np.asarray(memoryview(location))
+        array = view_as_array(location)[0]
     except (TypeError, ValueError):
         raise ArgumentTypeError(
             f"Get_address: location is a {type(location).__name__}; give a buffer",

@@ -54,6 +54,14 @@ def native(buffer: Buffer, index_order: bool = False) -> Buffer:
     return arranged(buffer, buffer.element, layout, buffer.shape)
 
 
+def as_fortran(buffer: Buffer, like: Buffer) -> Buffer:
+    """The flat ``buffer`` as a native array with the shape and the order of ``like``."""
+    item, shape = run(0, like.array.itemsize), like.array.shape
+    reordered = over(buffer, 0, array_pattern(item, shape, like.array.strides), buffer.element)
+    reordered.layout = buffer.layout & SWAPPED
+    return native(reordered)
+
+
 def begins_with(buffer: Buffer, element: int, nbytes: int) -> bool:
     """Whether a message that ends inside one of the buffer's records has its first fields."""
     signature = buffer.datatype._definition.typemap.signature

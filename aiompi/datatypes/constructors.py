@@ -58,7 +58,7 @@ def construct(combiner: int, given: Any, arguments: dict[str, Any]) -> Definitio
 
 
 def _definitions(given: Any) -> list[Definition]:
-    listed = list(given) if hasattr(given, "__iter__") else [None]
+    listed: list[Any] = list(given) if hasattr(given, "__iter__") else [None]
     if not all(isinstance(each, Datatype) for each in listed):
         raise ArgumentTypeError(f"{given!r:.80} is not a sequence of datatypes", ErrorClass.TYPE)
     return [each._known() for each in listed]

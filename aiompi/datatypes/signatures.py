@@ -47,7 +47,7 @@ class Signature:
     def prefix(self, nbytes: int) -> Parts | None:
         """The first ``nbytes`` of endless repeats, or None if they end inside a basic element."""
         found: Parts = []
-        parts = [(self, nbytes)] if self.size else []
+        parts = [(self, nbytes + 1)] if self.size else []
         while nbytes:
             for part, count in parts:
                 whole = min(count, nbytes // part.size)

@@ -19,7 +19,7 @@ from aiompi.datatypes.buffers import (
 from aiompi.datatypes.building import check_range
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.dtypes import datatype_of, from_code, has_foreign_fields, whole_item
-from aiompi.datatypes.elements import UNTYPED, Array, compatible, word_of
+from aiompi.datatypes.elements import UNTYPED, Array, is_mixed, word_of
 from aiompi.datatypes.handles import whole_number as whole_number
 from aiompi.datatypes.layout import FOREIGN_FIELDS, FORTRAN, SWAPPED
 from aiompi.datatypes.patterns import Pattern
@@ -183,9 +183,15 @@ class Room:
                 ErrorClass.TYPE,
             )
         buffer.datatype = datatype
-        dtype, own = self.array.dtype, self.natural._element
-        if not dtype.isnative and dtype.names is None and word_of(buffer.element) > 1:
-            buffer.layout |= SWAPPED if compatible(own, buffer.element) else 0
+        dtype, word = self.array.dtype, word_of(buffer.element)
+        if not dtype.isnative and dtype.names is None and (word > 1 or is_mixed(buffer.element)):
+            if word != word_of(self.natural._element):
+                raise ArgumentValueError(
+                    f"an array of {dtype} has the other byte order, so it can't be read as "
+                    f"{datatype._label()}, whose words have another width; use BYTE",
+                    ErrorClass.TYPE,
+                )
+            buffer.layout |= SWAPPED
         return buffer
 
 
@@ -241,7 +247,7 @@ def as_datatype(given: Any) -> Datatype:
 
 def as_array(source: Any, writable: bool) -> tuple[Array, Datatype]:
     """An array over the memory of ``source``, and the datatype that it has by itself."""
-    array, untyped = _view_as_array(source)
+    array, untyped = view_as_array(source)
     if array.dtype.hasobject:
         raise ArgumentTypeError(
             f"an array of dtype {array.dtype} holds Python objects; use the lower-case method",
@@ -256,7 +262,8 @@ def as_array(source: Any, writable: bool) -> tuple[Array, Datatype]:
     return array, BYTE if untyped or not array.itemsize else datatype_of(array.dtype)
 
 
-def _view_as_array(source: Any) -> tuple[Array, bool]:
+def view_as_array(source: Any) -> tuple[Array, bool]:
+    """An array over the memory of ``source``, and whether that is untyped bytes."""
     if isinstance(source, np.ndarray):
         return np.asarray(source), False
     if source is None:

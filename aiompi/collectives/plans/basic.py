@@ -11,6 +11,7 @@ from aiompi.collectives.schedule import INPUT, OUTPUT
 from aiompi.collectives.scheduling import is_between_groups
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.elements import element_name
+from aiompi.datatypes.layout import FORTRAN
 from aiompi.datatypes.ops import Op
 from aiompi.datatypes.specs import IN_PLACE
 from aiompi.errors import ArgumentTypeError, ErrorClass
@@ -104,7 +105,18 @@ def _reduce_into(
     if not ((sendbuf is IN_PLACE or sendbuf is None) and is_in_place(call, sendbuf)):
         source = call.context.parse(call.name, sendbuf, False)
         check_pair(call, source, target, source.size)
+        if root >= 0 and source.layout:
+            _check_orders(call, source, target)
     _reduce(call, kind, name, source, target, op, root)
+
+
+def _check_orders(call: Call, source: Buffer, target: Buffer) -> None:
+    """The other ranks send a Fortran array by index, which a root can undo only in flat memory."""
+    if source.layout & FORTRAN and source.shape != target.shape:
+        flat = source.nbytes == target.nbytes == source.size
+        if not flat:
+            complaint = "the send buffer is in Fortran order; give the receive buffer its shape"
+            raise refuse(call, complaint, ErrorClass.BUFFER)
 
 
 def allreduce_buffer(call: Call, sendbuf: Any, recvbuf: Any, op: Any) -> None:
