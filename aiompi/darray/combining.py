@@ -79,7 +79,9 @@ def checked_values(
         suits = array.dtype.kind in "biufcO"
     elif array.dtype.kind in "iu" and dtype.kind in "iu":
         suits = True
-        array = np.asarray(values, dtype) if from_python else array  # numpy checks their range
+        for value in (int(array.min()), int(array.max())) if from_python and array.size else ():
+            if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+                raise BadValueError(f"the values have {value}, which is out of range for {dtype}")
     else:
         suits = np.can_cast(array.dtype, dtype, "same_kind")
     if array.size and not suits:
