@@ -23,7 +23,7 @@ demo: compiled
 test: .venv/.dev .venv/peers/mpich/.ready compiled
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest $(ARGS)
 
-bench: .venv/peers/mpich/.ready .venv/peers/openmpi/.ready compiled
+bench: .venv/.dev .venv/peers/mpich/.ready .venv/peers/openmpi/.ready compiled
 	$(BIN)/python -m aiompi.bench --peer mpich=.venv/peers/mpich --peer openmpi=.venv/peers/openmpi $(ARGS)
 
 lint: .venv/.dev

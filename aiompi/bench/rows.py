@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
-from aiompi.bench.probes import Reading, faults, memory, responsiveness, scaling
+from aiompi.bench.probes import Reading, faults, memory, plugin, responsiveness, scaling
 from aiompi.bench.runners import Setup
 from aiompi.bench.workloads.base import Workload
 from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
@@ -210,6 +210,7 @@ def probe_rows(setup: Setup) -> list[ProbeRow]:
 ROWS: list[SpeedRow | LaunchRow | ProbeRow] = [
     *SPEED_ROWS,
     *probe_rows(SHM),
+    ProbeRow(SHM, "pytest, 100 two-rank tests", plugin.small_tests, {"tests": 100}, Limit(10, "s")),
     *probe_rows(TCP),
     *(row for row in probe_rows(OFI) if row.probe.__module__ == responsiveness.__name__),
 ]
