@@ -4,6 +4,7 @@ import pytest
 
 from ..comm.conftest import turnstile  # noqa: F401
 from ..launch.conftest import launcher  # noqa: F401
+from ..rma.conftest import each_transport  # noqa: F401
 from ..transports.fabrics import JOBS, needs_libfabric
 
 
