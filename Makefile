@@ -3,18 +3,22 @@
 #   make demo     four ranks solve a heat equation
 #   make test     the test suite; ARGS goes to pytest
 #   make bench    aiompi beside mpi4py; ARGS goes to aiompi.bench
+#   make fuzz     each fuzzer for FUZZ_SECONDS, from a random seed
+#   make soak     mixed traffic for SOAK_SECONDS; ARGS goes to tests/faults/soak.py
 #   make lint     ruff, mypy and import-linter
 #   make clean    remove what was built, but keep .venv
 #
 # BUILD_AIOMPI=all|leaf|none and CFLAGS choose what is compiled, and how: see setup.py.
 
 PYTHON ?= python3
+FUZZ_SECONDS ?= 60
+SOAK_SECONDS ?= 600
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # The compiled target builds the modules, so that pip need not.
 INSTALL_EDITABLE := BUILD_AIOMPI=none $(INSTALL) --no-build-isolation --editable
 
-.PHONY: demo test bench lint clean compiled
+.PHONY: demo test bench fuzz soak lint clean compiled
 .NOTPARALLEL:
 
 demo: compiled
@@ -25,6 +29,12 @@ test: .venv/.dev .venv/peers/mpich/.ready compiled
 
 bench: .venv/.dev .venv/peers/mpich/.ready .venv/peers/openmpi/.ready compiled
 	$(BIN)/python -m aiompi.bench --peer mpich=.venv/peers/mpich --peer openmpi=.venv/peers/openmpi $(ARGS)
+
+fuzz: .venv/.dev compiled
+	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/python -m pytest tests/fuzz $(ARGS)
+
+soak: .venv/.dev .venv/peers/mpich/.ready compiled
+	$(BIN)/python -m tests.faults.soak --seconds $(SOAK_SECONDS) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

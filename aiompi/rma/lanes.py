@@ -301,12 +301,14 @@ class Lane(Target):
             return
         if peer.vc is not None and self.reached[0] is peer.vc:
             return
-        self.reached = None, None
+        self.reached, restarts = (None, None), peer.restarts
         reply = self.ask(errand, protocol.REACH, 0, None)
         keys: list[bytes] = []
         reply.watch(lambda: keys.append(_payload_of(reply)))
         yield errand.adopt(reply)
-        if peer.vc is not None and keys:
+        if peer.restarts != restarts:  # the key may be from before that checkpoint
+            yield from self._reach(errand)
+        elif peer.vc is not None and keys:
             self.reached = peer.vc, peer.transport.reach(peer.vc, keys[0]) if keys[0] else None
             self.counters = peer.counters[2]
             if keys[0] and self.reached[1] is None and self.native_atomics:

@@ -269,6 +269,8 @@ class Server(Exchange):
     def _key_for(self, origin: int, exposure: Exposure) -> bytes:
         """What lets the origin's transport reach our memory by itself, or nothing."""
         peer = self.context.roster.peer(origin)
+        if peer.held:
+            return b""  # the transport may be shut; after the checkpoint the origin asks again
         name, vc = peer.transport.name, peer.vc
         if name in self.regions and not self.regions[name][1]():
             self.drop_regions()  # the transports were restarted, and all connections are new

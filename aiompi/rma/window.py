@@ -126,7 +126,8 @@ class Window(Shortcuts):
             context, (size, _, address) = self.context, self.shares[rank]
             hosts, peer = context.roster.hosts(), context.roster.peer(rank)
             near = address is not None and hosts[rank] == hosts[context.rank]
-            if near and self.server.is_present(rank) and peer.transport.name in NEIGHBOURLY:
+            near = near and self.server.is_present(rank) and peer.routed  # a checkpoint routes none
+            if near and peer.transport.name in NEIGHBOURLY:
                 assert address is not None
                 try:
                     whole = map_neighbour(address)
