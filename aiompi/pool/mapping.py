@@ -170,5 +170,5 @@ def bar_maker(
     except ImportError as error:
         raise MPIError("Pool.map: progress needs tqdm: pip install 'aiompi[tqdm]'") from error
     lengths = [len(each) for each in iterables if isinstance(each, Sized)]
-    options = {"desc": name, "total": min(lengths, default=None)}
+    options: dict[str, Any] = {"desc": name, "total": min(lengths, default=None)}
     return lambda: tqdm(**options | ({} if progress is True else progress))

@@ -94,7 +94,7 @@ async def test_a_barrier_that_does_not_wait_is_noticed(comm: MPI.Intracomm) -> N
 @pytest.mark.ranks(2, timeout=30)
 async def test_a_pool_that_mixes_up_its_results_is_noticed(comm: MPI.Intracomm) -> None:
     for workload in (PlainTasks(comm, 0), CoroutineTasks(comm, 0)):
-        await workload.take_turn(3)
+        await workload.take_turn(1)
         if comm.rank == 0:
             workload.results.reverse()
             with pytest.raises(WrongDataError):

@@ -41,7 +41,9 @@ class Notebook:
         """Handles on the workers and their launcher, which become readable as each ends."""
         self.connect()
         pids = {*self.run(CELLS[0]), *self.run("await pool.run_all(os.getppid)")}
-        handles = [self.cleanup.enter_context(open(os.pidfd_open(pid))) for pid in pids]
+        handles = [os.pidfd_open(pid) for pid in pids]
+        for handle in handles:
+            self.cleanup.callback(os.close, handle)
         assert len(handles) == 3
         assert not select.select(handles, [], [], 0)[0]
         return handles

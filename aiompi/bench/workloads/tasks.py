@@ -28,25 +28,27 @@ def pool_of(comm: MPI.Intracomm) -> Any:
 
 
 class PlainTasks(Workload):
-    """A round is one task. Opening and closing the pool is not timed."""
+    """The figure is the time for each task. Opening and closing the pool is not timed."""
 
+    operations_per_round = 500
     function: Callable[[int], Any] = staticmethod(square)
     pool: Any
-    rounds: int
+    tasks: int
     results: list[int]
 
     async def run(self, rounds: int) -> None:
-        self.results = [each async for each in self.pool.map(self.function, range(rounds))]
+        numbers = range(rounds * self.operations_per_round)
+        self.results = [each async for each in self.pool.map(self.function, numbers)]
 
     def forget(self) -> None:
         self.results = []
 
     async def check(self) -> None:
         if self.comm.rank == 0:
-            check_equal(self.results, [number * number for number in range(self.rounds)])
+            check_equal(self.results, [number * number for number in range(self.tasks)])
 
     async def take_turn(self, rounds: int) -> float:
-        self.rounds, elapsed = rounds, 0.0
+        self.tasks, elapsed = rounds * self.operations_per_round, 0.0
         async with pool_of(self.comm) as self.pool:
             if self.pool is not None:
                 await self.run(max(1, rounds // 4))
@@ -55,7 +57,7 @@ class PlainTasks(Workload):
                 await self.run(rounds)
                 elapsed = perf_counter() - start
         await self.check()
-        return elapsed / rounds
+        return elapsed / self.tasks
 
 
 class CoroutineTasks(PlainTasks):
