@@ -3,6 +3,7 @@
 By default that is one library: the system's, else the copy in the mpich wheel. With
 ``TEST_FABRICS=all`` it is both, with more providers and modes; each case of the `SUITES` that runs
 over "tcp" is repeated over libfabric; and a skip is a failure. ``-k ofi`` selects all of these.
+``TEST_FABRICS=rest`` is that without most of what the default runs, and without `costly` cases.
 A provider listens on the address of the "tcp" transport, which here is loopback.
 """
 
@@ -19,7 +20,8 @@ from aiompi.config import Settings
 from aiompi.testing import marker
 from aiompi.transports.ofi.library import load
 
-WIDE = os.environ.get("TEST_FABRICS") == "all"
+WIDE = os.environ.get("TEST_FABRICS") in ("all", "rest")
+FULL = os.environ.get("TEST_FABRICS") == "all"
 SYSTEM = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "../lib64", "libfabric.so.1")
 WHEEL = Path(__file__).parents[2] / ".venv/peers/mpich/lib/mpich/libfabric.so.1"
 LIBRARY = SYSTEM if SYSTEM.exists() else WHEEL
@@ -27,6 +29,9 @@ LIBRARIES = {"system": SYSTEM, "wheel": WHEEL} if WIDE else {"default": LIBRARY}
 SUITES = {"comm", "collectives", "rma"}
 if LIBRARY == WHEEL and WHEEL.exists():
     os.environ.setdefault("AIOMPI_LIBFABRIC", str(WHEEL))
+# Most of what an endpoint of "ofi_rxm" costs is clearing its buffers.
+for queue in "RX", "TX":
+    os.environ.setdefault(f"FI_OFI_RXM_MSG_{queue}_SIZE", "128")
 
 needs_libfabric = pytest.mark.skipif(
     not (WIDE or LIBRARY.exists()), reason="libfabric is not installed"
@@ -37,18 +42,16 @@ SHRUNK = {"ofi_chunk_size": "4K", "ofi_buffers": "2", "ofi_buffer_size": "64K"}
 """Buffers are soon used up, and a message above 4 KiB is huge."""
 EVERY_RULE = "local,virt_addr,allocated,prov_key,endpoint"
 MODES = {
-    "no-tagged": {"ofi_disable": "tagged"},
-    "no-multi_recv": {"ofi_disable": "multi_recv"},
-    "no-rma": {"ofi_disable": "rma"},
-    "no-atomics": {"ofi_disable": "atomics"},
-    "no-inject": {"ofi_disable": "inject"},
-    "no-immediate": {"ofi_disable": "immediate"},
-    "no-wait_fd": {"ofi_disable": "wait_fd"},
-    "no-av_table": {"ofi_disable": "av_table"},
-    "local": {"ofi_registration": "local"},
-    "basic": {"ofi_registration": "virt_addr,allocated,prov_key"},
-    "endpoint": {"ofi_registration": "endpoint"},
+    "tagged-local": {"ofi_disable": "rma", "ofi_registration": "local"},
+    "plain-basic": {
+        "ofi_disable": "multi_recv,av_table",
+        "ofi_registration": "virt_addr,allocated,prov_key",
+    },
+    "stamped-endpoint": {"ofi_disable": "immediate,tagged", "ofi_registration": "local,endpoint"},
+    "polled": {"ofi_disable": "inject,wait_fd"},
+    "no-atomics": {"ofi_disable": "atomics", "provider": "shm"},
 }
+"""Every forced mode, over "tcp" unless that lacks the feature. Unrelated ones share a run."""
 MINIMAL = {
     "ofi_disable": "tagged,multi_recv,rma,inject,immediate,wait_fd,av_table",
     "ofi_registration": EVERY_RULE,
@@ -73,12 +76,11 @@ def settings_of(variables):
 
 JOBS = {"ofi": environment()}
 """What the suites above the transports run over. Plain "tcp" has datagrams only from 1.18 on."""
-if WIDE:
-    JOBS = {
-        "ofi-system-rxm": environment(SYSTEM),
-        "ofi-wheel-rxm": environment(WHEEL),
-        "ofi-wheel-tcp": environment(WHEEL, "tcp"),
-    }
+REPEATS = {"ofi-system-rxm": environment(SYSTEM), "ofi-wheel-tcp": environment(WHEEL, "tcp")}
+if FULL:
+    JOBS = REPEATS = REPEATS | {"ofi-wheel-rxm": environment(WHEEL)}
+elif WIDE:
+    JOBS = {"ofi-wheel-tcp": REPEATS["ofi-wheel-tcp"]}
 
 
 @functools.cache
@@ -102,15 +104,16 @@ def rigs():
     """The settings for each run of the conformance suite."""
     found = {"ofi-rxm": environment(), "ofi-minimal": environment(**MINIMAL)}
     if WIDE:
-        found = {"ofi-wheel-tcp": environment(WHEEL, "tcp")}
+        found = {"ofi-wheel-tcp": environment(WHEEL, "tcp"), "ofi-wheel-rxm": environment(WHEEL)}
+        if FULL:
+            found["ofi-system-rxm"] = environment(SYSTEM)
+            found["ofi-system-minimal"] = environment(SYSTEM, **MINIMAL)
         for name, library in LIBRARIES.items():
-            found[f"ofi-{name}-rxm"] = environment(library)
             found[f"ofi-{name}-shm"] = environment(library, "shm")
             # Its own thread sends an injection, and no test could tell when that has happened.
             found[f"ofi-{name}-sockets"] = environment(library, "sockets", ofi_disable="inject")
-        found["ofi-system-minimal"] = environment(SYSTEM, **MINIMAL)
         for name, mode in MODES.items():
-            found[f"ofi-wheel-{name}"] = environment(WHEEL, "tcp", **mode)
+            found[f"ofi-wheel-{name}"] = environment(WHEEL, **{"provider": "tcp"} | mode)
     return {name: settings_of(environment_of(SHRUNK) | each) for name, each in found.items()}
 
 
@@ -133,14 +136,20 @@ def over_libfabric(ranks, env=None, suffix="", timeout=20):
     ]
 
 
+def costly(mark):
+    """Whether a ``ranks`` marker is for many processes, for ones that die, or for a long run."""
+    options = marker.options_of(mark)
+    return options.size > 3 or options.on_failure == "continue" or options.timeout > 60
+
+
 def repeated_over_libfabric(mark):
     """The cases that a ``ranks`` marker gives rise to, if it is for "tcp"."""
-    if mark is None or mark.kwargs.get("transport") != "tcp":
+    if mark is None or mark.kwargs.get("transport") != "tcp" or (costly(mark) and not FULL):
         return []
-    changes = {
-        name: {"transport": "ofi", "env": each | (mark.kwargs.get("env") or {})}
-        for name, each in JOBS.items()
-    }
+    env = mark.kwargs.get("env") or {}
+    if env.get("AIOMPI_SINGLE_COPY") == "0":
+        env = env | {"AIOMPI_OFI_DISABLE": "rma,tagged"}
+    changes = {name: {"transport": "ofi", "env": each | env} for name, each in REPEATS.items()}
     return [
         pytest.param(id=name, marks=pytest.mark.ranks(*mark.args, **mark.kwargs | change))
         for name, change in changes.items()
@@ -168,5 +177,5 @@ def pytest_runtest_makereport(item):
     report = yield
     if WIDE and report.skipped and "ofi" in item.nodeid:
         report.outcome = "failed"
-        report.longrepr = f"with TEST_FABRICS=all no libfabric test may skip: {report.longrepr}"
+        report.longrepr = f"with TEST_FABRICS set, no libfabric test may skip: {report.longrepr}"
     return report

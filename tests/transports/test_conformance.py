@@ -116,8 +116,11 @@ def test_a_frame_that_was_taken_needs_nothing_more_from_its_sender(rig):
 def test_frames_move_without_control_polls(rig):
     there, back = rig.pair()
     there.send(frame(1, 10))
-    assert not back.end.transport.arm() or back.end.is_woken()
-    assert back.end.poll(POLL_IN | POLL_OUT)
+    while not back.frames:
+        assert not back.end.transport.arm() or back.end.is_woken()
+        # A provider's own thread may first report the end of what the vc sent as it opened.
+        assert back.end.poll(POLL_IN | POLL_OUT)
+        assert back.frames or rig.name.endswith("sockets")
     assert back.frames == [frame(1, 10)]
 
 

@@ -53,7 +53,7 @@ def test_the_settings_decide_what_is_in_use(rig):
 
 def test_ofi_modes_name_every_feature_and_rule():
     named = {name for mode in MODES.values() for text in mode.values() for name in text.split(",")}
-    assert named == {*OFI_FEATURES, *OFI_REGISTRATION}
+    assert named - {"shm"} == {*OFI_FEATURES, *OFI_REGISTRATION}
 
 
 def test_ofi_is_tried_unasked_only_between_hosts_and_only_on_hardware():

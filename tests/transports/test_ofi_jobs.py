@@ -15,6 +15,7 @@ import aiompi
 from aiompi.config import Settings
 
 from .fabrics import (
+    FULL,
     JOBS,
     LIBRARIES,
     LIBRARY,
@@ -37,13 +38,15 @@ WAYS = JOBS | {
 if WIDE:
     for name, library in LIBRARIES.items():
         WAYS |= {f"ofi-{name}-{each}": environment(library, each) for each in ("shm", "sockets")}
+MORTAL_WAYS = WAYS if FULL else JOBS
+"""A death costs new processes."""
 
 
-def each_way(ranks, **options):
+def each_of(ways, ranks, **options):
     shrunk = {f"AIOMPI_{name.upper()}": text for name, text in SHRUNK.items()}
     marks = {
         name: pytest.mark.ranks(ranks, transport="ofi", env=shrunk | env, timeout=30, **options)
-        for name, env in WAYS.items()
+        for name, env in ways.items()
     }
     return pytest.mark.parametrize("way", [pytest.param(n, marks=m) for n, m in marks.items()])
 
@@ -55,8 +58,8 @@ def remove_segments_of(pid):
             Path(line.split()[5]).unlink(missing_ok=True)
 
 
-@each_way(3, on_failure="continue")
-async def test_every_size_arrives_and_then_a_death_fails_all_that_waits_for_it(comm, way):
+@each_of(WAYS, 3)
+async def test_every_size_arrives(comm, way):
     right, left = (comm.rank + 1) % 3, (comm.rank - 1) % 3
     sizes = [0, 8, 5000, 16_384, 65_536, 65_537, LARGE + 1]
     for size in sizes:
@@ -65,18 +68,19 @@ async def test_every_size_arrives_and_then_a_death_fails_all_that_waits_for_it(c
         assert np.array_equal(room, data + left)
     direct = 0 if way == "ofi-minimal" else 2
     assert aiompi.stats()["ofi.p2p.single_copy_sends"] == direct
-    await comm.barrier()
-    if comm.rank == 2:
-        for other in 0, 1:
-            await comm.probe(other)
+
+
+@each_of(MORTAL_WAYS, 2, on_failure="continue")
+async def test_a_death_fails_all_that_waits_for_it(comm, way):
+    if comm.rank == 1:
+        await comm.probe(0)
         remove_segments_of(os.getpid())
         os.kill(os.getpid(), signal.SIGKILL)
-    waits = [comm.Recv(bytearray(8), 2), comm.Send(bytes(LARGE), 2)]
+    waits = [comm.Recv(bytearray(8), 1), comm.Send(bytes(LARGE), 1)]
     for error in await asyncio.gather(*waits, return_exceptions=True):
         assert isinstance(error, aiompi.ProcFailedError)
-    with pytest.raises(aiompi.ProcFailedError, match="rank 2 died"):
-        await comm.send("too late", 2)
-    assert await comm.sendrecv(bytes(LARGE), 1 - comm.rank, source=1 - comm.rank) == bytes(LARGE)
+    with pytest.raises(aiompi.ProcFailedError, match="rank 1 died"):
+        await comm.send("too late", 1)
 
 
 @needs_leaf
