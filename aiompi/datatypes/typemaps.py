@@ -25,7 +25,7 @@ NO_OPERAND = Operand(np.dtype("V0"), NO_GROUP)
 
 
 class TypeMap(NamedTuple):
-    """One item is some whole repeats of ``signature``. ``marked`` bounds were set by resizing."""
+    """One item is some whole repeats of ``signature``. ``marked`` bounds count without data."""
 
     pattern: Pattern = EMPTY
     signature: Signature = NO_SIGNATURE
@@ -60,8 +60,8 @@ class TypeMap(NamedTuple):
         return self._replace(lb=lb, ub=lb + extent, marked=True)
 
     def padded(self) -> "TypeMap":
-        """With the extent rounded up as C rounds a struct's, unless the bounds are explicit."""
-        return self if self.marked else self._replace(ub=self.ub + -self.extent % self.alignment)
+        """With the extent rounded up as C rounds a struct's."""
+        return self._replace(ub=self.ub + -self.extent % self.alignment)
 
 
 NO_MAP = TypeMap()
@@ -76,8 +76,7 @@ def basic(dtype: np.dtype[Any], element: int, group: str, external_size: int) ->
 def gathered(blocks: Sequence[tuple[int, TypeMap]]) -> TypeMap:
     """Each map in turn, at its displacement in bytes."""
     filled = [block for block in blocks if block[1].pattern.size]
-    marked = [block for block in blocks if block[1].marked]
-    bounding = marked or filled
+    bounding = [block for block in blocks if block[1].pattern.size or block[1].marked]
     if not bounding:
         return NO_MAP
     lb = min(shift + each.lb for shift, each in bounding)
@@ -91,7 +90,7 @@ def gathered(blocks: Sequence[tuple[int, TypeMap]]) -> TypeMap:
         lb,
         ub,
         max((each.alignment for _, each in filled), default=1),
-        bool(marked),
+        any(each.marked for _, each in bounding),
     )
 
 

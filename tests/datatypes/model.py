@@ -16,7 +16,7 @@ BASICS = {
 
 
 class Model(NamedTuple):
-    """`marked` bounds come from resizing, and hide any others."""
+    """`marked` bounds count even without entries."""
 
     entries: list[tuple[str, int]]
     lb: int = 0
@@ -52,11 +52,10 @@ def width(name):
 
 def placed(copies):
     entries = [(name, shift + at) for shift, old in copies for name, at in old.entries]
-    marked = [(shift, old) for shift, old in copies if old.marked]
-    bounding = marked or [(shift, old) for shift, old in copies if old.entries]
+    bounding = [(shift, old) for shift, old in copies if old.entries or old.marked]
     lb = min((shift + old.lb for shift, old in bounding), default=0)
     ub = max((shift + old.ub for shift, old in bounding), default=0)
-    return Model(entries, lb, ub, bool(marked))
+    return Model(entries, lb, ub, any(old.marked for _, old in copies))
 
 
 def model_of(recipe):
@@ -65,9 +64,14 @@ def model_of(recipe):
     name, inputs, arguments = recipe
     olds = [model_of(each) for each in inputs]
     if name == "struct":
-        made = blocks(olds, *arguments)
+        made = blocks(
+            [old._replace(marked=old.marked or not old.entries) for old in olds], *arguments
+        )
         alignment = max((np.dtype(BASICS[each]).alignment for each, _ in made.entries), default=1)
-        return made if made.marked else made._replace(ub=made.ub + -made.extent % alignment)
+        alike = len(inputs) < 2 or all(
+            basic_of(each) == basic_of(inputs[0]) != "" for each in inputs
+        )
+        return made if alike else made._replace(ub=made.ub + -made.extent % alignment)
     (old,) = olds
     if name == "dup":
         return old
@@ -89,6 +93,13 @@ def model_of(recipe):
         lengths = [lengths] * len(starts) if name.endswith("block") else lengths
     scale = 1 if name.startswith("h") else old.extent
     return blocks([old] * len(starts), lengths, [start * scale for start in starts])
+
+
+def basic_of(recipe):
+    """The predefined type that this is, or is a duplicate of."""
+    if isinstance(recipe, str):
+        return recipe
+    return basic_of(recipe[1][0]) if recipe[0] == "dup" else ""
 
 
 def blocks(olds, lengths, starts):

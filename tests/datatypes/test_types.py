@@ -29,6 +29,14 @@ def test_pairs_are_laid_out_as_c_lays_them_out():
         assert MPI.Datatype.Get_value_index(getattr(MPI, name), MPI.INT) == pair
 
 
+def test_a_structs_bounds_enclose_resized_and_empty_fields():
+    for field in MPI.CHAR.Create_resized(0, 1), MPI.CHAR.Create_contiguous(0):
+        assert MPI.Datatype.Create_struct([1, 1], [0, 20], [MPI.DOUBLE, field]).Get_extent() == (
+            0,
+            24,
+        )
+
+
 def test_half_precision_complex_numbers_multiply():
     product = np.array([3, 4], "f2")
     MPI.PROD.Reduce_local([np.array([1, 2], "f2"), MPI.COMPLEX4], [product, MPI.COMPLEX4])

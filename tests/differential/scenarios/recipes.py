@@ -8,21 +8,21 @@ CONSTRUCTORS = [
 ]
 
 
-def draw(dice, basics, depth, least=0, unit=1):
-    """Counts are `least` or more, and distances in bytes are multiples of `unit`."""
+def draw(dice, basics, depth, least=0):
+    """Counts are `least` or more."""
     if depth == 0:
         return dice.choice(basics)
 
-    def numbers(low, high, length, scale=1):
-        return [scale * dice.randint(low, high) for _ in range(length)]
+    def numbers(low, high, length):
+        return [dice.randint(low, high) for _ in range(length)]
 
     name, blocks, axes = dice.choice(CONSTRUCTORS), dice.randint(least, 4), dice.randint(1, 3)
     if name == "struct":
-        olds = [draw(dice, basics, dice.randrange(depth), least, unit) for _ in range(blocks)]
-        return name, olds, [numbers(least, 3, blocks), numbers(-40, 90, blocks, unit)]
+        olds = [draw(dice, basics, dice.randrange(depth), least) for _ in range(blocks)]
+        return name, olds, [numbers(least, 3, blocks), numbers(-40, 90, blocks)]
     count, length = dice.choice([least, 1, 2, 3, 9]), dice.randint(least, 3)
-    stride, distance = dice.randint(-5, 5), unit * dice.randint(-40, 90)
-    places, offsets = numbers(-6, 12, blocks), numbers(-40, 90, blocks, unit)
+    stride, distance = dice.randint(-5, 5), dice.randint(-40, 90)
+    places, offsets = numbers(-6, 12, blocks), numbers(-40, 90, blocks)
     sizes, order = numbers(1, 6 - axes, axes), dice.choice("CF")
     subsizes = [dice.randint(least, size) for size in sizes]
     starts = [dice.randint(0, size - part) for size, part in zip(sizes, subsizes, strict=True)]
@@ -36,10 +36,10 @@ def draw(dice, basics, depth, least=0, unit=1):
         "hindexed_block": [length, offsets],
         "subarray": [sizes, subsizes, starts, order],
         "darray": [*_dealing(dice, numbers(1, 9 // axes, axes), least), order],
-        "resized": [unit * dice.randint(-9, 9), unit * dice.randint(-9 * (1 - least) + least, 60)],
+        "resized": [dice.randint(-9, 9), dice.randint(least or -9, 60)],
         "dup": [],
     }
-    return name, [draw(dice, basics, depth - 1, least, unit)], arguments[name]
+    return name, [draw(dice, basics, depth - 1, least)], arguments[name]
 
 
 def _dealing(dice, sizes, least):
