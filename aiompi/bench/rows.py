@@ -3,12 +3,12 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
-from aiompi.bench.probes import Reading, faults, memory, plugin, responsiveness, scaling
+from aiompi.bench.probes import Reading, faults, memory, packing, plugin, responsiveness, scaling
 from aiompi.bench.runners import Setup
 from aiompi.bench.workloads.base import Workload
 from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
 from aiompi.bench.workloads.one_sided import FetchAndOp, Get, Put
-from aiompi.bench.workloads.point_to_point import Burst, DictPingPong, PingPong
+from aiompi.bench.workloads.point_to_point import Burst, Column, DictPingPong, PingPong
 from aiompi.bench.workloads.tasks import CoroutineTasks, PlainTasks
 
 KIB = 1 << 10
@@ -87,6 +87,7 @@ SPEED_ROWS: list[SpeedRow | LaunchRow] = [
     SpeedRow(SHM, "small dict", DictPingPong, 0, target=1.0),
     SpeedRow(SHM, "dict with a 1 KiB array", DictPingPong, KIB, target=0.5),
     SpeedRow(SHM, "dict with a 16 MiB array (pkl5)", DictPingPong, 16 * MIB, target=1.0, pkl5=True),
+    SpeedRow(SHM, "column of a 1024 x 1024 matrix", Column, 8 * KIB, target=1.0),
     SpeedRow(SHM, "Barrier", Barrier, 0, target=1.0),
     SpeedRow(SHM, "Allreduce 8 B", Allreduce, 8, target=1.0),
     SpeedRow(SHM, "Allreduce 1 MiB", Allreduce, MIB, target=0.7),
@@ -180,6 +181,14 @@ def probe_rows(setup: Setup) -> list[ProbeRow]:
         ),
         ProbeRow(
             setup,
+            "extra memory to move 2 GiB, strided",
+            memory.extra_to_move_strided,
+            {"size": 2 * GIB},
+            Limit(64, "MiB"),
+            needs_memory=13 * GIB // 2,
+        ),
+        ProbeRow(
+            setup,
             "extra memory to allreduce 64 MiB",
             memory.extra_to_allreduce,
             {"size": 64 * MIB},
@@ -211,6 +220,16 @@ ROWS: list[SpeedRow | LaunchRow | ProbeRow] = [
     *SPEED_ROWS,
     *probe_rows(SHM),
     ProbeRow(SHM, "pytest, 100 two-rank tests", plugin.small_tests, {"tests": 100}, Limit(10, "s")),
+    *(
+        ProbeRow(
+            Setup("shm", ranks=1),
+            f"Pack against numpy, {view}",
+            packing.against_numpy,
+            {"view": view, "side": 1024},
+            Limit(1, "x"),
+        )
+        for view in packing.VIEWS
+    ),
     *probe_rows(TCP),
     *(row for row in probe_rows(OFI) if row.probe.__module__ == responsiveness.__name__),
 ]

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import aiompi as MPI
-from aiompi.bench.probes import memory, responsiveness, scaling
+from aiompi.bench.probes import memory, packing, responsiveness, scaling
 from aiompi.bench.workloads.collectives import Barrier
 from aiompi.bench.workloads.payload import blank
 
@@ -21,6 +21,8 @@ async def test_every_probe_of_two_ranks_gives_a_reading(comm: MPI.Intracomm) -> 
         await scaling.long_queue(comm, posted=True, length=5, turns=2),
         await scaling.long_queue(comm, posted=False, length=5, turns=2),
         await memory.extra_to_move(comm, size=1 << 20),
+        await memory.extra_to_move_strided(comm, size=1 << 20),
+        *[await packing.against_numpy(comm, view, side=8, turns=2) for view in packing.VIEWS],
         await memory.extra_to_allreduce(comm, size=1 << 20),
     ]:
         assert isinstance(reading.value, float)

@@ -19,8 +19,12 @@ from aiompi.bench.workloads.payload import (
     check_ramp,
     ramp,
 )
+<<<<<<< Updated upstream
 from aiompi.bench.workloads.point_to_point import Burst, DictPingPong, PingPong
 from aiompi.bench.workloads.tasks import CoroutineTasks, PlainTasks
+=======
+from aiompi.bench.workloads.point_to_point import Burst, Column, DictPingPong, PingPong
+>>>>>>> Stashed changes
 
 SIZE = 8 * (2 * CHECKED_AT_ONCE + 3)
 
@@ -31,6 +35,7 @@ def flip_a_bit(array: np.ndarray, byte: int = 0) -> None:
 
 DAMAGE: dict[type[Workload], Callable[[Any], None]] = {
     PingPong: lambda workload: flip_a_bit(workload.inbox),
+    Column: lambda workload: flip_a_bit(workload.inbox[-1]),
     Burst: lambda workload: flip_a_bit(workload.messages[-1]),
     DictPingPong: lambda workload: flip_a_bit(workload.received["array"]),
     Allreduce: lambda workload: flip_a_bit(workload.total),

@@ -8,7 +8,7 @@ from pathlib import Path
 import aiompi as MPI
 from aiompi.bench.probes import Reading
 from aiompi.bench.workloads.collectives import Allreduce
-from aiompi.bench.workloads.payload import blank, check_ramp, ramp
+from aiompi.bench.workloads.payload import Array, blank, check_ramp, ramp
 
 STATUS = Path("/proc/self/status")
 
@@ -34,6 +34,16 @@ def peak() -> float:
 async def extra_to_move(comm: MPI.Intracomm, size: int) -> Reading:
     """The peak, above the buffer itself, while rank 0 sends `size` bytes to rank 1."""
     data = ramp(size, first=1) if comm.rank == 0 else blank(size)
+    return await _extra_to_send(comm, data, step=1)
+
+
+async def extra_to_move_strided(comm: MPI.Intracomm, size: int) -> Reading:
+    """As `extra_to_move`, from every second element of an array into a reversed view."""
+    data = ramp(2 * size, first=1)[::2] if comm.rank == 0 else blank(size)[::-1]
+    return await _extra_to_send(comm, data, step=2)
+
+
+async def _extra_to_send(comm: MPI.Intracomm, data: Array, step: int) -> Reading:
     before = resident()
     if comm.rank == 0:
         request = await comm.Isend(data, 1)
@@ -43,7 +53,7 @@ async def extra_to_move(comm: MPI.Intracomm, size: int) -> Reading:
         await comm.Barrier()  # The message comes unexpected, which is when a library may hoard it.
         await comm.Recv(data, 0)
     extra = peak() - before
-    check_ramp(data, size, first=1)
+    check_ramp(data, data.nbytes, first=1, step=step)
     return Reading(extra)
 
 

@@ -37,6 +37,37 @@ class PingPong(Workload):
         check_ramp(self.inbox, self.size, first=other + 1)
 
 
+class Column(Workload):
+    """A ping-pong of one column, of `size` bytes, of a square matrix, as a vector datatype."""
+
+    operations_per_round = 2
+
+    def __init__(self, comm: MPI.Intracomm, size: int) -> None:
+        super().__init__(comm, size)
+        rows = size // ITEM_SIZE
+        self.column = MPI.DOUBLE.Create_vector(rows, 1, rows).Commit()
+        self.outbox, self.inbox = (blank(size * rows).reshape(rows, rows) for _ in range(2))
+        self.outbox[:, 0] = ramp(size, first=comm.rank + 1)
+
+    async def run(self, rounds: int) -> None:
+        comm, outbox, inbox = self.comm, [self.outbox, 1, self.column], [self.inbox, 1, self.column]
+        if comm.rank == 0:
+            for _ in range(rounds):
+                await comm.Send(outbox, 1)
+                await comm.Recv(inbox, 1)
+        else:
+            for _ in range(rounds):
+                await comm.Recv(inbox, 0)
+                await comm.Send(outbox, 0)
+
+    def forget(self) -> None:
+        self.inbox[:, 0] = float("nan")
+
+    async def check(self) -> None:
+        other = 1 - self.comm.rank
+        check_ramp(self.inbox[:, 0], self.size, first=other + 1)
+
+
 class Burst(Workload):
     """64 ``Isend`` calls against 64 ``Irecv`` calls, ``Waitall``, and an empty acknowledgement."""
 
