@@ -25,7 +25,6 @@ A session's number is that of the barrier which began it, counted from 1.
 import json
 from typing import Any
 
-
 LONGEST_LINE = 16 << 20
 
 

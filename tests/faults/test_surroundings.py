@@ -52,7 +52,7 @@ async def test_without_descriptors_a_send_says_so_and_nobody_is_taken_for_dead(c
     if comm.rank == 0:
         await comm.sendrecv("connected", 2, source=2)
         with no_descriptors_left():
-            with pytest.raises(MPI.MPIError, match="Too many open files.*ulimit -n"):
+            with pytest.raises(MPI.MPIError, match=r"Too many open files.*ulimit -n"):
                 await comm.send("refused", 1)
             assert await comm.sendrecv(bytes(LARGE), 2, source=2) == bytes(LARGE)
         await comm.send("taken", 1)
