@@ -5,12 +5,17 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-from numpy.testing import assert_array_equal
 
 import aiompi as MPI
 
 PRIME = 1_000_003
 AFFINE = np.dtype([("scale", "i8"), ("shift", "i8")])
+
+
+def assert_array_equal(actual, expected):
+    """numpy's own assertion is slower than most of these calls, so it only words a failure."""
+    if not np.array_equal(actual, expected):
+        np.testing.assert_array_equal(actual, expected, strict=True)
 
 
 def then(first, second):

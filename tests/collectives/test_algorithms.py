@@ -14,7 +14,15 @@ from .checks import CHECKS, ROOTED, VARIANTS, Variant
 
 NAMES = {name: [rule.algorithm.__name__ for rule in rules] for name, rules in TABLE.items()}
 FAMILIES = {name: name.removeprefix("ex") for name in CHECKS}
-CASES = [(name, f"{family}={each}") for name, family in FAMILIES.items() for each in NAMES[family]]
+FLAT = {family: [each for each in names if each != "two_level"] for family, names in NAMES.items()}
+LINE_UPS = {
+    "two_level": {family: "two_level" for family, names in NAMES.items() if "two_level" in names},
+    **{
+        f"flat{index}": {family: names[index] for family, names in FLAT.items() if names[index:]}
+        for index in range(max(map(len, FLAT.values())))
+    },
+}
+"""Algorithms that share a simulation, since connecting its ranks costs more than a check does."""
 # Eight numbers a segment, and the longer messages wait for their receive.
 SMALL = {"AIOMPI_SLICE_SIZE": "64", "AIOMPI_EAGER_LIMIT": "128"}
 
@@ -28,20 +36,29 @@ def placement(size, forced):
 
 def test_the_checks_cover_the_table():
     assert {*FAMILIES.values(), "barrier"} == set(TABLE)
+    lined_up = [case for forced in LINE_UPS.values() for case in forced.items()]
+    assert sorted(lined_up) == sorted((name, each) for name in NAMES for each in NAMES[name])
 
 
-@pytest.mark.parametrize(("name", "forced"), CASES)
-async def test_an_algorithm_is_right_at_every_size_and_root(name, forced):
+@pytest.mark.parametrize("size", range(1, 18))
+@pytest.mark.parametrize("line_up", LINE_UPS)
+async def test_an_algorithm_is_right_at_every_size_and_root(line_up, size):
+    forced = LINE_UPS[line_up]
+
     async def main(comm):
-        # The variants take turns, so that each meets many sizes and roots.
-        for turn in range(comm.size if name in ROOTED else 3):
-            variant = VARIANTS[(turn + 3 * comm.size + comm.size // 2) % len(VARIANTS)]
-            await CHECKS[name](comm, variant, turn % comm.size)
+        for name in (name for name, family in FAMILIES.items() if family in forced):
+            # The variants take turns, so that each meets many sizes and roots.
+            for turn in range(size if name in ROOTED else 3):
+                variant = VARIANTS[(turn + 3 * size + size // 2) % len(VARIANTS)]
+                try:
+                    await CHECKS[name](comm, variant, turn % size)
+                except Exception as error:
+                    error.add_note(f"{name} by {forced[FAMILIES[name]]}, turn {turn}, {variant}")
+                    raise
 
-    for size in range(1, 18):
-        env = {**SMALL, "AIOMPI_ALGORITHMS": forced}
-        hosts = placement(size, forced)
-        await simulate(main, ranks=size, seed=size, hosts=hosts, env=env, strict=size % 3 == 0)
+    env = {**SMALL, "AIOMPI_ALGORITHMS": ",".join(map("=".join, forced.items()))}
+    hosts = placement(size, line_up)
+    await simulate(main, ranks=size, seed=size, hosts=hosts, env=env, strict=size % 3 == 0)
 
 
 @pytest.mark.parametrize("algorithm", NAMES["barrier"])

@@ -13,6 +13,12 @@ POLLS = [0, 1, 2, 3, 5, 10, 30, 100, 300, None]
 """How often a transfer is polled before it is cancelled. None is until it is complete."""
 
 
+@pytest.fixture
+def count(each_protocol):
+    """The numbers in a transfer. In slices of 1 KiB, fewer are enough to outlast `POLLS`."""
+    return 40_000 if "streamed" in each_protocol else COUNT
+
+
 def advance(request, polls):
     """Poll without reporting the request, and without a loop turn."""
     while polls != 0 and not request.Get_status():
@@ -256,9 +262,9 @@ async def test_a_cancelled_receive_does_not_wait_for_its_sender(
 
 
 @pytest.mark.parametrize("as_object", [False, True], ids=["buffer", "object"])
-async def test_a_send_cancelled_at_any_stage_arrives_whole(comm, each_protocol, as_object):
+async def test_a_send_cancelled_at_any_stage_arrives_whole(comm, count, as_object):
     for step, polls in enumerate(POLLS):
-        data = np.arange(COUNT) + step
+        data = np.arange(count) + step
         await comm.barrier()
         if comm.rank == 1:
             room = await comm.recv() if as_object else np.empty_like(data)
@@ -279,14 +285,14 @@ async def test_a_send_cancelled_at_any_stage_arrives_whole(comm, each_protocol, 
 
 
 @pytest.mark.parametrize("stride", [1, 2], ids=["contiguous", "strided"])
-async def test_a_receive_cancelled_at_any_stage_leaves_its_buffer(comm, each_protocol, stride):
+async def test_a_receive_cancelled_at_any_stage_leaves_its_buffer(comm, count, stride):
     for step, polls in enumerate(POLLS):
-        data = np.arange(COUNT) + step
+        data = np.arange(count) + step
         if comm.rank == 0:
             await comm.Send(data, 1)
             continue
         await comm.probe(0)
-        rooms = [np.empty(stride * COUNT, data.dtype)[::stride] for _ in range(3)]
+        rooms = [np.empty(stride * count, data.dtype)[::stride] for _ in range(3)]
         for room in rooms[:2]:
             request = await comm.Irecv(room, 0)
             advance(request, polls)
@@ -299,19 +305,19 @@ async def test_a_receive_cancelled_at_any_stage_leaves_its_buffer(comm, each_pro
         assert (rooms[1] == -1).all()
 
 
-async def test_both_ends_can_cancel_one_transfer(comm, each_protocol):
+async def test_both_ends_can_cancel_one_transfer(comm, count):
     for step, polls in enumerate(POLLS):
-        data, room = np.arange(COUNT) + step, np.empty(COUNT, int)
+        data, room = np.arange(count) + step, np.empty(count, int)
         await comm.barrier()
         requests = [await comm.Isend(data, 1 - comm.rank), await comm.Irecv(room)]
         advance(requests[1], polls)
         for request in requests:
             request.cancel()
-        again = await comm.Irecv(final := np.empty(COUNT, int))
+        again = await comm.Irecv(final := np.empty(count, int))
         await asyncio.wait(requests)
         data[:] = room[:] = -1
         await again
-        assert np.array_equal(final, np.arange(COUNT) + step)
+        assert np.array_equal(final, np.arange(count) + step)
         assert (room == -1).all()
 
 
