@@ -207,8 +207,6 @@ class Stage:
             for task in strays:
                 task.cancel()
             await asyncio.wait(strays)
-            if self.world_is_kept and Session.current is not None:
-                Session.current.attach()  # The engine's task may have been among them.
 
     @contextlib.contextmanager
     def _new_lane(self) -> Iterator[Lane]:
