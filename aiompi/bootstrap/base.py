@@ -27,16 +27,21 @@ class Bootstrap(ABC):
     size: int
     local_size: int
     """How many ranks of the job run on this host."""
+    wanted: frozenset[str] = frozenset()
+    """The kinds of news that the launcher wants to be told."""
+
+    def tell(self, kind: str, **fields: object) -> None:  # noqa: B027 (most launchers want none)
+        """Give the launcher news of a ``wanted`` kind."""
 
     @abstractmethod
-    async def enter(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
+    async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
         """Begin the next session: publish ``card`` and wait until every rank has.
 
-        ``describe_waits`` gives a line for each pending operation, when the launcher asks.
+        ``describe_waits`` gives this rank's part of a stall report, when the launcher asks.
         Raises `MPIError`, naming the rank, if one has ended and so can never enter.
         """
 
-    async def renew(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
+    async def renew(self, card: bytes, describe_waits: Callable[[], object]) -> None:
         """As `enter`, from inside a session, which ends without a notice.
 
         This will do where the launcher brings no notices.

@@ -18,6 +18,8 @@ CONTROL_FD = "_AIOMPI_CONTROL_FD"
 PLAIN = ("AIOMPI_RANK", "AIOMPI_SIZE", "AIOMPI_RENDEZVOUS", "AIOMPI_SECRET")
 VARIABLES = (PMI_FD, PMI_RANK, PMI_SIZE, LOCAL_SIZE, CONTROL_FD, *PLAIN)
 """What a rank removes once it has claimed its place."""
+WANTED = "_AIOMPI_WANTED"
+"""The kinds of news that our launcher asks for, with spaces between them."""
 TORCH = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 CLAIMED = "_AIOMPI_CLAIMED"
 """Other libraries need the other variables. This tells a rank's children which are stale."""

@@ -34,7 +34,7 @@ class Managed(Bootstrap):
         self._connect(offer)
         atexit.register(self._at_exit)
 
-    async def enter(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
+    async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
         if self._entering or self._inside:
             raise MPIError(f"rank {self.rank} can't join the job twice at once: leave it first")
         self._entering = True
@@ -46,7 +46,7 @@ class Managed(Bootstrap):
         finally:
             self._entering = False
 
-    async def renew(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
+    async def renew(self, card: bytes, describe_waits: Callable[[], object]) -> None:
         self._inside = False
         try:
             await self.enter(card, describe_waits)

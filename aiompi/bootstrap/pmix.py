@@ -40,7 +40,7 @@ class Pmix(Bootstrap):
         self._secret = b""
         atexit.register(self._at_exit)
 
-    async def enter(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
+    async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
         if self._entering or self._inside:
             raise MPIError(f"rank {self.rank} can't join the job twice at once: leave it first")
         self._entering = True

@@ -79,7 +79,7 @@ class Rendezvous(Supervised):
             self._server.stdin.write(json.dumps([self.size, secret, *limits]).encode() + b"\n")
             return Venue(host or LOOPBACK, listener.getsockname()[1], secret)
 
-    async def enter(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
+    async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
         if not self._connected:
             self._venue = self._venue or await self.find_venue()
             caller = Caller(self._venue, self.rank, self.size, self.settings)

@@ -17,7 +17,7 @@ class Singleton(Bootstrap):
         self.size = self.local_size = 1
         self._card = self._secret = b""
 
-    async def enter(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
+    async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
         self._card, self._secret = card, os.urandom(SECRET_SIZE)
 
     def secret(self) -> bytes:

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from aiompi.bootstrap.base import Notice
 from aiompi.bootstrap.ending import exit_status, flush_output
-from aiompi.bootstrap.environment import Offer
+from aiompi.bootstrap.environment import WANTED, Offer
 from aiompi.bootstrap.managed import Managed
 from aiompi.bootstrap.pmi import Reply, succeeded
 from aiompi.bootstrap.tracebacks import account_of
@@ -33,11 +33,12 @@ class Supervised(Managed):
         self._control = socket.socket(fileno=offer.control_fd)
         self._control.set_inheritable(False)
         self._control.setblocking(False)
+        self.wanted = frozenset(os.environ.pop(WANTED, "").split())
         self._lines = Lines()
         self._sending = threading.Lock()
-        self._describe_waits: Callable[[], list[str]] = list
+        self._describe_waits: Callable[[], object] = list
 
-    async def enter(self, card: bytes, describe_waits: Callable[[], list[str]]) -> None:
+    async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
         await super().enter(card, describe_waits)
         self._describe_waits = describe_waits
 
@@ -60,12 +61,15 @@ class Supervised(Managed):
         while self._inside and (data := self._receive()):
             for message in map(decode_control, self._lines.feed(data)):
                 if message["kind"] == "describe":
-                    self._send("waits", lines=self._describe_waits())
+                    self._send("waits", state=self._describe_waits())
                 elif message["kind"] == "abort":
                     self._obey_abort(message["rank"], message["status"])
                 elif message["session"] == self._session:
                     notices.append(Notice(message["rank"], message["left"]))
         return notices
+
+    def tell(self, kind: str, **fields: object) -> None:
+        self._send(kind, **fields)
 
     def report_failure(self, error: BaseException, status: int) -> None:
         """Tell the launcher, which prints it, that ``error`` is ending this process."""

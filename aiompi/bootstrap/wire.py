@@ -13,7 +13,11 @@ PMI pushes nothing, so our launcher has a control channel beside it, with a JSON
 ``leave``     rank      ``session``, ``clean``, ``account`` of the exception that ended it
 ``fail``      rank      ``status`` to come, whether it ``exited`` on purpose, ``account``
 ``missing``   rank      ``reason`` why there is no program to run
-``waits``     rank      ``lines``: the answer to ``describe``
+``waits``     rank      ``state``: the answer to ``describe``
+``stalled``   rank      (if wanted) an operation has waited too long
+``counts``    rank      (if wanted) ``counts``: the counters of a session that ends
+``clock``     rank      (with ``span``) ``offset`` of the wall clock from the monotonic one
+``span``      rank      (if wanted) ``span``: a finished operation, for the trace
 ``gone``      launcher  ``session``, ``rank``, ``left``
 ``describe``  launcher
 ``abort``     launcher  ``rank`` that asked, ``status``: from a rendezvous, which can kill nobody
@@ -25,6 +29,7 @@ A session's number is that of the barrier which began it, counted from 1.
 import json
 from typing import Any
 
+_ENCODER = json.JSONEncoder(default=list)
 LONGEST_LINE = 16 << 20
 
 
@@ -58,8 +63,8 @@ def decode_pmi(line: bytes) -> dict[str, str]:
 
 
 def encode_control(kind: str, /, **fields: object) -> bytes:
-    """One line of the control channel."""
-    return json.dumps({"kind": kind, **fields}).encode() + b"\n"
+    """One line of the control channel. A range becomes a list."""
+    return _ENCODER.encode({"kind": kind, **fields}).encode() + b"\n"
 
 
 def decode_control(line: bytes) -> dict[str, Any]:

@@ -3,10 +3,10 @@
 import logging
 from collections import Counter
 
+from aiompi.core.diagnosis import summarise
 from aiompi.core.operation import Operation
 from aiompi.core.peer import Peer
 from aiompi.core.rank import Rank
-from aiompi.core.reports import summarise
 from aiompi.core.sending import Send
 from aiompi.core.wire import COLLECTIVE
 from aiompi.errors import PeerLeftError

@@ -1,39 +1,121 @@
 """Says what a rank is waiting for, and where in the user's program."""
 
+import asyncio
+import os
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
+from aiompi.core.constants import ANY_SOURCE, UNDEFINED
+from aiompi.core.diagnosis import Meeting, Pattern, State, Stray, Wait
 from aiompi.core.operation import Operation, Waiter
 from aiompi.core.rank import Rank
-from aiompi.core.sites import Site, awaiting_site, format_site
+from aiompi.core.receiving import Posting
+from aiompi.core.recovery.desk import Decision
+from aiompi.core.sites import PACKAGE, Site, awaiting_site, format_site
+from aiompi.core.wire import NOTICE
 
-SHOWN = 20
-
-
-def describe_pending(rank: Rank) -> list[str]:
-    """A line for each pending operation, alike ones together, and one for unmatched messages."""
-    calls = Counter(describe_operation(operation) for operation in rank.pending())
-    lines = [line if count == 1 else f"{line} ({count} times)" for line, count in calls.items()]
-    if len(lines) > SHOWN:
-        lines[SHOWN:] = [f"and {len(lines) - SHOWN} more"]
-    if unmatched := rank.unmatched():
-        lines.append(f"unmatched: {summarise(unmatched)}")
-    return lines
+MOST = 500
+"""The most different waits, and kinds of unmatched message, that a rank tells of."""
+MACHINERY = (PACKAGE + os.sep, "aiompi/", os.path.dirname(asyncio.__file__) + os.sep)
+ELSEWHERE = UNDEFINED
+"""In place of a rank of the world: a process of another job."""
 
 
-def summarise(messages: Counter[str]) -> str:
-    """Counts of messages, by description."""
-    kinds = [f"{count} {kind}" for kind, count in messages.most_common(SHOWN)]
-    total = messages.total()
-    more = ", ..." if len(messages) > SHOWN else ""
-    return f"{total} message{'' if total == 1 else 's'}: {', '.join(kinds)}{more}"
+def state_of(rank: Rank) -> State:
+    """A rank's own account, for `aiompi.core.diagnosis.explain`."""
+    needs: dict[Operation, set[int]] = {}
+    for operation, process in _needs(rank):
+        while operation.parent is not None:
+            operation = operation.parent
+        needs.setdefault(operation, set()).add(in_world(rank, process))
+    waits = Counter(_wait_of(rank, each, needs.get(each, set())) for each in rank.pending())
+    strays = Counter(
+        Pattern(identifier, in_world(rank, message.inbox.process), message.tag)
+        for identifier, mailbox in rank.office.mailboxes.items()
+        if identifier % 2 == 0
+        for message in mailbox.unexpected.entries()
+    )
+    return State(
+        [wait._replace(times=times) for wait, times in islice(waits.items(), MOST)],
+        [Stray(*each) for each in islice(strays.items(), MOST)],
+        [
+            (identifier, series, count)
+            for identifier, context in rank.contexts.items()
+            if context.collectives is not None
+            for series, count in context.collectives.calls_made()
+        ],
+    )
 
 
-def describe_operation(operation: Operation) -> str:
-    """The call, what holds it up, and its line."""
+def in_world(rank: Rank, process: int) -> int:
+    """The rank in the world of a process, or `ELSEWHERE`."""
+    return process & 0xFFFFFFFF if process >> 32 == rank.identity.job else ELSEWHERE
+
+
+def task_waits(verb: str, tasks: Iterable[asyncio.Task[Any]]) -> list[Wait]:
+    """Where the program's own code has suspended ``tasks``."""
+    sites = (_suspended_site(task) for task in tasks if not task.done())
+    return [Wait(text, text) for text in (f"{verb} at {site}" for site in sites if site)]
+
+
+def _suspended_site(task: asyncio.Task[Any]) -> str | None:
+    site = None
+    coroutine: object = task.get_coro()
+    while frame := getattr(coroutine, "cr_frame", None):
+        if not frame.f_code.co_filename.startswith(MACHINERY):
+            site = format_site((frame.f_code, frame.f_lasti))
+        coroutine = getattr(coroutine, "cr_await", None)
+    return site
+
+
+def _needs(rank: Rank) -> Iterator[tuple[Operation, int]]:
+    """Each operation that waits for one particular process, with that process."""
+    for identifier, mailbox in rank.office.mailboxes.items():
+        for posting in mailbox.postings():
+            if posting.source >= 0:
+                yield posting, rank.contexts[identifier & ~1].targets.members[posting.source]
+    for decision in rank.waits:
+        if isinstance(decision, Decision):
+            members = decision.round.context.roster.members
+            yield from ((decision, members[each]) for each in decision.round.waits_for())
+    for process, peer in rank.peers.items():
+        yield from ((send, process) for send in peer.live_sends() if not send.flags & NOTICE)
+        receivers = (message.receiver for message in peer.arriving.values())
+        yield from ((each, process) for each in receivers if each is not None)
+
+
+def _wait_of(rank: Rank, operation: Operation, needs: set[int]) -> Wait:
+    if operation.name == "leave":
+        return Wait("leave", "has returned, and waits for its sends to be taken")
     site = site_of(operation)
-    return operation.describe_wait() + (f" at {format_site(site)}" if site else "")
+    where = f" at {format_site(site)}" if site else ""
+    return Wait(
+        operation.name + where,
+        operation.describe_wait() + where,
+        tuple(sorted(needs - {ELSEWHERE})),
+        _pattern_of(rank, operation, needs),
+        _meeting_of(rank, operation),
+    )
+
+
+def _pattern_of(rank: Rank, operation: Operation, needs: set[int]) -> Pattern | None:
+    if not (isinstance(operation, Posting) and operation.waiting):
+        return None
+    mailboxes = rank.office.mailboxes
+    context = next(key for key, mailbox in mailboxes.items() if mailbox is operation.mailbox)
+    return Pattern(context, min(needs, default=ANY_SOURCE), operation.tag)
+
+
+def _meeting_of(rank: Rank, operation: Any) -> Meeting | None:
+    if not hasattr(operation, "origin"):  # collectives are a layer above this one
+        return None
+    members: Sequence[int] = range(rank.size)
+    if operation.context.roster.members != rank.world.roster.members:
+        members = tuple(in_world(rank, process) for process in operation.context.roster.members)
+    return Meeting(*operation.origin(), members)
 
 
 def site_of(operation: Operation) -> Site | None:

@@ -27,6 +27,10 @@ def main(arguments: list[str]) -> None:
     except ArgumentValueError as error:
         print(f"aiompi: {error}", file=sys.stderr)
         sys.exit(2)
+    if options.stats or options.trace or options.stall_after:
+        from aiompi.launch.news import ask_for_news
+
+        options = ask_for_news(options)
     if options.hosts:
         from aiompi.launch import cluster  # a job on one host does without
 

@@ -99,13 +99,20 @@ def _await_agents(
             if not host.greeted:
                 host.tether.end(f"no answer in {timeout:g} s (AIOMPI_HOST_TIMEOUT)")
 
-    def on_timeout() -> None:
+    def waiting() -> str:
         late = ", ".join(host.name for host in hosts if not host.greeted)
-        message = f"timed out after {options.timeout:g} s, waiting for {late} to answer"
+        return f"waiting for {late} to answer"
+
+    def on_timeout() -> None:
+        message = f"timed out after {options.timeout:g} s, {waiting()}"
         failures.append(StartFailure(TIMED_OUT, message))
+
+    def on_question() -> None:
+        print(f"aiompi: {waiting()}", file=sys.stderr)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         reactor.on_signal(number, partial(failures.append, StartFailure(128 + number)))
+    reactor.on_signal(signal.SIGUSR1, on_question)
     timers = [reactor.call_later(timeout, on_late)]
     if options.timeout is not None:
         timers.append(reactor.call_later(options.timeout, on_timeout))

@@ -37,6 +37,9 @@ class Options(NamedTuple):
     rsh: tuple[str, ...] = ("ssh",)
     exported: tuple[str, ...] = ()
     """The variables that ``-x`` passes to other hosts."""
+    stall_after: float = 0
+    stats: bool = False
+    trace: str | None = None
 
 
 class Flag(NamedTuple):
@@ -80,6 +83,12 @@ def _variable(text: str) -> str:
     return name
 
 
+def _trace_file(text: str) -> str:
+    if not text or text.startswith("-") or text.endswith(".py"):  # it would be overwritten
+        raise ValueError("a file to write, such as trace.json, and then the program")
+    return text
+
+
 def _one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text not in choices:
@@ -110,6 +119,15 @@ FLAGS = (
         _limit,
         "after S seconds, print what each rank waits for and exit 124",
     ),
+    Flag(
+        ("--stall-after",),
+        "S",
+        "AIOMPI_STALL_AFTER",
+        config.seconds,
+        "print the same, and go on, when an operation has waited S seconds",
+    ),
+    Flag(("--stats",), "", "stats", bool, "print the job's counters when it ends"),
+    Flag(("--trace",), "FILE", "trace", _trace_file, "write a timeline, which Perfetto opens"),
     Flag(
         ("--grace",),
         "S",
@@ -167,7 +185,7 @@ def parse(arguments: list[str], environ: Mapping[str, str]) -> Options:
         from aiompi.collectives.selection import parse_forced  # It brings in numpy.
 
         parse_forced(settings.algorithms)
-    return Options(program, environment, settings.grace, **fields)
+    return Options(program, environment, settings.grace, stall_after=settings.stall_after, **fields)
 
 
 def _export(text: str, environment: dict[str, str]) -> None:

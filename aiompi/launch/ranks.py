@@ -10,7 +10,7 @@ import signal
 from collections.abc import Iterator
 from functools import partial
 from socket import socket
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from aiompi.bootstrap.ending import Account
 from aiompi.bootstrap.wire import decode_control, encode_control
@@ -51,6 +51,9 @@ class Observer(Protocol):
     def on_abort(self, rank: int, status: int) -> None:
         """``rank`` wants the job ended."""
 
+    def on_news(self, rank: int, news: dict[str, Any]) -> None:
+        """``rank`` tells something that the options have asked for."""
+
 
 class Rank:
     """What the launcher knows of one rank."""
@@ -69,7 +72,7 @@ class Rank:
         self.inside = False
         """Whether it is in the current session."""
         self.failure: Failure | None = None
-        self.waits: list[str] | None = None
+        self.waits: list[Any] | None = None
         """Its answer to the last ``describe``."""
 
     @property
@@ -174,8 +177,10 @@ class Ranks:
                 hosts = self._options.hosts
                 where = f"on host {hosts[number]}: " if hosts else ""
                 self._observer.on_no_program(where + reason)
-            case {"kind": "waits", "lines": lines}:
-                rank.waits = lines
+            case {"kind": "waits", "state": state}:
+                rank.waits = state
+            case {"kind": "span" | "clock" | "counts" | "stalled"} as news:
+                self._observer.on_news(number, news)
 
     def _on_abort(self, number: int, status: int) -> None:
         self._ranks[number].control.receive()

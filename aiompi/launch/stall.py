@@ -5,23 +5,33 @@ blocks its loop or is in no session, is signalled, and its fault handler writes 
 with no help from the interpreter. The job goes on meanwhile.
 """
 
+import re
+import time
 from collections.abc import Callable
 
 from aiompi.bootstrap.wire import encode_control
+from aiompi.core.diagnosis import State, explain, name_ranks
 from aiompi.launch.linux import STACK_SIGNAL
 from aiompi.launch.ranks import Rank, Ranks
 from aiompi.launch.reactor import Reactor
-from aiompi.launch.wording import name_exit, name_ranks
+from aiompi.launch.wording import name_exit
 
 ANSWER_TIME = 0.5
+LOOK_INTERVAL = 0.02
 # A stack has no end mark, so it is given this long to arrive.
 STACK_TIME = 0.3
+THREAD_ADDRESS = re.compile(r"(?<=hread) 0x[0-9a-f]+")
+"""It would tell apart ranks that are in the same place."""
 
 
 def report_stall(reactor: Reactor, ranks: Ranks, on_report: Callable[[str], None]) -> None:
     """Question the ranks, and call ``on_report`` with the text within a second."""
+    deadline = time.monotonic() + ANSWER_TIME
 
-    def ask_for_stacks() -> None:
+    def await_answers() -> None:
+        if time.monotonic() < deadline and any(r.inside and r.waits is None for r in ranks):
+            reactor.call_later(LOOK_INTERVAL, await_answers)
+            return
         silent = [
             rank
             for rank in ranks
@@ -32,29 +42,29 @@ def report_stall(reactor: Reactor, ranks: Ranks, on_report: Callable[[str], None
         reactor.call_later(STACK_TIME if silent else 0, compose)
 
     def compose() -> None:
-        groups: dict[str, list[int]] = {}
-        for rank in ranks:
-            groups.setdefault(_state(rank, ranks), []).append(rank.number)
-        on_report("\n".join(f"{name_ranks(group)}: {state}" for state, group in groups.items()))
+        late = name_ranks(rank.number for rank in ranks if rank.number not in ranks.pmi.waiting)
+        on_report("\n".join(explain({rank.number: _state(rank, ranks, late) for rank in ranks})))
 
     for rank in ranks:
         rank.waits = None
         if rank.inside:
             rank.control.send(encode_control("describe"))
-    reactor.call_later(ANSWER_TIME if any(rank.inside for rank in ranks) else 0, ask_for_stacks)
+    reactor.call_later(0, await_answers)
 
 
-def _state(rank: Rank, ranks: Ranks) -> str:
+def _state(rank: Rank, ranks: Ranks, late: str) -> State:
     if rank.process.returncode is not None:
-        return name_exit(rank.process.returncode)
+        return State(status=name_exit(rank.process.returncode))
     if rank.number in ranks.pmi.waiting:
-        missing = (peer.number for peer in ranks if peer.number not in ranks.pmi.waiting)
-        return f"waiting for {name_ranks(missing)} to join"
-    if rank.waits is None:
-        outside = "has left the job" if ranks.session else "has not joined the job"
-        state = "blocking its event loop" if rank.inside else outside
-        details = rank.process.read_stacks()
-    else:
-        state = "waiting for" if rank.waits else "no operation is pending"
-        details = "\n".join(rank.waits)
-    return "\n    ".join([state, *filter(None, details.splitlines())])
+        return State(status=f"waiting for {late} to join")
+    # Read in any case, or a rank that answered late would show this stack the next time.
+    stacks = THREAD_ADDRESS.sub("", rank.process.read_stacks())
+    if rank.waits is not None:
+        return State.decode(rank.waits)
+    outside = "has left the job" if ranks.session else "has not joined the job"
+    status = "blocking its event loop" if rank.inside else outside
+    return State(status=status, details=[line for line in stacks.splitlines() if _tells(line)])
+
+
+def _tells(line: str) -> bool:
+    return bool(line) and "<frozen importlib" not in line

@@ -13,10 +13,14 @@ SIGINT, SIGTERM        that signal, and SIGKILL after the grace period  128 + si
 SIGQUIT                the same                                         131
 Output has no reader   as for a failure                                 141
 =====================  ===============================================  =================
+
+SIGUSR1 and ``--stall-after`` print the stall report too, and the job goes on.
 """
 
 import signal
+import time
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from aiompi.bootstrap.ending import Account, exit_status
 from aiompi.launch.failures import Failure, FailureReport
@@ -24,8 +28,10 @@ from aiompi.launch.options import Options
 from aiompi.launch.output import Sink
 from aiompi.launch.ranks import Ranks
 from aiompi.launch.reactor import Reactor
-from aiompi.launch.stall import report_stall
 from aiompi.launch.wording import name_ranks
+
+if TYPE_CHECKING:
+    from aiompi.launch.news import News
 
 TIMED_OUT = 124
 # These add up to less than the two seconds in which a failure ends the job.
@@ -51,6 +57,13 @@ class Supervisor:
         self._interrupted_by: int | None = None
         self._failing = self._signalled = self._killed = False
         self._questioning = self._hurried = self._reader_given_up = False
+        self._ends_after_report = False
+        self._reported_at = float("-inf")
+        self._news: News | None = None
+        if options.stats or options.trace:
+            from aiompi.launch import news  # most jobs do without
+
+            self._news = news.News(options, reactor, self._stderr.say)
         self._handle_signals()
 
     def run(self) -> int:
@@ -64,6 +77,8 @@ class Supervisor:
         for sink in sinks:
             sink.close_pipes()
         self._report.finish()
+        if self._news is not None:
+            self._news.finish()
         if self._hurried:
             self._watch_reader()
         self._reactor.run_until(
@@ -78,6 +93,8 @@ class Supervisor:
         self._report.note_departure(rank, account)
 
     def on_failure(self, failure: Failure) -> None:
+        if self._news is not None:
+            self._news.on_failure(failure)
         if self._killed or (self._signalled and _follows_from_signal(failure)):
             return
         self._report.add(failure)
@@ -103,6 +120,14 @@ class Supervisor:
             self._decide(exit_status(status))
             self._report.add_abort(rank, status)
             self._kill()
+
+    def on_news(self, rank: int, news: dict[str, Any]) -> None:
+        limit = self._options.stall_after
+        if news["kind"] != "stalled":
+            if self._news is not None:
+                self._news.take(rank, news)
+        elif time.monotonic() - self._reported_at >= limit:  # else the last report showed it
+            self._show_stall(f"an operation of rank {rank} has waited for {limit:g} s")
 
     @property
     def _ending(self) -> bool:
@@ -130,6 +155,9 @@ class Supervisor:
         if signal.getsignal(signal.SIGQUIT) != signal.SIG_IGN:
             on_quit = partial(self._end_stall, 128 + signal.SIGQUIT, "ending the job on SIGQUIT")
             self._reactor.on_signal(signal.SIGQUIT, on_quit)
+        self._reactor.on_signal(
+            signal.SIGUSR1, partial(self._show_stall, "stall report on SIGUSR1")
+        )
         if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
             self._reactor.on_signal(signal.SIGTSTP, self._on_suspend)
 
@@ -174,13 +202,28 @@ class Supervisor:
         self._decide(status)
         self._stderr.say(f"aiompi: {headline}")
         self._hurry()
-        self._questioning = True
-        report_stall(self._reactor, self.ranks, self._on_stall_report)
+        self._ends_after_report = True
+        self._question()
+
+    def _show_stall(self, headline: str) -> None:
+        """Say what each rank waits for, and let the job go on."""
+        if not (self._questioning or self._killed or self.ranks.all_exited):
+            self._stderr.say(f"aiompi: {headline}; the job goes on")
+            self._question()
+
+    def _question(self) -> None:
+        from aiompi.launch.stall import report_stall  # most jobs do without
+
+        if not self._questioning:
+            self._questioning = True
+            report_stall(self._reactor, self.ranks, self._on_stall_report)
 
     def _on_stall_report(self, text: str) -> None:
         self._questioning = False
+        self._reported_at = time.monotonic()
         self._stderr.say(text)
-        self._terminate()
+        if self._ends_after_report:
+            self._terminate()
 
     def _on_output_error(self, error: OSError) -> None:
         if isinstance(error, BrokenPipeError):

@@ -16,6 +16,7 @@ import uvloop
 
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
 from aiompi.comm.facet import current_rank, simulated_rank
+from aiompi.counters import flatten, reset_counters
 from aiompi.errors import ArgumentTypeError, MPIError
 from aiompi.runtime.session import Session, counts
 from aiompi.runtime.threads import ThreadCall
@@ -245,7 +246,13 @@ def from_thread(
     return ThreadCall(loop, functools.partial(function, *args, **keywords))
 
 
-def stats() -> dict[str, int]:
-    """This rank's counters since it joined, under the keys ``<transport>.<kind>.<counter>``."""
+def stats(*, reset: bool = False) -> dict[str, int]:
+    """This rank's counters since it joined, under the keys ``<transport>.<kind>.<counter>``.
+
+    One that a transport can't have is -1. With ``reset``, the next call counts from this one.
+    """
     rank = current_rank()
-    return dict(Session.last_counts) if rank is None else counts(rank)
+    found = counts(rank) if rank is not None else flatten(Session.last_counters)
+    if reset:
+        reset_counters(Session.last_counters if rank is None else rank.counters)
+    return found

@@ -20,10 +20,10 @@ from aiompi.comm.jobs import PARENT_VARIABLE
 from aiompi.config import Settings
 from aiompi.core import engine as engine_module
 from aiompi.core.departure import Departure
+from aiompi.core.diagnosis import State
 from aiompi.core.engine import Engine
 from aiompi.core.rank import Rank
-from aiompi.core.reports import describe_pending
-from aiompi.counters import flatten, new_counters
+from aiompi.counters import Counters, flatten, new_counters
 from aiompi.errors import MPIError
 from aiompi.runtime.forgotten import ForgottenAwaits
 from aiompi.transports import registry
@@ -40,14 +40,16 @@ def is_compiled() -> bool:
     return not str(engine_module.__file__).endswith(".py")
 
 
-def describe_waits() -> list[str]:
-    """A line for each of this rank's pending operations, and for what waits unmatched."""
-    return [] if Session.current is None else describe_pending(Session.current.rank)
+def describe_waits() -> State:
+    """This rank's part of a stall report."""
+    from aiompi.runtime.watching import describe_rank  # most jobs are never asked
+
+    return State() if Session.current is None else describe_rank(Session.current.rank)
 
 
-def counts(rank: Rank | None) -> dict[str, int]:
+def counts(rank: Rank) -> dict[str, int]:
     """The counters of ``rank``, with those of the built-in transports that it does not use."""
-    return flatten(UNUSED_COUNTERS | (rank.counters if rank else {}))
+    return flatten(UNUSED_COUNTERS | rank.counters)
 
 
 def usable_cores() -> int:
@@ -68,7 +70,7 @@ class Session:
 
     current: ClassVar["Session | None"] = None
     has_left: ClassVar[bool] = False
-    last_counts: ClassVar[dict[str, int]] = counts(None)
+    last_counters: ClassVar[dict[str, list[Counters]]] = UNUSED_COUNTERS
 
     def __init__(self, allow_pickle: bool) -> None:
         settings = Settings.from_environment()
@@ -107,6 +109,10 @@ class Session:
         self.forgotten.install()
         self.rank.engine.chores.append(self._read_notices)
         self.attach()
+        if self.settings.stall_after or "span" in self.launcher.wanted:
+            from aiompi.runtime.watching import watch
+
+            watch(self.rank, self.launcher)
         if PARENT_VARIABLE in os.environ:
             await self._meet_parent()
 
@@ -201,8 +207,10 @@ class Session:
             return
         self._step_down()
         Session.has_left = True
-        Session.last_counts = counts(self.rank)
+        Session.last_counters = UNUSED_COUNTERS | self.rank.counters
         try:
+            if "counts" in self.launcher.wanted:
+                self.launcher.tell("counts", counts=flatten(self.rank.counters, False))
             # Before the sockets close, so that the launcher hears of the cause before its effects.
             self.launcher.leave(clean=clean)
         finally:
@@ -218,7 +226,7 @@ class Session:
         self._step_down()
         engine = self.rank.engine
         engine.loop, engine.thread, engine.transports, engine.chores = None, 0, [], []
-        engine.jobs = []
+        engine.jobs, engine.tracer = [], None
         for name, transport in self.rank.transports.items():
             if name not in self.rank.shut:
                 transport.finalize()

@@ -23,6 +23,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+from aiompi.core.diagnosis import State
 from aiompi.errors import MPIError
 from aiompi.testing.launching import Template, start_launcher
 from aiompi.testing.messages import (
@@ -87,7 +88,7 @@ class Job:
         self._order: Order | None = None
         self._outcome = Outcome(size)
         self._joined: set[int] = set()
-        self._waits: dict[int, list[str]] = {}
+        self._waits: dict[int, State] = {}
         self._idle = False
         self._errors_tail = b""
         self._launcher_ended = False
@@ -281,8 +282,8 @@ class Job:
                 self._outcome.failures.append(message)
             case Done(result):
                 self._outcome.results[rank] = result
-            case Waits(lines):
-                self._waits[rank] = lines
+            case Waits(state):
+                self._waits[rank] = state
             case _:
                 raise MPIError(f"rank {rank} sent its job {message!r}")
 

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Client
 from typing import Any, ClassVar
 
+from aiompi.core.diagnosis import State
 from aiompi.testing.messages import Command, Hello, Order, Processes, Waits
 from aiompi.testing.stalls import describe_task, describe_thread
 
@@ -81,8 +82,8 @@ class Link:
             with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
-    def _describe(self) -> list[str]:
-        answers: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
+    def _describe(self) -> State:
+        answers: queue.SimpleQueue[State] = queue.SimpleQueue()
         if (task := self.task) and task.get_loop().is_running():
             with contextlib.suppress(RuntimeError, queue.Empty):
                 task.get_loop().call_soon_threadsafe(lambda: answers.put(describe_task(task)))

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Self
 from aiompi.bootstrap.tracebacks import account_of
 
 if TYPE_CHECKING:
+    from aiompi.core.diagnosis import State
     from aiompi.testing.link import Link
 
 
@@ -115,4 +116,4 @@ class Done:
 class Waits:
     """Rank to job: what it is waiting for."""
 
-    lines: list[str]
+    state: State

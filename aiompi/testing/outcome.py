@@ -1,10 +1,10 @@
 """How one round of a job ended, and the words for it. No I/O."""
 
-import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from aiompi.core.diagnosis import State, explain
 from aiompi.testing.messages import Failure
 
 
@@ -46,22 +46,12 @@ class Outcome:
                 ranks_by_summary.setdefault(failure.summary, []).append(failure.rank)
         return "\n".join(f"{name_ranks(r)}: {summary}" for summary, r in ranks_by_summary.items())
 
-    def describe_stall(self, headline: str, waits: dict[int, list[str]]) -> str:
-        """``headline``, then each rank's state; ranks in the same state share an entry."""
-        ranks_by_state: dict[str, list[int]] = {}
-        for rank in range(self.size):
-            if rank in self.results:
-                state = "finished"
-            elif rank in self.dead:
-                state = "died"
-            else:
-                state = "\n".join(waits.get(rank, ["does not answer"]))
-            ranks_by_state.setdefault(state, []).append(rank)
-        entries = (
-            f"{name_ranks(ranks)}:\n{textwrap.indent(state, '  ')}"
-            for state, ranks in ranks_by_state.items()
-        )
-        return "\n".join([headline, *entries])
+    def describe_stall(self, headline: str, answers: dict[int, State]) -> str:
+        """``headline``, then the stall report."""
+        states = dict.fromkeys(range(self.size), State(status="does not answer")) | answers
+        states |= dict.fromkeys(self.dead, State(status="died"))
+        states |= dict.fromkeys(self.results, State(status="finished"))
+        return "\n".join([headline, *explain(states)])
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

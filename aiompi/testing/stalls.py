@@ -6,23 +6,24 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
+from aiompi.core.diagnosis import State
+
 MACHINERY = frozenset(
     {"_pytest", "aiompi", "asyncio", "contextlib", "pluggy", "pytest", "runpy", "uvloop"}
 )
 
 
-def describe_task(task: asyncio.Task[Any]) -> list[str]:
+def describe_task(task: asyncio.Task[Any]) -> State:
     """This rank's pending operations, and where ``task`` is suspended. Call it on the loop."""
     from aiompi.runtime import describe_waits
 
-    waits = describe_waits() or ["no MPI operation is pending"]
-    return [*waits, *_format(_awaiting_frames(task.get_coro()))]
+    return describe_waits()._replace(details=_format(_awaiting_frames(task.get_coro())))
 
 
-def describe_thread(frame: FrameType) -> list[str]:
+def describe_thread(frame: FrameType) -> State:
     """The stack of a thread that isn't running its loop's callbacks."""
     frames = [outer for outer, _ in traceback.walk_stack(frame)]
-    return ["its event loop is blocked", *_format(reversed(frames))]
+    return State(details=["its event loop is blocked", *_format(reversed(frames))])
 
 
 def _awaiting_frames(coroutine: object) -> Iterator[FrameType]:

@@ -99,8 +99,7 @@ def test_the_stall_report_shows_pending_operations_and_a_blocked_loop(launcher):
     job.finish()
     waiting, _, blocked = job.err.partition("rank 1: blocking its event loop\n")
     assert job.returncode == 131
-    assert "rank 0: waiting for\n" in waiting
-    assert "77" in waiting
+    assert "rank 0:\n  recv(source=1, tag=77)" in waiting
     assert "in crunch" in blocked
 
 

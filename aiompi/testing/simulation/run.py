@@ -16,8 +16,9 @@ from typing import Any
 
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
 from aiompi.comm.facet import simulated_rank
+from aiompi.core.diagnosis import name_ranks
 from aiompi.errors import ArgumentTypeError, DeadlockError, MPIError, ProcFailedError
-from aiompi.testing.simulation.deadlock import describe_waits, name_ranks, running_site
+from aiompi.testing.simulation.deadlock import describe_waits, running_site
 from aiompi.testing.simulation.loop import VirtualLoop
 from aiompi.testing.simulation.member import Member
 from aiompi.testing.simulation.network import FixedNetwork, SeededNetwork, place

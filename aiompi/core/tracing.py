@@ -1,0 +1,74 @@
+"""`Tracer`: turns each operation of a rank into a `Span` as it finishes. It keeps none of them."""
+
+import time
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+from aiompi.core.operation import Operation
+from aiompi.core.rank import Rank
+from aiompi.core.receiving import Receive
+from aiompi.core.reports import ELSEWHERE, MACHINERY, in_world
+from aiompi.core.sending import Detachment, Send
+from aiompi.core.sites import Site, caller_site, format_site
+from aiompi.core.spans import Span
+from aiompi.core.wire import COLLECTIVE, NOTICE, RMA
+
+
+class Tracer:
+    """``session`` counts this process's joins, which are the same on every rank."""
+
+    def __init__(self, rank: Rank, session: int, on_span: Callable[[Span], None]) -> None:
+        self.rank = rank
+        self.session = session
+        self.on_span = on_span
+
+    def begin(self, operation: Operation) -> None:
+        """An operation has been set up. Only the fields of `Operation` itself can be read yet."""
+        operation.watch(partial(self._end, operation, caller_site(), time.monotonic_ns()))
+
+    def _end(self, operation: Operation, site: Site, start: int) -> None:
+        end = time.monotonic_ns()
+        if type(operation) in (Operation, Detachment):
+            return  # these only make a task wait
+        name, step = operation.name, operation.parent is not None
+        facts: dict[str, int | str] = {}
+        sent = received = None
+        if isinstance(operation, Send):
+            if operation.flags & NOTICE:
+                return
+            if operation.flags & (COLLECTIVE | RMA):
+                name, step = f"{name}: send", True
+            if operation.left:
+                peer: int = getattr(operation.outbox, "process")  # noqa: B009 (it is a Peer)
+                facts = {"to": self._name(peer), "bytes": operation.nbytes}
+                sent = self._message_id(self.rank.process, peer, operation.token)
+        elif isinstance(operation, Receive) and (message := operation.message) is not None:
+            peer = getattr(message.inbox, "process")  # noqa: B009
+            facts = {"from": self._name(peer), "bytes": message.size}
+            if message.flags & (COLLECTIVE | RMA):
+                name, step = f"{name}: receive", True
+            else:
+                facts["tag"] = str(message.tag)  # a viewer's numbers have only 53 bits
+            if not message.flags & NOTICE:
+                received = self._message_id(peer, self.rank.process, message.token)
+        if not step:
+            facts["call"] = f"{name}({operation.arguments()})"
+            if line := _line(site, site[0].co_filename):
+                facts["line"] = line
+        if operation.cancelled or operation.error is not None:
+            facts["outcome"] = "cancelled" if operation.cancelled else repr(operation.error)
+        self.on_span(Span(name, step, start, end, facts, sent, received))
+
+    def _name(self, process: int) -> int | str:
+        rank = in_world(self.rank, process)
+        return "another job" if rank == ELSEWHERE else rank
+
+    def _message_id(self, sender: int, receiver: int, token: int) -> int:
+        # A tuple of ints has the same hash in every process.
+        return hash((self.session, sender, receiver, token)) & (1 << 63) - 1
+
+
+@lru_cache(maxsize=1024)
+def _line(site: Site, file: str) -> str | None:
+    """``file`` is part of the key because equal code objects may come from different files."""
+    return None if file.startswith(MACHINERY) else format_site(site)

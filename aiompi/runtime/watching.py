@@ -1,0 +1,60 @@
+"""What a rank does to be observed: it describes itself, notices long waits, and feeds the trace."""
+
+import asyncio
+import itertools
+import logging
+from functools import partial
+
+from aiompi.bootstrap.base import Bootstrap
+from aiompi.core.diagnosis import State, explain
+from aiompi.core.rank import Rank
+from aiompi.core.reports import state_of, task_waits
+from aiompi.core.spans import Span, wall_offset
+from aiompi.core.tracing import Tracer
+
+log = logging.getLogger("aiompi")
+
+LOOKS = 4
+"""Looks at the pending operations in each ``stall_after``. No message pays for a timestamp."""
+SHORTEST_INTERVAL = 0.01
+sessions = itertools.count()
+
+
+def describe_rank(rank: Rank) -> State:
+    """Its pending operations, or if it has none, where its tasks are."""
+    state, loop = state_of(rank), rank.engine.loop
+    if state.waits:
+        return state
+    tasks = [] if loop is None else asyncio.all_tasks(loop)
+    waits = sorted(task_waits("waits outside aiompi", tasks))
+    return state._replace(waits=waits, status="" if waits else "no operation is pending")
+
+
+def watch(rank: Rank, launcher: Bootstrap) -> None:
+    """Begin what the settings and the launcher ask for."""
+
+    def on_span(span: Span) -> None:
+        launcher.tell("span", span=span)
+
+    if "span" in launcher.wanted:
+        launcher.tell("clock", offset=wall_offset())
+        rank.engine.tracer = Tracer(rank, next(sessions), on_span).begin
+    if rank.settings.stall_after:
+        _look(rank, launcher, {})
+
+
+def _look(rank: Rank, launcher: Bootstrap, due: dict[object, float]) -> None:
+    """``due`` has the time at which each operation that the last look found is to be reported."""
+    limit, now = rank.settings.stall_after, rank.engine.now()
+    # Operations are used again, so identity alone would join two waits into one.
+    keys = [(id(op), op.order, op.tag, getattr(op, "token", 0)) for op in rank.pending()]
+    due = {key: due.get(key, now + limit) for key in keys}
+    if overdue := [key for key, time in due.items() if time <= now]:
+        due |= dict.fromkeys(overdue, float("inf"))
+        if "stalled" in launcher.wanted:
+            launcher.tell("stalled")
+        else:
+            lines = explain({rank.identity.rank: state_of(rank)})
+            log.warning("an operation has waited for %g s\n%s", limit, "\n".join(lines))
+    interval = max(limit / LOOKS, SHORTEST_INTERVAL)
+    rank.engine.call_later(interval, partial(_look, rank, launcher, due))
