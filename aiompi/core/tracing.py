@@ -1,9 +1,11 @@
 """`Tracer`: turns each operation of a rank into a `Span` as it finishes. It keeps none of them."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from functools import lru_cache, partial
 
+from aiompi.core.gate import Gate
 from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
 from aiompi.core.receiving import Receive
@@ -52,7 +54,8 @@ class Tracer:
             if not message.flags & NOTICE:
                 received = self._message_id(peer, self.rank.process, message.token)
         if not step:
-            facts["call"] = f"{name}({operation.arguments()})"
+            arguments = "" if isinstance(operation, Gate) else operation.arguments()
+            facts["call"] = f"{name}({arguments})"
             if line := _line(site, site[0].co_filename):
                 facts["line"] = line
         if operation.cancelled or operation.error is not None:
@@ -71,4 +74,4 @@ class Tracer:
 @lru_cache(maxsize=1024)
 def _line(site: Site, file: str) -> str | None:
     """``file`` is part of the key because equal code objects may come from different files."""
-    return None if file.startswith(MACHINERY) else format_site(site)
+    return None if file.startswith((*MACHINERY, contextlib.__file__)) else format_site(site)

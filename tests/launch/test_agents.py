@@ -3,6 +3,7 @@
 Like ssh, that shell starts elsewhere, forgets the environment and hands its command to ``sh``.
 """
 
+import json
 import os
 import select
 import signal
@@ -192,3 +193,20 @@ def test_a_missing_remote_shell_is_named(launcher):
     job = launcher.run("--hosts", "a", "--rsh", "no-such-shell -v", source="")
     assert job.returncode == 1
     assert job.err.startswith("aiompi: can't run 'no-such-shell' to reach host a: No such file")
+
+
+def test_the_trace_the_counters_and_long_waits_cover_other_hosts(launcher, start):
+    source = """
+        import aiompi
+        await aiompi.COMM_WORLD.Sendrecv(bytes(8), 1 - rank, recvbuf=bytearray(8))
+        await aiompi.COMM_WORLD.recv(source=1 - rank)
+    """
+    job = start("a,b", "--trace", "t.json", "--stats", "--stall-after", 0.1, source=source)
+    job.read_until("a cycle of 2 ranks", fd=job.stderr.fileno())
+    job.terminate()
+    assert ["bytes", "16"] in map(str.split, job.finish().err.splitlines())
+    events = json.loads((launcher.directory / "t.json").read_text())
+    assert {"name": "rank 1 on b"} in [event.get("args") for event in events]
+    starts, ends = ({e["id"]: e["ts"] for e in events if e["ph"] == phase} for phase in "sf")
+    assert len(ends) == 2
+    assert all(0 < starts[arrow] < ends[arrow] < LIMIT * 1e6 for arrow in ends)
