@@ -9,7 +9,7 @@ from aiompi.core.wire cimport Header
 from aiompi.leaf.memory cimport Span
 from aiompi.transports.table cimport DirectCopy
 
-cdef int EAGER, PULL, SHARE, TAKEN, MESSAGE_OVERHEAD, SHARED_COPY_SIZE
+cdef int EAGER, NOTICE, PULL, SHARE, TAKEN, MESSAGE_OVERHEAD, SHARED_COPY_SIZE
 cdef Span NOTHING
 
 

@@ -11,7 +11,7 @@ from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
 from aiompi.core.engine import FINISHED_JOB, IDLE, WORKED, Engine
 from aiompi.core.operation import Operation
 from aiompi.core.sending import Outbox, Refusal
-from aiompi.core.wire import EAGER, PULL, SHARE, TAKEN, Header
+from aiompi.core.wire import EAGER, NOTICE, PULL, SHARE, TAKEN, Header
 from aiompi.datatypes.buffers import NOTHING, piece_of
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.leaf.memory import Span
@@ -134,7 +134,9 @@ class Message(Header):
             self.inbox.budget.give_back(charge)
 
     def count_received(self) -> None:
-        """Count it, now that it can't be put back."""
+        """Count it, now that it can't be put back. A notice is no send, so it is no receive."""
+        if self.flags & NOTICE:
+            return
         counters = self.inbox.counters_for(self.flags)
         counters.receives += 1
         counters.received_bytes += self.size

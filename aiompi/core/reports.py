@@ -19,6 +19,8 @@ from aiompi.core.wire import NOTICE
 
 MOST = 500
 """The most different waits, and kinds of unmatched message, that a rank tells of."""
+MOST_SERIES = 50_000
+"""With more tags of collectives than this, a rank can't say which calls it has made."""
 MACHINERY = (PACKAGE + os.sep, "aiompi/", os.path.dirname(asyncio.__file__) + os.sep)
 ELSEWHERE = UNDEFINED
 """In place of a rank of the world: a process of another job."""
@@ -38,15 +40,16 @@ def state_of(rank: Rank) -> State:
         if identifier % 2 == 0
         for message in mailbox.unexpected.entries()
     )
+    calls = [
+        (identifier, series, count)
+        for identifier, context in rank.contexts.items()
+        if context.collectives is not None
+        for series, count in context.collectives.calls_made()
+    ]
     return State(
         [wait._replace(times=times) for wait, times in islice(waits.items(), MOST)],
         [Stray(*each) for each in islice(strays.items(), MOST)],
-        [
-            (identifier, series, count)
-            for identifier, context in rank.contexts.items()
-            if context.collectives is not None
-            for series, count in context.collectives.calls_made()
-        ],
+        calls if len(calls) <= MOST_SERIES else None,
     )
 
 

@@ -157,9 +157,6 @@ def test_the_stall_report_says_who_has_not_joined_and_where_it_is(launcher):
     job.read_until("ready\n", 2)
     job.send_signal(signal.SIGQUIT)
     assert job.finish().returncode == 131
-    assert job.err.startswith(
-        "aiompi: ending the job on SIGQUIT\n"
-        "rank 0: waiting for rank 1 to join\n"
-        "rank 1: has not joined the job\n"
-    )
+    assert job.err.startswith("aiompi: ending the job on SIGQUIT\nrank 1: has not joined the job\n")
+    assert "\nrank 0: waiting for rank 1 to join\n" in job.err
     assert "in dawdle" in job.err

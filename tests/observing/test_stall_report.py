@@ -77,7 +77,9 @@ def test_a_long_wait_is_reported_with_the_stacks_of_blocked_ranks_together(launc
     os.mkfifo(gate)
     job = launcher.start("-n", 3, "--stall-after", 0.2, source=source)
     report = job.read_until("ranks 1-2: blocking its event loop\n", fd=job.stderr.fileno())
-    assert re.match(r"aiompi: an operation of rank \d has waited for 0.2 s; the job goes on", report)
+    assert re.match(
+        r"aiompi: an operation of rank \d has waited for 0.2 s; the job goes on", report
+    )
     assert "recv(source=1, tag=ANY_TAG) on rank 0" in report
     gate.write_bytes(b"go")
     assert (job.finish().returncode, job.lines) == (0, ["3"])
