@@ -104,6 +104,11 @@ class Engine:
                 self.timer.cancel()
             if self.task is not None:
                 self.task.cancel()
+        elif self.task is not None:
+            # A message can start it after asyncio.run has cancelled every task. It holds no work.
+            orphan: Any = self.task
+            orphan._log_destroy_pending = False
+            orphan.get_coro().close()
         self.descriptors = []
         self.task = self.timer = None
         self.awake = False

@@ -193,3 +193,25 @@ def test_joining_again_cannot_allow_pickle_once_it_is_refused():
 
     with pytest.raises(TypeError, match="allow_pickle"):
         MPI.run(main, allow_pickle=False)
+
+
+def test_a_loop_that_closes_while_the_rank_polls_leaves_no_warning(caplog, recwarn):
+    async def main():
+        await echo(await MPI.join())
+
+    for turns in (0, 1):
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(main())
+        # As a message does that arrives after asyncio.run has cancelled every task.
+        engine = MPI.COMM_WORLD._known().engine
+        engine.detach()
+        loop.run_until_complete(asyncio.sleep(0))
+        engine.attach(loop)
+        engine.add_job(lambda: 2)  # an idle job, which keeps the task from ending
+        for _ in range(turns):
+            loop.run_until_complete(asyncio.sleep(0))
+        loop.close()
+        engine.jobs.clear()
+        asyncio.run(MPI.leave())
+        gc.collect()
+    assert (caplog.messages, list(recwarn)) == ([], [])
