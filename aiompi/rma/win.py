@@ -69,6 +69,16 @@ class Win(WinEpochs):
     def __hash__(self) -> int:
         return id(self._find()) >> 4
 
+    def __copy__(self) -> Self:
+        return type(self)(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self:
+            raise ArgumentValueError(
+                f"cannot serialize {self!r}; only a null window can be pickled", ErrorClass.WIN
+            )
+        return type(self), ()
+
     def __repr__(self) -> str:
         window = self._find()
         if window is None:
@@ -291,7 +301,10 @@ class Win(WinEpochs):
         self._known("Set_errhandler")
         check_errhandler(errhandler)
 
-    Call_errhandler = Intracomm.Call_errhandler
+    def Call_errhandler(self, errorcode: int) -> None:
+        """Nothing, as under ``ERRORS_RETURN``."""
+        integer(errorcode, "Call_errhandler: errorcode")
+
     Create_errhandler = Intracomm.Create_errhandler
 
     @classmethod

@@ -12,7 +12,7 @@ import pytest
 import aiompi as MPI
 from aiompi.testing import simulate
 
-from ..transports.fabrics import needs_libfabric
+from ..transports.fabrics import environment, needs_libfabric
 from . import contending
 from .contending import ROUNDS, WIDE, contend
 
@@ -131,7 +131,7 @@ async def test_an_allocated_window_is_usable_while_its_owner_blocks(comm, made, 
 
 
 @needs_libfabric
-@pytest.mark.ranks(3, transport="ofi", timeout=60)
+@pytest.mark.ranks(3, transport="ofi", env=environment(), timeout=60)
 async def test_native_atomics_give_unique_tickets_and_hold_the_caller_to_its_promise(comm):
     info = MPI.Info.Create({"native_atomics": "int64"})
     async with MPI.Win.Allocate(8 * 300, 8, info, comm) as win:

@@ -1,8 +1,10 @@
 """Making, describing and freeing windows, and the synchronisation that needs no contention."""
 
 import asyncio
+import copy
 import gc
 import os
+import pickle
 import subprocess
 import sys
 
@@ -40,11 +42,17 @@ async def test_a_window_describes_itself_until_it_is_freed(comm):
     win.Set_attr(key, "second")
     assert (MPI.Win.Free_keyval(key), twin.Get_attr(key)) == (MPI.KEYVAL_INVALID, "second")
     np.frombuffer(win.tomemory())[1] = 5
-    assert memory[1, 0] == 5
+    assert memory[1, 0] == np.frombuffer(win.__buffer__(0))[1] == 5
+    assert copy.copy(win) == win
+    with pytest.raises(ValueError, match="only a null window can be pickled"):
+        pickle.dumps(win)
+    win.Call_errhandler(MPI.ERR_OTHER)
+    with pytest.raises(MPI.MPIError, match="errors are always exceptions"):
+        MPI.Win.Create_errhandler(print)
     await win.Free()
     assert deleted == ["first", "second"]
     assert not twin
-    assert twin == MPI.WIN_NULL == MPI.Win()
+    assert twin == MPI.WIN_NULL == MPI.Win() == pickle.loads(pickle.dumps(twin))
     await twin.free()
 
 
