@@ -58,7 +58,7 @@ class Supervisor:
         self._failing = self._signalled = self._killed = False
         self._questioning = self._hurried = self._reader_given_up = False
         self._ends_after_report = False
-        self._reported_at = float("-inf")
+        self._asked_at = float("-inf")
         self._news: News | None = None
         if options.stats or options.trace:
             from aiompi.launch import news  # most jobs do without
@@ -122,11 +122,18 @@ class Supervisor:
             self._kill()
 
     def on_news(self, rank: int, news: dict[str, Any]) -> None:
-        limit = self._options.stall_after
-        if news["kind"] != "stalled":
-            if self._news is not None:
-                self._news.take(rank, news)
-        elif time.monotonic() - self._reported_at >= limit:  # else the last report showed it
+        if news["kind"] == "stalled":
+            self._on_long_wait(rank, time.monotonic() - self._options.stall_after)
+        elif self._news is not None:
+            self._news.take(rank, news)
+
+    def _on_long_wait(self, rank: int, since: float) -> None:
+        if since < self._asked_at:
+            return  # the last report has it
+        if self._questioning:
+            self._reactor.call_later(CAUSE_TIME, partial(self._on_long_wait, rank, since))
+        else:
+            limit = self._options.stall_after
             self._show_stall(f"an operation of rank {rank} has waited for {limit:g} s")
 
     @property
@@ -215,12 +222,11 @@ class Supervisor:
         from aiompi.launch.stall import report_stall  # most jobs do without
 
         if not self._questioning:
-            self._questioning = True
+            self._questioning, self._asked_at = True, time.monotonic()
             report_stall(self._reactor, self.ranks, self._on_stall_report)
 
     def _on_stall_report(self, text: str) -> None:
         self._questioning = False
-        self._reported_at = time.monotonic()
         self._stderr.say(text)
         if self._ends_after_report:
             self._terminate()

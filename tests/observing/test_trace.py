@@ -1,4 +1,4 @@
-"""``--trace``: one valid timeline, whose arrows join the right slices, whatever becomes of the job."""
+"""``--trace``: one valid timeline, with the right arrows, whatever becomes of the job."""
 
 import itertools
 import json
