@@ -38,6 +38,8 @@ from aiompi.pool.threads import LastingThread
 MANAGER = 0
 PATIENCE = 0.05
 """Seconds after which tasks that were sent ahead, and have not begun, go back to the manager."""
+LINGER = 2_000_000
+"""Nanoseconds for which an answer, or the loop, waits for the jobs that were sent ahead."""
 
 
 class Job:
@@ -50,7 +52,7 @@ class Job:
         self.cancelled = False
         self.coroutine: Coroutine[Any, Any, Any] | None = None
         """What a plain function returned, for the loop to run."""
-        self.running: asyncio.Task[None] | None = None
+        self.running: asyncio.Task[Job | None] | None = None
 
 
 class Worker:
@@ -135,17 +137,17 @@ class Worker:
 
     async def _lane(self) -> None:
         thread, context = LastingThread(), contextvars.copy_context()
+        job = None
         try:
             while not self.stopping:
-                job = self._next_job()
+                job = job or self._next_job()
                 if job is None:
                     self.idle.append(self.loop.create_future())
                     await self.idle[-1]
-                    continue
-                if not job.is_async:
+                elif job.is_async:
+                    job = await self._supervise(job)
+                else:
                     job = await self.loop.run_in_executor(thread, context.run, self._run_plain, job)
-                if job is not None:
-                    await self._supervise(job)
         finally:
             thread.retire()
 
@@ -171,26 +173,41 @@ class Worker:
                 self._answer(job, RAISED, _described(error))
             else:
                 if isinstance(value, CoroutineType):
-                    job.coroutine = value
+                    job.coroutine, job.is_async = value, True
                     break
                 self._answer_with(job, value)
             job = self._next_job()
         return job
 
-    async def _supervise(self, job: Job) -> None:
+    async def _supervise(self, job: Job) -> Job | None:
         # In a task of its own, a job can be cancelled without its lane.
-        job.running = self.loop.create_task(self._run_async(job), name="Pool: task")
+        running = job.running = self.loop.create_task(self._run_alike(job), name="Pool: task")
         if job.cancelled:
-            job.running.cancel()
+            running.cancel()
         try:
-            await job.running
-        except asyncio.CancelledError:  # before its first step; later it answers for itself
-            if job.coroutine is not None:
-                job.coroutine.close()
-            self._answer(job, NOT_RUN, None)
-        lane = asyncio.current_task()
-        if lane is not None and lane.cancelling():
-            raise asyncio.CancelledError
+            return await running
+        except asyncio.CancelledError:
+            if job.running is not None:  # before its first step; later it answers for itself
+                if job.coroutine is not None:
+                    job.coroutine.close()
+                self._answer(job, NOT_RUN, None)
+            return None
+
+    async def _run_alike(self, first: Job) -> Job | None:
+        """Run ``first`` and, for a while, the jobs of the same map behind it. Return the next."""
+        running, deadline = first.running, perf_counter_ns() + LINGER
+        assert running is not None
+        job: Job | None = first
+        while job is not None:
+            job.running = running
+            await self._run_async(job)
+            job.running = None
+            if running.cancelling() or perf_counter_ns() > deadline:
+                return None
+            job = self._next_job()
+            if job and not (job.is_async and job.packed_function is first.packed_function):
+                break
+        return job
 
     async def _run_async(self, job: Job) -> None:
         try:
@@ -240,6 +257,10 @@ class Worker:
         with suppress(MPIError):  # `serve` hears of it too
             while True:
                 await self.has_answers.wait()
+                # A job that takes a turn of the loop would otherwise get a message to itself.
+                deadline = perf_counter_ns() + LINGER
+                while self.queue and perf_counter_ns() < deadline:
+                    await asyncio.sleep(0)
                 self.has_answers.clear()
                 self.wake_due = False
                 if self.answers:

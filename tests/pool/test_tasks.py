@@ -43,6 +43,14 @@ def inverse(number):
     return 1 / number
 
 
+async def async_abs(number):
+    return abs(number)
+
+
+async def sends():
+    return MPI.stats()[f"{MPI.COMM_WORLD.transport(0)}.p2p.sends"]
+
+
 async def counted(items):
     for item in items:
         await asyncio.sleep(0)
@@ -138,14 +146,13 @@ async def test_arrays_arrive_whole_even_if_the_next_task_overwrites_them(comm):
 
 
 async def test_map_takes_sync_and_async_iterables_and_batches_quick_tasks(comm):
-    def sends():
-        return MPI.stats()[f"{comm.transport(comm.size - 1)}.p2p.sends"]
-
     async with MPI.Pool(comm) as pool:
         if pool is None:
             return
-        assert await listed(pool.map(abs, range(0, -3000, -1))) == list(range(3000))
-        assert sends() < 1000
+        for function in (abs, async_abs):
+            before = sum(await pool.run_all(sends))
+            assert await listed(pool.map(function, range(0, -2000, -1))) == list(range(2000))
+            assert sum(await pool.run_all(sends)) - before < 1500
         assert await listed(pool.map(pow, counted([2, 3, 4]), itertools.count(1))) == [2, 9, 64]
         assert await listed(pool.map(abs, [])) == []
         unordered = await listed(pool.map(abs, counted(range(50)), ordered=False))
@@ -255,3 +262,16 @@ async def test_bad_arguments_are_refused(comm):
             await anext(late)
     with pytest.raises(MPI.MPIError, match="only once"):
         await made.__aenter__()
+
+
+async def test_a_task_that_cancels_itself_disturbs_no_other(comm):
+    async def meddle(number):
+        if number % 50 == 0:
+            asyncio.current_task().cancel()
+        elif number % 50 == 1:
+            await asyncio.sleep(0)
+        return number
+
+    async with MPI.Pool(comm) as pool:
+        if pool is not None:
+            assert await listed(pool.map(meddle, range(300))) == list(range(300))
