@@ -1,7 +1,6 @@
 """`request_from`: a library's own operation as a `Request`, in place of MPI's generalized ones."""
 
 import asyncio
-import inspect
 from collections.abc import Generator
 from typing import Any
 
@@ -102,9 +101,9 @@ def request_from(steps: Steps, comm: Facet, name: str | None = None) -> Request:
     """
     if not isinstance(comm, Facet):
         raise ArgumentTypeError(f"request_from: comm is {comm!r}; give a Comm")
-    if not inspect.isgenerator(steps):
+    if not isinstance(steps, Generator):
         raise ArgumentTypeError(f"request_from: steps is {steps!r}; give a generator")
-    operation = Stepping(comm._live(), steps, name or steps.__name__)
+    operation = Stepping(comm._live(), steps, name or str(getattr(steps, "__name__", "steps")))
     request = Request(operation)
     operation.step()
     return request

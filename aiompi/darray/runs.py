@@ -56,8 +56,9 @@ class Exchange:
         else:
             self.sending += self._spec(source, sends)
             self.receiving += self._spec(target, receives)
-        self.request: MPI.Request = await self.call
-        return self.request
+        request: MPI.Request = await self.call
+        self.request = request
+        return request
 
     def _spec(self, buffer: Array, segments: Segments) -> list[Any]:
         ordered = [segments.get(peer, NOTHING) for peer in self.peers]
