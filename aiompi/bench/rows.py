@@ -3,10 +3,20 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
-from aiompi.bench.probes import Reading, faults, memory, packing, plugin, responsiveness, scaling
+from aiompi.bench.probes import (
+    Reading,
+    arrays,
+    faults,
+    memory,
+    packing,
+    plugin,
+    responsiveness,
+    scaling,
+)
 from aiompi.bench.runners import Setup
 from aiompi.bench.workloads.base import Workload
 from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
+from aiompi.bench.workloads.indexed import PlannedGather, SparsePlannedGather
 from aiompi.bench.workloads.one_sided import FetchAndOp, Get, Put
 from aiompi.bench.workloads.point_to_point import Burst, Column, DictPingPong, PingPong
 from aiompi.bench.workloads.tasks import CoroutineTasks, PlainTasks
@@ -99,6 +109,8 @@ SPEED_ROWS: list[SpeedRow | LaunchRow] = [
     SpeedRow(SHM, "Get and Flush 8 B", Get, 8, target=1.0),
     SpeedRow(SHM, "Put and Flush 1 MiB", Put, MIB, target=1.0),
     SpeedRow(SHM, "Get and Flush 1 MiB", Get, MIB, target=1.0),
+    SpeedRow(SHM, "darray gather, 10^6 indices of 10^6", PlannedGather, 8 * 10**6, target=1.0),
+    SpeedRow(SHM, "darray gather, 10^6 of 10^7", SparsePlannedGather, 8 * 10**6, target=1.0),
     SpeedRow(SHM, "Pool.map, per plain function call", PlainTasks, 0, target=0.5),
     SpeedRow(SHM, "Pool.map, per coroutine", CoroutineTasks, 0, target=0.5),
     SpeedRow(CROWDED, "8 ranks on 2 cores, Allreduce 8 B", Allreduce, 8, target=1.0),
@@ -229,6 +241,29 @@ ROWS: list[SpeedRow | LaunchRow | ProbeRow] = [
             Limit(1, "x"),
         )
         for view in packing.VIEWS
+    ),
+    ProbeRow(
+        SHM,
+        "darray time for 10x the indices",
+        arrays.more_indices,
+        {"count": 10**5},
+        Limit(15, "x"),
+    ),
+    ProbeRow(
+        SHM,
+        "darray extra memory, 10^5 indices into 1 GiB",
+        arrays.extra_to_index,
+        {"size": GIB, "count": 10**5},
+        Limit(32, "MiB"),
+        needs_memory=3 * GIB // 2,
+    ),
+    ProbeRow(
+        SHM,
+        "darray p99 timer lag, gathers of 10^7",
+        arrays.lag_in_gather,
+        {"count": 10**7, "seconds": 2},
+        Limit(5, "ms"),
+        needs_memory=2 * GIB,
     ),
     *probe_rows(TCP),
     *(row for row in probe_rows(OFI) if row.probe.__module__ == responsiveness.__name__),

@@ -11,6 +11,7 @@ import aiompi as MPI
 from aiompi.bench.rows import SPEED_ROWS, SpeedRow
 from aiompi.bench.workloads.base import Workload
 from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
+from aiompi.bench.workloads.indexed import PlannedGather, SparsePlannedGather
 from aiompi.bench.workloads.one_sided import FetchAndOp, Get, Put
 from aiompi.bench.workloads.payload import (
     CHECKED_AT_ONCE,
@@ -41,6 +42,8 @@ DAMAGE: dict[type[Workload], Callable[[Any], None]] = {
     Allreduce: lambda workload: flip_a_bit(workload.total),
     Alltoall: lambda workload: flip_a_bit(workload.incoming, -1),
     FloatAllreduce: lambda workload: setattr(workload, "total", 1.0),
+    PlannedGather: lambda workload: flip_a_bit(workload.gathered),
+    SparsePlannedGather: lambda workload: flip_a_bit(workload.gathered, -1),
     Put: lambda workload: flip_a_bit(workload.memory),
     Get: lambda workload: flip_a_bit(workload.incoming),
     FetchAndOp: lambda workload: flip_a_bit(workload.ticket),
