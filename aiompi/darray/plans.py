@@ -69,7 +69,9 @@ class Plan:
         self.shape = schedule.shape
         """The shape of what this rank gathers or scatters."""
         self._comm, self._selected = operands.array.comm, operands.selected
-        self._schedule, self._reading, self._writing = schedule, reading, writing
+        self._schedule, self._writing = schedule, writing
+        # On one graph, ranks stay in step after a gather has met a scatter.
+        self._reading = writing if agree else reading
         self._agree = agree
         self._spares: list[tuple[Array, Array]] = []
         self._comms = [reading.comm, writing.comm]

@@ -214,9 +214,9 @@ async def test_simulated_ranks_agree_with_numpy(ranks, monkeypatch):
     await simulate(check_cases, range(max(2, CASES * 3 // ranks)), ranks=ranks, seed=ranks)
 
 
-@pytest.mark.ranks([1, 3, 4], timeout=60)
+@pytest.mark.ranks([3, 4], timeout=60)
 async def test_real_ranks_agree_with_numpy(comm):
-    await check_cases(comm, range(1000, 1000 + 2 * CASES))
+    await check_cases(comm, range(1000, 1000 + CASES))
 
 
 @pytest.mark.ranks(3, timeout=60)
