@@ -1,14 +1,17 @@
 """Lets the ranks add to what coverage.py measures in the pytest process, however it was started.
 
 Each rank writes a data file beside the parent's, under a name that ``coverage combine`` and
-pytest-cov look for.
+pytest-cov look for. It appears there only whole, because a rank may be killed at any moment.
 """
 
 import importlib
 import os
+import shutil
 import sys
+import uuid
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 OPTIONS = ("branch", "source", "source_pkgs", "concurrency")
@@ -28,16 +31,21 @@ def coverage_arguments() -> dict[str, Any] | None:
     }
 
 
-def start_measuring(arguments: Mapping[str, Any] | None) -> Callable[[], None]:
+def start_measuring(arguments: Mapping[str, Any] | None, scratch: Path) -> Callable[[], None]:
     """On a rank: begin, and return the way to save what has been measured so far."""
     if arguments is None:
         return lambda: None
-    measurer = importlib.import_module("coverage").Coverage(data_suffix=True, **arguments)
+    own = {**arguments, "data_file": scratch, "data_suffix": False}
+    measurer = importlib.import_module("coverage").Coverage(**own)
+    name = uuid.uuid4().hex
     measurer.start()
 
     def save() -> None:
         # Its warnings, such as for a module that was never imported, are the parent's to give.
         with warnings.catch_warnings(action="ignore"):
             measurer.save()
+        if scratch.exists():
+            copy = shutil.copy(scratch, f"{arguments['data_file']}-{name}")
+            os.replace(copy, f"{arguments['data_file']}.{name}")
 
     return save

@@ -77,11 +77,13 @@ class Job:
         cwd: Path | None = None,
         echo: bool = True,
         template: Template | None = None,
+        settle: float = SETTLE,
     ) -> None:
         """Start the launcher. With ``echo``, its standard error is passed on to ours."""
         self.size = size
         self.failures_between_rounds: list[Failure] = []
         self._echo = echo
+        self._settle = settle
         self._strangers: list[Connection] = []
         self._ranks: dict[Connection, Hello] = {}
         self._unheard = set(range(size))
@@ -128,7 +130,7 @@ class Job:
             self._pump(options.timeout, lambda: lost() or self._round_is_over())
         if lost():
             self._pump(ANSWER, lambda: self._cause_is_known() or self._round_is_over())
-            self._pump(SETTLE, self._round_is_over)
+            self._pump(self._settle, self._round_is_over)
         elif not self._round_is_over():
             self._describe_stall(options.timeout)
         if outcome.dead or self._launcher_ended:

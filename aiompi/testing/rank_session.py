@@ -118,7 +118,10 @@ class RankSession:
         self.terminal = io.StringIO()
         self._link = link
         self._program = program
-        self._save_coverage = start_measuring(program.coverage)
+        scratch = program.directory / f"rank{link.rank}.coverage"
+        self._save_coverage = start_measuring(program.coverage, scratch)
+        self._starting = pytest.MonkeyPatch()
+        self._starting.setattr(warnings, "showwarning", lambda *_: None)  # The parent shows them.
         self._env: Mapping[str, str] = {}
         self._stage = Stage(link)
         self._deferring = True
@@ -171,6 +174,7 @@ class RankSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         """Run tests until the job says stop."""
+        self._starting.undo()
         if self._program.capture:
             # What starting up printed is no test's output, and the parent has printed it too.
             os.ftruncate(1, 0)

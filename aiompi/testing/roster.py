@@ -24,6 +24,8 @@ from aiompi.testing.plugin import STALE_ERRORS
 
 MOST_IDLE_RANKS = 32
 """Each idle rank is a Python process with pytest and numpy loaded."""
+SETTLE = 3.0
+"""Seconds for the other ranks to end after a failure. pytest is slow to format their own."""
 
 
 @dataclass
@@ -89,7 +91,15 @@ class Roster:
             self._template = Template({**os.environ, **threads}, cwd)
             self._templates.callback(self._template.close)
         template = None if env else self._template
-        job = Job(program, size, threads | env, cwd=cwd, echo=not capture, template=template)
+        job = Job(
+            program,
+            size,
+            threads | env,
+            cwd=cwd,
+            echo=not capture,
+            template=template,
+            settle=SETTLE,
+        )
         return _Entry(job, directory)
 
     def _trim(self) -> None:
