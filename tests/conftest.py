@@ -1,5 +1,6 @@
 """Refuses to test a stale or incomplete build, and shares the fixtures that several layers use."""
 
+import gc
 import os
 import re
 from pathlib import Path
@@ -46,6 +47,10 @@ def build_problems():
         for pxd in {"all": declared, "leaf": leaf, "none": set()}[level] ^ set(built):
             state = "compiled" if pxd in built else "not compiled"
             yield f"BUILD_AIOMPI is {level}, but {pxd.with_suffix('')} is {state}"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection during a simulation looks through thousands of tests.
 
 
 def pytest_configure():
