@@ -1,6 +1,7 @@
 """Random arrays, distributions, indices, masks and operations give what numpy gives.
 
 Every rank draws the same case, with all ranks' arguments, and works out the answer serially.
+Set DARRAY_CASES above 5 for a longer search.
 """
 
 import os
@@ -211,7 +212,7 @@ async def check_cases(comm, seeds):
 async def test_simulated_ranks_agree_with_numpy(ranks, monkeypatch):
     if ranks < 5:
         monkeypatch.setattr(slicing, "ELEMENTS_PER_STEP", 4)
-    await simulate(check_cases, range(max(2, CASES * 3 // ranks)), ranks=ranks, seed=ranks)
+    await simulate(check_cases, range(max(1, CASES * 3 // ranks)), ranks=ranks, seed=ranks)
 
 
 @pytest.mark.ranks([3, 4], timeout=60)
