@@ -277,7 +277,8 @@ def test_sending_to_a_peer_that_has_ended_raises_nothing(rig):
     back.end.stop()
     there.fill()
     rig.until(lambda: "closed" in there.calls)
-    assert there.frames == [frame(1, 10)]
+    # As the manual says, a provider may drop what it had not yet read when a send fails.
+    assert there.frames == [frame(1, 10)] or (rig.on_fabric and not there.frames)
 
 
 @between_ranks
