@@ -20,12 +20,8 @@ from aiompi.bench.workloads.payload import (
     check_ramp,
     ramp,
 )
-<<<<<<< Updated upstream
-from aiompi.bench.workloads.point_to_point import Burst, DictPingPong, PingPong
-from aiompi.bench.workloads.tasks import CoroutineTasks, PlainTasks
-=======
 from aiompi.bench.workloads.point_to_point import Burst, Column, DictPingPong, PingPong
->>>>>>> Stashed changes
+from aiompi.bench.workloads.tasks import CoroutineTasks, PlainTasks
 
 SIZE = 8 * (2 * CHECKED_AT_ONCE + 3)
 
