@@ -15,6 +15,7 @@ cdef class Progress(Envelope):
 @cython.final
 cdef class Engine:
     cdef public object clock, on_error, loop, context, tracer
+    cdef public object find_loop
     cdef public list transports, chores, jobs, alarms
     cdef public unsigned long thread
     cdef public long long started, woken

@@ -59,6 +59,8 @@ class Engine:
         self.tracer: Callable[[Any], None] | None = None
         """Is shown each new operation. While it is set, no path may do without an operation."""
         self.loop: asyncio.AbstractEventLoop | None = None
+        self.find_loop: Callable[[], None] | None = None
+        """Set while the loop that it served has ended, and until the next `detach`."""
         self.context = contextvars.copy_context()
         self.thread = 0
         self.descriptors: list[int] = []
@@ -96,7 +98,7 @@ class Engine:
 
     def detach(self) -> None:
         """Let go of the loop, which may be closed by now. `poll` still works."""
-        loop, self.loop = self.loop, None
+        loop, self.loop, self.find_loop = self.loop, None, None
         if loop is not None and not loop.is_closed():
             for descriptor in self.descriptors:
                 loop.remove_reader(descriptor)
@@ -113,6 +115,7 @@ class Engine:
         self.task = self.timer = None
         self.awake = False
         self.thread = 0
+        self.turn_end = 0
 
     def add_job(self, job: Job) -> None:
         """Call ``job`` from every poll until it has finished."""
@@ -231,8 +234,11 @@ class Engine:
 
     def wake(self) -> None:
         """Make sure that the task is running."""
-        if not self.awake and self.loop is not None:
-            self._start_task()
+        if not self.awake:
+            if self.loop is not None:
+                self._start_task()
+            elif self.find_loop is not None:
+                self.find_loop()
 
     def _start_task(self) -> None:
         self.awake = True

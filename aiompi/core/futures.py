@@ -145,6 +145,8 @@ class RequestFuture:
             self._notify()
         else:
             self._operation.watch(self._notify)
+            if self._operation.engine.loop is None:
+                self._operation.engine.wake()  # which finds the running one
 
     def _notify(self) -> None:
         if self._operation is not None:

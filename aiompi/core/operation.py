@@ -203,6 +203,8 @@ class Waiter:
         self.callback: Any = None
         self.context: Context | None = None
         self._asyncio_future_blocking = False
+        if self.operation.engine.loop is None:
+            self.operation.engine.wake()  # which finds the running one
         self._loop = self.operation.engine.loop or asyncio.get_running_loop()
 
     def __await__(self) -> Any:

@@ -26,6 +26,7 @@ from aiompi.core.rank import Rank
 from aiompi.counters import Counters, flatten, new_counters
 from aiompi.errors import MPIError
 from aiompi.runtime.forgotten import ForgottenAwaits
+from aiompi.runtime.loop_end import LoopEnd
 from aiompi.transports import registry
 from aiompi.transports.table import PeerId
 
@@ -93,6 +94,7 @@ class Session:
         )
         self.rank.cores = os.cpu_count() or 0
         self.forgotten = ForgottenAwaits()
+        self.loop_end = LoopEnd()
 
     async def open(self) -> None:
         """Start the transports, meet the other ranks, and become the current session."""
@@ -156,6 +158,19 @@ class Session:
         engine.attach(asyncio.get_running_loop())
         engine.watch(self.launcher.fileno())
         engine.call_later(0, self._read_notices)
+        self.loop_end.watch(self._outlive_loop)
+
+    def _outlive_loop(self) -> None:
+        """``asyncio.run`` is ending. The next call on another loop moves the rank there."""
+        engine = self.rank.engine
+        thread = engine.thread
+        if not self.rank.closed:
+            engine.detach()
+            engine.thread, engine.find_loop = thread, self._find_loop
+
+    def _find_loop(self) -> None:
+        if asyncio._get_running_loop() is not None:
+            self.attach()
 
     def _read_notices(self) -> None:
         for notice in self.launcher.poll():
@@ -220,13 +235,14 @@ class Session:
         Session.current = COMM_WORLD._context = COMM_SELF._context = None
         joined.clear()
         self.forgotten.uninstall()
+        self.loop_end.unwatch()
 
     def disown(self) -> None:
         """In a forked child: close our copies of the sockets, and disturb nothing shared."""
         self._step_down()
         engine = self.rank.engine
         engine.loop, engine.thread, engine.transports, engine.chores = None, 0, [], []
-        engine.jobs, engine.tracer = [], None
+        engine.jobs, engine.tracer, engine.find_loop = [], None, None
         for name, transport in self.rank.transports.items():
             if name not in self.rank.shut:
                 transport.finalize()

@@ -1,7 +1,7 @@
 """Hard surroundings: each works, or gives an error that says what to do.
 
-A refused cross-process copy is in ``transports/test_direct_copy.py``; a fork, a second event loop
-and the wrong thread are in ``runtime/``.
+A refused cross-process copy is in ``transports/test_direct_copy.py``; more on forks and event
+loops, and the wrong thread, are in ``runtime/``.
 """
 
 import asyncio
@@ -145,6 +145,37 @@ def test_two_runs_exit_without_a_warning_in_development_mode(launcher, transport
     # That mode also logs each slow callback, which only says that the machine is busy.
     complaints = [line for line in job.err.splitlines() if not line.startswith("Executing <")]
     assert (job.returncode, complaints, job.lines) == (0, [], [f"2.0 {transport}"] * 4)
+
+
+def test_a_later_asyncio_run_goes_on_without_joining_again(launcher):
+    source = """
+        import asyncio, uvloop, aiompi as MPI
+        comm = MPI.COMM_WORLD
+        async def begin():
+            await MPI.join()
+            return await comm.irecv(tag=1)
+        async def finish(request):
+            if rank == 1:
+                await comm.send(bytes(1 << 20), 0, 1)
+            await asyncio.wait([request])
+            print(len(request.result()))
+            if rank == 0:
+                await comm.send(b"answer", 1, 1)
+        async def add_at_the_end():
+            try:
+                yield
+            finally:
+                await asyncio.sleep(0.05 * rank)
+                print(await comm.allreduce(1))
+        async def add(generator):
+            print(await comm.allreduce(1))
+            await anext(generator)
+        uvloop.run(finish(asyncio.run(begin())))
+        assert not comm.iprobe(tag=1)
+        asyncio.run(add(held := add_at_the_end()))
+    """
+    job = launcher.run("-n", 2, source=source, python=["-W", "error"])
+    assert (job.returncode, job.err, job.lines) == (0, "", ["1048576", *"2222", "6"])
 
 
 def test_shared_memory_needs_no_room_in_dev_shm(launcher):
