@@ -15,8 +15,30 @@
 
 typedef struct { uint64_t halves[2]; } sixteen_bytes;
 
+/* A hint, which can't fault, so it may pass the end of the memory. Hence the unsigned sum. */
+static inline void fetch_soon(const char *start, size_t blocks, size_t stride, size_t byte) {
+    __builtin_prefetch((const void *)((uintptr_t)start + blocks * stride + byte));
+}
+
+/* Packs close-set words four at a time, and returns how many. The processor's own prefetching stops
+ * at the end of every page. */
+static inline ptrdiff_t gather_words(char *to, const char *from, ptrdiff_t stride, ptrdiff_t count) {
+    ptrdiff_t done = 0;
+    for (; done + 4 <= count; done += 4) {
+        fetch_soon(from, done + 256, stride, 0);
+        fetch_soon(to, done + 256, 8, 0);
+        _Pragma("GCC unroll 4") for (ptrdiff_t i = done; i < done + 4; i++)
+            memmove(to + 8 * i, from + i * stride, 8);
+    }
+    return done;
+}
+
 static inline void copy_blocks(char *to, ptrdiff_t to_stride, const char *from,
                                ptrdiff_t from_stride, ptrdiff_t count, ptrdiff_t width) {
+    if (width == 8 && to_stride == 8 && -32 <= from_stride && from_stride <= 32 && count > 256) {
+        ptrdiff_t done = gather_words(to, from, from_stride, count - 1);
+        to += 8 * done, from += done * from_stride, count -= done;
+    }
     switch (width) {
     case 1: EACH_BLOCK(uint8_t, block);
     case 2: EACH_BLOCK(uint16_t, block);
@@ -24,8 +46,11 @@ static inline void copy_blocks(char *to, ptrdiff_t to_stride, const char *from,
     case 8: EACH_BLOCK(uint64_t, block);
     case 16: EACH_BLOCK(sixteen_bytes, block);
     }
-    for (ptrdiff_t i = 0; i < count; i++)
+    for (ptrdiff_t i = 0; i < count; i++) {
+        for (ptrdiff_t byte = 0; i + 2 < count && byte < width && byte < 1024; byte += 64)
+            fetch_soon(from, i + 2, from_stride, byte);
         memmove(to + i * to_stride, from + i * from_stride, width);
+    }
 }
 
 static inline void copy_blocks_reversed(char *to, ptrdiff_t to_stride, const char *from,

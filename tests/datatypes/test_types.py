@@ -145,6 +145,15 @@ def test_pack_takes_views_and_appends():
     assert matrix[:, 0].tolist() == [9, 5, 1]
 
 
+def test_long_runs_of_close_set_words_end_where_they_should():
+    for count in range(255, 263):
+        for step in 2, 4, -1, -3, 5:
+            view = np.arange((count - 1) * abs(step) + 1.0)[::step]
+            packed = np.full(count + 1, -1.0)
+            MPI.DOUBLE.Pack(view, packed, 0)
+            assert packed.tolist() == [*view, -1]
+
+
 def test_attributes_are_copied_by_dup_and_deleted_by_free():
     deleted = []
     key = MPI.Datatype.Create_keyval(True, lambda datatype, key, value: deleted.append(value))
