@@ -32,8 +32,11 @@ async def test_a_collective_counts_the_messages_of_its_algorithm(comm):
     (sends, sent), (receives, received) = (few, many) if comm.rank else (many, few)
     assert found.pop("headers") >= sends  # a rank that has waited long also sends a notice
     assert found == {
-        "sends": sends, "data_buffers": sends, "bytes": sent,
-        "receives": receives, "received_bytes": received,
+        "sends": sends,
+        "data_buffers": sends,
+        "bytes": sent,
+        "receives": receives,
+        "received_bytes": received,
     }
 
 
