@@ -25,7 +25,7 @@ demo: compiled
 	$(BIN)/python -m aiompi.launch -n 4 examples/heat.py
 
 test: .venv/.dev .venv/peers/mpich/.ready compiled
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses=2 $(ARGS)
 
 bench: .venv/.dev .venv/peers/mpich/.ready .venv/peers/openmpi/.ready compiled
 	$(BIN)/python -m aiompi.bench --peer mpich=.venv/peers/mpich --peer openmpi=.venv/peers/openmpi $(ARGS)

@@ -14,7 +14,8 @@ cdef int64_t COUNT_MASK, NUMBER_MASK
 
 @cython.final
 cdef class Series:
-    cdef int64_t key, calls, last_detail, last_count
+    cdef readonly int64_t key, calls
+    cdef int64_t last_detail, last_count
     cdef int last_element
 
 

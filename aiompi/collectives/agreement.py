@@ -125,11 +125,7 @@ class Ledger(Gatekeeper):
                 call.seen = True
 
     def calls_made(self) -> list[tuple[int, int]]:
-        series: Series
-        counts = []
-        for series in self.by_key.values():
-            counts.append((series.key, series.calls))
-        return counts
+        return [(series.key, series.calls) for series in self.by_key.values()]
 
     def is_idle(self) -> bool:
         return self.latest is None and not self.earlier

@@ -118,7 +118,8 @@ def _meeting_of(rank: Rank, operation: Any) -> Meeting | None:
     members: Sequence[int] = range(rank.size)
     if operation.context.roster.members != rank.world.roster.members:
         members = tuple(in_world(rank, process) for process in operation.context.roster.members)
-    return Meeting(*operation.origin(), members)
+    context, series, serial = operation.origin()
+    return Meeting(context, series, serial, members)
 
 
 def site_of(operation: Operation) -> Site | None:

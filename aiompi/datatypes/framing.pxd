@@ -27,7 +27,7 @@ cdef class Marker:
 cpdef Buffer encode(object value, bint allow_pickle, object pack)
 @cython.locals(spans=list, head=Span, span=Span, joined=Buffer, total=Py_ssize_t, start=Py_ssize_t,
                index=Py_ssize_t)
-cdef Buffer _frame(object form, list parts)
+cpdef Buffer _frame(object form, list parts)
 cdef Py_ssize_t _padding(Py_ssize_t position) noexcept
 @cython.locals(span=Span, joined=Buffer, gap=Py_ssize_t)
 cdef Buffer _join(list spans, Py_ssize_t start)

@@ -281,7 +281,12 @@ def test_a_failure_shows_the_failing_ranks_assertion_and_output(run):
 def test_a_hang_is_explained_and_its_fixtures_are_torn_down(run):
     assert run.verdicts("test_hang", "test_after_hang") == ["failure", "passed"]
     run.report("test_hang").fnmatch_lines(
-        ["timed out after 0.3 s", "rank 0:", "*tag*40*", "rank 1:", "*tag*41*", "released"]
+        [
+            "timed out after 0.3 s",
+            "  rank 0 waits for rank 1: recv(source=1, tag=40)*test_verdicts.py:*",
+            "  rank 1 waits for rank 0: recv(source=0, tag=41)*test_verdicts.py:*",
+            "released",
+        ]
     )
 
 
