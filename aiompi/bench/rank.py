@@ -11,7 +11,7 @@ from aiompi.bench.workloads.serve import Command, serve
 
 async def main(comm: MPI.Intracomm, transport: str, socket_path: str) -> None:
     chosen = comm.transport((comm.rank + 1) % comm.size)
-    if chosen != transport:
+    if comm.size > 1 and chosen != transport:
         raise RuntimeError(f"this row is about {transport}, but the ranks would use {chosen}")
     player = Player(comm, pkl5_comm=comm)
 
