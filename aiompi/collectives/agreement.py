@@ -222,8 +222,9 @@ class Agreement(Operation):
             elif flags & FINISHED:
                 self._on_finished_notice(message.source)
             elif not flags & NOTICE:
-                self.adopt(message)
-                return True
+                self.adopt(message)  # which may post a receive from a rank that is gone
+                if self.failure is None:
+                    return True
         if message.waiting:
             self.ledger.mailbox.unexpected.remove(message)
         message.drop()

@@ -297,6 +297,8 @@ class Call(Agreement):
     def _receive(self, step: Step) -> None:
         if self.unposted is not None:
             self._post()
+            if self.failure is not None:  # its source was gone, and the call has been wound up
+                return
         self.landing = self.data.incoming(step)
         self.unposted = step
         self.outstanding += 1

@@ -220,3 +220,18 @@ async def test_a_deadlock_report_says_whom_an_agreement_waits_for():
 
     with pytest.raises(MPI.DeadlockError, match=r"Agree\(tag=0, call 1\) on rank 0, .* rank 2"):
         await simulate(main, ranks=3)
+
+
+@simulated(4)
+async def test_a_collective_that_meets_a_known_death_posts_no_more_receives(comm):
+    await comm.Agree(1)
+    if comm.rank == 0:
+        kill(0)
+    await comm.wait_failed()
+    # Rank 1's first source is the dead one, and no other rank has called yet.
+    if comm.rank != 1:
+        await comm.recv(source=1)
+    with pytest.raises(MPI.ProcFailedError, match="rank 0 died"):
+        await comm.alltoall([comm.rank] * 4)
+    for dest in (2, 3) if comm.rank == 1 else ():
+        await comm.send("failed", dest)
