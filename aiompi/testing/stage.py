@@ -19,7 +19,7 @@ import uvloop
 
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
 from aiompi.errors import MPIError
-from aiompi.runtime import world
+from aiompi.runtime import leave, world
 from aiompi.runtime.session import Session
 from aiompi.testing.link import Link
 
@@ -90,6 +90,14 @@ class Lane:
         self._inherited = context
 
 
+async def _leave_rejoined(kind: object, error: BaseException | None, traceback: object) -> None:
+    """A test may have left and joined again. The next would get that world, and its settings."""
+    if error is None:
+        await leave()
+    elif Session.current is not None:
+        Session.current.close(clean=False)
+
+
 class Stage:
     """The loop of one rank, and the world of its current test."""
 
@@ -122,6 +130,7 @@ class Stage:
         __tracebackhide__ = True
         kept = Session.current if self.world_is_kept else None
         if kept is None:
+            self._membership.push_async_exit(_leave_rejoined)
             comm = await self._membership.enter_async_context(world())
         else:
             kept.forgotten.task = asyncio.current_task()

@@ -39,6 +39,13 @@ async def test_no_message_or_task_is_left_from_an_earlier_test(comm, attempt):
     await comm.barrier()
 
 
+@pytest.mark.ranks(2, transport=["shm", "tcp"])
+async def test_a_world_that_a_test_joined_itself_does_not_reach_the_next(comm):
+    assert comm.transport(1 - comm.rank) == os.environ["AIOMPI_TRANSPORTS"]
+    await aiompi.leave()
+    await aiompi.join()
+
+
 async def test_tmp_path_is_private_and_shared_tmp_path_is_common(comm, tmp_path, shared_tmp_path):
     assert await swap(comm, str(tmp_path)) != str(tmp_path)
     (shared_tmp_path / str(comm.rank)).touch()
