@@ -68,6 +68,8 @@ class Guests:
         """The guests of communicators that are being made."""
         self.parting: set[int] = set()
         """The guests whose vcs a ``Disconnect`` may be about to end."""
+        self.closing: set[int] = set()
+        """The ids of the contexts whose hopeless receives a ``Disconnect`` is about to fail."""
         self.ties: dict[object, Tie] = {}
         """Ports and names by what they are called. A spawned job is its own key."""
         self.parent: Context | None = None

@@ -300,8 +300,9 @@ class Rank(Host):
                     watch.finish(None)
 
     def _fail_hopeless(self) -> None:
+        closing = () if self.guests is None else self.guests.closing
         for identifier, mailbox in list(self.office.mailboxes.items()):
-            if mailbox.posted.count or mailbox.probes.count:
+            if (mailbox.posted.count or mailbox.probes.count) and identifier not in closing:
                 for posting in mailbox.postings():
                     self.contexts[identifier & ~1].fail_if_hopeless(posting)
 

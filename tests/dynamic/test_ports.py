@@ -113,13 +113,15 @@ def test_a_server_accepts_while_it_disconnects_from_the_same_job(launcher):
         inter = await join()
         if server:
             late, hopeless = await inter.irecv(source=0, tag=1), await inter.irecv(tag=2)
+            named = await inter.irecv(source=0, tag=2)
         else:
             sends = [await inter.isend(bytes(1 << 20), 0, tag) for tag in (1, 3)]
         await inter.Disconnect()
         if server:
             assert await late == bytes(1 << 20)
-            with pytest.raises(MPI.MPIError, match="was disconnected"):
-                await hopeless
+            for request in (hopeless, named):
+                with pytest.raises(MPI.MPIError, match="was disconnected"):
+                    await request
         else:
             assert MPI.Request.Testall(sends)
     """

@@ -12,7 +12,7 @@ from typing import Any
 from aiompi.comm.attributes import delete_attributes
 from aiompi.comm.bridging import Runs, from_runs, to_runs
 from aiompi.comm.facet import ORDINARY, Facet
-from aiompi.comm.making import Made, Tag, agreeing, gathering, release
+from aiompi.comm.making import Made, Tag, agreeing, call_on, gathering, release
 from aiompi.comm.phases import Phases
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.context import Context
@@ -111,6 +111,7 @@ class Parting:
         foreign = set(filter(guests.is_foreign, self.members))
         self.spare = foreign - guests.needed(but_for=self.context) - guests.parting
         guests.parting |= self.spare
+        guests.closing.add(self.context.id)  # a farewell from now on need not mean a leave
         return to_runs(sorted(foreign - self.spare))
 
     async def run(self) -> None:
@@ -118,10 +119,15 @@ class Parting:
         try:
             needs = await self._agree()
         except (PeerLeftError, ProcFailedError) as error:
+            # A death may have made the others leave, and a leave may have come to light first.
+            dead = self.context.targets.dead_ranks() or self.context.roster.dead_ranks()
             delete_attributes(self.handle, self.context)
             self._free(set())
             if isinstance(error, ProcFailedError):
                 raise
+            if dead:
+                why = f"{call_on(NAME, self.context)}: rank {', '.join(map(str, dead))} died"
+                raise ProcFailedError(why, dead) from None
             return
         leaving = {
             member
@@ -148,7 +154,10 @@ class Parting:
     def _unmark(self) -> None:
         if self.owner.guests is not None:
             self.owner.guests.parting -= self.spare
+            self.owner.guests.closing.discard(self.context.id)
         self.spare = set()
+        for posting in self.context.mailbox.postings():
+            self.context.fail_if_hopeless(posting)
 
     async def _end_vcs(self, leaving: set[int]) -> None:
         """Swap farewells, so that each end has all that the other sent. It can't be cancelled."""
@@ -176,13 +185,14 @@ class Parting:
 
     def _free(self, leaving: set[int]) -> None:
         context, guests = self.context, self.owner.guests
-        if leaving.issuperset(context.targets.members):
-            for posting in context.mailbox.postings():
+        all_parted = leaving.issuperset(context.targets.members)
+        for posting in context.mailbox.postings():
+            if all_parted or isinstance(context.hopeless(posting), PeerLeftError):
                 why = f"{posting.describe()} did not complete: its communicator was disconnected"
                 posting.abandon(MPIError(why, ErrorClass.PENDING))
+        self._unmark()
         if not context.freed:
             release(context)
-        self._unmark()
         if guests is not None:
             for process in leaving:
                 guests.forget(process)
