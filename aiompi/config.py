@@ -184,6 +184,15 @@ class Settings:
         MIB, size_between(64, GIB), "The most that one libfabric read, write or tagged send moves."
     )
 
+    def variables(self) -> dict[str, str]:
+        """The variables that give these settings, without those of defaults."""
+        found = {}
+        for entry in fields(self):
+            if (value := getattr(self, entry.name)) != entry.default:
+                text = ",".join(value) if isinstance(value, tuple) else str(value)
+                found[PREFIX + entry.name.upper()] = text
+        return found
+
     @classmethod
     def from_environment(cls, environ: Mapping[str, str] = os.environ) -> Self:
         """Read the settings; raise `ArgumentValueError` for a bad value or a misspelled name."""

@@ -39,6 +39,7 @@ def read(**variables):
 )
 def test_a_variable_sets_its_own_setting_and_no_other(name, text, value):
     assert read(**{name: text}) == replace(Settings(), **{name.lower(): value})
+    assert Settings.from_environment(read(**{name: text}).variables()) == read(**{name: text})
 
 
 @pytest.mark.parametrize(

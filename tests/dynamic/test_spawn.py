@@ -49,7 +49,8 @@ async def jobs_end():
         for each in ("shm", "tcp", "ofi")
     ],
 )
-async def test_messages_collectives_and_merge_work_across_jobs(comm, transport):
+async def test_messages_collectives_and_merge_work_across_jobs(comm, transport, monkeypatch):
+    monkeypatch.setenv("AIOMPI_TRANSPORTS", "self")  # the job gets what this rank joined with
     assert MPI.Comm.Get_parent() == MPI.COMM_NULL
     codes = []
     arguments = (sys.executable, [CHILD, "work"], 2) if comm.rank == 1 else (None, None, 0)

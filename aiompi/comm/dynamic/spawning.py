@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiompi import bootstrap
+from aiompi.bootstrap.environment import PLAIN
 from aiompi.comm.communicator import Intercomm
 from aiompi.comm.dynamic.commands import App, checked_app, checked_apps
 from aiompi.comm.dynamic.hosting import time_limit
@@ -24,6 +25,7 @@ from aiompi.comm.dynamic.lines import LineError
 from aiompi.comm.dynamic.ports import Port
 from aiompi.comm.jobs import PARENT_VARIABLE
 from aiompi.comm.making import Made, Tag
+from aiompi.config import PREFIX
 from aiompi.core.context import Context
 from aiompi.core.guests import Guests
 from aiompi.core.rank import Rank
@@ -42,9 +44,10 @@ class SpawnedJob:
         # Variables such as PYTHONPATH count only if the interpreter starts with them.
         common = set(apps[0].variables.items()).intersection(*(a.variables.items() for a in apps))
         order = json.dumps({"port": port_name, "apps": [app._asdict() for app in apps]})
-        environment = dict(os.environ)
-        if interface := guests.owner.settings.interface:  # parents on other hosts must reach it
-            environment["AIOMPI_INTERFACE"] = ",".join(interface)
+        environment = {name: os.environ[name] for name in os.environ if not name.startswith(PREFIX)}
+        environment |= guests.owner.settings.variables()
+        for name in PLAIN:  # the root's place is not the job's
+            environment.pop(name, None)
         theirs, self.lifeline = os.pipe()
         try:
             self.process = subprocess.Popen(
