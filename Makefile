@@ -8,6 +8,11 @@
 #   make lint     ruff, mypy and import-linter
 #   make clean    remove what was built, but keep .venv
 #
+# These two need root, and install the Debian packages that are missing. Nothing may skip.
+#
+#   make test-hosts     jobs under both mpiexecs, and through sshd between two network namespaces
+#   make test-cluster   those, and jobs under Slurm and torchrun
+#
 # BUILD_AIOMPI=all|leaf|none and CFLAGS choose what is compiled, and how: see setup.py.
 
 PYTHON ?= python3
@@ -17,8 +22,14 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # The compiled target builds the modules, so that pip need not.
 INSTALL_EDITABLE := BUILD_AIOMPI=none $(INSTALL) --no-build-isolation --editable
+# $(call need_debian,PACKAGES)
+need_debian = [ $$(dpkg -s $1 2> /dev/null | grep -c 'ok installed$$') = $(words $1) ] || \
+	{ apt-get update && apt-get install --yes --no-install-recommends $1; }
+PEERS := .venv/peers/mpich/.ready .venv/peers/openmpi/.ready
+HOST_PACKAGES := iproute2 libfabric1 openssh-client openssh-server
+SLURM_PACKAGES := libpmix-dev munge slurm-client slurmctld slurmd
 
-.PHONY: demo test bench fuzz soak lint clean compiled
+.PHONY: demo test test-hosts test-cluster bench fuzz soak lint clean compiled
 .NOTPARALLEL:
 
 demo: compiled
@@ -27,7 +38,15 @@ demo: compiled
 test: .venv/.dev .venv/peers/mpich/.ready compiled
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses=2 $(ARGS)
 
-bench: .venv/.dev .venv/peers/mpich/.ready .venv/peers/openmpi/.ready compiled
+test-hosts: .venv/.dev $(PEERS) compiled
+	$(call need_debian,$(HOST_PACKAGES))
+	CLUSTER_TESTS=hosts $(BIN)/python -m pytest tests/cluster $(ARGS)
+
+test-cluster: .venv/.dev $(PEERS) .venv/peers/torch/.ready compiled
+	$(call need_debian,$(HOST_PACKAGES) $(SLURM_PACKAGES))
+	CLUSTER_TESTS=schedulers $(BIN)/python -m pytest tests/cluster $(ARGS)
+
+bench: .venv/.dev $(PEERS) compiled
 	$(BIN)/python -m aiompi.bench --peer mpich=.venv/peers/mpich --peer openmpi=.venv/peers/openmpi $(ARGS)
 
 fuzz: .venv/.dev compiled
@@ -61,6 +80,11 @@ compiled: .venv/.runtime
 
 .venv/.dev: .venv/.runtime
 	$(INSTALL_EDITABLE) '.[dev]'
+	touch $@
+
+# Only the tests that run torchrun put it on their path.
+.venv/peers/torch/.ready: | .venv/.runtime
+	$(INSTALL) --upgrade --target $(@D) torch==2.13.0
 	touch $@
 
 include peers.mk

@@ -6,11 +6,13 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from .network import Network
 
+PEERS = Path(__file__).parents[2] / ".venv" / "peers"
 PROMISE = "CLUSTER_TESTS"
 collect_ignore = [] if os.environ.get(PROMISE) == "schedulers" else ["schedulers"]
 

@@ -1,14 +1,12 @@
 """Jobs under MPICH's and Open MPI's own launchers."""
 
 import sys
-from pathlib import Path
 
 import pytest
 
-from .conftest import need
+from .conftest import PEERS, need
 from .programs import ENDING, SURVEY
 
-PEERS = Path(__file__).parents[2] / ".venv" / "peers"
 FLAGS = {
     "mpich": ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"],
     "openmpi": ["--allow-run-as-root", "--oversubscribe"],

@@ -1,12 +1,13 @@
-"""Jobs under a real torchrun, with the Python that ``TORCH_PYTHON`` names."""
+"""Jobs under a real torchrun, which ``make test-cluster`` installs beside the peers."""
 
-import os
+import sys
 from pathlib import Path
 
 import pytest
 
 import aiompi
 
+from ..conftest import PEERS
 from ..programs import ENDING, SURVEY
 
 WITH_TORCH = """
@@ -22,9 +23,9 @@ ONE_NODE = ["--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
 @pytest.fixture
 def start(launcher, network):
     def start(host, *arguments, **env):
-        env |= {"PYTHONPATH": str(Path(aiompi.__file__).parents[1]), "GLOO_SOCKET_IFNAME": "eth0"}
-        python = os.path.abspath(os.environ["TORCH_PYTHON"])
-        return launcher.start_command(*network.on(host), python, *arguments, env=env)
+        path = f"{Path(aiompi.__file__).parents[1]}:{PEERS / 'torch'}"
+        env |= {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "eth0"}
+        return launcher.start_command(*network.on(host), sys.executable, *arguments, env=env)
 
     return start
 
