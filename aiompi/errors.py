@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import Any
 
 
 class ErrorClass(IntEnum):
@@ -105,14 +105,15 @@ def Get_error_string(errorcode: int) -> str:
 class MPIError(RuntimeError):
     """Any failure of an aiompi call. Built from a message or, as in mpi4py, an error code."""
 
-    default_class: ClassVar[int] = ErrorClass.OTHER
+    error_code: int = ErrorClass.OTHER
 
     def __init__(self, message: str | int = 0, error_class: int | None = None) -> None:
         if isinstance(message, int):
             error_class = message
             message = Get_error_string(message)
         super().__init__(message)
-        self.error_code = self.default_class if error_class is None else error_class
+        if error_class is not None:
+            self.error_code = error_class
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.args, self.__dict__
@@ -143,19 +144,19 @@ class MPIError(RuntimeError):
 class ArgumentValueError(MPIError, ValueError):
     """An argument or setting has a value that can't be used. Nothing was sent."""
 
-    default_class = ErrorClass.ARG
+    error_code = ErrorClass.ARG
 
 
 class ArgumentTypeError(MPIError, TypeError):
     """An argument is of a type that can't be used. Nothing was sent."""
 
-    default_class = ErrorClass.ARG
+    error_code = ErrorClass.ARG
 
 
 class UnsupportedError(MPIError, AttributeError):
     """A part of MPI that aiompi doesn't offer. ``hasattr`` reads it as absent."""
 
-    default_class = ErrorClass.UNSUPPORTED_OPERATION
+    error_code = ErrorClass.UNSUPPORTED_OPERATION
 
 
 class MessageError(MPIError):
@@ -168,19 +169,19 @@ class MessageError(MPIError):
 class TruncateError(MessageError):
     """A message is longer than the buffer that was to receive it."""
 
-    default_class = ErrorClass.TRUNCATE
+    error_code = ErrorClass.TRUNCATE
 
 
 class MismatchError(MessageError):
     """Two ranks disagree on an element type, or on a collective call."""
 
-    default_class = ErrorClass.TYPE
+    error_code = ErrorClass.TYPE
 
 
 class ProcFailedError(MPIError):
     """The operation depends on ``ranks``, which died."""
 
-    default_class = ErrorClass.PROC_FAILED
+    error_code = ErrorClass.PROC_FAILED
     flag: int | None = None
     """From `Comm.Agree`: what the survivors agreed on."""
 
@@ -199,7 +200,7 @@ class PeerLeftError(MPIError):
 class RevokedError(MPIError):
     """The communicator was revoked."""
 
-    default_class = ErrorClass.REVOKED
+    error_code = ErrorClass.REVOKED
 
 
 class DeadlockError(MPIError):

@@ -9,13 +9,13 @@ import aiompi as MPI
 class BadValueError(MPI.MPIError, ValueError):
     """An argument has a value that can't be used."""
 
-    default_class = MPI.ERR_ARG
+    error_code = MPI.ERR_ARG
 
 
 class BadTypeError(MPI.MPIError, TypeError):
     """An argument is of a type that can't be used."""
 
-    default_class = MPI.ERR_ARG
+    error_code = MPI.ERR_ARG
 
 
 class BadIndexError(BadValueError, IndexError):
