@@ -205,7 +205,7 @@ class Datatype(Handle):
             base = inputs[0]
         return base, COMBINERS[definition.combiner].name, arguments
 
-    def describe(self) -> bytes:
+    def _describe(self) -> bytes:
         """The committed layout, in the form in which it is sent to a peer."""
         from aiompi.datatypes.describing import describe
 

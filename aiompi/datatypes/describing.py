@@ -1,6 +1,6 @@
 """A datatype's layout as bytes, for a peer that is to apply it to memory of its own.
 
-    description = datatype.describe()                  # on one rank
+    description = datatype._describe()                  # on one rank
     tile = rebuild(description)                        # on another; it raises if that is malformed
     buffer = place(span, displacement, count, tile)    # from `buffers`; it raises if out of bounds
     buffer.write(position, source, offset, nbytes)     # unpack at any of its ``size`` bytes

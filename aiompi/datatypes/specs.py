@@ -138,7 +138,7 @@ class Room:
             )
         by_item = tile.extent == array.itemsize != 0 and start % tile.extent == 0
         if has_foreign_fields(array.dtype) and tile.element != UNTYPED:
-            if not (by_item and datatype.describe() == self.natural.describe()):
+            if not (by_item and datatype._describe() == self.natural._describe()):
                 raise ArgumentValueError(
                     f"records of {array.dtype} have fields of the other byte order, so they can't "
                     f"be read as {datatype._label()}; pass the array without a datatype",

@@ -287,7 +287,7 @@ class Lane(Target):
 
     def _send_layout(self, name: str, access: Access, offset: int) -> None:
         """No errand adopts this message: both sides must agree on the last description."""
-        description = access.place.datatype.describe()
+        description = access.place.datatype._describe()
         news = NOTHING if description == self.description else message_of(Span(description))
         self.description = description
         self.server.tell(name, self.rank, protocol.LAYOUT, offset, access.place.items, news)

@@ -162,7 +162,7 @@ def test_a_damaged_description_is_refused_or_stays_in_its_memory():
     datatype = MPI.DOUBLE_INT.Create_indexed([2, 1], [3, 0]).Create_vector(3, 1, 2).Commit()
     dice, outcomes = random.Random(0), set()
     for _ in range(500):
-        damaged = bytearray(datatype.describe())
+        damaged = bytearray(datatype._describe())
         damaged[dice.randrange(len(damaged))] = dice.randrange(256)
         memory = np.zeros(3000, "u1")
         try:

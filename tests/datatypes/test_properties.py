@@ -70,12 +70,12 @@ def test_decode_gives_what_makes_the_type_again():
         datatype = build(MPI, recipe).Commit()
         base, combiner, arguments = datatype.decode()
         again = getattr(base, f"Create_{combiner.lower()}")(**arguments).Commit()
-        assert again.describe() == datatype.describe(), recipe
+        assert again._describe() == datatype._describe(), recipe
 
 
 def test_packing_stops_and_resumes_at_any_byte():
     for case in cases("cuts", 300):
-        size, tile = case.places.size, rebuild(case.datatype.describe())
+        size, tile = case.places.size, rebuild(case.datatype._describe())
         cuts = sorted([0, size, *(case.dice.randint(0, size) for _ in range(6))])
         slices = case.dice.sample(list(itertools.pairwise(cuts)), len(cuts) - 1)
         packed, back = np.zeros(size, "u1"), np.zeros(case.length, "u1")

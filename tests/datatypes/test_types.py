@@ -64,7 +64,7 @@ def test_a_message_resumes_past_4_gib():
 
 def test_neighbouring_runs_are_merged():
     pieces = MPI.INT.Create_indexed([2, 0, 1, 3], [0, 9, 2, 3]).Create_vector(4, 1, 1).Commit()
-    assert pieces.describe() == MPI.INT.Create_contiguous(24).Commit().describe()
+    assert pieces._describe() == MPI.INT.Create_contiguous(24).Commit()._describe()
 
 
 def test_nesting_has_no_limit():

@@ -154,7 +154,7 @@ def test_objects_past_the_limits_are_refused_before_they_are_built():
 def test_a_type_description_is_refused_or_stays_inside_its_memory():
     row = MPI.INT.Create_vector(3, 2, 4)
     types = [row, MPI.Datatype.Create_struct([1, 2, 1], [0, 48, 200], [row, row, MPI.DOUBLE])]
-    descriptions = [each.Commit().describe() for each in types]
+    descriptions = [each.Commit()._describe() for each in types]
 
     def check(draw):
         description = draw.choice(descriptions)

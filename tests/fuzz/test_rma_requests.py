@@ -41,7 +41,7 @@ async def main(comm, draw):
     win, other = [await MPI.Win.Create(each, comm=comm) for each in (memory[1], bytearray(8))]
     if comm.rank:
         server = win._window.server
-        description = MPI.INT.Create_vector(3, 2, 4).Commit().describe()
+        description = MPI.INT.Create_vector(3, 2, 4).Commit()._describe()
         for _ in range(REQUESTS):
             tag, detail, count, payload = forged(draw, description)
             server.send("forgery", 0, tag, detail, count, message_of(Span(payload)), False)
