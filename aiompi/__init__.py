@@ -70,4 +70,4 @@ else:
         return importlib.machinery.PathFinder.find_spec(name, globals()["__path__"]) is not None
 
     def __dir__() -> list[str]:
-        return sorted({*__getattr__("__all__"), *globals()})
+        return [*__getattr__("__all__"), "darray", "testing", "__version__"]

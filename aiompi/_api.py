@@ -340,5 +340,5 @@ Exception = MPIError
 
 if not TYPE_CHECKING:
     __all__ = sorted(
-        {*_LOADED_ALONE, *(name for name in dir() if not name.startswith("_"))} - {"TYPE_CHECKING"}
+        {*_LOADED_ALONE, *(name for name in dir() if name[0].isalpha())} - {"TYPE_CHECKING"}
     )
