@@ -30,4 +30,6 @@ class CommUnsupported(Facet):
     Gather_init = Gatherv_init = Scatter_init = Scatterv_init = PERSISTENT
     Allgather_init = Allgatherv_init = Scan_init = Exscan_init = PERSISTENT
     Alltoall_init = Alltoallv_init = Alltoallw_init = PERSISTENT
+    Neighbor_allgather_init = Neighbor_allgatherv_init = PERSISTENT
+    Neighbor_alltoall_init = Neighbor_alltoallv_init = Neighbor_alltoallw_init = PERSISTENT
     Reduce_scatter_init = Reduce_scatter_block_init = PERSISTENT
