@@ -19,12 +19,10 @@ CELLS = [cell.source for cell in nbformat.read(EXAMPLE, 4).cells if cell.cell_ty
 class Notebook:
     def __init__(self, kernel, cleanup):
         self.kernel, self.cleanup = kernel, cleanup
-
-    def connect(self):
-        self.client = self.kernel.client()
+        # One for all restarts: a kernel ignores a second client with the same identity.
+        self.client = kernel.client()
         self.client.start_channels()
-        self.cleanup.callback(self.client.stop_channels)
-        self.client.wait_for_ready(LIMIT)
+        cleanup.callback(self.client.stop_channels)
 
     def run(self, source):
         values = []
@@ -39,7 +37,7 @@ class Notebook:
 
     def start_workers(self):
         """Handles on the workers and their launcher, which become readable as each ends."""
-        self.connect()
+        self.client.wait_for_ready(LIMIT)
         pids = {*self.run(CELLS[0]), *self.run("await pool.run_all(os.getppid)")}
         handles = [os.pidfd_open(pid) for pid in pids]
         for handle in handles:
