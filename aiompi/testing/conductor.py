@@ -7,6 +7,7 @@ do all of it during the setup phase, and each phase then replays its part of the
 
 import builtins
 import time
+import unittest
 import warnings
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -40,11 +41,12 @@ class Conductor:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        """Take the place of a marked test's own setup and call."""
+        """Take the place of a marked test's own three phases."""
         with pytest.MonkeyPatch.context() as patch:
             if (mark := marker_of(item)) and not is_simulated(mark):
                 patch.setitem(vars(item), "setup", lambda: self._run_on_ranks(item, mark))
                 patch.setitem(vars(item), "runtest", lambda: _replay(item, "call"))
+                patch.setitem(vars(item), "teardown", lambda: None)
             try:
                 return (yield)
             finally:
@@ -57,6 +59,12 @@ class Conductor:
             options = options_of(mark)
         except MPIError as error:
             raise pytest.fail.Exception(f"@pytest.mark.ranks: {error}", pytrace=False) from None
+        if isinstance(getattr(item, "instance", None), unittest.IsolatedAsyncioTestCase):
+            pytest.fail(
+                "@pytest.mark.ranks: an IsolatedAsyncioTestCase runs on a loop of its own, which "
+                "is not the rank's; use a plain class with async methods",
+                pytrace=False,
+            )
         if item.config.getoption("setuponly", False):
             return
         started = time.perf_counter()

@@ -24,6 +24,7 @@ from typing import Any
 
 import pytest
 from _pytest.terminal import TerminalReporter
+from _pytest.unittest import TestCaseFunction
 
 from aiompi.errors import ArgumentValueError, MPIError
 from aiompi.runtime.forgotten import warning_pattern
@@ -175,10 +176,7 @@ class RankSession:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         """Run tests until the job says stop."""
         self._starting.undo()
-        if self._program.capture:
-            # What starting up printed is no test's output, and the parent has printed it too.
-            os.ftruncate(1, 0)
-            os.ftruncate(2, 0)
+        self._forget_output()
         orders = self._link.orders()
         while case := self._stage.wait_for(lambda: next(orders, None)):
             self._record, self._failed = Record(), False
@@ -195,6 +193,13 @@ class RankSession:
         self.stopped = True
         return True
 
+    def _forget_output(self) -> None:
+        """What starting up or an import printed is no test's, and the parent has printed it too."""
+        if self._program.capture:
+            for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+                stream.flush()
+                os.ftruncate(descriptor, 0)
+
     def _lasting(self, item: pytest.Item, case: Case) -> pytest.Item:
         """A test whose wider fixtures may stay up. New settings take a new ``module_comm``."""
         before, self._env = self._env, case.env
@@ -205,11 +210,14 @@ class RankSession:
 
     def _find(self, session: pytest.Session, case: Case) -> pytest.Item | None:
         if files := self._files.pop(case.path, None):
-            items = [item for file in files for item in session.genitems(file)]
+            with warnings.catch_warnings(record=True):  # The parent shows them.
+                items = [item for file in files for item in session.genitems(file)]
             self._items.update((item.nodeid, item) for item in items)
             session.config.hook.pytest_collection_modifyitems(
                 session=session, config=session.config, items=items
             )
+            if case.nodeid in self._items:
+                self._forget_output()
         if case.nodeid not in self._items:
             reason = (
                 "\n".join(self._collection_errors) or "its id must be the same in every process"
@@ -245,7 +253,7 @@ class RankSession:
             "shared_tmp_path": case.shared_tmp_path,
         }
         stack.callback(item.stash.__delitem__, FIXTURE_VALUES)
-        pytest.Function.setup(item)
+        _own_class(item).setup(item)
 
     def _call(self, item: pytest.Function) -> None:
         __tracebackhide__ = True
@@ -253,7 +261,7 @@ class RankSession:
             arguments = {name: item.funcargs[name] for name in item._fixtureinfo.argnames}
             self._stage.run(lambda: item.obj(**arguments))
         else:
-            pytest.Function.runtest(item)
+            _own_class(item).runtest(item)
             self._stage.run(lambda: asyncio.sleep(0))  # A forgotten await shows on the loop.
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -296,6 +304,11 @@ class RankSession:
                     found.category.__name__, str(found.message), found.filename, found.lineno
                 )
             )
+
+
+def _own_class(item: pytest.Function) -> type[pytest.Function]:
+    """pytest's class for ``item``, and not that of a plugin which would give it another loop."""
+    return TestCaseFunction if isinstance(item, TestCaseFunction) else pytest.Function
 
 
 def _tear_down_until(session: pytest.Session, item: pytest.Item | None) -> Iterator[str]:

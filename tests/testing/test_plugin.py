@@ -154,6 +154,23 @@ async def test_starts_afresh(comm, module_comm):
     assert await module_comm.allreduce(1) == await comm.allreduce(1)
 """
 
+UNITTEST = """
+import unittest, aiompi
+print("said on import")
+warnings.warn("warned on import")
+pytestmark = pytest.mark.ranks(2)
+
+class TestPlain(unittest.TestCase):
+    def setUp(self):
+        self.size = aiompi.COMM_WORLD.size
+
+    def test_unit_plain(self):
+        self.assertEqual(self.size, 2)
+
+class TestAsync(unittest.IsolatedAsyncioTestCase):
+    async def test_unit_async(self): ...
+"""
+
 FAILING_TEARDOWN = """
 @pytest.fixture(scope="session", autouse=True)
 def widest():
@@ -241,6 +258,7 @@ def beside_pytest_asyncio(tmp_path_factory):
         test_kept=KEPT,
         test_misuse=MISUSE,
         test_reuse=REUSE,
+        test_unittest=UNITTEST,
         test_unmarked=UNMARKED,
         test_verdicts=VERDICTS,
     )
@@ -311,6 +329,16 @@ def test_a_forgotten_await_fails_a_test_whose_world_is_kept_for_the_module(run):
     names = ("test_opens", "test_drops_a_call", "test_starts_afresh")
     assert run.verdicts(*names) == ["passed", "failure", "passed"]
     run.report("test_drops_a_call").fnmatch_lines(["E*send*await*"])
+
+
+def test_a_unittest_class_runs_on_the_ranks_unless_it_brings_a_loop(run):
+    assert run.verdicts("test_unit_") == ["passed", "error"]
+    run.report("test_unit_async").fnmatch_lines(["*a loop of its own*use a plain class*"])
+
+
+def test_what_a_module_says_on_import_is_no_tests_output(run):
+    run.output.no_fnmatch_line("said on import")
+    assert run.text.count("UserWarning: warned on import") == 1
 
 
 def test_a_failed_simulation_says_how_to_replay_it(run):
