@@ -1,27 +1,27 @@
 """Says what a rank is waiting for, and where in the user's program."""
 
 import asyncio
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from itertools import islice
 from typing import Any
 
+from aiompi.core.callers import origin_of, site_behind, suspended_site
 from aiompi.core.constants import ANY_SOURCE, UNDEFINED
 from aiompi.core.diagnosis import Meeting, Pattern, State, Stray, Wait
-from aiompi.core.operation import Operation, Waiter
+from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
 from aiompi.core.receiving import Posting
 from aiompi.core.recovery.desk import Decision
-from aiompi.core.sites import PACKAGE, Site, awaiting_site, format_site
+from aiompi.core.sites import format_site
 from aiompi.core.wire import NOTICE
 
 MOST = 500
 """The most different waits, and kinds of unmatched message, that a rank tells of."""
 MOST_SERIES = 50_000
 """With more tags of collectives than this, a rank can't say which calls it has made."""
-MACHINERY = (PACKAGE + os.sep, "aiompi/", os.path.dirname(asyncio.__file__) + os.sep)
+LISTENER = "aiompi."
+"""How the name of a task begins that always has a receive pending, and so explains no stall."""
 ELSEWHERE = UNDEFINED
 """In place of a rank of the world: a process of another job."""
 
@@ -60,18 +60,16 @@ def in_world(rank: Rank, process: int) -> int:
 
 def task_waits(verb: str, tasks: Iterable[asyncio.Task[Any]]) -> list[Wait]:
     """Where the program's own code has suspended ``tasks``."""
-    sites = (_suspended_site(task) for task in tasks if not task.done())
-    return [Wait(text, text) for text in (f"{verb} at {site}" for site in sites if site)]
+    sites = (suspended_site(task) for task in tasks if not task.done())
+    texts = (f"{verb} at {format_site(site)}" for site in sites if site)
+    return [Wait(text, text) for text in texts]
 
 
-def _suspended_site(task: asyncio.Task[Any]) -> str | None:
-    site = None
-    coroutine: object = task.get_coro()
-    while frame := getattr(coroutine, "cr_frame", None):
-        if not frame.f_code.co_filename.startswith(MACHINERY):
-            site = format_site((frame.f_code, frame.f_lasti))
-        coroutine = getattr(coroutine, "cr_await", None)
-    return site
+def idle_waits(state: State, tasks: Iterable[asyncio.Task[Any]]) -> list[Wait]:
+    """Where ``tasks`` are, unless an operation of the program's own says what holds it up."""
+    if not all(wait.kind.startswith(LISTENER) for wait in state.waits):
+        return []
+    return task_waits("waits" if state.waits else "waits outside aiompi", tasks)
 
 
 def _needs(rank: Rank) -> Iterator[tuple[Operation, int]]:
@@ -93,7 +91,11 @@ def _needs(rank: Rank) -> Iterator[tuple[Operation, int]]:
 def _wait_of(rank: Rank, operation: Operation, needs: set[int]) -> Wait:
     if operation.name == "leave":
         return Wait("leave", "has returned, and waits for its sends to be taken")
-    site = site_of(operation)
+    site = origin_of(operation)
+    if isinstance(site, asyncio.Task):
+        if (name := site.get_name()).startswith(LISTENER):
+            return Wait(name, name)
+        site = site_behind(site)
     where = f" at {format_site(site)}" if site else ""
     return Wait(
         operation.name + where,
@@ -120,20 +122,3 @@ def _meeting_of(rank: Rank, operation: Any) -> Meeting | None:
         members = tuple(in_world(rank, process) for process in operation.context.roster.members)
     context, series, serial = operation.origin()
     return Meeting(context, series, serial, members)
-
-
-def site_of(operation: Operation) -> Site | None:
-    """Where it was started, or where a task awaits it or a larger one that it is a part of."""
-    started: Site | None = operation.site
-    if started is not None:
-        return started
-    for watcher in operation.watchers or []:
-        owner: Any = getattr(
-            watcher.func if isinstance(watcher, partial) else watcher, "__self__", None
-        )
-        if isinstance(owner, Operation):
-            return site_of(owner)
-        task = getattr(owner.callback, "__self__", None) if isinstance(owner, Waiter) else None
-        if task is not None:
-            return awaiting_site(task.get_coro())
-    return None

@@ -35,19 +35,6 @@ def caller_site() -> Site:
     return site
 
 
-def awaiting_site(coroutine: Any) -> Site | None:
-    """Where a suspended coroutine, or the innermost one that it awaits, calls aiompi."""
-    site = None
-    while coroutine is not None:
-        frame = getattr(coroutine, "cr_frame", None)
-        if frame is not None and frame.f_code.co_filename.endswith((".py", ">")):
-            name = frame.f_code.co_filename
-            if not name.startswith((*INTERNAL, "aiompi/")):
-                site = frame.f_code, frame.f_lasti
-        coroutine = getattr(coroutine, "cr_await", None)
-    return site
-
-
 def format_site(site: Site | None) -> str:
     """``file:line``."""
     if site is None:

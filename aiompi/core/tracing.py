@@ -1,17 +1,17 @@
 """`Tracer`: turns each operation of a rank into a `Span` as it finishes. It keeps none of them."""
 
-import contextlib
 import time
 from collections.abc import Callable
 from functools import lru_cache, partial
 
+from aiompi.core.callers import running_site
 from aiompi.core.gate import Gate
 from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
 from aiompi.core.receiving import Receive
-from aiompi.core.reports import ELSEWHERE, MACHINERY, in_world
+from aiompi.core.reports import ELSEWHERE, in_world
 from aiompi.core.sending import Detachment, Send
-from aiompi.core.sites import Site, caller_site, format_site
+from aiompi.core.sites import Site, format_site
 from aiompi.core.spans import Span
 from aiompi.core.wire import COLLECTIVE, NOTICE, RMA
 
@@ -26,9 +26,9 @@ class Tracer:
 
     def begin(self, operation: Operation) -> None:
         """An operation has been set up. Only the fields of `Operation` itself can be read yet."""
-        operation.watch(partial(self._end, operation, caller_site(), time.monotonic_ns()))
+        operation.watch(partial(self._end, operation, running_site(), time.monotonic_ns()))
 
-    def _end(self, operation: Operation, site: Site, start: int) -> None:
+    def _end(self, operation: Operation, site: Site | None, start: int) -> None:
         end = time.monotonic_ns()
         if type(operation) in (Operation, Detachment):
             return  # these only make a task wait
@@ -56,8 +56,8 @@ class Tracer:
         if not step:
             arguments = "" if isinstance(operation, Gate) else operation.arguments()
             facts["call"] = f"{name}({arguments})"
-            if line := _line(site, site[0].co_filename):
-                facts["line"] = line
+            if site is not None:
+                facts["line"] = _line(site, site[0].co_filename)
         if operation.cancelled or operation.error is not None:
             facts["outcome"] = "cancelled" if operation.cancelled else repr(operation.error)
         self.on_span(Span(name, step, start, end, facts, sent, received))
@@ -72,6 +72,6 @@ class Tracer:
 
 
 @lru_cache(maxsize=1024)
-def _line(site: Site, file: str) -> str | None:
+def _line(site: Site, file: str) -> str:
     """``file`` is part of the key because equal code objects may come from different files."""
-    return None if file.startswith((*MACHINERY, contextlib.__file__)) else format_site(site)
+    return format_site(site)

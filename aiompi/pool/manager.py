@@ -76,9 +76,13 @@ class Manager:
         self.numbers = itertools.count()
         self.dispatch_due = False
         self.conversations = [
-            self.loop.create_task(side(seat), name=f"Pool: worker {seat.rank}")
+            self.loop.create_task(side(seat), name=name)
             for seat in self.seats.values()
-            for side in (self._speak, self._listen)
+            # A stall report shows a listener's name in place of its receive.
+            for side, name in (
+                (self._speak, "Pool: orders"),
+                (self._listen, "aiompi.Pool listens to a worker"),
+            )
         ]
 
     def start(self, task: Task, rank: int | None = None) -> None:

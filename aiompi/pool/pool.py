@@ -101,7 +101,7 @@ class Pool:
         comm = self._comm = await self._given.Dup(tag=TAG)
         if comm.rank != MANAGER or comm.size == 1:
             worker = Worker(comm, self._concurrency, self._initializer)
-            self._serving = asyncio.create_task(worker.serve(), name="Pool: worker")
+            self._serving = asyncio.create_task(worker.serve(), name="aiompi.Pool serves rank 0")
         if comm.rank != MANAGER:
             return None
         ranks = range(1, comm.size) or [MANAGER]

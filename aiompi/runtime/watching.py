@@ -8,7 +8,7 @@ from functools import partial
 from aiompi.bootstrap.base import Bootstrap
 from aiompi.core.diagnosis import State, explain
 from aiompi.core.rank import Rank
-from aiompi.core.reports import state_of, task_waits
+from aiompi.core.reports import idle_waits, state_of
 from aiompi.core.spans import Span, wall_offset
 from aiompi.core.tracing import Tracer
 
@@ -21,12 +21,10 @@ sessions = itertools.count()
 
 
 def describe_rank(rank: Rank) -> State:
-    """Its pending operations, or if it has none, where its tasks are."""
+    """Its pending operations, or if the program has none, where its tasks are."""
     state, loop = state_of(rank), rank.engine.loop
-    if state.waits:
-        return state
     tasks = [] if loop is None else asyncio.all_tasks(loop)
-    waits = sorted(task_waits("waits outside aiompi", tasks))
+    waits = [*sorted(idle_waits(state, tasks)), *state.waits]
     return state._replace(waits=waits, status="" if waits else "no operation is pending")
 
 

@@ -27,6 +27,7 @@ from aiompi.core.diagnosis import State
 from aiompi.errors import MPIError
 from aiompi.testing.launching import Template, start_launcher
 from aiompi.testing.messages import (
+    DUMP_SIGNAL,
     Command,
     Done,
     Failure,
@@ -197,6 +198,10 @@ class Job:
         outcome = self._outcome
         self._tell_all(Command.DESCRIBE)
         self._pump(ANSWER, lambda: self._waits.keys() >= set(outcome.unfinished))
+        for hello in self._ranks.values():
+            if hello.rank in outcome.unfinished and hello.rank not in self._waits:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(hello.pid, DUMP_SIGNAL)
         headline = f"timed out after {timeout:g} s"
         if len(self._joined) < self.size:
             headline = f"not every rank had joined after {timeout + START_ALLOWANCE:g} s"

@@ -6,6 +6,7 @@ gone the rank ends at once: nobody is left to stop it.
 
 import asyncio
 import contextlib
+import faulthandler
 import os
 import queue
 import sys
@@ -15,7 +16,7 @@ from multiprocessing.connection import Client
 from typing import Any, ClassVar
 
 from aiompi.core.diagnosis import State
-from aiompi.testing.messages import Command, Hello, Order, Processes, Waits
+from aiompi.testing.messages import DUMP_SIGNAL, Command, Hello, Order, Processes, Waits
 from aiompi.testing.stalls import describe_task, describe_thread
 
 LOOP_PATIENCE = 1.0
@@ -40,6 +41,7 @@ class Link:
         Link.current = self
         # A forked child that kept the connection open would hide this rank's death.
         os.register_at_fork(after_in_child=self._connection.close)
+        faulthandler.register(DUMP_SIGNAL, 2)
         self.send(Hello(rank, os.getpid()))
         threading.Thread(target=self._listen, name="aiompi-testing", daemon=True).start()
 

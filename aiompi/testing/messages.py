@@ -8,6 +8,7 @@ a directory that only this user can enter.
 from __future__ import annotations
 
 import importlib
+import signal
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -20,6 +21,9 @@ from aiompi.bootstrap.tracebacks import account_of
 if TYPE_CHECKING:
     from aiompi.core.diagnosis import State
     from aiompi.testing.link import Link
+
+DUMP_SIGNAL = signal.SIGRTMIN + 8
+"""Has a rank write its stack to its stderr, even while C code keeps it from answering."""
 
 
 class Program(ABC):

@@ -48,7 +48,8 @@ class Outcome:
 
     def describe_stall(self, headline: str, answers: dict[int, State]) -> str:
         """``headline``, then the stall report."""
-        states = dict.fromkeys(range(self.size), State(status="does not answer")) | answers
+        silent = State(status="does not answer; see its stderr for a stack")
+        states = dict.fromkeys(range(self.size), silent) | answers
         states |= dict.fromkeys(self.dead, State(status="died"))
         states |= dict.fromkeys(self.results, State(status="finished"))
         return "\n".join([headline, *explain(states)])

@@ -15,9 +15,15 @@ MACHINERY = frozenset(
 
 def describe_task(task: asyncio.Task[Any]) -> State:
     """This rank's pending operations, and where ``task`` is suspended. Call it on the loop."""
+    from aiompi.core.reports import task_waits
     from aiompi.runtime import describe_waits
 
-    return describe_waits()._replace(details=_format(_awaiting_frames(task.get_coro())))
+    state = describe_waits()._replace(details=_format(_awaiting_frames(task.get_coro())))
+    if state.waits or state.details:
+        return state
+    # The work has returned, and the tasks that it left have been cancelled.
+    strays = task_waits("a task that was left behind won't end, and waits", asyncio.all_tasks())
+    return state._replace(waits=strays)
 
 
 def describe_thread(frame: FrameType) -> State:

@@ -1,6 +1,7 @@
 """The stall report names the cause of a hang, for the launcher, the plugin and the simulator."""
 
 import asyncio
+import ctypes
 import json
 import os
 import re
@@ -13,6 +14,7 @@ import aiompi as MPI
 from aiompi.bootstrap.wire import encode_control
 from aiompi.core.diagnosis import State
 from aiompi.runtime import describe_waits
+from aiompi.testing import job as jobs
 from aiompi.testing import simulate
 
 CLASSICS = """
@@ -168,3 +170,64 @@ async def test_a_plugin_job_gets_the_same_analysis():
 
 async def crossed(comm):
     await comm.ssend(0, 1 - comm.rank)
+
+
+async def test_a_rank_that_keeps_the_gil_still_shows_its_stack(monkeypatch, capfd):
+    monkeypatch.setattr(jobs, "ANSWER", 0.05)
+    with pytest.raises(TimeoutError, match="rank 0: does not answer; see its stderr"):
+        await MPI.run_ranks(keep_the_gil, 1, timeout=0.3)
+    assert "in keep_the_gil" in capfd.readouterr().err
+
+
+async def keep_the_gil(comm):
+    ctypes.PyDLL(None).pause()
+
+
+async def by_gather(comm):
+    await asyncio.gather(comm.recv())
+
+
+async def by_task(comm):
+    await asyncio.shield(asyncio.create_task(comm.recv()))
+
+
+async def by_wait(comm):
+    await asyncio.wait([asyncio.create_task(comm.recv())])
+
+
+async def by_wait_for(comm):
+    await asyncio.wait_for(comm.recv(), 600)
+
+
+async def by_group(comm):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(comm.recv())
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("caller", [by_gather, by_task, by_wait, by_wait_for, by_group])
+async def test_a_call_in_a_task_of_its_own_has_the_line_that_waits_for_it(comm, caller):
+    task = asyncio.create_task(caller(comm))
+    while not (texts := [wait.text for wait in describe_waits().waits if "recv(" in wait.text]):
+        await asyncio.sleep(0)
+    await comm.send(None, 0)
+    await task
+    assert texts[0].endswith(f" at {__file__}:{caller.__code__.co_firstlineno + 1}")
+
+
+async def forever():
+    await asyncio.Event().wait()
+
+
+async def test_a_pools_own_receives_are_no_cycle_and_hide_no_task():
+    async def main(comm):
+        async with MPI.Pool(comm) as pool:
+            if pool is not None:
+                await pool.submit(forever)
+
+    with pytest.raises(MPI.DeadlockError) as caught:
+        await simulate(main, ranks=2)
+    report = str(caught.value)
+    assert "cycle" not in report
+    assert "aiompi.Pool listens to a worker" in report
+    assert f"waits at {__file__}:{forever.__code__.co_firstlineno + 1}" in report

@@ -85,6 +85,20 @@ def test_every_kind_of_traffic_is_drawn_and_each_arrow_joins_its_own_message(lau
     assert trace.of("X", "barrier")[-1]["args"]["call"] == """barrier(tag='"]\\n', call 1)"""
 
 
+def test_a_gathered_call_has_the_line_that_gathers_it(launcher):
+    source = """
+        import asyncio, aiompi
+        async def main(comm):
+            await asyncio.gather(comm.recv(), comm.ssend(1, 0))
+        aiompi.run(main)
+    """
+    assert launcher.run("-n", 1, "--trace", "t.json", source=source).returncode == 0
+    trace = Trace(launcher.directory / "t.json")
+    (line,) = {call["args"]["line"] for call in trace.of("X", "recv") + trace.of("X", "ssend")}
+    text = (launcher.directory / "program.py").read_text().splitlines()
+    assert "gather" in text[int(line.rpartition(":")[2]) - 1]
+
+
 def test_a_killed_rank_loses_nothing_that_it_had_finished(launcher):
     source = """
         import aiompi

@@ -4,8 +4,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from types import FrameType
 
+from aiompi.core.callers import MACHINERY
 from aiompi.core.diagnosis import State, Wait, explain
-from aiompi.core.reports import MACHINERY, state_of, task_waits
+from aiompi.core.reports import idle_waits, state_of, task_waits
 from aiompi.core.sites import format_site
 from aiompi.testing.simulation.member import Member
 
@@ -32,11 +33,10 @@ def _state(member: Member, blocked_at: str | None) -> State:
         doing = _just(f"polls in a loop at {running_site(frame)}")
     elif not lane.tasks:
         doing = _just("has not started")
-    elif lane.ready or not state.waits:
-        verb = "keeps yielding" if lane.ready else "waits outside aiompi"
-        doing = task_waits(verb, lane.tasks) or ([] if state.waits else _just(verb))
     else:
-        doing = []
+        verb = "keeps yielding" if lane.ready else "waits outside aiompi"
+        doing = task_waits(verb, lane.tasks) if lane.ready else idle_waits(state, lane.tasks)
+        doing = doing or ([] if state.waits else _just(verb))
     return state._replace(waits=[*doing, *state.waits])
 
 
