@@ -8,7 +8,7 @@ from aiompi.core.operation import Operation
 from aiompi.core.peer import Peer
 from aiompi.core.rank import Rank
 from aiompi.core.sending import Send
-from aiompi.core.wire import COLLECTIVE
+from aiompi.core.wire import COLLECTIVE, NOTICE
 from aiompi.errors import PeerLeftError
 
 log = logging.getLogger("aiompi")
@@ -38,7 +38,7 @@ class Departure(Operation):
         owner.stop_receiving("this rank left the job")
         owner.waits[self] = None
         for peer in list(owner.peers.values()):
-            self.unsent += peer.live_sends()
+            self.unsent += [send for send in peer.live_sends() if not send.flags & NOTICE]
             if peer.vc is not None and peer.vc.open:
                 peer.farewell_due = True
                 peer.flush()
