@@ -11,7 +11,7 @@ from aiompi.core.context import Roster
 from aiompi.core.operation import Operation
 from aiompi.core.requests import Request
 from aiompi.datatypes.specs import whole_number
-from aiompi.errors import ErrorClass
+from aiompi.errors import ArgumentTypeError, ErrorClass
 
 
 class NextDeath(Operation):
@@ -69,7 +69,12 @@ class CommFaults(Facet):
 
     async def wait_failed(self, known: Iterable[int] = ()) -> list[int]:
         """Wait until a rank that is not in ``known`` has died, and return all such ranks."""
-        context, ignored = self._live(), set(known)
+        context = self._live()
+        if not isinstance(known, Iterable):
+            raise ArgumentTypeError(
+                f"wait_failed on rank {context.rank}: known is {known!r}; give a list of ranks"
+            )
+        ignored = {context.check_rank("wait_failed", "known", rank, False) for rank in known}
         owner = context.owner
         if context.on_wait is not None:
             context.on_wait(ANY_SOURCE)
