@@ -29,6 +29,7 @@ from aiompi.runtime.session import Session, describe_waits
 log = logging.getLogger("aiompi")
 
 TAG = "aiompi.checkpoint"
+NO_RESTART = "so the transports can't be started again, and this rank has left the job"
 
 
 class Venue(Protocol):
@@ -151,8 +152,7 @@ class Checkpoint:
             for peer in rank.peers.values()
             if peer.refusal is not None and peer.identity.job == rank.identity.job
         ]
-        why = "so the transports can't be started again, and this rank has left the job"
-        return _loss(rank, rank.world.roster.dead_ranks(), left, why)
+        return _loss(rank, rank.world.roster.dead_ranks(), left, NO_RESTART)
 
     def _dial_again(self) -> None:
         self.rank.office.dialling = True
@@ -210,7 +210,10 @@ class Checkpoint:
             rank.restart_transports()
         except OSError as cause:
             raise MPIError(f"a transport can't be started after the checkpoint: {cause}") from cause
-        await self.venue.renew()
+        try:
+            await self.venue.renew()
+        except ProcFailedError as cause:  # whose words are those of joining
+            raise _loss(rank, cause.ranks, [], NO_RESTART) or cause from None
         rank.engine.detach()
         rank.resume()
         self.venue.reattach()
