@@ -46,7 +46,16 @@ async def test_survivors_name_each_death_and_go_on(comm, five_mortals):
         kill(3)
     if comm.rank == 0:
         await comm.send("now", 3)
-    comm = await without(comm, 3, comm.Ssend(data, 3) if comm.rank else comm.Recv(data, 3))
+
+    async def transfer():
+        room = np.zeros_like(data)
+        await (comm.Ssend(data, 3) if comm.rank else comm.Recv(room, 3))
+        # Either end can finish a direct copy alone, if the other loses its core before it dies.
+        assert five_mortals == "shm"
+        assert comm.rank or room.all()
+        await comm.recv(source=3)
+
+    comm = await without(comm, 3, transfer())
     # The leader of agreements, in a collective.
     request = await comm.Iallreduce(data, np.empty_like(data))
     if comm.rank == 0:
