@@ -255,18 +255,19 @@ class Agreement(Operation):
         # The sender may die before it has told everyone, so those who wait for us hear it from us.
         partners = sorted(self.partners() - {message.source})
         self._notify(partners, message.flags & (FAILED | PEER_FAILED), cause)
-        self.failure = fingerprint.unpack_cause(self.describe(), cause)
+        self.failure = error = fingerprint.unpack_cause(self.describe(), cause)
+        if message.flags & PEER_FAILED and isinstance(error, ProcFailedError):
+            self.context.roster.note_deaths(error.ranks, message.source)
         self.wind_up()
 
     def _on_finished_notice(self, source: int) -> None:
         if source in self.awaited():
-            self.abort(
-                MismatchError(
-                    f"{self.describe()} waits for rank {source}, which made a different call "
-                    "in its place and has finished it, or has freed the communicator",
-                    ErrorClass.NOT_SAME,
-                )
+            error = MismatchError(
+                f"{self.describe()} waits for rank {source}, which made a different call "
+                "in its place and has finished it, or has freed the communicator",
+                ErrorClass.NOT_SAME,
             )
+            self.abort(self.context.roster.blame(error))
 
     def _notify(self, ranks: Iterable[int], flags: int, cause: bytes) -> None:
         if self.context.office.leaving or self.context.revoked:
@@ -295,14 +296,18 @@ class Agreement(Operation):
             self.wind_up()
 
     def _tell_all(self, error: BaseException) -> None:
-        flags = FAILED | (PEER_FAILED if isinstance(error, ProcFailedError) else 0)
+        # The others believe the bit, and a user's operation may raise an error from anywhere.
+        dead = set(self.context.roster.dead_ranks())
+        died = isinstance(error, ProcFailedError) and dead.issuperset(error.ranks)
+        flags = FAILED | (PEER_FAILED if died else 0)
         if not isinstance(error, MPIError):
             error = MPIError(f"{self.name} on rank {self.rank} raised {error!r}")
         self._notify(range(self.context.size), flags, fingerprint.pack_cause(error))
 
     def release(self) -> None:
         if self.failure is None:
-            self._tell_all(MPIError(f"rank {self.rank} cancelled its call"))
+            error = MPIError(f"rank {self.rank} cancelled its call")
+            self._tell_all(self.context.roster.blame(error))
         self.wind_up()
 
     def withdraw(self) -> None:

@@ -7,7 +7,7 @@ two further on, over both of its groups.
 
 import hashlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -69,6 +69,20 @@ class Roster:
         """The members that are known to have died, in the order in which we learned of it."""
         members = self.members
         return [members.index(process) for process in self.owner.dead if process in members]
+
+    def note_deaths(self, ranks: Iterable[int], witness: int) -> None:
+        """Take a member's word that these ranks have died, unless it is of itself or of us."""
+        ours = self.owner.process
+        for rank in ranks:
+            if 0 <= rank < self.size and rank != witness and self.members[rank] != ours:
+                self.owner.note_death(self.members[rank])
+
+    def blame(self, error: MPIError) -> MPIError:
+        """The error for a member that gave up: after a death, one that leads to recovery."""
+        dead = self.dead_ranks()
+        if not dead:
+            return error
+        return ProcFailedError(f"{error}, after rank {', '.join(map(str, dead))} died", dead)
 
 
 class Context:

@@ -26,7 +26,7 @@ from aiompi.comm.phases import Phases
 from aiompi.core.constants import UNDEFINED
 from aiompi.core.operation import Operation
 from aiompi.core.receiving import Posting
-from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
+from aiompi.errors import ArgumentValueError, ErrorClass, MPIError, ProcFailedError
 from aiompi.leaf.window import fence
 from aiompi.rma import constants
 from aiompi.rma.constants import LOCK_EXCLUSIVE, LOCK_SHARED, MODE_NOCHECK, MODE_NOSUCCEED
@@ -34,7 +34,6 @@ from aiompi.rma.errands import Errand, Line, Steps
 from aiompi.rma.exchange import named
 from aiompi.rma.lanes import Lane
 from aiompi.rma.protocol import COMPLETE, POST
-from aiompi.rma.serving import freed_by
 from aiompi.rma.transfers import WinTransfers
 from aiompi.rma.window import Window
 
@@ -112,7 +111,7 @@ def listen(window: Window, name: str, kind: int, ranks: list[int]) -> Operation:
         for rank in ranks:
             if not window.server.signals[rank, kind]:
                 if rank in window.server.departed:
-                    raise named(errand.describe(), freed_by(rank))
+                    raise named(errand.describe(), window.server.freed_by(rank))
                 window.server.watch(rank)
                 posting = context.new_posting(Posting, name, rank, kind)
                 errand.adopt(posting)
@@ -173,7 +172,7 @@ class WinEpochs(WinTransfers):
         window = self._live("Fence")
         modes = check_assertion(window, "Fence", assertion)
         check_closed(window, "Fence", "start", "post", "lock")
-        meeting = handle_on(window.context, Facet)._collective("Fence", 0, False, barrier, ())
+        meeting = _next_fence(window)
 
         async def body() -> None:
             failure = None
@@ -182,7 +181,12 @@ class WinEpochs(WinTransfers):
             except MPIError as error:
                 failure = error  # it is this rank's alone, so the others need not fail
             window.unfenced = False
-            await meeting
+            window.check_whole("Fence")
+            try:
+                await meeting
+            except ProcFailedError:
+                _next_fence(window).close()  # a rank for which this one succeeded may wait there
+                raise
             fence()
             window.fenced = not modes & MODE_NOSUCCEED
             if failure is not None:
@@ -259,7 +263,7 @@ class WinEpochs(WinTransfers):
             if _is_lost(window, rank):
                 _narrow_exposure(window, ranks)
                 window.lane(rank).check_present("Test")
-                raise named(window.call("Test"), freed_by(rank))
+                raise named(window.call("Test"), window.server.freed_by(rank))
         if not missing:
             _end_exposure(window, ranks)
         return not missing
@@ -369,6 +373,10 @@ class WinEpochs(WinTransfers):
         fence()
         window.context.engine.poll_now()
         await window.rest()
+
+
+def _next_fence(window: Window) -> Coroutine[Any, Any, Any]:
+    return handle_on(window.context, Facet)._collective("Fence", 0, False, barrier, ())
 
 
 def _locked_twice(window: Window, lane: Lane) -> MPIError:

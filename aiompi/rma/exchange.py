@@ -66,6 +66,8 @@ class Exchange(Gateway):
     def refuse(self, rank: int, tag: int, error: BaseException, gone: int = -1) -> None:
         """Answer a request with an error."""
         error_class = error.error_code if isinstance(error, MPIError) else ErrorClass.OTHER
+        if gone < 0 and isinstance(error, ProcFailedError):
+            gone = error.ranks[0]
         reason = message_of(Span(str(error).encode()[:REASON_LIMIT]))
         self.send("refusal", rank, reply_tag(tag), gone, error_class, reason, True)
 
@@ -73,6 +75,7 @@ class Exchange(Gateway):
         text = f"{posting.describe()}: {why.decode(errors='replace')}"
         if error_class == ErrorClass.PROC_FAILED:
             posting.abandon(ProcFailedError(text, [gone]))
+            self.context.roster.note_deaths([gone], posting.source)
         else:
             known = error_class if 0 < error_class <= max(ErrorClass) else ErrorClass.OTHER
             posting.abandon(PeerLeftError(text) if gone >= 0 else MPIError(text, known))

@@ -13,7 +13,8 @@ A reply has the request's serial. One whose ``count`` is not 0 refuses: that is 
 asked for no answer is kept for the next FLUSH or UNLOCK.
 
 A rank that depends on another without asking it anything, on the direct path or in a wait for its
-POST or COMPLETE, sends one WATCH. It gets a FREED if that rank frees the window on its own.
+POST or COMPLETE, sends one WATCH. It gets a FREED if that rank frees the window on its own, with
+a rank that is dead, or -1, as its ``detail``.
 """
 
 from typing import NamedTuple

@@ -32,11 +32,6 @@ from aiompi.transports.remote import Region
 LONG_UPDATE = 16 * 1024
 
 
-def freed_by(rank: int) -> MPIError:
-    """The error for a use of the window of a rank that has freed it."""
-    return MPIError(f"rank {rank} has freed the window", ErrorClass.WIN)
-
-
 def update_guarded(
     control: Control, update: Update, place: Buffer, operand: Span, result: Span | None
 ) -> None:
@@ -99,17 +94,25 @@ class Server(Exchange):
             self.watched.add(rank)
             self.tell("watching a window", rank, protocol.WATCH)
 
+    def freed_by(self, rank: int) -> MPIError:
+        """The error for a use of the window of a rank that has freed it."""
+        error = MPIError(f"rank {rank} has freed the window", ErrorClass.WIN)
+        return self.context.roster.blame(error)
+
+    def _tell_freed(self, rank: int) -> None:
+        self.tell("Free", rank, protocol.FREED, next(iter(self.context.roster.dead_ranks()), -1))
+
     def close(self, orderly: bool) -> None:
         """Stop serving. Unless that is ``orderly``, others may still be using the window."""
         if not orderly:
             for rank in sorted(self.watchers):
-                self.tell("Free", rank, protocol.FREED)
+                self._tell_freed(rank)
             if any(region for region, _ in self.regions.values()):
                 self.retained = self.exposure  # a provider finishes a write that it has begun
         self.exposure = None
         self.visitors.clear()
         for turnstile in self.turnstiles.values():
-            turnstile.refuse_all(freed_by(self.context.rank))
+            turnstile.refuse_all(self.freed_by(self.context.rank))
         self.turnstiles.clear()
         self.control = Control(Span(bytearray(8)))  # the old one keeps the mapping
         self.drop_regions()
@@ -144,8 +147,8 @@ class Server(Exchange):
             order = parse(message.tag, message.detail, message.count, message.size)
             if self.exposure is None or self.context.office.leaving:
                 if order.kind == protocol.WATCH:
-                    self.tell("Free", message.source, protocol.FREED)
-                raise freed_by(self.context.rank)
+                    self._tell_freed(message.source)
+                raise self.freed_by(self.context.rank)
             if order.kind <= protocol.FETCH:
                 yield from self._move(visitor, message, order, self.exposure)
             elif order.kind == protocol.LAYOUT:
@@ -243,10 +246,11 @@ class Server(Exchange):
         elif kind == protocol.WATCH:
             self.watchers.add(origin)
         elif kind == protocol.FREED:
+            self.context.roster.note_deaths([order.offset], origin)
             self.departed.add(origin)
             self.on_departure(origin)
             if origin in self.turnstiles:
-                self.turnstiles[origin].refuse_all(freed_by(origin))
+                self.turnstiles[origin].refuse_all(self.freed_by(origin))
             for notice in protocol.POST, protocol.COMPLETE:
                 self._end_waits(origin, notice, False)
         else:
@@ -258,7 +262,7 @@ class Server(Exchange):
         while (waiting := posted.find(origin, notice)) is not None:
             assert isinstance(waiting, Posting)
             posted.remove(waiting)
-            waiting.finish(None if arrived else named(waiting.describe(), freed_by(origin)))
+            waiting.finish(None if arrived else named(waiting.describe(), self.freed_by(origin)))
 
     def _on_locked(self, message: Message, error: BaseException | None, gone: int) -> None:
         if error is None:

@@ -160,6 +160,7 @@ class Win(WinEpochs):
             try:
                 busy = [lane for lane in window.lanes if not lane.quiet or lane.unconfirmed]
                 await window.flush_lanes("Free", busy, True)
+                window.check_whole("Free")
                 await meeting
                 orderly = True
             finally:

@@ -11,7 +11,7 @@ from aiompi.core.gate import Gate
 from aiompi.core.operation import Operation
 from aiompi.core.requests import Request
 from aiompi.datatypes.buffers import Buffer
-from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
+from aiompi.errors import ArgumentValueError, ErrorClass, MPIError, ProcFailedError
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import ATOMIC, Control, fence
 from aiompi.rma import accesses
@@ -114,6 +114,11 @@ class Window(Shortcuts):
     def call(self, name: str) -> str:
         """How an error names a call."""
         return f"{name} on rank {self.context.rank}"
+
+    def check_whole(self, name: str) -> None:
+        """Raise if a member has died: a collective could wait for those that have given up."""
+        if self.context.office.anyone_gone and (dead := self.context.roster.dead_ranks()):
+            raise ProcFailedError(f"{self.call(name)}: rank {', '.join(map(str, dead))} died", dead)
 
     def out_of_turn(self, name: str, why: str) -> MPIError:
         """The error for a call that the state of the epochs does not allow."""

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import aiompi as MPI
@@ -101,3 +102,67 @@ async def test_survivors_agree_whenever_ranks_die(first):
     deaths = Counter(notes)
     assert len(deaths) == 5
     assert min(deaths.values()) >= 10, deaths
+
+
+async def use_a_window(comm, epoch, fates):
+    rank, size = comm.rank, comm.size
+    left, right, data = (rank - 1) % size, (rank + 1) % size, np.ones(1, int)
+    is_dead = doom(fates[rank], [], [None]) if rank in fates else lambda: False
+    named = []
+    try:
+        async with MPI.Win.Allocate(8, comm=comm) as win:
+            if epoch == "fence":
+                await win.Fence()
+                await win.Put(data, right)
+                await win.Fence()
+            elif epoch == "lock":
+                async with win.locked(0):
+                    await win.Accumulate(data, 0)
+            else:
+                await win.Post(comm.group.Incl([left]))
+                await win.Start(comm.group.Incl([right]))
+                await win.Put(data, right)
+                await win.Complete()
+                await win.Wait()
+    except MPI.ProcFailedError as error:
+        named = error.ranks
+    known = comm.Get_failed().Translate_ranks(None, comm.group)
+    await comm.Shrink()
+    return None if is_dead() else (named, known)
+
+
+@pytest.mark.parametrize("epoch", ["fence", "lock", "post"])
+async def test_the_users_of_a_window_hear_of_the_death_and_not_of_who_gave_up(epoch, caplog):
+    errors = 0
+    for seed in range(30):
+        draw = random.Random(seed)
+        size = draw.randint(4, 7)
+        fates = {draw.randrange(size): draw.randrange(10)}
+        options = {"ranks": size, "seed": seed, "on_failure": "continue"}
+        results = await simulate(use_a_window, epoch, fates, **options)
+        for rank in set(range(size)) - fates.keys():
+            named, known = results[rank]
+            assert set(named) <= set(known) <= fates.keys(), seed
+            errors += bool(named)
+    assert errors > 30
+    assert "notice" not in caplog.text  # the library's own messages are no loss of the user's
+
+
+async def test_nobody_waits_in_a_fence_for_a_rank_whose_last_one_failed():
+    async def main(comm, frames, passed):
+        win = await MPI.Win.Allocate(8, comm=comm)
+        await comm.Agree(1)
+        if comm.rank == 0:
+            doom(frames, [], [None])
+        with pytest.raises(MPI.ProcFailedError):  # noqa: PT012
+            for _ in range(10):
+                await win.Fence()
+                passed[comm.rank] += 1
+        await comm.Shrink()
+
+    uneven = 0
+    for seed in range(20):
+        passed = [0] * 8
+        await simulate(main, seed % 7, passed, ranks=8, seed=seed, on_failure="continue")
+        uneven += len(set(passed[1:])) > 1
+    assert uneven

@@ -235,3 +235,36 @@ async def test_a_collective_that_meets_a_known_death_posts_no_more_receives(comm
         await comm.alltoall([comm.rank] * 4)
     for dest in (2, 3) if comm.rank == 1 else ():
         await comm.send("failed", dest)
+
+
+@simulated(2)
+async def test_wait_failed_refuses_what_is_no_list_of_ranks(comm):
+    for known in [1, None, comm.Get_failed(), ["1"]]:
+        with pytest.raises(TypeError, match=r"wait_failed on rank \d: known"):
+            await comm.wait_failed(known)
+    with pytest.raises(ValueError, match="known=2 is no rank"):
+        await comm.wait_failed([2])
+
+
+@simulated(3)
+async def test_a_collective_that_is_cancelled_after_a_death_names_the_death(comm):
+    await comm.Agree(1)
+    if comm.rank == 1:
+        kill(1)
+    elif comm.rank == 0:
+        await comm.wait_failed()
+        comm.bcast("never sent").close()
+    else:
+        with pytest.raises(MPI.ProcFailedError, match="cancelled its call, after rank 1 died"):
+            await comm.bcast(None)
+    await comm.Shrink()
+
+
+@simulated(2)
+async def test_an_error_from_a_users_operation_makes_nobody_dead(comm):
+    def fail(left, right):
+        raise MPI.ProcFailedError("in another communicator", [0, 1])
+
+    with pytest.raises(MPI.ProcFailedError):
+        await comm.allreduce(1, fail)
+    assert await comm.Agree(1) == 1
