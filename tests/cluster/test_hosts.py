@@ -109,3 +109,36 @@ def test_a_peer_that_no_address_reaches_is_an_error_that_lists_them(network, sta
     assert "10.88.0.2:" in last_line
     assert "[fd88::2]:" in last_line
     assert "172.17.0.1" not in last_line
+
+
+def test_jobs_that_were_started_apart_join_unless_the_link_is_cut(launcher, network):
+    program = launcher.write("""
+        import aiompi
+        async def main(comm):
+            if sys.argv[1:]:
+                inter = await comm.Connect(sys.argv[1])
+            else:
+                print(port := aiompi.Open_port())
+                inter = await comm.Accept(port)
+            print(await inter.sendrecv(os.uname().nodename, 0, source=0), inter.transport(0))
+            await inter.Disconnect()
+        aiompi.run(main)
+    """)
+
+    def start(host, *arguments, timeout=30):
+        env = {"AIOMPI_INTERFACE": "all", "AIOMPI_HOST_TIMEOUT": str(timeout)}
+        command = [*network.on(host), sys.executable, "-u", program, *arguments]
+        return launcher.start_command(*command, env=env)
+
+    server = start("b")
+    port = server.read_until("\n")
+    client = start("a", port).finish()
+    assert (client.out, client.err) == ("b tcp\n", "")
+    assert server.finish().out == "a tcp\n"
+
+    network.cut("eth0")
+    network.cut("eth1")
+    last_line = start("a", port, timeout=1).finish().err.splitlines()[-1]
+    _, tried = last_line.split("it can't be reached; tried ")
+    assert all(address in tried for address in ("10.88.0.2:", "10.77.0.2:", "[fd77::2]:"))
+    assert "172.17.0.1" not in tried

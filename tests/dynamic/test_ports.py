@@ -229,7 +229,7 @@ async def test_bad_callers_get_a_clear_error_and_do_not_disturb_an_accept(comm, 
         patch.setattr(MPI, "__version__", "0.0.1")
         with pytest.raises(MPI.MPIError, match=r"this rank 0\.0\.1 .* the same aiompi"):
             await MPI.COMM_SELF.Connect(port)
-    host, number, secret = ports.parse(port, "test")
+    (host,), number, secret = ports.parse(port, "test")
     with contextlib.ExitStack() as stack:
         idle = [
             stack.enter_context(socket.create_connection((host, number), timeout=20))
@@ -240,7 +240,7 @@ async def test_bad_callers_get_a_clear_error_and_do_not_disturb_an_accept(comm, 
         idle[-1].sendall(os.urandom(1000))
         idle[-2].sendall(b"GET /")
         for letter in (b"\0\0\0\1\xc1", b"\xff" * 4, b"\0\0\0\1\x90"):
-            line = await ports.dial(host, number, secret)
+            line = await ports.dial([host], number, secret, 20)
             line.writer.write(letter)
             await line.receive()
             with pytest.raises(lines.LineError):

@@ -197,7 +197,8 @@ class Joining:
         """As the root, meet the owner of a port."""
         where = ports.parse(port_name, self.call)
         self.subject = ports.shown(port_name)
-        await self._swap_passes(await ports.dial(*where), first=False)
+        line = await ports.dial(*where, self.context.owner.settings.host_timeout)
+        await self._swap_passes(line, first=False)
 
 
 def _drop(task: "asyncio.Future[Any]") -> None:

@@ -7,9 +7,12 @@ import os
 import re
 import socket
 from collections import deque
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from aiompi.bootstrap.addresses import listen_everywhere, name_address
+from aiompi.bootstrap.keepalive import allow_backlog, expect_answers
 from aiompi.comm.communicator import COMM_SELF
 from aiompi.comm.dynamic.hosting import guests_of, text
 from aiompi.comm.dynamic.lines import Line, LineError
@@ -20,7 +23,8 @@ from aiompi.transports import interfaces
 
 log = logging.getLogger("aiompi")
 
-NAME = re.compile(r"aiompi://\[?([\w.:%-]+?)\]?:(\d{1,5})/([0-9a-f]{32})", re.ASCII)
+HOST = r"(?:\[[\w.:%-]+\]|[\w.-]+)"
+NAME = re.compile(rf"aiompi://({HOST}(?:,{HOST})*):(\d{{1,5}})/([0-9a-f]{{32}})", re.ASCII)
 LOOPBACK = "127.0.0.1"
 MOST_UNPROVEN = 64
 """Past this many callers that have yet to prove the secret, the oldest is dropped."""
@@ -35,16 +39,14 @@ def shown(port_name: str) -> str:
 class Port:
     """Callers prove themselves as they come, and then wait in turn for an ``Accept``."""
 
-    def __init__(self, guests: Guests, address: str = LOOPBACK, number: int = 0) -> None:
-        family, _, _, _, where = socket.getaddrinfo(address, number, type=socket.SOCK_STREAM)[0]
-        self.listener = socket.create_server(where, family=family, backlog=socket.SOMAXCONN)
+    def __init__(self, guests: Guests, hosts: Sequence[str] = (LOOPBACK,), number: int = 0) -> None:
+        self.listener, hosts = _listen_on(hosts, number)
+        self.listener.listen(socket.SOMAXCONN)
         self.listener.setblocking(False)
+        _notice_lost_host(self.listener, guests.owner.settings.host_timeout)
         self.secret = os.urandom(16)
-        host, number = self.listener.getsockname()[:2]
-        if host in ("0.0.0.0", "::"):
-            host = socket.gethostname()
-        host = f"[{host}]" if ":" in host else host
-        self.name = f"aiompi://{host}:{number}/{self.secret.hex()}"
+        where = ",".join(f"[{host}]" if ":" in host else host for host in hosts)
+        self.name = f"aiompi://{where}:{self.listener.getsockname()[1]}/{self.secret.hex()}"
         self.unproven: dict[asyncio.Task[None], None] = {}
         self.waiting: deque[Line] = deque()
         self.closed = False
@@ -148,8 +150,8 @@ def own_port(guests: Guests, port_name: Any, call: str) -> Port:
     return port
 
 
-def parse(port_name: Any, call: str) -> tuple[str, int, bytes]:
-    """The host, the number and the secret in a port's name."""
+def parse(port_name: Any, call: str) -> tuple[list[str], int, bytes]:
+    """The addresses, the number and the secret in a port's name."""
     match = NAME.fullmatch(text(port_name, f"{call}: port_name", ErrorClass.PORT).strip())
     if match is None or int(match[2]) > 0xFFFF:
         raise ArgumentValueError(
@@ -157,28 +159,68 @@ def parse(port_name: Any, call: str) -> tuple[str, int, bytes]:
             "Lookup_name returned",
             ErrorClass.PORT,
         )
-    return match[1], int(match[2]), bytes.fromhex(match[3])
+    hosts = [host.strip("[]") for host in match[1].split(",")]
+    return hosts, int(match[2]), bytes.fromhex(match[3])
 
 
-async def dial(host: str, number: int, secret: bytes) -> Line:
-    """A line to a port, once both ends have proved its secret."""
+async def dial(hosts: list[str], number: int, secret: bytes, timeout: float) -> Line:
+    """A line to a port, once both ends have proved its secret. All addresses are tried at once."""
+    with contextlib.suppress(ValueError):  # a host's name, which the user has put in
+        hosts = interfaces.worth_trying(hosts, interfaces.own_addresses()) or hosts
+    opened: list[Line] = []
+    failures: dict[str, Exception] = {}
+
+    async def call(host: str) -> None:
+        try:
+            async with asyncio.timeout(timeout):
+                opened.append(Line(*await asyncio.open_connection(host, number)))
+        except (OSError, UnicodeError) as error:
+            failures[name_address((host, number))] = error
+
+    calls = {asyncio.ensure_future(call(host)) for host in hosts}
     try:
-        line = Line(*await asyncio.open_connection(host, number))
-    except ConnectionRefusedError:
-        raise LineError("nothing listens there: the port was closed, or its job ended") from None
-    except (OSError, UnicodeError) as error:
-        raise LineError(f"it can't be reached: {error}") from None
-    with contextlib.ExitStack() as unless_proven:
-        unless_proven.callback(line.close)
-        await line.answer(secret)
-        unless_proven.pop_all()
-    return line
+        while calls and not opened:
+            _, calls = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
+        if not opened:
+            raise LineError(_why_unreached(failures))
+        for task in calls:
+            task.cancel()
+        _notice_lost_host(opened[0].writer.get_extra_info("socket"), timeout)
+        await opened[0].answer(secret)
+        return opened.pop(0)
+    finally:
+        for task in calls:
+            task.cancel()
+        for line in opened:
+            line.close()
 
 
-def _usual_address(interface: tuple[str, ...]) -> str:
-    if not interface:
-        return LOOPBACK
-    return str(interfaces.choose(interface, interfaces.own_addresses())[0].value.ip)
+def _why_unreached(failures: dict[str, Exception]) -> str:
+    if any(isinstance(error, ConnectionRefusedError) for error in failures.values()):
+        return "nothing listens there: the port was closed, or its job ended"
+    tried = (f"{where} ({str(error) or 'no answer'})" for where, error in failures.items())
+    return f"it can't be reached; tried {', '.join(tried)}"
+
+
+def _notice_lost_host(sock: socket.socket, timeout: float) -> None:
+    with contextlib.suppress(OSError):  # it has closed already, and the next read says so
+        expect_answers(sock, timeout)
+        allow_backlog(sock)
+
+
+def _addresses(interface: Sequence[str]) -> list[str]:
+    chosen = interfaces.choose(interface, interfaces.own_addresses())
+    return list(dict.fromkeys(str(each.value.ip) for each in chosen))
+
+
+def _listen_on(hosts: Sequence[str], number: int) -> tuple[socket.socket, Sequence[str]]:
+    """A listener, and the addresses by which others can call it."""
+    if len(hosts) > 1:
+        return listen_everywhere(number), hosts
+    family, _, _, _, where = socket.getaddrinfo(hosts[0], number, type=socket.SOCK_STREAM)[0]
+    host = str(where[0])
+    hosts = _addresses([f"{host}/0"]) if host in ("0.0.0.0", "::") else [host]
+    return socket.create_server(where, family=family), hosts
 
 
 def Open_port(info: Info = INFO_NULL) -> str:
@@ -190,17 +232,20 @@ def Open_port(info: Info = INFO_NULL) -> str:
     """
     hints = hints_of(info, "Open_port: info")
     guests = guests_of(COMM_SELF._live().owner, "Open_port")
-    address = hints.get("ip_address", "").strip() or _usual_address(guests.owner.settings.interface)
+    interface = guests.owner.settings.interface
+    address = hints.get("ip_address", "").strip()
+    hosts = _addresses(interface) if interface and not address else [address or LOOPBACK]
     number = hints.get("ip_port", "0").strip()
     if not number.isdecimal() or int(number) > 0xFFFF:
         raise ArgumentValueError(
             f"Open_port: info has ip_port={number!r}; give 0 to 65535", ErrorClass.INFO_VALUE
         )
     try:
-        return Port(guests, address, int(number)).name
+        return Port(guests, hosts, int(number)).name
     except (OSError, UnicodeError) as error:
         raise MPIError(
-            f"Open_port: can't listen on {address!r}, port {number}: {error}", ErrorClass.PORT
+            f"Open_port: can't listen on {','.join(hosts)!r}, port {number}: {error}",
+            ErrorClass.PORT,
         ) from None
 
 
