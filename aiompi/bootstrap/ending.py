@@ -2,7 +2,11 @@
 
 import contextlib
 import sys
+import time
 from typing import NamedTuple
+
+OUTPUT_TIME = 0.25
+"""An abort makes Slurm drop the output that is still on its way, and nothing says when none is."""
 
 
 class Account(NamedTuple):
@@ -19,6 +23,14 @@ def exit_status(code: int) -> int:
     return code & 0xFF or int(code != 0)
 
 
+def status_under_way() -> int:
+    """The status of the ``sys.exit`` that is unwinding the stack, or 0."""
+    error = sys.exception()
+    if not isinstance(error, SystemExit) or error.code is None:
+        return 0
+    return exit_status(error.code) if isinstance(error.code, int) else 1
+
+
 def ends_in_exception() -> bool:
     """At exit: whether an uncaught exception, other than at a prompt, ended the program."""
     return hasattr(sys, "last_value") and not hasattr(sys, "ps1")
@@ -29,3 +41,9 @@ def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
+
+
+def let_output_arrive() -> None:
+    """Give a launcher that is not ours the time to pass on a rank's last words."""
+    flush_output()
+    time.sleep(OUTPUT_TIME)

@@ -13,7 +13,12 @@ from typing import NoReturn
 
 from aiompi.bootstrap import placement
 from aiompi.bootstrap.base import SECRET_SIZE, Bootstrap, Notice
-from aiompi.bootstrap.ending import ends_in_exception, exit_status, flush_output
+from aiompi.bootstrap.ending import (
+    ends_in_exception,
+    exit_status,
+    let_output_arrive,
+    status_under_way,
+)
 from aiompi.bootstrap.environment import Offer
 from aiompi.bootstrap.pmi import PmiClient, Reply, succeeded
 from aiompi.errors import MPIError
@@ -23,10 +28,11 @@ class Managed(Bootstrap):
     """A rank that a PMI-1 process manager started."""
 
     job = ""
+    _see_output_off = staticmethod(let_output_arrive)
 
     def __init__(self, offer: Offer) -> None:
         self.rank, self.size, self.local_size = offer.rank, offer.size, offer.local_size
-        self._session = 0
+        self._session = self._exit_status = 0
         self._entering = self._inside = self._disowned = False
         self._secret = b""
         self._cards: dict[int, bytes] = {}
@@ -70,6 +76,7 @@ class Managed(Bootstrap):
 
     def leave(self, *, clean: bool) -> None:
         self._inside = False
+        self._exit_status = 0 if clean else status_under_way()
 
     def fileno(self) -> int | None:
         return None
@@ -78,7 +85,7 @@ class Managed(Bootstrap):
         return []
 
     def abort(self, status: int) -> NoReturn:
-        flush_output()
+        self._see_output_off()
         with contextlib.suppress(MPIError):
             self._pmi.tell("abort", exitcode=exit_status(status))
             # A manager that saw the exit before the request would choose the status itself.
@@ -131,8 +138,9 @@ class Managed(Bootstrap):
     def _at_exit(self) -> None:
         # After `finalize` a manager lets the other ranks run on, whatever this one's status.
         with contextlib.suppress(MPIError):
-            if ends_in_exception():
-                self._pmi.tell("abort", exitcode=1)
+            if status := 1 if ends_in_exception() else self._exit_status:
+                self._see_output_off()
+                self._pmi.tell("abort", exitcode=status)
             elif not self._pmi.owed:
                 self._pmi.call("finalize")
         self.disown()

@@ -14,7 +14,12 @@ from typing import NoReturn
 
 from aiompi.bootstrap.background import in_background
 from aiompi.bootstrap.base import SECRET_SIZE, Bootstrap, Notice
-from aiompi.bootstrap.ending import ends_in_exception, exit_status, flush_output
+from aiompi.bootstrap.ending import (
+    ends_in_exception,
+    exit_status,
+    let_output_arrive,
+    status_under_way,
+)
 from aiompi.bootstrap.environment import Offer
 from aiompi.bootstrap.libpmix import WILDCARD, PmixClient
 from aiompi.config import Settings
@@ -34,7 +39,7 @@ class Pmix(Bootstrap):
         self.local_size = len(neighbours)
         # Slurm tells a rank nothing of where those on other hosts are.
         client.put(HOST_KEY, str(min(neighbours)).encode())
-        self._session = 0
+        self._session = self._exit_status = 0
         self._entering = self._inside = self._disowned = False
         self._fence: Future[None] | None = None
         self._secret = b""
@@ -71,6 +76,7 @@ class Pmix(Bootstrap):
 
     def leave(self, *, clean: bool) -> None:
         self._inside = False
+        self._exit_status = 0 if clean else status_under_way()
 
     def fileno(self) -> None:
         return None
@@ -79,7 +85,7 @@ class Pmix(Bootstrap):
         return []
 
     def abort(self, status: int) -> NoReturn:
-        flush_output()
+        let_output_arrive()
         with contextlib.suppress(MPIError):
             self._client.abort(exit_status(status), f"rank {self.rank} called Abort({status})")
         os._exit(exit_status(status))
@@ -95,8 +101,8 @@ class Pmix(Bootstrap):
         if self._disowned:
             return
         with contextlib.suppress(MPIError):
-            if ends_in_exception():
-                flush_output()
-                self._client.abort(1, f"rank {self.rank} failed")
+            if status := 1 if ends_in_exception() else self._exit_status:
+                let_output_arrive()
+                self._client.abort(status, f"rank {self.rank} failed")
             elif self._fence is None or self._fence.done():
                 self._client.finalize()

@@ -27,6 +27,7 @@ class Supervised(Managed):
     """A rank that ``python -m aiompi.launch`` started."""
 
     _launcher = "the launcher"
+    _see_output_off = staticmethod(flush_output)  # it reads all output before it acts
 
     def _connect(self, offer: Offer) -> None:
         super()._connect(offer)

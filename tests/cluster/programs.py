@@ -25,8 +25,8 @@ ENDING = """
     import aiompi
     async def main(comm):
         if rank == 1:
-            comm.Abort(7) if sys.argv[1] == "abort" else {}["boom"]
+            {"abort": comm.Abort, "exit": sys.exit}[sys.argv[1]](7)
         await comm.recv(source=rank)
     aiompi.run(main)
 """
-"""Only the launcher can end rank 0."""
+"""Any other argument raises `KeyError`. Only the launcher can end rank 0."""

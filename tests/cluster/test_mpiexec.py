@@ -31,8 +31,9 @@ def test_a_job_runs_two_sessions(launcher, peer):
 
 
 @both
-def test_abort_ends_the_job_with_its_status(launcher, peer):
-    assert run(launcher, peer, 2, ENDING, "abort").returncode == 7
+@pytest.mark.parametrize("ending", ["abort", "exit"])
+def test_abort_or_exit_ends_the_job_with_its_status(launcher, peer, ending):
+    assert run(launcher, peer, 2, ENDING, ending).returncode == 7
 
 
 @both

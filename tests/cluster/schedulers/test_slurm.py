@@ -92,12 +92,12 @@ def test_a_job_runs_on_one_node_and_on_two(launcher, srun, method, layout, surve
 
 
 @methods
-@pytest.mark.parametrize("ending", ["abort", "raise"])
+@pytest.mark.parametrize("ending", ["abort", "exit", "raise"])
 def test_a_failure_ends_the_step(launcher, srun, method, ending):
     command = [*srun, f"--mpi={method}", "-N2", sys.executable, launcher.write(ENDING), ending]
     job = launcher.start_command(*command).finish()
     assert job.returncode != 0
-    assert ("KeyError: 'boom'" in job.err) == (ending == "raise")
+    assert ("KeyError: 'raise'" in job.err) == (ending == "raise")
 
 
 def test_without_a_method_no_copy_of_rank_0_runs(launcher, srun):
