@@ -12,11 +12,12 @@ from pathlib import Path
 from types import FrameType
 
 from aiompi.bench import report
+from aiompi.bench.contenders import contenders
 from aiompi.bench.job import JobError
-from aiompi.bench.measure import Bench
+from aiompi.bench.measure import Bench, Times
 from aiompi.bench.options import parse
 from aiompi.bench.probes.memory import mebibytes
-from aiompi.bench.rows import MIB, LaunchRow, ProbeRow, SpeedRow
+from aiompi.bench.rows import MIB, LaunchRow, ProbeRow, SizeRow, SpeedRow
 from aiompi.bench.runners import Aiompi, Peer, Runner
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -49,22 +50,35 @@ def run(options: argparse.Namespace, scratch: Path) -> int:
         f"medians of {options.turns} turns of about {options.turn_ms:g} ms"
     )
 
+    entered = contenders(own, peers)
+    headings = {
+        ProbeRow: report.probe_heading(),
+        SizeRow: report.size_heading([each.name for each in entered]),
+    }
+    by_size: dict[int, Times] = {}
     status, last_heading = 0, ""
     bench = Bench(own, peers, options.turns, options.turn_ms / 1000, options.timeout)
     with closing(bench):
         for row in options.chosen:
-            is_probe = isinstance(row, ProbeRow)
-            heading = report.probe_heading() if is_probe else report.speed_heading(names)
+            heading = headings.get(type(row), report.speed_heading(names))
             if heading != last_heading:
                 print(f"\n{heading}", flush=True)
                 last_heading = heading
             try:
-                print(measure(bench, row, names), flush=True)
+                if isinstance(row, SizeRow):
+                    by_size[row.size] = bench.time_size(row)
+                    print(report.size_line(row, by_size[row.size]), flush=True)
+                else:
+                    print(measure(bench, row, names), flush=True)
             except JobError as error:
                 status = 1
                 print(report.remark_line(row, "FAILED"), flush=True)
                 print(error, file=sys.stderr)
                 bench.close()
+    if options.plot and by_size:
+        from aiompi.bench.plot import draw  # It needs the `bench` extra.
+
+        draw(options.plot, entered, by_size)
     return status
 
 

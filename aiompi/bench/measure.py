@@ -3,14 +3,15 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from aiompi.bench.job import Job, serving, time_to_completion
+from aiompi.bench.contenders import contenders
+from aiompi.bench.job import Job, Launch, serving, time_to_completion
 from aiompi.bench.probes import Reading
-from aiompi.bench.rows import LaunchRow, ProbeRow, SpeedRow
+from aiompi.bench.rows import LaunchRow, ProbeRow, SizeRow, SpeedRow
 from aiompi.bench.runners import Aiompi, Peer, Runner, Setup
-from aiompi.bench.turns import PacedTurn, alternate
+from aiompi.bench.turns import PacedTurn, Turn, alternate
 
 Times = dict[str, list[float]]
 
@@ -25,19 +26,34 @@ class Bench:
     turn_duration: float
     timeout: float
     jobs: list[Job] = field(default_factory=list, init=False)
-    setup: Setup | None = field(default=None, init=False)
+    launches: list[Launch] = field(default_factory=list, init=False)
     cleanup: ExitStack = field(default_factory=ExitStack, init=False)
 
     def time_workload(self, row: SpeedRow) -> Times:
         """Each runner's seconds for one operation, turn by turn."""
-        workload = f"{row.workload.__module__.rpartition('.')[2]}:{row.workload.__name__}"
-        turns = {}
-        for job in self.jobs_for(row.setup):
-            job.ask(workload=workload, size=row.size, pkl5=row.pkl5)
-            play = partial(slowest_rank, job)
-            turns[job.name] = PacedTurn(play, row.workload.operations_per_round, self.turn_duration)
-            turns[job.name].calibrate()
+        workload = f".{row.workload.__module__.rpartition('.')[2]}:{row.workload.__name__}"
+        jobs = self.jobs_for([runner.server(row.setup) for runner in self.runners_for(row.setup)])
+        turns = {job.name: self.loaded(job, workload, row.size, row.pkl5) for job in jobs}
         return alternate(self.own.name, turns, self.turns)
+
+    def time_size(self, row: SizeRow) -> Times:
+        """Each contender's seconds for one way, turn by turn."""
+        entered = contenders(self.own, self.peers)
+        jobs = self.jobs_for(
+            [replace(each.runner.server(each.setup), name=each.name) for each in entered]
+        )
+        turns = {
+            job.name: self.loaded(job, each.workload, row.size)
+            for job, each in zip(jobs, entered, strict=True)
+        }
+        return alternate(self.own.name, turns, min(self.turns, row.most_turns))
+
+    def loaded(self, job: Job, workload: str, size: int, pkl5: bool = False) -> Turn:
+        """Give `job` a workload, and find the length of its turns."""
+        operations_per_round, *_ = job.ask(workload=workload, size=size, pkl5=pkl5)
+        turn = PacedTurn(partial(slowest_rank, job), operations_per_round, self.turn_duration)
+        turn.calibrate()
+        return turn
 
     def time_launch(self, row: LaunchRow) -> Times:
         """Each runner's seconds for a whole job, turn by turn."""
@@ -63,17 +79,16 @@ class Bench:
     def runners_for(self, setup: Setup) -> list[Runner]:
         return [self.own, *(peer for peer in self.peers if peer.supports(setup))]
 
-    def jobs_for(self, setup: Setup) -> list[Job]:
-        if setup != self.setup:
+    def jobs_for(self, launches: list[Launch]) -> list[Job]:
+        if launches != self.launches:
             self.close()
-            for runner in self.runners_for(setup):
-                job = self.cleanup.enter_context(serving(runner.server(setup), self.timeout))
-                self.jobs.append(job)
-            self.setup = setup
+            for launch in launches:
+                self.jobs.append(self.cleanup.enter_context(serving(launch, self.timeout)))
+            self.launches = launches
         return self.jobs
 
     def close(self) -> None:
-        jobs, self.jobs, self.setup = self.jobs, [], None
+        jobs, self.jobs, self.launches = self.jobs, [], []
         with self.cleanup:
             for job in jobs:
                 job.dismiss()  # They all leave at once, rather than one after another.

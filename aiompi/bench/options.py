@@ -3,9 +3,10 @@
 import argparse
 import math
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
-from aiompi.bench.rows import ROWS
+from aiompi.bench.rows import ROWS, SizeRow
 
 
 def peer(text: str) -> tuple[str, Path]:
@@ -33,6 +34,17 @@ def duration(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r}: expected a number above 0")
     return float(text)
+
+
+def picture(text: str) -> Path:
+    path = Path(text)
+    if path.suffix not in (".svg", ".png"):
+        raise argparse.ArgumentTypeError(f"{text!r}: expected a name that ends in .svg or .png")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r}: there is no directory {path.parent}")
+    if not find_spec("matplotlib"):
+        raise argparse.ArgumentTypeError("needs matplotlib: pip install 'aiompi[bench]'")
+    return path
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -81,6 +93,12 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="S",
         help="seconds of silence after which a job counts as hung (default 60)",
     )
+    parser.add_argument(
+        "--plot",
+        type=picture,
+        metavar="FILE",
+        help="draw the 'by size' rows' latency and bandwidth, as .svg or .png",
+    )
     parser.add_argument("--list", action="store_true", help="print the chosen rows and stop")
     return parser
 
@@ -89,7 +107,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     """The options, with the rows that they choose as ``chosen``."""
     parser = make_parser()
     options = parser.parse_args(arguments)
-    names = ["aiompi", *(name for name, _ in options.peer)]
+    names = ["aiompi", "pyzmq", "memcpy", *(name for name, _ in options.peer)]
     if len(set(names)) < len(names):
         parser.error(f"each runner needs a name of its own, but they are {', '.join(names)}")
 
@@ -105,4 +123,6 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     options.chosen = [
         row for row in rows if not matches or any(row in found for found in matches.values())
     ]
+    if options.plot and sum(isinstance(row, SizeRow) for row in options.chosen) < 2:
+        parser.error("--plot draws the 'by size' rows, and fewer than two of them are chosen")
     return options

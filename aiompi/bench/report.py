@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 
 from aiompi.bench.probes import Reading
-from aiompi.bench.rows import ROWS, LaunchRow, ProbeRow, Row, SpeedRow
+from aiompi.bench.rows import ROWS, LaunchRow, ProbeRow, Row, SizeRow, SpeedRow
 from aiompi.bench.turns import ratio_to_fastest
 
 LABEL_WIDTH = max(len(row.label) for row in ROWS)
@@ -41,6 +41,15 @@ def speed_line(
         return line(row.label, cells)
     cells += [f"{ratio.median:.2f}", f"{ratio.low:.2f}-{ratio.high:.2f}", f"{row.target:.2f}"]
     return line(row.label, cells, f"{verdict(ratio.median <= row.target):<6}  {ratio.peer}")
+
+
+def size_heading(contenders: Sequence[str]) -> str:
+    return line("Microseconds one way", contenders)
+
+
+def size_line(row: SizeRow, times: Mapping[str, Sequence[float]]) -> str:
+    cells = [three_digits(1e6 * median(each)).rjust(len(name)) for name, each in times.items()]
+    return line(row.label, cells)
 
 
 def probe_heading() -> str:

@@ -65,6 +65,21 @@ class LaunchRow(Row):
 
 
 @dataclass(frozen=True)
+class SizeRow(Row):
+    """A ping-pong of `size` bytes by each of the `contenders`. It has no target."""
+
+    size: int
+    most_turns: int = 5
+    """There are many contenders, and some are slow."""
+
+
+def size_name(size: int) -> str:
+    """Such as ``64 KiB``."""
+    unit, name = next(each for each in [(MIB, "MiB"), (KIB, "KiB"), (1, "B")] if size >= each[0])
+    return f"{size // unit} {name}"
+
+
+@dataclass(frozen=True)
 class Limit:
     """A probe's target: under `bound`, or else at least `bound`."""
 
@@ -228,8 +243,12 @@ def probe_rows(setup: Setup) -> list[ProbeRow]:
     ]
 
 
-ROWS: list[SpeedRow | LaunchRow | ProbeRow] = [
+ROWS: list[SpeedRow | LaunchRow | SizeRow | ProbeRow] = [
     *SPEED_ROWS,
+    *(
+        SizeRow(SHM, f"by size, {size_name(size)}", size)
+        for size in [8, 256, 4 * KIB, 64 * KIB, MIB, 16 * MIB]
+    ),
     *probe_rows(SHM),
     ProbeRow(SHM, "pytest, 100 two-rank tests", plugin.small_tests, {"tests": 100}, Limit(10, "s")),
     *(

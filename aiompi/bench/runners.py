@@ -128,7 +128,8 @@ class Peer:
         self.programs = scratch
         scratch.mkdir()
         write_blocking_package(HERE / "workloads", scratch / "workloads")
-        shutil.copy(HERE / "peer_rank.py", scratch)
+        for program in HERE.glob("peer_*.py"):
+            shutil.copy(program, scratch)
         (scratch / "barrier.py").write_text(blocking_source(BARRIER_SCRIPT), "utf-8")
 
     def identify(self) -> tuple[str, Mpi]:

@@ -1,6 +1,6 @@
 """Carries out the driver's commands about workloads, the same way for every runner."""
 
-from pkgutil import resolve_name
+from importlib import import_module
 
 import aiompi as MPI
 
@@ -18,11 +18,12 @@ class Player:
         self.comm = comm
         self.pkl5_comm = pkl5_comm
 
-    async def obey(self, command: Command) -> float | None:
-        """Load a workload, or take a turn of the loaded one and return its time."""
+    async def obey(self, command: Command) -> float:
+        """Load a workload and return its operations a round, or take a turn and return its time."""
         if "workload" in command:
-            workload_class = resolve_name(f"{__package__}.{command['workload']}")
+            module, name = command["workload"].split(":")  # ".module" is one of this package.
+            workload_class: type[Workload] = getattr(import_module(module, __package__), name)
             comm = self.pkl5_comm if command["pkl5"] else self.comm
             self.workload = workload_class(comm, command["size"])
-            return None
+            return workload_class.operations_per_round
         return await self.workload.take_turn(command["rounds"])
