@@ -83,6 +83,11 @@ class Worker:
             while orders := await self.comm.recv(source=MANAGER, tag=ORDERS):
                 self._accept(orders)
                 del orders  # or an idle worker would keep its last arguments alive
+        except asyncio.CancelledError:
+            # A signal stops the manager too, and its goodbye is no lost message.
+            with suppress(MPIError):
+                self.comm.discard(MANAGER, ORDERS)
+            raise
         finally:
             self.stopping = True
             self.queue.clear()

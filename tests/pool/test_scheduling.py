@@ -214,3 +214,19 @@ async def test_every_caller_gets_its_own_result_amid_random_cancellations(comm):
             await asyncio.gather(*(caller(pool, seed) for seed in range(40)))
             assert await pool.run_all(echo, "all", 0) == ["all"] * max(1, comm.size - 1)
     assert not [task for task in asyncio.all_tasks() if task.get_name().startswith("Pool")]
+
+
+async def slow_to_stop():
+    try:
+        await asyncio.Event().wait()
+    finally:
+        await asyncio.sleep(2)
+
+
+@pytest.mark.ranks(2, simulate=True)
+async def test_a_pool_that_is_interrupted_everywhere_logs_no_lost_message(comm, caplog):
+    with pytest.raises(TimeoutError):
+        # Rank 0's goodbye comes while its worker is already stopping.
+        async with asyncio.timeout(2 - comm.rank), MPI.Pool(comm) as pool:
+            await (asyncio.Event().wait() if pool is None else pool.submit(slow_to_stop))
+    assert not caplog.records
