@@ -9,8 +9,11 @@ import contextlib
 import inspect
 import os
 import sys
+import threading
+import traceback
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -37,6 +40,21 @@ def running_site() -> Site | None:
         frame = frame.f_back
     task = asyncio._get_running_loop() and asyncio.current_task()
     return site_behind(task) if task else None
+
+
+def thread_sites() -> Iterator[Site]:
+    """The innermost line of the user's in each other thread that has one."""
+    for thread, top in sys._current_frames().items():
+        if thread != threading.get_ident():
+            frames = (frame for frame, _ in traceback.walk_stack(top) if _is_users(frame))
+            yield from ((frame.f_code, frame.f_lasti) for frame in islice(frames, 1))
+
+
+def _is_users(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return not (
+        package in sys.stdlib_module_names or frame.f_code.co_filename.startswith(MACHINERY)
+    )
 
 
 def suspended_site(task: asyncio.Task[Any]) -> Site | None:

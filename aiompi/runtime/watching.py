@@ -6,9 +6,11 @@ import logging
 from functools import partial
 
 from aiompi.bootstrap.base import Bootstrap
-from aiompi.core.diagnosis import State, explain
+from aiompi.core.callers import thread_sites
+from aiompi.core.diagnosis import State, Wait, explain
 from aiompi.core.rank import Rank
 from aiompi.core.reports import idle_waits, state_of
+from aiompi.core.sites import format_site
 from aiompi.core.spans import Span, wall_offset
 from aiompi.core.tracing import Tracer
 
@@ -21,10 +23,11 @@ sessions = itertools.count()
 
 
 def describe_rank(rank: Rank) -> State:
-    """Its pending operations, or if the program has none, where its tasks are."""
+    """Its pending operations, or if the program has none, where its tasks are; and its threads."""
     state, loop = state_of(rank), rank.engine.loop
     tasks = [] if loop is None else asyncio.all_tasks(loop)
-    waits = [*sorted(idle_waits(state, tasks)), *state.waits]
+    texts = sorted(f"a thread is at {format_site(site)}" for site in thread_sites())
+    waits = [*sorted(idle_waits(state, tasks)), *state.waits, *(Wait(t, t) for t in texts)]
     return state._replace(waits=waits, status="" if waits else "no operation is pending")
 
 

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+import threading
 
 import pytest
 
@@ -231,3 +232,20 @@ async def test_a_pools_own_receives_are_no_cycle_and_hide_no_task():
     assert "cycle" not in report
     assert "aiompi.Pool listens to a worker" in report
     assert f"waits at {__file__}:{forever.__code__.co_firstlineno + 1}" in report
+
+
+def hold(lock):
+    with lock:
+        pass
+
+
+@pytest.mark.ranks(1)
+async def test_a_thread_that_runs_the_programs_code_is_shown(comm):
+    lock = threading.Lock()
+    expected = f"a thread is at {__file__}:{hold.__code__.co_firstlineno + 1}"
+    with lock:
+        task = asyncio.create_task(asyncio.to_thread(hold, lock))
+        while expected not in (texts := [wait.text for wait in describe_waits().waits]):
+            await asyncio.sleep(0)
+    await task
+    assert [text for text in texts if "thread is" in text] == [expected]

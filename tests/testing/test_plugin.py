@@ -99,6 +99,15 @@ def resource():
 async def test_hang(comm, resource):
     await comm.recv(source=1 - comm.rank, tag=40 + comm.rank)
 
+@pytest.mark.ranks(1, timeout=0.3)
+async def test_stubborn():
+    async def linger():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.Event().wait()
+    asyncio.create_task(linger())
+
 async def test_after_hang(comm):
     await comm.barrier()
 
@@ -306,6 +315,10 @@ def test_a_hang_is_explained_and_its_fixtures_are_torn_down(run):
             "released",
         ]
     )
+
+
+def test_a_task_that_outlasts_its_cancellation_is_named(run):
+    run.report("test_stubborn").fnmatch_lines(["*left behind won't end*test_verdicts.py:*"])
 
 
 def test_a_crash_names_its_rank_and_signal_and_keeps_its_output(run):
