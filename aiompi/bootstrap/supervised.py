@@ -62,6 +62,7 @@ class Supervised(Managed):
         while self._inside and (data := self._receive()):
             for message in map(decode_control, self._lines.feed(data)):
                 if message["kind"] == "describe":
+                    self._send("heard")
                     self._send("waits", state=self._describe_waits())
                 elif message["kind"] == "abort":
                     self._obey_abort(message["rank"], message["status"])

@@ -13,6 +13,7 @@ PMI pushes nothing, so our launcher has a control channel beside it, with a JSON
 ``leave``     rank      ``session``, ``clean``, ``account`` of the exception that ended it
 ``fail``      rank      ``status`` to come, whether it ``exited`` on purpose, ``account``
 ``missing``   rank      ``reason`` why there is no program to run
+``heard``     rank      it got ``describe``, and so is not blocked
 ``waits``     rank      ``state``: the answer to ``describe``
 ``stalled``   rank      (if wanted) an operation has waited too long
 ``counts``    rank      (if wanted) ``counts``: the counters of a session that ends

@@ -72,6 +72,8 @@ class Rank:
         self.inside = False
         """Whether it is in the current session."""
         self.failure: Failure | None = None
+        self.heard = False
+        """Whether it got the last ``describe``."""
         self.waits: list[Any] | None = None
         """Its answer to the last ``describe``."""
 
@@ -177,6 +179,8 @@ class Ranks:
                 hosts = self._options.hosts
                 where = f"on host {hosts[number]}: " if hosts else ""
                 self._observer.on_no_program(where + reason)
+            case {"kind": "heard"}:
+                rank.heard = True
             case {"kind": "waits", "state": state}:
                 rank.waits = state
             case {"kind": "span" | "clock" | "counts" | "stalled"} as news:

@@ -16,7 +16,9 @@ from aiompi.launch.ranks import Rank, Ranks
 from aiompi.launch.reactor import Reactor
 from aiompi.launch.wording import name_exit
 
-ANSWER_TIME = 0.5
+HEARING_TIME = 0.5
+ANSWER_TIME = 10.0
+"""For a rank that has heard. Its first answer needs imports, which a busy file system holds up."""
 LOOK_INTERVAL = 0.02
 # A stack has no end mark, so it is given this long to arrive.
 STACK_TIME = 0.3
@@ -25,11 +27,15 @@ THREAD_ADDRESS = re.compile(r"(?<=hread) 0x[0-9a-f]+")
 
 
 def report_stall(reactor: Reactor, ranks: Ranks, on_report: Callable[[str], None]) -> None:
-    """Question the ranks, and call ``on_report`` with the text within a second."""
-    deadline = time.monotonic() + ANSWER_TIME
+    """Question the ranks, and call ``on_report`` with the text, mostly within a second."""
+    asked = time.monotonic()
+
+    def is_awaited(rank: Rank) -> bool:
+        patience = ANSWER_TIME if rank.heard else HEARING_TIME
+        return rank.inside and rank.waits is None and time.monotonic() < asked + patience
 
     def await_answers() -> None:
-        if time.monotonic() < deadline and any(r.inside and r.waits is None for r in ranks):
+        if any(map(is_awaited, ranks)):
             reactor.call_later(LOOK_INTERVAL, await_answers)
             return
         silent = [
@@ -46,7 +52,7 @@ def report_stall(reactor: Reactor, ranks: Ranks, on_report: Callable[[str], None
         on_report("\n".join(explain({rank.number: _state(rank, ranks, late) for rank in ranks})))
 
     for rank in ranks:
-        rank.waits = None
+        rank.heard, rank.waits = False, None
         if rank.inside:
             rank.control.send(encode_control("describe"))
     reactor.call_later(0, await_answers)

@@ -14,6 +14,7 @@ import pytest
 import aiompi as MPI
 from aiompi.bootstrap.wire import encode_control
 from aiompi.core.diagnosis import State
+from aiompi.launch.stall import HEARING_TIME, STACK_TIME
 from aiompi.runtime import describe_waits
 from aiompi.testing import job as jobs
 from aiompi.testing import simulate
@@ -87,6 +88,22 @@ def test_a_long_wait_is_reported_with_the_stacks_of_blocked_ranks_together(launc
     gate.write_bytes(b"go")
     assert (job.finish().returncode, job.lines) == (0, ["3"])
     assert "in crunch" in job.err
+
+
+def test_a_rank_that_is_slow_to_describe_itself_is_not_called_blocked(launcher):
+    delay = HEARING_TIME + STACK_TIME + 0.1
+    source = f"""
+        import asyncio, time, aiompi
+        from aiompi.runtime import watching
+        describe = watching.describe_rank
+        watching.describe_rank = lambda rank: time.sleep({delay}) or describe(rank)
+        asyncio.get_running_loop().call_later(0.01, print, "ready")
+        await aiompi.COMM_WORLD.recv(tag=6)
+    """
+    job = launcher.start("-n", 1, "--grace", 0, source=source)
+    job.read_until("ready\n")
+    job.send_signal(signal.SIGUSR1)
+    assert "blocking" not in job.read_until("tag=6", fd=job.stderr.fileno())
 
 
 @pytest.mark.ranks(1)
