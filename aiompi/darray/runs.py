@@ -135,10 +135,12 @@ class Run:
         self.poll: MPI.Request | None = None
         """Gives the lowest and the highest of all ranks' words for their calls, if they agree."""
         if spares and spares[0][0].dtype == local.dtype:
-            self.pool, self.counter = spares.pop()
+            self.room, self.counter = spares.pop()
         else:
-            self.pool = np.empty(schedule.pool_size, local.dtype)
+            stage_size = 0 if schedule.stage is None else schedule.stage.size
+            self.room = np.empty(schedule.pool_size + stage_size, local.dtype)
             self.counter = np.empty(schedule.counter_size, local.dtype)
+        self.pool = self.room[: schedule.pool_size]
 
     def follow(self, poll: MPI.Request) -> None:
         """Fail unless all ranks agree."""
@@ -171,7 +173,7 @@ class Run:
     def _finish_gather(self, out: Array, result: Any) -> Steps[Any]:
         yield from self._arrive()
         if not self.schedule.is_local:
-            yield from self.schedule.pick(self.pool, out)
+            yield from self.schedule.deliver(self.room, out)
         self._spare()
         return result
 
@@ -227,4 +229,4 @@ class Run:
 
     def _spare(self) -> None:
         if not self.exchange.as_objects:
-            self.spares[:] = [(self.pool, self.counter)]
+            self.spares[:] = [(self.room, self.counter)]

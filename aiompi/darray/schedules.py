@@ -4,6 +4,9 @@ A rank's *pool* has each row that it selects once, sorted by owner and then by p
 Its *counter* has the rows that other ranks select of its own, by rank. A gather moves counters to
 pools, and a scatter pools to counters. Sorted rows let an owner read and write front to back. A
 rank's own rows go straight between its pool and its part of the array.
+
+Sorting gains nothing where a long plan selects less than an element in each cache line. There, each
+owner's rows are in the order of their first selection, which spares a random pass over the pool.
 """
 
 import math
@@ -11,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from aiompi.darray import stages
 from aiompi.darray.axes import Array, Indices
 from aiompi.darray.combining import Combiner, fold, merge
 from aiompi.darray.indexing import Selection
@@ -19,6 +23,7 @@ from aiompi.darray.slicing import Steps, spans, take
 Segments = dict[int, slice]
 """For some ranks, their elements of a pool or a counter."""
 NO_ROWS = np.empty(0, np.intp)
+ELEMENTS_PER_LINE = 8
 
 
 class Order(NamedTuple):
@@ -48,6 +53,13 @@ def sorted_with_order(keys: Indices, limit: int) -> tuple[Indices, Indices]:
     return keys, order
 
 
+def inverse(order: Indices) -> Indices:
+    """The permutation that undoes ``order``."""
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order))
+    return places
+
+
 class Schedule:
     """Inspects ``selection`` for ``rank``. It is complete once it has the others' orders."""
 
@@ -67,25 +79,39 @@ class Schedule:
         starts = np.flatnonzero(is_first)
         keys = keys[starts]
         self.pool_size = len(keys) * self.width
+        slots = np.cumsum(is_first, dtype=np.intp)
+        slots -= 1
+        is_long = gathers and scatters and self.width == 1 and len(keys) >= stages.SHORTEST_POOL
+        is_sparse = is_long and ELEMENTS_PER_LINE * len(keys) < capacity
+        arranged: slice | Indices = slice(None)
+        if is_sparse:
+            turns = keys // capacity * len(order) + order[starts]
+            arranged = sorted_with_order(turns, self.ranks * len(order))[1]
+            keys, slots = keys[arranged], inverse(arranged)[slots]
         self.orders: dict[int, Order] = {}
         self.pool_reads: Segments = {}
         self.pool_writes: Segments = {}
         self._divide(keys, capacity, distribution._all_replicas, distribution._replica_of(rank))
         self.is_local = self.pool_reads.keys() <= {rank}
-        slots = np.cumsum(is_first, dtype=np.intp)
-        slots -= 1
         if gathers:
             self.picks = np.empty(len(order), np.intp)
-            """For each selected row, its row of the pool, or if all are local of the array."""
+            """Each selected row's row of the pool and stage, or if all are local of the array."""
             self.picks[order] = keys[slots] if self.is_local else slots
+        self.stage: stages.RepeatStage | stages.WindowStage | None = None
+        if is_long and not self.is_local:
+            self.stage = (
+                stages.RepeatStage(self.picks, len(keys), order[~is_first])
+                if is_sparse
+                else stages.WindowStage(self.picks, len(keys))
+            )
         if scatters:
             order = order if self.places is None else self.places[order]
             repeats = np.flatnonzero(~is_first)
-            self.firsts, self.repeats = order[starts], order[repeats]
+            self.firsts, self.repeats = order[starts[arranged]], order[repeats]
             self.repeat_slots = slots[repeats]
             self.lasts = self.firsts
             if len(repeats):
-                self.lasts = order[np.append(starts[1:], len(order)) - 1]
+                self.lasts = order[np.append(starts[1:], len(order))[arranged] - 1]
 
     def _divide(self, keys: Indices, capacity: int, replicas: list[int], own_replica: int) -> None:
         """Cut the pool by owner, and turn each of ``keys`` into a row of its owner's."""
@@ -140,8 +166,14 @@ class Schedule:
         own = pool[self.own_segment].reshape(-1, self.width)
         yield from take(local.reshape(-1, self.width), self.orders[self.rank].rows, own)
 
+    def deliver(self, room: Array, out: Array) -> Steps[None]:
+        """Fill ``out`` from ``room``, which is the pool and then the stage."""
+        if self.stage is not None:
+            yield from self.stage.fill(room[: self.pool_size], room[self.pool_size :])
+        yield from self.pick(room, out)
+
     def pick(self, source: Array, out: Array) -> Steps[None]:
-        """Fill ``out`` from the pool, or if all rows are local from the array."""
+        """Fill ``out`` from the array whose rows ``picks`` names."""
         source, out = source.reshape(-1, self.width), out.reshape(-1, self.width)
         if self.places is None:
             yield from take(source, self.picks, out)

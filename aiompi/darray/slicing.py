@@ -21,6 +21,7 @@ ELEMENTS_PER_STEP = 1 << 16
 """Under a millisecond of random access."""
 ELEMENTS_ON_LOOP = 1 << 13
 """Sorting this many takes about as long as a trip to a thread."""
+WORD = 8
 
 
 def spans(rows: int, width: int = 1) -> Iterator[slice]:
@@ -30,10 +31,12 @@ def spans(rows: int, width: int = 1) -> Iterator[slice]:
 
 
 def take(source: Array, rows: Indices, target: Array) -> Steps[None]:
-    """``target[:] = source[rows]``, for matrices and ``rows`` that are known to be in range."""
-    for span in spans(*target.shape):
+    """``target[:] = source[rows]``, for vectors or matrices, and ``rows`` that are in range."""
+    # Longer steps than others: the processor takes a while to get up to speed in each.
+    step = max(1, 4 * ELEMENTS_PER_STEP * WORD // max(target[:1].nbytes, WORD))
+    for start in range(0, len(target), step):
         # In its default mode, take fills a temporary and then copies that to `out`.
-        source.take(rows[span], 0, target[span], "wrap")
+        source.take(rows[start : start + step], 0, target[start : start + step], "wrap")
         yield
 
 

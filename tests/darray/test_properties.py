@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import aiompi as MPI
-from aiompi.darray import COPY, COUNT, Block, Cyclic, DistArray, Whole, slicing
+from aiompi.darray import COPY, COUNT, Block, Cyclic, DistArray, Whole, slicing, stages
 from aiompi.testing import simulate
 
 CASES = int(os.environ.get("DARRAY_CASES", "5"))
@@ -212,7 +212,36 @@ async def check_cases(comm, seeds):
 async def test_simulated_ranks_agree_with_numpy(ranks, monkeypatch):
     if ranks < 5:
         monkeypatch.setattr(slicing, "ELEMENTS_PER_STEP", 4)
+    if ranks % 2:
+        monkeypatch.setattr(stages, "WINDOW", 2)
+        monkeypatch.setattr(stages, "SHORTEST_POOL", 1)
     await simulate(check_cases, range(max(1, CASES * 3 // ranks)), ranks=ranks, seed=ranks)
+
+
+@pytest.mark.parametrize("grid", [(4,), (2, 2)])
+async def test_staged_plans_agree_with_numpy(grid, monkeypatch):
+    """Sparse and dense, with ranks that read nothing, only their own, or none of their own."""
+
+    async def main(comm):
+        rng = np.random.default_rng(0)
+        ids, full = np.arange(4000), np.arange(4000)
+        a = await DistArray.distribute(comm, full, Cyclic(3), grid=grid)
+        is_own = a.owner(ids) == comm.rank
+        uneven = [ids[:0], ids[is_own], ids[~is_own], ids][comm.rank]
+        drawn = [rng.choice(ids[::40], (4, 200)), rng.choice(ids, (4, 1000))]
+        for index in [*(each[comm.rank] for each in drawn), uneven[::-41]]:
+            mask = np.arange(len(index)) % 7 > 0
+            plan = await a.plan(index, mask=mask)
+            for op in (MPI.SUM, COPY):
+                assert_same(await plan.gather(a), full[index] * mask)
+                await plan.scatter(a, np.arange(len(index)), op)
+                for each, shown in await comm.allgather((index, mask)):
+                    serial_scatter(full, (each,), shown, np.arange(len(each)), op)
+                assert_same(a.local, part_of(full, a))
+
+    monkeypatch.setattr(stages, "WINDOW", 16)
+    monkeypatch.setattr(stages, "SHORTEST_POOL", 16)
+    await simulate(main, ranks=4)
 
 
 @pytest.mark.ranks([3, 4], timeout=60)
