@@ -8,7 +8,7 @@ from aiompi.datatypes.buffers import Buffer, parse_common
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.handles import whole_number
 from aiompi.datatypes.predefined import BYTE
-from aiompi.datatypes.specs import Room, parse_spec
+from aiompi.datatypes.specs import Room, is_number, parse_spec
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 
 
@@ -39,7 +39,7 @@ def transfer(name: str, datatype: Datatype, items: Any, packed: Any, position: A
 def _items(datatype: Datatype, spec: Any, writable: bool) -> Buffer:
     datatype._ready()
     if isinstance(spec, list | tuple):
-        if len(spec) != 2:
+        if len(spec) != 2 or is_number(spec[0]):
             raise ArgumentValueError("give the items as buf or [buf, count]", ErrorClass.BUFFER)
         return native(parse_spec([*spec, datatype], writable))
     buffer = parse_common([spec, datatype], writable)
@@ -52,6 +52,10 @@ def _items(datatype: Datatype, spec: Any, writable: bool) -> Buffer:
 
 
 def _stream(spec: Any, start: int, nbytes: int, writable: bool) -> Buffer:
+    if isinstance(spec, list | tuple):
+        raise ArgumentValueError(
+            "give the packed buffer alone, without a count or a datatype", ErrorClass.BUFFER
+        )
     whole = parse_spec([spec, BYTE], writable)
     if start + nbytes > whole.size:
         raise ArgumentValueError(

@@ -296,12 +296,11 @@ def _unusable(source: Any, error: Exception) -> ArgumentValueError:
 
 
 def _from_dlpack(source: Any) -> Array:
-    on_host = hasattr(source, "__dlpack__") and source.__dlpack_device__()[0] == DLPACK_CPU
-    if on_host:
-        try:
+    try:
+        if hasattr(source, "__dlpack__") and source.__dlpack_device__()[0] == DLPACK_CPU:
             return np.from_dlpack(source)
-        except (BufferError, RuntimeError) as error:
-            raise _unusable(source, error) from error
+    except Exception as error:  # each producer refuses in a way of its own
+        raise _unusable(source, error) from error
     if hasattr(source, "__dlpack__") or hasattr(source, "__cuda_array_interface__"):
         raise UnsupportedError("GPU buffers are not offered yet; copy the array to the host")
     hint = "await it first" if inspect.isawaitable(source) else "use the lower-case method"

@@ -60,6 +60,8 @@ def test_packing_that_cannot_finish_writes_nothing():
         ("take 24 bytes from position 0", MPI.DOUBLE.Pack, data, packed, 0),
         ("take 24 bytes from position 0", MPI.DOUBLE.Unpack, packed, 0, data),
         ("position is -1", MPI.DOUBLE.Pack, data[:1], packed, -1),
+        ("give the items as buf", MPI.DOUBLE.Pack, [1.0, 2.0], packed, 0),
+        ("packed buffer alone", MPI.DOUBLE.Pack, data[:1], [packed, 16], 0),
         ("read-only", MPI.DOUBLE.Pack, data, bytes(24), 0),
         ("not committed", MPI.DOUBLE.Create_contiguous(1).Pack, data[:1], packed, 0),
         ('give "external32"', MPI.DOUBLE.Pack_external, "native", data[:1], packed, 0),
@@ -93,6 +95,7 @@ async def test_a_bad_spec_is_refused_by_sends_receives_and_collectives(comm):
         ("released", released),
         ("Python objects", np.zeros(2, "i4,O")),
         ("Python objects|can't be a buffer", (ctypes.py_object * 2)()),
+        ("can't be a buffer.*__dlpack_device__", types.SimpleNamespace(__dlpack__=None)),
         ("GPU", types.SimpleNamespace(__cuda_array_interface__={})),
     ]:
         for call in comm.Send, comm.Recv, comm.Bcast:
