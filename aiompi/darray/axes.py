@@ -26,8 +26,10 @@ class Block:
     grid_axis: int | None = None
 
     def __post_init__(self) -> None:
-        if hasattr(self.sizes, "__iter__"):
-            object.__setattr__(self, "sizes", tuple(self.sizes))
+        if np.iterable(self.sizes):
+            # As Python's numbers, since ranks compare their axes as text.
+            sizes = (each.item() if isinstance(each, np.generic) else each for each in self.sizes)
+            object.__setattr__(self, "sizes", tuple(sizes))
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,19 @@ import numpy as np
 
 import aiompi as MPI
 from aiompi.darray.axes import Axis, Block, Indices, Whole, map_of
-from aiompi.darray.errors import BadTypeError, BadValueError, integer, integers
+from aiompi.darray.errors import BadTypeError, BadValueError, integer, integers, rank_in
+
+
+def listed_axes(axes: Any) -> tuple[Any, ...]:
+    """``axes`` as a tuple, which it need not be if there is one."""
+    return tuple(axes) if isinstance(axes, Sequence) and not isinstance(axes, str) else (axes,)
 
 
 def checked_axes(axes: Any, ndim: int) -> tuple[Axis, ...]:
     """One of `Axis` for each of ``ndim`` axes. None is blocks of the first axis."""
     if axes is None:
         return tuple(Whole() if axis else Block() for axis in range(ndim))
-    listed = tuple(axes) if isinstance(axes, Sequence) else (axes,)
+    listed = listed_axes(axes)
     for axis in listed:
         if not isinstance(axis, Axis):
             raise BadTypeError(f"axes has {axis!r}; give Block(), Cyclic(k) or Whole()")
@@ -105,10 +110,12 @@ class Distribution:
 
     def local_shape(self, rank: int) -> tuple[int, ...]:
         """The shape of what ``rank`` holds."""
+        rank = rank_in(rank, "rank", self.ranks)
         return tuple(each.extent(each.part_of(rank)) for each in self._maps)
 
     def global_indices(self, rank: int) -> tuple[Indices, ...]:
         """For each axis, the indices that ``rank`` holds, shaped as by ``np.ix_``."""
+        rank = rank_in(rank, "rank", self.ranks)
         return np.ix_(*(each.held(each.part_of(rank)) for each in self._maps))
 
     def _replica_of(self, rank: Any) -> Any:

@@ -3,6 +3,8 @@
 import operator
 from typing import Any
 
+import numpy as np
+
 import aiompi as MPI
 
 
@@ -57,12 +59,9 @@ def integer(value: Any, what: str, least: int) -> int:
 
 def integers(values: Any, what: str, least: int) -> tuple[int, ...]:
     """An integer or a sequence of them, as a tuple."""
-    several = hasattr(values, "__iter__")
-    return (
-        tuple(integer(each, f"an item of {what}", least) for each in values)
-        if several
-        else (integer(values, what, least),)
-    )
+    if np.iterable(values):
+        return tuple(integer(each, f"an item of {what}", least) for each in values)
+    return (integer(values, what, least),)
 
 
 def rank_in(value: Any, what: str, size: int) -> int:

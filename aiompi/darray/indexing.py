@@ -51,9 +51,12 @@ def integer_array(entry: Any, axis: int) -> Array:
         return array
     if array.size == 0:
         return array.astype(np.intp)
-    if array.dtype.kind == "O" and set(map(type, array.flat)) == {int}:
-        return array  # too large for numpy, so the range check will name one
     example = int(np.argmax(array != np.floor(array))) if array.dtype.kind == "f" else 0
+    if array.dtype.kind == "O":
+        is_int = np.vectorize(lambda each: type(each) is int)(array)
+        if is_int.all():
+            return array  # too large for numpy, so the range check will name one
+        example = int(np.argmin(is_int))
     advice = "give a mask as mask=" if array.dtype.kind == "b" else "give integers"
     raise BadIndexTypeError(
         f"the index of axis {axis} has {array.item(example)!r} ({array.dtype}); {advice}"

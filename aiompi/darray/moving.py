@@ -13,8 +13,8 @@ import numpy as np
 import aiompi as MPI
 from aiompi.darray.axes import Array, AxisMap, Indices
 from aiompi.darray.calls import Call, Opening, Pending, Tag
-from aiompi.darray.distributions import Distribution
-from aiompi.darray.errors import BadTypeError, rank_in
+from aiompi.darray.distributions import Distribution, listed_axes
+from aiompi.darray.errors import BadTypeError, integers, rank_in
 from aiompi.darray.parts import Part
 from aiompi.darray.slicing import compute
 
@@ -75,7 +75,9 @@ def distribute(
 
     async def prepare() -> tuple[str, list[Any] | None]:
         nonlocal full
-        words = f"with axes {axes}, grid {grid} and root {rank_in(root, 'root', comm.size)}"
+        listed = None if axes is None else list(listed_axes(axes))
+        lengths = None if grid is None else integers(grid, "grid", 1)
+        words = f"with axes {listed}, grid {lengths} and root {rank_in(root, 'root', comm.size)}"
         if comm.rank != root:
             return words, None
         if full is None:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from aiompi.darray.axes import Array, Indices
+from aiompi.darray.axes import Array
 
 T = TypeVar("T")
 Steps = Generator[Any, None, T]
@@ -30,7 +30,7 @@ def spans(rows: int, width: int = 1) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
-def take(source: Array, rows: Indices, target: Array) -> Steps[None]:
+def take(source: Array, rows: Array, target: Array) -> Steps[None]:
     """``target[:] = source[rows]``, for vectors or matrices, and ``rows`` that are in range."""
     # Longer steps than others: the processor takes a while to get up to speed in each.
     step = max(1, 4 * ELEMENTS_PER_STEP * WORD // max(target[:1].nbytes, WORD))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import aiompi as MPI
-from aiompi.darray import COUNT, Block, Cyclic, DistArray, Whole
+from aiompi.darray import COUNT, Block, Cyclic, DistArray, Distribution, Whole
 from aiompi.testing import simulate
 
 FULL = np.arange(24).reshape(6, 4)
@@ -18,6 +18,8 @@ BAD_INDICES = [
     ((np.array([2**64 - 1], "u8"), 0), IndexError, f"index {2**64 - 1} is out of range"),
     (([2**70], 0), IndexError, f"index {2**70} is out of range"),
     (([1.0, 2.5], 0), TypeError, "2.5 (float64)"),
+    (([1, None], 0), TypeError, "has None"),
+    ((None, {1}), TypeError, "has {1}"),
     (([True], 0), TypeError, "mask="),
     (("1", 0), TypeError, "'1'"),
     ((slice(0.5), 0), TypeError, "0.5"),
@@ -56,6 +58,7 @@ async def test_one_ranks_bad_argument_raises_on_all(comm):
     await refused(a.redistribute([Cyclic(on_1(0, 1)), Whole()]), ValueError, "is 0")
     await refused(a.redistribute(None, grid=on_1((2,), None)), ValueError, "grid (2,)")
     await refused(a.redistribute([on_1(Block, Block())] * 2), TypeError, "give Block()")
+    await refused(a.redistribute(on_1("block", None)), TypeError, "'block'")
     await refused(DistArray.zeros(comm, on_1(-1, 4)), ValueError, "-1")
     await refused(DistArray.zeros(comm, 4, Block(on_1([1, 1, 1], None))), ValueError, "[1, 1, 1]")
     await refused(DistArray.distribute(comm, None, root=1), TypeError, "None")
@@ -118,6 +121,22 @@ async def test_a_plan_refuses_what_it_was_not_made_for(comm):
     plan.free()
     with pytest.raises(ValueError, match="freed"):
         plan.gather(values)
+
+
+async def test_ranks_may_spell_one_distribution_differently():
+    async def main(comm):
+        axes, grid = [(Block(np.array([1, 3])), np.array([2])), ([Block([1, 3])], 2)][comm.rank]
+        a = await DistArray.distribute(comm, np.arange(4), axes, grid=grid)
+        return (await DistArray.from_local(comm, a.local, axes, grid=grid)).local.tolist()
+
+    assert await simulate(main, ranks=2) == [[0], [1, 2, 3]]
+
+
+def test_a_distribution_has_no_part_for_a_rank_outside_it():
+    distribution = Distribution(10, None, ranks=3)
+    for query in distribution.local_shape, distribution.global_indices:
+        with pytest.raises(ValueError, match="rank is 3; give a rank below 3"):
+            query(3)
 
 
 async def test_a_forgotten_await_fails_the_job():
