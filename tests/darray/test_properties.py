@@ -251,9 +251,9 @@ async def test_real_ranks_agree_with_numpy(comm):
 
 @pytest.mark.ranks(3, timeout=60)
 async def test_long_indices_agree_with_numpy(comm):
-    """These take many steps, threads, and the protocol for large messages."""
+    """These take many steps, threads, a stage, and the protocol for large messages."""
     rng = np.random.default_rng(1)
-    for shape, count, axes in [(200_000, 150_000, Cyclic(7)), ((9000, 16), 9000, None)]:
+    for shape, count, axes in [(700_000, 340_000, Cyclic(7)), ((9000, 16), 9000, None)]:
         full = rng.integers(100, size=shape)
         indices = rng.integers(len(full), size=(comm.size, count))
         a = await DistArray.distribute(comm, full, axes)
