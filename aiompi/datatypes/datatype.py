@@ -1,6 +1,7 @@
 """`Datatype`. The work of its constructors and of packing is in modules that load at first use."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
@@ -218,18 +219,13 @@ class Datatype(Handle):
         """The bytes that `Pack` writes for ``count`` items. ``comm`` makes no difference."""
         return whole_number(count, "count", ErrorClass.COUNT) * self.Get_size()
 
-    def _pack(self, name: str, items: Any, packed: Any, position: int) -> int:
-        from aiompi.datatypes.packing import transfer
-
-        return transfer(name, self, items, packed, position)
-
     def Pack(self, inbuf: Any, outbuf: Any, position: int, comm: Any = None) -> int:
         """Write the items of ``inbuf`` at byte ``position`` of ``outbuf``. Return their end."""
-        return self._pack("Pack", inbuf, outbuf, position)
+        return _transfer()("Pack", self, inbuf, outbuf, position)
 
     def Unpack(self, inbuf: Any, position: int, outbuf: Any, comm: Any = None) -> int:
         """Fill ``outbuf`` from byte ``position`` of ``inbuf`` on. Return where that ended."""
-        return self._pack("Unpack", outbuf, inbuf, position)
+        return _transfer()("Unpack", self, outbuf, inbuf, position)
 
     def Pack_external_size(self, datarep: str, count: int) -> int:
         """The bytes that `Pack_external` writes for ``count`` items."""
@@ -240,12 +236,19 @@ class Datatype(Handle):
     def Pack_external(self, datarep: str, inbuf: Any, outbuf: Any, position: int) -> int:
         """As `Pack`, in MPI's portable ``"external32"``. A value that is too wide is refused."""
         _check_representation(datarep)
-        return self._pack("Pack_external", inbuf, outbuf, position)
+        return _transfer()("Pack_external", self, inbuf, outbuf, position)
 
     def Unpack_external(self, datarep: str, inbuf: Any, position: int, outbuf: Any) -> int:
         """As `Unpack`, from what `Pack_external` wrote."""
         _check_representation(datarep)
-        return self._pack("Unpack_external", outbuf, inbuf, position)
+        return _transfer()("Unpack_external", self, outbuf, inbuf, position)
+
+
+@cache
+def _transfer() -> Callable[[str, Datatype, Any, Any, Any], int]:
+    from aiompi.datatypes.packing import transfer
+
+    return transfer
 
 
 def _check_representation(datarep: Any) -> None:

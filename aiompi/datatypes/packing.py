@@ -14,6 +14,14 @@ from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 
 def transfer(name: str, datatype: Datatype, items: Any, packed: Any, position: Any) -> int:
     """Move between ``items`` and ``packed`` from ``position`` on. Return where that ended."""
+    if name == "Pack" and type(position) is int:
+        # Between plain arrays, the checks below would take as long as copying 100 KiB.
+        source, target = parse_common([items, datatype], False), Buffer.__new__(Buffer)
+        if source is not None and target.parse_plain(packed, True):
+            end = position + source.size
+            if position >= 0 and end <= target.size and not source.overlaps(target):
+                source.read_into(0, target, position, source.size)
+                return end
     unpacking, external = name.startswith("Unpack"), name.endswith("_external")
     try:
         data = _items(datatype, items, unpacking)

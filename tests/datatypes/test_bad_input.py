@@ -51,8 +51,9 @@ def test_bad_arguments_of_constructors_are_named():
             call(*arguments)
 
 
-def test_packing_that_cannot_finish_writes_nothing():
-    packed, data = bytearray(16), np.ones(3)
+@pytest.mark.parametrize("packed", [bytearray(16), np.zeros(16, "u1")], ids=["bytes", "array"])
+def test_packing_that_cannot_finish_writes_nothing(packed):
+    data = np.ones(3)
     longs = np.ones(100_000, "l")
     longs[-1] = 2**31
     wide = bytearray(4 * len(longs))
@@ -70,8 +71,16 @@ def test_packing_that_cannot_finish_writes_nothing():
     ]:
         with refused(cause):
             call(*arguments)
-    assert not any(packed + wide)
+    assert not any(bytes(packed) + wide)
     assert data.all()
+
+
+def test_a_view_is_packed_at_a_position_even_of_its_own_array():
+    data, packed = np.arange(8.0), np.zeros(6)
+    assert MPI.DOUBLE.Pack(data[::-2], packed, 8) == 40
+    assert packed.tolist() == [0, 7, 5, 3, 1, 0]
+    assert MPI.DOUBLE.Pack(data[::-1], data, 0) == 64
+    assert data.tolist() == [7, 6, 5, 4, 3, 2, 1, 0]
 
 
 @alone
