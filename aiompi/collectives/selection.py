@@ -91,6 +91,7 @@ TABLE: dict[str, list[Rule]] = {
     ],
     "allreduce": [
         Rule(allreduce.two_level, shared_hosts),
+        Rule(allreduce.wide_tree, max_bytes=16 * KIB, crowded=True),
         Rule(allreduce.reduce_broadcast, max_bytes=256 * KIB, crowded=True),
         Rule(allreduce.ring, commutative, min_bytes=4 * MIB, min_ranks=3, crowded=False),
         Rule(allreduce.halving_doubling, min_bytes=256 * KIB),

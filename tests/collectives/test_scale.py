@@ -68,6 +68,7 @@ def blocks(method, *root):
         ("allreduce=ring", allreduce, (30, 30, 2 * 15 * 64)),
         ("allreduce=halving_doubling", allreduce, (8, 8, 2 * 15 * 64)),
         ("allreduce=reduce_broadcast", allreduce, (8, 4, 4 * 1024)),
+        ("allreduce=wide_tree", allreduce, (4, 8, 8 * 1024)),
         ("allgather=bruck", blocks("Allgather"), (4, 4, 15 * 64)),
         ("allgather=ring", blocks("Allgather"), (15, 15, 15 * 64)),
         ("alltoall=bruck", blocks("Alltoall"), (4, 4, 4 * 8 * 64)),

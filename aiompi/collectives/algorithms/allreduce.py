@@ -21,6 +21,8 @@ from aiompi.collectives.steps import (
     shares,
 )
 
+RADIX = 8
+
 
 def recursive_doubling(problem: Problem) -> Steps:
     """Partners at doubling distances swap and combine everything, a segment at a time."""
@@ -82,6 +84,28 @@ def reduce_broadcast(problem: Problem) -> Steps:
     rooted, everyone = problem._replace(root=0, hosts=()), range(problem.size)
     yield from placed(problem.solve("reduce", rooted), everyone)
     yield from placed(problem.solve("bcast", rooted), everyone)
+
+
+def wide_tree(problem: Problem) -> Steps:
+    """Up and down a tree of `RADIX` branches. Ranks that take turns on a core need few turns."""
+    rank, size = problem.rank, problem.size
+    children: list[int] = []
+    stride = 1
+    while stride < size and rank % (stride * RADIX) == 0:
+        children += range(rank + stride, min(size, rank + stride * RADIX), stride)
+        stride *= RADIX
+    parent = rank - rank % (stride * RADIX)
+    for start, length in segments(problem.length, problem.segment):
+        current, result = Block(INPUT, start, length), Block(OUTPUT, start, length)
+        theirs = Block(SCRATCH, 0, length)
+        for child in children:
+            yield from (receive(child, theirs), WAIT, reduce(result, current, theirs))
+            current = result
+        if rank:
+            yield from (send(parent, current), WAIT, receive(parent, result), WAIT)
+        elif current != result:
+            yield copy(result, current)
+        yield from (send(child, result) for child in reversed(children))
 
 
 def two_level(problem: Problem) -> Steps:
