@@ -5,7 +5,7 @@ from typing import Any
 
 from aiompi.comm.facet import Facet
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
-from aiompi.core.gate import Exchange
+from aiompi.core.exchange import Exchange
 from aiompi.core.requests import Request
 from aiompi.core.status import Status, check_status
 

@@ -96,10 +96,9 @@ def origin_of(operation: Operation) -> Site | asyncio.Task[Any] | None:
     started: Site | None = operation.site
     if started is not None:
         return started
-    for watcher in operation.watchers or []:
-        owner: Any = getattr(
-            watcher.func if isinstance(watcher, partial) else watcher, "__self__", None
-        )
+    for watcher in [operation.watcher, *(operation.later_watchers or ())]:
+        function = watcher.func if isinstance(watcher, partial) else watcher
+        owner: Any = getattr(function, "__self__", watcher)
         if isinstance(owner, Operation):
             return origin_of(owner)
         task = getattr(owner.callback, "__self__", None) if isinstance(owner, Waiter) else None

@@ -7,7 +7,7 @@ from aiompi.core.operation cimport Operation
 from aiompi.core.peer cimport Office, Peer
 from aiompi.core.receiving cimport Gatekeeper, Mailbox, Posting, Receive
 from aiompi.core.sending cimport Send
-from aiompi.datatypes.buffers cimport Buffer
+from aiompi.datatypes.buffers cimport Buffer, parse_common
 from aiompi.datatypes.codec cimport Codec
 
 cdef int ANY_SOURCE, ANY_TAG, PROC_NULL

@@ -264,7 +264,7 @@ class Context:
             return None if send.settle() else send
         engine = self.engine
         engine.started += 1
-        if engine.has_time(engine.now()):
+        if engine.has_time(engine.now()) or engine.may_go_on():
             return None
         sent = Operation(engine, name, self.rank, rank, number)
         sent.finish(None)

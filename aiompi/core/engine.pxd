@@ -2,6 +2,7 @@ cimport cython
 from cpython cimport time
 
 from aiompi.core.matching cimport Envelope
+from aiompi.leaf cimport threads
 from aiompi.transports.table cimport Transport
 
 cdef int POLL_CONTROL, POLL_IN, POLL_OUT, QUICK_POLLS
@@ -23,7 +24,7 @@ cdef class Engine:
     cdef list descriptors
     cdef Progress wanted
     cdef double max_spin, spin, turn_end, latest_turn_end, last_control, last_work, shy_until
-    cdef bint crowded, awake, polling, inline_pays
+    cdef bint crowded, awake, polling, inline_pays, just_resumed
 
     cpdef double now(self) except? -1
     cpdef object add_job(self, object job)
@@ -35,6 +36,7 @@ cdef class Engine:
     @cython.locals(now=double)
     cpdef object poll_now(self)
     cdef bint has_time(self, double now) except -1
+    cdef bint may_go_on(self) noexcept
     @cython.locals(now=double, idle_since=double, tries=int)
     cdef bint finish_inline(self, Progress operation) except -1
     @cython.locals(after=double)

@@ -9,13 +9,12 @@ import asyncio
 import contextvars
 import heapq
 import itertools
-import os
 import time
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
 from aiompi.core.matching import Envelope
+from aiompi.leaf import threads
 from aiompi.transports.table import POLL_CONTROL, POLL_IN, POLL_OUT, Transport
 
 FINISHED_JOB, WORKED, IDLE = 0, 1, 2
@@ -69,6 +68,7 @@ class Engine:
         self.awake = False
         self.polling = False
         self.inline_pays = True
+        self.just_resumed = False
         self.wanted: Progress | None = None
         """What is being polled for inline. A message left in its ring needs no private copy."""
         self.started = 0
@@ -85,7 +85,7 @@ class Engine:
     def attach(self, loop: asyncio.AbstractEventLoop) -> None:
         """Serve ``loop``, which runs in this thread."""
         self.loop = loop
-        self.thread = get_ident()
+        self.thread = threads.get_ident()
         for transport in self.transports:
             self.watch(transport.fileno())
         self.wake()
@@ -157,7 +157,8 @@ class Engine:
     def run_jobs(self) -> bool:
         """Do one slice, of the next job that can work, however many jobs there are."""
         for _ in range(len(self.jobs)):
-            job = self.jobs.pop(0)
+            job = self.jobs[0]
+            del self.jobs[0]
             outcome = job()
             if outcome != FINISHED_JOB:
                 self.jobs.append(job)
@@ -184,7 +185,7 @@ class Engine:
             self.last_control = now
             what |= POLL_CONTROL
         if not self.poll(what) and self.crowded:
-            os.sched_yield()
+            threads.sched_yield()
         self.wake()
 
     def has_time(self, now: float) -> bool:
@@ -195,11 +196,19 @@ class Engine:
             self.wake()
         return now <= self.turn_end
 
+    def may_go_on(self) -> bool:
+        """Whether a task whose operation is done may go on past the budget.
+
+        One that has just waited may, once. Or each of many tasks would yield twice for a reply.
+        """
+        allowed, self.just_resumed = self.just_resumed, False
+        return allowed
+
     def finish_inline(self, operation: Progress) -> bool:
         """Poll for ``operation`` while that pays. False means that its task must yield."""
         now = self.now()
         if not self.has_time(now):
-            return False
+            return operation.done and self.may_go_on()
         if operation.done or not self.inline_pays or now < self.shy_until or self.spin == 0:
             return operation.done
         woken = self.woken
@@ -223,7 +232,7 @@ class Engine:
                 return False
 
     def _yield_core(self, now: float) -> bool:
-        os.sched_yield()
+        threads.sched_yield()
         after = self.now()
         if after - now < LOST_CORE:
             if self.crowded and self.turn_end:  # the other ranks' time is not ours
@@ -272,6 +281,7 @@ class Engine:
     def _take_turn(self) -> bool:
         used_inline = self.turn_end != 0
         self.turn_end = 0
+        self.just_resumed = False
         now = self.now()
         what = POLL_IN | POLL_OUT
         if self.alarms and self.alarms[0][0] <= now:

@@ -1,13 +1,6 @@
-"""Operations made of other operations: a wait for some of many, and a send with a receive."""
-
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+"""`Gate`: a wait for some of many operations."""
 
 from aiompi.core.operation import Operation
-from aiompi.core.receiving import Receive
-from aiompi.core.sending import Send
-from aiompi.core.status import Status
 from aiompi.errors import MessageError
 
 
@@ -19,89 +12,33 @@ class Gate(Operation):
 
     def __init__(self, operations: list[Operation], needed: int, impatient: bool = True) -> None:
         first = operations[0]
-        super().__init__(first.engine, "Wait", first.rank, first.source, first.tag)
+        Operation.__init__(self, first.engine, "Wait", first.rank, first.source, first.tag)
         self.needed = needed
         self.impatient = impatient
-        self.watching: list[tuple[Operation, Callable[[], None]]] = []
+        self.operations: list[Operation] = []
+        self._enlist(operations)
+
+    def _enlist(self, operations: list[Operation]) -> None:
         for operation in operations:
             if operation.done:
-                self._count(operation)
+                self.child_finished(operation)
         for operation in operations:
             if not (self.done or operation.done):
-                self.watching.append((operation, partial(self._count, operation)))
-                operation.watch(self.watching[-1][1])
+                self.operations.append(operation)
+                operation.watch(self)
 
-    def _count(self, operation: Operation) -> None:
+    def child_finished(self, child: Operation) -> None:
         self.needed -= 1
-        lost = operation.error is not None and not isinstance(operation.error, MessageError)
+        lost = child.error is not None and not isinstance(child.error, MessageError)
         if not self.done and (self.needed == 0 or (lost and self.impatient)):
-            self.release()
+            self._open()
 
     def release(self) -> None:
-        for operation, watcher in self.watching:
-            operation.unwatch(watcher)
-        self.watching = []
+        self._open()
+
+    def _open(self) -> None:
+        for operation in self.operations:
+            if operation.watcher is not None:
+                operation.unwatch(self)
+        self.operations = []
         self.finish(None)
-
-
-class Exchange(Operation):
-    """A send and a receive as one. If the send fails, the receive consumes nothing."""
-
-    def __init__(self, send: Send, receive: Receive) -> None:
-        super().__init__(send.engine, send.name, send.rank, receive.source, receive.tag)
-        self.send, self.receive = send, receive
-        self.copying: Operation | None = None
-        """What the receive waits for, if it is to overwrite the send's buffer."""
-        send.watch(self._check)
-        receive.watch(self._check)
-
-    def arguments(self) -> str:
-        return f"{self.send.arguments()}, {self.receive.arguments()}"
-
-    def post(self, post: Callable[[], None]) -> None:
-        """Post the receive, unless it is too late for that."""
-        if not self.receive.done:
-            post()
-
-    def _check(self) -> None:
-        if self.send.error is not None:
-            self._put_back()
-        if self.send.done and self.receive.done and not self.done:
-            self.finish(self.send.error or self.receive.error)
-
-    def _put_back(self) -> None:
-        if not self.receive.cancelled and self.receive.cancel() and not self.receive.done:
-            self.receive.watch(self._check)
-
-    def cancel(self) -> bool:
-        if self.done and not self.cancelled and self.receive.recoverable():
-            self.done = False
-            self.error = None
-        return super().cancel()
-
-    def release(self) -> None:
-        self.send.cancel()
-        self._put_back()
-        self._check()
-
-    def withdraw(self) -> None:
-        if not self.send.left:
-            super().withdraw()
-
-    def must_be_observed(self) -> bool:
-        return self.receive.must_be_observed()
-
-    def consume(self) -> None:
-        self.receive.consume()
-        self.error = self.error or self.receive.error
-
-    def fill(self, status: Status) -> None:
-        self.receive.fill(status)
-        status.cancelled = self.cancelled
-
-    def value(self) -> Any:
-        return self.receive.value()
-
-    def object_result(self, status: Status | None) -> Any:
-        value = self.result(status)
-        return None if self.receive.codec is None else value

@@ -11,11 +11,14 @@ cdef class Operation(Progress):
     cdef public int rank
     cdef public bint cancelled
     cdef public Operation parent
-    cdef public list watchers
+    cdef readonly object watcher
+    cdef readonly list later_watchers
 
     cdef object setup(self, Engine engine, object name, int rank, int source, int64_t tag)
     cpdef object finish(self, object error)
-    cdef object _call_watchers(self)
+    cdef object _tell_watchers(self)
+    @cython.locals(waiter=Waiter, whole=Operation)
+    cdef object _tell(self, object watcher)
     cpdef object child_finished(self, Operation child)
     cpdef object watch(self, object watcher)
     cpdef object consume(self)
@@ -37,4 +40,5 @@ cdef class Waiter:
     cdef public object callback, _loop
     cdef public bint _asyncio_future_blocking
 
+    cdef object notify(self)
     cdef object _resume(self)

@@ -13,11 +13,14 @@ cancelled  yes, yes
 import asyncio
 from collections.abc import Callable
 from contextvars import Context
-from typing import Any
+from typing import Any, Union
 
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.engine import Engine, Progress
 from aiompi.core.status import Status
+
+Watcher = Union[Callable[[], None], "Waiter", "Operation"]
+"""A function to call, a task to wake, or an operation whose `Operation.child_finished` is called."""
 
 
 class Operation(Progress):
@@ -39,7 +42,8 @@ class Operation(Progress):
         self.cancelled = False
         self.error: BaseException | None = None
         self.parent: Operation | None = None
-        self.watchers: list[Callable[[], None]] | None = None
+        self.watcher: Watcher | None = None
+        self.later_watchers: list[Watcher] | None = None
         self.site: Any = None
         engine.started += 1
         if engine.tracer is not None:
@@ -65,30 +69,48 @@ class Operation(Progress):
         self.done = True
         if not self.cancelled:
             self.error = error
-        if self.watchers is not None:
-            self._call_watchers()
+        if self.watcher is not None:
+            self._tell_watchers()
         parent = self.parent  # compiled code keeps a local alive, but not a field
         if parent is not None:
             parent.child_finished(self)
 
-    def _call_watchers(self) -> None:
-        watchers, self.watchers = self.watchers, None
-        for watcher in watchers or ():
+    def _tell_watchers(self) -> None:
+        first, later = self.watcher, self.later_watchers
+        self.watcher = self.later_watchers = None
+        self._tell(first)
+        if later is not None:
+            for watcher in later:
+                self._tell(watcher)
+
+    def _tell(self, watcher: Any) -> None:
+        if isinstance(watcher, Waiter):
+            waiter: Waiter = watcher
+            waiter.notify()
+        elif isinstance(watcher, Operation):
+            whole: Operation = watcher
+            whole.child_finished(self)
+        else:
             watcher()
 
     def child_finished(self, child: "Operation") -> None:
-        """An operation whose ``parent`` this is has become done."""
+        """An operation whose ``parent`` or watcher this is has become done."""
 
-    def watch(self, watcher: Callable[[], None]) -> None:
-        """Call ``watcher`` from inside `finish`, once."""
-        if self.watchers is None:
-            self.watchers = []
-        self.watchers.append(watcher)
+    def watch(self, watcher: Watcher) -> None:
+        """Tell ``watcher`` from inside `finish`, once."""
+        if self.watcher is None:
+            self.watcher = watcher
+        elif self.later_watchers is None:
+            self.later_watchers = [watcher]
+        else:
+            self.later_watchers.append(watcher)
 
-    def unwatch(self, watcher: Callable[[], None]) -> None:
-        """Undo `watch`, if the watcher has not been called."""
-        if self.watchers is not None and watcher in self.watchers:
-            self.watchers.remove(watcher)
+    def unwatch(self, watcher: Watcher) -> None:
+        """Undo `watch`, if the watcher has not been told."""
+        if self.watcher == watcher:
+            self.watcher = self.later_watchers.pop(0) if self.later_watchers else None
+        elif self.later_watchers is not None and watcher in self.later_watchers:
+            self.later_watchers.remove(watcher)
 
     def cancel(self) -> bool:
         """asyncio's cancellation. True means that it is cancelled now, or will be."""
@@ -215,6 +237,7 @@ class Waiter:
 
     def __next__(self) -> "Waiter":
         if self.suspended:
+            self.operation.engine.just_resumed = True
             raise StopIteration
         self.suspended = self._asyncio_future_blocking = True
         return self
@@ -228,7 +251,7 @@ class Waiter:
         if self.operation.done:
             self._resume()
         else:
-            self.operation.watch(self.notify)
+            self.operation.watch(self)
 
     def notify(self) -> None:
         """The operation is done."""

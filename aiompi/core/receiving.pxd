@@ -61,7 +61,7 @@ cdef class Receive(Posting):
     cdef bint decoded
 
     cdef object expect(self, Buffer buffer, Codec codec)
-    @cython.locals(direct=bint)
+    @cython.locals(buffer=Buffer, direct=bint)
     cpdef object bind(self, Message message)
     cdef bint _begins(self, Message message) except -1
     cdef bint _check(self, Message message, int element, Py_ssize_t room) except -1

@@ -76,6 +76,7 @@ cdef class Outbox(Link):
     cdef object own_unfinished(self, Send send)
     @cython.locals(counters=Counters)
     cdef object _put_control(self)
+    cdef bint _put_signal(self, int kind, int token, int64_t value, Counters counters) except -1
     @cython.locals(eager=bint)
     cdef bint _put_envelope(self, Send send) except -1
     cdef bint _is_eager(self, Py_ssize_t size, int flags) noexcept

@@ -248,9 +248,7 @@ class Outbox(Link):
         size, vc = payload.size, self.vc
         if self.blocked or self.envelopes or self.refusal is not None or vc is None:
             return False
-        if payload.nbytes != size or not self._is_eager(size, flags):
-            return False
-        if self.engine.tracer is not None:
+        if payload.nbytes != size or not self._is_eager(size, flags) or self.engine.tracer:
             return False
         self.header.address(context, tag, detail, count)
         self.header.start(EAGER, payload.layout, flags, 0, source)
@@ -263,8 +261,9 @@ class Outbox(Link):
 
     def send_control(self, kind: int, token: int, value: int, counters: Counters | None) -> None:
         """Send a frame without payload, ahead of all waiting messages."""
-        self.control.append((kind, token, value, counters))
-        self._put_control()
+        if self.control or not self._put_signal(kind, token, value, counters):
+            self.control.append((kind, token, value, counters))
+            self._put_control()
         self.engine.wake()
 
     def opened(self) -> None:
@@ -337,14 +336,21 @@ class Outbox(Link):
             self.unfinished = (header, Span(payload.read(0, payload.nbytes)), send)
 
     def _put_control(self) -> None:
-        while self.control and not self.blocked and self.unfinished is None:
+        while self.control:
             kind, token, value, counters = self.control[0]
-            self.header.start(kind, 0, 0, 0, 0)
-            self.header.measure(value, token, 0)
-            if self._put(NOTHING, 0, None):
-                self.control.popleft()
-                if counters is not None:
-                    counters.headers += 1
+            if not self._put_signal(kind, token, value, counters):
+                break
+            self.control.popleft()
+
+    def _put_signal(self, kind: int, token: int, value: int, counters: Counters | None) -> bool:
+        if self.blocked or self.unfinished is not None:
+            return False
+        self.header.start(kind, 0, 0, 0, 0)
+        self.header.measure(value, token, 0)
+        left = self._put(NOTHING, 0, None)
+        if left and counters is not None:
+            counters.headers += 1
+        return left
 
     def _put_envelope(self, send: Send) -> bool:
         payload, flags = send.payload, send.flags

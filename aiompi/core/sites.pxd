@@ -1,4 +1,10 @@
+cimport cython
+
+from aiompi.leaf cimport frames
+
 cdef object last_user_code
+cdef int last_instruction
 cdef tuple last_site
 
+@cython.locals(instruction=int)
 cpdef tuple caller_site()

@@ -1,9 +1,10 @@
 """Where in the user's program an operation was started, for logs and reports."""
 
 import os
-import sys
 from types import CodeType
 from typing import Any
+
+from aiompi.leaf import frames
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__))
 LAYERS = (
@@ -15,21 +16,23 @@ Site = tuple[CodeType, int]
 """A code object and an instruction in it. The line is rarely needed, so it is found later."""
 
 last_user_code: Any = None
+last_instruction = -1
 last_site: Any = None
 
 
 def caller_site() -> Site:
     """The innermost frame that is not aiompi's."""
-    global last_user_code, last_site
-    frame = sys._getframe()
-    code = frame.f_code
+    global last_user_code, last_instruction, last_site
+    frame = frames.current()
+    code = frames.code_of(frame)
     if code is not last_user_code:
         while code.co_filename.startswith(INTERNAL) and frame.f_back is not None:
             frame = frame.f_back
             code = frame.f_code
         last_user_code, last_site = code, None
-    instruction = frame.f_lasti
-    if last_site is None or last_site[1] != instruction:
+    instruction = frames.instruction_of(frame)
+    if last_site is None or last_instruction != instruction:
+        last_instruction = instruction
         last_site = code, instruction  # a loop's requests share it, which spares the collector
     site: Site = last_site
     return site

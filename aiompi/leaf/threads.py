@@ -1,5 +1,6 @@
-"""The running thread's id. Compiled code gets it through ``threads.pxd``, and makes no int."""
+"""Calls about the running thread. Compiled code makes them directly, through ``threads.pxd``."""
 
+from os import sched_yield
 from threading import get_ident
 
-__all__ = ["get_ident"]
+__all__ = ["get_ident", "sched_yield"]
