@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy
 from Cython.Build import cythonize
+from Cython.Compiler.Options import get_directive_defaults
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError
@@ -24,6 +25,9 @@ DIRECTIVES = {
     "auto_pickle": False,
     "binding": False,  # a module with public methods turns it on, for `inspect` and `help`
 }
+# Their objects are made for each message and form no cycle, so the collector need not track them.
+# Neither a .py nor a .pxd can say so.
+ACYCLIC = {Path("aiompi/datatypes/buffers.py")}
 FLAGS = ["-g0", "-fno-plt", "-Wno-array-bounds", "-Wno-unused"]
 
 
@@ -45,6 +49,16 @@ def extension(source: Path) -> Extension:
             ("CYTHON_WITHOUT_ASSERTIONS", None),  # they are for mypy, and the uncompiled tests
         ],
         extra_compile_args=[*FLAGS, *os.environ.get("CFLAGS", "-O2").split()],
+    )
+
+
+def translated(files: list[Path], no_gc: bool) -> list[Extension]:
+    get_directive_defaults()["no_gc"] = False  # only one that has a default can be set for a module
+    return cythonize(
+        [extension(source) for source in files],
+        build_dir="build/c",
+        compiler_directives={**DIRECTIVES, "no_gc": no_gc},
+        nthreads=os.cpu_count() or 1,
     )
 
 
@@ -71,12 +85,6 @@ class BuildIfPossible(build_ext):
 
 
 if __name__ == "__main__":
-    setup(
-        ext_modules=cythonize(
-            [extension(source) for source in sources()],
-            build_dir="build/c",
-            compiler_directives=DIRECTIVES,
-            nthreads=os.cpu_count() or 1,
-        ),
-        cmdclass={"build_ext": BuildIfPossible},
-    )
+    usual = translated([source for source in sources() if source not in ACYCLIC], no_gc=False)
+    acyclic = translated([source for source in sources() if source in ACYCLIC], no_gc=True)
+    setup(ext_modules=usual + acyclic, cmdclass={"build_ext": BuildIfPossible})

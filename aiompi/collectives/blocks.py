@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from aiompi.collectives.data import Slices
 from aiompi.collectives.fingerprint import pair_mismatch
-from aiompi.collectives.items import Item, ItemData
+from aiompi.collectives.items import Item, ItemData, new_item
 from aiompi.collectives.schedule import INPUT, OUTPUT, Schedule, Step
 from aiompi.collectives.staging import copy_slices
 from aiompi.core.context import Context
@@ -19,8 +19,8 @@ class BlockData(ItemData):
     def __init__(
         self, context: Context, name: str, source: Vector, target: Vector, senders: Sequence[int]
     ) -> None:
-        inputs = [Item(block, None) for block in source.blocks]
-        super().__init__(context, name, inputs, len(target.blocks))
+        inputs = [new_item(block, None) for block in source.blocks]
+        self.arrange(context, name, inputs, len(target.blocks))
         self.places = target.blocks
         self.senders = senders
         self.snapshot = source is target or source.buffer.overlaps(target.buffer)
@@ -32,14 +32,14 @@ class BlockData(ItemData):
 
     def keep_in_place(self, index: int) -> None:
         """The one input is the block that lies at ``index`` of OUTPUT already."""
-        self.regions[INPUT] = [Item(self.places[index], None)]
+        self.regions[INPUT] = [new_item(self.places[index], None)]
         self.snapshot = False
 
     def incoming(self, step: Step) -> Buffer | None:
         if self.bundled or step.region != OUTPUT:
             return None
         place = self.places[step.start]
-        self.regions[OUTPUT][step.start] = Item(place, None)
+        self.regions[OUTPUT][step.start] = new_item(place, None)
         return place
 
     def store(self, region: int, index: int, item: Item) -> None:

@@ -6,7 +6,9 @@ from aiompi.collectives.executor cimport Call
 @cython.final
 cdef class Collective:
     cdef Call call
-    cdef object name, plan, rest
+    cdef str name
+    cdef object plan, rest
     cdef tuple arguments
 
     cdef object setup(self, Call call, object plan, tuple arguments)
+    cdef bint _run_inline(self) except -1

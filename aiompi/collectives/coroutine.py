@@ -5,7 +5,7 @@ would run no clean-up if it was cancelled before that.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 from aiompi.collectives.executor import Call
@@ -30,14 +30,27 @@ class Collective:
         return f"<coroutine {self.name}(...)>"
 
     def __await__(self) -> Any:
-        return self
+        # A lower-case call gives an object. A generator returns one far more cheaply than a raise.
+        return self._returning() if self.name[0].islower() else self
+
+    def _returning(self) -> Generator[Any, None, Any]:
+        if self.rest is None and self._run_inline():
+            return self.call.collect()
+        return (yield from self)
 
     def __iter__(self) -> Any:
         return self
 
     def __next__(self) -> Any:
-        if self.rest is not None:
+        if self.rest is not None or not self._run_inline():
             return self.rest.send(None)
+        value = self.call.collect()
+        if value is None:
+            raise StopIteration
+        raise StopIteration(value)
+
+    def _run_inline(self) -> bool:
+        """Begin the call. False means that it is not complete, and that there is a ``rest``."""
         call, arguments = self.call, self.arguments
         if arguments is None:
             raise RuntimeError("cannot reuse already awaited coroutine")
@@ -45,14 +58,9 @@ class Collective:
         if call.as_request:
             call.plan(self.plan, arguments)
             self.rest = start(call)
-        elif call.run_inline(self.plan, arguments):
-            value = call.collect()
-            if value is None:
-                raise StopIteration
-            raise StopIteration(value)
-        else:
+        elif not call.run_inline(self.plan, arguments):
             self.rest = finish(call)
-        return self.rest.send(None)
+        return self.rest is None
 
     def send(self, value: None) -> Any:
         return next(self)

@@ -6,7 +6,7 @@ from aiompi.datatypes.buffers cimport Buffer
 from aiompi.datatypes.reducers cimport Reducer
 from aiompi.leaf.memory cimport Span
 
-cdef int COPY, INPUT, OUTPUT
+cdef int COPY, INPUT, OUTPUT, KEPT_SCRATCH, UNTYPED
 cdef Buffer NOTHING
 
 
@@ -16,6 +16,7 @@ cdef class Data:
     cdef public bint has_value
     cdef public Py_ssize_t work
 
+    cdef object clear(self)
     cpdef object begin(self, Schedule schedule)
     cpdef Buffer outgoing(self, Step step)
     cpdef Buffer incoming(self, Step step)
@@ -35,8 +36,10 @@ cdef class BufferData(Data):
 
     cpdef object setup(self, Buffer source, Buffer target, Py_ssize_t unit, Py_ssize_t slice_size)
     cdef Buffer region(self, int region)
-    @cython.locals(unusual=bint)
+    cdef object let_go(self)
+    @cython.locals(unusual=bint, nbytes=Py_ssize_t, scratch=Buffer)
     cpdef object begin(self, Schedule schedule)
+    @cython.locals(region=Buffer, nbytes=Py_ssize_t, whole=bint)
     cpdef Buffer outgoing(self, Step step)
     cpdef Buffer incoming(self, Step step)
     cpdef bint adopt(self, int layout, int64_t shape) except -1

@@ -14,12 +14,17 @@ from aiompi.datatypes.reducers import Reducer
 from aiompi.leaf.memory import Span
 
 Slices = Iterator[None] | None
+KEPT_SCRATCH = 256
 
 
 class Data:
     """No data at all, as in a barrier. ``layout`` and ``shape`` travel with each message."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """What ``__init__`` does, callable without its overhead."""
         self.element = UNTYPED
         self.layout = self.shape = 0
         self.has_value = False
@@ -64,8 +69,12 @@ NO_DATA = Data()
 class BufferData(Data):
     """Items are ``unit`` bytes of ``input`` and ``output``, which `stage` may rearrange."""
 
+    def __init__(self) -> None:
+        Data.__init__(self)
+        self.scratch = NOTHING
+
     def setup(self, source: Buffer, target: Buffer, unit: int, slice_size: int) -> None:
-        """This takes the place of ``__init__``."""
+        """Stand for the buffers of a new call."""
         self.source, self.target = source, target
         self.unit = unit
         self.slice_size = slice_size
@@ -82,25 +91,37 @@ class BufferData(Data):
         self.input_start = 0
         self.input = source
         self.output = target
-        self.scratch = NOTHING
         self.scattered = source.nbytes != source.size or target.nbytes != target.size
+
+    def let_go(self) -> None:
+        """Hold nothing of the call that has ended, but a little scratch memory."""
+        self.source = self.target = self.input = self.output = NOTHING
+        self.reducer = None
+        if self.scratch.size > KEPT_SCRATCH:
+            self.scratch = NOTHING
 
     def region(self, region: int) -> Buffer:
         """The memory of a region."""
         return self.input if region == INPUT else self.output if region == OUTPUT else self.scratch
 
     def begin(self, schedule: Schedule) -> Slices:
-        if schedule.scratch:
-            self.scratch = Buffer.__new__(Buffer)
-            self.scratch.allocate(schedule.scratch * self.unit)
+        nbytes = schedule.scratch * self.unit
+        if nbytes and (nbytes != self.scratch.size or self.element != self.scratch.element):
+            scratch = self.scratch = Buffer.__new__(Buffer)
+            scratch.clear()
+            scratch.allocate(nbytes)
+            scratch.size, scratch.element, scratch.borrowed = nbytes, self.element, True
         unusual = self.source.layout or self.target.layout or self.layout or self.scattered
         if unusual or self.snapshot or self.input_start:
             return stage(self)
         return None
 
     def outgoing(self, step: Step) -> Buffer:
-        unit = self.unit
-        return self.region(step.region).window(step.start * unit, step.length * unit, self.element)
+        region, nbytes = self.region(step.region), step.length * self.unit
+        whole = nbytes == region.nbytes == region.size and region.element == self.element
+        if whole and region.borrowed and not (region.layout or self.layout):
+            return region
+        return region.window(step.start * self.unit, nbytes, self.element)
 
     def incoming(self, step: Step) -> Buffer | None:
         return self.outgoing(step)

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from aiompi.collectives.agreement cimport Agreement, Ledger
-from aiompi.collectives.data cimport Data
+from aiompi.collectives.data cimport BufferData, Data
 from aiompi.collectives.schedule cimport Schedule, Step
 from aiompi.core.context cimport Context
 from aiompi.core.message cimport Message
@@ -15,6 +15,7 @@ cdef int JOIN, RECEIVE, SEND, COLLECTIVE, EAGER, STEPS_PER_ADVANCE
 cdef int ALGORITHM_SHIFT, OP_SHIFT, ROOT_SHIFT, SHAPE_SHIFT
 cdef int64_t NO_ROOT, SHAPE_MASK
 cdef Data NO_DATA
+cdef Buffer NOTHING
 cdef list NO_STEPS
 
 
@@ -22,11 +23,14 @@ cdef class Executor(Ledger):
     cdef public object schedules
     cdef list recent
     cdef Call spare, inline_call
+    cdef BufferData spare_data
 
     @cython.locals(call=Call)
     cdef bint admit(self, Message message) except -1
     @cython.locals(call=Call)
     cdef Call new_call(self, object name, object tag, bint as_request)
+    @cython.locals(data=BufferData)
+    cdef BufferData new_data(self, Buffer source, Buffer target, Py_ssize_t unit)
 
 
 cdef class Call(Agreement):
@@ -77,6 +81,7 @@ cdef class Call(Agreement):
     cdef object _take_whole(self, Step step, Span payload)
     cdef object _finish(self, object error)
     cpdef bint failed(self) except -1
+    @cython.locals(used=BufferData)
     cpdef object consume(self)
     cdef object _conclude(self, Data data)
     cpdef object value(self)

@@ -10,7 +10,7 @@ from typing import Any
 
 from aiompi.collectives import fingerprint
 from aiompi.collectives.agreement import Agreement, Ledger
-from aiompi.collectives.data import NO_DATA, Data
+from aiompi.collectives.data import NO_DATA, BufferData, Data
 from aiompi.collectives.fingerprint import (
     ALGORITHM_SHIFT,
     KINDS,
@@ -28,7 +28,7 @@ from aiompi.core.message import Message
 from aiompi.core.operation import Operation
 from aiompi.core.receiving import Receive
 from aiompi.core.wire import COLLECTIVE, EAGER
-from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.errors import MessageError, MPIError
 from aiompi.leaf.memory import Span
 
@@ -44,6 +44,7 @@ class Executor(Ledger):
         self.schedules = Schedules(context)
         self.recent: list[Schedule | None] = [None] * len(KINDS)
         self.spare: Call | None = None
+        self.spare_data: BufferData | None = None
         self.inline_call: Call | None = None
 
     def admit(self, message: Message) -> bool:
@@ -63,6 +64,15 @@ class Executor(Ledger):
         call.enrol(self, name, tag)
         call.reset(as_request)
         return call
+
+    def new_data(self, source: Buffer, target: Buffer, unit: int) -> BufferData:
+        """The data of a call from ``source`` to ``target``."""
+        data, self.spare_data = self.spare_data, None
+        if data is None:
+            data = BufferData.__new__(BufferData)
+            data.scratch = NOTHING
+        data.setup(source, target, unit, self.context.slice_size)
+        return data
 
 
 class Call(Agreement):
@@ -106,10 +116,13 @@ class Call(Agreement):
     def plan(self, plan: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         """Check the arguments and `begin`, or fail on every rank."""
         try:
-            if arguments:
-                plan(self, *arguments)
-            else:
+            # Spelled out, the commonest calls need no second tuple.
+            if len(arguments) == 0:
                 plan(self)
+            elif len(arguments) == 3:
+                plan(self, arguments[0], arguments[1], arguments[2])
+            else:
+                plan(self, *arguments)
         except BaseException as error:
             self.abort(error)
 
@@ -420,6 +433,10 @@ class Call(Agreement):
             data, self.data = self.data, NO_DATA
             if data.has_value or self.conclusion is not None:
                 self._conclude(data)
+            elif type(data) is BufferData:  # a call that failed has none by now
+                used: BufferData = data
+                used.let_go()
+                self.executor.spare_data = used
 
     def _conclude(self, data: Data) -> None:
         conclusion, self.conclusion = self.conclusion, None

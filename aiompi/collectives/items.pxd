@@ -16,12 +16,17 @@ cdef class Item:
     cdef public bint decoded
 
 
+@cython.locals(item=Item)
+cpdef Item new_item(Buffer encoded, object value)
+
+
 cdef class ItemData(Data):
     cdef public Context context
     cdef public object name, sources, destinations
     cdef public list regions
     cdef public bint bundled
 
+    cpdef object arrange(self, Context context, object name, list inputs, Py_ssize_t outputs)
     cpdef object begin(self, Schedule schedule)
     cdef Buffer bytes_of(self, Item item)
     cpdef Buffer outgoing(self, Step step)

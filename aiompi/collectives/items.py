@@ -23,17 +23,24 @@ LONGEST_BUNDLED = 4096
 class Item:
     """One item: its bytes, or for an object its value, or both."""
 
-    def __init__(self, encoded: Buffer | None, value: Any) -> None:
-        self.encoded = encoded
-        self.value = value
-        self.decoded = encoded is None
+    encoded: Buffer | None
+    value: Any
+    decoded: bool
+
+
+def new_item(encoded: Buffer | None, value: Any) -> Item:
+    """An item. A constructor would cost several times as much."""
+    item = Item.__new__(Item)
+    item.encoded, item.value, item.decoded = encoded, value, encoded is None
+    return item
 
 
 class ItemData(Data):
     """A copy step copies no bytes: both places then hold the same `Item`."""
 
-    def __init__(self, context: Context, name: str, inputs: list[Any], outputs: int) -> None:
-        Data.__init__(self)
+    def arrange(self, context: Context, name: str, inputs: list[Any], outputs: int) -> None:
+        """This takes the place of ``__init__``."""
+        self.clear()
         self.context = context
         self.name = name
         self.regions: list[list[Any]] = [inputs, [None] * outputs, []]
@@ -85,12 +92,12 @@ class ItemData(Data):
     def received(self, step: Step, payload: Span) -> None:
         if self.bundled:
             for index, each in enumerate(bundles.unpack(payload, step.length)):
-                self.store(step.region, step.start + index, Item(each, None))
+                self.store(step.region, step.start + index, new_item(each, None))
         else:
             encoded = Buffer.__new__(Buffer)
             encoded.clear()
             encoded.cover(payload, 0, payload.nbytes, self.element)
-            self.store(step.region, step.start, Item(encoded, None))
+            self.store(step.region, step.start, new_item(encoded, None))
 
     def store(self, region: int, index: int, item: Item) -> None:
         """Put an item in its place."""

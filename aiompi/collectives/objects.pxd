@@ -1,6 +1,6 @@
 cimport cython
 
-from aiompi.collectives.items cimport Item, ItemData
+from aiompi.collectives.items cimport Item, ItemData, new_item
 from aiompi.collectives.schedule cimport Schedule, Step
 from aiompi.core.context cimport Context
 from aiompi.datatypes.buffers cimport Chain
@@ -17,6 +17,8 @@ cdef class ObjectData(ItemData):
     cdef public object function
     cdef public bint snapshot, spares_operands
 
+    cdef object setup(self, Context context, object name, list inputs, Py_ssize_t outputs,
+                      int returns)
     cpdef object begin(self, Schedule schedule)
     cdef object _own_foreign(self, list items)
     cdef bint _is_foreign(self, Item item) except -1
@@ -24,4 +26,5 @@ cdef class ObjectData(ItemData):
     cpdef object local(self, Step step)
     cdef object _decode(self, Item item)
     cpdef object end(self)
+    @cython.locals(items=list)
     cpdef object value(self)

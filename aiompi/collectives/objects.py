@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from aiompi.collectives.data import Slices
-from aiompi.collectives.items import Item, ItemData
+from aiompi.collectives.items import Item, ItemData, new_item
 from aiompi.collectives.schedule import COPY, INPUT, OUTPUT, Schedule, Step
 from aiompi.core.context import Context
 from aiompi.datatypes.buffers import Chain
@@ -21,7 +21,7 @@ NONE, ONE, LIST = 0, 1, 2
 
 
 def _item(context: Context, name: str, value: Any) -> Item:
-    item = Item(context.encode(name, value), None)
+    item = new_item(context.encode(name, value), None)
     if type(value) is float or type(value) is int:  # a copy would be no different
         item.value, item.decoded = value, True
     return item
@@ -33,8 +33,13 @@ class ObjectData(ItemData):
     def __init__(
         self, context: Context, name: str, inputs: list[Any], outputs: int, returns: int
     ) -> None:
-        items = [_item(context, name, value) for value in inputs]
-        ItemData.__init__(self, context, name, items, outputs)
+        self.setup(context, name, inputs, outputs, returns)
+
+    def setup(
+        self, context: Context, name: str, inputs: list[Any], outputs: int, returns: int
+    ) -> None:
+        """What ``__init__`` does, callable without its overhead."""
+        self.arrange(context, name, [_item(context, name, value) for value in inputs], outputs)
         self.element = OBJECT
         self.returns = returns
         self.has_value = returns != NONE
@@ -49,8 +54,10 @@ class ObjectData(ItemData):
 
     def _own_foreign(self, items: list[Any]) -> Slices:
         """Give private memory to those items that can't be decoded as they are."""
-        foreign = [item for item in items if self._is_foreign(item)]
-        return self.own(foreign) if foreign else None
+        for first in items:
+            if self._is_foreign(first):
+                return self.own([item for item in items if self._is_foreign(item)])
+        return None
 
     def _is_foreign(self, item: Item | None) -> bool:
         return item is not None and not item.decoded and isinstance(item.encoded, Chain)
@@ -66,7 +73,7 @@ class ObjectData(ItemData):
         x, y = self._decode(left), self._decode(right)
         if self.spares_operands:
             x, y = copy.deepcopy(x), copy.deepcopy(y)
-        self.regions[step.region][step.start] = Item(None, self.function(x, y))
+        self.regions[step.region][step.start] = new_item(None, self.function(x, y))
         return None
 
     def _reduce_later(self, step: Step, operands: list[Any]) -> Iterator[None]:
@@ -93,5 +100,7 @@ class ObjectData(ItemData):
     def value(self) -> Any:
         if self.returns == NONE:
             return None
-        values = [None if item is None else self._decode(item) for item in self.regions[OUTPUT]]
-        return values[0] if self.returns == ONE else values
+        items = self.regions[OUTPUT]
+        if self.returns == ONE:
+            return None if items[0] is None else self._decode(items[0])
+        return [None if item is None else self._decode(item) for item in items]

@@ -9,7 +9,6 @@ cdef list DATATYPES, ELEMENTS
 cdef Py_ssize_t STRETCH
 
 
-@cython.no_gc
 cdef class Buffer(Span):
     cdef public object datatype, array
     cdef public Py_ssize_t size
@@ -28,7 +27,6 @@ cdef class Buffer(Span):
     cpdef bint overlaps(self, Span other)
 
 
-@cython.no_gc
 cdef class Scattered(Buffer):
     cdef readonly Span memory
     cdef readonly Pattern pattern
@@ -54,7 +52,6 @@ cdef class Scattered(Buffer):
     cpdef bint overlaps(self, Span other)
 
 
-@cython.no_gc
 cdef class Chain(Buffer):
     cdef list parts, starts
 

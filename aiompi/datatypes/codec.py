@@ -79,7 +79,10 @@ class Codec:
 
     def pack(self, value: Any) -> bytes:
         """A plain or marked object as msgpack."""
-        packed = self.packer(value)
+        try:
+            packed = self.packer(value)
+        except UnicodeEncodeError:
+            return framing.new_packer("surrogatepass")(value)
         if len(packed) > LONG_BYTES:  # or the packer would keep a buffer of that size for good
             self.packer = framing.new_packer()
         return packed

@@ -15,6 +15,7 @@ from typing import Any
 
 import msgpack
 import numpy as np
+from msgpack import unpackb
 from numpy import ndarray
 
 from aiompi.datatypes.buffers import NOTHING, Buffer, Chain
@@ -26,18 +27,20 @@ FRAMED = 0xC1
 MARKED, PICKLED = 1, 2
 WORD = 8
 PREFIX = struct.Struct("=BBxxI")
+pack_prefix, unpack_prefix = PREFIX.pack, PREFIX.unpack
 ALIGNMENT = 16
 ALIGNMENT_MASK = ALIGNMENT - 1
 JOIN_LIMIT = 32 * 1024
 """Parts shorter than this are copied together, which costs less than sending them one by one."""
 JOINED_MESSAGE = 64 * 1024
 MAX_DEPTH = 200
-PADDINGS = [bytes(gap) for gap in range(ALIGNMENT)]
+PADDING = Span(bytes(ALIGNMENT))
 
 TUPLE, SET, FROZENSET, COMPLEX, BIG_INT, BYTES, BYTEARRAY, ARRAY, SCALAR = MARKERS = [
     msgpack.ExtType(code, b"") for code in range(9)
 ]
 COLLECTIONS: dict[type, Any] = {tuple: TUPLE, set: SET, frozenset: FROZENSET}
+NUMBERS = {code: np.dtype(code) for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
 NUMPY_SCALARS = (np.number, np.bool_)
 
 
@@ -138,10 +141,10 @@ class Key:
         self.marked = marked
 
 
-def new_packer() -> Callable[[Any], bytes]:
-    """What packs a plain or a marked object."""
+def new_packer(errors: str | None = None) -> Callable[[Any], bytes]:
+    """What packs a plain or a marked object. With ``errors``, it encodes every str afresh."""
     return msgpack.Packer(
-        default=attrgetter("marked"), strict_types=True, unicode_errors="surrogatepass"
+        default=attrgetter("marked"), strict_types=True, unicode_errors=errors
     ).pack
 
 
@@ -178,8 +181,10 @@ def encode(value: Any, allow_pickle: bool, pack: Callable[[Any], bytes]) -> Buff
 
 
 def _frame(form: int, parts: list[Any]) -> Buffer:
-    spans = [part if type(part) is Span else Span(part) for part in parts]
-    head = Span(bytearray(PREFIX.pack(FRAMED, form, len(parts)) + bytes(WORD * len(parts))))
+    spans = [part if type(part) is Span else _span_of(part) for part in parts]
+    head = Span.__new__(Span)
+    head.allocate(WORD + WORD * len(parts))
+    head.write(0, _span_of(pack_prefix(FRAMED, form, len(parts))), 0, WORD)
     total = head.nbytes
     for index, span in enumerate(spans):
         head.set_word(WORD + WORD * index, span.nbytes)
@@ -202,28 +207,39 @@ def _frame(form: int, parts: list[Any]) -> Buffer:
     return Chain([span for span in links if span.nbytes], OBJECT, borrowed)
 
 
+def _span_of(memory: Any) -> Span:
+    span = Span.__new__(Span)
+    span.hold(memory)
+    return span
+
+
 def _padding(position: int) -> int:
     return -position & ALIGNMENT_MASK
 
 
 def _join(spans: list[Span], start: int) -> Buffer:
     """A copy of ``spans``, each aligned in a message in which the copy begins at ``start``."""
-    pieces: list[Any] = []
+    end = start
     for span in spans:
-        gap = _padding(start)
-        pieces.append(PADDINGS[gap])
-        pieces.append(span.view(0, span.nbytes))
-        start += gap + span.nbytes
+        end += _padding(end) + span.nbytes
     joined = Buffer.__new__(Buffer)
     joined.clear()
-    joined.hold(b"".join(pieces))
+    joined.allocate(end - start)
+    position = 0
+    for span in spans:
+        gap = _padding(start + position)
+        joined.write(position, PADDING, 0, gap)
+        joined.write(position + gap, span, 0, span.nbytes)
+        position += gap + span.nbytes
+    # So that this rank, if it decodes the message, does so from a copy.
+    joined.freeze()
     joined.size, joined.element = joined.nbytes, OBJECT
     return joined
 
 
 def decode(payload: Span, allow_pickle: bool) -> Any:
     """The object in a framed message. Its arrays are views of ``payload``."""
-    _, form, count = PREFIX.unpack(payload.read(0, WORD))
+    _, form, count = unpack_prefix(payload.read(0, WORD))
     position = WORD + WORD * count
     parts = []
     for index in range(count):
@@ -237,7 +253,7 @@ def decode(payload: Span, allow_pickle: bool) -> Any:
         if not allow_pickle:
             raise TypeError("it is a pickle, and allow_pickle is False")
         return pickle.loads(parts[0], buffers=parts[1:])
-    return msgpack.unpackb(
+    return unpackb(
         parts[0],
         list_hook=partial(_restore, parts),
         ext_hook=_restorer,
@@ -267,6 +283,8 @@ def _restore(parts: list[memoryview], items: list[Any]) -> Any:
 def _restore_array(
     parts: list[memoryview], code: Any, shape: list[int], fortran: bool, part: int
 ) -> Any:
+    if type(code) is str and code in NUMBERS and not fortran:
+        return ndarray(shape, NUMBERS[code], parts[part])
     # frombuffer refuses dtypes with objects, which a peer could otherwise use to forge pointers.
     flat = np.frombuffer(parts[part], np.dtype(code))
     return flat.reshape(shape, order="F") if fortran else flat.reshape(shape)

@@ -13,7 +13,7 @@ from aiompi.datatypes.building import repeat
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.elements import Array
 from aiompi.datatypes.predefined import HALF_COMPLEX
-from aiompi.datatypes.reducers import Combiner, Reducer
+from aiompi.datatypes.reducers import Combiner, Operator, Reducer
 from aiompi.datatypes.specs import parse_spec
 from aiompi.datatypes.typemaps import (
     BOOLEAN,
@@ -41,25 +41,24 @@ BITS = INTEGERS + BOOLEAN + RAW
 UserFunction = Callable[[Any, Any, Datatype | None], Any]
 
 
-class Op:
+class Op(Operator):
     """A reduction operation. ``op(x, y)`` applies it to two Python objects.
 
     ``Op()`` equals ``OP_NULL``, and ``Op(op)`` is another handle on ``op``.
     """
 
     def __init__(self, op: "Op | None" = None) -> None:
+        Operator.__init__(self)
         self._name = "MPI_OP_NULL"
-        self._code = 0
-        self._on_objects: Callable[[Any, Any], Any] | None = None
         self._combiner: Combiner | None = None
         self._kinds = ""
         self._function: UserFunction | None = None
-        self._commutative = True
-        self._reducers: dict[str, Reducer] = {}
         if op is not None:
             if not isinstance(op, Op):
                 raise ArgumentTypeError(f"{op!r} is not an Op; use Op.Create", ErrorClass.OP)
-            vars(self).update(vars(op))
+            self._name, self._code, self._commutative = op._name, op._code, op._commutative
+            self._on_objects, self._function = op._on_objects, op._function
+            self._combiner, self._kinds = op._combiner, op._kinds
 
     @classmethod
     def Create(cls, function: UserFunction, commute: bool = False) -> "Op":

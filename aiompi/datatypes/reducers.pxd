@@ -13,3 +13,14 @@ cdef class Reducer:
 
     cpdef object apply(self, Span out, Py_ssize_t at, Span left, Py_ssize_t left_at, Span right,
                        Py_ssize_t right_at, Py_ssize_t nbytes)
+
+
+cdef class Operator:
+    cdef public int _code
+    cdef public object _on_objects
+    cdef public bint _commutative
+    cdef public dict _reducers
+    cdef object _last_type
+    cdef Reducer _last_reducer
+
+    cdef Reducer _reducer_again(self, object datatype)

@@ -51,3 +51,29 @@ class Reducer:
             out.write(at, result, 0, nbytes)
         else:
             self.apply(out, at, first, 0, second, 0, nbytes)
+
+
+class Operator:
+    """The part of an `Op` that every reduction reads. It has no operation yet."""
+
+    def __init__(self) -> None:
+        self._code = 0
+        self._on_objects: Callable[[Any, Any], Any] | None = None
+        self._commutative = True
+        self._reducers: dict[str, Reducer] = {}
+        """By the name of a predefined type."""
+        self._last_type: Any = None
+        self._last_reducer: Reducer | None = None
+
+    def _reducer(self, datatype: Any) -> Reducer:
+        """How to combine the packed items of ``datatype``, or an argument error."""
+        return self._reducers[datatype._name]
+
+    def _reducer_again(self, datatype: Any) -> Reducer | None:
+        """What `_reducer` has given before, if the type is predefined."""
+        if datatype is not self._last_type:
+            reducer = self._reducers.get(datatype._name)
+            if reducer is None:
+                return None
+            self._last_type, self._last_reducer = datatype, reducer
+        return self._last_reducer

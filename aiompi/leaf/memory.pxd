@@ -1,8 +1,6 @@
-cimport cython
 from libc.stdint cimport int64_t
 
 
-@cython.no_gc
 cdef class Span:
     cdef object owner
     cdef char* data
@@ -26,6 +24,7 @@ cdef class Span:
     cpdef int hold_block(self, object array) except -2
     cpdef Py_ssize_t hold_extent(self, object array) except -1
     cpdef object allocate(self, Py_ssize_t nbytes)
+    cpdef void freeze(self) noexcept
     cpdef object narrow(self, Span source, Py_ssize_t offset, Py_ssize_t nbytes)
     cpdef object view(self, Py_ssize_t offset, Py_ssize_t nbytes)
     cpdef bytes read(self, Py_ssize_t offset, Py_ssize_t nbytes)
@@ -41,6 +40,5 @@ cdef class Span:
                        Py_ssize_t right_offset, Py_ssize_t nbytes, int kernel) except -1
 
 
-@cython.no_gc
 cdef class Words(Span):
     cdef public int64_t w0, w1, w2, w3, w4, w5, w6

@@ -55,6 +55,10 @@ class Span:
         """Cover new memory, whose contents are undefined."""
         self.hold(np.empty(nbytes, np.uint8))
 
+    def freeze(self) -> None:
+        """Become read-only."""
+        self._view, self.readonly = self._view.toreadonly(), True
+
     def narrow(self, source: "Span", offset: int, nbytes: int) -> None:
         """Cover a part of ``source``, which may be this span."""
         self._view = source.view(offset, nbytes)

@@ -1,5 +1,6 @@
 """`Span` on pointers. ``memory.py`` documents the methods. Every access is checked for bounds."""
 
+cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBuffer_FillInfo, PyBuffer_IsContiguous
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
@@ -20,6 +21,7 @@ cdef extern from "strided.h":
 cdef char nothing = 0
 
 
+@cython.no_gc
 cdef class Span:
     def __cinit__(self):
         self.data = &nothing
@@ -110,6 +112,9 @@ cdef class Span:
             self.data = cnp.PyArray_BYTES(self.owner)
         self.nbytes = nbytes
         self.readonly = False
+
+    cpdef void freeze(self) noexcept:
+        self.readonly = True
 
     cpdef object narrow(self, Span source, Py_ssize_t offset, Py_ssize_t nbytes):
         self.data = source.at(offset, nbytes)

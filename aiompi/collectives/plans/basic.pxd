@@ -4,25 +4,26 @@ from aiompi.collectives.data cimport BufferData, Data
 from aiompi.collectives.executor cimport Call
 from aiompi.collectives.objects cimport ObjectData
 from aiompi.datatypes.buffers cimport Buffer
-from aiompi.datatypes.reducers cimport Reducer
+from aiompi.datatypes.reducers cimport Operator, Reducer
 
-cdef int BARRIER, BCAST, ALLREDUCE, NO_OP
+cdef int BARRIER, BCAST, ALLREDUCE, NO_OP, NONE, ONE
 cdef Data NO_DATA
 cdef Buffer NOTHING
 
 cpdef object barrier(Call call)
 @cython.locals(data=BufferData, top=int)
 cpdef object broadcast_buffer(Call call, object spec, object root)
-cpdef object check_op(Call call, object op)
+@cython.locals(checked=Operator)
+cpdef Operator check_op(Call call, object op)
 cpdef object check_pair(Call call, Buffer source, Buffer target, Py_ssize_t nbytes)
 @cython.locals(data=BufferData, reducer=Reducer)
-cpdef BufferData reduction_data(Call call, Buffer source, Buffer target, object op)
+cpdef BufferData reduction_data(Call call, Buffer source, Buffer target, Operator op)
 @cython.locals(length=Py_ssize_t)
-cdef object _reduce(Call call, int kind, object name, Buffer source, Buffer target, object op,
+cdef object _reduce(Call call, int kind, object name, Buffer source, Buffer target, Operator op,
                     int root)
 @cython.locals(source=Buffer, target=Buffer)
 cdef object _reduce_into(Call call, int kind, object name, object sendbuf, object recvbuf,
-                         object op, int root)
+                         Operator op, int root)
 cpdef object allreduce_buffer(Call call, object sendbuf, object recvbuf, object op)
-@cython.locals(data=ObjectData, top=int)
+@cython.locals(data=ObjectData, top=int, kind=int, code=int, returns=int, inputs=list)
 cpdef object reduce_objects(Call call, object name, object value, object op, object root=*)

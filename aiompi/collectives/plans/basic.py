@@ -12,7 +12,7 @@ from aiompi.collectives.scheduling import is_between_groups
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.elements import element_name
 from aiompi.datatypes.layout import FORTRAN
-from aiompi.datatypes.ops import Op
+from aiompi.datatypes.reducers import Operator
 from aiompi.datatypes.specs import IN_PLACE
 from aiompi.errors import ArgumentTypeError, ErrorClass
 
@@ -31,8 +31,7 @@ def broadcast_buffer(call: Call, spec: Any, root: Any) -> None:
         return
     buffer = context.parse(call.name, spec, top != call.rank)
     buffer.shape &= SHAPE_MASK
-    data = BufferData.__new__(BufferData)
-    data.setup(buffer, buffer, 1, context.slice_size)
+    data = call.executor.new_data(buffer, buffer, 1)
     data.relays_layout = True
     if top == call.rank:
         data.adopt(buffer.layout, buffer.shape)
@@ -54,14 +53,14 @@ def broadcast_object(call: Call, value: Any, root: Any) -> None:
     call.run(KIND["bcast"], "bcast", data, top, NO_OP, 1, 0, True)
 
 
-def check_op(call: Call, op: Any) -> Op:
+def check_op(call: Call, op: Any) -> Operator:
     """``op`` as an `Op`, or an argument error."""
-    if not isinstance(op, Op) or op._on_objects is None:
-        hint = "make one with Op.Create" if callable(op) and op else "give an Op such as SUM"
-        raise ArgumentTypeError(
-            f"{call.name} on rank {call.rank}: op={op!r}; {hint}", ErrorClass.OP
-        )
-    return op
+    if isinstance(op, Operator):
+        checked: Operator = op
+        if checked._on_objects is not None:
+            return checked
+    hint = "make one with Op.Create" if callable(op) and op else "give an Op such as SUM"
+    raise ArgumentTypeError(f"{call.name} on rank {call.rank}: op={op!r}; {hint}", ErrorClass.OP)
 
 
 def check_pair(call: Call, source: Buffer, target: Buffer, nbytes: int) -> None:
@@ -79,19 +78,20 @@ def check_pair(call: Call, source: Buffer, target: Buffer, nbytes: int) -> None:
         raise refuse(call, complaint, ErrorClass.BUFFER)
 
 
-def reduction_data(call: Call, source: Buffer, target: Buffer, op: Op) -> BufferData:
+def reduction_data(call: Call, source: Buffer, target: Buffer, op: Operator) -> BufferData:
     """The data for reducing ``source`` into ``target``, either of which may be `NOTHING`."""
     datatype = target.datatype if source is NOTHING else source.datatype
-    data = BufferData.__new__(BufferData)
-    reducer = op._reducers.get(datatype._name) or read(call, op._reducer, datatype)
-    data.setup(source, target, reducer.unit, call.context.slice_size)
+    reducer = op._reducer_again(datatype)
+    if reducer is None:
+        reducer = read(call, op._reducer, datatype)
+    data = call.executor.new_data(source, target, reducer.unit)
     data.reducer = reducer
     call.exact_element = True
     return data
 
 
 def _reduce(
-    call: Call, kind: int, name: str, source: Buffer, target: Buffer, op: Op, root: int
+    call: Call, kind: int, name: str, source: Buffer, target: Buffer, op: Operator, root: int
 ) -> None:
     data = reduction_data(call, source, target, op)
     length = max(source.size, target.size) // data.unit
@@ -99,7 +99,7 @@ def _reduce(
 
 
 def _reduce_into(
-    call: Call, kind: int, name: str, sendbuf: Any, recvbuf: Any, op: Op, root: int
+    call: Call, kind: int, name: str, sendbuf: Any, recvbuf: Any, op: Operator, root: int
 ) -> None:
     source = target = call.context.parse(call.name, recvbuf, True)
     if not ((sendbuf is IN_PLACE or sendbuf is None) and is_in_place(call, sendbuf)):
@@ -166,10 +166,11 @@ def reduce_objects(call: Call, name: str, value: Any, op: Any, root: Any = None)
         elif is_between_groups(call.context):
             inputs = []
     code = 0
-    if isinstance(op, Op) or not callable(op):
+    if isinstance(op, Operator) or not callable(op):
         operation = check_op(call, op)
         op, code = operation._on_objects, operation._code
-    data = ObjectData(call.context, call.name, inputs, 1, returns)
+    data = ObjectData.__new__(ObjectData)
+    data.setup(call.context, call.name, inputs, 1, returns)
     data.snapshot = call.as_request
     data.function = op
     data.spares_operands = code == 0 and name in ("scan", "exscan")

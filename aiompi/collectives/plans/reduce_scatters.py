@@ -12,12 +12,12 @@ from aiompi.collectives.plans.basic import check_op, check_pair, reduction_data
 from aiompi.collectives.schedule import Schedule
 from aiompi.collectives.scheduling import Order, is_between_groups
 from aiompi.datatypes.buffers import Buffer
-from aiompi.datatypes.ops import Op
+from aiompi.datatypes.reducers import Operator
 from aiompi.datatypes.vectors import read_blocks, read_numbers
 from aiompi.errors import ErrorClass
 
 
-def _schedule(call: Call, data: BufferData, op: Op, counts: tuple[int, ...]) -> Schedule:
+def _schedule(call: Call, data: BufferData, op: Operator, counts: tuple[int, ...]) -> Schedule:
     if sum(counts) * data.unit != data.source.size:
         raise refuse(
             call,
@@ -30,7 +30,7 @@ def _schedule(call: Call, data: BufferData, op: Op, counts: tuple[int, ...]) -> 
     return schedule
 
 
-def _data(call: Call, source: Buffer, target: Buffer, op: Op) -> BufferData:
+def _data(call: Call, source: Buffer, target: Buffer, op: Operator) -> BufferData:
     data = reduction_data(call, source, target, op)
     data.snapshot, data.in_place = source is target, False
     return data
@@ -75,7 +75,7 @@ def by_counts(call: Call, sendbuf: Any, recvbuf: Any, recvcounts: Any, op: Any) 
     call.begin(KIND["Reduce_scatter"], schedule, data, -1, operation._code, agreed)
 
 
-def _ask_for_counts(call: Call, data: BufferData, op: Op, own: int) -> None:
+def _ask_for_counts(call: Call, data: BufferData, op: Operator, own: int) -> None:
     """Begin with an allgather of the receive buffers' lengths, under the call's fingerprint."""
     context, schedules = call.context, call.executor.schedules
     group, counts = context.own_group, np.empty(len(context.own_group), np.int64)
