@@ -40,9 +40,9 @@ class Job(subprocess.Popen):
             seen += byte
         return seen.decode()
 
-    def finish(self, data=None):
+    def finish(self, data=None, limit=LIMIT):
         """Wait for the end, and set ``raw``, ``out``, ``lines`` and ``err`` from what is unread."""
-        out, err = self.communicate(data, timeout=LIMIT)
+        out, err = self.communicate(data, timeout=limit)
         self.raw = out or b""
         self.out, self.err = self.raw.decode(errors="replace"), (err or b"").decode()
         self.lines = sorted(self.out.splitlines())

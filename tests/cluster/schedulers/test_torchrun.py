@@ -61,5 +61,5 @@ def test_restarted_workers_meet_again(launcher, start):
     )
     source = "\n    again = int(os.environ['TORCHELASTIC_RESTART_COUNT'])" + source
     flags = [*ONE_NODE, "--max-restarts", 1, launcher.write(source), "raise"]
-    job = start("a", *torchrun(*flags)).finish()
+    job = start("a", *torchrun(*flags)).finish(limit=90)  # torch is imported three times in turn
     assert (job.returncode, job.out) == (0, "met 1\n"), job.err
