@@ -143,7 +143,7 @@ class Operation(Progress):
 
     def fill(self, status: Status) -> None:
         """Describe the outcome."""
-        status.reset(self.cancelled)
+        status._reset(self.cancelled)
 
     def value(self) -> Any:
         """The result of an operation that succeeded."""

@@ -190,7 +190,7 @@ class Posting(Receiver):
         self.consumed = True
 
     def fill(self, status: Status) -> None:
-        status.reset(self.cancelled)
+        status._reset(self.cancelled)
         message = self.message
         if message is not None:
             status.source, status.tag, status.count = message.source, message.tag, message.size

@@ -55,7 +55,7 @@ class Request(RequestFuture):
         operation = self._operation
         if not self._active or operation is None:
             if status is not None:
-                status.reset(False)
+                status._reset(False)
             return None
         self._active = False
         if operation.cancelled:
@@ -100,7 +100,7 @@ class Request(RequestFuture):
 
     def _describe(self, status: Status | None) -> None:
         if status is not None:
-            status.reset(False)
+            status._reset(False)
             if self._active and self._operation is not None:
                 self._operation.fill(status)
 
@@ -404,7 +404,7 @@ def report_first(
         request: Request = requests[indices[0]]
         return indices[0], True, request._report(status)
     if indices is None and status is not None:
-        status.reset(False)
+        status._reset(False)
     return UNDEFINED, indices is None, None
 
 

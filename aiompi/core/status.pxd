@@ -8,4 +8,4 @@ cdef class Status:
     cdef public int64_t tag, count
     cdef public bint cancelled
 
-    cpdef object reset(self, bint cancelled)
+    cpdef object _reset(self, bint cancelled)

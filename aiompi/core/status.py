@@ -20,12 +20,12 @@ class Status:
     cancelled: bool
 
     def __init__(self, status: "Status | None" = None) -> None:
-        self.reset(False)
+        self._reset(False)
         if status is not None:
             self.source, self.tag, self.error = status.source, status.tag, status.error
             self.count, self.cancelled = status.count, status.cancelled
 
-    def reset(self, cancelled: bool) -> None:
+    def _reset(self, cancelled: bool) -> None:
         """Become MPI's empty status."""
         self.source = ANY_SOURCE
         self.tag = ANY_TAG
