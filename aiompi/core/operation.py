@@ -20,7 +20,7 @@ from aiompi.core.engine import Engine, Progress
 from aiompi.core.status import Status
 
 Watcher = Union[Callable[[], None], "Waiter", "Operation"]
-"""A function to call, a task to wake, or an operation whose `Operation.child_finished` is called."""
+"""A function to call, a task to wake, or an operation to call `child_finished` of."""
 
 
 class Operation(Progress):
