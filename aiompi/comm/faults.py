@@ -6,6 +6,7 @@ from typing import Any, Self
 from aiompi.comm.facet import Facet
 from aiompi.comm.groups import Group, group_of
 from aiompi.comm.making import Made, Tag
+from aiompi.comm.recovering import agree, shrink, start_agreeing
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.context import Roster
 from aiompi.core.operation import Operation
@@ -94,14 +95,10 @@ class CommFaults(Facet):
         `ProcFailedError` for deaths that some rank had not acknowledged, which `Get_failed` then
         shows everywhere, or `PeerLeftError` for a rank that left in place of calling.
         """
-        from aiompi.comm.recovering import agree  # few programs need it
-
         return agree(self._live(), flag, tag)
 
     def Iagree(self, flag: Any, *, tag: Tag = 0) -> Made[Request]:
         """Start an `Agree` on a buffer of one integer, which the result replaces."""
-        from aiompi.comm.recovering import start_agreeing
-
         return start_agreeing(self._live(), flag, tag)
 
     def Shrink(self, *, tag: Tag = 0) -> Made[Self]:
@@ -110,14 +107,10 @@ class CommFaults(Facet):
         All survivors get the same one, without topology or attributes. It may hold a rank that died
         during the call. If a rank cancels the call, the others' new communicator is revoked.
         """
-        from aiompi.comm.recovering import shrink
-
         return shrink(self._live(), "Shrink", tag, self._shrunken_kind())
 
     def Ishrink(self, *, tag: Tag = 0) -> Made[tuple[Self, Request]]:
         """Start a `Shrink`. The new communicator is null until the request is complete."""
-        from aiompi.comm.recovering import shrink
-
         return shrink(self._live(), "Ishrink", tag, self._shrunken_kind())
 
     def _shrunken_kind(self) -> Any:

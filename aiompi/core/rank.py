@@ -19,6 +19,7 @@ from aiompi.core.engine import Engine
 from aiompi.core.operation import Operation
 from aiompi.core.peer import Office, Peer
 from aiompi.core.receiving import Discard
+from aiompi.core.recovery.desk import Desk  # now: a letter may come when no file can be opened
 from aiompi.core.wire import NOTICE
 from aiompi.counters import Counters, new_counters
 from aiompi.datatypes.codec import Codec
@@ -36,7 +37,6 @@ from aiompi.transports.table import (
 
 if TYPE_CHECKING:
     from aiompi.core.guests import Guests
-    from aiompi.core.recovery.desk import Desk
 
 log = logging.getLogger("aiompi")
 
@@ -189,11 +189,9 @@ class Rank(Host):
             self.peers[process] = Peer(self.office, PeerId(process >> 32, process & 0xFFFFFFFF))
         return self.peers[process]
 
-    def recovery(self) -> "Desk":
+    def recovery(self) -> Desk:
         """What runs this rank's revocations and agreements."""
         if self.desk is None:
-            from aiompi.core.recovery.desk import Desk  # few programs need it
-
             self.desk = Desk(self)
         return self.desk
 

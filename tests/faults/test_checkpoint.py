@@ -163,7 +163,7 @@ async def test_a_death_before_it_fails_the_call_and_nothing_else(comm):
 @pytest.mark.ranks(3, on_failure="continue", timeout=30)
 async def test_a_death_inside_is_named_and_ends_the_others_stay(comm):
     request = await comm.irecv()
-    with pytest.raises(MPI.ProcFailedError) as caught:  # noqa: PT012
+    with pytest.raises(MPI.ProcFailedError, match="checkpoint on") as caught:  # noqa: PT012
         async with MPI.checkpoint():
             if comm.rank == 2:
                 kill(2)

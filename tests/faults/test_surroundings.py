@@ -81,6 +81,26 @@ async def test_without_descriptors_a_caller_waits_and_loses_nothing(comm, trio, 
     assert await comm.Agree(1) == 1
 
 
+def test_without_descriptors_a_rank_that_has_never_recovered_still_can(launcher):
+    source = """
+        import resource, aiompi as MPI
+        async def main(comm):
+            dup, limits = await comm.Dup(), resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+            await comm.barrier()
+            if rank == 0:
+                dup.Revoke()
+            try:
+                await dup.recv()
+            except MPI.RevokedError:
+                print((await dup.Shrink()).size)
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        MPI.run(main)
+    """
+    job = launcher.run("-n", 2, source=source)
+    assert (job.returncode, job.err, job.lines) == (0, "", ["2", "2"])
+
+
 @contextlib.contextmanager
 def hail_of_signals():
     """Have another thread interrupt this one's system calls. Yields the signals that were heard."""

@@ -1,1 +1,1 @@
-"""Revocation and agreement. A rank loads this when it first needs it, or is first written to."""
+"""Revocation and agreement."""
