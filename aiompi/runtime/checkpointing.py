@@ -20,9 +20,11 @@ from typing import Protocol
 from aiompi.comm.communicator import COMM_WORLD
 from aiompi.comm.facet import simulated_rank
 from aiompi.core.departure import CHECK_INTERVALS
+from aiompi.core.peer import LETTERS
 from aiompi.core.rank import Rank
 from aiompi.core.recovery.consensus import Verdict
 from aiompi.core.recovery.desk import Decision
+from aiompi.core.sending import Send
 from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError
 from aiompi.runtime.session import Session, describe_waits
 
@@ -186,6 +188,10 @@ class Checkpoint:
             rank.checkpoint = None
             self._dial_again()
 
+    def _unsent_letters(self) -> set[Send]:
+        peers = [peer for peer in self.rank.peers.values() if peer.vc is not None]
+        return {send for peer in peers for send in peer.live_sends() if send.context == LETTERS}
+
     async def _shut_down(self) -> None:
         rank = self.rank
 
@@ -194,6 +200,9 @@ class Checkpoint:
                 raise error
             return all([peer.come_to_rest() for peer in list(rank.peers.values())])  # noqa: C419
 
+        # A vc at rest keeps its queue, where a rank's word to begin this step may still be.
+        letters = self._unsent_letters()
+        await self._until(lambda: letters.isdisjoint(self._unsent_letters()))
         await self._until(at_rest)
         rank.engine.detach()
         rank.engine.transports = []

@@ -171,3 +171,20 @@ async def test_a_death_inside_is_named_and_ends_the_others_stay(comm):
     with pytest.raises(MPI.MPIError):
         await request
     assert MPI.Is_finalized()
+
+
+async def test_the_word_to_begin_is_not_left_behind_a_full_ring():
+    async def flood(comm):
+        for _ in range(8):
+            await comm.Send(b"x" * 900, 1)
+
+    async def main(comm):
+        senders = [asyncio.create_task(flood(comm)) for _ in range(0 if comm.rank else 100)]
+        async with asyncio.timeout(10), MPI.checkpoint():
+            pass
+        await asyncio.gather(*senders)
+        for _ in range(800 if comm.rank else 0):
+            assert (await comm.Recv(bytearray(900))).count == 900
+
+    for seed in range(3):
+        await simulate(main, ranks=2, seed=seed, env={"AIOMPI_RING_SIZE": "4K"})
