@@ -4,14 +4,16 @@
 Unset, it is everything if there is a C compiler, and nothing if there is not.
 """
 
+import contextlib
 import os
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy
 from Cython.Build import cythonize
 from Cython.Compiler.Options import get_directive_defaults
-from setuptools import Extension, setup
+from setuptools import Distribution, Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError
 
@@ -62,29 +64,23 @@ def translated(files: list[Path], no_gc: bool) -> list[Extension]:
     )
 
 
-class BuildIfPossible(build_ext):
-    """All or nothing: compiled modules call each other directly, so a part of them is no use."""
-
-    def build_extensions(self) -> None:
-        if LEVEL or self.has_compiler():
-            self.parallel = os.cpu_count()
-            super().build_extensions()
-        else:
-            self.warn("no working C compiler: aiompi will run uncompiled, over TCP")
-            self.extensions.clear()
-
-    def has_compiler(self) -> bool:
-        with tempfile.TemporaryDirectory() as folder:
-            probe = Path(folder, "probe.c")
-            probe.write_text("#include <Python.h>\n#include <stdatomic.h>\n")
-            try:
-                self.compiler.compile([str(probe)], output_dir=folder)
-            except (CCompilerError, ExecError):
-                return False
-        return True
+def has_compiler() -> bool:
+    build = build_ext(Distribution({"ext_modules": [Extension("probe", ["probe.c"])]}))
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        Path("probe.c").write_text("#include <Python.h>\n#include <stdatomic.h>\n")
+        build.ensure_finalized()
+        try:
+            build.run()
+        except (CCompilerError, ExecError):
+            return False
+    return True
 
 
 if __name__ == "__main__":
-    usual = translated([source for source in sources() if source not in ACYCLIC], no_gc=False)
-    acyclic = translated([source for source in sources() if source in ACYCLIC], no_gc=True)
-    setup(ext_modules=usual + acyclic, cmdclass={"build_ext": BuildIfPossible})
+    # All or nothing: compiled modules call each other directly, so a part of them is no use.
+    files = sources() if LEVEL or has_compiler() else []
+    if not (files or LEVEL):
+        print("no working C compiler: aiompi will run uncompiled, over TCP", file=sys.stderr)
+    usual = translated([source for source in files if source not in ACYCLIC], no_gc=False)
+    acyclic = translated([source for source in files if source in ACYCLIC], no_gc=True)
+    setup(ext_modules=usual + acyclic, options={"build_ext": {"parallel": os.cpu_count()}})
