@@ -26,7 +26,7 @@ class Trap:
         self.name = [name for name in MUTATION_HOOKS if hasattr(self.module, name)][-1]
         self.previous_mutated = getattr(self.module, self.name)
         setattr(self.module, self.name, self._on_mutation)
-        self._on_mutation()
+        self.module._filters_mutated()  # which calls ours, with the lock that Python 3.14 wants
 
     def remove(self) -> None:
         """Undo it all. A hook that another has wrapped since stays, and only passes calls on."""
