@@ -39,16 +39,16 @@ class Options:
             variables["AIOMPI_TRANSPORTS"] = transport
         if on_failure not in ("abort", "continue"):
             raise ArgumentValueError(f"on_failure={on_failure!r}: expected 'abort' or 'continue'")
-        return cls(_size(n), _timeout(timeout), str(on_failure), variables)
+        return cls(whole_number("n", n, 1, "rank"), _timeout(timeout), str(on_failure), variables)
 
 
-def _size(n: object) -> int:
-    if isinstance(n, bool) or not isinstance(n, SupportsIndex):
-        raise ArgumentTypeError(f"n={n!r}: expected a whole number of ranks")
-    size = operator.index(n)
-    if size < 1:
-        raise ArgumentValueError(f"n={n!r}: expected at least 1 rank")
-    return size
+def whole_number(name: str, value: object, lowest: int, unit: str = "") -> int:
+    """The argument ``name`` as an int that is ``lowest`` or more."""
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        raise ArgumentTypeError(f"{name}={value!r}: expected a whole number")
+    if operator.index(value) < lowest:
+        raise ArgumentValueError(f"{name}={value!r}: expected at least {lowest} {unit}".rstrip())
+    return operator.index(value)
 
 
 def _timeout(timeout: object) -> float:

@@ -2,15 +2,14 @@
 
 import dataclasses
 import math
-import operator
 import os
 from collections.abc import Iterable
-from typing import Any, Self, SupportsIndex
+from typing import Any, Self
 
 from aiompi.collectives.selection import parse_forced
 from aiompi.config import PREFIX, Settings
 from aiompi.errors import ArgumentTypeError, ArgumentValueError
-from aiompi.testing.options import DEFAULT_TIMEOUT, Options
+from aiompi.testing.options import DEFAULT_TIMEOUT, Options, whole_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Scenario:
         allow_pickle: object = True,
     ) -> Self:
         """Build from a user's arguments; an error names the bad one and what would do."""
-        size = _whole("ranks", ranks, 1)
+        size = whole_number("ranks", ranks, 1)
         options = Options.checked(size, timeout=timeout, on_failure=on_failure, env=env)
         for name in options.env:
             if not name.startswith(PREFIX):
@@ -56,7 +55,7 @@ class Scenario:
             settings = dataclasses.replace(settings, strict=bool(strict))
         return cls(
             size=size,
-            seed=_whole("seed", seed, 0),
+            seed=whole_number("seed", seed, 0),
             settings=settings,
             hosts=_hosts(hosts, size),
             latency=_latency(latency),
@@ -70,20 +69,12 @@ class Scenario:
         return f"ranks={self.size}, seed={self.seed}{strict}"
 
 
-def _whole(name: str, value: object, lowest: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
-        raise ArgumentTypeError(f"{name}={value!r}: expected a whole number")
-    if operator.index(value) < lowest:
-        raise ArgumentValueError(f"{name}={value!r}: expected at least {lowest}")
-    return operator.index(value)
-
-
 def _hosts(hosts: Any, size: int) -> int | tuple[int, ...] | None:
     if hosts is None:
         return None
     if not isinstance(hosts, Iterable):
-        return _whole("hosts", hosts, 1)
-    numbers = tuple(_whole(f"hosts[{rank}]", host, 0) for rank, host in enumerate(hosts))
+        return whole_number("hosts", hosts, 1)
+    numbers = tuple(whole_number(f"hosts[{rank}]", host, 0) for rank, host in enumerate(hosts))
     if len(numbers) != size:
         raise ArgumentValueError(
             f"hosts has {len(numbers)} entries; expected one for each of {size} ranks, or a count"
