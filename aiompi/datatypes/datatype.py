@@ -10,6 +10,7 @@ from aiompi.datatypes import definitions
 from aiompi.datatypes.definitions import COMBINERS, ORDER_C
 from aiompi.datatypes.handles import Handle, whole_number
 from aiompi.errors import ArgumentValueError, ErrorClass
+from aiompi.keyvals import copy_all
 
 
 class Datatype(Handle):
@@ -32,10 +33,7 @@ class Datatype(Handle):
     def Dup(self) -> Self:
         """An equal type, committed if this one is, with the attributes that are to be copied."""
         duplicate = self._make(definitions.COMBINER_DUP, [self])
-        for number, (keyval, value) in list(self._definition.attributes.items()):
-            copy = NotImplemented if keyval.copy is None else keyval.copy(self, number, value)
-            if copy is not NotImplemented:
-                duplicate._definition.attributes[number] = keyval, copy
+        copy_all(self, self._definition.attributes, duplicate._definition.attributes)
         return duplicate
 
     Create_dup = Dup

@@ -1,12 +1,12 @@
 """`Definition`: what the handles on one datatype share, and MPI's constants for describing it."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from aiompi.datatypes.patterns import Tile
 from aiompi.datatypes.typemaps import TypeMap
+from aiompi.keyvals import Attributes
 
 COMBINER_NAMED, COMBINER_DUP, COMBINER_CONTIGUOUS, COMBINER_VECTOR = 1, 2, 3, 4
 COMBINER_HVECTOR, COMBINER_INDEXED, COMBINER_HINDEXED, COMBINER_INDEXED_BLOCK = 6, 7, 9, 10
@@ -79,7 +79,7 @@ class Definition:
         self.unavailable = ""
         """Why this platform can't represent the type."""
         self.description: bytes | None = None
-        self.attributes: dict[int, tuple[Keyval, Any]] = {}
+        self.attributes: Attributes = {}
 
     def predefine(self, key: str, dtype: np.dtype[Any] | None) -> "Definition":
         """Be ready for use, and never freed."""
@@ -93,10 +93,3 @@ class Definition:
             value = self.arguments[name.lstrip("#")]
             numbers += [len(value)] if name[0] == "#" else value if type(value) is list else [value]
         return numbers
-
-
-class Keyval(NamedTuple):
-    """The callbacks of an attribute."""
-
-    copy: Callable[..., Any] | None
-    delete: Callable[..., Any] | None

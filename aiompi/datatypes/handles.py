@@ -1,26 +1,19 @@
 """The part of `Datatype` that makes no new type: its life, its queries and its attributes."""
 
-import itertools
 import operator
-from collections.abc import Callable
 from typing import Any, Self
 
-from aiompi.datatypes.definitions import (
-    COMBINER_NAMED,
-    COMBINERS,
-    Definition,
-    Keyval,
-)
+from aiompi.datatypes.definitions import COMBINER_NAMED, COMBINERS, Definition
 from aiompi.datatypes.patterns import Tile
 from aiompi.datatypes.typemaps import NO_MAP, TypeMap
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
+from aiompi.keyvals import Callback, Keyvals, delete_all
 
 LONGEST_NAME = 127
 NULL = Definition(NO_MAP, COMBINER_NAMED, [], {})
 NULL.key = NULL.name = "MPI_DATATYPE_NULL"
 
-keyvals: dict[int, Keyval] = {}
-keyval_numbers = itertools.count(1 << 20)
+keyvals = Keyvals("Datatype")
 
 
 def integer(value: Any, what: str, error_class: int) -> int:
@@ -112,8 +105,8 @@ class Handle:
             raise ArgumentValueError(
                 f"{self._name} is predefined; it can't be freed", ErrorClass.TYPE
             )
-        for keyval in [] if definition.key else reversed(list(definition.attributes)):
-            self.Delete_attr(keyval)
+        if not definition.key:
+            delete_all(self, definition.attributes)
         self._bind(NULL)
 
     def free(self) -> None:
@@ -236,52 +229,26 @@ class Handle:
     @classmethod
     def Create_keyval(
         cls,
-        copy_fn: Callable[..., Any] | bool | None = None,
-        delete_fn: Callable[..., Any] | None = None,
+        copy_fn: Callback | bool | None = None,
+        delete_fn: Callback | None = None,
         nopython: bool = False,
     ) -> int:
         """A new key for attributes, with callbacks as for `Comm.Create_keyval`."""
-        if isinstance(copy_fn, bool):
-            copy_fn = (lambda datatype, keyval, value: value) if copy_fn else None
-        if not all(each is None or callable(each) for each in (copy_fn, delete_fn)):
-            raise ArgumentTypeError("Create_keyval: give None or functions as the callbacks")
-        number = next(keyval_numbers)
-        keyvals[number] = Keyval(copy_fn, delete_fn)
-        return number
+        return keyvals.create(copy_fn, delete_fn)
 
     @classmethod
     def Free_keyval(cls, keyval: int) -> int:
         """Give up a key, and return ``KEYVAL_INVALID``. Attributes that are set keep working."""
-        _find_keyval(keyval, NULL)
-        del keyvals[keyval]
-        return 0
+        return keyvals.free(keyval)
 
     def Get_attr(self, keyval: int) -> Any:
         """The value that is set for ``keyval``, or None."""
-        callbacks = _find_keyval(keyval, self._known())
-        return self._definition.attributes.get(keyval, (callbacks, None))[1]
+        return keyvals.get(self._known().attributes, keyval)
 
     def Set_attr(self, keyval: int, attrval: Any) -> None:
         """Keep ``attrval`` under ``keyval``, once any old value has been deleted."""
-        callbacks = _find_keyval(keyval, self._known())
-        self.Delete_attr(keyval)
-        self._definition.attributes[keyval] = callbacks, attrval
+        keyvals.set(self, self._known().attributes, keyval, attrval)
 
     def Delete_attr(self, keyval: int) -> None:
         """Delete the value for ``keyval``, if there is one. It stays if its callback raises."""
-        delete, attributes = _find_keyval(keyval, self._known()).delete, self._definition.attributes
-        if keyval in attributes and delete is not None:
-            delete(self, keyval, attributes[keyval][1])
-        attributes.pop(keyval, None)
-
-
-def _find_keyval(keyval: Any, definition: Definition) -> Keyval:
-    number = integer(keyval, "keyval", ErrorClass.KEYVAL)
-    if number in definition.attributes:
-        return definition.attributes[number][0]
-    if number not in keyvals:
-        raise ArgumentValueError(
-            f"keyval {number} is unknown or freed; give one from Datatype.Create_keyval()",
-            ErrorClass.KEYVAL,
-        )
-    return keyvals[number]
+        keyvals.delete(self, self._known().attributes, keyval)
