@@ -7,6 +7,7 @@ quarter of rounds must hold no more than its second did; the first is for warmin
 import argparse
 import asyncio
 import contextlib
+import ctypes
 import gc
 import os
 import random
@@ -31,6 +32,7 @@ CHECKPOINT_EVERY = 16
 FEWEST_ROUNDS = 8
 SLACK = {"MiB": 8, "Python blocks": 2000, "descriptors": 0}
 ROUND_LIMIT = 300
+malloc_trim = ctypes.CDLL(None).malloc_trim
 
 
 class Traffic:
@@ -139,6 +141,7 @@ async def soak(comm, seconds, seed):
             await one_round(comm, draw, tally, rounds % CHECKPOINT_EVERY == 1)
         rounds += 1
         gc.collect()
+        malloc_trim(0)  # the freed memory that it would keep varies by more than the slack
         held = resident(), sys.getallocatedblocks(), len(os.listdir("/proc/self/fd"))
         samples = np.vstack([samples, held])
     return dict(tally, rounds=rounds), samples
