@@ -10,7 +10,6 @@ from aiompi import _LOADED_ALONE
 from aiompi.comm.attributes import (
     APPNUM,
     IO,
-    KEYVAL_INVALID,
     LASTUSEDCODE,
     MAX_OBJECT_NAME,
     TAG_UB,
@@ -324,6 +323,7 @@ from aiompi.errors import (
     RevokedError,
     TruncateError,
 )
+from aiompi.keyvals import KEYVAL_INVALID
 from aiompi.runtime import from_thread, join, leave, run, stats, world
 from aiompi.runtime.lifecycle import Finalize, Init, Init_thread, Is_finalized, Is_initialized
 

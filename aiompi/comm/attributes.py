@@ -1,21 +1,20 @@
 """What a program attaches to a `Comm`: a name, hints and cached attributes. All of it is local."""
 
-import itertools
 from collections.abc import Callable
-from inspect import iscoroutinefunction
 from typing import Any
 
 from aiompi.comm.arguments import integer
 from aiompi.comm.facet import ORDINARY, Facet
 from aiompi.comm.info import Info, hints_of, text
-from aiompi.comm.properties import Callback, Keyval, properties_of
+from aiompi.comm.properties import properties_of
 from aiompi.core.constants import ANY_SOURCE, MAX_TAG
 from aiompi.core.context import Context
-from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, last_used_code
+from aiompi.errors import ErrorClass, last_used_code
+from aiompi.keyvals import Callback, Keyvals, copy_all, delete_all
 
 MAX_OBJECT_NAME = 128
 
-KEYVAL_INVALID, TAG_UB, IO, WTIME_IS_GLOBAL, UNIVERSE_SIZE, APPNUM, LASTUSEDCODE = range(7)
+TAG_UB, IO, WTIME_IS_GLOBAL, UNIVERSE_SIZE, APPNUM, LASTUSEDCODE = range(1, 7)
 
 PREDEFINED: dict[int, Callable[[Facet], int]] = {
     TAG_UB: lambda comm: MAX_TAG,
@@ -26,47 +25,18 @@ PREDEFINED: dict[int, Callable[[Facet], int]] = {
     LASTUSEDCODE: lambda comm: last_used_code(),
 }
 
-# A keyval is made without a communicator, often at import, so it belongs to the process.
-keyvals: dict[int, Keyval] = {}
-keyval_numbers = itertools.count(100)
-
-
-def find_keyval(call: str, keyval: Any, context: Context | None = None) -> tuple[int, Keyval]:
-    """A keyval of the program's. A freed one is still found where ``context`` has its attribute."""
-    number = integer(keyval, f"{call}: keyval", ErrorClass.KEYVAL)
-    if number in keyvals:
-        return number, keyvals[number]
-    if context is not None and number in (attributes := properties_of(context).attributes):
-        return number, attributes[number][0]
-    what = "is predefined, and can only be read" if number in PREDEFINED else "is unknown or freed"
-    raise ArgumentValueError(
-        f"{call}: keyval {number} {what}; give one from Comm.Create_keyval()", ErrorClass.KEYVAL
-    )
+keyvals = Keyvals("Comm", PREDEFINED)
 
 
 def copy_attributes(comm: Facet, original: Context, duplicate: Context) -> None:
     """Give ``duplicate`` what the copy callbacks make of the attributes of ``comm``."""
-    for number, (keyval, value) in list(properties_of(original).attributes.items()):
-        copy = NotImplemented if keyval.copy is None else keyval.copy(comm, number, value)
-        if copy is not NotImplemented:
-            properties_of(duplicate).attributes[number] = keyval, copy
-
-
-def delete_attribute(comm: Facet, context: Context, number: int) -> None:
-    """Remove an attribute, if it is set. It stays if its delete callback raises."""
-    attributes = properties_of(context).attributes
-    if number in attributes:
-        keyval, value = attributes[number]
-        if keyval.delete is not None:
-            keyval.delete(comm, number, value)
-        attributes.pop(number, None)
+    copy_all(comm, properties_of(original).attributes, properties_of(duplicate).attributes)
 
 
 def delete_attributes(comm: Facet, context: Context) -> None:
     """Remove all attributes, the newest first."""
     if context.properties is not None:
-        for number in reversed(list(properties_of(context).attributes)):
-            delete_attribute(comm, context, number)
+        delete_all(comm, properties_of(context).attributes)
 
 
 class CommAttributes(Facet):
@@ -124,43 +94,24 @@ class CommAttributes(Facet):
         stands for the same value. ``delete_fn`` runs when a value is replaced or deleted, or its
         communicator is freed. ``nopython`` has no effect.
         """
-        if isinstance(copy_fn, bool):
-            copy_fn = (lambda comm, keyval, value: value) if copy_fn else None
-        for name, callback in (("copy_fn", copy_fn), ("delete_fn", delete_fn)):
-            if callback is not None and (not callable(callback) or iscoroutinefunction(callback)):
-                raise ArgumentTypeError(
-                    f"Create_keyval: {name} is {callback!r}; give None or a plain function of "
-                    "(comm, keyval, value), since nothing awaits it"
-                )
-        number = next(keyval_numbers)
-        keyvals[number] = Keyval(copy_fn, delete_fn)
-        return number
+        return keyvals.create(copy_fn, delete_fn)
 
     @classmethod
     def Free_keyval(cls, keyval: int) -> int:
         """Give up a key, and return ``KEYVAL_INVALID``. Attributes that are set keep working."""
-        del keyvals[find_keyval("Free_keyval", keyval)[0]]
-        return KEYVAL_INVALID
+        return keyvals.free(keyval)
 
     def Get_attr(self, keyval: int) -> Any:
         """The value that is set for ``keyval``, or None. ``TAG_UB`` needs no join."""
         predefined = PREDEFINED.get(integer(keyval, "Get_attr: keyval", ErrorClass.KEYVAL))
         if predefined is not None and (self._role != ORDINARY or self._find() is not None):
             return predefined(self)
-        context = self._known()
-        attribute = properties_of(context).attributes.get(
-            find_keyval("Get_attr", keyval, context)[0]
-        )
-        return None if attribute is None else attribute[1]
+        return keyvals.get(properties_of(self._known()).attributes, keyval)
 
     def Set_attr(self, keyval: int, attrval: Any) -> None:
         """Keep ``attrval`` under ``keyval``, once any old value has been deleted."""
-        context = self._known()
-        number, callbacks = find_keyval("Set_attr", keyval, context)
-        delete_attribute(self, context, number)
-        properties_of(context).attributes[number] = callbacks, attrval
+        keyvals.set(self, properties_of(self._known()).attributes, keyval, attrval)
 
     def Delete_attr(self, keyval: int) -> None:
         """Delete the value for ``keyval``, if there is one."""
-        context = self._known()
-        delete_attribute(self, context, find_keyval("Delete_attr", keyval, context)[0])
+        keyvals.delete(self, properties_of(self._known()).attributes, keyval)

@@ -1,30 +1,20 @@
 """`Properties`: what a communicator keeps in its context beside its members."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
 from aiompi.comm.graphs import DistributedGraph, Graph
 from aiompi.comm.grids import Grid
 from aiompi.core.context import Context
+from aiompi.keyvals import Attributes
 
-Callback = Callable[[Any, int, Any], Any]
 Topology = Grid | Graph | DistributedGraph
 
 
-class Keyval(NamedTuple):
-    """What happens to an attribute when its communicator is duplicated, and when it goes."""
-
-    copy: Callback | None
-    delete: Callback | None
-
-
 class Properties:
-    """An attribute holds its `Keyval`, which so outlives ``Free_keyval``."""
+    """What every handle on one communicator shares."""
 
     def __init__(self) -> None:
         self.name: str | None = None
         self.hints: dict[str, str] = {}
-        self.attributes: dict[int, tuple[Keyval, Any]] = {}
+        self.attributes: Attributes = {}
         self.topology: Topology | None = None
         self.meetings: dict[int, Context] = {}
         """The contexts in which only some of the members make a communicator, by id."""

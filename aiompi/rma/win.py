@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 
 from aiompi.collectives.plans.constructing import construct_alone
 from aiompi.comm.arguments import integer
-from aiompi.comm.attributes import KEYVAL_INVALID, MAX_OBJECT_NAME, CommAttributes, keyvals
+from aiompi.comm.attributes import MAX_OBJECT_NAME
 from aiompi.comm.communicator import COMM_SELF, Intracomm
 from aiompi.comm.errhandlers import ERRORS_RETURN, Errhandler, check_errhandler
 from aiompi.comm.facet import Facet
@@ -14,9 +14,9 @@ from aiompi.comm.groups import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info, hints_of, text
 from aiompi.comm.making import Tag, handle_on
 from aiompi.comm.phases import Phases
-from aiompi.comm.properties import Callback, Keyval
 from aiompi.core.constants import PROC_NULL
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
+from aiompi.keyvals import Callback, Keyvals, delete_all
 from aiompi.leaf.memory import Span
 from aiompi.rma import constants
 from aiompi.rma.creating import Construction, span_of
@@ -26,7 +26,7 @@ from aiompi.rma.window import Window
 
 Handle = TypeVar("Handle", bound="Win")
 
-window_keyvals: dict[int, Keyval] = {}
+keyvals = Keyvals("Win", range(constants.WIN_BASE, constants.WIN_MODEL + 1))
 
 
 class Opening(Phases[Handle]):
@@ -151,8 +151,7 @@ class Win(WinEpochs):
         """
         window = self._live("Free")
         check_closed(window, "Free", "start", "post", "lock")
-        for keyval in reversed(list(window.properties.attributes)):
-            self.Delete_attr(keyval)
+        delete_all(self, window.properties.attributes)
         meeting = _farewell(window)
 
         async def body() -> None:
@@ -316,15 +315,12 @@ class Win(WinEpochs):
         nopython: bool = False,
     ) -> int:
         """A new key for attributes. ``delete_fn(win, keyval, value)`` runs when a value goes."""
-        number = CommAttributes.Create_keyval(copy_fn, delete_fn, nopython)
-        window_keyvals[number] = keyvals.pop(number)
-        return number
+        return keyvals.create(copy_fn, delete_fn)
 
     @classmethod
     def Free_keyval(cls, keyval: int) -> int:
         """Give up a key, and return ``KEYVAL_INVALID``. Attributes that are set keep working."""
-        del window_keyvals[_find_keyval("Free_keyval", keyval, None)[0]]
-        return KEYVAL_INVALID
+        return keyvals.free(keyval)
 
     def Get_attr(self, keyval: int) -> Any:
         """The value that is set for ``keyval``, or None. The ``WIN_*`` keys are always set."""
@@ -338,24 +334,15 @@ class Win(WinEpochs):
         }
         if integer(keyval, "Get_attr: keyval", ErrorClass.KEYVAL) in predefined:
             return predefined[keyval]
-        attribute = window.properties.attributes.get(_find_keyval("Get_attr", keyval, window)[0])
-        return None if attribute is None else attribute[1]
+        return keyvals.get(window.properties.attributes, keyval)
 
     def Set_attr(self, keyval: int, attrval: Any) -> None:
         """Keep ``attrval`` under ``keyval``, once any old value has been deleted."""
-        window = self._known("Set_attr")
-        number, callbacks = _find_keyval("Set_attr", keyval, window)
-        self.Delete_attr(number)
-        window.properties.attributes[number] = callbacks, attrval
+        keyvals.set(self, self._known("Set_attr").properties.attributes, keyval, attrval)
 
     def Delete_attr(self, keyval: int) -> None:
         """Delete the value for ``keyval``, if there is one. It stays if its callback raises."""
-        window = self._known("Delete_attr")
-        number, callbacks = _find_keyval("Delete_attr", keyval, window)
-        attributes = window.properties.attributes
-        if number in attributes and callbacks.delete is not None:
-            callbacks.delete(self, number, attributes[number][1])
-        attributes.pop(number, None)
+        keyvals.delete(self, self._known("Delete_attr").properties.attributes, keyval)
 
     @property
     def attrs(self) -> tuple[int, int, int]:
@@ -379,19 +366,6 @@ def _farewell(window: Window) -> Coroutine[Any, Any, Any]:
     arguments = ("Win.Free", lambda seed: None, lambda seed, nothing: None)
     comm = handle_on(window.context, Facet)
     return comm._collective("Win.Free", 0, False, construct_alone, arguments)
-
-
-def _find_keyval(call: str, keyval: Any, window: Window | None) -> tuple[int, Keyval]:
-    number = integer(keyval, f"{call}: keyval", ErrorClass.KEYVAL)
-    if number in window_keyvals:
-        return number, window_keyvals[number]
-    if window is not None and number in window.properties.attributes:
-        return number, window.properties.attributes[number][0]
-    raise ArgumentValueError(
-        f"{call}: keyval {number} is predefined, unknown or freed; give one from "
-        "Win.Create_keyval()",
-        ErrorClass.KEYVAL,
-    )
 
 
 WIN_NULL = Win()
