@@ -8,7 +8,7 @@ import gc
 import importlib.machinery
 from typing import TYPE_CHECKING, Any
 
-from aiompi.errors import UnsupportedError
+from aiompi.errors import UnsupportedError as _UnsupportedError
 
 __version__ = "0.1.0"
 
@@ -43,7 +43,7 @@ else:
             globals()[name] = getattr(importlib.import_module(_LOADED_ALONE[name]), name)
             return globals()[name]
         if name in _NOT_OFFERED or name.startswith("MODE_"):
-            raise UnsupportedError(f"aiompi does not offer {_NOT_OFFERED.get(name, name)} yet")
+            raise _UnsupportedError(f"aiompi does not offer {_NOT_OFFERED.get(name, name)} yet")
         if name in ("darray", "testing"):
             return importlib.import_module(f"aiompi.{name}")
         # `from aiompi import bootstrap` asks here before it looks for the submodule.
