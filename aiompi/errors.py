@@ -1,8 +1,9 @@
 """The error classes of MPI, and the exceptions that carry them."""
 
+import operator
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import Any
+from typing import Any, SupportsIndex
 
 
 class ErrorClass(IntEnum):
@@ -88,6 +89,8 @@ def last_used_code() -> int:
 
 def Get_error_class(errorcode: int) -> int:
     """The class of an error code. Every code of aiompi is its own class."""
+    if not hasattr(errorcode, "__index__"):
+        raise ArgumentTypeError(f"the error code is {errorcode!r}; give an int")
     if errorcode in added_classes:
         return added_classes[errorcode]
     known = ErrorClass.SUCCESS <= errorcode <= ErrorClass.LASTCODE
@@ -96,9 +99,10 @@ def Get_error_class(errorcode: int) -> int:
 
 def Get_error_string(errorcode: int) -> str:
     """The standard's name for an error code, or the string that the program gave to its own."""
+    error_class = Get_error_class(errorcode)
     if errorcode in added_classes:
         return added_strings.get(errorcode, "")
-    name = ErrorClass(Get_error_class(errorcode)).name
+    name = ErrorClass(error_class).name
     return f"MPI_ERR_{name}" if errorcode else "MPI_SUCCESS"
 
 
@@ -107,10 +111,10 @@ class MPIError(RuntimeError):
 
     error_code: int = ErrorClass.OTHER
 
-    def __init__(self, message: str | int = 0, error_class: int | None = None) -> None:
-        if isinstance(message, int):
-            error_class = message
-            message = Get_error_string(message)
+    def __init__(self, message: str | SupportsIndex = 0, error_class: int | None = None) -> None:
+        if hasattr(message, "__index__"):
+            error_class = operator.index(message)
+            message = Get_error_string(error_class)
         super().__init__(message)
         if error_class is not None:
             self.error_code = error_class

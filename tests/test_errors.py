@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 import aiompi as MPI
@@ -69,3 +70,15 @@ def test_what_is_not_offered_reads_as_absent():
     assert not hasattr(MPI, "File")
     with pytest.raises(MPI.MPIError, match="does not offer MPI-IO"):
         MPI.File.Open()
+
+
+def test_an_error_code_may_come_out_of_an_array():
+    error = MPI.Exception(np.int32(MPI.ERR_TAG))
+    assert (error.Get_error_class(), str(error)) == (MPI.ERR_TAG, "MPI_ERR_TAG")
+
+
+@pytest.mark.parametrize("call", [MPI.Get_error_class, MPI.Get_error_string])
+@pytest.mark.parametrize("code", ["3", 3.0, [3]])
+def test_an_error_code_that_is_no_int_is_refused(call, code):
+    with pytest.raises(MPI.MPIError, match="give an int"):
+        call(code)
