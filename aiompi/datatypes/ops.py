@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,11 @@ class Op(Operator):
         """
         if not callable(function):
             raise ArgumentTypeError(f"Op.Create: {function!r} is not callable", ErrorClass.OP)
+        if iscoroutinefunction(function):
+            raise ArgumentTypeError(
+                f"Op.Create: {function!r} is async; give a plain function, since nothing awaits it",
+                ErrorClass.OP,
+            )
         op = cls()
         op._name = getattr(function, "__name__", repr(function))
         op._on_objects = lambda x, y: function(x, y, None)

@@ -154,12 +154,14 @@ def test_long_runs_of_close_set_words_end_where_they_should():
             assert packed.tolist() == [*view, -1]
 
 
-def test_an_attribute_callback_that_nothing_would_await_is_refused():
+def test_a_callback_that_nothing_would_await_is_refused():
     async def forget(datatype, keyval, value):
         pass
 
     with pytest.raises(TypeError, match=r"delete_fn is .* nothing awaits it"):
         MPI.Datatype.Create_keyval(None, forget)
+    with pytest.raises(TypeError, match=r"Op.Create: .* nothing awaits it"):
+        MPI.Op.Create(forget)
 
 
 def test_attributes_are_copied_by_dup_and_deleted_by_free():
