@@ -28,6 +28,8 @@ class CommProbes(Facet):
         probe = context.new_posting(Probe, name, source, tag)
         probe.message = context.peek(probe)
         if probe.message is None and probe.source != PROC_NULL:
+            if context.on_wait is not None:
+                context.on_wait(probe.source)  # only a connection tells of a death in another job
             if (error := context.hopeless(probe)) is not None:
                 raise error
             return probe, False
@@ -52,12 +54,18 @@ class CommProbes(Facet):
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
         """Wait until a matching message waits, and return True. Cancelling it loses nothing."""
+        probe, found = self._look("Probe", source, tag, status)
+        if found:  # it still yields when its turn is over, or a loop on it would starve the taker
+            probe.message = None  # which a cancellation would put back, though it was never taken
+            probe.finish(None)
         while True:  # another task may take the message before this one resumes
+            if not found:
+                context = self._live()
+                context.post(context.mailbox, probe)
+            (probe if probe.ready() else await probe.wait()).check(None)
             probe, found = self._look("Probe", source, tag, status)
             if found:
                 return True
-            self._live().mailbox.post(probe)
-            (probe if probe.ready() else await probe.wait()).check(None)
 
     async def probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None

@@ -93,6 +93,45 @@ async def test_a_probe_goes_on_waiting_if_its_message_is_taken_first(comm):
     assert (status.tag, await comm.recv()) == (2, "left")
 
 
+@pytest.mark.ranks(1)
+async def test_a_loop_of_probes_lets_other_tasks_run(comm):
+    await comm.send("not mine", 0, 1)
+    await comm.send("mine", 0, 2)
+    status = MPI.Status()
+    await comm.probe(tag=2)
+    taker = asyncio.create_task(comm.recv(tag=1))
+    for _ in range(100_000):
+        await comm.probe(status=status)
+        if status.tag == 2:
+            break
+    assert status.tag == 2
+    assert (await taker, await comm.recv()) == ("not mine", "mine")
+
+
+@pytest.mark.ranks(1)
+async def test_cancelling_a_loop_of_probes_leaves_the_message_once(comm):
+    async def watch():
+        for _ in range(100_000):
+            await comm.probe()
+
+    await comm.send("once", 0)
+    await comm.probe()
+    watcher = asyncio.create_task(watch())
+    await asyncio.sleep(0)
+    watcher.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await watcher
+    assert await comm.recv() == "once"
+    assert not comm.iprobe()
+
+
+@pytest.mark.ranks(1)
+async def test_a_probe_does_not_wait_for_its_own_tasks_checkpoint(comm):
+    async with MPI.checkpoint():
+        with pytest.raises(MPI.MPIError, match="inside checkpoint"):
+            await comm.probe()
+
+
 async def test_a_matched_probe_hides_its_message_from_other_receives(comm, each_protocol):
     values = [bytes([number]) * size for number, size in enumerate([1, 200_000, 1, 200_000, 1])]
     if comm.rank == 0:

@@ -183,12 +183,14 @@ def parent(body):
     return PARENT.format(child=CHILD, body=textwrap.indent(textwrap.dedent(body), " " * 8))
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
-def test_a_rank_that_ends_before_it_is_connected_is_known_to_have_died_or_left(launcher, transport):
-    body = """
+@pytest.mark.parametrize(("transport", "wait"), [("shm", "recv"), ("tcp", "probe")])
+def test_a_rank_that_ends_before_it_is_connected_is_known_to_have_died_or_left(
+    launcher, transport, wait
+):
+    body = f"""
         inter = await spawn("obey", ranks=3, on_failure="continue")
         await inter.send(("die", 2), 0)
-        await outcome(inter.recv(source=2))
+        await outcome(inter.{wait}(source=2))
         await outcome(inter.send(None, 2))
         await outcome(inter.recv())
         await outcome(inter.wait_failed())
