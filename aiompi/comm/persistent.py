@@ -53,13 +53,15 @@ class Prequest(Request):
     @classmethod
     async def Startall(cls, requests: Iterable["Prequest"]) -> None:
         """Start each request in order, or none if one of them can't be started."""
-        persistent = []
+        persistent: dict[int, Prequest] = {}
         for request in check_requests(requests, None):
             if not isinstance(request, Prequest):
                 raise ArgumentTypeError(f"{request!r} is not persistent", ErrorClass.REQUEST)
             request._check_startable()
-            persistent.append(request)
-        for request in persistent:
+            if id(request) in persistent:
+                raise ArgumentValueError("Startall: a request is given twice", ErrorClass.REQUEST)
+            persistent[id(request)] = request
+        for request in persistent.values():
             request._start()
 
     def Free(self) -> None:

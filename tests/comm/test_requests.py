@@ -180,6 +180,8 @@ async def test_a_persistent_request_is_no_future_and_starts_only_when_inactive(c
     request, status = comm.Recv_init(bytearray(1)), MPI.Status()
     assert not asyncio.isfuture(request)
     assert request.Test()
+    with pytest.raises(ValueError, match="twice"):
+        await MPI.Prequest.Startall([request, request])
     await request.Start()
     with pytest.raises(ValueError, match="still active"):
         await request.Start()
