@@ -1,5 +1,9 @@
-"""`Phases`: the coroutine of a constructor that does more than await one collective call."""
+"""The coroutines of calls that are under way before they are awaited.
 
+An ``async def`` would run no clean-up if it was cancelled before its first step.
+"""
+
+from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, TypeVar
 
@@ -9,23 +13,18 @@ T = TypeVar("T")
 Phase = Coroutine[Any, Any, Any]
 
 
-class Phases(Coroutine[Any, Any, T]):
-    """Runs ``body``, which awaits ``phases``: collective calls that have their numbers already.
+class Underway(Coroutine[Any, Any, T]):
+    """Stands for the coroutine that `_run` makes, which is ``running`` from its first step on."""
 
-    However it ends, even before it has run, the phases that are left are cancelled, so that no
-    other rank waits in them.
-    """
+    running: Coroutine[Any, Any, T] | None = None
 
-    def __init__(
-        self, context: Context, body: Callable[[], Coroutine[Any, Any, T]], *phases: Phase
-    ) -> None:
-        self.engine = context.engine
-        self.body = body
-        self.phases = phases
-        self.running: Coroutine[Any, Any, T] | None = None
+    @abstractmethod
+    def _run(self) -> Coroutine[Any, Any, T]:
+        """The rest of the call."""
 
-    def __repr__(self) -> str:
-        return repr(self.phases[0])
+    @abstractmethod
+    def _cancel(self) -> None:
+        """Give up the call, whose rest will never run."""
 
     def __await__(self) -> Generator[Any, Any, T]:
         iterator: Any = self
@@ -38,33 +37,50 @@ class Phases(Coroutine[Any, Any, T]):
     def __next__(self) -> Any:
         return self.send(None)
 
+    def send(self, value: Any) -> Any:
+        if self.running is None:
+            self.running = self._run()
+        return self.running.send(value)
+
+    def _interrupted(self) -> Coroutine[Any, Any, T]:
+        if self.running is None:
+            self._cancel()
+            self.running = self._run()
+        return self.running
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
+        return self._interrupted().throw(error if value is None else value)
+
+    def close(self) -> None:
+        self._interrupted().close()
+
+
+class Phases(Underway[T]):
+    """Runs ``body``, which awaits ``phases``: collective calls that have their numbers already.
+
+    However it ends, even before it has run, the phases that are left are cancelled, so that no
+    other rank waits in them.
+    """
+
+    def __init__(
+        self, context: Context, body: Callable[[], Coroutine[Any, Any, T]], *phases: Phase
+    ) -> None:
+        self.engine = context.engine
+        self.body = body
+        self.phases = phases
+
+    def __repr__(self) -> str:
+        return repr(self.phases[0])
+
     async def _run(self) -> T:
         try:
             return await self.body()
         finally:
-            self._cancel_phases()
+            self._cancel()
 
-    def _cancel_phases(self) -> None:
+    def _cancel(self) -> None:
         for phase in self.phases:
             phase.close()
-
-    def _started(self) -> Coroutine[Any, Any, T]:
-        if self.running is None:
-            self.running = self._run()
-        return self.running
-
-    def send(self, value: Any) -> Any:
-        return self._started().send(value)
-
-    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
-        if self.running is None:
-            self._cancel_phases()
-        return self._started().throw(error if value is None else value)
-
-    def close(self) -> None:
-        if self.running is None:
-            self._cancel_phases()
-        self._started().close()
 
     def __del__(self) -> None:
         # The first phase reports a forgotten await, and once is enough.

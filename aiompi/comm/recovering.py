@@ -2,13 +2,14 @@
 
 import operator
 import warnings
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from aiompi.comm.making import Made, Tag, call_on, handle_on, offspring, release
+from aiompi.comm.phases import Underway
 from aiompi.core.context import Context, derive_id
 from aiompi.core.recovery.consensus import Verdict
 from aiompi.core.recovery.desk import Conclusion, Decision
@@ -25,7 +26,7 @@ from aiompi.errors import (
 )
 
 
-class Deciding(Coroutine[Any, Any, Any]):
+class Deciding(Underway[Any]):
     """Runs ``body``, for a decision that has begun. Ended before that, it calls ``on_cancel``."""
 
     def __init__(
@@ -37,34 +38,15 @@ class Deciding(Coroutine[Any, Any, Any]):
         self.decision = decision
         self.body = body
         self.on_cancel = on_cancel
-        self.running: Coroutine[Any, Any, Any] | None = None
 
     def __repr__(self) -> str:
         return f"<coroutine {self.decision.name}(...)>"
 
-    def __await__(self) -> Generator[Any, Any, Any]:
-        iterator: Any = self
-        awaited: Generator[Any, Any, Any] = iterator
-        return awaited
+    def _run(self) -> Coroutine[Any, Any, Any]:
+        return self.body()
 
-    def __next__(self) -> Any:
-        return self.send(None)
-
-    def send(self, value: Any) -> Any:
-        self.running = self.running or self.body()
-        return self.running.send(value)
-
-    def _cancel_if_unstarted(self) -> Coroutine[Any, Any, Any]:
-        if self.running is None:
-            self.running = self.body()
-            self.on_cancel()
-        return self.running
-
-    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
-        return self._cancel_if_unstarted().throw(error if value is None else value)
-
-    def close(self) -> None:
-        self._cancel_if_unstarted().close()
+    def _cancel(self) -> None:
+        self.on_cancel()
 
     def __del__(self) -> None:
         if self.running is None:

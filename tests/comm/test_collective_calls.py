@@ -135,3 +135,18 @@ async def test_cancelling_at_any_stage_gives_the_right_result_or_an_error(comm, 
         data[:] = total[:] = -1
         assert await comm.allreduce(1) == 2
         assert (total == -1).all()
+
+
+@pytest.mark.ranks(1)
+async def test_an_awaitable_can_delegate_to_any_collective_call(comm):
+    class Wrapper:
+        def __init__(self, call):
+            self.call = call
+
+        def __await__(self):
+            return (yield from self.call.__await__())
+
+    assert await Wrapper(comm.allreduce((1, 2))) == (1, 2)
+    assert await Wrapper(comm.Barrier()) is None
+    assert await Wrapper(comm.Agree(5)) == 5
+    (await Wrapper(comm.Dup())).Free()
