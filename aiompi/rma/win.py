@@ -67,7 +67,8 @@ class Win(WinEpochs):
         return self._find() is other._find() if isinstance(other, Win) else NotImplemented
 
     def __hash__(self) -> int:
-        return id(self._find()) >> 4
+        # `Free` leaves it alone, so that a freed handle can still be taken out of a set.
+        return id(self._window) >> 4
 
     def __copy__(self) -> Self:
         return type(self)(self)

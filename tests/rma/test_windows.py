@@ -56,6 +56,13 @@ async def test_a_window_describes_itself_until_it_is_freed(comm):
     await twin.free()
 
 
+@pytest.mark.ranks(1)
+async def test_a_freed_window_can_still_be_taken_out_of_a_set(comm):
+    async with MPI.Win.Allocate(8) as win:
+        windows = {win}
+    assert win in windows
+
+
 @on_one_host
 async def test_shared_memory_is_one_run_that_outlives_its_window(comm):
     async with MPI.Win.Allocate_shared(8 * comm.rank, 8, comm=comm) as win:
