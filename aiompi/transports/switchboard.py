@@ -8,7 +8,8 @@ import logging
 import os
 import selectors
 import socket
-from collections.abc import Callable, Generator
+from array import array
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -48,6 +49,11 @@ class Handshake:
         self.received = b""
         self.descriptors: list[int] = []
         self.takes_descriptor = False
+
+    def say(self, message: bytes, descriptors: Sequence[int] = ()) -> None:
+        """Send a message, for which a new socket has room. SIGPIPE may be fatal here."""
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))]
+        self.sock.sendmsg([message], rights if descriptors else [], socket.MSG_NOSIGNAL)
 
     def advance(self) -> None:
         """Read what the script waits for, and no more: frames may follow."""
@@ -136,7 +142,7 @@ class Switchboard:
         calling = Calling(
             self.host.secret_with(vc.link.identity), self.host.identity, vc.link.identity
         )
-        handshake.sock.sendall(calling.claim((yield GREETING.size)))
+        handshake.say(calling.claim((yield GREETING.size)))
         handshake.takes_descriptor = True
         if calling.check_verdict((yield VERDICT.size)):
             self.transport.attach(vc, handshake.sock, handshake.descriptors)
@@ -161,11 +167,14 @@ class Switchboard:
         if reason := shortage(self.listener.fileno()):
             self._postpone_accepting(reason)
             return
-        self.short = False
         try:
             sock, _ = self.listener.accept()
         except (BlockingIOError, ConnectionAbortedError):
             return
+        except OSError as error:  # Linux also reports the new connection's own errors here
+            self._postpone_accepting(str(error))
+            return
+        self.short = False
         if len(self.callers) >= self.host.size + SPARE_CALLERS:
             self._drop(next(iter(self.callers)))
         handshake = Handshake(sock, partial(log.debug, "dropped a caller: %s"))
@@ -182,7 +191,7 @@ class Switchboard:
 
     def _listening(self, handshake: Handshake) -> Script:
         listening = Listening(self.host.secret(), self.host.identity)
-        handshake.sock.sendall(listening.greeting)
+        handshake.say(listening.greeting)
         claim = yield CLAIM.size
         listening.secret = self.host.secret_with(claimant(claim))
         caller = listening.check_claim(claim)
@@ -191,16 +200,13 @@ class Switchboard:
             raise HandshakeError(f"{caller} is not expected")
         vc = self.transport.connection(link)
         if vc.open or vc.ended or self._our_call_stands(link, vc):
-            handshake.sock.sendall(listening.verdict(False))
+            handshake.say(listening.verdict(False))
             self._drop(handshake)
             return
         descriptors = self.transport.grant(vc)
         handshake.descriptors += descriptors
         self.transport.attach(vc, handshake.sock, descriptors)
-        if descriptors:
-            socket.send_fds(handshake.sock, [listening.verdict(True)], descriptors)
-        else:
-            handshake.sock.sendall(listening.verdict(True))
+        handshake.say(listening.verdict(True), descriptors)
         self.hang_up(vc)
         self._hand_over(handshake, vc)
 

@@ -1,7 +1,9 @@
 """Only a rank that knows the job's secret gets a frame through, and strangers disturb nothing."""
 
+import errno
 import os
 import random
+import signal
 import socket
 
 import pytest
@@ -71,6 +73,36 @@ def test_a_caller_that_sends_junk_is_dropped(rig, dial, junk):
     sock.sendall(junk)
     assert hear(rig, sock) == b""
     assert_undisturbed(rig, caller, listener)
+
+
+@pytest.mark.parametrize("name", ["tcp"])
+def test_a_listener_outlasts_an_error_of_one_new_connection(rig, monkeypatch):
+    errors = [OSError(errno.EHOSTUNREACH, "No route to host")]
+    real = socket.socket.accept
+
+    def accept(sock):
+        if errors:
+            raise errors.pop()
+        return real(sock)
+
+    monkeypatch.setattr(socket.socket, "accept", accept)
+    assert_undisturbed(rig, *rig.two_ends())
+    assert not errors
+
+
+@pytest.mark.parametrize("name", ["unix"])
+def test_a_caller_that_has_hung_up_raises_no_sigpipe(rig):
+    caller, listener = rig.two_ends()
+    family, address = listener.transport.address(listener.card)
+    with socket.socket(family) as sock:
+        sock.connect(address)
+    signals = []
+    before = signal.signal(signal.SIGPIPE, lambda number, frame: signals.append(number))
+    try:
+        assert_undisturbed(rig, caller, listener)
+    finally:
+        signal.signal(signal.SIGPIPE, before)
+    assert not signals
 
 
 @between_ranks
