@@ -1,8 +1,6 @@
 """The bootstrap under any process manager that speaks PMI-1, such as Hydra.
 
-A session begins with one barrier, and its keys carry its number, so nothing of an earlier
-session can be mistaken for it. Entering costs a fixed number of round trips at any job size.
-Plain PMI brings no news of peers.
+Entering costs a fixed number of round trips at any job size.
 """
 
 import atexit
@@ -12,19 +10,15 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from aiompi.bootstrap import placement
-from aiompi.bootstrap.base import SECRET_SIZE, Bootstrap, Notice
-from aiompi.bootstrap.ending import (
-    ends_in_exception,
-    exit_status,
-    let_output_arrive,
-    status_under_way,
-)
+from aiompi.bootstrap.base import SECRET_SIZE
+from aiompi.bootstrap.ending import exit_status, let_output_arrive
 from aiompi.bootstrap.environment import Offer
+from aiompi.bootstrap.fenced import Fenced
 from aiompi.bootstrap.pmi import PmiClient, Reply, succeeded
 from aiompi.errors import MPIError
 
 
-class Managed(Bootstrap):
+class Managed(Fenced):
     """A rank that a PMI-1 process manager started."""
 
     job = ""
@@ -32,25 +26,10 @@ class Managed(Bootstrap):
 
     def __init__(self, offer: Offer) -> None:
         self.rank, self.size, self.local_size = offer.rank, offer.size, offer.local_size
-        self._session = self._exit_status = 0
-        self._entering = self._inside = self._disowned = False
-        self._secret = b""
         self._cards: dict[int, bytes] = {}
         self._hosts: Sequence[int] | None = None
         self._connect(offer)
         atexit.register(self._at_exit)
-
-    async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
-        if self._entering or self._inside:
-            raise MPIError(f"rank {self.rank} can't join the job twice at once: leave it first")
-        self._entering = True
-        try:
-            if self._pmi.owed:
-                # Perhaps an abandoned barrier, which waits for peers and must not block the loop.
-                await self._pmi.wait_reply()
-            await self._exchange(card)
-        finally:
-            self._entering = False
 
     async def renew(self, card: bytes, describe_waits: Callable[[], object]) -> None:
         self._inside = False
@@ -58,9 +37,6 @@ class Managed(Bootstrap):
             await self.enter(card, describe_waits)
         finally:
             self._inside = not self._disowned
-
-    def secret(self) -> bytes:
-        return self._secret
 
     def card(self, rank: int) -> bytes:
         if rank not in self._cards:
@@ -74,16 +50,6 @@ class Managed(Bootstrap):
             self._hosts = self._ask_for_hosts() or unknown
         return self._hosts[rank]
 
-    def leave(self, *, clean: bool) -> None:
-        self._inside = False
-        self._exit_status = 0 if clean else status_under_way()
-
-    def fileno(self) -> int | None:
-        return None
-
-    def poll(self) -> list[Notice]:
-        return []
-
     def abort(self, status: int) -> NoReturn:
         self._see_output_off()
         with contextlib.suppress(MPIError):
@@ -93,7 +59,7 @@ class Managed(Bootstrap):
         os._exit(exit_status(status))
 
     def disown(self) -> None:
-        self._disowned, self._inside = True, False
+        super().disown()
         self._pmi.close()
 
     def _connect(self, offer: Offer) -> None:
@@ -110,7 +76,10 @@ class Managed(Bootstrap):
             placement.parse_mapping(reply.get("value", ""), self.size) if succeeded(reply) else None
         )
 
-    async def _exchange(self, card: bytes) -> None:
+    async def _exchange(self, card: bytes) -> bytes:
+        if self._pmi.owed:
+            # Perhaps an abandoned barrier, which waits for peers and must not block the loop.
+            await self._pmi.wait_reply()
         prefix = f"aiompi-{self._session + 1}"
         self._pmi.put(f"{prefix}-card-{self.rank}", card)
         if self.rank == 0:
@@ -125,8 +94,7 @@ class Managed(Bootstrap):
             raise self._barrier_error(reply)
         self._session += 1
         self._cards = {self.rank: card}
-        self._secret = self._pmi.get(f"{prefix}-secret")
-        self._inside = True
+        return self._pmi.get(f"{prefix}-secret")
 
     def _abandon_barrier(self) -> None:
         """PMI can't take a rank out of a barrier, so the others begin this session without it."""
@@ -138,7 +106,7 @@ class Managed(Bootstrap):
     def _at_exit(self) -> None:
         # After `finalize` a manager lets the other ranks run on, whatever this one's status.
         with contextlib.suppress(MPIError):
-            if status := 1 if ends_in_exception() else self._exit_status:
+            if status := self._status_at_exit():
                 self._see_output_off()
                 self._pmi.tell("abort", exitcode=status)
             elif not self._pmi.owed:
