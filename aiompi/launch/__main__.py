@@ -16,9 +16,12 @@ from aiompi.launch import rank
 from aiompi.launch.options import HelpWanted, Options, parse, usage
 from aiompi.launch.process import Place, fork_ranks, prepare_descriptors, prepare_to_fork
 
+RESTARTED = "_AIOMPI_RESTARTED"
+
 
 def main(arguments: list[str]) -> None:
     """Run the job that ``arguments`` describe. This returns only in a rank."""
+    restarted = os.environ.pop(RESTARTED, None)
     try:
         options = parse(arguments, os.environ)
     except HelpWanted:
@@ -27,6 +30,10 @@ def main(arguments: list[str]) -> None:
     except ArgumentValueError as error:
         print(f"aiompi: {error}", file=sys.stderr)
         sys.exit(2)
+    if not (options.hosts or restarted) and _changes_a_variable(options):
+        # The ranks are forks of this process, which has read PYTHONPATH and the like already.
+        command = [sys.executable, *sys.orig_argv[1:]]
+        os.execve(sys.executable, command, options.environment | {RESTARTED: "1"})
     if options.stats or options.trace or options.stall_after:
         from aiompi.launch.news import ask_for_news
 
@@ -61,6 +68,10 @@ def launch(options: Options, command: rank.Command | None = None) -> None:
         supervisor.ranks.add(process)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signal.valid_signals() - blocked)
     _exit(supervisor.run())
+
+
+def _changes_a_variable(options: Options) -> bool:
+    return any(options.environment[name] != os.environ.get(name) for name in options.exported)
 
 
 def _exit(status: int) -> NoReturn:

@@ -109,7 +109,7 @@ FLAGS = (
         "NAMES",
         "AIOMPI_TRANSPORTS",
         config.names,
-        "allowed transports, most preferred first (default shm,tcp)",
+        "allowed transports, most preferred first (default shm, ofi on a fabric, tcp)",
     ),
     Flag(("--tag-output",), "", "tag_output", bool, "start each line of output with its rank"),
     Flag(

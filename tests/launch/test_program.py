@@ -35,6 +35,12 @@ def test_each_rank_knows_its_place_and_gets_the_settings(launcher):
     assert (job.returncode, job.lines) == (0, ["0 3 2 tcp", "1 3 2 tcp", "2 3 2 tcp"])
 
 
+def test_a_given_variable_is_there_when_python_starts(launcher):
+    source = "print(sys.flags.optimize, sys.flags.dev_mode, '_AIOMPI_RESTARTED' in os.environ)"
+    job = launcher.run("-n", 2, "-x", "PYTHONOPTIMIZE=2", source=source, python=["-X", "dev"])
+    assert (job.lines, job.err) == (["2 True False"] * 2, "")
+
+
 def test_interpreter_flags_are_passed_on_and_the_launcher_is_clean_under_them(launcher):
     source = "print(sys.flags.dev_mode, sys.flags.optimize, 'error' in sys.warnoptions)"
     job = launcher.run(source=source, python=["-X", "dev", "-O", "-W", "error"])
