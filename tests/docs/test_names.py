@@ -25,9 +25,11 @@ def theirs():
 @pytest.fixture(scope="module")
 def ours():
     """Without the methods that exist only to say that they are missing."""
+    status = aiompi.Status()  # Uncompiled, only an instance has the fields.
+    fields = {f"Status.{name}": getattr(status, name) for name in surface.public(status)}
     return {
         name: value
-        for name, value in surface.surface(aiompi, aiompi.__all__).items()
+        for name, value in (fields | surface.surface(aiompi, aiompi.__all__)).items()
         if not (inspect.isroutine(value) and (value.__doc__ or "").startswith("Not offered"))
     }
 
