@@ -17,6 +17,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
+from aiompi import syscalls
+
 PATIENCE = 3.0
 """Seconds that a job gets to end after each way of asking it to."""
 
@@ -58,7 +60,7 @@ class Job:
                 )
             except OSError as error:
                 raise JobError(f"{self.name} could not start: {error}") from None
-        self.launcher_pidfd = os.pidfd_open(self.launcher.pid)
+        self.launcher_pidfd = syscalls.pidfd_open(self.launcher.pid)
 
     def admit(self, listener: socket.socket, ranks: int) -> None:
         """Accept every rank's connection and its hello."""
@@ -69,7 +71,7 @@ class Job:
             (pid,) = self.read_lines([connection])
             # Some launchers put ranks in sessions of their own, out of a group signal's reach.
             with suppress(ProcessLookupError):
-                self.rank_pidfds.append(os.pidfd_open(pid))
+                self.rank_pidfds.append(syscalls.pidfd_open(pid))
 
     def ask(self, **command: object) -> list[Any]:
         """Send `command` to every rank and return their replies, in no particular order."""
@@ -145,7 +147,7 @@ class Job:
             self.launcher.wait()
         for pidfd in self.rank_pidfds:
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                syscalls.pidfd_send_signal(pidfd, signal.SIGKILL)
             select.select([pidfd], [], [], PATIENCE)
             os.close(pidfd)
         os.close(self.launcher_pidfd)

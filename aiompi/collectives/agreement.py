@@ -35,6 +35,16 @@ PATIENCE = 0.05
 """A call that two looks this far apart both find waiting is overdue."""
 
 
+def checked_tag(tag: Any) -> int | str:
+    """A collective's tag as a plain int or str, or an argument error."""
+    try:
+        return str.__str__(tag) if isinstance(tag, str) else operator.index(tag)
+    except TypeError:
+        raise ArgumentTypeError(
+            f"a collective's tag is an int or a str, not {tag!r}", ErrorClass.TAG
+        ) from None
+
+
 class Series:
     """The calls with one tag: how many there were, and the fingerprint of the last to finish."""
 
@@ -61,17 +71,10 @@ class Ledger(Gatekeeper):
 
     def series(self, tag: Any) -> Series:
         """The series of a tag, which is an int or a str."""
-        if not isinstance(tag, str):
-            try:
-                tag = operator.index(tag)
-            except TypeError:
-                raise ArgumentTypeError(
-                    f"a collective's tag is an int or a str, not {tag!r}", ErrorClass.TAG
-                ) from None
+        tag = checked_tag(tag)
         series = self.by_tag.get(tag)
         if series is None:
-            text = ascii(str.__str__(tag) if isinstance(tag, str) else tag)
-            key = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 2
+            key = int.from_bytes(hashlib.blake2b(ascii(tag).encode(), digest_size=8).digest()) >> 2
             series = self.by_tag[tag] = self.by_key[key] = Series(key)
         return series
 

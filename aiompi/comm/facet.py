@@ -79,7 +79,8 @@ class Facet:
             raise ArgumentValueError("the communicator is COMM_NULL, or was freed", ErrorClass.COMM)
         raise MPIError(
             "this rank has not joined the job, or has left it; communicate inside "
-            "aiompi.run(main) or `async with aiompi.world()`, or after `await aiompi.join()`",
+            "aiompi.run(main) or `async with aiompi.world()`, or after `await aiompi.join()`; "
+            "the launcher joins for a script only if it has a top-level await",
             ErrorClass.COMM,
         )
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from aiompi.collectives.agreement import checked_tag
 from aiompi.comm.making import Made, Tag, call_on, handle_on, offspring, release
 from aiompi.comm.phases import Underway
 from aiompi.core.context import Context, derive_id
@@ -58,12 +59,7 @@ def _decide(
     context: Context, name: str, tag: Any, conclude: Conclusion, read_flag: Callable[[], int]
 ) -> Decision:
     """Begin the call. What ``read_flag`` raises is raised here, and fails it on the other ranks."""
-    try:
-        tag = str.__str__(tag) if isinstance(tag, str) else operator.index(tag)
-    except TypeError:
-        raise ArgumentTypeError(
-            f"a collective's tag is an int or a str, not {tag!r}", ErrorClass.TAG
-        ) from None
+    tag = checked_tag(tag)
     desk = context.owner.recovery()
     try:
         flag = read_flag()

@@ -82,6 +82,7 @@ class Codec:
         try:
             packed = self.packer(value)
         except UnicodeEncodeError:
+            self.packer = framing.new_packer()
             return framing.new_packer("surrogatepass")(value)
         if len(packed) > LONG_BYTES:  # or the packer would keep a buffer of that size for good
             self.packer = framing.new_packer()

@@ -36,11 +36,13 @@ JOINED_MESSAGE = 64 * 1024
 MAX_DEPTH = 200
 PADDING = Span(bytes(ALIGNMENT))
 
-TUPLE, SET, FROZENSET, COMPLEX, BIG_INT, BYTES, BYTEARRAY, ARRAY, SCALAR = MARKERS = [
+TUPLE, SET, FROZENSET, COMPLEX, BIG_INT, BYTES, BYTEARRAY, ARRAY, SCALAR = [
     msgpack.ExtType(code, b"") for code in range(9)
 ]
 COLLECTIONS: dict[type, Any] = {tuple: TUPLE, set: SET, frozenset: FROZENSET}
 NUMBERS = {code: np.dtype(code) for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
+EMPTY_TUPLE = ()
+"""There is only one, so it may appear in any number of places."""
 NUMPY_SCALARS = (np.number, np.bool_)
 
 
@@ -87,7 +89,7 @@ class Marker:
     def _visit(self, container: Any, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise NeedsPickle(f"a cycle, or more than {MAX_DEPTH} levels of nesting")
-        if self.keep_aliases:
+        if self.keep_aliases and container is not EMPTY_TUPLE:
             if id(container) in self.seen:
                 raise NeedsPickle("one object in two places")
             self.seen.add(id(container))
@@ -284,7 +286,10 @@ def _restore_array(
     parts: list[memoryview], code: Any, shape: list[int], fortran: bool, part: int
 ) -> Any:
     if type(code) is str and code in NUMBERS and not fortran:
-        return ndarray(shape, NUMBERS[code], parts[part])
+        array = ndarray(shape, NUMBERS[code], parts[part])
+        if array.nbytes != len(parts[part]):
+            raise ValueError(f"an array of {array.nbytes} bytes has {len(parts[part])}")
+        return array
     # frombuffer refuses dtypes with objects, which a peer could otherwise use to forge pointers.
     flat = np.frombuffer(parts[part], np.dtype(code))
     return flat.reshape(shape, order="F") if fortran else flat.reshape(shape)

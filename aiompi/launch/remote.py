@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 import aiompi
+from aiompi import syscalls
 from aiompi.bootstrap.wire import Lines
 from aiompi.launch import linux
 from aiompi.launch.process import without_our_frames
@@ -182,7 +183,7 @@ class RemoteHost:
 
     def _on_end(self, reason: str) -> None:
         self._reason = reason
-        exit_watch = os.pidfd_open(self._shell.pid)
+        exit_watch = syscalls.pidfd_open(self._shell.pid)
 
         def conclude() -> None:
             self._reactor.cancel(timer)

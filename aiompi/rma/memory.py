@@ -6,6 +6,7 @@ from bisect import bisect_right
 
 import numpy as np
 
+from aiompi import syscalls
 from aiompi.datatypes.buffers import Buffer, over
 from aiompi.datatypes.patterns import Pattern
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
@@ -43,7 +44,7 @@ class SharedFile:
 
     def __init__(self, nbytes: int) -> None:
         name = f"aiompi-window-{os.urandom(8).hex()}"
-        descriptor = os.memfd_create(name)
+        descriptor = syscalls.memfd_create(name)
         self.close = weakref.finalize(self, os.close, descriptor)
         """Lets nobody else open it. Mappings stay."""
         os.ftruncate(descriptor, nbytes)

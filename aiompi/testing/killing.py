@@ -7,6 +7,7 @@ import select
 import signal
 from functools import partial
 
+from aiompi import syscalls
 from aiompi.comm.facet import current_rank, simulated_rank
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 from aiompi.testing.link import Link
@@ -43,9 +44,9 @@ def kill(rank: int) -> None:
 
 def _kill_process(pid: int) -> None:
     with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
-        process = os.pidfd_open(pid)
+        process = syscalls.pidfd_open(pid)
         stack.callback(os.close, process)
-        signal.pidfd_send_signal(process, signal.SIGKILL)
+        syscalls.pidfd_send_signal(process, signal.SIGKILL)
         ended = select.poll()
         ended.register(process, select.POLLIN)
         ended.poll()

@@ -11,6 +11,7 @@ import sys
 import termios
 from functools import partial
 from selectors import EVENT_READ, EVENT_WRITE
+from socket import MSG_NOSIGNAL
 from typing import TYPE_CHECKING, Any
 
 from aiompi.bootstrap.addresses import family_of
@@ -120,12 +121,13 @@ class TcpTransport(SocketTransport):
         try:
             if nbytes <= JOIN_LIMIT:
                 outbox.write(PREFIX_SIZE, payload, offset, nbytes)
-                written += vc.sock.send(outbox.read(written, PREFIX_SIZE + nbytes - written))
+                rest = outbox.read(written, PREFIX_SIZE + nbytes - written)
+                written += vc.sock.send(rest, MSG_NOSIGNAL)
             else:
                 skipped = max(0, written - PREFIX_SIZE)
                 prefix = outbox.read(0, PREFIX_SIZE)[written:]
-                rest = payload.view(offset + skipped, nbytes - skipped)
-                written += vc.sock.sendmsg([prefix, rest])
+                parts = [prefix, payload.view(offset + skipped, nbytes - skipped)]
+                written += vc.sock.sendmsg(parts, (), MSG_NOSIGNAL)
         except BlockingIOError:
             pass
         except OSError:

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from aiompi import syscalls
 from aiompi.bench import job as job_module
 from aiompi.bench.job import JobError, Launch, serving, time_to_completion
 
@@ -66,7 +67,7 @@ def test_a_failed_launch_has_no_time() -> None:
 def test_a_hung_rank_is_reported_and_killed(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(job_module, "PATIENCE", 0.2)
     with serving(python(LAUNCHER), timeout=20) as job:
-        rank = os.pidfd_open(*job.ask(code="os.getpid()"))
+        rank = syscalls.pidfd_open(*job.ask(code="os.getpid()"))
         job.timeout = 0.1
         with pytest.raises(JobError, match=r"no answer within 0\.1 s"):
             job.ask(code="time.sleep(60)")

@@ -20,6 +20,8 @@ import signal
 import subprocess
 import uuid
 
+from aiompi import syscalls
+
 LIMIT = 30
 NUMBERS = {"a": 1, "b": 2}
 # The mounts are private: `ip netns exec` gives each command its own.
@@ -108,13 +110,13 @@ class Network:
         survivors = []
         for namespace in self.made:
             for pid in run("ip", "netns", "pids", namespace, capture_output=True).stdout.split():
-                with contextlib.suppress(OSError), open(os.pidfd_open(int(pid))) as handle:
+                with contextlib.suppress(OSError), open(syscalls.pidfd_open(int(pid))) as handle:
                     with open(f"/proc/{pid}/comm") as file:
                         name = file.read().strip()
                     # Behind a cut link, sshd waits for hours.
                     patience = 0 if survivors or name == "sshd" else LIMIT / 3
                     if not select.select([handle], [], [], patience)[0]:
-                        signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
+                        syscalls.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
                         survivors += [name] * (name != "sshd")
             run("ip", "netns", "delete", namespace)
         return survivors

@@ -11,6 +11,8 @@ import nbformat
 import pytest
 from jupyter_client.manager import KernelManager
 
+from aiompi import syscalls
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "notebook.ipynb"
 LIMIT = 60
 CELLS = [cell.source for cell in nbformat.read(EXAMPLE, 4).cells if cell.cell_type == "code"]
@@ -39,7 +41,7 @@ class Notebook:
         """Handles on the workers and their launcher, which become readable as each ends."""
         self.client.wait_for_ready(LIMIT)
         pids = {*self.run(CELLS[0]), *self.run("await pool.run_all(os.getppid)")}
-        handles = [os.pidfd_open(pid) for pid in pids]
+        handles = [syscalls.pidfd_open(pid) for pid in pids]
         for handle in handles:
             self.cleanup.callback(os.close, handle)
         assert len(handles) == 3

@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+from aiompi import syscalls
+
 LIMIT = 30
 MARK = "LAUNCH_TEST_MARK"
 PRELUDE = """\
@@ -105,9 +107,9 @@ class Launcher:
         """The processes that don't end by themselves. They are killed."""
         left = []
         for pid in self.processes():
-            with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as handle:
+            with contextlib.suppress(ProcessLookupError), open(syscalls.pidfd_open(pid)) as handle:
                 if not select.select([handle], [], [], 0 if left else patience)[0]:
-                    signal.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
+                    syscalls.pidfd_send_signal(handle.fileno(), signal.SIGKILL)
                     left.append(pid)
         return left
 

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from aiompi import bootstrap
+from aiompi import bootstrap, syscalls
 from aiompi.bootstrap.environment import PLAIN
 from aiompi.comm.communicator import Intercomm
 from aiompi.comm.dynamic.commands import App, checked_app, checked_apps
@@ -68,7 +68,7 @@ class SpawnedJob:
         self.ended = asyncio.Event()
         self.complain_at: float | None = None
         self.loop = asyncio.get_running_loop()
-        self.exit_watch = os.pidfd_open(self.process.pid)
+        self.exit_watch = syscalls.pidfd_open(self.process.pid)
         self.loop.add_reader(self.exit_watch, self.close)
 
     def holds_up_leave(self) -> bool:

@@ -14,7 +14,7 @@ from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi
 from aiompi.transports.ofi.endpoint import Endpoint, address_of, unguessable
 from aiompi.transports.ofi.library import FabricError
-from aiompi.transports.ofi.work import Parcel, ReceivePool, Transfer, Work
+from aiompi.transports.ofi.work import CONTEXT_SIZE, Parcel, ReceivePool, Transfer, Work
 from aiompi.transports.table import (
     HEADER_SIZE,
     POLL_CONTROL,
@@ -35,7 +35,6 @@ SPARE_PARCELS = 128
 NO_ROOM, ERROR_WAITS = -abi.FI_EAGAIN, -abi.FI_EAVAIL
 RELEASED, HAS_DATA = abi.FI_MULTI_RECV, abi.FI_REMOTE_CQ_DATA
 ENTRY_SIZE = ctypes.sizeof(abi.fi_cq_data_entry)
-CONTEXT_SIZE = ctypes.sizeof(abi.fi_context2)
 
 
 def precedes(first: int, second: int) -> bool:

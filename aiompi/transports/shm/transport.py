@@ -11,6 +11,7 @@ import socket
 import struct
 from typing import Any
 
+from aiompi import syscalls
 from aiompi.leaf.memory import Span
 from aiompi.leaf.shared import Ring, Word, allow_copies
 from aiompi.transports.shm.direct import SLOTS_SIZE, Slots
@@ -65,7 +66,7 @@ class ShmConnection(SocketConnection):
         """Ring the doorbell if the peer has raised this flag."""
         if asleep.load() and asleep.exchange(0):
             try:  # noqa: SIM105 (contextlib.suppress would double the cost)
-                self.sock.send(b"!")
+                self.sock.send(b"!", socket.MSG_NOSIGNAL)
             except OSError:
                 pass  # the bell is full, so it rings anyway; or the peer is gone, as reading shows
 
@@ -104,7 +105,7 @@ class ShmTransport(SocketTransport):
         return ShmConnection(link)
 
     def grant(self, vc: SocketConnection) -> list[int]:
-        descriptor = os.memfd_create("aiompi")
+        descriptor = syscalls.memfd_create("aiompi")
         os.ftruncate(descriptor, 2 * (RING_START + max(self.ring_size, vc.link.card["ring"])))
         return [descriptor]
 
