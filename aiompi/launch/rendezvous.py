@@ -22,6 +22,7 @@ from aiompi.launch.hosts import process_mapping
 from aiompi.launch.pmi_server import PmiServer
 from aiompi.launch.reactor import Link, Reactor
 
+ACCEPT_PAUSE = 0.05
 SPARE_CALLERS = 64
 """How many unproven callers are kept beyond one for each rank. Past that the oldest is dropped."""
 
@@ -105,12 +106,19 @@ class Door:
         self._callers: dict[socket.socket, bytes] = {}
         listener.setblocking(False)
         listener.listen(socket.SOMAXCONN)
-        reactor.watch(listener.fileno(), self._accept)
+        self._open()
+
+    def _open(self) -> None:
+        self._reactor.watch(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
         try:
             sock, _ = self._listener.accept()
         except (BlockingIOError, ConnectionError):
+            return
+        except OSError:  # no descriptor is free, or Linux reports the new connection's own error
+            self._reactor.unwatch(self._listener.fileno())
+            self._reactor.call_later(ACCEPT_PAUSE, self._open)
             return
         if len(self._callers) >= self._server.size + SPARE_CALLERS:
             self._release(oldest := next(iter(self._callers)))

@@ -11,7 +11,6 @@ import ctypes
 import gc
 import os
 import random
-import statistics
 import sys
 import time
 from collections import Counter
@@ -20,6 +19,7 @@ import numpy as np
 
 import aiompi as MPI
 from aiompi.bench.probes.memory import resident
+from aiompi.core.peer import REMEMBERED_CLOSINGS
 
 from ..transports.fabrics import environment
 
@@ -135,6 +135,8 @@ async def soak(comm, seconds, seed):
     """The tally, and what this rank held after each round."""
     draw, tally = random.Random(seed * RANKS + comm.rank), Counter()
     samples = np.zeros((0, len(SLACK)))  # an array, so that the record itself is no leak
+    for _ in range(REMEMBERED_CLOSINGS):  # fills that bounded table, which would look like a leak
+        (await comm.Dup()).Free()
     end, rounds = time.monotonic() + seconds, 0
     while await comm.bcast(rounds < FEWEST_ROUNDS or time.monotonic() < end):
         async with asyncio.timeout(ROUND_LIMIT):
@@ -148,10 +150,15 @@ async def soak(comm, seconds, seed):
 
 
 def growth(samples):
-    """By measure: the median of the second quarter, and of the last."""
+    """By measure: the upper decile of the second quarter, and of the last.
+
+    Not the median: each checkpoint frees the transports' buffers, whose pages then fill up again.
+    """
     quarters = np.array_split(samples, 4)
     return {
-        name: tuple(statistics.median_high(quarters[index][:, column]) for index in (1, 3))
+        name: tuple(
+            np.quantile(quarters[index][:, column], 0.9, method="higher") for index in (1, 3)
+        )
         for column, name in enumerate(SLACK)
     }
 

@@ -101,6 +101,29 @@ def test_without_descriptors_a_rank_that_has_never_recovered_still_can(launcher)
     assert (job.returncode, job.err, job.lines) == (0, "", ["2", "2"])
 
 
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_send_to_a_dead_rank_raises_no_sigpipe(launcher, transport):
+    source = """
+        import select, aiompi as MPI
+        from aiompi.syscalls import pidfd_open
+        async def main(comm):
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            pids = await comm.allgather(os.getpid())
+            if rank == 1:
+                await comm.recv()
+            other = pidfd_open(pids[1])
+            os.kill(pids[1], signal.SIGKILL)
+            select.select([other], [], [])  # with the loop blocked, no news of it arrives
+            try:
+                await MPI.Request.Waitall([await comm.Issend(b"x", 1) for _ in range(9)])
+            except MPI.ProcFailedError:
+                print("named")
+        MPI.run(main)
+    """
+    job = launcher.run("-n", 2, "--transport", transport, "--on-failure", "continue", source=source)
+    assert job.lines == ["named"], job.err
+
+
 @contextlib.contextmanager
 def hail_of_signals():
     """Have another thread interrupt this one's system calls. Yields the signals that were heard."""
