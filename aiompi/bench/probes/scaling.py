@@ -60,7 +60,11 @@ async def time_calls(comm: MPI.Intracomm, tasks: int, calls: int) -> float:
 async def long_queue(comm: MPI.Intracomm, posted: bool, length: int, turns: int) -> Reading:
     """How many times longer it takes to fill and match a queue of 10 * `length` than `length`."""
     long = partial(time_queue, comm, posted, 10 * length)
-    short = partial(time_queue, comm, posted, length)
+
+    async def short() -> float:
+        # As many messages as a long turn, or the median would hide its share of full collections.
+        return sum([await time_queue(comm, posted, length) for _ in range(10)]) / 10
+
     return await median_ratio(comm, long, short, turns)
 
 
