@@ -181,7 +181,9 @@ class Settings:
         MIB, size_between(KIB, 64 * MIB), "The size of each buffer for active messages."
     )
     ofi_chunk_size: int = setting(
-        MIB, size_between(64, GIB), "The most that one libfabric read, write or tagged send moves."
+        512 * KIB,
+        size_between(64, GIB),
+        "The most that one libfabric read, write or tagged send moves.",
     )
 
     def variables(self) -> dict[str, str]:

@@ -1,6 +1,6 @@
-"""Linux's descriptors for memory and for processes.
+"""Linux's descriptors for memory and for processes, and its choice of a core.
 
-`os` has these calls only where Python was built against a recent C library, and conda's was not.
+`os` has the former only where Python was built against a recent C library, and conda's was not.
 """
 
 import ctypes
@@ -32,3 +32,12 @@ def pidfd_open(pid: int) -> int:
 def pidfd_send_signal(pidfd: int, signal: int) -> None:
     """As ``signal.pidfd_send_signal``."""
     _checked(libc.syscall(*map(ctypes.c_long, (PIDFD_SEND_SIGNAL, pidfd, signal, 0, 0))))
+
+
+def move_to_core(index: int, count: int) -> None:
+    """Move to the core that is due to the ``index``-th of ``count`` processes, without binding."""
+    allowed = os.sched_getaffinity(0)
+    core = sorted(allowed)[index * len(allowed) // count]
+    if libc.sched_getcpu() != core:
+        os.sched_setaffinity(0, {core})
+        os.sched_setaffinity(0, allowed)

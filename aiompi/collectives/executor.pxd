@@ -45,7 +45,7 @@ cdef class Call(Agreement):
     cdef Buffer landing
     cdef list steps
     cdef public list children
-    cdef bint advancing, ending, consumed, had_job
+    cdef bint advancing, ending, consumed, had_job, streams
     cdef public bint begun
     cdef public Operation prepared
 

@@ -93,6 +93,7 @@ class Call(Agreement):
         self.unposted: Step | None = None
         self.slices: Iterator[None] | None = None
         self.begun = self.advancing = self.ending = self.consumed = self.had_job = False
+        self.streams = False
         self.prepared: Operation | None = None
         """Done when the inputs have been copied, if that takes more than a slice."""
         self.sequel: Callable[[], None] | None = None
@@ -188,6 +189,9 @@ class Call(Agreement):
     def load(self, schedule: Schedule, data: Data) -> None:
         """Make ``schedule`` the steps that are still to run."""
         self.steps = schedule.steps
+        self.streams = schedule.streams
+        if schedule.spreads and self.context.owner.move_to_core is not None:
+            self.context.owner.move_to_core(self.rank, self.context.size)
         self.next_step = 0
         self.data = data
         self.slices = data.begin(schedule)
@@ -299,6 +303,7 @@ class Call(Agreement):
         send.setup(self.engine, self.name, self.rank, step.peer, self.tag)
         send.prepare(context.id + 1, payload, flags)
         send.detail, send.count = self.detail, count
+        send.streams = self.streams
         send.parent = self
         self.outstanding += 1
         peer.submit(send)

@@ -12,6 +12,8 @@ from aiompi.core.context import Context
 CACHED_STEPS = 20_000
 """How many steps a communicator keeps, beside the latest schedule of each collective."""
 SCHEDULE_OVERHEAD = 100
+SPREAD_FROM = 256 * 1024
+"""Ranks that wake each other gather on one core, and the kernel takes many calls to part them."""
 BETWEEN_GROUPS: dict[str, Callable[[Problem, range, range], Steps]] = {
     "reduce": intergroup.reduce,
     "allreduce": intergroup.allreduce,
@@ -106,7 +108,10 @@ class Schedules:
             steps = placed(steps, members)
         if varying and not rule.bundles:
             steps = _one_by_one(steps)
-        return Schedule(steps, index, rule.bundles)
+        schedule = Schedule(steps, index, rule.bundles)
+        schedule.spreads = problem.crowded and problem.length * problem.unit >= SPREAD_FROM
+        schedule.streams = rule.streams and not problem.crowded
+        return schedule
 
     def _solve(self, name: str, problem: Problem) -> Steps:
         return TABLE[name][select(name, problem, self.forced)].algorithm(problem)

@@ -7,6 +7,7 @@ from aiompi.transports.table cimport Transport
 
 cdef int POLL_CONTROL, POLL_IN, POLL_OUT, QUICK_POLLS
 cdef double TURN_BUDGET, LONGEST_TURN, CONTROL_INTERVAL, YIELD_AFTER, LOST_CORE, SHY_TIME
+cdef double BULK_TIME
 
 
 cdef class Progress(Envelope):
@@ -24,6 +25,7 @@ cdef class Engine:
     cdef list descriptors
     cdef Progress wanted
     cdef double max_spin, spin, turn_end, latest_turn_end, last_control, last_work, shy_until
+    cdef double last_slice
     cdef bint crowded, awake, polling, inline_pays, just_resumed
 
     cpdef double now(self) except? -1
@@ -37,10 +39,10 @@ cdef class Engine:
     cpdef object poll_now(self)
     cdef bint has_time(self, double now) except -1
     cdef bint may_go_on(self) noexcept
-    @cython.locals(now=double, idle_since=double, tries=int)
+    @cython.locals(now=double, idle_since=double, lent=double, tries=int)
     cdef bint finish_inline(self, Progress operation) except -1
     @cython.locals(after=double)
-    cdef bint _yield_core(self, double now) except -1
+    cdef double _yield_core(self, double now) except? -2
     cpdef object wake(self)
     @cython.locals(now=double, end=double)
     cdef bint _take_turn(self) except -1

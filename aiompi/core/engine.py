@@ -21,8 +21,9 @@ FINISHED_JOB, WORKED, IDLE = 0, 1, 2
 Job = Callable[[], int]
 """Does one slice of long work, and answers with one of the three values above."""
 
-TURN_BUDGET = 200e-6
-LONGEST_TURN = 1e-3
+TURN_BUDGET = 500e-6
+"""A turn of the loop costs some 15 µs on each rank, and its peer waits for that too."""
+LONGEST_TURN = 2e-3
 """A turn's budget, with the time that was yielded to other ranks."""
 CONTROL_INTERVAL = 50e-6
 """How often a loop on ``Test`` pays for the system calls that the event loop would have made."""
@@ -31,6 +32,8 @@ YIELD_AFTER = 20e-6
 LOST_CORE = 1.5e-3
 """A yield this long went to a process that computes. A sleeper gets the core back much sooner."""
 SHY_TIME = 0.05
+BULK_TIME = 0.02
+"""For this long after a slice of its own, a crowded rank puts a lost core down to its peers'."""
 QUICK_POLLS = 8
 """Idle polls between two looks at the clock, which costs as much as one of them."""
 
@@ -76,6 +79,7 @@ class Engine:
         self.turn_end = self.latest_turn_end = 0.0
         self.last_control = 0.0
         self.last_work = 0.0
+        self.last_slice = -BULK_TIME
         self.shy_until = 0.0
 
     def now(self) -> float:
@@ -163,6 +167,8 @@ class Engine:
             if outcome != FINISHED_JOB:
                 self.jobs.append(job)
             if outcome != IDLE:
+                if self.crowded:
+                    self.last_slice = self.now()
                 return True
         return False
 
@@ -228,18 +234,24 @@ class Engine:
             if now > self.turn_end or self.woken != woken or now - idle_since > self.spin:
                 return False
             polite = self.crowded or now - idle_since > YIELD_AFTER
-            if polite and not worked and not self._yield_core(now):
-                return False
+            if polite and not worked:
+                lent = self._yield_core(now)
+                if lent < 0:
+                    return False
+                idle_since += lent
 
-    def _yield_core(self, now: float) -> bool:
+    def _yield_core(self, now: float) -> float:
+        """Return the time that went to other ranks, and so was not ours; or -1 to stop polling."""
         threads.sched_yield()
         after = self.now()
-        if after - now < LOST_CORE:
-            if self.crowded and self.turn_end:  # the other ranks' time is not ours
-                self.turn_end = min(self.turn_end + after - now, self.latest_turn_end)
-            return True
-        self.shy_until = after + SHY_TIME
-        return False
+        if after - now >= LOST_CORE and after - self.last_slice > BULK_TIME:
+            self.shy_until = after + SHY_TIME
+            return -1
+        if not self.crowded:
+            return 0
+        if self.turn_end:
+            self.turn_end = min(self.turn_end + after - now, self.latest_turn_end)
+        return after - now if after - now > YIELD_AFTER else 0  # a short one was our own call
 
     def wake(self) -> None:
         """Make sure that the task is running."""
@@ -301,7 +313,7 @@ class Engine:
         if tired and self._fall_asleep():
             return False
         if self.spin and (self.crowded or now - self.last_work > YIELD_AFTER):
-            self._yield_core(now)
+            self.last_work += max(0.0, self._yield_core(now))
         return True
 
     def _fall_asleep(self) -> bool:

@@ -110,7 +110,8 @@ class Message(Header):
     def _aim(self, target: Span) -> None:
         assert self.copy is not None
         self.copy.aim(target)
-        if self.size >= SHARED_COPY_SIZE and not self.inbox.engine.crowded:
+        shared = self.inbox.transport.shares_memory and not self.inbox.engine.crowded
+        if shared and self.size >= SHARED_COPY_SIZE:
             self._reply(SHARE, 0)
 
     def _reply(self, kind: int, value: int) -> None:

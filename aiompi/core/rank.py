@@ -123,6 +123,7 @@ class Rank(Host):
         self.appnum = 0
         self.cores = 0
         """This host's cores, if known: one figure for all its ranks, however they are bound."""
+        self.move_to_core: Callable[[int, int], None] | None = None
         self.failure: MPIError | None = None
         self.closed = False
         self.desk: Desk | None = None

@@ -23,7 +23,7 @@ cdef class Send(Operation):
     cdef readonly Py_ssize_t nbytes
     cdef Py_ssize_t position
     cdef public bint left, delivered
-    cdef bint live, retried, prompt
+    cdef bint live, retried, prompt, streams
     cdef public DirectCopy copy
     cdef Detachment detachment
 
@@ -70,7 +70,6 @@ cdef class Outbox(Link):
     @cython.locals(send=Send)
     cdef bint _flush_some(self) except -1
     cdef bint _put(self, Span payload, Py_ssize_t nbytes, Send ends) except -1
-    cdef object _keep_unfinished(self, Span payload, Py_ssize_t nbytes, Send ends)
     @cython.locals(send=Send, payload=Span)
     cdef object _put_unfinished(self)
     cdef object own_unfinished(self, Send send)

@@ -53,6 +53,8 @@ class Send(Operation):
     retried: bool
     prompt: bool
     """Whether it was over before any queue had held it."""
+    streams: bool
+    """Whether frames are better for it than a direct copy between neighbours."""
     copy: DirectCopy | None
     detachment: "Detachment | None"
 
@@ -64,7 +66,7 @@ class Send(Operation):
         self.flags = flags
         self.detail = payload.shape
         self.count = self.token = self.position = 0
-        self.live = self.left = self.delivered = self.retried = self.prompt = False
+        self.live = self.left = self.delivered = self.retried = self.prompt = self.streams = False
         self.copy = self.detachment = None
 
     def arguments(self) -> str:
@@ -310,13 +312,10 @@ class Outbox(Link):
             return True
         self.blocked = True
         if vc.partly_sent:
-            self._keep_unfinished(payload, nbytes, ends)
+            part = Span()
+            part.narrow(payload, 0, nbytes)
+            self.unfinished = (Span(self.header.read(0, HEADER_SIZE)), part, ends)
         return vc.partly_sent
-
-    def _keep_unfinished(self, payload: Span, nbytes: int, ends: Send | None) -> None:
-        part = Span()
-        part.narrow(payload, 0, nbytes)
-        self.unfinished = (Span(self.header.read(0, HEADER_SIZE)), part, ends)
 
     def _put_unfinished(self) -> None:
         assert self.vc is not None
@@ -403,7 +402,8 @@ class Outbox(Link):
             flags |= 0 if flags & SYNCHRONOUS else SMALL
         elif send.copy is None and payload.nbytes == payload.size:
             assert self.vc is not None
-            send.copy = self.transport.offer_copy(self.vc, payload)
+            if not (send.streams and self.transport.shares_memory):
+                send.copy = self.transport.offer_copy(self.vc, payload)
         while self.next_token in self.offered:
             self.next_token = (self.next_token + 1) & LAST_TOKEN
         send.token = self.next_token

@@ -15,6 +15,14 @@
 
 typedef struct { uint64_t halves[2]; } sixteen_bytes;
 
+typedef uint64_t two_words __attribute__((vector_size(16)));
+
+static inline uint64_t word_at(const char *from) {
+    uint64_t word;
+    memcpy(&word, from, sizeof word);
+    return word;
+}
+
 /* A hint, which can't fault, so it may pass the end of the memory. Hence the unsigned sum. */
 static inline void fetch_soon(const char *start, size_t blocks, size_t stride, size_t byte) {
     __builtin_prefetch((const void *)((uintptr_t)start + blocks * stride + byte));
@@ -27,8 +35,10 @@ static inline ptrdiff_t gather_words(char *to, const char *from, ptrdiff_t strid
     for (; done + 4 <= count; done += 4) {
         fetch_soon(from, done + 256, stride, 0);
         fetch_soon(to, done + 256, 8, 0);
-        _Pragma("GCC unroll 4") for (ptrdiff_t i = done; i < done + 4; i++)
-            memmove(to + 8 * i, from + i * stride, 8);
+        _Pragma("GCC unroll 2") for (ptrdiff_t i = done; i < done + 4; i += 2) {
+            two_words pair = {word_at(from + i * stride), word_at(from + (i + 1) * stride)};
+            memcpy(to + 8 * i, &pair, sizeof pair);
+        }
     }
     return done;
 }

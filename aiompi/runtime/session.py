@@ -11,7 +11,7 @@ import sys
 import time
 from typing import ClassVar
 
-from aiompi import bootstrap
+from aiompi import bootstrap, syscalls
 from aiompi.collectives.selection import parse_forced
 from aiompi.comm.attributes import delete_attributes
 from aiompi.comm.communicator import COMM_SELF, COMM_WORLD
@@ -93,6 +93,7 @@ class Session:
             find_host=launcher.host,
         )
         self.rank.cores = os.cpu_count() or 0
+        self.rank.move_to_core = syscalls.move_to_core if sys.platform == "linux" else None
         self.forgotten = ForgottenAwaits()
         self.loop_end = LoopEnd()
 

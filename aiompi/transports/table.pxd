@@ -32,7 +32,7 @@ cdef class DirectCopy:
 cdef class Transport:
     cdef public object name, host
     cdef public Py_ssize_t max_payload
-    cdef public bint copies_directly, resting
+    cdef public bint copies_directly, shares_memory, resting
 
     cpdef bint send(self, Connection vc, Span header, Span payload, Py_ssize_t offset,
                     Py_ssize_t nbytes) except -1

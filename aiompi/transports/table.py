@@ -143,6 +143,8 @@ class Transport:
         self.name = name
         self.max_payload = WHOLE_FRAME
         self.copies_directly = False
+        self.shares_memory = False
+        """Whether both ends can work on a direct copy, and frames cost no system call."""
         self.resting = False
         """While true, `poll` is called only with ``POLL_CONTROL``."""
 

@@ -126,7 +126,7 @@ class TcpTransport(SocketTransport):
             else:
                 skipped = max(0, written - PREFIX_SIZE)
                 prefix = outbox.read(0, PREFIX_SIZE)[written:]
-                parts = [prefix, payload.view(offset + skipped, nbytes - skipped)]
+                parts: list[Any] = [prefix, payload.view(offset + skipped, nbytes - skipped)]
                 written += vc.sock.sendmsg(parts, (), MSG_NOSIGNAL)
         except BlockingIOError:
             pass

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -36,6 +37,8 @@ from aiompi.transports.tcp import TcpTransport
 LAST_WORDS = 0.01
 """How long the messages of a peer that is gone get to catch up with the news."""
 DRAIN_BATCHES = 1000
+TRANSFER_SPINS = 5
+"""After a long message has begun, a rank polls this many times as long before it sleeps."""
 
 log = logging.getLogger("aiompi")
 
@@ -50,6 +53,7 @@ class OfiTransport(MessageTransport):
         MessageTransport.init(self, host, restart)
         self.copies_directly = True
         self.resting = True
+        self.busy_until = 0.0
         self.numbers = itertools.count()
         library = load_for(host.settings)
         self.lifelines = TcpTransport("tcp")
@@ -250,7 +254,7 @@ class OfiTransport(MessageTransport):
         return self.sleeper.epoll.fileno()
 
     def arm(self) -> bool:
-        if self.postponed:
+        if self.postponed or time.monotonic() < self.busy_until:
             return False
         code = 0 if self.sleeper.queue is None else self.endpoint.try_wait()
         if code == -abi.FI_EAGAIN:
@@ -269,12 +273,18 @@ class OfiTransport(MessageTransport):
         self.call_later(0, lambda: None)
 
     def offer_copy(self, vc: Connection, source: Span) -> DirectCopy | None:
-        copies = _copies_of(vc)
+        copies = self._expect_transfer(vc)
         return None if copies is None else copies.offer(source)
 
     def accept_copy(self, vc: Connection, handle: int, nbytes: int) -> DirectCopy | None:
-        copies = _copies_of(vc)
+        copies = self._expect_transfer(vc)
         return None if copies is None else copies.accept(handle, nbytes)
+
+    def _expect_transfer(self, vc: Connection) -> Copies | None:
+        # A provider moves a chunk as it is polled, with no completion to show that we aren't idle.
+        self.busy_until = time.monotonic() + TRANSFER_SPINS * self.host.settings.spin
+        assert isinstance(vc, OfiConnection)
+        return None if vc.broken else vc.copies
 
     def expose(self, memory: Span) -> Region | None:
         if "rma" not in self.endpoint.capabilities.features:
@@ -290,8 +300,3 @@ class OfiTransport(MessageTransport):
 
     def atomic_limit(self, element: str, op: str) -> int:
         return self.atomics.get((element, op), 0)
-
-
-def _copies_of(vc: Connection) -> Copies | None:
-    assert isinstance(vc, OfiConnection)
-    return None if vc.broken else vc.copies

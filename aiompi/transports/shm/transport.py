@@ -80,7 +80,7 @@ class ShmTransport(SocketTransport):
         self.place = f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
         self.ring_size = 1 << (host.settings.ring_size - 1).bit_length()
         self.max_payload = min(WHOLE_FRAME, self.ring_size // 4)
-        self.copies_directly = True
+        self.copies_directly = self.shares_memory = True
         self.header = Span(bytearray(HEADER_SIZE))
         if host.settings.single_copy and host.size > 1:
             allow_copies(os.getppid())
