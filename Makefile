@@ -66,7 +66,9 @@ clean:
 	find aiompi examples tests \( -name '*.so' -o -name __pycache__ \) -prune -exec rm -rf {} +
 
 # Always asked: only setup.py knows what is stale, and it answers within a second or two.
+# It copies back just the modules that are wanted, so none is left from another BUILD_AIOMPI.
 compiled: .venv/.runtime
+	find aiompi -name '*.so' -delete
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	$(BIN)/python -m compileall -q aiompi
 
