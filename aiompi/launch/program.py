@@ -26,7 +26,11 @@ def load(kind: str, name: str, arguments: list[str]) -> tuple[CodeType, ModuleTy
     ``kind`` is ``-m`` for a module, and ``--`` for a script, a directory or a zip file.
     """
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):
+        vars(main).update(__annotations__={})
+    if sys.version_info < (3, 15):
+        vars(main).update(__cached__=None)
     if kind == "-m":
         sys.argv[:] = ["-m", *arguments]
         spec = _find_module(name)
@@ -54,7 +58,8 @@ def execute(code: CodeType, main: ModuleType) -> None:
 
     # Plain Python can't compile this program, so a child that `multiprocessing` spawns must not
     # import it again. It doesn't if the name is that of a package's main module.
-    main.__spec__ = ModuleSpec(f"{main.__package__ or ''}.__main__".lstrip("."), None)
+    name = f"{main.__package__ or ''}.__main__".lstrip(".")
+    main.__spec__ = ModuleSpec(name, vars(main)["__loader__"])
 
     async def top_level(comm: object) -> None:
         try:
@@ -91,8 +96,9 @@ def _load_spec(spec: ModuleSpec, main: ModuleType) -> CodeType:
         __loader__=loader,
         __package__=spec.parent,
         __file__=spec.origin,
-        __cached__=spec.cached,
     )
+    if "__cached__" in vars(main):
+        vars(main).update(__cached__=spec.cached)
     if spec.origin and spec.origin.endswith(".py"):
         return _compile(loader.get_source(spec.name), spec.origin)
     code: CodeType | None = loader.get_code(spec.name)

@@ -45,11 +45,19 @@ def is_namesake(coroutine: object) -> bool:
     )
 
 
+def _coroutine_of(unraisable: Any) -> object:
+    """From Python 3.14 on, only the frame that warned still has the coroutine."""
+    frames = unraisable.exc_traceback
+    if frames is None or frames.tb_frame.f_code.co_name != "_warn_unawaited_coroutine":
+        return unraisable.object
+    return frames.tb_frame.f_locals["coro"]
+
+
 def forgotten_call(unraisable: Any) -> MPIError | None:
     """The error for a forgotten call of ours, if that is what a finaliser has raised."""
     warning = unraisable.exc_value
     match = warning_pattern().match(str(warning)) if type(warning) is RuntimeWarning else None
-    if match is None or is_namesake(unraisable.object):
+    if match is None or is_namesake(_coroutine_of(unraisable)):
         return None
     return MPIError(
         f"{match[1].rpartition('.')[2]}(...) was never awaited, near {format_site(caller_site())}; "

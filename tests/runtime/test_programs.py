@@ -14,7 +14,7 @@ def test_importing_and_asking_for_the_place_have_no_side_effect(launcher):
                 sorted(os.listdir("/proc/self/fd")), dict(os.environ), threading.enumerate(),
                 [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
                 list(warnings.filters), sys.unraisablehook, sys.excepthook, atexit._ncallbacks(),
-                logging.root.handlers[:], asyncio.get_event_loop_policy(),
+                logging.root.handlers[:], vars(asyncio.events).get("_event_loop_policy"),
             )
         before = state()
         from aiompi import COMM_SELF, COMM_WORLD, stats
