@@ -202,7 +202,7 @@ class Run:
     async def _wind_up(self, unwinding: asyncio.Task[Any] | None) -> None:
         try:
             async with asyncio.timeout(self.scenario.settings.grace):
-                while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+                while tasks := self._unfinished() - {asyncio.current_task()}:
                     for task in tasks:
                         if task is not unwinding and not task.cancelling():
                             task.cancel()
@@ -212,6 +212,11 @@ class Run:
             pass  # asyncio names the tasks that would not end, when it destroys them
         finally:
             self.scheduler.finished = True
+
+    def _unfinished(self) -> set[asyncio.Task[Any]]:
+        # On Python 3.15 `all_tasks` misses the task of a rank that naps in another thread.
+        known = {task for member in self.members for task in member.lane.tasks if not task.done()}
+        return known | asyncio.all_tasks()
 
     def on_driver(self, callback: Callable[[], None]) -> None:
         """Call back on the simulation's thread: at once, if this is it."""
