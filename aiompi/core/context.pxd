@@ -10,7 +10,7 @@ from aiompi.core.sending cimport Send
 from aiompi.datatypes.buffers cimport Buffer, parse_common
 from aiompi.datatypes.codec cimport Codec
 
-cdef int ANY_SOURCE, ANY_TAG, PROC_NULL
+cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, MESSAGE_OVERHEAD, POLL_IN
 cdef object MAX_TAG
 cdef Buffer NOTHING
 
@@ -65,6 +65,7 @@ cdef class Context:
                                 object tag, int flags)
     cpdef Send start_send(self, Send send)
     cdef bint _bars(self, Send send) except -1
+    @cython.locals(send=Send, peer=Peer)
     cpdef Send send(self, object name, object data, bint as_object, object dest, object tag,
                     int flags)
     @cython.locals(receive=Receive)

@@ -12,6 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, MAX_TAG, PROC_NULL
+from aiompi.core.credits import MESSAGE_OVERHEAD
 from aiompi.core.message import Message
 from aiompi.core.operation import Operation
 from aiompi.core.peer import Office, Peer, revoked_error
@@ -29,6 +30,7 @@ from aiompi.errors import (
     PeerLeftError,
     ProcFailedError,
 )
+from aiompi.transports.table import POLL_IN
 
 if TYPE_CHECKING:
     from aiompi.core.rank import Rank
@@ -286,7 +288,12 @@ class Context:
 
     def send(self, name: str, data: Any, as_object: bool, dest: Any, tag: Any, flags: int) -> Send:
         """Start a send of an object or a buffer spec."""
-        return self.start_send(self.new_send(name, data, as_object, dest, tag, flags))
+        send = self.new_send(name, data, as_object, dest, tag, flags)
+        if send.source != PROC_NULL and self.engine.spin:
+            peer = self.targets.peer(send.source)
+            if peer.credit - MESSAGE_OVERHEAD < send.nbytes <= peer.eager_limit:
+                self.engine.poll(POLL_IN)  # a run of these never waits, so credit may lie unread
+        return self.start_send(send)
 
     def new_receive(self, name: str, spec: Any, as_object: bool, source: Any, tag: Any) -> Receive:
         """Check the arguments of a receive, and make it without posting it."""

@@ -30,6 +30,22 @@ async def test_sends_of_32_kib_complete_without_a_receive(comm, each_transport):
         assert (room == number % 256).all()
 
 
+@pytest.mark.ranks(2, transport="shm", env={"AIOMPI_BUDGET": "256K"})
+async def test_a_run_of_started_sends_finds_new_credit_without_waiting(comm, turnstile):
+    data = np.zeros(512, "u1")  # the credit is for 32 of these
+    await comm.barrier()
+    if comm.rank == 0:
+        sends = [await comm.Isend(data, 1) for _ in range(20)]
+        turnstile.block()
+        await MPI.Request.Waitall(sends + [await comm.Isend(data, 1) for _ in range(20)])
+    else:
+        for number in range(40):
+            await comm.Recv(data, 0)
+            if number == 19:
+                turnstile.release()
+        assert "headers" not in counts("shm")  # it had to ask for no payload
+
+
 @pytest.mark.ranks(2, transport=BOTH, env={"AIOMPI_BUDGET": "256K"})
 async def test_past_the_budget_only_envelopes_travel_and_the_budget_comes_back(comm):
     room = np.empty(16 * KIB, "u1")
