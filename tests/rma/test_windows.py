@@ -90,7 +90,9 @@ async def test_freed_windows_leave_no_descriptor_mapping_or_context(comm):
     before = held()
     for constructor in [MPI.Win.Allocate, MPI.Win.Allocate_shared] * 5:
         await use(constructor)
-    assert held() == before
+    after = held()
+    await comm.Barrier()  # or a rank that has finished leaves, and its connections close
+    assert after == before
 
 
 @on_one_host
