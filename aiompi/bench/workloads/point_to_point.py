@@ -17,9 +17,11 @@ class PingPong(Workload):
         super().__init__(comm, size)
         self.outbox = ramp(size, first=comm.rank + 1)
         self.inbox = blank(size)
+        self.specs: tuple[Any, Any] = self.outbox, self.inbox
+        """What ``Send`` and ``Recv`` are given."""
 
     async def run(self, rounds: int) -> None:
-        comm, outbox, inbox = self.comm, self.outbox, self.inbox
+        comm, (outbox, inbox) = self.comm, self.specs
         if comm.rank == 0:
             for _ in range(rounds):
                 await comm.Send(outbox, 1)
@@ -37,28 +39,16 @@ class PingPong(Workload):
         check_ramp(self.inbox, self.size, first=other + 1)
 
 
-class Column(Workload):
+class Column(PingPong):
     """A ping-pong of one column, of `size` bytes, of a square matrix, as a vector datatype."""
-
-    operations_per_round = 2
 
     def __init__(self, comm: MPI.Intracomm, size: int) -> None:
         super().__init__(comm, size)
         rows = size // ITEM_SIZE
-        self.column = MPI.DOUBLE.Create_vector(rows, 1, rows).Commit()
+        column = MPI.DOUBLE.Create_vector(rows, 1, rows).Commit()
         self.outbox, self.inbox = (blank(size * rows).reshape(rows, rows) for _ in range(2))
         self.outbox[:, 0] = ramp(size, first=comm.rank + 1)
-
-    async def run(self, rounds: int) -> None:
-        comm, outbox, inbox = self.comm, [self.outbox, 1, self.column], [self.inbox, 1, self.column]
-        if comm.rank == 0:
-            for _ in range(rounds):
-                await comm.Send(outbox, 1)
-                await comm.Recv(inbox, 1)
-        else:
-            for _ in range(rounds):
-                await comm.Recv(inbox, 0)
-                await comm.Send(outbox, 0)
+        self.specs = [self.outbox, 1, column], [self.inbox, 1, column]
 
     def forget(self) -> None:
         self.inbox[:, 0] = float("nan")
