@@ -5,11 +5,11 @@ holds its `Keyval`, which so outlives ``Free_keyval``.
 """
 
 import itertools
-import operator
 from collections.abc import Callable, Container
 from inspect import iscoroutinefunction
 from typing import Any, NamedTuple
 
+from aiompi._util.arguments import integer
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 KEYVAL_INVALID = 0
@@ -73,11 +73,7 @@ class Keyvals:
         _delete(handle, attributes, self._find("Delete_attr", keyval, attributes)[0])
 
     def _find(self, call: str, keyval: Any, attributes: Attributes) -> tuple[int, Keyval]:
-        try:
-            number = operator.index(keyval)
-        except TypeError:
-            complaint = f"{call}: keyval is {keyval!r}; give an int"
-            raise ArgumentTypeError(complaint, ErrorClass.KEYVAL) from None
+        number = integer(keyval, f"{call}: keyval", ErrorClass.KEYVAL)
         if number in self._made:
             return number, self._made[number]
         if number in attributes:

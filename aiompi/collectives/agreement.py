@@ -8,10 +8,10 @@ finished answers FINISHED.
 """
 
 import hashlib
-import operator
 from collections.abc import Iterable
 from typing import Any
 
+from aiompi._util.arguments import as_int
 from aiompi.collectives import fingerprint
 from aiompi.collectives.fingerprint import (
     COUNT_MASK,
@@ -37,12 +37,12 @@ PATIENCE = 0.05
 
 def checked_tag(tag: Any) -> int | str:
     """A collective's tag as a plain int or str, or an argument error."""
-    try:
-        return str.__str__(tag) if isinstance(tag, str) else operator.index(tag)
-    except TypeError:
+    checked = str.__str__(tag) if isinstance(tag, str) else as_int(tag)
+    if checked is None:
         raise ArgumentTypeError(
             f"a collective's tag is an int or a str, not {tag!r}", ErrorClass.TAG
-        ) from None
+        )
+    return checked
 
 
 class Series:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from aiompi.comm.arguments import brief, flag
+from aiompi._util.arguments import brief, flag
 from aiompi.comm.blocks import CommBlocks
 from aiompi.comm.graphs import (
     DistributedGraph,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from aiompi.comm.arguments import integer
+from aiompi._util.arguments import integer
 from aiompi.comm.facet import ORDINARY, Facet
 from aiompi.comm.info import Info, hints_of, text
 from aiompi.comm.properties import properties_of

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from aiompi.comm.arguments import below, brief, flag
+from aiompi._util.arguments import below, brief, flag
 from aiompi.comm.facet import Facet
 from aiompi.comm.info import hints_of
 from aiompi.comm.making import (

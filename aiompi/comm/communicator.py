@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
 from aiompi import bootstrap
+from aiompi._util.arguments import integer
 from aiompi.comm import arranging, bridging, splitting
-from aiompi.comm.arguments import integer
 from aiompi.comm.attributes import CommAttributes
 from aiompi.comm.blocks import CommBlocks
 from aiompi.comm.buffered import CommBuffered

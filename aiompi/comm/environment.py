@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aiompi import __version__
-from aiompi.comm.arguments import at_least, integer
+from aiompi._util.arguments import at_least, integer
 from aiompi.comm.facet import current_rank
 from aiompi.comm.info import INFO_NULL, Info, hints_of
 from aiompi.datatypes.specs import BOTTOM, view_as_array

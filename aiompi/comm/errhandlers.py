@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aiompi.comm.arguments import integer
+from aiompi._util.arguments import integer
 from aiompi.comm.info import text
 from aiompi.errors import (
     ArgumentValueError,

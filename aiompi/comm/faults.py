@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
+from aiompi._util.arguments import at_least
 from aiompi.comm.facet import Facet
 from aiompi.comm.groups import Group, group_of
 from aiompi.comm.making import Made, Tag
@@ -11,7 +12,6 @@ from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.context import Roster
 from aiompi.core.operation import Operation
 from aiompi.core.requests import Request
-from aiompi.datatypes.specs import whole_number
 from aiompi.errors import ArgumentTypeError, ErrorClass
 
 
@@ -64,7 +64,7 @@ class CommFaults(Facet):
         context = self._live()
         count = len(context.targets.dead_ranks())
         if num_to_ack is not None:
-            count = min(count, whole_number(num_to_ack, "num_to_ack", ErrorClass.ARG))
+            count = min(count, at_least(0, num_to_ack, "the num_to_ack", ErrorClass.ARG))
         context.acknowledged = max(context.acknowledged, count)
         return context.acknowledged
 

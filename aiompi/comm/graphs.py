@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from aiompi.comm.arguments import at_least, below, integer, labelled, one_each, ranks_below
+from aiompi._util.arguments import at_least, below, integer, labelled, one_each, ranks_below
 from aiompi.core.constants import PROC_NULL
 from aiompi.errors import ArgumentValueError, ErrorClass
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from aiompi.comm.arguments import at_least, below, flag, integer, labelled, one_each
+from aiompi._util.arguments import at_least, below, flag, integer, labelled, one_each
 from aiompi.core.constants import PROC_NULL
 from aiompi.errors import ArgumentValueError, ErrorClass
 

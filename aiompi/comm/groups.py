@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
-from aiompi.comm.arguments import below, integer, labelled, one_each, ranks_below
+from aiompi._util.arguments import below, integer, labelled, one_each, ranks_below
 from aiompi.core.constants import PROC_NULL, UNDEFINED
 from aiompi.core.context import Roster
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
-from aiompi.comm.arguments import below, labelled
+from aiompi._util.arguments import below, labelled
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 MAX_INFO_KEY = 255

@@ -1,6 +1,5 @@
 """`Agree` and `Shrink`: what each makes of the verdict that the ranks have agreed on."""
 
-import operator
 import warnings
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from aiompi._util.arguments import integer
 from aiompi.collectives.agreement import checked_tag
 from aiompi.comm.making import Made, Tag, call_on, handle_on, offspring, release
 from aiompi.comm.phases import Underway
@@ -15,10 +15,10 @@ from aiompi.core.context import Context, derive_id
 from aiompi.core.recovery.consensus import Verdict
 from aiompi.core.recovery.desk import Conclusion, Decision
 from aiompi.core.requests import Request
+from aiompi.datatypes.predefined import BYTE, INT
 from aiompi.datatypes.specs import as_array
 from aiompi.errors import (
     ArgumentTypeError,
-    ArgumentValueError,
     ErrorClass,
     MismatchError,
     MPIError,
@@ -78,16 +78,6 @@ def _check_objection(decision: Decision, verdict: Verdict) -> None:
         )
 
 
-def _checked_flag(call: str, flag: Any) -> int:
-    try:
-        number = operator.index(bool(flag) if isinstance(flag, np.bool_) else flag)
-    except TypeError:
-        raise ArgumentTypeError(f"{call}: flag is {flag!r}; give an int or a bool") from None
-    if not -(1 << 63) <= number < 1 << 63:
-        raise ArgumentValueError(f"{call}: flag={number} does not fit 64 bits with a sign")
-    return int(number)
-
-
 def _agreed_flag(store: Callable[[int], None] | None, decision: Decision, verdict: Verdict) -> Any:
     _check_objection(decision, verdict)
     spanning = decision.round.context
@@ -131,9 +121,17 @@ async def _request(decision: Decision) -> Request:
 
 def agree(context: Context, flag: Any, tag: Tag) -> Made[int]:
     """`Comm.Agree`."""
-    read = partial(_checked_flag, call_on("Agree", context), flag)
+    read = partial(integer, flag, f"{call_on('Agree', context)}: flag")
     decision = _decide(context, "Agree", tag, partial(_agreed_flag, None), read)
     return Deciding(decision, partial(_result, decision), decision.cancel)
+
+
+def _flag_array(spec: Any) -> Any:
+    """The array that holds ``Iagree``'s flag. Four untyped bytes are a C int, as in MPI."""
+    array, datatype = as_array(spec[0] if isinstance(spec, list | tuple) and spec else spec, True)
+    if datatype is BYTE and array.shape == (INT.size,) and array.flags.c_contiguous:
+        return array.view(np.intc)
+    return array
 
 
 def start_agreeing(context: Context, spec: Any, tag: Tag) -> Made[Request]:
@@ -144,14 +142,14 @@ def start_agreeing(context: Context, spec: Any, tag: Tag) -> Made[Request]:
     def read() -> int:
         nonlocal array
         if not isinstance(spec, int):
-            array = as_array(spec[0] if isinstance(spec, list | tuple) and spec else spec, True)[0]
+            array = _flag_array(spec)
         if array is None or array.size != 1 or array.dtype.kind not in "iub":
             raise ArgumentTypeError(
                 f"{call}: flag is {spec!r}; give a buffer of one integer, such as "
                 "np.array([1], 'i'), for the result to go into",
                 ErrorClass.BUFFER,
             )
-        return _checked_flag(call, array.item())
+        return integer(array.item(), f"{call}: flag")
 
     def store(flag: int) -> None:
         array[...] = np.int64(flag).astype(array.dtype)

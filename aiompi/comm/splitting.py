@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from aiompi.comm.arguments import brief, integer
+from aiompi._util.arguments import brief, integer
 from aiompi.comm.groups import members_of, positions
 from aiompi.comm.info import hints_of
 from aiompi.comm.making import (

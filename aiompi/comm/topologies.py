@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from aiompi.comm.arguments import below, integer
+from aiompi._util.arguments import below, integer
 from aiompi.comm.facet import Facet
 from aiompi.comm.graphs import DistributedGraph, Graph
 from aiompi.comm.grids import Grid

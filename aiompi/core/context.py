@@ -6,11 +6,11 @@ two further on, over both of its groups.
 """
 
 import hashlib
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from aiompi._util.arguments import as_int
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, MAX_TAG, PROC_NULL
 from aiompi.core.credits import MESSAGE_OVERHEAD
 from aiompi.core.message import Message
@@ -195,12 +195,12 @@ class Context:
         )
 
     def _index(self, name: str, role: str, value: Any, error_class: int) -> Any:
-        try:
-            return operator.index(value)
-        except TypeError:
+        number = as_int(value)
+        if number is None:
             raise ArgumentTypeError(
                 f"{name} on rank {self.rank}: {role}={value!r} is not an int", error_class
-            ) from None
+            )
+        return number
 
     def parse(self, name: str, spec: Any, writable: bool) -> Buffer:
         """The buffer for a buffer spec, or an argument error."""

@@ -3,9 +3,9 @@
 
 from typing import Any
 
+from aiompi._util.arguments import at_least
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, UNDEFINED
 from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.handles import whole_number
 from aiompi.datatypes.predefined import BYTE
 from aiompi.errors import ArgumentTypeError, ErrorClass
 
@@ -88,7 +88,7 @@ class Status:
 
     def Set_elements(self, datatype: Datatype, count: int) -> None:
         """Change the length to ``count`` basic elements of ``datatype``."""
-        elements = whole_number(count, "count", ErrorClass.COUNT)
+        elements = at_least(0, count, "the count", ErrorClass.COUNT)
         self.count = _map_of(datatype).signature.bytes_in(elements)
 
     def Is_cancelled(self) -> bool:

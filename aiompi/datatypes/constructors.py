@@ -1,12 +1,12 @@
 """Checks the arguments of each constructor, and makes its type map."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from aiompi._util.arguments import integer, integers
 from aiompi.datatypes import definitions, predefined
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.definitions import (
@@ -21,7 +21,7 @@ from aiompi.datatypes.definitions import (
     Definition,
 )
 from aiompi.datatypes.dtypes import datatype_of
-from aiompi.datatypes.handles import NULL, integer
+from aiompi.datatypes.handles import NULL
 from aiompi.datatypes.typemaps import C_INTEGER, FLOATING, OTHER_INTEGER, TypeMap, gathered, paired
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 
@@ -66,14 +66,9 @@ def _definitions(given: Any) -> list[Definition]:
 
 def _argument(name: str, value: Any) -> Any:
     if name not in LISTS:
-        value = lowest = integer(value, name, ErrorClass.ARG)
+        value = lowest = integer(value, f"the {name}")
     else:
-        try:
-            value = list(map(operator.index, value))
-        except TypeError:
-            raise ArgumentTypeError(
-                f"the {name} are {value!r:.80}; give a sequence of ints"
-            ) from None
+        value = integers(value, f"the {name}")
         lowest = min(value, default=0)
     if lowest < 0 and name in COUNTS:
         raise ArgumentValueError(f"{name} has {lowest}; give 0 or more", ErrorClass.COUNT)
@@ -262,9 +257,9 @@ def _holds(dtype: np.dtype[Any], r: int, p: int = 0) -> bool:
 
 def match_size(typeclass: Any, size: Any) -> Definition:
     """The sized Fortran type of a class."""
-    kind = TYPECLASSES.get(integer(typeclass, "typeclass", ErrorClass.ARG))
+    kind = TYPECLASSES.get(integer(typeclass, "the typeclass"))
     _require(kind is not None, f"Match_size: {typeclass} is no TYPECLASS_ constant")
-    name = f"MPI_{kind}{integer(size, 'size', ErrorClass.ARG)}"
+    name = f"MPI_{kind}{integer(size, 'the size')}"
     _require(name in predefined.NAMED, f"Match_size: there is no {kind} type of {size} bytes")
     return predefined.NAMED[name]._known()
 

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from aiompi._util.arguments import at_least
 from aiompi.datatypes import definitions
 from aiompi.datatypes.definitions import COMBINERS, ORDER_C
-from aiompi.datatypes.handles import Handle, whole_number
+from aiompi.datatypes.handles import Handle
 from aiompi.errors import ArgumentValueError, ErrorClass
 from aiompi.keyvals import copy_all
 
@@ -215,7 +216,7 @@ class Datatype(Handle):
 
     def Pack_size(self, count: int, comm: Any = None) -> int:
         """The bytes that `Pack` writes for ``count`` items. ``comm`` makes no difference."""
-        return whole_number(count, "count", ErrorClass.COUNT) * self.Get_size()
+        return at_least(0, count, "the count", ErrorClass.COUNT) * self.Get_size()
 
     def Pack(self, inbuf: Any, outbuf: Any, position: int, comm: Any = None) -> int:
         """Write the items of ``inbuf`` at byte ``position`` of ``outbuf``. Return their end."""
@@ -229,7 +230,7 @@ class Datatype(Handle):
         """The bytes that `Pack_external` writes for ``count`` items."""
         _check_representation(datarep)
         each = self._map().repeats * self._map().signature.external_size
-        return whole_number(count, "count", ErrorClass.COUNT) * each
+        return at_least(0, count, "the count", ErrorClass.COUNT) * each
 
     def Pack_external(self, datarep: str, inbuf: Any, outbuf: Any, position: int) -> int:
         """As `Pack`, in MPI's portable ``"external32"``. A value that is too wide is refused."""

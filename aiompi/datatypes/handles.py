@@ -1,6 +1,5 @@
 """The part of `Datatype` that makes no new type: its life, its queries and its attributes."""
 
-import operator
 from typing import Any, Self
 
 from aiompi.datatypes.definitions import COMBINER_NAMED, COMBINERS, Definition
@@ -14,22 +13,6 @@ NULL = Definition(NO_MAP, COMBINER_NAMED, [], {})
 NULL.key = NULL.name = "MPI_DATATYPE_NULL"
 
 keyvals = Keyvals("Datatype")
-
-
-def integer(value: Any, what: str, error_class: int) -> int:
-    """``value`` as an int, or an argument error that calls it ``what``."""
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise ArgumentTypeError(f"the {what} is {value!r}; give an int", error_class) from None
-
-
-def whole_number(value: Any, what: str, error_class: int) -> int:
-    """As `integer`, for one that is not negative."""
-    number = integer(value, what, error_class)
-    if number < 0:
-        raise ArgumentValueError(f"the {what} is {number}; give 0 or more", error_class)
-    return number
 
 
 class Handle:

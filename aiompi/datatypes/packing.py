@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from aiompi._util.arguments import at_least
 from aiompi.datatypes import external32
 from aiompi.datatypes.arranging import native
 from aiompi.datatypes.buffers import Buffer, parse_common
 from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.handles import whole_number
 from aiompi.datatypes.predefined import BYTE
 from aiompi.datatypes.specs import Room, is_number, parse_spec
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
@@ -29,7 +29,7 @@ def transfer(name: str, datatype: Datatype, items: Any, packed: Any, position: A
         nbytes = data.size
         if external and nbytes:
             nbytes = nbytes // signature.size * signature.external_size
-        start = whole_number(position, "position", ErrorClass.ARG)
+        start = at_least(0, position, "the position", ErrorClass.ARG)
         stream = _stream(packed, start, nbytes, not unpacking)
         source, target = (stream, data) if unpacking else (data, stream)
         if source.overlaps(target):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from aiompi._util.arguments import at_least
 from aiompi.datatypes.arranging import in_index_order, item_pattern
 from aiompi.datatypes.buffers import (
     Buffer,
@@ -20,7 +21,6 @@ from aiompi.datatypes.building import check_range
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.dtypes import datatype_of, from_code, has_foreign_fields, whole_item
 from aiompi.datatypes.elements import UNTYPED, Array, is_mixed, word_of
-from aiompi.datatypes.handles import whole_number as whole_number
 from aiompi.datatypes.layout import FOREIGN_FIELDS, FORTRAN, SWAPPED
 from aiompi.datatypes.patterns import Pattern
 from aiompi.datatypes.predefined import BYTE
@@ -62,10 +62,10 @@ def parse_spec(spec: Any, writable: bool) -> Buffer:
     if count is None and given is None and isinstance(offset, int) and offset == 0:
         return room.bare()
     datatype = room.natural if given is None else given
-    start = whole_number(offset, "offset", ErrorClass.DISP) * datatype.extent
+    start = at_least(0, offset, "the offset", ErrorClass.DISP) * datatype.extent
     if count is None:
         count = room.count(datatype, start)
-    return room.take(start, whole_number(count, "count", ErrorClass.COUNT), datatype)
+    return room.take(start, at_least(0, count, "the count", ErrorClass.COUNT), datatype)
 
 
 def pinned(spec: Any) -> Any:

@@ -1,10 +1,10 @@
 """Reads mpi4py's buffer specs for collectives, where a buffer holds a block for each rank."""
 
-import operator
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+from aiompi._util.arguments import at_least, integers
 from aiompi.datatypes.arranging import native
 from aiompi.datatypes.buffers import NOTHING, Buffer, items_of
 from aiompi.datatypes.datatype import Datatype
@@ -16,7 +16,6 @@ from aiompi.datatypes.specs import (
     is_number,
     parse_spec,
     split_spec,
-    whole_number,
 )
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
@@ -59,7 +58,7 @@ def read_blocks(spec: Any, blocks: int, writable: bool) -> Buffer:
     if isinstance(spec, list | tuple):
         source, count, offset, datatype = split_spec(spec)
         if count is not None:
-            total = whole_number(count, "count", ErrorClass.COUNT) * blocks
+            total = at_least(0, count, "the count", ErrorClass.COUNT) * blocks
             spec = [source, total, offset, datatype]
     buffer = _parse(spec, writable)
     count = buffer.size // max(1, buffer.datatype._size)
@@ -81,12 +80,7 @@ def read_equal(spec: Any, blocks: int, writable: bool) -> Vector:
 
 def read_numbers(given: Any, blocks: int, what: str, error_class: int) -> tuple[int, ...]:
     """``blocks`` ints that are not negative."""
-    try:
-        numbers = tuple(map(operator.index, given))
-    except TypeError:
-        raise ArgumentTypeError(
-            f"the {what} are {given!r:.80}; give a sequence of ints", error_class
-        ) from None
+    numbers = tuple(integers(given, f"the {what}", error_class))
     if len(numbers) != blocks:
         raise ArgumentValueError(
             f"there are {len(numbers)} {what}; give {blocks}, one for each rank", error_class
@@ -128,7 +122,7 @@ def read_vector(spec: Any, blocks: int, writable: bool) -> Vector:
     if displacements is None:
         displacements = list(accumulate(counts, initial=0))[:blocks]
     elif not isinstance(displacements, Iterable):
-        stride = whole_number(displacements, "stride", ErrorClass.DISP)
+        stride = at_least(0, displacements, "the stride", ErrorClass.DISP)
         displacements = [index * stride for index in range(blocks)]
     displacements = read_numbers(displacements, blocks, "displacements", ErrorClass.DISP)
     starts = [displacement * datatype.extent for displacement in displacements]

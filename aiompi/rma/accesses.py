@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from aiompi.comm.arguments import at_least, integer
+from aiompi._util.arguments import at_least, integer
 from aiompi.datatypes.arranging import native
 from aiompi.datatypes.buffers import Buffer, items_of
 from aiompi.datatypes.building import run

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from aiompi._util.arguments import at_least
 from aiompi.collectives.plans.constructing import Build, construct
-from aiompi.comm.arguments import at_least
 from aiompi.comm.facet import Facet
 from aiompi.comm.info import hints_of
 from aiompi.comm.making import Made, Tag, call_on, disagreement, offspring

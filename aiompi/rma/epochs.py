@@ -17,8 +17,8 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Literal, Self
 
+from aiompi._util.arguments import integer
 from aiompi.collectives.plans.basic import barrier
-from aiompi.comm.arguments import integer
 from aiompi.comm.facet import Facet
 from aiompi.comm.groups import Group, members_of, positions
 from aiompi.comm.making import handle_on

@@ -4,8 +4,8 @@ from collections.abc import Coroutine
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
+from aiompi._util.arguments import integer
 from aiompi.collectives.plans.constructing import construct_alone
-from aiompi.comm.arguments import integer
 from aiompi.comm.attributes import MAX_OBJECT_NAME
 from aiompi.comm.communicator import COMM_SELF, Intracomm
 from aiompi.comm.errhandlers import ERRORS_RETURN, Errhandler, check_errhandler

@@ -150,7 +150,7 @@ BAD_ARGUMENTS = {
     "to receive 1 x float64": lambda comm: comm.Allgather(ones(2), ones(5)),
     "there are 4 counts; give 5": lambda comm: comm.Allgatherv(ones(1), [ones(5), [1] * 4]),
     "the counts hold -1": lambda comm: comm.Alltoallv([ones(5), [1, 1, -1, 1, 1]], ones(5)),
-    "give a sequence of ints": lambda comm: comm.Alltoallv([ones(5), [1.0] * 5], ones(5)),
+    "is 0.5; give an int": lambda comm: comm.Alltoallv([ones(5), [0.5] * 5], ones(5)),
     "block 4 of the receive buffer ends at byte 40": lambda comm: comm.Alltoallv(
         ones(5), [ones(4), 1]
     ),

@@ -32,7 +32,7 @@ async def test_every_send_refuses_a_bad_rank_or_tag(comm):
         send = getattr(comm, name)
         await assert_refused(send(b"", 5), ValueError, MPI.ERR_RANK, name, "dest=5", "0 to 0")
         await assert_refused(send(b"", MPI.ANY_SOURCE), ValueError, MPI.ERR_RANK, "dest=-2")
-        await assert_refused(send(b"", 0.0), TypeError, MPI.ERR_RANK, "0.0", "int")
+        await assert_refused(send(b"", 0.5), TypeError, MPI.ERR_RANK, "0.5", "int")
         await assert_refused(send(b"", 0, MPI.ANY_TAG), ValueError, MPI.ERR_TAG, "tag=-1", "0 to")
         await assert_refused(send(b"", 0, 2**63), ValueError, MPI.ERR_TAG, str(2**63))
         await assert_refused(send(b"", 0, "a"), TypeError, MPI.ERR_TAG, "'a'", "int")

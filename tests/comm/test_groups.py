@@ -94,7 +94,7 @@ def test_a_freed_group_is_null(world):
         ("Incl", [1, 1], ValueError, "rank 1 is given twice"),
         ("Incl", 3, TypeError, "is 3; give a sequence"),
         ("Excl", [-1], ValueError, "is -1; give 0 to 5"),
-        ("Excl", [1.0], TypeError, "is 1.0; give an int"),
+        ("Excl", [1.5], TypeError, "is 1.5; give an int"),
         ("Range_incl", [(0, 3, 0)], ValueError, "leads from 0 to 3"),
         ("Range_incl", [(3, 0, 1)], ValueError, "leads from 3 to 0"),
         ("Range_incl", [(0, 2**60, 1)], ValueError, "give 0 to 5"),

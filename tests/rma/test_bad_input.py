@@ -37,7 +37,7 @@ async def test_bad_operations_raise_and_touch_nothing(each_transport, comm, made
             (MPI.ERR_RMA_RANGE, "bytes -8 to 8", win.Put, two, 1, (0, 1, before)),
             (MPI.ERR_RMA_RANGE, f"displacement {2**61}", win.Accumulate, one, 1, 2**61),
             (MPI.ERR_DISP, "displacement is -1", win.Put, one, 1, -1),
-            (MPI.ERR_DISP, "displacement is 1.0", win.Put, one, 1, 1.0),
+            (MPI.ERR_DISP, "displacement is 1.5", win.Put, one, 1, 1.5),
             (MPI.ERR_RANK, "target_rank=3", win.Put, one, 3),
             (MPI.ERR_RMA_SYNC, "no epoch is open on rank 2", win.Put, one, 2),
             (MPI.ERR_TRUNCATE, "16 bytes.*room for 8", win.Put, two, 1, (0, 1, MPI.LONG)),

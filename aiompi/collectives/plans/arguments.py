@@ -1,9 +1,9 @@
 """The checks that plans share."""
 
-import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from aiompi._util.arguments import as_int
 from aiompi.collectives.data import NO_DATA
 from aiompi.collectives.executor import Call
 from aiompi.collectives.fingerprint import NO_OP
@@ -36,12 +36,11 @@ def find_root(call: Call, kind: int, root: Any) -> int:
 
     That is the part of a rank that gives ``PROC_NULL`` on an intercommunicator.
     """
-    try:
-        number = operator.index(root)
-    except TypeError:
+    number = root if type(root) is int else as_int(root)
+    if number is None:
         raise ArgumentTypeError(
             f"{call.name} on rank {call.rank}: root={root!r} is not an int", ErrorClass.ROOT
-        ) from None
+        )
     others: range = call.context.other_group
     if 0 <= number < len(others):
         return others[number]

@@ -6,7 +6,7 @@ import socket
 import sys
 from typing import Any, NamedTuple
 
-from aiompi.comm.arguments import at_least, labelled, one_each
+from aiompi._util.arguments import at_least, labelled, one_each
 from aiompi.comm.info import Info, hints_of
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 

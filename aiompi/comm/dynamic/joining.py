@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import msgpack
 
-from aiompi.comm.arguments import below, flag
+from aiompi._util.arguments import below, flag
 from aiompi.comm.communicator import Intercomm
 from aiompi.comm.dynamic import ports
 from aiompi.comm.dynamic.hosting import be_reachable, guests_of, time_limit

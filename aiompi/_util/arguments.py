@@ -1,11 +1,9 @@
-"""Checks of the numbers that groups, constructors and topologies take, and words for them."""
+"""Checks of the integers that calls take, alone and in sequences, and words for them."""
 
 import hashlib
 import operator
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
@@ -13,15 +11,48 @@ LARGEST = (1 << 63) - 1
 SHOWN_ITEMS = 12
 
 
+def as_int(value: Any) -> int | None:
+    """The int that ``value`` equals, or None if it is no whole number.
+
+    A numpy bool, a whole float and a 0-d array of either all count. Nothing is rounded.
+    """
+    try:
+        return int(operator.index(value))
+    except TypeError:
+        pass
+    # numpy would also convert a string, a complex number and an array of one item.
+    dtype = getattr(value, "dtype", None)
+    if getattr(value, "ndim", 0) or getattr(dtype, "kind", "f") not in "bf":
+        return None
+    try:
+        number = int(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if number == value else None
+
+
 def integer(value: Any, what: str, error_class: int = ErrorClass.ARG) -> int:
     """``value`` as an int of at most 64 bits. ``what`` names it, as in ``Split: key``."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise ArgumentTypeError(f"{what} is {value!r}; give an int", error_class) from None
+    number = value if type(value) is int else as_int(value)
+    if number is None:
+        raise ArgumentTypeError(f"{what} is {value!r:.80}; give an int", error_class)
     if not -LARGEST - 1 <= number <= LARGEST:
         raise ArgumentValueError(f"{what} is {number}; give an int of 64 bits", error_class)
-    return int(number)
+    return number
+
+
+def integers(values: Any, what: str, error_class: int = ErrorClass.ARG) -> list[int]:
+    """The items of a sequence, as ints."""
+    try:
+        items = list(values)
+    except TypeError:
+        raise ArgumentTypeError(
+            f"{what} is {values!r:.80}; give a sequence of ints", error_class
+        ) from None
+    try:
+        return list(map(operator.index, items))
+    except TypeError:
+        return [integer(*item, error_class) for item in labelled(items, what)]
 
 
 def at_least(least: int, value: Any, what: str, error_class: int = ErrorClass.ARG) -> int:
@@ -57,9 +88,10 @@ def ranks_below(size: int, values: Any, what: str) -> list[int]:
 
 def flag(value: Any, what: str) -> bool:
     """``value`` as a bool. An int serves too."""
-    if not isinstance(value, int | np.integer | np.bool_):
+    number = as_int(value)
+    if number is None:
         raise ArgumentTypeError(f"{what} is {value!r}; give True or False")
-    return bool(value)
+    return bool(number)
 
 
 def one_each(values: Any, count: int, what: str, of: str) -> list[tuple[Any, str]]:
