@@ -9,7 +9,7 @@ from functools import partial
 
 from aiompi import config
 from aiompi.bootstrap.environment import PLAIN
-from aiompi.launch.hosts import process_mapping
+from aiompi.launch.hosts import login_command, process_mapping
 from aiompi.launch.input import InputPump
 from aiompi.launch.options import Options
 from aiompi.launch.process import prepare_descriptors
@@ -57,7 +57,7 @@ def run(options: Options) -> int:
 def _call(reactor: Reactor, options: Options, name: str, ranks: list[int]) -> RemoteHost:
     command = [sys.executable, "-c", BOOT]
     if name not in ("localhost", os.uname().nodename):
-        command = [*options.rsh, name, "exec " + shlex.join(command)]
+        command = [*login_command(options.rsh, name), "exec " + shlex.join(command)]
     try:
         host = RemoteHost(reactor, name, command, ranks)
     except OSError as error:

@@ -1,23 +1,38 @@
-"""Reads ``--hosts`` and host files, in Open MPI's and MPICH's spellings, and places the ranks."""
+"""Reads ``--hosts`` and host files, as other launchers write them, and places the ranks.
 
+A host is named ``[user@]name``, and then `` port=N`` if its remote shell needs a port.
+"""
+
+import ipaddress
 import itertools
+import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from aiompi.errors import ArgumentValueError
 
-# A name never starts with a dash, so the remote shell can't take it for an option.
+# Neither a user nor a name starts with a dash, so the remote shell can't take it for an option.
+USER_NAME = r"\w[\w.-]*"
+RANGES = r"\[(\d{1,9}(?:-\d{1,9})?(?:,\d{1,9}(?:-\d{1,9})?)*)\]"
+ADAPTER = r"[a-z]{2,}\d\w*(?::\d+)?"
+"""MVAPICH's ``hca[:port]``, such as ``mlx5_0:1``."""
 HOST = re.compile(
-    r"(?P<user>\w[\w.-]*@)?"
-    r"(?:\[(?P<enclosed>[0-9a-fA-F.]*:[\w:.%]+)\]|(?P<name>\w[\w.-]*))(?::(?P<slots>[^:]*))?"
-    r"|(?P<bare>(?:\w[\w.-]*@)?[0-9a-fA-F]*:[0-9a-fA-F]*:[\w:.%]*)",
+    rf"(?P<user>{USER_NAME}@)?"
+    rf"(?:\[(?P<address>[\w:.%]+)\]|(?P<name>\w(?:[\w.-]|{RANGES})*))"
+    rf"(?::(?!{ADAPTER}$)(?P<slots>[^:]*))?(?::{ADAPTER})?",
     re.ASCII,
 )
-SLOTS = ("slots", "cpu", "count")
-MOST = ("max_slots", "max-slots", "slots_max", "slots-max")
-USER = ("user", "username")
-IGNORED = ("binding", "ifhn")
+WORD = re.compile(r"(?:\[[^][]*\]|[^\s,])+")
+"""Commas and spaces part words, except in brackets."""
+PORT = " port="
+
+# Keys are compared in lower case, and with `_` for `-`.
+SLOTS = ("slots", "cpu", "count", "np", "ncpus")
+MOST = [name for key in ("slots", "cpu", "count") for name in (f"max_{key}", f"{key}_max")]
+USER = ("user", "username", "user_name")
+IGNORED = ("ifhn", "gpus", "boards", "sockets", "cores", "sockets_per_board", "cores_per_socket")
 MOST_RANKS = 1 << 20
 
 
@@ -27,17 +42,19 @@ class Entry(NamedTuple):
     host: str
     slots: int
     most: int | None = None
+    excludes: bool = False
+    """Whether it is ``^host``, which removes the other mentions."""
 
 
 def parse_list(text: str) -> list[Entry]:
-    """The entries of ``a:2,b:2``."""
+    """The entries of ``a:2,b:2``, or of ``a 2 b 2``."""
     try:
-        entries = [_entry([word]) for word in text.replace(",", " ").split()]
+        entries = _parse_line(text, spaces_part_hosts=True)
     except ValueError as problem:
         raise ArgumentValueError(f"--hosts {text!r}: {problem}") from None
     if not entries:
         raise ArgumentValueError(f"--hosts {text!r}: expected hosts, such as a:2,b:2")
-    return entries
+    return _usable(entries, f"--hosts {text!r}")
 
 
 def read_file(path: str) -> list[Entry]:
@@ -51,45 +68,146 @@ def read_file(path: str) -> list[Entry]:
     for number, line in enumerate(lines, 1):
         if "\0" in line:
             raise ArgumentValueError(f"{path}, line {number}: not UTF-8 text; save it as that")
-        if words := re.sub(r"\s*=\s*", "=", line.partition("#")[0]).split():
-            try:
-                entries.append(_entry(words))
-            except ValueError as problem:
-                where = f"{path}, line {number} ({line.strip()[:80]!r})"
-                raise ArgumentValueError(f"{where}: {problem}") from None
+        try:
+            entries += _parse_line(_without_queue(line.partition("#")[0]), spaces_part_hosts=False)
+            if len(entries) > MOST_RANKS:
+                raise ValueError(f"more than {MOST_RANKS} hosts")
+        except ValueError as problem:
+            where = f"{path}, line {number} ({line.strip()[:80]!r})"
+            raise ArgumentValueError(f"{where}: {problem}") from None
     if not entries:
         raise ArgumentValueError(f"{path} names no host; give one a line, such as `a slots=2`")
-    return entries
+    return _usable(entries, path)
 
 
-def _entry(words: list[str]) -> Entry:
-    match = HOST.fullmatch(words[0])
-    if match is None:
-        raise ValueError(f"expected host, host:N or [IPv6]:N, not {words[0][:80]!r}")
-    host = match["bare"] or (match["user"] or "") + (match["enclosed"] or match["name"])
-    slots = None if match["slots"] is None else _count(match["slots"])
-    most = None
-    for word in words[1:]:
-        key, _, value = word.partition("=")
-        if key.lower() in SLOTS:
+def _without_queue(line: str) -> str:
+    """Of Grid Engine's ``host slots queue processors``, the first two. Any other line as it is."""
+    match line.split():
+        case [host, slots, queue] | [host, slots, queue, _] if slots.isdecimal():
+            if queue.endswith(".q") or _short(queue.partition("@")[2]) == _short(host):
+                return f"{host} {slots}"
+    return line
+
+
+def _parse_line(text: str, *, spaces_part_hosts: bool) -> list[Entry]:
+    """The entries of hosts that are each followed by their number of slots and their keys."""
+    text = re.sub(r"\s*=\s*", "=", text)
+    text = re.sub(r"\sbinding=\S*", " ", text)  # ignored too, and its value may have commas
+    groups: list[list[str]] = []
+    end = 0
+    for found in WORD.finditer(text):
+        word, after_comma, end = found[0], "," in text[end : found.start()], found.end()
+        is_host = "=" not in word and not word.isdecimal() and (spaces_part_hosts or after_comma)
+        if is_host or not groups:
+            groups.append([])
+        groups[-1].append(word)
+    return [entry for words in groups for entry in _entries(*words)]
+
+
+def _entries(first: str, *words: str) -> list[Entry]:
+    user, names, slots = _parse_host(first.removeprefix("^"))
+    most, port = None, ""
+    for word in words:
+        key, _, value = ("slots", "=", word) if word.isdecimal() else word.partition("=")
+        key = key.lower().replace("-", "_")
+        if key in SLOTS:
             if slots is not None:
                 raise ValueError("the number of slots is given twice")
             slots = _count(value)
-        elif key.lower() in MOST:
+        elif key in MOST:
             most = _count(value)
-        elif key.lower() in USER and "@" not in host and re.fullmatch(r"\w[\w.-]*", value):
-            host = f"{value}@{host}"
-        elif key.lower() not in IGNORED:
-            raise ValueError(f"expected slots=N, max_slots=N or user=NAME, not {word[:80]!r}")
-    if slots and most and slots > most:
+        elif key in USER and not user and re.fullmatch(USER_NAME, value, re.ASCII):
+            user = f"{value}@"
+        elif key == "port":
+            if not (re.fullmatch("[0-9]{1,5}", value) and 0 < int(value) < 65536):
+                raise ValueError(f"expected a port from 1 to 65535, not {value[:80]!r}")
+            port = f"{PORT}{int(value)}"
+        elif key not in IGNORED:
+            raise ValueError(
+                f"expected N, slots=N, max_slots=N, user=NAME or port=N, not {word[:80]!r}"
+            )
+    if slots is None:
+        slots = 1 if most is None else most
+    if most is not None and slots > most:
         raise ValueError(f"slots={slots} is more than max_slots={most}")
-    return Entry(host, slots or most or 1, most)
+    return [Entry(user + name + port, slots, most, first.startswith("^")) for name in names]
+
+
+def _parse_host(word: str) -> tuple[str, list[str], int | None]:
+    """The ``user@``, the names and the number of slots that one word gives."""
+    user, at, rest = word.rpartition("@")
+    # Only its form tells `fd::2:1`, an address, from `c1:2:ib0`.
+    match = HOST.fullmatch(f"{user}{at}[{rest}]" if _is_ipv6(rest) else word)
+    if match is None or (match["address"] and not _is_ipv6(match["address"])):
+        raise ValueError(f"expected host, host:N, host[01-04] or [IPv6]:N, not {word[:80]!r}")
+    names = [match["address"]] if match["address"] else _expand(match["name"])
+    return match["user"] or "", names, None if match["slots"] is None else _count(match["slots"])
+
+
+def _is_ipv6(text: str) -> bool:
+    try:
+        return bool(ipaddress.IPv6Address(text))
+    except ValueError:
+        return False
+
+
+def _expand(pattern: str) -> list[str]:
+    """The names in one of Slurm's host lists: ``n[08-10,12]`` is n08, n09, n10 and n12."""
+    first, *rest = re.split(RANGES, pattern)
+    names = [first]
+    for ranges, suffix in zip(rest[::2], rest[1::2], strict=True):
+        numbers: list[str] = []
+        for each in ranges.split(","):
+            low, _, high = each.partition("-")
+            span = range(int(low), int(high or low) + 1)
+            if not span:
+                raise ValueError(f"the range {each} runs backwards")
+            if len(names) * (len(numbers) + len(span)) > MOST_RANKS:
+                raise ValueError(f"more than {MOST_RANKS} hosts")
+            numbers += (str(number).zfill(len(low)) for number in span)
+        names = [name + number + suffix for name in names for number in numbers]
+    return names
 
 
 def _count(text: str) -> int:
-    if not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text) > 0):
-        raise ValueError(f"expected a number of slots, 1 or more, not {text[:80]!r}")
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise ValueError(f"expected a number of slots, not {text[:80]!r}")
     return int(text)
+
+
+def _usable(entries: list[Entry], source: str) -> list[Entry]:
+    """The entries that have slots and are not excluded. ``n2`` and ``n2.example`` are one host."""
+    excluded = {_machine(entry.host) for entry in entries if entry.excludes}
+    short = set(map(_short, excluded))
+    usable = [
+        entry
+        for entry in entries
+        if entry.slots
+        and (name := _machine(entry.host)) not in short
+        and excluded.isdisjoint((name, _short(name)))
+    ]
+    if not usable:
+        raise ArgumentValueError(f"{source} leaves no slot: each host has 0 or is excluded by ^")
+    return usable
+
+
+def _machine(host: str) -> str:
+    name = host.partition(PORT)[0].rpartition("@")[2].lower()
+    return os.uname().nodename.lower() if name == "localhost" else name
+
+
+def _short(name: str) -> str:
+    """A name without its domain. An address stays whole."""
+    return name if re.fullmatch(r"[\d.]+|.*:.*", name) else name.partition(".")[0]
+
+
+def login_command(rsh: Sequence[str], host: str) -> list[str]:
+    """The remote shell ``rsh`` with the arguments that make it log in to ``host``."""
+    name, _, port = host.partition(PORT)
+    # ssh heeds the first port that it is given, and `rsh` may have one for the other hosts.
+    programs = list(map(os.path.basename, rsh))
+    at = programs.index("ssh") + 1 if "ssh" in programs else len(rsh)
+    return [*rsh[:at], *(["-p", port] if port else []), *rsh[at:], name]
 
 
 def place(entries: list[Entry], ranks: int | None) -> tuple[str, ...]:
@@ -105,7 +223,7 @@ def place(entries: list[Entry], ranks: int | None) -> tuple[str, ...]:
     taken: Counter[str] = Counter()
     while len(placed) < count:
         before = len(placed)
-        for host, slots, _ in entries:
+        for host, slots, *_ in entries:
             share = min(slots, limits.get(host, count) - taken[host], count - len(placed))
             placed += itertools.repeat(host, share)
             taken[host] += share
