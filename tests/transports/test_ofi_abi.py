@@ -22,7 +22,7 @@ KINDS = {"i": "sizeof(int)", "s": "sizeof(ssize_t)", "u": "sizeof(uint64_t)", "p
 
 def claims():
     """Pairs of a C expression and the value that the binding takes it to have."""
-    yield "FI_VERSION(1, 17)", abi.API_VERSION
+    yield "FI_VERSION(1, 18)", abi.API_VERSION
     yield f"sizeof(struct fi_cq_err_entry) <= {abi.ERROR_ENTRY_ROOM}", 1
     for letter, size in KINDS.items():
         yield size, ctypes.sizeof(abi.TYPES[letter])

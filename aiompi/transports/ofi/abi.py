@@ -9,7 +9,9 @@ from ctypes import POINTER, Structure, c_char_p, c_int, c_size_t, c_ssize_t, c_u
 from ctypes import c_void_p as pointer
 from typing import Any
 
-API_VERSION = 1 << 16 | 17
+OLDEST_VERSION = 1 << 16 | 17
+API_VERSION = 1 << 16 | 18
+"""Asked of a library that has it. With an older one, efa does without RDMA on some devices."""
 
 FI_MSG = 1 << 1
 FI_RMA = 1 << 2
@@ -22,7 +24,6 @@ FI_SEND = 1 << 11
 FI_REMOTE_READ = 1 << 12
 FI_REMOTE_WRITE = 1 << 13
 FI_MULTI_RECV = 1 << 16
-FI_REMOTE_CQ_DATA = 1 << 17
 FI_COMPLETION = 1 << 24
 FI_DELIVERY_COMPLETE = 1 << 28
 FI_SOURCE = 1 << 57

@@ -123,11 +123,12 @@ class Endpoint:
         self.fid = self._create("fi_endpoint", self.domain, info)
         self._call("fi_bind", self.fid, self.vector, 0)
         self._call("fi_bind", self.fid, self.queue, abi.FI_SEND | abi.FI_RECV)
-        if "multi_recv" in features:
-            least = c_size_t(self.message_size)
-            option = (abi.FI_OPT_ENDPOINT, abi.FI_OPT_MIN_MULTI_RECV)
-            self._call("fi_setopt", self.fid, *option, byref(least), ctypes.sizeof(least))
-        self._call("fi_control", self.fid, abi.FI_ENABLE, None)
+        if self.library.release in self.capabilities.late_options:
+            self._call("fi_control", self.fid, abi.FI_ENABLE, None)
+            self._set_options()
+        else:  # some providers read their options only as the endpoint is enabled
+            self._set_options()
+            self._call("fi_control", self.fid, abi.FI_ENABLE, None)
         name, length = ctypes.create_string_buffer(LONGEST_NAME), c_size_t(LONGEST_NAME)
         self._call("fi_getname", self.fid, name, byref(length))
         self.name = name.raw[: length.value]
@@ -138,6 +139,12 @@ class Endpoint:
         self._register = abi.function(self.domain, "fi_mr_reg")
         self._try_wait = abi.function(self.fabric, "fi_trywait")
         self._queues = byref(c_void_p(self.queue))
+
+    def _set_options(self) -> None:
+        if "multi_recv" in self.capabilities.features:
+            least = c_size_t(self.message_size)
+            option = (abi.FI_OPT_ENDPOINT, abi.FI_OPT_MIN_MULTI_RECV)
+            self._call("fi_setopt", self.fid, *option, byref(least), ctypes.sizeof(least))
 
     def _open_queue(self) -> None:
         attributes = abi.fi_cq_attr(format=abi.FI_CQ_FORMAT_DATA, wait_obj=abi.FI_WAIT_FD)

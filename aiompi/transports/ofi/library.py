@@ -13,6 +13,15 @@ from aiompi.transports.ofi import abi
 SONAME = "libfabric.so.1"
 HOOKED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGSEGV, signal.SIGBUS)
 SIGACTION_ROOM = 256
+DEFAULT_VARIABLES = (
+    # Without it a library that some builds link takes SIGINT and five more as it loads.
+    "IPATH_NO_BACKTRACE",
+    # Without these, a fork can leave a device writing to pages that are now the child's.
+    "FI_EFA_FORK_SAFE",
+    "CXI_FORK_SAFE",
+    "CXI_FORK_SAFE_HP",
+)
+"""Set to 1 before libfabric is loaded, unless the user has set them."""
 
 Info = POINTER(abi.fi_info)
 libc = ctypes.CDLL(None, use_errno=True)
@@ -27,8 +36,10 @@ class Library:
     """One copy of libfabric."""
 
     def __init__(self, path: str) -> None:
-        # Without it a library that some builds link takes SIGINT and five more as it loads.
-        os.environ.setdefault("IPATH_NO_BACKTRACE", "1")
+        for name in DEFAULT_VARIABLES:
+            os.environ.setdefault(name, "1")
+        if os.environ["FI_EFA_FORK_SAFE"] != "0":  # efa heeds verbs' variable too, at any value
+            os.environ.setdefault("RDMAV_FORK_SAFE", "1")
         try:
             libc.dlopen(os.fsencode(path), os.RTLD_NOW)  # unlike CDLL, this lets go of the GIL
             self.exports = exports = ctypes.CDLL(path)
@@ -39,8 +50,10 @@ class Library:
                 f"the path of a {SONAME}"
             ) from None
         self.path = path
-        self.version = f"{number >> 16}.{number & 0xFFFF}"
-        if number < abi.API_VERSION:
+        self.release = (number >> 16, number & 0xFFFF)
+        self.version = ".".join(map(str, self.release))
+        self.api_version = min(number, abi.API_VERSION)
+        if number < abi.OLDEST_VERSION:
             raise FabricError(f"{path!r} is libfabric {self.version}; 1.17 or later is needed")
         exports.fi_getinfo.argtypes = [c_uint32, c_char_p, c_char_p, c_uint64, Info, POINTER(Info)]
         exports.fi_dupinfo.argtypes, exports.fi_dupinfo.restype = [Info], Info
@@ -76,7 +89,7 @@ class Library:
         """What fits ``hints``, best first, with ``node`` as the local address."""
         first = Info()
         source = (node.encode(), None, abi.FI_SOURCE) if node else (None, None, 0)
-        code = self.exports.fi_getinfo(abi.API_VERSION, *source, hints, first)
+        code = self.exports.fi_getinfo(self.api_version, *source, hints, first)
         if code != -abi.FI_ENODATA:
             self.check("fi_getinfo", code)
         found = [first.contents] if first else []

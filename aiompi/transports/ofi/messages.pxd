@@ -5,7 +5,7 @@ from aiompi.leaf.memory cimport Span
 from aiompi.transports.table cimport Connection, Link, Transport
 
 cdef int HEADER_SIZE, POLL_CONTROL, FRAME, PART, NOTE, SEQUENCE_SHIFT, SOURCE_SHIFT
-cdef int KIND_MASK, SEQUENCE_MASK, MOST_PARCELS, NO_ROOM, ERROR_WAITS, RELEASED, HAS_DATA
+cdef int KIND_MASK, SEQUENCE_MASK, MOST_PARCELS, NO_ROOM, ERROR_WAITS, RELEASED
 cdef int ENTRY_SIZE, CONTEXT_SIZE
 
 
@@ -35,7 +35,7 @@ cdef class MessageTransport(Transport):
     cdef bint _send_frame(self, Channel vc, Span header, Span payload, Py_ssize_t offset,
                           Py_ssize_t nbytes) except -1
     cpdef object send_note(self, Channel vc, bytes note)
-    @cython.locals(stamp=int64_t, start=Py_ssize_t, total=Py_ssize_t, message=Span)
+    @cython.locals(stamp=int64_t, ticket=int64_t, start=Py_ssize_t, total=Py_ssize_t, message=Span)
     cdef object _emit(self, Channel vc, int kind, Span header, Py_ssize_t lead, Span body,
                       Py_ssize_t offset, Py_ssize_t nbytes)
     cpdef object submit(self, Channel vc, object work)
@@ -53,6 +53,7 @@ cdef class MessageTransport(Transport):
                           int64_t data, object failure)
     @cython.locals(vc=Channel)
     cdef object _finish(self, object context, object failure)
-    @cython.locals(vc=Channel, prefix=Py_ssize_t, sequence=int64_t, body=Span, arrivals=Span)
-    cdef object _arrive(self, Py_ssize_t start, Py_ssize_t nbytes, bint immediate, int64_t stamp)
+    @cython.locals(vc=Channel, prefix=Py_ssize_t, ticket=int64_t, sequence=int64_t, body=Span,
+                   arrivals=Span)
+    cdef object _arrive(self, Py_ssize_t start, Py_ssize_t nbytes, int64_t stamp)
     cdef object _take(self, Channel vc, int kind, Span body, Py_ssize_t start, Py_ssize_t nbytes)

@@ -2,8 +2,10 @@
 
 A message is the receiver's ticket, a stamp, and a body. The ticket is random and goes only to a
 peer that has proved the job's secret. The stamp holds the source, a sequence number and the kind;
-it travels as immediate data where the provider has room. A frame too long for one message goes as
-PARTs and a last FRAME. An empty poll is one call into libfabric, and so is a tiny frame.
+it travels as immediate data where the provider has room. Where it does not, the ticket is inverted
+to say so, since some providers flag immediate data on every receive. A frame too long for one
+message goes as PARTs and a last FRAME. An empty poll is one call into libfabric, and so is a tiny
+frame.
 """
 
 import ctypes
@@ -33,7 +35,7 @@ MOST_PARCELS = 32
 SPARE_PARCELS = 128
 
 NO_ROOM, ERROR_WAITS = -abi.FI_EAGAIN, -abi.FI_EAVAIL
-RELEASED, HAS_DATA = abi.FI_MULTI_RECV, abi.FI_REMOTE_CQ_DATA
+RELEASED = abi.FI_MULTI_RECV
 ENTRY_SIZE = ctypes.sizeof(abi.fi_cq_data_entry)
 
 
@@ -176,10 +178,11 @@ class MessageTransport(Transport):
         self._stir()
         vc.next_out = (vc.next_out + 1) & SEQUENCE_MASK
         start = 8 if vc.immediate else 16
+        ticket = vc.their_ticket if vc.immediate else ~vc.their_ticket
         total = start + lead + nbytes
         if total <= vc.inject_size and not vc.deferred:
             message = self.staging
-            message.set_word(0, vc.their_ticket)
+            message.set_word(0, ticket)
             message.set_word(8, stamp)
             message.write(start, header, 0, lead)
             message.write(start + lead, body, offset, nbytes)
@@ -193,7 +196,7 @@ class MessageTransport(Transport):
             self.on_failure(vc, str(error))
             return
         message = parcel.span
-        message.set_word(0, vc.their_ticket)
+        message.set_word(0, ticket)
         message.set_word(8, stamp)
         message.write(start, header, 0, lead)
         message.write(start + lead, body, offset, nbytes)
@@ -315,7 +318,7 @@ class MessageTransport(Transport):
             self.on_loss()
         elif flags != RELEASED and nbytes >= 16:  # with that flag alone, the rest means nothing
             start = address - self.arrivals_address if self.multiple else index * self.buffer_size
-            self._arrive(start, nbytes, flags & HAS_DATA != 0, data)
+            self._arrive(start, nbytes, data)
         if flags & RELEASED or not self.multiple:
             self.pool.unposted.append(index)
             self._repost()
@@ -347,12 +350,13 @@ class MessageTransport(Transport):
         else:
             self.on_failure(vc, failure)
 
-    def _arrive(self, start: int, nbytes: int, immediate: bool, stamp: int) -> None:
+    def _arrive(self, start: int, nbytes: int, stamp: int) -> None:
         arrivals, prefix = self.arrivals, 8
-        if not immediate:
-            stamp, prefix = arrivals.word(start + 8), 16
+        ticket = arrivals.word(start)
+        if ticket < 0:
+            ticket, stamp, prefix = ~ticket, arrivals.word(start + 8), 16
         vc = self.channels.get(stamp >> SOURCE_SHIFT)
-        if vc is None or vc.ticket != arrivals.word(start):
+        if vc is None or vc.ticket != ticket:
             return
         sequence = stamp >> SEQUENCE_SHIFT & SEQUENCE_MASK
         if sequence != vc.next_in:

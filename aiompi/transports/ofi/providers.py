@@ -34,22 +34,35 @@ class Capabilities:
     one_host: bool = False
     forgets_peers: bool = True
     """Whether an address may be removed while messages from it still wait for a buffer."""
+    late_options: tuple[tuple[int, int], ...] = ()
+    """The releases of libfabric in which it crashes if given an option before it is enabled."""
 
 
-MINIMAL = Capabilities(frozenset({"inject", "wait_fd"}), frozenset(OFI_REGISTRATION), context=True)
-"""For a provider that is not known, or that refuses its own set."""
+MINIMAL = Capabilities(frozenset({"inject"}), frozenset(OFI_REGISTRATION), context=True)
+"""For a provider that is not known, or that refuses its own set.
+
+It polls, since nothing shows whether a provider ever signals its wait descriptor.
+"""
 
 _HARDWARE = Capabilities(EVERYTHING, BASIC | {"local"}, context=True, hardware=True)
+# Only a thread inside fi_cq_sread, or automatic progress, would signal their wait descriptor.
+_PSM = replace(_HARDWARE, features=EVERYTHING - {"wait_fd"}, registration=frozenset())
 _SOCKETS = Capabilities(EVERYTHING, over_ip=True, iovecs=4)
 
 KNOWN = {
     "cxi": replace(_HARDWARE, registration=frozenset({"allocated", "prov_key", "endpoint"})),
-    "efa": replace(_HARDWARE, features=EVERYTHING - {"wait_fd"}),
-    "opx": replace(_HARDWARE, features=EVERYTHING - {"wait_fd", "av_table"}),
-    "psm2": replace(_HARDWARE, registration=frozenset()),
+    "efa": replace(
+        _HARDWARE,
+        features=EVERYTHING - {"wait_fd"},
+        late_options=((1, 19), (1, 20), (1, 21), (1, 22)),
+    ),
+    # It crashes when told early how much of a multi-receive buffer must be left. It also keeps a
+    # record of its own before each message in one, which that amount does not cover.
+    "opx": replace(_HARDWARE, features=EVERYTHING - {"wait_fd", "av_table", "multi_recv"}),
+    "psm2": _PSM,
     "verbs;ofi_rxm": replace(_HARDWARE, inject_request=1024),
     # It also runs over any Ethernet card, so its presence says nothing of the hardware.
-    "psm3": replace(_HARDWARE, registration=frozenset(), hardware=False),
+    "psm3": replace(_PSM, hardware=False),
     "tcp": replace(_SOCKETS, features=EVERYTHING - {"atomics"}),
     "tcp;ofi_rxm": replace(_SOCKETS, inject_request=1024),
     # A message that had to wait for a buffer does not arrive with its immediate data.
@@ -66,7 +79,7 @@ KNOWN = {
     ),
     # Its descriptor stays readable, and it has no atomics although it says so.
     "net": replace(_SOCKETS, features=EVERYTHING - {"atomics", "wait_fd"}),
-    "udp;ofi_rxd": replace(_SOCKETS, features=MINIMAL.features - {"wait_fd"}),
+    "udp;ofi_rxd": replace(_SOCKETS, features=MINIMAL.features),
 }
 
 HARDWARE = tuple(name for name, each in KNOWN.items() if each.hardware)

@@ -4,6 +4,7 @@ Each comes with scratch memory for the provider, whose address names it in a com
 """
 
 import ctypes
+import mmap
 from collections.abc import Callable
 from ctypes import byref, c_void_p
 
@@ -14,6 +15,11 @@ from aiompi.transports.ofi.endpoint import Endpoint, Memory
 from aiompi.transports.remote import Done
 
 CONTEXT_SIZE = ctypes.sizeof(abi.fi_context2)
+
+
+def whole_pages(nbytes: int) -> Span:
+    """Memory that shares no page with the heap: a forked child may lack the registered pages."""
+    return Span(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE))
 
 
 class ReceivePool:
@@ -28,8 +34,7 @@ class ReceivePool:
             self.count *= self.size // endpoint.message_size
             self.size = endpoint.message_size
         self.count = max(1, min(self.count, endpoint.receive_slots // 2))  # tagged ones need room
-        self.span = Span()
-        self.span.allocate(self.count * self.size)
+        self.span = whole_pages(self.count * self.size)
         self.memory = Memory(endpoint, self.span, abi.FI_RECV)
         self.contexts = (abi.fi_context2 * self.count)()
         self.first_context = ctypes.addressof(self.contexts)
@@ -72,8 +77,7 @@ class Parcel(Work):
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__()
-        self.span = Span()
-        self.span.allocate(endpoint.message_size)
+        self.span = whole_pages(endpoint.message_size)
         self.memory = Memory(endpoint, self.span, abi.FI_SEND)
         self.fid = endpoint.fid
         self.send, self.send_data = endpoint.calls["fi_send"], endpoint.calls["fi_senddata"]
