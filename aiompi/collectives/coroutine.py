@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from aiompi.collectives.executor import Call
-from aiompi.core.requests import Request
+from aiompi.core.requests import Request, after_yield, request_for
 
 Plan = Callable[..., None]
 """Takes the call and its arguments, and ends in `Call.begin`."""
@@ -106,4 +106,4 @@ async def start(call: Call) -> Request:
         except BaseException:
             await call.give_up()
             raise
-    return Request(call)
+    return await after_yield(call) if call.engine.must_yield() else request_for(call)

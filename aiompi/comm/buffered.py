@@ -3,6 +3,7 @@
 aiompi allocates the copies itself. An attached buffer only sets a limit on them.
 """
 
+import asyncio
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from aiompi.core.context import Context
 from aiompi.core.futures import log_error
 from aiompi.core.gate import Gate
 from aiompi.core.operation import Operation
-from aiompi.core.requests import Request
+from aiompi.core.requests import Request, request_of
 from aiompi.core.sites import caller_site
 from aiompi.datatypes.specs import as_array
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
@@ -63,13 +64,22 @@ class SendBuffer:
         if send.site is not None:  # the call has returned, so nobody else can see an error
             log_error(send)
 
-    def flush(self) -> Request:
+    async def start_flush(self) -> Request:
         """A request that completes when the present sends have left."""
-        return Request(Gate(list(self.sends), len(self.sends), False) if self.sends else None)
+        if self.sends:
+            return await request_of(Gate(list(self.sends), len(self.sends), False))
+        rank = current_rank()
+        await (asyncio.sleep(0) if rank is None else rank.engine.yield_if_due())
+        return Request()
+
+    async def flush(self) -> None:
+        """Wait until the present sends have left."""
+        if request := await self.start_flush():
+            await request.Wait()
 
     async def detach(self) -> Any:
         """Flush, then lift the limit and return what was attached."""
-        await self.flush().Wait()
+        await self.flush()
         attached, self.attached, self.limit = self.attached, None, None
         return attached
 
@@ -118,12 +128,12 @@ class CommBuffered(Facet):
 
     async def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
         """Start a `Bsend`."""
-        return Request(start_buffered(self._live(), "Ibsend", buf, False, dest, tag))
+        return await request_of(start_buffered(self._live(), "Ibsend", buf, False, dest, tag))
 
     async def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         """As `bsend`, returning a request that is complete."""
         copy = start_buffered(self._live(), "ibsend", obj, True, dest, tag)
-        return Request(copy if copy.done else await copy.wait())
+        return await request_of(copy if copy.done else await copy.wait())
 
     def _send_buffer(self) -> SendBuffer:
         context = self._live()
@@ -142,11 +152,11 @@ class CommBuffered(Facet):
 
     async def Flush_buffer(self) -> None:
         """Wait until the sends in this communicator's buffer have left. They go on if cancelled."""
-        await self._send_buffer().flush().Wait()
+        await self._send_buffer().flush()
 
     async def Iflush_buffer(self) -> Request:
         """Start a `Flush_buffer`."""
-        return self._send_buffer().flush()
+        return await self._send_buffer().start_flush()
 
 
 def Attach_buffer(buf: Any) -> None:
@@ -161,9 +171,9 @@ async def Detach_buffer() -> Any:
 
 async def Flush_buffer() -> None:
     """Wait until this rank's buffered sends have left. They go on if this is cancelled."""
-    await process_buffer().flush().Wait()
+    await process_buffer().flush()
 
 
 async def Iflush_buffer() -> Request:
     """Start a `Flush_buffer`."""
-    return process_buffer().flush()
+    return await process_buffer().start_flush()

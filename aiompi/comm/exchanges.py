@@ -6,7 +6,7 @@ from typing import Any
 from aiompi.comm.facet import Facet
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.exchange import Exchange
-from aiompi.core.requests import Request
+from aiompi.core.requests import Request, request_of
 from aiompi.core.status import Status, check_status
 
 
@@ -118,4 +118,4 @@ async def posted(exchange: Exchange) -> Request:
         except BaseException:
             await exchange.give_up()
             raise
-    return Request(exchange)
+    return await request_of(exchange)

@@ -79,6 +79,7 @@ class CommFaults(Facet):
         owner = context.owner
         if context.on_wait is not None:
             context.on_wait(ANY_SOURCE)
+        await context.engine.yield_if_due()
         while not (news := sorted(set(context.targets.dead_ranks()) - ignored)):
             death = NextDeath(context.engine, "wait_failed", context.rank, 0, 0)
             owner.death_watches[death] = None

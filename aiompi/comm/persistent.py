@@ -1,5 +1,6 @@
 """Persistent requests: a send or receive whose arguments are given once and started many times."""
 
+import asyncio
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -41,14 +42,15 @@ class Prequest(Request):
             )
         return self._starter
 
-    def _start(self) -> None:
+    def _start(self) -> Operation:
         operation = self._check_startable()()
         operation.site = caller_site()
         self._operation, self._active, self._observed = operation, True, False
+        return operation
 
     async def Start(self) -> None:
-        """Start the operation, with the buffer as it is now. This never waits."""
-        self._start()
+        """Start the operation, with the buffer as it is now. If cancelled, it has still started."""
+        await self._start().engine.yield_if_due()
 
     @classmethod
     async def Startall(cls, requests: Iterable["Prequest"]) -> None:
@@ -61,8 +63,8 @@ class Prequest(Request):
             if id(request) in persistent:
                 raise ArgumentValueError("Startall: a request is given twice", ErrorClass.REQUEST)
             persistent[id(request)] = request
-        for request in persistent.values():
-            request._start()
+        operations = [request._start() for request in persistent.values()]
+        await (operations[0].engine.yield_if_due() if operations else asyncio.sleep(0))
 
     def Free(self) -> None:
         """Make the request null. An operation that is active goes on."""

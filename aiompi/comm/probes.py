@@ -8,7 +8,7 @@ from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from aiompi.core.context import Context
 from aiompi.core.operation import Operation
 from aiompi.core.receiving import Posting, Probe, Receive
-from aiompi.core.requests import Request
+from aiompi.core.requests import Request, request_of
 from aiompi.core.sites import caller_site, format_site
 from aiompi.core.status import Status, check_status
 from aiompi.errors import ArgumentValueError, ErrorClass
@@ -191,11 +191,11 @@ class Message:
 
     async def Irecv(self, buf: Any) -> Request:
         """Start to receive the message into a buffer."""
-        return Request(self._receive("Imrecv", buf, False))
+        return await request_of(self._receive("Imrecv", buf, False))
 
     async def irecv(self) -> Request:
         """Start to receive the message as an object."""
-        return Request(self._receive("imrecv", None, True))
+        return await request_of(self._receive("imrecv", None, True))
 
     @classmethod
     async def Probe(

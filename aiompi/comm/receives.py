@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from aiompi.comm.facet import Facet
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from aiompi.core.receiving import Discard
-from aiompi.core.requests import Request, request_for
+from aiompi.core.requests import Request, after_yield, request_for
 from aiompi.core.status import Status, check_status
 from aiompi.errors import ArgumentValueError, PeerLeftError
 
@@ -51,11 +51,13 @@ class CommReceives(Facet):
 
     async def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         """Start to receive into a buffer. The request's result is the `Status`."""
-        return request_for(self._here().receive("Irecv", buf, False, source, tag))
+        receive = self._here().receive("Irecv", buf, False, source, tag)
+        return await after_yield(receive) if receive.engine.must_yield() else request_for(receive)
 
     async def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
         """Start to receive an object of any size, which is the request's result."""
-        return request_for(self._here().receive("irecv", None, True, source, tag))
+        receive = self._here().receive("irecv", None, True, source, tag)
+        return await after_yield(receive) if receive.engine.must_yield() else request_for(receive)
 
     def messages(self, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> "Messages":
         """Iterate over incoming objects, until a named ``source`` has left.

@@ -14,7 +14,7 @@ from aiompi.comm.phases import Underway
 from aiompi.core.context import Context, derive_id
 from aiompi.core.recovery.consensus import Verdict
 from aiompi.core.recovery.desk import Conclusion, Decision
-from aiompi.core.requests import Request
+from aiompi.core.requests import Request, request_of
 from aiompi.datatypes.predefined import BYTE, INT
 from aiompi.datatypes.specs import as_array
 from aiompi.errors import (
@@ -115,10 +115,6 @@ async def _result(decision: Decision) -> Any:
     return (decision if decision.ready() else await decision.wait()).result(None)
 
 
-async def _request(decision: Decision) -> Request:
-    return Request(decision)
-
-
 def agree(context: Context, flag: Any, tag: Tag) -> Made[int]:
     """`Comm.Agree`."""
     read = partial(integer, flag, f"{call_on('Agree', context)}: flag")
@@ -155,7 +151,7 @@ def start_agreeing(context: Context, spec: Any, tag: Tag) -> Made[Request]:
         array[...] = np.int64(flag).astype(array.dtype)
 
     decision = _decide(context, "Iagree", tag, partial(_agreed_flag, store), read)
-    return Deciding(decision, partial(_request, decision), decision.cancel)
+    return Deciding(decision, partial(request_of, decision), decision.cancel)
 
 
 def shrink(context: Context, name: str, tag: Tag, kind: Any) -> Made[Any]:
@@ -192,9 +188,9 @@ def shrink(context: Context, name: str, tag: Tag, kind: Any) -> Made[Any]:
         disown()
 
     async def body() -> Any:
-        if name == "Ishrink":
-            return comm, Request(decision)
         try:
+            if name == "Ishrink":
+                return comm, await request_of(decision)
             await _result(decision)
         except BaseException:
             disown()

@@ -4,7 +4,7 @@
 from typing import Any
 
 from aiompi.comm.facet import Facet
-from aiompi.core.requests import Request, request_for
+from aiompi.core.requests import Request, after_yield, request_for
 from aiompi.core.sending import Send
 from aiompi.core.wire import SYNCHRONOUS
 
@@ -44,30 +44,36 @@ class CommSends(Facet):
 
     async def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
         """Start to send a buffer, which must not change until the request is complete."""
-        return request_for(self._here().send("Isend", buf, False, dest, tag, 0))
+        send = self._here().send("Isend", buf, False, dest, tag, 0)
+        return await after_yield(send) if send.engine.must_yield() else request_for(send)
 
     async def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
         """As `Isend`; the request completes only once a receive has matched the message."""
-        return request_for(self._here().send("Issend", buf, False, dest, tag, SYNCHRONOUS))
+        send = self._here().send("Issend", buf, False, dest, tag, SYNCHRONOUS)
+        return await after_yield(send) if send.engine.must_yield() else request_for(send)
 
     async def Irsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
         """As `Isend`. It is no error if the receive has not been posted."""
-        return request_for(self._here().send("Irsend", buf, False, dest, tag, 0))
+        send = self._here().send("Irsend", buf, False, dest, tag, 0)
+        return await after_yield(send) if send.engine.must_yield() else request_for(send)
 
     async def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         """Start to send a copy of an object, which may change as soon as this returns."""
         send = self._here().send("isend", obj, True, dest, tag, 0)
-        return request_for(await copied(send) if send.payload.borrowed else send)
+        if send.payload.borrowed:
+            await copied(send)
+        return await after_yield(send) if send.engine.must_yield() else request_for(send)
 
     async def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         """As `isend`; the request completes only once a receive has matched the message."""
         send = self._here().send("issend", obj, True, dest, tag, SYNCHRONOUS)
-        return request_for(await copied(send) if send.payload.borrowed else send)
+        if send.payload.borrowed:
+            await copied(send)
+        return await after_yield(send) if send.engine.must_yield() else request_for(send)
 
 
-async def copied(send: Send) -> Send:
+async def copied(send: Send) -> None:
     """Wait until ``send`` no longer needs its caller's memory. Cancelling this cancels it."""
     detachment = send.detach()
     if not detachment.done:
         await detachment.wait()
-    return send

@@ -7,7 +7,7 @@ from aiompi.transports.table cimport Transport
 
 cdef int POLL_CONTROL, POLL_IN, POLL_OUT, QUICK_POLLS
 cdef double TURN_BUDGET, LONGEST_TURN, CONTROL_INTERVAL, YIELD_AFTER, LOST_CORE, SHY_TIME
-cdef double BULK_TIME
+cdef double BULK_TIME, SIMULATED_CALL_TIME
 
 
 cdef class Progress(Envelope):
@@ -39,6 +39,7 @@ cdef class Engine:
     cpdef object poll_now(self)
     cdef bint has_time(self, double now) except -1
     cdef bint may_go_on(self) noexcept
+    cpdef bint must_yield(self) except -1
     @cython.locals(now=double, idle_since=double, lent=double, tries=int)
     cdef bint finish_inline(self, Progress operation) except -1
     @cython.locals(after=double)

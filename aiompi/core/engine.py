@@ -25,6 +25,8 @@ TURN_BUDGET = 500e-6
 """A turn of the loop costs some 15 µs on each rank, and its peer waits for that too."""
 LONGEST_TURN = 2e-3
 """A turn's budget, with the time that was yielded to other ranks."""
+SIMULATED_CALL_TIME = 3e-6
+"""What a call takes from the budget in a simulation, whose clock stands still within a turn."""
 CONTROL_INTERVAL = 50e-6
 """How often a loop on ``Test`` pays for the system calls that the event loop would have made."""
 YIELD_AFTER = 20e-6
@@ -200,6 +202,8 @@ class Engine:
             self.turn_end = now + TURN_BUDGET
             self.latest_turn_end = now + LONGEST_TURN
             self.wake()
+        elif self.clock is not None:
+            self.turn_end -= SIMULATED_CALL_TIME
         return now <= self.turn_end
 
     def may_go_on(self) -> bool:
@@ -209,6 +213,16 @@ class Engine:
         """
         allowed, self.just_resumed = self.just_resumed, False
         return allowed
+
+    def must_yield(self) -> bool:
+        """Whether a call that has nothing to wait for must let the event loop run."""
+        return not (self.has_time(self.now()) or self.may_go_on())
+
+    async def yield_if_due(self) -> None:
+        """Let the event loop run, if this turn's budget is used up."""
+        if self.must_yield():
+            await asyncio.sleep(0)
+            self.just_resumed = True
 
     def finish_inline(self, operation: Progress) -> bool:
         """Poll for ``operation`` while that pays. False means that its task must yield."""

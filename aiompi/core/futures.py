@@ -57,6 +57,7 @@ class RequestFuture:
     def __await__(self) -> Generator[Any, None, Any]:
         operation = self._operation
         if operation is None:
+            yield  # a null request has no engine whose budget it could share
             return None
         if not operation.ready():
             yield from operation.wait().__await__()

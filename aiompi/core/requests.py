@@ -270,6 +270,22 @@ def request_for(operation: Operation) -> Request:
     return request
 
 
+async def after_yield(operation: Operation) -> Request:
+    """Let the event loop run, and give the request. Cancelling this cancels the operation."""
+    try:
+        await asyncio.sleep(0)
+    except asyncio.CancelledError:
+        await operation.give_up()
+        raise
+    operation.engine.just_resumed = True
+    return request_for(operation)
+
+
+async def request_of(operation: Operation) -> Request:
+    """The request for a call that has started ``operation``, after a yield if one is due."""
+    return await after_yield(operation) if operation.engine.must_yield() else request_for(operation)
+
+
 def check_requests(requests: Any, statuses: Any) -> list[Request]:
     """The requests as a list, or an argument error."""
     if isinstance(requests, Request) or not isinstance(requests, Iterable):
@@ -313,11 +329,11 @@ def all_ready(requests: list[Request]) -> bool:
     last = None
     for request in requests:
         operation = request._operation
-        if request._active and operation is not None:
-            if not operation.done and not operation.ready():
+        if operation is not None:
+            if request._active and not operation.done and not operation.ready():
                 return False
             last = operation
-    return last is None or last.ready()
+    return last is not None and not last.engine.must_yield()
 
 
 def all_over(requests: list[Request]) -> bool:
@@ -352,6 +368,8 @@ def active_operations(requests: list[Request]) -> list[Any]:
 
 async def until_all(requests: list[Request]) -> None:
     """Yield at least once, until `all_over`."""
+    if not active_operations(requests):
+        await asyncio.sleep(0)
     while operations := active_operations(requests):
         await Gate(operations, len(operations)).wait()
         if all_over(requests):
@@ -366,6 +384,8 @@ async def until_some(requests: list[Request]) -> list[int] | None:
             await gate.wait()
         if indices := complete(requests):
             return indices
+    if not all_ready(requests):
+        await asyncio.sleep(0)
     return None
 
 

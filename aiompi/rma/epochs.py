@@ -195,7 +195,10 @@ class WinEpochs(WinTransfers):
         return Phases(window.context, body, meeting)
 
     async def Post(self, group: Group, assertion: int = 0) -> None:
-        """Let the ranks of ``group`` `Start` on this rank. It waits for none of them."""
+        """Let the ranks of ``group`` `Start` on this rank. It waits for none of them.
+
+        If it is cancelled, the epoch is still open.
+        """
         window = self._live("Post")
         modes, ranks = check_assertion(window, "Post", assertion), ranks_of(window, "Post", group)
         check_closed(window, "Post", "post")
@@ -203,6 +206,7 @@ class WinEpochs(WinTransfers):
         fence()
         for rank in [] if modes & MODE_NOCHECK else ranks:
             window.server.tell("Post", rank, POST)
+        await window.rest()
 
     async def Start(self, group: Group, assertion: int = 0) -> None:
         """Wait until the ranks of ``group`` have posted, and open an epoch on them.
@@ -285,6 +289,7 @@ class WinEpochs(WinTransfers):
         lane = window.lane_of("Lock", "rank", rank)
         check_closed(window, "Lock", "fence", "start", "lock_all")
         if lane is None:
+            await window.rest()
             return
         if lane.lock is not None:
             raise _locked_twice(window, lane)
@@ -296,6 +301,7 @@ class WinEpochs(WinTransfers):
         lane = window.lane_of("Unlock", "rank", rank)
         check_closed(window, "Unlock", "lock_all")
         if lane is None:
+            await window.rest()
             return
         if lane.lock is None or not lane.accessible:
             raise window.out_of_turn("Unlock", f"rank {lane.rank} is not locked")
@@ -313,6 +319,7 @@ class WinEpochs(WinTransfers):
         window = self._live("locked")
         lane = window.lane_of("locked", "rank", rank)
         if lane is None:
+            await window.rest()
             yield self
             return
         if lane.task is asyncio.current_task():

@@ -72,6 +72,8 @@ class Errand(Operation):
         self.begun = self.issued = self.stopped = False
         self.reported = False
         """Whether the program has been given its outcome."""
+        self.request: Callable[[], object] | None = None
+        """A weak reference to its request, if it has one."""
         self.requested = False
         """Whether it has asked the target for a change, which a cancellation can't call back."""
 
@@ -146,6 +148,10 @@ class Errand(Operation):
 
     def consume(self) -> None:
         self.reported = True
+
+    def is_left_to_flush(self) -> bool:
+        """Whether its request was dropped, so that only a flush can report its outcome."""
+        return not self.reported and self.request is not None and self.request() is None
 
 
 class Pending(Operation):

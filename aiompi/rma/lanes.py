@@ -29,6 +29,10 @@ from aiompi.transports.remote import Done, RemoteRegion
 from aiompi.transports.table import Transport
 
 CHUNKS_IN_FLIGHT = 4
+OPERATIONS_IN_FLIGHT = 4
+"""So many may be incomplete without a wait, however large they are."""
+OPERATION_OVERHEAD = 4096
+"""The bytes that an incomplete operation holds beyond its buffers."""
 Plan = Callable[[Errand], Steps]
 
 
@@ -93,6 +97,9 @@ class Lane(Target):
         self.line = Line(self.context.engine)
         self.active: OrderedDict[Errand, Pending | None] = OrderedDict()
         """Oldest first, each with what it waits on until it is the oldest."""
+        self.backlog: OrderedDict[Errand, int] = OrderedDict()
+        """The incomplete operations that no later one has waited for, with the bytes they hold."""
+        self.backlog_bytes = 0
         self.advancing = False
         self.failed: list[Errand] = []
         self.unconfirmed = False
@@ -116,12 +123,31 @@ class Lane(Target):
         self.line.add(errand.run(plan))
         return errand
 
+    def add_to_backlog(self, errand: Errand, nbytes: int, limit: int) -> list[Operation]:
+        """Count a new operation. Past ``limit``, give the older ones that its caller waits for."""
+        oldest: list[Operation] = []
+        if not errand.done:
+            self.backlog[errand] = nbytes + OPERATION_OVERHEAD
+            self.backlog_bytes += nbytes + OPERATION_OVERHEAD
+        if self.backlog_bytes > limit:  # down to half, so that one wait serves many calls
+            while self.backlog_bytes > limit // 2 and len(self.backlog) > OPERATIONS_IN_FLIGHT:
+                older, held = self.backlog.popitem(last=False)
+                self.backlog_bytes -= held
+                oldest.append(older)
+        return oldest
+
+    def _note_failure(self, errand: Errand) -> None:
+        """Keep it for the next flush, unless that is sure to raise an earlier error."""
+        while self.failed and self.failed[-1].reported:
+            self.failed.pop()
+        if not (self.failed and self.failed[0].is_left_to_flush()):
+            self.failed.append(errand)
+
     def _retire(self, errand: Errand) -> None:
         del self.active[errand]
+        self.backlog_bytes -= self.backlog.pop(errand, 0)
         if errand.error is not None:
-            while self.failed and self.failed[-1].reported:
-                self.failed.pop()
-            self.failed.append(errand)
+            self._note_failure(errand)
         if errand.cancelled and errand.requested:
             self.unconfirmed = True
             self.unanswered += 1

@@ -10,7 +10,7 @@ from aiompi.leaf.memory cimport Span
 from aiompi.leaf.window cimport Control, fence
 from aiompi.rma.updates cimport Update
 
-cdef Py_ssize_t SMALL, LONG_COPY
+cdef Py_ssize_t SMALL, BYTES_PER_CLOCK_READ, CALL_COST
 
 
 cdef class Target:
@@ -31,6 +31,7 @@ cdef class Shortcuts:
     cdef public bint freed, fenced, unfenced, virtual, plain_updates
     cdef object recent_op, recent_datatype, recent_flat
     cdef Update recent_update
+    cdef Py_ssize_t bytes_since_clock_read
 
     @cython.locals(index=Py_ssize_t, target=Target)
     cdef Target near(self, object rank)

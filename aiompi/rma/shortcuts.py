@@ -19,8 +19,8 @@ from aiompi.rma.updates import Update, find_swap, find_update
 
 SMALL = 1 << 30
 """Two numbers below this have a product that compiled code can hold."""
-LONG_COPY = 4096
-"""A call that moves more than this looks at the clock, and lets the loop turn if it is time."""
+BYTES_PER_CLOCK_READ, CALL_COST = 4096, 512
+"""Reading the clock costs a good part of a short call, so several of those share one reading."""
 
 
 class Target:
@@ -69,6 +69,7 @@ class Shortcuts:
         self.unfenced = False
         """Whether an operation has been started since the last fence, in its epoch."""
         self.virtual = context.engine.clock is not None
+        self.bytes_since_clock_read = 0
         self.plain_updates = True
         self.recent_op: Any = None
         self.recent_datatype: Any = None
@@ -204,7 +205,11 @@ class Shortcuts:
 
     def must_rest(self, buffer: Buffer) -> bool:
         """Whether a call that has moved ``buffer`` must let the loop turn."""
-        return buffer.size > LONG_COPY and not self.may_go_on()
+        self.bytes_since_clock_read += buffer.size + CALL_COST
+        if self.bytes_since_clock_read <= BYTES_PER_CLOCK_READ:
+            return False
+        self.bytes_since_clock_read = 0
+        return not self.may_go_on()
 
     async def rest(self) -> None:
         """Let the loop turn, if it is time."""

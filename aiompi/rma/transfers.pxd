@@ -1,5 +1,6 @@
 cimport cython
 
+from aiompi.core.requests cimport Request
 from aiompi.datatypes.buffers cimport Buffer
 from aiompi.leaf cimport threads
 from aiompi.rma.shortcuts cimport Shortcuts

@@ -1,5 +1,6 @@
 """`Win`: making and freeing a window, and all that is local to it."""
 
+import asyncio
 from collections.abc import Coroutine
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -171,8 +172,7 @@ class Win(WinEpochs):
 
     async def free(self) -> None:
         """As `Free`, but a null handle is no error."""
-        if self:
-            await self.Free()
+        await (self.Free() if self else asyncio.sleep(0))
 
     async def __aenter__(self) -> Self:
         self._live("async with")

@@ -1,5 +1,6 @@
 """`Window`: the state behind one `Win` on one rank, and the general path of its operations."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,10 +24,13 @@ from aiompi.rma.locks import Turnstile, control_size
 from aiompi.rma.memory import PAGE, Address, SharedFile, map_neighbour, part
 from aiompi.rma.serving import Server
 from aiompi.rma.shortcuts import Shortcuts
+from aiompi.rma.transfers import Outcome
 
 NEIGHBOURLY = ("shm", "sim")
 """The transports whose peers on our host we treat as sharing memory with us."""
 STARTS_PER_POLL = 64
+BACKLOG_LIMIT = 4 << 20
+"""The bytes that a window's incomplete operations may hold, shared among its targets."""
 
 
 class Share(NamedTuple):
@@ -167,32 +171,32 @@ class Window(Shortcuts):
 
     def start_copy(
         self, name: str, origin: Buffer, rank: Any, target: Any, outward: bool
-    ) -> Request:
+    ) -> Outcome:
         """Start a put or a get."""
         return self._start(name, rank, partial(accesses.for_copy, origin, target, outward))
 
     def start_update(
         self, name: str, origin: Buffer, result: Buffer | None, rank: Any, target: Any, op: Any
-    ) -> Request:
+    ) -> Outcome:
         """Start an accumulate."""
         return self._start(name, rank, partial(accesses.for_update, origin, result, target, op))
 
-    def start_fetch(self, origin: Buffer, result: Buffer, rank: Any, at: Any, op: Any) -> Request:
+    def start_fetch(self, origin: Buffer, result: Buffer, rank: Any, at: Any, op: Any) -> Outcome:
         """Start a `Fetch_and_op`."""
         check = partial(accesses.for_fetch, origin, result, at, op)
         return self._start("Fetch_and_op", rank, check)
 
     def start_swap(
         self, origin: Buffer, compare: Buffer, result: Buffer, rank: Any, at: Any
-    ) -> Request:
+    ) -> Outcome:
         """Start a `Compare_and_swap`."""
         check = partial(accesses.for_swap, origin, compare, result, at)
         return self._start("Compare_and_swap", rank, check)
 
-    def _start(self, name: str, rank: Any, check: Callable[[], Access]) -> Request:
+    def _start(self, name: str, rank: Any, check: Callable[[], Access]) -> Outcome:
         lane = self.lane_of(name, "target_rank", rank)
         if lane is None:
-            return self.nothing_to_do()
+            return self._after([], self.nothing_to_do())
         if not (lane.accessible or self.fenced):
             raise self.out_of_turn(
                 name, f"no epoch is open on rank {lane.rank}; begin one with Lock, Fence or Start"
@@ -207,13 +211,29 @@ class Window(Shortcuts):
         lane.check_present(name)
         self.unfenced = self.fenced
         if not access.size:
-            return self.nothing_to_do()
-        request = Request(lane.start(name, partial(lane.move, access, offset)))
+            return self._after([], self.nothing_to_do())
+        errand = lane.start(name, partial(lane.move, access, offset))
+        request = Request(errand)
+        errand.request = weakref.ref(request)
         request._observed = True  # the next flush raises what the request has not
         self.starts += 1
         if self.starts % STARTS_PER_POLL == 0:  # or a long epoch would pile up until its end
             self.context.engine.poll_now()
+        oldest = lane.add_to_backlog(errand, access.size, BACKLOG_LIMIT // len(self.lanes))
+        if oldest or self.context.engine.must_yield():
+            return self._after(oldest, request)
         return request
+
+    async def _after(self, errands: list[Operation], request: Request) -> Request:
+        """Give ``request`` once ``errands``, which outlive a cancellation, are done."""
+        await self._wait_for(errands)
+        return request
+
+    async def _wait_for(self, errands: list[Operation]) -> None:
+        if all(errand.done for errand in errands):
+            await self.rest()
+        elif not (gate := Gate(errands, len(errands), False)).ready():
+            await gate.wait()
 
     def _check_promise(self, access: Access, offset: int, lane: Lane) -> None:
         dtype, pattern = access.place.datatype._dtype, access.place.pattern
@@ -240,10 +260,9 @@ class Window(Shortcuts):
     async def flush_one(self, name: str, rank: Any, remote: bool) -> None:
         """Flush one rank."""
         lane = self.lane_of(name, "rank", rank)
-        if lane is not None:
-            if not (lane.accessible or self.fenced):
-                raise self.out_of_turn(name, f"rank {lane.rank} is not locked")
-            await self.flush_lanes(name, [lane], remote)
+        if lane is not None and not (lane.accessible or self.fenced):
+            raise self.out_of_turn(name, f"rank {lane.rank} is not locked")
+        await self.flush_lanes(name, [] if lane is None else [lane], remote)
 
     async def flush_lanes(self, name: str, lanes: list[Lane], remote: bool) -> None:
         """Wait for what has been started on ``lanes``, and raise the first error of it."""
@@ -256,10 +275,7 @@ class Window(Shortcuts):
 
     async def conclude(self, name: str, errands: list[Operation], lanes: list[Lane]) -> None:
         """Wait for errands that outlive a cancellation, then raise what failed on ``lanes``."""
-        if all(errand.done for errand in errands):
-            await self.rest()
-        elif not (gate := Gate(errands, len(errands), False)).ready():
-            await gate.wait()
+        await self._wait_for(errands)
         fence()
         for error in [lane.take_error() for lane in lanes]:
             if error is not None:

@@ -109,6 +109,7 @@ async def Publish_name(service_name: str, port_name: str, info: Info = INFO_NULL
     """
     entry = Entry(service_name, info, "Publish_name")
     parse(port_name, "Publish_name")
+    await entry.guests.owner.engine.yield_if_due()
     entry.publish(port_name.strip())
 
 
@@ -116,6 +117,7 @@ async def Unpublish_name(service_name: str, port_name: str, info: Info = INFO_NU
     """Withdraw a name that this rank has published for this port."""
     entry = Entry(service_name, info, "Unpublish_name")
     port_name = text(port_name, "Unpublish_name: port_name", ErrorClass.PORT).strip()
+    await entry.guests.owner.engine.yield_if_due()
     published = entry.guests.ties.get(entry.path)
     if not isinstance(published, Entry) or published.port_name != port_name:
         raise ArgumentValueError(
@@ -131,6 +133,7 @@ async def Lookup_name(service_name: str, info: Info = INFO_NULL) -> str:
     With a ``timeout`` in ``info``, it waits that many seconds for the name to appear.
     """
     entry = Entry(service_name, info, "Lookup_name")
+    await entry.guests.owner.engine.yield_if_due()
     loop = asyncio.get_running_loop()
     deadline = loop.time() + (time_limit(entry.hints, "Lookup_name") or 0)
     while (port_name := entry.look_up()) is None:
