@@ -2,12 +2,17 @@
 
 import selectors
 import socket
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from aiompi.errors import UnsupportedError
-from aiompi.transports.switchboard import Switchboard
+from aiompi.transports.switchboard import TRANSIENT, Switchboard
 from aiompi.transports.table import Card, Connection, Host, Link, Transport
+
+RETRY_DELAY = 0.002
+"""How soon a system call is repeated after a transient error."""
 
 
 class SocketConnection(Connection):
@@ -20,6 +25,8 @@ class SocketConnection(Connection):
         self.dialled = False
         self.terminating = False
         self.ended = False
+        self.first_error = self.last_error = float("-inf")
+        """When the latest run of transient errors began, and when it was last continued."""
 
 
 class SocketTransport(Transport):
@@ -108,6 +115,29 @@ class SocketTransport(Transport):
         for key, events in found:
             key.data(events)
         return bool(found)
+
+    def retry(self, vc: SocketConnection, error: OSError, again: Callable[[], object]) -> None:
+        """Call ``again`` soon, because no event tells when ``error`` has passed."""
+
+        def attempt() -> None:
+            if vc.open and self._tolerates(vc, error):
+                again()
+
+        self.switchboard.call_later(RETRY_DELAY, attempt)
+
+    def survives(self, vc: SocketConnection, error: OSError) -> bool:
+        """Whether a read that raised ``error`` is to be repeated. The socket stays readable."""
+        return error.errno in TRANSIENT and self._tolerates(vc, error)
+
+    def _tolerates(self, vc: SocketConnection, error: OSError) -> bool:
+        """End the vc once its errors have lasted for the host timeout, with no pause of 1 s."""
+        now = time.monotonic()
+        if now - vc.last_error > 1:
+            vc.first_error = now
+        vc.last_error = now
+        if now - vc.first_error > self.host.settings.host_timeout:
+            self.end(vc, f"its connection kept failing: {error.strerror}")
+        return vc.open
 
     def linger(self, vc: Any) -> None:
         """`end` an open vc as soon as that loses nothing."""

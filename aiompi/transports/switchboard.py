@@ -4,6 +4,7 @@ When two peers call each other at once, the call of the lower identity stands. E
 generator that yields how many bytes it needs next.
 """
 
+import errno
 import logging
 import os
 import selectors
@@ -34,6 +35,8 @@ log = logging.getLogger("aiompi")
 RETRY_DELAYS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0)
 SPARE_CALLERS = 64
 """How many unproven callers are kept beyond one for each rank. Past that the oldest is dropped."""
+TRANSIENT = (errno.ENOBUFS, errno.ENOMEM)
+"""The kernel is short of memory for the moment. The socket is unharmed."""
 
 Script = Generator[int, bytes, None]
 
@@ -58,10 +61,15 @@ class Handshake:
     def advance(self) -> None:
         """Read what the script waits for, and no more: frames may follow."""
         missing = self.wanted - len(self.received)
-        if self.takes_descriptor and not self.descriptors:
-            data, self.descriptors, _, _ = socket.recv_fds(self.sock, missing, 1)
-        else:
-            data = self.sock.recv(missing)  # the kernel closes any descriptor that came with it
+        try:
+            if self.takes_descriptor and not self.descriptors:
+                data, self.descriptors, _, _ = socket.recv_fds(self.sock, missing, 1)
+            else:
+                data = self.sock.recv(missing)  # the kernel closes any descriptor that came with it
+        except OSError as error:
+            if error.errno in TRANSIENT:
+                return  # the other end may have opened its vc, and would take a close for a death
+            raise
         if not data:
             raise ConnectionResetError("the other end hung up during the handshake")
         self.received += data

@@ -130,8 +130,10 @@ class TcpTransport(SocketTransport):
                 written += vc.sock.sendmsg(parts, (), MSG_NOSIGNAL)
         except BlockingIOError:
             pass
-        except OSError:
-            return False  # reading finds the end, after the frames that the peer sent before it
+        except OSError as error:
+            # If the connection is broken, reading finds that, after the peer's last frames.
+            self.retry(vc, error, vc.link.writable)
+            return False
         if written == PREFIX_SIZE + nbytes:
             vc.written = 0
             vc.partly_sent = False
@@ -171,6 +173,8 @@ class TcpTransport(SocketTransport):
         except BlockingIOError:
             return False
         except OSError as error:
+            if self.survives(vc, error):
+                return False
             self.end(vc, f"its connection broke: {error.strerror}")
             return True
         if count == 0:

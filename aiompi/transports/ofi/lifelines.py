@@ -6,6 +6,7 @@ process ends.
 """
 
 import struct
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -30,12 +31,20 @@ class Lifeline(Link):
         self.channel = channel
         self.identity, self.card = channel.link.identity, channel.link.card["lifeline"]
         self.vc = None
+        self.unsent: deque[Span] = deque()
 
     def signal(self, signal: Signal, first: int = 0, second: int = 0, third: int = 0) -> None:
-        """Tell the peer. So little is ever unanswered that only a broken socket refuses it."""
+        """Tell the peer."""
         if self.vc is not None and self.vc.open:
-            header = Span(LAYOUT.pack(signal, first, second, third))
-            self.transport.lifelines.send(self.vc, header, header, 0, 0)
+            self.unsent.append(Span(LAYOUT.pack(signal, first, second, third)))
+            if len(self.unsent) == 1:
+                self.writable()
+
+    def writable(self) -> None:
+        assert self.vc is not None
+        unsent = self.unsent
+        while unsent and self.transport.lifelines.send(self.vc, unsent[0], unsent[0], 0, 0):
+            unsent.popleft()
 
     def opened(self) -> None:
         self.signal(Signal.TICKET, self.channel.number, self.channel.ticket)

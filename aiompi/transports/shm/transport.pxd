@@ -21,9 +21,11 @@ cdef class Lane:
 cdef class ShmConnection(SocketConnection):
     cdef public Lane outward, inward
     cdef public Slots slots
+    cdef SocketTransport transport
     cdef Py_ssize_t refused
 
     cdef object wake(self, Word asleep)
+    cpdef object ring_doorbell(self)
 
 
 cdef class ShmTransport(SocketTransport):

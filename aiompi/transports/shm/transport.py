@@ -58,17 +58,24 @@ class ShmConnection(SocketConnection):
     inward: Lane
     slots: Slots
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, transport: SocketTransport) -> None:
         SocketConnection.__init__(self, link)
+        self.transport = transport
         self.refused = -1
 
     def wake(self, asleep: Word) -> None:
         """Ring the doorbell if the peer has raised this flag."""
         if asleep.load() and asleep.exchange(0):
-            try:  # noqa: SIM105 (contextlib.suppress would double the cost)
-                self.sock.send(b"!", socket.MSG_NOSIGNAL)
-            except OSError:
-                pass  # the bell is full, so it rings anyway; or the peer is gone, as reading shows
+            self.ring_doorbell()
+
+    def ring_doorbell(self) -> None:
+        """Make the peer's socket readable."""
+        try:
+            self.sock.send(b"!", socket.MSG_NOSIGNAL)
+        except (BlockingIOError, ConnectionError):
+            pass  # the bell is full, so it rings anyway; or the peer is gone, as reading shows
+        except OSError as error:
+            self.transport.retry(self, error, self.ring_doorbell)
 
 
 class ShmTransport(SocketTransport):
@@ -102,7 +109,7 @@ class ShmTransport(SocketTransport):
         return socket.AF_UNIX, card["address"]
 
     def new_connection(self, link: Link) -> SocketConnection:
-        return ShmConnection(link)
+        return ShmConnection(link, self)
 
     def grant(self, vc: SocketConnection) -> list[int]:
         descriptor = syscalls.memfd_create("aiompi")
@@ -178,8 +185,9 @@ class ShmTransport(SocketTransport):
                 return
         except BlockingIOError:
             return
-        except OSError:
-            pass
+        except OSError as error:
+            if self.survives(vc, error):
+                return
         while self._drain(vc):
             pass
         self.end(vc, "its connection closed")

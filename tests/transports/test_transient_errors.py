@@ -1,0 +1,97 @@
+"""A system call that fails for the moment is repeated. Sockets are real, and the errors injected."""
+
+import errno
+import os
+import socket
+
+import pytest
+
+from .fabrics import FABRICS
+from .rig import frame, needs_leaf
+
+SOCKETS = [pytest.param("shm", marks=needs_leaf), "tcp"]
+
+
+@pytest.fixture
+def fail(monkeypatch):
+    """``fail(methods, at)`` makes the calls of these socket methods fail whose number is in ``at``.
+
+    It returns the list of the calls that have failed.
+    """
+
+    def inject(methods, at, number=errno.ENOBUFS):
+        calls, failed = [], []
+
+        def wrap(name):
+            real = getattr(socket.socket, name)
+
+            def method(*arguments):
+                calls.append(name)
+                if len(calls) - 1 not in at:
+                    return real(*arguments)
+                failed.append(name)
+                raise OSError(number, os.strerror(number))
+
+            monkeypatch.setattr(socket.socket, name, method)
+
+        for name in methods:
+            wrap(name)
+        return failed
+
+    return inject
+
+
+WRITES, READS = ("send", "sendmsg"), ("recv", "recv_into", "recvmsg")
+
+
+@pytest.mark.parametrize("name", ["tcp"])
+@pytest.mark.parametrize("number", [errno.ENOBUFS, errno.ENOMEM])
+@pytest.mark.parametrize("methods", [WRITES, READS], ids=["write", "read"])
+def test_frames_arrive_despite_errors(rig, fail, methods, number):
+    there, back = rig.pair()
+    there.vc.sock.setsockopt(
+        socket.SOL_SOCKET, socket.SO_SNDBUF, 4096
+    )  # so that writes are partial
+    failed = fail(methods, {0, 1, 4, 6, 7}, number)
+    frames = [frame(index, size) for index, size in enumerate([8, 200_000, 0, 60_000, 200_000])]
+    there.send(*frames)
+    rig.until(lambda: len(back.frames) == len(frames))
+    assert (back.frames, len(failed)) == (frames, 5)
+
+
+@pytest.mark.parametrize("name", [pytest.param("shm", marks=needs_leaf)])
+@pytest.mark.parametrize("methods", [WRITES, READS], ids=["write", "read"])
+def test_a_doorbell_rings_despite_errors(rig, fail, methods):
+    there, back = rig.pair()
+    failed = fail(methods, {0, 1})
+    assert back.end.transport.arm()
+    there.send(frame(0, 8))
+    while there.end.ring_alarms():
+        pass
+    assert back.end.is_woken()
+    rig.settle()
+    assert (back.frames, len(failed)) == ([frame(0, 8)], 2)
+    assert "closed" not in back.calls
+
+
+@pytest.mark.parametrize("name", [*SOCKETS, *FABRICS[:1]])
+@pytest.mark.parametrize("at", range(10))
+def test_a_connection_opens_whichever_call_fails(rig, fail, at):
+    first, second = rig.two_ends()
+    failed = fail([*WRITES, *READS, "accept", "connect_ex"], {at})
+    there, back = rig.connect(first, second)
+    there.send(frame(0, 8))
+    rig.until(lambda: back.frames)
+    assert failed or at > 8
+
+
+@pytest.mark.parametrize("name", ["tcp"])
+@pytest.mark.parametrize("methods", [WRITES, READS], ids=["write", "read"])
+def test_an_error_that_lasts_ends_the_connection_and_is_named(rig, fail, methods):
+    there, back = rig.pair(host_timeout=0.01)
+    fail(methods, range(1 << 60))
+    victim = there if methods is WRITES else back
+    while "closed" not in victim.calls:
+        there.offer(frame(0, 8))
+        rig.until(lambda: "closed" in victim.calls or (victim is there and not there.blocked))
+    assert "No buffer space" in victim.reason
