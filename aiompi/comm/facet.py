@@ -4,10 +4,12 @@ from collections.abc import Coroutine
 from contextvars import ContextVar
 from typing import Any
 
+from aiompi.collectives.agreement import checked_tag
 from aiompi.collectives.coroutine import Collective, Plan
 from aiompi.collectives.executor import Executor
 from aiompi.core.context import Context
-from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
+from aiompi.core.scopes import Scope, current_scope
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf import threads
 
 ORDINARY, WORLD, SELF = 0, 1, 2
@@ -21,6 +23,14 @@ joined: list[Any] = []
 def current_rank() -> Any:
     """The `Rank` that the predefined communicators stand for here, or None."""
     return simulated_rank.get() or (joined[0] if joined else None)
+
+
+def _count_call(scope: Scope, context: Context, name: str, tag: Any) -> None:
+    try:
+        tag = checked_tag(tag)
+    except ArgumentTypeError:
+        return  # the call is refused, and takes no number
+    scope.count_call(context, name, tag, False)
 
 
 class Facet:
@@ -97,6 +107,8 @@ class Facet:
         context = self._here()
         if context.both is not None:
             context = context.both
+        if context.office.scoped and (scope := current_scope.get()) is not None:
+            _count_call(scope, context, name, tag)
         if context.collectives is None:
             context.collectives = Executor(context)
         executor = context.collectives

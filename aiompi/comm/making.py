@@ -119,7 +119,11 @@ def meeting(parent: Context, purpose: str, members: Sequence[int]) -> Context:
     It lasts as long as ``parent``, since it counts their calls.
     """
     ordered = sorted(members)
-    identifier = derive_id(parent.id, purpose, tuple(ordered))
+    return meeting_with_id(parent, derive_id(parent.id, purpose, tuple(ordered)), ordered)
+
+
+def meeting_with_id(parent: Context, identifier: int, ordered: Sequence[int]) -> Context:
+    """`meeting`, where its id and the order of its members are known."""
     meetings = properties_of(parent).meetings
     if identifier not in meetings:
         meetings[identifier] = offspring(parent, identifier, ordered)

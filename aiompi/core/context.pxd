@@ -11,7 +11,7 @@ from aiompi.datatypes.buffers cimport Buffer, parse_common
 from aiompi.datatypes.codec cimport Codec
 
 cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, MESSAGE_OVERHEAD, POLL_IN
-cdef object MAX_TAG
+cdef object MAX_TAG, current_scope
 cdef Buffer NOTHING
 
 
@@ -61,6 +61,8 @@ cdef class Context:
     cdef Buffer _payload(self, object name, object data, bint as_object, int rank)
     @cython.locals(send=Send)
     cdef Send _make_send(self, object name, int rank, int64_t tag, Buffer payload, int flags)
+    cdef int64_t _scope_number(self) except -1
+    @cython.locals(scope=int64_t)
     cpdef Operation send_inline(self, object name, object data, bint as_object, object dest,
                                 object tag, int flags)
     cpdef Send start_send(self, Send send)
@@ -72,5 +74,6 @@ cdef class Context:
     cpdef Receive new_receive(self, object name, object spec, bint as_object, object source,
                               object tag)
     cpdef Receive receive(self, object name, object spec, bint as_object, object source, object tag)
+    @cython.locals(scoped=bint)
     cpdef object post(self, Mailbox mailbox, Posting posting)
     cdef object _check_posted(self, Posting posting)

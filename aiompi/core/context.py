@@ -17,6 +17,7 @@ from aiompi.core.message import Message
 from aiompi.core.operation import Operation
 from aiompi.core.peer import Office, Peer, revoked_error
 from aiompi.core.receiving import Gatekeeper, Mailbox, Posting, Receive
+from aiompi.core.scopes import current_scope
 from aiompi.core.sending import Send
 from aiompi.core.wire import NOTICE, SYNCHRONOUS
 from aiompi.datatypes.buffers import NOTHING, Buffer, parse_common
@@ -246,7 +247,12 @@ class Context:
         send = Send.__new__(Send) if rank == PROC_NULL else self.targets.peer(rank).new_send()
         send.setup(self.engine, name, self.rank, rank, tag)
         send.prepare(self.id, payload, flags | self.send_flags)
+        send.count = self._scope_number()
         return send
+
+    def _scope_number(self) -> int:
+        scope = current_scope.get() if self.office.scoped else None
+        return 0 if scope is None else scope.number
 
     def send_inline(
         self, name: str, data: Any, as_object: bool, dest: Any, tag: Any, flags: int
@@ -255,11 +261,12 @@ class Context:
         rank = self.check_rank(name, "dest", dest, False)
         number = self.check_tag(name, tag, False)
         payload = self._payload(name, data, as_object, rank)
+        scope = self._scope_number()
         if (
             rank == PROC_NULL
             or self.barred
             or not self.targets.peer(rank).put_now(
-                self.id, number, self.rank, flags | self.send_flags, payload, payload.shape, 0
+                self.id, number, self.rank, flags | self.send_flags, payload, payload.shape, scope
             )
         ):
             send = self.start_send(self._make_send(name, rank, number, payload, flags))
@@ -321,10 +328,17 @@ class Context:
 
     def post(self, mailbox: Mailbox, posting: Posting) -> None:
         """Give ``posting`` a waiting message, or have it wait, or fail it if none can come."""
+        # Collectives and windows post for whichever task is polling, and so are in no scope.
+        scoped = self.office.scoped and mailbox.gatekeeper is None
+        scope = current_scope.get() if scoped else None
         if posting.source == PROC_NULL:
             posting.finish(None)
+        elif scope is not None and scope.aborted:
+            posting.finish(scope.refusal(posting.describe()))
         elif not mailbox.take(posting):
             mailbox.post(posting)
+            if scope is not None:
+                scope.add(posting)
             if self.on_wait is not None:
                 self.on_wait(posting.source)
             if self.office.anyone_gone:

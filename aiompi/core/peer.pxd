@@ -37,11 +37,11 @@ cdef class Office:
     cdef public Engine engine
     cdef public object settings
     cdef public Budget budget
-    cdef public dict mailboxes
+    cdef public dict mailboxes, aborted_scopes
     cdef int64_t recent_context
     cdef Mailbox recent, bin
     cdef Doorstop doorstop
-    cdef public bint anyone_gone, leaving, dialling
+    cdef public bint anyone_gone, leaving, dialling, scoped
 
     @cython.locals(key=object, mailbox=Mailbox)
     cdef Mailbox mailbox(self, int64_t context)

@@ -109,6 +109,9 @@ class Office:
         self.bin.gatekeeper = self.doorstop = Doorstop()
         self.anyone_gone = False
         self.leaving = False
+        self.scoped = False
+        """Whether a `Scope` has been made on this rank."""
+        self.aborted_scopes: dict[int, None] = {}
         self.dialling = True
         """False while a checkpoint has new vcs wait."""
         self.mailbox(LETTERS).gatekeeper = Porter(self)
@@ -338,7 +341,10 @@ class Peer(Inbox):
             if self.lent < 0:
                 self.violation("more than its credit")
                 return
-        self.office.mailbox(message.context).arrive(message)
+        if self.office.aborted_scopes and message.count in self.office.aborted_scopes:
+            message.drop()
+        else:
+            self.office.mailbox(message.context).arrive(message)
         amount = self.budget.lend(self.lent)
         if amount:
             self.lent += amount

@@ -8,13 +8,16 @@ even a cancelled one, since a thread may still be busy with it.
 import asyncio
 import itertools
 from collections import OrderedDict, deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 
 import aiompi as MPI
+from aiompi.core.context import derive_id
+from aiompi.core.scopes import REMEMBERED_ABORTS, drop_messages
 from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
 from aiompi.pool.packing import size_of
 from aiompi.pool.protocol import ANSWERS, NOT_RUN, ORDERS, RETURNED, Answer, Orders, say_goodbye
+from aiompi.pool.recovery import Tally
 from aiompi.pool.tasks import BYTES_A_MICROSECOND, FULL, Task
 
 
@@ -35,7 +38,7 @@ class Seat:
         task.rank, task.charged = self.rank, cost
         self.held[task.number] = task
         self.load += cost
-        order = task.number, function.packed, task.arguments, function.is_async, task.pinned
+        order = task.number, function.packed, task.arguments, function.is_async, task.scope
         self.orders.tasks.append(order)
         self.has_news.set()
 
@@ -75,6 +78,16 @@ class Manager:
         self.drained = asyncio.Event()
         self.numbers = itertools.count()
         self.dispatch_due = False
+        self.context = comm._live()
+        self.turns = asyncio.Semaphore(min(concurrencies.values()))
+        """A run that waited in a worker's queue would begin before an earlier one's recovery."""
+        self.runs = 0
+        """Those that wait for their turn included."""
+        self.running: set[int] = set()
+        self.recovering: dict[int, tuple[Tally, set[int]]] = {}
+        """For each aborted run, the total so far and the workers whose tallies are due."""
+        self.recovered = asyncio.Event()
+        self.aborted: deque[int] = deque(maxlen=REMEMBERED_ABORTS)
         self.conversations = [
             self.loop.create_task(side(seat), name=name)
             for seat in self.seats.values()
@@ -86,11 +99,10 @@ class Manager:
         ]
 
     def start(self, task: Task, rank: int | None = None) -> None:
-        """Queue ``task`` for any worker, or send it to ``rank``."""
+        """Queue ``task`` for any worker, or send it to ``rank`` as its part of a `run`."""
         task.number = next(self.numbers)
         self.unended[task.number] = task
         if rank is not None:
-            task.pinned = True
             self.seats[rank].give(task, FULL)
             self._file(self.seats[rank])
             return
@@ -109,9 +121,61 @@ class Manager:
             seat.orders.cancelled.append(task.number)
             seat.has_news.set()
 
+    @asynccontextmanager
+    async def run(self) -> AsyncIterator[int]:
+        """Give the number of a `run_all`, of which the block must start a task on every worker.
+
+        If the block raises, the workers are brought back in step before the next one begins.
+        """
+        self.runs += 1
+        try:
+            async with self.turns:
+                await self._wait_for_recovery()
+                while self.aborted:  # until now, the caller could still receive them
+                    drop_messages(self.context.office, self.aborted.popleft())
+                number = derive_id(self.context.id, "run_all", next(self.numbers))
+                self.running.add(number)
+                try:
+                    yield number
+                except BaseException:
+                    self._abort(number)
+                    raise
+                if number in self.running:
+                    self.running.remove(number)
+                    for seat in self.seats.values():
+                        seat.orders.succeeded.append(number)
+                        seat.has_news.set()
+        finally:
+            self.runs -= 1
+            self.drained.set()
+
+    def _abort(self, number: int) -> None:
+        if number in self.running:
+            self.running.remove(number)
+            self.aborted.append(number)
+            self.recovering[number] = Tally(number), set(self.seats)
+            for seat in self.seats.values():
+                seat.orders.aborted.append(number)
+                seat.has_news.set()
+            self._review_recovery()
+
+    def _review_recovery(self) -> None:
+        for number, (total, due) in list(self.recovering.items()):
+            if due.isdisjoint(self.seats):
+                del self.recovering[number]
+                for seat in self.seats.values():
+                    seat.orders.totals.append(total)
+                    seat.has_news.set()
+                self.recovered.set()
+
+    async def _wait_for_recovery(self) -> None:
+        while self.recovering:
+            self.recovered.clear()
+            await self.recovered.wait()
+
     async def drain(self) -> None:
         """Wait until every task has ended."""
-        while self.unended:
+        while self.unended or self.runs:
             self.drained.clear()
             await self.drained.wait()
 
@@ -119,10 +183,18 @@ class Manager:
         """Fail what is left, dismiss the workers, and say whether they all answered in time."""
         for task in list(self.unended.values()):
             self._fail(task, MPIError(f"Pool: closed before {task.function.name} had ended"))
-        for seat in self.seats.values():
-            seat.dismiss()
+        for number in list(self.running):
+            self._abort(number)
         try:
-            return not (await asyncio.wait(self.conversations, timeout=patience))[1]
+            async with asyncio.timeout(patience):
+                await self._wait_for_recovery()  # the workers' communicators outlive the pool
+                for seat in self.seats.values():
+                    seat.dismiss()
+                await asyncio.wait(self.conversations)
+        except TimeoutError:
+            return False
+        else:
+            return True
         finally:
             for conversation in self.conversations:
                 conversation.cancel()
@@ -183,6 +255,8 @@ class Manager:
             try:
                 while await seat.has_news.wait() and not seat.dismissed:
                     await self.comm.send(seat.take_orders(), seat.rank, ORDERS)
+                if seat.orders.totals:
+                    await self.comm.send(Orders(totals=seat.orders.totals), seat.rank, ORDERS)
             finally:
                 await say_goodbye(self.comm, seat.rank, ORDERS)
 
@@ -191,6 +265,11 @@ class Manager:
         try:
             while answers := await self.comm.recv(source=seat.rank, tag=ANSWERS):
                 self._settle(seat, answers.tasks)
+                for tally in answers.tallies:
+                    total, due = self.recovering[tally.number]
+                    total.merge(tally)
+                    due.remove(seat.rank)
+                    self._review_recovery()
                 del answers  # or an idle pool would keep its last results alive
         except MPIError as error:
             cause = error
@@ -227,6 +306,7 @@ class Manager:
         for table in (self.seats, self.free, self.roomy):
             table.pop(seat.rank, None)
         self.slots -= seat.concurrency
+        self._review_recovery()
         if isinstance(cause, ProcFailedError):
             self.dead.append(seat.rank)
         retried = []
@@ -234,7 +314,7 @@ class Manager:
             task.deaths += 1
             if task.ended:
                 continue
-            if task.deaths <= self.retries and self.seats and not task.pinned:
+            if task.deaths <= self.retries and self.seats and not task.scope:
                 retried.append(task)
             else:
                 self._fail(task, self._loss_of(task, cause))
@@ -243,7 +323,7 @@ class Manager:
 
     def _loss_of(self, task: Task, cause: MPIError) -> MPIError:
         assert task.rank is not None
-        tries = "" if task.pinned else f" (try {task.deaths}, with retries={self.retries})"
+        tries = "" if task.scope else f" (try {task.deaths}, with retries={self.retries})"
         held = f"while it held {task.function.name}{tries}"
         if isinstance(cause, ProcFailedError):
             return ProcFailedError(f"Pool: rank {task.rank} died {held}", [task.rank])

@@ -1,7 +1,6 @@
 """`Pool`: its arguments, how it begins and ends, and the calls that make tasks."""
 
 import asyncio
-import operator
 import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -9,9 +8,9 @@ from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar, overload
 
 import aiompi as MPI
+from aiompi._util.arguments import at_least
 from aiompi.errors import (
     ArgumentTypeError,
-    ArgumentValueError,
     MPIError,
     PeerLeftError,
     ProcFailedError,
@@ -58,8 +57,8 @@ class Pool:
             _check_callable(initializer, "initializer")
         self._given = comm
         self._initializer = initializer
-        self._concurrency = _at_least(1, concurrency, "concurrency")
-        self._retries = _at_least(0, retries, "retries")
+        self._concurrency = at_least(1, concurrency, "Pool: concurrency")
+        self._retries = at_least(0, retries, "Pool: retries")
         self._comm: MPI.Comm
         self._manager: Manager | None = None
         self._serving: asyncio.Task[None] | None = None
@@ -80,7 +79,7 @@ class Pool:
         `close`, or until this process leaves or dies. Cancelling this ends them.
         """
         pool = cls(MPI.COMM_SELF, initializer, concurrency, retries)
-        n = _at_least(1, n, "n")
+        n = at_least(1, n, "Pool: n")
         pool._spawned = pool._entered = True
         first = None if initializer is None else pool._prepare(initializer)
         await MPI.join()
@@ -169,7 +168,7 @@ class Pool:
         Closing or dropping the iterator, or cancelling a wait for it, cancels the tasks ahead.
         """
         manager, prepared = self._open(), self._prepare(function)
-        limit = None if ahead is None else _at_least(1, ahead, "ahead")
+        limit = None if ahead is None else at_least(1, ahead, "Pool: ahead")
         new_bar = bar_maker(progress, prepared.name, iterables)
         mapping = Mapping(manager, prepared, partial(self._pack_call, prepared, {}), ordered, limit)
         return mapping.results(zipped(iterables), return_exceptions, new_bar)
@@ -188,7 +187,8 @@ class Pool:
         """Call ``function`` once on every worker, and return the results in rank order.
 
         The first failure is raised, and cancels the other calls, which may be waiting for that one
-        in a collective. So does cancelling this. Nothing is retried.
+        in a collective. So does cancelling this. Nothing is retried. Their unreceived messages are
+        dropped, and the workers' collective calls are back in step for the next `run_all`.
         """
         return await self._run_on_each(self._prepare(function), args, keywords)
 
@@ -201,18 +201,21 @@ class Pool:
     ) -> list[Any]:
         manager, arguments = self._open(), self._pack_call(function, keywords, args)
         ended: asyncio.Queue[Task] = asyncio.Queue()
-        tasks = {rank: Task(function, arguments, ended.put_nowait) for rank in manager.seats}
         results = {}
-        try:
-            for rank, task in tasks.items():
-                manager.start(task, rank)
-            for _ in tasks:
-                task = await ended.get()
-                if not (spare_the_lost and task.deaths):
-                    results[task] = task.result()
-        finally:
-            for task in tasks.values():
-                manager.cancel(task)
+        async with manager.run() as number:
+            self._open()
+            tasks = {rank: Task(function, arguments, ended.put_nowait) for rank in manager.seats}
+            try:
+                for rank, task in tasks.items():
+                    task.scope = number
+                    manager.start(task, rank)
+                for _ in tasks:
+                    task = await ended.get()
+                    if not (spare_the_lost and task.deaths):
+                        results[task] = task.result()
+            finally:
+                for task in tasks.values():
+                    manager.cancel(task)
         if not results:
             raise manager.nobody_left()
         return [results[task] for task in tasks.values() if task in results]
@@ -301,13 +304,3 @@ def _check_callable(function: object, what: str) -> None:
         raise ArgumentTypeError(
             f"Pool: {what} is {function!r}; give the function itself, without calling it"
         )
-
-
-def _at_least(least: int, value: int, what: str) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise ArgumentTypeError(f"Pool: {what} is {value!r}; give a whole number") from None
-    if number < least:
-        raise ArgumentValueError(f"Pool: {what} is {number}; give at least {least}")
-    return number

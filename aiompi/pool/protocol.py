@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiompi as MPI
+from aiompi.pool.recovery import Tally
 
 ORDERS, ANSWERS = 0, 1
 """The tags."""
@@ -19,9 +20,9 @@ ORDERS, ANSWERS = 0, 1
 Packed = bytes | list[Any]
 """A pickle; or a long one, followed by the large buffers that it refers to."""
 
-Order = tuple[int, Packed | None, Packed, bool, bool]
+Order = tuple[int, Packed | None, Packed, bool, int]
 """A task's number, its function (`None`: the worker's initializer), its arguments, whether the
-function is a coroutine function, and whether the task is for this worker only."""
+function is a coroutine function, and the number of its `run_all`, or 0 if any worker may run it."""
 
 Answer = tuple[int, int, Any, int]
 """A task's number, one of the outcomes below, what goes with that, and the task's microseconds."""
@@ -44,10 +45,15 @@ class Terms:
 
 @dataclass
 class Orders:
-    """From the manager: tasks to run, and the numbers of those to cancel."""
+    """From the manager: tasks to run, the numbers of those to cancel, and news of `run_all`s."""
 
     tasks: list[Order] = field(default_factory=list)
     cancelled: list[int] = field(default_factory=list)
+    succeeded: list[int] = field(default_factory=list)
+    aborted: list[int] = field(default_factory=list)
+    """Each is answered with a `Tally`."""
+    totals: list[Tally] = field(default_factory=list)
+    """For each that was aborted, the most calls that any worker made."""
 
 
 @dataclass
@@ -55,6 +61,7 @@ class Answers:
     """From a worker."""
 
     tasks: list[Answer]
+    tallies: list[Tally]
 
 
 async def say_goodbye(comm: "MPI.Comm", rank: int, tag: int) -> None:

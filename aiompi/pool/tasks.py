@@ -58,7 +58,7 @@ class Task:
 
     __slots__ = (
         *("arguments", "charged", "deaths", "ended", "function", "number", "on_end"),
-        *("outcome", "pinned", "rank", "value"),
+        *("outcome", "rank", "scope", "value"),
     )
 
     def __init__(
@@ -70,7 +70,8 @@ class Task:
         self.number = 0
         self.rank: int | None = None
         """The worker that has it, or that ended it."""
-        self.pinned = False
+        self.scope = 0
+        """The number of its `run_all`, if it is part of one."""
         self.charged = 0
         """What it adds to that worker's load."""
         self.deaths = 0

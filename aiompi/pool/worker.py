@@ -17,6 +17,7 @@ from types import CoroutineType
 from typing import Any
 
 import aiompi as MPI
+from aiompi.core.scopes import Scope, current_scope
 from aiompi.errors import MPIError
 from aiompi.pool.packing import detached, pack, unpack
 from aiompi.pool.protocol import (
@@ -32,6 +33,7 @@ from aiompi.pool.protocol import (
     Packed,
     say_goodbye,
 )
+from aiompi.pool.recovery import Tally, catch_up, tally_of
 from aiompi.pool.tasks import is_async, name_of
 from aiompi.pool.threads import LastingThread
 
@@ -46,7 +48,8 @@ class Job:
     """An order that has not been answered."""
 
     def __init__(self, order: Order) -> None:
-        self.number, self.packed_function, self.arguments, self.is_async, self.pinned = order
+        self.number, self.packed_function, self.arguments, self.is_async, self.run = order
+        self.scope: Scope | None = None
         self.function: Any = None
         self.began = 0
         self.cancelled = False
@@ -62,6 +65,7 @@ class Worker:
         self, comm: "MPI.Comm", concurrency: int, initializer: Callable[[], object] | None = None
     ) -> None:
         self.comm = comm
+        self.owner = comm._live().owner
         self.concurrency = concurrency
         self.initializer = initializer or (lambda: None)
         self.loop = asyncio.get_running_loop()
@@ -70,6 +74,9 @@ class Worker:
         self.lanes: list[asyncio.Task[None]] = []
         self.idle: list[asyncio.Future[None]] = []
         self.answers: deque[Answer] = deque()
+        self.scopes: dict[int, Scope] = {}
+        """Of each `run_all` that is not over on all workers."""
+        self.tallies: list[Tally] = []
         self.has_answers = asyncio.Event()
         self.wake_due = False
         self.timer: asyncio.TimerHandle | None = None
@@ -91,6 +98,9 @@ class Worker:
         finally:
             self.stopping = True
             self.queue.clear()
+            for scope in self.scopes.values():
+                if not scope.aborted:
+                    scope.end()
             if self.timer is not None:
                 self.timer.cancel()
             for task in (speaker, *self.lanes):
@@ -104,11 +114,21 @@ class Worker:
             self.jobs[job.number] = job
             if job.packed_function is None:
                 job.is_async = is_async(self.initializer)
+            if job.run:
+                job.scope = self.scopes[job.run] = Scope(self.owner.office, job.run, "a run_all")
         for number in orders.cancelled:
             if doomed := self.jobs.get(number):
                 doomed.cancelled = True
                 if doomed.running is not None:
                     doomed.running.cancel()
+        for number in orders.succeeded:
+            self.scopes.pop(number).end()
+        for number in orders.aborted:
+            self.scopes[number].abort()
+            self.tallies.append(tally_of(self.owner, self.scopes[number]))
+            self.has_answers.set()
+        for total in orders.totals:
+            catch_up(self.owner, self.scopes.pop(total.number), total)
         self.queue.extend(jobs)
         self._wake_lanes()
         if self.timer is None:
@@ -124,7 +144,7 @@ class Worker:
     def _watch_queue(self) -> None:
         self.timer = None
         with suppress(IndexError):
-            if len(self.jobs) > self.concurrency and not (last := self.queue[-1]).pinned:
+            if len(self.jobs) > self.concurrency and not (last := self.queue[-1]).run:
                 self.timer = self.loop.call_later(PATIENCE, self._hand_back_unless_begun, last)
 
     def _hand_back_unless_begun(self, last: Job) -> None:
@@ -133,7 +153,7 @@ class Worker:
             pinned = []
             with suppress(IndexError):
                 while job := self.queue.pop():
-                    if job.pinned:
+                    if job.run:
                         pinned.append(job)
                     else:
                         self._answer(job, NOT_RUN, None)
@@ -171,6 +191,7 @@ class Worker:
         """In a lane's thread: run jobs until there is none, or one that needs the loop."""
         while job is not None and not job.is_async:
             job.began = perf_counter_ns()
+            current_scope.set(job.scope)
             try:
                 function, args, keywords = self._load(job)
                 value = function(*args, **keywords)
@@ -215,6 +236,7 @@ class Worker:
         return job
 
     async def _run_async(self, job: Job) -> None:
+        current_scope.set(job.scope)
         try:
             if job.coroutine is None:
                 function, args, keywords = self._load(job)
@@ -268,14 +290,15 @@ class Worker:
                     await asyncio.sleep(0)
                 self.has_answers.clear()
                 self.wake_due = False
-                if self.answers:
+                if self.answers or self.tallies:
                     await self.comm.send(self._take_answers(), MANAGER, ANSWERS)
 
     def _take_answers(self) -> Answers:
         answers = [self.answers.popleft() for _ in range(len(self.answers))]
         for answer in answers:
             del self.jobs[answer[0]]
-        return Answers(answers)
+        tallies, self.tallies = self.tallies, []
+        return Answers(answers, tallies)
 
 
 def _described(error: BaseException) -> tuple[Packed | None, str, str]:

@@ -25,10 +25,18 @@ WITH_CLOUDPICKLE = """
     async def total():
         return await MPI.COMM_WORLD.allreduce(table["rank"] + 1)
 
+    async def share(value, fails=None):
+        if MPI.COMM_WORLD.rank == fails:
+            raise Refusal()
+        return await MPI.COMM_WORLD.bcast(value)
+
     async def main():
         global step
         async with await MPI.Pool.spawn(2, initializer=load) as pool:
             assert await pool.run_all(total) == [3, 3]
+            for fails in (0, 1):
+                await asyncio.gather(pool.run_all(share, 2, fails), return_exceptions=True)
+                assert await pool.run_all(share, 3) == [3, 3]
             for step in (1, 2):
                 assert await pool.submit(shifted, Point(1)) == Point(1 + step)
             try:

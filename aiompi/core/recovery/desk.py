@@ -13,6 +13,7 @@ from aiompi.core.peer import Peer
 from aiompi.core.recovery import letters
 from aiompi.core.recovery.consensus import Key, Round, Verdict, Vote
 from aiompi.core.recovery.revocation import Revocation, revoke_here
+from aiompi.core.scopes import current_scope
 from aiompi.errors import ErrorClass, MPIError
 
 if TYPE_CHECKING:
@@ -73,6 +74,8 @@ class Desk:
         objection: str = "",
     ) -> Decision:
         """Take part in the next agreement of ``tag``."""
+        if (scope := current_scope.get()) is not None:
+            scope.count_call(context, name, tag, True)
         spanning = context.both or context
         number = context.agreements[tag] = context.agreements.get(tag, -1) + 1
         key = (context.id, ascii(tag), number)

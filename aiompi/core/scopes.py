@@ -1,0 +1,94 @@
+"""`Scope`: the communication of one task and its children, so that it can be aborted as a whole.
+
+A scope has the same number on every rank. Its point-to-point messages carry that number in their
+``count`` field, which only collectives and windows use otherwise. It remembers the receives that it
+has posted, and counts its collective calls, so that the ranks can be brought back in step.
+
+Only a rank whose ``office.scoped`` is set looks for a scope.
+"""
+
+from collections import Counter
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from aiompi.errors import MPIError
+
+if TYPE_CHECKING:
+    from aiompi.core.context import Context
+    from aiompi.core.peer import Office
+    from aiompi.core.receiving import Posting
+
+REMEMBERED_ABORTS = 4096
+
+CallKey = tuple[int, int, int | str, bool]
+"""Calls that match in order: their context's id and first member, their tag, and whether they are
+agreements. Every rank's ``COMM_SELF`` has one id, so the id alone is not enough."""
+
+current_scope: ContextVar["Scope | None"] = ContextVar("current_scope", default=None)
+
+
+class Scope:
+    """``name`` is how errors refer to it. Once it has ended well, its ``number`` is 0."""
+
+    def __init__(self, office: "Office", number: int, name: str) -> None:
+        office.scoped = True
+        self.office = office
+        self.number = number
+        self.name = name
+        self.aborted = False
+        self.calls: Counter[CallKey] = Counter()
+        self.postings: dict[Posting, int] = {}
+        """With the ``order`` of each, since a finished receive is reused."""
+        self.prune_at = 0
+
+    def count_call(self, context: "Context", name: str, tag: int | str, agreement: bool) -> None:
+        """A collective call is about to be numbered. Raises `MPIError` after `abort`."""
+        if self.aborted:
+            raise self.refusal(f"{name} on rank {context.rank}")
+        if self.number:
+            self.calls[context.id, context.roster.members[0], tag, agreement] += 1
+
+    def add(self, posting: "Posting") -> None:
+        """A receive or a probe has to wait."""
+        if len(self.postings) >= self.prune_at:
+            self.postings = self._waiting()
+            self.prune_at = 2 * len(self.postings)
+        if self.number:
+            self.postings[posting] = posting.order
+
+    def _waiting(self) -> dict["Posting", int]:
+        return {p: order for p, order in self.postings.items() if p.waiting and p.order == order}
+
+    def refusal(self, call: str) -> MPIError:
+        """The error for a call of an aborted scope."""
+        return MPIError(f"{call} belongs to {self.name} that has failed or was cancelled")
+
+    def end(self) -> None:
+        """Let the tasks that outlive it communicate like any other."""
+        self.number = 0
+        self.calls.clear()
+        self.postings.clear()
+
+    def abort(self) -> None:
+        """Drop the scope's messages, and fail its receives and its later collective calls."""
+        self.aborted = True
+        drop_messages(self.office, self.number)
+        for posting in self._waiting():
+            posting.abandon(self.refusal(posting.describe()))
+        self.postings.clear()
+
+
+def drop_messages(office: "Office", number: int) -> None:
+    """Drop the messages of a scope that wait on this rank, and those that are still to come."""
+    aborted = office.aborted_scopes
+    aborted[number] = None
+    if len(aborted) > REMEMBERED_ABORTS:
+        del aborted[next(iter(aborted))]
+    messages: list[Any] = []
+    for mailbox in office.mailboxes.values():
+        for message in mailbox.unexpected.entries():
+            if message.count == number:
+                mailbox.unexpected.remove(message)
+                messages.append(message)
+    for message in messages:  # only now, or the budget that one frees would pull the next
+        message.drop()
