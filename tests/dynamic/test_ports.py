@@ -262,6 +262,55 @@ async def test_a_port_outlasts_cancelled_calls(comm, port):
     await meet(comm, port)
 
 
+@pytest.mark.ranks(4, transport="shm")
+@pytest.mark.parametrize("blocks_in", ["receive", "send"])
+async def test_a_caller_that_blocks_its_loop_keeps_no_other_out(
+    comm, port, fifo, monkeypatch, blocks_in
+):
+    """Ranks 1 and 2 call first, and their root blocks before it reads or sends the passes."""
+    original = getattr(lines.Line, blocks_in)
+
+    def block_once(*arguments):
+        monkeypatch.undo()
+        os.write(fifo("blocked"), b"x")
+        os.read(fifo("released"), 1)
+        return original(*arguments)
+
+    group = await comm.Split(comm.rank in (1, 2))
+    await comm.Barrier()
+    if comm.rank in (1, 2):
+        if comm.rank == 1:
+            monkeypatch.setattr(lines.Line, blocks_in, block_once)
+        inter = await group.Connect(port)
+    else:
+        if comm.rank == 0:
+            first = await MPI.COMM_SELF.Accept(port, info(timeout=5))
+        else:
+            await asyncio.to_thread(os.read, fifo("blocked"), 1)
+            try:
+                first = await MPI.COMM_SELF.Connect(port, info(timeout=5))
+            finally:
+                os.write(fifo("released"), b"x")
+        assert await first.sendrecv(comm.rank, 0, source=0) == 3 - comm.rank
+        inter = await group.Accept(port)  # not the group whose offer the caller has seen
+    assert await inter.allgather(comm.rank) == ([0, 3] if comm.rank in (1, 2) else [1, 2])
+
+
+@pytest.fixture
+def fifo(shared_tmp_path):
+    """Opens a descriptor, by name, on which a rank can block until another one writes."""
+    with contextlib.ExitStack() as stack:
+
+        def open_fifo(name):
+            with contextlib.suppress(FileExistsError):
+                os.mkfifo(shared_tmp_path / name)
+            descriptor = os.open(shared_tmp_path / name, os.O_RDWR)
+            stack.callback(os.close, descriptor)
+            return descriptor
+
+        yield {name: open_fifo(name) for name in ("blocked", "released")}.get
+
+
 @pytest.mark.ranks(2, transport="shm")
 async def test_a_root_stops_waiting_when_another_rank_cancels(comm, port):
     if comm.rank == 0:

@@ -1,8 +1,10 @@
 """Joins two groups whose roots meet at a port: ``Accept``, ``Connect``, and the end of ``Spawn``.
 
-In each group: the ranks agree on their root; the roots swap the passes of their groups, and each
-tells its own; the ranks admit their guests; the roots tell each other so, and then their groups.
-So no rank returns before every rank of the other group would take its call.
+The ranks of each group agree on their root, and the accepting root offers its group's passes. The
+calling root tells its group, which admits those guests, and answers with its own passes. If that
+answer is chosen, the accepting group does the same, and its root says so. So no rank returns before
+every rank of the other group would take its call, and once an ``Accept`` has chosen a caller it
+waits for nothing more from it. A caller that was not chosen gets the offer of the next ``Accept``.
 """
 
 import asyncio
@@ -14,7 +16,7 @@ from typing import Any, TypeVar
 import msgpack
 
 from aiompi._util.arguments import below, flag
-from aiompi.comm.communicator import Intercomm
+from aiompi.comm.communicator import Comm, Intercomm
 from aiompi.comm.dynamic import ports
 from aiompi.comm.dynamic.hosting import be_reachable, guests_of, time_limit
 from aiompi.comm.dynamic.lines import Line, LineError
@@ -28,6 +30,7 @@ from aiompi.core.operation import Operation
 from aiompi.errors import ErrorClass, MPIError
 
 T = TypeVar("T")
+CHOSEN = True
 Meet = Callable[["Joining"], Coroutine[Any, Any, None]]
 """The root's part: it ends with `Joining.take_caller` or `Joining.call_port`."""
 
@@ -50,6 +53,7 @@ class Joining:
     ) -> None:
         self.context, self.name, self.meet = context, name, meet
         self.call = call_on(name, context)
+        self.handle = handle_on(context, Comm)  # or it could be freed between two phases
         self.guests = guests_of(context.owner, self.call)
         self.root, self.allow_pickle = root, allow_pickle
         self.error_class: int = ErrorClass.PORT
@@ -59,21 +63,37 @@ class Joining:
         self.news: list[Any] | None = None
         self.extra: Any = None
         """What the root tells its group besides."""
+        self.offer: Any = None
+        """In a calling root: the passes that its group has been told of."""
+        self.limit: float | None = None
+        self.called_at = 0.0
         self.agree = agreeing(context, name, tag, self._check, lambda seed, nothing: None)
         self.tell = gathering(context, name, tag, self._share, self._hear)
+        self.admitted, self.confirm = self._admission(tag)
         # The root enters this one early, and so learns at once of a rank that gives up.
-        self.admitted = agreeing(context, name, f"{tag!r} admitted", lambda: ("", 0), max)
-        self.confirm = gathering(context, name, tag, self._share, self._hear)
+        self.finish = agreeing(context, name, f"{tag!r} finished", lambda: ("", 0), max)
+
+    def _admission(self, tag: Tag) -> tuple[Made[Any], Made[Any]]:
+        """The two phases that follow the news of another group."""
+        arguments = self.context, self.name, tag
+        admitted = agreeing(*arguments, self._check_admitted, max)
+        return admitted, gathering(*arguments, self._share, self._hear)
 
     def start(self, body: Callable[[], Coroutine[Any, Any, T]]) -> Made[T]:
         """The coroutine of the call, whose ``body`` awaits `run`."""
-        return Phases(self.context, body, self.agree, self.tell, self.admitted, self.confirm)
+        phases = self.agree, self.tell, self.admitted, self.confirm, self.finish
+        return Phases(self.context, body, *phases)
 
     def _check(self) -> tuple[str, None]:
         self.root = below(self.context.size, self.root, f"{self.call}: root", ErrorClass.ROOT)
         self.allow_pickle = flag(self.allow_pickle, f"{self.call}: allow_pickle")
         be_reachable(self.context.owner)
         return f"root={self.root}", None
+
+    def _check_admitted(self) -> tuple[str, int]:
+        if self.error is not None:
+            raise self.error
+        return "", 0
 
     def _share(self, seed: int) -> Any:
         if self.error is not None:
@@ -89,22 +109,39 @@ class Joining:
         await self.agree
         with contextlib.ExitStack() as stack:
             stack.callback(self._hang_up)
-            admitted: Awaitable[Any] = self.admitted
+            finish: Awaitable[Any] = self.finish
+            vigil = None
             if self.context.rank == self.root:
-                admitted = vigil = asyncio.ensure_future(admitted)
+                finish = vigil = asyncio.ensure_future(finish)
                 stack.callback(_drop, vigil)
                 await self._on_errand(self.meet(self), vigil)
             news = await self.tell
             if news is None:
-                await admitted  # which has failed, and so ended the root's errand
-            identifier, ours, theirs, self.extra = news
-            remote = await self._admit(ours, theirs, stack)
-            await admitted
-            if self.context.rank == self.root:
-                await self._on_errand(self._swap_readiness(), None)
-            await self.confirm
+                await finish  # which has failed, and so ended the root's errand
+            admission = stack.enter_context(contextlib.ExitStack())
+            while news is not None:
+                admission.close()
+                identifier, ours, theirs, self.extra = news
+                remote = await self._admit(ours, theirs, admission)
+                await self.admitted
+                if vigil is not None:
+                    await self._on_errand(self._conclude(), vigil)
+                news = await self._confirm(identifier, stack)
+            await finish
             made = offspring(self.context, identifier, self.context.roster.members, remote)
         return handle_on(made, Intercomm)
+
+    async def _confirm(self, identifier: int, stack: contextlib.ExitStack) -> Any:
+        """None if the groups are joined. Or else the news of another group, with new phases."""
+        news = True  # after an error too, since other ranks may have gone on to those phases
+        try:
+            news = await self.confirm
+            return news
+        finally:
+            if news is not None and not self.context.freed and self.context.engine.thread:
+                self.admitted, self.confirm = self._admission(f"{self.name} {identifier}")
+                stack.callback(self.confirm.close)
+                stack.callback(self.admitted.close)
 
     def _hang_up(self) -> None:
         if self.line is not None:
@@ -133,7 +170,7 @@ class Joining:
         return remote
 
     async def _on_errand(
-        self, work: Coroutine[Any, Any, None], vigil: "asyncio.Future[Any] | None"
+        self, work: Coroutine[Any, Any, None], vigil: "asyncio.Future[Any]"
     ) -> None:
         """Run ``work``, unless ``vigil`` fails or the rank leaves first."""
         owner = self.context.owner
@@ -144,7 +181,7 @@ class Joining:
             if not errand.done and (future is task or future.cancelled() or future.exception()):
                 errand.finish(None)
 
-        for future in filter(None, (task, vigil)):
+        for future in task, vigil:
             future.add_done_callback(on_done)
         owner.waits[errand] = None
         try:
@@ -164,13 +201,8 @@ class Joining:
     def _our_passes(self) -> list[list[Any]]:
         return [list(self.guests.pass_of(member)) for member in self.context.roster.members]
 
-    async def _swap_passes(self, line: Line, first: bool) -> None:
-        self.line, ours = line, self._our_passes()
-        if first:
-            line.send(ours)
-        theirs = await line.receive()
-        if not first:
-            line.send(ours)
+    def _note_group(self, line: Line, ours: list[list[Any]], theirs: Any) -> None:
+        """Make news of the other root's passes, or raise `LineError`."""
         members = {Pass(*each).process for each in _checked(theirs)}
         if len(members) < len(theirs) or not members.isdisjoint(self.context.roster.members):
             raise LineError("a process would be in both groups")
@@ -178,27 +210,48 @@ class Joining:
             raise LineError("the jobs are on different hosts; set AIOMPI_INTERFACE=all in both")
         self.news = [derive_id(line.nonces.hex()), ours, theirs, self.extra]
 
-    async def _swap_readiness(self) -> None:
-        assert self.line is not None
-        if self.error is None:
-            self.line.send(True)
-            await self.line.receive()
-
     async def take_caller(self, port: ports.Port) -> None:
-        """As the root, meet the next caller that is still there."""
+        """As the root, meet the next caller that answers."""
+        ours = self._our_passes()
         while self.news is None:
-            line = await port.next_caller()
+            self.line, theirs = await port.next_caller(ours)
             try:
-                await self._swap_passes(line, first=True)
+                self._note_group(self.line, ours, theirs)
             except LineError:
-                line.close()
+                self.line.close()
 
-    async def call_port(self, port_name: Any) -> None:
-        """As the root, meet the owner of a port."""
+    async def call_port(self, port_name: Any, limit: float | None) -> None:
+        """As the root, get an offer from the owner of a port."""
         where = ports.parse(port_name, self.call)
-        self.subject = ports.shown(port_name)
-        line = await ports.dial(*where, self.context.owner.settings.host_timeout)
-        await self._swap_passes(line, first=False)
+        self.subject, self.limit = ports.shown(port_name), limit
+        self.called_at = asyncio.get_running_loop().time()
+
+        async def call() -> None:
+            self.line = await ports.dial(*where, self.context.owner.settings.host_timeout)
+            self.offer = await self.line.receive()
+            self._note_group(self.line, self._our_passes(), self.offer)
+
+        await within(limit, call(), "nobody accepted")
+
+    async def _conclude(self) -> None:
+        """As the root, tell the other one that this group has admitted its guests."""
+        assert self.line is not None
+        if self.offer is not None:
+            await within(self.limit, self._be_chosen(self.line), "nobody accepted", self.called_at)
+        elif self.line.is_dead():
+            raise LineError("the other side gave up or died")
+        else:
+            self.line.send(CHOSEN)
+
+    async def _be_chosen(self, line: Line) -> None:
+        """Answer offers, until an answer is chosen or an offer is of another group."""
+        ours, letter = self._our_passes(), self.offer
+        while letter == self.offer:
+            line.send(ours)
+            letter = await line.receive()
+        if letter is not CHOSEN:
+            self.offer = letter
+            self._note_group(line, ours, letter)
 
 
 def _drop(task: "asyncio.Future[Any]") -> None:
@@ -226,10 +279,13 @@ def _checked(letter: Any) -> list[list[Any]]:
     raise LineError("the other side sent something other than its group")
 
 
-async def within(seconds: float | None, work: Awaitable[None], otherwise: str) -> None:
+async def within(
+    seconds: float | None, work: Awaitable[None], otherwise: str, since: float | None = None
+) -> None:
     """Await ``work``, or raise a `LineError` that says ``otherwise``."""
+    start = asyncio.get_running_loop().time() if since is None else since
     try:
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout_at(None if seconds is None else start + seconds):
             await work
     except TimeoutError:
         raise LineError(f"{otherwise} within {seconds:g} s") from None
@@ -257,7 +313,7 @@ def connect(
 
     async def meet(joining: Joining) -> None:
         limit = time_limit(hints_of(info, f"{joining.call}: info"), joining.call)
-        await within(limit, joining.call_port(port_name), "nobody accepted")
+        await joining.call_port(port_name, limit)
 
     joining = Joining(context, "Connect", root, allow_pickle, tag, meet)
     return joining.start(joining.run)

@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import socket
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -29,6 +28,8 @@ LOOPBACK = "127.0.0.1"
 MOST_UNPROVEN = 64
 """Past this many callers that have yet to prove the secret, the oldest is dropped."""
 OUT_OF_DESCRIPTORS_PAUSE = 0.1
+HEAD_START = 0.25
+"""For this long an ``Accept`` waits for the oldest caller alone, and then for any."""
 
 
 def shown(port_name: str) -> str:
@@ -48,12 +49,13 @@ class Port:
         where = ",".join(f"[{host}]" if ":" in host else host for host in hosts)
         self.name = f"aiompi://{where}:{self.listener.getsockname()[1]}/{self.secret.hex()}"
         self.unproven: dict[asyncio.Task[None], None] = {}
-        self.waiting: deque[Line] = deque()
+        self.waiting: dict[Line, asyncio.Task[Any] | None] = {}
+        """Oldest first. A caller that has been made an offer has a task that reads its answer."""
         self.closed = False
         self.ties = guests.ties
         self.ties[self.name] = self
         self.loop = asyncio.get_running_loop()
-        self.changed = asyncio.Event()
+        self.changed, self.choosing = asyncio.Event(), asyncio.Lock()
         self._listen()
 
     def _listen(self) -> None:
@@ -93,23 +95,69 @@ class Port:
             line.close()
             raise
         for dead in [each for each in self.waiting if each.is_dead()]:
-            self.waiting.remove(dead)
-            dead.close()
-        self.waiting.append(line)
+            self._hang_up(dead)
+        self.waiting[line] = None
         self.changed.set()
 
-    async def next_caller(self) -> Line:
-        """The caller that has waited longest. Cancelling this loses none."""
+    def _hang_up(self, line: Line) -> None:
+        answer = self.waiting.pop(line)
+        line.close()
+        if answer is not None and not self.loop.is_closed():
+            answer.cancel()
+
+    async def next_caller(self, offer: Any) -> tuple[Line, Any]:
+        """Send ``offer`` to the callers, and give the first that answers, with its answer.
+
+        The others go on waiting, so one whose loop is blocked holds up nobody. Cancelling this
+        loses no caller.
+        """
         if self.loop is not asyncio.get_running_loop():  # the rank has moved to another
             self._stop_serving()
-            self.loop, self.changed = asyncio.get_running_loop(), asyncio.Event()
+            self.loop = asyncio.get_running_loop()
+            self.changed, self.choosing = asyncio.Event(), asyncio.Lock()
             self._listen()
-        while not self.waiting:
-            if self.closed:
-                raise LineError("the port was closed")
-            self.changed.clear()
-            await self.changed.wait()
-        return self.waiting.popleft()
+        async with self.choosing:
+            asked: set[Line] = set()
+            ask_all_at: float | None = self.loop.time() + HEAD_START
+            while (found := self._take_answer(asked)) is None:
+                if self.closed:
+                    raise LineError("the port was closed")
+                asked &= self.waiting.keys()
+                for line, answer in list(self.waiting.items()):
+                    if answer is None and (not asked or ask_all_at is None):
+                        if ask_all_at is not None:
+                            ask_all_at = self.loop.time() + HEAD_START
+                        asked.add(line)
+                        self._ask(line, offer)
+                self.changed.clear()
+                try:
+                    async with asyncio.timeout_at(ask_all_at if asked else None):
+                        await self.changed.wait()
+                except TimeoutError:
+                    ask_all_at = None
+            return found
+
+    def _ask(self, line: Line, offer: Any) -> None:
+        def on_answer(answer: "asyncio.Task[Any]") -> None:
+            if (answer.cancelled() or answer.exception()) and line in self.waiting:
+                self._hang_up(line)
+            self.changed.set()
+
+        line.send(offer)
+        answer = self.waiting[line] = self.loop.create_task(line.receive(), name="aiompi port")
+        answer.add_done_callback(on_answer)
+
+    def _take_answer(self, asked: set[Line]) -> tuple[Line, Any] | None:
+        """The oldest of ``asked`` that has answered. Answers to an earlier offer are dropped."""
+        for line, answer in self.waiting.items():
+            if answer is not None and answer.done():
+                if answer.cancelled() or answer.exception():
+                    continue  # its callback is about to hang up
+                if line in asked:
+                    del self.waiting[line]
+                    return line, answer.result()
+                self.waiting[line] = None
+        return None
 
     def _stop_serving(self) -> None:
         if not self.loop.is_closed():
@@ -117,8 +165,8 @@ class Port:
             for task in self.unproven:
                 task.cancel()
             self.changed.set()
-        while self.waiting:
-            self.waiting.pop().close()
+        for line in list(self.waiting):
+            self._hang_up(line)
 
     def holds_up_leave(self) -> bool:
         """Never."""
