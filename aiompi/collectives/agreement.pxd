@@ -48,7 +48,6 @@ cdef class Agreement(Operation):
     @cython.locals(series=Series, number=int64_t)
     cdef object enrol(self, Ledger ledger, object name, object tag)
     cdef object retire(self)
-    cdef object adopt(self, Message message)
     @cython.locals(message=Message, each=Message)
     cdef object inspect_waiting(self)
     cdef bint inspect(self, Message message) except -1

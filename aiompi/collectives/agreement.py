@@ -192,9 +192,6 @@ class Agreement(Operation):
     def wind_up(self) -> None:
         """Stop, and finish once the caller's buffers are free."""
 
-    def adopt(self, message: Message) -> None:
-        """A message is part of the call."""
-
     def inspect_waiting(self) -> None:
         """`inspect` the messages of this call that have arrived already."""
         if self.context.barred:
@@ -225,9 +222,7 @@ class Agreement(Operation):
             elif flags & FINISHED:
                 self._on_finished_notice(message.source)
             elif not flags & NOTICE:
-                self.adopt(message)  # which may post a receive from a rank that is gone
-                if self.failure is None:
-                    return True
+                return True
         if message.waiting:
             self.ledger.mailbox.unexpected.remove(message)
         message.drop()

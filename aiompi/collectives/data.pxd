@@ -21,7 +21,7 @@ cdef class Data:
     cpdef Buffer outgoing(self, Step step)
     cpdef Buffer incoming(self, Step step)
     cpdef object received(self, Step step, Span payload)
-    cpdef bint adopt(self, int layout, int64_t shape) except -1
+    cpdef Buffer place(self, Step step, Buffer buffer, int layout, int64_t shape)
     cpdef object local(self, Step step)
     cpdef object end(self)
     cpdef object value(self)
@@ -42,7 +42,7 @@ cdef class BufferData(Data):
     @cython.locals(region=Buffer, nbytes=Py_ssize_t, whole=bint)
     cpdef Buffer outgoing(self, Step step)
     cpdef Buffer incoming(self, Step step)
-    cpdef bint adopt(self, int layout, int64_t shape) except -1
+    cpdef Buffer place(self, Step step, Buffer buffer, int layout, int64_t shape)
     @cython.locals(between=bint, nbytes=Py_ssize_t)
     cpdef object local(self, Step step)
     @cython.locals(into=Buffer, left=Buffer, right=Buffer, at=Py_ssize_t, left_at=Py_ssize_t,

@@ -46,9 +46,12 @@ class Data:
     def received(self, step: Step, payload: Span) -> None:
         """A receive step has filled private memory."""
 
-    def adopt(self, layout: int, shape: int) -> bool:
-        """A message of the call has this layout. True means that `incoming` has changed."""
-        return False
+    def place(self, step: Step, buffer: Buffer, layout: int, shape: int) -> Buffer:
+        """Where a message with this layout lands. ``buffer`` is what `incoming` gave.
+
+        It must not raise: `end` reports a layout that does not fit.
+        """
+        return buffer
 
     def local(self, step: Step) -> Slices:
         """Do a copy or reduce step."""
@@ -126,14 +129,14 @@ class BufferData(Data):
     def incoming(self, step: Step) -> Buffer | None:
         return self.outgoing(step)
 
-    def adopt(self, layout: int, shape: int) -> bool:
-        if not self.relays_layout or (layout == self.layout and shape == self.shape):
-            return False
-        self.layout, self.shape = layout, shape
-        if layout == 0 and self.target.layout == 0:
-            return False
-        stage(self)
-        return True
+    def place(self, step: Step, buffer: Buffer, layout: int, shape: int) -> Buffer:
+        if not self.relays_layout:
+            return buffer
+        if layout != self.layout or shape != self.shape:
+            self.layout, self.shape = layout, shape
+            if layout or self.target.layout:
+                stage(self)
+        return self.outgoing(step) if layout or self.target.layout else buffer
 
     def local(self, step: Step) -> Slices:
         between = step.left_region == INPUT and step.region == OUTPUT

@@ -59,7 +59,10 @@ cdef class Call(Agreement):
     cpdef object begin(self, int kind, Schedule schedule, Data data, int root, int op,
                        int64_t count)
     cpdef object load(self, Schedule schedule, Data data)
-    cdef object adopt(self, Message message)
+    @cython.locals(receive=Receive)
+    cdef object child_matched(self, Operation child)
+    @cython.locals(layout=int, shape=int64_t)
+    cdef Buffer _place(self, Step step, Buffer buffer, Message message)
     cdef object advance(self)
     @cython.locals(step=Step, data=Data)
     cdef bint _run_steps(self) except -1

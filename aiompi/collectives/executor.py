@@ -196,19 +196,19 @@ class Call(Agreement):
         self.data = data
         self.slices = data.begin(schedule)
 
-    def adopt(self, message: Message) -> None:
-        if message.layout or message.count >> SHAPE_SHIFT:
-            if self.unposted is not None:
-                self._post()
-            if self.data.adopt(message.layout, message.count >> SHAPE_SHIFT):
-                self._aim_receives()
-            message.layout = 0
+    def child_matched(self, child: Operation) -> None:
+        assert isinstance(child, Receive)
+        receive: Receive = child
+        assert receive.message is not None
+        receive.buffer = self._place(receive.site, receive.buffer, receive.message)
 
-    def _aim_receives(self) -> None:
-        for child in self.children:
-            if isinstance(child, Receive) and child.waiting:
-                receive: Receive = child
-                receive.buffer = self.data.incoming(receive.site)
+    def _place(self, step: Step, buffer: Buffer | None, message: Message) -> Buffer | None:
+        """Where ``message`` belongs, now that its layout is known."""
+        layout, message.layout = message.layout, 0
+        if buffer is None or buffer.size != message.size:
+            return buffer
+        shape = 0 if self.count >> SHAPE_SHIFT else message.count >> SHAPE_SHIFT
+        return self.data.place(step, buffer, layout, shape)
 
     def advance(self) -> None:
         """Run steps until one must wait."""
@@ -344,12 +344,12 @@ class Call(Agreement):
         fits = buffer is None or (
             buffer.size == message.size and buffer.element == message.element and not buffer.layout
         )
-        if message.kind != EAGER or message.layout or not fits:
+        if message.kind != EAGER or not fits:
             self._post()
             return False
         self.unposted = self.landing = None
         self.outstanding -= 1
-        message.pull(buffer)
+        message.pull(self._place(step, buffer, message))
         message.refund()
         message.count_received()
         payload, message.target = message.target, None

@@ -19,6 +19,7 @@ cdef class Operation(Progress):
     cdef object _tell_watchers(self)
     @cython.locals(waiter=Waiter, whole=Operation)
     cdef object _tell(self, object watcher)
+    cdef object child_matched(self, Operation child)
     cpdef object child_finished(self, Operation child)
     cpdef object watch(self, object watcher)
     cpdef object consume(self)

@@ -93,6 +93,9 @@ class Operation(Progress):
         else:
             watcher()
 
+    def child_matched(self, child: "Operation") -> None:
+        """A receive whose ``parent`` this is has matched a message, and has written nothing yet."""
+
     def child_finished(self, child: "Operation") -> None:
         """An operation whose ``parent`` or watcher this is has become done."""
 

@@ -236,6 +236,8 @@ class Receive(Posting):
     def bind(self, message: Message) -> None:
         self.message = message
         message.receiver = self
+        if self.parent is not None:
+            self.parent.child_matched(self)
         buffer = self.buffer
         direct = False
         if buffer is None:

@@ -34,7 +34,7 @@ def broadcast_buffer(call: Call, spec: Any, root: Any) -> None:
     data = call.executor.new_data(buffer, buffer, 1)
     data.relays_layout = True
     if top == call.rank:
-        data.adopt(buffer.layout, buffer.shape)
+        data.layout, data.shape = buffer.layout, buffer.shape
     call.run(BCAST, "bcast", data, top, NO_OP, buffer.size, 1, True)
 
 
