@@ -14,10 +14,11 @@ cdef class Item:
     cdef public Buffer encoded
     cdef public object value
     cdef public bint decoded
+    cdef public int source
 
 
 @cython.locals(item=Item)
-cpdef Item new_item(Buffer encoded, object value)
+cpdef Item new_item(Buffer encoded, object value, int source=*)
 
 
 cdef class ItemData(Data):

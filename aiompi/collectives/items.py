@@ -21,17 +21,19 @@ LONGEST_BUNDLED = 4096
 
 
 class Item:
-    """One item: its bytes, or for an object its value, or both."""
+    """One item: its bytes, or for an object its value, or both. ``source`` sent it to this rank."""
 
     encoded: Buffer | None
     value: Any
     decoded: bool
+    source: int
 
 
-def new_item(encoded: Buffer | None, value: Any) -> Item:
+def new_item(encoded: Buffer | None, value: Any, source: int = -1) -> Item:
     """An item. A constructor would cost several times as much."""
     item = Item.__new__(Item)
     item.encoded, item.value, item.decoded = encoded, value, encoded is None
+    item.source = source
     return item
 
 
@@ -92,12 +94,12 @@ class ItemData(Data):
     def received(self, step: Step, payload: Span) -> None:
         if self.bundled:
             for index, each in enumerate(bundles.unpack(payload, step.length)):
-                self.store(step.region, step.start + index, new_item(each, None))
+                self.store(step.region, step.start + index, new_item(each, None, step.peer))
         else:
             encoded = Buffer.__new__(Buffer)
             encoded.clear()
             encoded.cover(payload, 0, payload.nbytes, self.element)
-            self.store(step.region, step.start, new_item(encoded, None))
+            self.store(step.region, step.start, new_item(encoded, None, step.peer))
 
     def store(self, region: int, index: int, item: Item) -> None:
         """Put an item in its place."""

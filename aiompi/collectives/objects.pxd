@@ -14,7 +14,7 @@ cdef Item _item(Context context, object name, object value)
 
 cdef class ObjectData(ItemData):
     cdef int returns
-    cdef public object function
+    cdef public object function, senders
     cdef public bint snapshot, spares_operands
 
     cdef object setup(self, Context context, object name, list inputs, Py_ssize_t outputs,
@@ -24,7 +24,7 @@ cdef class ObjectData(ItemData):
     cdef bint _is_foreign(self, Item item) except -1
     @cython.locals(left=Item, right=Item)
     cpdef object local(self, Step step)
-    cdef object _decode(self, Item item)
+    cdef object _decode(self, Item item, Py_ssize_t index)
     cpdef object end(self)
-    @cython.locals(items=list)
+    @cython.locals(items=list, index=Py_ssize_t)
     cpdef object value(self)

@@ -5,7 +5,7 @@ from a copy, so that no result and no operand is an object that the caller could
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from aiompi.collectives.data import Slices
@@ -44,6 +44,8 @@ class ObjectData(ItemData):
         self.returns = returns
         self.has_value = returns != NONE
         self.function: Callable[[Any, Any], Any] | None = None
+        self.senders: Sequence[int] | None = None
+        """For each item of OUTPUT, the rank that gave it, if other ranks may relay it."""
         self.snapshot = False
         self.spares_operands = False
         """Whether an operand may be needed again, and the function might change it."""
@@ -70,7 +72,7 @@ class ObjectData(ItemData):
         if self._is_foreign(left) or self._is_foreign(right):
             return self._reduce_later(step, [left, right])
         assert self.function is not None
-        x, y = self._decode(left), self._decode(right)
+        x, y = self._decode(left, -1), self._decode(right, -1)
         if self.spares_operands:
             x, y = copy.deepcopy(x), copy.deepcopy(y)
         self.regions[step.region][step.start] = new_item(None, self.function(x, y))
@@ -80,19 +82,30 @@ class ObjectData(ItemData):
         yield from self._own_foreign(operands) or ()
         self.local(step)
 
-    def _decode(self, item: Item) -> Any:
+    def _decode(self, item: Item, index: int) -> Any:
+        """The value of an item, which has ``index`` in OUTPUT or else -1."""
         if not item.decoded:
             assert item.encoded is not None
             try:
                 item.value = self.context.codec.decode(item.encoded)
             except Exception as cause:
-                raise MessageError(
-                    f"{self.name} on rank {self.context.rank}: an object can't be decoded: "
-                    f"{type(cause).__name__}: {cause}",
-                    ErrorClass.CONVERSION,
-                ) from cause
+                source = item.source if self.senders is None or index < 0 else self.senders[index]
+                raise self._undecodable(source, cause) from cause
             item.decoded = True
         return item.value
+
+    def _undecodable(self, source: int, cause: Exception) -> MessageError:
+        context = self.context
+        source = context.rank if source < 0 else source
+        group = context.own_group if source in context.own_group else context.other_group
+        error = MessageError(
+            f"{self.name} on rank {context.own_group.index(context.rank)}: the object from "
+            f"{'' if group is context.own_group else 'remote '}rank {group.index(source)} can't "
+            f"be decoded: {type(cause).__name__}: {cause}",
+            ErrorClass.CONVERSION,
+        )
+        error.source = group.index(source)
+        return error
 
     def end(self) -> Slices:
         return None if self.returns == NONE else self._own_foreign(self.regions[OUTPUT])
@@ -102,5 +115,7 @@ class ObjectData(ItemData):
             return None
         items = self.regions[OUTPUT]
         if self.returns == ONE:
-            return None if items[0] is None else self._decode(items[0])
-        return [None if item is None else self._decode(item) for item in items]
+            return None if items[0] is None else self._decode(items[0], 0)
+        return [
+            None if item is None else self._decode(item, index) for index, item in enumerate(items)
+        ]
