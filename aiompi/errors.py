@@ -209,3 +209,15 @@ class RevokedError(MPIError):
 
 class DeadlockError(MPIError):
     """No rank can go on."""
+
+
+def misplaced_await(call: str, attribute: str) -> str:
+    """The message for ``await comm.call(...).attribute``, which awaits the wrong thing."""
+    waits = attribute in ("Wait", "wait")
+    right = (
+        f"await (await {call}(...)).{attribute}()" if waits else f"(await {call}(...)).{attribute}"
+    )
+    return (
+        f"{call}(...) was never awaited, so it has no attribute {attribute!r}; await the call "
+        f"itself first: `{right}`"
+    )

@@ -29,6 +29,12 @@ class Bootstrap(ABC):
     """How many ranks of the job run on this host."""
     wanted: frozenset[str] = frozenset()
     """The kinds of news that the launcher wants to be told."""
+    brings_notices = True
+    """Whether the launcher tells a rank when another is gone."""
+    finds_deadlocks = False
+    """Whether it wants to be told what this rank has long been ``blocked`` in."""
+    on_question: Callable[[], None] | None = None
+    """Called from `poll`, when it wants to be told that again."""
 
     def tell(self, kind: str, **fields: object) -> None:  # noqa: B027 (most launchers want none)
         """Give the launcher news of a ``wanted`` kind."""

@@ -11,6 +11,7 @@ from aiompi.errors import MPIError
 class Fenced(Bootstrap):
     """A session's keys carry its number, so nothing of an earlier one can be mistaken for it."""
 
+    brings_notices = False
     _session = _exit_status = 0
     _entering = _inside = _disowned = False
     _secret = b""

@@ -37,6 +37,7 @@ LOOPBACK = "127.0.0.1"
 class Rendezvous(Supervised):
     """A rank that connects when it first enters. A subclass says how to find the `Venue`."""
 
+    finds_deadlocks = False
     _launcher = "the rendezvous server beside rank 0"
 
     def __init__(self, offer: Offer, name: str) -> None:

@@ -26,6 +26,7 @@ from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
 class Supervised(Managed):
     """A rank that ``python -m aiompi.launch`` started."""
 
+    brings_notices = finds_deadlocks = True
     _launcher = "the launcher"
     _see_output_off = staticmethod(flush_output)  # it reads all output before it acts
 
@@ -64,6 +65,9 @@ class Supervised(Managed):
                 if message["kind"] == "describe":
                     self._send("heard")
                     self._send("waits", state=self._describe_waits())
+                elif message["kind"] == "question":
+                    if self.on_question is not None:
+                        self.on_question()
                 elif message["kind"] == "abort":
                     self._obey_abort(message["rank"], message["status"])
                 elif message["session"] == self._session:

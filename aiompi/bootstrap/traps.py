@@ -1,52 +1,97 @@
-"""`Trap`: makes a warning that a finaliser gives reach a hook, whatever the program's filters say.
+"""`Trap`: makes a warning that a finaliser gives reach a callback, whatever the program's filters.
 
-It imports nothing of the library, so the launcher can set one before the program has run.
+A filter turns the warning into an exception. Raised in a finaliser, that goes to
+``sys.unraisablehook``. This module imports nothing of the library, so the launcher can set a trap
+before the program has run.
 """
 
-import contextlib
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsIndex
 
-MUTATION_HOOKS = ("_filters_mutated", "_filters_mutated_lock_held")
-"""What `warnings` calls after each change to its filters, in one Python version or another."""
+traps: list["Trap"] = []
 
 
 class Trap:
-    """Keeps an "error" filter first. ``catch`` says whether it dealt with an unraisable."""
+    """``wants`` is given the text of each warning. ``catch`` says if it took an unraisable."""
 
-    def __init__(self, pattern: Any, catch: Callable[[Any], bool]) -> None:
-        self.filter = ("error", pattern, RuntimeWarning, None, 0)
+    def __init__(self, wants: Callable[[str], bool], catch: Callable[[Any], bool]) -> None:
+        self.wants = wants
         self.catch = catch
-        self.active = True
-        self.previous_hook = sys.unraisablehook
-        sys.unraisablehook = self._on_unraisable
-        self.module: Any = getattr(warnings, "_wm", warnings)
-        self.name = [name for name in MUTATION_HOOKS if hasattr(self.module, name)][-1]
-        self.previous_mutated = getattr(self.module, self.name)
-        setattr(self.module, self.name, self._on_mutation)
-        self.module._filters_mutated()  # which calls ours, with the lock that Python 3.14 wants
+        traps.append(self)
+        with warnings.catch_warnings():
+            pass  # Python now forgets which warnings it has shown, and would not show again
+        self.renew()
+
+    def renew(self) -> None:
+        """Put our filter back, if a ``catch_warnings`` block older than the trap has ended."""
+        if type(warnings.filters) is not Filters:
+            warnings.filters = Filters(warnings.filters)
 
     def remove(self) -> None:
-        """Undo it all. A hook that another has wrapped since stays, and only passes calls on."""
-        self.active = False
-        if sys.unraisablehook == self._on_unraisable:
-            sys.unraisablehook = self.previous_hook
-        if getattr(self.module, self.name) == self._on_mutation:
-            setattr(self.module, self.name, self.previous_mutated)
-        self._remove_filter()
+        """Undo it. A hook that another has wrapped since stays, and only passes calls on."""
+        traps.remove(self)
+        if not traps:
+            warnings.filters = [each for each in warnings.filters if each is not FILTER]
+            if isinstance(sys.unraisablehook, Hook):
+                sys.unraisablehook = sys.unraisablehook.previous
 
-    def _remove_filter(self) -> None:
-        with contextlib.suppress(ValueError):  # the program has reset the filters
-            self.module.filters.remove(self.filter)
 
-    def _on_mutation(self) -> None:
-        if self.active:
-            self._remove_filter()
-            self.module.filters.insert(0, self.filter)
-        self.previous_mutated()
+class Hook:
+    """Shows each unraisable exception to the traps, the latest first."""
 
-    def _on_unraisable(self, unraisable: Any) -> None:
-        if not (self.active and self.catch(unraisable)):
-            self.previous_hook(unraisable)
+    def __init__(self) -> None:
+        self.previous = sys.unraisablehook
+
+    def __call__(self, unraisable: Any) -> None:
+        if not any(trap.catch(unraisable) for trap in traps[::-1]):
+            self.previous(unraisable)
+
+
+class Wanted:
+    """Stands in the filter for a regular expression."""
+
+    pattern = "(?!)"  # for those who copy filters to another process
+
+    def match(self, text: str) -> bool:
+        """Whether a trap wants this warning."""
+        wanted = any(trap.wants(text) for trap in traps[:])
+        if wanted and not isinstance(sys.unraisablehook, Hook):
+            sys.unraisablehook = Hook()  # only now, since the program may have set its own
+        return wanted
+
+
+FILTER: Any = ("error", Wanted(), RuntimeWarning, None, 0)
+
+
+class Filters(list[Any]):
+    """A list of warning filters in which ours stays first. So does it in a copy."""
+
+    def __init__(self, filters: Any) -> None:
+        super().__init__(filters)
+        self._restore()
+
+    def _restore(self) -> None:
+        super().__setitem__(slice(None), [FILTER, *(each for each in self if each is not FILTER)])
+
+    def insert(self, index: SupportsIndex, item: Any) -> None:
+        super().insert(index, item)
+        self._restore()
+
+    def clear(self) -> None:
+        del self[:]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(index, value)
+        self._restore()
+
+    def __delitem__(self, index: Any) -> None:
+        super().__delitem__(index)
+        self._restore()
+
+    def __getitem__(self, index: Any) -> Any:
+        return Filters(self) if index == slice(None) else super().__getitem__(index)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ([each for each in self if each is not FILTER],)

@@ -16,11 +16,13 @@ PMI pushes nothing, so our launcher has a control channel beside it, with a JSON
 ``heard``     rank      it got ``describe``, and so is not blocked
 ``waits``     rank      ``state``: the answer to ``describe``
 ``stalled``   rank      (if wanted) an operation has waited too long
+``blocked``   rank      ``blocked``: its long waits, if any, and whether it was ``asked``
 ``counts``    rank      (if wanted) ``counts``: the counters of a session that ends
 ``clock``     rank      (with ``span``) ``offset`` of the wall clock from the monotonic one
 ``span``      rank      (if wanted) ``span``: a finished operation, for the trace
 ``gone``      launcher  ``session``, ``rank``, ``left``
 ``describe``  launcher
+``question``  launcher  asks for ``blocked`` again
 ``abort``     launcher  ``rank`` that asked, ``status``: from a rendezvous, which can kill nobody
 ============  ========  ======================================================================
 

@@ -9,6 +9,7 @@ cdef class Collective:
     cdef str name
     cdef object plan, rest
     cdef tuple arguments
+    cdef bint awaited
 
     cdef object setup(self, Call call, object plan, tuple arguments)
     cdef bint _run_inline(self) except -1

@@ -25,11 +25,13 @@ class Collective:
         self.plan = plan
         self.arguments: tuple[Any, ...] | None = arguments
         self.rest: Any = None
+        self.awaited = False
 
     def __repr__(self) -> str:
         return f"<coroutine {self.name}(...)>"
 
     def __await__(self) -> Any:
+        self.awaited = True
         # A lower-case call gives an object. A generator returns one far more cheaply than a raise.
         return self._returning() if self.name[0].islower() else self
 
@@ -39,6 +41,8 @@ class Collective:
         return (yield from self)
 
     def __iter__(self) -> Any:
+        if not self.awaited:  # or `list(comm.allgather(x))` would run the call, and give []
+            raise TypeError(f"{self.name}(...) must be awaited before its result is iterated over")
         return self
 
     def __next__(self) -> Any:

@@ -17,6 +17,7 @@ class Underway(Coroutine[Any, Any, T]):
     """Stands for the coroutine that `_run` makes, which is ``running`` from its first step on."""
 
     running: Coroutine[Any, Any, T] | None = None
+    awaited = False
 
     @abstractmethod
     def _run(self) -> Coroutine[Any, Any, T]:
@@ -27,11 +28,14 @@ class Underway(Coroutine[Any, Any, T]):
         """Give up the call, whose rest will never run."""
 
     def __await__(self) -> Generator[Any, Any, T]:
+        self.awaited = True
         iterator: Any = self
         awaited: Generator[Any, Any, T] = iterator
         return awaited
 
     def __iter__(self) -> Any:
+        if not self.awaited:
+            raise TypeError(f"{self!r} must be awaited before its result is iterated over")
         return self
 
     def __next__(self) -> Any:

@@ -25,6 +25,10 @@ MACHINERY = (
     *(os.path.dirname(asyncio.__file__) + os.sep, contextlib.__file__),
 )
 ASYNC_CODE = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+OWN_NAMES = ("aiompi", "Pool: ")
+"""How the names of our own tasks and threads begin."""
+POOL_TASK, POOL_THREAD = "Pool: task", "aiompi.Pool"
+IDLE_EXECUTOR = ("concurrent.futures.thread", "_worker")
 
 
 def running_site() -> Site | None:
@@ -96,12 +100,62 @@ def origin_of(operation: Operation) -> Site | asyncio.Task[Any] | None:
     started: Site | None = operation.site
     if started is not None:
         return started
+    for owner in _watchers_of(operation):
+        if isinstance(owner, Operation):
+            return origin_of(owner)
+        if isinstance(owner, asyncio.Task):
+            return owner
+    return None
+
+
+def _watchers_of(operation: Operation) -> Iterator[Any]:
+    """The tasks, requests and larger operations that its end will wake."""
     for watcher in [operation.watcher, *(operation.later_watchers or ())]:
         function = watcher.func if isinstance(watcher, partial) else watcher
         owner: Any = getattr(function, "__self__", watcher)
-        if isinstance(owner, Operation):
-            return origin_of(owner)
-        task = getattr(owner.callback, "__self__", None) if isinstance(owner, Waiter) else None
-        if isinstance(task, asyncio.Task):
-            return task
-    return None
+        yield getattr(owner.callback, "__self__", None) if isinstance(owner, Waiter) else owner
+
+
+def waiting_for(operation: Operation) -> set[asyncio.Task[Any]]:
+    """The tasks that await ``operation``, or a request or task that waits for it."""
+    reached: list[Any] = [operation]
+    known = {id(operation)}
+    for each in reached:
+        if isinstance(each, Operation):
+            woken = [*_watchers_of(each), each.parent]
+        elif asyncio.isfuture(each):
+            # A task group's parent waits for its tasks only once the block has ended.
+            groups = (getattr(callback, "__self__", None) for callback, _ in each._callbacks or ())
+            woken = [getattr(group, "_on_completed_fut", None) for group in groups]
+            woken += [f for f in _woken_by(each) if getattr(f, "_fut_waiter", each) is each]
+        else:
+            continue
+        reached += [other for other in woken if id(other) not in known]
+        known.update(map(id, woken))
+    return {each for each in reached if isinstance(each, asyncio.Task)}
+
+
+def is_users_task(task: asyncio.Task[Any]) -> bool:
+    """False for a task that aiompi has made, unless it runs the program's code."""
+    return not task.get_name().startswith(OWN_NAMES) or suspended_site(task) is not None
+
+
+def runs_users_code(thread: threading.Thread) -> bool:
+    """Whether a line of the user's is on its stack."""
+    top = sys._current_frames().get(thread.ident or 0)
+    return top is not None and any(_is_users(frame) for frame, _ in traceback.walk_stack(top))
+
+
+def has_other_threads() -> bool:
+    """Whether the program has a thread beside this one. One that waits for work does not count."""
+    frames = sys._current_frames()
+    for thread in threading.enumerate():
+        top = frames.get(thread.ident or 0)
+        if top is None or thread is threading.current_thread():
+            continue
+        if thread.name.startswith(OWN_NAMES):
+            if runs_users_code(thread):
+                return True
+        elif (top.f_globals.get("__name__"), top.f_code.co_name) != IDLE_EXECUTOR:
+            return True
+    return False

@@ -74,6 +74,62 @@ class State(NamedTuple):
         return cls(waits, strays, *state[2:])
 
 
+class Need(NamedTuple):
+    """A call that a task has long awaited. ``key`` tells it from the rank's other calls."""
+
+    key: int
+    ranks: Sequence[int]
+    """Those that it waits for. Empty stands for the whole world."""
+    any_of: bool
+    """Whether any one of them could end it, as for ``ANY_SOURCE``. Otherwise it needs them all."""
+    receives: bool
+    """Whether it only waits for messages, as an idle service does."""
+
+
+class Blocked(NamedTuple):
+    """A rank's long waits. It survives JSON, by way of `decode`."""
+
+    needs: Sequence[Need]
+    alone: bool
+    """Whether the program has no other task or thread that could make a call."""
+
+    @classmethod
+    def decode(cls, fields: Sequence[Any]) -> Self:
+        """The value that JSON has turned into lists."""
+        return cls([Need(*each) for each in fields[0]], fields[1])
+
+
+def find_deadlock(blocked: Mapping[int, Blocked], gone: set[int], size: int) -> set[int]:
+    """The ranks that wait only for one another, or for ranks that are ``gone``.
+
+    An idle service is a cycle of receives too, so a receive counts only between ranks that have
+    nothing else to do. Any other call counts even if its rank has other tasks.
+    """
+    stuck = set(blocked)
+
+    def is_hopeless(rank: int, need: Need) -> bool:
+        alone = blocked[rank].alone
+        if not need.any_of:
+            holders = (idle if alone else set()) if need.receives else stuck
+            return not holders.isdisjoint(need.ranks)
+        others = len(need.ranks) or size
+        silent = idle_or_gone if alone else gone
+        count = len(silent.intersection(need.ranks) if need.ranks else silent)
+        return count == others if alone else count == others - 1 > 0
+
+    while True:
+        idle = {rank for rank in stuck if blocked[rank].alone}
+        idle_or_gone = idle | gone
+        free = {
+            rank
+            for rank in stuck
+            if not (all if rank in idle else any)(is_hopeless(rank, n) for n in blocked[rank].needs)
+        }
+        if not free:
+            return stuck
+        stuck -= free
+
+
 def explain(states: Mapping[int, State]) -> list[str]:
     """The lines of a stall report."""
     cycle = _find_cycle(states)

@@ -133,6 +133,10 @@ class Engine:
         heapq.heappush(self.alarms, (self.now() + delay, next(self.alarm_order), callback))
         self.wake()
 
+    def call_when_woken(self, callback: Callable[[], None]) -> None:
+        """Call back from the next poll that happens anyway. A rank that sleeps goes on sleeping."""
+        heapq.heappush(self.alarms, (self.now(), next(self.alarm_order), callback))
+
     def poll(self, what: int) -> bool:
         """Advance everything by a bounded amount, and say whether anything moved."""
         return self._poll_until_work(what, 1)

@@ -35,13 +35,13 @@ cdef class Porter(Gatekeeper):
 
 cdef class Office:
     cdef public Engine engine
-    cdef public object settings
+    cdef public object settings, job
     cdef public Budget budget
     cdef public dict mailboxes, aborted_scopes
     cdef int64_t recent_context
     cdef Mailbox recent, bin
     cdef Doorstop doorstop
-    cdef public bint anyone_gone, leaving, dialling, scoped
+    cdef public bint anyone_gone, leaving, dialling, has_notices, scoped
 
     @cython.locals(key=object, mailbox=Mailbox)
     cdef Mailbox mailbox(self, int64_t context)

@@ -4,6 +4,8 @@ A peer has left when its FAREWELL has arrived, and died when its vc ends without
 notice decides only for a peer that can have no frames on their way.
 """
 
+import errno
+import os
 from collections import OrderedDict
 from functools import partial
 from typing import Any
@@ -39,6 +41,8 @@ from aiompi.transports.table import PeerId
 
 NOTICE_WAIT = 0.5
 """How long a vc that ended before any frame waits for the launcher to say why."""
+REFUSED = os.strerror(errno.ECONNREFUSED)
+"""In the reason for the end of a vc: nothing listens at the peer's address any more."""
 REMEMBERED_CLOSINGS = 4096
 LETTERS = -3
 """In place of a context id: a message of `aiompi.core.recovery`."""
@@ -112,6 +116,9 @@ class Office:
         self.scoped = False
         """Whether a `Scope` has been made on this rank."""
         self.aborted_scopes: dict[int, None] = {}
+        self.job = 0
+        self.has_notices = True
+        """Whether the launcher tells of ranks that are gone. Otherwise only a vc does."""
         self.dialling = True
         """False while a checkpoint has new vcs wait."""
         self.mailbox(LETTERS).gatekeeper = Porter(self)
@@ -166,6 +173,15 @@ class Office:
     def dial(self, peer: "Peer") -> None:
         """Start to connect to a routed peer."""
         peer.transport.vc_init(peer)
+
+    def lacks_notice_of(self, peer: "Peer") -> bool:
+        """Whether this is a rank of our job, of whose end the launcher will not tell."""
+        return not self.has_notices and peer.identity.job == self.job
+
+    def watch(self, peer: "Peer") -> None:
+        """Connect to a peer that something waits for, to hear of its end."""
+        if peer.vc is None and peer.refusal is None and self.lacks_notice_of(peer):
+            peer.connect()
 
     def peer_gone(self, peer: "Peer") -> None:
         """Fail what waits for a peer that will send no more envelopes."""
@@ -415,6 +431,8 @@ class Peer(Inbox):
             self._gone(partial(_parted, reason), False)  # this says nothing of the peer's health
         elif self.heard:
             self._gone(death, True)
+        elif REFUSED in reason and self.office.lacks_notice_of(self):
+            self._gone(_absent, False)  # had it died, such a launcher would have ended the job
         else:
             self.engine.call_later(NOTICE_WAIT, partial(self._gone, death, True))
         self.unfinished = None
@@ -455,6 +473,10 @@ def _other_rank(operation: Any) -> Any:
 
 def _left(operation: Operation) -> BaseException:
     return PeerLeftError(f"{operation.describe()}: rank {_other_rank(operation)} has left the job")
+
+
+def _absent(operation: Operation) -> BaseException:
+    return PeerLeftError(f"{_left(operation)}, or its process has ended: it refuses connections")
 
 
 def _died(reason: str, operation: Operation) -> BaseException:

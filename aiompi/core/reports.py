@@ -1,6 +1,7 @@
 """Says what a rank is waiting for, and where in the user's program."""
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -8,7 +9,7 @@ from typing import Any
 
 from aiompi.core.callers import origin_of, site_behind, suspended_site
 from aiompi.core.constants import ANY_SOURCE, UNDEFINED
-from aiompi.core.diagnosis import Meeting, Pattern, State, Stray, Wait
+from aiompi.core.diagnosis import Meeting, Need, Pattern, State, Stray, Wait
 from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
 from aiompi.core.receiving import Posting
@@ -24,15 +25,18 @@ LISTENER = "aiompi."
 """How the name of a task begins that always has a receive pending, and so explains no stall."""
 ELSEWHERE = UNDEFINED
 """In place of a rank of the world: a process of another job."""
+LOCKS = ("Lock", "Lock_all")
+"""These wait for whoever holds the lock, which may be any rank."""
+ROOTED = re.compile(r"i?(bcast|gatherv?|scatterv?|reduce)", re.IGNORECASE)
+"""The collectives in which a rank may wait for work or for results, as it does in a receive."""
 
 
 def state_of(rank: Rank) -> State:
     """A rank's own account, for `aiompi.core.diagnosis.explain`."""
     needs: dict[Operation, set[int]] = {}
-    for operation, process in _needs(rank):
-        while operation.parent is not None:
-            operation = operation.parent
-        needs.setdefault(operation, set()).add(in_world(rank, process))
+    for part, process in parts(rank):
+        if process != ANY_SOURCE:
+            needs.setdefault(whole_of(part), set()).add(in_world(rank, process))
     waits = Counter(_wait_of(rank, each, needs.get(each, set())) for each in rank.pending())
     strays = Counter(
         Pattern(identifier, in_world(rank, message.inbox.process), message.tag)
@@ -72,12 +76,15 @@ def idle_waits(state: State, tasks: Iterable[asyncio.Task[Any]]) -> list[Wait]:
     return task_waits("waits" if state.waits else "waits outside aiompi", tasks)
 
 
-def _needs(rank: Rank) -> Iterator[tuple[Operation, int]]:
-    """Each operation that waits for one particular process, with that process."""
+def parts(rank: Rank) -> Iterator[tuple[Operation, int]]:
+    """Each operation that waits for another process, with that process or ``ANY_SOURCE``."""
     for identifier, mailbox in rank.office.mailboxes.items():
         for posting in mailbox.postings():
-            if posting.source >= 0:
-                yield posting, rank.contexts[identifier & ~1].targets.members[posting.source]
+            members = rank.contexts[identifier & ~1].targets.members
+            yield posting, members[posting.source] if posting.source >= 0 else ANY_SOURCE
+        if mailbox.gatekeeper is not None:
+            locks = (each for each in mailbox.gatekeeper.pending() if each.name in LOCKS)
+            yield from ((lock, ANY_SOURCE) for lock in locks)
     for decision in rank.waits:
         if isinstance(decision, Decision):
             members = decision.round.context.roster.members
@@ -86,6 +93,52 @@ def _needs(rank: Rank) -> Iterator[tuple[Operation, int]]:
         yield from ((send, process) for send in peer.live_sends() if not send.flags & NOTICE)
         receivers = (message.receiver for message in peer.arriving.values())
         yield from ((each, process) for each in receivers if each is not None)
+
+
+def whole_of(operation: Operation) -> Operation:
+    """The call that ``operation`` is a part of, or is."""
+    while operation.parent is not None:
+        operation = operation.parent
+    return operation
+
+
+def key_of(operation: Operation) -> int:
+    """Operations are used again, so identity alone would join two waits into one."""
+    return hash((id(operation), operation.order, operation.tag, getattr(operation, "token", 0)))
+
+
+def is_listener(operation: Operation) -> bool:
+    """Whether this is a receive that aiompi always has pending."""
+    origin = origin_of(operation)
+    return isinstance(origin, asyncio.Task) and origin.get_name().startswith(LISTENER)
+
+
+def need_of(rank: Rank, whole: Operation, own: list[tuple[Operation, int]]) -> Need | None:
+    """What a call with these `parts` waits for. None if data moves, or another job could end it."""
+    first, source = own[0]
+    key = key_of(first)
+    if whole.name in LOCKS:
+        members = [process for each in rank.contexts.values() for process in each.targets.members]
+        shared = any(in_world(rank, process) == ELSEWHERE for process in members)
+        return None if shared else Need(key, (), True, False)
+    postings = [part for part, _ in own if isinstance(part, Posting)]
+    if not all(posting.waiting for posting in postings):
+        return None
+    processes: Sequence[int] = sorted({process for _, process in own})
+    if source == ANY_SOURCE:
+        processes = rank.contexts[_context_of(rank, postings[0]) & ~1].targets.members
+        if processes == rank.world.roster.members:
+            return Need(key, (), True, True)
+        processes = sorted({*processes, rank.process})
+    ranks = [in_world(rank, process) for process in processes]
+    one_way = not hasattr(whole, "origin") or ROOTED.fullmatch(whole.name) is not None
+    receives = one_way and len(postings) == len(own)
+    return None if ELSEWHERE in ranks else Need(key, ranks, source == ANY_SOURCE, receives)
+
+
+def _context_of(rank: Rank, posting: Posting) -> int:
+    mailboxes = rank.office.mailboxes
+    return next(key for key, mailbox in mailboxes.items() if mailbox is posting.mailbox)
 
 
 def _wait_of(rank: Rank, operation: Operation, needs: set[int]) -> Wait:
@@ -109,9 +162,7 @@ def _wait_of(rank: Rank, operation: Operation, needs: set[int]) -> Wait:
 def _pattern_of(rank: Rank, operation: Operation, needs: set[int]) -> Pattern | None:
     if not (isinstance(operation, Posting) and operation.waiting):
         return None
-    mailboxes = rank.office.mailboxes
-    context = next(key for key, mailbox in mailboxes.items() if mailbox is operation.mailbox)
-    return Pattern(context, min(needs, default=ANY_SOURCE), operation.tag)
+    return Pattern(_context_of(rank, operation), min(needs, default=ANY_SOURCE), operation.tag)
 
 
 def _meeting_of(rank: Rank, operation: Any) -> Meeting | None:

@@ -29,17 +29,21 @@ class Call(Coroutine[Any, Any, T]):
         self.body = body
         self.cleanups = list(cleanups)
         self.running: Pending[T] | None = None
+        self.awaited = False
         self.loop = asyncio._get_running_loop()
 
     def __repr__(self) -> str:
         return f"<coroutine {self.__name__}(...)>"
 
     def __await__(self) -> Generator[Any, Any, T]:
+        self.awaited = True
         iterator: Any = self
         awaited: Generator[Any, Any, T] = iterator
         return awaited
 
     def __iter__(self) -> Any:
+        if not self.awaited:
+            raise TypeError(f"{self!r} must be awaited before its result is iterated over")
         return self
 
     def __next__(self) -> Any:

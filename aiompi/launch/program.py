@@ -68,7 +68,8 @@ def execute(code: CodeType, main: ModuleType) -> None:
             unawaited.drop_kept_calls(vars(main))
 
     # Found only now, since it brings in numpy and the whole library.
-    importlib.import_module("aiompi").run(top_level)
+    with unawaited.watching(vars(main)):
+        importlib.import_module("aiompi").run(top_level)
 
 
 def _find_module(name: str) -> ModuleSpec:

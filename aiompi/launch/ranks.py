@@ -39,6 +39,9 @@ class Observer(Protocol):
     def on_departure(self, rank: int, account: Account) -> None:
         """``rank`` left its session uncleanly, and may yet recover."""
 
+    def on_gone(self) -> None:
+        """A rank is no longer in its session."""
+
     def on_failure(self, failure: Failure) -> None:
         """A rank has failed. Called at most once for each."""
 
@@ -52,7 +55,7 @@ class Observer(Protocol):
         """``rank`` wants the job ended."""
 
     def on_news(self, rank: int, news: dict[str, Any]) -> None:
-        """``rank`` tells something that the options have asked for."""
+        """``rank`` tells what it is blocked in, or what the options have asked for."""
 
 
 class Rank:
@@ -183,7 +186,7 @@ class Ranks:
                 rank.heard = True
             case {"kind": "waits", "state": state}:
                 rank.waits = state
-            case {"kind": "span" | "clock" | "counts" | "stalled"} as news:
+            case {"kind": "span" | "clock" | "counts" | "stalled" | "blocked"} as news:
                 self._observer.on_news(number, news)
 
     def _on_abort(self, number: int, status: int) -> None:
@@ -198,6 +201,7 @@ class Ranks:
             for peer in self._ranks:
                 if peer.inside:
                     peer.control.send(notice)
+            self._observer.on_gone()
 
     def _fail(self, rank: Rank, failure: Failure) -> None:
         if rank.failure is None:

@@ -14,7 +14,7 @@ SIGQUIT                the same                                         131
 Output has no reader   as for a failure                                 141
 =====================  ===============================================  =================
 
-SIGUSR1 and ``--stall-after`` print the stall report too, and the job goes on.
+A deadlock, SIGUSR1 and ``--stall-after`` print the stall report too, and the job goes on.
 """
 
 import signal
@@ -31,6 +31,7 @@ from aiompi.launch.reactor import Reactor
 from aiompi.launch.wording import name_ranks
 
 if TYPE_CHECKING:
+    from aiompi.launch.deadlocks import DeadlockFinder
     from aiompi.launch.news import News
 
 TIMED_OUT = 124
@@ -59,6 +60,7 @@ class Supervisor:
         self._questioning = self._hurried = self._reader_given_up = False
         self._ends_after_report = False
         self._asked_at = float("-inf")
+        self._deadlocks: DeadlockFinder | None = None
         self._news: News | None = None
         if options.stats or options.trace:
             from aiompi.launch import news  # most jobs do without
@@ -92,6 +94,10 @@ class Supervisor:
     def on_departure(self, rank: int, account: Account) -> None:
         self._report.note_departure(rank, account)
 
+    def on_gone(self) -> None:
+        if self._deadlocks is not None:
+            self._deadlocks.check_soon()
+
     def on_failure(self, failure: Failure) -> None:
         if self._news is not None:
             self._news.on_failure(failure)
@@ -124,8 +130,24 @@ class Supervisor:
     def on_news(self, rank: int, news: dict[str, Any]) -> None:
         if news["kind"] == "stalled":
             self._on_long_wait(rank, time.monotonic() - self._options.stall_after)
+        elif news["kind"] == "blocked":
+            if self._deadlocks is None:
+                from aiompi.launch import deadlocks  # most jobs do without
+
+                self._deadlocks = deadlocks.DeadlockFinder(
+                    self._reactor, self.ranks, self._on_deadlock
+                )
+            self._deadlocks.take(rank, news)
         elif self._news is not None:
             self._news.take(rank, news)
+
+    def _on_deadlock(self, ranks: set[int]) -> None:
+        if not (self._ending or self._failing):
+            whom = "one another" if len(ranks) > 1 else "itself"
+            if not all(rank.inside for rank in self.ranks):
+                whom += ", or for ranks that have left"
+            verb = "wait" if len(ranks) > 1 else "waits"
+            self._show_stall(f"deadlock: {name_ranks(sorted(ranks))} {verb} only for {whom}")
 
     def _on_long_wait(self, rank: int, since: float) -> None:
         if since < self._asked_at:

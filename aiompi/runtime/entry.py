@@ -18,6 +18,7 @@ from aiompi.comm.communicator import COMM_WORLD, Intracomm
 from aiompi.comm.facet import current_rank, simulated_rank
 from aiompi.counters import flatten, reset_counters
 from aiompi.errors import ArgumentTypeError, MPIError
+from aiompi.runtime.forgotten import explain_misplaced_await
 from aiompi.runtime.session import Session, counts
 from aiompi.runtime.threads import ThreadCall
 
@@ -91,6 +92,7 @@ def _is_interruption(cause: BaseException | None) -> bool:
 
 
 async def _leave(session: Session, cause: BaseException | None) -> None:
+    explain_misplaced_await(cause)
     interrupted = _is_interruption(cause)
     forgotten = session.forgotten
     task, forgotten.task = forgotten.task, None

@@ -25,6 +25,7 @@ from aiompi.core.engine import Engine
 from aiompi.core.rank import Rank
 from aiompi.counters import Counters, flatten, new_counters
 from aiompi.errors import MPIError
+from aiompi.runtime.deadlocks import DeadlockWatch
 from aiompi.runtime.forgotten import ForgottenAwaits
 from aiompi.runtime.loop_end import LoopEnd
 from aiompi.transports import registry
@@ -94,8 +95,10 @@ class Session:
         )
         self.rank.cores = os.cpu_count() or 0
         self.rank.move_to_core = syscalls.move_to_core if sys.platform == "linux" else None
+        self.rank.office.job, self.rank.office.has_notices = job, launcher.brings_notices
         self.forgotten = ForgottenAwaits()
         self.loop_end = LoopEnd()
+        self.deadlocks = DeadlockWatch(self.rank, launcher)
 
     async def open(self) -> None:
         """Start the transports, meet the other ranks, and become the current session."""
@@ -110,7 +113,7 @@ class Session:
         joined[:] = [self.rank]
         COMM_WORLD._context, COMM_SELF._context = self.rank.world, self.rank.alone
         self.forgotten.install()
-        self.rank.engine.chores.append(self._read_notices)
+        self.rank.engine.chores += [self._read_notices, self.forgotten.trap.renew]
         self.attach()
         if self.settings.stall_after or "span" in self.launcher.wanted:
             from aiompi.runtime.watching import watch
@@ -160,6 +163,7 @@ class Session:
         engine.watch(self.launcher.fileno())
         engine.call_later(0, self._read_notices)
         self.loop_end.watch(self._outlive_loop)
+        self.deadlocks.start()
 
     def _outlive_loop(self) -> None:
         """``asyncio.run`` is ending. The next call on another loop moves the rank there."""
@@ -222,6 +226,7 @@ class Session:
         if Session.current is not self:
             return
         self._step_down()
+        self.deadlocks.stop()
         Session.has_left = True
         Session.last_counters = UNUSED_COUNTERS | self.rank.counters
         try:

@@ -3,13 +3,14 @@
 import asyncio
 import itertools
 import logging
+import threading
 from functools import partial
 
 from aiompi.bootstrap.base import Bootstrap
-from aiompi.core.callers import thread_sites
+from aiompi.core.callers import POOL_TASK, POOL_THREAD, runs_users_code, thread_sites
 from aiompi.core.diagnosis import State, Wait, explain
 from aiompi.core.rank import Rank
-from aiompi.core.reports import idle_waits, state_of
+from aiompi.core.reports import idle_waits, is_listener, key_of, state_of
 from aiompi.core.sites import format_site
 from aiompi.core.spans import Span, wall_offset
 from aiompi.core.tracing import Tracer
@@ -47,8 +48,8 @@ def watch(rank: Rank, launcher: Bootstrap) -> None:
 def _look(rank: Rank, launcher: Bootstrap, due: dict[object, float]) -> None:
     """``due`` has the time at which each operation that the last look found is to be reported."""
     limit, now = rank.settings.stall_after, rank.engine.now()
-    # Operations are used again, so identity alone would join two waits into one.
-    keys = [(id(op), op.order, op.tag, getattr(op, "token", 0)) for op in rank.pending()]
+    busy = _runs_pool_task(rank)
+    keys = [key_of(each) for each in rank.pending() if busy or not is_listener(each)]
     due = {key: due.get(key, now + limit) for key in keys}
     if overdue := [key for key, time in due.items() if time <= now]:
         due |= dict.fromkeys(overdue, float("inf"))
@@ -59,3 +60,10 @@ def _look(rank: Rank, launcher: Bootstrap, due: dict[object, float]) -> None:
             log.warning("an operation has waited for %g s\n%s", limit, "\n".join(lines))
     interval = max(limit / LOOKS, SHORTEST_INTERVAL)
     rank.engine.call_later(interval, partial(_look, rank, launcher, due))
+
+
+def _runs_pool_task(rank: Rank) -> bool:
+    """While a worker runs one, its wait for the next order stands for that task."""
+    tasks = () if rank.engine.loop is None else asyncio.all_tasks(rank.engine.loop)
+    threads = (thread for thread in threading.enumerate() if thread.name == POOL_THREAD)
+    return any(task.get_name() == POOL_TASK for task in tasks) or any(map(runs_users_code, threads))

@@ -27,7 +27,6 @@ from _pytest.terminal import TerminalReporter
 from _pytest.unittest import TestCaseFunction
 
 from aiompi.errors import ArgumentValueError, MPIError
-from aiompi.runtime.forgotten import warning_pattern
 from aiompi.testing.adapters import needs_adapting, plain_fixture
 from aiompi.testing.cases import Case, Record, RecordedWarning, RunPytest
 from aiompi.testing.covering import start_measuring
@@ -70,7 +69,6 @@ def run_pytest(args: list[str], become_rank: Callable[[], tuple[Link, Program]])
     for name in SHARED_IMPORTS:
         with contextlib.suppress(ImportError):  # Without a compiler there is no shared memory.
             importlib.import_module(name)
-    warning_pattern()
     # aiompi is imported already, and pytest would warn that it can't rewrite it.
     own = ["--capture=no", "-W", "ignore::pytest.PytestAssertRewriteWarning"]
     end = args.index("--") if "--" in args else len(args)

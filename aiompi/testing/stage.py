@@ -134,6 +134,7 @@ class Stage:
             comm = await self._membership.enter_async_context(world())
         else:
             kept.forgotten.task = asyncio.current_task()
+            kept.forgotten.trap.renew()  # pytest gives each test its own warning filters
             comm = await COMM_WORLD.Dup()
         try:
             yield comm

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from aiompi.comm.facet import simulated_rank
-from aiompi.runtime.forgotten import ForgottenAwaits, forgotten_call, warning_pattern
+from aiompi.runtime.forgotten import ForgottenAwaits, forgotten_call
 
 
 class Watch(ForgottenAwaits):
@@ -18,10 +18,6 @@ class Watch(ForgottenAwaits):
         super().__init__()
         self._lock = threading.Lock()
         self._users = 0
-
-    def pattern(self) -> str:
-        # Equal filters merge, and ending this watch would then end a real rank's too.
-        return f"(?:{warning_pattern().pattern})"
 
     def __enter__(self) -> None:
         with self._lock:

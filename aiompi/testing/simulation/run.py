@@ -18,6 +18,7 @@ from aiompi.comm.communicator import COMM_WORLD, Intracomm
 from aiompi.comm.facet import simulated_rank
 from aiompi.core.diagnosis import name_ranks
 from aiompi.errors import ArgumentTypeError, DeadlockError, MPIError, ProcFailedError
+from aiompi.runtime.forgotten import explain_misplaced_await
 from aiompi.testing.simulation.deadlock import describe_waits, running_site
 from aiompi.testing.simulation.loop import VirtualLoop
 from aiompi.testing.simulation.member import Member
@@ -109,6 +110,7 @@ class Run:
 
     def on_raised(self, member: Member, error: BaseException) -> None:
         """Fail with what a rank has raised, unless we brought that about."""
+        explain_misplaced_await(error)
         if not (member.halted or self._stopping or self.scheduler.finished):
             self.fail(error, member.number)
 
