@@ -47,7 +47,7 @@ class Job:
         self.log = log
         self.timeout = timeout
         self.sockets: list[socket.socket] = []
-        self.rank_pidfds: list[int] = []
+        self.rank_exits: list[syscalls.ExitWatch] = []
         with confined_to(launch.cores):
             try:
                 # Its own session keeps Ctrl-C away: the driver ends jobs in good order.
@@ -60,7 +60,7 @@ class Job:
                 )
             except OSError as error:
                 raise JobError(f"{self.name} could not start: {error}") from None
-        self.launcher_pidfd = syscalls.pidfd_open(self.launcher.pid)
+        self.launcher_exit = syscalls.ExitWatch(self.launcher.pid)
 
     def admit(self, listener: socket.socket, ranks: int) -> None:
         """Accept every rank's connection and its hello."""
@@ -71,7 +71,7 @@ class Job:
             (pid,) = self.read_lines([connection])
             # Some launchers put ranks in sessions of their own, out of a group signal's reach.
             with suppress(ProcessLookupError):
-                self.rank_pidfds.append(syscalls.pidfd_open(pid))
+                self.rank_exits.append(syscalls.ExitWatch(pid))
 
     def ask(self, **command: object) -> list[Any]:
         """Send `command` to every rank and return their replies, in no particular order."""
@@ -98,11 +98,11 @@ class Job:
 
     def wait_for(self, sockets: list[socket.socket]) -> list[socket.socket]:
         """Sleep until some of `sockets` are readable. Fail if the launcher ends first."""
-        watched = [self.launcher_pidfd, *(each.fileno() for each in sockets)]
+        watched = [self.launcher_exit.fileno(), *(each.fileno() for each in sockets)]
         ready = select.select(watched, [], [], self.timeout)[0]
         if not ready:
             self.fail(f"gave no answer within {self.timeout:g} s")
-        if self.launcher_pidfd in ready:
+        if self.launcher_exit.fileno() in ready:
             self.fail_dead()
         return [each for each in sockets if each.fileno() in ready]
 
@@ -115,7 +115,7 @@ class Job:
 
     def ends_within(self, seconds: float) -> bool:
         # Popen.wait polls when given a timeout, which is too coarse for timing a launch.
-        return bool(select.select([self.launcher_pidfd], [], [], seconds)[0])
+        return self.launcher_exit.wait(seconds)
 
     def fail_dead(self) -> NoReturn:
         if self.ends_within(PATIENCE):  # Also the time for a traceback to reach the log.
@@ -145,12 +145,11 @@ class Job:
         if self.launcher.returncode is None:  # Until it is reaped, its id cannot be reused.
             os.killpg(self.launcher.pid, signal.SIGKILL)
             self.launcher.wait()
-        for pidfd in self.rank_pidfds:
-            with suppress(ProcessLookupError):
-                syscalls.pidfd_send_signal(pidfd, signal.SIGKILL)
-            select.select([pidfd], [], [], PATIENCE)
-            os.close(pidfd)
-        os.close(self.launcher_pidfd)
+        for rank in self.rank_exits:
+            rank.kill()
+            rank.wait(PATIENCE)
+            rank.close()
+        self.launcher_exit.close()
         for connection in self.sockets:
             connection.close()
 

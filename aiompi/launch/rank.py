@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterable
 from types import TracebackType
 
-from aiompi import bootstrap
+from aiompi import bootstrap, syscalls
 from aiompi.bootstrap import environment
 from aiompi.bootstrap.ending import exit_status, flush_output
 from aiompi.bootstrap.supervised import Supervised
@@ -52,7 +52,8 @@ def become(
 def share_cores(local_size: int) -> None:
     """Keep each rank's BLAS from starting a thread for every core."""
     if local_size > 1:
-        share = max(1, len(os.sched_getaffinity(0)) // local_size)
+        cores = min(len(os.sched_getaffinity(0)), syscalls.cpu_quota())
+        share = max(1, int(cores // local_size))
         os.environ.setdefault("OMP_NUM_THREADS", str(share))
 
 

@@ -183,16 +183,16 @@ class RemoteHost:
 
     def _on_end(self, reason: str) -> None:
         self._reason = reason
-        exit_watch = syscalls.pidfd_open(self._shell.pid)
+        exit_watch = syscalls.ExitWatch(self._shell.pid)
 
         def conclude() -> None:
             self._reactor.cancel(timer)
-            self._reactor.unwatch(exit_watch)
-            os.close(exit_watch)
+            self._reactor.unwatch(exit_watch.fileno())
+            exit_watch.close()
             self._conclude()
 
         timer = self._reactor.call_later(0 if reason else EXIT_TIME, conclude)
-        self._reactor.watch(exit_watch, conclude)
+        self._reactor.watch(exit_watch.fileno(), conclude)
 
     def _conclude(self) -> None:
         if self._reason or not os.waitid(

@@ -3,13 +3,12 @@
 import asyncio
 import contextlib
 import os
-import select
 import signal
 from functools import partial
 
-from aiompi import syscalls
 from aiompi.comm.facet import current_rank, simulated_rank
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
+from aiompi.syscalls import ExitWatch
 from aiompi.testing.link import Link
 
 
@@ -43,10 +42,6 @@ def kill(rank: int) -> None:
 
 
 def _kill_process(pid: int) -> None:
-    with contextlib.suppress(ProcessLookupError), contextlib.ExitStack() as stack:
-        process = syscalls.pidfd_open(pid)
-        stack.callback(os.close, process)
-        syscalls.pidfd_send_signal(process, signal.SIGKILL)
-        ended = select.poll()
-        ended.register(process, select.POLLIN)
-        ended.poll()
+    with contextlib.suppress(ProcessLookupError), contextlib.closing(ExitWatch(pid)) as process:
+        process.kill()
+        process.wait()

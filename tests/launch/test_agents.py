@@ -3,10 +3,13 @@
 Like ssh, that shell starts elsewhere, forgets the environment and hands its command to ``sh``.
 """
 
+import ctypes
+import errno
 import json
 import os
 import select
 import signal
+import struct
 import sys
 from pathlib import Path
 
@@ -210,3 +213,41 @@ def test_the_trace_the_counters_and_long_waits_cover_other_hosts(launcher, start
     starts, ends = ({e["id"]: e["ts"] for e in events if e["ph"] == phase} for phase in "sf")
     assert len(ends) == 2
     assert all(0 < starts[arrow] < ends[arrow] < LIMIT * 1e6 for arrow in ends)
+
+
+def refuse_pidfd():
+    """Have the kernel answer this process and its children as Linux before 5.3 and gVisor do."""
+    load, jump_if_equal, answer, allow, fail, pidfd_open = 0x20, 0x15, 6, 0x7FFF0000, 0x50000, 434
+    program = [
+        (load, 0, 0, 0),
+        (jump_if_equal, 1, 0, pidfd_open),
+        (answer, 0, 0, allow),
+        (answer, 0, 0, fail | errno.ENOSYS),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
+    prctl = ctypes.CDLL(None).prctl
+    no_new_privileges, set_seccomp, as_filter = 38, 22, 2
+    assert prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
+    header = struct.pack("HP", len(program), ctypes.addressof(code))
+    assert prctl(set_seccomp, ctypes.c_ulong(as_filter), header) == 0
+
+
+def test_hosts_and_spawn_work_on_a_kernel_without_pidfd(start):
+    source = """
+        import aiompi
+        from aiompi.syscalls import pidfd_open
+        async def main(comm):
+            if sys.argv[1:]:
+                await (other := comm.Get_parent()).send("spawned", 0)
+            else:
+                other = await comm.Spawn(sys.executable, [__file__, "child"], 1)
+                print(await other.recv(source=0))
+            await other.Disconnect()
+        aiompi.run(main)
+        try:
+            sys.argv[1:] or pidfd_open(os.getpid())
+        except OSError as error:
+            print(error.errno)
+    """
+    job = start("a", source=source, preexec_fn=refuse_pidfd).finish()
+    assert (job.returncode, job.out, job.err) == (0, f"spawned\n{errno.ENOSYS}\n", "")

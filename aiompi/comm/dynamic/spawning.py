@@ -68,8 +68,8 @@ class SpawnedJob:
         self.ended = asyncio.Event()
         self.complain_at: float | None = None
         self.loop = asyncio.get_running_loop()
-        self.exit_watch = syscalls.pidfd_open(self.process.pid)
-        self.loop.add_reader(self.exit_watch, self.close)
+        self.exit_watch = syscalls.ExitWatch(self.process.pid)
+        self.loop.add_reader(self.exit_watch.fileno(), self.close)
 
     def holds_up_leave(self) -> bool:
         """Whether it still runs."""
@@ -104,14 +104,14 @@ class SpawnedJob:
             self.process.kill()
             self.process.wait()
         if not self.loop.is_closed():
-            self.loop.remove_reader(self.exit_watch)
+            self.loop.remove_reader(self.exit_watch.fileno())
             self.ended.set()
         self.disown()
 
     def disown(self) -> None:
         """Close the descriptors."""
         os.close(self.lifeline)
-        os.close(self.exit_watch)
+        self.exit_watch.close()
 
     async def fail_at_end(self) -> None:
         """Raise once the job has ended."""
