@@ -23,15 +23,23 @@ WANTED = "_AIOMPI_WANTED"
 TORCH = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 CLAIMED = "_AIOMPI_CLAIMED"
 """Other libraries need the other variables. This tells a rank's children which are stale."""
-JOB_NAMES = ("TORCHELASTIC_ERROR_FILE", "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")
+BATCH_NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PALS_APID")
+JOB_NAMES = ("TORCHELASTIC_ERROR_FILE", "PMIX_NAMESPACE", *BATCH_NAMES)
 """What changes when a launcher of that kind starts another job."""
+_KEEP_PMI_FD = "start Python directly, or through a wrapper that keeps the descriptor PMI_FD open"
+_PALS = "under Cray PALS, use mpiexec --pmi=pmix or aprun --pmi=pmix"
 SIGNS = {
-    PMI_SIZE: "start Python directly, or through a wrapper that keeps the descriptor PMI_FD open",
-    "OMPI_COMM_WORLD_SIZE": "use an Open MPI that has PMIx (version 4 or later)",
-    "SLURM_STEP_NUM_TASKS": "use srun --mpi=pmi2 or srun --mpi=pmix",
-    "FLUX_JOB_SIZE": "use flux run -o pmi=simple",
+    "OMPI_COMM_WORLD_SIZE": (2, "use an Open MPI that has PMIx (version 4 or later)"),
+    "MV2_COMM_WORLD_SIZE": (2, "use MVAPICH's mpiexec in place of mpirun_rsh"),
+    "SLURM_STEP_NUM_TASKS": (2, "use srun --mpi=pmi2 or srun --mpi=pmix"),
+    "FLUX_JOB_SIZE": (2, "use flux run -o pmi=simple"),
+    # On a Cray, Slurm and Flux set these too. PALS may not tell the job's size.
+    "PALS_LOCAL_SIZE": (2, _PALS),
+    "PALS_RANKID": (1, _PALS),
+    "ALPS_APP_PE": (1, _PALS),
+    PMI_SIZE: (2, _KEEP_PMI_FD),
 }
-"""Variables that count a launcher's tasks, and what to do if it offers nothing else."""
+"""Variables that show several tasks from this value on, and what to do if nothing is offered."""
 _READ = (*VARIABLES, *TORCH, *JOB_NAMES, *SIGNS, CLAIMED)
 _READ_TOO = ("TORCHELASTIC_RUN_ID", "LOCAL_WORLD_SIZE", "PMIX_RANK", "PMI_PORT")
 
@@ -73,7 +81,7 @@ def find_offer(environ: Mapping[str, str]) -> Offer | None:
     # A rank may have set these itself, for torch.distributed.
     if found.keys() >= set(TORCH) and CLAIMED not in found:
         return _torch_offer(found)
-    if _is_new(found, "SLURM_JOB_ID") or _is_new(found, "SLURM_STEP_ID"):
+    if any(_is_new(found, name) for name in BATCH_NAMES):
         _refuse_company(found)
     return None
 
@@ -130,12 +138,16 @@ def _plain_offer(found: Found) -> Offer | None:
 def _refuse_company(found: Found) -> None:
     signs = [
         (name, remedy)
-        for name, remedy in SIGNS.items()
-        if found.get(name, "").isdecimal() and int(found[name]) > 1
+        for name, (least, remedy) in SIGNS.items()
+        if found.get(name, "").isdecimal() and int(found[name]) >= least
     ]
     if "PMI_PORT" in found:
         signs.append(("PMI_PORT", "run mpiexec without -pmi-port"))
     for name, remedy in signs:
+        if PMI_FD in found:
+            remedy = _KEEP_PMI_FD
+        elif name == PMI_SIZE and "PALS_APID" in found:
+            remedy = _PALS
         raise MPIError(
             f"{name}={found[name]} shows that this process is one of several, but its launcher "
             f"offers no way to meet the others: {remedy}. To run it as a job of its own, set "
