@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import socket
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 import aiompi
@@ -15,6 +16,7 @@ from aiompi.config import Settings
 from aiompi.errors import MPIError
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 1.0
+HELLO_TIME = 5.0
 
 
 class Venue(NamedTuple):
@@ -26,14 +28,29 @@ class Venue(NamedTuple):
 
 
 class Caller:
-    """Opens the channels of one rank."""
+    """Opens the channels of one rank.
 
-    def __init__(self, venue: Venue, rank: int, size: int, settings: Settings) -> None:
-        self._venue = venue
+    With ``reread``, ``venue`` may be left from an earlier start of the job. Then a refusal is not
+    final, and ``reread`` gives the venue for each further try.
+    """
+
+    def __init__(
+        self,
+        venue: Venue,
+        rank: int,
+        size: int,
+        settings: Settings,
+        reread: Callable[[], Awaitable[Venue]] | None = None,
+    ) -> None:
+        self.venue = venue
+        self._reread = reread
         self._rank, self._size = rank, size
         self._settings = settings
-        self._where = name_address((venue.host, venue.port))
         self._tried: dict[str, str] = {}
+
+    @property
+    def _where(self) -> str:
+        return name_address(self.venue[:2])
 
     async def open(self, channel: str) -> socket.socket:
         """A connection that the server has admitted, or `MPIError` within the join timeout."""
@@ -43,6 +60,8 @@ class Caller:
                 while (sock := await self._try_all(channel)) is None:
                     await asyncio.sleep(pause)
                     pause = min(2 * pause, LONGEST_PAUSE)
+                    if self._reread:
+                        self.venue = await self._reread()
         except TimeoutError:
             tried = ", ".join(f"{where} ({why})" for where, why in self._tried.items())
             raise MPIError(
@@ -55,7 +74,7 @@ class Caller:
         loop = asyncio.get_running_loop()
         self._tried.setdefault(self._where, "no answer")
         try:
-            found = await loop.getaddrinfo(*self._venue[:2], type=socket.SOCK_STREAM)
+            found = await loop.getaddrinfo(*self.venue[:2], type=socket.SOCK_STREAM)
         except OSError as error:  # a container's name appears only once it runs
             self._tried[self._where] = str(error.strerror)
             return None
@@ -63,6 +82,8 @@ class Caller:
             self._tried.setdefault(where := name_address(address), "no answer")
             try:
                 return await self._call(family, address, channel)
+            except TimeoutError:
+                self._tried[where] = "no answer"
             except OSError as error:
                 self._tried[where] = os.strerror(error.errno) if error.errno else str(error)
         return None
@@ -81,11 +102,13 @@ class Caller:
         return sock
 
     async def _prove(self, sock: socket.socket, channel: str) -> None:
-        hello, secret = await _read_step(sock), self._venue.secret
+        # By now a stale venue's port may belong to a server that never speaks first.
+        async with asyncio.timeout(HELLO_TIME if self._reread else None):
+            hello, secret = await _read_step(sock), self.venue.secret
         if hello.get("kind") != "hello":
             raise self._refusal("what listens there is not aiompi; choose another port")
         if hello.get("version") != aiompi.__version__:
-            raise self._refusal(
+            raise self._failure(
                 f"rank 0 has aiompi {hello.get('version')}, and this rank has "
                 f"{aiompi.__version__}; install the same version everywhere"
             )
@@ -105,7 +128,10 @@ class Caller:
         if not is_proven(verdict, proof(secret, "welcome", nonce, claim)):
             raise self._refusal("what listens there did not prove AIOMPI_SECRET")
 
-    def _refusal(self, reason: str) -> MPIError:
+    def _refusal(self, reason: str) -> Exception:
+        return ConnectionRefusedError(reason) if self._reread else self._failure(reason)
+
+    def _failure(self, reason: str) -> MPIError:
         return MPIError(f"rank {self._rank} can't join the job at {self._where}: {reason}")
 
 

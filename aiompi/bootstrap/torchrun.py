@@ -9,7 +9,7 @@ from typing import Any
 
 from aiompi.bootstrap.background import in_background
 from aiompi.bootstrap.environment import Offer
-from aiompi.bootstrap.meeting import Venue
+from aiompi.bootstrap.meeting import Caller, Venue
 from aiompi.bootstrap.rendezvous import LOOPBACK, Rendezvous
 from aiompi.errors import ArgumentValueError, MPIError
 
@@ -24,9 +24,7 @@ class TorchRendezvous(Rendezvous):
                 f"MASTER_ADDR={self._master!r}, MASTER_PORT={port!r}: expected a host and a port"
             )
         self._port = int(port)
-        # The store outlasts a restart of the workers.
-        run = (os.environ.get(f"TORCHELASTIC_{name}", "") for name in ("RUN_ID", "RESTART_COUNT"))
-        self._key = "/".join(["aiompi", *run])
+        self._key = f"aiompi/{os.environ.get('TORCHELASTIC_RUN_ID', '')}"
         self._agent_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         self._store: Any = None
         self._search: Future[Venue] | None = None
@@ -34,7 +32,18 @@ class TorchRendezvous(Rendezvous):
 
     async def find_venue(self) -> Venue:
         self._search = self._search or in_background(self._ask_store)
-        return await asyncio.wrap_future(self._search)
+        venue = await asyncio.wrap_future(self._search)
+        if self.rank == 0 or not self._agent_serves:
+            return venue
+        # An agent's store outlasts a restart of the workers, and their variables don't name the
+        # restart: each agent counts only those that its own workers caused. So the venue is known
+        # to be this start's only once its server has admitted us.
+        caller = Caller(venue, self.rank, self.size, self.settings, self._reread_venue)
+        self._channels.append(await caller.open("pmi"))
+        return caller.venue
+
+    async def _reread_venue(self) -> Venue:
+        return await asyncio.wrap_future(in_background(self._ask_store))
 
     def _ask_store(self) -> Venue:
         try:
@@ -47,7 +56,7 @@ class TorchRendezvous(Rendezvous):
             ) from None
         try:
             # With several tenants, `init_process_group` shares the store that rank 0 may host.
-            self._store = distributed.TCPStore(
+            self._store = self._store or distributed.TCPStore(
                 self._master,
                 self._port,
                 is_master=self.rank == 0 and not self._agent_serves,

@@ -116,3 +116,25 @@ def test_a_bad_variable_says_what_would_do(monkeypatch, address, secret, message
     monkeypatch.setenv("AIOMPI_SECRET", secret)
     with pytest.raises(ValueError, match=message):
         PlainRendezvous(Offer("plain", 1, 2))
+
+
+async def test_a_venue_from_before_a_restart_is_read_again(launcher, start, port, monkeypatch):
+    monkeypatch.setattr("aiompi.bootstrap.meeting.HELLO_TIME", 0.2)
+    launcher.write("import aiompi; aiompi.run(print)")
+    start(0, 2)
+    fresh, settings = Venue("127.0.0.1", port, SECRET), Settings(join_timeout=30)
+    with (
+        await Caller(fresh, 1, 2, settings).open("control"),
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        socket.socket() as closed,
+    ):
+        closed.bind(("127.0.0.1", 0))
+        stale = [fresh._replace(port=sock.getsockname()[1]) for sock in (closed, silent)]
+        stale.append(fresh._replace(secret="that of the last start"))
+
+        async def reread():
+            return stale.pop() if stale else fresh
+
+        caller = Caller(stale.pop(), 1, 2, settings, reread)
+        (await caller.open("pmi")).close()
+    assert (caller.venue, stale) == (fresh, [])

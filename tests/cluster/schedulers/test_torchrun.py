@@ -63,3 +63,22 @@ def test_restarted_workers_meet_again(launcher, start):
     flags = [*ONE_NODE, "--max-restarts", 1, launcher.write(source), "raise"]
     job = start("a", *torchrun(*flags)).finish(limit=90)  # torch is imported three times in turn
     assert (job.returncode, job.out) == (0, "met 1\n"), job.err
+
+
+def test_workers_meet_again_though_only_one_agent_counts_the_restart(launcher, start):
+    program = launcher.write("""
+        import aiompi
+        again = os.path.exists("failed")
+        async def main(comm):
+            counts = await comm.allgather(os.environ["TORCHELASTIC_RESTART_COUNT"])
+            again and print(sorted(counts), flush=True)
+        aiompi.run(main)
+        if not again:
+            os.uname().nodename == "a" and forever()
+            open("failed", "w").close()
+            sys.exit(1)
+    """)
+    flags = ["--nnodes", 2, "--max-restarts", 1, "--rdzv-backend", "c10d", "--rdzv-endpoint", "a"]
+    jobs = [start(host, *torchrun(*flags, "--local-addr", host, program)) for host in "ab"]
+    assert [job.finish(limit=120).returncode for job in jobs] == [0, 0], jobs[0].err + jobs[1].err
+    assert [job.out for job in jobs] == ["['0', '1']\n"] * 2
