@@ -42,6 +42,9 @@ def delete_attributes(comm: Facet, context: Context) -> None:
 class CommAttributes(Facet):
     """Every handle on a communicator sees the same name, hints and attributes."""
 
+    _shared: object = None
+    """Lives as long as any handle on the communicator."""
+
     def Get_name(self) -> str:
         """The name that `Set_name` gave on this rank. Only predefined ones start with a name."""
         context = self._find()

@@ -21,7 +21,7 @@ from aiompi.comm.grids import CART, Grid, checked_grid
 from aiompi.comm.groups import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info
 from aiompi.comm.jobs import CommJobs, IntracommJobs
-from aiompi.comm.making import Made, Tag
+from aiompi.comm.making import Made, Tag, refer
 from aiompi.comm.neighbours import CommNeighbours
 from aiompi.comm.persistent import CommPersistent
 from aiompi.comm.probes import CommProbes
@@ -73,6 +73,7 @@ class Comm(
                 f"{name}: {comm!r} is another kind of communicator", ErrorClass.COMM
             )
         super().__init__(comm)
+        refer(self, self._context)
 
     @staticmethod
     def _suits(comm: "Comm") -> bool:

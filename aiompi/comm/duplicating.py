@@ -7,7 +7,7 @@ from aiompi.comm.attributes import copy_attributes, delete_attributes
 from aiompi.comm.facet import ORDINARY, Facet
 from aiompi.comm.groups import CONGRUENT, IDENT, Group, compare, group_of
 from aiompi.comm.info import Info, hints_of
-from aiompi.comm.making import Made, Tag, call_on, handle_on, offspring, release
+from aiompi.comm.making import Made, Tag, call_on, handle_on, offspring, refer, release
 from aiompi.comm.phases import Phases
 from aiompi.comm.properties import topology_of
 from aiompi.core.context import Context, derive_id
@@ -63,7 +63,8 @@ class CommDuplicating(Facet):
 
         def share(seed: int) -> None:
             hints = hints_of(info, f"{call_on(name, context)}: info")
-            twin = duplicate._context = twin_of(context, derive_id(seed), hints)
+            twin = twin_of(context, derive_id(seed), hints)
+            refer(duplicate, twin)
             if context.properties is not None:
                 copy_attributes(self, context, twin)
 
@@ -85,7 +86,7 @@ class CommDuplicating(Facet):
         """Delete the attributes, and make every handle on this communicator null.
 
         It needs no other rank, and operations that have started go on. If a delete callback raises,
-        the communicator stays.
+        the communicator stays. One whose handles are all dropped is freed in the same way.
         """
         if self._role != ORDINARY:
             raise ArgumentValueError(

@@ -6,14 +6,20 @@ the contributions, and must reach the same verdict on every rank. Both get a see
 the call, from which every rank derives the same context id.
 """
 
+import logging
+import weakref
 from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from aiompi.collectives.plans.constructing import construct, construct_agreed
+from aiompi.comm.attributes import CommAttributes, delete_attributes
 from aiompi.comm.facet import Facet
 from aiompi.comm.properties import Topology, properties_of
 from aiompi.core.context import Context, Roster, derive_id
 from aiompi.errors import ErrorClass, MismatchError
+
+log = logging.getLogger("aiompi")
 
 T = TypeVar("T")
 Handle = TypeVar("Handle", bound=Facet)
@@ -21,11 +27,48 @@ Tag = int | str
 Made = Coroutine[Any, Any, T]
 
 
+class Shared:
+    """Held by every handle on a communicator. Without any, the next constructor frees it."""
+
+    def __init__(self, context: Context, kind: type[Facet]) -> None:
+        self.context, self.kind = context, kind
+
+    def __del__(self) -> None:
+        if not self.context.freed:
+            self.context.owner.dropped.append(partial(_free_dropped, self.context, self.kind))
+
+
+def _free_dropped(context: Context, kind: type[Facet]) -> None:
+    owner = context.owner
+    found_again = context.handles is not None and context.handles() is not None
+    if context.freed or found_again or (owner.guests and owner.guests.parent is context):
+        return
+    handle = handle_on(context, kind)
+    try:
+        delete_attributes(handle, context)
+    except Exception:
+        log.exception("the delete callback of an attribute of a dropped communicator raised")
+    if not context.freed:
+        release(context)
+
+
+def refer(handle: Facet, context: Context | None) -> None:
+    """Make ``handle`` stand for ``context``. A `Comm` also keeps it from being freed."""
+    handle._context = context
+    if context is None or not isinstance(handle, CommAttributes):
+        return
+    shared = context.handles and context.handles()
+    if shared is None and context not in (context.owner.world, context.owner.alone):
+        shared = Shared(context, type(handle))
+        context.handles = weakref.ref(shared)
+    handle._shared = shared
+
+
 def handle_on(context: Context | None, kind: type[Handle]) -> Handle:
     """A handle of class ``kind``, null for None. A subclass's ``__init__`` is not run."""
     handle = kind.__new__(kind)
     Facet.__init__(handle)
-    handle._context = context
+    refer(handle, context)
     return handle
 
 
@@ -99,6 +142,7 @@ def offspring(
 ) -> Context:
     """A new context of ``members``, which include this process, facing any ``remote`` group."""
     owner = parent.owner
+    owner.free_dropped()
     if members is parent.roster.members:
         context = Context(owner, identifier, parent.roster, parent.rank)
     else:

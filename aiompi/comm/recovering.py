@@ -9,7 +9,7 @@ import numpy as np
 
 from aiompi._util.arguments import integer
 from aiompi.collectives.agreement import checked_tag
-from aiompi.comm.making import Made, Tag, call_on, handle_on, offspring, release
+from aiompi.comm.making import Made, Tag, call_on, handle_on, offspring, refer, release
 from aiompi.comm.phases import Underway
 from aiompi.core.context import Context, derive_id
 from aiompi.core.recovery.consensus import Verdict
@@ -172,7 +172,7 @@ def shrink(context: Context, name: str, tag: Tag, kind: Any) -> Made[Any]:
                 ranks,
             )
         identifier = derive_id("Shrink", *decision.round.key)
-        comm._context = offspring(context, identifier, ours, theirs if context.both else None)
+        refer(comm, offspring(context, identifier, ours, theirs if context.both else None))
         if decision.cancelled:
             disown()
 

@@ -29,7 +29,7 @@ cdef class Roster:
 
 @cython.final
 cdef class Context:
-    cdef public object owner, send_buffer, own_group, other_group, properties, on_wait
+    cdef public object owner, send_buffer, own_group, other_group, properties, handles, on_wait
     cdef public Office office
     cdef public Engine engine
     cdef public Codec codec

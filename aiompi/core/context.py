@@ -111,6 +111,8 @@ class Context:
         """In a ``both`` context, the ranks of the two groups."""
         self.properties: Any = None
         """What the communicator keeps here: its name, attributes, hints and topology."""
+        self.handles: Callable[[], Any] | None = None
+        """A weak reference to the object that the program's handles on it share."""
         self.on_wait: Callable[[int], None] | None = None
         """With members from other jobs: is told the source of each receive that has to wait."""
         self.freed = False

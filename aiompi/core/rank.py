@@ -6,7 +6,7 @@ Nothing here is global, and the clock is an argument, so many ranks can share on
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -114,6 +114,8 @@ class Rank(Host):
         self.contexts: dict[int, Context] = {}
         self.retiring: list[Context] = []
         self.sweep_at = 0
+        self.dropped: deque[Callable[[], None]] = deque()
+        """What frees each object whose last handle is gone. Any thread may add to it."""
         self.dead: list[int] = []
         self.waits: dict[Operation, None] = {}
         """The pending operations that no mailbox or peer knows of."""
@@ -208,6 +210,11 @@ class Rank(Host):
         """A number that the processes of one host share."""
         return self.find_host(process & 0xFFFFFFFF)
 
+    def free_dropped(self) -> None:
+        """Free what the program has dropped. Not from a finalizer, which may interrupt anything."""
+        for _ in range(len(self.dropped)):
+            self.dropped.popleft()()
+
     def retire(self, context: Context) -> None:
         """Free a context. Its pending operations go on, and a later call forgets it."""
         context.freed = True
@@ -222,6 +229,8 @@ class Rank(Host):
                 self.retiring.append(each)
                 continue
             del self.contexts[each.id]
+            if self.guests is not None:
+                self.guests.users.pop(each, None)
             self.office.close_mailbox(each.id + 1, each.rank)
             if lost := self.office.close_mailbox(each.id, each.rank):
                 log.warning(

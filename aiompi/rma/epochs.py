@@ -176,6 +176,7 @@ class WinEpochs(WinTransfers):
 
         async def body() -> None:
             failure = None
+            window = self._live("Fence")  # which also keeps this handle from being dropped
             try:
                 await window.flush_lanes("Fence", list(window.lanes), True)
             except MPIError as error:

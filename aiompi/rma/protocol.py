@@ -15,6 +15,10 @@ asked for no answer is kept for the next FLUSH or UNLOCK.
 A rank that depends on another without asking it anything, on the direct path or in a wait for its
 POST or COMPLETE, sends one WATCH. It gets a FREED if that rank frees the window on its own, with
 a rank that is dead, or -1, as its ``detail``.
+
+A window that the ranks give up one by one, without a `Free`, is released over a binary tree. A
+FREED with the ``count`` `UNUSED_BELOW` goes up once a whole subtree has given it up, and one with
+`UNUSED_BY_ALL` comes down from rank 0.
 """
 
 from typing import NamedTuple
@@ -25,6 +29,7 @@ from aiompi.rma.updates import COMPARE, UPDATE_LIMIT, Update, decode_update
 
 REPLY, PUT, GET, UPDATE, FETCH, LAYOUT, FLUSH, LOCK, UNLOCK, POKE, POST, COMPLETE, REACH = range(13)
 WATCH, FREED = 13, 14
+UNUSED_BELOW, UNUSED_BY_ALL = 1, 2
 KIND_MASK = 15
 CODE_SHIFT, CODE_MASK = 4, (1 << 13) - 1
 LAID, ANSWER = 1 << 17, 1 << 18

@@ -81,6 +81,9 @@ class Server(Exchange):
         self.flights = 0
         """The native transfers that this rank has begun, and the transport has not ended."""
         self.retained: Exposure | None = None
+        self.unused: set[int] = set()
+        """Of this rank and its children in the tree, those that no longer use the window."""
+        self.on_unused_by_all: Callable[[], None] = lambda: None
 
     def open(self, memory: Span | None, control: Span) -> None:
         """Begin to serve ``memory``, or with None a dynamic window."""
@@ -101,6 +104,28 @@ class Server(Exchange):
 
     def _tell_freed(self, rank: int) -> None:
         self.tell("Free", rank, protocol.FREED, next(iter(self.context.roster.dead_ranks()), -1))
+
+    def _children(self) -> range:
+        first = 2 * self.context.rank + 1
+        return range(first, min(first + 2, self.context.size))
+
+    def note_unused(self, rank: int) -> None:
+        """This rank will send no more requests, or no rank in the subtree of a child will."""
+        ours = self.context.rank
+        self.unused.add(rank)
+        if not self.unused.issuperset([ours, *self._children()]):
+            return
+        if ours:
+            self.tell("Free", (ours - 1) // 2, protocol.FREED, 0, protocol.UNUSED_BELOW)
+        else:
+            self._note_unused_by_all()
+
+    def _note_unused_by_all(self) -> None:
+        if self.context.rank in self.unused:
+            self.unused.clear()
+            for child in self._children():
+                self.tell("Free", child, protocol.FREED, 0, protocol.UNUSED_BY_ALL)
+            self.context.engine.call_later(0, self.on_unused_by_all)  # not amid its own message
 
     def close(self, orderly: bool) -> None:
         """Stop serving. Unless that is ``orderly``, others may still be using the window."""
@@ -145,6 +170,13 @@ class Server(Exchange):
     def _serve(self, visitor: Visitor, message: Message) -> Steps:
         try:
             order = parse(message.tag, message.detail, message.count, message.size)
+            if order.kind == protocol.FREED and order.length:
+                message.drop()
+                if order.length == protocol.UNUSED_BELOW:
+                    self.note_unused(message.source)
+                else:
+                    self._note_unused_by_all()
+                return
             if self.exposure is None or self.context.office.leaving:
                 if order.kind == protocol.WATCH:
                     self._tell_freed(message.source)

@@ -1,7 +1,10 @@
 """`Win`: making and freeing a window, and all that is local to it."""
 
 import asyncio
+import logging
+import warnings
 from collections.abc import Coroutine
+from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -16,6 +19,7 @@ from aiompi.comm.info import INFO_NULL, Info, hints_of, text
 from aiompi.comm.making import Tag, handle_on
 from aiompi.comm.phases import Phases
 from aiompi.core.constants import PROC_NULL
+from aiompi.core.sites import caller_site, format_site
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.keyvals import Callback, Keyvals, delete_all
 from aiompi.leaf.memory import Span
@@ -24,6 +28,8 @@ from aiompi.rma.creating import Construction, span_of
 from aiompi.rma.epochs import WinEpochs, check_closed
 from aiompi.rma.memory import Exposure, address_of
 from aiompi.rma.window import Window
+
+log = logging.getLogger("aiompi")
 
 Handle = TypeVar("Handle", bound="Win")
 
@@ -41,6 +47,38 @@ class Opening(Phases[Handle]):
         await self.made.__aexit__(*details)
 
 
+class Shared:
+    """Held by every handle on a window. Without any, the next constructor gives the window up."""
+
+    def __init__(self, window: Window) -> None:
+        self.window = window
+        self.site = caller_site()
+
+    def __del__(self) -> None:
+        window, context = self.window, self.window.context
+        if not window.freed and context.engine.thread:
+            context.owner.dropped.append(partial(_give_up_dropped, window))
+            warnings.warn(
+                f"the window made at {format_site(self.site)} was dropped without Free() on rank "
+                f"{context.rank}; it keeps its memory until every rank has dropped it",
+                ResourceWarning,
+                stacklevel=2,
+            )
+
+
+def _give_up_dropped(window: Window) -> None:
+    if window.freed:
+        return
+    handle = Win()
+    handle._window = window
+    try:
+        delete_all(handle, window.properties.attributes)
+    except Exception:
+        log.exception("the delete callback of an attribute of a dropped window raised")
+    handle._window = None
+    window.give_up()
+
+
 class Win(WinEpochs):
     """A window: memory of each rank of a communicator that the others can read and write.
 
@@ -53,6 +91,7 @@ class Win(WinEpochs):
         if win is not None and not isinstance(win, Win):
             raise ArgumentTypeError(f"Win: win is {win!r}; give a Win or nothing", ErrorClass.WIN)
         self._window = None if win is None else win._window
+        self._shared: Shared | None = None if win is None else win._shared
 
     def _find(self) -> Window | None:
         return None if self._window is None or self._window.freed else self._window
@@ -95,6 +134,7 @@ class Win(WinEpochs):
         async def body() -> Self:
             handle = cls.__new__(cls)
             handle._window = await construction.run()
+            handle._shared = Shared(handle._window)
             return handle
 
         return Opening(construction.parent, body, *construction.phases)
@@ -166,7 +206,7 @@ class Win(WinEpochs):
                 orderly = True
             finally:
                 meeting.close()
-                window.close(orderly)
+                self._close(window, orderly)
 
         return Phases(window.context, body, meeting)
 
@@ -193,7 +233,12 @@ class Win(WinEpochs):
             if window is not None and not window.freed:
                 if window.context.engine.thread:
                     _farewell(window).close()
-                window.close(False)
+                self._close(window, False)
+
+    def _close(self, window: Window, orderly: bool) -> None:
+        if not (orderly or window.freed):
+            window.context.owner.dropped.append(window.give_up)
+        window.close(orderly)
 
     def Attach(self, memory: Any) -> None:
         """Add a contiguous buffer to a dynamic window, which keeps it alive."""

@@ -55,6 +55,7 @@ class Window(Shortcuts):
         self.server = Server(context)
         self.server.errands = self._errands
         self.server.on_departure = self._stop_reaching
+        self.server.on_unused_by_all = self._retire
         self.properties = Properties()
         self.properties.hints = hints
         self.memory = Span()
@@ -106,6 +107,28 @@ class Window(Shortcuts):
             context.owner.retire(context)
         elif context.collectives is None or context.collectives.is_idle():
             context.office.close_mailbox(context.id + 1, context.rank)
+
+    def give_up(self) -> None:
+        """This rank will make no more calls. It serves the others until that is so for them too."""
+        context = self.context
+        if not self.freed:
+            context.office.close_mailbox(context.id + 1, context.rank)  # no Fence waits for us
+            for lane in self.lanes:
+                if lane.lock is not None:
+                    self.give_up_lock("Unlock", lane)
+                elif lane.active or lane.unconfirmed:
+                    lane.start("Free", partial(lane.flush, True))
+        report = partial(self.server.note_unused, context.rank)
+        if errands := self._errands():
+            Gate(errands, len(errands), False).watch(report)
+        else:
+            report()
+
+    def _retire(self) -> None:
+        if self.freed:
+            self.context.owner.retire(self.context)
+        else:
+            self.close(True)
 
     def _errands(self) -> list[Any]:
         return [*self.waits, *(errand for lane in self.lanes for errand in lane.active)]

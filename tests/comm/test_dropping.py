@@ -1,0 +1,153 @@
+"""What a program drops without `Free` is freed for it, and nothing that it can still reach is."""
+
+import gc
+import os
+import tracemalloc
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+import aiompi as MPI
+from aiompi.testing import simulate
+
+pytestmark = pytest.mark.filterwarnings("ignore:the window made at:ResourceWarning")
+
+
+async def make_communicators(comm):
+    twin = await comm.Dup()
+    side = await twin.Split(comm.rank % 2)
+    bridge = await side.Create_intercomm(0, twin, 1 - comm.rank % 2)
+    await (await bridge.Merge()).Create_group(comm.group.Incl([0]))
+    await (await twin.Create_cart([comm.size])).Sub([True])
+    await (await comm.Idup())[1]
+    await twin.Shrink()
+    twin.Send_init(np.zeros(1), 0)
+
+
+async def make_windows(comm):
+    win = await MPI.Win.Allocate(8, comm=comm)
+    await win.Lock(0, MPI.LOCK_SHARED)
+    await win.Accumulate(np.ones(1), 0)
+    await MPI.Win.Create(np.zeros(1), comm=comm)
+    await MPI.Win.Create_dynamic(comm=comm)
+
+
+async def leave_windows_by_errors(comm):
+    with suppress(KeyError):
+        async with MPI.Win.Allocate(8, comm=comm):
+            raise KeyError
+
+
+@pytest.mark.parametrize("make", [make_communicators, make_windows, leave_windows_by_errors])
+async def test_contexts_do_not_pile_up(make):
+    async def main(comm):
+        rank, counts = comm._live().owner, []
+        for _ in range(12):
+            await make(comm)
+            await comm.Barrier()
+            gc.collect()
+            counts.append(len(rank.contexts) + len(rank.office.mailboxes))
+        return counts
+
+    for counts in await simulate(main, ranks=4, hosts=2, latency=1e-6):
+        assert max(counts[8:]) <= max(counts[:4]) + 6
+
+
+@pytest.mark.ranks(1)
+async def test_dropped_handles_leave_memory_flat(comm, monkeypatch):
+    monkeypatch.setattr("aiompi.core.peer.REMEMBERED_CLOSINGS", 0, raising=False)
+
+    async def churn():
+        for number in range(1, 101):
+            twin = await comm.Dup()
+            twin.group.Excl([0])
+            vector = MPI.DOUBLE.Create_vector(1, 1, number).Commit()
+            twin.Recv_init([np.zeros(1), 1, vector])
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        before = await churn()
+        assert await churn() - before < 100 * 700
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.ranks(2, transport="shm")
+async def test_dropped_windows_give_their_descriptors_back(comm):
+    await MPI.Win.Allocate(8, comm=comm)
+    before = len(os.listdir("/proc/self/fd"))
+    for _ in range(40):
+        await MPI.Win.Allocate(8, comm=comm)
+    assert len(os.listdir("/proc/self/fd")) - before < 20
+
+
+async def test_a_communicator_lasts_while_anything_can_use_it():
+    async def main(comm):
+        data = np.arange(1.0, 3.0)
+        copy = MPI.Intracomm(await comm.Dup())
+        persistent = (await comm.Dup()).Send_init(data, MPI.PROC_NULL)
+        twin = await comm.Dup()
+        receive = await twin.irecv()
+        barrier = twin.Barrier()
+        if comm.rank == 0:
+            await twin.send("early", 1)
+            del twin
+        await comm.Dup()
+        await barrier
+        if comm.rank == 1:
+            await twin.send("late", 0)
+        await persistent.Start()
+        await persistent.Wait()
+        return await receive, await copy.allreduce(1)
+
+    assert await simulate(main, ranks=2) == [("late", 2), ("early", 2)]
+
+
+async def test_the_attributes_of_a_dropped_communicator_are_deleted():
+    async def main(comm):
+        deleted = []
+        keyval = MPI.Comm.Create_keyval(
+            None, lambda comm, _, value: deleted.append(value + comm.size)
+        )
+        (await comm.Dup()).Set_attr(keyval, 10)
+        await comm.Dup()
+        return deleted
+
+    assert await simulate(main, ranks=1) == [[11]]
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+async def test_a_dropped_window_warns_and_serves_and_holds_up_nobody(hosts):
+    async def main(comm):
+        win = await MPI.Win.Allocate(8, comm=comm)
+        memory = np.frombuffer(win.tomemory())
+        if comm.rank == 0:
+            await win.Lock(0)
+            copy = MPI.Win(win)
+            del win
+            with pytest.warns(ResourceWarning, match=r"made at .*test_dropping\.py.* without Free"):
+                del copy
+        await comm.Dup()
+        if comm.rank == 1:
+            async with win.locked(0):
+                await win.Put(np.full(1, 7.0), 0)
+            with pytest.raises(MPI.MismatchError, match="has freed"):
+                await win.Fence()
+        await comm.Barrier()
+        return memory[0]
+
+    assert await simulate(main, ranks=2, hosts=hosts) == [7, 0]
+
+
+@pytest.mark.filterwarnings(
+    "error::ResourceWarning", "error::pytest.PytestUnraisableExceptionWarning"
+)
+async def test_a_window_that_is_being_freed_is_not_dropped():
+    async def main(comm):
+        await (await MPI.Win.Allocate(8, comm=comm)).Free()
+        return len(comm._live().owner.dropped)
+
+    assert await simulate(main, ranks=2) == [0, 0]
