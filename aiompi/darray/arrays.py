@@ -86,11 +86,12 @@ class DistArray(Part):
         )
 
     def plan(
-        self, index: Any, *, mask: Any = None, agree: bool = False, tag: Tag = 0
+        self, index: Any, *, mask: Any = None, agree: bool = True, tag: Tag = 0
     ) -> Pending[Plan]:
         """Inspect an index once, for many gathers and scatters. It may change afterwards.
 
-        With ``agree``, each run also checks among all ranks that they make the same valid call.
+        Each run checks that all ranks make the same valid call. With ``agree=False`` a rank checks
+        only the ranks that it shares elements with, and waits for no other.
         """
         return make_plan(self, index, mask, agree, tag)
 
@@ -104,7 +105,7 @@ class DistArray(Part):
         """
         operands = Operands(self, index, mask, None, tag)
         opening = Opening(self.comm, "gather", tag)
-        exchange = Exchange(self.comm, None, self.dtype, False, tag)
+        exchange = Exchange(self.comm, None, self.dtype, tag)
         found: list[Any] = []
 
         async def prepare() -> tuple[str, list[Any]]:
@@ -135,7 +136,7 @@ class DistArray(Part):
         """
         operands = Operands(self, index, mask, values, tag)
         opening = Opening(self.comm, "scatter", tag)
-        exchange = Exchange(self.comm, None, self.dtype, True, tag)
+        exchange = Exchange(self.comm, None, self.dtype, tag)
         turn = Turn(self._turns, tag)
         found: list[Any] = []
 

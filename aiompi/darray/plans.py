@@ -1,13 +1,13 @@
 """`Plan`: an index that has been inspected once, to gather and scatter by many times.
 
-A plan has graph communicators of its own, whose edges join the ranks that share elements. A run is
-one neighbourhood collective there, and so is ordered, checked and cancelled as collectives are.
+A plan has a graph communicator of its own, whose edges join the ranks that share elements. A run is
+two collectives there, which overlap: one compares the ranks' calls, and one moves the values.
 """
 
 import asyncio
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import aiompi as MPI
 from aiompi.darray.axes import Array
@@ -19,11 +19,6 @@ from aiompi.darray.parts import Part
 from aiompi.darray.runs import Exchange, Run, Turn
 from aiompi.darray.schedules import Schedule
 from aiompi.darray.slicing import compute
-
-
-class Graph(NamedTuple):
-    comm: MPI.Distgraphcomm
-    neighbours: list[int]
 
 
 class Refusal:
@@ -43,46 +38,44 @@ def extremes(one: list[Any], other: list[Any]) -> list[Any]:
     return [min(one[0], other[0]), max(one[1], other[1])]
 
 
-def free_all(comms: list[MPI.Distgraphcomm]) -> None:
-    for comm in comms:
-        comm.free()
-
-
-def free_soon(loop: asyncio.AbstractEventLoop, comms: list[MPI.Distgraphcomm]) -> None:
+def free_soon(loop: asyncio.AbstractEventLoop, comm: MPI.Distgraphcomm) -> None:
     if not loop.is_closed():
-        loop.call_soon_threadsafe(free_all, comms)  # the collector may run anywhere
+        loop.call_soon_threadsafe(comm.free)  # the collector may run anywhere
 
 
 class Plan:
     """What `DistArray.plan` returns. It serves any array of its ``distribution``, of any dtype.
 
     Every rank makes each call. Those of one plan and tag match in the order of the calls; those of
-    different plans are independent. Only ranks that share elements exchange messages, so a bad
-    argument or a cancellation fails the call on those, and the others may finish, unless the plan
-    was made with ``agree=True``. A rank that raises for a bad argument has changed no element.
+    different plans are independent. A bad argument on any rank, or a different call, raises on all
+    and changes no element. With ``agree=False`` that holds among ranks that share elements, and the
+    others may finish. If a call is cancelled, each other rank gets the right result or an
+    `MPIError`.
     """
 
     def __init__(
-        self, operands: Operands, schedule: Schedule, reading: Graph, writing: Graph, agree: bool
+        self,
+        operands: Operands,
+        schedule: Schedule,
+        graph: MPI.Distgraphcomm,
+        neighbours: list[int],
+        agree: bool,
     ) -> None:
         self.distribution = operands.array.distribution
         self.shape = schedule.shape
         """The shape of what this rank gathers or scatters."""
         self._comm, self._selected = operands.array.comm, operands.selected
-        self._schedule, self._writing = schedule, writing
-        # On one graph, ranks stay in step after a gather has met a scatter.
-        self._reading = writing if agree else reading
+        self._schedule, self._graph, self._neighbours = schedule, graph, neighbours
         self._agree = agree
         self._spares: list[tuple[Array, Array]] = []
-        self._comms = [reading.comm, writing.comm]
-        weakref.finalize(self, free_soon, asyncio.get_running_loop(), self._comms).atexit = False
+        weakref.finalize(self, free_soon, asyncio.get_running_loop(), graph).atexit = False
 
     def __repr__(self) -> str:
         return f"<Plan for {self.shape} of {self.distribution._text}>"
 
     def free(self) -> None:
-        """Release the communicators and buffers now, as dropping the plan would. It is local."""
-        free_all(self._comms)
+        """Release the communicator and buffers now, as dropping the plan would. It is local."""
+        self._graph.free()
         self._spares.clear()
 
     def gather(self, array: Part, *, out: Any = None, tag: Tag = 0) -> Pending[Any]:
@@ -111,12 +104,12 @@ class Plan:
             masked = self._schedule.places is not None
             local, result = destination(out, array, self.shape, self._selected, masked)
         except Exception as error:
-            return self._refuse(name, error, self._reading, tag)
+            return self._refuse(name, error, tag)
 
         async def start(run: Callable[[], Awaitable[Run]]) -> MPI.Request:
             return await (await run()).gather(local, result)
 
-        return self._call(name, f"gather on {array.dtype}", array, False, tag, start)
+        return self._call(name, f"gather on {array.dtype}", array, tag, start)
 
     def _scatter(self, name: str, array: Part, values: Any, op: Op, tag: Tag) -> Pending[Any]:
         try:
@@ -125,14 +118,14 @@ class Plan:
             values = values_for(values, self._selected, self._comm)
             values = checked_values(values, self.shape, array.dtype, combiner)
         except Exception as error:
-            return self._refuse(name, error, self._writing, tag)
+            return self._refuse(name, error, tag)
 
         async def start(run: Callable[[], Awaitable[Run]]) -> MPI.Request:
             await turn.begin()
             return await (await run()).scatter(values, combiner, turn)
 
         words = f"scatter on {array.dtype} with {combiner.name}"
-        call = self._call(name, words, array, True, tag, start)
+        call = self._call(name, words, array, tag, start)
         turn = Turn(array._turns, tag)
         call.cleanups.append(turn.end_unless_running)
         return call
@@ -148,7 +141,7 @@ class Plan:
         check_ranks(array, self._comm, "the array")
 
     def _check_not_freed(self, name: str) -> None:
-        if not self._writing.comm:
+        if not self._graph:
             raise blamed(BadValueError("the plan was freed"), name, self._schedule.rank)
 
     def _call(
@@ -156,44 +149,42 @@ class Plan:
         name: str,
         words: str,
         array: Part,
-        writes: bool,
         tag: Tag,
         start: Callable[[Callable[[], Awaitable[Run]]], Awaitable[MPI.Request]],
     ) -> Call[Any]:
         self._check_not_freed(name)
-        graph = self._writing if writes else self._reading
-        schedule = self._schedule
-        vote = [[words, schedule.rank]] * 2
-        poll = self._writing.comm.iallreduce(vote, extremes, tag=tag) if self._agree else None
-        exchange = Exchange(graph.comm, graph.neighbours, array.dtype, writes, tag)
+        graph, schedule = self._graph, self._schedule
+        own = [words, schedule.rank]
+        if self._agree:
+            comparing = graph.iallreduce([own, own.copy()], extremes, tag=tag)
+        else:
+            comparing = graph.ineighbor_allgather(own, tag=tag)
+        exchange = Exchange(graph, self._neighbours, array.dtype, tag)
 
         async def begin() -> Run:
             run = Run(name, self._comm, schedule, exchange, array.local, self._spares)
-            if poll is not None:
-                run.follow(await poll)
+            run.compare(own, await comparing)
             return run
 
         async def body() -> Any:
             request = await start(begin)
             return request if name.startswith("i") else await request
 
-        return Call(name, body, exchange.close, *([] if poll is None else [poll.close]))
+        return Call(name, body, comparing.close, exchange.close)
 
-    def _refuse(self, name: str, error: Exception, graph: Graph, tag: Tag) -> Pending[Any]:
+    def _refuse(self, name: str, error: Exception, tag: Tag) -> Pending[Any]:
         """Take the places of a run's collectives, and fail them with ``error``."""
         self._check_not_freed(name)
         refusal: Any = Refusal(blamed(error, name, self._schedule.rank))
-        comms = [self._writing.comm, graph.comm] if self._agree else [graph.comm]
-        calls = [comm.alltoall(refusal, tag=tag) for comm in comms]
+        first, second = (self._graph.alltoall(refusal, tag=tag) for _ in range(2))
 
         async def body() -> None:
             try:
-                await calls[0]
+                await first
             finally:
-                for call in calls[1:]:
-                    await call
+                await second
 
-        return Call(name, body, *(call.close for call in calls))
+        return Call(name, body, first.close, second.close)
 
 
 def make_plan(array: Part, index: Any, mask: Any, agree: bool, tag: Tag) -> Pending[Plan]:
@@ -201,9 +192,8 @@ def make_plan(array: Part, index: Any, mask: Any, agree: bool, tag: Tag) -> Pend
     comm = array.comm
     operands = Operands(array, index, mask, None, tag)
     opening = Opening(comm, "plan", tag)
-    # With replicas, a gather involves fewer ranks than a scatter, and gets a graph of its own.
-    neighbours: list[list[int]] = [[], []] if array.distribution.replicas > 1 else [[]]
-    joining = [comm.Create_dist_graph_adjacent(each, each, tag=tag) for each in neighbours]
+    neighbours: list[int] = []
+    joining = comm.Create_dist_graph_adjacent(neighbours, neighbours, tag=tag)
     schedules: list[Schedule] = []
 
     async def prepare() -> tuple[str, list[Any]]:
@@ -215,16 +205,8 @@ def make_plan(array: Part, index: Any, mask: Any, agree: bool, tag: Tag) -> Pend
         letters = await opening.run(prepare)
         schedule = schedules.pop()
         schedule.accept(letters, operands.writers())
-        neighbours[0] += sorted(schedule.pool_reads.keys() | schedule.counter_reads.keys())
-        partners = {*neighbours[0], *schedule.pool_writes, *schedule.counter_writes}
-        neighbours[-1][:] = sorted(partners)
-        graphs: list[Graph] = []
-        try:
-            for call, each in zip(joining, neighbours, strict=True):
-                graphs.append(Graph(await call, each))
-        except BaseException:
-            free_all([graph.comm for graph in graphs])
-            raise
-        return Plan(operands, schedule, graphs[0], graphs[-1], bool(agree))
+        readers = {*schedule.pool_reads, *schedule.counter_reads}
+        neighbours.extend(sorted({*readers, *schedule.pool_writes, *schedule.counter_writes}))
+        return Plan(operands, schedule, await joining, neighbours, bool(agree))
 
-    return Call("plan", body, operands.close, opening.close, *(each.close for each in joining))
+    return Call("plan", body, operands.close, opening.close, joining.close)

@@ -23,26 +23,17 @@ class Exchange:
     """An all-to-all that is numbered now and given its data later: on ``neighbours``, or all."""
 
     def __init__(
-        self,
-        comm: Any,
-        neighbours: Sequence[int] | None,
-        dtype: np.dtype[Any],
-        writes: bool,
-        tag: Tag,
+        self, comm: Any, neighbours: Sequence[int] | None, dtype: np.dtype[Any], tag: Tag
     ) -> None:
         self.peers = range(comm.size) if neighbours is None else neighbours
         self.as_objects = dtype.hasobject or not dtype.itemsize
-        # A plan's scatter takes the w form, so that it is a mismatch to meet a gather.
-        self.typed_by_peer = writes and neighbours is not None
         self.sending: list[Any] = []
         self.receiving: list[Any] = []
         if self.as_objects:
             method = comm.ialltoall if neighbours is None else comm.ineighbor_alltoall
             self.call = method(self.sending, tag=tag)
-        elif neighbours is None:
-            self.call = comm.Ialltoallv(self.sending, self.receiving, tag=tag)
         else:
-            method = comm.Ineighbor_alltoallw if writes else comm.Ineighbor_alltoallv
+            method = comm.Ialltoallv if neighbours is None else comm.Ineighbor_alltoallv
             self.call = method(self.sending, self.receiving, tag=tag)
         self.close = self.call.close
 
@@ -64,8 +55,7 @@ class Exchange:
         ordered = [segments.get(peer, NOTHING) for peer in self.peers]
         counts = [(each.stop - each.start) * buffer.itemsize for each in ordered]
         starts = [each.start * buffer.itemsize for each in ordered]
-        datatype = [MPI.BYTE] * len(ordered) if self.typed_by_peer else MPI.BYTE
-        return [buffer.view(np.uint8), counts, starts, datatype]
+        return [buffer.view(np.uint8), counts, starts, MPI.BYTE]
 
     def finish(self) -> Steps[None]:
         """Wait until the target is filled."""
@@ -132,8 +122,7 @@ class Run:
         self.name, self.comm, self.schedule, self.exchange = name, comm, schedule, exchange
         self.local, self.spares = local, spares
         self.requests: list[MPI.Request] = []
-        self.poll: MPI.Request | None = None
-        """Gives the lowest and the highest of all ranks' words for their calls, if they agree."""
+        self.comparison: tuple[list[Any], MPI.Request] | None = None
         if spares and spares[0][0].dtype == local.dtype:
             self.room, self.counter = spares.pop()
         else:
@@ -142,10 +131,10 @@ class Run:
             self.counter = np.empty(schedule.counter_size, local.dtype)
         self.pool = self.room[: schedule.pool_size]
 
-    def follow(self, poll: MPI.Request) -> None:
-        """Fail unless all ranks agree."""
-        self.poll = poll
-        self.requests.append(poll)
+    def compare(self, own: list[Any], others: MPI.Request) -> None:
+        """Fail unless the calls that ``others`` gives are like ours. Each is words and a rank."""
+        self.comparison = own, others
+        self.requests.append(others)
 
     async def gather(self, out: Array, result: Any) -> MPI.Request:
         """Read the array, and return a request that fills ``out`` and gives ``result``."""
@@ -207,9 +196,11 @@ class Run:
 
     def _arrive(self) -> Steps[None]:
         try:
-            if self.poll is not None:
-                yield self.poll
-                (words, rank), (other_words, other_rank) = self.poll.result()
+            if self.comparison is not None:
+                own, others = self.comparison
+                yield others
+                calls = [own, *others.result()]
+                (words, rank), (other_words, other_rank) = min(calls), max(calls)
                 if words != other_words:
                     raise disagreement(rank, words, other_rank, other_words)
             yield from self.exchange.finish()

@@ -193,10 +193,19 @@ class Schedule:
                 yield
 
     def apply(self, local: Array, combiner: Combiner, pool: Array, counter: Array) -> Steps[None]:
-        """Combine each rank's values into the array, in rank order."""
+        """Combine each rank's values into the array, in rank order: all of them, or none."""
         received = {rank: counter[segment] for rank, segment in self.counter_writes.items()}
         if self.writes:
             received[self.rank] = pool[self.own_segment]
-        for rank, values in sorted(received.items()):
-            rows, width, _ = self.orders[rank]
-            yield from merge(combiner, local.reshape(-1, width), rows, values.reshape(-1, width))
+        merged: list[tuple[Array, Indices, Array]] = []
+        try:
+            for rank, values in sorted(received.items()):
+                rows, width, _ = self.orders[rank]
+                target = local.reshape(-1, width)
+                if local.dtype.hasobject:  # combining them may raise
+                    merged.append((target, rows, target[rows]))
+                yield from merge(combiner, target, rows, values.reshape(-1, width))
+        except Exception:
+            for target, rows, before in reversed(merged):
+                target[rows] = before
+            raise

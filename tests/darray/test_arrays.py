@@ -6,6 +6,7 @@ import sys
 import tracemalloc
 from pathlib import Path
 
+import msgpack
 import numpy as np
 import pytest
 
@@ -98,18 +99,19 @@ async def test_duplicates_combine_in_the_stated_order_on_every_replica(comm):
 @pytest.mark.ranks(4, timeout=30)
 async def test_a_plan_sends_each_value_once_and_only_to_ranks_that_share_any(comm):
     a = await DistArray.distribute(comm, np.arange(40.0))
-    copies = await a.redistribute(Whole())
     small = await DistArray.zeros(comm, 40, dtype="i2")
-    aligned, everywhere = await a.plan(a.global_indices()), await copies.plan(np.arange(40))
-    pair = await a.plan([[10, 11, 10, 11, 0], [3, 3, 4], [20], []][comm.rank])
+    aligned = await a.plan(a.global_indices(), agree=False)
+    pair = await a.plan([[10, 11, 10, 11, 0], [3, 3, 4], [20], []][comm.rank], agree=False)
     before = sent()
     assert np.array_equal(await aligned.gather(a), a.local)
     await aligned.scatter(a, 1, MPI.SUM)
-    assert np.array_equal(await everywhere.gather(copies), np.arange(40))
     assert sent() == before
     await pair.gather(a)
     await pair.scatter(small, 1, MPI.SUM)
-    assert tuple(np.subtract(sent(), before)) == ((2, 2 * 8 + 2 * 2) if comm.rank < 2 else (0, 0))
+    calls = ["gather on float64", "scatter on int16 with SUM"]
+    compared = sum(len(msgpack.packb([words, comm.rank])) for words in calls)
+    expected = (4, 2 * 8 + 2 * 2 + compared) if comm.rank < 2 else (0, 0)
+    assert tuple(np.subtract(sent(), before)) == expected
     assert (await small.gather([0, 3, 4, 10, 11, 20, 21])).tolist() == [1, 2, 1, 2, 2, 1, 0]
 
 

@@ -1,5 +1,6 @@
 """A mistake on one rank raises on all, names the rank and the value, and changes nothing."""
 
+import contextlib
 import gc
 import re
 
@@ -79,7 +80,7 @@ async def test_ranks_that_make_different_calls_are_told_and_stay_in_step(comm):
     a = await DistArray.distribute(comm, FULL)
     b = await a.redistribute([Cyclic(), Whole()])
     copies = await a.redistribute([Whole(), Whole()])
-    plan, agreed = await a.plan(EVERY_ROW), await copies.plan(EVERY_ROW, agree=True)
+    plan = await a.plan(EVERY_ROW)
     for usual, other in [
         (lambda: a.gather(0), lambda: a.scatter(0, 1)),
         (lambda: a.gather(0), lambda: b.gather(0)),
@@ -87,22 +88,62 @@ async def test_ranks_that_make_different_calls_are_told_and_stay_in_step(comm):
         (lambda: a.scatter(0, 1, MPI.SUM), lambda: a.scatter(0, 1, MPI.MAX)),
         (lambda: DistArray.zeros(comm, 4), lambda: DistArray.zeros(comm, 5)),
         (lambda: plan.gather(a), lambda: plan.scatter(a, 1)),
-        (lambda: agreed.gather(copies), lambda: agreed.scatter(copies, 1)),
-        (lambda: agreed.scatter(copies, 1, MPI.SUM), lambda: agreed.scatter(copies, 1, MPI.MAX)),
+        (lambda: a.plan(0), lambda: copies.plan(0)),
     ]:
         with pytest.raises(MPI.MismatchError, match="rank 1"):
             await (other if comm.rank == 1 else usual)()
     assert np.array_equal(await plan.gather(a), FULL[:, 0])
-    assert np.array_equal(await agreed.gather(copies), FULL[:, 0])
     assert np.array_equal(await a.collect(), FULL)
+
+
+@pytest.mark.parametrize(
+    ("axis", "index", "options"),
+    [
+        (Block(), "all", {}),
+        (Block(), "own", {}),
+        (Whole(), "all", {}),
+        (Block(), "all", {"agree": False}),
+        (Whole(), "all", {"agree": False}),
+    ],
+)
+async def test_different_runs_of_a_plan_raise_and_change_nothing(axis, index, options):
+    async def main(comm):
+        a, floats, objects = [
+            await DistArray.distribute(comm, np.arange(6).astype(code), axis) for code in "qdO"
+        ]
+        selected = np.arange(6) if index == "all" else a.global_indices()[0]
+        plan = await a.plan(selected, **options)
+        for usual, other, words in [
+            (lambda: plan.scatter(a, 9, MPI.SUM), lambda: plan.scatter(a, 9, MPI.MAX), "MAX"),
+            (lambda: plan.gather(a), lambda: plan.gather(floats), "float64"),
+            (lambda: plan.scatter(a, 9), lambda: plan.scatter(objects, 9), "object"),
+            (lambda: plan.gather(a), lambda: plan.scatter(a, 9), "scatter"),
+            (lambda: plan.scatter(a, 9), lambda: plan.gather(a), "gather"),
+        ]:
+            with pytest.raises(MPI.MismatchError, match=f"rank 1 called [^,]*{words}"):
+                await (other if comm.rank == 1 else usual)()
+            assert np.array_equal(await plan.gather(a), selected)
+
+    await simulate(main, ranks=3)
+
+
+async def test_objects_that_cannot_be_combined_leave_their_owners_part_unchanged():
+    async def main(comm):
+        a = await DistArray.distribute(comm, np.array([1, 2, 3, 4], object))
+        scatter = a.scatter([0, 1], [[10, 10], [10, None]][comm.rank], MPI.SUM)
+        with pytest.raises(TypeError) if comm.rank == 0 else contextlib.nullcontext():
+            await scatter
+        return a.local.tolist()
+
+    assert await simulate(main, ranks=2) == [[1, 2], [3, 4]]
 
 
 @pytest.mark.ranks(3, timeout=30)
 async def test_a_plan_refuses_what_it_was_not_made_for(comm):
     a = await DistArray.distribute(comm, FULL)
     b = await a.redistribute([Cyclic(), Whole()])
-    shared = await a.plan(EVERY_ROW)
-    aligned = await a.plan((a.global_indices()[0], 0), agree=True)
+    shared = await a.plan(EVERY_ROW, agree=False)
+    aligned = await a.plan((a.global_indices()[0], 0))
     for plan in shared, aligned:
         await refused(plan.igather(b), ValueError, "runs of 1 over 3", comm.rank)
         await refused(plan.gather(b if comm.rank == 1 else a), MPI.MPIError, "runs of 1 over 3")

@@ -34,7 +34,7 @@ async def test_requests_are_real_and_advance_without_the_loop(comm):
 @pytest.mark.ranks(3, simulate=True)
 async def test_starting_a_run_waits_for_no_other_rank(comm):
     a = await DistArray.distribute(comm, FULL)
-    plan = await a.plan(BACKWARDS, agree=True)
+    plan = await a.plan(BACKWARDS)
     if comm.rank:
         await comm.recv(source=comm.rank - 1)
     request = await plan.igather(a)
