@@ -13,6 +13,7 @@ cdef int INPUT, OUTPUT, SCRATCH
 cdef class Item:
     cdef public Buffer encoded
     cdef public object value
+    cdef public list parts
     cdef public bint decoded
     cdef public int source
 

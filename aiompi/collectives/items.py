@@ -27,13 +27,15 @@ class Item:
     value: Any
     decoded: bool
     source: int
+    parts: list[Any] | None
+    """Of an object's bytes, once they have been split for decoding."""
 
 
 def new_item(encoded: Buffer | None, value: Any, source: int = -1) -> Item:
     """An item. A constructor would cost several times as much."""
     item = Item.__new__(Item)
     item.encoded, item.value, item.decoded = encoded, value, encoded is None
-    item.source = source
+    item.source, item.parts = source, None
     return item
 
 
@@ -93,6 +95,8 @@ class ItemData(Data):
 
     def received(self, step: Step, payload: Span) -> None:
         if self.bundled:
+            if step.length > 1:
+                payload.freeze()  # or an object's array would keep the whole bundle alive
             for index, each in enumerate(bundles.unpack(payload, step.length)):
                 self.store(step.region, step.start + index, new_item(each, None, step.peer))
         else:

@@ -22,9 +22,11 @@ cdef class ObjectData(ItemData):
     cpdef object begin(self, Schedule schedule)
     cdef object _own_foreign(self, list items)
     cdef bint _is_foreign(self, Item item) except -1
+    cdef Py_ssize_t _bytes_to_split(self, Item item) except -1
     @cython.locals(left=Item, right=Item)
     cpdef object local(self, Step step)
     cdef object _decode(self, Item item, Py_ssize_t index)
+    @cython.locals(work=Py_ssize_t)
     cpdef object end(self)
     @cython.locals(items=list, index=Py_ssize_t)
     cpdef object value(self)

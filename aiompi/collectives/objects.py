@@ -14,6 +14,7 @@ from aiompi.collectives.schedule import COPY, INPUT, OUTPUT, Schedule, Step
 from aiompi.core.context import Context
 from aiompi.datatypes.buffers import Chain
 from aiompi.datatypes.elements import OBJECT
+from aiompi.datatypes.framing import split_in_slices
 from aiompi.errors import ErrorClass, MessageError
 
 NONE, ONE, LIST = 0, 1, 2
@@ -64,12 +65,30 @@ class ObjectData(ItemData):
     def _is_foreign(self, item: Item | None) -> bool:
         return item is not None and not item.decoded and isinstance(item.encoded, Chain)
 
+    def _bytes_to_split(self, item: Item | None) -> int:
+        if item is None or item.decoded or item.parts is not None:
+            return 0
+        assert item.encoded is not None
+        return self.context.slice_size + 1 if self._is_foreign(item) else item.encoded.size
+
+    def _split(self, items: list[Any]) -> Iterator[None]:
+        """Make the long copies that decoding these items needs."""
+        yield from self._own_foreign(items) or ()
+        work = 0
+        for item in items:
+            if work > self.context.slice_size:
+                work = 0
+                yield
+            if self._bytes_to_split(item):
+                item.parts = yield from split_in_slices(item.encoded, self.context.slice_size)
+                work += item.encoded.size
+
     def local(self, step: Step) -> Slices:
         if step.action == COPY:
             return ItemData.local(self, step)
         left: Item = self.regions[step.left_region][step.left_start]
         right: Item = self.regions[step.right_region][step.right_start]
-        if self._is_foreign(left) or self._is_foreign(right):
+        if self._bytes_to_split(left) + self._bytes_to_split(right) > self.context.slice_size:
             return self._reduce_later(step, [left, right])
         assert self.function is not None
         x, y = self._decode(left, -1), self._decode(right, -1)
@@ -79,7 +98,7 @@ class ObjectData(ItemData):
         return None
 
     def _reduce_later(self, step: Step, operands: list[Any]) -> Iterator[None]:
-        yield from self._own_foreign(operands) or ()
+        yield from self._split(operands)
         self.local(step)
 
     def _decode(self, item: Item, index: int) -> Any:
@@ -87,7 +106,7 @@ class ObjectData(ItemData):
         if not item.decoded:
             assert item.encoded is not None
             try:
-                item.value = self.context.codec.decode(item.encoded)
+                item.value = self.context.codec.decode(item.encoded, item.parts)
             except Exception as cause:
                 source = item.source if self.senders is None or index < 0 else self.senders[index]
                 raise self._undecodable(source, cause) from cause
@@ -108,7 +127,12 @@ class ObjectData(ItemData):
         return error
 
     def end(self) -> Slices:
-        return None if self.returns == NONE else self._own_foreign(self.regions[OUTPUT])
+        if self.returns == NONE:
+            return None
+        work = 0
+        for item in self.regions[OUTPUT]:
+            work += self._bytes_to_split(item)
+        return self._split(self.regions[OUTPUT]) if work > self.context.slice_size else None
 
     def value(self) -> Any:
         if self.returns == NONE:

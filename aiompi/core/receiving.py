@@ -18,6 +18,7 @@ from aiompi.datatypes.arranging import arranged, begins_with
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.codec import Codec
 from aiompi.datatypes.elements import OBJECT, compatible, element_name
+from aiompi.datatypes.framing import split_in_slices
 from aiompi.errors import (
     ErrorClass,
     MessageError,
@@ -292,8 +293,13 @@ class Receive(Posting):
             self.finish(message.loss(self))
         elif not message.whole:
             return
-        elif buffer is None or message.borrowed or self.problem is not None:
+        elif message.borrowed or self.problem is not None:
             self.finish(self.problem)
+        elif buffer is None:
+            if self.codec is None or message.size <= message.inbox.slice_size:
+                self.finish(None)
+            else:
+                self._begin_unpacking(message, None)
         elif message.size <= message.inbox.slice_size:
             assert message.target is not None
             buffer.write(0, message.target, 0, message.size)
@@ -301,8 +307,11 @@ class Receive(Posting):
         else:
             self._begin_unpacking(message, buffer)
 
-    def _begin_unpacking(self, message: Message, buffer: Buffer) -> None:
-        self.unpacking = self._unpack(message, buffer, message.inbox.slice_size)
+    def _begin_unpacking(self, message: Message, buffer: Buffer | None) -> None:
+        step = message.inbox.slice_size
+        self.unpacking = (
+            self._split(step) if buffer is None else self._unpack(message, buffer, step)
+        )
         if self._unpack_slice() == WORKED:
             self.engine.add_job(self._unpack_slice)
 
@@ -312,6 +321,10 @@ class Receive(Posting):
         for offset in range(0, message.size, step):
             buffer.write(offset, source, offset, min(step, message.size - offset))
             yield
+
+    def _split(self, step: int) -> Iterator[None]:
+        """Make the long copies of decoding. Until it is decoded, the outcome is the parts."""
+        self.outcome = yield from split_in_slices(self.payload(), step)
 
     def _unpack_slice(self) -> int:
         if self.unpacking is not None:
@@ -360,7 +373,7 @@ class Receive(Posting):
             return
         self.decoded = True
         try:
-            self.outcome = self.codec.decode(self.payload())
+            self.outcome = self.codec.decode(self.payload(), self.outcome)
         except Exception as cause:
             error = self._error(MessageError, f"can't be decoded: {type(cause).__name__}: {cause}")
             error.error_code = ErrorClass.CONVERSION

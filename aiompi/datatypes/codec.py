@@ -1,23 +1,29 @@
 """Python objects to bytes and back: msgpack for the exact plain types, pickle 5 for the rest.
 
-An object that msgpack restores exactly is sent as bare msgpack. Anything else is framed (see
-`aiompi.datatypes.framing`), with its arrays beside the stream and not copied through it.
+An object that msgpack restores exactly is sent as bare msgpack. Anything else is marked msgpack
+(`aiompi.datatypes.marking`) or a pickle (`aiompi.datatypes.pickling`), with its arrays and long
+byte strings beside that stream (`aiompi.datatypes.framing`). The format depends only on the
+object, since a sender can't know whether its receiver refuses pickle.
 """
 
+import pickle
 from typing import Any
 
 from msgpack import unpackb
 
-from aiompi.datatypes import framing
+from aiompi.datatypes import framing, marking, pickling
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import OBJECT
+from aiompi.datatypes.framing import frame, split
+from aiompi.datatypes.marking import Marker, Reader
 from aiompi.leaf.memory import Span
 
 PLAIN_DEPTH = 8
 PLAIN_CONTAINERS = 64
 SMALLEST_INT, LARGEST_INT = -(1 << 63), (1 << 64) - 1
 LONG_BYTES = framing.JOIN_LIMIT
-FRAMED = framing.FRAMED
+FRAMED, MARKED, PICKLED = framing.FRAMED, framing.MARKED, framing.PICKLED
+PLAIN_TEXT = marking.REPEATS_ALLOWED
 SHORT_MESSAGE = 1024
 """Up to here a copy is cheaper than a view."""
 
@@ -27,18 +33,21 @@ class Codec:
 
     def __init__(self, allow_pickle: bool) -> None:
         self.allow_pickle = allow_pickle
-        self.packer = framing.new_packer()
+        self.packer = marking.new_packer()
         self.containers: list[Any] = []
+        self.text = 0
+        """The length of the strings so far, any of which may be a repeat."""
 
     def _is_plain(self, value: Any, depth: int) -> bool:
-        """A quick look for the common case. False only means that `framing` must decide."""
+        """A quick look for the common case. False only means that a `Marker` must decide."""
         kind = type(value)
-        if kind is str or kind is float or kind is bool or value is None:
+        if kind is str or kind is bytes:
+            self.text += len(value)
+            return self.text <= PLAIN_TEXT
+        if kind is float or kind is bool or value is None:
             return True
         if kind is int:
             return bool(SMALLEST_INT <= value <= LARGEST_INT)
-        if kind is bytes:
-            return len(value) < LONG_BYTES
         if (kind is not dict and kind is not list) or (depth and not self._is_new(value, depth)):
             return False
         if kind is dict:
@@ -65,11 +74,27 @@ class Codec:
 
     def encode(self, value: Any) -> Buffer:
         """The message for ``value``. If it is ``borrowed``, it lies partly in its arrays."""
+        self.text = 0
         plain = self._is_plain(value, 0)
         if self.containers:
             self.containers = []
-        if not plain:
-            return framing.encode(value, self.allow_pickle, self.pack)
+        return self._bare(value) if plain else self._encode_any(value)
+
+    def _encode_any(self, value: Any) -> Buffer:
+        marker = Marker(self.allow_pickle)
+        try:
+            marked = marker.run(value)
+        except marking.NeedsPickle as reason:
+            if not self.allow_pickle:
+                raise TypeError(f"{reason} needs pickle, and allow_pickle is False") from None
+        else:
+            if marked is value:
+                return self._bare(value)
+            marker.parts[0] = self.pack(marked)
+            return frame(MARKED, marker.parts)
+        return frame(PICKLED, pickling.encode(value))
+
+    def _bare(self, value: Any) -> Buffer:
         buffer = Buffer.__new__(Buffer)
         buffer.clear()
         buffer.hold(self.pack(value))
@@ -82,18 +107,24 @@ class Codec:
         try:
             packed = self.packer(value)
         except UnicodeEncodeError:
-            self.packer = framing.new_packer()
-            return framing.new_packer("surrogatepass")(value)
+            self.packer = marking.new_packer()
+            return marking.new_packer("surrogatepass")(value)
         if len(packed) > LONG_BYTES:  # or the packer would keep a buffer of that size for good
-            self.packer = framing.new_packer()
+            self.packer = marking.new_packer()
         return packed
 
-    def decode(self, payload: Span) -> Any:
-        """The object in ``payload``, whose memory its arrays go on using."""
+    def decode(self, payload: Span, parts: list[Any] | None = None) -> Any:
+        """The object in ``payload``, whose memory its largest arrays may go on using.
+
+        ``parts`` is what `framing.split_in_slices` gave, if it has run.
+        """
         small = payload.nbytes <= SHORT_MESSAGE
         data = payload.read(0, payload.nbytes) if small else payload.view(0, payload.nbytes)
         if data[0] != FRAMED:
             return unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")
-        if payload.readonly:  # this rank's own encoding, and arrays must arrive writable
-            payload = Span(bytearray(data))
-        return framing.decode(payload, self.allow_pickle)
+        parts = parts or split(payload, None)
+        if data[1] != PICKLED:
+            return Reader(parts).read()
+        if not self.allow_pickle:
+            raise TypeError("it is a pickle, and allow_pickle is False")
+        return pickle.loads(parts[0], buffers=parts[1:])

@@ -1,30 +1,29 @@
-"""The encoding of objects that bare msgpack would not restore exactly.
+"""The layout of an object's message, where bare msgpack will not do.
 
-A framed object is a prefix word, the lengths of its parts, and the parts, each aligned: first a
-stream, then the arrays and long byte strings that the stream refers to by number. The stream is
-msgpack in which a list that starts with a marker stands for another type, or else a pickle.
+It is a prefix word, a word for each part with its length and kind, and the parts, each aligned. The
+first part is a stream, in msgpack or pickle. The others are the arrays and long byte strings that
+the stream refers to, which are sent from the object's own memory.
 """
 
 import io
-import pickle
 import struct
-from collections.abc import Callable
-from functools import partial
-from operator import attrgetter
+from collections.abc import Generator
 from typing import Any
 
-import msgpack
 import numpy as np
-from msgpack import unpackb
-from numpy import ndarray
 
-from aiompi.datatypes.buffers import NOTHING, Buffer, Chain
+from aiompi.datatypes.buffers import NOTHING, Buffer, Chain, length_of, over
+from aiompi.datatypes.building import array_pattern, run
 from aiompi.datatypes.elements import OBJECT
 from aiompi.leaf.memory import Span
 
 FRAMED = 0xC1
 """The one byte that msgpack never starts with."""
 MARKED, PICKLED = 1, 2
+"""The formats of the stream."""
+MEMORY, BYTES, BYTEARRAY = 0, 1, 2
+"""What a part arrives as: memory for an array, or an object of that type."""
+KIND_BITS, KIND_MASK = 2, 3
 WORD = 8
 PREFIX = struct.Struct("=BBxxI")
 pack_prefix, unpack_prefix = PREFIX.pack, PREFIX.unpack
@@ -33,180 +32,53 @@ ALIGNMENT_MASK = ALIGNMENT - 1
 JOIN_LIMIT = 32 * 1024
 """Parts shorter than this are copied together, which costs less than sending them one by one."""
 JOINED_MESSAGE = 64 * 1024
-MAX_DEPTH = 200
+SLACK = 128
+"""An array may keep alive twice its size and this much more, which is less than its own header."""
 PADDING = Span(bytes(ALIGNMENT))
 
-TUPLE, SET, FROZENSET, COMPLEX, BIG_INT, BYTES, BYTEARRAY, ARRAY, SCALAR = [
-    msgpack.ExtType(code, b"") for code in range(9)
-]
-COLLECTIONS: dict[type, Any] = {tuple: TUPLE, set: SET, frozenset: FROZENSET}
-NUMBERS = {code: np.dtype(code) for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
-EMPTY_TUPLE = ()
-"""There is only one, so it may appear in any number of places."""
-NUMPY_SCALARS = (np.number, np.bool_)
+
+def memory_of(array: Any, fortran: bool) -> Any:
+    """The part that has an array's elements in C or Fortran order.
+
+    A long strided array is packed in slices, as it is sent.
+    """
+    ordered = array.T if fortran else array
+    if ordered.flags.c_contiguous or ordered.nbytes <= JOINED_MESSAGE:
+        return ordered.ravel().view(np.uint8).data
+    memory = Span.__new__(Span)
+    origin = memory.hold_extent(ordered)
+    item = run(0, array.itemsize)
+    return over(memory, origin, array_pattern(item, ordered.shape, ordered.strides), OBJECT)
 
 
-class NeedsPickle(Exception):
-    """The object holds something that only pickle carries."""
-
-
-class Marker:
-    """Rewrites one object into plain types and markers, and collects its parts."""
-
-    def __init__(self, keep_aliases: bool) -> None:
-        self.keep_aliases = keep_aliases
-        self.seen: set[int] = set()
-        self.parts: list[Any] = []
-
-    def mark(self, value: Any, depth: int) -> Any:
-        """What msgpack is to pack in place of ``value``."""
-        kind = type(value)
-        if kind is str or kind is float or kind is bool or value is None:
-            return value
-        if kind is int:
-            if value.bit_length() < 64:
-                return value
-            return [BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, signed=True)]
-        if kind is bytes:
-            return value if len(value) < JOIN_LIMIT else [BYTES, self._add(value)]
-        if kind is complex:
-            return [COMPLEX, value.real, value.imag]
-        if kind is not ndarray and isinstance(value, NUMPY_SCALARS) and kind is value.dtype.type:
-            return [SCALAR, _code(value.dtype), value.tobytes()]
-        self._visit(value, depth)
-        if kind is ndarray:
-            return self._mark_array(value)
-        if kind is dict:
-            return self._mark_dict(value, depth + 1)
-        if kind is list:
-            return [self.mark(item, depth + 1) for item in value]
-        if kind in COLLECTIONS:
-            return [COLLECTIONS[kind], *[self.mark(item, depth + 1) for item in value]]
-        if kind is bytearray:
-            return [BYTEARRAY, self._add(memoryview(value))]
-        raise NeedsPickle(f"a {kind.__module__}.{kind.__qualname__}")
-
-    def _visit(self, container: Any, depth: int) -> None:
-        if depth > MAX_DEPTH:
-            raise NeedsPickle(f"a cycle, or more than {MAX_DEPTH} levels of nesting")
-        if self.keep_aliases and container is not EMPTY_TUPLE:
-            if id(container) in self.seen:
-                raise NeedsPickle("one object in two places")
-            self.seen.add(id(container))
-
-    def _mark_dict(self, mapping: dict[Any, Any], depth: int) -> Any:
-        marked = {}
-        for key, item in mapping.items():
-            plain_key = key if type(key) is str else self.mark(key, depth)
-            marked[Key(plain_key) if type(plain_key) is list else plain_key] = self.mark(
-                item, depth
-            )
-        return marked
-
-    def _mark_array(self, array: Any) -> Any:
-        dtype = array.dtype
-        block = Span.__new__(Span)
-        if dtype.isbuiltin == 1 and block.hold_block(array) >= 0:
-            return [ARRAY, dtype.char, list(array.shape), False, self._add(block)]
-        if dtype.hasobject or dtype.isbuiltin == 2 or dtype.metadata or not dtype.itemsize:
-            raise NeedsPickle(f"an array of dtype {dtype}")
-        fortran = array.flags.fnc
-        flat = array.ravel("F" if fortran else "C")
-        code = _code(dtype) if dtype.names is None else self._mark_record(dtype)
-        return [ARRAY, code, list(array.shape), fortran, self._add(flat.view(np.uint8).data)]
-
-    def _mark_record(self, dtype: Any) -> Any:
-        if dtype.names is None:
-            if dtype.subdtype is None:
-                return _code(dtype)
-            return [TUPLE, self._mark_record(dtype.base), [TUPLE, *dtype.shape]]
-        fields = [dtype.fields[name] for name in dtype.names]
-        if any(len(field) > 2 for field in fields):
-            raise NeedsPickle("a record with titles")
-        return {
-            "names": list(dtype.names),
-            "formats": [self._mark_record(field[0]) for field in fields],
-            "offsets": [field[1] for field in fields],
-            "itemsize": dtype.itemsize,
-            "aligned": dtype.isalignedstruct,
-        }
-
-    def _add(self, part: Any) -> int:
-        self.parts.append(part)
-        return len(self.parts)
-
-
-class Key:
-    """A marked list as a dict key, which must be hashable until it is packed."""
-
-    def __init__(self, marked: list[Any]) -> None:
-        self.marked = marked
-
-
-def new_packer(errors: str | None = None) -> Callable[[Any], bytes]:
-    """What packs a plain or a marked object. With ``errors``, it encodes every str afresh."""
-    return msgpack.Packer(
-        default=attrgetter("marked"), strict_types=True, unicode_errors=errors
-    ).pack
-
-
-def _code(dtype: np.dtype[Any]) -> str:
-    # The character tells long from long long, which `str` does not.
-    return dtype.char if dtype.isbuiltin == 1 else dtype.str
-
-
-class ExactPickler(pickle.Pickler):
-    """Pickle would restore a read-only array as read-only, and a long long as a long."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is ndarray and not value.flags.writeable:
-            return value.copy("A").__reduce_ex__(5)
-        if type(value) in (np.longlong, np.ulonglong):
-            return type(value), (int(value),)
-        return NotImplemented
-
-
-def encode(value: Any, allow_pickle: bool, pack: Callable[[Any], bytes]) -> Buffer:
-    """The framed message for ``value``. Raises whatever pickling it raises."""
-    marker = Marker(keep_aliases=allow_pickle)
-    try:
-        marked = marker.mark(value, 0)
-    except NeedsPickle as reason:
-        if not allow_pickle:
-            raise TypeError(f"{reason} needs pickle, and allow_pickle is False") from None
-    else:
-        return _frame(MARKED, [pack(marked), *marker.parts])
-    buffers: list[pickle.PickleBuffer] = []
-    file = io.BytesIO()
-    ExactPickler(file, 5, buffer_callback=buffers.append).dump(value)
-    return _frame(PICKLED, [file.getvalue(), *[buffer.raw() for buffer in buffers]])
-
-
-def _frame(form: int, parts: list[Any]) -> Buffer:
-    spans = [part if type(part) is Span else _span_of(part) for part in parts]
+def frame(form: int, parts: list[Any]) -> Buffer:
+    """The message of a stream and its other parts, each a span or any contiguous memory."""
+    spans = [part if isinstance(part, Span) else _span_of(part) for part in parts]
     head = Span.__new__(Span)
     head.allocate(WORD + WORD * len(parts))
     head.write(0, _span_of(pack_prefix(FRAMED, form, len(parts))), 0, WORD)
     total = head.nbytes
     for index, span in enumerate(spans):
-        head.set_word(WORD + WORD * index, span.nbytes)
-        total += _padding(total) + span.nbytes
+        part = parts[index] if index else None
+        kind = BYTES if type(part) is bytes else BYTEARRAY if type(part) is bytearray else MEMORY
+        head.set_word(WORD + WORD * index, length_of(span) << KIND_BITS | kind)
+        total += _padding(total) + length_of(span)
     if total <= JOINED_MESSAGE:
         return _join([head, *spans], 0)
     links: list[Span] = []
-    run, start, borrowed = [head], 0, False
+    short, start, end, borrowed = [head], 0, head.nbytes, False
     for index, span in enumerate(spans):
-        if span.nbytes < JOIN_LIMIT:
-            run.append(span)
+        end += _padding(end) + length_of(span)
+        if length_of(span) < JOIN_LIMIT:
+            short.append(span)
             continue
-        joined = _join([*run, NOTHING], start)  # the empty part brings the padding
-        links += [joined, span]
-        run, start = [], start + joined.nbytes + span.nbytes
+        links += [_join([*short, NOTHING], start), span]  # the empty part brings the padding
+        short, start = [], end
         borrowed = borrowed or type(parts[index]) is not bytes
     if not links:
-        return _join(run, 0)
-    links.append(_join(run, start))
-    return Chain([span for span in links if span.nbytes], OBJECT, borrowed)
+        return _join(short, 0)
+    links.append(_join(short, start))
+    return Chain([span for span in links if length_of(span)], OBJECT, borrowed)
 
 
 def _span_of(memory: Any) -> Span:
@@ -233,82 +105,73 @@ def _join(spans: list[Span], start: int) -> Buffer:
         joined.write(position, PADDING, 0, gap)
         joined.write(position + gap, span, 0, span.nbytes)
         position += gap + span.nbytes
-    # So that this rank, if it decodes the message, does so from a copy.
+    # So that this rank, if it decodes the message, copies the arrays.
     joined.freeze()
     joined.size, joined.element = joined.nbytes, OBJECT
     return joined
 
 
-def decode(payload: Span, allow_pickle: bool) -> Any:
-    """The object in a framed message. Its arrays are views of ``payload``."""
-    _, form, count = unpack_prefix(payload.read(0, WORD))
+def split(payload: Span, copies: list[tuple[int, int]] | None) -> list[Any]:
+    """The parts of a message. An array's part is a view only if it is about half of the message.
+
+    The others are copied, as all are from a read-only ``payload``. If ``copies`` is a list, that
+    is left to the caller: it gets the index and kind of each.
+    """
+    count = unpack_prefix(payload.read(0, WORD))[2]
     position = WORD + WORD * count
-    parts = []
+    parts: list[Any] = []
     for index in range(count):
-        length = payload.word(WORD + WORD * index)
+        word = payload.word(WORD + WORD * index)
+        length, kind = word >> KIND_BITS, word & KIND_MASK
         position += _padding(position)
-        parts.append(payload.view(position, length))
+        part: Any = payload.view(position, length)
         position += length
+        if index and (kind != MEMORY or payload.readonly or 2 * length + SLACK < payload.nbytes):
+            if copies is None:
+                part = bytes(part) if kind == BYTES else bytearray(part)
+            else:
+                copies.append((index, kind))
+        parts.append(part)
     if position != payload.nbytes:
         raise ValueError(f"its parts take {position} bytes of {payload.nbytes}")
-    if form == PICKLED:
-        if not allow_pickle:
-            raise TypeError("it is a pickle, and allow_pickle is False")
-        return pickle.loads(parts[0], buffers=parts[1:])
-    return unpackb(
-        parts[0],
-        list_hook=partial(_restore, parts),
-        ext_hook=_restorer,
-        strict_map_key=False,
-        unicode_errors="surrogatepass",
-    )
+    return parts
 
 
-class Restorer:
-    """What a marker is read as: it rebuilds the value from the rest of its list."""
+def split_in_slices(payload: Span, slice_size: int) -> Generator[None, None, list[Any]]:
+    """`split`, with a pause after each slice that it copies.
 
-    def __init__(self, restore: Callable[..., Any]) -> None:
-        self.restore = restore
-
-
-def _restorer(code: int, data: bytes) -> Restorer:
-    return RESTORERS[code]
-
-
-def _restore(parts: list[memoryview], items: list[Any]) -> Any:
-    if not items or type(items[0]) is not Restorer:
-        return items
-    restorer, items[0] = items[0], parts
-    return restorer.restore(*items)
-
-
-def _restore_array(
-    parts: list[memoryview], code: Any, shape: list[int], fortran: bool, part: int
-) -> Any:
-    if type(code) is str and code in NUMBERS and not fortran:
-        array = ndarray(shape, NUMBERS[code], parts[part])
-        if array.nbytes != len(parts[part]):
-            raise ValueError(f"an array of {array.nbytes} bytes has {len(parts[part])}")
-        return array
-    # frombuffer refuses dtypes with objects, which a peer could otherwise use to forge pointers.
-    flat = np.frombuffer(parts[part], np.dtype(code))
-    return flat.reshape(shape, order="F") if fortran else flat.reshape(shape)
+    It gives no parts for bare msgpack, nor after an error, which decoding will meet and report.
+    """
+    copies: list[tuple[int, int]] = []
+    copied = 0
+    try:
+        parts = split(payload, copies) if payload.read(0, 1)[0] == FRAMED else []
+        for index, kind in copies:
+            parts[index] = yield from copy_in_slices(parts[index], kind, slice_size)
+            copied += len(parts[index])
+            if copied >= slice_size:
+                copied = 0
+                yield
+    except (ValueError, IndexError, MemoryError):
+        return []
+    return parts
 
 
-def _used_up(parts: list[memoryview], number: int) -> memoryview:
-    # Or a short stream could have one long part copied over and over.
-    part, parts[number] = parts[number], memoryview(b"")
-    return part
-
-
-RESTORERS = {
-    TUPLE.code: Restorer(lambda _, *items: items),
-    SET.code: Restorer(lambda _, *items: set(items)),
-    FROZENSET.code: Restorer(lambda _, *items: frozenset(items)),
-    COMPLEX.code: Restorer(lambda _, real, imaginary: complex(real, imaginary)),
-    BIG_INT.code: Restorer(lambda _, digits: int.from_bytes(digits, signed=True)),
-    BYTES.code: Restorer(lambda parts, part: bytes(_used_up(parts, part))),
-    BYTEARRAY.code: Restorer(lambda parts, part: bytearray(_used_up(parts, part))),
-    ARRAY.code: Restorer(_restore_array),
-    SCALAR.code: Restorer(lambda _, code, raw: np.frombuffer(raw, code)[0]),
-}
+def copy_in_slices(view: memoryview, kind: int, slice_size: int) -> Generator[None, None, Any]:
+    """A copy of ``view`` as a part of ``kind``. No step touches all of its pages."""
+    target: Any
+    if kind == BYTES:
+        target = io.BytesIO(bytes(len(view)))  # which writes in place, and gives that very object
+    else:
+        target = bytearray() if kind == BYTEARRAY else np.empty(len(view), np.uint8).data
+    for start in range(0, len(view), slice_size):
+        if start:
+            yield
+        piece = view[start : start + slice_size]
+        if kind == BYTES:
+            target.write(piece)
+        elif kind == BYTEARRAY:
+            target += piece
+        else:
+            target[start : start + slice_size] = piece
+    return target.getvalue() if kind == BYTES else target

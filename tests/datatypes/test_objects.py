@@ -7,12 +7,19 @@ import decimal
 import enum
 import fractions
 import http
+import io
+import pickle
 import random
 
 import numpy as np
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as st_numpy
 
 import aiompi as MPI
+from aiompi.datatypes.codec import Codec
+from aiompi.leaf.memory import Span
 
 alone = pytest.mark.ranks(1, timeout=20)
 Point = collections.namedtuple("Point", "x y")
@@ -145,3 +152,141 @@ async def test_without_pickle_plain_types_and_arrays_travel_and_the_rest_is_refu
     with pytest.raises(MPI.MPIError, match="allow_pickle"):
         await comm.recv()
     assert await comm.recv() == "next"
+
+
+UNION = np.dtype((np.int32, {"low": ("i2", 0), "high": ("i2", 2)}))
+WITH_UNIT = np.dtype("f8", metadata={"unit": "m"})
+ODD_DTYPES = [
+    *(UNION, WITH_UNIT, np.dtype("u1", metadata={}), np.dtype((np.record, RECORD))),
+    *(np.dtype([("x", WITH_UNIT)]), np.dtype([("x", WITH_UNIT, 2)]), np.dtype([("x", UNION)])),
+    *(np.dtype([(("title", "x"), "f4")]), np.dtype([(np.str_("x"), "f4")]), np.dtype("V3")),
+    np.dtype([("x", "u1"), ("y", "f8")], align=True),
+    np.dtype({"names": ["x", "y"], "formats": ["i2", "u4"], "offsets": [2, 0], "itemsize": 9}),
+]
+VIEWS = [np.asarray, np.transpose, np.flip, lambda array: np.broadcast_to(array, (2, *array.shape))]
+
+
+@st.composite
+def arrays(draw):
+    dtype = draw(st.sampled_from(ODD_DTYPES) | st_numpy.nested_dtypes(max_leaves=3))
+    shape = draw(st.sampled_from([(), (0, 2), (3,), (2, 3), (70_000 // max(dtype.itemsize, 1), 1)]))
+    array = np.zeros(shape, dtype)
+    array.reshape(-1).view(np.uint8)[::4] = np.arange(0, array.nbytes, 4) % 127
+    return np.asarray(draw(st.sampled_from(VIEWS))(array))
+
+
+LONG = ["é" * 2000, b"a" * 2000, "s" * 70_000, b"b" * 40_000, b"c" * 70_000]
+PICKLED_EXACTLY = [each for each in HASHABLE if type(each) is not np.longlong] + LONG
+KEYS = st.sampled_from(PICKLED_EXACTLY) | st.text() | st.integers() | st.floats(allow_nan=False)
+LEAVES = KEYS | arrays() | st.sampled_from([0, 5, 70_000]).map(bytearray)
+OBJECTS = st.recursive(
+    LEAVES,
+    lambda inner: st.one_of(
+        st.lists(inner, max_size=3),
+        st.lists(inner, max_size=3).map(tuple),
+        st.dictionaries(KEYS, inner, max_size=3),
+        st.sets(KEYS, max_size=3),
+        st.builds(Parcel, inner),
+        inner.map(lambda item: [item] * 40),
+    ),
+    max_leaves=6,
+)
+
+
+def facts(dtype):
+    """All that tells two dtypes apart, most of which == ignores."""
+    fields = [(name, facts(t), *rest) for name, (t, *rest) in (dtype.fields or {}).items()]
+    items = dtype.subdtype and (facts(dtype.base), dtype.shape)
+    return repr((dtype.type, dtype.str, dtype.metadata, dtype.isalignedstruct, fields, items))
+
+
+def contents(array):
+    """The bytes, without a record's padding."""
+    names = array.dtype.names
+    return [contents(array[name]) for name in names] if names else array.tobytes()
+
+
+def outline(value, seen):
+    """Equal for equal objects of the same types, whose mutable parts are shared alike."""
+    if isinstance(value, list | dict | set | bytearray | np.ndarray | Parcel):
+        if id(value) in seen:
+            return seen[id(value)]
+        seen[id(value)] = len(seen)
+    if isinstance(value, np.ndarray):
+        return facts(value.dtype), value.shape, contents(value)
+    if isinstance(value, set):
+        return sorted(map(repr, value))
+    if isinstance(value, dict | Parcel):
+        pairs = (value if isinstance(value, dict) else vars(value)).items()
+        return type(value), [(repr(key), outline(item, seen)) for key, item in pairs]
+    if isinstance(value, list | tuple):
+        return type(value), [outline(item, seen) for item in value]
+    return type(value), value if isinstance(value, str | bytes | bytearray) else repr(value)
+
+
+class ContiguousPickler(pickle.Pickler):
+    """numpy's pickle of a strided array loses its byte order, and ours must not."""
+
+    def reducer_override(self, value):
+        if type(value) is not np.ndarray:
+            return NotImplemented
+        return np.ndarray, (value.shape, value.dtype, value.tobytes())
+
+
+def through(codec, value):
+    """The object that arrives, and the length of its message."""
+    message, wire = codec.encode(value), bytearray()
+    while len(wire) < message.size:
+        piece = message.piece(len(wire), 50_000)
+        wire += piece.view(0, piece.nbytes)
+    return codec.decode(Span(wire)), message.size
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(OBJECTS)
+@example([np.ones(2, dtype) for dtype in ODD_DTYPES[-2:]] * 2)
+def test_an_object_arrives_as_from_a_pickle_in_a_message_of_about_that_size(value):
+    file = io.BytesIO()
+    ContiguousPickler(file, 5).dump(value)
+    expected = outline(pickle.loads(file.getvalue()), {})
+    for allow_pickle in True, False:
+        try:
+            got, size = through(Codec(allow_pickle), value)
+        except TypeError as error:
+            if allow_pickle or "needs pickle" not in str(error):
+                raise
+        else:
+            assert outline(got, {}) == expected
+            assert size <= 3 * file.tell() + 2048
+
+
+@pytest.mark.parametrize("dtype", ODD_DTYPES, ids=str)
+def test_a_dtype_arrives_as_from_a_pickle(dtype):
+    got, _ = through(Codec(True), np.ones(3, dtype))
+    assert facts(got.dtype) == facts(pickle.loads(pickle.dumps(dtype))) == facts(dtype)
+
+
+WIDE_RECORD = np.dtype([(f"field {number}", "u1") for number in range(100)])
+SHARED = ["s" * 100_000, b"b" * 100_000, "é" * 900, b"b" * 20, 1j, np.float64(1), tuple(range(99))]
+
+
+@pytest.mark.parametrize("allow_pickle", [True, False])
+def test_what_an_object_shares_travels_once(allow_pickle):
+    doubled = [bytearray(1000)]
+    for _ in range(12):
+        doubled = [doubled, doubled]
+    values = [doubled, [np.zeros(1, WIDE_RECORD) for _ in range(100)]]
+    for shared in SHARED:
+        values += [[{"id": i, "data": shared} for i in range(300)], [shared] * 1000]
+        values += [[{shared: i} for i in range(60)]]
+    for value in values:
+        got, size = through(Codec(allow_pickle), value)
+        assert size <= 3 * len(pickle.dumps(value, 5)) + 1024
+        assert outline(got, {}) == outline(value, {})
+
+
+def test_without_pickle_a_cycle_is_refused():
+    cycle = {"list": []}
+    cycle["list"].append(cycle)
+    with pytest.raises(TypeError, match="a cycle"):
+        Codec(False).encode(cycle)

@@ -14,7 +14,7 @@ from aiompi.config import Settings
 from aiompi.core.cards import LONGEST_CARD
 from aiompi.core.engine import Engine
 from aiompi.core.rank import Rank
-from aiompi.datatypes import framing
+from aiompi.datatypes import framing, marking
 from aiompi.datatypes.buffers import place
 from aiompi.datatypes.codec import Codec
 from aiompi.datatypes.describing import rebuild
@@ -113,6 +113,7 @@ OBJECTS = [
     {"text": "x" * 40, "list": [1, -(1 << 40), 2.5, None, [b"bytes"]], 3: {}},
     (1 << 70, 2j, {1, (2, 3)}, frozenset("ab"), bytearray(b"mutable"), {(1, 2): np.float32(1)}),
     [np.arange(6.0).reshape(2, 3).T, np.zeros(2, [("a", "i2"), ("b", "f8", 2)]), np.array("u")],
+    [{"shared": ({1},)}] * 3,
 ]
 
 
@@ -146,9 +147,16 @@ def test_objects_past_the_limits_are_refused_before_they_are_built():
     assert not decodes(b"\x91" * 2000 + b"\x00")
     assert not decodes(b"\xdd\x7f\xff\xff\xff")  # a list of two billion
     assert not decodes(framing.PREFIX.pack(framing.FRAMED, framing.MARKED, (1 << 32) - 1))
-    stream = msgpack.packb([[framing.BYTES, 1]] * 2000)
-    bomb = framing._frame(framing.MARKED, [stream, bytes(20_000)])
+    stream = msgpack.packb([[marking.PART, 1]] * 2000)
+    bomb = framing.frame(framing.MARKED, [stream, bytes(20_000)])
     assert decodes(bomb.read(0, bomb.size))  # and copies the part once, not 2,000 times
+    links = [[marking.SHARED, [marking.TUPLE]]]
+    for link in range(2000):
+        earlier = msgpack.ExtType(marking.REFERENCE, link.to_bytes(2))
+        links.append([marking.SHARED, [marking.TUPLE, earlier]])
+    for count, allowed in (1000, True), (2000, False):  # hashing a deep tuple overflows the stack
+        nest = framing.frame(framing.MARKED, [msgpack.packb(links[:count])])
+        assert decodes(nest.read(0, nest.size)) == allowed
 
 
 def test_a_type_description_is_refused_or_stays_inside_its_memory():

@@ -1,0 +1,51 @@
+cimport cython
+
+from aiompi.leaf.memory cimport Span
+
+cdef int MAX_DEPTH, LONG_STRING, SHORT_STRING, ITEM_COST, NUMBER_COST
+cdef dict NUMBERS, COLLECTIONS
+cdef list CODES
+cdef object ndarray, unpackb, ARRAY, REFERENCE
+cdef object IS_TUPLE, IS_SET, IS_FROZENSET, IS_COMPLEX, IS_BIG_INT, IS_PART, IS_ARRAY, IS_SCALAR
+
+
+@cython.final
+cdef class Marker:
+    cdef bint allow_pickle, must_share
+    cdef Py_ssize_t distinct_bytes, repeated_bytes
+    cdef set seen, repeated
+    cdef dict references, records
+    cdef list parts
+
+    cdef object run(self, object value)
+    cdef object mark(self, object value, int depth)
+    cdef object _repeat(self, object key, object value, int depth)
+    cdef object _mark_once(self, object key, object value, int depth)
+    cdef object _rewrite(self, object value, int depth)
+    @cython.locals(marked=list, index=Py_ssize_t)
+    cdef list _mark_list(self, list items, int depth)
+    @cython.locals(marked=dict, unchanged=Py_ssize_t)
+    cdef object _mark_dict(self, dict mapping, int depth)
+    @cython.locals(block=Span)
+    cdef object _mark_array(self, object array, int depth)
+    cdef object _add(self, object part)
+
+
+@cython.locals(first=dict)
+cdef dict _first_items(dict mapping, Py_ssize_t count)
+
+
+@cython.final
+cdef class Code:
+    pass
+
+
+@cython.final
+cdef class Reader:
+    cdef list parts, shared
+    cdef dict depths
+
+    cdef object read(self)
+
+
+cdef object _restore_array(object code, object shape, object fortran, object part)

@@ -1,0 +1,173 @@
+"""What a received object keeps alive, and how much of a long one is copied in one step."""
+
+import asyncio
+import contextlib
+import gc
+import tracemalloc
+from types import SimpleNamespace as Parcel
+
+import numpy as np
+import pytest
+
+import aiompi as MPI
+from aiompi.pool.packing import pack, unpack
+from aiompi.testing import simulate
+
+MIB = 1 << 20
+SLICE = MIB // 2
+
+
+@contextlib.contextmanager
+def tracing():
+    tracemalloc.start()
+    try:
+        yield
+    finally:
+        tracemalloc.stop()
+
+
+def kept_alive(arrays):
+    """The bytes that are released with a list of arrays."""
+    before = tracemalloc.get_traced_memory()[0]
+    arrays.clear()
+    return before - tracemalloc.get_traced_memory()[0]
+
+
+def layers(count):
+    return [np.ones(3), *(np.full(length, 2.0) for length in (count // 8, count // 2, count))]
+
+
+async def by_send(comm, value):
+    return [await comm.sendrecv(value, (comm.rank + 1) % comm.size)]
+
+
+async def by_pickle(comm, value):
+    return [each.value for each in await by_send(comm, Parcel(value=value))]
+
+
+async def by_bcast(comm, value):
+    return [await comm.bcast(value)]
+
+
+async def by_allgather(comm, value):
+    return await comm.allgather(value)
+
+
+async def by_alltoall(comm, value):
+    return await comm.alltoall([value] * comm.size)
+
+
+async def by_bundle(comm, value):
+    """Each array is the whole of one rank's object, and travels with the others."""
+    return [(await comm.allgather(value[comm.rank % 4]))[:4]]
+
+
+async def by_allreduce(comm, value):
+    return [await comm.allreduce(value, lambda left, right: right)]
+
+
+async def by_pool(comm, value):
+    async with MPI.Pool(comm) as pool:
+        return [] if pool is None else [await pool.submit(list, value)]
+
+
+@pytest.mark.parametrize("count", [400, 12_000, 100_000])
+@pytest.mark.parametrize(
+    "way", [by_send, by_pickle, by_bcast, by_allgather, by_alltoall, by_bundle, by_allreduce]
+)
+async def test_a_received_array_keeps_alive_at_most_twice_its_size(way, count):
+    async def main(comm):
+        return await way(comm, layers(count))
+
+    ranks = 8 if way is by_bundle else 2  # a bundle is for many ranks
+    with tracing():
+        received = [each for results in await simulate(main, ranks=ranks) for each in results]
+        check_each_array_alone(received, count)
+
+
+def check_each_array_alone(received, count):
+    gc.collect()
+    for arrays in received:
+        assert all(map(np.array_equal, arrays, layers(count)))
+        while arrays:  # the shortest is last, and would be the last holder of a message
+            last = [arrays.pop()]
+            limit = 2 * last[0].nbytes + 1500
+            assert kept_alive(last) <= limit
+
+
+@pytest.mark.ranks(2, timeout=30)
+async def test_an_array_from_a_pool_keeps_alive_at_most_twice_its_size(comm):
+    with tracing():
+        check_each_array_alone(await by_pool(comm, layers(100_000)), 100_000)
+
+
+async def polls_until_complete(request):
+    polls = 1
+    while not request.Get_status():
+        polls += 1
+    return polls
+
+
+@pytest.mark.ranks(1, timeout=30)
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: Parcel(data=data)])
+async def test_long_byte_strings_are_received_in_slices(comm, wrap):
+    async def by_receive(value):
+        sending = asyncio.create_task(comm.send(value, 0))
+        await comm.probe(0)
+        request = await comm.irecv(source=0)
+        polls = await polls_until_complete(request)
+        await sending
+        return polls, await request
+
+    async def by_collective(value):
+        request = await comm.ibcast(value)
+        return await polls_until_complete(request), await request
+
+    data = np.random.default_rng(0).bytes(16 * SLICE)
+    for way in by_receive, by_collective:
+        as_array, _ = await way(wrap(np.frombuffer(data, np.uint8)))
+        for kind in bytes, bytearray:
+            polls, got = await way(wrap(kind(data)))
+            assert got == wrap(data)
+            assert type(getattr(got, "data", got)) is kind
+            assert polls >= (as_array if way is by_receive else 0) + 14
+
+
+@pytest.mark.ranks(1, timeout=30)
+async def test_a_receive_that_is_cancelled_while_it_copies_loses_nothing(comm):
+    value = [bytes(range(256)) * 8192, np.arange(200_000), bytearray(b"ab") * MIB]
+    sending = await comm.isend(value, 0)
+    for polls in range(40):
+        request = await comm.irecv(source=0)
+        if any(request.Get_status() for _ in range(polls)):
+            break
+        request.cancel()
+    first, array, last = await request
+    assert (first, array.tolist(), last) == (value[0], value[1].tolist(), value[2])
+    assert polls > 8
+    await sending
+
+
+@pytest.mark.ranks(1, timeout=30)
+async def test_a_send_copies_no_long_byte_string_or_array_before_it_is_received(comm):
+    data = bytes(4 * MIB)
+    dates = np.zeros(MIB, "M8[s]")
+    for item in data, bytearray(data), np.frombuffer(data, np.uint8), dates, dates[::-2]:
+        for value in item, Parcel(item=item):
+            with tracing():
+                sending = asyncio.create_task(comm.send(value, 0))
+                await comm.probe(0)
+                assert tracemalloc.get_traced_memory()[1] < MIB
+            got = await comm.recv()
+            assert np.array_equal(got if value is item else got.item, item)
+            await sending
+
+
+def test_a_pool_leaves_long_bytes_out_of_its_pickle_and_copies_a_bytearray():
+    data, changing = bytes(4 * MIB), bytearray(MIB)
+    packed = pack((data, changing, "t" * MIB), "the arguments")
+    changing[0] = 1
+    got = unpack(packed)
+    assert got[0] is data
+    assert got[1:] == (bytearray(MIB), "t" * MIB)
+    assert type(got[1]) is bytearray
