@@ -33,7 +33,7 @@ cdef class Context:
     cdef public Office office
     cdef public Engine engine
     cdef public Codec codec
-    cdef public int64_t id
+    cdef public int64_t id, origin
     cdef public Roster roster, targets
     cdef public int rank, size, acknowledged, send_flags
     cdef public Context both

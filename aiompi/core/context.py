@@ -97,7 +97,8 @@ class Context:
         self.engine = self.office.engine
         self.slice_size = self.office.settings.slice_size
         self.codec: Codec = owner.codec
-        self.id = identifier
+        self.id = self.origin = identifier
+        """``origin`` is the same in all contexts that one call makes, such as a ``Split``."""
         self.roster = self.targets = roster
         self.rank = rank
         self.size = roster.size
