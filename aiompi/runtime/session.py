@@ -35,6 +35,8 @@ log = logging.getLogger("aiompi")
 
 UNUSED_COUNTERS = {name: new_counters(name in ("shm", "ofi")) for name in registry.BUILT_IN}
 EXIT_POLL_INTERVAL = 0.001
+SPIN_UNDER_QUOTA = 25e-6
+"""About the CPU time of one sleep and wake-up."""
 
 
 def is_compiled() -> bool:
@@ -81,13 +83,17 @@ class Session:
         self.launcher = launcher = bootstrap.current()
         if launcher.local_size < launcher.size and not settings.interface:
             settings = dataclasses.replace(settings, interface=("all",))
+        quota = syscalls.cpu_quota()
+        if launcher.local_size > quota and not os.environ.get("AIOMPI_SPIN"):
+            # Polling uses up time that the other ranks need, even on a core that is idle.
+            settings = dataclasses.replace(settings, spin=SPIN_UNDER_QUOTA)
         self.settings = settings
         job = int.from_bytes(hashlib.blake2b(launcher.job.encode(), digest_size=8).digest())
         self.rank = Rank(
             PeerId(job, launcher.rank),
             launcher.size,
             settings,
-            Engine(None, settings.spin, launcher.local_size > usable_cores()),
+            Engine(None, settings.spin, launcher.local_size > min(usable_cores(), quota)),
             allow_pickle=allow_pickle,
             fetch_card=launcher.card,
             fetch_secret=functools.cache(launcher.secret),
@@ -133,6 +139,10 @@ class Session:
 
     async def _start_transports(self) -> None:
         settings = self.settings
+        if settings.interface:
+            from aiompi.transports import interfaces  # a job on one host does without
+
+            await interfaces.wait_for_link(settings.interface, settings.host_timeout)
         named = settings.transports
         others = named or registry.default_preference(self.rank.size, self.launcher.local_size)
         for name in dict.fromkeys(("self", *others)):

@@ -1,5 +1,7 @@
 """This host's addresses, from its interfaces. Its name is never resolved: that may be 127.0.1.1."""
 
+import asyncio
+import contextlib
 import ctypes
 import ipaddress
 import os
@@ -8,11 +10,12 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from aiompi.errors import ArgumentValueError
+from aiompi.bootstrap.addresses import family_of
+from aiompi.errors import ArgumentValueError, MPIError
 
 EVERY_INTERFACE = "all"
-UP_AND_RUNNING = 0x1 | 0x40
-"""``IFF_UP | IFF_RUNNING``."""
+IFF_UP, IFF_LOOPBACK, IFF_RUNNING = 0x1, 0x8, 0x40
+LINK_POLL_INTERVAL = 0.05
 HOST_ONLY_PREFIXES = ("docker", "br-", "virbr", "cni", "podman", "lxc", "lxd", "vmnet", "vboxnet")
 """Interfaces that seldom lead to another host. Their addresses are offered last."""
 # Where the address lies in a sockaddr_in and in a sockaddr_in6.
@@ -24,6 +27,23 @@ class Address(NamedTuple):
 
     interface: str
     value: ipaddress.IPv4Interface | ipaddress.IPv6Interface
+
+
+class Interface(NamedTuple):
+    """A network interface, working or not."""
+
+    name: str
+    flags: int
+    addresses: list[Address]
+
+    @property
+    def fault(self) -> str:
+        """Why it can't carry traffic now. Empty if it can."""
+        if not self.flags & IFF_UP:
+            return "is down"
+        if not self.flags & IFF_RUNNING:
+            return "has no carrier"
+        return "" if any(map(_can_bind, self.addresses)) else "has no usable address"
 
 
 class _Entry(ctypes.Structure):
@@ -38,33 +58,101 @@ class _Entry(ctypes.Structure):
     )
 
 
-def own_addresses() -> list[Address]:
-    """The addresses of the working interfaces, those most likely to be reachable first."""
+def own_interfaces() -> list[Interface]:
+    """All the interfaces of this host."""
     libc, first = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)):
         raise OSError(f"can't list the interfaces: {os.strerror(ctypes.get_errno())}")
+    found: dict[str, Interface] = {}
     try:
-        found = list(_read(first.value))
+        pointer = first.value
+        while pointer:
+            entry = _Entry.from_address(pointer)
+            pointer, name = entry.next, os.fsdecode(entry.name)
+            interface = found.setdefault(name, Interface(name, entry.flags, []))
+            interface.addresses.extend(_address_of(entry))
     finally:
         libc.freeifaddrs(first)
+    return list(found.values())
+
+
+def _address_of(entry: _Entry) -> Iterator[Address]:
+    family = ctypes.c_ushort.from_address(entry.address).value if entry.address else 0
+    if where := ADDRESS_BYTES.get(family):
+        ip, mask = (
+            ctypes.string_at(each, where.stop)[where] for each in (entry.address, entry.netmask)
+        )
+        value = ipaddress.ip_interface((ip, int.from_bytes(mask).bit_count()))
+        # Another host could use a link-local IPv6 address only by naming its own interface.
+        if not (value.version == 6 and value.ip.is_link_local):
+            yield Address(os.fsdecode(entry.name), value)
+
+
+def _can_bind(address: Address) -> bool:
+    """False for a new IPv6 address, until the kernel has checked that no other host has it."""
+    ip = str(address.value.ip)
+    with contextlib.suppress(OSError), socket.socket(family_of(ip)) as probe:
+        probe.bind((ip, 0))
+        return True
+    return False
+
+
+def own_addresses(*, with_carrier: bool = True) -> list[Address]:
+    """The addresses of the interfaces that are up, those most likely to be reachable first."""
+    state = IFF_UP | IFF_RUNNING * with_carrier
+    found = [
+        address
+        for interface in own_interfaces()
+        if interface.flags & (IFF_UP | IFF_RUNNING) == state
+        for address in interface.addresses
+    ]
     found.sort(key=lambda each: (each.interface.startswith(HOST_ONLY_PREFIXES), each.value.version))
     return found
 
 
-def _read(pointer: int | None) -> Iterator[Address]:
-    while pointer:
-        entry = _Entry.from_address(pointer)
-        pointer = entry.next
-        family = ctypes.c_ushort.from_address(entry.address).value if entry.address else 0
-        if family in ADDRESS_BYTES and entry.flags & UP_AND_RUNNING == UP_AND_RUNNING:
-            where = ADDRESS_BYTES[family]
-            ip, mask = (
-                ctypes.string_at(each, where.stop)[where] for each in (entry.address, entry.netmask)
+async def wait_for_link(wanted: Sequence[str], timeout: float) -> None:
+    """Wait until a link that ``AIOMPI_INTERFACE`` picks works, or raise `MPIError` with the cause.
+
+    A host that has no such link at all is not waited for: its job can only be on loopback.
+    """
+    links = _links(wanted)
+    # A spare port is down and has no address. A link that is coming up may get one later.
+    if not any(each.addresses or each.fault == "has no carrier" for each in links):
+        return
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + timeout
+    while all(each.fault for each in links):
+        if loop.time() >= deadline:
+            faults = ", ".join(f"{each.name} {each.fault}" for each in links) or "its link is gone"
+            raise MPIError(
+                f"{socket.gethostname()} has no link to other hosts after {timeout:g} s "
+                f"(AIOMPI_HOST_TIMEOUT): {faults}. If all ranks are on this host, set "
+                "AIOMPI_INTERFACE=lo"
             )
-            value = ipaddress.ip_interface((ip, int.from_bytes(mask).bit_count()))
-            # Another host could use a link-local IPv6 address only by naming its own interface.
-            if not (value.version == 6 and value.ip.is_link_local):
-                yield Address(os.fsdecode(entry.name), value)
+        await asyncio.sleep(LINK_POLL_INTERVAL)
+        links = _links(wanted)
+
+
+def _links(wanted: Sequence[str]) -> list[Interface]:
+    """The interfaces that ``wanted`` picks and that may lead to another host."""
+
+    def picks(word: str, link: Interface) -> bool:
+        if word == EVERY_INTERFACE:
+            return not link.name.startswith(HOST_ONLY_PREFIXES)
+        return fnmatchcase(link.name, word) or any(_picks(word, each) for each in link.addresses)
+
+    links = (each for each in own_interfaces() if not each.flags & IFF_LOOPBACK)
+    return [link for link in links if any(picks(word, link) for word in wanted)]
+
+
+def awaiting_carrier(wanted: Sequence[str]) -> list[Address]:
+    """The addresses that ``wanted`` picks on links that are up but have no carrier yet."""
+    return [
+        each
+        for each in own_addresses(with_carrier=False)
+        if not each.interface.startswith(HOST_ONLY_PREFIXES)
+        and any(_picks(word, each) for word in wanted)
+    ]
 
 
 def choose(wanted: Sequence[str], own: list[Address]) -> list[Address]:

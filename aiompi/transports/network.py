@@ -35,9 +35,12 @@ class Network:
         settings = transport.host.settings
         self._transport = transport
         self._timeout = settings.host_timeout
-        self._own = interfaces.own_addresses()
-        chosen = interfaces.choose(settings.interface, self._own)
-        self._offered = [str(each.value.ip) for each in chosen]
+        working = interfaces.own_addresses()
+        self._own = working + interfaces.own_addresses(with_carrier=False)
+        chosen = interfaces.choose(settings.interface, working)
+        # One of these may be the only way here for some host, and work by the time it calls.
+        chosen += interfaces.awaiting_carrier(settings.interface)
+        self._offered = list(dict.fromkeys(str(each.value.ip) for each in chosen))
         self._watches: dict[str, Watch] = {}
 
     def listen(self) -> socket.socket:

@@ -142,3 +142,87 @@ def test_jobs_that_were_started_apart_join_unless_the_link_is_cut(launcher, netw
     _, tried = last_line.split("it can't be reached; tried ")
     assert all(address in tried for address in ("10.88.0.2:", "10.77.0.2:", "[fd77::2]:"))
     assert "172.17.0.1" not in tried
+
+
+def test_a_host_files_port_wins_over_that_of_the_remote_shell(launcher, network, ssh):
+    (launcher.directory / "hosts").write_text("a slots=0\nb port=22\n")
+    flags = ["--hostfile", "hosts", "--rsh", f"{ssh[1]} -p 2222"]
+    job = launcher.run(*flags, source="print(os.uname().nodename)", within=network.on("a"))
+    assert (job.returncode, job.out) == (0, "b\n"), job.err
+
+
+def unplug(network):
+    """Leave ``a`` without a carrier on any link but Docker's."""
+    network.cut("eth0")
+    network.cut("eth1")
+    network.ip(
+        "a", "link set dead-end down", *(f"link show {x}" for x in ("eth0", "eth1", "dead0"))
+    )
+
+
+def test_a_rank_waits_for_a_carrier_before_it_offers_addresses(network, start_pair):
+    source = """
+        import aiompi, asyncio
+        from aiompi.transports import interfaces
+        def choose(*arguments, real=interfaces.choose):
+            chosen = real(*arguments)
+            print("chosen")
+            return chosen
+        async def sleep(delay, real=asyncio.sleep):
+            delay and print("waiting")
+            await real(delay)
+        interfaces.choose, asyncio.sleep = choose, sleep
+        async def main(comm):
+            print(await comm.allgather(rank), file=sys.stderr)
+        aiompi.run(main)
+    """
+    unplug(network)
+    jobs = start_pair(source, HOST_TIMEOUT=20)
+    assert jobs[0].read_until("\n") == "waiting\n"
+    network.ip("b", "link set eth0 up")
+    assert [(job.finish().returncode, job.err) for job in jobs] == [(0, "[0, 1]\n")] * 2
+
+
+def test_a_link_that_gets_no_carrier_is_named(network, start_pair):
+    unplug(network)
+    jobs = start_pair("import aiompi; aiompi.run(print)", INTERFACE="eth*", HOST_TIMEOUT=1)
+    assert [job.finish().returncode for job in jobs] == [1, 1]
+    assert "a has no link to other hosts after 1 s" in jobs[0].err
+    assert "eth0 has no carrier, eth1 has no carrier" in jobs[0].err
+    assert "eth0 is down, eth1 is down" in jobs[1].err
+
+
+def test_a_link_whose_carrier_comes_after_the_others_is_offered_too(launcher, network):
+    network.cut("eth0")
+    network.ip("a", "link show eth0")
+    program = launcher.write("""
+        import aiompi
+        from aiompi.comm.facet import current_rank
+        async def main(comm):
+            (tcp,) = (each for each in current_rank().engine.transports if each.name == "tcp")
+            print(tcp.get_business_card()["others"][-1])
+        aiompi.run(main)
+    """)
+    env = {"AIOMPI_INTERFACE": "all", "AIOMPI_TRANSPORTS": "tcp"}
+    job = launcher.start_command(*network.on("a"), sys.executable, program, env=env).finish()
+    assert (job.out, job.err) == ("10.77.0.1\n", "")
+
+
+def test_ranks_poll_only_briefly_under_a_cpu_quota(launcher, network):
+    """The cgroups are files on a private mount, so nothing is really limited."""
+    limit = """
+        awk '$3 ~ /^cgroup/ {print $2}' /proc/mounts | while read -r folder; do
+            mount -t tmpfs tmpfs "$folder" && echo 50000 100000 > "$folder/cpu.max"
+        done; exec "$@"
+    """
+    source = """
+        import aiompi
+        from aiompi.comm.facet import current_rank
+        async def main(comm):
+            print(current_rank().settings.spin)
+        aiompi.run(main)
+    """
+    within = ["unshare", "--mount", "sh", "-c", limit, "sh"]
+    assert launcher.run(source=source, within=within).out == "2.5e-05\n"
+    job = launcher.run(source=source, within=within, env={"AIOMPI_SPIN": "0.001"})
+    assert job.out == "0.001\n"
