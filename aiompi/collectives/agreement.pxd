@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from aiompi.collectives.tags cimport Series
 from aiompi.core.context cimport Context
 from aiompi.core.message cimport Message
 from aiompi.core.operation cimport Operation
@@ -9,26 +10,30 @@ from aiompi.core.sending cimport Send
 from aiompi.datatypes.buffers cimport Buffer
 
 cdef int COLLECTIVE, FAILED, FINISHED, NOTICE, UNTYPED, ANY_SOURCE, KIND_MASK, NUMBER_SHIFT
-cdef int64_t COUNT_MASK, NUMBER_MASK
+cdef int64_t COUNT_MASK, NUMBER_MASK, REFUSED_A_TAG
 
 
-@cython.final
-cdef class Series:
-    cdef readonly int64_t key, calls
-    cdef int64_t last_detail, last_count
-    cdef int last_element
+cdef object refusals_in(Message notice)
 
 
 cdef class Ledger(Gatekeeper):
-    cdef Context context
+    cdef readonly Context context
     cdef Mailbox mailbox
-    cdef dict by_tag, by_key, earlier
+    cdef readonly dict by_key
+    cdef dict earlier
+    cdef object tags
+    cdef readonly object strays
+    cdef public object broken
+    cdef int64_t refusals
     cdef Agreement latest
     cdef Series default
     cdef bint watching
 
     @cython.locals(call=Agreement, series=Series, number=int64_t, key=int64_t)
     cdef bint admit(self, Message message) except -1
+    @cython.locals(message=Message)
+    cpdef object answer_hopeless(self)
+    cdef object _answer_if_hopeless(self, Message message)
     cdef object _answer_finished(self, Series series, int64_t number, Message message)
     cdef Send notice(self, int rank, int64_t call_id, int flags, bytes cause, int element)
     @cython.locals(call=Agreement)
@@ -38,20 +43,24 @@ cdef class Ledger(Gatekeeper):
 cdef class Agreement(Operation):
     cdef Ledger ledger
     cdef public Context context
-    cdef Series series
+    cdef readonly Series series
     cdef object user_tag, told, failure
-    cdef int64_t serial, detail, count
+    cdef readonly int64_t serial
+    cdef int64_t detail, count, refusals
     cdef int element
     cdef public bint exact_element, running
-    cdef bint seen
+    cdef bint seen, held
 
     @cython.locals(series=Series, number=int64_t)
     cdef object enrol(self, Ledger ledger, object name, object tag)
+    @cython.locals(ledger=Ledger, number=int64_t)
+    cpdef object renumber(self, Series series, int64_t serial)
     cdef object retire(self)
     @cython.locals(message=Message, each=Message)
     cdef object inspect_waiting(self)
     cdef bint inspect(self, Message message) except -1
     @cython.locals(count=int64_t)
     cdef bint _agrees(self, Message message) except -1
+    cdef object _on_bare_notice(self, Message message)
     cdef object _on_mismatch(self, Message message)
     cdef object _on_failure_notice(self, Message message)

@@ -5,9 +5,13 @@ with the call's fingerprint when it arrives, matched or not, since ranks that di
 different algorithms. A rank that can't go on sends every member a FAILED notice. One that has
 waited long sends a bare notice to those it awaits, so that they compare; one that had already
 finished answers FINISHED.
+
+A call that is refused for its tag has no number, so the calls after it pair up only if all ranks
+have had as many refused. A bare notice carries that count, and unless it is 0 one precedes each
+message.
 """
 
-import hashlib
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,8 +22,11 @@ from aiompi.collectives.fingerprint import (
     KIND_MASK,
     NUMBER_MASK,
     NUMBER_SHIFT,
+    REFUSED_A_TAG,
     Fingerprint,
 )
+from aiompi.collectives.strays import Strays
+from aiompi.collectives.tags import DEFAULT_KEY, Series, TagTable
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.context import Context
 from aiompi.core.message import Message
@@ -45,13 +52,12 @@ def checked_tag(tag: Any) -> int | str:
     return checked
 
 
-class Series:
-    """The calls with one tag: how many there were, and the fingerprint of the last to finish."""
-
-    def __init__(self, key: int) -> None:
-        self.key = key
-        self.calls = 0
-        self.last_detail = self.last_element = self.last_count = 0
+def refusals_in(notice: Message) -> int:
+    """How many calls the sender of a bare notice had had refused when it made this one."""
+    if notice.target is None:
+        notice.pull(None)
+    assert notice.target is not None
+    return int.from_bytes(notice.target.read(0, notice.size))
 
 
 class Ledger(Gatekeeper):
@@ -60,35 +66,75 @@ class Ledger(Gatekeeper):
     def __init__(self, context: Context) -> None:
         self.context = context
         self.mailbox = self.context.office.mailbox(context.id + 1)
+        self.default = Series(DEFAULT_KEY)
+        self.by_key = {DEFAULT_KEY: self.default}
+        self.tags: TagTable | None = None
+        self.strays: Strays | None = None
         if not context.revoked:
             self.mailbox.gatekeeper = self
-        self.by_tag: dict[int | str, Series] = {}
-        self.by_key: dict[int, Series] = {}
-        self.default = self.series(0)
+        self.refusals = 0
+        self.broken: MPIError | None = None
+        """The error of every call, once this rank can't know how the others number theirs."""
         self.latest: Agreement | None = None
         self.earlier: dict[int, Agreement] = {}
         self.watching = False
 
     def series(self, tag: Any) -> Series:
         """The series of a tag, which is an int or a str."""
-        tag = checked_tag(tag)
-        series = self.by_tag.get(tag)
-        if series is None:
-            key = int.from_bytes(hashlib.blake2b(ascii(tag).encode(), digest_size=8).digest()) >> 2
-            series = self.by_tag[tag] = self.by_key[key] = Series(key)
-        return series
+        try:
+            tag = checked_tag(tag)
+        except MPIError:
+            self.refusals += 1
+            self.answer_hopeless()
+            raise
+        return self.default if tag == 0 else self.tag_table().series(tag)
+
+    def tag_table(self) -> TagTable:
+        """The tags other than 0."""
+        if self.tags is None:
+            self.tags = TagTable(self)
+        return self.tags
+
+    def late_messages(self) -> Strays:
+        """``strays``, which most contexts never need."""
+        if self.strays is None:
+            self.strays = Strays(self.context)
+        return self.strays
+
+    def answer_hopeless(self) -> None:
+        """Fail the calls that wait for this rank, and that it can no longer take part in."""
+        made = {call.tag for call in self.calls()}
+        for message in self.mailbox.unexpected.entries():
+            if message.tag not in made:
+                self._answer_if_hopeless(message)
+
+    def _answer_if_hopeless(self, message: Message) -> None:
+        if message.flags & (NOTICE | FAILED | FINISHED) != NOTICE:
+            return
+        error = self.broken
+        if refusals_in(message) < self.refusals:
+            error = fingerprint.refusals_mismatch(self.context.rank, message.source)
+        if error is not None and message.source < self.context.targets.size:
+            cause = fingerprint.pack_cause(error)
+            notice = self.notice(message.source, message.tag, FAILED, cause, message.element)
+            notice.detail = message.detail
+            self.context.start_send(notice)
 
     def admit(self, message: Message) -> bool:
         call = self.latest
         if call is None or call.tag != message.tag:
             call = self.earlier.get(message.tag) if self.earlier else None
         if call is not None:
-            return not call.running or call.inspect(message)
+            return not call.running or call.held or call.inspect(message)
         number = message.detail >> NUMBER_SHIFT
         key = message.tag - number
         series = self.default if key == self.default.key else self.by_key.get(key)
         if series is None or (series.calls - 1 - number) & NUMBER_MASK > NUMBER_MASK // 2:
+            if self.refusals or self.broken is not None:
+                self._answer_if_hopeless(message)
             return True  # for a call that this rank has yet to make
+        if message.flags & (NOTICE | FAILED) != NOTICE:
+            self.late_messages().check(series, message)
         if not message.flags & (FAILED | FINISHED) and message.source < self.context.targets.size:
             self._answer_finished(series, number, message)
         message.drop()
@@ -131,11 +177,14 @@ class Ledger(Gatekeeper):
         return [(series.key, series.calls) for series in self.by_key.values()]
 
     def is_idle(self) -> bool:
-        return self.latest is None and not self.earlier
+        return self.latest is None and not self.earlier and not (self.tags and self.tags.awaited)
+
+    def calls(self) -> list[Any]:
+        """The calls that have a number and have not finished."""
+        return [call for call in (*self.earlier.values(), self.latest) if call is not None]
 
     def pending(self) -> list[Any]:
-        calls = [*self.earlier.values(), self.latest]
-        return [call for call in calls if call is not None and call.running]
+        return [call for call in self.calls() if call.running and not call.done]
 
 
 class Agreement(Operation):
@@ -159,17 +208,43 @@ class Agreement(Operation):
         self.exact_element = self.running = self.seen = False
         self.told: set[int] | None = None
         self.failure: BaseException | None = None
+        self.refusals = ledger.refusals
+        if self.refusals:
+            self.detail |= REFUSED_A_TAG
+        self.held = series is not ledger.default and ledger.tag_table().hold(self)
         if ledger.latest is not None:
             ledger.earlier[ledger.latest.tag] = ledger.latest
         ledger.latest = self
 
+    def renumber(self, series: Series, serial: int) -> None:
+        """Give a ``held`` call the id that it has now that its tag was retired."""
+        ledger, number = self.ledger, serial & NUMBER_MASK
+        if ledger.earlier.pop(self.tag, None) is not None:
+            ledger.earlier[series.key + number] = self
+        self.series, self.serial, self.tag = series, serial, series.key + number
+        self.detail = self.detail & ~(NUMBER_MASK << NUMBER_SHIFT) | number << NUMBER_SHIFT
+
+    def resume(self) -> None:
+        """Go on, now that the id of a ``held`` call is final."""
+        self.held, ended = False, self.done
+        if self.failure is not None or self.cancelled:
+            self._tell_all(self._cancellation() if self.failure is None else self.failure)
+        if self.running:
+            self.inspect_waiting()
+        if ended:
+            self.retire()
+
     def retire(self) -> None:
-        """Leave the ledger."""
+        """Leave the ledger. A ``held`` call stays until it can tell the others of its failure."""
+        if self.held:
+            return
         if self.ledger.latest is self:
             self.ledger.latest = None
         else:
             del self.ledger.earlier[self.tag]
         series = self.series
+        if self.failure is not None or self.cancelled:
+            self.ledger.late_messages().note_failure(series, self.serial)
         series.last_detail, series.last_element = self.detail, self.element
         series.last_count = self.count
         self.running = False
@@ -194,8 +269,10 @@ class Agreement(Operation):
 
     def inspect_waiting(self) -> None:
         """`inspect` the messages of this call that have arrived already."""
-        if self.context.barred:
+        if self.context.barred or self.ledger.broken is not None:
             self._check_obstacle()
+        if self.held:
+            return
         unexpected = self.ledger.mailbox.unexpected
         if unexpected.count == 1:
             message = unexpected.find(ANY_SOURCE, self.tag)
@@ -208,8 +285,10 @@ class Agreement(Operation):
                     self.inspect(each)
 
     def _check_obstacle(self) -> None:
-        if self.failure is None and (error := self.context.obstacle(self)) is not None:
-            self.abort(error)
+        if self.failure is None:
+            error = self.context.obstacle(self) if self.context.barred else None
+            if (error := error or copy.copy(self.ledger.broken)) is not None:
+                self.abort(error)
 
     def inspect(self, message: Message) -> bool:
         """Check a message of this call. False means that it has been dropped."""
@@ -221,7 +300,9 @@ class Agreement(Operation):
                 self._on_mismatch(message)
             elif flags & FINISHED:
                 self._on_finished_notice(message.source)
-            elif not flags & NOTICE:
+            elif flags & NOTICE:
+                self._on_bare_notice(message)
+            else:
                 return True
         if message.waiting:
             self.ledger.mailbox.unexpected.remove(message)
@@ -230,17 +311,32 @@ class Agreement(Operation):
 
     def _agrees(self, message: Message) -> bool:
         count = message.count if self.count > COUNT_MASK else message.count & COUNT_MASK
-        if message.detail != self.detail or count != self.count:
+        if count != self.count:
+            return False
+        if message.detail != self.detail and not fingerprint.agree_but_for_function(
+            message.detail, self.detail, self.context.size
+        ):
             return False
         if message.element == self.element or self.count & COUNT_MASK == 0:
             return True
         return not self.exact_element and compatible(message.element, self.element)
 
+    def _on_bare_notice(self, message: Message) -> None:
+        if (refusals := refusals_in(message)) != self.refusals:
+            self._on_other_refusals(message.source, refusals)
+
+    def _on_other_refusals(self, source: int, refusals: int) -> None:
+        ranks = (source, self.rank) if refusals > self.refusals else (self.rank, source)
+        self.abort(fingerprint.refusals_mismatch(*ranks))
+
     def _on_mismatch(self, message: Message) -> None:
+        if (message.detail ^ self.detail) & REFUSED_A_TAG:
+            self._on_other_refusals(message.source, 0 if self.refusals else 1)
+            return
         count = message.count if self.count > COUNT_MASK else message.count & COUNT_MASK
         calls = {
-            self.rank: Fingerprint(self.detail, self.element, self.count),
-            message.source: Fingerprint(message.detail, message.element, count),
+            self.rank: Fingerprint(self.detail, self.element, self.count, self.context.size),
+            message.source: Fingerprint(message.detail, message.element, count, self.context.size),
         }
         where = f"collective call {self.serial + 1} with tag {self.user_tag!r}"
         self.abort(fingerprint.mismatch(where, calls))
@@ -270,6 +366,8 @@ class Agreement(Operation):
     def _notify(self, ranks: Iterable[int], flags: int, cause: bytes) -> None:
         if self.context.office.leaving or self.context.revoked:
             return  # the farewell tells them, or the revocation
+        if self.held:
+            return  # `resume` tells them
         for rank in ranks:
             if rank != self.rank:
                 notice = self.ledger.notice(rank, self.tag, flags, cause, self.element)
@@ -281,7 +379,11 @@ class Agreement(Operation):
         assert self.told is not None
         awaited = self.awaited() - self.told
         self.told |= awaited
-        self._notify(sorted(awaited), 0, b"")
+        self.tell(sorted(awaited))
+
+    def tell(self, ranks: list[int]) -> None:
+        """Send a bare notice."""
+        self._notify(ranks, 0, self.refusals.to_bytes(8) if self.refusals else b"")
 
     def abort(self, error: BaseException) -> None:
         """Fail this call here and on every other rank."""
@@ -304,9 +406,11 @@ class Agreement(Operation):
 
     def release(self) -> None:
         if self.failure is None:
-            error = MPIError(f"rank {self.rank} cancelled its call")
-            self._tell_all(self.context.roster.blame(error))
+            self._tell_all(self._cancellation())
         self.wind_up()
+
+    def _cancellation(self) -> MPIError:
+        return self.context.roster.blame(MPIError(f"rank {self.rank} cancelled its call"))
 
     def withdraw(self) -> None:
         """MPI lets no collective be cancelled."""

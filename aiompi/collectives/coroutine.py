@@ -102,12 +102,12 @@ async def finish(call: Call) -> Any:
 
 async def start(call: Call) -> Request:
     """The rest of a request form: wait until the inputs have been copied."""
-    if call.done and not call.begun:
-        call.check(None)  # a bad argument is raised by the call itself
     if call.prepared is not None and not call.prepared.done:
         try:
             await call.prepared.wait()
         except BaseException:
             await call.give_up()
             raise
+    if call.done and not call.begun:
+        call.check(None)  # a bad argument is raised by the call itself
     return await after_yield(call) if call.engine.must_yield() else request_for(call)

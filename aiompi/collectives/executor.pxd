@@ -22,6 +22,7 @@ cdef list NO_STEPS
 cdef class Executor(Ledger):
     cdef public object schedules
     cdef list recent
+    cdef object one_job
     cdef Call spare, inline_call
     cdef BufferData spare_data
 
@@ -35,7 +36,7 @@ cdef class Executor(Ledger):
 
 cdef class Call(Agreement):
     cdef public Executor executor
-    cdef public object sequel, conclusion
+    cdef public object sequel, conclusion, function
     cdef public bint as_request
     cdef object slices, outcome
     cdef int outstanding
@@ -50,7 +51,7 @@ cdef class Call(Agreement):
     cdef public Operation prepared
 
     cdef object reset(self, bint as_request)
-    cdef object plan(self, object plan, tuple arguments)
+    cpdef object plan(self, object plan, tuple arguments)
     cdef bint run_inline(self, object plan, tuple arguments) except -1
     @cython.locals(schedule=Schedule)
     cpdef object run(self, int kind, object collective, Data data, int root, int op,
@@ -58,6 +59,7 @@ cdef class Call(Agreement):
     @cython.locals(place=int64_t)
     cpdef object begin(self, int kind, Schedule schedule, Data data, int root, int op,
                        int64_t count)
+    cdef object _add_function(self)
     cpdef object load(self, Schedule schedule, Data data)
     @cython.locals(receive=Receive)
     cdef object child_matched(self, Operation child)

@@ -6,6 +6,8 @@ before the task yields, the receive is posted as usual.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 from aiompi.collectives import fingerprint
@@ -46,6 +48,13 @@ class Executor(Ledger):
         self.spare: Call | None = None
         self.spare_data: BufferData | None = None
         self.inline_call: Call | None = None
+        self.one_job: bool | None = None
+
+    def is_one_job(self) -> bool:
+        """Whether all members belong to one job."""
+        if self.one_job is None:
+            self.one_job = len({process >> 32 for process in self.context.roster.members}) == 1
+        return self.one_job
 
     def admit(self, message: Message) -> bool:
         if not Ledger.admit(self, message):
@@ -101,6 +110,8 @@ class Call(Agreement):
         self.conclusion: Callable[[Any], Any] | None = None
         """Turns the data's value into the call's."""
         self.outcome: Any = None
+        self.function: Any = None
+        """The user's operation, if it is a reduction with one."""
 
     def awaited(self) -> set[int]:
         posted = {child.source for child in self.children if child.waiting}
@@ -111,6 +122,8 @@ class Call(Agreement):
         return later | self.awaited() | {child.source for child in self.children if not child.done}
 
     def describe_wait(self) -> str:
+        if self.held:
+            return f"{self.describe()}, waiting for all ranks to agree on which tags are in use"
         awaited = sorted({child.source for child in self.children if not child.done})
         return f"{self.describe()}, waiting for rank {', '.join(map(str, awaited))}"
 
@@ -126,6 +139,28 @@ class Call(Agreement):
                 plan(self, *arguments)
         except BaseException as error:
             self.abort(error)
+
+    def defers(self, plan: Callable[..., None], arguments: tuple[Any, ...]) -> bool:
+        """For a plan that needs the call's id. True means that it runs again once that is final."""
+        if self.held:
+            self.running = True
+            self.sequel = partial(self.plan, plan, arguments)
+            self.prepared = Operation(self.engine, self.name, self.rank, -1, self.tag)
+            self.inspect_waiting()
+        return self.held
+
+    def resume(self) -> None:
+        plan, prepared = self.sequel, self.prepared
+        if plan is not None and prepared is not None and not self.begun:
+            self.sequel = None
+            self.running = self.held = False
+            plan()
+            if not prepared.done:
+                prepared.finish(None)
+        else:
+            Agreement.resume(self)
+            if self.begun and self.slices is None:
+                self.advance()
 
     def run_inline(self, plan: Callable[..., None], arguments: tuple[Any, ...]) -> bool:
         """`plan`, then `ready`."""
@@ -174,6 +209,8 @@ class Call(Agreement):
         self.detail |= (
             kind | op << OP_SHIFT | schedule.algorithm << ALGORITHM_SHIFT | place << ROOT_SHIFT
         )
+        if self.function is not None:
+            self._add_function()
         self.count = count
         self.element = data.element
         self.load(schedule, data)
@@ -185,6 +222,14 @@ class Call(Agreement):
         self.advance()
         if not self.done and not self.ledger.watching:
             self.ledger.watch()
+
+    def _add_function(self) -> None:
+        function, self.function = self.function, None
+        # Jobs may be different programs, each with its own way to write the operation.
+        if type(function) is FunctionType and self.executor.is_one_job():
+            self.detail = fingerprint.with_function(
+                self.detail, function.__code__, self.context.size
+            )
 
     def load(self, schedule: Schedule, data: Data) -> None:
         """Make ``schedule`` the steps that are still to run."""
@@ -255,6 +300,8 @@ class Call(Agreement):
                 return self.slices is not None
             if self.slices is not None or data.work >= self.context.slice_size:
                 return True
+            if self.held:
+                return False
             step = self.steps[self.next_step] if self.next_step < len(self.steps) else None
             if step is None or step.action == JOIN:
                 if self.outstanding:
@@ -274,12 +321,16 @@ class Call(Agreement):
         return True
 
     def _end(self) -> None:
-        if self.sequel is None:
-            self.ending = True
-            self.slices = self.data.end()
-        else:
+        if self.sequel is not None:
             sequel, self.sequel = self.sequel, None
             sequel()
+        elif self.ledger.strays is not None and self.ledger.strays.calls:
+            # No other rank waits for this call any more, so none is told.
+            self.failure = self.ledger.strays.take_error()
+            self.wind_up()
+        else:
+            self.ending = True
+            self.slices = self.data.end()
 
     def _dismiss_children(self) -> None:
         while self.children:
@@ -293,6 +344,8 @@ class Call(Agreement):
         payload = data.outgoing(step)
         if data.layout:
             payload.layout = data.layout
+        if self.refusals:
+            self.tell([step.peer])
         peer = context.targets.peer(step.peer)
         flags, count = COLLECTIVE | context.send_flags, self.count
         if data.shape and count >> SHAPE_SHIFT == 0:

@@ -1,10 +1,18 @@
 """What ranks must agree on in a collective call, packed into the header, and the notices about it.
 
-``detail`` holds the call's kind (6 bits), operation (5), algorithm (4), root (20) and number (28).
+``detail`` holds the call's kind (6 bits), operation (5), algorithm (4), root (20), whether the rank
+has refused a tag (1), and the number (27). If the operation is a plain Python function, the bits
+that the root does not need hold a hash of its code.
+
 ``count`` holds its length in bytes (44 bits), and above that a hash: of the counts that all ranks
 give, or else of the shape of a broadcast array, which need not agree.
 """
 
+import dis
+import hashlib
+import sys
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 import msgpack
@@ -15,13 +23,16 @@ from aiompi.datatypes.ops import NAMES
 from aiompi.errors import ErrorClass, MismatchError, MPIError, PeerLeftError, ProcFailedError
 
 KIND_MASK = 63
-OP_SHIFT, ALGORITHM_SHIFT, ROOT_SHIFT, NUMBER_SHIFT = 6, 11, 15, 35
-NUMBER_MASK = (1 << 28) - 1
+OP_SHIFT, ALGORITHM_SHIFT, ROOT_SHIFT, NUMBER_SHIFT = 6, 11, 15, 36
+REFUSED_A_TAG = 1 << 35
+NUMBER_MASK = (1 << 27) - 1
 SHAPE_SHIFT = 44
 COUNT_MASK = (1 << SHAPE_SHIFT) - 1
 SHAPE_MASK = (1 << 19) - 1
 NO_ROOT = (1 << 20) - 1
 NO_OP = 31
+FUNCTION_OPS = range(16, NO_OP)
+"""The operation's code for a plain function: one for each Python, since their bytecodes differ."""
 CAUSE_LIMIT = 800
 """A notice must fit the smallest frame."""
 
@@ -39,13 +50,59 @@ KINDS = [
     *("Spawn", "Spawn_multiple", "Accept", "Connect", "Disconnect"),
 ]
 KIND = {name: index for index, name in enumerate(KINDS)}
+ROOTED_REDUCTIONS = KIND["Reduce"], KIND["reduce"]
+
+
+def _behaviour(value: Any) -> Any:
+    """A constant without what may differ between equal functions: names, lines, a set's order."""
+    if isinstance(value, CodeType):
+        return [(each.opname, _operand(value, each)) for each in dis.get_instructions(value)]
+    return sorted(map(ascii, value)) if isinstance(value, frozenset) else value
+
+
+def _operand(code: CodeType, instruction: dis.Instruction) -> Any:
+    if instruction.arg is not None and instruction.opcode in dis.hasconst:
+        return _behaviour(code.co_consts[instruction.arg])  # a docstring shifts its place
+    return instruction.argval if instruction.opcode in dis.hasname else instruction.arg
+
+
+@lru_cache(maxsize=256)
+def hash_code(code: CodeType) -> int:
+    """A hash of what a function does, of the width of the root's field."""
+    text = ascii(_behaviour(code)).encode()
+    return int.from_bytes(hashlib.blake2b(text, digest_size=4).digest()) & NO_ROOT
+
+
+def _root_bits(detail: int, size: int) -> int:
+    return (1 << size.bit_length()) - 1 if detail & KIND_MASK in ROOTED_REDUCTIONS else 0
+
+
+def with_function(detail: int, code: CodeType, size: int) -> int:
+    """The ``detail`` of a reduction among ``size`` ranks whose operation has this code."""
+    op = FUNCTION_OPS[sys.version_info.minor % len(FUNCTION_OPS)]
+    return detail ^ (op << OP_SHIFT | (hash_code(code) & ~_root_bits(detail, size)) << ROOT_SHIFT)
+
+
+def without_function(detail: int, size: int) -> int:
+    """Undo `with_function`, if it was applied."""
+    if detail >> OP_SHIFT & NO_OP not in FUNCTION_OPS:
+        return detail
+    bits = _root_bits(detail, size)
+    root = detail >> ROOT_SHIFT & bits if bits else NO_ROOT
+    return detail & ~(NO_OP << OP_SHIFT | NO_ROOT << ROOT_SHIFT) | root << ROOT_SHIFT
+
+
+def agree_but_for_function(one: int, other: int, size: int) -> bool:
+    """Whether two details differ only in that their operations can't be compared."""
+    comparable = (one ^ other) >> OP_SHIFT & NO_OP == 0
+    return not comparable and without_function(one, size) == without_function(other, size)
 
 
 class Fingerprint:
-    """One rank's call."""
+    """One rank's call, among ``size`` ranks."""
 
-    def __init__(self, detail: int, element: int, count: int) -> None:
-        self.detail, self.element, self.count = detail, element, count
+    def __init__(self, detail: int, element: int, count: int, size: int) -> None:
+        self.detail, self.element, self.count = without_function(detail, size), element, count
 
     def describe(self) -> str:
         """The call that it stands for."""
@@ -84,9 +141,20 @@ def mismatch(where: str, calls: dict[int, Fingerprint]) -> MismatchError:
         both = both.replace(", but ", ", and ")
         if one.count != other.count:
             both += ", but with different counts for the ranks"
-        else:
+        elif one.detail != other.detail:
             both += ", but by different algorithms; is AIOMPI_ALGORITHMS the same everywhere?"
+        else:
+            both += ", but with functions whose code differs; give every rank the same function"
     return MismatchError(f"{where}: {both}", ErrorClass.NOT_SAME)
+
+
+def refusals_mismatch(rank: int, other: int) -> MismatchError:
+    """The error for two ranks, of which ``rank`` has refused more calls for their tags."""
+    return MismatchError(
+        f"rank {rank} has had more calls refused for a bad tag than rank {other}, so the "
+        "collective calls on this communicator no longer pair up",
+        ErrorClass.NOT_SAME,
+    )
 
 
 def pair_mismatch(name: str, source: int, sent: Any, rank: int, expected: Any) -> MismatchError:

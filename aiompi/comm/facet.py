@@ -29,7 +29,7 @@ def _count_call(scope: Scope, context: Context, name: str, tag: Any) -> None:
     try:
         tag = checked_tag(tag)
     except ArgumentTypeError:
-        return  # the call is refused, and takes no number
+        tag = None  # the call is refused, and counted as that
     scope.count_call(context, name, tag, False)
 
 

@@ -59,8 +59,12 @@ def _decide(
     context: Context, name: str, tag: Any, conclude: Conclusion, read_flag: Callable[[], int]
 ) -> Decision:
     """Begin the call. What ``read_flag`` raises is raised here, and fails it on the other ranks."""
-    tag = checked_tag(tag)
     desk = context.owner.recovery()
+    try:
+        tag = checked_tag(tag)
+    except MPIError:
+        desk.count_refusal(context, name)
+        raise
     try:
         flag = read_flag()
         if (obstacle := context.owner.obstacle(call_on(name, context))) is not None:

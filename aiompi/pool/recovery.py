@@ -6,6 +6,7 @@ their messages and fails them on the ranks that still wait.
 """
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,6 +16,7 @@ from aiompi.comm.properties import properties_of
 from aiompi.core.context import Context
 from aiompi.core.rank import Rank
 from aiompi.core.scopes import CallKey, Scope
+from aiompi.errors import ArgumentTypeError
 
 
 @dataclass
@@ -56,7 +58,8 @@ def catch_up(owner: Rank, scope: Scope, total: Tally) -> None:
             comm = handle_on(context, MPI.Comm)
             call = partial(comm.Agree, 0) if is_agreement else comm.Barrier
             for _ in range(missing):
-                call(tag=tag).close()
+                with suppress(ArgumentTypeError):  # a tag of None stands for a refused one
+                    call(tag=tag).close()
 
 
 def _live_context(owner: Rank, identifier: int) -> Context | None:

@@ -2,6 +2,7 @@
 
 ``share(seed)`` checks the arguments and gives this rank's contribution. ``build(seed,
 contributions)`` gives the call's result. The seed is the same on all ranks, and new in each call.
+It comes from the call's id, so a plan waits until that is known.
 """
 
 from collections.abc import Callable
@@ -31,6 +32,8 @@ def _run(call: Call, kind: str, order: Order, data: Data, seed: int, build: Buil
 
 def construct(call: Call, kind: str, share: Share, build: Build) -> None:
     """The contributions are every rank's, in rank order."""
+    if call.defers(construct, (kind, share, build)):
+        return
     seed = derive_id(*call.origin())
     data = ObjectData(call.context, call.name, [share(seed)], call.context.size, LIST)
     _run(call, kind, Order("allgatherv", -1, 1, 0, varying=True), data, seed, build)
@@ -38,6 +41,8 @@ def construct(call: Call, kind: str, share: Share, build: Build) -> None:
 
 def construct_alone(call: Call, kind: str, share: Share, build: Build) -> None:
     """There are no contributions: the ranks only make sure that all have made the call."""
+    if call.defers(construct_alone, (kind, share, build)):
+        return
     seed = derive_id(*call.origin())
     share(seed)
     _run(call, kind, Order("barrier", -1, 0, 1), NO_DATA, seed, build)
@@ -45,6 +50,8 @@ def construct_alone(call: Call, kind: str, share: Share, build: Build) -> None:
 
 def construct_agreed(call: Call, kind: str, share: Share, build: Build) -> None:
     """The contributions are only the least and the greatest."""
+    if call.defers(construct_agreed, (kind, share, build)):
+        return
     seed = derive_id(*call.origin())
     ours = share(seed)
     data = ObjectData(call.context, call.name, [[ours, ours]], 1, ONE)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from aiompi.core.rank import Rank
 
 MALFORMED = (ValueError, LookupError, TypeError, msgpack.UnpackException)
+REFUSED: Any = None
+"""In place of a tag: the calls that were refused for theirs."""
 
 
 class Decision(Operation):
@@ -62,6 +64,8 @@ class Desk:
         self.early: dict[Key, list[tuple[Peer, tuple[Any, ...]]]] = {}
         self.revocations: dict[int, Revocation] = {}
         self.foretold: set[int] = set()
+        self.tag_tables: dict[Any, None] = {}
+        """Those that wait for a letter about retiring collective tags."""
         self.review_due = False
 
     def decide(
@@ -82,6 +86,8 @@ class Desk:
         start = spanning.other_group.start
         known = [start + rank for rank in context.targets.dead_ranks()[: context.acknowledged]]
         kind = name.removeprefix("I").capitalize()
+        if refusals := context.agreements.get(REFUSED):
+            kind += f" (with {refusals} refused for a bad tag before it)"
         vote = Vote(kind, flag, tuple(spanning.roster.dead_ranks()), tuple(known), objection)
         decision = Decision(context, name, tag)
         decision.round = Round(spanning, key, vote, partial(self._on_end, decision, conclude))
@@ -94,6 +100,12 @@ class Desk:
             if each.on_wait is not None:
                 each.on_wait(ANY_SOURCE)  # no launcher tells of deaths in another job
         return decision
+
+    def count_refusal(self, context: Context, name: str) -> None:
+        """Count a call with a bad tag. Agreements fail while the ranks' counts of these differ."""
+        if (scope := current_scope.get()) is not None:
+            scope.count_call(context, name, REFUSED, True)
+        context.agreements[REFUSED] = context.agreements.get(REFUSED, 0) + 1
 
     def _on_end(self, decision: Decision, conclude: Conclusion, verdict: Verdict | None) -> None:
         spanning = decision.round.context
@@ -145,7 +157,7 @@ class Desk:
 
     def on_peer_gone(self) -> None:
         """Soon go on without it. Not now: this may be called from inside a round's own send."""
-        if not self.review_due and (self.rounds or self.revocations):
+        if not self.review_due and (self.rounds or self.revocations or self.tag_tables):
             self.review_due = True
             self.owner.call_later(0, self._review)
 
@@ -156,6 +168,8 @@ class Desk:
                 each.advance()
             for revocation in list(self.revocations.values()):
                 revocation.spread()
+            for table in list(self.tag_tables):
+                table.advance()
 
     def on_part(self, peer: Peer, part: bytes, more: bool) -> None:
         """Take a part of a letter."""
@@ -181,8 +195,20 @@ class Desk:
                 letters.JOIN <= kind <= letters.COMMIT
             ):
                 self._on_round_letter(peer, kind, (identifier, tag, number), tuple(items))
+            case (int(kind), int(identifier), bytes(entries)) if (
+                letters.ASK <= kind <= letters.RETIRE
+            ):
+                self._on_tag_letter(peer, kind, identifier, entries)
             case _:
                 raise ValueError("it is of no known kind")
+
+    def _on_tag_letter(self, peer: Peer, kind: int, identifier: int, entries: bytes) -> None:
+        context = self.owner.contexts.get(identifier)
+        ledger: Any = context and context.collectives  # collectives are a layer above this one
+        if ledger is not None:
+            ledger.tag_table().on_letter(peer, kind, entries)
+        elif kind == letters.ASK:
+            letters.post([peer], letters.DECLINE, identifier, b"")
 
     def _on_revoke(self, peer: Peer, identifier: int) -> None:
         context = self.owner.contexts.get(identifier)

@@ -17,6 +17,8 @@ from aiompi.datatypes.elements import UNTYPED
 
 REVOKE, PASS, JOIN, PROPOSE, ACCEPT, COMMIT = range(6)
 """A letter's first item. The second is a context id."""
+ASK, COUNTERS, ANSWER, DECLINE, RETIRE = range(6, 11)
+"""The same, for the letters by which ranks retire collective tags."""
 PART_SIZE = 1000
 LONGEST_LETTER = 16 << 20
 

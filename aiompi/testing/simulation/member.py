@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
+from aiompi.collectives.strays import unnoticed_mismatch
 from aiompi.comm.facet import simulated_rank
 from aiompi.core.departure import Departure
 from aiompi.core.engine import Engine
@@ -144,7 +145,10 @@ class Member(Rank):
             await departure.wait()
             self.lane.after_turn = None
         departure.log_losses()
+        error = unnoticed_mismatch(self)
         self.close("this rank left the job")
+        if error is not None:
+            raise error
 
     def _look_at(self, departure: Departure) -> None:
         wires = self.transport.wires

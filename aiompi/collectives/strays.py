@@ -1,0 +1,117 @@
+"""Finds the mismatches that no call notices, because each rank involved only sends.
+
+A call that succeeds has received all of its messages. So a message that comes for it later is a
+stray, from a rank that made a different call. Its receiver raises the error at the end of its next
+call in that context, or else when it leaves. A FAILED notice withdraws it: the sender has an error
+of its own then.
+"""
+
+from typing import Any
+
+from aiompi.collectives import fingerprint
+from aiompi.collectives.fingerprint import (
+    COUNT_MASK,
+    KIND,
+    KIND_MASK,
+    NUMBER_MASK,
+    NUMBER_SHIFT,
+    Fingerprint,
+)
+from aiompi.collectives.tags import Series
+from aiompi.core.context import Context
+from aiompi.core.message import Message
+from aiompi.core.rank import Rank
+from aiompi.core.wire import FAILED, NOTICE
+from aiompi.errors import ErrorClass, MismatchError
+
+ONE_WAY = {
+    kind
+    for name, kind in KIND.items()
+    if name.lower().startswith(("bcast", "scan", "exscan", "gather", "scatter", "neighbor"))
+    or name.lower() == "reduce"
+}
+"""The calls that some ranks finish without hearing from those they send to."""
+
+
+def _fingerprint_of(message: Message, size: int) -> Fingerprint:
+    return Fingerprint(message.detail, message.element, message.count & COUNT_MASK, size)
+
+
+class Strays:
+    """What is known of the messages that came too late for their calls, in one context."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.any_failed = False
+        self.calls: dict[tuple[Series, int], MismatchError] = {}
+        """By series and serial, the errors that have yet to be raised."""
+
+    def note_failure(self, series: Series, serial: int) -> None:
+        """This call failed or was cancelled on some rank, so its messages mean nothing."""
+        self.any_failed = True
+        series.note_failure(serial)
+        self.calls.pop((series, serial), None)
+
+    def check(self, series: Series, message: Message) -> None:
+        """Look at a message for a call that has finished."""
+        last = series.calls - 1
+        serial = last - (last - (message.detail >> NUMBER_SHIFT) & NUMBER_MASK)
+        if message.flags & FAILED:
+            self.note_failure(series, serial)
+        elif not (message.flags & NOTICE or series.has_failed(serial)):
+            self.calls.setdefault((series, serial), self._mismatch(series, serial, message))
+
+    def _mismatch(self, series: Series, serial: int, message: Message) -> MismatchError:
+        rank, size = self.context.rank, self.context.size
+        where = f"collective call {serial + 1} of its tag, which rank {rank} had finished"
+        theirs = _fingerprint_of(message, size)
+        if series.last_detail >> NUMBER_SHIFT != serial & NUMBER_MASK:
+            return MismatchError(
+                f"{where}: rank {message.source} called {theirs.describe()}, but rank {rank} "
+                "made a different call",
+                ErrorClass.NOT_SAME,
+            )
+        ours = Fingerprint(series.last_detail, series.last_element, series.last_count, size)
+        return fingerprint.mismatch(where, {rank: ours, message.source: theirs})
+
+    def take_error(self) -> MismatchError:
+        """The error of the first stray. More messages of the same calls raise no second one."""
+        error = next(iter(self.calls.values()))
+        for call in list(self.calls):
+            self.note_failure(*call)
+        return error
+
+
+def unnoticed_mismatch(rank: Rank) -> MismatchError | None:
+    """The error with which a rank's leave fails, for a message that no call of its own took."""
+    return next(filter(None, map(_mismatch_in, rank.contexts.values())), None)
+
+
+def _mismatch_in(context: Context) -> MismatchError | None:
+    ledger: Any = context.collectives
+    strays: Strays | None = None if ledger is None else ledger.strays
+    if context.revoked:
+        return None
+    if strays is not None and strays.calls:
+        return strays.take_error()
+    mailbox = context.office.mailboxes.get(context.id + 1)
+    messages = [] if mailbox is None else mailbox.unexpected.entries()
+    sent = next(filter(_is_unnoticed, messages), None)
+    # After a failure, ranks may well stop at different calls.
+    if (
+        sent is None
+        or (strays is not None and strays.any_failed)
+        or any(message.flags & FAILED for message in messages)
+        or context.roster.dead_ranks()
+    ):
+        return None
+    return MismatchError(
+        f"rank {sent.source} called {_fingerprint_of(sent, context.size).describe()}, but rank "
+        f"{context.rank} made no collective call in its place with that tag",
+        ErrorClass.NOT_SAME,
+    )
+
+
+def _is_unnoticed(message: Message) -> bool:
+    """Whether the sender's call may have succeeded, although nobody took this message."""
+    return message.whole and not message.flags & NOTICE and message.detail & KIND_MASK in ONE_WAY

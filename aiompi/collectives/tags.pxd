@@ -1,0 +1,11 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+
+@cython.final
+cdef class Series:
+    cdef readonly int64_t key
+    cdef public int64_t calls
+    cdef readonly int64_t last_detail, last_count
+    cdef readonly int last_element
+    cdef list failed

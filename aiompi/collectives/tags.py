@@ -1,0 +1,217 @@
+"""The counter of each collective tag, and how the ranks agree to retire those that are not in use.
+
+When rank 0 has many tags, it asks every rank for its counters. A tag is retired if all ranks have
+made the same number of calls with it, and none has one pending. Any other tag that some rank knows
+is kept. A new epoch then begins. The epoch is part of the key of each tag that is first used in it,
+so a tag that is used again gives no call id and no context id twice.
+
+Between its answer and the decision, a rank can't know the id of a new call. Such a call is
+``held``: it starts as usual, but exchanges no message until the decision. Tag 0 is never retired.
+"""
+
+import hashlib
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+from aiompi.core.peer import Peer
+from aiompi.core.recovery import letters
+from aiompi.errors import ProcFailedError
+
+RETIRE_AFTER = 1024
+"""How many new tags rank 0 uses before it asks, at least."""
+REMEMBERED_FAILURES = 64
+ENTRY = struct.Struct("=qq")
+"""A tag's hash, and the number of calls or `IN_USE`."""
+ENTRIES_PER_LETTER = 4096
+IN_USE = -1
+
+
+def hash_tag(tag: int | str) -> int:
+    """62 bits that are the same on every rank."""
+    return int.from_bytes(hashlib.blake2b(ascii(tag).encode(), digest_size=8).digest()) >> 2
+
+
+DEFAULT_KEY = hash_tag(0)
+
+
+class Series:
+    """The calls with one tag: how many there were, and the fingerprint of the last to finish."""
+
+    def __init__(self, key: int) -> None:
+        self.key = key
+        self.calls = 0
+        self.last_detail = self.last_element = self.last_count = 0
+        self.failed: list[int] | None = None
+
+    def note_failure(self, serial: int) -> None:
+        """This call failed or was cancelled on some rank."""
+        if not self.has_failed(serial):
+            self.failed = sorted([*(self.failed or ()), serial])[-REMEMBERED_FAILURES:]
+
+    def has_failed(self, serial: int) -> bool:
+        """Whether the call has failed, or is older than the failures that are remembered."""
+        failed = self.failed or []
+        return serial in failed or (len(failed) == REMEMBERED_FAILURES and serial < failed[0])
+
+
+class TagTable:
+    """The tags of one `Ledger`, other than 0."""
+
+    def __init__(self, ledger: Any) -> None:
+        self.ledger = ledger
+        self.context = ledger.context
+        self.by_tag: dict[int | str, Series] = {}
+        self.hashes: dict[int | str, int] = {}
+        self.epoch = 0
+        self.reserved: dict[int, int] = {}
+        """By hash, the keys of the kept tags that only other ranks have used yet."""
+        self.retired: list[int] = []
+        """The keys that were retired last. They stay in the ledger, for messages that are late."""
+        self.limit = RETIRE_AFTER
+        self.awaited: set[Peer] = set()
+        """For rank 0, the ranks that have yet to answer. For any other, rank 0 until it decides."""
+        self.answer: dict[int, int] | None = None
+        self.heard: dict[int, tuple[int, int]] = {}
+        """By hash: a number of calls, and how many ranks gave that number."""
+        self.declined = False
+        self.held: list[Any] = []
+
+    def series(self, tag: int | str) -> Series:
+        """The series of a checked tag."""
+        series = self.by_tag.get(tag)
+        if series is None:
+            if len(self.by_tag) >= self.limit and self.context.rank == 0 and not self.awaited:
+                self._ask()
+            hashed = self.hashes[tag] = hash_tag(tag)
+            series = self._open(tag, self._key(hashed))
+        return series
+
+    def hold(self, call: Any) -> bool:
+        """Whether a new call has to wait for rank 0's decision, which then calls its ``resume``."""
+        if self.answer is not None:
+            self.held.append(call)
+        return self.answer is not None
+
+    def _key(self, hashed: int) -> int:
+        key: int = self.reserved.get(hashed, (hashed + self.epoch * DEFAULT_KEY) % (1 << 62))
+        return key
+
+    def _open(self, tag: int | str, key: int) -> Series:
+        series = self.by_tag[tag] = self.ledger.by_key[key] = Series(key)
+        return series
+
+    def _counters(self) -> dict[int, int]:
+        in_use = {call.series for call in self.ledger.calls()}
+        return {
+            self.hashes[tag]: IN_USE if series in in_use else series.calls
+            for tag, series in self.by_tag.items()
+        }
+
+    def _post(self, peers: list[Peer], kind: int, entries: Iterable[tuple[int, int]] = ()) -> None:
+        packed = b"".join([ENTRY.pack(*entry) for entry in entries])
+        size = ENTRY.size * ENTRIES_PER_LETTER
+        for start in range(0, len(packed), size):
+            letters.post(peers, letters.COUNTERS, self.context.id, packed[start : start + size])
+        letters.post(peers, kind, self.context.id, b"")
+
+    def _others(self) -> list[Peer]:
+        return [self.context.roster.peer(rank) for rank in range(1, self.context.size)]
+
+    def _wait_for(self, peers: list[Peer]) -> None:
+        self.awaited = set(peers)
+        self.context.owner.recovery().tag_tables[self] = None
+
+    def _ask(self) -> None:
+        others = self._others()
+        self.limit = 2 * len(self.by_tag)
+        if all(peer.refusal is None for peer in others):
+            self._wait_for(others)
+            self._post(others, letters.ASK)
+            self.advance()
+
+    def on_letter(self, peer: Peer, kind: int, packed: bytes) -> None:
+        """Take a letter about these tags. Raises `ValueError` if it is malformed."""
+        if len(packed) % ENTRY.size:
+            raise ValueError("those are no counters")
+        if kind == letters.ASK:
+            self.answer = self._counters()
+            self._wait_for([peer])
+            self._post([peer], letters.ANSWER, self.answer.items())
+        elif peer not in self.awaited:
+            return
+        elif kind == letters.COUNTERS:
+            self._count(ENTRY.iter_unpack(packed))
+        elif self.context.rank == 0:
+            self.declined |= kind == letters.DECLINE
+            self.awaited.remove(peer)
+            if not self.awaited:
+                self._decide()
+        else:
+            self._end(self.heard if kind == letters.RETIRE else None)
+
+    def _count(self, entries: Iterable[tuple[int, int]]) -> None:
+        heard = self.heard
+        for hashed, calls in entries:
+            first, ranks = heard.get(hashed, (calls, 0))
+            heard[hashed] = first, ranks + (calls == first != IN_USE)
+
+    def advance(self) -> None:
+        """Go on without the ranks that are gone."""
+        gone = [peer for peer in self.awaited if peer.refusal is not None]
+        if self.context.rank == 0:
+            self.declined |= bool(gone)
+            self.awaited.difference_update(gone)
+            if not self.awaited:
+                self._decide()
+        elif gone:
+            # Had it left in good order, it would have told all ranks of a decision, or none.
+            if gone[0].died:
+                text = "rank 0 died while the ranks were retiring collective tags"
+                self.ledger.broken = ProcFailedError(text, [0])
+                self.ledger.answer_hopeless()
+            self._end(None)
+
+    def _decide(self) -> None:
+        if self.declined:
+            self._post(self._others(), letters.DECLINE)
+            self._end(None)
+            return
+        self.answer = self._counters()
+        self._count(self.answer.items())
+        kept = {hashed: 0 for hashed, (_, ranks) in self.heard.items() if ranks < self.context.size}
+        self._post(self._others(), letters.RETIRE, kept.items())
+        self.limit = 2 * len(kept) + RETIRE_AFTER
+        self._end(kept)
+
+    def _end(self, kept: dict[int, Any] | None) -> None:
+        if kept is not None:
+            self._retire_all_but(kept)
+        self.context.owner.recovery().tag_tables.pop(self, None)
+        self.awaited, self.answer, self.heard, self.declined = set(), None, {}, False
+        held, self.held = self.held, []
+        for call in held:
+            call.resume()
+
+    def _retire_all_but(self, kept: dict[int, Any]) -> None:
+        assert self.answer is not None
+        by_key, by_tag, hashes = self.ledger.by_key, self.by_tag, self.hashes
+        for key in self.retired:
+            del by_key[key]
+        self.reserved = {hashed: self._key(hashed) for hashed in kept.keys() - hashes.values()}
+        self.epoch += 1
+        self.by_tag, self.hashes, self.retired = {}, {}, []
+        successors = {}
+        for tag, series in by_tag.items():
+            hashed = hashes[tag]
+            if hashed in kept:
+                self.by_tag[tag], self.hashes[tag] = series, hashed
+                continue
+            self.retired.append(series.key)
+            if held := series.calls - self.answer.get(hashed, 0):
+                series.calls -= held
+                successors[series] = successor = self._open(tag, self._key(hashed))
+                successor.calls, self.hashes[tag] = held, hashed
+        for call in self.held:
+            if call.series in successors:
+                call.renumber(successors[call.series], call.serial - call.series.calls)
