@@ -105,6 +105,7 @@ def start_buffered(
     """Start a buffered send. The answer is done once the message has been copied."""
     send = context.new_send(name, data, as_object, dest, tag, 0)
     send.flags = 0  # not even the strict setting makes it wait
+    send.buffered = True
     own = context.send_buffer
     buffer = own if own is not None and own.attached is not None else process_buffer()
     buffer.admit(send, send.payload.size)

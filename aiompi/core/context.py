@@ -355,7 +355,7 @@ class Context:
 
     def peek(self, posting: Posting) -> Message | None:
         """The waiting message that ``posting`` would get."""
-        message = self.mailbox.unexpected.find(posting.source, posting.tag)
+        message = self.mailbox.peek(posting.source, posting.tag)
         assert message is None or isinstance(message, Message)
         return message
 
@@ -365,6 +365,10 @@ class Context:
             return None
         if self.revoked:
             return revoked_error(posting)
+        mailbox = posting.mailbox if posting.waiting else self.mailbox
+        for backlog in mailbox.backlogs_of(posting.source):
+            if backlog.may_supply(posting.tag):
+                return None
         if posting.source != ANY_SOURCE:
             refusal = self.targets.peer(posting.source).refusal
             return None if refusal is None else refusal(posting)

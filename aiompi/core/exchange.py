@@ -50,7 +50,7 @@ class Exchange(Operation):
         self._check()
 
     def withdraw(self) -> None:
-        if not self.send.left:
+        if not (self.send.left or self.receive.has_written()):
             super().withdraw()
 
     def must_be_observed(self) -> bool:

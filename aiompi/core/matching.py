@@ -3,6 +3,7 @@
 A `Shelf` keeps its entries in one queue, in order. Most searches end among its first few. One that
 does not builds a hashed index, which is then kept up to date. Removing an entry only clears its
 ``waiting`` flag; when the dead outnumber the living, the queue is swept and the indexes dropped.
+A short queue keeps no dead entry, since that may be a receive with a large result.
 The commonest case needs none of this: the first entry of an empty shelf lies apart, as ``lone``.
 """
 
@@ -13,7 +14,7 @@ from typing import Any
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 
 SCAN_LIMIT = 8
-SWEEP_SLACK = 64
+SWEEP_SLACK = 8
 BY_ORDER = attrgetter("order")
 Index = dict[int, dict[int, Any]]
 """By source and tag: an entry, or a `Queue` once there are two. Most keys never need one."""
@@ -104,6 +105,8 @@ class Shelf:
             return
         if self.count == 0:
             self.queue.entries.clear()
+        elif len(self.queue.entries) <= SCAN_LIMIT:  # so it has no dead entry, and no index
+            self.queue.entries.remove(entry)
         elif len(self.queue.entries) > 2 * self.count + SWEEP_SLACK:
             self.queue.entries = self.entries()
         else:

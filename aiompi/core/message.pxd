@@ -32,8 +32,9 @@ cdef class Message(Header):
     cdef object loss
     cdef Span frame, old_target
     cdef Py_ssize_t frame_offset, landed, charge, to_salvage, salvaged
-    cdef bint whole, borrowed
+    cdef bint whole, borrowed, starved
     cdef Operation reclaimer
+    cdef object __weakref__
 
     cdef object arrive(self, Inbox inbox, Span frame, Py_ssize_t frame_offset)
     cpdef object pull(self, Span buffer)
@@ -42,6 +43,8 @@ cdef class Message(Header):
     cdef object _aim(self, Span target)
     cdef object _end_copy(self, Py_ssize_t landed)
     cdef object _reply(self, int kind, int value)
+    cdef object pull_within_budget(self)
+    cpdef bint use_budget(self) except -1
     cdef object refund(self)
     cdef object count_received(self)
     cdef object add_landed(self, Py_ssize_t nbytes)

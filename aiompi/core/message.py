@@ -52,6 +52,7 @@ class Message(Header):
     charge: int
     whole: bool
     borrowed: bool
+    starved: bool
     reclaimer: Operation | None
     old_target: Span | None
     to_salvage: int
@@ -65,7 +66,7 @@ class Message(Header):
         self.target = self.old_target = self.receiver = self.reclaimer = None
         self.copy = self.loss = None
         self.landed = self.charge = self.to_salvage = self.salvaged = 0
-        self.whole = self.borrowed = False
+        self.whole = self.borrowed = self.starved = False
 
     def pull(self, buffer: Span | None) -> None:
         """Get the payload into ``buffer``, or into private memory."""
@@ -117,19 +118,28 @@ class Message(Header):
     def _reply(self, kind: int, value: int) -> None:
         self.inbox.send_control(kind, self.token, value, self.inbox.counters_for(self.flags))
 
-    def pull_within_budget(self) -> bool:
-        """Pull a waiting SMALL message. False means that the budget has no room for it yet."""
-        cost = self.size + MESSAGE_OVERHEAD
+    def pull_within_budget(self) -> None:
+        """Pull a waiting SMALL message, now or once the budget has room for it."""
+        if not self.use_budget():
+            self.starved = True
+            self.inbox.budget.starved[self] = None
+
+    def use_budget(self) -> bool:
+        """Pull it if it still waits. False means that the budget has no room for it yet."""
+        cost = self.size + MESSAGE_OVERHEAD - self.charge
         if self.waiting and self.target is None and self.loss is None:
             if cost > self.inbox.budget.free:
                 return False
             self.inbox.budget.free -= cost
-            self.charge = cost
+            self.charge += cost
             self.pull(None)
         return True
 
     def refund(self) -> None:
         """The message waits no longer, so the budget stops paying for it."""
+        if self.starved:
+            self.starved = False
+            self.inbox.budget.starved.pop(self, None)
         charge, self.charge = self.charge, 0
         if charge:
             self.inbox.budget.give_back(charge)
@@ -198,6 +208,10 @@ class Message(Header):
         if self.to_salvage < 0:
             self.to_salvage = landed
         self.add_landed(landed)
+
+    def has_written(self) -> bool:
+        """Whether a part of the payload may be in a receive's own buffer."""
+        return self.borrowed and (self.landed > 0 or self.copy is not None)
 
     def reclaim(self, reclaimer: Operation) -> None:
         """Leave the borrowed buffer, then finish ``reclaimer``."""

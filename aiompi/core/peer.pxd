@@ -12,7 +12,7 @@ from aiompi.datatypes.buffers cimport Buffer
 from aiompi.leaf.memory cimport Span, Words
 
 cdef int CREDIT, DATA, EAGER, FAREWELL, NOTICE, OFFER, PULL, SHARE, TAKEN, MESSAGE_OVERHEAD
-cdef int SIZE_BITS, NEVER_OFFERED
+cdef int PAID_OFFER, BACKLOG, RMA, SIZE_BITS, NEVER_OFFERED
 
 
 cdef class Doorstop(Gatekeeper):
@@ -41,10 +41,10 @@ cdef class Office:
     cdef int64_t recent_context
     cdef Mailbox recent, bin
     cdef Doorstop doorstop
-    cdef public bint anyone_gone, leaving, dialling, has_notices, scoped
+    cdef public bint anyone_gone, leaving, failed, dialling, has_notices, scoped
 
     @cython.locals(key=object, mailbox=Mailbox)
-    cdef Mailbox mailbox(self, int64_t context)
+    cpdef Mailbox mailbox(self, int64_t context)
     @cython.locals(mailbox=Mailbox, message=Message)
     cpdef object shred(self, int64_t context, Shredder shredder)
 
@@ -53,6 +53,7 @@ cdef class Peer(Inbox):
     cdef readonly Office office
     cdef readonly object process
     cdef int64_t lent
+    cdef dict remote_backlogs, unsought
     cdef public bint routed, ended, died, dismissed
     cdef public bint credited
     cdef readonly bint held
@@ -67,7 +68,11 @@ cdef class Peer(Inbox):
     cpdef bint deliver(self, Span header, Span payload, Py_ssize_t offset,
                        Py_ssize_t nbytes) except -1
     cdef object _on_other_frame(self, Header frame, Span payload, Py_ssize_t offset, Py_ssize_t nbytes)
+    @cython.locals(keep=bint)
     cdef object _on_envelope(self, Message message)
+    cdef bint _is_from_backlog(self, Message message) except -1
+    cdef bint _lend(self) except -1
+    cdef object _seek_if_stalled(self)
     @cython.locals(message=Message)
     cdef Message _streaming(self, Header frame, Py_ssize_t nbytes)
     @cython.locals(message=Message)

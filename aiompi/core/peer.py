@@ -1,7 +1,7 @@
 """`Peer`: one other rank. It sorts the frames that arrive from it, and knows whether it is gone.
 
-A peer has left when its FAREWELL has arrived, and died when its vc ends without one. The launcher's
-notice decides only for a peer that can have no frames on their way.
+A peer has left when its FAREWELL has arrived, and died when that tells of a failure or its vc ends
+without one. The launcher's notice decides only for a peer that can have no frames on their way.
 """
 
 import errno
@@ -11,6 +11,17 @@ from functools import partial
 from typing import Any
 
 from aiompi.config import Settings
+from aiompi.core.backlog import (
+    BEGIN,
+    END,
+    FORGET,
+    IN_ORDER,
+    MISSING,
+    OVERTAKING,
+    SEEK,
+    RemoteBacklog,
+)
+from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
 from aiompi.core.engine import Engine
 from aiompi.core.message import Inbox, Message
@@ -18,6 +29,7 @@ from aiompi.core.operation import Operation
 from aiompi.core.receiving import Gatekeeper, Mailbox
 from aiompi.core.sending import Refusal, Send
 from aiompi.core.wire import (
+    BACKLOG,
     COLLECTIVE,
     CREDIT,
     DATA,
@@ -27,8 +39,10 @@ from aiompi.core.wire import (
     FINISHED,
     NOTICE,
     OFFER,
+    PAID_OFFER,
     PAUSE,
     PULL,
+    RMA,
     SHARE,
     TAKEN,
     Header,
@@ -78,6 +92,7 @@ class Shredder(Gatekeeper):
     def admit(self, message: Message) -> bool:
         inbox = message.inbox
         if message.kind == OFFER and message.target is None and message.loss is None:
+            message.refund()
             inbox.arriving.pop(message.token, None)
             inbox.send_control(TAKEN, message.token, TURNED_DOWN, None)
         else:
@@ -113,6 +128,8 @@ class Office:
         self.bin.gatekeeper = self.doorstop = Doorstop()
         self.anyone_gone = False
         self.leaving = False
+        self.failed = False
+        """Whether it leaves because of an error, which its peers take as a death."""
         self.scoped = False
         """Whether a `Scope` has been made on this rank."""
         self.aborted_scopes: dict[int, None] = {}
@@ -142,6 +159,8 @@ class Office:
         if len(self.doorstop.ranks) > REMEMBERED_CLOSINGS:
             self.doorstop.ranks.popitem(last=False)
         mailbox = self.mailboxes.pop(context, self.bin)
+        for backlog in mailbox.backlogs_of(ANY_SOURCE):
+            backlog.discard()
         messages = mailbox.unexpected.entries()
         for message in messages:
             mailbox.unexpected.remove(message)
@@ -158,6 +177,8 @@ class Office:
         if mailbox is self.bin:
             return
         mailbox.gatekeeper = shredder
+        for backlog in mailbox.backlogs_of(ANY_SOURCE):
+            backlog.discard()
         messages = mailbox.unexpected.entries()
         for message in messages:  # all first, or the budget that one frees would pull the next
             mailbox.unexpected.remove(message)
@@ -200,6 +221,10 @@ class Peer(Inbox):
         self.process = identity.job << 32 | identity.rank
         self.routed = False
         self.lent = office.budget.window
+        self.remote_backlogs: dict[int, RemoteBacklog] = {}
+        """By context."""
+        self.unsought: dict[RemoteBacklog, None] = {}
+        """Those that have not had to ask for an envelope yet."""
         self.heard = False
         self.ended = False
         self.died = False
@@ -229,11 +254,11 @@ class Peer(Inbox):
         self.forget(send, error)
 
     def opened(self) -> None:
-        self.farewell_due = self.office.leaving
+        self.farewell_due, self.farewell_value = self.office.leaving, self.office.failed
         Inbox.opened(self)
 
     def writable(self) -> None:
-        if not self.held:
+        if not (self.held or self.dismissed):
             Inbox.writable(self)
 
     def connect_if_needed(self) -> None:
@@ -304,7 +329,9 @@ class Peer(Inbox):
             frame = Message.__new__(Message)
         frame.decode(header, self.words)
         if (frame.kind == EAGER and frame.size == nbytes) or (
-            frame.kind == OFFER and frame.size >> SIZE_BITS == 0 and not frame.flags & NEVER_OFFERED
+            frame.kind in (OFFER, PAID_OFFER)
+            and frame.size >> SIZE_BITS == 0
+            and not frame.flags & NEVER_OFFERED
         ):
             frame.arrive(self, payload, offset)
             self._on_envelope(frame)
@@ -317,7 +344,7 @@ class Peer(Inbox):
         kind = frame.kind
         if frame.size < 0 or kind == EAGER:
             self.violation(f"a frame of {nbytes} bytes that claims {frame.size}")
-        elif kind == OFFER:
+        elif kind in (OFFER, PAID_OFFER):
             self.violation(f"an offer of {frame.size} bytes with flags {frame.flags}")
         elif kind == DATA:
             message = self._streaming(frame, nbytes)
@@ -330,41 +357,104 @@ class Peer(Inbox):
         elif kind == SHARE:
             self.on_share(frame.token)
         elif kind == TAKEN and frame.size == TURNED_DOWN:
-            if (send := self.offered.pop(frame.token, None)) is not None:
+            if (send := self.take_offered(frame.token)) is not None:
                 self.forget(send, revoked_error(send))
         elif kind == TAKEN:
             self.on_taken(frame.token, frame.size != 0)
         elif kind == CREDIT and frame.size >> 32 == 0:
-            self.credit += frame.size
+            self.on_credit(frame.size)
+        elif kind == BACKLOG:
+            self._on_backlog_signal(frame.token, frame.context, frame.tag)
         elif kind == PAUSE:
             self._on_pause()
         elif kind == FAREWELL:
-            self._gone(_left, False)
+            self._on_farewell(frame.size != 0)
         else:
             self.violation(f"a frame of kind {kind} with the value {frame.size}")
 
     def _on_envelope(self, message: Message) -> None:
-        if message.kind == OFFER:
+        if message.kind != EAGER:
             if self.arriving.setdefault(message.token, message) is not message:
                 self.violation("an offer whose token is in use")
                 return
             message.frame = NOTHING  # or the message would keep the ring mapped
             if self.held:
                 message.handle = 0
+            if message.kind == PAID_OFFER:
+                message.kind, message.charge = OFFER, MESSAGE_OVERHEAD
         elif not message.flags & NOTICE:
             message.charge = message.size + MESSAGE_OVERHEAD
-            self.lent -= message.charge
-            if self.lent < 0:
-                self.violation("more than its credit")
-                return
-        if self.office.aborted_scopes and message.count in self.office.aborted_scopes:
-            message.drop()
-        else:
+        self.lent -= message.charge
+        if self.lent < 0:
+            self.violation("more than its credit")
+            return
+        keep = not (self.office.aborted_scopes and message.count in self.office.aborted_scopes)
+        if self.remote_backlogs and self._is_from_backlog(message):
+            self.remote_backlogs[message.context].arrive(message, keep)
+        elif keep:
             self.office.mailbox(message.context).arrive(message)
+        else:
+            message.drop()
+        self._lend()
+        if self.remote_backlogs:
+            self._seek_if_stalled()
+
+    def _is_from_backlog(self, message: Message) -> bool:
+        return message.context in self.remote_backlogs and not message.flags & (NOTICE | RMA)
+
+    def _lend(self) -> bool:
         amount = self.budget.lend(self.lent)
         if amount:
             self.lent += amount
             self.send_control(CREDIT, 0, amount, None)
+        return amount != 0
+
+    def use_budget(self) -> bool:
+        """Lend to a peer with a backlog. False means that the budget has no room for that yet."""
+        return not self.remote_backlogs or self.lent > self.budget.window // 2 or self._lend()
+
+    def _seek_if_stalled(self) -> None:
+        """A peer without credit sends from its backlog only what it is asked for."""
+        if self.lent < MESSAGE_OVERHEAD:
+            if self.budget.window >= MESSAGE_OVERHEAD and not self.use_budget():
+                self.budget.starved[self] = None
+            while self.unsought and self.lent < MESSAGE_OVERHEAD:
+                self.unsought.popitem()[0].seek_afresh()
+
+    def _on_backlog_signal(self, signal: int, context: int, value: int) -> None:
+        remote = self.remote_backlogs.get(context)
+        if signal in (SEEK, FORGET):
+            if self.backlog is not None:
+                self.backlog.on_signal(signal, context, value)
+        elif remote is None and signal == BEGIN and value >> 31 == 0:
+            self._begin_remote_backlog(context, value)
+        elif remote is not None and signal == END:
+            self._end_remote_backlog(context)
+        elif remote is not None and signal in (OVERTAKING, IN_ORDER, MISSING):
+            remote.on_signal(signal, value)
+        else:
+            self.violation(f"the backlog signal {signal} out of turn")
+
+    def _begin_remote_backlog(self, context: int, source: int) -> None:
+        mailbox = self.office.mailbox(context)
+        remote = self.remote_backlogs[context] = RemoteBacklog(self, mailbox, context, source)
+        self.unsought[remote] = None
+        if isinstance(mailbox.gatekeeper, (Doorstop, Shredder)):
+            remote.discard()
+        else:
+            mailbox.backlogs[source] = remote
+        self._seek_if_stalled()
+
+    def _end_remote_backlog(self, context: int) -> None:
+        remote = self.remote_backlogs.pop(context)
+        self.unsought.pop(remote, None)
+        remote.end()
+
+    def _on_farewell(self, failed: bool) -> None:
+        self._gone(partial(_died, "it left with an error") if failed else _left, failed)
+        for remote in list(self.remote_backlogs.values()):
+            if remote.seeking:
+                remote.seek_afresh()  # from now on it says if it has no such message
 
     def _streaming(self, frame: Header, nbytes: int) -> Message | None:
         message = self.arriving.get(frame.token)
@@ -437,6 +527,8 @@ class Peer(Inbox):
             self.engine.call_later(NOTICE_WAIT, partial(self._gone, death, True))
         self.unfinished = None
         self.lose_arriving(death if self.refusal is None else self.refusal)
+        for context in list(self.remote_backlogs):
+            self._end_remote_backlog(context)
         self.budget.give_back(max(0, self.lent))
         self.lent = 0
 

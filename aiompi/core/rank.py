@@ -350,7 +350,7 @@ class Rank(Host):
 
         self.office.leaving = True
         self.office.budget.starved.clear()
-        self._halt_copies(
+        self.halt_copies(
             [message.copy for peer in self.peers.values() for message in peer.arriving.values()]
         )
         for operation in self._larger_operations():
@@ -361,7 +361,8 @@ class Rank(Host):
         for peer in list(self.peers.values()):
             peer.lose_arriving(refusal)
 
-    def _halt_copies(self, copies: list[Any]) -> None:
+    def halt_copies(self, copies: list[Any]) -> None:
+        """Stop direct copies, and wait for the slices that a peer has begun. Nones are skipped."""
         deadline = time.monotonic() + SLICE_WAIT
         for copy in filter(None, copies):
             copy.pause()
@@ -374,7 +375,7 @@ class Rank(Host):
             return
         self.closed = True
         self.stop_receiving(why)
-        self._halt_copies([send.copy for peer in self.peers.values() for send in peer.live_sends()])
+        self.halt_copies([send.copy for peer in self.peers.values() for send in peer.live_sends()])
         for peer in list(self.peers.values()):
             peer.blocked = True
             peer.refuse(lambda send: MPIError(f"{send.describe()} did not complete: {why}"))

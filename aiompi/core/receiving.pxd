@@ -9,7 +9,7 @@ from aiompi.datatypes.buffers cimport Buffer
 from aiompi.datatypes.codec cimport Codec
 from aiompi.leaf.memory cimport Span
 
-cdef int ANY_TAG, PROC_NULL, EAGER, SMALL, OBJECT
+cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, EAGER, SMALL, OBJECT
 
 
 cdef class Gatekeeper:
@@ -22,16 +22,20 @@ cdef class Mailbox:
     cdef int64_t last_order
     cdef public Gatekeeper gatekeeper
     cdef Receive spare_receive
+    cdef readonly dict backlogs
 
     cdef Receive new_receive(self)
-    cdef object arrive(self, Message message)
+    cpdef int64_t next_order(self) noexcept
+    cpdef object arrive(self, Message message)
     @cython.locals(entry=Posting)
     cdef object offer(self, Message message)
-    @cython.locals(entry=Posting)
     cdef object _shelve(self, Message message)
+    @cython.locals(entry=Posting)
+    cpdef object finish_probes(self, Message message)
     @cython.locals(entry=Message)
     cdef bint take(self, Posting posting) except -1
     cpdef object post(self, Posting posting)
+    cpdef object peek(self, int source, int64_t tag)
 
 
 cdef class Posting(Receiver):

@@ -7,7 +7,8 @@ message back at the place where it had arrived.
 from collections.abc import Iterator
 from typing import Any
 
-from aiompi.core.constants import ANY_TAG, PROC_NULL
+from aiompi.core.backlog import RemoteBacklog
+from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from aiompi.core.engine import FINISHED_JOB, WORKED
 from aiompi.core.matching import Shelf
 from aiompi.core.message import Message, Receiver
@@ -64,16 +65,22 @@ class Mailbox:
         self.last_order = 0
         self.gatekeeper: Gatekeeper | None = None
         self.spare_receive: Receive | None = None
+        self.backlogs: dict[int, RemoteBacklog] = {}
+        """The sources that have more messages for it than the budget has room for."""
 
     def new_receive(self) -> "Receive":
         """A receive to set up, and to tell what to expect."""
         receive, self.spare_receive = self.spare_receive, None
         return Receive.__new__(Receive) if receive is None else receive
 
+    def next_order(self) -> int:
+        """The ``order`` of a message or a posting that is later than all others."""
+        self.last_order += 1
+        return self.last_order
+
     def arrive(self, message: Message) -> None:
         """Take a new message."""
-        self.last_order += 1
-        message.order = self.last_order
+        message.order = self.next_order()
         if self.gatekeeper is None or self.gatekeeper.admit(message):
             self.offer(message)
 
@@ -92,8 +99,12 @@ class Mailbox:
         if message.target is None:
             if message.kind == EAGER:
                 message.pull(None)
-            elif message.flags & SMALL and not message.pull_within_budget():
-                message.inbox.budget.starved.append(message.pull_within_budget)
+            elif message.flags & SMALL:
+                message.pull_within_budget()
+        self.finish_probes(message)
+
+    def finish_probes(self, message: Message) -> None:
+        """Tell the probes that fit ``message`` that it waits."""
         while (entry := self.probes.find(message.source, message.tag)) is not None:
             assert isinstance(entry, Posting)
             self.probes.remove(entry)
@@ -112,10 +123,27 @@ class Mailbox:
 
     def post(self, posting: "Posting") -> None:
         """Have ``posting`` wait for a message."""
-        self.last_order += 1
-        posting.order = self.last_order
+        posting.order = self.next_order()
         posting.mailbox = self
         posting.shelf().add(posting)
+        if self.backlogs:
+            for backlog in self.backlogs_of(posting.source):
+                backlog.serve(posting.tag)
+
+    def peek(self, source: int, tag: int) -> Any:
+        """The waiting message that a new receive would get, or None."""
+        message = self.unexpected.find(source, tag)
+        if message is None and self.backlogs:
+            for backlog in self.backlogs_of(source):
+                if (message := backlog.peek(tag)) is not None:
+                    break
+        return message
+
+    def backlogs_of(self, source: int) -> list[RemoteBacklog]:
+        """The backlogs that a receive from ``source`` may get its message from."""
+        if source == ANY_SOURCE:
+            return list(self.backlogs.values())
+        return [self.backlogs[source]] if source in self.backlogs else []
 
     def postings(self) -> list[Any]:
         """Everything that waits for a message."""
@@ -165,7 +193,12 @@ class Posting(Receiver):
         if isinstance(self.error, PeerLeftError) and self.message is None and not self.consumed:
             # It failed only for want of a message, and nobody has been told so yet.
             self.cancelled, self.error = True, None
-        Operation.withdraw(self)
+        if not self.has_written():
+            Operation.withdraw(self)
+
+    def has_written(self) -> bool:
+        """Whether it may have changed its caller's buffer. MPI then lets no ``Cancel`` succeed."""
+        return False
 
     def release(self) -> None:
         message, self.message = self.message, None
@@ -179,10 +212,12 @@ class Posting(Receiver):
             message.reclaim(self)
         else:
             self.finish(None)
-        if self.mailbox.gatekeeper is None:
-            self.mailbox.offer(message)
-        else:
+        if self.mailbox.gatekeeper is not None:
             message.drop()
+        elif message.order < 0:
+            self.mailbox.backlogs[message.source].add_unmatched(message)
+        else:
+            self.mailbox.offer(message)
 
     def must_be_observed(self) -> bool:
         return self.source != PROC_NULL
@@ -256,6 +291,12 @@ class Receive(Posting):
             message.pull(buffer if direct else None)
         message.refund()
         self.advance()
+
+    def has_written(self) -> bool:
+        message = self.message
+        if message is None or self.buffer is None or self.problem is not None:
+            return False
+        return message.whole or message.has_written()
 
     def _begins(self, message: Message) -> bool:
         return self.buffer is not None and begins_with(self.buffer, message.element, message.size)

@@ -86,6 +86,8 @@ def drop_messages(office: "Office", number: int) -> None:
         del aborted[next(iter(aborted))]
     messages: list[Any] = []
     for mailbox in office.mailboxes.values():
+        for backlog in mailbox.backlogs.values():
+            messages += backlog.take_unmatched(lambda message: message.count == number)
         for message in mailbox.unexpected.entries():
             if message.count == number:
                 mailbox.unexpected.remove(message)

@@ -3,17 +3,20 @@
 A small message that has credit leaves as one EAGER frame. Any other leaves as an OFFER, and its
 payload waits for the receiver: to PULL it in DATA frames, or to copy it directly. Envelopes keep
 their order. Control frames go before envelopes, and envelopes before DATA. Once its envelope has
-left, a message is delivered even if its send is cancelled.
+left, a message is delivered even if its send is cancelled. An OFFER for which the receiver has no
+room waits in the `Backlog`, and so does every later message of its context.
 """
 
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from aiompi.core.credits import MESSAGE_OVERHEAD
+from aiompi.core.backlog import Backlog
+from aiompi.core.credits import FREE_OFFERS, MESSAGE_OVERHEAD
 from aiompi.core.engine import FINISHED_JOB, IDLE, WORKED, Engine
 from aiompi.core.operation import Operation
 from aiompi.core.wire import (
+    BACKLOG,
     COLLECTIVE,
     DATA,
     EAGER,
@@ -21,6 +24,7 @@ from aiompi.core.wire import (
     LAST_TOKEN,
     NOTICE,
     OFFER,
+    PAID_OFFER,
     RMA,
     SMALL,
     SYNCHRONOUS,
@@ -55,6 +59,10 @@ class Send(Operation):
     """Whether it was over before any queue had held it."""
     streams: bool
     """Whether frames are better for it than a direct copy between neighbours."""
+    free_offer: bool
+    """Whether its OFFER counts against `FREE_OFFERS`."""
+    buffered: bool
+    """Whether its caller is told that it is complete while the outbox still has it."""
     copy: DirectCopy | None
     detachment: "Detachment | None"
 
@@ -67,6 +75,7 @@ class Send(Operation):
         self.detail = payload.shape
         self.count = self.token = self.position = 0
         self.live = self.left = self.delivered = self.retried = self.prompt = self.streams = False
+        self.free_offer = self.buffered = False
         self.copy = self.detachment = None
 
     def arguments(self) -> str:
@@ -195,15 +204,20 @@ class Outbox(Link):
         self.header = HeaderWriter()
         self.credit = 0
         self.next_token = 0
-        self.control: deque[tuple[int, int, int, Counters | None]] = deque()
+        self.control: deque[tuple[int, int, int, int, int, Counters | None]] = deque()
+        """Kind, token, value, context, tag, and the counters that count the frame."""
         self.envelopes: deque[Send] = deque()
         self.streams: deque[Send] = deque()
         self.offered: dict[int, Send] = {}
+        self.free_offers = self.free_collective_offers = FREE_OFFERS
+        """How many more OFFERs may leave without credit."""
+        self.backlog: Backlog | None = None
         # A frame that the transport took in part: header, payload, and the send that it ends.
         self.unfinished: tuple[Span, Span, Send | None] | None = None
         self.blocked = True
         self.flush_due = False
-        self.farewell_due = False
+        self.farewell_due = self.said_farewell = False
+        self.farewell_value = 0
         self.refusal: Refusal | None = None
         self.spare_send: Send | None = None
 
@@ -252,6 +266,8 @@ class Outbox(Link):
             return False
         if payload.nbytes != size or not self._is_eager(size, flags) or self.engine.tracer:
             return False
+        if self.backlog is not None:
+            return False
         self.header.address(context, tag, detail, count)
         self.header.start(EAGER, payload.layout, flags, 0, source)
         self.header.measure(size, 0, payload.element)
@@ -263,9 +279,15 @@ class Outbox(Link):
 
     def send_control(self, kind: int, token: int, value: int, counters: Counters | None) -> None:
         """Send a frame without payload, ahead of all waiting messages."""
-        if self.control or not self._put_signal(kind, token, value, counters):
-            self.control.append((kind, token, value, counters))
+        if self.control or not self._put_signal(kind, token, value, 0, 0, counters):
+            self.control.append((kind, token, value, 0, 0, counters))
             self._put_control()
+        self.engine.wake()
+
+    def signal(self, signal: int, context: int, value: int) -> None:
+        """As `send_control`, for a BACKLOG frame."""
+        self.control.append((BACKLOG, signal, 0, context, value, None))
+        self._put_control()
         self.engine.wake()
 
     def opened(self) -> None:
@@ -278,7 +300,12 @@ class Outbox(Link):
 
     def flush(self) -> None:
         """Send what is waiting, up to about a slice; a job sends the rest."""
-        if self._flush_some() and not self.flush_due:
+        if self._flush_some():
+            self.flush_soon()
+
+    def flush_soon(self) -> None:
+        """Have a job `flush`."""
+        if not self.flush_due:
             self.flush_due = True
             self.engine.add_job(self._flush_job)
 
@@ -297,12 +324,20 @@ class Outbox(Link):
             if send.live and not self._put_envelope(send):
                 self.envelopes.appendleft(send)
         if self.farewell_due and not self.envelopes:
-            self.farewell_due = False
-            self.send_control(FAREWELL, 0, 0, None)
+            self.farewell_due, self.said_farewell = False, True
+            self.send_control(FAREWELL, 0, self.farewell_value, None)
         room = self.slice_size
         while self.streams and not self.blocked and room > 0:
             room -= self._put_data(self.streams[0])
-        return not self.blocked and bool(self.envelopes or self.streams)
+        more = self.backlog is not None and self._flush_backlog()
+        return not self.blocked and (more or bool(self.envelopes or self.streams))
+
+    def _flush_backlog(self) -> bool:
+        for _ in range(FRAMES_PER_FLUSH):
+            backlog = self.backlog
+            if self.blocked or backlog is None or not backlog.step():
+                return False
+        return True
 
     def _put(self, payload: Span, nbytes: int, ends: Send | None) -> bool:
         """Give the transport a frame with our header. True means that it will go out."""
@@ -336,15 +371,18 @@ class Outbox(Link):
 
     def _put_control(self) -> None:
         while self.control:
-            kind, token, value, counters = self.control[0]
-            if not self._put_signal(kind, token, value, counters):
+            kind, token, value, context, tag, counters = self.control[0]
+            if not self._put_signal(kind, token, value, context, tag, counters):
                 break
             self.control.popleft()
 
-    def _put_signal(self, kind: int, token: int, value: int, counters: Counters | None) -> bool:
+    def _put_signal(
+        self, kind: int, token: int, value: int, context: int, tag: int, counters: Counters | None
+    ) -> bool:
         if self.blocked or self.unfinished is not None:
             return False
         self.header.start(kind, 0, 0, 0, 0)
+        self.header.address(context, tag, 0, 0)
         self.header.measure(value, token, 0)
         left = self._put(NOTHING, 0, None)
         if left and counters is not None:
@@ -352,9 +390,45 @@ class Outbox(Link):
         return left
 
     def _put_envelope(self, send: Send) -> bool:
+        """Send it, or move it to the backlog. False means that the transport has no room."""
+        eager = send.flags & NOTICE != 0 or self._is_eager(send.payload.size, send.flags)
+        if (eager and self.backlog is None) or not self._must_wait(send):
+            return self._write_envelope(send, eager)
+        if self.backlog is None:
+            self.backlog = Backlog(self)
+        self.backlog.add(send)
+        return True
+
+    def _must_wait(self, send: Send) -> bool:
+        if send.flags & (NOTICE | RMA):  # a window's origin bounds its own requests
+            return False
+        behind = self.backlog is not None and send.context in self.backlog.queues
+        return behind or not self.can_offer(send.flags)
+
+    def can_offer(self, flags: int) -> bool:
+        """Whether the receiver has room for one more envelope with these flags."""
+        return self.credit >= MESSAGE_OVERHEAD or self._has_free_offer(flags)
+
+    def _has_free_offer(self, flags: int) -> bool:
+        return (self.free_collective_offers if flags & COLLECTIVE else self.free_offers) > 0
+
+    def _add_free_offers(self, flags: int, count: int) -> None:
+        if flags & COLLECTIVE:
+            self.free_collective_offers += count
+        else:
+            self.free_offers += count
+
+    def put_from_backlog(self, send: Send, overtakes: bool) -> bool:
+        """Send an envelope, whatever the credit. False means that the transport has no room."""
+        eager = not overtakes and self._is_eager(send.payload.size, send.flags)
+        if not self.blocked and self._write_envelope(send, eager):
+            return True
+        self._drop_copy(send)
+        return False
+
+    def _write_envelope(self, send: Send, eager: bool) -> bool:
         payload, flags = send.payload, send.flags
         size = payload.size
-        eager = flags & NOTICE != 0 or self._is_eager(size, flags)
         self.header.address(send.context, send.tag, send.detail, send.count)
         if eager:
             self.header.start(EAGER, payload.layout, flags, 0, send.rank)
@@ -408,10 +482,16 @@ class Outbox(Link):
             self.next_token = (self.next_token + 1) & LAST_TOKEN
         send.token = self.next_token
         handle = 0 if send.copy is None else send.copy.handle
-        self.header.start(OFFER, payload.layout, flags, handle, send.rank)
+        paid = self.credit >= MESSAGE_OVERHEAD and not (flags & RMA or self._has_free_offer(flags))
+        self.header.start(PAID_OFFER if paid else OFFER, payload.layout, flags, handle, send.rank)
         self.header.measure(payload.size, send.token, payload.element)
         if not self._put(NOTHING, 0, None):
             return False
+        if paid:
+            self.credit -= MESSAGE_OVERHEAD
+        elif not flags & RMA:
+            send.free_offer = True
+            self._add_free_offers(flags, -1)
         self.offered[send.token] = send
         self.next_token = (self.next_token + 1) & LAST_TOKEN
         return True
@@ -435,9 +515,24 @@ class Outbox(Link):
                 send.end(None)
         return piece.nbytes
 
+    def take_offered(self, token: int) -> Send | None:
+        """The send whose OFFER the receiver has answered."""
+        send = self.offered.pop(token, None)
+        if send is not None and send.free_offer:
+            self._add_free_offers(send.flags, 1)
+            if self.backlog is not None:
+                self.flush_soon()
+        return send
+
+    def on_credit(self, amount: int) -> None:
+        """The receiver has room for more."""
+        self.credit += amount
+        if self.backlog is not None:
+            self.flush_soon()
+
     def on_pull(self, token: int) -> None:
         """The receiver wants the payload in frames."""
-        send = self.offered.pop(token, None)
+        send = self.take_offered(token)
         if send is not None:
             self._drop_copy(send)
             send.retried = False
@@ -451,7 +546,7 @@ class Outbox(Link):
 
     def on_taken(self, token: int, copied: bool) -> None:
         """The receiver has the payload, or does not want it."""
-        send = self.offered.pop(token, None)
+        send = self.take_offered(token)
         if send is not None:
             if copied and send.live:
                 self.count_single_copy(send)
@@ -472,24 +567,34 @@ class Outbox(Link):
         """End a send that the receiver is not copying from. A queue skips it later."""
         self._drop_copy(send)
         self.own_unfinished(send)
+        if self.backlog is not None:
+            self.backlog.remove(send)
         if send.live:
             send.end(error)
 
     def live_sends(self) -> list[Any]:
         """The sends that are not yet out of this process, cancelled ones too."""
         last = [self.unfinished[2]] if self.unfinished is not None else []
-        queued = [*self.offered.values(), *self.streams, *last, *self.envelopes]
+        waiting = () if self.backlog is None else self.backlog.entries
+        queued = [*self.offered.values(), *self.streams, *last, *waiting, *self.envelopes]
         return [send for send in dict.fromkeys(queued) if send is not None and send.live]
 
     def is_flushed(self) -> bool:
         """Whether nothing is left to send."""
         waiting = self.control or self.unfinished is not None or self.farewell_due
-        return not waiting and not self.live_sends()
+        if waiting or self.backlog is not None:
+            return False
+        send: Send
+        for send in self.offered.values():  # there may be very many, and the first mostly decides
+            if send.live:
+                return False
+        return not self.live_sends()
 
     def refuse(self, refusal: Refusal) -> None:
         """Fail every send, now and from now on, because the peer will take no more."""
         self.refusal = refusal
         sends = self.live_sends()
+        self.backlog = None
         self.offered.clear()
         self.streams.clear()
         self.envelopes.clear()

@@ -29,9 +29,14 @@ TAKEN = 6
 """Receiver to sender: the payload is no longer needed."""
 CREDIT = 7
 FAREWELL = 8
-"""The last envelope has been sent, and none will be received. Held payloads can still be pulled."""
+"""The last envelope has been sent, and none will be received. Held payloads can still be pulled,
+and a backlog asked for. The value is 1 if the rank has failed."""
 PAUSE = 9
 """For a checkpoint. The first: no other frame follows. The second: all of yours have arrived."""
+PAID_OFFER = 10
+"""An OFFER that costs credit, because its sender has used up its free ones."""
+BACKLOG = 11
+"""A signal of `aiompi.core.backlog`, named by ``token``. Its value is in the place of the tag."""
 
 SYNCHRONOUS = 1
 SMALL = 2
@@ -55,7 +60,7 @@ class HeaderWriter(Words):
         self.w0 = kind | layout << 4 | flags << 8 | handle << 16 | source << 32
 
     def address(self, context: int, tag: int, detail: int, count: int) -> None:
-        """Words 1, 2, 5 and 6, which only envelopes use."""
+        """Words 1, 2, 5 and 6, which only envelopes and BACKLOG frames use."""
         self.w1 = context
         self.w2 = tag
         self.w5 = detail

@@ -199,6 +199,55 @@ async def test_mpi_cancel_stops_a_pending_receive_and_spares_a_complete_one(comm
     await assert_cancelled(pending)
 
 
+async def test_mpi_cancel_succeeds_only_while_the_buffer_is_untouched(comm, count):
+    data, status = np.arange(count), MPI.Status()
+    calls = ["Irecv", "Irecv", "Irecv", "strided", "Imrecv", "Recv_init"]
+    for call, polls in zip(calls, (0, 2, 30, 10, 5, 20), strict=True):
+        if comm.rank == 0:
+            await comm.Send(data, 1)
+            continue
+        room = np.full(2 * count, -1)[:: 2 if call == "strided" else 1][:count]
+        await comm.probe(0)
+        if call == "Recv_init":
+            await (request := comm.Recv_init(room, 0)).Start()
+        else:
+            request = await (await comm.Mprobe() if call == "Imrecv" else comm).Irecv(room)
+        advance(request, polls)
+        request.Cancel()
+        await request.Wait(status)
+        if status.Is_cancelled():
+            assert (room == -1).all()
+            await comm.Recv(room)
+        assert np.array_equal(room, data)
+
+
+@pytest.mark.ranks(1, env={"AIOMPI_SLICE_SIZE": "1K"})
+async def test_mpi_cancel_fails_while_a_buffered_message_is_copied_out(comm):
+    data, room, status = np.arange(1000), np.full(1000, -1), MPI.Status()
+    await comm.Send(data, 0)
+    await comm.probe()
+    request = await comm.Irecv(room)
+    assert (room[0], room[-1]) == (0, -1)
+    request.Cancel()
+    await request.Wait(status)
+    assert not status.Is_cancelled()
+    assert np.array_equal(room, data)
+
+
+@pytest.mark.ranks(2, simulate=True)
+async def test_mpi_cancel_spares_an_exchange_that_has_received(comm):
+    room, status = bytearray(4), MPI.Status()
+    if comm.rank == 1:
+        await comm.Recv(room)
+        return
+    await comm.Send(b"mine", 0)
+    await comm.probe()
+    request = await comm.Isendrecv(b"ours", 1, recvbuf=room)  # its send waits for a connection
+    request.Cancel()
+    await request.Wait(status)
+    assert (room, status.Is_cancelled()) == (b"mine", False)
+
+
 async def test_mpi_cancel_spares_a_send_whose_envelope_has_left(comm, each_protocol):
     request, status = await comm.issend("sent", 1 - comm.rank), MPI.Status()
     await comm.barrier()

@@ -1,4 +1,4 @@
-"""A system call that fails for the moment is repeated. Sockets are real, and the errors injected."""
+"""A system call that fails for the moment is repeated. Real sockets get injected errors."""
 
 import errno
 import os

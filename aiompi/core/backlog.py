@@ -1,0 +1,326 @@
+"""Flow control for envelopes: sends that the receiver has no room for wait at their sender.
+
+A sender that is out of credit keeps further sends in a `Backlog`, with one queue a context. They
+leave in order as credit returns. If the receiver has none to give, its `RemoteBacklog` asks for
+what its receives and probes wait for, so a full budget hides no message. All is said in BACKLOG
+frames, each about one context:
+
+==========  ========  ==========================================================================
+signal      from      meaning
+==========  ========  ==========================================================================
+BEGIN       sender    Sends are waiting here.
+END         sender    None is waiting any more.
+SEEK        receiver  Send the earliest envelope with this tag, now or once there is one.
+FORGET      receiver  Forget every SEEK.
+OVERTAKING  sender    The next envelope has this place in the queue, and earlier ones still wait.
+IN_ORDER    sender    The next envelope has this place, and no earlier one waits.
+MISSING     sender    After its FAREWELL: no message with this tag will come.
+==========  ========  ==========================================================================
+
+Each envelope ends the SEEKs for its tag and for ``ANY_TAG``, at both ends. Messages with one tag
+never overtake each other. One that has overtaken others is hidden from ``ANY_TAG`` until those
+have arrived, so matching gives the same result as if every envelope had come in order.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+from aiompi.core.constants import ANY_SOURCE, ANY_TAG
+from aiompi.core.matching import Envelope, Shelf
+from aiompi.core.wire import COLLECTIVE
+
+if TYPE_CHECKING:
+    from aiompi.core.message import Message
+    from aiompi.core.peer import Peer
+    from aiompi.core.receiving import Mailbox
+    from aiompi.core.sending import Outbox, Send
+
+BEGIN, END, SEEK, FORGET, OVERTAKING, IN_ORDER, MISSING = range(7)
+NO_TAG = -2
+"""No message has it, so only a receive with ``ANY_TAG`` fits it."""
+SPARE_SEEKS = 1024
+"""How many SEEKs may outlive their receives before the receiver starts afresh."""
+
+
+class Entry(Envelope):
+    """A send or a message, at its place in a backlog."""
+
+    __slots__ = ("item",)
+
+    def __init__(self, item: Any, place: int) -> None:
+        Envelope.__init__(self, 0, item.tag)
+        self.item = item
+        self.order = place
+
+
+class SendQueue:
+    """The waiting sends of one context."""
+
+    def __init__(self, context: int) -> None:
+        self.context = context
+        self.sends = Shelf(False)
+        self.last_place = 0
+        self.sought: set[int] = set()
+        self.announced: tuple[int, int] | None = None
+        """The latest OVERTAKING or IN_ORDER. From the first on, every envelope needs one."""
+
+
+class Backlog:
+    """The sends to one peer that wait for credit. Their envelopes have not left."""
+
+    def __init__(self, outbox: "Outbox") -> None:
+        self.outbox = outbox
+        self.queues: OrderedDict[int, SendQueue] = OrderedDict()
+        self.entries: dict[Send, Entry] = {}
+        self.due: deque[tuple[SendQueue, int]] = deque()
+        """The SEEKs that may have an answer now."""
+
+    def add(self, send: "Send") -> None:
+        """Keep ``send`` behind the others of its context."""
+        queue = self.queues.get(send.context)
+        if queue is None:
+            queue = self.queues[send.context] = SendQueue(send.context)
+            self.outbox.signal(BEGIN, send.context, send.rank)
+        queue.last_place += 1
+        entry = self.entries[send] = Entry(send, queue.last_place)
+        queue.sends.add(entry)
+        if send.tag in queue.sought:
+            self.due.append((queue, send.tag))
+            self.outbox.flush_soon()
+
+    def remove(self, send: "Send") -> None:
+        """Let go of a send that has left or was cancelled, if it is here."""
+        entry = self.entries.pop(send, None)
+        if entry is None:
+            return
+        queue = self.queues[send.context]
+        queue.sends.remove(entry)
+        if queue.sends.count == 0:
+            del self.queues[queue.context]
+            queue.sought.clear()
+            self.outbox.signal(END, queue.context, 0)
+            if not self.queues:
+                self.outbox.backlog = None
+
+    def on_signal(self, signal: int, context: int, tag: int) -> None:
+        """Take a SEEK or a FORGET. One that has crossed the END needs no answer."""
+        queue = self.queues.get(context)
+        if queue is not None and signal == FORGET:
+            queue.sought.clear()
+        elif queue is not None:
+            queue.sought.add(tag)
+            self.due.append((queue, tag))
+            self.outbox.flush()
+
+    def step(self) -> bool:
+        """Answer one SEEK, or send one envelope that has credit. False means that there is none."""
+        if self.due:
+            queue, tag = self.due.popleft()
+            if tag in queue.sought and not self._answer(queue, tag):
+                self.due.appendleft((queue, tag))
+            return True
+        queue = next(iter(self.queues.values()))
+        first: Any = queue.sends.find(ANY_SOURCE, ANY_TAG)
+        if not self.outbox.can_offer(first.item.flags):
+            return False
+        self.queues.move_to_end(queue.context)
+        self._put(queue, first)
+        return True
+
+    def _answer(self, queue: SendQueue, tag: int) -> bool:
+        entry: Any = queue.sends.find(ANY_SOURCE, tag)
+        if entry is not None:
+            return self._put(queue, entry)
+        if self.outbox.said_farewell:
+            queue.sought.remove(tag)
+            self.outbox.signal(MISSING, queue.context, tag)
+        return True
+
+    def _put(self, queue: SendQueue, entry: Entry) -> bool:
+        """False means that the transport has no room."""
+        send = entry.item
+        # Collectives never receive with ANY_TAG, so the order among their tags does not matter.
+        overtakes = not (send.flags & COLLECTIVE or entry is queue.sends.find(ANY_SOURCE, ANY_TAG))
+        if overtakes or queue.announced is not None:
+            signal = OVERTAKING if overtakes else IN_ORDER
+            if queue.announced != (signal, entry.order):
+                queue.announced = (signal, entry.order)
+                self.outbox.signal(signal, queue.context, entry.order)
+        if not self.outbox.put_from_backlog(send, overtakes):
+            return False
+        queue.sought -= {entry.tag, ANY_TAG}
+        self.remove(send)
+        return True
+
+
+class RemoteBacklog:
+    """What a receiver knows of the sends that wait at ``peer`` in one context.
+
+    A message that has overtaken others has minus its place as its ``order``, until those have come.
+    """
+
+    def __init__(self, peer: "Peer", mailbox: "Mailbox", context: int, source: int) -> None:
+        self.peer = peer
+        self.mailbox = mailbox
+        self.context = context
+        self.source = source
+        self.seeking = False
+        """Whether the sender has run out of credit. Until then its envelopes come unasked."""
+        self.discarding = False
+        self.sought: set[int] = set()
+        self.missing: set[int] = set()
+        self.announced = (IN_ORDER, 0)
+        self.reached = 0
+        """The place up to which nothing waits at the sender."""
+        self.overtakers: WeakValueDictionary[int, Message] = WeakValueDictionary()
+        """By place. Matched ones are here too, since a cancelled receive puts its message back."""
+        self.unmatched = Shelf(False)
+        """The overtakers that wait for a receive."""
+        self.deferred: set[int] = set()
+        """The tags of those that an earlier receive with ``ANY_TAG`` may turn out to get."""
+        self.review_due = False
+
+    def on_signal(self, signal: int, value: int) -> None:
+        """Take an OVERTAKING, an IN_ORDER or a MISSING."""
+        if signal == MISSING:
+            self.sought.discard(value)
+            self.missing.add(value)
+            self._review_soon()
+        else:
+            self.announced = (signal, value)
+
+    def arrive(self, message: "Message", keep: bool) -> None:
+        """Take an envelope from the backlog. Unless ``keep``, its message is dropped."""
+        tag, (signal, place) = message.tag, self.announced
+        ended = self.sought & {tag, ANY_TAG}
+        self.sought -= ended
+        if signal == IN_ORDER:
+            self._catch_up(place)
+        if self.discarding:
+            self.peer.office.mailbox(self.context).arrive(message)
+        elif keep and signal == IN_ORDER:
+            self.mailbox.arrive(message)
+        elif keep:
+            message.order = -place
+            self.overtakers[place] = message
+            self.add_unmatched(message)
+        else:
+            message.drop()
+        deferred, self.deferred = self.deferred, set()
+        for each in ended | deferred:
+            self.serve(each)
+
+    def add_unmatched(self, message: "Message") -> None:
+        """Take an overtaker that is new, or that a cancelled receive has put back."""
+        self.unmatched.add(Entry(message, -message.order))
+        self.serve(message.tag)
+
+    def take_unmatched(self, chosen: Callable[["Message"], bool]) -> list["Message"]:
+        """Remove the ``chosen`` overtakers that wait for a receive."""
+        entries = [entry for entry in self.unmatched.entries() if chosen(entry.item)]
+        for entry in entries:
+            self.unmatched.remove(entry)
+        return [entry.item for entry in entries]
+
+    def _catch_up(self, place: int) -> None:
+        """Nothing before ``place`` waits at the sender, so its overtakers become ordinary."""
+        places: Any = range(self.reached + 1, place)
+        if place - self.reached > len(self.overtakers):
+            places = sorted(each for each in self.overtakers if each < place)
+        self.reached = max(self.reached, place)
+        for each in places:
+            message = self.overtakers.pop(each, None)
+            if message is None:
+                continue
+            first: Any = self.unmatched.find(ANY_SOURCE, ANY_TAG)
+            if first is not None and first.item is message:
+                self.unmatched.remove(first)
+                self.mailbox.arrive(message)
+            else:
+                message.order = self.mailbox.next_order()
+
+    def _first_with(self, tag: int) -> Any:
+        return None if tag == ANY_TAG else self.unmatched.find(ANY_SOURCE, tag)
+
+    def serve(self, tag: int) -> None:
+        """Give the receives and probes for ``tag`` their overtakers, or ask the sender for one."""
+        posted, probes = self.mailbox.posted, self.mailbox.probes
+        while (entry := self._first_with(tag)) is not None:
+            posting: Any = posted.find(self.source, tag)
+            if posting is None:
+                self.mailbox.finish_probes(entry.item)
+                return
+            if posting.tag == ANY_TAG:
+                self.deferred.add(tag)
+                return
+            self.unmatched.remove(entry)
+            posted.remove(posting)
+            posting.bind(entry.item)
+        pattern = NO_TAG if tag == ANY_TAG else tag
+        if (
+            self.discarding
+            or posted.find(self.source, pattern)
+            or probes.find(self.source, pattern)
+        ):
+            self._seek(tag)
+
+    def peek(self, tag: int) -> "Message | None":
+        """The overtaker that a new receive for ``tag`` would get. If there is none, ask for one."""
+        entry = self._first_with(tag)
+        if entry is None:
+            self._seek(tag)
+        elif self.mailbox.posted.find(self.source, tag) is None:
+            message: Message = entry.item
+            return message
+        return None
+
+    def _seek(self, tag: int) -> None:
+        if not self.seeking or tag in self.sought or tag in self.missing:
+            return
+        postings = self.mailbox.posted.count + self.mailbox.probes.count
+        if len(self.sought) > 2 * postings + SPARE_SEEKS:
+            self.peer.signal(FORGET, self.context, 0)
+            self.seek_afresh()
+        if tag not in self.sought:
+            self.sought.add(tag)
+            self.peer.signal(SEEK, self.context, tag)
+
+    def seek_afresh(self) -> None:
+        """Ask for all that is being waited for."""
+        self.seeking = True
+        self.sought.clear()
+        postings = [
+            each for each in self.mailbox.postings() if each.source in (self.source, ANY_SOURCE)
+        ]
+        for tag in [ANY_TAG] if self.discarding else dict.fromkeys(each.tag for each in postings):
+            self.serve(tag)
+
+    def may_supply(self, tag: int) -> bool:
+        """Whether a sender that is leaving may still have a message for ``tag``."""
+        leaving = self.peer.refusal is not None
+        return leaving and (tag not in self.missing or self._first_with(tag) is not None)
+
+    def discard(self) -> None:
+        """The context is freed or revoked: have every envelope come, to be dropped."""
+        self._catch_up(max(self.overtakers, default=0) + 1)
+        self.discarding = True
+        self._seek(ANY_TAG)
+
+    def end(self) -> None:
+        """No more envelopes will come from this backlog."""
+        self.seeking = False
+        self._catch_up(max(self.overtakers, default=0) + 1)
+        self.mailbox.backlogs.pop(self.source, None)
+        self._review_soon()
+
+    def _review_soon(self) -> None:
+        """Fail the receives that only `may_supply` had kept waiting."""
+        if self.peer.refusal is not None and not self.review_due:
+            self.review_due = True
+            self.peer.office.engine.call_later(0, self._review)
+
+    def _review(self) -> None:
+        self.review_due = False
+        self.peer.office.peer_gone(self.peer)
