@@ -1,5 +1,6 @@
 """The constructors that arrange ranks in a grid or a graph. Ranks are never reordered."""
 
+import asyncio
 import math
 from typing import Any
 
@@ -24,6 +25,7 @@ from aiompi.comm.making import (
     Made,
     Tag,
     agreeing,
+    announce_cancelled,
     call_on,
     disagreement,
     gathering,
@@ -206,7 +208,11 @@ def create_dist_graph(
 
     async def body() -> Handle:
         identifier, weighted = await agreement
-        edges = [edge for parcel in await exchange for edge in parcel]
+        try:
+            edges = [edge for parcel in await exchange for edge in parcel]
+        except (asyncio.CancelledError, GeneratorExit):
+            announce_cancelled(context, identifier)
+            raise
         inward = [edge for edge in edges if edge[1] == context.rank]
         outward = [edge for edge in edges if edge[0] == context.rank]
         graph = DistributedGraph(

@@ -11,6 +11,7 @@ from aiompi.comm.making import (
     Made,
     Tag,
     agreeing,
+    announce_cancelled,
     call_on,
     disagreement,
     gathering,
@@ -165,8 +166,12 @@ class Bridge:
                 self.error = self.error or error
         try:
             made: Context = await self.phases[-1]
-        except MPIError as error:
-            raise self.error or error from None
+        except BaseException as error:
+            if self.news is not None and self.leaders is not None:  # the other group may succeed
+                announce_cancelled(self.leaders, self.news[0])
+            if isinstance(error, MPIError):
+                raise self.error or error from None
+            raise
         return made
 
 

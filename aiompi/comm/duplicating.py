@@ -7,7 +7,16 @@ from aiompi.comm.attributes import copy_attributes, delete_attributes
 from aiompi.comm.facet import ORDINARY, Facet
 from aiompi.comm.groups import CONGRUENT, IDENT, Group, compare, group_of
 from aiompi.comm.info import Info, hints_of
-from aiompi.comm.making import Made, Tag, call_on, handle_on, offspring, refer, release
+from aiompi.comm.making import (
+    Made,
+    Tag,
+    announce_cancelled,
+    call_on,
+    handle_on,
+    offspring,
+    refer,
+    release,
+)
 from aiompi.comm.phases import Phases
 from aiompi.comm.properties import topology_of
 from aiompi.core.context import Context, derive_id
@@ -30,8 +39,8 @@ def twin_of(context: Context, identifier: int, hints: dict[str, str]) -> Context
 class CommDuplicating(Facet):
     """Constructors are collectives: they take ``tag``, and match in the order of their calls.
 
-    If one is cancelled or fails on some rank, each other rank gets an `MPIError` or a communicator
-    which that rank lacks. The parent stays usable.
+    If one is cancelled on some rank, each other rank gets an `MPIError` or a communicator
+    that is then revoked. The parent stays usable.
     """
 
     def Dup(self, info: Info | None = None, *, tag: Tag = 0) -> Made[Self]:
@@ -75,7 +84,9 @@ class CommDuplicating(Facet):
         async def body() -> Any:
             try:
                 request = await call
-            except BaseException:
+            except BaseException as error:
+                if duplicate._context is not None and not isinstance(error, Exception):
+                    announce_cancelled(context, duplicate._context.id)
                 duplicate.free()
                 raise
             return (duplicate, request) if as_request else duplicate

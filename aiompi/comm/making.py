@@ -6,17 +6,21 @@ the contributions, and must reach the same verdict on every rank. Both get a see
 the call, from which every rank derives the same context id.
 """
 
+import asyncio
 import logging
 import weakref
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from aiompi.collectives.plans.constructing import construct, construct_agreed
+from aiompi.collectives.coroutine import Plan
+from aiompi.collectives.plans.constructing import Build, Share, construct, construct_agreed
 from aiompi.comm.attributes import CommAttributes, delete_attributes
 from aiompi.comm.facet import Facet
+from aiompi.comm.phases import Phases
 from aiompi.comm.properties import Topology, properties_of
 from aiompi.core.context import Context, Roster, derive_id
+from aiompi.core.recovery import letters
 from aiompi.errors import ErrorClass, MismatchError
 
 log = logging.getLogger("aiompi")
@@ -82,6 +86,49 @@ def disagreement(name: str, text: str) -> MismatchError:
     return MismatchError(f"{name}: {text}", ErrorClass.NOT_SAME)
 
 
+def announce_cancelled(context: Context, origin: int, processes: Iterable[int] = ()) -> None:
+    """Have the other ranks, or these ``processes``, revoke what they got from a cancelled call.
+
+    This rank lacks that communicator, so they would wait for it there for ever.
+    """
+    owner = context.owner
+    if context.engine.thread:
+        told = processes or (context.both or context).roster.members
+        letters.post(
+            [owner.peer(each) for each in told if each != owner.process], letters.CANCELLED, origin
+        )
+
+
+def _constructing(
+    context: Context, name: str, tag: Tag, plan: Plan, kind: str, share: Share, build: Build
+) -> Made[Any]:
+    origins: list[int] = []
+
+    def share_and_note(seed: int) -> Any:
+        contribution = share(seed)
+        origins.append(derive_id(seed))
+        return contribution
+
+    arguments = kind, share_and_note, build
+    call = handle_on(context, Facet)._collective(name, tag, False, plan, arguments)
+
+    async def body() -> Any:
+        try:
+            result = await call
+        except (asyncio.CancelledError, GeneratorExit):
+            for origin in origins:
+                announce_cancelled(context, origin)
+            raise
+        made = result._context if isinstance(result, Facet) else result
+        if isinstance(made, Context):
+            made.origin = origins[0]
+            if context.owner.desk is not None:
+                context.owner.desk.revoke_if_cancelled(made)
+        return result
+
+    return Phases(context, body, call)
+
+
 def gathering(
     context: Context,
     name: str,
@@ -90,7 +137,7 @@ def gathering(
     build: Callable[[int, list[Any]], T],
 ) -> Made[T]:
     """A call in which ``build`` gets every rank's contribution."""
-    return handle_on(context, Facet)._collective(name, tag, False, construct, (name, share, build))
+    return _constructing(context, name, tag, construct, name, share, build)
 
 
 def agreeing(
@@ -120,8 +167,7 @@ def agreeing(
             raise disagreement(name, f"rank {rank} gave {one}, but rank {other_rank} gave {other}")
         return build(seed, checked[0])
 
-    arguments = (kind or name, share, compare)
-    return handle_on(context, Facet)._collective(name, tag, False, construct_agreed, arguments)
+    return _constructing(context, name, tag, construct_agreed, kind or name, share, compare)
 
 
 def processes_at(context: Context, ranks: Sequence[int]) -> Sequence[int]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import itertools
 import pickle
 import tracemalloc
 
@@ -235,6 +236,35 @@ async def test_a_cancelled_constructor_fails_the_others_and_leaves_the_parent_us
         with pytest.raises(MPI.MPIError, match="cancelled"):
             await CONSTRUCTORS[name](comm)
     await (await CONSTRUCTORS[name](comm)).Barrier()
+
+
+async def make_bridge(comm):
+    side = await comm.Split(comm.rank % 2)
+    await comm.Barrier()
+    return side.Create_intercomm(0, comm, 1 - comm.rank % 2)
+
+
+@pytest.mark.parametrize("name", [*CONSTRUCTORS, "Create_intercomm"])
+async def test_nobody_waits_in_a_communicator_that_a_cancelled_rank_lacks(name):
+    async def main(comm, delay):
+        call = await make_bridge(comm) if name == "Create_intercomm" else CONSTRUCTORS[name](comm)
+        try:
+            async with asyncio.timeout(delay if comm.rank == 2 else None):
+                made = await call
+            if made:
+                await made.Barrier()
+            outcome = "made"
+        except (TimeoutError, MPI.MPIError) as error:
+            outcome = type(error).__name__
+        return await comm.allgather(outcome, tag="outcomes")
+
+    seen = set()
+    for delay in itertools.count(0.5):  # cancelled in each round of messages in turn
+        outcomes, *_ = await simulate(main, delay, ranks=5, latency=1.0, hosts=1)
+        seen.update(outcomes)
+        if outcomes[2] == "made":
+            break
+    assert "RevokedError" in seen
 
 
 BAD_ARGUMENTS = {

@@ -11,6 +11,7 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, TypeVar
 
 import msgpack
@@ -22,7 +23,16 @@ from aiompi.comm.dynamic.hosting import be_reachable, guests_of, time_limit
 from aiompi.comm.dynamic.lines import Line, LineError
 from aiompi.comm.dynamic.parting import await_partings
 from aiompi.comm.info import hints_of
-from aiompi.comm.making import Made, Tag, agreeing, call_on, gathering, handle_on, offspring
+from aiompi.comm.making import (
+    Made,
+    Tag,
+    agreeing,
+    announce_cancelled,
+    call_on,
+    gathering,
+    handle_on,
+    offspring,
+)
 from aiompi.comm.phases import Phases
 from aiompi.core.context import Context, derive_id
 from aiompi.core.guests import Pass
@@ -124,12 +134,25 @@ class Joining:
                 identifier, ours, theirs, self.extra = news
                 remote = await self._admit(ours, theirs, admission)
                 await self.admitted
+                admission.push(partial(self._announce_failure, identifier, remote))
                 if vigil is not None:
                     await self._on_errand(self._conclude(), vigil)
                 news = await self._confirm(identifier, stack)
             await finish
             made = offspring(self.context, identifier, self.context.roster.members, remote)
         return handle_on(made, Intercomm)
+
+    def _announce_failure(self, identifier: int, remote: list[int], *details: Any) -> None:
+        """Others may have finished. A guest without a vc finds out when its call is refused."""
+        context, kind = self.context, details[0]
+        if kind is not None and (context.rank == self.root or not issubclass(kind, Exception)):
+            peers = context.owner.peers
+            known = [
+                each
+                for each in remote
+                if not self.guests.is_foreign(each) or (each in peers and peers[each].vc)
+            ]
+            announce_cancelled(context, identifier, [*context.roster.members, *known])
 
     async def _confirm(self, identifier: int, stack: contextlib.ExitStack) -> Any:
         """None if the groups are joined. Or else the news of another group, with new phases."""

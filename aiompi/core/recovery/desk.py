@@ -1,5 +1,6 @@
 """`Desk`: one rank's revocations and agreements, and the letters that come for them."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ from aiompi.errors import ErrorClass, MPIError
 if TYPE_CHECKING:
     from aiompi.core.rank import Rank
 
+REMEMBERED_CANCELLATIONS = 1024
 MALFORMED = (ValueError, LookupError, TypeError, msgpack.UnpackException)
 REFUSED: Any = None
 """In place of a tag: the calls that were refused for theirs."""
@@ -64,6 +66,8 @@ class Desk:
         self.early: dict[Key, list[tuple[Peer, tuple[Any, ...]]]] = {}
         self.revocations: dict[int, Revocation] = {}
         self.foretold: set[int] = set()
+        self.cancelled: deque[int] = deque(maxlen=REMEMBERED_CANCELLATIONS)
+        """The origins of the latest constructors that another rank has cancelled."""
         self.tag_tables: dict[Any, None] = {}
         """Those that wait for a letter about retiring collective tags."""
         self.review_due = False
@@ -141,9 +145,21 @@ class Desk:
 
     def on_context(self, context: Context) -> None:
         """A context is being made."""
-        if context.id in self.foretold:
-            self.foretold.remove(context.id)
+        if context.id in self.foretold or context.id in self.cancelled:
+            self.foretold.discard(context.id)
             self.owner.call_later(0, lambda: None if context.freed else self.revoke(context))
+
+    def revoke_if_cancelled(self, context: Context) -> None:
+        """Revoke ``context`` if some rank has cancelled the call that made it."""
+        if context.origin in self.cancelled:
+            self.revoke(context)
+
+    def _on_cancelled(self, origin: int) -> None:
+        if origin not in self.cancelled:
+            self.cancelled.append(origin)
+            for context in list(self.owner.contexts.values()):
+                if origin in (context.origin, context.id) and not context.freed:
+                    self.revoke(context)
 
     def on_free(self, context: Context) -> None:
         """A context is being freed."""
@@ -187,6 +203,8 @@ class Desk:
                 pass
             case (letters.REVOKE, int(identifier)):
                 self._on_revoke(peer, identifier)
+            case (letters.CANCELLED, int(origin)):
+                self._on_cancelled(origin)
             case (letters.PASS, int(identifier)):
                 if revocation := self.revocations.get(identifier):
                     revocation.passed.add(peer)
