@@ -10,6 +10,7 @@ from typing import Any
 
 from aiompi.collectives.executor import Call
 from aiompi.core.requests import Request, after_yield, request_for
+from aiompi.errors import misplaced_await
 
 Plan = Callable[..., None]
 """Takes the call and its arguments, and ends in `Call.begin`."""
@@ -30,6 +31,9 @@ class Collective:
     def __repr__(self) -> str:
         return f"<coroutine {self.name}(...)>"
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(misplaced_await(self.name, name))
+
     def __await__(self) -> Any:
         self.awaited = True
         # A lower-case call gives an object. A generator returns one far more cheaply than a raise.
@@ -42,6 +46,7 @@ class Collective:
 
     def __iter__(self) -> Any:
         if not self.awaited:  # or `list(comm.allgather(x))` would run the call, and give []
+            self.close()
             raise TypeError(f"{self.name}(...) must be awaited before its result is iterated over")
         return self
 

@@ -3,11 +3,13 @@
 An ``async def`` would run no clean-up if it was cancelled before its first step.
 """
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Generator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiompi.core.context import Context
+from aiompi.errors import misplaced_await
 
 T = TypeVar("T")
 Phase = Coroutine[Any, Any, Any]
@@ -27,6 +29,14 @@ class Underway(Coroutine[Any, Any, T]):
     def _cancel(self) -> None:
         """Give up the call, whose rest will never run."""
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(misplaced_await(self._name(), name))
+
+    def _name(self) -> str:
+        return repr(self).removeprefix("<coroutine ").partition("(")[0]
+
     def __await__(self) -> Generator[Any, Any, T]:
         self.awaited = True
         iterator: Any = self
@@ -35,6 +45,7 @@ class Underway(Coroutine[Any, Any, T]):
 
     def __iter__(self) -> Any:
         if not self.awaited:
+            self.close()
             raise TypeError(f"{self!r} must be awaited before its result is iterated over")
         return self
 
@@ -87,8 +98,11 @@ class Phases(Underway[T]):
             phase.close()
 
     def __del__(self) -> None:
-        # The first phase reports a forgotten await, and once is enough.
-        loop = self.engine.loop
-        if self.running is None and loop is not None and not loop.is_closed():
-            for phase in self.phases[1:]:
-                loop.call_soon_threadsafe(phase.close)
+        # The phases would report a forgotten await too, but late: they may be part of a cycle.
+        if self.running is None:
+            loop = self.engine.loop
+            if loop is not None and not loop.is_closed():
+                for phase in self.phases:
+                    loop.call_soon_threadsafe(phase.close)  # the collector may run anywhere
+            message = f"coroutine 'Collective.{self._name()}' was never awaited"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -30,6 +30,8 @@ class CommProbes(Facet):
         if probe.message is None and probe.source != PROC_NULL:
             if context.on_wait is not None:
                 context.on_wait(probe.source)  # only a connection tells of a death in another job
+            if probe.source >= 0 and not context.office.has_notices:
+                context.office.watch(context.targets.peer(probe.source))
             if (error := context.hopeless(probe)) is not None:
                 raise error
             return probe, False

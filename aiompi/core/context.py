@@ -344,6 +344,10 @@ class Context:
                 scope.add(posting)
             if self.on_wait is not None:
                 self.on_wait(posting.source)
+            if not self.office.has_notices and posting.source >= 0:
+                source = self.targets.peer(posting.source)
+                if source.vc is None:
+                    self.office.watch(source)
             if self.office.anyone_gone:
                 self._check_posted(posting)
 

@@ -14,6 +14,7 @@ from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
 from aiompi.core.receiving import Posting
 from aiompi.core.recovery.desk import Decision
+from aiompi.core.sending import Send
 from aiompi.core.sites import format_site
 from aiompi.core.wire import NOTICE
 
@@ -104,7 +105,10 @@ def whole_of(operation: Operation) -> Operation:
 
 def key_of(operation: Operation) -> int:
     """Operations are used again, so identity alone would join two waits into one."""
-    return hash((id(operation), operation.order, operation.tag, getattr(operation, "token", 0)))
+    number = operation.order
+    if isinstance(operation, Send):  # one that has not left has no token yet
+        number = operation.token if operation.left else operation.engine.started
+    return hash((id(operation), number, operation.tag))
 
 
 def is_listener(operation: Operation) -> bool:
@@ -114,7 +118,7 @@ def is_listener(operation: Operation) -> bool:
 
 
 def need_of(rank: Rank, whole: Operation, own: list[tuple[Operation, int]]) -> Need | None:
-    """What a call with these `parts` waits for. None if data moves, or another job could end it."""
+    """What a call with these `parts` waits for. None if another job could end it."""
     first, source = own[0]
     key = key_of(first)
     if whole.name in LOCKS:
@@ -122,8 +126,6 @@ def need_of(rank: Rank, whole: Operation, own: list[tuple[Operation, int]]) -> N
         shared = any(in_world(rank, process) == ELSEWHERE for process in members)
         return None if shared else Need(key, (), True, False)
     postings = [part for part, _ in own if isinstance(part, Posting)]
-    if not all(posting.waiting for posting in postings):
-        return None
     processes: Sequence[int] = sorted({process for _, process in own})
     if source == ANY_SOURCE:
         processes = rank.contexts[_context_of(rank, postings[0]) & ~1].targets.members

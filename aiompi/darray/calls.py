@@ -43,6 +43,7 @@ class Call(Coroutine[Any, Any, T]):
 
     def __iter__(self) -> Any:
         if not self.awaited:
+            self.close()
             raise TypeError(f"{self!r} must be awaited before its result is iterated over")
         return self
 

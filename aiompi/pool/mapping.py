@@ -1,6 +1,8 @@
 """`Pool.map`: one task feeds the pool from the iterables, while the caller takes the results."""
 
 import asyncio
+import warnings
+import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Sized
 from typing import Any
@@ -41,11 +43,13 @@ class Mapping:
         self.has_news = asyncio.Event()
         self.has_room = asyncio.Event()
         self.bar: Any = None
+        self.begun = False
 
     async def results(
         self, rows: Source, return_exceptions: bool, new_bar: Callable[[], Any] | None
     ) -> AsyncGenerator[Any, None]:
         """Ending this, in whatever way, cancels the tasks that are ahead."""
+        self.begun = True
         self.bar = new_bar and new_bar()
         feeder = asyncio.create_task(self._feed(rows), name="Pool: map")
         feeder.add_done_callback(lambda _: self.has_news.set())
@@ -172,3 +176,9 @@ def bar_maker(
     lengths = [len(each) for each in iterables if isinstance(each, Sized)]
     options: dict[str, Any] = {"desc": name, "total": min(lengths, default=None)}
     return lambda: tqdm(**options | ({} if progress is True else progress))
+
+
+def warn_if_unused(reference: "weakref.ref[Mapping]") -> None:
+    """A map's iterator is being dropped. Had it been closed, its `Mapping` would be gone by now."""
+    if (mapping := reference()) is not None and not mapping.begun:
+        warnings.warn("coroutine 'Collective.map' was never awaited", RuntimeWarning, stacklevel=1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
@@ -16,7 +17,7 @@ from aiompi.errors import (
     ProcFailedError,
 )
 from aiompi.pool.manager import Manager
-from aiompi.pool.mapping import Mapping, Source, bar_maker, zipped
+from aiompi.pool.mapping import Mapping, Source, bar_maker, warn_if_unused, zipped
 from aiompi.pool.packing import pack
 from aiompi.pool.protocol import Packed, Terms
 from aiompi.pool.tasks import Function, Pace, Task, is_async, name_of
@@ -166,12 +167,15 @@ class Pool:
         shows a tqdm bar, and may be a dict of its options.
 
         Closing or dropping the iterator, or cancelling a wait for it, cancels the tasks ahead.
+        Nothing runs before it is iterated over, so dropping it unused is a forgotten ``await``.
         """
         manager, prepared = self._open(), self._prepare(function)
         limit = None if ahead is None else at_least(1, ahead, "Pool: ahead")
         new_bar = bar_maker(progress, prepared.name, iterables)
         mapping = Mapping(manager, prepared, partial(self._pack_call, prepared, {}), ordered, limit)
-        return mapping.results(zipped(iterables), return_exceptions, new_bar)
+        results = mapping.results(zipped(iterables), return_exceptions, new_bar)
+        weakref.finalize(results, warn_if_unused, weakref.ref(mapping))
+        return results
 
     @overload
     async def run_all(

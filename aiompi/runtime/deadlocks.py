@@ -110,12 +110,14 @@ class DeadlockWatch:
     def _find_blocked(self, found: list[tuple[Operation, int]]) -> Blocked | None:
         """The calls that tasks have awaited since the look before, if there are any."""
         rank = self.rank
+        if self.computing or any(peer.moving() for peer in rank.peers.values()):
+            return None  # a slow transfer looks like a wait to its sender
         wholes: dict[Operation, list[tuple[Operation, int]]] = {}
         for part, process in found:
             wholes.setdefault(whole_of(part), []).append((part, process))
         needs, held = [], set()
         for whole, own in wholes.items():
-            if self.computing or not all(key_of(part) in self.seen for part, _ in own):
+            if not all(key_of(part) in self.seen for part, _ in own):
                 continue
             tasks = waiting_for(whole)
             if is_listener(whole):

@@ -65,9 +65,8 @@ async def join(*, allow_pickle: bool = True) -> Intracomm:
     ``allow_pickle=False`` refuses pickled objects in both directions. If this is cancelled, the
     rank has not joined.
     """
-    if simulated_rank.get() is None:
-        session, _ = await _join(allow_pickle)
-        session.rank.codec.allow_pickle &= allow_pickle
+    rank = simulated_rank.get() or (await _join(allow_pickle))[0].rank
+    rank.codec.allow_pickle &= allow_pickle
     return COMM_WORLD
 
 
@@ -120,12 +119,12 @@ async def world(*, allow_pickle: bool = True) -> AsyncIterator[Intracomm]:
 
     If an exception ends the block, nothing is flushed, and the other ranks see this one as dead.
     """
-    if simulated_rank.get() is not None:
-        yield COMM_WORLD
-        return
-    session, began = await _join(allow_pickle)
-    codec = session.rank.codec
+    rank, began = simulated_rank.get(), False
+    if rank is None:
+        session, began = await _join(allow_pickle)
+        rank = session.rank
     if not began:
+        codec = rank.codec
         allowed, codec.allow_pickle = codec.allow_pickle, codec.allow_pickle and allow_pickle
         try:
             yield COMM_WORLD

@@ -5,6 +5,7 @@ returns an awaitable of our own gives the same warning itself. The calls pay not
 """
 
 import asyncio
+import functools
 import importlib
 import inspect
 import logging
@@ -26,7 +27,12 @@ OWN_AWAITABLE = "Collective."
 COMPILED_TYPE = re.compile(r"_cython_\w+\.coroutine")
 
 
-def api_coroutines() -> Iterator[str]:
+@functools.lru_cache(1)
+def _api_coroutines(modules_loaded: int) -> frozenset[str]:
+    return frozenset(_find_api_coroutines())
+
+
+def _find_api_coroutines() -> Iterator[str]:
     """The qualified names of the public coroutine functions and methods that are loaded."""
     packages = [sys.modules.get(name) for name in ("aiompi", "aiompi.darray", "aiompi.testing")]
     public = {name for package in packages for name in getattr(package, "__all__", ())}
@@ -44,9 +50,10 @@ def api_coroutines() -> Iterator[str]:
 def call_in(warning: str) -> str | None:
     """The name of the call, if this is the text of the warning for one of ours."""
     match = WARNING.fullmatch(warning)
-    if match is None or not (match[1].startswith(OWN_AWAITABLE) or match[1] in api_coroutines()):
+    if match is None:
         return None
-    return match[1].rpartition(".")[2]
+    ours = match[1].startswith(OWN_AWAITABLE) or match[1] in _api_coroutines(len(sys.modules))
+    return match[1].rpartition(".")[2] if ours else None
 
 
 def is_our_warning(text: str) -> bool:
@@ -105,8 +112,10 @@ def forgotten_call(unraisable: Any) -> MPIError | None:
 
 def error_for(warning: str, place: str) -> MPIError:
     """The error that stands for the warning of a forgotten call of ours."""
+    call = call_in(warning)
+    missing = "async for" if call == "map" else "await"
     return MPIError(
-        f"{call_in(warning)}(...) was never awaited, near {place}; it does nothing without `await`"
+        f"{call}(...) was never awaited, near {place}; it does nothing without `{missing}`"
     )
 
 

@@ -55,3 +55,23 @@ def test_mpich_places_ranks_on_two_hosts(launcher, network, ssh):
     command = [mpiexec("mpich"), *flags, "-n", 3, sys.executable, launcher.write(SURVEY)]
     job = launcher.start_command(*network.on("a"), *command).finish()
     assert (job.returncode, job.out) == (0, "0 0 2 self shm tcp\n"), job.err
+
+
+LEFT_UNHEARD = """
+    import asyncio, aiompi as MPI
+    async def poll(comm):
+        while not comm.iprobe(source=3):
+            time.sleep(0.01)
+    async def main(comm):
+        if comm.rank == 0:
+            calls = comm.recv(source=1), comm.probe(source=2), poll(comm)
+            for error in await asyncio.gather(*calls, return_exceptions=True):
+                print(type(error).__name__)
+    MPI.run(main)
+"""
+
+
+@both
+def test_a_wait_for_a_rank_that_left_without_connecting_ends(launcher, peer):
+    job = run(launcher, peer, 4, LEFT_UNHEARD)
+    assert (job.returncode, job.lines) == (0, ["PeerLeftError"] * 3), job.err

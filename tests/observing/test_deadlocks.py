@@ -120,6 +120,23 @@ def test_idle_services_and_long_computations_print_nothing(launcher):
     assert (job.returncode, job.err) == (0, "")
 
 
+def test_slow_transfers_in_both_directions_are_no_deadlock(launcher):
+    body = f"""
+        await comm.barrier()
+        async def dawdle():
+            while True:
+                time.sleep(0.01)
+                await asyncio.sleep(0)
+        slow = asyncio.create_task(dawdle())
+        asyncio.get_running_loop().call_later({QUIET_TIME}, comm.Abort, 3)
+        await comm.Sendrecv(bytes(2**26), 1 - rank, recvbuf=bytearray(2**26))
+    """
+    env = {"AIOMPI_SLICE_SIZE": "64", "AIOMPI_SINGLE_COPY": "0", "AIOMPI_SPIN": "0"}
+    job = launcher.run("-n", 2, source=program(body), env=env)
+    assert job.returncode == 3
+    assert "deadlock" not in job.err
+
+
 def test_an_idle_pool_prints_nothing_even_with_stall_after_and_a_busy_one_does(launcher):
     body = """
         async with MPI.Pool(comm) as pool:

@@ -2,11 +2,16 @@
 
 import asyncio
 import inspect
+import pickle
 import sys
+import warnings
 
+import numpy as np
 import pytest
 
 import aiompi as MPI
+from aiompi.darray import DistArray
+from aiompi.testing import simulate
 
 LIMIT = 20
 CALLS = {
@@ -181,3 +186,153 @@ def test_it_fails_a_flat_script_whatever_that_keeps_or_ignores(launcher, body):
 def test_a_global_that_was_awaited_is_not_forgotten(launcher):
     job = launcher.run(source="import aiompi; call = aiompi.COMM_WORLD.barrier(); await call")
     assert (job.returncode, job.err) == (0, "")
+
+
+@pytest.mark.parametrize("call", ["isend(1, 0)", "barrier()"])
+def test_it_fails_a_script_that_keeps_the_call_in_any_object(launcher, call):
+    source = f"""
+        import types, aiompi
+        await aiompi.COMM_WORLD.barrier()
+        solver = types.SimpleNamespace(halo=aiompi.COMM_WORLD.{call})
+    """
+    job = launcher.run(source=source)
+    assert job.returncode == 1
+    assert f"MPIError: {call.partition('(')[0]}(...) was never awaited, near " in job.err
+
+
+def awaitable_methods(kind):
+    """Told by their declarations, which is not how the check itself knows them."""
+    results = ("Coroutine[", "Made[", "Opening[", "Pending[", "Done", "Value", "Started")
+    for name, method in inspect.getmembers(kind, callable):
+        declared = str(getattr(method, "__annotations__", {}).get("return"))
+        if name[0] != "_" and (
+            inspect.iscoroutinefunction(method) or any(each in declared for each in results)
+        ):
+            yield name
+
+
+async def make_plan(comm):
+    return await (await DistArray.zeros(comm, 2)).plan(np.arange(2))
+
+
+async def constant(value):
+    return value
+
+
+MAKERS = {
+    MPI.Cartcomm: lambda comm: comm.Create_cart([1]),
+    MPI.Prequest: lambda comm: constant(comm.Send_init(b"", 0)),
+    MPI.Message: lambda comm: constant(MPI.MESSAGE_NO_PROC),
+    MPI.Win: lambda comm: MPI.Win.Allocate(8, comm=comm),
+    MPI.Pool: lambda comm: constant(MPI.Pool(comm)),
+    DistArray: lambda comm: DistArray.zeros(comm, 2),
+    MPI.darray.Plan: make_plan,
+}
+NOT_SIMULATED = {"Accept", "Connect", "Disconnect", "Spawn", "Spawn_multiple"}
+
+
+@pytest.mark.parametrize("kind", MAKERS, ids=lambda kind: kind.__name__)
+async def test_every_awaitable_method_of_the_api_is_checked(kind):
+    async def main(comm, name):
+        method = getattr(await MAKERS[kind](comm), name)
+        given = {"comm": comm, "group": comm.group, "flag": np.ones(1, np.intc)}
+        given |= {"flag": 1} if name == "Agree" else {}
+        parameters = inspect.signature(method).parameters.values()
+        needed = [each for each in parameters if each.default is each.empty]
+        method(*[given.get(each.name) for each in needed if each.kind < each.VAR_POSITIONAL])
+
+    names = set(awaitable_methods(kind)) - NOT_SIMULATED
+    assert names
+    missed = {}
+    for name in sorted(names):
+        [outcome] = await asyncio.gather(simulate(main, name, ranks=1), return_exceptions=True)
+        if f"{name.lower()}(...) was never awaited" not in str(outcome).lower():
+            missed[name] = outcome
+    assert missed == {}
+
+
+@pytest.mark.parametrize("name", sorted(NOT_SIMULATED))
+def test_so_is_each_call_that_involves_another_job(name):
+    async def main(comm):
+        method = getattr(await comm.Dup(), name)
+        method() if name == "Disconnect" else method("absent")
+
+    with pytest.raises(MPI.MPIError, match=rf"{name}\(\.\.\.\) was never awaited"):
+        MPI.run(main)
+
+
+async def test_a_map_that_is_dropped_unused_is_forgotten_and_one_that_is_closed_is_not():
+    async def main(comm, close):
+        async with MPI.Pool(comm) as pool:
+            results = pool.map(abs, [1])
+            if close:
+                await results.aclose()
+            del results
+
+    await simulate(main, True, ranks=1)
+    with pytest.raises(MPI.MPIError, match=r"map\(\.\.\.\) was never.*without `async for`"):
+        await simulate(main, False, ranks=1)
+
+
+MISPLACED = {
+    "await (await Iallreduce(...)).Wait()": lambda comm: comm.Iallreduce(b"", bytearray()).Wait(),
+    "await (await isend(...)).wait()": lambda comm: comm.isend(1, 0).wait(),
+    "await (await Irecv(...)).Wait()": lambda comm: comm.Irecv(bytearray(1)).Wait(),
+    "(await Split(...)).barrier": lambda comm: comm.Split(0).barrier(),
+    "(await Shrink(...)).rank": lambda comm: comm.Shrink().rank,
+    "(await Allocate(...)).Fence": lambda comm: MPI.Win.Allocate(8).Fence(),
+    "(await zeros(...)).local": lambda comm: DistArray.zeros(comm, 2).local,
+}
+
+
+@pytest.mark.parametrize("right", MISPLACED)
+def test_an_await_in_the_wrong_place_is_told_where_it_belongs(right):
+    async def main(comm):
+        await MISPLACED[right](comm)
+
+    for run in (MPI.run, lambda main: asyncio.run(simulate(main, ranks=1))):
+        with pytest.raises(AttributeError, match="await the call itself first") as raised:
+            run(main)
+        assert str(raised.value).endswith(f"`{right}`")
+
+
+def test_a_call_that_is_subscripted_names_the_await():
+    async def main(comm):
+        await comm.recv()["key"]
+
+    with pytest.raises((MPI.MPIError, TypeError), match="await"):
+        MPI.run(main)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda comm: comm.allgather(1),
+        lambda comm: comm.Agree(1),
+        lambda comm: DistArray.zeros(comm, 2),
+    ],
+)
+async def test_iterating_over_a_call_does_not_run_it_and_give_nothing(call):
+    async def main(comm):
+        return list(call(comm))
+
+    with pytest.raises((MPI.MPIError, TypeError), match="awaited"):
+        await simulate(main, ranks=1)
+
+
+def test_it_outlasts_the_programs_own_filters_and_hook_and_leaves_them_as_they_were(monkeypatch):
+    def private_parts():
+        return {name: value for name, value in vars(warnings).items() if "_mutated" in name}
+
+    async def main(comm):
+        assert private_parts() == before
+        monkeypatch.setattr(sys, "unraisablehook", print)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            assert pickle.loads(pickle.dumps(warnings.filters))[0][0] == "ignore"
+            comm.send(1, 0)
+
+    before, filters = private_parts(), list(warnings.filters)
+    with pytest.raises(MPI.MPIError, match="never awaited"):
+        MPI.run(main)
+    assert (sys.unraisablehook, warnings.filters) == (print, filters)

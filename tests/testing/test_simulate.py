@@ -435,3 +435,16 @@ async def test_a_real_rank_can_simulate_and_keeps_its_own_world():
 
     with pytest.raises(aiompi.MPIError, match="never awaited"):
         await real_rank()
+
+
+async def test_world_and_join_refuse_pickles_as_on_a_real_rank():
+    async def main(comm):
+        async with aiompi.world(allow_pickle=False):
+            with pytest.raises(TypeError, match="pickle"):
+                await comm.send(range(1), 0)
+        assert await comm.sendrecv(range(1), 0) == range(1)
+        await aiompi.join(allow_pickle=False)
+        with pytest.raises(TypeError, match="pickle"):
+            await comm.send(range(1), 0)
+
+    await simulate(main, ranks=1)
