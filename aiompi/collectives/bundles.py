@@ -10,8 +10,8 @@ from aiompi.datatypes.buffers import Buffer, Chain, Scattered, length_of
 from aiompi.datatypes.framing import ALIGNMENT, JOIN_LIMIT, JOINED_MESSAGE
 from aiompi.leaf.memory import Span
 
-ENTRY = struct.Struct("=qii")
-"""An item's size and element, and whether its bytes are there."""
+ENTRY = struct.Struct("=qiBBxxi")
+"""An item's size, element, whether its bytes are there, its layout and its shape."""
 
 
 class Announcement(Buffer):
@@ -25,7 +25,10 @@ class Announcement(Buffer):
 def pack(items: Sequence[Buffer], element: int) -> Buffer:
     """The bundle. A long one goes on using the items' memory."""
     present = [item for item in items if not isinstance(item, Announcement)]
-    run = [ENTRY.pack(item.size, item.element, type(item) is not Announcement) for item in items]
+    run = [
+        ENTRY.pack(item.size, item.element, type(item) is not Announcement, item.layout, item.shape)
+        for item in items
+    ]
     position = ENTRY.size * len(items)
     apart = sum(item.size for item in present) > JOINED_MESSAGE
     spans = []
@@ -54,8 +57,9 @@ def unpack(bundle: Span, count: int) -> list[Buffer]:
     """The ``count`` items of a bundle, which go on using its memory."""
     position = ENTRY.size * count
     items = []
-    for size, element, present in ENTRY.iter_unpack(bundle.read(0, position)):
+    for size, element, present, layout, shape in ENTRY.iter_unpack(bundle.read(0, position)):
         item = Buffer() if present else Announcement(size, element)
+        item.layout, item.shape = layout, shape
         if present:
             position += -position % ALIGNMENT
             item.cover(bundle, position, size, element)

@@ -6,7 +6,7 @@ from aiompi.datatypes.buffers cimport Buffer
 from aiompi.datatypes.reducers cimport Reducer
 from aiompi.leaf.memory cimport Span
 
-cdef int COPY, INPUT, OUTPUT, KEPT_SCRATCH, UNTYPED
+cdef int BY_INDEX, COPY, FORTRAN, INPUT, OUTPUT, KEPT_SCRATCH, UNTYPED
 cdef Buffer NOTHING
 
 
@@ -45,6 +45,7 @@ cdef class BufferData(Data):
     cpdef Buffer place(self, Step step, Buffer buffer, int layout, int64_t shape)
     @cython.locals(between=bint, nbytes=Py_ssize_t)
     cpdef object local(self, Step step)
+    cpdef object end(self)
     @cython.locals(into=Buffer, left=Buffer, right=Buffer, at=Py_ssize_t, left_at=Py_ssize_t,
                    right_at=Py_ssize_t)
     cdef object _apply(self, Step step, Py_ssize_t offset, Py_ssize_t nbytes)

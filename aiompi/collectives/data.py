@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiompi.collectives.schedule import COPY, INPUT, OUTPUT, Schedule, Step
-from aiompi.collectives.staging import stage
+from aiompi.collectives.staging import BY_INDEX, stage
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.elements import UNTYPED
+from aiompi.datatypes.layout import FORTRAN
 from aiompi.datatypes.reducers import Reducer
+from aiompi.errors import ErrorClass, MismatchError
 from aiompi.leaf.memory import Span
 
 Slices = Iterator[None] | None
@@ -131,6 +133,7 @@ class BufferData(Data):
 
     def place(self, step: Step, buffer: Buffer, layout: int, shape: int) -> Buffer:
         if not self.relays_layout:
+            self.layout |= layout
             return buffer
         if layout != self.layout or shape != self.shape:
             self.layout, self.shape = layout, shape
@@ -147,6 +150,16 @@ class BufferData(Data):
             return self._local_slices(step, nbytes)
         self.work += nbytes
         self._apply(step, 0, nbytes)
+        return None
+
+    def end(self) -> Slices:
+        if self.layout == FORTRAN | BY_INDEX and self.reducer is not None:
+            raise MismatchError(
+                "the ranks of a reduction read their arrays in different orders: one by index, and "
+                "another in Fortran order; give bare arrays of one shape on every rank, or a "
+                "datatype on every rank",
+                ErrorClass.NOT_SAME,
+            )
         return None
 
     def _local_slices(self, step: Step, nbytes: int) -> Iterator[None]:

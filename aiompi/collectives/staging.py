@@ -11,6 +11,9 @@ from aiompi.leaf.memory import Span
 if TYPE_CHECKING:
     from aiompi.collectives.data import BufferData
 
+BY_INDEX = 2
+"""In a reduction, some rank has read a Fortran array by index. FORTRAN: some rank in its order."""
+
 
 def fresh(nbytes: int) -> Span:
     """New memory, whose contents are undefined."""
@@ -33,6 +36,8 @@ def stage(data: "BufferData") -> Iterator[None] | None:
         else:
             data.output = native(target, by_index)
         data.input = data.output if source is target else native(source, by_index)
+        if data.reducer is not None and source.layout & FORTRAN:
+            data.layout |= BY_INDEX if by_index else FORTRAN
     copying = None
     if data.snapshot or (source is not target and source.overlaps(target)):
         data.input, copying = private_copy(data.input, data.slice_size)
@@ -40,6 +45,11 @@ def stage(data: "BufferData") -> Iterator[None] | None:
         data.input = data.input.window(data.input_start, target.size - data.input_start, 0)
     data.scattered = any(each.nbytes != each.size for each in (data.input, data.output))
     return copying
+
+
+def is_fortran(buffer: Buffer) -> bool:
+    """Whether the spec's array, bare or not, is in Fortran order."""
+    return buffer.array is not None and buffer.array.flags.fnc
 
 
 def _takes_order(target: Buffer, source: Buffer) -> bool:
@@ -61,4 +71,5 @@ def private_copy(source: Buffer, slice_size: int) -> tuple[Buffer, Iterator[None
     """A buffer of private memory, and the copying that is to make it equal ``source``."""
     private = Buffer()
     private.cover(fresh(source.size), 0, source.size, source.element)
+    private.layout, private.shape = source.layout, source.shape
     return private, copy_slices(private, source, slice_size)

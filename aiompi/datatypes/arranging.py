@@ -1,13 +1,19 @@
 """Buffers over numpy arrays, and the view of a buffer in which another layout's bytes belong."""
 
+import operator
+from itertools import accumulate
+
 from aiompi.datatypes.buffers import Buffer, Scattered, over
 from aiompi.datatypes.building import array_pattern, run, swapped
-from aiompi.datatypes.dtypes import datatype_of, has_foreign_fields, native_pattern
+from aiompi.datatypes.dtypes import datatype_of, has_foreign_fields, native_pattern, whole_item
 from aiompi.datatypes.elements import UNTYPED, Array, compatible, word_of
 from aiompi.datatypes.layout import FOREIGN_FIELDS, FORTRAN, SWAPPED
 from aiompi.datatypes.patterns import Pattern
 from aiompi.datatypes.signatures import concatenate
 from aiompi.leaf.memory import Span
+
+Dimensions = tuple[tuple[int, ...], tuple[int, ...]]
+"""A shape and its strides."""
 
 
 def in_index_order(array: Array, item: Pattern, element: int) -> Buffer:
@@ -46,6 +52,17 @@ def _swapped(buffer: Buffer, word: int) -> Buffer:
     return over(buffer, 0, swapped(run(0, buffer.size), word), buffer.element)
 
 
+def native_view(array: Array, element: int, dimensions: Dimensions | None = None) -> Buffer:
+    """The items of ``array`` in this host's byte order: by index, or as ``dimensions`` say."""
+    memory = Span.__new__(Span)
+    origin = memory.hold_extent(array)
+    pattern = array_pattern(item_pattern(array, True), *dimensions or (array.shape, array.strides))
+    buffer = over(memory, origin, pattern, element)
+    if array.dtype.isnative or array.dtype.names is not None:
+        return buffer
+    return _swapped(buffer, word_of(element))
+
+
 def native(buffer: Buffer, index_order: bool = False) -> Buffer:
     """``buffer`` in this host's byte order; a Fortran array in memory order, unless asked."""
     if not buffer.layout:
@@ -60,6 +77,14 @@ def as_fortran(buffer: Buffer, like: Buffer) -> Buffer:
     reordered = over(buffer, 0, array_pattern(item, shape, like.array.strides), buffer.element)
     reordered.layout = buffer.layout & SWAPPED
     return native(reordered)
+
+
+def transposed(buffer: Buffer, shape: tuple[int, ...], item_size: int, layout: int) -> Buffer:
+    """Flat blocks of ``shape`` that lie in the order of ``layout``, read in the other order."""
+    shape = shape if layout & FORTRAN else shape[::-1]
+    *strides, size = accumulate(shape, operator.mul, initial=item_size)
+    pattern = array_pattern(whole_item(item_size), (buffer.size // size, *shape), (size, *strides))
+    return over(buffer, 0, pattern, buffer.element)
 
 
 def begins_with(buffer: Buffer, element: int, nbytes: int) -> bool:

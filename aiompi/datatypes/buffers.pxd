@@ -58,6 +58,8 @@ cdef class Chain(Buffer):
     cpdef Span piece(self, Py_ssize_t position, Py_ssize_t limit)
 
 
+cpdef bint names_in_place(object spec) except -1
+cpdef bint is_labelled(Buffer buffer) except -1
 @cython.locals(scattered=Scattered)
 cpdef Py_ssize_t length_of(Span span) except -1
 @cython.locals(scattered=Scattered, piece=Span)

@@ -25,11 +25,21 @@ STRETCH = 256 * 1024
 OVERLAP_WORK = 1000
 
 
+class InPlace:
+    """The type of ``IN_PLACE``."""
+
+    def __repr__(self) -> str:
+        return "aiompi.IN_PLACE"
+
+
+IN_PLACE = InPlace()
+
+
 class Buffer(Span):
     """The bytes to send, or the room to receive in.
 
     ``layout`` and ``shape`` say how its bytes differ from those of a flat, native array. ``array``
-    is the array, if that was all of the spec.
+    is the spec's array, unless that is plain: in C order, with one axis or under its own datatype.
     """
 
     datatype: Datatype
@@ -190,6 +200,18 @@ class Chain(Buffer):
 NOTHING = Buffer()
 
 
+def names_in_place(spec: Any) -> bool:
+    """Whether ``spec`` is ``IN_PLACE``, alone or with a count or a datatype that is ignored."""
+    if type(spec) is list or type(spec) is tuple:
+        return len(spec) > 0 and spec[0] is IN_PLACE
+    return spec is IN_PLACE
+
+
+def is_labelled(buffer: Buffer) -> bool:
+    """Whether its datatype or its order may differ from those of the spec's array."""
+    return buffer.array is not None and buffer.shape == 0
+
+
 def length_of(span: Span) -> int:
     """The bytes in a span, or in a scattered buffer."""
     if isinstance(span, Scattered):
@@ -308,4 +330,6 @@ def parse_common(spec: Any, writable: bool) -> Buffer | None:
             return None
         buffer = over(whole, 0, pattern, tile.element)
     buffer.datatype = datatype
+    if tile.element != ELEMENTS[number]:
+        buffer.array = array
     return buffer

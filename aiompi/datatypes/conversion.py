@@ -16,7 +16,7 @@ Fields = list[tuple[DType, int]]
 
 
 def from_numpy(given: Any) -> Datatype:
-    """A new, uncommitted datatype for anything that `numpy.dtype` accepts."""
+    """A new, committed datatype for anything that `numpy.dtype` accepts."""
     try:
         dtype = np.dtype(given)
     except (TypeError, ValueError, SyntaxError) as error:
@@ -31,7 +31,7 @@ def from_numpy(given: Any) -> Datatype:
         )
     made = _built(dtype)
     made = made.Dup() if made.is_predefined else made
-    made._definition.committed = False
+    made._definition.committed = True
     return made
 
 

@@ -164,7 +164,7 @@ class Datatype(Handle):
 
     @classmethod
     def from_numpy_dtype(cls, dtype: Any) -> Self:
-        """A new, uncommitted type with the layout of a numpy dtype in this host's byte order."""
+        """A new, committed type with the layout of a numpy dtype in this host's byte order."""
         from aiompi.datatypes.conversion import from_numpy
 
         return cls._on(from_numpy(dtype)._definition)

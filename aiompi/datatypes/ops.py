@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from aiompi.datatypes.arranging import native
-from aiompi.datatypes.buffers import place
+from aiompi.datatypes.buffers import is_labelled, place
 from aiompi.datatypes.building import repeat
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.elements import Array
 from aiompi.datatypes.predefined import HALF_COMPLEX
-from aiompi.datatypes.reducers import Combiner, Operator, Reducer
+from aiompi.datatypes.reducers import Combiner, Operator, Reducer, is_array, larger, smaller
 from aiompi.datatypes.specs import parse_spec
 from aiompi.datatypes.typemaps import (
     BOOLEAN,
@@ -39,6 +39,8 @@ ARITHMETIC = INTEGERS + FLOATING + COMPLEX
 ORDERED = INTEGERS + FLOATING + DURATION + DATE
 TRUTHS = C_INTEGER + BOOLEAN + LOGICAL
 BITS = INTEGERS + BOOLEAN + RAW
+NUMERIC = ARITHMETIC + DURATION, ARITHMETIC, ORDERED, PAIR
+"""The types of the arithmetic and order operations, whose result depends on a type's meaning."""
 UserFunction = Callable[[Any, Any, Datatype | None], Any]
 
 
@@ -140,13 +142,15 @@ class Op(Operator):
         """Store ``inbuf`` combined with ``inoutbuf`` into ``inoutbuf``, element by element."""
         self._check()
         source, target = parse_spec(inbuf, False), parse_spec(inoutbuf, True)
-        if source.size != target.size or source.element != target.element:
+        if source.size != target.size or (source.size and source.element != target.element):
             raise ArgumentValueError(
                 f"Reduce_local: inbuf has {source.size} bytes of {source.datatype._label()}, but "
                 f"inoutbuf {target.size} bytes of {target.datatype._label()}",
                 ErrorClass.COUNT if source.element == target.element else ErrorClass.TYPE,
             )
         reducer = self._reducer(target.datatype)
+        for buffer in filter(is_labelled, (source, target)):
+            self._check_label(buffer.array, buffer.datatype)
         by_index = source.shape == target.shape != 0
         left, right = native(source, by_index), native(target, by_index)
         step = max(1, LOCAL_SLICE // reducer.unit) * reducer.unit
@@ -154,6 +158,16 @@ class Op(Operator):
             step = max(step, target.size)
         for at in range(0, target.size, step):
             reducer.apply_scattered(right, at, left, at, right, at, min(step, target.size - at))
+
+    def _check_label(self, array: Any, datatype: Any) -> None:
+        label, group = datatype._map().operand
+        numeric = self._kinds in NUMERIC and datatype._size and array.size
+        if numeric and _is_mislabelled(array.dtype, label[0] if group == PAIR else label):
+            raise ArgumentTypeError(
+                f"{self._name} would read an array of {array.dtype} as {datatype._label()}, which "
+                "gives junk; give the array's own datatype, or none",
+                ErrorClass.TYPE,
+            )
 
     def _reducer(self, datatype: Datatype) -> Reducer:
         """How to combine the packed items of ``datatype``, or an argument error."""
@@ -177,6 +191,21 @@ class Op(Operator):
         if datatype.is_predefined:
             self._reducers[datatype._name] = reducer
         return reducer
+
+
+def _number(dtype: np.dtype[Any]) -> tuple[bool, int]:
+    """Whether a dtype is made of floats, and their width, or that of its integer."""
+    if dtype.kind == "c" or dtype == HALF_COMPLEX:
+        return True, dtype.itemsize // 2
+    return dtype.kind == "f", dtype.itemsize
+
+
+def _is_mislabelled(dtype: np.dtype[Any], label: np.dtype[Any]) -> bool:
+    """Bytes, strings and records may hold anything, and 16-bit integers may hold half floats."""
+    if dtype.kind not in "iufcmM" or dtype.itemsize == 1:
+        return False
+    held, read = _number(dtype), _number(label)
+    return held != read and (held, read) != ((False, 2), (True, 2))
 
 
 def _is_unordered(dtype: np.dtype[Any], group: str) -> bool:
@@ -228,7 +257,14 @@ def _locate(better: np.ufunc, left: Array, right: Array, out: Array) -> None:
 
 def _locate_object(better: Callable[[Any, Any], Any], x: Any, y: Any) -> tuple[Any, Any]:
     (u, i), (v, j) = x, y
+    if is_array(u) or is_array(v):
+        wins = better(v, u) | (v == u) & (j < i) | (v != v) & ((u == u) | (j < i))
+        return np.where(wins, v, u), np.where(wins, j, i)
     return (u, i) if better(u, v) else (v, j) if better(v, u) else (u, j if j < i else i)
+
+
+def _logical(combine: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
+    return combine(*(each != 0 if is_array(each) else bool(each) for each in (x, y)))
 
 
 def _find_predefined(name: str) -> Op:
@@ -250,11 +286,11 @@ OP_NULL = Op()
 PREDEFINED = {OP_NULL._name: OP_NULL}
 SUM = _predefine("SUM", operator.add, np.add, ARITHMETIC + DURATION)
 PROD = _predefine("PROD", operator.mul, np.multiply, ARITHMETIC)
-MAX = _predefine("MAX", max, np.maximum, ORDERED)
-MIN = _predefine("MIN", min, np.minimum, ORDERED)
-LAND = _predefine("LAND", lambda x, y: bool(x) and bool(y), np.logical_and, TRUTHS)
-LOR = _predefine("LOR", lambda x, y: bool(x) or bool(y), np.logical_or, TRUTHS)
-LXOR = _predefine("LXOR", lambda x, y: bool(x) != bool(y), np.logical_xor, TRUTHS)
+MAX = _predefine("MAX", larger, np.maximum, ORDERED)
+MIN = _predefine("MIN", smaller, np.minimum, ORDERED)
+LAND = _predefine("LAND", partial(_logical, operator.and_), np.logical_and, TRUTHS)
+LOR = _predefine("LOR", partial(_logical, operator.or_), np.logical_or, TRUTHS)
+LXOR = _predefine("LXOR", partial(_logical, operator.xor), np.logical_xor, TRUTHS)
 BAND = _predefine("BAND", operator.and_, np.bitwise_and, BITS)
 BOR = _predefine("BOR", operator.or_, np.bitwise_or, BITS)
 BXOR = _predefine("BXOR", operator.xor, np.bitwise_xor, BITS)

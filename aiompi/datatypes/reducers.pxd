@@ -15,6 +15,9 @@ cdef class Reducer:
                        Py_ssize_t right_at, Py_ssize_t nbytes)
 
 
+cpdef bint is_array(object value) except -1
+
+
 cdef class Operator:
     cdef public int _code
     cdef public object _on_objects

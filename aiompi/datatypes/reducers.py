@@ -53,6 +53,25 @@ class Reducer:
             self.apply(out, at, first, 0, second, 0, nbytes)
 
 
+def is_array(value: Any) -> bool:
+    """Whether ``value`` is compared element by element, as numpy's and torch's arrays are."""
+    return type(value) is not float and type(value) is not int and getattr(value, "ndim", 0) > 0
+
+
+def larger(x: Any, y: Any) -> Any:
+    """``MAX`` of two objects."""
+    if is_array(x) or is_array(y):
+        return np.maximum(x, y)
+    return y if y > x else x
+
+
+def smaller(x: Any, y: Any) -> Any:
+    """``MIN`` of two objects."""
+    if is_array(x) or is_array(y):
+        return np.minimum(x, y)
+    return y if y < x else x
+
+
 class Operator:
     """The part of an `Op` that every reduction reads. It has no operation yet."""
 
@@ -68,6 +87,9 @@ class Operator:
     def _reducer(self, datatype: Any) -> Reducer:
         """How to combine the packed items of ``datatype``, or an argument error."""
         return self._reducers[datatype._name]
+
+    def _check_label(self, array: Any, datatype: Any) -> None:
+        """Refuse to combine the numbers of ``array`` as ``datatype``, if that would give junk."""
 
     def _reducer_again(self, datatype: Any) -> Reducer | None:
         """What `_reducer` has given before, if the type is predefined."""

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from aiompi._util.arguments import at_least
+from aiompi.datatypes import dlpack
 from aiompi.datatypes.arranging import in_index_order, item_pattern
+from aiompi.datatypes.buffers import IN_PLACE as IN_PLACE
 from aiompi.datatypes.buffers import (
     Buffer,
     Scattered,
@@ -28,18 +30,7 @@ from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, Uns
 from aiompi.leaf.memory import Span
 
 FIRST_PAGE = 4096
-DLPACK_CPU = 1
 SPEC_FORMS = "buf, [buf, datatype], [buf, count, datatype] or [buf, count, offset, datatype]"
-
-
-class InPlace:
-    """The type of ``IN_PLACE``."""
-
-    def __repr__(self) -> str:
-        return "aiompi.IN_PLACE"
-
-
-IN_PLACE = InPlace()
 
 
 class BottomType(int):
@@ -182,7 +173,7 @@ class Room:
                 "would be lost; check the strides, displacements and extent",
                 ErrorClass.TYPE,
             )
-        buffer.datatype = datatype
+        buffer.datatype, buffer.array = datatype, None if self.absolute else self.array
         dtype, word = self.array.dtype, word_of(buffer.element)
         if not dtype.isnative and dtype.names is None and (word > 1 or is_mixed(buffer.element)):
             if word != word_of(self.natural._element):
@@ -297,8 +288,8 @@ def _unusable(source: Any, error: Exception) -> ArgumentValueError:
 
 def _from_dlpack(source: Any) -> Array:
     try:
-        if hasattr(source, "__dlpack__") and source.__dlpack_device__()[0] == DLPACK_CPU:
-            return np.from_dlpack(source)
+        if hasattr(source, "__dlpack__") and dlpack.is_on_host(source):
+            return dlpack.as_array(source)
     except Exception as error:  # each producer refuses in a way of its own
         raise _unusable(source, error) from error
     if hasattr(source, "__dlpack__") or hasattr(source, "__cuda_array_interface__"):

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from aiompi._util.arguments import at_least, integers
 from aiompi.datatypes.arranging import native
-from aiompi.datatypes.buffers import NOTHING, Buffer, items_of
+from aiompi.datatypes.buffers import NOTHING, Buffer, items_of, shape_code
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.elements import UNTYPED
+from aiompi.datatypes.layout import FORTRAN
 from aiompi.datatypes.patterns import Tile
 from aiompi.datatypes.specs import (
     Room,
@@ -32,6 +33,10 @@ class Vector(NamedTuple):
 
     buffer: Buffer
     blocks: list[Buffer]
+    starts: Sequence[int] | None = None
+    """Each block's first item, if ``buffer`` is a bare array that has several axes."""
+    equal: bool = False
+    """Whether the spec is of a call whose blocks are all equal."""
 
 
 NO_BLOCKS = Vector(NOTHING, [])
@@ -42,15 +47,19 @@ def _parse(spec: Any, writable: bool) -> Buffer:
     return buffer if buffer.parse_plain(spec, writable) else parse_spec(spec, writable)
 
 
-def _cut(buffer: Buffer, ranges: Iterable[tuple[int, int]]) -> Vector:
-    whole, element = native(buffer), buffer.element
-    return Vector(buffer, [whole.window(size and start, size, element) for start, size in ranges])
+def _cut(buffer: Buffer, number: int) -> list[Buffer]:
+    whole, size = native(buffer), buffer.size // max(number, 1)
+    return [whole.window(index * size, size, buffer.element) for index in range(number)]
+
+
+def single(buffer: Buffer) -> Vector:
+    """A buffer as one block."""
+    return Vector(buffer, _cut(buffer, 1))
 
 
 def read_single(spec: Any, writable: bool) -> Vector:
     """An ordinary buffer spec, as one block."""
-    buffer = _parse(spec, writable)
-    return _cut(buffer, [(0, buffer.size)])
+    return single(_parse(spec, writable))
 
 
 def read_blocks(spec: Any, blocks: int, writable: bool) -> Buffer:
@@ -74,8 +83,10 @@ def read_blocks(spec: Any, blocks: int, writable: bool) -> Buffer:
 def read_equal(spec: Any, blocks: int, writable: bool) -> Vector:
     """As `read_blocks`, with the blocks."""
     buffer = read_blocks(spec, blocks, writable)
-    size = buffer.size // max(blocks, 1)
-    return _cut(buffer, [(index * size, size) for index in range(blocks)])
+    if not (buffer.shape and buffer.size and blocks):
+        return Vector(buffer, _cut(buffer, blocks))
+    count = buffer.array.size
+    return Vector(buffer, _cut(buffer, blocks), range(0, count, count // blocks), True)
 
 
 def read_numbers(given: Any, blocks: int, what: str, error_class: int) -> tuple[int, ...]:
@@ -116,17 +127,28 @@ def read_vector(spec: Any, blocks: int, writable: bool) -> Vector:
     if counts is None:
         each, rest = divmod(room.count(datatype), max(blocks, 1))
         counts = [each + (index < rest) for index in range(blocks)]
-    elif not isinstance(counts, Iterable):
+    elif not _is_sequence(counts):
         counts = [counts] * blocks
     counts = read_numbers(counts, blocks, "counts", ErrorClass.COUNT)
     if displacements is None:
         displacements = list(accumulate(counts, initial=0))[:blocks]
-    elif not isinstance(displacements, Iterable):
+    elif not _is_sequence(displacements):
         stride = at_least(0, displacements, "the stride", ErrorClass.DISP)
         displacements = [index * stride for index in range(blocks)]
     displacements = read_numbers(displacements, blocks, "displacements", ErrorClass.DISP)
     starts = [displacement * datatype.extent for displacement in displacements]
-    return _take(room, starts, counts, [datatype] * blocks)
+    vector, natural = _take(room, starts, counts, [datatype] * blocks), room.natural
+    own_type = datatype.is_predefined and datatype._element == natural._element != UNTYPED
+    if room.array.ndim > 1 and blocks and own_type and datatype.extent == natural.extent:
+        vector.buffer.shape = shape_code(room.array)
+        vector.buffer.layout = FORTRAN if room.fortran else 0
+        vector.buffer.datatype = natural
+        return Vector(vector.buffer, vector.blocks, displacements)
+    return vector
+
+
+def _is_sequence(given: Any) -> bool:
+    return isinstance(given, Iterable) and getattr(given, "ndim", 1) != 0
 
 
 def read_mixed(spec: Any, blocks: int, writable: bool) -> Vector:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from aiompi._util.arguments import at_least, integer
 from aiompi.datatypes.arranging import native
-from aiompi.datatypes.buffers import Buffer, items_of
+from aiompi.datatypes.buffers import Buffer, is_labelled, items_of
 from aiompi.datatypes.building import run
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.elements import compatible, element_name
@@ -118,6 +118,9 @@ def for_update(origin: Buffer, result: Buffer | None, target: Any, op: Any) -> A
     """An accumulate, which with ``result`` also fetches."""
     place = read_place(target, result if result is not None and op == NO_OP else origin)
     update = find_update(op, place.datatype)
+    for buffer in origin, result:
+        if buffer is not None and is_labelled(buffer):
+            op._check_label(buffer.array, place.datatype)
     old = None if result is None else _result_for(place, result, "result")
     if update.action == READ:
         return Access(place, 0 if old is None else old.size, None, old, update)

@@ -11,7 +11,7 @@ from aiompi.core.operation import Operation
 from aiompi.core.peer import Peer
 from aiompi.core.requests import Request
 from aiompi.counters import Counters
-from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.buffers import Buffer, is_labelled
 from aiompi.errors import MPIError
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import Control, fence
@@ -155,7 +155,11 @@ class Shortcuts:
         update = self.update_for(op, origin.datatype)
         assert target.memory is not None
         assert target.control is not None
-        if update is None or target.control.claim(self.context.rank + 1):
+        if update is None or (is_labelled(origin) and is_mislabelled(origin, op)):
+            return False
+        if result is not None and is_labelled(result) and is_mislabelled(result, op):
+            return False
+        if target.control.claim(self.context.rank + 1):
             return False
         try:
             update.apply(target.memory, offset, origin, result, origin.size)
@@ -232,6 +236,15 @@ class Shortcuts:
 def is_plain(buffer: Buffer) -> bool:
     """Whether it is flat, native memory."""
     return buffer.layout == 0 and buffer.nbytes == buffer.size
+
+
+def is_mislabelled(buffer: Buffer, op: Any) -> bool:
+    """Whether ``op`` refuses the buffer's array under its datatype."""
+    try:
+        op._check_label(buffer.array, buffer.datatype)
+    except MPIError:
+        return True
+    return False
 
 
 def are_alike(one: Buffer, other: Buffer) -> bool:

@@ -58,8 +58,8 @@ DISAGREEMENTS = {
     ),
     "vector": (
         lambda comm: gathered(comm, [1, 2, 3, 4, 5]),
-        lambda comm: gathered(comm, [2, 1, 3, 4, 5]),
-        *("Allgatherv(15 x float64)", "different counts"),
+        lambda comm: gathered(comm, [1, 2, 3, 4, 6]),
+        *("Allgatherv(15 x float64)", "Allgatherv(16 x float64)"),
     ),
     "shares": (
         lambda comm: shared_out(comm, [1, 2, 3, 4, 5]),
@@ -117,6 +117,16 @@ async def test_the_blocks_of_a_v_form_are_compared_pair_by_pair(ranks, sent):
     error = (await outcomes(scatter, ranks))[2]
     assert isinstance(error, MPI.MismatchError)
     assert f"rank 2 called Scatterv to receive {amount} from rank 0" in str(error)
+
+
+async def test_a_rank_that_gives_an_allgatherv_other_counts_with_the_same_sum_is_told_which():
+    async def call(comm):
+        await gathered(comm, [2, 1, 3, 4, 5] if comm.rank == 2 else [1, 2, 3, 4, 5])
+
+    for seed in range(4):
+        error = (await outcomes(call, seed=seed))[2]
+        assert isinstance(error, MPI.MismatchError)
+        assert "but rank 2 called Allgatherv to receive" in str(error)
 
 
 async def test_different_forced_algorithms_never_mix():

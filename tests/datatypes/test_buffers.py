@@ -4,6 +4,7 @@ import array
 import ctypes
 import itertools
 import mmap
+import weakref
 
 import numpy as np
 import pytest
@@ -81,12 +82,47 @@ async def test_dlpack_on_the_cpu_is_a_buffer(comm):
         await comm.Send(Tensor(data, device=2), 0)
 
 
+async def test_pinned_host_memory_is_a_buffer(comm):
+    for device in 3, 11:
+        await transfer(comm, Tensor(np.ones(2), device), Tensor(room := np.zeros(2), device))
+        assert room.tolist() == [1, 1]
+
+
+async def test_an_exporter_from_before_dlpack_1_can_receive(comm):
+    class Unversioned(Tensor):
+        def __dlpack__(self, stream=None):
+            return self.data.__dlpack__()
+
+    grid = np.zeros((2, 3))
+    await transfer(comm, np.ones(2), Unversioned(grid[:, 1]))
+    assert grid.tolist() == [[0, 1, 0], [0, 1, 0]]
+
+
+async def test_an_exporter_that_says_read_only_cannot_receive(comm):
+    with pytest.raises(ValueError, match=r"read-?only"):
+        await transfer(comm, np.ones(2), Tensor(np.frombuffer(bytes(16))))
+
+
+async def test_an_exporter_lives_until_its_operation_is_over(comm):
+    tensor = Tensor(room := np.zeros(2))
+    exporter, request = weakref.ref(tensor), await comm.Irecv(tensor, 0)
+    del tensor
+    assert exporter() is not None
+    await comm.Send(np.ones(2), 0)
+    await request
+    del request
+    assert room.tolist() == [1, 1]
+    assert exporter() is None
+
+
 async def test_every_spec_form_selects_the_same_elements_on_both_sides(comm):
     data = np.arange(1, 7, dtype="i4")
     for rest, chosen in [
         ([MPI.INT], slice(6)),
         (["i"], slice(6)),
         ([2], slice(2)),
+        ([np.array(2)], slice(2)),
+        ([np.array(2), np.array(3), MPI.INT], slice(3, 5)),
         ([2, MPI.INT], slice(2)),
         ([None, MPI.INT], slice(6)),
         ([(2, 3), MPI.INT], slice(3, 5)),

@@ -10,7 +10,7 @@ from aiompi.collectives.fingerprint import NO_OP
 from aiompi.collectives.schedule import Schedule
 from aiompi.collectives.scheduling import is_between_groups
 from aiompi.core.constants import PROC_NULL, ROOT
-from aiompi.datatypes.specs import IN_PLACE
+from aiompi.datatypes.buffers import names_in_place
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 
 T = TypeVar("T")
@@ -58,9 +58,9 @@ def find_root(call: Call, kind: int, root: Any) -> int:
 
 def is_in_place(call: Call, spec: Any) -> bool:
     """Whether ``spec``, where ``IN_PLACE`` is allowed, means that. As in mpi4py, None does."""
-    if spec is not IN_PLACE and spec is not None:
+    if spec is not None and not names_in_place(spec):
         return False
-    if spec is IN_PLACE and is_between_groups(call.context):
+    if spec is not None and is_between_groups(call.context):
         raise refuse(call, "IN_PLACE has no meaning between two groups", ErrorClass.BUFFER)
     return not is_between_groups(call.context)
 

@@ -3,7 +3,7 @@ cimport cython
 from aiompi.collectives.data cimport BufferData, Data
 from aiompi.collectives.executor cimport Call
 from aiompi.collectives.objects cimport ObjectData
-from aiompi.datatypes.buffers cimport Buffer
+from aiompi.datatypes.buffers cimport Buffer, is_labelled, names_in_place
 from aiompi.datatypes.reducers cimport Operator, Reducer
 
 cdef int BARRIER, BCAST, ALLREDUCE, NO_OP, NONE, ONE

@@ -9,11 +9,11 @@ from aiompi.collectives.objects import NONE, ONE, ObjectData
 from aiompi.collectives.plans.arguments import find_root, is_in_place, read, refuse
 from aiompi.collectives.schedule import INPUT, OUTPUT
 from aiompi.collectives.scheduling import is_between_groups
-from aiompi.datatypes.buffers import NOTHING, Buffer
+from aiompi.collectives.staging import is_fortran
+from aiompi.datatypes.buffers import NOTHING, Buffer, is_labelled, names_in_place
 from aiompi.datatypes.elements import element_name
 from aiompi.datatypes.layout import FORTRAN
 from aiompi.datatypes.reducers import Operator
-from aiompi.datatypes.specs import IN_PLACE
 from aiompi.errors import ArgumentTypeError, ErrorClass
 
 BARRIER, BCAST, ALLREDUCE = KIND["Barrier"], KIND["Bcast"], KIND["Allreduce"]
@@ -65,7 +65,7 @@ def check_op(call: Call, op: Any) -> Operator:
 
 def check_pair(call: Call, source: Buffer, target: Buffer, nbytes: int) -> None:
     """Refuse the buffers of a reduction, unless they are apart and ``target`` has ``nbytes``."""
-    if source.element != target.element or target.size != nbytes:
+    if target.size != nbytes or (nbytes and source.element != target.element):
         raise refuse(
             call,
             f"the result has {nbytes} bytes of {element_name(source.element)}, but the receive "
@@ -85,6 +85,11 @@ def reduction_data(call: Call, source: Buffer, target: Buffer, op: Operator) -> 
     if reducer is None:
         reducer = read(call, op._reducer, datatype)
     data = call.executor.new_data(source, target, reducer.unit)
+    if is_labelled(source):
+        read(call, op._check_label, source.array, source.datatype)
+        data.layout = FORTRAN if is_fortran(source) else 0
+    if target is not source and is_labelled(target):
+        read(call, op._check_label, target.array, target.datatype)
     data.reducer = reducer
     call.exact_element = True
     return data
@@ -102,7 +107,7 @@ def _reduce_into(
     call: Call, kind: int, name: str, sendbuf: Any, recvbuf: Any, op: Operator, root: int
 ) -> None:
     source = target = call.context.parse(call.name, recvbuf, True)
-    if not ((sendbuf is IN_PLACE or sendbuf is None) and is_in_place(call, sendbuf)):
+    if not ((sendbuf is None or names_in_place(sendbuf)) and is_in_place(call, sendbuf)):
         source = call.context.parse(call.name, sendbuf, False)
         check_pair(call, source, target, source.size)
         if root >= 0 and source.layout:
@@ -145,7 +150,7 @@ def reduce_buffer(call: Call, sendbuf: Any, recvbuf: Any, op: Any, root: Any) ->
     if top < 0:
         return
     if top != call.rank:
-        source = context.parse(call.name, recvbuf if sendbuf is IN_PLACE else sendbuf, False)
+        source = context.parse(call.name, recvbuf if names_in_place(sendbuf) else sendbuf, False)
         _reduce(call, kind, "reduce", source, NOTHING, check_op(call, op), top)
     elif is_between_groups(context):
         target = context.parse(call.name, recvbuf, True)

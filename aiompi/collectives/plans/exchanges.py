@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from aiompi.collectives.algorithms import alltoall
-from aiompi.collectives.blocks import BlockData
-from aiompi.collectives.data import BufferData
+from aiompi.collectives.axes import spec_shape
+from aiompi.collectives.blocks import BlockData, blocks_to_exchange, one_block
+from aiompi.collectives.equal_blocks import ExchangeData
 from aiompi.collectives.executor import Call
-from aiompi.collectives.fingerprint import KIND, NO_OP, hash_counts, pair_mismatch
+from aiompi.collectives.fingerprint import KIND, NO_OP, pair_mismatch
 from aiompi.collectives.items import ItemData
 from aiompi.collectives.objects import LIST, ObjectData
 from aiompi.collectives.plans.arguments import is_in_place, one_for_each, read
@@ -71,9 +72,11 @@ def with_partners(call: Call, kind: str, sendbuf: Any, recvbuf: Any, partners: P
     target = read(call, reader, recvbuf, len(partners.sources), True)
     if "gather" in kind:
         source = read(call, read_single, sendbuf, False)
+        blocks = one_block(source, sendbuf)
     else:
         source = read(call, reader, sendbuf, len(partners.destinations), False)
-    data = BlockData(call.context, call.name, source, target, partners.sources)
+        blocks = blocks_to_exchange(source, target, False)
+    data = BlockData(call.context, call.name, source, blocks, target, partners.sources)
     _run_direct(call, kind, data, partners)
 
 
@@ -87,20 +90,22 @@ def objects_with_partners(call: Call, kind: str, value: Any, partners: Partners)
 
 def allgather_equal(call: Call, sendbuf: Any, recvbuf: Any) -> None:
     """``Allgather(sendbuf, recvbuf)``."""
-    context, data = call.context, BufferData()
+    context = call.context
     if is_between_groups(context):
         with_partners(call, "Allgather", sendbuf, recvbuf, _other_group(call))
         return
     target = read(call, read_blocks, recvbuf, context.size, True)
     length = target.size // context.size
     source = target if is_in_place(call, sendbuf) else context.parse(call.name, sendbuf, False)
-    data.setup(source, target, 1, context.slice_size)
+    data = ExchangeData(call, source, target)
     data.element = target.element
     if source is target:
         data.input_start = call.rank * length
     else:
         check_own_block(call, source.size, source.element, length, target.element)
         data.snapshot = source.overlaps(target)
+    if source.shape or target.shape:
+        data.for_allgather(context.size, spec_shape(sendbuf, source))
     call.run(KIND["Allgather"], "allgather", data, -1, NO_OP, length, 1, True)
 
 
@@ -113,22 +118,25 @@ def allgather_blocks(call: Call, sendbuf: Any, recvbuf: Any) -> None:
     in_place = is_in_place(call, sendbuf)
     source = NO_BLOCKS if in_place else read(call, read_single, sendbuf, False)
     target = read(call, read_vector, recvbuf, context.size, True)
-    data = BlockData(context, call.name, source, target, context.own_group)
+    blocks = [] if in_place else one_block(source, sendbuf)
+    data = BlockData(context, call.name, source, blocks, target, context.own_group)
     data.element = target.buffer.element
     if in_place:
-        data.keep_in_place(call.rank)
+        data.keep_in_place(call.rank, True)
     else:
-        block, place = source.blocks[0], target.blocks[call.rank]
+        block, place = blocks[0], target.blocks[call.rank]
         check_own_block(call, block.size, block.element, place.size, place.element)
-    sizes = tuple(block.size for block in target.blocks)
-    average = 1 << (sum(sizes) // context.size).bit_length() >> 1  # rounded, for the cache's sake
+        if not block.size:  # an empty array may have any dtype
+            block.element = place.element
+    total = sum(block.size for block in target.blocks)
+    average = 1 << (total // context.size).bit_length() >> 1  # rounded, for the cache's sake
     schedule = call.executor.schedules.find(Order("allgatherv", -1, 1, average, varying=True))
-    call.begin(KIND["Allgatherv"], schedule, data, -1, NO_OP, sum(sizes) | hash_counts(sizes))
+    call.begin(KIND["Allgatherv"], schedule, data, -1, NO_OP, total)
 
 
 def alltoall_equal(call: Call, sendbuf: Any, recvbuf: Any) -> None:
     """``Alltoall(sendbuf, recvbuf)``."""
-    context, data = call.context, BufferData()
+    context = call.context
     if is_between_groups(context):
         with_partners(call, "Alltoall", sendbuf, recvbuf, _other_group(call))
         return
@@ -138,8 +146,10 @@ def alltoall_equal(call: Call, sendbuf: Any, recvbuf: Any) -> None:
     if not is_in_place(call, sendbuf):
         source = read(call, read_blocks, sendbuf, size, False)
         check_own_block(call, source.size // size, source.element, length, target.element)
-    data.setup(source, target, 1, context.slice_size)
+    data = ExchangeData(call, source, target)
     data.in_place, data.snapshot = False, source is target or source.overlaps(target)
+    if source.shape or target.shape:
+        data.for_alltoall(size)
     call.run(KIND["Alltoall"], "alltoall", data, -1, NO_OP, length, 1, True)
 
 
@@ -152,7 +162,8 @@ def alltoall_blocks(call: Call, kind: str, sendbuf: Any, recvbuf: Any) -> None:
     source = target = read(call, reader, recvbuf, context.size, True)
     if not is_in_place(call, sendbuf):
         source = read(call, reader, sendbuf, context.size, False)
-    data = BlockData(context, call.name, source, target, context.own_group)
+    blocks = blocks_to_exchange(source, target, True)
+    data = BlockData(context, call.name, source, blocks, target, context.own_group)
     call.run(KIND[kind], "alltoallv", data, -1, NO_OP, 1, 0, True)
 
 

@@ -1,0 +1,65 @@
+"""Arrays over the host memory of DLPack exporters, such as torch tensors."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from aiompi.datatypes.elements import Array
+
+CPU, CUDA_HOST, ROCM_HOST = 1, 3, 11
+"""The devices whose memory is the host's. The last two are pinned memory."""
+READ_ONLY, IS_COPIED = 1, 2
+VERSIONED = b"dltensor_versioned"
+
+_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class VersionedHeader(ctypes.Structure):
+    """The start of DLPack's ``DLManagedTensorVersioned``."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager_ctx", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+    )
+
+
+class Export:
+    """The base of an array: it keeps the exporter alive, which a capsule need not do."""
+
+    def __init__(self, source: Any, array: Array, writable: bool) -> None:
+        self.source, self.array = source, array
+        interface = array.__array_interface__
+        self.__array_interface__ = interface | {"data": (interface["data"][0], not writable)}
+
+
+def is_on_host(source: Any) -> bool:
+    """Whether the CPU can read and write the exporter's memory."""
+    return source.__dlpack_device__()[0] in (CPU, CUDA_HOST, ROCM_HOST)
+
+
+def as_array(source: Any) -> Array:
+    """An array over the exporter's memory, which is writable unless the exporter says otherwise."""
+    if getattr(source, "is_neg", bool)():  # torch would export the values without their sign
+        raise BufferError("its negative bit is set; call resolve_neg() first")
+    array = np.from_dlpack(source)
+    return np.asarray(Export(source, array, array.flags.writeable or _is_writable(source)))
+
+
+def _is_writable(source: Any) -> bool:
+    """Only DLPack 1 can say read-only. numpy assumes that of all else, and before 2.2.5 of all."""
+    try:
+        capsule = source.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        return True
+    if not _is_named(capsule, VERSIONED):
+        return True
+    header = VersionedHeader.from_address(_pointer_in(capsule, VERSIONED))
+    return not header.flags & (READ_ONLY | IS_COPIED)
