@@ -13,6 +13,7 @@ from aiompi.collectives.fingerprint import (
     COUNT_MASK,
     KIND,
     KIND_MASK,
+    KINDS,
     NUMBER_MASK,
     NUMBER_SHIFT,
     Fingerprint,
@@ -42,13 +43,12 @@ class Strays:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.any_failed = False
         self.calls: dict[tuple[Series, int], MismatchError] = {}
         """By series and serial, the errors that have yet to be raised."""
 
     def note_failure(self, series: Series, serial: int) -> None:
         """This call failed or was cancelled on some rank, so its messages mean nothing."""
-        self.any_failed = True
+        self.context.office.strays[self.context.id + 1] = None
         series.note_failure(serial)
         self.calls.pop((series, serial), None)
 
@@ -59,7 +59,8 @@ class Strays:
         if message.flags & FAILED:
             self.note_failure(series, serial)
         elif not (message.flags & NOTICE or series.has_failed(serial)):
-            self.calls.setdefault((series, serial), self._mismatch(series, serial, message))
+            error = self.calls.setdefault((series, serial), self._mismatch(series, serial, message))
+            self.context.office.strays.setdefault(message.context, error)  # in case it is freed
 
     def _mismatch(self, series: Series, serial: int, message: Message) -> MismatchError:
         rank, size = self.context.rank, self.context.size
@@ -84,7 +85,21 @@ class Strays:
 
 def unnoticed_mismatch(rank: Rank) -> MismatchError | None:
     """The error with which a rank's leave fails, for a message that no call of its own took."""
+    for identifier, stray in rank.office.strays.items():
+        if identifier - 1 not in rank.contexts and not rank.dead:
+            if isinstance(stray, MismatchError):
+                return stray
+            if stray is not None and stray.detail & KIND_MASK in ONE_WAY:
+                return _untaken(stray, "this rank has freed that communicator, and")
     return next(filter(None, map(_mismatch_in, rank.contexts.values())), None)
+
+
+def _untaken(message: Message, receiver: str) -> MismatchError:
+    name = KINDS[message.detail & KIND_MASK]
+    return MismatchError(
+        f"rank {message.source} called {name}, but {receiver} made no such call in its place",
+        ErrorClass.NOT_SAME,
+    )
 
 
 def _mismatch_in(context: Context) -> MismatchError | None:
@@ -100,16 +115,12 @@ def _mismatch_in(context: Context) -> MismatchError | None:
     # After a failure, ranks may well stop at different calls.
     if (
         sent is None
-        or (strays is not None and strays.any_failed)
+        or context.id + 1 in context.office.strays
         or any(message.flags & FAILED for message in messages)
         or context.roster.dead_ranks()
     ):
         return None
-    return MismatchError(
-        f"rank {sent.source} called {_fingerprint_of(sent, context.size).describe()}, but rank "
-        f"{context.rank} made no collective call in its place with that tag",
-        ErrorClass.NOT_SAME,
-    )
+    return _untaken(sent, f"rank {context.rank}")
 
 
 def _is_unnoticed(message: Message) -> bool:

@@ -17,6 +17,7 @@ cdef int PAID_OFFER, BACKLOG, RMA, SIZE_BITS, NEVER_OFFERED
 
 cdef class Doorstop(Gatekeeper):
     cdef object ranks
+    cdef dict strays
 
     @cython.locals(answer=Send, nothing=Buffer)
     cdef bint admit(self, Message message) except -1
@@ -37,7 +38,7 @@ cdef class Office:
     cdef public Engine engine
     cdef public object settings, job
     cdef public Budget budget
-    cdef public dict mailboxes, aborted_scopes
+    cdef public dict mailboxes, strays, aborted_scopes
     cdef int64_t recent_context
     cdef Mailbox recent, bin
     cdef Doorstop doorstop

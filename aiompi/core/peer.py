@@ -72,8 +72,13 @@ class Doorstop(Gatekeeper):
 
     def __init__(self) -> None:
         self.ranks: OrderedDict[int, int] = OrderedDict()
+        self.strays: dict[int, Any] = {}
 
     def admit(self, message: Message) -> bool:
+        if message.flags & FAILED:
+            self.strays[message.context] = None
+        elif message.flags & (COLLECTIVE | NOTICE) == COLLECTIVE:
+            self.strays.setdefault(message.context, message)
         if message.flags == COLLECTIVE | NOTICE:  # its sender waits for us, and would for ever
             nothing = Buffer()
             nothing.element = message.element
@@ -126,6 +131,9 @@ class Office:
         self.recent = Mailbox()
         self.bin = Mailbox()
         self.bin.gatekeeper = self.doorstop = Doorstop()
+        self.strays = self.doorstop.strays
+        """For a freed context of collectives: a message that no call took, or the error for one.
+        None once a call has failed there. See `aiompi.collectives.strays`."""
         self.anyone_gone = False
         self.leaving = False
         self.failed = False
@@ -157,7 +165,9 @@ class Office:
         self.recent_context = -1
         self.doorstop.ranks[context] = rank
         if len(self.doorstop.ranks) > REMEMBERED_CLOSINGS:
-            self.doorstop.ranks.popitem(last=False)
+            oldest = self.doorstop.ranks.popitem(last=False)[0]
+            if self.strays.get(oldest) is None:
+                self.strays.pop(oldest, None)
         mailbox = self.mailboxes.pop(context, self.bin)
         for backlog in mailbox.backlogs_of(ANY_SOURCE):
             backlog.discard()
@@ -176,6 +186,7 @@ class Office:
         mailbox = self.mailbox(context)
         if mailbox is self.bin:
             return
+        self.strays[context] = None
         mailbox.gatekeeper = shredder
         for backlog in mailbox.backlogs_of(ANY_SOURCE):
             backlog.discard()

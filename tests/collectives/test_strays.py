@@ -64,7 +64,7 @@ async def test_every_pair_of_different_calls_is_noticed_by_the_next_call():
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 6])
-@pytest.mark.parametrize("ending", ["returns", "waits"])
+@pytest.mark.parametrize("ending", ["returns", "frees", "frees later", "waits"])
 async def test_a_stray_that_no_call_follows_fails_the_leave(ranks, ending):
     async def main(comm):
         own = await comm.Dup() if "frees" in ending else comm
@@ -76,7 +76,7 @@ async def test_a_stray_that_no_call_follows_fails_the_leave(ranks, ending):
             own.Free()
 
     for seed in range(4):
-        with pytest.raises(MPI.MismatchError, match=r"called bcast\(root=\d\), but"):
+        with pytest.raises(MPI.MismatchError, match=r"rank \d called bcast.*, but"):
             await simulate(main, ranks=ranks, seed=seed)
 
 
@@ -93,7 +93,7 @@ async def test_a_stray_is_raised_once_with_both_calls_whatever_the_next_tag():
     assert await simulate(main, ranks=2) == [2, 2]
 
 
-@pytest.mark.parametrize("other", ["none", "another tag"])
+@pytest.mark.parametrize("other", ["none", "another tag", "freed"])
 async def test_a_call_that_its_receiver_never_makes_fails_the_leave(other):
     async def main(comm):
         if other == "freed":
@@ -107,7 +107,7 @@ async def test_a_call_that_its_receiver_never_makes_fails_the_leave(other):
         if other == "freed":
             comm.Free()
 
-    with pytest.raises(MPI.MismatchError, match="made no collective call in its place"):
+    with pytest.raises(MPI.MismatchError, match="made no such call in its place"):
         await simulate(main, ranks=2)
 
 
