@@ -31,6 +31,11 @@ FLAVORS = {
     "Create_dynamic": constants.WIN_FLAVOR_DYNAMIC,
     "Allocate_shared": constants.WIN_FLAVOR_SHARED,
 }
+MISTAKES = frozenset(
+    ErrorClass[name]
+    for name in ("BUFFER", "DISP", "INFO", "INFO_VALUE", "NO_MEM", "NOT_SAME", "RMA_SHARED", "SIZE")
+)
+"""The errors after which no rank has a window. After a cancellation or a death, some may."""
 ANY_NUMBER = ("SUM", "PROD", "REPLACE", "NO_OP")
 INTEGER = (*ANY_NUMBER, "MAX", "MIN", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR")
 NEEDED = {
@@ -114,9 +119,9 @@ class Construction:
         try:
             for phase in self.phases:
                 await phase
-        except BaseException:
+        except BaseException as error:
             if self.window is not None:
-                self.window.close(False)
+                self.window.close(isinstance(error, MPIError) and error.error_code in MISTAKES)
             raise
         assert self.window is not None
         return self.window

@@ -37,6 +37,8 @@ async def leave_windows_by_errors(comm):
     with suppress(KeyError):
         async with MPI.Win.Allocate(8, comm=comm):
             raise KeyError
+    with pytest.raises(MPI.MPIError, match="size is -1"):
+        await MPI.Win.Allocate(-1 if comm.rank == 1 else 8, comm=comm)
 
 
 @pytest.mark.parametrize("make", [make_communicators, make_windows, leave_windows_by_errors])
