@@ -118,7 +118,7 @@ class Pool:
 
         If this is cancelled, those tasks fail, and the workers are still told to stop.
         """
-        await self._end(hurried=False)
+        await (asyncio.sleep(0) if self._closed else self._end(hurried=False))
 
     @property
     def size(self) -> int:

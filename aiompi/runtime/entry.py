@@ -65,6 +65,8 @@ async def join(*, allow_pickle: bool = True) -> Intracomm:
     ``allow_pickle=False`` refuses pickled objects in both directions. If this is cancelled, the
     rank has not joined.
     """
+    if simulated_rank.get() or Session.current:
+        await asyncio.sleep(0)  # or a loop of these calls would let no other task run
     rank = simulated_rank.get() or (await _join(allow_pickle))[0].rank
     rank.codec.allow_pickle &= allow_pickle
     return COMM_WORLD
@@ -80,6 +82,8 @@ async def leave() -> None:
     if simulated_rank.get() is None and session is not None:
         _move_here(session)
         await _leave(session, None)
+    else:
+        await asyncio.sleep(0)
 
 
 def _is_interruption(cause: BaseException | None) -> bool:

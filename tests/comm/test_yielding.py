@@ -70,6 +70,7 @@ async def point_to_point(comm):
             "iallreduce": lambda: freed(comm.iallreduce(1)),
             "Iagree": lambda: freed(comm.Iagree(np.ones(1, "i"))),
             "Dup": comm.Dup,
+            "join": MPI.join,
         }
     )
 
