@@ -39,7 +39,7 @@ cdef class Context:
     cdef public Context both
     cdef public bint freed, revoked, barred
     cdef public list dependents
-    cdef public dict agreements
+    cdef public object agreements
     cdef public Py_ssize_t slice_size
     cdef public Mailbox mailbox
     cdef public Gatekeeper collectives

@@ -35,6 +35,7 @@ from aiompi.transports.table import POLL_IN
 
 if TYPE_CHECKING:
     from aiompi.core.rank import Rank
+    from aiompi.core.recovery.numbering import Numbering
 
 
 def derive_id(*origin: object) -> int:
@@ -122,8 +123,8 @@ class Context:
         """Whether an operation must ask for its `obstacle` before it starts."""
         self.dependents: list[Context] = []
         """The contexts that are revoked with this one."""
-        self.agreements: dict[int | str, int] = {}
-        """For each tag, the number of the last `Agree` or `Shrink`."""
+        self.agreements: Numbering | None = None
+        """The numbers of `Agree` and `Shrink` calls."""
         owner.contexts[identifier] = self
         if owner.desk is not None:
             owner.desk.on_context(self)

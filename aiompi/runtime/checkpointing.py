@@ -90,10 +90,7 @@ class Checkpoint:
 
     def _agree(self, tag: str, objection: str = "") -> Decision:
         world = self.rank.world
-        decision = self.rank.recovery().decide(world, "checkpoint", tag, self._judge, -1, objection)
-        if tag != TAG:
-            del world.agreements[tag]  # it is used once
-        return decision
+        return self.rank.recovery().decide(world, "checkpoint", tag, self._judge, -1, objection)
 
     def _judge(self, decision: Decision, verdict: Verdict) -> None:
         why = "and a checkpoint takes every rank of the world"

@@ -178,3 +178,35 @@ async def test_a_death_while_tags_are_being_retired_leaves_no_rank_waiting(victi
         delay = 7e-4 + step * 5e-5
         results = await simulate(main, delay, ranks=4, latency=1e-4, on_failure="continue")
         assert results.count(3) == 3
+
+
+@pytest.mark.parametrize("victim", [None, 0, 1])
+async def test_the_tags_of_agreements_are_retired_too_whoever_dies(monkeypatch, victim):
+    monkeypatch.setattr("aiompi.core.recovery.numbering.RETIRE_AFTER", 3)
+
+    async def serve(comm, worker):
+        dice, seen = random.Random(comm.rank * 10 + worker), []
+        for turn in range(16):
+            await asyncio.sleep(dice.random() * 1e-4)
+            tag = f"{worker} {turn % 7}"
+            if turn % 3 == 0:
+                seen.append((await comm.Shrink(tag=tag))._known().id)
+                continue
+            try:
+                flag = await comm.Agree(turn | 1 << 8 + comm.rank, tag=tag)
+            except MPI.ProcFailedError as error:
+                flag = error.flag
+            assert flag == turn
+        return seen
+
+    async def main(comm, delay):
+        if comm.rank == 2 and victim is not None:
+            asyncio.get_running_loop().call_later(delay, kill, victim)
+        made = await asyncio.gather(serve(comm, 0), serve(comm, 1))
+        assert len(comm._known().agreements.following) < 10
+        return (*made[0], *made[1])
+
+    for seed in range(4):
+        results = await simulate(main, 3e-4 * (seed + 1), ranks=4, seed=seed, on_failure="continue")
+        assert len(set(results[2])) == 12
+        assert results.count(results[2]) == 4 - (victim is not None)

@@ -124,9 +124,9 @@ def conversation(draw=None):
     """What a sound rank 1 might send. With ``draw``, one of its letters is reshaped."""
     notice = {"context": 1, "tag": FIRST_CALL}
     mail = [
-        [letters.JOIN, 0, "0", 0, ["Agree", 1, [], [], ""], False],
+        [letters.JOIN, 0, "0", 0, ["Agree", 1, [], [], "", 0, []], False],
         [letters.ACCEPT, 0, "0", 0],
-        [letters.PROPOSE, 0, "0", 7, [[1, 1], [], [], [], ""]],
+        [letters.PROPOSE, 0, "0", 7, [[1, 1], [], [], [], "", 0, []]],
         [letters.REVOKE, 8],
         [letters.PASS, 8],
     ]

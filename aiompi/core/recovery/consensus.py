@@ -30,6 +30,9 @@ class Vote(NamedTuple):
     dead: Ranks
     acknowledged: Ranks
     objection: str
+    epoch: int
+    tags: tuple[str, ...]
+    """These two are for `Numbering`. The verdict has the highest epoch, and all of the tags."""
 
 
 class Verdict(NamedTuple):
@@ -40,6 +43,8 @@ class Verdict(NamedTuple):
     left: Ranks
     unacknowledged: Ranks
     objection: str
+    epoch: int
+    tags: tuple[str, ...]
 
 
 def ranks_in(value: Any, size: int) -> bool:
@@ -47,18 +52,24 @@ def ranks_in(value: Any, size: int) -> bool:
     return type(value) is tuple and all(type(rank) is int and 0 <= rank < size for rank in value)
 
 
+def are_tags(value: Any) -> bool:
+    """Whether ``value`` is a tuple of strs."""
+    return type(value) is tuple and all(type(tag) is str for tag in value)
+
+
 def read_vote(items: Any, size: int) -> Vote:
     """The vote in a letter, or `ValueError`."""
     match items:
-        case (str(), int(), dead, known, str()) if ranks_in(dead, size) and ranks_in(known, size):
-            return Vote(*items)
+        case (str(), int(), dead, known, str(), int(), tags):
+            if ranks_in(dead, size) and ranks_in(known, size) and are_tags(tags):
+                return Vote(*items)
     raise ValueError("that is no vote")
 
 
 def read_verdict(items: Any, size: int) -> Verdict:
     """The verdict in a letter, or `ValueError`."""
     match items:
-        case ((int(), int()), *lists, str()) if len(lists) == 3:
+        case ((int(), int()), *lists, str(), int(), tags) if len(lists) == 3 and are_tags(tags):
             if all(ranks_in(each, size) for each in lists):
                 return Verdict(*items)
     raise ValueError("that is no verdict")
@@ -150,7 +161,11 @@ class Round:
                     if context.own_group == context.other_group or (each in second) != side
                 }
         lists = (tuple(sorted(each)) for each in (dead, gone - dead, unacknowledged))
-        return Verdict(tuple(flags), next(lists), next(lists), next(lists), self._objection())
+        return Verdict(
+            *(tuple(flags), next(lists), next(lists), next(lists), self._objection()),
+            epoch=max(vote.epoch for vote in votes.values()),
+            tags=tuple(sorted({tag for vote in votes.values() for tag in vote.tags})),
+        )
 
     def _objection(self) -> str:
         ours = self.votes[self.context.rank]

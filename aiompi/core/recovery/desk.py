@@ -13,6 +13,7 @@ from aiompi.core.operation import Operation
 from aiompi.core.peer import Peer
 from aiompi.core.recovery import letters
 from aiompi.core.recovery.consensus import Key, Round, Verdict, Vote
+from aiompi.core.recovery.numbering import CALLS_AN_EPOCH, OWN_TAG, Numbering
 from aiompi.core.recovery.revocation import Revocation, revoke_here
 from aiompi.core.scopes import current_scope
 from aiompi.errors import ErrorClass, MPIError
@@ -37,7 +38,7 @@ class Decision(Operation):
         self.outcome: Any = None
 
     def arguments(self) -> str:
-        return f"tag={self.user_tag!r}, call {self.round.key[2] + 1}"
+        return f"tag={self.user_tag!r}, call {self.round.key[2] % CALLS_AN_EPOCH + 1}"
 
     def describe_wait(self) -> str:
         return f"{self.describe()}, waiting for rank {', '.join(map(str, self.round.waits_for()))}"
@@ -54,6 +55,12 @@ class Decision(Operation):
 
 Conclusion = Callable[[Decision, Verdict], Any]
 """Gives the call's result or raises its `MPIError`. It is called even after a cancellation."""
+
+
+def _numbering_of(context: Context) -> Numbering:
+    if context.agreements is None:
+        context.agreements = Numbering()
+    return context.agreements
 
 
 class Desk:
@@ -85,35 +92,72 @@ class Desk:
         if (scope := current_scope.get()) is not None:
             scope.count_call(context, name, tag, True)
         spanning = context.both or context
-        number = context.agreements[tag] = context.agreements.get(tag, -1) + 1
-        key = (context.id, ascii(tag), number)
+        numbering = _numbering_of(context)
         start = spanning.other_group.start
         known = [start + rank for rank in context.targets.dead_ranks()[: context.acknowledged]]
         kind = name.removeprefix("I").capitalize()
-        if refusals := context.agreements.get(REFUSED):
-            kind += f" (with {refusals} refused for a bad tag before it)"
-        vote = Vote(kind, flag, tuple(spanning.roster.dead_ranks()), tuple(known), objection)
+        if numbering.refusals:
+            kind += f" (with {numbering.refusals} refused for a bad tag before it)"
+        dead = tuple(spanning.roster.dead_ranks())
+        vote = Vote(kind, flag, dead, tuple(known), objection, numbering.wanted_epoch(), ())
         decision = Decision(context, name, tag)
-        decision.round = Round(spanning, key, vote, partial(self._on_end, decision, conclude))
-        self.rounds[key] = decision.round
+        on_end = partial(self._on_end, context, decision, conclude)
+        decision.round = Round(spanning, (context.id, ascii(tag), 0), vote, on_end)
         self.owner.waits[decision] = None
-        for peer, items in self.early.pop(key, ()):
-            self._guarded(peer, partial(decision.round.on_letter, peer, letters.JOIN, items))
-        decision.round.advance()
+        self._number(numbering, decision.round)
         for each in {context, spanning}:
             if each.on_wait is not None:
                 each.on_wait(ANY_SOURCE)  # no launcher tells of deaths in another job
         return decision
 
+    def _number(self, numbering: Numbering, round_: Round) -> None:
+        if numbering.held is None:
+            identifier, tag, _ = round_.key
+            round_.key = identifier, tag, numbering.take(tag)
+            self._begin(round_)
+        else:
+            numbering.held.append(partial(self._number, numbering, round_))
+
+    def _begin(self, round_: Round) -> None:
+        self.rounds[round_.key] = round_
+        for peer, items in self.early.pop(round_.key, ()):
+            self._guarded(peer, partial(round_.on_letter, peer, letters.JOIN, items))
+        round_.advance()
+
+    def _retire_if_due(self, context: Context) -> None:
+        numbering = _numbering_of(context)
+        if numbering.held is None and numbering.epoch < numbering.agreed_epoch:
+            numbering.held = []
+            running = {tag for identifier, tag, _ in self.rounds if identifier == context.id}
+            vote = Vote(OWN_TAG, 0, (), (), "", 0, tuple(running))
+            key = context.id, OWN_TAG, numbering.epoch
+            on_end = partial(self._on_retired, context, key)
+            self._begin(Round(context.both or context, key, vote, on_end))
+
+    def _on_retired(self, context: Context, key: Key, verdict: Verdict | None) -> None:
+        del self.rounds[key]
+        numbering = _numbering_of(context)
+        numbering.retire_all_but(numbering.following if verdict is None else verdict.tags)
+        held, numbering.held = numbering.held or [], None
+        self._retire_if_due(context)
+        for begin in held:
+            begin()
+
     def count_refusal(self, context: Context, name: str) -> None:
         """Count a call with a bad tag. Agreements fail while the ranks' counts of these differ."""
         if (scope := current_scope.get()) is not None:
             scope.count_call(context, name, REFUSED, True)
-        context.agreements[REFUSED] = context.agreements.get(REFUSED, 0) + 1
+        _numbering_of(context).refusals += 1
 
-    def _on_end(self, decision: Decision, conclude: Conclusion, verdict: Verdict | None) -> None:
+    def _on_end(
+        self, context: Context, decision: Decision, conclude: Conclusion, verdict: Verdict | None
+    ) -> None:
         spanning = decision.round.context
         del self.rounds[decision.round.key], self.owner.waits[decision]
+        if verdict is not None:
+            numbering = _numbering_of(context)
+            numbering.agreed_epoch = max(numbering.agreed_epoch, verdict.epoch)
+            self._retire_if_due(context)
         failure = None
         try:
             if verdict is None or spanning.rank in verdict.dead + verdict.left:
