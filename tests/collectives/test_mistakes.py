@@ -1,6 +1,8 @@
 """Ranks that disagree, bad arguments and failing functions: an error everywhere, and no hang."""
 
 import asyncio
+import functools
+import operator
 import random
 import threading
 
@@ -141,6 +143,104 @@ async def test_different_forced_algorithms_never_mix():
             await call(comm)
 
     await simulate(main, ranks=3, hosts=1)
+
+
+def add(x, y, datatype=None):
+    return x + y if datatype is None else np.frombuffer(y).__iadd__(np.frombuffer(x))
+
+
+def multiply(x, y, datatype=None):
+    return x * y if datatype is None else np.frombuffer(y).__imul__(np.frombuffer(x))
+
+
+def add_again(a, b, kind=None):
+    """Other names and a docstring, but the same code."""
+    return a + b if kind is None else np.frombuffer(b).__iadd__(np.frombuffer(a))
+
+
+def paired(comm, call, function):
+    return call(comm, ones(comm.size), ones(comm.size), MPI.Op.Create(function))
+
+
+REDUCTIONS = {
+    "allreduce": lambda comm, function: comm.allreduce(3, function),
+    "created": lambda comm, function: comm.allreduce(3, MPI.Op.Create(function)),
+    "reduce": lambda comm, function: comm.reduce(3, function, root=comm.size - 1),
+    "scan": lambda comm, function: comm.scan(3, function),
+    "Allreduce": lambda comm, function: paired(comm, MPI.Intracomm.Allreduce, function),
+    "Reduce": lambda comm, function: comm.Reduce(
+        ones(), ones(), MPI.Op.Create(function), root=comm.size - 1
+    ),
+    "Scan": lambda comm, function: paired(comm, MPI.Intracomm.Scan, function),
+    "Reduce_scatter": lambda comm, function: comm.Reduce_scatter(
+        ones(comm.size), ones(1), [1] * comm.size, MPI.Op.Create(function)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+async def test_functions_whose_code_differs_are_different_operations(name):
+    def given(other):
+        return outcomes(lambda comm: REDUCTIONS[name](comm, other if comm.rank else add), ranks=4)
+
+    error = (await given(multiply))[-1]
+    assert isinstance(error, MPI.MismatchError)
+    assert "with functions whose code differs" in str(error)
+    assert ("root=3" in str(error)) == (name.lower() == "reduce")
+    expected = await given(add)
+    assert await given(add_again) == expected
+    assert await given(functools.partial(add)) == expected
+
+
+async def test_the_constants_and_inner_code_of_functions_count():
+    for one, other in [
+        (lambda x, y: (x + y) % 5, lambda x, y: (x + y) % 7),
+        (lambda x, y: max(x, y), lambda x, y: min(x, y)),
+        (lambda x, y: sum(v + v for v in (x, y)), lambda x, y: sum(v * v for v in (x, y))),
+    ]:
+        errors = await outcomes(lambda c, both=(one, other): c.allreduce(1, both[c.rank]), ranks=2)
+        assert all(isinstance(error, MPI.MismatchError) for error in errors)
+
+
+async def test_roots_are_compared_beside_a_function_that_cannot_be():
+    errors = await outcomes(lambda c: c.reduce(1, [add, operator.add][c.rank], c.rank), ranks=2)
+    assert all("root=0" in str(error) and "root=1" in str(error) for error in errors)
+
+
+class Undecodable:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+@pytest.mark.parametrize("ranks", [4, 11])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda comm, value: comm.bcast(value, root=3),
+        lambda comm, value: comm.scatter([value] * comm.size, root=3),
+        lambda comm, value: comm.gather(value, root=1),
+        lambda comm, value: comm.allgather(value),
+        lambda comm, value: comm.alltoall([value] * comm.size),
+    ],
+)
+async def test_an_object_that_cannot_be_decoded_has_its_source_named(call, ranks):
+    error = (await outcomes(lambda c: call(c, Undecodable() if c.rank == 3 else 0), ranks))[1]
+    assert "on rank 1: the object from rank 3 can't be decoded: ValueError" in str(error)
+    assert error.source == 3
+
+
+async def test_a_reduction_names_the_source_of_an_operand_that_cannot_be_decoded():
+    errors = await outcomes(lambda c: c.allreduce(Undecodable() if c.rank == 3 else 0), hosts=1)
+    assert all("the object from rank 3 can't be decoded" in str(error) for error in errors)
+
+
+async def test_a_source_in_the_other_group_is_named_by_its_rank_there():
+    async def call(comm):
+        half = await comm.Split(comm.rank // 3)
+        both = await half.Create_intercomm(0, comm, 0 if comm.rank >= 3 else 3)
+        await both.allgather(Undecodable() if comm.rank == 4 else 0)
+
+    assert "on rank 2: the object from remote rank 1 can't" in str((await outcomes(call))[2])
 
 
 READ_ONLY = np.broadcast_to(ones(1), 4)

@@ -49,6 +49,7 @@ def broadcast_object(call: Call, value: Any, root: Any) -> None:
         data.regions[OUTPUT] = data.regions[INPUT]
     else:
         data = ObjectData(call.context, call.name, [], 1, ONE)
+        data.senders = [top]
     data.snapshot = call.as_request
     call.run(KIND["bcast"], "bcast", data, top, NO_OP, 1, 0, True)
 
@@ -58,6 +59,8 @@ def check_op(call: Call, op: Any) -> Operator:
     if isinstance(op, Operator):
         checked: Operator = op
         if checked._on_objects is not None:
+            if checked._code == 0:
+                call.function = op._function
             return checked
     hint = "make one with Op.Create" if callable(op) and op else "give an Op such as SUM"
     raise ArgumentTypeError(f"{call.name} on rank {call.rank}: op={op!r}; {hint}", ErrorClass.OP)
@@ -174,6 +177,8 @@ def reduce_objects(call: Call, name: str, value: Any, op: Any, root: Any = None)
     if isinstance(op, Operator) or not callable(op):
         operation = check_op(call, op)
         op, code = operation._on_objects, operation._code
+    else:
+        call.function = op
     data = ObjectData.__new__(ObjectData)
     data.setup(call.context, call.name, inputs, 1, returns)
     data.snapshot = call.as_request

@@ -175,5 +175,5 @@ def exchange_objects(call: Call, kind: str, value: Any) -> None:
         return
     inputs = [value] if kind == "allgather" else one_for_each(call, value, context.size)
     data = ObjectData(context, call.name, inputs, context.size, LIST)
-    data.snapshot = call.as_request
+    data.snapshot, data.senders = call.as_request, context.own_group
     call.run(KIND[kind], f"{kind}v", data, -1, NO_OP, 1, 0, True)

@@ -166,7 +166,7 @@ def gather_objects(call: Call, value: Any, root: Any) -> None:
         call.conclusion = lambda values: values[1:]
     else:
         data = ObjectData(context, call.name, [value], context.size, LIST)
-    data.snapshot = call.as_request
+    data.snapshot, data.senders = call.as_request, participants(context, top)
     _run(call, KIND["gather"], data, top, True)
 
 
@@ -179,5 +179,5 @@ def scatter_objects(call: Call, values: Any, root: Any) -> None:
     if inputs and is_between_groups(context):
         inputs.insert(0, None)
     data = ObjectData(context, call.name, inputs, 1, ONE)
-    data.snapshot = call.as_request
+    data.snapshot, data.senders = call.as_request, [top]
     _run(call, KIND["scatter"], data, top, False)
