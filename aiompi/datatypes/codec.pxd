@@ -5,7 +5,7 @@ from aiompi.datatypes.framing cimport frame, split
 from aiompi.datatypes.marking cimport Marker, Reader
 from aiompi.leaf.memory cimport Span
 
-cdef int OBJECT, FRAMED, PLAIN_DEPTH, PLAIN_CONTAINERS, PLAIN_TEXT, LONG_BYTES, SHORT_MESSAGE
+cdef int OBJECT, FRAMED, MARKED, PICKLED, PLAIN_DEPTH, PLAIN_CONTAINERS, PLAIN_TEXT, LONG_BYTES, SHORT_MESSAGE
 cdef object SMALLEST_INT, LARGEST_INT, unpackb
 
 

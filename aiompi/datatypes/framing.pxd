@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 from aiompi.datatypes.buffers cimport Buffer, Chain, length_of, over
 from aiompi.leaf.memory cimport Span
 
-cdef int OBJECT, WORD, ALIGNMENT_MASK, MEMORY, BYTES, KIND_BITS, KIND_MASK, SLACK
+cdef int OBJECT, WORD, ALIGNMENT_MASK, MEMORY, BYTES, BYTEARRAY, KIND_BITS, KIND_MASK, SLACK
 cdef Span NOTHING, PADDING
 cdef object pack_prefix, unpack_prefix
 

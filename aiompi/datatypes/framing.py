@@ -53,21 +53,21 @@ def memory_of(array: Any, fortran: bool) -> Any:
 
 def frame(form: int, parts: list[Any]) -> Buffer:
     """The message of a stream and its other parts, each a span or any contiguous memory."""
-    spans = [part if isinstance(part, Span) else _span_of(part) for part in parts]
     head = Span.__new__(Span)
     head.allocate(WORD + WORD * len(parts))
     head.write(0, _span_of(pack_prefix(FRAMED, form, len(parts))), 0, WORD)
-    total = head.nbytes
-    for index, span in enumerate(spans):
-        part = parts[index] if index else None
+    spans, total = [head], head.nbytes
+    for index, part in enumerate(parts):
+        span = part if isinstance(part, Span) else _span_of(part)
+        spans.append(span)
         kind = BYTES if type(part) is bytes else BYTEARRAY if type(part) is bytearray else MEMORY
         head.set_word(WORD + WORD * index, length_of(span) << KIND_BITS | kind)
         total += _padding(total) + length_of(span)
     if total <= JOINED_MESSAGE:
-        return _join([head, *spans], 0)
+        return _join(spans, 0)
     links: list[Span] = []
     short, start, end, borrowed = [head], 0, head.nbytes, False
-    for index, span in enumerate(spans):
+    for index, span in enumerate(spans[1:]):
         end += _padding(end) + length_of(span)
         if length_of(span) < JOIN_LIMIT:
             short.append(span)

@@ -2,10 +2,11 @@ cimport cython
 
 from aiompi.leaf.memory cimport Span
 
-cdef int MAX_DEPTH, LONG_STRING, SHORT_STRING, ITEM_COST, NUMBER_COST
+cdef int MAX_DEPTH, LONG_STRING, SHORT_STRING, ITEM_COST, FLOAT_COST, NUMBER_COST
+cdef Py_ssize_t UNSHARED
 cdef dict NUMBERS, COLLECTIONS
 cdef list CODES
-cdef object ndarray, unpackb, ARRAY, REFERENCE
+cdef object ndarray, unpackb, getrefcount, ARRAY, REFERENCE
 cdef object IS_TUPLE, IS_SET, IS_FROZENSET, IS_COMPLEX, IS_BIG_INT, IS_PART, IS_ARRAY, IS_SCALAR
 
 
@@ -19,11 +20,13 @@ cdef class Marker:
 
     cdef object run(self, object value)
     cdef object mark(self, object value, int depth)
+    cdef object _mark_shared(self, object value, int depth)
     cdef object _repeat(self, object key, object value, int depth)
     cdef object _mark_once(self, object key, object value, int depth)
     cdef object _rewrite(self, object value, int depth)
     @cython.locals(marked=list, index=Py_ssize_t)
     cdef list _mark_list(self, list items, int depth)
+    cdef list _mark_collection(self, object items, int depth)
     @cython.locals(marked=dict, unchanged=Py_ssize_t)
     cdef object _mark_dict(self, dict mapping, int depth)
     @cython.locals(block=Span)

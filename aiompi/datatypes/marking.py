@@ -6,6 +6,7 @@ once, behind ``SHARED``, and later as a reference: its number among the shared v
 
 from collections.abc import Callable
 from operator import attrgetter
+from sys import getrefcount
 from typing import Any
 
 import msgpack
@@ -17,6 +18,7 @@ from aiompi.datatypes.framing import JOIN_LIMIT, memory_of
 from aiompi.leaf.memory import Span
 
 MAX_DEPTH = 200
+TOO_DEEP = f"a cycle, or more than {MAX_DEPTH} levels of nesting"
 MAX_TUPLE_DEPTH = 1024
 """Hashing a tuple recurses in C, and references could nest one deeper than msgpack allows."""
 LONG_STRING = JOIN_LIMIT
@@ -24,8 +26,10 @@ SHORT_STRING = 3
 """Up to here a string is no longer than a reference to it."""
 REPEATS_ALLOWED = 1024
 """So many bytes may be repeated in any message."""
-ITEM_COST, NUMBER_COST = 2, 16
-"""About the bytes of an item in a pickle, at the least; and of a marked number."""
+ITEM_COST, FLOAT_COST = 2, 7
+"""The bytes of most items in a pickle, at the least, and what a float adds to that."""
+NUMBER_COST = 16
+"""About the bytes of a marked number."""
 
 TUPLE, SET, FROZENSET, COMPLEX, BIG_INT, PART, ARRAY, SCALAR, SHARED = [
     msgpack.ExtType(code, b"") for code in range(9)
@@ -36,6 +40,16 @@ NUMBERS = {code: np.dtype(code) for code in np.typecodes["AllInteger"] + np.type
 EMPTY_TUPLE = ()
 """There is only one, so it may appear in any number of places."""
 NUMPY_SCALARS = (np.number, np.bool_)
+
+
+def _count_references(items: list[Any]) -> int:
+    for item in items:
+        count = getrefcount(item)
+    return count
+
+
+UNSHARED = _count_references([object()])
+"""The reference count, in a loop, of an item that only one container has. It can't recur."""
 
 
 class NeedsPickle(Exception):
@@ -63,35 +77,42 @@ class Marker:
 
     def run(self, value: Any) -> Any:
         """What msgpack is to pack in place of ``value``."""
-        marked = self.mark(value, 0)
-        if self.must_share or self.repeated_bytes > 2 * self.distinct_bytes + REPEATS_ALLOWED:
-            self.parts, self.references = [None], {}
-            return self.mark(value, 0)
+        try:
+            marked = self.mark(value, 0)
+            if self.must_share or self.repeated_bytes > 2 * self.distinct_bytes + REPEATS_ALLOWED:
+                self.parts, self.references = [None], {}
+                return self.mark(value, 0)
+        except RecursionError:  # uncompiled, each level takes several frames
+            raise NeedsPickle(TOO_DEEP) from None
         return marked
 
     def mark(self, value: Any, depth: int) -> Any:
         """One value of the object."""
         kind = type(value)
-        if kind is float or kind is bool or value is None:
+        if kind is bool or value is None:
+            return value
+        if kind is float:
+            self.distinct_bytes += FLOAT_COST
             return value
         if kind is int:
             if value.bit_length() < 64:
                 return value
             return [BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, signed=True)]
-        if kind is str and len(value) < LONG_STRING:
-            if len(value) <= SHORT_STRING:
-                return value
-            key = value  # a str caches its hash, so this is faster than its id
-        else:
-            key = id(value)
+        if kind is str and len(value) <= SHORT_STRING:
+            return value
+        if getrefcount(value) <= UNSHARED:
+            return self._rewrite(value, depth)
+        return self._mark_shared(value, depth)
+
+    def _mark_shared(self, value: Any, depth: int) -> Any:
+        """A value that may occur more than once."""
+        # A str caches its hash, so it is a faster key than its id.
+        key = value if type(value) is str and len(value) < LONG_STRING else id(value)
         if self.references is not None:
             return self._mark_once(key, value, depth)
         if key in self.seen:
             return self._repeat(key, value, depth)
         self.seen.add(key)
-        if kind is str:
-            self.distinct_bytes += len(value)
-            return value
         return self._rewrite(value, depth)
 
     def _repeat(self, key: Any, value: Any, depth: int) -> Any:
@@ -132,18 +153,19 @@ class Marker:
 
     def _rewrite(self, value: Any, depth: int) -> Any:
         kind = type(value)
+        if kind is str:
+            self.distinct_bytes += len(value)
+            return value
         if depth > MAX_DEPTH:
-            raise NeedsPickle(f"a cycle, or more than {MAX_DEPTH} levels of nesting")
+            raise NeedsPickle(TOO_DEEP)
         if kind is dict:
             return self._mark_dict(value, depth + 1)
         if kind is ndarray:
             return self._mark_array(value, depth + 1)
         if kind is list:
             return self._mark_list(value, depth + 1)
-        if kind is str:
-            return value
         if kind in COLLECTIONS:
-            return [COLLECTIONS[kind], *self._mark_list(list(value), depth + 1)]
+            return self._mark_collection(value, depth + 1)
         if kind is bytes and len(value) < LONG_STRING:
             self.distinct_bytes += len(value)
             return value
@@ -168,6 +190,13 @@ class Marker:
                 marked[index] = plain
         return marked
 
+    def _mark_collection(self, items: Any, depth: int) -> list[Any]:
+        self.distinct_bytes += ITEM_COST * len(items)
+        marked = [COLLECTIONS[type(items)]]
+        for item in items:
+            marked.append(self.mark(item, depth))
+        return marked
+
     def _mark_dict(self, mapping: dict[Any, Any], depth: int) -> Any:
         self.distinct_bytes += 2 * ITEM_COST * len(mapping)
         marked = mapping
@@ -187,12 +216,12 @@ class Marker:
         dtype = array.dtype
         block = Span.__new__(Span)
         if dtype.isbuiltin == 1 and block.hold_block(array) >= 0:
-            return [ARRAY, dtype.char, list(array.shape), False, self._add(block)]
+            return [ARRAY, dtype.char, False, self._add(block), *array.shape]
         if dtype.hasobject or not dtype.itemsize:
             raise NeedsPickle(f"an array of dtype {dtype}")
         code = self._mark_dtype(dtype, depth)
         fortran = array.flags.fnc
-        return [ARRAY, code, list(array.shape), fortran, self._add(memory_of(array, fortran))]
+        return [ARRAY, code, fortran, self._add(memory_of(array, fortran)), *array.shape]
 
     def _mark_dtype(self, dtype: Any, depth: int) -> Any:
         """A record's description is long, so arrays of one record type share it."""
@@ -202,7 +231,7 @@ class Marker:
             self.records = {}
         if id(dtype) not in self.records:
             self.records[id(dtype)] = Marked(_describe(dtype))
-        return self.mark(self.records[id(dtype)], depth)
+        return self._mark_shared(self.records[id(dtype)], depth)
 
     def _add(self, part: Any) -> int:
         self.parts.append(part)
@@ -296,7 +325,7 @@ class Reader:
         if code is IS_TUPLE:
             return tuple(items)
         if code is IS_ARRAY:
-            return _restore_array(items[0], items[1], items[2], self.parts[items[3]])
+            return _restore_array(items[0], items[3:], items[1], self.parts[items[2]])
         if code is IS_SET:
             return set(items)
         if code is IS_FROZENSET:

@@ -90,7 +90,8 @@ class ArrayPickler(pickle.Pickler):
             fortran = value.flags.fnc
             placeholder = PickleBuffer(bytearray())
             self.memories[placeholder] = memory_of(value, fortran)
-            return ndarray, (value.shape, value.dtype, placeholder, 0, None, "CF"[fortran])
+            dtype = value.dtype.char if value.dtype.isbuiltin == 1 else value.dtype
+            return ndarray, (value.shape, dtype, placeholder, 0, None, "CF"[fortran])
         if kind is np.longlong or kind is np.ulonglong:  # or it would arrive as a long
             return kind, (int(value),)
         return NotImplemented

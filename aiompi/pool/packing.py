@@ -4,12 +4,11 @@ Plain pickle is tried first: it is faster, and names a function where cloudpickl
 """
 
 import pickle
-from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from pickle import PickleBuffer
 from types import FunctionType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from aiompi.pool.protocol import Packed
 
 LARGE = 64 * 1024
 """From this many bytes on, a buffer travels beside its pickle, and is not copied through it."""
+SMALL = 1024
 COPY_STEP = 1 << 20
 
 EXTRA = (
@@ -27,32 +27,49 @@ EXTRA = (
 )
 
 
+class _Output(Output):
+    __slots__ = ()
+
+    def keep_inside(self, buffer: PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if raw.nbytes >= LARGE:
+            self.append([PickleBuffer(raw)])
+        return raw.nbytes < LARGE
+
+
+_idle: list[tuple[_Output, pickle.Pickler]] = []
+"""Picklers to use again, from any thread. Making one costs more than a `SMALL` pickle."""
+
+
 def pack(value: object, what: str, *, copy_main: bool = False) -> Packed:
     """Pickle ``value``, borrowing its large arrays, or raise a `TypeError` about ``what``.
 
     ``copy_main`` is for a receiver that runs another program, and so lacks our ``__main__``.
     """
-    output = Output()
-
-    def keep_inside(buffer: PickleBuffer) -> bool:
-        raw = buffer.raw()
-        if raw.nbytes >= LARGE:
-            output.append([PickleBuffer(raw)])
-        return raw.nbytes < LARGE
-
     try:
-        pickle.Pickler(output, 5, buffer_callback=keep_inside).dump(value)
-        data, *others = output if len(output) == 1 else output.parts()
+        output, pickler = _idle.pop()
+    except IndexError:
+        output = _Output()
+        pickler = pickle.Pickler(output, 5, buffer_callback=output.keep_inside)
+    try:
+        pickler.dump(value)
     except Exception:
-        data = b""
-    if not data or (copy_main and b"__main__" in data):
-        output.clear()
-        _pickle_with_code(value, what, copy_main, output, keep_inside)
-        data, *others = output.parts()
-    if not others and len(data) < LARGE:
-        return cast(bytes, data)
+        parts = None
+    else:
+        data: bytes = output[-1]
+        if len(output) == 1 and len(data) < SMALL and not (copy_main and b"__main__" in data):
+            output.clear()
+            pickler.clear_memo()
+            _idle.append((output, pickler))
+            return data
+        parts = output.parts()
+    if parts is None or (copy_main and b"__main__" in parts[0]):
+        parts = _pickle_with_code(value, what, copy_main)
+    stream: bytes = parts[0]
+    if len(parts) == 1 and len(stream) < LARGE:
+        return stream
     # A bytearray is copied, or the tasks that were given one would share it.
-    return [PickleBuffer(data), *(_copy(e) if type(e) is bytearray else e for e in others)]
+    return [PickleBuffer(stream), *(_copy(e) if type(e) is bytearray else e for e in parts[1:])]
 
 
 def _copy(original: bytearray) -> bytearray:
@@ -89,22 +106,18 @@ def unpack(packed: Packed) -> Any:
     return pickle.loads(packed[0], buffers=packed[1:])
 
 
-def _pickle_with_code(
-    value: object,
-    what: str,
-    copy_main: bool,
-    output: Output,
-    keep_inside: Callable[[PickleBuffer], bool],
-) -> None:
+def _pickle_with_code(value: object, what: str, copy_main: bool) -> list[Any]:
+    output = _Output()
     has_extra = find_spec("cloudpickle") is not None
     kind = import_module("aiompi.pool.copying").CodePickler if has_extra else _NamingPickler
-    pickler = kind(output, 5, buffer_callback=keep_inside)
+    pickler = kind(output, 5, buffer_callback=output.keep_inside)
     pickler.copy_main = copy_main
     try:
         pickler.dump(value)
     except Exception as error:
         advice = "" if has_extra else f" ({EXTRA})"
         raise ArgumentTypeError(f"Pool: {what} can't be pickled: {error}{advice}") from error
+    return output.parts()
 
 
 def is_of_main(value: Any) -> bool:

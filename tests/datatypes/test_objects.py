@@ -285,6 +285,13 @@ def test_what_an_object_shares_travels_once(allow_pickle):
         assert outline(got, {}) == outline(value, {})
 
 
+@pytest.mark.parametrize("allow_pickle", [True, False])
+def test_sharing_is_kept_where_nothing_else_refers_to_the_item(allow_pickle):
+    for pair in [[1]] * 2, ([1],) * 2, dict.fromkeys([0, 1], [1]):  # noqa: RUF024
+        got, _ = through(Codec(allow_pickle), pair)
+        assert got[0] is got[1]
+
+
 def test_without_pickle_a_cycle_is_refused():
     cycle = {"list": []}
     cycle["list"].append(cycle)
