@@ -14,9 +14,10 @@ from aiompi.darray.distributions import Distribution
 from aiompi.darray.operands import Operands, destination
 from aiompi.darray.parts import Part
 from aiompi.darray.plans import Plan, make_plan
-from aiompi.darray.runs import Exchange, Run, Turn
+from aiompi.darray.runs import Exchange, Run
 from aiompi.darray.schedules import Schedule
 from aiompi.darray.slicing import compute
+from aiompi.darray.turns import Turn
 
 Axes = Sequence[Axis] | Axis | None
 Grid = Sequence[int] | None
@@ -105,7 +106,7 @@ class DistArray(Part):
         """
         operands = Operands(self, index, mask, None, tag)
         opening = Opening(self.comm, "gather", tag)
-        exchange = Exchange(self.comm, None, self.dtype, tag)
+        exchange = Exchange(self.comm, None, self.dtype, False, tag)
         found: list[Any] = []
 
         async def prepare() -> tuple[str, list[Any]]:
@@ -136,7 +137,7 @@ class DistArray(Part):
         """
         operands = Operands(self, index, mask, values, tag)
         opening = Opening(self.comm, "scatter", tag)
-        exchange = Exchange(self.comm, None, self.dtype, tag)
+        exchange = Exchange(self.comm, None, self.dtype, self.distribution.replicas > 1, tag)
         turn = Turn(self._turns, tag)
         found: list[Any] = []
 
@@ -155,7 +156,7 @@ class DistArray(Part):
             schedule, own, combiner = found
             schedule.accept(letters, operands.writers())
             run = Run("scatter", self.comm, schedule, exchange, self.local, [])
-            await (await run.scatter(own, combiner, turn))
+            await (await run.scatter(own, combiner, turn, True))
 
         closers = operands.close, opening.close, exchange.close
         return Call("scatter", body, *closers, turn.end_unless_running, found.clear)

@@ -129,6 +129,13 @@ class Distribution:
     def _all_replicas(self) -> list[int]:
         return [int(each) for each in np.unique(self._replica_of(np.arange(self.ranks)))]
 
+    def _other_replicas(self, rank: int) -> set[int]:
+        """The other ranks that hold the same elements as ``rank``."""
+        if self.replicas == 1:
+            return set()
+        first = rank - self._replica_of(rank)
+        return {first + each for each in self._all_replicas} - {rank}
+
     def _around(self, before: tuple[int, ...], after: tuple[int, ...]) -> "Distribution":
         """This with undivided axes of the lengths ``before`` and ``after`` added."""
         axes = (Whole(),) * len(before) + self._placed + (Whole(),) * len(after)

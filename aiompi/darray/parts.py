@@ -7,11 +7,10 @@ import numpy as np
 
 import aiompi as MPI
 from aiompi.darray.axes import Array, Axis, Indices
-from aiompi.darray.calls import Tag
 from aiompi.darray.distributions import Distribution
 from aiompi.darray.errors import BadTypeError, BadValueError
 from aiompi.darray.indexing import point_indices
-from aiompi.darray.runs import Turn
+from aiompi.darray.turns import Turns
 
 
 class Part:
@@ -28,7 +27,7 @@ class Part:
         self.comm = comm
         self.distribution = distribution
         self._local = local
-        self._turns: dict[Tag, list[Turn]] = {}
+        self._turns = Turns(comm.rank, distribution._other_replicas(comm.rank))
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._words()}>"

@@ -16,9 +16,10 @@ from aiompi.darray.combining import COPY, Op, checked_values, combiner_for
 from aiompi.darray.errors import BadTypeError, BadValueError, blamed
 from aiompi.darray.operands import Operands, check_ranks, destination, values_for
 from aiompi.darray.parts import Part
-from aiompi.darray.runs import Exchange, Run, Turn
+from aiompi.darray.runs import Exchange, Run
 from aiompi.darray.schedules import Schedule
 from aiompi.darray.slicing import compute
+from aiompi.darray.turns import Turn
 
 
 class Refusal:
@@ -109,7 +110,7 @@ class Plan:
         async def start(run: Callable[[], Awaitable[Run]]) -> MPI.Request:
             return await (await run()).gather(local, result)
 
-        return self._call(name, f"gather on {array.dtype}", array, tag, start)
+        return self._call(name, f"gather on {array.dtype}", array, False, tag, start)
 
     def _scatter(self, name: str, array: Part, values: Any, op: Op, tag: Tag) -> Pending[Any]:
         try:
@@ -122,10 +123,10 @@ class Plan:
 
         async def start(run: Callable[[], Awaitable[Run]]) -> MPI.Request:
             await turn.begin()
-            return await (await run()).scatter(values, combiner, turn)
+            return await (await run()).scatter(values, combiner, turn, name == "scatter")
 
         words = f"scatter on {array.dtype} with {combiner.name}"
-        call = self._call(name, words, array, tag, start)
+        call = self._call(name, words, array, True, tag, start)
         turn = Turn(array._turns, tag)
         call.cleanups.append(turn.end_unless_running)
         return call
@@ -149,6 +150,7 @@ class Plan:
         name: str,
         words: str,
         array: Part,
+        writes: bool,
         tag: Tag,
         start: Callable[[Callable[[], Awaitable[Run]]], Awaitable[MPI.Request]],
     ) -> Call[Any]:
@@ -159,7 +161,8 @@ class Plan:
             comparing = graph.iallreduce([own, own.copy()], extremes, tag=tag)
         else:
             comparing = graph.ineighbor_allgather(own, tag=tag)
-        exchange = Exchange(graph, self._neighbours, array.dtype, tag)
+        stamped = writes and self.distribution.replicas > 1
+        exchange = Exchange(graph, self._neighbours, array.dtype, stamped, tag)
 
         async def begin() -> Run:
             run = Run(name, self._comm, schedule, exchange, array.local, self._spares)
@@ -206,7 +209,8 @@ def make_plan(array: Part, index: Any, mask: Any, agree: bool, tag: Tag) -> Pend
         schedule = schedules.pop()
         schedule.accept(letters, operands.writers())
         readers = {*schedule.pool_reads, *schedule.counter_reads}
-        neighbours.extend(sorted({*readers, *schedule.pool_writes, *schedule.counter_writes}))
+        writers = {*schedule.pool_writes, *schedule.counter_writes, *array._turns.replicas}
+        neighbours.extend(sorted(readers | writers))
         return Plan(operands, schedule, await joining, neighbours, bool(agree))
 
     return Call("plan", body, operands.close, opening.close, joining.close)

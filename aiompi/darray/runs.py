@@ -15,18 +15,29 @@ from aiompi.darray.calls import Tag, disagreement
 from aiompi.darray.combining import Combiner, converted
 from aiompi.darray.schedules import Schedule, Segments
 from aiompi.darray.slicing import Steps, copy, to_the_end
+from aiompi.darray.turns import Turn
 
 NOTHING = slice(0, 0)
 
 
 class Exchange:
-    """An all-to-all that is numbered now and given its data later: on ``neighbours``, or all."""
+    """An all-to-all that is numbered now and given its data later: on ``neighbours``, or all.
+
+    One that is ``stamped`` carries a scatter's timestamp with the values.
+    """
 
     def __init__(
-        self, comm: Any, neighbours: Sequence[int] | None, dtype: np.dtype[Any], tag: Tag
+        self,
+        comm: Any,
+        neighbours: Sequence[int] | None,
+        dtype: np.dtype[Any],
+        stamped: bool,
+        tag: Tag,
     ) -> None:
         self.peers = range(comm.size) if neighbours is None else neighbours
-        self.as_objects = dtype.hasobject or not dtype.itemsize
+        self.as_objects = stamped or dtype.hasobject or not dtype.itemsize
+        self.timestamp: list[int] | None = None
+        self.timestamps: dict[int, Any] = {}
         self.sending: list[Any] = []
         self.receiving: list[Any] = []
         if self.as_objects:
@@ -43,7 +54,7 @@ class Exchange:
         """Start to send segments of ``source``, and to receive those of ``target``."""
         self.target, self.receives = target, receives
         if self.as_objects:
-            self.sending += [source[sends.get(peer, NOTHING)] for peer in self.peers]
+            self.sending += [[source[sends.get(p, NOTHING)], self.timestamp] for p in self.peers]
         else:
             self.sending += self._spec(source, sends)
             self.receiving += self._spec(target, receives)
@@ -62,49 +73,9 @@ class Exchange:
         yield self.request
         received = self.request.result()
         if self.as_objects:
-            for peer, values in zip(self.peers, received, strict=True):
+            for peer, (values, timestamp) in zip(self.peers, received, strict=True):
+                self.timestamps[peer] = timestamp
                 yield from copy(values, self.target[self.receives.get(peer, NOTHING)])
-
-
-class Turn:
-    """A scatter's place among those with its array and tag, which take effect as they were called.
-
-    Were it left to the order of arrival, sums would vary from run to run, and replicas would part.
-    """
-
-    def __init__(self, queues: dict[Tag, list["Turn"]], tag: Tag) -> None:
-        self.queues, self.tag = queues, tag
-        self.over = asyncio.get_running_loop().create_future()
-        self.begun = False
-        self.request: MPI.Request | None = None
-        queues.setdefault(tag, []).append(self)
-
-    def _earlier(self) -> list["Turn"]:
-        queue = self.queues[self.tag]
-        return queue[: queue.index(self)]
-
-    async def begin(self) -> None:
-        """Let the tasks of earlier calls start. A call that nobody has started holds up none."""
-        self.begun = True
-        if not all(each.begun for each in self._earlier()):
-            await asyncio.sleep(0)
-
-    def wait(self) -> Steps[None]:
-        for each in reversed(self._earlier()):
-            if each.begun and not each.over.done():
-                yield each.over if each.request is None else each.request
-
-    def end(self) -> None:
-        if not self.over.done():
-            self.over.set_result(None)
-            self.request = None
-            self.queues[self.tag].remove(self)
-            if not self.queues[self.tag]:
-                del self.queues[self.tag]
-
-    def end_unless_running(self) -> None:
-        if self.request is None:
-            self.end()
 
 
 class Run:
@@ -166,17 +137,24 @@ class Run:
         self._spare()
         return result
 
-    async def scatter(self, values: Array, combiner: Combiner, turn: Turn) -> MPI.Request:
+    async def scatter(
+        self, values: Array, combiner: Combiner, turn: Turn, may_wait: bool
+    ) -> MPI.Request:
         """Read ``values``, and return a request that changes the array."""
         schedule = self.schedule
         try:
             await self._request(self._pack(values, combiner))
+            if turn.turns.replicas:
+                if may_wait:  # or other scatters could wait for a rank that has yet to begin this
+                    await self._request(self._check_calls())
+                self.exchange.timestamp = turn.propose()
             ends = self.pool, schedule.pool_writes, self.counter, schedule.counter_writes
             self.requests.append(await self.exchange.start(*ends))
         except BaseException:
             self._give_up()
             raise
-        request = turn.request = self._request(self._finish_scatter(combiner, turn))
+        request = self._request(self._finish_scatter(combiner, turn))
+        turn.run(self.exchange.request, request)
         return request
 
     def _pack(self, values: Array, combiner: Combiner) -> Steps[None]:
@@ -187,22 +165,25 @@ class Run:
     def _finish_scatter(self, combiner: Combiner, turn: Turn) -> Steps[None]:
         try:
             yield from self._arrive()
-            yield from turn.wait()
+            yield from turn.wait(self.exchange.timestamps)
             steps = self.schedule.apply(self.local, combiner, self.pool, self.counter)
             yield from to_the_end(steps)
             self._spare()
         finally:
             turn.end()
 
+    def _check_calls(self) -> Steps[None]:
+        if self.comparison is not None:
+            own, others = self.comparison
+            yield others
+            calls = [own, *others.result()]
+            (words, rank), (other_words, other_rank) = min(calls), max(calls)
+            if words != other_words:
+                raise disagreement(rank, words, other_rank, other_words)
+
     def _arrive(self) -> Steps[None]:
         try:
-            if self.comparison is not None:
-                own, others = self.comparison
-                yield others
-                calls = [own, *others.result()]
-                (words, rank), (other_words, other_rank) = min(calls), max(calls)
-                if words != other_words:
-                    raise disagreement(rank, words, other_rank, other_words)
+            yield from self._check_calls()
             yield from self.exchange.finish()
         except (Exception, asyncio.CancelledError):
             self._give_up()
@@ -219,5 +200,5 @@ class Run:
                 request.exception()  # the run has raised an error already
 
     def _spare(self) -> None:
-        if not self.exchange.as_objects:
+        if not self.local.dtype.hasobject:
             self.spares[:] = [(self.room, self.counter)]

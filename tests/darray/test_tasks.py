@@ -1,12 +1,13 @@
 """Requests, concurrent tasks and cancellation."""
 
 import asyncio
+from functools import partial
 
 import numpy as np
 import pytest
 
 import aiompi as MPI
-from aiompi.darray import Cyclic, DistArray, Whole, slicing
+from aiompi.darray import Block, Cyclic, DistArray, Whole, slicing
 from aiompi.testing import kill, simulate
 
 FULL = np.arange(12)
@@ -14,9 +15,10 @@ BACKWARDS = FULL[::-1]
 
 
 @pytest.mark.ranks(3, timeout=30)
-async def test_requests_are_real_and_advance_without_the_loop(comm):
-    a = await DistArray.distribute(comm, FULL)
-    b = await DistArray.zeros(comm, 12, dtype=int)
+@pytest.mark.parametrize("axis", [Block(), Whole()])
+async def test_requests_are_real_and_advance_without_the_loop(comm, axis):
+    a = await DistArray.distribute(comm, FULL, axis)
+    b = await DistArray.zeros(comm, 12, axis, int)
     plan, values = await a.plan(BACKWARDS), FULL.copy()
     requests = [
         await plan.igather(a),
@@ -76,6 +78,39 @@ async def test_tasks_with_their_own_tags_share_an_array_and_a_plan(comm):
         assert np.array_equal(await plan.gather(arrays[tag], tag=tag), BACKWARDS * tag)
 
     await asyncio.gather(*map(work, range(3)))
+
+
+@pytest.mark.ranks(4, simulate=True, seed=range(3))
+async def test_replicas_apply_scatters_with_different_tags_in_one_order(comm):
+    a = await DistArray.zeros(comm, 2, Block(), int, grid=(2, 2))
+    plan = await a.plan(comm.rank % 2, agree=False)
+    rng = np.random.default_rng(comm.rank)
+
+    async def started(*arguments, tag):
+        await (await plan.iscatter(a, *arguments, tag=tag))
+
+    async def work(tag):
+        ways = [partial(a.scatter, comm.rank % 2), partial(plan.scatter, a), started]
+        for _ in range(4):
+            await asyncio.sleep(rng.integers(3) * 1e-4)
+            await ways[tag % 3](tag + 2, MPI.PROD if tag % 2 else MPI.SUM, tag=tag)
+
+    await asyncio.gather(*map(work, range(6)))
+    parts = await comm.allgather(a.local.item())
+    assert parts[::2] == parts[1::2]
+
+
+@pytest.mark.ranks(2, simulate=True)
+@pytest.mark.parametrize("planned", [False, True])
+async def test_a_scatter_into_replicas_waits_for_none_that_a_rank_has_yet_to_begin(comm, planned):
+    a = await DistArray.zeros(comm, 1, Whole(), int)
+    scatter = partial((await a.plan(0)).scatter, a) if planned else partial(a.scatter, 0)
+    late = asyncio.create_task(scatter(3, MPI.PROD, tag="late")) if comm.rank == 0 else None
+    await asyncio.sleep(1)
+    await scatter(1, MPI.SUM)
+    await comm.barrier()
+    await (late or scatter(3, MPI.PROD, tag="late"))
+    assert a.local == 18
 
 
 @pytest.mark.parametrize("name", ["gather", "scatter", "plan", "planned scatter", "redistribute"])
