@@ -24,7 +24,7 @@ cdef class Ledger(Gatekeeper):
     cdef object tags
     cdef readonly object strays
     cdef public object broken
-    cdef int64_t refusals
+    cdef readonly int64_t refusals
     cdef Agreement latest
     cdef Series default
     cdef bint watching

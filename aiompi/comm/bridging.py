@@ -13,12 +13,14 @@ from aiompi.comm.making import (
     agreeing,
     announce_cancelled,
     call_on,
+    checking_groups,
     disagreement,
     gathering,
     handle_on,
     meeting,
     offspring,
     processes_at,
+    refused_groups,
 )
 from aiompi.comm.phases import Phases
 from aiompi.comm.splitting import check_sides, ranks_in
@@ -203,15 +205,17 @@ def create_from_groups(
     """``Intercomm.Create_from_groups``, for two pairs of a group and its leader."""
     name = "Create_from_groups"
     call = call_on(name, world)
-    ours = ranks_in(world, local[0], f"{call}: local_group")
-    theirs = ranks_in(world, remote[0], f"{call}: remote_group")
-    joins = bool(ours and theirs)
-    if joins and (world.rank not in ours or not set(ours).isdisjoint(theirs)):
-        raise ArgumentValueError(
-            f"{call}: the groups have world ranks {brief(ours)} and {brief(theirs)}; give two that "
-            "share no rank, with the caller in the first",
-            ErrorClass.GROUP,
-        )
+    with checking_groups(world):
+        ours = ranks_in(world, local[0], f"{call}: local_group")
+        theirs = ranks_in(world, remote[0], f"{call}: remote_group")
+        joins = bool(ours and theirs)
+        if joins and (world.rank not in ours or not set(ours).isdisjoint(theirs)):
+            raise ArgumentValueError(
+                f"{call}: the groups have world ranks {brief(ours)} and {brief(theirs)}; give two "
+                "that share no rank, with the caller in the first",
+                ErrorClass.GROUP,
+            )
+    refused = refused_groups(world)
 
     def check() -> tuple[str, dict[str, str]]:
         sides = [
@@ -219,7 +223,7 @@ def create_from_groups(
             for side, ranks, leader in (("local", ours, local[1]), ("remote", theirs, remote[1]))
             if joins
         ]
-        return f"the groups {' and '.join(sorted(sides))}", hints_of(info, f"{call}: info")
+        return f"the groups {' and '.join(sorted(sides))}{refused}", hints_of(info, f"{call}: info")
 
     def build(seed: int, hints: dict[str, str]) -> Handle:
         groups = processes_at(world, ours), processes_at(world, theirs)

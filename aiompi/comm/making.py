@@ -9,7 +9,8 @@ the call, from which every rank derives the same context id.
 import asyncio
 import logging
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ from aiompi.comm.phases import Phases
 from aiompi.comm.properties import Topology, properties_of
 from aiompi.core.context import Context, Roster, derive_id
 from aiompi.core.recovery import letters
-from aiompi.errors import ErrorClass, MismatchError
+from aiompi.errors import ArgumentTypeError, ErrorClass, MismatchError, MPIError
 
 log = logging.getLogger("aiompi")
 
@@ -219,6 +220,26 @@ def meeting_with_id(parent: Context, identifier: int, ordered: Sequence[int]) ->
         meetings[identifier] = offspring(parent, identifier, ordered)
         parent.adopt(meetings[identifier])
     return meetings[identifier]
+
+
+@contextmanager
+def checking_groups(parent: Context) -> Iterator[None]:
+    """Count it if the block refuses a group: the call then has no meeting, and so no number."""
+    try:
+        yield
+    except MPIError:
+        # As a refused tag in a context of its own, which a pool knows how to bring back in step.
+        counter = meeting_with_id(parent, derive_id(parent.id, "refused"), parent.roster.members)
+        with suppress(ArgumentTypeError):
+            handle_on(counter, Facet)._collective("", None, False, construct, ()).close()
+        raise
+
+
+def refused_groups(parent: Context) -> str:
+    """Words for the count of `checking_groups`, which the members of a meeting must compare."""
+    counter = properties_of(parent).meetings.get(derive_id(parent.id, "refused"))
+    ledger: Any = counter and counter.collectives
+    return f" (with {ledger.refusals} refused for a bad group before it)" if ledger else ""
 
 
 def release(context: Context) -> None:

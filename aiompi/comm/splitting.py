@@ -13,12 +13,14 @@ from aiompi.comm.making import (
     Tag,
     agreeing,
     call_on,
+    checking_groups,
     disagreement,
     gathering,
     handle_on,
     meeting,
     offspring,
     processes_at,
+    refused_groups,
 )
 from aiompi.core.constants import UNDEFINED
 from aiompi.core.context import Context, derive_id
@@ -187,12 +189,13 @@ def create_group(
 ) -> Made[Handle]:
     """``Intracomm.Create_group``. Without a valid group there is nobody to tell of an error."""
     call = call_on(name, context)
-    ranks = ranks_in(context, group, f"{call}: group")
-    members = processes_at(context, ranks)
+    with checking_groups(context):
+        ranks = ranks_in(context, group, f"{call}: group")
+    members, refused = processes_at(context, ranks), refused_groups(context)
     belongs = context.rank in ranks
 
     def check() -> tuple[str, dict[str, str]]:
-        return f"the group {brief(ranks)}", hints_of(info, f"{call}: info")
+        return f"the group {brief(ranks)}{refused}", hints_of(info, f"{call}: info")
 
     def build(seed: int, hints: dict[str, str]) -> Handle:
         made = offspring(context, derive_id(seed), members, None, hints) if belongs else None

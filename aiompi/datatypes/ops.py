@@ -55,7 +55,6 @@ class Op(Operator):
         self._name = "MPI_OP_NULL"
         self._combiner: Combiner | None = None
         self._kinds = ""
-        self._function: UserFunction | None = None
         if op is not None:
             if not isinstance(op, Op):
                 raise ArgumentTypeError(f"{op!r} is not an Op; use Op.Create", ErrorClass.OP)

@@ -20,7 +20,7 @@ cpdef bint is_array(object value) except -1
 
 cdef class Operator:
     cdef public int _code
-    cdef public object _on_objects
+    cdef public object _on_objects, _function
     cdef public bint _commutative
     cdef public dict _reducers
     cdef object _last_type

@@ -78,6 +78,8 @@ class Operator:
     def __init__(self) -> None:
         self._code = 0
         self._on_objects: Callable[[Any, Any], Any] | None = None
+        self._function: Callable[..., Any] | None = None
+        """What was given to `Op.Create`."""
         self._commutative = True
         self._reducers: dict[str, Reducer] = {}
         """By the name of a predefined type."""

@@ -64,6 +64,26 @@ async def test_a_refused_agreement_is_counted_too():
     await simulate(main, ranks=2)
 
 
+@pytest.mark.parametrize("two", [False, True])
+async def test_a_refused_group_is_counted_too(two):
+    def create(comm, ours):
+        if two:
+            return MPI.Intercomm.Create_from_groups(ours, 0, comm.group.Excl([comm.rank]), 0)
+        return comm.Create_group(ours and comm.group)
+
+    async def main(comm):
+        for culprit in range(2):
+            if comm.rank == culprit:
+                with pytest.raises(TypeError):
+                    create(comm, None)
+            if culprit == 0:
+                with pytest.raises(MPI.MismatchError, match="1 refused for a bad group"):
+                    await create(comm, MPI.COMM_SELF.group)
+        await (await create(comm, MPI.COMM_SELF.group)).Barrier()
+
+    await simulate(main, ranks=2)
+
+
 @pytest.fixture
 def often(monkeypatch):
     monkeypatch.setattr("aiompi.collectives.tags.RETIRE_AFTER", 4)

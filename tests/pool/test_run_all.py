@@ -233,3 +233,22 @@ async def test_a_plain_function_that_goes_on_takes_no_part_in_the_next_run(comm,
         await pool.run_all(set_gate, True)
         for value in (2, 3):
             assert await pool.run_all(in_thread, program, value) == [value] * 2
+
+
+async def refuse(what):
+    if team().rank == 1 and what == "group":
+        team().Create_group(None)
+    elif team().rank == 1:
+        getattr(team(), what)(1, tag=None)
+
+
+@pytest.mark.ranks(3, simulate=True)
+@pytest.mark.parametrize(
+    ("what", "program"), [("bcast", bcast), ("Agree", agree), ("group", create_group)]
+)
+async def test_a_call_that_one_worker_had_refused_does_not_spoil_the_next_run(comm, what, program):
+    async with pool_with_team(comm) as pool:
+        if pool is not None:
+            with pytest.raises(TypeError):
+                await pool.run_all(refuse, what)
+            assert await pool.run_all(program, 3) == [3, 3]

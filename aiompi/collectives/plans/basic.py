@@ -59,8 +59,7 @@ def check_op(call: Call, op: Any) -> Operator:
     if isinstance(op, Operator):
         checked: Operator = op
         if checked._on_objects is not None:
-            if checked._code == 0:
-                call.function = op._function
+            call.function = checked._function
             return checked
     hint = "make one with Op.Create" if callable(op) and op else "give an Op such as SUM"
     raise ArgumentTypeError(f"{call.name} on rank {call.rank}: op={op!r}; {hint}", ErrorClass.OP)
