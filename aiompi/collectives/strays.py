@@ -60,6 +60,7 @@ class Strays:
             self.note_failure(series, serial)
         elif not (message.flags & NOTICE or series.has_failed(serial)):
             error = self.calls.setdefault((series, serial), self._mismatch(series, serial, message))
+            error.source = message.source
             self.context.office.strays.setdefault(message.context, error)  # in case it is freed
 
     def _mismatch(self, series: Series, serial: int, message: Message) -> MismatchError:
@@ -81,6 +82,11 @@ class Strays:
         for call in list(self.calls):
             self.note_failure(*call)
         return error
+
+
+def is_stray(error: BaseException) -> bool:
+    """Whether a call raised this for an earlier one, and so may have succeeded on other ranks."""
+    return isinstance(error, MismatchError) and error.source >= 0
 
 
 def unnoticed_mismatch(rank: Rank) -> MismatchError | None:

@@ -12,6 +12,7 @@ from aiompi.comm.making import (
     Tag,
     announce_cancelled,
     call_on,
+    failed_here_alone,
     handle_on,
     offspring,
     refer,
@@ -85,7 +86,7 @@ class CommDuplicating(Facet):
             try:
                 request = await call
             except BaseException as error:
-                if duplicate._context is not None and not isinstance(error, Exception):
+                if duplicate._context is not None and failed_here_alone(error):
                     announce_cancelled(context, duplicate._context.id)
                 duplicate.free()
                 raise

@@ -6,7 +6,6 @@ the contributions, and must reach the same verdict on every rank. Both get a see
 the call, from which every rank derives the same context id.
 """
 
-import asyncio
 import logging
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
@@ -16,6 +15,7 @@ from typing import Any, TypeVar
 
 from aiompi.collectives.coroutine import Plan
 from aiompi.collectives.plans.constructing import Build, Share, construct, construct_agreed
+from aiompi.collectives.strays import is_stray
 from aiompi.comm.attributes import CommAttributes, delete_attributes
 from aiompi.comm.facet import Facet
 from aiompi.comm.phases import Phases
@@ -87,6 +87,11 @@ def disagreement(name: str, text: str) -> MismatchError:
     return MismatchError(f"{name}: {text}", ErrorClass.NOT_SAME)
 
 
+def failed_here_alone(error: BaseException) -> bool:
+    """Whether a constructor that raised ``error`` may have given the others a communicator."""
+    return not isinstance(error, Exception) or is_stray(error)
+
+
 def announce_cancelled(context: Context, origin: int, processes: Iterable[int] = ()) -> None:
     """Have the other ranks, or these ``processes``, revoke what they got from a cancelled call.
 
@@ -116,9 +121,9 @@ def _constructing(
     async def body() -> Any:
         try:
             result = await call
-        except (asyncio.CancelledError, GeneratorExit):
-            for origin in origins:
-                announce_cancelled(context, origin)
+        except BaseException as error:
+            if origins and failed_here_alone(error):
+                announce_cancelled(context, origins[0])
             raise
         made = result._context if isinstance(result, Facet) else result
         if isinstance(made, Context):

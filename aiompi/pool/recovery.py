@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import aiompi as MPI
-from aiompi.comm.making import handle_on, meeting_with_id
+from aiompi.comm.making import meeting_with_id
 from aiompi.comm.properties import properties_of
 from aiompi.core.context import Context
 from aiompi.core.rank import Rank
@@ -55,7 +55,8 @@ def catch_up(owner: Rank, scope: Scope, total: Tally) -> None:
     for (identifier, first, tag, is_agreement), missing in (total.calls - scope.calls).items():
         context = _live_context(owner, identifier)
         if context is not None and context.roster.members[0] == first:
-            comm = handle_on(context, MPI.Comm)
+            comm = MPI.Comm()
+            comm._context = context  # not by `refer`: dropping that handle would free a meeting
             call = partial(comm.Agree, 0) if is_agreement else comm.Barrier
             for _ in range(missing):
                 with suppress(ArgumentTypeError):  # a tag of None stands for a refused one

@@ -93,6 +93,18 @@ async def test_a_stray_is_raised_once_with_both_calls_whatever_the_next_tag():
     assert await simulate(main, ranks=2) == [2, 2]
 
 
+@pytest.mark.parametrize("constructor", ["Dup", "Split"])
+async def test_a_constructor_that_raises_a_stray_leaves_no_rank_waiting(constructor):
+    async def main(comm):
+        # Ranks 0 and 1 send to each other, and rank 2 gets what it expects from rank 0.
+        await (comm.reduce(1, root=0) if comm.rank == 1 else comm.bcast(1, root=0))
+        with pytest.raises(MPI.RevokedError if comm.rank == 2 else MPI.MismatchError):
+            await (await getattr(comm, constructor)()).Barrier()
+        await comm.Barrier()
+
+    await simulate(main, ranks=3, hosts=1, latency=1e-3)
+
+
 @pytest.mark.parametrize("other", ["none", "another tag", "freed"])
 async def test_a_call_that_its_receiver_never_makes_fails_the_leave(other):
     async def main(comm):
