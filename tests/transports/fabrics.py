@@ -29,6 +29,8 @@ LIBRARIES = {"system": SYSTEM, "wheel": WHEEL} if WIDE else {"default": LIBRARY}
 SUITES = {"comm", "collectives", "rma"}
 if LIBRARY == WHEEL and WHEEL.exists():
     os.environ.setdefault("AIOMPI_LIBFABRIC", str(WHEEL))
+# Copies of libfabric in one process would share the wheel's plug-ins, and each free them at exit.
+os.environ.setdefault("FI_PROVIDER_PATH", os.devnull)
 # Most of what an endpoint of "ofi_rxm" costs is clearing its buffers.
 for queue in "RX", "TX":
     os.environ.setdefault(f"FI_OFI_RXM_MSG_{queue}_SIZE", "128")
