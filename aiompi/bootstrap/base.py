@@ -35,6 +35,8 @@ class Bootstrap(ABC):
     """Whether it wants to be told what this rank has long been ``blocked`` in."""
     on_question: Callable[[], None] | None = None
     """Called from `poll`, when it wants to be told that again."""
+    before_failure: Callable[[], None] | None = None
+    """Called before the launcher is told that an exception ends this process."""
 
     def tell(self, kind: str, **fields: object) -> None:  # noqa: B027 (most launchers want none)
         """Give the launcher news of a ``wanted`` kind."""
@@ -66,6 +68,9 @@ class Bootstrap(ABC):
     @abstractmethod
     def host(self, rank: int) -> int:
         """A number that the ranks of one host share. Every rank gets the same answer."""
+
+    def announce_failure(self) -> None:  # noqa: B027 (most launchers have no use for it)
+        """The exception that is being handled will end the session, after a flush."""
 
     @abstractmethod
     def leave(self, *, clean: bool) -> None:

@@ -47,6 +47,9 @@ class Supervised(Managed):
     def host(self, rank: int) -> int:
         return 0 if self.local_size == self.size else super().host(rank)
 
+    def announce_failure(self) -> None:
+        self._send("failing", session=self._session, account=account_of(sys.exception()))
+
     def leave(self, *, clean: bool) -> None:
         if self._inside:
             super().leave(clean=clean)
@@ -79,6 +82,8 @@ class Supervised(Managed):
 
     def report_failure(self, error: BaseException, status: int) -> None:
         """Tell the launcher, which prints it, that ``error`` is ending this process."""
+        if self.before_failure is not None:
+            self.before_failure()
         exited = isinstance(error, SystemExit)
         self._send("fail", status=status, exited=exited, account=account_of(error))
 

@@ -94,9 +94,9 @@ class Departure(Operation):
             self.finish(None)
 
     def _has_ended(self, peer: Peer) -> bool:
-        if peer.vc is None or peer.ended:
+        if peer.ended or (peer.vc is None and peer not in self.owner.office.stranded):
             return True
-        if not peer.vc.open:
+        if peer.vc is None or not peer.vc.open:
             return self._is_flushed(peer)
         if not peer.dismissed and self._is_flushed(peer):
             self.owner.halt_copies([send.copy for send in peer.live_sends()])

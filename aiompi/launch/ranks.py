@@ -175,6 +175,8 @@ class Ranks:
                 if not clean:
                     self._observer.on_departure(number, Account(*account))
                 self._leave(rank, clean=clean)
+            case {"kind": "failing", "session": self.session, "account": account}:
+                self._observer.on_departure(number, Account(*account))
             case {"kind": "fail", "status": status, "exited": exited, "account": account}:
                 what = name_exit(status) if exited else "failed"
                 self._fail(rank, Failure(number, status, what, Account(*account)))

@@ -106,12 +106,12 @@ async def _leave(session: Session, cause: BaseException | None) -> None:
     if session.rank.checkpoint is not None:
         grace = session.settings.grace if interrupted else None
         await session.rank.checkpoint.finish(0 if failed else grace)
-    if failed:
-        session.close(clean=False)
+    if failed and (isinstance(cause, GeneratorExit) or session.rank.office.leaving):
+        session.leave_without_loop(failed=True)  # it may not await, or must not wait for a leave
     else:
         async with _one_at_a_time():
             if Session.current is session:
-                await session.leave(hurried=interrupted)
+                await (session.fail() if failed else session.leave(hurried=interrupted))
     error, forgotten.error = forgotten.error, None
     if error is not None:
         raise error from (None if interrupted else cause)
@@ -121,7 +121,8 @@ async def _leave(session: Session, cause: BaseException | None) -> None:
 async def world(*, allow_pickle: bool = True) -> AsyncIterator[Intracomm]:
     """`join` for the block and `leave` after it, unless the rank had joined before.
 
-    If an exception ends the block, nothing is flushed, and the other ranks see this one as dead.
+    If an exception ends the block, the other ranks see this one as dead. The exception is raised
+    once the completed sends have been flushed, which takes at most the grace period.
     """
     rank, began = simulated_rank.get(), False
     if rank is None:

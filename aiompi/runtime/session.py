@@ -2,10 +2,12 @@
 
 import asyncio
 import atexit
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import logging
+import math
 import os
 import sys
 import time
@@ -35,6 +37,8 @@ log = logging.getLogger("aiompi")
 
 UNUSED_COUNTERS = {name: new_counters(name in ("shm", "ofi")) for name in registry.BUILT_IN}
 EXIT_POLL_INTERVAL = 0.001
+SLOW_FLUSH = 1.0
+"""A failure whose flush takes this long is logged, since its exception is raised only after."""
 SPIN_UNDER_QUOTA = 25e-6
 """About the CPU time of one sleep and wake-up."""
 
@@ -116,6 +120,7 @@ class Session:
             raise
         install_process_hooks()
         Session.current = self
+        self.launcher.before_failure = self._fail_if_stopped
         joined[:] = [self.rank]
         COMM_WORLD._context, COMM_SELF._context = self.rank.world, self.rank.alone
         self.forgotten.install()
@@ -200,7 +205,26 @@ class Session:
             delete_attributes(COMM_SELF, self.rank.alone)  # MPI's hook for tidying up at the end
         except Exception:
             log.exception("the delete callback of an attribute of COMM_SELF raised")
-        departure = Departure(self.rank)
+        await self._flush(Departure(self.rank), hurried)
+
+    async def fail(self) -> None:
+        """Tell the others of a death, flush completed sends for the grace period, and close."""
+        with contextlib.suppress(asyncio.CancelledError):  # the caller is about to raise the error
+            await self._flush(self._announce_failure(), hurried=True)
+
+    def _announce_failure(self) -> Departure:
+        self.launcher.announce_failure()
+        explain = functools.partial(self._explain_flush, sys.exception())
+        self.rank.engine.call_later(SLOW_FLUSH, explain)
+        return Departure(self.rank, failed=True)
+
+    def _explain_flush(self, error: BaseException | None) -> None:
+        log.warning(
+            "rank %d has failed%s, and waits up to %g s for its peers to take its completed sends",
+            *(self.launcher.rank, f" with {error!r}" if error else "", self.settings.grace),
+        )
+
+    async def _flush(self, departure: Departure, hurried: bool) -> None:
         done = asyncio.Event()
         departure.watch(done.set)
         try:
@@ -216,20 +240,36 @@ class Session:
             finally:
                 self._end(departure)
 
-    def leave_without_loop(self) -> None:
-        """Flush for the grace period at most, and close."""
+    def leave_without_loop(self, failed: bool) -> None:
+        """Flush for the grace period, and close. Unless ``failed``, completed sends get longer."""
+        if self.rank.closed or (failed and self.rank.office.leaving):
+            self.close(clean=False)
+            return
         self.rank.engine.detach()
-        departure = Departure(self.rank)
-        departure.begin()
-        deadline = time.monotonic() + self.settings.grace
-        while not departure.done and time.monotonic() < deadline:
+        departure = self._announce_failure() if failed else Departure(self.rank)
+        try:
+            departure.begin()
+            self._poll_until(departure, time.monotonic() + self.settings.grace)
+            if not failed:
+                departure.wait_only_for_completed()
+                self._poll_until(departure, math.inf)
+        finally:
+            self._end(departure)
+
+    def _fail_if_stopped(self) -> None:
+        """An exception ends the program. A loop that still runs, in a thread, keeps the rank."""
+        loop = self.rank.engine.loop
+        if Session.current is self and (loop is None or not loop.is_running()):
+            self.leave_without_loop(failed=True)
+
+    def _poll_until(self, departure: Departure, deadline: float) -> None:
+        while not (departure.done or self.rank.closed) and time.monotonic() < deadline:
             if not self.rank.poll_thoroughly():
                 time.sleep(EXIT_POLL_INTERVAL)
-        self._end(departure)
 
     def _end(self, departure: Departure) -> None:
         departure.log_losses()
-        self.close(clean=self.rank.failure is None)
+        self.close(clean=self.rank.failure is None and not departure.after_error)
 
     def close(self, clean: bool) -> None:
         """Stop at once. Unless ``clean``, the other ranks take it as this rank's death."""
@@ -249,6 +289,7 @@ class Session:
 
     def _step_down(self) -> None:
         Session.current = COMM_WORLD._context = COMM_SELF._context = None
+        self.launcher.before_failure = None
         joined.clear()
         self.forgotten.uninstall()
         self.loop_end.unwatch()
@@ -277,10 +318,7 @@ def _on_exit() -> None:
         return
     if session.forgotten.error is not None:
         session.launcher.abort(1)
-    if session.rank.closed or getattr(sys, "last_value", None) is not None:
-        session.close(clean=False)
-    else:
-        session.leave_without_loop()
+    session.leave_without_loop(failed=getattr(sys, "last_value", None) is not None)
 
 
 def _on_fork() -> None:

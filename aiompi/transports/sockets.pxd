@@ -4,7 +4,7 @@ from aiompi.transports.table cimport Connection, Link, Transport
 cdef class SocketConnection(Connection):
     cdef public object sock
     cdef public bint dialled, terminating, ended
-    cdef double first_error, last_error
+    cdef public double first_error, last_error
 
 
 cdef class SocketTransport(Transport):

@@ -132,7 +132,7 @@ class TcpTransport(SocketTransport):
             pass
         except OSError as error:
             # If the connection is broken, reading finds that, after the peer's last frames.
-            self.retry(vc, error, vc.link.writable)
+            self.retry(vc, error, partial(_write_again, vc))
             return False
         if written == PREFIX_SIZE + nbytes:
             vc.written = 0
@@ -228,6 +228,10 @@ class TcpTransport(SocketTransport):
         with contextlib.suppress(OSError):
             vc.sock.shutdown(socket.SHUT_WR)
         self.host.call_later(LINGER_INTERVAL, partial(self.linger, vc))
+
+
+def _write_again(vc: TcpConnection) -> None:
+    vc.link.writable()
 
 
 def unacknowledged(sock: socket.socket) -> int | None:

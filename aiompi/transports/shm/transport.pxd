@@ -25,7 +25,6 @@ cdef class ShmConnection(SocketConnection):
     cdef Py_ssize_t refused
 
     cdef object wake(self, Word asleep)
-    cpdef object ring_doorbell(self)
 
 
 cdef class ShmTransport(SocketTransport):
