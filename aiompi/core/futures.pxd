@@ -6,7 +6,7 @@ from aiompi.core.status cimport Status
 cdef class RequestFuture:
     cdef public Operation _operation
     cdef public bint _active, _observed
-    cdef list _callbacks
+    cdef readonly list _callbacks
     cdef public object _cancel_message
     cdef object __weakref__
 
