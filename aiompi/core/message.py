@@ -213,6 +213,14 @@ class Message(Header):
         """Whether a part of the payload may be in a receive's own buffer."""
         return self.borrowed and (self.landed > 0 or self.copy is not None)
 
+    def copy_out(self) -> None:
+        """Move a whole message from the borrowed buffer to private memory, at once."""
+        assert self.target is not None
+        private = Span()
+        private.allocate(self.size)
+        private.write(0, piece_of(self.target, 0, self.size), 0, self.size)
+        self.target, self.borrowed = private, False
+
     def reclaim(self, reclaimer: Operation) -> None:
         """Leave the borrowed buffer, then finish ``reclaimer``."""
         self.reclaimer = reclaimer

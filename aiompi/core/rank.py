@@ -73,7 +73,8 @@ class RankOffice(Office):
         peer.connect_if_needed()
         if peer in self.stranded:
             for send in peer.live_sends():
-                if not (send.left or send.flags & NOTICE):
+                promised = send.buffered and not self.leaving  # its caller can't try again
+                if not (send.left or send.flags & NOTICE or promised):
                     peer.recall(send, MPIError(f"{send.describe()} can't connect: {reason}"))
 
     def peer_gone(self, peer: Peer) -> None:

@@ -30,6 +30,9 @@ from aiompi.errors import (
 )
 from aiompi.leaf.memory import Span
 
+LONGEST_SPARE_COPY = 64 * 1024
+"""A longer message is not copied only so that its receive can be cancelled after ``done()``."""
+
 
 class Gatekeeper:
     """Sees each message of a mailbox first."""
@@ -298,6 +301,14 @@ class Receive(Posting):
             return False
         return message.whole or message.has_written()
 
+    def hand_back_buffer(self) -> None:
+        message = self.message
+        if message is not None and message.borrowed and self.recoverable():
+            if message.size <= LONGEST_SPARE_COPY:
+                message.copy_out()
+            else:
+                self.consume()
+
     def _begins(self, message: Message) -> bool:
         return self.buffer is not None and begins_with(self.buffer, message.element, message.size)
 
@@ -430,7 +441,7 @@ class Receive(Posting):
 
     def collect(self, status: Status | None) -> Any:
         """As `result`, for the receive's only holder. After this it may be used again."""
-        value = self.result(status)
+        value, self.outcome = self.result(status), None
         self.recycle()
         return value
 

@@ -104,6 +104,18 @@ class Send(Operation):
     def withdraw(self) -> None:
         if not self.left:
             Operation.withdraw(self)
+        elif not (self.done or self.cancelled or self.flags & SYNCHRONOUS):
+            # MPI wants the wait after a Cancel to return, so it completes as a buffered send does.
+            self.buffered = True
+            detachment = self.detach()
+            if detachment.done:
+                self._complete()
+            else:
+                detachment.watch(self._complete)
+
+    def _complete(self) -> None:
+        if not self.done:
+            self.finish(None if self.detachment is None else self.detachment.error)
 
     def release(self) -> None:
         if not self.left:

@@ -248,6 +248,20 @@ async def test_mpi_cancel_spares_an_exchange_that_has_received(comm):
     assert (room, status.Is_cancelled()) == (b"mine", False)
 
 
+@alone
+@pytest.mark.parametrize("size", [100, COUNT, 10 * COUNT])
+async def test_the_wait_after_mpi_cancel_needs_no_receive(comm, size):
+    data, status = np.arange(size), MPI.Status()
+    await comm.sendrecv(None, 0)
+    request = await comm.Isend(data, 0)
+    request.Cancel()
+    await request.Wait(status)
+    assert not status.Is_cancelled()
+    data[:] = -1
+    await comm.Recv(data)
+    assert np.array_equal(data, np.arange(size))
+
+
 async def test_mpi_cancel_spares_a_send_whose_envelope_has_left(comm, each_protocol):
     request, status = await comm.issend("sent", 1 - comm.rank), MPI.Status()
     await comm.barrier()

@@ -52,12 +52,13 @@ async def test_without_descriptors_a_send_says_so_and_nobody_is_taken_for_dead(c
     if comm.rank == 0:
         await comm.sendrecv("connected", 2, source=2)
         with no_descriptors_left():
+            await comm.bsend("buffered", 1)
             with pytest.raises(MPI.MPIError, match=r"Too many open files.*ulimit -n"):
                 await comm.send("refused", 1)
             assert await comm.sendrecv(bytes(LARGE), 2, source=2) == bytes(LARGE)
         await comm.send("taken", 1)
     elif comm.rank == 1:
-        assert await comm.recv(source=0) == "taken"
+        assert [await comm.recv(source=0) for _ in range(2)] == ["buffered", "taken"]
     else:
         for _ in range(2):
             await comm.send(await comm.recv(source=0), 0)

@@ -40,8 +40,9 @@ class UnixTransport(SocketTransport):
             vc.written += vc.sock.send(frame[vc.written :])
         except BlockingIOError:
             pass
-        except OSError:
-            return False  # reading finds the end
+        except OSError as error:
+            self.retry(vc, error, vc.link.writable)  # if it is broken, reading finds that
+            return False
         taken = vc.written == len(frame)
         if taken:
             vc.written = 0
