@@ -26,7 +26,8 @@ cdef class Engine:
     cdef Progress wanted
     cdef double max_spin, spin, turn_end, latest_turn_end, last_control, last_work, shy_until
     cdef double last_slice
-    cdef bint crowded, awake, polling, inline_pays, just_resumed
+    cdef bint crowded, awake, polling, inline_pays
+    cdef public bint just_resumed
 
     cpdef double now(self) except? -1
     cpdef object add_job(self, object job)
