@@ -131,4 +131,5 @@ def _mismatch_in(context: Context) -> MismatchError | None:
 
 def _is_unnoticed(message: Message) -> bool:
     """Whether the sender's call may have succeeded, although nobody took this message."""
-    return message.whole and not message.flags & NOTICE and message.detail & KIND_MASK in ONE_WAY
+    pulled = message.target is not None
+    return pulled and not message.flags & NOTICE and message.detail & KIND_MASK in ONE_WAY

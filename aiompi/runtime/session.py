@@ -15,6 +15,7 @@ from typing import ClassVar
 
 from aiompi import bootstrap, syscalls
 from aiompi.collectives.selection import parse_forced
+from aiompi.collectives.strays import unnoticed_mismatch
 from aiompi.comm.attributes import delete_attributes
 from aiompi.comm.communicator import COMM_SELF, COMM_WORLD
 from aiompi.comm.facet import joined
@@ -206,6 +207,8 @@ class Session:
         except Exception:
             log.exception("the delete callback of an attribute of COMM_SELF raised")
         await self._flush(Departure(self.rank), hurried)
+        if not hurried and (error := unnoticed_mismatch(self.rank)) is not None:
+            raise error
 
     async def fail(self) -> None:
         """Tell the others of a death, flush completed sends for the grace period, and close."""
@@ -253,6 +256,9 @@ class Session:
             if not failed:
                 departure.wait_only_for_completed()
                 self._poll_until(departure, math.inf)
+                if (error := unnoticed_mismatch(self.rank)) is not None:
+                    log.error("rank %d ends with an error: %s", self.launcher.rank, error)
+                    self.launcher.abort(1)  # at exit, an exception would not change the status
         finally:
             self._end(departure)
 

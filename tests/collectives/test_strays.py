@@ -162,3 +162,12 @@ async def test_after_a_death_ranks_may_stop_at_different_calls():
         await asyncio.sleep(2)
 
     assert (await simulate(main, ranks=3, on_failure="continue"))[:2] == [None, None]
+
+
+@pytest.mark.ranks(2, transport=["shm", "tcp"], timeout=20)
+async def test_on_real_processes_some_rank_raises_by_the_end_of_its_leave(comm):
+    await comm.Barrier()
+    noticed = await raises_mismatch(comm.bcast(1, root=comm.rank))
+    noticed |= await raises_mismatch(MPI.leave())
+    async with MPI.world() as again:
+        assert await again.allreduce(noticed)
