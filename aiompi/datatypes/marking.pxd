@@ -6,7 +6,7 @@ cdef int MAX_DEPTH, LONG_STRING, SHORT_STRING, ITEM_COST, FLOAT_COST, NUMBER_COS
 cdef Py_ssize_t UNSHARED
 cdef dict NUMBERS, COLLECTIONS
 cdef list CODES
-cdef object ndarray, unpackb, getrefcount, ARRAY, REFERENCE
+cdef object ndarray, unpackb, getrefcount, ARRAY
 cdef object IS_TUPLE, IS_SET, IS_FROZENSET, IS_COMPLEX, IS_BIG_INT, IS_PART, IS_ARRAY, IS_SCALAR
 
 
