@@ -5,7 +5,7 @@
 #   make bench    aiompi beside mpi4py; ARGS goes to aiompi.bench
 #   make fuzz     each fuzzer for FUZZ_SECONDS, from a random seed
 #   make soak     mixed traffic for SOAK_SECONDS; ARGS goes to tests/faults/soak.py
-#   make lint     ruff, mypy and import-linter
+#   make lint     ruff, mypy on the package and the manual's examples, and import-linter
 #   make clean    remove what was built, but keep .venv
 #
 # These two need root, and install the Debian packages that are missing. Nothing may skip.
@@ -59,6 +59,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/python -m tests.docs.typecheck
 	$(BIN)/lint-imports
 
 clean:

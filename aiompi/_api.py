@@ -7,6 +7,7 @@
 from typing import TYPE_CHECKING
 
 from aiompi import _LOADED_ALONE
+from aiompi._util import coroutines as _coroutines
 from aiompi.comm.attributes import (
     APPNUM,
     IO,
@@ -337,6 +338,8 @@ if TYPE_CHECKING:
     from aiompi.testing.processes import run_ranks
 
 Exception = MPIError
+
+_coroutines.mark_coroutine_methods(Cartcomm, Intercomm, Prequest, Message)
 
 if not TYPE_CHECKING:
     __all__ = sorted(

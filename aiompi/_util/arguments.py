@@ -35,7 +35,7 @@ def integer(value: Any, what: str, error_class: int = ErrorClass.ARG) -> int:
     """``value`` as an int of at most 64 bits. ``what`` names it, as in ``Split: key``."""
     number = value if type(value) is int else as_int(value)
     if number is None:
-        raise ArgumentTypeError(f"{what} is {value!r:.80}; give an int", error_class)
+        raise ArgumentTypeError(f"{what} is {value!r}; give an int", error_class)
     if not -LARGEST - 1 <= number <= LARGEST:
         raise ArgumentValueError(f"{what} is {number}; give an int of 64 bits", error_class)
     return number

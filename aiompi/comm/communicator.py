@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from aiompi import bootstrap
 from aiompi._util.arguments import integer
@@ -237,6 +237,14 @@ class Intracomm(Comm, CommScans, IntracommJobs):
     def _suits(comm: Comm) -> bool:
         return comm.Is_intra()
 
+    if TYPE_CHECKING:
+
+        def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Made["Intracomm"]: ...
+        def Split_type(
+            self, split_type: int, key: int = 0, info: Info = INFO_NULL, *, tag: Tag = 0
+        ) -> Made["Intracomm"]: ...
+        def Create(self, group: Group, *, tag: Tag = 0) -> Made["Intracomm"]: ...
+
     def Create_group(self, group: Group, tag: Tag = 0) -> Made["Intracomm"]:
         """As `Create`, but only the members of ``group`` need call. Others get null at once."""
         return splitting.create_group(self._live(), "Create_group", group, tag, None, Intracomm)
@@ -379,6 +387,14 @@ class Intercomm(Comm):
     def _suits(comm: Comm) -> bool:
         return comm.Is_inter()
 
+    if TYPE_CHECKING:
+
+        def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Made["Intercomm"]: ...
+        def Split_type(
+            self, split_type: int, key: int = 0, info: Info = INFO_NULL, *, tag: Tag = 0
+        ) -> Made["Intercomm"]: ...
+        def Create(self, group: Group, *, tag: Tag = 0) -> Made["Intercomm"]: ...
+
     @classmethod
     def Create_from_groups(
         cls,
@@ -413,7 +429,7 @@ class Intercomm(Comm):
         """As `Get_remote_size`."""
         return self.Get_remote_size()
 
-    def Merge(self, high: bool = False, *, tag: Tag = 0) -> Made[Intracomm]:
+    def Merge(self, high: int = False, *, tag: Tag = 0) -> Made[Intracomm]:
         """One communicator of both groups, with the one that gives ``high`` after the other.
 
         If both give the same, the first is that whose rank 0 comes first in the world.

@@ -6,7 +6,7 @@ import contextvars
 import logging
 from collections.abc import Callable, Generator
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 from aiompi.core.operation import Operation
 from aiompi.core.sites import caller_site, format_site
@@ -15,10 +15,19 @@ from aiompi.core.status import Status
 log = logging.getLogger("aiompi")
 
 
+if TYPE_CHECKING:
+
+    class FutureType(asyncio.Future[Any]):
+        """asyncio takes whatever acts as a future, but its annotations ask for a subclass."""
+
+else:
+    FutureType = type("FutureType", (), {"__slots__": ()})
+
+
 class RequestFuture:
     """A handle on an operation, which goes on whether or not the handle is kept."""
 
-    _asyncio_future_blocking = cast("bool | None", False)  # what `asyncio.isfuture` looks for
+    _asyncio_future_blocking: Any = False  # what `asyncio.isfuture` looks for
 
     def __init__(self, source: Any = None) -> None:
         """``source`` is an operation, None for a null handle, or a handle to copy."""

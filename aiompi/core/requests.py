@@ -11,7 +11,7 @@ from threading import get_ident
 from typing import Any
 
 from aiompi.core.constants import UNDEFINED
-from aiompi.core.futures import RequestFuture, log_error
+from aiompi.core.futures import FutureType, RequestFuture, log_error
 from aiompi.core.gate import Gate
 from aiompi.core.operation import Operation
 from aiompi.core.status import Status, check_status
@@ -20,7 +20,7 @@ from aiompi.errors import ArgumentTypeError, ErrorClass, MessageError, MPIError
 Statuses = list[Status] | tuple[Status, ...] | None
 
 
-class Request(RequestFuture):
+class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_callbacks`
     """An operation in progress: an asyncio future, and an MPI request.
 
     Cancelling a task that does ``await request`` cancels the operation. Cancelling any of the

@@ -1,5 +1,6 @@
 """Distributed arrays, with numpy's indexing across ranks. Built on aiompi's public API alone."""
 
+from aiompi._util.coroutines import mark_coroutine_methods
 from aiompi.darray.arrays import DistArray
 from aiompi.darray.axes import Block, Cyclic, Whole
 from aiompi.darray.combining import COPY, COUNT
@@ -7,3 +8,5 @@ from aiompi.darray.distributions import Distribution
 from aiompi.darray.plans import Plan
 
 __all__ = ["COPY", "COUNT", "Block", "Cyclic", "DistArray", "Distribution", "Plan", "Whole"]
+
+mark_coroutine_methods(DistArray, Plan)

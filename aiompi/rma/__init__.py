@@ -1,5 +1,6 @@
 """One-sided communication: windows, their operations and their epochs."""
 
+from aiompi._util.coroutines import mark_coroutine_methods
 from aiompi.rma.constants import (
     LOCK_EXCLUSIVE,
     LOCK_SHARED,
@@ -46,3 +47,5 @@ __all__ = [
     "WIN_UNIFIED",
     "Win",
 ]
+
+mark_coroutine_methods(Win)

@@ -6,6 +6,7 @@ only when a marked test is about to run: `conductor` in the parent, `rank_sessio
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -44,6 +45,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     """Bring in what the marked tests need. A rank has collected none by now."""
     manager = session.config.pluginmanager
     kinds = {marker.is_simulated(mark) for mark in map(marker.marker_of, session.items) if mark}
+    if kinds:
+        _check_versions(manager)
     if True in kinds and not manager.has_plugin("aiompi-simulator"):
         from aiompi.testing.simulation.hooks import SimulatedTests
 
@@ -52,6 +55,21 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         from aiompi.testing.conductor import Conductor
 
         manager.register(Conductor(session.config), "aiompi-conductor")
+
+
+def _check_versions(manager: pytest.PytestPluginManager) -> None:
+    from packaging.version import Version  # pytest depends on it
+
+    needs = [("pytest", pytest.__version__, "8.4", "a forgotten await would pass")]
+    if "pytest_asyncio.plugin" in {getattr(p, "__name__", None) for p in manager.get_plugins()}:
+        version = sys.modules["pytest_asyncio"].__version__
+        needs.append(("pytest-asyncio", version, "1.1", "async fixtures would run on another loop"))
+    for name, found, least, reason in needs:
+        if Version(found).release < Version(least).release:
+            raise pytest.UsageError(
+                f"tests marked `ranks` need {name} {least} or later, and this is {found}, in which "
+                f"{reason}; run: pip install '{name}>={least}'"
+            )
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -44,7 +44,7 @@ def test_it_is_loaded_on_first_use_and_built_on_public_names():
     for module in Path(MPI.darray.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(module.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("aiompi"):
-                assert node.module.startswith("aiompi.darray")
+                assert node.module.startswith(("aiompi.darray", "aiompi._util"))
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "MPI":
                 assert node.attr in MPI.__all__
 

@@ -10,6 +10,7 @@ import io
 import re
 import subprocess
 import sys
+from collections.abc import Generator
 from textwrap import indent
 from types import SimpleNamespace
 
@@ -43,7 +44,14 @@ def fragment(page, words):
 
     async def run(**names):
         printed = []
-        names = {**IMPORTS, "MPI": MPI, "np": np, "print": printed.append, **names}
+        names = {
+            **IMPORTS,
+            "Generator": Generator,
+            "MPI": MPI,
+            "np": np,
+            "print": printed.append,
+            **names,
+        }
         await found().run(names)
         return SimpleNamespace(**names, printed=printed)
 
@@ -104,9 +112,13 @@ FILES = {
     "pi.py": ("", claim("tutorial.md", "# pi.py"), ""),
     "test_pi.py": ("", claim("tutorial.md", "# test_pi.py"), ""),
     "test_real.py": ("", claim("testing.md", "def test_sum"), ""),
-    "test_simulated.py": ("import pytest\n", claim("simulator.md", "def test_sum"), ""),
+    "test_simulated.py": (
+        "import pytest, aiompi as MPI\n",
+        claim("simulator.md", "def test_sum"),
+        "",
+    ),
     "test_fixture.py": (
-        "import pytest\nload_table = lambda: [7]\n",
+        "import pytest, aiompi as MPI\nload_table = lambda: [7]\n",
         claim("testing.md", "module_comm"),
         "@pytest.mark.ranks(3)\nasync def test_table(table):\n    assert table == [7]\n",
     ),

@@ -64,7 +64,7 @@ async def test_a_rank_that_left_is_named_by_agree_and_dropped_by_shrink(comm):
 async def test_a_mistake_on_one_rank_fails_the_agreement_on_all(comm):
     mistakes = [
         (lambda: comm.Agree("yes"), TypeError, "flag is 'yes'"),
-        (lambda: comm.Agree(1 << 63), ValueError, "does not fit"),
+        (lambda: comm.Agree(1 << 63), ValueError, "give an int of 64 bits"),
         (lambda: comm.Iagree(1), TypeError, "a buffer of one integer"),
         (lambda: comm.Iagree(np.ones(1)), TypeError, "a buffer of one integer"),
         (comm.Shrink, MPI.MismatchError, "rank 0 called Agree, but rank 1 Shrink"),

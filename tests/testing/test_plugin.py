@@ -238,7 +238,7 @@ class Run:
             text=True,
             timeout=180,
         )
-        self.status, self.text = done.returncode, done.stdout
+        self.status, self.text, self.errors = done.returncode, done.stdout, done.stderr
         self.output = pytest.LineMatcher(self.text.splitlines())
         for path in directory.glob("*.pid"):
             with pytest.raises(ProcessLookupError):
@@ -454,3 +454,17 @@ def test_loading_the_plugin_imports_nothing_heavy():
     code = "import sys, aiompi.testing.plugin; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split()
     assert not {"numpy", "uvloop", "msgpack", "aiompi.testing.job"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("package", "version", "options"),
+    [("pytest", "8.3.5", []), ("pytest_asyncio", "1.0.0", ["-n1"])],
+)
+def test_an_old_pytest_or_pytest_asyncio_is_refused(tmp_path, package, version, options):
+    """Only the version's number is old here. CI also installs the real ones."""
+    conftest = f"import {package}\n{package}.__version__ = {version!r}\n"
+    marked = "@pytest.mark.ranks(1, simulate=True)\ndef test_marked(): ...\n"
+    run = Run(tmp_path, *options, conftest=conftest, test_old=marked)
+    assert run.status != 0
+    assert f"this is {version}" in run.text + run.errors
+    assert "passed" not in run.text

@@ -1,0 +1,3 @@
+cdef class Method:
+    cdef void *vectorcall
+    cdef object compiled, function

@@ -1,0 +1,3 @@
+from collections.abc import Callable
+
+def replace_method(owner: type, name: str, function: Callable[..., object]) -> None: ...
