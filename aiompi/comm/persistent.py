@@ -18,7 +18,7 @@ from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 class Prequest(Request):
     """Can be awaited or waited for after each `Start`. It is no future, since it is done anew."""
 
-    _asyncio_future_blocking = None
+    _asyncio_future_blocking = None  # type: ignore[assignment]
 
     def __init__(self, source: Callable[[], Operation] | Request | None = None) -> None:
         self._starter: Callable[[], Operation] | None

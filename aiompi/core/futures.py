@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiompi.core.operation import Operation
+from aiompi.core.scopes import AbortedError
 from aiompi.core.sites import caller_site, format_site
 from aiompi.core.status import Status
 
@@ -53,6 +54,8 @@ class RequestFuture:
     def __del__(self) -> None:
         operation = self._operation
         if operation is not None and not self._observed and not operation.cancelled:
+            if isinstance(operation.error, AbortedError):
+                return
             if operation.must_be_observed():
                 log.warning(
                     "%s, started at %s, was dropped and its result never taken",

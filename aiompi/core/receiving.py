@@ -215,7 +215,8 @@ class Posting(Receiver):
             message.reclaim(self)
         else:
             self.finish(None)
-        if self.mailbox.gatekeeper is not None:
+        peer: Any = message.inbox
+        if self.mailbox.gatekeeper is not None or message.count in peer.office.aborted_scopes:
             message.drop()
         elif message.order < 0:
             self.mailbox.backlogs[message.source].add_unmatched(message)

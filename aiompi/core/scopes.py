@@ -27,6 +27,10 @@ agreements. Every rank's ``COMM_SELF`` has one id, so the id alone is not enough
 current_scope: ContextVar["Scope | None"] = ContextVar("current_scope", default=None)
 
 
+class AbortedError(MPIError):
+    """A call's scope was aborted. The cause is reported elsewhere, so nobody need take this."""
+
+
 class Scope:
     """``name`` is how errors refer to it. Once it has ended well, its ``number`` is 0."""
 
@@ -61,7 +65,7 @@ class Scope:
 
     def refusal(self, call: str) -> MPIError:
         """The error for a call of an aborted scope."""
-        return MPIError(f"{call} belongs to {self.name} that has failed or was cancelled")
+        return AbortedError(f"{call} belongs to {self.name} that has failed or was cancelled")
 
     def end(self) -> None:
         """Let the tasks that outlive it communicate like any other."""

@@ -1,7 +1,9 @@
 """Pickles the functions and classes that have no name on the other side. Needs cloudpickle."""
 
+import hashlib
 import sys
 from pkgutil import resolve_name
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -13,6 +15,8 @@ COPIED_MAIN: dict[str, Any] = {"__name__": "__main__"}
 
 With globals of its own, as cloudpickle gives it, a task could not see what an earlier one set up.
 """
+VERSIONS: dict[str, tuple[int, bytes]] = {}
+"""On a spawned worker: the `_version` of each global that the caller has sent."""
 
 
 class _CopiedMain:
@@ -33,4 +37,30 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if not self.copy_main and is_of_main(value) and "<" not in value.__qualname__:
             return resolve_name, (f"__main__:{value.__qualname__}",)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        in_main = getattr(value, "__globals__", None) is vars(sys.modules["__main__"])
+        if not (self.copy_main and isinstance(value, FunctionType) and in_main):
+            return reduced
+        make, arguments, (attributes, slots), items, pairs, set_state = reduced
+        versions = {name: _version(each) for name, each in slots["__globals__"].items()}
+        return make, arguments, (set_state, attributes, slots, versions), items, pairs, _set_state
+
+
+def _version(value: object) -> tuple[int, bytes]:
+    """What differs once the caller has assigned to a global, or changed its value in place."""
+    digest = hashlib.sha256()
+    if not isinstance(value, type | FunctionType | ModuleType):
+        file = SimpleNamespace(write=digest.update)
+        cloudpickle.dump(value, file, 5, lambda buffer: digest.update(buffer.raw()))
+    return id(value), digest.digest()
+
+
+def _set_state(function: FunctionType, state: tuple[Any, ...]) -> None:
+    """On a worker: keep its own value of each global that the caller has not changed."""
+    set_state, attributes, slots, versions = state
+    for name, version in versions.items():
+        is_code = isinstance(slots["__globals__"][name], type | FunctionType)
+        if VERSIONS.get(name) == version and name in COPIED_MAIN and not is_code:
+            del slots["__globals__"][name]
+    VERSIONS.update(versions)
+    set_state(function, (attributes, slots))

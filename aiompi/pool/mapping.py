@@ -7,13 +7,17 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Sized
 from typing import Any
 
+import numpy as np
+
 from aiompi.errors import ArgumentTypeError, MPIError
 from aiompi.pool.manager import Manager
+from aiompi.pool.packing import detached
 from aiompi.pool.protocol import Packed
 from aiompi.pool.tasks import FULL, Function, Task
 
 Source = Iterable[Any] | AsyncIterable[Any]
 
+COLLECTIONS = (list, tuple, range, np.ndarray)
 AHEAD_A_SLOT = 4
 ITEMS_A_TURN = 128
 """The feeder lets the loop turn this often, so that the first items leave while it reads on."""
@@ -29,12 +33,15 @@ class Mapping:
         pack_arguments: Callable[[tuple[Any, ...]], Packed],
         ordered: bool,
         ahead: int | None,
+        iterables: tuple[Source, ...],
     ) -> None:
         self.manager = manager
         self.function = function
         self.pack_arguments = pack_arguments
         self.ordered = ordered
         self.ahead = ahead
+        self.copies = not all(type(each) in COLLECTIONS for each in iterables)
+        """Any other iterable may fill one array again and again."""
         self.pending: set[Task] = set()
         self.line: deque[Task] = deque()
         """What to yield next: every pending task if the map is ordered, else those that ended."""
@@ -86,11 +93,11 @@ class Mapping:
         room = await self._room()
         if isinstance(rows, AsyncIterable):
             async for row in rows:
-                self._start(row)
+                await self._start(row)
                 room = room - 1 or await self._room()
         else:
             for row in rows:
-                self._start(row)
+                await self._start(row)
                 room = room - 1 or await self._room()
 
     async def _room(self) -> int:
@@ -109,21 +116,26 @@ class Mapping:
         batches = min(self.yielded, slots * 2 * FULL // self.latest_cost)
         return max(AHEAD_A_SLOT * slots, batches)
 
-    def _start(self, row: tuple[Any, ...]) -> None:
-        task = Task(self.function, b"", self._on_end)
+    async def _start(self, row: tuple[Any, ...]) -> None:
+        task, failure = Task(self.function, b"", self._on_end), None
+        try:
+            task.arguments = self.pack_arguments(row)
+            if self.copies and not isinstance(task.arguments, bytes):
+                task.arguments = await asyncio.to_thread(detached, task.arguments)
+                self.pack_arguments(())  # which raises if the pool has closed meanwhile
+        except MPIError as error:
+            failure = error
         self.pending.add(task)
         if self.ordered:
             self.line.append(task)
-        try:
-            task.arguments = self.pack_arguments(row)
-        except MPIError as error:
-            task.ended, task.value = True, error
-            self._on_end(task)
-            if not isinstance(error, TypeError):  # the pool has closed
-                raise
-        else:
+        if failure is None:
             self.latest_cost = task.cost()
             self.manager.start(task)
+            return
+        task.ended, task.value = True, failure
+        self._on_end(task)
+        if not isinstance(failure, TypeError):  # the pool has closed
+            raise failure
 
     def _on_end(self, task: Task) -> None:
         if not self.ordered:

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar, overload
@@ -149,16 +149,38 @@ class Pool:
             manager.cancel(task)
         return task.result()
 
+    @overload
     def map(
         self,
-        function: Callable[..., Awaitable[T] | T],
+        function: Callable[..., Coroutine[Any, Any, T]],
         /,
         *iterables: Source,
         ordered: bool = True,
         ahead: int | None = None,
         return_exceptions: bool = False,
         progress: bool | dict[str, Any] = False,
-    ) -> AsyncGenerator[T, None]:
+    ) -> AsyncGenerator[T, None]: ...
+    @overload
+    def map(
+        self,
+        function: Callable[..., T],
+        /,
+        *iterables: Source,
+        ordered: bool = True,
+        ahead: int | None = None,
+        return_exceptions: bool = False,
+        progress: bool | dict[str, Any] = False,
+    ) -> AsyncGenerator[T, None]: ...
+    def map(
+        self,
+        function: Callable[..., Any],
+        /,
+        *iterables: Source,
+        ordered: bool = True,
+        ahead: int | None = None,
+        return_exceptions: bool = False,
+        progress: bool | dict[str, Any] = False,
+    ) -> AsyncGenerator[Any, None]:
         """Yield ``function``'s result for each item, or for each row of several iterables.
 
         The iterables may be async, or endless: at most ``ahead`` items have been read and not yet
@@ -172,7 +194,8 @@ class Pool:
         manager, prepared = self._open(), self._prepare(function)
         limit = None if ahead is None else at_least(1, ahead, "Pool: ahead")
         new_bar = bar_maker(progress, prepared.name, iterables)
-        mapping = Mapping(manager, prepared, partial(self._pack_call, prepared, {}), ordered, limit)
+        pack_row = partial(self._pack_call, prepared, {})
+        mapping = Mapping(manager, prepared, pack_row, ordered, limit, iterables)
         results = mapping.results(zipped(iterables), return_exceptions, new_bar)
         weakref.finalize(results, warn_if_unused, weakref.ref(mapping))
         return results

@@ -224,12 +224,16 @@ class Worker:
         running, deadline = first.running, perf_counter_ns() + LINGER
         assert running is not None
         job: Job | None = first
+        current_scope.set(None)
+        variables = contextvars.copy_context()
         while job is not None:
             job.running = running
             await self._run_async(job)
             job.running = None
             if running.cancelling() or perf_counter_ns() > deadline:
                 return None
+            if contextvars.copy_context() != variables:
+                return None  # the next job must not see what this one has set
             job = self._next_job()
             if job and not (job.is_async and job.packed_function is first.packed_function):
                 break

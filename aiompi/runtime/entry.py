@@ -10,7 +10,7 @@ import signal
 import threading
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar, overload
 
 import uvloop
 
@@ -22,6 +22,7 @@ from aiompi.runtime.forgotten import explain_misplaced_await
 from aiompi.runtime.session import Session, counts
 from aiompi.runtime.threads import ThreadCall
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -233,9 +234,17 @@ def _restore_handlers_after_fork() -> None:
     os.register_at_fork(before=hold, after_in_parent=release, after_in_child=in_child)
 
 
+@overload
 def from_thread(
-    function: Callable[..., Awaitable[T] | T], /, *args: Any, **keywords: Any
-) -> "concurrent.futures.Future[T]":
+    function: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **keywords: P.kwargs
+) -> "concurrent.futures.Future[T]": ...
+@overload
+def from_thread(
+    function: Callable[P, T], /, *args: P.args, **keywords: P.kwargs
+) -> "concurrent.futures.Future[T]": ...
+def from_thread(
+    function: Callable[..., Any], /, *args: Any, **keywords: Any
+) -> "concurrent.futures.Future[Any]":
     """From another thread: call ``function`` on the rank's loop, and await what it returns.
 
     Calls start in the order in which they were submitted. Cancelling the future cancels the call.

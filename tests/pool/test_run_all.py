@@ -73,10 +73,20 @@ async def large_ring(value):
 async def posted_first(value):
     comm = team()
     request = await comm.irecv(source=MPI.ANY_SOURCE)
-    kept.setdefault("requests", []).append(request)
     await comm.Barrier()
     await comm.send(value, (comm.rank + 1) % comm.size)
     return await request
+
+
+async def put_back(value):
+    comm = team()
+    request = await comm.irecv()
+    try:
+        await comm.send(value, (comm.rank + 1) % comm.size)
+        await comm.Barrier()
+        return await request
+    finally:
+        request.cancel()
 
 
 async def fence(value):
@@ -104,7 +114,7 @@ async def except_on(rank, delay, program, value):
 
 
 PROGRAMS = [bcast, several_tags, allreduce, ibcast, agree, duplicate, create_group]
-PROGRAMS += [ring, large_ring, posted_first, fence]
+PROGRAMS += [ring, large_ring, posted_first, put_back, fence]
 
 
 @pytest.mark.ranks(4, simulate=True)

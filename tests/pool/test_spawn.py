@@ -13,6 +13,12 @@ WITH_CLOUDPICKLE = """
     class Refusal(Exception):
         pass
 
+    table, seen = None, []
+
+    def see():
+        seen.append(len(seen))
+        return seen
+
     def load():
         global table
         table = {"rank": MPI.COMM_WORLD.rank}
@@ -34,6 +40,10 @@ WITH_CLOUDPICKLE = """
         global step
         async with await MPI.Pool.spawn(2, initializer=load) as pool:
             assert await pool.run_all(total) == [3, 3]
+            await pool.run_all(see)
+            assert await pool.run_all(see) == [[0, 1]] * 2
+            seen.append("the caller's")
+            assert await pool.run_all(see) == [["the caller's", 1]] * 2
             for fails in (0, 1):
                 await asyncio.gather(pool.run_all(share, 2, fails), return_exceptions=True)
                 assert await pool.run_all(share, 3) == [3, 3]

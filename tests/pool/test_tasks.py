@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import itertools
 import sys
@@ -275,3 +276,30 @@ async def test_a_task_that_cancels_itself_disturbs_no_other(comm):
     async with MPI.Pool(comm) as pool:
         if pool is not None:
             assert await listed(pool.map(meddle, range(300))) == list(range(300))
+
+
+async def test_a_generator_may_fill_one_array_for_every_item(comm):
+    def rows():
+        row = np.empty(1 << 14)
+        for number in range(12):
+            row[:] = number
+            yield row
+
+    async with MPI.Pool(comm) as pool:
+        if pool is not None:
+            assert [each async for each in pool.map(np.mean, rows())] == list(range(12))
+
+
+variable = contextvars.ContextVar("variable", default=None)
+
+
+async def exchange_variable(number):
+    earlier = variable.get()
+    variable.set(number)
+    return earlier
+
+
+async def test_a_coroutine_sees_no_context_variable_of_an_earlier_task(comm):
+    async with MPI.Pool(comm) as pool:
+        if pool is not None:
+            assert {each async for each in pool.map(exchange_variable, range(500))} == {None}
