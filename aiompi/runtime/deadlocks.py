@@ -97,8 +97,10 @@ class DeadlockWatch:
         blocked = self._find_blocked(found)
         keys = {key_of(part) for part, _ in found}
         changed, self.seen = keys != self.seen, keys
-        if blocked != self.told:
+        if blocked != self.told and self.launcher.finds_deadlocks:
             self._tell(blocked, False)
+        elif blocked != self.told:
+            self._log_if_deadlocked(blocked)
         if not self.launcher.brings_notices:
             self._call_awaited(found, blocked)
         if changed or self.computing or (blocked is not None and has_other_threads()):
@@ -145,10 +147,11 @@ class DeadlockWatch:
 
     def _tell(self, blocked: Blocked | None, asked: bool) -> None:
         self.told = blocked
-        if self.launcher.finds_deadlocks:
-            self.launcher.tell("blocked", blocked=blocked, asked=asked)
-        elif self._is_deadlocked(blocked) and self._is_deadlocked(self._check_again()):
-            number = self.rank.identity.rank
+        self.launcher.tell("blocked", blocked=blocked, asked=asked)
+
+    def _log_if_deadlocked(self, blocked: Blocked | None) -> None:
+        if self._is_deadlocked(blocked) and self._is_deadlocked(self._check_again()):
+            self.told, number = blocked, self.rank.identity.rank
             lines = explain({number: state_of(self.rank)})
             log.warning("deadlock: rank %d can't go on\n%s", number, "\n".join(lines))
 

@@ -75,3 +75,20 @@ LEFT_UNHEARD = """
 def test_a_wait_for_a_rank_that_left_without_connecting_ends(launcher, peer):
     job = run(launcher, peer, 4, LEFT_UNHEARD)
     assert (job.returncode, job.lines) == (0, ["PeerLeftError"] * 3), job.err
+
+
+def test_a_wait_for_any_of_the_ranks_that_have_all_left_is_logged(launcher):
+    source = """
+        import asyncio, logging, aiompi as MPI
+        from aiompi.runtime import deadlocks
+        deadlocks.INTERVAL = 0.02
+        async def main(comm):
+            if comm.rank == 0:
+                end = lambda record: bool(asyncio.create_task(comm.send(None, 0)))
+                logging.getLogger("aiompi").addFilter(end)
+                await comm.recv()
+        MPI.run(main)
+    """
+    job = run(launcher, "mpich", 3, source)
+    assert job.returncode == 0
+    assert job.err.count("deadlock: rank 0 can't go on") == 1
