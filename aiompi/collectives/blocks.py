@@ -145,7 +145,7 @@ class BlockData(ItemData):
     def place(self, step: Step, buffer: Buffer, layout: int, shape: int) -> Buffer:
         place = self._find_place(step.start, layout, shape)
         # An allgather passes the block on from there, as it came.
-        relayed = place.window(0, place.size, place.element)
+        relayed = place.window(0, place.size, place.element) if layout else place
         relayed.layout, relayed.shape = layout, shape
         self.places[step.start] = relayed
         self.regions[OUTPUT][step.start] = new_item(relayed, None)

@@ -66,6 +66,7 @@ cpdef Py_ssize_t length_of(Span span) except -1
 cpdef Span piece_of(Span span, Py_ssize_t position, Py_ssize_t nbytes)
 @cython.locals(low=Py_ssize_t, flat=Buffer, reach=Span, scattered=Scattered)
 cpdef Buffer over(Span memory, Py_ssize_t origin, Pattern pattern, int element)
+cpdef bint overlapping(Pattern pattern) except -1
 cpdef Pattern items_of(Tile tile, Py_ssize_t count)
 cpdef int64_t shape_code(object array) except? -1
 @cython.locals(tile=Tile, memory=Span, origin=Py_ssize_t, pattern=Pattern, buffer=Buffer)

@@ -13,6 +13,7 @@ from numpy import ndarray
 
 from aiompi.datatypes.building import array_pattern, repeat
 from aiompi.datatypes.datatype import Datatype
+from aiompi.datatypes.overlap import overlaps_itself
 from aiompi.datatypes.patterns import Move, Pattern, Tile
 from aiompi.datatypes.predefined import BYTE, NUMBER_TYPES
 from aiompi.errors import ArgumentValueError, ErrorClass
@@ -252,6 +253,11 @@ def over(memory: Span, origin: int, pattern: Pattern, element: int) -> Buffer:
     return scattered
 
 
+def overlapping(pattern: Pattern) -> bool:
+    """Whether a receive into ``pattern`` would write some byte twice."""
+    return pattern.overlapping or (pattern.interleaved and overlaps_itself(pattern))
+
+
 def items_of(tile: Tile, count: int) -> Pattern:
     """The pattern of ``count`` items. The latest is kept, since programs repeat themselves."""
     if count != tile.recent_count:
@@ -282,7 +288,7 @@ def _parse_view(array: Any, datatype: Any, writable: bool) -> Buffer | None:
     memory = Span.__new__(Span)
     origin = memory.hold_extent(array)
     pattern = array_pattern(tile.pattern, array.shape, array.strides)
-    if writable and (memory.readonly or pattern.overlapping):
+    if writable and (memory.readonly or overlapping(pattern)):
         return None
     buffer = over(memory, origin, pattern, tile.element)
     buffer.datatype = own
@@ -326,7 +332,7 @@ def parse_common(spec: Any, writable: bool) -> Buffer | None:
         buffer = whole.window(0, count * tile.extent, tile.element)
     else:
         pattern = items_of(tile, count)
-        if pattern.low < 0 or pattern.high > whole.nbytes or (writable and pattern.overlapping):
+        if pattern.low < 0 or pattern.high > whole.nbytes or (writable and overlapping(pattern)):
             return None
         buffer = over(whole, 0, pattern, tile.element)
     buffer.datatype = datatype

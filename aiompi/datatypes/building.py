@@ -49,6 +49,10 @@ def sequence(lows: list[int], rows: list[Pattern]) -> Pattern:
     made.overlapping |= any(row.overlapping for row in rows) or any(
         following[0] < span[1] for span, following in pairwise(gapless)
     )
+    bounds = sorted(span[:2] for span in spans)
+    made.interleaved = any(row.interleaved for row in rows) or any(
+        following[0] < span[1] for span, following in pairwise(bounds)
+    )
     return made
 
 

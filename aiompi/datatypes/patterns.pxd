@@ -18,7 +18,7 @@ cdef class Move:
 cdef class Pattern:
     cdef readonly Py_ssize_t size, low, high, depth
     cdef readonly bint solid
-    cdef public bint overlapping
+    cdef public bint overlapping, interleaved
 
     cdef object part(self, Move move, Py_ssize_t origin, Py_ssize_t start, Py_ssize_t stop,
                      Py_ssize_t at)

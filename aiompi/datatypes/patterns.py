@@ -41,6 +41,8 @@ class Pattern:
         self.high = high
         self.depth = depth
         self.overlapping = size > high - low
+        self.interleaved = False
+        """Whether some part lies within the bounds of another, and so might overlap it."""
         self.solid = size == 0
         """Whether the packed bytes are just the memory from ``low`` on."""
 
@@ -82,6 +84,7 @@ class Loop(Pattern):
         self.body = body
         self.first = max(0, -reach)
         self.overlapping = self.overlapping or body.overlapping or stride == 0
+        self.interleaved = body.interleaved or abs(stride) < body.high - body.low
 
     def part(self, move: Move, origin: int, start: int, stop: int, at: int) -> None:
         body, size = self.body, self.body.size

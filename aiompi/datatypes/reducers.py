@@ -58,17 +58,23 @@ def is_array(value: Any) -> bool:
     return type(value) is not float and type(value) is not int and getattr(value, "ndim", 0) > 0
 
 
+def _by_element(name: str, x: Any, y: Any) -> Any:
+    if type(x) is type(y) and hasattr(type(x), name):  # a torch tensor's own method
+        return getattr(x, name)(y)
+    return getattr(np, name)(x, y)
+
+
 def larger(x: Any, y: Any) -> Any:
     """``MAX`` of two objects."""
     if is_array(x) or is_array(y):
-        return np.maximum(x, y)
+        return _by_element("maximum", x, y)
     return y if y > x else x
 
 
 def smaller(x: Any, y: Any) -> Any:
     """``MIN`` of two objects."""
     if is_array(x) or is_array(y):
-        return np.minimum(x, y)
+        return _by_element("minimum", x, y)
     return y if y < x else x
 
 

@@ -16,6 +16,7 @@ from aiompi.datatypes.buffers import (
     Scattered,
     items_of,
     over,
+    overlapping,
     parse_common,
     shape_code,
 )
@@ -167,7 +168,7 @@ class Room:
         return self._finish(buffer, datatype)
 
     def _finish(self, buffer: Buffer, datatype: Datatype) -> Buffer:
-        if self.writable and isinstance(buffer, Scattered) and buffer.pattern.overlapping:
+        if self.writable and isinstance(buffer, Scattered) and overlapping(buffer.pattern):
             raise ArgumentValueError(
                 f"the receive buffer's items of {datatype._label()} overlap, so some of the data "
                 "would be lost; check the strides, displacements and extent",

@@ -1,5 +1,6 @@
 """Reads mpi4py's buffer specs for collectives, where a buffer holds a block for each rank."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from aiompi.datatypes.buffers import NOTHING, Buffer, items_of, shape_code
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.elements import UNTYPED
 from aiompi.datatypes.layout import FORTRAN
+from aiompi.datatypes.overlap import blocks_overlap
 from aiompi.datatypes.patterns import Tile
 from aiompi.datatypes.specs import (
     Room,
@@ -198,19 +200,23 @@ def _take(
             block = native(room.take(size and start, count, datatype))
         blocks.append(block.window(0, size, tile.element) if block.layout else block)
         if size and room.writable:
-            claims.append((*_claim(start, count, tile), index))
-    for (_, stop, index), (start, _, other) in pairwise(sorted(claims)):
-        if stop > start:
-            raise ArgumentValueError(
-                f"blocks {index} and {other} of the receive buffer overlap; check the "
-                "counts and displacements",
-                ErrorClass.DISP,
-            )
+            pattern = items_of(tile, count)
+            claims.append((start + pattern.low, start + pattern.high, index))
+    if any(stop > start for (_, stop, _), (start, _, _) in pairwise(sorted(claims))):
+        _check_apart({i: (starts[i], counts[i], datatypes[i]._ready()) for _, _, i in claims})
     return Vector(room.bounds(blocks[0].element if blocks else UNTYPED), blocks)
 
 
-def _claim(start: int, count: int, tile: Tile) -> tuple[int, int]:
-    """Bytes that a block surely writes: all of a gapless one, or else just its lowest."""
-    pattern = items_of(tile, count)
-    low = start + pattern.low
-    return low, low + (pattern.size if pattern.size == pattern.high - pattern.low else 1)
+def _check_apart(blocks: dict[int, tuple[int, int, Tile]]) -> None:
+    """Refuse interleaved receive blocks, each a start, a count and a tile, that share a byte."""
+    listed, indices = tuple(blocks.values()), list(blocks)
+    if blocks_overlap(listed):
+        last = bisect_left(
+            range(len(listed)), True, 1, key=lambda n: blocks_overlap(listed[: n + 1])
+        )
+        first = next(n for n in range(last) if blocks_overlap((listed[n], listed[last])))
+        raise ArgumentValueError(
+            f"blocks {indices[first]} and {indices[last]} of the receive buffer overlap; check the "
+            "counts and displacements",
+            ErrorClass.DISP,
+        )

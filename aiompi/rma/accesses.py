@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from aiompi._util.arguments import at_least, integer
 from aiompi.datatypes.arranging import native
-from aiompi.datatypes.buffers import Buffer, is_labelled, items_of
+from aiompi.datatypes.buffers import Buffer, is_labelled, items_of, overlapping
 from aiompi.datatypes.building import run
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.elements import compatible, element_name
@@ -91,7 +91,7 @@ def _check_fit(what: str, size: int, element: int, into: str, room: int, expecte
 def _source_for(place: Place, origin: Buffer) -> Buffer:
     room, element = place.pattern.size, place.datatype._element
     _check_fit("origin", origin.size, origin.element, "the target", room, element)
-    if place.pattern.overlapping:
+    if overlapping(place.pattern):
         raise ArgumentValueError(
             f"the target's items of {place.datatype._label()} overlap, so some of the data would "
             "be lost; check the strides, displacements and extent",

@@ -130,6 +130,25 @@ async def test_pointers_from_ctypes_are_plain_bytes(comm):
 
 
 @alone
+async def test_interleaved_blocks_that_overlap_cannot_be_received(comm):
+    room, spaced = np.zeros(40), MPI.DOUBLE.Create_vector(2, 1, 10)
+    for datatype in [
+        spaced.Create_hvector(3, 1, 40),
+        MPI.Datatype.Create_struct([1, 1, 1], [0, 80, 240], [spaced, spaced, MPI.DOUBLE]),
+    ]:
+        with refused("overlap"):
+            await comm.Irecv([room, 1, datatype.Commit()], 0)
+    with refused("overlap"):
+        await comm.Irecv(np.lib.stride_tricks.as_strided(room, (3, 2), (40, 80)), 0)
+    ring = await comm.Create_cart([1], [True])
+    sent, types = [np.ones(4), [2, 2], [0, 16], [MPI.DOUBLE] * 2], [spaced.Commit()] * 2
+    with refused("blocks 0 and 1 of the receive buffer overlap"):
+        await ring.Neighbor_alltoallw(sent, [room, [1, 1], [0, 80], types])
+    await ring.Neighbor_alltoallw(sent, [room, [1, 1], [0, 8], types])
+    assert room.nonzero()[0].tolist() == [0, 1, 10, 11]
+
+
+@alone
 async def test_overlapping_blocks_can_be_sent_but_not_received(comm):
     data = np.arange(16.0)
     for datatype, count, expected in [

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import aiompi as MPI
-from aiompi.datatypes.buffers import place
+from aiompi.datatypes.buffers import overlapping, place
 from aiompi.datatypes.describing import rebuild
 from aiompi.leaf.memory import Span
 
@@ -168,3 +168,8 @@ async def test_reductions_and_windows_touch_just_the_types_elements(comm):
             assert got.tobytes() == exposed[: case.length].tobytes() == doubled.tobytes()
             assert not exposed[case.length :].any()
         await win.Free()
+
+
+def test_a_type_is_seen_to_overlap_just_when_it_does():
+    for case in cases("overlap", 200):
+        assert overlapping(case.datatype._ready().pattern) == case.overlapping, case.recipe

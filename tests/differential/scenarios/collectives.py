@@ -1,7 +1,8 @@
 """The collectives that move data, within a group or between two."""
 
+import numpy as np
 from game import NUMBERS
-from specs import equal, mixed, vector
+from specs import equal, in_place, mixed, vector
 
 import aiompi as MPI
 
@@ -46,6 +47,8 @@ def whole_and_part(game, seat, varying, whole_is_sent):
     if varying and game.dice.random() < 0.7:
         counts = game.counts(seat.widest)
     part = equal(game, counts[seat.rank], 1, seat.code, not whole_is_sent)
+    if varying and not counts[seat.rank] and game.own.integers(2):
+        part = 2 * (np.array([]),)
     filled = whole_is_sent or seat.in_place
     if varying:
         return vector(game, counts[: seat.peers], seat.code, filled), part
@@ -62,7 +65,7 @@ async def rooted(game, seat, name):
     scatter = name.startswith("Scatter")
     (whole, whole_spec), (part, part_spec) = whole_and_part(game, seat, name[-1] == "v", scatter)
     if seat.is_root and seat.in_place:
-        part_spec = MPI.IN_PLACE
+        part_spec = in_place(game, seat.code)
     specs = [part_spec if seat.is_leaf else None, whole_spec if seat.is_root else None]
     await game.call(seat.comm, name, *(specs[::-1] if scatter else specs), seat.root)
     return whole, part
@@ -70,7 +73,8 @@ async def rooted(game, seat, name):
 
 async def allgather(game, seat, name):
     (whole, whole_spec), (part, part_spec) = whole_and_part(game, seat, name[-1] == "v", False)
-    await game.call(seat.comm, name, MPI.IN_PLACE if seat.in_place else part_spec, whole_spec)
+    sending = in_place(game, seat.code) if seat.in_place else part_spec
+    await game.call(seat.comm, name, sending, whole_spec)
     return whole, part
 
 
@@ -88,7 +92,9 @@ async def alltoall(game, seat, name):
         given, gotten = seat.pairs(lambda: game.dice.choice(NUMBERS))
         sent, sending = mixed(game, gives, given, True)
         received, receiving = mixed(game, gets, gotten, seat.in_place)
-    await game.call(seat.comm, name, MPI.IN_PLACE if seat.in_place else sending, receiving)
+    if seat.in_place:
+        sending = MPI.IN_PLACE if name == "Alltoallw" else in_place(game, seat.code)
+    await game.call(seat.comm, name, sending, receiving)
     return sent, received
 
 

@@ -1,6 +1,7 @@
 """What every scenario uses: seeded choices, data, and a transcript of results."""
 
 import hashlib
+import importlib
 import random
 
 import numpy as np
@@ -95,6 +96,13 @@ def blank(count, code):
 
 def datatype(code):
     return getattr(MPI, DATATYPES[code])
+
+
+def from_dtype(code):
+    """A new datatype, on which `Commit` has not been called."""
+    if IS_ORACLE:
+        return importlib.import_module("mpi4py.util.dtlib").from_numpy_dtype(code)
+    return MPI.Datatype.from_numpy_dtype(code)
 
 
 def plain(value):

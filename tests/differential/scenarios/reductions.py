@@ -52,7 +52,10 @@ async def reduce_buffers(game, seat, name, op_name, op, code):
     in_place = seat.in_place and (name != "Reduce" or seat.is_root)
     source, kind = elements(game, sent, code)
     target, _ = elements(game, sent if in_place else kept, code)
-    sending, receiving = MPI.IN_PLACE if in_place else [source, kind], [target, kind]
+    # mpi4py crashes on that spelling in a reduce-scatter.
+    typed = game.own.integers(2) and "scatter" not in name
+    marker = [MPI.IN_PLACE, kind] if typed else MPI.IN_PLACE
+    sending, receiving = marker if in_place else [source, kind], [target, kind]
     if name == "Reduce":
         sending, receiving = sending if seat.is_leaf else None, receiving if seat.is_root else None
     await game.call(comm, name, sending, receiving, op=op, **keywords)

@@ -2,18 +2,36 @@
 
 from itertools import accumulate
 
-from game import blank, datatype
+import numpy as np
+from game import blank, datatype, from_dtype
+
+import aiompi as MPI
 
 
 def fill(game, count, code, sending):
     return game.data(count, code) if sending else blank(count, code)
 
 
+def number(game, value):
+    """An int, or a 0-d array of it."""
+    return np.array(value) if game.own.integers(3) == 0 else value
+
+
+def any_datatype(game, code):
+    """The predefined type, or one from the dtype, which is not committed."""
+    return from_dtype(code) if game.own.integers(4) == 0 else datatype(code)
+
+
+def in_place(game, code):
+    spellings = [MPI.IN_PLACE, [MPI.IN_PLACE, datatype(code)], (MPI.IN_PLACE, 0, datatype(code))]
+    return spellings[game.own.integers(len(spellings))]
+
+
 def equal(game, count, blocks, code, sending):
     """An array of equal blocks, and its spec."""
     spelling = game.dice.randrange(6)
     array = fill(game, count * blocks + 2 * (spelling >= 3), code, sending)
-    kind = datatype(code)
+    kind, count = any_datatype(game, code), number(game, count)
     short = [array, [array, kind], (array, code)]
     return array, [*short, [array, count], [array, count, kind], [array, (count, 0), kind]][
         spelling
@@ -31,7 +49,7 @@ def scattered(game, sizes, gaps):
 
 def vector(game, counts, code, sending):
     """An array with blocks of these counts, and its spec for a v form."""
-    kind, blocks = datatype(code), len(counts)
+    kind, blocks = any_datatype(game, code), len(counts)
     starts, end = scattered(game, counts, [0, 1, 2])
     total, packed = sum(counts), list(accumulate(counts, initial=0))[:-1]
     spellings = [
@@ -50,9 +68,9 @@ def vector(game, counts, code, sending):
         spellings += 2 * [
             (total, []),
             (total, [kind]),
-            (total, [counts[0], kind]),
+            (total, [number(game, counts[0]), kind]),
             (stride * blocks, [(counts[0], stride), kind]),
-            (stride * blocks, [counts[0], stride, kind]),
+            (stride * blocks, [number(game, counts[0]), number(game, stride), kind]),
         ]
     length, rest = spellings[game.own.integers(len(spellings))]
     array = fill(game, length, code, sending)

@@ -1,0 +1,69 @@
+"""Whether patterns that are interleaved share a byte, which a receive would write twice."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+import numpy as np
+
+from aiompi.datatypes.building import repeat
+from aiompi.datatypes.elements import Array
+from aiompi.datatypes.patterns import Loop, Pattern, Sequence, Tile
+
+MOST_RUNS = 1 << 22
+"""No more runs than this are listed, so that a check takes bounded time and memory."""
+
+
+def _unnest(pattern: Pattern) -> tuple[Pattern, int, list[tuple[int, int]]]:
+    """What nested loops repeat, its width, and their strides and counts from the shortest stride.
+
+    Loops that leave no gap are made part of the width.
+    """
+    loops = []
+    while isinstance(pattern, Loop):
+        loops.append((abs(pattern.stride), pattern.count))
+        pattern = pattern.body
+    loops.sort()
+    width = pattern.high - pattern.low
+    while loops and not isinstance(pattern, Sequence) and loops[0][0] == width:
+        width *= loops.pop(0)[1]
+    return pattern, width, loops
+
+
+def _runs(placed: Iterable[tuple[int, Pattern]], limit: int) -> Array | None:
+    """A row with the start and end of each run of patterns at these places. None if too many."""
+    found = []
+    for low, pattern in placed:
+        body, width, loops = _unnest(pattern)
+        runs: Array | None = np.array([[0, width]])
+        if isinstance(body, Sequence):
+            runs = _runs(zip(body.offsets, body.rows, strict=True), limit)
+        for stride, count in loops:
+            if runs is None or len(runs) * count > limit:
+                return None
+            runs = (np.arange(count)[:, None, None] * stride + runs).reshape(-1, 2)
+        if runs is None or (limit := limit - len(runs)) < 0:
+            return None
+        found.append(runs + low)
+    return np.concatenate(found)
+
+
+def _share_a_byte(placed: Iterable[tuple[int, Pattern]]) -> bool:
+    runs = _runs(placed, MOST_RUNS)
+    return runs is not None and bool((np.sort(runs[:, 0])[1:] < np.sort(runs[:, 1])[:-1]).any())
+
+
+@lru_cache(maxsize=256)
+def overlaps_itself(pattern: Pattern) -> bool:
+    """Whether two of the pattern's bytes have one place."""
+    body, reach, loops = _unnest(pattern)
+    apart = not body.interleaved
+    for stride, count in loops:
+        apart, reach = apart and stride >= reach, reach + stride * (count - 1)
+    return pattern.overlapping or (not apart and _share_a_byte([(0, pattern)]))
+
+
+@lru_cache(maxsize=64)
+def blocks_overlap(blocks: tuple[tuple[int, int, Tile], ...]) -> bool:
+    """Whether any blocks share a byte. Each is a start in bytes, and a count of a tile."""
+    patterns = [(start, repeat(tile.pattern, count, tile.extent)) for start, count, tile in blocks]
+    return _share_a_byte((start + pattern.low, pattern) for start, pattern in patterns)
