@@ -21,7 +21,7 @@ from aiompi.comm.grids import CART, Grid, checked_grid
 from aiompi.comm.groups import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info
 from aiompi.comm.jobs import CommJobs, IntracommJobs
-from aiompi.comm.making import Made, Tag, refer
+from aiompi.comm.making import Made, Tag, checking_groups, refer
 from aiompi.comm.neighbours import CommNeighbours
 from aiompi.comm.persistent import CommPersistent
 from aiompi.comm.probes import CommProbes
@@ -258,8 +258,8 @@ class Intracomm(Comm, CommScans, IntracommJobs):
         errhandler: Errhandler | None = None,
     ) -> Made[Self]:
         """As `Create_group`, without a parent. ``stringtag`` is the tag."""
-        check_errhandler(errhandler or ERRORS_RETURN)
-        world = COMM_WORLD._live()
+        with checking_groups(world := COMM_WORLD._live()):
+            check_errhandler(errhandler or ERRORS_RETURN)
         return splitting.create_group(world, "Create_from_group", group, stringtag, info, cls)
 
     def Create_intercomm(
@@ -407,9 +407,10 @@ class Intercomm(Comm):
         errhandler: Errhandler | None = None,
     ) -> Made[Self]:
         """Join two groups, whose members all call. If either is empty, it gives null at once."""
-        check_errhandler(errhandler or ERRORS_RETURN)
+        with checking_groups(world := COMM_WORLD._live()):
+            check_errhandler(errhandler or ERRORS_RETURN)
         local, remote = (local_group, local_leader), (remote_group, remote_leader)
-        return bridging.create_from_groups(COMM_WORLD._live(), local, remote, stringtag, info, cls)
+        return bridging.create_from_groups(world, local, remote, stringtag, info, cls)
 
     def Get_remote_group(self) -> Group:
         """The other group."""

@@ -84,6 +84,17 @@ async def test_a_refused_group_is_counted_too(two):
     await simulate(main, ranks=2)
 
 
+async def test_a_refused_error_handler_counts_as_a_refused_group():
+    async def main(comm):
+        if comm.rank == 0:
+            with pytest.raises(MPI.MPIError):
+                MPI.Intracomm.Create_from_group(comm.group, errhandler="none")
+        with pytest.raises(MPI.MismatchError, match="1 refused"):
+            await MPI.Intracomm.Create_from_group(comm.group)
+
+    await simulate(main, ranks=2)
+
+
 @pytest.fixture
 def often(monkeypatch):
     monkeypatch.setattr("aiompi.collectives.tags.RETIRE_AFTER", 4)
