@@ -76,6 +76,8 @@ from aiompi.comm.errhandlers import (
     Add_error_code,
     Add_error_string,
     Errhandler,
+    Get_error_class,
+    Get_error_string,
     Remove_error_class,
     Remove_error_code,
     Remove_error_string,
@@ -315,8 +317,6 @@ from aiompi.error_codes import (
 )
 from aiompi.errors import (
     DeadlockError,
-    Get_error_class,
-    Get_error_string,
     MismatchError,
     MPIError,
     PeerLeftError,

@@ -87,19 +87,17 @@ def last_used_code() -> int:
     return max(added_classes, default=ErrorClass.LASTCODE.value)
 
 
-def Get_error_class(errorcode: int) -> int:
+def class_of(errorcode: int) -> int:
     """The class of an error code. Every code of aiompi is its own class."""
-    if not hasattr(errorcode, "__index__"):
-        raise ArgumentTypeError(f"the error code is {errorcode!r}; give an int")
     if errorcode in added_classes:
         return added_classes[errorcode]
     known = ErrorClass.SUCCESS <= errorcode <= ErrorClass.LASTCODE
     return ErrorClass(errorcode) if known else ErrorClass.UNKNOWN
 
 
-def Get_error_string(errorcode: int) -> str:
+def string_of(errorcode: int) -> str:
     """The standard's name for an error code, or the string that the program gave to its own."""
-    error_class = Get_error_class(errorcode)
+    error_class = class_of(errorcode)
     if errorcode in added_classes:
         return added_strings.get(errorcode, "")
     name = ErrorClass(error_class).name
@@ -114,7 +112,7 @@ class MPIError(RuntimeError):
     def __init__(self, message: str | SupportsIndex = 0, error_class: int | None = None) -> None:
         if hasattr(message, "__index__"):
             error_class = operator.index(message)
-            message = Get_error_string(error_class)
+            message = string_of(error_class)
         super().__init__(message)
         if error_class is not None:
             self.error_code = error_class
@@ -128,7 +126,7 @@ class MPIError(RuntimeError):
 
     def Get_error_class(self) -> int:
         """One of the ``ERR_*`` constants."""
-        return Get_error_class(self.error_code)
+        return class_of(self.error_code)
 
     def Get_error_string(self) -> str:
         """The message."""

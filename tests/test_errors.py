@@ -78,7 +78,7 @@ def test_an_error_code_may_come_out_of_an_array():
 
 
 @pytest.mark.parametrize("call", [MPI.Get_error_class, MPI.Get_error_string])
-@pytest.mark.parametrize("code", ["3", 3.0, [3]])
+@pytest.mark.parametrize("code", ["3", 3.5, [3]])
 def test_an_error_code_that_is_no_int_is_refused(call, code):
     with pytest.raises(MPI.MPIError, match="give an int"):
         call(code)

@@ -150,6 +150,7 @@ class Comm(
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
         """End the whole job at once, with exit status ``errorcode``; or only the simulation."""
+        errorcode = integer(errorcode, "Abort: errorcode")
         if (simulated := simulated_rank.get()) is not None:
             simulated.abort(errorcode)
         bootstrap.current().abort(errorcode)

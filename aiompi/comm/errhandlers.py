@@ -7,11 +7,12 @@ from aiompi.comm.info import text
 from aiompi.errors import (
     ArgumentValueError,
     ErrorClass,
-    Get_error_class,
     UnsupportedError,
     added_classes,
     added_strings,
+    class_of,
     last_used_code,
+    string_of,
 )
 
 MAX_ERROR_STRING = 512
@@ -63,6 +64,16 @@ def added_code(errorcode: Any, what: str) -> int:
     return code
 
 
+def Get_error_class(errorcode: int) -> int:
+    """The class of an error code. Every code of aiompi is its own class."""
+    return class_of(integer(errorcode, "Get_error_class: errorcode"))
+
+
+def Get_error_string(errorcode: int) -> str:
+    """The standard's name for an error code, or the string that the program gave to its own."""
+    return string_of(integer(errorcode, "Get_error_string: errorcode"))
+
+
 def Add_error_class() -> int:
     """A new error class, for this process."""
     code = last_used_code() + 1
@@ -73,7 +84,7 @@ def Add_error_class() -> int:
 def Add_error_code(errorclass: int) -> int:
     """A new error code in ``errorclass``, for this process."""
     number = integer(errorclass, "Add_error_code: errorclass")
-    if number == ErrorClass.SUCCESS or Get_error_class(number) != number:
+    if number == ErrorClass.SUCCESS or class_of(number) != number:
         raise ArgumentValueError(
             f"Add_error_code: errorclass is {number}; give an ERR_ constant, or one from "
             "Add_error_class"

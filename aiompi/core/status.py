@@ -3,7 +3,7 @@
 
 from typing import Any
 
-from aiompi._util.arguments import at_least
+from aiompi._util.arguments import at_least, integer
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, UNDEFINED
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.predefined import BYTE
@@ -55,7 +55,7 @@ class Status:
 
     def Set_source(self, source: int) -> None:
         """Change the source."""
-        self.source = source
+        self.source = integer(source, "Set_source: source")
 
     def Get_tag(self) -> int:
         """The message's tag."""
@@ -63,7 +63,7 @@ class Status:
 
     def Set_tag(self, tag: int) -> None:
         """Change the tag."""
-        self.tag = tag
+        self.tag = integer(tag, "Set_tag: tag")
 
     def Get_error(self) -> int:
         """``SUCCESS``, or the class of the error that the operation raised."""
@@ -71,7 +71,7 @@ class Status:
 
     def Set_error(self, error: int) -> None:
         """Change the error code."""
-        self.error = error
+        self.error = integer(error, "Set_error: error")
 
     def Get_count(self, datatype: Datatype = BYTE) -> int:
         """How many of ``datatype`` the message holds, or ``UNDEFINED`` if not a whole number."""

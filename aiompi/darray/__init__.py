@@ -1,4 +1,4 @@
-"""Distributed arrays, with numpy's indexing across ranks. Built on aiompi's public API alone."""
+"""Distributed arrays, with numpy's indexing across ranks. It communicates by public calls alone."""
 
 from aiompi._util.coroutines import mark_coroutine_methods
 from aiompi.darray.arrays import DistArray

@@ -7,10 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from aiompi._util.arguments import as_int
 from aiompi.darray.errors import BadValueError, integer, integers
 
 Array = NDArray[Any]
 Indices = NDArray[np.intp]
+
+
+def _plain(value: Any) -> Any:
+    """A whole number as an int, since ranks compare their axes as text. Checks come later."""
+    number = as_int(value)
+    return value if number is None else number
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,9 @@ class Block:
     grid_axis: int | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "grid_axis", _plain(self.grid_axis))
         if np.iterable(self.sizes):
-            # As Python's numbers, since ranks compare their axes as text.
-            sizes = (each.item() if isinstance(each, np.generic) else each for each in self.sizes)
-            object.__setattr__(self, "sizes", tuple(sizes))
+            object.__setattr__(self, "sizes", tuple(map(_plain, self.sizes)))
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,10 @@ class Cyclic:
     k: int = 1
     _: KW_ONLY
     grid_axis: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "k", _plain(self.k))
+        object.__setattr__(self, "grid_axis", _plain(self.grid_axis))
 
 
 @dataclass(frozen=True)

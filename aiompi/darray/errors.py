@@ -1,11 +1,11 @@
 """The errors of bad arguments, which are also what numpy would raise."""
 
-import operator
 from typing import Any
 
 import numpy as np
 
 import aiompi as MPI
+from aiompi._util.arguments import as_int
 
 
 class BadValueError(MPI.MPIError, ValueError):
@@ -48,10 +48,9 @@ def blamed(error: Exception, call: str, rank: int) -> MPI.MPIError:
 
 def integer(value: Any, what: str, least: int) -> int:
     """``value`` as an int of at least ``least``."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise BadTypeError(f"{what} is {value!r}; give an integer") from None
+    number = as_int(value)
+    if number is None:
+        raise BadTypeError(f"{what} is {value!r}; give an integer")
     if number < least:
         raise BadValueError(f"{what} is {number}; give at least {least}")
     return number

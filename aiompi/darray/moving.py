@@ -74,10 +74,11 @@ def distribute(
     dealing = comm.scatter(pieces, root, tag=tag)
 
     async def prepare() -> tuple[str, list[Any] | None]:
-        nonlocal full
+        nonlocal full, root
+        root = rank_in(root, "root", comm.size)
         listed = None if axes is None else list(listed_axes(axes))
         lengths = None if grid is None else integers(grid, "grid", 1)
-        words = f"with axes {listed}, grid {lengths} and root {rank_in(root, 'root', comm.size)}"
+        words = f"with axes {listed}, grid {lengths} and root {root}"
         if comm.rank != root:
             return words, None
         if full is None:

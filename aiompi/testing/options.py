@@ -1,11 +1,11 @@
 """What `run_ranks` and the ``ranks`` marker may ask for, checked before any process starts."""
 
 import math
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self, SupportsIndex
+from typing import Self
 
+from aiompi._util.arguments import as_int
 from aiompi.errors import ArgumentTypeError, ArgumentValueError
 
 DEFAULT_TIMEOUT = 60.0
@@ -44,11 +44,12 @@ class Options:
 
 def whole_number(name: str, value: object, lowest: int, unit: str = "") -> int:
     """The argument ``name`` as an int that is ``lowest`` or more."""
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+    number = as_int(value)
+    if number is None or isinstance(value, bool):
         raise ArgumentTypeError(f"{name}={value!r}: expected a whole number")
-    if operator.index(value) < lowest:
+    if number < lowest:
         raise ArgumentValueError(f"{name}={value!r}: expected at least {lowest} {unit}".rstrip())
-    return operator.index(value)
+    return number
 
 
 def _timeout(timeout: object) -> float:

@@ -175,7 +175,7 @@ async def test_pickle_can_be_refused():
     ("keywords", "complaint"),
     [
         ({"ranks": 0}, "ranks=0: expected at least 1"),
-        ({"ranks": 2.0}, "ranks=2.0: expected a whole number"),
+        ({"ranks": 2.5}, "ranks=2.5: expected a whole number"),
         ({"seed": None}, "seed=None"),
         ({"hosts": [0]}, "one for each of 2 ranks"),
         ({"hosts": 0}, "hosts=0"),
