@@ -109,7 +109,7 @@ class ExchangeData(EqualData):
         axis = None
         if axes is not None:
             axis = axes.guess() if self.in_place else _axis_for(axes, own)
-        if self._settle(axes, axis) and not self.in_place:
+        if self._settle(axes, axis) and not self.in_place and self.layout:
             self.replace(in_order(source, self.layout), self.target)
 
     def for_alltoall(self, number: int) -> None:
@@ -131,8 +131,9 @@ class ExchangeData(EqualData):
         self.block_shape, self.shape = _sent_shape(axes, axis)
         self.item_size = target.datatype._size
         self.layout |= axes.layout if self.shape else 0
-        blocks = axes.end_to_end(target, axis, self.layout if self.shape else axes.layout)
-        self.replace(blocks if source is target else source, blocks)
+        if axis != axes.slowest:
+            blocks = axes.end_to_end(target, axis, axes.layout)
+            self.replace(blocks if source is target else source, blocks)
         return True
 
     def place(self, step: Step, buffer: Buffer, layout: int, shape: int) -> Buffer:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from aiompi._util.arguments import at_least, integers
 from aiompi.datatypes.arranging import native
-from aiompi.datatypes.buffers import NOTHING, Buffer, items_of, shape_code
+from aiompi.datatypes.buffers import NOTHING, Buffer, items_of, parse_common, shape_code
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.elements import UNTYPED
 from aiompi.datatypes.layout import FORTRAN
@@ -45,7 +45,7 @@ NO_BLOCKS = Vector(NOTHING, [])
 
 
 def _parse(spec: Any, writable: bool) -> Buffer:
-    buffer = Buffer()
+    buffer = Buffer.__new__(Buffer)
     return buffer if buffer.parse_plain(spec, writable) else parse_spec(spec, writable)
 
 
@@ -140,13 +140,17 @@ def read_vector(spec: Any, blocks: int, writable: bool) -> Vector:
     displacements = read_numbers(displacements, blocks, "displacements", ErrorClass.DISP)
     starts = [displacement * datatype.extent for displacement in displacements]
     vector, natural = _take(room, starts, counts, [datatype] * blocks), room.natural
-    own_type = datatype.is_predefined and datatype._element == natural._element != UNTYPED
-    if room.array.ndim > 1 and blocks and own_type and datatype.extent == natural.extent:
+    if room.array.ndim > 1 and blocks and _is_own_type(datatype, natural):
         vector.buffer.shape = shape_code(room.array)
         vector.buffer.layout = FORTRAN if room.fortran else 0
         vector.buffer.datatype = natural
         return Vector(vector.buffer, vector.blocks, displacements)
     return vector
+
+
+def _is_own_type(datatype: Datatype, natural: Datatype) -> bool:
+    alike = datatype._element == natural._element != UNTYPED
+    return alike and datatype.is_predefined and datatype.extent == natural.extent
 
 
 def _is_sequence(given: Any) -> bool:
@@ -194,7 +198,10 @@ def _take(
             )
         if size and tile.dense and not room.absolute and start % tile.extent == 0:
             if datatype not in wholes:
-                wholes[datatype] = native(room.take(0, nbytes // tile.extent, datatype))
+                whole = parse_common([room.array, datatype], room.writable)
+                if whole is None:
+                    whole = native(room.take(0, nbytes // tile.extent, datatype))
+                wholes[datatype] = whole
             block = wholes[datatype].window(start, size, tile.element)
         else:
             block = native(room.take(size and start, count, datatype))

@@ -1,0 +1,10 @@
+cimport cython
+
+from aiompi.collectives.equal_blocks cimport GatherData, ScatterData
+from aiompi.collectives.executor cimport Call
+from aiompi.datatypes.buffers cimport Buffer
+
+@cython.locals(source=Buffer, target=Buffer, data=GatherData)
+cpdef object gather_equal(Call call, object sendbuf, object recvbuf, object root)
+@cython.locals(source=Buffer, target=Buffer, data=ScatterData)
+cpdef object scatter_equal(Call call, object sendbuf, object recvbuf, object root)
