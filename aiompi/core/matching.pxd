@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-cdef int ANY_SOURCE, ANY_TAG, SCAN_LIMIT, SWEEP_SLACK
+cdef int ANY_SOURCE, ANY_TAG, SCAN_LIMIT, SWEEP_SLACK, GROWTH_SLACK
 
 
 cdef class Envelope:
@@ -34,6 +34,8 @@ cdef class Shelf:
 
     cpdef object add(self, Envelope entry)
     cpdef object remove(self, Envelope entry)
+    cdef object _sweep(self)
+    cdef object _start_at_front(self)
     @cython.locals(entry=Envelope)
     cpdef list entries(self)
     cpdef Envelope find(self, int source, int64_t tag)

@@ -15,6 +15,8 @@ from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 
 SCAN_LIMIT = 8
 SWEEP_SLACK = 8
+GROWTH_SLACK = 4096
+"""Dead entries take memory, so a queue that grows may have only this many, and a fifth of it."""
 BY_ORDER = attrgetter("order")
 Index = dict[int, dict[int, Any]]
 """By source and tag: an entry, or a `Queue` once there are two. Most keys never need one."""
@@ -91,6 +93,8 @@ class Shelf:
         if self.lone is not None:
             self.queue.insert(self.lone)
             self.lone = None
+        elif len(self.queue.entries) > self.count + self.count // 4 + GROWTH_SLACK:
+            self._sweep()
         self.queue.insert(entry)
         if self.indexes:
             for ignored, index in self.indexes.items():
@@ -105,12 +109,17 @@ class Shelf:
             return
         if self.count == 0:
             self.queue.entries.clear()
+            self._start_at_front()
         elif len(self.queue.entries) <= SCAN_LIMIT:  # so it has no dead entry, and no index
             self.queue.entries.remove(entry)
         elif len(self.queue.entries) > 2 * self.count + SWEEP_SLACK:
-            self.queue.entries = self.entries()
-        else:
-            return
+            self._sweep()
+
+    def _sweep(self) -> None:
+        self.queue.entries = self.entries()
+        self._start_at_front()
+
+    def _start_at_front(self) -> None:
         self.queue.head = 0
         if self.indexes:
             self.indexes = {}

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 from bisect import insort
 from operator import attrgetter
 
@@ -129,3 +130,15 @@ def test_an_entry_that_never_matches_does_not_keep_the_dead_behind_it(patterns):
         assert shelf.find(1, order) is entry
         shelf.remove(entry)
     assert len(freed) > 4800
+
+
+def test_a_long_queue_that_is_refilled_keeps_few_dead_entries():
+    shelf, entries = Shelf(False), [Envelope(0, 0) for _ in range(40_000)]
+    for order, entry in enumerate(entries):
+        entry.order = order
+        shelf.add(entry)
+        if order >= 20_000:
+            shelf.remove(shelf.find(0, 0))
+    early, kept = sys.getrefcount(entries[0]), sys.getrefcount(entries[-2])
+    assert early == kept - 1
+    assert shelf.entries() == entries[20_000:]
