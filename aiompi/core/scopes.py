@@ -8,6 +8,7 @@ Only a rank whose ``office.scoped`` is set looks for a scope.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
@@ -19,10 +20,11 @@ if TYPE_CHECKING:
     from aiompi.core.receiving import Posting
 
 REMEMBERED_ABORTS = 4096
+MOST_KEYS = 1024
 
-CallKey = tuple[int, int, int | str, bool]
-"""Calls that match in order: their context's id and first member, their tag, and whether they are
-agreements. Every rank's ``COMM_SELF`` has one id, so the id alone is not enough."""
+CallKey = tuple[int, int, int, int | str, bool]
+"""Calls that match in order: their context's id, first member and size, their tag, and whether
+they are agreements. Every rank's ``COMM_SELF`` has one id, so the id alone is not enough."""
 
 current_scope: ContextVar["Scope | None"] = ContextVar("current_scope", default=None)
 
@@ -32,13 +34,19 @@ class AbortedError(MPIError):
 
 
 class Scope:
-    """``name`` is how errors refer to it. Once it has ended well, its ``number`` is 0."""
+    """``name`` is how errors refer to it. Once it has ended well, its ``number`` is 0.
 
-    def __init__(self, office: "Office", number: int, name: str) -> None:
+    ``take_calls`` is called to empty ``calls`` when that has grown large.
+    """
+
+    def __init__(
+        self, office: "Office", number: int, name: str, take_calls: Callable[["Scope"], None]
+    ) -> None:
         office.scoped = True
         self.office = office
         self.number = number
         self.name = name
+        self.take_calls = take_calls
         self.aborted = False
         self.calls: Counter[CallKey] = Counter()
         self.postings: dict[Posting, int] = {}
@@ -50,7 +58,9 @@ class Scope:
         if self.aborted:
             raise self.refusal(f"{name} on rank {context.rank}")
         if self.number:
-            self.calls[context.id, context.roster.members[0], tag, agreement] += 1
+            self.calls[context.id, context.roster.members[0], context.size, tag, agreement] += 1
+            if len(self.calls) >= MOST_KEYS:
+                self.take_calls(self)
 
     def add(self, posting: "Posting") -> None:
         """A receive or a probe has to wait."""

@@ -17,7 +17,7 @@ from aiompi.core.scopes import REMEMBERED_ABORTS, drop_messages
 from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
 from aiompi.pool.packing import size_of
 from aiompi.pool.protocol import ANSWERS, NOT_RUN, ORDERS, RETURNED, Answer, Orders, say_goodbye
-from aiompi.pool.recovery import Tally
+from aiompi.pool.recovery import CallCounts
 from aiompi.pool.tasks import BYTES_A_MICROSECOND, FULL, Task
 
 
@@ -83,9 +83,9 @@ class Manager:
         """A run that waited in a worker's queue would begin before an earlier one's recovery."""
         self.runs = 0
         """Those that wait for their turn included."""
-        self.running: set[int] = set()
-        self.recovering: dict[int, tuple[Tally, set[int]]] = {}
-        """For each aborted run, the total so far and the workers whose tallies are due."""
+        self.workers = len(concurrencies)
+        self.running: dict[int, CallCounts] = {}
+        self.recovering: dict[int, CallCounts] = {}
         self.recovered = asyncio.Event()
         self.aborted: deque[int] = deque(maxlen=REMEMBERED_ABORTS)
         self.conversations = [
@@ -134,14 +134,14 @@ class Manager:
                 while self.aborted:  # until now, the caller could still receive them
                     drop_messages(self.context.office, self.aborted.popleft())
                 number = derive_id(self.context.id, "run_all", next(self.numbers))
-                self.running.add(number)
+                self.running[number] = CallCounts(number, self.workers)
                 try:
                     yield number
                 except BaseException:
                     self._abort(number)
                     raise
                 if number in self.running:
-                    self.running.remove(number)
+                    del self.running[number]
                     for seat in self.seats.values():
                         seat.orders.succeeded.append(number)
                         seat.has_news.set()
@@ -151,21 +151,20 @@ class Manager:
 
     def _abort(self, number: int) -> None:
         if number in self.running:
-            self.running.remove(number)
             self.aborted.append(number)
-            self.recovering[number] = Tally(number), set(self.seats)
+            self.recovering[number] = self.running.pop(number)
             for seat in self.seats.values():
                 seat.orders.aborted.append(number)
                 seat.has_news.set()
             self._review_recovery()
 
     def _review_recovery(self) -> None:
-        for number, (total, due) in list(self.recovering.items()):
-            if due.isdisjoint(self.seats):
+        for number, counts in list(self.recovering.items()):
+            if counts.finished >= self.seats.keys():
                 del self.recovering[number]
-                for seat in self.seats.values():
-                    seat.orders.totals.append(total)
-                    seat.has_news.set()
+                for rank, missed in counts.missed(self.seats).items():
+                    self.seats[rank].orders.missed.append(missed)
+                    self.seats[rank].has_news.set()
                 self.recovered.set()
 
     async def _wait_for_recovery(self) -> None:
@@ -255,8 +254,8 @@ class Manager:
             try:
                 while await seat.has_news.wait() and not seat.dismissed:
                     await self.comm.send(seat.take_orders(), seat.rank, ORDERS)
-                if seat.orders.totals:
-                    await self.comm.send(Orders(totals=seat.orders.totals), seat.rank, ORDERS)
+                if seat.orders.missed:
+                    await self.comm.send(Orders(missed=seat.orders.missed), seat.rank, ORDERS)
             finally:
                 await say_goodbye(self.comm, seat.rank, ORDERS)
 
@@ -266,10 +265,11 @@ class Manager:
             while answers := await self.comm.recv(source=seat.rank, tag=ANSWERS):
                 self._settle(seat, answers.tasks)
                 for tally in answers.tallies:
-                    total, due = self.recovering[tally.number]
-                    total.merge(tally)
-                    due.remove(seat.rank)
-                    self._review_recovery()
+                    if counts := self.running.get(tally.number) or self.recovering.get(
+                        tally.number
+                    ):
+                        counts.add(seat.rank, tally)
+                        self._review_recovery()
                 del answers  # or an idle pool would keep its last results alive
         except MPIError as error:
             cause = error

@@ -51,9 +51,9 @@ class Orders:
     cancelled: list[int] = field(default_factory=list)
     succeeded: list[int] = field(default_factory=list)
     aborted: list[int] = field(default_factory=list)
-    """Each is answered with a `Tally`."""
-    totals: list[Tally] = field(default_factory=list)
-    """For each that was aborted, the most calls that any worker made."""
+    """Each is answered with a last `Tally`."""
+    missed: list[Tally] = field(default_factory=list)
+    """For each that was aborted, the calls that this worker has missed."""
 
 
 @dataclass

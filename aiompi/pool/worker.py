@@ -33,7 +33,7 @@ from aiompi.pool.protocol import (
     Packed,
     say_goodbye,
 )
-from aiompi.pool.recovery import Tally, catch_up, tally_of
+from aiompi.pool.recovery import Tally, catch_up, take_tally
 from aiompi.pool.tasks import is_async, name_of
 from aiompi.pool.threads import LastingThread
 
@@ -99,8 +99,7 @@ class Worker:
             self.stopping = True
             self.queue.clear()
             for scope in self.scopes.values():
-                if not scope.aborted:
-                    scope.end()
+                scope.end()
             if self.timer is not None:
                 self.timer.cancel()
             for task in (speaker, *self.lanes):
@@ -115,7 +114,9 @@ class Worker:
             if job.packed_function is None:
                 job.is_async = is_async(self.initializer)
             if job.run:
-                job.scope = self.scopes[job.run] = Scope(self.owner.office, job.run, "a run_all")
+                job.scope = self.scopes[job.run] = Scope(
+                    self.owner.office, job.run, "a run_all", self._report
+                )
         for number in orders.cancelled:
             if doomed := self.jobs.get(number):
                 doomed.cancelled = True
@@ -124,15 +125,19 @@ class Worker:
         for number in orders.succeeded:
             self.scopes.pop(number).end()
         for number in orders.aborted:
-            self.scopes[number].abort()
-            self.tallies.append(tally_of(self.owner, self.scopes[number]))
-            self.has_answers.set()
-        for total in orders.totals:
-            catch_up(self.owner, self.scopes.pop(total.number), total)
+            scope = self.scopes.pop(number)
+            scope.abort()
+            self._report(scope)
+        for missed in orders.missed:
+            catch_up(self.owner, missed)
         self.queue.extend(jobs)
         self._wake_lanes()
         if self.timer is None:
             self._watch_queue()
+
+    def _report(self, scope: Scope) -> None:
+        self.tallies.append(take_tally(self.owner, scope))
+        self.has_answers.set()
 
     def _wake_lanes(self) -> None:
         for _ in range(min(len(self.queue), self.concurrency)):

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import gc
 import threading
 
 import numpy as np
 import pytest
 
 import aiompi as MPI
+from aiompi.core import scopes
 
 teams, windows, kept = {}, {}, {}
 
@@ -73,6 +75,7 @@ async def large_ring(value):
 async def posted_first(value):
     comm = team()
     request = await comm.irecv(source=MPI.ANY_SOURCE)
+    kept.setdefault("requests", []).append(request)
     await comm.Barrier()
     await comm.send(value, (comm.rank + 1) % comm.size)
     return await request
@@ -129,6 +132,8 @@ async def test_the_next_run_is_right_whoever_failed_and_whenever(comm, program, 
                 await asyncio.wait_for(pool.run_all(except_on, rank, delay, program, 1), 5)
             assert await pool.run_all(program, value) == [value] * 3
         await pool.run_all(free_window)
+        for request in kept.pop("requests", ()):
+            request.exception()
     assert not caplog.records
 
 
@@ -151,6 +156,39 @@ async def test_a_failure_that_ends_the_pool_leaves_the_communicators_in_step(com
             if pool is not None:
                 await pool.run_all(except_on, 1, 1, bcast, 2)
     assert comm.rank == 0 or await bcast(3) == 3
+
+
+async def many_tags(count, pause):
+    for tag in range(count):
+        await team().bcast(tag, tag=tag)
+    await asyncio.sleep(pause)
+
+
+async def one_stops_early(count):
+    await many_tags(count - 10 * team().rank, 10 + team().rank)
+    raise KeyError(count)
+
+
+async def with_tag(tag):
+    return await team().bcast(-tag, tag=tag)
+
+
+@pytest.mark.ranks(3, simulate=True)
+async def test_a_long_run_keeps_no_count_for_each_of_its_tags(comm, monkeypatch):
+    monkeypatch.setattr(scopes, "MOST_KEYS", 16)
+    async with pool_with_team(comm) as pool:
+        if pool is None:
+            return
+        run = asyncio.create_task(pool.run_all(one_stops_early, 300))
+        await asyncio.sleep(5)
+        tables = [each.calls for each in gc.get_objects() if type(each) is scopes.Scope]
+        tables += [each.counts for each in pool._manager.running.values()]
+        assert len(tables) >= 3
+        assert max(map(len, tables)) <= 2 * 16
+        with pytest.raises(KeyError):
+            await run
+        for tag in range(270, 305):
+            assert await pool.run_all(with_tag, tag) == [-tag] * 2
 
 
 async def send_right(value):
