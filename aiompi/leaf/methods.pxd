@@ -1,3 +1,9 @@
+from cpython.object cimport PyObject
+
+cdef extern from "Python.h":
+    ctypedef PyObject *(*vectorcallfunc)(PyObject *, PyObject **, size_t, PyObject *) noexcept
+
+
 cdef class Method:
-    cdef void *vectorcall
+    cdef vectorcallfunc vectorcall, target
     cdef object compiled, function

@@ -22,14 +22,18 @@ cdef extern from "Python.h":
     }
     """
     object PyMethod_New(object function, object instance)
-    object PyObject_Vectorcall(object callable, PyObject **args, size_t count, PyObject *names)
+    PyObject *PyObject_Vectorcall(PyObject *, PyObject **, size_t, PyObject *) noexcept
+    vectorcallfunc PyVectorcall_Function(object callable) noexcept
     void make_method_type(object type, Py_ssize_t vectorcall_offset)
     int set_type_attribute(object type, object name, object value) except -1
 
 
 cdef class Method:
     def __cinit__(self, compiled, function):
-        self.vectorcall = <void *>call
+        self.vectorcall = <vectorcallfunc><void *>call
+        self.target = PyVectorcall_Function(compiled)
+        if self.target == NULL:
+            self.target = <vectorcallfunc><void *>PyObject_Vectorcall
         self.compiled = compiled
         self.function = function
 
@@ -43,8 +47,8 @@ cdef class Method:
         return FunctionType if name == "__class__" else getattr(self.function, name)
 
 
-cdef object call(object method, PyObject **args, size_t count, PyObject *names):
-    return PyObject_Vectorcall((<Method>method).compiled, args, count, names)
+cdef PyObject *call(PyObject *method, PyObject **args, size_t count, PyObject *names) noexcept:
+    return (<Method>method).target(<PyObject *>(<Method>method).compiled, args, count, names)
 
 
 cdef Method example = Method(None, None)
