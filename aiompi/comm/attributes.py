@@ -10,7 +10,7 @@ from aiompi.comm.properties import properties_of
 from aiompi.core.constants import ANY_SOURCE, MAX_TAG
 from aiompi.core.context import Context
 from aiompi.errors import ErrorClass, last_used_code
-from aiompi.keyvals import Callback, Keyvals, copy_all, delete_all
+from aiompi.keyvals import Attributes, Callback, Keyvals, copy_all, delete_all
 
 MAX_OBJECT_NAME = 128
 
@@ -28,15 +28,21 @@ PREDEFINED: dict[int, Callable[[Facet], int]] = {
 keyvals = Keyvals("Comm", PREDEFINED)
 
 
+def attributes_of(context: Context) -> Attributes:
+    """The attributes of a communicator. Its handles hold them, if it can be dropped."""
+    holder: Any = (context.handles and context.handles()) or properties_of(context)
+    attributes: Attributes = holder.attributes
+    return attributes
+
+
 def copy_attributes(comm: Facet, original: Context, duplicate: Context) -> None:
     """Give ``duplicate`` what the copy callbacks make of the attributes of ``comm``."""
-    copy_all(comm, properties_of(original).attributes, properties_of(duplicate).attributes)
+    copy_all(comm, attributes_of(original), attributes_of(duplicate))
 
 
 def delete_attributes(comm: Facet, context: Context) -> None:
     """Remove all attributes, the newest first."""
-    if context.properties is not None:
-        delete_all(comm, properties_of(context).attributes)
+    delete_all(comm, attributes_of(context))
 
 
 class CommAttributes(Facet):
@@ -109,12 +115,12 @@ class CommAttributes(Facet):
         predefined = PREDEFINED.get(integer(keyval, "Get_attr: keyval", ErrorClass.KEYVAL))
         if predefined is not None and (self._role != ORDINARY or self._find() is not None):
             return predefined(self)
-        return keyvals.get(properties_of(self._known()).attributes, keyval)
+        return keyvals.get(attributes_of(self._known()), keyval)
 
     def Set_attr(self, keyval: int, attrval: Any) -> None:
         """Keep ``attrval`` under ``keyval``, once any old value has been deleted."""
-        keyvals.set(self, properties_of(self._known()).attributes, keyval, attrval)
+        keyvals.set(self, attributes_of(self._known()), keyval, attrval)
 
     def Delete_attr(self, keyval: int) -> None:
         """Delete the value for ``keyval``, if there is one."""
-        keyvals.delete(self, properties_of(self._known()).attributes, keyval)
+        keyvals.delete(self, attributes_of(self._known()), keyval)

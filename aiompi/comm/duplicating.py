@@ -75,8 +75,7 @@ class CommDuplicating(Facet):
             hints = hints_of(info, f"{call_on(name, context)}: info")
             twin = twin_of(context, derive_id(seed), hints)
             refer(duplicate, twin)
-            if context.properties is not None:
-                copy_attributes(self, context, twin)
+            copy_attributes(self, context, twin)
 
         call = self._collective(
             name, tag, as_request, construct_alone, ("Dup", share, lambda seed, nothing: None)

@@ -23,6 +23,7 @@ from aiompi.comm.properties import Topology, properties_of
 from aiompi.core.context import Context, Roster, derive_id
 from aiompi.core.recovery import letters
 from aiompi.errors import ArgumentTypeError, ErrorClass, MismatchError, MPIError
+from aiompi.keyvals import Attributes
 
 log = logging.getLogger("aiompi")
 
@@ -33,13 +34,22 @@ Made = Coroutine[Any, Any, T]
 
 
 class Shared:
-    """Held by every handle on a communicator. Without any, the next constructor frees it."""
+    """Held by every handle on a communicator. Without any, the next constructor frees it.
+
+    It holds the attributes while it lives. The rank holds the context, so a value that was kept
+    there and referred to a handle would never let that be dropped.
+    """
 
     def __init__(self, context: Context, kind: type[Facet]) -> None:
         self.context, self.kind = context, kind
+        self.attributes: Attributes = {}
+        if (properties := context.properties) is not None:
+            self.attributes, properties.attributes = properties.attributes, {}
 
     def __del__(self) -> None:
         if not self.context.freed:
+            if self.attributes:
+                properties_of(self.context).attributes = self.attributes
             self.context.owner.dropped.append(partial(_free_dropped, self.context, self.kind))
 
 
@@ -53,7 +63,12 @@ def _free_dropped(context: Context, kind: type[Facet]) -> None:
         delete_attributes(handle, context)
     except Exception:
         log.exception("the delete callback of an attribute of a dropped communicator raised")
-    if not context.freed:
+    # Last, since the callback of a communicator that was dropped with this one may use it.
+    owner.dropped.append(partial(_release_unless_freed, handle))
+
+
+def _release_unless_freed(handle: Facet) -> None:
+    if (context := handle._find()) is not None:
         release(context)
 
 

@@ -117,6 +117,8 @@ class Rank(Host):
         self.sweep_at = 0
         self.dropped: deque[Callable[[], None]] = deque()
         """What frees each object whose last handle is gone. Any thread may add to it."""
+        self.on_any_peer_gone: dict[Callable[[], None], None] = {}
+        """What is called soon after each peer's end."""
         self.dead: list[int] = []
         self.waits: dict[Operation, None] = {}
         """The pending operations that no mailbox or peer knows of."""
@@ -213,7 +215,7 @@ class Rank(Host):
 
     def free_dropped(self) -> None:
         """Free what the program has dropped. Not from a finalizer, which may interrupt anything."""
-        for _ in range(len(self.dropped)):
+        while self.dropped:
             self.dropped.popleft()()
 
     def retire(self, context: Context) -> None:
@@ -293,6 +295,8 @@ class Rank(Host):
         """Fail the receives that a peer's end leaves without hope."""
         if self.desk is not None:
             self.desk.on_peer_gone()
+        for callback in self.on_any_peer_gone:
+            self.engine.call_later(0, callback)
         if peer.died and peer.process not in self.dead:
             self.note_death(peer.process)
         else:

@@ -18,7 +18,8 @@ a rank that is dead, or -1, as its ``detail``.
 
 A window that the ranks give up one by one, without a `Free`, is released over a binary tree. A
 FREED with the ``count`` `UNUSED_BELOW` goes up once a whole subtree has given it up, and one with
-`UNUSED_BY_ALL` comes down from rank 0.
+`UNUSED_BY_ALL` comes down from the root. The tree skips the ranks that have left or died, and a
+rank whose parent goes tells its new one.
 """
 
 from typing import NamedTuple

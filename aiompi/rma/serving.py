@@ -83,6 +83,7 @@ class Server(Exchange):
         self.retained: Exposure | None = None
         self.unused: set[int] = set()
         """Of this rank and its children in the tree, those that no longer use the window."""
+        self.reported_to = -1
         self.on_unused_by_all: Callable[[], None] = lambda: None
 
     def open(self, memory: Span | None, control: Span) -> None:
@@ -105,27 +106,56 @@ class Server(Exchange):
     def _tell_freed(self, rank: int) -> None:
         self.tell("Free", rank, protocol.FREED, next(iter(self.context.roster.dead_ranks()), -1))
 
-    def _children(self) -> range:
-        first = 2 * self.context.rank + 1
-        return range(first, min(first + 2, self.context.size))
+    def _present_from(self, *ranks: int) -> list[int]:
+        """These ranks of the tree. One that is gone is replaced by its children."""
+        found: list[int] = []
+        for rank in ranks:
+            if rank < self.context.size:
+                present = self.is_present(rank)
+                found += [rank] if present else self._present_from(2 * rank + 1, 2 * rank + 2)
+        return found
+
+    def _parent_and_children(self) -> tuple[int, list[int]]:
+        """This rank's neighbours in the tree of those that are present. The root is its own parent.
+
+        If rank 0 is gone, the first rank without an ancestor is the parent of the other such ranks.
+        """
+        ours = parent = self.context.rank
+        children = self._present_from(2 * ours + 1, 2 * ours + 2)
+        while parent:
+            parent = (parent - 1) // 2
+            if self.is_present(parent):
+                return parent, children
+        root, *others = self._present_from(0)
+        return root, children + others if root == ours else children
 
     def note_unused(self, rank: int) -> None:
         """This rank will send no more requests, or no rank in the subtree of a child will."""
-        ours = self.context.rank
         self.unused.add(rank)
-        if not self.unused.issuperset([ours, *self._children()]):
+        self._report_unused()
+
+    def _report_unused(self) -> None:
+        context = self.context
+        if context.rank not in self.unused or context.office.leaving:
             return
-        if ours:
-            self.tell("Free", (ours - 1) // 2, protocol.FREED, 0, protocol.UNUSED_BELOW)
-        else:
-            self._note_unused_by_all()
+        context.owner.on_any_peer_gone[self._report_unused] = None
+        parent, children = self._parent_and_children()
+        if parent != self.reported_to and self.unused.issuperset(children):
+            self.reported_to = parent
+            if parent == context.rank:
+                self._note_unused_by_all()
+            else:
+                self.tell("Free", parent, protocol.FREED, 0, protocol.UNUSED_BELOW)
 
     def _note_unused_by_all(self) -> None:
-        if self.context.rank in self.unused:
+        context = self.context
+        if context.rank in self.unused:
+            context.owner.on_any_peer_gone.pop(self._report_unused, None)
+            children = self.unused.union(self._parent_and_children()[1]) - {context.rank}
             self.unused.clear()
-            for child in self._children():
+            for child in sorted(children):
                 self.tell("Free", child, protocol.FREED, 0, protocol.UNUSED_BY_ALL)
-            self.context.engine.call_later(0, self.on_unused_by_all)  # not amid its own message
+            context.engine.call_later(0, self.on_unused_by_all)  # not amid its own message
 
     def close(self, orderly: bool) -> None:
         """Stop serving. Unless that is ``orderly``, others may still be using the window."""

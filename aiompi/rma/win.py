@@ -21,7 +21,7 @@ from aiompi.comm.phases import Phases
 from aiompi.core.constants import PROC_NULL
 from aiompi.core.sites import caller_site, format_site
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
-from aiompi.keyvals import Callback, Keyvals, delete_all
+from aiompi.keyvals import Attributes, Callback, Keyvals, delete_all
 from aiompi.leaf.memory import Span
 from aiompi.rma import constants
 from aiompi.rma.creating import Construction, span_of
@@ -53,11 +53,13 @@ class Shared:
     def __init__(self, window: Window) -> None:
         self.window = window
         self.site = caller_site()
+        self.attributes: Attributes = {}
+        """Not in the window, which the rank holds: a value may refer to a handle."""
 
     def __del__(self) -> None:
         window, context = self.window, self.window.context
         if not window.freed and context.engine.thread:
-            context.owner.dropped.append(partial(_give_up_dropped, window))
+            context.owner.dropped.append(partial(_give_up_dropped, self))
             warnings.warn(
                 f"the window made at {format_site(self.site)} was dropped without Free() on rank "
                 f"{context.rank}; it keeps its memory until every rank has dropped it",
@@ -66,13 +68,14 @@ class Shared:
             )
 
 
-def _give_up_dropped(window: Window) -> None:
+def _give_up_dropped(shared: Shared) -> None:
+    window = shared.window
     if window.freed:
         return
     handle = Win()
-    handle._window = window
+    handle._window, handle._shared = window, shared
     try:
-        delete_all(handle, window.properties.attributes)
+        delete_all(handle, shared.attributes)
     except Exception:
         log.exception("the delete callback of an attribute of a dropped window raised")
     handle._window = None
@@ -99,6 +102,11 @@ class Win(WinEpochs):
     def _known(self, name: str) -> Window:
         """The window, for a local question."""
         return self._find() or self._live(name)
+
+    def _attributes(self, name: str) -> Attributes:
+        self._known(name)
+        assert self._shared is not None
+        return self._shared.attributes
 
     def __bool__(self) -> bool:
         return self._find() is not None
@@ -193,7 +201,7 @@ class Win(WinEpochs):
         """
         window = self._live("Free")
         check_closed(window, "Free", "start", "post", "lock")
-        delete_all(self, window.properties.attributes)
+        delete_all(self, self._attributes("Free"))
         meeting = _farewell(window)
 
         async def body() -> None:
@@ -380,15 +388,15 @@ class Win(WinEpochs):
         }
         if integer(keyval, "Get_attr: keyval", ErrorClass.KEYVAL) in predefined:
             return predefined[keyval]
-        return keyvals.get(window.properties.attributes, keyval)
+        return keyvals.get(self._attributes("Get_attr"), keyval)
 
     def Set_attr(self, keyval: int, attrval: Any) -> None:
         """Keep ``attrval`` under ``keyval``, once any old value has been deleted."""
-        keyvals.set(self, self._known("Set_attr").properties.attributes, keyval, attrval)
+        keyvals.set(self, self._attributes("Set_attr"), keyval, attrval)
 
     def Delete_attr(self, keyval: int) -> None:
         """Delete the value for ``keyval``, if there is one. It stays if its callback raises."""
-        keyvals.delete(self, self._known("Delete_attr").properties.attributes, keyval)
+        keyvals.delete(self, self._attributes("Delete_attr"), keyval)
 
     @property
     def attrs(self) -> tuple[int, int, int]:

@@ -1,5 +1,6 @@
 """What a program drops without `Free` is freed for it, and nothing that it can still reach is."""
 
+import asyncio
 import gc
 import os
 import tracemalloc
@@ -33,6 +34,13 @@ async def make_windows(comm):
     await MPI.Win.Create_dynamic(comm=comm)
 
 
+async def make_handles_that_their_attributes_refer_to(comm):
+    for handle in await comm.Dup(), await MPI.Win.Allocate(8, comm=comm):
+        keyval = handle.Create_keyval()
+        handle.Set_attr(keyval, [handle])
+        handle.Free_keyval(keyval)
+
+
 async def leave_windows_by_errors(comm):
     with suppress(KeyError):
         async with MPI.Win.Allocate(8, comm=comm):
@@ -41,7 +49,15 @@ async def leave_windows_by_errors(comm):
         await MPI.Win.Allocate(-1 if comm.rank == 1 else 8, comm=comm)
 
 
-@pytest.mark.parametrize("make", [make_communicators, make_windows, leave_windows_by_errors])
+@pytest.mark.parametrize(
+    "make",
+    [
+        make_communicators,
+        make_windows,
+        make_handles_that_their_attributes_refer_to,
+        leave_windows_by_errors,
+    ],
+)
 async def test_contexts_do_not_pile_up(make):
     async def main(comm):
         rank, counts = comm._live().owner, []
@@ -119,6 +135,47 @@ async def test_the_attributes_of_a_dropped_communicator_are_deleted():
         return deleted
 
     assert await simulate(main, ranks=1) == [[11]]
+
+
+async def test_a_delete_callback_can_use_a_communicator_that_was_dropped_with_its_own():
+    async def main(comm):
+        sizes = []
+        keyval = MPI.Comm.Create_keyval(
+            None, lambda comm, _, value: sizes.extend(each.size for each in value)
+        )
+        inner, outer = await comm.Dup(), await comm.Dup()
+        outer.Set_attr(keyval, (inner, outer))
+        del inner, outer
+        gc.collect()
+        await comm.Dup()
+        return sizes
+
+    assert await simulate(main, ranks=1) == [[1, 1]]
+
+
+@pytest.mark.parametrize("leavers", [{0}, {1}, {5}, {0, 1, 3}])
+@pytest.mark.parametrize("early", [False, True])
+async def test_a_dropped_window_is_released_without_the_ranks_that_left(leavers, early):
+    async def main(comm):
+        stayers = await comm.Split(comm.rank in leavers)
+        win = await MPI.Win.Allocate(8, comm=comm)
+        context = win._window.context
+        if comm.rank in leavers:
+            await asyncio.sleep(0 if early else 2)
+            return True
+        await asyncio.sleep(1)
+        if comm.rank != 4:
+            del win
+        await stayers.Dup()
+        await asyncio.sleep(2)
+        assert not context.freed
+        await stayers.Barrier()
+        win = None
+        await stayers.Dup()
+        await asyncio.sleep(1)
+        return context.freed
+
+    assert all(await simulate(main, ranks=6, hosts=2, latency=1e-6))
 
 
 @pytest.mark.parametrize("hosts", [1, 2])
