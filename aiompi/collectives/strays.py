@@ -122,6 +122,7 @@ def _mismatch_in(context: Context) -> MismatchError | None:
     if (
         sent is None
         or context.id + 1 in context.office.strays
+        or (ledger is not None and ledger.calls())  # cancelled, or cut short by the leave
         or any(message.flags & FAILED for message in messages)
         or context.roster.dead_ranks()
     ):

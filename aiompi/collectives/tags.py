@@ -7,6 +7,9 @@ so a tag that is used again gives no call id and no context id twice.
 
 Between its answer and the decision, a rank can't know the id of a new call. Such a call is
 ``held``: it starts as usual, but exchanges no message until the decision. Tag 0 is never retired.
+
+A rank that has finished a call and now computes must not hold up the others in that call. So rank 0
+tells them of its own calls until it decides. A call that it has made keeps its id, and is not held.
 """
 
 import hashlib
@@ -38,8 +41,8 @@ DEFAULT_KEY = hash_tag(0)
 class Series:
     """The calls with one tag: how many there were, and the fingerprint of the last to finish."""
 
-    def __init__(self, key: int) -> None:
-        self.key = key
+    def __init__(self, key: int, hashed: int = DEFAULT_KEY) -> None:
+        self.key, self.hashed = key, hashed
         self.calls = 0
         self.last_detail = self.last_element = self.last_count = 0
         self.failed: list[int] | None = None
@@ -62,7 +65,6 @@ class TagTable:
         self.ledger = ledger
         self.context = ledger.context
         self.by_tag: dict[int | str, Series] = {}
-        self.hashes: dict[int | str, int] = {}
         self.epoch = 0
         self.reserved: dict[int, int] = {}
         """By hash, the keys of the kept tags that only other ranks have used yet."""
@@ -74,6 +76,8 @@ class TagTable:
         self.answer: dict[int, int] | None = None
         self.heard: dict[int, tuple[int, int]] = {}
         """By hash: a number of calls, and how many ranks gave that number."""
+        self.staying: set[int] = set()
+        """The hashes of the tags that the coming decision is sure to keep."""
         self.declined = False
         self.held: list[Any] = []
 
@@ -83,36 +87,43 @@ class TagTable:
         if series is None:
             if len(self.by_tag) >= self.limit and self.context.rank == 0 and not self.awaited:
                 self._ask()
-            hashed = self.hashes[tag] = hash_tag(tag)
-            series = self._open(tag, self._key(hashed))
+            series = self._open(tag, hash_tag(tag))
+        if self.awaited and self.context.rank == 0 and series.hashed not in self.staying:
+            self.staying.add(series.hashed)
+            self._send(self._others(), letters.USED, [(series.hashed, IN_USE)])
         return series
 
     def hold(self, call: Any) -> bool:
         """Whether a new call has to wait for rank 0's decision, which then calls its ``resume``."""
-        if self.answer is not None:
+        held = self.answer is not None and call.series.hashed not in self.staying
+        if held:
             self.held.append(call)
-        return self.answer is not None
+        return held
 
     def _key(self, hashed: int) -> int:
         key: int = self.reserved.get(hashed, (hashed + self.epoch * DEFAULT_KEY) % (1 << 62))
         return key
 
-    def _open(self, tag: int | str, key: int) -> Series:
-        series = self.by_tag[tag] = self.ledger.by_key[key] = Series(key)
+    def _open(self, tag: int | str, hashed: int) -> Series:
+        key = self._key(hashed)
+        series = self.by_tag[tag] = self.ledger.by_key[key] = Series(key, hashed)
         return series
 
     def _counters(self) -> dict[int, int]:
-        in_use = {call.series for call in self.ledger.calls()}
+        in_use = self.staying | {call.series.hashed for call in self.ledger.calls()}
         return {
-            self.hashes[tag]: IN_USE if series in in_use else series.calls
-            for tag, series in self.by_tag.items()
+            series.hashed: IN_USE if series.hashed in in_use else series.calls
+            for series in self.by_tag.values()
         }
 
-    def _post(self, peers: list[Peer], kind: int, entries: Iterable[tuple[int, int]] = ()) -> None:
+    def _send(self, peers: list[Peer], kind: int, entries: Iterable[tuple[int, int]]) -> None:
         packed = b"".join([ENTRY.pack(*entry) for entry in entries])
         size = ENTRY.size * ENTRIES_PER_LETTER
         for start in range(0, len(packed), size):
-            letters.post(peers, letters.COUNTERS, self.context.id, packed[start : start + size])
+            letters.post(peers, kind, self.context.id, packed[start : start + size])
+
+    def _post(self, peers: list[Peer], kind: int, entries: Iterable[tuple[int, int]] = ()) -> None:
+        self._send(peers, letters.COUNTERS, entries)
         letters.post(peers, kind, self.context.id, b"")
 
     def _others(self) -> list[Peer]:
@@ -128,6 +139,8 @@ class TagTable:
         if all(peer.refusal is None for peer in others):
             self._wait_for(others)
             self._post(others, letters.ASK)
+            made = [(series.hashed, series.calls) for series in self.by_tag.values()]
+            self._send(others, letters.USED, made)
             self.advance()
 
     def on_letter(self, peer: Peer, kind: int, packed: bytes) -> None:
@@ -140,6 +153,8 @@ class TagTable:
             self._post([peer], letters.ANSWER, self.answer.items())
         elif peer not in self.awaited:
             return
+        elif kind == letters.USED:
+            self._release(ENTRY.iter_unpack(packed))
         elif kind == letters.COUNTERS:
             self._count(ENTRY.iter_unpack(packed))
         elif self.context.rank == 0:
@@ -149,6 +164,17 @@ class TagTable:
                 self._decide()
         else:
             self._end(self.heard if kind == letters.RETIRE else None)
+
+    def _release(self, entries: Iterable[tuple[int, int]]) -> None:
+        """Let the calls go on whose tags rank 0 uses now, or has used more often than we had."""
+        answer = self.answer or {}
+        for hashed, calls in entries:
+            if calls == IN_USE or calls > answer.get(hashed, 0):
+                self.staying.add(hashed)
+        released = [call for call in self.held if call.series.hashed in self.staying]
+        self.held = [call for call in self.held if call.series.hashed not in self.staying]
+        for call in released:
+            call.resume()
 
     def _count(self, entries: Iterable[tuple[int, int]]) -> None:
         heard = self.heard
@@ -189,29 +215,30 @@ class TagTable:
             self._retire_all_but(kept)
         self.context.owner.recovery().tag_tables.pop(self, None)
         self.awaited, self.answer, self.heard, self.declined = set(), None, {}, False
-        held, self.held = self.held, []
+        held, self.held, self.staying = self.held, [], set()
         for call in held:
             call.resume()
 
     def _retire_all_but(self, kept: dict[int, Any]) -> None:
         assert self.answer is not None
-        by_key, by_tag, hashes = self.ledger.by_key, self.by_tag, self.hashes
+        by_key, by_tag = self.ledger.by_key, self.by_tag
         for key in self.retired:
             del by_key[key]
-        self.reserved = {hashed: self._key(hashed) for hashed in kept.keys() - hashes.values()}
+        unused = kept.keys() - {series.hashed for series in by_tag.values()}
+        self.reserved = {hashed: self._key(hashed) for hashed in unused}
         self.epoch += 1
-        self.by_tag, self.hashes, self.retired = {}, {}, []
+        self.by_tag, self.retired = {}, []
         successors = {}
         for tag, series in by_tag.items():
-            hashed = hashes[tag]
+            hashed = series.hashed
             if hashed in kept:
-                self.by_tag[tag], self.hashes[tag] = series, hashed
+                self.by_tag[tag] = series
                 continue
             self.retired.append(series.key)
             if held := series.calls - self.answer.get(hashed, 0):
                 series.calls -= held
-                successors[series] = successor = self._open(tag, self._key(hashed))
-                successor.calls, self.hashes[tag] = held, hashed
+                successors[series] = successor = self._open(tag, hashed)
+                successor.calls = held
         for call in self.held:
             if call.series in successors:
                 call.renumber(successors[call.series], call.serial - call.series.calls)

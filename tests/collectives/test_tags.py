@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import random
 
 import numpy as np
@@ -191,6 +192,61 @@ async def test_a_root_may_run_ahead_and_go_while_tags_are_being_retired(root, fr
 
     for calls in range(5, 14):
         await simulate(main, calls, ranks=3, seed=calls)
+
+
+BLOCKING = """
+import asyncio, os, sys, aiompi as MPI
+async def main(comm):
+    for tag in range(1, 1024):
+        await comm.bcast(tag, tag=tag)
+    await comm.alltoall([0] * comm.size)
+    if comm.rank == 0:
+        await comm.bcast(0, tag="last before the exchange")
+        await comm.gather(0, root=1, tag="begins the exchange")
+        await comm.bcast(0, tag=1)
+        os.close(os.open(sys.argv[1], os.O_RDONLY))  # blocks the loop until rank 1 is done
+        return
+    table = comm._known().collectives.tags
+    while table.answer is None and not table.epoch:
+        await asyncio.sleep(0.001)
+    await comm.bcast(None, tag="last before the exchange")
+    await comm.gather(0, root=1, tag="begins the exchange")
+    await comm.bcast(None, tag=1)
+    if comm.rank == 1:
+        os.close(os.open(sys.argv[1], os.O_WRONLY))
+MPI.run(main)
+"""
+
+
+def test_a_rank_that_computes_holds_up_no_call_that_it_has_finished(launcher, tmp_path):
+    os.mkfifo(tmp_path / "fifo")
+    program = launcher.write(BLOCKING)
+    job = launcher.run("-n", 3, "--timeout", 20, program, tmp_path / "fifo")
+    assert (job.returncode, job.err) == (0, "")
+
+
+@pytest.mark.usefixtures("often")
+async def test_a_call_that_times_out_while_tags_are_being_retired_leaves_no_stray(monkeypatch):
+    monkeypatch.setattr("aiompi.collectives.tags.TagTable._decide", lambda table: None)
+
+    async def main(comm):
+        if comm.rank == 1:
+            for tag in range(1, 7):
+                await comm.bcast(tag, root=1, tag=tag)
+            await asyncio.sleep(3)
+            return
+        for tag in range(1, 6):
+            await asyncio.sleep(0.1)
+            await comm.bcast(None, root=1, tag=tag)
+        if comm.rank == 0:
+            await asyncio.sleep(2)
+            await comm.bcast(None, root=1, tag=6)
+        else:
+            await asyncio.sleep(0.1)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(comm.bcast(None, root=1, tag=6), 1)
+
+    await simulate(main, ranks=3)
 
 
 @pytest.mark.usefixtures("often")

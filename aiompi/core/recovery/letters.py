@@ -17,9 +17,9 @@ from aiompi.datatypes.elements import UNTYPED
 
 REVOKE, PASS, JOIN, PROPOSE, ACCEPT, COMMIT = range(6)
 """A letter's first item. The second is a context id."""
-ASK, COUNTERS, ANSWER, DECLINE, RETIRE = range(6, 11)
+ASK, USED, COUNTERS, ANSWER, DECLINE, RETIRE = range(6, 12)
 """The same, for the letters by which ranks retire collective tags."""
-CANCELLED = 11
+CANCELLED = 12
 """The sender has cancelled a constructor. The second item is the ``origin`` of what that makes."""
 PART_SIZE = 1000
 LONGEST_LETTER = 16 << 20
