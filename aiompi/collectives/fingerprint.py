@@ -10,7 +10,9 @@ give, or else of the shape of a broadcast array, which need not agree.
 
 import dis
 import hashlib
+import re
 import sys
+from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -51,13 +53,34 @@ KINDS = [
 ]
 KIND = {name: index for index, name in enumerate(KINDS)}
 ROOTED_REDUCTIONS = KIND["Reduce"], KIND["reduce"]
+PADDING = {"NOP", "EXTENDED_ARG", "PUSH_NULL", "NOT_TAKEN"}
+SAME_AS = {"LOAD_METHOD": "LOAD_ATTR"}
+"""``np.add(a, b)`` compiles to either, as its module or notebook cell imports ``np`` or not."""
 
 
 def _behaviour(value: Any) -> Any:
     """A constant without what may differ between equal functions: names, lines, a set's order."""
     if isinstance(value, CodeType):
-        return [(each.opname, _operand(value, each)) for each in dis.get_instructions(value)]
+        return list(_steps(value))
     return sorted(map(ascii, value)) if isinstance(value, frozenset) else value
+
+
+def _steps(code: CodeType) -> Iterator[tuple[str, Any]]:
+    """The instructions, without what depends on line breaks or on the module's imports."""
+    steps: list[tuple[str, Any]] = []
+    places = {}
+    for each in dis.get_instructions(code):
+        places[each.offset] = len(steps)
+        name = SAME_AS.get(each.opname, each.opname).replace("_BORROW", "")
+        if each.opcode in dis.hasjrel:
+            steps.append((name, each))
+        elif each.opcode in dis.haslocal and isinstance(each.argval, tuple):
+            # Two instructions in one, if they are on one line.
+            steps += zip(re.findall(r"[A-Z]+_FAST", name), divmod(each.arg or 0, 16), strict=True)
+        elif name not in PADDING:
+            steps.append((name, _operand(code, each)))
+    for name, operand in steps:
+        yield name, places[operand.argval] if isinstance(operand, dis.Instruction) else operand
 
 
 def _operand(code: CodeType, instruction: dis.Instruction) -> Any:

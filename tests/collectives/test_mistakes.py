@@ -202,6 +202,20 @@ async def test_the_constants_and_inner_code_of_functions_count():
         assert all(isinstance(error, MPI.MismatchError) for error in errors)
 
 
+@pytest.mark.parametrize(
+    "other",
+    [
+        "import numpy as np\nop = lambda a, b: np.add(a, b) if a else b",
+        "op = lambda a, b: (\n np.add(\n a,\n b,\n )\n if a\n else b)",
+    ],
+)
+async def test_a_function_is_the_same_wherever_it_was_compiled(other):
+    modules = [{"np": np}, {"np": np}]
+    exec("op = lambda a, b: np.add(a, b) if a else b", modules[0])
+    exec(other, modules[1])
+    assert await outcomes(lambda c: c.allreduce(1, modules[c.rank]["op"]), ranks=2) == [2, 2]
+
+
 async def test_roots_are_compared_beside_a_function_that_cannot_be():
     errors = await outcomes(lambda c: c.reduce(1, [add, operator.add][c.rank], c.rank), ranks=2)
     assert all("root=0" in str(error) and "root=1" in str(error) for error in errors)
