@@ -1,6 +1,6 @@
 """A deadlock is reported with no option, and a job that is only idle or busy prints nothing.
 
-The jobs look every 20 ms, and not every few seconds.
+Most of the jobs look every 20 ms, and not every few seconds.
 """
 
 import re
@@ -34,6 +34,22 @@ def program(body):
 
 def test_a_report_is_due_within_30_seconds():
     assert 3 * INTERVAL + 3 * GATHERING_TIME < 30
+
+
+DIFFERING_TAGS = """
+import asyncio, aiompi as MPI
+async def main(comm):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(comm.allreduce(1, tag=f"a{comm.rank}"))
+        group.create_task(comm.bcast(1, root=1 - comm.rank, tag=f"b{comm.rank}"))
+MPI.run(main)
+"""
+
+
+def test_differing_tags_in_two_tasks_of_each_rank_are_reported_with_default_settings(launcher):
+    job = launcher.start("-n", 2, "--timeout", 30, source=DIFFERING_TAGS)
+    report = job.read_until("a cycle of 2 ranks", fd=job.stderr.fileno())
+    assert report.startswith("aiompi: deadlock: ranks 0, 1 wait only for one another")
 
 
 DEADLOCKS = """
