@@ -206,7 +206,7 @@ async def main(comm):
         await comm.bcast(0, tag=1)
         os.close(os.open(sys.argv[1], os.O_RDONLY))  # blocks the loop until rank 1 is done
         return
-    table = comm._known().collectives.tags
+    table = comm._known().collectives.tag_table()
     while table.answer is None and not table.epoch:
         await asyncio.sleep(0.001)
     await comm.bcast(None, tag="last before the exchange")
