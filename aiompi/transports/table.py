@@ -14,7 +14,7 @@ from aiompi.errors import UnsupportedError
 from aiompi.leaf.memory import Span
 from aiompi.transports.remote import Region, RemoteRegion
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 HEADER_SIZE = 56
 WHOLE_FRAME = 64 * 1024
 """A payload up to this long is delivered in one piece."""
