@@ -74,6 +74,8 @@ cdef class Peer(Inbox):
     cdef bint _is_from_backlog(self, Message message) except -1
     cdef bint _lend(self) except -1
     cdef object _seek_if_stalled(self)
+    @cython.locals(message=Message, unmatched=bint)
+    cdef object _on_cancel(self, int token)
     @cython.locals(message=Message)
     cdef Message _streaming(self, Header frame, Py_ssize_t nbytes)
     @cython.locals(message=Message)

@@ -5,6 +5,7 @@ without one. The launcher's notice decides only for a peer that can have no fram
 """
 
 import errno
+import operator
 import os
 from collections import OrderedDict
 from functools import partial
@@ -30,6 +31,8 @@ from aiompi.core.receiving import Gatekeeper, Mailbox
 from aiompi.core.sending import Refusal, Send
 from aiompi.core.wire import (
     BACKLOG,
+    CANCEL,
+    CANCEL_REPLY,
     COLLECTIVE,
     CREDIT,
     DATA,
@@ -376,6 +379,10 @@ class Peer(Inbox):
             self.on_credit(frame.size)
         elif kind == BACKLOG:
             self._on_backlog_signal(frame.token, frame.context, frame.tag)
+        elif kind == CANCEL:
+            self._on_cancel(frame.token)
+        elif kind == CANCEL_REPLY:
+            self.on_cancel_reply(frame.token, frame.size != 0)
         elif kind == PAUSE:
             self._on_pause()
         elif kind == FAREWELL:
@@ -460,6 +467,21 @@ class Peer(Inbox):
         remote = self.remote_backlogs.pop(context)
         self.unsought.pop(remote, None)
         remote.end()
+
+    def _on_cancel(self, token: int) -> None:
+        message = self.arriving.get(token)
+        if message is None or message.target is not None:
+            return  # the send ends anyway, since its payload was asked for or turned down
+        unmatched = message.waiting
+        if unmatched:
+            self.office.mailbox(message.context).unexpected.remove(message)
+        elif message.order < 0:
+            remote = self.remote_backlogs[message.context]
+            unmatched = bool(remote.take_unmatched(partial(operator.is_, message)))
+        if unmatched:
+            del self.arriving[token]
+            message.refund()
+        self.send_control(CANCEL_REPLY, token, unmatched, None)
 
     def _on_farewell(self, failed: bool) -> None:
         self._gone(partial(_died, "it left with an error") if failed else _left, failed)

@@ -22,15 +22,16 @@ cdef class Send(Operation):
     cdef readonly int token
     cdef readonly Py_ssize_t nbytes
     cdef Py_ssize_t position
-    cdef public bint left, delivered, buffered
+    cdef public bint left, delivered, buffered, withdrawing
     cdef readonly bint live
-    cdef bint retried, prompt, streams, free_offer
+    cdef bint retried, prompt, streams, free_offer, consumed
     cdef public DirectCopy copy
     cdef Detachment detachment
 
     cpdef object prepare(self, int64_t context, Buffer payload, int flags)
     cdef object end(self, object error)
     cdef bint settle(self) except -1
+    cpdef object consume(self)
     cpdef object child_finished(self, Operation child)
 
 
@@ -104,6 +105,8 @@ cdef class Outbox(Link):
     @cython.locals(send=Send)
     cdef object on_pull(self, int token)
     cdef object on_share(self, int token)
+    @cython.locals(send=Send)
+    cdef object on_cancel_reply(self, int token, bint dropped)
     @cython.locals(send=Send)
     cdef object on_taken(self, int token, bint copied)
     cdef object count_single_copy(self, Send send)

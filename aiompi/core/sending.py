@@ -3,8 +3,9 @@
 A small message that has credit leaves as one EAGER frame. Any other leaves as an OFFER, and its
 payload waits for the receiver: to PULL it in DATA frames, or to copy it directly. Envelopes keep
 their order. Control frames go before envelopes, and envelopes before DATA. Once its envelope has
-left, a message is delivered even if its send is cancelled. An OFFER for which the receiver has no
-room waits in the `Backlog`, and so does every later message of its context.
+left, a message is delivered even if its send is cancelled; only MPI's ``Cancel`` of a synchronous
+send asks the receiver to drop it. An OFFER for which the receiver has no room waits in the
+`Backlog`, and so does every later message of its context.
 """
 
 from collections import deque
@@ -17,6 +18,7 @@ from aiompi.core.engine import FINISHED_JOB, IDLE, WORKED, Engine
 from aiompi.core.operation import Operation
 from aiompi.core.wire import (
     BACKLOG,
+    CANCEL,
     COLLECTIVE,
     DATA,
     EAGER,
@@ -32,6 +34,7 @@ from aiompi.core.wire import (
 )
 from aiompi.counters import Counters
 from aiompi.datatypes.buffers import NOTHING, Buffer
+from aiompi.errors import PeerLeftError
 from aiompi.leaf.memory import Span
 from aiompi.transports.table import HEADER_SIZE, Connection, DirectCopy, Link, Transport
 
@@ -63,6 +66,9 @@ class Send(Operation):
     """Whether its OFFER counts against `FREE_OFFERS`."""
     buffered: bool
     """Whether its caller is told that it is complete while the outbox still has it."""
+    withdrawing: bool
+    """Whether a CANCEL has been sent for it."""
+    consumed: bool
     copy: DirectCopy | None
     detachment: "Detachment | None"
 
@@ -75,7 +81,7 @@ class Send(Operation):
         self.detail = payload.shape
         self.count = self.token = self.position = 0
         self.live = self.left = self.delivered = self.retried = self.prompt = self.streams = False
-        self.free_offer = self.buffered = False
+        self.free_offer = self.buffered = self.withdrawing = self.consumed = False
         self.copy = self.detachment = None
 
     def arguments(self) -> str:
@@ -102,16 +108,29 @@ class Send(Operation):
         return True
 
     def withdraw(self) -> None:
-        if not self.left:
+        if isinstance(self.error, PeerLeftError) and not self.consumed:
+            self.cancelled, self.error = True, None  # undelivered, and nobody has been told so
+        elif not self.left:
             Operation.withdraw(self)
-        elif not (self.done or self.cancelled or self.flags & SYNCHRONOUS):
-            # MPI wants the wait after a Cancel to return, so it completes as a buffered send does.
-            self.buffered = True
-            detachment = self.detach()
-            if detachment.done:
-                self._complete()
-            else:
-                detachment.watch(self._complete)
+        elif not self.flags & SYNCHRONOUS:
+            self.complete_from_copy()
+        elif not (self.done or self.cancelled):  # it may not complete unless it has been matched
+            self.withdrawing = True
+            self.outbox.send_control(CANCEL, self.token, 0, None)
+
+    def consume(self) -> None:
+        self.consumed = True
+
+    def complete_from_copy(self) -> None:
+        """Complete as a buffered send does, since MPI wants the wait after a Cancel to return."""
+        if self.done or self.cancelled:
+            return
+        self.buffered = True
+        detachment = self.detach()
+        if detachment.done:
+            self._complete()
+        else:
+            detachment.watch(self._complete)
 
     def _complete(self) -> None:
         if not self.done:
@@ -564,6 +583,16 @@ class Outbox(Link):
                 self.count_single_copy(send)
             self.forget(send, None)
 
+    def on_cancel_reply(self, token: int, dropped: bool) -> None:
+        """The receiver has answered a CANCEL."""
+        send = self.take_offered(token) if dropped else self.offered.get(token)
+        if send is not None and dropped:
+            send.left = False
+            send.cancelled = True
+            self.forget(send, None)
+        elif send is not None:
+            send.complete_from_copy()
+
     def count_single_copy(self, send: Send) -> None:
         """Count a send whose payload went without frames."""
         counters = self.counters_for(send.flags)
@@ -613,4 +642,7 @@ class Outbox(Link):
         for send in sends:
             if send.copy is not None:
                 send.copy.pause()
-            self.forget(send, refusal(send))
+            error = refusal(send)
+            if send.withdrawing and not send.done and isinstance(error, PeerLeftError):
+                send.cancelled = True
+            self.forget(send, error)

@@ -37,6 +37,10 @@ PAID_OFFER = 10
 """An OFFER that costs credit, because its sender has used up its free ones."""
 BACKLOG = 11
 """A signal of `aiompi.core.backlog`, named by ``token``. Its value is in the place of the tag."""
+CANCEL = 12
+"""Sender to receiver: drop the synchronous message ``token``, if nothing has matched it."""
+CANCEL_REPLY = 13
+"""The value is 1 if the message was dropped, and 0 if it had been matched."""
 
 SYNCHRONOUS = 1
 SMALL = 2

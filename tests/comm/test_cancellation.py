@@ -280,13 +280,57 @@ async def test_a_buffer_that_changed_after_done_is_not_put_back_as_the_message(c
         assert np.array_equal(room, data)
 
 
-async def test_mpi_cancel_spares_a_send_whose_envelope_has_left(comm, each_protocol):
+async def test_mpi_cancel_spares_a_synchronous_send_that_is_matched(comm, each_protocol):
     request, status = await comm.issend("sent", 1 - comm.rank), MPI.Status()
+    message = await comm.mprobe()
     await comm.barrier()
     request.Cancel()
-    assert await comm.recv() == "sent"
     await request.Wait(status)
     assert not status.Is_cancelled()
+    assert await message.recv() == "sent"
+
+
+async def test_mpi_cancel_takes_back_a_synchronous_send_that_is_not_matched(comm, count):
+    request, status = await comm.Issend(np.arange(count), 1 - comm.rank), MPI.Status()
+    await comm.probe()
+    await comm.barrier()
+    request.Cancel()
+    await request.Wait(status)
+    assert status.Is_cancelled()
+    await comm.barrier()
+    assert await comm.sendrecv("next", 1 - comm.rank) == "next"
+
+
+@pytest.mark.ranks(2, simulate=True)
+async def test_mpi_cancel_takes_back_the_sends_to_a_rank_that_leaves(comm, caplog):
+    if comm.rank == 1:
+        await comm.probe(tag=2)
+        await comm.send(None, 0)
+        return
+    early, late, taken = [await comm.issend(None, 1, tag) for tag in range(3)]
+    await comm.recv()
+    early.Cancel()
+    with pytest.raises(MPI.PeerLeftError):
+        await taken
+    late.Cancel()
+    taken.Cancel()
+    await MPI.Request.Waitall([early, late], statuses := [])
+    assert [status.Is_cancelled() for status in statuses] == [True, True]
+    assert not taken.cancelled()
+
+
+@pytest.mark.ranks(2, simulate=True, env={"AIOMPI_BUDGET": "0"})
+async def test_mpi_cancel_takes_back_synchronous_sends_past_the_budget(comm):
+    requests, statuses = [await comm.issend(None, 1 - comm.rank, tag) for tag in range(80)], []
+    await comm.probe(tag=75)
+    await comm.barrier()
+    for request in reversed(requests):
+        request.Cancel()
+    await MPI.Request.Waitall(requests, statuses)
+    assert all(status.Is_cancelled() for status in statuses)
+    await comm.barrier()
+    assert await comm.sendrecv("next", 1 - comm.rank, 75, recvtag=75) == "next"
+    assert not comm.iprobe()
 
 
 @pytest.mark.ranks(2, transport=["shm", "tcp"], env={"AIOMPI_RING_SIZE": "4K"})
