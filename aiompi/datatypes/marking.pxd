@@ -20,6 +20,8 @@ cdef class Marker:
 
     cdef object run(self, object value)
     cdef object mark(self, object value, int depth)
+    @cython.locals(length=Py_ssize_t, room=Py_ssize_t)
+    cdef bint _may_repeat(self, str text) except -1
     cdef object _mark_shared(self, object value, int depth)
     cdef object _repeat(self, object key, object value, int depth)
     cdef object _mark_once(self, object key, object value, int depth)

@@ -89,20 +89,32 @@ class Marker:
     def mark(self, value: Any, depth: int) -> Any:
         """One value of the object."""
         kind = type(value)
-        if kind is bool or value is None:
+        if kind is str:
+            if self._may_repeat(value):
+                return value
+        elif kind is bool or value is None:
             return value
-        if kind is float:
+        elif kind is float:
             self.distinct_bytes += FLOAT_COST
             return value
-        if kind is int:
+        elif kind is int:
             if value.bit_length() < 64:
                 return value
             return [BIG_INT, value.to_bytes(value.bit_length() // 8 + 1, signed=True)]
-        if kind is str and len(value) <= SHORT_STRING:
-            return value
         if getrefcount(value) <= UNSHARED:
             return self._rewrite(value, depth)
         return self._mark_shared(value, depth)
+
+    def _may_repeat(self, text: str) -> bool:
+        """Count a string as a repeat if the message can afford that, which saves looking it up."""
+        length = len(text)
+        if length <= SHORT_STRING:
+            return True
+        room = 2 * self.distinct_bytes - self.repeated_bytes
+        if length > room or self.references is not None or not text.isascii():
+            return False
+        self.repeated_bytes += length
+        return True
 
     def _mark_shared(self, value: Any, depth: int) -> Any:
         """A value that may occur more than once."""
