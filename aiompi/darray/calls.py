@@ -7,6 +7,7 @@ ranks that make different calls get an error and stay in step.
 """
 
 import asyncio
+import contextlib
 import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, TypeVar
@@ -17,6 +18,8 @@ from aiompi.darray.errors import KINDS, BadTypeError, blamed
 T = TypeVar("T")
 Tag = int | str
 Pending = Coroutine[Any, Any, T]
+PLACES = 2
+"""The collectives in a call whose operands need no redistribution."""
 
 
 class Call(Coroutine[Any, Any, T]):
@@ -91,13 +94,18 @@ def clean_up(cleanups: list[Callable[[], object]]) -> None:
 
 
 class Opening:
-    """A call's first collective, in which all ranks learn of any rank's bad argument."""
+    """A call's first collective, in which all ranks learn of any rank's bad argument.
 
-    def __init__(self, comm: MPI.Intracomm, name: str, tag: Tag) -> None:
+    ``places`` gives the number of collectives in the whole call.
+    """
+
+    def __init__(
+        self, comm: MPI.Intracomm, name: str, tag: Tag, places: Callable[[], int] = lambda: PLACES
+    ) -> None:
         if not isinstance(comm, MPI.Intracomm):
             raise BadTypeError(f"{name}: comm is {comm!r}; give an Intracomm")
         self.comm = comm
-        self.name = name
+        self.name, self.tag, self.places = name, tag, places
         self.letters: list[Any] = []
         self.exchange = comm.alltoall(self.letters, tag=tag)
         self.close = self.exchange.close
@@ -108,17 +116,20 @@ class Opening:
         ``prepare`` checks this rank's arguments. It returns words for those that must be the same
         on all ranks, and an object for each rank, if it has any.
         """
-        size, own_error = self.comm.size, None
+        size, own_error, places = self.comm.size, None, self.places()
         try:
             words, objects = await prepare()
+        except MPI.MismatchError:  # in the redistribution of an operand, where all ranks had it
+            raise
         except Exception as error:
             own_error = blamed(error, self.name, self.comm.rank)
-            self.letters += [[KINDS.index(type(own_error)), str(own_error), None]] * size
+            self.letters += [[KINDS.index(type(own_error)), str(own_error), None, places]] * size
         else:
             words = f"{self.name} {words}"
-            self.letters += [[None, words, each] for each in objects or [None] * size]
-        letters = await self.exchange
+            self.letters += [[None, words, each, places] for each in objects or [None] * size]
+        letters = await self._exchange()
         self.letters.clear()
+        self._compare_places([letter.pop() for letter in letters])
         if own_error is not None:
             raise own_error
         for kind, text, _ in letters:
@@ -128,6 +139,30 @@ class Opening:
             if words != letters[0][1]:
                 raise disagreement(0, letters[0][1], rank, words)
         return [each for _, _, each in letters]
+
+    async def _exchange(self) -> Any:
+        try:
+            return await self.exchange
+        except MPI.MismatchError:
+            # A rank that made a plain collective took one place only, and can't know of the others.
+            # A refused tag makes all later calls raise, where they would pair with the wrong ones.
+            no_tag: Any = None
+            with contextlib.suppress(MPI.MPIError):
+                await self.comm.barrier(tag=no_tag)
+            raise
+
+    def _compare_places(self, places: list[int]) -> None:
+        """If the ranks' calls differ in length, fill up the shorter ones, and raise."""
+        most, least = max(places), min(places)
+        if most != least:
+            for _ in range(most - places[self.comm.rank]):
+                self.comm.barrier(tag=self.tag).close()
+            raise disagreement(
+                places.index(most),
+                "with distributed arguments that must be redistributed",
+                places.index(least),
+                "with fewer of them",
+            )
 
 
 def disagreement(rank: int, words: str, other_rank: int, other_words: str) -> MPI.MismatchError:

@@ -12,7 +12,7 @@ import numpy as np
 
 import aiompi as MPI
 from aiompi.darray.axes import Array, AxisMap, Indices
-from aiompi.darray.calls import Call, Opening, Pending, Tag
+from aiompi.darray.calls import PLACES, Call, Opening, Pending, Tag
 from aiompi.darray.distributions import Distribution, listed_axes
 from aiompi.darray.errors import BadTypeError, integers, rank_in
 from aiompi.darray.parts import Part
@@ -132,11 +132,15 @@ def collect(array: Part, root: Any, tag: Tag) -> Pending[Any]:
 
 
 def redistribute(
-    array: P, comm: MPI.Intracomm, describe: Callable[[], Distribution], tag: Tag
+    array: P,
+    comm: MPI.Intracomm,
+    describe: Callable[[], Distribution],
+    tag: Tag,
+    places: Callable[[], int] = lambda: PLACES,
 ) -> Pending[P]:
     """`DistArray.redistribute`, over ``comm``, to the distribution that ``describe`` gives."""
     source = array.distribution
-    opening = Opening(comm, "redistribute", tag)
+    opening = Opening(comm, "redistribute", tag, places)
     pieces: list[Any] = []
     trading = comm.alltoall(pieces, tag=tag)
     rank, size = comm.rank, comm.size

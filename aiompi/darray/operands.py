@@ -10,7 +10,7 @@ import numpy as np
 
 import aiompi as MPI
 from aiompi.darray.axes import Array
-from aiompi.darray.calls import Pending, Tag
+from aiompi.darray.calls import PLACES, Pending, Tag
 from aiompi.darray.distributions import Distribution
 from aiompi.darray.errors import BadTypeError, BadValueError
 from aiompi.darray.indexing import Selection, broadcast_shape, entries_of, is_array
@@ -93,8 +93,11 @@ class Operands:
         if isinstance(item, Part):
             wanted = aligned_with(target, item, what)
             if item.distribution != wanted:
-                call = redistribute(item, self.array.comm, lambda: wanted, self.tag)
+                call = redistribute(item, self.array.comm, lambda: wanted, self.tag, self._places)
                 self.moves.append((place, call))
+
+    def _places(self) -> int:
+        return PLACES * (len(self.moves) + 1)
 
     def close(self) -> None:
         for _, call in self.moves:

@@ -189,3 +189,26 @@ async def test_a_forgotten_await_fails_the_job():
 
     with pytest.raises(MPI.MPIError, match=r"scatter\(...\) was never awaited.*test_bad_input"):
         await simulate(main, ranks=2)
+
+
+async def test_no_call_pairs_wrongly_after_a_plain_collective_was_met():
+    async def main(comm):
+        with pytest.raises(MPI.MismatchError):
+            await (DistArray.zeros(comm, 4) if comm.rank else comm.allreduce(0))
+        for step in range(3):
+            with pytest.raises(MPI.MPIError):
+                await comm.allreduce(step)
+
+    await simulate(main, ranks=3)
+
+
+async def test_ranks_stay_in_step_if_only_some_redistribute_an_operand():
+    async def main(comm):
+        array = await DistArray.zeros(comm, 6)
+        index = await DistArray.zeros(comm, 6, dtype=int)
+        values = await DistArray.zeros(comm, 6, [Cyclic()])
+        with pytest.raises(MPI.MismatchError, match="must be redistributed"):
+            await array.scatter(index, values if comm.rank else 1.0)
+        assert [await comm.allreduce(step) for step in range(4)] == [0, 3, 6, 9]
+
+    await simulate(main, ranks=3)
