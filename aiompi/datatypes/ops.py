@@ -158,10 +158,15 @@ class Op(Operator):
         for at in range(0, target.size, step):
             reducer.apply_scattered(right, at, left, at, right, at, min(step, target.size - at))
 
-    def _check_label(self, array: Any, datatype: Any) -> None:
+    def _misreads(self, dtype: np.dtype[Any], datatype: Any) -> bool:
+        """Whether it makes junk of memory that holds ``dtype`` and is read as ``datatype``."""
+        if self._kinds not in NUMERIC or not datatype._size:
+            return False
         label, group = datatype._map().operand
-        numeric = self._kinds in NUMERIC and datatype._size and array.size
-        if numeric and _is_mislabelled(array.dtype, label[0] if group == PAIR else label):
+        return _is_mislabelled(dtype, label[0] if group == PAIR else label)
+
+    def _check_label(self, array: Any, datatype: Any) -> None:
+        if array.size and self._misreads(array.dtype, datatype):
             raise ArgumentTypeError(
                 f"{self._name} would read an array of {array.dtype} as {datatype._label()}, which "
                 "gives junk; give the array's own datatype, or none",

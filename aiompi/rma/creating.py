@@ -131,10 +131,12 @@ class Construction:
         hints = hints_of(self.info, f"{call}: info")
         unit = at_least(1, self.disp_unit, f"{call}: disp_unit", ErrorClass.DISP)
         elements = promised_elements(hints, call)
-        memory, size = None, 0
+        memory, size, dtype = None, 0, None
         if self.flavor == constants.WIN_FLAVOR_CREATE:
             memory = span_of(self.memory, call)
             size = memory.nbytes
+            held = as_array(self.memory, False)[0].dtype if size else None
+            dtype = held.str if held is not None and held.isbuiltin != 2 else None  # numpy's own
         elif self.flavor != constants.WIN_FLAVOR_DYNAMIC:
             size = at_least(0, self.memory, f"{call}: size", ErrorClass.SIZE)
             check_affordable(size, f"{call}: size")
@@ -153,7 +155,7 @@ class Construction:
             window.open(memory)
         apart = hints.get("alloc_shared_noncontig", "").strip().lower() == "true"
         native = self.flavor != constants.WIN_FLAVOR_SHARED and has_native_atomics(parent, elements)
-        return [self.name, size, unit, self.address, elements, native, apart]
+        return [self.name, size, unit, self.address, elements, native, apart, dtype]
 
     def _new_file(self, window: Window, nbytes: int) -> SharedFile:
         try:
@@ -166,7 +168,9 @@ class Construction:
         return window.file
 
     def _compare(self, seed: int, contributions: list[Any]) -> None:
-        names, sizes, units, addresses, elements, native, apart = zip(*contributions, strict=True)
+        names, sizes, units, addresses, elements, native, apart, dtypes = zip(
+            *contributions, strict=True
+        )
         for what, values in ("called", names), ("gave native_atomics", elements):
             for rank, value in enumerate(values):
                 if value != values[0]:
@@ -175,6 +179,7 @@ class Construction:
         window = self.window
         assert window is not None
         window.shares = list(map(Share, sizes, units, addresses))
+        window.dtypes = [dtype and np.dtype(dtype) for dtype in dtypes]
         window.native_elements = frozenset(elements[0])
         window.plain_updates = not elements[0]
         window.native_atomics = all(native)

@@ -26,7 +26,7 @@ cdef class Target:
 
 cdef class Shortcuts:
     cdef public Context context
-    cdef public list targets
+    cdef public list targets, dtypes
     cdef public Operation finished
     cdef public bint freed, fenced, unfenced, virtual, plain_updates
     cdef object recent_op, recent_datatype, recent_flat

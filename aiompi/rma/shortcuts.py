@@ -70,6 +70,8 @@ class Shortcuts:
         """Whether an operation has been started since the last fence, in its epoch."""
         self.virtual = context.engine.clock is not None
         self.bytes_since_clock_read = 0
+        self.dtypes: list[Any] = [None] * context.size
+        """For each rank, the dtype of the array that it gave to `Win.Create`, if any."""
         self.plain_updates = True
         self.recent_op: Any = None
         self.recent_datatype: Any = None
@@ -134,12 +136,20 @@ class Shortcuts:
         buffer.write(0, target.memory, offset, buffer.size)
         return self.note(target, 0, buffer.size)
 
+    def misreads(self, update: Any, rank: int) -> bool:
+        """Whether an update would make junk of the array that is a rank's window."""
+        dtype = self.dtypes[rank]
+        return dtype is not None and bool(update.misreads(dtype))
+
     def update_for(self, op: Any, datatype: Any) -> Update | None:
         """The update for a predefined type. ``op`` is the class `Update` for a swap."""
         if op is not self.recent_op or datatype is not self.recent_datatype:
             try:
                 update = find_swap(datatype) if op is Update else find_update(op, datatype)
             except MPIError:
+                return None
+            # Of a window that has dtypes, only this rank's own memory is reached directly.
+            if self.misreads(update, self.context.rank):
                 return None
             self.recent_op, self.recent_datatype, self.recent_update = op, datatype, update
         return self.recent_update if self.plain_updates else None

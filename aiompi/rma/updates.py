@@ -34,6 +34,12 @@ class Update:
         self.unit = datatype._size if action in (COMBINE, COMPARE) else 1
         self.reducer: Reducer = reducer
 
+    def misreads(self, dtype: Any) -> bool:
+        """Whether it would make junk of memory that holds ``dtype``."""
+        if self.action != COMBINE:
+            return False
+        return PREDEFINED[NAMES[self.code & 31]]._misreads(dtype, OPERANDS[self.code >> 5])
+
     def operand_size(self, nbytes: int) -> int:
         """The length of the operand. For a comparison it is the new value, then the expected."""
         return 0 if self.action == READ else 2 * nbytes if self.action == COMPARE else nbytes

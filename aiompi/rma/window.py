@@ -12,7 +12,13 @@ from aiompi.core.gate import Gate
 from aiompi.core.operation import Operation
 from aiompi.core.requests import Request
 from aiompi.datatypes.buffers import Buffer
-from aiompi.errors import ArgumentValueError, ErrorClass, MPIError, ProcFailedError
+from aiompi.errors import (
+    ArgumentTypeError,
+    ArgumentValueError,
+    ErrorClass,
+    MPIError,
+    ProcFailedError,
+)
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import ATOMIC, Control, fence
 from aiompi.rma import accesses
@@ -227,6 +233,13 @@ class Window(Shortcuts):
         try:
             access = check()
             offset = access.offset(lane.rank, lane.unit, None if lane.dynamic else lane.size)
+            if access.size and access.update and self.misreads(access.update, lane.rank):
+                raise ArgumentTypeError(
+                    f"{access.update.name} would read rank {lane.rank}'s window of "
+                    f"{self.dtypes[lane.rank]} as {access.place.datatype._label()}, which gives "
+                    "junk; give elements of the window's type, or make the window of bytes",
+                    ErrorClass.TYPE,
+                )
             if self.native_elements and access.update is not None:
                 self._check_promise(access, offset, lane)
         except MPIError as error:

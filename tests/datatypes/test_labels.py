@@ -111,3 +111,22 @@ async def test_a_window_refuses_a_wrong_label(comm):
     await win.Fence()
     assert np.frombuffer(win.tomemory(), "i8") == -3
     await win.Free()
+
+
+async def test_an_accumulate_must_fit_the_array_that_is_the_window():
+    async def main(comm):
+        memory = np.ones(1) if comm.rank else np.ones(1, "i8")
+        win = await MPI.Win.Create(memory, comm=comm)
+        await win.Fence()
+        for rank, good, bad in (0, "i8", "f8"), (1, "f8", "i8"):
+            await win.Accumulate(np.ones(1, good), rank)
+            with pytest.raises(TypeError, match=f"rank {rank}'s window of {np.dtype(good)} as"):
+                await win.Accumulate(np.ones(1, bad), rank)
+            with pytest.raises(TypeError, match="would read"):
+                await win.Fetch_and_op(np.ones(1, bad), np.ones(1, bad), rank, op=MPI.MAX)
+            await win.Fetch_and_op(np.ones(1, bad), np.ones(1, bad), rank, op=MPI.NO_OP)
+        await win.Fence()
+        assert memory == 3
+        await win.Free()
+
+    await simulate(main, ranks=2)
