@@ -208,8 +208,11 @@ class RemoteBacklog:
             self.add_unmatched(message)
         else:
             message.drop()
-        deferred, self.deferred = self.deferred, set()
-        for each in ended | deferred:
+        # Each receive with ANY_TAG brings another envelope, so one look after the last is enough.
+        if self.deferred and self.mailbox.posted.find(self.source, NO_TAG) is None:
+            ended |= self.deferred
+            self.deferred.clear()
+        for each in ended:
             self.serve(each)
 
     def add_unmatched(self, message: "Message") -> None:

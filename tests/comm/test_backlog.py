@@ -10,6 +10,7 @@ import pytest
 
 import aiompi as MPI
 from aiompi.comm.facet import current_rank
+from aiompi.core.backlog import RemoteBacklog
 from aiompi.core.message import Message
 from aiompi.testing import kill, simulate
 
@@ -173,6 +174,23 @@ async def match_at_random(comm, seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_matching_is_as_if_every_envelope_had_come_in_order(seed):
     asyncio.run(simulate(match_at_random, seed, ranks=3, seed=seed, env=NO_BUDGET))
+
+
+def test_receives_behind_wildcards_take_linear_work(monkeypatch):
+    async def main(comm):
+        if comm.rank == 0:
+            await MPI.Request.Waitall([await comm.isend(tag, 1, tag) for tag in range(300)])
+            return
+        await comm.probe(0, 299)
+        tags = [MPI.ANY_TAG] * 180 + [*range(200, 300)]
+        requests = [await comm.irecv(source=0, tag=tag) for tag in tags]
+        assert await MPI.Request.waitall(requests) == [*range(180), *range(200, 300)]
+        assert [await comm.recv() for _ in range(20)] == [*range(180, 200)]
+
+    served, serve = [], RemoteBacklog.serve
+    monkeypatch.setattr(RemoteBacklog, "serve", lambda *given: served.append(serve(*given)))
+    asyncio.run(simulate(main, ranks=2, seed=0, env=NO_BUDGET))
+    assert 300 < len(served) < 5 * 300
 
 
 @simulated(env=NO_BUDGET)
