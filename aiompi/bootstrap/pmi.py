@@ -9,7 +9,7 @@ import contextlib
 import socket
 from collections import deque
 
-from aiompi.bootstrap.wire import Lines, decode_pmi, encode_pmi
+from aiompi.bootstrap.wire import TRANSIENT, Lines, decode_pmi, encode_pmi, send_all
 from aiompi.errors import MPIError
 
 # Some servers limit a whole line to 1024 bytes, whatever they say of values.
@@ -89,7 +89,7 @@ class PmiClient:
     def tell(self, command: str, /, **fields: object) -> None:
         """Send a line that has no reply."""
         try:
-            self._socket.sendall(encode_pmi(command, **fields), socket.MSG_NOSIGNAL)
+            send_all(self._socket, encode_pmi(command, **fields))
         except OSError as error:
             raise MPIError(f"lost the PMI connection to the launcher: {error}") from None
 
@@ -136,6 +136,8 @@ class PmiClient:
         except BlockingIOError:
             return
         except OSError as error:
+            if error.errno in TRANSIENT:
+                return
             raise MPIError(f"lost the PMI connection to the launcher: {error}") from None
         if not data:
             raise MPIError("the launcher closed the PMI connection")

@@ -6,7 +6,6 @@ of an earlier session are dropped by their number.
 
 import contextlib
 import os
-import select
 import socket
 import sys
 import threading
@@ -19,7 +18,7 @@ from aiompi.bootstrap.environment import WANTED, Offer
 from aiompi.bootstrap.managed import Managed
 from aiompi.bootstrap.pmi import Reply, succeeded
 from aiompi.bootstrap.tracebacks import account_of
-from aiompi.bootstrap.wire import Lines, decode_control, encode_control
+from aiompi.bootstrap.wire import TRANSIENT, Lines, decode_control, encode_control, send_all
 from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
 
 
@@ -130,19 +129,14 @@ class Supervised(Managed):
         except BlockingIOError:
             return b""
         except OSError as error:
+            if error.errno in TRANSIENT:
+                return b""
             raise MPIError(f"lost the connection to {self._launcher}: {error.strerror}") from None
         if not data:
             raise MPIError(f"{self._launcher} closed the control channel")
         return data
 
     def _send(self, kind: str, **fields: object) -> None:
-        rest = memoryview(encode_control(kind, **fields))
+        line = encode_control(kind, **fields)
         with self._sending, contextlib.suppress(OSError):
-            while rest:
-                try:
-                    rest = rest[self._control.send(rest, socket.MSG_NOSIGNAL) :]
-                except BlockingIOError:
-                    # The launcher always reads, so this wait is short.
-                    room = select.poll()
-                    room.register(self._control, select.POLLOUT)
-                    room.poll()
+            send_all(self._control, line)

@@ -29,11 +29,36 @@ PMI pushes nothing, so our launcher has a control channel beside it, with a JSON
 A session's number is that of the barrier which began it, counted from 1.
 """
 
+import errno
 import json
+import select
+import socket
+import time
 from typing import Any
 
 _ENCODER = json.JSONEncoder(default=list)
 LONGEST_LINE = 16 << 20
+
+TRANSIENT = (errno.ENOBUFS, errno.ENOMEM)
+"""The kernel is short of memory for the moment. The socket is unharmed."""
+RETRY_DELAY, RETRY_TIME = 0.002, 30.0
+
+
+def send_all(sock: socket.socket, data: bytes) -> None:
+    """Block until ``data`` is sent, whatever the socket's mode. Transient errors are waited out."""
+    rest, deadline = memoryview(data), time.monotonic() + RETRY_TIME
+    while rest:
+        try:
+            rest = rest[sock.send(rest, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            # The launcher always reads, so this wait is short.
+            room = select.poll()
+            room.register(sock, select.POLLOUT)
+            room.poll()
+        except OSError as error:
+            if error.errno not in TRANSIENT or time.monotonic() > deadline:
+                raise
+            time.sleep(RETRY_DELAY)
 
 
 class Lines:

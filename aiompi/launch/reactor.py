@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from aiompi.bootstrap.wire import Lines
+from aiompi.bootstrap.wire import TRANSIENT, Lines
 
 Callback = Callable[[], None]
 
@@ -134,7 +134,9 @@ class Link:
                 data = self._socket.recv(65536)
             except BlockingIOError:
                 return
-            except OSError:
+            except OSError as error:
+                if error.errno in TRANSIENT:
+                    return
                 data = b""
             if not data:
                 self.close()
@@ -159,8 +161,9 @@ class Link:
             del self._unsent[: self._socket.send(self._unsent)]
         except BlockingIOError:
             pass
-        except OSError:
-            self._unsent.clear()
+        except OSError as error:
+            if error.errno not in TRANSIENT:
+                self._unsent.clear()
         if self._awaiting_room != bool(self._unsent):
             self._awaiting_room = bool(self._unsent)
             self._reactor.watch(self._socket.fileno(), self._on_ready, writing=self._awaiting_room)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiompi.bootstrap.addresses import name_address
 from aiompi.bootstrap.keepalive import NO_ANSWER
+from aiompi.bootstrap.wire import TRANSIENT
 from aiompi.transports.handshake import HandshakeError
 from aiompi.transports.table import Card
 
@@ -126,6 +127,8 @@ class Dial:
         except BlockingIOError:
             return
         except OSError as error:
+            if error.errno in TRANSIENT:
+                return
             self.note(self._release(sock), error)
             sock.close()
             self._try_next()

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from aiompi.bootstrap.wire import TRANSIENT
 from aiompi.errors import UnsupportedError
-from aiompi.transports.switchboard import TRANSIENT, Switchboard
+from aiompi.transports.switchboard import Switchboard
 from aiompi.transports.table import Card, Connection, Host, Link, Transport
 
 RETRY_DELAY = 0.002

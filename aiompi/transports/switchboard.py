@@ -4,7 +4,6 @@ When two peers call each other at once, the call of the lower identity stands. E
 generator that yields how many bytes it needs next.
 """
 
-import errno
 import logging
 import os
 import selectors
@@ -14,6 +13,7 @@ from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from aiompi.bootstrap.wire import TRANSIENT
 from aiompi.transports.descriptors import RETRY_INTERVAL, shortage
 from aiompi.transports.dialling import Dial, Route
 from aiompi.transports.handshake import (
@@ -35,8 +35,6 @@ log = logging.getLogger("aiompi")
 RETRY_DELAYS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0)
 SPARE_CALLERS = 64
 """How many unproven callers are kept beyond one for each rank. Past that the oldest is dropped."""
-TRANSIENT = (errno.ENOBUFS, errno.ENOMEM)
-"""The kernel is short of memory for the moment. The socket is unharmed."""
 
 Script = Generator[int, bytes, None]
 

@@ -3,6 +3,8 @@
 import errno
 import os
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -95,3 +97,40 @@ def test_an_error_that_lasts_ends_the_connection_and_is_named(rig, fail, methods
         there.offer(frame(0, 8))
         rig.until(lambda: "closed" in victim.calls or (victim is there and not there.blocked))
     assert "No buffer space" in victim.reason
+
+
+UNRELIABLE_JOB = """
+import errno, itertools, runpy, socket, sys
+import aiompi
+
+def fail_every_other(name):
+    real, failing = getattr(socket.socket, name), {}
+    def method(sock, *arguments):
+        if next(failing.setdefault(sock.fileno(), itertools.cycle([True, False]))):
+            raise OSError(errno.ENOBUFS, "injected")
+        return real(sock, *arguments)
+    setattr(socket.socket, name, method)
+
+async def main(comm):
+    print(await comm.allreduce(1))
+
+for name in ("send", "sendall", "recv"):
+    fail_every_other(name)
+if sys.argv[1] == "rank":
+    aiompi.run(main)
+else:
+    sys.argv[1:] = ["-n", "2", "--timeout", "30", __file__, "rank"]
+    runpy.run_module("aiompi.launch", run_name="__main__")
+"""
+
+
+def test_the_launcher_and_its_ranks_talk_despite_errors(tmp_path):
+    (program := tmp_path / "job.py").write_text(UNRELIABLE_JOB)
+    job = subprocess.run(
+        [sys.executable, program, "launcher"],
+        capture_output=True,
+        text=True,
+        timeout=60,
+        check=False,
+    )
+    assert (job.returncode, job.stdout.split(), job.stderr) == (0, ["2", "2"], "")
