@@ -8,4 +8,4 @@ cdef class Series:
     cdef public int64_t calls
     cdef readonly int64_t last_detail, last_count
     cdef readonly int last_element
-    cdef list failed
+    cdef public list failed

@@ -18,10 +18,12 @@ from aiompi.collectives.plans.constructing import Build, Share, construct, const
 from aiompi.collectives.strays import is_stray
 from aiompi.comm.attributes import CommAttributes, delete_attributes
 from aiompi.comm.facet import Facet
+from aiompi.comm.meetings import evict_old, release_meetings, restore
 from aiompi.comm.phases import Phases
 from aiompi.comm.properties import Topology, properties_of
 from aiompi.core.context import Context, Roster, derive_id
 from aiompi.core.recovery import letters
+from aiompi.core.scopes import current_scope
 from aiompi.errors import ArgumentTypeError, ErrorClass, MismatchError, MPIError
 from aiompi.keyvals import Attributes
 
@@ -227,19 +229,26 @@ def offspring(
 def meeting(parent: Context, purpose: str, members: Sequence[int]) -> Context:
     """A context for a call that only ``members`` make. They need not agree on their order.
 
-    It lasts as long as ``parent``, since it counts their calls.
+    Make the call at once: a later meeting may reduce an idle one to its counters.
     """
+    evict_old(parent)
     ordered = sorted(members)
     return meeting_with_id(parent, derive_id(parent.id, purpose, tuple(ordered)), ordered)
 
 
 def meeting_with_id(parent: Context, identifier: int, ordered: Sequence[int]) -> Context:
     """`meeting`, where its id and the order of its members are known."""
-    meetings = properties_of(parent).meetings
-    if identifier not in meetings:
-        meetings[identifier] = offspring(parent, identifier, ordered)
-        parent.adopt(meetings[identifier])
-    return meetings[identifier]
+    properties = properties_of(parent)
+    context = properties.meetings.pop(identifier, None)
+    if context is None:
+        context = offspring(parent, identifier, ordered)
+        parent.adopt(context)
+        if identifier in properties.counters:
+            restore(context, properties.counters.pop(identifier))
+    properties.meetings[identifier] = context
+    if (scope := current_scope.get()) is not None and scope.number:
+        scope.meetings[identifier] = parent.id, list(ordered)
+    return context
 
 
 @contextmanager
@@ -265,6 +274,5 @@ def refused_groups(parent: Context) -> str:
 def release(context: Context) -> None:
     """Free a context and its meetings."""
     if context.properties is not None:
-        for each in properties_of(context).meetings.values():
-            context.owner.retire(each)
+        release_meetings(context)
     context.owner.retire(context)

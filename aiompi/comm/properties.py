@@ -17,7 +17,12 @@ class Properties:
         self.attributes: Attributes = {}
         self.topology: Topology | None = None
         self.meetings: dict[int, Context] = {}
-        """The contexts in which only some of the members make a communicator, by id."""
+        """The contexts in which only some of the members make a communicator, by id.
+
+        The least recently used comes first.
+        """
+        self.counters: dict[int, bytes] = {}
+        """By id, what is left of older meetings. See `aiompi.comm.meetings`."""
 
 
 def properties_of(context: Context) -> Properties:

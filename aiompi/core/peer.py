@@ -180,6 +180,12 @@ class Office:
             self.doorstop.admit(message)
         return messages
 
+    def forget_mailbox(self, context: int) -> None:
+        """Let go of an empty mailbox. Unlike a closed one, it is made again when it is needed."""
+        self.recent_context = -1
+        self.mailboxes.pop(context, None)
+        self.strays.pop(context, None)
+
     def has_closed(self, context: int) -> bool:
         """Whether this is one of the latest contexts to be freed."""
         return context in self.doorstop.ranks

@@ -49,6 +49,8 @@ class Scope:
         self.take_calls = take_calls
         self.aborted = False
         self.calls: Counter[CallKey] = Counter()
+        self.meetings: dict[int, tuple[int, list[int]]] = {}
+        """The parent's id and the members of each meeting that ``calls`` were made in."""
         self.postings: dict[Posting, int] = {}
         """With the ``order`` of each, since a finished receive is reused."""
         self.prune_at = 0
@@ -81,6 +83,7 @@ class Scope:
         """Let the tasks that outlive it communicate like any other."""
         self.number = 0
         self.calls.clear()
+        self.meetings.clear()
         self.postings.clear()
 
     def abort(self) -> None:

@@ -15,7 +15,6 @@ from functools import partial
 
 import aiompi as MPI
 from aiompi.comm.making import meeting_with_id
-from aiompi.comm.properties import properties_of
 from aiompi.core.context import Context
 from aiompi.core.rank import Rank
 from aiompi.core.scopes import CallKey, Scope
@@ -68,17 +67,10 @@ class CallCounts:
         return missed
 
 
-def take_tally(owner: Rank, scope: Scope) -> Tally:
+def take_tally(scope: Scope) -> Tally:
     """The calls that this worker has made in ``scope`` since its last tally."""
     calls, scope.calls = scope.calls, Counter()
-    used = {identifier for identifier, *_ in calls}
-    meetings = {
-        identifier: (parent.id, list(meeting.roster.members))
-        for parent in owner.contexts.values()
-        if parent.properties is not None
-        for identifier, meeting in properties_of(parent).meetings.items()
-        if identifier in used
-    }
+    meetings, scope.meetings = scope.meetings, {}
     return Tally(scope.number, calls, meetings, scope.aborted)
 
 

@@ -136,7 +136,7 @@ class Worker:
             self._watch_queue()
 
     def _report(self, scope: Scope) -> None:
-        self.tallies.append(take_tally(self.owner, scope))
+        self.tallies.append(take_tally(scope))
         self.has_answers.set()
 
     def _wake_lanes(self) -> None:

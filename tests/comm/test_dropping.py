@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import itertools
 import os
+import random
 import tracemalloc
 from contextlib import suppress
 
@@ -210,3 +212,52 @@ async def test_a_window_that_is_being_freed_is_not_dropped():
         return len(comm._live().owner.dropped)
 
     assert await simulate(main, ranks=2) == [0, 0]
+
+
+def subsets(comm):
+    """The 57 sets of two or more of six ranks."""
+    sets = [ranks for size in range(2, 7) for ranks in itertools.combinations(range(6), size)]
+    return [(ranks, comm.group.Incl(ranks)) for ranks in sets if comm.rank in ranks]
+
+
+@pytest.mark.parametrize("tag", [0, "job"])
+@pytest.mark.parametrize("cancels", [False, True])
+async def test_idle_sets_of_ranks_keep_only_their_counters(tag, cancels):
+    async def main(comm):
+        rank, ids = comm._live().owner, []
+        for turn in range(3):
+            for ranks, group in subsets(comm):
+                call = comm.Create_group(group, tag)
+                if not (cancels and turn == 1):
+                    made = await call
+                    assert await made.allreduce(comm.rank) == sum(ranks)
+                    ids.append(made._live().id)
+                    made.Free()
+                elif comm.rank == ranks[0]:
+                    call.close()
+                else:
+                    with pytest.raises(MPI.MPIError, match="cancelled"):
+                        await call
+        assert len(set(ids)) == len(ids)
+        return len(rank.contexts), len(rank.office.mailboxes)
+
+    for contexts, mailboxes in await simulate(main, ranks=6, hosts=2, latency=1e-6):
+        assert contexts <= 22  # each rank is in 31 sets
+        assert mailboxes <= 50
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_calls_match_after_cancellations_that_race_with_eviction(seed, monkeypatch):
+    monkeypatch.setattr("aiompi.comm.meetings.RECENT_MEETINGS", 0)
+
+    async def main(comm):
+        chance = random.Random(seed * 4 + comm.rank)
+        groups = [comm.group.Excl([rank]) for rank in range(4) if rank != comm.rank]
+        for group in groups * 8:
+            with suppress(TimeoutError, MPI.MPIError):
+                async with asyncio.timeout(chance.uniform(0, 6e-3)):
+                    await comm.Create_group(group)
+        await asyncio.sleep(1)
+        return [await (await comm.Create_group(group)).allreduce(1) for group in groups]
+
+    assert await simulate(main, ranks=4, hosts=4, latency=1e-3, seed=seed) == [[3] * 3] * 4

@@ -1,0 +1,89 @@
+"""Reduces an idle meeting, the context of a call that only some ranks make, to its counters.
+
+The counters must stay. A call may succeed on one member and be cancelled on another, so no member
+knows that the others would forget them too, and the next calls would not match.
+
+A rank does this alone: the context that it makes again has the same id and the same counters.
+Until then, messages wait as they do for any context that a rank has yet to make.
+"""
+
+import marshal
+from itertools import islice
+from typing import Any
+
+from aiompi.collectives.executor import Executor
+from aiompi.collectives.fingerprint import NUMBER_MASK, NUMBER_SHIFT
+from aiompi.comm.properties import properties_of
+from aiompi.core.context import Context
+
+RECENT_MEETINGS = 16
+"""How many of a parent's meetings keep their contexts, for reuse and to drop late messages."""
+MOST_TAGS = 64
+"""A meeting with more keeps its context, in which the members can agree to retire them."""
+
+
+def _has_only_counters(context: Context) -> bool:
+    mailbox = context.office.mailbox(context.id + 1)
+    if not context.is_idle() or mailbox.unexpected.entries() or mailbox.backlogs:
+        return False
+    ledger: Any = context.collectives
+    if ledger is None:
+        return True
+    if ledger.refusals or ledger.broken or (ledger.strays and ledger.strays.calls):
+        return False  # it has errors to report
+    tags = ledger.tag_table()
+    return not tags.epoch and len(tags.by_tag) <= MOST_TAGS
+
+
+def _pack(context: Context) -> bytes:
+    ledger: Any = context.collectives
+    by_tag = {} if ledger is None else {0: ledger.series(0), **ledger.tag_table().by_tag}
+    counters = [(tag, each.calls, each.failed) for tag, each in by_tag.items() if each.calls]
+    return marshal.dumps((context.rank, counters))
+
+
+def evict_old(parent: Context) -> None:
+    """Reduce the least recently used meetings. Two a call, which is more than a call adds."""
+    properties, owner = properties_of(parent), parent.owner
+    meetings = properties.meetings
+    excess = max(0, len(meetings) - RECENT_MEETINGS)
+    for identifier in list(islice(meetings, min(2, excess))):
+        context = meetings.pop(identifier)
+        if not _has_only_counters(context):
+            meetings[identifier] = context
+            continue
+        properties.counters[identifier] = _pack(context)
+        parent.dependents.remove(context)
+        del owner.contexts[identifier]
+        if owner.guests is not None:
+            owner.guests.users.pop(context, None)
+        owner.office.forget_mailbox(identifier)
+        owner.office.forget_mailbox(identifier + 1)
+
+
+def restore(context: Context, packed: bytes) -> None:
+    """Give a new context its counters, and drop the messages that came late for its past calls."""
+    ledger = context.collectives = Executor(context)
+    for tag, calls, failed in marshal.loads(packed)[1]:
+        series = ledger.series(tag)
+        series.calls, series.failed = calls, failed
+    unexpected = context.office.mailbox(context.id + 1).unexpected
+    late = []
+    for message in unexpected.entries():
+        number = message.detail >> NUMBER_SHIFT
+        known = ledger.by_key.get(message.tag - number)
+        if known is not None and (known.calls - 1 - number) & NUMBER_MASK <= NUMBER_MASK // 2:
+            unexpected.remove(message)
+            late.append(message)
+    for message in late:  # only now, or the budget that one frees would pull the next
+        message.drop()
+
+
+def release_meetings(parent: Context) -> None:
+    """Free all meetings of ``parent``, reduced or not."""
+    properties = properties_of(parent)
+    for context in properties.meetings.values():
+        parent.owner.retire(context)
+    while properties.counters:
+        identifier, packed = properties.counters.popitem()
+        parent.office.close_mailbox(identifier + 1, marshal.loads(packed)[0])
