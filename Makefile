@@ -4,7 +4,7 @@
 #   make test     the test suite; ARGS goes to pytest
 #   make bench    aiompi beside mpi4py; ARGS goes to aiompi.bench
 #   make fuzz     each fuzzer for FUZZ_SECONDS, from a random seed
-#   make soak     mixed traffic for SOAK_SECONDS; ARGS goes to tests/faults/soak.py
+#   make soak     mixed traffic for SOAK_SECONDS; ARGS goes to tests/recovery/soak.py
 #   make lint     ruff, mypy on the package and the manual's examples, and import-linter
 #   make clean    remove what was built, but keep .venv
 #
@@ -53,7 +53,7 @@ fuzz: .venv/.dev compiled
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/python -m pytest tests/fuzz $(ARGS)
 
 soak: .venv/.dev .venv/peers/mpich/.ready compiled
-	$(BIN)/python -m tests.faults.soak --seconds $(SOAK_SECONDS) $(ARGS)
+	$(BIN)/python -m tests.recovery.soak --seconds $(SOAK_SECONDS) $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

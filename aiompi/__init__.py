@@ -16,8 +16,8 @@ _NOT_OFFERED = {"File": "MPI-IO", "Session": "MPI.Session", "Grequest": "general
 # Few ranks need these, and each would pay for their imports.
 _LOADED_ALONE = {
     "Pool": "aiompi.pool",
-    "checkpoint": "aiompi.runtime.checkpointing",
-    "request_from": "aiompi.comm.stepping",
+    "checkpoint": "aiompi.runtime.checkpoint",
+    "request_from": "aiompi.comm.generalized_request",
     "run_ranks": "aiompi.testing.processes",
 }
 _LOADED_ALONE |= dict.fromkeys(
@@ -29,9 +29,9 @@ _LOADED_ALONE |= dict.fromkeys(
     ),
     "aiompi.rma",
 )
-_LOADED_ALONE |= dict.fromkeys(("Open_port", "Close_port"), "aiompi.comm.dynamic.ports")
+_LOADED_ALONE |= dict.fromkeys(("Open_port", "Close_port"), "aiompi.dynamic.ports")
 _LOADED_ALONE |= dict.fromkeys(
-    ("Publish_name", "Unpublish_name", "Lookup_name"), "aiompi.comm.dynamic.names"
+    ("Publish_name", "Unpublish_name", "Lookup_name"), "aiompi.dynamic.names"
 )
 
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from aiompi import _LOADED_ALONE
 from aiompi._util import coroutines as _coroutines
+from aiompi._util.keyvals import KEYVAL_INVALID
 from aiompi.comm.attributes import (
     APPNUM,
     IO,
@@ -82,19 +83,19 @@ from aiompi.comm.errhandlers import (
     Remove_error_code,
     Remove_error_string,
 )
-from aiompi.comm.graphs import DIST_GRAPH, GRAPH, UNWEIGHTED, WEIGHTS_EMPTY
-from aiompi.comm.grids import CART, Compute_dims
-from aiompi.comm.groups import CONGRUENT, GROUP_EMPTY, GROUP_NULL, IDENT, SIMILAR, UNEQUAL, Group
+from aiompi.comm.group import CONGRUENT, GROUP_EMPTY, GROUP_NULL, IDENT, SIMILAR, UNEQUAL, Group
 from aiompi.comm.info import INFO_ENV, INFO_NULL, MAX_INFO_KEY, MAX_INFO_VAL, Info
 from aiompi.comm.persistent import Prequest
 from aiompi.comm.probes import MESSAGE_NO_PROC, MESSAGE_NULL, Message
 from aiompi.comm.receives import Received
-from aiompi.comm.splitting import (
+from aiompi.comm.split import (
     COMM_TYPE_HW_GUIDED,
     COMM_TYPE_HW_UNGUIDED,
     COMM_TYPE_RESOURCE_GUIDED,
     COMM_TYPE_SHARED,
 )
+from aiompi.comm.topology.cartesian import CART, Compute_dims
+from aiompi.comm.topology.graph import DIST_GRAPH, GRAPH, UNWEIGHTED, WEIGHTS_EMPTY
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL, ROOT, UNDEFINED
 from aiompi.core.requests import REQUEST_NULL, Request
 from aiompi.core.status import Status
@@ -128,24 +129,6 @@ from aiompi.datatypes.definitions import (
     TYPECLASS_INTEGER,
     TYPECLASS_LOGICAL,
     TYPECLASS_REAL,
-)
-from aiompi.datatypes.ops import (
-    BAND,
-    BOR,
-    BXOR,
-    LAND,
-    LOR,
-    LXOR,
-    MAX,
-    MAXLOC,
-    MIN,
-    MINLOC,
-    NO_OP,
-    OP_NULL,
-    PROD,
-    REPLACE,
-    SUM,
-    Op,
 )
 from aiompi.datatypes.predefined import (
     AINT,
@@ -247,7 +230,7 @@ from aiompi.datatypes.predefined import (
     WCHAR,
 )
 from aiompi.datatypes.specs import BOTTOM, IN_PLACE
-from aiompi.error_codes import (
+from aiompi.errors import (
     ERR_ACCESS,
     ERR_AMODE,
     ERR_ARG,
@@ -314,8 +297,6 @@ from aiompi.error_codes import (
     ERR_VALUE_TOO_LARGE,
     ERR_WIN,
     SUCCESS,
-)
-from aiompi.errors import (
     DeadlockError,
     MismatchError,
     MPIError,
@@ -324,17 +305,34 @@ from aiompi.errors import (
     RevokedError,
     TruncateError,
 )
-from aiompi.keyvals import KEYVAL_INVALID
+from aiompi.ops.op import (
+    BAND,
+    BOR,
+    BXOR,
+    LAND,
+    LOR,
+    LXOR,
+    MAX,
+    MAXLOC,
+    MIN,
+    MINLOC,
+    NO_OP,
+    OP_NULL,
+    PROD,
+    REPLACE,
+    SUM,
+    Op,
+)
 from aiompi.runtime import from_thread, join, leave, run, stats, world
 from aiompi.runtime.lifecycle import Finalize, Init, Init_thread, Is_finalized, Is_initialized
 
 if TYPE_CHECKING:
-    from aiompi.comm.dynamic.names import Lookup_name, Publish_name, Unpublish_name
-    from aiompi.comm.dynamic.ports import Close_port, Open_port
-    from aiompi.comm.stepping import request_from
+    from aiompi.comm.generalized_request import request_from
+    from aiompi.dynamic.names import Lookup_name, Publish_name, Unpublish_name
+    from aiompi.dynamic.ports import Close_port, Open_port
     from aiompi.pool import Pool
     from aiompi.rma import *  # noqa: F403
-    from aiompi.runtime.checkpointing import checkpoint
+    from aiompi.runtime.checkpoint import checkpoint
     from aiompi.testing.processes import run_ranks
 
 Exception = MPIError

@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from aiompi import syscalls
+from aiompi._util import syscalls
 
 PATIENCE = 3.0
 """Seconds that a job gets to end after each way of asking it to."""

@@ -9,18 +9,17 @@ import importlib
 import os
 import threading
 
-from aiompi.bootstrap.base import Bootstrap, Notice
-from aiompi.bootstrap.environment import Offer, claim, find_offer
-from aiompi.bootstrap.singleton import Singleton
+from aiompi.bootstrap.base import Bootstrap, RankExit, SingletonBootstrap
+from aiompi.bootstrap.environment import JobEnvironment, claim, find_offer
 
-__all__ = ["Bootstrap", "Notice", "Singleton", "claim_process", "current", "identity"]
+__all__ = ["Bootstrap", "RankExit", "SingletonBootstrap", "claim_process", "current", "identity"]
 
 METHODS = {
-    "ours": ("supervised", "Supervised"),
-    "pmi": ("managed", "Managed"),
-    "pmix": ("pmix", "Pmix"),
-    "plain": ("rendezvous", "PlainRendezvous"),
-    "torch": ("torchrun", "TorchRendezvous"),
+    "ours": ("launcher", "LauncherBootstrap"),
+    "pmi": ("pmi", "PmiBootstrap"),
+    "pmix": ("pmix", "PmixBootstrap"),
+    "plain": ("rendezvous", "EnvironmentBootstrap"),
+    "torch": ("torchrun", "TorchrunBootstrap"),
 }
 
 _importer = os.getpid()
@@ -50,7 +49,7 @@ def current() -> Bootstrap:
         if _current is None:
             offer = _offer()
             if offer is None:
-                _current = Singleton()
+                _current = SingletonBootstrap()
             else:
                 _current = _accept(offer)
                 claim(os.environ)
@@ -58,14 +57,14 @@ def current() -> Bootstrap:
         return _current
 
 
-def _accept(offer: Offer) -> Bootstrap:
+def _accept(offer: JobEnvironment) -> Bootstrap:
     # Found by name, since a rank needs only one of them.
     module, name = METHODS[offer.method]
     link: Bootstrap = getattr(importlib.import_module(f"{__name__}.{module}"), name)(offer)
     return link
 
 
-def _offer() -> Offer | None:
+def _offer() -> JobEnvironment | None:
     return find_offer(os.environ) if os.getpid() == _importer else None
 
 

@@ -1,13 +1,17 @@
 """What a rank needs from whoever started it: its place, a key-value exchange, news of peers."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
+from aiompi.bootstrap.exit import ends_in_exception, exit_status, flush_output, status_under_way
+from aiompi.errors import MPIError
+
 SECRET_SIZE = 32
 
 
-class Notice(NamedTuple):
+class RankExit(NamedTuple):
     """Rank ``rank`` is gone from the current session: it left cleanly, or else it died."""
 
     rank: int
@@ -74,14 +78,14 @@ class Bootstrap(ABC):
 
     @abstractmethod
     def leave(self, *, clean: bool) -> None:
-        """End the session. The others get a `Notice` with ``left=clean``."""
+        """End the session. The others get a `RankExit` with ``left=clean``."""
 
     @abstractmethod
     def fileno(self) -> int | None:
         """A descriptor that is readable when `poll` has work, if there ever is any."""
 
     @abstractmethod
-    def poll(self) -> list[Notice]:
+    def poll(self) -> list[RankExit]:
         """Answer the launcher and return this session's new notices, without blocking."""
 
     @abstractmethod
@@ -91,3 +95,83 @@ class Bootstrap(ABC):
     @abstractmethod
     def disown(self) -> None:
         """Close any channels without a word to the launcher, as a forked child must."""
+
+
+class SingletonBootstrap(Bootstrap):
+    """A job of one rank. Each instance is a job of its own."""
+
+    def __init__(self) -> None:
+        self.job = f"aiompi-{os.urandom(8).hex()}"
+        self.rank = 0
+        self.size = self.local_size = 1
+        self._card = self._secret = b""
+
+    async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
+        self._card, self._secret = card, os.urandom(SECRET_SIZE)
+
+    def secret(self) -> bytes:
+        return self._secret
+
+    def card(self, rank: int) -> bytes:
+        return self._card
+
+    def host(self, rank: int) -> int:
+        return 0
+
+    def leave(self, *, clean: bool) -> None:
+        """There is nobody to tell."""
+
+    def fileno(self) -> None:
+        return None
+
+    def poll(self) -> list[RankExit]:
+        return []
+
+    def abort(self, status: int) -> NoReturn:
+        flush_output()
+        os._exit(exit_status(status))
+
+    def disown(self) -> None:
+        """There is nothing to close."""
+
+
+class FenceBootstrap(Bootstrap):
+    """A session's keys carry its number, so nothing of an earlier one can be mistaken for it."""
+
+    brings_notices = False
+    _session = _exit_status = 0
+    _entering = _inside = _disowned = False
+    _secret = b""
+
+    async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
+        if self._entering or self._inside:
+            raise MPIError(f"rank {self.rank} can't join the job twice at once: leave it first")
+        self._entering = True
+        try:
+            self._secret = await self._exchange(card)
+            self._inside = True
+        finally:
+            self._entering = False
+
+    def secret(self) -> bytes:
+        return self._secret
+
+    def leave(self, *, clean: bool) -> None:
+        self._inside = False
+        self._exit_status = 0 if clean else status_under_way()
+
+    def fileno(self) -> int | None:
+        return None
+
+    def poll(self) -> list[RankExit]:
+        return []
+
+    def disown(self) -> None:
+        self._disowned, self._inside = True, False
+
+    @abstractmethod
+    async def _exchange(self, card: bytes) -> bytes:
+        """Publish ``card``, wait for every rank, and return the next session's secret."""
+
+    def _status_at_exit(self) -> int:
+        return 1 if ends_in_exception() else self._exit_status

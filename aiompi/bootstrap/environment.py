@@ -46,7 +46,7 @@ _READ_TOO = ("TORCHELASTIC_RUN_ID", "LOCAL_WORLD_SIZE", "PMIX_RANK", "PMI_PORT")
 Found = dict[str, str]
 
 
-class Offer(NamedTuple):
+class JobEnvironment(NamedTuple):
     """A place in a job. A size of 0 is for the launcher to tell."""
 
     method: Literal["ours", "pmi", "pmix", "torch", "plain"]
@@ -57,7 +57,7 @@ class Offer(NamedTuple):
     control_fd: int = -1
 
 
-def find_offer(environ: Mapping[str, str]) -> Offer | None:
+def find_offer(environ: Mapping[str, str]) -> JobEnvironment | None:
     """The place that ``environ`` describes, if it is meant for this process.
 
     Raises `MPIError` if the process is one of several that have no way to meet.
@@ -77,7 +77,7 @@ def find_offer(environ: Mapping[str, str]) -> Offer | None:
     if "PMIX_NAMESPACE" in found and _is_new(found, "PMIX_NAMESPACE"):
         by_slurm = found["PMIX_NAMESPACE"].startswith("slurm")
         size = "SLURM_STEP_NUM_TASKS" if by_slurm else "OMPI_COMM_WORLD_SIZE"
-        return Offer("pmix", _number(found, "PMIX_RANK"), _number(found, size, 0))
+        return JobEnvironment("pmix", _number(found, "PMIX_RANK"), _number(found, size, 0))
     # A rank may have set these itself, for torch.distributed.
     if found.keys() >= set(TORCH) and CLAIMED not in found:
         return _torch_offer(found)
@@ -114,17 +114,21 @@ def _place(found: Found, rank_name: str, size_name: str) -> tuple[int, int]:
     return rank, size
 
 
-def _pmi_offer(found: Found) -> Offer:
+def _pmi_offer(found: Found) -> JobEnvironment:
     rank, size = _place(found, PMI_RANK, PMI_SIZE)
-    return Offer("pmi", rank, size, _number(found, LOCAL_SIZE, 0), _number(found, PMI_FD))
+    return JobEnvironment("pmi", rank, size, _number(found, LOCAL_SIZE, 0), _number(found, PMI_FD))
 
 
-def _torch_offer(found: Found) -> Offer | None:
+def _torch_offer(found: Found) -> JobEnvironment | None:
     rank, size = _place(found, "RANK", "WORLD_SIZE")
-    return Offer("torch", rank, size, _number(found, "LOCAL_WORLD_SIZE", 1)) if size > 1 else None
+    return (
+        JobEnvironment("torch", rank, size, _number(found, "LOCAL_WORLD_SIZE", 1))
+        if size > 1
+        else None
+    )
 
 
-def _plain_offer(found: Found) -> Offer | None:
+def _plain_offer(found: Found) -> JobEnvironment | None:
     if _number(found, "AIOMPI_SIZE", 0) == 1 and _number(found, "AIOMPI_RANK", 0) == 0:
         return None
     if missing := [name for name in PLAIN if name not in found]:
@@ -132,7 +136,7 @@ def _plain_offer(found: Found) -> Offer | None:
             f"{' and '.join(missing)} must be set too: without a launcher, a rank needs all of "
             + ", ".join(PLAIN)
         )
-    return Offer("plain", *_place(found, "AIOMPI_RANK", "AIOMPI_SIZE"))
+    return JobEnvironment("plain", *_place(found, "AIOMPI_RANK", "AIOMPI_SIZE"))
 
 
 def _refuse_company(found: Found) -> None:

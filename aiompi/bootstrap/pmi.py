@@ -5,10 +5,18 @@ round trip to the launcher except the barrier, which waits for peers and so is a
 client remembers a reply that it is still owed, so an interrupted call leaves the stream in step.
 """
 
+import atexit
 import contextlib
+import os
+import re
 import socket
 from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
+from aiompi.bootstrap.base import SECRET_SIZE, FenceBootstrap
+from aiompi.bootstrap.environment import JobEnvironment
+from aiompi.bootstrap.exit import exit_status, let_output_arrive
 from aiompi.bootstrap.wire import TRANSIENT, Lines, decode_pmi, encode_pmi, send_all
 from aiompi.errors import MPIError
 
@@ -142,3 +150,140 @@ class PmiClient:
         if not data:
             raise MPIError("the launcher closed the PMI connection")
         self._replies += self._lines.feed(data)
+
+
+# Reads ``PMI_process_mapping``, by which a process manager says which host each rank is on.
+#
+# ``(vector,(0,2,4),(2,1,2))`` puts four ranks on each of hosts 0 and 1, then two on host 2. MPICH
+# also writes bare host numbers, and repeats as ``[...]x3``. A pattern that is too short starts
+# over.
+
+KEY = "PMI_process_mapping"
+TOKEN = re.compile(r",?(?:\((\d+),(\d+),(\d+)\)|(\d+)|(\[)|(\]))(?:x(\d+))?")
+
+
+def parse_mapping(text: str, size: int) -> list[int] | None:
+    """The host of each of ``size`` ranks, or None if ``text`` does not say."""
+    whole = re.fullmatch(r"\(vector(,.*)\)", text.replace(" ", ""))
+    if whole is None:
+        return None
+    body, position = whole[1], 0
+    groups: list[list[int]] = [[]]
+    while token := TOKEN.match(body, position):
+        position = token.end()
+        first, count, each, bare, opening, closing, repeats = token.groups()
+        if opening:
+            groups.append([])
+            continue
+        if closing:
+            if len(groups) == 1:
+                return None
+            hosts = groups.pop()
+        elif bare:
+            hosts = [int(bare)]
+        else:
+            ranks = min(size, int(count) * int(each))
+            hosts = [int(first) + rank // int(each) for rank in range(ranks)]
+        groups[-1] += hosts * min(int(repeats or 1), size // max(len(hosts), 1) + 1)
+    if position < len(body) or len(groups) > 1 or not groups[0]:
+        return None
+    return [groups[0][rank % len(groups[0])] for rank in range(size)]
+
+
+# The bootstrap under any process manager that speaks PMI-1, such as Hydra.
+#
+# Entering costs a fixed number of round trips at any job size.
+
+
+class PmiBootstrap(FenceBootstrap):
+    """A rank that a PMI-1 process manager started."""
+
+    job = ""
+    _see_output_off = staticmethod(let_output_arrive)
+
+    def __init__(self, offer: JobEnvironment) -> None:
+        self.rank, self.size, self.local_size = offer.rank, offer.size, offer.local_size
+        self._cards: dict[int, bytes] = {}
+        self._hosts: Sequence[int] | None = None
+        self._connect(offer)
+        atexit.register(self._at_exit)
+
+    async def renew(self, card: bytes, describe_waits: Callable[[], object]) -> None:
+        self._inside = False
+        try:
+            await self.enter(card, describe_waits)
+        finally:
+            self._inside = not self._disowned
+
+    def card(self, rank: int) -> bytes:
+        if rank not in self._cards:
+            self._cards[rank] = self._pmi.get(f"aiompi-{self._session}-card-{rank}")
+        return self._cards[rank]
+
+    def host(self, rank: int) -> int:
+        if self._hosts is None:
+            # Without a mapping, all ranks can agree only on whether there is a single host.
+            unknown = [0] * self.size if self.local_size == self.size else range(self.size)
+            self._hosts = self._ask_for_hosts() or unknown
+        return self._hosts[rank]
+
+    def abort(self, status: int) -> NoReturn:
+        self._see_output_off()
+        with contextlib.suppress(MPIError):
+            self._pmi.tell("abort", exitcode=exit_status(status))
+            # A manager that saw the exit before the request would choose the status itself.
+            self._pmi.wait_closed(timeout=1)
+        os._exit(exit_status(status))
+
+    def disown(self) -> None:
+        super().disown()
+        self._pmi.close()
+
+    def _connect(self, offer: JobEnvironment) -> None:
+        self._pmi = PmiClient(offer.pmi_fd)
+        self.job = self.job or self._pmi.kvsname
+        if not self.local_size:  # Slurm has no variable for it
+            hosts = self._hosts = self._ask_for_hosts() or range(self.size)
+            self.local_size = hosts.count(hosts[self.rank])
+
+    def _ask_for_hosts(self) -> list[int] | None:
+        self._pmi.request("get", kvsname=self._pmi.kvsname, key=KEY)
+        reply = self._pmi.reply()
+        return parse_mapping(reply.get("value", ""), self.size) if succeeded(reply) else None
+
+    async def _exchange(self, card: bytes) -> bytes:
+        if self._pmi.owed:
+            # Perhaps an abandoned barrier, which waits for peers and must not block the loop.
+            await self._pmi.wait_reply()
+        prefix = f"aiompi-{self._session + 1}"
+        self._pmi.put(f"{prefix}-card-{self.rank}", card)
+        if self.rank == 0:
+            self._pmi.put(f"{prefix}-secret", os.urandom(SECRET_SIZE))
+        self._pmi.request("barrier_in")
+        try:
+            reply = await self._pmi.wait_reply()
+        except BaseException:
+            self._abandon_barrier()
+            raise
+        if not succeeded(reply):
+            raise self._barrier_error(reply)
+        self._session += 1
+        self._cards = {self.rank: card}
+        return self._pmi.get(f"{prefix}-secret")
+
+    def _abandon_barrier(self) -> None:
+        """PMI can't take a rank out of a barrier, so the others begin this session without it."""
+        self._session += 1
+
+    def _barrier_error(self, reply: Reply) -> MPIError:
+        return MPIError(f"rank {self.rank} can't join: the PMI barrier gave rc={reply['rc']}")
+
+    def _at_exit(self) -> None:
+        # After `finalize` a manager lets the other ranks run on, whatever this one's status.
+        with contextlib.suppress(MPIError):
+            if status := self._status_at_exit():
+                self._see_output_off()
+                self._pmi.tell("abort", exitcode=status)
+            elif not self._pmi.owed:
+                self._pmi.call("finalize")
+        self.disown()

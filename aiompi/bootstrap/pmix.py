@@ -6,26 +6,158 @@ The library's thread does not survive a fork, so a process that has disowned it 
 import asyncio
 import atexit
 import contextlib
+import ctypes
+import glob
 import os
+from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from aiompi.bootstrap.background import in_background
-from aiompi.bootstrap.base import SECRET_SIZE
-from aiompi.bootstrap.ending import exit_status, let_output_arrive
-from aiompi.bootstrap.environment import Offer
-from aiompi.bootstrap.fenced import Fenced
-from aiompi.bootstrap.libpmix import WILDCARD, PmixClient
+from aiompi.bootstrap.base import SECRET_SIZE, FenceBootstrap
+from aiompi.bootstrap.environment import JobEnvironment
+from aiompi.bootstrap.exit import exit_status, let_output_arrive
 from aiompi.config import Settings
 from aiompi.errors import MPIError
+
+SONAME = "libpmix.so.2"
+WILDCARD = 0xFFFFFFFE
+"""The rank under which facts of the whole job are kept."""
+GLOBAL_SCOPE = 3
+BOOL, STRING, UINT32, BYTE_OBJECT = 1, 3, 14, 27
+
+
+class _Proc(ctypes.Structure):
+    _fields_ = (("namespace", ctypes.c_char * 256), ("rank", ctypes.c_uint32))
+
+
+class _Bytes(ctypes.Structure):
+    _fields_ = (("address", ctypes.c_void_p), ("size", ctypes.c_size_t))
+
+
+class _Payload(ctypes.Union):
+    _fields_ = (
+        ("flag", ctypes.c_bool),
+        ("string", ctypes.c_void_p),
+        ("uint32", ctypes.c_uint32),
+        ("bytes", _Bytes),
+        ("widest", ctypes.c_void_p * 3),
+    )
+
+
+class _Value(ctypes.Structure):
+    _fields_ = (("type", ctypes.c_uint16), ("data", _Payload))
+
+
+class _Info(ctypes.Structure):
+    _fields_ = (("key", ctypes.c_char * 512), ("flags", ctypes.c_uint32), ("value", _Value))
+
+
+def candidates() -> Iterator[str]:
+    """Where the library may be. The launcher's own comes first: it is sure to match."""
+    if prefix := os.environ.get("PMIX_PREFIX"):
+        for folder in ("lib*", "lib*/openmpi"):
+            yield from glob.glob(os.path.join(glob.escape(prefix), folder, SONAME))
+    # The daemon that started us has it loaded, wherever it was installed.
+    with contextlib.suppress(OSError), open(f"/proc/{os.getppid()}/maps", "rb") as maps:
+        paths = (os.fsdecode(line.split(maxsplit=5)[-1].strip()) for line in maps)
+        yield from {path for path in paths if os.path.basename(path).startswith(SONAME)}
+    yield SONAME
+
+
+def _load(named: str) -> ctypes.CDLL:
+    problems = []
+    for path in [named] if named else candidates():
+        try:
+            library = ctypes.CDLL(path)
+            library.PMIx_Error_string.restype = ctypes.c_char_p
+        except (OSError, AttributeError) as error:
+            problems.append(str(error))
+        else:
+            return library
+    raise MPIError(
+        f"the launcher offers PMIx, but its library can't be loaded ({'; '.join(problems)}): "
+        "name it in AIOMPI_LIBPMIX, or use a launcher with PMI-1, such as srun --mpi=pmi2"
+    )
+
+
+class PmixClient:
+    """This process's connection to the PMIx server. ``path`` may name the library."""
+
+    def __init__(self, path: str) -> None:
+        self._library = _load(path)
+        self._free = ctypes.CDLL(None).free
+        self._own = _Proc()
+        self._call("Init", ctypes.byref(self._own), None, ctypes.c_size_t(0))
+        self.namespace: str = self._own.namespace.decode(errors="replace")
+        self.rank: int = self._own.rank
+
+    def put(self, key: str, value: bytes) -> None:
+        """Publish ``value``. Others can read it after the next `fence`."""
+        # After a byte of our own, since an empty value is taken for none.
+        buffer = ctypes.create_string_buffer(b"." + value, len(value) + 1)
+        payload = _Payload(bytes=_Bytes(ctypes.addressof(buffer), len(buffer)))
+        self._call("Put", GLOBAL_SCOPE, key.encode(), ctypes.byref(_Value(BYTE_OBJECT, payload)))
+
+    def fence(self) -> None:
+        """Wait for every rank, and bring what they have published to this host."""
+        collect = _Info(b"pmix.collect", 0, _Value(BOOL, _Payload(flag=True)))
+        self._call("Commit")
+        self._call("Fence", None, ctypes.c_size_t(0), ctypes.byref(collect), ctypes.c_size_t(1))
+
+    def get(self, rank: int, key: str) -> bytes:
+        """What ``rank`` published under ``key``."""
+        with self._value(rank, key, BYTE_OBJECT) as data:
+            found = ctypes.string_at(data.bytes.address, data.bytes.size)
+            self._free(ctypes.c_void_p(data.bytes.address))
+        return found[1:]
+
+    def number(self, rank: int, key: str) -> int:
+        """One of the launcher's own facts that is a number."""
+        with self._value(rank, key, UINT32) as data:
+            return int(data.uint32)
+
+    def text(self, rank: int, key: str) -> str:
+        """One of the launcher's own facts that is a string."""
+        with self._value(rank, key, STRING) as data:
+            found = ctypes.string_at(data.string)
+            self._free(ctypes.c_void_p(data.string))
+        return found.decode(errors="replace")
+
+    def abort(self, status: int, reason: str) -> None:
+        """Ask the launcher to end the job."""
+        self._call("Abort", status, reason.encode(), None, ctypes.c_size_t(0))
+
+    def finalize(self) -> None:
+        """Tell the launcher that this process's exit is no accident."""
+        self._call("Finalize", None, ctypes.c_size_t(0))
+
+    @contextlib.contextmanager
+    def _value(self, rank: int, key: str, kind: int) -> Iterator[_Payload]:
+        owner, found = ctypes.byref(_Proc(self._own.namespace, rank)), ctypes.POINTER(_Value)()
+        arguments = (owner, key.encode(), None, ctypes.c_size_t(0), ctypes.byref(found))
+        self._call("Get", *arguments, subject=f" of {key} for rank {rank}")
+        try:
+            if found.contents.type != kind:
+                raise MPIError(f"PMIx gave {key} as type {found.contents.type}, not {kind}")
+            yield found.contents.data
+        finally:
+            self._free(found)
+
+    def _call(self, name: str, *arguments: Any, subject: str = "") -> None:
+        if status := getattr(self._library, f"PMIx_{name}")(*arguments):
+            reason = self._library.PMIx_Error_string(status).decode()
+            hint = "; AIOMPI_LIBPMIX can name the launcher's own library" if name == "Init" else ""
+            raise MPIError(f"PMIx_{name}{subject} failed: {reason}{hint}")
+
 
 HOST_KEY = "aiompi-host"
 
 
-class Pmix(Fenced):
+class PmixBootstrap(FenceBootstrap):
     """A rank that a PMIx server knows."""
 
-    def __init__(self, offer: Offer) -> None:
+    def __init__(self, offer: JobEnvironment) -> None:
         self._client = client = PmixClient(Settings.from_environment().libpmix)
         self.job, self.rank = client.namespace, client.rank
         self.size = client.number(WILDCARD, "pmix.job.size")

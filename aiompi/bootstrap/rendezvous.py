@@ -5,7 +5,9 @@ so it answers while rank 0 computes, and outlives a rank 0 that dies. The connec
 encrypted: a session's secret is derived from the job's, and neither is ever sent.
 """
 
+import asyncio
 import contextlib
+import errno
 import hashlib
 import hmac
 import ipaddress
@@ -16,45 +18,182 @@ import socket
 import subprocess
 import sys
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, NoReturn
 
 import aiompi
-from aiompi.bootstrap.addresses import family_of, listen_everywhere
-from aiompi.bootstrap.ending import exit_status, flush_output
-from aiompi.bootstrap.environment import Offer
-from aiompi.bootstrap.meeting import Caller, Venue
+from aiompi._util.sockets import expect_answers, family_of, listen_everywhere, name_address
+from aiompi.bootstrap.admission import LONGEST_LINE, is_proven, proof, read_step
+from aiompi.bootstrap.environment import JobEnvironment
+from aiompi.bootstrap.exit import exit_status, flush_output
+from aiompi.bootstrap.launcher import LauncherBootstrap
 from aiompi.bootstrap.pmi import Reply
-from aiompi.bootstrap.supervised import Supervised
+from aiompi.bootstrap.wire import encode_control
 from aiompi.config import Settings
 from aiompi.errors import ArgumentValueError, MPIError
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.02, 1.0
+HELLO_TIME = 5.0
+
+
+class RendezvousAddress(NamedTuple):
+    """Where a job's ranks meet, and what admits them."""
+
+    host: str
+    port: int
+    secret: str
+
+
+class RendezvousClient:
+    """Opens the channels of one rank.
+
+    With ``reread``, ``venue`` may be left from an earlier start of the job. Then a refusal is not
+    final, and ``reread`` gives the venue for each further try.
+    """
+
+    def __init__(
+        self,
+        venue: RendezvousAddress,
+        rank: int,
+        size: int,
+        settings: Settings,
+        reread: Callable[[], Awaitable[RendezvousAddress]] | None = None,
+    ) -> None:
+        self.venue = venue
+        self._reread = reread
+        self._rank, self._size = rank, size
+        self._settings = settings
+        self._tried: dict[str, str] = {}
+
+    @property
+    def _where(self) -> str:
+        return name_address(self.venue[:2])
+
+    async def open(self, channel: str) -> socket.socket:
+        """A connection that the server has admitted, or `MPIError` within the join timeout."""
+        pause, limit = FIRST_PAUSE, self._settings.join_timeout
+        try:
+            async with asyncio.timeout(limit):
+                while (sock := await self._try_all(channel)) is None:
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, LONGEST_PAUSE)
+                    if self._reread:
+                        self.venue = await self._reread()
+        except TimeoutError:
+            tried = ", ".join(f"{where} ({why})" for where, why in self._tried.items())
+            raise MPIError(
+                f"rank {self._rank} found no rendezvous at {self._where} in {limit:g} s "
+                f"(AIOMPI_JOIN_TIMEOUT); tried {tried}. Is rank 0 running there?"
+            ) from None
+        return sock
+
+    async def _try_all(self, channel: str) -> socket.socket | None:
+        loop = asyncio.get_running_loop()
+        self._tried.setdefault(self._where, "no answer")
+        try:
+            found = await loop.getaddrinfo(*self.venue[:2], type=socket.SOCK_STREAM)
+        except OSError as error:  # a container's name appears only once it runs
+            self._tried[self._where] = str(error.strerror)
+            return None
+        for family, _, _, _, address in found:
+            self._tried.setdefault(where := name_address(address), "no answer")
+            try:
+                return await self._call(family, address, channel)
+            except TimeoutError:
+                self._tried[where] = "no answer"
+            except OSError as error:
+                self._tried[where] = os.strerror(error.errno) if error.errno else str(error)
+        return None
+
+    async def _call(self, family: int, address: Any, channel: str) -> socket.socket:
+        sock = socket.socket(family)
+        try:
+            sock.setblocking(False)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            expect_answers(sock, self._settings.host_timeout)
+            await asyncio.get_running_loop().sock_connect(sock, address)
+            await self._prove(sock, channel)
+        except BaseException:
+            sock.close()
+            raise
+        return sock
+
+    async def _prove(self, sock: socket.socket, channel: str) -> None:
+        # By now a stale venue's port may belong to a server that never speaks first.
+        async with asyncio.timeout(HELLO_TIME if self._reread else None):
+            hello, secret = await _read_step(sock), self.venue.secret
+        if hello.get("kind") != "hello":
+            raise self._refusal("what listens there is not aiompi; choose another port")
+        if hello.get("version") != aiompi.__version__:
+            raise self._failure(
+                f"rank 0 has aiompi {hello.get('version')}, and this rank has "
+                f"{aiompi.__version__}; install the same version everywhere"
+            )
+        nonce = str(hello.get("nonce"))
+        claim = {
+            "nonce": os.urandom(16).hex(),
+            "rank": self._rank,
+            "size": self._size,
+            "host": _this_host(),
+            "channel": channel,
+        }
+        line = encode_control("claim", proof=proof(secret, "claim", nonce, claim), **claim)
+        await asyncio.get_running_loop().sock_sendall(sock, line)
+        verdict = await _read_step(sock)
+        if verdict.get("kind") == "refused":
+            raise self._refusal(str(verdict.get("reason")))
+        if not is_proven(verdict, proof(secret, "welcome", nonce, claim)):
+            raise self._refusal("what listens there did not prove AIOMPI_SECRET")
+
+    def _refusal(self, reason: str) -> Exception:
+        return ConnectionRefusedError(reason) if self._reread else self._failure(reason)
+
+    def _failure(self, reason: str) -> MPIError:
+        return MPIError(f"rank {self._rank} can't join the job at {self._where}: {reason}")
+
+
+async def _read_step(sock: socket.socket) -> dict[str, Any]:
+    line = b""
+    while not line.endswith(b"\n") and len(line) < LONGEST_LINE:
+        # A byte at a time, since what follows the line is not ours to read.
+        if not (byte := await asyncio.get_running_loop().sock_recv(sock, 1)):
+            raise ConnectionResetError(errno.ECONNRESET, "it hung up")
+        line += byte
+    return read_step(line)
+
+
+def _this_host() -> str:
+    """What ranks have in common if they can share memory."""
+    with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
+        return f"{file.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
+
 
 ADDRESS = re.compile(r"(?:\[(?P<enclosed>[^]]+)\]|(?P<name>[\w-]+(?:\.[\w-]+)*\.?)):(?P<port>\d+)")
 SHORTEST_SECRET = 16
 LOOPBACK = "127.0.0.1"
 
 
-class Rendezvous(Supervised):
-    """A rank that connects when it first enters. A subclass says how to find the `Venue`."""
+class RendezvousBootstrap(LauncherBootstrap):
+    """A rank that connects when it first enters. A subclass finds the `RendezvousAddress`."""
 
     finds_deadlocks = False
     _launcher = "the rendezvous server beside rank 0"
 
-    def __init__(self, offer: Offer, name: str) -> None:
+    def __init__(self, offer: JobEnvironment, name: str) -> None:
         self.job = f"aiompi-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
         self.settings = Settings.from_environment()
         self._offer = offer
-        self._venue: Venue | None = None
+        self._venue: RendezvousAddress | None = None
         self._server: subprocess.Popen[bytes] | None = None
         self._channels: list[socket.socket] = []
         self._connected = self._left_well = False
         super().__init__(offer)
 
     @abstractmethod
-    async def find_venue(self) -> Venue:
+    async def find_venue(self) -> RendezvousAddress:
         """Where to meet. Rank 0 first calls `serve`, once."""
 
-    def serve(self, host: str | None, port: int, secret: str) -> Venue:
+    def serve(self, host: str | None, port: int, secret: str) -> RendezvousAddress:
         """Start the server, on one numeric address or on all. Returns rank 0's own way to it."""
         try:
             if host is None:
@@ -78,12 +217,12 @@ class Rendezvous(Supervised):
             assert self._server.stdin is not None
             limits = self.settings.join_timeout, self.settings.host_timeout
             self._server.stdin.write(json.dumps([self.size, secret, *limits]).encode() + b"\n")
-            return Venue(host or LOOPBACK, listener.getsockname()[1], secret)
+            return RendezvousAddress(host or LOOPBACK, listener.getsockname()[1], secret)
 
     async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
         if not self._connected:
             self._venue = self._venue or await self.find_venue()
-            caller = Caller(self._venue, self.rank, self.size, self.settings)
+            caller = RendezvousClient(self._venue, self.rank, self.size, self.settings)
             for channel in ("pmi", "control")[len(self._channels) :]:
                 self._channels.append(await caller.open(channel))
             pmi, control = (sock.detach() for sock in self._channels)
@@ -115,7 +254,7 @@ class Rendezvous(Supervised):
         if self._server is not None and self._server.stdin is not None:
             self._server.stdin.close()
 
-    def _connect(self, offer: Offer) -> None:
+    def _connect(self, offer: JobEnvironment) -> None:
         """Not yet: that waits for rank 0, so it is for `enter`."""
 
     def _barrier_error(self, reply: Reply) -> MPIError:
@@ -136,10 +275,10 @@ class Rendezvous(Supervised):
                 self._server.wait()
 
 
-class PlainRendezvous(Rendezvous):
+class EnvironmentBootstrap(RendezvousBootstrap):
     """A rank whose ``AIOMPI_*`` variables say it all."""
 
-    def __init__(self, offer: Offer) -> None:
+    def __init__(self, offer: JobEnvironment) -> None:
         settings = Settings.from_environment()
         match = ADDRESS.fullmatch(settings.rendezvous)
         if match is None or not 0 < int(match["port"]) < 65536:
@@ -154,11 +293,11 @@ class PlainRendezvous(Rendezvous):
             )
         host = match["enclosed"] or match["name"]
         host = LOOPBACK if host == "localhost" else host
-        self._given = Venue(host, int(match["port"]), settings.secret)
+        self._given = RendezvousAddress(host, int(match["port"]), settings.secret)
         local_size = offer.size if _is_loopback(host) else 1
         super().__init__(offer._replace(local_size=local_size), settings.rendezvous)
 
-    async def find_venue(self) -> Venue:
+    async def find_venue(self) -> RendezvousAddress:
         host, port, secret = self._given
         if self.rank != 0:
             return self._given

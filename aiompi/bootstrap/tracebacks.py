@@ -1,17 +1,17 @@
-"""Turns a rank's exception into the `Account` that the launcher prints."""
+"""Turns a rank's exception into the `ExceptionReport` that the launcher prints."""
 
 import sys
 import traceback
 from types import TracebackType
 
-from aiompi.bootstrap.ending import Account
+from aiompi.bootstrap.exit import ExceptionReport
 from aiompi.errors import PeerLeftError, ProcFailedError
 
 
-def account_of(error: BaseException | None) -> Account:
+def account_of(error: BaseException | None) -> ExceptionReport:
     """Describe ``error``, leaving out the frames that led to the program's first line."""
     if error is None:
-        return Account()
+        return ExceptionReport()
     # A syntax error starts with its indented source line, and notes may follow any error.
     lines = "".join(traceback.format_exception_only(error)).splitlines()
     summary = next(line for line in lines if not line.startswith(" "))
@@ -20,7 +20,7 @@ def account_of(error: BaseException | None) -> Account:
     else:
         frames = _from_main(error.__traceback__) or error.__traceback__
         text = "".join(traceback.format_exception(type(error), error, frames))
-    return Account(summary, text, _is_knock_on(error))
+    return ExceptionReport(summary, text, _is_knock_on(error))
 
 
 def _from_main(frames: TracebackType | None) -> TracebackType | None:

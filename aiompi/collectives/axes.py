@@ -14,10 +14,9 @@ from functools import lru_cache
 from typing import Any
 
 from aiompi.collectives.fingerprint import SHAPE_MASK
-from aiompi.datatypes.arranging import native, native_view
+from aiompi.datatypes.arrays import native, native_view
 from aiompi.datatypes.buffers import Buffer
-from aiompi.datatypes.elements import UNTYPED, Array
-from aiompi.datatypes.layout import FORTRAN
+from aiompi.datatypes.elements import FORTRAN, UNTYPED, Array
 from aiompi.errors import ErrorClass, MismatchError
 
 Shape = tuple[int, ...]

@@ -25,13 +25,12 @@ from aiompi.collectives.items import Item, ItemData, new_item
 from aiompi.collectives.schedule import INPUT, OUTPUT, Schedule, Step
 from aiompi.collectives.staging import copy_slices
 from aiompi.core.context import Context
+from aiompi.datatypes.block_specs import BufferBlocks
 from aiompi.datatypes.buffers import Buffer
-from aiompi.datatypes.elements import compatible
-from aiompi.datatypes.layout import FORTRAN
-from aiompi.datatypes.vectors import Vector
+from aiompi.datatypes.elements import FORTRAN, compatible
 
 
-def axes_of(vector: Vector) -> Axes | None:
+def axes_of(vector: BufferBlocks) -> Axes | None:
     """The axes of a buffer of blocks, if it is a bare array that has several."""
     buffer, starts = vector.buffer, vector.starts
     if starts is None:
@@ -40,21 +39,21 @@ def axes_of(vector: Vector) -> Axes | None:
     return Axes(buffer.array.shape, buffer.layout, starts, counts, vector.equal)
 
 
-def one_block(vector: Vector, spec: Any) -> list[Buffer]:
+def one_block(vector: BufferBlocks, spec: Any) -> list[Buffer]:
     """The block to send from the buffer of ``spec``, which is one block."""
     block = vector.blocks[0]
     block.layout, block.shape = vector.buffer.layout & FORTRAN, spec_shape(spec, vector.buffer)
     return vector.blocks
 
 
-def flat_blocks(vector: Vector) -> list[Buffer]:
+def flat_blocks(vector: BufferBlocks) -> list[Buffer]:
     """The blocks to send from a buffer that has no axes."""
     for block in vector.blocks:
         block.shape = FLAT
     return vector.blocks
 
 
-def blocks_along(vector: Vector, axes: Axes, axis: int | None, layout: int) -> list[Buffer]:
+def blocks_along(vector: BufferBlocks, axes: Axes, axis: int | None, layout: int) -> list[Buffer]:
     """The blocks to send along ``axis``, with this layout."""
     blocks = []
     for index, (block, count) in enumerate(zip(vector.blocks, axes.counts, strict=True)):
@@ -67,7 +66,7 @@ def blocks_along(vector: Vector, axes: Axes, axis: int | None, layout: int) -> l
     return blocks
 
 
-def blocks_to_exchange(source: Vector, target: Vector, all_ranks: bool) -> list[Buffer]:
+def blocks_to_exchange(source: BufferBlocks, target: BufferBlocks, all_ranks: bool) -> list[Buffer]:
     """The blocks that an all-to-all sends. This rank's receive buffer stands for the others'.
 
     Unless the exchange is among ``all_ranks``, it may well be unlike them.
@@ -97,9 +96,9 @@ class BlockData(ItemData):
         self,
         context: Context,
         name: str,
-        source: Vector,
+        source: BufferBlocks,
         blocks: Sequence[Buffer],
-        target: Vector,
+        target: BufferBlocks,
         senders: Sequence[int],
     ) -> None:
         inputs = [new_item(block, None) for block in blocks]

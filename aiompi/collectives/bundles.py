@@ -6,9 +6,9 @@ An item may be only announced. Its bytes then go straight to where they belong, 
 import struct
 from collections.abc import Sequence
 
-from aiompi.datatypes.buffers import Buffer, Chain, Scattered, length_of
-from aiompi.datatypes.framing import ALIGNMENT, JOIN_LIMIT, JOINED_MESSAGE
+from aiompi.datatypes.buffers import Buffer, BufferChain, NoncontiguousBuffer, length_of
 from aiompi.leaf.memory import Span
+from aiompi.serialization.framing import ALIGNMENT, JOIN_LIMIT, JOINED_MESSAGE
 
 ENTRY = struct.Struct("=qiBBxxi")
 """An item's size, element, whether its bytes are there, its layout and its shape."""
@@ -37,7 +37,7 @@ def pack(items: Sequence[Buffer], element: int) -> Buffer:
         position += len(run[-1]) + item.size
         offset = 0
         while offset < item.size:
-            kept = apart and isinstance(item, Scattered) and item.size >= JOIN_LIMIT
+            kept = apart and isinstance(item, NoncontiguousBuffer) and item.size >= JOIN_LIMIT
             piece = item if kept else item.piece(offset, item.size)
             offset += length_of(piece)
             if apart and length_of(piece) >= JOIN_LIMIT:
@@ -47,7 +47,7 @@ def pack(items: Sequence[Buffer], element: int) -> Buffer:
                 run.append(piece.read(0, piece.nbytes))
     spans.append(Span(b"".join(run)))
     if len(spans) > 1:
-        return Chain([span for span in spans if length_of(span)], element, True)
+        return BufferChain([span for span in spans if length_of(span)], element, True)
     bundle = Buffer()
     bundle.cover(spans[0], 0, position, element)
     return bundle

@@ -4,7 +4,7 @@ from aiompi.collectives.executor cimport Call
 
 
 @cython.final
-cdef class Collective:
+cdef class CollectiveCoroutine:
     cdef Call call
     cdef str name
     cdef object plan, rest

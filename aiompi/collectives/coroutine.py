@@ -1,4 +1,4 @@
-"""`Collective`: the coroutine that a collective method returns, its call already numbered.
+"""`CollectiveCoroutine`: the coroutine that a collective method returns, its call already numbered.
 
 An ``async def`` would take the number only when it first ran, in whatever order tasks start, and
 would run no clean-up if it was cancelled before that.
@@ -16,7 +16,7 @@ Plan = Callable[..., None]
 """Takes the call and its arguments, and ends in `Call.begin`."""
 
 
-class Collective:
+class CollectiveCoroutine:
     """Gives the call's result, or for a request form a `Request` once the call has started."""
 
     def setup(self, call: Call, plan: Plan, arguments: tuple[Any, ...]) -> None:

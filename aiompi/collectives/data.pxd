@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from aiompi.collectives.schedule cimport Schedule, Step
 from aiompi.datatypes.buffers cimport Buffer
-from aiompi.datatypes.reducers cimport Reducer
+from aiompi.ops.reducer cimport Reducer
 from aiompi.leaf.memory cimport Span
 
 cdef int BY_INDEX, COPY, FORTRAN, INPUT, OUTPUT, KEPT_SCRATCH, UNTYPED

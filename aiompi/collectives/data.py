@@ -9,11 +9,10 @@ from typing import Any
 from aiompi.collectives.schedule import COPY, INPUT, OUTPUT, Schedule, Step
 from aiompi.collectives.staging import BY_INDEX, stage
 from aiompi.datatypes.buffers import NOTHING, Buffer
-from aiompi.datatypes.elements import UNTYPED
-from aiompi.datatypes.layout import FORTRAN
-from aiompi.datatypes.reducers import Reducer
+from aiompi.datatypes.elements import FORTRAN, UNTYPED
 from aiompi.errors import ErrorClass, MismatchError
 from aiompi.leaf.memory import Span
+from aiompi.ops.reducer import Reducer
 
 Slices = Iterator[None] | None
 KEPT_SCRATCH = 256

@@ -19,9 +19,9 @@ from aiompi.collectives.axes import (
 from aiompi.collectives.data import BufferData, Slices
 from aiompi.collectives.executor import Call
 from aiompi.collectives.schedule import OUTPUT, Step
-from aiompi.datatypes.arranging import transposed
+from aiompi.datatypes.arrays import transposed
 from aiompi.datatypes.buffers import NOTHING, Buffer
-from aiompi.datatypes.layout import FORTRAN
+from aiompi.datatypes.elements import FORTRAN
 
 REORDERED = 2
 """Some block has been put in another order than its sender's."""

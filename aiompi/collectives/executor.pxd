@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from aiompi.collectives.agreement cimport Agreement, Ledger
+from aiompi.collectives.call_table cimport CollectiveCall, CallTable
 from aiompi.collectives.data cimport BufferData, Data
 from aiompi.collectives.schedule cimport Schedule, Step
 from aiompi.core.context cimport Context
@@ -19,7 +19,7 @@ cdef Buffer NOTHING
 cdef list NO_STEPS
 
 
-cdef class Executor(Ledger):
+cdef class Executor(CallTable):
     cdef public object schedules
     cdef list recent
     cdef object one_job
@@ -34,7 +34,7 @@ cdef class Executor(Ledger):
     cdef BufferData new_data(self, Buffer source, Buffer target, Py_ssize_t unit)
 
 
-cdef class Call(Agreement):
+cdef class Call(CollectiveCall):
     cdef public Executor executor
     cdef public object sequel, conclusion, function
     cdef public bint as_request

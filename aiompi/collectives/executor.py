@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from aiompi.collectives import fingerprint
-from aiompi.collectives.agreement import Agreement, Ledger
+from aiompi.collectives.call_table import CallTable, CollectiveCall
 from aiompi.collectives.data import NO_DATA, BufferData, Data
 from aiompi.collectives.fingerprint import (
     ALGORITHM_SHIFT,
@@ -23,11 +23,11 @@ from aiompi.collectives.fingerprint import (
     SHAPE_SHIFT,
 )
 from aiompi.collectives.schedule import JOIN, RECEIVE, SEND, Schedule, Step
-from aiompi.collectives.scheduling import Order, Schedules
+from aiompi.collectives.schedule_cache import ScheduleCache, ScheduleKey
 from aiompi.core.context import Context
-from aiompi.core.engine import FINISHED_JOB, WORKED
 from aiompi.core.message import Message
 from aiompi.core.operation import Operation
+from aiompi.core.progress import FINISHED_JOB, WORKED
 from aiompi.core.receiving import Receive
 from aiompi.core.wire import COLLECTIVE, EAGER
 from aiompi.datatypes.buffers import NOTHING, Buffer
@@ -38,12 +38,12 @@ STEPS_PER_ADVANCE = 256
 NO_STEPS: list[Step] = []
 
 
-class Executor(Ledger):
+class Executor(CallTable):
     """The collective calls of one context, with the schedule that each kind ran last."""
 
     def __init__(self, context: Context) -> None:
-        Ledger.__init__(self, context)
-        self.schedules = Schedules(context)
+        CallTable.__init__(self, context)
+        self.schedules = ScheduleCache(context)
         self.recent: list[Schedule | None] = [None] * len(KINDS)
         self.spare: Call | None = None
         self.spare_data: BufferData | None = None
@@ -57,7 +57,7 @@ class Executor(Ledger):
         return self.one_job
 
     def admit(self, message: Message) -> bool:
-        if not Ledger.admit(self, message):
+        if not CallTable.admit(self, message):
             return False
         call = self.inline_call
         return call is None or call.tag != message.tag or not call.take(message)
@@ -84,7 +84,7 @@ class Executor(Ledger):
         return data
 
 
-class Call(Agreement):
+class Call(CollectiveCall):
     """One collective call. ``children`` are its sends and receives since the last wait."""
 
     executor: Executor
@@ -158,7 +158,7 @@ class Call(Agreement):
             if not prepared.done:
                 prepared.finish(None)
         else:
-            Agreement.resume(self)
+            CollectiveCall.resume(self)
             if self.begun and self.slices is None:
                 self.advance()
 
@@ -195,7 +195,7 @@ class Call(Agreement):
             or schedule.unit != unit
             or schedule.commutative != commutative
         ):
-            order = Order(collective, root, length, unit, commutative, (), unit == 0)
+            order = ScheduleKey(collective, root, length, unit, commutative, (), unit == 0)
             schedule = self.executor.recent[kind] = self.executor.schedules.find(order)
             schedule.length, schedule.root = length, root
             schedule.unit, schedule.commutative = unit, commutative

@@ -19,10 +19,10 @@ from typing import Any
 
 import msgpack
 
-from aiompi.core.cards import MALFORMED
+from aiompi.core.business_card import MALFORMED
 from aiompi.datatypes.elements import OBJECT, UNTYPED, element_name, element_width, is_mixed
-from aiompi.datatypes.ops import NAMES
 from aiompi.errors import ErrorClass, MismatchError, MPIError, PeerLeftError, ProcFailedError
+from aiompi.ops.op import NAMES
 
 KIND_MASK = 63
 OP_SHIFT, ALGORITHM_SHIFT, ROOT_SHIFT, NUMBER_SHIFT = 6, 11, 15, 36

@@ -120,12 +120,12 @@ class ItemData(Data):
         assert self.sources is not None
         assert self.destinations is not None
         rest = [
-            steps.receive(self.sources[index], steps.Block(OUTPUT, index, 1))
+            steps.receive(self.sources[index], steps.Segment(OUTPUT, index, 1))
             for index, item in enumerate(self.regions[OUTPUT])
             if isinstance(item.encoded, Announcement)
         ]
         for index, item in enumerate(self.regions[INPUT]):
             destination = self.destinations[index]
             if destination != self.context.rank and item.encoded.size > LONGEST_BUNDLED:
-                rest.append(steps.send(destination, steps.Block(INPUT, index, 1)))
+                rest.append(steps.send(destination, steps.Segment(INPUT, index, 1)))
         return Schedule(rest, 0, False)

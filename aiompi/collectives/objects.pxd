@@ -3,7 +3,7 @@ cimport cython
 from aiompi.collectives.items cimport Item, ItemData, new_item
 from aiompi.collectives.schedule cimport Schedule, Step
 from aiompi.core.context cimport Context
-from aiompi.datatypes.buffers cimport Chain
+from aiompi.datatypes.buffers cimport BufferChain
 
 cdef int COPY, INPUT, OUTPUT, OBJECT
 

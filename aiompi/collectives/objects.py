@@ -12,10 +12,10 @@ from aiompi.collectives.data import Slices
 from aiompi.collectives.items import Item, ItemData, new_item
 from aiompi.collectives.schedule import COPY, INPUT, OUTPUT, Schedule, Step
 from aiompi.core.context import Context
-from aiompi.datatypes.buffers import Chain
+from aiompi.datatypes.buffers import BufferChain
 from aiompi.datatypes.elements import OBJECT
-from aiompi.datatypes.framing import split_in_slices
 from aiompi.errors import ErrorClass, MessageError
+from aiompi.serialization.framing import split_in_slices
 
 NONE, ONE, LIST = 0, 1, 2
 """What a call returns of its OUTPUT."""
@@ -63,7 +63,7 @@ class ObjectData(ItemData):
         return None
 
     def _is_foreign(self, item: Item | None) -> bool:
-        return item is not None and not item.decoded and isinstance(item.encoded, Chain)
+        return item is not None and not item.decoded and isinstance(item.encoded, BufferChain)
 
     def _bytes_to_split(self, item: Item | None) -> int:
         if item is None or item.decoded or item.parts is not None:

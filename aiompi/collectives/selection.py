@@ -11,7 +11,7 @@ from aiompi.collectives.algorithms import (
     allreduce,
     alltoall,
     barrier,
-    broadcast,
+    bcast,
     gather,
     reduce,
     reduce_scatter,
@@ -67,10 +67,10 @@ class Rule(NamedTuple):
 TABLE: dict[str, list[Rule]] = {
     "barrier": [Rule(barrier.two_level, shared_hosts), Rule(barrier.dissemination)],
     "bcast": [
-        Rule(broadcast.two_level, shared_hosts),
-        Rule(broadcast.pipeline, min_bytes=8 * MIB, min_ranks=3, crowded=False),
-        Rule(broadcast.scatter_allgather, min_bytes=1 * MIB, min_ranks=16, crowded=False),
-        Rule(broadcast.binomial),
+        Rule(bcast.two_level, shared_hosts),
+        Rule(bcast.pipeline, min_bytes=8 * MIB, min_ranks=3, crowded=False),
+        Rule(bcast.scatter_allgather, min_bytes=1 * MIB, min_ranks=16, crowded=False),
+        Rule(bcast.binomial),
     ],
     "gather": [Rule(gather.binomial, max_bytes=4 * KIB, min_ranks=4), Rule(gather.linear)],
     "gatherv": [Rule(gather.binomial, min_ranks=8, bundles=True), Rule(gather.linear)],

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from aiompi.datatypes.arranging import arranged, as_fortran, native
+from aiompi.datatypes.arrays import arranged, as_fortran, native
 from aiompi.datatypes.buffers import NOTHING, Buffer
-from aiompi.datatypes.layout import FORTRAN
+from aiompi.datatypes.elements import FORTRAN
 from aiompi.leaf.memory import Span
 
 if TYPE_CHECKING:

@@ -26,16 +26,16 @@ Steps = Iterator[Step]
 SEGMENTS_PER_STRETCH = 16
 
 
-class Block(NamedTuple):
+class Segment(NamedTuple):
     """``length`` items of a region."""
 
     region: int
     start: int
     length: int
 
-    def part(self, start: int, length: int) -> "Block":
+    def part(self, start: int, length: int) -> "Segment":
         """Some of the block's items."""
-        return Block(self.region, self.start + start, length)
+        return Segment(self.region, self.start + start, length)
 
 
 class Problem(NamedTuple):
@@ -70,32 +70,32 @@ class Problem(NamedTuple):
 
 
 Algorithm = Callable[[Problem], Steps]
-EMPTY = Block(INPUT, 0, 0)
-OWN_OUTPUT = Block(OUTPUT, 0, 0)
+EMPTY = Segment(INPUT, 0, 0)
+OWN_OUTPUT = Segment(OUTPUT, 0, 0)
 WAIT = Step(JOIN, -1, EMPTY, EMPTY, EMPTY)
 
 
-def send(peer: int, block: Block) -> Step:
+def send(peer: int, block: Segment) -> Step:
     """Start to send ``block``."""
     return Step(SEND, peer, block, block, block)
 
 
-def receive(peer: int, block: Block) -> Step:
+def receive(peer: int, block: Segment) -> Step:
     """Start to receive exactly ``block``."""
     return Step(RECEIVE, peer, block, block, block)
 
 
-def reduce(into: Block, left: Block, right: Block) -> Step:
+def reduce(into: Segment, left: Segment, right: Segment) -> Step:
     """``into = left op right``, item by item. ``into`` may be either operand."""
     return Step(REDUCE, -1, into, left, right)
 
 
-def fold(into: Block, ours: Block, theirs: Block, theirs_first: bool) -> Step:
+def fold(into: Segment, ours: Segment, theirs: Segment, theirs_first: bool) -> Step:
     """`reduce`, with the lower ranks' share on the left."""
     return reduce(into, theirs, ours) if theirs_first else reduce(into, ours, theirs)
 
 
-def copy(into: Block, source: Block) -> Step:
+def copy(into: Segment, source: Segment) -> Step:
     """``into = source``. The two are the same memory, or do not overlap."""
     return Step(COPY, -1, into, source, source)
 
@@ -105,7 +105,7 @@ def segments(length: int, segment: int) -> list[tuple[int, int]]:
     return [(start, min(segment, length - start)) for start in range(0, max(length, 1), segment)]
 
 
-def shares(block: Block, parts: int) -> list[Block]:
+def shares(block: Segment, parts: int) -> list[Segment]:
     """``block`` in nearly equal parts."""
     edges = [block.length * index // parts for index in range(parts + 1)]
     return [block.part(edges[index], edges[index + 1] - edges[index]) for index in range(parts)]
@@ -114,8 +114,8 @@ def shares(block: Block, parts: int) -> list[Block]:
 def placed(
     steps: Steps,
     members: Sequence[int],
-    source: Block = EMPTY,
-    result: Block = OWN_OUTPUT,
+    source: Segment = EMPTY,
+    result: Segment = OWN_OUTPUT,
     scratch: int = 0,
 ) -> Steps:
     """The steps of a part of the work, and a wait for them.
@@ -123,7 +123,7 @@ def placed(
     Their ranks are indices into ``members``. Their INPUT starts at ``source``, their OUTPUT at
     ``result``, and their SCRATCH after this many items.
     """
-    origins = {INPUT: source, OUTPUT: result, SCRATCH: Block(SCRATCH, scratch, 0)}
+    origins = {INPUT: source, OUTPUT: result, SCRATCH: Segment(SCRATCH, scratch, 0)}
     for step in steps:
         into, left, right = (origins[at].part(*extent) for at, *extent in step.blocks())
         if step.action != COPY or into != left:

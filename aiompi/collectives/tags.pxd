@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 
 @cython.final
-cdef class Series:
+cdef class TagCounter:
     cdef readonly int64_t key, hashed
     cdef public int64_t calls
     cdef readonly int64_t last_detail, last_count

@@ -18,8 +18,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from aiompi.core.peer import Peer
-from aiompi.core.recovery import letters
 from aiompi.errors import ProcFailedError
+from aiompi.recovery import control_messages
 
 RETIRE_AFTER = 1024
 """How many new tags rank 0 uses before it asks, at least."""
@@ -38,7 +38,7 @@ def hash_tag(tag: int | str) -> int:
 DEFAULT_KEY = hash_tag(0)
 
 
-class Series:
+class TagCounter:
     """The calls with one tag: how many there were, and the fingerprint of the last to finish."""
 
     def __init__(self, key: int, hashed: int = DEFAULT_KEY) -> None:
@@ -59,12 +59,12 @@ class Series:
 
 
 class TagTable:
-    """The tags of one `Ledger`, other than 0."""
+    """The tags of one `CallTable`, other than 0."""
 
     def __init__(self, ledger: Any) -> None:
         self.ledger = ledger
         self.context = ledger.context
-        self.by_tag: dict[int | str, Series] = {}
+        self.by_tag: dict[int | str, TagCounter] = {}
         self.epoch = 0
         self.reserved: dict[int, int] = {}
         """By hash, the keys of the kept tags that only other ranks have used yet."""
@@ -81,7 +81,7 @@ class TagTable:
         self.declined = False
         self.held: list[Any] = []
 
-    def series(self, tag: int | str) -> Series:
+    def series(self, tag: int | str) -> TagCounter:
         """The series of a checked tag."""
         series = self.by_tag.get(tag)
         if series is None:
@@ -90,7 +90,7 @@ class TagTable:
             series = self._open(tag, hash_tag(tag))
         if self.awaited and self.context.rank == 0 and series.hashed not in self.staying:
             self.staying.add(series.hashed)
-            self._send(self._others(), letters.USED, [(series.hashed, IN_USE)])
+            self._send(self._others(), control_messages.USED, [(series.hashed, IN_USE)])
         return series
 
     def hold(self, call: Any) -> bool:
@@ -104,9 +104,9 @@ class TagTable:
         key: int = self.reserved.get(hashed, (hashed + self.epoch * DEFAULT_KEY) % (1 << 62))
         return key
 
-    def _open(self, tag: int | str, hashed: int) -> Series:
+    def _open(self, tag: int | str, hashed: int) -> TagCounter:
         key = self._key(hashed)
-        series = self.by_tag[tag] = self.ledger.by_key[key] = Series(key, hashed)
+        series = self.by_tag[tag] = self.ledger.by_key[key] = TagCounter(key, hashed)
         return series
 
     def _counters(self) -> dict[int, int]:
@@ -120,11 +120,11 @@ class TagTable:
         packed = b"".join([ENTRY.pack(*entry) for entry in entries])
         size = ENTRY.size * ENTRIES_PER_LETTER
         for start in range(0, len(packed), size):
-            letters.post(peers, kind, self.context.id, packed[start : start + size])
+            control_messages.post(peers, kind, self.context.id, packed[start : start + size])
 
     def _post(self, peers: list[Peer], kind: int, entries: Iterable[tuple[int, int]] = ()) -> None:
-        self._send(peers, letters.COUNTERS, entries)
-        letters.post(peers, kind, self.context.id, b"")
+        self._send(peers, control_messages.COUNTERS, entries)
+        control_messages.post(peers, kind, self.context.id, b"")
 
     def _others(self) -> list[Peer]:
         return [self.context.roster.peer(rank) for rank in range(1, self.context.size)]
@@ -138,32 +138,32 @@ class TagTable:
         self.limit = 2 * len(self.by_tag)
         if all(peer.refusal is None for peer in others):
             self._wait_for(others)
-            self._post(others, letters.ASK)
+            self._post(others, control_messages.ASK)
             made = [(series.hashed, series.calls) for series in self.by_tag.values()]
-            self._send(others, letters.USED, made)
+            self._send(others, control_messages.USED, made)
             self.advance()
 
     def on_letter(self, peer: Peer, kind: int, packed: bytes) -> None:
         """Take a letter about these tags. Raises `ValueError` if it is malformed."""
         if len(packed) % ENTRY.size:
             raise ValueError("those are no counters")
-        if kind == letters.ASK:
+        if kind == control_messages.ASK:
             self.answer = self._counters()
             self._wait_for([peer])
-            self._post([peer], letters.ANSWER, self.answer.items())
+            self._post([peer], control_messages.ANSWER, self.answer.items())
         elif peer not in self.awaited:
             return
-        elif kind == letters.USED:
+        elif kind == control_messages.USED:
             self._release(ENTRY.iter_unpack(packed))
-        elif kind == letters.COUNTERS:
+        elif kind == control_messages.COUNTERS:
             self._count(ENTRY.iter_unpack(packed))
         elif self.context.rank == 0:
-            self.declined |= kind == letters.DECLINE
+            self.declined |= kind == control_messages.DECLINE
             self.awaited.remove(peer)
             if not self.awaited:
                 self._decide()
         else:
-            self._end(self.heard if kind == letters.RETIRE else None)
+            self._end(self.heard if kind == control_messages.RETIRE else None)
 
     def _release(self, entries: Iterable[tuple[int, int]]) -> None:
         """Let the calls go on whose tags rank 0 uses now, or has used more often than we had."""
@@ -200,13 +200,13 @@ class TagTable:
 
     def _decide(self) -> None:
         if self.declined:
-            self._post(self._others(), letters.DECLINE)
+            self._post(self._others(), control_messages.DECLINE)
             self._end(None)
             return
         self.answer = self._counters()
         self._count(self.answer.items())
         kept = {hashed: 0 for hashed, (_, ranks) in self.heard.items() if ranks < self.context.size}
-        self._post(self._others(), letters.RETIRE, kept.items())
+        self._post(self._others(), control_messages.RETIRE, kept.items())
         self.limit = 2 * len(kept) + RETIRE_AFTER
         self._end(kept)
 

@@ -4,19 +4,19 @@ from collections.abc import Callable
 from typing import Any
 
 from aiompi._util.arguments import integer
-from aiompi.comm.facet import ORDINARY, Facet
+from aiompi._util.keyvals import Attributes, Callback, Keyvals, copy_all, delete_all
+from aiompi.comm.base import ORDINARY, CommBase
 from aiompi.comm.info import Info, hints_of, text
 from aiompi.comm.properties import properties_of
 from aiompi.core.constants import ANY_SOURCE, MAX_TAG
 from aiompi.core.context import Context
 from aiompi.errors import ErrorClass, last_used_code
-from aiompi.keyvals import Attributes, Callback, Keyvals, copy_all, delete_all
 
 MAX_OBJECT_NAME = 128
 
 TAG_UB, IO, WTIME_IS_GLOBAL, UNIVERSE_SIZE, APPNUM, LASTUSEDCODE = range(1, 7)
 
-PREDEFINED: dict[int, Callable[[Facet], int]] = {
+PREDEFINED: dict[int, Callable[[CommBase], int]] = {
     TAG_UB: lambda comm: MAX_TAG,
     IO: lambda comm: ANY_SOURCE,
     WTIME_IS_GLOBAL: lambda comm: int(len(set(comm._known().owner.world.roster.hosts())) == 1),
@@ -35,17 +35,17 @@ def attributes_of(context: Context) -> Attributes:
     return attributes
 
 
-def copy_attributes(comm: Facet, original: Context, duplicate: Context) -> None:
+def copy_attributes(comm: CommBase, original: Context, duplicate: Context) -> None:
     """Give ``duplicate`` what the copy callbacks make of the attributes of ``comm``."""
     copy_all(comm, attributes_of(original), attributes_of(duplicate))
 
 
-def delete_attributes(comm: Facet, context: Context) -> None:
+def delete_attributes(comm: CommBase, context: Context) -> None:
     """Remove all attributes, the newest first."""
     delete_all(comm, attributes_of(context))
 
 
-class CommAttributes(Facet):
+class CommAttributes(CommBase):
     """Every handle on a communicator sees the same name, hints and attributes."""
 
     _shared: object = None

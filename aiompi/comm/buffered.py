@@ -7,13 +7,13 @@ import asyncio
 from functools import partial
 from typing import Any
 
-from aiompi.comm.facet import Facet, current_rank
+from aiompi.comm.base import CommBase, current_rank
+from aiompi.core.call_site import caller_site
 from aiompi.core.context import Context
 from aiompi.core.futures import log_error
-from aiompi.core.gate import Gate
 from aiompi.core.operation import Operation
 from aiompi.core.requests import Request, request_of
-from aiompi.core.sites import caller_site
+from aiompi.core.wait_set import WaitSet
 from aiompi.datatypes.specs import as_array
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 
@@ -67,7 +67,7 @@ class SendBuffer:
     async def start_flush(self) -> Request:
         """A request that completes when the present sends have left."""
         if self.sends:
-            return await request_of(Gate(list(self.sends), len(self.sends), False))
+            return await request_of(WaitSet(list(self.sends), len(self.sends), False))
         rank = current_rank()
         await (asyncio.sleep(0) if rank is None else rank.engine.yield_if_due())
         return Request()
@@ -114,7 +114,7 @@ def start_buffered(
     return send.detach()
 
 
-class CommBuffered(Facet):
+class CommBuffered(CommBase):
     """A buffered send that has completed still needs this rank's event loop to get out."""
 
     async def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:

@@ -12,9 +12,9 @@ from aiompi.collectives.plans.basic import (
     reduce_buffer,
     reduce_objects,
 )
-from aiompi.comm.facet import Facet
+from aiompi.comm.base import CommBase
 from aiompi.core.requests import Request
-from aiompi.datatypes.ops import SUM, Op
+from aiompi.ops.op import SUM, Op
 
 Tag = int | str
 Done = Coroutine[Any, Any, None]
@@ -23,7 +23,7 @@ Started = Coroutine[Any, Any, Request]
 Function = Op | Callable[[Any, Any], Any]
 
 
-class CommCollectives(Facet):
+class CommCollectives(CommBase):
     """Calls with one ``tag`` match in the order in which they were called; tags are independent.
 
     When one rank cancels a call, or fails in it, every other rank gets the right result or an

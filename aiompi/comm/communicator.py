@@ -6,30 +6,31 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from aiompi import bootstrap
 from aiompi._util.arguments import integer
-from aiompi.comm import arranging, bridging, splitting
+from aiompi.comm import intercomm, split
 from aiompi.comm.attributes import CommAttributes
-from aiompi.comm.blocks import CommBlocks
+from aiompi.comm.base import ORDINARY, SELF, WORLD, CommBase, simulated_rank
+from aiompi.comm.block_collectives import CommBlocks
 from aiompi.comm.buffered import CommBuffered
 from aiompi.comm.collectives import CommCollectives
-from aiompi.comm.duplicating import CommDuplicating
+from aiompi.comm.constructors import Made, Tag, checking_groups, refer
+from aiompi.comm.dup import CommDuplicating
 from aiompi.comm.errhandlers import ERRORS_RETURN, Errhandler, check_errhandler
-from aiompi.comm.exchanges import CommExchanges
-from aiompi.comm.facet import ORDINARY, SELF, WORLD, Facet, simulated_rank
 from aiompi.comm.faults import CommFaults
-from aiompi.comm.graphs import DIST_GRAPH, GRAPH, checked_graph
-from aiompi.comm.grids import CART, Grid, checked_grid
-from aiompi.comm.groups import Group, group_of
+from aiompi.comm.group import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info
 from aiompi.comm.jobs import CommJobs, IntracommJobs
-from aiompi.comm.making import Made, Tag, checking_groups, refer
-from aiompi.comm.neighbours import CommNeighbours
 from aiompi.comm.persistent import CommPersistent
 from aiompi.comm.probes import CommProbes
 from aiompi.comm.properties import topology_of
 from aiompi.comm.receives import CommReceives
 from aiompi.comm.scans import CommScans
+from aiompi.comm.sendrecv import CommExchanges
 from aiompi.comm.sends import CommSends
-from aiompi.comm.topologies import (
+from aiompi.comm.topology import create
+from aiompi.comm.topology.cartesian import CART, Grid, checked_grid
+from aiompi.comm.topology.graph import DIST_GRAPH, GRAPH, checked_graph
+from aiompi.comm.topology.neighbor_collectives import CommNeighbours
+from aiompi.comm.topology.queries import (
     DistributedGraphQueries,
     GraphQueries,
     GridQueries,
@@ -84,7 +85,7 @@ class Comm(
         return self._role != ORDINARY or self._find() is not None
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Facet):
+        if not isinstance(other, CommBase):
             return NotImplemented
         context = self._find()
         return context is other._find() and (context is not None or self._role == other._role)
@@ -214,13 +215,13 @@ class Comm(
         ``UNDEFINED`` leaves a rank out. So does, in an intercommunicator, a colour that no remote
         rank gives.
         """
-        return splitting.split(self._live(), color, key, tag, self._plain_kind())
+        return split.split(self._live(), color, key, tag, self._plain_kind())
 
     def Split_type(
         self, split_type: int, key: int = 0, info: Info = INFO_NULL, *, tag: Tag = 0
     ) -> Made["Comm"]:
         """As `Split`, by hardware: with ``COMM_TYPE_SHARED``, the ranks of this host."""
-        return splitting.split_type(self._live(), split_type, key, info, tag, self._plain_kind())
+        return split.split_type(self._live(), split_type, key, info, tag, self._plain_kind())
 
     def Create(self, group: Group, *, tag: Tag = 0) -> Made["Comm"]:
         """The members of ``group``, in its order. Every rank calls.
@@ -228,7 +229,7 @@ class Comm(
         Ranks may give different groups if those share no rank. In an intercommunicator, all ranks
         of a side give the same part of it.
         """
-        return splitting.create(self._live(), group, tag, self._plain_kind())
+        return split.create(self._live(), group, tag, self._plain_kind())
 
 
 class Intracomm(Comm, CommScans, IntracommJobs):
@@ -248,7 +249,7 @@ class Intracomm(Comm, CommScans, IntracommJobs):
 
     def Create_group(self, group: Group, tag: Tag = 0) -> Made["Intracomm"]:
         """As `Create`, but only the members of ``group`` need call. Others get null at once."""
-        return splitting.create_group(self._live(), "Create_group", group, tag, None, Intracomm)
+        return split.create_group(self._live(), "Create_group", group, tag, None, Intracomm)
 
     @classmethod
     def Create_from_group(
@@ -261,7 +262,7 @@ class Intracomm(Comm, CommScans, IntracommJobs):
         """As `Create_group`, without a parent. ``stringtag`` is the tag."""
         with checking_groups(world := COMM_WORLD._live()):
             check_errhandler(errhandler or ERRORS_RETURN)
-        return splitting.create_group(world, "Create_from_group", group, stringtag, info, cls)
+        return split.create_group(world, "Create_from_group", group, stringtag, info, cls)
 
     def Create_intercomm(
         self, local_leader: int, peer_comm: "Intracomm", remote_leader: int, tag: Tag = 0
@@ -271,7 +272,7 @@ class Intracomm(Comm, CommScans, IntracommJobs):
         Only the leaders use ``peer_comm``, in which the other leader has rank ``remote_leader``.
         """
         context = self._live()
-        return bridging.create_intercomm(
+        return intercomm.create_intercomm(
             context, local_leader, peer_comm, remote_leader, tag, Intercomm
         )
 
@@ -284,7 +285,7 @@ class Intracomm(Comm, CommScans, IntracommJobs):
         tag: Tag = 0,
     ) -> Made["Cartcomm"]:
         """Lay the first ranks out in a grid, whose dimensions wrap round where ``periods`` says."""
-        return arranging.create_cart(self._live(), dims, periods, reorder, tag, Cartcomm)
+        return create.create_cart(self._live(), dims, periods, reorder, tag, Cartcomm)
 
     def Create_graph(
         self, index: Ints, edges: Ints, reorder: bool = False, *, tag: Tag = 0
@@ -294,7 +295,7 @@ class Intracomm(Comm, CommScans, IntracommJobs):
         ``edges`` has each node's neighbours in turn, and ``index`` the running total of their
         numbers. A 0 at the start of ``index`` is skipped.
         """
-        return arranging.create_graph(self._live(), index, edges, reorder, tag, Graphcomm)
+        return create.create_graph(self._live(), index, edges, reorder, tag, Graphcomm)
 
     def Create_dist_graph_adjacent(
         self,
@@ -309,7 +310,7 @@ class Intracomm(Comm, CommScans, IntracommJobs):
     ) -> Made["Distgraphcomm"]:
         """Make a directed graph, of which each rank gives the edges that end and begin at it."""
         neighbours, weights = (sources, destinations), (sourceweights, destweights)
-        return arranging.create_adjacent(
+        return create.create_adjacent(
             self._live(), neighbours, weights, info, reorder, tag, Distgraphcomm
         )
 
@@ -330,7 +331,7 @@ class Intracomm(Comm, CommScans, IntracommJobs):
         the order of the ranks that gave them.
         """
         description = (sources, degrees, destinations)
-        return arranging.create_dist_graph(
+        return create.create_dist_graph(
             self._live(), description, weights, info, reorder, tag, Distgraphcomm
         )
 
@@ -362,7 +363,7 @@ class Cartcomm(Topocomm, GridQueries):
 
     def Sub(self, remain_dims: Sequence[bool], *, tag: Tag = 0) -> Made["Cartcomm"]:
         """The grid of the ranks that differ from this one only in the dimensions that remain."""
-        return arranging.sub(self._live(), shape_of(self, Grid), remain_dims, tag, Cartcomm)
+        return create.sub(self._live(), shape_of(self, Grid), remain_dims, tag, Cartcomm)
 
 
 class Graphcomm(Topocomm, GraphQueries):
@@ -411,7 +412,7 @@ class Intercomm(Comm):
         with checking_groups(world := COMM_WORLD._live()):
             check_errhandler(errhandler or ERRORS_RETURN)
         local, remote = (local_group, local_leader), (remote_group, remote_leader)
-        return bridging.create_from_groups(world, local, remote, stringtag, info, cls)
+        return intercomm.create_from_groups(world, local, remote, stringtag, info, cls)
 
     def Get_remote_group(self) -> Group:
         """The other group."""
@@ -436,7 +437,7 @@ class Intercomm(Comm):
 
         If both give the same, the first is that whose rank 0 comes first in the world.
         """
-        return bridging.merge(self._live(), high, tag, Intracomm)
+        return intercomm.merge(self._live(), high, tag, Intracomm)
 
 
 COMM_NULL = Comm()

@@ -10,7 +10,7 @@ import numpy as np
 
 from aiompi import __version__
 from aiompi._util.arguments import at_least, integer
-from aiompi.comm.facet import current_rank
+from aiompi.comm.base import current_rank
 from aiompi.comm.info import INFO_NULL, Info, hints_of
 from aiompi.datatypes.specs import BOTTOM, view_as_array
 from aiompi.errors import ArgumentTypeError, ErrorClass, MPIError

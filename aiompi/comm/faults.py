@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from aiompi._util.arguments import at_least
-from aiompi.comm.facet import Facet
-from aiompi.comm.groups import Group, group_of
-from aiompi.comm.making import Made, Tag
-from aiompi.comm.recovering import agree, shrink, start_agreeing
+from aiompi.comm.agree_shrink import agree, shrink, start_agreeing
+from aiompi.comm.base import CommBase
+from aiompi.comm.constructors import Made, Tag
+from aiompi.comm.group import Group, group_of
 from aiompi.core.constants import ANY_SOURCE
-from aiompi.core.context import Roster
+from aiompi.core.context import RankMap
 from aiompi.core.operation import Operation
 from aiompi.core.requests import Request
 from aiompi.errors import ArgumentTypeError, ErrorClass
@@ -22,7 +22,7 @@ class NextDeath(Operation):
         return ""
 
 
-class CommFaults(Facet):
+class CommFaults(CommBase):
     """A job outlives a death only under ``--on-failure continue``.
 
     `Agree` and `Shrink` work on a revoked communicator, and whoever dies while they run. Those with
@@ -53,7 +53,7 @@ class CommFaults(Facet):
         context = self._live()
         context.engine.poll_now()
         members = context.targets.members
-        return group_of(Roster(context.owner, [members[r] for r in context.targets.dead_ranks()]))
+        return group_of(RankMap(context.owner, [members[r] for r in context.targets.dead_ranks()]))
 
     def Ack_failed(self, num_to_ack: int | None = None) -> int:
         """Acknowledge the first ``num_to_ack`` deaths of `Get_failed`, or all of them.

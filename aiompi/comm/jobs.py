@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from aiompi.comm.facet import Facet, current_rank
+from aiompi.comm.base import CommBase, current_rank
+from aiompi.comm.constructors import Made, Tag, handle_on
 from aiompi.comm.info import INFO_NULL, Info
-from aiompi.comm.making import Made, Tag, handle_on
 
 if TYPE_CHECKING:
     from aiompi.comm.communicator import Intercomm
@@ -16,7 +16,7 @@ PARENT_VARIABLE = "_AIOMPI_PARENT"
 """Set for a spawned rank until it joins: its process group, its command's number, and a port."""
 
 
-class CommJobs(Facet):
+class CommJobs(CommBase):
     """What any communicator has to do with other jobs."""
 
     @classmethod
@@ -37,12 +37,12 @@ class CommJobs(Facet):
         died it raises `ProcFailedError`, and the communicator is freed all the same. If it is
         cancelled while ranks have yet to call, the communicator stays.
         """
-        from aiompi.comm.dynamic.parting import disconnect
+        from aiompi.dynamic.disconnect import disconnect
 
         return disconnect(self, tag)
 
 
-class IntracommJobs(Facet):
+class IntracommJobs(CommBase):
     """Collectives that give an intercommunicator with other processes.
 
     Only ``root`` reads the arguments that say with whom. Cancelling one on any rank fails it on
@@ -65,7 +65,7 @@ class IntracommJobs(Facet):
         ``info`` may have ``wdir``, ``path``, ``env``, ``on_failure`` and ``timeout``. The root's
         leave waits for the job to end, and its death ends the job.
         """
-        from aiompi.comm.dynamic.spawning import spawn
+        from aiompi.dynamic.spawn import spawn
 
         return spawn(self._live(), (command, args, maxprocs, info), root, errcodes, tag)
 
@@ -81,7 +81,7 @@ class IntracommJobs(Facet):
         tag: Tag = 0,
     ) -> Made["Intercomm"]:
         """As `Spawn`, with several commands in one job. ``APPNUM`` tells a rank which is its."""
-        from aiompi.comm.dynamic.spawning import spawn_multiple
+        from aiompi.dynamic.spawn import spawn_multiple
 
         return spawn_multiple(self._live(), (command, args, maxprocs, info), root, errcodes, tag)
 
@@ -99,7 +99,7 @@ class IntracommJobs(Facet):
         ``info`` may have a ``timeout`` in seconds. ``allow_pickle=False`` refuses pickle, both
         ways, in every communicator that this rank makes with those processes.
         """
-        from aiompi.comm.dynamic.joining import accept
+        from aiompi.dynamic.connect import accept
 
         return accept(self._live(), port_name, info, root, allow_pickle, tag)
 
@@ -116,6 +116,6 @@ class IntracommJobs(Facet):
 
         A port that is closed, or a wrong name, raises an `MPIError` of class ``ERR_PORT`` at once.
         """
-        from aiompi.comm.dynamic.joining import connect
+        from aiompi.dynamic.connect import connect
 
         return connect(self._live(), port_name, info, root, allow_pickle, tag)

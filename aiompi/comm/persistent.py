@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from aiompi.comm.base import CommBase
 from aiompi.comm.buffered import start_buffered
-from aiompi.comm.facet import Facet
+from aiompi.core.call_site import caller_site
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.operation import Operation
 from aiompi.core.requests import Request, check_requests
-from aiompi.core.sites import caller_site
 from aiompi.core.wire import SYNCHRONOUS
 from aiompi.datatypes.specs import pinned
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
@@ -72,7 +72,7 @@ class Prequest(Request):
         self._starter = None
 
 
-class CommPersistent(Facet):
+class CommPersistent(CommBase):
     """The arguments are checked here, and nothing starts until `Prequest.Start`."""
 
     def _send_init(self, name: str, buf: Any, dest: int, tag: int, flags: int) -> Prequest:

@@ -3,25 +3,25 @@
 import logging
 from typing import Any
 
-from aiompi.comm.facet import SELF, Facet
+from aiompi.comm.base import SELF, CommBase
+from aiompi.core.call_site import caller_site, format_site
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from aiompi.core.context import Context
 from aiompi.core.operation import Operation
-from aiompi.core.receiving import Posting, Probe, Receive
+from aiompi.core.receiving import PostedReceive, Probe, Receive
 from aiompi.core.requests import Request, request_of
-from aiompi.core.sites import caller_site, format_site
 from aiompi.core.status import Status, check_status
 from aiompi.errors import ArgumentValueError, ErrorClass
 
 log = logging.getLogger("aiompi")
 
 
-class CommProbes(Facet):
+class CommProbes(CommBase):
     """A probe for a rank that is gone, and has nothing waiting, raises as a receive would."""
 
     def _look(
         self, name: str, source: int, tag: int, status: Status | None
-    ) -> tuple[Posting, bool]:
+    ) -> tuple[PostedReceive, bool]:
         """A probe that is not posted, and whether a message for it waits already."""
         check_status(status)
         context = self._live()
@@ -75,9 +75,9 @@ class CommProbes(Facet):
         """As `Probe`."""
         return await self.Probe(source, tag, status)
 
-    def _claim(self, name: str, source: int, tag: int) -> Posting:
+    def _claim(self, name: str, source: int, tag: int) -> PostedReceive:
         context = self._live()
-        claim = context.new_posting(Posting, name, source, tag)
+        claim = context.new_posting(PostedReceive, name, source, tag)
         context.post(context.mailbox, claim)
         return claim
 
@@ -114,7 +114,7 @@ class CommProbes(Facet):
 class Claim:
     """What the copies of a `Message` share. ``posting`` is None once one of them has received."""
 
-    def __init__(self, posting: Posting | None) -> None:
+    def __init__(self, posting: PostedReceive | None) -> None:
         self.posting = posting
         self.site = caller_site()
 
@@ -132,8 +132,10 @@ class Message:
     If that receive is cancelled, the message returns to its communicator, as any receive's does.
     """
 
-    def __init__(self, comm: "Facet | Message | None" = None, claim: Posting | None = None) -> None:
-        self._comm: Facet | None
+    def __init__(
+        self, comm: "CommBase | Message | None" = None, claim: PostedReceive | None = None
+    ) -> None:
+        self._comm: CommBase | None
         self._claim: Claim
         self._no_proc: bool
         if isinstance(comm, Message):
@@ -226,7 +228,7 @@ class Message:
 
 
 MESSAGE_NULL = Message()
-_alone = Facet()
+_alone = CommBase()
 _alone._role = SELF
 MESSAGE_NO_PROC = Message(_alone)
 MESSAGE_NO_PROC._no_proc = True

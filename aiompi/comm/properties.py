@@ -1,9 +1,9 @@
 """`Properties`: what a communicator keeps in its context beside its members."""
 
-from aiompi.comm.graphs import DistributedGraph, Graph
-from aiompi.comm.grids import Grid
+from aiompi._util.keyvals import Attributes
+from aiompi.comm.topology.cartesian import Grid
+from aiompi.comm.topology.graph import DistributedGraph, Graph
 from aiompi.core.context import Context
-from aiompi.keyvals import Attributes
 
 Topology = Grid | Graph | DistributedGraph
 
@@ -22,7 +22,7 @@ class Properties:
         The least recently used comes first.
         """
         self.counters: dict[int, bytes] = {}
-        """By id, what is left of older meetings. See `aiompi.comm.meetings`."""
+        """By id, what is left of older meetings. See `aiompi.comm.subgroups`."""
 
 
 def properties_of(context: Context) -> Properties:

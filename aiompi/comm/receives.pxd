@@ -1,6 +1,6 @@
-from aiompi.comm.facet cimport Facet
+from aiompi.comm.base cimport CommBase
 from aiompi.core.requests cimport Request, request_for
 
 
-cdef class CommReceives(Facet):
+cdef class CommReceives(CommBase):
     pass

@@ -3,7 +3,7 @@
 
 from typing import Any, NamedTuple
 
-from aiompi.comm.facet import Facet
+from aiompi.comm.base import CommBase
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from aiompi.core.receiving import Discard
 from aiompi.core.requests import Request, after_yield, request_for
@@ -19,7 +19,7 @@ class Received(NamedTuple):
     tag: int
 
 
-class CommReceives(Facet):
+class CommReceives(CommBase):
     """A cancelled receive consumes nothing: its message returns ahead of all unmatched ones."""
 
     async def Recv(
@@ -81,7 +81,7 @@ class CommReceives(Facet):
 class Messages:
     """The iterator of `Comm.messages`."""
 
-    def __init__(self, comm: Facet, source: Any, tag: Any) -> None:
+    def __init__(self, comm: CommBase, source: Any, tag: Any) -> None:
         self.comm = comm
         self.source = source
         self.tag = tag

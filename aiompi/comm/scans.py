@@ -3,12 +3,12 @@
 from typing import Any
 
 from aiompi.collectives.plans.basic import exscan_buffer, reduce_objects, scan_buffer
+from aiompi.comm.base import CommBase
 from aiompi.comm.collectives import Done, Function, Started, Tag, Value
-from aiompi.comm.facet import Facet
-from aiompi.datatypes.ops import SUM, Op
+from aiompi.ops.op import SUM, Op
 
 
-class CommScans(Facet):
+class CommScans(CommBase):
     """They match, fail and are cancelled as `CommCollectives` says."""
 
     def Scan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, *, tag: Tag = 0) -> Done:

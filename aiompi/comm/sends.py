@@ -3,13 +3,13 @@
 
 from typing import Any
 
-from aiompi.comm.facet import Facet
+from aiompi.comm.base import CommBase
 from aiompi.core.requests import Request, after_yield, request_for
 from aiompi.core.sending import Send
 from aiompi.core.wire import SYNCHRONOUS
 
 
-class CommSends(Facet):
+class CommSends(CommBase):
     """A cancelled send arrives whole or not at all, and stops using its buffer before it raises."""
 
     async def Send(self, buf: Any, dest: int, tag: int = 0) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from aiompi.comm.facet import Facet
+from aiompi.comm.base import CommBase
 from aiompi.errors import UnsupportedError
 
 
@@ -21,7 +21,7 @@ PERSISTENT = not_offered("persistent collectives", "call the collective, whose s
 PARTITIONED = not_offered("partitioned communication", "send each part as a message")
 
 
-class CommUnsupported(Facet):
+class CommUnsupported(CommBase):
     """Names that exist only to say that they are missing."""
 
     Join = not_offered("Comm.Join", "send a port's name over the socket, and Connect to it")

@@ -28,13 +28,13 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
-from aiompi.core.matching import Envelope, Shelf
+from aiompi.core.matching import Envelope, MatchQueue
 from aiompi.core.wire import COLLECTIVE
 
 if TYPE_CHECKING:
     from aiompi.core.message import Message
     from aiompi.core.peer import Peer
-    from aiompi.core.receiving import Mailbox
+    from aiompi.core.receiving import ReceiveQueues
     from aiompi.core.sending import Outbox, Send
 
 BEGIN, END, SEEK, FORGET, OVERTAKING, IN_ORDER, MISSING = range(7)
@@ -60,7 +60,7 @@ class SendQueue:
 
     def __init__(self, context: int) -> None:
         self.context = context
-        self.sends = Shelf(False)
+        self.sends = MatchQueue(False)
         self.last_place = 0
         self.sought: set[int] = set()
         self.announced: tuple[int, int] | None = None
@@ -161,7 +161,7 @@ class RemoteBacklog:
     A message that has overtaken others has minus its place as its ``order``, until those have come.
     """
 
-    def __init__(self, peer: "Peer", mailbox: "Mailbox", context: int, source: int) -> None:
+    def __init__(self, peer: "Peer", mailbox: "ReceiveQueues", context: int, source: int) -> None:
         self.peer = peer
         self.mailbox = mailbox
         self.context = context
@@ -176,7 +176,7 @@ class RemoteBacklog:
         """The place up to which nothing waits at the sender."""
         self.overtakers: WeakValueDictionary[int, Message] = WeakValueDictionary()
         """By place. Matched ones are here too, since a cancelled receive puts its message back."""
-        self.unmatched = Shelf(False)
+        self.unmatched = MatchQueue(False)
         """The overtakers that wait for a receive."""
         self.deferred: set[int] = set()
         """The tags of those that an earlier receive with ``ANY_TAG`` may turn out to get."""

@@ -1,14 +1,14 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from aiompi.core.engine cimport Engine
+from aiompi.core.progress cimport ProgressEngine
 from aiompi.core.message cimport Message
 from aiompi.core.operation cimport Operation
-from aiompi.core.peer cimport Office, Peer
-from aiompi.core.receiving cimport Gatekeeper, Mailbox, Posting, Receive
+from aiompi.core.peer cimport PeerTable, Peer
+from aiompi.core.receiving cimport MessageHandler, ReceiveQueues, PostedReceive, Receive
 from aiompi.core.sending cimport Send
 from aiompi.datatypes.buffers cimport Buffer, parse_common
-from aiompi.datatypes.codec cimport Codec
+from aiompi.serialization.codec cimport Codec
 
 cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, MESSAGE_OVERHEAD, POLL_IN
 cdef object MAX_TAG, current_scope
@@ -16,7 +16,7 @@ cdef Buffer NOTHING
 
 
 @cython.final
-cdef class Roster:
+cdef class RankMap:
     cdef public object owner, members
     cdef public int size
     cdef list peers
@@ -30,19 +30,19 @@ cdef class Roster:
 @cython.final
 cdef class Context:
     cdef public object owner, send_buffer, own_group, other_group, properties, handles, on_wait
-    cdef public Office office
-    cdef public Engine engine
+    cdef public PeerTable office
+    cdef public ProgressEngine engine
     cdef public Codec codec
     cdef public int64_t id, origin
-    cdef public Roster roster, targets
+    cdef public RankMap roster, targets
     cdef public int rank, size, acknowledged, send_flags
     cdef public Context both
     cdef public bint freed, revoked, barred
     cdef public list dependents
     cdef public object agreements
     cdef public Py_ssize_t slice_size
-    cdef public Mailbox mailbox
-    cdef public Gatekeeper collectives
+    cdef public ReceiveQueues mailbox
+    cdef public MessageHandler collectives
     cdef object __weakref__
 
     @cython.locals(number=int)
@@ -75,5 +75,5 @@ cdef class Context:
                               object tag)
     cpdef Receive receive(self, object name, object spec, bint as_object, object source, object tag)
     @cython.locals(scoped=bint)
-    cpdef object post(self, Mailbox mailbox, Posting posting)
-    cdef object _check_posted(self, Posting posting)
+    cpdef object post(self, ReceiveQueues mailbox, PostedReceive posting)
+    cdef object _check_posted(self, PostedReceive posting)

@@ -15,13 +15,12 @@ from aiompi.core.constants import ANY_SOURCE, ANY_TAG, MAX_TAG, PROC_NULL
 from aiompi.core.credits import MESSAGE_OVERHEAD
 from aiompi.core.message import Message
 from aiompi.core.operation import Operation
-from aiompi.core.peer import Office, Peer, revoked_error
-from aiompi.core.receiving import Gatekeeper, Mailbox, Posting, Receive
+from aiompi.core.peer import Peer, PeerTable, revoked_error
+from aiompi.core.receiving import MessageHandler, PostedReceive, Receive, ReceiveQueues
 from aiompi.core.scopes import current_scope
 from aiompi.core.sending import Send
 from aiompi.core.wire import NOTICE, SYNCHRONOUS
 from aiompi.datatypes.buffers import NOTHING, Buffer, parse_common
-from aiompi.datatypes.codec import Codec
 from aiompi.datatypes.specs import parse_spec
 from aiompi.errors import (
     ArgumentTypeError,
@@ -31,11 +30,12 @@ from aiompi.errors import (
     PeerLeftError,
     ProcFailedError,
 )
+from aiompi.serialization.codec import Codec
 from aiompi.transports.table import POLL_IN
 
 if TYPE_CHECKING:
     from aiompi.core.rank import Rank
-    from aiompi.core.recovery.numbering import Numbering
+    from aiompi.recovery.numbering import Numbering
 
 
 def derive_id(*origin: object) -> int:
@@ -44,7 +44,7 @@ def derive_id(*origin: object) -> int:
     return int.from_bytes(digest) >> 3 << 2
 
 
-class Roster:
+class RankMap:
     """The members of a communicator, as process ids (see `Rank.peer`), with their peers."""
 
     def __init__(self, owner: "Rank", members: Sequence[int]) -> None:
@@ -92,9 +92,9 @@ class Roster:
 class Context:
     """``targets`` is whom ranks in calls refer to: the members, or else the remote group."""
 
-    def __init__(self, owner: "Rank", identifier: int, roster: Roster, rank: int) -> None:
+    def __init__(self, owner: "Rank", identifier: int, roster: RankMap, rank: int) -> None:
         self.owner = owner
-        self.office: Office = owner.office
+        self.office: PeerTable = owner.office
         self.engine = self.office.engine
         self.slice_size = self.office.settings.slice_size
         self.codec: Codec = owner.codec
@@ -103,10 +103,10 @@ class Context:
         self.roster = self.targets = roster
         self.rank = rank
         self.size = roster.size
-        self.mailbox: Mailbox = self.office.mailbox(identifier)
+        self.mailbox: ReceiveQueues = self.office.mailbox(identifier)
         self.acknowledged = 0
         self.send_buffer: Any = None
-        self.collectives: Gatekeeper | None = None
+        self.collectives: MessageHandler | None = None
         self.send_flags = SYNCHRONOUS if self.office.settings.strict else 0
         self.both: Context | None = None
         self.own_group = self.other_group = range(self.size)
@@ -129,13 +129,13 @@ class Context:
         if owner.desk is not None:
             owner.desk.on_context(self)
 
-    def face(self, remote: Roster) -> None:
+    def face(self, remote: RankMap) -> None:
         """Become an intercommunicator's context. Both groups must have members."""
         ours, theirs = self.roster.members, remote.members
         first = ours[0] < theirs[0]
         own_start = 0 if first else len(theirs)
         other_start = len(ours) if first else 0
-        roster = Roster(self.owner, [*ours, *theirs] if first else [*theirs, *ours])
+        roster = RankMap(self.owner, [*ours, *theirs] if first else [*theirs, *ours])
         both = Context(self.owner, self.id + 2, roster, own_start + self.rank)
         both.own_group = range(own_start, own_start + len(ours))
         both.other_group = range(other_start, other_start + len(theirs))
@@ -323,14 +323,16 @@ class Context:
         self.post(self.mailbox, receive)
         return receive
 
-    def new_posting(self, kind: type[Posting], name: str, source: Any, tag: Any) -> Posting:
+    def new_posting(
+        self, kind: type[PostedReceive], name: str, source: Any, tag: Any
+    ) -> PostedReceive:
         """Check the arguments of a probe or a discard, and make it without posting it."""
         rank = self.check_rank(name, "source", source, True)
         posting = kind(self.engine, name, self.rank, rank, self.check_tag(name, tag, True))
         posting.prepare()
         return posting
 
-    def post(self, mailbox: Mailbox, posting: Posting) -> None:
+    def post(self, mailbox: ReceiveQueues, posting: PostedReceive) -> None:
         """Give ``posting`` a waiting message, or have it wait, or fail it if none can come."""
         # Collectives and windows post for whichever task is polling, and so are in no scope.
         scoped = self.office.scoped and mailbox.gatekeeper is None
@@ -352,19 +354,19 @@ class Context:
             if self.office.anyone_gone:
                 self._check_posted(posting)
 
-    def _check_posted(self, posting: Posting) -> None:
+    def _check_posted(self, posting: PostedReceive) -> None:
         error = self.obstacle(posting) if self.barred and posting.parent is None else None
         if error is not None:
             posting.abandon(error)
         self.fail_if_hopeless(posting)
 
-    def peek(self, posting: Posting) -> Message | None:
+    def peek(self, posting: PostedReceive) -> Message | None:
         """The waiting message that ``posting`` would get."""
         message = self.mailbox.peek(posting.source, posting.tag)
         assert message is None or isinstance(message, Message)
         return message
 
-    def hopeless(self, posting: Posting) -> BaseException | None:
+    def hopeless(self, posting: PostedReceive) -> BaseException | None:
         """Why no new message can be waited for, if that is so."""
         if not self.office.anyone_gone:
             return None
@@ -386,20 +388,20 @@ class Context:
             dead,
         )
 
-    def _deserted(self, posting: Posting) -> BaseException | None:
+    def _deserted(self, posting: PostedReceive) -> BaseException | None:
         """A worker whose parents have all left would else keep them waiting for its end."""
         for rank in range(self.targets.size):
             if self.targets.peer(rank).refusal is None:
                 return None
         return PeerLeftError(f"{posting.describe()}: every rank of the other group has left")
 
-    def fail_if_hopeless(self, posting: Posting) -> None:
+    def fail_if_hopeless(self, posting: PostedReceive) -> None:
         """Fail a waiting ``posting`` whose message can't come."""
         error = self.hopeless(posting) if posting.waiting else None
         if error is not None:
             posting.abandon(error)
 
-    def expire(self, posting: Posting, seconds: float) -> None:
+    def expire(self, posting: PostedReceive, seconds: float) -> None:
         """Withdraw ``posting`` if it still waits after ``seconds``."""
         if not posting.done:
-            self.engine.call_later(seconds, partial(Posting.withdraw, posting))
+            self.engine.call_later(seconds, partial(PostedReceive.withdraw, posting))

@@ -14,7 +14,7 @@ cdef bint fits(Envelope entry, int source, int64_t tag) noexcept
 
 
 @cython.final
-cdef class Queue:
+cdef class EntryList:
     cdef list entries
     cdef Py_ssize_t head
 
@@ -25,10 +25,10 @@ cdef class Queue:
 
 
 @cython.final
-cdef class Shelf:
+cdef class MatchQueue:
     cdef bint patterns
     cdef Envelope lone
-    cdef Queue queue
+    cdef EntryList queue
     cdef readonly Py_ssize_t count
     cdef dict indexes
 
@@ -41,12 +41,12 @@ cdef class Shelf:
     cpdef Envelope find(self, int source, int64_t tag)
     @cython.locals(entry=Envelope, place=Py_ssize_t)
     cdef Envelope _search(self, int source, int64_t tag)
-    @cython.locals(queue=Queue, entry=Envelope)
+    @cython.locals(queue=EntryList, entry=Envelope)
     cpdef list with_tag(self, int64_t tag)
     cdef Envelope _earlier(self, Envelope one, Envelope other)
-    @cython.locals(by_tag=dict, queue=Queue, entry=Envelope)
+    @cython.locals(by_tag=dict, queue=EntryList, entry=Envelope)
     cdef Envelope _look_up(self, dict index, int source, int64_t tag)
     cdef dict _index_for(self, int source, int64_t tag)
     cdef dict _index(self, int ignored)
-    @cython.locals(by_tag=dict, queue=Queue, other=Envelope)
+    @cython.locals(by_tag=dict, queue=EntryList, other=Envelope)
     cdef object _file(self, dict index, int ignored, Envelope entry)

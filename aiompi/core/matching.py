@@ -1,10 +1,10 @@
 """Finds the earliest entry that fits a source and tag, in amortised O(1), wildcards or not.
 
-A `Shelf` keeps its entries in one queue, in order. Most searches end among its first few. One that
-does not builds a hashed index, which is then kept up to date. Removing an entry only clears its
-``waiting`` flag; when the dead outnumber the living, the queue is swept and the indexes dropped.
-A short queue keeps no dead entry, since that may be a receive with a large result.
-The commonest case needs none of this: the first entry of an empty shelf lies apart, as ``lone``.
+A `MatchQueue` keeps its entries in one queue, in order. Most searches end among its first few. One
+that does not builds a hashed index, which is then kept up to date. Removing an entry only clears
+its ``waiting`` flag; when the dead outnumber the living, the queue is swept and the indexes
+dropped. A short queue keeps no dead entry, since that may be a receive with a large result. The
+commonest case needs none of this: the first entry of an empty shelf lies apart, as ``lone``.
 """
 
 from bisect import bisect_left
@@ -19,7 +19,7 @@ GROWTH_SLACK = 4096
 """Dead entries take memory, so a queue that grows may have only this many, and a fifth of it."""
 BY_ORDER = attrgetter("order")
 Index = dict[int, dict[int, Any]]
-"""By source and tag: an entry, or a `Queue` once there are two. Most keys never need one."""
+"""By source and tag: an entry, or a `EntryList` once there are two. Most keys never need one."""
 
 
 class Envelope:
@@ -44,7 +44,7 @@ def fits(entry: Envelope, source: int, tag: int) -> bool:
     )
 
 
-class Queue:
+class EntryList:
     """Entries by ``order``, from ``head`` on. Some may be dead."""
 
     def __init__(self) -> None:
@@ -72,13 +72,13 @@ class Queue:
         self.entries.append(entry)
 
 
-class Shelf:
+class MatchQueue:
     """Either posted receives (``patterns``), searched by a message, or the reverse."""
 
     def __init__(self, patterns: bool) -> None:
         self.patterns = patterns
         self.lone: Envelope | None = None
-        self.queue = Queue()
+        self.queue = EntryList()
         self.count = 0
         # By which of source (1) and tag (2) are ignored. Patterns need index 0 only.
         self.indexes: dict[int, Index] = {}
@@ -165,8 +165,8 @@ class Shelf:
         if found is None:
             return []
         entries = [found]
-        if type(found) is Queue:
-            queue: Queue = found
+        if type(found) is EntryList:
+            queue: EntryList = found
             entries = queue.entries[queue.head :]
         return [entry for entry in entries if entry.waiting and entry.tag == tag]
 
@@ -176,8 +176,8 @@ class Shelf:
     def _look_up(self, index: Index, source: int, tag: int) -> Envelope | None:
         by_tag = index.get(source)
         found = None if by_tag is None else by_tag.get(tag)
-        if type(found) is Queue:
-            queue: Queue = found
+        if type(found) is EntryList:
+            queue: EntryList = found
             return queue.first()
         entry: Envelope | None = found
         return entry if entry is not None and entry.waiting else None
@@ -200,14 +200,14 @@ class Shelf:
             by_tag = index[source] = {}
         tag = ANY_TAG if ignored & 2 else entry.tag
         found = by_tag.get(tag)
-        if type(found) is Queue:
-            queue: Queue = found
+        if type(found) is EntryList:
+            queue: EntryList = found
             queue.insert(entry)
             return
         other: Envelope | None = found
         if other is None or other is entry or not other.waiting:
             by_tag[tag] = entry
         else:
-            queue = by_tag[tag] = Queue()
+            queue = by_tag[tag] = EntryList()
             queue.insert(other)
             queue.insert(entry)

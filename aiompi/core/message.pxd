@@ -2,14 +2,14 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from aiompi.core.credits cimport Budget
-from aiompi.core.engine cimport Engine
+from aiompi.core.progress cimport ProgressEngine
 from aiompi.core.operation cimport Operation
 from aiompi.core.sending cimport Outbox
 from aiompi.core.wire cimport Header
 from aiompi.leaf.memory cimport Span
 from aiompi.transports.table cimport DirectCopy
 
-cdef int EAGER, NOTICE, PULL, SHARE, TAKEN, MESSAGE_OVERHEAD, SHARED_COPY_SIZE
+cdef int EAGER, NOTICE, CTS, SHARE, FIN, MESSAGE_OVERHEAD, SHARED_COPY_SIZE
 cdef Span NOTHING
 
 

@@ -8,10 +8,10 @@ again. Nothing is asked of the sender for that.
 from functools import partial
 
 from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
-from aiompi.core.engine import FINISHED_JOB, IDLE, WORKED, Engine
 from aiompi.core.operation import Operation
+from aiompi.core.progress import FINISHED_JOB, IDLE, WORKED, ProgressEngine
 from aiompi.core.sending import Outbox, Refusal
-from aiompi.core.wire import EAGER, NOTICE, PULL, SHARE, TAKEN, Header
+from aiompi.core.wire import CTS, EAGER, FIN, NOTICE, SHARE, Header
 from aiompi.datatypes.buffers import NOTHING, piece_of
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.leaf.memory import Span
@@ -24,7 +24,9 @@ SHARED_COPY_SIZE = 64 * 1024
 class Inbox(Outbox):
     """A peer as its messages see it: ``arriving`` holds those whose payload it still has."""
 
-    def __init__(self, engine: Engine, slice_size: int, eager_limit: int, budget: Budget) -> None:
+    def __init__(
+        self, engine: ProgressEngine, slice_size: int, eager_limit: int, budget: Budget
+    ) -> None:
         Outbox.__init__(self, engine, slice_size, eager_limit)
         self.budget = budget
         self.arriving: dict[int, Message] = {}
@@ -85,7 +87,7 @@ class Message(Header):
             self.landed = self.size
             self.whole = True
         elif self.size == 0:
-            self._reply(TAKEN, 0)
+            self._reply(FIN, 0)
             self.inbox.arriving.pop(self.token, None)
             self.whole = True
         elif self.loss is None:
@@ -103,7 +105,7 @@ class Message(Header):
         if self.handle and inbox.vc is not None and target.nbytes >= self.size:  # not scattered
             self.copy = inbox.transport.accept_copy(inbox.vc, self.handle, self.size)
         if self.copy is None:
-            self._reply(PULL, 0)
+            self._reply(CTS, 0)
         else:
             self._aim(target)
             inbox.engine.add_job(self.copy_slice)
@@ -160,7 +162,7 @@ class Message(Header):
             self.target = None
         elif self.target is None and self.kind != EAGER and self.loss is None:
             self.inbox.arriving.pop(self.token, None)
-            self._reply(TAKEN, 0)
+            self._reply(FIN, 0)
 
     def add_landed(self, nbytes: int) -> None:
         """The next ``nbytes`` of the payload are in ``target``."""
@@ -195,7 +197,7 @@ class Message(Header):
                 return WORKED
             return FINISHED_JOB if copy.notify(self._resume_copy) else IDLE
         self._end_copy(max(copied, 0))
-        self._reply(PULL if copied < 0 else TAKEN, 1)
+        self._reply(CTS if copied < 0 else FIN, 1)
         return FINISHED_JOB
 
     def _resume_copy(self) -> None:

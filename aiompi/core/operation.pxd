@@ -1,12 +1,12 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from aiompi.core.engine cimport Engine, Progress
+from aiompi.core.progress cimport ProgressEngine, Completable
 from aiompi.core.status cimport Status
 
 
-cdef class Operation(Progress):
-    cdef public Engine engine
+cdef class Operation(Completable):
+    cdef public ProgressEngine engine
     cdef public object name, error, site
     cdef public int rank
     cdef public bint cancelled
@@ -14,7 +14,7 @@ cdef class Operation(Progress):
     cdef readonly object watcher
     cdef readonly list later_watchers
 
-    cdef object setup(self, Engine engine, object name, int rank, int source, int64_t tag)
+    cdef object setup(self, ProgressEngine engine, object name, int rank, int source, int64_t tag)
     cpdef object finish(self, object error)
     cdef object _tell_watchers(self)
     @cython.locals(waiter=Waiter, whole=Operation)

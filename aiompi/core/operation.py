@@ -16,20 +16,20 @@ from contextvars import Context
 from typing import Any, Union
 
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
-from aiompi.core.engine import Engine, Progress
+from aiompi.core.progress import Completable, ProgressEngine
 from aiompi.core.status import Status
 
 Watcher = Union[Callable[[], None], "Waiter", "Operation"]
 """A function to call, a task to wake, or an operation to call `child_finished` of."""
 
 
-class Operation(Progress):
+class Operation(Completable):
     """Something that the engine completes. ``source`` is the other rank, also for a send."""
 
-    def __init__(self, engine: Engine, name: str, rank: int, source: int, tag: int) -> None:
+    def __init__(self, engine: ProgressEngine, name: str, rank: int, source: int, tag: int) -> None:
         self.setup(engine, name, rank, source, tag)
 
-    def setup(self, engine: Engine, name: str, rank: int, source: int, tag: int) -> None:
+    def setup(self, engine: ProgressEngine, name: str, rank: int, source: int, tag: int) -> None:
         """What ``__init__`` does, callable without its overhead."""
         self.source = source
         self.tag = tag

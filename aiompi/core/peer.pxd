@@ -2,20 +2,20 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from aiompi.core.credits cimport Budget
-from aiompi.core.engine cimport Engine
+from aiompi.core.progress cimport ProgressEngine
 from aiompi.core.message cimport Inbox, Message
 from aiompi.core.operation cimport Operation
-from aiompi.core.receiving cimport Gatekeeper, Mailbox
+from aiompi.core.receiving cimport MessageHandler, ReceiveQueues
 from aiompi.core.sending cimport Send
 from aiompi.core.wire cimport Header
 from aiompi.datatypes.buffers cimport Buffer
 from aiompi.leaf.memory cimport Span, Words
 
-cdef int CREDIT, DATA, EAGER, FAREWELL, NOTICE, OFFER, PULL, SHARE, TAKEN, MESSAGE_OVERHEAD
+cdef int CREDIT, DATA, EAGER, CLOSE, NOTICE, RTS, CTS, SHARE, FIN, MESSAGE_OVERHEAD
 cdef int PAID_OFFER, BACKLOG, RMA, SIZE_BITS, NEVER_OFFERED
 
 
-cdef class Doorstop(Gatekeeper):
+cdef class FreedHandler(MessageHandler):
     cdef object ranks
     cdef dict strays
 
@@ -23,35 +23,35 @@ cdef class Doorstop(Gatekeeper):
     cdef bint admit(self, Message message) except -1
 
 
-cdef class Shredder(Gatekeeper):
+cdef class RevokedHandler(MessageHandler):
     @cython.locals(inbox=Inbox)
     cdef bint admit(self, Message message) except -1
 
 
-cdef class Porter(Gatekeeper):
-    cdef Office office
+cdef class ControlHandler(MessageHandler):
+    cdef PeerTable office
 
     cdef bint admit(self, Message message) except -1
 
 
-cdef class Office:
-    cdef public Engine engine
+cdef class PeerTable:
+    cdef public ProgressEngine engine
     cdef public object settings, job
     cdef public Budget budget
     cdef public dict mailboxes, strays, aborted_scopes
     cdef int64_t recent_context
-    cdef Mailbox recent, bin
-    cdef Doorstop doorstop
+    cdef ReceiveQueues recent, bin
+    cdef FreedHandler doorstop
     cdef public bint anyone_gone, leaving, failed, dialling, has_notices, scoped
 
-    @cython.locals(key=object, mailbox=Mailbox)
-    cpdef Mailbox mailbox(self, int64_t context)
-    @cython.locals(mailbox=Mailbox, message=Message)
-    cpdef object shred(self, int64_t context, Shredder shredder)
+    @cython.locals(key=object, mailbox=ReceiveQueues)
+    cpdef ReceiveQueues mailbox(self, int64_t context)
+    @cython.locals(mailbox=ReceiveQueues, message=Message)
+    cpdef object shred(self, int64_t context, RevokedHandler shredder)
 
 
 cdef class Peer(Inbox):
-    cdef readonly Office office
+    cdef readonly PeerTable office
     cdef readonly object process
     cdef int64_t lent
     cdef dict remote_backlogs, unsought

@@ -24,30 +24,30 @@ from aiompi.core.backlog import (
 )
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
-from aiompi.core.engine import Engine
 from aiompi.core.message import Inbox, Message
 from aiompi.core.operation import Operation
-from aiompi.core.receiving import Gatekeeper, Mailbox
+from aiompi.core.progress import ProgressEngine
+from aiompi.core.receiving import MessageHandler, ReceiveQueues
 from aiompi.core.sending import Refusal, Send
 from aiompi.core.wire import (
     BACKLOG,
     CANCEL,
     CANCEL_REPLY,
+    CLOSE,
     COLLECTIVE,
     CREDIT,
+    CTS,
     DATA,
     EAGER,
     FAILED,
-    FAREWELL,
+    FIN,
     FINISHED,
     NOTICE,
-    OFFER,
     PAID_OFFER,
     PAUSE,
-    PULL,
     RMA,
+    RTS,
     SHARE,
-    TAKEN,
     Header,
     token_of,
 )
@@ -62,7 +62,7 @@ REFUSED = os.strerror(errno.ECONNREFUSED)
 """In the reason for the end of a vc: nothing listens at the peer's address any more."""
 REMEMBERED_CLOSINGS = 4096
 LETTERS = -3
-"""In place of a context id: a message of `aiompi.core.recovery`."""
+"""In place of a context id: a message of `aiompi.recovery`."""
 SIZE_BITS = 62
 """Of a message's length, so that no sum with one overflows."""
 NEVER_OFFERED = NOTICE | FAILED
@@ -70,7 +70,7 @@ TURNED_DOWN = 2
 """The value of a TAKEN frame for a message whose communicator is revoked."""
 
 
-class Doorstop(Gatekeeper):
+class FreedHandler(MessageHandler):
     """Drops the messages of freed contexts. ``ranks`` has our rank in each of the latest."""
 
     def __init__(self) -> None:
@@ -94,24 +94,24 @@ class Doorstop(Gatekeeper):
         return False
 
 
-class Shredder(Gatekeeper):
+class RevokedHandler(MessageHandler):
     """Drops the messages of a revoked context, and fails the sends that wait for them."""
 
     def admit(self, message: Message) -> bool:
         inbox = message.inbox
-        if message.kind == OFFER and message.target is None and message.loss is None:
+        if message.kind == RTS and message.target is None and message.loss is None:
             message.refund()
             inbox.arriving.pop(message.token, None)
-            inbox.send_control(TAKEN, message.token, TURNED_DOWN, None)
+            inbox.send_control(FIN, message.token, TURNED_DOWN, None)
         else:
             message.drop()
         return False
 
 
-class Porter(Gatekeeper):
+class ControlHandler(MessageHandler):
     """Passes letters to the office."""
 
-    def __init__(self, office: "Office") -> None:
+    def __init__(self, office: "PeerTable") -> None:
         self.office = office
 
     def admit(self, message: Message) -> bool:
@@ -122,21 +122,21 @@ class Porter(Gatekeeper):
         return False
 
 
-class Office:
+class PeerTable:
     """What the peers of one rank share."""
 
-    def __init__(self, engine: Engine, settings: Settings, budget: Budget) -> None:
+    def __init__(self, engine: ProgressEngine, settings: Settings, budget: Budget) -> None:
         self.engine = engine
         self.settings = settings
         self.budget = budget
-        self.mailboxes: dict[int, Mailbox] = {}
+        self.mailboxes: dict[int, ReceiveQueues] = {}
         self.recent_context = -1
-        self.recent = Mailbox()
-        self.bin = Mailbox()
-        self.bin.gatekeeper = self.doorstop = Doorstop()
+        self.recent = ReceiveQueues()
+        self.bin = ReceiveQueues()
+        self.bin.gatekeeper = self.doorstop = FreedHandler()
         self.strays = self.doorstop.strays
         """For a freed context of collectives: a message that no call took, or the error for one.
-        None once a call has failed there. See `aiompi.collectives.strays`."""
+        None once a call has failed there. See `aiompi.collectives.unmatched`."""
         self.anyone_gone = False
         self.leaving = False
         self.failed = False
@@ -149,9 +149,9 @@ class Office:
         """Whether the launcher tells of ranks that are gone. Otherwise only a vc does."""
         self.dialling = True
         """False while a checkpoint has new vcs wait."""
-        self.mailbox(LETTERS).gatekeeper = Porter(self)
+        self.mailbox(LETTERS).gatekeeper = ControlHandler(self)
 
-    def mailbox(self, context: int) -> Mailbox:
+    def mailbox(self, context: int) -> ReceiveQueues:
         """The mailbox of a context, which may get messages before this rank has made it."""
         if context != self.recent_context:
             key: Any = context
@@ -159,7 +159,7 @@ class Office:
             if mailbox is None:
                 if key in self.doorstop.ranks:
                     return self.bin
-                mailbox = self.mailboxes[key] = Mailbox()
+                mailbox = self.mailboxes[key] = ReceiveQueues()
             self.recent_context, self.recent = context, mailbox
         return self.recent
 
@@ -190,7 +190,7 @@ class Office:
         """Whether this is one of the latest contexts to be freed."""
         return context in self.doorstop.ranks
 
-    def shred(self, context: int, shredder: Shredder) -> None:
+    def shred(self, context: int, shredder: RevokedHandler) -> None:
         """Give ``shredder`` the messages of a context, those that wait and those to come."""
         mailbox = self.mailbox(context)
         if mailbox is self.bin:
@@ -231,7 +231,7 @@ class Office:
 class Peer(Inbox):
     """``refusal`` is set once the peer is gone, and ``died`` if it did not leave cleanly."""
 
-    def __init__(self, office: Office, identity: PeerId) -> None:
+    def __init__(self, office: PeerTable, identity: PeerId) -> None:
         settings = office.settings
         Inbox.__init__(
             self, office.engine, settings.slice_size, settings.eager_limit, office.budget
@@ -349,7 +349,7 @@ class Peer(Inbox):
             frame = Message.__new__(Message)
         frame.decode(header, self.words)
         if (frame.kind == EAGER and frame.size == nbytes) or (
-            frame.kind in (OFFER, PAID_OFFER)
+            frame.kind in (RTS, PAID_OFFER)
             and frame.size >> SIZE_BITS == 0
             and not frame.flags & NEVER_OFFERED
         ):
@@ -364,7 +364,7 @@ class Peer(Inbox):
         kind = frame.kind
         if frame.size < 0 or kind == EAGER:
             self.violation(f"a frame of {nbytes} bytes that claims {frame.size}")
-        elif kind in (OFFER, PAID_OFFER):
+        elif kind in (RTS, PAID_OFFER):
             self.violation(f"an offer of {frame.size} bytes with flags {frame.flags}")
         elif kind == DATA:
             message = self._streaming(frame, nbytes)
@@ -372,14 +372,14 @@ class Peer(Inbox):
                 assert message.target is not None
                 message.target.write(message.landed, payload, offset, nbytes)
                 message.add_landed(nbytes)
-        elif kind == PULL:
+        elif kind == CTS:
             self.on_pull(frame.token)
         elif kind == SHARE:
             self.on_share(frame.token)
-        elif kind == TAKEN and frame.size == TURNED_DOWN:
+        elif kind == FIN and frame.size == TURNED_DOWN:
             if (send := self.take_offered(frame.token)) is not None:
                 self.forget(send, revoked_error(send))
-        elif kind == TAKEN:
+        elif kind == FIN:
             self.on_taken(frame.token, frame.size != 0)
         elif kind == CREDIT and frame.size >> 32 == 0:
             self.on_credit(frame.size)
@@ -391,7 +391,7 @@ class Peer(Inbox):
             self.on_cancel_reply(frame.token, frame.size != 0)
         elif kind == PAUSE:
             self._on_pause()
-        elif kind == FAREWELL:
+        elif kind == CLOSE:
             self._on_farewell(frame.size != 0)
         else:
             self.violation(f"a frame of kind {kind} with the value {frame.size}")
@@ -405,7 +405,7 @@ class Peer(Inbox):
             if self.held:
                 message.handle = 0
             if message.kind == PAID_OFFER:
-                message.kind, message.charge = OFFER, MESSAGE_OVERHEAD
+                message.kind, message.charge = RTS, MESSAGE_OVERHEAD
         elif not message.flags & NOTICE:
             message.charge = message.size + MESSAGE_OVERHEAD
         self.lent -= message.charge
@@ -463,7 +463,7 @@ class Peer(Inbox):
         mailbox = self.office.mailbox(context)
         remote = self.remote_backlogs[context] = RemoteBacklog(self, mailbox, context, source)
         self.unsought[remote] = None
-        if isinstance(mailbox.gatekeeper, (Doorstop, Shredder)):
+        if isinstance(mailbox.gatekeeper, (FreedHandler, RevokedHandler)):
             remote.discard()
         else:
             mailbox.backlogs[source] = remote

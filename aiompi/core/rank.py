@@ -12,18 +12,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiompi.config import Settings
-from aiompi.core.cards import reaches, read_card, write_card
-from aiompi.core.context import Context, Roster
+from aiompi.core.business_card import reaches, read_card, write_card
+from aiompi.core.context import Context, RankMap
 from aiompi.core.credits import Budget
-from aiompi.core.engine import Engine
 from aiompi.core.operation import Operation
-from aiompi.core.peer import Office, Peer
+from aiompi.core.peer import Peer, PeerTable
+from aiompi.core.progress import ProgressEngine
 from aiompi.core.receiving import Discard
-from aiompi.core.recovery.desk import Desk  # now: a letter may come when no file can be opened
 from aiompi.core.wire import NOTICE
 from aiompi.counters import Counters, new_counters
-from aiompi.datatypes.codec import Codec
 from aiompi.errors import ErrorClass, MPIError
+from aiompi.recovery.state import Recovery  # now: a letter may come when no file can be opened
+from aiompi.serialization.codec import Codec
 from aiompi.transports.descriptors import RETRY_INTERVAL, shortage
 from aiompi.transports.table import (
     POLL_CONTROL,
@@ -36,7 +36,7 @@ from aiompi.transports.table import (
 )
 
 if TYPE_CHECKING:
-    from aiompi.core.guests import Guests
+    from aiompi.dynamic.remote_processes import RemoteProcesses
 
 log = logging.getLogger("aiompi")
 
@@ -46,7 +46,7 @@ SLICE_WAIT = 1.0
 """How long a rank that drops out waits for a peer's slice to leave its memory."""
 
 
-class RankOffice(Office):
+class RankPeerTable(PeerTable):
     """Passes the peers' calls up to their rank."""
 
     rank: "Rank"
@@ -92,7 +92,7 @@ class Rank(Host):
         identity: PeerId,
         size: int,
         settings: Settings,
-        engine: Engine,
+        engine: ProgressEngine,
         *,
         allow_pickle: bool,
         fetch_card: Callable[[int], bytes],
@@ -107,7 +107,7 @@ class Rank(Host):
         self.fetch_secret = fetch_secret
         self.find_host = find_host
         self.codec = Codec(allow_pickle)
-        self.office = RankOffice(engine, settings, Budget(settings.budget, size))
+        self.office = RankPeerTable(engine, settings, Budget(settings.budget, size))
         self.office.rank, self.office.stranded = self, set()
         self.transports: dict[str, Transport] = {}
         self.counters: dict[str, list[Counters]] = {}
@@ -124,14 +124,14 @@ class Rank(Host):
         """The pending operations that no mailbox or peer knows of."""
         self.death_watches: dict[Operation, None] = {}
         self.send_buffer: Any = None
-        self.guests: Guests | None = None
+        self.guests: RemoteProcesses | None = None
         self.appnum = 0
         self.cores = 0
         """This host's cores, if known: one figure for all its ranks, however they are bound."""
         self.move_to_core: Callable[[int, int], None] | None = None
         self.failure: MPIError | None = None
         self.closed = False
-        self.desk: Desk | None = None
+        self.desk: Recovery | None = None
         self.pauser: asyncio.Task[Any] | None = None
         """The task that is inside a checkpoint."""
         self.checkpoint: Any = None
@@ -142,9 +142,9 @@ class Rank(Host):
         first = identity.job << 32
         self.process = first | identity.rank
         self.world = Context(
-            self, WORLD_CONTEXT, Roster(self, range(first, first + size)), identity.rank
+            self, WORLD_CONTEXT, RankMap(self, range(first, first + size)), identity.rank
         )
-        self.alone = Context(self, SELF_CONTEXT, Roster(self, [self.process]), 0)
+        self.alone = Context(self, SELF_CONTEXT, RankMap(self, [self.process]), 0)
         engine.on_error = self._on_internal_error
 
     def add_transport(self, transport: Transport) -> None:
@@ -195,10 +195,10 @@ class Rank(Host):
             self.peers[process] = Peer(self.office, PeerId(process >> 32, process & 0xFFFFFFFF))
         return self.peers[process]
 
-    def recovery(self) -> Desk:
+    def recovery(self) -> Recovery:
         """What runs this rank's revocations and agreements."""
         if self.desk is None:
-            self.desk = Desk(self)
+            self.desk = Recovery(self)
         return self.desk
 
     def obstacle(self, call: str) -> MPIError | None:

@@ -1,64 +1,64 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from aiompi.core.matching cimport Shelf
+from aiompi.core.matching cimport MatchQueue
 from aiompi.core.message cimport Message, Receiver
 from aiompi.core.operation cimport Operation
 from aiompi.core.status cimport Status
 from aiompi.datatypes.buffers cimport Buffer
-from aiompi.datatypes.codec cimport Codec
+from aiompi.serialization.codec cimport Codec
 from aiompi.leaf.memory cimport Span
 
 cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, EAGER, SMALL, OBJECT
 
 
-cdef class Gatekeeper:
+cdef class MessageHandler:
     cdef bint admit(self, Message message) except -1
 
 
 @cython.final
-cdef class Mailbox:
-    cdef readonly Shelf posted, probes, unexpected
+cdef class ReceiveQueues:
+    cdef readonly MatchQueue posted, probes, unexpected
     cdef int64_t last_order
-    cdef public Gatekeeper gatekeeper
+    cdef public MessageHandler gatekeeper
     cdef Receive spare_receive
     cdef readonly dict backlogs
 
     cdef Receive new_receive(self)
     cpdef int64_t next_order(self) noexcept
     cpdef object arrive(self, Message message)
-    @cython.locals(entry=Posting)
+    @cython.locals(entry=PostedReceive)
     cdef object offer(self, Message message)
     cdef object _shelve(self, Message message)
-    @cython.locals(entry=Posting)
+    @cython.locals(entry=PostedReceive)
     cpdef object finish_probes(self, Message message)
     @cython.locals(entry=Message)
-    cdef bint take(self, Posting posting) except -1
-    cpdef object post(self, Posting posting)
+    cdef bint take(self, PostedReceive posting) except -1
+    cpdef object post(self, PostedReceive posting)
     cpdef object peek(self, int source, int64_t tag)
 
 
-cdef class Posting(Receiver):
-    cdef public Mailbox mailbox
+cdef class PostedReceive(Receiver):
+    cdef public ReceiveQueues mailbox
     cdef public Message message
     cdef bint consumed
 
     cpdef object prepare(self)
-    cdef Shelf shelf(self)
+    cdef MatchQueue shelf(self)
     cpdef object bind(self, Message message)
     cpdef object consume(self)
     cpdef object fill(self, Status status)
 
 
-cdef class Probe(Posting):
-    cdef Shelf shelf(self)
+cdef class Probe(PostedReceive):
+    cdef MatchQueue shelf(self)
 
 
-cdef class Discard(Posting):
+cdef class Discard(PostedReceive):
     cpdef object bind(self, Message message)
 
 
-cdef class Receive(Posting):
+cdef class Receive(PostedReceive):
     cdef public Buffer buffer
     cdef public Codec codec
     cdef object outcome, problem, unpacking

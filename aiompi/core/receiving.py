@@ -1,4 +1,4 @@
-"""The receiving half of the protocol: a context's `Mailbox`, and what can be posted to it.
+"""The receiving half of the protocol: a context's `ReceiveQueues`, and what can be posted to it.
 
 A receive keeps its message until someone has taken its result. Cancelling it before that puts the
 message back at the place where it had arrived.
@@ -9,17 +9,15 @@ from typing import Any
 
 from aiompi.core.backlog import RemoteBacklog
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
-from aiompi.core.engine import FINISHED_JOB, WORKED
-from aiompi.core.matching import Shelf
+from aiompi.core.matching import MatchQueue
 from aiompi.core.message import Message, Receiver
 from aiompi.core.operation import Operation
+from aiompi.core.progress import FINISHED_JOB, WORKED
 from aiompi.core.status import Status
 from aiompi.core.wire import EAGER, SMALL
-from aiompi.datatypes.arranging import arranged, begins_with
+from aiompi.datatypes.arrays import arranged, begins_with
 from aiompi.datatypes.buffers import Buffer
-from aiompi.datatypes.codec import Codec
 from aiompi.datatypes.elements import OBJECT, compatible, element_name
-from aiompi.datatypes.framing import split_in_slices
 from aiompi.errors import (
     ErrorClass,
     MessageError,
@@ -29,12 +27,14 @@ from aiompi.errors import (
     TruncateError,
 )
 from aiompi.leaf.memory import Span
+from aiompi.serialization.codec import Codec
+from aiompi.serialization.framing import split_in_slices
 
 LONGEST_SPARE_COPY = 64 * 1024
 """A longer message is not copied only so that its receive can be cancelled after ``done()``."""
 
 
-class Gatekeeper:
+class MessageHandler:
     """Sees each message of a mailbox first."""
 
     def admit(self, message: Message) -> bool:
@@ -58,15 +58,15 @@ class Gatekeeper:
         return False
 
 
-class Mailbox:
+class ReceiveQueues:
     """The receives and messages of one context that have not met yet."""
 
     def __init__(self) -> None:
-        self.posted = Shelf(True)
-        self.probes = Shelf(True)
-        self.unexpected = Shelf(False)
+        self.posted = MatchQueue(True)
+        self.probes = MatchQueue(True)
+        self.unexpected = MatchQueue(False)
         self.last_order = 0
-        self.gatekeeper: Gatekeeper | None = None
+        self.gatekeeper: MessageHandler | None = None
         self.spare_receive: Receive | None = None
         self.backlogs: dict[int, RemoteBacklog] = {}
         """The sources that have more messages for it than the budget has room for."""
@@ -91,7 +91,7 @@ class Mailbox:
         """Give a new or returned message to the earliest receive that fits, or shelve it."""
         entry = self.posted.find(message.source, message.tag)
         if entry is not None:
-            assert isinstance(entry, Posting)
+            assert isinstance(entry, PostedReceive)
             self.posted.remove(entry)
             entry.bind(message)
         else:
@@ -109,11 +109,11 @@ class Mailbox:
     def finish_probes(self, message: Message) -> None:
         """Tell the probes that fit ``message`` that it waits."""
         while (entry := self.probes.find(message.source, message.tag)) is not None:
-            assert isinstance(entry, Posting)
+            assert isinstance(entry, PostedReceive)
             self.probes.remove(entry)
             entry.finish(None)
 
-    def take(self, posting: "Posting") -> bool:
+    def take(self, posting: "PostedReceive") -> bool:
         """Bind the earliest waiting message that fits, if there is one."""
         posting.mailbox = self
         entry = self.unexpected.find(posting.source, posting.tag)
@@ -124,7 +124,7 @@ class Mailbox:
         posting.bind(entry)
         return True
 
-    def post(self, posting: "Posting") -> None:
+    def post(self, posting: "PostedReceive") -> None:
         """Have ``posting`` wait for a message."""
         posting.order = self.next_order()
         posting.mailbox = self
@@ -153,10 +153,10 @@ class Mailbox:
         return self.posted.entries() + self.probes.entries()
 
 
-class Posting(Receiver):
+class PostedReceive(Receiver):
     """Waits for a message, and by itself only claims it: this is the matched probe."""
 
-    mailbox: Mailbox
+    mailbox: ReceiveQueues
     message: Message | None
     consumed: bool
 
@@ -165,7 +165,7 @@ class Posting(Receiver):
         self.message = None
         self.consumed = False
 
-    def shelf(self) -> Shelf:
+    def shelf(self) -> MatchQueue:
         """Where in its mailbox it waits."""
         return self.mailbox.posted
 
@@ -240,14 +240,14 @@ class Posting(Receiver):
             status.error = self.error.error_code
 
 
-class Probe(Posting):
+class Probe(PostedReceive):
     """Done when a message that fits has been shelved."""
 
-    def shelf(self) -> Shelf:
+    def shelf(self) -> MatchQueue:
         return self.mailbox.probes
 
 
-class Discard(Posting):
+class Discard(PostedReceive):
     """Throws its message away."""
 
     def bind(self, message: Message) -> None:
@@ -255,7 +255,7 @@ class Discard(Posting):
         self.finish(None)
 
 
-class Receive(Posting):
+class Receive(PostedReceive):
     """Receives into ``buffer``; without one, into private memory, which ``codec`` decodes."""
 
     buffer: Buffer | None
@@ -389,14 +389,14 @@ class Receive(Posting):
 
     def release(self) -> None:
         self.unpacking = self.buffer = self.outcome = None
-        Posting.release(self)
+        PostedReceive.release(self)
 
     def abandon(self, error: BaseException) -> None:
         self.unpacking = None
         if self.message is not None and not self.done:
             self.message.receiver = None
             self.message = None
-        Posting.abandon(self, error)
+        PostedReceive.abandon(self, error)
 
     def payload(self) -> Span:
         """The private memory that a receive without a buffer has filled."""

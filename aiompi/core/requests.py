@@ -12,9 +12,9 @@ from typing import Any
 
 from aiompi.core.constants import UNDEFINED
 from aiompi.core.futures import FutureType, RequestFuture, log_error
-from aiompi.core.gate import Gate
 from aiompi.core.operation import Operation
 from aiompi.core.status import Status, check_status
+from aiompi.core.wait_set import WaitSet
 from aiompi.errors import ArgumentTypeError, ErrorClass, MessageError, MPIError
 
 Statuses = list[Status] | tuple[Status, ...] | None
@@ -371,7 +371,7 @@ async def until_all(requests: list[Request]) -> None:
     if not active_operations(requests):
         await asyncio.sleep(0)
     while operations := active_operations(requests):
-        await Gate(operations, len(operations)).wait()
+        await WaitSet(operations, len(operations)).wait()
         if all_over(requests):
             break
 
@@ -379,7 +379,7 @@ async def until_all(requests: list[Request]) -> None:
 async def until_some(requests: list[Request]) -> list[int] | None:
     """Wait until `complete` has something to say."""
     while operations := active_operations(requests):
-        gate = Gate(operations, 1)
+        gate = WaitSet(operations, 1)
         if not gate.ready():
             await gate.wait()
         if indices := complete(requests):

@@ -16,8 +16,8 @@ from aiompi.errors import MPIError
 
 if TYPE_CHECKING:
     from aiompi.core.context import Context
-    from aiompi.core.peer import Office
-    from aiompi.core.receiving import Posting
+    from aiompi.core.peer import PeerTable
+    from aiompi.core.receiving import PostedReceive
 
 REMEMBERED_ABORTS = 4096
 MOST_KEYS = 1024
@@ -40,7 +40,7 @@ class Scope:
     """
 
     def __init__(
-        self, office: "Office", number: int, name: str, take_calls: Callable[["Scope"], None]
+        self, office: "PeerTable", number: int, name: str, take_calls: Callable[["Scope"], None]
     ) -> None:
         office.scoped = True
         self.office = office
@@ -51,7 +51,7 @@ class Scope:
         self.calls: Counter[CallKey] = Counter()
         self.meetings: dict[int, tuple[int, list[int]]] = {}
         """The parent's id and the members of each meeting that ``calls`` were made in."""
-        self.postings: dict[Posting, int] = {}
+        self.postings: dict[PostedReceive, int] = {}
         """With the ``order`` of each, since a finished receive is reused."""
         self.prune_at = 0
 
@@ -64,7 +64,7 @@ class Scope:
             if len(self.calls) >= MOST_KEYS:
                 self.take_calls(self)
 
-    def add(self, posting: "Posting") -> None:
+    def add(self, posting: "PostedReceive") -> None:
         """A receive or a probe has to wait."""
         if len(self.postings) >= self.prune_at:
             self.postings = self._waiting()
@@ -72,7 +72,7 @@ class Scope:
         if self.number:
             self.postings[posting] = posting.order
 
-    def _waiting(self) -> dict["Posting", int]:
+    def _waiting(self) -> dict["PostedReceive", int]:
         return {p: order for p, order in self.postings.items() if p.waiting and p.order == order}
 
     def refusal(self, call: str) -> MPIError:
@@ -95,7 +95,7 @@ class Scope:
         self.postings.clear()
 
 
-def drop_messages(office: "Office", number: int) -> None:
+def drop_messages(office: "PeerTable", number: int) -> None:
     """Drop the messages of a scope that wait on this rank, and those that are still to come."""
     aborted = office.aborted_scopes
     aborted[number] = None

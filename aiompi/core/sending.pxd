@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from aiompi.core.engine cimport Engine
+from aiompi.core.progress cimport ProgressEngine
 from aiompi.core.operation cimport Operation
 from aiompi.core.wire cimport HeaderWriter
 from aiompi.counters cimport Counters
@@ -9,7 +9,7 @@ from aiompi.datatypes.buffers cimport Buffer
 from aiompi.leaf.memory cimport Span
 from aiompi.transports.table cimport Connection, DirectCopy, Link, Transport
 
-cdef int COLLECTIVE, DATA, EAGER, NOTICE, OFFER, RMA, SMALL, SYNCHRONOUS, MESSAGE_OVERHEAD
+cdef int COLLECTIVE, DATA, EAGER, NOTICE, RTS, RMA, SMALL, SYNCHRONOUS, MESSAGE_OVERHEAD
 cdef int FRAMES_PER_FLUSH, LAST_TOKEN, PAID_OFFER
 cdef Buffer NOTHING
 
@@ -26,7 +26,7 @@ cdef class Send(Operation):
     cdef readonly bint live
     cdef bint retried, prompt, streams, free_offer, consumed
     cdef public DirectCopy copy
-    cdef Detachment detachment
+    cdef PayloadCopy detachment
 
     cpdef object prepare(self, int64_t context, Buffer payload, int flags)
     cdef object end(self, object error)
@@ -36,7 +36,7 @@ cdef class Send(Operation):
 
 
 @cython.final
-cdef class Detachment(Operation):
+cdef class PayloadCopy(Operation):
     cdef Send send
     cdef Buffer private, original
     cdef Py_ssize_t position
@@ -45,7 +45,7 @@ cdef class Detachment(Operation):
 
 
 cdef class Outbox(Link):
-    cdef Engine engine
+    cdef ProgressEngine engine
     cdef public Transport transport
     cdef public list counters
     cdef public int64_t credit

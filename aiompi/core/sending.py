@@ -14,20 +14,20 @@ from typing import Any
 
 from aiompi.core.backlog import Backlog
 from aiompi.core.credits import FREE_OFFERS, MESSAGE_OVERHEAD
-from aiompi.core.engine import FINISHED_JOB, IDLE, WORKED, Engine
 from aiompi.core.operation import Operation
+from aiompi.core.progress import FINISHED_JOB, IDLE, WORKED, ProgressEngine
 from aiompi.core.wire import (
     BACKLOG,
     CANCEL,
+    CLOSE,
     COLLECTIVE,
     DATA,
     EAGER,
-    FAREWELL,
     LAST_TOKEN,
     NOTICE,
-    OFFER,
     PAID_OFFER,
     RMA,
+    RTS,
     SMALL,
     SYNCHRONOUS,
     HeaderWriter,
@@ -70,7 +70,7 @@ class Send(Operation):
     """Whether a CANCEL has been sent for it."""
     consumed: bool
     copy: DirectCopy | None
-    detachment: "Detachment | None"
+    detachment: "PayloadCopy | None"
 
     def prepare(self, context: int, payload: Buffer, flags: int) -> None:
         """Say what to send. A collective then changes ``detail`` and ``count``."""
@@ -145,7 +145,7 @@ class Send(Operation):
     def detach(self) -> Operation:
         """Go on from a private copy. The answer is done when the caller's memory is free."""
         if self.detachment is None:
-            self.detachment = Detachment(self.engine, self.name, self.rank, self.source, self.tag)
+            self.detachment = PayloadCopy(self.engine, self.name, self.rank, self.source, self.tag)
             self.detachment.begin(self)
         return self.detachment
 
@@ -167,7 +167,7 @@ class Send(Operation):
         return FINISHED_JOB
 
 
-class Detachment(Operation):
+class PayloadCopy(Operation):
     """The copying of a send's payload, in slices, while the transfer goes on."""
 
     def begin(self, send: Send) -> None:
@@ -227,7 +227,7 @@ class Outbox(Link):
     transport: Transport
     counters: list[Counters]
 
-    def __init__(self, engine: Engine, slice_size: int, eager_limit: int) -> None:
+    def __init__(self, engine: ProgressEngine, slice_size: int, eager_limit: int) -> None:
         self.engine = engine
         self.slice_size = slice_size
         self.small_limit = self.eager_limit = eager_limit
@@ -356,7 +356,7 @@ class Outbox(Link):
                 self.envelopes.appendleft(send)
         if self.farewell_due and not self.envelopes:
             self.farewell_due, self.said_farewell = False, True
-            self.send_control(FAREWELL, 0, self.farewell_value, None)
+            self.send_control(CLOSE, 0, self.farewell_value, None)
         room = self.slice_size
         while self.streams and not self.blocked and room > 0:
             room -= self._put_data(self.streams[0])
@@ -514,7 +514,7 @@ class Outbox(Link):
         send.token = self.next_token
         handle = 0 if send.copy is None else send.copy.handle
         paid = self.credit >= MESSAGE_OVERHEAD and not (flags & RMA or self._has_free_offer(flags))
-        self.header.start(PAID_OFFER if paid else OFFER, payload.layout, flags, handle, send.rank)
+        self.header.start(PAID_OFFER if paid else RTS, payload.layout, flags, handle, send.rank)
         self.header.measure(payload.size, send.token, payload.element)
         if not self._put(NOTHING, 0, None):
             return False

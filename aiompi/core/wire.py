@@ -18,17 +18,17 @@ from aiompi.leaf.memory import Span, Words
 
 EAGER = 1
 """An envelope with its payload."""
-OFFER = 2
+RTS = 2
 """An envelope alone. The sender holds the payload under ``token``."""
-PULL = 3
+CTS = 3
 """Receiver to sender: send the payload in DATA frames."""
 SHARE = 4
 """Receiver to sender: the direct copy has begun, so help with it."""
 DATA = 5
-TAKEN = 6
+FIN = 6
 """Receiver to sender: the payload is no longer needed."""
 CREDIT = 7
-FAREWELL = 8
+CLOSE = 8
 """The last envelope has been sent, and none will be received. Held payloads can still be pulled,
 and a backlog asked for. The value is 1 if the rank has failed."""
 PAUSE = 9

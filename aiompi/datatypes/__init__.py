@@ -1,1 +1,1 @@
-"""What a message carries: element types, buffers, reduction operations and Python objects."""
+"""Predefined and derived datatypes, buffer specs, and packing."""

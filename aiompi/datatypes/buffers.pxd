@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from aiompi.datatypes.patterns cimport Move, Pattern, Tile
+from aiompi.datatypes.dataloop cimport CopyState, Dataloop, ItemLayout
 from aiompi.leaf.memory cimport Span
 
 cdef object ndarray, BYTE, Datatype
@@ -27,16 +27,16 @@ cdef class Buffer(Span):
     cpdef bint overlaps(self, Span other)
 
 
-cdef class Scattered(Buffer):
+cdef class NoncontiguousBuffer(Buffer):
     cdef readonly Span memory
-    cdef readonly Pattern pattern
+    cdef readonly Dataloop pattern
     cdef readonly Py_ssize_t start
     cdef public Buffer raw
 
-    cdef object spread(self, Span memory, Pattern pattern, Py_ssize_t start, Py_ssize_t size,
+    cdef object spread(self, Span memory, Dataloop pattern, Py_ssize_t start, Py_ssize_t size,
                        int element)
     cdef object _check(self, Py_ssize_t position, Py_ssize_t nbytes)
-    @cython.locals(move=Move, stretch=Py_ssize_t)
+    @cython.locals(move=CopyState, stretch=Py_ssize_t)
     cdef object _move(self, Py_ssize_t position, Span packed, Py_ssize_t offset, Py_ssize_t nbytes,
                       bint unpack)
     cpdef int write(self, Py_ssize_t offset, Span source, Py_ssize_t source_offset,
@@ -46,13 +46,13 @@ cdef class Scattered(Buffer):
                            Py_ssize_t nbytes)
     @cython.locals(piece=Span)
     cpdef Span piece(self, Py_ssize_t position, Py_ssize_t limit)
-    @cython.locals(window=Scattered)
+    @cython.locals(window=NoncontiguousBuffer)
     cpdef Buffer window(self, Py_ssize_t position, Py_ssize_t nbytes, int element)
-    @cython.locals(peer=Scattered)
+    @cython.locals(peer=NoncontiguousBuffer)
     cpdef bint overlaps(self, Span other)
 
 
-cdef class Chain(Buffer):
+cdef class BufferChain(Buffer):
     cdef list parts, starts
 
     cpdef Span piece(self, Py_ssize_t position, Py_ssize_t limit)
@@ -60,17 +60,17 @@ cdef class Chain(Buffer):
 
 cpdef bint names_in_place(object spec) except -1
 cpdef bint is_labelled(Buffer buffer) except -1
-@cython.locals(scattered=Scattered)
+@cython.locals(scattered=NoncontiguousBuffer)
 cpdef Py_ssize_t length_of(Span span) except -1
-@cython.locals(scattered=Scattered, piece=Span)
+@cython.locals(scattered=NoncontiguousBuffer, piece=Span)
 cpdef Span piece_of(Span span, Py_ssize_t position, Py_ssize_t nbytes)
-@cython.locals(low=Py_ssize_t, flat=Buffer, reach=Span, scattered=Scattered)
-cpdef Buffer over(Span memory, Py_ssize_t origin, Pattern pattern, int element)
-cpdef bint overlapping(Pattern pattern) except -1
-cpdef Pattern items_of(Tile tile, Py_ssize_t count)
+@cython.locals(low=Py_ssize_t, flat=Buffer, reach=Span, scattered=NoncontiguousBuffer)
+cpdef Buffer over(Span memory, Py_ssize_t origin, Dataloop pattern, int element)
+cpdef bint overlapping(Dataloop pattern) except -1
+cpdef Dataloop items_of(ItemLayout tile, Py_ssize_t count)
 cpdef int64_t shape_code(object array) except? -1
-@cython.locals(tile=Tile, memory=Span, origin=Py_ssize_t, pattern=Pattern, buffer=Buffer)
+@cython.locals(tile=ItemLayout, memory=Span, origin=Py_ssize_t, pattern=Dataloop, buffer=Buffer)
 cdef Buffer _parse_view(object array, object datatype, bint writable)
-@cython.locals(listed=bint, whole=Buffer, number=int, tile=Tile, count=Py_ssize_t, buffer=Buffer,
-               pattern=Pattern)
+@cython.locals(listed=bint, whole=Buffer, number=int, tile=ItemLayout, count=Py_ssize_t, buffer=Buffer,
+               pattern=Dataloop)
 cpdef Buffer parse_common(object spec, bint writable)

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from aiompi.datatypes.building import array_pattern, repeat
+from aiompi.datatypes.dataloop import CopyState, Dataloop, ItemLayout
+from aiompi.datatypes.dataloop_builder import array_pattern, repeat
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.overlap import overlaps_itself
-from aiompi.datatypes.patterns import Move, Pattern, Tile
 from aiompi.datatypes.predefined import BYTE, NUMBER_TYPES
 from aiompi.errors import ArgumentValueError, ErrorClass
 from aiompi.leaf.memory import Span
@@ -101,12 +101,12 @@ class Buffer(Span):
 
     def overlaps(self, other: Span) -> bool:
         """Whether the two share a byte. If either is scattered, whether they may."""
-        if isinstance(other, Scattered):
+        if isinstance(other, NoncontiguousBuffer):
             return other.overlaps(self)
         return Span.overlaps(self, other)
 
 
-class Scattered(Buffer):
+class NoncontiguousBuffer(Buffer):
     """The packed bytes of ``pattern`` from ``start`` on. As a span, it covers nothing.
 
     ``memory`` is from the pattern's lowest byte to its highest. ``raw`` is the same room without
@@ -114,11 +114,11 @@ class Scattered(Buffer):
     """
 
     memory: Span
-    pattern: Pattern
+    pattern: Dataloop
     start: int
     raw: Buffer | None
 
-    def spread(self, memory: Span, pattern: Pattern, start: int, size: int, element: int) -> None:
+    def spread(self, memory: Span, pattern: Dataloop, start: int, size: int, element: int) -> None:
         """This takes the place of ``__init__``."""
         self.release()
         self.clear()
@@ -132,7 +132,7 @@ class Scattered(Buffer):
 
     def _move(self, position: int, packed: Span, offset: int, nbytes: int, unpack: bool) -> None:
         self._check(position, nbytes)
-        move = Move.__new__(Move)
+        move = CopyState.__new__(CopyState)
         move.memory, move.packed, move.unpacking = self.memory, packed, unpack
         position += self.start
         while nbytes:
@@ -146,7 +146,7 @@ class Scattered(Buffer):
         self._move(offset, source, source_offset, nbytes, True)
 
     def read_into(self, position: int, target: Span, offset: int, nbytes: int) -> None:
-        if not isinstance(target, Scattered):
+        if not isinstance(target, NoncontiguousBuffer):
             self._move(position, target, offset, nbytes, False)
             return
         self._check(position, nbytes)
@@ -166,14 +166,14 @@ class Scattered(Buffer):
 
     def window(self, position: int, nbytes: int, element: int) -> Buffer:
         self._check(position, nbytes)
-        window = Scattered.__new__(Scattered)
+        window = NoncontiguousBuffer.__new__(NoncontiguousBuffer)
         window.spread(self.memory, self.pattern, self.start + position, nbytes, element)
         return window
 
     def overlaps(self, other: Span) -> bool:
-        if not isinstance(other, Scattered):
+        if not isinstance(other, NoncontiguousBuffer):
             return self.memory.overlaps(other)
-        peer: Scattered = other
+        peer: NoncontiguousBuffer = other
         if not self.memory.overlaps(peer.memory):
             return False
         if self.array is None or peer.array is None:
@@ -181,7 +181,7 @@ class Scattered(Buffer):
         return bool(np.may_share_memory(self.array, peer.array, OVERLAP_WORK))  # type: ignore[arg-type]
 
 
-class Chain(Buffer):
+class BufferChain(Buffer):
     """A message to send that lies in several spans, none of them empty."""
 
     def __init__(self, parts: list[Span], element: int, borrowed: bool) -> None:
@@ -215,23 +215,23 @@ def is_labelled(buffer: Buffer) -> bool:
 
 def length_of(span: Span) -> int:
     """The bytes in a span, or in a scattered buffer."""
-    if isinstance(span, Scattered):
-        scattered: Scattered = span
+    if isinstance(span, NoncontiguousBuffer):
+        scattered: NoncontiguousBuffer = span
         return scattered.size
     return span.nbytes
 
 
 def piece_of(span: Span, position: int, nbytes: int) -> Span:
     """Just these bytes of a span or of a scattered buffer, as flat memory to read."""
-    if isinstance(span, Scattered):
-        scattered: Scattered = span
+    if isinstance(span, NoncontiguousBuffer):
+        scattered: NoncontiguousBuffer = span
         return scattered.piece(position, nbytes)
     piece = Span.__new__(Span)
     piece.narrow(span, position, nbytes)
     return piece
 
 
-def over(memory: Span, origin: int, pattern: Pattern, element: int) -> Buffer:
+def over(memory: Span, origin: int, pattern: Dataloop, element: int) -> Buffer:
     """The bytes of ``pattern``, whose displacement 0 is at ``origin``; flat if they can be."""
     low = origin + pattern.low if pattern.size else 0
     if low < 0 or pattern.high - pattern.low > memory.nbytes - low:
@@ -248,17 +248,17 @@ def over(memory: Span, origin: int, pattern: Pattern, element: int) -> Buffer:
         return flat
     reach = Span.__new__(Span)
     reach.narrow(memory, low, pattern.high - pattern.low)
-    scattered = Scattered.__new__(Scattered)
+    scattered = NoncontiguousBuffer.__new__(NoncontiguousBuffer)
     scattered.spread(reach, pattern, 0, pattern.size, element)
     return scattered
 
 
-def overlapping(pattern: Pattern) -> bool:
+def overlapping(pattern: Dataloop) -> bool:
     """Whether a receive into ``pattern`` would write some byte twice."""
     return pattern.overlapping or (pattern.interleaved and overlaps_itself(pattern))
 
 
-def items_of(tile: Tile, count: int) -> Pattern:
+def items_of(tile: ItemLayout, count: int) -> Dataloop:
     """The pattern of ``count`` items. The latest is kept, since programs repeat themselves."""
     if count != tile.recent_count:
         tile.recent = repeat(tile.pattern, count, tile.extent)
@@ -266,7 +266,7 @@ def items_of(tile: Tile, count: int) -> Pattern:
     return tile.recent
 
 
-def place(memory: Span, origin: int, count: int, tile: Tile) -> Buffer:
+def place(memory: Span, origin: int, count: int, tile: ItemLayout) -> Buffer:
     """``count`` items from byte ``origin`` of ``memory`` on, or an argument error."""
     return over(memory, origin, items_of(tile, count), tile.element)
 

@@ -18,11 +18,11 @@ from aiompi.datatypes.definitions import (
     DISTRIBUTE_NONE,
     ORDER_C,
     ORDER_FORTRAN,
-    Definition,
+    DatatypeDefinition,
 )
 from aiompi.datatypes.dtypes import datatype_of
 from aiompi.datatypes.handles import NULL
-from aiompi.datatypes.typemaps import C_INTEGER, FLOATING, OTHER_INTEGER, TypeMap, gathered, paired
+from aiompi.datatypes.typemap import C_INTEGER, FLOATING, OTHER_INTEGER, TypeMap, gathered, paired
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 
 UNDEFINED = -32766
@@ -35,11 +35,11 @@ TYPECLASSES = {
     definitions.TYPECLASS_COMPLEX: "COMPLEX",
     definitions.TYPECLASS_LOGICAL: "LOGICAL",
 }
-SELECTED: dict[str, Definition] = {}
+SELECTED: dict[str, DatatypeDefinition] = {}
 """The unnamed predefined types, so that equal requests give equal handles."""
 
 
-def construct(combiner: int, given: Any, arguments: dict[str, Any]) -> Definition:
+def construct(combiner: int, given: Any, arguments: dict[str, Any]) -> DatatypeDefinition:
     """What a constructor makes of the datatypes ``given``, or an argument error."""
     try:
         inputs = _definitions(given)
@@ -48,7 +48,7 @@ def construct(combiner: int, given: Any, arguments: dict[str, Any]) -> Definitio
             return _select(combiner, inputs, arguments)
         maps = [each.typemap for each in inputs]
         old = maps if combiner == definitions.COMBINER_STRUCT else maps[0]
-        made = Definition(MAKERS[combiner](old, **arguments), combiner, inputs, arguments)
+        made = DatatypeDefinition(MAKERS[combiner](old, **arguments), combiner, inputs, arguments)
     except MPIError as error:
         error.args = (f"Create_{COMBINERS[combiner].name.lower()}: {error}",)
         raise
@@ -57,7 +57,7 @@ def construct(combiner: int, given: Any, arguments: dict[str, Any]) -> Definitio
     return made
 
 
-def _definitions(given: Any) -> list[Definition]:
+def _definitions(given: Any) -> list[DatatypeDefinition]:
     listed: list[Any] = list(given) if hasattr(given, "__iter__") else [None]
     if not all(isinstance(each, Datatype) for each in listed):
         raise ArgumentTypeError(f"{given!r:.80} is not a sequence of datatypes", ErrorClass.TYPE)
@@ -222,7 +222,9 @@ SELECTORS = {
 """The constructors that choose among predefined types, with their candidates."""
 
 
-def _select(combiner: int, inputs: list[Definition], arguments: dict[str, Any]) -> Definition:
+def _select(
+    combiner: int, inputs: list[DatatypeDefinition], arguments: dict[str, Any]
+) -> DatatypeDefinition:
     candidates = [predefined.NAMED[f"MPI_{name}"]._definition for name in SELECTORS[combiner]]
     dtype = None
     if combiner == definitions.COMBINER_VALUE_INDEX:
@@ -244,7 +246,7 @@ def _select(combiner: int, inputs: list[Definition], arguments: dict[str, Any]) 
         typemap, dtype = fitting[0].typemap, fitting[0].dtype
     details = [*(each.key for each in inputs), *map(str, arguments.values())]
     key = f"MPI_{COMBINERS[combiner].name}({', '.join(details)})"
-    made = Definition(typemap, combiner, inputs, arguments).predefine(key, dtype)
+    made = DatatypeDefinition(typemap, combiner, inputs, arguments).predefine(key, dtype)
     return SELECTED.setdefault(key, made)
 
 
@@ -255,7 +257,7 @@ def _holds(dtype: np.dtype[Any], r: int, p: int = 0) -> bool:
     return p <= limits.precision and r <= int(-np.log10(limits.smallest_normal))
 
 
-def match_size(typeclass: Any, size: Any) -> Definition:
+def match_size(typeclass: Any, size: Any) -> DatatypeDefinition:
     """The sized Fortran type of a class."""
     kind = TYPECLASSES.get(integer(typeclass, "the typeclass"))
     _require(kind is not None, f"Match_size: {typeclass} is no TYPECLASS_ constant")
@@ -264,10 +266,10 @@ def match_size(typeclass: Any, size: Any) -> Definition:
     return predefined.NAMED[name]._known()
 
 
-def recipe(definition: Definition) -> list[Any]:
+def recipe(definition: DatatypeDefinition) -> list[Any]:
     """The constructor calls that make a type again, in a flat list, for pickling."""
     steps: list[Any] = []
-    numbers: dict[Definition, int] = {}
+    numbers: dict[DatatypeDefinition, int] = {}
     stack = [definition]
     while stack:
         top = stack[-1]

@@ -7,7 +7,7 @@ import numpy as np
 
 from aiompi.datatypes import definitions
 from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.definitions import COMBINERS, Definition
+from aiompi.datatypes.definitions import COMBINERS, DatatypeDefinition
 from aiompi.datatypes.dtypes import UNITS, DType, fields_of, from_code
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
@@ -53,7 +53,7 @@ def _built(dtype: DType) -> Datatype:
     return made
 
 
-def to_numpy(definition: Definition) -> DType:
+def to_numpy(definition: DatatypeDefinition) -> DType:
     """The dtype of one item, or an argument error that says why numpy has none."""
     try:
         return _dtype(definition, {})
@@ -63,7 +63,7 @@ def to_numpy(definition: Definition) -> DType:
         ) from None
 
 
-def _dtype(definition: Definition, known: dict[Definition, DType]) -> DType:
+def _dtype(definition: DatatypeDefinition, known: dict[DatatypeDefinition, DType]) -> DType:
     if definition.dtype is not None:
         return definition.dtype
     if definition not in known:
@@ -71,7 +71,7 @@ def _dtype(definition: Definition, known: dict[Definition, DType]) -> DType:
     return known[definition]
 
 
-def _derive(definition: Definition, known: dict[Definition, DType]) -> DType:
+def _derive(definition: DatatypeDefinition, known: dict[DatatypeDefinition, DType]) -> DType:
     combiner, arguments, typemap = definition.combiner, definition.arguments, definition.typemap
     if definition.key:  # a pair
         pair = typemap.operand.dtype
@@ -96,7 +96,7 @@ def _derive(definition: Definition, known: dict[Definition, DType]) -> DType:
     )
 
 
-def _fields(definition: Definition, known: dict[Definition, DType]) -> Fields:
+def _fields(definition: DatatypeDefinition, known: dict[DatatypeDefinition, DType]) -> Fields:
     while definition.combiner == definitions.COMBINER_RESIZED:
         definition = definition.inputs[0]
     name, arguments = COMBINERS[definition.combiner].name, definition.arguments

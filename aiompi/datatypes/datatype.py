@@ -7,14 +7,14 @@ from typing import Any, Self
 import numpy as np
 
 from aiompi._util.arguments import at_least
+from aiompi._util.keyvals import copy_all
 from aiompi.datatypes import definitions
 from aiompi.datatypes.definitions import COMBINERS, ORDER_C
-from aiompi.datatypes.handles import Handle
+from aiompi.datatypes.handles import DatatypeBase
 from aiompi.errors import ArgumentValueError, ErrorClass
-from aiompi.keyvals import copy_all
 
 
-class Datatype(Handle):
+class Datatype(DatatypeBase):
     """The type and the layout of a buffer's items. All its methods are local.
 
     ``Datatype()`` equals ``DATATYPE_NULL``, and ``Datatype(datatype)`` is another handle on it.
@@ -207,7 +207,7 @@ class Datatype(Handle):
 
     def _describe(self) -> bytes:
         """The committed layout, in the form in which it is sent to a peer."""
-        from aiompi.datatypes.describing import describe
+        from aiompi.datatypes.dataloop_encoding import describe
 
         tile, definition = self._ready(), self._definition
         if definition.description is None:
@@ -245,7 +245,7 @@ class Datatype(Handle):
 
 @cache
 def _transfer() -> Callable[[str, Datatype, Any, Any, Any], int]:
-    from aiompi.datatypes.packing import transfer
+    from aiompi.datatypes.pack import transfer
 
     return transfer
 

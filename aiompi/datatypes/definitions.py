@@ -1,12 +1,12 @@
-"""`Definition`: what the handles on one datatype share, and MPI's constants for describing it."""
+"""What the handles on one datatype share, and MPI's constants for describing it."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiompi.datatypes.patterns import Tile
-from aiompi.datatypes.typemaps import TypeMap
-from aiompi.keyvals import Attributes
+from aiompi._util.keyvals import Attributes
+from aiompi.datatypes.dataloop import ItemLayout
+from aiompi.datatypes.typemap import TypeMap
 
 COMBINER_NAMED, COMBINER_DUP, COMBINER_CONTIGUOUS, COMBINER_VECTOR = 1, 2, 3, 4
 COMBINER_HVECTOR, COMBINER_INDEXED, COMBINER_HINDEXED, COMBINER_INDEXED_BLOCK = 6, 7, 9, 10
@@ -55,18 +55,18 @@ COMBINERS = {
 }
 
 
-class Definition:
+class DatatypeDefinition:
     """``inputs`` and ``arguments`` are what the constructor was given."""
 
     def __init__(
         self,
         typemap: TypeMap,
         combiner: int,
-        inputs: list["Definition"],
+        inputs: list["DatatypeDefinition"],
         arguments: dict[str, Any],
     ) -> None:
         self.typemap = typemap
-        self.tile = Tile(typemap.pattern, typemap.extent, typemap.signature.element)
+        self.tile = ItemLayout(typemap.pattern, typemap.extent, typemap.signature.element)
         self.combiner = combiner
         self.inputs = inputs
         self.arguments = arguments
@@ -81,7 +81,7 @@ class Definition:
         self.description: bytes | None = None
         self.attributes: Attributes = {}
 
-    def predefine(self, key: str, dtype: np.dtype[Any] | None) -> "Definition":
+    def predefine(self, key: str, dtype: np.dtype[Any] | None) -> "DatatypeDefinition":
         """Be ready for use, and never freed."""
         self.key, self.dtype, self.committed = key, dtype, True
         return self

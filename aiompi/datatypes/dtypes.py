@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from aiompi.datatypes.building import join, repeat, run, swapped
+from aiompi.datatypes.dataloop import Dataloop
+from aiompi.datatypes.dataloop_builder import join, repeat, run, swapped
 from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.definitions import COMBINER_NAMED, Definition
+from aiompi.datatypes.definitions import COMBINER_NAMED, DatatypeDefinition
 from aiompi.datatypes.elements import element_of, word_of
-from aiompi.datatypes.patterns import Pattern
 from aiompi.datatypes.predefined import BYTE, CHAR, NUMBER_TYPES, WCHAR
-from aiompi.datatypes.typemaps import (
+from aiompi.datatypes.typemap import (
     DATE,
     DURATION,
     NO_GROUP,
@@ -49,7 +49,7 @@ def datatype_of(dtype: DType) -> Datatype:
         group = {"m": DURATION, "M": DATE}.get(dtype.kind, NO_GROUP)
         external_size = dtype.itemsize // (2 if dtype.kind == "U" else 1)
         typemap = basic(dtype, element_of(dtype), group, external_size)
-    definition = Definition(typemap, COMBINER_NAMED, [], {}).predefine(str(dtype), dtype)
+    definition = DatatypeDefinition(typemap, COMBINER_NAMED, [], {}).predefine(str(dtype), dtype)
     definition.name = definition.key
     datatype = Datatype._on(definition)
     datatype._constant = True
@@ -72,7 +72,7 @@ def _map_of(dtype: DType) -> TypeMap:
 
 
 @lru_cache(maxsize=256)
-def native_pattern(dtype: DType) -> Pattern:
+def native_pattern(dtype: DType) -> Dataloop:
     """The data of one item, with each field turned to this host's byte order."""
     if dtype.subdtype is not None:
         base, shape = dtype.subdtype
@@ -89,7 +89,7 @@ def has_foreign_fields(dtype: DType) -> bool:
 
 
 @lru_cache(maxsize=256)
-def whole_item(itemsize: int) -> Pattern:
+def whole_item(itemsize: int) -> Dataloop:
     """All the bytes of an item, its padding too."""
     return run(0, itemsize)
 

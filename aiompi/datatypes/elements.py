@@ -83,3 +83,9 @@ def element_name(element: int) -> str:
         prefix = {"b": "bool", "i": "int", "u": "uint", "f": "float", "c": "complex"}[kind]
         return prefix if kind == "b" else f"{prefix}{8 * width}"
     return f"{width}-byte {KIND_NAMES.get(kind, 'elements')}"
+
+
+FORTRAN = 1
+SWAPPED = 2
+FOREIGN_FIELDS = 4
+"""Never on the wire: a receiving record has fields of the other byte order, and converts them."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import Array, element_name, word_of
-from aiompi.datatypes.signatures import Signature
+from aiompi.datatypes.typemap import Signature
 from aiompi.errors import ArgumentValueError, ErrorClass
 from aiompi.leaf.memory import Span
 

@@ -2,29 +2,29 @@
 
 from typing import Any, Self
 
-from aiompi.datatypes.definitions import COMBINER_NAMED, COMBINERS, Definition
-from aiompi.datatypes.patterns import Tile
-from aiompi.datatypes.typemaps import NO_MAP, TypeMap
+from aiompi._util.keyvals import Callback, Keyvals, delete_all
+from aiompi.datatypes.dataloop import ItemLayout
+from aiompi.datatypes.definitions import COMBINER_NAMED, COMBINERS, DatatypeDefinition
+from aiompi.datatypes.typemap import NO_MAP, TypeMap
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
-from aiompi.keyvals import Callback, Keyvals, delete_all
 
 LONGEST_NAME = 127
-NULL = Definition(NO_MAP, COMBINER_NAMED, [], {})
+NULL = DatatypeDefinition(NO_MAP, COMBINER_NAMED, [], {})
 NULL.key = NULL.name = "MPI_DATATYPE_NULL"
 
 keyvals = Keyvals("Datatype")
 
 
-class Handle:
+class DatatypeBase:
     """``_size`` is an item's packed length, and ``_dtype`` what predefined operations see in it."""
 
-    def __init__(self, datatype: "Handle | None" = None) -> None:
-        if not (datatype is None or isinstance(datatype, Handle)):
+    def __init__(self, datatype: "DatatypeBase | None" = None) -> None:
+        if not (datatype is None or isinstance(datatype, DatatypeBase)):
             raise ArgumentTypeError(f"{datatype!r} is not a Datatype", ErrorClass.TYPE)
         self._constant = False
         self._bind(NULL if datatype is None else datatype._definition)
 
-    def _bind(self, definition: Definition) -> None:
+    def _bind(self, definition: DatatypeDefinition) -> None:
         self._definition = definition
         self._name = definition.key or f"a {COMBINERS[definition.combiner].name.lower()} datatype"
         self._tile = definition.tile if definition.committed else None
@@ -33,13 +33,13 @@ class Handle:
         self._dtype = definition.typemap.operand.dtype
 
     @classmethod
-    def _on(cls, definition: Definition) -> Self:
+    def _on(cls, definition: DatatypeDefinition) -> Self:
         handle = cls.__new__(cls)
-        Handle.__init__(handle)
+        DatatypeBase.__init__(handle)
         handle._bind(definition)
         return handle
 
-    def _known(self) -> Definition:
+    def _known(self) -> DatatypeDefinition:
         definition = self._definition
         if definition is NULL:
             raise ArgumentTypeError(
@@ -53,7 +53,7 @@ class Handle:
     def _map(self) -> TypeMap:
         return self._known().typemap
 
-    def _ready(self) -> Tile:
+    def _ready(self) -> ItemLayout:
         if not self._known().committed:
             raise ArgumentValueError(
                 f"{self._label()} is not committed; call its Commit() first", ErrorClass.TYPE
@@ -70,7 +70,7 @@ class Handle:
         return self._definition is not NULL and not self._definition.unavailable
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Handle) and self._definition is other._definition
+        return isinstance(other, DatatypeBase) and self._definition is other._definition
 
     def __hash__(self) -> int:
         return hash(self._definition)

@@ -5,37 +5,37 @@ from functools import lru_cache
 
 import numpy as np
 
-from aiompi.datatypes.building import repeat
+from aiompi.datatypes.dataloop import Dataloop, ItemLayout, StructLoop, VectorLoop
+from aiompi.datatypes.dataloop_builder import repeat
 from aiompi.datatypes.elements import Array
-from aiompi.datatypes.patterns import Loop, Pattern, Sequence, Tile
 
 MOST_RUNS = 1 << 22
 """No more runs than this are listed, so that a check takes bounded time and memory."""
 
 
-def _unnest(pattern: Pattern) -> tuple[Pattern, int, list[tuple[int, int]]]:
+def _unnest(pattern: Dataloop) -> tuple[Dataloop, int, list[tuple[int, int]]]:
     """What nested loops repeat, its width, and their strides and counts from the shortest stride.
 
     Loops that leave no gap are made part of the width.
     """
     loops = []
-    while isinstance(pattern, Loop):
+    while isinstance(pattern, VectorLoop):
         loops.append((abs(pattern.stride), pattern.count))
         pattern = pattern.body
     loops.sort()
     width = pattern.high - pattern.low
-    while loops and not isinstance(pattern, Sequence) and loops[0][0] == width:
+    while loops and not isinstance(pattern, StructLoop) and loops[0][0] == width:
         width *= loops.pop(0)[1]
     return pattern, width, loops
 
 
-def _runs(placed: Iterable[tuple[int, Pattern]], limit: int) -> Array | None:
+def _runs(placed: Iterable[tuple[int, Dataloop]], limit: int) -> Array | None:
     """A row with the start and end of each run of patterns at these places. None if too many."""
     found = []
     for low, pattern in placed:
         body, width, loops = _unnest(pattern)
         runs: Array | None = np.array([[0, width]])
-        if isinstance(body, Sequence):
+        if isinstance(body, StructLoop):
             runs = _runs(zip(body.offsets, body.rows, strict=True), limit)
         for stride, count in loops:
             if runs is None or len(runs) * count > limit:
@@ -47,13 +47,13 @@ def _runs(placed: Iterable[tuple[int, Pattern]], limit: int) -> Array | None:
     return np.concatenate(found)
 
 
-def _share_a_byte(placed: Iterable[tuple[int, Pattern]]) -> bool:
+def _share_a_byte(placed: Iterable[tuple[int, Dataloop]]) -> bool:
     runs = _runs(placed, MOST_RUNS)
     return runs is not None and bool((np.sort(runs[:, 0])[1:] < np.sort(runs[:, 1])[:-1]).any())
 
 
 @lru_cache(maxsize=256)
-def overlaps_itself(pattern: Pattern) -> bool:
+def overlaps_itself(pattern: Dataloop) -> bool:
     """Whether two of the pattern's bytes have one place."""
     body, reach, loops = _unnest(pattern)
     apart = not body.interleaved
@@ -63,7 +63,7 @@ def overlaps_itself(pattern: Pattern) -> bool:
 
 
 @lru_cache(maxsize=64)
-def blocks_overlap(blocks: tuple[tuple[int, int, Tile], ...]) -> bool:
+def blocks_overlap(blocks: tuple[tuple[int, int, ItemLayout], ...]) -> bool:
     """Whether any blocks share a byte. Each is a start in bytes, and a count of a tile."""
     patterns = [(start, repeat(tile.pattern, count, tile.extent)) for start, count, tile in blocks]
     return _share_a_byte((start + pattern.low, pattern) for start, pattern in patterns)

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from aiompi.datatypes import typemaps
+from aiompi.datatypes import typemap as typemaps
 from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.definitions import COMBINER_NAMED, Definition
+from aiompi.datatypes.definitions import COMBINER_NAMED, DatatypeDefinition
 from aiompi.datatypes.elements import UNTYPED, WIDTH_BITS, element_of
-from aiompi.datatypes.typemaps import (
+from aiompi.datatypes.typemap import (
     BOOLEAN,
     C_INTEGER,
     FLOATING,
@@ -28,7 +28,7 @@ HAS_QUAD = np.finfo(np.longdouble).nmant == 112
 
 
 def _name(name: str, typemap: TypeMap, dtype: np.dtype[Any] | None, lack: str = "") -> Datatype:
-    definition = Definition(typemap, COMBINER_NAMED, [], {}).predefine(f"MPI_{name}", dtype)
+    definition = DatatypeDefinition(typemap, COMBINER_NAMED, [], {}).predefine(f"MPI_{name}", dtype)
     definition.name, definition.unavailable, definition.committed = definition.key, lack, not lack
     datatype = NAMED[definition.key] = Datatype._on(definition)
     datatype._constant = True

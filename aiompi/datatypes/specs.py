@@ -9,23 +9,30 @@ import numpy as np
 
 from aiompi._util.arguments import at_least
 from aiompi.datatypes import dlpack
-from aiompi.datatypes.arranging import in_index_order, item_pattern
+from aiompi.datatypes.arrays import in_index_order, item_pattern
 from aiompi.datatypes.buffers import IN_PLACE as IN_PLACE
 from aiompi.datatypes.buffers import (
     Buffer,
-    Scattered,
+    NoncontiguousBuffer,
     items_of,
     over,
     overlapping,
     parse_common,
     shape_code,
 )
-from aiompi.datatypes.building import check_range
+from aiompi.datatypes.dataloop import Dataloop
+from aiompi.datatypes.dataloop_builder import check_range
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.dtypes import datatype_of, from_code, has_foreign_fields, whole_item
-from aiompi.datatypes.elements import UNTYPED, Array, is_mixed, word_of
-from aiompi.datatypes.layout import FOREIGN_FIELDS, FORTRAN, SWAPPED
-from aiompi.datatypes.patterns import Pattern
+from aiompi.datatypes.elements import (
+    FOREIGN_FIELDS,
+    FORTRAN,
+    SWAPPED,
+    UNTYPED,
+    Array,
+    is_mixed,
+    word_of,
+)
 from aiompi.datatypes.predefined import BYTE
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
 from aiompi.leaf.memory import Span
@@ -50,7 +57,7 @@ def parse_spec(spec: Any, writable: bool) -> Buffer:
     if buffer is not None:
         return buffer
     source, count, offset, given = split_spec(spec)
-    room = Room(source, writable)
+    room = SpecMemory(source, writable)
     if count is None and given is None and isinstance(offset, int) and offset == 0:
         return room.bare()
     datatype = room.natural if given is None else given
@@ -67,7 +74,7 @@ def pinned(spec: Any) -> Any:
     return [Datatype(each) if isinstance(each, Datatype) else each for each in spec]
 
 
-class Room:
+class SpecMemory:
     """The memory of a spec, from which buffers are taken.
 
     Displacements count a contiguous array's bytes in memory order, and a view's in index order.
@@ -162,13 +169,21 @@ class Room:
         buffer = in_index_order(self.ordered, item_pattern(self.array, True), element)
         if nbytes != buffer.size:
             buffer = buffer.window(position, nbytes, element)
-        if self.writable and isinstance(buffer, Scattered) and has_foreign_fields(self.array.dtype):
+        if (
+            self.writable
+            and isinstance(buffer, NoncontiguousBuffer)
+            and has_foreign_fields(self.array.dtype)
+        ):
             raw = in_index_order(self.ordered, item_pattern(self.array, False), element)
             buffer.raw, buffer.layout = raw.window(position, nbytes, element), FOREIGN_FIELDS
         return self._finish(buffer, datatype)
 
     def _finish(self, buffer: Buffer, datatype: Datatype) -> Buffer:
-        if self.writable and isinstance(buffer, Scattered) and overlapping(buffer.pattern):
+        if (
+            self.writable
+            and isinstance(buffer, NoncontiguousBuffer)
+            and overlapping(buffer.pattern)
+        ):
             raise ArgumentValueError(
                 f"the receive buffer's items of {datatype._label()} overlap, so some of the data "
                 "would be lost; check the strides, displacements and extent",
@@ -187,7 +202,7 @@ class Room:
         return buffer
 
 
-def _at_address(start: int, pattern: Pattern, element: int) -> Buffer:
+def _at_address(start: int, pattern: Dataloop, element: int) -> Buffer:
     low = start + pattern.low
     if not pattern.size:
         return over(Span(), 0, pattern, element)

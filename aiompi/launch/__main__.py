@@ -10,7 +10,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from aiompi.bootstrap.ending import flush_output
+from aiompi.bootstrap.exit import flush_output
 from aiompi.errors import ArgumentValueError
 from aiompi.launch import rank
 from aiompi.launch.options import HelpWanted, Options, parse, usage

@@ -6,8 +6,8 @@ import sys
 
 import aiompi
 from aiompi.launch import rank
+from aiompi.launch.agent_channel import GREETING, READ_SIZE, Assignment, new_unpacker
 from aiompi.launch.process import Place, fork_ranks, prepare_descriptors, prepare_to_fork
-from aiompi.launch.tether import GREETING, READ_SIZE, Assignment, new_unpacker
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ from functools import partial
 
 from aiompi import config
 from aiompi.bootstrap.environment import PLAIN
+from aiompi.launch.agent_channel import BOOT, Assignment
 from aiompi.launch.hosts import login_command, process_mapping
 from aiompi.launch.input import InputPump
 from aiompi.launch.options import Options
@@ -16,7 +17,6 @@ from aiompi.launch.process import prepare_descriptors
 from aiompi.launch.reactor import Reactor
 from aiompi.launch.remote import RemoteHost
 from aiompi.launch.supervisor import TIMED_OUT, Supervisor
-from aiompi.launch.tether import BOOT, Assignment
 
 ALWAYS_PASSED = (config.PREFIX, "PYTHON", "OMP_NUM_THREADS")
 PARTING_TIME = 2.0

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiompi.bootstrap.wire import encode_control
-from aiompi.core.diagnosis import Blocked, find_deadlock
+from aiompi.diagnostics.stall_report import Blocked, find_deadlock
 from aiompi.launch.ranks import Ranks
 from aiompi.launch.reactor import Reactor
 

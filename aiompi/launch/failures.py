@@ -8,7 +8,7 @@ stops waiting for one. Whatever would bury the cause is cut to a line at the end
 from collections.abc import Callable
 from typing import NamedTuple
 
-from aiompi.bootstrap.ending import Account, exit_status
+from aiompi.bootstrap.exit import ExceptionReport, exit_status
 from aiompi.launch.wording import name_ranks
 
 MOST_TRACEBACKS = 3
@@ -22,7 +22,7 @@ class Failure(NamedTuple):
     status: int
     what: str
     """What it did, as the end of a sentence: ``exited with status 3``."""
-    account: Account
+    account: ExceptionReport
 
 
 class FailureReport:
@@ -34,15 +34,15 @@ class FailureReport:
         self._say = say
         self._in_full = in_full
         self._held: list[Failure] = []
-        self._departures: dict[int, Account] = {}
-        self._shown: list[Account] = []
+        self._departures: dict[int, ExceptionReport] = {}
+        self._shown: list[ExceptionReport] = []
         self._summaries: dict[str, list[int]] = {}
 
     def begin_session(self) -> None:
         """Forget the last session's exceptions: every rank has survived them."""
         self._departures.clear()
 
-    def note_departure(self, rank: int, account: Account) -> None:
+    def note_departure(self, rank: int, account: ExceptionReport) -> None:
         """Note that ``rank`` left uncleanly. That is no failure, but it may explain one."""
         if not account.knock_on:
             self._departures[rank] = account
@@ -59,7 +59,7 @@ class FailureReport:
     def add_abort(self, rank: int, status: int) -> None:
         """Show a call of ``Abort``, after any exception that led to it."""
         what = f"called Abort({status})"
-        self._held.insert(0, Failure(rank, exit_status(status), what, Account(what)))
+        self._held.insert(0, Failure(rank, exit_status(status), what, ExceptionReport(what)))
         self.release()
 
     def release(self) -> None:

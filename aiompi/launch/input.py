@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from aiompi.launch.agent_channel import READ_SIZE, WINDOW
 from aiompi.launch.reactor import Reactor
-from aiompi.launch.tether import READ_SIZE, WINDOW
 
 BACKGROUND_INTERVAL = 0.5
 """How often a launcher in the background looks whether the terminal is its own again."""

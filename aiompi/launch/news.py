@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiompi.bootstrap.environment import WANTED
-from aiompi.core.spans import Span
+from aiompi.diagnostics.trace_event import TraceEvent
 from aiompi.launch.failures import Failure
 from aiompi.launch.options import Options
 from aiompi.launch.reactor import Reactor
@@ -43,7 +43,7 @@ class News:
         """Take a line of the control channel."""
         match news:
             case {"kind": "span", "span": span} if self._timeline is not None:
-                self._timeline.add(rank, Span(*span))
+                self._timeline.add(rank, TraceEvent(*span))
             case {"kind": "clock", "offset": offset} if self._timeline is not None:
                 self._timeline.on_join(rank, offset)
             case {"kind": "counts", "counts": counts} if self._totals is not None:

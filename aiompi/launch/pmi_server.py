@@ -8,7 +8,7 @@ it, when its caller cancels it, or when some rank has ended, so nobody waits in 
 import re
 from collections.abc import Callable
 
-from aiompi.bootstrap import placement
+from aiompi.bootstrap import pmi
 from aiompi.bootstrap.wire import decode_pmi, encode_pmi
 
 MAXES = {"kvsname_max": 256, "keylen_max": 64, "vallen_max": 1024}
@@ -68,7 +68,7 @@ class PmiServer:
 
     def publish_mapping(self, mapping: str) -> None:
         """Tell the ranks that ask which host each is on."""
-        self._store[placement.KEY] = mapping
+        self._store[pmi.KEY] = mapping
 
     def end(self, rank: int, *, died: bool) -> None:
         """Note that ``rank`` will enter no more barriers."""

@@ -14,10 +14,11 @@ import sys
 from collections.abc import Callable, Iterable
 from types import TracebackType
 
-from aiompi import bootstrap, syscalls
+from aiompi import bootstrap
+from aiompi._util import syscalls
 from aiompi.bootstrap import environment
-from aiompi.bootstrap.ending import exit_status, flush_output
-from aiompi.bootstrap.supervised import Supervised
+from aiompi.bootstrap.exit import exit_status, flush_output
+from aiompi.bootstrap.launcher import LauncherBootstrap
 from aiompi.launch import linux, program
 from aiompi.launch.process import Place
 
@@ -80,7 +81,7 @@ def _take_streams(place: Place) -> None:
 
 def _run(kind: str, name: str, *arguments: str) -> None:
     link, pid, usual_hook = bootstrap.current(), os.getpid(), sys.excepthook
-    assert isinstance(link, Supervised)
+    assert isinstance(link, LauncherBootstrap)
     try:
         program.execute(*program.load(kind, name, list(arguments)))
     except program.ProgramNotFound as error:

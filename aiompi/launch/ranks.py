@@ -12,7 +12,7 @@ from functools import partial
 from socket import socket
 from typing import TYPE_CHECKING, Any, Protocol
 
-from aiompi.bootstrap.ending import Account
+from aiompi.bootstrap.exit import ExceptionReport
 from aiompi.bootstrap.wire import decode_control, encode_control
 from aiompi.launch.failures import Failure
 from aiompi.launch.options import Options
@@ -36,7 +36,7 @@ class Observer(Protocol):
     def on_session(self) -> None:
         """All ranks have entered a new session."""
 
-    def on_departure(self, rank: int, account: Account) -> None:
+    def on_departure(self, rank: int, account: ExceptionReport) -> None:
         """``rank`` left its session uncleanly, and may yet recover."""
 
     def on_gone(self) -> None:
@@ -154,7 +154,7 @@ class Ranks:
             self._running -= 1
             self._observer.on_host_lost(process.host.name, problem)
             what = f"was lost with host {process.host.name}"
-            self._fail(rank, Failure(number, LOST, what, Account(what)))
+            self._fail(rank, Failure(number, LOST, what, ExceptionReport(what)))
 
         process.on_exit, process.on_loss = on_exit, on_loss
 
@@ -173,13 +173,13 @@ class Ranks:
             # A leave can be overtaken by the next barrier, which uses the other channel.
             case {"kind": "leave", "session": self.session, "clean": clean, "account": account}:
                 if not clean:
-                    self._observer.on_departure(number, Account(*account))
+                    self._observer.on_departure(number, ExceptionReport(*account))
                 self._leave(rank, clean=clean)
             case {"kind": "failing", "session": self.session, "account": account}:
-                self._observer.on_departure(number, Account(*account))
+                self._observer.on_departure(number, ExceptionReport(*account))
             case {"kind": "fail", "status": status, "exited": exited, "account": account}:
                 what = name_exit(status) if exited else "failed"
-                self._fail(rank, Failure(number, status, what, Account(*account)))
+                self._fail(rank, Failure(number, status, what, ExceptionReport(*account)))
             case {"kind": "missing", "reason": reason}:
                 hosts = self._options.hosts
                 where = f"on host {hosts[number]}: " if hosts else ""
@@ -244,5 +244,5 @@ class Ranks:
             self.pmi.end(rank.number, died=False)
             return
         what = name_exit(code) + (" without leaving the job" if code == 0 else "")
-        account = Account(what, rank.process.read_stacks() if code < 0 else "")
+        account = ExceptionReport(what, rank.process.read_stacks() if code < 0 else "")
         self._fail(rank, Failure(rank.number, 128 - code if code < 0 else code or 1, what, account))

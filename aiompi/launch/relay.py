@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from aiompi.launch.agent_channel import READ_SIZE, WINDOW, AgentChannel, Message
 from aiompi.launch.process import RankProcess
 from aiompi.launch.reactor import Reactor
-from aiompi.launch.tether import READ_SIZE, WINDOW, Message, Tether
 
 OUTPUTS = ("stdout", "stderr")
 # No pipe holds more, so one read empties it.
@@ -34,7 +34,7 @@ class Relay:
         self, reading: int, writing: int, stdin: int, ranks: dict[int, RankProcess], unpacker: Any
     ) -> None:
         self._reactor = Reactor()
-        self._tether = Tether(self._reactor, reading, writing, self._on_data, lambda _: None)
+        self._tether = AgentChannel(self._reactor, reading, writing, self._on_data, lambda _: None)
         self._unpacker = unpacker
         self._ranks = ranks
         self._running = dict(ranks)

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from functools import partial
 
 import aiompi
-from aiompi import syscalls
+from aiompi._util import syscalls
 from aiompi.bootstrap.wire import Lines
 from aiompi.launch import linux
+from aiompi.launch.agent_channel import GREETING, READ_SIZE, AgentChannel, Message, new_unpacker
 from aiompi.launch.process import without_our_frames
 from aiompi.launch.reactor import Reactor
-from aiompi.launch.tether import GREETING, READ_SIZE, Message, Tether, new_unpacker
 from aiompi.launch.wording import name_exit
 
 KEPT_BYTES = 4096
@@ -125,7 +125,7 @@ class RemoteHost:
             os.close(fd)
         os.set_blocking(self._error_pipe, False)
         reactor.watch(self._error_pipe, self._read_errors)
-        self.tether = Tether(reactor, reading, writing, self._on_data, self._on_end)
+        self.tether = AgentChannel(reactor, reading, writing, self._on_data, self._on_end)
 
     def hurry(self) -> None:
         """From now on, a short silence is enough to give the host up."""

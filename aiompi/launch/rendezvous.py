@@ -15,8 +15,8 @@ from functools import partial
 from typing import Any
 
 import aiompi
+from aiompi._util.sockets import expect_answers
 from aiompi.bootstrap.admission import CHANNELS, LONGEST_LINE, is_proven, proof, read_step
-from aiompi.bootstrap.keepalive import expect_answers
 from aiompi.bootstrap.wire import decode_control, encode_control
 from aiompi.launch.hosts import process_mapping
 from aiompi.launch.pmi_server import PmiServer

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from aiompi.bootstrap.wire import encode_control
-from aiompi.core.diagnosis import State, explain, name_ranks
+from aiompi.diagnostics.stall_report import RankReport, explain, name_ranks
 from aiompi.launch.linux import STACK_SIGNAL
 from aiompi.launch.ranks import Rank, Ranks
 from aiompi.launch.reactor import Reactor
@@ -58,18 +58,18 @@ def report_stall(reactor: Reactor, ranks: Ranks, on_report: Callable[[str], None
     reactor.call_later(0, await_answers)
 
 
-def _state(rank: Rank, ranks: Ranks, late: str) -> State:
+def _state(rank: Rank, ranks: Ranks, late: str) -> RankReport:
     if rank.process.returncode is not None:
-        return State(status=name_exit(rank.process.returncode))
+        return RankReport(status=name_exit(rank.process.returncode))
     if rank.number in ranks.pmi.waiting:
-        return State(status=f"waiting for {late} to join")
+        return RankReport(status=f"waiting for {late} to join")
     # Read in any case, or a rank that answered late would show this stack the next time.
     stacks = THREAD_ADDRESS.sub("", rank.process.read_stacks())
     if rank.waits is not None:
-        return State.decode(rank.waits)
+        return RankReport.decode(rank.waits)
     outside = "has left the job" if ranks.session else "has not joined the job"
     status = "blocking its event loop" if rank.inside else outside
-    return State(status=status, details=[line for line in stacks.splitlines() if _tells(line)])
+    return RankReport(status=status, details=[line for line in stacks.splitlines() if _tells(line)])
 
 
 def _tells(line: str) -> bool:

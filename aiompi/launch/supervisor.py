@@ -22,7 +22,7 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from aiompi.bootstrap.ending import Account, exit_status
+from aiompi.bootstrap.exit import ExceptionReport, exit_status
 from aiompi.launch.failures import Failure, FailureReport
 from aiompi.launch.options import Options
 from aiompi.launch.output import Sink
@@ -91,7 +91,7 @@ class Supervisor:
     def on_session(self) -> None:
         self._report.begin_session()
 
-    def on_departure(self, rank: int, account: Account) -> None:
+    def on_departure(self, rank: int, account: ExceptionReport) -> None:
         self._report.note_departure(rank, account)
 
     def on_gone(self) -> None:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
-from aiompi.core.spans import Span, wall_offset
+from aiompi.diagnostics.trace_event import TraceEvent, wall_offset
 from aiompi.launch.reactor import Reactor
 
 LANES = 64
@@ -53,7 +53,7 @@ class Timeline:
         self._write(rank, 0, ph="M", name="process_name", args={"name": name})
         self._write(rank, 0, ph="M", name="process_sort_index", args={"sort_index": rank})
 
-    def add(self, rank: int, span: Span) -> None:
+    def add(self, rank: int, span: TraceEvent) -> None:
         """Write a slice, and its end of an arrow."""
         origin = self._origins[self._hosts[rank]] if self._hosts else self._origin
         began, end = span.start - origin, span.end - origin

@@ -1,7 +1,7 @@
 """The table of ``--stats``: each counter, summed over the ranks. No I/O."""
 
-from aiompi.core.diagnosis import name_ranks
 from aiompi.counters import NAMES
+from aiompi.diagnostics.stall_report import name_ranks
 
 
 class Totals:

@@ -19,7 +19,7 @@ def _forgotten() -> Any:
 
 
 def _is_in_use() -> bool:
-    return "aiompi.comm.facet" in sys.modules
+    return "aiompi.comm.base" in sys.modules
 
 
 def _is_our_warning(text: str) -> bool:

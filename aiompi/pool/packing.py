@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from aiompi.datatypes.pickling import Output
 from aiompi.errors import ArgumentTypeError
 from aiompi.pool.protocol import Packed
+from aiompi.serialization.pickling import Output
 
 LARGE = 64 * 1024
 """From this many bytes on, a buffer travels beside its pickle, and is not copied through it."""

@@ -3,15 +3,15 @@
 from typing import Any, NamedTuple
 
 from aiompi._util.arguments import at_least, integer
-from aiompi.datatypes.arranging import native
+from aiompi.datatypes.arrays import native
 from aiompi.datatypes.buffers import Buffer, is_labelled, items_of, overlapping
-from aiompi.datatypes.building import run
+from aiompi.datatypes.dataloop import Dataloop
+from aiompi.datatypes.dataloop_builder import run
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.elements import compatible, element_name
-from aiompi.datatypes.ops import NO_OP
-from aiompi.datatypes.patterns import Pattern
 from aiompi.datatypes.specs import as_datatype
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
+from aiompi.ops.op import NO_OP
 from aiompi.rma.exchange import message_of, new_span
 from aiompi.rma.memory import outside
 from aiompi.rma.protocol import LARGEST
@@ -24,7 +24,7 @@ class Place(NamedTuple):
     displacement: int
     items: int
     datatype: Datatype
-    pattern: Pattern
+    pattern: Dataloop
 
 
 class Access(NamedTuple):

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from aiompi._util.arguments import at_least
-from aiompi.collectives.plans.constructing import Build, construct
-from aiompi.comm.facet import Facet
+from aiompi.collectives.plans.constructors import Build, construct
+from aiompi.comm.base import CommBase
+from aiompi.comm.constructors import Made, Tag, call_on, disagreement, offspring
 from aiompi.comm.info import hints_of
-from aiompi.comm.making import Made, Tag, call_on, disagreement, offspring
 from aiompi.core.context import Context, derive_id
 from aiompi.datatypes.specs import BOTTOM, as_array
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
@@ -93,7 +93,7 @@ class Construction:
     def __init__(
         self, name: str, memory: Any, disp_unit: Any, info: Any, comm: Any, tag: Tag
     ) -> None:
-        if not isinstance(comm, Facet):
+        if not isinstance(comm, CommBase):
             raise ArgumentTypeError(f"Win.{name}: comm is {comm!r}; give a Comm", ErrorClass.COMM)
         self.parent = comm._live()
         self.name, self.call = f"Win.{name}", call_on(f"Win.{name}", self.parent)

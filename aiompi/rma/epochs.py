@@ -19,13 +19,13 @@ from typing import Any, Literal, Self
 
 from aiompi._util.arguments import integer
 from aiompi.collectives.plans.basic import barrier
-from aiompi.comm.facet import Facet
-from aiompi.comm.groups import Group, members_of, positions
-from aiompi.comm.making import handle_on
+from aiompi.comm.base import CommBase
+from aiompi.comm.constructors import handle_on
+from aiompi.comm.group import Group, members_of, positions
 from aiompi.comm.phases import Phases
 from aiompi.core.constants import UNDEFINED
 from aiompi.core.operation import Operation
-from aiompi.core.receiving import Posting
+from aiompi.core.receiving import PostedReceive
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError, ProcFailedError
 from aiompi.leaf.window import fence
 from aiompi.rma import constants
@@ -113,7 +113,7 @@ def listen(window: Window, name: str, kind: int, ranks: list[int]) -> Operation:
                 if rank in window.server.departed:
                     raise named(errand.describe(), window.server.freed_by(rank))
                 window.server.watch(rank)
-                posting = context.new_posting(Posting, name, rank, kind)
+                posting = context.new_posting(PostedReceive, name, rank, kind)
                 errand.adopt(posting)
                 if not posting.done:
                     context.post(context.mailbox, posting)
@@ -384,7 +384,7 @@ class WinEpochs(WinTransfers):
 
 
 def _next_fence(window: Window) -> Coroutine[Any, Any, Any]:
-    return handle_on(window.context, Facet)._collective("Fence", 0, False, barrier, ())
+    return handle_on(window.context, CommBase)._collective("Fence", 0, False, barrier, ())
 
 
 def _locked_twice(window: Window, lane: Lane) -> MPIError:

@@ -7,8 +7,8 @@ be asked again in the next poll.
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from aiompi.core.engine import FINISHED_JOB, WORKED, Engine
 from aiompi.core.operation import Operation
+from aiompi.core.progress import FINISHED_JOB, WORKED, ProgressEngine
 from aiompi.errors import MPIError
 
 Steps = Iterator[Operation | int]
@@ -18,7 +18,7 @@ STEPS_PER_POLL = 64
 class Line:
     """Runs generators one after the other. Each starts at once if the line is empty."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: ProgressEngine) -> None:
         self.engine = engine
         self.queue: deque[Steps] = deque()
         self.awaited: Operation | None = None

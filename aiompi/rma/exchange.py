@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterator
 
 from aiompi.core.context import Context
-from aiompi.core.engine import IDLE
-from aiompi.core.receiving import Posting, Receive
+from aiompi.core.progress import IDLE
+from aiompi.core.receiving import PostedReceive, Receive
 from aiompi.core.sending import Send
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError
@@ -71,7 +71,7 @@ class Exchange(Gateway):
         reason = message_of(Span(str(error).encode()[:REASON_LIMIT]))
         self.send("refusal", rank, reply_tag(tag), gone, error_class, reason, True)
 
-    def on_refusal(self, posting: Posting, error_class: int, gone: int, why: bytes) -> None:
+    def on_refusal(self, posting: PostedReceive, error_class: int, gone: int, why: bytes) -> None:
         text = f"{posting.describe()}: {why.decode(errors='replace')}"
         if error_class == ErrorClass.PROC_FAILED:
             posting.abandon(ProcFailedError(text, [gone]))

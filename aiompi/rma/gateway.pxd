@@ -3,17 +3,17 @@ from libc.stdint cimport int64_t
 
 from aiompi.core.context cimport Context
 from aiompi.core.message cimport Message
-from aiompi.core.receiving cimport Gatekeeper, Posting, Receive
+from aiompi.core.receiving cimport MessageHandler, PostedReceive, Receive
 from aiompi.core.sending cimport Send
 from aiompi.datatypes.buffers cimport Buffer
 
 cdef int EAGER, NOTICE, RMA
 
 
-cdef class Gateway(Gatekeeper):
+cdef class Gateway(MessageHandler):
     cdef public Context context
 
-    @cython.locals(posting=Posting)
+    @cython.locals(posting=PostedReceive)
     cdef bint admit(self, Message message) except -1
     @cython.locals(send=Send)
     cpdef Send send(self, object name, int rank, int64_t tag, int64_t detail, int64_t count,

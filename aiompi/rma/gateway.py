@@ -6,14 +6,14 @@ sender dies. All payloads travel as untyped bytes.
 
 from aiompi.core.context import Context
 from aiompi.core.message import Message
-from aiompi.core.receiving import Gatekeeper, Posting, Receive
+from aiompi.core.receiving import MessageHandler, PostedReceive, Receive
 from aiompi.core.sending import Send
 from aiompi.core.wire import EAGER, NOTICE, RMA
 from aiompi.datatypes.buffers import Buffer
 from aiompi.rma.protocol import KIND_MASK, REPLY
 
 
-class Gateway(Gatekeeper):
+class Gateway(MessageHandler):
     """Sorts the messages of ``context`` into requests, replies and refusals."""
 
     def __init__(self, context: Context) -> None:
@@ -23,7 +23,7 @@ class Gateway(Gatekeeper):
     def on_request(self, message: Message) -> None:
         """A request has come. It is to be given to `take`, or dropped."""
 
-    def on_refusal(self, posting: Posting, error_class: int, gone: int, why: bytes) -> None:
+    def on_refusal(self, posting: PostedReceive, error_class: int, gone: int, why: bytes) -> None:
         """The reply that ``posting`` waits for will not come."""
 
     def admit(self, message: Message) -> bool:
@@ -41,7 +41,7 @@ class Gateway(Gatekeeper):
         if entry is None:
             message.drop()  # its operation was cancelled
             return False
-        assert isinstance(entry, Posting)
+        assert isinstance(entry, PostedReceive)
         posting = entry
         if message.count == 0:
             return True

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from aiompi.core.engine import WORKED
 from aiompi.core.operation import Operation
+from aiompi.core.progress import WORKED
 from aiompi.core.receiving import Receive
 from aiompi.datatypes.buffers import NOTHING, Buffer, over
 from aiompi.errors import ErrorClass, MPIError

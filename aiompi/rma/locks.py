@@ -10,8 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from aiompi.core.engine import FINISHED_JOB
 from aiompi.core.operation import Operation
+from aiompi.core.progress import FINISHED_JOB
 from aiompi.core.receiving import Discard
 from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError
 from aiompi.leaf.window import Control

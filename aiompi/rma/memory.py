@@ -6,9 +6,9 @@ from bisect import bisect_right
 
 import numpy as np
 
-from aiompi import syscalls
+from aiompi._util import syscalls
 from aiompi.datatypes.buffers import Buffer, over
-from aiompi.datatypes.patterns import Pattern
+from aiompi.datatypes.dataloop import Dataloop
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import map_file
@@ -104,7 +104,7 @@ class Exposure:
             )
         del self.starts[index], self.spans[index]
 
-    def place(self, offset: int, pattern: Pattern) -> Buffer:
+    def place(self, offset: int, pattern: Dataloop) -> Buffer:
         """The bytes of ``pattern`` at ``offset``, or an `MPIError` if any of them is not ours."""
         low, high = offset + pattern.low, offset + pattern.high
         index = bisect_right(self.starts, low) - 1

@@ -24,7 +24,7 @@ rank whose parent goes tells its new one.
 
 from typing import NamedTuple
 
-from aiompi.datatypes.describing import LONGEST
+from aiompi.datatypes.dataloop_encoding import LONGEST
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.rma.updates import COMPARE, UPDATE_LIMIT, Update, decode_update
 

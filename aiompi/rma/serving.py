@@ -10,13 +10,13 @@ from functools import partial
 from typing import Any
 
 from aiompi.core.context import Context
-from aiompi.core.engine import WORKED
 from aiompi.core.message import Message
-from aiompi.core.receiving import Posting
+from aiompi.core.progress import WORKED
+from aiompi.core.receiving import PostedReceive
 from aiompi.datatypes.buffers import NOTHING, Buffer, items_of
-from aiompi.datatypes.building import run
-from aiompi.datatypes.describing import rebuild
-from aiompi.datatypes.patterns import Tile
+from aiompi.datatypes.dataloop import ItemLayout
+from aiompi.datatypes.dataloop_builder import run
+from aiompi.datatypes.dataloop_encoding import rebuild
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import Control, fence
@@ -51,7 +51,7 @@ def update_guarded(
 class Visitor(Line):
     """One origin: its requests, its last layout, and a refusal that it has yet to hear."""
 
-    tile: Tile | None = None
+    tile: ItemLayout | None = None
     laid: Buffer | MPIError | None = None
     overlapping = False
     refusal: MPIError | None = None
@@ -322,7 +322,7 @@ class Server(Exchange):
     def _end_waits(self, origin: int, notice: int, arrived: bool) -> None:
         posted = self.context.mailbox.posted
         while (waiting := posted.find(origin, notice)) is not None:
-            assert isinstance(waiting, Posting)
+            assert isinstance(waiting, PostedReceive)
             posted.remove(waiting)
             waiting.finish(None if arrived else named(waiting.describe(), self.freed_by(origin)))
 

@@ -4,13 +4,13 @@
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
-from aiompi.comm.facet import Facet
-from aiompi.comm.making import handle_on
+from aiompi.comm.base import CommBase
+from aiompi.comm.constructors import handle_on
 from aiompi.core.requests import Request
 from aiompi.datatypes.elements import WIDTH_MASK
-from aiompi.datatypes.ops import NO_OP, SUM, Op
 from aiompi.errors import ArgumentValueError, ErrorClass
 from aiompi.leaf import threads
+from aiompi.ops.op import NO_OP, SUM, Op
 
 if TYPE_CHECKING:
     from aiompi.rma.window import Window
@@ -45,7 +45,7 @@ class WinTransfers:
                 f"{name}: the window is WIN_NULL, or was freed", ErrorClass.WIN
             )
         if window.context.engine.thread != threads.get_ident():
-            handle_on(window.context, Facet)._live()
+            handle_on(window.context, CommBase)._live()
         return window
 
     async def Put(self, origin: Any, target_rank: int, target: Any = None) -> Request:

@@ -1,6 +1,6 @@
 cimport cython
 
-from aiompi.datatypes.reducers cimport Reducer
+from aiompi.ops.reducer cimport Reducer
 from aiompi.leaf.memory cimport Span
 
 

@@ -7,12 +7,12 @@ from functools import cache
 from typing import Any
 
 from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.ops import NAMES, NO_OP, PREDEFINED, REPLACE, Op
 from aiompi.datatypes.predefined import NAMED
-from aiompi.datatypes.reducers import Reducer
-from aiompi.datatypes.typemaps import BOOLEAN, C_INTEGER, LOGICAL, OTHER_INTEGER, RAW
+from aiompi.datatypes.typemap import BOOLEAN, C_INTEGER, LOGICAL, OTHER_INTEGER, RAW
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf.memory import Span
+from aiompi.ops.op import NAMES, NO_OP, PREDEFINED, REPLACE, Op
+from aiompi.ops.reducer import Reducer
 
 COMBINE, OVERWRITE, READ, COMPARE = 0, 1, 2, 3
 SWAP_CODE = 31

@@ -9,19 +9,19 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from aiompi._util.arguments import integer
-from aiompi.collectives.plans.constructing import construct_alone
+from aiompi._util.keyvals import Attributes, Callback, Keyvals, delete_all
+from aiompi.collectives.plans.constructors import construct_alone
 from aiompi.comm.attributes import MAX_OBJECT_NAME
+from aiompi.comm.base import CommBase
 from aiompi.comm.communicator import COMM_SELF, Intracomm
+from aiompi.comm.constructors import Tag, handle_on
 from aiompi.comm.errhandlers import ERRORS_RETURN, Errhandler, check_errhandler
-from aiompi.comm.facet import Facet
-from aiompi.comm.groups import Group, group_of
+from aiompi.comm.group import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info, hints_of, text
-from aiompi.comm.making import Tag, handle_on
 from aiompi.comm.phases import Phases
+from aiompi.core.call_site import caller_site, format_site
 from aiompi.core.constants import PROC_NULL
-from aiompi.core.sites import caller_site, format_site
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
-from aiompi.keyvals import Attributes, Callback, Keyvals, delete_all
 from aiompi.leaf.memory import Span
 from aiompi.rma import constants
 from aiompi.rma.creating import Construction, span_of
@@ -418,7 +418,7 @@ class Win(WinEpochs):
 
 def _farewell(window: Window) -> Coroutine[Any, Any, Any]:
     arguments = ("Win.Free", lambda seed: None, lambda seed, nothing: None)
-    comm = handle_on(window.context, Facet)
+    comm = handle_on(window.context, CommBase)
     return comm._collective("Win.Free", 0, False, construct_alone, arguments)
 
 

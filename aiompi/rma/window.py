@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from aiompi.comm.properties import Properties
 from aiompi.core.constants import PROC_NULL
 from aiompi.core.context import Context
-from aiompi.core.gate import Gate
 from aiompi.core.operation import Operation
 from aiompi.core.requests import Request
+from aiompi.core.wait_set import WaitSet
 from aiompi.datatypes.buffers import Buffer
 from aiompi.errors import (
     ArgumentTypeError,
@@ -126,7 +126,7 @@ class Window(Shortcuts):
                     lane.start("Free", partial(lane.flush, True))
         report = partial(self.server.note_unused, context.rank)
         if errands := self._errands():
-            Gate(errands, len(errands), False).watch(report)
+            WaitSet(errands, len(errands), False).watch(report)
         else:
             report()
 
@@ -268,7 +268,7 @@ class Window(Shortcuts):
     async def _wait_for(self, errands: list[Operation]) -> None:
         if all(errand.done for errand in errands):
             await self.rest()
-        elif not (gate := Gate(errands, len(errands), False)).ready():
+        elif not (gate := WaitSet(errands, len(errands), False)).ready():
             await gate.wait()
 
     def _check_promise(self, access: Access, offset: int, lane: Lane) -> None:

@@ -14,8 +14,8 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import uvloop
 
+from aiompi.comm.base import current_rank, simulated_rank
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
-from aiompi.comm.facet import current_rank, simulated_rank
 from aiompi.counters import flatten, reset_counters
 from aiompi.errors import ArgumentTypeError, MPIError
 from aiompi.runtime.forgotten import explain_misplaced_await

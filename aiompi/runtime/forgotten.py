@@ -16,7 +16,7 @@ from collections.abc import Coroutine, Iterator
 from typing import Any
 
 from aiompi.bootstrap.traps import Trap
-from aiompi.core.sites import PACKAGE, caller_site, format_site
+from aiompi.core.call_site import PACKAGE, caller_site, format_site
 from aiompi.errors import MPIError, misplaced_await
 
 log = logging.getLogger("aiompi")

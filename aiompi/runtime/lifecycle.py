@@ -1,7 +1,7 @@
 """MPI's names for joining and leaving."""
 
+from aiompi.comm.base import current_rank
 from aiompi.comm.environment import THREAD_MULTIPLE, Query_thread
-from aiompi.comm.facet import current_rank
 from aiompi.errors import ArgumentValueError
 from aiompi.runtime.entry import join, leave
 from aiompi.runtime.session import Session

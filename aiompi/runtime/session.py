@@ -13,22 +13,23 @@ import sys
 import time
 from typing import ClassVar
 
-from aiompi import bootstrap, syscalls
+from aiompi import bootstrap
+from aiompi._util import syscalls
 from aiompi.collectives.selection import parse_forced
-from aiompi.collectives.strays import unnoticed_mismatch
+from aiompi.collectives.unmatched import unnoticed_mismatch
 from aiompi.comm.attributes import delete_attributes
+from aiompi.comm.base import joined
 from aiompi.comm.communicator import COMM_SELF, COMM_WORLD
-from aiompi.comm.facet import joined
 from aiompi.comm.jobs import PARENT_VARIABLE
 from aiompi.config import Settings
-from aiompi.core import engine as engine_module
-from aiompi.core.departure import Departure
-from aiompi.core.diagnosis import State
-from aiompi.core.engine import Engine
+from aiompi.core import progress as engine_module
+from aiompi.core.leave import LeaveOperation
+from aiompi.core.progress import ProgressEngine
 from aiompi.core.rank import Rank
 from aiompi.counters import Counters, flatten, new_counters
+from aiompi.diagnostics.deadlock_watch import DeadlockWatch
+from aiompi.diagnostics.stall_report import RankReport
 from aiompi.errors import MPIError
-from aiompi.runtime.deadlocks import DeadlockWatch
 from aiompi.runtime.forgotten import ForgottenAwaits
 from aiompi.runtime.loop_end import LoopEnd
 from aiompi.transports import registry
@@ -49,11 +50,11 @@ def is_compiled() -> bool:
     return not str(engine_module.__file__).endswith(".py")
 
 
-def describe_waits() -> State:
+def describe_waits() -> RankReport:
     """This rank's part of a stall report."""
     from aiompi.runtime.watching import describe_rank  # most jobs are never asked
 
-    return State() if Session.current is None else describe_rank(Session.current.rank)
+    return RankReport() if Session.current is None else describe_rank(Session.current.rank)
 
 
 def counts(rank: Rank) -> dict[str, int]:
@@ -98,7 +99,7 @@ class Session:
             PeerId(job, launcher.rank),
             launcher.size,
             settings,
-            Engine(None, settings.spin, launcher.local_size > min(usable_cores(), quota)),
+            ProgressEngine(None, settings.spin, launcher.local_size > min(usable_cores(), quota)),
             allow_pickle=allow_pickle,
             fetch_card=launcher.card,
             fetch_secret=functools.cache(launcher.secret),
@@ -135,7 +136,7 @@ class Session:
             await self._meet_parent()
 
     async def _meet_parent(self) -> None:
-        from aiompi.comm.dynamic.spawning import meet_parent
+        from aiompi.dynamic.spawn import meet_parent
 
         try:
             await meet_parent(self.rank)
@@ -206,7 +207,7 @@ class Session:
             delete_attributes(COMM_SELF, self.rank.alone)  # MPI's hook for tidying up at the end
         except Exception:
             log.exception("the delete callback of an attribute of COMM_SELF raised")
-        await self._flush(Departure(self.rank), hurried)
+        await self._flush(LeaveOperation(self.rank), hurried)
         if not hurried and (error := unnoticed_mismatch(self.rank)) is not None:
             raise error
 
@@ -215,11 +216,11 @@ class Session:
         with contextlib.suppress(asyncio.CancelledError):  # the caller is about to raise the error
             await self._flush(self._announce_failure(), hurried=True)
 
-    def _announce_failure(self) -> Departure:
+    def _announce_failure(self) -> LeaveOperation:
         self.launcher.announce_failure()
         explain = functools.partial(self._explain_flush, sys.exception())
         self.rank.engine.call_later(SLOW_FLUSH, explain)
-        return Departure(self.rank, failed=True)
+        return LeaveOperation(self.rank, failed=True)
 
     def _explain_flush(self, error: BaseException | None) -> None:
         log.warning(
@@ -227,7 +228,7 @@ class Session:
             *(self.launcher.rank, f" with {error!r}" if error else "", self.settings.grace),
         )
 
-    async def _flush(self, departure: Departure, hurried: bool) -> None:
+    async def _flush(self, departure: LeaveOperation, hurried: bool) -> None:
         done = asyncio.Event()
         departure.watch(done.set)
         try:
@@ -249,7 +250,7 @@ class Session:
             self.close(clean=False)
             return
         self.rank.engine.detach()
-        departure = self._announce_failure() if failed else Departure(self.rank)
+        departure = self._announce_failure() if failed else LeaveOperation(self.rank)
         try:
             departure.begin()
             self._poll_until(departure, time.monotonic() + self.settings.grace)
@@ -268,12 +269,12 @@ class Session:
         if Session.current is self and (loop is None or not loop.is_running()):
             self.leave_without_loop(failed=True)
 
-    def _poll_until(self, departure: Departure, deadline: float) -> None:
+    def _poll_until(self, departure: LeaveOperation, deadline: float) -> None:
         while not (departure.done or self.rank.closed) and time.monotonic() < deadline:
             if not self.rank.poll_thoroughly():
                 time.sleep(EXIT_POLL_INTERVAL)
 
-    def _end(self, departure: Departure) -> None:
+    def _end(self, departure: LeaveOperation) -> None:
         departure.log_losses()
         self.close(clean=self.rank.failure is None and not departure.after_error)
 

@@ -7,13 +7,13 @@ import threading
 from functools import partial
 
 from aiompi.bootstrap.base import Bootstrap
-from aiompi.core.callers import POOL_TASK, POOL_THREAD, runs_users_code, thread_sites
-from aiompi.core.diagnosis import State, Wait, explain
+from aiompi.core.call_site import format_site
 from aiompi.core.rank import Rank
-from aiompi.core.reports import idle_waits, is_listener, key_of, state_of
-from aiompi.core.sites import format_site
-from aiompi.core.spans import Span, wall_offset
-from aiompi.core.tracing import Tracer
+from aiompi.diagnostics.callers import POOL_TASK, POOL_THREAD, runs_users_code, thread_sites
+from aiompi.diagnostics.rank_report import idle_waits, is_listener, key_of, state_of
+from aiompi.diagnostics.stall_report import RankReport, WaitReport, explain
+from aiompi.diagnostics.trace_event import TraceEvent, wall_offset
+from aiompi.diagnostics.tracer import Tracer
 
 log = logging.getLogger("aiompi")
 
@@ -23,19 +23,19 @@ SHORTEST_INTERVAL = 0.01
 sessions = itertools.count()
 
 
-def describe_rank(rank: Rank) -> State:
+def describe_rank(rank: Rank) -> RankReport:
     """Its pending operations, or if the program has none, where its tasks are; and its threads."""
     state, loop = state_of(rank), rank.engine.loop
     tasks = [] if loop is None else asyncio.all_tasks(loop)
     texts = sorted(f"a thread is at {format_site(site)}" for site in thread_sites())
-    waits = [*sorted(idle_waits(state, tasks)), *state.waits, *(Wait(t, t) for t in texts)]
+    waits = [*sorted(idle_waits(state, tasks)), *state.waits, *(WaitReport(t, t) for t in texts)]
     return state._replace(waits=waits, status="" if waits else "no operation is pending")
 
 
 def watch(rank: Rank, launcher: Bootstrap) -> None:
     """Begin what the settings and the launcher ask for."""
 
-    def on_span(span: Span) -> None:
+    def on_span(span: TraceEvent) -> None:
         launcher.tell("span", span=span)
 
     if "span" in launcher.wanted:

@@ -1,4 +1,4 @@
-"""Turn async fixtures into plain ones that run on a rank's `Stage`.
+"""Turn async fixtures into plain ones that run on a rank's `RankRunner`.
 
 The result carries none of the original's attributes, so pytest-asyncio and its like, which would
 run the fixture on a loop of their own, see nothing to do.
@@ -12,10 +12,12 @@ from typing import Any
 
 import pytest
 
-from aiompi.testing.stage import Stage
+from aiompi.testing.rank_runner import RankRunner
 
 
-def plain_fixture(function: Callable[..., Any], stage: Stage, *, wide: bool) -> Callable[..., Any]:
+def plain_fixture(
+    function: Callable[..., Any], stage: RankRunner, *, wide: bool
+) -> Callable[..., Any]:
     """A stand-in for fixture ``function``; ``wide`` if its scope is more than one test."""
     if isinstance(function, MethodType):
         # Still a method, because pytest binds it again to each test's instance.

@@ -23,7 +23,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from aiompi.core.diagnosis import State
+from aiompi.diagnostics.stall_report import RankReport
 from aiompi.errors import MPIError
 from aiompi.testing.launching import Template, start_launcher
 from aiompi.testing.messages import (
@@ -91,7 +91,7 @@ class Job:
         self._order: Order | None = None
         self._outcome = Outcome(size)
         self._joined: set[int] = set()
-        self._waits: dict[int, State] = {}
+        self._waits: dict[int, RankReport] = {}
         self._idle = False
         self._errors_tail = b""
         self._launcher_ended = False

@@ -6,9 +6,9 @@ import os
 import signal
 from functools import partial
 
-from aiompi.comm.facet import current_rank, simulated_rank
+from aiompi._util.syscalls import ExitWatch
+from aiompi.comm.base import current_rank, simulated_rank
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
-from aiompi.syscalls import ExitWatch
 from aiompi.testing.link import Link
 
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Client
 from typing import Any, ClassVar
 
-from aiompi.core.diagnosis import State
+from aiompi.diagnostics.stall_report import RankReport
 from aiompi.testing.messages import DUMP_SIGNAL, Command, Hello, Order, Processes, Waits
 from aiompi.testing.stalls import describe_task, describe_thread
 
@@ -84,8 +84,8 @@ class Link:
             with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
-    def _describe(self) -> State:
-        answers: queue.SimpleQueue[State] = queue.SimpleQueue()
+    def _describe(self) -> RankReport:
+        answers: queue.SimpleQueue[RankReport] = queue.SimpleQueue()
         if (task := self.task) and task.get_loop().is_running():
             with contextlib.suppress(RuntimeError, queue.Empty):
                 task.get_loop().call_soon_threadsafe(lambda: answers.put(describe_task(task)))

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Self
 from aiompi.bootstrap.tracebacks import account_of
 
 if TYPE_CHECKING:
-    from aiompi.core.diagnosis import State
+    from aiompi.diagnostics.stall_report import RankReport
     from aiompi.testing.link import Link
 
 DUMP_SIGNAL = signal.SIGRTMIN + 8
@@ -120,4 +120,4 @@ class Done:
 class Waits:
     """Rank to job: what it is waiting for."""
 
-    state: State
+    state: RankReport

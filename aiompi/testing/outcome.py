@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from aiompi.core.diagnosis import State, explain
+from aiompi.diagnostics.stall_report import RankReport, explain
 from aiompi.testing.messages import Failure
 
 
@@ -46,12 +46,12 @@ class Outcome:
                 ranks_by_summary.setdefault(failure.summary, []).append(failure.rank)
         return "\n".join(f"{name_ranks(r)}: {summary}" for summary, r in ranks_by_summary.items())
 
-    def describe_stall(self, headline: str, answers: dict[int, State]) -> str:
+    def describe_stall(self, headline: str, answers: dict[int, RankReport]) -> str:
         """``headline``, then the stall report."""
-        silent = State(status="does not answer; see its stderr for a stack")
+        silent = RankReport(status="does not answer; see its stderr for a stack")
         states = dict.fromkeys(range(self.size), silent) | answers
-        states |= dict.fromkeys(self.dead, State(status="died"))
-        states |= dict.fromkeys(self.results, State(status="finished"))
+        states |= dict.fromkeys(self.dead, RankReport(status="died"))
+        states |= dict.fromkeys(self.results, RankReport(status="finished"))
         return "\n".join([headline, *explain(states)])
 
 

@@ -52,9 +52,9 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
         manager.register(SimulatedTests(), "aiompi-simulator")
     if False in kinds and not manager.has_plugin("aiompi-conductor"):
-        from aiompi.testing.conductor import Conductor
+        from aiompi.testing.controller import Controller
 
-        manager.register(Conductor(session.config), "aiompi-conductor")
+        manager.register(Controller(session.config), "aiompi-conductor")
 
 
 def _check_versions(manager: pytest.PytestPluginManager) -> None:

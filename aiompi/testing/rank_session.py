@@ -33,7 +33,7 @@ from aiompi.testing.covering import start_measuring
 from aiompi.testing.link import Link
 from aiompi.testing.messages import Done, Failure, Joined, Program
 from aiompi.testing.plugin import FIXTURE_VALUES, MODULE_WORLD
-from aiompi.testing.stage import Stage
+from aiompi.testing.rank_runner import RankRunner
 
 PARENT_ONLY_OPTIONS: dict[str, object] = {
     "cacheclear": False,
@@ -122,7 +122,7 @@ class RankSession:
         self._starting = pytest.MonkeyPatch()
         self._starting.setattr(warnings, "showwarning", lambda *_: None)  # The parent shows them.
         self._env: Mapping[str, str] = {}
-        self._stage = Stage(link)
+        self._stage = RankRunner(link)
         self._deferring = True
         self._files: dict[Path, list[pytest.File]] = {}
         self._items: dict[str, pytest.Item] = {}

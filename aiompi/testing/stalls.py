@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from aiompi.core.diagnosis import State
+from aiompi.diagnostics.stall_report import RankReport
 
 MACHINERY = frozenset(
     {"_pytest", "aiompi", "asyncio", "contextlib", "pluggy", "pytest", "runpy", "uvloop"}
 )
 
 
-def describe_task(task: asyncio.Task[Any]) -> State:
+def describe_task(task: asyncio.Task[Any]) -> RankReport:
     """This rank's pending operations, and where ``task`` is suspended. Call it on the loop."""
-    from aiompi.core.reports import task_waits
+    from aiompi.diagnostics.rank_report import task_waits
     from aiompi.runtime import describe_waits
 
     state = describe_waits()._replace(details=_format(_awaiting_frames(task.get_coro())))
@@ -26,10 +26,10 @@ def describe_task(task: asyncio.Task[Any]) -> State:
     return state._replace(waits=strays)
 
 
-def describe_thread(frame: FrameType) -> State:
+def describe_thread(frame: FrameType) -> RankReport:
     """The stack of a thread that isn't running its loop's callbacks."""
     frames = [outer for outer, _ in traceback.walk_stack(frame)]
-    return State(details=["its event loop is blocked", *_format(reversed(frames))])
+    return RankReport(details=["its event loop is blocked", *_format(reversed(frames))])
 
 
 def _awaiting_frames(coroutine: object) -> Iterator[FrameType]:

@@ -18,8 +18,8 @@ from multiprocessing.reduction import recv_handle
 
 import aiompi.launch.supervisor  # noqa: F401  Once, and not in each launcher.
 from aiompi import bootstrap
-from aiompi.bootstrap.ending import flush_output
-from aiompi.bootstrap.supervised import Supervised
+from aiompi.bootstrap.exit import flush_output
+from aiompi.bootstrap.launcher import LauncherBootstrap
 from aiompi.errors import ArgumentValueError
 from aiompi.launch import __main__ as launcher
 from aiompi.launch import options, rank
@@ -42,7 +42,7 @@ def main(mode: str, descriptor: str) -> None:
     try:
         first.program.start(become_rank)
     except Exception as error:
-        if Link.current is None or not isinstance(job := bootstrap.current(), Supervised):
+        if Link.current is None or not isinstance(job := bootstrap.current(), LauncherBootstrap):
             raise
         flush_output()
         job.report_failure(error, 1)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from aiompi.bootstrap.addresses import family_of
+from aiompi._util.sockets import family_of
 from aiompi.errors import ArgumentValueError, MPIError
 
 EVERY_INTERFACE = "all"

@@ -10,8 +10,13 @@ import selectors
 import socket
 from functools import partial
 
-from aiompi.bootstrap.addresses import family_of, listen_everywhere
-from aiompi.bootstrap.keepalive import NO_ANSWER, allow_backlog, expect_answers
+from aiompi._util.sockets import (
+    NO_ANSWER,
+    allow_backlog,
+    expect_answers,
+    family_of,
+    listen_everywhere,
+)
 from aiompi.transports import interfaces
 from aiompi.transports.sockets import SocketConnection, SocketTransport
 from aiompi.transports.table import Card

@@ -9,7 +9,7 @@ from typing import Any
 
 from aiompi.bootstrap.wire import TRANSIENT
 from aiompi.errors import UnsupportedError
-from aiompi.transports.switchboard import Switchboard
+from aiompi.transports.connection_manager import ConnectionManager
 from aiompi.transports.table import Card, Connection, Host, Link, Transport
 
 RETRY_DELAY = 0.002
@@ -71,7 +71,7 @@ class SocketTransport(Transport):
         self.resting = True
         listener = self.listen()
         self.selector = selectors.DefaultSelector()
-        self.switchboard = Switchboard(self, listener)
+        self.switchboard = ConnectionManager(self, listener)
 
     def finalize(self) -> None:
         self.switchboard.close()

@@ -14,7 +14,7 @@ from selectors import EVENT_READ, EVENT_WRITE
 from socket import MSG_NOSIGNAL
 from typing import TYPE_CHECKING, Any
 
-from aiompi.bootstrap.addresses import family_of
+from aiompi._util.sockets import family_of
 from aiompi.leaf.memory import Span
 from aiompi.transports.sockets import SocketConnection, SocketTransport
 from aiompi.transports.table import (

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from aiompi import syscalls
+from aiompi._util import syscalls
 from aiompi.bench import job as job_module
 from aiompi.bench.job import JobError, Launch, serving, time_to_completion
 

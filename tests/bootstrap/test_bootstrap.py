@@ -8,9 +8,9 @@ import textwrap
 
 import pytest
 
-from aiompi.bootstrap import Singleton
+from aiompi.bootstrap import SingletonBootstrap
 from aiompi.bootstrap.environment import find_offer
-from aiompi.bootstrap.placement import parse_mapping
+from aiompi.bootstrap.pmi import parse_mapping
 from aiompi.bootstrap.wire import decode_pmi
 from aiompi.errors import ArgumentValueError
 
@@ -78,14 +78,14 @@ def serve(connection, value_limit, mapping):
 
 
 async def test_a_singleton_has_a_fresh_secret_for_each_session():
-    link, secrets = Singleton(), set()
+    link, secrets = SingletonBootstrap(), set()
     for card in (b"first", b"second"):
         await link.enter(card, list)
         assert (link.card(0), link.poll(), link.fileno()) == (card, [], None)
         secrets.add(link.secret())
         link.leave(clean=True)
     assert [len(secret) for secret in secrets] == [32, 32]
-    assert link.job != Singleton().job
+    assert link.job != SingletonBootstrap().job
 
 
 def test_without_a_launcher_a_process_is_a_job_of_one_and_abort_is_its_exit():
@@ -209,7 +209,7 @@ def test_a_process_mapping_places_every_rank_or_none(text, hosts):
 def test_hosts_are_asked_for_once_and_only_when_needed(mapping, local_size, hosts):
     source = """
         import aiompi
-        from aiompi.comm.facet import current_rank
+        from aiompi.comm.base import current_rank
         async def main(comm):
             print(list(current_rank().world.roster.hosts()))
         aiompi.run(lambda comm: asyncio.sleep(0))

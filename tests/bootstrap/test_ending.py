@@ -1,6 +1,6 @@
 """Accounts of exceptions."""
 
-from aiompi.bootstrap.ending import exit_status
+from aiompi.bootstrap.exit import exit_status
 from aiompi.bootstrap.tracebacks import account_of
 from aiompi.errors import PeerLeftError, ProcFailedError
 

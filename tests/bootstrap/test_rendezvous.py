@@ -5,9 +5,8 @@ import sys
 
 import pytest
 
-from aiompi.bootstrap.environment import Offer
-from aiompi.bootstrap.meeting import Caller, Venue
-from aiompi.bootstrap.rendezvous import PlainRendezvous
+from aiompi.bootstrap.environment import JobEnvironment
+from aiompi.bootstrap.rendezvous import EnvironmentBootstrap, RendezvousAddress, RendezvousClient
 from aiompi.config import Settings
 from aiompi.errors import MPIError
 
@@ -48,7 +47,9 @@ async def test_strangers_and_mistaken_ranks_are_refused_and_the_job_runs(
     first = start(0, 2)
 
     async def refusal(rank=1, size=2, secret=SECRET):
-        caller = Caller(Venue("127.0.0.1", port, secret), rank, size, Settings(join_timeout=30))
+        caller = RendezvousClient(
+            RendezvousAddress("127.0.0.1", port, secret), rank, size, Settings(join_timeout=30)
+        )
         with pytest.raises(MPIError, match=f"can't join the job at 127.0.0.1:{port}") as raised:
             await caller.open("pmi")
         return str(raised.value)
@@ -96,7 +97,9 @@ async def test_a_rank_that_never_comes_and_a_server_that_never_does_are_named(
     launcher, start, port
 ):
     launcher.write("import aiompi; aiompi.run(print)")
-    caller = Caller(Venue("127.0.0.1", port, SECRET), 1, 2, Settings(join_timeout=0.3))
+    caller = RendezvousClient(
+        RendezvousAddress("127.0.0.1", port, SECRET), 1, 2, Settings(join_timeout=0.3)
+    )
     with pytest.raises(MPIError, match=rf"tried 127.0.0.1:{port} \(.*\). Is rank 0 running"):
         await caller.open("pmi")
     job = start(0, 2, JOIN_TIMEOUT=3).finish()
@@ -115,16 +118,16 @@ def test_a_bad_variable_says_what_would_do(monkeypatch, address, secret, message
     monkeypatch.setenv("AIOMPI_RENDEZVOUS", address)
     monkeypatch.setenv("AIOMPI_SECRET", secret)
     with pytest.raises(ValueError, match=message):
-        PlainRendezvous(Offer("plain", 1, 2))
+        EnvironmentBootstrap(JobEnvironment("plain", 1, 2))
 
 
 async def test_a_venue_from_before_a_restart_is_read_again(launcher, start, port, monkeypatch):
-    monkeypatch.setattr("aiompi.bootstrap.meeting.HELLO_TIME", 0.2)
+    monkeypatch.setattr("aiompi.bootstrap.rendezvous.HELLO_TIME", 0.2)
     launcher.write("import aiompi; aiompi.run(print)")
     start(0, 2)
-    fresh, settings = Venue("127.0.0.1", port, SECRET), Settings(join_timeout=30)
+    fresh, settings = RendezvousAddress("127.0.0.1", port, SECRET), Settings(join_timeout=30)
     with (
-        await Caller(fresh, 1, 2, settings).open("control"),
+        await RendezvousClient(fresh, 1, 2, settings).open("control"),
         socket.create_server(("127.0.0.1", 0)) as silent,
         socket.socket() as closed,
     ):
@@ -135,6 +138,6 @@ async def test_a_venue_from_before_a_restart_is_read_again(launcher, start, port
         async def reread():
             return stale.pop() if stale else fresh
 
-        caller = Caller(stale.pop(), 1, 2, settings, reread)
+        caller = RendezvousClient(stale.pop(), 1, 2, settings, reread)
         (await caller.open("pmi")).close()
     assert (caller.venue, stale) == (fresh, [])

@@ -20,7 +20,7 @@ import signal
 import subprocess
 import uuid
 
-from aiompi import syscalls
+from aiompi._util import syscalls
 
 LIMIT = 30
 NUMBERS = {"a": 1, "b": 2}

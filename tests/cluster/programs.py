@@ -2,7 +2,7 @@
 
 SURVEY = """
     import aiompi, numpy, subprocess
-    from aiompi.comm.facet import current_rank
+    from aiompi.comm.base import current_rank
     async def main(comm):
         assert (comm.rank, comm.size) == (rank, size)
         data = numpy.full(300_000, rank + 1.0)

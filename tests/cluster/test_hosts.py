@@ -197,7 +197,7 @@ def test_a_link_whose_carrier_comes_after_the_others_is_offered_too(launcher, ne
     network.ip("a", "link show eth0")
     program = launcher.write("""
         import aiompi
-        from aiompi.comm.facet import current_rank
+        from aiompi.comm.base import current_rank
         async def main(comm):
             (tcp,) = (each for each in current_rank().engine.transports if each.name == "tcp")
             print(tcp.get_business_card()["others"][-1])
@@ -217,7 +217,7 @@ def test_ranks_poll_only_briefly_under_a_cpu_quota(launcher, network):
     """
     source = """
         import aiompi
-        from aiompi.comm.facet import current_rank
+        from aiompi.comm.base import current_rank
         async def main(comm):
             print(current_rank().settings.spin)
         aiompi.run(main)

@@ -269,7 +269,7 @@ async def test_a_death_while_tags_are_being_retired_leaves_no_rank_waiting(victi
 
 @pytest.mark.parametrize("victim", [None, 0, 1])
 async def test_the_tags_of_agreements_are_retired_too_whoever_dies(monkeypatch, victim):
-    monkeypatch.setattr("aiompi.core.recovery.numbering.RETIRE_AFTER", 3)
+    monkeypatch.setattr("aiompi.recovery.numbering.RETIRE_AFTER", 3)
 
     async def serve(comm, worker):
         dice, seen = random.Random(comm.rank * 10 + worker), []

@@ -9,7 +9,7 @@ import pytest
 
 import aiompi as MPI
 from aiompi.datatypes.buffers import place
-from aiompi.datatypes.describing import rebuild
+from aiompi.datatypes.dataloop_encoding import rebuild
 from aiompi.leaf.memory import Span
 
 alone = pytest.mark.ranks(1, timeout=20)

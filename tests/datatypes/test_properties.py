@@ -10,7 +10,7 @@ import pytest
 
 import aiompi as MPI
 from aiompi.datatypes.buffers import overlapping, place
-from aiompi.datatypes.describing import rebuild
+from aiompi.datatypes.dataloop_encoding import rebuild
 from aiompi.leaf.memory import Span
 
 from ..differential.scenarios.recipes import build, draw

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import aiompi as MPI
-from aiompi.comm.dynamic import lines, ports
+from aiompi.dynamic import port_connection, ports
 from aiompi.testing import simulate
 
 from .test_spawn import info
@@ -243,7 +243,7 @@ async def test_bad_callers_get_a_clear_error_and_do_not_disturb_an_accept(comm, 
             line = await ports.dial([host], number, secret, 20)
             line.writer.write(letter)
             await line.receive()
-            with pytest.raises(lines.LineError):
+            with pytest.raises(port_connection.PortConnectionError):
                 await line.receive()
             line.close()
         return await meet(comm, f" {port}\r\n")
@@ -268,7 +268,7 @@ async def test_a_caller_that_blocks_its_loop_keeps_no_other_out(
     comm, port, fifo, monkeypatch, blocks_in
 ):
     """Ranks 1 and 2 call first, and their root blocks before it reads or sends the passes."""
-    original = getattr(lines.Line, blocks_in)
+    original = getattr(port_connection.PortConnection, blocks_in)
 
     def block_once(*arguments):
         monkeypatch.undo()
@@ -280,7 +280,7 @@ async def test_a_caller_that_blocks_its_loop_keeps_no_other_out(
     await comm.Barrier()
     if comm.rank in (1, 2):
         if comm.rank == 1:
-            monkeypatch.setattr(lines.Line, blocks_in, block_once)
+            monkeypatch.setattr(port_connection.PortConnection, blocks_in, block_once)
         inter = await group.Connect(port)
     else:
         if comm.rank == 0:

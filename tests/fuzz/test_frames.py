@@ -13,15 +13,15 @@ import pytest
 
 from aiompi.collectives.fingerprint import pack_cause
 from aiompi.comm.communicator import Intracomm
-from aiompi.comm.making import handle_on
+from aiompi.comm.constructors import handle_on
 from aiompi.config import Settings
 from aiompi.core import wire
-from aiompi.core.engine import Engine
 from aiompi.core.peer import LETTERS
+from aiompi.core.progress import ProgressEngine
 from aiompi.core.rank import Rank
-from aiompi.core.recovery import letters
 from aiompi.datatypes.elements import OBJECT
 from aiompi.errors import ErrorClass, MPIError, ProcFailedError
+from aiompi.recovery import control_messages
 from aiompi.transports.table import PeerId
 from aiompi.transports.tcp import TcpTransport
 
@@ -48,7 +48,7 @@ class Victim:
     """Rank 0 of two, with operations of every kind pending. The test's socket is rank 1."""
 
     def __init__(self, listener):
-        engine = Engine(lambda: 0.0, 0.0, False)
+        engine = ProgressEngine(lambda: 0.0, 0.0, False)
         self.rank = rank = Rank(
             *(PeerId(1, 0), 2, Settings(eager_limit=64, budget=1 << 16), engine),
             allow_pickle=False,
@@ -124,11 +124,11 @@ def conversation(draw=None):
     """What a sound rank 1 might send. With ``draw``, one of its letters is reshaped."""
     notice = {"context": 1, "tag": FIRST_CALL}
     mail = [
-        [letters.JOIN, 0, "0", 0, ["Agree", 1, [], [], "", 0, []], False],
-        [letters.ACCEPT, 0, "0", 0],
-        [letters.PROPOSE, 0, "0", 7, [[1, 1], [], [], [], "", 0, []]],
-        [letters.REVOKE, 8],
-        [letters.PASS, 8],
+        [control_messages.JOIN, 0, "0", 0, ["Agree", 1, [], [], "", 0, []], False],
+        [control_messages.ACCEPT, 0, "0", 0],
+        [control_messages.PROPOSE, 0, "0", 7, [[1, 1], [], [], [], "", 0, []]],
+        [control_messages.REVOKE, 8],
+        [control_messages.PASS, 8],
     ]
     if draw is not None:
         place = draw.randrange(len(mail))
@@ -137,21 +137,21 @@ def conversation(draw=None):
     cause = pack_cause(ProcFailedError("it died", [1]))
     return [
         frame(wire.EAGER, msgpack.packb({"a": 1}), tag=1, element=OBJECT),
-        frame(wire.OFFER, tag=2, size=100, token=5),
+        frame(wire.RTS, tag=2, size=100, token=5),
         frame(wire.DATA, bytes(range(60)), token=5),
-        frame(wire.OFFER, tag=9, size=10, token=6, flags=wire.SMALL),
+        frame(wire.RTS, tag=9, size=10, token=6, flags=wire.SMALL),
         frame(wire.DATA, bytes(range(40)), token=5),
         frame(wire.EAGER, bytes(range(48)), tag=3),
-        frame(wire.OFFER, tag=4, size=len(value), token=7, element=OBJECT),
+        frame(wire.RTS, tag=4, size=len(value), token=7, element=OBJECT),
         frame(wire.DATA, value, token=7),
         frame(wire.SHARE),
-        frame(wire.PULL),
+        frame(wire.CTS),
         frame(wire.CREDIT, size=1000),
-        frame(wire.TAKEN, token=1),
+        frame(wire.FIN, token=1),
         *map(letter, mail),
         frame(wire.EAGER, cause, flags=wire.COLLECTIVE | wire.NOTICE | wire.FAILED, **notice),
         frame(wire.EAGER, flags=wire.COLLECTIVE | wire.NOTICE, **notice),
-        frame(wire.FAREWELL),
+        frame(wire.CLOSE),
     ]
 
 
@@ -213,5 +213,5 @@ def test_forged_frames_give_the_same_outcome_whole_and_split(play):
     [(1 << 62, "cut off", ErrorClass.PROC_FAILED), ((1 << 62) - 1, "heard out", ErrorClass.NO_MEM)],
 )
 def test_a_message_too_large_for_memory_fails_its_receive_alone(play, size, outcome, error):
-    found, results, _ = play([packed([frame(wire.OFFER, tag=1, size=size, element=OBJECT)])])
+    found, results, _ = play([packed([frame(wire.RTS, tag=1, size=size, element=OBJECT)])])
     assert (found, results[0]) == (outcome, error)

@@ -11,18 +11,18 @@ import aiompi as MPI
 from aiompi.bootstrap import wire
 from aiompi.bootstrap.pmi import PmiClient
 from aiompi.config import Settings
-from aiompi.core.cards import LONGEST_CARD
-from aiompi.core.engine import Engine
+from aiompi.core.business_card import LONGEST_CARD
+from aiompi.core.progress import ProgressEngine
 from aiompi.core.rank import Rank
-from aiompi.datatypes import framing, marking
 from aiompi.datatypes.buffers import place
-from aiompi.datatypes.codec import Codec
-from aiompi.datatypes.describing import rebuild
+from aiompi.datatypes.dataloop_encoding import rebuild
 from aiompi.launch.pmi_server import PmiServer
 from aiompi.leaf.memory import Span
+from aiompi.serialization import framing, markers
+from aiompi.serialization.codec import Codec
 from aiompi.transports import registry
+from aiompi.transports.connection_manager import Handshake
 from aiompi.transports.handshake import CLAIM, GREETING, VERDICT, Calling, HandshakeError, Listening
-from aiompi.transports.switchboard import Handshake
 from aiompi.transports.table import PeerId
 
 from ..transports.rig import needs_leaf
@@ -80,7 +80,7 @@ def test_a_card_gives_a_route_or_an_error(name):
     """Nothing is dialled."""
     cards = []
     rank = Rank(
-        *(ZERO, 2, Settings(single_copy=False), Engine(None, 0, False)),
+        *(ZERO, 2, Settings(single_copy=False), ProgressEngine(None, 0, False)),
         allow_pickle=False,
         fetch_card=lambda _: cards.pop(),
         fetch_secret=bytes,
@@ -147,13 +147,13 @@ def test_objects_past_the_limits_are_refused_before_they_are_built():
     assert not decodes(b"\x91" * 2000 + b"\x00")
     assert not decodes(b"\xdd\x7f\xff\xff\xff")  # a list of two billion
     assert not decodes(framing.PREFIX.pack(framing.FRAMED, framing.MARKED, (1 << 32) - 1))
-    stream = msgpack.packb([[marking.PART, 1]] * 2000)
+    stream = msgpack.packb([[markers.PART, 1]] * 2000)
     bomb = framing.frame(framing.MARKED, [stream, bytes(20_000)])
     assert decodes(bomb.read(0, bomb.size))  # and copies the part once, not 2,000 times
-    links = [[marking.SHARED, [marking.TUPLE]]]
+    links = [[markers.SHARED, [markers.TUPLE]]]
     for link in range(2000):
-        earlier = msgpack.ExtType(marking.REFERENCE, link.to_bytes(2))
-        links.append([marking.SHARED, [marking.TUPLE, earlier]])
+        earlier = msgpack.ExtType(markers.REFERENCE, link.to_bytes(2))
+        links.append([markers.SHARED, [markers.TUPLE, earlier]])
     for count, allowed in (1000, True), (2000, False):  # hashing a deep tuple overflows the stack
         nest = framing.frame(framing.MARKED, [msgpack.packb(links[:count])])
         assert decodes(nest.read(0, nest.size)) == allowed

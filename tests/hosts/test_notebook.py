@@ -11,7 +11,7 @@ import nbformat
 import pytest
 from jupyter_client.manager import KernelManager
 
-from aiompi import syscalls
+from aiompi._util import syscalls
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "notebook.ipynb"
 LIMIT = 60

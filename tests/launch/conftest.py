@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from aiompi import syscalls
+from aiompi._util import syscalls
 
 LIMIT = 30
 MARK = "LAUNCH_TEST_MARK"

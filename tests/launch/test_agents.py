@@ -53,7 +53,7 @@ def test_a_job_gets_its_arguments_variables_directory_and_hosts(launcher, start)
     arguments = ["two words", "it's", '"$HOME" `id` \\ ;*', "", "-n", "new\nline", "é\udcff"]
     program = launcher.write("""
         import aiompi
-        from aiompi.comm.facet import current_rank
+        from aiompi.comm.base import current_rank
         comm = aiompi.COMM_WORLD
         lines = [open(f"/proc/{pid}/cmdline").read() for pid in (os.getpid(), os.getppid())]
         assert "hush" not in "".join(lines) and sys._xoptions == {"mark": True}
@@ -235,7 +235,7 @@ def refuse_pidfd():
 def test_hosts_and_spawn_work_on_a_kernel_without_pidfd(start):
     source = """
         import aiompi
-        from aiompi.syscalls import pidfd_open
+        from aiompi._util.syscalls import pidfd_open
         async def main(comm):
             if sys.argv[1:]:
                 await (other := comm.Get_parent()).send("spawned", 0)

@@ -4,12 +4,12 @@ import itertools
 
 import pytest
 
-from aiompi.bootstrap.ending import Account
+from aiompi.bootstrap.exit import ExceptionReport
 from aiompi.launch.failures import MOST_TRACEBACKS, Failure, FailureReport
 from aiompi.launch.wording import name_ranks
 
-CAUSE = Account("KeyError", "cause's traceback")
-KNOCK_ON = Account("ProcFailedError", "peer's traceback", knock_on=True)
+CAUSE = ExceptionReport("KeyError", "cause's traceback")
+KNOCK_ON = ExceptionReport("ProcFailedError", "peer's traceback", knock_on=True)
 
 
 def shown(*failures, departure=None, in_full=False):
@@ -44,7 +44,7 @@ def test_an_exception_that_was_caught_still_explains_a_knock_on():
 
 
 def test_an_exception_that_was_caught_is_not_blamed_for_anything_else():
-    assert shown((0, Account("OSError", "own")), departure=(1, CAUSE))[1:] == ["own"]
+    assert shown((0, ExceptionReport("OSError", "own")), departure=(1, CAUSE))[1:] == ["own"]
 
 
 def test_the_same_traceback_is_shown_once():
@@ -53,7 +53,7 @@ def test_the_same_traceback_is_shown_once():
 
 
 def test_many_different_failures_do_not_bury_the_first():
-    lines = shown(*((rank, Account(f"Error {rank}", "traceback")) for rank in range(64)))
+    lines = shown(*((rank, ExceptionReport(f"Error {rank}", "traceback")) for rank in range(64)))
     assert lines.count("traceback") == MOST_TRACEBACKS
     assert len(lines) < 20
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from aiompi.bootstrap.placement import parse_mapping
+from aiompi.bootstrap.pmi import parse_mapping
 from aiompi.errors import ArgumentValueError
 from aiompi.launch.hosts import login_command, process_mapping
 from aiompi.launch.options import parse

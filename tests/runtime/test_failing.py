@@ -9,7 +9,7 @@ import pytest
 
 import aiompi as MPI
 
-from ..comm.conftest import turnstile  # noqa: F401
+from ..core.conftest import turnstile  # noqa: F401
 
 LARGE = 1 << 20
 

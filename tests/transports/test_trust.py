@@ -9,8 +9,8 @@ import socket
 import pytest
 
 from aiompi.transports import handshake
+from aiompi.transports.connection_manager import SPARE_CALLERS
 from aiompi.transports.handshake import CLAIM, GREETING, VERDICT, Calling, HandshakeError, Listening
-from aiompi.transports.switchboard import SPARE_CALLERS
 from aiompi.transports.table import WIRE_VERSION, PeerId
 
 from .rig import BETWEEN_PROCESSES, LIMIT, SECRET, descriptors, frame, needs_leaf

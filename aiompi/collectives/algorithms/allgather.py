@@ -5,8 +5,8 @@ from aiompi.collectives.steps import (
     OUTPUT,
     SCRATCH,
     WAIT,
-    Block,
     Problem,
+    Segment,
     Steps,
     copy,
     receive,
@@ -15,8 +15,8 @@ from aiompi.collectives.steps import (
 )
 
 
-def _blocks(region: int, first: int, count: int, problem: Problem) -> Block:
-    return Block(region, first * problem.length, count * problem.length)
+def _blocks(region: int, first: int, count: int, problem: Problem) -> Segment:
+    return Segment(region, first * problem.length, count * problem.length)
 
 
 def bruck(problem: Problem) -> Steps:
@@ -55,7 +55,7 @@ def ring(problem: Problem) -> Steps:
     yield from circulate(problem.rank, parts)
 
 
-def circulate(rank: int, parts: list[Block], complete: int = -1) -> Steps:
+def circulate(rank: int, parts: list[Segment], complete: int = -1) -> Steps:
     """Rank r has ``parts[r]``; pass them on until all have all. Rank ``complete`` needs none."""
     size = len(parts)
     after, before = (rank + 1) % size, (rank - 1) % size

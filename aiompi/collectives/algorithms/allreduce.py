@@ -8,8 +8,8 @@ from aiompi.collectives.steps import (
     OUTPUT,
     SCRATCH,
     WAIT,
-    Block,
     Problem,
+    Segment,
     Steps,
     copy,
     fold,
@@ -28,8 +28,8 @@ def recursive_doubling(problem: Problem) -> Steps:
     """Partners at doubling distances swap and combine everything, a segment at a time."""
     cube = Cube(problem.rank, problem.size)
     for start, length in segments(problem.length, problem.segment):
-        current, result = Block(INPUT, start, length), Block(OUTPUT, start, length)
-        theirs = Block(SCRATCH, 0, length)
+        current, result = Segment(INPUT, start, length), Segment(OUTPUT, start, length)
+        theirs = Segment(SCRATCH, 0, length)
         if cube.mate is not None and not cube.acts:
             yield from (send(cube.mate, current), WAIT, receive(cube.mate, result), WAIT)
             continue
@@ -51,8 +51,8 @@ def halving_doubling(problem: Problem) -> Steps:
     """Recursive halving shares out the work, and recursive doubling collects the shares."""
     cube = Cube(problem.rank, problem.size)
     for start, length in problem.stretches():
-        result = Block(OUTPUT, start, length)
-        halvings = yield from halve(problem.rank, cube, Block(INPUT, start, length), result, 0)
+        result = Segment(OUTPUT, start, length)
+        halvings = yield from halve(problem.rank, cube, Segment(INPUT, start, length), result, 0)
         for dimension, (kept, given) in reversed(list(enumerate(halvings))):
             partner, _ = cube.across(dimension)
             yield from (receive(partner, given), send(partner, kept), WAIT)
@@ -65,13 +65,13 @@ def ring(problem: Problem) -> Steps:
     rank, size = problem.rank, problem.size
     after, before = (rank + 1) % size, (rank - 1) % size
     for start, length in segments(problem.length, problem.segment * size):
-        sources = shares(Block(INPUT, start, length), size)
-        results = shares(Block(OUTPUT, start, length), size)
+        sources = shares(Segment(INPUT, start, length), size)
+        results = shares(Segment(OUTPUT, start, length), size)
         if size == 1:
             yield copy(results[0], sources[0])
         for turn in range(1, size):
             going, coming = (rank - turn) % size, (before - turn) % size
-            theirs = Block(SCRATCH, 0, results[coming].length)
+            theirs = Segment(SCRATCH, 0, results[coming].length)
             yield receive(before, theirs)
             yield send(after, (sources if turn == 1 else results)[going])
             yield WAIT
@@ -96,8 +96,8 @@ def wide_tree(problem: Problem) -> Steps:
         stride *= RADIX
     parent = rank - rank % (stride * RADIX)
     for start, length in segments(problem.length, problem.segment):
-        current, result = Block(INPUT, start, length), Block(OUTPUT, start, length)
-        theirs = Block(SCRATCH, 0, length)
+        current, result = Segment(INPUT, start, length), Segment(OUTPUT, start, length)
+        theirs = Segment(SCRATCH, 0, length)
         for child in children:
             yield from (receive(child, theirs), WAIT, reduce(result, current, theirs))
             current = result
@@ -112,7 +112,7 @@ def two_level(problem: Problem) -> Steps:
     """Each host reduces to a leader, the leaders combine, and each tells its own."""
     hosts = Hosts(problem, 0)
     for start, length in problem.stretches():
-        source, result = Block(INPUT, start, length), Block(OUTPUT, start, length)
+        source, result = Segment(INPUT, start, length), Segment(OUTPUT, start, length)
         local = hosts.local._replace(length=length)
         yield from placed(problem.solve("reduce", local), hosts.neighbours, source, result)
         if hosts.top is not None:

@@ -7,8 +7,8 @@ from aiompi.collectives.steps import (
     OUTPUT,
     SCRATCH,
     WAIT,
-    Block,
     Problem,
+    Segment,
     Steps,
     copy,
     receive,
@@ -24,19 +24,19 @@ def pairwise(problem: Problem) -> Steps:
     rank, size, length = problem.rank, problem.size, problem.length
     for distance in range(1, size):
         source, destination = (rank - distance) % size, (rank + distance) % size
-        yield receive(source, Block(OUTPUT, source * length, length))
-        yield send(destination, Block(INPUT, destination * length, length))
+        yield receive(source, Segment(OUTPUT, source * length, length))
+        yield send(destination, Segment(INPUT, destination * length, length))
         if distance % WINDOW == 0:
             yield WAIT
-    yield copy(Block(OUTPUT, rank * length, length), Block(INPUT, rank * length, length))
+    yield copy(Segment(OUTPUT, rank * length, length), Segment(INPUT, rank * length, length))
 
 
 def bruck(problem: Problem) -> Steps:
     """A block hops by the powers of two that make up its distance: ceil(log2(size)) rounds."""
     rank, size, length = problem.rank, problem.size, problem.length
 
-    def blocks(region: int, first: int, count: int) -> Block:
-        return Block(region, first * length, count * length)
+    def blocks(region: int, first: int, count: int) -> Segment:
+        return Segment(region, first * length, count * length)
 
     # SCRATCH holds the blocks by their distance, then those that go, then those that come.
     yield copy(blocks(SCRATCH, 0, size - rank), blocks(INPUT, rank, size - rank))
@@ -44,7 +44,7 @@ def bruck(problem: Problem) -> Steps:
     hop = 1
     while hop < size:
         runs = [blocks(SCRATCH, at, min(hop, size - at)) for at in range(hop, size, 2 * hop)]
-        going = Block(SCRATCH, size * length, sum(run.length for run in runs))
+        going = Segment(SCRATCH, size * length, sum(run.length for run in runs))
         coming = going.part(going.length, going.length)
         for index, run in enumerate(runs):
             yield copy(going.part(index * hop * length, run.length), run)
@@ -59,6 +59,6 @@ def bruck(problem: Problem) -> Steps:
 def direct(sources: Iterable[tuple[int, int]], destinations: Iterable[tuple[int, int]]) -> Steps:
     """All at once, one item each: for neighbours, and between groups. Pairs are (rank, item)."""
     for rank, item in sources:
-        yield receive(rank, Block(OUTPUT, item, 1))
+        yield receive(rank, Segment(OUTPUT, item, 1))
     for rank, item in destinations:
-        yield send(rank, Block(INPUT, item, 1))
+        yield send(rank, Segment(INPUT, item, 1))

@@ -6,8 +6,8 @@ from aiompi.collectives.steps import (
     OUTPUT,
     SCRATCH,
     WAIT,
-    Block,
     Problem,
+    Segment,
     Steps,
     copy,
     receive,
@@ -19,9 +19,9 @@ def binomial(problem: Problem) -> Steps:
     """Up a binomial tree: the root takes ceil(log2(size)) messages."""
     parent, own, children = binomial_tree(problem.rank, problem.size, problem.root)
     length = problem.length
-    held = Block(INPUT, 0, length)
+    held = Segment(INPUT, 0, length)
     if parent is None or children:
-        ours, held = held, Block(OUTPUT if parent is None else SCRATCH, 0, own.span * length)
+        ours, held = held, Segment(OUTPUT if parent is None else SCRATCH, 0, own.span * length)
         for child in reversed(children):
             place = (child.first - own.first) * length
             yield receive(child.rank, held.part(place, child.span * length))
@@ -34,11 +34,11 @@ def binomial(problem: Problem) -> Steps:
 def linear(problem: Problem) -> Steps:
     """Each block goes straight to its place at the root."""
     root, length = problem.root, problem.length
-    ours = Block(INPUT, 0, length)
+    ours = Segment(INPUT, 0, length)
     if problem.rank != root:
         yield send(root, ours)
         return
     for rank in range(problem.size):
         if rank != root:
-            yield receive(rank, Block(OUTPUT, rank * length, length))
-    yield copy(Block(OUTPUT, root * length, length), ours)
+            yield receive(rank, Segment(OUTPUT, rank * length, length))
+    yield copy(Segment(OUTPUT, root * length, length), ours)

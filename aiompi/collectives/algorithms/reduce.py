@@ -9,8 +9,8 @@ from aiompi.collectives.steps import (
     OUTPUT,
     SCRATCH,
     WAIT,
-    Block,
     Problem,
+    Segment,
     Steps,
     copy,
     fold,
@@ -27,8 +27,8 @@ def binomial(problem: Problem) -> Steps:
     rank = problem.rank
     parent, _, children = binomial_tree(rank, problem.size, problem.root)
     for start, length in segments(problem.length, problem.segment):
-        current, theirs = Block(INPUT, start, length), Block(SCRATCH, 0, length)
-        total = Block(OUTPUT, start, length) if parent is None else theirs.part(length, length)
+        current, theirs = Segment(INPUT, start, length), Segment(SCRATCH, 0, length)
+        total = Segment(OUTPUT, start, length) if parent is None else theirs.part(length, length)
         for child in reversed(children):
             yield from (receive(child.rank, theirs), WAIT)
             yield fold(total, current, theirs, child.first < rank)
@@ -40,8 +40,8 @@ def binomial(problem: Problem) -> Steps:
 
 
 def halve(
-    rank: int, cube: Cube, source: Block, work: Block, scratch: int
-) -> Generator[Step, None, list[tuple[Block, Block]]]:
+    rank: int, cube: Cube, source: Segment, work: Segment, scratch: int
+) -> Generator[Step, None, list[tuple[Segment, Segment]]]:
     """Leave each acting rank with its share of the reduction in ``work``, nearest partner first.
 
     Returns, for each dimension, the part of ``work`` that was kept and the part that was given.
@@ -50,7 +50,7 @@ def halve(
         if not cube.acts:
             yield from (send(cube.mate, source), WAIT)
             return []
-        theirs = Block(SCRATCH, scratch, source.length)
+        theirs = Segment(SCRATCH, scratch, source.length)
         yield from (receive(cube.mate, theirs), WAIT, fold(work, source, theirs, cube.mate < rank))
         source = work
     elif cube.dimensions == 0:
@@ -59,7 +59,7 @@ def halve(
     for dimension in range(cube.dimensions):
         partner, lower = cube.across(dimension)
         sources, works = shares(source, 2), shares(work, 2)
-        theirs = Block(SCRATCH, scratch, works[lower].length)
+        theirs = Segment(SCRATCH, scratch, works[lower].length)
         yield from (receive(partner, theirs), send(partner, sources[not lower]), WAIT)
         yield fold(works[lower], sources[lower], theirs, lower)
         halvings.append((works[lower], works[not lower]))
@@ -73,8 +73,8 @@ def halving_gather(problem: Problem) -> Steps:
     away = cube.place ^ cube.place_of(problem.root)
     at_root = problem.rank == problem.root
     for start, length in problem.stretches():
-        work = Block(OUTPUT, start, length) if at_root else Block(SCRATCH, 0, length)
-        source = Block(INPUT, start, length)
+        work = Segment(OUTPUT, start, length) if at_root else Segment(SCRATCH, 0, length)
+        source = Segment(INPUT, start, length)
         halvings = yield from halve(problem.rank, cube, source, work, 0 if at_root else length)
         for dimension, (kept, given) in reversed(list(enumerate(halvings))):
             partner, _ = cube.across(dimension)
@@ -88,9 +88,9 @@ def two_level(problem: Problem) -> Steps:
     """To one rank on each host, and among those to the root, a stretch at a time."""
     hosts = Hosts(problem, problem.root)
     for start, length in problem.stretches():
-        source, partial = Block(INPUT, start, length), Block(SCRATCH, 0, length)
+        source, partial = Segment(INPUT, start, length), Segment(SCRATCH, 0, length)
         steps = problem.solve("reduce", hosts.local._replace(length=length))
         yield from placed(steps, hosts.neighbours, source, partial, length)
         if hosts.top is not None:
             steps = problem.solve("reduce", hosts.top._replace(length=length))
-            yield from placed(steps, hosts.leaders, partial, Block(OUTPUT, start, length), length)
+            yield from placed(steps, hosts.leaders, partial, Segment(OUTPUT, start, length), length)

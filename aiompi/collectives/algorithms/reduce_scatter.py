@@ -12,8 +12,8 @@ from aiompi.collectives.steps import (
     OUTPUT,
     SCRATCH,
     WAIT,
-    Block,
     Problem,
+    Segment,
     Steps,
     copy,
     placed,
@@ -32,8 +32,8 @@ def edges_of(problem: Problem) -> list[int]:
 def recursive_halving(problem: Problem) -> Steps:
     """Partners at halving distances each give away half of what they hold. Commutative only."""
     rank, cube, edges = problem.rank, Cube(problem.rank, problem.size), edges_of(problem)
-    current, work = Block(INPUT, 0, problem.length), Block(SCRATCH, 0, problem.length)
-    result = Block(OUTPUT, 0, problem.counts[rank])
+    current, work = Segment(INPUT, 0, problem.length), Segment(SCRATCH, 0, problem.length)
+    result = Segment(OUTPUT, 0, problem.counts[rank])
 
     def places(first: int, count: int) -> tuple[int, int]:
         start = edges[cube.first_rank(first)]
@@ -49,7 +49,7 @@ def recursive_halving(problem: Problem) -> Steps:
         partner, _ = cube.across(dimension)
         count = 1 << dimension
         kept, given = places(cube.place & -count, count), places(cube.place & -count ^ count, count)
-        theirs = Block(SCRATCH, problem.length, kept[1])
+        theirs = Segment(SCRATCH, problem.length, kept[1])
         yield from (receive(partner, theirs), send(partner, current.part(*given)), WAIT)
         yield reduce(work.part(*kept), current.part(*kept), theirs)
         current = work
@@ -63,16 +63,16 @@ def pairwise(problem: Problem) -> Steps:
     rank, size, edges = problem.rank, problem.size, edges_of(problem)
     for start, length in segments(max(problem.counts), problem.segment):
 
-        def share(owner: int, start: int = start, length: int = length) -> Block:
+        def share(owner: int, start: int = start, length: int = length) -> Segment:
             skipped = min(start, problem.counts[owner])
-            return Block(
+            return Segment(
                 INPUT, edges[owner] + skipped, min(length, problem.counts[owner] - skipped)
             )
 
         # The ranks below come first, nearest first; then those above, farthest first.
         below = share(rank)
-        result = Block(OUTPUT, below.start - edges[rank], below.length)
-        theirs = Block(SCRATCH, 0, below.length)
+        result = Segment(OUTPUT, below.start - edges[rank], below.length)
+        theirs = Segment(SCRATCH, 0, below.length)
         above = theirs.part(below.length, below.length)
         for distance in range(1, size):
             source, destination = (rank - distance) % size, (rank + distance) % size
@@ -92,6 +92,6 @@ def pairwise(problem: Problem) -> Steps:
 def binomial(problem: Problem) -> Steps:
     """A reduction to rank 0, and a scatter from there."""
     rooted, everyone = problem._replace(root=0, hosts=()), range(problem.size)
-    total = Block(SCRATCH, 0, problem.length)
+    total = Segment(SCRATCH, 0, problem.length)
     yield from placed(problem.solve("reduce", rooted), everyone, result=total, scratch=total.length)
     yield from placed(descend(rooted, edges_of(problem).__getitem__), everyone, source=total)

@@ -8,8 +8,8 @@ from aiompi.collectives.steps import (
     OUTPUT,
     SCRATCH,
     WAIT,
-    Block,
     Problem,
+    Segment,
     Steps,
     copy,
     receive,
@@ -23,8 +23,8 @@ def recursive_doubling(problem: Problem) -> Steps:
     """In round k each rank takes the sum of the 2**k ranks before those that it has."""
     rank, size = problem.rank, problem.size
     for start, length in segments(problem.length, problem.segment):
-        current, result = Block(INPUT, start, length), Block(OUTPUT, start, length)
-        theirs = Block(SCRATCH, 0, length)
+        current, result = Segment(INPUT, start, length), Segment(OUTPUT, start, length)
+        theirs = Segment(SCRATCH, 0, length)
         inclusive = theirs.part(length, length) if problem.exclusive else result
         for distance in [1 << bit for bit in range((size - 1).bit_length())]:
             if rank + distance < size:
@@ -46,8 +46,8 @@ def pipeline(problem: Problem) -> Steps:
     """Along the ranks, a segment at a time. Each rank combines each item once."""
     rank, last = problem.rank, problem.size - 1
     for start, length in segments(problem.length, problem.segment):
-        current, result = Block(INPUT, start, length), Block(OUTPUT, start, length)
-        theirs = Block(SCRATCH, 0, length)
+        current, result = Segment(INPUT, start, length), Segment(OUTPUT, start, length)
+        theirs = Segment(SCRATCH, 0, length)
         inclusive = theirs.part(length, length) if problem.exclusive else result
         if rank > 0:
             yield from (receive(rank - 1, theirs), WAIT)

@@ -8,8 +8,8 @@ from aiompi.collectives.steps import (
     OUTPUT,
     SCRATCH,
     WAIT,
-    Block,
     Problem,
+    Segment,
     Steps,
     copy,
     receive,
@@ -27,8 +27,8 @@ def descend(problem: Problem, edge: Callable[[int], int]) -> Steps:
     rank = problem.rank
     parent, own, children = binomial_tree(rank, problem.size, problem.root)
 
-    def items(region: int, first: int, span: int) -> Block:
-        return Block(region, edge(first) - edge(own.first), edge(first + span) - edge(first))
+    def items(region: int, first: int, span: int) -> Segment:
+        return Segment(region, edge(first) - edge(own.first), edge(first + span) - edge(first))
 
     region = INPUT if parent is None else SCRATCH if children else OUTPUT
     if parent is not None:
@@ -38,17 +38,17 @@ def descend(problem: Problem, edge: Callable[[int], int]) -> Steps:
         yield send(child.rank, items(region, child.first, child.span))
     if region != OUTPUT:
         ours = items(region, rank, 1)
-        yield copy(Block(OUTPUT, 0, ours.length), ours)
+        yield copy(Segment(OUTPUT, 0, ours.length), ours)
 
 
 def linear(problem: Problem) -> Steps:
     """Each block goes straight from its place at the root."""
     root, length = problem.root, problem.length
-    ours = Block(OUTPUT, 0, length)
+    ours = Segment(OUTPUT, 0, length)
     if problem.rank != root:
         yield receive(root, ours)
         return
     for rank in range(problem.size):
         if rank != root:
-            yield send(rank, Block(INPUT, rank * length, length))
-    yield copy(ours, Block(INPUT, root * length, length))
+            yield send(rank, Segment(INPUT, rank * length, length))
+    yield copy(ours, Segment(INPUT, root * length, length))

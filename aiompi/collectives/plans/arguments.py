@@ -8,7 +8,7 @@ from aiompi.collectives.data import NO_DATA
 from aiompi.collectives.executor import Call
 from aiompi.collectives.fingerprint import NO_OP
 from aiompi.collectives.schedule import Schedule
-from aiompi.collectives.scheduling import is_between_groups
+from aiompi.collectives.schedule_cache import is_between_groups
 from aiompi.core.constants import PROC_NULL, ROOT
 from aiompi.datatypes.buffers import names_in_place
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError

@@ -4,7 +4,7 @@ from aiompi.collectives.data cimport BufferData, Data
 from aiompi.collectives.executor cimport Call
 from aiompi.collectives.objects cimport ObjectData
 from aiompi.datatypes.buffers cimport Buffer, is_labelled, names_in_place
-from aiompi.datatypes.reducers cimport Operator, Reducer
+from aiompi.ops.reducer cimport OpBase, Reducer
 
 cdef int BARRIER, BCAST, ALLREDUCE, NO_OP, NONE, ONE
 cdef Data NO_DATA
@@ -13,17 +13,17 @@ cdef Buffer NOTHING
 cpdef object barrier(Call call)
 @cython.locals(data=BufferData, top=int)
 cpdef object broadcast_buffer(Call call, object spec, object root)
-@cython.locals(checked=Operator)
-cpdef Operator check_op(Call call, object op)
+@cython.locals(checked=OpBase)
+cpdef OpBase check_op(Call call, object op)
 cpdef object check_pair(Call call, Buffer source, Buffer target, Py_ssize_t nbytes)
 @cython.locals(data=BufferData, reducer=Reducer)
-cpdef BufferData reduction_data(Call call, Buffer source, Buffer target, Operator op)
+cpdef BufferData reduction_data(Call call, Buffer source, Buffer target, OpBase op)
 @cython.locals(length=Py_ssize_t)
-cdef object _reduce(Call call, int kind, object name, Buffer source, Buffer target, Operator op,
+cdef object _reduce(Call call, int kind, object name, Buffer source, Buffer target, OpBase op,
                     int root)
 @cython.locals(source=Buffer, target=Buffer)
 cdef object _reduce_into(Call call, int kind, object name, object sendbuf, object recvbuf,
-                         Operator op, int root)
+                         OpBase op, int root)
 cpdef object allreduce_buffer(Call call, object sendbuf, object recvbuf, object op)
 @cython.locals(data=ObjectData, top=int, kind=int, code=int, returns=int, inputs=list)
 cpdef object reduce_objects(Call call, object name, object value, object op, object root=*)

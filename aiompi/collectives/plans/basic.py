@@ -8,13 +8,12 @@ from aiompi.collectives.fingerprint import KIND, NO_OP, SHAPE_MASK
 from aiompi.collectives.objects import NONE, ONE, ObjectData
 from aiompi.collectives.plans.arguments import find_root, is_in_place, read, refuse
 from aiompi.collectives.schedule import INPUT, OUTPUT
-from aiompi.collectives.scheduling import is_between_groups
+from aiompi.collectives.schedule_cache import is_between_groups
 from aiompi.collectives.staging import is_fortran
 from aiompi.datatypes.buffers import NOTHING, Buffer, is_labelled, names_in_place
-from aiompi.datatypes.elements import element_name
-from aiompi.datatypes.layout import FORTRAN
-from aiompi.datatypes.reducers import Operator
+from aiompi.datatypes.elements import FORTRAN, element_name
 from aiompi.errors import ArgumentTypeError, ErrorClass
+from aiompi.ops.reducer import OpBase
 
 BARRIER, BCAST, ALLREDUCE = KIND["Barrier"], KIND["Bcast"], KIND["Allreduce"]
 
@@ -54,10 +53,10 @@ def broadcast_object(call: Call, value: Any, root: Any) -> None:
     call.run(KIND["bcast"], "bcast", data, top, NO_OP, 1, 0, True)
 
 
-def check_op(call: Call, op: Any) -> Operator:
+def check_op(call: Call, op: Any) -> OpBase:
     """``op`` as an `Op`, or an argument error."""
-    if isinstance(op, Operator):
-        checked: Operator = op
+    if isinstance(op, OpBase):
+        checked: OpBase = op
         if checked._on_objects is not None:
             call.function = checked._function
             return checked
@@ -80,7 +79,7 @@ def check_pair(call: Call, source: Buffer, target: Buffer, nbytes: int) -> None:
         raise refuse(call, complaint, ErrorClass.BUFFER)
 
 
-def reduction_data(call: Call, source: Buffer, target: Buffer, op: Operator) -> BufferData:
+def reduction_data(call: Call, source: Buffer, target: Buffer, op: OpBase) -> BufferData:
     """The data for reducing ``source`` into ``target``, either of which may be `NOTHING`."""
     datatype = target.datatype if source is NOTHING else source.datatype
     reducer = op._reducer_again(datatype)
@@ -98,7 +97,7 @@ def reduction_data(call: Call, source: Buffer, target: Buffer, op: Operator) -> 
 
 
 def _reduce(
-    call: Call, kind: int, name: str, source: Buffer, target: Buffer, op: Operator, root: int
+    call: Call, kind: int, name: str, source: Buffer, target: Buffer, op: OpBase, root: int
 ) -> None:
     data = reduction_data(call, source, target, op)
     length = max(source.size, target.size) // data.unit
@@ -106,7 +105,7 @@ def _reduce(
 
 
 def _reduce_into(
-    call: Call, kind: int, name: str, sendbuf: Any, recvbuf: Any, op: Operator, root: int
+    call: Call, kind: int, name: str, sendbuf: Any, recvbuf: Any, op: OpBase, root: int
 ) -> None:
     source = target = call.context.parse(call.name, recvbuf, True)
     if not ((sendbuf is None or names_in_place(sendbuf)) and is_in_place(call, sendbuf)):
@@ -173,7 +172,7 @@ def reduce_objects(call: Call, name: str, value: Any, op: Any, root: Any = None)
         elif is_between_groups(call.context):
             inputs = []
     code = 0
-    if isinstance(op, Operator) or not callable(op):
+    if isinstance(op, OpBase) or not callable(op):
         operation = check_op(call, op)
         op, code = operation._on_objects, operation._code
     else:

@@ -14,9 +14,9 @@ from aiompi.collectives.blocks import BlockData, axes_of, blocks_along
 from aiompi.collectives.data import Data
 from aiompi.collectives.executor import Call
 from aiompi.collectives.schedule import Schedule
+from aiompi.datatypes.block_specs import NO_BLOCKS, BufferBlocks, read_equal, read_single, single
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.predefined import BYTE
-from aiompi.datatypes.vectors import NO_BLOCKS, Vector, read_equal, read_single, single
 
 ACCEPTED = -1
 
@@ -67,7 +67,7 @@ def reply_later(
         run_first(call, earlier)
 
 
-def await_replies(call: Call, first: Data, source: Vector) -> None:
+def await_replies(call: Call, first: Data, source: BufferBlocks) -> None:
     """The root's part. ``source`` has a block for each rank that it scatters to."""
     context, axes, ranks = call.context, axes_of(source), call.context.other_group
     assert axes is not None

@@ -4,10 +4,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from types import FrameType
 
-from aiompi.core.callers import MACHINERY
-from aiompi.core.diagnosis import State, Wait, explain
-from aiompi.core.reports import idle_waits, state_of, task_waits
-from aiompi.core.sites import format_site
+from aiompi.core.call_site import format_site
+from aiompi.diagnostics.callers import MACHINERY
+from aiompi.diagnostics.rank_report import idle_waits, state_of, task_waits
+from aiompi.diagnostics.stall_report import RankReport, WaitReport, explain
 from aiompi.testing.simulation.member import Member
 
 
@@ -18,13 +18,13 @@ def describe_waits(
     states = {
         member.number: _state(member, blocked.get(member.number))
         if member.number in present
-        else State(status="killed" if member.halted else "already left")
+        else RankReport(status="killed" if member.halted else "already left")
         for member in members
     }
     return explain(states)
 
 
-def _state(member: Member, blocked_at: str | None) -> State:
+def _state(member: Member, blocked_at: str | None) -> RankReport:
     state, lane = state_of(member), member.lane
     if blocked_at is not None:
         doing = _just(f"blocks its event loop at {blocked_at}")
@@ -40,8 +40,8 @@ def _state(member: Member, blocked_at: str | None) -> State:
     return state._replace(waits=[*doing, *state.waits])
 
 
-def _just(text: str) -> list[Wait]:
-    return [Wait(text, text)]
+def _just(text: str) -> list[WaitReport]:
+    return [WaitReport(text, text)]
 
 
 def running_site(frame: FrameType | None) -> str:

@@ -7,8 +7,8 @@ import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from aiompi.comm.base import simulated_rank
 from aiompi.comm.communicator import Intracomm
-from aiompi.comm.facet import simulated_rank
 from aiompi.errors import ArgumentTypeError, MPIError
 from aiompi.testing.options import DEFAULT_TIMEOUT
 from aiompi.testing.simulation.forgotten import watch

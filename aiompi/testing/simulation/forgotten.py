@@ -7,7 +7,7 @@ import threading
 from functools import partial
 from typing import Any
 
-from aiompi.comm.facet import simulated_rank
+from aiompi.comm.base import simulated_rank
 from aiompi.runtime.forgotten import ForgottenAwaits, forgotten_call
 
 

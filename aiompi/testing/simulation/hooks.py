@@ -8,8 +8,8 @@ from collections.abc import Generator
 
 import pytest
 
+from aiompi.comm.base import simulated_rank
 from aiompi.comm.communicator import Intracomm
-from aiompi.comm.facet import simulated_rank
 from aiompi.errors import MPIError
 from aiompi.testing.marker import is_simulated, marker_of, simulation_arguments
 from aiompi.testing.simulation.entry import play

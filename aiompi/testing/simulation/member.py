@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
-from aiompi.collectives.strays import unnoticed_mismatch
-from aiompi.comm.facet import simulated_rank
-from aiompi.core.departure import Departure
-from aiompi.core.engine import Engine
+from aiompi.collectives.unmatched import unnoticed_mismatch
+from aiompi.comm.base import simulated_rank
+from aiompi.core.leave import LeaveOperation
 from aiompi.core.peer import Peer
+from aiompi.core.progress import ProgressEngine
 from aiompi.core.rank import Rank
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.testing.simulation.scheduler import Lane, current_lane
@@ -31,7 +31,7 @@ in_engine = contextvars.ContextVar("in_engine", default=False)
 """Tells the engine's own polls, which always come to an end, from those of the program."""
 
 
-class PromptDeparture(Departure):
+class PromptDeparture(LeaveOperation):
     """Looks after each turn of its rank, not on a timer, which would hide a deadlock."""
 
     def _check(self, interval: float) -> None:
@@ -47,7 +47,7 @@ class Member(Rank):
             PeerId(JOB, number),
             scenario.size,
             scenario.settings,
-            Engine(scheduler.time, 0.0, False),
+            ProgressEngine(scheduler.time, 0.0, False),
             allow_pickle=scenario.allow_pickle,
             fetch_card=run.card,
             fetch_secret=bytes,
@@ -150,7 +150,7 @@ class Member(Rank):
         if error is not None:
             raise error
 
-    def _look_at(self, departure: Departure) -> None:
+    def _look_at(self, departure: LeaveOperation) -> None:
         wires = self.transport.wires
         if not (wires and all(wire.said_end for wire in wires)):  # else only answers are due
             departure.look()

@@ -14,9 +14,9 @@ from collections.abc import Awaitable, Callable
 from random import Random
 from typing import Any
 
+from aiompi.comm.base import simulated_rank
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
-from aiompi.comm.facet import simulated_rank
-from aiompi.core.diagnosis import name_ranks
+from aiompi.diagnostics.stall_report import name_ranks
 from aiompi.errors import ArgumentTypeError, DeadlockError, MPIError, ProcFailedError
 from aiompi.runtime.forgotten import explain_misplaced_await
 from aiompi.testing.simulation.deadlock import describe_waits, running_site

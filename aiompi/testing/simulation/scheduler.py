@@ -19,7 +19,7 @@ from heapq import heapify, heappop, heappush
 from random import Random
 from typing import Any, Protocol
 
-from aiompi.core.engine import Engine
+from aiompi.core.progress import ProgressEngine
 
 THREAD_NAME = "aiompi simulation"
 STILL_TURNS = 128
@@ -42,7 +42,7 @@ def spin_step(steps: int) -> float:
 class Lane:
     """What one rank has ready to run."""
 
-    def __init__(self, engine: Engine | None = None) -> None:
+    def __init__(self, engine: ProgressEngine | None = None) -> None:
         self.engine = engine
         self.ready: deque[asyncio.Handle] = deque()
         self.tasks: list[asyncio.Task[Any]] = []

@@ -12,7 +12,7 @@ from aiompi.transports.ofi.messages import precedes
 from aiompi.transports.ofi.notes import Signal
 
 if TYPE_CHECKING:
-    from aiompi.transports.ofi.lifelines import OfiConnection
+    from aiompi.transports.ofi.oob import OfiConnection
 
 PING_INTERVAL = 0.1
 PATIENCE = 300

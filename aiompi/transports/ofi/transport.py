@@ -14,9 +14,9 @@ from aiompi.transports.ofi import abi, notes
 from aiompi.transports.ofi.copies import Allowance, Copies
 from aiompi.transports.ofi.endpoint import load_for, open_best
 from aiompi.transports.ofi.library import FabricError
-from aiompi.transports.ofi.lifelines import LifelineHost, OfiConnection
 from aiompi.transports.ofi.messages import MessageTransport
 from aiompi.transports.ofi.notes import Note, Signal
+from aiompi.transports.ofi.oob import LifelineHost, OfiConnection
 from aiompi.transports.ofi.providers import HARDWARE
 from aiompi.transports.ofi.regions import Exposed, Reached, query_atomics
 from aiompi.transports.ofi.sleep import Sleeper

@@ -11,7 +11,7 @@ import socket
 import struct
 from typing import Any
 
-from aiompi import syscalls
+from aiompi._util import syscalls
 from aiompi.leaf.memory import Span
 from aiompi.leaf.shared import Ring, Word, allow_copies
 from aiompi.transports.shm.direct import SLOTS_SIZE, Slots

@@ -1,0 +1,47 @@
+"""How an address is written, and how to listen on all of a host's."""
+
+import errno
+import socket
+from typing import Any
+
+NO_ANSWER = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN)
+"""What a socket reports of a host that is not there, as opposed to a process that is not."""
+
+
+def expect_answers(sock: socket.socket, timeout: float) -> None:
+    """Fail ``sock`` if a connect, its data or its probes go unanswered for ``timeout`` seconds.
+
+    That is only for a socket whose buffer never fills, since a live peer that does not read would
+    fail it too. A listener passes it on to what it accepts.
+    """
+    interval = max(1, int(timeout / 6))
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, max(1, int(timeout / interval) - 1))
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeout * 1000))
+
+
+def allow_backlog(sock: socket.socket) -> None:
+    """Let the peer leave data unread for any time. An idle socket is still probed."""
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+
+
+def name_address(address: Any) -> str:
+    """``10.0.0.1:80`` or ``[::1]:80``; any other kind of address as Python writes it."""
+    if not isinstance(address, tuple):
+        return repr(address)
+    host, port = address[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    """The family of a numeric address."""
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def listen_everywhere(port: int = 0) -> socket.socket:
+    """A listener on every address of this host, of both families if it has both."""
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True)
+    return socket.create_server(("0.0.0.0", port))

@@ -1,0 +1,141 @@
+"""The bootstrap under our own launcher: PMI-1, and a control channel beside it.
+
+The channel is read only inside a session. Notices that come early wait in the socket, and those
+of an earlier session are dropped by their number.
+"""
+
+import contextlib
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from typing import NoReturn
+
+from aiompi.bootstrap.base import RankExit
+from aiompi.bootstrap.environment import WANTED, JobEnvironment
+from aiompi.bootstrap.exit import exit_status, flush_output
+from aiompi.bootstrap.pmi import PmiBootstrap, Reply, succeeded
+from aiompi.bootstrap.tracebacks import account_of
+from aiompi.bootstrap.wire import TRANSIENT, Lines, decode_control, encode_control, send_all
+from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
+
+
+class LauncherBootstrap(PmiBootstrap):
+    """A rank that ``python -m aiompi.launch`` started."""
+
+    brings_notices = finds_deadlocks = True
+    _launcher = "the launcher"
+    _see_output_off = staticmethod(flush_output)  # it reads all output before it acts
+
+    def _connect(self, offer: JobEnvironment) -> None:
+        super()._connect(offer)
+        self._control = socket.socket(fileno=offer.control_fd)
+        self._control.set_inheritable(False)
+        self._control.setblocking(False)
+        self.wanted = frozenset(os.environ.pop(WANTED, "").split())
+        self._lines = Lines()
+        self._sending = threading.Lock()
+        self._describe_waits: Callable[[], object] = list
+
+    async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
+        await super().enter(card, describe_waits)
+        self._describe_waits = describe_waits
+
+    def host(self, rank: int) -> int:
+        return 0 if self.local_size == self.size else super().host(rank)
+
+    def announce_failure(self) -> None:
+        self._send("failing", session=self._session, account=account_of(sys.exception()))
+
+    def leave(self, *, clean: bool) -> None:
+        if self._inside:
+            super().leave(clean=clean)
+            self._describe_waits = list
+            # Told now, since peers may fail for it before this rank has finished unwinding.
+            account = account_of(None if clean else sys.exception())
+            self._send("leave", session=self._session, clean=clean, account=account)
+
+    def fileno(self) -> int | None:
+        return None if self._disowned else self._control.fileno()
+
+    def poll(self) -> list[RankExit]:
+        notices = []
+        while self._inside and (data := self._receive()):
+            for message in map(decode_control, self._lines.feed(data)):
+                if message["kind"] == "describe":
+                    self._send("heard")
+                    self._send("waits", state=self._describe_waits())
+                elif message["kind"] == "question":
+                    if self.on_question is not None:
+                        self.on_question()
+                elif message["kind"] == "abort":
+                    self._obey_abort(message["rank"], message["status"])
+                elif message["session"] == self._session:
+                    notices.append(RankExit(message["rank"], message["left"]))
+        return notices
+
+    def tell(self, kind: str, **fields: object) -> None:
+        self._send(kind, **fields)
+
+    def report_failure(self, error: BaseException, status: int) -> None:
+        """Tell the launcher, which prints it, that ``error`` is ending this process."""
+        if self.before_failure is not None:
+            self.before_failure()
+        exited = isinstance(error, SystemExit)
+        self._send("fail", status=status, exited=exited, account=account_of(error))
+
+    def report_no_program(self, reason: str) -> None:
+        """Tell the launcher that the program can't be found. It says so once, for all ranks."""
+        self._send("missing", reason=reason)
+
+    def disown(self) -> None:
+        super().disown()
+        self._control.close()
+
+    def _obey_abort(self, rank: int, status: int) -> NoReturn:
+        flush_output()
+        with contextlib.suppress(OSError):
+            os.write(2, f"aiompi: rank {rank} called Abort({status})\n".encode())
+        os._exit(exit_status(status))
+
+    def _abandon_barrier(self) -> None:
+        """Step out of the barrier, so that a later `enter` meets the same peers."""
+        with contextlib.suppress(MPIError):
+            self._pmi.tell("barrier_cancel")
+            if succeeded(self._pmi.reply()):
+                # Too late: the others have begun the session, and must not wait for this rank.
+                self._session += 1
+                self._inside = True
+                self.leave(clean=False)
+
+    def _barrier_error(self, reply: Reply) -> MPIError:
+        died = "died" in reply
+        ranks = [int(rank) for rank in reply["died" if died else "exited"].split(",")]
+        names = ", ".join(f"rank {rank}" for rank in ranks)
+        start = f"rank {self.rank} can't join the job: {names}"
+        if died:
+            return ProcFailedError(f"{start} died", ranks)
+        return PeerLeftError(f"{start} exited without joining; all ranks must join equally often")
+
+    def _at_exit(self) -> None:
+        self.leave(clean=False)
+        self.disown()
+
+    def _receive(self) -> bytes:
+        try:
+            data = self._control.recv(65536)
+        except BlockingIOError:
+            return b""
+        except OSError as error:
+            if error.errno in TRANSIENT:
+                return b""
+            raise MPIError(f"lost the connection to {self._launcher}: {error.strerror}") from None
+        if not data:
+            raise MPIError(f"{self._launcher} closed the control channel")
+        return data
+
+    def _send(self, kind: str, **fields: object) -> None:
+        line = encode_control(kind, **fields)
+        with self._sending, contextlib.suppress(OSError):
+            send_all(self._control, line)

@@ -1,0 +1,183 @@
+"""The plans of gathers and scatters.
+
+Between two groups the root takes part as one more rank, the first, whose own item is empty.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from aiompi.collectives.axes import CONFIRM, spec_shape
+from aiompi.collectives.blocks import BlockData, axes_of, blocks_along, flat_blocks, one_block
+from aiompi.collectives.equal_blocks import GatherData, ScatterData
+from aiompi.collectives.executor import Call
+from aiompi.collectives.fingerprint import KIND, NO_OP
+from aiompi.collectives.items import ItemData
+from aiompi.collectives.objects import LIST, NONE, ONE, ObjectData
+from aiompi.collectives.plans.alltoall import check_own_block
+from aiompi.collectives.plans.arguments import find_root, is_in_place, one_for_each, read
+from aiompi.collectives.plans.replies import await_replies, reply_later, run_first
+from aiompi.collectives.schedule_cache import ScheduleKey, is_between_groups, participants
+from aiompi.datatypes.block_specs import (
+    NO_BLOCKS,
+    BufferBlocks,
+    read_blocks,
+    read_equal,
+    read_single,
+    read_vector,
+)
+from aiompi.datatypes.buffers import NOTHING
+from aiompi.datatypes.elements import UNTYPED
+
+
+def gather_equal(call: Call, sendbuf: Any, recvbuf: Any, root: Any) -> None:
+    """``Gather(sendbuf, recvbuf, root)``."""
+    context, kind = call.context, KIND["Gather"]
+    if is_between_groups(context):
+        gather_blocks(call, sendbuf, recvbuf, root, kind)
+        return
+    top = find_root(call, kind, root)
+    if top != call.rank:
+        source = context.parse(call.name, sendbuf, False)
+        data, length = GatherData(call, source, NOTHING), source.size
+        data.for_sender(spec_shape(sendbuf, source))
+    else:
+        target = read(call, read_blocks, recvbuf, context.size, True)
+        length = target.size // context.size
+        source = target if is_in_place(call, sendbuf) else context.parse(call.name, sendbuf, False)
+        data = GatherData(call, source, target)
+        data.element = target.element
+        if source is target:
+            data.input_start = top * length
+        else:
+            check_own_block(call, source.size, source.element, length, target.element)
+            data.snapshot = source.overlaps(target)
+        if target.shape:
+            data.for_root(context.size, spec_shape(sendbuf, source))
+    call.run(kind, "gather", data, top, NO_OP, length, 1, True)
+
+
+def scatter_equal(call: Call, sendbuf: Any, recvbuf: Any, root: Any) -> None:
+    """``Scatter(sendbuf, recvbuf, root)``."""
+    context, kind = call.context, KIND["Scatter"]
+    if is_between_groups(context):
+        scatter_blocks(call, sendbuf, recvbuf, root, kind)
+        return
+    top = find_root(call, kind, root)
+    if top != call.rank:
+        target = context.parse(call.name, recvbuf, True)
+        data, length = ScatterData(call, NOTHING, target), target.size
+        own = spec_shape(recvbuf, target)
+        data.for_receiver(own, partial(reply_later, call, top, target, own))
+    else:
+        source = read(call, read_blocks, sendbuf, context.size, False)
+        length, in_place = source.size // context.size, is_in_place(call, recvbuf)
+        target = NOTHING if in_place else context.parse(call.name, recvbuf, True)
+        data = ScatterData(call, source, target)
+        data.in_place, data.snapshot = in_place, source.overlaps(target)
+        if not in_place:
+            check_own_block(call, length, source.element, target.size, target.element)
+        if source.shape:
+            data.for_root(context.size, -1 if in_place else spec_shape(recvbuf, target))
+        if data.layout & CONFIRM:
+            await_replies(call, data, read_equal(source.array, context.size, False))
+    call.run(kind, "scatter", data, top, NO_OP, length, 1, True)
+
+
+def _run(call: Call, kind: int, data: ItemData, top: int, gathers: bool) -> None:
+    order = ScheduleKey("gatherv" if gathers else "scatterv", top, 1, 0, varying=True)
+    schedule = call.executor.schedules.find(order)
+    if schedule.bundled:
+        members = participants(call.context, top)
+        data.sources, data.destinations = (members, [top]) if gathers else ([top], members)
+        run_first(call, lambda: call.load(data.announced(), data))
+    call.begin(kind, schedule, data, top, NO_OP, 0)
+
+
+def _all_blocks(call: Call, kind: int, spec: Any, writable: bool) -> BufferBlocks:
+    reader = read_equal if kind in (KIND["Gather"], KIND["Scatter"]) else read_vector
+    return read(call, reader, spec, len(call.context.other_group), writable)
+
+
+def _with_root(call: Call, vector: BufferBlocks) -> BufferBlocks:
+    """``vector``, with an empty first block if the root is of another group."""
+    if not is_between_groups(call.context):
+        return vector
+    starts = None if vector.starts is None else [0, *vector.starts]
+    return vector._replace(blocks=[NOTHING.window(0, 0, UNTYPED), *vector.blocks], starts=starts)
+
+
+def gather_blocks(
+    call: Call, sendbuf: Any, recvbuf: Any, root: Any, kind: int = KIND["Gatherv"]
+) -> None:
+    """``Gatherv(sendbuf, recvbuf, root)``."""
+    context, top = call.context, find_root(call, kind, root)
+    if top < 0:
+        return
+    at_root = top == call.rank
+    in_place = at_root and (is_between_groups(context) or is_in_place(call, sendbuf))
+    source = NO_BLOCKS if in_place else read(call, read_single, sendbuf, False)
+    target = _with_root(call, _all_blocks(call, kind, recvbuf, True)) if at_root else NO_BLOCKS
+    senders: Sequence[int] = participants(context, top)
+    blocks = [] if in_place else one_block(source, sendbuf)
+    data = BlockData(context, call.name, source, blocks, target, senders)
+    if in_place:
+        data.keep_in_place(senders.index(top), False)
+    _run(call, kind, data, top, True)
+
+
+def scatter_blocks(
+    call: Call, sendbuf: Any, recvbuf: Any, root: Any, kind: int = KIND["Scatterv"]
+) -> None:
+    """``Scatterv(sendbuf, recvbuf, root)``."""
+    context, top = call.context, find_root(call, kind, root)
+    if top < 0:
+        return
+    at_root = top == call.rank
+    in_place = at_root and (is_between_groups(context) or is_in_place(call, recvbuf))
+    given = _all_blocks(call, kind, sendbuf, False) if at_root else NO_BLOCKS
+    source = _with_root(call, given) if at_root else NO_BLOCKS
+    target = NO_BLOCKS if in_place else read(call, read_single, recvbuf, True)
+    own = -1 if in_place else spec_shape(recvbuf, target.buffer)
+    axes, layout = axes_of(source), 0
+    if axes is None:
+        blocks = flat_blocks(source)
+    else:
+        axis, layout = axes.for_scatter(0 if in_place else axes.counts[top], own)
+        blocks = blocks_along(source, axes, axis, layout)
+    data = BlockData(context, call.name, source, blocks, target, [top])
+    data.own_shape = own
+    if not at_root:
+        data.confirm = partial(reply_later, call, top, target.buffer, own)
+    elif layout & CONFIRM:
+        await_replies(call, data, given)
+    _run(call, kind, data, top, False)
+
+
+def gather_objects(call: Call, value: Any, root: Any) -> None:
+    """``gather(sendobj, root)``."""
+    context, top = call.context, find_root(call, KIND["gather"], root)
+    if top < 0:
+        return
+    if top != call.rank:
+        data = ObjectData(context, call.name, [value], 0, NONE)
+    elif is_between_groups(context):
+        data = ObjectData(context, call.name, [None], len(context.other_group) + 1, LIST)
+        call.conclusion = lambda values: values[1:]
+    else:
+        data = ObjectData(context, call.name, [value], context.size, LIST)
+    data.snapshot, data.senders = call.as_request, participants(context, top)
+    _run(call, KIND["gather"], data, top, True)
+
+
+def scatter_objects(call: Call, values: Any, root: Any) -> None:
+    """``scatter(sendobj, root)``."""
+    context, top = call.context, find_root(call, KIND["scatter"], root)
+    if top < 0:
+        return
+    inputs = one_for_each(call, values, len(context.other_group)) if top == call.rank else []
+    if inputs and is_between_groups(context):
+        inputs.insert(0, None)
+    data = ObjectData(context, call.name, inputs, 1, ONE)
+    data.snapshot, data.senders = call.as_request, [top]
+    _run(call, KIND["scatter"], data, top, False)

@@ -1,0 +1,136 @@
+"""Finds the mismatches that no call notices, because each rank involved only sends.
+
+A call that succeeds has received all of its messages. So a message that comes for it later is a
+stray, from a rank that made a different call. Its receiver raises the error at the end of its next
+call in that context, or else when it leaves. A FAILED notice withdraws it: the sender has an error
+of its own then.
+"""
+
+from typing import Any
+
+from aiompi.collectives import fingerprint
+from aiompi.collectives.fingerprint import (
+    COUNT_MASK,
+    KIND,
+    KIND_MASK,
+    KINDS,
+    NUMBER_MASK,
+    NUMBER_SHIFT,
+    Fingerprint,
+)
+from aiompi.collectives.tags import TagCounter
+from aiompi.core.context import Context
+from aiompi.core.message import Message
+from aiompi.core.rank import Rank
+from aiompi.core.wire import FAILED, NOTICE
+from aiompi.errors import ErrorClass, MismatchError
+
+ONE_WAY = {
+    kind
+    for name, kind in KIND.items()
+    if name.lower().startswith(("bcast", "scan", "exscan", "gather", "scatter", "neighbor"))
+    or name.lower() == "reduce"
+}
+"""The calls that some ranks finish without hearing from those they send to."""
+
+
+def _fingerprint_of(message: Message, size: int) -> Fingerprint:
+    return Fingerprint(message.detail, message.element, message.count & COUNT_MASK, size)
+
+
+class Strays:
+    """What is known of the messages that came too late for their calls, in one context."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.calls: dict[tuple[TagCounter, int], MismatchError] = {}
+        """By series and serial, the errors that have yet to be raised."""
+
+    def note_failure(self, series: TagCounter, serial: int) -> None:
+        """This call failed or was cancelled on some rank, so its messages mean nothing."""
+        self.context.office.strays[self.context.id + 1] = None
+        series.note_failure(serial)
+        self.calls.pop((series, serial), None)
+
+    def check(self, series: TagCounter, message: Message) -> None:
+        """Look at a message for a call that has finished."""
+        last = series.calls - 1
+        serial = last - (last - (message.detail >> NUMBER_SHIFT) & NUMBER_MASK)
+        if message.flags & FAILED:
+            self.note_failure(series, serial)
+        elif not (message.flags & NOTICE or series.has_failed(serial)):
+            error = self.calls.setdefault((series, serial), self._mismatch(series, serial, message))
+            error.source = message.source
+            self.context.office.strays.setdefault(message.context, error)  # in case it is freed
+
+    def _mismatch(self, series: TagCounter, serial: int, message: Message) -> MismatchError:
+        rank, size = self.context.rank, self.context.size
+        where = f"collective call {serial + 1} of its tag, which rank {rank} had finished"
+        theirs = _fingerprint_of(message, size)
+        if series.last_detail >> NUMBER_SHIFT != serial & NUMBER_MASK:
+            return MismatchError(
+                f"{where}: rank {message.source} called {theirs.describe()}, but rank {rank} "
+                "made a different call",
+                ErrorClass.NOT_SAME,
+            )
+        ours = Fingerprint(series.last_detail, series.last_element, series.last_count, size)
+        return fingerprint.mismatch(where, {rank: ours, message.source: theirs})
+
+    def take_error(self) -> MismatchError:
+        """The error of the first stray. More messages of the same calls raise no second one."""
+        error = next(iter(self.calls.values()))
+        for call in list(self.calls):
+            self.note_failure(*call)
+        return error
+
+
+def is_stray(error: BaseException) -> bool:
+    """Whether a call raised this for an earlier one, and so may have succeeded on other ranks."""
+    return isinstance(error, MismatchError) and error.source >= 0
+
+
+def unnoticed_mismatch(rank: Rank) -> MismatchError | None:
+    """The error with which a rank's leave fails, for a message that no call of its own took."""
+    for identifier, stray in rank.office.strays.items():
+        if identifier - 1 not in rank.contexts and not rank.dead:
+            if isinstance(stray, MismatchError):
+                return stray
+            if stray is not None and stray.detail & KIND_MASK in ONE_WAY:
+                return _untaken(stray, "this rank has freed that communicator, and")
+    return next(filter(None, map(_mismatch_in, rank.contexts.values())), None)
+
+
+def _untaken(message: Message, receiver: str) -> MismatchError:
+    name = KINDS[message.detail & KIND_MASK]
+    return MismatchError(
+        f"rank {message.source} called {name}, but {receiver} made no such call in its place",
+        ErrorClass.NOT_SAME,
+    )
+
+
+def _mismatch_in(context: Context) -> MismatchError | None:
+    ledger: Any = context.collectives
+    strays: Strays | None = None if ledger is None else ledger.strays
+    if context.revoked:
+        return None
+    if strays is not None and strays.calls:
+        return strays.take_error()
+    mailbox = context.office.mailboxes.get(context.id + 1)
+    messages = [] if mailbox is None else mailbox.unexpected.entries()
+    sent = next(filter(_is_unnoticed, messages), None)
+    # After a failure, ranks may well stop at different calls.
+    if (
+        sent is None
+        or context.id + 1 in context.office.strays
+        or (ledger is not None and ledger.calls())  # cancelled, or cut short by the leave
+        or any(message.flags & FAILED for message in messages)
+        or context.roster.dead_ranks()
+    ):
+        return None
+    return _untaken(sent, f"rank {context.rank}")
+
+
+def _is_unnoticed(message: Message) -> bool:
+    """Whether the sender's call may have succeeded, although nobody took this message."""
+    pulled = message.target is not None
+    return pulled and not message.flags & NOTICE and message.detail & KIND_MASK in ONE_WAY

@@ -1,0 +1,225 @@
+"""`Group`: an ordered set of processes. All of it is local."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Self
+
+from aiompi._util.arguments import below, integer, labelled, one_each, ranks_below
+from aiompi.core.constants import PROC_NULL, UNDEFINED
+from aiompi.core.context import RankMap
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
+
+IDENT, CONGRUENT, SIMILAR, UNEQUAL = range(4)
+
+NOBODY: Sequence[int] = ()
+
+
+class Home(NamedTuple):
+    """The process that holds a group, and the processes of its world."""
+
+    process: int
+    world: Sequence[int]
+
+
+NOWHERE = Home(-1, NOBODY)
+
+
+def compare(first: Sequence[int], second: Sequence[int]) -> int:
+    """``IDENT``, ``SIMILAR`` or ``UNEQUAL``, for two lists of processes."""
+    if first is second or list(first) == list(second):
+        return IDENT
+    return SIMILAR if set(first) == set(second) else UNEQUAL
+
+
+def positions(processes: Iterable[int], members: Sequence[int]) -> list[int]:
+    """Each process's rank among ``members``, or ``UNDEFINED``."""
+    if isinstance(members, range):
+        return [members.index(each) if each in members else UNDEFINED for each in processes]
+    ranks = {process: rank for rank, process in enumerate(members)}
+    return [ranks.get(each, UNDEFINED) for each in processes]
+
+
+def members_of(group: Any, what: str) -> Sequence[int]:
+    """The processes of ``group``, or an argument error."""
+    if not isinstance(group, Group):
+        raise ArgumentTypeError(
+            f"{what} is {group!r}; give a Group, such as comm.group", ErrorClass.GROUP
+        )
+    if group._members is None:
+        raise ArgumentValueError(
+            f"{what} is GROUP_NULL, or was freed; the group of no ranks is GROUP_EMPTY",
+            ErrorClass.GROUP,
+        )
+    return group._members
+
+
+def group_of(roster: RankMap) -> "Group":
+    """The group of a communicator's members. It shares their list."""
+    owner = roster.owner
+    return Group._of(roster.members, Home(owner.process, owner.world.roster.members))
+
+
+class Group:
+    """A handle on an ordered set of processes. ``Group()`` equals ``GROUP_NULL``.
+
+    ``==`` compares handles, and `Compare` members.
+    """
+
+    def __init__(self, group: "Group | None" = None) -> None:
+        if group is not None and not isinstance(group, Group):
+            raise ArgumentTypeError(f"Group: group is {group!r}; give a Group or nothing")
+        self._members: Sequence[int] | None = None if group is None else group._members
+        self._home: Home = NOWHERE if group is None else group._home
+
+    @classmethod
+    def _of(cls, members: Sequence[int], home: Home) -> Self:
+        group = cls.__new__(cls)
+        group._members, group._home = members or NOBODY, home
+        return group
+
+    def _own(self, call: str) -> Sequence[int]:
+        return members_of(self, f"{call}: the group")
+
+    def __bool__(self) -> bool:
+        return self._members is not None
+
+    def __eq__(self, other: object) -> bool:
+        return self._members is other._members if isinstance(other, Group) else NotImplemented
+
+    def __repr__(self) -> str:
+        return f"<aiompi.Group {f'of {self.size}' if self else 'null'}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if self is GROUP_NULL or self is GROUP_EMPTY:
+            return "GROUP_EMPTY" if self else "GROUP_NULL"
+        if self._members:
+            raise ArgumentValueError(
+                "cannot serialize a Group: send group.Translate_ranks(), and Incl those ranks",
+                ErrorClass.GROUP,
+            )
+        return type(self), (GROUP_EMPTY if self else None,)
+
+    def Get_size(self) -> int:
+        """The number of members."""
+        return len(self._own("Get_size"))
+
+    def Get_rank(self) -> int:
+        """This process's rank in the group, or ``UNDEFINED``."""
+        members, process = self._own("Get_rank"), self._home.process
+        return members.index(process) if process in members else UNDEFINED
+
+    @property
+    def size(self) -> int:
+        """As `Get_size`."""
+        return self.Get_size()
+
+    @property
+    def rank(self) -> int:
+        """As `Get_rank`."""
+        return self.Get_rank()
+
+    def Translate_ranks(
+        self, ranks: Iterable[int] | None = None, group: "Group | None" = None
+    ) -> list[int]:
+        """What ``ranks`` (by default all) are in ``group`` (by default the world's).
+
+        A process that is not in ``group`` gives ``UNDEFINED``, and ``PROC_NULL`` gives itself.
+        """
+        members = self._own("Translate_ranks")
+        others = self._home.world if group is None else members_of(group, "Translate_ranks: group")
+        if ranks is None:
+            return positions(members, others)
+        asked = [
+            PROC_NULL if integer(*item) == PROC_NULL else below(len(members), *item)
+            for item in labelled(ranks, "Translate_ranks: ranks")
+        ]
+        found = iter(positions([members[rank] for rank in asked if rank != PROC_NULL], others))
+        return [rank if rank == PROC_NULL else next(found) for rank in asked]
+
+    def Compare(self, group: "Group") -> int:
+        """``IDENT`` for the same members, ``SIMILAR`` if in another order, or ``UNEQUAL``."""
+        return compare(self._own("Compare"), members_of(group, "Compare: group"))
+
+    def Dup(self) -> Self:
+        """A new group with the same members."""
+        return self._of(list(self._own("Dup")), self._home)
+
+    @classmethod
+    def Union(cls, group1: "Group", group2: "Group") -> Self:
+        """The members of ``group1``, then those that only ``group2`` has."""
+        first, second = members_of(group1, "Union: group1"), members_of(group2, "Union: group2")
+        return cls._of(list(dict.fromkeys([*first, *second])), (group1 if first else group2)._home)
+
+    @classmethod
+    def Intersection(cls, group1: "Group", group2: "Group") -> Self:
+        """The members of ``group1`` that are in ``group2``, in ``group1``'s order."""
+        first = members_of(group1, "Intersection: group1")
+        second = set(members_of(group2, "Intersection: group2"))
+        return cls._of([process for process in first if process in second], group1._home)
+
+    Intersect = Intersection
+
+    @classmethod
+    def Difference(cls, group1: "Group", group2: "Group") -> Self:
+        """The members of ``group1`` that are not in ``group2``, in ``group1``'s order."""
+        first = members_of(group1, "Difference: group1")
+        second = set(members_of(group2, "Difference: group2"))
+        return cls._of([process for process in first if process not in second], group1._home)
+
+    def Incl(self, ranks: Iterable[int]) -> Self:
+        """The group of ``ranks``, in that order."""
+        return self._select("Incl", ranks_below(len(self._own("Incl")), ranks, "Incl: ranks"), True)
+
+    def Excl(self, ranks: Iterable[int]) -> Self:
+        """The group without ``ranks``."""
+        chosen = ranks_below(len(self._own("Excl")), ranks, "Excl: ranks")
+        return self._select("Excl", chosen, False)
+
+    def Range_incl(self, ranks: Iterable[Sequence[int]]) -> Self:
+        """As `Incl`, for triples ``(first, last, stride)``. Unlike a `range`, ``last`` counts."""
+        return self._select("Range_incl", self._expand("Range_incl", ranks), True)
+
+    def Range_excl(self, ranks: Iterable[Sequence[int]]) -> Self:
+        """As `Excl`, for the triples of `Range_incl`."""
+        return self._select("Range_excl", self._expand("Range_excl", ranks), False)
+
+    def _expand(self, call: str, triples: Any) -> list[int]:
+        size = len(self._own(call))
+        ranks: list[int] = []
+        for triple, what in labelled(triples, f"{call}: ranks"):
+            items = one_each(triple, 3, what, "of first, last and stride")
+            first, last, stride = (integer(*item) for item in items)
+            if stride == 0 or (last - first) * stride < 0:
+                raise ArgumentValueError(
+                    f"{what} is {triple!r}; give a stride that leads from {first} to {last}"
+                )
+            run = range(first, last + (1 if stride > 0 else -1), stride)
+            for end in (run[0], run[-1]):
+                below(size, end, f"{what} is {triple!r}, and one of its ranks")
+            ranks += run
+        return ranks
+
+    def _select(self, call: str, ranks: list[int], keep: bool) -> Self:
+        members = self._own(call)
+        chosen: set[int] = set()
+        for rank in ranks:
+            if rank in chosen:
+                raise ArgumentValueError(
+                    f"{call}: rank {rank} is given twice; give each rank once", ErrorClass.RANK
+                )
+            chosen.add(rank)
+        kept = ranks if keep else [rank for rank in range(len(members)) if rank not in chosen]
+        return self._of([members[rank] for rank in kept], self._home)
+
+    def Free(self) -> None:
+        """Make this handle null. Communicators made from the group are not affected."""
+        self._own("Free")
+        self.free()
+
+    def free(self) -> None:
+        """As `Free`, but a null handle is no error. ``GROUP_EMPTY`` itself stays as it is."""
+        if self is not GROUP_EMPTY:
+            self._members = None
+
+
+GROUP_NULL = Group()
+GROUP_EMPTY = Group._of(NOBODY, NOWHERE)

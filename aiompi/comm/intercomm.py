@@ -1,0 +1,249 @@
+"""The constructors that join two groups into an intercommunicator, and that merge them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aiompi._util.arguments import below, brief, flag
+from aiompi.comm.base import CommBase
+from aiompi.comm.constructors import (
+    Handle,
+    Made,
+    Tag,
+    agreeing,
+    announce_cancelled,
+    call_on,
+    checking_groups,
+    disagreement,
+    gathering,
+    handle_on,
+    meeting,
+    offspring,
+    processes_at,
+    refused_groups,
+)
+from aiompi.comm.info import hints_of
+from aiompi.comm.phases import Phases
+from aiompi.comm.split import check_sides, ranks_in
+from aiompi.core.context import Context, derive_id
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
+
+NAME = "Create_intercomm"
+Runs = list[list[int]]
+
+
+def to_runs(processes: Sequence[int]) -> Runs:
+    """Process ids, which are too wide for msgpack, as runs of job, first rank and length."""
+    runs: Runs = []
+    for process in processes:
+        job, rank = divmod(process, 1 << 32)
+        if runs and runs[-1][0] == job and runs[-1][1] + runs[-1][2] == rank:
+            runs[-1][2] += 1
+        else:
+            runs.append([job, rank, 1])
+    return runs
+
+
+def from_runs(runs: Runs) -> list[int]:
+    """The process ids that `to_runs` was given."""
+    return [job << 32 | rank for job, first, count in runs for rank in range(first, first + count)]
+
+
+def leaders_meeting(context: Context, peer_comm: Any, remote_leader: Any) -> Context:
+    """The context in which this leader meets the other group's."""
+    call = call_on(NAME, context)
+    if not isinstance(peer_comm, CommBase):
+        raise ArgumentTypeError(
+            f"{call}: peer_comm is {peer_comm!r}; give a Comm that has both leaders",
+            ErrorClass.COMM,
+        )
+    peer = peer_comm._find()
+    if peer is None:
+        raise ArgumentValueError(
+            f"{call}: peer_comm is COMM_NULL, or was freed; give a Comm that has both leaders",
+            ErrorClass.COMM,
+        )
+    other = peer.targets.members[below(peer.targets.size, remote_leader, f"{call}: remote_leader")]
+    if other in context.roster.members:
+        raise ArgumentValueError(
+            f"{call}: remote_leader={remote_leader} is in the local group; give the other "
+            "leader's rank in peer_comm",
+            ErrorClass.RANK,
+        )
+    return meeting(peer, NAME, [context.owner.process, other])
+
+
+class Bridge:
+    """One rank's part in ``Create_intercomm``.
+
+    The group agrees on its leader, the leaders swap their groups, and each tells its own. A leader
+    carries an error from one phase into the next, so that it reaches both groups. If the ranks are
+    of several jobs, the leaders also swap their passes, since the groups may never have met.
+    """
+
+    def __init__(
+        self, context: Context, local_leader: Any, peer_comm: Any, remote_leader: Any, tag: Tag
+    ) -> None:
+        self.context = context
+        self.error: MPIError | None = None
+        self.leader = -1
+        self.news: list[Any] | None = None
+        self.leaders: Context | None = None
+        try:
+            self.leader = below(
+                context.size, local_leader, f"{call_on(NAME, context)}: local_leader"
+            )
+            if self.leader == context.rank:
+                self.leaders = leaders_meeting(context, peer_comm, remote_leader)
+        except MPIError as error:
+            self.error = error
+        self.phases: list[Made[Any]] = [
+            agreeing(context, NAME, tag, self.name_leader, lambda seed, leader: None),
+            gathering(context, NAME, tag, self.share_news, self.build),
+        ]
+        if self.leaders is not None:
+            self.phases[1:1] = [
+                gathering(self.leaders, NAME, tag, self.share_group, self.hear),
+                gathering(self.leaders, NAME, tag, self.share_passes, self.hear_passes),
+            ]
+
+    def pass_on_error(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+    def name_leader(self) -> tuple[str, int]:
+        self.pass_on_error()
+        return f"local_leader={self.leader}", self.leader
+
+    def share_group(self, seed: int) -> Runs:
+        self.pass_on_error()
+        return to_runs(self.context.roster.members)
+
+    def hear(self, seed: int, groups: list[Runs]) -> None:
+        assert self.leaders is not None
+        remote = groups[1 - self.leaders.rank]
+        shared = set(self.context.roster.members).intersection(from_runs(remote))
+        if shared:
+            ranks = brief(sorted(process & 0xFFFFFFFF for process in shared))
+            raise disagreement(
+                NAME, f"world ranks {ranks} are in both groups, which may share none"
+            )
+        self.news = [derive_id(seed), remote]
+
+    def share_passes(self, seed: int) -> list[list[Any]]:
+        self.pass_on_error()
+        assert self.news is not None
+        members, owner = self.context.roster.members, self.context.owner
+        if len({job for job, _, _ in to_runs(members) + self.news[1]}) == 1:
+            return []
+        from aiompi.dynamic.setup import guests_of
+
+        guests = guests_of(owner, NAME)
+        return [list(guests.pass_of(member)) for member in members]
+
+    def hear_passes(self, seed: int, passes: list[list[Any]]) -> None:
+        assert self.news is not None
+        assert self.leaders is not None
+        # What the leaders refuse from each other, their groups do too.
+        trusting = self.leaders.codec is self.context.owner.codec
+        self.news += [passes[0] + passes[1], trusting]
+
+    def share_news(self, seed: int) -> list[Any] | None:
+        self.pass_on_error()
+        return self.news
+
+    def build(self, seed: int, news: list[Any]) -> Context:
+        identifier, remote, passes, trusting = news[self.leader]
+        if passes:
+            from aiompi.dynamic.setup import guests_of
+
+            guests = guests_of(self.context.owner, NAME)
+            guests.admit(passes, () if trusting else from_runs(remote))
+        return offspring(self.context, identifier, self.context.roster.members, from_runs(remote))
+
+    async def run(self) -> Context:
+        for phase in self.phases[:-1]:
+            try:
+                await phase
+            except MPIError as error:
+                self.error = self.error or error
+        try:
+            made: Context = await self.phases[-1]
+        except BaseException as error:
+            if self.news is not None and self.leaders is not None:  # the other group may succeed
+                announce_cancelled(self.leaders, self.news[0])
+            if isinstance(error, MPIError):
+                raise self.error or error from None
+            raise
+        return made
+
+
+def create_intercomm(
+    context: Context,
+    local_leader: Any,
+    peer_comm: Any,
+    remote_leader: Any,
+    tag: Tag,
+    kind: type[Handle],
+) -> Made[Handle]:
+    """``Intracomm.Create_intercomm``."""
+    bridge = Bridge(context, local_leader, peer_comm, remote_leader, tag)
+
+    async def body() -> Handle:
+        return handle_on(await bridge.run(), kind)
+
+    return Phases(context, body, *bridge.phases)
+
+
+def create_from_groups(
+    world: Context,
+    local: tuple[Any, Any],
+    remote: tuple[Any, Any],
+    tag: Tag,
+    info: Any,
+    kind: type[Handle],
+) -> Made[Handle]:
+    """``Intercomm.Create_from_groups``, for two pairs of a group and its leader."""
+    name = "Create_from_groups"
+    call = call_on(name, world)
+    with checking_groups(world):
+        ours = ranks_in(world, local[0], f"{call}: local_group")
+        theirs = ranks_in(world, remote[0], f"{call}: remote_group")
+        joins = bool(ours and theirs)
+        if joins and (world.rank not in ours or not set(ours).isdisjoint(theirs)):
+            raise ArgumentValueError(
+                f"{call}: the groups have world ranks {brief(ours)} and {brief(theirs)}; give two "
+                "that share no rank, with the caller in the first",
+                ErrorClass.GROUP,
+            )
+    refused = refused_groups(world)
+
+    def check() -> tuple[str, dict[str, str]]:
+        sides = [
+            f"{brief(ranks)} led by {below(len(ranks), leader, f'{call}: {side}_leader')}"
+            for side, ranks, leader in (("local", ours, local[1]), ("remote", theirs, remote[1]))
+            if joins
+        ]
+        return f"the groups {' and '.join(sorted(sides))}{refused}", hints_of(info, f"{call}: info")
+
+    def build(seed: int, hints: dict[str, str]) -> Handle:
+        groups = processes_at(world, ours), processes_at(world, theirs)
+        return handle_on(offspring(world, derive_id(seed), *groups, hints) if joins else None, kind)
+
+    place = meeting(world, name, processes_at(world, ours + theirs if joins else [world.rank]))
+    return agreeing(place, name, tag, check, build, NAME, world)
+
+
+def merge(context: Context, high: Any, tag: Tag, kind: type[Handle]) -> Made[Handle]:
+    """``Intercomm.Merge``."""
+    both = context.both
+    assert both is not None
+
+    def share(seed: int) -> bool:
+        return flag(high, f"{call_on('Merge', context)}: high")
+
+    def build(seed: int, highs: list[bool]) -> Handle:
+        check_sides(context, "Merge", lambda rank: f"high={highs[rank]}")
+        members = processes_at(both, sorted(range(both.size), key=highs.__getitem__))
+        return handle_on(offspring(both, derive_id(seed), members), kind)
+
+    return gathering(context, "Merge", tag, share, build)

@@ -1,0 +1,205 @@
+"""The constructors that choose some ranks of a communicator: by colour, by host or by group."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aiompi._util.arguments import brief, integer
+from aiompi.comm.constructors import (
+    Handle,
+    Made,
+    Tag,
+    agreeing,
+    call_on,
+    checking_groups,
+    disagreement,
+    gathering,
+    handle_on,
+    meeting,
+    offspring,
+    processes_at,
+    refused_groups,
+)
+from aiompi.comm.group import members_of, positions
+from aiompi.comm.info import hints_of
+from aiompi.core.constants import UNDEFINED
+from aiompi.core.context import Context, derive_id
+from aiompi.errors import ArgumentValueError, ErrorClass
+
+COMM_TYPE_SHARED, COMM_TYPE_HW_GUIDED, COMM_TYPE_HW_UNGUIDED, COMM_TYPE_RESOURCE_GUIDED = range(
+    1, 5
+)
+
+SPLIT_TYPES = {
+    COMM_TYPE_SHARED: "COMM_TYPE_SHARED",
+    COMM_TYPE_HW_GUIDED: "COMM_TYPE_HW_GUIDED",
+    COMM_TYPE_HW_UNGUIDED: "COMM_TYPE_HW_UNGUIDED",
+    COMM_TYPE_RESOURCE_GUIDED: "COMM_TYPE_RESOURCE_GUIDED",
+    UNDEFINED: "UNDEFINED",
+}
+RESOURCE_HINT, HOST_RESOURCE = "mpi_hw_resource_type", "mpi_shared_memory"
+
+
+def divide(context: Context, seed: int, places: Sequence[Sequence[int]]) -> Context | None:
+    """This rank's part, given each contributor's colour and key."""
+    whole = context.both or context
+    colour = places[whole.rank][0]
+    if colour == UNDEFINED:
+        return None
+
+    def alike(group: range) -> list[int]:
+        return sorted(
+            (rank for rank in group if places[rank][0] == colour), key=lambda rank: places[rank][1]
+        )
+
+    members = processes_at(whole, alike(whole.own_group))
+    remote = None if whole is context else processes_at(whole, alike(whole.other_group))
+    return None if remote == [] else offspring(context, derive_id(seed, colour), members, remote)
+
+
+def split(context: Context, color: Any, key: Any, tag: Tag, kind: type[Handle]) -> Made[Handle]:
+    """``Comm.Split``."""
+    call = call_on("Split", context)
+
+    def share(seed: int) -> list[int]:
+        colour = integer(color, f"{call}: color")
+        if colour < 0 and colour != UNDEFINED:
+            raise ArgumentValueError(f"{call}: color is {colour}; give 0 or more, or UNDEFINED")
+        return [colour, integer(key, f"{call}: key")]
+
+    def build(seed: int, places: list[list[int]]) -> Handle:
+        return handle_on(divide(context, seed, places), kind)
+
+    return gathering(context, "Split", tag, share, build)
+
+
+def split_type(
+    context: Context, which: Any, key: Any, info: Any, tag: Tag, kind: type[Handle]
+) -> Made[Handle]:
+    """``Comm.Split_type``. The host is the only hardware resource that it knows."""
+    call = call_on("Split_type", context)
+
+    def share(seed: int) -> list[Any]:
+        number = integer(which, f"{call}: split_type")
+        if number not in SPLIT_TYPES:
+            raise ArgumentValueError(
+                f"{call}: split_type is {number}; give one of {', '.join(SPLIT_TYPES.values())}"
+            )
+        resource = hints_of(info, f"{call}: info").get(RESOURCE_HINT)
+        guided = number in (COMM_TYPE_HW_GUIDED, COMM_TYPE_RESOURCE_GUIDED)
+        takes_part = resource == HOST_RESOURCE if guided else number != UNDEFINED
+        return [number, integer(key, f"{call}: key"), takes_part]
+
+    def build(seed: int, shares: list[list[Any]]) -> Handle:
+        whole = context.both or context
+        asked = {each[0]: rank for rank, each in enumerate(shares) if each[0] != UNDEFINED}
+        if len(asked) > 1:
+            given = [
+                f"{rank_name(context, rank)} gave {SPLIT_TYPES[each]}"
+                for each, rank in asked.items()
+            ]
+            raise disagreement("Split_type", ", but ".join(given))
+        hosts = whole.roster.hosts()
+        if COMM_TYPE_HW_UNGUIDED in asked and len(set(hosts)) == 1:
+            return handle_on(None, kind)  # it must give fewer ranks than there were
+        first_on = {host: rank for rank, host in reversed(list(enumerate(hosts)))}
+        places = [
+            (first_on[host] if takes_part else UNDEFINED, order)
+            for host, (_, order, takes_part) in zip(hosts, shares, strict=True)
+        ]
+        return handle_on(divide(context, seed, places), kind)
+
+    return gathering(context, "Split_type", tag, share, build)
+
+
+def rank_name(context: Context, contributor: int) -> str:
+    """Words for the rank that made a contribution."""
+    whole = context.both or context
+    if contributor in whole.own_group:
+        return f"rank {contributor - whole.own_group.start}"
+    return f"remote rank {contributor - whole.other_group.start}"
+
+
+def ranks_in(context: Context, group: Any, what: str) -> list[int]:
+    """The ranks in ``context`` of the members of ``group``, which must all have one."""
+    ranks = positions(members_of(group, what), context.roster.members)
+    if UNDEFINED in ranks:
+        raise ArgumentValueError(
+            f"{what} has a member (its rank {ranks.index(UNDEFINED)}) that is not in the "
+            "communicator; give a part of comm.group",
+            ErrorClass.GROUP,
+        )
+    return ranks
+
+
+def create(context: Context, group: Any, tag: Tag, kind: type[Handle]) -> Made[Handle]:
+    """``Comm.Create``. A rank contributes words for its group, its size and its own place in it."""
+
+    def share(seed: int) -> list[Any]:
+        ranks = ranks_in(context, group, f"{call_on('Create', context)}: group")
+        place = ranks.index(context.rank) if context.rank in ranks else UNDEFINED
+        return [brief(ranks), len(ranks), place]
+
+    def build(seed: int, shares: list[list[Any]]) -> Handle:
+        if context.both is None:
+            check_groups(shares)
+        else:
+            check_sides(context, "Create", lambda rank: f"the group {shares[rank][0]}")
+        colours: dict[str, int] = {}
+        places = []
+        for words, _, place in shares:
+            colour = 0 if context.both else colours.setdefault(words, len(colours))
+            places.append((UNDEFINED if place == UNDEFINED else colour, place))
+        return handle_on(divide(context, seed, places), kind)
+
+    return gathering(context, "Create", tag, share, build)
+
+
+def check_groups(shares: list[list[Any]]) -> None:
+    """Raise unless every member of every group that was given to ``Create`` gave that group."""
+    present = Counter(words for words, _, place in shares if place != UNDEFINED)
+    for rank, (words, size, _) in enumerate(shares):
+        if present[words] != size:
+            others = {each[0]: other for other, each in reversed(list(enumerate(shares)))}
+            del others[words]
+            examples = sorted((other, group) for group, other in others.items())[:3]
+            raise disagreement(
+                "Create",
+                f"rank {rank} gave the group {words}, but only {present[words]} of its members "
+                f"did ({'; '.join(f'rank {other} gave {group}' for other, group in examples)}); "
+                "groups must be the same or share no rank",
+            )
+
+
+def check_sides(context: Context, name: str, argument_of: Callable[[int], str]) -> None:
+    """Raise unless, in each group of an intercommunicator, all ranks gave the same argument."""
+    assert context.both is not None
+    for side in (context.both.own_group, context.both.other_group):
+        for rank in side:
+            if argument_of(rank) != argument_of(side[0]):
+                raise disagreement(
+                    name,
+                    f"{rank_name(context, side[0])} gave {argument_of(side[0])}, but "
+                    f"{rank_name(context, rank)} gave {argument_of(rank)}",
+                )
+
+
+def create_group(
+    context: Context, name: str, group: Any, tag: Tag, info: Any, kind: type[Handle]
+) -> Made[Handle]:
+    """``Intracomm.Create_group``. Without a valid group there is nobody to tell of an error."""
+    call = call_on(name, context)
+    with checking_groups(context):
+        ranks = ranks_in(context, group, f"{call}: group")
+    members, refused = processes_at(context, ranks), refused_groups(context)
+    belongs = context.rank in ranks
+
+    def check() -> tuple[str, dict[str, str]]:
+        return f"the group {brief(ranks)}{refused}", hints_of(info, f"{call}: info")
+
+    def build(seed: int, hints: dict[str, str]) -> Handle:
+        made = offspring(context, derive_id(seed), members, None, hints) if belongs else None
+        return handle_on(made, kind)
+
+    place = meeting(context, name, members if belongs else [context.owner.process])
+    return agreeing(place, name, tag, check, build, "Create_group", context)

@@ -1,0 +1,226 @@
+"""The constructors that arrange ranks in a grid or a graph. Ranks are never reordered."""
+
+import asyncio
+import math
+from typing import Any
+
+from aiompi._util.arguments import brief, flag
+from aiompi.comm.block_collectives import CommBlocks
+from aiompi.comm.constructors import (
+    Handle,
+    Made,
+    Tag,
+    agreeing,
+    announce_cancelled,
+    call_on,
+    disagreement,
+    gathering,
+    handle_on,
+    offspring,
+    processes_at,
+)
+from aiompi.comm.info import hints_of
+from aiompi.comm.phases import Phases
+from aiompi.comm.topology.cartesian import Grid, checked_grid, flags_of
+from aiompi.comm.topology.graph import (
+    DistributedGraph,
+    Edge,
+    Graph,
+    Weights,
+    checked_edges,
+    checked_graph,
+    checked_neighbours,
+    checked_weights,
+    edge_sum,
+    unmatched_edge,
+)
+from aiompi.core.context import Context, derive_id
+from aiompi.errors import ArgumentValueError
+
+LISTED_DEGREE = 32
+"""A rank with no more neighbours than this shows them to all, so that an error can name an edge."""
+SUM_MASK = (1 << 63) - 1
+
+
+def first_ranks(context: Context, seed: int, count: int, topology: Grid | Graph) -> Context:
+    """A context of the first ``count`` ranks, of which this is one."""
+    members = context.roster.members
+    kept = members if count == context.size else members[:count]
+    return offspring(context, derive_id(seed), kept, topology=topology)
+
+
+def create_cart(
+    context: Context, dims: Any, periods: Any, reorder: Any, tag: Tag, kind: type[Handle]
+) -> Made[Handle]:
+    """``Intracomm.Create_cart``."""
+    call = call_on("Create_cart", context)
+
+    def check() -> tuple[str, Grid]:
+        flag(reorder, f"{call}: reorder")
+        grid = Grid(*checked_grid(call, dims, periods, context.size), context.rank)
+        return f"dims={brief(grid.dims)}, periods={brief(grid.periods)}", grid
+
+    def build(seed: int, grid: Grid) -> Handle:
+        count = math.prod(grid.dims)
+        return handle_on(
+            first_ranks(context, seed, count, grid) if context.rank < count else None, kind
+        )
+
+    return agreeing(context, "Create_cart", tag, check, build)
+
+
+def sub(
+    context: Context, grid: Grid, remain_dims: Any, tag: Tag, kind: type[Handle]
+) -> Made[Handle]:
+    """``Cartcomm.Sub``."""
+
+    def check() -> tuple[str, list[bool]]:
+        remain = flags_of(remain_dims, len(grid.dims), f"{call_on('Sub', context)}: remain_dims")
+        return f"remain_dims={brief(remain)}", remain
+
+    def build(seed: int, remain: list[bool]) -> Handle:
+        ranks, part = grid.slice(remain)
+        members = processes_at(context, ranks)
+        return handle_on(
+            offspring(context, derive_id(seed, ranks[0]), members, topology=part), kind
+        )
+
+    return agreeing(context, "Sub", tag, check, build)
+
+
+def create_graph(
+    context: Context, index: Any, edges: Any, reorder: Any, tag: Tag, kind: type[Handle]
+) -> Made[Handle]:
+    """``Intracomm.Create_graph``."""
+    call = call_on("Create_graph", context)
+
+    def check() -> tuple[str, tuple[list[int], list[int]]]:
+        flag(reorder, f"{call}: reorder")
+        graph = checked_graph(call, index, edges, context.size)
+        return f"index={brief(graph[0])}, edges={brief(graph[1])}", graph
+
+    def build(seed: int, graph: tuple[list[int], list[int]]) -> Handle:
+        count = len(graph[0])
+        if context.rank >= count:
+            return handle_on(None, kind)
+        return handle_on(first_ranks(context, seed, count, Graph(*graph, context.rank)), kind)
+
+    return agreeing(context, "Create_graph", tag, check, build)
+
+
+def weighting(weights: Weights, edges: int) -> bool | None:
+    """Whether a rank says that the graph has weights. With no edges, it need not say."""
+    return True if weights is not None else False if edges else None
+
+
+def is_weighted(name: str, votes: list[bool | None]) -> bool:
+    """Whether the graph has weights, given each rank's `weighting`."""
+    if True in votes and False in votes:
+        raise disagreement(
+            name,
+            f"rank {votes.index(True)} gave weights, but rank {votes.index(False)} gave edges "
+            "without any",
+        )
+    return True in votes
+
+
+def create_adjacent(
+    context: Context,
+    neighbours: tuple[Any, Any],
+    weights: tuple[Any, Any],
+    info: Any,
+    reorder: Any,
+    tag: Tag,
+    kind: type[Handle],
+) -> Made[Handle]:
+    """``Intracomm.Create_dist_graph_adjacent``, given pairs for sources and destinations.
+
+    Each edge is counted in by its start and out by its end, so over all ranks the sum is zero.
+    """
+    name = "Create_dist_graph_adjacent"
+    call, rank = call_on(name, context), context.rank
+    checked: list[tuple[DistributedGraph, dict[str, str]]] = []
+
+    def share(seed: int) -> list[Any]:
+        flag(reorder, f"{call}: reorder")
+        sources = checked_neighbours(neighbours[0], context.size, f"{call}: sources")
+        destinations = checked_neighbours(neighbours[1], context.size, f"{call}: destinations")
+        inward = checked_weights(weights[0], len(sources), f"{call}: sourceweights")
+        outward = checked_weights(weights[1], len(destinations), f"{call}: destweights")
+        votes = {weighting(inward, len(sources)), weighting(outward, len(destinations))} - {None}
+        if len(votes) > 1:
+            raise ArgumentValueError(
+                f"{call}: sourceweights is {inward} and destweights is {outward}; "
+                "give both or neither"
+            )
+        graph = DistributedGraph(sources, destinations, (inward or [], outward or []))
+        checked.append((graph, hints_of(info, f"{call}: info")))
+        balance = edge_sum((rank, end) for end in destinations)
+        balance -= edge_sum((start, rank) for start in sources)
+        lists = [sources, destinations] if len(sources + destinations) <= LISTED_DEGREE else None
+        return [next(iter(votes), None), balance & SUM_MASK, lists]
+
+    def build(seed: int, shares: list[list[Any]]) -> Handle:
+        votes, balances, lists = (list(column) for column in zip(*shares, strict=True))
+        if sum(balances) & SUM_MASK:
+            raise disagreement(name, unmatched_edge(lists))
+        graph, hints = checked[0]
+        if not is_weighted(name, votes):
+            graph = graph._replace(weights=None)
+        members = context.roster.members
+        return handle_on(offspring(context, derive_id(seed), members, None, hints, graph), kind)
+
+    return gathering(context, name, tag, share, build)
+
+
+def create_dist_graph(
+    context: Context,
+    description: tuple[Any, Any, Any],
+    weights: Any,
+    info: Any,
+    reorder: Any,
+    tag: Tag,
+    kind: type[Handle],
+) -> Made[Handle]:
+    """``Intracomm.Create_dist_graph``, given its sources, degrees and destinations.
+
+    An all-to-all takes each edge to its two ends, so that no rank holds the whole graph.
+    """
+    name = "Create_dist_graph"
+    call = call_on(name, context)
+    hints: dict[str, str] = {}
+    parcels: list[list[list[int]]] = [[] for _ in range(context.size)]
+
+    def share(seed: int) -> bool | None:
+        flag(reorder, f"{call}: reorder")
+        hints.update(hints_of(info, f"{call}: info"))
+        edges: list[Edge] = checked_edges(call, *description, context.size)
+        given = checked_weights(weights, len(edges), f"{call}: weights")
+        for edge, weight in zip(edges, given or [1] * len(edges), strict=True):
+            for end in set(edge):
+                parcels[end].append([*edge, weight])
+        return weighting(given, len(edges))
+
+    agreement = gathering(
+        context, name, tag, share, lambda seed, votes: (derive_id(seed), is_weighted(name, votes))
+    )
+    exchange = handle_on(context, CommBlocks).alltoall(parcels, tag=tag)
+
+    async def body() -> Handle:
+        identifier, weighted = await agreement
+        try:
+            edges = [edge for parcel in await exchange for edge in parcel]
+        except (asyncio.CancelledError, GeneratorExit):
+            announce_cancelled(context, identifier)
+            raise
+        inward = [edge for edge in edges if edge[1] == context.rank]
+        outward = [edge for edge in edges if edge[0] == context.rank]
+        graph = DistributedGraph(
+            [start for start, _, _ in inward],
+            [end for _, end, _ in outward],
+            ([edge[2] for edge in inward], [edge[2] for edge in outward]) if weighted else None,
+        )
+        members = context.roster.members
+        return handle_on(offspring(context, identifier, members, None, hints, graph), kind)
+
+    return Phases(context, body, agreement, exchange)

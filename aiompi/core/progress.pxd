@@ -1,0 +1,52 @@
+cimport cython
+from cpython cimport time
+
+from aiompi.core.matching cimport Envelope
+from aiompi.leaf cimport threads
+from aiompi.transports.table cimport Transport
+
+cdef int POLL_CONTROL, POLL_IN, POLL_OUT, QUICK_POLLS
+cdef double TURN_BUDGET, LONGEST_TURN, CONTROL_INTERVAL, YIELD_AFTER, LOST_CORE, SHY_TIME
+cdef double BULK_TIME, SIMULATED_CALL_TIME
+
+
+cdef class Completable(Envelope):
+    cdef public bint done
+
+
+@cython.final
+cdef class ProgressEngine:
+    cdef public object clock, on_error, loop, context, tracer
+    cdef public object find_loop
+    cdef public list transports, chores, jobs, alarms
+    cdef public unsigned long thread
+    cdef public long long started, woken
+    cdef object alarm_order, task, timer
+    cdef list descriptors
+    cdef Completable wanted
+    cdef double max_spin, spin, turn_end, latest_turn_end, last_control, last_work, shy_until
+    cdef double last_slice
+    cdef bint crowded, awake, polling, inline_pays
+    cdef public bint just_resumed
+
+    cpdef double now(self) except? -1
+    cpdef object add_job(self, object job)
+    cpdef bint poll(self, int what) except -1
+    @cython.locals(transport=Transport)
+    cdef bint _poll_until_work(self, int what, int tries) except -1
+    cpdef bint run_jobs(self) except -1
+    cdef bint _do_chores(self) except -1
+    @cython.locals(now=double)
+    cpdef object poll_now(self)
+    cdef bint has_time(self, double now) except -1
+    cdef bint may_go_on(self) noexcept
+    cpdef bint must_yield(self) except -1
+    @cython.locals(now=double, idle_since=double, lent=double, tries=int)
+    cdef bint finish_inline(self, Completable operation) except -1
+    @cython.locals(after=double)
+    cdef double _yield_core(self, double now) except? -2
+    cpdef object wake(self)
+    @cython.locals(now=double, end=double)
+    cdef bint _take_turn(self) except -1
+    @cython.locals(transport=Transport)
+    cdef bint _fall_asleep(self) except -1

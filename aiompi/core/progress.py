@@ -1,0 +1,352 @@
+"""The progress engine: one synchronous `poll`, and the task that calls it when nobody else does.
+
+The task exists only while the rank is awake. After some idle time it arms every transport and
+ends; a descriptor, an alarm or a new operation starts the next one. An awaited operation polls
+inline first, within a time budget that all tasks share and that each loop turn renews.
+"""
+
+import asyncio
+import contextvars
+import heapq
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from aiompi.core.matching import Envelope
+from aiompi.leaf import threads
+from aiompi.transports.table import POLL_CONTROL, POLL_IN, POLL_OUT, Transport
+
+FINISHED_JOB, WORKED, IDLE = 0, 1, 2
+Job = Callable[[], int]
+"""Does one slice of long work, and answers with one of the three values above."""
+
+TURN_BUDGET = 500e-6
+"""A turn of the loop costs some 15 µs on each rank, and its peer waits for that too."""
+LONGEST_TURN = 2e-3
+"""A turn's budget, with the time that was yielded to other ranks."""
+SIMULATED_CALL_TIME = 3e-6
+"""What a call takes from the budget in a simulation, whose clock stands still within a turn."""
+CONTROL_INTERVAL = 50e-6
+"""How often a loop on ``Test`` pays for the system calls that the event loop would have made."""
+YIELD_AFTER = 20e-6
+"""A wait this long may mean that the peer needs this very core."""
+LOST_CORE = 1.5e-3
+"""A yield this long went to a process that computes. A sleeper gets the core back much sooner."""
+SHY_TIME = 0.05
+BULK_TIME = 0.02
+"""For this long after a slice of its own, a crowded rank puts a lost core down to its peers'."""
+QUICK_POLLS = 8
+"""Idle polls between two looks at the clock, which costs as much as one of them."""
+
+
+class Completable(Envelope):
+    """What the engine needs to know of an operation."""
+
+    done: bool
+
+
+class ProgressEngine:
+    """Drives one rank's transports, long jobs and alarms."""
+
+    def __init__(self, clock: Callable[[], float] | None, spin: float, crowded: bool) -> None:
+        self.clock = clock
+        self.max_spin = self.spin = spin
+        self.crowded = crowded
+        self.transports: list[Transport] = []
+        self.chores: list[Callable[[], None]] = []
+        """Called from each poll that has ``POLL_CONTROL``."""
+        self.jobs: list[Job] = []
+        self.alarms: list[tuple[float, int, Callable[[], None]]] = []
+        self.alarm_order = itertools.count()
+        self.on_error: Callable[[Exception], None] | None = None
+        self.tracer: Callable[[Any], None] | None = None
+        """Is shown each new operation. While it is set, no path may do without an operation."""
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.find_loop: Callable[[], None] | None = None
+        """Set while the loop that it served has ended, and until the next `detach`."""
+        self.context = contextvars.copy_context()
+        self.thread = 0
+        self.descriptors: list[int] = []
+        self.task: asyncio.Task[None] | None = None
+        self.timer: asyncio.TimerHandle | None = None
+        self.awake = False
+        self.polling = False
+        self.inline_pays = True
+        self.just_resumed = False
+        self.wanted: Completable | None = None
+        """What is being polled for inline. A message left in its ring needs no private copy."""
+        self.started = 0
+        self.woken = 0
+        self.turn_end = self.latest_turn_end = 0.0
+        self.last_control = 0.0
+        self.last_work = 0.0
+        self.last_slice = -BULK_TIME
+        self.shy_until = 0.0
+
+    def now(self) -> float:
+        """The time by ``clock``, or without one by the system's monotonic clock."""
+        return time.monotonic() if self.clock is None else self.clock()
+
+    def attach(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Serve ``loop``, which runs in this thread."""
+        self.loop = loop
+        self.thread = threads.get_ident()
+        for transport in self.transports:
+            self.watch(transport.fileno())
+        self.wake()
+
+    def watch(self, descriptor: int | None) -> None:
+        """Poll whenever ``descriptor`` is readable, until `detach`."""
+        if self.loop is not None and descriptor is not None:
+            self.loop.add_reader(descriptor, self._on_signal)
+            self.descriptors.append(descriptor)
+
+    def detach(self) -> None:
+        """Let go of the loop, which may be closed by now. `poll` still works."""
+        loop, self.loop, self.find_loop = self.loop, None, None
+        if loop is not None and not loop.is_closed():
+            for descriptor in self.descriptors:
+                loop.remove_reader(descriptor)
+            if self.timer is not None:
+                self.timer.cancel()
+            if self.task is not None:
+                self.task.cancel()
+        elif self.task is not None:
+            # A message can start it after asyncio.run has cancelled every task. It holds no work.
+            orphan: Any = self.task
+            orphan._log_destroy_pending = False
+            orphan.get_coro().close()
+        self.descriptors = []
+        self.task = self.timer = None
+        self.awake = False
+        self.thread = 0
+        self.turn_end = 0
+
+    def add_job(self, job: Job) -> None:
+        """Call ``job`` from every poll until it has finished."""
+        self.jobs.append(job)
+        self.wake()
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> None:
+        """Call back from a poll, no sooner than ``delay`` seconds from now."""
+        heapq.heappush(self.alarms, (self.now() + delay, next(self.alarm_order), callback))
+        self.wake()
+
+    def call_when_woken(self, callback: Callable[[], None]) -> None:
+        """Call back from the next poll that happens anyway. A rank that sleeps goes on sleeping."""
+        heapq.heappush(self.alarms, (self.now(), next(self.alarm_order), callback))
+
+    def poll(self, what: int) -> bool:
+        """Advance everything by a bounded amount, and say whether anything moved."""
+        return self._poll_until_work(what, 1)
+
+    def _poll_until_work(self, what: int, tries: int) -> bool:
+        if self.polling:
+            return False
+        self.polling = True
+        worked = False
+        try:
+            while tries and not worked:
+                tries -= 1
+                for transport in self.transports:
+                    if (what & POLL_CONTROL or not transport.resting) and transport.poll(what):
+                        worked = True
+                if self.jobs and self.run_jobs():
+                    worked = True
+            if what & POLL_CONTROL and self._do_chores():
+                worked = True
+        except Exception as error:
+            if self.on_error is None:
+                raise
+            self.on_error(error)
+        finally:
+            self.polling = False
+        return worked
+
+    def run_jobs(self) -> bool:
+        """Do one slice, of the next job that can work, however many jobs there are."""
+        for _ in range(len(self.jobs)):
+            job = self.jobs[0]
+            del self.jobs[0]
+            outcome = job()
+            if outcome != FINISHED_JOB:
+                self.jobs.append(job)
+            if outcome != IDLE:
+                if self.crowded:
+                    self.last_slice = self.now()
+                return True
+        return False
+
+    def _do_chores(self) -> bool:
+        for chore in self.chores:
+            chore()
+        due = []
+        now = self.now()
+        while self.alarms and self.alarms[0][0] <= now:
+            due.append(heapq.heappop(self.alarms)[2])
+        for callback in due:
+            callback()
+        return bool(due)
+
+    def poll_now(self) -> None:
+        """Poll once for a caller that may never let the event loop run."""
+        now = self.now()
+        what = POLL_IN | POLL_OUT
+        if not 0 < now - self.last_control < CONTROL_INTERVAL:
+            self.last_control = now
+            what |= POLL_CONTROL
+        if not self.poll(what) and self.crowded:
+            threads.sched_yield()
+        self.wake()
+
+    def has_time(self, now: float) -> bool:
+        """Whether this loop turn's budget lasts. After False the caller's task must yield."""
+        if self.turn_end == 0:
+            self.turn_end = now + TURN_BUDGET
+            self.latest_turn_end = now + LONGEST_TURN
+            self.wake()
+        elif self.clock is not None:
+            self.turn_end -= SIMULATED_CALL_TIME
+        return now <= self.turn_end
+
+    def may_go_on(self) -> bool:
+        """Whether a task whose operation is done may go on past the budget.
+
+        One that has just waited may, once. Or each of many tasks would yield twice for a reply.
+        """
+        allowed, self.just_resumed = self.just_resumed, False
+        return allowed
+
+    def must_yield(self) -> bool:
+        """Whether a call that has nothing to wait for must let the event loop run."""
+        return not (self.has_time(self.now()) or self.may_go_on())
+
+    async def yield_if_due(self) -> None:
+        """Let the event loop run, if this turn's budget is used up."""
+        if self.must_yield():
+            await asyncio.sleep(0)
+            self.just_resumed = True
+
+    def finish_inline(self, operation: Completable) -> bool:
+        """Poll for ``operation`` while that pays. False means that its task must yield."""
+        now = self.now()
+        if not self.has_time(now):
+            return operation.done and self.may_go_on()
+        if operation.done or not self.inline_pays or now < self.shy_until or self.spin == 0:
+            return operation.done
+        woken = self.woken
+        idle_since = now
+        tries = 1 if self.crowded else QUICK_POLLS
+        while True:
+            self.wanted = operation
+            try:
+                worked = self._poll_until_work(POLL_IN | POLL_OUT, tries)
+            finally:
+                self.wanted = None
+            if operation.done:
+                return True
+            now = self.now()
+            if worked:
+                idle_since = now
+            if now > self.turn_end or self.woken != woken or now - idle_since > self.spin:
+                return False
+            polite = self.crowded or now - idle_since > YIELD_AFTER
+            if polite and not worked:
+                lent = self._yield_core(now)
+                if lent < 0:
+                    return False
+                idle_since += lent
+
+    def _yield_core(self, now: float) -> float:
+        """Return the time that went to other ranks, and so was not ours; or -1 to stop polling."""
+        threads.sched_yield()
+        after = self.now()
+        if after - now >= LOST_CORE and after - self.last_slice > BULK_TIME:
+            self.shy_until = after + SHY_TIME
+            return -1
+        if not self.crowded:
+            return 0
+        if self.turn_end:
+            self.turn_end = min(self.turn_end + after - now, self.latest_turn_end)
+        return after - now if after - now > YIELD_AFTER else 0  # a short one was our own call
+
+    def wake(self) -> None:
+        """Make sure that the task is running."""
+        if not self.awake:
+            if self.loop is not None:
+                self._start_task()
+            elif self.find_loop is not None:
+                self.find_loop()
+
+    def _start_task(self) -> None:
+        self.awake = True
+        for transport in self.transports:
+            transport.disarm()
+        # Not create_task: an eager task factory would start polling inside our caller.
+        self.task = asyncio.Task(
+            self._run(), loop=self.loop, name="aiompi progress", context=self.context
+        )
+        self.task.add_done_callback(self._on_task_done)
+
+    def _on_task_done(self, task: "asyncio.Task[None]") -> None:
+        # A program that cancels all tasks to shut down still has sends to flush.
+        if task is self.task and self.awake and not self._fall_asleep():
+            self.awake = False
+            self.wake()
+
+    def _on_signal(self) -> None:
+        if not self.awake:
+            # Polling for longer would have caught a signal that came this soon.
+            soon = self.now() - self.last_work < 4 * self.max_spin
+            self.spin = self.max_spin if soon else max(self.spin / 2, self.max_spin / 8)
+        self.poll(POLL_IN | POLL_OUT | POLL_CONTROL)
+        self.wake()
+
+    async def _run(self) -> None:
+        self.last_work = self.now()
+        while self._take_turn():
+            await asyncio.sleep(0)
+
+    def _take_turn(self) -> bool:
+        used_inline = self.turn_end != 0
+        self.turn_end = 0
+        self.just_resumed = False
+        now = self.now()
+        what = POLL_IN | POLL_OUT
+        if self.alarms and self.alarms[0][0] <= now:
+            what |= POLL_CONTROL
+        end, woken = now + TURN_BUDGET, self.woken
+        worked = False
+        while self.poll(what):
+            worked = True
+            what = POLL_IN | POLL_OUT
+            now = self.now()
+            if self.woken != woken or now > end:
+                break
+        if worked or used_inline:
+            self.last_work = now
+            return True
+        tired = now - self.last_work >= self.spin or now < self.shy_until
+        if tired and self._fall_asleep():
+            return False
+        if self.spin and (self.crowded or now - self.last_work > YIELD_AFTER):
+            self.last_work += max(0.0, self._yield_core(now))
+        return True
+
+    def _fall_asleep(self) -> bool:
+        if self.jobs or self.loop is None:
+            return False
+        for transport in self.transports:
+            if not transport.arm():
+                return False
+        if self.timer is not None:
+            self.timer.cancel()
+            self.timer = None
+        if self.alarms:
+            delay = max(0.0, self.alarms[0][0] - self.now())
+            self.timer = self.loop.call_later(delay, self.wake)
+        self.awake = False
+        self.turn_end = 0
+        self.task = None
+        return True

@@ -1,0 +1,16 @@
+cimport cython
+
+from aiompi.core.operation cimport Operation
+
+
+cdef class WaitSet(Operation):
+    cdef Py_ssize_t needed
+    cdef bint impatient
+    cdef list operations
+
+    @cython.locals(operation=Operation)
+    cdef object _enlist(self, list operations)
+    @cython.locals(lost=bint)
+    cpdef object child_finished(self, Operation child)
+    @cython.locals(operation=Operation)
+    cdef object _open(self)

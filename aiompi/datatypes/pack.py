@@ -1,0 +1,82 @@
+"""`Datatype.Pack` and its relatives. Nothing is written unless all of it can be."""
+
+from typing import Any
+
+from aiompi._util.arguments import at_least
+from aiompi.datatypes import external32
+from aiompi.datatypes.arrays import native
+from aiompi.datatypes.buffers import Buffer, parse_common
+from aiompi.datatypes.datatype import Datatype
+from aiompi.datatypes.predefined import BYTE
+from aiompi.datatypes.specs import SpecMemory, is_number, parse_spec
+from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
+
+
+def transfer(name: str, datatype: Datatype, items: Any, packed: Any, position: Any) -> int:
+    """Move between ``items`` and ``packed`` from ``position`` on. Return where that ended."""
+    if name == "Pack" and type(position) is int:
+        # Between plain arrays, the checks below would take as long as copying 100 KiB.
+        source, target = parse_common([items, datatype], False), Buffer.__new__(Buffer)
+        if source is not None and target.parse_plain(packed, True):
+            end = position + source.size
+            if position >= 0 and end <= target.size and not source.overlaps(target):
+                source.read_into(0, target, position, source.size)
+                return end
+    unpacking, external = name.startswith("Unpack"), name.endswith("_external")
+    try:
+        data = _items(datatype, items, unpacking)
+        signature = datatype._definition.typemap.signature
+        nbytes = data.size
+        if external and nbytes:
+            nbytes = nbytes // signature.size * signature.external_size
+        start = at_least(0, position, "the position", ErrorClass.ARG)
+        stream = _stream(packed, start, nbytes, not unpacking)
+        source, target = (stream, data) if unpacking else (data, stream)
+        if source.overlaps(target):
+            source = _private(source)
+        if external:
+            (external32.decode if unpacking else external32.encode)(signature, source, target)
+        else:
+            source.read_into(0, target, 0, nbytes)
+    except MPIError as error:
+        error.args = (f"{name}: {error}",)
+        raise
+    return start + nbytes
+
+
+def _items(datatype: Datatype, spec: Any, writable: bool) -> Buffer:
+    datatype._ready()
+    if isinstance(spec, list | tuple):
+        if len(spec) != 2 or is_number(spec[0]):
+            raise ArgumentValueError("give the items as buf or [buf, count]", ErrorClass.BUFFER)
+        return native(parse_spec([*spec, datatype], writable))
+    buffer = parse_common([spec, datatype], writable)
+    if buffer is None:
+        room = SpecMemory(spec, writable)
+        nbytes, extent = room.array.nbytes, datatype.extent
+        count = nbytes // extent if 0 < extent <= nbytes else room.count(datatype)
+        buffer = native(room.take(0, count, datatype))
+    return buffer
+
+
+def _stream(spec: Any, start: int, nbytes: int, writable: bool) -> Buffer:
+    if isinstance(spec, list | tuple):
+        raise ArgumentValueError(
+            "give the packed buffer alone, without a count or a datatype", ErrorClass.BUFFER
+        )
+    whole = parse_spec([spec, BYTE], writable)
+    if start + nbytes > whole.size:
+        raise ArgumentValueError(
+            f"the items take {nbytes} bytes from position {start} on, but the packed buffer has "
+            f"{whole.size}",
+            ErrorClass.TRUNCATE,
+        )
+    return whole.window(start, nbytes, whole.element)
+
+
+def _private(buffer: Buffer) -> Buffer:
+    copy = Buffer()
+    copy.allocate(buffer.size)
+    copy.size = buffer.size
+    buffer.read_into(0, copy, 0, buffer.size)
+    return copy

@@ -1,0 +1,1 @@
+"""Stall reports and traces."""

@@ -1,0 +1,161 @@
+"""Finds the user's line behind a task or an operation, for stall reports and traces.
+
+A call that is handed to ``gather`` or ``create_task`` runs in a task with none of the user's code.
+Its line is where another task waits for that one.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from types import FrameType
+from typing import Any
+
+from aiompi.core.call_site import PACKAGE, Site
+from aiompi.core.operation import Operation, Waiter
+
+MACHINERY = (
+    *(PACKAGE + os.sep, "aiompi/"),
+    *(os.path.dirname(asyncio.__file__) + os.sep, contextlib.__file__),
+)
+ASYNC_CODE = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+OWN_NAMES = ("aiompi", "Pool: ")
+"""How the names of our own tasks and threads begin."""
+POOL_TASK, POOL_THREAD = "Pool: task", "aiompi.Pool"
+IDLE_EXECUTOR = ("concurrent.futures.thread", "_worker")
+
+
+def running_site() -> Site | None:
+    """The line on whose behalf the current task runs; `None` in a callback of the loop."""
+    site = None
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if site is None and not frame.f_code.co_filename.startswith(MACHINERY):
+            site = frame.f_code, frame.f_lasti
+        # A line with no coroutine round it is the one that runs the loop.
+        if site is not None and frame.f_code.co_flags & ASYNC_CODE:
+            return site
+        frame = frame.f_back
+    task = asyncio._get_running_loop() and asyncio.current_task()
+    return site_behind(task) if task else None
+
+
+def thread_sites() -> Iterator[Site]:
+    """The innermost line of the user's in each other thread that has one."""
+    for thread, top in sys._current_frames().items():
+        if thread != threading.get_ident():
+            frames = (frame for frame, _ in traceback.walk_stack(top) if _is_users(frame))
+            yield from ((frame.f_code, frame.f_lasti) for frame in islice(frames, 1))
+
+
+def _is_users(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return not (
+        package in sys.stdlib_module_names or frame.f_code.co_filename.startswith(MACHINERY)
+    )
+
+
+def suspended_site(task: asyncio.Task[Any]) -> Site | None:
+    """The innermost line of the user's in ``task`` itself."""
+    site = None
+    coroutine: object = task.get_coro()
+    while frame := getattr(coroutine, "cr_frame", None):
+        if not frame.f_code.co_filename.startswith(MACHINERY):
+            site = frame.f_code, frame.f_lasti
+        coroutine = getattr(coroutine, "cr_await", None)
+    return site
+
+
+def site_behind(task: asyncio.Task[Any]) -> Site | None:
+    """The user's line in ``task``, or else in the nearest task that waits for it."""
+    futures: list[asyncio.Future[Any]] = [task]
+    for future in futures:
+        if isinstance(future, asyncio.Task) and (site := suspended_site(future)):
+            return site
+        futures.extend(each for each in _woken_by(future) if each not in futures)
+    return None
+
+
+def _woken_by(future: asyncio.Future[Any]) -> Iterator[asyncio.Future[Any]]:
+    """asyncio keeps no record of who awaits whom, except inside a future's callbacks."""
+    for callback, _ in future._callbacks or ():
+        owner = getattr(callback, "__self__", None)
+        held = [getattr(owner, "_parent_task", owner)]  # a task's own wake-up, or a TaskGroup's
+        if isinstance(callback, partial):  # wait_for
+            held += callback.args
+        elif inspect.isfunction(callback):  # gather, wait and shield
+            with contextlib.suppress(ValueError):  # an empty cell
+                held += [cell.cell_contents for cell in callback.__closure__ or ()]
+        yield from (each for each in held if isinstance(each, asyncio.Future))
+
+
+def origin_of(operation: Operation) -> Site | asyncio.Task[Any] | None:
+    """Where it was started, or the task that awaits it or a larger one that it is a part of."""
+    started: Site | None = operation.site
+    if started is not None:
+        return started
+    for owner in _watchers_of(operation):
+        if isinstance(owner, Operation):
+            return origin_of(owner)
+        if isinstance(owner, asyncio.Task):
+            return owner
+    return None
+
+
+def _watchers_of(operation: Operation) -> Iterator[Any]:
+    """The tasks, requests and larger operations that its end will wake."""
+    for watcher in [operation.watcher, *(operation.later_watchers or ())]:
+        function = watcher.func if isinstance(watcher, partial) else watcher
+        owner: Any = getattr(function, "__self__", watcher)
+        yield getattr(owner.callback, "__self__", None) if isinstance(owner, Waiter) else owner
+
+
+def waiting_for(operation: Operation) -> set[asyncio.Task[Any]]:
+    """The tasks that await ``operation``, or a request or task that waits for it."""
+    reached: list[Any] = [operation]
+    known = {id(operation)}
+    for each in reached:
+        if isinstance(each, Operation):
+            woken = [*_watchers_of(each), each.parent]
+        elif asyncio.isfuture(each):
+            # A task group's parent waits for its tasks only once the block has ended.
+            groups = (getattr(callback, "__self__", None) for callback, _ in each._callbacks or ())
+            woken = [getattr(group, "_on_completed_fut", None) for group in groups]
+            woken += [f for f in _woken_by(each) if getattr(f, "_fut_waiter", each) is each]
+        else:
+            continue
+        reached += [other for other in woken if id(other) not in known]
+        known.update(map(id, woken))
+    return {each for each in reached if isinstance(each, asyncio.Task)}
+
+
+def is_users_task(task: asyncio.Task[Any]) -> bool:
+    """False for a task that aiompi has made, unless it runs the program's code."""
+    return not task.get_name().startswith(OWN_NAMES) or suspended_site(task) is not None
+
+
+def runs_users_code(thread: threading.Thread) -> bool:
+    """Whether a line of the user's is on its stack."""
+    top = sys._current_frames().get(thread.ident or 0)
+    return top is not None and any(_is_users(frame) for frame, _ in traceback.walk_stack(top))
+
+
+def has_other_threads() -> bool:
+    """Whether the program has a thread beside this one. One that waits for work does not count."""
+    frames = sys._current_frames()
+    for thread in threading.enumerate():
+        top = frames.get(thread.ident or 0)
+        if top is None or thread is threading.current_thread():
+            continue
+        if thread.name.startswith(OWN_NAMES):
+            if runs_users_code(thread):
+                return True
+        elif (top.f_globals.get("__name__"), top.f_code.co_name) != IDLE_EXECUTOR:
+            return True
+    return False

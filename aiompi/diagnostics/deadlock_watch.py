@@ -1,0 +1,200 @@
+"""Notices that the program has been blocked in the same calls for a while, and says so.
+
+Our launcher hears it from every rank and looks for a cycle. Under another, a rank can only find
+that it waits for itself or for ranks that have left. No message pays for any of this, and a rank in
+which nothing changes sets no timer.
+"""
+
+import asyncio
+import gc
+import logging
+import time
+from itertools import islice
+from typing import Any
+
+import uvloop
+
+from aiompi.bootstrap.base import Bootstrap
+from aiompi.core.constants import ANY_SOURCE
+from aiompi.core.operation import Operation
+from aiompi.core.rank import Rank
+from aiompi.diagnostics.callers import has_other_threads, is_users_task, waiting_for
+from aiompi.diagnostics.rank_report import (
+    MOST,
+    is_listener,
+    key_of,
+    need_of,
+    parts,
+    state_of,
+    whole_of,
+)
+from aiompi.diagnostics.stall_report import Blocked, explain, find_deadlock
+
+log = logging.getLogger("aiompi")
+
+INTERVAL = 8.0
+"""Between two looks at the pending operations. One that both find has waited long."""
+COMPUTING = 0.02
+"""The share of a core from which the program's other threads count as computing."""
+DIALS = 16
+"""The most ranks that one look calls, to learn whether they have left."""
+
+
+class DeadlockWatch:
+    """Serves one rank, from `start` to `stop`."""
+
+    def __init__(self, rank: Rank, launcher: Bootstrap) -> None:
+        self.rank = rank
+        self.launcher = launcher
+        self.timer: asyncio.TimerHandle | None = None
+        self.seen: set[int] = set()
+        """The keys of the sends and receives that the last look found."""
+        self.started = 0
+        self.others_time = 0.0
+        self.computing = self.sleeping = False
+        self.told: Blocked | None = None
+        self.server: Any = None
+        """One that takes calls on the loop, which it does without a task."""
+        self.other_wait: asyncio.Future[Any] | None = None
+
+    def start(self) -> None:
+        """Look soon, on the rank's present loop."""
+        self.stop()
+        self.launcher.on_question = self._on_question
+        self._look_later()
+
+    def stop(self) -> None:
+        """Look no more."""
+        if self.timer is not None:
+            self.timer.cancel()
+        self.timer = self.launcher.on_question = None
+        self._watch_future(None)
+
+    def _look_later(self) -> None:
+        if self.timer is None and (loop := self.rank.engine.loop) is not None:
+            self.timer = loop.call_later(INTERVAL, self._look)
+            self.others_time = time.process_time() - time.thread_time()
+
+    def _on_wake(self) -> None:
+        self.sleeping = False
+        self._look_later()
+
+    def _watch_future(self, future: "asyncio.Future[Any] | None") -> None:
+        if self.other_wait is not None:
+            self.other_wait.remove_done_callback(self._on_future)
+        self.other_wait = future
+        if future is not None:
+            future.add_done_callback(self._on_future)
+
+    def _on_future(self, future: "asyncio.Future[Any]") -> None:
+        self._watch_future(None)
+        self._look_later()
+
+    def _look(self) -> None:
+        engine, self.timer = self.rank.engine, None
+        if engine.loop is None:
+            return
+        active, self.started = engine.started != self.started, engine.started
+        # Going through very many operations would hold up a rank that is plainly at work.
+        found = list(islice(parts(self.rank), MOST if active else None))
+        if active and len(found) == MOST:
+            self._look_later()
+            return
+        used = time.process_time() - time.thread_time() - self.others_time
+        self.computing = used > COMPUTING * INTERVAL and has_other_threads()
+        blocked = self._find_blocked(found)
+        keys = {key_of(part) for part, _ in found}
+        changed, self.seen = keys != self.seen, keys
+        if blocked != self.told and self.launcher.finds_deadlocks:
+            self._tell(blocked, False)
+        elif blocked != self.told:
+            self._log_if_deadlocked(blocked)
+        if not self.launcher.brings_notices:
+            self._call_awaited(found, blocked)
+        if changed or self.computing or (blocked is not None and has_other_threads()):
+            self._look_later()  # nothing tells of a thread's end
+        elif not self.sleeping:
+            self.sleeping = True
+            engine.call_when_woken(self._on_wake)
+
+    def _find_blocked(self, found: list[tuple[Operation, int]]) -> Blocked | None:
+        """The calls that tasks have awaited since the look before, if there are any."""
+        rank = self.rank
+        if self.computing or any(peer.moving() for peer in rank.peers.values()):
+            return None  # a slow transfer looks like a wait to its sender
+        wholes: dict[Operation, list[tuple[Operation, int]]] = {}
+        for part, process in found:
+            wholes.setdefault(whole_of(part), []).append((part, process))
+        needs, held = [], set()
+        for whole, own in wholes.items():
+            if not all(key_of(part) in self.seen for part, _ in own):
+                continue
+            tasks = waiting_for(whole)
+            if is_listener(whole):
+                held |= tasks
+            elif (tasks or rank.office.leaving) and (need := need_of(rank, whole, own)):
+                held |= tasks
+                needs.append(need)
+        if not needs:
+            self._watch_future(None)
+            return None
+        return Blocked(sorted(needs), rank.office.leaving or self._has_nothing_else(held))
+
+    def _has_nothing_else(self, held: "set[asyncio.Task[Any]]") -> bool:
+        """Whether ``held`` are all the tasks of the program, and it has no thread or server."""
+        for task in asyncio.all_tasks(self.rank.engine.loop) - held:
+            if is_users_task(task):
+                # It may end, or come to wait for another task, without a call that wakes us.
+                waiter = task._fut_waiter  # type: ignore[attr-defined]
+                if isinstance(waiter, asyncio.Future):
+                    self._watch_future(waiter)
+                else:
+                    self._look_later()
+                return False
+        return not (has_other_threads() or (self.server and self.server.is_serving()))
+
+    def _tell(self, blocked: Blocked | None, asked: bool) -> None:
+        self.told = blocked
+        self.launcher.tell("blocked", blocked=blocked, asked=asked)
+
+    def _log_if_deadlocked(self, blocked: Blocked | None) -> None:
+        if self._is_deadlocked(blocked) and self._is_deadlocked(self._check_again()):
+            self.told, number = blocked, self.rank.identity.rank
+            lines = explain({number: state_of(self.rank)})
+            log.warning("deadlock: rank %d can't go on\n%s", number, "\n".join(lines))
+
+    def _is_deadlocked(self, blocked: Blocked | None) -> bool:
+        known = {} if blocked is None else {self.rank.identity.rank: blocked}
+        return bool(find_deadlock(known, self._gone(), self.rank.size))
+
+    def _gone(self) -> set[int]:
+        peers = (peer for peer in self.rank.peers.values() if peer.refusal is not None)
+        return {peer.identity.rank for peer in peers if peer.identity.job == self.rank.identity.job}
+
+    def _on_question(self) -> None:
+        if (loop := self.rank.engine.loop) is not None:
+            loop.call_soon(self._answer)
+
+    def _answer(self) -> None:
+        if self.rank.engine.loop is not None:
+            self._tell(self._check_again(), True)
+
+    def _check_again(self) -> Blocked | None:
+        """As things are now. Only a search of all objects finds a server, so it is left to here."""
+        kinds = (asyncio.AbstractServer, uvloop.loop.Server)  # type: ignore[attr-defined]
+        servers = (each for each in gc.get_objects() if issubclass(type(each), kinds))
+        self.server = next((each for each in servers if each.is_serving()), None)
+        return self._find_blocked(list(parts(self.rank)))
+
+    def _call_awaited(self, found: list[tuple[Operation, int]], blocked: Blocked | None) -> None:
+        """Without notices, only a connection can tell that a rank has left."""
+        rank, first = self.rank, self.rank.identity.job << 32
+        for process in {process for _, process in found} - {ANY_SOURCE}:
+            rank.office.watch(rank.peer(process))
+        for need in blocked.needs if blocked is not None else ():
+            if need.any_of:
+                senders = set(need.ranks or range(rank.size)) - {rank.identity.rank} - self._gone()
+                known = (rank.peers.get(first | number) for number in senders)
+                if not any(peer is not None and peer.vc is not None for peer in known):
+                    for number in sorted(senders)[:DIALS]:
+                        rank.office.watch(rank.peer(first | number))

@@ -1,0 +1,186 @@
+"""Says what a rank is waiting for, and where in the user's program."""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from aiompi.core.call_site import format_site
+from aiompi.core.constants import ANY_SOURCE, UNDEFINED
+from aiompi.core.operation import Operation
+from aiompi.core.rank import Rank
+from aiompi.core.receiving import PostedReceive
+from aiompi.core.sending import Send
+from aiompi.core.wire import NOTICE
+from aiompi.diagnostics.callers import origin_of, site_behind, suspended_site
+from aiompi.diagnostics.stall_report import (
+    CollectiveReport,
+    EnvelopeReport,
+    Need,
+    RankReport,
+    UnexpectedReport,
+    WaitReport,
+)
+from aiompi.recovery.state import AgreementWait
+
+MOST = 500
+"""The most different waits, and kinds of unmatched message, that a rank tells of."""
+MOST_SERIES = 50_000
+"""With more tags of collectives than this, a rank can't say which calls it has made."""
+LISTENER = "aiompi."
+"""How the name of a task begins that always has a receive pending, and so explains no stall."""
+ELSEWHERE = UNDEFINED
+"""In place of a rank of the world: a process of another job."""
+LOCKS = ("Lock", "Lock_all")
+"""These wait for whoever holds the lock, which may be any rank."""
+ROOTED = re.compile(r"i?(bcast|gatherv?|scatterv?|reduce)", re.IGNORECASE)
+"""The collectives in which a rank may wait for work or for results, as it does in a receive."""
+
+
+def state_of(rank: Rank) -> RankReport:
+    """A rank's own account, for `aiompi.diagnostics.stall_report.explain`."""
+    needs: dict[Operation, set[int]] = {}
+    for part, process in parts(rank):
+        if process != ANY_SOURCE:
+            needs.setdefault(whole_of(part), set()).add(in_world(rank, process))
+    waits = Counter(_wait_of(rank, each, needs.get(each, set())) for each in rank.pending())
+    strays = Counter(
+        EnvelopeReport(identifier, in_world(rank, message.inbox.process), message.tag)
+        for identifier, mailbox in rank.office.mailboxes.items()
+        if identifier % 2 == 0
+        for message in mailbox.unexpected.entries()
+    )
+    calls = [
+        (identifier, series, count)
+        for identifier, context in rank.contexts.items()
+        if context.collectives is not None
+        for series, count in context.collectives.calls_made()
+    ]
+    return RankReport(
+        [wait._replace(times=times) for wait, times in islice(waits.items(), MOST)],
+        [UnexpectedReport(*each) for each in islice(strays.items(), MOST)],
+        calls if len(calls) <= MOST_SERIES else None,
+    )
+
+
+def in_world(rank: Rank, process: int) -> int:
+    """The rank in the world of a process, or `ELSEWHERE`."""
+    return process & 0xFFFFFFFF if process >> 32 == rank.identity.job else ELSEWHERE
+
+
+def task_waits(verb: str, tasks: Iterable[asyncio.Task[Any]]) -> list[WaitReport]:
+    """Where the program's own code has suspended ``tasks``."""
+    sites = (suspended_site(task) for task in tasks if not task.done())
+    texts = (f"{verb} at {format_site(site)}" for site in sites if site)
+    return [WaitReport(text, text) for text in texts]
+
+
+def idle_waits(state: RankReport, tasks: Iterable[asyncio.Task[Any]]) -> list[WaitReport]:
+    """Where ``tasks`` are, unless an operation of the program's own says what holds it up."""
+    if not all(wait.kind.startswith(LISTENER) for wait in state.waits):
+        return []
+    return task_waits("waits" if state.waits else "waits outside aiompi", tasks)
+
+
+def parts(rank: Rank) -> Iterator[tuple[Operation, int]]:
+    """Each operation that waits for another process, with that process or ``ANY_SOURCE``."""
+    for identifier, mailbox in rank.office.mailboxes.items():
+        for posting in mailbox.postings():
+            members = rank.contexts[identifier & ~1].targets.members
+            yield posting, members[posting.source] if posting.source >= 0 else ANY_SOURCE
+        if mailbox.gatekeeper is not None:
+            locks = (each for each in mailbox.gatekeeper.pending() if each.name in LOCKS)
+            yield from ((lock, ANY_SOURCE) for lock in locks)
+    for decision in rank.waits:
+        if isinstance(decision, AgreementWait):
+            members = decision.round.context.roster.members
+            yield from ((decision, members[each]) for each in decision.round.waits_for())
+    for process, peer in rank.peers.items():
+        yield from ((send, process) for send in peer.live_sends() if not send.flags & NOTICE)
+        receivers = (message.receiver for message in peer.arriving.values())
+        yield from ((each, process) for each in receivers if each is not None)
+
+
+def whole_of(operation: Operation) -> Operation:
+    """The call that ``operation`` is a part of, or is."""
+    while operation.parent is not None:
+        operation = operation.parent
+    return operation
+
+
+def key_of(operation: Operation) -> int:
+    """Operations are used again, so identity alone would join two waits into one."""
+    number = operation.order
+    if isinstance(operation, Send):  # one that has not left has no token yet
+        number = operation.token if operation.left else operation.engine.started
+    return hash((id(operation), number, operation.tag))
+
+
+def is_listener(operation: Operation) -> bool:
+    """Whether this is a receive that aiompi always has pending."""
+    origin = origin_of(operation)
+    return isinstance(origin, asyncio.Task) and origin.get_name().startswith(LISTENER)
+
+
+def need_of(rank: Rank, whole: Operation, own: list[tuple[Operation, int]]) -> Need | None:
+    """What a call with these `parts` waits for. None if another job could end it."""
+    first, source = own[0]
+    key = key_of(first)
+    if whole.name in LOCKS:
+        members = [process for each in rank.contexts.values() for process in each.targets.members]
+        shared = any(in_world(rank, process) == ELSEWHERE for process in members)
+        return None if shared else Need(key, (), True, False)
+    postings = [part for part, _ in own if isinstance(part, PostedReceive)]
+    processes: Sequence[int] = sorted({process for _, process in own})
+    if source == ANY_SOURCE:
+        processes = rank.contexts[_context_of(rank, postings[0]) & ~1].targets.members
+        if processes == rank.world.roster.members:
+            return Need(key, (), True, True)
+        processes = sorted({*processes, rank.process})
+    ranks = [in_world(rank, process) for process in processes]
+    one_way = not hasattr(whole, "origin") or ROOTED.fullmatch(whole.name) is not None
+    receives = one_way and len(postings) == len(own)
+    return None if ELSEWHERE in ranks else Need(key, ranks, source == ANY_SOURCE, receives)
+
+
+def _context_of(rank: Rank, posting: PostedReceive) -> int:
+    mailboxes = rank.office.mailboxes
+    return next(key for key, mailbox in mailboxes.items() if mailbox is posting.mailbox)
+
+
+def _wait_of(rank: Rank, operation: Operation, needs: set[int]) -> WaitReport:
+    if operation.name == "leave":
+        return WaitReport("leave", "has returned, and waits for its sends to be taken")
+    site = origin_of(operation)
+    if isinstance(site, asyncio.Task):
+        if (name := site.get_name()).startswith(LISTENER):
+            return WaitReport(name, name)
+        site = site_behind(site)
+    where = f" at {format_site(site)}" if site else ""
+    return WaitReport(
+        operation.name + where,
+        operation.describe_wait() + where,
+        tuple(sorted(needs - {ELSEWHERE})),
+        _pattern_of(rank, operation, needs),
+        _meeting_of(rank, operation),
+    )
+
+
+def _pattern_of(rank: Rank, operation: Operation, needs: set[int]) -> EnvelopeReport | None:
+    if not (isinstance(operation, PostedReceive) and operation.waiting):
+        return None
+    return EnvelopeReport(
+        _context_of(rank, operation), min(needs, default=ANY_SOURCE), operation.tag
+    )
+
+
+def _meeting_of(rank: Rank, operation: Any) -> CollectiveReport | None:
+    if not hasattr(operation, "origin"):  # collectives are a layer above this one
+        return None
+    members: Sequence[int] = range(rank.size)
+    if operation.context.roster.members != rank.world.roster.members:
+        members = tuple(in_world(rank, process) for process in operation.context.roster.members)
+    context, series, serial = operation.origin()
+    return CollectiveReport(context, series, serial, members)

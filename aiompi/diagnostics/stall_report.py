@@ -1,0 +1,335 @@
+"""Explains a stall from the ranks' own accounts of it: likely causes first, then each rank.
+
+The launcher, the pytest plugin and the simulator all report through `explain`. This module
+imports nothing of the engine, and all ranks in it are those of the world.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from aiompi.core.constants import ANY_SOURCE, ANY_TAG
+
+SHOWN = 8
+"""The most steps of a cycle, causes of a kind, waits of one rank or runs of numbers."""
+
+
+class EnvelopeReport(NamedTuple):
+    """The envelope of a message, or those that a receive accepts."""
+
+    context: int
+    source: int
+    tag: int
+
+
+class CollectiveReport(NamedTuple):
+    """A collective call: the ``serial``-th, from 0, of one tag's ``series``."""
+
+    context: int
+    series: int
+    serial: int
+    members: Sequence[int]
+
+
+class WaitReport(NamedTuple):
+    """One thing that holds a rank up. Waits with one ``kind`` differ only in their numbers."""
+
+    kind: str
+    text: str
+    ranks: Sequence[int] = ()
+    """Those that could end it."""
+    pattern: EnvelopeReport | None = None
+    meeting: CollectiveReport | None = None
+    times: int = 1
+
+
+class UnexpectedReport(NamedTuple):
+    """Messages that have arrived and that no receive has taken."""
+
+    envelope: EnvelopeReport
+    times: int
+
+
+class RankReport(NamedTuple):
+    """What is known of one rank. It survives JSON, by way of `decode`."""
+
+    waits: Sequence[WaitReport] = ()
+    strays: Sequence[UnexpectedReport] = ()
+    calls: Sequence[tuple[int, int, int]] | None = None
+    """Context, series and the number of collective calls made. None if the rank can't say."""
+    status: str = ""
+    """In place of waits: a few words, such as that it has left."""
+    details: Sequence[str] = ()
+    """Lines to show as they are, such as a stack."""
+
+    @classmethod
+    def decode(cls, fields: Sequence[Any]) -> Self:
+        """The state that JSON has turned into lists."""
+        state: Any = cls(*fields)
+        waits = [
+            WaitReport(
+                kind,
+                text,
+                ranks,
+                pattern and EnvelopeReport(*pattern),
+                call and CollectiveReport(*call),
+                times,
+            )
+            for kind, text, ranks, pattern, call, times in state.waits
+        ]
+        strays = [
+            UnexpectedReport(EnvelopeReport(*envelope), times) for envelope, times in state.strays
+        ]
+        return cls(waits, strays, *state[2:])
+
+
+class Need(NamedTuple):
+    """A call that a task has long awaited. ``key`` tells it from the rank's other calls."""
+
+    key: int
+    ranks: Sequence[int]
+    """Those that it waits for. Empty stands for the whole world."""
+    any_of: bool
+    """Whether any one of them could end it, as for ``ANY_SOURCE``. Otherwise it needs them all."""
+    receives: bool
+    """Whether it only waits for messages, as an idle service does."""
+
+
+class Blocked(NamedTuple):
+    """A rank's long waits. It survives JSON, by way of `decode`."""
+
+    needs: Sequence[Need]
+    alone: bool
+    """Whether the program has no other task or thread that could make a call."""
+
+    @classmethod
+    def decode(cls, fields: Sequence[Any]) -> Self:
+        """The value that JSON has turned into lists."""
+        return cls([Need(*each) for each in fields[0]], fields[1])
+
+
+def find_deadlock(blocked: Mapping[int, Blocked], gone: set[int], size: int) -> set[int]:
+    """The ranks that wait only for one another, or for ranks that are ``gone``.
+
+    An idle service is a cycle of receives too, so a receive counts only between ranks that have
+    nothing else to do. Any other call counts even if its rank has other tasks.
+    """
+    stuck = set(blocked)
+
+    def is_hopeless(rank: int, need: Need) -> bool:
+        alone = blocked[rank].alone
+        if not need.any_of:
+            holders = (idle if alone else set()) if need.receives else stuck
+            return not holders.isdisjoint(need.ranks)
+        others = len(need.ranks) or size
+        silent = idle_or_gone if alone else gone
+        count = len(silent.intersection(need.ranks) if need.ranks else silent)
+        return count == others if alone else count == others - 1 > 0
+
+    while True:
+        idle = {rank for rank in stuck if blocked[rank].alone}
+        idle_or_gone = idle | gone
+        free = {
+            rank
+            for rank in stuck
+            if not (all if rank in idle else any)(is_hopeless(rank, n) for n in blocked[rank].needs)
+        }
+        if not free:
+            return stuck
+        stuck -= free
+
+
+def explain(states: Mapping[int, RankReport]) -> list[str]:
+    """The lines of a stall report."""
+    cycle = _find_cycle(states)
+    told = {
+        rank
+        for rank, _ in cycle
+        if len(states[rank].waits) == 1 and not states[rank].details and len(cycle) <= SHOWN
+    }
+    unmatched = [
+        f"rank {rank} has not received {summarise(_by_description(state.strays))}"
+        for rank, state in states.items()
+        if state.strays
+    ]
+    return [
+        *_describe_cycle(cycle),
+        *_at_most(list(_absences(states))),
+        *_at_most(list(_near_misses(states))),
+        *_describe_groups({rank: state for rank, state in states.items() if rank not in told}),
+        *_at_most(unmatched),
+    ]
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """``rank 3``, or ``ranks 0-2, 5``."""
+    numbers = sorted(ranks)
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    names = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    count = f" ({len(numbers)} in all)" if len(names) > SHOWN else ""
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(_shorten(names, '...'))}{count}"
+
+
+def summarise(messages: Counter[str], most: int = 20) -> str:
+    """Counts of messages, by description."""
+    kinds = [f"{count} {kind}" for kind, count in messages.most_common(most)]
+    total = messages.total()
+    more = ", ..." if len(messages) > most else ""
+    return f"{total} message{'' if total == 1 else 's'}: {', '.join(kinds)}{more}"
+
+
+def _by_description(strays: Iterable[UnexpectedReport]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for envelope, times in strays:
+        counts[f"from {_name_sender(envelope)} with tag {envelope.tag}"] += times
+    return counts
+
+
+def _name_sender(envelope: EnvelopeReport) -> str:
+    return f"rank {envelope.source}" if envelope.source >= 0 else "another job"
+
+
+def _shorten(lines: list[str], gap: str) -> list[str]:
+    return lines if len(lines) <= SHOWN else [*lines[: SHOWN - 1], gap, lines[-1]]
+
+
+def _at_most(lines: list[str], indent: str = "") -> list[str]:
+    return _shorten(lines, f"{indent}... and {len(lines) - SHOWN} more")
+
+
+def _find_cycle(states: Mapping[int, RankReport]) -> list[tuple[int, WaitReport]]:
+    """Ranks that each wait for the next, with the wait in question; empty if there are none."""
+
+    def edges(rank: int) -> Iterator[tuple[WaitReport, int]]:
+        waits = states[rank].waits
+        return ((wait, other) for wait in waits for other in wait.ranks if other in states)
+
+    seen: set[int] = set()
+    taken: dict[int, WaitReport] = {}
+    for start in states:
+        path = {} if start in seen else {start: edges(start)}
+        while path:
+            rank = next(reversed(path))
+            seen.add(rank)
+            edge = next(path[rank], None)
+            if edge is None:
+                del path[rank]
+                continue
+            taken[rank], other = edge
+            if other in path:
+                ranks = list(path)
+                return [(each, taken[each]) for each in ranks[ranks.index(other) :]]
+            if other not in seen:
+                path[other] = edges(other)
+    return []
+
+
+def _describe_cycle(cycle: list[tuple[int, WaitReport]]) -> list[str]:
+    if not cycle:
+        return []
+    names = [str(rank) for rank, _ in cycle]
+    path = " -> ".join([*_shorten(names, "..."), names[0]])
+    steps = [
+        f"  rank {rank} waits for rank {cycle[(step + 1) % len(cycle)][0]}: {wait.text}"
+        for step, (rank, wait) in enumerate(cycle)
+    ]
+    return [f"a cycle of {len(cycle)} rank{'s' * (len(cycle) > 1)}: {path}", *_at_most(steps, "  ")]
+
+
+def _absences(states: Mapping[int, RankReport]) -> Iterator[str]:
+    """A line for each collective call that some of its ranks are in, and others have not made."""
+    meetings: dict[tuple[int, ...], tuple[CollectiveReport, str, set[int]]] = {}
+    for rank, state in states.items():
+        for wait in state.waits:
+            if (meeting := wait.meeting) is not None:
+                key = (*meeting[:3], meeting.members[0])
+                meetings.setdefault(key, (meeting, wait.kind, set()))[2].add(rank)
+    made = {
+        rank: {(context, series): count for context, series, count in state.calls}
+        for rank, state in states.items()
+        if state.calls is not None
+    }
+    for (context, series, serial, members), kind, inside in meetings.values():
+        others = [rank for rank in members if rank in states and rank not in inside]
+        # One that is not inside may just as well have finished its part.
+        absent = [r for r in others if r in made and made[r].get((context, series), 0) <= serial]
+        unheard = [rank for rank in others if rank not in made]
+        surely = "have not" if len(absent) > 1 else "has not"
+        for ranks, verb in ((absent, surely), (unheard, "may not have")):
+            if ranks:
+                yield (
+                    f"missing from a collective: {name_ranks(ranks)} {verb} called {kind} "
+                    f"(call {serial + 1} with its tag), which holds up {name_ranks(inside)}"
+                )
+
+
+def _near_misses(states: Mapping[int, RankReport]) -> Iterator[str]:
+    """A line for each waiting receive that a message misses in one respect alone."""
+    holders = {stray.envelope: rank for rank, state in states.items() for stray in state.strays}
+    for rank, state in states.items():
+        for wait in state.waits:
+            if wait.pattern is None:
+                continue
+            miss = _closest(wait.pattern, state.strays)
+            if miss is None and (holder := holders.get(wait.pattern, rank)) != rank:
+                miss = wait.pattern, f"went to rank {holder}, the wrong destination"
+            if miss is not None:
+                envelope, flaw = miss
+                yield (
+                    f"nearly fits: a message from {_name_sender(envelope)} with tag "
+                    f"{envelope.tag} {flaw} for {wait.text}"
+                )
+
+
+def _closest(
+    wanted: EnvelopeReport, strays: Iterable[UnexpectedReport]
+) -> tuple[EnvelopeReport, str] | None:
+    for envelope, _ in strays:
+        flaws = [
+            flaw
+            for flaw, fits in (
+                ("has the wrong tag", wanted.tag in (ANY_TAG, envelope.tag)),
+                ("has the wrong source", wanted.source in (ANY_SOURCE, envelope.source)),
+                ("is on the wrong communicator", wanted.context == envelope.context),
+            )
+            if not fits
+        ]
+        if len(flaws) == 1:
+            return envelope, flaws[0]
+    return None
+
+
+def _describe_groups(states: Mapping[int, RankReport]) -> list[str]:
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for rank, state in states.items():
+        kinds = dict.fromkeys(wait.kind for wait in state.waits)
+        groups.setdefault((state.status, *kinds, *state.details), []).append(rank)
+
+    def place(ranks: list[int]) -> tuple[bool, int]:
+        # The odd one out is the likeliest cause, unless it is simply gone.
+        state = states[ranks[0]]
+        return not (state.waits or state.details), len(ranks)
+
+    ordered = sorted(groups.values(), key=place)
+    lines = []
+    for ranks in ordered[: 2 * SHOWN]:
+        lines += _describe_group(ranks, states[ranks[0]])
+    if rest := [rank for ranks in ordered[2 * SHOWN :] for rank in ranks]:
+        lines.append(f"{name_ranks(rest)}: in other places")
+    return lines
+
+
+def _describe_group(ranks: list[int], state: RankReport) -> list[str]:
+    texts: Counter[str] = Counter()
+    for wait in state.waits:
+        needs = f"; needs {name_ranks(wait.ranks)} of the world" if wait.ranks else ""
+        texts[wait.text + needs] += wait.times
+    lines = [f"  {text}" + f" ({count} times)" * (count > 1) for text, count in texts.items()]
+    sample = f", each like rank {ranks[0]}" if len(ranks) > 1 and lines else ""
+    title = f"{name_ranks(ranks)}{sample}: {state.status}".rstrip()
+    return [title, *_at_most(lines, "  "), *(f"  {line}" for line in state.details)]

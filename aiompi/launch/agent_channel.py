@@ -1,0 +1,157 @@
+"""`AgentChannel`: what ties the launcher to the agent on one host, over the remote shell's streams.
+
+The launcher first writes one line of JSON for `BOOT`, and the agent answers with `GREETING`, its
+version and a newline. From then each message is a msgpack list that starts with its kind:
+
+===========  ========  =======================================================================
+Kind         From      Fields
+===========  ========  =======================================================================
+``start``    launcher  the fields of `Assignment`
+``data``     both      rank, channel, bytes; none at the channel's end
+``taken``    both      rank, channel, how many of those bytes have been passed on
+``signal``   launcher  rank, signal, whether its children get it too
+``exited``   agent     rank, status or minus the signal; all that it wrote has come before
+``reap``     launcher  rank
+``beat``     both
+===========  ========  =======================================================================
+
+Input and output stop at `WINDOW` bytes that are not yet taken, so they hold up nothing else.
+Neither side ever blocks, so here, unlike between ranks, silence means that a host is lost.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import msgpack
+
+from aiompi.launch.reactor import Reactor
+
+# One line without a backslash or a single quote, which every shell passes on unchanged.
+BOOT = (
+    'import json,os,sys;j=json.loads(open(0,"rb",0,closefd=False).readline());'
+    'os.path.isdir(j["directory"]) or sys.exit("no directory "+j["directory"]);'
+    'os.chdir(j["directory"]);os.environ.update(j["environment"]);'
+    'os.execv(sys.executable,[sys.executable]+j["arguments"])'
+)
+GREETING = b"aiompi agent "
+WINDOW = 1 << 18
+READ_SIZE = 1 << 16
+BEATS = 5
+"""How many beats each side sends within the time limit."""
+
+Message = list[Any]
+
+
+class Assignment(NamedTuple):
+    """One host's part of a job."""
+
+    program: list[str]
+    size: int
+    ranks: list[int]
+    merged: bool
+    """Whether the launcher's output and errors go to one file."""
+    timeout: float
+
+
+def new_unpacker() -> msgpack.Unpacker:
+    """A reader of messages. Text may be any bytes, as a command line may."""
+    return msgpack.Unpacker(unicode_errors="surrogateescape")
+
+
+class AgentChannel:
+    """One end. It takes over both descriptors, and calls ``on_end`` once, with a reason."""
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        reading: int,
+        writing: int,
+        on_data: Callable[[bytes], None],
+        on_end: Callable[[str], None],
+    ) -> None:
+        self.open = True
+        self.silent_beats = 0
+        self.paused = False
+        """While the other end is stopped on purpose, its silence does not count."""
+        self._reactor = reactor
+        self._reading, self._writing = reading, writing
+        self._on_data, self._on_end = on_data, on_end
+        self._unsent = bytearray()
+        self._closing = False
+        os.set_blocking(reading, False)
+        os.set_blocking(writing, False)
+        reactor.watch(reading, self._read)
+
+    def send(self, *message: object) -> None:
+        """Send a message, unless the tether has ended."""
+        self.write(msgpack.packb(message, unicode_errors="surrogateescape"))
+
+    def write(self, data: bytes) -> None:
+        """Send bytes."""
+        if self.open and not self._closing:
+            waiting = bool(self._unsent)
+            self._unsent += data
+            if not waiting:
+                self._flush()
+
+    def beat(self, timeout: float) -> None:
+        """From now on, send beats, and end within ``timeout`` seconds of the other's last word.
+
+        Beats are counted, not timed, so a side that was itself stopped blames nobody.
+        """
+        self.silent_beats += not self.paused
+        if self.silent_beats >= BEATS:
+            self.end(f"no answer for {timeout:g} s (AIOMPI_HOST_TIMEOUT)")
+        elif self.open:
+            if not self._unsent:
+                self.send("beat")
+            self._reactor.call_later(timeout / BEATS, lambda: self.beat(timeout))
+
+    def finish(self) -> None:
+        """Close our direction once all has been sent."""
+        if self.open and not self._closing:
+            self._closing = True
+            self._flush()
+
+    def end(self, reason: str) -> None:
+        """Close both directions at once."""
+        if self.open:
+            self.open = False
+            self._stop_writing()
+            self._reactor.unwatch(self._reading)
+            os.close(self._reading)
+            self._on_end(reason)
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._reading, READ_SIZE)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        if data:
+            self.silent_beats = 0
+            self._on_data(data)
+        else:
+            self.end("")
+
+    def _flush(self) -> None:
+        try:
+            with contextlib.suppress(BlockingIOError):
+                del self._unsent[: os.write(self._writing, self._unsent)]
+        except OSError:
+            self._unsent.clear()  # reading finds the end, after what was sent before it
+        if self._unsent:
+            self._reactor.watch(self._writing, self._flush, reading=False, writing=True)
+        elif self._closing:
+            self._stop_writing()
+        else:
+            self._reactor.unwatch(self._writing)
+
+    def _stop_writing(self) -> None:
+        if self._writing >= 0:
+            self._reactor.unwatch(self._writing)
+            os.close(self._writing)
+            self._writing = -1

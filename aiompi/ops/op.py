@@ -1,0 +1,306 @@
+"""Reduction operations, on Python objects and on the elements of buffers."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from inspect import iscoroutinefunction
+from typing import Any
+
+import numpy as np
+
+from aiompi.datatypes.arrays import native
+from aiompi.datatypes.buffers import is_labelled, place
+from aiompi.datatypes.dataloop_builder import repeat
+from aiompi.datatypes.datatype import Datatype
+from aiompi.datatypes.elements import Array
+from aiompi.datatypes.predefined import HALF_COMPLEX
+from aiompi.datatypes.specs import parse_spec
+from aiompi.datatypes.typemap import (
+    BOOLEAN,
+    C_INTEGER,
+    COMPLEX,
+    DATE,
+    DURATION,
+    FLOATING,
+    LOGICAL,
+    OTHER_INTEGER,
+    PAIR,
+    RAW,
+)
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
+from aiompi.leaf.memory import Span
+from aiompi.ops.reducer import Combiner, OpBase, Reducer, is_array, larger, smaller
+
+NAMES = ["a user's operation"]
+"""Each operation's name by its code, which is what ranks compare."""
+LOCAL_SLICE = 256 * 1024
+INTEGERS = C_INTEGER + OTHER_INTEGER
+ARITHMETIC = INTEGERS + FLOATING + COMPLEX
+ORDERED = INTEGERS + FLOATING + DURATION + DATE
+TRUTHS = C_INTEGER + BOOLEAN + LOGICAL
+BITS = INTEGERS + BOOLEAN + RAW
+NUMERIC = ARITHMETIC + DURATION, ARITHMETIC, ORDERED, PAIR
+"""The types of the arithmetic and order operations, whose result depends on a type's meaning."""
+UserFunction = Callable[[Any, Any, Datatype | None], Any]
+
+
+class Op(OpBase):
+    """A reduction operation. ``op(x, y)`` applies it to two Python objects.
+
+    ``Op()`` equals ``OP_NULL``, and ``Op(op)`` is another handle on ``op``.
+    """
+
+    def __init__(self, op: "Op | None" = None) -> None:
+        OpBase.__init__(self)
+        self._name = "MPI_OP_NULL"
+        self._combiner: Combiner | None = None
+        self._kinds = ""
+        if op is not None:
+            if not isinstance(op, Op):
+                raise ArgumentTypeError(f"{op!r} is not an Op; use Op.Create", ErrorClass.OP)
+            self._name, self._code, self._commutative = op._name, op._code, op._commutative
+            self._on_objects, self._function = op._on_objects, op._function
+            self._combiner, self._kinds = op._combiner, op._kinds
+
+    @classmethod
+    def Create(cls, function: UserFunction, commute: bool = False) -> "Op":
+        """An operation that calls ``function(inbuf, inoutbuf, datatype)``, and is associative.
+
+        For buffers, ``function`` gets two memoryviews of some whole elements, and stores ``inbuf``
+        combined with ``inoutbuf`` into the second. For objects it gets two of them and None, and
+        returns the result. It must not communicate. Unless ``commute``, ranks are folded in order.
+        """
+        if not callable(function):
+            raise ArgumentTypeError(f"Op.Create: {function!r} is not callable", ErrorClass.OP)
+        if iscoroutinefunction(function):
+            raise ArgumentTypeError(
+                f"Op.Create: {function!r} is async; give a plain function, since nothing awaits it",
+                ErrorClass.OP,
+            )
+        op = cls()
+        op._name = getattr(function, "__name__", repr(function))
+        op._on_objects = lambda x, y: function(x, y, None)
+        op._function, op._commutative = function, bool(commute)
+        return op
+
+    def Free(self) -> None:
+        """Make this handle ``OP_NULL``. Calls that have started go on."""
+        self._check()
+        if self._code and self is PREDEFINED[self._name]:
+            raise ArgumentValueError(
+                f"{self._name} is predefined; it can't be freed", ErrorClass.OP
+            )
+        Op.__init__(self)
+
+    def free(self) -> None:
+        """As `Free`, but it does nothing to a null or predefined operation."""
+        if not self.is_predefined:
+            self.Free()
+
+    def __repr__(self) -> str:
+        return f"<aiompi.Op {self._name}>"
+
+    def __bool__(self) -> bool:
+        return self._on_objects is not None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Op) and self._on_objects is other._on_objects
+
+    def __hash__(self) -> int:
+        return self._code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._function is None:
+            return _find_predefined, (self._name,)
+        return type(self).Create, (self._function, self._commutative)
+
+    def _check(self) -> Callable[[Any, Any], Any]:
+        if self._on_objects is None:
+            raise ArgumentValueError("OP_NULL is no operation; give one such as SUM", ErrorClass.OP)
+        return self._on_objects
+
+    def __call__(self, x: Any, y: Any) -> Any:
+        return self._check()(x, y)
+
+    def Is_commutative(self) -> bool:
+        """Whether the order of the operands makes no difference."""
+        self._check()
+        return self._commutative
+
+    @property
+    def is_commutative(self) -> bool:
+        """As `Is_commutative`."""
+        return self.Is_commutative()
+
+    @property
+    def is_predefined(self) -> bool:
+        """Whether it did not come from `Create`."""
+        return self._function is None
+
+    def Reduce_local(self, inbuf: Any, inoutbuf: Any) -> None:
+        """Store ``inbuf`` combined with ``inoutbuf`` into ``inoutbuf``, element by element."""
+        self._check()
+        source, target = parse_spec(inbuf, False), parse_spec(inoutbuf, True)
+        if source.size != target.size or (source.size and source.element != target.element):
+            raise ArgumentValueError(
+                f"Reduce_local: inbuf has {source.size} bytes of {source.datatype._label()}, but "
+                f"inoutbuf {target.size} bytes of {target.datatype._label()}",
+                ErrorClass.COUNT if source.element == target.element else ErrorClass.TYPE,
+            )
+        reducer = self._reducer(target.datatype)
+        for buffer in filter(is_labelled, (source, target)):
+            self._check_label(buffer.array, buffer.datatype)
+        by_index = source.shape == target.shape != 0
+        left, right = native(source, by_index), native(target, by_index)
+        step = max(1, LOCAL_SLICE // reducer.unit) * reducer.unit
+        if source.overlaps(target):
+            step = max(step, target.size)
+        for at in range(0, target.size, step):
+            reducer.apply_scattered(right, at, left, at, right, at, min(step, target.size - at))
+
+    def _misreads(self, dtype: np.dtype[Any], datatype: Any) -> bool:
+        """Whether it makes junk of memory that holds ``dtype`` and is read as ``datatype``."""
+        if self._kinds not in NUMERIC or not datatype._size:
+            return False
+        label, group = datatype._map().operand
+        return _is_mislabelled(dtype, label[0] if group == PAIR else label)
+
+    def _check_label(self, array: Any, datatype: Any) -> None:
+        if array.size and self._misreads(array.dtype, datatype):
+            raise ArgumentTypeError(
+                f"{self._name} would read an array of {array.dtype} as {datatype._label()}, which "
+                "gives junk; give the array's own datatype, or none",
+                ErrorClass.TYPE,
+            )
+
+    def _reducer(self, datatype: Datatype) -> Reducer:
+        """How to combine the packed items of ``datatype``, or an argument error."""
+        (dtype, group), combiner = datatype._map().operand, self._combiner
+        if self._function is not None:
+            dtype = np.dtype(np.uint8)
+            combiner = partial(_call_user, self._function, Datatype(datatype))
+        elif combiner is None:
+            raise ArgumentTypeError(f"{self._name} is no reduction of buffers", ErrorClass.OP)
+        elif datatype._size and (group not in self._kinds or _is_unordered(dtype, group)):
+            hint = "; give pairs such as DOUBLE_INT" if self._kinds == PAIR else ""
+            raise ArgumentTypeError(
+                f"{self._name} is not defined for {datatype._label()}{hint}", ErrorClass.OP
+            )
+        elif dtype == HALF_COMPLEX:
+            combiner = partial(_widened, combiner)
+        elif combiner is np.multiply and dtype.kind == "c":
+            combiner = _multiply_apart
+        unit = dtype.itemsize if self._function is None else datatype._size
+        reducer = Reducer(combiner, dtype, max(1, unit))
+        if datatype.is_predefined:
+            self._reducers[datatype._name] = reducer
+        return reducer
+
+
+def _number(dtype: np.dtype[Any]) -> tuple[bool, int]:
+    """Whether a dtype is made of floats, and their width, or that of its integer."""
+    if dtype.kind == "c" or dtype == HALF_COMPLEX:
+        return True, dtype.itemsize // 2
+    return dtype.kind == "f", dtype.itemsize
+
+
+def _is_mislabelled(dtype: np.dtype[Any], label: np.dtype[Any]) -> bool:
+    """Bytes, strings and records may hold anything, and 16-bit integers may hold half floats."""
+    if dtype.kind not in "iufcmM" or dtype.itemsize == 1:
+        return False
+    held, read = _number(dtype), _number(label)
+    return held != read and (held, read) != ((False, 2), (True, 2))
+
+
+def _is_unordered(dtype: np.dtype[Any], group: str) -> bool:
+    return group == PAIR and dtype[0].kind == "c"
+
+
+def _call_user(
+    function: UserFunction, datatype: Datatype, left: Array, right: Array, out: Array
+) -> None:
+    tile = datatype._ready()
+    if tile.dense:
+        total = right if np.shares_memory(right, out) else right.copy()
+        function(left.data, total.data, datatype)
+        if total is not right:
+            out[...] = total
+        return
+    count = left.size // datatype._size
+    pattern = repeat(tile.pattern, count, tile.extent)
+    origin = -min(0, pattern.low)
+    operands = np.zeros((2, origin + max(pattern.high, count * tile.extent)), np.uint8)
+    first, second = (place(Span(each), origin, count, tile) for each in operands)
+    first.write(0, Span(left), 0, left.size)
+    second.write(0, Span(right), 0, right.size)
+    function(operands[0].data, operands[1].data, datatype)
+    second.read_into(0, Span(out), 0, out.size)
+
+
+def _widened(combiner: Combiner, left: Array, right: Array, out: Array) -> None:
+    wide: Any = combiner(*(each.view("e").astype("f").view("F") for each in (left, right)))
+    out.view("e")[...] = wide.view("f")
+
+
+def _multiply_apart(left: Array, right: Array, out: Array) -> None:
+    # numpy rounds a complex product differently when `out` is an operand, as it is on some ranks.
+    out[...] = left * right
+
+
+def _locate(better: np.ufunc, left: Array, right: Array, out: Array) -> None:
+    assert out.dtype.names is not None
+    value, index = out.dtype.names
+    tied = (right[value] == left[value]) & (right[index] < left[index])
+    # As for MAX and MIN, NaN wins, so that the order of the operands makes no difference.
+    left_nan, right_nan = left[value] != left[value], right[value] != right[value]
+    nan_wins = right_nan & (~left_nan | (right[index] < left[index]))
+    wins = better(right[value], left[value]) | tied | nan_wins
+    for name in value, index:
+        out[name] = np.where(wins, right[name], left[name])
+
+
+def _locate_object(better: Callable[[Any, Any], Any], x: Any, y: Any) -> tuple[Any, Any]:
+    (u, i), (v, j) = x, y
+    if is_array(u) or is_array(v):
+        wins = better(v, u) | (v == u) & (j < i) | (v != v) & ((u == u) | (j < i))
+        return np.where(wins, v, u), np.where(wins, j, i)
+    return (u, i) if better(u, v) else (v, j) if better(v, u) else (u, j if j < i else i)
+
+
+def _logical(combine: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
+    return combine(*(each != 0 if is_array(each) else bool(each) for each in (x, y)))
+
+
+def _find_predefined(name: str) -> Op:
+    return PREDEFINED[name]
+
+
+def _predefine(
+    name: str, on_objects: Callable[[Any, Any], Any], combiner: Combiner | None, kinds: str
+) -> Op:
+    op = PREDEFINED[f"MPI_{name}"] = Op()
+    op._name, op._code = f"MPI_{name}", len(NAMES)
+    op._on_objects, op._combiner, op._kinds = on_objects, combiner, kinds
+    op._commutative = combiner is not None
+    NAMES.append(op._name)
+    return op
+
+
+OP_NULL = Op()
+PREDEFINED = {OP_NULL._name: OP_NULL}
+SUM = _predefine("SUM", operator.add, np.add, ARITHMETIC + DURATION)
+PROD = _predefine("PROD", operator.mul, np.multiply, ARITHMETIC)
+MAX = _predefine("MAX", larger, np.maximum, ORDERED)
+MIN = _predefine("MIN", smaller, np.minimum, ORDERED)
+LAND = _predefine("LAND", partial(_logical, operator.and_), np.logical_and, TRUTHS)
+LOR = _predefine("LOR", partial(_logical, operator.or_), np.logical_or, TRUTHS)
+LXOR = _predefine("LXOR", partial(_logical, operator.xor), np.logical_xor, TRUTHS)
+BAND = _predefine("BAND", operator.and_, np.bitwise_and, BITS)
+BOR = _predefine("BOR", operator.or_, np.bitwise_or, BITS)
+BXOR = _predefine("BXOR", operator.xor, np.bitwise_xor, BITS)
+MAXLOC = _predefine(
+    "MAXLOC", partial(_locate_object, operator.gt), partial(_locate, np.greater), PAIR
+)
+MINLOC = _predefine("MINLOC", partial(_locate_object, operator.lt), partial(_locate, np.less), PAIR)
+REPLACE = _predefine("REPLACE", lambda x, y: y, None, "")
+NO_OP = _predefine("NO_OP", lambda x, y: x, None, "")

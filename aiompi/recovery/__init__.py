@@ -1,0 +1,1 @@
+"""Revoking a communicator, and agreement among the ranks that survive."""

@@ -1,0 +1,298 @@
+"""`Recovery`: one rank's revocations and agreements, and the letters that come for them."""
+
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgpack
+
+from aiompi.core.constants import ANY_SOURCE
+from aiompi.core.context import Context
+from aiompi.core.operation import Operation
+from aiompi.core.peer import Peer
+from aiompi.core.scopes import current_scope
+from aiompi.errors import ErrorClass, MPIError
+from aiompi.recovery import control_messages
+from aiompi.recovery.agreement import AgreementResult, AgreementRound, Key, Vote
+from aiompi.recovery.numbering import CALLS_AN_EPOCH, OWN_TAG, Numbering
+from aiompi.recovery.revoke import Revocation, revoke_here
+
+if TYPE_CHECKING:
+    from aiompi.core.rank import Rank
+
+REMEMBERED_CANCELLATIONS = 1024
+MALFORMED = (ValueError, LookupError, TypeError, msgpack.UnpackException)
+REFUSED: Any = None
+"""In place of a tag: the calls that were refused for theirs."""
+
+
+class AgreementWait(Operation):
+    """The wait for an `AgreementRound`. If it is cancelled, the round goes on for the others."""
+
+    round: AgreementRound
+
+    def __init__(self, context: Context, name: str, tag: int | str) -> None:
+        super().__init__(context.engine, name, context.rank, -1, 0)
+        self.user_tag = tag
+        self.outcome: Any = None
+
+    def arguments(self) -> str:
+        return f"tag={self.user_tag!r}, call {self.round.key[2] % CALLS_AN_EPOCH + 1}"
+
+    def describe_wait(self) -> str:
+        return f"{self.describe()}, waiting for rank {', '.join(map(str, self.round.waits_for()))}"
+
+    def withdraw(self) -> None:
+        """MPI lets no collective be cancelled."""
+
+    def must_be_observed(self) -> bool:
+        return True
+
+    def value(self) -> Any:
+        return self.outcome
+
+
+Conclusion = Callable[[AgreementWait, AgreementResult], Any]
+"""Gives the call's result or raises its `MPIError`. It is called even after a cancellation."""
+
+
+def _numbering_of(context: Context) -> Numbering:
+    if context.agreements is None:
+        context.agreements = Numbering()
+    return context.agreements
+
+
+class Recovery:
+    """``early`` holds the votes, and ``foretold`` the revocations, that came before their call."""
+
+    def __init__(self, owner: "Rank") -> None:
+        self.owner = owner
+        self.reader = control_messages.ControlMessageReader()
+        self.rounds: dict[Key, AgreementRound] = {}
+        self.early: dict[Key, list[tuple[Peer, tuple[Any, ...]]]] = {}
+        self.revocations: dict[int, Revocation] = {}
+        self.foretold: set[int] = set()
+        self.cancelled: deque[int] = deque(maxlen=REMEMBERED_CANCELLATIONS)
+        """The origins of the latest constructors that another rank has cancelled."""
+        self.tag_tables: dict[Any, None] = {}
+        """Those that wait for a letter about retiring collective tags."""
+        self.review_due = False
+
+    def decide(
+        self,
+        context: Context,
+        name: str,
+        tag: int | str,
+        conclude: Conclusion,
+        flag: int = -1,
+        objection: str = "",
+    ) -> AgreementWait:
+        """Take part in the next agreement of ``tag``."""
+        if (scope := current_scope.get()) is not None:
+            scope.count_call(context, name, tag, True)
+        spanning = context.both or context
+        numbering = _numbering_of(context)
+        start = spanning.other_group.start
+        known = [start + rank for rank in context.targets.dead_ranks()[: context.acknowledged]]
+        kind = name.removeprefix("I").capitalize()
+        if numbering.refusals:
+            kind += f" (with {numbering.refusals} refused for a bad tag before it)"
+        dead = tuple(spanning.roster.dead_ranks())
+        vote = Vote(kind, flag, dead, tuple(known), objection, numbering.wanted_epoch(), ())
+        decision = AgreementWait(context, name, tag)
+        on_end = partial(self._on_end, context, decision, conclude)
+        decision.round = AgreementRound(spanning, (context.id, ascii(tag), 0), vote, on_end)
+        self.owner.waits[decision] = None
+        self._number(numbering, decision.round)
+        for each in {context, spanning}:
+            if each.on_wait is not None:
+                each.on_wait(ANY_SOURCE)  # no launcher tells of deaths in another job
+        return decision
+
+    def _number(self, numbering: Numbering, round_: AgreementRound) -> None:
+        if numbering.held is None:
+            identifier, tag, _ = round_.key
+            round_.key = identifier, tag, numbering.take(tag)
+            self._begin(round_)
+        else:
+            numbering.held.append(partial(self._number, numbering, round_))
+
+    def _begin(self, round_: AgreementRound) -> None:
+        self.rounds[round_.key] = round_
+        for peer, items in self.early.pop(round_.key, ()):
+            self._guarded(peer, partial(round_.on_letter, peer, control_messages.JOIN, items))
+        round_.advance()
+
+    def _retire_if_due(self, context: Context) -> None:
+        numbering = _numbering_of(context)
+        if numbering.held is None and numbering.epoch < numbering.agreed_epoch:
+            numbering.held = []
+            running = {tag for identifier, tag, _ in self.rounds if identifier == context.id}
+            vote = Vote(OWN_TAG, 0, (), (), "", 0, tuple(running))
+            key = context.id, OWN_TAG, numbering.epoch
+            on_end = partial(self._on_retired, context, key)
+            self._begin(AgreementRound(context.both or context, key, vote, on_end))
+
+    def _on_retired(self, context: Context, key: Key, verdict: AgreementResult | None) -> None:
+        del self.rounds[key]
+        numbering = _numbering_of(context)
+        numbering.retire_all_but(numbering.following if verdict is None else verdict.tags)
+        held, numbering.held = numbering.held or [], None
+        self._retire_if_due(context)
+        for begin in held:
+            begin()
+
+    def count_refusal(self, context: Context, name: str) -> None:
+        """Count a call with a bad tag. Agreements fail while the ranks' counts of these differ."""
+        if (scope := current_scope.get()) is not None:
+            scope.count_call(context, name, REFUSED, True)
+        _numbering_of(context).refusals += 1
+
+    def _on_end(
+        self,
+        context: Context,
+        decision: AgreementWait,
+        conclude: Conclusion,
+        verdict: AgreementResult | None,
+    ) -> None:
+        spanning = decision.round.context
+        del self.rounds[decision.round.key], self.owner.waits[decision]
+        if verdict is not None:
+            numbering = _numbering_of(context)
+            numbering.agreed_epoch = max(numbering.agreed_epoch, verdict.epoch)
+            self._retire_if_due(context)
+        failure = None
+        try:
+            if verdict is None or spanning.rank in verdict.dead + verdict.left:
+                raise MPIError(
+                    f"{decision.describe()}: the others lost their connection to this rank, and "
+                    "went on without it",
+                    ErrorClass.PROC_ABORTED,
+                )
+            for rank in verdict.dead:
+                self.owner.note_death(spanning.roster.members[rank])
+            decision.outcome = conclude(decision, verdict)
+        except MPIError as error:
+            failure = error
+        if not decision.done:
+            decision.finish(failure)
+
+    def revoke(self, context: Context) -> None:
+        """Revoke ``context`` on every rank."""
+        if not context.revoked:
+            self._learn(context).tell_connected()
+
+    def _learn(self, context: Context) -> Revocation:
+        revocation = self.revocations.get(context.id)
+        if revocation is None:
+            revocation = self.revocations[context.id] = Revocation(context)
+            revocation.spread()
+            revoke_here(context)
+        return revocation
+
+    def on_context(self, context: Context) -> None:
+        """A context is being made."""
+        if context.id in self.foretold or context.id in self.cancelled:
+            self.foretold.discard(context.id)
+            self.owner.call_later(0, lambda: None if context.freed else self.revoke(context))
+
+    def revoke_if_cancelled(self, context: Context) -> None:
+        """Revoke ``context`` if some rank has cancelled the call that made it."""
+        if context.origin in self.cancelled:
+            self.revoke(context)
+
+    def _on_cancelled(self, origin: int) -> None:
+        if origin not in self.cancelled:
+            self.cancelled.append(origin)
+            for context in list(self.owner.contexts.values()):
+                if origin in (context.origin, context.id) and not context.freed:
+                    self.revoke(context)
+
+    def on_free(self, context: Context) -> None:
+        """A context is being freed."""
+        if revocation := self.revocations.pop(context.id, None):
+            revocation.hand_over()
+
+    def on_leave(self) -> None:
+        """This rank is about to leave."""
+        while self.revocations:
+            self.revocations.popitem()[1].hand_over()
+
+    def on_peer_gone(self) -> None:
+        """Soon go on without it. Not now: this may be called from inside a round's own send."""
+        if not self.review_due and (self.rounds or self.revocations or self.tag_tables):
+            self.review_due = True
+            self.owner.call_later(0, self._review)
+
+    def _review(self) -> None:
+        self.review_due = False
+        if not self.owner.office.leaving:
+            for each in list(self.rounds.values()):
+                each.advance()
+            for revocation in list(self.revocations.values()):
+                revocation.spread()
+            for table in list(self.tag_tables):
+                table.advance()
+
+    def on_part(self, peer: Peer, part: bytes, more: bool) -> None:
+        """Take a part of a letter."""
+        self._guarded(peer, lambda: self._on_letter(peer, self.reader.feed(peer, part, more)))
+
+    def _guarded(self, peer: Peer, read: Callable[[], None]) -> None:
+        try:
+            read()
+        except MALFORMED as error:
+            peer.violation(f"a malformed letter ({error!r})")
+
+    def _on_letter(self, peer: Peer, letter: Any) -> None:
+        match letter:
+            case None:
+                pass
+            case (control_messages.REVOKE, int(identifier)):
+                self._on_revoke(peer, identifier)
+            case (control_messages.CANCELLED, int(origin)):
+                self._on_cancelled(origin)
+            case (control_messages.PASS, int(identifier)):
+                if revocation := self.revocations.get(identifier):
+                    revocation.passed.add(peer)
+                    revocation.spread()
+            case (int(kind), int(identifier), str(tag), int(number), *items) if (
+                control_messages.JOIN <= kind <= control_messages.COMMIT
+            ):
+                self._on_round_letter(peer, kind, (identifier, tag, number), tuple(items))
+            case (int(kind), int(identifier), bytes(entries)) if (
+                control_messages.ASK <= kind <= control_messages.RETIRE
+            ):
+                self._on_tag_letter(peer, kind, identifier, entries)
+            case _:
+                raise ValueError("it is of no known kind")
+
+    def _on_tag_letter(self, peer: Peer, kind: int, identifier: int, entries: bytes) -> None:
+        context = self.owner.contexts.get(identifier)
+        ledger: Any = context and context.collectives  # collectives are a layer above this one
+        if ledger is not None:
+            ledger.tag_table().on_letter(peer, kind, entries)
+        elif kind == control_messages.ASK:
+            control_messages.post([peer], control_messages.DECLINE, identifier, b"")
+
+    def _on_revoke(self, peer: Peer, identifier: int) -> None:
+        context = self.owner.contexts.get(identifier)
+        if context is not None and not context.freed:
+            revocation = self._learn(context)
+            revocation.heard.add(peer)
+            revocation.tell(peer)
+            return
+        control_messages.post([peer], control_messages.PASS, identifier)
+        if context is not None:
+            revoke_here(context)  # it still has operations
+        elif not self.owner.office.has_closed(identifier):
+            self.foretold.add(identifier)
+
+    def _on_round_letter(self, peer: Peer, kind: int, key: Key, items: tuple[Any, ...]) -> None:
+        if key in self.rounds:
+            self.rounds[key].on_letter(peer, kind, items)
+        elif kind == control_messages.JOIN and not items[1]:
+            self.early.setdefault(key, []).append((peer, items))
+        elif kind in (control_messages.JOIN, control_messages.PROPOSE):
+            control_messages.post([peer], control_messages.COMMIT, *key)

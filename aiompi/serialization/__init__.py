@@ -1,0 +1,1 @@
+"""Python objects to bytes and back."""

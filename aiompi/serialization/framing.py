@@ -1,0 +1,177 @@
+"""The layout of an object's message, where bare msgpack will not do.
+
+It is a prefix word, a word for each part with its length and kind, and the parts, each aligned. The
+first part is a stream, in msgpack or pickle. The others are the arrays and long byte strings that
+the stream refers to, which are sent from the object's own memory.
+"""
+
+import io
+import struct
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+
+from aiompi.datatypes.buffers import NOTHING, Buffer, BufferChain, length_of, over
+from aiompi.datatypes.dataloop_builder import array_pattern, run
+from aiompi.datatypes.elements import OBJECT
+from aiompi.leaf.memory import Span
+
+FRAMED = 0xC1
+"""The one byte that msgpack never starts with."""
+MARKED, PICKLED = 1, 2
+"""The formats of the stream."""
+MEMORY, BYTES, BYTEARRAY = 0, 1, 2
+"""What a part arrives as: memory for an array, or an object of that type."""
+KIND_BITS, KIND_MASK = 2, 3
+WORD = 8
+PREFIX = struct.Struct("=BBxxI")
+pack_prefix, unpack_prefix = PREFIX.pack, PREFIX.unpack
+ALIGNMENT = 16
+ALIGNMENT_MASK = ALIGNMENT - 1
+JOIN_LIMIT = 32 * 1024
+"""Parts shorter than this are copied together, which costs less than sending them one by one."""
+JOINED_MESSAGE = 64 * 1024
+SLACK = 128
+"""An array may keep alive twice its size and this much more, which is less than its own header."""
+PADDING = Span(bytes(ALIGNMENT))
+
+
+def memory_of(array: Any, fortran: bool) -> Any:
+    """The part that has an array's elements in C or Fortran order.
+
+    A long strided array is packed in slices, as it is sent.
+    """
+    ordered = array.T if fortran else array
+    if ordered.flags.c_contiguous or ordered.nbytes <= JOINED_MESSAGE:
+        return ordered.ravel().view(np.uint8).data
+    memory = Span.__new__(Span)
+    origin = memory.hold_extent(ordered)
+    item = run(0, array.itemsize)
+    return over(memory, origin, array_pattern(item, ordered.shape, ordered.strides), OBJECT)
+
+
+def frame(form: int, parts: list[Any]) -> Buffer:
+    """The message of a stream and its other parts, each a span or any contiguous memory."""
+    head = Span.__new__(Span)
+    head.allocate(WORD + WORD * len(parts))
+    head.write(0, _span_of(pack_prefix(FRAMED, form, len(parts))), 0, WORD)
+    spans, total = [head], head.nbytes
+    for index, part in enumerate(parts):
+        span = part if isinstance(part, Span) else _span_of(part)
+        spans.append(span)
+        kind = BYTES if type(part) is bytes else BYTEARRAY if type(part) is bytearray else MEMORY
+        head.set_word(WORD + WORD * index, length_of(span) << KIND_BITS | kind)
+        total += _padding(total) + length_of(span)
+    if total <= JOINED_MESSAGE:
+        return _join(spans, 0)
+    links: list[Span] = []
+    short, start, end, borrowed = [head], 0, head.nbytes, False
+    for index, span in enumerate(spans[1:]):
+        end += _padding(end) + length_of(span)
+        if length_of(span) < JOIN_LIMIT:
+            short.append(span)
+            continue
+        links += [_join([*short, NOTHING], start), span]  # the empty part brings the padding
+        short, start = [], end
+        borrowed = borrowed or type(parts[index]) is not bytes
+    if not links:
+        return _join(short, 0)
+    links.append(_join(short, start))
+    return BufferChain([span for span in links if length_of(span)], OBJECT, borrowed)
+
+
+def _span_of(memory: Any) -> Span:
+    span = Span.__new__(Span)
+    span.hold(memory)
+    return span
+
+
+def _padding(position: int) -> int:
+    return -position & ALIGNMENT_MASK
+
+
+def _join(spans: list[Span], start: int) -> Buffer:
+    """A copy of ``spans``, each aligned in a message in which the copy begins at ``start``."""
+    end = start
+    for span in spans:
+        end += _padding(end) + span.nbytes
+    joined = Buffer.__new__(Buffer)
+    joined.clear()
+    joined.allocate(end - start)
+    position = 0
+    for span in spans:
+        gap = _padding(start + position)
+        joined.write(position, PADDING, 0, gap)
+        joined.write(position + gap, span, 0, span.nbytes)
+        position += gap + span.nbytes
+    # So that this rank, if it decodes the message, copies the arrays.
+    joined.freeze()
+    joined.size, joined.element = joined.nbytes, OBJECT
+    return joined
+
+
+def split(payload: Span, copies: list[tuple[int, int]] | None) -> list[Any]:
+    """The parts of a message. An array's part is a view only if it is about half of the message.
+
+    The others are copied, as all are from a read-only ``payload``. If ``copies`` is a list, that
+    is left to the caller: it gets the index and kind of each.
+    """
+    count = unpack_prefix(payload.read(0, WORD))[2]
+    position = WORD + WORD * count
+    parts: list[Any] = []
+    for index in range(count):
+        word = payload.word(WORD + WORD * index)
+        length, kind = word >> KIND_BITS, word & KIND_MASK
+        position += _padding(position)
+        part: Any = payload.view(position, length)
+        position += length
+        if index and (kind != MEMORY or payload.readonly or 2 * length + SLACK < payload.nbytes):
+            if copies is None:
+                part = bytes(part) if kind == BYTES else bytearray(part)
+            else:
+                copies.append((index, kind))
+        parts.append(part)
+    if position != payload.nbytes:
+        raise ValueError(f"its parts take {position} bytes of {payload.nbytes}")
+    return parts
+
+
+def split_in_slices(payload: Span, slice_size: int) -> Generator[None, None, list[Any]]:
+    """`split`, with a pause after each slice that it copies.
+
+    It gives no parts for bare msgpack, nor after an error, which decoding will meet and report.
+    """
+    copies: list[tuple[int, int]] = []
+    copied = 0
+    try:
+        parts = split(payload, copies) if payload.read(0, 1)[0] == FRAMED else []
+        for index, kind in copies:
+            parts[index] = yield from copy_in_slices(parts[index], kind, slice_size)
+            copied += len(parts[index])
+            if copied >= slice_size:
+                copied = 0
+                yield
+    except (ValueError, IndexError, MemoryError):
+        return []
+    return parts
+
+
+def copy_in_slices(view: memoryview, kind: int, slice_size: int) -> Generator[None, None, Any]:
+    """A copy of ``view`` as a part of ``kind``. No step touches all of its pages."""
+    target: Any
+    if kind == BYTES:
+        target = io.BytesIO(bytes(len(view)))  # which writes in place, and gives that very object
+    else:
+        target = bytearray() if kind == BYTEARRAY else np.empty(len(view), np.uint8).data
+    for start in range(0, len(view), slice_size):
+        if start:
+            yield
+        piece = view[start : start + slice_size]
+        if kind == BYTES:
+            target.write(piece)
+        elif kind == BYTEARRAY:
+            target += piece
+        else:
+            target[start : start + slice_size] = piece
+    return target.getvalue() if kind == BYTES else target

@@ -1,0 +1,237 @@
+"""Where a rank plays one test: an event loop, a world, and a task for the async parts.
+
+pytest calls fixtures and tests one by one from synchronous code. Here a test's async fixtures and
+its body all run in the one task that joined the world, as if written inside one
+``async with aiompi.world()``. So a forgotten ``await``, which cancels that task, fails the test.
+
+Each test has a new loop, unless an async fixture of a wider scope still lives on the old one. It
+has a new world, unless ``module_comm`` keeps the old one: then it has a new duplicate of that.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import uvloop
+
+from aiompi.comm.communicator import COMM_WORLD, Intracomm
+from aiompi.errors import MPIError
+from aiompi.runtime import leave, world
+from aiompi.runtime.session import Session
+from aiompi.testing.link import Link
+
+T = TypeVar("T")
+Step = Callable[[], Awaitable[T]]
+_Entry = tuple[Step[Any], contextvars.Context, asyncio.Future[Any]]
+
+
+class Lane:
+    """One task that runs the steps it is handed, and keeps the loop still between them."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, link: Link) -> None:
+        self._loop = loop
+        self._link = link
+        self._steps: asyncio.Queue[_Entry | None] = asyncio.Queue()
+        self._inherited = contextvars.copy_context()
+        self._cancelled_while_idle = False
+        self.task = loop.create_task(self._serve(), name="test")
+
+    def run(self, step: Step[T]) -> T:
+        """Run the loop until ``step`` is over; return or raise what it does."""
+        __tracebackhide__ = True
+        finished = self._loop.create_future()
+        self._steps.put_nowait((step, contextvars.copy_context(), finished))
+        self._link.task = self.task
+        result: T
+        result, error = self._loop.run_until_complete(finished)
+        if error is not None:
+            raise error
+        return result
+
+    def close(self) -> None:
+        """End the task."""
+        self._steps.put_nowait(None)
+        self._loop.run_until_complete(asyncio.wait([self.task]))
+
+    async def _serve(self) -> None:
+        __tracebackhide__ = True
+        while entry := await self._next():
+            step, context, finished = entry
+            self._inherit(context)
+            # Passed as a value: a future would take CancelledError or SystemExit for its own.
+            try:
+                finished.set_result((await step(), None))
+            except BaseException as error:
+                finished.set_result((None, error))
+
+    async def _next(self) -> _Entry | None:
+        while True:
+            try:
+                return await self._steps.get()
+            except asyncio.CancelledError:
+                self._cancelled_while_idle = True
+
+    async def admit_cancellation(self) -> None:
+        """Raise `CancelledError` if the task was cancelled and has had no chance to notice."""
+        __tracebackhide__ = True
+        await asyncio.sleep(0)
+        if self._cancelled_while_idle:
+            self._cancelled_while_idle = False
+            raise asyncio.CancelledError
+
+    def _inherit(self, context: contextvars.Context) -> None:
+        """Take on the context variables that synchronous fixtures have set since the last step."""
+        for variable, value in context.items():
+            if variable not in self._inherited or self._inherited[variable] is not value:
+                variable.set(value)
+        self._inherited = context
+
+
+async def _leave_rejoined(kind: object, error: BaseException | None, traceback: object) -> None:
+    """A test may have left and joined again. The next would get that world, and its settings."""
+    if error is None:
+        await leave()
+    elif Session.current is not None:
+        Session.current.close(clean=False)
+
+
+class RankRunner:
+    """The loop of one rank, and the world of its current test."""
+
+    def __init__(self, link: Link) -> None:
+        self.comm: object = None
+        self.world_is_kept = False
+        self._link = link
+        self._runner: asyncio.Runner | None = None
+        self._users = 0
+        self._lane: Lane | None = None
+        self._world = contextlib.AsyncExitStack()
+        self._membership = contextlib.AsyncExitStack()
+        self._lasting: set[asyncio.Task[Any]] = set()
+
+    @contextlib.contextmanager
+    def test(self) -> Iterator[None]:
+        """Join a new world for the block. Then leave it, and cancel the tasks left behind."""
+        with self._new_lane() as lane:
+            self._lane = lane
+            try:
+                self.comm = lane.run(lambda: self._world.enter_async_context(self._own_world()))
+                yield
+                lane.run(self._world.aclose)
+            finally:
+                self.comm = self._lane = None
+                lane.run(self._cancel_strays)
+
+    @contextlib.asynccontextmanager
+    async def _own_world(self) -> AsyncIterator[Intracomm]:
+        __tracebackhide__ = True
+        kept = Session.current if self.world_is_kept else None
+        if kept is None:
+            self._membership.push_async_exit(_leave_rejoined)
+            comm = await self._membership.enter_async_context(world())
+        else:
+            kept.forgotten.task = asyncio.current_task()
+            kept.forgotten.trap.renew()  # pytest gives each test its own warning filters
+            comm = await COMM_WORLD.Dup()
+        try:
+            yield comm
+        except BaseException:
+            async with self._membership:
+                raise
+        session = Session.current
+        if not self.world_is_kept or session is None or session.forgotten.error is not None:
+            await self._membership.aclose()
+            return
+        session.forgotten.task = None
+        if kept is not None and comm:
+            comm.Free()
+
+    @contextlib.contextmanager
+    def module_world(self) -> Iterator[Intracomm]:
+        """Keep the current test's world for the block, and give a duplicate of it."""
+        with self.wide_fixture() as run:
+            comm = run(COMM_WORLD.Dup)
+            self.world_is_kept = True
+            try:
+                yield comm
+            finally:
+                self.world_is_kept = False
+                run(self._membership.aclose)
+
+    def wait_for(self, blocking: Callable[[], T]) -> T:
+        """Make a call between tests. A kept world goes on, since a peer may wait for its sends."""
+        if self._runner is None or not self.world_is_kept:
+            return blocking()
+        self._link.task = None
+        loop = self._runner.get_loop()
+        with ThreadPoolExecutor(1) as executor:
+            return loop.run_until_complete(loop.run_in_executor(executor, blocking))
+
+    def run(self, step: Step[T]) -> T:
+        """Run part of the current test, in the task that joined its world."""
+        __tracebackhide__ = True
+        lane = self._lane
+        assert lane is not None
+
+        async def guarded() -> T:
+            __tracebackhide__ = True
+            try:
+                result = await step()
+                await lane.admit_cancellation()
+            except asyncio.CancelledError:
+                # If the world did the cancelling, leaving it raises the reason in its place.
+                async with self._world:
+                    raise
+            return result
+
+        return lane.run(guarded)
+
+    def drop_out(self) -> None:
+        """Leave the world as a failed rank does, so that no peer goes on waiting for this one."""
+        if self._lane is not None:
+            error = MPIError("the test failed on this rank")
+            with contextlib.suppress(MPIError, asyncio.CancelledError):
+                self._lane.run(lambda: self._world.__aexit__(MPIError, error, None))
+
+    @contextlib.contextmanager
+    def wide_fixture(self) -> Iterator[Callable[[Step[Any]], Any]]:
+        """Keep the loop open for a fixture that outlives a test; give the way to run its steps."""
+        with self._new_lane() as lane:
+            self._lasting.add(lane.task)
+
+            def run(step: Step[T]) -> T:
+                __tracebackhide__ = True
+                before = asyncio.all_tasks(lane.task.get_loop())
+                try:
+                    return lane.run(step)
+                finally:
+                    self._lasting |= asyncio.all_tasks(lane.task.get_loop()) - before
+
+            yield run
+
+    async def _cancel_strays(self) -> None:
+        if strays := asyncio.all_tasks() - self._lasting - {asyncio.current_task()}:
+            for task in strays:
+                task.cancel()
+            await asyncio.wait(strays)
+
+    @contextlib.contextmanager
+    def _new_lane(self) -> Iterator[Lane]:
+        if self._runner is None:
+            self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+        runner = self._runner
+        asyncio.set_event_loop(runner.get_loop())
+        self._users += 1
+        try:
+            with contextlib.closing(Lane(runner.get_loop(), self._link)) as lane:
+                yield lane
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._runner = self._link.task = None
+                self._lasting.clear()
+                runner.close()
+                asyncio.set_event_loop(None)
