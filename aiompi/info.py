@@ -15,7 +15,7 @@ from importlib.metadata import entry_points, version
 from aiompi.config import OFI_FEATURES, OFI_REGISTRATION, PREFIX, Settings
 from aiompi.errors import MPIError
 from aiompi.runtime import is_compiled
-from aiompi.transports import registry
+from aiompi.transports import selection
 from aiompi.transports.ofi import discovery
 from aiompi.transports.ofi.library import FabricError, Library, load
 from aiompi.transports.ofi.providers import KNOWN, UNLIMITED, Capabilities
@@ -42,7 +42,7 @@ class _Hermit(Host):
 
 def _try_transport(name: str, settings: Settings) -> str:
     try:
-        transport = registry.create(name)
+        transport = selection.create(name)
         transport.init(_Hermit(settings), False)
     except (ImportError, OSError, MPIError) as error:
         if name == "shm" and isinstance(error, ImportError):
@@ -54,8 +54,8 @@ def _try_transport(name: str, settings: Settings) -> str:
 
 
 def _transports(settings: Settings) -> Iterator[str]:
-    plugins = sorted(entry_points(group=registry.ENTRY_POINT_GROUP).names)
-    for name in dict.fromkeys([*registry.BUILT_IN, *plugins]):
+    plugins = sorted(entry_points(group=selection.ENTRY_POINT_GROUP).names)
+    for name in dict.fromkeys([*selection.BUILT_IN, *plugins]):
         state = _try_transport(name, settings)
         if name == "ofi" and state.startswith("unusable") and name not in settings.transports:
             named = _try_transport(name, replace(settings, transports=(name,)))

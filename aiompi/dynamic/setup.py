@@ -10,7 +10,7 @@ from aiompi.comm.base import simulated_rank
 from aiompi.core.rank import Rank
 from aiompi.dynamic.remote_processes import JobResource, RemoteProcesses
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
-from aiompi.transports import registry
+from aiompi.transports import selection
 
 log = logging.getLogger("aiompi")
 
@@ -35,7 +35,7 @@ def be_reachable(owner: Rank) -> None:
         return
     for name in ("shm", "tcp"):
         try:
-            transport = registry.create(name)
+            transport = selection.create(name)
             owner.add_transport(transport)
         except (ImportError, OSError) as error:
             log.warning("transport %r is not available: %s", name, error)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from aiompi import config
 from aiompi.errors import ArgumentValueError
-from aiompi.transports.registry import check_names
+from aiompi.transports.selection import check_names
 
 SYNOPSIS = "python -m aiompi.launch [options] (script.py | -m module) [args...]"
 

@@ -32,12 +32,12 @@ from aiompi.diagnostics.stall_report import RankReport
 from aiompi.errors import MPIError
 from aiompi.runtime.forgotten import ForgottenAwaits
 from aiompi.runtime.loop_end import LoopEnd
-from aiompi.transports import registry
+from aiompi.transports import selection
 from aiompi.transports.table import PeerId
 
 log = logging.getLogger("aiompi")
 
-UNUSED_COUNTERS = {name: new_counters(name in ("shm", "ofi")) for name in registry.BUILT_IN}
+UNUSED_COUNTERS = {name: new_counters(name in ("shm", "ofi")) for name in selection.BUILT_IN}
 EXIT_POLL_INTERVAL = 0.001
 SLOW_FLUSH = 1.0
 """A failure whose flush takes this long is logged, since its exception is raised only after."""
@@ -85,7 +85,7 @@ class Session:
     def __init__(self, allow_pickle: bool) -> None:
         settings = Settings.from_environment()
         parse_forced(settings.algorithms)
-        registry.check_names(settings.transports)
+        selection.check_names(settings.transports)
         self.launcher = launcher = bootstrap.current()
         if launcher.local_size < launcher.size and not settings.interface:
             settings = dataclasses.replace(settings, interface=("all",))
@@ -151,10 +151,10 @@ class Session:
 
             await interfaces.wait_for_link(settings.interface, settings.host_timeout)
         named = settings.transports
-        others = named or registry.default_preference(self.rank.size, self.launcher.local_size)
+        others = named or selection.default_preference(self.rank.size, self.launcher.local_size)
         for name in dict.fromkeys(("self", *others)):
             try:
-                transport = registry.create(name)
+                transport = selection.create(name)
                 if prepare := transport.preparation(settings):
                     await asyncio.to_thread(prepare)
                 self.rank.add_transport(transport)
@@ -165,7 +165,7 @@ class Session:
                         "aiompi was installed without a C compiler, so it has no shared memory "
                         "transport and no compiled fast path"
                     )
-                if len(named) == 1 or isinstance(error, registry.DemandError):
+                if len(named) == 1 or isinstance(error, selection.DemandError):
                     raise MPIError(reason) from error
                 if name == "ofi" and not named:
                     log.debug(reason)  # most clusters have no fabric

@@ -20,7 +20,7 @@ from aiompi.launch.pmi_server import PmiServer
 from aiompi.leaf.memory import Span
 from aiompi.serialization import framing, markers
 from aiompi.serialization.codec import Codec
-from aiompi.transports import registry
+from aiompi.transports import selection
 from aiompi.transports.connection_manager import Handshake
 from aiompi.transports.handshake import CLAIM, GREETING, VERDICT, Calling, HandshakeError, Listening
 from aiompi.transports.table import PeerId
@@ -85,7 +85,7 @@ def test_a_card_gives_a_route_or_an_error(name):
         fetch_card=lambda _: cards.pop(),
         fetch_secret=bytes,
     )
-    rank.add_transport(registry.create(name))
+    rank.add_transport(selection.create(name))
 
     def route(card):
         cards.append(card)

@@ -17,7 +17,7 @@ import pytest
 from aiompi.config import Settings
 from aiompi.leaf.memory import Span
 from aiompi.testing.simulation.transport import MemoryTransport, Network
-from aiompi.transports import registry
+from aiompi.transports import selection
 from aiompi.transports.table import HEADER_SIZE, POLL_CONTROL, POLL_IN, POLL_OUT, Host, Link, PeerId
 
 from .fabrics import FABRICS, RIGS, rig_settings
@@ -134,7 +134,7 @@ class End(Host):
         self.alarms = []
         self.polling = False
         name = "ofi" if rig.on_fabric else rig.name
-        self.transport = MemoryTransport(rig.network) if name == "sim" else registry.create(name)
+        self.transport = MemoryTransport(rig.network) if name == "sim" else selection.create(name)
         self.start(restart=False)
 
     def start(self, restart):

@@ -9,7 +9,7 @@ import pytest
 
 from aiompi.config import OFI_FEATURES, OFI_REGISTRATION, Settings
 from aiompi.leaf.memory import Span
-from aiompi.transports import registry
+from aiompi.transports import selection
 from aiompi.transports.ofi import audit, discovery, providers
 from aiompi.transports.ofi.regions import KEY
 
@@ -57,8 +57,8 @@ def test_ofi_modes_name_every_feature_and_rule():
 
 
 def test_ofi_is_tried_unasked_only_between_hosts_and_only_on_hardware():
-    assert registry.default_preference(4, 4) == ("shm", "tcp")
-    assert registry.default_preference(4, 2) == ("shm", "ofi", "tcp")
+    assert selection.default_preference(4, 4) == ("shm", "tcp")
+    assert selection.default_preference(4, 2) == ("shm", "ofi", "tcp")
     unasked = discovery.candidates(Settings())
     assert {"verbs;ofi_rxm", "efa", "cxi", "opx"} <= set(unasked)
     assert discovery.candidates(Settings(transports=("ofi",))) == (*unasked, "tcp", RXM)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import aiompi
-from aiompi.transports import registry
+from aiompi.transports import selection
 
 from .rig import PLUGIN, needs_leaf
 
@@ -76,7 +76,7 @@ def test_neighbours_may_differ_in_ring_size(rig, sizes):
 def test_an_unknown_transport_is_refused_with_the_choices(monkeypatch):
     monkeypatch.syspath_prepend(PLUGIN)
     with pytest.raises(ValueError, match=r"'pigeon'; choose from self, shm, tcp, .*unix"):
-        registry.create("pigeon")
+        selection.create("pigeon")
 
 
 async def work_over_the_plugin(comm):

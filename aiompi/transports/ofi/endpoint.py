@@ -13,7 +13,7 @@ from aiompi.config import Settings
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi, discovery
 from aiompi.transports.ofi.library import FabricError, Library, load, signals_kept
-from aiompi.transports.registry import DemandError
+from aiompi.transports.selection import DemandError
 
 LONGEST_NAME = 256
 LONGEST_DETAIL = 256
