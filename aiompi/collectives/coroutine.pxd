@@ -1,15 +1,16 @@
 cimport cython
 
+from aiompi._util.coroutine cimport CallCoroutine
 from aiompi.collectives.executor cimport Call
 
 
 @cython.final
-cdef class CollectiveCoroutine:
+cdef class CollectiveCoroutine(CallCoroutine):
     cdef Call call
-    cdef str name
-    cdef object plan, rest
+    cdef object plan
     cdef tuple arguments
-    cdef bint awaited
 
     cdef object setup(self, Call call, object plan, tuple arguments)
+    cdef object _cancel_unstarted(self)
+    cdef object _find_loop(self)
     cdef bint _run_inline(self) except -1

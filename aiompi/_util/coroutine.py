@@ -1,0 +1,149 @@
+"""`CallCoroutine`: what a method returns if its call takes effect before it is awaited.
+
+Collective calls match in the order in which they are called, so a method takes the call's number
+at once. An ``async def`` would take it only at its first step, in whatever order the tasks start,
+and would run no clean-up if it was cancelled before that step.
+"""
+
+import asyncio
+import warnings
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from aiompi.errors import misplaced_await
+
+T = TypeVar("T")
+Cleanup = Callable[[], object]
+
+
+class CallCoroutine:
+    """Runs ``body()`` like a coroutine, and cleans up however it ends. See `call_coroutine`."""
+
+    def __init__(
+        self,
+        name: str,
+        body: Callable[[], Coroutine[Any, Any, Any]],
+        cleanups: Iterable[Cleanup],
+        if_unstarted: Cleanup | None,
+    ) -> None:
+        self._setup(name)
+        self._body = body
+        self._cleanups: list[Cleanup] | None = list(cleanups)
+        self._if_unstarted = if_unstarted
+        self._loop = asyncio._get_running_loop()
+
+    def _setup(self, name: str) -> None:
+        self._name = name
+        self._awaited = self._started = False
+        self._inner: Any = None
+        self._cleanups = None
+
+    def _cancel_unstarted(self) -> None:
+        if self._if_unstarted is not None:
+            self._if_unstarted()
+
+    def _find_loop(self) -> asyncio.AbstractEventLoop | None:
+        return self._loop
+
+    def _start(self) -> None:
+        if self._started:
+            raise RuntimeError("cannot reuse already awaited coroutine")
+        self._started = True
+
+    def __repr__(self) -> str:
+        return f"<coroutine {self._name}(...)>"
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__"):
+            return self._name
+        raise AttributeError(misplaced_await(self._name, name))
+
+    def __await__(self) -> Any:
+        self._awaited = True
+        return self
+
+    def __iter__(self) -> Any:
+        if not self._awaited:  # or `list(comm.allgather(x))` would run the call, and give []
+            self.close()
+            raise TypeError(f"{self._name}(...) must be awaited before its result is iterated over")
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            if self._inner is None:
+                self._start()
+                self._inner = self._body()
+            return self._inner.send(None)
+        except BaseException:
+            _run_all(self._cleanups)
+            raise
+
+    def send(self, value: None) -> Any:
+        return next(self)
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
+        if self._inner is None:
+            self.close()
+            raise error if value is None else value
+        try:
+            return self._inner.throw(error if value is None else value)
+        except BaseException:
+            _run_all(self._cleanups)
+            raise
+
+    def close(self) -> None:
+        try:
+            if self._inner is not None:
+                self._inner.close()
+            elif not self._started:
+                self._started = True
+                self._cancel_unstarted()
+        finally:
+            _run_all(self._cleanups)
+
+    def __del__(self) -> None:
+        if self._started and not self._cleanups:
+            return
+        loop = self._find_loop()
+        if loop is not None and not loop.is_closed():
+            loop.call_soon_threadsafe(self.close)  # the garbage collector may run in any thread
+        if not self._started:
+            # `aiompi.runtime.forgotten` recognises this text, and fails the job.
+            message = f"coroutine 'Collective.{self._name}' was never awaited"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _run_all(cleanups: list[Cleanup] | None) -> None:
+    while cleanups:
+        cleanups.pop(0)()
+
+
+def call_coroutine(
+    name: str,
+    body: Callable[[], Coroutine[Any, Any, T]],
+    *cleanups: Cleanup,
+    if_unstarted: Cleanup | None = None,
+) -> Coroutine[Any, Any, T]:
+    """The coroutine for a call that has begun already.
+
+    Args:
+        name: The public method, for messages.
+        body: Makes the coroutine that does the rest of the call.
+        cleanups: Each is called once when the call ends, even if ``body`` never ran.
+        if_unstarted: Called first if the call is cancelled, closed or dropped before ``body`` ran.
+    """
+    coroutine: Any = CallCoroutine(name, body, cleanups, if_unstarted)
+    typed: Coroutine[Any, Any, T] = coroutine
+    return typed
+
+
+def multiphase(
+    body: Callable[[], Coroutine[Any, Any, T]], *phases: Coroutine[Any, Any, Any]
+) -> Coroutine[Any, Any, T]:
+    """The coroutine for a call whose ``body`` awaits ``phases``, which are collective calls.
+
+    It has the name of the first. However it ends, it cancels the phases that are left, so that no
+    other rank waits in them.
+    """
+    first: Any = phases[0]
+    return call_coroutine(first.__name__, body, *[phase.close for phase in phases])
