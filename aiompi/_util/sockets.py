@@ -1,11 +1,33 @@
-"""How an address is written, and how to listen on all of a host's."""
+"""Socket helpers: blocking sends, keep-alive, address formats and listening on all addresses."""
 
 import errno
+import select
 import socket
+import time
 from typing import Any
 
 NO_ANSWER = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN)
 """What a socket reports of a host that is not there, as opposed to a process that is not."""
+TRANSIENT = (errno.ENOBUFS, errno.ENOMEM)
+"""The kernel is short of memory for the moment. The socket is unharmed."""
+RETRY_DELAY, RETRY_TIME = 0.002, 30.0
+
+
+def send_all(sock: socket.socket, data: bytes) -> None:
+    """Block until ``data`` is sent, whatever the socket's mode. Transient errors are waited out."""
+    rest, deadline = memoryview(data), time.monotonic() + RETRY_TIME
+    while rest:
+        try:
+            rest = rest[sock.send(rest, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            # The launcher always reads, so this wait is short.
+            room = select.poll()
+            room.register(sock, select.POLLOUT)
+            room.poll()
+        except OSError as error:
+            if error.errno not in TRANSIENT or time.monotonic() > deadline:
+                raise
+            time.sleep(RETRY_DELAY)
 
 
 def expect_answers(sock: socket.socket, timeout: float) -> None:

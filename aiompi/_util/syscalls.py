@@ -19,6 +19,8 @@ MFD_CLOEXEC = 1
 EXIT_POLL_INTERVAL = 0.01
 
 libc = ctypes.CDLL(None, use_errno=True)
+"""The one handle on the C library. A function that returns a pointer is declared below."""
+libc.strdup.restype = ctypes.c_void_p
 
 
 def _checked(result: int) -> int:

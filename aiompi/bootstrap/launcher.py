@@ -1,7 +1,31 @@
 """The bootstrap under our own launcher: PMI-1, and a control channel beside it.
 
-The channel is read only inside a session. Notices that come early wait in the socket, and those
-of an earlier session are dropped by their number.
+A PMI server only answers requests, so all else goes over the control channel. Each message is a
+dictionary in the framing of `aiompi._util.framing`:
+
+============  ========  ======================================================================
+``kind``      From      Fields
+============  ========  ======================================================================
+``failing``   rank      ``session``, ``account`` of an exception that will end the session
+``leave``     rank      ``session``, ``clean``, ``account`` of the exception that ended it
+``fail``      rank      ``status`` to come, whether it ``exited`` on purpose, ``account``
+``missing``   rank      ``reason`` why there is no program to run
+``heard``     rank      it got ``describe``, so its event loop is running
+``waits``     rank      ``state``: the answer to ``describe``
+``stalled``   rank      (if wanted) an operation has waited too long
+``blocked``   rank      ``blocked``: its long waits, if any, and whether it was ``asked``
+``counts``    rank      (if wanted) ``counts``: the counters of a session that ends
+``clock``     rank      (with ``span``) ``offset`` of the wall clock from the monotonic one
+``span``      rank      (if wanted) ``span``: a finished operation, for the trace
+``gone``      launcher  ``session``, ``rank``, ``left``
+``describe``  launcher  asks for ``waits``
+``question``  launcher  asks for ``blocked`` again
+``abort``     launcher  ``rank`` that asked, ``status``: from a rendezvous server, which can't kill
+============  ========  ======================================================================
+
+A session's number is that of the barrier which began it, counted from 1. A rank reads the channel
+only inside a session. Messages that come early wait in the socket, and those of an earlier session
+are dropped by their number.
 """
 
 import contextlib
@@ -12,13 +36,19 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
+from aiompi._util.framing import MessageDecoder, encode_message
+from aiompi._util.sockets import TRANSIENT, send_all
 from aiompi.bootstrap.base import RankExit
 from aiompi.bootstrap.environment import WANTED, JobEnvironment
 from aiompi.bootstrap.exit import exit_status, flush_output
 from aiompi.bootstrap.pmi import PmiBootstrap, Reply, succeeded
 from aiompi.bootstrap.tracebacks import account_of
-from aiompi.bootstrap.wire import TRANSIENT, Lines, decode_control, encode_control, send_all
 from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
+
+
+def encode_control(kind: str, /, **fields: object) -> bytes:
+    """One message of the control channel."""
+    return encode_message({"kind": kind, **fields})
 
 
 class LauncherBootstrap(PmiBootstrap):
@@ -34,7 +64,7 @@ class LauncherBootstrap(PmiBootstrap):
         self._control.set_inheritable(False)
         self._control.setblocking(False)
         self.wanted = frozenset(os.environ.pop(WANTED, "").split())
-        self._lines = Lines()
+        self._decoder = MessageDecoder()
         self._sending = threading.Lock()
         self._describe_waits: Callable[[], object] = list
 
@@ -62,7 +92,7 @@ class LauncherBootstrap(PmiBootstrap):
     def poll(self) -> list[RankExit]:
         notices = []
         while self._inside and (data := self._receive()):
-            for message in map(decode_control, self._lines.feed(data)):
+            for message in self._decoder.feed(data):
                 if message["kind"] == "describe":
                     self._send("heard")
                     self._send("waits", state=self._describe_waits())
@@ -136,6 +166,6 @@ class LauncherBootstrap(PmiBootstrap):
         return data
 
     def _send(self, kind: str, **fields: object) -> None:
-        line = encode_control(kind, **fields)
+        data = encode_control(kind, **fields)
         with self._sending, contextlib.suppress(OSError):
-            send_all(self._control, line)
+            send_all(self._control, data)

@@ -1,4 +1,6 @@
-"""A PMI-1 client.
+"""PMI-1: its line format, a client, and the bootstrap under a process manager such as Hydra.
+
+Each request and each reply is a line of ``key=value`` pairs that starts with ``cmd=``.
 
 Requests are written whole and never pipelined, as Slurm requires. Every request is a blocking
 round trip to the launcher except the barrier, which waits for peers and so is awaited. The
@@ -14,18 +16,48 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+from aiompi._util.sockets import TRANSIENT, send_all
 from aiompi.bootstrap.base import SECRET_SIZE, FenceBootstrap
 from aiompi.bootstrap.environment import JobEnvironment
 from aiompi.bootstrap.exit import exit_status, let_output_arrive
-from aiompi.bootstrap.wire import TRANSIENT, Lines, decode_pmi, encode_pmi, send_all
 from aiompi.errors import MPIError
 
+LONGEST_LINE = 16 << 20
 # Some servers limit a whole line to 1024 bytes, whatever they say of values.
 CHUNK = 512
 # Each chunk ends with one of these marks, so none is empty: Hydra kills the job for that.
 MORE, END = "+", "."
 
 Reply = dict[str, str]
+
+
+class Lines:
+    """Cuts a byte stream into lines. Of each it keeps at most `LONGEST_LINE` bytes."""
+
+    def __init__(self) -> None:
+        self._rest = bytearray()
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """The lines that ``data`` completes, without their newlines."""
+        *ends, begun = data.split(b"\n")
+        lines = []
+        for end in ends:
+            lines.append(bytes(self._rest) + end[: LONGEST_LINE - len(self._rest)])
+            self._rest.clear()
+        self._rest += begun[: LONGEST_LINE - len(self._rest)]
+        return lines
+
+
+def encode_pmi(command: str, /, **fields: object) -> bytes:
+    """One PMI line. Fields keep their order, on which Slurm depends."""
+    pairs = "".join(f" {key}={value}" for key, value in fields.items())
+    return f"cmd={command}{pairs}\n".encode()
+
+
+def decode_pmi(line: bytes) -> dict[str, str]:
+    """The fields of a PMI line."""
+    pairs = (pair.partition("=") for pair in line.decode(errors="replace").split())
+    return {key: value for key, _, value in pairs}
 
 
 def succeeded(reply: Reply) -> bool:

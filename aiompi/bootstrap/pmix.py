@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any, NoReturn
 
+from aiompi._util.syscalls import libc
 from aiompi.bootstrap.background import in_background
 from aiompi.bootstrap.base import SECRET_SIZE, FenceBootstrap
 from aiompi.bootstrap.environment import JobEnvironment
@@ -86,7 +87,6 @@ class PmixClient:
 
     def __init__(self, path: str) -> None:
         self._library = _load(path)
-        self._free = ctypes.CDLL(None).free
         self._own = _Proc()
         self._call("Init", ctypes.byref(self._own), None, ctypes.c_size_t(0))
         self.namespace: str = self._own.namespace.decode(errors="replace")
@@ -109,7 +109,7 @@ class PmixClient:
         """What ``rank`` published under ``key``."""
         with self._value(rank, key, BYTE_OBJECT) as data:
             found = ctypes.string_at(data.bytes.address, data.bytes.size)
-            self._free(ctypes.c_void_p(data.bytes.address))
+            libc.free(ctypes.c_void_p(data.bytes.address))
         return found[1:]
 
     def number(self, rank: int, key: str) -> int:
@@ -121,7 +121,7 @@ class PmixClient:
         """One of the launcher's own facts that is a string."""
         with self._value(rank, key, STRING) as data:
             found = ctypes.string_at(data.string)
-            self._free(ctypes.c_void_p(data.string))
+            libc.free(ctypes.c_void_p(data.string))
         return found.decode(errors="replace")
 
     def abort(self, status: int, reason: str) -> None:
@@ -142,7 +142,7 @@ class PmixClient:
                 raise MPIError(f"PMIx gave {key} as type {found.contents.type}, not {kind}")
             yield found.contents.data
         finally:
-            self._free(found)
+            libc.free(found)
 
     def _call(self, name: str, *arguments: Any, subject: str = "") -> None:
         if status := getattr(self._library, f"PMIx_{name}")(*arguments):

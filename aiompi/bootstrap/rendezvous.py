@@ -19,21 +19,45 @@ import subprocess
 import sys
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import aiompi
+from aiompi._util.handshake import (
+    VERDICT,
+    ClientHandshake,
+    HandshakeError,
+    HandshakeProtocol,
+    HandshakeVersionError,
+)
 from aiompi._util.sockets import expect_answers, family_of, listen_everywhere, name_address
-from aiompi.bootstrap.admission import LONGEST_LINE, is_proven, proof, read_step
 from aiompi.bootstrap.environment import JobEnvironment
 from aiompi.bootstrap.exit import exit_status, flush_output
 from aiompi.bootstrap.launcher import LauncherBootstrap
 from aiompi.bootstrap.pmi import Reply
-from aiompi.bootstrap.wire import encode_control
 from aiompi.config import Settings
 from aiompi.errors import ArgumentValueError, MPIError
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 1.0
 HELLO_TIME = 5.0
+CHANNELS = ("pmi", "control")
+RANK_TAKEN = 0
+"""The server's verdict if another process has joined as this rank. Any other is the job's size."""
+
+
+def handshake_protocol() -> HandshakeProtocol:
+    """A client's identity is its rank, the job's size, its host and an index into `CHANNELS`."""
+    return HandshakeProtocol(
+        magic=b"aiompi-rdzv",
+        version=aiompi.__version__,
+        identity_format="!II32sB",
+        wrong_protocol="what listens there is not aiompi; choose another port",
+        wrong_version=(
+            "rank 0 has aiompi {theirs}, and this rank has {ours}; "
+            "install the same version everywhere"
+        ),
+        wrong_secret="its AIOMPI_SECRET is not that of rank 0",
+    )
 
 
 class RendezvousAddress(NamedTuple):
@@ -119,31 +143,22 @@ class RendezvousClient:
         return sock
 
     async def _prove(self, sock: socket.socket, channel: str) -> None:
-        # By now a stale venue's port may belong to a server that never speaks first.
-        async with asyncio.timeout(HELLO_TIME if self._reread else None):
-            hello, secret = await _read_step(sock), self.venue.secret
-        if hello.get("kind") != "hello":
-            raise self._refusal("what listens there is not aiompi; choose another port")
-        if hello.get("version") != aiompi.__version__:
-            raise self._failure(
-                f"rank 0 has aiompi {hello.get('version')}, and this rank has "
-                f"{aiompi.__version__}; install the same version everywhere"
-            )
-        nonce = str(hello.get("nonce"))
-        claim = {
-            "nonce": os.urandom(16).hex(),
-            "rank": self._rank,
-            "size": self._size,
-            "host": _this_host(),
-            "channel": channel,
-        }
-        line = encode_control("claim", proof=proof(secret, "claim", nonce, claim), **claim)
-        await asyncio.get_running_loop().sock_sendall(sock, line)
-        verdict = await _read_step(sock)
-        if verdict.get("kind") == "refused":
-            raise self._refusal(str(verdict.get("reason")))
-        if not is_proven(verdict, proof(secret, "welcome", nonce, claim)):
-            raise self._refusal("what listens there did not prove AIOMPI_SECRET")
+        identity = (self._rank, self._size, _this_host(), CHANNELS.index(channel))
+        client = ClientHandshake(handshake_protocol(), os.fsencode(self.venue.secret), identity)
+        try:
+            # By now a stale address may belong to a server that never speaks first.
+            async with asyncio.timeout(HELLO_TIME if self._reread else None):
+                greeting = await client.read_greeting(partial(_read_exactly, sock))
+            await asyncio.get_running_loop().sock_sendall(sock, client.claim(greeting))
+            verdict = client.check_verdict(await _read_exactly(sock, VERDICT.size))
+        except HandshakeVersionError as error:
+            raise self._failure(str(error)) from None
+        except HandshakeError as error:
+            raise self._refusal(str(error)) from None
+        if verdict == RANK_TAKEN:
+            raise self._refusal(f"another process has joined as rank {self._rank}")
+        if verdict != self._size:
+            raise self._refusal(f"it counts {self._size} ranks, and rank 0 counts {verdict}")
 
     def _refusal(self, reason: str) -> Exception:
         return ConnectionRefusedError(reason) if self._reread else self._failure(reason)
@@ -152,20 +167,19 @@ class RendezvousClient:
         return MPIError(f"rank {self._rank} can't join the job at {self._where}: {reason}")
 
 
-async def _read_step(sock: socket.socket) -> dict[str, Any]:
-    line = b""
-    while not line.endswith(b"\n") and len(line) < LONGEST_LINE:
-        # A byte at a time, since what follows the line is not ours to read.
-        if not (byte := await asyncio.get_running_loop().sock_recv(sock, 1)):
+async def _read_exactly(sock: socket.socket, count: int) -> bytes:
+    data = b""
+    while len(data) < count:
+        if not (part := await asyncio.get_running_loop().sock_recv(sock, count - len(data))):
             raise ConnectionResetError(errno.ECONNRESET, "it hung up")
-        line += byte
-    return read_step(line)
+        data += part
+    return data
 
 
-def _this_host() -> str:
+def _this_host() -> bytes:
     """What ranks have in common if they can share memory."""
-    with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as file:
-        return f"{file.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
+    with open("/proc/sys/kernel/random/boot_id", "rb") as file:
+        return hashlib.sha256(file.read() + b"%d" % os.stat("/proc/self/ns/net").st_ino).digest()
 
 
 ADDRESS = re.compile(r"(?:\[(?P<enclosed>[^]]+)\]|(?P<name>[\w-]+(?:\.[\w-]+)*\.?)):(?P<port>\d+)")
@@ -180,6 +194,8 @@ class RendezvousBootstrap(LauncherBootstrap):
     _launcher = "the rendezvous server beside rank 0"
 
     def __init__(self, offer: JobEnvironment, name: str) -> None:
+        if offer.size >= 1 << 32:
+            raise ArgumentValueError(f"a job of {offer.size} ranks: expected fewer than 2**32")
         self.job = f"aiompi-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
         self.settings = Settings.from_environment()
         self._offer = offer
@@ -223,7 +239,7 @@ class RendezvousBootstrap(LauncherBootstrap):
         if not self._connected:
             self._venue = self._venue or await self.find_venue()
             caller = RendezvousClient(self._venue, self.rank, self.size, self.settings)
-            for channel in ("pmi", "control")[len(self._channels) :]:
+            for channel in CHANNELS[len(self._channels) :]:
                 self._channels.append(await caller.open(channel))
             pmi, control = (sock.detach() for sock in self._channels)
             super()._connect(self._offer._replace(pmi_fd=pmi, control_fd=control))

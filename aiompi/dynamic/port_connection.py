@@ -1,42 +1,40 @@
 """`PortConnection`: the connection to a port, over which the roots of two groups introduce them.
 
-The port greets with its version and a nonce. The caller answers with a nonce and a MAC under the
-secret in the port's name, and the port with a MAC of its own. Only then is anything parsed: after
-that come msgpack letters, each behind its length.
+The caller proves the secret in the port's name with `aiompi._util.handshake`. Nothing is parsed
+before that. The messages that follow use `aiompi._util.framing`.
 """
 
 import asyncio
 import contextlib
-import hmac
-import os
-import struct
 from typing import Any
 
-import msgpack
-
 import aiompi
+from aiompi._util import framing, handshake
 from aiompi.transports.table import WIRE_VERSION
 
-MAGIC = b"aiompi-port"
-GREETING = struct.Struct("!11s48s16s")
-PROOF = struct.Struct("!16s32s")
-VERDICT = struct.Struct("!32s")
-LENGTH = struct.Struct("!I")
-LONGEST_LETTER = 256 << 20
-"""Room for the passes of half a million ranks."""
+MAX_MESSAGE_LENGTH = 256 << 20
+"""Room for the credentials of half a million ranks."""
 
 
 class PortConnectionError(Exception):
     """The other end is gone, or is not what it should be."""
 
 
-def our_version() -> bytes:
-    """What must be equal at both ends."""
-    return f"{aiompi.__version__} (wire {WIRE_VERSION})".encode()[:48]
+def _protocol() -> handshake.HandshakeProtocol:
+    return handshake.HandshakeProtocol(
+        magic=b"aiompi-port",
+        version=f"{aiompi.__version__} (wire {WIRE_VERSION})",
+        identity_format="",
+        wrong_protocol="what listens there is not an aiompi port",
+        wrong_version=(
+            "it runs aiompi {theirs} and this rank {ours}; run the same aiompi in both jobs"
+        ),
+        wrong_secret="the secret in the name is not that port's; give the name unchanged",
+    )
 
 
 class PortConnection:
-    """One end. ``nonces`` is the same at both, and new for each line."""
+    """One end. ``nonces`` is the same at both, and new for each connection."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
@@ -66,50 +64,37 @@ class PortConnection:
         if not self.writer.is_closing():  # the next read says so
             self.writer.write(data)
 
-    def _mac(self, secret: bytes, role: bytes) -> bytes:
-        return hmac.digest(secret, role + self.nonces, "sha256")
-
     async def challenge(self, secret: bytes) -> None:
-        """The port's half of the proof."""
-        ours = os.urandom(16)
-        self._write(GREETING.pack(MAGIC, our_version(), ours))
-        theirs, mac = PROOF.unpack(await self._read(PROOF.size))
-        self.nonces = ours + theirs
-        if not hmac.compare_digest(mac, self._mac(secret, b"caller")):
-            self._write(bytes(VERDICT.size))
-            raise PortConnectionError("a caller did not prove the port's secret")
-        self._write(self._mac(secret, b"port"))
+        """The port's side of the handshake."""
+        server = handshake.ServerHandshake(_protocol())
+        self._write(server.greeting)
+        try:
+            server.check_claim(await self._read(handshake.CLAIM.size), secret)
+        except handshake.HandshakeError as error:
+            self._write(handshake.REJECTION)
+            raise PortConnectionError(str(error)) from None
+        self._write(server.verdict(True))
+        self.nonces = server.transcript
 
     async def answer(self, secret: bytes) -> None:
-        """The caller's half of the proof."""
-        magic = await self._read(len(MAGIC))
-        if magic != MAGIC:
-            raise PortConnectionError("what listens there is not an aiompi port")
-        _, version, theirs = GREETING.unpack(magic + await self._read(GREETING.size - len(MAGIC)))
-        if (version := version.rstrip(b"\0")) != our_version():
-            raise PortConnectionError(
-                f"it runs aiompi {version.decode(errors='replace')} and this rank "
-                f"{our_version().decode()}; run the same aiompi in both jobs"
-            )
-        ours = os.urandom(16)
-        self.nonces = theirs + ours
-        self._write(PROOF.pack(ours, self._mac(secret, b"caller")))
-        if not hmac.compare_digest(await self._read(VERDICT.size), self._mac(secret, b"port")):
-            raise PortConnectionError(
-                "the secret in the name is not that port's; give the name unchanged"
-            )
+        """The caller's side of the handshake."""
+        client = handshake.ClientHandshake(_protocol(), secret)
+        try:
+            self._write(client.claim(await client.read_greeting(self._read)))
+            client.check_verdict(await self._read(handshake.VERDICT.size))
+        except handshake.HandshakeError as error:
+            raise PortConnectionError(str(error)) from None
+        self.nonces = client.transcript
 
-    def send(self, letter: Any) -> None:
-        """Send a letter. If the other end is gone, the next `receive` says so."""
-        packed = msgpack.packb(letter)
-        self._write(LENGTH.pack(len(packed)) + packed)
+    def send(self, message: Any) -> None:
+        """Send a message. If the other end is gone, the next `receive` says so."""
+        self._write(framing.encode_message(message))
 
     async def receive(self) -> Any:
-        """The next letter."""
-        (length,) = LENGTH.unpack(await self._read(LENGTH.size))
-        if length > LONGEST_LETTER:
-            raise PortConnectionError(f"the other side announced a letter of {length} bytes")
+        """The next message."""
+        header = await self._read(framing.HEADER.size)
         try:
-            return msgpack.unpackb(await self._read(length))
-        except ValueError:
-            raise PortConnectionError("the other side sent a letter that can't be read") from None
+            body = await self._read(framing.decode_header(header, MAX_MESSAGE_LENGTH))
+            return framing.decode_body(body)
+        except framing.FramingError as error:
+            raise PortConnectionError(f"the other side sent {error}") from None

@@ -8,11 +8,11 @@ gc.disable()  # imports make no garbage, and looking for some is a tenth of thei
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 from aiompi.bootstrap.exit import flush_output
 from aiompi.errors import ArgumentValueError
-from aiompi.launch import rank
 from aiompi.launch.options import HelpWanted, Options, parse, usage
 from aiompi.launch.process import Place, fork_ranks, prepare_descriptors, prepare_to_fork
 
@@ -46,8 +46,10 @@ def main(arguments: list[str]) -> None:
     launch(options)
 
 
-def launch(options: Options, command: rank.Command | None = None) -> None:
+def launch(options: Options, command: Callable[[Place], list[str]] | None = None) -> None:
     """Fork the ranks; then be one of them, or their supervisor."""
+    from aiompi.launch import rank
+
     blocked = prepare_to_fork()
     prepare_descriptors(options.ranks)
     merged = os.path.sameopenfile(1, 2)

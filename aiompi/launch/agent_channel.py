@@ -1,7 +1,8 @@
 """`AgentChannel`: what ties the launcher to the agent on one host, over the remote shell's streams.
 
 The launcher first writes one line of JSON for `BOOT`, and the agent answers with `GREETING`, its
-version and a newline. From then each message is a msgpack list that starts with its kind:
+version and a newline. From then each message is a list in the framing of
+`aiompi._util.framing`, and starts with its kind:
 
 ===========  ========  =======================================================================
 Kind         From      Fields
@@ -24,8 +25,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import msgpack
-
+from aiompi._util.framing import encode_message
 from aiompi.launch.reactor import Reactor
 
 # One line without a backslash or a single quote, which every shell passes on unchanged.
@@ -38,6 +38,8 @@ BOOT = (
 GREETING = b"aiompi agent "
 WINDOW = 1 << 18
 READ_SIZE = 1 << 16
+MAX_MESSAGE_LENGTH = 64 << 20
+"""Text that gets into the stream by mistake reads as a greater length."""
 BEATS = 5
 """How many beats each side sends within the time limit."""
 
@@ -53,11 +55,6 @@ class Assignment(NamedTuple):
     merged: bool
     """Whether the launcher's output and errors go to one file."""
     timeout: float
-
-
-def new_unpacker() -> msgpack.Unpacker:
-    """A reader of messages. Text may be any bytes, as a command line may."""
-    return msgpack.Unpacker(unicode_errors="surrogateescape")
 
 
 class AgentChannel:
@@ -86,7 +83,7 @@ class AgentChannel:
 
     def send(self, *message: object) -> None:
         """Send a message, unless the tether has ended."""
-        self.write(msgpack.packb(message, unicode_errors="surrogateescape"))
+        self.write(encode_message(message))
 
     def write(self, data: bytes) -> None:
         """Send bytes."""

@@ -7,7 +7,7 @@ suspected deadlock are asked again, and it counts only if all of them answer, an
 from collections.abc import Callable
 from typing import Any
 
-from aiompi.bootstrap.wire import encode_control
+from aiompi.bootstrap.launcher import encode_control
 from aiompi.diagnostics.stall_report import Blocked, find_deadlock
 from aiompi.launch.ranks import Ranks
 from aiompi.launch.reactor import Reactor

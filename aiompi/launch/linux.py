@@ -8,6 +8,8 @@ import signal
 import termios
 from collections.abc import Callable
 
+from aiompi._util.syscalls import libc
+
 STACK_SIGNAL = signal.SIGRTMIN + 7
 """Makes a rank write out its Python stack. Programs keep SIGUSR1 and SIGUSR2 for themselves."""
 PR_SET_PDEATHSIG = 1
@@ -15,7 +17,7 @@ PR_SET_PDEATHSIG = 1
 
 def parent_death_hook() -> Callable[[], object]:
     """A call by which a child, between fork and exec, arranges to be killed when we end."""
-    prctl = ctypes.CDLL(None).prctl
+    prctl = libc.prctl  # looked up before the fork
     return lambda: prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 

@@ -2,14 +2,16 @@
 
 Every request but the barrier is answered at once. A barrier is answered when all ranks are in
 it, when its caller cancels it, or when some rank has ended, so nobody waits in vain.
-`aiompi.bootstrap.wire` describes the additions to the protocol.
+
+This server adds two things to PMI-1. A barrier that can never complete is answered with ``rc=1``
+and the ranks that ``exited``, ``died`` or are ``absent``. And ``cmd=barrier_cancel``, which has no
+reply of its own, makes the server answer an open barrier with ``rc=1``.
 """
 
 import re
 from collections.abc import Callable
 
-from aiompi.bootstrap import pmi
-from aiompi.bootstrap.wire import decode_pmi, encode_pmi
+from aiompi.bootstrap.pmi import KEY, decode_pmi, encode_pmi
 
 MAXES = {"kvsname_max": 256, "keylen_max": 64, "vallen_max": 1024}
 
@@ -68,7 +70,7 @@ class PmiServer:
 
     def publish_mapping(self, mapping: str) -> None:
         """Tell the ranks that ask which host each is on."""
-        self._store[pmi.KEY] = mapping
+        self._store[KEY] = mapping
 
     def end(self, rank: int, *, died: bool) -> None:
         """Note that ``rank`` will enter no more barriers."""

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from types import TracebackType
 
 from aiompi import bootstrap
-from aiompi._util import syscalls
+from aiompi._util.syscalls import cpu_quota, libc
 from aiompi.bootstrap import environment
 from aiompi.bootstrap.exit import exit_status, flush_output
 from aiompi.bootstrap.launcher import LauncherBootstrap
@@ -53,7 +53,7 @@ def become(
 def share_cores(local_size: int) -> None:
     """Keep each rank's BLAS from starting a thread for every core."""
     if local_size > 1:
-        cores = min(len(os.sched_getaffinity(0)), syscalls.cpu_quota())
+        cores = min(len(os.sched_getaffinity(0)), cpu_quota())
         share = max(1, int(cores // local_size))
         os.environ.setdefault("OMP_NUM_THREADS", str(share))
 
@@ -75,7 +75,6 @@ def _take_streams(place: Place) -> None:
         stream = io.TextIOWrapper(file, encoding, errors, "\n", write_through=True)
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
-    libc = ctypes.CDLL(None)
     libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, UNBUFFERED, ctypes.c_size_t(0))
 
 

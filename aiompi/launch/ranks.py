@@ -12,8 +12,10 @@ from functools import partial
 from socket import socket
 from typing import TYPE_CHECKING, Any, Protocol
 
+from aiompi._util.framing import MessageDecoder
 from aiompi.bootstrap.exit import ExceptionReport
-from aiompi.bootstrap.wire import decode_control, encode_control
+from aiompi.bootstrap.launcher import encode_control
+from aiompi.bootstrap.pmi import Lines
 from aiompi.launch.failures import Failure
 from aiompi.launch.options import Options
 from aiompi.launch.output import Sink
@@ -122,10 +124,9 @@ class Ranks:
     def add(self, process: RankProcess) -> None:
         """Look after the next rank."""
         number, channels = len(self._ranks), process.channels
-        pmi = Link(self._reactor, socket(fileno=channels.pmi), partial(self.pmi.handle, number))
-        control = Link(
-            self._reactor, socket(fileno=channels.control), partial(self._on_control, number)
-        )
+        on_pmi, on_control = partial(self.pmi.handle, number), partial(self._on_control, number)
+        pmi = Link(self._reactor, socket(fileno=channels.pmi), Lines(), on_pmi)
+        control = Link(self._reactor, socket(fileno=channels.control), MessageDecoder(), on_control)
         self._ranks.append(Rank(number, process, pmi, control))
         self._by_pid[process.pid] = self._ranks[number], process, control, pmi
         self._running += 1
@@ -136,8 +137,8 @@ class Ranks:
     def add_remote(self, process: "RemoteProcess") -> None:
         """Look after the next rank, through its host's agent."""
         number = len(self._ranks)
-        pmi = process.link("pmi", partial(self.pmi.handle, number))
-        control = process.link("control", partial(self._on_control, number))
+        pmi = process.link("pmi", Lines(), partial(self.pmi.handle, number))
+        control = process.link("control", MessageDecoder(), partial(self._on_control, number))
         self._ranks.append(rank := Rank(number, process, pmi, control))
         self._running += 1
         for channel, sink in (("stdout", self._stdout), ("stderr", self._stderr)):
@@ -167,9 +168,9 @@ class Ranks:
             rank.inside = True
         self._observer.on_session()
 
-    def _on_control(self, number: int, line: bytes) -> None:
+    def _on_control(self, number: int, message: dict[str, Any]) -> None:
         rank = self._ranks[number]
-        match decode_control(line):
+        match message:
             # A leave can be overtaken by the next barrier, which uses the other channel.
             case {"kind": "leave", "session": self.session, "clean": clean, "account": account}:
                 if not clean:

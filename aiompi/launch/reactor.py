@@ -11,8 +11,11 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
-from aiompi.bootstrap.wire import TRANSIENT, Lines
+from aiompi._util.framing import MessageDecoder
+from aiompi._util.sockets import TRANSIENT
+from aiompi.bootstrap.pmi import Lines
 
 Callback = Callable[[], None]
 
@@ -101,34 +104,35 @@ class Reactor:
 
 
 class Link:
-    """The launcher's end of a line protocol. What the rank doesn't read yet is kept for it."""
+    """The launcher's end of a rank's socket. What the rank doesn't read yet is kept for it."""
 
     def __init__(
         self,
         reactor: Reactor,
         connection: socket.socket,
-        on_line: Callable[[bytes], None],
+        decoder: Lines | MessageDecoder,
+        on_message: Callable[[Any], None],
         on_close: Callback = lambda: None,
     ) -> None:
         self._on_close = on_close
         self._reactor = reactor
         self._socket = connection
-        self._on_line = on_line
-        self._lines = Lines()
+        self._on_message = on_message
+        self._decoder = decoder
         self._unsent = bytearray()
         self._open = True
         self._awaiting_room = False
         connection.setblocking(False)
         reactor.watch(connection.fileno(), self._on_ready)
 
-    def send(self, line: bytes) -> None:
-        """Send ``line``, unless the rank has hung up."""
+    def send(self, data: bytes) -> None:
+        """Send ``data``, unless the rank has hung up."""
         if self._open:
-            self._unsent += line
+            self._unsent += data
             self._flush()
 
     def receive(self) -> None:
-        """Handle every line that has arrived."""
+        """Handle every message that has arrived."""
         while self._open:
             try:
                 data = self._socket.recv(65536)
@@ -140,8 +144,8 @@ class Link:
                 data = b""
             if not data:
                 self.close()
-            for line in self._lines.feed(data):
-                self._on_line(line)
+            for message in self._decoder.feed(data):
+                self._on_message(message)
 
     def close(self) -> None:
         """Hang up."""

@@ -4,8 +4,8 @@ import os
 import signal
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
+from aiompi._util.framing import MessageDecoder
 from aiompi.launch.agent_channel import READ_SIZE, WINDOW, AgentChannel, Message
 from aiompi.launch.process import RankProcess
 from aiompi.launch.reactor import Reactor
@@ -31,11 +31,11 @@ class Relay:
     """Carries the channels of one host's ranks over the tether."""
 
     def __init__(
-        self, reading: int, writing: int, stdin: int, ranks: dict[int, RankProcess], unpacker: Any
+        self, reading: int, writing: int, stdin: int, ranks: dict[int, RankProcess]
     ) -> None:
         self._reactor = Reactor()
         self._tether = AgentChannel(self._reactor, reading, writing, self._on_data, lambda _: None)
-        self._unpacker = unpacker
+        self._decoder = MessageDecoder()
         self._ranks = ranks
         self._running = dict(ranks)
         self._streams = {(0, "stdin"): Stream(0, "stdin", stdin)}
@@ -53,7 +53,6 @@ class Relay:
     def run(self, timeout: float) -> None:
         """Relay until the launcher hangs up or is lost, and then leave no rank."""
         self._tether.beat(timeout)
-        self._on_data(b"")
         self._reactor.run_until(lambda: not self._tether.open)
         for process in self._ranks.values():
             process.signal_group(signal.SIGKILL)
@@ -63,8 +62,7 @@ class Relay:
                 process.reap()
 
     def _on_data(self, data: bytes) -> None:
-        self._unpacker.feed(data)
-        for message in self._unpacker:
+        for message in self._decoder.feed(data):
             self._obey(message)
 
     def _obey(self, message: Message) -> None:

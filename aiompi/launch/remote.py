@@ -6,12 +6,20 @@ import signal
 import subprocess
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import aiompi
 from aiompi._util import syscalls
-from aiompi.bootstrap.wire import Lines
+from aiompi._util.framing import FramingError, MessageDecoder
+from aiompi.bootstrap.pmi import Lines
 from aiompi.launch import linux
-from aiompi.launch.agent_channel import GREETING, READ_SIZE, AgentChannel, Message, new_unpacker
+from aiompi.launch.agent_channel import (
+    GREETING,
+    MAX_MESSAGE_LENGTH,
+    READ_SIZE,
+    AgentChannel,
+    Message,
+)
 from aiompi.launch.process import without_our_frames
 from aiompi.launch.reactor import Reactor
 from aiompi.launch.wording import name_exit
@@ -28,19 +36,23 @@ class RemoteLink:
     """A rank's line protocol, carried by its agent."""
 
     def __init__(
-        self, process: "RemoteProcess", channel: str, on_line: Callable[[bytes], None]
+        self,
+        process: "RemoteProcess",
+        channel: str,
+        decoder: Lines | MessageDecoder,
+        on_message: Callable[[Any], None],
     ) -> None:
         self.send = partial(process.send, channel)
-        self._lines = Lines()
-        self._on_line = on_line
+        self._decoder = decoder
+        self._on_message = on_message
         process.readers[channel] = self._on_data
 
     def receive(self) -> None:
         """Nothing waits: the agent keeps the order of what matters."""
 
     def _on_data(self, data: bytes) -> None:
-        for line in self._lines.feed(data):
-            self._on_line(line)
+        for message in self._decoder.feed(data):
+            self._on_message(message)
 
 
 class RemoteProcess:
@@ -61,9 +73,11 @@ class RemoteProcess:
         """Write to one of the rank's channels."""
         self.host.tether.send("data", self.number, channel, data)
 
-    def link(self, channel: str, on_line: Callable[[bytes], None]) -> RemoteLink:
+    def link(
+        self, channel: str, decoder: Lines | MessageDecoder, on_message: Callable[[Any], None]
+    ) -> RemoteLink:
         """Speak a line protocol on one of the rank's channels."""
-        return RemoteLink(self, channel, on_line)
+        return RemoteLink(self, channel, decoder, on_message)
 
     def acknowledge(self, channel: str, count: int) -> None:
         """Let the agent read ``count`` more bytes of the rank's output."""
@@ -106,7 +120,8 @@ class RemoteHost:
         self._reactor = reactor
         self._program = os.path.basename(command[0])
         self._before_greeting = self._errors = b""
-        self._unpacker = new_unpacker()
+        self._decoder = MessageDecoder(MAX_MESSAGE_LENGTH)
+        self._received = 0
         self._reason = ""
         self._hurried = False
         their_input, writing = os.pipe()
@@ -134,7 +149,7 @@ class RemoteHost:
             self._check_hurried(None)
 
     def _check_hurried(self, received_before: int | None) -> None:
-        received = self._unpacker.tell()
+        received = self._received
         if received == received_before:
             self.tether.end(f"no answer for {KILL_TIME:g} s while the job was ending")
         else:
@@ -144,8 +159,12 @@ class RemoteHost:
         if not self.greeted:
             self._await_greeting(data)
             return
-        self._unpacker.feed(data)
-        for message in self._unpacker:
+        self._received += len(data)
+        try:
+            messages = self._decoder.feed(data)
+        except FramingError:
+            messages = [None]
+        for message in messages:
             self._on_message(message)
 
     def _await_greeting(self, data: bytes) -> None:

@@ -14,10 +14,12 @@ import sys
 from functools import partial
 from typing import Any
 
-import aiompi
+from aiompi._util.framing import MessageDecoder
+from aiompi._util.handshake import CLAIM, REJECTION, HandshakeError, ServerHandshake
 from aiompi._util.sockets import expect_answers
-from aiompi.bootstrap.admission import CHANNELS, LONGEST_LINE, is_proven, proof, read_step
-from aiompi.bootstrap.wire import decode_control, encode_control
+from aiompi.bootstrap.launcher import encode_control
+from aiompi.bootstrap.pmi import Lines
+from aiompi.bootstrap.rendezvous import CHANNELS, RANK_TAKEN, handshake_protocol
 from aiompi.launch.hosts import process_mapping
 from aiompi.launch.pmi_server import PmiServer
 from aiompi.launch.reactor import Link, Reactor
@@ -49,9 +51,10 @@ class Server:
 
     def admit(self, sock: socket.socket, rank: int, channel: str, host: str) -> None:
         """Take over a connection that has proved itself."""
-        on_line = partial(self._pmi.handle if channel == "pmi" else self._on_control, rank)
         on_close = partial(self._on_close, rank, channel)
-        self.links[rank, channel] = Link(self._reactor, sock, on_line, on_close)
+        decoder = Lines() if channel == "pmi" else MessageDecoder()
+        on_message = partial(self._pmi.handle if channel == "pmi" else self._on_control, rank)
+        self.links[rank, channel] = Link(self._reactor, sock, decoder, on_message, on_close)
         self.connected += 1
         self._hosts[rank] = host
         if len(self.links) == len(CHANNELS) * self.size:
@@ -67,8 +70,8 @@ class Server:
         self._session += 1
         self._inside, self._failed = set(range(self.size)), set()
 
-    def _on_control(self, rank: int, line: bytes) -> None:
-        match decode_control(line):
+    def _on_control(self, rank: int, message: dict[str, Any]) -> None:
+        match message:
             case {"kind": "leave", "session": self._session, "clean": clean}:
                 self._leave(rank, clean=clean)
 
@@ -101,7 +104,7 @@ class Door:
     ) -> None:
         self._reactor = reactor
         self._listener = listener
-        self._secret = secret
+        self._secret = os.fsencode(secret)
         self._server = server
         self._callers: dict[socket.socket, bytes] = {}
         listener.setblocking(False)
@@ -123,46 +126,47 @@ class Door:
         if len(self._callers) >= self._server.size + SPARE_CALLERS:
             self._release(oldest := next(iter(self._callers)))
             oldest.close()
-        nonce = os.urandom(16).hex()
+        handshake = ServerHandshake(handshake_protocol())
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._callers[sock] = b""
-        self._reactor.watch(sock.fileno(), partial(self._hear, sock, nonce))
-        _say(sock, "hello", version=aiompi.__version__, nonce=nonce)
+        self._reactor.watch(sock.fileno(), partial(self._hear, sock, handshake))
+        _say(sock, handshake.greeting)
 
-    def _hear(self, sock: socket.socket, nonce: str) -> None:
+    def _hear(self, sock: socket.socket, handshake: ServerHandshake) -> None:
         try:
-            data = sock.recv(LONGEST_LINE)
+            data = sock.recv(CLAIM.size - len(self._callers[sock]))
         except OSError:
             data = b""
         self._callers[sock] += data
-        if data and b"\n" not in data and len(self._callers[sock]) < LONGEST_LINE:
-            return
-        claim = read_step(self._release(sock))
-        if reason := self._objection(claim, nonce):
-            _say(sock, "refused", reason=reason)
+        if not data:
+            self._release(sock)
             sock.close()
-        else:
-            _say(sock, "welcome", proof=proof(self._secret, "welcome", nonce, claim))
-            self._server.admit(sock, claim["rank"], claim["channel"], claim["host"])
+        elif len(self._callers[sock]) == CLAIM.size:
+            self._answer(sock, handshake, self._release(sock))
 
-    def _objection(self, claim: dict[str, Any], nonce: str) -> str | None:
-        if not is_proven(claim, proof(self._secret, "claim", nonce, claim)):
-            return "its AIOMPI_SECRET is not that of rank 0"
-        if claim["size"] != self._server.size:
-            return f"it counts {claim['size']} ranks, and rank 0 counts {self._server.size}"
-        if (claim["rank"], claim["channel"]) in self._server.links:
-            return f"another process has joined as rank {claim['rank']}"
-        return None
+    def _answer(self, sock: socket.socket, handshake: ServerHandshake, claim: bytes) -> None:
+        try:
+            rank, size, host, channel = handshake.check_claim(claim, self._secret)
+        except HandshakeError:
+            _say(sock, REJECTION)
+        else:
+            fits = size == self._server.size
+            taken = fits and (rank, CHANNELS[channel]) in self._server.links
+            _say(sock, handshake.verdict(RANK_TAKEN if taken else self._server.size))
+            if fits and not taken:
+                self._server.admit(sock, rank, CHANNELS[channel], host.hex())
+                return
+        sock.close()
 
     def _release(self, sock: socket.socket) -> bytes:
         self._reactor.unwatch(sock.fileno())
         return self._callers.pop(sock)
 
 
-def _say(sock: socket.socket, kind: str, **fields: object) -> None:
+def _say(sock: socket.socket, data: bytes) -> None:
     with contextlib.suppress(OSError):  # reading finds the end
-        sock.send(encode_control(kind, **fields))
+        sock.send(data)
 
 
 def main(descriptor: int) -> None:

@@ -9,7 +9,7 @@ import re
 import time
 from collections.abc import Callable
 
-from aiompi.bootstrap.wire import encode_control
+from aiompi.bootstrap.launcher import encode_control
 from aiompi.diagnostics.stall_report import RankReport, explain, name_ranks
 from aiompi.launch.linux import STACK_SIGNAL
 from aiompi.launch.ranks import Rank, Ranks

@@ -13,9 +13,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from aiompi._util.sockets import NO_ANSWER, name_address
-from aiompi.bootstrap.wire import TRANSIENT
-from aiompi.transports.handshake import HandshakeError
+from aiompi._util.handshake import HandshakeError
+from aiompi._util.sockets import NO_ANSWER, TRANSIENT, name_address
 from aiompi.transports.table import Card
 
 if TYPE_CHECKING:

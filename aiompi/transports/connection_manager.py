@@ -8,24 +8,25 @@ import logging
 import os
 import selectors
 import socket
+import sys
 from array import array
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from aiompi.bootstrap.wire import TRANSIENT
-from aiompi.transports.connect import Dial, Route
-from aiompi.transports.descriptors import RETRY_INTERVAL, shortage
-from aiompi.transports.handshake import (
+from aiompi._util.handshake import (
     CLAIM,
     GREETING,
     VERDICT,
-    Calling,
+    ClientHandshake,
     HandshakeError,
-    Listening,
-    claimant,
+    HandshakeProtocol,
+    ServerHandshake,
 )
-from aiompi.transports.table import Link
+from aiompi._util.sockets import TRANSIENT
+from aiompi.transports.connect import Dial, Route
+from aiompi.transports.descriptors import RETRY_INTERVAL, shortage
+from aiompi.transports.table import WIRE_VERSION, Link, PeerId
 
 if TYPE_CHECKING:
     from aiompi.transports.sockets import SocketConnection, SocketTransport
@@ -35,6 +36,16 @@ log = logging.getLogger("aiompi")
 RETRY_DELAYS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0)
 SPARE_CALLERS = 64
 """How many unproven callers are kept beyond one for each rank. Past that the oldest is dropped."""
+
+PROTOCOL = HandshakeProtocol(
+    magic=b"aiompi-vc-" + sys.byteorder[0].encode(),
+    version=str(WIRE_VERSION),
+    identity_format="!QI",
+    wrong_protocol="what listens there is not aiompi with this byte order",
+    wrong_version="it speaks wire version {theirs}, and we {ours}",
+    wrong_secret="the listener did not prove the job's secret",
+)
+"""An identity is a `PeerId`. The verdict is false when the opposite connection is to be used."""
 
 Script = Generator[int, bytes, None]
 
@@ -145,12 +156,11 @@ class ConnectionManager:
         self._run(handshake, selectors.EVENT_READ)
 
     def _calling(self, handshake: Handshake, vc: "SocketConnection") -> Script:
-        calling = Calling(
-            self.host.secret_with(vc.link.identity), self.host.identity, vc.link.identity
-        )
-        handshake.say(calling.claim((yield GREETING.size)))
+        peer = vc.link.identity
+        client = ClientHandshake(PROTOCOL, self.host.secret_with(peer), self.host.identity, peer)
+        handshake.say(client.claim((yield GREETING.size)))
         handshake.takes_descriptor = True
-        if calling.check_verdict((yield VERDICT.size)):
+        if client.check_verdict((yield VERDICT.size)):
             self.transport.attach(vc, handshake.sock, handshake.descriptors)
             del self.calls[vc], self.answered[vc]
             self._hand_over(handshake, vc)
@@ -196,23 +206,23 @@ class ConnectionManager:
         self.call_later(RETRY_INTERVAL, listen)
 
     def _listening(self, handshake: Handshake) -> Script:
-        listening = Listening(self.host.secret(), self.host.identity)
-        handshake.say(listening.greeting)
+        server = ServerHandshake(PROTOCOL, self.host.identity)
+        handshake.say(server.greeting)
         claim = yield CLAIM.size
-        listening.secret = self.host.secret_with(claimant(claim))
-        caller = listening.check_claim(claim)
+        caller = PeerId(*PROTOCOL.claimed_identity(claim))
+        server.check_claim(claim, self.host.secret_with(caller))
         link = self.host.link(caller, self.transport)
         if link is None:
             raise HandshakeError(f"{caller} is not expected")
         vc = self.transport.connection(link)
         if vc.open or vc.ended or self._our_call_stands(link, vc):
-            handshake.say(listening.verdict(False))
+            handshake.say(server.verdict(False))
             self._drop(handshake)
             return
         descriptors = self.transport.grant(vc)
         handshake.descriptors += descriptors
         self.transport.attach(vc, handshake.sock, descriptors)
-        handshake.say(listening.verdict(True), descriptors)
+        handshake.say(server.verdict(True), descriptors)
         self.hang_up(vc)
         self._hand_over(handshake, vc)
 

@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from aiompi._util.sockets import family_of
+from aiompi._util.syscalls import libc
 from aiompi.errors import ArgumentValueError, MPIError
 
 EVERY_INTERFACE = "all"
@@ -60,7 +61,7 @@ class _Entry(ctypes.Structure):
 
 def own_interfaces() -> list[Interface]:
     """All the interfaces of this host."""
-    libc, first = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p()
+    first = ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)):
         raise OSError(f"can't list the interfaces: {os.strerror(ctypes.get_errno())}")
     found: dict[str, Interface] = {}

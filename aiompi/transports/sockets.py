@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from aiompi.bootstrap.wire import TRANSIENT
+from aiompi._util.sockets import TRANSIENT
 from aiompi.errors import UnsupportedError
 from aiompi.transports.connection_manager import ConnectionManager
 from aiompi.transports.table import Card, Connection, Host, Link, Transport

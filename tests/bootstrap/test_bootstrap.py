@@ -10,8 +10,7 @@ import pytest
 
 from aiompi.bootstrap import SingletonBootstrap
 from aiompi.bootstrap.environment import find_offer
-from aiompi.bootstrap.pmi import parse_mapping
-from aiompi.bootstrap.wire import decode_pmi
+from aiompi.bootstrap.pmi import decode_pmi, parse_mapping
 from aiompi.errors import ArgumentValueError
 
 PRELUDE = """\

@@ -2,7 +2,6 @@
 
 import asyncio
 import ctypes
-import json
 import os
 import re
 import signal
@@ -12,7 +11,8 @@ import threading
 import pytest
 
 import aiompi as MPI
-from aiompi.bootstrap.wire import encode_control
+from aiompi._util.framing import MessageDecoder
+from aiompi.bootstrap.launcher import encode_control
 from aiompi.diagnostics.stall_report import RankReport
 from aiompi.launch.stall import HEARING_TIME, STACK_TIME
 from aiompi.runtime import describe_waits
@@ -115,7 +115,8 @@ async def test_a_state_survives_the_control_channel(comm):
     state = describe_waits()
     request.cancel()
     await comm.recv()
-    copy = RankReport.decode(json.loads(encode_control("waits", state=state))["state"])
+    (message,) = MessageDecoder().feed(encode_control("waits", state=state))
+    copy = RankReport.decode(message["state"])
     assert [wait.pattern for wait in copy.waits] == [(0, 0, 4)]
     assert copy.strays == state.strays == [((0, 0, 3), 1)]
 

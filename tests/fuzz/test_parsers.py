@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 
 import aiompi as MPI
-from aiompi.bootstrap import wire
+from aiompi._util.handshake import (
+    CLAIM,
+    GREETING,
+    VERDICT,
+    ClientHandshake,
+    HandshakeError,
+    ServerHandshake,
+)
+from aiompi.bootstrap import pmi
 from aiompi.bootstrap.pmi import PmiClient
 from aiompi.config import Settings
 from aiompi.core.business_card import LONGEST_CARD
@@ -21,8 +29,7 @@ from aiompi.leaf.memory import Span
 from aiompi.serialization import framing, markers
 from aiompi.serialization.codec import Codec
 from aiompi.transports import selection
-from aiompi.transports.connection_manager import Handshake
-from aiompi.transports.handshake import CLAIM, GREETING, VERDICT, Calling, HandshakeError, Listening
+from aiompi.transports.connection_manager import PROTOCOL, Handshake
 from aiompi.transports.table import PeerId
 
 from ..transports.rig import needs_leaf
@@ -51,13 +58,14 @@ def through_a_socket(draw, message, size):
 
 def test_a_handshake_succeeds_only_if_no_message_was_altered():
     def check(draw):
-        listening, calling = Listening(b"secret", ZERO), Calling(b"secret", ONE, ZERO)
+        server = ServerHandshake(PROTOCOL, ZERO)
+        client = ClientHandshake(PROTOCOL, b"secret", ONE, ZERO)
         steps = [
-            (GREETING, calling.claim),
-            (CLAIM, lambda claim: listening.check_claim(claim) and listening.verdict(True)),
-            (VERDICT, calling.check_verdict),
+            (GREETING, client.claim),
+            (CLAIM, lambda claim: server.check_claim(claim, b"secret") and server.verdict(True)),
+            (VERDICT, client.check_verdict),
         ]
-        target, altered, message = draw.randrange(4), False, listening.greeting
+        target, altered, message = draw.randrange(4), False, server.greeting
         try:
             for step, (layout, answer) in enumerate(steps):
                 sent = damaged(draw, message) if step == target else message
@@ -197,7 +205,7 @@ cmd=finalize
 
 def test_the_pmi_server_answers_any_lines_the_same_whole_and_split():
     def serve(parts):
-        said, lines = [], wire.Lines()
+        said, lines = [], pmi.Lines()
         server = PmiServer("job", 2, lambda *reply: said.append(reply), print, lambda *_: None)
         for part in parts:
             for line in lines.feed(part):
@@ -242,8 +250,8 @@ def test_the_pmi_client_gives_a_value_or_an_mpi_error():
 
 
 def test_an_endless_line_is_kept_only_up_to_the_limit(monkeypatch):
-    monkeypatch.setattr(wire, "LONGEST_LINE", 10)
-    lines = wire.Lines()
+    monkeypatch.setattr(pmi, "LONGEST_LINE", 10)
+    lines = pmi.Lines()
     with allocating_at_most(50_000):
         assert not any(lines.feed(b"x" * 1000) for _ in range(1000))
     assert lines.feed(b"y\nnext\n") == [b"x" * 10, b"next"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from aiompi.bootstrap.wire import decode_pmi
+from aiompi.bootstrap.pmi import decode_pmi
 from aiompi.launch.pmi_server import PmiServer
 
 

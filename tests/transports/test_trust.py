@@ -8,9 +8,16 @@ import socket
 
 import pytest
 
-from aiompi.transports import handshake
-from aiompi.transports.connection_manager import SPARE_CALLERS
-from aiompi.transports.handshake import CLAIM, GREETING, VERDICT, Calling, HandshakeError, Listening
+from aiompi._util.handshake import (
+    CLAIM,
+    GREETING,
+    VERDICT,
+    ClientHandshake,
+    HandshakeError,
+    ServerHandshake,
+)
+from aiompi.transports import connection_manager
+from aiompi.transports.connection_manager import PROTOCOL, SPARE_CALLERS
 from aiompi.transports.table import WIRE_VERSION, PeerId
 
 from .rig import BETWEEN_PROCESSES, LIMIT, SECRET, descriptors, frame, needs_leaf
@@ -109,7 +116,9 @@ def test_a_caller_that_has_hung_up_raises_no_sigpipe(rig):
 def test_a_wrong_secret_is_dropped_before_the_frame_behind_it(rig, dial):
     caller, listener = rig.two_ends()
     sock, greeting = dial(listener)
-    claim = Calling(b"a guess", caller.identity, listener.identity).claim(greeting)
+    claim = ClientHandshake(PROTOCOL, b"a guess", caller.identity, listener.identity).claim(
+        greeting
+    )
     sock.sendall(claim + bytes(64))
     assert hear(rig, sock) == b""
     assert_undisturbed(rig, caller, listener)
@@ -120,7 +129,9 @@ def test_a_true_claim_is_no_use_on_another_connection(rig, dial):
     caller, listener = rig.two_ends()
     _, greeting = dial(listener)
     sock, _ = dial(listener)
-    sock.sendall(Calling(SECRET, caller.identity, listener.identity).claim(greeting))
+    sock.sendall(
+        ClientHandshake(PROTOCOL, SECRET, caller.identity, listener.identity).claim(greeting)
+    )
     assert hear(rig, sock) == b""
     assert_undisturbed(rig, caller, listener)
 
@@ -129,7 +140,7 @@ def test_a_true_claim_is_no_use_on_another_connection(rig, dial):
 def test_a_caller_that_the_host_does_not_expect_is_dropped(rig, dial):
     caller, listener = rig.two_ends()
     sock, greeting = dial(listener)
-    sock.sendall(Calling(SECRET, PeerId(8, 0), listener.identity).claim(greeting))
+    sock.sendall(ClientHandshake(PROTOCOL, SECRET, PeerId(8, 0), listener.identity).claim(greeting))
     assert hear(rig, sock) == b""
     assert_undisturbed(rig, caller, listener)
 
@@ -138,7 +149,7 @@ def test_a_caller_that_the_host_does_not_expect_is_dropped(rig, dial):
 def test_a_claim_may_come_byte_by_byte(rig, dial):
     caller, listener = rig.two_ends()
     sock, greeting = dial(listener)
-    calling = Calling(SECRET, caller.identity, listener.identity)
+    calling = ClientHandshake(PROTOCOL, SECRET, caller.identity, listener.identity)
     for byte in calling.claim(greeting):
         sock.sendall(bytes([byte]))
         listener.poll()
@@ -206,7 +217,8 @@ def test_another_wire_version_is_refused_by_name(rig, monkeypatch):
     caller, listener = rig.two_ends()
     link = caller.call(listener)
     with monkeypatch.context() as patch:
-        patch.setattr(handshake, "WIRE_VERSION", WIRE_VERSION + 1)
+        newer = PROTOCOL._replace(version=str(WIRE_VERSION + 1))
+        patch.setattr(connection_manager, "PROTOCOL", newer)
         assert listener.is_woken()
         listener.poll()
     rig.until(lambda: link.calls)
@@ -229,25 +241,30 @@ def test_a_negative_length_ends_the_vc(rig):
 
 def test_a_caller_does_not_talk_to_another_protocol():
     with pytest.raises(HandshakeError, match="not aiompi"):
-        Calling(SECRET, ZERO, ONE).claim(b"x" * GREETING.size)
+        ClientHandshake(PROTOCOL, SECRET, ZERO, ONE).claim(b"x" * GREETING.size)
 
 
 def test_a_claim_holds_only_for_the_listener_that_was_meant():
-    listening = Listening(SECRET, PeerId(7, 2))
+    listening = ServerHandshake(PROTOCOL, PeerId(7, 2))
     with pytest.raises(HandshakeError):
-        listening.check_claim(Calling(SECRET, ZERO, ONE).claim(listening.greeting))
+        listening.check_claim(
+            ClientHandshake(PROTOCOL, SECRET, ZERO, ONE).claim(listening.greeting), SECRET
+        )
 
 
 @pytest.mark.parametrize("accepted", [True, False])
 def test_a_listener_must_prove_its_verdict(accepted):
-    listening, calling = Listening(SECRET, ONE), Calling(SECRET, ZERO, ONE)
+    listening, calling = (
+        ServerHandshake(PROTOCOL, ONE),
+        ClientHandshake(PROTOCOL, SECRET, ZERO, ONE),
+    )
     claim = calling.claim(listening.greeting)
-    assert listening.check_claim(claim) == ZERO
+    assert listening.check_claim(claim, SECRET) == ZERO
     verdict = listening.verdict(accepted)
-    assert calling.check_verdict(verdict) is accepted
+    assert calling.check_verdict(verdict) == accepted
     assert SECRET not in listening.greeting + claim + verdict
     flipped = VERDICT.pack(not accepted, VERDICT.unpack(verdict)[1])
-    reflected = VERDICT.pack(accepted, CLAIM.unpack(claim)[3])
+    reflected = VERDICT.pack(accepted, CLAIM.unpack(claim)[2])
     for forgery in flipped, reflected:
         with pytest.raises(HandshakeError, match="did not prove"):
             calling.check_verdict(forgery)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from aiompi._util.syscalls import libc
 from aiompi.config import Settings
 from aiompi.transports.ofi import abi
-from aiompi.transports.ofi.library import FabricError, Library, libc, provider_of
+from aiompi.transports.ofi.library import FabricError, Library, provider_of
 from aiompi.transports.ofi.providers import BASIC, HARDWARE, KNOWN, MINIMAL, SOFTWARE, Capabilities
 
 CAPABILITY_BITS = {

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import POINTER, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 
+from aiompi._util.syscalls import libc
 from aiompi.transports.ofi import abi
 
 SONAME = "libfabric.so.1"
@@ -24,8 +25,6 @@ DEFAULT_VARIABLES = (
 """Set to 1 before libfabric is loaded, unless the user has set them."""
 
 Info = POINTER(abi.fi_info)
-libc = ctypes.CDLL(None, use_errno=True)
-libc.strdup.restype = c_void_p
 
 
 class FabricError(OSError):

@@ -5,7 +5,7 @@ import os
 import select
 import time
 
-from aiompi.transports.ofi.library import libc
+from aiompi._util.syscalls import libc
 
 SHORTEST_NAP, LONGEST_NAP = 50e-6, 0.05
 NAP_SHARE = 0.25
