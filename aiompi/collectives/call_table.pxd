@@ -18,7 +18,7 @@ cdef object refusals_in(Message notice)
 
 cdef class CallTable(MessageHandler):
     cdef readonly Context context
-    cdef ReceiveQueues mailbox
+    cdef ReceiveQueues queues
     cdef readonly dict by_key
     cdef dict earlier
     cdef object tags

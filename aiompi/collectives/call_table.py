@@ -65,13 +65,13 @@ class CallTable(MessageHandler):
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.mailbox = self.context.office.mailbox(context.id + 1)
+        self.queues = self.context.peer_table.queue_table.get(context.id + 1)
         self.default = TagCounter(DEFAULT_KEY)
         self.by_key = {DEFAULT_KEY: self.default}
         self.tags: TagTable | None = None
         self.strays: Strays | None = None
         if not context.revoked:
-            self.mailbox.gatekeeper = self
+            self.queues.handler = self
         self.refusals = 0
         self.broken: MPIError | None = None
         """The error of every call, once this rank can't know how the others number theirs."""
@@ -104,7 +104,7 @@ class CallTable(MessageHandler):
     def answer_hopeless(self) -> None:
         """Fail the calls that wait for this rank, and that it can no longer take part in."""
         made = {call.tag for call in self.calls()}
-        for message in self.mailbox.unexpected.entries():
+        for message in self.queues.unexpected.entries():
             if message.tag not in made:
                 self._answer_if_hopeless(message)
 
@@ -269,11 +269,11 @@ class CollectiveCall(Operation):
 
     def inspect_waiting(self) -> None:
         """`inspect` the messages of this call that have arrived already."""
-        if self.context.barred or self.ledger.broken is not None:
+        if self.context.restricted or self.ledger.broken is not None:
             self._check_obstacle()
         if self.held:
             return
-        unexpected = self.ledger.mailbox.unexpected
+        unexpected = self.ledger.queues.unexpected
         if unexpected.count == 1:
             message = unexpected.find(ANY_SOURCE, self.tag)
             if message is not None:
@@ -286,7 +286,7 @@ class CollectiveCall(Operation):
 
     def _check_obstacle(self) -> None:
         if self.failure is None:
-            error = self.context.obstacle(self) if self.context.barred else None
+            error = self.context.obstacle(self) if self.context.restricted else None
             if (error := error or copy.copy(self.ledger.broken)) is not None:
                 self.abort(error)
 
@@ -305,7 +305,7 @@ class CollectiveCall(Operation):
             else:
                 return True
         if message.waiting:
-            self.ledger.mailbox.unexpected.remove(message)
+            self.ledger.queues.unexpected.remove(message)
         message.drop()
         return False
 
@@ -351,7 +351,7 @@ class CollectiveCall(Operation):
         self._notify(partners, message.flags & (FAILED | PEER_FAILED), cause)
         self.failure = error = fingerprint.unpack_cause(self.describe(), cause)
         if message.flags & PEER_FAILED and isinstance(error, ProcFailedError):
-            self.context.roster.note_deaths(error.ranks, message.source)
+            self.context.rank_map.note_deaths(error.ranks, message.source)
         self.wind_up()
 
     def _on_finished_notice(self, source: int) -> None:
@@ -361,10 +361,10 @@ class CollectiveCall(Operation):
                 "in its place and has finished it, or has freed the communicator",
                 ErrorClass.NOT_SAME,
             )
-            self.abort(self.context.roster.blame(error))
+            self.abort(self.context.rank_map.blame(error))
 
     def _notify(self, ranks: Iterable[int], flags: int, cause: bytes) -> None:
-        if self.context.office.leaving or self.context.revoked:
+        if self.context.peer_table.leaving or self.context.revoked:
             return  # the farewell tells them, or the revocation
         if self.held:
             return  # `resume` tells them
@@ -397,7 +397,7 @@ class CollectiveCall(Operation):
 
     def _tell_all(self, error: BaseException) -> None:
         # The others believe the bit, and a user's operation may raise an error from anywhere.
-        dead = set(self.context.roster.dead_ranks())
+        dead = set(self.context.rank_map.dead_ranks())
         died = isinstance(error, ProcFailedError) and dead.issuperset(error.ranks)
         flags = FAILED | (PEER_FAILED if died else 0)
         if not isinstance(error, MPIError):
@@ -410,7 +410,7 @@ class CollectiveCall(Operation):
         self.wind_up()
 
     def _cancellation(self) -> MPIError:
-        return self.context.roster.blame(MPIError(f"rank {self.rank} cancelled its call"))
+        return self.context.rank_map.blame(MPIError(f"rank {self.rank} cancelled its call"))
 
     def withdraw(self) -> None:
         """MPI lets no collective be cancelled."""

@@ -53,7 +53,7 @@ class Executor(CallTable):
     def is_one_job(self) -> bool:
         """Whether all members belong to one job."""
         if self.one_job is None:
-            self.one_job = len({process >> 32 for process in self.context.roster.members}) == 1
+            self.one_job = len({process >> 32 for process in self.context.rank_map.members}) == 1
         return self.one_job
 
     def admit(self, message: Message) -> bool:
@@ -373,21 +373,21 @@ class Call(CollectiveCall):
         self.landing = self.data.incoming(step)
         self.unposted = step
         self.outstanding += 1
-        alone = self.outstanding == 1 and self.ledger.mailbox.unexpected.count == 0
+        alone = self.outstanding == 1 and self.ledger.queues.unexpected.count == 0
         if not (alone and self.executor.inline_call is self):
             self._post()
 
     def _post(self) -> None:
-        step, mailbox = self.unposted, self.ledger.mailbox
+        step, queues = self.unposted, self.ledger.queues
         assert step is not None
-        receive = mailbox.new_receive()
+        receive = queues.new_receive()
         receive.setup(self.engine, self.name, self.rank, step.peer, self.tag)
         receive.expect(self.landing, None)
         receive.site = step
         receive.parent = self
         self.unposted = self.landing = None
         self.children.append(receive)
-        self.context.post(mailbox, receive)
+        self.context.post(queues, receive)
 
     def take(self, message: Message) -> bool:
         """Receive a message that agrees with the call, if it is the ``unposted`` one and whole."""

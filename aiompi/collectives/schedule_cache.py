@@ -51,7 +51,7 @@ class ScheduleCache:
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.forced = parse_forced(context.office.settings.algorithms)
+        self.forced = parse_forced(context.peer_table.settings.algorithms)
         self.cache: dict[Any, Schedule] = {}
         self.weight = 0
 
@@ -86,7 +86,7 @@ class ScheduleCache:
         """``order`` for all ranks of the context."""
         context = self.context
         segment = 1 if order.varying else max(1, context.slice_size // order.unit)
-        hosts = context.roster.hosts() if context.size > 2 else ()
+        hosts = context.rank_map.hosts() if context.size > 2 else ()
         return Problem(
             *(context.rank, context.size, order.root, order.length, segment, order.unit),
             commutative=order.commutative,

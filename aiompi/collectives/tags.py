@@ -127,7 +127,7 @@ class TagTable:
         control_messages.post(peers, kind, self.context.id, b"")
 
     def _others(self) -> list[Peer]:
-        return [self.context.roster.peer(rank) for rank in range(1, self.context.size)]
+        return [self.context.rank_map.peer(rank) for rank in range(1, self.context.size)]
 
     def _wait_for(self, peers: list[Peer]) -> None:
         self.awaited = set(peers)
@@ -136,7 +136,7 @@ class TagTable:
     def _ask(self) -> None:
         others = self._others()
         self.limit = 2 * len(self.by_tag)
-        if all(peer.refusal is None for peer in others):
+        if all(peer.gone_error is None for peer in others):
             self._wait_for(others)
             self._post(others, control_messages.ASK)
             made = [(series.hashed, series.calls) for series in self.by_tag.values()]
@@ -184,7 +184,7 @@ class TagTable:
 
     def advance(self) -> None:
         """Go on without the ranks that are gone."""
-        gone = [peer for peer in self.awaited if peer.refusal is not None]
+        gone = [peer for peer in self.awaited if peer.gone_error is not None]
         if self.context.rank == 0:
             self.declined |= bool(gone)
             self.awaited.difference_update(gone)

@@ -48,7 +48,7 @@ class Strays:
 
     def note_failure(self, series: TagCounter, serial: int) -> None:
         """This call failed or was cancelled on some rank, so its messages mean nothing."""
-        self.context.office.strays[self.context.id + 1] = None
+        self.context.peer_table.queue_table.unmatched[self.context.id + 1] = None
         series.note_failure(serial)
         self.calls.pop((series, serial), None)
 
@@ -61,7 +61,9 @@ class Strays:
         elif not (message.flags & NOTICE or series.has_failed(serial)):
             error = self.calls.setdefault((series, serial), self._mismatch(series, serial, message))
             error.source = message.source
-            self.context.office.strays.setdefault(message.context, error)  # in case it is freed
+            self.context.peer_table.queue_table.unmatched.setdefault(
+                message.context, error
+            )  # in case it is freed
 
     def _mismatch(self, series: TagCounter, serial: int, message: Message) -> MismatchError:
         rank, size = self.context.rank, self.context.size
@@ -91,7 +93,7 @@ def is_stray(error: BaseException) -> bool:
 
 def unnoticed_mismatch(rank: Rank) -> MismatchError | None:
     """The error with which a rank's leave fails, for a message that no call of its own took."""
-    for identifier, stray in rank.office.strays.items():
+    for identifier, stray in rank.peer_table.queue_table.unmatched.items():
         if identifier - 1 not in rank.contexts and not rank.dead:
             if isinstance(stray, MismatchError):
                 return stray
@@ -115,16 +117,16 @@ def _mismatch_in(context: Context) -> MismatchError | None:
         return None
     if strays is not None and strays.calls:
         return strays.take_error()
-    mailbox = context.office.mailboxes.get(context.id + 1)
-    messages = [] if mailbox is None else mailbox.unexpected.entries()
+    queues = context.peer_table.queue_table.by_context.get(context.id + 1)
+    messages = [] if queues is None else queues.unexpected.entries()
     sent = next(filter(_is_unnoticed, messages), None)
     # After a failure, ranks may well stop at different calls.
     if (
         sent is None
-        or context.id + 1 in context.office.strays
+        or context.id + 1 in context.peer_table.queue_table.unmatched
         or (ledger is not None and ledger.calls())  # cancelled, or cut short by the leave
         or any(message.flags & FAILED for message in messages)
-        or context.roster.dead_ranks()
+        or context.rank_map.dead_ranks()
     ):
         return None
     return _untaken(sent, f"rank {context.rank}")

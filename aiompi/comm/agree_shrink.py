@@ -168,7 +168,7 @@ def shrink(context: Context, name: str, tag: Tag, kind: Any) -> Made[Any]:
         _check_objection(decision, verdict)
         spanning, gone = decision.round.context, {*verdict.dead, *verdict.left}
         ours, theirs = (
-            [spanning.roster.members[rank] for rank in group if rank not in gone]
+            [spanning.rank_map.members[rank] for rank in group if rank not in gone]
             for group in (spanning.own_group, spanning.other_group)
         )
         if not theirs:

@@ -107,7 +107,7 @@ class CommBase:
         context = self._here()
         if context.both is not None:
             context = context.both
-        if context.office.scoped and (scope := current_scope.get()) is not None:
+        if context.peer_table.scoped and (scope := current_scope.get()) is not None:
             _count_call(scope, context, name, tag)
         if context.collectives is None:
             context.collectives = Executor(context)

@@ -52,10 +52,10 @@ def members_of(group: Any, what: str) -> Sequence[int]:
     return group._members
 
 
-def group_of(roster: RankMap) -> "Group":
+def group_of(rank_map: RankMap) -> "Group":
     """The group of a communicator's members. It shares their list."""
-    owner = roster.owner
-    return Group._of(roster.members, Home(owner.process, owner.world.roster.members))
+    owner = rank_map.owner
+    return Group._of(rank_map.members, Home(owner.process, owner.world.rank_map.members))
 
 
 class Group:

@@ -63,7 +63,7 @@ def leaders_meeting(context: Context, peer_comm: Any, remote_leader: Any) -> Con
             ErrorClass.COMM,
         )
     other = peer.targets.members[below(peer.targets.size, remote_leader, f"{call}: remote_leader")]
-    if other in context.roster.members:
+    if other in context.rank_map.members:
         raise ArgumentValueError(
             f"{call}: remote_leader={remote_leader} is in the local group; give the other "
             "leader's rank in peer_comm",
@@ -116,12 +116,12 @@ class Bridge:
 
     def share_group(self, seed: int) -> Runs:
         self.pass_on_error()
-        return to_runs(self.context.roster.members)
+        return to_runs(self.context.rank_map.members)
 
     def hear(self, seed: int, groups: list[Runs]) -> None:
         assert self.leaders is not None
         remote = groups[1 - self.leaders.rank]
-        shared = set(self.context.roster.members).intersection(from_runs(remote))
+        shared = set(self.context.rank_map.members).intersection(from_runs(remote))
         if shared:
             ranks = brief(sorted(process & 0xFFFFFFFF for process in shared))
             raise disagreement(
@@ -132,7 +132,7 @@ class Bridge:
     def share_passes(self, seed: int) -> list[list[Any]]:
         self.pass_on_error()
         assert self.news is not None
-        members, owner = self.context.roster.members, self.context.owner
+        members, owner = self.context.rank_map.members, self.context.owner
         if len({job for job, _, _ in to_runs(members) + self.news[1]}) == 1:
             return []
         from aiompi.dynamic.setup import guests_of
@@ -158,7 +158,7 @@ class Bridge:
 
             guests = guests_of(self.context.owner, NAME)
             guests.admit(passes, () if trusting else from_runs(remote))
-        return offspring(self.context, identifier, self.context.roster.members, from_runs(remote))
+        return offspring(self.context, identifier, self.context.rank_map.members, from_runs(remote))
 
     async def run(self) -> Context:
         for phase in self.phases[:-1]:

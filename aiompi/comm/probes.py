@@ -25,14 +25,14 @@ class CommProbes(CommBase):
         """A probe that is not posted, and whether a message for it waits already."""
         check_status(status)
         context = self._live()
-        probe = context.new_posting(Probe, name, source, tag)
+        probe = context.new_probe(Probe, name, source, tag)
         probe.message = context.peek(probe)
         if probe.message is None and probe.source != PROC_NULL:
             if context.on_wait is not None:
                 context.on_wait(probe.source)  # only a connection tells of a death in another job
-            if probe.source >= 0 and not context.office.has_notices:
-                context.office.watch(context.targets.peer(probe.source))
-            if (error := context.hopeless(probe)) is not None:
+            if probe.source >= 0 and not context.peer_table.has_notices:
+                context.peer_table.watch(context.targets.peer(probe.source))
+            if (error := context.unmatchable_error(probe)) is not None:
                 raise error
             return probe, False
         if status is not None:
@@ -63,7 +63,7 @@ class CommProbes(CommBase):
         while True:  # another task may take the message before this one resumes
             if not found:
                 context = self._live()
-                context.post(context.mailbox, probe)
+                context.post(context.queues, probe)
             (probe if probe.ready() else await probe.wait()).check(None)
             probe, found = self._look("Probe", source, tag, status)
             if found:
@@ -77,8 +77,8 @@ class CommProbes(CommBase):
 
     def _claim(self, name: str, source: int, tag: int) -> PostedReceive:
         context = self._live()
-        claim = context.new_posting(PostedReceive, name, source, tag)
-        context.post(context.mailbox, claim)
+        claim = context.new_probe(PostedReceive, name, source, tag)
+        context.post(context.queues, claim)
         return claim
 
     async def Mprobe(
@@ -169,7 +169,7 @@ class Message:
         if message is None:
             receive.finish(None)
         else:
-            receive.mailbox = context.mailbox
+            receive.queues = context.queues
             receive.bind(message)
         return receive
 

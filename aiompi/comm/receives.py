@@ -73,8 +73,8 @@ class CommReceives(CommBase):
         if not (isinstance(ttl, int | float) and ttl >= 0):
             raise ArgumentValueError(f"discard: ttl={ttl!r}; give a number of seconds, 0 or more")
         context = self._here()
-        posting = context.new_posting(Discard, "discard", source, tag)
-        context.post(context.mailbox, posting)
+        posting = context.new_probe(Discard, "discard", source, tag)
+        context.post(context.queues, posting)
         context.expire(posting, ttl)
 
 

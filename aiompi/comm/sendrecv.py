@@ -24,7 +24,7 @@ class CommExchanges(CommBase):
         replacing = receive.buffer is not None and receive.buffer.overlaps(send.payload)
         exchange = SendrecvOperation(send, receive)
         context.start_send(send)
-        post = partial(exchange.post, partial(context.post, context.mailbox, receive))
+        post = partial(exchange.post, partial(context.post, context.queues, receive))
         if replacing and not send.detach().done:
             exchange.copying = send.detach()
             exchange.copying.watch(post)

@@ -99,7 +99,7 @@ def split_type(
                 for each, rank in asked.items()
             ]
             raise disagreement("Split_type", ", but ".join(given))
-        hosts = whole.roster.hosts()
+        hosts = whole.rank_map.hosts()
         if COMM_TYPE_HW_UNGUIDED in asked and len(set(hosts)) == 1:
             return handle_on(None, kind)  # it must give fewer ranks than there were
         first_on = {host: rank for rank, host in reversed(list(enumerate(hosts)))}
@@ -122,7 +122,7 @@ def rank_name(context: Context, contributor: int) -> str:
 
 def ranks_in(context: Context, group: Any, what: str) -> list[int]:
     """The ranks in ``context`` of the members of ``group``, which must all have one."""
-    ranks = positions(members_of(group, what), context.roster.members)
+    ranks = positions(members_of(group, what), context.rank_map.members)
     if UNDEFINED in ranks:
         raise ArgumentValueError(
             f"{what} has a member (its rank {ranks.index(UNDEFINED)}) that is not in the "

@@ -161,9 +161,9 @@ class RemoteBacklog:
     A message that has overtaken others has minus its place as its ``order``, until those have come.
     """
 
-    def __init__(self, peer: "Peer", mailbox: "ReceiveQueues", context: int, source: int) -> None:
+    def __init__(self, peer: "Peer", queues: "ReceiveQueues", context: int, source: int) -> None:
         self.peer = peer
-        self.mailbox = mailbox
+        self.queues = queues
         self.context = context
         self.source = source
         self.seeking = False
@@ -199,9 +199,9 @@ class RemoteBacklog:
         if signal == IN_ORDER:
             self._catch_up(place)
         if self.discarding:
-            self.peer.office.mailbox(self.context).arrive(message)
+            self.peer.peer_table.queue_table.get(self.context).arrive(message)
         elif keep and signal == IN_ORDER:
-            self.mailbox.arrive(message)
+            self.queues.arrive(message)
         elif keep:
             message.order = -place
             self.overtakers[place] = message
@@ -209,7 +209,7 @@ class RemoteBacklog:
         else:
             message.drop()
         # Each receive with ANY_TAG brings another envelope, so one look after the last is enough.
-        if self.deferred and self.mailbox.posted.find(self.source, NO_TAG) is None:
+        if self.deferred and self.queues.posted.find(self.source, NO_TAG) is None:
             ended |= self.deferred
             self.deferred.clear()
         for each in ended:
@@ -240,20 +240,20 @@ class RemoteBacklog:
             first: Any = self.unmatched.find(ANY_SOURCE, ANY_TAG)
             if first is not None and first.item is message:
                 self.unmatched.remove(first)
-                self.mailbox.arrive(message)
+                self.queues.arrive(message)
             else:
-                message.order = self.mailbox.next_order()
+                message.order = self.queues.next_order()
 
     def _first_with(self, tag: int) -> Any:
         return None if tag == ANY_TAG else self.unmatched.find(ANY_SOURCE, tag)
 
     def serve(self, tag: int) -> None:
         """Give the receives and probes for ``tag`` their overtakers, or ask the sender for one."""
-        posted, probes = self.mailbox.posted, self.mailbox.probes
+        posted, probes = self.queues.posted, self.queues.probes
         while (entry := self._first_with(tag)) is not None:
             posting: Any = posted.find(self.source, tag)
             if posting is None:
-                self.mailbox.finish_probes(entry.item)
+                self.queues.finish_probes(entry.item)
                 return
             if posting.tag == ANY_TAG:
                 self.deferred.add(tag)
@@ -274,7 +274,7 @@ class RemoteBacklog:
         entry = self._first_with(tag)
         if entry is None:
             self._seek(tag)
-        elif self.mailbox.posted.find(self.source, tag) is None:
+        elif self.queues.posted.find(self.source, tag) is None:
             message: Message = entry.item
             return message
         return None
@@ -282,7 +282,7 @@ class RemoteBacklog:
     def _seek(self, tag: int) -> None:
         if not self.seeking or tag in self.sought or tag in self.missing:
             return
-        postings = self.mailbox.posted.count + self.mailbox.probes.count
+        postings = self.queues.posted.count + self.queues.probes.count
         if len(self.sought) > 2 * postings + SPARE_SEEKS:
             self.peer.signal(FORGET, self.context, 0)
             self.seek_afresh()
@@ -295,14 +295,16 @@ class RemoteBacklog:
         self.seeking = True
         self.sought.clear()
         postings = [
-            each for each in self.mailbox.postings() if each.source in (self.source, ANY_SOURCE)
+            each
+            for each in self.queues.waiting_receives()
+            if each.source in (self.source, ANY_SOURCE)
         ]
         for tag in [ANY_TAG] if self.discarding else dict.fromkeys(each.tag for each in postings):
             self.serve(tag)
 
     def may_supply(self, tag: int) -> bool:
         """Whether a sender that is leaving may still have a message for ``tag``."""
-        leaving = self.peer.refusal is not None
+        leaving = self.peer.gone_error is not None
         return leaving and (tag not in self.missing or self._first_with(tag) is not None)
 
     def discard(self) -> None:
@@ -315,15 +317,15 @@ class RemoteBacklog:
         """No more envelopes will come from this backlog."""
         self.seeking = False
         self._catch_up(max(self.overtakers, default=0) + 1)
-        self.mailbox.backlogs.pop(self.source, None)
+        self.queues.backlogs.pop(self.source, None)
         self._review_soon()
 
     def _review_soon(self) -> None:
         """Fail the receives that only `may_supply` had kept waiting."""
-        if self.peer.refusal is not None and not self.review_due:
+        if self.peer.gone_error is not None and not self.review_due:
             self.review_due = True
-            self.peer.office.engine.call_later(0, self._review)
+            self.peer.peer_table.engine.call_later(0, self._review)
 
     def _review(self) -> None:
         self.review_due = False
-        self.peer.office.peer_gone(self.peer)
+        self.peer.peer_table.peer_gone(self.peer)

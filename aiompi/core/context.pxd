@@ -30,18 +30,18 @@ cdef class RankMap:
 @cython.final
 cdef class Context:
     cdef public object owner, send_buffer, own_group, other_group, properties, handles, on_wait
-    cdef public PeerTable office
+    cdef public PeerTable peer_table
     cdef public ProgressEngine engine
     cdef public Codec codec
     cdef public int64_t id, origin
-    cdef public RankMap roster, targets
+    cdef public RankMap rank_map, targets
     cdef public int rank, size, acknowledged, send_flags
     cdef public Context both
-    cdef public bint freed, revoked, barred
+    cdef public bint freed, revoked, restricted
     cdef public list dependents
     cdef public object agreements
     cdef public Py_ssize_t slice_size
-    cdef public ReceiveQueues mailbox
+    cdef public ReceiveQueues queues
     cdef public MessageHandler collectives
     cdef object __weakref__
 
@@ -75,5 +75,5 @@ cdef class Context:
                               object tag)
     cpdef Receive receive(self, object name, object spec, bint as_object, object source, object tag)
     @cython.locals(scoped=bint)
-    cpdef object post(self, ReceiveQueues mailbox, PostedReceive posting)
+    cpdef object post(self, ReceiveQueues queues, PostedReceive posting)
     cdef object _check_posted(self, PostedReceive posting)

@@ -92,22 +92,22 @@ class RankMap:
 class Context:
     """``targets`` is whom ranks in calls refer to: the members, or else the remote group."""
 
-    def __init__(self, owner: "Rank", identifier: int, roster: RankMap, rank: int) -> None:
+    def __init__(self, owner: "Rank", identifier: int, rank_map: RankMap, rank: int) -> None:
         self.owner = owner
-        self.office: PeerTable = owner.office
-        self.engine = self.office.engine
-        self.slice_size = self.office.settings.slice_size
+        self.peer_table: PeerTable = owner.peer_table
+        self.engine = self.peer_table.engine
+        self.slice_size = self.peer_table.settings.slice_size
         self.codec: Codec = owner.codec
         self.id = self.origin = identifier
         """``origin`` is the same in all contexts that one call makes, such as a ``Split``."""
-        self.roster = self.targets = roster
+        self.rank_map = self.targets = rank_map
         self.rank = rank
-        self.size = roster.size
-        self.mailbox: ReceiveQueues = self.office.mailbox(identifier)
+        self.size = rank_map.size
+        self.queues: ReceiveQueues = self.peer_table.queue_table.get(identifier)
         self.acknowledged = 0
         self.send_buffer: Any = None
         self.collectives: MessageHandler | None = None
-        self.send_flags = SYNCHRONOUS if self.office.settings.strict else 0
+        self.send_flags = SYNCHRONOUS if self.peer_table.settings.strict else 0
         self.both: Context | None = None
         self.own_group = self.other_group = range(self.size)
         """In a ``both`` context, the ranks of the two groups."""
@@ -119,7 +119,7 @@ class Context:
         """With members from other jobs: is told the source of each receive that has to wait."""
         self.freed = False
         self.revoked = False
-        self.barred = owner.pauser is not None
+        self.restricted = owner.pauser is not None
         """Whether an operation must ask for its `obstacle` before it starts."""
         self.dependents: list[Context] = []
         """The contexts that are revoked with this one."""
@@ -129,24 +129,42 @@ class Context:
         if owner.desk is not None:
             owner.desk.on_context(self)
 
-    def face(self, remote: RankMap) -> None:
+    def set_remote_group(self, remote: RankMap) -> None:
         """Become an intercommunicator's context. Both groups must have members."""
-        ours, theirs = self.roster.members, remote.members
+        ours, theirs = self.rank_map.members, remote.members
         first = ours[0] < theirs[0]
         own_start = 0 if first else len(theirs)
         other_start = len(ours) if first else 0
-        roster = RankMap(self.owner, [*ours, *theirs] if first else [*theirs, *ours])
-        both = Context(self.owner, self.id + 2, roster, own_start + self.rank)
+        rank_map = RankMap(self.owner, [*ours, *theirs] if first else [*theirs, *ours])
+        both = Context(self.owner, self.id + 2, rank_map, own_start + self.rank)
         both.own_group = range(own_start, own_start + len(ours))
         both.other_group = range(other_start, other_start + len(theirs))
         self.targets, self.both = remote, both
         self.adopt(both)
 
+    @property
+    def office(self) -> PeerTable:
+        """The former name."""
+        return self.peer_table
+
+    @property
+    def roster(self) -> RankMap:
+        """The former name."""
+        return self.rank_map
+
+    @roster.setter
+    def roster(self, rank_map: RankMap) -> None:
+        self.rank_map = rank_map
+
+    def face(self, remote: RankMap) -> None:
+        """The former name."""
+        self.set_remote_group(remote)
+
     def adopt(self, dependent: "Context") -> None:
         """Have a new context be revoked with this one."""
         self.dependents.append(dependent)
         if self.revoked:
-            dependent.revoked = dependent.barred = True
+            dependent.revoked = dependent.restricted = True
 
     def obstacle(self, operation: Operation) -> BaseException | None:
         """Why ``operation`` can't start in a ``barred`` context, if that is so."""
@@ -157,7 +175,7 @@ class Context:
 
     def is_idle(self) -> bool:
         """Whether no receive, probe or collective is pending."""
-        if self.mailbox.posted.count or self.mailbox.probes.count:
+        if self.queues.posted.count or self.queues.probes.count:
             return False
         return self.collectives is None or self.collectives.is_idle()
 
@@ -255,7 +273,7 @@ class Context:
         return send
 
     def _scope_number(self) -> int:
-        scope = current_scope.get() if self.office.scoped else None
+        scope = current_scope.get() if self.peer_table.scoped else None
         return 0 if scope is None else scope.number
 
     def send_inline(
@@ -268,7 +286,7 @@ class Context:
         scope = self._scope_number()
         if (
             rank == PROC_NULL
-            or self.barred
+            or self.restricted
             or not self.targets.peer(rank).put_now(
                 self.id, number, self.rank, flags | self.send_flags, payload, payload.shape, scope
             )
@@ -287,7 +305,7 @@ class Context:
         """Start what `new_send` made."""
         if send.source == PROC_NULL:
             send.end(None)
-        elif not (self.barred and self._bars(send)):
+        elif not (self.restricted and self._bars(send)):
             self.targets.peer(send.source).submit(send)
         return send
 
@@ -309,7 +327,7 @@ class Context:
     def new_receive(self, name: str, spec: Any, as_object: bool, source: Any, tag: Any) -> Receive:
         """Check the arguments of a receive, and make it without posting it."""
         rank = self.check_rank(name, "source", source, True)
-        receive = self.mailbox.new_receive()
+        receive = self.queues.new_receive()
         receive.setup(self.engine, name, self.rank, rank, self.check_tag(name, tag, True))
         if as_object:
             receive.expect(None, self.codec)
@@ -320,10 +338,10 @@ class Context:
     def receive(self, name: str, spec: Any, as_object: bool, source: Any, tag: Any) -> Receive:
         """Start a receive of an object, or into a buffer spec."""
         receive = self.new_receive(name, spec, as_object, source, tag)
-        self.post(self.mailbox, receive)
+        self.post(self.queues, receive)
         return receive
 
-    def new_posting(
+    def new_probe(
         self, kind: type[PostedReceive], name: str, source: Any, tag: Any
     ) -> PostedReceive:
         """Check the arguments of a probe or a discard, and make it without posting it."""
@@ -332,52 +350,52 @@ class Context:
         posting.prepare()
         return posting
 
-    def post(self, mailbox: ReceiveQueues, posting: PostedReceive) -> None:
+    def post(self, queues: ReceiveQueues, posting: PostedReceive) -> None:
         """Give ``posting`` a waiting message, or have it wait, or fail it if none can come."""
         # Collectives and windows post for whichever task is polling, and so are in no scope.
-        scoped = self.office.scoped and mailbox.gatekeeper is None
+        scoped = self.peer_table.scoped and queues.handler is None
         scope = current_scope.get() if scoped else None
         if posting.source == PROC_NULL:
             posting.finish(None)
         elif scope is not None and scope.aborted:
             posting.finish(scope.refusal(posting.describe()))
-        elif not mailbox.take(posting):
-            mailbox.post(posting)
+        elif not queues.take(posting):
+            queues.post(posting)
             if scope is not None:
                 scope.add(posting)
             if self.on_wait is not None:
                 self.on_wait(posting.source)
-            if not self.office.has_notices and posting.source >= 0:
+            if not self.peer_table.has_notices and posting.source >= 0:
                 source = self.targets.peer(posting.source)
                 if source.vc is None:
-                    self.office.watch(source)
-            if self.office.anyone_gone:
+                    self.peer_table.watch(source)
+            if self.peer_table.anyone_gone:
                 self._check_posted(posting)
 
     def _check_posted(self, posting: PostedReceive) -> None:
-        error = self.obstacle(posting) if self.barred and posting.parent is None else None
+        error = self.obstacle(posting) if self.restricted and posting.parent is None else None
         if error is not None:
             posting.abandon(error)
-        self.fail_if_hopeless(posting)
+        self.fail_if_unmatchable(posting)
 
     def peek(self, posting: PostedReceive) -> Message | None:
         """The waiting message that ``posting`` would get."""
-        message = self.mailbox.peek(posting.source, posting.tag)
+        message = self.queues.peek(posting.source, posting.tag)
         assert message is None or isinstance(message, Message)
         return message
 
-    def hopeless(self, posting: PostedReceive) -> BaseException | None:
+    def unmatchable_error(self, posting: PostedReceive) -> BaseException | None:
         """Why no new message can be waited for, if that is so."""
-        if not self.office.anyone_gone:
+        if not self.peer_table.anyone_gone:
             return None
         if self.revoked:
             return revoked_error(posting)
-        mailbox = posting.mailbox if posting.waiting else self.mailbox
-        for backlog in mailbox.backlogs_of(posting.source):
+        queues = posting.queues if posting.waiting else self.queues
+        for backlog in queues.backlogs_of(posting.source):
             if backlog.may_supply(posting.tag):
                 return None
         if posting.source != ANY_SOURCE:
-            refusal = self.targets.peer(posting.source).refusal
+            refusal = self.targets.peer(posting.source).gone_error
             return None if refusal is None else refusal(posting)
         dead = self.targets.dead_ranks()[self.acknowledged :]
         if not dead:
@@ -391,13 +409,13 @@ class Context:
     def _deserted(self, posting: PostedReceive) -> BaseException | None:
         """A worker whose parents have all left would else keep them waiting for its end."""
         for rank in range(self.targets.size):
-            if self.targets.peer(rank).refusal is None:
+            if self.targets.peer(rank).gone_error is None:
                 return None
         return PeerLeftError(f"{posting.describe()}: every rank of the other group has left")
 
-    def fail_if_hopeless(self, posting: PostedReceive) -> None:
+    def fail_if_unmatchable(self, posting: PostedReceive) -> None:
         """Fail a waiting ``posting`` whose message can't come."""
-        error = self.hopeless(posting) if posting.waiting else None
+        error = self.unmatchable_error(posting) if posting.waiting else None
         if error is not None:
             posting.abandon(error)
 

@@ -42,7 +42,7 @@ class LeaveOperation(Operation):
     def begin(self) -> None:
         """Stop receiving, and start to flush."""
         owner = self.owner
-        owner.office.failed = self.after_error
+        owner.peer_table.failed = self.after_error
         if owner.desk is not None and not self.after_error:
             owner.desk.on_leave()
         owner.stop_receiving("this rank left the job")
@@ -75,7 +75,7 @@ class LeaveOperation(Operation):
             return
         for rank in range(owner.size):
             peer = owner.peer(owner.identity.job << 32 | rank)
-            if rank != self.rank and peer.vc is None and peer.refusal is None:
+            if rank != self.rank and peer.vc is None and peer.gone_error is None:
                 peer.connect()  # a vc that opens now begins with the farewell
 
     def _check(self, interval: float) -> None:
@@ -94,7 +94,7 @@ class LeaveOperation(Operation):
             self.finish(None)
 
     def _has_ended(self, peer: Peer) -> bool:
-        if peer.ended or (peer.vc is None and peer not in self.owner.office.stranded):
+        if peer.ended or (peer.vc is None and peer not in self.owner.peer_table.stranded):
             return True
         if peer.vc is None or not peer.vc.open:
             return self._is_flushed(peer)

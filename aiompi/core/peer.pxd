@@ -17,7 +17,7 @@ cdef int PAID_OFFER, BACKLOG, RMA, SIZE_BITS, NEVER_OFFERED
 
 cdef class FreedHandler(MessageHandler):
     cdef object ranks
-    cdef dict strays
+    cdef dict unmatched
 
     @cython.locals(answer=Send, nothing=Buffer)
     cdef bint admit(self, Message message) except -1
@@ -29,29 +29,33 @@ cdef class RevokedHandler(MessageHandler):
 
 
 cdef class ControlHandler(MessageHandler):
-    cdef PeerTable office
+    cdef PeerTable peer_table
 
     cdef bint admit(self, Message message) except -1
 
 
+@cython.final
+cdef class QueueTable:
+    cdef readonly dict by_context, unmatched, aborted_scopes
+    cdef int64_t recent_context
+    cdef ReceiveQueues recent, closed
+    cdef FreedHandler freed
+
+    @cython.locals(key=object, queues=ReceiveQueues)
+    cpdef ReceiveQueues get(self, int64_t context)
+    cdef list _drain(self, ReceiveQueues queues, MessageHandler handler)
+
+
 cdef class PeerTable:
     cdef public ProgressEngine engine
-    cdef public object settings, job
+    cdef public object settings, job, mailbox, close_mailbox, forget_mailbox
     cdef public Budget budget
-    cdef public dict mailboxes, strays, aborted_scopes
-    cdef int64_t recent_context
-    cdef ReceiveQueues recent, bin
-    cdef FreedHandler doorstop
-    cdef public bint anyone_gone, leaving, failed, dialling, has_notices, scoped
-
-    @cython.locals(key=object, mailbox=ReceiveQueues)
-    cpdef ReceiveQueues mailbox(self, int64_t context)
-    @cython.locals(mailbox=ReceiveQueues, message=Message)
-    cpdef object shred(self, int64_t context, RevokedHandler shredder)
+    cdef readonly QueueTable queue_table
+    cdef public bint anyone_gone, leaving, failed, may_connect, has_notices, scoped
 
 
 cdef class Peer(Inbox):
-    cdef readonly PeerTable office
+    cdef readonly PeerTable peer_table
     cdef readonly object process
     cdef int64_t lent
     cdef dict remote_backlogs, unsought

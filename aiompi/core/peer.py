@@ -61,7 +61,7 @@ NOTICE_WAIT = 0.5
 REFUSED = os.strerror(errno.ECONNREFUSED)
 """In the reason for the end of a vc: nothing listens at the peer's address any more."""
 REMEMBERED_CLOSINGS = 4096
-LETTERS = -3
+CONTROL_CONTEXT = -3
 """In place of a context id: a message of `aiompi.recovery`."""
 SIZE_BITS = 62
 """Of a message's length, so that no sum with one overflows."""
@@ -75,13 +75,13 @@ class FreedHandler(MessageHandler):
 
     def __init__(self) -> None:
         self.ranks: OrderedDict[int, int] = OrderedDict()
-        self.strays: dict[int, Any] = {}
+        self.unmatched: dict[int, Any] = {}
 
     def admit(self, message: Message) -> bool:
         if message.flags & FAILED:
-            self.strays[message.context] = None
+            self.unmatched[message.context] = None
         elif message.flags & (COLLECTIVE | NOTICE) == COLLECTIVE:
-            self.strays.setdefault(message.context, message)
+            self.unmatched.setdefault(message.context, message)
         if message.flags == COLLECTIVE | NOTICE:  # its sender waits for us, and would for ever
             nothing = Buffer()
             nothing.element = message.element
@@ -109,103 +109,110 @@ class RevokedHandler(MessageHandler):
 
 
 class ControlHandler(MessageHandler):
-    """Passes letters to the office."""
+    """Passes letters to the peer_table."""
 
-    def __init__(self, office: "PeerTable") -> None:
-        self.office = office
+    def __init__(self, peer_table: "PeerTable") -> None:
+        self.peer_table = peer_table
 
     def admit(self, message: Message) -> bool:
-        if message.kind == EAGER and not self.office.leaving:
+        if message.kind == EAGER and not self.peer_table.leaving:
             part = message.frame.read(message.frame_offset, message.size)
-            self.office.take_letter(message.inbox, part, message.tag != 0)
+            self.peer_table.on_control_message(message.inbox, part, message.tag != 0)
         message.drop()
         return False
 
 
+class QueueTable:
+    """The `ReceiveQueues` of every context of one rank."""
+
+    def __init__(self) -> None:
+        self.by_context: dict[int, ReceiveQueues] = {}
+        self.recent_context = -1
+        self.recent = ReceiveQueues()
+        self.closed = ReceiveQueues()
+        """Stands in for the queues of every freed context."""
+        self.closed.handler = self.freed = FreedHandler()
+        self.unmatched = self.freed.unmatched
+        """For a freed context of collectives: a message that no call took, or the error for one.
+        None once a call has failed there. See `aiompi.collectives.unmatched`."""
+        self.aborted_scopes: dict[int, None] = {}
+        """The numbers of the scopes whose messages are dropped."""
+
+    def get(self, context: int) -> ReceiveQueues:
+        """The queues of a context. Messages may arrive before this rank has made the context."""
+        if context != self.recent_context:
+            key: Any = context
+            queues = self.by_context.get(key)
+            if queues is None:
+                if key in self.freed.ranks:
+                    return self.closed
+                queues = self.by_context[key] = ReceiveQueues()
+            self.recent_context, self.recent = context, queues
+        return self.recent
+
+    def close(self, context: int, rank: int) -> list[Any]:
+        """Drop the messages of a context, and any that come late. Return those that waited."""
+        self.recent_context = -1
+        self.freed.ranks[context] = rank
+        if len(self.freed.ranks) > REMEMBERED_CLOSINGS:
+            oldest = self.freed.ranks.popitem(last=False)[0]
+            if self.unmatched.get(oldest) is None:
+                self.unmatched.pop(oldest, None)
+        return self._drain(self.by_context.pop(context, self.closed), self.freed)
+
+    def forget(self, context: int) -> None:
+        """Delete empty queues. Unlike closed ones, they are made again when they are needed."""
+        self.recent_context = -1
+        self.by_context.pop(context, None)
+        self.unmatched.pop(context, None)
+
+    def is_closed(self, context: int) -> bool:
+        """Whether this is one of the latest contexts to be freed."""
+        return context in self.freed.ranks
+
+    def revoke(self, context: int, handler: RevokedHandler) -> None:
+        """Give ``handler`` the messages of a context, those that wait and those to come."""
+        queues = self.get(context)
+        if queues is not self.closed:
+            self.unmatched[context] = None
+            queues.handler = handler
+            self._drain(queues, handler)
+
+    def _drain(self, queues: ReceiveQueues, handler: MessageHandler) -> list[Any]:
+        for backlog in queues.backlogs_of(ANY_SOURCE):
+            backlog.discard()
+        messages = queues.unexpected.entries()
+        for message in messages:  # all first, or the budget that one frees would fetch the next
+            queues.unexpected.remove(message)
+        for message in messages:
+            handler.admit(message)
+        return messages
+
+
 class PeerTable:
-    """What the peers of one rank share."""
+    """What the peers of one rank share. The rank overrides the methods that need its knowledge."""
 
     def __init__(self, engine: ProgressEngine, settings: Settings, budget: Budget) -> None:
         self.engine = engine
         self.settings = settings
         self.budget = budget
-        self.mailboxes: dict[int, ReceiveQueues] = {}
-        self.recent_context = -1
-        self.recent = ReceiveQueues()
-        self.bin = ReceiveQueues()
-        self.bin.gatekeeper = self.doorstop = FreedHandler()
-        self.strays = self.doorstop.strays
-        """For a freed context of collectives: a message that no call took, or the error for one.
-        None once a call has failed there. See `aiompi.collectives.unmatched`."""
+        self.queue_table = QueueTable()
         self.anyone_gone = False
         self.leaving = False
         self.failed = False
-        """Whether it leaves because of an error, which its peers take as a death."""
+        """Whether the rank leaves because of an error, which its peers treat as its death."""
         self.scoped = False
         """Whether a `Scope` has been made on this rank."""
-        self.aborted_scopes: dict[int, None] = {}
         self.job = 0
         self.has_notices = True
-        """Whether the launcher tells of ranks that are gone. Otherwise only a vc does."""
-        self.dialling = True
-        """False while a checkpoint has new vcs wait."""
-        self.mailbox(LETTERS).gatekeeper = ControlHandler(self)
+        """Whether the launcher reports ranks that are gone. Otherwise only a connection does."""
+        self.may_connect = True
+        """False during a checkpoint, when new connections have to wait."""
+        self.queue_table.get(CONTROL_CONTEXT).handler = ControlHandler(self)
+        self.mailbox, self.close_mailbox = self.queue_table.get, self.queue_table.close
+        self.forget_mailbox = self.queue_table.forget
 
-    def mailbox(self, context: int) -> ReceiveQueues:
-        """The mailbox of a context, which may get messages before this rank has made it."""
-        if context != self.recent_context:
-            key: Any = context
-            mailbox = self.mailboxes.get(key)
-            if mailbox is None:
-                if key in self.doorstop.ranks:
-                    return self.bin
-                mailbox = self.mailboxes[key] = ReceiveQueues()
-            self.recent_context, self.recent = context, mailbox
-        return self.recent
-
-    def close_mailbox(self, context: int, rank: int) -> list[Any]:
-        """Drop the messages of a context, and any that come late. Return those that waited."""
-        self.recent_context = -1
-        self.doorstop.ranks[context] = rank
-        if len(self.doorstop.ranks) > REMEMBERED_CLOSINGS:
-            oldest = self.doorstop.ranks.popitem(last=False)[0]
-            if self.strays.get(oldest) is None:
-                self.strays.pop(oldest, None)
-        mailbox = self.mailboxes.pop(context, self.bin)
-        for backlog in mailbox.backlogs_of(ANY_SOURCE):
-            backlog.discard()
-        messages = mailbox.unexpected.entries()
-        for message in messages:
-            mailbox.unexpected.remove(message)
-            self.doorstop.admit(message)
-        return messages
-
-    def forget_mailbox(self, context: int) -> None:
-        """Let go of an empty mailbox. Unlike a closed one, it is made again when it is needed."""
-        self.recent_context = -1
-        self.mailboxes.pop(context, None)
-        self.strays.pop(context, None)
-
-    def has_closed(self, context: int) -> bool:
-        """Whether this is one of the latest contexts to be freed."""
-        return context in self.doorstop.ranks
-
-    def shred(self, context: int, shredder: RevokedHandler) -> None:
-        """Give ``shredder`` the messages of a context, those that wait and those to come."""
-        mailbox = self.mailbox(context)
-        if mailbox is self.bin:
-            return
-        self.strays[context] = None
-        mailbox.gatekeeper = shredder
-        for backlog in mailbox.backlogs_of(ANY_SOURCE):
-            backlog.discard()
-        messages = mailbox.unexpected.entries()
-        for message in messages:  # all first, or the budget that one frees would pull the next
-            mailbox.unexpected.remove(message)
-        for message in messages:
-            shredder.admit(message)
-
-    def take_letter(self, peer: Any, part: bytes, more: bool) -> None:
+    def on_control_message(self, peer: Any, part: bytes, more: bool) -> None:
         """Take a part of a letter."""
 
     def route(self, peer: "Peer") -> None:
@@ -221,7 +228,7 @@ class PeerTable:
 
     def watch(self, peer: "Peer") -> None:
         """Connect to a peer that something waits for, to hear of its end."""
-        if peer.vc is None and peer.refusal is None and self.lacks_notice_of(peer):
+        if peer.vc is None and peer.gone_error is None and self.lacks_notice_of(peer):
             peer.connect()
 
     def peer_gone(self, peer: "Peer") -> None:
@@ -231,16 +238,16 @@ class PeerTable:
 class Peer(Inbox):
     """``refusal`` is set once the peer is gone, and ``died`` if it did not leave cleanly."""
 
-    def __init__(self, office: PeerTable, identity: PeerId) -> None:
-        settings = office.settings
+    def __init__(self, peer_table: PeerTable, identity: PeerId) -> None:
+        settings = peer_table.settings
         Inbox.__init__(
-            self, office.engine, settings.slice_size, settings.eager_limit, office.budget
+            self, peer_table.engine, settings.slice_size, settings.eager_limit, peer_table.budget
         )
-        self.office = office
+        self.peer_table = peer_table
         self.identity = identity
         self.process = identity.job << 32 | identity.rank
         self.routed = False
-        self.lent = office.budget.window
+        self.lent = peer_table.budget.window
         self.remote_backlogs: dict[int, RemoteBacklog] = {}
         """By context."""
         self.unsought: dict[RemoteBacklog, None] = {}
@@ -256,14 +263,14 @@ class Peer(Inbox):
         self.restarts = 0
 
     def connect(self) -> None:
-        if not self.office.dialling:
+        if not self.peer_table.may_connect:
             return
         try:
-            self.office.route(self)
+            self.peer_table.route(self)
         except MPIError as error:
             self._gone(partial(_unreachable, str(error)), False)
         else:
-            self.office.dial(self)
+            self.peer_table.dial(self)
 
     def dispatch(self, send: Send) -> None:
         """`submit`, for code that is not compiled."""
@@ -274,7 +281,7 @@ class Peer(Inbox):
         self.forget(send, error)
 
     def opened(self) -> None:
-        self.farewell_due, self.farewell_value = self.office.leaving, self.office.failed
+        self.farewell_due, self.farewell_value = self.peer_table.leaving, self.peer_table.failed
         Inbox.opened(self)
 
     def writable(self) -> None:
@@ -284,7 +291,7 @@ class Peer(Inbox):
     def connect_if_needed(self) -> None:
         """Dial, if something waits for a vc."""
         waiting = self.control or self.arriving or self.live_sends()
-        if waiting and self.vc is None and self.refusal is None:
+        if waiting and self.vc is None and self.gone_error is None:
             self.connect()
 
     def moving(self) -> list[Message]:
@@ -412,11 +419,14 @@ class Peer(Inbox):
         if self.lent < 0:
             self.violation("more than its credit")
             return
-        keep = not (self.office.aborted_scopes and message.count in self.office.aborted_scopes)
+        keep = not (
+            self.peer_table.queue_table.aborted_scopes
+            and message.count in self.peer_table.queue_table.aborted_scopes
+        )
         if self.remote_backlogs and self._is_from_backlog(message):
             self.remote_backlogs[message.context].arrive(message, keep)
         elif keep:
-            self.office.mailbox(message.context).arrive(message)
+            self.peer_table.queue_table.get(message.context).arrive(message)
         else:
             message.drop()
         self._lend()
@@ -460,13 +470,13 @@ class Peer(Inbox):
             self.violation(f"the backlog signal {signal} out of turn")
 
     def _begin_remote_backlog(self, context: int, source: int) -> None:
-        mailbox = self.office.mailbox(context)
-        remote = self.remote_backlogs[context] = RemoteBacklog(self, mailbox, context, source)
+        queues = self.peer_table.queue_table.get(context)
+        remote = self.remote_backlogs[context] = RemoteBacklog(self, queues, context, source)
         self.unsought[remote] = None
-        if isinstance(mailbox.gatekeeper, (FreedHandler, RevokedHandler)):
+        if isinstance(queues.handler, (FreedHandler, RevokedHandler)):
             remote.discard()
         else:
-            mailbox.backlogs[source] = remote
+            queues.backlogs[source] = remote
         self._seek_if_stalled()
 
     def _end_remote_backlog(self, context: int) -> None:
@@ -480,7 +490,7 @@ class Peer(Inbox):
             return  # the send ends anyway, since its payload was asked for or turned down
         unmatched = message.waiting
         if unmatched:
-            self.office.mailbox(message.context).unexpected.remove(message)
+            self.peer_table.queue_table.get(message.context).unexpected.remove(message)
         elif message.order < 0:
             remote = self.remote_backlogs[message.context]
             unmatched = bool(remote.take_unmatched(partial(operator.is_, message)))
@@ -497,7 +507,7 @@ class Peer(Inbox):
 
     def _streaming(self, frame: Header, nbytes: int) -> Message | None:
         message = self.arriving.get(frame.token)
-        if message is None and self.office.leaving:
+        if message is None and self.peer_table.leaving:
             return None
         if message is None or message.target is None or nbytes > message.size - message.landed:
             self.violation("data that nobody asked for")
@@ -556,16 +566,16 @@ class Peer(Inbox):
         death = partial(_died, reason)
         if self.reported_left:
             self._gone(_left, False)
-        elif self.dismissed or (self.office.leaving and not self.heard):
+        elif self.dismissed or (self.peer_table.leaving and not self.heard):
             self._gone(partial(_parted, reason), False)  # this says nothing of the peer's health
         elif self.heard:
             self._gone(death, True)
-        elif REFUSED in reason and self.office.lacks_notice_of(self):
+        elif REFUSED in reason and self.peer_table.lacks_notice_of(self):
             self._gone(_absent, False)  # had it died, such a launcher would have ended the job
         else:
             self.engine.call_later(NOTICE_WAIT, partial(self._gone, death, True))
         self.unfinished = None
-        self.lose_arriving(death if self.refusal is None else self.refusal)
+        self.lose_arriving(death if self.gone_error is None else self.gone_error)
         for context in list(self.remote_backlogs):
             self._end_remote_backlog(context)
         self.budget.give_back(max(0, self.lent))
@@ -578,11 +588,11 @@ class Peer(Inbox):
             message.lose(loss)
 
     def _gone(self, refusal: Refusal, died: bool) -> None:
-        if self.refusal is None:
+        if self.gone_error is None:
             self.died = died
-            self.office.anyone_gone = True
+            self.peer_table.anyone_gone = True
             self.refuse(refusal)
-            self.office.peer_gone(self)
+            self.peer_table.peer_gone(self)
 
 
 def revoked_error(operation: Operation) -> RevokedError:

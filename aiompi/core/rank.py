@@ -80,7 +80,7 @@ class RankPeerTable(PeerTable):
     def peer_gone(self, peer: Peer) -> None:
         self.rank.on_peer_gone(peer)
 
-    def take_letter(self, peer: Any, part: bytes, more: bool) -> None:
+    def on_control_message(self, peer: Any, part: bytes, more: bool) -> None:
         self.rank.recovery().on_part(peer, part, more)
 
 
@@ -107,8 +107,10 @@ class Rank(Host):
         self.fetch_secret = fetch_secret
         self.find_host = find_host
         self.codec = Codec(allow_pickle)
-        self.office = RankPeerTable(engine, settings, Budget(settings.budget, size))
-        self.office.rank, self.office.stranded = self, set()
+        self.office = self.peer_table = RankPeerTable(
+            engine, settings, Budget(settings.budget, size)
+        )
+        self.peer_table.rank, self.peer_table.stranded = self, set()
         self.transports: dict[str, Transport] = {}
         self.counters: dict[str, list[Counters]] = {}
         self.peers: dict[int, Peer] = {}
@@ -121,7 +123,7 @@ class Rank(Host):
         """What is called soon after each peer's end."""
         self.dead: list[int] = []
         self.waits: dict[Operation, None] = {}
-        """The pending operations that no mailbox or peer knows of."""
+        """The pending operations that no queues or peer knows of."""
         self.death_watches: dict[Operation, None] = {}
         self.send_buffer: Any = None
         self.guests: RemoteProcesses | None = None
@@ -178,7 +180,7 @@ class Rank(Host):
         """This rank's business card."""
         if self.shut:
             raise MPIError("this rank has no address inside checkpoint(); wait for the block's end")
-        return write_card(self.office.budget.window, self.transports)
+        return write_card(self.peer_table.budget.window, self.transports)
 
     def secret(self) -> bytes:
         return self.fetch_secret()
@@ -192,7 +194,7 @@ class Rank(Host):
     def peer(self, process: int) -> Peer:
         """The peer with this process id."""
         if process not in self.peers:
-            self.peers[process] = Peer(self.office, PeerId(process >> 32, process & 0xFFFFFFFF))
+            self.peers[process] = Peer(self.peer_table, PeerId(process >> 32, process & 0xFFFFFFFF))
         return self.peers[process]
 
     def recovery(self) -> Recovery:
@@ -234,8 +236,8 @@ class Rank(Host):
             del self.contexts[each.id]
             if self.guests is not None:
                 self.guests.users.pop(each, None)
-            self.office.close_mailbox(each.id + 1, each.rank)
-            if lost := self.office.close_mailbox(each.id, each.rank):
+            self.peer_table.queue_table.close(each.id + 1, each.rank)
+            if lost := self.peer_table.queue_table.close(each.id, each.rank):
                 log.warning(
                     "rank %d freed a communicator, and never received %d of its messages",
                     *(self.identity.rank, len(lost)),
@@ -306,7 +308,7 @@ class Rank(Host):
         """Count a process as dead. What it had sent may still be arriving."""
         if process not in self.dead:
             self.dead.append(process)
-            self.office.anyone_gone = True
+            self.peer_table.anyone_gone = True
             self._fail_hopeless()
             for watch in list(self.death_watches):
                 if not watch.done:
@@ -314,16 +316,16 @@ class Rank(Host):
 
     def _fail_hopeless(self) -> None:
         closing = () if self.guests is None else self.guests.closing
-        for identifier, mailbox in list(self.office.mailboxes.items()):
-            if (mailbox.posted.count or mailbox.probes.count) and identifier not in closing:
-                for posting in mailbox.postings():
-                    self.contexts[identifier & ~1].fail_if_hopeless(posting)
+        for identifier, queues in list(self.peer_table.queue_table.by_context.items()):
+            if (queues.posted.count or queues.probes.count) and identifier not in closing:
+                for posting in queues.waiting_receives():
+                    self.contexts[identifier & ~1].fail_if_unmatchable(posting)
 
     def pending(self) -> Iterator[Operation]:
         """The operations that callers may be waiting for."""
         found = self._larger_operations()
-        for mailbox in self.office.mailboxes.values():
-            found += mailbox.postings()
+        for queues in self.peer_table.queue_table.by_context.values():
+            found += queues.waiting_receives()
         for peer in self.peers.values():
             found += [send for send in peer.live_sends() if not send.flags & NOTICE]
             found += [each.receiver for each in peer.arriving.values() if each.receiver is not None]
@@ -335,16 +337,16 @@ class Rank(Host):
         """The point-to-point messages that wait for a receive, by source and tag."""
         return Counter(
             f"from rank {message.source} with tag {message.tag}"
-            for identifier, mailbox in self.office.mailboxes.items()
+            for identifier, queues in self.peer_table.queue_table.by_context.items()
             if identifier % 2 == 0
-            for message in mailbox.unexpected.entries()
+            for message in queues.unexpected.entries()
         )
 
     def _larger_operations(self) -> list[Operation]:
         found = [*self.waits, *self.death_watches]
-        for mailbox in self.office.mailboxes.values():
-            if mailbox.gatekeeper is not None:
-                found += mailbox.gatekeeper.pending()
+        for queues in self.peer_table.queue_table.by_context.values():
+            if queues.handler is not None:
+                found += queues.handler.pending()
         return found
 
     def stop_receiving(self, why: str) -> None:
@@ -353,15 +355,15 @@ class Rank(Host):
         def refusal(operation: Operation) -> MPIError:
             return MPIError(f"{operation.describe()} did not complete: {why}", ErrorClass.PENDING)
 
-        self.office.leaving = True
-        self.office.budget.starved.clear()
+        self.peer_table.leaving = True
+        self.peer_table.budget.starved.clear()
         self.halt_copies(
             [message.copy for peer in self.peers.values() for message in peer.arriving.values()]
         )
         for operation in self._larger_operations():
             operation.abandon(refusal(operation))
-        for mailbox in list(self.office.mailboxes.values()):
-            for posting in mailbox.postings():
+        for queues in list(self.peer_table.queue_table.by_context.values()):
+            for posting in queues.waiting_receives():
                 posting.abandon(refusal(posting))
         for peer in list(self.peers.values()):
             peer.lose_arriving(refusal)

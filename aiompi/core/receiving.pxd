@@ -20,7 +20,7 @@ cdef class MessageHandler:
 cdef class ReceiveQueues:
     cdef readonly MatchQueue posted, probes, unexpected
     cdef int64_t last_order
-    cdef public MessageHandler gatekeeper
+    cdef public MessageHandler handler
     cdef Receive spare_receive
     cdef readonly dict backlogs
 
@@ -39,7 +39,7 @@ cdef class ReceiveQueues:
 
 
 cdef class PostedReceive(Receiver):
-    cdef public ReceiveQueues mailbox
+    cdef public ReceiveQueues queues
     cdef public Message message
     cdef bint consumed
 

@@ -35,7 +35,7 @@ LONGEST_SPARE_COPY = 64 * 1024
 
 
 class MessageHandler:
-    """Sees each message of a mailbox first."""
+    """Sees each message of a queues first."""
 
     def admit(self, message: Message) -> bool:
         """False means that the message has been dealt with."""
@@ -66,7 +66,7 @@ class ReceiveQueues:
         self.probes = MatchQueue(True)
         self.unexpected = MatchQueue(False)
         self.last_order = 0
-        self.gatekeeper: MessageHandler | None = None
+        self.handler: MessageHandler | None = None
         self.spare_receive: Receive | None = None
         self.backlogs: dict[int, RemoteBacklog] = {}
         """The sources that have more messages for it than the budget has room for."""
@@ -84,7 +84,7 @@ class ReceiveQueues:
     def arrive(self, message: Message) -> None:
         """Take a new message."""
         message.order = self.next_order()
-        if self.gatekeeper is None or self.gatekeeper.admit(message):
+        if self.handler is None or self.handler.admit(message):
             self.offer(message)
 
     def offer(self, message: Message) -> None:
@@ -115,7 +115,7 @@ class ReceiveQueues:
 
     def take(self, posting: "PostedReceive") -> bool:
         """Bind the earliest waiting message that fits, if there is one."""
-        posting.mailbox = self
+        posting.queues = self
         entry = self.unexpected.find(posting.source, posting.tag)
         if entry is None:
             return False
@@ -127,7 +127,7 @@ class ReceiveQueues:
     def post(self, posting: "PostedReceive") -> None:
         """Have ``posting`` wait for a message."""
         posting.order = self.next_order()
-        posting.mailbox = self
+        posting.queues = self
         posting.shelf().add(posting)
         if self.backlogs:
             for backlog in self.backlogs_of(posting.source):
@@ -148,7 +148,7 @@ class ReceiveQueues:
             return list(self.backlogs.values())
         return [self.backlogs[source]] if source in self.backlogs else []
 
-    def postings(self) -> list[Any]:
+    def waiting_receives(self) -> list[Any]:
         """Everything that waits for a message."""
         return self.posted.entries() + self.probes.entries()
 
@@ -156,7 +156,7 @@ class ReceiveQueues:
 class PostedReceive(Receiver):
     """Waits for a message, and by itself only claims it: this is the matched probe."""
 
-    mailbox: ReceiveQueues
+    queues: ReceiveQueues
     message: Message | None
     consumed: bool
 
@@ -166,8 +166,8 @@ class PostedReceive(Receiver):
         self.consumed = False
 
     def shelf(self) -> MatchQueue:
-        """Where in its mailbox it waits."""
-        return self.mailbox.posted
+        """Where in its queues it waits."""
+        return self.queues.posted
 
     def bind(self, message: Message) -> None:
         """Take ``message``, which is on no shelf."""
@@ -216,12 +216,15 @@ class PostedReceive(Receiver):
         else:
             self.finish(None)
         peer: Any = message.inbox
-        if self.mailbox.gatekeeper is not None or message.count in peer.office.aborted_scopes:
+        if (
+            self.queues.handler is not None
+            or message.count in peer.peer_table.queue_table.aborted_scopes
+        ):
             message.drop()
         elif message.order < 0:
-            self.mailbox.backlogs[message.source].add_unmatched(message)
+            self.queues.backlogs[message.source].add_unmatched(message)
         else:
-            self.mailbox.offer(message)
+            self.queues.offer(message)
 
     def must_be_observed(self) -> bool:
         return self.source != PROC_NULL
@@ -244,7 +247,7 @@ class Probe(PostedReceive):
     """Done when a message that fits has been shelved."""
 
     def shelf(self) -> MatchQueue:
-        return self.mailbox.probes
+        return self.queues.probes
 
 
 class Discard(PostedReceive):
@@ -450,13 +453,13 @@ class Receive(PostedReceive):
         """Offer a consumed receive and its message for reuse, if nothing else can hold them."""
         message = self.message
         if message is not None and message.kind == EAGER:
-            mailbox = self.mailbox
+            queues = self.queues
             # Only an empty shelf surely has no dead entry.
-            if mailbox.unexpected.count == 0:
+            if queues.unexpected.count == 0:
                 message.inbox.spare_message = message
-            if mailbox.posted.count == 0:
+            if queues.posted.count == 0:
                 self.outcome = self.message = None
-                mailbox.spare_receive = self
+                queues.spare_receive = self
 
     def object_result(self, status: Status | None) -> Any:
         self.check(status)

@@ -4,7 +4,7 @@ A scope has the same number on every rank. Its point-to-point messages carry tha
 ``count`` field, which only collectives and windows use otherwise. It remembers the receives that it
 has posted, and counts its collective calls, so that the ranks can be brought back in step.
 
-Only a rank whose ``office.scoped`` is set looks for a scope.
+Only a rank whose ``peer_table.scoped`` is set looks for a scope.
 """
 
 from collections import Counter
@@ -40,10 +40,10 @@ class Scope:
     """
 
     def __init__(
-        self, office: "PeerTable", number: int, name: str, take_calls: Callable[["Scope"], None]
+        self, peer_table: "PeerTable", number: int, name: str, take_calls: Callable[["Scope"], None]
     ) -> None:
-        office.scoped = True
-        self.office = office
+        peer_table.scoped = True
+        self.peer_table = peer_table
         self.number = number
         self.name = name
         self.take_calls = take_calls
@@ -60,7 +60,7 @@ class Scope:
         if self.aborted:
             raise self.refusal(f"{name} on rank {context.rank}")
         if self.number:
-            self.calls[context.id, context.roster.members[0], context.size, tag, agreement] += 1
+            self.calls[context.id, context.rank_map.members[0], context.size, tag, agreement] += 1
             if len(self.calls) >= MOST_KEYS:
                 self.take_calls(self)
 
@@ -89,25 +89,25 @@ class Scope:
     def abort(self) -> None:
         """Drop the scope's messages, and fail its receives and its later collective calls."""
         self.aborted = True
-        drop_messages(self.office, self.number)
+        drop_messages(self.peer_table, self.number)
         for posting in self._waiting():
             posting.abandon(self.refusal(posting.describe()))
         self.postings.clear()
 
 
-def drop_messages(office: "PeerTable", number: int) -> None:
+def drop_messages(peer_table: "PeerTable", number: int) -> None:
     """Drop the messages of a scope that wait on this rank, and those that are still to come."""
-    aborted = office.aborted_scopes
+    aborted = peer_table.queue_table.aborted_scopes
     aborted[number] = None
     if len(aborted) > REMEMBERED_ABORTS:
         del aborted[next(iter(aborted))]
     messages: list[Any] = []
-    for mailbox in office.mailboxes.values():
-        for backlog in mailbox.backlogs.values():
+    for queues in peer_table.queue_table.by_context.values():
+        for backlog in queues.backlogs.values():
             messages += backlog.take_unmatched(lambda message: message.count == number)
-        for message in mailbox.unexpected.entries():
+        for message in queues.unexpected.entries():
             if message.count == number:
-                mailbox.unexpected.remove(message)
+                queues.unexpected.remove(message)
                 messages.append(message)
     for message in messages:  # only now, or the budget that one frees would pull the next
         message.drop()

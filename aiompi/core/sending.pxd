@@ -52,7 +52,7 @@ cdef class Outbox(Link):
     cdef public bint blocked, farewell_due
     cdef readonly bint said_farewell
     cdef public int farewell_value
-    cdef public object refusal, backlog
+    cdef public object gone_error, backlog
     cdef int64_t free_offers, free_collective_offers
     cdef Py_ssize_t slice_size, small_limit, eager_limit
     cdef HeaderWriter header

@@ -249,7 +249,7 @@ class Outbox(Link):
         self.flush_due = False
         self.farewell_due = self.said_farewell = False
         self.farewell_value = 0
-        self.refusal: Refusal | None = None
+        self.gone_error: Refusal | None = None
         self.spare_send: Send | None = None
 
     def connect(self) -> None:
@@ -267,10 +267,10 @@ class Outbox(Link):
     def submit(self, send: Send) -> None:
         """Send a message, now if possible."""
         send.outbox = self
-        if self.vc is None and self.refusal is None:
+        if self.vc is None and self.gone_error is None:
             self.connect()
-        if self.refusal is not None:
-            send.end(self.refusal(send))
+        if self.gone_error is not None:
+            send.end(self.gone_error(send))
             return
         send.live = True
         if self.blocked or self.envelopes or not self._put_envelope(send):
@@ -293,7 +293,7 @@ class Outbox(Link):
         After False the caller must `submit` the same message, of which a part may have left.
         """
         size, vc = payload.size, self.vc
-        if self.blocked or self.envelopes or self.refusal is not None or vc is None:
+        if self.blocked or self.envelopes or self.gone_error is not None or vc is None:
             return False
         if payload.nbytes != size or not self._is_eager(size, flags) or self.engine.tracer:
             return False
@@ -633,7 +633,7 @@ class Outbox(Link):
 
     def refuse(self, refusal: Refusal) -> None:
         """Fail every send, now and from now on, because the peer will take no more."""
-        self.refusal = refusal
+        self.gone_error = refusal
         sends = self.live_sends()
         self.backlog = None
         self.offered.clear()

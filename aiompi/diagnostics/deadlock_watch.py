@@ -132,13 +132,13 @@ class DeadlockWatch:
             tasks = waiting_for(whole)
             if is_listener(whole):
                 held |= tasks
-            elif (tasks or rank.office.leaving) and (need := need_of(rank, whole, own)):
+            elif (tasks or rank.peer_table.leaving) and (need := need_of(rank, whole, own)):
                 held |= tasks
                 needs.append(need)
         if not needs:
             self._watch_future(None)
             return None
-        return Blocked(sorted(needs), rank.office.leaving or self._has_nothing_else(held))
+        return Blocked(sorted(needs), rank.peer_table.leaving or self._has_nothing_else(held))
 
     def _has_nothing_else(self, held: "set[asyncio.Task[Any]]") -> bool:
         """Whether ``held`` are all the tasks of the program, and it has no thread or server."""
@@ -168,7 +168,7 @@ class DeadlockWatch:
         return bool(find_deadlock(known, self._gone(), self.rank.size))
 
     def _gone(self) -> set[int]:
-        peers = (peer for peer in self.rank.peers.values() if peer.refusal is not None)
+        peers = (peer for peer in self.rank.peers.values() if peer.gone_error is not None)
         return {peer.identity.rank for peer in peers if peer.identity.job == self.rank.identity.job}
 
     def _on_question(self) -> None:
@@ -190,11 +190,11 @@ class DeadlockWatch:
         """Without notices, only a connection can tell that a rank has left."""
         rank, first = self.rank, self.rank.identity.job << 32
         for process in {process for _, process in found} - {ANY_SOURCE}:
-            rank.office.watch(rank.peer(process))
+            rank.peer_table.watch(rank.peer(process))
         for need in blocked.needs if blocked is not None else ():
             if need.any_of:
                 senders = set(need.ranks or range(rank.size)) - {rank.identity.rank} - self._gone()
                 known = (rank.peers.get(first | number) for number in senders)
                 if not any(peer is not None and peer.vc is not None for peer in known):
                     for number in sorted(senders)[:DIALS]:
-                        rank.office.watch(rank.peer(first | number))
+                        rank.peer_table.watch(rank.peer(first | number))

@@ -48,9 +48,9 @@ def state_of(rank: Rank) -> RankReport:
     waits = Counter(_wait_of(rank, each, needs.get(each, set())) for each in rank.pending())
     strays = Counter(
         EnvelopeReport(identifier, in_world(rank, message.inbox.process), message.tag)
-        for identifier, mailbox in rank.office.mailboxes.items()
+        for identifier, queues in rank.peer_table.queue_table.by_context.items()
         if identifier % 2 == 0
-        for message in mailbox.unexpected.entries()
+        for message in queues.unexpected.entries()
     )
     calls = [
         (identifier, series, count)
@@ -86,16 +86,16 @@ def idle_waits(state: RankReport, tasks: Iterable[asyncio.Task[Any]]) -> list[Wa
 
 def parts(rank: Rank) -> Iterator[tuple[Operation, int]]:
     """Each operation that waits for another process, with that process or ``ANY_SOURCE``."""
-    for identifier, mailbox in rank.office.mailboxes.items():
-        for posting in mailbox.postings():
+    for identifier, queues in rank.peer_table.queue_table.by_context.items():
+        for posting in queues.waiting_receives():
             members = rank.contexts[identifier & ~1].targets.members
             yield posting, members[posting.source] if posting.source >= 0 else ANY_SOURCE
-        if mailbox.gatekeeper is not None:
-            locks = (each for each in mailbox.gatekeeper.pending() if each.name in LOCKS)
+        if queues.handler is not None:
+            locks = (each for each in queues.handler.pending() if each.name in LOCKS)
             yield from ((lock, ANY_SOURCE) for lock in locks)
     for decision in rank.waits:
         if isinstance(decision, AgreementWait):
-            members = decision.round.context.roster.members
+            members = decision.round.context.rank_map.members
             yield from ((decision, members[each]) for each in decision.round.waits_for())
     for process, peer in rank.peers.items():
         yield from ((send, process) for send in peer.live_sends() if not send.flags & NOTICE)
@@ -136,7 +136,7 @@ def need_of(rank: Rank, whole: Operation, own: list[tuple[Operation, int]]) -> N
     processes: Sequence[int] = sorted({process for _, process in own})
     if source == ANY_SOURCE:
         processes = rank.contexts[_context_of(rank, postings[0]) & ~1].targets.members
-        if processes == rank.world.roster.members:
+        if processes == rank.world.rank_map.members:
             return Need(key, (), True, True)
         processes = sorted({*processes, rank.process})
     ranks = [in_world(rank, process) for process in processes]
@@ -146,8 +146,8 @@ def need_of(rank: Rank, whole: Operation, own: list[tuple[Operation, int]]) -> N
 
 
 def _context_of(rank: Rank, posting: PostedReceive) -> int:
-    mailboxes = rank.office.mailboxes
-    return next(key for key, mailbox in mailboxes.items() if mailbox is posting.mailbox)
+    all_queues = rank.peer_table.queue_table.by_context
+    return next(key for key, queues in all_queues.items() if queues is posting.queues)
 
 
 def _wait_of(rank: Rank, operation: Operation, needs: set[int]) -> WaitReport:
@@ -180,7 +180,7 @@ def _meeting_of(rank: Rank, operation: Any) -> CollectiveReport | None:
     if not hasattr(operation, "origin"):  # collectives are a layer above this one
         return None
     members: Sequence[int] = range(rank.size)
-    if operation.context.roster.members != rank.world.roster.members:
-        members = tuple(in_world(rank, process) for process in operation.context.roster.members)
+    if operation.context.rank_map.members != rank.world.rank_map.members:
+        members = tuple(in_world(rank, process) for process in operation.context.rank_map.members)
     context, series, serial = operation.origin()
     return CollectiveReport(context, series, serial, members)

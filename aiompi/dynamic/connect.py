@@ -139,7 +139,7 @@ class ConnectCall:
                     await self._on_errand(self._conclude(), vigil)
                 news = await self._confirm(identifier, stack)
             await finish
-            made = offspring(self.context, identifier, self.context.roster.members, remote)
+            made = offspring(self.context, identifier, self.context.rank_map.members, remote)
         return handle_on(made, Intercomm)
 
     def _announce_failure(self, identifier: int, remote: list[int], *details: Any) -> None:
@@ -152,7 +152,7 @@ class ConnectCall:
                 for each in remote
                 if not self.guests.is_foreign(each) or (each in peers and peers[each].vc)
             ]
-            announce_cancelled(context, identifier, [*context.roster.members, *known])
+            announce_cancelled(context, identifier, [*context.rank_map.members, *known])
 
     async def _confirm(self, identifier: int, stack: contextlib.ExitStack) -> Any:
         """None if the groups are joined. Or else the news of another group, with new phases."""
@@ -222,12 +222,12 @@ class ConnectCall:
             self.error = error
 
     def _our_passes(self) -> list[list[Any]]:
-        return [list(self.guests.pass_of(member)) for member in self.context.roster.members]
+        return [list(self.guests.pass_of(member)) for member in self.context.rank_map.members]
 
     def _note_group(self, line: PortConnection, ours: list[list[Any]], theirs: Any) -> None:
         """Make news of the other root's passes, or raise `PortConnectionError`."""
         members = {Credentials(*each).process for each in _checked(theirs)}
-        if len(members) < len(theirs) or not members.isdisjoint(self.context.roster.members):
+        if len(members) < len(theirs) or not members.isdisjoint(self.context.rank_map.members):
             raise PortConnectionError("a process would be in both groups")
         if line.spans_hosts() and any(map(_is_host_bound, (ours[0], theirs[0]))):
             raise PortConnectionError(

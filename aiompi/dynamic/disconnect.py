@@ -70,7 +70,7 @@ class DisconnectCall:
 
     def __init__(self, handle: CommBase, context: Context, tag: Tag) -> None:
         self.handle, self.context, self.owner = handle, context, context.owner
-        self.members = (context.both or context).roster.members
+        self.members = (context.both or context).rank_map.members
         self.spare: set[int] = set()
         """The guests that this rank does not need any more."""
         self.dropping = False
@@ -94,8 +94,8 @@ class DisconnectCall:
         context, count = self.context, 0
         if not self.dropping:
             return
-        while context.peek(posting := context.new_posting(Discard, NAME, ANY_SOURCE, ANY_TAG)):
-            context.post(context.mailbox, posting)
+        while context.peek(posting := context.new_probe(Discard, NAME, ANY_SOURCE, ANY_TAG)):
+            context.post(context.queues, posting)
             count += 1
         if count:
             log.warning(
@@ -120,7 +120,7 @@ class DisconnectCall:
             needs = await self._agree()
         except (PeerLeftError, ProcFailedError) as error:
             # A death may have made the others leave, and a leave may have come to light first.
-            dead = self.context.targets.dead_ranks() or self.context.roster.dead_ranks()
+            dead = self.context.targets.dead_ranks() or self.context.rank_map.dead_ranks()
             delete_attributes(self.handle, self.context)
             self._free(set())
             if isinstance(error, ProcFailedError):
@@ -156,8 +156,8 @@ class DisconnectCall:
             self.owner.guests.parting -= self.spare
             self.owner.guests.closing.discard(self.context.id)
         self.spare = set()
-        for posting in self.context.mailbox.postings():
-            self.context.fail_if_hopeless(posting)
+        for posting in self.context.queues.waiting_receives():
+            self.context.fail_if_unmatchable(posting)
 
     async def _end_vcs(self, leaving: set[int]) -> None:
         """Swap farewells, so that each end has all that the other sent. It can't be cancelled."""
@@ -170,7 +170,7 @@ class DisconnectCall:
 
         def have_ended() -> bool:
             for peer in peers:
-                heard = peer.refusal is not None or engine.now() > patience_ends
+                heard = peer.gone_error is not None or engine.now() > patience_ends
                 if heard and not (peer.ended or peer.dismissed) and peer.is_flushed():
                     peer.dismiss()
             if not all(peer.ended for peer in peers):
@@ -186,8 +186,8 @@ class DisconnectCall:
     def _free(self, leaving: set[int]) -> None:
         context, guests = self.context, self.owner.guests
         all_parted = leaving.issuperset(context.targets.members)
-        for posting in context.mailbox.postings():
-            if all_parted or isinstance(context.hopeless(posting), PeerLeftError):
+        for posting in context.queues.waiting_receives():
+            if all_parted or isinstance(context.unmatchable_error(posting), PeerLeftError):
                 why = f"{posting.describe()} did not complete: its communicator was disconnected"
                 posting.abandon(MPIError(why, ErrorClass.PENDING))
         self._unmark()

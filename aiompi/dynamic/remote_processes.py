@@ -126,37 +126,37 @@ class RemoteProcesses:
 
     def _has_ended(self, process: int) -> bool:
         peer = self.owner.peers.get(process)
-        return peer is not None and (peer.ended or peer.refusal is not None)
+        return peer is not None and (peer.ended or peer.gone_error is not None)
 
     def hold(self, context: Context) -> None:
         """Set up a new context for the guests among its members, and keep those."""
         whole = context.both or context
-        guests = frozenset(filter(self.is_foreign, whole.roster.members))
+        guests = frozenset(filter(self.is_foreign, whole.rank_map.members))
         if not guests:
             return
         self.users[context] = guests
         places = [
             self.passes[member].place if member in guests else self.mates_places[member]
-            for member in whole.roster.members
+            for member in whole.rank_map.members
         ]
         numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
-        whole.roster.known_hosts = tuple(numbers[place] for place in places)
+        whole.rank_map.known_hosts = tuple(numbers[place] for place in places)
         for each in (context, whole):
             each.on_wait = partial(self._watch, each.targets, set())
             if not self.without_pickle.isdisjoint(guests):
                 each.codec = Codec(False)
 
-    def _watch(self, roster: RankMap, watched: set[int], source: int) -> None:
+    def _watch(self, rank_map: RankMap, watched: set[int], source: int) -> None:
         if source not in watched:
             watched.add(source)
-            members = roster.members
+            members = rank_map.members
             self._call(members if source == ANY_SOURCE else [members[source]])
 
     def _call(self, processes: Sequence[int]) -> None:
         for process in processes:
             if process in self.passes and process not in self.parting:
                 peer = self.owner.peer(process)
-                if peer.vc is None and peer.refusal is None:
+                if peer.vc is None and peer.gone_error is None:
                     peer.connect()
 
     def needed(self, but_for: Context | None = None) -> set[int]:
@@ -193,10 +193,10 @@ class RemoteProcesses:
             if not peer.ended:
                 peer.dismissed = True
                 peer.cut("it was disconnected")
-            elif peer.refusal is None:
+            elif peer.gone_error is None:
                 peer.on_notice(True)  # or it would be declared dead in a moment
             # The credit that it has just given back had come on top of the budget.
-            owner.office.budget.free -= owner.office.budget.window
+            owner.peer_table.budget.free -= owner.peer_table.budget.window
         if process in owner.dead:
             owner.dead.remove(process)
 

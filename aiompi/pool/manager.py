@@ -132,7 +132,7 @@ class Manager:
             async with self.turns:
                 await self._wait_for_recovery()
                 while self.aborted:  # until now, the caller could still receive them
-                    drop_messages(self.context.office, self.aborted.popleft())
+                    drop_messages(self.context.peer_table, self.aborted.popleft())
                 number = derive_id(self.context.id, "run_all", next(self.numbers))
                 self.running[number] = CallCounts(number, self.workers)
                 try:

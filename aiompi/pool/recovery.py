@@ -81,7 +81,7 @@ def catch_up(owner: Rank, missed: Tally) -> None:
             meeting_with_id(parent, identifier, members)
     for (identifier, first, _, tag, is_agreement), missing in missed.calls.items():
         context = _live_context(owner, identifier)
-        if context is not None and context.roster.members[0] == first:
+        if context is not None and context.rank_map.members[0] == first:
             comm = MPI.Comm()
             comm._context = context  # not by `refer`: dropping that handle would free a meeting
             call = partial(comm.Agree, 0) if is_agreement else comm.Barrier

@@ -115,7 +115,7 @@ class Worker:
                 job.is_async = is_async(self.initializer)
             if job.run:
                 job.scope = self.scopes[job.run] = Scope(
-                    self.owner.office, job.run, "a run_all", self._report
+                    self.owner.peer_table, job.run, "a run_all", self._report
                 )
         for number in orders.cancelled:
             if doomed := self.jobs.get(number):

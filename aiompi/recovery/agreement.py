@@ -94,7 +94,7 @@ class AgreementRound:
         self.awaited: set[int] = set()
         """As leader: the ranks that have yet to vote or, once there is a verdict, to accept."""
         self.over = False
-        members = context.roster.members
+        members = context.rank_map.members
         self.rank_of: Callable[[int], int] = members.index
         if not isinstance(members, range):
             self.rank_of = {process: rank for rank, process in enumerate(members)}.__getitem__
@@ -104,7 +104,7 @@ class AgreementRound:
         return sorted(self.awaited) if self.leader == self.context.rank else [self.leader]
 
     def _is_gone(self, rank: int) -> bool:
-        return rank != self.context.rank and self.context.roster.peer(rank).refusal is not None
+        return rank != self.context.rank and self.context.rank_map.peer(rank).gone_error is not None
 
     def _others(self) -> list[int]:
         context = self.context
@@ -112,7 +112,7 @@ class AgreementRound:
 
     def _tell(self, ranks: Iterable[int], kind: int, *items: Any) -> None:
         control_messages.post(
-            [self.context.roster.peer(rank) for rank in ranks], kind, *self.key, *items
+            [self.context.rank_map.peer(rank) for rank in ranks], kind, *self.key, *items
         )
 
     def advance(self) -> None:
@@ -155,7 +155,7 @@ class AgreementRound:
     def _merge(self) -> AgreementResult:
         context, votes = self.context, self.votes
         gone = {rank for rank in range(context.size) if self._is_gone(rank)}
-        dead = set(context.roster.dead_ranks()).union(*(vote.dead for vote in votes.values()))
+        dead = set(context.rank_map.dead_ranks()).union(*(vote.dead for vote in votes.values()))
         second = context.other_group if 0 in context.own_group else context.own_group
         flags, unacknowledged = [-1, -1], set()
         for rank, vote in votes.items():

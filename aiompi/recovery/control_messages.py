@@ -9,7 +9,7 @@ from typing import Any
 
 import msgpack
 
-from aiompi.core.peer import LETTERS, Peer
+from aiompi.core.peer import CONTROL_CONTEXT, Peer
 from aiompi.core.sending import Send
 from aiompi.core.wire import COLLECTIVE, NOTICE
 from aiompi.datatypes.buffers import Buffer
@@ -30,14 +30,14 @@ def post(peers: Sequence[Peer], *items: Any) -> None:
     text = msgpack.packb(items)
     for peer in peers:
         for start in range(0, len(text), PART_SIZE):
-            if peer.refusal is None and not peer.office.leaving:
+            if peer.gone_error is None and not peer.peer_table.leaving:
                 part = text[start : start + PART_SIZE]
                 payload = Buffer()
                 payload.hold(part)
                 payload.cover(payload, 0, len(part), UNTYPED)
                 more = int(start + PART_SIZE < len(text))
-                send = Send(peer.office.engine, "notice", 0, peer.identity.rank, more)
-                send.prepare(LETTERS, payload, COLLECTIVE | NOTICE)
+                send = Send(peer.peer_table.engine, "notice", 0, peer.identity.rank, more)
+                send.prepare(CONTROL_CONTEXT, payload, COLLECTIVE | NOTICE)
                 peer.dispatch(send)
 
 

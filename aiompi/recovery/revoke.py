@@ -18,15 +18,15 @@ def revoke_here(context: Context) -> None:
     """Fail what is pending in ``context`` and its dependents, and whatever starts there later."""
     if context.revoked:
         return
-    office = context.office
-    context.revoked = context.barred = office.anyone_gone = True
+    peer_table = context.peer_table
+    context.revoked = context.restricted = peer_table.anyone_gone = True
     calls = [] if context.collectives is None else context.collectives.pending()
     for identifier in (context.id, context.id + 1):
-        office.shred(identifier, RevokedHandler())
+        peer_table.queue_table.revoke(identifier, RevokedHandler())
     for operation in calls:
         operation.abandon(revoked_error(operation))
-    for posting in context.mailbox.postings():
-        context.fail_if_hopeless(posting)
+    for posting in context.queues.waiting_receives():
+        context.fail_if_unmatchable(posting)
     for peer in list(context.owner.peers.values()):
         for send in peer.live_sends():
             if send.context == context.id and not (send.done or send.cancelled):
@@ -54,17 +54,17 @@ class Revocation:
     def __init__(self, context: Context) -> None:
         self.identifier = context.id
         spanning = context.both or context
-        self.roster, self.rank = spanning.roster, spanning.rank
+        self.rank_map, self.rank = spanning.rank_map, spanning.rank
         self.told: set[Peer] = set()
         self.heard: set[Peer] = set()
         self.passed: set[Peer] = set()
         """The members that have freed the context or not yet made it, and so tell nobody."""
 
     def _first_from(self, distance: int) -> Peer | None:
-        size = self.roster.size
+        size = self.rank_map.size
         for step in range(distance, size):
-            peer = self.roster.peer((self.rank + step) % size)
-            if peer.refusal is None and peer not in self.passed:
+            peer = self.rank_map.peer((self.rank + step) % size)
+            if peer.gone_error is None and peer not in self.passed:
                 return peer
         return None
 
@@ -76,13 +76,13 @@ class Revocation:
 
     def spread(self) -> None:
         """Tell those that are now ours to tell."""
-        for power in range((self.roster.size - 1).bit_length()):
+        for power in range((self.rank_map.size - 1).bit_length()):
             if (peer := self._first_from(1 << power)) is not None:
                 self.tell(peer)
 
     def tell_connected(self) -> None:
         """Tell those that hear it even if this rank dies in the next instant."""
-        owner, members = self.roster.owner, set(self.roster.members)
+        owner, members = self.rank_map.owner, set(self.rank_map.members)
         for process, peer in list(owner.peers.items()):
             if process in members and process != owner.process and peer.vc and peer.vc.open:
                 self.tell(peer)
@@ -91,6 +91,6 @@ class Revocation:
         """This rank will look after it no longer."""
         successor = self._first_from(1)
         if successor is not None and successor not in self.heard:
-            for rank in range(self.roster.size):
+            for rank in range(self.rank_map.size):
                 if rank != self.rank:
-                    self.tell(self.roster.peer(rank))
+                    self.tell(self.rank_map.peer(rank))

@@ -98,7 +98,7 @@ class Recovery:
         kind = name.removeprefix("I").capitalize()
         if numbering.refusals:
             kind += f" (with {numbering.refusals} refused for a bad tag before it)"
-        dead = tuple(spanning.roster.dead_ranks())
+        dead = tuple(spanning.rank_map.dead_ranks())
         vote = Vote(kind, flag, dead, tuple(known), objection, numbering.wanted_epoch(), ())
         decision = AgreementWait(context, name, tag)
         on_end = partial(self._on_end, context, decision, conclude)
@@ -171,7 +171,7 @@ class Recovery:
                     ErrorClass.PROC_ABORTED,
                 )
             for rank in verdict.dead:
-                self.owner.note_death(spanning.roster.members[rank])
+                self.owner.note_death(spanning.rank_map.members[rank])
             decision.outcome = conclude(decision, verdict)
         except MPIError as error:
             failure = error
@@ -227,7 +227,7 @@ class Recovery:
 
     def _review(self) -> None:
         self.review_due = False
-        if not self.owner.office.leaving:
+        if not self.owner.peer_table.leaving:
             for each in list(self.rounds.values()):
                 each.advance()
             for revocation in list(self.revocations.values()):
@@ -286,7 +286,7 @@ class Recovery:
         control_messages.post([peer], control_messages.PASS, identifier)
         if context is not None:
             revoke_here(context)  # it still has operations
-        elif not self.owner.office.has_closed(identifier):
+        elif not self.owner.peer_table.queue_table.is_closed(identifier):
             self.foretold.add(identifier)
 
     def _on_round_letter(self, peer: Peer, kind: int, key: Key, items: tuple[Any, ...]) -> None:

@@ -77,8 +77,8 @@ def has_native_atomics(context: Context, elements: list[str]) -> bool:
     transports = set()
     for rank in range(context.size if elements else 0):
         if rank != context.rank:
-            context.owner.route(context.roster.peer(rank))
-            transports.add(context.roster.peer(rank).transport)
+            context.owner.route(context.rank_map.peer(rank))
+            transports.add(context.rank_map.peer(rank).transport)
     return len(transports) == 1 and all(
         transport.atomic_limit(element, op)
         for transport in transports
@@ -140,14 +140,15 @@ class Construction:
         elif self.flavor != constants.WIN_FLAVOR_DYNAMIC:
             size = at_least(0, self.memory, f"{call}: size", ErrorClass.SIZE)
             check_affordable(size, f"{call}: size")
-        context = offspring(parent, derive_id(seed), parent.roster.members)
+        context = offspring(parent, derive_id(seed), parent.rank_map.members)
         window = self.window = Window(context, self.flavor, hints)
         if self.flavor == constants.WIN_FLAVOR_ALLOCATE:
             start = header_size(context.size)
             file = self._new_file(window, start + size)
             window.open(part(file.span, start, size), part(file.span, 0, start))
             if not (
-                ATOMIC and context.roster.hosts().count(context.roster.hosts()[context.rank]) > 1
+                ATOMIC
+                and context.rank_map.hosts().count(context.rank_map.hosts()[context.rank]) > 1
             ):
                 file.close()
                 self.address = None
@@ -184,7 +185,7 @@ class Construction:
         window.plain_updates = not elements[0]
         window.native_atomics = all(native)
         self.spacing = PAGE if all(apart) else 1
-        hosts = self.parent.roster.hosts()
+        hosts = self.parent.rank_map.hosts()
         if self.flavor == constants.WIN_FLAVOR_SHARED and len(set(hosts)) > 1:
             far = next(rank for rank, host in enumerate(hosts) if host != hosts[0])
             raise MPIError(

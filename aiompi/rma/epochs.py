@@ -82,7 +82,7 @@ def check_closed(window: Window, name: str, *epochs: str) -> None:
 def ranks_of(window: Window, name: str, group: Any) -> list[int]:
     """The ranks that a group's members have in the window, or an argument error."""
     what = f"{window.call(name)}: group"
-    ranks = positions(members_of(group, what), window.context.roster.members)
+    ranks = positions(members_of(group, what), window.context.rank_map.members)
     if UNDEFINED in ranks:
         raise ArgumentValueError(
             f"{what} has a rank {ranks.index(UNDEFINED)}, which is not in the window's group",
@@ -113,10 +113,10 @@ def listen(window: Window, name: str, kind: int, ranks: list[int]) -> Operation:
                 if rank in window.server.departed:
                     raise named(errand.describe(), window.server.freed_by(rank))
                 window.server.watch(rank)
-                posting = context.new_posting(PostedReceive, name, rank, kind)
+                posting = context.new_probe(PostedReceive, name, rank, kind)
                 errand.adopt(posting)
                 if not posting.done:
-                    context.post(context.mailbox, posting)
+                    context.post(context.queues, posting)
         yield from ()
 
     listening = Listening(Line(context.engine), name, context.rank, 0)

@@ -75,22 +75,22 @@ class Exchange(Gateway):
         text = f"{posting.describe()}: {why.decode(errors='replace')}"
         if error_class == ErrorClass.PROC_FAILED:
             posting.abandon(ProcFailedError(text, [gone]))
-            self.context.roster.note_deaths([gone], posting.source)
+            self.context.rank_map.note_deaths([gone], posting.source)
         else:
             known = error_class if 0 < error_class <= max(ErrorClass) else ErrorClass.OTHER
             posting.abandon(PeerLeftError(text) if gone >= 0 else MPIError(text, known))
 
     def is_present(self, rank: int) -> bool:
         """Whether a rank is still there. A connection is opened, whose end will tell otherwise."""
-        peer = self.context.roster.peer(rank)
-        if peer.vc is None and peer.refusal is None and rank != self.context.rank:
+        peer = self.context.rank_map.peer(rank)
+        if peer.vc is None and peer.gone_error is None and rank != self.context.rank:
             peer.connect()
-        return peer.refusal is None
+        return peer.gone_error is None
 
     def claim(self, control: Control) -> Iterator[int]:
         """Steps that end with the guard taken. It must be left before the next step."""
         while holder := control.claim(self.context.rank + 1):
-            if self.context.office.leaving:
+            if self.context.peer_table.leaving:
                 raise MPIError("this rank left the job", ErrorClass.PENDING)
             if 0 < holder <= self.context.size and self.is_present(holder - 1):
                 yield IDLE  # it has lost its core, in the midst of one slice

@@ -18,7 +18,7 @@ class Gateway(MessageHandler):
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        context.mailbox.gatekeeper = self
+        context.queues.handler = self
 
     def on_request(self, message: Message) -> None:
         """A request has come. It is to be given to `take`, or dropped."""
@@ -27,8 +27,8 @@ class Gateway(MessageHandler):
         """The reply that ``posting`` waits for will not come."""
 
     def admit(self, message: Message) -> bool:
-        roster, source = self.context.roster, message.source
-        if source >= roster.size or roster.peer(source) is not message.inbox:
+        rank_map, source = self.context.rank_map, message.source
+        if source >= rank_map.size or rank_map.peer(source) is not message.inbox:
             message.drop()
             return False
         message.element = message.layout = 0
@@ -37,7 +37,7 @@ class Gateway(MessageHandler):
                 message.pull(None)
             self.on_request(message)
             return False
-        entry = self.context.mailbox.posted.find(source, message.tag)
+        entry = self.context.queues.posted.find(source, message.tag)
         if entry is None:
             message.drop()  # its operation was cancelled
             return False
@@ -67,13 +67,13 @@ class Gateway(MessageHandler):
         receive = Receive.__new__(Receive)
         receive.setup(self.context.engine, name, self.context.rank, rank, tag)
         receive.expect(buffer, None)
-        receive.mailbox = self.context.mailbox
+        receive.queues = self.context.queues
         return receive
 
     def expect(self, name: str, rank: int, tag: int, buffer: Buffer | None) -> Receive:
         """Wait for a reply, which lands in ``buffer`` or else in private memory."""
         receive = self._new_receive(name, rank, tag, buffer)
-        self.context.post(self.context.mailbox, receive)
+        self.context.post(self.context.queues, receive)
         return receive
 
     def take(self, message: Message, buffer: Buffer | None) -> Receive:

@@ -89,7 +89,7 @@ class Lane(Target):
     """``lock`` is None, or whether the lock that we hold or await was really asked for."""
 
     def __init__(self, server: Server, rank: int, size: int, unit: int, dynamic: bool) -> None:
-        super().__init__(server.context.roster.peer(rank), size, unit)
+        super().__init__(server.context.rank_map.peer(rank), size, unit)
         self.server = server
         self.context = server.context
         self.rank = rank
@@ -175,8 +175,8 @@ class Lane(Target):
 
     def check_present(self, name: str) -> None:
         """Raise if the target is gone."""
-        if self.peer.refusal is not None:
-            raise self.peer.refusal(Errand(self.line, name, self.context.rank, self.rank))
+        if self.peer.gone_error is not None:
+            raise self.peer.gone_error(Errand(self.line, name, self.context.rank, self.rank))
 
     def ask(
         self, caller: Operation, tag: int, count: int = 0, result: Buffer | None = NOTHING
@@ -347,7 +347,7 @@ class Lane(Target):
 
     def _outwait_checkpoint(self, errand: Errand) -> Steps:
         """A checkpoint keeps requests for later, but would break a native transfer."""
-        while not self.context.office.dialling:
+        while not self.context.peer_table.may_connect:
             yield errand.adopt(self.ask(errand, protocol.REACH, 0, None))
             yield from self._reach(errand)
 

@@ -94,7 +94,7 @@ class Turnstile:
         outcomes: list[Callable[[], None]] = []
         while True:
             queue = sorted(self.control.nonzero(SLOTS, self.context.size))
-            if not (self.context.office.anyone_gone and self._purge(queue, outcomes)):
+            if not (self.context.peer_table.anyone_gone and self._purge(queue, outcomes)):
                 break
             changed = True
         poked = set()
@@ -114,11 +114,11 @@ class Turnstile:
 
     def _purge(self, queue: list[tuple[int, int]], outcomes: list[Callable[[], None]]) -> bool:
         """Remove the waiters that are gone, or that wait for a rank that is. Say if any were."""
-        peer = self.context.roster.peer
-        lost = [(EXCLUSIVE, self.owner)] if peer(self.owner).refusal is not None else []
+        peer = self.context.rank_map.peer
+        lost = [(EXCLUSIVE, self.owner)] if peer(self.owner).gone_error is not None else []
         purged = False
         for slot, rank in queue:
-            if peer(rank).refusal is not None:
+            if peer(rank).gone_error is not None:
                 if slot & WAITING:
                     self._remove(rank)
                     purged = True
@@ -141,9 +141,9 @@ class Turnstile:
             self.watches.pop(rank).cancel()
         for rank in ranks:
             if rank not in self.watches and self.exchange.is_present(rank):
-                watch = self.watches[rank] = context.new_posting(Discard, "Lock", rank, NEVER)
+                watch = self.watches[rank] = context.new_probe(Discard, "Lock", rank, NEVER)
                 watch.watch(partial(self._on_end, watch))
-                context.post(context.mailbox, watch)
+                context.post(context.queues, watch)
 
     def _on_end(self, watch: Operation) -> None:
         if watch.error is None:
@@ -153,7 +153,7 @@ class Turnstile:
         self.context.engine.add_job(partial(self._after_end, watch.source, watch.error))
 
     def _after_end(self, rank: int, error: BaseException) -> int:
-        if self.context.roster.peer(rank).refusal is None:
+        if self.context.rank_map.peer(rank).gone_error is None:
             self.refuse_all(error)  # it is this rank that can't go on
         else:
             self.review(False)

@@ -101,10 +101,10 @@ class Server(Exchange):
     def freed_by(self, rank: int) -> MPIError:
         """The error for a use of the window of a rank that has freed it."""
         error = MPIError(f"rank {rank} has freed the window", ErrorClass.WIN)
-        return self.context.roster.blame(error)
+        return self.context.rank_map.blame(error)
 
     def _tell_freed(self, rank: int) -> None:
-        self.tell("Free", rank, protocol.FREED, next(iter(self.context.roster.dead_ranks()), -1))
+        self.tell("Free", rank, protocol.FREED, next(iter(self.context.rank_map.dead_ranks()), -1))
 
     def _present_from(self, *ranks: int) -> list[int]:
         """These ranks of the tree. One that is gone is replaced by its children."""
@@ -136,7 +136,7 @@ class Server(Exchange):
 
     def _report_unused(self) -> None:
         context = self.context
-        if context.rank not in self.unused or context.office.leaving:
+        if context.rank not in self.unused or context.peer_table.leaving:
             return
         context.owner.on_any_peer_gone[self._report_unused] = None
         parent, children = self._parent_and_children()
@@ -189,7 +189,7 @@ class Server(Exchange):
         return not self.errands()
 
     def on_request(self, message: Message) -> None:
-        if self.context.office.leaving:
+        if self.context.peer_table.leaving:
             message.drop()  # our farewell tells the origin
             return
         if message.source not in self.visitors:
@@ -207,7 +207,7 @@ class Server(Exchange):
                 else:
                     self._note_unused_by_all()
                 return
-            if self.exposure is None or self.context.office.leaving:
+            if self.exposure is None or self.context.peer_table.leaving:
                 if order.kind == protocol.WATCH:
                     self._tell_freed(message.source)
                 raise self.freed_by(self.context.rank)
@@ -308,7 +308,7 @@ class Server(Exchange):
         elif kind == protocol.WATCH:
             self.watchers.add(origin)
         elif kind == protocol.FREED:
-            self.context.roster.note_deaths([order.offset], origin)
+            self.context.rank_map.note_deaths([order.offset], origin)
             self.departed.add(origin)
             self.on_departure(origin)
             if origin in self.turnstiles:
@@ -320,7 +320,7 @@ class Server(Exchange):
             self._end_waits(origin, kind, True)
 
     def _end_waits(self, origin: int, notice: int, arrived: bool) -> None:
-        posted = self.context.mailbox.posted
+        posted = self.context.queues.posted
         while (waiting := posted.find(origin, notice)) is not None:
             assert isinstance(waiting, PostedReceive)
             posted.remove(waiting)
@@ -334,7 +334,7 @@ class Server(Exchange):
 
     def _key_for(self, origin: int, exposure: Exposure) -> bytes:
         """What lets the origin's transport reach our memory by itself, or nothing."""
-        peer = self.context.roster.peer(origin)
+        peer = self.context.rank_map.peer(origin)
         if peer.held:
             return b""  # the transport may be shut; after the checkpoint the origin asks again
         name, vc = peer.transport.name, peer.vc

@@ -88,7 +88,7 @@ class Shortcuts:
         target: Target | None = self.targets[index]
         if target is None or target.memory is None or not target.quiet:
             return None
-        return target if target.peer.refusal is None else None
+        return target if target.peer.gone_error is None else None
 
     def offset_in(self, target: Target, spec: Any, buffer: Buffer) -> int:
         """Where flat elements like those of ``buffer`` are meant to go, or -1."""

@@ -1,6 +1,6 @@
 """`checkpoint`: close every transport for a while, and lose nothing.
 
-Peers, mailboxes and queues stay as they are; only the vcs under them are replaced. The steps:
+Peers, all_queues and queues stay as they are; only the vcs under them are replaced. The steps:
 
 1. The ranks agree that all have called. Each stops dialling, and lets what is moving arrive.
 2. They agree again, so now every vc is known at both ends. Up to here the call can fail or be
@@ -20,7 +20,7 @@ from typing import Protocol
 from aiompi.comm.base import simulated_rank
 from aiompi.comm.communicator import COMM_WORLD
 from aiompi.core.leave import CHECK_INTERVALS
-from aiompi.core.peer import LETTERS
+from aiompi.core.peer import CONTROL_CONTEXT
 from aiompi.core.rank import Rank
 from aiompi.core.sending import Send
 from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError
@@ -130,12 +130,12 @@ class Checkpoint:
         rank = self.rank
         try:
             (await self._agree(TAG, self._objection()).wait()).check(None)
-            rank.office.dialling = False
+            rank.peer_table.may_connect = False
             moving = {message for peer in rank.peers.values() for message in peer.moving()}
             await self._until(
                 lambda: all(peer.is_settled(moving) for peer in rank.peers.values()),
             )
-            keepers = [mailbox.gatekeeper for mailbox in rank.office.mailboxes.values()]
+            keepers = [queues.handler for queues in rank.peer_table.queue_table.by_context.values()]
             await self._until(lambda: not any(each and each.is_moving() for each in keepers))
         except BaseException:
             self._withdraw()
@@ -149,12 +149,12 @@ class Checkpoint:
         left = [
             peer.identity.rank
             for peer in rank.peers.values()
-            if peer.refusal is not None and peer.identity.job == rank.identity.job
+            if peer.gone_error is not None and peer.identity.job == rank.identity.job
         ]
-        return _loss(rank, rank.world.roster.dead_ranks(), left, NO_RESTART)
+        return _loss(rank, rank.world.rank_map.dead_ranks(), left, NO_RESTART)
 
     def _dial_again(self) -> None:
-        self.rank.office.dialling = True
+        self.rank.peer_table.may_connect = True
         if not self.rank.closed:
             for peer in list(self.rank.peers.values()):
                 peer.connect_if_needed()
@@ -163,7 +163,7 @@ class Checkpoint:
         rank = self.rank
 
         def decided() -> bool:
-            if self._gone() is not None and not rank.office.dialling:
+            if self._gone() is not None and not rank.peer_table.may_connect:
                 self._dial_again()  # the agreement may need a new leader
             return decision.done
 
@@ -187,7 +187,9 @@ class Checkpoint:
 
     def _unsent_letters(self) -> set[Send]:
         peers = [peer for peer in self.rank.peers.values() if peer.vc is not None]
-        return {send for peer in peers for send in peer.live_sends() if send.context == LETTERS}
+        return {
+            send for peer in peers for send in peer.live_sends() if send.context == CONTROL_CONTEXT
+        }
 
     async def _shut_down(self) -> None:
         rank = self.rank
@@ -227,15 +229,15 @@ class Checkpoint:
     def enter_block(self) -> None:
         """Make the calling task's own communication an error: it would wait for itself."""
         self.rank.pauser = asyncio.current_task()
-        self.rank.office.anyone_gone = True  # so that receives ask for their obstacle
+        self.rank.peer_table.anyone_gone = True  # so that receives ask for their obstacle
         for context in self.rank.contexts.values():
-            context.barred = True
+            context.restricted = True
 
     def leave_block(self) -> None:
         """Let the driver go on."""
         self.rank.pauser = None
         for context in self.rank.contexts.values():
-            context.barred = context.revoked
+            context.restricted = context.revoked
         self.block_over.set()
 
     async def finish(self, patience: float | None) -> None:

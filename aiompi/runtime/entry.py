@@ -107,7 +107,7 @@ async def _leave(session: Session, cause: BaseException | None) -> None:
     if session.rank.checkpoint is not None:
         grace = session.settings.grace if interrupted else None
         await session.rank.checkpoint.finish(0 if failed else grace)
-    if failed and (isinstance(cause, GeneratorExit) or session.rank.office.leaving):
+    if failed and (isinstance(cause, GeneratorExit) or session.rank.peer_table.leaving):
         session.leave_without_loop(failed=True)  # it may not await, or must not wait for a leave
     else:
         async with _one_at_a_time():

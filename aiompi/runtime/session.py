@@ -107,7 +107,7 @@ class Session:
         )
         self.rank.cores = os.cpu_count() or 0
         self.rank.move_to_core = syscalls.move_to_core if sys.platform == "linux" else None
-        self.rank.office.job, self.rank.office.has_notices = job, launcher.brings_notices
+        self.rank.peer_table.job, self.rank.peer_table.has_notices = job, launcher.brings_notices
         self.forgotten = ForgottenAwaits()
         self.loop_end = LoopEnd()
         self.deadlocks = DeadlockWatch(self.rank, launcher)
@@ -246,7 +246,7 @@ class Session:
 
     def leave_without_loop(self, failed: bool) -> None:
         """Flush for the grace period, and close. Unless ``failed``, completed sends get longer."""
-        if self.rank.closed or (failed and self.rank.office.leaving):
+        if self.rank.closed or (failed and self.rank.peer_table.leaving):
             self.close(clean=False)
             return
         self.rank.engine.detach()

@@ -9,7 +9,7 @@ SURVEY = """
         await comm.Allreduce(aiompi.IN_PLACE, data)
         assert (data == size * (size + 1) / 2).all()
         assert await comm.alltoall([rank] * size) == list(range(size))
-        hosts = await comm.allgather(list(current_rank().world.roster.hosts()))
+        hosts = await comm.allgather(list(current_rank().world.rank_map.hosts()))
         assert hosts == hosts[:1] * size
         return [hosts[0].index(host) for host in hosts[0]], [*map(comm.transport, range(size))]
     hosts, transports = aiompi.run(main)

@@ -67,7 +67,7 @@ async def test_contexts_do_not_pile_up(make):
             await make(comm)
             await comm.Barrier()
             gc.collect()
-            counts.append(len(rank.contexts) + len(rank.office.mailboxes))
+            counts.append(len(rank.contexts) + len(rank.peer_table.queue_table.by_context))
         return counts
 
     for counts in await simulate(main, ranks=4, hosts=2, latency=1e-6):
@@ -239,11 +239,11 @@ async def test_idle_sets_of_ranks_keep_only_their_counters(tag, cancels):
                     with pytest.raises(MPI.MPIError, match="cancelled"):
                         await call
         assert len(set(ids)) == len(ids)
-        return len(rank.contexts), len(rank.office.mailboxes)
+        return len(rank.contexts), len(rank.peer_table.queue_table.by_context)
 
-    for contexts, mailboxes in await simulate(main, ranks=6, hosts=2, latency=1e-6):
+    for contexts, all_queues in await simulate(main, ranks=6, hosts=2, latency=1e-6):
         assert contexts <= 22  # each rank is in 31 sets
-        assert mailboxes <= 50
+        assert all_queues <= 50
 
 
 @pytest.mark.parametrize("seed", range(3))

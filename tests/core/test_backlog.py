@@ -27,7 +27,10 @@ def simulated(ranks=2, env=BUDGET, **options):
 
 def waiting():
     """How many messages this rank keeps for later receives."""
-    return sum(mailbox.unexpected.count for mailbox in current_rank().office.mailboxes.values())
+    return sum(
+        queues.unexpected.count
+        for queues in current_rank().peer_table.queue_table.by_context.values()
+    )
 
 
 async def by_polling(comm):
@@ -281,7 +284,7 @@ async def test_probes_for_tags_that_never_come_are_forgotten(comm):
     await comm.barrier()
     await comm.send("found", 1 - comm.rank, 1)
     assert await wanted == "found"
-    assert len(comm._live().mailbox.backlogs[1 - comm.rank].sought) < 200
+    assert len(comm._live().queues.backlogs[1 - comm.rank].sought) < 200
     await comm.barrier()
     for _ in sends:
         await comm.recv()

@@ -18,8 +18,14 @@ def resources():
     rank = MPI.COMM_WORLD._live().owner
     with open("/proc/self/maps") as maps:
         rings = maps.read().count("memfd:aiompi")
-    kept = rank.peers, rank.contexts, rank.office.mailboxes, rank.waits, rank.guests.passes
-    return len(os.listdir("/proc/self/fd")), rings, *map(len, kept), rank.office.budget.free
+    kept = (
+        rank.peers,
+        rank.contexts,
+        rank.peer_table.queue_table.by_context,
+        rank.waits,
+        rank.guests.passes,
+    )
+    return len(os.listdir("/proc/self/fd")), rings, *map(len, kept), rank.peer_table.budget.free
 
 
 def open_vcs():

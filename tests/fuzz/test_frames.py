@@ -16,7 +16,7 @@ from aiompi.comm.communicator import Intracomm
 from aiompi.comm.constructors import handle_on
 from aiompi.config import Settings
 from aiompi.core import wire
-from aiompi.core.peer import LETTERS
+from aiompi.core.peer import CONTROL_CONTEXT
 from aiompi.core.progress import ProgressEngine
 from aiompi.core.rank import Rank
 from aiompi.datatypes.elements import OBJECT
@@ -116,7 +116,10 @@ class Victim:
 
 def letter(items):
     return frame(
-        wire.EAGER, msgpack.packb(items), flags=wire.COLLECTIVE | wire.NOTICE, context=LETTERS
+        wire.EAGER,
+        msgpack.packb(items),
+        flags=wire.COLLECTIVE | wire.NOTICE,
+        context=CONTROL_CONTEXT,
     )
 
 

@@ -15,10 +15,10 @@ SIZE = 8 << 10
 
 def held(comm):
     """What the payloads that wait for a receive cost, counted from the messages themselves."""
-    mailbox = comm._live().mailbox
+    queues = comm._live().queues
     return sum(
         each.size + MESSAGE_OVERHEAD
-        for each in mailbox.unexpected.entries()
+        for each in queues.unexpected.entries()
         if each.target is not None
     )
 
@@ -37,7 +37,7 @@ async def test_four_senders_are_slowed_to_one_budget_and_control_traffic_passes(
             sent += 1
 
     flooding = asyncio.create_task(flood()) if comm.rank else None
-    while comm.rank == 0 and len(current_rank().office.budget.starved) < 4:
+    while comm.rank == 0 and len(current_rank().peer_table.budget.starved) < 4:
         await asyncio.sleep(0.001)  # until each sender waits for room
     assert await other.Agree(1) == 1
     total = await other.allreduce(sent)

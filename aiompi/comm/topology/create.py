@@ -44,7 +44,7 @@ SUM_MASK = (1 << 63) - 1
 
 def first_ranks(context: Context, seed: int, count: int, topology: Grid | Graph) -> Context:
     """A context of the first ``count`` ranks, of which this is one."""
-    members = context.roster.members
+    members = context.rank_map.members
     kept = members if count == context.size else members[:count]
     return offspring(context, derive_id(seed), kept, topology=topology)
 
@@ -167,7 +167,7 @@ def create_adjacent(
         graph, hints = checked[0]
         if not is_weighted(name, votes):
             graph = graph._replace(weights=None)
-        members = context.roster.members
+        members = context.rank_map.members
         return handle_on(offspring(context, derive_id(seed), members, None, hints, graph), kind)
 
     return gathering(context, name, tag, share, build)
@@ -220,7 +220,7 @@ def create_dist_graph(
             [end for _, end, _ in outward],
             ([edge[2] for edge in inward], [edge[2] for edge in outward]) if weighted else None,
         )
-        members = context.roster.members
+        members = context.rank_map.members
         return handle_on(offspring(context, identifier, members, None, hints, graph), kind)
 
     return Phases(context, body, agreement, exchange)

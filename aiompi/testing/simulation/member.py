@@ -56,7 +56,7 @@ class Member(Rank):
         self.run = run
         self.number = number
         self.halted = False
-        self.world.roster.known_hosts = run.hosts
+        self.world.rank_map.known_hosts = run.hosts
         self.lane = Lane(self.engine)
         self._catching_up = False
         self.transport = MemoryTransport(run.network)
@@ -101,18 +101,20 @@ class Member(Rank):
 
     def hear_of_leavers(self, ranks: Collection[int]) -> None:
         """Take the word that ``ranks`` have left. They are in the run's ``left`` already."""
-        self.office.anyone_gone = True
-        met = [rank for rank, peer in self.peers.items() if rank in ranks and peer.refusal is None]
-        mailboxes = self.office.mailboxes.values()
-        if met or any(each.posted.count or each.probes.count for each in mailboxes):
+        self.peer_table.anyone_gone = True
+        met = [
+            rank for rank, peer in self.peers.items() if rank in ranks and peer.gone_error is None
+        ]
+        all_queues = self.peer_table.queue_table.by_context.values()
+        if met or any(each.posted.count or each.probes.count for each in all_queues):
             self._in_a_poll(partial(self._on_leavers, met))
 
     def _on_leavers(self, met: list[int]) -> None:
         for rank in met:
             self.on_notice(rank, True)
-        for identifier, mailbox in list(self.office.mailboxes.items()):
-            for posting in mailbox.postings():
-                self.contexts[identifier & ~1].fail_if_hopeless(posting)
+        for identifier, queues in list(self.peer_table.queue_table.by_context.items()):
+            for posting in queues.waiting_receives():
+                self.contexts[identifier & ~1].fail_if_unmatchable(posting)
 
     def hear_of_death(self, rank: int) -> None:
         """Take the word that ``rank`` has died."""
@@ -159,7 +161,7 @@ class Member(Rank):
 
     def halt(self, why: str) -> None:
         """Cancel the rank's tasks and close it, without a word to any peer."""
-        self.halted = self.office.leaving = True
+        self.halted = self.peer_table.leaving = True
         self.lane.after_turn = None
         for task in self.lane.tasks:
             if task is not asyncio.current_task():  # which is on its way out
