@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 from aiompi import _LOADED_ALONE
 from aiompi._util import coroutines as _coroutines
-from aiompi._util.keyvals import KEYVAL_INVALID
+from aiompi._util.attributes import KEYVAL_INVALID, MAX_OBJECT_NAME
 from aiompi.comm.attributes import (
     APPNUM,
     IO,
     LASTUSEDCODE,
-    MAX_OBJECT_NAME,
     TAG_UB,
     UNIVERSE_SIZE,
     WTIME_IS_GLOBAL,

@@ -94,6 +94,20 @@ def flag(value: Any, what: str) -> bool:
     return bool(number)
 
 
+def text(value: Any, what: str, limit: int, error_class: int) -> str:
+    """``value``, a str or its UTF-8 bytes, as a str of at most ``limit`` characters."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="surrogateescape")
+    if not isinstance(value, str):
+        raise ArgumentTypeError(f"{what} is {value!r}; give a str", error_class)
+    if len(value) > limit:
+        raise ArgumentValueError(
+            f"{what} {value[:20]!r}... has {len(value)} characters; give {limit} at most",
+            error_class,
+        )
+    return value
+
+
 def one_each(values: Any, count: int, what: str, of: str) -> list[tuple[Any, str]]:
     """`labelled`, for a sequence that has an item for each of ``count`` things."""
     items = labelled(values, what)

@@ -1,18 +1,17 @@
-"""What a program attaches to a `Comm`: a name, hints and cached attributes. All of it is local."""
+"""What a communicator has beside its members: a name, hints, attributes and a topology."""
 
 from collections.abc import Callable
 from typing import Any
 
-from aiompi._util.arguments import integer
-from aiompi._util.keyvals import Attributes, Callback, Keyvals, copy_all, delete_all
+from aiompi._util.attributes import AttributeMethods, Attributes, KeyvalTable, copy_all, delete_all
 from aiompi.comm.base import ORDINARY, CommBase
-from aiompi.comm.info import Info, hints_of, text
-from aiompi.comm.properties import properties_of
+from aiompi.comm.errhandlers import ErrhandlerMethods
+from aiompi.comm.info import InfoMethods
+from aiompi.comm.topology.cartesian import Grid
+from aiompi.comm.topology.graph import DistributedGraph, Graph
 from aiompi.core.constants import ANY_SOURCE, MAX_TAG
 from aiompi.core.context import Context
-from aiompi.errors import ErrorClass, last_used_code
-
-MAX_OBJECT_NAME = 128
+from aiompi.errors import last_used_code
 
 TAG_UB, IO, WTIME_IS_GLOBAL, UNIVERSE_SIZE, APPNUM, LASTUSEDCODE = range(1, 7)
 
@@ -25,7 +24,35 @@ PREDEFINED: dict[int, Callable[[CommBase], int]] = {
     LASTUSEDCODE: lambda comm: last_used_code(),
 }
 
-keyvals = Keyvals("Comm", PREDEFINED)
+
+Topology = Grid | Graph | DistributedGraph
+
+
+class Properties:
+    """The state that every handle on one communicator shares."""
+
+    def __init__(self) -> None:
+        self.name: str | None = None
+        self.hints: dict[str, str] = {}
+        self.attributes: Attributes = {}
+        self.topology: Topology | None = None
+        self.subgroups: dict[int, Context] = {}
+        """By id, the contexts of calls that only some members make. Least recently used first."""
+        self.evicted: dict[int, bytes] = {}
+        """By id, the call counters of evicted subgroups. See `aiompi.comm.subgroups`."""
+
+
+def properties_of(context: Context) -> Properties:
+    """The properties of ``context``. Most communicators never need any."""
+    if context.properties is None:
+        context.properties = Properties()
+    properties: Properties = context.properties
+    return properties
+
+
+def topology_of(context: Context) -> Topology | None:
+    """The topology of ``context``, if it has one."""
+    return None if context.properties is None else properties_of(context).topology
 
 
 def attributes_of(context: Context) -> Attributes:
@@ -45,82 +72,30 @@ def delete_attributes(comm: CommBase, context: Context) -> None:
     delete_all(comm, attributes_of(context))
 
 
-class CommAttributes(CommBase):
-    """Every handle on a communicator sees the same name, hints and attributes."""
+class CommAttributes(CommBase, AttributeMethods, InfoMethods, ErrhandlerMethods):
+    """Tells the name, attribute and info methods where a communicator keeps its data."""
 
+    _keyvals = KeyvalTable("Comm", PREDEFINED)
     _shared: object = None
     """Lives as long as any handle on the communicator."""
 
-    def Get_name(self) -> str:
-        """The name that `Set_name` gave on this rank. Only predefined ones start with a name."""
+    def _read_name(self) -> str:
         context = self._find()
         if context is None:
             return ("MPI_COMM_NULL", "MPI_COMM_WORLD", "MPI_COMM_SELF")[self._role]
         name = properties_of(context).name
         return ("", "MPI_COMM_WORLD", "MPI_COMM_SELF")[self._role] if name is None else name
 
-    def Set_name(self, name: str) -> None:
-        """Name the communicator on this rank. As in MPI, a long name is cut short."""
-        whole = text(name, "Set_name: name", 1 << 62, ErrorClass.ARG)
-        properties_of(self._known()).name = whole[: MAX_OBJECT_NAME - 1]
+    def _write_name(self, name: str) -> None:
+        properties_of(self._known()).name = name
 
-    @property
-    def name(self) -> str:
-        """As `Get_name` and `Set_name`."""
-        return self.Get_name()
+    def _hints(self, call: str) -> dict[str, str]:
+        return properties_of(self._known()).hints
 
-    @name.setter
-    def name(self, name: str) -> None:
-        self.Set_name(name)
+    def _attributes(self, call: str) -> Attributes:
+        return attributes_of(self._known())
 
-    def Get_info(self) -> Info:
-        """A new `Info` with this communicator's hints."""
-        return Info.Create(properties_of(self._known()).hints)
-
-    def Set_info(self, info: Info) -> None:
-        """Add to the hints, or replace some. They are kept, and change no behaviour."""
-        properties_of(self._known()).hints.update(hints_of(info, "Set_info: info"))
-
-    @property
-    def info(self) -> Info:
-        """As `Get_info` and `Set_info`."""
-        return self.Get_info()
-
-    @info.setter
-    def info(self, info: Info) -> None:
-        self.Set_info(info)
-
-    @classmethod
-    def Create_keyval(
-        cls,
-        copy_fn: Callback | bool | None = None,
-        delete_fn: Callback | None = None,
-        nopython: bool = False,
-    ) -> int:
-        """A new key for attributes. Both callbacks are plain functions of (comm, keyval, value).
-
-        A duplicate gets what ``copy_fn`` returns, unless that is ``NotImplemented``; ``True``
-        stands for the same value. ``delete_fn`` runs when a value is replaced or deleted, or its
-        communicator is freed. ``nopython`` has no effect.
-        """
-        return keyvals.create(copy_fn, delete_fn)
-
-    @classmethod
-    def Free_keyval(cls, keyval: int) -> int:
-        """Give up a key, and return ``KEYVAL_INVALID``. Attributes that are set keep working."""
-        return keyvals.free(keyval)
-
-    def Get_attr(self, keyval: int) -> Any:
-        """The value that is set for ``keyval``, or None. ``TAG_UB`` needs no join."""
-        predefined = PREDEFINED.get(integer(keyval, "Get_attr: keyval", ErrorClass.KEYVAL))
-        if predefined is not None and (self._role != ORDINARY or self._find() is not None):
-            return predefined(self)
-        return keyvals.get(attributes_of(self._known()), keyval)
-
-    def Set_attr(self, keyval: int, attrval: Any) -> None:
-        """Keep ``attrval`` under ``keyval``, once any old value has been deleted."""
-        keyvals.set(self, attributes_of(self._known()), keyval, attrval)
-
-    def Delete_attr(self, keyval: int) -> None:
-        """Delete the value for ``keyval``, if there is one."""
-        keyvals.delete(self, attributes_of(self._known()), keyval)
+    def _predefined_attribute(self, keyval: int) -> int:
+        if self._role == ORDINARY:  # COMM_WORLD has TAG_UB even before the rank joins
+            self._known()
+        return PREDEFINED[keyval](self)

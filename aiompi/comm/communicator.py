@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from aiompi import bootstrap
 from aiompi._util.arguments import integer
 from aiompi.comm import intercomm, split
-from aiompi.comm.attributes import CommAttributes
+from aiompi.comm.attributes import CommAttributes, topology_of
 from aiompi.comm.base import ORDINARY, SELF, WORLD, CommBase, simulated_rank
 from aiompi.comm.block_collectives import CommBlocks
 from aiompi.comm.buffered import CommBuffered
@@ -21,7 +21,6 @@ from aiompi.comm.info import INFO_NULL, Info
 from aiompi.comm.jobs import CommJobs, IntracommJobs
 from aiompi.comm.persistent import CommPersistent
 from aiompi.comm.probes import CommProbes
-from aiompi.comm.properties import topology_of
 from aiompi.comm.receives import CommReceives
 from aiompi.comm.scans import CommScans
 from aiompi.comm.sendrecv import CommExchanges
@@ -39,7 +38,7 @@ from aiompi.comm.topology.queries import (
 )
 from aiompi.comm.unsupported import CommUnsupported
 from aiompi.core.constants import UNDEFINED
-from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 Ints = Sequence[int]
 
@@ -155,23 +154,6 @@ class Comm(
         if (simulated := simulated_rank.get()) is not None:
             simulated.abort(errorcode)
         bootstrap.current().abort(errorcode)
-
-    def Get_errhandler(self) -> Errhandler:
-        """``ERRORS_RETURN``."""
-        return ERRORS_RETURN
-
-    def Set_errhandler(self, errhandler: Errhandler) -> None:
-        """Accept ``ERRORS_RETURN``, and refuse every other handler."""
-        check_errhandler(errhandler)
-
-    def Call_errhandler(self, errorcode: int) -> None:
-        """Nothing, as under ``ERRORS_RETURN``."""
-        integer(errorcode, "Call_errhandler: errorcode")
-
-    @classmethod
-    def Create_errhandler(cls, errhandler_fn: Any) -> NoReturn:
-        """Not offered: errors are always exceptions."""
-        raise UnsupportedError("errors are always exceptions: catch MPIError in place of a handler")
 
     def Is_inter(self) -> bool:
         """Whether ranks in calls refer to a remote group."""

@@ -13,14 +13,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from aiompi._util.keyvals import Attributes
+from aiompi._util.attributes import Attributes
 from aiompi.collectives.coroutine import Plan
 from aiompi.collectives.plans.constructors import Build, Share, construct, construct_agreed
 from aiompi.collectives.unmatched import is_stray
-from aiompi.comm.attributes import CommAttributes, delete_attributes
+from aiompi.comm.attributes import CommAttributes, Topology, delete_attributes, properties_of
 from aiompi.comm.base import CommBase
 from aiompi.comm.phases import Phases
-from aiompi.comm.properties import Topology, properties_of
 from aiompi.comm.subgroups import evict_old, release_meetings, restore
 from aiompi.core.context import Context, RankMap, derive_id
 from aiompi.core.scopes import current_scope
@@ -241,13 +240,13 @@ def meeting(parent: Context, purpose: str, members: Sequence[int]) -> Context:
 def meeting_with_id(parent: Context, identifier: int, ordered: Sequence[int]) -> Context:
     """`meeting`, where its id and the order of its members are known."""
     properties = properties_of(parent)
-    context = properties.meetings.pop(identifier, None)
+    context = properties.subgroups.pop(identifier, None)
     if context is None:
         context = offspring(parent, identifier, ordered)
         parent.adopt(context)
-        if identifier in properties.counters:
-            restore(context, properties.counters.pop(identifier))
-    properties.meetings[identifier] = context
+        if identifier in properties.evicted:
+            restore(context, properties.evicted.pop(identifier))
+    properties.subgroups[identifier] = context
     if (scope := current_scope.get()) is not None and scope.number:
         scope.meetings[identifier] = parent.id, list(ordered)
     return context
@@ -268,7 +267,7 @@ def checking_groups(parent: Context) -> Iterator[None]:
 
 def refused_groups(parent: Context) -> str:
     """Words for the count of `checking_groups`, which the members of a meeting must compare."""
-    counter = properties_of(parent).meetings.get(derive_id(parent.id, "refused"))
+    counter = properties_of(parent).subgroups.get(derive_id(parent.id, "refused"))
     ledger: Any = counter and counter.collectives
     return f" (with {ledger.refusals} refused for a bad group before it)" if ledger else ""
 

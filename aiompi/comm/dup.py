@@ -3,7 +3,7 @@
 from typing import Any, Self
 
 from aiompi.collectives.plans.constructors import construct_alone
-from aiompi.comm.attributes import copy_attributes, delete_attributes
+from aiompi.comm.attributes import copy_attributes, delete_attributes, topology_of
 from aiompi.comm.base import ORDINARY, CommBase
 from aiompi.comm.constructors import (
     Made,
@@ -19,7 +19,6 @@ from aiompi.comm.constructors import (
 from aiompi.comm.group import CONGRUENT, IDENT, Group, compare, group_of
 from aiompi.comm.info import Info, hints_of
 from aiompi.comm.phases import Phases
-from aiompi.comm.properties import topology_of
 from aiompi.core.context import Context, derive_id
 from aiompi.core.requests import Request
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass

@@ -1,9 +1,8 @@
 """Error handlers, and the error classes and codes that a program adds."""
 
-from typing import Any
+from typing import Any, NoReturn
 
-from aiompi._util.arguments import integer
-from aiompi.comm.info import text
+from aiompi._util.arguments import integer, text
 from aiompi.errors import (
     ArgumentValueError,
     ErrorClass,
@@ -52,6 +51,36 @@ def check_errhandler(errhandler: Errhandler) -> None:
         raise UnsupportedError(
             f"errors are always exceptions: give ERRORS_RETURN, not {errhandler!r}"
         )
+
+
+class ErrhandlerMethods:
+    """The error handler methods of `Comm` and `Win`. Errors are always exceptions."""
+
+    def _check_handle(self, call: str) -> None:
+        """Raise if the handle can't have an error handler."""
+
+    def Get_errhandler(self) -> Errhandler:
+        """Return ``ERRORS_RETURN``, the only handler that an object can have."""
+        self._check_handle("Get_errhandler")
+        return ERRORS_RETURN
+
+    def Set_errhandler(self, errhandler: Errhandler) -> None:
+        """Accept ``ERRORS_RETURN``.
+
+        Raises:
+            MPIError: ``errhandler`` is any other handler.
+        """
+        self._check_handle("Set_errhandler")
+        check_errhandler(errhandler)
+
+    def Call_errhandler(self, errorcode: int) -> None:
+        """Do nothing, as MPI does under ``ERRORS_RETURN``."""
+        integer(errorcode, "Call_errhandler: errorcode")
+
+    @classmethod
+    def Create_errhandler(cls, errhandler_fn: Any) -> NoReturn:
+        """Not offered. Catch `MPIError` instead."""
+        raise UnsupportedError("errors are always exceptions: catch MPIError in place of a handler")
 
 
 def added_code(errorcode: Any, what: str) -> int:

@@ -5,27 +5,13 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
-from aiompi._util.arguments import below, labelled
+from aiompi._util.arguments import below, labelled, text
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 MAX_INFO_KEY = 255
 MAX_INFO_VAL = 1024
 
 Items: TypeAlias = "Info | Mapping[str, str] | Iterable[tuple[str, str]]"
-
-
-def text(value: Any, what: str, limit: int, error_class: int) -> str:
-    """``value``, a str or its UTF-8 bytes, as a str of at most ``limit`` characters."""
-    if isinstance(value, bytes):
-        value = value.decode(errors="surrogateescape")
-    if not isinstance(value, str):
-        raise ArgumentTypeError(f"{what} is {value!r}; give a str", error_class)
-    if len(value) > limit:
-        raise ArgumentValueError(
-            f"{what} {value[:20]!r}... has {len(value)} characters; give {limit} at most",
-            error_class,
-        )
-    return value
 
 
 def checked_key(key: Any) -> str:
@@ -227,6 +213,35 @@ class Info:
         """Remove every key."""
         if self:
             self._writable().clear()
+
+
+class InfoMethods:
+    """The info methods of `Comm` and `Win`. All are local."""
+
+    def _hints(self, call: str) -> dict[str, str]:
+        """The object's hints. For a null handle, raise an error that names ``call``."""
+        raise NotImplementedError
+
+    def Get_info(self) -> Info:
+        """Return a new `Info` with a copy of the object's hints."""
+        return Info.Create(self._hints("Get_info"))
+
+    def Set_info(self, info: Info) -> None:
+        """Add hints, or replace some. `Get_info` reports them, and they change no behaviour.
+
+        Raises:
+            TypeError: ``info`` is not an `Info`.
+        """
+        self._hints("Set_info").update(hints_of(info, "Set_info: info"))
+
+    @property
+    def info(self) -> Info:
+        """The object's hints. See `Get_info` and `Set_info`."""
+        return self.Get_info()
+
+    @info.setter
+    def info(self, info: Info) -> None:
+        self.Set_info(info)
 
 
 INFO_NULL = Info()

@@ -13,7 +13,7 @@ from typing import Any
 
 from aiompi.collectives.executor import Executor
 from aiompi.collectives.fingerprint import NUMBER_MASK, NUMBER_SHIFT
-from aiompi.comm.properties import properties_of
+from aiompi.comm.attributes import properties_of
 from aiompi.core.context import Context
 
 RECENT_MEETINGS = 16
@@ -45,14 +45,14 @@ def _pack(context: Context) -> bytes:
 def evict_old(parent: Context) -> None:
     """Reduce the least recently used meetings. Two a call, which is more than a call adds."""
     properties, owner = properties_of(parent), parent.owner
-    meetings = properties.meetings
+    meetings = properties.subgroups
     excess = max(0, len(meetings) - RECENT_MEETINGS)
     for identifier in list(islice(meetings, min(2, excess))):
         context = meetings.pop(identifier)
         if not _has_only_counters(context):
             meetings[identifier] = context
             continue
-        properties.counters[identifier] = _pack(context)
+        properties.evicted[identifier] = _pack(context)
         parent.dependents.remove(context)
         del owner.contexts[identifier]
         if owner.guests is not None:
@@ -82,8 +82,8 @@ def restore(context: Context, packed: bytes) -> None:
 def release_meetings(parent: Context) -> None:
     """Free all meetings of ``parent``, reduced or not."""
     properties = properties_of(parent)
-    for context in properties.meetings.values():
+    for context in properties.subgroups.values():
         parent.owner.retire(context)
-    while properties.counters:
-        identifier, packed = properties.counters.popitem()
+    while properties.evicted:
+        identifier, packed = properties.evicted.popitem()
         parent.office.close_mailbox(identifier + 1, marshal.loads(packed)[0])

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from aiompi._util.arguments import at_least
-from aiompi._util.keyvals import copy_all
+from aiompi._util.attributes import copy_all
 from aiompi.datatypes import definitions
 from aiompi.datatypes.definitions import COMBINERS, ORDER_C
 from aiompi.datatypes.handles import DatatypeBase

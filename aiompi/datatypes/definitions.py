@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiompi._util.keyvals import Attributes
+from aiompi._util.attributes import Attributes
 from aiompi.datatypes.dataloop import ItemLayout
 from aiompi.datatypes.typemap import TypeMap
 

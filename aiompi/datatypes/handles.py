@@ -1,22 +1,21 @@
 """The part of `Datatype` that makes no new type: its life, its queries and its attributes."""
 
-from typing import Any, Self
+from typing import Self
 
-from aiompi._util.keyvals import Callback, Keyvals, delete_all
+from aiompi._util.attributes import AttributeMethods, Attributes, KeyvalTable, delete_all
 from aiompi.datatypes.dataloop import ItemLayout
 from aiompi.datatypes.definitions import COMBINER_NAMED, COMBINERS, DatatypeDefinition
 from aiompi.datatypes.typemap import NO_MAP, TypeMap
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
 
-LONGEST_NAME = 127
 NULL = DatatypeDefinition(NO_MAP, COMBINER_NAMED, [], {})
 NULL.key = NULL.name = "MPI_DATATYPE_NULL"
 
-keyvals = Keyvals("Datatype")
 
-
-class DatatypeBase:
+class DatatypeBase(AttributeMethods):
     """``_size`` is an item's packed length, and ``_dtype`` what predefined operations see in it."""
+
+    _keyvals = KeyvalTable("Datatype")
 
     def __init__(self, datatype: "DatatypeBase | None" = None) -> None:
         if not (datatype is None or isinstance(datatype, DatatypeBase)):
@@ -97,15 +96,14 @@ class DatatypeBase:
         if not self.is_predefined:
             self.Free()
 
-    def Get_name(self) -> str:
-        """The name, such as ``MPI_DOUBLE``. A derived type starts without one."""
+    def _read_name(self) -> str:
         return self._definition.name
 
-    def Set_name(self, name: str) -> None:
-        """Name the type on this rank. As in MPI, a long name is cut short."""
-        if not isinstance(name, str):
-            raise ArgumentTypeError(f"Set_name: the name is {name!r}; give a str")
-        self._known().name = name[:LONGEST_NAME]
+    def _write_name(self, name: str) -> None:
+        self._known().name = name
+
+    def _attributes(self, call: str) -> Attributes:
+        return self._known().attributes
 
     def Get_size(self) -> int:
         """The bytes of data in one item, without gaps or padding."""
@@ -126,15 +124,6 @@ class DatatypeBase:
         combiner = COMBINERS[definition.combiner]
         integers, counts = (len(definition.listed(names)) for names in combiner[1:])
         return integers, 0, counts, len(definition.inputs), definition.combiner
-
-    @property
-    def name(self) -> str:
-        """As `Get_name` and `Set_name`."""
-        return self.Get_name()
-
-    @name.setter
-    def name(self, name: str) -> None:
-        self.Set_name(name)
 
     @property
     def size(self) -> int:
@@ -208,30 +197,3 @@ class DatatypeBase:
         if self.typechar in "V":
             raise ArgumentValueError(f"{self._label()} has no type code", ErrorClass.TYPE)
         return self.typechar
-
-    @classmethod
-    def Create_keyval(
-        cls,
-        copy_fn: Callback | bool | None = None,
-        delete_fn: Callback | None = None,
-        nopython: bool = False,
-    ) -> int:
-        """A new key for attributes, with callbacks as for `Comm.Create_keyval`."""
-        return keyvals.create(copy_fn, delete_fn)
-
-    @classmethod
-    def Free_keyval(cls, keyval: int) -> int:
-        """Give up a key, and return ``KEYVAL_INVALID``. Attributes that are set keep working."""
-        return keyvals.free(keyval)
-
-    def Get_attr(self, keyval: int) -> Any:
-        """The value that is set for ``keyval``, or None."""
-        return keyvals.get(self._known().attributes, keyval)
-
-    def Set_attr(self, keyval: int, attrval: Any) -> None:
-        """Keep ``attrval`` under ``keyval``, once any old value has been deleted."""
-        keyvals.set(self, self._known().attributes, keyval, attrval)
-
-    def Delete_attr(self, keyval: int) -> None:
-        """Delete the value for ``keyval``, if there is one. It stays if its callback raises."""
-        keyvals.delete(self, self._known().attributes, keyval)

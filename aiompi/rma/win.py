@@ -8,16 +8,14 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from aiompi._util.arguments import integer
-from aiompi._util.keyvals import Attributes, Callback, Keyvals, delete_all
+from aiompi._util.attributes import AttributeMethods, Attributes, KeyvalTable, delete_all
 from aiompi.collectives.plans.constructors import construct_alone
-from aiompi.comm.attributes import MAX_OBJECT_NAME
 from aiompi.comm.base import CommBase
 from aiompi.comm.communicator import COMM_SELF, Intracomm
 from aiompi.comm.constructors import Tag, handle_on
-from aiompi.comm.errhandlers import ERRORS_RETURN, Errhandler, check_errhandler
+from aiompi.comm.errhandlers import ErrhandlerMethods
 from aiompi.comm.group import Group, group_of
-from aiompi.comm.info import INFO_NULL, Info, hints_of, text
+from aiompi.comm.info import INFO_NULL, Info, InfoMethods
 from aiompi.comm.phases import Phases
 from aiompi.core.call_site import caller_site, format_site
 from aiompi.core.constants import PROC_NULL
@@ -32,8 +30,6 @@ from aiompi.rma.window import Window
 log = logging.getLogger("aiompi")
 
 Handle = TypeVar("Handle", bound="Win")
-
-keyvals = Keyvals("Win", range(constants.WIN_BASE, constants.WIN_MODEL + 1))
 
 
 class Opening(Phases[Handle]):
@@ -82,13 +78,15 @@ def _give_up_dropped(shared: Shared) -> None:
     window.give_up()
 
 
-class Win(WinEpochs):
+class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
     """A window: memory of each rank of a communicator that the others can read and write.
 
     ``Win()`` equals ``WIN_NULL``, and ``Win(win)`` is another handle on ``win``. Constructors are
     collectives of ``comm``. If one is cancelled or fails on some rank, each other rank gets an
     `MPIError`, or a window to which that rank refuses access.
     """
+
+    _keyvals = KeyvalTable("Win", range(constants.WIN_BASE, constants.WIN_MODEL + 1))
 
     def __init__(self, win: "Win | None" = None) -> None:
         if win is not None and not isinstance(win, Win):
@@ -309,94 +307,28 @@ class Win(WinEpochs):
         """This rank's number in the window."""
         return self._known("group_rank").context.rank
 
-    def Get_name(self) -> str:
-        """The name that `Set_name` gave on this rank."""
+    def _read_name(self) -> str:
         window = self._find()
         return "MPI_WIN_NULL" if window is None else window.properties.name or ""
 
-    def Set_name(self, name: str) -> None:
-        """Name the window on this rank. As in MPI, a long name is cut short."""
-        whole = text(name, "Set_name: name", 1 << 62, ErrorClass.ARG)
-        self._known("Set_name").properties.name = whole[: MAX_OBJECT_NAME - 1]
+    def _write_name(self, name: str) -> None:
+        self._known("Set_name").properties.name = name
 
-    @property
-    def name(self) -> str:
-        """As `Get_name` and `Set_name`."""
-        return self.Get_name()
+    def _hints(self, call: str) -> dict[str, str]:
+        return self._known(call).properties.hints
 
-    @name.setter
-    def name(self, name: str) -> None:
-        self.Set_name(name)
+    def _check_handle(self, call: str) -> None:
+        self._known(call)
 
-    def Get_info(self) -> Info:
-        """A new `Info` with the window's hints."""
-        return Info.Create(self._known("Get_info").properties.hints)
-
-    def Set_info(self, info: Info) -> None:
-        """Add to the hints, or replace some. Only a constructor acts on any."""
-        self._known("Set_info").properties.hints.update(hints_of(info, "Set_info: info"))
-
-    @property
-    def info(self) -> Info:
-        """As `Get_info` and `Set_info`."""
-        return self.Get_info()
-
-    @info.setter
-    def info(self, info: Info) -> None:
-        self.Set_info(info)
-
-    def Get_errhandler(self) -> Errhandler:
-        """``ERRORS_RETURN``: errors are always exceptions."""
-        self._known("Get_errhandler")
-        return ERRORS_RETURN
-
-    def Set_errhandler(self, errhandler: Errhandler) -> None:
-        """Accept ``ERRORS_RETURN``, and refuse every other handler."""
-        self._known("Set_errhandler")
-        check_errhandler(errhandler)
-
-    def Call_errhandler(self, errorcode: int) -> None:
-        """Nothing, as under ``ERRORS_RETURN``."""
-        integer(errorcode, "Call_errhandler: errorcode")
-
-    Create_errhandler = Intracomm.Create_errhandler
-
-    @classmethod
-    def Create_keyval(
-        cls,
-        copy_fn: Callback | bool | None = None,
-        delete_fn: Callback | None = None,
-        nopython: bool = False,
-    ) -> int:
-        """A new key for attributes. ``delete_fn(win, keyval, value)`` runs when a value goes."""
-        return keyvals.create(copy_fn, delete_fn)
-
-    @classmethod
-    def Free_keyval(cls, keyval: int) -> int:
-        """Give up a key, and return ``KEYVAL_INVALID``. Attributes that are set keep working."""
-        return keyvals.free(keyval)
-
-    def Get_attr(self, keyval: int) -> Any:
-        """The value that is set for ``keyval``, or None. The ``WIN_*`` keys are always set."""
+    def _predefined_attribute(self, keyval: int) -> int:
         window = self._known("Get_attr")
-        predefined = {
+        return {
             constants.WIN_BASE: address_of(window.memory),
             constants.WIN_SIZE: window.memory.nbytes,
             constants.WIN_DISP_UNIT: window.shares[window.context.rank].unit,
             constants.WIN_CREATE_FLAVOR: window.flavor,
             constants.WIN_MODEL: constants.WIN_UNIFIED,
-        }
-        if integer(keyval, "Get_attr: keyval", ErrorClass.KEYVAL) in predefined:
-            return predefined[keyval]
-        return keyvals.get(self._attributes("Get_attr"), keyval)
-
-    def Set_attr(self, keyval: int, attrval: Any) -> None:
-        """Keep ``attrval`` under ``keyval``, once any old value has been deleted."""
-        keyvals.set(self, self._attributes("Set_attr"), keyval, attrval)
-
-    def Delete_attr(self, keyval: int) -> None:
-        """Delete the value for ``keyval``, if there is one. It stays if its callback raises."""
-        keyvals.delete(self, self._attributes("Delete_attr"), keyval)
+        }[keyval]
 
     @property
     def attrs(self) -> tuple[int, int, int]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from aiompi.comm.properties import Properties
+from aiompi.comm.attributes import Properties
 from aiompi.core.constants import PROC_NULL
 from aiompi.core.context import Context
 from aiompi.core.operation import Operation

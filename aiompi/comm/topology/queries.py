@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from aiompi._util.arguments import below, integer
+from aiompi.comm.attributes import Topology, topology_of
 from aiompi.comm.base import CommBase
-from aiompi.comm.properties import Topology, topology_of
 from aiompi.comm.topology.cartesian import Grid
 from aiompi.comm.topology.graph import DistributedGraph, Graph
 from aiompi.errors import ErrorClass
