@@ -1,6 +1,31 @@
-"""The ``ranks`` marker: which one applies to a test, what it says, and its lists as cases.
+"""The ``ranks`` marker, which runs a test on several ranks.
 
-The closest marker applies whole: a ``pytest.param``'s, the function's, the class's, the module's.
+```python
+@pytest.mark.ranks([1, 3], timeout=30)
+async def test_sum(comm):
+    assert await comm.allreduce(1) == comm.size
+```
+
+| Argument | Default | Meaning |
+|---|---|---|
+| ``n`` | | The number of ranks. A list makes a case for each entry. |
+| ``timeout`` | 60 | Seconds from when all ranks have joined, fixtures included; None for none. |
+| ``transport`` | | As the launcher's ``--transport``. A list makes a case for each entry. |
+| ``on_failure`` | "abort" | With "continue", a rank may be killed or exit without failing it. |
+| ``env`` | | Environment variables for the ranks. |
+| ``strict`` | False | Every send waits for its receive. |
+| ``simulate`` | False | Run the ranks in one process, with `aiompi.testing.simulate`. |
+| ``seed`` | 0 | For a simulation. A list makes a case for each entry. |
+| ``hosts``, ``latency`` | | For a simulation. |
+
+The marker goes on a ``pytest.param``, a function, a class or a module. The first of these that has
+one decides; arguments are not merged. An exception on a surviving rank, or a fault such as
+``SIGSEGV``, fails the test even with ``on_failure="continue"``.
+
+Each rank collects the test for itself, so a test's id must be the same in every process. Processes
+that passed a test are reused for the next test of the same size. They leave and join again, so
+module globals carry over but messages do not. After a failure the other ranks get three seconds to
+finish. Then they are cancelled, get two more seconds for their teardown, and are killed.
 """
 
 import dataclasses
@@ -12,7 +37,7 @@ from typing import Any
 import pytest
 
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, MPIError
-from aiompi.testing.options import Options
+from aiompi.testing.options import RunOptions
 
 SIMULATION_KEYWORDS = ("seed", "hosts", "latency")
 KEYWORDS = (
@@ -36,14 +61,14 @@ def marker_of(item: pytest.Item) -> pytest.Mark | None:
     return _last(callspec.marks if callspec else ()) or item.get_closest_marker("ranks")
 
 
-def options_of(mark: pytest.Mark) -> Options:
-    """What one case's marker asks for. Raises `MPIError` for a bad argument."""
+def options_of(mark: pytest.Mark) -> RunOptions:
+    """The options in one case's marker. Raises `MPIError` for a bad argument."""
     arguments = _case_arguments(mark)
     for name in SIMULATION_KEYWORDS:
         if name in arguments:
             raise ArgumentValueError(f"{name}= needs simulate=True")
     strict = arguments.pop("strict", None)
-    options = Options.checked(**arguments)
+    options = RunOptions.checked(**arguments)
     if strict is None:
         return options
     return dataclasses.replace(options, env={**options.env, "AIOMPI_STRICT": str(bool(strict))})
@@ -55,7 +80,7 @@ def is_simulated(mark: pytest.Mark) -> bool:
 
 
 def simulation_arguments(mark: pytest.Mark) -> dict[str, Any]:
-    """One case's marker as keywords of `simulate`. Raises `MPIError` for one that is not."""
+    """One case's marker as keyword arguments of `simulate`. Raises `MPIError` for a bad one."""
     arguments = _case_arguments(mark)
     if arguments.pop("transport", None) is not None:
         raise ArgumentValueError("transport= has no meaning with simulate=True")

@@ -1,4 +1,4 @@
-"""What `run_ranks` and the ``ranks`` marker may ask for, checked before any process starts."""
+"""The options of `run_ranks` and of the ``ranks`` marker, checked before any process starts."""
 
 import math
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ DEFAULT_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     """How to run one function or test."""
 
     size: int
@@ -20,7 +20,7 @@ class Options:
     """Seconds from when every rank has joined; infinite for no limit."""
     on_failure: str
     env: Mapping[str, str]
-    """Variables for the ranks, the choice of transport among them."""
+    """Environment variables for the ranks, including the choice of transport."""
 
     @classmethod
     def checked(
@@ -31,7 +31,7 @@ class Options:
         on_failure: object = "abort",
         env: object = None,
     ) -> Self:
-        """Build from a user's arguments; an error names the bad one and what would do."""
+        """Check a user's arguments. An error names the bad argument and the valid values."""
         variables = _variables(env)
         if transport is not None:
             if not isinstance(transport, str) or not transport.strip():
@@ -43,7 +43,7 @@ class Options:
 
 
 def whole_number(name: str, value: object, lowest: int, unit: str = "") -> int:
-    """The argument ``name`` as an int that is ``lowest`` or more."""
+    """Check that the argument ``name`` is an int, not a bool, and at least ``lowest``."""
     number = as_int(value)
     if number is None or isinstance(value, bool):
         raise ArgumentTypeError(f"{name}={value!r}: expected a whole number")

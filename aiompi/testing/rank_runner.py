@@ -1,11 +1,11 @@
-"""Where a rank plays one test: an event loop, a world, and a task for the async parts.
+"""`RankRunner`: the event loop, the world and the task in which a rank runs one test.
 
 pytest calls fixtures and tests one by one from synchronous code. Here a test's async fixtures and
-its body all run in the one task that joined the world, as if written inside one
-``async with aiompi.world()``. So a forgotten ``await``, which cancels that task, fails the test.
+its body all run in the task that joined the world, as if written inside one ``async with
+aiompi.world()``. So a forgotten ``await``, which cancels that task, fails the test.
 
-Each test has a new loop, unless an async fixture of a wider scope still lives on the old one. It
-has a new world, unless ``module_comm`` keeps the old one: then it has a new duplicate of that.
+Each test has a new loop, unless an async fixture of a wider scope still uses the old one. It has a
+new world, unless ``module_comm`` keeps the old one; then it gets a new duplicate of that world.
 """
 
 import asyncio
@@ -21,20 +21,20 @@ from aiompi.comm.communicator import COMM_WORLD, Intracomm
 from aiompi.errors import MPIError
 from aiompi.runtime import leave, world
 from aiompi.runtime.session import Session
-from aiompi.testing.link import Link
+from aiompi.testing.control import ParentChannel
 
 T = TypeVar("T")
 Step = Callable[[], Awaitable[T]]
-_Entry = tuple[Step[Any], contextvars.Context, asyncio.Future[Any]]
+_QueuedStep = tuple[Step[Any], contextvars.Context, asyncio.Future[Any]]
 
 
-class Lane:
-    """One task that runs the steps it is handed, and keeps the loop still between them."""
+class StepTask:
+    """One task that runs coroutines ("steps") on request. The loop is stopped between steps."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, link: Link) -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop, channel: ParentChannel) -> None:
         self._loop = loop
-        self._link = link
-        self._steps: asyncio.Queue[_Entry | None] = asyncio.Queue()
+        self._channel = channel
+        self._steps: asyncio.Queue[_QueuedStep | None] = asyncio.Queue()
         self._inherited = contextvars.copy_context()
         self._cancelled_while_idle = False
         self.task = loop.create_task(self._serve(), name="test")
@@ -44,7 +44,7 @@ class Lane:
         __tracebackhide__ = True
         finished = self._loop.create_future()
         self._steps.put_nowait((step, contextvars.copy_context(), finished))
-        self._link.task = self.task
+        self._channel.task = self.task
         result: T
         result, error = self._loop.run_until_complete(finished)
         if error is not None:
@@ -67,14 +67,14 @@ class Lane:
             except BaseException as error:
                 finished.set_result((None, error))
 
-    async def _next(self) -> _Entry | None:
+    async def _next(self) -> _QueuedStep | None:
         while True:
             try:
                 return await self._steps.get()
             except asyncio.CancelledError:
                 self._cancelled_while_idle = True
 
-    async def admit_cancellation(self) -> None:
+    async def raise_if_cancelled(self) -> None:
         """Raise `CancelledError` if the task was cancelled and has had no chance to notice."""
         __tracebackhide__ = True
         await asyncio.sleep(0)
@@ -83,7 +83,7 @@ class Lane:
             raise asyncio.CancelledError
 
     def _inherit(self, context: contextvars.Context) -> None:
-        """Take on the context variables that synchronous fixtures have set since the last step."""
+        """Copy the context variables that synchronous fixtures have set since the last step."""
         for variable, value in context.items():
             if variable not in self._inherited or self._inherited[variable] is not value:
                 variable.set(value)
@@ -91,7 +91,7 @@ class Lane:
 
 
 async def _leave_rejoined(kind: object, error: BaseException | None, traceback: object) -> None:
-    """A test may have left and joined again. The next would get that world, and its settings."""
+    """Leave a world that the test joined itself, so that the next test does not inherit it."""
     if error is None:
         await leave()
     elif Session.current is not None:
@@ -101,29 +101,31 @@ async def _leave_rejoined(kind: object, error: BaseException | None, traceback: 
 class RankRunner:
     """The loop of one rank, and the world of its current test."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, channel: ParentChannel) -> None:
         self.comm: object = None
         self.world_is_kept = False
-        self._link = link
+        self._channel = channel
         self._runner: asyncio.Runner | None = None
         self._users = 0
-        self._lane: Lane | None = None
+        self._step_task: StepTask | None = None
         self._world = contextlib.AsyncExitStack()
         self._membership = contextlib.AsyncExitStack()
-        self._lasting: set[asyncio.Task[Any]] = set()
+        self._long_lived: set[asyncio.Task[Any]] = set()
 
     @contextlib.contextmanager
     def test(self) -> Iterator[None]:
         """Join a new world for the block. Then leave it, and cancel the tasks left behind."""
-        with self._new_lane() as lane:
-            self._lane = lane
+        with self._new_step_task() as step_task:
+            self._step_task = step_task
             try:
-                self.comm = lane.run(lambda: self._world.enter_async_context(self._own_world()))
+                self.comm = step_task.run(
+                    lambda: self._world.enter_async_context(self._own_world())
+                )
                 yield
-                lane.run(self._world.aclose)
+                step_task.run(self._world.aclose)
             finally:
-                self.comm = self._lane = None
-                lane.run(self._cancel_strays)
+                self.comm = self._step_task = None
+                step_task.run(self._cancel_leftovers)
 
     @contextlib.asynccontextmanager
     async def _own_world(self) -> AsyncIterator[Intracomm]:
@@ -162,10 +164,10 @@ class RankRunner:
                 run(self._membership.aclose)
 
     def wait_for(self, blocking: Callable[[], T]) -> T:
-        """Make a call between tests. A kept world goes on, since a peer may wait for its sends."""
+        """Call ``blocking`` between tests. A kept world makes progress, as a peer may need that."""
         if self._runner is None or not self.world_is_kept:
             return blocking()
-        self._link.task = None
+        self._channel.task = None
         loop = self._runner.get_loop()
         with ThreadPoolExecutor(1) as executor:
             return loop.run_until_complete(loop.run_in_executor(executor, blocking))
@@ -173,65 +175,65 @@ class RankRunner:
     def run(self, step: Step[T]) -> T:
         """Run part of the current test, in the task that joined its world."""
         __tracebackhide__ = True
-        lane = self._lane
-        assert lane is not None
+        step_task = self._step_task
+        assert step_task is not None
 
         async def guarded() -> T:
             __tracebackhide__ = True
             try:
                 result = await step()
-                await lane.admit_cancellation()
+                await step_task.raise_if_cancelled()
             except asyncio.CancelledError:
                 # If the world did the cancelling, leaving it raises the reason in its place.
                 async with self._world:
                     raise
             return result
 
-        return lane.run(guarded)
+        return step_task.run(guarded)
 
-    def drop_out(self) -> None:
+    def leave_as_failed(self) -> None:
         """Leave the world as a failed rank does, so that no peer goes on waiting for this one."""
-        if self._lane is not None:
+        if self._step_task is not None:
             error = MPIError("the test failed on this rank")
             with contextlib.suppress(MPIError, asyncio.CancelledError):
-                self._lane.run(lambda: self._world.__aexit__(MPIError, error, None))
+                self._step_task.run(lambda: self._world.__aexit__(MPIError, error, None))
 
     @contextlib.contextmanager
     def wide_fixture(self) -> Iterator[Callable[[Step[Any]], Any]]:
-        """Keep the loop open for a fixture that outlives a test; give the way to run its steps."""
-        with self._new_lane() as lane:
-            self._lasting.add(lane.task)
+        """Keep the loop open for a fixture that outlives a test; yield a function to run steps."""
+        with self._new_step_task() as step_task:
+            self._long_lived.add(step_task.task)
 
             def run(step: Step[T]) -> T:
                 __tracebackhide__ = True
-                before = asyncio.all_tasks(lane.task.get_loop())
+                before = asyncio.all_tasks(step_task.task.get_loop())
                 try:
-                    return lane.run(step)
+                    return step_task.run(step)
                 finally:
-                    self._lasting |= asyncio.all_tasks(lane.task.get_loop()) - before
+                    self._long_lived |= asyncio.all_tasks(step_task.task.get_loop()) - before
 
             yield run
 
-    async def _cancel_strays(self) -> None:
-        if strays := asyncio.all_tasks() - self._lasting - {asyncio.current_task()}:
-            for task in strays:
+    async def _cancel_leftovers(self) -> None:
+        if leftovers := asyncio.all_tasks() - self._long_lived - {asyncio.current_task()}:
+            for task in leftovers:
                 task.cancel()
-            await asyncio.wait(strays)
+            await asyncio.wait(leftovers)
 
     @contextlib.contextmanager
-    def _new_lane(self) -> Iterator[Lane]:
+    def _new_step_task(self) -> Iterator[StepTask]:
         if self._runner is None:
             self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
         runner = self._runner
         asyncio.set_event_loop(runner.get_loop())
         self._users += 1
         try:
-            with contextlib.closing(Lane(runner.get_loop(), self._link)) as lane:
-                yield lane
+            with contextlib.closing(StepTask(runner.get_loop(), self._channel)) as step_task:
+                yield step_task
         finally:
             self._users -= 1
             if not self._users:
-                self._runner = self._link.task = None
-                self._lasting.clear()
+                self._runner = self._channel.task = None
+                self._long_lived.clear()
                 runner.close()
                 asyncio.set_event_loop(None)

@@ -1,8 +1,8 @@
-"""The process that `launching` starts: it becomes a job's launcher, and by forking, its ranks.
+"""The process that `fork_server` starts. It becomes a test job's launcher, which forks the ranks.
 
-The program runs first, to load what its ranks share. It then calls `_become_rank`, which returns
-only in a rank. As a ``template``, the process stays in that call and forks one launcher after
-another, until its connection closes.
+The `RankProgram` runs first, to import what its ranks share. It then calls ``become_rank``, which
+returns only in a rank. In the mode ``fork-server``, the process stays in that call and forks one
+launcher after another, until its connection closes.
 """
 
 # ruff: noqa: E402
@@ -23,38 +23,39 @@ from aiompi.bootstrap.launcher import LauncherBootstrap
 from aiompi.errors import ArgumentValueError
 from aiompi.launch import __main__ as launcher
 from aiompi.launch import options, rank
-from aiompi.testing.link import Link
-from aiompi.testing.messages import Launch, Program
+from aiompi.testing.control import LaunchRequest, ParentChannel, RankProgram
 
 
 def main(mode: str, descriptor: str) -> None:
-    """Carry out the first `Launch` that comes, or in the mode ``template`` every one."""
+    """Serve the first `LaunchRequest`, or every one in the mode ``fork-server``."""
     connection = Connection(int(descriptor))
-    first: Launch = connection.recv()
+    first: LaunchRequest = connection.recv()
     sys.path[:] = first.path
     rank.share_cores(first.size)  # numpy reads the variable when it is imported.
 
-    def become_rank() -> tuple[Link, Program]:
+    def become_rank() -> tuple[ParentChannel, RankProgram]:
         with connection:
-            launch = _fork_on_request(connection, first) if mode == "template" else first
+            launch = _fork_on_request(connection, first) if mode == "fork-server" else first
         return _become_rank(launch), launch.program
 
     try:
         first.program.start(become_rank)
     except Exception as error:
-        if Link.current is None or not isinstance(job := bootstrap.current(), LauncherBootstrap):
+        if ParentChannel.current is None or not isinstance(
+            job := bootstrap.current(), LauncherBootstrap
+        ):
             raise
         flush_output()
         job.report_failure(error, 1)
         sys.exit(1)
-    if Link.current is not None and Link.current.interrupted:
+    if ParentChannel.current is not None and ParentChannel.current.interrupted:
         # Work that failed may have left children, which are in the group that this rank leads.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         os.killpg(os.getpid(), signal.SIGTERM)
 
 
-def _fork_on_request(connection: Connection, request: Launch | int) -> Launch:
-    """Answer a `Launch` with a pid, and a pid with its exit status. Returns only in a child."""
+def _fork_on_request(connection: Connection, request: LaunchRequest | int) -> LaunchRequest:
+    """Answer a `LaunchRequest` with a pid, and a pid with its status. Returns only in a child."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If ignored, exit statuses would be lost.
     flush_output()
     gc.freeze()
@@ -76,7 +77,7 @@ def _fork_on_request(connection: Connection, request: Launch | int) -> Launch:
         os._exit(0)
 
 
-def _become_rank(launch: Launch) -> Link:
+def _become_rank(launch: LaunchRequest) -> ParentChannel:
     arguments = ["-n", str(launch.size), "--on-failure", "continue", "-m", __spec__.name]
     try:
         chosen = options.parse(arguments, os.environ)
@@ -87,7 +88,7 @@ def _become_rank(launch: Launch) -> Link:
     sys.path[:], sys.argv[:] = launch.path, launch.argv
     if generator := sys.modules.get("numpy.random"):
         generator.seed()  # Or all ranks would draw the same numbers.
-    return Link(launch.address, bootstrap.identity()[0])
+    return ParentChannel(launch.address, bootstrap.identity()[0])
 
 
 if __name__ == "__main__":

@@ -141,7 +141,7 @@ async def stall(comm):
 
 
 async def test_a_timeout_says_what_each_rank_waits_for(monkeypatch):
-    monkeypatch.setattr("aiompi.testing.job.UNWIND", 0)  # A blocked rank never unwinds.
+    monkeypatch.setattr("aiompi.testing.job.CLEANUP_TIMEOUT", 0)  # A blocked rank never unwinds.
     with pytest.raises(TimeoutError, match=r"timed out after 0\.3 s") as caught:
         await run_ranks(stall, 2, timeout=0.3)
     waiting, blocked = str(caught.value).split("rank 1:\n")

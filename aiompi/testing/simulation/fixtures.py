@@ -17,7 +17,7 @@ import pytest
 from _pytest.fixtures import resolve_fixture_function
 
 from aiompi.comm.communicator import Intracomm
-from aiompi.testing.adapters import is_async
+from aiompi.testing.fixtures import is_async
 
 PROVIDED = ("comm", "tmp_path", "shared_tmp_path")
 OF_PYTEST = ("_pytest.", "pytest_", "aiompi.testing.")

@@ -9,7 +9,7 @@ from typing import Any, Self
 from aiompi.collectives.selection import parse_forced
 from aiompi.config import PREFIX, Settings
 from aiompi.errors import ArgumentTypeError, ArgumentValueError
-from aiompi.testing.options import DEFAULT_TIMEOUT, Options, whole_number
+from aiompi.testing.options import DEFAULT_TIMEOUT, RunOptions, whole_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Scenario:
     ) -> Self:
         """Build from a user's arguments; an error names the bad one and what would do."""
         size = whole_number("ranks", ranks, 1)
-        options = Options.checked(size, timeout=timeout, on_failure=on_failure, env=env)
+        options = RunOptions.checked(size, timeout=timeout, on_failure=on_failure, env=env)
         for name in options.env:
             if not name.startswith(PREFIX):
                 raise ArgumentValueError(

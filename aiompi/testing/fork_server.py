@@ -1,7 +1,7 @@
-"""How a job's launcher comes to be: as a new process, or as a fork of a `Template`.
+"""Starts a test job's launcher: as a new process, or as a fork of a `ForkServer`.
 
-Either way a `worker` reads a `Launch`, loads what the ranks have in common, and only then becomes
-the launcher. A template pays for that loading once, however many jobs it starts.
+In both cases a `worker` reads a `LaunchRequest`, imports what the ranks have in common, and only
+then becomes the launcher. A fork server does those imports once for all the jobs that it starts.
 """
 
 import contextlib
@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import IO, Protocol
 
 from aiompi.errors import MPIError
-from aiompi.testing.messages import Launch
+from aiompi.testing.control import LaunchRequest
 
-PATIENCE = 120.0
-"""Seconds for a template to answer, which at first includes all of its imports."""
+REPLY_TIMEOUT = 120.0
+"""Seconds for a fork server to answer. Its first answer comes after all of its imports."""
 
 
-class Launcher(Protocol):
+class LauncherProcess(Protocol):
     """The part of `subprocess.Popen` that a job needs."""
 
     def terminate(self) -> None: ...
@@ -33,8 +33,8 @@ class Launcher(Protocol):
     def wait(self) -> int: ...
 
 
-def start_launcher(launch: Launch, stderr: IO[bytes], cwd: Path | None) -> Launcher:
-    """Carry out ``launch`` in a new process."""
+def start_launcher(launch: LaunchRequest, stderr: IO[bytes], cwd: Path | None) -> LauncherProcess:
+    """Start a launcher for ``launch`` in a new process."""
     process, connection = _start_worker("once", launch.env, stderr, cwd)
     with connection, contextlib.suppress(OSError):  # Its standard error will say why.
         connection.send(launch)
@@ -58,40 +58,40 @@ def _start_worker(
     return process, ours
 
 
-class Template:
-    """A process that forks launchers. Their programs must all start as the first one does."""
+class ForkServer:
+    """A process that forks launchers. All their programs must start in the same way."""
 
     def __init__(self, env: Mapping[str, str], cwd: Path | None) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process, self._connection = _start_worker("template", env, self._log, cwd)
+        self._process, self._connection = _start_worker("fork-server", env, self._log, cwd)
 
     def is_alive(self) -> bool:
         """Whether it can be asked to fork."""
         return self._process.poll() is None
 
-    def fork_launcher(self, launch: Launch, stderr: IO[bytes]) -> Launcher:
-        """Carry out ``launch``. Raises `MPIError`, with what the template printed, if it fails."""
-        return _Forked(self, self._ask(launch, stderr))
+    def fork_launcher(self, launch: LaunchRequest, stderr: IO[bytes]) -> LauncherProcess:
+        """Fork a launcher. If that fails, raises `MPIError` with the server's output."""
+        return _ForkedLauncher(self, self._call(launch, stderr))
 
     def reap(self, pid: int) -> int:
         """Wait for a launcher, and return its status."""
-        return self._ask(pid)
+        return self._call(pid)
 
     def close(self) -> None:
-        """End the template. Its launchers go on."""
+        """Kill the fork server. Its launchers keep running."""
         self._process.kill()
         self._process.wait()
         self._connection.close()
         self._log.close()
 
-    def _ask(self, request: object, file: IO[bytes] | None = None) -> int:
+    def _call(self, request: object, file: IO[bytes] | None = None) -> int:
         answer: int | None = None
         try:
             with contextlib.suppress(EOFError, OSError):
                 self._connection.send(request)
                 if file is not None:
                     send_handle(self._connection, file.fileno(), self._process.pid)
-                if self._connection.poll(PATIENCE):
+                if self._connection.poll(REPLY_TIMEOUT):
                     answer = self._connection.recv()
         finally:
             if answer is None:  # A late answer would be taken for the next one.
@@ -104,11 +104,11 @@ class Template:
         return answer
 
 
-class _Forked:
-    """A template's child, whose pid is its own until the template reaps it or dies."""
+class _ForkedLauncher:
+    """A fork server's child. Its pid cannot be reused until the server reaps it or dies."""
 
-    def __init__(self, template: Template, pid: int) -> None:
-        self._template = template
+    def __init__(self, fork_server: ForkServer, pid: int) -> None:
+        self._fork_server = fork_server
         self._pid = pid
         self._status: int | None = None
 
@@ -120,12 +120,12 @@ class _Forked:
 
     def wait(self) -> int:
         if self._status is None:
-            self._status = -signal.SIGKILL  # If the template is gone, nobody can know.
+            self._status = -signal.SIGKILL  # Unknown if the fork server has died.
             with contextlib.suppress(MPIError):
-                if self._template.is_alive():
-                    self._status = self._template.reap(self._pid)
+                if self._fork_server.is_alive():
+                    self._status = self._fork_server.reap(self._pid)
         return self._status
 
     def _signal(self, number: int) -> None:
-        if self._status is None and self._template.is_alive():
+        if self._status is None and self._fork_server.is_alive():
             os.kill(self._pid, number)

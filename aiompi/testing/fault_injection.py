@@ -9,16 +9,24 @@ from functools import partial
 from aiompi._util.syscalls import ExitWatch
 from aiompi.comm.base import current_rank, simulated_rank
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
-from aiompi.testing.link import Link
+from aiompi.testing.control import ParentChannel
 
 
 def kill(rank: int) -> None:
-    """End ``rank`` of the world at once, and return when it is dead.
+    """End a rank of the world at once, and return when it is dead.
 
-    A process gets SIGKILL. A simulated rank's tasks are cancelled, and can no longer communicate.
-    What it had sent still arrives, and then the others see it as dead. A rank that kills itself
-    does not return from this call. Outside a test, `run_ranks` or a simulation, that is the only
-    rank that it can kill.
+    A process gets ``SIGKILL``. A simulated rank's tasks are cancelled, and can no longer
+    communicate. Messages that the rank had sent still arrive, and then the other ranks see it as
+    dead. The test fails unless it runs with ``on_failure="continue"``. If a rank kills itself, the
+    call does not return.
+
+    Args:
+        rank: A rank in the world. Outside a marked test, `aiompi.run_ranks` or a simulation, it
+            must be the caller's own.
+
+    Raises:
+        MPIError: The caller has not joined a job, ``rank`` is invalid, or the caller cannot kill
+            another rank.
     """
     owner = current_rank()
     if owner is None:
@@ -32,13 +40,13 @@ def kill(rank: int) -> None:
             raise asyncio.CancelledError
     elif number == owner.world.rank:
         os.kill(os.getpid(), signal.SIGKILL)
-    elif Link.current is None:
+    elif ParentChannel.current is None:
         raise MPIError(
             f"kill({number}) on rank {owner.world.rank}: only in a test, run_ranks or a simulation "
             "can a rank kill another; have that rank call it"
         )
     else:
-        _kill_process(Link.current.process_of(number))
+        _kill_process(ParentChannel.current.pid_of(number))
 
 
 def _kill_process(pid: int) -> None:
