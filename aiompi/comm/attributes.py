@@ -1,14 +1,12 @@
 """What a communicator has beside its members: a name, hints, attributes and a topology."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from aiompi._util.attributes import AttributeMethods, Attributes, KeyvalTable, copy_all, delete_all
 from aiompi.comm.base import ORDINARY, CommBase
 from aiompi.comm.errhandlers import ErrhandlerMethods
 from aiompi.comm.info import InfoMethods
-from aiompi.comm.topology.cartesian import Grid
-from aiompi.comm.topology.graph import DistributedGraph, Graph
 from aiompi.core.constants import ANY_SOURCE, MAX_TAG
 from aiompi.core.context import Context
 from aiompi.errors import last_used_code
@@ -18,14 +16,20 @@ TAG_UB, IO, WTIME_IS_GLOBAL, UNIVERSE_SIZE, APPNUM, LASTUSEDCODE = range(1, 7)
 PREDEFINED: dict[int, Callable[[CommBase], int]] = {
     TAG_UB: lambda comm: MAX_TAG,
     IO: lambda comm: ANY_SOURCE,
-    WTIME_IS_GLOBAL: lambda comm: int(len(set(comm._known().owner.world.roster.hosts())) == 1),
+    WTIME_IS_GLOBAL: lambda comm: int(len(set(comm._known().owner.world.rank_map.hosts())) == 1),
     UNIVERSE_SIZE: lambda comm: comm._known().owner.size,
     APPNUM: lambda comm: comm._known().owner.appnum,
     LASTUSEDCODE: lambda comm: last_used_code(),
 }
 
 
-Topology = Grid | Graph | DistributedGraph
+class Topology(Protocol):
+    """What every topology has. ``kind`` is ``CART``, ``GRAPH`` or ``DIST_GRAPH``."""
+
+    kind: int
+    cartesian: bool
+    sources: list[int]
+    destinations: list[int]
 
 
 class Properties:

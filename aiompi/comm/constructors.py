@@ -14,12 +14,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 from aiompi._util.attributes import Attributes
+from aiompi._util.coroutine import multiphase
 from aiompi.collectives.coroutine import Plan
 from aiompi.collectives.plans.constructors import Build, Share, construct, construct_agreed
 from aiompi.collectives.unmatched import is_stray
 from aiompi.comm.attributes import CommAttributes, Topology, delete_attributes, properties_of
 from aiompi.comm.base import CommBase
-from aiompi.comm.phases import Phases
 from aiompi.comm.subgroups import evict_old, release_meetings, restore
 from aiompi.core.context import Context, RankMap, derive_id
 from aiompi.core.scopes import current_scope
@@ -115,7 +115,7 @@ def announce_cancelled(context: Context, origin: int, processes: Iterable[int] =
     """
     owner = context.owner
     if context.engine.thread:
-        told = processes or (context.both or context).roster.members
+        told = processes or (context.both or context).rank_map.members
         control_messages.post(
             [owner.peer(each) for each in told if each != owner.process],
             control_messages.CANCELLED,
@@ -150,7 +150,7 @@ def _constructing(
                 context.owner.desk.revoke_if_cancelled(made)
         return result
 
-    return Phases(context, body, call)
+    return multiphase(body, call)
 
 
 def gathering(
@@ -196,7 +196,7 @@ def agreeing(
 
 def processes_at(context: Context, ranks: Sequence[int]) -> Sequence[int]:
     """The process ids of some ranks. For all ranks in order, it is the context's own list."""
-    members = context.roster.members
+    members = context.rank_map.members
     if len(ranks) == context.size and all(rank == place for place, rank in enumerate(ranks)):
         return members
     return [members[rank] for rank in ranks]
@@ -213,12 +213,14 @@ def offspring(
     """A new context of ``members``, which include this process, facing any ``remote`` group."""
     owner = parent.owner
     owner.free_dropped()
-    if members is parent.roster.members:
-        context = Context(owner, identifier, parent.roster, parent.rank)
+    if members is parent.rank_map.members:
+        context = Context(owner, identifier, parent.rank_map, parent.rank)
     else:
         context = Context(owner, identifier, RankMap(owner, members), members.index(owner.process))
     if remote is not None:
-        context.face(parent.targets if remote is parent.targets.members else RankMap(owner, remote))
+        context.set_remote_group(
+            parent.targets if remote is parent.targets.members else RankMap(owner, remote)
+        )
     if owner.guests is not None:
         owner.guests.hold(context)
     if hints or topology is not None:
@@ -259,7 +261,7 @@ def checking_groups(parent: Context) -> Iterator[None]:
         yield
     except MPIError:
         # As a refused tag in a context of its own, which a pool knows how to bring back in step.
-        counter = meeting_with_id(parent, derive_id(parent.id, "refused"), parent.roster.members)
+        counter = meeting_with_id(parent, derive_id(parent.id, "refused"), parent.rank_map.members)
         with suppress(ArgumentTypeError):
             handle_on(counter, CommBase)._collective("", None, False, construct, ()).close()
         raise

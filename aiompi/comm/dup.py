@@ -2,6 +2,7 @@
 
 from typing import Any, Self
 
+from aiompi._util.coroutine import multiphase
 from aiompi.collectives.plans.constructors import construct_alone
 from aiompi.comm.attributes import copy_attributes, delete_attributes, topology_of
 from aiompi.comm.base import ORDINARY, CommBase
@@ -18,7 +19,6 @@ from aiompi.comm.constructors import (
 )
 from aiompi.comm.group import CONGRUENT, IDENT, Group, compare, group_of
 from aiompi.comm.info import Info, hints_of
-from aiompi.comm.phases import Phases
 from aiompi.core.context import Context, derive_id
 from aiompi.core.requests import Request
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
@@ -29,10 +29,10 @@ def twin_of(context: Context, identifier: int, hints: dict[str, str]) -> Context
     both = context.both
     remote = None if both is None else context.targets.members
     twin = offspring(
-        context, identifier, context.roster.members, remote, hints, topology_of(context)
+        context, identifier, context.rank_map.members, remote, hints, topology_of(context)
     )
     if both is not None and twin.both is not None:
-        twin.both.roster = twin.both.targets = both.roster
+        twin.both.rank_map = twin.both.targets = both.rank_map
     return twin
 
 
@@ -90,7 +90,7 @@ class CommDuplicating(CommBase):
                 raise
             return (duplicate, request) if as_request else duplicate
 
-        return Phases(context, body, call)
+        return multiphase(body, call)
 
     def Free(self) -> None:
         """Delete the attributes, and make every handle on this communicator null.
@@ -117,7 +117,7 @@ class CommDuplicating(CommBase):
 
     def Get_group(self) -> Group:
         """The group of this communicator's ranks: in an intercommunicator, the local ones."""
-        return group_of(self._known().roster)
+        return group_of(self._known().rank_map)
 
     @property
     def group(self) -> Group:
@@ -137,6 +137,6 @@ class CommDuplicating(CommBase):
             return IDENT
         return max(
             CONGRUENT,
-            compare(ours.roster.members, theirs.roster.members),
+            compare(ours.rank_map.members, theirs.rank_map.members),
             compare(ours.targets.members, theirs.targets.members),
         )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aiompi._util.arguments import below, brief, flag
+from aiompi._util.coroutine import multiphase
 from aiompi.comm.base import CommBase
 from aiompi.comm.constructors import (
     Handle,
@@ -22,7 +23,6 @@ from aiompi.comm.constructors import (
     refused_groups,
 )
 from aiompi.comm.info import hints_of
-from aiompi.comm.phases import Phases
 from aiompi.comm.split import check_sides, ranks_in
 from aiompi.core.context import Context, derive_id
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
@@ -191,7 +191,7 @@ def create_intercomm(
     async def body() -> Handle:
         return handle_on(await bridge.run(), kind)
 
-    return Phases(context, body, *bridge.phases)
+    return multiphase(body, *bridge.phases)
 
 
 def create_from_groups(

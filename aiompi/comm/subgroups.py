@@ -23,8 +23,8 @@ MOST_TAGS = 64
 
 
 def _has_only_counters(context: Context) -> bool:
-    mailbox = context.office.mailbox(context.id + 1)
-    if not context.is_idle() or mailbox.unexpected.entries() or mailbox.backlogs:
+    queues = context.peer_table.queue_table.get(context.id + 1)
+    if not context.is_idle() or queues.unexpected.entries() or queues.backlogs:
         return False
     ledger: Any = context.collectives
     if ledger is None:
@@ -57,8 +57,8 @@ def evict_old(parent: Context) -> None:
         del owner.contexts[identifier]
         if owner.guests is not None:
             owner.guests.users.pop(context, None)
-        owner.office.forget_mailbox(identifier)
-        owner.office.forget_mailbox(identifier + 1)
+        owner.peer_table.queue_table.forget(identifier)
+        owner.peer_table.queue_table.forget(identifier + 1)
 
 
 def restore(context: Context, packed: bytes) -> None:
@@ -67,7 +67,7 @@ def restore(context: Context, packed: bytes) -> None:
     for tag, calls, failed in marshal.loads(packed)[1]:
         series = ledger.series(tag)
         series.calls, series.failed = calls, failed
-    unexpected = context.office.mailbox(context.id + 1).unexpected
+    unexpected = context.peer_table.queue_table.get(context.id + 1).unexpected
     late = []
     for message in unexpected.entries():
         number = message.detail >> NUMBER_SHIFT
@@ -86,4 +86,4 @@ def release_meetings(parent: Context) -> None:
         parent.owner.retire(context)
     while properties.evicted:
         identifier, packed = properties.evicted.popitem()
-        parent.office.close_mailbox(identifier + 1, marshal.loads(packed)[0])
+        parent.peer_table.queue_table.close(identifier + 1, marshal.loads(packed)[0])

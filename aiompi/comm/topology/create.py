@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from aiompi._util.arguments import brief, flag
+from aiompi._util.coroutine import multiphase
 from aiompi.comm.block_collectives import CommBlocks
 from aiompi.comm.constructors import (
     Handle,
@@ -20,7 +21,6 @@ from aiompi.comm.constructors import (
     processes_at,
 )
 from aiompi.comm.info import hints_of
-from aiompi.comm.phases import Phases
 from aiompi.comm.topology.cartesian import Grid, checked_grid, flags_of
 from aiompi.comm.topology.graph import (
     DistributedGraph,
@@ -166,7 +166,7 @@ def create_adjacent(
             raise disagreement(name, unmatched_edge(lists))
         graph, hints = checked[0]
         if not is_weighted(name, votes):
-            graph = graph._replace(weights=None)
+            graph.weights = None
         members = context.rank_map.members
         return handle_on(offspring(context, derive_id(seed), members, None, hints, graph), kind)
 
@@ -223,4 +223,4 @@ def create_dist_graph(
         members = context.rank_map.members
         return handle_on(offspring(context, identifier, members, None, hints, graph), kind)
 
-    return Phases(context, body, agreement, exchange)
+    return multiphase(body, agreement, exchange)

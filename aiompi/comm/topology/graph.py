@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from aiompi._util.arguments import at_least, below, integer, labelled, one_each, ranks_below
 from aiompi.core.constants import PROC_NULL
@@ -54,14 +54,21 @@ class Graph:
         return self.edges[self.index[rank - 1] if rank else 0 : self.index[rank]]
 
 
-class DistributedGraph(NamedTuple):
+class DistributedGraph:
     """The edges that end and begin at one rank, with the weights of both if the graph has any."""
 
-    sources: list[int]
-    destinations: list[int]
-    weights: tuple[list[int], list[int]] | None
-    kind: int = DIST_GRAPH
-    cartesian: bool = False
+    kind = DIST_GRAPH
+    cartesian = False
+
+    def __init__(
+        self,
+        sources: list[int],
+        destinations: list[int],
+        weights: tuple[list[int], list[int]] | None,
+    ) -> None:
+        self.sources = sources
+        self.destinations = destinations
+        self.weights = weights
 
 
 def checked_neighbours(ranks: Any, size: int, what: str) -> list[int]:
