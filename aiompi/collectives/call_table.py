@@ -29,10 +29,10 @@ from aiompi.collectives.tags import DEFAULT_KEY, TagCounter, TagTable
 from aiompi.collectives.unmatched import Strays
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.context import Context
-from aiompi.core.message import Message
+from aiompi.core.message import IncomingMessage
 from aiompi.core.operation import Operation
-from aiompi.core.receiving import MessageHandler
-from aiompi.core.sending import Send
+from aiompi.core.receive import MessageHandler
+from aiompi.core.send import Send
 from aiompi.core.wire import COLLECTIVE, FAILED, FINISHED, NOTICE, PEER_FAILED
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import UNTYPED, compatible
@@ -52,7 +52,7 @@ def checked_tag(tag: Any) -> int | str:
     return checked
 
 
-def refusals_in(notice: Message) -> int:
+def refusals_in(notice: IncomingMessage) -> int:
     """How many calls the sender of a bare notice had had refused when it made this one."""
     if notice.target is None:
         notice.pull(None)
@@ -108,7 +108,7 @@ class CallTable(MessageHandler):
             if message.tag not in made:
                 self._answer_if_hopeless(message)
 
-    def _answer_if_hopeless(self, message: Message) -> None:
+    def _answer_if_hopeless(self, message: IncomingMessage) -> None:
         if message.flags & (NOTICE | FAILED | FINISHED) != NOTICE:
             return
         error = self.broken
@@ -120,7 +120,7 @@ class CallTable(MessageHandler):
             notice.detail = message.detail
             self.context.start_send(notice)
 
-    def admit(self, message: Message) -> bool:
+    def admit(self, message: IncomingMessage) -> bool:
         call = self.latest
         if call is None or call.tag != message.tag:
             call = self.earlier.get(message.tag) if self.earlier else None
@@ -140,7 +140,7 @@ class CallTable(MessageHandler):
         message.drop()
         return False
 
-    def _answer_finished(self, series: TagCounter, number: int, message: Message) -> None:
+    def _answer_finished(self, series: TagCounter, number: int, message: IncomingMessage) -> None:
         notice = self.notice(message.source, message.tag, FINISHED, b"", series.last_element)
         known = series.last_detail >> NUMBER_SHIFT == number
         notice.detail = series.last_detail if known else number << NUMBER_SHIFT
@@ -277,7 +277,7 @@ class CollectiveCall(Operation):
         if unexpected.count == 1:
             message = unexpected.find(ANY_SOURCE, self.tag)
             if message is not None:
-                assert isinstance(message, Message)
+                assert isinstance(message, IncomingMessage)
                 self.inspect(message)
         elif unexpected.count:
             for each in unexpected.with_tag(self.tag):
@@ -290,7 +290,7 @@ class CollectiveCall(Operation):
             if (error := error or copy.copy(self.ledger.broken)) is not None:
                 self.abort(error)
 
-    def inspect(self, message: Message) -> bool:
+    def inspect(self, message: IncomingMessage) -> bool:
         """Check a message of this call. False means that it has been dropped."""
         flags = message.flags
         if self.failure is None and not self.cancelled:
@@ -309,7 +309,7 @@ class CollectiveCall(Operation):
         message.drop()
         return False
 
-    def _agrees(self, message: Message) -> bool:
+    def _agrees(self, message: IncomingMessage) -> bool:
         count = message.count if self.count > COUNT_MASK else message.count & COUNT_MASK
         if count != self.count:
             return False
@@ -321,7 +321,7 @@ class CollectiveCall(Operation):
             return True
         return not self.exact_element and compatible(message.element, self.element)
 
-    def _on_bare_notice(self, message: Message) -> None:
+    def _on_bare_notice(self, message: IncomingMessage) -> None:
         if (refusals := refusals_in(message)) != self.refusals:
             self._on_other_refusals(message.source, refusals)
 
@@ -329,7 +329,7 @@ class CollectiveCall(Operation):
         ranks = (source, self.rank) if refusals > self.refusals else (self.rank, source)
         self.abort(fingerprint.refusals_mismatch(*ranks))
 
-    def _on_mismatch(self, message: Message) -> None:
+    def _on_mismatch(self, message: IncomingMessage) -> None:
         if (message.detail ^ self.detail) & REFUSED_A_TAG:
             self._on_other_refusals(message.source, 0 if self.refusals else 1)
             return
@@ -341,7 +341,7 @@ class CollectiveCall(Operation):
         where = f"collective call {self.serial + 1} with tag {self.user_tag!r}"
         self.abort(fingerprint.mismatch(where, calls))
 
-    def _on_failure_notice(self, message: Message) -> None:
+    def _on_failure_notice(self, message: IncomingMessage) -> None:
         if message.target is None:
             message.pull(None)
         assert message.target is not None

@@ -5,9 +5,10 @@ from aiompi.collectives.call_table cimport CollectiveCall, CallTable
 from aiompi.collectives.data cimport BufferData, Data
 from aiompi.collectives.schedule cimport Schedule, Step
 from aiompi.core.context cimport Context
-from aiompi.core.message cimport Message
+from aiompi.core.message cimport IncomingMessage
 from aiompi.core.operation cimport Operation
-from aiompi.core.receiving cimport Receive
+from aiompi.core.receive cimport Receive
+from aiompi.core.send cimport Send
 from aiompi.datatypes.buffers cimport Buffer
 from aiompi.leaf.memory cimport Span
 
@@ -27,7 +28,7 @@ cdef class Executor(CallTable):
     cdef BufferData spare_data
 
     @cython.locals(call=Call)
-    cdef bint admit(self, Message message) except -1
+    cdef bint admit(self, IncomingMessage message) except -1
     @cython.locals(call=Call)
     cdef Call new_call(self, object name, object tag, bint as_request)
     @cython.locals(data=BufferData)
@@ -64,7 +65,7 @@ cdef class Call(CollectiveCall):
     @cython.locals(receive=Receive)
     cdef object child_matched(self, Operation child)
     @cython.locals(layout=int, shape=int64_t)
-    cdef Buffer _place(self, Step step, Buffer buffer, Message message)
+    cdef Buffer _place(self, Step step, Buffer buffer, IncomingMessage message)
     cdef object advance(self)
     @cython.locals(step=Step, data=Data)
     cdef bint _run_steps(self) except -1
@@ -77,7 +78,7 @@ cdef class Call(CollectiveCall):
     cdef object _receive(self, Step step)
     cdef object _post(self)
     @cython.locals(fits=bint)
-    cdef bint take(self, Message message) except -1
+    cdef bint take(self, IncomingMessage message) except -1
     cdef object _go_on(self)
     cpdef object child_finished(self, Operation child)
     @cython.locals(step=Step)

@@ -25,10 +25,11 @@ from aiompi.collectives.fingerprint import (
 from aiompi.collectives.schedule import JOIN, RECEIVE, SEND, Schedule, Step
 from aiompi.collectives.schedule_cache import ScheduleCache, ScheduleKey
 from aiompi.core.context import Context
-from aiompi.core.message import Message
+from aiompi.core.message import IncomingMessage
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, WORKED
-from aiompi.core.receiving import Receive
+from aiompi.core.receive import Receive
+from aiompi.core.send import Send
 from aiompi.core.wire import COLLECTIVE, EAGER
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.errors import MessageError, MPIError
@@ -56,7 +57,7 @@ class Executor(CallTable):
             self.one_job = len({process >> 32 for process in self.context.rank_map.members}) == 1
         return self.one_job
 
-    def admit(self, message: Message) -> bool:
+    def admit(self, message: IncomingMessage) -> bool:
         if not CallTable.admit(self, message):
             return False
         call = self.inline_call
@@ -114,17 +115,20 @@ class Call(CollectiveCall):
         """The user's operation, if it is a reduction with one."""
 
     def awaited(self) -> set[int]:
-        posted = {child.source for child in self.children if child.waiting}
+        receives = [child for child in self.children if isinstance(child, Receive)]
+        posted = {receive.peer_rank for receive in receives if receive.waiting}
         return posted if self.unposted is None else posted | {self.unposted.peer}
 
     def partners(self) -> set[int]:
         later = {step.peer for step in self.steps[self.next_step :] if step.peer >= 0}
-        return later | self.awaited() | {child.source for child in self.children if not child.done}
+        return (
+            later | self.awaited() | {child.peer_rank for child in self.children if not child.done}
+        )
 
     def describe_wait(self) -> str:
         if self.held:
             return f"{self.describe()}, waiting for all ranks to agree on which tags are in use"
-        awaited = sorted({child.source for child in self.children if not child.done})
+        awaited = sorted({child.peer_rank for child in self.children if not child.done})
         return f"{self.describe()}, waiting for rank {', '.join(map(str, awaited))}"
 
     def plan(self, plan: Callable[..., None], arguments: tuple[Any, ...]) -> None:
@@ -247,7 +251,7 @@ class Call(CollectiveCall):
         assert receive.message is not None
         receive.buffer = self._place(receive.site, receive.buffer, receive.message)
 
-    def _place(self, step: Step, buffer: Buffer | None, message: Message) -> Buffer | None:
+    def _place(self, step: Step, buffer: Buffer | None, message: IncomingMessage) -> Buffer | None:
         """Where ``message`` belongs, now that its layout is known."""
         layout, message.layout = message.layout, 0
         if buffer is None or buffer.size != message.size:
@@ -346,24 +350,22 @@ class Call(CollectiveCall):
             payload.layout = data.layout
         if self.refusals:
             self.tell([step.peer])
-        peer = context.targets.peer(step.peer)
+        queue = context.targets.peer(step.peer).send_queue
         flags, count = COLLECTIVE | context.send_flags, self.count
         if data.shape and count >> SHAPE_SHIFT == 0:
             count |= (data.shape & SHAPE_MASK) << SHAPE_SHIFT
-        if peer.put_now(context.id + 1, self.tag, self.rank, flags, payload, self.detail, count):
+        if queue.send_now(context.id + 1, self.tag, self.rank, flags, payload, self.detail, count):
             return
-        send = peer.new_send()
+        send = Send.__new__(Send)
         send.setup(self.engine, self.name, self.rank, step.peer, self.tag)
         send.prepare(context.id + 1, payload, flags)
         send.detail, send.count = self.detail, count
-        send.streams = self.streams
+        send.prefers_frames = self.streams
         send.parent = self
         self.outstanding += 1
-        peer.submit(send)
+        queue.submit(send)
         if not send.done:
             self.children.append(send)
-        elif send.error is None:
-            peer.spare_send = send
 
     def _receive(self, step: Step) -> None:
         if self.unposted is not None:
@@ -389,7 +391,7 @@ class Call(CollectiveCall):
         self.children.append(receive)
         self.context.post(queues, receive)
 
-    def take(self, message: Message) -> bool:
+    def take(self, message: IncomingMessage) -> bool:
         """Receive a message that agrees with the call, if it is the ``unposted`` one and whole."""
         step, buffer = self.unposted, self.landing
         if step is None or step.peer != message.source:
@@ -406,7 +408,7 @@ class Call(CollectiveCall):
         message.refund()
         message.count_received()
         payload, message.target = message.target, None
-        message.inbox.spare_message = message
+        message.inbound.spare_message = message
         if buffer is None:
             assert payload is not None
             self._take_whole(step, payload)

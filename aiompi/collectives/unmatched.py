@@ -20,7 +20,7 @@ from aiompi.collectives.fingerprint import (
 )
 from aiompi.collectives.tags import TagCounter
 from aiompi.core.context import Context
-from aiompi.core.message import Message
+from aiompi.core.message import IncomingMessage
 from aiompi.core.rank import Rank
 from aiompi.core.wire import FAILED, NOTICE
 from aiompi.errors import ErrorClass, MismatchError
@@ -34,7 +34,7 @@ ONE_WAY = {
 """The calls that some ranks finish without hearing from those they send to."""
 
 
-def _fingerprint_of(message: Message, size: int) -> Fingerprint:
+def _fingerprint_of(message: IncomingMessage, size: int) -> Fingerprint:
     return Fingerprint(message.detail, message.element, message.count & COUNT_MASK, size)
 
 
@@ -52,7 +52,7 @@ class Strays:
         series.note_failure(serial)
         self.calls.pop((series, serial), None)
 
-    def check(self, series: TagCounter, message: Message) -> None:
+    def check(self, series: TagCounter, message: IncomingMessage) -> None:
         """Look at a message for a call that has finished."""
         last = series.calls - 1
         serial = last - (last - (message.detail >> NUMBER_SHIFT) & NUMBER_MASK)
@@ -65,7 +65,7 @@ class Strays:
                 message.context, error
             )  # in case it is freed
 
-    def _mismatch(self, series: TagCounter, serial: int, message: Message) -> MismatchError:
+    def _mismatch(self, series: TagCounter, serial: int, message: IncomingMessage) -> MismatchError:
         rank, size = self.context.rank, self.context.size
         where = f"collective call {serial + 1} of its tag, which rank {rank} had finished"
         theirs = _fingerprint_of(message, size)
@@ -102,7 +102,7 @@ def unnoticed_mismatch(rank: Rank) -> MismatchError | None:
     return next(filter(None, map(_mismatch_in, rank.contexts.values())), None)
 
 
-def _untaken(message: Message, receiver: str) -> MismatchError:
+def _untaken(message: IncomingMessage, receiver: str) -> MismatchError:
     name = KINDS[message.detail & KIND_MASK]
     return MismatchError(
         f"rank {message.source} called {name}, but {receiver} made no such call in its place",
@@ -132,7 +132,7 @@ def _mismatch_in(context: Context) -> MismatchError | None:
     return _untaken(sent, f"rank {context.rank}")
 
 
-def _is_unnoticed(message: Message) -> bool:
+def _is_unnoticed(message: IncomingMessage) -> bool:
     """Whether the sender's call may have succeeded, although nobody took this message."""
     pulled = message.target is not None
     return pulled and not message.flags & NOTICE and message.detail & KIND_MASK in ONE_WAY

@@ -8,7 +8,7 @@ from aiompi.core.call_site import caller_site, format_site
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from aiompi.core.context import Context
 from aiompi.core.operation import Operation
-from aiompi.core.receiving import PostedReceive, Probe, Receive
+from aiompi.core.receive import PostedReceive, Probe, Receive
 from aiompi.core.requests import Request, request_of
 from aiompi.core.status import Status, check_status
 from aiompi.errors import ArgumentValueError, ErrorClass

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from aiompi.comm.base import CommBase
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
-from aiompi.core.receiving import Discard
+from aiompi.core.receive import Discard
 from aiompi.core.requests import Request, after_yield, request_for
 from aiompi.core.status import Status, check_status
 from aiompi.errors import ArgumentValueError, PeerLeftError

@@ -5,7 +5,7 @@ from typing import Any
 
 from aiompi.comm.base import CommBase
 from aiompi.core.requests import Request, after_yield, request_for
-from aiompi.core.sending import Send
+from aiompi.core.send import Send
 from aiompi.core.wire import SYNCHRONOUS
 
 

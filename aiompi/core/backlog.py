@@ -32,10 +32,10 @@ from aiompi.core.matching import Envelope, MatchQueue
 from aiompi.core.wire import COLLECTIVE
 
 if TYPE_CHECKING:
-    from aiompi.core.message import Message
+    from aiompi.core.message import IncomingMessage
     from aiompi.core.peer import Peer
-    from aiompi.core.receiving import ReceiveQueues
-    from aiompi.core.sending import Outbox, Send
+    from aiompi.core.receive import ReceiveQueues
+    from aiompi.core.send import Outbox, Send
 
 BEGIN, END, SEEK, FORGET, OVERTAKING, IN_ORDER, MISSING = range(7)
 NO_TAG = -2
@@ -174,7 +174,7 @@ class RemoteBacklog:
         self.announced = (IN_ORDER, 0)
         self.reached = 0
         """The place up to which nothing waits at the sender."""
-        self.overtakers: WeakValueDictionary[int, Message] = WeakValueDictionary()
+        self.overtakers: WeakValueDictionary[int, IncomingMessage] = WeakValueDictionary()
         """By place. Matched ones are here too, since a cancelled receive puts its message back."""
         self.unmatched = MatchQueue(False)
         """The overtakers that wait for a receive."""
@@ -191,7 +191,7 @@ class RemoteBacklog:
         else:
             self.announced = (signal, value)
 
-    def arrive(self, message: "Message", keep: bool) -> None:
+    def arrive(self, message: "IncomingMessage", keep: bool) -> None:
         """Take an envelope from the backlog. Unless ``keep``, its message is dropped."""
         tag, (signal, place) = message.tag, self.announced
         ended = self.sought & {tag, ANY_TAG}
@@ -215,12 +215,14 @@ class RemoteBacklog:
         for each in ended:
             self.serve(each)
 
-    def add_unmatched(self, message: "Message") -> None:
+    def add_unmatched(self, message: "IncomingMessage") -> None:
         """Take an overtaker that is new, or that a cancelled receive has put back."""
         self.unmatched.add(Entry(message, -message.order))
         self.serve(message.tag)
 
-    def take_unmatched(self, chosen: Callable[["Message"], bool]) -> list["Message"]:
+    def take_unmatched(
+        self, chosen: Callable[["IncomingMessage"], bool]
+    ) -> list["IncomingMessage"]:
         """Remove the ``chosen`` overtakers that wait for a receive."""
         entries = [entry for entry in self.unmatched.entries() if chosen(entry.item)]
         for entry in entries:
@@ -269,13 +271,13 @@ class RemoteBacklog:
         ):
             self._seek(tag)
 
-    def peek(self, tag: int) -> "Message | None":
+    def peek(self, tag: int) -> "IncomingMessage | None":
         """The overtaker that a new receive for ``tag`` would get. If there is none, ask for one."""
         entry = self._first_with(tag)
         if entry is None:
             self._seek(tag)
         elif self.queues.posted.find(self.source, tag) is None:
-            message: Message = entry.item
+            message: IncomingMessage = entry.item
             return message
         return None
 

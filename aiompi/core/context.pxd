@@ -2,11 +2,11 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from aiompi.core.progress cimport ProgressEngine
-from aiompi.core.message cimport Message
+from aiompi.core.message cimport IncomingMessage
 from aiompi.core.operation cimport Operation
 from aiompi.core.peer cimport PeerTable, Peer
-from aiompi.core.receiving cimport MessageHandler, ReceiveQueues, PostedReceive, Receive
-from aiompi.core.sending cimport Send
+from aiompi.core.receive cimport MessageHandler, ReceiveQueues, PostedReceive, Receive
+from aiompi.core.send cimport Send
 from aiompi.datatypes.buffers cimport Buffer, parse_common
 from aiompi.serialization.codec cimport Codec
 

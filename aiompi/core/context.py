@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 from aiompi._util.arguments import as_int
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, MAX_TAG, PROC_NULL
 from aiompi.core.credits import MESSAGE_OVERHEAD
-from aiompi.core.message import Message
+from aiompi.core.message import IncomingMessage
 from aiompi.core.operation import Operation
 from aiompi.core.peer import Peer, PeerTable, revoked_error
-from aiompi.core.receiving import MessageHandler, PostedReceive, Receive, ReceiveQueues
+from aiompi.core.receive import MessageHandler, PostedReceive, Receive, ReceiveQueues
 from aiompi.core.scopes import current_scope
-from aiompi.core.sending import Send
+from aiompi.core.send import Send
 from aiompi.core.wire import NOTICE, SYNCHRONOUS
 from aiompi.datatypes.buffers import NOTHING, Buffer, parse_common
 from aiompi.datatypes.specs import parse_spec
@@ -287,7 +287,7 @@ class Context:
         if (
             rank == PROC_NULL
             or self.restricted
-            or not self.targets.peer(rank).put_now(
+            or not self.targets.peer(rank).send_now(
                 self.id, number, self.rank, flags | self.send_flags, payload, payload.shape, scope
             )
         ):
@@ -378,10 +378,10 @@ class Context:
             posting.abandon(error)
         self.fail_if_unmatchable(posting)
 
-    def peek(self, posting: PostedReceive) -> Message | None:
+    def peek(self, posting: PostedReceive) -> IncomingMessage | None:
         """The waiting message that ``posting`` would get."""
         message = self.queues.peek(posting.source, posting.tag)
-        assert message is None or isinstance(message, Message)
+        assert message is None or isinstance(message, IncomingMessage)
         return message
 
     def unmatchable_error(self, posting: PostedReceive) -> BaseException | None:

@@ -10,7 +10,7 @@ from collections import Counter
 from aiompi.core.operation import Operation
 from aiompi.core.peer import Peer
 from aiompi.core.rank import Rank
-from aiompi.core.sending import Send
+from aiompi.core.send import Send
 from aiompi.core.wire import COLLECTIVE, NOTICE
 from aiompi.diagnostics.stall_report import summarise
 from aiompi.errors import PeerLeftError

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 from aiompi.core.credits cimport Budget
 from aiompi.core.progress cimport ProgressEngine
 from aiompi.core.operation cimport Operation
-from aiompi.core.sending cimport Outbox
+from aiompi.core.send cimport Outbox
 from aiompi.core.wire cimport Header
 from aiompi.leaf.memory cimport Span
 from aiompi.transports.table cimport DirectCopy
@@ -16,7 +16,7 @@ cdef Span NOTHING
 cdef class Inbox(Outbox):
     cdef Budget budget
     cdef public dict arriving
-    cdef Message spare_message
+    cdef IncomingMessage spare_message
 
 
 cdef class Receiver(Operation):
@@ -24,8 +24,8 @@ cdef class Receiver(Operation):
 
 
 @cython.final
-cdef class Message(Header):
-    cdef readonly Inbox inbox
+cdef class IncomingMessage(Header):
+    cdef readonly Inbox inbox, inbound
     cdef public Span target
     cdef public Receiver receiver
     cdef public DirectCopy copy

@@ -1,4 +1,4 @@
-"""`Message`: one incoming message, from its envelope until its payload is whole.
+"""`IncomingMessage`: one incoming message, from its envelope until its payload is whole.
 
 The payload lands in ``target``: a receive's own buffer (``borrowed``), or private memory. When that
 receive is cancelled, `reclaim` moves the message to private memory, so that it can be received
@@ -10,7 +10,7 @@ from functools import partial
 from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, IDLE, WORKED, ProgressEngine
-from aiompi.core.sending import Outbox, Refusal
+from aiompi.core.send import Outbox, Refusal
 from aiompi.core.wire import CTS, EAGER, FIN, NOTICE, SHARE, Header
 from aiompi.datatypes.buffers import NOTHING, piece_of
 from aiompi.errors import ErrorClass, MPIError
@@ -29,8 +29,8 @@ class Inbox(Outbox):
     ) -> None:
         Outbox.__init__(self, engine, slice_size, eager_limit)
         self.budget = budget
-        self.arriving: dict[int, Message] = {}
-        self.spare_message: Message | None = None
+        self.arriving: dict[int, IncomingMessage] = {}
+        self.spare_message: IncomingMessage | None = None
 
 
 class Receiver(Operation):
@@ -40,7 +40,7 @@ class Receiver(Operation):
         """The message is whole now, or lost."""
 
 
-class Message(Header):
+class IncomingMessage(Header):
     """``whole`` means that all of the payload is in ``target``, and ``loss`` that it never will."""
 
     inbox: Inbox
@@ -62,7 +62,7 @@ class Message(Header):
 
     def arrive(self, inbox: Inbox, frame: Span, frame_offset: int) -> None:
         """Note where the envelope came from. An EAGER one must be pulled or dropped at once."""
-        self.inbox = inbox
+        self.inbox = self.inbound = inbox
         self.frame = frame
         self.frame_offset = frame_offset
         self.target = self.old_target = self.receiver = self.reclaimer = None

@@ -8,7 +8,7 @@ from aiompi.core.status cimport Status
 cdef class Operation(Completable):
     cdef public ProgressEngine engine
     cdef public object name, error, site
-    cdef public int rank
+    cdef public int rank, peer_rank
     cdef public bint cancelled
     cdef public Operation parent
     cdef readonly object watcher

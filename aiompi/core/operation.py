@@ -31,7 +31,7 @@ class Operation(Completable):
 
     def setup(self, engine: ProgressEngine, name: str, rank: int, source: int, tag: int) -> None:
         """What ``__init__`` does, callable without its overhead."""
-        self.source = source
+        self.source = self.peer_rank = source
         self.tag = tag
         self.order = 0
         self.waiting = False

@@ -3,10 +3,10 @@ from libc.stdint cimport int64_t
 
 from aiompi.core.credits cimport Budget
 from aiompi.core.progress cimport ProgressEngine
-from aiompi.core.message cimport Inbox, Message
+from aiompi.core.message cimport Inbox, IncomingMessage
 from aiompi.core.operation cimport Operation
-from aiompi.core.receiving cimport MessageHandler, ReceiveQueues
-from aiompi.core.sending cimport Send
+from aiompi.core.receive cimport MessageHandler, ReceiveQueues
+from aiompi.core.send cimport Send
 from aiompi.core.wire cimport Header
 from aiompi.datatypes.buffers cimport Buffer
 from aiompi.leaf.memory cimport Span, Words
@@ -20,18 +20,18 @@ cdef class FreedHandler(MessageHandler):
     cdef dict unmatched
 
     @cython.locals(answer=Send, nothing=Buffer)
-    cdef bint admit(self, Message message) except -1
+    cdef bint admit(self, IncomingMessage message) except -1
 
 
 cdef class RevokedHandler(MessageHandler):
     @cython.locals(inbox=Inbox)
-    cdef bint admit(self, Message message) except -1
+    cdef bint admit(self, IncomingMessage message) except -1
 
 
 cdef class ControlHandler(MessageHandler):
     cdef PeerTable peer_table
 
-    cdef bint admit(self, Message message) except -1
+    cdef bint admit(self, IncomingMessage message) except -1
 
 
 @cython.final
@@ -57,6 +57,7 @@ cdef class PeerTable:
 cdef class Peer(Inbox):
     cdef readonly PeerTable peer_table
     cdef readonly object process
+    cdef readonly Peer send_queue, inbound, pause
     cdef int64_t lent
     cdef dict remote_backlogs, unsought
     cdef public bint routed, ended, died, dismissed
@@ -69,20 +70,20 @@ cdef class Peer(Inbox):
 
     cpdef object opened(self)
     cpdef object writable(self)
-    @cython.locals(frame=Message)
+    @cython.locals(frame=IncomingMessage)
     cpdef bint deliver(self, Span header, Span payload, Py_ssize_t offset,
                        Py_ssize_t nbytes) except -1
     cdef object _on_other_frame(self, Header frame, Span payload, Py_ssize_t offset, Py_ssize_t nbytes)
     @cython.locals(keep=bint)
-    cdef object _on_envelope(self, Message message)
-    cdef bint _is_from_backlog(self, Message message) except -1
+    cdef object _on_envelope(self, IncomingMessage message)
+    cdef bint _is_from_backlog(self, IncomingMessage message) except -1
     cdef bint _lend(self) except -1
     cdef object _seek_if_stalled(self)
-    @cython.locals(message=Message, unmatched=bint)
+    @cython.locals(message=IncomingMessage, unmatched=bint)
     cdef object _on_cancel(self, int token)
-    @cython.locals(message=Message)
-    cdef Message _streaming(self, Header frame, Py_ssize_t nbytes)
-    @cython.locals(message=Message)
+    @cython.locals(message=IncomingMessage)
+    cdef IncomingMessage _streaming(self, Header frame, Py_ssize_t nbytes)
+    @cython.locals(message=IncomingMessage)
     cpdef object landing(self, Span header, Py_ssize_t nbytes)
-    @cython.locals(message=Message)
+    @cython.locals(message=IncomingMessage)
     cpdef object landed(self, Span header, Py_ssize_t nbytes)

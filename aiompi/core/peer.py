@@ -24,11 +24,11 @@ from aiompi.core.backlog import (
 )
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
-from aiompi.core.message import Inbox, Message
+from aiompi.core.message import Inbox, IncomingMessage
 from aiompi.core.operation import Operation
 from aiompi.core.progress import ProgressEngine
-from aiompi.core.receiving import MessageHandler, ReceiveQueues
-from aiompi.core.sending import Refusal, Send
+from aiompi.core.receive import MessageHandler, ReceiveQueues
+from aiompi.core.send import Refusal, Send
 from aiompi.core.wire import (
     BACKLOG,
     CANCEL,
@@ -77,7 +77,7 @@ class FreedHandler(MessageHandler):
         self.ranks: OrderedDict[int, int] = OrderedDict()
         self.unmatched: dict[int, Any] = {}
 
-    def admit(self, message: Message) -> bool:
+    def admit(self, message: IncomingMessage) -> bool:
         if message.flags & FAILED:
             self.unmatched[message.context] = None
         elif message.flags & (COLLECTIVE | NOTICE) == COLLECTIVE:
@@ -97,7 +97,7 @@ class FreedHandler(MessageHandler):
 class RevokedHandler(MessageHandler):
     """Drops the messages of a revoked context, and fails the sends that wait for them."""
 
-    def admit(self, message: Message) -> bool:
+    def admit(self, message: IncomingMessage) -> bool:
         inbox = message.inbox
         if message.kind == RTS and message.target is None and message.loss is None:
             message.refund()
@@ -114,7 +114,7 @@ class ControlHandler(MessageHandler):
     def __init__(self, peer_table: "PeerTable") -> None:
         self.peer_table = peer_table
 
-    def admit(self, message: Message) -> bool:
+    def admit(self, message: IncomingMessage) -> bool:
         if message.kind == EAGER and not self.peer_table.leaving:
             part = message.frame.read(message.frame_offset, message.size)
             self.peer_table.on_control_message(message.inbox, part, message.tag != 0)
@@ -247,6 +247,7 @@ class Peer(Inbox):
         self.identity = identity
         self.process = identity.job << 32 | identity.rank
         self.routed = False
+        self.send_queue = self.inbound = self.pause = self
         self.lent = peer_table.budget.window
         self.remote_backlogs: dict[int, RemoteBacklog] = {}
         """By context."""
@@ -261,6 +262,11 @@ class Peer(Inbox):
         self.held = self.rested = self.credited = False
         self.pauses_sent = self.pauses_heard = 0
         self.restarts = 0
+
+    @property
+    def active(self) -> bool:
+        """Whether a checkpoint has paused the connection."""
+        return self.held
 
     def connect(self) -> None:
         if not self.peer_table.may_connect:
@@ -294,11 +300,11 @@ class Peer(Inbox):
         if waiting and self.vc is None and self.gone_error is None:
             self.connect()
 
-    def moving(self) -> list[Message]:
+    def moving(self) -> list[IncomingMessage]:
         """The messages whose payload is on its way here."""
         return [message for message in self.arriving.values() if is_moving(message)]
 
-    def is_settled(self, moving: set[Message]) -> bool:
+    def is_settled(self, moving: set[IncomingMessage]) -> bool:
         """Whether no vc is being opened, and none of ``moving`` is still on its way."""
         if self.vc is None or self.ended:
             return True
@@ -310,7 +316,7 @@ class Peer(Inbox):
         Direct copies use the vc. So the second PAUSE waits for those that have begun, and an offer
         that is taken up later has its payload pulled in frames.
         """
-        message: Message
+        message: IncomingMessage
         vc = self.vc
         self.held = self.blocked = True
         if vc is None or self.rested or self.ended or not vc.open:
@@ -353,7 +359,7 @@ class Peer(Inbox):
         self.heard = True
         frame, self.spare_message = self.spare_message, None
         if frame is None:
-            frame = Message.__new__(Message)
+            frame = IncomingMessage.__new__(IncomingMessage)
         frame.decode(header, self.words)
         if (frame.kind == EAGER and frame.size == nbytes) or (
             frame.kind in (RTS, PAID_OFFER)
@@ -403,7 +409,7 @@ class Peer(Inbox):
         else:
             self.violation(f"a frame of kind {kind} with the value {frame.size}")
 
-    def _on_envelope(self, message: Message) -> None:
+    def _on_envelope(self, message: IncomingMessage) -> None:
         if message.kind != EAGER:
             if self.arriving.setdefault(message.token, message) is not message:
                 self.violation("an offer whose token is in use")
@@ -433,7 +439,7 @@ class Peer(Inbox):
         if self.remote_backlogs:
             self._seek_if_stalled()
 
-    def _is_from_backlog(self, message: Message) -> bool:
+    def _is_from_backlog(self, message: IncomingMessage) -> bool:
         return message.context in self.remote_backlogs and not message.flags & (NOTICE | RMA)
 
     def _lend(self) -> bool:
@@ -505,7 +511,7 @@ class Peer(Inbox):
             if remote.seeking:
                 remote.seek_afresh()  # from now on it says if it has no such message
 
-    def _streaming(self, frame: Header, nbytes: int) -> Message | None:
+    def _streaming(self, frame: Header, nbytes: int) -> IncomingMessage | None:
         message = self.arriving.get(frame.token)
         if message is None and self.peer_table.leaving:
             return None
@@ -602,7 +608,7 @@ def revoked_error(operation: Operation) -> RevokedError:
     )
 
 
-def is_moving(message: Message) -> bool:
+def is_moving(message: IncomingMessage) -> bool:
     """Whether the payload of a message that is still arriving has been asked for."""
     return message.target is not None
 

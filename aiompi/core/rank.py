@@ -18,7 +18,7 @@ from aiompi.core.credits import Budget
 from aiompi.core.operation import Operation
 from aiompi.core.peer import Peer, PeerTable
 from aiompi.core.progress import ProgressEngine
-from aiompi.core.receiving import Discard
+from aiompi.core.receive import Discard
 from aiompi.core.wire import NOTICE
 from aiompi.counters import Counters, new_counters
 from aiompi.errors import ErrorClass, MPIError

@@ -17,7 +17,7 @@ from aiompi.errors import MPIError
 if TYPE_CHECKING:
     from aiompi.core.context import Context
     from aiompi.core.peer import PeerTable
-    from aiompi.core.receiving import PostedReceive
+    from aiompi.core.receive import PostedReceive
 
 REMEMBERED_ABORTS = 4096
 MOST_KEYS = 1024

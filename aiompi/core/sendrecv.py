@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from aiompi.core.operation import Operation
-from aiompi.core.receiving import Receive
-from aiompi.core.sending import Send
+from aiompi.core.receive import Receive
+from aiompi.core.send import Send
 from aiompi.core.status import Status
 
 

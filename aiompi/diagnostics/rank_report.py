@@ -11,8 +11,8 @@ from aiompi.core.call_site import format_site
 from aiompi.core.constants import ANY_SOURCE, UNDEFINED
 from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
-from aiompi.core.receiving import PostedReceive
-from aiompi.core.sending import Send
+from aiompi.core.receive import PostedReceive
+from aiompi.core.send import Send
 from aiompi.core.wire import NOTICE
 from aiompi.diagnostics.callers import origin_of, site_behind, suspended_site
 from aiompi.diagnostics.stall_report import (

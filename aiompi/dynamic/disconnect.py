@@ -19,7 +19,7 @@ from aiompi.core.context import Context
 from aiompi.core.operation import Operation
 from aiompi.core.peer import Peer
 from aiompi.core.rank import Rank
-from aiompi.core.receiving import Discard
+from aiompi.core.receive import Discard
 from aiompi.core.wait_set import WaitSet
 from aiompi.dynamic.remote_processes import RemoteProcesses
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError, PeerLeftError, ProcFailedError

@@ -10,7 +10,7 @@ from typing import Any
 import msgpack
 
 from aiompi.core.peer import CONTROL_CONTEXT, Peer
-from aiompi.core.sending import Send
+from aiompi.core.send import Send
 from aiompi.core.wire import COLLECTIVE, NOTICE
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import UNTYPED

@@ -10,7 +10,7 @@ from functools import partial
 
 from aiompi.core.context import Context
 from aiompi.core.peer import Peer, RevokedHandler, revoked_error
-from aiompi.core.sending import Send
+from aiompi.core.send import Send
 from aiompi.recovery import control_messages
 
 

@@ -25,7 +25,7 @@ from aiompi.comm.group import Group, members_of, positions
 from aiompi.comm.phases import Phases
 from aiompi.core.constants import UNDEFINED
 from aiompi.core.operation import Operation
-from aiompi.core.receiving import PostedReceive
+from aiompi.core.receive import PostedReceive
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError, ProcFailedError
 from aiompi.leaf.window import fence
 from aiompi.rma import constants
@@ -98,7 +98,7 @@ class Listening(Errand):
         return ""
 
     def describe_wait(self) -> str:
-        ranks = ", ".join(str(child.source) for child in self.children)
+        ranks = ", ".join(str(child.peer_rank) for child in self.children)
         call = "Post" if self.name == "Start" else "Complete"
         return f"{self.describe()}; rank {ranks} has not called {call}"
 

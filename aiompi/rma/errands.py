@@ -78,7 +78,7 @@ class Errand(Operation):
         """Whether it has asked the target for a change, which a cancellation can't call back."""
 
     def arguments(self) -> str:
-        return f"rank={self.source}"
+        return f"rank={self.peer_rank}"
 
     def describe_wait(self) -> str:
         reasons = [child.reason() for child in self.children if isinstance(child, Pending)]

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from aiompi.core.context import Context
 from aiompi.core.progress import IDLE
-from aiompi.core.receiving import PostedReceive, Receive
-from aiompi.core.sending import Send
+from aiompi.core.receive import PostedReceive, Receive
+from aiompi.core.send import Send
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError
 from aiompi.leaf.memory import Span
@@ -75,7 +75,7 @@ class Exchange(Gateway):
         text = f"{posting.describe()}: {why.decode(errors='replace')}"
         if error_class == ErrorClass.PROC_FAILED:
             posting.abandon(ProcFailedError(text, [gone]))
-            self.context.rank_map.note_deaths([gone], posting.source)
+            self.context.rank_map.note_deaths([gone], posting.peer_rank)
         else:
             known = error_class if 0 < error_class <= max(ErrorClass) else ErrorClass.OTHER
             posting.abandon(PeerLeftError(text) if gone >= 0 else MPIError(text, known))

@@ -5,9 +5,9 @@ sender dies. All payloads travel as untyped bytes.
 """
 
 from aiompi.core.context import Context
-from aiompi.core.message import Message
-from aiompi.core.receiving import MessageHandler, PostedReceive, Receive
-from aiompi.core.sending import Send
+from aiompi.core.message import IncomingMessage
+from aiompi.core.receive import MessageHandler, PostedReceive, Receive
+from aiompi.core.send import Send
 from aiompi.core.wire import EAGER, NOTICE, RMA
 from aiompi.datatypes.buffers import Buffer
 from aiompi.rma.protocol import KIND_MASK, REPLY
@@ -20,15 +20,15 @@ class Gateway(MessageHandler):
         self.context = context
         context.queues.handler = self
 
-    def on_request(self, message: Message) -> None:
+    def on_request(self, message: IncomingMessage) -> None:
         """A request has come. It is to be given to `take`, or dropped."""
 
     def on_refusal(self, posting: PostedReceive, error_class: int, gone: int, why: bytes) -> None:
         """The reply that ``posting`` waits for will not come."""
 
-    def admit(self, message: Message) -> bool:
+    def admit(self, message: IncomingMessage) -> bool:
         rank_map, source = self.context.rank_map, message.source
-        if source >= rank_map.size or rank_map.peer(source) is not message.inbox:
+        if source >= rank_map.size or rank_map.peer(source).inbound is not message.inbound:
             message.drop()
             return False
         message.element = message.layout = 0
@@ -37,12 +37,10 @@ class Gateway(MessageHandler):
                 message.pull(None)
             self.on_request(message)
             return False
-        entry = self.context.queues.posted.find(source, message.tag)
-        if entry is None:
+        posting = self.context.queues.find_receive(source, message.tag)
+        if posting is None:
             message.drop()  # its operation was cancelled
             return False
-        assert isinstance(entry, PostedReceive)
-        posting = entry
         if message.count == 0:
             return True
         why = b""
@@ -76,7 +74,7 @@ class Gateway(MessageHandler):
         self.context.post(self.context.queues, receive)
         return receive
 
-    def take(self, message: Message, buffer: Buffer | None) -> Receive:
+    def take(self, message: IncomingMessage, buffer: Buffer | None) -> Receive:
         """Get the payload of a request, into ``buffer`` or else into private memory."""
         receive = self._new_receive("serving a window", message.source, message.tag, buffer)
         receive.bind(message)

@@ -12,7 +12,7 @@ from typing import Any
 
 from aiompi.core.operation import Operation
 from aiompi.core.progress import WORKED
-from aiompi.core.receiving import Receive
+from aiompi.core.receive import Receive
 from aiompi.datatypes.buffers import NOTHING, Buffer, over
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.leaf.memory import Span
@@ -44,7 +44,7 @@ class Acquisition(Pending):
     def conclude(self, error: BaseException | None, gone: int) -> None:
         """The lock is ours, or never will be."""
         if not self.done:
-            call = f"{self.name}(rank={self.source}) on rank {self.rank}"
+            call = f"{self.name}(rank={self.peer_rank}) on rank {self.rank}"
             self.finish(error and named(call, error))
 
     def reason(self) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB
-from aiompi.core.receiving import Discard
+from aiompi.core.receive import Discard
 from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError
 from aiompi.leaf.window import Control
 from aiompi.rma.protocol import NEVER, POKE
@@ -148,9 +148,9 @@ class Turnstile:
     def _on_end(self, watch: Operation) -> None:
         if watch.error is None:
             return
-        self.watches.pop(watch.source, None)
+        self.watches.pop(watch.peer_rank, None)
         # From a job, since the core is going through its postings.
-        self.context.engine.add_job(partial(self._after_end, watch.source, watch.error))
+        self.context.engine.add_job(partial(self._after_end, watch.peer_rank, watch.error))
 
     def _after_end(self, rank: int, error: BaseException) -> int:
         if self.context.rank_map.peer(rank).gone_error is None:

@@ -10,9 +10,8 @@ from functools import partial
 from typing import Any
 
 from aiompi.core.context import Context
-from aiompi.core.message import Message
+from aiompi.core.message import IncomingMessage
 from aiompi.core.progress import WORKED
-from aiompi.core.receiving import PostedReceive
 from aiompi.datatypes.buffers import NOTHING, Buffer, items_of
 from aiompi.datatypes.dataloop import ItemLayout
 from aiompi.datatypes.dataloop_builder import run
@@ -188,7 +187,7 @@ class Server(Exchange):
     def is_idle(self) -> bool:
         return not self.errands()
 
-    def on_request(self, message: Message) -> None:
+    def on_request(self, message: IncomingMessage) -> None:
         if self.context.peer_table.leaving:
             message.drop()  # our farewell tells the origin
             return
@@ -197,7 +196,7 @@ class Server(Exchange):
         visitor = self.visitors[message.source]
         visitor.add(self._serve(visitor, message))
 
-    def _serve(self, visitor: Visitor, message: Message) -> Steps:
+    def _serve(self, visitor: Visitor, message: IncomingMessage) -> Steps:
         try:
             order = parse(message.tag, message.detail, message.count, message.size)
             if order.kind == protocol.FREED and order.length:
@@ -225,7 +224,7 @@ class Server(Exchange):
             else:
                 visitor.refusal = visitor.refusal or error
 
-    def _answer(self, message: Message, data: Buffer = NOTHING) -> None:
+    def _answer(self, message: IncomingMessage, data: Buffer = NOTHING) -> None:
         if message.tag & ANSWER:
             self.tell("serving a window", message.source, reply_tag(message.tag), 0, 0, data)
 
@@ -244,7 +243,9 @@ class Server(Exchange):
             visitor.laid = None  # it would keep detached memory within reach
         return laid.window(order.offset, order.length, 0)
 
-    def _move(self, visitor: Visitor, message: Message, order: Order, exposure: Exposure) -> Steps:
+    def _move(
+        self, visitor: Visitor, message: IncomingMessage, order: Order, exposure: Exposure
+    ) -> Steps:
         place = self._find(visitor, order, exposure)
         if order.kind == protocol.GET:
             message.drop()
@@ -265,7 +266,7 @@ class Server(Exchange):
             yield WORKED
 
     def _lay_out(
-        self, visitor: Visitor, message: Message, order: Order, exposure: Exposure
+        self, visitor: Visitor, message: IncomingMessage, order: Order, exposure: Exposure
     ) -> Steps:
         receive = self.take(message, None)
         yield receive
@@ -286,7 +287,7 @@ class Server(Exchange):
             visitor.laid = error
 
     def _coordinate(
-        self, visitor: Visitor, message: Message, order: Order, exposure: Exposure
+        self, visitor: Visitor, message: IncomingMessage, order: Order, exposure: Exposure
     ) -> None:
         kind, origin = order.kind, message.source
         own = self.turnstiles[self.context.rank]
@@ -320,13 +321,11 @@ class Server(Exchange):
             self._end_waits(origin, kind, True)
 
     def _end_waits(self, origin: int, notice: int, arrived: bool) -> None:
-        posted = self.context.queues.posted
-        while (waiting := posted.find(origin, notice)) is not None:
-            assert isinstance(waiting, PostedReceive)
-            posted.remove(waiting)
+        while (waiting := self.context.queues.find_receive(origin, notice)) is not None:
+            waiting.unpost()
             waiting.finish(None if arrived else named(waiting.describe(), self.freed_by(origin)))
 
-    def _on_locked(self, message: Message, error: BaseException | None, gone: int) -> None:
+    def _on_locked(self, message: IncomingMessage, error: BaseException | None, gone: int) -> None:
         if error is None:
             self._answer(message)
         else:
@@ -335,7 +334,7 @@ class Server(Exchange):
     def _key_for(self, origin: int, exposure: Exposure) -> bytes:
         """What lets the origin's transport reach our memory by itself, or nothing."""
         peer = self.context.rank_map.peer(origin)
-        if peer.held:
+        if peer.pause.active:
             return b""  # the transport may be shut; after the checkpoint the origin asks again
         name, vc = peer.transport.name, peer.vc
         if name in self.regions and not self.regions[name][1]():

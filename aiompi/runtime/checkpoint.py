@@ -22,7 +22,7 @@ from aiompi.comm.communicator import COMM_WORLD
 from aiompi.core.leave import CHECK_INTERVALS
 from aiompi.core.peer import CONTROL_CONTEXT
 from aiompi.core.rank import Rank
-from aiompi.core.sending import Send
+from aiompi.core.send import Send
 from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError
 from aiompi.recovery.agreement import AgreementResult
 from aiompi.recovery.state import AgreementWait

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from aiompi.core.matching cimport MatchQueue
-from aiompi.core.message cimport Message, Receiver
+from aiompi.core.message cimport IncomingMessage, Receiver
 from aiompi.core.operation cimport Operation
 from aiompi.core.status cimport Status
 from aiompi.datatypes.buffers cimport Buffer
@@ -13,7 +13,7 @@ cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, EAGER, SMALL, OBJECT
 
 
 cdef class MessageHandler:
-    cdef bint admit(self, Message message) except -1
+    cdef bint admit(self, IncomingMessage message) except -1
 
 
 @cython.final
@@ -26,26 +26,27 @@ cdef class ReceiveQueues:
 
     cdef Receive new_receive(self)
     cpdef int64_t next_order(self) noexcept
-    cpdef object arrive(self, Message message)
+    cpdef object arrive(self, IncomingMessage message)
     @cython.locals(entry=PostedReceive)
-    cdef object offer(self, Message message)
-    cdef object _shelve(self, Message message)
+    cdef object offer(self, IncomingMessage message)
+    cdef object _shelve(self, IncomingMessage message)
     @cython.locals(entry=PostedReceive)
-    cpdef object finish_probes(self, Message message)
-    @cython.locals(entry=Message)
+    cpdef object finish_probes(self, IncomingMessage message)
+    @cython.locals(entry=IncomingMessage)
     cdef bint take(self, PostedReceive posting) except -1
     cpdef object post(self, PostedReceive posting)
+    cpdef PostedReceive find_receive(self, int source, int64_t tag)
     cpdef object peek(self, int source, int64_t tag)
 
 
 cdef class PostedReceive(Receiver):
     cdef public ReceiveQueues queues
-    cdef public Message message
+    cdef public IncomingMessage message
     cdef bint consumed
 
     cpdef object prepare(self)
     cdef MatchQueue shelf(self)
-    cpdef object bind(self, Message message)
+    cpdef object bind(self, IncomingMessage message)
     cpdef object consume(self)
     cpdef object fill(self, Status status)
 
@@ -55,7 +56,7 @@ cdef class Probe(PostedReceive):
 
 
 cdef class Discard(PostedReceive):
-    cpdef object bind(self, Message message)
+    cpdef object bind(self, IncomingMessage message)
 
 
 cdef class Receive(PostedReceive):
@@ -66,11 +67,11 @@ cdef class Receive(PostedReceive):
 
     cdef object expect(self, Buffer buffer, Codec codec)
     @cython.locals(buffer=Buffer, direct=bint)
-    cpdef object bind(self, Message message)
-    cdef bint _begins(self, Message message) except -1
-    cdef bint _check(self, Message message, int element, Py_ssize_t room) except -1
+    cpdef object bind(self, IncomingMessage message)
+    cdef bint _begins(self, IncomingMessage message) except -1
+    cdef bint _check(self, IncomingMessage message, int element, Py_ssize_t room) except -1
     cdef object advance(self)
-    cdef object _begin_unpacking(self, Message message, Buffer buffer)
+    cdef object _begin_unpacking(self, IncomingMessage message, Buffer buffer)
     cpdef Span payload(self)
     cpdef object consume(self)
     cpdef bint failed(self) except -1

@@ -60,7 +60,7 @@ class Send(Operation):
     retried: bool
     prompt: bool
     """Whether it was over before any queue had held it."""
-    streams: bool
+    prefers_frames: bool
     """Whether frames are better for it than a direct copy between neighbours."""
     free_offer: bool
     """Whether its OFFER counts against `FREE_OFFERS`."""
@@ -80,7 +80,10 @@ class Send(Operation):
         self.flags = flags
         self.detail = payload.shape
         self.count = self.token = self.position = 0
-        self.live = self.left = self.delivered = self.retried = self.prompt = self.streams = False
+        self.live = self.left = self.delivered = self.retried = False
+        self.prompt = (
+            self.prefers_frames
+        ) = False
         self.free_offer = self.buffered = self.withdrawing = self.consumed = False
         self.copy = self.detachment = None
 
@@ -278,7 +281,7 @@ class Outbox(Link):
         send.prompt = send.done
         self.engine.wake()
 
-    def put_now(
+    def send_now(
         self,
         context: int,
         tag: int,
@@ -507,7 +510,7 @@ class Outbox(Link):
             flags |= 0 if flags & SYNCHRONOUS else SMALL
         elif send.copy is None and payload.nbytes == payload.size:
             assert self.vc is not None
-            if not (send.streams and self.transport.shares_memory):
+            if not (send.prefers_frames and self.transport.shares_memory):
                 send.copy = self.transport.offer_copy(self.vc, payload)
         while self.next_token in self.offered:
             self.next_token = (self.next_token + 1) & LAST_TOKEN

@@ -10,7 +10,7 @@ from typing import Any
 from aiompi.core.backlog import RemoteBacklog
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from aiompi.core.matching import MatchQueue
-from aiompi.core.message import Message, Receiver
+from aiompi.core.message import IncomingMessage, Receiver
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, WORKED
 from aiompi.core.status import Status
@@ -37,7 +37,7 @@ LONGEST_SPARE_COPY = 64 * 1024
 class MessageHandler:
     """Sees each message of a queues first."""
 
-    def admit(self, message: Message) -> bool:
+    def admit(self, message: IncomingMessage) -> bool:
         """False means that the message has been dealt with."""
         return True
 
@@ -81,13 +81,13 @@ class ReceiveQueues:
         self.last_order += 1
         return self.last_order
 
-    def arrive(self, message: Message) -> None:
+    def arrive(self, message: IncomingMessage) -> None:
         """Take a new message."""
         message.order = self.next_order()
         if self.handler is None or self.handler.admit(message):
             self.offer(message)
 
-    def offer(self, message: Message) -> None:
+    def offer(self, message: IncomingMessage) -> None:
         """Give a new or returned message to the earliest receive that fits, or shelve it."""
         entry = self.posted.find(message.source, message.tag)
         if entry is not None:
@@ -97,7 +97,7 @@ class ReceiveQueues:
         else:
             self._shelve(message)
 
-    def _shelve(self, message: Message) -> None:
+    def _shelve(self, message: IncomingMessage) -> None:
         self.unexpected.add(message)
         if message.target is None:
             if message.kind == EAGER:
@@ -106,7 +106,7 @@ class ReceiveQueues:
                 message.pull_within_budget()
         self.finish_probes(message)
 
-    def finish_probes(self, message: Message) -> None:
+    def finish_probes(self, message: IncomingMessage) -> None:
         """Tell the probes that fit ``message`` that it waits."""
         while (entry := self.probes.find(message.source, message.tag)) is not None:
             assert isinstance(entry, PostedReceive)
@@ -119,7 +119,7 @@ class ReceiveQueues:
         entry = self.unexpected.find(posting.source, posting.tag)
         if entry is None:
             return False
-        assert isinstance(entry, Message)
+        assert isinstance(entry, IncomingMessage)
         self.unexpected.remove(entry)
         posting.bind(entry)
         return True
@@ -132,6 +132,11 @@ class ReceiveQueues:
         if self.backlogs:
             for backlog in self.backlogs_of(posting.source):
                 backlog.serve(posting.tag)
+
+    def find_receive(self, source: int, tag: int) -> "PostedReceive | None":
+        """The earliest posted receive that matches a message."""
+        receive: Any = self.posted.find(source, tag)
+        return receive  # type: ignore[no-any-return]
 
     def peek(self, source: int, tag: int) -> Any:
         """The waiting message that a new receive would get, or None."""
@@ -157,7 +162,7 @@ class PostedReceive(Receiver):
     """Waits for a message, and by itself only claims it: this is the matched probe."""
 
     queues: ReceiveQueues
-    message: Message | None
+    message: IncomingMessage | None
     consumed: bool
 
     def prepare(self) -> None:
@@ -169,7 +174,11 @@ class PostedReceive(Receiver):
         """Where in its queues it waits."""
         return self.queues.posted
 
-    def bind(self, message: Message) -> None:
+    def unpost(self) -> None:
+        """Leave the queue."""
+        self.shelf().remove(self)
+
+    def bind(self, message: IncomingMessage) -> None:
         """Take ``message``, which is on no shelf."""
         self.message = message
         if message.kind == EAGER and message.target is None:
@@ -253,7 +262,7 @@ class Probe(PostedReceive):
 class Discard(PostedReceive):
     """Throws its message away."""
 
-    def bind(self, message: Message) -> None:
+    def bind(self, message: IncomingMessage) -> None:
         message.drop()
         self.finish(None)
 
@@ -276,7 +285,7 @@ class Receive(PostedReceive):
         self.outcome = self.problem = self.unpacking = None
         self.decoded = False
 
-    def bind(self, message: Message) -> None:
+    def bind(self, message: IncomingMessage) -> None:
         self.message = message
         message.receiver = self
         if self.parent is not None:
@@ -313,10 +322,10 @@ class Receive(PostedReceive):
             else:
                 self.consume()
 
-    def _begins(self, message: Message) -> bool:
+    def _begins(self, message: IncomingMessage) -> bool:
         return self.buffer is not None and begins_with(self.buffer, message.element, message.size)
 
-    def _check(self, message: Message, element: int, room: int) -> bool:
+    def _check(self, message: IncomingMessage, element: int, room: int) -> bool:
         has_elements = message.size != 0 or element == OBJECT
         if has_elements and not (compatible(message.element, element) or self._begins(message)):
             hint = "; send goes with recv, and Send with Recv"
@@ -363,7 +372,7 @@ class Receive(PostedReceive):
         else:
             self._begin_unpacking(message, buffer)
 
-    def _begin_unpacking(self, message: Message, buffer: Buffer | None) -> None:
+    def _begin_unpacking(self, message: IncomingMessage, buffer: Buffer | None) -> None:
         step = message.inbox.slice_size
         self.unpacking = (
             self._split(step) if buffer is None else self._unpack(message, buffer, step)
@@ -371,7 +380,7 @@ class Receive(PostedReceive):
         if self._unpack_slice() == WORKED:
             self.engine.add_job(self._unpack_slice)
 
-    def _unpack(self, message: Message, buffer: Buffer, step: int) -> Iterator[None]:
+    def _unpack(self, message: IncomingMessage, buffer: Buffer, step: int) -> Iterator[None]:
         source = message.target
         assert source is not None
         for offset in range(0, message.size, step):

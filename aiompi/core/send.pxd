@@ -24,7 +24,7 @@ cdef class Send(Operation):
     cdef Py_ssize_t position
     cdef public bint left, delivered, buffered, withdrawing
     cdef readonly bint live
-    cdef bint retried, prompt, streams, free_offer, consumed
+    cdef bint retried, prompt, prefers_frames, free_offer, consumed
     cdef public DirectCopy copy
     cdef PayloadCopy detachment
 
@@ -66,7 +66,7 @@ cdef class Outbox(Link):
     cdef Counters counters_for(self, int flags)
     cdef Send new_send(self)
     cdef object submit(self, Send send)
-    cdef bint put_now(self, int64_t context, int64_t tag, int source, int flags, Buffer payload,
+    cdef bint send_now(self, int64_t context, int64_t tag, int source, int flags, Buffer payload,
                       int64_t detail, int64_t count) except -1
     cdef object send_control(self, int kind, int token, int64_t value, Counters counters)
     cpdef object opened(self)
