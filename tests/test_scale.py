@@ -5,18 +5,18 @@ import json
 
 import aiompi as MPI
 from aiompi.testing import simulate
-from aiompi.testing.simulation.run import Run
+from aiompi.testing.simulation.job import Simulation
 
 
 async def test_1024_simulated_ranks_fetch_cards_and_connect_only_for_their_partners(monkeypatch):
     fetched = [0] * 1024
-    card = Run.card
+    card = Simulation.card
 
     def count(run, rank):
         fetched[MPI.COMM_WORLD.rank] += 1
         return card(run, rank)
 
-    monkeypatch.setattr(Run, "card", count)
+    monkeypatch.setattr(Simulation, "card", count)
 
     async def main(comm):
         peers, costs = comm._live().owner.peers, []

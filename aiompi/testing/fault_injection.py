@@ -35,7 +35,7 @@ def kill(rank: int) -> None:
     if number < 0:
         raise ArgumentValueError("PROC_NULL can't be killed", ErrorClass.RANK)
     if simulated_rank.get() is not None:
-        owner.run.on_driver(partial(owner.run.kill, number))
+        owner.simulation.call_in_scheduler(partial(owner.simulation.kill, number))
         if owner.halted or number == owner.number:
             raise asyncio.CancelledError
     elif number == owner.world.rank:

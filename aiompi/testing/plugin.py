@@ -39,7 +39,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     if kinds:
         _check_versions(manager)
     if True in kinds and not manager.has_plugin("aiompi-simulator"):
-        from aiompi.testing.simulation.hooks import SimulatedTests
+        from aiompi.testing.simulation.pytest_hooks import SimulatedTests
 
         manager.register(SimulatedTests(), "aiompi-simulator")
     if False in kinds and not manager.has_plugin("aiompi-controller"):

@@ -24,8 +24,8 @@ def doom(frames, notes, phase):
         frames -= 1
         if frames == -1:
             notes.append(phase[0])
-            scheduler = member.run.scheduler
-            scheduler.at(scheduler.now, member.run.kill, member.number)
+            scheduler = member.simulation.scheduler
+            scheduler.at(scheduler.now, member.simulation.kill, member.number)
         return frames < 0 or send(*frame)
 
     transport.send = counted

@@ -159,7 +159,7 @@ async def test_the_timeout_ends_a_run_that_goes_on_for_ever():
 
 
 async def test_the_timeout_interrupts_a_rank_that_never_yields(monkeypatch):
-    monkeypatch.setattr(entry, "PATIENCE", 0.1)
+    monkeypatch.setattr(entry, "STOP_TIMEOUT", 0.1)
 
     async def main(comm):
         request = await comm.irecv()

@@ -16,7 +16,7 @@ import pytest
 
 from aiompi.config import Settings
 from aiompi.leaf.memory import Span
-from aiompi.testing.simulation.transport import MemoryTransport, Network
+from aiompi.testing.simulation.transport import MemoryNetwork, MemoryTransport
 from aiompi.transports import selection
 from aiompi.transports.table import HEADER_SIZE, POLL_CONTROL, POLL_IN, POLL_OUT, Host, Link, PeerId
 
@@ -196,7 +196,7 @@ class Rig:
         self.name = name
         self.on_fabric = name in RIGS
         self.ends = []
-        self.network = Network()
+        self.network = MemoryNetwork()
 
     def end(self, secret=SECRET, **settings):
         self.ends.append(End(self, len(self.ends), secret, settings))

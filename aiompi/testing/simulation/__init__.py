@@ -1,6 +1,6 @@
-"""Many ranks in one process, on the real core, with virtual time and a seed.
+"""The simulator: many ranks in one process, on the real core, with virtual time and a seed.
 
-`entry.simulate` starts a `run.Run`, which puts a `member.Member` for each rank on one `loop`.
-The `scheduler` decides who runs next and what time it is, and the `network` when a frame of the
-in-memory `transport` arrives. Every choice comes from the run's one random generator.
+`entry.simulate` starts a `job.Simulation`, which runs a `rank.SimulatedRank` for each rank on one
+`loop`. The `scheduler` decides which rank runs next and what time it is. The `network` decides when
+a frame of the in-memory `transport` arrives. Every choice comes from one random generator.
 """

@@ -1,26 +1,68 @@
-"""`simulate`: the caller's side of a simulation."""
+"""`simulate`: starts a simulation in another thread, waits for it, and stops it if necessary."""
 
 import asyncio
 import contextlib
 import inspect
 import math
+import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from aiompi.comm.base import simulated_rank
 from aiompi.comm.communicator import Intracomm
 from aiompi.errors import ArgumentTypeError, MPIError
+from aiompi.runtime.forgotten import ForgottenAwaits, forgotten_call
 from aiompi.testing.options import DEFAULT_TIMEOUT
-from aiompi.testing.simulation.forgotten import watch
-from aiompi.testing.simulation.run import Run
+from aiompi.testing.simulation.job import Simulation
 from aiompi.testing.simulation.scenario import Scenario
+
+
+class SimulatedForgottenAwaits(ForgottenAwaits):
+    """Reports a forgotten ``await`` to the simulation in which it happened.
+
+    The warning filter and the hook are global, so all simulations share one instance. It is
+    installed while any of them runs.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lock = threading.Lock()
+        self._users = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self.install()
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self.uninstall()
+
+    def _catch(self, unraisable: Any) -> bool:
+        rank = simulated_rank.get()
+        if rank is None or (error := forgotten_call(unraisable)) is None:
+            return False
+        if not rank.halted:
+            # Between two turns, since the collector may have interrupted anything.
+            rank.simulation.scheduler.call_from_thread(
+                partial(rank.simulation.fail, error, rank.number)
+            )
+        return True
+
+
+forgotten_awaits = SimulatedForgottenAwaits()
+
 
 T = TypeVar("T")
 
-PATIENCE = 0.5
-"""Real seconds for a run that was asked to stop, before a rank that blocks is interrupted."""
-ATTEMPTS = 20
-"""After this many, a thread is in a system call that may never return, and is left behind."""
+STOP_TIMEOUT = 0.5
+"""Real seconds for a simulation to stop, before a rank that blocks is interrupted."""
+STOP_ATTEMPTS = 20
+"""After this many interruptions, a thread is assumed stuck in a system call, and abandoned."""
 
 
 async def simulate(
@@ -36,19 +78,47 @@ async def simulate(
     on_failure: str = "abort",
     allow_pickle: bool = True,
 ) -> list[T]:
-    """Run ``main(comm, *args)`` on ``ranks`` simulated ranks, and return their results in order.
+    """Run ``await main(comm, *args)`` on simulated ranks in this process, and return their results.
 
-    The ranks share a private event loop with virtual time, in another thread. ``seed`` decides
-    every delay, the order in which ranks run, and their hosts unless ``hosts`` gives a count or a
-    number for each rank. With ``latency``, every frame takes exactly that many seconds. ``strict``
-    makes every send synchronous, and ``env`` holds ``AIOMPI_*`` settings for this run. With
-    ``on_failure="continue"`` the others outlive a `kill`, and a `ProcFailedError` takes the
-    killed rank's place in the list.
+    The ranks use the real matching, protocol and collectives over an in-memory transport. They
+    share a private event loop in another thread, and also the module globals and ``args``. That
+    loop has no sockets, pipes, subprocesses or signal handlers.
 
-    The first exception of a rank ends the run, and is raised here with a note that names the rank
-    and the seed. `DeadlockError` is raised when no rank can go on, and `TimeoutError` after
-    ``timeout`` seconds of real time; both say who waits for whom. Cancelling this cancels every
-    rank, and waits for them to end.
+    Time is virtual for ``asyncio.sleep``, timeouts, ``loop.time()`` and ``Wtime()``. It starts at
+    0, and jumps to the next event when no rank is ready. Computing takes no virtual time, and the
+    simulation pauses during an ``asyncio.to_thread`` call, unless that call waits. A seed gives the
+    same run in every process for one version of aiompi and Python, apart from real clocks, unseeded
+    random numbers, other threads and the order of sets.
+
+    Args:
+        main: An async function. Nothing is pickled, so it may be a closure.
+        *args: More arguments for ``main``.
+        ranks: The number of ranks.
+        seed: Decides every delay, the order in which ready ranks run, and the ranks' hosts.
+        strict: If true, every send waits for its receive. The default is ``AIOMPI_STRICT``.
+        hosts: A number of hosts, or a host number for each rank. By default the seed decides.
+        latency: If given, every frame takes exactly this many seconds, all ranks start at time 0,
+            and connections have no capacity limit. A call's time then counts its rounds.
+        env: ``AIOMPI_*`` settings for this run, on top of the process's own.
+        timeout: Seconds of real time, or None for no limit.
+        on_failure: With "continue", the other ranks survive a `kill`, and the result of the killed
+            rank is a `ProcFailedError`.
+        allow_pickle: As for `aiompi.run`.
+
+    Returns:
+        The results of ``main``, in rank order.
+
+    Raises:
+        Exception: The first exception of a rank, with a note that names the rank and the seed. The
+            other ranks are cancelled, and can no longer communicate.
+        DeadlockError: No rank can make progress. The message says which rank waits for which. A
+            pending timer counts as possible progress.
+        TimeoutError: The timeout passed. The message has the same report.
+        ProcFailedError: A rank was killed, and ``on_failure`` is "abort".
+        MPIError: An argument is invalid, or a rank forgot an ``await`` or called ``Abort``.
+
+    If cancelled, it cancels every rank and waits for them to end. A thread that stays in one system
+    call for 10 seconds after that is abandoned.
     """
     __tracebackhide__ = True
     if inspect.iscoroutine(main):
@@ -68,10 +138,10 @@ async def simulate(
         on_failure=on_failure,
         allow_pickle=allow_pickle,
     )
-    return await play(lambda comm: main(comm, *args), scenario)
+    return await run_scenario(lambda comm: main(comm, *args), scenario)
 
 
-async def play(program: Callable[[Intracomm], Awaitable[T]], scenario: Scenario) -> list[T]:
+async def run_scenario(program: Callable[[Intracomm], Awaitable[T]], scenario: Scenario) -> list[T]:
     """`simulate`, once its arguments have been checked."""
     __tracebackhide__ = True
     if simulated_rank.get() is not None:
@@ -80,46 +150,48 @@ async def play(program: Callable[[Intracomm], Awaitable[T]], scenario: Scenario)
     ended: asyncio.Future[None] = loop.create_future()
 
     def on_end() -> None:
-        with contextlib.suppress(RuntimeError):  # the caller gave up on us, and closed its loop
+        with contextlib.suppress(RuntimeError):  # the caller has closed its loop
             loop.call_soon_threadsafe(ended.set_result, None)
 
-    run = Run(program, scenario, on_end)
-    with watch:
-        run.start()
+    simulation = Simulation(program, scenario, on_end)
+    with forgotten_awaits:
+        simulation.start()
         try:
             limit = None if math.isinf(scenario.timeout) else scenario.timeout
             await asyncio.wait([ended], timeout=limit)
         except asyncio.CancelledError:
-            await _stop(run, ended, timed_out=False)
+            await _stop(simulation, ended, timed_out=False)
             raise
         except BaseException:
-            run.stop(timed_out=False)
+            simulation.stop(timed_out=False)
             raise
-        await _stop(run, ended, timed_out=True)
-    if run.failure is not None:
-        raise run.failure
+        await _stop(simulation, ended, timed_out=True)
+    if simulation.failure is not None:
+        raise simulation.failure
     if not ended.done():
-        raise TimeoutError(f"{run.overdue()} ({scenario}): a thread of it is blocked")
-    return run.results
+        raise TimeoutError(
+            f"{simulation.timeout_message()} ({scenario}): a thread of it is blocked"
+        )
+    return simulation.results
 
 
-async def _stop(run: Run, ended: asyncio.Future[None], *, timed_out: bool) -> None:
-    """See to it that the run has ended, whatever further cancellations come."""
+async def _stop(simulation: Simulation, ended: asyncio.Future[None], *, timed_out: bool) -> None:
+    """Make sure that the simulation has ended. Further cancellations are raised afterwards."""
     cancellation = None
     if not ended.done():
-        run.stop(timed_out)
+        simulation.stop(timed_out)
     attempts = 0
-    while not ended.done() and attempts < ATTEMPTS:
+    while not ended.done() and attempts < STOP_ATTEMPTS:
         try:
-            await asyncio.wait([ended], timeout=PATIENCE)
+            await asyncio.wait([ended], timeout=STOP_TIMEOUT)
         except asyncio.CancelledError as error:
             cancellation = error
             continue
         attempts += 1
         if not ended.done():
-            run.insist()
+            simulation.interrupt_blocked_rank()
     if ended.done():
-        for thread in run.scheduler.threads:
-            thread.join()  # each has only to return
+        for thread in simulation.scheduler.threads:
+            thread.join()  # each is about to return
     if cancellation is not None:
         raise cancellation

@@ -11,16 +11,22 @@ from functools import partial
 from typing import Any, NoReturn, TypeVar, TypeVarTuple
 
 from aiompi.errors import ErrorClass, MPIError
-from aiompi.testing.simulation.scheduler import THREAD_NAME, Event, Lane, Scheduler, current_lane
+from aiompi.testing.simulation.scheduler import (
+    THREAD_NAME,
+    Event,
+    RunQueue,
+    Scheduler,
+    current_run_queue,
+)
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
-THREAD_PATIENCE = 0.25
-"""Real seconds for which the simulation stands still for a thread that uses no processor."""
-LONGEST_STANDSTILL = 10.0
+IDLE_THREAD_TIMEOUT = 0.25
+"""Real seconds for which the simulation pauses for a thread that uses no processor time."""
+BUSY_THREAD_TIMEOUT = 10.0
 """The same for a thread that computes."""
-MOST_THREADS = 4096
+MAX_THREADS = 4096
 """Every rank may have one that waits for another rank."""
 
 
@@ -32,8 +38,8 @@ def _refuse(*args: Any, **keywords: Any) -> NoReturn:
     )
 
 
-class Timer(asyncio.TimerHandle):
-    """A timer that knows its place in the scheduler."""
+class VirtualTimer(asyncio.TimerHandle):
+    """A timer with its event in the scheduler."""
 
     __slots__ = ("event",)
     event: Event
@@ -74,10 +80,10 @@ class VirtualLoop(asyncio.BaseEventLoop):
         if context is None:
             context = contextvars.copy_context()
         handle = asyncio.Handle(callback, args, self, context)
-        lane = context.get(current_lane, self.scheduler.common)
-        lane.ready.append(handle)
-        if not lane.queued:
-            self.scheduler.queue(lane)
+        run_queue = context.get(current_run_queue, self.scheduler.common)
+        run_queue.ready.append(handle)
+        if not run_queue.queued:
+            self.scheduler.queue(run_queue)
         return handle
 
     def call_soon_threadsafe(
@@ -88,46 +94,54 @@ class VirtualLoop(asyncio.BaseEventLoop):
         if threading.get_ident() == self.scheduler.driver:
             return self.call_soon(callback, *args, context=context)
         handle = asyncio.Handle(callback, args, self, context)
-        self.scheduler.call_from_thread(partial(self._make_ready, (self._lane(context), handle)))
+        self.scheduler.call_from_thread(
+            partial(self._make_ready, (self._run_queue_of(context), handle))
+        )
         return handle
 
     def call_at(
         self, when: float, callback: Callable[[*Ts], object], *args: *Ts, context: Any = None
     ) -> asyncio.TimerHandle:
-        timer = Timer(when, callback, args, self, context)
-        timer.event = self.scheduler.at(when, self._make_ready, (self._lane(context), timer))
+        timer = VirtualTimer(when, callback, args, self, context)
+        timer.event = self.scheduler.at(
+            when, self._make_ready, (self._run_queue_of(context), timer)
+        )
         return timer
 
-    def _timer_handle_cancelled(self, timer: Timer) -> None:
+    def _timer_handle_cancelled(self, timer: VirtualTimer) -> None:
         self.scheduler.drop(timer.event)
 
-    def _lane(self, context: contextvars.Context | None) -> Lane:
+    def _run_queue_of(self, context: contextvars.Context | None) -> RunQueue:
         common = self.scheduler.common
-        return current_lane.get(common) if context is None else context.get(current_lane, common)
+        return (
+            current_run_queue.get(common)
+            if context is None
+            else context.get(current_run_queue, common)
+        )
 
-    def _make_ready(self, entry: tuple[Lane, asyncio.Handle]) -> None:
-        lane, handle = entry
-        lane.ready.append(handle)
-        self.scheduler.queue(lane)
+    def _make_ready(self, entry: tuple[RunQueue, asyncio.Handle]) -> None:
+        run_queue, handle = entry
+        run_queue.ready.append(handle)
+        self.scheduler.queue(run_queue)
 
     def create_task(self, coro: Any, **keywords: Any) -> asyncio.Task[Any]:
         task: asyncio.Task[Any] = super().create_task(coro, **keywords)
-        self._lane(keywords.get("context")).adopt(task)
+        self._run_queue_of(keywords.get("context")).add_task(task)
         return task
 
     def run_in_executor(
         self, executor: Any, func: Callable[[*Ts], T], *args: *Ts
     ) -> asyncio.Future[T]:
-        """Stand still for the call, so that the seed decides when it ends, if it can end alone."""
+        """Pause for the call, so that the seed decides when it ends, unless it waits for others."""
         if executor is None:
             if self._pool is None:
-                self._pool = concurrent.futures.ThreadPoolExecutor(MOST_THREADS, THREAD_NAME)
+                self._pool = concurrent.futures.ThreadPoolExecutor(MAX_THREADS, THREAD_NAME)
             executor = self._pool
-        scheduler, news = self.scheduler, threading.Event()
-        scheduler.on_call = news.set  # a thread that calls the loop may wait for the answer
+        scheduler, event = self.scheduler, threading.Event()
+        scheduler.on_call = event.set  # a thread that calls the loop may wait for the answer
         call = executor.submit(func, *args)
-        call.add_done_callback(lambda _: news.set())
-        _wait_while_computing(news)
+        call.add_done_callback(lambda _: event.set())
+        _wait_while_computing(event)
         if not call.done():
             scheduler.free_threads += 1
             future = asyncio.wrap_future(call, loop=self)
@@ -147,11 +161,11 @@ class VirtualLoop(asyncio.BaseEventLoop):
     sock_accept = sock_connect = sock_recv = sock_recv_into = sock_sendall = _refuse
 
 
-def _wait_while_computing(news: threading.Event) -> None:
-    deadline = time.monotonic() + LONGEST_STANDSTILL
+def _wait_while_computing(event: threading.Event) -> None:
+    deadline = time.monotonic() + BUSY_THREAD_TIMEOUT
     while time.monotonic() < deadline:
         used = time.process_time()
-        if news.wait(THREAD_PATIENCE) or time.process_time() - used < THREAD_PATIENCE / 10:
+        if event.wait(IDLE_THREAD_TIMEOUT) or time.process_time() - used < IDLE_THREAD_TIMEOUT / 10:
             return
 
 

@@ -4,14 +4,21 @@ from collections.abc import Sequence
 from random import Random
 
 from aiompi.testing.simulation.scheduler import Scheduler
-from aiompi.testing.simulation.transport import ACCEPT, CALL, END, Network, Packet, Wire
+from aiompi.testing.simulation.transport import (
+    ACCEPT,
+    CONNECT,
+    END,
+    MemoryConnection,
+    MemoryNetwork,
+    Packet,
+)
 from aiompi.transports.table import Host
 
-NEAR, FAR = 1e-6, 20e-6
+LOCAL_LATENCY, REMOTE_LATENCY = 1e-6, 20e-6
 """A typical frame's seconds within a host, and between two."""
 BYTES_PER_DELAY = 16384
-STRAGGLERS, STRAGGLE = 0.02, 30
-"""The share of frames that are held up, and by what factor."""
+SLOW_FRACTION, SLOW_FACTOR = 0.02, 30
+"""The fraction of frames that are slow, and by what factor."""
 
 
 def place(size: int, count: int | None, random: Random) -> tuple[int, ...]:
@@ -36,8 +43,8 @@ def renumber(hosts: Sequence[int]) -> tuple[int, ...]:
     return tuple(numbers.setdefault(host, len(numbers)) for host in hosts)
 
 
-class SeededNetwork(Network):
-    """Each direction of a vc has a speed of its own, around which its frames vary."""
+class SeededNetwork(MemoryNetwork):
+    """Each direction of a vc has its own typical delay, around which its frames vary."""
 
     def __init__(self, scheduler: Scheduler, hosts: Sequence[int]) -> None:
         super().__init__()
@@ -45,30 +52,30 @@ class SeededNetwork(Network):
         self.hosts = hosts
         self.uniform = scheduler.random.random
 
-    def carry(self, wire: Wire, packet: Packet, nbytes: int) -> None:
-        # END rides with the last frame, which spares its receiver a turn.
-        when = self.scheduler.now + (0 if packet[0] == END else self.delay(wire, packet[0], nbytes))
-        if when > wire.last_arrival:
-            wire.last_arrival = when
-        self.scheduler.at(wire.last_arrival, wire.remote.arrive, packet)
+    def transmit(self, vc: MemoryConnection, packet: Packet, nbytes: int) -> None:
+        # END arrives together with the last frame, which saves its receiver a turn.
+        when = self.scheduler.now + (0 if packet[0] == END else self.delay(vc, packet[0], nbytes))
+        if when > vc.last_arrival:
+            vc.last_arrival = when
+        self.scheduler.at(vc.last_arrival, vc.remote.arrive, packet)
 
-    def delay(self, wire: Wire, kind: int, nbytes: int) -> float:
+    def delay(self, vc: MemoryConnection, kind: int, nbytes: int) -> float:
         """How long a packet takes, if none is ahead of it."""
-        if not wire.delay:
-            here, there = wire.owner.host.identity.rank, wire.remote.host.identity.rank
-            typical = NEAR if self.hosts[here] == self.hosts[there] else FAR
-            wire.delay = typical * (0.5 + self.uniform())
-        luck = self.uniform()
-        factor = STRAGGLE if luck < STRAGGLERS else 0.25 + 1.5 * luck
-        return wire.delay * (factor + nbytes / BYTES_PER_DELAY)
+        if not vc.delay:
+            here, there = vc.owner.host.identity.rank, vc.remote.host.identity.rank
+            typical = LOCAL_LATENCY if self.hosts[here] == self.hosts[there] else REMOTE_LATENCY
+            vc.delay = typical * (0.5 + self.uniform())
+        draw = self.uniform()
+        factor = SLOW_FACTOR if draw < SLOW_FRACTION else 0.25 + 1.5 * draw
+        return vc.delay * (factor + nbytes / BYTES_PER_DELAY)
 
     def local_delay(self) -> float:
         """How long a rank takes to start, or a call in a thread to end."""
-        return 5 * FAR * self.uniform()
+        return 5 * REMOTE_LATENCY * self.uniform()
 
 
 class FixedNetwork(SeededNetwork):
-    """Only frames take time, all the same and however many there are, so time counts rounds."""
+    """Every frame takes the same time and nothing else takes any, so the time counts rounds."""
 
     def __init__(self, scheduler: Scheduler, hosts: Sequence[int], latency: float) -> None:
         super().__init__(scheduler, hosts)
@@ -77,8 +84,8 @@ class FixedNetwork(SeededNetwork):
     def capacity(self, host: Host) -> float:
         return float("inf")
 
-    def delay(self, wire: Wire, kind: int, nbytes: int) -> float:
-        return 0.0 if kind in (CALL, ACCEPT) else self.latency
+    def delay(self, vc: MemoryConnection, kind: int, nbytes: int) -> float:
+        return 0.0 if kind in (CONNECT, ACCEPT) else self.latency
 
     def local_delay(self) -> float:
         return 0.0

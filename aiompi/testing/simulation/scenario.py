@@ -1,4 +1,4 @@
-"""What `simulate` may ask for, checked before any rank starts."""
+"""The arguments of `simulate`, checked before any rank starts."""
 
 import dataclasses
 import math
@@ -39,7 +39,7 @@ class Scenario:
         on_failure: object = "abort",
         allow_pickle: object = True,
     ) -> Self:
-        """Build from a user's arguments; an error names the bad one and what would do."""
+        """Check a user's arguments. An error names the bad argument and the valid values."""
         size = whole_number("ranks", ranks, 1)
         options = RunOptions.checked(size, timeout=timeout, on_failure=on_failure, env=env)
         for name in options.env:

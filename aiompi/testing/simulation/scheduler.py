@@ -1,11 +1,12 @@
-"""Who runs next, and what time it is.
+"""The simulator's scheduler: decides which rank runs next, and keeps the virtual time.
 
-Each rank has a `Lane` of callbacks, which keep their order as on a loop of its own. A turn runs
-the lanes that have work in a seeded order. When none has any, the clock jumps to the next event.
+Each rank has a `RunQueue` of callbacks, which keep their order as on an event loop of its own. One
+turn runs every queue that has work, in a seeded order. When none has work, the clock jumps to the
+next event.
 
-A rank that polls without yielding must let the others run, from deep inside its own stack. So it
-naps: its thread waits, and another drives the scheduler. Only one thread at a time ever does, and
-which one makes no difference to the run.
+A rank that polls without yielding must let the others run, from deep inside its own stack. So it is
+parked: its thread waits, and another thread drives the scheduler. Only one thread drives at a time,
+and the result does not depend on which.
 """
 
 import asyncio
@@ -22,13 +23,13 @@ from typing import Any, Protocol
 from aiompi.core.progress import ProgressEngine
 
 THREAD_NAME = "aiompi simulation"
-STILL_TURNS = 128
-"""Turns that take no time. Any more in a row are a loop on ``sleep(0)``, and move the clock."""
+FREE_TURNS = 128
+"""Consecutive turns that take no time. More mean a loop on ``sleep(0)``, and move the clock."""
 SPINS_PER_STEP = 16
 STEPS_PER_CHECK = 3000
-"""Steps of the clock that a spinning rank gets between two looks at whether anything moves."""
-STRANGER_WAIT = 1.0
-"""Real seconds for a thread that the program started by itself to end what looks a deadlock."""
+"""Clock steps that a spinning rank gets between two checks for progress."""
+UNKNOWN_THREAD_WAIT = 1.0
+"""Real seconds for a thread that the program started to resolve an apparent deadlock."""
 
 Event = list[Any]
 """Time, serial number, action and its argument. The action is None once it is not to run."""
@@ -39,8 +40,8 @@ def spin_step(steps: int) -> float:
     return 1e-6 * (1 + (steps / 32) ** 2)
 
 
-class Lane:
-    """What one rank has ready to run."""
+class RunQueue:
+    """The callbacks of one rank that are ready to run, and its tasks."""
 
     def __init__(self, engine: ProgressEngine | None = None) -> None:
         self.engine = engine
@@ -51,12 +52,12 @@ class Lane:
         self.signalled = False
         self.on_signal: Callable[[], object] = lambda: None
         self.after_turn: Callable[[], None] | None = None
-        self.gate: threading.Lock | None = None
-        """Held while the rank naps."""
-        self.naps = 0
+        self.parked: threading.Lock | None = None
+        """A lock that is held while the rank is parked."""
+        self.parks = 0
         self.progress = -1
 
-    def adopt(self, task: asyncio.Task[Any]) -> None:
+    def add_task(self, task: asyncio.Task[Any]) -> None:
         """Remember a task. `asyncio.all_tasks` knows neither its rank nor a repeatable order."""
         if len(self.tasks) >= self.prune_at:
             self.tasks = [each for each in self.tasks if not each.done()]
@@ -64,20 +65,20 @@ class Lane:
         self.tasks.append(task)
 
 
-current_lane: contextvars.ContextVar[Lane] = contextvars.ContextVar("current_lane")
+current_run_queue: contextvars.ContextVar[RunQueue] = contextvars.ContextVar("current_lane")
 
 
-class Director(Protocol):
-    """What a scheduler tells and asks its owner, always on the driving thread."""
+class SchedulerOwner(Protocol):
+    """The callbacks of a scheduler. They are always called on the driving thread."""
 
     def enter_thread(self) -> None:
-        """This thread drives from now on."""
+        """The current thread drives the scheduler from now on."""
 
     def progress(self) -> int:
         """A number that changes whenever the ranks communicate."""
 
-    def on_stuck(self) -> None:
-        """Nothing will ever happen. Make work, or set ``finished``."""
+    def on_deadlock(self) -> None:
+        """No rank can make progress. Schedule more work, or set ``finished``."""
 
     def on_error(self, error: BaseException) -> None:
         """A callback raised something that asyncio lets through."""
@@ -87,14 +88,14 @@ class Director(Protocol):
 
 
 class Scheduler:
-    """Runs lanes and events until ``finished``."""
+    """Runs the run queues and the timed events until ``finished`` is set."""
 
-    def __init__(self, random: Random, director: Director) -> None:
+    def __init__(self, random: Random, owner: SchedulerOwner) -> None:
         self.random = random
-        self.director = director
+        self.owner = owner
         self.now = 0.0
         self.finished = False
-        self.common = self.running = Lane()
+        self.common = self.running = RunQueue()
         self.driver = 0
         self.threads: list[threading.Thread] = []
         self.free_threads = 0
@@ -104,9 +105,9 @@ class Scheduler:
         self._events: list[Event] = []
         self._dropped = 0
         self._serial = itertools.count()
-        self._runnable: list[Lane] = []
-        self._turn: list[Lane] = []
-        self._still = 0
+        self._runnable: list[RunQueue] = []
+        self._turn: list[RunQueue] = []
+        self._busy_turns = 0
         self._working = False
         self._polls = 0
         self._calls: deque[Callable[[], object]] = deque()
@@ -129,16 +130,16 @@ class Scheduler:
             event[2] = event[3] = None
             self._dropped += 1
 
-    def queue(self, lane: Lane) -> None:
-        """Give ``lane`` a part in the next turn."""
-        if not lane.queued:
-            lane.queued = True
-            self._runnable.append(lane)
+    def queue(self, run_queue: RunQueue) -> None:
+        """Run ``run_queue`` in the next turn."""
+        if not run_queue.queued:
+            run_queue.queued = True
+            self._runnable.append(run_queue)
 
-    def signal(self, lane: Lane) -> None:
-        """Have ``lane`` call its ``on_signal``, as a loop does for a readable descriptor."""
-        lane.signalled = True
-        self.queue(lane)
+    def signal(self, run_queue: RunQueue) -> None:
+        """Have ``run_queue`` call its ``on_signal``, as a loop does for a readable descriptor."""
+        run_queue.signalled = True
+        self.queue(run_queue)
 
     def call_from_thread(self, callback: Callable[[], object]) -> None:
         """From any thread: call back between two turns."""
@@ -147,47 +148,47 @@ class Scheduler:
         self.on_call()
 
     def start_driver(self) -> None:
-        """Go on in a new thread."""
+        """Continue in a new thread."""
         thread = threading.Thread(target=self._drive, name=THREAD_NAME, daemon=True)
         self.threads = [*(each for each in self.threads if each.is_alive()), thread]
         thread.start()
 
     def _drive(self) -> None:
         self.driver = threading.get_ident()
-        self.director.enter_thread()
+        self.owner.enter_thread()
         while not self.finished:
             try:
                 if not self._turn:
                     self._plan_turn()
-                elif self._turn[-1].gate is None:
+                elif self._turn[-1].parked is None:
                     self._run(self._turn.pop())
                 else:
-                    self._end_nap(self._turn.pop())
+                    self._unpark(self._turn.pop())
                     return
             except BaseException as error:
-                self.director.on_error(error)
-        self.director.on_finished()
+                self.owner.on_error(error)
+        self.owner.on_finished()
 
-    def _run(self, lane: Lane) -> None:
-        self.running = lane
-        lane.queued = False
-        engine, ready = lane.engine, lane.ready
+    def _run(self, run_queue: RunQueue) -> None:
+        self.running = run_queue
+        run_queue.queued = False
+        engine, ready = run_queue.engine, run_queue.ready
         if engine is not None and engine.thread:
             engine.thread = self.driver
         try:
-            if lane.signalled:
-                lane.signalled = False
-                lane.on_signal()
+            if run_queue.signalled:
+                run_queue.signalled = False
+                run_queue.on_signal()
             for _ in range(len(ready)):
                 handle = ready.popleft()
                 if not handle._cancelled:
-                    self._polls = lane.naps = 0
+                    self._polls = run_queue.parks = 0
                     handle._run()
-            if lane.after_turn is not None:
-                lane.after_turn()
+            if run_queue.after_turn is not None:
+                run_queue.after_turn()
         finally:
-            if ready or lane.signalled:
-                self.queue(lane)
+            if ready or run_queue.signalled:
+                self.queue(run_queue)
         if engine is not None and engine.jobs:
             self._working = True
 
@@ -197,14 +198,14 @@ class Scheduler:
         while self._calls:
             self._calls.popleft()()
         if not self._runnable:
-            self._still = 0
+            self._busy_turns = 0
             self._idle()
         elif not self._working:
-            self._still += 1
-            if self._still > STILL_TURNS and self._still % SPINS_PER_STEP == 0:
-                steps = (self._still - STILL_TURNS) // SPINS_PER_STEP
+            self._busy_turns += 1
+            if self._busy_turns > FREE_TURNS and self._busy_turns % SPINS_PER_STEP == 0:
+                steps = (self._busy_turns - FREE_TURNS) // SPINS_PER_STEP
                 self._pass_time(min(self._next_time(), self.now + spin_step(steps)))
-                self._check_spinner(self.common, steps)
+                self._check_livelock(self.common, steps)
         self._working = False
         events = self._events
         while events and events[0][0] <= self.now:
@@ -234,8 +235,10 @@ class Scheduler:
         when = self._next_time()
         if when < float("inf") or self.free_threads:
             self._pass_time(when)
-        elif not self.finished and not (self._has_strangers() and self._wait(STRANGER_WAIT)):
-            self.director.on_stuck()
+        elif not self.finished and not (
+            self._has_unknown_threads() and self._wait(UNKNOWN_THREAD_WAIT)
+        ):
+            self.owner.on_deadlock()
 
     def _pass_time(self, until: float) -> None:
         if self.free_threads and until > self.now:
@@ -249,57 +252,56 @@ class Scheduler:
         self._called.clear()
         return bool(self._calls) or self._called.wait(seconds)
 
-    def _has_strangers(self) -> bool:
+    def _has_unknown_threads(self) -> bool:
         new = set(threading.enumerate()) - self._known_threads
         return any(not thread.name.startswith(THREAD_NAME) for thread in new)
 
-    def _check_spinner(self, lane: Lane, steps: int) -> None:
+    def _check_livelock(self, run_queue: RunQueue, steps: int) -> None:
         if steps % STEPS_PER_CHECK or self.free_threads:
             return
-        before, lane.progress = lane.progress, self.director.progress()
-        if steps > STEPS_PER_CHECK and before == lane.progress and not self._expects_events():
-            self.director.on_stuck()
+        before, run_queue.progress = run_queue.progress, self.owner.progress()
+        if steps > STEPS_PER_CHECK and before == run_queue.progress and not self._expects_events():
+            self.owner.on_deadlock()
 
     def _expects_events(self) -> bool:
-        naps_or_dropped = (self.queue, None)
+        ignored = (self.queue, None)
         return any(
-            when < float("inf") and action not in naps_or_dropped
-            for when, _, action, _ in self._events
+            when < float("inf") and action not in ignored for when, _, action, _ in self._events
         )
 
-    def polled_in_vain(self, loop: asyncio.AbstractEventLoop) -> None:
-        """The running rank found nothing. If it keeps at it, let time pass and the others run."""
+    def on_empty_poll(self, loop: asyncio.AbstractEventLoop) -> None:
+        """The running rank polled and found nothing. After many such polls, park it."""
         self._polls += 1
         if self._polls < SPINS_PER_STEP:
             return
-        lane, task = self.running, asyncio.current_task(loop)
+        run_queue, task = self.running, asyncio.current_task(loop)
         if task is not None:
             asyncio._leave_task(loop, task)
         try:
-            self._nap(lane)
+            self._park(run_queue)
         finally:
             if task is not None:
                 asyncio._enter_task(loop, task)
 
-    def _nap(self, lane: Lane) -> None:
-        gate = lane.gate = threading.Lock()
-        gate.acquire()
-        lane.naps += 1
-        alarm = self.at(self.now + spin_step(lane.naps), self.queue, lane)
-        self._check_spinner(lane, lane.naps)
+    def _park(self, run_queue: RunQueue) -> None:
+        parked = run_queue.parked = threading.Lock()
+        parked.acquire()
+        run_queue.parks += 1
+        wakeup = self.at(self.now + spin_step(run_queue.parks), self.queue, run_queue)
+        self._check_livelock(run_queue, run_queue.parks)
         while not self._turn:
             self._plan_turn()
-        if self._turn[-1].gate is None:
+        if self._turn[-1].parked is None:
             self.start_driver()
         else:
-            self._end_nap(self._turn.pop())
-        gate.acquire()
+            self._unpark(self._turn.pop())
+        parked.acquire()
         self.driver = threading.get_ident()
-        self.running = lane
+        self.running = run_queue
         self._polls = 0
-        self.drop(alarm)
+        self.drop(wakeup)
 
-    def _end_nap(self, lane: Lane) -> None:
-        gate, lane.gate, lane.queued = lane.gate, None, False
-        assert gate is not None
-        gate.release()
+    def _unpark(self, run_queue: RunQueue) -> None:
+        parked, run_queue.parked, run_queue.queued = run_queue.parked, None, False
+        assert parked is not None
+        parked.release()

@@ -1,7 +1,7 @@
-"""The "sim" transport: frames between the ranks of one process, carried by a `Network`.
+"""The "sim" transport: frames between the ranks of one process, sent over a `MemoryNetwork`.
 
-A vc is two `Wire` ends. What one end sends keeps its order: CALL or ACCEPT, then frames, then END.
-An end that hears END answers with its own, and closes.
+A vc has a `MemoryConnection` at each end. The packets of one end keep their order: CONNECT or
+ACCEPT, then frames, then END. An end that receives END replies with END, and closes.
 """
 
 from collections import deque
@@ -12,29 +12,29 @@ from aiompi.leaf.memory import Span
 from aiompi.transports.table import HEADER_SIZE, Card, Connection, Host, Link, Transport
 
 NAME = "sim"
-FRAME, CALL, ACCEPT, END, REFUSED, ROOM = range(6)
-Packet = tuple[int, "Wire", Any]
-"""A kind, a wire and the frame. The wire is the sender's, but for REFUSED and ROOM our own."""
+FRAME, CONNECT, ACCEPT, END, REFUSED, ROOM = range(6)
+Packet = tuple[int, "MemoryConnection", Any]
+"""A kind, a vc and the frame. The vc is the sender's; for REFUSED and ROOM, the receiver's."""
 
 
-class Wire(Connection):
+class MemoryConnection(Connection):
     """One end of a vc."""
 
     def __init__(self, link: Link, owner: "MemoryTransport", remote: "MemoryTransport") -> None:
         super().__init__(link)
         self.owner = owner
         self.remote = remote
-        self.other: Wire | None = None
+        self.other: MemoryConnection | None = None
         self.room = owner.network.capacity(owner.host)
         self.refused = False
-        self.said_end = False
+        self.sent_end = False
         self.ended = False
         self.delay = 0.0
         self.last_arrival = 0.0
 
 
-class Network:
-    """Joins the transports of one job. In this base class nothing takes any time."""
+class MemoryNetwork:
+    """Connects the transports of one job. In this base class nothing takes any time."""
 
     def __init__(self) -> None:
         self.transports: dict[int, MemoryTransport] = {}
@@ -43,19 +43,19 @@ class Network:
         """The bytes that one direction of a vc holds."""
         return host.settings.ring_size
 
-    def carry(self, wire: Wire, packet: Packet, nbytes: int) -> None:
-        """Bring ``packet`` to the far end of ``wire``, after those that went before."""
-        wire.remote.arrive(packet)
+    def transmit(self, vc: MemoryConnection, packet: Packet, nbytes: int) -> None:
+        """Deliver ``packet`` to the other end of ``vc``, after all earlier packets."""
+        vc.remote.arrive(packet)
 
 
 class MemoryTransport(Transport):
-    """Has no descriptor: ``on_arrival`` stands for it. ``on_idle`` follows a poll in vain."""
+    """It has no descriptor, and calls ``on_arrival`` instead. An empty poll calls ``on_idle``."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: MemoryNetwork) -> None:
         super().__init__(NAME)
         self.network = network
         self.inbox: deque[Packet] = deque()
-        self.wires: dict[Wire, None] = {}
+        self.vcs: dict[MemoryConnection, None] = {}
         self.listening = False
         self.on_arrival: Callable[[], None] = lambda: None
         self.on_idle: Callable[[], None] = lambda: None
@@ -67,8 +67,8 @@ class MemoryTransport(Transport):
 
     def finalize(self) -> None:
         self.listening = False
-        for wire in list(self.wires):
-            self.vc_destroy(wire)
+        for vc in list(self.vcs):
+            self.vc_destroy(vc)
         while self.inbox:
             self.arrive(self.inbox.popleft())
 
@@ -76,42 +76,42 @@ class MemoryTransport(Transport):
         return True
 
     def vc_init(self, link: Link) -> Connection:
-        wire = self._new_wire(link, self.network.transports[link.identity.rank])
-        self.network.carry(wire, (CALL, wire, None), 0)
-        return wire
+        vc = self._new_vc(link, self.network.transports[link.identity.rank])
+        self.network.transmit(vc, (CONNECT, vc, None), 0)
+        return vc
 
-    def _new_wire(self, link: Link, remote: "MemoryTransport") -> Wire:
-        wire = Wire(link, self, remote)
-        self.wires[wire] = None
-        return wire
+    def _new_vc(self, link: Link, remote: "MemoryTransport") -> MemoryConnection:
+        vc = MemoryConnection(link, self, remote)
+        self.vcs[vc] = None
+        return vc
 
     def vc_terminate(self, vc: Connection) -> None:
-        assert isinstance(vc, Wire)
+        assert isinstance(vc, MemoryConnection)
         if vc.open:
-            self._say_end(vc)
+            self._send_end(vc)
 
     def vc_destroy(self, vc: Connection) -> None:
-        assert isinstance(vc, Wire)
+        assert isinstance(vc, MemoryConnection)
         vc.open, vc.ended = False, True
-        self.wires.pop(vc, None)
-        self._say_end(vc)
+        self.vcs.pop(vc, None)
+        self._send_end(vc)
 
-    def _say_end(self, wire: Wire) -> None:
-        if not wire.said_end:
-            wire.said_end = True
-            if wire.other is None or not wire.other.ended:
-                self.network.carry(wire, (END, wire, None), 0)
+    def _send_end(self, vc: MemoryConnection) -> None:
+        if not vc.sent_end:
+            vc.sent_end = True
+            if vc.other is None or not vc.other.ended:
+                self.network.transmit(vc, (END, vc, None), 0)
 
     def send(self, vc: Connection, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
-        assert isinstance(vc, Wire)
-        if vc.room <= 0 or vc.said_end:
+        assert isinstance(vc, MemoryConnection)
+        if vc.room <= 0 or vc.sent_end:
             vc.refused = True
             return False
         frame = header.read(0, HEADER_SIZE)
         if nbytes:
             frame += payload.view(offset, nbytes)
         vc.room -= len(frame)
-        self.network.carry(vc, (FRAME, vc, frame), len(frame))
+        self.network.transmit(vc, (FRAME, vc, frame), len(frame))
         return True
 
     def arrive(self, packet: Packet) -> None:
@@ -119,7 +119,7 @@ class MemoryTransport(Transport):
         if self.listening:
             self.inbox.append(packet)
             self.on_arrival()
-        elif packet[0] == CALL:
+        elif packet[0] == CONNECT:
             packet[1].owner.arrive((REFUSED, packet[1], None))
 
     def arm(self) -> bool:
@@ -133,16 +133,16 @@ class MemoryTransport(Transport):
         for _ in range(len(inbox)):
             if not inbox:
                 break  # a link has finalised us
-            kind, wire, frame = inbox.popleft()
+            kind, vc, frame = inbox.popleft()
             if kind == FRAME:
-                self._on_frame(wire, frame)
-            elif kind == CALL:
-                self._on_call(wire)
+                self._on_frame(vc, frame)
+            elif kind == CONNECT:
+                self._on_connect(vc)
             else:
-                self._on_signal(kind, wire if kind in (REFUSED, ROOM) else wire.other)
+                self._on_control(kind, vc if kind in (REFUSED, ROOM) else vc.other)
         return True
 
-    def _on_frame(self, theirs: Wire, frame: bytes) -> None:
+    def _on_frame(self, theirs: MemoryConnection, frame: bytes) -> None:
         ours = theirs.other
         if ours is None or ours.ended:
             return
@@ -153,21 +153,21 @@ class MemoryTransport(Transport):
             theirs.refused = False
             theirs.owner.arrive((ROOM, theirs, None))
 
-    def _on_call(self, theirs: Wire) -> None:
+    def _on_connect(self, theirs: MemoryConnection) -> None:
         if theirs.other is not None:
-            # Both called at once, and ours came first: this call serves as the answer.
-            self._on_signal(ACCEPT, theirs.other)
+            # Both ends connected at once, and ours arrived first: treat this as ACCEPT.
+            self._on_control(ACCEPT, theirs.other)
             return
         link = self.host.link(theirs.owner.host.identity, self)
-        ours = None if link is None else link.vc or self._new_wire(link, theirs.owner)
-        if not isinstance(ours, Wire) or ours.ended:
+        ours = None if link is None else link.vc or self._new_vc(link, theirs.owner)
+        if not isinstance(ours, MemoryConnection) or ours.ended:
             theirs.owner.arrive((REFUSED, theirs, None))
             return
         ours.other, theirs.other = theirs, ours
-        self.network.carry(ours, (ACCEPT, ours, None), 0)
-        self._on_signal(ACCEPT, ours)
+        self.network.transmit(ours, (ACCEPT, ours, None), 0)
+        self._on_control(ACCEPT, ours)
 
-    def _on_signal(self, kind: int, ours: Wire | None) -> None:
+    def _on_control(self, kind: int, ours: MemoryConnection | None) -> None:
         if ours is None or ours.ended:
             return
         if kind == ROOM:
