@@ -1,11 +1,10 @@
-"""Distributed arrays, with numpy's indexing across ranks. It communicates by public calls alone."""
+"""Distributed arrays, with numpy's indexing across ranks. Built on the public API alone."""
 
 from aiompi._util.coroutines import mark_coroutine_methods
-from aiompi.darray.arrays import DistArray
-from aiompi.darray.axes import Block, Cyclic, Whole
-from aiompi.darray.combining import COPY, COUNT
-from aiompi.darray.distributions import Distribution
-from aiompi.darray.plans import Plan
+from aiompi.darray.array import DistArray
+from aiompi.darray.distribution import Block, Cyclic, Distribution, Whole
+from aiompi.darray.ops import COPY, COUNT
+from aiompi.darray.plan import Plan
 
 __all__ = ["COPY", "COUNT", "Block", "Cyclic", "DistArray", "Distribution", "Plan", "Whole"]
 

@@ -1,171 +1,108 @@
-"""What makes a call of several collectives behave as one.
+"""The argument check that begins each call of a `DistArray`.
 
-All its collectives are called, and so numbered, when it is; their arguments are lists that it
-fills before it awaits them. However it ends, it closes those that are left, which fails them on
-the other ranks. Each call on an array's communicator is an `Opening` and one more collective, so
-ranks that make different calls get an error and stay in step.
+A call makes all of its collectives at once, so that they are numbered in call order. Their
+arguments are lists, which the call fills before it awaits them. However the call ends, it closes
+the remaining collectives, which makes them fail on the other ranks.
+
+Each call is an `ArgumentCheck` and one more collective. So ranks that make different calls get an
+error, and their call numbers stay equal.
 """
 
-import asyncio
 import contextlib
-import warnings
-from collections.abc import Awaitable, Callable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import aiompi as MPI
-from aiompi.darray.errors import KINDS, BadTypeError, blamed
+from aiompi.darray.errors import ERROR_TYPES, BadTypeError, with_call_and_rank
 
 T = TypeVar("T")
 Tag = int | str
 Pending = Coroutine[Any, Any, T]
-PLACES = 2
+COLLECTIVES_PER_CALL = 2
 """The collectives in a call whose operands need no redistribution."""
 
 
-class Call(Coroutine[Any, Any, T]):
-    """Runs ``body``, and then ``cleanups``: those even if it is cancelled before it has begun."""
+class ArgumentCheck:
+    """A call's first collective, which tells all ranks about a bad argument on any rank.
 
-    def __init__(
-        self, name: str, body: Callable[[], Pending[T]], *cleanups: Callable[[], object]
-    ) -> None:
-        self.__name__ = self.__qualname__ = name
-        self.body = body
-        self.cleanups = list(cleanups)
-        self.running: Pending[T] | None = None
-        self.awaited = False
-        self.loop = asyncio._get_running_loop()
-
-    def __repr__(self) -> str:
-        return f"<coroutine {self.__name__}(...)>"
-
-    def __await__(self) -> Generator[Any, Any, T]:
-        self.awaited = True
-        iterator: Any = self
-        awaited: Generator[Any, Any, T] = iterator
-        return awaited
-
-    def __iter__(self) -> Any:
-        if not self.awaited:
-            self.close()
-            raise TypeError(f"{self!r} must be awaited before its result is iterated over")
-        return self
-
-    def __next__(self) -> Any:
-        return self.send(None)
-
-    def send(self, value: Any) -> Any:
-        try:
-            return self._begun().send(value)
-        except BaseException:
-            clean_up(self.cleanups)
-            raise
-
-    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
-        try:
-            return self._begun().throw(error if value is None else value)
-        except BaseException:
-            clean_up(self.cleanups)
-            raise
-
-    def close(self) -> None:
-        try:
-            self._begun().close()
-        finally:
-            clean_up(self.cleanups)
-
-    def _begun(self) -> Pending[T]:
-        if self.running is None:
-            self.running = self.body()
-        return self.running
-
-    def __del__(self) -> None:
-        if self.cleanups and self.loop is not None and not self.loop.is_closed():
-            # The collector may run anywhere.
-            self.loop.call_soon_threadsafe(clean_up, self.cleanups)
-        if self.running is None:
-            # In the words of a forgotten collective, so that it fails the job as one does.
-            message = f"coroutine 'Collective.{self.__name__}' was never awaited"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-
-
-def clean_up(cleanups: list[Callable[[], object]]) -> None:
-    while cleanups:
-        cleanups.pop(0)()
-
-
-class Opening:
-    """A call's first collective, in which all ranks learn of any rank's bad argument.
-
-    ``places`` gives the number of collectives in the whole call.
+    ``count`` returns the number of collectives in the whole call.
     """
 
     def __init__(
-        self, comm: MPI.Intracomm, name: str, tag: Tag, places: Callable[[], int] = lambda: PLACES
+        self,
+        comm: MPI.Intracomm,
+        name: str,
+        tag: Tag,
+        count: Callable[[], int] = lambda: COLLECTIVES_PER_CALL,
     ) -> None:
         if not isinstance(comm, MPI.Intracomm):
             raise BadTypeError(f"{name}: comm is {comm!r}; give an Intracomm")
         self.comm = comm
-        self.name, self.tag, self.places = name, tag, places
-        self.letters: list[Any] = []
-        self.exchange = comm.alltoall(self.letters, tag=tag)
+        self.name, self.tag, self.count = name, tag, count
+        self.messages: list[Any] = []
+        self.exchange = comm.alltoall(self.messages, tag=tag)
         self.close = self.exchange.close
 
     async def run(self, prepare: Callable[[], Awaitable[tuple[str, list[Any] | None]]]) -> Any:
-        """Return what each rank sent to this one, or raise the lowest rank's error.
+        """Return what each rank sent to this one, or raise the error of the lowest failing rank.
 
-        ``prepare`` checks this rank's arguments. It returns words for those that must be the same
-        on all ranks, and an object for each rank, if it has any.
+        ``prepare`` checks this rank's arguments. It returns a signature, which is a text that must
+        be equal on all ranks, and either None or an object to send to each rank.
         """
-        size, own_error, places = self.comm.size, None, self.places()
+        size, own_error, count = self.comm.size, None, self.count()
         try:
-            words, objects = await prepare()
-        except MPI.MismatchError:  # in the redistribution of an operand, where all ranks had it
+            signature, objects = await prepare()
+        except MPI.MismatchError:  # from redistributing an operand, so all ranks have it
             raise
         except Exception as error:
-            own_error = blamed(error, self.name, self.comm.rank)
-            self.letters += [[KINDS.index(type(own_error)), str(own_error), None, places]] * size
+            own_error = with_call_and_rank(error, self.name, self.comm.rank)
+            self.messages += [
+                [ERROR_TYPES.index(type(own_error)), str(own_error), None, count]
+            ] * size
         else:
-            words = f"{self.name} {words}"
-            self.letters += [[None, words, each, places] for each in objects or [None] * size]
-        letters = await self._exchange()
-        self.letters.clear()
-        self._compare_places([letter.pop() for letter in letters])
+            signature = f"{self.name} {signature}"
+            self.messages += [[None, signature, each, count] for each in objects or [None] * size]
+        messages = await self._exchange()
+        self.messages.clear()
+        self._compare_counts([message.pop() for message in messages])
         if own_error is not None:
             raise own_error
-        for kind, text, _ in letters:
+        for kind, text, _ in messages:
             if kind is not None:
-                raise KINDS[kind](text)
-        for rank, (_, words, _) in enumerate(letters):
-            if words != letters[0][1]:
-                raise disagreement(0, letters[0][1], rank, words)
-        return [each for _, _, each in letters]
+                raise ERROR_TYPES[kind](text)
+        for rank, (_, signature, _) in enumerate(messages):
+            if signature != messages[0][1]:
+                raise mismatch_error(0, messages[0][1], rank, signature)
+        return [each for _, _, each in messages]
 
     async def _exchange(self) -> Any:
         try:
             return await self.exchange
         except MPI.MismatchError:
-            # A rank that made a plain collective took one place only, and can't know of the others.
-            # A refused tag makes all later calls raise, where they would pair with the wrong ones.
+            # Another rank called a plain collective, so its call numbers now differ from ours. A
+            # call with an invalid tag makes all later calls raise, so that none matches wrongly.
             no_tag: Any = None
             with contextlib.suppress(MPI.MPIError):
                 await self.comm.barrier(tag=no_tag)
             raise
 
-    def _compare_places(self, places: list[int]) -> None:
-        """If the ranks' calls differ in length, fill up the shorter ones, and raise."""
-        most, least = max(places), min(places)
+    def _compare_counts(self, counts: list[int]) -> None:
+        """If the ranks' calls differ in their number of collectives, even them up and raise."""
+        most, least = max(counts), min(counts)
         if most != least:
-            for _ in range(most - places[self.comm.rank]):
+            for _ in range(most - counts[self.comm.rank]):
                 self.comm.barrier(tag=self.tag).close()
-            raise disagreement(
-                places.index(most),
+            raise mismatch_error(
+                counts.index(most),
                 "with distributed arguments that must be redistributed",
-                places.index(least),
+                counts.index(least),
                 "with fewer of them",
             )
 
 
-def disagreement(rank: int, words: str, other_rank: int, other_words: str) -> MPI.MismatchError:
-    """The error of two ranks whose calls differ."""
-    text = f"rank {rank} called {words}, but rank {other_rank} called {other_words}"
+def mismatch_error(
+    rank: int, signature: str, other_rank: int, other_signature: str
+) -> MPI.MismatchError:
+    """The error for two ranks whose calls differ."""
+    text = f"rank {rank} called {signature}, but rank {other_rank} called {other_signature}"
     return MPI.MismatchError(text, MPI.ERR_NOT_SAME)

@@ -1,11 +1,11 @@
-"""The errors of bad arguments, which are also what numpy would raise."""
+"""The errors for bad arguments. Each is an `MPIError`, and also the type that numpy would raise."""
 
 from typing import Any
 
 import numpy as np
 
 import aiompi as MPI
-from aiompi._util.arguments import as_int
+from aiompi._util.arguments import at_least
 
 
 class BadValueError(MPI.MPIError, ValueError):
@@ -28,14 +28,14 @@ class BadIndexTypeError(BadTypeError, IndexError):
     """An index is not an integer."""
 
 
-KINDS = (BadIndexError, BadIndexTypeError, BadTypeError, BadValueError, MPI.MPIError)
+ERROR_TYPES = (BadIndexError, BadIndexTypeError, BadTypeError, BadValueError, MPI.MPIError)
 
 
-def blamed(error: Exception, call: str, rank: int) -> MPI.MPIError:
-    """``error`` as one of `KINDS`, which names the call and the rank."""
+def with_call_and_rank(error: Exception, call: str, rank: int) -> MPI.MPIError:
+    """Convert ``error`` to one of `ERROR_TYPES`, with the call and the rank in its message."""
     kind: type[MPI.MPIError] = MPI.MPIError
-    if type(error) in KINDS:
-        kind = KINDS[KINDS.index(type(error))]
+    if type(error) in ERROR_TYPES:
+        kind = ERROR_TYPES[ERROR_TYPES.index(type(error))]
     elif isinstance(error, TypeError):
         kind = BadTypeError
     elif isinstance(error, ValueError | OverflowError):
@@ -46,26 +46,8 @@ def blamed(error: Exception, call: str, rank: int) -> MPI.MPIError:
     return named
 
 
-def integer(value: Any, what: str, least: int) -> int:
-    """``value`` as an int of at least ``least``."""
-    number = as_int(value)
-    if number is None:
-        raise BadTypeError(f"{what} is {value!r}; give an integer")
-    if number < least:
-        raise BadValueError(f"{what} is {number}; give at least {least}")
-    return number
-
-
 def integers(values: Any, what: str, least: int) -> tuple[int, ...]:
     """An integer or a sequence of them, as a tuple."""
     if np.iterable(values):
-        return tuple(integer(each, f"an item of {what}", least) for each in values)
-    return (integer(values, what, least),)
-
-
-def rank_in(value: Any, what: str, size: int) -> int:
-    """``value`` as one of ``size`` ranks."""
-    rank = integer(value, what, 0)
-    if rank >= size:
-        raise BadValueError(f"{what} is {rank}; give a rank below {size}")
-    return rank
+        return tuple(at_least(least, each, f"an item of {what}") for each in values)
+    return (at_least(least, values, what),)

@@ -1,7 +1,7 @@
-"""Reads an index as numpy does, and finds where the elements that it selects are held.
+"""Interprets an index as numpy does, and finds the owners of the elements that it selects.
 
-The last axes, if they are undivided and taken whole, make a row, which is located and moved as
-one. Otherwise a row is one element.
+Last axes that are undivided and taken whole form a *row*, which is located and moved as a unit. If
+there are no such axes, a row is one element.
 """
 
 import math
@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from aiompi.darray.axes import Array, Indices
-from aiompi.darray.distributions import Distribution
+from aiompi.darray.distribution import Array, Distribution, Indices
 from aiompi.darray.errors import BadIndexError, BadIndexTypeError, BadTypeError, BadValueError
 
 Shape = tuple[int, ...]
@@ -31,12 +30,12 @@ def entries_of(index: Any, ndim: int) -> list[Any]:
 
 
 def is_array(entry: Any) -> bool:
-    """Whether an item of an index is among those that are broadcast together."""
+    """Whether an item of an index is an array or integer, which numpy broadcasts together."""
     return not (entry is None or entry is Ellipsis or isinstance(entry, slice))
 
 
 def broadcast_shape(shapes: list[Shape]) -> Shape:
-    """The shape of index arrays together."""
+    """The shape that index arrays of ``shapes`` broadcast to."""
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
@@ -64,7 +63,7 @@ def integer_array(entry: Any, axis: int) -> Array:
 
 
 def in_range(indices: Array, length: int, axis: int) -> Indices:
-    """``indices`` counted from the front, or an error that names one that is out of range."""
+    """``indices`` with negative ones wrapped. Raises if one is out of range."""
     if indices.size == 0:
         return indices.astype(np.intp)
     lowest, highest = int(indices.min()), int(indices.max())
@@ -89,9 +88,10 @@ def point_indices(index: Any, shape: Shape) -> list[Indices]:
 
 
 class Selection:
-    """The elements that ``entries`` select, in ``shape``: ``before``, the arrays', ``after``.
+    """The elements that the index items ``entries`` select.
 
-    Making one checks types and shapes, and `locate` does the work that grows with the indices.
+    Their ``shape`` is ``before + common + after``, where ``common`` is the broadcast shape of the
+    index arrays. The constructor checks only types and shapes; `locate` reads the indices.
     """
 
     def __init__(self, distribution: Distribution, entries: list[Any], mask: Any) -> None:
@@ -99,7 +99,7 @@ class Selection:
         self.arrays: dict[int, Array] = {}
         self.ranges: dict[int, tuple[int, range]] = {}
         """For each sliced axis, its place among ``before + after`` and its indices."""
-        lengths = self._read(self._spelled_out(entries))
+        lengths = self._read(self._expand_ellipsis(entries))
         places = [place for place, entry in enumerate(entries) if is_array(entry)]
         # numpy puts the arrays' axes first, unless the arrays stand side by side.
         split = self.leading if places and places[-1] - places[0] < len(places) else 0
@@ -111,7 +111,7 @@ class Selection:
         self.width = math.prod(self.shape[len(self.shape) - self.row_axes :])
         self.rows = math.prod(self.shape) // self.width
 
-    def _spelled_out(self, entries: list[Any]) -> list[Any]:
+    def _expand_ellipsis(self, entries: list[Any]) -> list[Any]:
         ndim = len(self.distribution.shape)
         dots = [place for place, entry in enumerate(entries) if entry is Ellipsis]
         given = sum(entry is not None for entry in entries) - len(dots)
@@ -164,8 +164,10 @@ class Selection:
         return count
 
     def locate(self) -> tuple[Indices, Indices, Indices | None]:
-        """For each row that the mask lets through: the lowest rank that holds it, and its number
-        among that rank's rows. Then, if there is a mask, its number in the selection.
+        """Return three arrays, with an item for each selected row that is not masked out.
+
+        They are the lowest rank that holds the row, its number among that rank's rows, and its
+        number in the selection. The third is None if there is no mask.
         """
         maps = self.distribution._maps
         outer = self.shape[: len(self.shape) - self.row_axes]
@@ -198,6 +200,6 @@ class Selection:
         if self.mask is None:
             return in_range(indices, length, axis)
         checked = np.zeros(self.common, np.intp)  # what the mask hides may be anything
-        shown = np.broadcast_to(indices, self.common)[self.mask]
-        checked[self.mask] = in_range(shown, length, axis)
+        unmasked = np.broadcast_to(indices, self.common)[self.mask]
+        checked[self.mask] = in_range(unmasked, length, axis)
         return checked

@@ -133,6 +133,6 @@ async def test_a_few_indices_into_a_huge_array_take_little_memory(comm):
 def test_keys_too_wide_to_carry_their_positions_are_sorted_alike():
     keys = np.random.default_rng(0).integers(9, size=100)
     for limit in 9, 1 << 62:
-        ordered, order = MPI.darray.schedules.sorted_with_order(keys.copy(), limit)
+        ordered, order = MPI.darray.schedule.sorted_with_order(keys.copy(), limit)
         assert np.array_equal(order, np.argsort(keys, kind="stable"))
         assert np.array_equal(ordered, keys[order])

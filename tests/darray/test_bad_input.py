@@ -176,7 +176,7 @@ async def test_ranks_may_spell_one_distribution_differently():
 def test_a_distribution_has_no_part_for_a_rank_outside_it():
     distribution = Distribution(10, None, ranks=3)
     for query in distribution.local_shape, distribution.global_indices:
-        with pytest.raises(ValueError, match="rank is 3; give a rank below 3"):
+        with pytest.raises(ValueError, match="rank is 3; give 0 to 2"):
             query(3)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import aiompi as MPI
-from aiompi.darray import COPY, COUNT, Block, Cyclic, DistArray, Whole, slicing, stages
+from aiompi.darray import COPY, COUNT, Block, Cyclic, DistArray, Whole, schedule, steps
 from aiompi.testing import simulate
 
 CASES = int(os.environ.get("DARRAY_CASES", "5"))
@@ -211,10 +211,10 @@ async def check_cases(comm, seeds):
 @pytest.mark.parametrize("ranks", range(1, 13))
 async def test_simulated_ranks_agree_with_numpy(ranks, monkeypatch):
     if ranks < 5:
-        monkeypatch.setattr(slicing, "ELEMENTS_PER_STEP", 4)
+        monkeypatch.setattr(steps, "ELEMENTS_PER_STEP", 4)
     if ranks % 2:
-        monkeypatch.setattr(stages, "WINDOW", 2)
-        monkeypatch.setattr(stages, "SHORTEST_POOL", 1)
+        monkeypatch.setattr(schedule, "WINDOW", 2)
+        monkeypatch.setattr(schedule, "STAGING_THRESHOLD", 1)
     await simulate(check_cases, range(max(1, CASES * 3 // ranks)), ranks=ranks, seed=ranks)
 
 
@@ -239,8 +239,8 @@ async def test_staged_plans_agree_with_numpy(grid, monkeypatch):
                     serial_scatter(full, (each,), shown, np.arange(len(each)), op)
                 assert_same(a.local, part_of(full, a))
 
-    monkeypatch.setattr(stages, "WINDOW", 16)
-    monkeypatch.setattr(stages, "SHORTEST_POOL", 16)
+    monkeypatch.setattr(schedule, "WINDOW", 16)
+    monkeypatch.setattr(schedule, "STAGING_THRESHOLD", 16)
     await simulate(main, ranks=4)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import aiompi as MPI
-from aiompi.darray import Block, Cyclic, DistArray, Whole, slicing
+from aiompi.darray import Block, Cyclic, DistArray, Whole, steps
 from aiompi.testing import kill, simulate
 
 FULL = np.arange(12)
@@ -117,7 +117,7 @@ async def test_a_scatter_into_replicas_waits_for_none_that_a_rank_has_yet_to_beg
 async def test_a_cancellation_at_any_point_hangs_nobody_and_tears_nothing(
     name, monkeypatch, caplog
 ):
-    monkeypatch.setattr(slicing, "ELEMENTS_PER_STEP", 2)
+    monkeypatch.setattr(steps, "ELEMENTS_PER_STEP", 2)
 
     async def main(comm):
         a = await DistArray.distribute(comm, FULL)

@@ -1,7 +1,7 @@
-"""Long numpy work, cut so that the event loop stays live.
+"""Long numpy work that does not block the event loop.
 
-What a plan runs is cut into steps for `aiompi.request_from`. What can't be cut, such as a sort,
-goes to a thread.
+Most work is split into steps, as a generator for `aiompi.request_from`. Work that cannot be split,
+such as a sort, runs in a thread.
 """
 
 import asyncio
@@ -12,27 +12,27 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from aiompi.darray.axes import Array
+from aiompi.darray.distribution import Array
 
 T = TypeVar("T")
 Steps = Generator[Any, None, T]
 
 ELEMENTS_PER_STEP = 1 << 16
-"""Under a millisecond of random access."""
+"""Random access to this many elements takes less than a millisecond."""
 ELEMENTS_ON_LOOP = 1 << 13
-"""Sorting this many takes about as long as a trip to a thread."""
+"""Sorting this many elements takes about as long as switching to a thread and back."""
 WORD = 8
 
 
 def spans(rows: int, width: int = 1) -> Iterator[slice]:
-    """Cuts ``rows`` rows of ``width`` elements into steps."""
+    """Split ``rows`` rows of ``width`` elements into one slice for each step."""
     step = max(1, ELEMENTS_PER_STEP // max(width, 1))
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
 def take(source: Array, rows: Array, target: Array) -> Steps[None]:
     """``target[:] = source[rows]``, for vectors or matrices, and ``rows`` that are in range."""
-    # Longer steps than others: the processor takes a while to get up to speed in each.
+    # These steps are longer than others, since prefetching starts slowly in each.
     step = max(1, 4 * ELEMENTS_PER_STEP * WORD // max(target[:1].nbytes, WORD))
     for start in range(0, len(target), step):
         # In its default mode, take fills a temporary and then copies that to `out`.
@@ -54,7 +54,7 @@ def copy(source: Array, target: Array) -> Steps[None]:
             yield
 
 
-def to_the_end(steps: Steps[None]) -> Steps[None]:
+def uninterrupted(steps: Steps[None]) -> Steps[None]:
     """Run all of ``steps``, even if the request is cancelled meanwhile."""
     for _ in steps:
         with contextlib.suppress(asyncio.CancelledError):

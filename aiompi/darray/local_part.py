@@ -1,4 +1,4 @@
-"""`Part`: the half of `DistArray` that needs no communication."""
+"""`LocalPart`: the base class of `DistArray`, with everything that needs no communication."""
 
 import math
 from typing import Any, NoReturn
@@ -6,18 +6,17 @@ from typing import Any, NoReturn
 import numpy as np
 
 import aiompi as MPI
-from aiompi.darray.axes import Array, Axis, Indices
-from aiompi.darray.distributions import Distribution
+from aiompi.darray.distribution import Array, Axis, Distribution, Indices
 from aiompi.darray.errors import BadTypeError, BadValueError
 from aiompi.darray.indexing import point_indices
-from aiompi.darray.turns import Turns
+from aiompi.darray.scatter_order import ScatterQueue
 
 
-class Part:
+class LocalPart:
     """One rank's part of an array, and the maps between its indices and the global ones."""
 
     def __init__(self, comm: MPI.Intracomm, distribution: Distribution, local: Array) -> None:
-        """Wrap ``local``, a C-contiguous array of this rank's shape. No other rank is asked."""
+        """Wrap ``local``, a writable C-contiguous array of this rank's shape. It is local."""
         shape = distribution.local_shape(comm.rank)
         if distribution.ranks != comm.size or local.shape != shape or not local.flags.carray:
             raise BadValueError(
@@ -27,12 +26,12 @@ class Part:
         self.comm = comm
         self.distribution = distribution
         self._local = local
-        self._turns = Turns(comm.rank, distribution._other_replicas(comm.rank))
+        self._scatters = ScatterQueue(comm.rank, distribution._other_replicas(comm.rank))
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self._words()}>"
+        return f"<{type(self).__name__} {self._describe()}>"
 
-    def _words(self) -> str:
+    def _describe(self) -> str:
         return f"{self.dtype} {self.distribution._text}"
 
     def __array__(self, *arguments: Any, **keywords: Any) -> NoReturn:
@@ -40,7 +39,10 @@ class Part:
 
     @property
     def local(self) -> Array:
-        """This rank's elements, in global order. Assigning to it copies into the same memory."""
+        """This rank's elements, in global order. Assigning to it copies into the same memory.
+
+        If the array has replicas, change it in the same way on all of them.
+        """
         return self._local
 
     @local.setter
@@ -70,7 +72,7 @@ class Part:
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        """How each axis is shared out."""
+        """How each axis is divided: `Block`, `Cyclic` or `Whole`."""
         return self.distribution.axes
 
     @property
@@ -79,13 +81,19 @@ class Part:
         return self.distribution.grid
 
     def global_indices(self) -> tuple[Indices, ...]:
-        """The index of this rank's part: ``local`` equals ``full[a.global_indices()]``."""
+        """Return the index for which ``local`` equals ``full[index]``, shaped as by ``np.ix_``."""
         return self.distribution.global_indices(self.comm.rank)
 
     def owner(self, index: Any) -> Any:
-        """The rank that holds each element of a global index, which has an item for every axis.
+        """Return the rank that holds each element of a global index.
 
-        Of replicas, it is the one that this rank reads from: itself, if it is among them.
+        Among replicas, it is the one that this rank reads from: this rank, if it is one of them.
+
+        Args:
+            index: An integer or an integer array for every axis. They broadcast together.
+
+        Raises:
+            IndexError: If the index is out of range, or lacks an axis.
         """
         owners = self.distribution._replica_of(self.comm.rank)
         indices = point_indices(index, self.shape)
@@ -94,11 +102,31 @@ class Part:
         return owners
 
     def to_local(self, index: Any) -> tuple[Indices, ...]:
-        """Where the elements of a global index are in their owners' ``local``."""
+        """Convert a global index to an index into each owner's ``local``.
+
+        Args:
+            index: An integer or an integer array for every axis. They broadcast together.
+
+        Returns:
+            An integer array for each axis.
+
+        Raises:
+            IndexError: If the index is out of range, or lacks an axis.
+        """
         pairs = zip(self.distribution._maps, point_indices(index, self.shape), strict=True)
         return tuple(each.locate(along)[1] for each, along in pairs)
 
     def to_global(self, index: Any) -> tuple[Indices, ...]:
-        """The global index of some elements of this rank's ``local``."""
+        """Convert an index into this rank's ``local`` to a global index.
+
+        Args:
+            index: An integer or an integer array for every axis. They broadcast together.
+
+        Returns:
+            An integer array for each axis.
+
+        Raises:
+            IndexError: If the index is outside ``local``, or lacks an axis.
+        """
         pairs = zip(self.distribution._maps, point_indices(index, self.local.shape), strict=True)
-        return tuple(each.globalize(each.part_of(self.comm.rank), along) for each, along in pairs)
+        return tuple(each.to_global(each.part_of(self.comm.rank), along) for each, along in pairs)

@@ -1,4 +1,4 @@
-"""The operations of a scatter, and how values are checked for them and folded."""
+"""The operations of a scatter: checking values for them, and applying them."""
 
 from enum import Enum
 from typing import Any, NamedTuple
@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import aiompi as MPI
-from aiompi.darray.axes import Array, Indices
+from aiompi.darray.distribution import Array, Indices
 from aiompi.darray.errors import BadTypeError, BadValueError
-from aiompi.darray.slicing import Steps, copy, spans
+from aiompi.darray.steps import Steps, copy, spans
 
 
 class ArrayOp(Enum):
@@ -18,64 +18,64 @@ class ArrayOp(Enum):
 
 
 COUNT = ArrayOp.COUNT
-"""Adds the number of true values."""
+"""The scatter operation that adds the number of true values."""
 COPY = MPI.REPLACE
-"""Stores the last value."""
+"""The scatter operation that stores the last value. It is ``MPI.REPLACE``."""
 
 Op = MPI.Op | ArrayOp
 
 
-class Combiner(NamedTuple):
-    """An operation. One without a ``function`` copies."""
+class ScatterOp(NamedTuple):
+    """An operation as a numpy ufunc. Without a ``function``, it overwrites."""
 
     name: str
     function: np.ufunc | None
-    takes_truths: bool = False
+    is_logical: bool = False
 
 
-COMBINERS: dict[Op, Combiner] = {
-    MPI.SUM: Combiner("SUM", np.add),
-    MPI.PROD: Combiner("PROD", np.multiply),
-    MPI.MAX: Combiner("MAX", np.maximum),
-    MPI.MIN: Combiner("MIN", np.minimum),
-    MPI.BAND: Combiner("BAND", np.bitwise_and),
-    MPI.BOR: Combiner("BOR", np.bitwise_or),
-    MPI.BXOR: Combiner("BXOR", np.bitwise_xor),
-    MPI.LAND: Combiner("LAND", np.logical_and, takes_truths=True),
-    MPI.LOR: Combiner("LOR", np.logical_or, takes_truths=True),
-    MPI.LXOR: Combiner("LXOR", np.logical_xor, takes_truths=True),
-    COUNT: Combiner("darray.COUNT", np.add, takes_truths=True),
-    COPY: Combiner("REPLACE", None),
+SCATTER_OPS: dict[Op, ScatterOp] = {
+    MPI.SUM: ScatterOp("SUM", np.add),
+    MPI.PROD: ScatterOp("PROD", np.multiply),
+    MPI.MAX: ScatterOp("MAX", np.maximum),
+    MPI.MIN: ScatterOp("MIN", np.minimum),
+    MPI.BAND: ScatterOp("BAND", np.bitwise_and),
+    MPI.BOR: ScatterOp("BOR", np.bitwise_or),
+    MPI.BXOR: ScatterOp("BXOR", np.bitwise_xor),
+    MPI.LAND: ScatterOp("LAND", np.logical_and, is_logical=True),
+    MPI.LOR: ScatterOp("LOR", np.logical_or, is_logical=True),
+    MPI.LXOR: ScatterOp("LXOR", np.logical_xor, is_logical=True),
+    COUNT: ScatterOp("darray.COUNT", np.add, is_logical=True),
+    COPY: ScatterOp("REPLACE", None),
 }
 
 
-def combiner_for(op: Any, dtype: np.dtype[Any]) -> Combiner:
-    """``op``, if it can combine elements of ``dtype``."""
-    combiner = COMBINERS.get(op) if isinstance(op, Op) else None
-    if combiner is None:
-        names = ", ".join(each.name for each in COMBINERS.values())
+def scatter_op_for(op: Any, dtype: np.dtype[Any]) -> ScatterOp:
+    """The `ScatterOp` for ``op``. Raises if it cannot combine elements of ``dtype``."""
+    scatter_op = SCATTER_OPS.get(op) if isinstance(op, Op) else None
+    if scatter_op is None:
+        names = ", ".join(each.name for each in SCATTER_OPS.values())
         raise BadTypeError(f"op is {op!r}; give one of {names}", MPI.ERR_OP)
-    if combiner.function is None or dtype.kind == "O":
-        return combiner
+    if scatter_op.function is None or dtype.kind == "O":
+        return scatter_op
     suits = dtype.kind in (
-        "iufc" if op is COUNT else "biufc" if combiner.takes_truths else "biufcmM"
+        "iufc" if op is COUNT else "biufc" if scatter_op.is_logical else "biufcmM"
     )
     try:
-        combiner.function(np.zeros(1, dtype), np.zeros(1, dtype))
+        scatter_op.function(np.zeros(1, dtype), np.zeros(1, dtype))
     except TypeError:
         suits = False
     if not suits:
-        raise BadTypeError(f"{combiner.name} can't combine elements of {dtype}", MPI.ERR_OP)
-    return combiner
+        raise BadTypeError(f"{scatter_op.name} can't combine elements of {dtype}", MPI.ERR_OP)
+    return scatter_op
 
 
 def checked_values(
-    values: Any, shape: tuple[int, ...], dtype: np.dtype[Any], combiner: Combiner
+    values: Any, shape: tuple[int, ...], dtype: np.dtype[Any], scatter_op: ScatterOp
 ) -> Array:
     """``values`` broadcast to ``shape``, if they can become ``dtype`` without a change of kind."""
-    from_python = not isinstance(values, np.ndarray | np.generic) and not combiner.takes_truths
+    from_python = not isinstance(values, np.ndarray | np.generic) and not scatter_op.is_logical
     array = np.asarray(values, dtype if from_python and dtype.kind in "OV" else None)
-    if combiner.takes_truths:
+    if scatter_op.is_logical:
         suits = array.dtype.kind in "biufcO"
     elif array.dtype.kind in "iu" and dtype.kind in "iu":
         suits = True
@@ -97,9 +97,9 @@ def checked_values(
         ) from None
 
 
-def converted(values: Array, dtype: np.dtype[Any], combiner: Combiner) -> Steps[Array]:
+def converted(values: Array, dtype: np.dtype[Any], scatter_op: ScatterOp) -> Steps[Array]:
     """``values`` as a C-contiguous array of ``dtype``."""
-    for wanted in (np.dtype(bool), dtype) if combiner.takes_truths else (dtype,):
+    for wanted in (np.dtype(bool), dtype) if scatter_op.is_logical else (dtype,):
         if values.dtype != wanted or not (values.flags.c_contiguous and values.flags.aligned):
             source, values = values, np.empty(values.shape, wanted)
             yield from copy(source, values)
@@ -115,9 +115,9 @@ def fold(function: np.ufunc, target: Array, rows: Indices, values: Array) -> Non
         function.at(target.reshape(-1), rows, values.reshape(-1))
 
 
-def merge(combiner: Combiner, target: Array, rows: Indices, values: Array) -> Steps[None]:
+def merge(scatter_op: ScatterOp, target: Array, rows: Indices, values: Array) -> Steps[None]:
     """Combine ``values`` into ``rows`` of the matrix ``target``, which are all different."""
-    function = combiner.function
+    function = scatter_op.function
     for span in spans(*values.shape):
         if function is None:
             target[rows[span]] = values[span]

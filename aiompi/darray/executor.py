@@ -1,6 +1,6 @@
-"""One gather or scatter by a `Schedule`: a collective that moves values, between local steps.
+"""Runs one gather or scatter from an `IndexSchedule`: pack, exchange the values, and unpack.
 
-The collective sees only the run's own buffers, so a cancelled run need not wait for it.
+The exchange uses only the executor's own buffers, so a cancelled call need not wait for it.
 """
 
 import asyncio
@@ -10,20 +10,21 @@ from typing import Any
 import numpy as np
 
 import aiompi as MPI
-from aiompi.darray.axes import Array
-from aiompi.darray.calls import Tag, disagreement
-from aiompi.darray.combining import Combiner, converted
-from aiompi.darray.schedules import Schedule, Segments
-from aiompi.darray.slicing import Steps, copy, to_the_end
-from aiompi.darray.turns import Turn
+from aiompi.darray.calls import Tag, mismatch_error
+from aiompi.darray.distribution import Array
+from aiompi.darray.ops import ScatterOp, converted
+from aiompi.darray.scatter_order import PendingScatter
+from aiompi.darray.schedule import IndexSchedule, Segments
+from aiompi.darray.steps import Steps, copy, uninterrupted
 
-NOTHING = slice(0, 0)
+EMPTY = slice(0, 0)
 
 
-class Exchange:
-    """An all-to-all that is numbered now and given its data later: on ``neighbours``, or all.
+class ValueExchange:
+    """An all-to-all that is numbered now and gets its data later.
 
-    One that is ``stamped`` carries a scatter's timestamp with the values.
+    It runs among ``neighbours``, or among all ranks if that is None. If ``stamped`` is set, it
+    carries a scatter's timestamp with the values.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class Exchange:
         """Start to send segments of ``source``, and to receive those of ``target``."""
         self.target, self.receives = target, receives
         if self.as_objects:
-            self.sending += [[source[sends.get(p, NOTHING)], self.timestamp] for p in self.peers]
+            self.sending += [[source[sends.get(p, EMPTY)], self.timestamp] for p in self.peers]
         else:
             self.sending += self._spec(source, sends)
             self.receiving += self._spec(target, receives)
@@ -63,7 +64,7 @@ class Exchange:
         return request
 
     def _spec(self, buffer: Array, segments: Segments) -> list[Any]:
-        ordered = [segments.get(peer, NOTHING) for peer in self.peers]
+        ordered = [segments.get(peer, EMPTY) for peer in self.peers]
         counts = [(each.stop - each.start) * buffer.itemsize for each in ordered]
         starts = [each.start * buffer.itemsize for each in ordered]
         return [buffer.view(np.uint8), counts, starts, MPI.BYTE]
@@ -75,35 +76,35 @@ class Exchange:
         if self.as_objects:
             for peer, (values, timestamp) in zip(self.peers, received, strict=True):
                 self.timestamps[peer] = timestamp
-                yield from copy(values, self.target[self.receives.get(peer, NOTHING)])
+                yield from copy(values, self.target[self.receives.get(peer, EMPTY)])
 
 
-class Run:
-    """Moves values for ``schedule``. ``spares`` keeps a finished run's buffers for the next."""
+class ScheduleExecutor:
+    """One gather or scatter. ``spare_buffers`` passes its buffers on to the next one."""
 
     def __init__(
         self,
         name: str,
         comm: MPI.Intracomm,
-        schedule: Schedule,
-        exchange: Exchange,
+        schedule: IndexSchedule,
+        exchange: ValueExchange,
         local: Array,
-        spares: list[tuple[Array, Array]],
+        spare_buffers: list[tuple[Array, Array]],
     ) -> None:
         self.name, self.comm, self.schedule, self.exchange = name, comm, schedule, exchange
-        self.local, self.spares = local, spares
+        self.local, self.spare_buffers = local, spare_buffers
         self.requests: list[MPI.Request] = []
         self.comparison: tuple[list[Any], MPI.Request] | None = None
-        if spares and spares[0][0].dtype == local.dtype:
-            self.room, self.counter = spares.pop()
+        if spare_buffers and spare_buffers[0][0].dtype == local.dtype:
+            self.buffer, self.exports = spare_buffers.pop()
         else:
             stage_size = 0 if schedule.stage is None else schedule.stage.size
-            self.room = np.empty(schedule.pool_size + stage_size, local.dtype)
-            self.counter = np.empty(schedule.counter_size, local.dtype)
-        self.pool = self.room[: schedule.pool_size]
+            self.buffer = np.empty(schedule.import_size + stage_size, local.dtype)
+            self.exports = np.empty(schedule.export_size, local.dtype)
+        self.imports = self.buffer[: schedule.import_size]
 
     def compare(self, own: list[Any], others: MPI.Request) -> None:
-        """Fail unless the calls that ``others`` gives are like ours. Each is words and a rank."""
+        """Fail unless the calls from ``others`` equal ours. Each is a signature and a rank."""
         self.comparison = own, others
         self.requests.append(others)
 
@@ -111,18 +112,18 @@ class Run:
         """Read the array, and return a request that fills ``out`` and gives ``result``."""
         schedule, local = self.schedule, self.local
         try:
-            await self._request(schedule.serve(local, self.counter))
-            ends = self.counter, schedule.counter_reads, self.pool, schedule.pool_reads
+            await self._request(schedule.fill_exports(local, self.exports))
+            ends = self.exports, schedule.export_reads, self.imports, schedule.import_reads
             self.requests.append(await self.exchange.start(*ends))
             await self._request(self._read_own(out))
         except BaseException:
-            self._give_up()
+            self._cancel_requests()
             raise
         return self._request(self._finish_gather(out, result))
 
     def _read_own(self, out: Array) -> Steps[None]:
         if not self.schedule.is_local:
-            yield from self.schedule.serve_self(self.local, self.pool)
+            yield from self.schedule.fill_own_imports(self.local, self.imports)
         elif np.may_share_memory(out, self.local):
             before = np.empty_like(self.local)
             yield from copy(self.local, before)
@@ -131,74 +132,74 @@ class Run:
             yield from self.schedule.pick(self.local, out)
 
     def _finish_gather(self, out: Array, result: Any) -> Steps[Any]:
-        yield from self._arrive()
+        yield from self._wait_for_values()
         if not self.schedule.is_local:
-            yield from self.schedule.deliver(self.room, out)
-        self._spare()
+            yield from self.schedule.deliver(self.buffer, out)
+        self._keep_buffers()
         return result
 
     async def scatter(
-        self, values: Array, combiner: Combiner, turn: Turn, may_wait: bool
+        self, values: Array, scatter_op: ScatterOp, pending: PendingScatter, may_wait: bool
     ) -> MPI.Request:
         """Read ``values``, and return a request that changes the array."""
         schedule = self.schedule
         try:
-            await self._request(self._pack(values, combiner))
-            if turn.turns.replicas:
-                if may_wait:  # or other scatters could wait for a rank that has yet to begin this
+            await self._request(self._pack(values, scatter_op))
+            if pending.queue.replicas:
+                if may_wait:  # or other scatters could wait for a rank that has not begun this one
                     await self._request(self._check_calls())
-                self.exchange.timestamp = turn.propose()
-            ends = self.pool, schedule.pool_writes, self.counter, schedule.counter_writes
+                self.exchange.timestamp = pending.propose()
+            ends = self.imports, schedule.import_writes, self.exports, schedule.export_writes
             self.requests.append(await self.exchange.start(*ends))
         except BaseException:
-            self._give_up()
+            self._cancel_requests()
             raise
-        request = self._request(self._finish_scatter(combiner, turn))
-        turn.run(self.exchange.request, request)
+        request = self._request(self._finish_scatter(scatter_op, pending))
+        pending.set_requests(self.exchange.request, request)
         return request
 
-    def _pack(self, values: Array, combiner: Combiner) -> Steps[None]:
-        if self.schedule.pool_size and self.schedule.writes:
-            values = yield from converted(values, self.local.dtype, combiner)
-            yield from self.schedule.pack(values, combiner, self.pool)
+    def _pack(self, values: Array, scatter_op: ScatterOp) -> Steps[None]:
+        if self.schedule.import_size and self.schedule.writes:
+            values = yield from converted(values, self.local.dtype, scatter_op)
+            yield from self.schedule.pack(values, scatter_op, self.imports)
 
-    def _finish_scatter(self, combiner: Combiner, turn: Turn) -> Steps[None]:
+    def _finish_scatter(self, scatter_op: ScatterOp, pending: PendingScatter) -> Steps[None]:
         try:
-            yield from self._arrive()
-            yield from turn.wait(self.exchange.timestamps)
-            steps = self.schedule.apply(self.local, combiner, self.pool, self.counter)
-            yield from to_the_end(steps)
-            self._spare()
+            yield from self._wait_for_values()
+            yield from pending.wait(self.exchange.timestamps)
+            steps = self.schedule.apply(self.local, scatter_op, self.imports, self.exports)
+            yield from uninterrupted(steps)
+            self._keep_buffers()
         finally:
-            turn.end()
+            pending.end()
 
     def _check_calls(self) -> Steps[None]:
         if self.comparison is not None:
             own, others = self.comparison
             yield others
             calls = [own, *others.result()]
-            (words, rank), (other_words, other_rank) = min(calls), max(calls)
-            if words != other_words:
-                raise disagreement(rank, words, other_rank, other_words)
+            (signature, rank), (other_signature, other_rank) = min(calls), max(calls)
+            if signature != other_signature:
+                raise mismatch_error(rank, signature, other_rank, other_signature)
 
-    def _arrive(self) -> Steps[None]:
+    def _wait_for_values(self) -> Steps[None]:
         try:
             yield from self._check_calls()
             yield from self.exchange.finish()
         except (Exception, asyncio.CancelledError):
-            self._give_up()
+            self._cancel_requests()
             raise
 
     def _request(self, steps: Steps[Any]) -> MPI.Request:
         return MPI.request_from(steps, self.comm, self.name)
 
-    def _give_up(self) -> None:
+    def _cancel_requests(self) -> None:
         for request in self.requests:
             if not request.done():
                 request.cancel()
             elif not request.cancelled():
                 request.exception()  # the run has raised an error already
 
-    def _spare(self) -> None:
+    def _keep_buffers(self) -> None:
         if not self.local.dtype.hasobject:
-            self.spares[:] = [(self.room, self.counter)]
+            self.spare_buffers[:] = [(self.buffer, self.exports)]
