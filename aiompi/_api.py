@@ -98,8 +98,7 @@ from aiompi.comm.topology.graph import DIST_GRAPH, GRAPH, UNWEIGHTED, WEIGHTS_EM
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL, ROOT, UNDEFINED
 from aiompi.core.requests import REQUEST_NULL, Request
 from aiompi.core.status import Status
-from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.definitions import (
+from aiompi.datatypes.base import (
     COMBINER_CONTIGUOUS,
     COMBINER_DARRAY,
     COMBINER_DUP,
@@ -129,174 +128,13 @@ from aiompi.datatypes.definitions import (
     TYPECLASS_LOGICAL,
     TYPECLASS_REAL,
 )
-from aiompi.datatypes.predefined import (
-    AINT,
-    BFLOAT16_T,
-    BOOL,
-    BYTE,
-    C_BOOL,
-    C_COMPLEX,
-    C_DOUBLE_COMPLEX,
-    C_FLOAT16_COMPLEX,
-    C_FLOAT_COMPLEX,
-    C_LONG_DOUBLE_COMPLEX,
-    CHAR,
-    CHARACTER,
-    COMPLEX,
-    COMPLEX4,
-    COMPLEX8,
-    COMPLEX16,
-    COMPLEX32,
-    COUNT,
-    CXX_BOOL,
-    CXX_DOUBLE_COMPLEX,
-    CXX_FLOAT_COMPLEX,
-    CXX_LONG_DOUBLE_COMPLEX,
-    DATATYPE_NULL,
-    DOUBLE,
-    DOUBLE_COMPLEX,
-    DOUBLE_INT,
-    DOUBLE_PRECISION,
-    F_BOOL,
-    F_COMPLEX,
-    F_DOUBLE,
-    F_DOUBLE_COMPLEX,
-    F_FLOAT,
-    F_FLOAT_COMPLEX,
-    F_INT,
-    FLOAT,
-    FLOAT16_T,
-    FLOAT32_T,
-    FLOAT64_T,
-    FLOAT_INT,
-    INT,
-    INT8_T,
-    INT16_T,
-    INT32_T,
-    INT64_T,
-    INT_INT,
-    INTEGER,
-    INTEGER1,
-    INTEGER2,
-    INTEGER4,
-    INTEGER8,
-    INTEGER16,
-    LOGICAL,
-    LOGICAL1,
-    LOGICAL2,
-    LOGICAL4,
-    LOGICAL8,
-    LOGICAL16,
-    LONG,
-    LONG_DOUBLE,
-    LONG_DOUBLE_INT,
-    LONG_INT,
-    LONG_LONG,
-    OFFSET,
-    PACKED,
-    REAL,
-    REAL2,
-    REAL4,
-    REAL8,
-    REAL16,
-    SHORT,
-    SHORT_INT,
-    SIGNED_CHAR,
-    SIGNED_INT,
-    SIGNED_LONG,
-    SIGNED_LONG_LONG,
-    SIGNED_SHORT,
-    SINT8_T,
-    SINT16_T,
-    SINT32_T,
-    SINT64_T,
-    TWOCOMPLEX,
-    TWODOUBLE_COMPLEX,
-    TWODOUBLE_PRECISION,
-    TWOINT,
-    TWOINTEGER,
-    TWOREAL,
-    UINT8_T,
-    UINT16_T,
-    UINT32_T,
-    UINT64_T,
-    UNSIGNED,
-    UNSIGNED_CHAR,
-    UNSIGNED_INT,
-    UNSIGNED_LONG,
-    UNSIGNED_LONG_LONG,
-    UNSIGNED_SHORT,
-    WCHAR,
-)
-from aiompi.datatypes.specs import BOTTOM, IN_PLACE
+from aiompi.datatypes.buffers import IN_PLACE
+from aiompi.datatypes.datatype import Datatype
+from aiompi.datatypes.predefined import *  # noqa: F403
+from aiompi.datatypes.specs import BOTTOM
 from aiompi.errors import (
-    ERR_ACCESS,
-    ERR_AMODE,
-    ERR_ARG,
-    ERR_ASSERT,
-    ERR_BAD_FILE,
-    ERR_BASE,
-    ERR_BUFFER,
-    ERR_COMM,
-    ERR_CONVERSION,
-    ERR_COUNT,
-    ERR_DIMS,
-    ERR_DISP,
-    ERR_DUP_DATAREP,
-    ERR_ERRHANDLER,
-    ERR_FILE,
-    ERR_FILE_EXISTS,
-    ERR_FILE_IN_USE,
-    ERR_GROUP,
-    ERR_IN_STATUS,
-    ERR_INFO,
-    ERR_INFO_KEY,
-    ERR_INFO_NOKEY,
-    ERR_INFO_VALUE,
-    ERR_INTERN,
-    ERR_IO,
-    ERR_KEYVAL,
-    ERR_LASTCODE,
-    ERR_LOCKTYPE,
-    ERR_NAME,
-    ERR_NO_MEM,
-    ERR_NO_SPACE,
-    ERR_NO_SUCH_FILE,
-    ERR_NOT_SAME,
-    ERR_OP,
-    ERR_OTHER,
-    ERR_PENDING,
-    ERR_PORT,
-    ERR_PROC_ABORTED,
-    ERR_PROC_FAILED,
-    ERR_PROC_FAILED_PENDING,
-    ERR_QUOTA,
-    ERR_RANK,
-    ERR_READ_ONLY,
-    ERR_REQUEST,
-    ERR_REVOKED,
-    ERR_RMA_ATTACH,
-    ERR_RMA_CONFLICT,
-    ERR_RMA_FLAVOR,
-    ERR_RMA_RANGE,
-    ERR_RMA_SHARED,
-    ERR_RMA_SYNC,
-    ERR_ROOT,
-    ERR_SERVICE,
-    ERR_SESSION,
-    ERR_SIZE,
-    ERR_SPAWN,
-    ERR_TAG,
-    ERR_TOPOLOGY,
-    ERR_TRUNCATE,
-    ERR_TYPE,
-    ERR_UNKNOWN,
-    ERR_UNSUPPORTED_DATAREP,
-    ERR_UNSUPPORTED_OPERATION,
-    ERR_VALUE_TOO_LARGE,
-    ERR_WIN,
-    SUCCESS,
     DeadlockError,
+    ErrorClass,
     MismatchError,
     MPIError,
     PeerLeftError,
@@ -336,9 +174,75 @@ if TYPE_CHECKING:
 
 Exception = MPIError
 
+SUCCESS = int(ErrorClass.SUCCESS)
+ERR_BUFFER = int(ErrorClass.BUFFER)
+ERR_COUNT = int(ErrorClass.COUNT)
+ERR_TYPE = int(ErrorClass.TYPE)
+ERR_TAG = int(ErrorClass.TAG)
+ERR_COMM = int(ErrorClass.COMM)
+ERR_RANK = int(ErrorClass.RANK)
+ERR_REQUEST = int(ErrorClass.REQUEST)
+ERR_ROOT = int(ErrorClass.ROOT)
+ERR_GROUP = int(ErrorClass.GROUP)
+ERR_OP = int(ErrorClass.OP)
+ERR_TOPOLOGY = int(ErrorClass.TOPOLOGY)
+ERR_DIMS = int(ErrorClass.DIMS)
+ERR_ARG = int(ErrorClass.ARG)
+ERR_UNKNOWN = int(ErrorClass.UNKNOWN)
+ERR_TRUNCATE = int(ErrorClass.TRUNCATE)
+ERR_OTHER = int(ErrorClass.OTHER)
+ERR_INTERN = int(ErrorClass.INTERN)
+ERR_PENDING = int(ErrorClass.PENDING)
+ERR_IN_STATUS = int(ErrorClass.IN_STATUS)
+ERR_ACCESS = int(ErrorClass.ACCESS)
+ERR_AMODE = int(ErrorClass.AMODE)
+ERR_ASSERT = int(ErrorClass.ASSERT)
+ERR_BAD_FILE = int(ErrorClass.BAD_FILE)
+ERR_BASE = int(ErrorClass.BASE)
+ERR_CONVERSION = int(ErrorClass.CONVERSION)
+ERR_DISP = int(ErrorClass.DISP)
+ERR_DUP_DATAREP = int(ErrorClass.DUP_DATAREP)
+ERR_FILE_EXISTS = int(ErrorClass.FILE_EXISTS)
+ERR_FILE_IN_USE = int(ErrorClass.FILE_IN_USE)
+ERR_FILE = int(ErrorClass.FILE)
+ERR_INFO_KEY = int(ErrorClass.INFO_KEY)
+ERR_INFO_NOKEY = int(ErrorClass.INFO_NOKEY)
+ERR_INFO_VALUE = int(ErrorClass.INFO_VALUE)
+ERR_INFO = int(ErrorClass.INFO)
+ERR_IO = int(ErrorClass.IO)
+ERR_KEYVAL = int(ErrorClass.KEYVAL)
+ERR_LOCKTYPE = int(ErrorClass.LOCKTYPE)
+ERR_NAME = int(ErrorClass.NAME)
+ERR_NO_MEM = int(ErrorClass.NO_MEM)
+ERR_NOT_SAME = int(ErrorClass.NOT_SAME)
+ERR_NO_SPACE = int(ErrorClass.NO_SPACE)
+ERR_NO_SUCH_FILE = int(ErrorClass.NO_SUCH_FILE)
+ERR_PORT = int(ErrorClass.PORT)
+ERR_QUOTA = int(ErrorClass.QUOTA)
+ERR_READ_ONLY = int(ErrorClass.READ_ONLY)
+ERR_RMA_ATTACH = int(ErrorClass.RMA_ATTACH)
+ERR_RMA_CONFLICT = int(ErrorClass.RMA_CONFLICT)
+ERR_RMA_RANGE = int(ErrorClass.RMA_RANGE)
+ERR_RMA_SHARED = int(ErrorClass.RMA_SHARED)
+ERR_RMA_SYNC = int(ErrorClass.RMA_SYNC)
+ERR_SERVICE = int(ErrorClass.SERVICE)
+ERR_SIZE = int(ErrorClass.SIZE)
+ERR_SPAWN = int(ErrorClass.SPAWN)
+ERR_UNSUPPORTED_DATAREP = int(ErrorClass.UNSUPPORTED_DATAREP)
+ERR_UNSUPPORTED_OPERATION = int(ErrorClass.UNSUPPORTED_OPERATION)
+ERR_WIN = int(ErrorClass.WIN)
+ERR_RMA_FLAVOR = int(ErrorClass.RMA_FLAVOR)
+ERR_PROC_ABORTED = int(ErrorClass.PROC_ABORTED)
+ERR_VALUE_TOO_LARGE = int(ErrorClass.VALUE_TOO_LARGE)
+ERR_SESSION = int(ErrorClass.SESSION)
+ERR_ERRHANDLER = int(ErrorClass.ERRHANDLER)
+ERR_REVOKED = int(ErrorClass.REVOKED)
+ERR_PROC_FAILED = int(ErrorClass.PROC_FAILED)
+ERR_PROC_FAILED_PENDING = int(ErrorClass.PROC_FAILED_PENDING)
+ERR_LASTCODE = int(ErrorClass.LASTCODE)
+
 _coroutines.mark_coroutine_methods(Cartcomm, Intercomm, Prequest, Message)
 
 if not TYPE_CHECKING:
-    __all__ = sorted(
-        {*_LOADED_ALONE, *(name for name in dir() if name[0].isalpha())} - {"TYPE_CHECKING"}
-    )
+    _NOT_PUBLIC = {"TYPE_CHECKING", "ErrorClass"}
+    __all__ = sorted({*_LOADED_ALONE, *(name for name in dir() if name[0].isalpha())} - _NOT_PUBLIC)

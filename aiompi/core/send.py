@@ -81,9 +81,7 @@ class Send(Operation):
         self.detail = payload.shape
         self.count = self.token = self.position = 0
         self.live = self.left = self.delivered = self.retried = False
-        self.prompt = (
-            self.prefers_frames
-        ) = False
+        self.prompt = self.prefers_frames = False
         self.free_offer = self.buffered = self.withdrawing = self.consumed = False
         self.copy = self.detachment = None
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from aiompi._util.arguments import at_least, integers
 from aiompi.datatypes.arrays import native
+from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.buffers import NOTHING, Buffer, items_of, parse_common, shape_code
 from aiompi.datatypes.dataloop import ItemLayout
-from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.elements import FORTRAN, UNTYPED
 from aiompi.datatypes.overlap import blocks_overlap
 from aiompi.datatypes.specs import (
@@ -112,7 +112,7 @@ def _split_vector(spec: Any) -> tuple[Any, Any, Any, Any]:
             ErrorClass.BUFFER,
         )
     source, *rest = spec
-    typed = len(rest) == 3 or rest[-1] is None or isinstance(rest[-1], Datatype | str)
+    typed = len(rest) == 3 or rest[-1] is None or isinstance(rest[-1], DatatypeBase | str)
     datatype = rest.pop() if typed else None
     if len(rest) == 1 and isinstance(rest[0], tuple) and len(rest[0]) == 2:
         rest = list(rest[0])
@@ -147,7 +147,7 @@ def read_vector(spec: Any, blocks: int, writable: bool) -> BufferBlocks:
     return vector
 
 
-def _is_own_type(datatype: Datatype, natural: Datatype) -> bool:
+def _is_own_type(datatype: DatatypeBase, natural: DatatypeBase) -> bool:
     alike = datatype._element == natural._element != UNTYPED
     return alike and datatype.is_predefined and datatype.extent == natural.extent
 
@@ -181,10 +181,10 @@ def read_mixed(spec: Any, blocks: int, writable: bool) -> BufferBlocks:
 
 
 def _take(
-    room: SpecMemory, starts: Sequence[int], counts: Sequence[int], datatypes: list[Datatype]
+    room: SpecMemory, starts: Sequence[int], counts: Sequence[int], datatypes: list[DatatypeBase]
 ) -> BufferBlocks:
     side, nbytes = "receive" if room.writable else "send", room.array.nbytes
-    wholes: dict[Datatype, Buffer] = {}
+    wholes: dict[DatatypeBase, Buffer] = {}
     blocks, claims = [], []
     for index, (start, count, datatype) in enumerate(zip(starts, counts, datatypes, strict=True)):
         tile, size = datatype._ready(), count * datatype._size

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 from aiompi.datatypes.dataloop cimport CopyState, Dataloop, ItemLayout
 from aiompi.leaf.memory cimport Span
 
-cdef object ndarray, BYTE, Datatype
+cdef object ndarray, BYTE, DatatypeBase
 cdef list DATATYPES, ELEMENTS
 cdef Py_ssize_t STRETCH
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.dataloop import CopyState, Dataloop, ItemLayout
 from aiompi.datatypes.dataloop_builder import array_pattern, repeat
-from aiompi.datatypes.datatype import Datatype
+from aiompi.datatypes.named import BYTE, NUMBER_TYPES
 from aiompi.datatypes.overlap import overlaps_itself
-from aiompi.datatypes.predefined import BYTE, NUMBER_TYPES
 from aiompi.errors import ArgumentValueError, ErrorClass
 from aiompi.leaf.memory import Span
 
@@ -43,7 +43,7 @@ class Buffer(Span):
     is the spec's array, unless that is plain: in C order, with one axis or under its own datatype.
     """
 
-    datatype: Datatype
+    datatype: DatatypeBase
     array: Any
     size: int
     element: int
@@ -308,7 +308,7 @@ def parse_common(spec: Any, writable: bool) -> Buffer | None:
     if number < 0:
         if not listed:
             return _parse_view(array, None, writable)
-        typed = len(spec) == 2 and type(spec[1]) is Datatype
+        typed = len(spec) == 2 and isinstance(spec[1], DatatypeBase)
         return _parse_view(array, spec[1], writable) if typed else None
     if writable and whole.readonly:
         return None
@@ -319,7 +319,7 @@ def parse_common(spec: Any, writable: bool) -> Buffer | None:
         whole.borrowed = True
         return whole
     datatype = spec[-1]
-    tile = datatype._tile if type(datatype) is Datatype else None
+    tile = datatype._tile if isinstance(datatype, DatatypeBase) else None
     if tile is None:
         return None
     if len(spec) == 3 and type(spec[1]) is int and 0 <= spec[1] <= whole.nbytes:

@@ -7,21 +7,22 @@ from typing import Any
 import numpy as np
 
 from aiompi._util.arguments import integer, integers
-from aiompi.datatypes import definitions, predefined
-from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.definitions import (
+from aiompi.datatypes import base
+from aiompi.datatypes.base import (
     COMBINER_NAMED,
     COMBINERS,
     DISTRIBUTE_BLOCK,
     DISTRIBUTE_CYCLIC,
     DISTRIBUTE_DFLT_DARG,
     DISTRIBUTE_NONE,
+    NULL,
     ORDER_C,
     ORDER_FORTRAN,
+    DatatypeBase,
     DatatypeDefinition,
 )
 from aiompi.datatypes.dtypes import datatype_of
-from aiompi.datatypes.handles import NULL
+from aiompi.datatypes.named import NAMED
 from aiompi.datatypes.typemap import C_INTEGER, FLOATING, OTHER_INTEGER, TypeMap, gathered, paired
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 
@@ -30,10 +31,10 @@ LISTS = {"blocklengths", "displacements", "sizes", "subsizes", "starts", "gsizes
 LISTS |= {"dargs", "psizes"}
 COUNTS = {"count", "blocklength", "blocklengths", "sizes", "subsizes", "starts", "gsizes"}
 TYPECLASSES = {
-    definitions.TYPECLASS_REAL: "REAL",
-    definitions.TYPECLASS_INTEGER: "INTEGER",
-    definitions.TYPECLASS_COMPLEX: "COMPLEX",
-    definitions.TYPECLASS_LOGICAL: "LOGICAL",
+    base.TYPECLASS_REAL: "REAL",
+    base.TYPECLASS_INTEGER: "INTEGER",
+    base.TYPECLASS_COMPLEX: "COMPLEX",
+    base.TYPECLASS_LOGICAL: "LOGICAL",
 }
 SELECTED: dict[str, DatatypeDefinition] = {}
 """The unnamed predefined types, so that equal requests give equal handles."""
@@ -47,19 +48,19 @@ def construct(combiner: int, given: Any, arguments: dict[str, Any]) -> DatatypeD
         if combiner in SELECTORS:
             return _select(combiner, inputs, arguments)
         maps = [each.typemap for each in inputs]
-        old = maps if combiner == definitions.COMBINER_STRUCT else maps[0]
+        old = maps if combiner == base.COMBINER_STRUCT else maps[0]
         made = DatatypeDefinition(MAKERS[combiner](old, **arguments), combiner, inputs, arguments)
     except MPIError as error:
         error.args = (f"Create_{COMBINERS[combiner].name.lower()}: {error}",)
         raise
-    if combiner == definitions.COMBINER_DUP:
+    if combiner == base.COMBINER_DUP:
         made.committed, made.dtype = inputs[0].committed, inputs[0].dtype
     return made
 
 
 def _definitions(given: Any) -> list[DatatypeDefinition]:
     listed: list[Any] = list(given) if hasattr(given, "__iter__") else [None]
-    if not all(isinstance(each, Datatype) for each in listed):
+    if not all(isinstance(each, DatatypeBase) for each in listed):
         raise ArgumentTypeError(f"{given!r:.80} is not a sequence of datatypes", ErrorClass.TYPE)
     return [each._known() for each in listed]
 
@@ -198,24 +199,24 @@ def _block_length(axis: int, distribution: int, argument: int, length: int, rank
 
 
 MAKERS: dict[int, Callable[..., TypeMap]] = {
-    definitions.COMBINER_DUP: lambda old: old,
-    definitions.COMBINER_CONTIGUOUS: _contiguous,
-    definitions.COMBINER_VECTOR: _vector,
-    definitions.COMBINER_HVECTOR: _hvector,
-    definitions.COMBINER_INDEXED: _indexed,
-    definitions.COMBINER_HINDEXED: _hindexed,
-    definitions.COMBINER_INDEXED_BLOCK: _indexed_block,
-    definitions.COMBINER_HINDEXED_BLOCK: _hindexed_block,
-    definitions.COMBINER_STRUCT: _struct,
-    definitions.COMBINER_SUBARRAY: _subarray,
-    definitions.COMBINER_DARRAY: _darray,
-    definitions.COMBINER_RESIZED: TypeMap.resized,
+    base.COMBINER_DUP: lambda old: old,
+    base.COMBINER_CONTIGUOUS: _contiguous,
+    base.COMBINER_VECTOR: _vector,
+    base.COMBINER_HVECTOR: _hvector,
+    base.COMBINER_INDEXED: _indexed,
+    base.COMBINER_HINDEXED: _hindexed,
+    base.COMBINER_INDEXED_BLOCK: _indexed_block,
+    base.COMBINER_HINDEXED_BLOCK: _hindexed_block,
+    base.COMBINER_STRUCT: _struct,
+    base.COMBINER_SUBARRAY: _subarray,
+    base.COMBINER_DARRAY: _darray,
+    base.COMBINER_RESIZED: TypeMap.resized,
 }
 SELECTORS = {
-    definitions.COMBINER_F90_INTEGER: ["INTEGER1", "INTEGER2", "INTEGER4", "INTEGER8"],
-    definitions.COMBINER_F90_REAL: ["REAL4", "REAL8", "LONG_DOUBLE"],
-    definitions.COMBINER_F90_COMPLEX: ["COMPLEX8", "COMPLEX16", "C_LONG_DOUBLE_COMPLEX"],
-    definitions.COMBINER_VALUE_INDEX: [
+    base.COMBINER_F90_INTEGER: ["INTEGER1", "INTEGER2", "INTEGER4", "INTEGER8"],
+    base.COMBINER_F90_REAL: ["REAL4", "REAL8", "LONG_DOUBLE"],
+    base.COMBINER_F90_COMPLEX: ["COMPLEX8", "COMPLEX16", "C_LONG_DOUBLE_COMPLEX"],
+    base.COMBINER_VALUE_INDEX: [
         *("SHORT_INT", "2INT", "LONG_INT", "FLOAT_INT", "DOUBLE_INT", "LONG_DOUBLE_INT")
     ],
 }
@@ -225,9 +226,9 @@ SELECTORS = {
 def _select(
     combiner: int, inputs: list[DatatypeDefinition], arguments: dict[str, Any]
 ) -> DatatypeDefinition:
-    candidates = [predefined.NAMED[f"MPI_{name}"]._definition for name in SELECTORS[combiner]]
+    candidates = [NAMED[f"MPI_{name}"]._definition for name in SELECTORS[combiner]]
     dtype = None
-    if combiner == definitions.COMBINER_VALUE_INDEX:
+    if combiner == base.COMBINER_VALUE_INDEX:
         value, index = (each.typemap for each in inputs)
         integers = (C_INTEGER, OTHER_INTEGER)
         ordered = value.operand.group in (*integers, FLOATING) and index.operand.group in integers
@@ -262,8 +263,8 @@ def match_size(typeclass: Any, size: Any) -> DatatypeDefinition:
     kind = TYPECLASSES.get(integer(typeclass, "the typeclass"))
     _require(kind is not None, f"Match_size: {typeclass} is no TYPECLASS_ constant")
     name = f"MPI_{kind}{integer(size, 'the size')}"
-    _require(name in predefined.NAMED, f"Match_size: there is no {kind} type of {size} bytes")
-    return predefined.NAMED[name]._known()
+    _require(name in NAMED, f"Match_size: there is no {kind} type of {size} bytes")
+    return NAMED[name]._known()
 
 
 def recipe(definition: DatatypeDefinition) -> list[Any]:
@@ -286,16 +287,16 @@ def recipe(definition: DatatypeDefinition) -> list[Any]:
     return steps
 
 
-def restore(cls: type[Datatype], steps: list[Any]) -> Datatype:
+def restore(steps: list[Any]) -> DatatypeDefinition:
     """The type that `recipe` described."""
-    made: list[Datatype] = []
+    made: list[DatatypeBase] = []
     for combiner, inputs, how, name, committed in steps:
         if combiner != COMBINER_NAMED:
             definition = construct(combiner, [made[number] for number in inputs], how)
             definition.name, definition.committed = name, committed
-            made.append(Datatype._on(definition))
-        elif how["key"] in predefined.NAMED:
-            made.append(predefined.NAMED[how["key"]])
+            made.append(DatatypeBase._on(definition))
+        elif how["key"] in NAMED:
+            made.append(NAMED[how["key"]])
         else:
             made.append(datatype_of(how["dtype"]))
-    return made[-1] if cls is Datatype else cls._on(made[-1]._definition)
+    return made[-1]._definition

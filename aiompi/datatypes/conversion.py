@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from aiompi.datatypes import definitions
-from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.definitions import COMBINERS, DatatypeDefinition
+from aiompi.datatypes import base
+from aiompi.datatypes.base import COMBINERS, DatatypeBase, DatatypeDefinition
+from aiompi.datatypes.constructors import construct
 from aiompi.datatypes.dtypes import UNITS, DType, fields_of, from_code
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
@@ -15,7 +15,7 @@ MOST_FIELDS = 1 << 16
 Fields = list[tuple[DType, int]]
 
 
-def from_numpy(given: Any) -> Datatype:
+def from_numpy(given: Any) -> DatatypeBase:
     """A new, committed datatype for anything that `numpy.dtype` accepts."""
     try:
         dtype = np.dtype(given)
@@ -30,23 +30,32 @@ def from_numpy(given: Any) -> Datatype:
             ErrorClass.TYPE,
         )
     made = _built(dtype)
-    made = made.Dup() if made.is_predefined else made
-    made._definition.committed = True
-    return made
+    if made.is_predefined:
+        made = _derived(base.COMBINER_DUP, [made])
+    return made.Commit()
 
 
-def _built(dtype: DType) -> Datatype:
+def _derived(combiner: int, inputs: list[DatatypeBase], **arguments: Any) -> DatatypeBase:
+    return DatatypeBase._on(construct(combiner, inputs, arguments))
+
+
+def _built(dtype: DType) -> DatatypeBase:
     if dtype.subdtype is not None:
-        base, shape = dtype.subdtype
-        made = _built(base).Create_subarray(shape, shape, [0] * len(shape))
+        item, shape = dtype.subdtype
+        whole = {"sizes": shape, "subsizes": shape, "starts": [0] * len(shape)}
+        made = _derived(base.COMBINER_SUBARRAY, [_built(item)], **whole, order=base.ORDER_C)
     elif dtype.names is not None:
         fields = fields_of(dtype)
-        record = Datatype.Create_struct(
-            [1] * len(fields), [at for _, at in fields], [_built(field) for field, _ in fields]
+        record = _derived(
+            base.COMBINER_STRUCT,
+            [_built(field) for field, _ in fields],
+            blocklengths=[1] * len(fields),
+            displacements=[offset for _, offset in fields],
         )
-        made = record.Create_resized(0, dtype.itemsize)
+        made = _derived(base.COMBINER_RESIZED, [record], lb=0, extent=dtype.itemsize)
     elif dtype.kind in UNITS:
-        made = UNITS[dtype.kind].Create_contiguous(dtype.itemsize // UNITS[dtype.kind].size)
+        unit = UNITS[dtype.kind]
+        made = _derived(base.COMBINER_CONTIGUOUS, [unit], count=dtype.itemsize // unit.size)
     else:
         return from_code(dtype.str[1:])  # by width, since external32 narrows a C long
     made._definition.dtype = dtype
@@ -76,12 +85,12 @@ def _derive(definition: DatatypeDefinition, known: dict[DatatypeDefinition, DTyp
     if definition.key:  # a pair
         pair = typemap.operand.dtype
         return np.dtype([("f0", pair[0]), ("f1", pair[1])], align=True)
-    if combiner == definitions.COMBINER_DUP:
+    if combiner == base.COMBINER_DUP:
         return _dtype(definition.inputs[0], known)
-    if combiner == definitions.COMBINER_CONTIGUOUS:
+    if combiner == base.COMBINER_CONTIGUOUS:
         return np.dtype((_dtype(definition.inputs[0], known), (arguments["count"],)))
-    if combiner == definitions.COMBINER_SUBARRAY and arguments["sizes"] == arguments["subsizes"]:
-        shape = arguments["sizes"][:: 1 if arguments["order"] == definitions.ORDER_C else -1]
+    if combiner == base.COMBINER_SUBARRAY and arguments["sizes"] == arguments["subsizes"]:
+        shape = arguments["sizes"][:: 1 if arguments["order"] == base.ORDER_C else -1]
         return np.dtype((_dtype(definition.inputs[0], known), tuple(shape)))
     if typemap.lb != 0 or typemap.pattern.low < 0 or typemap.pattern.high > typemap.ub:
         raise ValueError("its lower bound is not 0, or its data lie outside its bounds")
@@ -97,7 +106,7 @@ def _derive(definition: DatatypeDefinition, known: dict[DatatypeDefinition, DTyp
 
 
 def _fields(definition: DatatypeDefinition, known: dict[DatatypeDefinition, DType]) -> Fields:
-    while definition.combiner == definitions.COMBINER_RESIZED:
+    while definition.combiner == base.COMBINER_RESIZED:
         definition = definition.inputs[0]
     name, arguments = COMBINERS[definition.combiner].name, definition.arguments
     if name == "DARRAY" or (name == "SUBARRAY" and arguments["sizes"] != arguments["subsizes"]):

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
 from aiompi._util.arguments import at_least
 from aiompi._util.attributes import copy_all
-from aiompi.datatypes import definitions
-from aiompi.datatypes.definitions import COMBINERS, ORDER_C
-from aiompi.datatypes.handles import DatatypeBase
+from aiompi.datatypes import base
+from aiompi.datatypes.base import COMBINERS, ORDER_C, DatatypeBase
+from aiompi.datatypes.dtypes import from_code
+from aiompi.datatypes.named import NAMED
 from aiompi.errors import ArgumentValueError, ErrorClass
 
 
@@ -26,14 +27,34 @@ class Datatype(DatatypeBase):
 
         return cls._on(construct(combiner, inputs, arguments))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from aiompi.datatypes.constructors import recipe, restore
+    @classmethod
+    def _constant_named(cls, name: str) -> "Datatype":
+        """The public constant for a named type.
 
-        return restore, (type(self), recipe(self._definition))
+        Buffers are parsed in a layer below this class, so the handle starts as a `DatatypeBase`.
+        It gets this class in place, because the fast paths compare handles by identity.
+        """
+        handle = NAMED[name]
+        handle.__class__ = Datatype
+        return cast(Datatype, handle)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from aiompi.datatypes.constructors import recipe
+
+        return type(self)._unpickle, (recipe(self._definition),)
+
+    @classmethod
+    def _unpickle(cls, steps: list[Any]) -> "Datatype":
+        from aiompi.datatypes.constructors import restore
+
+        definition = restore(steps)
+        if cls is Datatype and definition.key in NAMED:
+            return cls._constant_named(definition.key)
+        return cls._on(definition)
 
     def Dup(self) -> Self:
         """An equal type, committed if this one is, with the attributes that are to be copied."""
-        duplicate = self._make(definitions.COMBINER_DUP, [self])
+        duplicate = self._make(base.COMBINER_DUP, [self])
         copy_all(self, self._definition.attributes, duplicate._definition.attributes)
         return duplicate
 
@@ -41,36 +62,36 @@ class Datatype(DatatypeBase):
 
     def Create_contiguous(self, count: int) -> Self:
         """``count`` items in a row."""
-        return self._make(definitions.COMBINER_CONTIGUOUS, [self], count=count)
+        return self._make(base.COMBINER_CONTIGUOUS, [self], count=count)
 
     def Create_vector(self, count: int, blocklength: int, stride: int) -> Self:
         """``count`` blocks of ``blocklength`` items, whose starts are ``stride`` items apart."""
-        combiner = definitions.COMBINER_VECTOR
+        combiner = base.COMBINER_VECTOR
         return self._make(combiner, [self], count=count, blocklength=blocklength, stride=stride)
 
     def Create_hvector(self, count: int, blocklength: int, stride: int) -> Self:
         """As `Create_vector`, with the stride in bytes."""
-        combiner = definitions.COMBINER_HVECTOR
+        combiner = base.COMBINER_HVECTOR
         return self._make(combiner, [self], count=count, blocklength=blocklength, stride=stride)
 
     def Create_indexed(self, blocklengths: Sequence[int], displacements: Sequence[int]) -> Self:
         """Blocks of these lengths at these displacements, both in items."""
-        combiner = definitions.COMBINER_INDEXED
+        combiner = base.COMBINER_INDEXED
         return self._make(combiner, [self], blocklengths=blocklengths, displacements=displacements)
 
     def Create_hindexed(self, blocklengths: Sequence[int], displacements: Sequence[int]) -> Self:
         """As `Create_indexed`, with the displacements in bytes."""
-        combiner = definitions.COMBINER_HINDEXED
+        combiner = base.COMBINER_HINDEXED
         return self._make(combiner, [self], blocklengths=blocklengths, displacements=displacements)
 
     def Create_indexed_block(self, blocklength: int, displacements: Sequence[int]) -> Self:
         """As `Create_indexed`, with one length for all blocks."""
-        combiner = definitions.COMBINER_INDEXED_BLOCK
+        combiner = base.COMBINER_INDEXED_BLOCK
         return self._make(combiner, [self], blocklength=blocklength, displacements=displacements)
 
     def Create_hindexed_block(self, blocklength: int, displacements: Sequence[int]) -> Self:
         """As `Create_hindexed`, with one length for all blocks."""
-        combiner = definitions.COMBINER_HINDEXED_BLOCK
+        combiner = base.COMBINER_HINDEXED_BLOCK
         return self._make(combiner, [self], blocklength=blocklength, displacements=displacements)
 
     @classmethod
@@ -81,7 +102,7 @@ class Datatype(DatatypeBase):
         datatypes: Sequence["Datatype"],
     ) -> Self:
         """Blocks that each have their own type, at displacements in bytes, padded as in C."""
-        combiner = definitions.COMBINER_STRUCT
+        combiner = base.COMBINER_STRUCT
         return cls._make(
             combiner, datatypes, blocklengths=blocklengths, displacements=displacements
         )
@@ -94,7 +115,7 @@ class Datatype(DatatypeBase):
         order: int = ORDER_C,
     ) -> Self:
         """A box of ``subsizes`` from ``starts``, with the extent of an array of ``sizes``."""
-        combiner = definitions.COMBINER_SUBARRAY
+        combiner = base.COMBINER_SUBARRAY
         return self._make(
             combiner, [self], sizes=sizes, subsizes=subsizes, starts=starts, order=order
         )
@@ -111,7 +132,7 @@ class Datatype(DatatypeBase):
     ) -> Self:
         """The share of ``rank`` in an array of ``gsizes``, dealt to a grid of ``psizes``."""
         return self._make(
-            definitions.COMBINER_DARRAY,
+            base.COMBINER_DARRAY,
             [self],
             size=size,
             rank=rank,
@@ -124,29 +145,29 @@ class Datatype(DatatypeBase):
 
     def Create_resized(self, lb: int, extent: int) -> Self:
         """The same data with an explicit lower bound and extent, in bytes."""
-        return self._make(definitions.COMBINER_RESIZED, [self], lb=lb, extent=extent)
+        return self._make(base.COMBINER_RESIZED, [self], lb=lb, extent=extent)
 
     Resized = Create_resized
 
     @classmethod
     def Create_f90_integer(cls, r: int) -> Self:
         """The narrowest integer that holds ``r`` decimal digits."""
-        return cls._make(definitions.COMBINER_F90_INTEGER, [], r=r)
+        return cls._make(base.COMBINER_F90_INTEGER, [], r=r)
 
     @classmethod
     def Create_f90_real(cls, p: int, r: int) -> Self:
         """The narrowest real with ``p`` digits and exponents to ``r``; one may be ``UNDEFINED``."""
-        return cls._make(definitions.COMBINER_F90_REAL, [], p=p, r=r)
+        return cls._make(base.COMBINER_F90_REAL, [], p=p, r=r)
 
     @classmethod
     def Create_f90_complex(cls, p: int, r: int) -> Self:
         """The complex form of `Create_f90_real`."""
-        return cls._make(definitions.COMBINER_F90_COMPLEX, [], p=p, r=r)
+        return cls._make(base.COMBINER_F90_COMPLEX, [], p=p, r=r)
 
     @classmethod
     def Get_value_index(cls, value: "Datatype", index: "Datatype") -> Self:
         """The pair type for ``MINLOC`` and ``MAXLOC``, or a null one if there can be none."""
-        return cls._make(definitions.COMBINER_VALUE_INDEX, [value, index])
+        return cls._make(base.COMBINER_VALUE_INDEX, [value, index])
 
     @classmethod
     def Match_size(cls, typeclass: int, size: int) -> Self:
@@ -158,8 +179,6 @@ class Datatype(DatatypeBase):
     @classmethod
     def fromcode(cls, code: str) -> Self:
         """The predefined type for a code such as ``"d"`` or ``"i4"``."""
-        from aiompi.datatypes.dtypes import from_code
-
         return cls._on(from_code(code)._definition)
 
     @classmethod
@@ -196,23 +215,14 @@ class Datatype(DatatypeBase):
             name: list(value) if type(value) is list else value
             for name, value in definition.arguments.items()
         }
-        base = self if self.is_named else Datatype()
-        if definition.combiner == definitions.COMBINER_STRUCT:
+        old = self if self.is_named else Datatype()
+        if definition.combiner == base.COMBINER_STRUCT:
             arguments["datatypes"] = inputs
-        elif definition.combiner == definitions.COMBINER_VALUE_INDEX:
+        elif definition.combiner == base.COMBINER_VALUE_INDEX:
             arguments["value"], arguments["index"] = inputs
         elif inputs:
-            base = inputs[0]
-        return base, COMBINERS[definition.combiner].name, arguments
-
-    def _describe(self) -> bytes:
-        """The committed layout, in the form in which it is sent to a peer."""
-        from aiompi.datatypes.dataloop_encoding import describe
-
-        tile, definition = self._ready(), self._definition
-        if definition.description is None:
-            definition.description = describe(tile)
-        return definition.description
+            old = inputs[0]
+        return old, COMBINERS[definition.combiner].name, arguments
 
     def Pack_size(self, count: int, comm: Any = None) -> int:
         """The bytes that `Pack` writes for ``count`` items. ``comm`` makes no difference."""

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from aiompi.datatypes.base import COMBINER_NAMED, DatatypeBase, DatatypeDefinition
 from aiompi.datatypes.dataloop import Dataloop
 from aiompi.datatypes.dataloop_builder import join, repeat, run, swapped
-from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.definitions import COMBINER_NAMED, DatatypeDefinition
 from aiompi.datatypes.elements import element_of, word_of
-from aiompi.datatypes.predefined import BYTE, CHAR, NUMBER_TYPES, WCHAR
+from aiompi.datatypes.named import BYTE, CHAR, NUMBER_TYPES, WCHAR
 from aiompi.datatypes.typemap import (
     DATE,
     DURATION,
@@ -36,7 +35,7 @@ def fields_of(dtype: DType) -> list[tuple[DType, int]]:
 
 
 @lru_cache(maxsize=256)
-def datatype_of(dtype: DType) -> Datatype:
+def datatype_of(dtype: DType) -> DatatypeBase:
     """The datatype of a bare array. Strings, times and records get one of their own."""
     if dtype.num in NUMBER_TYPES:
         return NUMBER_TYPES[dtype.num]
@@ -51,7 +50,7 @@ def datatype_of(dtype: DType) -> Datatype:
         typemap = basic(dtype, element_of(dtype), group, external_size)
     definition = DatatypeDefinition(typemap, COMBINER_NAMED, [], {}).predefine(str(dtype), dtype)
     definition.name = definition.key
-    datatype = Datatype._on(definition)
+    datatype = DatatypeBase._on(definition)
     datatype._constant = True
     return datatype
 
@@ -94,7 +93,7 @@ def whole_item(itemsize: int) -> Dataloop:
     return run(0, itemsize)
 
 
-def from_code(code: Any) -> Datatype:
+def from_code(code: Any) -> DatatypeBase:
     """The datatype for a type code, or an argument error."""
     try:
         dtype = np.dtype(code) if isinstance(code, str) else None

@@ -5,14 +5,14 @@ from typing import Any
 from aiompi._util.arguments import at_least
 from aiompi.datatypes import external32
 from aiompi.datatypes.arrays import native
+from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.buffers import Buffer, parse_common
-from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.predefined import BYTE
+from aiompi.datatypes.named import BYTE
 from aiompi.datatypes.specs import SpecMemory, is_number, parse_spec
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 
 
-def transfer(name: str, datatype: Datatype, items: Any, packed: Any, position: Any) -> int:
+def transfer(name: str, datatype: DatatypeBase, items: Any, packed: Any, position: Any) -> int:
     """Move between ``items`` and ``packed`` from ``position`` on. Return where that ended."""
     if name == "Pack" and type(position) is int:
         # Between plain arrays, the checks below would take as long as copying 100 KiB.
@@ -44,7 +44,7 @@ def transfer(name: str, datatype: Datatype, items: Any, packed: Any, position: A
     return start + nbytes
 
 
-def _items(datatype: Datatype, spec: Any, writable: bool) -> Buffer:
+def _items(datatype: DatatypeBase, spec: Any, writable: bool) -> Buffer:
     datatype._ready()
     if isinstance(spec, list | tuple):
         if len(spec) != 2 or is_number(spec[0]):

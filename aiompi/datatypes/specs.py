@@ -10,8 +10,9 @@ import numpy as np
 from aiompi._util.arguments import at_least
 from aiompi.datatypes import dlpack
 from aiompi.datatypes.arrays import in_index_order, item_pattern
-from aiompi.datatypes.buffers import IN_PLACE as IN_PLACE
+from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.buffers import (
+    IN_PLACE,
     Buffer,
     NoncontiguousBuffer,
     items_of,
@@ -22,7 +23,6 @@ from aiompi.datatypes.buffers import (
 )
 from aiompi.datatypes.dataloop import Dataloop
 from aiompi.datatypes.dataloop_builder import check_range
-from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.dtypes import datatype_of, from_code, has_foreign_fields, whole_item
 from aiompi.datatypes.elements import (
     FOREIGN_FIELDS,
@@ -33,7 +33,7 @@ from aiompi.datatypes.elements import (
     is_mixed,
     word_of,
 )
-from aiompi.datatypes.predefined import BYTE
+from aiompi.datatypes.named import BYTE
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
 from aiompi.leaf.memory import Span
 
@@ -71,7 +71,7 @@ def pinned(spec: Any) -> Any:
     """``spec`` with handles of its own, so that it outlives a `Free` of its datatype."""
     if not isinstance(spec, list | tuple):
         return spec
-    return [Datatype(each) if isinstance(each, Datatype) else each for each in spec]
+    return [each._on(each._definition) if isinstance(each, DatatypeBase) else each for each in spec]
 
 
 class SpecMemory:
@@ -103,7 +103,7 @@ class SpecMemory:
         buffer.array = self.array
         return buffer
 
-    def count(self, datatype: Datatype, start: int = 0) -> int:
+    def count(self, datatype: DatatypeBase, start: int = 0) -> int:
         """How many items there are from byte ``start`` on, if that is a whole number."""
         nbytes, extent = max(0, self.array.nbytes - start), datatype.extent
         if self.absolute or (nbytes and extent <= 0):
@@ -117,7 +117,7 @@ class SpecMemory:
             )
         return nbytes and nbytes // extent
 
-    def take(self, start: int, count: int, datatype: Datatype) -> Buffer:
+    def take(self, start: int, count: int, datatype: DatatypeBase) -> Buffer:
         """``count`` items from byte ``start`` on, or an argument error."""
         check_range(start, count)
         tile, array = datatype._ready(), self.array
@@ -159,7 +159,7 @@ class SpecMemory:
         position = start // tile.extent * datatype._size
         return self._finish(whole.window(position, pattern.size, tile.element), datatype)
 
-    def _items(self, first: int, count: int, datatype: Datatype) -> Buffer:
+    def _items(self, first: int, count: int, datatype: DatatypeBase) -> Buffer:
         """Some of the array's own items."""
         position, nbytes, element = (
             first * datatype._size,
@@ -178,7 +178,7 @@ class SpecMemory:
             buffer.raw, buffer.layout = raw.window(position, nbytes, element), FOREIGN_FIELDS
         return self._finish(buffer, datatype)
 
-    def _finish(self, buffer: Buffer, datatype: Datatype) -> Buffer:
+    def _finish(self, buffer: Buffer, datatype: DatatypeBase) -> Buffer:
         if (
             self.writable
             and isinstance(buffer, NoncontiguousBuffer)
@@ -220,7 +220,7 @@ def is_number(source: Any) -> bool:
     return isinstance(source, int | float) and source is not BOTTOM
 
 
-def split_spec(spec: Any) -> tuple[Any, Any, Any, Datatype | None]:
+def split_spec(spec: Any) -> tuple[Any, Any, Any, DatatypeBase | None]:
     """The buffer, count, offset and datatype that a spec gives, unchecked but for the type."""
     if not isinstance(spec, list | tuple):
         return spec, None, 0, None
@@ -231,7 +231,7 @@ def split_spec(spec: Any) -> tuple[Any, Any, Any, Datatype | None]:
             ErrorClass.BUFFER,
         )
     source, *rest = spec
-    typed = len(rest) > 1 or isinstance(rest[-1], Datatype | str)
+    typed = len(rest) > 1 or isinstance(rest[-1], DatatypeBase | str)
     given = rest.pop() if typed else None
     datatype = None if given is None else as_datatype(given)
     if len(rest) == 1 and isinstance(rest[0], list | tuple) and len(rest[0]) == 2:
@@ -240,11 +240,11 @@ def split_spec(spec: Any) -> tuple[Any, Any, Any, Datatype | None]:
     return source, count, 0 if offset is None else offset, datatype
 
 
-def as_datatype(given: Any) -> Datatype:
+def as_datatype(given: Any) -> DatatypeBase:
     """A datatype or a type code as a datatype, or an argument error."""
     if isinstance(given, str):
         return from_code(given)
-    if isinstance(given, Datatype):
+    if isinstance(given, DatatypeBase):
         given._ready()
         return given
     raise ArgumentTypeError(
@@ -252,7 +252,7 @@ def as_datatype(given: Any) -> Datatype:
     )
 
 
-def as_array(source: Any, writable: bool) -> tuple[Array, Datatype]:
+def as_array(source: Any, writable: bool) -> tuple[Array, DatatypeBase]:
     """An array over the memory of ``source``, and the datatype that it has by itself."""
     array, untyped = view_as_array(source)
     if array.dtype.hasobject:

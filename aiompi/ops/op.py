@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from aiompi.datatypes.arrays import native
+from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.buffers import is_labelled, place
 from aiompi.datatypes.dataloop_builder import repeat
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.elements import Array
-from aiompi.datatypes.predefined import HALF_COMPLEX
+from aiompi.datatypes.named import HALF_COMPLEX
 from aiompi.datatypes.specs import parse_spec
 from aiompi.datatypes.typemap import (
     BOOLEAN,
@@ -173,7 +174,7 @@ class Op(OpBase):
                 ErrorClass.TYPE,
             )
 
-    def _reducer(self, datatype: Datatype) -> Reducer:
+    def _reducer(self, datatype: DatatypeBase) -> Reducer:
         """How to combine the packed items of ``datatype``, or an argument error."""
         (dtype, group), combiner = datatype._map().operand, self._combiner
         if self._function is not None:

@@ -6,8 +6,8 @@ A code is the operation's number, plus 32 times the place of a predefined type i
 from functools import cache
 from typing import Any
 
-from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.predefined import NAMED
+from aiompi.datatypes.base import DatatypeBase
+from aiompi.datatypes.named import NAMED
 from aiompi.datatypes.typemap import BOOLEAN, C_INTEGER, LOGICAL, OTHER_INTEGER, RAW
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf.memory import Span
@@ -26,7 +26,9 @@ PLACES = {datatype._map().operand: place for place, datatype in enumerate(OPERAN
 class Update:
     """One operation on one type of element. ``name`` and ``element`` are a transport's words."""
 
-    def __init__(self, action: int, code: int, name: str, datatype: Datatype, reducer: Any) -> None:
+    def __init__(
+        self, action: int, code: int, name: str, datatype: DatatypeBase, reducer: Any
+    ) -> None:
         self.action = action
         self.code = code
         self.name = name
@@ -74,7 +76,7 @@ def decode_update(code: int) -> Update:
     return Update(COMBINE, code, name, datatype, op._reducer(datatype))
 
 
-def find_update(op: Any, datatype: Datatype) -> Update:
+def find_update(op: Any, datatype: DatatypeBase) -> Update:
     """What ``op`` does to the elements of ``datatype``, or an argument error."""
     if not isinstance(op, Op):
         raise ArgumentTypeError(f"op is {op!r}; give one such as SUM or REPLACE", ErrorClass.OP)
@@ -98,13 +100,13 @@ def find_update(op: Any, datatype: Datatype) -> Update:
     return decode_update(op._code | (place or 0) << 5)
 
 
-def find_swap(datatype: Datatype) -> Update:
+def find_swap(datatype: DatatypeBase) -> Update:
     """The comparison and swap of one element, or an argument error."""
     _check_comparable(datatype)
     return decode_update(SWAP_CODE | PLACES[datatype._map().operand] << 5)
 
 
-def _check_comparable(datatype: Datatype) -> None:
+def _check_comparable(datatype: DatatypeBase) -> None:
     if datatype._map().operand.group not in COMPARABLE:
         raise ArgumentTypeError(
             f"only integers, booleans and bytes can be compared and swapped, not "
