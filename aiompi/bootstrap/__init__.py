@@ -10,7 +10,7 @@ import os
 import threading
 
 from aiompi.bootstrap.base import Bootstrap, RankExit, SingletonBootstrap
-from aiompi.bootstrap.environment import JobEnvironment, claim, find_offer
+from aiompi.bootstrap.environment import JobEnvironment, claim, find_job
 
 __all__ = ["Bootstrap", "RankExit", "SingletonBootstrap", "claim_process", "current", "identity"]
 
@@ -19,7 +19,7 @@ METHODS = {
     "pmi": ("pmi", "PmiBootstrap"),
     "pmix": ("pmix", "PmixBootstrap"),
     "plain": ("rendezvous", "EnvironmentBootstrap"),
-    "torch": ("torchrun", "TorchrunBootstrap"),
+    "torch": ("rendezvous", "TorchrunBootstrap"),
 }
 
 _importer = os.getpid()
@@ -65,7 +65,7 @@ def _accept(offer: JobEnvironment) -> Bootstrap:
 
 
 def _offer() -> JobEnvironment | None:
-    return find_offer(os.environ) if os.getpid() == _importer else None
+    return find_job(os.environ) if os.getpid() == _importer else None
 
 
 def _forget() -> None:

@@ -1,12 +1,16 @@
 """What a rank needs from whoever started it: its place, a key-value exchange, news of peers."""
 
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeVar
 
 from aiompi.bootstrap.exit import ends_in_exception, exit_status, flush_output, status_under_way
 from aiompi.errors import MPIError
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 SECRET_SIZE = 32
 
@@ -175,3 +179,23 @@ class FenceBootstrap(Bootstrap):
 
     def _status_at_exit(self) -> int:
         return 1 if ends_in_exception() else self._exit_status
+
+
+T = TypeVar("T")
+
+
+def in_background(call: Callable[[], T]) -> "Future[T]":
+    """Run ``call`` in a thread that nobody joins: unlike an executor's, it holds up no exit."""
+    from concurrent.futures import Future  # Not at the top: it would slow the launcher's start.
+
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="aiompi bootstrap", daemon=True).start()
+    return future

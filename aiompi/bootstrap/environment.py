@@ -57,7 +57,7 @@ class JobEnvironment(NamedTuple):
     control_fd: int = -1
 
 
-def find_offer(environ: Mapping[str, str]) -> JobEnvironment | None:
+def find_job(environ: Mapping[str, str]) -> JobEnvironment | None:
     """The place that ``environ`` describes, if it is meant for this process.
 
     Raises `MPIError` if the process is one of several that have no way to meet.

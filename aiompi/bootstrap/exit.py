@@ -1,9 +1,13 @@
-"""How a rank ends: its exit status, its last output, and an account of its exception."""
+"""How a rank ends: its exit status, its last output, and an report of its exception."""
 
 import contextlib
 import sys
 import time
+import traceback
+from types import TracebackType
 from typing import NamedTuple
+
+from aiompi.errors import PeerLeftError, ProcFailedError
 
 OUTPUT_TIME = 0.25
 """An abort makes Slurm drop the output that is still on its way, and nothing says when none is."""
@@ -14,7 +18,7 @@ class ExceptionReport(NamedTuple):
 
     summary: str = ""
     text: str = ""
-    knock_on: bool = False
+    secondary: bool = False
     """Whether it stems from another rank's end, so that the cause is to be found there."""
 
 
@@ -47,3 +51,39 @@ def let_output_arrive() -> None:
     """Give a launcher that is not ours the time to pass on a rank's last words."""
     flush_output()
     time.sleep(OUTPUT_TIME)
+
+
+def describe_exception(error: BaseException | None) -> ExceptionReport:
+    """Describe ``error``, leaving out the frames that led to the program's first line."""
+    if error is None:
+        return ExceptionReport()
+    # A syntax error starts with its indented source line, and notes may follow any error.
+    lines = "".join(traceback.format_exception_only(error)).splitlines()
+    summary = next(line for line in lines if not line.startswith(" "))
+    if isinstance(error, SystemExit):
+        text = "" if isinstance(error.code, int | None) else f"{error.code}\n"
+    else:
+        frames = _from_main(error.__traceback__) or error.__traceback__
+        text = "".join(traceback.format_exception(type(error), error, frames))
+    return ExceptionReport(summary, text, _is_secondary(error))
+
+
+def _from_main(frames: TracebackType | None) -> TracebackType | None:
+    main = vars(sys.modules["__main__"])
+    while frames is not None and frames.tb_frame.f_globals is not main:
+        frames = frames.tb_next
+    return frames
+
+
+def _is_secondary(error: BaseException) -> bool:
+    pending, seen = [error], set()
+    while pending:
+        link = pending.pop()
+        if isinstance(link, ProcFailedError | PeerLeftError):
+            return True
+        if id(link) not in seen:
+            seen.add(id(link))
+            pending += [cause for cause in (link.__cause__, link.__context__) if cause is not None]
+            if isinstance(link, BaseExceptionGroup):
+                pending += link.exceptions
+    return False

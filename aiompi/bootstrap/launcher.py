@@ -6,9 +6,9 @@ dictionary in the framing of `aiompi._util.framing`:
 ============  ========  ======================================================================
 ``kind``      From      Fields
 ============  ========  ======================================================================
-``failing``   rank      ``session``, ``account`` of an exception that will end the session
-``leave``     rank      ``session``, ``clean``, ``account`` of the exception that ended it
-``fail``      rank      ``status`` to come, whether it ``exited`` on purpose, ``account``
+``failing``   rank      ``session``, ``report`` of an exception that will end the session
+``leave``     rank      ``session``, ``clean``, ``report`` of the exception that ended it
+``fail``      rank      ``status`` to come, whether it ``exited`` on purpose, ``report``
 ``missing``   rank      ``reason`` why there is no program to run
 ``heard``     rank      it got ``describe``, so its event loop is running
 ``waits``     rank      ``state``: the answer to ``describe``
@@ -40,9 +40,8 @@ from aiompi._util.framing import MessageDecoder, encode_message
 from aiompi._util.sockets import TRANSIENT, send_all
 from aiompi.bootstrap.base import RankExit
 from aiompi.bootstrap.environment import WANTED, JobEnvironment
-from aiompi.bootstrap.exit import exit_status, flush_output
+from aiompi.bootstrap.exit import describe_exception, exit_status, flush_output
 from aiompi.bootstrap.pmi import PmiBootstrap, Reply, succeeded
-from aiompi.bootstrap.tracebacks import account_of
 from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
 
 
@@ -76,15 +75,15 @@ class LauncherBootstrap(PmiBootstrap):
         return 0 if self.local_size == self.size else super().host(rank)
 
     def announce_failure(self) -> None:
-        self._send("failing", session=self._session, account=account_of(sys.exception()))
+        self._send("failing", session=self._session, report=describe_exception(sys.exception()))
 
     def leave(self, *, clean: bool) -> None:
         if self._inside:
             super().leave(clean=clean)
             self._describe_waits = list
             # Told now, since peers may fail for it before this rank has finished unwinding.
-            account = account_of(None if clean else sys.exception())
-            self._send("leave", session=self._session, clean=clean, account=account)
+            report = describe_exception(None if clean else sys.exception())
+            self._send("leave", session=self._session, clean=clean, report=report)
 
     def fileno(self) -> int | None:
         return None if self._disowned else self._control.fileno()
@@ -113,7 +112,7 @@ class LauncherBootstrap(PmiBootstrap):
         if self.before_failure is not None:
             self.before_failure()
         exited = isinstance(error, SystemExit)
-        self._send("fail", status=status, exited=exited, account=account_of(error))
+        self._send("fail", status=status, exited=exited, report=describe_exception(error))
 
     def report_no_program(self, reason: str) -> None:
         """Tell the launcher that the program can't be found. It says so once, for all ranks."""

@@ -14,8 +14,7 @@ from concurrent.futures import Future
 from typing import Any, NoReturn
 
 from aiompi._util.syscalls import libc
-from aiompi.bootstrap.background import in_background
-from aiompi.bootstrap.base import SECRET_SIZE, FenceBootstrap
+from aiompi.bootstrap.base import SECRET_SIZE, FenceBootstrap, in_background
 from aiompi.bootstrap.environment import JobEnvironment
 from aiompi.bootstrap.exit import exit_status, let_output_arrive
 from aiompi.config import Settings

@@ -7,9 +7,11 @@ encrypted: a session's secret is derived from the job's, and neither is ever sen
 
 import asyncio
 import contextlib
+import datetime
 import errno
 import hashlib
 import hmac
+import importlib
 import ipaddress
 import json
 import os
@@ -19,6 +21,7 @@ import subprocess
 import sys
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -31,6 +34,7 @@ from aiompi._util.handshake import (
     HandshakeVersionError,
 )
 from aiompi._util.sockets import expect_answers, family_of, listen_everywhere, name_address
+from aiompi.bootstrap.base import in_background
 from aiompi.bootstrap.environment import JobEnvironment
 from aiompi.bootstrap.exit import exit_status, flush_output
 from aiompi.bootstrap.launcher import LauncherBootstrap
@@ -185,6 +189,7 @@ def _this_host() -> bytes:
 ADDRESS = re.compile(r"(?:\[(?P<enclosed>[^]]+)\]|(?P<name>[\w-]+(?:\.[\w-]+)*\.?)):(?P<port>\d+)")
 SHORTEST_SECRET = 16
 LOOPBACK = "127.0.0.1"
+SERVER_MODULE = "aiompi.launch.rendezvous_server"
 
 
 class RendezvousBootstrap(LauncherBootstrap):
@@ -223,7 +228,13 @@ class RendezvousBootstrap(LauncherBootstrap):
         paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), home]))
         with listener:
             self._server = subprocess.Popen(
-                [sys.executable, "-P", "-m", "aiompi.launch.rendezvous", str(listener.fileno())],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    SERVER_MODULE,
+                    str(listener.fileno()),
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 bufsize=0,
@@ -326,3 +337,70 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
+
+
+class TorchrunBootstrap(RendezvousBootstrap):
+    """A rank that has the variables of ``torch.distributed``."""
+
+    def __init__(self, offer: JobEnvironment) -> None:
+        self._master, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
+        if not (self._master and port.isdecimal()):
+            raise ArgumentValueError(
+                f"MASTER_ADDR={self._master!r}, MASTER_PORT={port!r}: expected a host and a port"
+            )
+        self._port = int(port)
+        self._key = f"aiompi/{os.environ.get('TORCHELASTIC_RUN_ID', '')}"
+        self._agent_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        self._store: Any = None
+        self._search: Future[RendezvousAddress] | None = None
+        super().__init__(offer, f"{self._master}:{port}/{self._key}")
+
+    async def find_venue(self) -> RendezvousAddress:
+        self._search = self._search or in_background(self._ask_store)
+        venue = await asyncio.wrap_future(self._search)
+        if self.rank == 0 or not self._agent_serves:
+            return venue
+        # An agent's store outlasts a restart of the workers, and their variables don't name the
+        # restart: each agent counts only those that its own workers caused. So the venue is known
+        # to be this start's only once its server has admitted us.
+        caller = RendezvousClient(venue, self.rank, self.size, self.settings, self._reread_venue)
+        self._channels.append(await caller.open("pmi"))
+        return caller.venue
+
+    async def _reread_venue(self) -> RendezvousAddress:
+        return await asyncio.wrap_future(in_background(self._ask_store))
+
+    def _ask_store(self) -> RendezvousAddress:
+        try:
+            distributed = importlib.import_module("torch.distributed")
+        except ImportError as error:
+            raise MPIError(
+                f"WORLD_SIZE={self.size} shows that this process is one of several, but they meet "
+                f"through torch, which can't be imported ({error}): install it, or set "
+                "AIOMPI_RANK, AIOMPI_SIZE, AIOMPI_RENDEZVOUS and AIOMPI_SECRET"
+            ) from None
+        try:
+            # With several tenants, `init_process_group` shares the store that rank 0 may host.
+            self._store = self._store or distributed.TCPStore(
+                self._master,
+                self._port,
+                is_master=self.rank == 0 and not self._agent_serves,
+                timeout=datetime.timedelta(seconds=self.settings.join_timeout),
+                wait_for_workers=False,
+                multi_tenant=True,
+            )
+            return self._exchange_venue()
+        except distributed.DistError as error:
+            raise MPIError(
+                f"rank {self.rank} can't meet rank 0 through torch's store at "
+                f"{self._master}:{self._port}: {str(error).splitlines()[0]}"
+            ) from None
+
+    def _exchange_venue(self) -> RendezvousAddress:
+        one_host = self.local_size == self.size
+        if self.rank == 0:
+            venue = self.serve(LOOPBACK if one_host else None, 0, os.urandom(16).hex())
+            self._store.set(self._key, f"{venue.port} {venue.secret}")
+            return venue
+        port, secret = self._store.get(self._key).decode().split()
+        return RendezvousAddress(LOOPBACK if one_host else self._master, int(port), secret)

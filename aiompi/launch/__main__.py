@@ -13,8 +13,8 @@ from typing import NoReturn
 
 from aiompi.bootstrap.exit import flush_output
 from aiompi.errors import ArgumentValueError
-from aiompi.launch.options import HelpWanted, Options, parse, usage
-from aiompi.launch.process import Place, fork_ranks, prepare_descriptors, prepare_to_fork
+from aiompi.launch.options import HelpWanted, LaunchOptions, parse, usage
+from aiompi.launch.process import ForkedRank, fork_ranks, prepare_descriptors, prepare_to_fork
 
 RESTARTED = "_AIOMPI_RESTARTED"
 
@@ -35,9 +35,9 @@ def main(arguments: list[str]) -> None:
         command = [sys.executable, *sys.orig_argv[1:]]
         os.execve(sys.executable, command, options.environment | {RESTARTED: "1"})
     if options.stats or options.trace or options.stall_after:
-        from aiompi.launch.news import ask_for_news
+        from aiompi.launch.telemetry import request_telemetry
 
-        options = ask_for_news(options)
+        options = request_telemetry(options)
     if options.hosts:
         from aiompi.launch import cluster  # a job on one host does without
 
@@ -46,9 +46,11 @@ def main(arguments: list[str]) -> None:
     launch(options)
 
 
-def launch(options: Options, command: Callable[[Place], list[str]] | None = None) -> None:
+def launch(
+    options: LaunchOptions, command: Callable[[ForkedRank], list[str]] | None = None
+) -> None:
     """Fork the ranks; then be one of them, or their supervisor."""
-    from aiompi.launch import rank
+    from aiompi.launch import rank_main
 
     blocked = prepare_to_fork()
     prepare_descriptors(options.ranks)
@@ -57,9 +59,9 @@ def launch(options: Options, command: Callable[[Place], list[str]] | None = None
         started = fork_ranks(range(options.ranks), merged)
     except OSError as error:
         sys.exit(f"aiompi: {error}")
-    if isinstance(started, Place):
+    if isinstance(started, ForkedRank):
         os.environ.update(options.environment)
-        rank.become(started, options.ranks, options.ranks, command or options.program, blocked)
+        rank_main.become(started, options.ranks, options.ranks, command or options.program, blocked)
         return
     # Only now, so that no rank holds them.
     from aiompi.launch.reactor import Reactor
@@ -72,7 +74,7 @@ def launch(options: Options, command: Callable[[Place], list[str]] | None = None
     _exit(supervisor.run())
 
 
-def _changes_a_variable(options: Options) -> bool:
+def _changes_a_variable(options: LaunchOptions) -> bool:
     return any(options.environment[name] != os.environ.get(name) for name in options.exported)
 
 

@@ -3,12 +3,166 @@
 import os
 import signal
 import sys
+from collections.abc import Callable
+from functools import partial
 
 import aiompi
-from aiompi._util.framing import HEADER, decode_body, decode_header
-from aiompi.launch import rank
-from aiompi.launch.agent_channel import GREETING, MAX_MESSAGE_LENGTH, Assignment
-from aiompi.launch.process import Place, fork_ranks, prepare_descriptors, prepare_to_fork
+from aiompi._util.framing import HEADER, MessageDecoder, decode_body, decode_header
+from aiompi.launch import rank_main
+from aiompi.launch.agent_channel import (
+    GREETING,
+    MAX_MESSAGE_LENGTH,
+    READ_SIZE,
+    WINDOW,
+    AgentChannel,
+    AgentMessage,
+    HostAssignment,
+)
+from aiompi.launch.process import (
+    ForkedRank,
+    RankProcess,
+    fork_ranks,
+    prepare_descriptors,
+    prepare_to_fork,
+)
+from aiompi.launch.reactor import Reactor
+
+OUTPUTS = ("stdout", "stderr")
+# No pipe holds more, so one read empties it.
+DRAIN_SIZE = 1 << 20
+
+
+class RelayedStream:
+    """One of a rank's descriptors, and what is on its way in either direction."""
+
+    def __init__(self, rank: int, channel: str, fd: int) -> None:
+        self.rank, self.channel, self.fd = rank, channel, fd
+        self.untaken = 0
+        self.unsent = bytearray()
+        self.ending = False
+        """Whether to close it once nothing is unsent."""
+        os.set_blocking(fd, False)
+
+
+class AgentRelay:
+    """Carries the channels of one host's ranks over the channel."""
+
+    def __init__(
+        self, reading: int, writing: int, stdin: int, ranks: dict[int, RankProcess]
+    ) -> None:
+        self._reactor = Reactor()
+        self._channel = AgentChannel(self._reactor, reading, writing, self._on_data, lambda _: None)
+        self._decoder = MessageDecoder()
+        self._ranks = ranks
+        self._running = dict(ranks)
+        self._streams = {(0, "stdin"): RelayedStream(0, "stdin", stdin)}
+        for number, process in ranks.items():
+            ends = process.channels._asdict()
+            del ends["liveness_pipe"]
+            if ends["stderr"] == ends["stdout"]:
+                del ends["stderr"]
+            for channel, fd in ends.items():
+                self._streams[number, channel] = RelayedStream(number, channel, fd)
+        for stream in self._streams.values():
+            self._watch(stream)
+        self._reactor.on_signal(signal.SIGCHLD, self._report_exits)
+
+    def run(self, timeout: float) -> None:
+        """AgentRelay until the launcher hangs up or is lost, and then leave no rank."""
+        self._channel.beat(timeout)
+        self._reactor.run_until(lambda: not self._channel.open)
+        for process in self._ranks.values():
+            process.signal_group(signal.SIGKILL)
+            process.signal(signal.SIGKILL)
+        for process in self._ranks.values():
+            if process.returncode is None:
+                process.reap()
+
+    def _on_data(self, data: bytes) -> None:
+        for message in self._decoder.feed(data):
+            self._obey(message)
+
+    def _obey(self, message: AgentMessage) -> None:
+        match message:
+            case ["data", rank, channel, data] if stream := self._streams.get((rank, channel)):
+                stream.unsent += data
+                stream.ending = not data
+                self._write(stream)
+            case ["taken", rank, channel, count] if stream := self._streams.get((rank, channel)):
+                stream.untaken -= count
+                self._watch(stream)
+            case ["signal", rank, number, group]:
+                # The launcher stops itself along with the ranks.
+                self._channel.paused = number == signal.SIGSTOP
+                process = self._ranks[rank]
+                (process.signal_group if group else process.signal)(number)
+            case ["reap", rank]:
+                self._ranks[rank].reap()
+
+    def _watch(self, stream: RelayedStream) -> None:
+        reading = stream.channel != "stdin" and stream.untaken < WINDOW
+        ready: Callable[[], None] = partial(self._on_ready, stream)
+        self._reactor.watch(stream.fd, ready, reading=reading, writing=bool(stream.unsent))
+
+    def _on_ready(self, stream: RelayedStream) -> None:
+        if stream.unsent:
+            self._write(stream)
+        if stream.channel != "stdin":
+            self._read(stream.rank, stream.channel, READ_SIZE)
+
+    def _write(self, stream: RelayedStream) -> None:
+        try:
+            count = os.write(stream.fd, stream.unsent)
+        except BlockingIOError:
+            count = 0
+        except OSError:
+            stream.unsent.clear()  # the rank has closed its end; input stops, for lack of "taken"
+            count = 0
+        del stream.unsent[:count]
+        if count and stream.channel == "stdin":
+            self._channel.send("taken", stream.rank, stream.channel, count)
+        if stream.ending and not stream.unsent:
+            self._close(stream)
+        else:
+            self._watch(stream)
+
+    def _read(self, rank: int, channel: str, size: int) -> None:
+        if (stream := self._streams.get((rank, channel))) is None:
+            return
+        try:
+            data = os.read(stream.fd, size)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        if channel == "control" or (channel == "pmi" and data.startswith(b"cmd=abort")):
+            # What the rank has printed goes ahead of what the launcher may now say of it.
+            for output in OUTPUTS:
+                self._read(rank, output, DRAIN_SIZE)
+        if channel == "pmi" and data:
+            self._read(rank, "control", DRAIN_SIZE)  # it was written first
+        self._channel.send("data", rank, channel, data)
+        if not data:
+            self._close(stream)
+        elif channel in OUTPUTS:
+            stream.untaken += len(data)
+            if stream.untaken >= WINDOW:
+                self._watch(stream)
+
+    def _close(self, stream: RelayedStream) -> None:
+        del self._streams[stream.rank, stream.channel]
+        self._reactor.unwatch(stream.fd)
+        os.close(stream.fd)
+
+    def _report_exits(self) -> None:
+        for rank, process in list(self._running.items()):
+            # Not reaped yet, so that the launcher can still have its process group killed.
+            if child := os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                del self._running[rank]
+                for channel in (*OUTPUTS, "stacks", "control", "pmi"):
+                    self._read(rank, channel, DRAIN_SIZE)
+                exited = child.si_code == os.CLD_EXITED
+                self._channel.send("exited", rank, child.si_status if exited else -child.si_status)
 
 
 def _read_exactly(fd: int, count: int) -> bytes:
@@ -28,7 +182,7 @@ def main() -> None:
     os.write(writing, b"\n" + GREETING + aiompi.__version__.encode() + b"\n")
     try:
         length = decode_header(_read_exactly(reading, HEADER.size), MAX_MESSAGE_LENGTH)
-        job = Assignment(*decode_body(_read_exactly(reading, length))[1:])
+        job = HostAssignment(*decode_body(_read_exactly(reading, length))[1:])
     except EOFError:
         return  # another host has failed to start
     prepare_descriptors(len(job.ranks))
@@ -39,15 +193,14 @@ def main() -> None:
         started = fork_ranks(job.ranks, job.merged)
     except OSError as error:
         sys.exit(str(error))
-    if isinstance(started, Place):
+    if isinstance(started, ForkedRank):
         for fd in (reading, writing, our_input):
             os.close(fd)
-        rank.become(started, job.size, len(job.ranks), job.program, blocked)
+        rank_main.become(started, job.size, len(job.ranks), job.program, blocked)
         return
-    from aiompi.launch.relay import Relay  # only now, so that no rank holds it
 
     os.dup2(2, 0)  # so that the input loses its last reader with rank 0
-    relay = Relay(reading, writing, our_input, dict(zip(job.ranks, started, strict=True)))
+    relay = AgentRelay(reading, writing, our_input, dict(zip(job.ranks, started, strict=True)))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signal.valid_signals() - blocked)
     relay.run(job.timeout)
     os._exit(0)

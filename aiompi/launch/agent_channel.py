@@ -7,7 +7,7 @@ version and a newline. From then each message is a list in the framing of
 ===========  ========  =======================================================================
 Kind         From      Fields
 ===========  ========  =======================================================================
-``start``    launcher  the fields of `Assignment`
+``start``    launcher  the fields of `HostAssignment`
 ``data``     both      rank, channel, bytes; none at the channel's end
 ``taken``    both      rank, channel, how many of those bytes have been passed on
 ``signal``   launcher  rank, signal, whether its children get it too
@@ -43,10 +43,10 @@ MAX_MESSAGE_LENGTH = 64 << 20
 BEATS = 5
 """How many beats each side sends within the time limit."""
 
-Message = list[Any]
+AgentMessage = list[Any]
 
 
-class Assignment(NamedTuple):
+class HostAssignment(NamedTuple):
     """One host's part of a job."""
 
     program: list[str]
@@ -82,7 +82,7 @@ class AgentChannel:
         reactor.watch(reading, self._read)
 
     def send(self, *message: object) -> None:
-        """Send a message, unless the tether has ended."""
+        """Send a message, unless the channel has ended."""
         self.write(encode_message(message))
 
     def write(self, data: bytes) -> None:

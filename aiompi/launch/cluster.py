@@ -1,22 +1,73 @@
 """Runs a job on several hosts. No rank starts until every host's agent has answered."""
 
+import errno
 import json
 import os
+import select
 import shlex
 import signal
 import sys
+import threading
+import time
+from collections.abc import Callable
 from functools import partial
 
 from aiompi import config
 from aiompi.bootstrap.environment import PLAIN
-from aiompi.launch.agent_channel import BOOT, Assignment
+from aiompi.launch.agent_channel import BOOT, READ_SIZE, WINDOW, HostAssignment
 from aiompi.launch.hosts import login_command, process_mapping
-from aiompi.launch.input import InputPump
-from aiompi.launch.options import Options
+from aiompi.launch.options import LaunchOptions
 from aiompi.launch.process import prepare_descriptors
 from aiompi.launch.reactor import Reactor
 from aiompi.launch.remote import RemoteHost
 from aiompi.launch.supervisor import TIMED_OUT, Supervisor
+
+# Carries the launcher's standard input to a rank 0 that an agent started.
+#
+# A thread reads, since the descriptor may be a file, or shared and so not to be made non-blocking.
+
+BACKGROUND_INTERVAL = 0.5
+"""How often a launcher in the background looks whether the terminal is its own again."""
+
+
+class InputPump:
+    """Passes what it reads to ``send`` on the loop, and no bytes at the end."""
+
+    def __init__(self, reactor: Reactor, send: Callable[[bytes], None]) -> None:
+        self._reactor = reactor
+        self._send = send
+        self._untaken = 0
+        self._room = threading.Condition()
+        threading.Thread(target=self._pump, daemon=True).start()
+
+    def on_taken(self, count: int) -> None:
+        """``count`` more bytes have reached the rank."""
+        with self._room:
+            self._untaken -= count
+            self._room.notify()
+
+    def _pump(self) -> None:
+        # Or reading a terminal from the background would stop the launcher.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
+        while data := _read():
+            self._reactor.post(partial(self._send, data))
+            with self._room:
+                self._untaken += len(data)
+                self._room.wait_for(lambda: self._untaken < WINDOW)
+        self._reactor.post(partial(self._send, b""))
+
+
+def _read() -> bytes:
+    while True:
+        try:
+            return os.read(0, READ_SIZE)
+        except BlockingIOError:
+            select.select([0], [], [])
+        except OSError as error:
+            if error.errno != errno.EIO or not os.isatty(0):
+                return b""
+            time.sleep(BACKGROUND_INTERVAL)
+
 
 ALWAYS_PASSED = (config.PREFIX, "PYTHON", "OMP_NUM_THREADS")
 PARTING_TIME = 2.0
@@ -31,7 +82,7 @@ class StartFailure(Exception):
         self.status = status
 
 
-def run(options: Options) -> int:
+def run(options: LaunchOptions) -> int:
     """Run the job and return its exit status. No remote shell is left when this returns."""
     shares: dict[str, list[int]] = {}
     for rank, name in enumerate(options.hosts):
@@ -54,7 +105,7 @@ def run(options: Options) -> int:
         _part(reactor, hosts)
 
 
-def _call(reactor: Reactor, options: Options, name: str, ranks: list[int]) -> RemoteHost:
+def _call(reactor: Reactor, options: LaunchOptions, name: str, ranks: list[int]) -> RemoteHost:
     command = [sys.executable, "-c", BOOT]
     if name not in ("localhost", os.uname().nodename):
         command = [*login_command(options.rsh, name), "exec " + shlex.join(command)]
@@ -69,11 +120,11 @@ def _call(reactor: Reactor, options: Options, name: str, ranks: list[int]) -> Re
         "environment": _passed_variables(options),
         "arguments": _agent_arguments(),
     }
-    host.tether.write(json.dumps(orders).encode() + b"\n")
+    host.channel.write(json.dumps(orders).encode() + b"\n")
     return host
 
 
-def _passed_variables(options: Options) -> dict[str, str]:
+def _passed_variables(options: LaunchOptions) -> dict[str, str]:
     return {
         name: value
         for name, value in options.environment.items()
@@ -90,14 +141,14 @@ def _agent_arguments() -> list[str]:
 
 
 def _await_agents(
-    reactor: Reactor, options: Options, hosts: list[RemoteHost], timeout: float
+    reactor: Reactor, options: LaunchOptions, hosts: list[RemoteHost], timeout: float
 ) -> None:
     failures: list[StartFailure] = []
 
     def on_late() -> None:
         for host in hosts:
             if not host.greeted:
-                host.tether.end(f"no answer in {timeout:g} s (AIOMPI_HOST_TIMEOUT)")
+                host.channel.end(f"no answer in {timeout:g} s (AIOMPI_HOST_TIMEOUT)")
 
     def waiting() -> str:
         late = ", ".join(host.name for host in hosts if not host.greeted)
@@ -120,7 +171,7 @@ def _await_agents(
         lambda: (
             bool(failures)
             or any(host.problem for host in hosts)
-            or all(host.greeted and host.tether.open for host in hosts)
+            or all(host.greeted and host.channel.open for host in hosts)
         )
     )
     for timer in timers:
@@ -139,7 +190,9 @@ def _explain(host: RemoteHost) -> str:
     return message
 
 
-def _supervise(reactor: Reactor, options: Options, hosts: list[RemoteHost], timeout: float) -> int:
+def _supervise(
+    reactor: Reactor, options: LaunchOptions, hosts: list[RemoteHost], timeout: float
+) -> int:
     merged = os.path.sameopenfile(1, 2)
     supervisor = Supervisor(options, reactor, merged=merged)
     supervisor.ranks.pmi.publish_mapping(process_mapping(options.hosts))
@@ -147,9 +200,11 @@ def _supervise(reactor: Reactor, options: Options, hosts: list[RemoteHost], time
     for process in sorted(processes, key=lambda process: process.number):
         supervisor.ranks.add_remote(process)
     for host in hosts:
-        share = Assignment(options.program, options.ranks, list(host.processes), merged, timeout)
-        host.tether.send("start", *share)
-        host.tether.beat(timeout)
+        share = HostAssignment(
+            options.program, options.ranks, list(host.processes), merged, timeout
+        )
+        host.channel.send("start", *share)
+        host.channel.beat(timeout)
     hosts[0].on_input_taken = InputPump(reactor, partial(processes[0].send, "stdin")).on_taken
     return supervisor.run()
 
@@ -157,12 +212,12 @@ def _supervise(reactor: Reactor, options: Options, hosts: list[RemoteHost], time
 def _part(reactor: Reactor, hosts: list[RemoteHost]) -> None:
     def give_up() -> None:
         for host in hosts:
-            host.tether.end("the job is over")
+            host.channel.end("the job is over")
 
     for host in hosts:
         if host.greeted:
-            host.tether.finish()
+            host.channel.finish()
         else:
-            host.tether.end("the job is over")
+            host.channel.end("the job is over")
     reactor.call_later(PARTING_TIME, give_up)
     reactor.run_until(lambda: all(host.problem for host in hosts))

@@ -36,7 +36,7 @@ IGNORED = ("ifhn", "gpus", "boards", "sockets", "cores", "sockets_per_board", "c
 MOST_RANKS = 1 << 20
 
 
-class Entry(NamedTuple):
+class HostEntry(NamedTuple):
     """One mention of a host."""
 
     host: str
@@ -46,7 +46,7 @@ class Entry(NamedTuple):
     """Whether it is ``^host``, which removes the other mentions."""
 
 
-def parse_list(text: str) -> list[Entry]:
+def parse_list(text: str) -> list[HostEntry]:
     """The entries of ``a:2,b:2``, or of ``a 2 b 2``."""
     try:
         entries = _parse_line(text, spaces_part_hosts=True)
@@ -57,7 +57,7 @@ def parse_list(text: str) -> list[Entry]:
     return _usable(entries, f"--hosts {text!r}")
 
 
-def read_file(path: str) -> list[Entry]:
+def read_file(path: str) -> list[HostEntry]:
     """The entries of a host file."""
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
@@ -89,7 +89,7 @@ def _without_queue(line: str) -> str:
     return line
 
 
-def _parse_line(text: str, *, spaces_part_hosts: bool) -> list[Entry]:
+def _parse_line(text: str, *, spaces_part_hosts: bool) -> list[HostEntry]:
     """The entries of hosts that are each followed by their number of slots and their keys."""
     text = re.sub(r"\s*=\s*", "=", text)
     text = re.sub(r"\sbinding=\S*", " ", text)  # ignored too, and its value may have commas
@@ -104,7 +104,7 @@ def _parse_line(text: str, *, spaces_part_hosts: bool) -> list[Entry]:
     return [entry for words in groups for entry in _entries(*words)]
 
 
-def _entries(first: str, *words: str) -> list[Entry]:
+def _entries(first: str, *words: str) -> list[HostEntry]:
     user, names, slots = _parse_host(first.removeprefix("^"))
     most, port = None, ""
     for word in words:
@@ -130,7 +130,7 @@ def _entries(first: str, *words: str) -> list[Entry]:
         slots = 1 if most is None else most
     if most is not None and slots > most:
         raise ValueError(f"slots={slots} is more than max_slots={most}")
-    return [Entry(user + name + port, slots, most, first.startswith("^")) for name in names]
+    return [HostEntry(user + name + port, slots, most, first.startswith("^")) for name in names]
 
 
 def _parse_host(word: str) -> tuple[str, list[str], int | None]:
@@ -175,7 +175,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _usable(entries: list[Entry], source: str) -> list[Entry]:
+def _usable(entries: list[HostEntry], source: str) -> list[HostEntry]:
     """The entries that have slots and are not excluded. ``n2`` and ``n2.example`` are one host."""
     excluded = {_machine(entry.host) for entry in entries if entry.excludes}
     short = set(map(_short, excluded))
@@ -210,7 +210,7 @@ def login_command(rsh: Sequence[str], host: str) -> list[str]:
     return [*rsh[:at], *(["-p", port] if port else []), *rsh[at:], name]
 
 
-def place(entries: list[Entry], ranks: int | None) -> tuple[str, ...]:
+def place(entries: list[HostEntry], ranks: int | None) -> tuple[str, ...]:
     """The host of each rank. The slots are filled in order, and then again from the first."""
     count = ranks or sum(entry.slots for entry in entries)
     if count > MOST_RANKS:

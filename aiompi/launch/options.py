@@ -19,7 +19,7 @@ class HelpWanted(Exception):
     """The command line asks for the usage text."""
 
 
-class Options(NamedTuple):
+class LaunchOptions(NamedTuple):
     """A job, as it was asked for."""
 
     program: list[str]
@@ -43,7 +43,7 @@ class Options(NamedTuple):
 
 
 class Flag(NamedTuple):
-    """One option. It fills the field ``target`` of `Options`, or the setting of that name."""
+    """One option. It fills the field ``target`` of `LaunchOptions`, or the setting of that name."""
 
     spellings: tuple[str, ...]
     value: str
@@ -161,7 +161,7 @@ def usage() -> str:
     return f"usage: {SYNOPSIS}\n\nRun a Python program as the ranks of one job.\n\n{table}"
 
 
-def parse(arguments: list[str], environ: Mapping[str, str]) -> Options:
+def parse(arguments: list[str], environ: Mapping[str, str]) -> LaunchOptions:
     """Read a command line. Raises `ArgumentValueError` for a bad flag, setting or script."""
     rest, environment = list(arguments), dict(environ)
     fields: dict[str, Any] = {}
@@ -185,7 +185,9 @@ def parse(arguments: list[str], environ: Mapping[str, str]) -> Options:
         from aiompi.collectives.selection import parse_forced  # It brings in numpy.
 
         parse_forced(settings.algorithms)
-    return Options(program, environment, settings.grace, stall_after=settings.stall_after, **fields)
+    return LaunchOptions(
+        program, environment, settings.grace, stall_after=settings.stall_after, **fields
+    )
 
 
 def _export(text: str, environment: dict[str, str]) -> None:

@@ -5,6 +5,7 @@ non-blocking. A thread does the writing; all state belongs to the loop. While th
 ranks' pipes go unread, which bounds memory, and the clock that breaks lines stands still.
 """
 
+import math
 import os
 import select
 import threading
@@ -13,8 +14,105 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-from aiompi.launch.lines import Merger, Source
-from aiompi.launch.reactor import Reactor, Timer
+from aiompi.launch.reactor import Reactor, ReactorTimer
+
+LINGER = 0.05
+OWNER_TIMEOUT = 1.0
+HOLD_LIMIT = 1 << 20
+
+
+class LineSource:
+    """One writer."""
+
+    def __init__(self, tag: bytes = b"") -> None:
+        self.tag = tag
+        self.held = bytearray()
+        self.since = 0.0
+        """When the unfinished line in `held` began."""
+        self.closed = False
+
+    @property
+    def full(self) -> bool:
+        """Whether to stop feeding it until some of its output has been taken."""
+        return len(self.held) >= HOLD_LIMIT
+
+    def due_at(self) -> float:
+        """When its unfinished line is to be shown."""
+        return -math.inf if self.closed or self.full else self.since + LINGER
+
+
+class LineMerger:
+    """Merges the output of many ranks into one stream of whole lines. No I/O; time is an argument.
+
+    An unfinished line is held for `LINGER`, and then shown, since it may be a prompt. From then its
+    writer owns the line, and the others wait until it is finished or `OWNER_TIMEOUT` has passed.
+    Tags, and the newline that ends an interrupted line, are the only bytes ever added: the untagged
+    output of a single writer passes unchanged.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: dict[LineSource, None] = {}
+        self._owner: LineSource | None = None
+        self._owned_until = 0.0
+
+    def feed(self, source: LineSource, data: bytes, now: float) -> None:
+        """Add what ``source`` wrote."""
+        if not source.held or b"\n" in data:
+            source.since = now
+        source.held += data
+        self._waiting[source] = None
+
+    def take(self, now: float) -> bytes:
+        """All that may be shown at ``now``."""
+        shown = self._take_lines(now)
+        for source in list(self._waiting):
+            if max(self._free_at(), source.due_at()) <= now:
+                shown += self._show(source, len(source.held), now)
+        return shown
+
+    def interject(self, lines: bytes, now: float) -> bytes:
+        """Every whole line that is held, and then ``lines``, without waiting for an owner."""
+        self._owned_until = -math.inf
+        shown = self._take_lines(now)
+        speaker = LineSource()
+        self.feed(speaker, lines, now)
+        return shown + self._show(speaker, len(lines), now)
+
+    def next_due(self) -> float | None:
+        """When `take` will have more, if nothing is fed before then."""
+        if not self._waiting:
+            return None
+        ready = min(
+            -math.inf if b"\n" in source.held else source.due_at() for source in self._waiting
+        )
+        return max(ready, self._free_at())
+
+    def _free_at(self) -> float:
+        return -math.inf if self._owner is None or self._owner.closed else self._owned_until
+
+    def _take_lines(self, now: float) -> bytes:
+        shown = []
+        if (owner := self._owner) is not None and owner.held:
+            shown.append(self._show(owner, owner.held.rfind(b"\n") + 1 or len(owner.held), now))
+        if self._free_at() <= now:
+            for source in list(self._waiting):
+                if length := source.held.rfind(b"\n") + 1:
+                    shown.append(self._show(source, length, now))
+        return b"".join(shown)
+
+    def _show(self, source: LineSource, length: int, now: float) -> bytes:
+        data = bytes(source.held[:length])
+        del source.held[:length]
+        if not source.held:
+            del self._waiting[source]
+        if source.tag:
+            data = data[:-1].replace(b"\n", b"\n" + source.tag) + data[-1:]
+        if self._owner is not source:
+            data = (b"" if self._owner is None else b"\n") + source.tag + data
+            self._owned_until = now + OWNER_TIMEOUT
+        self._owner = None if data.endswith(b"\n") else source
+        return data
+
 
 BACKLOG_LIMIT = 1 << 20
 WRITE_SIZE = 1 << 16
@@ -22,7 +120,7 @@ WRITE_SIZE = 1 << 16
 READ_SIZE = 1 << 20
 
 
-class Sink:
+class OutputSink:
     """One of the launcher's output descriptors, and the pipes that feed it."""
 
     def __init__(self, reactor: Reactor, fd: int, on_error: Callable[[OSError], None]) -> None:
@@ -30,12 +128,12 @@ class Sink:
         self._reactor = reactor
         self._fd = fd
         self._on_error = on_error
-        self._merger = Merger()
-        self._sources: dict[int, Source] = {}
-        self._inlets: dict[Source, Callable[[int], None]] = {}
-        self._owed: dict[Source, int] = {}
+        self._merger = LineMerger()
+        self._sources: dict[int, LineSource] = {}
+        self._inlets: dict[LineSource, Callable[[int], None]] = {}
+        self._owed: dict[LineSource, int] = {}
         self._unwatched: set[int] = set()
-        self._timer: Timer | None = None
+        self._timer: ReactorTimer | None = None
         self._lagging_since: float | None = None
         self._time_lagged = 0.0
         self._backlog = bytearray()
@@ -51,7 +149,7 @@ class Sink:
     def attach(self, pipe: int, tag: bytes) -> None:
         """Take over the reading end of a rank's pipe."""
         os.set_blocking(pipe, False)
-        self._sources[pipe] = Source(tag)
+        self._sources[pipe] = LineSource(tag)
         self._reactor.watch(pipe, partial(self._on_readable, pipe))
 
     def inlet(self, tag: bytes, acknowledge: Callable[[int], None]) -> Callable[[bytes], None]:
@@ -59,7 +157,7 @@ class Sink:
 
         The bytes are acknowledged once there is room for more.
         """
-        source = Source(tag)
+        source = LineSource(tag)
         self._inlets[source] = acknowledge
 
         def feed(data: bytes) -> None:

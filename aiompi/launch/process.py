@@ -7,26 +7,75 @@ together with its children.
 """
 
 import contextlib
+import ctypes
+import fcntl
 import gc
 import importlib
 import os
 import resource
+import select
 import signal
 import socket
-from collections.abc import Sequence
+import termios
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+from aiompi._util.syscalls import libc
+
+STACK_SIGNAL = signal.SIGRTMIN + 7
+"""Makes a rank write out its Python stack. Programs keep SIGUSR1 and SIGUSR2 for themselves."""
+PR_SET_PDEATHSIG = 1
+
+
+def parent_death_hook() -> Callable[[], object]:
+    """A call by which a child, between fork and exec, arranges to be killed when we end."""
+    prctl = libc.prctl  # looked up before the fork
+    return lambda: prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def die_with_launcher(liveness_pipe: int) -> None:
+    """Have the kernel kill this process group when the pipe ``liveness_pipe`` loses its writer.
+
+    Only the launcher holds the other end, and it never writes. Unlike a parent-death signal,
+    this takes the rank's children too.
+    """
+    fcntl.fcntl(liveness_pipe, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(liveness_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(liveness_pipe, fcntl.F_SETFL, os.O_ASYNC)
+    already_gone = select.poll()
+    already_gone.register(liveness_pipe)
+    if already_gone.poll(0):
+        signal.raise_signal(signal.SIGKILL)
+
+
+def leave_terminal() -> None:
+    """Give up the controlling terminal, but stay in the launcher's session.
+
+    A rank is outside the foreground process group, so job control would stop it for reading
+    the terminal. ``setsid`` avoids that too, but gives each rank a scheduler group of its own,
+    and ranks that share a core could no longer yield to each other.
+    """
+    try:
+        terminal = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return
+    try:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
+    finally:
+        os.close(terminal)
+
 
 SHARED_IMPORTS = ("asyncio", "hmac", "msgpack", "uvloop")
 """Every rank needs these. Not numpy: a program may set its variables before importing it."""
 
 
-class Channels(NamedTuple):
+class RankChannels(NamedTuple):
     """One side's descriptors. Where output is merged, ``stderr`` is ``stdout``."""
 
     pmi: int
     control: int
     stacks: int
-    lifeline: int
+    liveness_pipe: int
     stdout: int
     stderr: int
 
@@ -36,11 +85,11 @@ class Channels(NamedTuple):
             os.close(fd)
 
 
-class Place(NamedTuple):
+class ForkedRank(NamedTuple):
     """What `fork_ranks` returns in a rank."""
 
     rank: int
-    channels: Channels
+    channels: RankChannels
 
 
 def prepare_to_fork() -> set[int | signal.Signals]:
@@ -67,19 +116,19 @@ def prepare_descriptors(ranks: int) -> None:
         )
 
 
-def _open_channels(merged: bool) -> tuple[Channels, Channels]:
+def _open_channels(merged: bool) -> tuple[RankChannels, RankChannels]:
     """The launcher's ends and the rank's."""
     pairs = [[end.detach() for end in socket.socketpair()] for _ in range(2)]
     pairs += [list(os.pipe()), list(os.pipe())[::-1], list(os.pipe())]
     # One file gets one pipe, or the two streams would cut into each other's lines.
     pairs.append(pairs[-1] if merged else list(os.pipe()))
-    ours, theirs = (Channels(*ends) for ends in zip(*pairs, strict=True))
+    ours, theirs = (RankChannels(*ends) for ends in zip(*pairs, strict=True))
     os.set_blocking(ours.stacks, False)
     os.set_blocking(theirs.stacks, False)
     return ours, theirs
 
 
-def fork_ranks(ranks: Sequence[int], merged: bool) -> "list[RankProcess] | Place":
+def fork_ranks(ranks: Sequence[int], merged: bool) -> "list[RankProcess] | ForkedRank":
     """Start the ranks. Raises `OSError`, with none left, if the system has no room for them."""
     started: list[RankProcess] = []
     try:
@@ -90,7 +139,7 @@ def fork_ranks(ranks: Sequence[int], merged: bool) -> "list[RankProcess] | Place
                 os.setpgid(0, 0)
                 for channels in (ours, *(process.channels for process in started)):
                     channels.close()
-                return Place(rank, theirs)
+                return ForkedRank(rank, theirs)
             with contextlib.suppress(OSError):
                 os.setpgid(pid, pid)  # on both sides, since either may run first
             theirs.close()
@@ -109,7 +158,7 @@ def fork_ranks(ranks: Sequence[int], merged: bool) -> "list[RankProcess] | Place
 class RankProcess:
     """A running rank, and the launcher's ends of its channels."""
 
-    def __init__(self, pid: int, channels: Channels) -> None:
+    def __init__(self, pid: int, channels: RankChannels) -> None:
         self.pid = pid
         self.channels = channels
         self.returncode: int | None = None

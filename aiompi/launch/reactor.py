@@ -23,7 +23,7 @@ Callback = Callable[[], None]
 LONGEST_WAIT = 3600.0
 
 
-class Timer:
+class ReactorTimer:
     """A call that is due at a time on the monotonic clock."""
 
     def __init__(self, due: float, callback: Callback) -> None:
@@ -36,7 +36,7 @@ class Reactor:
 
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
-        self._timers: set[Timer] = set()
+        self._timers: set[ReactorTimer] = set()
         self._posted: deque[Callback] = deque()
         self._signal_handlers: dict[int, Callback] = {}
         self._wake_read, self._wake_write = os.pipe()
@@ -57,13 +57,13 @@ class Reactor:
         with contextlib.suppress(KeyError):
             self._selector.unregister(fd)
 
-    def call_later(self, delay: float, callback: Callback) -> Timer:
+    def call_later(self, delay: float, callback: Callback) -> ReactorTimer:
         """Call ``callback`` once, after ``delay`` seconds."""
-        timer = Timer(time.monotonic() + delay, callback)
+        timer = ReactorTimer(time.monotonic() + delay, callback)
         self._timers.add(timer)
         return timer
 
-    def cancel(self, timer: Timer | None) -> None:
+    def cancel(self, timer: ReactorTimer | None) -> None:
         """Drop ``timer``, if it is still to fire."""
         if timer is not None:
             self._timers.discard(timer)
@@ -103,7 +103,7 @@ class Reactor:
             self._posted.popleft()()
 
 
-class Link:
+class RankSocket:
     """The launcher's end of a rank's socket. What the rank doesn't read yet is kept for it."""
 
     def __init__(

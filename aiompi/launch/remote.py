@@ -12,17 +12,16 @@ import aiompi
 from aiompi._util import syscalls
 from aiompi._util.framing import FramingError, MessageDecoder
 from aiompi.bootstrap.pmi import Lines
-from aiompi.launch import linux
 from aiompi.launch.agent_channel import (
     GREETING,
     MAX_MESSAGE_LENGTH,
     READ_SIZE,
     AgentChannel,
-    Message,
+    AgentMessage,
 )
-from aiompi.launch.process import without_our_frames
+from aiompi.launch.failures import name_exit
+from aiompi.launch.process import parent_death_hook, without_our_frames
 from aiompi.launch.reactor import Reactor
-from aiompi.launch.wording import name_exit
 
 KEPT_BYTES = 4096
 """How much of the remote shell's last errors is kept, to be shown if it fails."""
@@ -32,7 +31,7 @@ KILL_TIME = 2.0
 """How long a silent host is waited for once its ranks are to be killed."""
 
 
-class RemoteLink:
+class RemoteRankSocket:
     """A rank's line protocol, carried by its agent."""
 
     def __init__(
@@ -71,22 +70,22 @@ class RemoteProcess:
 
     def send(self, channel: str, data: bytes) -> None:
         """Write to one of the rank's channels."""
-        self.host.tether.send("data", self.number, channel, data)
+        self.host.channel.send("data", self.number, channel, data)
 
     def link(
         self, channel: str, decoder: Lines | MessageDecoder, on_message: Callable[[Any], None]
-    ) -> RemoteLink:
+    ) -> RemoteRankSocket:
         """Speak a line protocol on one of the rank's channels."""
-        return RemoteLink(self, channel, decoder, on_message)
+        return RemoteRankSocket(self, channel, decoder, on_message)
 
     def acknowledge(self, channel: str, count: int) -> None:
         """Let the agent read ``count`` more bytes of the rank's output."""
-        self.host.tether.send("taken", self.number, channel, count)
+        self.host.channel.send("taken", self.number, channel, count)
 
     def signal(self, number: int, *, group: bool = False) -> None:
         """Signal the rank alone, if it still runs."""
         if self.returncode is None:
-            self.host.tether.send("signal", self.number, number, group)
+            self.host.channel.send("signal", self.number, number, group)
             if number == signal.SIGKILL and not group:
                 self.host.hurry()
 
@@ -97,7 +96,7 @@ class RemoteProcess:
     def reap(self, code: int) -> None:
         """Have the rank collected, which has exited with ``code``."""
         self.returncode = code
-        self.host.tether.send("reap", self.number)
+        self.host.channel.send("reap", self.number)
 
     def read_stacks(self) -> str:
         """What the rank's fault handler has written since the last call, less our own frames."""
@@ -116,7 +115,7 @@ class RemoteHost:
         self.processes = {number: RemoteProcess(self, number) for number in ranks}
         self.greeted = False
         self.problem: str | None = None
-        """Why the tether ended, once it has and the remote shell is gone."""
+        """Why the channel ended, once it has and the remote shell is gone."""
         self._reactor = reactor
         self._program = os.path.basename(command[0])
         self._before_greeting = self._errors = b""
@@ -134,13 +133,13 @@ class RemoteHost:
             stdout=their_output,
             stderr=their_errors,
             start_new_session=True,
-            preexec_fn=linux.parent_death_hook(),
+            preexec_fn=parent_death_hook(),
         )
         for fd in (their_input, their_output, their_errors):
             os.close(fd)
         os.set_blocking(self._error_pipe, False)
         reactor.watch(self._error_pipe, self._read_errors)
-        self.tether = AgentChannel(reactor, reading, writing, self._on_data, self._on_end)
+        self.channel = AgentChannel(reactor, reading, writing, self._on_data, self._on_end)
 
     def hurry(self) -> None:
         """From now on, a short silence is enough to give the host up."""
@@ -151,7 +150,7 @@ class RemoteHost:
     def _check_hurried(self, received_before: int | None) -> None:
         received = self._received
         if received == received_before:
-            self.tether.end(f"no answer for {KILL_TIME:g} s while the job was ending")
+            self.channel.end(f"no answer for {KILL_TIME:g} s while the job was ending")
         else:
             self._reactor.call_later(KILL_TIME, partial(self._check_hurried, received))
 
@@ -173,14 +172,14 @@ class RemoteHost:
         version, newline, _ = heard.partition(b"\n" + GREETING)[2].partition(b"\n")
         self._before_greeting = heard[-KEPT_BYTES:]
         if newline and (theirs := version.decode(errors="replace")) != aiompi.__version__:
-            self.tether.end(
+            self.channel.end(
                 f"it has aiompi {theirs}, and this host has {aiompi.__version__}; "
                 "install the same version everywhere"
             )
         elif newline:
             self.greeted = True
 
-    def _on_message(self, message: Message) -> None:
+    def _on_message(self, message: AgentMessage) -> None:
         match message:
             case ["data", rank, channel, data]:
                 self.processes[rank].readers[channel](data)
@@ -191,7 +190,7 @@ class RemoteHost:
             case ["beat"]:
                 pass
             case _:
-                self.tether.end("something other than the agent wrote to its output")
+                self.channel.end("something other than the agent wrote to its output")
 
     def _read_errors(self) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -12,17 +12,17 @@ from functools import partial
 from typing import Any
 
 from aiompi.errors import ArgumentValueError
-from aiompi.launch import linux
+from aiompi.launch import process
 from aiompi.launch.__main__ import launch
 from aiompi.launch.options import parse
-from aiompi.launch.process import Place
+from aiompi.launch.process import ForkedRank
 
 PARENT_VARIABLE = "_AIOMPI_PARENT"
 GRACE = 1.0
 """A parent stops its job only when it has no more use for it, and waits for that."""
 
 
-def take_command(order: dict[str, Any], place: Place) -> list[str]:
+def take_command(order: dict[str, Any], place: ForkedRank) -> list[str]:
     """In a rank: become its command, or return the Python program that it is to run."""
     numbers = [number for number, app in enumerate(order["apps"]) for _ in range(app["ranks"])]
     app = order["apps"][numbers[place.rank]]
@@ -34,7 +34,7 @@ def take_command(order: dict[str, Any], place: Place) -> list[str]:
         if not sys.flags.safe_path:
             sys.path[0] = app["directory"]
         return words
-    for descriptor in (place.channels.pmi, place.channels.control, place.channels.lifeline):
+    for descriptor in (place.channels.pmi, place.channels.control, place.channels.liveness_pipe):
         os.set_inheritable(descriptor, True)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     try:
@@ -44,10 +44,10 @@ def take_command(order: dict[str, Any], place: Place) -> list[str]:
         os._exit(126)
 
 
-def main(lifeline: int) -> None:
+def main(liveness_pipe: int) -> None:
     """Run the job. This returns only in a rank."""
-    linux.die_with_launcher(lifeline)
-    os.set_inheritable(lifeline, False)
+    process.die_with_launcher(liveness_pipe)
+    os.set_inheritable(liveness_pipe, False)
     order = json.loads(os.environ.pop(PARENT_VARIABLE))
     apps = order["apps"]
     goes_on = any(app["hints"].get("on_failure") == "continue" for app in apps)

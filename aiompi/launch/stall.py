@@ -8,15 +8,16 @@ with no help from the interpreter. The job goes on meanwhile.
 import re
 import time
 from collections.abc import Callable
+from typing import Any
 
 from aiompi.bootstrap.launcher import encode_control
-from aiompi.diagnostics.stall_report import RankReport, explain, name_ranks
-from aiompi.launch.linux import STACK_SIGNAL
-from aiompi.launch.ranks import Rank, Ranks
+from aiompi.diagnostics.stall_report import Blocked, RankReport, explain, find_deadlock, name_ranks
+from aiompi.launch.failures import name_exit
+from aiompi.launch.process import STACK_SIGNAL
+from aiompi.launch.rank_table import RankState, RankTable
 from aiompi.launch.reactor import Reactor
-from aiompi.launch.wording import name_exit
 
-HEARING_TIME = 0.5
+ACK_TIME = 0.5
 ANSWER_TIME = 10.0
 """For a rank that has heard. Its first answer needs imports, which a busy file system holds up."""
 LOOK_INTERVAL = 0.02
@@ -26,12 +27,12 @@ THREAD_ADDRESS = re.compile(r"(?<=hread) 0x[0-9a-f]+")
 """It would tell apart ranks that are in the same place."""
 
 
-def report_stall(reactor: Reactor, ranks: Ranks, on_report: Callable[[str], None]) -> None:
+def report_stall(reactor: Reactor, ranks: RankTable, on_report: Callable[[str], None]) -> None:
     """Question the ranks, and call ``on_report`` with the text, mostly within a second."""
     asked = time.monotonic()
 
-    def is_awaited(rank: Rank) -> bool:
-        patience = ANSWER_TIME if rank.heard else HEARING_TIME
+    def is_awaited(rank: RankState) -> bool:
+        patience = ANSWER_TIME if rank.heard else ACK_TIME
         return rank.inside and rank.waits is None and time.monotonic() < asked + patience
 
     def await_answers() -> None:
@@ -58,7 +59,7 @@ def report_stall(reactor: Reactor, ranks: Ranks, on_report: Callable[[str], None
     reactor.call_later(0, await_answers)
 
 
-def _state(rank: Rank, ranks: Ranks, late: str) -> RankReport:
+def _state(rank: RankState, ranks: RankTable, late: str) -> RankReport:
     if rank.process.returncode is not None:
         return RankReport(status=name_exit(rank.process.returncode))
     if rank.number in ranks.pmi.waiting:
@@ -74,3 +75,68 @@ def _state(rank: Rank, ranks: Ranks, late: str) -> RankReport:
 
 def _tells(line: str) -> bool:
     return bool(line) and "<frozen importlib" not in line
+
+
+# Finds a deadlock from what each rank says that it has long been blocked in.
+#
+# A rank that goes on does not say so at once, and may then compute for hours. So the ranks of a
+# suspected deadlock are asked again, and it counts only if all of them answer, and are still in it.
+
+COLLECT_TIME = 1.0
+"""For the news or the answers of the other ranks."""
+
+
+class DeadlockFinder:
+    """Calls ``on_deadlock`` once for each deadlock, with the ranks that it holds up."""
+
+    def __init__(
+        self, reactor: Reactor, ranks: RankTable, on_deadlock: Callable[[set[int]], None]
+    ) -> None:
+        self._reactor = reactor
+        self._ranks = ranks
+        self._on_deadlock = on_deadlock
+        self._blocked: dict[int, Blocked] = {}
+        self._answered: set[int] = set()
+        self._reported: set[tuple[int, int]] = set()
+        """Each rank and key of the waits in the last deadlock."""
+        self._due = False
+
+    def take(self, rank: int, news: dict[str, Any]) -> None:
+        """Take a rank's line."""
+        self._blocked.pop(rank, None)
+        if news["blocked"] is not None:
+            self._blocked[rank] = Blocked.decode(news["blocked"])
+            if news["asked"]:
+                self._answered.add(rank)
+            self.check_soon()
+
+    def check_soon(self) -> None:
+        """Something has changed."""
+        if self._blocked and not self._due:
+            self._due = True
+            self._reactor.call_later(COLLECT_TIME, self._check)
+
+    def _check(self) -> None:
+        self._due = False
+        answered, self._answered = self._answered, set()
+        stuck = self._stuck_among(set(self._blocked))
+        if not self._reported.isdisjoint(self._waits_of(stuck)):
+            return
+        if self._stuck_among(answered):
+            self._reported = self._waits_of(stuck)
+            self._on_deadlock(self._stuck_among(answered))
+            return
+        for rank in self._ranks:
+            if rank.number in stuck:
+                del self._blocked[rank.number]
+                rank.control.send(encode_control("question"))
+
+    def _stuck_among(self, numbers: set[int]) -> set[int]:
+        gone = {rank.number for rank in self._ranks if not rank.inside}
+        blocked = {
+            number: self._blocked[number] for number in numbers & self._blocked.keys() - gone
+        }
+        return find_deadlock(blocked, gone, len(list(self._ranks)))
+
+    def _waits_of(self, numbers: set[int]) -> set[tuple[int, int]]:
+        return {(number, need.key) for number in numbers for need in self._blocked[number].needs}

@@ -23,16 +23,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiompi.bootstrap.exit import ExceptionReport, exit_status
-from aiompi.launch.failures import Failure, FailureReport
-from aiompi.launch.options import Options
-from aiompi.launch.output import Sink
-from aiompi.launch.ranks import Ranks
+from aiompi.launch.failures import FailedRank, FailureReporter, name_ranks
+from aiompi.launch.options import LaunchOptions
+from aiompi.launch.output import OutputSink
+from aiompi.launch.rank_table import RankTable
 from aiompi.launch.reactor import Reactor
-from aiompi.launch.wording import name_ranks
 
 if TYPE_CHECKING:
-    from aiompi.launch.deadlocks import DeadlockFinder
-    from aiompi.launch.news import News
+    from aiompi.launch.stall import DeadlockFinder
+    from aiompi.launch.telemetry import Telemetry
 
 TIMED_OUT = 124
 # These add up to less than the two seconds in which a failure ends the job.
@@ -46,13 +45,15 @@ READER_TIME = 1.0
 class Supervisor:
     """One job, from the start of its ranks to the last of their output. Add them to ``ranks``."""
 
-    def __init__(self, options: Options, reactor: Reactor, *, merged: bool) -> None:
+    def __init__(self, options: LaunchOptions, reactor: Reactor, *, merged: bool) -> None:
         self._options = options
         self._reactor = reactor
-        self._stdout = Sink(self._reactor, 1, self._on_output_error)
-        self._stderr = self._stdout if merged else Sink(self._reactor, 2, self._on_output_error)
-        self.ranks = Ranks(self._reactor, options, self._stdout, self._stderr, self)
-        self._report = FailureReport(self._stderr.say, in_full=options.on_failure == "continue")
+        self._stdout = OutputSink(self._reactor, 1, self._on_output_error)
+        self._stderr = (
+            self._stdout if merged else OutputSink(self._reactor, 2, self._on_output_error)
+        )
+        self.ranks = RankTable(self._reactor, options, self._stdout, self._stderr, self)
+        self._report = FailureReporter(self._stderr.say, in_full=options.on_failure == "continue")
         self._lost_hosts: set[str] = set()
         self._status: int | None = None
         self._interrupted_by: int | None = None
@@ -61,11 +62,11 @@ class Supervisor:
         self._ends_after_report = False
         self._asked_at = float("-inf")
         self._deadlocks: DeadlockFinder | None = None
-        self._news: News | None = None
+        self._news: Telemetry | None = None
         if options.stats or options.trace:
-            from aiompi.launch import news  # most jobs do without
+            from aiompi.launch import telemetry
 
-            self._news = news.News(options, reactor, self._stderr.say)
+            self._news = telemetry.Telemetry(options, reactor, self._stderr.say)
         self._handle_signals()
 
     def run(self) -> int:
@@ -91,14 +92,14 @@ class Supervisor:
     def on_session(self) -> None:
         self._report.begin_session()
 
-    def on_departure(self, rank: int, account: ExceptionReport) -> None:
-        self._report.note_departure(rank, account)
+    def on_departure(self, rank: int, report: ExceptionReport) -> None:
+        self._report.note_departure(rank, report)
 
     def on_gone(self) -> None:
         if self._deadlocks is not None:
             self._deadlocks.check_soon()
 
-    def on_failure(self, failure: Failure) -> None:
+    def on_failure(self, failure: FailedRank) -> None:
         if self._news is not None:
             self._news.on_failure(failure)
         if self._killed or (self._signalled and _follows_from_signal(failure)):
@@ -132,11 +133,9 @@ class Supervisor:
             self._on_long_wait(rank, time.monotonic() - self._options.stall_after)
         elif news["kind"] == "blocked":
             if self._deadlocks is None:
-                from aiompi.launch import deadlocks  # most jobs do without
+                from aiompi.launch import stall
 
-                self._deadlocks = deadlocks.DeadlockFinder(
-                    self._reactor, self.ranks, self._on_deadlock
-                )
+                self._deadlocks = stall.DeadlockFinder(self._reactor, self.ranks, self._on_deadlock)
             self._deadlocks.take(rank, news)
         elif self._news is not None:
             self._news.take(rank, news)
@@ -291,6 +290,6 @@ class Supervisor:
         self._reactor.call_later(READER_TIME, partial(self._watch_reader, written))
 
 
-def _follows_from_signal(failure: Failure) -> bool:
+def _follows_from_signal(failure: FailedRank) -> bool:
     """Whether this is just how a rank ends when the job is told to stop."""
-    return failure.account.knock_on or failure.status - 128 in (signal.SIGINT, signal.SIGTERM)
+    return failure.report.secondary or failure.status - 128 in (signal.SIGINT, signal.SIGTERM)

@@ -15,7 +15,7 @@ import sys
 from collections.abc import Coroutine, Iterator
 from typing import Any
 
-from aiompi.bootstrap.traps import Trap
+from aiompi._util.warning_traps import WarningTrap
 from aiompi.core.call_site import PACKAGE, caller_site, format_site
 from aiompi.errors import MPIError, misplaced_await
 
@@ -130,7 +130,7 @@ class ForgottenAwaits:
     def install(self) -> None:
         """Begin to watch."""
         importlib.import_module("aiompi._api")  # now, and not inside a finaliser
-        self.trap = Trap(is_our_warning, self._catch)
+        self.trap = WarningTrap(is_our_warning, self._catch)
 
     def uninstall(self) -> None:
         """Stop watching."""

@@ -24,7 +24,7 @@ from multiprocessing.connection import Client
 from types import FrameType
 from typing import Any, ClassVar, Protocol, Self
 
-from aiompi.bootstrap.tracebacks import account_of
+from aiompi.bootstrap.exit import describe_exception
 from aiompi.diagnostics.stall_report import RankReport
 
 DUMP_SIGNAL = signal.SIGRTMIN + 8
@@ -102,7 +102,7 @@ class RankFailure:
         """Describe ``error``, which was raised on ``rank``."""
         first_line = str(error).partition("\n")[0]
         summary = f"{type(error).__name__}: {first_line}".removesuffix(": ")
-        return cls(rank, summary, detail, account_of(error).knock_on)
+        return cls(rank, summary, detail, describe_exception(error).secondary)
 
 
 @dataclass(frozen=True)

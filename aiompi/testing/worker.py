@@ -22,7 +22,7 @@ from aiompi.bootstrap.exit import flush_output
 from aiompi.bootstrap.launcher import LauncherBootstrap
 from aiompi.errors import ArgumentValueError
 from aiompi.launch import __main__ as launcher
-from aiompi.launch import options, rank
+from aiompi.launch import options, rank_main
 from aiompi.testing.control import LaunchRequest, ParentChannel, RankProgram
 
 
@@ -31,7 +31,7 @@ def main(mode: str, descriptor: str) -> None:
     connection = Connection(int(descriptor))
     first: LaunchRequest = connection.recv()
     sys.path[:] = first.path
-    rank.share_cores(first.size)  # numpy reads the variable when it is imported.
+    rank_main.share_cores(first.size)  # numpy reads the variable when it is imported.
 
     def become_rank() -> tuple[ParentChannel, RankProgram]:
         with connection:

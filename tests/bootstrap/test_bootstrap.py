@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from aiompi.bootstrap import SingletonBootstrap
-from aiompi.bootstrap.environment import find_offer
+from aiompi.bootstrap.environment import find_job
 from aiompi.bootstrap.pmi import decode_pmi, parse_mapping
 from aiompi.errors import ArgumentValueError
 
@@ -180,7 +180,7 @@ def test_a_failure_asks_the_manager_to_end_the_job(end, status):
 def test_a_bad_place_names_its_variable(place, message):
     ours, theirs = socket.socketpair()
     with ours, theirs, pytest.raises(ArgumentValueError, match=message):
-        find_offer({"PMI_FD": str(theirs.fileno()), **place})
+        find_job({"PMI_FD": str(theirs.fileno()), **place})
 
 
 @pytest.mark.parametrize(

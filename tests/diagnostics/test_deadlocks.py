@@ -12,7 +12,7 @@ import pytest
 
 from aiompi.diagnostics.deadlock_watch import INTERVAL
 from aiompi.diagnostics.stall_report import Blocked, Need, find_deadlock
-from aiompi.launch.deadlocks import GATHERING_TIME
+from aiompi.launch.stall import COLLECT_TIME
 
 PROGRAM = """
 import asyncio, threading, aiompi as MPI
@@ -25,7 +25,7 @@ async def main(comm):
 {}
 MPI.run(main)
 """
-QUIET_TIME = 2 * GATHERING_TIME + 1.5
+QUIET_TIME = 2 * COLLECT_TIME + 1.5
 
 
 def program(body):
@@ -33,7 +33,7 @@ def program(body):
 
 
 def test_a_report_is_due_within_30_seconds():
-    assert 3 * INTERVAL + 3 * GATHERING_TIME < 30
+    assert 3 * INTERVAL + 3 * COLLECT_TIME < 30
 
 
 DIFFERING_TAGS = """

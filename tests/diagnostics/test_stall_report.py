@@ -14,7 +14,7 @@ import aiompi as MPI
 from aiompi._util.framing import MessageDecoder
 from aiompi.bootstrap.launcher import encode_control
 from aiompi.diagnostics.stall_report import RankReport
-from aiompi.launch.stall import HEARING_TIME, STACK_TIME
+from aiompi.launch.stall import ACK_TIME, STACK_TIME
 from aiompi.runtime import describe_waits
 from aiompi.testing import job as jobs
 from aiompi.testing import simulate
@@ -91,7 +91,7 @@ def test_a_long_wait_is_reported_with_the_stacks_of_blocked_ranks_together(launc
 
 
 def test_a_rank_that_is_slow_to_describe_itself_is_not_called_blocked(launcher):
-    delay = HEARING_TIME + STACK_TIME + 0.1
+    delay = ACK_TIME + STACK_TIME + 0.1
     source = f"""
         import asyncio, time, aiompi
         from aiompi.runtime import watching

@@ -10,7 +10,7 @@ import pytest
 from aiompi.diagnostics.trace_event import TraceEvent
 from aiompi.errors import ArgumentValueError
 from aiompi.launch.options import parse
-from aiompi.launch.timeline import LANES, Timeline
+from aiompi.launch.telemetry import TRACKS, TraceWriter
 
 
 class Trace:
@@ -141,11 +141,11 @@ def test_any_number_of_overlapping_operations_fits_a_fixed_number_of_rows(tmp_pa
         def call_later(self, delay, callback):
             pass
 
-    timeline = Timeline(str(tmp_path / "t.json"), (), NoTimers(), pytest.fail)
+    timeline = TraceWriter(str(tmp_path / "t.json"), (), NoTimers(), pytest.fail)
     timeline.on_join(0, 0)
     for number in range(1000):
         timeline.add(0, TraceEvent("irecv", False, number, 10**6 + 1000 * number, {}))
     timeline.close()
     trace = Trace(tmp_path / "t.json")
-    assert (len(trace.of("X")), len(trace.threads)) == (1000, LANES)
-    assert sum("began_us" in each["args"] for each in trace.of("X")) == 1000 - LANES
+    assert (len(trace.of("X")), len(trace.threads)) == (1000, TRACKS)
+    assert sum("began_us" in each["args"] for each in trace.of("X")) == 1000 - TRACKS

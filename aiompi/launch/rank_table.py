@@ -16,35 +16,34 @@ from aiompi._util.framing import MessageDecoder
 from aiompi.bootstrap.exit import ExceptionReport
 from aiompi.bootstrap.launcher import encode_control
 from aiompi.bootstrap.pmi import Lines
-from aiompi.launch.failures import Failure
-from aiompi.launch.options import Options
-from aiompi.launch.output import Sink
+from aiompi.launch.failures import FailedRank, name_exit
+from aiompi.launch.options import LaunchOptions
+from aiompi.launch.output import OutputSink
 from aiompi.launch.pmi_server import PmiServer
 from aiompi.launch.process import RankProcess
-from aiompi.launch.reactor import Link, Reactor
-from aiompi.launch.wording import name_exit
+from aiompi.launch.reactor import RankSocket, Reactor
 
 if TYPE_CHECKING:
-    from aiompi.launch.remote import RemoteLink, RemoteProcess
+    from aiompi.launch.remote import RemoteProcess, RemoteRankSocket
 
 LOST = 1
 """The status of a rank whose host is lost."""
 _LOOK = os.WEXITED | os.WNOHANG | os.WNOWAIT
 
 
-class Observer(Protocol):
+class RankObserver(Protocol):
     """What the ranks tell their supervisor."""
 
     def on_session(self) -> None:
         """All ranks have entered a new session."""
 
-    def on_departure(self, rank: int, account: ExceptionReport) -> None:
+    def on_departure(self, rank: int, report: ExceptionReport) -> None:
         """``rank`` left its session uncleanly, and may yet recover."""
 
     def on_gone(self) -> None:
         """A rank is no longer in its session."""
 
-    def on_failure(self, failure: Failure) -> None:
+    def on_failure(self, failure: FailedRank) -> None:
         """A rank has failed. Called at most once for each."""
 
     def on_no_program(self, reason: str) -> None:
@@ -60,15 +59,15 @@ class Observer(Protocol):
         """``rank`` tells what it is blocked in, or what the options have asked for."""
 
 
-class Rank:
+class RankState:
     """What the launcher knows of one rank."""
 
     def __init__(
         self,
         number: int,
         process: "RankProcess | RemoteProcess",
-        pmi: "Link | RemoteLink",
-        control: "Link | RemoteLink",
+        pmi: "RankSocket | RemoteRankSocket",
+        control: "RankSocket | RemoteRankSocket",
     ) -> None:
         self.number = number
         self.process = process
@@ -76,7 +75,7 @@ class Rank:
         self.control = control
         self.inside = False
         """Whether it is in the current session."""
-        self.failure: Failure | None = None
+        self.failure: FailedRank | None = None
         self.heard = False
         """Whether it got the last ``describe``."""
         self.waits: list[Any] | None = None
@@ -88,11 +87,16 @@ class Rank:
         return self.process.returncode is None
 
 
-class Ranks:
+class RankTable:
     """All ranks of a job."""
 
     def __init__(
-        self, reactor: Reactor, options: Options, stdout: Sink, stderr: Sink, observer: Observer
+        self,
+        reactor: Reactor,
+        options: LaunchOptions,
+        stdout: OutputSink,
+        stderr: OutputSink,
+        observer: RankObserver,
     ) -> None:
         self.session = 0
         self.kill_orphans = False
@@ -108,12 +112,12 @@ class Ranks:
         self._options = options
         self._stdout, self._stderr = stdout, stderr
         self._observer = observer
-        self._ranks: list[Rank] = []
-        self._by_pid: dict[int, tuple[Rank, RankProcess, Link, Link]] = {}
+        self._ranks: list[RankState] = []
+        self._by_pid: dict[int, tuple[RankState, RankProcess, RankSocket, RankSocket]] = {}
         self._running = 0
         reactor.on_signal(signal.SIGCHLD, self._reap)
 
-    def __iter__(self) -> Iterator[Rank]:
+    def __iter__(self) -> Iterator[RankState]:
         return iter(self._ranks)
 
     @property
@@ -125,9 +129,11 @@ class Ranks:
         """Look after the next rank."""
         number, channels = len(self._ranks), process.channels
         on_pmi, on_control = partial(self.pmi.handle, number), partial(self._on_control, number)
-        pmi = Link(self._reactor, socket(fileno=channels.pmi), Lines(), on_pmi)
-        control = Link(self._reactor, socket(fileno=channels.control), MessageDecoder(), on_control)
-        self._ranks.append(Rank(number, process, pmi, control))
+        pmi = RankSocket(self._reactor, socket(fileno=channels.pmi), Lines(), on_pmi)
+        control = RankSocket(
+            self._reactor, socket(fileno=channels.control), MessageDecoder(), on_control
+        )
+        self._ranks.append(RankState(number, process, pmi, control))
         self._by_pid[process.pid] = self._ranks[number], process, control, pmi
         self._running += 1
         self._stdout.attach(channels.stdout, self._tag(number))
@@ -139,7 +145,7 @@ class Ranks:
         number = len(self._ranks)
         pmi = process.link("pmi", Lines(), partial(self.pmi.handle, number))
         control = process.link("control", MessageDecoder(), partial(self._on_control, number))
-        self._ranks.append(rank := Rank(number, process, pmi, control))
+        self._ranks.append(rank := RankState(number, process, pmi, control))
         self._running += 1
         for channel, sink in (("stdout", self._stdout), ("stderr", self._stderr)):
             acknowledge = partial(process.acknowledge, channel)
@@ -155,7 +161,7 @@ class Ranks:
             self._running -= 1
             self._observer.on_host_lost(process.host.name, problem)
             what = f"was lost with host {process.host.name}"
-            self._fail(rank, Failure(number, LOST, what, ExceptionReport(what)))
+            self._fail(rank, FailedRank(number, LOST, what, ExceptionReport(what)))
 
         process.on_exit, process.on_loss = on_exit, on_loss
 
@@ -172,15 +178,15 @@ class Ranks:
         rank = self._ranks[number]
         match message:
             # A leave can be overtaken by the next barrier, which uses the other channel.
-            case {"kind": "leave", "session": self.session, "clean": clean, "account": account}:
+            case {"kind": "leave", "session": self.session, "clean": clean, "report": report}:
                 if not clean:
-                    self._observer.on_departure(number, ExceptionReport(*account))
+                    self._observer.on_departure(number, ExceptionReport(*report))
                 self._leave(rank, clean=clean)
-            case {"kind": "failing", "session": self.session, "account": account}:
-                self._observer.on_departure(number, ExceptionReport(*account))
-            case {"kind": "fail", "status": status, "exited": exited, "account": account}:
+            case {"kind": "failing", "session": self.session, "report": report}:
+                self._observer.on_departure(number, ExceptionReport(*report))
+            case {"kind": "fail", "status": status, "exited": exited, "report": report}:
                 what = name_exit(status) if exited else "failed"
-                self._fail(rank, Failure(number, status, what, ExceptionReport(*account)))
+                self._fail(rank, FailedRank(number, status, what, ExceptionReport(*report)))
             case {"kind": "missing", "reason": reason}:
                 hosts = self._options.hosts
                 where = f"on host {hosts[number]}: " if hosts else ""
@@ -197,7 +203,7 @@ class Ranks:
         self._catch_up(self._ranks[number])
         self._observer.on_abort(number, status)
 
-    def _leave(self, rank: Rank, *, clean: bool) -> None:
+    def _leave(self, rank: RankState, *, clean: bool) -> None:
         if rank.inside:
             rank.inside = False
             notice = encode_control("gone", session=self.session, rank=rank.number, left=clean)
@@ -206,7 +212,7 @@ class Ranks:
                     peer.control.send(notice)
             self._observer.on_gone()
 
-    def _fail(self, rank: Rank, failure: Failure) -> None:
+    def _fail(self, rank: RankState, failure: FailedRank) -> None:
         if rank.failure is None:
             rank.failure = failure
             self._catch_up(rank)
@@ -214,7 +220,7 @@ class Ranks:
             self._leave(rank, clean=False)
             self.pmi.end(rank.number, died=True)
 
-    def _catch_up(self, rank: Rank) -> None:
+    def _catch_up(self, rank: RankState) -> None:
         """Put what the rank has printed ahead of what is about to be said of it."""
         if isinstance(rank.process, RankProcess):  # an agent sees to that itself
             self._stdout.catch_up(rank.process.channels.stdout)
@@ -234,16 +240,18 @@ class Ranks:
             self._kill_children(rank, child.si_status)
             self._on_exit(rank, process.reap())
 
-    def _kill_children(self, rank: Rank, code: int) -> None:
+    def _kill_children(self, rank: RankState, code: int) -> None:
         """Unless ``rank``, which has exited and is not reaped yet, ended well."""
         if code != 0 or rank.inside or self.kill_orphans:
             rank.process.signal_group(signal.SIGKILL)
 
-    def _on_exit(self, rank: Rank, code: int) -> None:
+    def _on_exit(self, rank: RankState, code: int) -> None:
         self._running -= 1
         if code == 0 and not rank.inside:
             self.pmi.end(rank.number, died=False)
             return
         what = name_exit(code) + (" without leaving the job" if code == 0 else "")
-        account = ExceptionReport(what, rank.process.read_stacks() if code < 0 else "")
-        self._fail(rank, Failure(rank.number, 128 - code if code < 0 else code or 1, what, account))
+        report = ExceptionReport(what, rank.process.read_stacks() if code < 0 else "")
+        self._fail(
+            rank, FailedRank(rank.number, 128 - code if code < 0 else code or 1, what, report)
+        )

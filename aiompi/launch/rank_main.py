@@ -19,19 +19,19 @@ from aiompi._util.syscalls import cpu_quota, libc
 from aiompi.bootstrap import environment
 from aiompi.bootstrap.exit import exit_status, flush_output
 from aiompi.bootstrap.launcher import LauncherBootstrap
-from aiompi.launch import linux, program
-from aiompi.launch.process import Place
+from aiompi.launch import process, program
+from aiompi.launch.process import ForkedRank
 
-Command = list[str] | Callable[[Place], list[str]]
+Command = list[str] | Callable[[ForkedRank], list[str]]
 """A program, or what chooses each rank's. With an empty one, the caller goes on as the rank."""
 UNBUFFERED = 2
 """C's ``_IONBF``."""
 
 
 def become(
-    place: Place, size: int, local_size: int, command: Command, blocked: Iterable[int]
+    place: ForkedRank, size: int, local_size: int, command: Command, blocked: Iterable[int]
 ) -> None:
-    """Become a rank, with ``blocked`` as the signal mask, and run `Options.program`."""
+    """Become a rank, with ``blocked`` as the signal mask, and run `LaunchOptions.program`."""
     channels = place.channels
     _take_streams(place)
     os.environ[environment.PMI_FD] = str(channels.pmi)
@@ -41,7 +41,7 @@ def become(
     os.environ[environment.LOCAL_SIZE] = str(local_size)
     share_cores(local_size)
     bootstrap.claim_process()
-    _attach(channels.lifeline, channels.stacks)
+    _attach(channels.liveness_pipe, channels.stacks)
     # A launcher that runs in the background may have been told to ignore these.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -58,7 +58,7 @@ def share_cores(local_size: int) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(share))
 
 
-def _take_streams(place: Place) -> None:
+def _take_streams(place: ForkedRank) -> None:
     """Write to the launcher's pipes, unbuffered. Rank 0 keeps the real input."""
     channels = place.channels
     os.dup2(channels.stdout, 1)
@@ -103,18 +103,18 @@ def _run(kind: str, name: str, *arguments: str) -> None:
         sys.exit(status)
 
 
-def _attach(lifeline: int, stacks: int) -> None:
+def _attach(liveness_pipe: int, stacks: int) -> None:
     """Tie this process, and none of its children, to the launcher."""
-    linux.die_with_launcher(lifeline)
-    linux.leave_terminal()
-    held = [lifeline, stacks]
+    process.die_with_launcher(liveness_pipe)
+    process.leave_terminal()
+    held = [liveness_pipe, stacks]
     faulthandler.enable(stacks)
-    faulthandler.register(linux.STACK_SIGNAL, stacks)
+    faulthandler.register(process.STACK_SIGNAL, stacks)
 
     def detach() -> None:
         if held:
             faulthandler.disable()
-            faulthandler.unregister(linux.STACK_SIGNAL)
+            faulthandler.unregister(process.STACK_SIGNAL)
         while held:
             os.close(held.pop())
 

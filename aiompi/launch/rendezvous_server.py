@@ -22,19 +22,19 @@ from aiompi.bootstrap.pmi import Lines
 from aiompi.bootstrap.rendezvous import CHANNELS, RANK_TAKEN, handshake_protocol
 from aiompi.launch.hosts import process_mapping
 from aiompi.launch.pmi_server import PmiServer
-from aiompi.launch.reactor import Link, Reactor
+from aiompi.launch.reactor import RankSocket, Reactor
 
 ACCEPT_PAUSE = 0.05
 SPARE_CALLERS = 64
 """How many unproven callers are kept beyond one for each rank. Past that the oldest is dropped."""
 
 
-class Server:
+class RendezvousServer:
     """The sessions of one job."""
 
     def __init__(self, reactor: Reactor, size: int) -> None:
         self.size = size
-        self.links: dict[tuple[int, str], Link] = {}
+        self.links: dict[tuple[int, str], RankSocket] = {}
         self.connected = 0
         self._reactor = reactor
         self._hosts: dict[int, str] = {}
@@ -54,7 +54,7 @@ class Server:
         on_close = partial(self._on_close, rank, channel)
         decoder = Lines() if channel == "pmi" else MessageDecoder()
         on_message = partial(self._pmi.handle if channel == "pmi" else self._on_control, rank)
-        self.links[rank, channel] = Link(self._reactor, sock, decoder, on_message, on_close)
+        self.links[rank, channel] = RankSocket(self._reactor, sock, decoder, on_message, on_close)
         self.connected += 1
         self._hosts[rank] = host
         if len(self.links) == len(CHANNELS) * self.size:
@@ -96,11 +96,11 @@ class Server:
         self.links[rank, "pmi"].close()
 
 
-class Door:
+class RendezvousListener:
     """Admits those who prove the secret. Others, however slow or wrong, disturb nobody."""
 
     def __init__(
-        self, reactor: Reactor, listener: socket.socket, secret: str, server: Server
+        self, reactor: Reactor, listener: socket.socket, secret: str, server: RendezvousServer
     ) -> None:
         self._reactor = reactor
         self._listener = listener
@@ -171,7 +171,7 @@ def _say(sock: socket.socket, data: bytes) -> None:
 
 def main(descriptor: int) -> None:
     """Serve one job."""
-    # Ranks that are told to stop still need it, and it ends with them.
+    # RankTable that are told to stop still need it, and it ends with them.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -179,8 +179,8 @@ def main(descriptor: int) -> None:
     size, secret, join_timeout, host_timeout = json.loads(sys.stdin.readline())
     reactor, listener = Reactor(), socket.socket(fileno=descriptor)
     expect_answers(listener, host_timeout)
-    server = Server(reactor, size)
-    Door(reactor, listener, secret, server)
+    server = RendezvousServer(reactor, size)
+    RendezvousListener(reactor, listener, secret, server)
     reactor.call_later(join_timeout, server.stop_waiting)
     orphaned = False
 

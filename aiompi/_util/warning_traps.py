@@ -1,4 +1,4 @@
-"""`Trap`: makes a warning that a finaliser gives reach a callback, whatever the program's filters.
+"""Passes a warning that a finaliser gives to a callback, whatever the program's filters are.
 
 A filter turns the warning into an exception. Raised in a finaliser, that goes to
 ``sys.unraisablehook``. This module imports nothing of the library, so the launcher can set a trap
@@ -10,10 +10,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any, SupportsIndex
 
-traps: list["Trap"] = []
+traps: list["WarningTrap"] = []
 
 
-class Trap:
+class WarningTrap:
     """``wants`` is given the text of each warning. ``catch`` says if it took an unraisable."""
 
     def __init__(self, wants: Callable[[str], bool], catch: Callable[[Any], bool]) -> None:
@@ -26,19 +26,19 @@ class Trap:
 
     def renew(self) -> None:
         """Put our filter back, if a ``catch_warnings`` block older than the trap has ended."""
-        if type(warnings.filters) is not Filters:
-            warnings.filters = Filters(warnings.filters)
+        if type(warnings.filters) is not _PinnedFilters:
+            warnings.filters = _PinnedFilters(warnings.filters)
 
     def remove(self) -> None:
         """Undo it. A hook that another has wrapped since stays, and only passes calls on."""
         traps.remove(self)
         if not traps:
             warnings.filters = [each for each in warnings.filters if each is not FILTER]
-            if isinstance(sys.unraisablehook, Hook):
+            if isinstance(sys.unraisablehook, _UnraisableHook):
                 sys.unraisablehook = sys.unraisablehook.previous
 
 
-class Hook:
+class _UnraisableHook:
     """Shows each unraisable exception to the traps, the latest first."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class Hook:
             self.previous(unraisable)
 
 
-class Wanted:
+class _TrapPattern:
     """Stands in the filter for a regular expression."""
 
     pattern = "(?!)"  # for those who copy filters to another process
@@ -57,15 +57,17 @@ class Wanted:
     def match(self, text: str) -> bool:
         """Whether a trap wants this warning."""
         wanted = any(trap.wants(text) for trap in traps[:])
-        if wanted and not isinstance(sys.unraisablehook, Hook):
-            sys.unraisablehook = Hook()  # only now, since the program may have set its own
+        if wanted and not isinstance(sys.unraisablehook, _UnraisableHook):
+            sys.unraisablehook = (
+                _UnraisableHook()
+            )  # only now, since the program may have set its own
         return wanted
 
 
-FILTER: Any = ("error", Wanted(), RuntimeWarning, None, 0)
+FILTER: Any = ("error", _TrapPattern(), RuntimeWarning, None, 0)
 
 
-class Filters(list[Any]):
+class _PinnedFilters(list[Any]):
     """A list of warning filters in which ours stays first. So does it in a copy."""
 
     def __init__(self, filters: Any) -> None:
@@ -91,7 +93,7 @@ class Filters(list[Any]):
         self._restore()
 
     def __getitem__(self, index: Any) -> Any:
-        return Filters(self) if index == slice(None) else super().__getitem__(index)
+        return _PinnedFilters(self) if index == slice(None) else super().__getitem__(index)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, ([each for each in self if each is not FILTER],)

@@ -1,20 +1,67 @@
-"""Writes the ranks' spans to one file as they arrive, in the array form of Chrome's trace format.
-
-A rank is a process there. Slices on one thread must nest, and a rank's operations overlap freely,
-so each goes to the first of the rank's lanes that was free when it began. Viewers accept a file
-that lacks its closing bracket, which is what a killed launcher leaves.
-"""
+"""Asks the ranks for what ``--stats``, ``--trace`` and ``--stall-after`` need, and collects it."""
 
 import contextlib
 import json
+import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
+from aiompi.bootstrap.environment import WANTED
+from aiompi.counters import NAMES
+from aiompi.diagnostics.stall_report import name_ranks
 from aiompi.diagnostics.trace_event import TraceEvent, wall_offset
+from aiompi.launch.failures import FailedRank
+from aiompi.launch.options import LaunchOptions
 from aiompi.launch.reactor import Reactor
 
-LANES = 64
+
+class CounterTotals:
+    """A column for each transport and kind of traffic."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._heard: set[int] = set()
+        self._columns: dict[str, dict[str, int]] = {}
+
+    def add(self, rank: int, counts: dict[str, int]) -> None:
+        """Take the counters of one of a rank's sessions."""
+        self._heard.add(rank)
+        for key, count in counts.items():
+            title, _, name = key.rpartition(".")
+            column = self._columns.setdefault(title, {})
+            if count >= 0:
+                column[name] = column.get(name, 0) + count
+
+    def table(self) -> str:
+        """The columns that are not all zero. A dash is a counter that the transport can't have."""
+        if not self._heard:
+            return "aiompi: no counters: no rank joined the job and lived to leave it"
+        headline = f"aiompi: counters of {name_ranks(self._heard)}"
+        if unheard := set(range(self._size)) - self._heard:
+            headline += f"; none came from {name_ranks(unheard)}"
+        columns = [
+            [title, *(f"{column[name]:,}" if name in column else "-" for name in NAMES)]
+            for title, column in sorted(self._columns.items())
+            if any(column.values())
+        ]
+        if not columns:
+            return f"{headline}: all zero"
+        rows = [name.ljust(max(map(len, NAMES))) for name in ("", *NAMES)]
+        for cells in columns:
+            width = max(map(len, cells)) + 2
+            rows = [row + cell.rjust(width) for row, cell in zip(rows, cells, strict=True)]
+        return "\n".join([headline, *rows])
+
+
+# Writes the ranks' spans to one file as they arrive, in the array form of Chrome's trace format.
+#
+# A rank is a process there. Slices on one thread must nest, and a rank's operations overlap freely,
+# so each goes to the first of the rank's lanes that was free when it began. Viewers accept a file
+# that lacks its closing bracket, which is what a killed launcher leaves.
+
+TRACKS = 64
 """For a rank's calls, and as many for their steps."""
 FLUSH_DELAY = 0.1
 
@@ -24,7 +71,7 @@ def complaint(path: str, error: OSError) -> str:
     return f"aiompi: can't write the trace to {path!r}: {error.strerror}; the job runs without it"
 
 
-class Timeline:
+class TraceWriter:
     """Its memory is a few numbers a rank. ``hosts`` is empty if all ranks run beside it."""
 
     def __init__(
@@ -89,10 +136,10 @@ class Timeline:
         """A lane and a start. If no lane was free, the start is when one became so."""
         ends = self._lanes.setdefault((rank, step), [])
         index = next((index for index, last in enumerate(ends) if last < start), len(ends))
-        if index == LANES:
+        if index == TRACKS:
             index = ends.index(min(ends))
             start = min(ends[index] + 1, end)
-        lane = step * LANES + index
+        lane = step * TRACKS + index
         if index == len(ends):
             ends.append(end)
             name = f"{'steps' if step else 'calls'} {index + 1}"
@@ -104,7 +151,7 @@ class Timeline:
         if self._file is None:
             return
         # As in the kernel, no two processes share a thread id, and 0 is nobody's.
-        event["pid"] = process = 1 + rank * 2 * LANES
+        event["pid"] = process = 1 + rank * 2 * TRACKS
         event["tid"] = process + lane
         try:
             self._file.write(self._separator + json.dumps(event))
@@ -129,3 +176,53 @@ class Timeline:
             with contextlib.suppress(OSError):
                 file.close()
         self._say(complaint(self._path, error))
+
+
+def request_telemetry(options: LaunchOptions) -> LaunchOptions:
+    """The options, with the request in the ranks' environment, less a trace that can't be kept."""
+    if options.trace is not None:
+        try:
+            os.close(os.open(options.trace, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666))
+        except OSError as error:
+            print(complaint(options.trace, error), file=sys.stderr, flush=True)
+            options = options._replace(trace=None)
+    kinds = {"counts": options.stats, "span": options.trace, "stalled": options.stall_after}
+    wanted = " ".join(kind for kind, option in kinds.items() if option)
+    return options._replace(
+        environment=options.environment | {WANTED: wanted}, exported=(*options.exported, WANTED)
+    )
+
+
+class Telemetry:
+    """The job's counters and its trace."""
+
+    def __init__(
+        self, options: LaunchOptions, reactor: Reactor, say: Callable[[str], None]
+    ) -> None:
+        self._say = say
+        self._totals = CounterTotals(options.ranks) if options.stats else None
+        self._timeline = None
+        if options.trace is not None:
+            self._timeline = TraceWriter(options.trace, options.hosts, reactor, say)
+
+    def take(self, rank: int, news: dict[str, Any]) -> None:
+        """Take a line of the control channel."""
+        match news:
+            case {"kind": "span", "span": span} if self._timeline is not None:
+                self._timeline.add(rank, TraceEvent(*span))
+            case {"kind": "clock", "offset": offset} if self._timeline is not None:
+                self._timeline.on_join(rank, offset)
+            case {"kind": "counts", "counts": counts} if self._totals is not None:
+                self._totals.add(rank, counts)
+
+    def on_failure(self, failure: FailedRank) -> None:
+        """Mark the place in the trace."""
+        if self._timeline is not None:
+            self._timeline.mark(failure.rank, failure.what, failure.report.summary)
+
+    def finish(self) -> None:
+        """The last rank has ended."""
+        if self._timeline is not None:
+            self._timeline.close()
+        if self._totals is not None:
+            self._say(self._totals.table())

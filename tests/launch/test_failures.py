@@ -5,28 +5,27 @@ import itertools
 import pytest
 
 from aiompi.bootstrap.exit import ExceptionReport
-from aiompi.launch.failures import MOST_TRACEBACKS, Failure, FailureReport
-from aiompi.launch.wording import name_ranks
+from aiompi.launch.failures import MOST_TRACEBACKS, FailedRank, FailureReporter, name_ranks
 
 CAUSE = ExceptionReport("KeyError", "cause's traceback")
-KNOCK_ON = ExceptionReport("ProcFailedError", "peer's traceback", knock_on=True)
+SECONDARY = ExceptionReport("ProcFailedError", "peer's traceback", secondary=True)
 
 
 def shown(*failures, departure=None, in_full=False):
     said = []
-    report = FailureReport(said.append, in_full=in_full)
+    report = FailureReporter(said.append, in_full=in_full)
     if departure:
         report.note_departure(*departure)
-    for rank, account in failures:
-        report.add(Failure(rank, 1, "failed", account))
+    for rank, exception in failures:
+        report.add(FailedRank(rank, 1, "failed", exception))
     report.finish()
     return "\n".join(said).splitlines()
 
 
 @pytest.mark.parametrize(
-    "order", list(itertools.permutations([(0, KNOCK_ON), (1, CAUSE), (2, KNOCK_ON)]))
+    "order", list(itertools.permutations([(0, SECONDARY), (1, CAUSE), (2, SECONDARY)]))
 )
-def test_the_cause_comes_first_and_its_knock_ons_take_one_line(order):
+def test_the_cause_comes_first_and_secondary_failures_take_one_line(order):
     assert shown(*order) == [
         "aiompi: rank 1 failed",
         "cause's traceback",
@@ -34,8 +33,8 @@ def test_the_cause_comes_first_and_its_knock_ons_take_one_line(order):
     ]
 
 
-def test_an_exception_that_was_caught_still_explains_a_knock_on():
-    assert shown((0, KNOCK_ON), departure=(1, CAUSE)) == [
+def test_an_exception_that_was_caught_still_explains_a_secondary_failure():
+    assert shown((0, SECONDARY), departure=(1, CAUSE)) == [
         "aiompi: rank 1 left the job with an exception",
         "cause's traceback",
         "aiompi: rank 0 failed",
@@ -59,7 +58,7 @@ def test_many_different_failures_do_not_bury_the_first():
 
 
 def test_a_job_that_goes_on_shows_each_failure_in_full():
-    lines = shown((0, KNOCK_ON), (1, CAUSE), in_full=True)
+    lines = shown((0, SECONDARY), (1, CAUSE), in_full=True)
     assert lines[1::2] == ["cause's traceback", "peer's traceback"]
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from aiompi.bootstrap.environment import claim, find_offer
+from aiompi.bootstrap.environment import claim, find_job
 from aiompi.errors import MPIError
 
 SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4"}
@@ -29,12 +29,12 @@ PLAIN = {"AIOMPI_RANK": "2", "AIOMPI_SIZE": "3", "AIOMPI_RENDEZVOUS": "a:1", "AI
 )
 def test_the_innermost_launcher_wins_and_its_ranks_children_are_strangers(environ, place):
     environ = dict(environ)
-    assert find_offer(environ)[:3] == place
+    assert find_job(environ)[:3] == place
     claim(environ)
     assert "AIOMPI_SECRET" not in environ
-    assert find_offer(environ) is None
-    assert find_offer(environ | TORCH) is None
-    assert find_offer(environ | MPIRUN | {"PMIX_NAMESPACE": "another"}).method == "pmix"
+    assert find_job(environ) is None
+    assert find_job(environ | TORCH) is None
+    assert find_job(environ | MPIRUN | {"PMIX_NAMESPACE": "another"}).method == "pmix"
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_the_innermost_launcher_wins_and_its_ranks_children_are_strangers(enviro
     ],
 )
 def test_a_process_that_is_alone_is_a_job_of_one(environ):
-    assert find_offer(environ) is None
+    assert find_job(environ) is None
 
 
 @pytest.mark.parametrize(
@@ -72,4 +72,4 @@ def test_a_process_that_is_alone_is_a_job_of_one(environ):
 )
 def test_one_of_several_that_cannot_meet_is_told_the_remedy(environ, remedy):
     with pytest.raises(MPIError, match=remedy):
-        find_offer(environ)
+        find_job(environ)
