@@ -19,7 +19,7 @@ async def test_1024_simulated_ranks_fetch_cards_and_connect_only_for_their_partn
     monkeypatch.setattr(Simulation, "card", count)
 
     async def main(comm):
-        peers, costs = comm._live().owner.peers, []
+        peers, costs = comm._live().owner.connections.peers, []
 
         async def note_costs():
             await asyncio.sleep(10)  # virtual time: every rank has finished the step
@@ -57,7 +57,7 @@ COUNTING = """
         joining, before = list(requests), descriptors()
         assert await comm.sendrecv(rank, (rank + 1) % size) == (rank - 1) % size
         await comm.Barrier()
-        peers = comm._live().owner.peers.values()
+        peers = comm._live().owner.connections.peers.values()
         vcs = sum(peer.vc is not None for peer in peers)
         assert await comm.allreduce(rank) == size * (size - 1) // 2
         print(json.dumps([rank, joining, before, vcs]))

@@ -28,6 +28,7 @@ from aiompi.core.context import Context
 from aiompi.core.message import IncomingMessage
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, WORKED
+from aiompi.core.rank import Rank
 from aiompi.core.receive import Receive
 from aiompi.core.send import Send
 from aiompi.core.wire import COLLECTIVE, EAGER
@@ -239,8 +240,8 @@ class Call(CollectiveCall):
         """Make ``schedule`` the steps that are still to run."""
         self.steps = schedule.steps
         self.streams = schedule.streams
-        if schedule.spreads and self.context.owner.move_to_core is not None:
-            self.context.owner.move_to_core(self.rank, self.context.size)
+        if schedule.spreads and (move := Rank.of(self.context).move_to_core):
+            move(self.rank, self.context.size)
         self.next_step = 0
         self.data = data
         self.slices = data.begin(schedule)

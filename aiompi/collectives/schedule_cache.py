@@ -8,6 +8,7 @@ from aiompi.collectives.schedule import JOIN, Schedule, Step
 from aiompi.collectives.selection import TABLE, parse_forced, select
 from aiompi.collectives.steps import Problem, Steps, placed
 from aiompi.core.context import Context
+from aiompi.core.rank import Rank
 
 CACHED_STEPS = 20_000
 """How many steps a communicator keeps, beside the latest schedule of each collective."""
@@ -94,7 +95,7 @@ class ScheduleCache:
             exclusive=order.collective == "exscan",
             counts=order.counts,
             hosts=hosts,
-            crowded=0 < context.owner.cores < context.size and len(set(hosts)) == 1,
+            crowded=0 < Rank.of(context).cores < context.size and len(set(hosts)) == 1,
         )
 
     def choose(

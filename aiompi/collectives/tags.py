@@ -18,8 +18,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from aiompi.core.peer import Peer
+from aiompi.core.rank import Rank
 from aiompi.errors import ProcFailedError
 from aiompi.recovery import control_messages
+from aiompi.recovery.state import Recovery
 
 RETIRE_AFTER = 1024
 """How many new tags rank 0 uses before it asks, at least."""
@@ -131,7 +133,7 @@ class TagTable:
 
     def _wait_for(self, peers: list[Peer]) -> None:
         self.awaited = set(peers)
-        self.context.owner.recovery().tag_tables[self] = None
+        Recovery.of(Rank.of(self.context)).tag_tables[self] = None
 
     def _ask(self) -> None:
         others = self._others()
@@ -213,7 +215,7 @@ class TagTable:
     def _end(self, kept: dict[int, Any] | None) -> None:
         if kept is not None:
             self._retire_all_but(kept)
-        self.context.owner.recovery().tag_tables.pop(self, None)
+        Recovery.of(Rank.of(self.context)).tag_tables.pop(self, None)
         self.awaited, self.answer, self.heard, self.declined = set(), None, {}, False
         held, self.held, self.staying = self.held, [], set()
         for call in held:

@@ -94,7 +94,7 @@ def is_stray(error: BaseException) -> bool:
 def unnoticed_mismatch(rank: Rank) -> MismatchError | None:
     """The error with which a rank's leave fails, for a message that no call of its own took."""
     for identifier, stray in rank.peer_table.queue_table.unmatched.items():
-        if identifier - 1 not in rank.contexts and not rank.dead:
+        if identifier - 1 not in rank.contexts and not rank.failures.dead:
             if isinstance(stray, MismatchError):
                 return stray
             if stray is not None and stray.detail & KIND_MASK in ONE_WAY:

@@ -1,17 +1,17 @@
 """`Agree` and `Shrink`: what each makes of the verdict that the ranks have agreed on."""
 
-import warnings
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from aiompi._util.arguments import integer
+from aiompi._util.coroutine import call_coroutine
 from aiompi.collectives.call_table import checked_tag
 from aiompi.comm.constructors import Made, Tag, call_on, handle_on, offspring, refer, release
-from aiompi.comm.phases import Underway
 from aiompi.core.context import Context, derive_id
+from aiompi.core.rank import Rank
 from aiompi.core.requests import Request, request_of
 from aiompi.datatypes.predefined import BYTE, INT
 from aiompi.datatypes.specs import as_array
@@ -24,42 +24,14 @@ from aiompi.errors import (
     ProcFailedError,
 )
 from aiompi.recovery.agreement import AgreementResult
-from aiompi.recovery.state import AgreementWait, Conclusion
-
-
-class Deciding(Underway[Any]):
-    """Runs ``body``, for a decision that has begun. Ended before that, it calls ``on_cancel``."""
-
-    def __init__(
-        self,
-        decision: AgreementWait,
-        body: Callable[[], Coroutine[Any, Any, Any]],
-        on_cancel: Callable[[], object],
-    ) -> None:
-        self.decision = decision
-        self.body = body
-        self.on_cancel = on_cancel
-
-    def __repr__(self) -> str:
-        return f"<coroutine {self.decision.name}(...)>"
-
-    def _run(self) -> Coroutine[Any, Any, Any]:
-        return self.body()
-
-    def _cancel(self) -> None:
-        self.on_cancel()
-
-    def __del__(self) -> None:
-        if self.running is None:
-            message = f"coroutine 'Collective.{self.decision.name}' was never awaited"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+from aiompi.recovery.state import AgreementWait, Conclusion, Recovery
 
 
 def _decide(
     context: Context, name: str, tag: Any, conclude: Conclusion, read_flag: Callable[[], int]
 ) -> AgreementWait:
     """Begin the call. What ``read_flag`` raises is raised here, and fails it on the other ranks."""
-    desk = context.owner.recovery()
+    desk = Recovery.of(Rank.of(context))
     try:
         tag = checked_tag(tag)
     except MPIError:
@@ -67,7 +39,7 @@ def _decide(
         raise
     try:
         flag = read_flag()
-        if (obstacle := context.owner.obstacle(call_on(name, context))) is not None:
+        if (obstacle := context.owner.checkpoint_error(call_on(name, context))) is not None:
             raise obstacle
     except MPIError as error:
         desk.decide(context, name, tag, _check_objection, objection=ascii(str(error))[1:-1])
@@ -125,7 +97,7 @@ def agree(context: Context, flag: Any, tag: Tag) -> Made[int]:
     """`Comm.Agree`."""
     read = partial(integer, flag, f"{call_on('Agree', context)}: flag")
     decision = _decide(context, "Agree", tag, partial(_agreed_flag, None), read)
-    return Deciding(decision, partial(_result, decision), decision.cancel)
+    return call_coroutine(decision.name, partial(_result, decision), if_unstarted=decision.cancel)
 
 
 def _flag_array(spec: Any) -> Any:
@@ -157,7 +129,9 @@ def start_agreeing(context: Context, spec: Any, tag: Tag) -> Made[Request]:
         array[...] = np.int64(flag).astype(array.dtype)
 
     decision = _decide(context, "Iagree", tag, partial(_agreed_flag, store), read)
-    return Deciding(decision, partial(request_of, decision), decision.cancel)
+    return call_coroutine(
+        decision.name, partial(request_of, decision), if_unstarted=decision.cancel
+    )
 
 
 def shrink(context: Context, name: str, tag: Tag, kind: Any) -> Made[Any]:
@@ -186,7 +160,7 @@ def shrink(context: Context, name: str, tag: Tag, kind: Any) -> Made[Any]:
         """The others have a communicator with this rank in it, and must not wait for it there."""
         made = comm._find()
         if made is not None:
-            made.owner.recovery().revoke(made)
+            Recovery.of(Rank.of(made)).revoke(made)
             release(made)
 
     def cancel() -> None:
@@ -204,4 +178,4 @@ def shrink(context: Context, name: str, tag: Tag, kind: Any) -> Made[Any]:
         return comm
 
     decision = _decide(context, name, tag, conclude, lambda: -1)
-    return Deciding(decision, body, cancel)
+    return call_coroutine(decision.name, body, if_unstarted=cancel)

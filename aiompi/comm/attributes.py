@@ -9,6 +9,7 @@ from aiompi.comm.errhandlers import ErrhandlerMethods
 from aiompi.comm.info import InfoMethods
 from aiompi.core.constants import ANY_SOURCE, MAX_TAG
 from aiompi.core.context import Context
+from aiompi.core.rank import Rank
 from aiompi.errors import last_used_code
 
 TAG_UB, IO, WTIME_IS_GLOBAL, UNIVERSE_SIZE, APPNUM, LASTUSEDCODE = range(1, 7)
@@ -16,9 +17,9 @@ TAG_UB, IO, WTIME_IS_GLOBAL, UNIVERSE_SIZE, APPNUM, LASTUSEDCODE = range(1, 7)
 PREDEFINED: dict[int, Callable[[CommBase], int]] = {
     TAG_UB: lambda comm: MAX_TAG,
     IO: lambda comm: ANY_SOURCE,
-    WTIME_IS_GLOBAL: lambda comm: int(len(set(comm._known().owner.world.rank_map.hosts())) == 1),
-    UNIVERSE_SIZE: lambda comm: comm._known().owner.size,
-    APPNUM: lambda comm: comm._known().owner.appnum,
+    WTIME_IS_GLOBAL: lambda comm: int(len(set(Rank.of(comm._known()).world.rank_map.hosts())) == 1),
+    UNIVERSE_SIZE: lambda comm: Rank.of(comm._known()).size,
+    APPNUM: lambda comm: Rank.of(comm._known()).appnum,
     LASTUSEDCODE: lambda comm: last_used_code(),
 }
 

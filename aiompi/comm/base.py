@@ -8,6 +8,7 @@ from aiompi.collectives.call_table import checked_tag
 from aiompi.collectives.coroutine import CollectiveCoroutine, Plan
 from aiompi.collectives.executor import Executor
 from aiompi.core.context import Context
+from aiompi.core.rank import Rank
 from aiompi.core.scopes import Scope, current_scope
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf import threads
@@ -69,8 +70,8 @@ class CommBase:
         context = self._known()
         if context.engine.thread == threads.get_ident():
             return context
-        if context.owner.failure is not None:
-            raise MPIError(str(context.owner.failure), ErrorClass.INTERN)
+        if Rank.of(context).failure is not None:
+            raise MPIError(str(Rank.of(context).failure), ErrorClass.INTERN)
         if context.engine.thread:
             raise MPIError(
                 "aiompi was called from a thread other than its event loop's; "

@@ -1,6 +1,7 @@
 """`Comm` and its subclasses, assembled from their facets, and the predefined communicators."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -8,17 +9,17 @@ from aiompi import bootstrap
 from aiompi._util.arguments import integer
 from aiompi.comm import intercomm, split
 from aiompi.comm.attributes import CommAttributes, topology_of
-from aiompi.comm.base import ORDINARY, SELF, WORLD, CommBase, simulated_rank
+from aiompi.comm.base import ORDINARY, SELF, WORLD, CommBase, current_rank, simulated_rank
 from aiompi.comm.block_collectives import CommBlocks
 from aiompi.comm.buffered import CommBuffered
 from aiompi.comm.collectives import CommCollectives
-from aiompi.comm.constructors import Made, Tag, checking_groups, refer
+from aiompi.comm.constructors import Made, Tag, checking_groups, handle_on, refer
 from aiompi.comm.dup import CommDuplicating
 from aiompi.comm.errhandlers import ERRORS_RETURN, Errhandler, check_errhandler
 from aiompi.comm.faults import CommFaults
 from aiompi.comm.group import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info
-from aiompi.comm.jobs import CommJobs, IntracommJobs
+from aiompi.comm.jobs import PARENT_VARIABLE, CommJobs, IntracommJobs
 from aiompi.comm.persistent import CommPersistent
 from aiompi.comm.probes import CommProbes
 from aiompi.comm.receives import CommReceives
@@ -38,6 +39,7 @@ from aiompi.comm.topology.queries import (
 )
 from aiompi.comm.unsupported import CommUnsupported
 from aiompi.core.constants import UNDEFINED
+from aiompi.core.rank import Rank
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 Ints = Sequence[int]
@@ -79,6 +81,20 @@ class Comm(
     def _suits(comm: "Comm") -> bool:
         """Whether a handle of this class can stand for ``comm``."""
         return True
+
+    @classmethod
+    def Get_parent(cls) -> "Intercomm":
+        """The intercommunicator to the group that started this job with ``Spawn``.
+
+        It is null if the job was not spawned, and after the communicator has been freed.
+
+        Raises:
+            MPIError: This rank was spawned, and has not joined its job yet.
+        """
+        if os.environ.get(PARENT_VARIABLE):
+            COMM_WORLD._known()  # raises; a null result would say that the job was not spawned
+        rank = current_rank()
+        return handle_on(rank and rank.contexts.parent, Intercomm)
 
     def __bool__(self) -> bool:
         return self._role != ORDINARY or self._find() is not None
@@ -145,7 +161,7 @@ class Comm(
         if number < 0:
             raise ArgumentValueError("PROC_NULL has no transport", ErrorClass.RANK)
         peer = context.targets.peer(number)
-        context.owner.route(peer)
+        Rank.of(context).connections.route(peer)
         return peer.transport.name
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
@@ -214,7 +230,7 @@ class Comm(
         return split.create(self._live(), group, tag, self._plain_kind())
 
 
-class Intracomm(Comm, CommScans, IntracommJobs):
+class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
     """A communicator within one group. ``reorder`` is accepted, and ranks keep their order."""
 
     @staticmethod

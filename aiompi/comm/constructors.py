@@ -22,9 +22,11 @@ from aiompi.comm.attributes import CommAttributes, Topology, delete_attributes, 
 from aiompi.comm.base import CommBase
 from aiompi.comm.subgroups import evict_old, release_meetings, restore
 from aiompi.core.context import Context, RankMap, derive_id
+from aiompi.core.rank import Rank
 from aiompi.core.scopes import current_scope
 from aiompi.errors import ArgumentTypeError, ErrorClass, MismatchError, MPIError
 from aiompi.recovery import control_messages
+from aiompi.recovery.state import Recovery
 
 log = logging.getLogger("aiompi")
 
@@ -51,13 +53,15 @@ class Shared:
         if not self.context.freed:
             if self.attributes:
                 properties_of(self.context).attributes = self.attributes
-            self.context.owner.dropped.append(partial(_free_dropped, self.context, self.kind))
+            Rank.of(self.context).contexts.dropped.append(
+                partial(_free_dropped, self.context, self.kind)
+            )
 
 
 def _free_dropped(context: Context, kind: type[CommBase]) -> None:
-    owner = context.owner
+    owner = Rank.of(context)
     found_again = context.handles is not None and context.handles() is not None
-    if context.freed or found_again or (owner.guests and owner.guests.parent is context):
+    if context.freed or found_again or (owner.contexts.parent is context):
         return
     handle = handle_on(context, kind)
     try:
@@ -65,7 +69,7 @@ def _free_dropped(context: Context, kind: type[CommBase]) -> None:
     except Exception:
         log.exception("the delete callback of an attribute of a dropped communicator raised")
     # Last, since the callback of a communicator that was dropped with this one may use it.
-    owner.dropped.append(partial(_release_unless_freed, handle))
+    owner.contexts.dropped.append(partial(_release_unless_freed, handle))
 
 
 def _release_unless_freed(handle: CommBase) -> None:
@@ -79,7 +83,7 @@ def refer(handle: CommBase, context: Context | None) -> None:
     if context is None or not isinstance(handle, CommAttributes):
         return
     shared = context.handles and context.handles()
-    if shared is None and context not in (context.owner.world, context.owner.alone):
+    if shared is None and context not in (Rank.of(context).world, Rank.of(context).alone):
         shared = Shared(context, type(handle))
         context.handles = weakref.ref(shared)
     handle._shared = shared
@@ -146,8 +150,8 @@ def _constructing(
         made = result._context if isinstance(result, CommBase) else result
         if isinstance(made, Context):
             made.origin = origins[0]
-            if context.owner.desk is not None:
-                context.owner.desk.revoke_if_cancelled(made)
+            if (recovery := Rank.of(context).extension(Recovery)) is not None:
+                recovery.revoke_if_cancelled(made)
         return result
 
     return multiphase(body, call)
@@ -211,8 +215,8 @@ def offspring(
     topology: Topology | None = None,
 ) -> Context:
     """A new context of ``members``, which include this process, facing any ``remote`` group."""
-    owner = parent.owner
-    owner.free_dropped()
+    owner = Rank.of(parent)
+    owner.contexts.free_dropped()
     if members is parent.rank_map.members:
         context = Context(owner, identifier, parent.rank_map, parent.rank)
     else:
@@ -221,8 +225,7 @@ def offspring(
         context.set_remote_group(
             parent.targets if remote is parent.targets.members else RankMap(owner, remote)
         )
-    if owner.guests is not None:
-        owner.guests.hold(context)
+    owner.contexts.on_create(context)
     if hints or topology is not None:
         properties = properties_of(context)
         properties.hints, properties.topology = hints or {}, topology
@@ -278,4 +281,4 @@ def release(context: Context) -> None:
     """Free a context and its meetings."""
     if context.properties is not None:
         release_meetings(context)
-    context.owner.retire(context)
+    Rank.of(context).contexts.free(context)

@@ -11,8 +11,10 @@ from aiompi.comm.group import Group, group_of
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.context import RankMap
 from aiompi.core.operation import Operation
+from aiompi.core.rank import Rank
 from aiompi.core.requests import Request
 from aiompi.errors import ArgumentTypeError, ErrorClass
+from aiompi.recovery.state import Recovery
 
 
 class NextDeath(Operation):
@@ -37,7 +39,7 @@ class CommFaults(CommBase):
         are dropped. One rank's call is enough, and it waits for nobody.
         """
         context = self._live()
-        context.owner.recovery().revoke(context)
+        Recovery.of(Rank.of(context)).revoke(context)
 
     def Is_revoked(self) -> bool:
         """Poll once, and say whether this rank knows the communicator to be revoked."""
@@ -76,17 +78,17 @@ class CommFaults(CommBase):
                 f"wait_failed on rank {context.rank}: known is {known!r}; give a list of ranks"
             )
         ignored = {context.check_rank("wait_failed", "known", rank, False) for rank in known}
-        owner = context.owner
+        owner = Rank.of(context)
         if context.on_wait is not None:
             context.on_wait(ANY_SOURCE)
         await context.engine.yield_if_due()
         while not (news := sorted(set(context.targets.dead_ranks()) - ignored)):
             death = NextDeath(context.engine, "wait_failed", context.rank, 0, 0)
-            owner.death_watches[death] = None
+            owner.failures.waits[death] = None
             try:
                 (await death.wait()).check(None)
             finally:
-                del owner.death_watches[death]
+                del owner.failures.waits[death]
         return news
 
     def Agree(self, flag: int, *, tag: Tag = 0) -> Made[int]:

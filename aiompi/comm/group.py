@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 from aiompi._util.arguments import below, integer, labelled, one_each, ranks_below
 from aiompi.core.constants import PROC_NULL, UNDEFINED
 from aiompi.core.context import RankMap
+from aiompi.core.rank import Rank
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 IDENT, CONGRUENT, SIMILAR, UNEQUAL = range(4)
@@ -55,6 +56,7 @@ def members_of(group: Any, what: str) -> Sequence[int]:
 def group_of(rank_map: RankMap) -> "Group":
     """The group of a communicator's members. It shares their list."""
     owner = rank_map.owner
+    assert isinstance(owner, Rank)
     return Group._of(rank_map.members, Home(owner.process, owner.world.rank_map.members))
 
 

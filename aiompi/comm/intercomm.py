@@ -23,6 +23,7 @@ from aiompi.comm.constructors import (
     refused_groups,
 )
 from aiompi.comm.info import hints_of
+from aiompi.comm.jobs import DynamicLayer
 from aiompi.comm.split import check_sides, ranks_in
 from aiompi.core.context import Context, derive_id
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
@@ -132,13 +133,10 @@ class Bridge:
     def share_passes(self, seed: int) -> list[list[Any]]:
         self.pass_on_error()
         assert self.news is not None
-        members, owner = self.context.rank_map.members, self.context.owner
+        members = self.context.rank_map.members
         if len({job for job, _, _ in to_runs(members) + self.news[1]}) == 1:
             return []
-        from aiompi.dynamic.setup import guests_of
-
-        guests = guests_of(owner, NAME)
-        return [list(guests.pass_of(member)) for member in members]
+        return DynamicLayer.load().export_credentials(self.context, NAME)
 
     def hear_passes(self, seed: int, passes: list[list[Any]]) -> None:
         assert self.news is not None
@@ -154,10 +152,8 @@ class Bridge:
     def build(self, seed: int, news: list[Any]) -> Context:
         identifier, remote, passes, trusting = news[self.leader]
         if passes:
-            from aiompi.dynamic.setup import guests_of
-
-            guests = guests_of(self.context.owner, NAME)
-            guests.admit(passes, () if trusting else from_runs(remote))
+            without_pickle = () if trusting else from_runs(remote)
+            DynamicLayer.load().import_credentials(self.context, NAME, passes, without_pickle)
         return offspring(self.context, identifier, self.context.rank_map.members, from_runs(remote))
 
     async def run(self) -> Context:

@@ -1,53 +1,79 @@
-"""The methods by which jobs start, join and leave each other. Their code loads on first use."""
+"""The methods by which jobs start, connect to and disconnect from each other.
+
+`aiompi.dynamic` implements them. It is a layer above this one, so the runtime passes it in.
+"""
 
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
-from aiompi.comm.base import CommBase, current_rank
-from aiompi.comm.constructors import Made, Tag, handle_on
+from aiompi.comm.base import CommBase
+from aiompi.comm.constructors import Made, Tag
 from aiompi.comm.info import INFO_NULL, Info
+from aiompi.core.context import Context
 
-if TYPE_CHECKING:
-    from aiompi.comm.communicator import Intercomm
-
+IntercommT = TypeVar("IntercommT")
 Command = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 PARENT_VARIABLE = "_AIOMPI_PARENT"
 """Set for a spawned rank until it joins: its process group, its command's number, and a port."""
 
 
+class DynamicProcessCalls(Protocol):
+    """The functions of `aiompi.dynamic` that communicators call."""
+
+    def comm_spawn(
+        self, context: Context, name: str, app: Sequence[Any], root: Any, errcodes: Any, tag: Tag
+    ) -> Made[Any]:
+        """``Spawn`` or ``Spawn_multiple``, as ``name`` says."""
+
+    def comm_connect(
+        self, context: Context, name: str, port: Any, info: Any, root: Any, pickle: Any, tag: Tag
+    ) -> Made[Any]:
+        """``Accept`` or ``Connect``, as ``name`` says."""
+
+    def comm_disconnect(self, handle: CommBase, tag: Tag) -> Made[None]:
+        """``Disconnect``."""
+
+    def export_credentials(self, context: Context, call: str) -> list[list[Any]]:
+        """What another job needs to reach the members of ``context``."""
+
+    def import_credentials(
+        self, context: Context, call: str, exported: list[list[Any]], without_pickle: Iterable[int]
+    ) -> None:
+        """Make the processes that `export_credentials` described reachable."""
+
+
+class DynamicLayer:
+    """`aiompi.runtime.wiring` sets ``load``. It imports the layer, which few programs need."""
+
+    load: ClassVar[Callable[[], DynamicProcessCalls]]
+
+
 class CommJobs(CommBase):
-    """What any communicator has to do with other jobs."""
-
-    @classmethod
-    def Get_parent(cls) -> "Intercomm":
-        """The other end of the ``Spawn`` that started this job. Null if none did, or once freed."""
-        from aiompi.comm.communicator import COMM_WORLD, Intercomm
-
-        if os.environ.get(PARENT_VARIABLE):
-            COMM_WORLD._known()  # says how to join: null would tell a child that it is none
-        guests = getattr(current_rank(), "guests", None)
-        return handle_on(guests and guests.parent, Intercomm)
+    """The methods of every communicator that concern other jobs."""
 
     def Disconnect(self, *, tag: Tag = 0) -> Made[None]:
-        """Finish this communicator's sends, and free it. Every rank of both groups calls.
+        """Finish this communicator's sends, and free it. Collective over both groups.
 
-        Connections to other jobs close, unless another communicator needs them. Messages that
-        were not received are dropped and logged. A rank that has left is no error; after one that
-        died it raises `ProcFailedError`, and the communicator is freed all the same. If it is
-        cancelled while ranks have yet to call, the communicator stays.
+        Connections to other jobs close, unless another communicator needs them. Messages that were
+        not received are dropped and logged. A rank that has already left its job is no error.
+
+        Args:
+            tag: Separates this call from concurrent collectives on the communicator.
+
+        Raises:
+            ArgumentValueError: This is ``COMM_WORLD`` or ``COMM_SELF``.
+            ProcFailedError: A member died. The communicator is freed all the same.
+
+        If cancelled before all ranks have called, the communicator stays usable. After that the
+        disconnection goes on in the background.
         """
-        from aiompi.dynamic.disconnect import disconnect
+        self._live()
+        return DynamicLayer.load().comm_disconnect(self, tag)
 
-        return disconnect(self, tag)
 
-
-class IntracommJobs(CommBase):
-    """Collectives that give an intercommunicator with other processes.
-
-    Only ``root`` reads the arguments that say with whom. Cancelling one on any rank fails it on
-    the others, and leaves no process or connection behind.
-    """
+class IntracommJobs(CommBase, Generic[IntercommT]):
+    """The collectives that create an intercommunicator with the processes of another job."""
 
     def Spawn(
         self,
@@ -59,15 +85,38 @@ class IntracommJobs(CommBase):
         errcodes: list[int] | None = None,
         *,
         tag: Tag = 0,
-    ) -> Made["Intercomm"]:
-        """Start ``maxprocs`` ranks of a new job on the root's host, and wait until they join it.
+    ) -> Made[IntercommT]:
+        """Start a new job on the root's host, and wait until its ranks have joined. Collective.
 
-        ``info`` may have ``wdir``, ``path``, ``env``, ``on_failure`` and ``timeout``. The root's
-        leave waits for the job to end, and its death ends the job.
+        Only the root reads ``command``, ``args``, ``maxprocs`` and ``info``. The new ranks get the
+        other end from `Comm.Get_parent`. They inherit the root's environment, settings, standard
+        output and standard error. When the root leaves, it waits for the spawned job to end. If the
+        root dies, the spawned job is killed.
+
+        Args:
+            command: An executable, or a ``.py`` file that this Python runs. It is looked up in
+                ``path``, on ``PATH``, and then in the working directory.
+            args: The arguments of the command.
+            maxprocs: The number of ranks to start.
+            info: May have these keys. ``wdir``: the working directory. ``path``: more directories
+                to search. ``env``: ``NAME=value``, one on each line. ``on_failure``: ``abort`` or
+                ``continue``, as the launcher's flag. ``timeout``: seconds to wait for the join.
+            root: The rank that starts the job.
+            errcodes: A list that is filled with ``SUCCESS``, once for each new rank.
+            tag: Separates this call from concurrent collectives on the communicator.
+
+        Returns:
+            An intercommunicator whose remote group is the new job.
+
+        Raises:
+            MPIError: Of class ``ERR_SPAWN``, on every rank, if the command is not found, or the job
+                ends or times out before it has joined.
+            UnsupportedError: In a simulation.
+
+        If cancelled on any rank, the call fails on the others, and the new processes are stopped.
         """
-        from aiompi.dynamic.spawn import spawn
-
-        return spawn(self._live(), (command, args, maxprocs, info), root, errcodes, tag)
+        context, app = self._live(), (command, args, maxprocs, info)
+        return DynamicLayer.load().comm_spawn(context, "Spawn", app, root, errcodes, tag)
 
     def Spawn_multiple(
         self,
@@ -79,11 +128,28 @@ class IntracommJobs(CommBase):
         errcodes: list[list[int]] | None = None,
         *,
         tag: Tag = 0,
-    ) -> Made["Intercomm"]:
-        """As `Spawn`, with several commands in one job. ``APPNUM`` tells a rank which is its."""
-        from aiompi.dynamic.spawn import spawn_multiple
+    ) -> Made[IntercommT]:
+        """Like `Spawn`, but start several commands as one job. Collective.
 
-        return spawn_multiple(self._live(), (command, args, maxprocs, info), root, errcodes, tag)
+        Ranks are numbered in the order of the commands. The attribute ``APPNUM`` of ``COMM_WORLD``
+        tells a new rank the index of its command.
+
+        Args:
+            command: The commands.
+            args: A list of arguments for each command, or None.
+            maxprocs: The number of ranks for each command, or one number for all. None means 1.
+            info: An `Info` for each command, or one for all. See `Spawn` for the keys.
+            root: The rank that starts the job.
+            errcodes: A list that is filled with one list of error codes for each command.
+            tag: Separates this call from concurrent collectives on the communicator.
+
+        Returns:
+            An intercommunicator whose remote group is the new job.
+
+        If cancelled on any rank, the call fails on the others, and the new processes are stopped.
+        """
+        context, apps = self._live(), (command, args, maxprocs, info)
+        return DynamicLayer.load().comm_spawn(context, "Spawn_multiple", apps, root, errcodes, tag)
 
     def Accept(
         self,
@@ -93,15 +159,35 @@ class IntracommJobs(CommBase):
         *,
         allow_pickle: bool = True,
         tag: Tag = 0,
-    ) -> Made["Intercomm"]:
-        """Wait for the next `Connect` to a port that the root has opened.
+    ) -> Made[IntercommT]:
+        """Wait for the next `Connect` to a port that the root has opened. Collective.
 
-        ``info`` may have a ``timeout`` in seconds. ``allow_pickle=False`` refuses pickle, both
-        ways, in every communicator that this rank makes with those processes.
+        Clients are accepted in the order of their arrival. One that does not answer promptly keeps
+        its place, and does not delay the others.
+
+        Args:
+            port_name: What `Open_port` returned on the root. Only the root reads it.
+            info: May have a ``timeout`` in seconds. Only the root reads it.
+            root: The rank that owns the port.
+            allow_pickle: If false, this rank neither sends nor loads pickles in any communicator
+                that has those processes as members.
+            tag: Separates this call from concurrent collectives on the communicator.
+
+        Returns:
+            An intercommunicator whose remote group is the group that called `Connect`.
+
+        Raises:
+            MPIError: Of class ``ERR_PORT``, on every rank, if the port is not open on the root, is
+                closed during the wait, or the timeout passes.
+            UnsupportedError: In a simulation.
+
+        If cancelled on any rank, the call fails on the others of its group. Clients that are still
+        waiting stay for the next `Accept`.
         """
-        from aiompi.dynamic.connect import accept
-
-        return accept(self._live(), port_name, info, root, allow_pickle, tag)
+        context = self._live()
+        return DynamicLayer.load().comm_connect(
+            context, "Accept", port_name, info, root, allow_pickle, tag
+        )
 
     def Connect(
         self,
@@ -111,11 +197,31 @@ class IntracommJobs(CommBase):
         *,
         allow_pickle: bool = True,
         tag: Tag = 0,
-    ) -> Made["Intercomm"]:
-        """Wait until the port's owner calls `Accept`, which explains the other arguments.
+    ) -> Made[IntercommT]:
+        """Connect to a port, and wait until its owner calls `Accept`. Collective.
 
-        A port that is closed, or a wrong name, raises an `MPIError` of class ``ERR_PORT`` at once.
+        Both jobs must run the same version of aiompi. If they are on different hosts, set
+        ``AIOMPI_INTERFACE`` in both, for example to ``all``.
+
+        Args:
+            port_name: What `Open_port` or `Lookup_name` returned. Only the root reads it.
+            info: May have a ``timeout`` in seconds. Only the root reads it.
+            root: The rank that connects to the port.
+            allow_pickle: As for `Accept`.
+            tag: Separates this call from concurrent collectives on the communicator.
+
+        Returns:
+            An intercommunicator whose remote group is the group that called `Accept`.
+
+        Raises:
+            MPIError: Of class ``ERR_PORT``, on every rank, if the name is wrong, the port is closed
+                or unreachable, or the timeout passes.
+            UnsupportedError: In a simulation.
+
+        If cancelled on any rank, the call fails on the others of its group, and leaves no
+        connection behind.
         """
-        from aiompi.dynamic.connect import connect
-
-        return connect(self._live(), port_name, info, root, allow_pickle, tag)
+        context = self._live()
+        return DynamicLayer.load().comm_connect(
+            context, "Connect", port_name, info, root, allow_pickle, tag
+        )

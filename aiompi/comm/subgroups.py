@@ -15,6 +15,7 @@ from aiompi.collectives.executor import Executor
 from aiompi.collectives.fingerprint import NUMBER_MASK, NUMBER_SHIFT
 from aiompi.comm.attributes import properties_of
 from aiompi.core.context import Context
+from aiompi.core.rank import Rank
 
 RECENT_MEETINGS = 16
 """How many of a parent's meetings keep their contexts, for reuse and to drop late messages."""
@@ -44,7 +45,7 @@ def _pack(context: Context) -> bytes:
 
 def evict_old(parent: Context) -> None:
     """Reduce the least recently used meetings. Two a call, which is more than a call adds."""
-    properties, owner = properties_of(parent), parent.owner
+    properties, owner = properties_of(parent), Rank.of(parent)
     meetings = properties.subgroups
     excess = max(0, len(meetings) - RECENT_MEETINGS)
     for identifier in list(islice(meetings, min(2, excess))):
@@ -54,9 +55,7 @@ def evict_old(parent: Context) -> None:
             continue
         properties.evicted[identifier] = _pack(context)
         parent.dependents.remove(context)
-        del owner.contexts[identifier]
-        if owner.guests is not None:
-            owner.guests.users.pop(context, None)
+        owner.contexts.forget(context)
         owner.peer_table.queue_table.forget(identifier)
         owner.peer_table.queue_table.forget(identifier + 1)
 
@@ -83,7 +82,7 @@ def release_meetings(parent: Context) -> None:
     """Free all meetings of ``parent``, reduced or not."""
     properties = properties_of(parent)
     for context in properties.subgroups.values():
-        parent.owner.retire(context)
+        Rank.of(parent).contexts.free(context)
     while properties.evicted:
         identifier, packed = properties.evicted.popitem()
         parent.peer_table.queue_table.close(identifier + 1, marshal.loads(packed)[0])

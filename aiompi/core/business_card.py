@@ -43,14 +43,3 @@ def read_card(rank: int, card: bytes) -> tuple[int, dict[str, Card]]:
             if all(type(name) is str and type(each) is dict for name, each in cards.items()):
                 return window, cards
     raise malformed(rank, "its fields are not those of a card")
-
-
-def reaches(rank: int, transport: Transport, card: Card) -> bool:
-    """`Transport.reaches`, for a card that may hold anything."""
-    for key, ours in transport.get_business_card().items():
-        if isinstance(ours, int | str | bytes) and type(card.get(key)) is not type(ours):
-            raise malformed(rank, f"{transport.name} needs a {type(ours).__name__} as {key!r}")
-    try:
-        return transport.reaches(card)
-    except MALFORMED as error:
-        raise malformed(rank, repr(error)) from None

@@ -7,13 +7,14 @@ sends that its program was told are complete.
 import logging
 from collections import Counter
 
+from aiompi._util.wording import summarise
 from aiompi.core.operation import Operation
 from aiompi.core.peer import Peer
 from aiompi.core.rank import Rank
 from aiompi.core.send import Send
 from aiompi.core.wire import COLLECTIVE, NOTICE
-from aiompi.diagnostics.stall_report import summarise
 from aiompi.errors import PeerLeftError
+from aiompi.transports.table import stop_copies
 
 log = logging.getLogger("aiompi")
 
@@ -43,19 +44,20 @@ class LeaveOperation(Operation):
         """Stop receiving, and start to flush."""
         owner = self.owner
         owner.peer_table.failed = self.after_error
-        if owner.desk is not None and not self.after_error:
-            owner.desk.on_leave()
+        extensions = [] if self.after_error else list(owner.extensions.values())
+        for extension in extensions:
+            extension.before_leave()
         owner.stop_receiving("this rank left the job")
         owner.waits[self] = None
-        for peer in list(owner.peers.values()):
+        for peer in list(owner.connections.peers.values()):
             self.unsent += [send for send in peer.live_sends() if not send.flags & NOTICE]
             if peer.vc is not None and peer.vc.open:
                 peer.farewell_due, peer.farewell_value = True, self.after_error
                 peer.flush()
         if self.after_error:
             self.wait_only_for_completed()
-        elif owner.guests is not None:
-            owner.guests.take_leave()
+        for extension in extensions:
+            extension.on_leave()
         self._check(CHECK_INTERVALS[0])
         if not self.done:
             delay = ANNOUNCE_FAILURE_AFTER if self.after_error else ANNOUNCE_AFTER
@@ -65,7 +67,7 @@ class LeaveOperation(Operation):
         """From now on, end each vc as soon as it has carried the sends that have completed."""
         self.buffered = {
             peer: [send for send in peer.live_sends() if send.buffered]
-            for peer in self.owner.peers.values()
+            for peer in self.owner.connections.peers.values()
         }
 
     def _announce(self) -> None:
@@ -88,18 +90,18 @@ class LeaveOperation(Operation):
         """End each vc that is flushed, and finish once all have ended."""
         if self.done:
             return
-        ended = [self._has_ended(peer) for peer in list(self.owner.peers.values())]
-        guests = self.owner.guests if self.buffered is None else None
-        if all(ended) and (guests is None or guests.let_go()):
+        ended = [self._has_ended(peer) for peer in list(self.owner.connections.peers.values())]
+        extensions = self.owner.extensions.values() if self.buffered is None else ()
+        if all(ended) and not any(each.delays_leave() for each in extensions):
             self.finish(None)
 
     def _has_ended(self, peer: Peer) -> bool:
-        if peer.ended or (peer.vc is None and peer not in self.owner.peer_table.stranded):
+        if peer.ended or (peer.vc is None and peer not in self.owner.connections.postponed):
             return True
         if peer.vc is None or not peer.vc.open:
             return self._is_flushed(peer)
         if not peer.dismissed and self._is_flushed(peer):
-            self.owner.halt_copies([send.copy for send in peer.live_sends()])
+            stop_copies([send.copy for send in peer.live_sends()])
             peer.dismiss()
         return False
 
@@ -111,11 +113,20 @@ class LeaveOperation(Operation):
             sends.pop()
         return not sends
 
+    def _unreceived(self) -> Counter[str]:
+        """The point-to-point messages that wait for a receive, by source and tag."""
+        return Counter(
+            f"from rank {message.source} with tag {message.tag}"
+            for identifier, queues in self.owner.peer_table.queue_table.by_context.items()
+            if identifier % 2 == 0
+            for message in queues.unexpected.entries()
+        )
+
     def log_losses(self) -> None:
         """Say what this rank was sent and never received, and what it sent and nobody took."""
         if self.after_error:  # its error is news enough, but for what it has promised to deliver
             self.unsent = [send for send in self.unsent if send.buffered]
-        elif unmatched := self.owner.unmatched():
+        elif unmatched := self._unreceived():
             log.warning("rank %d left, and never received %s", self.rank, summarise(unmatched))
         untaken = Counter(
             f"to rank {send.source} with tag {send.tag}"
@@ -126,7 +137,7 @@ class LeaveOperation(Operation):
             log.warning(
                 "rank %d left, and its peers never received %s", self.rank, summarise(untaken)
             )
-        peers = self.owner.peers.values()
+        peers = self.owner.connections.peers.values()
         if late := [str(peer.identity.rank) for peer in peers if peer.dismissed and not peer.ended]:
             log.warning(
                 "rank %d left before rank %s had read all that it sent; see AIOMPI_GRACE",

@@ -120,7 +120,7 @@ class DeadlockWatch:
     def _find_blocked(self, found: list[tuple[Operation, int]]) -> Blocked | None:
         """The calls that tasks have awaited since the look before, if there are any."""
         rank = self.rank
-        if self.computing or any(peer.moving() for peer in rank.peers.values()):
+        if self.computing or any(peer.moving() for peer in rank.connections.peers.values()):
             return None  # a slow transfer looks like a wait to its sender
         wholes: dict[Operation, list[tuple[Operation, int]]] = {}
         for part, process in found:
@@ -168,7 +168,9 @@ class DeadlockWatch:
         return bool(find_deadlock(known, self._gone(), self.rank.size))
 
     def _gone(self) -> set[int]:
-        peers = (peer for peer in self.rank.peers.values() if peer.gone_error is not None)
+        peers = (
+            peer for peer in self.rank.connections.peers.values() if peer.gone_error is not None
+        )
         return {peer.identity.rank for peer in peers if peer.identity.job == self.rank.identity.job}
 
     def _on_question(self) -> None:
@@ -194,7 +196,7 @@ class DeadlockWatch:
         for need in blocked.needs if blocked is not None else ():
             if need.any_of:
                 senders = set(need.ranks or range(rank.size)) - {rank.identity.rank} - self._gone()
-                known = (rank.peers.get(first | number) for number in senders)
+                known = (rank.connections.peers.get(first | number) for number in senders)
                 if not any(peer is not None and peer.vc is not None for peer in known):
                     for number in sorted(senders)[:DIALS]:
                         rank.peer_table.watch(rank.peer(first | number))

@@ -97,7 +97,7 @@ def parts(rank: Rank) -> Iterator[tuple[Operation, int]]:
         if isinstance(decision, AgreementWait):
             members = decision.round.context.rank_map.members
             yield from ((decision, members[each]) for each in decision.round.waits_for())
-    for process, peer in rank.peers.items():
+    for process, peer in rank.connections.peers.items():
         yield from ((send, process) for send in peer.live_sends() if not send.flags & NOTICE)
         receivers = (message.receiver for message in peer.arriving.values())
         yield from ((each, process) for each in receivers if each is not None)

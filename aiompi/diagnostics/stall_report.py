@@ -8,10 +8,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+from aiompi._util.wording import SHOWN, shorten, summarise
+from aiompi._util.wording import name_ranks as name_ranks
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
-
-SHOWN = 8
-"""The most steps of a cycle, causes of a kind, waits of one rank or runs of numbers."""
 
 
 class EnvelopeReport(NamedTuple):
@@ -161,28 +160,6 @@ def explain(states: Mapping[int, RankReport]) -> list[str]:
     ]
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    """``rank 3``, or ``ranks 0-2, 5``."""
-    numbers = sorted(ranks)
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    names = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
-    count = f" ({len(numbers)} in all)" if len(names) > SHOWN else ""
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(_shorten(names, '...'))}{count}"
-
-
-def summarise(messages: Counter[str], most: int = 20) -> str:
-    """Counts of messages, by description."""
-    kinds = [f"{count} {kind}" for kind, count in messages.most_common(most)]
-    total = messages.total()
-    more = ", ..." if len(messages) > most else ""
-    return f"{total} message{'' if total == 1 else 's'}: {', '.join(kinds)}{more}"
-
-
 def _by_description(strays: Iterable[UnexpectedReport]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for envelope, times in strays:
@@ -194,12 +171,8 @@ def _name_sender(envelope: EnvelopeReport) -> str:
     return f"rank {envelope.source}" if envelope.source >= 0 else "another job"
 
 
-def _shorten(lines: list[str], gap: str) -> list[str]:
-    return lines if len(lines) <= SHOWN else [*lines[: SHOWN - 1], gap, lines[-1]]
-
-
 def _at_most(lines: list[str], indent: str = "") -> list[str]:
-    return _shorten(lines, f"{indent}... and {len(lines) - SHOWN} more")
+    return shorten(lines, f"{indent}... and {len(lines) - SHOWN} more")
 
 
 def _find_cycle(states: Mapping[int, RankReport]) -> list[tuple[int, WaitReport]]:
@@ -233,7 +206,7 @@ def _describe_cycle(cycle: list[tuple[int, WaitReport]]) -> list[str]:
     if not cycle:
         return []
     names = [str(rank) for rank, _ in cycle]
-    path = " -> ".join([*_shorten(names, "..."), names[0]])
+    path = " -> ".join([*shorten(names, "..."), names[0]])
     steps = [
         f"  rank {rank} waits for rank {cycle[(step + 1) % len(cycle)][0]}: {wait.text}"
         for step, (rank, wait) in enumerate(cycle)

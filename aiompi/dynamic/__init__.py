@@ -1,1 +1,17 @@
-"""Dynamic processes: ports, names, spawned jobs, and the communicators that span jobs."""
+"""Dynamic processes: spawning a job, and connecting jobs through ports and published names.
+
+These functions are the `aiompi.comm.jobs.DynamicProcessCalls`.
+"""
+
+from aiompi.dynamic.connect import comm_connect
+from aiompi.dynamic.disconnect import comm_disconnect
+from aiompi.dynamic.remote_processes import export_credentials, import_credentials
+from aiompi.dynamic.spawn import comm_spawn
+
+__all__ = [
+    "comm_connect",
+    "comm_disconnect",
+    "comm_spawn",
+    "export_credentials",
+    "import_credentials",
+]

@@ -32,11 +32,12 @@ from aiompi.comm.info import hints_of
 from aiompi.comm.phases import Phases
 from aiompi.core.context import Context, derive_id
 from aiompi.core.operation import Operation
+from aiompi.core.rank import Rank
 from aiompi.dynamic import ports
 from aiompi.dynamic.disconnect import await_partings
 from aiompi.dynamic.port_connection import PortConnection, PortConnectionError
-from aiompi.dynamic.remote_processes import Credentials
-from aiompi.dynamic.setup import be_reachable, guests_of, time_limit
+from aiompi.dynamic.remote_processes import Credentials, RemoteProcesses
+from aiompi.dynamic.setup import be_reachable, time_limit
 from aiompi.errors import ErrorClass, MPIError
 
 T = TypeVar("T")
@@ -62,9 +63,10 @@ class ConnectCall:
         self, context: Context, name: str, root: Any, allow_pickle: Any, tag: Tag, meet: Meet
     ) -> None:
         self.context, self.name, self.meet = context, name, meet
+        self.owner = Rank.of(context)
         self.call = call_on(name, context)
         self.handle = handle_on(context, Comm)  # or it could be freed between two phases
-        self.guests = guests_of(context.owner, self.call)
+        self.guests = RemoteProcesses.of(context, self.call)
         self.root, self.allow_pickle = root, allow_pickle
         self.error_class: int = ErrorClass.PORT
         self.subject = "the port"
@@ -97,7 +99,7 @@ class ConnectCall:
     def _check(self) -> tuple[str, None]:
         self.root = below(self.context.size, self.root, f"{self.call}: root", ErrorClass.ROOT)
         self.allow_pickle = flag(self.allow_pickle, f"{self.call}: allow_pickle")
-        be_reachable(self.context.owner)
+        be_reachable(self.owner)
         return f"root={self.root}", None
 
     def _check_admitted(self) -> tuple[str, int]:
@@ -146,11 +148,11 @@ class ConnectCall:
         """Others may have finished. A guest without a vc finds out when its call is refused."""
         context, kind = self.context, details[0]
         if kind is not None and (context.rank == self.root or not issubclass(kind, Exception)):
-            peers = context.owner.peers
+            peers = self.owner.connections.peers
             known = [
                 each
                 for each in remote
-                if not self.guests.is_foreign(each) or (each in peers and peers[each].vc)
+                if not self.guests.is_remote(each) or (each in peers and peers[each].vc)
             ]
             announce_cancelled(context, identifier, [*context.rank_map.members, *known])
 
@@ -173,21 +175,21 @@ class ConnectCall:
     async def _admit(
         self, ours: list[Any], theirs: list[Any], stack: contextlib.ExitStack
     ) -> list[int]:
-        guests, owner = self.guests, self.context.owner
+        guests, owner = self.guests, self.owner
         remote = [Credentials(*each).process for each in theirs]
         await await_partings(guests, remote, self.name)
-        strangers = set(remote) - guests.passes.keys()
-        guests.admit(ours + theirs, () if self.allow_pickle else remote)
+        strangers = set(remote) - guests.credentials.keys()
+        guests.add(ours + theirs, () if self.allow_pickle else remote)
         guests.expected.update(remote)
 
         def expect_no_more() -> None:
             guests.expected -= Counter(remote)
-            for process in filter(guests.is_foreign, strangers - guests.needed()):
+            for process in filter(guests.is_remote, strangers - guests.needed()):
                 guests.forget(process)
 
         stack.callback(expect_no_more)
         try:
-            owner.route(owner.peer(remote[0]))
+            owner.connections.route(owner.peer(remote[0]))
         except MPIError as error:
             self.error = MPIError(f"{self.call}: in the other job, {error}", self.error_class)
         return remote
@@ -196,7 +198,7 @@ class ConnectCall:
         self, work: Coroutine[Any, Any, None], vigil: "asyncio.Future[Any]"
     ) -> None:
         """Run ``work``, unless ``vigil`` fails or the rank leaves first."""
-        owner = self.context.owner
+        owner = self.owner
         errand = RootWait(self.context.engine, self.name, self.context.rank, 0, 0)
         task = asyncio.ensure_future(work)
 
@@ -222,7 +224,7 @@ class ConnectCall:
             self.error = error
 
     def _our_passes(self) -> list[list[Any]]:
-        return [list(self.guests.pass_of(member)) for member in self.context.rank_map.members]
+        return self.guests.export(self.context)
 
     def _note_group(self, line: PortConnection, ours: list[list[Any]], theirs: Any) -> None:
         """Make news of the other root's passes, or raise `PortConnectionError`."""
@@ -252,7 +254,7 @@ class ConnectCall:
         self.called_at = asyncio.get_running_loop().time()
 
         async def call() -> None:
-            self.line = await ports.dial(*where, self.context.owner.settings.host_timeout)
+            self.line = await ports.dial(*where, self.owner.settings.host_timeout)
             self.offer = await self.line.receive()
             self._note_group(self.line, self._our_passes(), self.offer)
 
@@ -316,29 +318,19 @@ async def within(
         raise PortConnectionError(f"{otherwise} within {seconds:g} s") from None
 
 
-def accept(
-    context: Context, port_name: Any, info: Any, root: Any, allow_pickle: Any, tag: Tag
+def comm_connect(
+    context: Context, name: str, port: Any, info: Any, root: Any, pickle: Any, tag: Tag
 ) -> Made[Intercomm]:
-    """``Intracomm.Accept``."""
+    """``Accept`` or ``Connect``, as ``name`` says."""
 
     async def meet(joining: ConnectCall) -> None:
         limit = time_limit(hints_of(info, f"{joining.call}: info"), joining.call)
-        port = ports.own_port(joining.guests, port_name, joining.call)
-        joining.subject = ports.shown(port.name)
-        await within(limit, joining.take_caller(port), "nobody connected")
+        if name == "Connect":
+            await joining.call_port(port, limit)
+        else:
+            own = ports.own_port(joining.guests, port, joining.call)
+            joining.subject = ports.shown(own.name)
+            await within(limit, joining.take_caller(own), "nobody connected")
 
-    joining = ConnectCall(context, "Accept", root, allow_pickle, tag, meet)
-    return joining.start(joining.run)
-
-
-def connect(
-    context: Context, port_name: Any, info: Any, root: Any, allow_pickle: Any, tag: Tag
-) -> Made[Intercomm]:
-    """``Intracomm.Connect``."""
-
-    async def meet(joining: ConnectCall) -> None:
-        limit = time_limit(hints_of(info, f"{joining.call}: info"), joining.call)
-        await joining.call_port(port_name, limit)
-
-    joining = ConnectCall(context, "Connect", root, allow_pickle, tag, meet)
+    joining = ConnectCall(context, name, root, pickle, tag, meet)
     return joining.start(joining.run)

@@ -7,7 +7,6 @@ have ended, a rank makes no new communicator with those guests.
 
 import logging
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from aiompi.comm.attributes import delete_attributes
 from aiompi.comm.base import ORDINARY, CommBase
@@ -62,14 +61,14 @@ async def until(owner: Rank, name: str, condition: Callable[[], bool]) -> None:
 
 async def await_partings(guests: RemoteProcesses, processes: Iterable[int], name: str) -> None:
     """Wait until no ``Disconnect`` is busy with any of ``processes``."""
-    await until(guests.owner, name, lambda: guests.parting.isdisjoint(processes))
+    await until(guests.owner, name, lambda: guests.disconnecting.isdisjoint(processes))
 
 
 class DisconnectCall:
     """One rank's part in ``Disconnect``."""
 
     def __init__(self, handle: CommBase, context: Context, tag: Tag) -> None:
-        self.handle, self.context, self.owner = handle, context, context.owner
+        self.handle, self.context, self.owner = handle, context, Rank.of(context)
         self.members = (context.both or context).rank_map.members
         self.spare: set[int] = set()
         """The guests that this rank does not need any more."""
@@ -77,8 +76,13 @@ class DisconnectCall:
         self.arrive = agreeing(context, NAME, tag, lambda: ("", 0), max)
         self.decide = gathering(context, NAME, tag, self._share_needs, lambda seed, needs: needs)
 
+    @property
+    def guests(self) -> RemoteProcesses | None:
+        """None if this rank has never been connected to another job."""
+        return self.owner.extension(RemoteProcesses)
+
     def _peers(self, processes: Iterable[int]) -> list[Peer]:
-        peers = self.owner.peers
+        peers = self.owner.connections.peers
         return [peers[process] for process in processes if process in peers]
 
     def _is_settled(self) -> bool:
@@ -105,13 +109,15 @@ class DisconnectCall:
         context.engine.call_later(DROP_INTERVAL, self._drop_unreceived)
 
     def _share_needs(self, seed: int) -> Runs:
-        guests = self.owner.guests
+        guests = self.guests
         if guests is None:
             return []
-        foreign = set(filter(guests.is_foreign, self.members))
-        self.spare = foreign - guests.needed(but_for=self.context) - guests.parting
-        guests.parting |= self.spare
-        guests.closing.add(self.context.id)  # a farewell from now on need not mean a leave
+        foreign = set(filter(guests.is_remote, self.members))
+        self.spare = foreign - guests.needed(ignore=self.context) - guests.disconnecting
+        guests.disconnecting |= self.spare
+        self.owner.contexts.disconnecting.add(
+            self.context.id
+        )  # a farewell from now on need not mean a leave
         return to_runs(sorted(foreign - self.spare))
 
     async def run(self) -> None:
@@ -152,9 +158,9 @@ class DisconnectCall:
         return needs
 
     def _unmark(self) -> None:
-        if self.owner.guests is not None:
-            self.owner.guests.parting -= self.spare
-            self.owner.guests.closing.discard(self.context.id)
+        if self.guests is not None:
+            self.guests.disconnecting -= self.spare
+            self.owner.contexts.disconnecting.discard(self.context.id)
         self.spare = set()
         for posting in self.context.queues.waiting_receives():
             self.context.fail_if_unmatchable(posting)
@@ -184,7 +190,7 @@ class DisconnectCall:
             ending.check(None)
 
     def _free(self, leaving: set[int]) -> None:
-        context, guests = self.context, self.owner.guests
+        context, guests = self.context, self.guests
         all_parted = leaving.issuperset(context.targets.members)
         for posting in context.queues.waiting_receives():
             if all_parted or isinstance(context.unmatchable_error(posting), PeerLeftError):
@@ -196,10 +202,10 @@ class DisconnectCall:
         if guests is not None:
             for process in leaving:
                 guests.forget(process)
-            guests.sweep()
+            guests.forget_gone()
 
 
-def disconnect(handle: Any, tag: Tag) -> Made[None]:
+def comm_disconnect(handle: CommBase, tag: Tag) -> Made[None]:
     """``Comm.Disconnect``."""
     context = handle._live()
     if handle._role != ORDINARY:

@@ -17,7 +17,7 @@ from aiompi.comm.communicator import COMM_SELF
 from aiompi.comm.info import INFO_NULL, Info, hints_of
 from aiompi.dynamic.ports import parse, shown
 from aiompi.dynamic.remote_processes import RemoteProcesses
-from aiompi.dynamic.setup import guests_of, text, time_limit
+from aiompi.dynamic.setup import text, time_limit
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 
 LOOKUP_INTERVAL = 0.02
@@ -30,7 +30,7 @@ class NameFile:
         self.call = call
         self.service = text(service, f"{call}: service_name", ErrorClass.SERVICE)
         self.hints = hints_of(info, f"{call}: info")
-        self.guests: RemoteProcesses = guests_of(COMM_SELF._live().owner, call)
+        self.guests: RemoteProcesses = RemoteProcesses.of(COMM_SELF._live(), call)
         self.chosen = self.guests.owner.settings.name_directory
         default = Path(tempfile.gettempdir(), f"aiompi-names-{os.getuid()}")
         self.directory = Path(self.chosen or default).absolute()
@@ -85,19 +85,19 @@ class NameFile:
             self.file.write(port_name.encode())
             unless_made.pop_all()
         self.port_name = port_name
-        self.guests.ties[self.path] = self
+        self.guests.resources[self.path] = self
 
-    def holds_up_leave(self) -> bool:
+    def delays_leave(self) -> bool:
         """Never."""
         return False
 
     def close(self) -> None:
         """Withdraw the name."""
-        del self.guests.ties[self.path]
+        del self.guests.resources[self.path]
         with self.file, contextlib.suppress(MPIError), self._alone():
             self.path.unlink()
 
-    def disown(self) -> None:
+    def close_in_child(self) -> None:
         """Close a forked child's share in the lock."""
         self.file.close()
 
@@ -118,7 +118,7 @@ async def Unpublish_name(service_name: str, port_name: str, info: Info = INFO_NU
     entry = NameFile(service_name, info, "Unpublish_name")
     port_name = text(port_name, "Unpublish_name: port_name", ErrorClass.PORT).strip()
     await entry.guests.owner.engine.yield_if_due()
-    published = entry.guests.ties.get(entry.path)
+    published = entry.guests.resources.get(entry.path)
     if not isinstance(published, NameFile) or published.port_name != port_name:
         raise ArgumentValueError(
             f"Unpublish_name: this rank has not published {service_name!r} for {shown(port_name)}",

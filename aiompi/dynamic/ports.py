@@ -15,7 +15,7 @@ from aiompi.comm.communicator import COMM_SELF
 from aiompi.comm.info import INFO_NULL, Info, hints_of
 from aiompi.dynamic.port_connection import PortConnection, PortConnectionError
 from aiompi.dynamic.remote_processes import RemoteProcesses
-from aiompi.dynamic.setup import guests_of, text
+from aiompi.dynamic.setup import text
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 from aiompi.transports import interfaces
 
@@ -53,8 +53,8 @@ class Port:
         self.waiting: dict[PortConnection, asyncio.Task[Any] | None] = {}
         """Oldest first. A caller that has been made an offer has a task that reads its answer."""
         self.closed = False
-        self.ties = guests.ties
-        self.ties[self.name] = self
+        self.resources = guests.resources
+        self.resources[self.name] = self
         self.loop = asyncio.get_running_loop()
         self.changed, self.choosing = asyncio.Event(), asyncio.Lock()
         self._listen()
@@ -169,7 +169,7 @@ class Port:
         for line in list(self.waiting):
             self._hang_up(line)
 
-    def holds_up_leave(self) -> bool:
+    def delays_leave(self) -> bool:
         """Never."""
         return False
 
@@ -177,11 +177,11 @@ class Port:
         """Stop listening, and hang up on the callers that wait."""
         if not self.closed:
             self.closed = True
-            del self.ties[self.name]
+            del self.resources[self.name]
             self._stop_serving()
             self.listener.close()
 
-    def disown(self) -> None:
+    def close_in_child(self) -> None:
         """Close a forked child's copy of the listener."""
         self.closed = True
         self.listener.close()
@@ -189,7 +189,7 @@ class Port:
 
 def own_port(guests: RemoteProcesses, port_name: Any, call: str) -> Port:
     """The open port of this rank that has this name."""
-    port = guests.ties.get(text(port_name, f"{call}: port_name", ErrorClass.PORT).strip())
+    port = guests.resources.get(text(port_name, f"{call}: port_name", ErrorClass.PORT).strip())
     if not isinstance(port, Port):
         raise ArgumentValueError(
             f"{call}: {shown(port_name)!r} is no open port of this rank; give a name that "
@@ -280,7 +280,7 @@ def Open_port(info: Info = INFO_NULL) -> str:
     closes when the rank leaves.
     """
     hints = hints_of(info, "Open_port: info")
-    guests = guests_of(COMM_SELF._live().owner, "Open_port")
+    guests = RemoteProcesses.of(COMM_SELF._live(), "Open_port")
     interface = guests.owner.settings.interface
     address = hints.get("ip_address", "").strip()
     hosts = _addresses(interface) if interface and not address else [address or LOOPBACK]
@@ -300,4 +300,4 @@ def Open_port(info: Info = INFO_NULL) -> str:
 
 def Close_port(port_name: str) -> None:
     """Close a port of this rank. Any ``Accept`` or ``Connect`` that waits on it fails."""
-    own_port(guests_of(COMM_SELF._live().owner, "Close_port"), port_name, "Close_port").close()
+    own_port(RemoteProcesses.of(COMM_SELF._live(), "Close_port"), port_name, "Close_port").close()

@@ -1,34 +1,35 @@
-"""`RemoteProcesses`: the processes of other jobs that a rank has been introduced to.
+"""`RemoteProcesses`: the processes of other jobs that this rank can communicate with.
 
-A guest is known by its `Credentials`, and kept for as long as a communicator has it as a member.
-Two processes of different jobs prove a secret made of both of their keys. A key is a one-way
-function of its job's secret, so knowing it does not let anyone pose as a rank of that job to
-another one.
+A remote process is known by its `Credentials`, for as long as some communicator has it as a member.
+Two processes of different jobs authenticate with a secret made from both of their keys. A key is a
+one-way function of its job's secret, so its holder can't pose as another rank of that job.
 
-No launcher tells of a guest's end. So waiting for a guest opens a vc to it, as sending does, and a
-rank that leaves first calls every guest to say farewell: one that can't be reached has died.
+No launcher reports the end of a remote process. So a wait for one opens a connection to it, as a
+send does. A rank that leaves connects to each of them to send CLOSE; one that is unreachable died.
 """
 
+import functools
 import hmac
+import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgpack
 
+from aiompi.comm.base import simulated_rank
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.context import Context, RankMap
-from aiompi.errors import MPIError
+from aiompi.core.context_table import RankExtension
+from aiompi.core.rank import Rank
+from aiompi.errors import MPIError, UnsupportedError
 from aiompi.serialization.codec import Codec
 from aiompi.transports.table import PeerId
 
-if TYPE_CHECKING:
-    from aiompi.core.rank import Rank
-
 
 class Credentials(NamedTuple):
-    """All that it takes to reach a process from another job. Equal places are one host."""
+    """What another job needs to reach a process. Processes with equal ``place`` share a host."""
 
     job: int
     rank: int
@@ -43,178 +44,221 @@ class Credentials(NamedTuple):
 
 
 class JobResource(Protocol):
-    """Something that ends with the rank's stay in its job: a port, a name, a spawned job."""
+    """Something that is closed when the rank leaves: a port, a published name or a spawned job."""
 
-    def holds_up_leave(self) -> bool:
-        """Whether a rank that leaves in good order must go on waiting."""
+    def delays_leave(self) -> bool:
+        """Whether a rank that leaves without an error must go on waiting for it."""
 
     def close(self) -> None:
         """End it at once."""
 
-    def disown(self) -> None:
-        """In a forked child: close our copies of its descriptors, and disturb nothing."""
+    def close_in_child(self) -> None:
+        """After a fork: close the child's copies of its descriptors, and nothing else."""
 
 
-class RemoteProcesses:
-    """One rank's dealings with other jobs. A rank that has none has no instance."""
+@functools.cache
+def _process_resources() -> dict[object, JobResource]:
+    """The resources of this process's rank. A forked child must not keep them open."""
+    resources: dict[object, JobResource] = {}
 
-    def __init__(self, owner: "Rank") -> None:
+    def close_in_child() -> None:
+        while resources:
+            resources.popitem()[1].close_in_child()
+
+    os.register_at_fork(after_in_child=close_in_child)
+    return resources
+
+
+class RemoteProcesses(RankExtension):
+    """One rank's connections to other jobs. It is created by the first call that needs it."""
+
+    def __init__(self, owner: Rank) -> None:
         self.owner = owner
-        self.passes: dict[int, Credentials] = {}
-        self.mates_places: dict[int, str] = {}
+        self.credentials: dict[int, Credentials] = {}
+        """By process id."""
+        self.local_places: dict[int, str] = {}
+        """The ``place`` of ranks of this job, by process id."""
         self.without_pickle: set[int] = set()
-        self.users: dict[Context, frozenset[int]] = {}
-        """The guests of each context that has some."""
+        self.members: dict[Context, frozenset[int]] = {}
+        """The remote members of each context that has any."""
         self.expected: Counter[int] = Counter()
-        """The guests of communicators that are being made."""
-        self.parting: set[int] = set()
-        """The guests whose vcs a ``Disconnect`` may be about to end."""
-        self.closing: set[int] = set()
-        """The ids of the contexts whose hopeless receives a ``Disconnect`` is about to fail."""
-        self.ties: dict[object, JobResource] = {}
-        """Ports and names by what they are called. A spawned job is its own key."""
-        self.parent: Context | None = None
+        """The remote members of communicators that are being created."""
+        self.disconnecting: set[int] = set()
+        """The processes whose connections a ``Disconnect`` may be about to close."""
+        self.resources = _process_resources()
+        """Ports and published names by name. A spawned job is its own key."""
 
-    def is_foreign(self, process: int) -> bool:
+    @classmethod
+    def of(cls, context: Context, call: str) -> "RemoteProcesses":
+        """The instance of the rank that owns ``context``. Errors name ``call``."""
+        if simulated_rank.get() is not None:
+            raise UnsupportedError(f"{call}: a simulation has only one job; use real ranks")
+        owner = Rank.of(context)
+        found = owner.extension(cls)
+        if found is None:
+            found = owner.extensions[cls] = owner.connections.other_jobs = cls(owner)
+        return found
+
+    def is_remote(self, process: int) -> bool:
         """Whether ``process`` belongs to another job."""
         return process >> 32 != self.owner.identity.job
 
     def _key_of(self, rank: int) -> bytes:
-        return hmac.digest(self.owner.secret(), b"key for guests %d" % rank, "sha256")
+        return hmac.digest(self.owner.connections.secret(), b"key for guests %d" % rank, "sha256")
 
-    def pass_of(self, process: int) -> Credentials:
-        """The pass of a guest, or of any rank of this job."""
-        if self.is_foreign(process):
-            return self.passes[process]
-        owner = self.owner
+    def _credentials_of(self, process: int) -> Credentials:
+        if self.is_remote(process):
+            return self.credentials[process]
+        owner, connections = self.owner, self.owner.connections
         job, rank = divmod(process, 1 << 32)
-        card = owner.card() if process == owner.process else owner.fetch_card(rank)
-        shared_memory = msgpack.unpackb(card)[2].get("shm")
-        place = shared_memory["place"] if shared_memory else f"{job}/{owner.host_of(process)}"
+        card = connections.card() if process == owner.process else connections.fetch_card(rank)
+        shm = msgpack.unpackb(card)[2].get("shm")
+        place = shm["place"] if shm else f"{job}/{owner.host_of(process)}"
         return Credentials(job, rank, card, self._key_of(rank), place)
 
+    def export(self, context: Context) -> list[list[Any]]:
+        """The credentials of the members of ``context``, as lists that can be sent."""
+        return [list(self._credentials_of(member)) for member in context.rank_map.members]
+
     def card_of(self, peer: PeerId) -> bytes:
-        """A guest's card, or `MPIError`."""
-        found = self.passes.get(peer.job << 32 | peer.rank)
+        """The business card of a remote process. Raises `MPIError` if it is unknown."""
+        found = self.credentials.get(peer.job << 32 | peer.rank)
         if found is None:
             raise MPIError(f"rank {peer.rank} of another job has been disconnected")
         return found.card
 
     def secret_with(self, peer: PeerId) -> bytes | None:
-        """What this rank and ``peer`` prove to each other, or None if it is no guest."""
-        found = self.passes.get(peer.job << 32 | peer.rank)
+        """The secret that this rank shares with ``peer``, or None if it is unknown."""
+        found = self.credentials.get(peer.job << 32 | peer.rank)
         if found is None:
             return None
         first, second = sorted([found.key, self._key_of(self.owner.identity.rank)])
         return hmac.digest(first, second, "sha256")
 
-    def admit(self, passes: Iterable[list[Any]], without_pickle: Iterable[int]) -> None:
-        """Take the fields of the passes of all members of a communicator that is being made."""
-        self.sweep()
-        for each in map(Credentials._make, passes):
+    def add(self, exported: Iterable[list[Any]], without_pickle: Iterable[int]) -> None:
+        """Store the credentials of all members of a communicator that is being created."""
+        self.forget_gone()
+        for each in map(Credentials._make, exported):
             process = each.process
-            if not self.is_foreign(process):
-                self.mates_places[process] = each.place
+            if not self.is_remote(process):
+                self.local_places[process] = each.place
                 continue
-            # It has ended its vc since, or has left its job and joined it again.
-            if process in self.passes and (
-                self.passes[process] != each or self._has_ended(process)
-            ):
+            # It may have closed its connection since, or have left its job and joined it again.
+            known = self.credentials.get(process)
+            if known is not None and (known != each or self._is_gone(process)):
                 self.forget(process)
-            self.passes[process] = each
-        self.without_pickle.update(filter(self.is_foreign, without_pickle))
+            self.credentials[process] = each
+        self.without_pickle.update(filter(self.is_remote, without_pickle))
 
-    def _has_ended(self, process: int) -> bool:
-        peer = self.owner.peers.get(process)
+    def _is_gone(self, process: int) -> bool:
+        peer = self.owner.connections.peers.get(process)
         return peer is not None and (peer.ended or peer.gone_error is not None)
 
-    def hold(self, context: Context) -> None:
-        """Set up a new context for the guests among its members, and keep those."""
+    def on_create(self, context: Context) -> None:
         whole = context.both or context
-        guests = frozenset(filter(self.is_foreign, whole.rank_map.members))
-        if not guests:
+        remote = frozenset(filter(self.is_remote, whole.rank_map.members))
+        if not remote:
             return
-        self.users[context] = guests
+        self.members[context] = remote
         places = [
-            self.passes[member].place if member in guests else self.mates_places[member]
+            self.credentials[member].place if member in remote else self.local_places[member]
             for member in whole.rank_map.members
         ]
         numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
         whole.rank_map.known_hosts = tuple(numbers[place] for place in places)
         for each in (context, whole):
-            each.on_wait = partial(self._watch, each.targets, set())
-            if not self.without_pickle.isdisjoint(guests):
+            each.on_wait = partial(self._on_wait, each.targets, set())
+            if not self.without_pickle.isdisjoint(remote):
                 each.codec = Codec(False)
 
-    def _watch(self, rank_map: RankMap, watched: set[int], source: int) -> None:
+    def on_forget(self, context: Context) -> None:
+        self.members.pop(context, None)
+
+    def _on_wait(self, rank_map: RankMap, watched: set[int], source: int) -> None:
         if source not in watched:
             watched.add(source)
             members = rank_map.members
-            self._call(members if source == ANY_SOURCE else [members[source]])
+            self._connect(members if source == ANY_SOURCE else [members[source]])
 
-    def _call(self, processes: Sequence[int]) -> None:
+    def _connect(self, processes: Sequence[int]) -> None:
         for process in processes:
-            if process in self.passes and process not in self.parting:
+            if process in self.credentials and process not in self.disconnecting:
                 peer = self.owner.peer(process)
                 if peer.vc is None and peer.gone_error is None:
                     peer.connect()
 
-    def needed(self, but_for: Context | None = None) -> set[int]:
-        """The guests that some communicator has or is about to have."""
-        self.users = {
-            context: guests
-            for context, guests in self.users.items()
+    def needed(self, ignore: Context | None = None) -> set[int]:
+        """The remote processes that some communicator has, or is about to have, as members."""
+        self.members = {
+            context: remote
+            for context, remote in self.members.items()
             if not (context.freed and context.is_idle())
         }
-        held = (guests for context, guests in self.users.items() if context is not but_for)
+        held = (remote for context, remote in self.members.items() if context is not ignore)
         return set(+self.expected).union(*held)
 
-    def sweep(self) -> None:
-        """Forget the guests that are gone, and that no communicator has."""
-        for process in self.passes.keys() - self.needed() - self.parting:
-            if self._has_ended(process):
+    def _unused(self) -> set[int]:
+        return self.credentials.keys() - self.needed() - self.disconnecting
+
+    def forget_gone(self) -> None:
+        """Forget the processes that are gone, and that no communicator has."""
+        for process in self._unused():
+            if self._is_gone(process):
                 self.forget(process)
 
-    def part_with_idle(self) -> bool:
-        """Forget each guest without communicator and vc. True if no other job can call us then."""
-        for process in self.passes.keys() - self.needed() - self.parting:
-            if self.owner.peer(process).vc is None or self._has_ended(process):
+    def disconnect_unused(self) -> bool:
+        """Forget each process without communicator and connection.
+
+        Returns True if no other job can connect to this rank after that.
+        """
+        for process in self._unused():
+            if self.owner.peer(process).vc is None or self._is_gone(process):
                 self.forget(process)
-        only_jobs = all(key is tie for key, tie in self.ties.items())
-        return only_jobs and not (self.passes or self.needed())
+        only_jobs = all(key is resource for key, resource in self.resources.items())
+        return only_jobs and not (self.credentials or self.needed())
 
     def forget(self, process: int) -> None:
-        """Drop a guest at once, with its vc."""
+        """Drop a remote process and its connection at once."""
         owner = self.owner
-        self.passes.pop(process, None)
+        self.credentials.pop(process, None)
         self.without_pickle.discard(process)
-        peer = owner.peers.pop(process, None)
+        peer = owner.connections.peers.pop(process, None)
         if peer is not None:
             if not peer.ended:
                 peer.dismissed = True
                 peer.cut("it was disconnected")
             elif peer.gone_error is None:
                 peer.on_notice(True)  # or it would be declared dead in a moment
-            # The credit that it has just given back had come on top of the budget.
+            # The credit that it has just returned was lent on top of the budget.
             owner.peer_table.budget.free -= owner.peer_table.budget.window
-        if process in owner.dead:
-            owner.dead.remove(process)
+        if process in owner.failures.dead:
+            owner.failures.dead.remove(process)
 
-    def take_leave(self) -> None:
-        """Close ports and names, and call each guest: a vc that opens now begins with farewell."""
-        self.parting.clear()
-        self._call(list(self.passes))
-        for tie in list(self.ties.values()):
-            if not tie.holds_up_leave():
-                tie.close()
+    def on_leave(self) -> None:
+        """Close ports and names, and connect to each process in order to send it CLOSE."""
+        self.disconnecting.clear()
+        self._connect(list(self.credentials))
+        for resource in list(self.resources.values()):
+            if not resource.delays_leave():
+                resource.close()
 
-    def let_go(self) -> bool:
-        """Whether every guest has been reached or is gone, and no tie holds up the leave."""
-        if not all(map(self._has_ended, self.passes)):
-            return False
-        return not any(tie.holds_up_leave() for tie in self.ties.values())
+    def delays_leave(self) -> bool:
+        if not all(map(self._is_gone, self.credentials)):
+            return True
+        return any(resource.delays_leave() for resource in self.resources.values())
 
     def close(self) -> None:
-        """End every tie."""
-        for tie in list(self.ties.values()):
-            tie.close()
+        for resource in list(self.resources.values()):
+            resource.close()
+
+
+def export_credentials(context: Context, call: str) -> list[list[Any]]:
+    """`RemoteProcesses.export`, for ``Create_intercomm``."""
+    return RemoteProcesses.of(context, call).export(context)
+
+
+def import_credentials(
+    context: Context, call: str, exported: list[list[Any]], without_pickle: Iterable[int]
+) -> None:
+    """`RemoteProcesses.add`, for ``Create_intercomm``."""
+    RemoteProcesses.of(context, call).add(exported, without_pickle)

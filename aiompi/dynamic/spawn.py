@@ -14,7 +14,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from aiompi import bootstrap
@@ -28,7 +28,7 @@ from aiompi.comm.jobs import PARENT_VARIABLE
 from aiompi.config import PREFIX
 from aiompi.core.context import Context
 from aiompi.core.rank import Rank
-from aiompi.dynamic.connect import ConnectCall, connect, within
+from aiompi.dynamic.connect import ConnectCall, comm_connect, within
 from aiompi.dynamic.port_connection import PortConnectionError
 from aiompi.dynamic.ports import Port
 from aiompi.dynamic.remote_processes import RemoteProcesses
@@ -180,15 +180,15 @@ class SpawnedJob:
         finally:
             os.close(theirs)
         self.owner = guests.owner
-        self.ties = guests.ties
-        self.ties[self] = self
+        self.resources = guests.resources
+        self.resources[self] = self
         self.ended = asyncio.Event()
         self.complain_at: float | None = None
         self.loop = asyncio.get_running_loop()
         self.exit_watch = syscalls.ExitWatch(self.process.pid)
         self.loop.add_reader(self.exit_watch.fileno(), self.close)
 
-    def holds_up_leave(self) -> bool:
+    def delays_leave(self) -> bool:
         """Whether it still runs."""
         if self.process.poll() is not None:
             return False
@@ -212,7 +212,7 @@ class SpawnedJob:
 
     def close(self) -> None:
         """As `stop`, without the event loop."""
-        if self.ties.pop(self, None) is None:
+        if self.resources.pop(self, None) is None:
             return
         self.process.terminate()  # not a kill, so that it reaps its ranks
         try:
@@ -223,9 +223,9 @@ class SpawnedJob:
         if not self.loop.is_closed():
             self.loop.remove_reader(self.exit_watch.fileno())
             self.ended.set()
-        self.disown()
+        self.close_in_child()
 
-    def disown(self) -> None:
+    def close_in_child(self) -> None:
         """Close the descriptors."""
         os.close(self.lifeline)
         self.exit_watch.close()
@@ -239,22 +239,19 @@ class SpawnedJob:
         raise PortConnectionError(f"it ended {how} before it had joined; {advice}")
 
 
-def _spawning(
-    context: Context,
-    name: str,
-    check: Callable[[str], list[App]],
-    root: Any,
-    errcodes: Any,
-    tag: Tag,
+def comm_spawn(
+    context: Context, name: str, app: Sequence[Any], root: Any, errcodes: Any, tag: Tag
 ) -> Made[Intercomm]:
+    """``Spawn`` or ``Spawn_multiple``. ``app`` has the command, args, maxprocs and info."""
     jobs: list[SpawnedJob] = []
 
     async def meet(joining: ConnectCall) -> None:
-        apps = check(joining.call)
-        limits = [time_limit(app.hints, joining.call) for app in apps]
+        call = joining.call
+        apps = [checked_app(call, *app)] if name == "Spawn" else checked_apps(call, *app)
+        limits = [time_limit(each.hints, joining.call) for each in apps]
         limit = min((each for each in limits if each is not None), default=None)
-        joining.extra = [app.ranks for app in apps]
-        joining.subject = f"the job of {', '.join(repr(_title(app)) for app in apps)}"
+        joining.extra = [each.ranks for each in apps]
+        joining.subject = f"the job of {', '.join(repr(_title(each)) for each in apps)}"
         try:
             port = Port(joining.guests)
         except OSError as error:
@@ -299,30 +296,11 @@ async def _first(meeting: Any, job: SpawnedJob) -> None:
             raise error
 
 
-def spawn(
-    context: Context, arguments: tuple[Any, ...], root: Any, errcodes: Any, tag: Tag
-) -> Made[Intercomm]:
-    """``Intracomm.Spawn``."""
-    return _spawning(
-        context, "Spawn", lambda call: [checked_app(call, *arguments)], root, errcodes, tag
-    )
-
-
-def spawn_multiple(
-    context: Context, arguments: tuple[Any, ...], root: Any, errcodes: Any, tag: Tag
-) -> Made[Intercomm]:
-    """``Intracomm.Spawn_multiple``."""
-    return _spawning(
-        context, "Spawn_multiple", lambda call: checked_apps(call, *arguments), root, errcodes, tag
-    )
-
-
 async def meet_parent(owner: Rank) -> None:
     """In a rank that has just joined its job: connect to the group that spawned it."""
     group, appnum, port_name = os.environ.pop(PARENT_VARIABLE).split()
     if int(group) != os.getpgrp() or isinstance(bootstrap.current(), bootstrap.SingletonBootstrap):
         return  # only a descendant of a spawned rank
     owner.appnum = int(appnum)
-    parent = await connect(owner.world, port_name, None, 0, True, "parent")
-    assert owner.guests is not None
-    owner.guests.parent = parent._context
+    parent = await comm_connect(owner.world, "Connect", port_name, None, 0, True, "parent")
+    owner.contexts.parent = parent._context

@@ -17,6 +17,7 @@ from types import CoroutineType
 from typing import Any
 
 import aiompi as MPI
+from aiompi.core.rank import Rank
 from aiompi.core.scopes import Scope, current_scope
 from aiompi.errors import MPIError
 from aiompi.pool.packing import detached, pack, unpack
@@ -65,7 +66,7 @@ class Worker:
         self, comm: "MPI.Comm", concurrency: int, initializer: Callable[[], object] | None = None
     ) -> None:
         self.comm = comm
-        self.owner = comm._live().owner
+        self.owner = Rank.of(comm._live())
         self.concurrency = concurrency
         self.initializer = initializer or (lambda: None)
         self.loop = asyncio.get_running_loop()

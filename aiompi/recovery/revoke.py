@@ -10,6 +10,7 @@ from functools import partial
 
 from aiompi.core.context import Context
 from aiompi.core.peer import Peer, RevokedHandler, revoked_error
+from aiompi.core.rank import Rank
 from aiompi.core.send import Send
 from aiompi.recovery import control_messages
 
@@ -27,7 +28,7 @@ def revoke_here(context: Context) -> None:
         operation.abandon(revoked_error(operation))
     for posting in context.queues.waiting_receives():
         context.fail_if_unmatchable(posting)
-    for peer in list(context.owner.peers.values()):
+    for peer in list(Rank.of(context).connections.peers.values()):
         for send in peer.live_sends():
             if send.context == context.id and not (send.done or send.cancelled):
                 _fail_send(peer, send)
@@ -52,6 +53,7 @@ class Revocation:
     """The spreading of the word, from this rank."""
 
     def __init__(self, context: Context) -> None:
+        self.owner = Rank.of(context)
         self.identifier = context.id
         spanning = context.both or context
         self.rank_map, self.rank = spanning.rank_map, spanning.rank
@@ -82,8 +84,8 @@ class Revocation:
 
     def tell_connected(self) -> None:
         """Tell those that hear it even if this rank dies in the next instant."""
-        owner, members = self.rank_map.owner, set(self.rank_map.members)
-        for process, peer in list(owner.peers.items()):
+        owner, members = self.owner, set(self.rank_map.members)
+        for process, peer in list(owner.connections.peers.items()):
             if process in members and process != owner.process and peer.vc and peer.vc.open:
                 self.tell(peer)
 

@@ -3,23 +3,23 @@
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import msgpack
 
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.context import Context
+from aiompi.core.context_table import RankExtension
 from aiompi.core.operation import Operation
 from aiompi.core.peer import Peer
+from aiompi.core.rank import Rank
 from aiompi.core.scopes import current_scope
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.recovery import control_messages
 from aiompi.recovery.agreement import AgreementResult, AgreementRound, Key, Vote
 from aiompi.recovery.numbering import CALLS_AN_EPOCH, OWN_TAG, Numbering
 from aiompi.recovery.revoke import Revocation, revoke_here
-
-if TYPE_CHECKING:
-    from aiompi.core.rank import Rank
 
 REMEMBERED_CANCELLATIONS = 1024
 MALFORMED = (ValueError, LookupError, TypeError, msgpack.UnpackException)
@@ -57,16 +57,10 @@ Conclusion = Callable[[AgreementWait, AgreementResult], Any]
 """Gives the call's result or raises its `MPIError`. It is called even after a cancellation."""
 
 
-def _numbering_of(context: Context) -> Numbering:
-    if context.agreements is None:
-        context.agreements = Numbering()
-    return context.agreements
-
-
-class Recovery:
+class Recovery(RankExtension):
     """``early`` holds the votes, and ``foretold`` the revocations, that came before their call."""
 
-    def __init__(self, owner: "Rank") -> None:
+    def __init__(self, owner: Rank) -> None:
         self.owner = owner
         self.reader = control_messages.ControlMessageReader()
         self.rounds: dict[Key, AgreementRound] = {}
@@ -77,7 +71,21 @@ class Recovery:
         """The origins of the latest constructors that another rank has cancelled."""
         self.tag_tables: dict[Any, None] = {}
         """Those that wait for a letter about retiring collective tags."""
+        self.numberings: WeakKeyDictionary[Context, Numbering] = WeakKeyDictionary()
         self.review_due = False
+
+    @classmethod
+    def of(cls, owner: Rank) -> "Recovery":
+        """The instance of ``owner``, created on first use."""
+        found = owner.extension(cls)
+        if found is None:
+            found = owner.extensions[cls] = cls(owner)
+        return found
+
+    def _numbering(self, context: Context) -> Numbering:
+        if context not in self.numberings:
+            self.numberings[context] = Numbering()
+        return self.numberings[context]
 
     def decide(
         self,
@@ -92,7 +100,7 @@ class Recovery:
         if (scope := current_scope.get()) is not None:
             scope.count_call(context, name, tag, True)
         spanning = context.both or context
-        numbering = _numbering_of(context)
+        numbering = self._numbering(context)
         start = spanning.other_group.start
         known = [start + rank for rank in context.targets.dead_ranks()[: context.acknowledged]]
         kind = name.removeprefix("I").capitalize()
@@ -125,7 +133,7 @@ class Recovery:
         round_.advance()
 
     def _retire_if_due(self, context: Context) -> None:
-        numbering = _numbering_of(context)
+        numbering = self._numbering(context)
         if numbering.held is None and numbering.epoch < numbering.agreed_epoch:
             numbering.held = []
             running = {tag for identifier, tag, _ in self.rounds if identifier == context.id}
@@ -136,7 +144,7 @@ class Recovery:
 
     def _on_retired(self, context: Context, key: Key, verdict: AgreementResult | None) -> None:
         del self.rounds[key]
-        numbering = _numbering_of(context)
+        numbering = self._numbering(context)
         numbering.retire_all_but(numbering.following if verdict is None else verdict.tags)
         held, numbering.held = numbering.held or [], None
         self._retire_if_due(context)
@@ -147,7 +155,7 @@ class Recovery:
         """Count a call with a bad tag. Agreements fail while the ranks' counts of these differ."""
         if (scope := current_scope.get()) is not None:
             scope.count_call(context, name, REFUSED, True)
-        _numbering_of(context).refusals += 1
+        self._numbering(context).refusals += 1
 
     def _on_end(
         self,
@@ -159,7 +167,7 @@ class Recovery:
         spanning = decision.round.context
         del self.rounds[decision.round.key], self.owner.waits[decision]
         if verdict is not None:
-            numbering = _numbering_of(context)
+            numbering = self._numbering(context)
             numbering.agreed_epoch = max(numbering.agreed_epoch, verdict.epoch)
             self._retire_if_due(context)
         failure = None
@@ -171,7 +179,7 @@ class Recovery:
                     ErrorClass.PROC_ABORTED,
                 )
             for rank in verdict.dead:
-                self.owner.note_death(spanning.rank_map.members[rank])
+                self.owner.failures.add(spanning.rank_map.members[rank])
             decision.outcome = conclude(decision, verdict)
         except MPIError as error:
             failure = error
@@ -191,11 +199,11 @@ class Recovery:
             revoke_here(context)
         return revocation
 
-    def on_context(self, context: Context) -> None:
+    def on_create(self, context: Context) -> None:
         """A context is being made."""
         if context.id in self.foretold or context.id in self.cancelled:
             self.foretold.discard(context.id)
-            self.owner.call_later(0, lambda: None if context.freed else self.revoke(context))
+            self.owner.engine.call_later(0, lambda: None if context.freed else self.revoke(context))
 
     def revoke_if_cancelled(self, context: Context) -> None:
         """Revoke ``context`` if some rank has cancelled the call that made it."""
@@ -214,7 +222,7 @@ class Recovery:
         if revocation := self.revocations.pop(context.id, None):
             revocation.hand_over()
 
-    def on_leave(self) -> None:
+    def before_leave(self) -> None:
         """This rank is about to leave."""
         while self.revocations:
             self.revocations.popitem()[1].hand_over()
@@ -223,7 +231,7 @@ class Recovery:
         """Soon go on without it. Not now: this may be called from inside a round's own send."""
         if not self.review_due and (self.rounds or self.revocations or self.tag_tables):
             self.review_due = True
-            self.owner.call_later(0, self._review)
+            self.owner.engine.call_later(0, self._review)
 
     def _review(self) -> None:
         self.review_due = False

@@ -15,6 +15,7 @@ from aiompi.comm.base import CommBase
 from aiompi.comm.constructors import Made, Tag, call_on, disagreement, offspring
 from aiompi.comm.info import hints_of
 from aiompi.core.context import Context, derive_id
+from aiompi.core.rank import Rank
 from aiompi.datatypes.specs import BOTTOM, as_array
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf.memory import Span
@@ -77,7 +78,7 @@ def has_native_atomics(context: Context, elements: list[str]) -> bool:
     transports = set()
     for rank in range(context.size if elements else 0):
         if rank != context.rank:
-            context.owner.route(context.rank_map.peer(rank))
+            Rank.of(context).connections.route(context.rank_map.peer(rank))
             transports.add(context.rank_map.peer(rank).transport)
     return len(transports) == 1 and all(
         transport.atomic_limit(element, op)

@@ -137,7 +137,7 @@ class Server(Exchange):
         context = self.context
         if context.rank not in self.unused or context.peer_table.leaving:
             return
-        context.owner.on_any_peer_gone[self._report_unused] = None
+        context.owner.failures.callbacks[self._report_unused] = None
         parent, children = self._parent_and_children()
         if parent != self.reported_to and self.unused.issuperset(children):
             self.reported_to = parent
@@ -149,7 +149,7 @@ class Server(Exchange):
     def _note_unused_by_all(self) -> None:
         context = self.context
         if context.rank in self.unused:
-            context.owner.on_any_peer_gone.pop(self._report_unused, None)
+            context.owner.failures.callbacks.pop(self._report_unused, None)
             children = self.unused.union(self._parent_and_children()[1]) - {context.rank}
             self.unused.clear()
             for child in sorted(children):

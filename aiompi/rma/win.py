@@ -19,6 +19,7 @@ from aiompi.comm.info import INFO_NULL, Info, InfoMethods
 from aiompi.comm.phases import Phases
 from aiompi.core.call_site import caller_site, format_site
 from aiompi.core.constants import PROC_NULL
+from aiompi.core.rank import Rank
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf.memory import Span
 from aiompi.rma import constants
@@ -55,7 +56,7 @@ class Shared:
     def __del__(self) -> None:
         window, context = self.window, self.window.context
         if not window.freed and context.engine.thread:
-            context.owner.dropped.append(partial(_give_up_dropped, self))
+            Rank.of(context).contexts.dropped.append(partial(_give_up_dropped, self))
             warnings.warn(
                 f"the window made at {format_site(self.site)} was dropped without Free() on rank "
                 f"{context.rank}; it keeps its memory until every rank has dropped it",
@@ -243,7 +244,7 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
 
     def _close(self, window: Window, orderly: bool) -> None:
         if not (orderly or window.freed):
-            window.context.owner.dropped.append(window.give_up)
+            Rank.of(window.context).contexts.dropped.append(window.give_up)
         window.close(orderly)
 
     def Attach(self, memory: Any) -> None:

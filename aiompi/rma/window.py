@@ -9,6 +9,7 @@ from aiompi.comm.attributes import Properties
 from aiompi.core.constants import PROC_NULL
 from aiompi.core.context import Context
 from aiompi.core.operation import Operation
+from aiompi.core.rank import Rank
 from aiompi.core.requests import Request
 from aiompi.core.wait_set import WaitSet
 from aiompi.datatypes.buffers import Buffer
@@ -110,7 +111,7 @@ class Window(Shortcuts):
         self.memory, self.file, self.mapped, self.targets = Span(), None, {}, []
         if orderly:
             self.lanes = []
-            context.owner.retire(context)
+            Rank.of(context).contexts.free(context)
         elif context.collectives is None or context.collectives.is_idle():
             context.office.close_mailbox(context.id + 1, context.rank)
 
@@ -132,7 +133,7 @@ class Window(Shortcuts):
 
     def _retire(self) -> None:
         if self.freed:
-            self.context.owner.retire(self.context)
+            Rank.of(self.context).contexts.free(self.context)
         else:
             self.close(True)
 
@@ -185,7 +186,7 @@ class Window(Shortcuts):
             self.lanes.append(lane)
             mapped = self.map(rank) if ATOMIC or rank == self.context.rank else None
             if mapped and rank not in self.server.departed and self.server.is_present(rank):
-                self.context.owner.route(lane.peer)
+                Rank.of(self.context).connections.route(lane.peer)
                 lane.counters = lane.peer.counters[2]
                 lane.memory, lane.control = mapped[0], Control(mapped[1])
                 if rank != self.context.rank:

@@ -269,5 +269,5 @@ def stats(*, reset: bool = False) -> dict[str, int]:
     rank = current_rank()
     found = counts(rank) if rank is not None else flatten(Session.last_counters)
     if reset:
-        reset_counters(Session.last_counters if rank is None else rank.counters)
+        reset_counters(Session.last_counters if rank is None else rank.connections.counters)
     return found

@@ -32,6 +32,7 @@ from aiompi.diagnostics.stall_report import RankReport
 from aiompi.errors import MPIError
 from aiompi.runtime.forgotten import ForgottenAwaits
 from aiompi.runtime.loop_end import LoopEnd
+from aiompi.runtime.wiring import wire_rank
 from aiompi.transports import selection
 from aiompi.transports.table import PeerId
 
@@ -59,7 +60,7 @@ def describe_waits() -> RankReport:
 
 def counts(rank: Rank) -> dict[str, int]:
     """The counters of ``rank``, with those of the built-in transports that it does not use."""
-    return flatten(UNUSED_COUNTERS | rank.counters)
+    return flatten(UNUSED_COUNTERS | rank.connections.counters)
 
 
 def usable_cores() -> int:
@@ -105,6 +106,7 @@ class Session:
             fetch_secret=functools.cache(launcher.secret),
             find_host=launcher.host,
         )
+        wire_rank(self.rank)
         self.rank.cores = os.cpu_count() or 0
         self.rank.move_to_core = syscalls.move_to_core if sys.platform == "linux" else None
         self.rank.peer_table.job, self.rank.peer_table.has_notices = job, launcher.brings_notices
@@ -116,7 +118,7 @@ class Session:
         """Start the transports, meet the other ranks, and become the current session."""
         try:
             await self._start_transports()
-            await self.launcher.enter(self.rank.card(), describe_waits)
+            await self.launcher.enter(self.rank.connections.card(), describe_waits)
         except BaseException:
             self.rank.close("this rank could not join")
             raise
@@ -157,7 +159,7 @@ class Session:
                 transport = selection.create(name)
                 if prepare := transport.preparation(settings):
                     await asyncio.to_thread(prepare)
-                self.rank.add_transport(transport)
+                self.rank.connections.add_transport(transport)
             except (ImportError, OSError) as error:
                 reason = f"transport {name!r} is not available: {error}"
                 if isinstance(error, ImportError) and name == "shm":
@@ -196,7 +198,7 @@ class Session:
 
     def _read_notices(self) -> None:
         for notice in self.launcher.poll():
-            self.rank.on_notice(notice.rank, notice.left)
+            self.rank.on_rank_exit(notice.rank, notice.left)
 
     async def leave(self, hurried: bool) -> None:
         """Flush and close. Once cancelled, or if ``hurried``, only for the grace period."""
@@ -285,10 +287,10 @@ class Session:
         self._step_down()
         self.deadlocks.stop()
         Session.has_left = True
-        Session.last_counters = UNUSED_COUNTERS | self.rank.counters
+        Session.last_counters = UNUSED_COUNTERS | self.rank.connections.counters
         try:
             if "counts" in self.launcher.wanted:
-                self.launcher.tell("counts", counts=flatten(self.rank.counters, False))
+                self.launcher.tell("counts", counts=flatten(self.rank.connections.counters, False))
             # Before the sockets close, so that the launcher hears of the cause before its effects.
             self.launcher.leave(clean=clean)
         finally:
@@ -307,9 +309,7 @@ class Session:
         engine = self.rank.engine
         engine.loop, engine.thread, engine.transports, engine.chores = None, 0, [], []
         engine.jobs, engine.tracer, engine.find_loop = [], None, None
-        for name, transport in self.rank.transports.items():
-            if name not in self.rank.shut:
-                transport.finalize()
+        self.rank.connections.finalize()
 
 
 @functools.cache

@@ -1,13 +1,18 @@
-"""Finds transports by name: the built-in ones, and those in the entry-point group."""
+"""Transport selection: which transports a rank starts, and which one it uses for each peer.
+
+A rank starts the transports that ``AIOMPI_TRANSPORTS`` names, or else `default_preference`. A name
+stands for a built-in transport or for an entry point. For each peer, `choose_transport` takes the
+first one that both ranks have started and that reaches the peer.
+"""
 
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from aiompi.errors import ArgumentValueError
 
 if TYPE_CHECKING:
-    from aiompi.transports.table import Transport
+    from aiompi.transports.table import Card, Transport
 
 ENTRY_POINT_GROUP = "aiompi.transports"
 BUILT_IN = {
@@ -52,3 +57,25 @@ def create(name: str) -> "Transport":
     """A new instance of transport ``name``. Raises `ImportError` if it can't be loaded here."""
     transport: Transport = pkgutil.resolve_name(locate(name))(name)
     return transport
+
+
+def choose_transport(
+    ours: Mapping[str, "Transport"], theirs: Mapping[str, "Card"], we_are_lower: bool
+) -> "Transport | None":
+    """The transport for a peer whose cards are ``theirs``, or None if none reaches it.
+
+    Both mappings are in order of preference. The two ranks must choose alike, so both follow the
+    order of the lower rank. A malformed card raises `ValueError`, or what the transport raises.
+    """
+    for name in ours if we_are_lower else theirs:
+        if name in ours and name in theirs:
+            _check_card(ours[name], theirs[name])
+            if ours[name].reaches(theirs[name]):
+                return ours[name]
+    return None
+
+
+def _check_card(transport: "Transport", card: "Card") -> None:
+    for key, value in transport.get_business_card().items():
+        if isinstance(value, int | str | bytes) and type(card.get(key)) is not type(value):
+            raise ValueError(f"{transport.name} needs a {type(value).__name__} as {key!r}")

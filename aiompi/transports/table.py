@@ -5,8 +5,9 @@ frames, reliably and in order. Nothing here may block, and a transport calls its
 `Transport.poll`, so the core is never re-entered while it sends.
 """
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from aiompi.config import Settings
@@ -23,6 +24,9 @@ POLL_IN = 1
 POLL_OUT = 2
 POLL_CONTROL = 4
 """Also do the rare work that costs a system call: listeners, handshakes, hang-ups."""
+
+SLICE_WAIT = 1.0
+"""The longest time, in seconds, that `stop_copies` waits."""
 
 Card = dict[str, Any]
 """How to reach a rank over one transport, in types that msgpack carries."""
@@ -134,6 +138,16 @@ class DirectCopy:
 
     def release(self) -> None:
         """End the transfer here. The sender calls it only after the receiver has."""
+
+
+def stop_copies(copies: Iterable[DirectCopy | None]) -> None:
+    """Pause direct copies, and wait briefly for the slices that a peer has begun."""
+    deadline = time.monotonic() + SLICE_WAIT
+    for copy in copies:
+        if copy is not None:
+            copy.pause()
+            while copy.in_flight() and time.monotonic() < deadline:
+                time.sleep(0)
 
 
 class Transport:

@@ -119,7 +119,7 @@ async def test_only_one_rank_of_each_host_talks_to_other_hosts():
         await comm.Bcast(np.ones(4))
         await comm.Reduce(np.ones(4), np.ones(4))
         await comm.Allreduce(MPI.IN_PLACE, np.ones(4))
-        peers = comm._known().owner.peers.values()
+        peers = comm._known().owner.connections.peers.values()
         return {peer.identity.rank for peer in peers if peer.vc is not None}
 
     partners = await simulate(main, ranks=24, hosts=[rank % 4 for rank in range(24)])

@@ -209,7 +209,7 @@ async def test_a_dropped_window_warns_and_serves_and_holds_up_nobody(hosts):
 async def test_a_window_that_is_being_freed_is_not_dropped():
     async def main(comm):
         await (await MPI.Win.Allocate(8, comm=comm)).Free()
-        return len(comm._live().owner.dropped)
+        return len(comm._live().owner.contexts.dropped)
 
     assert await simulate(main, ranks=2) == [0, 0]
 

@@ -19,18 +19,18 @@ def resources():
     with open("/proc/self/maps") as maps:
         rings = maps.read().count("memfd:aiompi")
     kept = (
-        rank.peers,
+        rank.connections.peers,
         rank.contexts,
         rank.peer_table.queue_table.by_context,
         rank.waits,
-        rank.guests.passes,
+        rank.connections.other_jobs.credentials,
     )
     return len(os.listdir("/proc/self/fd")), rings, *map(len, kept), rank.peer_table.budget.free
 
 
 def open_vcs():
     rank = MPI.COMM_WORLD._live().owner
-    return sum(peer.vc is not None and peer.vc.open for peer in rank.peers.values())
+    return sum(peer.vc is not None and peer.vc.open for peer in rank.connections.peers.values())
 
 
 async def both_sides(inter, high):

@@ -55,9 +55,9 @@ def test_two_jobs_find_each_other_by_name_and_keep_their_secrets(launcher):
         merged = await child.both_sides(inter, not server)
         assert (await merged.Split_type(MPI.COMM_TYPE_SHARED)).size == 3
         rank = comm._live().owner
-        secrets = await merged.allgather(rank.secret())
+        secrets = await merged.allgather(rank.connections.secret())
         assert len(set(secrets)) == 2
-        for guest in rank.guests.passes.values():
+        for guest in rank.connections.other_jobs.credentials.values():
             assert not any(secret in guest.card + guest.key for secret in secrets)
 
         wary = await join(allow_pickle=not server)

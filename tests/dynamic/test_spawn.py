@@ -37,7 +37,7 @@ def children():
 
 
 async def jobs_end():
-    for job in list(MPI.COMM_WORLD._live().owner.guests.ties.values()):
+    for job in list(MPI.COMM_WORLD._live().owner.connections.other_jobs.resources.values()):
         await job.ended.wait()
     assert children() == []
 

@@ -22,6 +22,8 @@ from aiompi.core.rank import Rank
 from aiompi.datatypes.elements import OBJECT
 from aiompi.errors import ErrorClass, MPIError, ProcFailedError
 from aiompi.recovery import control_messages
+from aiompi.recovery.state import Recovery
+from aiompi.runtime.wiring import wire_rank
 from aiompi.transports.table import PeerId
 from aiompi.transports.tcp import TcpTransport
 
@@ -52,12 +54,13 @@ class Victim:
         self.rank = rank = Rank(
             *(PeerId(1, 0), 2, Settings(eager_limit=64, budget=1 << 16), engine),
             allow_pickle=False,
-            fetch_card=lambda _: rank.card(),
+            fetch_card=lambda _: rank.connections.card(),
             fetch_secret=bytes,
         )
-        rank.add_transport(transport := TcpTransport("tcp"))
+        wire_rank(rank)
+        rank.connections.add_transport(transport := TcpTransport("tcp"))
         self.peer = peer = rank.peer(1 << 32 | 1)
-        rank.route(peer)
+        rank.connections.route(peer)
         self.sock = socket.create_connection(listener.getsockname())
         self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.near, _ = listener.accept()
@@ -72,7 +75,7 @@ class Victim:
             world.receive("Recv", self.memory[1, 1].view("f4").reshape(5, 5).T, False, 1, 3),
             world.receive("recv", None, True, 1, 4),
             world.send("Send", bytes(100), False, 1, 0, 0),
-            rank.recovery().decide(world, "Agree", 0, lambda _, verdict: verdict, 3),
+            Recovery.of(rank).decide(world, "Agree", 0, lambda _, verdict: verdict, 3),
         ]
         engine.thread = threading.get_ident()
         with pytest.raises(StopIteration) as started:

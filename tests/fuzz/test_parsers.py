@@ -93,19 +93,19 @@ def test_a_card_gives_a_route_or_an_error(name):
         fetch_card=lambda _: cards.pop(),
         fetch_secret=bytes,
     )
-    rank.add_transport(selection.create(name))
+    rank.connections.add_transport(selection.create(name))
 
     def route(card):
         cards.append(card)
-        rank.peers.clear()
-        rank.route(peer := rank.peer(ONE.job << 32 | 1))
+        rank.connections.peers.clear()
+        rank.connections.route(peer := rank.peer(ONE.job << 32 | 1))
         assert peer.credit >= 0
         assert peer.transport.addresses(peer.card)
 
     def check(draw):
-        card = msgpack.packb(reshaped(draw, msgpack.unpackb(rank.card())))
+        card = msgpack.packb(reshaped(draw, msgpack.unpackb(rank.connections.card())))
         try:
-            route(card if draw.random() < 0.5 else damaged(draw, rank.card()))
+            route(card if draw.random() < 0.5 else damaged(draw, rank.connections.card()))
         except MPI.MPIError as error:
             return next(word for word in ("malformed", "version", "reaches") if word in str(error))
         return "routed"
@@ -114,7 +114,7 @@ def test_a_card_gives_a_route_or_an_error(name):
         stack.callback(rank.close, "the test is over")
         assert covers(fuzz(1000, check), "routed", "malformed", "version", "reaches")
         with pytest.raises(MPI.MPIError, match="longer than"):
-            route(rank.card() + bytes(LONGEST_CARD))
+            route(rank.connections.card() + bytes(LONGEST_CARD))
 
 
 OBJECTS = [

@@ -35,7 +35,7 @@ def holdings():
 
 
 def card():
-    return msgpack.unpackb(current_rank().card())[2]
+    return msgpack.unpackb(current_rank().connections.card())[2]
 
 
 async def test_nothing_is_open_inside_and_everything_survives_in_order(comm, trio):

@@ -109,7 +109,7 @@ async def test_it_is_refused_while_another_job_could_call_and_works_between(comm
     assert comm.rank or "disconnect first" in answers[0]
     await inter.barrier()
     await inter.Disconnect()
-    jobs = list(comm._live().owner.guests.ties.values())
+    jobs = list(comm._live().owner.connections.other_jobs.resources.values())
     async with MPI.checkpoint():  # though the spawned job may still run
         pass
     assert await comm.allreduce(1) == 3

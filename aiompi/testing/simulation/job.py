@@ -16,12 +16,13 @@ from random import Random
 from types import FrameType
 from typing import Any
 
+from aiompi._util.wording import name_ranks
 from aiompi.comm.base import simulated_rank
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
 from aiompi.core.call_site import format_site
 from aiompi.diagnostics.callers import MACHINERY
 from aiompi.diagnostics.rank_report import idle_waits, state_of, task_waits
-from aiompi.diagnostics.stall_report import RankReport, WaitReport, explain, name_ranks
+from aiompi.diagnostics.stall_report import RankReport, WaitReport, explain
 from aiompi.errors import ArgumentTypeError, DeadlockError, MPIError, ProcFailedError
 from aiompi.runtime.forgotten import explain_misplaced_await
 from aiompi.testing.simulation.loop import VirtualLoop
@@ -121,7 +122,7 @@ class Simulation:
     def card(self, number: int) -> bytes:
         """A rank's business card."""
         if number not in self._cards:
-            self._cards[number] = self.ranks[number].card()
+            self._cards[number] = self.ranks[number].connections.card()
         return self._cards[number]
 
     async def barrier(self) -> None:
@@ -279,7 +280,7 @@ class Simulation:
         return len(self.alive) + sum(
             counters.headers
             for rank in self.ranks
-            for kinds in rank.counters.values()
+            for kinds in rank.connections.counters.values()
             for counters in kinds
         )
 

@@ -17,6 +17,7 @@ from aiompi.core.peer import Peer
 from aiompi.core.progress import ProgressEngine
 from aiompi.core.rank import Rank
 from aiompi.errors import ErrorClass, MPIError
+from aiompi.runtime.wiring import wire_rank
 from aiompi.testing.simulation.loop import VirtualLoop
 from aiompi.testing.simulation.network import SeededNetwork
 from aiompi.testing.simulation.scenario import Scenario
@@ -79,11 +80,13 @@ class SimulatedRank(Rank):
         self.world.rank_map.known_hosts = simulation.hosts
         self.run_queue = RunQueue(self.engine)
         self._catching_up = False
+        self.connections.on_new_peer = self._catch_up
+        wire_rank(self)
         self.transport = MemoryTransport(simulation.network)
         self.transport.on_arrival = partial(scheduler.signal, self.run_queue)
         self.transport.on_idle = self._on_idle
-        self.add_transport(SelfTransport("self"))
-        self.add_transport(self.transport)
+        self.connections.add_transport(SelfTransport("self"))
+        self.connections.add_transport(self.transport)
         self.base_context = simulation.base_context.copy()
         self.base_context.run(simulated_rank.set, self)
         self.base_context.run(current_run_queue.set, self.run_queue)
@@ -104,16 +107,12 @@ class SimulatedRank(Rank):
             raise asyncio.CancelledError
         self.engine.thread = self.simulation.scheduler.driver
 
-    def peer(self, process: int) -> Peer:
-        known = self.peers.get(process)
-        if known is not None:
-            return known
-        peer = super().peer(process)
-        if process in self.simulation.left:
+    def _catch_up(self, peer: Peer) -> None:
+        """Tell a new `Peer` that its rank has already left."""
+        if peer.process in self.simulation.left:
             self._catching_up = True
             peer.on_notice(True)
             self._catching_up = False
-        return peer
 
     def on_peer_gone(self, peer: Peer) -> None:
         if not self._catching_up:  # otherwise the caller of `peer` checks it next
@@ -123,7 +122,9 @@ class SimulatedRank(Rank):
         """Handle the notice that ``ranks`` have left. They are in ``simulation.left`` already."""
         self.peer_table.anyone_gone = True
         connected = [
-            rank for rank, peer in self.peers.items() if rank in ranks and peer.gone_error is None
+            rank
+            for rank, peer in self.connections.peers.items()
+            if rank in ranks and peer.gone_error is None
         ]
         all_queues = self.peer_table.queue_table.by_context.values()
         if connected or any(each.posted.count or each.probes.count for each in all_queues):
@@ -131,14 +132,12 @@ class SimulatedRank(Rank):
 
     def _fail_operations_with(self, connected: list[int]) -> None:
         for rank in connected:
-            self.on_notice(rank, True)
-        for identifier, queues in list(self.peer_table.queue_table.by_context.items()):
-            for receive in queues.waiting_receives():
-                self.contexts[identifier & ~1].fail_if_unmatchable(receive)
+            self.on_rank_exit(rank, True)
+        self.contexts.fail_unmatchable()
 
     def on_rank_died(self, rank: int) -> None:
         """Handle the notice that ``rank`` has died."""
-        self._call_in_poll(partial(self.on_notice, rank, False))
+        self._call_in_poll(partial(self.on_rank_exit, rank, False))
 
     def _call_in_poll(self, callback: Callable[[], None]) -> None:
         self.engine.call_later(0, callback)
@@ -176,7 +175,7 @@ class SimulatedRank(Rank):
         vcs = self.transport.vcs
         if not (vcs and all(vc.sent_end for vc in vcs)):  # otherwise only replies are missing
             operation.look()
-            if not self.transports["self"].arm():
+            if not self.connections.transports["self"].arm():
                 self.engine.wake()  # nothing arrives to say that this vc is ending
 
     def halt(self, why: str) -> None:
