@@ -16,12 +16,12 @@ def anchors(page):
 
 def test_the_readmes_table_lists_every_page():
     table = "".join(re.findall(r"^\|.*", PAGES["README.md"], re.MULTILINE))
-    assert {*re.findall(r"\(docs/([\w-]+\.md)\)", table), "README.md"} == PAGES.keys()
+    assert {*re.findall(r"\((?:docs/)?([\w-]+\.md)\)", table), "README.md"} == PAGES.keys()
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    directory = ROOT if page == "README.md" else ROOT / "docs"
+    directory = ROOT if page in ("README.md", "CONTRIBUTING.md") else ROOT / "docs"
     for path, anchor in LINK.findall(FENCE.sub("", PAGES[page])):
         target = directory / (path or page)
         assert target.exists()
