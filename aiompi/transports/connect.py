@@ -1,8 +1,8 @@
-"""`Dial`: finds which of a peer's addresses leads to it.
+"""`Connector`: finds which of a peer's addresses reaches it, like "Happy Eyeballs" (RFC 8305).
 
-The addresses are tried in order, each without waiting long for those before it, and the first on
-which a listener speaks is taken. One that leads nowhere is not tried again, so however often a
-call is repeated, it waits only once for the kernel to give up.
+The addresses are tried in order, each after a short wait for those before it. The first one on
+which a listener sends data is used. An unreachable address is not tried again, so retries wait only
+once for the kernel's timeout.
 """
 
 import errno
@@ -11,113 +11,115 @@ import selectors
 import socket
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiompi._util.handshake import HandshakeError
 from aiompi._util.sockets import NO_ANSWER, TRANSIENT, name_address
-from aiompi.transports.table import Card
 
-if TYPE_CHECKING:
-    from aiompi.transports.sockets import SocketTransport
-
-HEAD_START = 0.25
-"""How long an address has before the next is tried beside it."""
-FINAL = (*NO_ANSWER, errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EACCES, errno.EPERM)
+ATTEMPT_DELAY = 0.25
+"""Seconds to wait for one address before the next is tried in parallel."""
+PERMANENT_ERRORS = (*NO_ANSWER, errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EACCES, errno.EPERM)
 
 Route = tuple[int, Any]
 
 
-class Dial:
-    """The attempts to reach one peer. Each `start` ends in ``on_answer`` or ``on_failure``."""
+class Connector:
+    """The attempts to reach one peer. Each `start` ends in ``on_connected`` or ``on_failure``."""
 
     def __init__(
         self,
-        transport: "SocketTransport",
-        card: Card,
-        on_answer: Callable[[socket.socket, Route], None],
+        routes: list[Route],
+        selector: selectors.BaseSelector,
+        prepare: Callable[[socket.socket], None],
+        call_later: Callable[[float, Callable[[], object]], None],
+        on_connected: Callable[[socket.socket, Route], None],
         on_failure: Callable[[], None],
     ) -> None:
         self.rounds = 0
-        self.hopeful = transport.addresses(card)
-        """The routes that may yet work."""
-        self._transport = transport
-        self._on_answer = on_answer
+        self.routes = routes
+        """The routes that may still work."""
+        self._selector = selector
+        self._prepare = prepare
+        self._call_later = call_later
+        self._on_connected = on_connected
         self._on_failure = on_failure
         self._errors: dict[Route, Exception] = {}
         self._untried: list[Route] = []
-        self._ringing: dict[socket.socket, Route] = {}
+        self._connecting: dict[socket.socket, Route] = {}
 
     @property
     def refused(self) -> bool:
-        """Whether nothing listens on any route that leads somewhere."""
+        """Whether every reachable route refused the connection."""
         return all(
-            isinstance(self._errors.get(each), ConnectionRefusedError) for each in self.hopeful
+            isinstance(self._errors.get(each), ConnectionRefusedError) for each in self.routes
         )
 
     def start(self) -> None:
-        """Go through the hopeful routes once."""
+        """Try each of the remaining routes once."""
         self.rounds += 1
-        self._untried = list(self.hopeful)
+        self._untried = list(self.routes)
         self._try_next()
 
-    def note(self, route: Route, error: Exception) -> None:
-        """``route`` has failed. It goes last, or away if it would fail again."""
+    def record_failure(self, route: Route, error: Exception) -> None:
+        """Move a route that failed to the end, or remove it if the error is permanent."""
         self._errors[route] = error
-        self.hopeful.remove(route)
-        if not (isinstance(error, HandshakeError) or getattr(error, "errno", 0) in FINAL):
-            self.hopeful.append(route)
+        self.routes.remove(route)
+        if not (
+            isinstance(error, HandshakeError) or getattr(error, "errno", 0) in PERMANENT_ERRORS
+        ):
+            self.routes.append(route)
 
     def describe_failures(self) -> str:
-        """Each address that was tried, and what came of it."""
+        """Each address that was tried, with its error."""
         return ", ".join(
             f"{name_address(address)} ({getattr(error, 'strerror', None) or error})"
             for (_, address), error in self._errors.items()
         )
 
     def stop(self) -> None:
-        """End the round."""
+        """Abandon the attempts in progress."""
         self._untried = []
-        for sock in list(self._ringing):
+        for sock in list(self._connecting):
             self._release(sock)
             sock.close()
 
     def close(self) -> None:
         """As `stop`, but the selector is not touched."""
-        for sock in self._ringing:
+        for sock in self._connecting:
             sock.close()
 
     def _try_next(self) -> None:
         while self._untried:
             route = self._untried.pop(0)
             try:
-                self._ring(route)
+                self._connect(route)
             except OSError as error:
-                self.note(route, error)
+                self.record_failure(route, error)
                 continue
             if self._untried:
-                later = partial(self._widen, self.rounds, len(self._untried))
-                self._transport.switchboard.call_later(HEAD_START, later)
+                later = partial(self._try_next_if_slow, self.rounds, len(self._untried))
+                self._call_later(ATTEMPT_DELAY, later)
             return
-        if not self._ringing:
+        if not self._connecting:
             self._on_failure()
 
-    def _widen(self, rounds: int, untried: int) -> None:
+    def _try_next_if_slow(self, rounds: int, untried: int) -> None:
         if (rounds, untried) == (self.rounds, len(self._untried)):
             self._try_next()
 
-    def _ring(self, route: Route) -> None:
+    def _connect(self, route: Route) -> None:
         sock = socket.socket(route[0])
         sock.setblocking(False)
-        self._transport.prepare(sock)
+        self._prepare(sock)
         if (failure := sock.connect_ex(route[1])) not in (0, errno.EINPROGRESS):
             sock.close()
             raise OSError(failure, os.strerror(failure))
-        self._ringing[sock] = route
+        self._connecting[sock] = route
         # The greeting, or an error, makes the socket readable: no need to watch for writable.
-        self._transport.selector.register(sock, selectors.EVENT_READ, partial(self._hear, sock))
+        self._selector.register(sock, selectors.EVENT_READ, partial(self._on_readable, sock))
 
-    def _hear(self, sock: socket.socket, _events: int) -> None:
-        if sock not in self._ringing:
+    def _on_readable(self, sock: socket.socket, _events: int) -> None:
+        if sock not in self._connecting:
             return  # dropped earlier in this same poll
         try:
             if not sock.recv(1, socket.MSG_PEEK):
@@ -127,14 +129,14 @@ class Dial:
         except OSError as error:
             if error.errno in TRANSIENT:
                 return
-            self.note(self._release(sock), error)
+            self.record_failure(self._release(sock), error)
             sock.close()
             self._try_next()
             return
         route = self._release(sock)
         self.stop()
-        self._on_answer(sock, route)
+        self._on_connected(sock, route)
 
     def _release(self, sock: socket.socket) -> Route:
-        self._transport.selector.unregister(sock)
-        return self._ringing.pop(sock)
+        self._selector.unregister(sock)
+        return self._connecting.pop(sock)

@@ -1,7 +1,8 @@
-"""Makes one authenticated socket for each peer: listens, calls, retries, and settles crossed calls.
+"""`ConnectionManager`: makes one authenticated socket for each peer.
 
-When two peers call each other at once, the call of the lower identity stands. Each handshake is a
-generator that yields how many bytes it needs next.
+It listens, connects and retries. If two peers connect to each other at the same time, the
+connection from the lower identity is kept. Each handshake is a generator that yields the number of
+bytes that it needs next.
 """
 
 import logging
@@ -12,7 +13,7 @@ import sys
 from array import array
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Generic, Protocol, TypeVar
 
 from aiompi._util.handshake import (
     CLAIM,
@@ -24,18 +25,15 @@ from aiompi._util.handshake import (
     ServerHandshake,
 )
 from aiompi._util.sockets import TRANSIENT
-from aiompi.transports.connect import Dial, Route
+from aiompi.transports.connect import Connector, Route
 from aiompi.transports.descriptors import RETRY_INTERVAL, shortage
-from aiompi.transports.table import WIRE_VERSION, Link, PeerId
-
-if TYPE_CHECKING:
-    from aiompi.transports.sockets import SocketConnection, SocketTransport
+from aiompi.transports.table import WIRE_VERSION, Card, Host, Link, PeerId
 
 log = logging.getLogger("aiompi")
 
 RETRY_DELAYS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0)
-SPARE_CALLERS = 64
-"""How many unproven callers are kept beyond one for each rank. Past that the oldest is dropped."""
+SPARE_INCOMING = 64
+"""Unauthenticated sockets to keep, beyond one for each rank. Then the oldest is dropped."""
 
 PROTOCOL = HandshakeProtocol(
     magic=b"aiompi-vc-" + sys.byteorder[0].encode(),
@@ -50,8 +48,43 @@ PROTOCOL = HandshakeProtocol(
 Script = Generator[int, bytes, None]
 
 
+class ManagedConnection(Protocol):
+    """The part of a `sockets.SocketConnection` that the manager reads."""
+
+    link: Link
+    open: bool
+    initiated: bool
+    terminating: bool
+    ended: bool
+
+
+VC = TypeVar("VC", bound=ManagedConnection)
+
+
+class ManagedTransport(Protocol[VC]):
+    """The part of a `sockets.SocketTransport` that the manager uses."""
+
+    name: str
+    host: Host
+    selector: selectors.DefaultSelector
+
+    def addresses(self, card: Card) -> list[Route]: ...
+
+    def prepare(self, sock: socket.socket) -> None: ...
+
+    def incoming_connection(self, peer: PeerId) -> VC | None: ...
+
+    def grant(self, vc: VC) -> list[int]: ...
+
+    def attach(self, vc: VC, sock: socket.socket, descriptors: list[int]) -> None: ...
+
+    def open(self, vc: VC, sock: socket.socket) -> None: ...
+
+    def end(self, vc: VC, reason: str) -> None: ...
+
+
 class Handshake:
-    """A socket that has not proved itself yet."""
+    """A socket whose handshake is in progress."""
 
     def __init__(self, sock: socket.socket, on_failure: Callable[[Exception], None]) -> None:
         self.sock = sock
@@ -62,8 +95,8 @@ class Handshake:
         self.descriptors: list[int] = []
         self.takes_descriptor = False
 
-    def say(self, message: bytes, descriptors: Sequence[int] = ()) -> None:
-        """Send a message, for which a new socket has room. SIGPIPE may be fatal here."""
+    def send(self, message: bytes, descriptors: Sequence[int] = ()) -> None:
+        """Send a handshake message. A new socket always has room for it."""
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))]
         self.sock.sendmsg([message], rights if descriptors else [], socket.MSG_NOSIGNAL)
 
@@ -77,7 +110,7 @@ class Handshake:
                 data = self.sock.recv(missing)  # the kernel closes any descriptor that came with it
         except OSError as error:
             if error.errno in TRANSIENT:
-                return  # the other end may have opened its vc, and would take a close for a death
+                return  # the peer may have opened its vc, and would treat a close as a death
             raise
         if not data:
             raise ConnectionResetError("the other end hung up during the handshake")
@@ -92,18 +125,18 @@ class Handshake:
             os.close(self.descriptors.pop())
 
 
-class ConnectionManager:
+class ConnectionManager(Generic[VC]):
     """The listener and the handshakes of one `SocketTransport`."""
 
-    def __init__(self, transport: "SocketTransport", listener: socket.socket) -> None:
+    def __init__(self, transport: ManagedTransport[VC], listener: socket.socket) -> None:
         self.transport = transport
         self.host = transport.host
         self.selector = transport.selector
         self.listener = listener
-        self.callers: dict[Handshake, None] = {}
-        self.calls: dict[SocketConnection, Dial] = {}
-        self.answered: dict[SocketConnection, Handshake] = {}
-        self.closed = self.short = False
+        self.incoming: dict[Handshake, None] = {}
+        self.connectors: dict[VC, Connector] = {}
+        self.outgoing: dict[VC, Handshake] = {}
+        self.closed = self.out_of_resources = False
         listener.setblocking(False)
         listener.listen(socket.SOMAXCONN)
         self.selector.register(listener, selectors.EVENT_READ, self._accept)
@@ -111,15 +144,15 @@ class ConnectionManager:
     def close(self) -> None:
         """Close every socket. The selector is not touched: a forked child shares it."""
         self.closed = True
-        for dial in self.calls.values():
-            dial.close()
-        for handshake in [*self.callers, *self.answered.values()]:
+        for connector in self.connectors.values():
+            connector.close()
+        for handshake in [*self.incoming, *self.outgoing.values()]:
             handshake.close_descriptors()
             handshake.sock.close()
         self.listener.close()
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> None:
-        """As `Host.call_later`, but nothing is called once this switchboard has closed."""
+        """As `Host.call_later`, but nothing is called once this manager has closed."""
 
         def unless_closed() -> None:
             if not self.closed:
@@ -127,57 +160,68 @@ class ConnectionManager:
 
         self.host.call_later(delay, unless_closed)
 
-    def call(self, vc: "SocketConnection") -> None:
-        """Connect to the peer of ``vc``, unless that has become needless."""
+    def connect(self, vc: VC) -> None:
+        """Connect to the peer of ``vc``, unless the vc is already open or has ended."""
         if not (vc.open or vc.ended):
-            on_answer, on_failure = partial(self._on_answer, vc), partial(self._call_failed, vc)
-            self._dial(vc, Dial(self.transport, vc.link.card, on_answer, on_failure))
+            on_connected, on_failure = (
+                partial(self._on_connected, vc),
+                partial(self._on_connect_failed, vc),
+            )
+            routes, prepare = self.transport.addresses(vc.link.card), self.transport.prepare
+            connector = Connector(
+                routes, self.selector, prepare, self.call_later, on_connected, on_failure
+            )
+            self._start_connector(vc, connector)
 
-    def hang_up(self, vc: "SocketConnection") -> None:
-        """Drop our own call to the peer of ``vc``, if there is one."""
-        if dial := self.calls.pop(vc, None):
-            dial.stop()
-        if handshake := self.answered.pop(vc, None):
+    def abort_connect(self, vc: VC) -> None:
+        """Abandon our own attempt to connect to the peer of ``vc``, if there is one."""
+        if connector := self.connectors.pop(vc, None):
+            connector.stop()
+        if handshake := self.outgoing.pop(vc, None):
             self._drop(handshake)
 
-    def _dial(self, vc: "SocketConnection", dial: Dial) -> None:
+    def _start_connector(self, vc: VC, connector: Connector) -> None:
         if not (vc.open or vc.ended):
-            self.calls[vc] = dial
-            dial.start()
+            self.connectors[vc] = connector
+            connector.start()
 
-    def _on_answer(self, vc: "SocketConnection", sock: socket.socket, route: Route) -> None:
+    def _on_connected(self, vc: VC, sock: socket.socket, route: Route) -> None:
         def on_failure(error: Exception) -> None:
-            del self.answered[vc]
-            self.calls[vc].note(route, error)
-            self._call_failed(vc)
+            del self.outgoing[vc]
+            self.connectors[vc].record_failure(route, error)
+            self._on_connect_failed(vc)
 
-        handshake = self.answered[vc] = Handshake(sock, on_failure)
-        self._begin(handshake, self._calling(handshake, vc))
+        handshake = self.outgoing[vc] = Handshake(sock, on_failure)
+        self._begin(handshake, self._client_handshake(handshake, vc))
         self._run(handshake, selectors.EVENT_READ)
 
-    def _calling(self, handshake: Handshake, vc: "SocketConnection") -> Script:
+    def _client_handshake(self, handshake: Handshake, vc: VC) -> Script:
         peer = vc.link.identity
         client = ClientHandshake(PROTOCOL, self.host.secret_with(peer), self.host.identity, peer)
-        handshake.say(client.claim((yield GREETING.size)))
+        handshake.send(client.claim((yield GREETING.size)))
         handshake.takes_descriptor = True
         if client.check_verdict((yield VERDICT.size)):
             self.transport.attach(vc, handshake.sock, handshake.descriptors)
-            del self.calls[vc], self.answered[vc]
+            del self.connectors[vc], self.outgoing[vc]
             self._hand_over(handshake, vc)
         elif vc.terminating:
-            raise ConnectionAbortedError("the call was declined")
+            raise ConnectionAbortedError("the peer declined the connection")
         else:
-            self.hang_up(vc)  # the peer's own call is on its way
+            self.abort_connect(vc)  # the peer's own connection is on its way
 
-    def _call_failed(self, vc: "SocketConnection") -> None:
-        dial = self.calls.pop(vc)
-        # Another job's launcher sends no notices: there, a listener that is gone is the news.
-        gone = dial.refused and vc.link.identity.job != self.host.identity.job
-        if gone or vc.terminating or not dial.hopeful or dial.rounds > len(RETRY_DELAYS):
-            reason = f"can't connect over {self.transport.name}; tried {dial.describe_failures()}"
+    def _on_connect_failed(self, vc: VC) -> None:
+        connector = self.connectors.pop(vc)
+        # Another job's launcher sends us no notices, so a refusal means that its rank is gone.
+        gone = connector.refused and vc.link.identity.job != self.host.identity.job
+        if gone or vc.terminating or not connector.routes or connector.rounds > len(RETRY_DELAYS):
+            reason = (
+                f"can't connect over {self.transport.name}; tried {connector.describe_failures()}"
+            )
             self.call_later(0, partial(self.transport.end, vc, reason))
         else:
-            self.call_later(RETRY_DELAYS[dial.rounds - 1], partial(self._dial, vc, dial))
+            self.call_later(
+                RETRY_DELAYS[connector.rounds - 1], partial(self._start_connector, vc, connector)
+            )
 
     def _accept(self, _events: int) -> None:
         if reason := shortage(self.listener.fileno()):
@@ -190,44 +234,45 @@ class ConnectionManager:
         except OSError as error:  # Linux also reports the new connection's own errors here
             self._postpone_accepting(str(error))
             return
-        self.short = False
-        if len(self.callers) >= self.host.size + SPARE_CALLERS:
-            self._drop(next(iter(self.callers)))
-        handshake = Handshake(sock, partial(log.debug, "dropped a caller: %s"))
-        self.callers[handshake] = None
-        self._begin(handshake, self._listening(handshake))
+        self.out_of_resources = False
+        if len(self.incoming) >= self.host.size + SPARE_INCOMING:
+            self._drop(next(iter(self.incoming)))
+        handshake = Handshake(sock, partial(log.debug, "dropped an incoming connection: %s"))
+        self.incoming[handshake] = None
+        self._begin(handshake, self._server_handshake(handshake))
 
     def _postpone_accepting(self, reason: str) -> None:
-        if not self.short:
-            log.warning("rank %d has to keep a caller waiting: %s", self.host.identity.rank, reason)
-        self.short = True
+        if not self.out_of_resources:
+            log.warning(
+                "rank %d cannot accept a connection yet: %s", self.host.identity.rank, reason
+            )
+        self.out_of_resources = True
         self.selector.unregister(self.listener)
         listen = partial(self.selector.register, self.listener, selectors.EVENT_READ, self._accept)
         self.call_later(RETRY_INTERVAL, listen)
 
-    def _listening(self, handshake: Handshake) -> Script:
+    def _server_handshake(self, handshake: Handshake) -> Script:
         server = ServerHandshake(PROTOCOL, self.host.identity)
-        handshake.say(server.greeting)
+        handshake.send(server.greeting)
         claim = yield CLAIM.size
-        caller = PeerId(*PROTOCOL.claimed_identity(claim))
-        server.check_claim(claim, self.host.secret_with(caller))
-        link = self.host.link(caller, self.transport)
-        if link is None:
-            raise HandshakeError(f"{caller} is not expected")
-        vc = self.transport.connection(link)
-        if vc.open or vc.ended or self._our_call_stands(link, vc):
-            handshake.say(server.verdict(False))
+        peer = PeerId(*PROTOCOL.claimed_identity(claim))
+        server.check_claim(claim, self.host.secret_with(peer))
+        vc = self.transport.incoming_connection(peer)
+        if vc is None:
+            raise HandshakeError(f"{peer} is not expected")
+        if vc.open or vc.ended or self._our_connect_wins(vc):
+            handshake.send(server.verdict(False))
             self._drop(handshake)
             return
         descriptors = self.transport.grant(vc)
         handshake.descriptors += descriptors
         self.transport.attach(vc, handshake.sock, descriptors)
-        handshake.say(server.verdict(True), descriptors)
-        self.hang_up(vc)
+        handshake.send(server.verdict(True), descriptors)
+        self.abort_connect(vc)
         self._hand_over(handshake, vc)
 
-    def _our_call_stands(self, link: Link, vc: "SocketConnection") -> bool:
-        return vc.dialled and self.host.identity < link.identity
+    def _our_connect_wins(self, vc: VC) -> bool:
+        return vc.initiated and self.host.identity < vc.link.identity
 
     def _begin(self, handshake: Handshake, script: Script) -> None:
         handshake.sock.setblocking(False)
@@ -250,7 +295,7 @@ class ConnectionManager:
             handshake.on_failure(error)
 
     def _forget(self, handshake: Handshake) -> None:
-        self.callers.pop(handshake, None)
+        self.incoming.pop(handshake, None)
         self.selector.unregister(handshake.sock)
         handshake.close_descriptors()
 
@@ -258,6 +303,6 @@ class ConnectionManager:
         self._forget(handshake)
         handshake.sock.close()
 
-    def _hand_over(self, handshake: Handshake, vc: "SocketConnection") -> None:
+    def _hand_over(self, handshake: Handshake, vc: VC) -> None:
         self._forget(handshake)
         self.transport.open(vc, handshake.sock)

@@ -1,4 +1,6 @@
-"""This host's addresses, from its interfaces. Its name is never resolved: that may be 127.0.1.1."""
+"""Finds this host's addresses from its interfaces. Its name may resolve to 127.0.1.1, so is not
+used.
+"""
 
 import asyncio
 import contextlib
@@ -38,7 +40,7 @@ class Interface(NamedTuple):
     addresses: list[Address]
 
     @property
-    def fault(self) -> str:
+    def problem(self) -> str:
         """Why it can't carry traffic now. Empty if it can."""
         if not self.flags & IFF_UP:
             return "is down"
@@ -47,7 +49,7 @@ class Interface(NamedTuple):
         return "" if any(map(_can_bind, self.addresses)) else "has no usable address"
 
 
-class _Entry(ctypes.Structure):
+class _Ifaddrs(ctypes.Structure):
     """The start of ``struct ifaddrs``."""
 
     _fields_ = (
@@ -68,7 +70,7 @@ def own_interfaces() -> list[Interface]:
     try:
         pointer = first.value
         while pointer:
-            entry = _Entry.from_address(pointer)
+            entry = _Ifaddrs.from_address(pointer)
             pointer, name = entry.next, os.fsdecode(entry.name)
             interface = found.setdefault(name, Interface(name, entry.flags, []))
             interface.addresses.extend(_address_of(entry))
@@ -77,7 +79,7 @@ def own_interfaces() -> list[Interface]:
     return list(found.values())
 
 
-def _address_of(entry: _Entry) -> Iterator[Address]:
+def _address_of(entry: _Ifaddrs) -> Iterator[Address]:
     family = ctypes.c_ushort.from_address(entry.address).value if entry.address else 0
     if where := ADDRESS_BYTES.get(family):
         ip, mask = (
@@ -118,16 +120,18 @@ async def wait_for_link(wanted: Sequence[str], timeout: float) -> None:
     """
     links = _links(wanted)
     # A spare port is down and has no address. A link that is coming up may get one later.
-    if not any(each.addresses or each.fault == "has no carrier" for each in links):
+    if not any(each.addresses or each.problem == "has no carrier" for each in links):
         return
     loop = asyncio.get_running_loop()
     deadline = loop.time() + timeout
-    while all(each.fault for each in links):
+    while all(each.problem for each in links):
         if loop.time() >= deadline:
-            faults = ", ".join(f"{each.name} {each.fault}" for each in links) or "its link is gone"
+            problems = (
+                ", ".join(f"{each.name} {each.problem}" for each in links) or "its link is gone"
+            )
             raise MPIError(
                 f"{socket.gethostname()} has no link to other hosts after {timeout:g} s "
-                f"(AIOMPI_HOST_TIMEOUT): {faults}. If all ranks are on this host, set "
+                f"(AIOMPI_HOST_TIMEOUT): {problems}. If all ranks are on this host, set "
                 "AIOMPI_INTERFACE=lo"
             )
         await asyncio.sleep(LINK_POLL_INTERVAL)
@@ -137,13 +141,13 @@ async def wait_for_link(wanted: Sequence[str], timeout: float) -> None:
 def _links(wanted: Sequence[str]) -> list[Interface]:
     """The interfaces that ``wanted`` picks and that may lead to another host."""
 
-    def picks(word: str, link: Interface) -> bool:
+    def matches(word: str, link: Interface) -> bool:
         if word == EVERY_INTERFACE:
             return not link.name.startswith(HOST_ONLY_PREFIXES)
-        return fnmatchcase(link.name, word) or any(_picks(word, each) for each in link.addresses)
+        return fnmatchcase(link.name, word) or any(_matches(word, each) for each in link.addresses)
 
     links = (each for each in own_interfaces() if not each.flags & IFF_LOOPBACK)
-    return [link for link in links if any(picks(word, link) for word in wanted)]
+    return [link for link in links if any(matches(word, link) for word in wanted)]
 
 
 def awaiting_carrier(wanted: Sequence[str]) -> list[Address]:
@@ -152,7 +156,7 @@ def awaiting_carrier(wanted: Sequence[str]) -> list[Address]:
         each
         for each in own_addresses(with_carrier=False)
         if not each.interface.startswith(HOST_ONLY_PREFIXES)
-        and any(_picks(word, each) for word in wanted)
+        and any(_matches(word, each) for word in wanted)
     ]
 
 
@@ -161,7 +165,7 @@ def choose(wanted: Sequence[str], own: list[Address]) -> list[Address]:
 
     Loopback is chosen only when nothing else is.
     """
-    found = list(dict.fromkeys(each for word in wanted for each in own if _picks(word, each)))
+    found = list(dict.fromkeys(each for word in wanted for each in own if _matches(word, each)))
     if not found:
         offered = ", ".join(f"{each.interface} ({each.value})" for each in own) or "none"
         raise ArgumentValueError(
@@ -171,7 +175,7 @@ def choose(wanted: Sequence[str], own: list[Address]) -> list[Address]:
     return [each for each in found if not each.value.ip.is_loopback] or found[:1]
 
 
-def _picks(word: str, address: Address) -> bool:
+def _matches(word: str, address: Address) -> bool:
     try:
         return address.value.ip in ipaddress.ip_network(word, strict=False)
     except ValueError:
@@ -179,9 +183,9 @@ def _picks(word: str, address: Address) -> bool:
 
 
 def worth_trying(theirs: Sequence[str], own: list[Address]) -> list[str]:
-    """Of another host's addresses, those that are not ours too; first those on our networks.
+    """Another host's addresses, except those that we have too; first those on our networks.
 
-    Every host with Docker has 172.17.0.1, and a call to that would never leave this one.
+    Every host with Docker has 172.17.0.1, and a connection to it would never leave this host.
     """
     parsed = [ipaddress.ip_address(each) for each in theirs]
     others = [ip for ip in parsed if all(ip != each.value.ip for each in own)]

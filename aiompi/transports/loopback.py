@@ -7,7 +7,7 @@ from aiompi.transports.table import HEADER_SIZE, Card, Connection, Host, Link, T
 
 
 class SelfTransport(Transport):
-    """Has no descriptor: only this rank's own calls make work, and those wake the engine."""
+    """It needs no descriptor: only this rank's own calls make work, and they wake the engine."""
 
     def init(self, host: Host, restart: bool) -> None:
         super().init(host, restart)

@@ -1,8 +1,8 @@
-"""`Network`: what the "tcp" transport needs beyond loopback. Only then is it loaded.
+"""`MultiHost`: the part of the "tcp" transport for jobs on several hosts. Only they load it.
 
-A connection that carries frames can't tell a lost host from a peer that is not reading. So each
-other host that has an open vc also has one idle connection, to a listener there, which the kernel
-probes. No process on either side has to run for that.
+A connection that carries frames cannot tell a lost host from a peer that is not reading. So for
+each other host with an open vc, there is also one idle connection to a listener on that host. The
+kernel sends keep-alive probes on it, which needs no process to run at either end.
 """
 
 import errno
@@ -21,10 +21,10 @@ from aiompi.transports import interfaces
 from aiompi.transports.sockets import SocketConnection, SocketTransport
 from aiompi.transports.table import Card
 
-REDIAL_DELAY = 0.5
+RECONNECT_DELAY = 0.5
 
 
-class Watch:
+class HostMonitor:
     """The open vcs to one address of another host, and the idle connection to it."""
 
     def __init__(self, address: str) -> None:
@@ -33,8 +33,8 @@ class Watch:
         self.sock: socket.socket | None = None
 
 
-class Network:
-    """The addresses of one transport, and its watch on other hosts."""
+class MultiHost:
+    """Chooses the addresses of one transport, and monitors the other hosts."""
 
     def __init__(self, transport: SocketTransport) -> None:
         settings = transport.host.settings
@@ -43,13 +43,13 @@ class Network:
         working = interfaces.own_addresses()
         self._own = working + interfaces.own_addresses(with_carrier=False)
         chosen = interfaces.choose(settings.interface, working)
-        # One of these may be the only way here for some host, and work by the time it calls.
+        # Some host may reach us only over one of these, which may work by the time it connects.
         chosen += interfaces.awaiting_carrier(settings.interface)
         self._offered = list(dict.fromkeys(str(each.value.ip) for each in chosen))
-        self._watches: dict[str, Watch] = {}
+        self._monitors: dict[str, HostMonitor] = {}
 
     def listen(self) -> socket.socket:
-        """A listener that every offered address leads to."""
+        """A listener that accepts on every offered address."""
         first, *others = self._offered
         if others:
             listener = listen_everywhere()
@@ -59,81 +59,85 @@ class Network:
         return listener
 
     def card(self, port: int) -> Card:
-        """``host`` is the likeliest address. With ``others``, loopback leads here too."""
+        """``host`` is the best address. If there are ``others``, it also accepts on loopback."""
         return {"host": self._offered[0], "others": self._offered[1:], "port": port}
 
     def hosts(self, card: Card) -> list[str]:
-        """The addresses at which to call the owner of ``card``, best first."""
-        return self._foreign(card) or ["127.0.0.1" if card.get("others") else card["host"]]
+        """The addresses at which to connect to the owner of ``card``, best first."""
+        return self._remote_addresses(card) or ["127.0.0.1" if card.get("others") else card["host"]]
 
     def prepare(self, sock: socket.socket) -> None:
         """Bound the time that ``sock`` can wait for a host."""
         expect_answers(sock, self._timeout)
 
     def opened(self, vc: SocketConnection, sock: socket.socket) -> None:
-        """Watch the host of a vc that is about to open."""
+        """Monitor the host of a vc that is about to open."""
         allow_backlog(sock)
         try:
             address = sock.getpeername()[0].removeprefix("::ffff:")
         except OSError:
             return  # it has been reset, as reading will show
-        if foreign := self._foreign(vc.link.card):
-            # A caller's own address need not be one that it listens on.
-            address = address if address in foreign else foreign[0]
-            watch = self._watches.setdefault(address, Watch(address))
-            watch.vcs[vc] = None
-            self._dial(watch)
+        if remote := self._remote_addresses(vc.link.card):
+            # The source address of a peer need not be one that it listens on.
+            address = address if address in remote else remote[0]
+            monitor = self._monitors.setdefault(address, HostMonitor(address))
+            monitor.vcs[vc] = None
+            self._connect(monitor)
 
     def closed(self, vc: SocketConnection) -> None:
-        """Stop watching a host that has no other vc."""
-        for watch in [each for each in self._watches.values() if vc in each.vcs]:
-            del watch.vcs[vc]
-            if not watch.vcs:
-                self._hang_up(watch)
-                del self._watches[watch.address]
+        """Stop monitoring a host that has no other vc."""
+        for monitor in [each for each in self._monitors.values() if vc in each.vcs]:
+            del monitor.vcs[vc]
+            if not monitor.vcs:
+                self._disconnect(monitor)
+                del self._monitors[monitor.address]
 
-    def _foreign(self, card: Card) -> list[str]:
+    def _remote_addresses(self, card: Card) -> list[str]:
         return interfaces.worth_trying([card["host"], *card.get("others", ())], self._own)
 
-    def _dial(self, watch: Watch) -> None:
-        if watch.sock is not None or not watch.vcs:
+    def _connect(self, monitor: HostMonitor) -> None:
+        if monitor.sock is not None or not monitor.vcs:
             return
-        port = next(iter(watch.vcs)).link.card["port"]
+        port = next(iter(monitor.vcs)).link.card["port"]
         try:
-            sock = watch.sock = socket.socket(family_of(watch.address))
+            sock = monitor.sock = socket.socket(family_of(monitor.address))
         except OSError as error:
-            self._dial_failed(watch, error)
+            self._on_error(monitor, error)
             return
         sock.setblocking(False)
         self.prepare(sock)
-        self._transport.selector.register(sock, selectors.EVENT_READ, partial(self._hear, watch))
-        if (failure := sock.connect_ex((watch.address, port))) not in (0, errno.EINPROGRESS):
-            self._dial_failed(watch, OSError(failure, errno.errorcode[failure]))
+        self._transport.selector.register(
+            sock, selectors.EVENT_READ, partial(self._on_readable, monitor)
+        )
+        if (failure := sock.connect_ex((monitor.address, port))) not in (0, errno.EINPROGRESS):
+            self._on_error(monitor, OSError(failure, errno.errorcode[failure]))
 
-    def _hear(self, watch: Watch, _events: int) -> None:
+    def _on_readable(self, monitor: HostMonitor, _events: int) -> None:
         try:
-            if watch.sock is not None and not watch.sock.recv(4096):  # the greeting is dropped
+            if monitor.sock is not None and not monitor.sock.recv(4096):  # the greeting is dropped
                 raise ConnectionResetError
         except BlockingIOError:
             pass
         except OSError as error:
-            self._dial_failed(watch, error)
+            self._on_error(monitor, error)
 
-    def _dial_failed(self, watch: Watch, error: OSError) -> None:
-        self._hang_up(watch)
+    def _on_error(self, monitor: HostMonitor, error: OSError) -> None:
+        self._disconnect(monitor)
         if error.errno in NO_ANSWER:
-            self._transport.switchboard.call_later(0, partial(self._give_up, watch))
-        else:  # the host is there; that one listener has closed, or has too many callers
-            self._transport.switchboard.call_later(REDIAL_DELAY, partial(self._dial, watch))
+            self._transport.connection_manager.call_later(0, partial(self._give_up, monitor))
+        else:  # the host is there; that one listener has closed, or has too many connections
+            self._transport.connection_manager.call_later(
+                RECONNECT_DELAY, partial(self._connect, monitor)
+            )
 
-    def _give_up(self, watch: Watch) -> None:
-        reason = f"its host {watch.address} stopped answering; see AIOMPI_HOST_TIMEOUT"
-        for vc in list(watch.vcs):
+    def _give_up(self, monitor: HostMonitor) -> None:
+        reason = f"its host {monitor.address} stopped answering; see AIOMPI_HOST_TIMEOUT"
+        for vc in list(monitor.vcs):
             self._transport.end(vc, reason)
 
-    def _hang_up(self, watch: Watch) -> None:
-        if watch.sock is not None:
-            if not self._transport.switchboard.closed:  # a forked child shares the selector
-                self._transport.selector.unregister(watch.sock)
-            watch.sock.close()
-            watch.sock = None
+    def _disconnect(self, monitor: HostMonitor) -> None:
+        if monitor.sock is not None:
+            if not self._transport.connection_manager.closed:  # a forked child shares the selector
+                self._transport.selector.unregister(monitor.sock)
+            monitor.sock.close()
+            monitor.sock = None

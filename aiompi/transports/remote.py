@@ -1,7 +1,7 @@
-"""An optional capability: reaching a peer's memory without frames and without the peer's core.
+"""The optional RMA interface of a transport: access to a peer's memory without the peer's core.
 
-Nothing here blocks. Each transfer ends with one call of its ``done``, from `Transport.poll`, once
-it is complete at both ends. Transfers are not ordered among themselves.
+Nothing here blocks. When a transfer is complete at both ends, its ``done`` is called once, from
+`Transport.poll`. Transfers may complete in any order.
 """
 
 from abc import ABC, abstractmethod
@@ -10,18 +10,18 @@ from collections.abc import Callable
 from aiompi.leaf.memory import Span
 
 Done = Callable[[str | None], None]
-"""Is given None, or why the transfer failed."""
+"""A completion callback. Its argument is None, or the reason why the transfer failed."""
 
 
 class Region(ABC):
-    """Memory of this process that peers may reach."""
+    """Memory of this process that peers may access."""
 
     key: bytes
     """What a peer needs for `Transport.reach`."""
 
     @abstractmethod
     def close(self) -> None:
-        """Let no peer reach it any more."""
+        """End all access by peers."""
 
 
 class RemoteRegion(ABC):
@@ -29,11 +29,11 @@ class RemoteRegion(ABC):
 
     @abstractmethod
     def write(self, offset: int, source: Span, done: Done) -> None:
-        """Copy all of ``source`` there. It is in use until ``done``."""
+        """Copy all of ``source`` to ``offset``. ``source`` is in use until ``done`` is called."""
 
     @abstractmethod
     def read(self, offset: int, result: Span, done: Done) -> None:
-        """Fill ``result`` from there. It is in use until ``done``."""
+        """Fill ``result`` from ``offset``. ``result`` is in use until ``done`` is called."""
 
     @abstractmethod
     def update(
@@ -46,7 +46,14 @@ class RemoteRegion(ABC):
         result: Span | None,
         done: Done,
     ) -> None:
-        """Apply ``op`` atomically to each element, within `Transport.atomic_limit`.
+        """Apply an operation atomically to each element at ``offset``.
 
-        ``result`` gets the values from before, and ``compare`` is for ``COMPARE_AND_SWAP`` alone.
+        Args:
+            offset: The position of the first element, in bytes.
+            element: The name of a numpy dtype.
+            op: The name of an operation, as for `Transport.atomic_limit`.
+            operand: One value for each element; at most `Transport.atomic_limit` of them.
+            compare: The values to compare with, for ``COMPARE_AND_SWAP`` only.
+            result: If given, it receives the previous values.
+            done: Called on completion.
         """

@@ -1,4 +1,4 @@
-"""The part of the table that is the same for every transport with one stream socket a peer."""
+"""`SocketTransport`: the base class of transports that use one stream socket for each peer."""
 
 import selectors
 import socket
@@ -10,31 +10,45 @@ from typing import Any
 from aiompi._util.sockets import TRANSIENT
 from aiompi.errors import UnsupportedError
 from aiompi.transports.connection_manager import ConnectionManager
-from aiompi.transports.table import Card, Connection, Host, Link, Transport
+from aiompi.transports.table import Card, Connection, Host, Link, PeerId, Transport
 
 RETRY_DELAY = 0.002
 """How soon a system call is repeated after a transient error."""
 
 
 class SocketConnection(Connection):
-    """A vc with a socket, once it is open."""
+    """A vc on a stream socket. ``sock`` is set once it is open."""
 
     sock: socket.socket
 
     def __init__(self, link: Link) -> None:
         Connection.__init__(self, link)
-        self.dialled = False
+        self.initiated = False
         self.terminating = False
         self.ended = False
         self.first_error = self.last_error = float("-inf")
-        """When the latest run of transient errors began, and when it was last continued."""
+        """The times of the first and the latest error in the current series of transient errors."""
 
 
 class SocketTransport(Transport):
-    """A subclass says how to listen and call, and what to do with an open socket."""
+    """Implements the handshake, retries and simultaneous connects for a subclass.
+
+    A subclass implements `listen`, `address` and `ready`, and the table's ``get_business_card``,
+    ``reaches``, ``send`` and ``poll``. It handles transient errors with `retry` and `survives`.
+
+    Attributes:
+        connections: The open vcs.
+        selector: Has every socket registered, with a callback as its data.
+        connection_manager: Accepts and makes connections. Its ``listener`` is from `listen`.
+    """
+
+    @property
+    def switchboard(self) -> ConnectionManager[SocketConnection]:
+        """Another name for ``connection_manager``, which released plug-ins use."""
+        return self.connection_manager
 
     def listen(self) -> socket.socket:
-        """A bound socket for peers to call."""
+        """Create the bound socket that peers connect to."""
         raise UnsupportedError(f"transport {self.name!r} does not listen")
 
     def address(self, card: Card) -> tuple[int, Any]:
@@ -46,24 +60,24 @@ class SocketTransport(Transport):
         return [self.address(card)]
 
     def prepare(self, sock: socket.socket) -> None:
-        """Set the options of a socket that is about to call."""
+        """Set the options of a socket before it connects."""
 
     def new_connection(self, link: Link) -> SocketConnection:
-        """A vc of this transport's own class."""
+        """Create a vc of this transport's own class."""
         return SocketConnection(link)
 
     def grant(self, vc: SocketConnection) -> list[int]:
-        """Descriptors to give an accepted caller. They are closed afterwards."""
+        """Descriptors to pass to an accepted peer. They are closed afterwards."""
         return []
 
     def attach(self, vc: SocketConnection, sock: socket.socket, descriptors: list[int]) -> None:
-        """Set up a vc that is about to open, with what `grant` gave at either end."""
+        """Set up a vc that is about to open. Both ends get the descriptors from `grant`."""
 
     def detach(self, vc: Any) -> None:
-        """Let go of what `attach` set up. The vc has ended, perhaps during a delivery."""
+        """Release what `attach` set up. The vc has ended, possibly during a delivery."""
 
     def ready(self, vc: Any, events: int) -> None:
-        """The socket of an open vc has ``events``."""
+        """Handle the selector ``events`` on the socket of an open vc."""
 
     def init(self, host: Host, restart: bool) -> None:
         Transport.init(self, host, restart)
@@ -71,10 +85,12 @@ class SocketTransport(Transport):
         self.resting = True
         listener = self.listen()
         self.selector = selectors.DefaultSelector()
-        self.switchboard = ConnectionManager(self, listener)
+        self.connection_manager: ConnectionManager[SocketConnection] = ConnectionManager(
+            self, listener
+        )
 
     def finalize(self) -> None:
-        self.switchboard.close()
+        self.connection_manager.close()
         for vc in self.connections:
             vc.open = False
             vc.sock.close()
@@ -89,14 +105,19 @@ class SocketTransport(Transport):
         """The vc of ``link``, made now if it has none."""
         return link.vc if isinstance(link.vc, SocketConnection) else self.new_connection(link)
 
+    def incoming_connection(self, peer: PeerId) -> SocketConnection | None:
+        """The vc for an authenticated peer that has connected, or None to refuse it."""
+        link = self.host.link(peer, self)
+        return None if link is None else self.connection(link)
+
     def vc_init(self, link: Link) -> Connection:
         vc = self.connection(link)
-        vc.dialled = True
-        self.switchboard.call(vc)
+        vc.initiated = True
+        self.connection_manager.connect(vc)
         return vc
 
     def open(self, vc: SocketConnection, sock: socket.socket) -> None:
-        """Take over a socket that has proved itself."""
+        """Open ``vc`` on a socket that has completed its handshake."""
         vc.sock = sock
         vc.open = True
         vc.terminating = False
@@ -111,23 +132,23 @@ class SocketTransport(Transport):
             self.ready(vc, events)
 
     def select(self) -> bool:
-        """Serve every socket that is ready."""
+        """Handle every socket that is ready. Return True if there was one."""
         found = self.selector.select(0)
         for key, events in found:
             key.data(events)
         return bool(found)
 
     def retry(self, vc: SocketConnection, error: OSError, again: Callable[[], object]) -> None:
-        """Call ``again`` soon, because no event tells when ``error`` has passed."""
+        """Call ``again`` after a short delay, because no event shows that ``error`` has passed."""
 
         def attempt() -> None:
             if vc.open and self._tolerates(vc, error):
                 again()
 
-        self.switchboard.call_later(RETRY_DELAY, attempt)
+        self.connection_manager.call_later(RETRY_DELAY, attempt)
 
     def survives(self, vc: SocketConnection, error: OSError) -> bool:
-        """Whether a read that raised ``error`` is to be repeated. The socket stays readable."""
+        """Whether a read that raised ``error`` should be repeated. The socket stays readable."""
         return error.errno in TRANSIENT and self._tolerates(vc, error)
 
     def _tolerates(self, vc: SocketConnection, error: OSError) -> bool:
@@ -141,20 +162,20 @@ class SocketTransport(Transport):
         return vc.open
 
     def linger(self, vc: Any) -> None:
-        """`end` an open vc as soon as that loses nothing."""
+        """`end` an open vc as soon as no data can be lost."""
         self.end(vc, "closed")
 
     def vc_terminate(self, vc: Connection) -> None:
         assert isinstance(vc, SocketConnection)
         vc.terminating = True
         if vc.open:
-            self.switchboard.call_later(0, partial(self.linger, vc))
-        elif vc not in self.switchboard.calls:
-            self.switchboard.call_later(0, partial(self.end, vc, "never connected"))
+            self.connection_manager.call_later(0, partial(self.linger, vc))
+        elif vc not in self.connection_manager.connectors:
+            self.connection_manager.call_later(0, partial(self.end, vc, "never connected"))
 
     def vc_destroy(self, vc: Connection) -> None:
         assert isinstance(vc, SocketConnection)
-        self.switchboard.hang_up(vc)
+        self.connection_manager.abort_connect(vc)
         vc.ended = True
         if vc.open:
             vc.open = False

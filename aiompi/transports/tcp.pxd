@@ -5,12 +5,12 @@ from aiompi.transports.sockets cimport SocketConnection, SocketTransport
 from aiompi.transports.table cimport Connection, Link
 
 cdef int HEADER_SIZE, WHOLE_FRAME, POLL_CONTROL, POLL_IN
-cdef int LENGTH_SIZE, PREFIX_SIZE, INBOX_SIZE, JOIN_LIMIT
+cdef int LENGTH_SIZE, PREFIX_SIZE, READ_BUFFER_SIZE, COPY_LIMIT
 
 
 @cython.final
 cdef class TcpConnection(SocketConnection):
-    cdef public Span inbox
+    cdef public Span read_buffer
     cdef Span header
     cdef Py_ssize_t start, stop, long_remaining, written
     cdef bint after_long
@@ -18,8 +18,8 @@ cdef class TcpConnection(SocketConnection):
 
 
 cdef class TcpTransport(SocketTransport):
-    cdef Span outbox
-    cdef object network
+    cdef Span write_buffer
+    cdef object multi_host
 
     cpdef bint send(self, Connection vc, Span header, Span payload, Py_ssize_t offset,
                     Py_ssize_t nbytes) except -1

@@ -1,7 +1,7 @@
-"""The "tcp" transport: frames with a length before them, on one connection a peer.
+"""The "tcp" netmod: length-prefixed frames on one connection for each peer.
 
-Short frames are read many at a time into the vc's inbox. The payload of a long one is read
-straight to where the core says it belongs.
+Short frames are read many at a time into the vc's read buffer. The payload of a long frame is read
+directly into its destination.
 """
 
 import contextlib
@@ -29,22 +29,22 @@ from aiompi.transports.table import (
 )
 
 if TYPE_CHECKING:
-    from aiompi.transports.network import Network
+    from aiompi.transports.network import MultiHost
 
 LENGTH_SIZE = 8
 PREFIX_SIZE = LENGTH_SIZE + HEADER_SIZE
-INBOX_SIZE = 2 * (PREFIX_SIZE + WHOLE_FRAME)
-JOIN_LIMIT = 4096
-"""Up to here, copying a payload behind its header costs less than a second iovec."""
+READ_BUFFER_SIZE = 2 * (PREFIX_SIZE + WHOLE_FRAME)
+COPY_LIMIT = 4096
+"""Up to this size, copying a payload after its header costs less than a second iovec."""
 LINGER_INTERVAL = 0.002
 
 
 class TcpConnection(SocketConnection):
-    """``inbox[start:stop]`` has been read and not yet delivered."""
+    """``read_buffer[start:stop]`` has been read and not yet delivered."""
 
     def __init__(self, link: Link) -> None:
         SocketConnection.__init__(self, link)
-        self.inbox = Span()
+        self.read_buffer = Span()
         self.start = 0
         self.stop = 0
         self.header = Span(bytearray(HEADER_SIZE))
@@ -59,21 +59,23 @@ class TcpTransport(SocketTransport):
 
     def init(self, host: Host, restart: bool) -> None:
         self.host = host
-        self.network: Network | None = None
+        self.multi_host: MultiHost | None = None
         if host.settings.interface:
-            from aiompi.transports import network  # a job on one host does without
+            from aiompi.transports import network  # not needed on one host
 
-            self.network = network.Network(self)
+            self.multi_host = network.MultiHost(self)
         SocketTransport.init(self, host, restart)
         self.max_payload = max(WHOLE_FRAME, host.settings.slice_size)
-        self.outbox = Span(bytearray(PREFIX_SIZE + JOIN_LIMIT))
+        self.write_buffer = Span(bytearray(PREFIX_SIZE + COPY_LIMIT))
 
     def listen(self) -> socket.socket:
-        return self.network.listen() if self.network else socket.create_server(("127.0.0.1", 0))
+        return (
+            self.multi_host.listen() if self.multi_host else socket.create_server(("127.0.0.1", 0))
+        )
 
     def get_business_card(self) -> Card:
-        host, port = self.switchboard.listener.getsockname()[:2]
-        return self.network.card(port) if self.network else {"host": host, "port": port}
+        host, port = self.connection_manager.listener.getsockname()[:2]
+        return self.multi_host.card(port) if self.multi_host else {"host": host, "port": port}
 
     def reaches(self, card: Card) -> bool:
         return True
@@ -83,13 +85,15 @@ class TcpTransport(SocketTransport):
 
     def addresses(self, card: Card) -> list[tuple[int, Any]]:
         hosts = (
-            self.network.hosts(card) if self.network else [card["host"], *card.get("others", ())]
+            self.multi_host.hosts(card)
+            if self.multi_host
+            else [card["host"], *card.get("others", ())]
         )
         return [(family_of(host), (host, card["port"])) for host in hosts]
 
     def prepare(self, sock: socket.socket) -> None:
-        if self.network:
-            self.network.prepare(sock)
+        if self.multi_host:
+            self.multi_host.prepare(sock)
 
     def new_connection(self, link: Link) -> SocketConnection:
         return TcpConnection(link)
@@ -97,16 +101,16 @@ class TcpTransport(SocketTransport):
     def attach(self, vc: SocketConnection, sock: socket.socket, descriptors: list[int]) -> None:
         assert isinstance(vc, TcpConnection)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        vc.inbox.allocate(INBOX_SIZE)
+        vc.read_buffer.allocate(READ_BUFFER_SIZE)
 
     def open(self, vc: SocketConnection, sock: socket.socket) -> None:
-        if self.network:
-            self.network.opened(vc, sock)
+        if self.multi_host:
+            self.multi_host.opened(vc, sock)
         SocketTransport.open(self, vc, sock)
 
     def detach(self, vc: Any) -> None:
-        if self.network:
-            self.network.closed(vc)
+        if self.multi_host:
+            self.multi_host.closed(vc)
 
     def send(self, vc: Connection, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
         assert isinstance(vc, TcpConnection)
@@ -115,17 +119,17 @@ class TcpTransport(SocketTransport):
     def _write(
         self, vc: TcpConnection, header: Span, payload: Span, offset: int, nbytes: int
     ) -> bool:
-        outbox, written = self.outbox, vc.written
-        outbox.set_word(0, nbytes)
-        outbox.write(LENGTH_SIZE, header, 0, HEADER_SIZE)
+        write_buffer, written = self.write_buffer, vc.written
+        write_buffer.set_word(0, nbytes)
+        write_buffer.write(LENGTH_SIZE, header, 0, HEADER_SIZE)
         try:
-            if nbytes <= JOIN_LIMIT:
-                outbox.write(PREFIX_SIZE, payload, offset, nbytes)
-                rest = outbox.read(written, PREFIX_SIZE + nbytes - written)
+            if nbytes <= COPY_LIMIT:
+                write_buffer.write(PREFIX_SIZE, payload, offset, nbytes)
+                rest = write_buffer.read(written, PREFIX_SIZE + nbytes - written)
                 written += vc.sock.send(rest, MSG_NOSIGNAL)
             else:
                 skipped = max(0, written - PREFIX_SIZE)
-                prefix = outbox.read(0, PREFIX_SIZE)[written:]
+                prefix = write_buffer.read(0, PREFIX_SIZE)[written:]
                 parts: list[Any] = [prefix, payload.view(offset + skipped, nbytes - skipped)]
                 written += vc.sock.sendmsg(parts, (), MSG_NOSIGNAL)
         except BlockingIOError:
@@ -166,10 +170,12 @@ class TcpTransport(SocketTransport):
 
     def _read(self, vc: TcpConnection) -> bool:
         landing = vc.link.landing(vc.header, vc.long_remaining) if vc.long_remaining else None
-        # After a long frame another is likely: read its prefix alone, so that it too can land.
-        room = PREFIX_SIZE if vc.after_long else INBOX_SIZE - vc.stop
+        # After a long frame another is likely: read only its prefix, to avoid a copy of it too.
+        room = PREFIX_SIZE if vc.after_long else READ_BUFFER_SIZE - vc.stop
         try:
-            count = vc.sock.recv_into(vc.inbox.view(vc.stop, room) if landing is None else landing)
+            count = vc.sock.recv_into(
+                vc.read_buffer.view(vc.stop, room) if landing is None else landing
+            )
         except BlockingIOError:
             return False
         except OSError as error:
@@ -190,22 +196,22 @@ class TcpTransport(SocketTransport):
         return True
 
     def _deliver(self, vc: TcpConnection) -> None:
-        inbox = vc.inbox
+        read_buffer = vc.read_buffer
         while vc.open and vc.start < vc.stop:
             start, available = vc.start, vc.stop - vc.start
             if vc.long_remaining:
                 nbytes = min(available, vc.long_remaining)
                 vc.long_remaining -= nbytes
                 vc.start += nbytes
-                vc.link.deliver(vc.header, inbox, start, nbytes)
+                vc.link.deliver(vc.header, read_buffer, start, nbytes)
                 continue
             if available < PREFIX_SIZE:
                 break
-            nbytes = inbox.word(start)
+            nbytes = read_buffer.word(start)
             if nbytes < 0:
                 self.end(vc, f"it sent a frame of length {nbytes}")
                 return
-            vc.header.write(0, inbox, start + LENGTH_SIZE, HEADER_SIZE)
+            vc.header.write(0, read_buffer, start + LENGTH_SIZE, HEADER_SIZE)
             if nbytes > WHOLE_FRAME:
                 vc.long_remaining = nbytes
                 vc.start += PREFIX_SIZE
@@ -213,8 +219,8 @@ class TcpTransport(SocketTransport):
                 break
             else:
                 vc.start += PREFIX_SIZE + nbytes
-                vc.link.deliver(vc.header, inbox, start + PREFIX_SIZE, nbytes)
-        inbox.write(0, inbox, vc.start, vc.stop - vc.start)
+                vc.link.deliver(vc.header, read_buffer, start + PREFIX_SIZE, nbytes)
+        read_buffer.write(0, read_buffer, vc.start, vc.stop - vc.start)
         vc.stop -= vc.start
         vc.start = 0
 
@@ -235,7 +241,7 @@ def _write_again(vc: TcpConnection) -> None:
 
 
 def unacknowledged(sock: socket.socket) -> int | None:
-    """The bytes that the peer's kernel lacks. Only Linux tells; elsewhere the peer's close does."""
+    """The bytes that the peer's kernel has not acknowledged. Only Linux reports this."""
     if sys.platform != "linux":
         return None
     return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)

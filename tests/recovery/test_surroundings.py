@@ -71,7 +71,7 @@ async def test_without_descriptors_a_caller_waits_and_loses_nothing(comm, trio, 
         await comm.sendrecv("connected", 2, source=2)
         with no_descriptors_left():
             await comm.send("tell rank 1 to call", 2)
-            while "keep a caller waiting: Too many open files" not in caplog.text:
+            while "accept a connection yet: Too many open files" not in caplog.text:
                 await asyncio.sleep(0.001)
         assert await comm.recv(source=1) == "tell rank 1 to call"
     elif comm.rank == 1:

@@ -56,7 +56,9 @@ def test_a_call_gets_past_a_silent_a_closed_and_a_foreign_listener(rig, monkeypa
         closed.bind(("127.0.0.1", 0))
         routes = [(socket.AF_INET, sock.getsockname()) for sock in (silent, closed)]
         routes += [caller.transport.address(end.card) for end in (another_job, listener)]
-        monkeypatch.setattr(caller.transport.switchboard, "transport", Detour(caller, routes))
+        monkeypatch.setattr(
+            caller.transport.connection_manager, "transport", Detour(caller, routes)
+        )
         rig.connect(caller, listener)
 
 

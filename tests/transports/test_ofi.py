@@ -10,8 +10,8 @@ import pytest
 from aiompi.config import OFI_FEATURES, OFI_REGISTRATION, Settings
 from aiompi.leaf.memory import Span
 from aiompi.transports import selection
-from aiompi.transports.ofi import audit, discovery, providers
-from aiompi.transports.ofi.regions import KEY
+from aiompi.transports.ofi import discovery, oob, providers
+from aiompi.transports.ofi.remote_memory import KEY
 
 from .fabrics import FABRICS, MODES, RIGS, RXM
 from .rig import frame
@@ -95,7 +95,7 @@ def test_early_arrivals_wait_their_turn_across_the_wrap_of_the_sequence(rig):
     for number in 3, 1, 2:
         there.vc.next_out = (first + number) & SEQUENCE_MASK
         there.send(frame(number, 10**number))
-    rig.until(lambda: len(back.vc.early) == 3)
+    rig.until(lambda: len(back.vc.out_of_order) == 3)
     assert not back.frames
     there.vc.next_out = first
     there.send(frame(0, 1))
@@ -106,10 +106,10 @@ def test_early_arrivals_wait_their_turn_across_the_wrap_of_the_sequence(rig):
 @over_rxm
 def test_a_message_without_the_ticket_is_dropped(rig):
     there, back = rig.pair()
-    ticket, sequence = there.vc.their_ticket, there.vc.next_out
-    there.vc.their_ticket ^= 1
+    ticket, sequence = there.vc.their_token, there.vc.next_out
+    there.vc.their_token ^= 1
     there.send(frame(1, 10))
-    there.vc.their_ticket, there.vc.next_out = ticket, sequence
+    there.vc.their_token, there.vc.next_out = ticket, sequence
     there.send(frame(2, 10))
     rig.until(lambda: back.frames)
     rig.settle()
@@ -120,10 +120,10 @@ def test_a_message_without_the_ticket_is_dropped(rig):
 def test_a_caller_with_another_secret_gets_no_ticket(rig):
     listener = rig.end()
     link = rig.end(secret=b"another job's").call(listener)
-    rig.until(lambda: listener.transport.lifelines.switchboard.callers)
+    rig.until(lambda: listener.transport.oob.connection_manager.incoming)
     link.end.transport.vc_terminate(link.vc)  # or it would try again for seconds
     rig.until(lambda: link.calls)
-    assert (link.calls, link.vc.their_ticket) == (["closed"], 0)
+    assert (link.calls, link.vc.their_token) == (["closed"], 0)
     assert not listener.links
 
 
@@ -142,7 +142,7 @@ def test_keys_are_random_and_a_wrong_one_gives_a_named_error(rig):
 
 @over_rxm
 def test_a_peer_that_the_fabric_does_not_reach_is_given_up(rig, monkeypatch):
-    monkeypatch.setattr(audit, "PATIENCE", 1)
+    monkeypatch.setattr(oob, "MAX_STALLED_PONGS", 1)
     caller, listener, gone = rig.end(), rig.end(), rig.end()
     gone.stop()
     listener.card = listener.card | {"name": gone.card["name"]}

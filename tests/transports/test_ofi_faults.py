@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from aiompi.leaf.memory import Span
-from aiompi.transports.ofi import abi, audit, discovery, endpoint, transport
+from aiompi.transports.ofi import abi, discovery, endpoint, oob, transport
 from aiompi.transports.ofi.library import FabricError
 
 from .rig import frame
@@ -19,8 +19,8 @@ UNREACHED = "it answers over TCP, but libfabric's"
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(audit, "PATIENCE", 3)
-    monkeypatch.setattr(audit, "PING_INTERVAL", 0.002)
+    monkeypatch.setattr(oob, "MAX_STALLED_PONGS", 3)
+    monkeypatch.setattr(oob, "PING_INTERVAL", 0.002)
 
 
 def answer_once(holder, name, answer):
@@ -70,18 +70,18 @@ def test_an_entry_that_only_releases_a_buffer_is_no_message(rig):
 
 @pytest.mark.parametrize("told", ["sender", "receiver"])
 def test_a_lost_message_ends_its_vc_and_no_other(rig, impatient, monkeypatch, told):
-    monkeypatch.setattr(audit, "PATIENCE", 10**6)
+    monkeypatch.setattr(oob, "MAX_STALLED_PONGS", 10**6)
     there, back = rig.pair()
     end = there.end if told == "sender" else back.end
     bystanders = rig.connect(end, rig.end())
-    monkeypatch.setattr(audit, "PATIENCE", 3)
+    monkeypatch.setattr(oob, "MAX_STALLED_PONGS", 3)
     answer_once(there.vc, "inject", lambda *_: 0)
     there.send(frame(1, 8), frame(2, 8))
     stage_error(end, 0 if told == "sender" else end.transport.pool.first_context)
     rig.until(lambda: "closed" in there.calls and "closed" in back.calls)
     assert UNREACHED in (there if told == "sender" else back).reason
     assert not back.frames
-    rig.until(lambda: not bystanders[0].vc.audit.running)
+    rig.until(lambda: not bystanders[0].vc.progress_check.running)
     assert [link.calls for link in bystanders] == [["opened"]] * 2
 
 
@@ -90,12 +90,12 @@ def refuse_sends(link):
     calls = link.end.transport.endpoint.calls
     real, link.refusing = calls["fi_senddata"], True
     calls["fi_senddata"] = lambda *each: -abi.FI_EAGAIN if link.refusing else real(*each)
-    link.end.transport.spare_parcels.clear()
+    link.end.transport.free_send_buffers.clear()
 
 
 def test_a_post_that_is_refused_for_ever_ends_the_vc(rig, monkeypatch):
     there, _ = rig.pair()
-    monkeypatch.setattr(audit, "PATIENCE", 1)
+    monkeypatch.setattr(oob, "MAX_STALLED_PONGS", 1)
     refuse_sends(there)
     there.send(frame(1, 8))
     rig.until(lambda: "closed" in there.calls)
@@ -104,13 +104,13 @@ def test_a_post_that_is_refused_for_ever_ends_the_vc(rig, monkeypatch):
 
 def test_a_peer_that_does_not_poll_is_not_given_up(rig, monkeypatch):
     there, back = rig.pair()
-    monkeypatch.setattr(audit, "PATIENCE", 1)
-    monkeypatch.setattr(audit, "PING_INTERVAL", 0)
+    monkeypatch.setattr(oob, "MAX_STALLED_PONGS", 1)
+    monkeypatch.setattr(oob, "PING_INTERVAL", 0)
     refuse_sends(there)
     there.send(frame(1, 8))
     rig.until(lambda: not there.end.alarms, [there.end], patient=True)
     there.refusing = False
-    rig.until(lambda: back.frames and not there.vc.audit.running)
+    rig.until(lambda: back.frames and not there.vc.progress_check.running)
     assert (there.calls, back.frames) == (["opened"], [frame(1, 8)])
 
 
@@ -165,13 +165,13 @@ def test_memory_stays_registered_while_the_provider_has_a_transfer(rig):
 
 def test_a_key_that_is_in_use_is_drawn_again(rig, monkeypatch):
     end, draws = rig.end(), iter([5, 5, 6])
-    monkeypatch.setattr(endpoint, "unguessable", lambda _bits: next(draws))
+    monkeypatch.setattr(endpoint, "random_bits", lambda _bits: next(draws))
     assert [end.transport.expose(Span(bytes(8))).memory.key for _ in range(2)] == [5, 6]
 
 
 def test_a_message_that_cannot_be_registered_ends_its_vc_and_names_the_limit(rig):
     there, _ = rig.pair(ofi_registration=("local",))
-    there.end.transport.spare_parcels.clear()
+    there.end.transport.free_send_buffers.clear()
     there.end.transport.endpoint._register = lambda *_: -abi.FI_ENOMEM
     there.send(frame(1, 5000))
     rig.until(lambda: "closed" in there.calls)

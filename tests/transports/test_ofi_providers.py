@@ -87,7 +87,7 @@ def test_a_sleeping_rank_wakes_though_the_wait_descriptor_is_never_signalled(rig
     act_as(provider, fi_control=control, fi_trywait=lambda *_: 0)
     with open(silent), open(other_end):
         there, back = rig.pair()
-        rig.until(lambda: not (there.vc.audit.running or back.vc.audit.running))
+        rig.until(lambda: not (there.vc.progress_check.running or back.vc.progress_check.running))
         rig.until(back.end.transport.arm, patient=True)
         there.send(frame(1, 10))
         there.flush()

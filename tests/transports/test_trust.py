@@ -17,7 +17,7 @@ from aiompi._util.handshake import (
     ServerHandshake,
 )
 from aiompi.transports import connection_manager
-from aiompi.transports.connection_manager import PROTOCOL, SPARE_CALLERS
+from aiompi.transports.connection_manager import PROTOCOL, SPARE_INCOMING
 from aiompi.transports.table import WIRE_VERSION, PeerId
 
 from .rig import BETWEEN_PROCESSES, LIMIT, SECRET, descriptors, frame, needs_leaf
@@ -159,7 +159,7 @@ def test_a_claim_may_come_byte_by_byte(rig, dial):
 @between_ranks
 def test_silent_callers_hold_up_nobody_and_the_oldest_is_dropped(rig, dial):
     caller, listener = rig.two_ends()
-    oldest, *_ = [dial(listener)[0] for _ in range(listener.size + SPARE_CALLERS + 1)]
+    oldest, *_ = [dial(listener)[0] for _ in range(listener.size + SPARE_INCOMING + 1)]
     assert hear(rig, oldest) == b""
     assert_undisturbed(rig, caller, listener)
 
@@ -190,7 +190,7 @@ def test_a_dropped_handshake_is_tried_again(rig):
     caller, listener = rig.two_ends()
     there = caller.call(listener)
     for _ in range(3):
-        door = listener.transport.switchboard.listener
+        door = listener.transport.connection_manager.listener
         door.settimeout(LIMIT)
         door.accept()[0].close()
         door.setblocking(False)
@@ -228,7 +228,7 @@ def test_another_wire_version_is_refused_by_name(rig, monkeypatch):
 
 @pytest.mark.parametrize("name", ["tcp"])
 def test_tcp_listens_on_loopback_only(rig):
-    assert rig.end().transport.switchboard.listener.getsockname()[0] == "127.0.0.1"
+    assert rig.end().transport.connection_manager.listener.getsockname()[0] == "127.0.0.1"
 
 
 @pytest.mark.parametrize("name", ["tcp"])

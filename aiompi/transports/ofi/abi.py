@@ -11,7 +11,7 @@ from typing import Any
 
 OLDEST_VERSION = 1 << 16 | 17
 API_VERSION = 1 << 16 | 18
-"""Asked of a library that has it. With an older one, efa does without RDMA on some devices."""
+"""Requested if the library has it. With an older version, efa does not use RDMA on some devices."""
 
 FI_MSG = 1 << 1
 FI_RMA = 1 << 2
@@ -253,10 +253,10 @@ WORD = ctypes.sizeof(pointer)
 
 
 def function(fid: int, name: str, *, checked: bool = True) -> Any:
-    """The call ``name`` of the object at ``fid``, which is also its first argument.
+    """The function ``name`` of the libfabric object at ``fid``, which is also its first argument.
 
-    It keeps the GIL, as none of them waits. Unless ``checked`` it is twice as quick, and every
-    argument must be a ctypes value of the right width, such as `argument` makes.
+    The call keeps the GIL, because none of these functions blocks. Without ``checked`` it is twice
+    as fast, but every argument must be a ctypes value of the right width; see `argument`.
     """
     table, _, slot, signature = CALLS[name]
     functions = c_size_t.from_address(fid + WORD * TABLES[table][2]).value

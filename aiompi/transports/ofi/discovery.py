@@ -29,7 +29,7 @@ STAMP_SIZE = 8
 
 
 def candidates(settings: Settings) -> tuple[str, ...]:
-    """The providers to try, best first. Unless it is asked for, libfabric is for hardware."""
+    """The providers to try, best first. Software providers only if "ofi" was requested."""
     if settings.ofi_provider:
         return (settings.ofi_provider,)
     return HARDWARE + SOFTWARE if "ofi" in settings.transports else HARDWARE
@@ -39,7 +39,7 @@ def candidates(settings: Settings) -> tuple[str, ...]:
 def described(
     library: Library, name: str, settings: Settings, node: str
 ) -> Iterator[tuple[abi.fi_info, Capabilities]]:
-    """What to open provider ``name`` with, and what it will then do. Raises `FabricError`."""
+    """Yield the ``fi_info`` and the capabilities of provider ``name``. Raises `FabricError`."""
     if name not in library.providers:
         raise FabricError("not in this library, or it found no device")
     # One that we don't know may listen on an IP address.
@@ -95,7 +95,7 @@ def _fill(hints: abi.fi_info, name: str, wanted: Capabilities, settings: Setting
     )
     domain.mr_mode = sum(REGISTRATION_BITS[each] for each in wanted.registration)
     if BASIC.intersection(settings.ofi_registration) and not wanted.hardware:
-        # Mode bits only say what we could put up with. This one value is a demand, for all three.
+        # Mode bits only say what we can accept. This one value requires all three rules.
         domain.mr_mode = abi.FI_MR_BASIC
 
 

@@ -1,7 +1,9 @@
-"""A rank's one endpoint, with its domain, queue, address vector and registered memory."""
+"""A rank's libfabric endpoint: domain, completion queue, address vector and registered memory."""
 
 import ctypes
 import os
+import select
+import time
 from collections import Counter
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import replace
@@ -9,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from aiompi._util.syscalls import libc
 from aiompi.config import Settings
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi, discovery
-from aiompi.transports.ofi.library import FabricError, Library, load, signals_kept
+from aiompi.transports.ofi.library import FabricError, Library, load, preserve_signal_handlers
 from aiompi.transports.selection import DemandError
 
 LONGEST_NAME = 256
@@ -25,16 +28,16 @@ def address_of(memory: Span) -> int:
     view = memory.view(0, memory.nbytes)
     if view.readonly or not view:
         return int(np.frombuffer(view, np.uint8).ctypes.data)
-    return ctypes.addressof(ctypes.c_char.from_buffer(view))  # several times as quick
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))  # several times faster
 
 
-def unguessable(bits: int) -> int:
+def random_bits(bits: int) -> int:
     """A random number of at most 64 bits."""
     return int.from_bytes(os.urandom(8)) >> (64 - bits)
 
 
-class Memory:
-    """Memory as the provider wants it named. It is kept alive for as long as this is."""
+class RegisteredMemory:
+    """A span with the address, descriptor and key that the provider needs. It keeps it alive."""
 
     def __init__(self, endpoint: "Endpoint", span: Span, access: int) -> None:
         """Register ``span`` if ``access`` or the provider needs that. Raises `FabricError`."""
@@ -45,7 +48,7 @@ class Memory:
         self.closing = False
         rules = endpoint.capabilities.registration
         self.base = self.address if "virt_addr" in rules else 0
-        """What a peer calls its first byte."""
+        """The address that a peer uses for its first byte."""
         remote = access & (abi.FI_REMOTE_READ | abi.FI_REMOTE_WRITE)
         if span.nbytes and (remote or "local" in rules):
             self.fid = endpoint.register(self, access)
@@ -53,17 +56,17 @@ class Memory:
             self.descriptor, self.key = region.mem_desc or 0, region.key
 
     def hold(self) -> None:
-        """An operation that names it has been posted."""
+        """An operation that uses this memory has been posted."""
         self.posts += 1
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """That operation has completed."""
         self.posts -= 1
         if self.closing:
             self.close()
 
     def close(self) -> None:
-        """End the registration, if there still is one, as soon as nothing posted names it."""
+        """End the registration, if any, as soon as no posted operation uses it."""
         self.closing = True
         if self.posts:
             return
@@ -80,14 +83,17 @@ class Endpoint:
         self.provider = provider
         self.process = os.getpid()
         self.objects: list[int] = []
-        self.regions: dict[int, Memory] = {}
+        self.regions: dict[int, RegisteredMemory] = {}
         self.addresses: dict[bytes, int] = {}
         self.users: Counter[bytes] = Counter()
         self.calls: dict[str, Any] = {}
         self.fid = self.queue = 0
         self.wait_descriptor: int | None = None
         try:
-            with discovery.described(library, provider, settings, node) as found, signals_kept():
+            with (
+                discovery.described(library, provider, settings, node) as found,
+                preserve_signal_handlers(),
+            ):
                 info, self.capabilities = found
                 self._open(info, settings)
         except BaseException:
@@ -163,7 +169,7 @@ class Endpoint:
         self.queue = self._create("fi_cq_open", self.domain, attributes)
 
     def close(self) -> None:
-        """Give everything back, unless this is a forked child: its parent still uses it all."""
+        """Close everything, unless this is a forked child: its parent still uses it all."""
         regions, self.regions = self.regions, {}
         objects, self.objects = self.objects, []
         if self.process != os.getpid():
@@ -195,13 +201,13 @@ class Endpoint:
             address = c_uint64(self.addresses.pop(name))
             abi.function(self.vector, "fi_av_remove")(self.vector, byref(address), 1, 0)
 
-    def register(self, memory: Memory, access: int) -> int:
+    def register(self, memory: RegisteredMemory, access: int) -> int:
         """Register ``memory``, and return the region."""
         rules = self.capabilities.registration
         made = c_size_t()
         where = (memory.address, memory.view.nbytes)
         for _ in range(KEY_ATTEMPTS):  # where keys are short, a random one may be in use
-            key = 0 if "prov_key" in rules else unguessable(self.key_bits - 1)
+            key = 0 if "prov_key" in rules else random_bits(self.key_bits - 1)
             code = self._register(self.domain, *where, access, 0, key, 0, byref(made), None)
             if code != -abi.FI_ENOKEY:
                 break
@@ -230,7 +236,7 @@ class Endpoint:
         abi.function(self.fid, "fi_cancel")(self.fid, context)
 
     def try_wait(self) -> int:
-        """Zero if the wait descriptor will now tell of the next completion."""
+        """Zero if the wait descriptor will become readable on the next completion."""
         return int(self._try_wait(self.fabric, self._queues, 1))
 
     def read_error(self) -> tuple[abi.fi_cq_err_entry, str]:
@@ -273,3 +279,58 @@ def open_best(library: Library, settings: Settings, node: str) -> Endpoint:
         f"libfabric {library.version} from {library.path!r} has no usable provider: tried "
         f"{', '.join(tried)}. It lists {', '.join(library.providers) or 'none'}"
     )
+
+
+MIN_SLEEP, MAX_SLEEP = 50e-6, 0.05
+SLEEP_FRACTION = 0.25
+"""A timed sleep is this fraction of the idle time so far, which bounds the added delay."""
+
+
+class WaitDescriptor:
+    """The descriptor that the progress engine sleeps on, as an epoll set.
+
+    It covers the out-of-band connections, the completion queue and a back-off timer. The timer is
+    for events that no descriptor reports: free space, or every event on some providers.
+    """
+
+    def __init__(self, oob: int, queue: int | None) -> None:
+        self.queue = queue
+        self.armed = self.timing = False
+        self.quiet_since = time.monotonic()
+        self.epoll = select.epoll()
+        self.timer = libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_NONBLOCK | os.O_CLOEXEC)
+        if self.timer < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.epoll.register(oob, select.EPOLLIN)
+        self.epoll.register(self.timer, select.EPOLLIN)
+        if queue is not None:
+            self.epoll.register(queue, 0)
+
+    def close(self) -> None:
+        """Close our descriptors. This does not affect a process that shares them."""
+        self.epoll.close()
+        os.close(self.timer)
+
+    def arm(self, with_timer: bool, active: bool) -> None:
+        """Watch the queue. ``with_timer`` also sets the timer; to a short time if ``active``."""
+        if self.queue is not None and not self.armed:
+            self.epoll.modify(self.queue, select.EPOLLIN)
+        self.armed = True
+        now = time.monotonic()
+        if active:
+            self.quiet_since = now
+        if with_timer or self.queue is None:
+            self._set(min(max(MIN_SLEEP, SLEEP_FRACTION * (now - self.quiet_since)), MAX_SLEEP))
+
+    def disarm(self) -> None:
+        """Stop watching, so that a rank that polls does not pay for wake-ups."""
+        if self.queue is not None and self.armed:
+            self.epoll.modify(self.queue, 0)
+        self.armed = False
+        if self.timing:
+            self._set(0)
+
+    def _set(self, delay: float) -> None:
+        self.timing = delay > 0
+        times = (ctypes.c_long * 4)(0, 0, 0, int(delay * 1e9))
+        libc.timerfd_settime(self.timer, 0, times, None)  # this also clears a past expiry

@@ -15,7 +15,7 @@ SONAME = "libfabric.so.1"
 HOOKED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGSEGV, signal.SIGBUS)
 SIGACTION_ROOM = 256
 DEFAULT_VARIABLES = (
-    # Without it a library that some builds link takes SIGINT and five more as it loads.
+    # Without it, a library that some builds link replaces six signal handlers as it loads.
     "IPATH_NO_BACKTRACE",
     # Without these, a fork can leave a device writing to pages that are now the child's.
     "FI_EFA_FORK_SAFE",
@@ -37,10 +37,10 @@ class Library:
     def __init__(self, path: str) -> None:
         for name in DEFAULT_VARIABLES:
             os.environ.setdefault(name, "1")
-        if os.environ["FI_EFA_FORK_SAFE"] != "0":  # efa heeds verbs' variable too, at any value
+        if os.environ["FI_EFA_FORK_SAFE"] != "0":  # efa also obeys this one, at any value
             os.environ.setdefault("RDMAV_FORK_SAFE", "1")
         try:
-            libc.dlopen(os.fsencode(path), os.RTLD_NOW)  # unlike CDLL, this lets go of the GIL
+            libc.dlopen(os.fsencode(path), os.RTLD_NOW)  # unlike CDLL, this releases the GIL
             self.exports = exports = ctypes.CDLL(path)
             number = exports.fi_version()
         except (OSError, AttributeError) as error:
@@ -76,7 +76,7 @@ class Library:
 
     @contextmanager
     def copy(self, info: abi.fi_info | None) -> Iterator[abi.fi_info]:
-        """A copy of ``info`` in the library's own memory; of None, empty hints."""
+        """A copy of ``info`` in the library's own memory. For None, empty hints."""
         made = self.exports.fi_dupinfo(info)
         try:
             yield made.contents
@@ -85,7 +85,7 @@ class Library:
 
     @contextmanager
     def query(self, hints: abi.fi_info | None, node: str | None) -> Iterator[list[abi.fi_info]]:
-        """What fits ``hints``, best first, with ``node`` as the local address."""
+        """The results of ``fi_getinfo`` for ``hints``, best first, at local address ``node``."""
         first = Info()
         source = (node.encode(), None, abi.FI_SOURCE) if node else (None, None, 0)
         code = self.exports.fi_getinfo(self.api_version, *source, hints, first)
@@ -112,8 +112,8 @@ def provider_of(info: abi.fi_info) -> str:
 
 
 @contextmanager
-def signals_kept() -> Iterator[None]:
-    """Put back the handlers that a provider replaces as it opens an endpoint."""
+def preserve_signal_handlers() -> Iterator[None]:
+    """Restore the signal handlers that a provider replaces when it opens an endpoint."""
     saved = {number: ctypes.create_string_buffer(SIGACTION_ROOM) for number in HOOKED_SIGNALS}
     for number, action in saved.items():
         libc.sigaction(number, None, action)

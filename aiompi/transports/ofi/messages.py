@@ -1,22 +1,31 @@
-"""Frames as active messages: everything that the transport does for each one.
+"""Frames as active messages: the per-message path of the "ofi" netmod. This module is compiled.
 
-A message is the receiver's ticket, a stamp, and a body. The ticket is random and goes only to a
-peer that has proved the job's secret. The stamp holds the source, a sequence number and the kind;
-it travels as immediate data where the provider has room. Where it does not, the ticket is inverted
-to say so, since some providers flag immediate data on every receive. A frame too long for one
-message goes as PARTs and a last FRAME. An empty poll is one call into libfabric, and so is a tiny
-frame.
+A message is the receiver's token, a metadata word and a body. The token is random, and is given
+only to a peer that has proved the job's secret. The metadata holds the source, a sequence number
+and the kind. It travels as immediate data if the provider supports that. Otherwise it follows the
+token, and the token is inverted to show this, because some providers flag immediate data on every
+receive.
+
+A frame that is too long for one message is sent as PART messages and a last FRAME. An empty poll
+costs one call into libfabric, and so does a small frame.
 """
 
 import ctypes
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi
-from aiompi.transports.ofi.endpoint import Endpoint, address_of, unguessable
+from aiompi.transports.ofi.endpoint import Endpoint, address_of, random_bits
 from aiompi.transports.ofi.library import FabricError
-from aiompi.transports.ofi.work import CONTEXT_SIZE, Parcel, ReceivePool, Transfer, Work
+from aiompi.transports.ofi.operations import (
+    CONTEXT_SIZE,
+    MemoryOperation,
+    OfiOperation,
+    ReceivePool,
+    SendBuffer,
+)
 from aiompi.transports.table import (
     HEADER_SIZE,
     POLL_CONTROL,
@@ -26,49 +35,49 @@ from aiompi.transports.table import (
     Transport,
 )
 
-FRAME, PART, NOTE = 0, 1, 2
+FRAME, PART, CONTROL = 0, 1, 2
 SEQUENCE_SHIFT, SOURCE_SHIFT = 2, 32
 KIND_MASK, SEQUENCE_MASK = 3, (1 << 30) - 1
 BATCH = 32
-MOST_PARCELS = 32
-"""A vc with this many messages on their way takes no further frame."""
-SPARE_PARCELS = 128
+MAX_SEND_BUFFERS = 32
+"""A vc with this many send buffers in use refuses further frames."""
+MAX_FREE_SEND_BUFFERS = 128
 
-NO_ROOM, ERROR_WAITS = -abi.FI_EAGAIN, -abi.FI_EAVAIL
+NO_ROOM, ERROR_AVAILABLE = -abi.FI_EAGAIN, -abi.FI_EAVAIL
 RELEASED = abi.FI_MULTI_RECV
 ENTRY_SIZE = ctypes.sizeof(abi.fi_cq_data_entry)
 
 
 def precedes(first: int, second: int) -> bool:
-    """Whether one sequence number comes before another, though they wrap."""
+    """Whether one sequence number comes before another, allowing for wrap-around."""
     return 0 < (second - first) & SEQUENCE_MASK <= SEQUENCE_MASK >> 1
 
 
-class Channel(Connection):
-    """A vc. ``number`` and ``ticket`` are what its peer's messages must carry."""
+class MessageConnection(Connection):
+    """A vc. ``number`` and ``token`` are what its peer's messages must carry."""
 
     def __init__(self, link: Link, number: int) -> None:
         Connection.__init__(self, link)
         self.number = number
-        self.ticket = unguessable(63)
-        self.their_number = self.their_ticket = self.next_out = self.next_in = 0
-        self.address = self.message_size = self.inject_size = self.parcels = self.assembled = 0
+        self.token = random_bits(63)
+        self.their_number = self.their_token = self.next_out = self.next_in = 0
+        self.address = self.message_size = self.inject_size = self.send_buffers = self.assembled = 0
         self.immediate = self.blocked = self.broken = self.ended = False
         self.posted = 0
         self.endpoint_name = b""
         """Set for as long as ``address`` is in the address vector."""
         self.inject: Any = None
         self.inject_arguments: tuple[Any, ...] = ()
-        self.deferred: deque[Work] = deque()
-        self.early: dict[int, tuple[int, Span]] = {}
+        self.deferred: deque[OfiOperation] = deque()
+        self.out_of_order: dict[int, tuple[int, Span]] = {}
         self.assembly: Span | None = None
 
 
 class MessageTransport(Transport):
-    """A subclass makes and ends the vcs, and gives meaning to notes."""
+    """Sends and receives messages. A subclass manages the vcs and the control messages."""
 
-    def on_note(self, vc: Any, note: bytes) -> None:
-        """Take what the peer gave to `send_note`."""
+    def on_control(self, vc: Any, control: bytes) -> None:
+        """Handle what the peer passed to `send_control`."""
 
     def on_room(self, vc: Any) -> None:
         """Nothing is deferred for ``vc`` any more."""
@@ -80,7 +89,10 @@ class MessageTransport(Transport):
         """The provider has no room for ``vc``. This may be called from outside a poll."""
 
     def on_loss(self) -> None:
-        """A message was lost, and the provider does not say whose."""
+        """A message was lost, and the provider does not say on which vc."""
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> None:
+        """As `Host.call_later`, but nothing is called once the endpoint has closed."""
 
     def wake(self) -> None:
         """Have the rank poll soon."""
@@ -93,19 +105,19 @@ class MessageTransport(Transport):
         """Begin to use ``endpoint``."""
         self.endpoint = endpoint
         self.pool = pool
-        self.arrivals, self.arrivals_address = pool.span, pool.memory.address
+        self.received, self.received_address = pool.span, pool.memory.address
         self.first_context, self.buffer_count = pool.first_context, pool.count
         self.buffer_size, self.multiple = pool.size, pool.multiple
-        self.channels: dict[int, Channel] = {}
-        self.pending: dict[int, tuple[Any, Channel]] = {}
-        self.stalled: dict[Channel, None] = {}
+        self.connections: dict[int, MessageConnection] = {}
+        self.pending: dict[int, tuple[Any, MessageConnection]] = {}
+        self.stalled: dict[MessageConnection, None] = {}
         self.postponed: deque[tuple[int, int, int, int, int, str | None]] = deque()
-        self.spare_parcels: list[Parcel] = []
+        self.free_send_buffers: list[SendBuffer] = []
         self.collecting = False
         self.asleep = False
-        """Set by whoever must be told to `wake`, once something is posted."""
+        """True while the rank sleeps. Posting an operation then calls `wake`."""
         self.active = False
-        """Set by traffic, for whoever wants to know how long there has been none."""
+        """Set by any traffic. The subclass clears it, to measure idle time."""
         self.header = Span(bytearray(HEADER_SIZE))
         self.staging = Span(bytearray(endpoint.message_size))
         self.entries = Span(bytearray(BATCH * ENTRY_SIZE))
@@ -117,13 +129,15 @@ class MessageTransport(Transport):
         self._repost()
 
     def stop(self) -> None:
-        """Let go of the memory that the endpoint used, now that it is closed."""
-        self.channels, self.pending, self.stalled, self.spare_parcels = {}, {}, {}, []
+        """Release the memory that the endpoint used, now that it is closed."""
+        self.connections, self.pending, self.stalled, self.free_send_buffers = {}, {}, {}, []
         self.postponed.clear()
-        self.arrivals.release()
+        self.received.release()
         self.pool.memory.view.release()
 
-    def direct(self, vc: Channel, name: bytes, message_size: int, immediate: bool) -> None:
+    def set_address(
+        self, vc: MessageConnection, name: bytes, message_size: int, immediate: bool
+    ) -> None:
         """Prepare ``vc`` to send to the endpoint ``name``. Raises `FabricError`."""
         endpoint = self.endpoint
         vc.address = endpoint.insert(name)
@@ -140,96 +154,107 @@ class MessageTransport(Transport):
         fixed = list(map(abi.argument, (endpoint.fid, address_of(self.staging), vc.address)))
         vc.inject_arguments = (fixed[0], fixed[1], *variables, fixed[2])
 
-    def release_address(self, vc: Channel) -> None:
+    def release_address(self, vc: MessageConnection) -> None:
         """Let the provider forget the peer, if ``vc`` has ended and nothing is posted for it."""
         if vc.ended and vc.endpoint_name and not vc.posted:
             name, vc.endpoint_name = vc.endpoint_name, b""
             self.endpoint.remove(name)
 
     def send(self, vc: Connection, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
-        assert isinstance(vc, Channel)
+        assert isinstance(vc, MessageConnection)
         return self._send_frame(vc, header, payload, offset, nbytes)
 
     def _send_frame(
-        self, vc: Channel, header: Span, payload: Span, offset: int, nbytes: int
+        self, vc: MessageConnection, header: Span, payload: Span, offset: int, nbytes: int
     ) -> bool:
-        if vc.broken or vc.parcels >= MOST_PARCELS or vc.deferred:
+        if vc.broken or vc.send_buffers >= MAX_SEND_BUFFERS or vc.deferred:
             vc.blocked = True
             return False
         room = vc.message_size - (8 if vc.immediate else 16)
-        lead = HEADER_SIZE
-        while lead + nbytes > room:
-            self._emit(vc, PART, header, lead, payload, offset, room - lead)
-            offset += room - lead
-            nbytes -= room - lead
-            lead = 0
-        self._emit(vc, FRAME, header, lead, payload, offset, nbytes)
+        header_size = HEADER_SIZE
+        while header_size + nbytes > room:
+            self._send_message(vc, PART, header, header_size, payload, offset, room - header_size)
+            offset += room - header_size
+            nbytes -= room - header_size
+            header_size = 0
+        self._send_message(vc, FRAME, header, header_size, payload, offset, nbytes)
         return True
 
-    def send_note(self, vc: Channel, note: bytes) -> None:
-        """Send a few bytes to the peer's `on_note`, in order with frames. It is never refused."""
+    def send_control(self, vc: MessageConnection, control: bytes) -> None:
+        """Send a few bytes to the peer's `on_control`, in order with frames. Never refused."""
         if not vc.broken:
-            self._emit(vc, NOTE, self.header, 0, Span(note), 0, len(note))
+            self._send_message(vc, CONTROL, self.header, 0, Span(control), 0, len(control))
 
-    def _emit(
-        self, vc: Channel, kind: int, header: Span, lead: int, body: Span, offset: int, nbytes: int
+    def _send_message(
+        self,
+        vc: MessageConnection,
+        kind: int,
+        header: Span,
+        header_size: int,
+        body: Span,
+        offset: int,
+        nbytes: int,
     ) -> None:
-        stamp = vc.their_number << SOURCE_SHIFT | vc.next_out << SEQUENCE_SHIFT | kind
-        self._stir()
+        metadata = vc.their_number << SOURCE_SHIFT | vc.next_out << SEQUENCE_SHIFT | kind
+        self._mark_active()
         vc.next_out = (vc.next_out + 1) & SEQUENCE_MASK
         start = 8 if vc.immediate else 16
-        ticket = vc.their_ticket if vc.immediate else ~vc.their_ticket
-        total = start + lead + nbytes
+        token = vc.their_token if vc.immediate else ~vc.their_token
+        total = start + header_size + nbytes
         if total <= vc.inject_size and not vc.deferred:
             message = self.staging
-            message.set_word(0, ticket)
-            message.set_word(8, stamp)
-            message.write(start, header, 0, lead)
-            message.write(start + lead, body, offset, nbytes)
+            message.set_word(0, token)
+            message.set_word(8, metadata)
+            message.write(start, header, 0, header_size)
+            message.write(start + header_size, body, offset, nbytes)
             self.variables.set_word(0, total)
-            self.variables.set_word(8, stamp)
+            self.variables.set_word(8, metadata)
             if vc.inject(*vc.inject_arguments) == 0:
                 return
         try:
-            parcel = self.spare_parcels.pop() if self.spare_parcels else Parcel(self.endpoint)
+            send_buffer = (
+                self.free_send_buffers.pop()
+                if self.free_send_buffers
+                else SendBuffer(self.endpoint)
+            )
         except FabricError as error:
             self.on_failure(vc, str(error))
             return
-        message = parcel.span
-        message.set_word(0, ticket)
-        message.set_word(8, stamp)
-        message.write(start, header, 0, lead)
-        message.write(start + lead, body, offset, nbytes)
-        parcel.nbytes, parcel.address = total, vc.address
-        parcel.immediate = stamp if vc.immediate else None
-        vc.parcels += 1
-        self.submit(vc, parcel)
+        message = send_buffer.span
+        message.set_word(0, token)
+        message.set_word(8, metadata)
+        message.write(start, header, 0, header_size)
+        message.write(start + header_size, body, offset, nbytes)
+        send_buffer.nbytes, send_buffer.address = total, vc.address
+        send_buffer.immediate = metadata if vc.immediate else None
+        vc.send_buffers += 1
+        self.submit(vc, send_buffer)
 
-    def submit(self, vc: Channel, work: Any) -> None:
-        """Post ``work``, now or when there is room, after all that is deferred for ``vc``."""
-        self._stir()
+    def submit(self, vc: MessageConnection, operation: Any) -> None:
+        """Post ``operation``, now or when there is room, after all that is deferred for ``vc``."""
+        self._mark_active()
         if vc.deferred:
-            vc.deferred.append(work)
-        elif not self._post(vc, work):
-            vc.deferred.append(work)
+            vc.deferred.append(operation)
+        elif not self._post(vc, operation):
+            vc.deferred.append(operation)
             self.stalled[vc] = None
             self.on_stall(vc)
 
-    def _stir(self) -> None:
-        # A post may need polls, and it voids what fi_trywait promised.
+    def _mark_active(self) -> None:
+        # A posted operation may need polling, and it invalidates the result of fi_trywait.
         self.active = True
         if self.asleep:
             self.asleep = False
             self.wake()
 
-    def _post(self, vc: Channel, work: Any) -> bool:
-        code = work.post()
+    def _post(self, vc: MessageConnection, operation: Any) -> bool:
+        code = operation.post()
         if code == NO_ROOM:
             return False
-        self.pending[work.context] = (work, vc)
+        self.pending[operation.context] = (operation, vc)
         vc.posted += 1
         if code != 0:
-            self.postponed.append((work.context, 0, 0, 0, 0, self.endpoint.explain(code)))
+            self.postponed.append((operation.context, 0, 0, 0, 0, self.endpoint.explain(code)))
         return True
 
     def poll(self, what: int) -> bool:
@@ -252,14 +277,18 @@ class MessageTransport(Transport):
                 self._unblock(vc)
         return worked
 
-    def _unblock(self, vc: Channel) -> None:
-        if vc.blocked and vc.parcels <= MOST_PARCELS // 2 and not (vc.deferred or vc.broken):
+    def _unblock(self, vc: MessageConnection) -> None:
+        if (
+            vc.blocked
+            and vc.send_buffers <= MAX_SEND_BUFFERS // 2
+            and not (vc.deferred or vc.broken)
+        ):
             vc.blocked = False
             vc.link.writable()
 
     def collect(self) -> bool:
-        """Deal with a batch of completions, and say whether there were any."""
-        if self.starved:
+        """Handle a batch of completions. Return True if there were any."""
+        if self.needs_repost:
             self._repost()
         if self.postponed:
             for _ in range(len(self.postponed)):
@@ -268,16 +297,16 @@ class MessageTransport(Transport):
             return True
         return self._read_batch(False)
 
-    def collect_quietly(self) -> None:
-        """Make progress outside a poll. What could call a link is kept for the next one."""
+    def collect_outside_poll(self) -> None:
+        """Make progress outside a poll. Completions that could call a link are postponed."""
         if not self.collecting and self._read_batch(True):
-            self._stir()
+            self._mark_active()
 
-    def _read_batch(self, quietly: bool) -> bool:
+    def _read_batch(self, outside_poll: bool) -> bool:
         count = self.read_queue(*self.read_arguments)
         if count in (NO_ROOM, 0):
             return False
-        if count == ERROR_WAITS:
+        if count == ERROR_AVAILABLE:
             error, failure = self.endpoint.read_error()
             self._postpone(error.op_context, error.flags & RELEASED, 0, 0, 0, failure)
             return True
@@ -290,7 +319,7 @@ class MessageTransport(Transport):
                 at = index * ENTRY_SIZE
                 context, flags = entries.word(at), entries.word(at + 8)
                 nbytes, address = entries.word(at + 16), entries.word(at + 24)
-                if quietly:
+                if outside_poll:
                     self._postpone(context, flags, nbytes, address, entries.word(at + 32), None)
                 else:
                     self._complete(context, flags, nbytes, address, entries.word(at + 32), None)
@@ -302,7 +331,11 @@ class MessageTransport(Transport):
         self, context: int, flags: int, nbytes: int, address: int, data: int, failure: str | None
     ) -> None:
         found = self.pending.get(context)
-        if found is not None and isinstance(found[0], Transfer) and found[0].anytime:
+        if (
+            found is not None
+            and isinstance(found[0], MemoryOperation)
+            and found[0].completes_outside_poll
+        ):
             self._finish(context, failure)
         else:
             self.postponed.append((context, flags, nbytes, address, data, failure))
@@ -317,61 +350,63 @@ class MessageTransport(Transport):
         if failure is not None:
             self.on_loss()
         elif flags != RELEASED and nbytes >= 16:  # with that flag alone, the rest means nothing
-            start = address - self.arrivals_address if self.multiple else index * self.buffer_size
-            self._arrive(start, nbytes, data)
+            start = address - self.received_address if self.multiple else index * self.buffer_size
+            self._on_message(start, nbytes, data)
         if flags & RELEASED or not self.multiple:
             self.pool.unposted.append(index)
             self._repost()
 
     def _repost(self) -> None:
         self.pool.post()
-        self.starved = bool(self.pool.unposted)
+        self.needs_repost = bool(self.pool.unposted)
 
     def _finish(self, context: int, failure: str | None) -> None:
         found = self.pending.pop(context, None)
         if found is None:
             self.on_loss()  # only an injection that failed has an entry and no context
             return
-        work, vc = found
+        operation, vc = found
         vc.posted -= 1
         if vc.ended:
             self.release_address(vc)
-        if isinstance(work, Transfer):
-            work.let_go()
-            work.finish(failure)
+        if isinstance(operation, MemoryOperation):
+            operation.release()
+            operation.finish(failure)
             return
-        if len(self.spare_parcels) < SPARE_PARCELS:
-            self.spare_parcels.append(work)
+        if len(self.free_send_buffers) < MAX_FREE_SEND_BUFFERS:
+            self.free_send_buffers.append(operation)
         else:
-            work.memory.close()
-        vc.parcels -= 1
+            operation.memory.close()
+        vc.send_buffers -= 1
         if failure is None:
             self._unblock(vc)
         else:
             self.on_failure(vc, failure)
 
-    def _arrive(self, start: int, nbytes: int, stamp: int) -> None:
-        arrivals, prefix = self.arrivals, 8
-        ticket = arrivals.word(start)
-        if ticket < 0:
-            ticket, stamp, prefix = ~ticket, arrivals.word(start + 8), 16
-        vc = self.channels.get(stamp >> SOURCE_SHIFT)
-        if vc is None or vc.ticket != ticket:
+    def _on_message(self, start: int, nbytes: int, metadata: int) -> None:
+        received, prefix = self.received, 8
+        token = received.word(start)
+        if token < 0:
+            token, metadata, prefix = ~token, received.word(start + 8), 16
+        vc = self.connections.get(metadata >> SOURCE_SHIFT)
+        if vc is None or vc.token != token:
             return
-        sequence = stamp >> SEQUENCE_SHIFT & SEQUENCE_MASK
+        sequence = metadata >> SEQUENCE_SHIFT & SEQUENCE_MASK
         if sequence != vc.next_in:
-            body = Span(arrivals.read(start + prefix, nbytes - prefix))
-            vc.early[sequence] = (stamp & KIND_MASK, body)
+            body = Span(received.read(start + prefix, nbytes - prefix))
+            vc.out_of_order[sequence] = (metadata & KIND_MASK, body)
             return
-        self._take(vc, stamp & KIND_MASK, arrivals, start + prefix, nbytes - prefix)
-        while vc.early and vc.next_in in vc.early:
-            kind, body = vc.early.pop(vc.next_in)
-            self._take(vc, kind, body, 0, body.nbytes)
+        self._dispatch(vc, metadata & KIND_MASK, received, start + prefix, nbytes - prefix)
+        while vc.out_of_order and vc.next_in in vc.out_of_order:
+            kind, body = vc.out_of_order.pop(vc.next_in)
+            self._dispatch(vc, kind, body, 0, body.nbytes)
 
-    def _take(self, vc: Channel, kind: int, body: Span, start: int, nbytes: int) -> None:
+    def _dispatch(
+        self, vc: MessageConnection, kind: int, body: Span, start: int, nbytes: int
+    ) -> None:
         vc.next_in = (vc.next_in + 1) & SEQUENCE_MASK
-        if kind == NOTE:
-            self.on_note(vc, body.read(start, nbytes))
+        if kind == CONTROL:
+            self.on_control(vc, body.read(start, nbytes))
             return
         if kind == PART or vc.assembled:
             if vc.assembly is None:

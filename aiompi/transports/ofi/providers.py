@@ -11,7 +11,7 @@ BASIC = frozenset({"virt_addr", "allocated", "prov_key"})
 
 @dataclass(frozen=True)
 class Capabilities:
-    """In the table, the most that is asked of a provider. Once confirmed, what is in use."""
+    """In `KNOWN`, the most that is requested from a provider. After a query, what is in use."""
 
     features: frozenset[str]
     """Without ``av_table`` its address vector is a map."""
@@ -22,7 +22,7 @@ class Capabilities:
     automatic_progress: bool = False
     inject_size: int = UNLIMITED
     inject_request: int = 0
-    """Asked for, where a provider offers less than it can, and too little for a frame."""
+    """The inject size to request, for a provider whose default is too small for a frame."""
     message_size: int = UNLIMITED
     iovecs: int = UNLIMITED
     ordered_size: int = UNLIMITED
@@ -61,7 +61,7 @@ KNOWN = {
     "opx": replace(_HARDWARE, features=EVERYTHING - {"wait_fd", "av_table", "multi_recv"}),
     "psm2": _PSM,
     "verbs;ofi_rxm": replace(_HARDWARE, inject_request=1024),
-    # It also runs over any Ethernet card, so its presence says nothing of the hardware.
+    # It also runs over any Ethernet card, so it does not show that there is a fabric.
     "psm3": replace(_PSM, hardware=False),
     "tcp": replace(_SOCKETS, features=EVERYTHING - {"atomics"}),
     "tcp;ofi_rxm": replace(_SOCKETS, inject_request=1024),

@@ -1,4 +1,4 @@
-"""The table of the "ofi" transport: how vcs open and end, and what the other modules serve."""
+"""The netmod table of the "ofi" transport, and the opening and closing of its vcs."""
 
 import itertools
 import logging
@@ -10,17 +10,21 @@ from typing import Any
 
 from aiompi.config import Settings
 from aiompi.leaf.memory import Span
-from aiompi.transports.ofi import abi, notes
-from aiompi.transports.ofi.copies import Allowance, Copies
-from aiompi.transports.ofi.endpoint import load_for, open_best
+from aiompi.transports.ofi import abi
+from aiompi.transports.ofi.endpoint import WaitDescriptor, load_for, open_best
+from aiompi.transports.ofi.large_messages import LargeMessages, TaggedReceiveSlots
 from aiompi.transports.ofi.library import FabricError
 from aiompi.transports.ofi.messages import MessageTransport
-from aiompi.transports.ofi.notes import Note, Signal
-from aiompi.transports.ofi.oob import LifelineHost, OfiConnection
+from aiompi.transports.ofi.oob import OfiConnection, OobMessage
+from aiompi.transports.ofi.operations import (
+    CONTROL_LAYOUT,
+    ControlMessage,
+    MemoryOperation,
+    ReceivePool,
+    SendBuffer,
+)
 from aiompi.transports.ofi.providers import HARDWARE
-from aiompi.transports.ofi.regions import Exposed, Reached, query_atomics
-from aiompi.transports.ofi.sleep import Sleeper
-from aiompi.transports.ofi.work import Parcel, ReceivePool, Transfer
+from aiompi.transports.ofi.remote_memory import OfiRegion, OfiRemoteRegion, query_atomics
 from aiompi.transports.remote import Region, RemoteRegion
 from aiompi.transports.table import (
     POLL_CONTROL,
@@ -31,11 +35,13 @@ from aiompi.transports.table import (
     DirectCopy,
     Host,
     Link,
+    PeerId,
+    Transport,
 )
 from aiompi.transports.tcp import TcpTransport
 
-LAST_WORDS = 0.01
-"""How long the messages of a peer that is gone get to catch up with the news."""
+DRAIN_DELAY = 0.01
+"""Seconds to wait for the last messages of a peer that has gone, before its vc ends."""
 DRAIN_BATCHES = 1000
 TRANSFER_SPINS = 5
 """After a long message has begun, a rank polls this many times as long before it sleeps."""
@@ -56,16 +62,16 @@ class OfiTransport(MessageTransport):
         self.busy_until = 0.0
         self.numbers = itertools.count()
         library = load_for(host.settings)
-        self.lifelines = TcpTransport("tcp")
-        self.lifelines.init(LifelineHost(self), restart)
-        undo = [self.lifelines.finalize]
+        self.oob = TcpTransport("tcp")
+        self.oob.init(OobHost(self), restart)
+        undo = [self.oob.finalize]
         try:
-            endpoint = open_best(library, host.settings, self.lifelines.get_business_card()["host"])
+            endpoint = open_best(library, host.settings, self.oob.get_business_card()["host"])
             undo.append(endpoint.close)
             self.start(endpoint, ReceivePool(endpoint, host.settings))
             self.atomics = query_atomics(endpoint)
-            self.sleeper = Sleeper(self.lifelines.selector.fileno(), endpoint.wait_descriptor)
-            self.allowance = Allowance(endpoint.receive_slots - self.pool.count)
+            self.waiter = WaitDescriptor(self.oob.selector.fileno(), endpoint.wait_descriptor)
+            self.tagged_slots = TaggedReceiveSlots(endpoint.receive_slots - self.pool.count)
         except BaseException as error:
             for step in undo:
                 step()
@@ -74,21 +80,20 @@ class OfiTransport(MessageTransport):
             raise
 
     def _warn_of_idle_hardware(self, error: FabricError) -> None:
-        """Nobody else will: few hosts have a fabric, so unless named it is passed over quietly."""
+        """Warn here, because transport selection skips "ofi" silently unless it was requested."""
         if self.host.identity.rank == 0 and not self.host.settings.transports:
             log.warning("this host has fabric hardware, but it can't be used: %s", error)
 
     def finalize(self) -> None:
-        for vc in self.channels.values():
+        for vc in self.connections.values():
             vc.open, vc.ended, vc.broken = False, True, True
         self.endpoint.close()
-        self.lifelines.finalize()
-        self.sleeper.close()
+        self.oob.finalize()
+        self.waiter.close()
         self.stop()
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> None:
-        """As `Host.call_later`, but nothing is called once this endpoint has closed."""
-        self.lifelines.switchboard.call_later(delay, callback)
+        self.oob.connection_manager.call_later(delay, callback)
 
     def get_business_card(self) -> Card:
         endpoint = self.endpoint
@@ -98,109 +103,109 @@ class OfiTransport(MessageTransport):
             "name": endpoint.name,
             "features": sorted(endpoint.capabilities.features),
             "message": endpoint.message_size,
-            "lifeline": self.lifelines.get_business_card(),
+            "oob": self.oob.get_business_card(),
         }
 
     def reaches(self, card: Card) -> bool:
         ours = self.get_business_card()
         alike = all(card[key] == ours[key] for key in ("provider", "place"))
-        return alike and self.lifelines.reaches(card["lifeline"])
+        return alike and self.oob.reaches(card["oob"])
 
     def connection(self, link: Link) -> OfiConnection:
         """The vc of ``link``, made now if it has none."""
         if isinstance(link.vc, OfiConnection):
             return link.vc
         vc = OfiConnection(self, link, next(self.numbers))
-        self.channels[vc.number] = vc
+        self.connections[vc.number] = vc
         self.resting = False
         return vc
 
     def vc_init(self, link: Link) -> Connection:
         vc = self.connection(link)
-        self.lifelines.vc_init(vc.lifeline)
+        self.oob.vc_init(vc.oob_link)
         return vc
 
     def connect_to_root(self, link: Link) -> Connection:
         vc = self.connection(link)
-        self.lifelines.connect_to_root(vc.lifeline)
+        self.oob.connect_to_root(vc.oob_link)
         return vc
 
-    def on_signal(
-        self, vc: OfiConnection, signal: int, first: int, second: int, third: int
+    def on_oob_message(
+        self, vc: OfiConnection, kind: int, first: int, second: int, third: int
     ) -> None:
-        """Take what came over the lifeline."""
-        if signal == Signal.TICKET:
-            vc.their_number, vc.their_ticket = first, second
-            self._greet(vc)
-        elif signal == Signal.PING:
-            transfers = sum(isinstance(work, Transfer) for work in vc.deferred)
-            vc.lifeline.signal(Signal.PONG, vc.next_in, vc.next_out, transfers)
-        elif signal == Signal.PONG:
-            if not vc.audit.on_pong(first, second, third):
+        """Handle a message from the OOB connection."""
+        if kind == OobMessage.TOKEN:
+            vc.their_number, vc.their_token = first, second
+            self._send_hello(vc)
+        elif kind == OobMessage.PING:
+            transfers = sum(isinstance(operation, MemoryOperation) for operation in vc.deferred)
+            vc.oob_link.send(OobMessage.PONG, vc.next_in, vc.next_out, transfers)
+        elif kind == OobMessage.PONG:
+            if not vc.progress_check.on_pong(first, second, third):
                 self._end(
                     vc,
                     f"it answers over TCP, but libfabric's {self.endpoint.provider} does not "
                     "reach it; --transport shm,tcp does without libfabric",
                 )
         else:
-            vc.goodbye_heard = True
+            vc.close_acknowledged = True
             self._end_if_agreed(vc)
 
-    def _greet(self, vc: OfiConnection) -> None:
+    def _send_hello(self, vc: OfiConnection) -> None:
         card = vc.link.card
         try:
-            self.direct(vc, card["name"], card["message"], "immediate" in vc.shared)
+            self.set_address(vc, card["name"], card["message"], "immediate" in vc.shared)
         except FabricError as error:
             self.on_failure(vc, str(error))
             return
         if vc.shared & {"rma", "tagged"}:
-            vc.copies = Copies(self, vc, "rma" in vc.shared, self.allowance)
-        vc.directed = True
-        self.send_note(vc, Note.GREETING.pack())
+            vc.transfers = LargeMessages(self, vc, "rma" in vc.shared, self.tagged_slots)
+        vc.has_address = True
+        self.send_control(vc, ControlMessage.HELLO.pack())
         self.on_room(vc)
-        vc.audit.start()
+        vc.progress_check.start()
 
     def on_stall(self, vc: Any) -> None:
-        vc.audit.start()
+        vc.progress_check.start()
 
     def on_loss(self) -> None:
-        for vc in self.channels.values():
+        for vc in self.connections.values():
             assert isinstance(vc, OfiConnection)
-            if vc.directed:
-                vc.audit.doubt()
+            if vc.has_address:
+                vc.progress_check.suspect_loss()
 
     def on_room(self, vc: Any) -> None:
-        if vc.directed and vc.greeted and not (vc.open or vc.deferred or vc.broken):
+        if vc.has_address and vc.hello_received and not (vc.open or vc.deferred or vc.broken):
             vc.open = True
             vc.link.opened()
 
-    def on_note(self, vc: Any, note: bytes) -> None:
-        kind, *numbers = notes.LAYOUT.unpack(note)
-        if kind == Note.GREETING:
-            vc.greeted = True
+    def on_control(self, vc: Any, control: bytes) -> None:
+        kind, *numbers = CONTROL_LAYOUT.unpack(control)
+        if kind == ControlMessage.HELLO:
+            vc.hello_received = True
             self.on_room(vc)
-        elif kind == Note.GOODBYE:
+        elif kind == ControlMessage.CLOSE:
             vc.peer_terminating = True
-            vc.lifeline.signal(Signal.GOODBYE_HEARD)
+            vc.oob_link.send(OobMessage.CLOSE_ACK)
             self._end_if_agreed(vc)
         else:
-            vc.copies.on_note(kind, *numbers)
+            vc.transfers.on_control(kind, *numbers)
 
     def vc_terminate(self, vc: Connection) -> None:
         assert isinstance(vc, OfiConnection)
         if vc.open and not vc.terminating:
             vc.terminating = True
-            self.send_note(vc, Note.GOODBYE.pack())
-        elif vc.lifeline.vc is not None and not vc.lifeline.vc.open:
-            self.lifelines.vc_terminate(vc.lifeline.vc)
+            self.send_control(vc, ControlMessage.CLOSE.pack())
+        elif vc.oob_link.vc is not None and not vc.oob_link.vc.open:
+            self.oob.vc_terminate(vc.oob_link.vc)
 
     def _end_if_agreed(self, vc: OfiConnection) -> None:
-        if vc.peer_terminating and (vc.goodbye_heard or not vc.terminating):
+        if vc.peer_terminating and (vc.close_acknowledged or not vc.terminating):
             self._end(vc, "its connection closed")
 
-    def on_hang_up(self, vc: OfiConnection, reason: str) -> None:
-        """The lifeline has closed."""
-        if vc.goodbye_heard or not vc.directed:
+    def on_oob_closed(self, vc: OfiConnection, reason: str) -> None:
+        """The OOB connection has closed."""
+        if vc.close_acknowledged or not vc.has_address:
             self._end(vc, reason)
         else:
             self.on_failure(vc, reason)
@@ -208,7 +213,7 @@ class OfiTransport(MessageTransport):
     def on_failure(self, vc: Any, reason: str) -> None:
         if not vc.broken:
             vc.broken = True
-            self.call_later(LAST_WORDS, partial(self._drain_and_end, vc, reason))
+            self.call_later(DRAIN_DELAY, partial(self._drain_and_end, vc, reason))
 
     def _drain_and_end(self, vc: OfiConnection, reason: str) -> None:
         for _ in range(DRAIN_BATCHES):
@@ -228,75 +233,98 @@ class OfiTransport(MessageTransport):
 
     def _destroy(self, vc: OfiConnection, reason: str) -> None:
         vc.open, vc.ended, vc.broken = False, True, True
-        del self.channels[vc.number]
+        del self.connections[vc.number]
         self.stalled.pop(vc, None)
-        if vc.lifeline.vc is not None:
-            self.lifelines.vc_destroy(vc.lifeline.vc)
+        if vc.oob_link.vc is not None:
+            self.oob.vc_destroy(vc.oob_link.vc)
         # What is posted stays in `pending`, and so keeps its memory: the provider may still use it.
-        posted = [work for work, owner in self.pending.values() if owner is vc]
-        for work in posted:
-            if isinstance(work, Transfer) and work.awaits_peer:
-                self.endpoint.cancel(work.context)
-        for work in [*posted, *vc.deferred]:
-            if isinstance(work, Transfer):
-                self.call_later(0, partial(work.finish, reason))
-        for work in vc.deferred:
-            if isinstance(work, Parcel):
-                work.memory.close()
+        posted = [operation for operation, owner in self.pending.values() if owner is vc]
+        for operation in posted:
+            if isinstance(operation, MemoryOperation) and operation.awaits_peer:
+                self.endpoint.cancel(operation.context)
+        for operation in [*posted, *vc.deferred]:
+            if isinstance(operation, MemoryOperation):
+                self.call_later(0, partial(operation.finish, reason))
+        for operation in vc.deferred:
+            if isinstance(operation, SendBuffer):
+                operation.memory.close()
         vc.deferred.clear()
         self.release_address(vc)
-        vc.early.clear()
+        vc.out_of_order.clear()
 
     def poll_control(self) -> bool:
-        return self.lifelines.poll(POLL_IN | POLL_OUT | POLL_CONTROL)
+        return self.oob.poll(POLL_IN | POLL_OUT | POLL_CONTROL)
 
     def fileno(self) -> int | None:
-        return self.sleeper.epoll.fileno()
+        return self.waiter.epoll.fileno()
 
     def arm(self) -> bool:
         if self.postponed or time.monotonic() < self.busy_until:
             return False
-        code = 0 if self.sleeper.queue is None else self.endpoint.try_wait()
+        code = 0 if self.waiter.queue is None else self.endpoint.try_wait()
         if code == -abi.FI_EAGAIN:
             return False
         active, self.active = self.active, False
         # Only after success is the descriptor sure to tell of the next completion.
-        self.sleeper.arm(bool(code or self.stalled or self.starved), active)
+        self.waiter.arm(bool(code or self.stalled or self.needs_repost), active)
         self.asleep = True
         return True
 
     def disarm(self) -> None:
         self.asleep = False
-        self.sleeper.disarm()
+        self.waiter.disarm()
 
     def wake(self) -> None:
         self.call_later(0, lambda: None)
 
     def offer_copy(self, vc: Connection, source: Span) -> DirectCopy | None:
-        copies = self._expect_transfer(vc)
-        return None if copies is None else copies.offer(source)
+        transfers = self._expect_transfer(vc)
+        return None if transfers is None else transfers.offer(source)
 
     def accept_copy(self, vc: Connection, handle: int, nbytes: int) -> DirectCopy | None:
-        copies = self._expect_transfer(vc)
-        return None if copies is None else copies.accept(handle, nbytes)
+        transfers = self._expect_transfer(vc)
+        return None if transfers is None else transfers.accept(handle, nbytes)
 
-    def _expect_transfer(self, vc: Connection) -> Copies | None:
+    def _expect_transfer(self, vc: Connection) -> LargeMessages | None:
         # A provider moves a chunk as it is polled, with no completion to show that we aren't idle.
         self.busy_until = time.monotonic() + TRANSFER_SPINS * self.host.settings.spin
         assert isinstance(vc, OfiConnection)
-        return None if vc.broken else vc.copies
+        return None if vc.broken else vc.transfers
 
     def expose(self, memory: Span) -> Region | None:
         if "rma" not in self.endpoint.capabilities.features:
             return None
         try:
-            return Exposed(self.endpoint, memory)
+            return OfiRegion(self.endpoint, memory)
         except FabricError:
             return None  # such as at the limit of locked memory; frames still work
 
     def reach(self, vc: Connection, key: bytes) -> RemoteRegion | None:
         assert isinstance(vc, OfiConnection)
-        return Reached(self, vc, key) if "rma" in vc.shared else None
+        return OfiRemoteRegion(self, vc, key) if "rma" in vc.shared else None
 
     def atomic_limit(self, element: str, op: str) -> int:
         return self.atomics.get((element, op), 0)
+
+
+class OobHost(Host):
+    """The `Host` of the TCP transport that carries the OOB connections."""
+
+    def __init__(self, transport: OfiTransport) -> None:
+        self.transport = transport
+        self.host = host = transport.host
+        self.identity, self.size, self.settings = host.identity, host.size, host.settings
+
+    def secret(self) -> bytes:
+        return self.host.secret()
+
+    def secret_with(self, peer: PeerId) -> bytes:
+        return self.host.secret_with(peer)
+
+    def link(self, peer: PeerId, transport: Transport) -> Link | None:
+        link = self.host.link(peer, self.transport)
+        vc = None if link is None else self.transport.connection(link)
+        return None if vc is None or vc.ended else vc.oob_link
+
+    def call_later(self, delay: float, callback: Callable[[], None]) -> None:
+        self.host.call_later(delay, callback)

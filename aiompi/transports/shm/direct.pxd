@@ -10,20 +10,20 @@ cdef object address, copy_across
 
 
 @cython.final
-cdef class End:
+cdef class CopyEnd:
     cdef Word address, turn
 
 
 @cython.final
-cdef class Slot:
+cdef class CopySlot:
     cdef int index
     cdef Word claimed, done
-    cdef End sender, receiver
+    cdef CopyEnd sender, receiver
 
 
 @cython.final
-cdef class Slots:
-    cdef Span outward, inward
+cdef class CopySlots:
+    cdef Span outgoing, incoming
     cdef object pid
     cdef Py_ssize_t slice_size
     cdef int made
@@ -32,23 +32,23 @@ cdef class Slots:
     cdef list free
     cdef dict theirs
 
-    @cython.locals(slot=Slot)
+    @cython.locals(slot=CopySlot)
     cpdef DirectCopy offer(self, Span source)
     cpdef DirectCopy accept(self, int handle, Py_ssize_t nbytes)
     @cython.locals(copy=SlotCopy)
-    cdef SlotCopy _begin(self, Slot slot, Py_ssize_t nbytes, bint sender)
+    cdef SlotCopy _begin(self, CopySlot slot, Py_ssize_t nbytes, bint sender)
 
 
 cdef class SlotCopy(DirectCopy):
-    cdef Slots slots
-    cdef Slot slot
-    cdef End ours, other
+    cdef CopySlots slots
+    cdef CopySlot slot
+    cdef CopyEnd ours, other
     cdef Span span
     cdef Py_ssize_t nbytes, slice_size
     cdef int64_t turn_at_change
     cdef bint sender
 
-    cdef object setup(self, Slots slots, Slot slot, Py_ssize_t nbytes, bint sender)
+    cdef object setup(self, CopySlots slots, CopySlot slot, Py_ssize_t nbytes, bint sender)
     cpdef object aim(self, Span span)
     cpdef object pause(self)
     cdef object _publish(self, Span span)

@@ -1,9 +1,9 @@
-"""Single-copy transfers: both processes copy, claiming slices through a shared word.
+"""Single-copy transfers: both processes copy slices, which they claim through a shared counter.
 
-A transfer lives in a slot of shared memory that holds each end's address. An end makes its own
-``turn`` odd, reads the other's address, copies one slice, and makes ``turn`` even again. So an end
-that has changed its address knows, from the other's ``turn``, when the old one is out of use, and
-neither finishing nor cancelling needs the other's event loop.
+A transfer has a slot in shared memory that holds each end's buffer address. To copy a slice, an end
+makes its own ``turn`` odd, reads the other's address, copies, and makes ``turn`` even again. So an
+end that has changed its address can tell from the other's ``turn`` when the old buffer is no longer
+in use. Neither finishing nor cancelling needs the other's event loop.
 """
 
 from aiompi.config import Settings
@@ -19,43 +19,43 @@ FAILED = -(1 << 62)
 """Added to ``done`` by an end whose copy failed, so that the count can never be reached."""
 
 
-class End:
+class CopyEnd:
     """The shared words of one end of a transfer."""
 
     def __init__(self, memory: Span, offset: int) -> None:
         self.address, self.turn = Word(memory, offset), Word(memory, offset + 8)
 
 
-class Slot:
+class CopySlot:
     """The shared words of one transfer."""
 
     def __init__(self, memory: Span, index: int) -> None:
         self.index = index
         start = index * SLOT_SIZE
         self.claimed, self.done = Word(memory, start), Word(memory, start + 8)
-        self.sender, self.receiver = End(memory, start + 16), End(memory, start + 32)
+        self.sender, self.receiver = CopyEnd(memory, start + 16), CopyEnd(memory, start + 32)
 
 
-class Slots:
+class CopySlots:
     """The slots of one pair. A sender owns those of its own direction."""
 
-    def __init__(self, outward: Span, inward: Span, pid: int, settings: Settings) -> None:
-        self.outward, self.inward = outward, inward
+    def __init__(self, outgoing: Span, incoming: Span, pid: int, settings: Settings) -> None:
+        self.outgoing, self.incoming = outgoing, incoming
         self.pid = pid
         self.slice_size = settings.slice_size
         self.enabled = settings.single_copy
         # Indexed by "is the sender". The first real copy is the test of whether it is allowed.
         self.can_copy = [self.enabled and pid > 0] * 2
-        self.free: list[Slot] = []
+        self.free: list[CopySlot] = []
         self.made = 0
-        self.theirs: dict[int, Slot] = {}
+        self.theirs: dict[int, CopySlot] = {}
 
     def offer(self, source: Span) -> DirectCopy | None:
         """Start a transfer, if a slot is free."""
         if not self.enabled or (not self.free and self.made == SLOT_COUNT):
             return None
         if not self.free:
-            self.free.append(Slot(self.outward, self.made))
+            self.free.append(CopySlot(self.outgoing, self.made))
             self.made += 1
         slot = self.free.pop()
         slot.claimed.exchange(0)
@@ -70,10 +70,10 @@ class Slots:
         if not (self.can_copy[False] and 0 < handle <= SLOT_COUNT):
             return None
         if handle not in self.theirs:
-            self.theirs[handle] = Slot(self.inward, handle - 1)
+            self.theirs[handle] = CopySlot(self.incoming, handle - 1)
         return self._begin(self.theirs[handle], nbytes, False)
 
-    def _begin(self, slot: Slot, nbytes: int, sender: bool) -> "SlotCopy":
+    def _begin(self, slot: CopySlot, nbytes: int, sender: bool) -> "SlotCopy":
         copy = SlotCopy.__new__(SlotCopy)
         copy.setup(self, slot, nbytes, sender)
         return copy
@@ -82,8 +82,8 @@ class Slots:
 class SlotCopy(DirectCopy):
     """One end of a transfer."""
 
-    def setup(self, slots: Slots, slot: Slot, nbytes: int, sender: bool) -> None:
-        """This takes the place of ``__init__``."""
+    def setup(self, slots: CopySlots, slot: CopySlot, nbytes: int, sender: bool) -> None:
+        """Used in place of ``__init__``, which is slower to call."""
         self.handle = slot.index + 1
         self.slots, self.slot = slots, slot
         self.nbytes = nbytes
@@ -92,7 +92,7 @@ class SlotCopy(DirectCopy):
         self.other = slot.receiver if sender else slot.sender
         self.span: Span | None = None
         self.turn_at_change = 0
-        # A half each: the same part of a reused buffer then stays in the same core's cache.
+        # Half for each end: the same part of a reused buffer then stays in the same core's cache.
         self.slice_size = min(slots.slice_size, max(SMALLEST_SLICE, -(-nbytes // 2)))
 
     def aim(self, span: Span) -> None:

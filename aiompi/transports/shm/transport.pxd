@@ -2,7 +2,7 @@ cimport cython
 
 from aiompi.leaf.memory cimport Span
 from aiompi.leaf.shared cimport Ring, Word
-from aiompi.transports.shm.direct cimport Slots
+from aiompi.transports.shm.direct cimport CopySlots
 from aiompi.transports.sockets cimport SocketConnection, SocketTransport
 from aiompi.transports.table cimport Connection, DirectCopy, Link
 
@@ -10,7 +10,7 @@ cdef int POLL_CONTROL, POLL_IN, POLL_OUT, FRAMES_PER_POLL
 
 
 @cython.final
-cdef class Lane:
+cdef class ShmDirection:
     cdef public Span slots
     cdef Span data
     cdef Ring ring
@@ -19,8 +19,8 @@ cdef class Lane:
 
 @cython.final
 cdef class ShmConnection(SocketConnection):
-    cdef public Lane outward, inward
-    cdef public Slots slots
+    cdef public ShmDirection outgoing, incoming
+    cdef public CopySlots slots
     cdef SocketTransport transport
     cdef Py_ssize_t refused
 
@@ -47,4 +47,4 @@ cdef class ShmTransport(SocketTransport):
     cpdef DirectCopy accept_copy(self, Connection vc, int handle, Py_ssize_t nbytes)
 
 
-cdef Slots _slots_of(ShmConnection vc)
+cdef CopySlots _slots_of(ShmConnection vc)

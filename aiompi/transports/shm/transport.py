@@ -1,8 +1,9 @@
-"""Frames through two rings a pair, in a memfd that is passed over a UNIX socket.
+"""The "shm" transport: two rings for each pair of ranks, in a memfd passed over a UNIX socket.
 
-The socket stays open as the doorbell, and its end is the sign of the peer's. A rank that is about
-to sleep raises its flag and looks at the rings again; one that has pushed or popped looks at the
-other's flag. Both are fenced, so one of the two always sees the other.
+The socket stays open. It is the doorbell that wakes a sleeping peer, and it closes when the peer's
+process ends. A rank that is about to sleep sets its flag and checks the rings again. A rank that
+has pushed or popped checks the other's flag. Both steps are fenced, so at least one of the two sees
+the other's write.
 """
 
 import mmap
@@ -14,7 +15,7 @@ from typing import Any
 from aiompi._util import syscalls
 from aiompi.leaf.memory import Span
 from aiompi.leaf.shared import Ring, Word, allow_copies
-from aiompi.transports.shm.direct import SLOTS_SIZE, Slots
+from aiompi.transports.shm.direct import SLOTS_SIZE, CopySlots
 from aiompi.transports.sockets import SocketConnection, SocketTransport
 from aiompi.transports.table import (
     HEADER_SIZE,
@@ -36,7 +37,7 @@ RING_START = SLOTS_START + SLOTS_SIZE
 FRAMES_PER_POLL = 128
 
 
-class Lane:
+class ShmDirection:
     """One direction of a pair's shared memory."""
 
     def __init__(self, memory: Span, index: int) -> None:
@@ -54,9 +55,9 @@ class Lane:
 class ShmConnection(SocketConnection):
     """``refused`` is the payload length of the frame that found no room, or -1."""
 
-    outward: Lane
-    inward: Lane
-    slots: Slots
+    outgoing: ShmDirection
+    incoming: ShmDirection
+    slots: CopySlots
 
     def __init__(self, link: Link, transport: SocketTransport) -> None:
         SocketConnection.__init__(self, link)
@@ -64,7 +65,7 @@ class ShmConnection(SocketConnection):
         self.refused = -1
 
     def wake(self, asleep: Word) -> None:
-        """Ring the doorbell if the peer has raised this flag."""
+        """Ring the doorbell if the peer has set the flag ``asleep``."""
         if asleep.load() and asleep.exchange(0):
             self.ring_doorbell()
 
@@ -73,7 +74,7 @@ class ShmConnection(SocketConnection):
         try:
             self.sock.send(b"!", socket.MSG_NOSIGNAL)
         except (BlockingIOError, ConnectionError):
-            pass  # the bell is full, so it rings anyway; or the peer is gone, as reading shows
+            pass  # a full socket is readable anyway, and reading detects a dead peer
         except OSError as error:
             self.transport.retry(self, error, self.ring_doorbell)
 
@@ -99,7 +100,7 @@ class ShmTransport(SocketTransport):
         return listener
 
     def get_business_card(self) -> Card:
-        address = self.switchboard.listener.getsockname()
+        address = self.connection_manager.listener.getsockname()
         return {"place": self.place, "address": address, "ring": self.ring_size}
 
     def reaches(self, card: Card) -> bool:
@@ -122,13 +123,13 @@ class ShmTransport(SocketTransport):
             raise OSError("the rings' descriptor did not arrive; is `ulimit -n` too low?")
         memory = Span(mmap.mmap(descriptors[0], 0))
         ours = 0 if self.host.identity < vc.link.identity else 1
-        vc.outward, vc.inward = Lane(memory, ours), Lane(memory, 1 - ours)
+        vc.outgoing, vc.incoming = ShmDirection(memory, ours), ShmDirection(memory, 1 - ours)
         # The kernel gives the pid as this namespace sees it, or 0 if it does not.
         pid, _, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        vc.slots = Slots(vc.outward.slots, vc.inward.slots, pid, self.host.settings)
+        vc.slots = CopySlots(vc.outgoing.slots, vc.incoming.slots, pid, self.host.settings)
 
     def detach(self, vc: Any) -> None:
-        vc.outward = vc.inward = vc.slots = None  # the mapping, and its descriptor, go with them
+        vc.outgoing = vc.incoming = vc.slots = None  # the mapping, and its descriptor, go with them
 
     def send(self, vc: Connection, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
         assert isinstance(vc, ShmConnection)
@@ -137,10 +138,10 @@ class ShmTransport(SocketTransport):
     def _push(
         self, vc: ShmConnection, header: Span, payload: Span, offset: int, nbytes: int
     ) -> bool:
-        if not (vc.open and vc.outward.ring.push(header, payload, offset, nbytes)):
+        if not (vc.open and vc.outgoing.ring.push(header, payload, offset, nbytes)):
             vc.refused = nbytes
             return False
-        vc.wake(vc.outward.reader_asleep)
+        vc.wake(vc.outgoing.reader_asleep)
         return True
 
     def poll(self, what: int) -> bool:
@@ -156,27 +157,29 @@ class ShmTransport(SocketTransport):
         return worked
 
     def _unblocked(self, vc: ShmConnection) -> bool:
-        return vc.refused >= 0 and vc.outward.ring.has_room(vc.refused)
+        return vc.refused >= 0 and vc.outgoing.ring.has_room(vc.refused)
 
     def _drain(self, vc: ShmConnection) -> bool:
         if not vc.open:
             return False
-        lane = vc.inward
+        direction = vc.incoming
         frames = 0
-        room = lane.data.nbytes
+        room = direction.data.nbytes
         enough = False
         while vc.open and frames < FRAMES_PER_POLL and room > 0 and not enough:
-            nbytes = lane.ring.peek(self.header)
+            nbytes = direction.ring.peek(self.header)
             if nbytes < 0:
                 break
             try:
-                enough = vc.link.deliver(self.header, lane.data, lane.ring.payload_offset, nbytes)
+                enough = vc.link.deliver(
+                    self.header, direction.data, direction.ring.payload_offset, nbytes
+                )
             finally:
-                lane.ring.pop()
+                direction.ring.pop()
             frames += 1
             room -= nbytes
         if frames and vc.open:
-            vc.wake(lane.writer_asleep)
+            vc.wake(direction.writer_asleep)
         return frames > 0
 
     def ready(self, vc: Any, events: int) -> None:
@@ -195,18 +198,18 @@ class ShmTransport(SocketTransport):
     def arm(self) -> bool:
         vc: ShmConnection
         for vc in self.connections:
-            vc.inward.reader_asleep.exchange(1)
+            vc.incoming.reader_asleep.exchange(1)
             if vc.refused >= 0:
-                vc.outward.writer_asleep.exchange(1)
-            if vc.inward.ring.peek(self.header) >= 0 or self._unblocked(vc):
+                vc.outgoing.writer_asleep.exchange(1)
+            if vc.incoming.ring.peek(self.header) >= 0 or self._unblocked(vc):
                 return False
         return True
 
     def disarm(self) -> None:
         vc: ShmConnection
         for vc in self.connections:
-            vc.inward.reader_asleep.exchange(0)
-            vc.outward.writer_asleep.exchange(0)
+            vc.incoming.reader_asleep.exchange(0)
+            vc.outgoing.writer_asleep.exchange(0)
 
     def offer_copy(self, vc: Connection, source: Span) -> DirectCopy | None:
         return _slots_of(vc).offer(source) if vc.open else None
@@ -215,6 +218,6 @@ class ShmTransport(SocketTransport):
         return _slots_of(vc).accept(handle, nbytes) if vc.open else None
 
 
-def _slots_of(vc: Any) -> Slots:
-    slots: Slots = vc.slots
+def _slots_of(vc: Any) -> CopySlots:
+    slots: CopySlots = vc.slots
     return slots

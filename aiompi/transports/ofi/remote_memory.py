@@ -1,24 +1,20 @@
-"""Native remote memory: writes, reads and atomics that the peer's core never sees."""
+"""Native RMA: writes, reads and atomics on a peer's memory, without the peer's core."""
 
 import ctypes
 import struct
 from collections.abc import Callable
 from ctypes import byref, c_size_t, c_void_p
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi
-from aiompi.transports.ofi.endpoint import Endpoint, Memory
+from aiompi.transports.ofi.endpoint import Endpoint, RegisteredMemory
 from aiompi.transports.ofi.library import FabricError
-from aiompi.transports.ofi.messages import Channel
-from aiompi.transports.ofi.work import Transfer
+from aiompi.transports.ofi.messages import MessageConnection, MessageTransport
+from aiompi.transports.ofi.operations import MemoryOperation
 from aiompi.transports.remote import Done, Region, RemoteRegion
-
-if TYPE_CHECKING:
-    from aiompi.transports.ofi.transport import OfiTransport
 
 KEY = struct.Struct("2Q")
 CHUNKS_IN_FLIGHT = 4
@@ -67,12 +63,12 @@ def query_atomics(endpoint: Endpoint) -> dict[tuple[str, str], int]:
     return limits
 
 
-class Exposed(Region):
-    """Registered memory of ours."""
+class OfiRegion(Region):
+    """Registered memory of this process."""
 
     def __init__(self, endpoint: Endpoint, span: Span) -> None:
         access = abi.FI_REMOTE_READ | (0 if span.readonly else abi.FI_REMOTE_WRITE)
-        self.memory: Memory | None = Memory(endpoint, span, access)
+        self.memory: RegisteredMemory | None = RegisteredMemory(endpoint, span, access)
         self.key = KEY.pack(self.memory.key, self.memory.base)
 
     def close(self) -> None:
@@ -81,30 +77,30 @@ class Exposed(Region):
             self.memory = None
 
 
-class Access:
-    """One call on a `Reached`, made as ``count`` transfers of which a few are in flight.
+class ChunkedAccess:
+    """One call on an `OfiRemoteRegion`, as ``count`` operations with a few in flight at a time.
 
-    ``start`` is given the registered ``spans``, the number of a transfer, and its context.
+    ``start`` is given the registered ``spans``, the index of an operation, and its context.
     """
 
     def __init__(
         self,
-        region: "Reached",
+        region: "OfiRemoteRegion",
         spans: list[Span],
         count: int,
-        start: Callable[[list[Memory], int, int], int],
+        start: Callable[[list[RegisteredMemory], int, int], int],
         done: Done,
     ) -> None:
         self.transport, self.vc = region.transport, region.vc
         self.count, self.start, self.done = count, start, done
         self.started = self.in_flight = 0
         self.failure: str | None = None
-        self.memories: list[Memory] = []
+        self.memories: list[RegisteredMemory] = []
         try:
             for span in [] if self.vc.broken else spans:
                 access = abi.FI_READ | abi.FI_WRITE
                 mode = abi.FI_WRITE if span.readonly else access
-                self.memories.append(Memory(self.transport.endpoint, span, mode))
+                self.memories.append(RegisteredMemory(self.transport.endpoint, span, mode))
         except FabricError as error:
             self.failure = str(error)
         if not self._start_some():
@@ -117,7 +113,7 @@ class Access:
             start = partial(self.start, self.memories, self.started)
             self.started += 1
             self.in_flight += 1
-            self.transport.submit(self.vc, Transfer(start, self._on_done, *self.memories))
+            self.transport.submit(self.vc, MemoryOperation(start, self._on_done, *self.memories))
         return self.in_flight > 0
 
     def _on_done(self, failure: str | None) -> None:
@@ -132,29 +128,31 @@ class Access:
         self.done(self.failure)
 
 
-class Reached(RemoteRegion):
-    """A peer's `Exposed`."""
+class OfiRemoteRegion(RemoteRegion):
+    """A peer's `OfiRegion`."""
 
-    def __init__(self, transport: "OfiTransport", vc: Channel, key: bytes) -> None:
+    def __init__(self, transport: MessageTransport, vc: MessageConnection, key: bytes) -> None:
         self.transport, self.vc = transport, vc
         self.endpoint = transport.endpoint
         self.key, self.base = KEY.unpack(key)
 
     def write(self, offset: int, source: Span, done: Done) -> None:
-        Access(self, [source], self._chunks(source), partial(self._write, offset), done)
+        ChunkedAccess(self, [source], self._chunks(source), partial(self._write, offset), done)
 
     def read(self, offset: int, result: Span, done: Done) -> None:
-        Access(self, [result], self._chunks(result), partial(self._read, offset), done)
+        ChunkedAccess(self, [result], self._chunks(result), partial(self._read, offset), done)
 
     def _chunks(self, span: Span) -> int:
         return -(-span.nbytes // self.endpoint.chunk_size)
 
-    def _chunk(self, offset: int, memory: Memory, number: int) -> tuple[int, int, int]:
+    def _chunk(self, offset: int, memory: RegisteredMemory, number: int) -> tuple[int, int, int]:
         start = number * self.endpoint.chunk_size
         nbytes = min(self.endpoint.chunk_size, memory.view.nbytes - start)
         return memory.address + start, nbytes, self.base + offset + start
 
-    def _write(self, offset: int, memories: list[Memory], number: int, context: int) -> int:
+    def _write(
+        self, offset: int, memories: list[RegisteredMemory], number: int, context: int
+    ) -> int:
         here, nbytes, there = self._chunk(offset, memories[0], number)
         message = abi.fi_msg_rma(
             ctypes.pointer(abi.iovec(here, nbytes)),
@@ -167,7 +165,9 @@ class Reached(RemoteRegion):
         flags = abi.FI_COMPLETION | abi.FI_DELIVERY_COMPLETE
         return int(self.endpoint.calls["fi_writemsg"](self.endpoint.fid, byref(message), flags))
 
-    def _read(self, offset: int, memories: list[Memory], number: int, context: int) -> int:
+    def _read(
+        self, offset: int, memories: list[RegisteredMemory], number: int, context: int
+    ) -> int:
         here, nbytes, there = self._chunk(offset, memories[0], number)
         local = (self.endpoint.fid, here, nbytes, memories[0].descriptor)
         return int(
@@ -184,7 +184,7 @@ class Reached(RemoteRegion):
         result: Span | None,
         done: Done,
     ) -> None:
-        if result is None:  # an answer is the surest sign that the update has been made
+        if result is None:  # only a fetched result proves that the update was applied
             result = Span(bytearray(operand.nbytes))
         if op == "NO_OP":
             operand = result
@@ -192,9 +192,9 @@ class Reached(RemoteRegion):
         call = self.endpoint.calls["fi_fetch_atomic" if compare is None else "fi_compare_atomic"]
         target = (self.vc.address, self.base + offset, self.key, ELEMENTS[element], OPERATIONS[op])
 
-        def start(memories: list[Memory], _number: int, context: int) -> int:
+        def start(memories: list[RegisteredMemory], _number: int, context: int) -> int:
             first, *rest = [word for each in memories for word in (each.address, each.descriptor)]
             return int(call(self.endpoint.fid, first, count, *rest, *target, context))
 
         spans = [operand, result] if compare is None else [operand, compare, result]
-        Access(self, spans, min(count, 1), start, done)
+        ChunkedAccess(self, spans, min(count, 1), start, done)

@@ -1,19 +1,23 @@
-"""What is posted to the endpoint: the receive pool, parcels, and transfers of callers' memory.
+"""What is posted to the endpoint: receive buffers, send buffers and operations on user memory.
 
-Each comes with scratch memory for the provider, whose address names it in a completion.
+Each operation has scratch memory for the provider. Its address, the context, identifies the
+operation in a completion.
 """
 
 import ctypes
 import mmap
+import struct
 from collections.abc import Callable
 from ctypes import byref, c_void_p
+from enum import IntEnum
 
 from aiompi.config import Settings
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi
-from aiompi.transports.ofi.endpoint import Endpoint, Memory
+from aiompi.transports.ofi.endpoint import Endpoint, RegisteredMemory
 from aiompi.transports.remote import Done
 
+CONTROL_LAYOUT = struct.Struct("5Q")
 CONTEXT_SIZE = ctypes.sizeof(abi.fi_context2)
 
 
@@ -35,7 +39,7 @@ class ReceivePool:
             self.size = endpoint.message_size
         self.count = max(1, min(self.count, endpoint.receive_slots // 2))  # tagged ones need room
         self.span = whole_pages(self.count * self.size)
-        self.memory = Memory(endpoint, self.span, abi.FI_RECV)
+        self.memory = RegisteredMemory(endpoint, self.span, abi.FI_RECV)
         self.contexts = (abi.fi_context2 * self.count)()
         self.first_context = ctypes.addressof(self.contexts)
         self.unposted = list(range(self.count))
@@ -60,7 +64,7 @@ class ReceivePool:
         return int(calls["fi_recvmsg"](fid, byref(message), abi.FI_MULTI_RECV | abi.FI_COMPLETION))
 
 
-class Work:
+class OfiOperation:
     """An operation for one peer, which ends with a completion."""
 
     def __init__(self) -> None:
@@ -68,17 +72,17 @@ class Work:
         self.context = ctypes.addressof(self.scratch)
 
     def post(self) -> int:
-        """Offer it to the provider, and return the provider's answer."""
+        """Post the operation, and return the provider's result code."""
         return 0
 
 
-class Parcel(Work):
-    """An active message that is too long to inject, or that found no room. It is reused."""
+class SendBuffer(OfiOperation):
+    """A reusable buffer for an active message that could not be injected."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__()
         self.span = whole_pages(endpoint.message_size)
-        self.memory = Memory(endpoint, self.span, abi.FI_SEND)
+        self.memory = RegisteredMemory(endpoint, self.span, abi.FI_SEND)
         self.fid = endpoint.fid
         self.send, self.send_data = endpoint.calls["fi_send"], endpoint.calls["fi_senddata"]
         self.nbytes = self.address = 0
@@ -91,18 +95,18 @@ class Parcel(Work):
         return int(self.send_data(*message, self.immediate, self.address, self.context))
 
 
-class Transfer(Work):
-    """One call that uses the memory in ``held``. ``start`` makes it, given the context."""
+class MemoryOperation(OfiOperation):
+    """One libfabric call on the memory in ``held``. ``start`` makes it, given the context."""
 
-    def __init__(self, start: Callable[[int], int], done: Done, *held: Memory) -> None:
+    def __init__(self, start: Callable[[int], int], done: Done, *held: RegisteredMemory) -> None:
         super().__init__()
         self.start = start
         self.done: Done | None = done
         self.held = held
-        self.anytime = False
+        self.completes_outside_poll = False
         """Whether ``done`` may be called from outside a poll."""
         self.awaits_peer = False
-        """Whether it is a receive, which nothing ends if the peer is gone."""
+        """True for a receive, which never completes if the peer is gone."""
 
     def post(self) -> int:
         code = self.start(self.context)
@@ -111,13 +115,32 @@ class Transfer(Work):
                 memory.hold()
         return code
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """The provider has finished with it, which may be long after `finish`."""
         for memory in self.held:
-            memory.let_go()
+            memory.release()
 
     def finish(self, failure: str | None) -> None:
         """Call ``done``, unless that has happened."""
         done, self.done = self.done, None
         if done is not None:
             done(failure)
+
+
+class ControlMessage(IntEnum):
+    """A message that the two transports exchange over the fabric, with up to four numbers."""
+
+    HELLO = 0
+    """The first message. It makes the provider connect."""
+    CLOSE = 1
+    """The last message."""
+    SOURCE = 2
+    """Handle, version, key, base: from now on, read this payload there."""
+    MOVED = 3
+    """Handle, version: no read of an earlier version is in flight."""
+    FETCH = 4
+    """Handle, offset, length, tag: a tagged receive waits for this chunk."""
+
+    def pack(self, first: int = 0, second: int = 0, third: int = 0, fourth: int = 0) -> bytes:
+        """The bytes to send."""
+        return CONTROL_LAYOUT.pack(self, first, second, third, fourth)
