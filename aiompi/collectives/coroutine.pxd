@@ -1,7 +1,7 @@
 cimport cython
 
 from aiompi._util.coroutine cimport CallCoroutine
-from aiompi.collectives.executor cimport Call
+from aiompi.collectives.call cimport Call
 
 
 @cython.final

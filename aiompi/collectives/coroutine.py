@@ -1,15 +1,12 @@
 """`CollectiveCoroutine`: the coroutine that a collective method returns."""
 
 import asyncio
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any
 
 from aiompi._util.coroutine import CallCoroutine
-from aiompi.collectives.executor import Call
+from aiompi.collectives.call import Call, Plan
 from aiompi.core.requests import Request, after_yield, request_for
-
-Plan = Callable[..., None]
-"""Takes the call and its arguments, and ends in `Call.begin`."""
 
 
 class CollectiveCoroutine(CallCoroutine):
@@ -71,9 +68,9 @@ async def finish(call: Call) -> Any:
 
 async def start(call: Call) -> Request:
     """The rest of a request form: wait until the inputs have been copied."""
-    if call.prepared is not None and not call.prepared.done:
+    if call.inputs_copied is not None and not call.inputs_copied.done:
         try:
-            await call.prepared.wait()
+            await call.inputs_copied.wait()
         except BaseException:
             await call.give_up()
             raise

@@ -36,7 +36,7 @@ cdef class BufferData(Data):
 
     cpdef object setup(self, Buffer source, Buffer target, Py_ssize_t unit, Py_ssize_t slice_size)
     cdef Buffer region(self, int region)
-    cdef object let_go(self)
+    cdef object release_buffers(self)
     @cython.locals(unusual=bint, nbytes=Py_ssize_t, scratch=Buffer)
     cpdef object begin(self, Schedule schedule)
     @cython.locals(region=Buffer, nbytes=Py_ssize_t, whole=bint)

@@ -97,7 +97,7 @@ class BufferData(Data):
         self.output = target
         self.scattered = source.nbytes != source.size or target.nbytes != target.size
 
-    def let_go(self) -> None:
+    def release_buffers(self) -> None:
         """Hold nothing of the call that has ended, but a little scratch memory."""
         self.source = self.target = self.input = self.output = NOTHING
         self.reducer = None

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from aiompi.collectives.data cimport BufferData
-from aiompi.collectives.executor cimport Call
+from aiompi.collectives.call cimport Call
 from aiompi.collectives.schedule cimport Step
 from aiompi.datatypes.buffers cimport Buffer
 

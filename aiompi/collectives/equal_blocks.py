@@ -16,8 +16,8 @@ from aiompi.collectives.axes import (
     shape_mismatch,
     shape_of,
 )
+from aiompi.collectives.call import Call
 from aiompi.collectives.data import BufferData, Slices
-from aiompi.collectives.executor import Call
 from aiompi.collectives.schedule import OUTPUT, Step
 from aiompi.datatypes.arrays import transposed
 from aiompi.datatypes.buffers import NOTHING, Buffer

@@ -12,7 +12,7 @@ cdef class Schedule:
     cdef readonly list steps
     cdef readonly int algorithm
     cdef readonly bint bundled
-    cdef public bint spreads, streams
+    cdef public bint heavy, prefers_frames
     cdef readonly Py_ssize_t scratch
     cdef int root
     cdef Py_ssize_t length, unit

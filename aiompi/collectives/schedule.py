@@ -36,9 +36,9 @@ class Schedule:
         self.steps = list(steps)
         self.algorithm = algorithm
         self.bundled = bundled
-        self.spreads = False
+        self.heavy = False
         """Whether it has so much work for each rank that they should be spread over the cores."""
-        self.streams = False
+        self.prefers_frames = False
         """Whether its long messages go in frames, and not by a direct copy."""
         self.scratch = 0
         for step in self.steps:

@@ -13,8 +13,8 @@ from aiompi.core.rank import Rank
 CACHED_STEPS = 20_000
 """How many steps a communicator keeps, beside the latest schedule of each collective."""
 SCHEDULE_OVERHEAD = 100
-SPREAD_FROM = 256 * 1024
-"""Ranks that wake each other gather on one core, and the kernel takes many calls to part them."""
+HEAVY_BYTES = 256 * 1024
+"""From this size on, a call of crowded ranks is announced to `ProgressEngine.expect_heavy_work`."""
 BETWEEN_GROUPS: dict[str, Callable[[Problem, range, range], Steps]] = {
     "reduce": intercomm.reduce,
     "allreduce": intercomm.allreduce,
@@ -110,8 +110,8 @@ class ScheduleCache:
         if varying and not rule.bundles:
             steps = _one_by_one(steps)
         schedule = Schedule(steps, index, rule.bundles)
-        schedule.spreads = problem.crowded and problem.length * problem.unit >= SPREAD_FROM
-        schedule.streams = rule.streams and not problem.crowded
+        schedule.heavy = problem.crowded and problem.length * problem.unit >= HEAVY_BYTES
+        schedule.prefers_frames = rule.prefers_frames and not problem.crowded
         return schedule
 
     def _solve(self, name: str, problem: Problem) -> Steps:

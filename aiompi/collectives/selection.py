@@ -59,7 +59,7 @@ class Rule(NamedTuple):
     """Whether it is only for ranks that outnumber their host's cores, or only for others."""
     bundles: bool = False
     """Whether items of varying size travel several to a message."""
-    streams: bool = False
+    prefers_frames: bool = False
     """Whether neighbours swap data at once. With no idle end to share a direct copy, pinning its
     pages costs more than a second copy through the ring."""
 
@@ -97,7 +97,7 @@ TABLE: dict[str, list[Rule]] = {
         Rule(allreduce.wide_tree, max_bytes=16 * KIB, crowded=True),
         Rule(allreduce.reduce_broadcast, max_bytes=256 * KIB, crowded=True),
         Rule(allreduce.ring, commutative, min_bytes=4 * MIB, min_ranks=3, crowded=False),
-        Rule(allreduce.halving_doubling, min_bytes=256 * KIB, streams=True),
+        Rule(allreduce.halving_doubling, min_bytes=256 * KIB, prefers_frames=True),
         Rule(allreduce.recursive_doubling),
     ],
     "reduce_scatter": [

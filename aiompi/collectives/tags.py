@@ -17,6 +17,7 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
+from aiompi.collectives.identity import TagCounter
 from aiompi.core.peer import Peer
 from aiompi.core.rank import Rank
 from aiompi.errors import ProcFailedError
@@ -25,7 +26,6 @@ from aiompi.recovery.state import Recovery
 
 RETIRE_AFTER = 1024
 """How many new tags rank 0 uses before it asks, at least."""
-REMEMBERED_FAILURES = 64
 ENTRY = struct.Struct("=qq")
 """A tag's hash, and the number of calls or `IN_USE`."""
 ENTRIES_PER_LETTER = 4096
@@ -40,38 +40,18 @@ def hash_tag(tag: int | str) -> int:
 DEFAULT_KEY = hash_tag(0)
 
 
-class TagCounter:
-    """The calls with one tag: how many there were, and the fingerprint of the last to finish."""
-
-    def __init__(self, key: int, hashed: int = DEFAULT_KEY) -> None:
-        self.key, self.hashed = key, hashed
-        self.calls = 0
-        self.last_detail = self.last_element = self.last_count = 0
-        self.failed: list[int] | None = None
-
-    def note_failure(self, serial: int) -> None:
-        """This call failed or was cancelled on some rank."""
-        if not self.has_failed(serial):
-            self.failed = sorted([*(self.failed or ()), serial])[-REMEMBERED_FAILURES:]
-
-    def has_failed(self, serial: int) -> bool:
-        """Whether the call has failed, or is older than the failures that are remembered."""
-        failed = self.failed or []
-        return serial in failed or (len(failed) == REMEMBERED_FAILURES and serial < failed[0])
-
-
 class TagTable:
     """The tags of one `CallTable`, other than 0."""
 
-    def __init__(self, ledger: Any) -> None:
-        self.ledger = ledger
-        self.context = ledger.context
+    def __init__(self, table: Any) -> None:
+        self.table = table
+        self.context = table.context
         self.by_tag: dict[int | str, TagCounter] = {}
         self.epoch = 0
         self.reserved: dict[int, int] = {}
         """By hash, the keys of the kept tags that only other ranks have used yet."""
         self.retired: list[int] = []
-        """The keys that were retired last. They stay in the ledger, for messages that are late."""
+        """The keys that were retired last. They stay in the table, for messages that are late."""
         self.limit = RETIRE_AFTER
         self.awaited: set[Peer] = set()
         """For rank 0, the ranks that have yet to answer. For any other, rank 0 until it decides."""
@@ -83,21 +63,21 @@ class TagTable:
         self.declined = False
         self.held: list[Any] = []
 
-    def series(self, tag: int | str) -> TagCounter:
-        """The series of a checked tag."""
-        series = self.by_tag.get(tag)
-        if series is None:
+    def counter(self, tag: int | str) -> TagCounter:
+        """The counter of a checked tag."""
+        counter = self.by_tag.get(tag)
+        if counter is None:
             if len(self.by_tag) >= self.limit and self.context.rank == 0 and not self.awaited:
                 self._ask()
-            series = self._open(tag, hash_tag(tag))
-        if self.awaited and self.context.rank == 0 and series.hashed not in self.staying:
-            self.staying.add(series.hashed)
-            self._send(self._others(), control_messages.USED, [(series.hashed, IN_USE)])
-        return series
+            counter = self._open(tag, hash_tag(tag))
+        if self.awaited and self.context.rank == 0 and counter.hashed not in self.staying:
+            self.staying.add(counter.hashed)
+            self._send(self._others(), control_messages.USED, [(counter.hashed, IN_USE)])
+        return counter
 
     def hold(self, call: Any) -> bool:
         """Whether a new call has to wait for rank 0's decision, which then calls its ``resume``."""
-        held = self.answer is not None and call.series.hashed not in self.staying
+        held = self.answer is not None and call.identity.counter.hashed not in self.staying
         if held:
             self.held.append(call)
         return held
@@ -108,14 +88,14 @@ class TagTable:
 
     def _open(self, tag: int | str, hashed: int) -> TagCounter:
         key = self._key(hashed)
-        series = self.by_tag[tag] = self.ledger.by_key[key] = TagCounter(key, hashed)
-        return series
+        counter = self.by_tag[tag] = self.table.by_key[key] = TagCounter(key, hashed)
+        return counter
 
     def _counters(self) -> dict[int, int]:
-        in_use = self.staying | {call.series.hashed for call in self.ledger.calls()}
+        in_use = self.staying | {call.identity.counter.hashed for call in self.table.calls()}
         return {
-            series.hashed: IN_USE if series.hashed in in_use else series.calls
-            for series in self.by_tag.values()
+            counter.hashed: IN_USE if counter.hashed in in_use else counter.calls
+            for counter in self.by_tag.values()
         }
 
     def _send(self, peers: list[Peer], kind: int, entries: Iterable[tuple[int, int]]) -> None:
@@ -141,7 +121,7 @@ class TagTable:
         if all(peer.gone_error is None for peer in others):
             self._wait_for(others)
             self._post(others, control_messages.ASK)
-            made = [(series.hashed, series.calls) for series in self.by_tag.values()]
+            made = [(counter.hashed, counter.calls) for counter in self.by_tag.values()]
             self._send(others, control_messages.USED, made)
             self.advance()
 
@@ -173,8 +153,8 @@ class TagTable:
         for hashed, calls in entries:
             if calls == IN_USE or calls > answer.get(hashed, 0):
                 self.staying.add(hashed)
-        released = [call for call in self.held if call.series.hashed in self.staying]
-        self.held = [call for call in self.held if call.series.hashed not in self.staying]
+        released = [call for call in self.held if call.identity.counter.hashed in self.staying]
+        self.held = [call for call in self.held if call.identity.counter.hashed not in self.staying]
         for call in released:
             call.resume()
 
@@ -196,8 +176,8 @@ class TagTable:
             # Had it left in good order, it would have told all ranks of a decision, or none.
             if gone[0].died:
                 text = "rank 0 died while the ranks were retiring collective tags"
-                self.ledger.broken = ProcFailedError(text, [0])
-                self.ledger.answer_hopeless()
+                self.table.broken = ProcFailedError(text, [0])
+                self.table.fail_unmatchable()
             self._end(None)
 
     def _decide(self) -> None:
@@ -223,24 +203,24 @@ class TagTable:
 
     def _retire_all_but(self, kept: dict[int, Any]) -> None:
         assert self.answer is not None
-        by_key, by_tag = self.ledger.by_key, self.by_tag
+        by_key, by_tag = self.table.by_key, self.by_tag
         for key in self.retired:
             del by_key[key]
-        unused = kept.keys() - {series.hashed for series in by_tag.values()}
+        unused = kept.keys() - {counter.hashed for counter in by_tag.values()}
         self.reserved = {hashed: self._key(hashed) for hashed in unused}
         self.epoch += 1
         self.by_tag, self.retired = {}, []
         successors = {}
-        for tag, series in by_tag.items():
-            hashed = series.hashed
+        for tag, counter in by_tag.items():
+            hashed = counter.hashed
             if hashed in kept:
-                self.by_tag[tag] = series
+                self.by_tag[tag] = counter
                 continue
-            self.retired.append(series.key)
-            if held := series.calls - self.answer.get(hashed, 0):
-                series.calls -= held
-                successors[series] = successor = self._open(tag, hashed)
+            self.retired.append(counter.key)
+            if held := counter.calls - self.answer.get(hashed, 0):
+                counter.calls -= held
+                successors[counter] = successor = self._open(tag, hashed)
                 successor.calls = held
         for call in self.held:
-            if call.series in successors:
-                call.renumber(successors[call.series], call.serial - call.series.calls)
+            if (counter := call.identity.counter) in successors:
+                self.table.renumber(call, successors[counter], call.identity.serial - counter.calls)

@@ -1,7 +1,7 @@
 """Finds the mismatches that no call notices, because each rank involved only sends.
 
 A call that succeeds has received all of its messages. So a message that comes for it later is a
-stray, from a rank that made a different call. Its receiver raises the error at the end of its next
+late, from a rank that made a different call. Its receiver raises the error at the end of its next
 call in that context, or else when it leaves. A FAILED notice withdraws it: the sender has an error
 of its own then.
 """
@@ -18,7 +18,7 @@ from aiompi.collectives.fingerprint import (
     NUMBER_SHIFT,
     Fingerprint,
 )
-from aiompi.collectives.tags import TagCounter
+from aiompi.collectives.identity import TagCounter
 from aiompi.core.context import Context
 from aiompi.core.message import IncomingMessage
 from aiompi.core.rank import Rank
@@ -38,67 +38,71 @@ def _fingerprint_of(message: IncomingMessage, size: int) -> Fingerprint:
     return Fingerprint(message.detail, message.element, message.count & COUNT_MASK, size)
 
 
-class Strays:
+class LateMessages:
     """What is known of the messages that came too late for their calls, in one context."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.calls: dict[tuple[TagCounter, int], MismatchError] = {}
-        """By series and serial, the errors that have yet to be raised."""
+        self.errors: dict[tuple[TagCounter, int], MismatchError] = {}
+        """By counter and serial, the errors that have yet to be raised."""
 
-    def note_failure(self, series: TagCounter, serial: int) -> None:
+    def note_failure(self, counter: TagCounter, serial: int) -> None:
         """This call failed or was cancelled on some rank, so its messages mean nothing."""
         self.context.peer_table.queue_table.unmatched[self.context.id + 1] = None
-        series.note_failure(serial)
-        self.calls.pop((series, serial), None)
+        counter.note_failure(serial)
+        self.errors.pop((counter, serial), None)
 
-    def check(self, series: TagCounter, message: IncomingMessage) -> None:
+    def check(self, counter: TagCounter, message: IncomingMessage) -> None:
         """Look at a message for a call that has finished."""
-        last = series.calls - 1
+        last = counter.calls - 1
         serial = last - (last - (message.detail >> NUMBER_SHIFT) & NUMBER_MASK)
         if message.flags & FAILED:
-            self.note_failure(series, serial)
-        elif not (message.flags & NOTICE or series.has_failed(serial)):
-            error = self.calls.setdefault((series, serial), self._mismatch(series, serial, message))
+            self.note_failure(counter, serial)
+        elif not (message.flags & NOTICE or counter.has_failed(serial)):
+            error = self.errors.setdefault(
+                (counter, serial), self._mismatch(counter, serial, message)
+            )
             error.source = message.source
             self.context.peer_table.queue_table.unmatched.setdefault(
                 message.context, error
             )  # in case it is freed
 
-    def _mismatch(self, series: TagCounter, serial: int, message: IncomingMessage) -> MismatchError:
+    def _mismatch(
+        self, counter: TagCounter, serial: int, message: IncomingMessage
+    ) -> MismatchError:
         rank, size = self.context.rank, self.context.size
         where = f"collective call {serial + 1} of its tag, which rank {rank} had finished"
         theirs = _fingerprint_of(message, size)
-        if series.last_detail >> NUMBER_SHIFT != serial & NUMBER_MASK:
+        if counter.last_detail >> NUMBER_SHIFT != serial & NUMBER_MASK:
             return MismatchError(
                 f"{where}: rank {message.source} called {theirs.describe()}, but rank {rank} "
                 "made a different call",
                 ErrorClass.NOT_SAME,
             )
-        ours = Fingerprint(series.last_detail, series.last_element, series.last_count, size)
+        ours = Fingerprint(counter.last_detail, counter.last_element, counter.last_count, size)
         return fingerprint.mismatch(where, {rank: ours, message.source: theirs})
 
     def take_error(self) -> MismatchError:
-        """The error of the first stray. More messages of the same calls raise no second one."""
-        error = next(iter(self.calls.values()))
-        for call in list(self.calls):
+        """The error of the first late. More messages of the same calls raise no second one."""
+        error = next(iter(self.errors.values()))
+        for call in list(self.errors):
             self.note_failure(*call)
         return error
 
 
-def is_stray(error: BaseException) -> bool:
+def is_late_mismatch(error: BaseException) -> bool:
     """Whether a call raised this for an earlier one, and so may have succeeded on other ranks."""
     return isinstance(error, MismatchError) and error.source >= 0
 
 
 def unnoticed_mismatch(rank: Rank) -> MismatchError | None:
     """The error with which a rank's leave fails, for a message that no call of its own took."""
-    for identifier, stray in rank.peer_table.queue_table.unmatched.items():
+    for identifier, late in rank.peer_table.queue_table.unmatched.items():
         if identifier - 1 not in rank.contexts and not rank.failures.dead:
-            if isinstance(stray, MismatchError):
-                return stray
-            if stray is not None and stray.detail & KIND_MASK in ONE_WAY:
-                return _untaken(stray, "this rank has freed that communicator, and")
+            if isinstance(late, MismatchError):
+                return late
+            if late is not None and late.detail & KIND_MASK in ONE_WAY:
+                return _untaken(late, "this rank has freed that communicator, and")
     return next(filter(None, map(_mismatch_in, rank.contexts.values())), None)
 
 
@@ -111,12 +115,12 @@ def _untaken(message: IncomingMessage, receiver: str) -> MismatchError:
 
 
 def _mismatch_in(context: Context) -> MismatchError | None:
-    ledger: Any = context.collectives
-    strays: Strays | None = None if ledger is None else ledger.strays
+    table: Any = context.collectives
+    late: LateMessages | None = None if table is None else table.late
     if context.revoked:
         return None
-    if strays is not None and strays.calls:
-        return strays.take_error()
+    if late is not None and late.errors:
+        return late.take_error()
     queues = context.peer_table.queue_table.by_context.get(context.id + 1)
     messages = [] if queues is None else queues.unexpected.entries()
     sent = next(filter(_is_unnoticed, messages), None)
@@ -124,7 +128,7 @@ def _mismatch_in(context: Context) -> MismatchError | None:
     if (
         sent is None
         or context.id + 1 in context.peer_table.queue_table.unmatched
-        or (ledger is not None and ledger.calls())  # cancelled, or cut short by the leave
+        or (table is not None and table.calls())  # cancelled, or cut short by the leave
         or any(message.flags & FAILED for message in messages)
         or context.rank_map.dead_ranks()
     ):

@@ -8,7 +8,7 @@ import numpy as np
 
 from aiompi._util.arguments import integer
 from aiompi._util.coroutine import call_coroutine
-from aiompi.collectives.call_table import checked_tag
+from aiompi.collectives.identity import checked_tag
 from aiompi.comm.constructors import Made, Tag, call_on, handle_on, offspring, refer, release
 from aiompi.core.context import Context, derive_id
 from aiompi.core.rank import Rank

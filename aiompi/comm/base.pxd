@@ -1,7 +1,7 @@
 cimport cython
 
 from aiompi.collectives.coroutine cimport CollectiveCoroutine
-from aiompi.collectives.executor cimport Executor
+from aiompi.collectives.call cimport CallTable
 from aiompi.core.context cimport Context
 from aiompi.leaf cimport threads
 
@@ -13,5 +13,5 @@ cdef class CommBase:
     cdef Context _here(self)
     @cython.locals(context=Context)
     cdef Context _elsewhere(self)
-    @cython.locals(executor=Executor, coroutine=CollectiveCoroutine)
+    @cython.locals(table=CallTable, coroutine=CollectiveCoroutine)
     cdef object _call(self, object name, object tag, bint as_request, object plan, tuple arguments)

@@ -4,9 +4,9 @@ from collections.abc import Coroutine
 from contextvars import ContextVar
 from typing import Any
 
-from aiompi.collectives.call_table import checked_tag
-from aiompi.collectives.coroutine import CollectiveCoroutine, Plan
-from aiompi.collectives.executor import Executor
+from aiompi.collectives.call import CallTable, Plan
+from aiompi.collectives.coroutine import CollectiveCoroutine
+from aiompi.collectives.identity import checked_tag
 from aiompi.core.context import Context
 from aiompi.core.rank import Rank
 from aiompi.core.scopes import Scope, current_scope
@@ -111,10 +111,10 @@ class CommBase:
         if context.peer_table.scoped and (scope := current_scope.get()) is not None:
             _count_call(scope, context, name, tag)
         if context.collectives is None:
-            context.collectives = Executor(context)
-        executor = context.collectives
-        assert isinstance(executor, Executor)
-        call = executor.new_call(name, tag, as_request)
+            context.collectives = CallTable(context)
+        table = context.collectives
+        assert isinstance(table, CallTable)
+        call = table.new_call(name, tag, as_request)
         coroutine = CollectiveCoroutine.__new__(CollectiveCoroutine)
         coroutine.setup(call, plan, arguments)
         return coroutine

@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 from aiompi._util.attributes import Attributes
 from aiompi._util.coroutine import multiphase
-from aiompi.collectives.coroutine import Plan
+from aiompi.collectives.call import Plan
 from aiompi.collectives.plans.constructors import Build, Share, construct, construct_agreed
-from aiompi.collectives.unmatched import is_stray
+from aiompi.collectives.unmatched import is_late_mismatch
 from aiompi.comm.attributes import CommAttributes, Topology, delete_attributes, properties_of
 from aiompi.comm.base import CommBase
 from aiompi.comm.subgroups import evict_old, release_meetings, restore
@@ -109,7 +109,7 @@ def disagreement(name: str, text: str) -> MismatchError:
 
 def failed_here_alone(error: BaseException) -> bool:
     """Whether a constructor that raised ``error`` may have given the others a communicator."""
-    return not isinstance(error, Exception) or is_stray(error)
+    return not isinstance(error, Exception) or is_late_mismatch(error)
 
 
 def announce_cancelled(context: Context, origin: int, processes: Iterable[int] = ()) -> None:
@@ -273,8 +273,8 @@ def checking_groups(parent: Context) -> Iterator[None]:
 def refused_groups(parent: Context) -> str:
     """Words for the count of `checking_groups`, which the members of a meeting must compare."""
     counter = properties_of(parent).subgroups.get(derive_id(parent.id, "refused"))
-    ledger: Any = counter and counter.collectives
-    return f" (with {ledger.refusals} refused for a bad group before it)" if ledger else ""
+    table: Any = counter and counter.collectives
+    return f" (with {table.refusals} refused for a bad group before it)" if table else ""
 
 
 def release(context: Context) -> None:

@@ -11,7 +11,7 @@ import marshal
 from itertools import islice
 from typing import Any
 
-from aiompi.collectives.executor import Executor
+from aiompi.collectives.call import CallTable
 from aiompi.collectives.fingerprint import NUMBER_MASK, NUMBER_SHIFT
 from aiompi.comm.attributes import properties_of
 from aiompi.core.context import Context
@@ -27,18 +27,18 @@ def _has_only_counters(context: Context) -> bool:
     queues = context.peer_table.queue_table.get(context.id + 1)
     if not context.is_idle() or queues.unexpected.entries() or queues.backlogs:
         return False
-    ledger: Any = context.collectives
-    if ledger is None:
+    table: Any = context.collectives
+    if table is None:
         return True
-    if ledger.refusals or ledger.broken or (ledger.strays and ledger.strays.calls):
+    if table.refusals or table.broken or (table.late and table.late.errors):
         return False  # it has errors to report
-    tags = ledger.tag_table()
+    tags = table.tag_table()
     return not tags.epoch and len(tags.by_tag) <= MOST_TAGS
 
 
 def _pack(context: Context) -> bytes:
-    ledger: Any = context.collectives
-    by_tag = {} if ledger is None else {0: ledger.series(0), **ledger.tag_table().by_tag}
+    table: Any = context.collectives
+    by_tag = {} if table is None else {0: table.counter(0), **table.tag_table().by_tag}
     counters = [(tag, each.calls, each.failed) for tag, each in by_tag.items() if each.calls]
     return marshal.dumps((context.rank, counters))
 
@@ -62,15 +62,15 @@ def evict_old(parent: Context) -> None:
 
 def restore(context: Context, packed: bytes) -> None:
     """Give a new context its counters, and drop the messages that came late for its past calls."""
-    ledger = context.collectives = Executor(context)
+    table = context.collectives = CallTable(context)
     for tag, calls, failed in marshal.loads(packed)[1]:
-        series = ledger.series(tag)
+        series = table.counter(tag)
         series.calls, series.failed = calls, failed
     unexpected = context.peer_table.queue_table.get(context.id + 1).unexpected
     late = []
     for message in unexpected.entries():
         number = message.detail >> NUMBER_SHIFT
-        known = ledger.by_key.get(message.tag - number)
+        known = table.by_key.get(message.tag - number)
         if known is not None and (known.calls - 1 - number) & NUMBER_MASK <= NUMBER_MASK // 2:
             unexpected.remove(message)
             late.append(message)

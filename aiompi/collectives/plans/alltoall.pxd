@@ -1,7 +1,7 @@
 cimport cython
 
 from aiompi.collectives.equal_blocks cimport ExchangeData
-from aiompi.collectives.executor cimport Call
+from aiompi.collectives.call cimport Call
 from aiompi.datatypes.buffers cimport Buffer
 
 @cython.locals(source=Buffer, target=Buffer, data=ExchangeData)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from aiompi.collectives.algorithms import alltoall
 from aiompi.collectives.axes import spec_shape
 from aiompi.collectives.blocks import BlockData, blocks_to_exchange, one_block
+from aiompi.collectives.call import Call
 from aiompi.collectives.equal_blocks import ExchangeData
-from aiompi.collectives.executor import Call
 from aiompi.collectives.fingerprint import KIND, NO_OP, pair_mismatch
 from aiompi.collectives.items import ItemData
 from aiompi.collectives.objects import LIST, ObjectData
@@ -63,7 +63,7 @@ def _run_direct(call: Call, kind: str, data: ItemData, partners: Partners) -> No
 
     if "gather" in kind:
         data.regions[INPUT] *= len(partners.destinations)
-    call.begin(KIND[kind], call.executor.schedules.remember("direct", make), data, -1, NO_OP, 0)
+    call.begin(KIND[kind], call.table.schedules.remember("direct", make), data, -1, NO_OP, 0)
 
 
 def with_partners(call: Call, kind: str, sendbuf: Any, recvbuf: Any, partners: Partners) -> None:
@@ -130,7 +130,7 @@ def allgather_blocks(call: Call, sendbuf: Any, recvbuf: Any) -> None:
             block.element = place.element
     total = sum(block.size for block in target.blocks)
     average = 1 << (total // context.size).bit_length() >> 1  # rounded, for the cache's sake
-    schedule = call.executor.schedules.find(ScheduleKey("allgatherv", -1, 1, average, varying=True))
+    schedule = call.table.schedules.find(ScheduleKey("allgatherv", -1, 1, average, varying=True))
     call.begin(KIND["Allgatherv"], schedule, data, -1, NO_OP, total)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from aiompi._util.arguments import as_int
+from aiompi.collectives.call import Call
 from aiompi.collectives.data import NO_DATA
-from aiompi.collectives.executor import Call
 from aiompi.collectives.fingerprint import NO_OP
 from aiompi.collectives.schedule import Schedule
 from aiompi.collectives.schedule_cache import is_between_groups

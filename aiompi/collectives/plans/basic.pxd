@@ -1,7 +1,7 @@
 cimport cython
 
 from aiompi.collectives.data cimport BufferData, Data
-from aiompi.collectives.executor cimport Call
+from aiompi.collectives.call cimport Call
 from aiompi.collectives.objects cimport ObjectData
 from aiompi.datatypes.buffers cimport Buffer, is_labelled, names_in_place
 from aiompi.ops.reducer cimport OpBase, Reducer

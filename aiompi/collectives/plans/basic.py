@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from aiompi.collectives.call import Call
 from aiompi.collectives.data import NO_DATA, BufferData
-from aiompi.collectives.executor import Call
 from aiompi.collectives.fingerprint import KIND, NO_OP, SHAPE_MASK
 from aiompi.collectives.objects import NONE, ONE, ObjectData
 from aiompi.collectives.plans.arguments import find_root, is_in_place, read, refuse
@@ -30,7 +30,7 @@ def broadcast_buffer(call: Call, spec: Any, root: Any) -> None:
         return
     buffer = context.parse(call.name, spec, top != call.rank)
     buffer.shape &= SHAPE_MASK
-    data = call.executor.new_data(buffer, buffer, 1)
+    data = call.table.new_data(buffer, buffer, 1)
     data.relays_layout = True
     if top == call.rank:
         data.layout, data.shape = buffer.layout, buffer.shape
@@ -58,7 +58,7 @@ def check_op(call: Call, op: Any) -> OpBase:
     if isinstance(op, OpBase):
         checked: OpBase = op
         if checked._on_objects is not None:
-            call.function = checked._function
+            call.identity.function = checked._function
             return checked
     hint = "make one with Op.Create" if callable(op) and op else "give an Op such as SUM"
     raise ArgumentTypeError(f"{call.name} on rank {call.rank}: op={op!r}; {hint}", ErrorClass.OP)
@@ -85,14 +85,14 @@ def reduction_data(call: Call, source: Buffer, target: Buffer, op: OpBase) -> Bu
     reducer = op._reducer_again(datatype)
     if reducer is None:
         reducer = read(call, op._reducer, datatype)
-    data = call.executor.new_data(source, target, reducer.unit)
+    data = call.table.new_data(source, target, reducer.unit)
     if is_labelled(source):
         read(call, op._check_label, source.array, source.datatype)
         data.layout = FORTRAN if is_fortran(source) else 0
     if target is not source and is_labelled(target):
         read(call, op._check_label, target.array, target.datatype)
     data.reducer = reducer
-    call.exact_element = True
+    call.identity.exact_element = True
     return data
 
 
@@ -176,7 +176,7 @@ def reduce_objects(call: Call, name: str, value: Any, op: Any, root: Any = None)
         operation = check_op(call, op)
         op, code = operation._on_objects, operation._code
     else:
-        call.function = op
+        call.identity.function = op
     data = ObjectData.__new__(ObjectData)
     data.setup(call.context, call.name, inputs, 1, returns)
     data.snapshot = call.as_request

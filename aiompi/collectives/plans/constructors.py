@@ -8,8 +8,8 @@ It comes from the call's id, so a plan waits until that is known.
 from collections.abc import Callable
 from typing import Any
 
+from aiompi.collectives.call import Call
 from aiompi.collectives.data import NO_DATA, Data
-from aiompi.collectives.executor import Call
 from aiompi.collectives.fingerprint import KIND, NO_OP
 from aiompi.collectives.objects import LIST, ONE, ObjectData
 from aiompi.collectives.schedule import Schedule
@@ -21,12 +21,12 @@ Build = Callable[[int, list[Any]], Any]
 
 
 def _run(call: Call, kind: str, order: ScheduleKey, data: Data, seed: int, build: Build) -> None:
-    schedules = call.executor.schedules
+    schedules = call.table.schedules
     schedule: Schedule = schedules.remember(
         ("all", order),
         lambda: schedules.choose(order.collective, schedules.problem(order), None, order.varying),
     )
-    call.conclusion = lambda contributions: build(seed, contributions or [])
+    call.make_result = lambda contributions: build(seed, contributions or [])
     call.begin(KIND[kind], schedule, data, -1, NO_OP, 0)
 
 

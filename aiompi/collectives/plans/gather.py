@@ -9,8 +9,8 @@ from typing import Any
 
 from aiompi.collectives.axes import CONFIRM, spec_shape
 from aiompi.collectives.blocks import BlockData, axes_of, blocks_along, flat_blocks, one_block
+from aiompi.collectives.call import Call
 from aiompi.collectives.equal_blocks import GatherData, ScatterData
-from aiompi.collectives.executor import Call
 from aiompi.collectives.fingerprint import KIND, NO_OP
 from aiompi.collectives.items import ItemData
 from aiompi.collectives.objects import LIST, NONE, ONE, ObjectData
@@ -86,7 +86,7 @@ def scatter_equal(call: Call, sendbuf: Any, recvbuf: Any, root: Any) -> None:
 
 def _run(call: Call, kind: int, data: ItemData, top: int, gathers: bool) -> None:
     order = ScheduleKey("gatherv" if gathers else "scatterv", top, 1, 0, varying=True)
-    schedule = call.executor.schedules.find(order)
+    schedule = call.table.schedules.find(order)
     if schedule.bundled:
         members = participants(call.context, top)
         data.sources, data.destinations = (members, [top]) if gathers else ([top], members)
@@ -163,7 +163,7 @@ def gather_objects(call: Call, value: Any, root: Any) -> None:
         data = ObjectData(context, call.name, [value], 0, NONE)
     elif is_between_groups(context):
         data = ObjectData(context, call.name, [None], len(context.other_group) + 1, LIST)
-        call.conclusion = lambda values: values[1:]
+        call.make_result = lambda values: values[1:]
     else:
         data = ObjectData(context, call.name, [value], context.size, LIST)
     data.snapshot, data.senders = call.as_request, participants(context, top)

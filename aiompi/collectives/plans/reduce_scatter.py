@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from aiompi.collectives.axes import FIRST, Axes, in_order, spec_shape
+from aiompi.collectives.call import Call
 from aiompi.collectives.data import BufferData
-from aiompi.collectives.executor import Call
 from aiompi.collectives.fingerprint import KIND, hash_counts
 from aiompi.collectives.plans.arguments import is_in_place, read, refuse
 from aiompi.collectives.plans.basic import check_op, check_pair, reduction_data
@@ -35,7 +35,7 @@ def _schedule(
     if data.source.array is not None or data.target.shape:
         _arrange(data, counts, call.rank - call.context.own_group[0], shape)
     order = ScheduleKey("reduce_scatter", -1, sum(counts), data.unit, op._commutative, counts)
-    schedule: Schedule = call.executor.schedules.find(order)
+    schedule: Schedule = call.table.schedules.find(order)
     return schedule
 
 
@@ -110,7 +110,7 @@ def by_counts(call: Call, sendbuf: Any, recvbuf: Any, recvcounts: Any, op: Any) 
 
 def _ask_for_counts(call: Call, data: BufferData, op: OpBase, own: int, shape: int) -> None:
     """Begin with an allgather of the receive buffers' lengths, under the call's fingerprint."""
-    context, schedules = call.context, call.executor.schedules
+    context, schedules = call.context, call.table.schedules
     group, counts = context.own_group, np.empty(len(context.own_group), np.int64)
     asking = BufferData()
     ours = context.parse(call.name, np.array([own], np.int64), False)
@@ -121,7 +121,9 @@ def _ask_for_counts(call: Call, data: BufferData, op: OpBase, own: int, shape: i
         problem = schedules.problem(ScheduleKey("allgather", -1, 1, 8)).among(group, group[0])
         return Schedule(schedules.choose("allgather", problem, group, False).steps, 0, False)
 
-    call.sequel = lambda: call.load(_schedule(call, data, op, tuple(counts.tolist()), shape), data)
+    call.next_round = lambda: call.load(
+        _schedule(call, data, op, tuple(counts.tolist()), shape), data
+    )
     agreed = data.source.size | hash_counts(())
     schedule = schedules.remember("counts", allgather)
     call.begin(KIND["Reduce_scatter"], schedule, asking, -1, op._code, agreed)

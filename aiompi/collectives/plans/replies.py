@@ -11,8 +11,8 @@ import numpy as np
 from aiompi.collectives.algorithms.alltoall import direct
 from aiompi.collectives.axes import FLAT, STRIDED, has_shape, shape_mismatch
 from aiompi.collectives.blocks import BlockData, axes_of, blocks_along
+from aiompi.collectives.call import Call
 from aiompi.collectives.data import Data
-from aiompi.collectives.executor import Call
 from aiompi.collectives.schedule import Schedule
 from aiompi.datatypes.block_specs import NO_BLOCKS, BufferBlocks, read_equal, read_single, single
 from aiompi.datatypes.buffers import Buffer
@@ -21,15 +21,15 @@ from aiompi.datatypes.predefined import BYTE
 ACCEPTED = -1
 
 
-def run_first(call: Call, sequel: Callable[[], None]) -> None:
-    """Put ``sequel`` before the one that the call has."""
-    later = call.sequel
+def run_first(call: Call, next_round: Callable[[], None]) -> None:
+    """Put ``next_round`` before the one that the call has."""
+    later = call.next_round
 
     def both() -> None:
-        call.sequel = later
-        sequel()
+        call.next_round = later
+        next_round()
 
-    call.sequel = sequel if later is None else both
+    call.next_round = next_round if later is None else both
 
 
 def _load(
@@ -62,7 +62,7 @@ def reply_later(
         data.own_shape = own
         _load(call, data, [] if accepted else [(root, 0)], [(root, 0)])
 
-    earlier, call.sequel = call.sequel, reply
+    earlier, call.next_round = call.next_round, reply
     if earlier is not None:
         run_first(call, earlier)
 
@@ -77,7 +77,7 @@ def await_replies(call: Call, first: Data, source: BufferBlocks) -> None:
     def receive() -> None:
         _finish(first)
         room = read_equal([replies, BYTE], len(ranks), True)
-        call.sequel = send_again
+        call.next_round = send_again
         _load(call, BlockData(context, call.name, NO_BLOCKS, [], room, ranks), others, [])
 
     def send_again() -> None:
@@ -93,4 +93,4 @@ def await_replies(call: Call, first: Data, source: BufferBlocks) -> None:
         again = [(rank, index) for rank, index in others if replies[index] != ACCEPTED]
         _load(call, BlockData(context, call.name, source, blocks, NO_BLOCKS, []), [], again)
 
-    call.sequel = receive
+    call.next_round = receive

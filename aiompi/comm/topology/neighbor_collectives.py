@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aiompi.collectives.executor import Call
+from aiompi.collectives.call import Call
 from aiompi.collectives.plans.alltoall import Partners, objects_with_partners, with_partners
 from aiompi.comm.base import CommBase
 from aiompi.comm.collectives import Done, Started, Tag, Value

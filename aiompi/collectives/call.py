@@ -1,0 +1,627 @@
+"""`Call`, one collective call from start to result, and `CallTable`, the calls of a communicator.
+
+A call has two parts. Its `CallIdentity` holds its number and fingerprint, and its `Executor` runs
+its schedule. The call itself decides when it has succeeded or failed.
+
+Each message is compared with the call's fingerprint when it arrives, matched or not, since ranks
+that disagree may run different algorithms. A rank that can't go on sends every member a FAILED
+notice. One that has waited long sends a bare notice to those it waits for, so that they compare.
+"""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from aiompi.collectives import fingerprint
+from aiompi.collectives.data import NO_DATA, BufferData, Data
+from aiompi.collectives.executor import OUT_OF_STEPS, PAUSED, Executor, new_executor
+from aiompi.collectives.fingerprint import KIND_MASK, KINDS, NUMBER_MASK, NUMBER_SHIFT
+from aiompi.collectives.identity import (
+    CallIdentity,
+    TagCounter,
+    checked_tag,
+    read_notice,
+    send_notice,
+)
+from aiompi.collectives.schedule import Schedule
+from aiompi.collectives.schedule_cache import ScheduleCache, ScheduleKey
+from aiompi.collectives.tags import DEFAULT_KEY, TagTable
+from aiompi.collectives.unmatched import LateMessages
+from aiompi.core.constants import ANY_SOURCE
+from aiompi.core.context import Context
+from aiompi.core.message import IncomingMessage
+from aiompi.core.operation import Operation
+from aiompi.core.progress import FINISHED_JOB, WORKED
+from aiompi.core.rank import Rank
+from aiompi.core.receive import MessageHandler, Receive
+from aiompi.core.wire import FAILED, FINISHED, NOTICE, PEER_FAILED
+from aiompi.datatypes.buffers import NOTHING, Buffer
+from aiompi.errors import ErrorClass, MessageError, MismatchError, MPIError, ProcFailedError
+
+OVERDUE_CHECK_INTERVAL = 0.05
+"""A call is overdue if two checks, this many seconds apart, both find it waiting."""
+
+Plan = Callable[..., None]
+"""Takes a call and its arguments, checks them, and ends in `Call.run` or `Call.begin`."""
+
+
+class CallTable(MessageHandler):
+    """The collective calls of one context. It numbers them, and gives each its messages."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.queues = self.context.peer_table.queue_table.get(context.id + 1)
+        if not context.revoked:
+            self.queues.handler = self
+        self.default = TagCounter(DEFAULT_KEY, DEFAULT_KEY)
+        self.by_key = {DEFAULT_KEY: self.default}
+        self.tags: TagTable | None = None
+        self.late: LateMessages | None = None
+        self.refusals = 0
+        """How many calls have been refused for a bad tag."""
+        self.broken: MPIError | None = None
+        """The error of every call, once this rank can't know how the others number theirs."""
+        self.latest: Call | None = None
+        """The unfinished calls are this one, which is found without hashing, and ``earlier``."""
+        self.earlier: dict[int, Call] = {}
+        self.inline_call: Call | None = None
+        self.check_scheduled = False
+        self.schedules = ScheduleCache(context)
+        self.last_schedules: list[Schedule | None] = [None] * len(KINDS)
+        self.spare_call: Call | None = None
+        self.spare_data: BufferData | None = None
+        self.one_job: bool | None = None
+
+    def new_call(self, name: str, tag: Any, as_request: bool) -> "Call":
+        """The next call of ``tag``, numbered and not yet begun."""
+        counter = self.default if type(tag) is int and not tag else self.counter(tag)
+        call, self.spare_call = self.spare_call, None
+        if call is None:
+            call = Call.__new__(Call)
+            call.make_parts(self)
+        call.identity.take_number(counter, tag, self.refusals)
+        call.reset(name, as_request)
+        if counter is not self.default:
+            call.identity.held = self.tag_table().hold(call)
+        if self.latest is not None:
+            self.earlier[self.latest.tag] = self.latest
+        self.latest = call
+        return call
+
+    def renumber(self, call: "Call", counter: TagCounter, serial: int) -> None:
+        """Give a held call the id that it has now that its tag was retired."""
+        call.identity.renumber(counter, serial)
+        if self.earlier.pop(call.tag, None) is not None:
+            self.earlier[call.identity.id] = call
+        call.tag = call.identity.id
+
+    def remove(self, call: "Call") -> None:
+        """Forget a finished call. A held one stays until it can tell the others of its failure."""
+        identity = call.identity
+        if identity.held:
+            return
+        if self.latest is call:
+            self.latest = None
+        else:
+            del self.earlier[call.tag]
+        if call.failure is not None or call.cancelled:
+            self.late_messages().note_failure(identity.counter, identity.serial)
+        identity.save_fingerprint()
+        call.running = False
+
+    def new_data(self, source: Buffer, target: Buffer, unit: int) -> BufferData:
+        """The data of a call from ``source`` to ``target``."""
+        data, self.spare_data = self.spare_data, None
+        if data is None:
+            data = BufferData.__new__(BufferData)
+            data.scratch = NOTHING
+        data.setup(source, target, unit, self.context.slice_size)
+        return data
+
+    def counter(self, tag: Any) -> TagCounter:
+        """The counter of a tag. A bad tag raises, and is counted in ``refusals``."""
+        try:
+            tag = checked_tag(tag)
+        except MPIError:
+            self.refusals += 1
+            self.fail_unmatchable()
+            raise
+        return self.default if tag == 0 else self.tag_table().counter(tag)
+
+    def tag_table(self) -> TagTable:
+        """The tags other than 0."""
+        if self.tags is None:
+            self.tags = TagTable(self)
+        return self.tags
+
+    def late_messages(self) -> LateMessages:
+        """``late``, which most contexts never need."""
+        if self.late is None:
+            self.late = LateMessages(self.context)
+        return self.late
+
+    def is_one_job(self) -> bool:
+        """Whether all members belong to one job."""
+        if self.one_job is None:
+            self.one_job = len({process >> 32 for process in self.context.rank_map.members}) == 1
+        return self.one_job
+
+    def admit(self, message: IncomingMessage) -> bool:
+        call = self.latest
+        if call is None or call.tag != message.tag:
+            call = self.earlier.get(message.tag) if self.earlier else None
+        if call is None:
+            return self._admit_without_call(message)
+        if call.running and not call.identity.held and not call.inspect(message):
+            return False
+        return call is not self.inline_call or not call.take(message)
+
+    def _admit_without_call(self, message: IncomingMessage) -> bool:
+        number = message.detail >> NUMBER_SHIFT
+        key = message.tag - number
+        counter = self.default if key == self.default.key else self.by_key.get(key)
+        if counter is None or (counter.calls - 1 - number) & NUMBER_MASK > NUMBER_MASK // 2:
+            if self.refusals or self.broken is not None:
+                self._fail_if_unmatchable(message)
+            return True  # for a call that this rank has yet to make
+        if message.flags & (NOTICE | FAILED) != NOTICE:
+            self.late_messages().check(counter, message)
+        if not message.flags & (FAILED | FINISHED) and message.source < self.context.targets.size:
+            known = counter.last_detail >> NUMBER_SHIFT == number
+            detail = counter.last_detail if known else number << NUMBER_SHIFT
+            self._answer(message, FINISHED, b"", detail, counter.last_element, counter.last_count)
+        message.drop()
+        return False
+
+    def fail_unmatchable(self) -> None:
+        """Fail the other ranks' calls that wait for this rank, and that it can no longer match."""
+        made = {call.tag for call in self.calls()}
+        for message in self.queues.unexpected.entries():
+            if message.tag not in made:
+                self._fail_if_unmatchable(message)
+
+    def _fail_if_unmatchable(self, message: IncomingMessage) -> None:
+        if message.flags & (NOTICE | FAILED | FINISHED) != NOTICE:
+            return
+        error = self.broken
+        if int.from_bytes(read_notice(message)) < self.refusals:
+            error = fingerprint.refusals_mismatch(self.context.rank, message.source)
+        if error is not None and message.source < self.context.targets.size:
+            cause = fingerprint.pack_cause(error)
+            self._answer(message, FAILED, cause, message.detail, message.element, 0)
+
+    def _answer(
+        self, to: IncomingMessage, flags: int, cause: bytes, detail: int, element: int, count: int
+    ) -> None:
+        send_notice(self.context, to.source, to.tag, flags, cause, detail, element, count)
+
+    def schedule_overdue_check(self) -> None:
+        """Check for overdue calls soon."""
+        if not self.check_scheduled:
+            self.check_scheduled = True
+            self.context.engine.call_later(OVERDUE_CHECK_INTERVAL, self._check_overdue)
+
+    def _check_overdue(self) -> None:
+        self.check_scheduled = False
+        for call in self.pending():
+            if call.executor.transfers.check_overdue():
+                self.schedule_overdue_check()
+
+    def calls_made(self) -> list[tuple[int, int]]:
+        return [(counter.key, counter.calls) for counter in self.by_key.values()]
+
+    def is_idle(self) -> bool:
+        return self.latest is None and not self.earlier and not (self.tags and self.tags.awaited)
+
+    def calls(self) -> list[Any]:
+        """The calls that have a number and have not finished."""
+        return [call for call in (*self.earlier.values(), self.latest) if call is not None]
+
+    def pending(self) -> list[Any]:
+        return [call for call in self.calls() if call.running and not call.done]
+
+
+class Call(Operation):
+    """One collective call. Its ``tag`` is the id that its messages carry."""
+
+    executor: Executor
+
+    def make_parts(self, table: CallTable) -> None:
+        """This and `reset` take the place of ``__init__``."""
+        self.table = table
+        self.context = table.context
+        self.identity = CallIdentity.__new__(CallIdentity)
+        self.identity.context = table.context
+        self.executor = new_executor(self.identity, table.queues)
+        self.failure: BaseException | None = None
+        self.next_round: Callable[[], None] | None = None
+        """Called when the steps run out; it may `load` more."""
+        self.make_result: Callable[[Any], Any] | None = None
+        """Turns the data's value into the call's."""
+        self.outcome: Any = None
+
+    def reset(self, name: str, as_request: bool) -> None:
+        """Stand for a new call, which has its number and nothing to run yet."""
+        self.setup(self.context.engine, name, self.context.rank, -1, self.identity.id)
+        self.executor.reset()
+        self.as_request = as_request
+        self.running = False
+        """Whether messages are checked: it has a fingerprint, or has failed."""
+        self.begun = self.advancing = self.consumed = self.had_job = False
+        self.inputs_copied: Operation | None = None
+        """Done when the inputs have been copied, if that does not happen at once."""
+
+    def origin(self) -> tuple[int, int, int]:
+        """What tells this call from every other, and is the same on all of its ranks."""
+        return self.context.id, self.identity.counter.key, self.identity.serial
+
+    def arguments(self) -> str:
+        return f"tag={self.identity.user_tag!r}, call {self.identity.serial + 1}"
+
+    def describe_wait(self) -> str:
+        if self.identity.held:
+            return f"{self.describe()}, waiting for all ranks to agree on which tags are in use"
+        ranks = sorted(self.executor.transfers.unfinished())
+        return f"{self.describe()}, waiting for rank {', '.join(map(str, ranks))}"
+
+    # Starting
+
+    def plan(self, plan: Plan, arguments: tuple[Any, ...]) -> None:
+        """Check the arguments and `begin`, or fail on every rank."""
+        try:
+            # Spelled out, a call needs no second tuple.
+            if len(arguments) == 0:
+                plan(self)
+            elif len(arguments) == 2:
+                plan(self, arguments[0], arguments[1])
+            elif len(arguments) == 3:
+                plan(self, arguments[0], arguments[1], arguments[2])
+            else:
+                plan(self, *arguments)
+        except BaseException as error:
+            self.abort(error)
+
+    def run_inline(self, plan: Plan, arguments: tuple[Any, ...]) -> bool:
+        """`plan`, then try to complete without the event loop."""
+        table = self.table
+        if self.engine.tracer is None:
+            table.inline_call = self
+        try:
+            self.plan(plan, arguments)
+            return self.engine.finish_inline(self)
+        finally:
+            table.inline_call = None
+            if self.executor.transfers.deferred is not None:
+                self.executor.transfers.post_deferred(self)
+
+    def defers(self, plan: Plan, arguments: tuple[Any, ...]) -> bool:
+        """For a plan that needs the call's id. True means that it runs again once that is final."""
+        if self.identity.held:
+            self.running = True
+            self.next_round = partial(self.plan, plan, arguments)
+            self.inputs_copied = Operation(self.engine, self.name, self.rank, -1, self.tag)
+            self._inspect_unexpected()
+        return self.identity.held
+
+    def resume(self) -> None:
+        """Go on, now that the id of a held call is final."""
+        self.identity.held = False
+        plan, copied, ended = self.next_round, self.inputs_copied, self.done
+        if plan is not None and copied is not None and not self.begun:
+            self.next_round = None
+            self.running = False
+            plan()
+            if not copied.done:
+                copied.finish(None)
+            return
+        if self.failure is not None or self.cancelled:
+            self._send_failure()
+        if self.running:
+            self._inspect_unexpected()
+        if ended:
+            self.table.remove(self)
+        if self.begun and self.executor.slices is None:
+            self._advance()
+
+    def run(
+        self,
+        kind: int,
+        collective: str,
+        data: Data,
+        root: int,
+        op: int,
+        length: int,
+        unit: int,
+        commutative: bool,
+    ) -> None:
+        """`begin` with the algorithm that `aiompi.collectives.selection` gives for ``collective``.
+
+        The data is ``length`` items of ``unit`` bytes. A ``unit`` of 0 means that their sizes vary.
+        """
+        schedule = self.table.last_schedules[kind]
+        if (
+            schedule is None
+            or schedule.length != length
+            or schedule.root != root
+            or schedule.unit != unit
+            or schedule.commutative != commutative
+        ):
+            key = ScheduleKey(collective, root, length, unit, commutative, (), unit == 0)
+            schedule = self.table.last_schedules[kind] = self.table.schedules.find(key)
+            schedule.length, schedule.root = length, root
+            schedule.unit, schedule.commutative = unit, commutative
+        self.begin(kind, schedule, data, root, op, length * unit)
+
+    def begin(
+        self, kind: int, schedule: Schedule, data: Data, root: int, op: int, count: int
+    ) -> None:
+        """Run ``schedule`` over ``data``. The rest is the fingerprint; a ``root`` of -1 is none."""
+        identity = self.identity
+        identity.set_fingerprint(kind, op, schedule.algorithm, root, count, data.element)
+        if identity.function is not None:
+            function, identity.function = identity.function, None
+            # Jobs may be different programs, each with its own way to write the operation.
+            if type(function) is FunctionType and self.table.is_one_job():
+                identity.detail = fingerprint.with_function(
+                    identity.detail, function.__code__, self.context.size
+                )
+        self.load(schedule, data)
+        self.running = self.begun = self.advancing = True
+        self._inspect_unexpected()
+        self.advancing = False
+        if self.executor.slices is not None:
+            self.inputs_copied = Operation(self.engine, self.name, self.rank, -1, self.tag)
+        self._advance()
+        if not self.done:
+            self.table.schedule_overdue_check()
+
+    def load(self, schedule: Schedule, data: Data) -> None:
+        """Make ``schedule`` the steps that are still to run."""
+        if schedule.heavy and (move := Rank.of(self.context).move_to_core):
+            move(self.rank, self.context.size)
+        self.executor.load(schedule, data)
+
+    # Running
+
+    def _advance(self) -> None:
+        """Run steps until one must wait."""
+        if self.advancing or self.done:
+            return
+        self.advancing = True
+        started = self.engine.started
+        try:
+            paused = self._run_rounds()
+        except BaseException as error:  # a user's operation may raise anything
+            paused = False
+            self.abort(error)
+        self.engine.started = started  # its own messages are no sign of another task
+        self.advancing = False
+        if self.failure is not None or self.cancelled:
+            self._finish_if_released()
+        elif paused:
+            self.had_job = True
+            self.engine.add_job(self._run_job)
+        elif self.executor.stopped:
+            self._finish(None)
+        elif self.executor.transfers.told is not None:
+            self.executor.transfers.tell_awaited()
+
+    def _run_rounds(self) -> bool:
+        """True means that there is more to do, which an engine job must continue."""
+        executor, table = self.executor, self.table
+        executor.data.work = 0
+        while not (executor.stopped or self.identity.held):
+            state = executor.run(self, table.inline_call is self)
+            if state != OUT_OF_STEPS:
+                return state == PAUSED
+            if self.next_round is not None:
+                next_round, self.next_round = self.next_round, None
+                next_round()
+            elif table.late is not None and table.late.errors:
+                # No other rank waits for this call any more, so none is told.
+                self.failure = table.late.take_error()
+                self._stop()
+            else:
+                executor.end()
+        return executor.slices is not None
+
+    def _run_job(self) -> int:
+        try:
+            if self.executor.run_slice():
+                return WORKED
+        except BaseException as error:
+            self.executor.slices = None
+            self.abort(error)
+        self._release_inputs()
+        self._advance()
+        return FINISHED_JOB
+
+    def _release_inputs(self) -> None:
+        if self.inputs_copied is not None and not self.inputs_copied.done:
+            self.inputs_copied.finish(None)
+
+    def take(self, message: IncomingMessage) -> bool:
+        """Receive a checked message without a posted receive, if that is possible."""
+        executor = self.executor
+        if not executor.transfers.can_take(self, message):
+            return False
+        self._after_transfer(executor.transfers.take(message, executor.data))
+        return True
+
+    def child_matched(self, child: Operation) -> None:
+        assert isinstance(child, Receive)
+        receive: Receive = child
+        assert receive.message is not None
+        receive.buffer = self.executor.transfers.place(
+            receive.site, receive.buffer, receive.message, self.executor.data
+        )
+
+    def child_finished(self, child: Operation) -> None:
+        executor = self.executor
+        executor.transfers.outstanding -= 1
+        child.parent = None
+        if self.failure is not None or self.cancelled:
+            self._finish_if_released()
+        elif child.error is not None and not isinstance(child.error, MessageError):
+            self.abort(child.error)
+        elif child.site is not None:
+            assert isinstance(child, Receive)
+            self._after_transfer(executor.transfers.on_received(child, executor.data))
+        else:
+            self._after_transfer(None)
+
+    def _after_transfer(self, error: MPIError | None) -> None:
+        if error is not None:
+            self.abort(error)
+        elif not self.advancing and self.executor.wait_is_over():
+            self._advance()
+
+    # Checking the other ranks' messages
+
+    def _inspect_unexpected(self) -> None:
+        """`inspect` the messages of this call that have arrived already."""
+        if self.failure is None and (self.context.restricted or self.table.broken is not None):
+            error = self.context.obstacle(self) if self.context.restricted else None
+            if (error := error or copy.copy(self.table.broken)) is not None:
+                self.abort(error)
+        if self.identity.held:
+            return
+        unexpected = self.table.queues.unexpected
+        if unexpected.count == 1:
+            message = unexpected.find(ANY_SOURCE, self.tag)
+            if message is not None:
+                assert isinstance(message, IncomingMessage)
+                self.inspect(message)
+        elif unexpected.count:
+            for each in unexpected.with_tag(self.tag):
+                if each.waiting:
+                    self.inspect(each)
+
+    def inspect(self, message: IncomingMessage) -> bool:
+        """Check a message of this call. False means that it has been dropped."""
+        if self.failure is None and not self.cancelled:
+            if message.flags & FAILED:
+                self._on_failure_notice(message)
+            elif message.detail & KIND_MASK and not self.identity.agrees(message):
+                self.abort(self.identity.mismatch(message))
+            elif message.flags & (FINISHED | NOTICE):
+                self._on_notice(message)
+            else:
+                return True
+        if message.waiting:
+            self.table.queues.unexpected.remove(message)
+        message.drop()
+        return False
+
+    def _on_notice(self, notice: IncomingMessage) -> None:
+        if not notice.flags & FINISHED:
+            refusals = int.from_bytes(read_notice(notice))
+            if refusals != self.identity.refusals:
+                self.abort(self.identity.refusals_mismatch(notice.source, refusals))
+        elif notice.source in self.executor.transfers.awaited():
+            error = MismatchError(
+                f"{self.describe()} waits for rank {notice.source}, which made a different call "
+                "in its place and has finished it, or has freed the communicator",
+                ErrorClass.NOT_SAME,
+            )
+            self.abort(self.context.rank_map.blame(error))
+
+    def _on_failure_notice(self, notice: IncomingMessage) -> None:
+        cause = read_notice(notice)
+        # The sender may die before it has told everyone, so we tell the ranks that wait for us.
+        partners = sorted(self.executor.partners() - {notice.source})
+        self.identity.notify(partners, notice.flags & (FAILED | PEER_FAILED), cause)
+        self.failure = error = fingerprint.unpack_cause(self.describe(), cause)
+        if notice.flags & PEER_FAILED and isinstance(error, ProcFailedError):
+            self.context.rank_map.note_deaths(error.ranks, notice.source)
+        self._stop()
+
+    # Ending
+
+    def abort(self, error: BaseException) -> None:
+        """Fail this call here and on every other rank."""
+        if self.failure is None and not (self.cancelled or self.done):
+            if isinstance(error, StopIteration):  # raised as it is, it would mean "return"
+                cause, error = error, RuntimeError(f"{self.describe()} raised StopIteration")
+                error.__cause__ = cause
+            self.identity.send_failure(self.name, error)
+            self.failure = error
+            self._stop()
+
+    def abandon(self, error: BaseException) -> None:
+        self.abort(error)
+
+    def release(self) -> None:
+        if self.failure is None:
+            self._send_failure()
+        self._stop()
+
+    def withdraw(self) -> None:
+        """MPI lets no collective be cancelled."""
+
+    def _send_failure(self) -> None:
+        error = self.failure
+        if error is None:
+            error = self.context.rank_map.blame(MPIError(f"rank {self.rank} cancelled its call"))
+        self.identity.send_failure(self.name, error)
+
+    def _stop(self) -> None:
+        """Run no more steps, and finish once the caller's buffers are free."""
+        self.next_round = self.make_result = None
+        self.running = True  # so that `inspect` drops whatever still comes
+        advancing, self.advancing = self.advancing, True
+        self.executor.stop()
+        self._inspect_unexpected()
+        self.advancing = advancing
+        self._finish_if_released()
+
+    def _finish_if_released(self) -> None:
+        if not (self.executor.transfers.outstanding or self.advancing or self.done):
+            self.executor.data = NO_DATA
+            self.executor.transfers.children.clear()
+            self._finish(self.failure)
+
+    def _finish(self, error: BaseException | None) -> None:
+        self.table.remove(self)
+        if self.inputs_copied is not None:
+            self._release_inputs()
+        self.finish(error)
+
+    # The result
+
+    def must_be_observed(self) -> bool:
+        return True
+
+    def failed(self) -> bool:
+        if self.done:
+            self.consume()
+        return self.done and self.error is not None
+
+    def consume(self) -> None:
+        if self.consumed:
+            return
+        self.consumed = True
+        data, self.executor.data = self.executor.data, NO_DATA
+        if data.has_value or self.make_result is not None:
+            convert, self.make_result = self.make_result, None
+            try:
+                self.outcome = data.value() if convert is None else convert(data.value())
+            except Exception as error:
+                self.error = error
+        elif type(data) is BufferData:  # a call that failed has none by now
+            used: BufferData = data
+            used.release_buffers()
+            self.table.spare_data = used
+
+    def value(self) -> Any:
+        return self.outcome
+
+    def collect(self) -> Any:
+        """As `result`, for the call's only holder. After this the object may be used again."""
+        self.check(None)
+        outcome, self.outcome = self.outcome, None
+        if not self.had_job:
+            self.table.spare_call = self
+        return outcome
