@@ -65,7 +65,7 @@ COUNTING = """
 """
 # Importing once, before the ranks are forked, takes a tenth of the time.
 PRELOADED = """
-import sys, aiompi._api, aiompi.transports.shm.transport, aiompi.transports.tcp
+import sys, aiompi._api, aiompi.transports.shm.transport, aiompi.transports.tcp.transport
 from aiompi.launch.__main__ import main
 main(sys.argv[3:])
 """

@@ -1,6 +1,7 @@
 """Socket helpers: blocking sends, keep-alive, address formats and listening on all addresses."""
 
 import errno
+import os
 import select
 import socket
 import time
@@ -11,6 +12,9 @@ NO_ANSWER = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOST
 TRANSIENT = (errno.ENOBUFS, errno.ENOMEM)
 """The kernel is short of memory for the moment. The socket is unharmed."""
 RETRY_DELAY, RETRY_TIME = 0.002, 30.0
+HANDSHAKE_DESCRIPTORS = 4
+"""The most descriptors that one handshake holds at once."""
+SHORTAGE_RETRY_DELAY = 0.05
 
 
 def send_all(sock: socket.socket, data: bytes) -> None:
@@ -67,3 +71,21 @@ def listen_everywhere(port: int = 0) -> socket.socket:
     if socket.has_dualstack_ipv6():
         return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True)
     return socket.create_server(("0.0.0.0", port))
+
+
+def descriptor_shortage(descriptor: int) -> str | None:
+    """Why this process has too few descriptors for a new connection, or None if it has enough.
+
+    A handshake that ran out halfway would look like a death to the peer. ``descriptor`` is any
+    open descriptor.
+    """
+    copies = []
+    try:
+        for _ in range(HANDSHAKE_DESCRIPTORS):
+            copies.append(os.dup(descriptor))
+    except OSError as error:
+        return f"{error.strerror}; close some, or raise `ulimit -n`"
+    finally:
+        for copy in copies:
+            os.close(copy)
+    return None

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
+from aiompi._util.sockets import SHORTAGE_RETRY_DELAY, descriptor_shortage
 from aiompi.config import Settings
 from aiompi.core.business_card import MALFORMED, malformed, read_card, write_card
 from aiompi.core.credits import Budget
@@ -17,7 +18,6 @@ from aiompi.core.progress import ProgressEngine
 from aiompi.core.wire import NOTICE
 from aiompi.counters import Counters, new_counters
 from aiompi.errors import MPIError
-from aiompi.transports.descriptors import RETRY_INTERVAL, shortage
 from aiompi.transports.selection import choose_transport
 from aiompi.transports.table import Host, Link, PeerId, Transport
 
@@ -183,10 +183,12 @@ class Connections(Host):
     def connect(self, peer: Peer) -> None:
         """Start to connect to a routed peer. Without free descriptors, try again shortly."""
         descriptor = peer.transport.fileno()
-        if descriptor is not None and (reason := shortage(descriptor)):
+        if descriptor is not None and (reason := descriptor_shortage(descriptor)):
             if peer not in self.postponed:
                 self.postponed.add(peer)
-                self.engine.call_later(RETRY_INTERVAL, partial(self._connect_again, peer, reason))
+                self.engine.call_later(
+                    SHORTAGE_RETRY_DELAY, partial(self._connect_again, peer, reason)
+                )
         elif peer.identity.job == self.identity.job:
             peer.transport.vc_init(peer)
         else:

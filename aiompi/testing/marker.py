@@ -1,10 +1,8 @@
 """The ``ranks`` marker, which runs a test on several ranks.
 
-```python
-@pytest.mark.ranks([1, 3], timeout=30)
-async def test_sum(comm):
-    assert await comm.allreduce(1) == comm.size
-```
+    @pytest.mark.ranks([1, 3], timeout=30)
+    async def test_sum(comm):
+        assert await comm.allreduce(1) == comm.size
 
 | Argument | Default | Meaning |
 |---|---|---|

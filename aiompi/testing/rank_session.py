@@ -70,7 +70,7 @@ PARENT_ONLY_PLUGINS = ("lfplugin", "nfplugin", "stepwiseplugin", "terminalreport
 
 SHARED_IMPORTS = (
     *("pdb", "numpy.random", "aiompi._api"),
-    *("aiompi.transports.shm.transport", "aiompi.transports.tcp"),
+    *("aiompi.transports.shm.transport", "aiompi.transports.tcp.transport"),
 )
 """What each rank would otherwise import for itself."""
 

@@ -24,9 +24,8 @@ from aiompi._util.handshake import (
     HandshakeProtocol,
     ServerHandshake,
 )
-from aiompi._util.sockets import TRANSIENT
+from aiompi._util.sockets import SHORTAGE_RETRY_DELAY, TRANSIENT, descriptor_shortage
 from aiompi.transports.connect import Connector, Route
-from aiompi.transports.descriptors import RETRY_INTERVAL, shortage
 from aiompi.transports.table import WIRE_VERSION, Card, Host, Link, PeerId
 
 log = logging.getLogger("aiompi")
@@ -83,7 +82,7 @@ class ManagedTransport(Protocol[VC]):
     def end(self, vc: VC, reason: str) -> None: ...
 
 
-class Handshake:
+class PendingSocket:
     """A socket whose handshake is in progress."""
 
     def __init__(self, sock: socket.socket, on_failure: Callable[[Exception], None]) -> None:
@@ -133,9 +132,9 @@ class ConnectionManager(Generic[VC]):
         self.host = transport.host
         self.selector = transport.selector
         self.listener = listener
-        self.incoming: dict[Handshake, None] = {}
+        self.incoming: dict[PendingSocket, None] = {}
         self.connectors: dict[VC, Connector] = {}
-        self.outgoing: dict[VC, Handshake] = {}
+        self.outgoing: dict[VC, PendingSocket] = {}
         self.closed = self.out_of_resources = False
         listener.setblocking(False)
         listener.listen(socket.SOMAXCONN)
@@ -146,9 +145,9 @@ class ConnectionManager(Generic[VC]):
         self.closed = True
         for connector in self.connectors.values():
             connector.close()
-        for handshake in [*self.incoming, *self.outgoing.values()]:
-            handshake.close_descriptors()
-            handshake.sock.close()
+        for pending in [*self.incoming, *self.outgoing.values()]:
+            pending.close_descriptors()
+            pending.sock.close()
         self.listener.close()
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> None:
@@ -177,8 +176,8 @@ class ConnectionManager(Generic[VC]):
         """Abandon our own attempt to connect to the peer of ``vc``, if there is one."""
         if connector := self.connectors.pop(vc, None):
             connector.stop()
-        if handshake := self.outgoing.pop(vc, None):
-            self._drop(handshake)
+        if pending := self.outgoing.pop(vc, None):
+            self._drop(pending)
 
     def _start_connector(self, vc: VC, connector: Connector) -> None:
         if not (vc.open or vc.ended):
@@ -191,19 +190,19 @@ class ConnectionManager(Generic[VC]):
             self.connectors[vc].record_failure(route, error)
             self._on_connect_failed(vc)
 
-        handshake = self.outgoing[vc] = Handshake(sock, on_failure)
-        self._begin(handshake, self._client_handshake(handshake, vc))
-        self._run(handshake, selectors.EVENT_READ)
+        pending = self.outgoing[vc] = PendingSocket(sock, on_failure)
+        self._begin(pending, self._client_handshake(pending, vc))
+        self._run(pending, selectors.EVENT_READ)
 
-    def _client_handshake(self, handshake: Handshake, vc: VC) -> Script:
+    def _client_handshake(self, pending: PendingSocket, vc: VC) -> Script:
         peer = vc.link.identity
         client = ClientHandshake(PROTOCOL, self.host.secret_with(peer), self.host.identity, peer)
-        handshake.send(client.claim((yield GREETING.size)))
-        handshake.takes_descriptor = True
+        pending.send(client.claim((yield GREETING.size)))
+        pending.takes_descriptor = True
         if client.check_verdict((yield VERDICT.size)):
-            self.transport.attach(vc, handshake.sock, handshake.descriptors)
+            self.transport.attach(vc, pending.sock, pending.descriptors)
             del self.connectors[vc], self.outgoing[vc]
-            self._hand_over(handshake, vc)
+            self._hand_over(pending, vc)
         elif vc.terminating:
             raise ConnectionAbortedError("the peer declined the connection")
         else:
@@ -224,7 +223,7 @@ class ConnectionManager(Generic[VC]):
             )
 
     def _accept(self, _events: int) -> None:
-        if reason := shortage(self.listener.fileno()):
+        if reason := descriptor_shortage(self.listener.fileno()):
             self._postpone_accepting(reason)
             return
         try:
@@ -237,9 +236,9 @@ class ConnectionManager(Generic[VC]):
         self.out_of_resources = False
         if len(self.incoming) >= self.host.size + SPARE_INCOMING:
             self._drop(next(iter(self.incoming)))
-        handshake = Handshake(sock, partial(log.debug, "dropped an incoming connection: %s"))
-        self.incoming[handshake] = None
-        self._begin(handshake, self._server_handshake(handshake))
+        pending = PendingSocket(sock, partial(log.debug, "dropped an incoming connection: %s"))
+        self.incoming[pending] = None
+        self._begin(pending, self._server_handshake(pending))
 
     def _postpone_accepting(self, reason: str) -> None:
         if not self.out_of_resources:
@@ -249,11 +248,11 @@ class ConnectionManager(Generic[VC]):
         self.out_of_resources = True
         self.selector.unregister(self.listener)
         listen = partial(self.selector.register, self.listener, selectors.EVENT_READ, self._accept)
-        self.call_later(RETRY_INTERVAL, listen)
+        self.call_later(SHORTAGE_RETRY_DELAY, listen)
 
-    def _server_handshake(self, handshake: Handshake) -> Script:
+    def _server_handshake(self, pending: PendingSocket) -> Script:
         server = ServerHandshake(PROTOCOL, self.host.identity)
-        handshake.send(server.greeting)
+        pending.send(server.greeting)
         claim = yield CLAIM.size
         peer = PeerId(*PROTOCOL.claimed_identity(claim))
         server.check_claim(claim, self.host.secret_with(peer))
@@ -261,48 +260,48 @@ class ConnectionManager(Generic[VC]):
         if vc is None:
             raise HandshakeError(f"{peer} is not expected")
         if vc.open or vc.ended or self._our_connect_wins(vc):
-            handshake.send(server.verdict(False))
-            self._drop(handshake)
+            pending.send(server.verdict(False))
+            self._drop(pending)
             return
         descriptors = self.transport.grant(vc)
-        handshake.descriptors += descriptors
-        self.transport.attach(vc, handshake.sock, descriptors)
-        handshake.send(server.verdict(True), descriptors)
+        pending.descriptors += descriptors
+        self.transport.attach(vc, pending.sock, descriptors)
+        pending.send(server.verdict(True), descriptors)
         self.abort_connect(vc)
-        self._hand_over(handshake, vc)
+        self._hand_over(pending, vc)
 
     def _our_connect_wins(self, vc: VC) -> bool:
         return vc.initiated and self.host.identity < vc.link.identity
 
-    def _begin(self, handshake: Handshake, script: Script) -> None:
-        handshake.sock.setblocking(False)
-        handshake.script = script
-        self.selector.register(handshake.sock, selectors.EVENT_READ, partial(self._run, handshake))
-        self._run(handshake, 0)
+    def _begin(self, pending: PendingSocket, script: Script) -> None:
+        pending.sock.setblocking(False)
+        pending.script = script
+        self.selector.register(pending.sock, selectors.EVENT_READ, partial(self._run, pending))
+        self._run(pending, 0)
 
-    def _run(self, handshake: Handshake, _events: int) -> None:
-        if handshake.sock.fileno() < 0:
+    def _run(self, pending: PendingSocket, _events: int) -> None:
+        if pending.sock.fileno() < 0:
             return  # dropped earlier in this same poll
         try:
-            if handshake.wanted:
-                handshake.advance()
+            if pending.wanted:
+                pending.advance()
             else:
-                handshake.wanted = next(handshake.script)
+                pending.wanted = next(pending.script)
         except (StopIteration, BlockingIOError):
             pass
         except (OSError, HandshakeError) as error:
-            self._drop(handshake)
-            handshake.on_failure(error)
+            self._drop(pending)
+            pending.on_failure(error)
 
-    def _forget(self, handshake: Handshake) -> None:
-        self.incoming.pop(handshake, None)
-        self.selector.unregister(handshake.sock)
-        handshake.close_descriptors()
+    def _forget(self, pending: PendingSocket) -> None:
+        self.incoming.pop(pending, None)
+        self.selector.unregister(pending.sock)
+        pending.close_descriptors()
 
-    def _drop(self, handshake: Handshake) -> None:
-        self._forget(handshake)
-        handshake.sock.close()
+    def _drop(self, pending: PendingSocket) -> None:
+        self._forget(pending)
+        pending.sock.close()
 
-    def _hand_over(self, handshake: Handshake, vc: VC) -> None:
-        self._forget(handshake)
-        self.transport.open(vc, handshake.sock)
+    def _hand_over(self, pending: PendingSocket, vc: VC) -> None:
+        self._forget(pending)
+        self.transport.open(vc, pending.sock)

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 ENTRY_POINT_GROUP = "aiompi.transports"
 BUILT_IN = {
-    "self": "aiompi.transports.loopback:SelfTransport",
+    "self": "aiompi.transports.self_transport:SelfTransport",
     "shm": "aiompi.transports.shm.transport:ShmTransport",
-    "tcp": "aiompi.transports.tcp:TcpTransport",
+    "tcp": "aiompi.transports.tcp.transport:TcpTransport",
     "ofi": "aiompi.transports.ofi.transport:OfiTransport",
 }
 

@@ -1,8 +1,11 @@
-"""The function table of a transport, and what a transport may call in return.
+"""The netmod (network module, or net-module) function table, and the callbacks into the core.
 
-A frame is `HEADER_SIZE` opaque bytes and a payload. A virtual connection (vc) carries one peer's
-frames, reliably and in order. Nothing here may block, and a transport calls its `Link` only from
-`Transport.poll`, so the core is never re-entered while it sends.
+It follows MPICH's nemesis channel: `Transport` corresponds to ``MPID_nem_netmod_funcs_t``, and
+`Connection` to the netmod's part of a virtual connection (vc).
+
+A frame is a header of `HEADER_SIZE` opaque bytes and a payload. A vc carries one peer's frames,
+reliably and in order. No method may block. A transport calls its `Link` only from `Transport.poll`
+or from a `Host.call_later` callback, so the core is never re-entered while it sends.
 """
 
 import time
@@ -18,29 +21,35 @@ from aiompi.transports.remote import Region, RemoteRegion
 WIRE_VERSION = 2
 HEADER_SIZE = 56
 WHOLE_FRAME = 64 * 1024
-"""A payload up to this long is delivered in one piece."""
+"""A payload of at most this many bytes is delivered in one piece."""
 
 POLL_IN = 1
 POLL_OUT = 2
 POLL_CONTROL = 4
-"""Also do the rare work that costs a system call: listeners, handshakes, hang-ups."""
+"""Also do the rare work that costs a system call: accepts, handshakes and disconnects."""
 
 SLICE_WAIT = 1.0
 """The longest time, in seconds, that `stop_copies` waits."""
 
 Card = dict[str, Any]
-"""How to reach a rank over one transport, in types that msgpack carries."""
+"""A business card: how to reach a rank over one transport, in types that msgpack supports."""
 
 
 class PeerId(NamedTuple):
-    """A rank, named so that it stays distinct from the ranks of other jobs."""
+    """Identifies a rank, also among the ranks of other jobs."""
 
     job: int
     rank: int
 
 
 class Host(ABC):
-    """The rank that a transport serves."""
+    """The local rank, as its transports see it.
+
+    Attributes:
+        identity: This rank.
+        size: The number of ranks in its job.
+        settings: Its ``AIOMPI_*`` settings.
+    """
 
     identity: PeerId
     size: int
@@ -48,15 +57,15 @@ class Host(ABC):
 
     @abstractmethod
     def secret(self) -> bytes:
-        """What a connection must prove that it knows. Not available during `Transport.init`."""
+        """The job's secret. It is not available during `Transport.init`."""
 
     def secret_with(self, peer: PeerId) -> bytes:
-        """What a connection with ``peer`` must prove: for one of another job it is not `secret`."""
+        """The secret that a connection with ``peer`` must prove. Another job's peer has its own."""
         return self.secret()
 
     @abstractmethod
     def link(self, peer: PeerId, transport: "Transport") -> "Link | None":
-        """The link for an authenticated peer that calls in, or None to turn it away."""
+        """The link for an authenticated peer that has connected to us, or None to refuse it."""
 
     @abstractmethod
     def call_later(self, delay: float, callback: Callable[[], None]) -> None:
@@ -64,7 +73,12 @@ class Host(ABC):
 
 
 class Link:
-    """The core's end of a vc. This base class ignores everything."""
+    """The core's end of a vc: the callbacks of a transport. This base class ignores them all.
+
+    Attributes:
+        identity: The peer.
+        card: The peer's business card for this transport.
+    """
 
     identity: PeerId
     card: Card
@@ -75,31 +89,53 @@ class Link:
         """Frames can now be sent."""
 
     def writable(self) -> None:
-        """A refused frame may now find room."""
+        """There may now be room for the frame that `Transport.send` refused."""
 
     def deliver(self, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
-        """Take a frame, or the next piece of one longer than `WHOLE_FRAME`. It is copied now.
+        """Receive a frame, or the next piece of one longer than `WHOLE_FRAME`.
 
-        True is a hint that the caller of `poll` has what it waits for, so the rest can wait too.
+        The core copies what it needs before it returns.
+
+        Args:
+            header: Starts with the frame's header.
+            payload: Holds the payload.
+            offset: Where the payload starts in ``payload``.
+            nbytes: The length of the payload, or of this piece.
+
+        Returns:
+            True if the caller of `Transport.poll` has what it waits for, so that the poll may stop
+            early.
         """
         return False
 
     def landing(self, header: Span, nbytes: int) -> memoryview | None:
-        """Where the next piece of a long frame belongs; None means `deliver` it.
+        """The destination of the next piece of a long frame, so that it can be read in place.
 
-        The view is good only until this poll returns. Report what was put there with `landed`.
+        Args:
+            header: The frame's header.
+            nbytes: The number of payload bytes that remain.
+
+        Returns:
+            A view that is valid until this poll returns; call `landed` after writing to it. None
+            means that the piece must be passed to `deliver`.
         """
         return None
 
     def landed(self, header: Span, nbytes: int) -> None:
-        """The first ``nbytes`` of the last `landing` have been filled."""
+        """The transport has written the first ``nbytes`` of the view from the last `landing`."""
 
     def closed(self, reason: str) -> None:
         """The vc has ended, and every frame that arrived was delivered."""
 
 
 class Connection:
-    """A vc. A transport subclasses it to keep its own state."""
+    """A virtual connection (vc). A transport subclasses it to keep its own state.
+
+    Attributes:
+        link: The core's end.
+        open: True while frames can be sent. The transport sets it.
+        partly_sent: True if `Transport.send` took only a part of the last frame.
+    """
 
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -109,35 +145,35 @@ class Connection:
 
 
 class DirectCopy:
-    """One end of a transfer that goes straight between two processes' buffers, in slices."""
+    """One end of a transfer that copies directly between two processes' buffers, in slices."""
 
     handle: int
-    """Names the transfer to the receiver's `Transport.accept_copy`; above zero."""
+    """A positive number that identifies the transfer to the receiver's `Transport.accept_copy`."""
 
     def aim(self, span: Span) -> None:
-        """Use ``span`` for the slices that start from now on."""
+        """Use ``span`` as this end's buffer for the slices that start from now on."""
 
     def pause(self) -> None:
-        """Let no slice start until the next `aim`."""
+        """Start no slice until the next `aim`."""
 
     def in_flight(self) -> bool:
-        """Whether the peer may still be copying a slice of the memory that we last turned from."""
+        """Whether the peer may still be using the buffer from before the last `aim` or `pause`."""
         return False
 
     def step(self) -> bool:
-        """Copy one slice, if there is one that this end can take."""
+        """Copy one slice if this end can. Return True if it did any work."""
         return False
 
     def copied(self) -> int:
-        """The bytes copied, which are a prefix when none is in flight; -1 after a failed copy."""
+        """The number of bytes copied, or -1 after a failure. With none in flight, a prefix."""
         return -1
 
     def notify(self, callback: Callable[[], None]) -> bool:
-        """If the receiving end needs no `step`: say so, and call back once it is done or failed."""
+        """Return True if the receiving end needs no `step`; call back when it is done or failed."""
         return False
 
     def release(self) -> None:
-        """End the transfer here. The sender calls it only after the receiver has."""
+        """End the transfer at this end. The sender calls it only after the receiver has."""
 
 
 def stop_copies(copies: Iterable[DirectCopy | None]) -> None:
@@ -151,34 +187,55 @@ def stop_copies(copies: Iterable[DirectCopy | None]) -> None:
 
 
 class Transport:
-    """The table. A subclass overrides what it needs; each method here is a working default."""
+    """The netmod function table. A subclass overrides what it needs; each method has a default.
+
+    A transport must authenticate its peers with `Host.secret_with`.
+    `aiompi.transports.sockets.SocketTransport` does that for stream sockets.
+
+    Attributes:
+        name: The name by which it was selected.
+        host: The local rank. `init` sets it.
+        max_payload: The longest payload that `send` takes.
+        copies_directly: True if `offer_copy` and `accept_copy` are implemented.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.max_payload = WHOLE_FRAME
         self.copies_directly = False
         self.shares_memory = False
-        """Whether both ends can work on a direct copy, and frames cost no system call."""
+        """True if both ends can work on a direct copy, and frames cost no system call."""
         self.resting = False
         """While true, `poll` is called only with ``POLL_CONTROL``."""
 
     def preparation(self, settings: Settings) -> Callable[[], object] | None:
-        """Slow work to do in a thread before `init`, which may raise what `init` does."""
+        """Optional: a function with slow work, to run in a thread before `init`.
+
+        The function may raise the same errors as `init`.
+        """
         return None
 
     def init(self, host: Host, restart: bool) -> None:
-        """Get ready to be called, or raise OSError. ``restart`` follows `ckpt_shutdown`."""
+        """Acquire resources, and start to accept connections.
+
+        Args:
+            host: The local rank.
+            restart: True if this call follows `ckpt_shutdown`.
+
+        Raises:
+            OSError: The transport cannot run on this host.
+        """
         self.host = host
 
     def finalize(self) -> None:
-        """Give back every resource, at once. No link is called."""
+        """Release every resource at once, without calling any link."""
 
     def ckpt_shutdown(self) -> None:
-        """Give back every resource, such that `init` can be called again."""
+        """Release every resource for a checkpoint, so that `init` can be called again."""
         self.finalize()
 
     def get_business_card(self) -> Card:
-        """What a peer needs in order to reach this rank."""
+        """The business card that a peer needs in order to reach this rank."""
         return {}
 
     def reaches(self, card: Card) -> bool:
@@ -186,9 +243,9 @@ class Transport:
         return False
 
     def vc_init(self, link: Link) -> Connection:
-        """Start to connect to ``link.card``. `Link.opened` or `Link.closed` follows.
+        """Start to connect to the peer at ``link.card``, and return the new vc.
 
-        Both ends may do so at once.
+        `Link.opened` or `Link.closed` follows. Both ends may start to connect at the same time.
         """
         raise UnsupportedError(f"transport {self.name!r} makes no connections")
 
@@ -197,48 +254,66 @@ class Transport:
         return self.vc_init(link)
 
     def vc_terminate(self, vc: Connection) -> None:
-        """End a vc in good order: `Link.closed` follows once no frame that was sent can be lost.
+        """Close a vc gracefully. `Link.closed` follows once no sent frame can be lost.
 
-        On a vc that is not open yet, only stop trying again; an attempt under way may still open.
+        If the vc is not open yet, only stop retrying; an attempt in progress may still succeed.
         """
 
     def vc_destroy(self, vc: Connection) -> None:
-        """End a vc at once. Its link is not called again."""
+        """Close a vc at once. Its link is not called again."""
 
     def send(self, vc: Connection, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
-        """Take a frame of at most `max_payload` bytes on an open vc, keeping no reference to it.
+        """Send one frame, without keeping a reference to its memory.
 
-        True means that it needs nothing more from this process, but for polls on libfabric.
-        After False, `Link.writable` follows. If a part was taken, set ``vc.partly_sent``: the same
-        frame is then offered next.
+        Args:
+            vc: An open vc.
+            header: Starts with the `HEADER_SIZE` bytes of the header.
+            payload: Holds the payload.
+            offset: Where the payload starts in ``payload``.
+            nbytes: The length of the payload, at most ``max_payload``.
+
+        Returns:
+            True if the frame was taken, and needs nothing more from this process (on libfabric it
+            still needs polls). False if there is no room; `Link.writable` then follows. If only a
+            part was taken, set ``vc.partly_sent`` and return False: the same frame is passed next.
         """
         return False
 
     def poll(self, what: int) -> bool:
-        """Do a bounded amount of the work named by the ``POLL_*`` bits; say if there was any."""
+        """Do a bounded amount of work, and pass the frames that have arrived to `Link.deliver`.
+
+        Args:
+            what: A combination of `POLL_IN`, `POLL_OUT` and `POLL_CONTROL`.
+
+        Returns:
+            True if there was any work.
+        """
         return False
 
     def fileno(self) -> int | None:
-        """A descriptor that, after `arm`, becomes readable when `poll` has work."""
+        """A descriptor that, after `arm`, becomes readable when `poll` has work; or None.
+
+        No timer covers for a lost wake-up.
+        """
         return None
 
     def arm(self) -> bool:
-        """Prepare to sleep on `fileno`. False means that there is work already."""
+        """Prepare to sleep on `fileno`. Return False if there is work already."""
         return True
 
     def disarm(self) -> None:
-        """The rank is polling again, and needs no waking."""
+        """The rank is polling again, and needs no wake-up."""
 
     def offer_copy(self, vc: Connection, source: Span) -> DirectCopy | None:
-        """Optional: let the peer take ``source`` without frames."""
+        """Optional: the sending end of a direct copy of ``source``, or None to use frames."""
         return None
 
     def accept_copy(self, vc: Connection, handle: int, nbytes: int) -> DirectCopy | None:
-        """Optional: the receiving end of an offer, or None to have the payload sent in frames."""
+        """Optional: the receiving end of the direct copy ``handle``, or None to use frames."""
         return None
 
     def expose(self, memory: Span) -> Region | None:
-        """Optional: let peers reach ``memory``."""
+        """Optional: let peers access ``memory`` by RMA. None means that they must use frames."""
         return None
 
     def reach(self, vc: Connection, key: bytes) -> RemoteRegion | None:

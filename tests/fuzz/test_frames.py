@@ -25,7 +25,7 @@ from aiompi.recovery import control_messages
 from aiompi.recovery.state import Recovery
 from aiompi.runtime.wiring import wire_rank
 from aiompi.transports.table import PeerId
-from aiompi.transports.tcp import TcpTransport
+from aiompi.transports.tcp.transport import TcpTransport
 
 from .fuzzing import covers, damaged, fuzz, number, pieces, reshaped
 

@@ -29,7 +29,7 @@ from aiompi.leaf.memory import Span
 from aiompi.serialization import framing, markers
 from aiompi.serialization.codec import Codec
 from aiompi.transports import selection
-from aiompi.transports.connection_manager import PROTOCOL, Handshake
+from aiompi.transports.connection_manager import PROTOCOL, PendingSocket
 from aiompi.transports.table import PeerId
 
 from ..transports.rig import needs_leaf
@@ -47,7 +47,7 @@ def through_a_socket(draw, message, size):
 
     near, far = socket.socketpair()
     with near, far, contextlib.suppress(StopIteration):
-        handshake = Handshake(near, print)
+        handshake = PendingSocket(near, print)
         handshake.script = script()
         handshake.wanted = next(handshake.script)
         for piece in pieces(draw, message):

@@ -23,7 +23,7 @@ from aiompi.testing.simulation.network import SeededNetwork
 from aiompi.testing.simulation.scenario import Scenario
 from aiompi.testing.simulation.scheduler import RunQueue, Scheduler, current_run_queue
 from aiompi.testing.simulation.transport import MemoryTransport
-from aiompi.transports.loopback import SelfTransport
+from aiompi.transports.self_transport import SelfTransport
 from aiompi.transports.table import PeerId
 
 JOB = 0

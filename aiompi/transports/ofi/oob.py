@@ -16,7 +16,7 @@ from aiompi.transports.ofi.endpoint import Endpoint
 from aiompi.transports.ofi.large_messages import LargeMessages
 from aiompi.transports.ofi.messages import MessageConnection, precedes
 from aiompi.transports.table import HEADER_SIZE, Link
-from aiompi.transports.tcp import TcpTransport
+from aiompi.transports.tcp.transport import TcpTransport
 
 LAYOUT = struct.Struct(f"4q{HEADER_SIZE - 32}x")
 PING_INTERVAL = 0.1

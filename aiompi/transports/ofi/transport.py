@@ -38,7 +38,7 @@ from aiompi.transports.table import (
     PeerId,
     Transport,
 )
-from aiompi.transports.tcp import TcpTransport
+from aiompi.transports.tcp.transport import TcpTransport
 
 DRAIN_DELAY = 0.01
 """Seconds to wait for the last messages of a peer that has gone, before its vc ends."""

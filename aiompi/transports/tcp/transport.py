@@ -29,7 +29,7 @@ from aiompi.transports.table import (
 )
 
 if TYPE_CHECKING:
-    from aiompi.transports.network import MultiHost
+    from aiompi.transports.tcp.multi_host import MultiHost
 
 LENGTH_SIZE = 8
 PREFIX_SIZE = LENGTH_SIZE + HEADER_SIZE
@@ -61,9 +61,9 @@ class TcpTransport(SocketTransport):
         self.host = host
         self.multi_host: MultiHost | None = None
         if host.settings.interface:
-            from aiompi.transports import network  # not needed on one host
+            from aiompi.transports.tcp import multi_host
 
-            self.multi_host = network.MultiHost(self)
+            self.multi_host = multi_host.MultiHost(self)
         SocketTransport.init(self, host, restart)
         self.max_payload = max(WHOLE_FRAME, host.settings.slice_size)
         self.write_buffer = Span(bytearray(PREFIX_SIZE + COPY_LIMIT))

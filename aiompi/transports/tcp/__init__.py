@@ -1,0 +1,1 @@
+"""The "tcp" netmod: `transport` sends the frames; `multi_host` adds what several hosts need."""
