@@ -105,7 +105,15 @@ def string_of(errorcode: int) -> str:
 
 
 class MPIError(RuntimeError):
-    """Any failure of an aiompi call. Built from a message or, as in mpi4py, an error code."""
+    """The base class of every error that aiompi raises. ``aiompi.Exception`` is the same class.
+
+    The message names the call, the ranks and the tag. An error for a bad argument is also a
+    `ValueError` or a `TypeError`, and means that nothing was sent or consumed.
+
+    Args:
+        message: The text or, as in mpi4py, an error code.
+        error_class: One of the ``ERR_*`` constants.
+    """
 
     error_code: int = ErrorClass.OTHER
 
@@ -121,15 +129,15 @@ class MPIError(RuntimeError):
         return type(self), self.args, self.__dict__
 
     def Get_error_code(self) -> int:
-        """The error code, which equals the class."""
+        """Return the error code. It equals the class, except for codes from `Add_error_code`."""
         return self.error_code
 
     def Get_error_class(self) -> int:
-        """One of the ``ERR_*`` constants."""
+        """Return the error class, which is one of the ``ERR_*`` constants."""
         return class_of(self.error_code)
 
     def Get_error_string(self) -> str:
-        """The message."""
+        """Return the message."""
         return str(self)
 
     @property
@@ -156,7 +164,7 @@ class ArgumentTypeError(MPIError, TypeError):
 
 
 class UnsupportedError(MPIError, AttributeError):
-    """A part of MPI that aiompi doesn't offer. ``hasattr`` reads it as absent."""
+    """The program used a part of MPI that aiompi doesn't offer. ``hasattr`` gives False for it."""
 
     error_code = ErrorClass.UNSUPPORTED_OPERATION
 
@@ -169,19 +177,33 @@ class MessageError(MPIError):
 
 
 class TruncateError(MessageError):
-    """A message is longer than the buffer that was to receive it."""
+    """A message is longer than the receive buffer.
+
+    The message is consumed, and the buffer is not changed. ``source`` and ``tag`` identify the
+    message.
+    """
 
     error_code = ErrorClass.TRUNCATE
 
 
 class MismatchError(MessageError):
-    """Two ranks disagree on an element type, or on a collective call."""
+    """Two ranks disagree on an element type, or on a collective call or its arguments.
+
+    After a receive, the message is consumed and the buffer is not changed. ``source`` and ``tag``
+    identify the message.
+    """
 
     error_code = ErrorClass.TYPE
 
 
 class ProcFailedError(MPIError):
-    """The operation depends on ``ranks``, which died."""
+    """The operation depends on a rank that died or ended with an exception.
+
+    Messages that had arrived whole from that rank can still be received.
+
+    Attributes:
+        ranks: The failed ranks, in ascending order.
+    """
 
     error_code = ErrorClass.PROC_FAILED
     flag: int | None = None
@@ -193,20 +215,23 @@ class ProcFailedError(MPIError):
 
 
 class PeerLeftError(MPIError):
-    """The operation names a rank that has left the job."""
+    """The operation names a rank that has left the job normally.
+
+    What that rank had sent can still be received. A wildcard receive does not raise this error.
+    """
 
     flag: int | None = None
     """From `Comm.Agree`: what the others agreed on."""
 
 
 class RevokedError(MPIError):
-    """The communicator was revoked."""
+    """The communicator was revoked, by `Comm.Revoke` or because its constructor was cancelled."""
 
     error_code = ErrorClass.REVOKED
 
 
 class DeadlockError(MPIError):
-    """No rank can go on."""
+    """Every rank is waiting, and none can make progress. The message says what each waits for."""
 
 
 def misplaced_await(call: str, attribute: str) -> str:

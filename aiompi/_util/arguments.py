@@ -1,4 +1,4 @@
-"""Checks of the integers that calls take, alone and in sequences, and words for them."""
+"""Checks of integer, flag and string arguments. ``what`` names the argument in errors."""
 
 import hashlib
 import operator

@@ -26,19 +26,19 @@ MAX_STRINGTAG_LEN = 256
 
 
 def Wtime() -> float:
-    """Seconds on the host's monotonic clock; in a simulation, virtual time."""
+    """Return the seconds on the host's monotonic clock. In a simulation, return virtual time."""
     rank = current_rank()
     now: float = time.monotonic() if rank is None else rank.engine.now()
     return now
 
 
 def Wtick() -> float:
-    """The resolution of `Wtime`, in seconds."""
+    """Return the resolution of `Wtime`, in seconds."""
     return time.get_clock_info("monotonic").resolution
 
 
 def Get_processor_name() -> str:
-    """The name of this host. In a simulation, each simulated host has a name of its own."""
+    """Return the name of this host. In a simulation it is ``simulated-N``, for host number N."""
     rank = current_rank()
     if rank is not None and rank.engine.clock is not None:
         return f"simulated-{rank.host_of(rank.process)}"
@@ -46,49 +46,63 @@ def Get_processor_name() -> str:
 
 
 def Get_version() -> tuple[int, int]:
-    """The version of the MPI standard that aiompi follows."""
+    """Return the version of the MPI standard that aiompi follows: ``(4, 1)``."""
     return VERSION, SUBVERSION
 
 
 def Get_library_version() -> str:
-    """aiompi's name and version."""
+    """Return aiompi's name and version as one string."""
     return f"aiompi {__version__}"
 
 
 def get_vendor() -> tuple[str, tuple[int, int, int]]:
-    """aiompi's name, and its version as three numbers."""
+    """Return ``"aiompi"``, and its version as three numbers."""
     major, minor, micro = map(int, __version__.split(".")[:3])
     return "aiompi", (major, minor, micro)
 
 
 def Get_hw_resource_info() -> Info:
-    """The hardware resources that ``Split_type`` can be guided by."""
+    """Return a new `Info` with the hardware resources that `Comm.Split_type` knows."""
     return Info.Create({"mpi_shared_memory": "true"})
 
 
 def Query_thread() -> int:
-    """``THREAD_FUNNELED``: only the event loop's thread communicates. Others use `from_thread`."""
+    """Return ``THREAD_FUNNELED``: only the event loop's thread may communicate.
+
+    Other threads make their calls through `from_thread`.
+    """
     return THREAD_FUNNELED
 
 
 def Is_thread_main() -> bool:
-    """Whether this is the event loop's thread or, before joining, the main thread."""
+    """Return whether this is the event loop's thread or, before joining, the main thread."""
     rank = current_rank()
     main = threading.main_thread().ident if rank is None else rank.engine.thread
     return main == threading.get_ident()
 
 
 def Pcontrol(level: int) -> None:
-    """Nothing: this is a hook for profilers."""
+    """Do nothing. MPI has this call as a hook for profilers."""
     integer(level, "Pcontrol: level")
 
 
 class Allocation(np.ndarray[Any, np.dtype[np.uint8]]):
-    """The memory behind what `Alloc_mem` returns, by which `Free_mem` knows it."""
+    """The memory that `Alloc_mem` returns a view of. `Free_mem` recognizes it by this class."""
 
 
 def Alloc_mem(size: int, info: Info = INFO_NULL) -> memoryview:
-    """``size`` writable bytes, set to zero. They last as long as anything refers to them."""
+    """Allocate memory that is set to zero. It lasts as long as anything refers to it.
+
+    Args:
+        size: The number of bytes.
+        info: Hints, which have no effect.
+
+    Returns:
+        A writable view of the bytes.
+
+    Raises:
+        MPIError: There is not enough memory. The error class is ``ERR_NO_MEM``.
+    """
     count = at_least(0, size, "Alloc_mem: size", ErrorClass.SIZE)
     hints_of(info, "Alloc_mem: info")
     try:
@@ -100,7 +114,11 @@ def Alloc_mem(size: int, info: Info = INFO_NULL) -> memoryview:
 
 
 def Free_mem(mem: memoryview) -> None:
-    """Give up what `Alloc_mem` returned. An array that was made over it stays valid."""
+    """Release the view that `Alloc_mem` returned. Arrays that were made over it stay valid.
+
+    Raises:
+        TypeError: ``mem`` is not from `Alloc_mem`, or was freed already.
+    """
     origin = None
     with contextlib.suppress(AttributeError, ValueError):
         origin = mem.obj
@@ -109,12 +127,16 @@ def Free_mem(mem: memoryview) -> None:
             f"Free_mem: this {type(mem).__name__} is not from Alloc_mem, or was freed already",
             ErrorClass.BASE,
         )
-    with contextlib.suppress(BufferError):  # whatever still borrows it lets it go later
+    with contextlib.suppress(BufferError):  # it is still exported, and is released later
         mem.release()
 
 
 def Get_address(location: Any) -> int:
-    """The address of a buffer's first element. None and ``BOTTOM`` stand for address 0."""
+    """Return the address of a buffer's first element. None and ``BOTTOM`` give 0.
+
+    Raises:
+        TypeError: ``location`` is not a buffer.
+    """
     if location is None or location is BOTTOM:
         return 0
     try:
@@ -128,10 +150,10 @@ def Get_address(location: Any) -> int:
 
 
 def Aint_add(base: int, disp: int) -> int:
-    """The address that is ``disp`` bytes after ``base``."""
+    """Return the address that is ``disp`` bytes after the address ``base``."""
     return integer(base, "Aint_add: base") + integer(disp, "Aint_add: disp")
 
 
 def Aint_diff(addr1: int, addr2: int) -> int:
-    """How many bytes ``addr1`` is after ``addr2``."""
+    """Return the number of bytes from the address ``addr2`` to the address ``addr1``."""
     return integer(addr1, "Aint_diff: addr1") - integer(addr2, "Aint_diff: addr2")

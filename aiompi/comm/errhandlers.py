@@ -18,7 +18,7 @@ MAX_ERROR_STRING = 512
 
 
 class Errhandler:
-    """An error handler's name. Errors are always exceptions, as under ``ERRORS_RETURN``."""
+    """A predefined error handler. Only ``ERRORS_RETURN`` can be set: errors are exceptions."""
 
     def __init__(self, name: str = "ERRHANDLER_NULL") -> None:
         self._name = name
@@ -33,7 +33,7 @@ class Errhandler:
         return self._name if globals().get(self._name) is self else (type(self), (self._name,))
 
     def Free(self) -> None:
-        """Nothing to do: all handlers are predefined."""
+        """Do nothing, because all handlers are predefined."""
 
     def free(self) -> None:
         """As `Free`."""
@@ -94,24 +94,34 @@ def added_code(errorcode: Any, what: str) -> int:
 
 
 def Get_error_class(errorcode: int) -> int:
-    """The class of an error code. Every code of aiompi is its own class."""
+    """Return the class of an error code, or ``ERR_UNKNOWN``. Each ``ERR_*`` is its own class."""
     return class_of(integer(errorcode, "Get_error_class: errorcode"))
 
 
 def Get_error_string(errorcode: int) -> str:
-    """The standard's name for an error code, or the string that the program gave to its own."""
+    """Return MPI's name for an error code, or the string from `Add_error_string`."""
     return string_of(integer(errorcode, "Get_error_string: errorcode"))
 
 
 def Add_error_class() -> int:
-    """A new error class, for this process."""
+    """Return a new error class, for use with ``aiompi.Exception(code)``.
+
+    Added classes and codes belong to this process, so simulated ranks share them.
+    """
     code = last_used_code() + 1
     added_classes[code] = code
     return code
 
 
 def Add_error_code(errorclass: int) -> int:
-    """A new error code in ``errorclass``, for this process."""
+    """Return a new error code for this process.
+
+    Args:
+        errorclass: The code's class: an ``ERR_*`` constant, or a result of `Add_error_class`.
+
+    Raises:
+        ValueError: ``errorclass`` is not a class.
+    """
     number = integer(errorclass, "Add_error_code: errorclass")
     if number == ErrorClass.SUCCESS or class_of(number) != number:
         raise ArgumentValueError(
@@ -124,19 +134,32 @@ def Add_error_code(errorclass: int) -> int:
 
 
 def Add_error_string(errorcode: int, string: str) -> None:
-    """Set what `Get_error_string` gives for an added code or class."""
+    """Set the string that `Get_error_string` returns for an added code or class.
+
+    Raises:
+        ValueError: The program did not add the code, or the string is longer than
+            ``MAX_ERROR_STRING``.
+    """
     code = added_code(errorcode, "Add_error_string: errorcode")
     added_strings[code] = text(string, "Add_error_string: string", MAX_ERROR_STRING, ErrorClass.ARG)
 
 
 def Remove_error_string(errorcode: int) -> None:
-    """Undo `Add_error_string`."""
+    """Remove the string that `Add_error_string` set.
+
+    Raises:
+        ValueError: The code has no such string.
+    """
     if added_strings.pop(added_code(errorcode, "Remove_error_string: errorcode"), None) is None:
         raise ArgumentValueError(f"Remove_error_string: error code {errorcode} has no string")
 
 
 def Remove_error_code(errorcode: int) -> None:
-    """Undo `Add_error_code`, and drop the code's string."""
+    """Remove a code that `Add_error_code` returned, and its string.
+
+    Raises:
+        ValueError: It is not such a code.
+    """
     code = added_code(errorcode, "Remove_error_code: errorcode")
     if added_classes[code] == code:
         raise ArgumentValueError(f"Remove_error_code: {code} is a class; use Remove_error_class")
@@ -145,7 +168,11 @@ def Remove_error_code(errorcode: int) -> None:
 
 
 def Remove_error_class(errorclass: int) -> None:
-    """Undo `Add_error_class`, once its codes have been removed, and drop the class's string."""
+    """Remove a class that `Add_error_class` returned, and its string.
+
+    Raises:
+        ValueError: It is not such a class, or it still has codes.
+    """
     number = added_code(errorclass, "Remove_error_class: errorclass")
     if added_classes[number] != number:
         raise ArgumentValueError(f"Remove_error_class: {number} is a code; use Remove_error_code")

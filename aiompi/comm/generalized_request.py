@@ -16,7 +16,7 @@ Steps = Generator["Request | asyncio.Future[Any] | None", None, Any]
 
 
 class GeneratorOperation(Operation):
-    """Resumes a generator from the engine. It is a job, or it waits for ``awaited``."""
+    """Steps a generator from the progress engine: as a job, or when ``awaited`` is done."""
 
     def __init__(self, context: Context, steps: Steps, name: str) -> None:
         super().__init__(context.engine, name, context.rank, ANY_SOURCE, ANY_TAG)
@@ -38,7 +38,7 @@ class GeneratorOperation(Operation):
         self.step(asyncio.CancelledError())
 
     def withdraw(self) -> None:
-        """Whether a step has delivered something is unknown."""
+        """Do nothing: a step may already have had an effect that can't be undone."""
 
     def step(self, error: BaseException | None = None) -> None:
         """Run to the next ``yield``, and arrange for what follows it."""
@@ -90,14 +90,25 @@ class GeneratorOperation(Operation):
 
 
 def request_from(steps: Steps, comm: CommBase, name: str | None = None) -> Request:
-    """Run the generator ``steps`` as part of the progress of the rank that ``comm`` belongs to.
+    """Make a `Request` from a generator. This replaces MPI's generalized requests.
 
-    It runs at once up to its first ``yield``. A bare ``yield`` ends a slice of work, and
-    ``yield request`` (or any future) pauses until that is done. What it returns or raises is the
-    outcome of the request that this returns. ``name`` stands for it in messages.
+    The generator runs at once up to its first ``yield``, and then as part of the rank's progress,
+    so ``Test`` advances it. It can't ``await``. A bare ``yield`` lets other work run, and ``yield
+    request`` (or any future) pauses the generator until that is done.
 
-    Cancelling the request raises ``CancelledError`` at the ``yield``, and leaves what was yielded
-    running. Steps that catch it go on, and the request is cancelled once they end.
+    Args:
+        steps: The generator.
+        comm: Any communicator of this rank.
+        name: The request's name in messages. The default is the generator's name.
+
+    Returns:
+        A request whose result or exception is the generator's.
+
+    Raises:
+        TypeError: ``steps`` is not a generator, or ``comm`` is not a communicator.
+
+    If cancelled, the request raises ``CancelledError`` at the ``yield``, and what was yielded keeps
+    running. A generator that catches the error goes on, and the request is cancelled when it ends.
     """
     if not isinstance(comm, CommBase):
         raise ArgumentTypeError(f"request_from: comm is {comm!r}; give a Comm")

@@ -33,10 +33,14 @@ def hints_of(info: Any, what: str) -> dict[str, str]:
 
 
 class Info:
-    """A handle on strings by key, in the order in which they were first set.
+    """A dictionary of string hints, in the order in which the keys were first set.
 
-    ``Info()`` equals ``INFO_NULL``, which the lower-case methods read as empty. An `Info` is true
-    unless it is null, even if it is empty, and ``==`` compares handles.
+    Make one with `Create`, and use it through MPI's methods or as a mapping. All methods are local.
+    Keys have 1 to ``MAX_INFO_KEY`` characters, and values at most ``MAX_INFO_VAL``.
+
+    ``Info()`` equals ``INFO_NULL``. The lower-case methods read a null handle as empty, and the
+    others raise `ValueError`. An `Info` is true unless it is null, even if it is empty. ``==``
+    compares handles, not contents. ``INFO_ENV`` describes this process, and can't be changed.
     """
 
     def __init__(self, info: "Info | None" = None) -> None:
@@ -76,7 +80,11 @@ class Info:
 
     @classmethod
     def Create(cls, items: "Items | None" = None) -> Self:
-        """A new `Info` that holds ``items``."""
+        """Return a new `Info`.
+
+        Args:
+            items: Its first contents: an `Info`, a mapping, or pairs of key and value.
+        """
         info = cls.__new__(cls)
         info._entries = {}
         if items is not None:
@@ -85,7 +93,11 @@ class Info:
 
     @classmethod
     def Create_env(cls, args: Sequence[str] | None = None) -> Self:
-        """A new `Info` about this process, as if ``args`` (by default ``sys.argv``) started it."""
+        """Return a new `Info` with this process's ``command``, ``argv``, ``host`` and ``arch``.
+
+        Args:
+            args: The command line to describe. The default is ``sys.argv``.
+        """
         words = [
             text(word, what, sys.maxsize, ErrorClass.ARG)
             for word, what in labelled(sys.argv if args is None else args, "Create_env: args")
@@ -100,7 +112,11 @@ class Info:
         return cls.Create({key: value[:MAX_INFO_VAL] for key, value in facts.items() if value})
 
     def Free(self) -> None:
-        """Make this handle null."""
+        """Make this handle null.
+
+        Raises:
+            ValueError: It is null already, or is ``INFO_ENV``.
+        """
         self._writable()
         self._entries = None
 
@@ -110,31 +126,44 @@ class Info:
             self._entries = None
 
     def Dup(self) -> Self:
-        """A new `Info` with the same items."""
+        """Return a new `Info` with the same items."""
         return self.Create(self._readable())
 
     def Get(self, key: str) -> str | None:
-        """The value of ``key``, or None."""
+        """Return the value of ``key``, or None if it is not set."""
         return self._readable().get(checked_key(key))
 
     def Set(self, key: str, value: str) -> None:
-        """Add ``key``, or replace its value."""
+        """Add ``key``, or replace its value.
+
+        Raises:
+            TypeError: The key or the value is not a string.
+            ValueError: The key is empty, or the key or the value is too long.
+        """
         what = f"the value for Info key {key!r}"
         self._writable()[checked_key(key)] = text(value, what, MAX_INFO_VAL, ErrorClass.INFO_VALUE)
 
     def Delete(self, key: str) -> None:
-        """Remove ``key``, which must be there."""
+        """Remove ``key``.
+
+        Raises:
+            ValueError: The key is not set. The error class is ``ERR_INFO_NOKEY``.
+        """
         if self._writable().pop(checked_key(key), None) is None:
             raise ArgumentValueError(
                 f"the Info has no key {key!r}; it has {self.keys()}", ErrorClass.INFO_NOKEY
             )
 
     def Get_nkeys(self) -> int:
-        """The number of keys."""
+        """Return the number of keys."""
         return len(self._readable())
 
     def Get_nthkey(self, n: int) -> str:
-        """Key number ``n``, from 0."""
+        """Return key number ``n``, counted from 0.
+
+        Raises:
+            ValueError: There is no such key.
+        """
         return self.keys()[below(self.Get_nkeys(), n, "Get_nthkey: n", ErrorClass.ARG)]
 
     def __len__(self) -> int:
@@ -161,20 +190,20 @@ class Info:
         self.pop(key)
 
     def get(self, key: str, default: str | None = None) -> str | None:
-        """The value of ``key``, or ``default``."""
+        """Return the value of ``key``, or ``default`` if it is not set."""
         value = self.Get(key) if self else None
         return default if value is None else value
 
     def keys(self) -> list[str]:
-        """The keys."""
+        """Return a list of the keys."""
         return list(self._entries or ())
 
     def values(self) -> list[str]:
-        """The values."""
+        """Return a list of the values."""
         return [value for _, value in self.items()]
 
     def items(self) -> list[tuple[str, str]]:
-        """The pairs of key and value."""
+        """Return a list of the pairs of key and value."""
         return list((self._entries or {}).items())
 
     def update(self, items: Items = (), **kwds: str) -> None:
@@ -192,7 +221,11 @@ class Info:
             self.Set(key, value)
 
     def pop(self, key: str, *default: str) -> str:
-        """Remove ``key`` and return its value. If it is missing: ``default``, or `KeyError`."""
+        """Remove ``key`` and return its value, or ``default`` if it is not set.
+
+        Raises:
+            KeyError: The key is not set, and there is no default.
+        """
         if default and key not in self:
             return default[0]
         value = self[key]
@@ -200,7 +233,11 @@ class Info:
         return value
 
     def popitem(self) -> tuple[str, str]:
-        """Remove the last key, and return it with its value."""
+        """Remove the last key, and return it with its value.
+
+        Raises:
+            KeyError: The `Info` is empty.
+        """
         if not self._entries:
             raise KeyError("the Info is empty")
         return self._writable().popitem()

@@ -1,4 +1,4 @@
-"""Buffers over numpy arrays, and the view of a buffer in which another layout's bytes belong."""
+"""Buffers over numpy arrays, and conversion between C and Fortran order and byte orders."""
 
 import operator
 from itertools import accumulate
@@ -24,21 +24,21 @@ Dimensions = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def in_index_order(array: Array, item: Dataloop, element: int) -> Buffer:
-    """The bytes that ``item`` takes from each item of ``array``."""
+    """A buffer of the bytes that ``item`` selects in each item of ``array``, in index order."""
     memory = Span.__new__(Span)
     origin = memory.hold_extent(array)
     return over(memory, origin, array_pattern(item, array.shape, array.strides), element)
 
 
 def item_pattern(array: Array, convert: bool) -> Dataloop:
-    """The data in one item. If asked, a record's fields are turned to this host's byte order."""
+    """The data in one item. With ``convert``, a record's fields are in this host's byte order."""
     if convert and has_foreign_fields(array.dtype):
         return native_pattern(array.dtype)
     return datatype_of(array.dtype)._definition.tile.pattern
 
 
 def arranged(buffer: Buffer, element: int, layout: int, shape: int) -> Buffer:
-    """``buffer``, as the place of a message that has this element, layout and shape."""
+    """A view of ``buffer`` that receives a message with this element, layout and shape."""
     differences, typed = layout ^ buffer.layout, UNTYPED not in (element, buffer.element)
     result = buffer
     if differences & FORTRAN and shape == buffer.shape != 0:
@@ -60,7 +60,7 @@ def _swapped(buffer: Buffer, word: int) -> Buffer:
 
 
 def native_view(array: Array, element: int, dimensions: Dimensions | None = None) -> Buffer:
-    """The items of ``array`` in this host's byte order: by index, or as ``dimensions`` say."""
+    """The items of ``array`` in native byte order, in index order or as ``dimensions`` say."""
     memory = Span.__new__(Span)
     origin = memory.hold_extent(array)
     pattern = array_pattern(item_pattern(array, True), *dimensions or (array.shape, array.strides))
@@ -71,7 +71,7 @@ def native_view(array: Array, element: int, dimensions: Dimensions | None = None
 
 
 def native(buffer: Buffer, index_order: bool = False) -> Buffer:
-    """``buffer`` in this host's byte order; a Fortran array in memory order, unless asked."""
+    """``buffer`` in native byte order. A Fortran array stays in memory order by default."""
     if not buffer.layout:
         return buffer
     layout = 0 if index_order else buffer.layout & FORTRAN
@@ -95,7 +95,7 @@ def transposed(buffer: Buffer, shape: tuple[int, ...], item_size: int, layout: i
 
 
 def begins_with(buffer: Buffer, element: int, nbytes: int) -> bool:
-    """Whether a message that ends inside one of the buffer's records has its first fields."""
+    """Whether a message that ends inside a record matches the first fields of the buffer's type."""
     signature = buffer.datatype._definition.typemap.signature
     parts = signature.prefix(nbytes) if signature.parts else None
     return parts is not None and compatible(element, concatenate(parts).element)

@@ -1,4 +1,4 @@
-"""The part of `Datatype` that makes no new type: its life, its queries and its attributes."""
+"""`DatatypeBase`, the handle that buffers work with, and the definition that handles share."""
 
 from typing import Any, NamedTuple, Self
 
@@ -21,7 +21,7 @@ TYPECLASS_REAL, TYPECLASS_INTEGER, TYPECLASS_COMPLEX, TYPECLASS_LOGICAL = 1, 2, 
 
 
 class Combiner(NamedTuple):
-    """A constructor's name, and which of its arguments `Get_contents` lists as what.
+    """A constructor's name, and the arguments that `Get_contents` lists as integers and counts.
 
     ``#name`` stands for the length of an argument.
     """
@@ -57,7 +57,7 @@ COMBINERS = {
 
 
 class DatatypeDefinition:
-    """``inputs`` and ``arguments`` are what the constructor was given."""
+    """What all handles on one datatype share. ``inputs`` and ``arguments`` made it."""
 
     def __init__(
         self,
@@ -72,10 +72,10 @@ class DatatypeDefinition:
         self.inputs = inputs
         self.arguments = arguments
         self.key = ""
-        """What a predefined type was first called. It tells one from any other."""
+        """The original name of a predefined type, which identifies it. Empty for others."""
         self.name = ""
         self.dtype: np.dtype[Any] | None = None
-        """Set if an item is just what this numpy dtype is."""
+        """The numpy dtype that has exactly the layout of one item, if it is known."""
         self.committed = False
         self.unavailable = ""
         """Why this platform can't represent the type."""
@@ -83,7 +83,7 @@ class DatatypeDefinition:
         self.attributes: Attributes = {}
 
     def predefine(self, key: str, dtype: np.dtype[Any] | None) -> "DatatypeDefinition":
-        """Be ready for use, and never freed."""
+        """Make this a predefined type, which is committed and is never freed."""
         self.key, self.dtype, self.committed = key, dtype, True
         return self
 
@@ -101,7 +101,11 @@ NULL.key = NULL.name = "MPI_DATATYPE_NULL"
 
 
 class DatatypeBase(AttributeMethods):
-    """``_size`` is an item's packed length, and ``_dtype`` what predefined operations see in it."""
+    """The part of `Datatype` that needs no constructor and no buffer.
+
+    A handle caches what the fast paths read. ``_size`` is an item's packed length, and ``_dtype``
+    is the element type that predefined operations use.
+    """
 
     _keyvals = KeyvalTable("Datatype")
 
@@ -121,12 +125,14 @@ class DatatypeBase(AttributeMethods):
 
     @classmethod
     def _on(cls, definition: DatatypeDefinition) -> Self:
+        """A new handle on ``definition``."""
         handle = cls.__new__(cls)
         DatatypeBase.__init__(handle)
         handle._bind(definition)
         return handle
 
     def _known(self) -> DatatypeDefinition:
+        """The definition, or an error if the type is null or unavailable."""
         definition = self._definition
         if definition is NULL:
             raise ArgumentTypeError(
@@ -141,6 +147,7 @@ class DatatypeBase(AttributeMethods):
         return self._known().typemap
 
     def _ready(self) -> ItemLayout:
+        """The layout of one item, or an error if the type is not committed."""
         if not self._known().committed:
             raise ArgumentValueError(
                 f"{self._label()} is not committed; call its Commit() first", ErrorClass.TYPE
@@ -157,6 +164,7 @@ class DatatypeBase(AttributeMethods):
         return definition.description
 
     def _label(self) -> str:
+        """The type's name in error messages."""
         return self._definition.name or self._name
 
     def __repr__(self) -> str:
@@ -172,13 +180,19 @@ class DatatypeBase(AttributeMethods):
         return hash(self._definition)
 
     def Commit(self) -> Self:
-        """Make the type ready for communication, and return it."""
+        """Make the type usable in communication and packing, and return it."""
         self._known().committed = True
         self._bind(self._definition)
         return self
 
     def Free(self) -> None:
-        """Make this handle null. Started operations, and types made from it, are not affected."""
+        """Delete the attributes, and make this handle null.
+
+        Operations that have started, and types made from this one, are not affected.
+
+        Raises:
+            MPIError: The handle is null, or is a constant such as ``DOUBLE``.
+        """
         definition = self._known()
         if self._constant:
             raise ArgumentValueError(
@@ -203,20 +217,20 @@ class DatatypeBase(AttributeMethods):
         return self._known().attributes
 
     def Get_size(self) -> int:
-        """The bytes of data in one item, without gaps or padding."""
+        """Return the number of bytes of data in one item, without gaps or padding."""
         return self._map().pattern.size
 
     def Get_extent(self) -> tuple[int, int]:
-        """The lower bound, and the bytes from one item to the next."""
+        """Return the lower bound, and the distance from one item to the next, in bytes."""
         return self._map().lb, self._map().extent
 
     def Get_true_extent(self) -> tuple[int, int]:
-        """The displacement of the lowest byte of data, and how far the data reach from there."""
+        """Return `true_lb` and `true_extent`, which ignore padding and resizing."""
         pattern = self._map().pattern
         return pattern.low, pattern.high - pattern.low
 
     def Get_envelope(self) -> tuple[int, int, int, int, int]:
-        """The lengths of the four lists of `Get_contents`, and the ``COMBINER_`` constant."""
+        """Return the lengths of the four lists of `Get_contents`, and the `combiner`."""
         definition = self._known()
         combiner = COMBINERS[definition.combiner]
         integers, counts = (len(definition.listed(names)) for names in combiner[1:])
@@ -244,7 +258,7 @@ class DatatypeBase(AttributeMethods):
 
     @property
     def true_extent(self) -> int:
-        """The bytes from the lowest of the data to past the highest."""
+        """The number of bytes from `true_lb` to `true_ub`."""
         return self.Get_true_extent()[1]
 
     @property
@@ -290,7 +304,11 @@ class DatatypeBase(AttributeMethods):
         return "" if not self else f"V{self.extent}" if dtype is None else dtype.str[1:]
 
     def tocode(self) -> str:
-        """The character code of a basic type."""
+        """Return numpy's character code for a basic type.
+
+        Raises:
+            ValueError: The type has no code.
+        """
         if self.typechar in "V":
             raise ArgumentValueError(f"{self._label()} has no type code", ErrorClass.TYPE)
         return self.typechar

@@ -1,4 +1,4 @@
-"""Reads mpi4py's buffer specs for collectives, where a buffer holds a block for each rank."""
+"""Parses the buffer specs of collectives, where a buffer holds a block for each rank."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -48,14 +48,14 @@ def _parse(spec: Any, writable: bool) -> Buffer:
     return buffer if buffer.parse_plain(spec, writable) else parse_spec(spec, writable)
 
 
-def _cut(buffer: Buffer, number: int) -> list[Buffer]:
+def _split_evenly(buffer: Buffer, number: int) -> list[Buffer]:
     whole, size = native(buffer), buffer.size // max(number, 1)
     return [whole.window(index * size, size, buffer.element) for index in range(number)]
 
 
 def single(buffer: Buffer) -> BufferBlocks:
     """A buffer as one block."""
-    return BufferBlocks(buffer, _cut(buffer, 1))
+    return BufferBlocks(buffer, _split_evenly(buffer, 1))
 
 
 def read_single(spec: Any, writable: bool) -> BufferBlocks:
@@ -85,9 +85,11 @@ def read_equal(spec: Any, blocks: int, writable: bool) -> BufferBlocks:
     """As `read_blocks`, with the blocks."""
     buffer = read_blocks(spec, blocks, writable)
     if not (buffer.shape and buffer.size and blocks):
-        return BufferBlocks(buffer, _cut(buffer, blocks))
+        return BufferBlocks(buffer, _split_evenly(buffer, blocks))
     count = buffer.array.size
-    return BufferBlocks(buffer, _cut(buffer, blocks), range(0, count, count // blocks), True)
+    return BufferBlocks(
+        buffer, _split_evenly(buffer, blocks), range(0, count, count // blocks), True
+    )
 
 
 def read_numbers(given: Any, blocks: int, what: str, error_class: int) -> tuple[int, ...]:
@@ -123,10 +125,10 @@ def _split_vector(spec: Any) -> tuple[Any, Any, Any, Any]:
 def read_vector(spec: Any, blocks: int, writable: bool) -> BufferBlocks:
     """The spec of a v form. One number is every count, or the stride of the displacements."""
     source, counts, displacements, datatype = _split_vector(spec)
-    room = SpecMemory(source, writable)
-    datatype = room.natural if datatype is None else as_datatype(datatype)
+    spec_memory = SpecMemory(source, writable)
+    datatype = spec_memory.own_type if datatype is None else as_datatype(datatype)
     if counts is None:
-        each, rest = divmod(room.count(datatype), max(blocks, 1))
+        each, rest = divmod(spec_memory.count(datatype), max(blocks, 1))
         counts = [each + (index < rest) for index in range(blocks)]
     elif not _is_sequence(counts):
         counts = [counts] * blocks
@@ -138,18 +140,18 @@ def read_vector(spec: Any, blocks: int, writable: bool) -> BufferBlocks:
         displacements = [index * stride for index in range(blocks)]
     displacements = read_numbers(displacements, blocks, "displacements", ErrorClass.DISP)
     starts = [displacement * datatype.extent for displacement in displacements]
-    vector, natural = _take(room, starts, counts, [datatype] * blocks), room.natural
-    if room.array.ndim > 1 and blocks and _is_own_type(datatype, natural):
-        vector.buffer.shape = shape_code(room.array)
-        vector.buffer.layout = FORTRAN if room.fortran else 0
-        vector.buffer.datatype = natural
+    vector, own_type = _take(spec_memory, starts, counts, [datatype] * blocks), spec_memory.own_type
+    if spec_memory.array.ndim > 1 and blocks and _is_own_type(datatype, own_type):
+        vector.buffer.shape = shape_code(spec_memory.array)
+        vector.buffer.layout = FORTRAN if spec_memory.fortran else 0
+        vector.buffer.datatype = own_type
         return BufferBlocks(vector.buffer, vector.blocks, displacements)
     return vector
 
 
-def _is_own_type(datatype: DatatypeBase, natural: DatatypeBase) -> bool:
-    alike = datatype._element == natural._element != UNTYPED
-    return alike and datatype.is_predefined and datatype.extent == natural.extent
+def _is_own_type(datatype: DatatypeBase, own_type: DatatypeBase) -> bool:
+    alike = datatype._element == own_type._element != UNTYPED
+    return alike and datatype.is_predefined and datatype.extent == own_type.extent
 
 
 def _is_sequence(given: Any) -> bool:
@@ -181,40 +183,43 @@ def read_mixed(spec: Any, blocks: int, writable: bool) -> BufferBlocks:
 
 
 def _take(
-    room: SpecMemory, starts: Sequence[int], counts: Sequence[int], datatypes: list[DatatypeBase]
+    spec_memory: SpecMemory,
+    starts: Sequence[int],
+    counts: Sequence[int],
+    datatypes: list[DatatypeBase],
 ) -> BufferBlocks:
-    side, nbytes = "receive" if room.writable else "send", room.array.nbytes
+    side, nbytes = "receive" if spec_memory.writable else "send", spec_memory.array.nbytes
     wholes: dict[DatatypeBase, Buffer] = {}
-    blocks, claims = [], []
+    blocks, ranges = [], []
     for index, (start, count, datatype) in enumerate(zip(starts, counts, datatypes, strict=True)):
         tile, size = datatype._ready(), count * datatype._size
         end = start + max(0, (count - 1) * tile.extent) + tile.pattern.high
-        if size and end > nbytes and not room.absolute:
+        if size and end > nbytes and not spec_memory.absolute:
             raise ArgumentValueError(
                 f"block {index} of the {side} buffer ends at byte {end}, but the buffer has "
                 f"{nbytes}",
                 ErrorClass.COUNT,
             )
-        if size and tile.dense and not room.absolute and start % tile.extent == 0:
+        if size and tile.dense and not spec_memory.absolute and start % tile.extent == 0:
             if datatype not in wholes:
-                whole = parse_common([room.array, datatype], room.writable)
+                whole = parse_common([spec_memory.array, datatype], spec_memory.writable)
                 if whole is None:
-                    whole = native(room.take(0, nbytes // tile.extent, datatype))
+                    whole = native(spec_memory.take(0, nbytes // tile.extent, datatype))
                 wholes[datatype] = whole
             block = wholes[datatype].window(start, size, tile.element)
         else:
-            block = native(room.take(size and start, count, datatype))
+            block = native(spec_memory.take(size and start, count, datatype))
         blocks.append(block.window(0, size, tile.element) if block.layout else block)
-        if size and room.writable:
+        if size and spec_memory.writable:
             pattern = items_of(tile, count)
-            claims.append((start + pattern.low, start + pattern.high, index))
-    if any(stop > start for (_, stop, _), (start, _, _) in pairwise(sorted(claims))):
-        _check_apart({i: (starts[i], counts[i], datatypes[i]._ready()) for _, _, i in claims})
-    return BufferBlocks(room.bounds(blocks[0].element if blocks else UNTYPED), blocks)
+            ranges.append((start + pattern.low, start + pattern.high, index))
+    if any(stop > start for (_, stop, _), (start, _, _) in pairwise(sorted(ranges))):
+        _check_disjoint({i: (starts[i], counts[i], datatypes[i]._ready()) for _, _, i in ranges})
+    return BufferBlocks(spec_memory.bounds(blocks[0].element if blocks else UNTYPED), blocks)
 
 
-def _check_apart(blocks: dict[int, tuple[int, int, ItemLayout]]) -> None:
-    """Refuse interleaved receive blocks, each a start, a count and a tile, that share a byte."""
+def _check_disjoint(blocks: dict[int, tuple[int, int, ItemLayout]]) -> None:
+    """Refuse interleaved receive blocks, each a start, a count and a layout, that share a byte."""
     listed, indices = tuple(blocks.values()), list(blocks)
     if blocks_overlap(listed):
         last = bisect_left(

@@ -6,7 +6,7 @@ from aiompi.leaf.memory cimport Span
 
 cdef object ndarray, BYTE, DatatypeBase
 cdef list DATATYPES, ELEMENTS
-cdef Py_ssize_t STRETCH
+cdef Py_ssize_t CHUNK_SIZE
 
 
 cdef class Buffer(Span):
@@ -33,11 +33,11 @@ cdef class NoncontiguousBuffer(Buffer):
     cdef readonly Py_ssize_t start
     cdef public Buffer raw
 
-    cdef object spread(self, Span memory, Dataloop pattern, Py_ssize_t start, Py_ssize_t size,
+    cdef object setup(self, Span memory, Dataloop pattern, Py_ssize_t start, Py_ssize_t size,
                        int element)
     cdef object _check(self, Py_ssize_t position, Py_ssize_t nbytes)
-    @cython.locals(move=CopyState, stretch=Py_ssize_t)
-    cdef object _move(self, Py_ssize_t position, Span packed, Py_ssize_t offset, Py_ssize_t nbytes,
+    @cython.locals(copy=CopyState, chunk=Py_ssize_t)
+    cdef object _copy(self, Py_ssize_t position, Span packed, Py_ssize_t offset, Py_ssize_t nbytes,
                       bint unpack)
     cpdef int write(self, Py_ssize_t offset, Span source, Py_ssize_t source_offset,
                     Py_ssize_t nbytes) except -1
@@ -48,7 +48,7 @@ cdef class NoncontiguousBuffer(Buffer):
     cpdef Span piece(self, Py_ssize_t position, Py_ssize_t limit)
     @cython.locals(window=NoncontiguousBuffer)
     cpdef Buffer window(self, Py_ssize_t position, Py_ssize_t nbytes, int element)
-    @cython.locals(peer=NoncontiguousBuffer)
+    @cython.locals(second=NoncontiguousBuffer)
     cpdef bint overlaps(self, Span other)
 
 
@@ -60,11 +60,11 @@ cdef class BufferChain(Buffer):
 
 cpdef bint names_in_place(object spec) except -1
 cpdef bint is_labelled(Buffer buffer) except -1
-@cython.locals(scattered=NoncontiguousBuffer)
+@cython.locals(noncontiguous=NoncontiguousBuffer)
 cpdef Py_ssize_t length_of(Span span) except -1
-@cython.locals(scattered=NoncontiguousBuffer, piece=Span)
+@cython.locals(noncontiguous=NoncontiguousBuffer, piece=Span)
 cpdef Span piece_of(Span span, Py_ssize_t position, Py_ssize_t nbytes)
-@cython.locals(low=Py_ssize_t, flat=Buffer, reach=Span, scattered=NoncontiguousBuffer)
+@cython.locals(low=Py_ssize_t, flat=Buffer, reach=Span, noncontiguous=NoncontiguousBuffer)
 cpdef Buffer over(Span memory, Py_ssize_t origin, Dataloop pattern, int element)
 cpdef bint overlapping(Dataloop pattern) except -1
 cpdef Dataloop items_of(ItemLayout tile, Py_ssize_t count)

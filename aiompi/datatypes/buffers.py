@@ -1,7 +1,8 @@
-"""`Buffer`: a message's memory with its type, whether that memory is flat or scattered.
+"""`Buffer`: a message's memory and its type, and the fast parser for common buffer specs.
 
-Code that may meet any buffer uses ``size``, `Buffer.write`, `Buffer.read_into`, `Buffer.piece` and
-`Buffer.window`. Only where ``nbytes == size`` is the buffer, as a span, the message itself.
+Code that may get any kind of buffer uses ``size``, `Buffer.write`, `Buffer.read_into`,
+`Buffer.piece` and `Buffer.window`. A buffer is contiguous, and can be used as a plain span, only if
+``nbytes == size``.
 """
 
 from bisect import bisect_right
@@ -21,8 +22,8 @@ from aiompi.leaf.memory import Span
 
 DATATYPES = [NUMBER_TYPES.get(number, BYTE) for number in range(max(NUMBER_TYPES) + 1)]
 ELEMENTS = [datatype._element for datatype in DATATYPES]
-STRETCH = 256 * 1024
-"""A pattern may pass over its memory once for each field, so it moves what a cache can hold."""
+CHUNK_SIZE = 256 * 1024
+"""A copy may pass over its memory once for each field, so it works in cache-sized chunks."""
 OVERLAP_WORK = 1000
 
 
@@ -37,10 +38,11 @@ IN_PLACE = InPlace()
 
 
 class Buffer(Span):
-    """The bytes to send, or the room to receive in.
+    """The bytes to send, or the memory to receive into.
 
     ``layout`` and ``shape`` say how its bytes differ from those of a flat, native array. ``array``
-    is the spec's array, unless that is plain: in C order, with one axis or under its own datatype.
+    is the spec's array. It is None if there is nothing to know about that array: it is in C order,
+    and has one axis or was given with its own datatype.
     """
 
     datatype: DatatypeBase
@@ -57,14 +59,14 @@ class Buffer(Span):
         self.clear()
 
     def clear(self) -> None:
-        """Have no type. With `release`, or any method that finds memory, it does for __init__."""
+        """Reset every field but the memory. Call it after ``__new__`` in place of ``__init__``."""
         self.datatype = BYTE
         self.array = None
         self.size = self.element = self.layout = self.shape = 0
         self.borrowed = False
 
     def parse_plain(self, spec: Any, writable: bool) -> bool:
-        """Stand for ``spec`` if it is a flat array of native numbers, the common case."""
+        """Refer to ``spec`` if it is a flat array of native numbers. Return whether it is."""
         number = self.hold_numbers(spec) if type(spec) is ndarray else -1
         if number < 0 or (writable and self.readonly):
             return False
@@ -76,7 +78,7 @@ class Buffer(Span):
         return True
 
     def cover(self, span: Span, offset: int, nbytes: int, element: int) -> None:
-        """Stand for a part of ``span``."""
+        """Refer to a part of ``span``."""
         self.narrow(span, offset, nbytes)
         self.size = nbytes
         self.element = element
@@ -88,7 +90,7 @@ class Buffer(Span):
         return piece
 
     def read_into(self, position: int, target: Span, offset: int, nbytes: int) -> None:
-        """Copy bytes of the message into ``target``, which may be a scattered buffer."""
+        """Copy bytes of the message into ``target``, which may be noncontiguous."""
         target.write(offset, self, position, nbytes)
 
     def window(self, position: int, nbytes: int, element: int) -> "Buffer":
@@ -100,17 +102,17 @@ class Buffer(Span):
         return window
 
     def overlaps(self, other: Span) -> bool:
-        """Whether the two share a byte. If either is scattered, whether they may."""
+        """Whether the two share a byte. If either is noncontiguous, whether they may."""
         if isinstance(other, NoncontiguousBuffer):
             return other.overlaps(self)
         return Span.overlaps(self, other)
 
 
 class NoncontiguousBuffer(Buffer):
-    """The packed bytes of ``pattern`` from ``start`` on. As a span, it covers nothing.
+    """The packed bytes of ``pattern`` from ``start`` on. As a span, it is empty.
 
-    ``memory`` is from the pattern's lowest byte to its highest. ``raw`` is the same room without
-    the conversion of byte order that a record's pattern makes.
+    ``memory`` reaches from the pattern's lowest byte to its highest. ``raw`` is the same memory
+    without the conversion of byte order that a record's pattern makes.
     """
 
     memory: Span
@@ -118,8 +120,8 @@ class NoncontiguousBuffer(Buffer):
     start: int
     raw: Buffer | None
 
-    def spread(self, memory: Span, pattern: Dataloop, start: int, size: int, element: int) -> None:
-        """This takes the place of ``__init__``."""
+    def setup(self, memory: Span, pattern: Dataloop, start: int, size: int, element: int) -> None:
+        """Set every field. Call it after ``__new__`` in place of ``__init__``."""
         self.release()
         self.clear()
         self.memory, self.pattern, self.raw = memory, pattern, None
@@ -130,28 +132,28 @@ class NoncontiguousBuffer(Buffer):
         if position < 0 or nbytes < 0 or nbytes > self.size - position:
             raise IndexError(f"{nbytes} bytes at {position} are outside a message of {self.size}")
 
-    def _move(self, position: int, packed: Span, offset: int, nbytes: int, unpack: bool) -> None:
+    def _copy(self, position: int, packed: Span, offset: int, nbytes: int, unpack: bool) -> None:
         self._check(position, nbytes)
-        move = CopyState.__new__(CopyState)
-        move.memory, move.packed, move.unpacking = self.memory, packed, unpack
+        copy = CopyState.__new__(CopyState)
+        copy.memory, copy.packed, copy.unpacking = self.memory, packed, unpack
         position += self.start
         while nbytes:
-            stretch = min(nbytes, STRETCH)
-            self.pattern.part(move, 0, position, position + stretch, offset)
-            position += stretch
-            offset += stretch
-            nbytes -= stretch
+            chunk = min(nbytes, CHUNK_SIZE)
+            self.pattern.copy_range(copy, 0, position, position + chunk, offset)
+            position += chunk
+            offset += chunk
+            nbytes -= chunk
 
     def write(self, offset: int, source: Span, source_offset: int, nbytes: int) -> None:
-        self._move(offset, source, source_offset, nbytes, True)
+        self._copy(offset, source, source_offset, nbytes, True)
 
     def read_into(self, position: int, target: Span, offset: int, nbytes: int) -> None:
         if not isinstance(target, NoncontiguousBuffer):
-            self._move(position, target, offset, nbytes, False)
+            self._copy(position, target, offset, nbytes, False)
             return
         self._check(position, nbytes)
         while nbytes:
-            piece = self.piece(position, min(nbytes, STRETCH))
+            piece = self.piece(position, min(nbytes, CHUNK_SIZE))
             target.write(offset, piece, 0, piece.nbytes)
             position += piece.nbytes
             offset += piece.nbytes
@@ -161,24 +163,24 @@ class NoncontiguousBuffer(Buffer):
         """A packed copy of as many bytes as there are, up to ``limit``."""
         piece = Span.__new__(Span)
         piece.allocate(min(limit, self.size - position))
-        self._move(position, piece, 0, piece.nbytes, False)
+        self._copy(position, piece, 0, piece.nbytes, False)
         return piece
 
     def window(self, position: int, nbytes: int, element: int) -> Buffer:
         self._check(position, nbytes)
         window = NoncontiguousBuffer.__new__(NoncontiguousBuffer)
-        window.spread(self.memory, self.pattern, self.start + position, nbytes, element)
+        window.setup(self.memory, self.pattern, self.start + position, nbytes, element)
         return window
 
     def overlaps(self, other: Span) -> bool:
         if not isinstance(other, NoncontiguousBuffer):
             return self.memory.overlaps(other)
-        peer: NoncontiguousBuffer = other
-        if not self.memory.overlaps(peer.memory):
+        second: NoncontiguousBuffer = other
+        if not self.memory.overlaps(second.memory):
             return False
-        if self.array is None or peer.array is None:
+        if self.array is None or second.array is None:
             return True
-        return bool(np.may_share_memory(self.array, peer.array, OVERLAP_WORK))  # type: ignore[arg-type]
+        return bool(np.may_share_memory(self.array, second.array, OVERLAP_WORK))  # type: ignore[arg-type]
 
 
 class BufferChain(Buffer):
@@ -209,30 +211,30 @@ def names_in_place(spec: Any) -> bool:
 
 
 def is_labelled(buffer: Buffer) -> bool:
-    """Whether its datatype or its order may differ from those of the spec's array."""
+    """Whether the spec gave a datatype or count, so the type or order may not be the array's."""
     return buffer.array is not None and buffer.shape == 0
 
 
 def length_of(span: Span) -> int:
-    """The bytes in a span, or in a scattered buffer."""
+    """The number of bytes in a span, or in a noncontiguous buffer."""
     if isinstance(span, NoncontiguousBuffer):
-        scattered: NoncontiguousBuffer = span
-        return scattered.size
+        noncontiguous: NoncontiguousBuffer = span
+        return noncontiguous.size
     return span.nbytes
 
 
 def piece_of(span: Span, position: int, nbytes: int) -> Span:
-    """Just these bytes of a span or of a scattered buffer, as flat memory to read."""
+    """These bytes of a span or of a noncontiguous buffer, as contiguous memory to read."""
     if isinstance(span, NoncontiguousBuffer):
-        scattered: NoncontiguousBuffer = span
-        return scattered.piece(position, nbytes)
+        noncontiguous: NoncontiguousBuffer = span
+        return noncontiguous.piece(position, nbytes)
     piece = Span.__new__(Span)
     piece.narrow(span, position, nbytes)
     return piece
 
 
 def over(memory: Span, origin: int, pattern: Dataloop, element: int) -> Buffer:
-    """The bytes of ``pattern``, whose displacement 0 is at ``origin``; flat if they can be."""
+    """A buffer for ``pattern``, whose displacement 0 is at byte ``origin`` of ``memory``."""
     low = origin + pattern.low if pattern.size else 0
     if low < 0 or pattern.high - pattern.low > memory.nbytes - low:
         raise ArgumentValueError(
@@ -248,9 +250,9 @@ def over(memory: Span, origin: int, pattern: Dataloop, element: int) -> Buffer:
         return flat
     reach = Span.__new__(Span)
     reach.narrow(memory, low, pattern.high - pattern.low)
-    scattered = NoncontiguousBuffer.__new__(NoncontiguousBuffer)
-    scattered.spread(reach, pattern, 0, pattern.size, element)
-    return scattered
+    noncontiguous = NoncontiguousBuffer.__new__(NoncontiguousBuffer)
+    noncontiguous.setup(reach, pattern, 0, pattern.size, element)
+    return noncontiguous
 
 
 def overlapping(pattern: Dataloop) -> bool:
@@ -259,7 +261,7 @@ def overlapping(pattern: Dataloop) -> bool:
 
 
 def items_of(tile: ItemLayout, count: int) -> Dataloop:
-    """The pattern of ``count`` items. The latest is kept, since programs repeat themselves."""
+    """The pattern of ``count`` items. The last is cached, since counts often repeat."""
     if count != tile.recent_count:
         tile.recent = repeat(tile.pattern, count, tile.extent)
         tile.recent_count = count

@@ -23,7 +23,7 @@ from aiompi.datatypes.base import (
 )
 from aiompi.datatypes.dtypes import datatype_of
 from aiompi.datatypes.named import NAMED
-from aiompi.datatypes.typemap import C_INTEGER, FLOATING, OTHER_INTEGER, TypeMap, gathered, paired
+from aiompi.datatypes.typemap import C_INTEGER, FLOATING, OTHER_INTEGER, TypeMap, paired, struct_of
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 
 UNDEFINED = -32766
@@ -41,7 +41,7 @@ SELECTED: dict[str, DatatypeDefinition] = {}
 
 
 def construct(combiner: int, given: Any, arguments: dict[str, Any]) -> DatatypeDefinition:
-    """What a constructor makes of the datatypes ``given``, or an argument error."""
+    """The definition that a constructor makes from the types ``given``, or an argument error."""
     try:
         inputs = _definitions(given)
         arguments = {name: _argument(name, value) for name, value in arguments.items()}
@@ -49,7 +49,9 @@ def construct(combiner: int, given: Any, arguments: dict[str, Any]) -> DatatypeD
             return _select(combiner, inputs, arguments)
         maps = [each.typemap for each in inputs]
         old = maps if combiner == base.COMBINER_STRUCT else maps[0]
-        made = DatatypeDefinition(MAKERS[combiner](old, **arguments), combiner, inputs, arguments)
+        made = DatatypeDefinition(
+            TYPEMAP_BUILDERS[combiner](old, **arguments), combiner, inputs, arguments
+        )
     except MPIError as error:
         error.args = (f"Create_{COMBINERS[combiner].name.lower()}: {error}",)
         raise
@@ -76,9 +78,9 @@ def _argument(name: str, value: Any) -> Any:
     return value
 
 
-def _require(condition: bool, complaint: str) -> None:
+def _require(condition: bool, message: str) -> None:
     if not condition:
-        raise ArgumentValueError(complaint, ErrorClass.ARG)
+        raise ArgumentValueError(message, ErrorClass.ARG)
 
 
 def _same_lengths(**lists: list[Any]) -> None:
@@ -101,7 +103,7 @@ def _vector(old: TypeMap, count: int, blocklength: int, stride: int) -> TypeMap:
 def _hindexed(old: TypeMap, blocklengths: list[int], displacements: list[int]) -> TypeMap:
     _same_lengths(blocklengths=blocklengths, displacements=displacements)
     blocks = {length: _contiguous(old, length) for length in set(blocklengths)}
-    return gathered(list(zip(displacements, map(blocks.__getitem__, blocklengths), strict=True)))
+    return struct_of(list(zip(displacements, map(blocks.__getitem__, blocklengths), strict=True)))
 
 
 def _indexed(old: TypeMap, blocklengths: list[int], displacements: list[int]) -> TypeMap:
@@ -122,7 +124,7 @@ def _struct(olds: list[TypeMap], blocklengths: list[int], displacements: list[in
     # As in MPICH: a field without data still has its place, and only a mix of types is padded.
     fields = [old if old.pattern.size else old.resized(old.lb, old.extent) for old in olds]
     blocks = map(_contiguous, fields, blocklengths)
-    made = gathered(list(zip(displacements, blocks, strict=True)))
+    made = struct_of(list(zip(displacements, blocks, strict=True)))
     return made if all(old is olds[0] for old in olds) else made.padded()
 
 
@@ -132,8 +134,10 @@ def _fastest_first(dimensions: int, order: int) -> range:
     return range(dimensions)[:: -1 if order == ORDER_C else 1]
 
 
-def _deal(old: TypeMap, size: int, start: int, block: int, period: int, stop: int) -> TypeMap:
-    """Of a row of ``size`` items, a block in each ``period`` from ``start`` up to ``stop``."""
+def _cyclic_blocks(
+    old: TypeMap, size: int, start: int, block: int, period: int, stop: int
+) -> TypeMap:
+    """In a row of ``size`` items, one block in each ``period`` from ``start`` up to ``stop``."""
     whole, rest = divmod(max(0, stop - start), period)
     if rest >= block:
         whole, rest = whole + 1, 0
@@ -141,7 +145,7 @@ def _deal(old: TypeMap, size: int, start: int, block: int, period: int, stop: in
         (start * old.extent, _vector(old, whole, block, period)),
         ((start + whole * period) * old.extent, _contiguous(old, rest)),
     ]
-    return gathered(blocks).resized(0, size * old.extent)
+    return struct_of(blocks).resized(0, size * old.extent)
 
 
 def _subarray(
@@ -154,7 +158,7 @@ def _subarray(
             start + length <= size,
             f"in dimension {axis}, {length} items from {start} on reach outside the {size}",
         )
-        old = _deal(old, size, start, length, max(1, length), start + length)
+        old = _cyclic_blocks(old, size, start, length, max(1, length), start + length)
     return old
 
 
@@ -178,7 +182,7 @@ def _darray(
         ranks, length = psizes[axis], gsizes[axis]
         block = _block_length(axis, distribs[axis], dargs[axis], length, ranks)
         coordinate = rank // math.prod(psizes[axis + 1 :]) % ranks
-        old = _deal(old, length, coordinate * block, block, ranks * block, length)
+        old = _cyclic_blocks(old, length, coordinate * block, block, ranks * block, length)
     return old
 
 
@@ -198,7 +202,7 @@ def _block_length(axis: int, distribution: int, argument: int, length: int, rank
     return argument
 
 
-MAKERS: dict[int, Callable[..., TypeMap]] = {
+TYPEMAP_BUILDERS: dict[int, Callable[..., TypeMap]] = {
     base.COMBINER_DUP: lambda old: old,
     base.COMBINER_CONTIGUOUS: _contiguous,
     base.COMBINER_VECTOR: _vector,
@@ -267,8 +271,8 @@ def match_size(typeclass: Any, size: Any) -> DatatypeDefinition:
     return NAMED[name]._known()
 
 
-def recipe(definition: DatatypeDefinition) -> list[Any]:
-    """The constructor calls that make a type again, in a flat list, for pickling."""
+def pickle_steps(definition: DatatypeDefinition) -> list[Any]:
+    """The constructor calls that rebuild a type, as a flat list."""
     steps: list[Any] = []
     numbers: dict[DatatypeDefinition, int] = {}
     stack = [definition]
@@ -288,7 +292,7 @@ def recipe(definition: DatatypeDefinition) -> list[Any]:
 
 
 def restore(steps: list[Any]) -> DatatypeDefinition:
-    """The type that `recipe` described."""
+    """The type that `pickle_steps` described."""
     made: list[DatatypeBase] = []
     for combiner, inputs, how, name, committed in steps:
         if combiner != COMBINER_NAMED:

@@ -2,7 +2,7 @@ cimport cython
 
 from aiompi.leaf.memory cimport Span
 
-cdef Py_ssize_t FEW
+cdef Py_ssize_t MIN_INNER_COUNT
 
 
 @cython.final
@@ -11,8 +11,8 @@ cdef class CopyState:
     cdef Span memory, packed
     cdef bint unpacking
 
-    cdef object blocks(self, Py_ssize_t origin, Py_ssize_t stride, Py_ssize_t at, Py_ssize_t step,
-                       Py_ssize_t count, Py_ssize_t width, bint reverse)
+    cdef object copy_blocks(self, Py_ssize_t origin, Py_ssize_t stride, Py_ssize_t at, Py_ssize_t step,
+            Py_ssize_t count, Py_ssize_t width, bint reverse)
 
 
 cdef class Dataloop:
@@ -20,19 +20,19 @@ cdef class Dataloop:
     cdef readonly bint solid
     cdef public bint overlapping, interleaved
 
-    cdef object part(self, CopyState move, Py_ssize_t origin, Py_ssize_t start, Py_ssize_t stop,
-                     Py_ssize_t at)
-    cdef object many(self, CopyState move, Py_ssize_t origin, Py_ssize_t count, Py_ssize_t stride,
-                     Py_ssize_t at, Py_ssize_t step)
+    cdef object copy_range(self, CopyState copy, Py_ssize_t origin, Py_ssize_t start, Py_ssize_t stop,
+            Py_ssize_t at)
+    cdef object copy_repeats(self, CopyState copy, Py_ssize_t origin, Py_ssize_t count, Py_ssize_t stride,
+            Py_ssize_t at, Py_ssize_t step)
 
 
 cdef class ContiguousLoop(Dataloop):
     cdef readonly bint reverse
 
-    cdef object part(self, CopyState move, Py_ssize_t origin, Py_ssize_t start, Py_ssize_t stop,
-                     Py_ssize_t at)
-    cdef object many(self, CopyState move, Py_ssize_t origin, Py_ssize_t count, Py_ssize_t stride,
-                     Py_ssize_t at, Py_ssize_t step)
+    cdef object copy_range(self, CopyState copy, Py_ssize_t origin, Py_ssize_t start, Py_ssize_t stop,
+            Py_ssize_t at)
+    cdef object copy_repeats(self, CopyState copy, Py_ssize_t origin, Py_ssize_t count, Py_ssize_t stride,
+            Py_ssize_t at, Py_ssize_t step)
 
 
 cdef class VectorLoop(Dataloop):
@@ -41,22 +41,22 @@ cdef class VectorLoop(Dataloop):
 
     @cython.locals(body=Dataloop, size=Py_ssize_t, index=Py_ssize_t, end=Py_ssize_t,
                    whole=Py_ssize_t, rest=Py_ssize_t)
-    cdef object part(self, CopyState move, Py_ssize_t origin, Py_ssize_t start, Py_ssize_t stop,
-                     Py_ssize_t at)
+    cdef object copy_range(self, CopyState copy, Py_ssize_t origin, Py_ssize_t start, Py_ssize_t stop,
+            Py_ssize_t at)
     @cython.locals(body=Dataloop, size=Py_ssize_t, index=Py_ssize_t)
-    cdef object many(self, CopyState move, Py_ssize_t origin, Py_ssize_t count, Py_ssize_t stride,
-                     Py_ssize_t at, Py_ssize_t step)
+    cdef object copy_repeats(self, CopyState copy, Py_ssize_t origin, Py_ssize_t count, Py_ssize_t stride,
+            Py_ssize_t at, Py_ssize_t step)
 
 
 cdef class StructLoop(Dataloop):
     cdef readonly list offsets, rows, starts
 
     @cython.locals(row=Dataloop, index=Py_ssize_t, skipped=Py_ssize_t, offset=Py_ssize_t)
-    cdef object part(self, CopyState move, Py_ssize_t origin, Py_ssize_t start, Py_ssize_t stop,
-                     Py_ssize_t at)
+    cdef object copy_range(self, CopyState copy, Py_ssize_t origin, Py_ssize_t start, Py_ssize_t stop,
+            Py_ssize_t at)
     @cython.locals(row=Dataloop, index=Py_ssize_t, offset=Py_ssize_t)
-    cdef object many(self, CopyState move, Py_ssize_t origin, Py_ssize_t count, Py_ssize_t stride,
-                     Py_ssize_t at, Py_ssize_t step)
+    cdef object copy_repeats(self, CopyState copy, Py_ssize_t origin, Py_ssize_t count, Py_ssize_t stride,
+            Py_ssize_t at, Py_ssize_t step)
 
 
 @cython.final

@@ -1,9 +1,9 @@
-"""The pack engine: where the bytes of a message lie in memory, and the moving of any range of them.
+"""Dataloops: where the bytes of a message lie in memory, and how to copy any range of them.
 
 A `Dataloop` maps packed bytes 0 to ``size`` to displacements from ``low`` up to ``high``. It is
-immutable, and keeps no position, so a move can stop and resume at any byte. Make patterns with
+immutable and keeps no position, so a copy can stop and resume at any byte. Build dataloops with
 `aiompi.datatypes.dataloop_builder`, which keeps every number below 2**62 and every tree shallow.
-The leaf checks each copy against its span, so not even a wrong pattern reaches other memory.
+The C code checks each copy against its span, so even a wrong dataloop can't reach other memory.
 """
 
 from bisect import bisect_right
@@ -11,8 +11,8 @@ from itertools import accumulate
 
 from aiompi.leaf.memory import Span
 
-FEW = 8
-"""A loop with fewer turns than this is not worth being the innermost."""
+MIN_INNER_COUNT = 8
+"""A loop with fewer iterations than this is too short to be the innermost loop."""
 
 
 class CopyState:
@@ -22,7 +22,7 @@ class CopyState:
     packed: Span
     unpacking: bool
 
-    def blocks(
+    def copy_blocks(
         self, origin: int, stride: int, at: int, step: int, count: int, width: int, reverse: bool
     ) -> None:
         """Copy blocks that are ``stride`` apart in memory, and ``step`` apart when packed."""
@@ -33,7 +33,7 @@ class CopyState:
 
 
 class Dataloop:
-    """No bytes at all. ``overlapping`` means that two bytes are known to share a place."""
+    """The base class, and the empty dataloop. ``overlapping``: two bytes have one address."""
 
     def __init__(self, size: int, low: int, high: int, depth: int) -> None:
         self.size = size
@@ -44,40 +44,40 @@ class Dataloop:
         self.interleaved = False
         """Whether some part lies within the bounds of another, and so might overlap it."""
         self.solid = size == 0
-        """Whether the packed bytes are just the memory from ``low`` on."""
+        """Whether the packed bytes are exactly the memory from ``low`` on."""
 
-    def part(self, move: CopyState, origin: int, start: int, stop: int, at: int) -> None:
-        """Move packed bytes ``start`` to ``stop``, which begin at ``at`` of the packed side.
+    def copy_range(self, copy: CopyState, origin: int, start: int, stop: int, at: int) -> None:
+        """Copy packed bytes ``start`` to ``stop``, to or from offset ``at`` of the packed side.
 
-        ``origin`` is where ``low`` is in memory.
+        ``origin`` is the offset of ``low`` in memory.
         """
 
-    def many(
-        self, move: CopyState, origin: int, count: int, stride: int, at: int, step: int
+    def copy_repeats(
+        self, copy: CopyState, origin: int, count: int, stride: int, at: int, step: int
     ) -> None:
-        """Move ``count`` whole copies, ``stride`` apart in memory and ``step`` when packed."""
+        """Copy ``count`` repeats, ``stride`` apart in memory and ``step`` apart when packed."""
 
 
 class ContiguousLoop(Dataloop):
-    """Neighbouring bytes. A reversed run is one word of the other byte order."""
+    """Consecutive bytes. With ``reverse``, one word of the other byte order."""
 
     def __init__(self, low: int, size: int, reverse: bool) -> None:
         Dataloop.__init__(self, size, low, low + size, 1)
         self.reverse = reverse
         self.solid = not reverse
 
-    def part(self, move: CopyState, origin: int, start: int, stop: int, at: int) -> None:
+    def copy_range(self, copy: CopyState, origin: int, start: int, stop: int, at: int) -> None:
         origin += self.size - stop if self.reverse else start
-        move.blocks(origin, 0, at, 0, 1, stop - start, self.reverse)
+        copy.copy_blocks(origin, 0, at, 0, 1, stop - start, self.reverse)
 
-    def many(
-        self, move: CopyState, origin: int, count: int, stride: int, at: int, step: int
+    def copy_repeats(
+        self, copy: CopyState, origin: int, count: int, stride: int, at: int, step: int
     ) -> None:
-        move.blocks(origin, stride, at, step, count, self.size, self.reverse)
+        copy.copy_blocks(origin, stride, at, step, count, self.size, self.reverse)
 
 
 class VectorLoop(Dataloop):
-    """``count`` copies of ``body``, each ``stride`` after the last. The body's ``low`` is moot."""
+    """``count`` repeats of ``body``, ``stride`` bytes apart. The body's ``low`` is ignored."""
 
     def __init__(self, low: int, count: int, stride: int, body: Dataloop) -> None:
         reach = (count - 1) * stride
@@ -90,40 +90,44 @@ class VectorLoop(Dataloop):
         self.overlapping = self.overlapping or body.overlapping or stride == 0
         self.interleaved = body.interleaved or abs(stride) < body.high - body.low
 
-    def part(self, move: CopyState, origin: int, start: int, stop: int, at: int) -> None:
+    def copy_range(self, copy: CopyState, origin: int, start: int, stop: int, at: int) -> None:
         body, size = self.body, self.body.size
         index = start // size
         origin += self.first
         if start > index * size:
             end = min(stop, (index + 1) * size)
-            body.part(
-                move, origin + index * self.stride, start - index * size, end - index * size, at
+            body.copy_range(
+                copy, origin + index * self.stride, start - index * size, end - index * size, at
             )
             at += end - start
             start = end
             index += 1
         whole = (stop - start) // size
         if whole:
-            body.many(move, origin + index * self.stride, whole, self.stride, at, size)
+            body.copy_repeats(copy, origin + index * self.stride, whole, self.stride, at, size)
         rest = stop - start - whole * size
         if rest:
-            body.part(move, origin + (index + whole) * self.stride, 0, rest, at + whole * size)
+            body.copy_range(
+                copy, origin + (index + whole) * self.stride, 0, rest, at + whole * size
+            )
 
-    def many(
-        self, move: CopyState, origin: int, count: int, stride: int, at: int, step: int
+    def copy_repeats(
+        self, copy: CopyState, origin: int, count: int, stride: int, at: int, step: int
     ) -> None:
         body, size = self.body, self.body.size
         origin += self.first
-        if count >= FEW and (self.count < FEW or abs(stride) < abs(self.stride)):
+        if count >= MIN_INNER_COUNT and (
+            self.count < MIN_INNER_COUNT or abs(stride) < abs(self.stride)
+        ):
             # The caller's loop goes inside: it is the longer one, or the one that stays in cache.
             for index in range(self.count):
-                body.many(
-                    move, origin + index * self.stride, count, stride, at + index * size, step
+                body.copy_repeats(
+                    copy, origin + index * self.stride, count, stride, at + index * size, step
                 )
         else:
             for index in range(count):
-                body.many(
-                    move, origin + index * stride, self.count, self.stride, at + index * step, size
+                body.copy_repeats(
+                    copy, origin + index * stride, self.count, self.stride, at + index * step, size
                 )
 
 
@@ -137,23 +141,23 @@ class StructLoop(Dataloop):
         depth = max([row.depth for row in rows]) + 1
         Dataloop.__init__(self, self.starts[-1], low, low + extent, depth)
 
-    def part(self, move: CopyState, origin: int, start: int, stop: int, at: int) -> None:
+    def copy_range(self, copy: CopyState, origin: int, start: int, stop: int, at: int) -> None:
         index = bisect_right(self.starts, start) - 1
         skipped = self.starts[index]
         start, stop = start - skipped, stop - skipped
         while stop > 0:
             row, offset = self.rows[index], self.offsets[index]
-            row.part(move, origin + offset, start, min(stop, row.size), at)
+            row.copy_range(copy, origin + offset, start, min(stop, row.size), at)
             at += row.size - start
             start, stop = 0, stop - row.size
             index += 1
 
-    def many(
-        self, move: CopyState, origin: int, count: int, stride: int, at: int, step: int
+    def copy_repeats(
+        self, copy: CopyState, origin: int, count: int, stride: int, at: int, step: int
     ) -> None:
         for index in range(len(self.rows)):
             row, offset = self.rows[index], self.offsets[index]
-            row.many(move, origin + offset, count, stride, at, step)
+            row.copy_repeats(copy, origin + offset, count, stride, at, step)
             at += row.size
 
 
@@ -165,6 +169,6 @@ class ItemLayout:
         self.extent = extent
         self.element = element
         self.dense = pattern.solid and pattern.low == 0 and pattern.size == extent
-        """Whether any number of items is just the memory from displacement 0 on."""
+        """Whether any number of items is exactly the memory from displacement 0 on."""
         self.recent_count = 1
         self.recent = pattern

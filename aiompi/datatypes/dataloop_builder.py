@@ -1,7 +1,8 @@
-"""Makes patterns: merges neighbouring runs, keeps what is regular as loops, and checks the range.
+"""Builds dataloops: merges adjacent runs, keeps regular parts as loops, and checks the range.
 
-A loop at least doubles its body, and a deep sequence takes in the rows of a sequence that is most
-of it. So a pattern's depth grows only with the logarithm of its size, however its type is nested.
+A vector loop at least doubles the size of its body. A deep struct loop is inlined into its parent
+if it is more than half of that parent. So a dataloop's depth grows only with the logarithm of its
+size, however its type is nested.
 """
 
 from collections.abc import Iterable
@@ -27,7 +28,7 @@ def check_range(*numbers: int) -> None:
 
 
 def run(low: int, size: int, reverse: bool = False) -> Dataloop:
-    """``size`` neighbouring bytes."""
+    """``size`` consecutive bytes."""
     check_range(low, size, low + size)
     return ContiguousLoop(low, size, reverse and size > 1) if size else EMPTY
 
@@ -116,7 +117,7 @@ def join(parts: Iterable[tuple[int, Dataloop]]) -> Dataloop:
 
 
 def swapped(pattern: Dataloop, word: int) -> Dataloop:
-    """The same memory with the bytes of each ``word`` reversed, but for the odd end of a run."""
+    """The same memory with the bytes of each ``word`` reversed. A partial last word is not."""
     known: dict[Dataloop, Dataloop] = {}
 
     def swap(node: Dataloop) -> Dataloop:

@@ -7,9 +7,9 @@
     buffer.read_into(position, target, offset, nbytes) # pack; or ``buffer.piece(position, limit)``
     buffer.window(position, nbytes, element)           # a part of it, as a message
 
-Displacements are in bytes. ``tile.pattern.overlapping`` tells of a layout that can't be written to.
+Displacements are in bytes. ``tile.pattern.overlapping`` means that the layout can't be written to.
 A description has at most `LONGEST` bytes. Rebuilding takes time and memory in proportion to its
-length, and moving in proportion to the bytes moved.
+length, and copying in proportion to the bytes moved.
 """
 
 from typing import Any
@@ -77,7 +77,7 @@ def _node(kind: Any, arguments: list[Any], made: list[Dataloop]) -> Dataloop:
         return run(low, size, bool(reverse))
     if kind == LOOP:
         low, count, stride, body = _integers(arguments)
-        _require(count > 1, "a loop has under two turns")
+        _require(count > 1, "a loop has fewer than two iterations")
         return loop(low, count, stride, made[body])
     _require(kind == SEQUENCE, "a node is of no known kind")
     low, offsets, rows = arguments
@@ -90,6 +90,6 @@ def _integers(values: Any) -> list[int]:
     return list(values)
 
 
-def _require(condition: bool, complaint: str) -> None:
+def _require(condition: bool, message: str) -> None:
     if not condition:
-        raise ValueError(complaint)
+        raise ValueError(message)

@@ -1,4 +1,4 @@
-"""`Datatype`. The work of its constructors and of packing is in modules that load at first use."""
+"""`Datatype`: the public class. The code of its constructors and of packing loads on first use."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -16,9 +16,54 @@ from aiompi.errors import ArgumentValueError, ErrorClass
 
 
 class Datatype(DatatypeBase):
-    """The type and the layout of a buffer's items. All its methods are local.
+    """The type of a buffer's items, and where their bytes lie. All methods are local.
 
-    ``Datatype()`` equals ``DATATYPE_NULL``, and ``Datatype(datatype)`` is another handle on it.
+    A numpy view or a structured array needs no datatype. Use one to port MPI code, for a layout
+    that no view has, for ``Alltoallw``, or for the target of a one-sided call. ``Datatype()``
+    equals ``DATATYPE_NULL``, and ``Datatype(datatype)`` is another handle on ``datatype``.
+    Datatypes can be pickled.
+
+    **Predefined types.** A derived type that is made of one of these has its operations. Arithmetic
+    is ``SUM`` and ``PROD``, and order is ``MIN`` and ``MAX``.
+
+    - C integers (arithmetic, order, logical, bitwise): ``SIGNED_CHAR``, ``SHORT``, ``INT``,
+      ``LONG``, ``LONG_LONG``, their ``UNSIGNED`` forms, and ``INT8_T`` to ``UINT64_T``.
+    - Other integers (arithmetic, order, bitwise): ``AINT``, ``OFFSET``, ``COUNT``, ``INTEGER``, and
+      ``INTEGER1`` to ``INTEGER8``.
+    - Floating point (arithmetic, order): ``FLOAT16_T``, ``FLOAT``, ``DOUBLE``, ``LONG_DOUBLE``,
+      ``REAL``, ``DOUBLE_PRECISION``, and ``REAL2`` to ``REAL16``.
+    - Complex (arithmetic): ``C_FLOAT16_COMPLEX``, ``C_FLOAT_COMPLEX``, ``C_DOUBLE_COMPLEX``,
+      ``C_LONG_DOUBLE_COMPLEX``, the ``CXX_`` forms of the last three, ``COMPLEX``,
+      ``DOUBLE_COMPLEX``, and ``COMPLEX4`` to ``COMPLEX32``.
+    - Booleans (logical, bitwise): ``C_BOOL`` and ``CXX_BOOL``.
+    - Fortran logicals (logical): ``LOGICAL``, and ``LOGICAL1`` to ``LOGICAL8``.
+    - Pairs (``MINLOC``, ``MAXLOC``): ``SHORT_INT``, ``INT_INT``, ``LONG_INT``, ``FLOAT_INT``,
+      ``DOUBLE_INT``, ``LONG_DOUBLE_INT``, ``TWOINTEGER``, ``TWOREAL`` and ``TWODOUBLE_PRECISION``.
+      They are padded as in C, which is numpy's ``align=True``.
+    - ``BYTE`` (bitwise).
+    - Only user-defined operations: ``CHAR``, ``WCHAR``, ``CHARACTER``, ``PACKED``, ``TWOCOMPLEX``
+      and ``TWODOUBLE_COMPLEX``.
+
+    ``INTEGER16``, ``LOGICAL16`` and ``BFLOAT16_T`` are unavailable. So are ``REAL16`` and
+    ``COMPLEX32`` unless a long double is IEEE quad, which it is not on x86. An unavailable type is
+    false, and raises an `MPIError` with the reason when it is used.
+
+    **Derived types.** A ``Create_`` method returns a new type, which needs `Commit` before it is
+    used in communication or packing. `Free` is optional. Types nest to any depth. Strides and
+    displacements may be negative, and blocks may be empty. Sizes and displacements go up to 2**62
+    bytes. Adjacent blocks are merged and regular ones are stored as loops, so a vector of 10**9
+    blocks takes no more memory than a vector of two. Where MPI libraries differ on bounds, aiompi
+    follows MPICH.
+
+    **Addresses.** With ``BOTTOM`` as the buffer, displacements are addresses from `Get_address`, so
+    one message can hold several arrays. That memory is not checked: keep the arrays alive until the
+    call is complete.
+
+    **Errors.** A constructor raises an `MPIError` that is also a `TypeError` or `ValueError` for a
+    negative count, lists of different lengths, or a null type. A call refuses a type that is
+    uncommitted, freed or unavailable, or that reaches outside its buffer. It also refuses a receive
+    whose blocks overlap, within one type or between the blocks of a ``v`` or ``w`` collective. Only
+    an irregular interleaving of more than 2**22 runs of bytes is too costly to check.
     """
 
     @classmethod
@@ -39,9 +84,9 @@ class Datatype(DatatypeBase):
         return cast(Datatype, handle)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from aiompi.datatypes.constructors import recipe
+        from aiompi.datatypes.constructors import pickle_steps
 
-        return type(self)._unpickle, (recipe(self._definition),)
+        return type(self)._unpickle, (pickle_steps(self._definition),)
 
     @classmethod
     def _unpickle(cls, steps: list[Any]) -> "Datatype":
@@ -53,7 +98,10 @@ class Datatype(DatatypeBase):
         return cls._on(definition)
 
     def Dup(self) -> Self:
-        """An equal type, committed if this one is, with the attributes that are to be copied."""
+        """Return an equal type, which is committed if this one is.
+
+        Attributes go through their copy callbacks. The name is not copied.
+        """
         duplicate = self._make(base.COMBINER_DUP, [self])
         copy_all(self, self._definition.attributes, duplicate._definition.attributes)
         return duplicate
@@ -61,36 +109,47 @@ class Datatype(DatatypeBase):
     Create_dup = Dup
 
     def Create_contiguous(self, count: int) -> Self:
-        """``count`` items in a row."""
+        """Return a new type of ``count`` consecutive items of this type."""
         return self._make(base.COMBINER_CONTIGUOUS, [self], count=count)
 
     def Create_vector(self, count: int, blocklength: int, stride: int) -> Self:
-        """``count`` blocks of ``blocklength`` items, whose starts are ``stride`` items apart."""
+        """Return a new type of evenly spaced blocks of this type.
+
+        Args:
+            count: The number of blocks.
+            blocklength: The number of items in each block.
+            stride: The distance from the start of one block to the start of the next, in items.
+        """
         combiner = base.COMBINER_VECTOR
         return self._make(combiner, [self], count=count, blocklength=blocklength, stride=stride)
 
     def Create_hvector(self, count: int, blocklength: int, stride: int) -> Self:
-        """As `Create_vector`, with the stride in bytes."""
+        """Return a new type of blocks, as `Create_vector` with ``stride`` in bytes."""
         combiner = base.COMBINER_HVECTOR
         return self._make(combiner, [self], count=count, blocklength=blocklength, stride=stride)
 
     def Create_indexed(self, blocklengths: Sequence[int], displacements: Sequence[int]) -> Self:
-        """Blocks of these lengths at these displacements, both in items."""
+        """Return a new type of blocks of this type, each with its own length and position.
+
+        Args:
+            blocklengths: The number of items in each block.
+            displacements: The start of each block, in items.
+        """
         combiner = base.COMBINER_INDEXED
         return self._make(combiner, [self], blocklengths=blocklengths, displacements=displacements)
 
     def Create_hindexed(self, blocklengths: Sequence[int], displacements: Sequence[int]) -> Self:
-        """As `Create_indexed`, with the displacements in bytes."""
+        """Return a new type of blocks, as `Create_indexed` with ``displacements`` in bytes."""
         combiner = base.COMBINER_HINDEXED
         return self._make(combiner, [self], blocklengths=blocklengths, displacements=displacements)
 
     def Create_indexed_block(self, blocklength: int, displacements: Sequence[int]) -> Self:
-        """As `Create_indexed`, with one length for all blocks."""
+        """Return a new type of blocks, as `Create_indexed` with one length for all blocks."""
         combiner = base.COMBINER_INDEXED_BLOCK
         return self._make(combiner, [self], blocklength=blocklength, displacements=displacements)
 
     def Create_hindexed_block(self, blocklength: int, displacements: Sequence[int]) -> Self:
-        """As `Create_hindexed`, with one length for all blocks."""
+        """Return a new type of blocks, as `Create_hindexed` with one length for all blocks."""
         combiner = base.COMBINER_HINDEXED_BLOCK
         return self._make(combiner, [self], blocklength=blocklength, displacements=displacements)
 
@@ -101,7 +160,17 @@ class Datatype(DatatypeBase):
         displacements: Sequence[int],
         datatypes: Sequence["Datatype"],
     ) -> Self:
-        """Blocks that each have their own type, at displacements in bytes, padded as in C."""
+        """Return a new type of blocks that each have their own type.
+
+        The bounds enclose all blocks, even beside a resized type. A struct of several types is
+        padded as in C. Use `Create_resized` on the result to get the same extent in every MPI
+        library.
+
+        Args:
+            blocklengths: The number of items in each block.
+            displacements: The start of each block, in bytes.
+            datatypes: The type of each block's items.
+        """
         combiner = base.COMBINER_STRUCT
         return cls._make(
             combiner, datatypes, blocklengths=blocklengths, displacements=displacements
@@ -114,7 +183,17 @@ class Datatype(DatatypeBase):
         starts: Sequence[int],
         order: int = ORDER_C,
     ) -> Self:
-        """A box of ``subsizes`` from ``starts``, with the extent of an array of ``sizes``."""
+        """Return a new type for a rectangular part of an array. Its extent is the whole array.
+
+        Args:
+            sizes: The shape of the whole array, in items of this type.
+            subsizes: The shape of the part.
+            starts: The index of the part's first item.
+            order: ``ORDER_C`` or ``ORDER_F``.
+
+        Raises:
+            ValueError: The part reaches outside the array.
+        """
         combiner = base.COMBINER_SUBARRAY
         return self._make(
             combiner, [self], sizes=sizes, subsizes=subsizes, starts=starts, order=order
@@ -130,7 +209,21 @@ class Datatype(DatatypeBase):
         psizes: Sequence[int],
         order: int = ORDER_C,
     ) -> Self:
-        """The share of ``rank`` in an array of ``gsizes``, dealt to a grid of ``psizes``."""
+        """Return a new type for one rank's part of an array that is distributed over a grid.
+
+        Args:
+            size: The number of ranks.
+            rank: The rank whose part is wanted. Ranks fill the grid in row-major order.
+            gsizes: The shape of the whole array, in items of this type.
+            distribs: For each dimension, ``DISTRIBUTE_BLOCK``, ``DISTRIBUTE_CYCLIC`` or
+                ``DISTRIBUTE_NONE``.
+            dargs: For each dimension, the block length or ``DISTRIBUTE_DFLT_DARG``.
+            psizes: The shape of the grid of ranks.
+            order: ``ORDER_C`` or ``ORDER_F``.
+
+        Raises:
+            ValueError: The grid does not have ``size`` ranks, or the blocks don't cover the array.
+        """
         return self._make(
             base.COMBINER_DARRAY,
             [self],
@@ -144,58 +237,111 @@ class Datatype(DatatypeBase):
         )
 
     def Create_resized(self, lb: int, extent: int) -> Self:
-        """The same data with an explicit lower bound and extent, in bytes."""
+        """Return a new type with the same data and explicit bounds.
+
+        Args:
+            lb: The lower bound, in bytes.
+            extent: The distance from one item to the next, in bytes.
+        """
         return self._make(base.COMBINER_RESIZED, [self], lb=lb, extent=extent)
 
     Resized = Create_resized
 
     @classmethod
     def Create_f90_integer(cls, r: int) -> Self:
-        """The narrowest integer that holds ``r`` decimal digits."""
+        """Return the narrowest predefined integer type that holds ``r`` decimal digits.
+
+        Raises:
+            ValueError: No type is wide enough.
+        """
         return cls._make(base.COMBINER_F90_INTEGER, [], r=r)
 
     @classmethod
     def Create_f90_real(cls, p: int, r: int) -> Self:
-        """The narrowest real with ``p`` digits and exponents to ``r``; one may be ``UNDEFINED``."""
+        """Return the narrowest predefined real type with the given precision and range.
+
+        Args:
+            p: The number of decimal digits, or ``UNDEFINED``.
+            r: The largest decimal exponent, or ``UNDEFINED``.
+
+        Raises:
+            ValueError: No type is wide enough, or both arguments are ``UNDEFINED``.
+        """
         return cls._make(base.COMBINER_F90_REAL, [], p=p, r=r)
 
     @classmethod
     def Create_f90_complex(cls, p: int, r: int) -> Self:
-        """The complex form of `Create_f90_real`."""
+        """Return the complex type whose parts are `Create_f90_real` of the same arguments."""
         return cls._make(base.COMBINER_F90_COMPLEX, [], p=p, r=r)
 
     @classmethod
     def Get_value_index(cls, value: "Datatype", index: "Datatype") -> Self:
-        """The pair type for ``MINLOC`` and ``MAXLOC``, or a null one if there can be none."""
+        """Return the pair type for ``MINLOC`` and ``MAXLOC``, or a null type if there is none.
+
+        Args:
+            value: A predefined integer or floating-point type.
+            index: A predefined integer type.
+        """
         return cls._make(base.COMBINER_VALUE_INDEX, [value, index])
 
     @classmethod
     def Match_size(cls, typeclass: int, size: int) -> Self:
-        """The Fortran type of a ``TYPECLASS_`` that has ``size`` bytes."""
+        """Return the predefined Fortran type of a class and a size.
+
+        Args:
+            typeclass: One of the ``TYPECLASS_`` constants.
+            size: The size in bytes.
+
+        Raises:
+            ValueError: There is no such type.
+        """
         from aiompi.datatypes.constructors import match_size
 
         return cls._on(match_size(typeclass, size))
 
     @classmethod
     def fromcode(cls, code: str) -> Self:
-        """The predefined type for a code such as ``"d"`` or ``"i4"``."""
+        """Return the predefined type for a numpy type code, such as ``"d"`` or ``"i4"``.
+
+        Raises:
+            ValueError: The code is unknown, or is not in this host's byte order.
+        """
         return cls._on(from_code(code)._definition)
 
     @classmethod
     def from_numpy_dtype(cls, dtype: Any) -> Self:
-        """A new, committed type with the layout of a numpy dtype in this host's byte order."""
+        """Return a new, committed type with the layout of a numpy dtype.
+
+        Args:
+            dtype: Anything that `numpy.dtype` accepts, structured or not.
+
+        Raises:
+            TypeError: It is not a dtype, or it holds Python objects.
+            ValueError: It is not in this host's byte order.
+        """
         from aiompi.datatypes.conversion import from_numpy
 
         return cls._on(from_numpy(dtype)._definition)
 
     def to_numpy_dtype(self) -> np.dtype[Any]:
-        """The numpy dtype with this layout, if one can have it."""
+        """Return the numpy dtype with the layout of this type.
+
+        Raises:
+            ValueError: No dtype can have this layout. The message says why.
+        """
         from aiompi.datatypes.conversion import to_numpy
 
         return to_numpy(self._known())
 
     def Get_contents(self) -> tuple[list[int], list[int], list[int], list["Datatype"]]:
-        """The constructor's integers, addresses, large counts and types, as MPI 4 lists them."""
+        """Return the constructor's arguments, as MPI 4 lists them. `decode` is easier to read.
+
+        Returns:
+            Four lists: the integers, addresses, large counts and datatypes.
+
+        Raises:
+            ValueError: This is a named type, which no constructor made.
+        """
         definition = self._known()
         if self.is_named:
             raise ArgumentValueError(f"{self._name} has no contents", ErrorClass.TYPE)
@@ -208,7 +354,12 @@ class Datatype(DatatypeBase):
         return self.Get_contents()
 
     def decode(self) -> tuple["Datatype", str, dict[str, Any]]:
-        """The type that this was made from, the constructor's name, and its keyword arguments."""
+        """Return how this type was constructed.
+
+        Returns:
+            The type that it was made from, the constructor's name (such as ``"VECTOR"``), and the
+            constructor's keyword arguments.
+        """
         definition = self._known()
         inputs = [Datatype._on(each) for each in definition.inputs]
         arguments = {
@@ -225,30 +376,66 @@ class Datatype(DatatypeBase):
         return old, COMBINERS[definition.combiner].name, arguments
 
     def Pack_size(self, count: int, comm: Any = None) -> int:
-        """The bytes that `Pack` writes for ``count`` items. ``comm`` makes no difference."""
+        """Return the exact number of bytes that `Pack` writes for ``count`` items.
+
+        ``comm`` has no effect.
+        """
         return at_least(0, count, "the count", ErrorClass.COUNT) * self.Get_size()
 
     def Pack(self, inbuf: Any, outbuf: Any, position: int, comm: Any = None) -> int:
-        """Write the items of ``inbuf`` at byte ``position`` of ``outbuf``. Return their end."""
+        """Copy items of this type into a byte buffer, without gaps.
+
+        Args:
+            inbuf: The buffer of items, of which all that fit are packed; or ``[buf, count]``.
+            outbuf: The byte buffer.
+            position: The byte of ``outbuf`` at which to start.
+            comm: Has no effect.
+
+        Returns:
+            The position after the last byte written.
+
+        Raises:
+            ValueError: ``outbuf`` is too short, or the type is not committed. Nothing is written.
+        """
         return _transfer()("Pack", self, inbuf, outbuf, position)
 
     def Unpack(self, inbuf: Any, position: int, outbuf: Any, comm: Any = None) -> int:
-        """Fill ``outbuf`` from byte ``position`` of ``inbuf`` on. Return where that ended."""
+        """Copy items of this type out of a byte buffer that `Pack` wrote.
+
+        Args:
+            inbuf: The byte buffer.
+            position: The byte of ``inbuf`` at which to start.
+            outbuf: The buffer of items, of which all that fit are filled; or ``[buf, count]``.
+            comm: Has no effect.
+
+        Returns:
+            The position after the last byte read.
+
+        Raises:
+            ValueError: ``inbuf`` is too short, or the type is not committed. Nothing is written.
+        """
         return _transfer()("Unpack", self, outbuf, inbuf, position)
 
     def Pack_external_size(self, datarep: str, count: int) -> int:
-        """The bytes that `Pack_external` writes for ``count`` items."""
+        """Return the number of bytes that `Pack_external` writes for ``count`` items."""
         _check_representation(datarep)
         each = self._map().repeats * self._map().signature.external_size
         return at_least(0, count, "the count", ErrorClass.COUNT) * each
 
     def Pack_external(self, datarep: str, inbuf: Any, outbuf: Any, position: int) -> int:
-        """As `Pack`, in MPI's portable ``"external32"``. A value that is too wide is refused."""
+        """As `Pack`, in MPI's portable representation. ``datarep`` must be ``"external32"``.
+
+        That is big-endian and has no padding. ``LONG`` and ``UNSIGNED_LONG`` take 4 bytes,
+        ``WCHAR`` takes 2, and ``LONG_DOUBLE`` is IEEE quad. Use ``INT64_T`` for 64-bit integers.
+
+        Raises:
+            ValueError: A value is too wide for its external size. Nothing is written.
+        """
         _check_representation(datarep)
         return _transfer()("Pack_external", self, inbuf, outbuf, position)
 
     def Unpack_external(self, datarep: str, inbuf: Any, position: int, outbuf: Any) -> int:
-        """As `Unpack`, from what `Pack_external` wrote."""
+        """As `Unpack`, for a byte buffer that `Pack_external` wrote."""
         _check_representation(datarep)
         return _transfer()("Unpack_external", self, outbuf, inbuf, position)
 

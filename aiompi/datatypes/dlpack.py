@@ -54,7 +54,10 @@ def as_array(source: Any) -> Array:
 
 
 def _is_writable(source: Any) -> bool:
-    """Only DLPack 1 can say read-only. numpy assumes that of all else, and before 2.2.5 of all."""
+    """Read the flag of a DLPack 1 capsule. Older capsules have none, and count as writable.
+
+    numpy marks those as read-only, and before version 2.2.5 it marks every capsule so.
+    """
     try:
         capsule = source.__dlpack__(max_version=(1, 0))
     except TypeError:

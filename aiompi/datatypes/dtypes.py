@@ -1,4 +1,4 @@
-"""The datatype and the pattern that a numpy array has by itself."""
+"""The datatype and the dataloop of a numpy dtype, for arrays that are given without a type."""
 
 import math
 from functools import lru_cache
@@ -19,13 +19,13 @@ from aiompi.datatypes.typemap import (
     Operand,
     TypeMap,
     basic,
-    gathered,
+    struct_of,
 )
 from aiompi.errors import ArgumentValueError, ErrorClass
 
 DType = np.dtype[Any]
 UNITS = {"S": CHAR, "U": WCHAR, "V": BYTE}
-"""What a string or a void is a row of, inside a record."""
+"""The element type of a string or void field of a record."""
 
 
 def fields_of(dtype: DType) -> list[tuple[DType, int]]:
@@ -63,7 +63,7 @@ def _map_of(dtype: DType) -> TypeMap:
         unit = UNITS[dtype.kind] if dtype.kind in UNITS else datatype_of(dtype)
         return unit._map().repeated(dtype.itemsize // unit._size, unit._size)
     fields = fields_of(dtype)
-    record = gathered([(offset, _map_of(field)) for field, offset in fields])
+    record = struct_of([(offset, _map_of(field)) for field, offset in fields])
     if len(fields) == 2 and dtype[0].kind in "iuf" and dtype[1].kind in "iu":
         pair = np.dtype([("value", dtype[0]), ("index", dtype[1])])
         record = record._replace(operand=Operand(pair, PAIR))

@@ -15,8 +15,8 @@ WIDTH_BITS = 24
 WIDTH_MASK = (1 << WIDTH_BITS) - 1
 OBJECT = ord("O") << WIDTH_BITS
 MIXED = ord("R") << WIDTH_BITS
-LOOSE = MIXED
-"""A mix that has untyped bytes in it, which could stand for anything."""
+PARTLY_UNTYPED = MIXED
+"""A mix of types that includes untyped bytes. It matches any other type."""
 CHARACTER = ord("S") << WIDTH_BITS | 1
 WIDE_CHARACTER = ord("U") << WIDTH_BITS | 4
 KIND_NAMES = {"V": "void", "U": "str", "S": "char", "M": "datetime64", "m": "timedelta64"}
@@ -56,7 +56,7 @@ def compatible(sent: int, expected: int) -> bool:
         return True
     if OBJECT in (sent, expected):
         return False
-    if LOOSE in (sent, expected):
+    if PARTLY_UNTYPED in (sent, expected):
         return True
     if CHARACTER in (sent, expected):  # C's char is text and a one-byte integer alike
         other = sent + expected - CHARACTER
@@ -72,7 +72,7 @@ def element_name(element: int) -> str:
     if element in (UNTYPED, OBJECT):
         return "a Python object" if element == OBJECT else "bytes"
     kind, width = chr(element >> WIDTH_BITS), element & WIDTH_MASK
-    if element == LOOSE:
+    if element == PARTLY_UNTYPED:
         return "records with untyped bytes"
     if kind == "R":
         return f"records of {MIXED_NAMES.get(element, f'signature {width:06x}')}"
@@ -85,6 +85,7 @@ def element_name(element: int) -> str:
     return f"{width}-byte {KIND_NAMES.get(kind, 'elements')}"
 
 
+# Flags in `Buffer.layout`: Fortran order, and the other byte order.
 FORTRAN = 1
 SWAPPED = 2
 FOREIGN_FIELDS = 4

@@ -124,6 +124,6 @@ def _from_quad(quads: Array) -> Array:
     whole += np.ldexp(quads[:, 1].astype("g"), -64)
     values = np.ldexp(whole, np.maximum(biased, 1) - QUAD_BIAS - QUAD_UPPER_BITS)
     values = np.where(biased == QUAD_INFINITE, np.where(fraction == 0, np.inf, np.nan), values)
-    # Into zeros, so that no stray bytes get into a long double's padding.
+    # Into zeros, so that no uninitialized bytes get into a long double's padding.
     result: Array = np.copysign(values, np.where(top >> 15, -1, 1), out=np.zeros(len(top), "g"))
     return result

@@ -54,7 +54,7 @@ def _share_a_byte(placed: Iterable[tuple[int, Dataloop]]) -> bool:
 
 @lru_cache(maxsize=256)
 def overlaps_itself(pattern: Dataloop) -> bool:
-    """Whether two of the pattern's bytes have one place."""
+    """Whether two of the pattern's bytes have the same address."""
     body, reach, loops = _unnest(pattern)
     apart = not body.interleaved
     for stride, count in loops:
@@ -64,6 +64,6 @@ def overlaps_itself(pattern: Dataloop) -> bool:
 
 @lru_cache(maxsize=64)
 def blocks_overlap(blocks: tuple[tuple[int, int, ItemLayout], ...]) -> bool:
-    """Whether any blocks share a byte. Each is a start in bytes, and a count of a tile."""
+    """Whether any blocks share a byte. Each is a start in bytes, a count and a layout."""
     patterns = [(start, repeat(tile.pattern, count, tile.extent)) for start, count, tile in blocks]
     return _share_a_byte((start + pattern.low, pattern) for start, pattern in patterns)

@@ -1,4 +1,4 @@
-"""`Datatype.Pack` and its relatives. Nothing is written unless all of it can be."""
+"""`Datatype.Pack`, `Unpack` and their external forms. A call that fails writes nothing."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def transfer(name: str, datatype: DatatypeBase, items: Any, packed: Any, positio
         stream = _stream(packed, start, nbytes, not unpacking)
         source, target = (stream, data) if unpacking else (data, stream)
         if source.overlaps(target):
-            source = _private(source)
+            source = _copy_of(source)
         if external:
             (external32.decode if unpacking else external32.encode)(signature, source, target)
         else:
@@ -52,10 +52,10 @@ def _items(datatype: DatatypeBase, spec: Any, writable: bool) -> Buffer:
         return native(parse_spec([*spec, datatype], writable))
     buffer = parse_common([spec, datatype], writable)
     if buffer is None:
-        room = SpecMemory(spec, writable)
-        nbytes, extent = room.array.nbytes, datatype.extent
-        count = nbytes // extent if 0 < extent <= nbytes else room.count(datatype)
-        buffer = native(room.take(0, count, datatype))
+        spec_memory = SpecMemory(spec, writable)
+        nbytes, extent = spec_memory.array.nbytes, datatype.extent
+        count = nbytes // extent if 0 < extent <= nbytes else spec_memory.count(datatype)
+        buffer = native(spec_memory.take(0, count, datatype))
     return buffer
 
 
@@ -74,7 +74,7 @@ def _stream(spec: Any, start: int, nbytes: int, writable: bool) -> Buffer:
     return whole.window(start, nbytes, whole.element)
 
 
-def _private(buffer: Buffer) -> Buffer:
+def _copy_of(buffer: Buffer) -> Buffer:
     copy = Buffer()
     copy.allocate(buffer.size)
     copy.size = buffer.size

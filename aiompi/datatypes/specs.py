@@ -1,4 +1,4 @@
-"""Reads mpi4py's buffer specs: checks them, and finds their memory, type and layout."""
+"""Parses any buffer spec: checks it, and finds its memory, type and layout."""
 
 import ctypes
 import inspect
@@ -57,18 +57,18 @@ def parse_spec(spec: Any, writable: bool) -> Buffer:
     if buffer is not None:
         return buffer
     source, count, offset, given = split_spec(spec)
-    room = SpecMemory(source, writable)
+    spec_memory = SpecMemory(source, writable)
     if count is None and given is None and isinstance(offset, int) and offset == 0:
-        return room.bare()
-    datatype = room.natural if given is None else given
+        return spec_memory.bare()
+    datatype = spec_memory.own_type if given is None else given
     start = at_least(0, offset, "the offset", ErrorClass.DISP) * datatype.extent
     if count is None:
-        count = room.count(datatype, start)
-    return room.take(start, at_least(0, count, "the count", ErrorClass.COUNT), datatype)
+        count = spec_memory.count(datatype, start)
+    return spec_memory.take(start, at_least(0, count, "the count", ErrorClass.COUNT), datatype)
 
 
 def pinned(spec: Any) -> Any:
-    """``spec`` with handles of its own, so that it outlives a `Free` of its datatype."""
+    """``spec`` with new datatype handles, so that it still works after the caller's `Free`."""
     if not isinstance(spec, list | tuple):
         return spec
     return [each._on(each._definition) if isinstance(each, DatatypeBase) else each for each in spec]
@@ -82,7 +82,7 @@ class SpecMemory:
 
     def __init__(self, source: Any, writable: bool) -> None:
         self.absolute = source is BOTTOM
-        self.array, self.natural = as_array(None if self.absolute else source, writable)
+        self.array, self.own_type = as_array(None if self.absolute else source, writable)
         self.writable = writable
         flags = self.array.flags
         self.fortran = flags.f_contiguous and not flags.c_contiguous
@@ -92,13 +92,13 @@ class SpecMemory:
         """The whole array, with its own type and shape."""
         if self.absolute:
             raise ArgumentValueError("with BOTTOM, give a count and a datatype", ErrorClass.COUNT)
-        buffer = self._items(0, self.array.size if self.array.itemsize else 0, self.natural)
+        buffer = self._items(0, self.array.size if self.array.itemsize else 0, self.own_type)
         buffer.array, buffer.shape = self.array, shape_code(self.array)
         buffer.layout |= FORTRAN if self.fortran else 0
         return buffer
 
     def bounds(self, element: int) -> Buffer:
-        """All the bytes, to tell whether another buffer may share some."""
+        """A buffer of all the array's bytes, to check whether another buffer overlaps it."""
         buffer = in_index_order(self.ordered, whole_item(self.array.itemsize), element)
         buffer.array = self.array
         return buffer
@@ -137,7 +137,7 @@ class SpecMemory:
             )
         by_item = tile.extent == array.itemsize != 0 and start % tile.extent == 0
         if has_foreign_fields(array.dtype) and tile.element != UNTYPED:
-            if not (by_item and datatype._describe() == self.natural._describe()):
+            if not (by_item and datatype._describe() == self.own_type._describe()):
                 raise ArgumentValueError(
                     f"records of {array.dtype} have fields of the other byte order, so they can't "
                     f"be read as {datatype._label()}; pass the array without a datatype",
@@ -192,7 +192,7 @@ class SpecMemory:
         buffer.datatype, buffer.array = datatype, None if self.absolute else self.array
         dtype, word = self.array.dtype, word_of(buffer.element)
         if not dtype.isnative and dtype.names is None and (word > 1 or is_mixed(buffer.element)):
-            if word != word_of(self.natural._element):
+            if word != word_of(self.own_type._element):
                 raise ArgumentValueError(
                     f"an array of {dtype} has the other byte order, so it can't be read as "
                     f"{datatype._label()}, whose words have another width; use BYTE",
@@ -253,7 +253,7 @@ def as_datatype(given: Any) -> DatatypeBase:
 
 
 def as_array(source: Any, writable: bool) -> tuple[Array, DatatypeBase]:
-    """An array over the memory of ``source``, and the datatype that it has by itself."""
+    """An array over the memory of ``source``, and the datatype of its elements."""
     array, untyped = view_as_array(source)
     if array.dtype.hasobject:
         raise ArgumentTypeError(

@@ -1,4 +1,4 @@
-"""`TypeMap`: all that a datatype means, however it was constructed. It never changes."""
+"""`TypeMap`: the immutable layout and type signature of a datatype, however it was built."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,9 +8,9 @@ import numpy as np
 from aiompi.datatypes.dataloop import Dataloop
 from aiompi.datatypes.dataloop_builder import EMPTY, check_range, join, repeat, run
 from aiompi.datatypes.elements import (
-    LOOSE,
     MIXED,
     MIXED_NAMES,
+    PARTLY_UNTYPED,
     UNTYPED,
     WIDTH_MASK,
     element_name,
@@ -43,7 +43,7 @@ class Signature:
         self._hash: int | None = None
 
     def hash(self) -> int:
-        """The hash that repeating leaves alone."""
+        """A hash that is the same for any number of repeats."""
         if self._hash is None:
             self._hash = _normalised(self.element, self.size)
         return self._hash
@@ -124,8 +124,8 @@ def concatenate(given: Iterable[tuple[Signature, int]]) -> Signature:
     codes = {part.element for part, _ in parts}
     if len(codes) == 1 and not is_mixed(parts[0][0].element):
         made.element = parts[0][0].element
-    elif UNTYPED in codes or LOOSE in codes:
-        made.element = LOOSE
+    elif UNTYPED in codes or PARTLY_UNTYPED in codes:
+        made.element = PARTLY_UNTYPED
     else:
         made.element = MIXED | made._hash % WIDTH_MASK + 1
         if len(MIXED_NAMES) < NAMES_KEPT:
@@ -147,7 +147,7 @@ RAW, PAIR, DURATION, DATE, NO_GROUP = "ypmM-"
 
 
 class Operand(NamedTuple):
-    """What a predefined operation sees in the packed bytes."""
+    """The element type and the type group that a predefined operation uses."""
 
     dtype: np.dtype[Any]
     group: str
@@ -157,7 +157,7 @@ NO_OPERAND = Operand(np.dtype("V0"), NO_GROUP)
 
 
 class TypeMap(NamedTuple):
-    """One item is some whole repeats of ``signature``. ``marked`` bounds count without data."""
+    """One item is whole repeats of ``signature``. ``marked``: the bounds were set explicitly."""
 
     pattern: Dataloop = EMPTY
     signature: Signature = NO_SIGNATURE
@@ -205,7 +205,7 @@ def basic(dtype: np.dtype[Any], element: int, group: str, external_size: int) ->
     return TypeMap(run(0, size), signature, Operand(dtype, group), 0, size, dtype.alignment)
 
 
-def gathered(blocks: Sequence[tuple[int, TypeMap]]) -> TypeMap:
+def struct_of(blocks: Sequence[tuple[int, TypeMap]]) -> TypeMap:
     """Each map in turn, at its displacement in bytes."""
     filled = [block for block in blocks if block[1].pattern.size]
     bounding = [block for block in blocks if block[1].pattern.size or block[1].marked]
@@ -230,4 +230,4 @@ def paired(value: TypeMap, index: TypeMap) -> TypeMap:
     """A value and an index, laid out as C lays them out."""
     offset = value.extent + -value.extent % index.alignment
     dtype = np.dtype([("value", value.operand.dtype), ("index", index.operand.dtype)])
-    return gathered([(0, value), (offset, index)]).padded()._replace(operand=Operand(dtype, PAIR))
+    return struct_of([(0, value), (offset, index)]).padded()._replace(operand=Operand(dtype, PAIR))

@@ -2,7 +2,7 @@ cimport cython
 
 from aiompi.datatypes.buffers cimport Buffer
 from aiompi.serialization.framing cimport frame, split
-from aiompi.serialization.markers cimport Marker, Reader
+from aiompi.serialization.markers cimport MarkerEncoder, MarkerDecoder
 from aiompi.leaf.memory cimport Span
 
 cdef int OBJECT, FRAMED, MARKED, PICKLED, PLAIN_DEPTH, PLAIN_CONTAINERS, PLAIN_TEXT, LONG_BYTES, SHORT_MESSAGE
@@ -20,7 +20,7 @@ cdef class Codec:
     cdef bint _is_plain(self, object value, int depth) except -1
     cdef bint _is_new(self, object container, int depth) except -1
     cpdef Buffer encode(self, object value)
-    @cython.locals(marker=Marker)
+    @cython.locals(marker=MarkerEncoder)
     cdef Buffer _encode_any(self, object value)
     @cython.locals(buffer=Buffer)
     cdef Buffer _bare(self, object value)

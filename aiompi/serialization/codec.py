@@ -16,7 +16,7 @@ from aiompi.datatypes.elements import OBJECT
 from aiompi.leaf.memory import Span
 from aiompi.serialization import framing, markers, pickling
 from aiompi.serialization.framing import frame, split
-from aiompi.serialization.markers import Marker, Reader
+from aiompi.serialization.markers import MarkerDecoder, MarkerEncoder
 
 PLAIN_DEPTH = 8
 PLAIN_CONTAINERS = 64
@@ -39,7 +39,7 @@ class Codec:
         """The length of the strings so far, any of which may be a repeat."""
 
     def _is_plain(self, value: Any, depth: int) -> bool:
-        """A quick look for the common case. False only means that a `Marker` must decide."""
+        """A quick check for the common case. If it is False, a `MarkerEncoder` decides."""
         kind = type(value)
         if kind is str or kind is bytes:
             self.text += len(value)
@@ -81,7 +81,7 @@ class Codec:
         return self._bare(value) if plain else self._encode_any(value)
 
     def _encode_any(self, value: Any) -> Buffer:
-        marker = Marker(self.allow_pickle)
+        marker = MarkerEncoder(self.allow_pickle)
         try:
             marked = marker.run(value)
         except markers.NeedsPickle as reason:
@@ -109,7 +109,7 @@ class Codec:
         except UnicodeEncodeError:
             self.packer = markers.new_packer()
             return markers.new_packer("surrogatepass")(value)
-        if len(packed) > LONG_BYTES:  # or the packer would keep a buffer of that size for good
+        if len(packed) > LONG_BYTES:  # or the packer would keep a buffer of that size for ever
             self.packer = markers.new_packer()
         return packed
 
@@ -124,7 +124,7 @@ class Codec:
             return unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")
         parts = parts or split(payload, None)
         if data[1] != PICKLED:
-            return Reader(parts).read()
+            return MarkerDecoder(parts).read()
         if not self.allow_pickle:
             raise TypeError("it is a pickle, and allow_pickle is False")
         return pickle.loads(parts[0], buffers=parts[1:])

@@ -1,4 +1,4 @@
-"""The layout of an object's message, where bare msgpack will not do.
+"""The layout of the message for an object that is more than bare msgpack.
 
 It is a prefix word, a word for each part with its length and kind, and the parts, each aligned. The
 first part is a stream, in msgpack or pickle. The others are the arrays and long byte strings that
@@ -112,7 +112,7 @@ def _join(spans: list[Span], start: int) -> Buffer:
 
 
 def split(payload: Span, copies: list[tuple[int, int]] | None) -> list[Any]:
-    """The parts of a message. An array's part is a view only if it is about half of the message.
+    """The parts of a message. An array's part is a view only if it is at least half of the message.
 
     The others are copied, as all are from a read-only ``payload``. If ``copies`` is a list, that
     is left to the caller: it gets the index and kind of each.

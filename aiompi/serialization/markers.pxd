@@ -11,7 +11,7 @@ cdef object IS_TUPLE, IS_SET, IS_FROZENSET, IS_COMPLEX, IS_BIG_INT, IS_PART, IS_
 
 
 @cython.final
-cdef class Marker:
+cdef class MarkerEncoder:
     cdef bint allow_pickle, must_share
     cdef Py_ssize_t distinct_bytes, repeated_bytes
     cdef set seen, repeated
@@ -41,12 +41,12 @@ cdef dict _first_items(dict mapping, Py_ssize_t count)
 
 
 @cython.final
-cdef class Code:
+cdef class MarkerCode:
     pass
 
 
 @cython.final
-cdef class Reader:
+cdef class MarkerDecoder:
     cdef list parts, shared
     cdef dict depths
 

@@ -25,7 +25,7 @@ LONG_STRING = JOIN_LIMIT
 SHORT_STRING = 3
 """Up to here a string is no longer than a reference to it."""
 REPEATS_ALLOWED = 1024
-"""So many bytes may be repeated in any message."""
+"""Any message may repeat this many bytes without using references."""
 ITEM_COST, FLOAT_COST = 2, 7
 """The bytes of most items in a pickle, at the least, and what a float adds to that."""
 NUMBER_COST = 16
@@ -56,7 +56,7 @@ class NeedsPickle(Exception):
     """The object holds something that only pickle carries."""
 
 
-class Marker:
+class MarkerEncoder:
     """Rewrites one object into plain types and markers, and collects its other parts.
 
     A value that is plain throughout is returned itself. The first pass notes what is repeated;
@@ -106,7 +106,7 @@ class Marker:
         return self._mark_shared(value, depth)
 
     def _may_repeat(self, text: str) -> bool:
-        """Count a string as a repeat if the message can afford that, which saves looking it up."""
+        """Count a string as a repeat, without looking it up, while repeats are under the limit."""
         length = len(text)
         if length <= SHORT_STRING:
             return True
@@ -272,7 +272,7 @@ def _code(dtype: np.dtype[Any]) -> str:
 
 
 def _describe(dtype: Any) -> Any:
-    """What `numpy.dtype` makes exactly this type of, marked."""
+    """The marked argument from which `numpy.dtype` rebuilds exactly this type."""
     if dtype.isbuiltin == 2 or dtype.metadata is not None:
         raise NeedsPickle(f"a dtype {dtype} that has metadata or is not numpy's own")
     if dtype.names is None and dtype.subdtype is None:
@@ -294,21 +294,21 @@ def _describe(dtype: Any) -> Any:
 
 
 def new_packer(errors: str | None = None) -> Callable[[Any], bytes]:
-    """What packs a plain or a marked object. With ``errors``, it encodes every str afresh."""
+    """A function that packs a plain or marked object. ``errors`` is as for `str.encode`."""
     return msgpack.Packer(
         default=attrgetter("marked"), strict_types=True, unicode_errors=errors
     ).pack
 
 
-class Code:
-    """What a marker is read as."""
+class MarkerCode:
+    """The decoded form of a marker."""
 
 
-CODES = [Code() for _ in range(REFERENCE)]
+CODES = [MarkerCode() for _ in range(REFERENCE)]
 IS_TUPLE, IS_SET, IS_FROZENSET, IS_COMPLEX, IS_BIG_INT, IS_PART, IS_ARRAY, IS_SCALAR = CODES[:-1]
 
 
-class Reader:
+class MarkerDecoder:
     """Rebuilds one object from the parts of its message."""
 
     def __init__(self, parts: list[Any]) -> None:
@@ -331,7 +331,7 @@ class Reader:
 
     def on_list(self, items: list[Any]) -> Any:
         code = items[0] if items else None
-        if type(code) is not Code:
+        if type(code) is not MarkerCode:
             return items
         del items[0]
         if code is IS_TUPLE:

@@ -69,10 +69,10 @@ def encode(value: Any) -> list[Any]:
     output = Output()
     memories: dict[PickleBuffer, Any] = {}
 
-    def put_beside(buffer: PickleBuffer) -> None:
+    def add_out_of_band(buffer: PickleBuffer) -> None:
         output.append([memories[buffer] if buffer in memories else buffer.raw()])
 
-    pickler = ArrayPickler(output, 5, buffer_callback=put_beside)
+    pickler = ArrayPickler(output, 5, buffer_callback=add_out_of_band)
     pickler.memories = memories
     pickler.dump(value)
     return [*output] if len(output) == 1 else output.parts()

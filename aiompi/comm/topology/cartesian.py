@@ -35,7 +35,7 @@ def checked_grid(call: str, dims: Any, periods: Any, size: int) -> tuple[list[in
 
 
 class Grid:
-    """A grid as one of its ranks sees it. Its neighbours are, axis by axis, below and above it."""
+    """A grid as one rank sees it. For each axis, its neighbours are the one below and one above."""
 
     kind = CART
     cartesian = True
@@ -51,11 +51,11 @@ class Grid:
         ]
 
     def coords_of(self, rank: int) -> list[int]:
-        """Where ``rank`` is."""
+        """The coordinates of ``rank``."""
         return [rank // stride % dim for stride, dim in zip(self.strides, self.dims, strict=True)]
 
     def rank_at(self, coords: Any, what: str) -> int:
-        """The rank at ``coords``, which wrap round on periodic axes."""
+        """The rank at ``coords``, which wrap around on periodic axes."""
         rank = 0
         for axis, item in enumerate(one_each(coords, len(self.dims), what, "dimension")):
             dim = self.dims[axis]
@@ -82,10 +82,18 @@ class Grid:
 
 
 def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
-    """The most even grid of ``nnodes`` ranks.
+    """Return the most even grid of ``nnodes`` ranks: ``Compute_dims(360, 3)`` is ``[10, 6, 6]``.
 
-    ``dims`` is the number of dimensions, or their lengths with 0 for each that is to be chosen.
-    The chosen ones are in falling order, and the largest and smallest differ as little as can be.
+    Args:
+        nnodes: The number of ranks.
+        dims: The number of dimensions, or their lengths with 0 for each that is to be chosen.
+
+    Returns:
+        The length of each dimension. The chosen lengths are in descending order, and the largest
+        and the smallest differ as little as possible.
+
+    Raises:
+        ValueError: No grid of ``nnodes`` ranks has the given lengths.
     """
     total = at_least(1, nnodes, "Compute_dims: nnodes")
     what = "Compute_dims: dims"
@@ -105,7 +113,7 @@ def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
 
 
 def most_even_factors(number: int, count: int) -> list[int]:
-    """``count`` factors of ``number``, in falling order, with the least spread."""
+    """``count`` factors of ``number``, in descending order, with the least spread."""
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
     divisors = sorted({*small, *(number // each for each in small)})
     best = [number, *[1] * count][:count]
@@ -132,5 +140,5 @@ def most_even_factors(number: int, count: int) -> list[int]:
 
 
 def unevenness(factors: list[int]) -> tuple[int, list[int]]:
-    """Orders falling factors by their spread, and then by how large the small ones are."""
+    """Orders descending factors by their spread, and then by how large the small ones are."""
     return factors[0] - factors[-1], [-factor for factor in reversed(factors)]

@@ -111,7 +111,7 @@ def edge_sum(edges: Iterable[Edge]) -> int:
 
 
 def unmatched_edge(lists: Sequence[Sequence[list[int]] | None]) -> str:
-    """Words for an edge on which its ends disagree, given some ranks' sources and destinations."""
+    """Describe an edge on which its ends disagree, given some ranks' sources and destinations."""
     sent: Counter[Edge] = Counter()
     expected: Counter[Edge] = Counter()
     for rank, each in enumerate(lists):

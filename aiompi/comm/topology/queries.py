@@ -1,4 +1,4 @@
-"""What a communicator with a topology tells about it. All of it is local."""
+"""The queries of communicators that have a topology. All are local."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -21,7 +21,7 @@ def shape_of(comm: CommBase, kind: type[Shape]) -> Shape:
 
 
 class TopologyQueries(CommBase):
-    """The neighbours are in the order that the neighbourhood collectives use."""
+    """The queries of `Topocomm`. Neighbours are in the order that neighbourhood collectives use."""
 
     def _topology(self) -> Topology:
         topology = topology_of(self._known())
@@ -60,26 +60,47 @@ class TopologyQueries(CommBase):
 
 
 class GridQueries(CommBase):
-    """Ranks are laid out in row-major order."""
+    """The queries of `Cartcomm`."""
 
     def Get_dim(self) -> int:
-        """The number of dimensions."""
+        """Return the number of dimensions."""
         return len(shape_of(self, Grid).dims)
 
     def Get_topo(self) -> tuple[list[int], list[int], list[int]]:
-        """`dims`, `periods` and `coords`."""
+        """Return `dims`, `periods` and `coords`."""
         return self.dims, self.periods, self.coords
 
     def Get_cart_rank(self, coords: Sequence[int]) -> int:
-        """The rank at ``coords``, which wrap round in periodic dimensions."""
+        """Return the rank at ``coords``. Coordinates wrap around in periodic dimensions.
+
+        Raises:
+            ValueError: A coordinate is outside a dimension that is not periodic, or the number of
+                coordinates is wrong.
+        """
         return shape_of(self, Grid).rank_at(coords, "Get_cart_rank: coords")
 
     def Get_coords(self, rank: int) -> list[int]:
-        """The coordinates of ``rank``."""
+        """Return the coordinates of ``rank``.
+
+        Raises:
+            ValueError: ``rank`` is not in the grid.
+        """
         return shape_of(self, Grid).coords_of(below(self._known().size, rank, "Get_coords: rank"))
 
     def Shift(self, direction: int, disp: int) -> tuple[int, int]:
-        """The source and destination for a shift by ``disp``; ``PROC_NULL`` past an edge."""
+        """Return the source and destination ranks for a shift along one dimension.
+
+        Args:
+            direction: The dimension, counted from 0.
+            disp: The number of steps. A positive number sends to higher coordinates.
+
+        Returns:
+            ``(source, dest)``. A rank past the edge of a dimension that is not periodic is
+            ``PROC_NULL``.
+
+        Raises:
+            ValueError: There is no such dimension.
+        """
         grid = shape_of(self, Grid)
         axis = below(len(grid.dims), direction, "Shift: direction", ErrorClass.ARG)
         steps = integer(disp, "Shift: disp")
@@ -107,7 +128,7 @@ class GridQueries(CommBase):
 
     @property
     def periods(self) -> list[int]:
-        """For each dimension, 1 if it wraps round, or else 0."""
+        """For each dimension, 1 if it is periodic, or else 0."""
         return [int(period) for period in shape_of(self, Grid).periods]
 
     @property
@@ -117,23 +138,27 @@ class GridQueries(CommBase):
 
 
 class GraphQueries(CommBase):
-    """Every rank can ask about every node."""
+    """The queries of `Graphcomm`. Every rank can ask about every node."""
 
     def Get_dims(self) -> tuple[int, int]:
-        """`nnodes` and `nedges`."""
+        """Return the number of nodes and the number of edges."""
         return self.nnodes, self.nedges
 
     def Get_topo(self) -> tuple[list[int], list[int]]:
-        """`index` and `edges`."""
+        """Return `index` and `edges`, as `Intracomm.Create_graph` takes them."""
         return self.index, self.edges
 
     def Get_neighbors(self, rank: int) -> list[int]:
-        """The neighbours of ``rank``."""
+        """Return the neighbours of ``rank``, in the order of `edges`.
+
+        Raises:
+            ValueError: ``rank`` is not in the graph.
+        """
         graph = shape_of(self, Graph)
         return graph.neighbours(below(len(graph.index), rank, "Get_neighbors: rank"))
 
     def Get_neighbors_count(self, rank: int) -> int:
-        """The number of neighbours of ``rank``."""
+        """Return the number of neighbours of ``rank``."""
         return len(self.Get_neighbors(rank))
 
     @property
@@ -178,15 +203,20 @@ class GraphQueries(CommBase):
 
 
 class DistributedGraphQueries(CommBase):
-    """A rank knows only its own edges."""
+    """The queries of `Distgraphcomm`. A rank knows only its own edges."""
 
     def Get_dist_neighbors_count(self) -> tuple[int, int, bool]:
-        """The number of sources and of destinations, and whether the graph has weights."""
+        """Return this rank's numbers of sources and destinations, and whether there are weights."""
         graph = shape_of(self, DistributedGraph)
         return len(graph.sources), len(graph.destinations), graph.weights is not None
 
     def Get_dist_neighbors(self) -> tuple[list[int], list[int], tuple[list[int], list[int]] | None]:
-        """The sources, the destinations, and the weights of both or None."""
+        """Return this rank's edges.
+
+        Returns:
+            ``(sources, destinations, weights)``. ``weights`` is a list for the sources and a list
+            for the destinations, or None if the graph has no weights.
+        """
         graph = shape_of(self, DistributedGraph)
         weights = graph.weights and (list(graph.weights[0]), list(graph.weights[1]))
         return list(graph.sources), list(graph.destinations), weights
