@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from aiompi.bootstrap.exit import flush_output
 from aiompi.errors import ArgumentValueError
-from aiompi.launch.options import HelpWanted, LaunchOptions, parse, usage
+from aiompi.launch.options import LaunchOptions, parse
 from aiompi.launch.process import ForkedRank, fork_ranks, prepare_descriptors, prepare_to_fork
 
 RESTARTED = "_AIOMPI_RESTARTED"
@@ -24,9 +24,6 @@ def main(arguments: list[str]) -> None:
     restarted = os.environ.pop(RESTARTED, None)
     try:
         options = parse(arguments, os.environ)
-    except HelpWanted:
-        print(usage())
-        sys.exit(0)
     except ArgumentValueError as error:
         print(f"aiompi: {error}", file=sys.stderr)
         sys.exit(2)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from aiompi.bootstrap.exit import ExceptionReport, exit_status
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    """``rank 3``, or ``ranks 0, 2-5``."""
+def list_ranks(ranks: Iterable[int]) -> str:
+    """``rank 3``, or ``ranks 0, 2-5``. Unlike `name_ranks`, it leaves no rank out."""
     ordered = sorted(ranks)
     runs: list[list[int]] = []
     for rank in ordered:
@@ -101,9 +101,9 @@ class FailureReporter:
         self.release()
         groups = list(self._summaries.items())
         for summary, ranks in groups[:MOST_SUMMARIES]:
-            self._say(f"aiompi: {name_ranks(ranks)} also failed: {summary}")
+            self._say(f"aiompi: {list_ranks(ranks)} also failed: {summary}")
         if others := [rank for _, ranks in groups[MOST_SUMMARIES:] for rank in ranks]:
-            self._say(f"aiompi: {name_ranks(others)} also failed")
+            self._say(f"aiompi: {list_ranks(others)} also failed")
 
     def _show(self, failure: FailedRank) -> None:
         report = failure.report

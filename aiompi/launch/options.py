@@ -4,8 +4,10 @@ As with ``python`` itself, the script or ``-m module`` ends the options, and all
 belongs to the program.
 """
 
+import argparse
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from aiompi import config
@@ -13,10 +15,6 @@ from aiompi.errors import ArgumentValueError
 from aiompi.transports.selection import check_names
 
 SYNOPSIS = "python -m aiompi.launch [options] (script.py | -m module) [args...]"
-
-
-class HelpWanted(Exception):
-    """The command line asks for the usage text."""
 
 
 class LaunchOptions(NamedTuple):
@@ -40,17 +38,6 @@ class LaunchOptions(NamedTuple):
     stall_after: float = 0
     stats: bool = False
     trace: str | None = None
-
-
-class Flag(NamedTuple):
-    """One option. It fills the field ``target`` of `LaunchOptions`, or the setting of that name."""
-
-    spellings: tuple[str, ...]
-    value: str
-    """What the usage text calls its value. Empty for a switch."""
-    target: str
-    parse: Callable[[str], object]
-    meaning: str
 
 
 def _count(text: str) -> int:
@@ -77,10 +64,9 @@ def _command(text: str) -> tuple[str, ...]:
 
 
 def _variable(text: str) -> str:
-    name = text.partition("=")[0]
-    if not name.isidentifier():
+    if not text.partition("=")[0].isidentifier():
         raise ValueError("NAME or NAME=value")
-    return name
+    return text
 
 
 def _trace_file(text: str) -> str:
@@ -89,93 +75,148 @@ def _trace_file(text: str) -> str:
     return text
 
 
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text not in choices:
-            raise ValueError(" or ".join(choices))
+def _as_typed(check: Callable[[str], object]) -> Callable[[str], str]:
+    """The type of a flag that sets a variable: its text is checked, and passed on unchanged."""
+
+    def checked(text: str) -> str:
+        check(text)
         return text
 
-    return parse
+    return checked
 
 
-FLAGS = (
-    Flag(("-n", "-np"), "N", "ranks", _count, "number of ranks (default 1, or one a slot)"),
-    Flag(("--hosts",), "A:N,B:N", "hosts", str, "hosts to run on, with their numbers of slots"),
-    Flag(("--hostfile",), "FILE", "hostfile", str, "the same, from a file with a host a line"),
-    Flag(("--rsh",), "COMMAND", "rsh", _command, "what starts a command on a host (default ssh)"),
-    Flag(("-x",), "NAME[=VALUE]", "exported", _variable, "pass a variable to every rank"),
-    Flag(
-        ("--transport",),
+class _Parser(argparse.ArgumentParser):
+    """Each flag's ``dest`` is a field of `LaunchOptions`, a setting, or ``hostfile``."""
+
+    def __init__(self) -> None:
+        self.flags: dict[str, argparse.Action] = {}
+        """Each flag, by each of its spellings."""
+        super().__init__(
+            usage=SYNOPSIS,
+            description="Run a Python program as the ranks of one job.",
+            argument_default=argparse.SUPPRESS,
+            # Without a width argparse imports shutil, and every rank would inherit that.
+            formatter_class=partial(argparse.HelpFormatter, max_help_position=32, width=100),
+            exit_on_error=False,
+        )
+
+    def add_argument(self, *names: str, **details: Any) -> argparse.Action:
+        action = super().add_argument(*names, **details)
+        self.flags |= dict.fromkeys(names, action)
+        return action
+
+    def take_flag(self, words: list[str], found: argparse.Namespace) -> None:
+        """Move the first flag of ``words``, with its value, to ``found``.
+
+        argparse gets one flag at a time. So it never sees the program's own arguments, and an
+        error can quote the spelling that was typed.
+        """
+        name, attached, text = words.pop(0).partition("=")
+        if name.startswith("-n") and name[2:].isdecimal() and not attached:
+            name, attached, text = "-n", "=", name[2:]
+        if name not in self.flags:
+            import difflib  # Only a mistake pays for it.
+
+            known = [each for each in self.flags if each not in ("-h", "--help")]
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"use {', '.join(known)} or -m"
+            raise ArgumentValueError(f"{name} is not an option; {hint}")
+        flag = self.flags[name]
+        if flag.nargs == 0:
+            if attached:
+                raise ArgumentValueError(f"{name}={text}: expected {name} alone, without a value")
+            self.parse_args([name], found)
+            return
+        if not attached:
+            text = words.pop(0) if words else "--"
+        if text == "--":
+            raise ArgumentValueError(f"{name} needs a value: {name} {flag.metavar}")
+        try:
+            self.parse_args([f"{name}={text}"], found)
+        except argparse.ArgumentError as error:
+            # The `ValueError` of a flag's type says what it wants.
+            wanted = " or ".join(flag.choices) if flag.choices else error.__context__
+            raise ArgumentValueError(f"{name} {text!r}: expected {wanted}") from None
+
+
+def _new_parser() -> _Parser:
+    parser = _Parser()
+
+    def flag(names: str, metavar: str, dest: str, meaning: str, **details: Any) -> None:
+        parser.add_argument(*names.split(), metavar=metavar, dest=dest, help=meaning, **details)
+
+    seconds = _as_typed(config.seconds)
+    flag("-n -np", "N", "ranks", "number of ranks (default 1, or one a slot)", type=_count)
+    flag("--hosts", "A:N,B:N", "hosts", "hosts to run on, with their slots", action="append")
+    flag("--hostfile", "FILE", "hostfile", "the same, from a file with a host a line")
+    flag("--rsh", "COMMAND", "rsh", "what starts a command on a host (default ssh)", type=_command)
+    flag("-x", "NAME[=VALUE]", "exported", "pass a variable to every rank", type=_variable)
+    flag(
+        "--transport",
         "NAMES",
         "AIOMPI_TRANSPORTS",
-        config.names,
         "allowed transports, most preferred first (default shm, ofi on a fabric, tcp)",
-    ),
-    Flag(("--tag-output",), "", "tag_output", bool, "start each line of output with its rank"),
-    Flag(
-        ("--timeout",),
+        type=_as_typed(config.names),
+    )
+    parser.add_argument(
+        "--tag-output", action="store_true", help="start each line of output with its rank"
+    )
+    flag(
+        "--timeout",
         "S",
         "timeout",
-        _limit,
         "after S seconds, print what each rank waits for and exit 124",
-    ),
-    Flag(
-        ("--stall-after",),
+        type=_limit,
+    )
+    flag(
+        "--stall-after",
         "S",
         "AIOMPI_STALL_AFTER",
-        config.seconds,
         "print the same, and go on, when an operation has waited S seconds",
-    ),
-    Flag(("--stats",), "", "stats", bool, "print the job's counters when it ends"),
-    Flag(("--trace",), "FILE", "trace", _trace_file, "write a timeline, which Perfetto opens"),
-    Flag(
-        ("--grace",),
+        type=seconds,
+    )
+    parser.add_argument("--stats", action="store_true", help="print the job's counters at its end")
+    flag("--trace", "FILE", "trace", "write a timeline, which Perfetto opens", type=_trace_file)
+    flag(
+        "--grace",
         "S",
         "AIOMPI_GRACE",
-        config.seconds,
         "seconds from passing on a signal to killing (default 10)",
-    ),
-    Flag(
-        ("--signal-to",),
+        type=seconds,
+    )
+    flag(
+        "--signal-to",
         "all|root",
         "signal_to",
-        _one_of("all", "root"),
         "who gets SIGINT and SIGTERM (default all)",
-    ),
-    Flag(
-        ("--on-failure",),
+        choices=("all", "root"),
+    )
+    flag(
+        "--on-failure",
         "abort|continue",
         "on_failure",
-        _one_of("abort", "continue"),
         "whether a failed rank ends the job (default abort)",
-    ),
-)
-_BY_SPELLING = {spelling: flag for flag in FLAGS for spelling in flag.spellings}
-
-
-def usage() -> str:
-    """The text that ``--help`` prints."""
-    rows = [(f"{', '.join(flag.spellings)} {flag.value}", flag.meaning) for flag in FLAGS]
-    rows.append(("-h, --help", "print this text"))
-    table = "\n".join(f"  {left:<29}{meaning}" for left, meaning in rows)
-    return f"usage: {SYNOPSIS}\n\nRun a Python program as the ranks of one job.\n\n{table}"
+        choices=("abort", "continue"),
+    )
+    return parser
 
 
 def parse(arguments: list[str], environ: Mapping[str, str]) -> LaunchOptions:
-    """Read a command line. Raises `ArgumentValueError` for a bad flag, setting or script."""
-    rest, environment = list(arguments), dict(environ)
-    fields: dict[str, Any] = {}
+    """Read a command line. ``--help`` prints the usage text and exits.
+
+    Raises:
+        ArgumentValueError: A flag, a setting or the script is bad.
+    """
+    parser, found = _new_parser(), argparse.Namespace()
+    rest, environment, fields = list(arguments), dict(environ), vars(found)
+    exported = []
     while rest and rest[0].startswith("-") and rest[0] != "--" and not rest[0].startswith("-m"):
-        flag, text, value = _take_flag(rest)
-        if flag.target.startswith(config.PREFIX):
-            environment[flag.target] = text
-        elif flag.target == "exported":
-            _export(text, environment)
-            fields["exported"] = (*fields.get("exported", ()), value)
-        elif flag.target == "hosts" and "hosts" in fields:
-            fields["hosts"] += f",{text}"
-        else:
-            fields[flag.target] = value
+        parser.take_flag(rest, found)
+        # Applied at once, so that the last flag to set a variable wins.
+        if "exported" in fields:
+            exported.append(_export(fields.pop("exported"), environment))
+        for name in [name for name in fields if name.startswith(config.PREFIX)]:
+            environment[name] = fields.pop(name)
     program = _program(rest)
     if "hosts" in fields or "hostfile" in fields:
         _place_ranks(fields)
@@ -185,17 +226,18 @@ def parse(arguments: list[str], environ: Mapping[str, str]) -> LaunchOptions:
         from aiompi.collectives.selection import parse_forced  # It brings in numpy.
 
         parse_forced(settings.algorithms)
-    return LaunchOptions(
-        program, environment, settings.grace, stall_after=settings.stall_after, **fields
-    )
+    fields.update(stall_after=settings.stall_after, exported=tuple(exported))
+    return LaunchOptions(program, environment, settings.grace, **fields)
 
 
-def _export(text: str, environment: dict[str, str]) -> None:
+def _export(text: str, environment: dict[str, str]) -> str:
+    """Apply ``-x text``, and return the variable's name."""
     name, given, value = text.partition("=")
     if given:
         environment[name] = value
     elif name not in environment:
         raise ArgumentValueError(f"-x {name}: no such variable; export it, or give -x {name}=value")
+    return name
 
 
 def _place_ranks(fields: dict[str, Any]) -> None:
@@ -204,39 +246,11 @@ def _place_ranks(fields: dict[str, Any]) -> None:
     if "hosts" in fields and "hostfile" in fields:
         raise ArgumentValueError("give either --hosts or --hostfile, not both")
     if "hosts" in fields:
-        entries = hosts.parse_list(fields["hosts"])
+        entries = hosts.parse_list(",".join(fields["hosts"]))
     else:
         entries = hosts.read_file(fields.pop("hostfile"))
     fields["hosts"] = hosts.place(entries, fields.get("ranks"))
     fields["ranks"] = len(fields["hosts"])
-
-
-def _take_flag(rest: list[str]) -> tuple[Flag, str, object]:
-    """Remove one option from the front of ``rest``; give its value as typed and as parsed."""
-    name, attached, text = rest.pop(0).partition("=")
-    if name in ("-h", "--help"):
-        raise HelpWanted
-    if name.startswith("-n") and name[2:].isdecimal() and not attached:
-        name, attached, text = "-n", "=", name[2:]
-    if name not in _BY_SPELLING:
-        import difflib  # Only a mistake pays for it.
-
-        close = difflib.get_close_matches(name, _BY_SPELLING, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"use {', '.join(_BY_SPELLING)} or -m"
-        raise ArgumentValueError(f"{name} is not an option; {hint}")
-    flag = _BY_SPELLING[name]
-    if not flag.value:
-        if attached:
-            raise ArgumentValueError(f"{name}={text}: expected {name} alone, without a value")
-        return flag, "", True
-    if not attached:
-        if not rest:
-            raise ArgumentValueError(f"{name} needs a value: {name} {flag.value}")
-        text = rest.pop(0)
-    try:
-        return flag, text, flag.parse(text)
-    except ValueError as wanted:
-        raise ArgumentValueError(f"{name} {text!r}: expected {wanted}") from None
 
 
 def _program(rest: list[str]) -> list[str]:

@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from aiompi._util.wording import name_ranks
 from aiompi.bootstrap.launcher import encode_control
-from aiompi.diagnostics.stall_report import Blocked, RankReport, explain, find_deadlock, name_ranks
+from aiompi.diagnostics.stall_report import Blocked, RankReport, explain, find_deadlock
 from aiompi.launch.failures import name_exit
 from aiompi.launch.process import STACK_SIGNAL
 from aiompi.launch.rank_table import RankState, RankTable

@@ -23,7 +23,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from aiompi.bootstrap.exit import ExceptionReport, exit_status
-from aiompi.launch.failures import FailedRank, FailureReporter, name_ranks
+from aiompi.launch.failures import FailedRank, FailureReporter, list_ranks
 from aiompi.launch.options import LaunchOptions
 from aiompi.launch.output import OutputSink
 from aiompi.launch.rank_table import RankTable
@@ -146,7 +146,7 @@ class Supervisor:
             if not all(rank.inside for rank in self.ranks):
                 whom += ", or for ranks that have left"
             verb = "wait" if len(ranks) > 1 else "waits"
-            self._show_stall(f"deadlock: {name_ranks(sorted(ranks))} {verb} only for {whom}")
+            self._show_stall(f"deadlock: {list_ranks(sorted(ranks))} {verb} only for {whom}")
 
     def _on_long_wait(self, rank: int, since: float) -> None:
         if since < self._asked_at:
@@ -209,7 +209,7 @@ class Supervisor:
     def _on_grace_over(self) -> None:
         if late := [rank.number for rank in self.ranks if rank.running and not self._killed]:
             self._stderr.say(
-                f"aiompi: killing {name_ranks(late)}, still running "
+                f"aiompi: killing {list_ranks(late)}, still running "
                 f"{self._options.grace:g} s after the signal (--grace)"
             )
             self._kill()

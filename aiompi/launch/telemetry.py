@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TextIO
 
+from aiompi._util.wording import name_ranks
 from aiompi.bootstrap.environment import WANTED
 from aiompi.counters import NAMES
-from aiompi.diagnostics.stall_report import name_ranks
 from aiompi.diagnostics.trace_event import TraceEvent, wall_offset
 from aiompi.launch.failures import FailedRank
 from aiompi.launch.options import LaunchOptions

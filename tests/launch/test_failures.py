@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from aiompi.bootstrap.exit import ExceptionReport
-from aiompi.launch.failures import MOST_TRACEBACKS, FailedRank, FailureReporter, name_ranks
+from aiompi.launch.failures import MOST_TRACEBACKS, FailedRank, FailureReporter, list_ranks
 
 CAUSE = ExceptionReport("KeyError", "cause's traceback")
 SECONDARY = ExceptionReport("ProcFailedError", "peer's traceback", secondary=True)
@@ -63,5 +63,5 @@ def test_a_job_that_goes_on_shows_each_failure_in_full():
 
 
 def test_runs_of_ranks_are_written_as_ranges():
-    assert name_ranks([3]) == "rank 3"
-    assert name_ranks([7, 0, 1, 3, 4, 5]) == "ranks 0, 1, 3-5, 7"
+    assert list_ranks([3]) == "rank 3"
+    assert list_ranks([7, 0, 1, 3, 4, 5]) == "ranks 0, 1, 3-5, 7"

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from aiompi.errors import ArgumentValueError
-from aiompi.launch.options import FLAGS, parse
+from aiompi.launch.options import parse
 
 
 @pytest.mark.parametrize("count", [["-n", "4"], ["-np", "4"], ["-n4"], ["-n=4"]])
@@ -54,6 +54,9 @@ def test_the_grace_setting_holds_without_its_flag():
         (["--on-failure", "retry"], "'retry': expected abort or continue"),
         (["--tag-output=no"], "expected --tag-output alone"),
         (["--tagoutput"], "--tagoutput is not an option; did you mean --tag-output"),
+        (["-hosts", "a"], "-hosts is not an option; did you mean --hosts"),
+        (["--time", "5"], "--time is not an option; did you mean --timeout"),
+        (["--hosts", "--", __file__], "--hosts needs a value"),
         (["-Z"], "-Z is not an option; use -n, "),
         (["--transport", ""], "--transport '': expected names"),
         (["--transport", "tcp,smoke", __file__], "'smoke'.*shm, tcp"),
@@ -83,7 +86,9 @@ def test_a_bad_algorithm_is_refused_before_any_rank_starts():
 def test_help_lists_every_flag(launcher):
     job = launcher.run("--help")
     assert job.returncode == 0
-    assert all(spelling in job.out for flag in FLAGS for spelling in flag.spellings)
+    spellings = """-n -np --hosts --hostfile --rsh -x --transport --tag-output --timeout --stats
+        --stall-after --trace --grace --signal-to --on-failure --help"""
+    assert set(spellings.split()) <= set(job.out.replace(",", " ").split())
 
 
 HEAVY = {"numpy", "asyncio", "uvloop", "msgpack", "logging", "difflib", "importlib.metadata"}
@@ -93,6 +98,8 @@ HEAVY = {"numpy", "asyncio", "uvloop", "msgpack", "logging", "difflib", "importl
     ("code", "unwanted"),
     [
         ("import aiompi.launch.__main__", HEAVY),
+        ("from aiompi.launch.options import parse; parse(['-m', 'x'], {})", HEAVY | {"shutil"}),
+        ("import aiompi.launch.rank_main; from aiompi import run", {"json"}),
         ("from aiompi import run", {"aiompi.testing", "multiprocessing", "importlib.metadata"}),
     ],
 )
