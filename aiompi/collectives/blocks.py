@@ -18,12 +18,10 @@ from aiompi.collectives.axes import (
     shape_mismatch,
     spec_shape,
 )
-from aiompi.collectives.bundles import Announcement
-from aiompi.collectives.data import Slices
+from aiompi.collectives.data import Slices, copy_slices
 from aiompi.collectives.fingerprint import pair_mismatch
-from aiompi.collectives.items import Item, ItemData, new_item
+from aiompi.collectives.items import Announcement, Item, ItemData, new_item
 from aiompi.collectives.schedule import INPUT, OUTPUT, Schedule, Step
-from aiompi.collectives.staging import copy_slices
 from aiompi.core.context import Context
 from aiompi.datatypes.block_specs import BufferBlocks
 from aiompi.datatypes.buffers import Buffer
@@ -87,7 +85,7 @@ def blocks_to_exchange(source: BufferBlocks, target: BufferBlocks, all_ranks: bo
 
 
 class BlockData(ItemData):
-    """A block that comes by itself lands in its place. Any other is copied there at the end.
+    """A block that comes by itself is received in its place. Any other is copied there at the end.
 
     ``own_shape`` is the code of a target that is one block.
     """
@@ -118,7 +116,7 @@ class BlockData(ItemData):
     def begin(self, schedule: Schedule) -> Slices:
         super().begin(schedule)
         snapshot, self.snapshot = self.snapshot, False
-        return self.own(self.regions[INPUT]) if snapshot else None
+        return self.make_private(self.regions[INPUT]) if snapshot else None
 
     def keep_in_place(self, index: int, sent: bool) -> None:
         """The one input is the block that lies at ``index`` of OUTPUT already."""

@@ -49,3 +49,7 @@ cdef class BufferData(Data):
     @cython.locals(into=Buffer, left=Buffer, right=Buffer, at=Py_ssize_t, left_at=Py_ssize_t,
                    right_at=Py_ssize_t)
     cdef object _apply(self, Step step, Py_ssize_t offset, Py_ssize_t nbytes)
+
+
+@cython.locals(source=Buffer, target=Buffer)
+cdef object arrange_buffers(BufferData data)

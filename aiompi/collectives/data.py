@@ -1,4 +1,4 @@
-"""What the regions of a schedule hold in one call, and the case where that is two buffers.
+"""The memory that a schedule's regions stand for in one call: `Data`, and `BufferData` for buffers.
 
 A method that may take long returns an iterator, which does one slice for each ``next``.
 """
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiompi.collectives.schedule import COPY, INPUT, OUTPUT, Schedule, Step
-from aiompi.collectives.staging import BY_INDEX, stage
+from aiompi.datatypes.arrays import arranged, as_fortran, native
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.elements import FORTRAN, UNTYPED
 from aiompi.errors import ErrorClass, MismatchError
@@ -16,6 +16,9 @@ from aiompi.ops.reducer import Reducer
 
 Slices = Iterator[None] | None
 KEPT_SCRATCH = 256
+"""The most bytes of scratch memory that are kept for the next call."""
+BY_INDEX = 2
+"""In a reduction, some rank has read a Fortran array by index. FORTRAN: some rank in its order."""
 
 
 class Data:
@@ -41,14 +44,14 @@ class Data:
         return NOTHING
 
     def incoming(self, step: Step) -> Buffer | None:
-        """Where a receive step lands; None for private memory of any length."""
+        """Where a receive step writes; None for private memory of any length."""
         return NOTHING
 
     def received(self, step: Step, payload: Span) -> None:
         """A receive step has filled private memory."""
 
     def place(self, step: Step, buffer: Buffer, layout: int, shape: int) -> Buffer:
-        """Where a message with this layout lands. ``buffer`` is what `incoming` gave.
+        """Where a message with this layout is written. ``buffer`` is what `incoming` gave.
 
         It must not raise: `end` reports a layout that does not fit.
         """
@@ -71,7 +74,7 @@ NO_DATA = Data()
 
 
 class BufferData(Data):
-    """Items are ``unit`` bytes of ``input`` and ``output``, which `stage` may rearrange."""
+    """Items are ``unit`` bytes of ``input`` and ``output``. See also `arrange_buffers`."""
 
     def __init__(self) -> None:
         Data.__init__(self)
@@ -98,7 +101,7 @@ class BufferData(Data):
         self.scattered = source.nbytes != source.size or target.nbytes != target.size
 
     def release_buffers(self) -> None:
-        """Hold nothing of the call that has ended, but a little scratch memory."""
+        """Drop the buffers of the call that has ended. A little scratch memory is kept."""
         self.source = self.target = self.input = self.output = NOTHING
         self.reducer = None
         if self.scratch.size > KEPT_SCRATCH:
@@ -117,7 +120,7 @@ class BufferData(Data):
             scratch.size, scratch.element, scratch.borrowed = nbytes, self.element, True
         unusual = self.source.layout or self.target.layout or self.layout or self.scattered
         if unusual or self.snapshot or self.input_start:
-            return stage(self)
+            return arrange_buffers(self)
         return None
 
     def outgoing(self, step: Step) -> Buffer:
@@ -137,7 +140,7 @@ class BufferData(Data):
         if layout != self.layout or shape != self.shape:
             self.layout, self.shape = layout, shape
             if layout or self.target.layout:
-                stage(self)
+                arrange_buffers(self)
         return self.outgoing(step) if layout or self.target.layout else buffer
 
     def local(self, step: Step) -> Slices:
@@ -179,3 +182,57 @@ class BufferData(Data):
                 self.reducer.apply_scattered(into, at, left, left_at, right, right_at, nbytes)
             else:
                 self.reducer.apply(into, at, left, left_at, right, right_at, nbytes)
+
+
+def arrange_buffers(data: BufferData) -> Iterator[None] | None:
+    """Set ``input`` and ``output`` now, and return the copying that is to fill them, if any."""
+    source, target = data.source, data.target
+    if data.relays_layout:
+        data.input = data.output = arranged(target, target.element, data.layout, data.shape)
+    else:
+        same_shape = target is NOTHING or source.shape == target.shape
+        by_index = data.reducer is not None and same_shape
+        if data.reducer is not None and not same_shape and _takes_order(target, source):
+            # Other ranks may combine by index, so only the result is put in memory order.
+            data.output, by_index = as_fortran(target, source), True
+        else:
+            data.output = native(target, by_index)
+        data.input = data.output if source is target else native(source, by_index)
+        if data.reducer is not None and source.layout & FORTRAN:
+            data.layout |= BY_INDEX if by_index else FORTRAN
+    copying = None
+    if data.snapshot or (source is not target and source.overlaps(target)):
+        data.input, copying = private_copy(data.input, data.slice_size)
+    elif data.input_start:
+        data.input = data.input.window(data.input_start, target.size - data.input_start, 0)
+    data.scattered = data.input.nbytes != data.input.size or data.output.nbytes != data.output.size
+    return copying
+
+
+def is_fortran(buffer: Buffer) -> bool:
+    """Whether the spec's array, bare or not, is in Fortran order."""
+    return buffer.array is not None and buffer.array.flags.fnc
+
+
+def _takes_order(target: Buffer, source: Buffer) -> bool:
+    return bool(source.layout & FORTRAN) and target.nbytes == source.nbytes == source.size
+
+
+def copy_slices(into: Span, source: Buffer, slice_size: int) -> Iterator[None]:
+    """Copy a whole message, pausing between slices."""
+    position = 0
+    while position < source.size:
+        if position:
+            yield
+        piece = source.piece(position, slice_size)
+        into.write(position, piece, 0, piece.nbytes)
+        position += piece.nbytes
+
+
+def private_copy(source: Buffer, slice_size: int) -> tuple[Buffer, Iterator[None]]:
+    """A buffer of private memory, and the copying that is to make it equal ``source``."""
+    memory, private = Span(), Buffer()
+    memory.allocate(source.size)
+    private.cover(memory, 0, source.size, source.element)
+    private.layout, private.shape = source.layout, source.shape
+    return private, copy_slices(private, source, slice_size)

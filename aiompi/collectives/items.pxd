@@ -3,10 +3,10 @@ cimport cython
 from aiompi.collectives.data cimport Data
 from aiompi.collectives.schedule cimport Schedule, Step
 from aiompi.core.context cimport Context
-from aiompi.datatypes.buffers cimport Buffer
+from aiompi.datatypes.buffers cimport Buffer, BufferChain
 from aiompi.leaf.memory cimport Span
 
-cdef int INPUT, OUTPUT, SCRATCH
+cdef int COPY, INPUT, OUTPUT, SCRATCH, OBJECT, NONE, ONE, LIST
 
 
 @cython.final
@@ -38,3 +38,28 @@ cdef class ItemData(Data):
     cpdef object received(self, Step step, Span payload)
     cpdef object store(self, int region, Py_ssize_t index, Item item)
     cpdef object local(self, Step step)
+
+
+@cython.locals(item=Item)
+cdef Item _item(Context context, object name, object value)
+
+
+@cython.final
+cdef class ObjectData(ItemData):
+    cdef int returns
+    cdef public object function, senders
+    cdef public bint snapshot, copies_operands
+
+    cdef object setup(self, Context context, object name, list inputs, Py_ssize_t outputs,
+                      int returns)
+    cpdef object begin(self, Schedule schedule)
+    cdef object _copy_borrowed(self, list items)
+    cdef bint _is_borrowed(self, Item item) except -1
+    cdef Py_ssize_t _bytes_to_split(self, Item item) except -1
+    @cython.locals(left=Item, right=Item)
+    cpdef object local(self, Step step)
+    cdef object _decode(self, Item item, Py_ssize_t index)
+    @cython.locals(work=Py_ssize_t)
+    cpdef object end(self)
+    @cython.locals(items=list, index=Py_ssize_t)
+    cpdef object value(self)

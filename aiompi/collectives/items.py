@@ -1,23 +1,97 @@
-"""Regions whose items vary in size: Python objects, or the blocks of the v and w forms.
+"""Data whose items vary in size: `ItemData`, and `ObjectData` for Python objects.
 
-A message is one item, or under a ``bundled`` schedule several. Where ``sources`` and
-``destinations`` are given, a bundle only announces a long item, which then travels by itself: so
-a tree carries the short ones in few messages, and no long one is sent twice.
+A message is one item. Under a ``bundled`` schedule it is a bundle: a table of several items, and
+then each one, aligned. Where ``sources`` and ``destinations`` are given, a bundle only announces a
+long item, which is sent by itself afterwards. So a tree carries the short items in few messages,
+and no long one is sent twice.
+
+An object is encoded once and relayed as bytes. It is decoded only where it is needed, and always
+from a copy, so that no result and no operand is an object that the caller could change.
 """
 
-from collections.abc import Iterator, Sequence
+import copy
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from aiompi.collectives import bundles, steps
-from aiompi.collectives.bundles import Announcement
-from aiompi.collectives.data import Data, Slices
-from aiompi.collectives.schedule import INPUT, OUTPUT, SCRATCH, Schedule, Step
-from aiompi.collectives.staging import private_copy
+from aiompi.collectives.data import Data, Slices, private_copy
+from aiompi.collectives.schedule import (
+    COPY,
+    INPUT,
+    OUTPUT,
+    SCRATCH,
+    Schedule,
+    Segment,
+    Step,
+    receive,
+    send,
+)
 from aiompi.core.context import Context
-from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.buffers import Buffer, BufferChain, NoncontiguousBuffer, length_of
+from aiompi.datatypes.elements import OBJECT
+from aiompi.errors import ErrorClass, MessageError
 from aiompi.leaf.memory import Span
+from aiompi.serialization.framing import ALIGNMENT, JOIN_LIMIT, JOINED_MESSAGE, split_in_slices
 
 LONGEST_BUNDLED = 4096
+NONE, ONE, LIST = 0, 1, 2
+"""What a call returns of its OUTPUT."""
+ENTRY = struct.Struct("=qiBBxxi")
+"""An item's size, element, whether its bytes are there, its layout and its shape."""
+
+
+class Announcement(Buffer):
+    """The size and element of an item, without its bytes."""
+
+    def __init__(self, size: int, element: int) -> None:
+        super().__init__()
+        self.size, self.element = size, element
+
+
+def _pack_bundle(items: Sequence[Buffer], element: int) -> Buffer:
+    """The bundle. A long one goes on using the items' memory."""
+    present = [item for item in items if not isinstance(item, Announcement)]
+    run = [
+        ENTRY.pack(item.size, item.element, type(item) is not Announcement, item.layout, item.shape)
+        for item in items
+    ]
+    position = ENTRY.size * len(items)
+    apart = sum(item.size for item in present) > JOINED_MESSAGE
+    spans = []
+    for item in present:
+        run.append(bytes(-position % ALIGNMENT))
+        position += len(run[-1]) + item.size
+        offset = 0
+        while offset < item.size:
+            kept = apart and isinstance(item, NoncontiguousBuffer) and item.size >= JOIN_LIMIT
+            piece = item if kept else item.piece(offset, item.size)
+            offset += length_of(piece)
+            if apart and length_of(piece) >= JOIN_LIMIT:
+                spans += [Span(b"".join(run)), piece]
+                run = []
+            else:
+                run.append(piece.read(0, piece.nbytes))
+    spans.append(Span(b"".join(run)))
+    if len(spans) > 1:
+        return BufferChain([span for span in spans if length_of(span)], element, True)
+    bundle = Buffer()
+    bundle.cover(spans[0], 0, position, element)
+    return bundle
+
+
+def _unpack_bundle(bundle: Span, count: int) -> list[Buffer]:
+    """The ``count`` items of a bundle, which go on using its memory."""
+    position = ENTRY.size * count
+    items = []
+    for size, element, present, layout, shape in ENTRY.iter_unpack(bundle.read(0, position)):
+        item = Buffer() if present else Announcement(size, element)
+        item.layout, item.shape = layout, shape
+        if present:
+            position += -position % ALIGNMENT
+            item.cover(bundle, position, size, element)
+            position += size
+        items.append(item)
+    return items
 
 
 class Item:
@@ -59,7 +133,7 @@ class ItemData(Data):
         self.regions[SCRATCH] = [None] * schedule.scratch
         return None
 
-    def own(self, items: list[Any]) -> Iterator[None]:
+    def make_private(self, items: list[Any]) -> Iterator[None]:
         """Move these items to private memory."""
         copied = 0
         for item in dict.fromkeys(items):
@@ -82,7 +156,7 @@ class ItemData(Data):
         if not self.bundled:
             return self.bytes_of(region[step.start])
         items = [self._for_bundle(item) for item in region[step.start : step.start + step.length]]
-        return bundles.pack(items, self.element)
+        return _pack_bundle(items, self.element)
 
     def _for_bundle(self, item: Item) -> Buffer:
         encoded = self.bytes_of(item)
@@ -97,7 +171,7 @@ class ItemData(Data):
         if self.bundled:
             if step.length > 1:
                 payload.freeze()  # or an object's array would keep the whole bundle alive
-            for index, each in enumerate(bundles.unpack(payload, step.length)):
+            for index, each in enumerate(_unpack_bundle(payload, step.length)):
                 self.store(step.region, step.start + index, new_item(each, None, step.peer))
         else:
             encoded = Buffer.__new__(Buffer)
@@ -120,12 +194,136 @@ class ItemData(Data):
         assert self.sources is not None
         assert self.destinations is not None
         rest = [
-            steps.receive(self.sources[index], steps.Segment(OUTPUT, index, 1))
+            receive(self.sources[index], Segment(OUTPUT, index, 1))
             for index, item in enumerate(self.regions[OUTPUT])
             if isinstance(item.encoded, Announcement)
         ]
         for index, item in enumerate(self.regions[INPUT]):
             destination = self.destinations[index]
             if destination != self.context.rank and item.encoded.size > LONGEST_BUNDLED:
-                rest.append(steps.send(destination, steps.Segment(INPUT, index, 1)))
+                rest.append(send(destination, Segment(INPUT, index, 1)))
         return Schedule(rest, 0, False)
+
+
+def _item(context: Context, name: str, value: Any) -> Item:
+    item = new_item(context.encode(name, value), None)
+    if type(value) is float or type(value) is int:  # a copy would be no different
+        item.value, item.decoded = value, True
+    return item
+
+
+class ObjectData(ItemData):
+    """``snapshot`` makes `begin` copy the inputs, so that the caller may change them."""
+
+    def __init__(
+        self, context: Context, name: str, inputs: list[Any], outputs: int, returns: int
+    ) -> None:
+        self.setup(context, name, inputs, outputs, returns)
+
+    def setup(
+        self, context: Context, name: str, inputs: list[Any], outputs: int, returns: int
+    ) -> None:
+        """What ``__init__`` does, callable without its overhead."""
+        self.arrange(context, name, [_item(context, name, value) for value in inputs], outputs)
+        self.element = OBJECT
+        self.returns = returns
+        self.has_value = returns != NONE
+        self.function: Callable[[Any, Any], Any] | None = None
+        self.senders: Sequence[int] | None = None
+        """For each item of OUTPUT, the rank that gave it, if other ranks may relay it."""
+        self.snapshot = False
+        self.copies_operands = False
+        """Whether an operand may be needed again, and the function might change it."""
+
+    def begin(self, schedule: Schedule) -> Slices:
+        ItemData.begin(self, schedule)
+        return self._copy_borrowed(self.regions[INPUT]) if self.snapshot else None
+
+    def _copy_borrowed(self, items: list[Any]) -> Slices:
+        """Copy the items that still use the memory of the caller's objects."""
+        for first in items:
+            if self._is_borrowed(first):
+                return self.make_private([item for item in items if self._is_borrowed(item)])
+        return None
+
+    def _is_borrowed(self, item: Item | None) -> bool:
+        return item is not None and not item.decoded and isinstance(item.encoded, BufferChain)
+
+    def _bytes_to_split(self, item: Item | None) -> int:
+        if item is None or item.decoded or item.parts is not None:
+            return 0
+        assert item.encoded is not None
+        return self.context.slice_size + 1 if self._is_borrowed(item) else item.encoded.size
+
+    def _split(self, items: list[Any]) -> Iterator[None]:
+        """Make the long copies that decoding these items needs."""
+        yield from self._copy_borrowed(items) or ()
+        work = 0
+        for item in items:
+            if work > self.context.slice_size:
+                work = 0
+                yield
+            if self._bytes_to_split(item):
+                item.parts = yield from split_in_slices(item.encoded, self.context.slice_size)
+                work += item.encoded.size
+
+    def local(self, step: Step) -> Slices:
+        if step.action == COPY:
+            return ItemData.local(self, step)
+        left: Item = self.regions[step.left_region][step.left_start]
+        right: Item = self.regions[step.right_region][step.right_start]
+        if self._bytes_to_split(left) + self._bytes_to_split(right) > self.context.slice_size:
+            return self._reduce_later(step, [left, right])
+        assert self.function is not None
+        x, y = self._decode(left, -1), self._decode(right, -1)
+        if self.copies_operands:
+            x, y = copy.deepcopy(x), copy.deepcopy(y)
+        self.regions[step.region][step.start] = new_item(None, self.function(x, y))
+        return None
+
+    def _reduce_later(self, step: Step, operands: list[Any]) -> Iterator[None]:
+        yield from self._split(operands)
+        self.local(step)
+
+    def _decode(self, item: Item, index: int) -> Any:
+        """The value of an item, which has ``index`` in OUTPUT or else -1."""
+        if not item.decoded:
+            assert item.encoded is not None
+            try:
+                item.value = self.context.codec.decode(item.encoded, item.parts)
+            except Exception as cause:
+                source = item.source if self.senders is None or index < 0 else self.senders[index]
+                raise self._undecodable(source, cause) from cause
+            item.decoded = True
+        return item.value
+
+    def _undecodable(self, source: int, cause: Exception) -> MessageError:
+        context = self.context
+        source = context.rank if source < 0 else source
+        group = context.own_group if source in context.own_group else context.other_group
+        error = MessageError(
+            f"{self.name} on rank {context.own_group.index(context.rank)}: the object from "
+            f"{'' if group is context.own_group else 'remote '}rank {group.index(source)} can't "
+            f"be decoded: {type(cause).__name__}: {cause}",
+            ErrorClass.CONVERSION,
+        )
+        error.source = group.index(source)
+        return error
+
+    def end(self) -> Slices:
+        if self.returns == NONE:
+            return None
+        work = 0
+        for item in self.regions[OUTPUT]:
+            work += self._bytes_to_split(item)
+        return self._split(self.regions[OUTPUT]) if work > self.context.slice_size else None
+
+    def value(self) -> Any:
+        if self.returns == NONE:
+            return None
+        items = self.regions[OUTPUT]
+        if self.returns == ONE:
+            return None if items[0] is None else self._decode(items[0], 0)
+        return [
+            None if item is None else self._decode(item, index) for index, item in enumerate(items)
+        ]

@@ -1,6 +1,12 @@
-"""An algorithm's steps, in the form that the executor runs."""
+"""Schedules: the steps that one rank takes in a collective, and the functions that write them.
 
-from collections.abc import Iterable
+An algorithm is a generator of one rank's steps over three regions of items. It does no I/O. Sends
+and receives only start; `WAIT` waits for all that have started. `reduce` and `copy` are done before
+the next step. Between two ranks, the n-th send matches the n-th receive, and may wait for it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 INPUT, OUTPUT, SCRATCH = 0, 1, 2
 """The regions. With ``IN_PLACE``, INPUT is OUTPUT or a part of it."""
@@ -37,7 +43,7 @@ class Schedule:
         self.algorithm = algorithm
         self.bundled = bundled
         self.heavy = False
-        """Whether it has so much work for each rank that they should be spread over the cores."""
+        """Whether the ranks are crowded, and each has much work to do."""
         self.prefers_frames = False
         """Whether its long messages go in frames, and not by a direct copy."""
         self.scratch = 0
@@ -47,3 +53,112 @@ class Schedule:
         # What it was made for, which the cache of the latest schedule compares.
         self.root = self.length = self.unit = -1
         self.commutative = False
+
+
+Steps = Iterator[Step]
+SEGMENTS_PER_STRETCH = 16
+
+
+class Segment(NamedTuple):
+    """``length`` items of a region."""
+
+    region: int
+    start: int
+    length: int
+
+    def part(self, start: int, length: int) -> "Segment":
+        """Some of the segment's items."""
+        return Segment(self.region, self.start + start, length)
+
+
+class Problem(NamedTuple):
+    """What an algorithm is given. Each family of algorithms says what ``length`` measures."""
+
+    rank: int
+    size: int
+    root: int
+    length: int
+    segment: int
+    """The most items that should be in one message, where the algorithm can choose."""
+    unit: int
+    """The bytes in an item, or 0 if they vary."""
+    commutative: bool
+    solve: Callable[[str, "Problem"], Steps]
+    """Gives the steps of the best algorithm for a part of the work, by its collective's name."""
+    exclusive: bool = False
+    counts: Sequence[int] = ()
+    hosts: Sequence[int] = ()
+    """Each rank's host, or nothing if that is to be ignored."""
+    crowded: bool = False
+    """Whether the ranks share one host and are crowded there. Fewer messages are then faster."""
+
+    def among(self, members: Sequence[int], root: int) -> "Problem":
+        """The same problem for some of the ranks, this one and ``root`` among them."""
+        rank, top = members.index(self.rank), members.index(root)
+        return self._replace(rank=rank, size=len(members), root=top, hosts=())
+
+    def stretches(self) -> list[tuple[int, int]]:
+        """``length`` in parts that give each rank up to a segment, and bound the scratch memory."""
+        return segments(self.length, self.segment * min(self.size, SEGMENTS_PER_STRETCH))
+
+
+Algorithm = Callable[[Problem], Steps]
+EMPTY = Segment(INPUT, 0, 0)
+OWN_OUTPUT = Segment(OUTPUT, 0, 0)
+WAIT = Step(JOIN, -1, EMPTY, EMPTY, EMPTY)
+
+
+def send(peer: int, block: Segment) -> Step:
+    """Start to send ``block``."""
+    return Step(SEND, peer, block, block, block)
+
+
+def receive(peer: int, block: Segment) -> Step:
+    """Start to receive exactly ``block``."""
+    return Step(RECEIVE, peer, block, block, block)
+
+
+def reduce(into: Segment, left: Segment, right: Segment) -> Step:
+    """``into = left op right``, item by item. ``into`` may be either operand."""
+    return Step(REDUCE, -1, into, left, right)
+
+
+def fold(into: Segment, ours: Segment, theirs: Segment, theirs_first: bool) -> Step:
+    """`reduce`, with the lower ranks' operand on the left."""
+    return reduce(into, theirs, ours) if theirs_first else reduce(into, ours, theirs)
+
+
+def copy(into: Segment, source: Segment) -> Step:
+    """``into = source``. The two are the same memory, or do not overlap."""
+    return Step(COPY, -1, into, source, source)
+
+
+def segments(length: int, segment: int) -> list[tuple[int, int]]:
+    """(start, length) pairs of at most ``segment`` items that cover ``length``; at least one."""
+    return [(start, min(segment, length - start)) for start in range(0, max(length, 1), segment)]
+
+
+def shares(block: Segment, parts: int) -> list[Segment]:
+    """``block`` in nearly equal parts."""
+    edges = [block.length * index // parts for index in range(parts + 1)]
+    return [block.part(edges[index], edges[index + 1] - edges[index]) for index in range(parts)]
+
+
+def placed(
+    steps: Steps,
+    members: Sequence[int],
+    source: Segment = EMPTY,
+    result: Segment = OWN_OUTPUT,
+    scratch: int = 0,
+) -> Steps:
+    """The steps of a part of the work, and a wait for them.
+
+    Their ranks are indices into ``members``. Their INPUT starts at ``source``, their OUTPUT at
+    ``result``, and their SCRATCH after this many items.
+    """
+    origins = {INPUT: source, OUTPUT: result, SCRATCH: Segment(SCRATCH, scratch, 0)}
+    for step in steps:
+        into, left, right = (origins[at].part(*extent) for at, *extent in step.blocks())
+        if step.action != COPY or into != left:
+            yield Step(step.action, members[step.peer] if step.peer >= 0 else -1, into, left, right)
+    yield WAIT

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from aiompi.collectives.algorithms import intercomm
-from aiompi.collectives.schedule import JOIN, Schedule, Step
+from aiompi.collectives.schedule import JOIN, Problem, Schedule, Step, Steps, placed
 from aiompi.collectives.selection import TABLE, parse_forced, select
-from aiompi.collectives.steps import Problem, Steps, placed
 from aiompi.core.context import Context
 from aiompi.core.rank import Rank
 

@@ -1,4 +1,9 @@
-"""The one table that says which algorithm runs a collective."""
+"""Algorithm selection: which algorithm runs `Allreduce`, `Bcast` and every other collective.
+
+`TABLE` has the rules for each collective, and `select` takes the first that applies.
+``AIOMPI_ALGORITHMS`` overrides that choice. Every rank must choose the same, so a rule may depend
+only on what all ranks know. ``python -m aiompi.bench.algorithms`` measures the thresholds.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -18,7 +23,7 @@ from aiompi.collectives.algorithms import (
     scan,
     scatter,
 )
-from aiompi.collectives.steps import Algorithm, Problem
+from aiompi.collectives.schedule import Algorithm, Problem
 from aiompi.config import KIB, MIB
 from aiompi.errors import ArgumentValueError
 
@@ -38,7 +43,7 @@ def power_of_two(problem: Problem) -> bool:
 
 
 def shared_hosts(problem: Problem) -> bool:
-    """Whether there are two levels, and folding host by host keeps the order that matters."""
+    """Whether there are two levels, and reducing host by host keeps any required order."""
     hosts = len(set(problem.hosts))
     in_order = problem.commutative or len(list(groupby(problem.hosts))) == hosts
     return 1 < hosts < problem.size and in_order
@@ -56,12 +61,12 @@ class Rule(NamedTuple):
     max_bytes: float = math.inf
     min_ranks: int = 0
     crowded: bool | None = None
-    """Whether it is only for ranks that outnumber their host's cores, or only for others."""
+    """True if it is only for crowded ranks, and False if it is only for others."""
     bundles: bool = False
     """Whether items of varying size travel several to a message."""
     prefers_frames: bool = False
-    """Whether neighbours swap data at once. With no idle end to share a direct copy, pinning its
-    pages costs more than a second copy through the ring."""
+    """Whether long messages go through the ring. When partners exchange data, neither is idle
+    to share a direct copy, and pinning its pages costs more than a second copy."""
 
 
 TABLE: dict[str, list[Rule]] = {

@@ -1,9 +1,9 @@
 """Finds the mismatches that no call notices, because each rank involved only sends.
 
-A call that succeeds has received all of its messages. So a message that comes for it later is a
-late, from a rank that made a different call. Its receiver raises the error at the end of its next
-call in that context, or else when it leaves. A FAILED notice withdraws it: the sender has an error
-of its own then.
+A call that succeeds has received all of its messages. So a message that comes for it later is from
+a rank that made a different call. The receiver raises the error at the end of its next call in that
+context, or else when it leaves. A FAILED notice withdraws the error, since the sender then has one
+of its own.
 """
 
 from typing import Any
@@ -44,7 +44,7 @@ class LateMessages:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.errors: dict[tuple[TagCounter, int], MismatchError] = {}
-        """By counter and serial, the errors that have yet to be raised."""
+        """By tag counter and serial, the errors that have yet to be raised."""
 
     def note_failure(self, counter: TagCounter, serial: int) -> None:
         """This call failed or was cancelled on some rank, so its messages mean nothing."""
@@ -83,7 +83,7 @@ class LateMessages:
         return fingerprint.mismatch(where, {rank: ours, message.source: theirs})
 
     def take_error(self) -> MismatchError:
-        """The error of the first late. More messages of the same calls raise no second one."""
+        """The error of the first late message. These calls will cause no second error."""
         error = next(iter(self.errors.values()))
         for call in list(self.errors):
             self.note_failure(*call)

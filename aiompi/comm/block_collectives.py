@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from aiompi.collectives.plans import alltoall as exchanges
-from aiompi.collectives.plans import gather as gathers
-from aiompi.collectives.plans import reduce_scatter
+from aiompi.collectives import plans
 from aiompi.comm.base import CommBase
 from aiompi.comm.collectives import Done, Started, Tag, Value
 from aiompi.ops.op import SUM, Op
@@ -20,149 +18,153 @@ class CommBlocks(CommBase):
     def Gather(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Done:
         """Collect an equal block from each rank at the root."""
         return self._collective(
-            "Gather", tag, False, gathers.gather_equal, (sendbuf, recvbuf, root)
+            "Gather", tag, False, plans.gather.gather_equal, (sendbuf, recvbuf, root)
         )
 
     def Igather(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `Gather`."""
         return self._collective(
-            "Igather", tag, True, gathers.gather_equal, (sendbuf, recvbuf, root)
+            "Igather", tag, True, plans.gather.gather_equal, (sendbuf, recvbuf, root)
         )
 
     def Gatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Done:
         """Collect a block of any length from each rank at the root."""
         return self._collective(
-            "Gatherv", tag, False, gathers.gather_blocks, (sendbuf, recvbuf, root)
+            "Gatherv", tag, False, plans.gather.gather_blocks, (sendbuf, recvbuf, root)
         )
 
     def Igatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `Gatherv`."""
         return self._collective(
-            "Igatherv", tag, True, gathers.gather_blocks, (sendbuf, recvbuf, root)
+            "Igatherv", tag, True, plans.gather.gather_blocks, (sendbuf, recvbuf, root)
         )
 
     def gather(self, sendobj: Any, root: int = 0, *, tag: Tag = 0) -> Value:
         """Return the list of all ranks' objects at the root; elsewhere None."""
-        return self._collective("gather", tag, False, gathers.gather_objects, (sendobj, root))
+        return self._collective("gather", tag, False, plans.gather.gather_objects, (sendobj, root))
 
     def igather(self, sendobj: Any, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `gather`."""
-        return self._collective("igather", tag, True, gathers.gather_objects, (sendobj, root))
+        return self._collective("igather", tag, True, plans.gather.gather_objects, (sendobj, root))
 
     def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Done:
         """Give each rank an equal block of the root's ``sendbuf``."""
         return self._collective(
-            "Scatter", tag, False, gathers.scatter_equal, (sendbuf, recvbuf, root)
+            "Scatter", tag, False, plans.gather.scatter_equal, (sendbuf, recvbuf, root)
         )
 
     def Iscatter(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `Scatter`."""
         return self._collective(
-            "Iscatter", tag, True, gathers.scatter_equal, (sendbuf, recvbuf, root)
+            "Iscatter", tag, True, plans.gather.scatter_equal, (sendbuf, recvbuf, root)
         )
 
     def Scatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Done:
         """Give each rank a block of any length of the root's ``sendbuf``."""
         return self._collective(
-            "Scatterv", tag, False, gathers.scatter_blocks, (sendbuf, recvbuf, root)
+            "Scatterv", tag, False, plans.gather.scatter_blocks, (sendbuf, recvbuf, root)
         )
 
     def Iscatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `Scatterv`."""
         return self._collective(
-            "Iscatterv", tag, True, gathers.scatter_blocks, (sendbuf, recvbuf, root)
+            "Iscatterv", tag, True, plans.gather.scatter_blocks, (sendbuf, recvbuf, root)
         )
 
     def scatter(self, sendobj: Any = None, root: int = 0, *, tag: Tag = 0) -> Value:
         """Return this rank's item of the root's sequence."""
-        return self._collective("scatter", tag, False, gathers.scatter_objects, (sendobj, root))
+        return self._collective(
+            "scatter", tag, False, plans.gather.scatter_objects, (sendobj, root)
+        )
 
     def iscatter(self, sendobj: Any = None, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `scatter`."""
-        return self._collective("iscatter", tag, True, gathers.scatter_objects, (sendobj, root))
+        return self._collective(
+            "iscatter", tag, True, plans.gather.scatter_objects, (sendobj, root)
+        )
 
     def Allgather(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
         """Collect an equal block from each rank, on every rank."""
         return self._collective(
-            "Allgather", tag, False, exchanges.allgather_equal, (sendbuf, recvbuf)
+            "Allgather", tag, False, plans.alltoall.allgather_equal, (sendbuf, recvbuf)
         )
 
     def Iallgather(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
         """Start an `Allgather`."""
         return self._collective(
-            "Iallgather", tag, True, exchanges.allgather_equal, (sendbuf, recvbuf)
+            "Iallgather", tag, True, plans.alltoall.allgather_equal, (sendbuf, recvbuf)
         )
 
     def Allgatherv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
         """Collect a block of any length from each rank, on every rank."""
         return self._collective(
-            "Allgatherv", tag, False, exchanges.allgather_blocks, (sendbuf, recvbuf)
+            "Allgatherv", tag, False, plans.alltoall.allgather_blocks, (sendbuf, recvbuf)
         )
 
     def Iallgatherv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
         """Start an `Allgatherv`."""
         return self._collective(
-            "Iallgatherv", tag, True, exchanges.allgather_blocks, (sendbuf, recvbuf)
+            "Iallgatherv", tag, True, plans.alltoall.allgather_blocks, (sendbuf, recvbuf)
         )
 
     def allgather(self, sendobj: Any, *, tag: Tag = 0) -> Value:
         """Return the list of all ranks' objects."""
         return self._collective(
-            "allgather", tag, False, exchanges.exchange_objects, ("allgather", sendobj)
+            "allgather", tag, False, plans.alltoall.exchange_objects, ("allgather", sendobj)
         )
 
     def iallgather(self, sendobj: Any, *, tag: Tag = 0) -> Started:
         """Start an `allgather`."""
         return self._collective(
-            "iallgather", tag, True, exchanges.exchange_objects, ("allgather", sendobj)
+            "iallgather", tag, True, plans.alltoall.exchange_objects, ("allgather", sendobj)
         )
 
     def Alltoall(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
         """Send each rank an equal block, and receive one from each."""
         return self._collective(
-            "Alltoall", tag, False, exchanges.alltoall_equal, (sendbuf, recvbuf)
+            "Alltoall", tag, False, plans.alltoall.alltoall_equal, (sendbuf, recvbuf)
         )
 
     def Ialltoall(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
         """Start an `Alltoall`."""
         return self._collective(
-            "Ialltoall", tag, True, exchanges.alltoall_equal, (sendbuf, recvbuf)
+            "Ialltoall", tag, True, plans.alltoall.alltoall_equal, (sendbuf, recvbuf)
         )
 
     def Alltoallv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
         """As `Alltoall`, with blocks of any length."""
         return self._collective(
-            "Alltoallv", tag, False, exchanges.alltoall_blocks, ("Alltoallv", sendbuf, recvbuf)
+            "Alltoallv", tag, False, plans.alltoall.alltoall_blocks, ("Alltoallv", sendbuf, recvbuf)
         )
 
     def Ialltoallv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
         """Start an `Alltoallv`."""
         return self._collective(
-            "Ialltoallv", tag, True, exchanges.alltoall_blocks, ("Alltoallv", sendbuf, recvbuf)
+            "Ialltoallv", tag, True, plans.alltoall.alltoall_blocks, ("Alltoallv", sendbuf, recvbuf)
         )
 
     def Alltoallw(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
         """As `Alltoallv`, with a datatype for each block and displacements in bytes."""
         return self._collective(
-            "Alltoallw", tag, False, exchanges.alltoall_blocks, ("Alltoallw", sendbuf, recvbuf)
+            "Alltoallw", tag, False, plans.alltoall.alltoall_blocks, ("Alltoallw", sendbuf, recvbuf)
         )
 
     def Ialltoallw(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
         """Start an `Alltoallw`."""
         return self._collective(
-            "Ialltoallw", tag, True, exchanges.alltoall_blocks, ("Alltoallw", sendbuf, recvbuf)
+            "Ialltoallw", tag, True, plans.alltoall.alltoall_blocks, ("Alltoallw", sendbuf, recvbuf)
         )
 
     def alltoall(self, sendobj: Any, *, tag: Tag = 0) -> Value:
         """Send each rank its item of a sequence, and return the list of what they sent."""
         return self._collective(
-            "alltoall", tag, False, exchanges.exchange_objects, ("alltoall", sendobj)
+            "alltoall", tag, False, plans.alltoall.exchange_objects, ("alltoall", sendobj)
         )
 
     def ialltoall(self, sendobj: Any, *, tag: Tag = 0) -> Started:
         """Start an `alltoall`."""
         return self._collective(
-            "ialltoall", tag, True, exchanges.exchange_objects, ("alltoall", sendobj)
+            "ialltoall", tag, True, plans.alltoall.exchange_objects, ("alltoall", sendobj)
         )
 
     def Reduce_scatter_block(
@@ -170,7 +172,11 @@ class CommBlocks(CommBase):
     ) -> Done:
         """Combine all ranks' elements, and give each rank an equal block of the result."""
         return self._collective(
-            "Reduce_scatter_block", tag, False, reduce_scatter.in_blocks, (sendbuf, recvbuf, op)
+            "Reduce_scatter_block",
+            tag,
+            False,
+            plans.reduce_scatter.in_blocks,
+            (sendbuf, recvbuf, op),
         )
 
     def Ireduce_scatter_block(
@@ -178,7 +184,11 @@ class CommBlocks(CommBase):
     ) -> Started:
         """Start a `Reduce_scatter_block`."""
         return self._collective(
-            "Ireduce_scatter_block", tag, True, reduce_scatter.in_blocks, (sendbuf, recvbuf, op)
+            "Ireduce_scatter_block",
+            tag,
+            True,
+            plans.reduce_scatter.in_blocks,
+            (sendbuf, recvbuf, op),
         )
 
     def Reduce_scatter(
@@ -189,7 +199,7 @@ class CommBlocks(CommBase):
             "Reduce_scatter",
             tag,
             False,
-            reduce_scatter.by_counts,
+            plans.reduce_scatter.by_counts,
             (sendbuf, recvbuf, recvcounts, op),
         )
 
@@ -201,6 +211,6 @@ class CommBlocks(CommBase):
             "Ireduce_scatter",
             tag,
             True,
-            reduce_scatter.by_counts,
+            plans.reduce_scatter.by_counts,
             (sendbuf, recvbuf, recvcounts, op),
         )

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 import msgpack
 
 from aiompi._util.arguments import below, flag
+from aiompi._util.coroutine import multiphase
 from aiompi.comm.communicator import Comm, Intercomm
 from aiompi.comm.constructors import (
     Made,
@@ -29,7 +30,6 @@ from aiompi.comm.constructors import (
     offspring,
 )
 from aiompi.comm.info import hints_of
-from aiompi.comm.phases import Phases
 from aiompi.core.context import Context, derive_id
 from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
@@ -94,7 +94,7 @@ class ConnectCall:
     def start(self, body: Callable[[], Coroutine[Any, Any, T]]) -> Made[T]:
         """The coroutine of the call, whose ``body`` awaits `run`."""
         phases = self.agree, self.tell, self.admitted, self.confirm, self.finish
-        return Phases(self.context, body, *phases)
+        return multiphase(body, *phases)
 
     def _check(self) -> tuple[str, None]:
         self.root = below(self.context.size, self.root, f"{self.call}: root", ErrorClass.ROOT)

@@ -8,11 +8,11 @@ have ended, a rank makes no new communicator with those guests.
 import logging
 from collections.abc import Callable, Iterable
 
+from aiompi._util.coroutine import multiphase
 from aiompi.comm.attributes import delete_attributes
 from aiompi.comm.base import ORDINARY, CommBase
 from aiompi.comm.constructors import Made, Tag, agreeing, call_on, gathering, release
 from aiompi.comm.intercomm import Runs, from_runs, to_runs
-from aiompi.comm.phases import Phases
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.context import Context
 from aiompi.core.operation import Operation
@@ -213,4 +213,4 @@ def comm_disconnect(handle: CommBase, tag: Tag) -> Made[None]:
             "COMM_WORLD and COMM_SELF can't be disconnected; leave the job instead", ErrorClass.COMM
         )
     parting = DisconnectCall(handle, context, tag)
-    return Phases(context, parting.run, parting.arrive, parting.decide)
+    return multiphase(parting.run, parting.arrive, parting.decide)

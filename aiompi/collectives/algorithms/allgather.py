@@ -1,6 +1,6 @@
 """Allgather algorithms. INPUT has ``length`` items, and OUTPUT as many for each rank."""
 
-from aiompi.collectives.steps import (
+from aiompi.collectives.schedule import (
     INPUT,
     OUTPUT,
     SCRATCH,

@@ -1,9 +1,12 @@
-"""Allreduce algorithms. INPUT and OUTPUT have ``length`` items, and may be the same memory."""
+"""Allreduce algorithms. INPUT and OUTPUT have ``length`` items, and may be the same memory.
+
+``TABLE["allreduce"]`` in `aiompi.collectives.selection` chooses among them.
+"""
 
 from aiompi.collectives.algorithms.allgather import circulate
 from aiompi.collectives.algorithms.reduce import halve
 from aiompi.collectives.algorithms.shapes import Cube, Hosts
-from aiompi.collectives.steps import (
+from aiompi.collectives.schedule import (
     INPUT,
     OUTPUT,
     SCRATCH,
@@ -87,7 +90,7 @@ def reduce_broadcast(problem: Problem) -> Steps:
 
 
 def wide_tree(problem: Problem) -> Steps:
-    """Up and down a tree of `RADIX` branches. Ranks that take turns on a core need few turns."""
+    """Up and down a tree of `RADIX` branches. Few rounds suit crowded ranks."""
     rank, size = problem.rank, problem.size
     children: list[int] = []
     stride = 1

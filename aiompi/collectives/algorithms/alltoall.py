@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from aiompi.collectives.steps import (
+from aiompi.collectives.schedule import (
     INPUT,
     OUTPUT,
     SCRATCH,

@@ -1,7 +1,7 @@
 """Barrier algorithms."""
 
 from aiompi.collectives.algorithms.shapes import Hosts
-from aiompi.collectives.steps import EMPTY, WAIT, Problem, Steps, placed, receive, send
+from aiompi.collectives.schedule import EMPTY, WAIT, Problem, Steps, placed, receive, send
 
 
 def dissemination(problem: Problem) -> Steps:
@@ -16,7 +16,7 @@ def dissemination(problem: Problem) -> Steps:
 
 
 def two_level(problem: Problem) -> Steps:
-    """Each host's ranks report to a leader, the leaders meet, and each releases its own."""
+    """Each host's ranks report to a leader, the leaders synchronise, and each releases its own."""
     hosts = Hosts(problem, 0)
     nothing = hosts.local._replace(length=0)
     yield from placed(problem.solve("gather", nothing), hosts.neighbours, EMPTY, EMPTY)

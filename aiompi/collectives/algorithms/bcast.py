@@ -2,7 +2,7 @@
 
 from aiompi.collectives.algorithms.allgather import circulate
 from aiompi.collectives.algorithms.shapes import Branch, Hosts, binomial_tree
-from aiompi.collectives.steps import (
+from aiompi.collectives.schedule import (
     OUTPUT,
     WAIT,
     Problem,

@@ -1,7 +1,7 @@
 """Gather algorithms. INPUT has ``length`` items, and the root's OUTPUT as many for each rank."""
 
 from aiompi.collectives.algorithms.shapes import binomial_tree
-from aiompi.collectives.steps import (
+from aiompi.collectives.schedule import (
     INPUT,
     OUTPUT,
     SCRATCH,

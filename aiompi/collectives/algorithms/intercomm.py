@@ -5,7 +5,7 @@ A group reduces to its first rank, which passes the result to the other side.
 
 from aiompi.collectives.algorithms.reduce_scatter import edges_of
 from aiompi.collectives.algorithms.scatter import descend
-from aiompi.collectives.steps import (
+from aiompi.collectives.schedule import (
     OUTPUT,
     SCRATCH,
     WAIT,

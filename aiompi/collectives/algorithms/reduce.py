@@ -3,14 +3,14 @@
 from collections.abc import Generator
 
 from aiompi.collectives.algorithms.shapes import Cube, Hosts, binomial_tree
-from aiompi.collectives.schedule import Step
-from aiompi.collectives.steps import (
+from aiompi.collectives.schedule import (
     INPUT,
     OUTPUT,
     SCRATCH,
     WAIT,
     Problem,
     Segment,
+    Step,
     Steps,
     copy,
     fold,

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from aiompi.collectives.algorithms.scatter import descend
 from aiompi.collectives.algorithms.shapes import Cube
-from aiompi.collectives.steps import (
+from aiompi.collectives.schedule import (
     INPUT,
     OUTPUT,
     SCRATCH,

@@ -3,7 +3,7 @@
 An exclusive scan leaves rank 0's OUTPUT alone.
 """
 
-from aiompi.collectives.steps import (
+from aiompi.collectives.schedule import (
     INPUT,
     OUTPUT,
     SCRATCH,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from aiompi.collectives.algorithms.shapes import binomial_tree
-from aiompi.collectives.steps import (
+from aiompi.collectives.schedule import (
     INPUT,
     OUTPUT,
     SCRATCH,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from aiompi.collectives.steps import Problem
+from aiompi.collectives.schedule import Problem
 
 
 class Branch(NamedTuple):

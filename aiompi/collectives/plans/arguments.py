@@ -17,7 +17,7 @@ T = TypeVar("T")
 NOTHING_TO_DO = Schedule([], 0, False)
 
 
-def refuse(call: Call, complaint: str, error_class: int) -> ArgumentValueError:
+def bad_argument(call: Call, complaint: str, error_class: int) -> ArgumentValueError:
     """The error for a bad argument of ``call``."""
     return ArgumentValueError(f"{call.name} on rank {call.rank}: {complaint}", error_class)
 
@@ -53,7 +53,7 @@ def find_root(call: Call, kind: int, root: Any) -> int:
         return -1
     else:
         wanted = f"no remote rank; give 0 to {len(others) - 1}, ROOT or PROC_NULL"
-    raise refuse(call, f"root={number} is {wanted}", ErrorClass.ROOT)
+    raise bad_argument(call, f"root={number} is {wanted}", ErrorClass.ROOT)
 
 
 def is_in_place(call: Call, spec: Any) -> bool:
@@ -61,7 +61,7 @@ def is_in_place(call: Call, spec: Any) -> bool:
     if spec is not None and not names_in_place(spec):
         return False
     if spec is not None and is_between_groups(call.context):
-        raise refuse(call, "IN_PLACE has no meaning between two groups", ErrorClass.BUFFER)
+        raise bad_argument(call, "IN_PLACE has no meaning between two groups", ErrorClass.BUFFER)
     return not is_between_groups(call.context)
 
 
@@ -77,5 +77,7 @@ def one_for_each(call: Call, objects: Any, count: int) -> list[Any]:
     listed = [value for _, value in zip(range(count + 1), each, strict=False)]
     if len(listed) != count:
         given = len(objects) if hasattr(objects, "__len__") else len(listed)
-        raise refuse(call, f"give {count} objects, one for each rank, not {given}", ErrorClass.ARG)
+        raise bad_argument(
+            call, f"give {count} objects, one for each rank, not {given}", ErrorClass.ARG
+        )
     return listed

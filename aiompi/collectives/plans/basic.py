@@ -3,13 +3,12 @@
 from typing import Any
 
 from aiompi.collectives.call import Call
-from aiompi.collectives.data import NO_DATA, BufferData
+from aiompi.collectives.data import NO_DATA, BufferData, is_fortran
 from aiompi.collectives.fingerprint import KIND, NO_OP, SHAPE_MASK
-from aiompi.collectives.objects import NONE, ONE, ObjectData
-from aiompi.collectives.plans.arguments import find_root, is_in_place, read, refuse
+from aiompi.collectives.items import NONE, ONE, ObjectData
+from aiompi.collectives.plans.arguments import bad_argument, find_root, is_in_place, read
 from aiompi.collectives.schedule import INPUT, OUTPUT
 from aiompi.collectives.schedule_cache import is_between_groups
-from aiompi.collectives.staging import is_fortran
 from aiompi.datatypes.buffers import NOTHING, Buffer, is_labelled, names_in_place
 from aiompi.datatypes.elements import FORTRAN, element_name
 from aiompi.errors import ArgumentTypeError, ErrorClass
@@ -67,7 +66,7 @@ def check_op(call: Call, op: Any) -> OpBase:
 def check_pair(call: Call, source: Buffer, target: Buffer, nbytes: int) -> None:
     """Refuse the buffers of a reduction, unless they are apart and ``target`` has ``nbytes``."""
     if target.size != nbytes or (nbytes and source.element != target.element):
-        raise refuse(
+        raise bad_argument(
             call,
             f"the result has {nbytes} bytes of {element_name(source.element)}, but the receive "
             f"buffer {target.size} bytes of {element_name(target.element)}",
@@ -76,7 +75,7 @@ def check_pair(call: Call, source: Buffer, target: Buffer, nbytes: int) -> None:
     # Scattered buffers may only interleave, so if they seem to overlap the input is copied.
     if source.overlaps(target) and source.nbytes and target.nbytes:
         complaint = "the send and receive buffers overlap; give IN_PLACE as the send buffer"
-        raise refuse(call, complaint, ErrorClass.BUFFER)
+        raise bad_argument(call, complaint, ErrorClass.BUFFER)
 
 
 def reduction_data(call: Call, source: Buffer, target: Buffer, op: OpBase) -> BufferData:
@@ -122,7 +121,7 @@ def _check_orders(call: Call, source: Buffer, target: Buffer) -> None:
         flat = source.nbytes == target.nbytes == source.size
         if not flat:
             complaint = "the send buffer is in Fortran order; give the receive buffer its shape"
-            raise refuse(call, complaint, ErrorClass.BUFFER)
+            raise bad_argument(call, complaint, ErrorClass.BUFFER)
 
 
 def allreduce_buffer(call: Call, sendbuf: Any, recvbuf: Any, op: Any) -> None:
@@ -181,5 +180,5 @@ def reduce_objects(call: Call, name: str, value: Any, op: Any, root: Any = None)
     data.setup(call.context, call.name, inputs, 1, returns)
     data.snapshot = call.as_request
     data.function = op
-    data.spares_operands = code == 0 and name in ("scan", "exscan")
+    data.copies_operands = code == 0 and name in ("scan", "exscan")
     call.run(kind, name, data, top, code, 1, 0, False)

@@ -7,13 +7,12 @@ import numpy as np
 
 from aiompi.collectives.axes import FIRST, Axes, in_order, spec_shape
 from aiompi.collectives.call import Call
-from aiompi.collectives.data import BufferData
+from aiompi.collectives.data import BY_INDEX, BufferData, is_fortran
 from aiompi.collectives.fingerprint import KIND, hash_counts
-from aiompi.collectives.plans.arguments import is_in_place, read, refuse
+from aiompi.collectives.plans.arguments import bad_argument, is_in_place, read
 from aiompi.collectives.plans.basic import check_op, check_pair, reduction_data
 from aiompi.collectives.schedule import Schedule
 from aiompi.collectives.schedule_cache import ScheduleKey, is_between_groups
-from aiompi.collectives.staging import BY_INDEX, is_fortran
 from aiompi.datatypes.arrays import native
 from aiompi.datatypes.block_specs import read_blocks, read_numbers
 from aiompi.datatypes.buffers import Buffer
@@ -26,7 +25,7 @@ def _schedule(
     call: Call, data: BufferData, op: OpBase, counts: tuple[int, ...], shape: int
 ) -> Schedule:
     if sum(counts) * data.unit != data.source.size:
-        raise refuse(
+        raise bad_argument(
             call,
             f"the ranks receive {sum(counts)} elements in all, but the send buffer has "
             f"{data.source.size // data.unit}",
@@ -90,7 +89,7 @@ def by_counts(call: Call, sendbuf: Any, recvbuf: Any, recvcounts: Any, op: Any) 
     if not is_in_place(call, sendbuf):
         source = context.parse(call.name, sendbuf, False)
     elif recvcounts is None:
-        raise refuse(call, "with IN_PLACE, give recvcounts", ErrorClass.COUNT)
+        raise bad_argument(call, "with IN_PLACE, give recvcounts", ErrorClass.COUNT)
     data, group = _data(call, source, target, operation), context.own_group
     own, shape = target.size // data.unit, spec_shape(recvbuf, target)
     if recvcounts is not None:

@@ -2,14 +2,22 @@
 
 from typing import Any
 
+from aiompi.collectives import plans
 from aiompi.collectives.call import Call
-from aiompi.collectives.plans.alltoall import Partners, objects_with_partners, with_partners
 from aiompi.comm.base import CommBase
 from aiompi.comm.collectives import Done, Started, Tag, Value
 from aiompi.errors import ArgumentValueError, ErrorClass
 
 
-def _neighbours(call: Call) -> Partners:
+def _buffers(call: Call, kind: str, sendbuf: Any, recvbuf: Any) -> None:
+    plans.alltoall.with_partners(call, kind, sendbuf, recvbuf, _neighbours(call))
+
+
+def _objects(call: Call, kind: str, value: Any) -> None:
+    plans.alltoall.objects_with_partners(call, kind, value, _neighbours(call))
+
+
+def _neighbours(call: Call) -> "plans.alltoall.Partners":
     properties = call.context.properties
     topology = None if properties is None else properties.topology
     if topology is None:
@@ -17,15 +25,7 @@ def _neighbours(call: Call) -> Partners:
             f"{call.name}: the communicator has no topology; make one with Create_cart",
             ErrorClass.TOPOLOGY,
         )
-    return Partners(topology.sources, topology.destinations, topology.cartesian)
-
-
-def _buffers(call: Call, kind: str, sendbuf: Any, recvbuf: Any) -> None:
-    with_partners(call, kind, sendbuf, recvbuf, _neighbours(call))
-
-
-def _objects(call: Call, kind: str, value: Any) -> None:
-    objects_with_partners(call, kind, value, _neighbours(call))
+    return plans.alltoall.Partners(topology.sources, topology.destinations, topology.cartesian)
 
 
 class CommNeighbours(CommBase):
