@@ -12,13 +12,12 @@ from pathlib import Path
 from types import FrameType
 
 from aiompi.bench import report
-from aiompi.bench.contenders import contenders
 from aiompi.bench.job import JobError
-from aiompi.bench.measure import Bench, Times
+from aiompi.bench.measure import Bench, Times, variants
 from aiompi.bench.options import parse
 from aiompi.bench.probes.memory import mebibytes
 from aiompi.bench.rows import MIB, LaunchRow, ProbeRow, SizeRow, SpeedRow
-from aiompi.bench.runners import Aiompi, Peer, Runner
+from aiompi.bench.runners import Aiompi, Mpi4py, Runner
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -38,7 +37,7 @@ def run(options: argparse.Namespace, scratch: Path) -> int:
     """Print the tables, and return the exit status."""
     own = Aiompi(scratch, [prefix for _, prefix in options.peer])
     peers = [
-        Peer(name, prefix, scratch / f"peer{index}")
+        Mpi4py(name, prefix, scratch / f"peer{index}")
         for index, (name, prefix) in enumerate(options.peer)
     ]
     runners: list[Runner] = [own, *peers]
@@ -50,10 +49,10 @@ def run(options: argparse.Namespace, scratch: Path) -> int:
         f"medians of {options.turns} turns of about {options.turn_ms:g} ms"
     )
 
-    entered = contenders(own, peers)
+    compared = variants(own, peers)
     headings = {
         ProbeRow: report.probe_heading(),
-        SizeRow: report.size_heading([each.name for each in entered]),
+        SizeRow: report.size_heading([each.name for each in compared]),
     }
     by_size: dict[int, Times] = {}
     status, last_heading = 0, ""
@@ -76,14 +75,12 @@ def run(options: argparse.Namespace, scratch: Path) -> int:
                 print(error, file=sys.stderr)
                 bench.close()
     if options.plot and by_size:
-        from aiompi.bench.plot import draw  # It needs the `bench` extra.
-
-        draw(options.plot, entered, by_size)
+        report.draw(options.plot, compared, by_size)
     return status
 
 
 def stop(number: int, frame: FrameType | None) -> None:
-    """Unwind, ending every job on the way. A second signal must not cut that short."""
+    """Exit through an exception, which ends every job. A second signal must not interrupt that."""
     for each in STOP_SIGNALS:
         signal.signal(each, signal.SIG_IGN)
     sys.exit(128 + number)

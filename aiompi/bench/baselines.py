@@ -1,6 +1,6 @@
-"""Ping-pongs that don't use MPI: pyzmq, and the machine's limits.
+"""Ping-pongs that do not use MPI: pyzmq, and the machine's limits.
 
-They run on aiompi's ranks, which only introduce the two ends and keep the turns in step.
+They run on aiompi's ranks, which use MPI only to exchange addresses and to synchronise the turns.
 """
 
 import secrets
@@ -8,7 +8,7 @@ import socket
 from abc import abstractmethod
 
 import aiompi as MPI
-from aiompi.bench.workloads.payload import check_ramp
+from aiompi.bench.workloads.base import check_ramp
 from aiompi.bench.workloads.point_to_point import PingPong
 
 
@@ -44,20 +44,20 @@ class Zmq(Connected):
             self.socket.connect(address)
 
     async def run(self, rounds: int) -> None:
-        send, receive, outbox, inbox = (
+        send, receive, sendbuf, recvbuf = (
             self.socket.send,
             self.socket.recv_into,
-            self.outbox,
-            self.inbox,
+            self.sendbuf,
+            self.recvbuf,
         )
         if self.comm.rank == 0:
             for _ in range(rounds):
-                await send(outbox, copy=False)
-                await receive(inbox)
+                await send(sendbuf, copy=False)
+                await receive(recvbuf)
         else:
             for _ in range(rounds):
-                await receive(inbox)
-                await send(outbox, copy=False)
+                await receive(recvbuf)
+                await send(sendbuf, copy=False)
 
 
 class BareSocket(Connected):
@@ -75,15 +75,15 @@ class BareSocket(Connected):
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     async def run(self, rounds: int) -> None:
-        send, outbox, inbox = self.socket.sendall, self.outbox.data, self.inbox.data.cast("B")
+        send, sendbuf, recvbuf = self.socket.sendall, self.sendbuf.data, self.recvbuf.data.cast("B")
         if self.comm.rank == 0:
             for _ in range(rounds):
-                send(outbox)
-                self.fill(inbox)
+                send(sendbuf)
+                self.fill(recvbuf)
         else:
             for _ in range(rounds):
-                self.fill(inbox)
-                send(outbox)
+                self.fill(recvbuf)
+                send(sendbuf)
 
     def fill(self, room: memoryview) -> None:
         while room:
@@ -105,9 +105,9 @@ class Memcpy(PingPong):
         super().__init__(comm, size if comm.rank == 0 else 0)
 
     async def run(self, rounds: int) -> None:
-        outbox, inbox = self.outbox.data, self.inbox.data
+        sendbuf, recvbuf = self.sendbuf.data, self.recvbuf.data
         for _ in range(rounds if self.size else 0):
-            inbox[:] = outbox
+            recvbuf[:] = sendbuf
 
     async def check(self) -> None:
-        check_ramp(self.inbox, self.size, first=1)
+        check_ramp(self.recvbuf, self.size, first=1)

@@ -1,6 +1,6 @@
-"""A launcher and its ranks, as the driver sees them: started, asked, watched and ended.
+"""`BenchJob`: starts a launcher and its ranks, sends them commands, and ends them.
 
-No wait is unbounded, and no process outlives the ``with`` block of its job.
+Every wait has a timeout, and no process outlives the ``with`` block of its job.
 """
 
 import json
@@ -19,8 +19,8 @@ from typing import IO, Any, NoReturn
 
 from aiompi._util import syscalls
 
-PATIENCE = 3.0
-"""Seconds that a job gets to end after each way of asking it to."""
+EXIT_TIMEOUT = 3.0
+"""Seconds that a job gets to exit after each request to do so."""
 
 SHOWN_LINES = 40
 
@@ -30,7 +30,7 @@ class JobError(Exception):
 
 
 @dataclass(frozen=True)
-class Launch:
+class JobCommand:
     """How to start a job. `cores` confines it to that many of the driver's cores."""
 
     name: str
@@ -39,10 +39,10 @@ class Launch:
     cores: int | None = None
 
 
-class Job:
+class BenchJob:
     """A running launcher. Each of its waits takes at most `timeout` seconds."""
 
-    def __init__(self, launch: Launch, log: IO[bytes], timeout: float) -> None:
+    def __init__(self, launch: JobCommand, log: IO[bytes], timeout: float) -> None:
         self.name = launch.name
         self.log = log
         self.timeout = timeout
@@ -50,7 +50,7 @@ class Job:
         self.rank_exits: list[syscalls.ExitWatch] = []
         with confined_to(launch.cores):
             try:
-                # Its own session keeps Ctrl-C away: the driver ends jobs in good order.
+                # Its own session keeps Ctrl-C away: the driver ends jobs itself.
                 self.launcher = subprocess.Popen(
                     launch.command,
                     stdin=subprocess.DEVNULL,
@@ -62,8 +62,8 @@ class Job:
                 raise JobError(f"{self.name} could not start: {error}") from None
         self.launcher_exit = syscalls.ExitWatch(self.launcher.pid)
 
-    def admit(self, listener: socket.socket, ranks: int) -> None:
-        """Accept every rank's connection and its hello."""
+    def accept_ranks(self, listener: socket.socket, ranks: int) -> None:
+        """Accept every rank's connection, and read its pid."""
         for _ in range(ranks):
             self.wait_for([listener])
             connection, _ = listener.accept()
@@ -118,7 +118,7 @@ class Job:
         return self.launcher_exit.wait(seconds)
 
     def fail_dead(self) -> NoReturn:
-        if self.ends_within(PATIENCE):  # Also the time for a traceback to reach the log.
+        if self.ends_within(EXIT_TIMEOUT):  # Also the time for a traceback to reach the log.
             self.fail(f"ended with status {self.launcher.wait()}")
         self.fail("lost a rank")
 
@@ -126,18 +126,18 @@ class Job:
         output = Path(self.log.name).read_text("utf-8", "replace").splitlines()
         raise JobError("\n".join([f"{self.name} {what}", *output[:SHOWN_LINES]]))
 
-    def dismiss(self) -> None:
-        """Tell the ranks to leave, without waiting. One in mid-turn can still send its reply."""
+    def disconnect(self) -> None:
+        """Tell the ranks to leave, without waiting. A busy one can still send its reply."""
         for connection in self.sockets:
             connection.shutdown(socket.SHUT_WR)
 
     def end(self) -> None:
-        """Ask, then insist, then kill. A launcher that is not killed clears up after itself."""
+        """Disconnect, then terminate, then kill. A launcher that is not killed cleans up."""
         try:
-            self.dismiss()
-            if not self.ends_within(PATIENCE if self.sockets else 0):
+            self.disconnect()
+            if not self.ends_within(EXIT_TIMEOUT if self.sockets else 0):
                 self.launcher.terminate()
-                self.ends_within(PATIENCE)
+                self.ends_within(EXIT_TIMEOUT)
         finally:
             self.kill()
 
@@ -147,7 +147,7 @@ class Job:
             self.launcher.wait()
         for rank in self.rank_exits:
             rank.kill()
-            rank.wait(PATIENCE)
+            rank.wait(EXIT_TIMEOUT)
             rank.close()
         self.launcher_exit.close()
         for connection in self.sockets:
@@ -166,10 +166,10 @@ def confined_to(cores: int | None) -> Iterator[None]:
 
 
 @contextmanager
-def started(launch: Launch, timeout: float) -> Iterator[Job]:
+def started(launch: JobCommand, timeout: float) -> Iterator[BenchJob]:
     """Run a job for the length of the block."""
     with tempfile.NamedTemporaryFile(prefix="aiompi-bench-") as log:
-        job = Job(launch, log, timeout)
+        job = BenchJob(launch, log, timeout)
         try:
             yield job
         finally:
@@ -177,7 +177,7 @@ def started(launch: Launch, timeout: float) -> Iterator[Job]:
 
 
 @contextmanager
-def serving(launch: Launch, timeout: float) -> Iterator[Job]:
+def serving(launch: JobCommand, timeout: float) -> Iterator[BenchJob]:
     """Run a job whose ranks take commands. Its last argument will be the socket to call."""
     with ExitStack() as stack:
         path = f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='aiompi-bench-'))}/socket"
@@ -186,11 +186,11 @@ def serving(launch: Launch, timeout: float) -> Iterator[Job]:
             listener.listen(launch.ranks)
             launch = replace(launch, command=[*launch.command, path])
             job = stack.enter_context(started(launch, timeout))
-            job.admit(listener, launch.ranks)
+            job.accept_ranks(listener, launch.ranks)
         yield job
 
 
-def time_to_completion(launch: Launch, timeout: float) -> float:
+def time_to_completion(launch: JobCommand, timeout: float) -> float:
     """Seconds from starting a job to its successful end."""
     start = time.perf_counter()
     with started(launch, timeout) as job:

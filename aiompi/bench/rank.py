@@ -5,23 +5,22 @@ import sys
 from pkgutil import resolve_name
 
 import aiompi as MPI
-from aiompi.bench.workloads.player import Player
-from aiompi.bench.workloads.serve import Command, serve
+from aiompi.bench.workloads.base import Command, WorkloadServer, serve
 
 
 async def main(comm: MPI.Intracomm, transport: str, socket_path: str) -> None:
     chosen = comm.transport((comm.rank + 1) % comm.size)
     if comm.size > 1 and chosen != transport:
         raise RuntimeError(f"this row is about {transport}, but the ranks would use {chosen}")
-    player = Player(comm, pkl5_comm=comm)
+    server = WorkloadServer(comm, pkl5_comm=comm)
 
-    async def obey(command: Command) -> object:
+    async def handle(command: Command) -> object:
         if "probe" in command:
             return await resolve_name(command["probe"])(comm, **command["arguments"])
-        return await player.obey(command)
+        return await server.handle(command)
 
     reader, writer = await asyncio.open_unix_connection(socket_path)
-    await serve(reader.readline, writer.write, obey)
+    await serve(reader.readline, writer.write, handle)
     writer.close()
 
 

@@ -3,23 +3,18 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
-from aiompi.bench.probes import (
-    Reading,
-    arrays,
-    faults,
-    memory,
-    packing,
-    plugin,
-    responsiveness,
-    scaling,
-)
+from aiompi.bench.probes import Reading, arrays, faults, memory, timing
 from aiompi.bench.runners import Setup
 from aiompi.bench.workloads.base import Workload
 from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
-from aiompi.bench.workloads.indexed import PlannedGather, SparsePlannedGather
+from aiompi.bench.workloads.high_level import (
+    CoroutineTasks,
+    PlainTasks,
+    PlannedGather,
+    SparsePlannedGather,
+)
 from aiompi.bench.workloads.one_sided import FetchAndOp, Get, Put
 from aiompi.bench.workloads.point_to_point import Burst, Column, DictPingPong, PingPong
-from aiompi.bench.workloads.tasks import CoroutineTasks, PlainTasks
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -28,7 +23,7 @@ GIB = 1 << 30
 SHM = Setup("shm")
 TCP = Setup("tcp")
 OFI = Setup("ofi")
-CROWDED = Setup("shm", ranks=8, cores=2)
+OVERSUBSCRIBED = Setup("shm", ranks=8, cores=2)
 
 
 @dataclass(frozen=True)
@@ -60,17 +55,17 @@ class LaunchRow(Row):
     """A whole job, whose time should be at most `target` times that of the faster peer."""
 
     target: float
-    most_turns: int = 9
+    max_turns: int = 9
     """Its turns are long."""
 
 
 @dataclass(frozen=True)
 class SizeRow(Row):
-    """A ping-pong of `size` bytes by each of the `contenders`. It has no target."""
+    """A ping-pong of `size` bytes by each of the `variants`. It has no target."""
 
     size: int
-    most_turns: int = 5
-    """There are many contenders, and some are slow."""
+    max_turns: int = 5
+    """There are many variants, and some are slow."""
 
 
 def size_name(size: int) -> str:
@@ -87,7 +82,7 @@ class Limit:
     unit: str
     at_least: bool = False
 
-    def admits(self, value: float) -> bool:
+    def is_met_by(self, value: float) -> bool:
         return value >= self.bound if self.at_least else value < self.bound
 
 
@@ -128,8 +123,8 @@ SPEED_ROWS: list[SpeedRow | LaunchRow] = [
     SpeedRow(SHM, "darray gather, 10^6 of 10^7", SparsePlannedGather, 8 * 10**6, target=1.0),
     SpeedRow(SHM, "Pool.map, per plain function call", PlainTasks, 0, target=0.5),
     SpeedRow(SHM, "Pool.map, per coroutine", CoroutineTasks, 0, target=0.5),
-    SpeedRow(CROWDED, "8 ranks on 2 cores, Allreduce 8 B", Allreduce, 8, target=1.0),
-    SpeedRow(CROWDED, "8 ranks on 2 cores, Allreduce 1 MiB", Allreduce, MIB, target=1.0),
+    SpeedRow(OVERSUBSCRIBED, "8 ranks on 2 cores, Allreduce 8 B", Allreduce, 8, target=1.0),
+    SpeedRow(OVERSUBSCRIBED, "8 ranks on 2 cores, Allreduce 1 MiB", Allreduce, MIB, target=1.0),
     SpeedRow(TCP, "ping-pong 8 B", PingPong, 8, target=1.0),
     SpeedRow(TCP, "ping-pong 64 KiB", PingPong, 64 * KIB, target=1.0),
     SpeedRow(TCP, "ping-pong 64 MiB", PingPong, 64 * MIB, target=1.0),
@@ -150,21 +145,21 @@ def probe_rows(setup: Setup) -> list[ProbeRow]:
         ProbeRow(
             setup,
             "CPU of a waiting rank",
-            responsiveness.waiting_cpu,
+            timing.waiting_cpu,
             {"seconds": 1.5},
             Limit(1, "%"),
         ),
         ProbeRow(
             setup,
             "p99 timer lag, tight message loop",
-            responsiveness.lag_in_ping_pong,
+            timing.lag_in_ping_pong,
             {"size": 8, "rounds": 5000, "seconds": 2},
             Limit(5, "ms"),
         ),
         ProbeRow(
             setup,
             "p99 timer lag, 256 MiB sends",
-            responsiveness.lag_in_ping_pong,
+            timing.lag_in_ping_pong,
             {"size": 256 * MIB, "rounds": 1, "seconds": 2},
             Limit(5, "ms"),
             needs_memory=5 * GIB // 4,
@@ -172,7 +167,7 @@ def probe_rows(setup: Setup) -> list[ProbeRow]:
         ProbeRow(
             setup,
             "p99 timer lag, 256 MiB allreduces",
-            responsiveness.lag_in_allreduce,
+            timing.lag_in_allreduce,
             {"size": 256 * MIB, "rounds": 1, "seconds": 2},
             Limit(5, "ms"),
             needs_memory=5 * GIB // 4,
@@ -180,21 +175,21 @@ def probe_rows(setup: Setup) -> list[ProbeRow]:
         ProbeRow(
             setup,
             "message rate, 256 tasks against one",
-            scaling.many_tasks,
+            timing.many_tasks,
             {"tasks": 256, "calls": 16 * 256},
             Limit(0.5, "x", at_least=True),
         ),
         ProbeRow(
             setup,
             "time for 10x the posted receives",
-            scaling.long_queue,
+            timing.long_queue,
             {"posted": True, "length": 1000},
             Limit(15, "x"),
         ),
         ProbeRow(
             setup,
             "time for 10x the unexpected messages",
-            scaling.long_queue,
+            timing.long_queue,
             {"posted": False, "length": 1000},
             Limit(15, "x"),
         ),
@@ -231,7 +226,13 @@ def probe_rows(setup: Setup) -> list[ProbeRow]:
             )
             for name, size in [("8 B", 8), ("32 KiB", 32 * KIB)]
         ),
-        ProbeRow(setup, "time to name a killed rank", faults.time_to_name, {}, Limit(1000, "ms")),
+        ProbeRow(
+            setup,
+            "time to name a killed rank",
+            faults.time_to_detect_failure,
+            {},
+            Limit(1000, "ms"),
+        ),
         ProbeRow(setup, "memory of an idle rank", memory.idle, {}, Limit(15, "MiB")),
         ProbeRow(
             Setup(setup.transport, ranks=8),
@@ -250,16 +251,16 @@ ROWS: list[SpeedRow | LaunchRow | SizeRow | ProbeRow] = [
         for size in [8, 256, 4 * KIB, 64 * KIB, MIB, 16 * MIB]
     ),
     *probe_rows(SHM),
-    ProbeRow(SHM, "pytest, 100 two-rank tests", plugin.small_tests, {"tests": 100}, Limit(10, "s")),
+    ProbeRow(SHM, "pytest, 100 two-rank tests", timing.small_tests, {"tests": 100}, Limit(10, "s")),
     *(
         ProbeRow(
             Setup("shm", ranks=1),
             f"Pack against numpy, {view}",
-            packing.against_numpy,
+            timing.against_numpy,
             {"view": view, "side": 1024},
             Limit(1, "x"),
         )
-        for view in packing.VIEWS
+        for view in timing.VIEWS
     ),
     ProbeRow(
         SHM,
@@ -285,5 +286,9 @@ ROWS: list[SpeedRow | LaunchRow | SizeRow | ProbeRow] = [
         needs_memory=2 * GIB,
     ),
     *probe_rows(TCP),
-    *(row for row in probe_rows(OFI) if row.probe.__module__ == responsiveness.__name__),
+    *(
+        row
+        for row in probe_rows(OFI)
+        if row.probe in (timing.waiting_cpu, timing.lag_in_ping_pong, timing.lag_in_allreduce)
+    ),
 ]

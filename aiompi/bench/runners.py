@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from aiompi.bench.blocking import blocking_source, write_blocking_package
-from aiompi.bench.job import JobError, Launch
+from aiompi.bench.job import JobCommand, JobError
 from aiompi.runtime import is_compiled
 
 HERE = Path(__file__).parent
@@ -38,16 +38,16 @@ class Setup:
     transport: str
     ranks: int = 2
     cores: int | None = None
-    """Fewer cores than ranks, for the rows about crowding."""
+    """Fewer cores than ranks, for the rows about oversubscription."""
 
 
 @dataclass(frozen=True)
-class Mpi:
-    """The options of one MPI's ``mpiexec``. It sits out the transports that it has none for."""
+class MpiexecOptions:
+    """The options of one MPI's ``mpiexec``. It skips the transports that it has none for."""
 
     always: str
-    roomy: str
-    crowded: str
+    dedicated: str
+    oversubscribed: str
     transports: dict[str, str]
 
 
@@ -55,23 +55,23 @@ MPICH_ON_LIBFABRIC = (
     "-genv MPIR_CVAR_NOLOCAL 1 -genv MPIR_CVAR_CH4_NETMOD ofi -genv FI_PROVIDER tcp"
 )
 MPIS = {
-    "MPICH": Mpi(
+    "MPICH": MpiexecOptions(
         always="-launcher fork -hosts 127.0.0.1 -iface lo"
         " -genv UCX_NET_DEVICES lo -genv FI_TCP_IFACE lo",
-        roomy="",
-        crowded="",
+        dedicated="",
+        oversubscribed="",
         transports={
             "shm": "",
             "tcp": MPICH_ON_LIBFABRIC,
             "ofi": MPICH_ON_LIBFABRIC,
         },
     ),
-    "Open MPI": Mpi(
+    "Open MPI": MpiexecOptions(
         always="--allow-run-as-root --oversubscribe --mca pml ob1",
-        # It guesses whether it is crowded from the machine's cores, not from those it may use.
+        # It detects oversubscription from the machine's cores, not from those it may use.
         # And --oversubscribe, needed where two CPUs are one core, turns off its usual binding.
-        roomy="--mca mpi_yield_when_idle 0 --map-by core --bind-to core:overload-allowed",
-        crowded="--mca mpi_yield_when_idle 1 --bind-to none",
+        dedicated="--mca mpi_yield_when_idle 0 --map-by core --bind-to core:overload-allowed",
+        oversubscribed="--mca mpi_yield_when_idle 1 --bind-to none",
         transports={
             "shm": "--mca btl self,sm",
             "tcp": "--mca btl self,tcp --mca btl_tcp_if_include lo",
@@ -98,15 +98,15 @@ class Aiompi:
         path = "compiled" if is_compiled() else "NOT COMPILED"
         self.description = f"aiompi {version('aiompi')}, {path}, Python {platform.python_version()}"
 
-    def server(self, setup: Setup) -> Launch:
+    def server(self, setup: Setup) -> JobCommand:
         """Ranks that take the driver's commands."""
         return self.launch(setup, "-m", "aiompi.bench.rank", setup.transport)
 
-    def barrier(self, setup: Setup) -> Launch:
+    def barrier(self, setup: Setup) -> JobCommand:
         """Ranks that import numpy, meet at a barrier and exit."""
         return self.launch(setup, str(self.barrier_script))
 
-    def launch(self, setup: Setup, *program: str) -> Launch:
+    def launch(self, setup: Setup, *program: str) -> JobCommand:
         command = [sys.executable, "-m", "aiompi.launch", "-n", str(setup.ranks), "--grace", "1"]
         # Shared memory is measured as users get it, with the other transports still allowed.
         if setup.transport != "shm":
@@ -114,10 +114,10 @@ class Aiompi:
         if setup.transport == "ofi" and self.libfabric:
             same = [f"AIOMPI_LIBFABRIC={self.libfabric[0]}", "AIOMPI_OFI_PROVIDER=tcp"]
             command = ["env", *same, *command]
-        return Launch(self.name, [*command, *program], setup.ranks, cores=setup.cores)
+        return JobCommand(self.name, [*command, *program], setup.ranks, cores=setup.cores)
 
 
-class Peer:
+class Mpi4py:
     """mpi4py in the virtual environment `prefix`, which also holds the MPI it runs on."""
 
     def __init__(self, name: str, prefix: Path, scratch: Path) -> None:
@@ -128,11 +128,10 @@ class Peer:
         self.programs = scratch
         scratch.mkdir()
         write_blocking_package(HERE / "workloads", scratch / "workloads")
-        for program in HERE.glob("peer_*.py"):
-            shutil.copy(program, scratch)
+        shutil.copy(HERE / "peer_rank.py", scratch)
         (scratch / "barrier.py").write_text(blocking_source(BARRIER_SCRIPT), "utf-8")
 
-    def identify(self) -> tuple[str, Mpi]:
+    def identify(self) -> tuple[str, MpiexecOptions]:
         asked = subprocess.run([self.python, "-c", DESCRIBE_PEER], capture_output=True, text=True)
         if asked.returncode != 0:
             raise JobError(f"{self.name} has no working mpi4py\n{asked.stderr.strip()}")
@@ -145,21 +144,21 @@ class Peer:
     def supports(self, setup: Setup) -> bool:
         return setup.transport in self.mpi.transports
 
-    def server(self, setup: Setup) -> Launch:
+    def server(self, setup: Setup) -> JobCommand:
         """Ranks that take the driver's commands."""
         # Without `-m mpi4py`, a rank that raises waits for the others in MPI_Finalize.
         return self.launch(setup, "-m", "mpi4py", str(self.programs / "peer_rank.py"))
 
-    def barrier(self, setup: Setup) -> Launch:
+    def barrier(self, setup: Setup) -> JobCommand:
         """Ranks that import numpy, meet at a barrier and exit."""
         return self.launch(setup, str(self.programs / "barrier.py"))
 
-    def launch(self, setup: Setup, *program: str) -> Launch:
+    def launch(self, setup: Setup, *program: str) -> JobCommand:
         mpi = self.mpi
-        room = mpi.crowded if setup.cores else mpi.roomy
+        room = mpi.oversubscribed if setup.cores else mpi.dedicated
         options = f"{mpi.always} {room} {mpi.transports[setup.transport]} -n {setup.ranks}"
         command = [self.mpiexec, *options.split(), self.python, *program]
-        return Launch(self.name, command, setup.ranks, cores=setup.cores)
+        return JobCommand(self.name, command, setup.ranks, cores=setup.cores)
 
 
-Runner = Aiompi | Peer
+Runner = Aiompi | Mpi4py

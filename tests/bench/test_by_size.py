@@ -9,7 +9,7 @@ import pytest
 
 import aiompi as MPI
 from aiompi.bench.baselines import BareSocket, Memcpy, Zmq
-from aiompi.bench.workloads.payload import WrongDataError
+from aiompi.bench.workloads.base import WrongDataError
 
 from ..differential.harness import ORACLE
 from .test_main import BENCH

@@ -8,7 +8,7 @@ import pytest
 
 from aiompi._util import syscalls
 from aiompi.bench import job as job_module
-from aiompi.bench.job import JobError, Launch, serving, time_to_completion
+from aiompi.bench.job import JobCommand, JobError, serving, time_to_completion
 
 # Its one rank has a session of its own, as under MPICH, and runs the code that it is sent.
 LAUNCHER = """
@@ -24,8 +24,8 @@ for line in driver.makefile():
 """
 
 
-def python(program: str, cores: int | None = None) -> Launch:
-    return Launch("mock", [sys.executable, "-c", program], ranks=1, cores=cores)
+def python(program: str, cores: int | None = None) -> JobCommand:
+    return JobCommand("mock", [sys.executable, "-c", program], ranks=1, cores=cores)
 
 
 def test_ranks_answer_and_then_leave_by_themselves() -> None:
@@ -56,7 +56,7 @@ def test_a_death_before_the_first_word_is_reported() -> None:
 
 def test_a_missing_launcher_is_reported() -> None:
     with pytest.raises(JobError, match="mock could not start"):
-        time_to_completion(Launch("mock", ["/nonexistent/mpiexec"], ranks=1), timeout=20)
+        time_to_completion(JobCommand("mock", ["/nonexistent/mpiexec"], ranks=1), timeout=20)
 
 
 def test_a_failed_launch_has_no_time() -> None:
@@ -65,7 +65,7 @@ def test_a_failed_launch_has_no_time() -> None:
 
 
 def test_a_hung_rank_is_reported_and_killed(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(job_module, "PATIENCE", 0.2)
+    monkeypatch.setattr(job_module, "EXIT_TIMEOUT", 0.2)
     with serving(python(LAUNCHER), timeout=20) as job:
         rank = syscalls.pidfd_open(*job.ask(code="os.getpid()"))
         job.timeout = 0.1

@@ -5,24 +5,24 @@ import time
 import pytest
 
 import aiompi as MPI
-from aiompi.bench.probes import memory, packing, responsiveness, scaling
+from aiompi.bench.probes import memory, timing
+from aiompi.bench.workloads.base import blank
 from aiompi.bench.workloads.collectives import Barrier
-from aiompi.bench.workloads.payload import blank
 
 
 @pytest.mark.ranks(2, timeout=30)
 async def test_every_probe_of_two_ranks_gives_a_reading(comm: MPI.Intracomm) -> None:
-    waiting = await responsiveness.waiting_cpu(comm, seconds=0.01)
+    waiting = await timing.waiting_cpu(comm, seconds=0.01)
     assert (waiting is None) == (comm.rank == 0)
     for reading in [
-        await responsiveness.lag_in_ping_pong(comm, size=8, rounds=10, seconds=0.01),
-        await responsiveness.lag_in_allreduce(comm, size=1024, rounds=1, seconds=0.01),
-        await scaling.many_tasks(comm, tasks=4, calls=10, turns=2),
-        await scaling.long_queue(comm, posted=True, length=5, turns=2),
-        await scaling.long_queue(comm, posted=False, length=5, turns=2),
+        await timing.lag_in_ping_pong(comm, size=8, rounds=10, seconds=0.01),
+        await timing.lag_in_allreduce(comm, size=1024, rounds=1, seconds=0.01),
+        await timing.many_tasks(comm, tasks=4, calls=10, turns=2),
+        await timing.long_queue(comm, posted=True, length=5, turns=2),
+        await timing.long_queue(comm, posted=False, length=5, turns=2),
         await memory.extra_to_move(comm, size=1 << 20),
         await memory.extra_to_move_strided(comm, size=1 << 20),
-        *[await packing.against_numpy(comm, view, side=8, turns=2) for view in packing.VIEWS],
+        *[await timing.against_numpy(comm, view, side=8, turns=2) for view in timing.VIEWS],
         await memory.extra_to_allreduce(comm, size=1 << 20),
     ]:
         assert isinstance(reading.value, float)
@@ -39,7 +39,7 @@ async def test_a_workload_that_never_yields_shows_as_lag(comm: MPI.Intracomm) ->
         async def run(self, rounds: int) -> None:
             time.sleep(0.05)
 
-    reading = await responsiveness.timer_lag(Hog(comm, 0), rounds=1, seconds=0)
+    reading = await timing.timer_lag(Hog(comm, 0), rounds=1, seconds=0)
     assert reading.value > 40
 
 

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from aiompi.bench.turns import PacedTurn, Ratio, alternate, ratio_to_fastest
+from aiompi.bench.measure import PacedTurn, Ratio, alternate, ratio_to_fastest
 
 
 def test_our_turn_is_always_between_those_of_two_peers() -> None:
@@ -40,11 +40,11 @@ def test_there_is_no_ratio_without_a_peer() -> None:
 def test_a_turn_settles_at_its_duration_despite_a_cold_start(seconds: float, rounds: int) -> None:
     played: list[int] = []
 
-    def play(rounds: int) -> float:
+    def run_rounds(rounds: int) -> float:
         played.append(rounds)
         return seconds + (0.05 if len(played) == 1 else 0)
 
-    turn = PacedTurn(play, operations_per_round=2, duration=0.02)
+    turn = PacedTurn(run_rounds, operations_per_round=2, duration=0.02)
     turn.calibrate()
     assert turn() == seconds
     assert played[-1] == rounds

@@ -9,19 +9,23 @@ import pytest
 
 import aiompi as MPI
 from aiompi.bench.rows import SPEED_ROWS, SpeedRow
-from aiompi.bench.workloads.base import Workload
-from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
-from aiompi.bench.workloads.indexed import PlannedGather, SparsePlannedGather
-from aiompi.bench.workloads.one_sided import FetchAndOp, Get, Put
-from aiompi.bench.workloads.payload import (
+from aiompi.bench.workloads.base import (
     CHECKED_AT_ONCE,
+    Workload,
     WrongDataError,
     blank,
     check_ramp,
     ramp,
 )
+from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
+from aiompi.bench.workloads.high_level import (
+    CoroutineTasks,
+    PlainTasks,
+    PlannedGather,
+    SparsePlannedGather,
+)
+from aiompi.bench.workloads.one_sided import FetchAndOp, Get, Put
 from aiompi.bench.workloads.point_to_point import Burst, Column, DictPingPong, PingPong
-from aiompi.bench.workloads.tasks import CoroutineTasks, PlainTasks
 
 SIZE = 8 * (2 * CHECKED_AT_ONCE + 3)
 
@@ -31,8 +35,8 @@ def flip_a_bit(array: np.ndarray, byte: int = 0) -> None:
 
 
 DAMAGE: dict[type[Workload], Callable[[Any], None]] = {
-    PingPong: lambda workload: flip_a_bit(workload.inbox),
-    Column: lambda workload: flip_a_bit(workload.inbox[-1]),
+    PingPong: lambda workload: flip_a_bit(workload.recvbuf),
+    Column: lambda workload: flip_a_bit(workload.recvbuf[-1]),
     Burst: lambda workload: flip_a_bit(workload.messages[-1]),
     DictPingPong: lambda workload: flip_a_bit(workload.received["array"]),
     Allreduce: lambda workload: flip_a_bit(workload.total),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from aiompi.bench.probes import arrays
-from aiompi.bench.workloads.indexed import HandWrittenGather, PlannedGather
+from aiompi.bench.workloads.high_level import HandWrittenGather, PlannedGather
 
 
 @pytest.mark.ranks(3, timeout=30)

@@ -1,7 +1,7 @@
 """Measurements that aiompi's ranks make of themselves, for the table "At the same time".
 
-A probe runs on every rank of a fresh job and returns a `Reading`, or `None` on a rank that has
-nothing to say. The driver reports the highest.
+A probe runs on every rank of a fresh job and returns a `Reading`, or `None` on a rank that
+measures nothing. The driver reports the highest.
 """
 
 from typing import NamedTuple

@@ -8,10 +8,9 @@ import numpy as np
 import aiompi as MPI
 from aiompi.bench.probes import Reading
 from aiompi.bench.probes.memory import peak, resident
-from aiompi.bench.probes.responsiveness import timer_lag
-from aiompi.bench.probes.scaling import median_ratio
-from aiompi.bench.workloads.indexed import PlannedGather
-from aiompi.bench.workloads.payload import ITEM_SIZE, check_equal
+from aiompi.bench.probes.timing import median_ratio, timer_lag
+from aiompi.bench.workloads.base import ITEM_SIZE, check_equal
+from aiompi.bench.workloads.high_level import PlannedGather
 from aiompi.darray import Cyclic, DistArray
 
 

@@ -1,4 +1,4 @@
-"""Probes of what a fault costs: the memory that a flood takes, the time to hear of a death."""
+"""Probes of faults: the memory that a flood of messages takes, and the time to detect a death."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ import numpy as np
 import aiompi as MPI
 from aiompi.bench.probes import Reading
 from aiompi.bench.probes.memory import peak, resident
-from aiompi.bench.workloads.payload import check_equal
+from aiompi.bench.workloads.base import check_equal
 from aiompi.config import MIB, Settings
 from aiompi.core.credits import MESSAGE_OVERHEAD
 from aiompi.testing import kill
@@ -44,14 +44,14 @@ async def flood(comm: MPI.Intracomm, size: int, budgets: int, seconds: float) ->
     return Reading(peak() - before - budget / MIB, f"held {held:.0f} of {budget / MIB:g} MiB")
 
 
-async def time_to_name(comm: MPI.Intracomm) -> Reading | None:
+async def time_to_detect_failure(comm: MPI.Intracomm) -> Reading | None:
     """The longest time, in ms, from a kill to a survivor's error, each in a job of its own."""
     if comm.rank:
         return None
     times = {}
     for name in ACTIVITIES:
         results = await MPI.run_ranks(
-            _until_named, 3, name, transport=comm.transport(1), on_failure="continue"
+            _until_failure_seen, 3, name, transport=comm.transport(1), on_failure="continue"
         )
         (killed, first), (_, second) = results[:VICTIM]
         times[name] = 1000 * (max(first, second) - killed)
@@ -86,20 +86,20 @@ async def _lock(comm: MPI.Intracomm) -> Activity:
 ACTIVITIES = {"transfer": _transfer, "collective": _collective, "lock": _lock}
 
 
-async def _until_named(comm: MPI.Intracomm, name: str) -> tuple[float, float]:
+async def _until_failure_seen(comm: MPI.Intracomm, name: str) -> tuple[float, float]:
     """When rank 0 killed the victim, and when this rank was told, on the host's one clock."""
     activity, killed = await ACTIVITIES[name](comm), []
 
-    def strike() -> None:
+    def kill_victim() -> None:
         killed.append(time.monotonic())
         kill(VICTIM)
 
     await comm.Barrier()
     if comm.rank == 0:
-        asyncio.get_running_loop().call_later(KILL_AFTER, strike)
+        asyncio.get_running_loop().call_later(KILL_AFTER, kill_victim)
     with contextlib.suppress(MPI.ProcFailedError):
         while True:
             await activity()
-    named = time.monotonic()
+    detected = time.monotonic()
     check_equal((await comm.Shrink()).size, 2)
-    return sum(killed), named
+    return sum(killed), detected

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import aiompi as MPI
 from aiompi.bench.probes import Reading
+from aiompi.bench.workloads.base import Array, blank, check_ramp, ramp
 from aiompi.bench.workloads.collectives import Allreduce
-from aiompi.bench.workloads.payload import Array, blank, check_ramp, ramp
 
 STATUS = Path("/proc/self/status")
 
 # Enough of each to go all the way round a ring, by every protocol.
-GREETING_SIZES = [8] * 64 + [16 << 10] * 128 + [1 << 20] * 4
+WARM_UP_SIZES = [8] * 64 + [16 << 10] * 128 + [1 << 20] * 4
 
 
 def mebibytes(field: str, table: str) -> float:
@@ -27,7 +27,7 @@ def resident() -> float:
 
 
 def peak() -> float:
-    """The most that was ever resident. It speaks of the probe because the job is fresh."""
+    """The most that was ever resident. The job is new, so this is the probe's own peak."""
     return mebibytes("VmHWM", STATUS.read_text())
 
 
@@ -50,7 +50,7 @@ async def _extra_to_send(comm: MPI.Intracomm, data: Array, step: int) -> Reading
         await comm.Barrier()
         await request.Wait()
     else:
-        await comm.Barrier()  # The message comes unexpected, which is when a library may hoard it.
+        await comm.Barrier()  # A library may buffer an unexpected message.
         await comm.Recv(data, 0)
     extra = peak() - before
     check_ramp(data, data.nbytes, first=1, step=step)
@@ -77,20 +77,20 @@ async def idle(comm: MPI.Intracomm) -> Reading:
 
 async def per_peer(comm: MPI.Intracomm) -> Reading | None:
     """What rank 0 grows by for each peer it talks to. The first, with one-off costs, is omitted."""
-    largest = max(GREETING_SIZES)
-    outbox, inbox = ramp(largest, first=1), blank(largest)
+    largest = max(WARM_UP_SIZES)
+    sendbuf, recvbuf = ramp(largest, first=1), blank(largest)
     reading = None
     if comm.rank == 0:
         sizes = []
         for other in range(1, comm.size):
-            for size in GREETING_SIZES:
-                await comm.Send(outbox[: size // outbox.itemsize], other)
-                await comm.Recv(inbox, other)
+            for size in WARM_UP_SIZES:
+                await comm.Send(sendbuf[: size // sendbuf.itemsize], other)
+                await comm.Recv(recvbuf, other)
             sizes.append(resident())
         reading = Reading((sizes[-1] - sizes[0]) / (len(sizes) - 1))
     else:
-        for size in GREETING_SIZES:
-            await comm.Recv(inbox, 0)
-            await comm.Send(inbox[: size // inbox.itemsize], 0)
-    check_ramp(inbox, largest, first=1)
+        for size in WARM_UP_SIZES:
+            await comm.Recv(recvbuf, 0)
+            await comm.Send(recvbuf[: size // recvbuf.itemsize], 0)
+    check_ramp(recvbuf, largest, first=1)
     return reading

@@ -1,9 +1,69 @@
-"""What a workload is, and how the ranks time one turn of it."""
+"""`Workload`, its payloads and their checks, and a rank's side of the driver's protocol.
 
+The payloads reveal any lost, misplaced or altered byte. Checking them makes no large temporary,
+which would disturb the memory probes.
+
+The protocol is one line of JSON each way. A rank sends its pid, and then answers each command. It
+sleeps on the socket between commands, and exits when the driver closes it.
+"""
+
+import json
+import os
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from importlib import import_module
 from time import perf_counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 import aiompi as MPI
+
+Array = NDArray[np.float64]
+
+ITEM_SIZE = 8
+CHECKED_AT_ONCE = 1 << 15
+
+
+class WrongDataError(Exception):
+    """A workload received something other than what was sent."""
+
+
+def ramp(size: int, first: int) -> Array:
+    """``first, first + 1, ...`` in `size` bytes. Sums of ramps are exact in any order."""
+    return np.arange(first, first + size // ITEM_SIZE, dtype=np.float64)
+
+
+def blank(size: int) -> Array:
+    """A receive buffer of `size` bytes, with every page touched."""
+    array = np.empty(size // ITEM_SIZE)
+    erase(array)
+    return array
+
+
+def erase(array: Array) -> None:
+    """Fill `array` with a NaN, so that an earlier delivery cannot pass for the next one."""
+    array.view(np.uint8).fill(0xFF)
+
+
+def check_ramp(array: Array, size: int, first: int, step: int = 1) -> None:
+    """Raise `WrongDataError` unless `array` is ``first, first + step, ...`` in `size` bytes."""
+    check_equal((array.dtype, array.shape), (np.dtype(np.float64), (size // ITEM_SIZE,)))
+    for start in range(0, len(array), CHECKED_AT_ONCE):
+        part = array[start : start + CHECKED_AT_ONCE]
+        expected = np.arange(start, start + len(part), dtype=np.float64) * step + first
+        if not np.array_equal(part, expected):
+            index = int(np.argmax(part != expected))
+            raise WrongDataError(
+                f"element {start + index} is {part[index]}, but should be {expected[index]}"
+            )
+
+
+def check_equal(received: object, expected: object) -> None:
+    """Raise `WrongDataError` unless the two are equal."""
+    if received != expected:
+        raise WrongDataError(f"received {received!r}, but should have received {expected!r}")
 
 
 class Workload(ABC):
@@ -40,3 +100,38 @@ class Workload(ABC):
         await self.comm.Barrier()
         await self.check()
         return elapsed / (rounds * self.operations_per_round)
+
+
+Command = dict[str, Any]
+
+
+async def serve(
+    read_line: Callable[[], Awaitable[bytes]],
+    write: Callable[[bytes], object],
+    handle: Callable[[Command], Awaitable[object]],
+) -> None:
+    """Send this process's id, then reply to each command with what `handle` returns."""
+    write(json.dumps(os.getpid()).encode() + b"\n")
+    while line := await read_line():
+        write(json.dumps(await handle(json.loads(line))).encode() + b"\n")
+
+
+class WorkloadServer:
+    """Runs the driver's workload commands, and keeps the buffers from one turn to the next."""
+
+    workload: Workload
+
+    def __init__(self, comm: MPI.Intracomm, pkl5_comm: MPI.Intracomm) -> None:
+        """`pkl5_comm` is for the rows that give a peer its faster way to send large objects."""
+        self.comm = comm
+        self.pkl5_comm = pkl5_comm
+
+    async def handle(self, command: Command) -> float:
+        """Load a workload and return its operations a round, or take a turn and return its time."""
+        if "workload" in command:
+            module, name = command["workload"].split(":")  # ".module" is one of this package.
+            workload_class: type[Workload] = getattr(import_module(module, __package__), name)
+            comm = self.pkl5_comm if command["pkl5"] else self.comm
+            self.workload = workload_class(comm, command["size"])
+            return workload_class.operations_per_round
+        return await self.workload.take_turn(command["rounds"])

@@ -4,8 +4,7 @@ import time
 
 import aiompi as MPI
 
-from .base import Workload
-from .payload import WrongDataError, blank, check_equal, check_ramp, erase, ramp
+from .base import Workload, WrongDataError, blank, check_equal, check_ramp, erase, ramp
 
 
 def sum_to(count: int) -> int:
@@ -28,10 +27,10 @@ class Barrier(Workload):
         """Make one rank late for one more barrier; no rank may leave before that one enters."""
         if self.comm.rank == self.comm.size - 1:
             time.sleep(0.001)
-        entered = time.monotonic()  # One clock for all the processes of a host.
+        compared = time.monotonic()  # One clock for all the processes of a host.
         await self.run(1)
         left = time.monotonic()
-        if left < await self.comm.allreduce(entered, op=MPI.MAX):
+        if left < await self.comm.allreduce(compared, op=MPI.MAX):
             raise WrongDataError(f"rank {self.comm.rank} left a barrier before all had entered")
 
 

@@ -1,4 +1,4 @@
-"""Workloads in which one of two ranks reaches into the other's allocated window."""
+"""Workloads in which one of two ranks accesses the other's allocated window."""
 
 from abc import abstractmethod
 
@@ -6,8 +6,7 @@ import numpy as np
 
 import aiompi as MPI
 
-from .base import Workload
-from .payload import ITEM_SIZE, Array, blank, check_equal, check_ramp, erase, ramp
+from .base import ITEM_SIZE, Array, Workload, blank, check_equal, check_ramp, erase, ramp
 
 
 class OneSided(Workload):

@@ -4,8 +4,7 @@ from typing import Any
 
 import aiompi as MPI
 
-from .base import Workload
-from .payload import ITEM_SIZE, blank, check_equal, check_ramp, erase, ramp
+from .base import ITEM_SIZE, Workload, blank, check_equal, check_ramp, erase, ramp
 
 
 class PingPong(Workload):
@@ -15,28 +14,28 @@ class PingPong(Workload):
 
     def __init__(self, comm: MPI.Intracomm, size: int) -> None:
         super().__init__(comm, size)
-        self.outbox = ramp(size, first=comm.rank + 1)
-        self.inbox = blank(size)
-        self.specs: tuple[Any, Any] = self.outbox, self.inbox
+        self.sendbuf = ramp(size, first=comm.rank + 1)
+        self.recvbuf = blank(size)
+        self.specs: tuple[Any, Any] = self.sendbuf, self.recvbuf
         """What ``Send`` and ``Recv`` are given."""
 
     async def run(self, rounds: int) -> None:
-        comm, (outbox, inbox) = self.comm, self.specs
+        comm, (sendbuf, recvbuf) = self.comm, self.specs
         if comm.rank == 0:
             for _ in range(rounds):
-                await comm.Send(outbox, 1)
-                await comm.Recv(inbox, 1)
+                await comm.Send(sendbuf, 1)
+                await comm.Recv(recvbuf, 1)
         else:
             for _ in range(rounds):
-                await comm.Recv(inbox, 0)
-                await comm.Send(outbox, 0)
+                await comm.Recv(recvbuf, 0)
+                await comm.Send(sendbuf, 0)
 
     def forget(self) -> None:
-        erase(self.inbox)
+        erase(self.recvbuf)
 
     async def check(self) -> None:
         other = 1 - self.comm.rank
-        check_ramp(self.inbox, self.size, first=other + 1)
+        check_ramp(self.recvbuf, self.size, first=other + 1)
 
 
 class Column(PingPong):
@@ -46,16 +45,16 @@ class Column(PingPong):
         super().__init__(comm, size)
         rows = size // ITEM_SIZE
         column = MPI.DOUBLE.Create_vector(rows, 1, rows).Commit()
-        self.outbox, self.inbox = (blank(size * rows).reshape(rows, rows) for _ in range(2))
-        self.outbox[:, 0] = ramp(size, first=comm.rank + 1)
-        self.specs = [self.outbox, 1, column], [self.inbox, 1, column]
+        self.sendbuf, self.recvbuf = (blank(size * rows).reshape(rows, rows) for _ in range(2))
+        self.sendbuf[:, 0] = ramp(size, first=comm.rank + 1)
+        self.specs = [self.sendbuf, 1, column], [self.recvbuf, 1, column]
 
     def forget(self) -> None:
-        self.inbox[:, 0] = float("nan")
+        self.recvbuf[:, 0] = float("nan")
 
     async def check(self) -> None:
         other = 1 - self.comm.rank
-        check_ramp(self.inbox[:, 0], self.size, first=other + 1)
+        check_ramp(self.recvbuf[:, 0], self.size, first=other + 1)
 
 
 class Burst(Workload):
