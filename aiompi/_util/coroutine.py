@@ -108,7 +108,7 @@ class CallCoroutine:
         if loop is not None and not loop.is_closed():
             loop.call_soon_threadsafe(self.close)  # the garbage collector may run in any thread
         if not self._started:
-            # `aiompi.runtime.forgotten` recognises this text, and fails the job.
+            # `aiompi.diagnostics.unawaited` recognises this text, and fails the job.
             message = f"coroutine 'Collective.{self._name}' was never awaited"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 

@@ -7,23 +7,21 @@ Its line is where another task waits for that one.
 import asyncio
 import contextlib
 import inspect
-import os
 import sys
 import threading
-import traceback
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from types import FrameType
 from typing import Any
 
-from aiompi.core.call_site import PACKAGE, Site
+from aiompi.core.call_site import (
+    Site,
+    coroutine_frames,
+    innermost_user_site,
+    stack_frames,
+)
 from aiompi.core.operation import Operation, Waiter
 
-MACHINERY = (
-    *(PACKAGE + os.sep, "aiompi/"),
-    *(os.path.dirname(asyncio.__file__) + os.sep, contextlib.__file__),
-)
 ASYNC_CODE = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 OWN_NAMES = ("aiompi", "Pool: ")
 """How the names of our own tasks and threads begin."""
@@ -32,16 +30,13 @@ IDLE_EXECUTOR = ("concurrent.futures.thread", "_worker")
 
 
 def running_site() -> Site | None:
-    """The line on whose behalf the current task runs; `None` in a callback of the loop."""
-    site = None
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if site is None and not frame.f_code.co_filename.startswith(MACHINERY):
-            site = frame.f_code, frame.f_lasti
-        # A line with no coroutine round it is the one that runs the loop.
-        if site is not None and frame.f_code.co_flags & ASYNC_CODE:
-            return site
-        frame = frame.f_back
+    """The user's line for which the current task runs. None in a callback of the loop."""
+    frames = stack_frames(sys._getframe())
+    # The frames below the outermost coroutine are those that run the event loop.
+    while frames and not frames[-1].f_code.co_flags & ASYNC_CODE:
+        frames.pop()
+    if site := innermost_user_site(frames):
+        return site
     task = asyncio._get_running_loop() and asyncio.current_task()
     return site_behind(task) if task else None
 
@@ -49,27 +44,22 @@ def running_site() -> Site | None:
 def thread_sites() -> Iterator[Site]:
     """The innermost line of the user's in each other thread that has one."""
     for thread, top in sys._current_frames().items():
-        if thread != threading.get_ident():
-            frames = (frame for frame, _ in traceback.walk_stack(top) if _is_users(frame))
-            yield from ((frame.f_code, frame.f_lasti) for frame in islice(frames, 1))
+        if thread != threading.get_ident() and (site := _thread_site(top)):
+            yield site
 
 
-def _is_users(frame: FrameType) -> bool:
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    return not (
-        package in sys.stdlib_module_names or frame.f_code.co_filename.startswith(MACHINERY)
+def _thread_site(top: FrameType | None) -> Site | None:
+    """A thread that only runs the standard library, such as an idle executor, has no site."""
+    return innermost_user_site(
+        frame
+        for frame in stack_frames(top)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in sys.stdlib_module_names
     )
 
 
 def suspended_site(task: asyncio.Task[Any]) -> Site | None:
     """The innermost line of the user's in ``task`` itself."""
-    site = None
-    coroutine: object = task.get_coro()
-    while frame := getattr(coroutine, "cr_frame", None):
-        if not frame.f_code.co_filename.startswith(MACHINERY):
-            site = frame.f_code, frame.f_lasti
-        coroutine = getattr(coroutine, "cr_await", None)
-    return site
+    return innermost_user_site(coroutine_frames(task.get_coro()))
 
 
 def site_behind(task: asyncio.Task[Any]) -> Site | None:
@@ -142,8 +132,7 @@ def is_users_task(task: asyncio.Task[Any]) -> bool:
 
 def runs_users_code(thread: threading.Thread) -> bool:
     """Whether a line of the user's is on its stack."""
-    top = sys._current_frames().get(thread.ident or 0)
-    return top is not None and any(_is_users(frame) for frame, _ in traceback.walk_stack(top))
+    return _thread_site(sys._current_frames().get(thread.ident or 0)) is not None
 
 
 def has_other_threads() -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 
 import uvloop
 
+from aiompi import diagnostics
 from aiompi.bootstrap.base import Bootstrap
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.operation import Operation
@@ -32,8 +33,6 @@ from aiompi.diagnostics.stall_report import Blocked, explain, find_deadlock
 
 log = logging.getLogger("aiompi")
 
-INTERVAL = 8.0
-"""Between two looks at the pending operations. One that both find has waited long."""
 COMPUTING = 0.02
 """The share of a core from which the program's other threads count as computing."""
 DIALS = 16
@@ -50,7 +49,7 @@ class DeadlockWatch:
         self.seen: set[int] = set()
         """The keys of the sends and receives that the last look found."""
         self.started = 0
-        self.others_time = 0.0
+        self.others_time = time.process_time() - time.thread_time()
         self.computing = self.sleeping = False
         self.told: Blocked | None = None
         self.server: Any = None
@@ -58,10 +57,9 @@ class DeadlockWatch:
         self.other_wait: asyncio.Future[Any] | None = None
 
     def start(self) -> None:
-        """Look soon, on the rank's present loop."""
-        self.stop()
+        """Check now, and then whenever something may have changed."""
         self.launcher.on_question = self._on_question
-        self._look_later()
+        self._look()
 
     def stop(self) -> None:
         """Look no more."""
@@ -72,7 +70,7 @@ class DeadlockWatch:
 
     def _look_later(self) -> None:
         if self.timer is None and (loop := self.rank.engine.loop) is not None:
-            self.timer = loop.call_later(INTERVAL, self._look)
+            self.timer = loop.call_later(diagnostics.DEADLOCK_CHECK_INTERVAL, self._look)
             self.others_time = time.process_time() - time.thread_time()
 
     def _on_wake(self) -> None:
@@ -101,7 +99,9 @@ class DeadlockWatch:
             self._look_later()
             return
         used = time.process_time() - time.thread_time() - self.others_time
-        self.computing = used > COMPUTING * INTERVAL and has_other_threads()
+        self.computing = (
+            used > COMPUTING * diagnostics.DEADLOCK_CHECK_INTERVAL and has_other_threads()
+        )
         blocked = self._find_blocked(found)
         keys = {key_of(part) for part, _ in found}
         changed, self.seen = keys != self.seen, keys

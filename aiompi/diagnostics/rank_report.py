@@ -14,7 +14,7 @@ from aiompi.core.rank import Rank
 from aiompi.core.receive import PostedReceive
 from aiompi.core.send import Send
 from aiompi.core.wire import NOTICE
-from aiompi.diagnostics.callers import origin_of, site_behind, suspended_site
+from aiompi.diagnostics.callers import origin_of, site_behind, suspended_site, thread_sites
 from aiompi.diagnostics.stall_report import (
     CollectiveReport,
     EnvelopeReport,
@@ -37,6 +37,17 @@ LOCKS = ("Lock", "Lock_all")
 """These wait for whoever holds the lock, which may be any rank."""
 ROOTED = re.compile(r"i?(bcast|gatherv?|scatterv?|reduce)", re.IGNORECASE)
 """The collectives in which a rank may wait for work or for results, as it does in a receive."""
+
+
+def describe_rank(rank: Rank | None) -> RankReport:
+    """`state_of`, plus where the threads are, and where the tasks are if no operation waits."""
+    if rank is None:
+        return RankReport()
+    state, loop = state_of(rank), rank.engine.loop
+    tasks = [] if loop is None else asyncio.all_tasks(loop)
+    texts = sorted(f"a thread is at {format_site(site)}" for site in thread_sites())
+    waits = [*sorted(idle_waits(state, tasks)), *state.waits, *(WaitReport(t, t) for t in texts)]
+    return state._replace(waits=waits, status="" if waits else "no operation is pending")
 
 
 def state_of(rank: Rank) -> RankReport:

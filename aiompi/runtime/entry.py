@@ -17,8 +17,8 @@ import uvloop
 from aiompi.comm.base import current_rank, simulated_rank
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
 from aiompi.counters import flatten, reset_counters
+from aiompi.diagnostics.unawaited import explain_misplaced_await
 from aiompi.errors import ArgumentTypeError, MPIError
-from aiompi.runtime.forgotten import explain_misplaced_await
 from aiompi.runtime.session import Session, counts
 from aiompi.runtime.threads import ThreadCall
 

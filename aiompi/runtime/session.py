@@ -11,7 +11,7 @@ import math
 import os
 import sys
 import time
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from aiompi import bootstrap
 from aiompi._util import syscalls
@@ -27,14 +27,15 @@ from aiompi.core.leave import LeaveOperation
 from aiompi.core.progress import ProgressEngine
 from aiompi.core.rank import Rank
 from aiompi.counters import Counters, flatten, new_counters
-from aiompi.diagnostics.deadlock_watch import DeadlockWatch
-from aiompi.diagnostics.stall_report import RankReport
+from aiompi.diagnostics import unawaited
 from aiompi.errors import MPIError
-from aiompi.runtime.forgotten import ForgottenAwaits
 from aiompi.runtime.loop_end import LoopEnd
-from aiompi.runtime.wiring import wire_rank
+from aiompi.runtime.wiring import LazyDeadlockWatch, wire_rank
 from aiompi.transports import selection
 from aiompi.transports.table import PeerId
+
+if TYPE_CHECKING:
+    from aiompi.diagnostics.stall_report import RankReport
 
 log = logging.getLogger("aiompi")
 
@@ -51,11 +52,11 @@ def is_compiled() -> bool:
     return not str(engine_module.__file__).endswith(".py")
 
 
-def describe_waits() -> RankReport:
+def describe_waits() -> "RankReport":
     """This rank's part of a stall report."""
-    from aiompi.runtime.watching import describe_rank  # most jobs are never asked
+    from aiompi.diagnostics.rank_report import describe_rank  # most jobs are never asked
 
-    return RankReport() if Session.current is None else describe_rank(Session.current.rank)
+    return describe_rank(Session.current and Session.current.rank)
 
 
 def counts(rank: Rank) -> dict[str, int]:
@@ -74,6 +75,28 @@ def usable_cores() -> int:
 def warn_once(message: str) -> None:
     """Log ``message`` the first time."""
     log.warning(message)
+
+
+class UnawaitedCalls:
+    """Keeps the first forgotten call as ``error``, and cancels ``task``, which then raises it."""
+
+    def __init__(self) -> None:
+        self.error: MPIError | None = None
+        self.task: asyncio.Task[Any] | None = None
+        self.cancelled_task = False
+
+    def handle(self, error: MPIError) -> bool:
+        """An `aiompi.diagnostics.unawaited.Handler`."""
+        if self.task is None or self.error is not None:
+            log.error("%s", error)
+        self.error = self.error or error
+        if self.task is not None:
+            self.task.get_loop().call_soon_threadsafe(self._cancel_task)
+        return True
+
+    def _cancel_task(self) -> None:
+        if self.task is not None and not self.cancelled_task:
+            self.cancelled_task = self.task.cancel()
 
 
 class Session:
@@ -110,9 +133,9 @@ class Session:
         self.rank.cores = os.cpu_count() or 0
         self.rank.move_to_core = syscalls.move_to_core if sys.platform == "linux" else None
         self.rank.peer_table.job, self.rank.peer_table.has_notices = job, launcher.brings_notices
-        self.forgotten = ForgottenAwaits()
+        self.forgotten = UnawaitedCalls()
         self.loop_end = LoopEnd()
-        self.deadlocks = DeadlockWatch(self.rank, launcher)
+        self.deadlocks = LazyDeadlockWatch(self.rank, launcher)
 
     async def open(self) -> None:
         """Start the transports, meet the other ranks, and become the current session."""
@@ -127,13 +150,13 @@ class Session:
         self.launcher.before_failure = self._fail_if_stopped
         joined[:] = [self.rank]
         COMM_WORLD._context, COMM_SELF._context = self.rank.world, self.rank.alone
-        self.forgotten.install()
-        self.rank.engine.chores += [self._read_notices, self.forgotten.trap.renew]
+        unawaited.install(self.forgotten.handle)
+        self.rank.engine.chores += [self._read_notices, unawaited.restore_filter]
         self.attach()
         if self.settings.stall_after or "span" in self.launcher.wanted:
-            from aiompi.runtime.watching import watch
+            from aiompi.diagnostics.monitor import start_monitoring
 
-            watch(self.rank, self.launcher)
+            start_monitoring(self.rank, self.launcher)
         if PARENT_VARIABLE in os.environ:
             await self._meet_parent()
 
@@ -300,7 +323,8 @@ class Session:
         Session.current = COMM_WORLD._context = COMM_SELF._context = None
         self.launcher.before_failure = None
         joined.clear()
-        self.forgotten.uninstall()
+        self.forgotten.task = None
+        unawaited.uninstall(self.forgotten.handle)
         self.loop_end.unwatch()
 
     def disown(self) -> None:

@@ -1,11 +1,19 @@
-"""Connects the core to the layers above it, which it must not import."""
+"""Connects a rank to the layers above the core. Those that few programs need load on first use."""
 
+import asyncio
+from typing import TYPE_CHECKING
+
+from aiompi import diagnostics
+from aiompi.bootstrap.base import Bootstrap
 from aiompi.comm.jobs import DynamicLayer, DynamicProcessCalls
 from aiompi.core.peer import Peer
 from aiompi.core.rank import Rank
 
 # Not on first use: a revocation may arrive when this process can't open any more files.
 from aiompi.recovery.state import Recovery
+
+if TYPE_CHECKING:
+    from aiompi.diagnostics.deadlock_watch import DeadlockWatch
 
 
 def wire_rank(rank: Rank) -> None:
@@ -22,3 +30,35 @@ def _load_dynamic() -> DynamicProcessCalls:
     from aiompi import dynamic
 
     return dynamic
+
+
+class LazyDeadlockWatch:
+    """Loads and starts the `DeadlockWatch` when its first check is due. Short jobs end before."""
+
+    def __init__(self, rank: Rank, launcher: Bootstrap) -> None:
+        self._rank = rank
+        self._launcher = launcher
+        self._timer: asyncio.TimerHandle | None = None
+        self._watch: DeadlockWatch | None = None
+
+    def start(self) -> None:
+        """Start, or start again, on the running loop."""
+        self.stop()
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(diagnostics.DEADLOCK_CHECK_INTERVAL, self._load)
+
+    def _load(self) -> None:
+        try:
+            from aiompi.diagnostics.deadlock_watch import DeadlockWatch
+        except OSError:  # the process is out of file descriptors for now
+            self.start()
+            return
+        self._watch = self._watch or DeadlockWatch(self._rank, self._launcher)
+        self._watch.start()
+
+    def stop(self) -> None:
+        """Check no more."""
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._watch is not None:
+            self._watch.stop()

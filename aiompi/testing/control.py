@@ -17,7 +17,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from multiprocessing.connection import Client
@@ -25,6 +25,7 @@ from types import FrameType
 from typing import Any, ClassVar, Protocol, Self
 
 from aiompi.bootstrap.exit import describe_exception
+from aiompi.core.call_site import coroutine_frames, stack_frames
 from aiompi.diagnostics.stall_report import RankReport
 
 DUMP_SIGNAL = signal.SIGRTMIN + 8
@@ -209,7 +210,7 @@ def describe_task(task: asyncio.Task[Any]) -> RankReport:
     from aiompi.diagnostics.rank_report import task_waits
     from aiompi.runtime import describe_waits
 
-    state = describe_waits()._replace(details=_format(_awaiting_frames(task.get_coro())))
+    state = describe_waits()._replace(details=_format(coroutine_frames(task.get_coro())))
     if state.waits or state.details:
         return state
     # The work has returned, and the tasks that it left have been cancelled.
@@ -219,19 +220,12 @@ def describe_task(task: asyncio.Task[Any]) -> RankReport:
 
 def describe_thread(frame: FrameType) -> RankReport:
     """The stack of a thread that isn't running its loop's callbacks."""
-    frames = [outer for outer, _ in traceback.walk_stack(frame)]
-    return RankReport(details=["its event loop is blocked", *_format(reversed(frames))])
+    return RankReport(details=["its event loop is blocked", *_format(stack_frames(frame))])
 
 
-def _awaiting_frames(coroutine: object) -> Iterator[FrameType]:
-    # Task.get_stack gives only the outermost frame of a suspended coroutine.
-    while frame := getattr(coroutine, "cr_frame", None):
-        yield frame
-        coroutine = getattr(coroutine, "cr_await", None)
-
-
-def _format(frames: Iterable[FrameType]) -> list[str]:
-    shown = ((frame, frame.f_lineno) for frame in frames if not _is_framework(frame))
+def _format(frames: list[FrameType]) -> list[str]:
+    """A traceback of ``frames``, which have the innermost first."""
+    shown = ((frame, frame.f_lineno) for frame in frames[::-1] if not _is_framework(frame))
     return "".join(traceback.StackSummary.extract(shown).format()).splitlines()
 
 

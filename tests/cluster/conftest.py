@@ -15,6 +15,8 @@ from .network import Network
 PEERS = Path(__file__).parents[2] / ".venv" / "peers"
 PROMISE = "CLUSTER_TESTS"
 collect_ignore = [] if os.environ.get(PROMISE) == "schedulers" else ["schedulers"]
+if not os.environ.get(PROMISE):
+    collect_ignore.append("test_default_deadlock_report.py")
 
 
 def need(*programs, root=False):

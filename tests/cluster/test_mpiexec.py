@@ -80,8 +80,8 @@ def test_a_wait_for_a_rank_that_left_without_connecting_ends(launcher, peer):
 def test_a_wait_for_any_of_the_ranks_that_have_all_left_is_logged(launcher):
     source = """
         import asyncio, logging, aiompi as MPI
-        from aiompi.diagnostics import deadlock_watch
-        deadlock_watch.INTERVAL = 0.02
+        from aiompi import diagnostics
+        diagnostics.DEADLOCK_CHECK_INTERVAL = 0.02
         async def main(comm):
             if comm.rank == 0:
                 end = lambda record: bool(asyncio.create_task(comm.send(None, 0)))

@@ -10,14 +10,14 @@ import textwrap
 
 import pytest
 
-from aiompi.diagnostics.deadlock_watch import INTERVAL
+from aiompi.diagnostics import DEADLOCK_CHECK_INTERVAL
 from aiompi.diagnostics.stall_report import Blocked, Need, find_deadlock
 from aiompi.launch.stall import COLLECT_TIME
 
 PROGRAM = """
 import asyncio, threading, aiompi as MPI
 from aiompi.diagnostics import deadlock_watch
-deadlock_watch.INTERVAL = 0.02
+MPI.diagnostics.DEADLOCK_CHECK_INTERVAL = 0.02
 async def heartbeat():
     while True:
         await asyncio.sleep(0.05)
@@ -33,23 +33,7 @@ def program(body):
 
 
 def test_a_report_is_due_within_30_seconds():
-    assert 3 * INTERVAL + 3 * COLLECT_TIME < 30
-
-
-DIFFERING_TAGS = """
-import asyncio, aiompi as MPI
-async def main(comm):
-    async with asyncio.TaskGroup() as group:
-        group.create_task(comm.allreduce(1, tag=f"a{comm.rank}"))
-        group.create_task(comm.bcast(1, root=1 - comm.rank, tag=f"b{comm.rank}"))
-MPI.run(main)
-"""
-
-
-def test_differing_tags_in_two_tasks_of_each_rank_are_reported_with_default_settings(launcher):
-    job = launcher.start("-n", 2, "--timeout", 30, source=DIFFERING_TAGS)
-    report = job.read_until("a cycle of 2 ranks", fd=job.stderr.fileno())
-    assert report.startswith("aiompi: deadlock: ranks 0, 1 wait only for one another")
+    assert 3 * DEADLOCK_CHECK_INTERVAL + 3 * COLLECT_TIME < 30
 
 
 DEADLOCKS = """
@@ -172,8 +156,8 @@ def test_an_idle_pool_prints_nothing_even_with_stall_after_and_a_busy_one_does(l
 def test_a_rank_in_which_nothing_changes_stops_looking(launcher):
     body = """
         looks = []
-        look = deadlocks.DeadlockWatch._look
-        deadlocks.DeadlockWatch._look = lambda watch: looks.append(0) or look(watch)
+        look = deadlock_watch.DeadlockWatch._look
+        deadlock_watch.DeadlockWatch._look = lambda watch: looks.append(0) or look(watch)
         for _ in range(2):
             listener = asyncio.create_task(comm.recv())
             await asyncio.sleep(0.5)

@@ -4,57 +4,27 @@ import asyncio
 import contextlib
 import inspect
 import math
-import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from aiompi.comm.base import simulated_rank
 from aiompi.comm.communicator import Intracomm
+from aiompi.diagnostics import unawaited
 from aiompi.errors import ArgumentTypeError, MPIError
-from aiompi.runtime.forgotten import ForgottenAwaits, forgotten_call
 from aiompi.testing.options import DEFAULT_TIMEOUT
 from aiompi.testing.simulation.job import Simulation
 from aiompi.testing.simulation.scenario import Scenario
 
 
-class SimulatedForgottenAwaits(ForgottenAwaits):
-    """Reports a forgotten ``await`` to the simulation in which it happened.
-
-    The warning filter and the hook are global, so all simulations share one instance. It is
-    installed while any of them runs.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._lock = threading.Lock()
-        self._users = 0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                self.install()
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self.uninstall()
-
-    def _catch(self, unraisable: Any) -> bool:
-        rank = simulated_rank.get()
-        if rank is None or (error := forgotten_call(unraisable)) is None:
-            return False
-        if not rank.halted:
-            # Between two turns, since the collector may have interrupted anything.
-            rank.simulation.scheduler.call_from_thread(
-                partial(rank.simulation.fail, error, rank.number)
-            )
-        return True
-
-
-forgotten_awaits = SimulatedForgottenAwaits()
+def _on_unawaited_call(error: MPIError) -> bool:
+    """Fail the simulation in which an ``await`` was forgotten."""
+    rank = simulated_rank.get()
+    if rank is not None and not rank.halted:
+        # Between two turns, since the collector may have interrupted anything.
+        simulation = rank.simulation
+        simulation.scheduler.call_from_thread(partial(simulation.fail, error, rank.number))
+    return rank is not None
 
 
 T = TypeVar("T")
@@ -154,7 +124,9 @@ async def run_scenario(program: Callable[[Intracomm], Awaitable[T]], scenario: S
             loop.call_soon_threadsafe(ended.set_result, None)
 
     simulation = Simulation(program, scenario, on_end)
-    with forgotten_awaits:
+    with contextlib.ExitStack() as stack:
+        unawaited.install(_on_unawaited_call)
+        stack.callback(unawaited.uninstall, _on_unawaited_call)
         simulation.start()
         try:
             limit = None if math.isinf(scenario.timeout) else scenario.timeout

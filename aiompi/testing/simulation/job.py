@@ -19,12 +19,11 @@ from typing import Any
 from aiompi._util.wording import name_ranks
 from aiompi.comm.base import simulated_rank
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
-from aiompi.core.call_site import format_site
-from aiompi.diagnostics.callers import MACHINERY
+from aiompi.core.call_site import format_site, innermost_user_site, stack_frames
 from aiompi.diagnostics.rank_report import idle_waits, state_of, task_waits
 from aiompi.diagnostics.stall_report import RankReport, WaitReport, explain
+from aiompi.diagnostics.unawaited import explain_misplaced_await
 from aiompi.errors import ArgumentTypeError, DeadlockError, MPIError, ProcFailedError
-from aiompi.runtime.forgotten import explain_misplaced_await
 from aiompi.testing.simulation.loop import VirtualLoop
 from aiompi.testing.simulation.network import FixedNetwork, SeededNetwork, place
 from aiompi.testing.simulation.rank import SimulatedRank
@@ -340,6 +339,4 @@ def _wait_report(text: str) -> list[WaitReport]:
 
 def _running_site(frame: FrameType | None) -> str:
     """The innermost line of user code in a thread's stack."""
-    while frame is not None and frame.f_code.co_filename.startswith(MACHINERY):
-        frame = frame.f_back
-    return format_site(None if frame is None else (frame.f_code, frame.f_lasti))
+    return format_site(innermost_user_site(stack_frames(frame)))

@@ -1,9 +1,14 @@
-"""`Tracer`: turns each operation of a rank into a `TraceEvent` as it finishes."""
+"""What a rank records only on request: a trace of its operations, and reports of long waits."""
 
+import asyncio
+import itertools
+import logging
+import threading
 import time
 from collections.abc import Callable
 from functools import lru_cache, partial
 
+from aiompi.bootstrap.base import Bootstrap
 from aiompi.core.call_site import Site, format_site
 from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
@@ -11,9 +16,65 @@ from aiompi.core.receive import Receive
 from aiompi.core.send import PayloadCopy, Send
 from aiompi.core.wait_set import WaitSet
 from aiompi.core.wire import COLLECTIVE, NOTICE, RMA
-from aiompi.diagnostics.callers import running_site
-from aiompi.diagnostics.rank_report import ELSEWHERE, in_world
-from aiompi.diagnostics.trace_event import TraceEvent
+from aiompi.diagnostics.callers import (
+    POOL_TASK,
+    POOL_THREAD,
+    running_site,
+    runs_users_code,
+)
+from aiompi.diagnostics.rank_report import (
+    ELSEWHERE,
+    in_world,
+    is_listener,
+    key_of,
+    state_of,
+)
+from aiompi.diagnostics.stall_report import explain
+from aiompi.diagnostics.trace_event import TraceEvent, wall_offset
+
+log = logging.getLogger("aiompi")
+
+LOOKS = 4
+"""Looks at the pending operations in each ``stall_after``. No message pays for a timestamp."""
+SHORTEST_INTERVAL = 0.01
+sessions = itertools.count()
+
+
+def start_monitoring(rank: Rank, launcher: Bootstrap) -> None:
+    """Start the trace and the reports of long waits, if the launcher or the settings ask for them."""
+
+    def on_span(span: TraceEvent) -> None:
+        launcher.tell("span", span=span)
+
+    if "span" in launcher.wanted:
+        launcher.tell("clock", offset=wall_offset())
+        rank.engine.tracer = Tracer(rank, next(sessions), on_span).begin
+    if rank.settings.stall_after:
+        _look(rank, launcher, {})
+
+
+def _look(rank: Rank, launcher: Bootstrap, due: dict[object, float]) -> None:
+    """``due`` has the time at which each operation that the last look found is to be reported."""
+    limit, now = rank.settings.stall_after, rank.engine.now()
+    busy = _runs_pool_task(rank)
+    keys = [key_of(each) for each in rank.pending() if busy or not is_listener(each)]
+    due = {key: due.get(key, now + limit) for key in keys}
+    if overdue := [key for key, time in due.items() if time <= now]:
+        due |= dict.fromkeys(overdue, float("inf"))
+        if "stalled" in launcher.wanted:
+            launcher.tell("stalled")
+        else:
+            lines = explain({rank.identity.rank: state_of(rank)})
+            log.warning("an operation has waited for %g s\n%s", limit, "\n".join(lines))
+    interval = max(limit / LOOKS, SHORTEST_INTERVAL)
+    rank.engine.call_later(interval, partial(_look, rank, launcher, due))
+
+
+def _runs_pool_task(rank: Rank) -> bool:
+    """While a worker runs one, its wait for the next order stands for that task."""
+    tasks = () if rank.engine.loop is None else asyncio.all_tasks(rank.engine.loop)
+    threads = (thread for thread in threading.enumerate() if thread.name == POOL_THREAD)
+    return any(task.get_name() == POOL_TASK for task in tasks) or any(map(runs_users_code, threads))
 
 
 class Tracer:
