@@ -39,7 +39,6 @@ cdef class Context:
     cdef public Context both
     cdef public bint freed, revoked, restricted
     cdef public list dependents
-    cdef public object agreements
     cdef public Py_ssize_t slice_size
     cdef public ReceiveQueues queues
     cdef public MessageHandler collectives

@@ -8,9 +8,10 @@ two further on, over both of its groups.
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from aiompi._util.arguments import as_int
+from aiompi.core.connections import KnownFailures
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, MAX_TAG, PROC_NULL
 from aiompi.core.credits import MESSAGE_OVERHEAD
 from aiompi.core.message import IncomingMessage
@@ -33,9 +34,22 @@ from aiompi.errors import (
 from aiompi.serialization.codec import Codec
 from aiompi.transports.table import POLL_IN
 
-if TYPE_CHECKING:
-    from aiompi.core.rank import Rank
-    from aiompi.recovery.numbering import Numbering
+
+class ContextOwner(Protocol):
+    """What a context needs from the `Rank` that owns it. ``Rank.of(context)`` gives the rest."""
+
+    process: int
+    codec: Codec
+    peer_table: PeerTable
+    failures: KnownFailures
+
+    def peer(self, process: int) -> Peer: ...
+
+    def host_of(self, process: int) -> int: ...
+
+    def add_context(self, context: "Context") -> None: ...
+
+    def checkpoint_error(self, call: str) -> MPIError | None: ...
 
 
 def derive_id(*origin: object) -> int:
@@ -47,7 +61,7 @@ def derive_id(*origin: object) -> int:
 class RankMap:
     """The members of a communicator, as process ids (see `Rank.peer`), with their peers."""
 
-    def __init__(self, owner: "Rank", members: Sequence[int]) -> None:
+    def __init__(self, owner: ContextOwner, members: Sequence[int]) -> None:
         self.owner = owner
         self.members = members
         self.size = len(members)
@@ -72,14 +86,16 @@ class RankMap:
     def dead_ranks(self) -> list[int]:
         """The members that are known to have died, in the order in which we learned of it."""
         members = self.members
-        return [members.index(process) for process in self.owner.dead if process in members]
+        return [
+            members.index(process) for process in self.owner.failures.dead if process in members
+        ]
 
     def note_deaths(self, ranks: Iterable[int], witness: int) -> None:
         """Take a member's word that these ranks have died, unless it is of itself or of us."""
         ours = self.owner.process
         for rank in ranks:
             if 0 <= rank < self.size and rank != witness and self.members[rank] != ours:
-                self.owner.note_death(self.members[rank])
+                self.owner.failures.add(self.members[rank])
 
     def blame(self, error: MPIError) -> MPIError:
         """The error for a member that gave up: after a death, one that leads to recovery."""
@@ -92,7 +108,7 @@ class RankMap:
 class Context:
     """``targets`` is whom ranks in calls refer to: the members, or else the remote group."""
 
-    def __init__(self, owner: "Rank", identifier: int, rank_map: RankMap, rank: int) -> None:
+    def __init__(self, owner: ContextOwner, identifier: int, rank_map: RankMap, rank: int) -> None:
         self.owner = owner
         self.peer_table: PeerTable = owner.peer_table
         self.engine = self.peer_table.engine
@@ -119,15 +135,11 @@ class Context:
         """With members from other jobs: is told the source of each receive that has to wait."""
         self.freed = False
         self.revoked = False
-        self.restricted = owner.pauser is not None
+        self.restricted = False
         """Whether an operation must ask for its `obstacle` before it starts."""
         self.dependents: list[Context] = []
         """The contexts that are revoked with this one."""
-        self.agreements: Numbering | None = None
-        """The numbers of `Agree` and `Shrink` calls."""
-        owner.contexts[identifier] = self
-        if owner.desk is not None:
-            owner.desk.on_context(self)
+        owner.add_context(self)
 
     def set_remote_group(self, remote: RankMap) -> None:
         """Become an intercommunicator's context. Both groups must have members."""
@@ -170,7 +182,7 @@ class Context:
         """Why ``operation`` can't start in a ``barred`` context, if that is so."""
         if self.revoked:
             return revoked_error(operation)
-        error: BaseException | None = self.owner.obstacle(operation.describe())
+        error: BaseException | None = self.owner.checkpoint_error(operation.describe())
         return error
 
     def is_idle(self) -> bool:

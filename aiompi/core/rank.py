@@ -105,19 +105,6 @@ class Rank:
         """A number that is equal for the processes of one host."""
         return self._find_host(process & 0xFFFFFFFF)
 
-    # TEMPORARY: until context.py uses failures, add_context and checkpoint_error.
-    desk: Any = None
-    dead = property(lambda self: self.failures.dead)
-    pauser = property(lambda self: self.checkpoint and self.checkpoint.task)
-
-    def note_death(self, process: int) -> None:
-        self.failures.add(process)
-
-    def obstacle(self, call: str) -> MPIError | None:
-        return self.checkpoint_error(call)
-
-    # End of TEMPORARY.
-
     def add_context(self, context: Context) -> None:
         """Register a context that is being created."""
         self.contexts[context.id] = context

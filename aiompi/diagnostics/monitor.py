@@ -41,7 +41,7 @@ sessions = itertools.count()
 
 
 def start_monitoring(rank: Rank, launcher: Bootstrap) -> None:
-    """Start the trace and the reports of long waits, if the launcher or the settings ask for them."""
+    """Start the trace and the reports of long waits, if they were asked for."""
 
     def on_span(span: TraceEvent) -> None:
         launcher.tell("span", span=span)

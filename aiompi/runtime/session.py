@@ -56,7 +56,7 @@ def describe_waits() -> "RankReport":
     """This rank's part of a stall report."""
     from aiompi.diagnostics.rank_report import describe_rank  # most jobs are never asked
 
-    return describe_rank(Session.current and Session.current.rank)
+    return describe_rank(None if Session.current is None else Session.current.rank)
 
 
 def counts(rank: Rank) -> dict[str, int]:

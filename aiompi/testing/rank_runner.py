@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import uvloop
 
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
+from aiompi.diagnostics import unawaited
 from aiompi.errors import MPIError
 from aiompi.runtime import leave, world
 from aiompi.runtime.session import Session
@@ -136,7 +137,7 @@ class RankRunner:
             comm = await self._membership.enter_async_context(world())
         else:
             kept.forgotten.task = asyncio.current_task()
-            kept.forgotten.trap.renew()  # pytest gives each test its own warning filters
+            unawaited.restore_filter()  # pytest gives each test its own warning filters
             comm = await COMM_WORLD.Dup()
         try:
             yield comm

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import aiompi as MPI
+from aiompi.recovery.state import Recovery
 from aiompi.testing import kill, simulate
 
 
@@ -290,7 +291,8 @@ async def test_the_tags_of_agreements_are_retired_too_whoever_dies(monkeypatch, 
         if comm.rank == 2 and victim is not None:
             asyncio.get_running_loop().call_later(delay, kill, victim)
         made = await asyncio.gather(serve(comm, 0), serve(comm, 1))
-        assert len(comm._known().agreements.following) < 10
+        context = comm._known()
+        assert len(Recovery.of(context.owner).numberings[context].following) < 10
         return (*made[0], *made[1])
 
     for seed in range(4):
