@@ -94,9 +94,9 @@ def test_a_rank_that_is_slow_to_describe_itself_is_not_called_blocked(launcher):
     delay = ACK_TIME + STACK_TIME + 0.1
     source = f"""
         import asyncio, time, aiompi
-        from aiompi.runtime import watching
-        describe = watching.describe_rank
-        watching.describe_rank = lambda rank: time.sleep({delay}) or describe(rank)
+        from aiompi.diagnostics import rank_report
+        describe = rank_report.describe_rank
+        rank_report.describe_rank = lambda rank: time.sleep({delay}) or describe(rank)
         asyncio.get_running_loop().call_later(0.01, print, "ready")
         await aiompi.COMM_WORLD.recv(tag=6)
     """
