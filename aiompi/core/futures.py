@@ -91,16 +91,7 @@ class RequestFuture:
         return loop or asyncio.get_running_loop()
 
     def done(self) -> bool:
-        """Whether the operation is complete or cancelled. It does not poll; `Test` does.
-
-        After True the operation's buffer is the caller's again.
-        """
-        operation = self._operation
-        if operation is not None and operation.done:
-            operation.hand_back_buffer()
-        return self._is_done()
-
-    def _is_done(self) -> bool:
+        """Whether the operation is complete or cancelled. It does not poll; `Test` does."""
         return self._operation is None or self._operation.done
 
     def cancelled(self) -> bool:
@@ -180,7 +171,7 @@ class RequestFuture:
 
     def _run_callbacks(self) -> None:
         # A receive may be cancelled, and busy putting its message back, since it was done.
-        while self._callbacks and self._is_done():
+        while self._callbacks and self.done():
             callback, context = self._callbacks.pop(0)
             try:
                 context.copy().run(callback, self)

@@ -137,9 +137,6 @@ class Operation(Completable):
         if not self.done:
             self.finish(error)
 
-    def hand_back_buffer(self) -> None:
-        """Its caller knows that it is done, and may write to the buffer from now on."""
-
     def must_be_observed(self) -> bool:
         """Whether something is lost if nobody takes the result."""
         return False

@@ -30,9 +30,6 @@ from aiompi.leaf.memory import Span
 from aiompi.serialization.codec import Codec
 from aiompi.serialization.framing import split_in_slices
 
-LONGEST_SPARE_COPY = 64 * 1024
-"""A longer message is not copied only so that its receive can be cancelled after ``done()``."""
-
 
 class MessageHandler:
     """Sees each message of a queues first."""
@@ -313,14 +310,6 @@ class Receive(PostedReceive):
         if message is None or self.buffer is None or self.problem is not None:
             return False
         return message.whole or message.has_written()
-
-    def hand_back_buffer(self) -> None:
-        message = self.message
-        if message is not None and message.borrowed and self.recoverable():
-            if message.size <= LONGEST_SPARE_COPY:
-                message.copy_out()
-            else:
-                self.consume()
 
     def _begins(self, message: IncomingMessage) -> bool:
         return self.buffer is not None and begins_with(self.buffer, message.element, message.size)

@@ -53,9 +53,6 @@ class SendrecvOperation(Operation):
         if not (self.send.left or self.receive.has_written()):
             super().withdraw()
 
-    def hand_back_buffer(self) -> None:
-        self.receive.hand_back_buffer()
-
     def must_be_observed(self) -> bool:
         return self.receive.must_be_observed()
 

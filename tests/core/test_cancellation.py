@@ -262,24 +262,6 @@ async def test_the_wait_after_mpi_cancel_needs_no_receive(comm, size):
     assert np.array_equal(data, np.arange(size))
 
 
-@alone
-@pytest.mark.parametrize("stride", [1, 2], ids=["contiguous", "strided"])
-@pytest.mark.parametrize("size", [100, COUNT])
-async def test_a_buffer_that_changed_after_done_is_not_put_back_as_the_message(comm, size, stride):
-    data, room = np.arange(size), np.empty(stride * size, int)[::stride]
-    request = await comm.Irecv(room)
-    await comm.Send(data, 0)
-    await asyncio.wait([request])
-    room[:] = -1
-    if size == COUNT:
-        assert not request.cancel()
-        assert (request.result().count, comm.iprobe()) == (data.nbytes, False)
-    else:
-        assert request.cancel()
-        await comm.Recv(room)
-        assert np.array_equal(room, data)
-
-
 async def test_mpi_cancel_spares_a_synchronous_send_that_is_matched(comm, each_protocol):
     request, status = await comm.issend("sent", 1 - comm.rank), MPI.Status()
     message = await comm.mprobe()
