@@ -1,8 +1,8 @@
-"""The caller's side of a pool: one queue of tasks, and who holds which.
+"""Rank 0's side of a pool: the queue of tasks, and which worker holds which.
 
-A task waits here until a worker is free, so that it can be cancelled for certain and the load stays
-even. Only tasks that are known to be quick are sent ahead. A worker holds a task until it answers,
-even a cancelled one, since a thread may still be busy with it.
+A task waits here until a worker is free, so that it can be cancelled reliably and the load stays
+even. Only tasks that are known to be quick are sent ahead. A worker holds a task until it replies,
+even a cancelled one, since a thread may still be running it.
 """
 
 import asyncio
@@ -15,126 +15,134 @@ import aiompi as MPI
 from aiompi.core.context import derive_id
 from aiompi.core.scopes import REMEMBERED_ABORTS, drop_messages
 from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
-from aiompi.pool.packing import size_of
-from aiompi.pool.protocol import ANSWERS, NOT_RUN, ORDERS, RETURNED, Answer, Orders, say_goodbye
+from aiompi.pool.pickling import size_of
+from aiompi.pool.protocol import (
+    MANAGER_TAG,
+    NOT_RUN,
+    RETURNED,
+    WORKER_TAG,
+    ManagerMessage,
+    TaskReply,
+    send_close,
+)
 from aiompi.pool.recovery import CallCounts
-from aiompi.pool.tasks import BYTES_A_MICROSECOND, FULL, Task
+from aiompi.pool.tasks import BATCH_COST, BYTES_PER_MICROSECOND, PoolTask
 
 
-class Seat:
-    """What the manager knows of one worker."""
+class WorkerState:
+    """The manager's record of one worker, and the next message to send to it."""
 
     def __init__(self, rank: int, concurrency: int) -> None:
         self.rank = rank
         self.concurrency = concurrency
-        self.held: dict[int, Task] = {}
+        self.held: dict[int, PoolTask] = {}
         self.load = 0
-        self.orders = Orders()
-        self.has_news = asyncio.Event()
-        self.dismissed = False
+        self.outgoing = ManagerMessage()
+        self.changed = asyncio.Event()
+        self.stopping = False
 
-    def give(self, task: Task, cost: int) -> None:
+    def assign(self, task: PoolTask, cost: int) -> None:
         function = task.function
         task.rank, task.charged = self.rank, cost
         self.held[task.number] = task
         self.load += cost
-        order = task.number, function.packed, task.arguments, function.is_async, task.scope
-        self.orders.tasks.append(order)
-        self.has_news.set()
+        request = task.number, function.packed, task.arguments, function.is_async, task.scope
+        self.outgoing.tasks.append(request)
+        self.changed.set()
 
-    def take_orders(self) -> Orders:
-        self.has_news.clear()
-        orders, self.orders = self.orders, Orders()
-        return orders
+    def take_message(self) -> ManagerMessage:
+        self.changed.clear()
+        outgoing, self.outgoing = self.outgoing, ManagerMessage()
+        return outgoing
 
     def count_as_slow(self) -> None:
-        """Send nothing more ahead of the tasks that it holds."""
+        """Treat the tasks that this worker holds as slow, so that no more are sent ahead."""
         for task in self.held.values():
-            task.charged = FULL
-        self.load = FULL * len(self.held)
+            task.charged = BATCH_COST
+        self.load = BATCH_COST * len(self.held)
 
-    def dismiss(self) -> None:
-        self.dismissed = True
-        self.has_news.set()
+    def stop(self) -> None:
+        self.stopping = True
+        self.changed.set()
 
 
-class Manager:
-    """Serves the workers of ``comm`` whose ranks are the keys of ``concurrencies``."""
+class PoolManager:
+    """Schedules tasks on the ranks of ``comm`` that are the keys of ``concurrencies``."""
 
     def __init__(self, comm: "MPI.Comm", concurrencies: Mapping[int, int], retries: int) -> None:
         self.comm = comm
         self.retries = retries
         self.loop = asyncio.get_running_loop()
-        self.seats = {rank: Seat(rank, count) for rank, count in concurrencies.items()}
-        """The workers that are still there."""
+        self.workers = {rank: WorkerState(rank, count) for rank, count in concurrencies.items()}
+        """The workers that are alive, by rank."""
         self.slots = sum(concurrencies.values())
-        self.free = OrderedDict(self.seats)
-        """Those that could start a task now, in the order of their turns."""
-        self.roomy = OrderedDict(self.seats)
-        """Those that a quick task may be sent ahead to."""
+        self.free = OrderedDict(self.workers)
+        """The workers that could start a task now, in round-robin order."""
+        self.prefetching = OrderedDict(self.workers)
+        """The workers that a quick task may be sent ahead to."""
         self.dead: list[int] = []
-        self.queue: deque[Task] = deque()
-        self.unended: dict[int, Task] = {}
+        self.queue: deque[PoolTask] = deque()
+        self.unfinished: dict[int, PoolTask] = {}
         self.drained = asyncio.Event()
         self.numbers = itertools.count()
         self.dispatch_due = False
         self.context = comm._live()
-        self.turns = asyncio.Semaphore(min(concurrencies.values()))
-        """A run that waited in a worker's queue would begin before an earlier one's recovery."""
+        self.run_slots = asyncio.Semaphore(min(concurrencies.values()))
+        """A `run_all` must not queue on a worker: it could begin before an earlier recovery."""
         self.runs = 0
-        """Those that wait for their turn included."""
-        self.workers = len(concurrencies)
+        """The number of `run_all` calls that are running or waiting."""
+        self.worker_count = len(concurrencies)
         self.running: dict[int, CallCounts] = {}
         self.recovering: dict[int, CallCounts] = {}
         self.recovered = asyncio.Event()
         self.aborted: deque[int] = deque(maxlen=REMEMBERED_ABORTS)
-        self.conversations = [
-            self.loop.create_task(side(seat), name=name)
-            for seat in self.seats.values()
+        self.io_tasks = [
+            self.loop.create_task(function(worker), name=name)
+            for worker in self.workers.values()
             # A stall report shows a listener's name in place of its receive.
-            for side, name in (
-                (self._speak, "Pool: orders"),
-                (self._listen, "aiompi.Pool listens to a worker"),
+            for function, name in (
+                (self._send_loop, "Pool: sender"),
+                (self._receive_loop, "aiompi.Pool listens to a worker"),
             )
         ]
 
-    def start(self, task: Task, rank: int | None = None) -> None:
-        """Queue ``task`` for any worker, or send it to ``rank`` as its part of a `run`."""
+    def start(self, task: PoolTask, rank: int | None = None) -> None:
+        """Queue ``task`` for any worker, or send it to ``rank`` as part of a `run_all`."""
         task.number = next(self.numbers)
-        self.unended[task.number] = task
+        self.unfinished[task.number] = task
         if rank is not None:
-            self.seats[rank].give(task, FULL)
-            self._file(self.seats[rank])
+            self.workers[rank].assign(task, BATCH_COST)
+            self._update_availability(self.workers[rank])
             return
         self.queue.append(task)
         if not self.dispatch_due:
             self.dispatch_due = True
             self.loop.call_soon(self._dispatch)
 
-    def cancel(self, task: Task) -> None:
-        """Nothing happens to a task that has ended."""
+    def cancel(self, task: PoolTask) -> None:
+        """Cancel ``task``, unless it has ended."""
         if task.ended:
             return
         self._forget(task)
-        if task.rank in self.seats:
-            seat = self.seats[task.rank]
-            seat.orders.cancelled.append(task.number)
-            seat.has_news.set()
+        if task.rank in self.workers:
+            worker = self.workers[task.rank]
+            worker.outgoing.cancelled.append(task.number)
+            worker.changed.set()
 
     @asynccontextmanager
     async def run(self) -> AsyncIterator[int]:
-        """Give the number of a `run_all`, of which the block must start a task on every worker.
+        """Begin a `run_all` and yield its number. The block must start a task on every worker.
 
-        If the block raises, the workers are brought back in step before the next one begins.
+        If the block raises, the workers' collective calls are recovered before the next one begins.
         """
         self.runs += 1
         try:
-            async with self.turns:
+            async with self.run_slots:
                 await self._wait_for_recovery()
-                while self.aborted:  # until now, the caller could still receive them
+                while self.aborted:  # the caller could receive their messages until now
                     drop_messages(self.context.peer_table, self.aborted.popleft())
                 number = derive_id(self.context.id, "run_all", next(self.numbers))
-                self.running[number] = CallCounts(number, self.workers)
+                self.running[number] = CallCounts(number, self.worker_count)
                 try:
                     yield number
                 except BaseException:
@@ -142,9 +150,9 @@ class Manager:
                     raise
                 if number in self.running:
                     del self.running[number]
-                    for seat in self.seats.values():
-                        seat.orders.succeeded.append(number)
-                        seat.has_news.set()
+                    for worker in self.workers.values():
+                        worker.outgoing.succeeded.append(number)
+                        worker.changed.set()
         finally:
             self.runs -= 1
             self.drained.set()
@@ -153,18 +161,18 @@ class Manager:
         if number in self.running:
             self.aborted.append(number)
             self.recovering[number] = self.running.pop(number)
-            for seat in self.seats.values():
-                seat.orders.aborted.append(number)
-                seat.has_news.set()
+            for worker in self.workers.values():
+                worker.outgoing.aborted.append(number)
+                worker.changed.set()
             self._review_recovery()
 
     def _review_recovery(self) -> None:
         for number, counts in list(self.recovering.items()):
-            if counts.finished >= self.seats.keys():
+            if counts.finished >= self.workers.keys():
                 del self.recovering[number]
-                for rank, missed in counts.missed(self.seats).items():
-                    self.seats[rank].orders.missed.append(missed)
-                    self.seats[rank].has_news.set()
+                for rank, missed in counts.missed(self.workers).items():
+                    self.workers[rank].outgoing.missed.append(missed)
+                    self.workers[rank].changed.set()
                 self.recovered.set()
 
     async def _wait_for_recovery(self) -> None:
@@ -174,31 +182,31 @@ class Manager:
 
     async def drain(self) -> None:
         """Wait until every task has ended."""
-        while self.unended or self.runs:
+        while self.unfinished or self.runs:
             self.drained.clear()
             await self.drained.wait()
 
-    async def stop(self, patience: float | None) -> bool:
-        """Fail what is left, dismiss the workers, and say whether they all answered in time."""
-        for task in list(self.unended.values()):
+    async def stop(self, timeout: float | None) -> bool:
+        """Fail the remaining tasks and stop the workers. Return whether all stopped in time."""
+        for task in list(self.unfinished.values()):
             self._fail(task, MPIError(f"Pool: closed before {task.function.name} had ended"))
         for number in list(self.running):
             self._abort(number)
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 await self._wait_for_recovery()  # the workers' communicators outlive the pool
-                for seat in self.seats.values():
-                    seat.dismiss()
-                await asyncio.wait(self.conversations)
+                for worker in self.workers.values():
+                    worker.stop()
+                await asyncio.wait(self.io_tasks)
         except TimeoutError:
             return False
         else:
             return True
         finally:
-            for conversation in self.conversations:
-                conversation.cancel()
+            for io_task in self.io_tasks:
+                io_task.cancel()
 
-    def nobody_left(self) -> MPIError:
+    def no_workers_error(self) -> MPIError:
         """The error for a task that no worker can run."""
         if self.dead:
             return ProcFailedError(f"Pool: no worker is left; ranks {self.dead} died", self.dead)
@@ -211,117 +219,119 @@ class Manager:
             task = queue[0]
             if task.ended:
                 queue.popleft()
-            elif not self.seats:
-                self._fail(task, self.nobody_left())
+            elif not self.workers:
+                self._fail(task, self.no_workers_error())
             else:
                 cost = task.cost()
-                takers = self.free or (self.roomy if cost < FULL else None)
-                if not takers:
+                candidates = self.free or (self.prefetching if cost < BATCH_COST else None)
+                if not candidates:
                     return
-                seat = next(iter(takers.values()))
-                takers.move_to_end(seat.rank)
-                seat.give(queue.popleft(), cost)
-                self._file(seat)
+                worker = next(iter(candidates.values()))
+                candidates.move_to_end(worker.rank)
+                worker.assign(queue.popleft(), cost)
+                self._update_availability(worker)
 
-    def _file(self, seat: Seat) -> None:
-        if len(seat.held) < seat.concurrency:
-            self.free[seat.rank] = seat
+    def _update_availability(self, worker: WorkerState) -> None:
+        if len(worker.held) < worker.concurrency:
+            self.free[worker.rank] = worker
         else:
-            self.free.pop(seat.rank, None)
-        if seat.load < FULL * seat.concurrency:
-            self.roomy[seat.rank] = seat
+            self.free.pop(worker.rank, None)
+        if worker.load < BATCH_COST * worker.concurrency:
+            self.prefetching[worker.rank] = worker
         else:
-            self.roomy.pop(seat.rank, None)
+            self.prefetching.pop(worker.rank, None)
 
-    def _forget(self, task: Task) -> None:
+    def _forget(self, task: PoolTask) -> None:
         task.ended, task.arguments = True, b""
-        del self.unended[task.number]
-        if not self.unended:
+        del self.unfinished[task.number]
+        if not self.unfinished:
             self.drained.set()
 
-    def _fail(self, task: Task, error: MPIError) -> None:
+    def _fail(self, task: PoolTask, error: MPIError) -> None:
         task.value = error
         self._forget(task)
         task.on_end(task)
 
-    def _requeue(self, tasks: list[Task]) -> None:
+    def _requeue(self, tasks: list[PoolTask]) -> None:
         for task in sorted(tasks, key=lambda task: -task.number):
             task.rank = None
             self.queue.appendleft(task)
 
-    async def _speak(self, seat: Seat) -> None:
-        with suppress(MPIError):  # `_listen` hears of it too, after the answers that had arrived
+    async def _send_loop(self, worker: WorkerState) -> None:
+        with suppress(MPIError):  # `_receive_loop` gets the same error, after the replies
             try:
-                while await seat.has_news.wait() and not seat.dismissed:
-                    await self.comm.send(seat.take_orders(), seat.rank, ORDERS)
-                if seat.orders.missed:
-                    await self.comm.send(Orders(missed=seat.orders.missed), seat.rank, ORDERS)
+                while await worker.changed.wait() and not worker.stopping:
+                    await self.comm.send(worker.take_message(), worker.rank, MANAGER_TAG)
+                if worker.outgoing.missed:
+                    await self.comm.send(
+                        ManagerMessage(missed=worker.outgoing.missed), worker.rank, MANAGER_TAG
+                    )
             finally:
-                await say_goodbye(self.comm, seat.rank, ORDERS)
+                await send_close(self.comm, worker.rank, MANAGER_TAG)
 
-    async def _listen(self, seat: Seat) -> None:
+    async def _receive_loop(self, worker: WorkerState) -> None:
         cause: MPIError = PeerLeftError("it has left the pool")
         try:
-            while answers := await self.comm.recv(source=seat.rank, tag=ANSWERS):
-                self._settle(seat, answers.tasks)
-                for tally in answers.tallies:
-                    if counts := self.running.get(tally.number) or self.recovering.get(
-                        tally.number
+            while message := await self.comm.recv(source=worker.rank, tag=WORKER_TAG):
+                self._handle_replies(worker, message.tasks)
+                for report in message.reports:
+                    if counts := self.running.get(report.number) or self.recovering.get(
+                        report.number
                     ):
-                        counts.add(seat.rank, tally)
+                        counts.add(worker.rank, report)
                         self._review_recovery()
-                del answers  # or an idle pool would keep its last results alive
+                del message  # or an idle pool would keep its last results alive
         except MPIError as error:
             cause = error
         finally:
-            self._lose(seat, cause)
+            self._remove_worker(worker, cause)
 
-    def _settle(self, seat: Seat, answers: list[Answer]) -> None:
-        handed_back = []
-        for number, outcome, value, cost in answers:
-            task = seat.held.pop(number)
-            seat.load -= task.charged
-            pace = task.function.pace
+    def _handle_replies(self, worker: WorkerState, replies: list[TaskReply]) -> None:
+        returned = []
+        for number, outcome, value, cost in replies:
+            task = worker.held.pop(number)
+            worker.load -= task.charged
+            estimate = task.function.estimate
             if task.ended:
                 continue
             if outcome == NOT_RUN:
-                pace.cost = FULL
-                handed_back.append(task)
+                estimate.cost = BATCH_COST
+                returned.append(task)
                 continue
             if outcome == RETURNED:
-                cost += size_of(value) // BYTES_A_MICROSECOND
-            pace.record(cost)
+                cost += size_of(value) // BYTES_PER_MICROSECOND
+            estimate.record(cost)
             task.outcome, task.value = outcome, value
             self._forget(task)
             task.on_end(task)
-        if handed_back:
-            seat.count_as_slow()
-            self._requeue(handed_back)
-        self._file(seat)
+        if returned:
+            worker.count_as_slow()
+            self._requeue(returned)
+        self._update_availability(worker)
         self._dispatch()
 
-    def _lose(self, seat: Seat, cause: MPIError) -> None:
-        """Any task that the worker held may have run, so each of them uses up a try."""
-        seat.dismiss()
-        for table in (self.seats, self.free, self.roomy):
-            table.pop(seat.rank, None)
-        self.slots -= seat.concurrency
+    def _remove_worker(self, worker: WorkerState, cause: MPIError) -> None:
+        """Retry or fail the tasks of a lost worker. Any may have run, so each uses up a try."""
+        worker.stop()
+        for table in (self.workers, self.free, self.prefetching):
+            table.pop(worker.rank, None)
+        self.slots -= worker.concurrency
         self._review_recovery()
         if isinstance(cause, ProcFailedError):
-            self.dead.append(seat.rank)
+            self.dead.append(worker.rank)
         retried = []
-        for task in seat.held.values():
+        for task in worker.held.values():
             task.deaths += 1
             if task.ended:
                 continue
-            if task.deaths <= self.retries and self.seats and not task.scope:
+            if task.deaths <= self.retries and self.workers and not task.scope:
                 retried.append(task)
             else:
-                self._fail(task, self._loss_of(task, cause))
+                self._fail(task, self._lost_task_error(task, cause))
         self._requeue(retried)
         self._dispatch()
 
-    def _loss_of(self, task: Task, cause: MPIError) -> MPIError:
+    def _lost_task_error(self, task: PoolTask, cause: MPIError) -> MPIError:
         assert task.rank is not None
         tries = "" if task.scope else f" (try {task.deaths}, with retries={self.retries})"
         held = f"while it held {task.function.name}{tries}"

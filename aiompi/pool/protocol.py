@@ -1,10 +1,10 @@
-"""What a pool's manager and its workers say to each other.
+"""The messages between a pool's manager and its workers.
 
-A message carries whatever has gathered since the last one, so batches form under load and a lone
-task never waits. Every order is answered exactly once. ``None`` is each side's last message.
+A message carries everything that was queued since the last one. So batches form under load, and a
+single task never waits. Every task gets exactly one reply. Each side's last message is ``None``.
 
-The batches are instances of classes, so that ``allow_pickle=False`` refuses them: as plain lists
-they would take the pickles inside them past that check.
+The messages are instances of classes, so that ``allow_pickle=False`` rejects them. As plain lists
+they would carry their pickles past that check.
 """
 
 from contextlib import suppress
@@ -12,60 +12,60 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiompi as MPI
-from aiompi.pool.recovery import Tally
+from aiompi.pool.recovery import CallReport
 
-ORDERS, ANSWERS = 0, 1
-"""The tags."""
+MANAGER_TAG, WORKER_TAG = 0, 1
+"""The tags of the messages that the manager and the workers send."""
 
 Packed = bytes | list[Any]
 """A pickle; or a long one, followed by the large buffers that it refers to."""
 
-Order = tuple[int, Packed | None, Packed, bool, int]
+TaskRequest = tuple[int, Packed | None, Packed, bool, int]
 """A task's number, its function (`None`: the worker's initializer), its arguments, whether the
 function is a coroutine function, and the number of its `run_all`, or 0 if any worker may run it."""
 
-Answer = tuple[int, int, Any, int]
-"""A task's number, one of the outcomes below, what goes with that, and the task's microseconds."""
+TaskReply = tuple[int, int, Any, int]
+"""A task's number, one of the outcomes below, that outcome's value, and the microseconds taken."""
 
 RETURNED = 0
-"""With the packed result."""
+"""The value is the packed result."""
 RAISED = 1
-"""With the packed exception, or `None` if it can't be pickled; its summary; and its traceback."""
+"""The value is the packed exception (None if that failed), its summary and its traceback."""
 NOT_RUN = 2
-"""The task was cancelled, or is handed back unstarted."""
+"""The task was cancelled, or is returned to the manager unstarted."""
 
 
 @dataclass
-class Terms:
-    """What a worker brings to a pool."""
+class WorkerOptions:
+    """The arguments that a worker gave to `Pool`."""
 
     concurrency: int
     has_initializer: bool
 
 
 @dataclass
-class Orders:
-    """From the manager: tasks to run, the numbers of those to cancel, and news of `run_all`s."""
+class ManagerMessage:
+    """Tasks to run, the numbers of tasks to cancel, and the outcomes of `run_all` calls."""
 
-    tasks: list[Order] = field(default_factory=list)
+    tasks: list[TaskRequest] = field(default_factory=list)
     cancelled: list[int] = field(default_factory=list)
     succeeded: list[int] = field(default_factory=list)
     aborted: list[int] = field(default_factory=list)
-    """Each is answered with a last `Tally`."""
-    missed: list[Tally] = field(default_factory=list)
-    """For each that was aborted, the calls that this worker has missed."""
+    """The worker replies to each with its last `CallReport`."""
+    missed: list[CallReport] = field(default_factory=list)
+    """For each aborted `run_all`, the collective calls that this worker did not make."""
 
 
 @dataclass
-class Answers:
-    """From a worker."""
+class WorkerMessage:
+    """Replies to tasks, and reports of the collective calls made in `run_all`."""
 
-    tasks: list[Answer]
-    tallies: list[Tally]
+    tasks: list[TaskReply]
+    reports: list[CallReport]
 
 
-async def say_goodbye(comm: "MPI.Comm", rank: int, tag: int) -> None:
-    """Send the last message. It waits for nothing, and nobody need be there to take it."""
+async def send_close(comm: "MPI.Comm", rank: int, tag: int) -> None:
+    """Send the last message, without waiting. It is no error if the receiver is gone."""
     with suppress(MPI.MPIError):
         request = await comm.isend(None, rank, tag)
         request.add_done_callback(lambda _: request.cancelled() or request.exception())

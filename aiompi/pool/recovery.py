@@ -1,10 +1,10 @@
-"""Brings the workers' collective calls back in step after a `run_all` that failed.
+"""Makes the workers' counts of collective calls equal again after a `run_all` has failed.
 
-Each worker aborts the run's `Scope` and sends a last `Tally` of its calls. The manager tells each
-which calls it has missed. The worker makes those and cancels them, which drops their messages and
-fails them on the ranks that still wait.
+Each worker aborts the run's scope and sends a last `CallReport`. The manager tells each worker
+which calls it has missed. The worker makes these calls and cancels them. That drops their messages,
+and makes them fail on the ranks that still wait.
 
-A run that uses many tags or communicators sends tallies as it goes, so that its memory stays flat.
+A run that uses many tags or communicators sends reports as it goes, so its memory does not grow.
 """
 
 from collections import Counter
@@ -22,7 +22,7 @@ from aiompi.errors import ArgumentTypeError
 
 
 @dataclass
-class Tally:
+class CallReport:
     """Some collective calls of one `run_all`: those that a worker has made, or has missed."""
 
     number: int
@@ -33,7 +33,7 @@ class Tally:
 
 
 class CallCounts:
-    """On the manager: each worker's calls in one run, less those that all members have made."""
+    """On the manager: each worker's calls in one run, minus those that all members made."""
 
     def __init__(self, number: int, workers: int) -> None:
         self.number = number
@@ -41,14 +41,14 @@ class CallCounts:
         self.counts: dict[CallKey, Counter[int]] = {}
         self.meetings: dict[int, tuple[int, list[int]]] = {}
         self.finished: set[int] = set()
-        """The workers whose last tally has come."""
+        """The workers whose last report has arrived."""
 
-    def add(self, rank: int, tally: Tally) -> None:
-        """Take a worker's tally."""
-        self.meetings |= tally.meetings
-        if tally.is_last:
+    def add(self, rank: int, report: CallReport) -> None:
+        """Add a worker's report to the counts."""
+        self.meetings |= report.meetings
+        if report.is_last:
             self.finished.add(rank)
-        for key, calls in tally.calls.items():
+        for key, calls in report.calls.items():
             counts = self.counts.setdefault(key, Counter())
             counts[rank] += calls
             if len(counts) == min(key[2], self.workers):
@@ -56,25 +56,25 @@ class CallCounts:
                 if not counts:
                     del self.counts[key]
 
-    def missed(self, ranks: Iterable[int]) -> dict[int, Tally]:
+    def missed(self, ranks: Iterable[int]) -> dict[int, CallReport]:
         """For each worker, the calls that another has made and it has not."""
-        missed = {rank: Tally(self.number, meetings=self.meetings) for rank in ranks}
+        missed = {rank: CallReport(self.number, meetings=self.meetings) for rank in ranks}
         for key, counts in self.counts.items():
             most = max(counts.values())
-            for rank, tally in missed.items():
+            for rank, report in missed.items():
                 if counts[rank] < most:
-                    tally.calls[key] = most - counts[rank]
+                    report.calls[key] = most - counts[rank]
         return missed
 
 
-def take_tally(scope: Scope) -> Tally:
-    """The calls that this worker has made in ``scope`` since its last tally."""
+def take_report(scope: Scope) -> CallReport:
+    """The calls that this worker has made in ``scope`` since its last report."""
     calls, scope.calls = scope.calls, Counter()
     meetings, scope.meetings = scope.meetings, {}
-    return Tally(scope.number, calls, meetings, scope.aborted)
+    return CallReport(scope.number, calls, meetings, scope.aborted)
 
 
-def catch_up(owner: Rank, missed: Tally) -> None:
+def catch_up(owner: Rank, missed: CallReport) -> None:
     """Make and cancel the calls that this worker has missed."""
     for identifier, (parent_id, members) in missed.meetings.items():
         if owner.process in members and (parent := _live_context(owner, parent_id)):
@@ -83,10 +83,10 @@ def catch_up(owner: Rank, missed: Tally) -> None:
         context = _live_context(owner, identifier)
         if context is not None and context.rank_map.members[0] == first:
             comm = MPI.Comm()
-            comm._context = context  # not by `refer`: dropping that handle would free a meeting
+            comm._context = context  # not counted as a handle, so dropping it frees nothing
             call = partial(comm.Agree, 0) if is_agreement else comm.Barrier
             for _ in range(missing):
-                with suppress(ArgumentTypeError):  # a tag of None stands for a refused one
+                with suppress(ArgumentTypeError):  # a tag of None records an invalid tag
                     call(tag=tag).close()
 
 

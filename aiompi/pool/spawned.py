@@ -9,7 +9,7 @@ from aiompi.pool.worker import Worker
 
 async def main(comm: MPI.Intracomm, concurrency: int) -> None:
     parent = MPI.Comm.Get_parent()
-    # A notebook ends without closing its pool, and a worker that died is the caller's to report.
+    # A notebook may end without closing its pool. The caller reports a worker that died.
     with suppress(MPI.PeerLeftError, MPI.ProcFailedError):
         await Worker(parent, concurrency).serve()
         await parent.Disconnect()

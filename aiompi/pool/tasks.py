@@ -1,4 +1,4 @@
-"""A task as its caller sees it: what to call, what that is likely to cost, and how it ended."""
+"""A task on the manager: what to call, its estimated cost, and its outcome."""
 
 import inspect
 from collections.abc import Callable
@@ -6,55 +6,55 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiompi.errors import MPIError
-from aiompi.pool.packing import size_of, unpack
+from aiompi.pool.pickling import size_of, unpack
 from aiompi.pool.protocol import RETURNED, Packed
 
 # Costs are in microseconds of a worker's time.
-FULL = 4096
-"""The work that may be sent ahead for each task that a worker runs at once."""
-QUICK = 1000
-"""A task that costs this much gains little from a batch, and waits for a worker that is free."""
-LEAST = 8
-"""What any task costs, which bounds the length of a batch."""
-BYTES_A_MICROSECOND = 1000
+BATCH_COST = 4096
+"""The work that may be sent ahead, for each task that a worker runs at once."""
+SLOW_COST = 1000
+"""A task that costs this much gains little from a batch, so it waits for a free worker."""
+MIN_COST = 8
+"""The overhead of any task, which limits the length of a batch."""
+BYTES_PER_MICROSECOND = 1000
 
 
 @dataclass(slots=True)
-class Pace:
-    """What a function's recent calls cost. A new function is slow until it has shown otherwise."""
+class CostEstimate:
+    """The moving average of a function's cost. A new function counts as slow."""
 
-    cost: int = FULL
+    cost: int = BATCH_COST
 
     def record(self, cost: int) -> None:
-        """It takes some twenty quick calls to count as quick, and one long call to undo that."""
-        self.cost = min(FULL, (15 * self.cost + cost) // 16)
+        """Add a measurement. About twenty quick calls make it quick; one long call undoes that."""
+        self.cost = min(BATCH_COST, (15 * self.cost + cost) // 16)
 
 
 @dataclass(slots=True)
-class Function:
+class PackedFunction:
     """A function that is ready to send. Without ``packed``, it is each worker's initializer."""
 
     name: str
     packed: Packed | None
     is_async: bool
-    pace: Pace
+    estimate: CostEstimate
 
 
 def name_of(function: object) -> str:
-    """For messages."""
+    """The name of ``function``, for error messages."""
     function = getattr(function, "func", function)
     return str(getattr(function, "__qualname__", type(function).__qualname__))
 
 
 def is_async(function: object) -> bool:
-    """Whether a call only makes a coroutine."""
+    """Whether calling ``function`` returns a coroutine without running anything."""
     return inspect.iscoroutinefunction(function) or (
         not inspect.isfunction(function) and inspect.iscoroutinefunction(type(function).__call__)
     )
 
 
-class Task:
-    """One call. ``on_end`` is told once that it has ended, unless it is cancelled first."""
+class PoolTask:
+    """One call of a function. ``on_end`` is called when it ends, unless it is cancelled first."""
 
     __slots__ = (
         *("arguments", "charged", "deaths", "ended", "function", "number", "on_end"),
@@ -62,7 +62,7 @@ class Task:
     )
 
     def __init__(
-        self, function: Function, arguments: Packed, on_end: Callable[["Task"], object]
+        self, function: PackedFunction, arguments: Packed, on_end: Callable[["PoolTask"], object]
     ) -> None:
         self.function = function
         self.arguments = arguments
@@ -81,9 +81,9 @@ class Task:
         self.value: Any = None
 
     def cost(self) -> int:
-        """At most `FULL`. A retry goes alone, in case it is what killed its worker."""
-        cost = self.function.pace.cost + size_of(self.arguments) // BYTES_A_MICROSECOND
-        return FULL if cost >= QUICK or self.deaths else cost + LEAST
+        """The estimated cost. A retry is sent alone, since it may be what killed its worker."""
+        cost = self.function.estimate.cost + size_of(self.arguments) // BYTES_PER_MICROSECOND
+        return BATCH_COST if cost >= SLOW_COST or self.deaths else cost + MIN_COST
 
     def result(self) -> Any:
         """Return what the call returned, or raise what it raised."""

@@ -1,7 +1,12 @@
-"""One-sided communication: windows, their operations and their epochs."""
+"""One-sided communication (RMA). It is loaded on first use.
+
+`Win` (win.py) gets its operations from operations.py and its synchronisation from epochs.py. Small
+accesses to shared memory finish in direct.py. Everything else is queued in origin.py, and its
+requests are served by target.py.
+"""
 
 from aiompi._util.coroutines import mark_coroutine_methods
-from aiompi.rma.constants import (
+from aiompi.rma.epochs import (
     LOCK_EXCLUSIVE,
     LOCK_SHARED,
     MODE_NOCHECK,
@@ -9,6 +14,8 @@ from aiompi.rma.constants import (
     MODE_NOPUT,
     MODE_NOSTORE,
     MODE_NOSUCCEED,
+)
+from aiompi.rma.state import (
     WIN_BASE,
     WIN_CREATE_FLAVOR,
     WIN_DISP_UNIT,

@@ -18,25 +18,28 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from aiompi._util.arguments import integer
+from aiompi._util.coroutine import multiphase
 from aiompi.collectives.plans.basic import barrier
 from aiompi.comm.base import CommBase
 from aiompi.comm.constructors import handle_on
 from aiompi.comm.group import Group, members_of, positions
-from aiompi.comm.phases import Phases
 from aiompi.core.constants import UNDEFINED
 from aiompi.core.operation import Operation
 from aiompi.core.receive import PostedReceive
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError, ProcFailedError
 from aiompi.leaf.window import fence
-from aiompi.rma import constants
-from aiompi.rma.constants import LOCK_EXCLUSIVE, LOCK_SHARED, MODE_NOCHECK, MODE_NOSUCCEED
-from aiompi.rma.errands import Errand, Line, Steps
-from aiompi.rma.exchange import named
-from aiompi.rma.lanes import Lane
+from aiompi.rma.channel import with_call_name
+from aiompi.rma.op_queue import OpQueue, RmaOp, Steps
+from aiompi.rma.operations import WinOperations
+from aiompi.rma.origin import OriginQueue
 from aiompi.rma.protocol import COMPLETE, POST
-from aiompi.rma.transfers import WinTransfers
-from aiompi.rma.window import Window
+from aiompi.rma.state import WindowState
 
+# The values are MPICH's.
+LOCK_EXCLUSIVE, LOCK_SHARED = 234, 235
+MODE_NOCHECK, MODE_NOSTORE, MODE_NOPUT, MODE_NOPRECEDE, MODE_NOSUCCEED = (
+    1024 << bit for bit in range(5)
+)
 ASSERTIONS = {
     "Fence": ("MODE_NOSTORE", "MODE_NOPUT", "MODE_NOPRECEDE", "MODE_NOSUCCEED"),
     "Post": ("MODE_NOCHECK", "MODE_NOSTORE", "MODE_NOPUT"),
@@ -44,13 +47,11 @@ ASSERTIONS = {
     "Lock": ("MODE_NOCHECK",),
     "Lock_all": ("MODE_NOCHECK",),
 }
-ALLOWED = {
-    name: sum(getattr(constants, mode) for mode in modes) for name, modes in ASSERTIONS.items()
-}
+ALLOWED = {name: sum(globals()[mode] for mode in modes) for name, modes in ASSERTIONS.items()}
 
 
-def check_assertion(window: Window, name: str, assertion: Any) -> int:
-    """``assertion`` as an int, or an argument error."""
+def check_assertion(window: WindowState, name: str, assertion: Any) -> int:
+    """Return ``assertion`` as an int, or raise if the call ``name`` does not accept it."""
     number = integer(assertion, f"{window.call(name)}: assertion", ErrorClass.ASSERT)
     if number & ~ALLOWED[name]:
         raise ArgumentValueError(
@@ -61,7 +62,7 @@ def check_assertion(window: Window, name: str, assertion: Any) -> int:
     return number
 
 
-def check_closed(window: Window, name: str, *epochs: str) -> None:
+def check_closed(window: WindowState, name: str, *epochs: str) -> None:
     """Raise if one of these kinds of epoch is open."""
     why = None
     if "fence" in epochs and window.unfenced:
@@ -73,14 +74,14 @@ def check_closed(window: Window, name: str, *epochs: str) -> None:
     elif ("lock" in epochs or "lock_all" in epochs) and window.locked_all:
         why = "all ranks are locked; call Unlock_all first"
     elif "lock" in epochs and window.locks:
-        ranks = [lane.rank for lane in window.lanes if lane.lock is not None]
+        ranks = [queue.rank for queue in window.queues if queue.lock is not None]
         why = f"ranks {ranks} are locked; call Unlock first"
     if why is not None:
-        raise window.out_of_turn(name, why)
+        raise window.sync_error(name, why)
 
 
-def ranks_of(window: Window, name: str, group: Any) -> list[int]:
-    """The ranks that a group's members have in the window, or an argument error."""
+def ranks_of(window: WindowState, name: str, group: Any) -> list[int]:
+    """Return the window ranks of a group's members, or raise if one is not in the window."""
     what = f"{window.call(name)}: group"
     ranks = positions(members_of(group, what), window.context.rank_map.members)
     if UNDEFINED in ranks:
@@ -91,8 +92,8 @@ def ranks_of(window: Window, name: str, group: Any) -> list[int]:
     return ranks
 
 
-class Listening(Errand):
-    """Done when each of some ranks has sent a notice that no call has used."""
+class NoticeWait(RmaOp):
+    """Waits until each of some ranks has sent a POST or COMPLETE notice that no call has used."""
 
     def arguments(self) -> str:
         return ""
@@ -103,102 +104,120 @@ class Listening(Errand):
         return f"{self.describe()}; rank {ranks} has not called {call}"
 
 
-def listen(window: Window, name: str, kind: int, ranks: list[int]) -> Operation:
-    """Start to wait for notices. None is used up."""
+def wait_for_notices(window: WindowState, name: str, kind: int, ranks: list[int]) -> Operation:
+    """Start to wait for a notice of ``kind`` from each of ``ranks``. It does not consume them."""
     context = window.context
 
-    def plan(errand: Errand) -> Steps:
+    def post_receives(rma_op: RmaOp) -> Steps:
         for rank in ranks:
-            if not window.server.signals[rank, kind]:
-                if rank in window.server.departed:
-                    raise named(errand.describe(), window.server.freed_by(rank))
-                window.server.watch(rank)
-                posting = context.new_probe(PostedReceive, name, rank, kind)
-                errand.adopt(posting)
-                if not posting.done:
-                    context.post(context.queues, posting)
+            if not window.handler.notices[rank, kind]:
+                if rank in window.handler.departed:
+                    raise with_call_name(rma_op.describe(), window.handler.freed_by(rank))
+                window.handler.watch(rank)
+                receive = context.new_probe(PostedReceive, name, rank, kind)
+                rma_op.add_child(receive)
+                if not receive.done:
+                    context.post(context.queues, receive)
         yield from ()
 
-    listening = Listening(Line(context.engine), name, context.rank, 0)
-    window.waits[listening] = None
-    listening.watch(partial(window.waits.pop, listening))
-    listening.line.add(listening.run(plan))
-    return listening
+    wait = NoticeWait(OpQueue(context.engine), name, context.rank, 0)
+    window.waits[wait] = None
+    wait.watch(partial(window.waits.pop, wait))
+    wait.op_queue.add(wait.execute(post_receives))
+    return wait
 
 
-async def outcome_of(operation: Operation) -> None:
-    """Wait for an operation, which a cancellation cancels, and raise its error."""
+async def wait_and_check(operation: Operation) -> None:
+    """Wait for an operation and raise its error. Cancelling the wait cancels the operation."""
     if operation.engine.clock is not None or not operation.ready():
         await operation.wait()
     operation.check(None)
 
 
 async def take_locks(
-    window: Window, name: str, lanes: list[Lane], exclusive: bool, assertion: int
+    window: WindowState, name: str, queues: list[OriginQueue], exclusive: bool, assertion: int
 ) -> None:
-    """Lock all of ``lanes`` or none. In order, so that two callers can't deadlock."""
+    """Lock all of ``queues`` or none. They are locked in order, so two callers cannot deadlock."""
     fenced, window.fenced = window.fenced, False
     taken = []
     try:
-        for lane in lanes:
-            lane.check_present(name)
-            lane.lock = not assertion & MODE_NOCHECK
+        for queue in queues:
+            queue.check_present(name)
+            queue.lock = not assertion & MODE_NOCHECK
             window.locks += 1
-            taken.append(lane)
-            if lane.lock:
-                await outcome_of(lane.start(name, partial(lane.acquire, exclusive)))
+            taken.append(queue)
+            if queue.lock:
+                await wait_and_check(queue.start(name, partial(queue.acquire, exclusive)))
     except BaseException:
-        for lane in taken:
-            if lane.lock is not None and window.context.engine.thread:
-                window.give_up_lock("Unlock", lane)
+        for queue in taken:
+            if queue.lock is not None and window.context.engine.thread:
+                window.release_lock("Unlock", queue)
         window.fenced = fenced and not window.locks
         raise
     fence()
-    for lane in lanes:
-        lane.accessible = True
+    for queue in queues:
+        queue.accessible = True
 
 
-class WinEpochs(WinTransfers):
-    """A call that ends an epoch waits for its operations, and raises the first error of them.
-
-    If it is cancelled they go on, and the epoch still ends once they are complete.
-    """
+class WinEpochs(WinOperations):
+    """The synchronisation calls of `Win`."""
 
     def Fence(self, assertion: int = 0) -> Coroutine[Any, Any, None]:
-        """Collective: complete all operations, on all ranks, and open the next epoch.
+        """Complete all operations of all ranks, and open an epoch on every rank. It is collective.
 
-        If it is cancelled on one rank, each other rank gets its result or an `MPIError`.
+        Args:
+            assertion: 0, or ``MODE_*`` flags. With ``MODE_NOSUCCEED`` no new epoch is opened.
+                ``MODE_NOSTORE``, ``MODE_NOPUT`` and ``MODE_NOPRECEDE`` are accepted and change
+                nothing.
+
+        Raises:
+            MPIError: If a lock, `Start` or `Post` is open, or another rank has left the window.
+                Also, on this rank only, the first error of its operations that no request has
+                raised.
+            ProcFailedError: If a rank of the window has died.
+
+        If cancelled, the operations continue, and each other rank completes or gets an `MPIError`.
         """
         window = self._live("Fence")
         modes = check_assertion(window, "Fence", assertion)
         check_closed(window, "Fence", "start", "post", "lock")
-        meeting = _next_fence(window)
+        collective = _next_fence(window)
 
         async def body() -> None:
             failure = None
             window = self._live("Fence")  # which also keeps this handle from being dropped
             try:
-                await window.flush_lanes("Fence", list(window.lanes), True)
+                await window.flush_queues("Fence", list(window.queues), True)
             except MPIError as error:
-                failure = error  # it is this rank's alone, so the others need not fail
+                failure = error  # only this rank's operation failed, so the others need not fail
             window.unfenced = False
-            window.check_whole("Fence")
+            window.check_no_rank_died("Fence")
             try:
-                await meeting
+                await collective
             except ProcFailedError:
-                _next_fence(window).close()  # a rank for which this one succeeded may wait there
+                _next_fence(window).close()  # ranks that passed this fence may wait in the next
                 raise
             fence()
             window.fenced = not modes & MODE_NOSUCCEED
             if failure is not None:
                 raise failure
 
-        return Phases(window.context, body, meeting)
+        return multiphase(body, collective)
 
     async def Post(self, group: Group, assertion: int = 0) -> None:
-        """Let the ranks of ``group`` `Start` on this rank. It waits for none of them.
+        """Open an exposure epoch, so that the ranks of ``group`` can `Start` on this rank.
 
-        If it is cancelled, the epoch is still open.
+        It does not wait for them. `Wait` or `Test` ends the epoch.
+
+        Args:
+            group: The origins, which must be ranks of the window.
+            assertion: 0, or ``MODE_*`` flags. ``MODE_NOCHECK`` skips the handshake, and must also
+                be given to `Start`. ``MODE_NOSTORE`` and ``MODE_NOPUT`` change nothing.
+
+        Raises:
+            MPIError: If an exposure epoch is already open, or an argument is invalid.
+
+        If cancelled, the epoch is still open.
         """
         window = self._live("Post")
         modes, ranks = check_assertion(window, "Post", assertion), ranks_of(window, "Post", group)
@@ -206,13 +225,22 @@ class WinEpochs(WinTransfers):
         window.posted = ranks
         fence()
         for rank in [] if modes & MODE_NOCHECK else ranks:
-            window.server.tell("Post", rank, POST)
-        await window.rest()
+            window.handler.notify("Post", rank, POST)
+        await window.yield_if_due()
 
     async def Start(self, group: Group, assertion: int = 0) -> None:
-        """Wait until the ranks of ``group`` have posted, and open an epoch on them.
+        """Wait until the ranks of ``group`` have called `Post`, and open an access epoch on them.
 
-        A cancelled call opens nothing, and can be made again.
+        Args:
+            group: The targets, which must be ranks of the window.
+            assertion: 0, or ``MODE_NOCHECK`` to skip the handshake if `Post` was given it too.
+
+        Raises:
+            MPIError: If a lock or another `Start` is open, operations since the last `Fence` are
+                unfinished, or a target has left the window.
+            ProcFailedError: If a target has died.
+
+        If cancelled, nothing has changed, and it can be called again.
         """
         window = self._live("Start")
         modes, ranks = check_assertion(window, "Start", assertion), ranks_of(window, "Start", group)
@@ -220,64 +248,99 @@ class WinEpochs(WinTransfers):
         fenced, window.fenced, window.started = window.fenced, False, ranks
         if not modes & MODE_NOCHECK:
             try:
-                await outcome_of(listen(window, "Start", POST, ranks))
+                await wait_and_check(wait_for_notices(window, "Start", POST, ranks))
             except BaseException:
                 window.fenced, window.started = fenced, None
                 raise
-            window.server.signals.subtract((rank, POST) for rank in ranks)
+            window.handler.notices.subtract((rank, POST) for rank in ranks)
         fence()
         for rank in ranks:
-            window.lane(rank).accessible = True
+            window.queue(rank).accessible = True
 
     async def Complete(self) -> None:
-        """End the epoch that `Start` opened."""
+        """Complete this rank's operations, and end the epoch that `Start` opened.
+
+        Raises:
+            MPIError: If `Start` has opened no epoch. Otherwise, the first error of those operations
+                that no request has raised.
+
+        If cancelled, the operations continue and still use their buffers. The epoch still ends.
+        """
         window = self._live("Complete")
-        lanes = [window.lane(rank) for rank in window.started or []]
-        if window.started is None or not all(lane.accessible for lane in lanes):
-            raise window.out_of_turn("Complete", "Start has opened no epoch")
+        queues = [window.queue(rank) for rank in window.started or []]
+        if window.started is None or not all(queue.accessible for queue in queues):
+            raise window.sync_error("Complete", "Start has opened no epoch")
         window.started = None
         ends: list[Operation] = []
-        for lane in lanes:
-            lane.accessible = False
-            ends.append(lane.start("Complete", lane.complete))
-        await window.conclude("Complete", ends, [lane for lane in lanes if not lane.quiet])
+        for queue in queues:
+            queue.accessible = False
+            ends.append(queue.start("Complete", queue.complete))
+        await window.wait_and_raise("Complete", ends, [queue for queue in queues if not queue.idle])
 
     async def Wait(self) -> Literal[True]:
-        """Wait until the ranks given to `Post` have completed. If cancelled, call it again.
+        """Wait until the ranks given to `Post` have called `Complete`, and end the exposure epoch.
 
-        If one of them is gone it raises, and the epoch stays open for those still to complete.
+        Returns:
+            True, as in mpi4py.
+
+        Raises:
+            MPIError: If `Post` has opened no epoch, or an origin has died or left. In the second
+                case the epoch stays open for the origins that have yet to complete.
+
+        If cancelled, nothing has changed, and it can be called again.
         """
         window = self._live("Wait")
         ranks = _exposed_to(window, "Wait")
         try:
-            await outcome_of(listen(window, "Wait", COMPLETE, ranks))
+            await wait_and_check(wait_for_notices(window, "Wait", COMPLETE, ranks))
         except MPIError:
-            _narrow_exposure(window, ranks)
+            _drop_lost_origins(window, ranks)
             raise
         _end_exposure(window, ranks)
         return True
 
     def Test(self) -> bool:
-        """Poll once. If `Wait` would not have to wait, do as it does and return True."""
+        """Poll once, and end the exposure epoch if all of its origins have called `Complete`.
+
+        Returns:
+            Whether the epoch has ended.
+
+        Raises:
+            MPIError: As for `Wait`.
+        """
         window = self._live("Test")
         ranks = _exposed_to(window, "Test")
         window.context.engine.poll_now()
-        missing = [rank for rank in ranks if not window.server.signals[rank, COMPLETE]]
+        missing = [rank for rank in ranks if not window.handler.notices[rank, COMPLETE]]
         for rank in missing:
-            window.server.watch(rank)
+            window.handler.watch(rank)
             if _is_lost(window, rank):
-                _narrow_exposure(window, ranks)
-                window.lane(rank).check_present("Test")
-                raise named(window.call("Test"), window.server.freed_by(rank))
+                _drop_lost_origins(window, ranks)
+                window.queue(rank).check_present("Test")
+                raise with_call_name(window.call("Test"), window.handler.freed_by(rank))
         if not missing:
             _end_exposure(window, ranks)
         return not missing
 
     async def Lock(self, rank: int, lock_type: int = LOCK_EXCLUSIVE, assertion: int = 0) -> None:
-        """Wait for the lock of a rank's window, and open an epoch on it.
+        """Wait for the lock of a rank's window, and open an epoch on that rank.
 
-        Ranks get it in the order in which they asked. A cancelled call leaves nothing held or
-        queued. `ProcFailedError` means that the target died, or a rank that holds the lock.
+        It returns with the lock held. Ranks get the lock in the order in which they asked, so
+        readers do not starve a writer. A waiting rank sleeps, and one that dies while it waits
+        blocks nobody. The lock belongs to the rank; tasks that share a window should use `locked`.
+
+        Args:
+            rank: The target, or ``PROC_NULL`` to do nothing.
+            lock_type: ``LOCK_EXCLUSIVE`` or ``LOCK_SHARED``.
+            assertion: 0, or ``MODE_NOCHECK`` to open the epoch without taking the lock.
+
+        Raises:
+            MPIError: If this rank has already locked ``rank``, `Start` is open, operations since
+                the last `Fence` are unfinished, or the target has left the window.
+            ProcFailedError: If the target has died. Also if a rank died while holding a conflicting
+                lock, since the data may be half written; ``MODE_NOCHECK`` still lets you read them.
+
+        If cancelled, no lock is held or requested.
         """
         window = self._live("Lock")
         modes = check_assertion(window, "Lock", assertion)
@@ -287,144 +350,190 @@ class WinEpochs(WinTransfers):
                 f"{window.call('Lock')}: lock_type is {kind}; give LOCK_EXCLUSIVE or LOCK_SHARED",
                 ErrorClass.LOCKTYPE,
             )
-        lane = window.lane_of("Lock", "rank", rank)
+        queue = window.queue_of("Lock", "rank", rank)
         check_closed(window, "Lock", "fence", "start", "lock_all")
-        if lane is None:
-            await window.rest()
+        if queue is None:
+            await window.yield_if_due()
             return
-        if lane.lock is not None:
-            raise _locked_twice(window, lane)
-        await take_locks(window, "Lock", [lane], kind == LOCK_EXCLUSIVE, modes)
+        if queue.lock is not None:
+            raise _locked_twice(window, queue)
+        await take_locks(window, "Lock", [queue], kind == LOCK_EXCLUSIVE, modes)
 
     async def Unlock(self, rank: int) -> None:
-        """Complete the operations on ``rank``, and release its lock, also if one has failed."""
+        """Complete the operations on ``rank`` and release its lock, even if one of them failed.
+
+        Args:
+            rank: A rank that was given to `Lock`.
+
+        Raises:
+            MPIError: If `Lock` has not locked ``rank``. Otherwise, the first error of those
+                operations that no request has raised.
+            ProcFailedError: If ``rank`` has died.
+
+        If cancelled, the operations continue and still use their buffers. The lock is released once
+        they are complete.
+        """
         window = self._live("Unlock")
-        lane = window.lane_of("Unlock", "rank", rank)
+        queue = window.queue_of("Unlock", "rank", rank)
         check_closed(window, "Unlock", "lock_all")
-        if lane is None:
-            await window.rest()
+        if queue is None:
+            await window.yield_if_due()
             return
-        if lane.lock is None or not lane.accessible:
-            raise window.out_of_turn("Unlock", f"rank {lane.rank} is not locked")
-        await window.conclude("Unlock", [window.give_up_lock("Unlock", lane)], [lane])
+        if queue.lock is None or not queue.accessible:
+            raise window.sync_error("Unlock", f"rank {queue.rank} is not locked")
+        await window.wait_and_raise("Unlock", [window.release_lock("Unlock", queue)], [queue])
 
     @asynccontextmanager
     async def locked(
         self, rank: int, lock_type: int = LOCK_EXCLUSIVE, assertion: int = 0
     ) -> AsyncIterator[Self]:
-        """`Lock` for an ``async with`` block, which the tasks of this rank enter in turn.
+        """Hold a rank's lock during an ``async with`` block, and release it however the block ends.
 
-        The lock is released however the block ends. After a cancellation that happens in the
-        background, once the operations that the block started are complete.
+        The tasks of this rank enter their blocks for one target one at a time. The arguments and
+        errors are those of `Lock` and `Unlock`.
+
+        If cancelled, the operations that the block started continue, and the lock is released once
+        they are complete.
         """
         window = self._live("locked")
-        lane = window.lane_of("locked", "rank", rank)
-        if lane is None:
-            await window.rest()
+        queue = window.queue_of("locked", "rank", rank)
+        if queue is None:
+            await window.yield_if_due()
             yield self
             return
-        if lane.task is asyncio.current_task():
-            raise _locked_twice(window, lane)
-        if lane.turns is None:
-            lane.turns = asyncio.Lock()
-        async with lane.turns:
+        if queue.locking_task is asyncio.current_task():
+            raise _locked_twice(window, queue)
+        if queue.task_lock is None:
+            queue.task_lock = asyncio.Lock()
+        async with queue.task_lock:
             await self.Lock(rank, lock_type, assertion)
-            lane.task = asyncio.current_task()
+            queue.locking_task = asyncio.current_task()
             try:
                 yield self
             except Exception:
-                with suppress(MPIError):  # the block's own error says more
+                with suppress(MPIError):  # the block's own error is more useful
                     await self.Unlock(rank)
                 raise
             except BaseException:
-                if lane.lock is not None and window.context.engine.thread:
-                    window.give_up_lock("Unlock", lane)
+                if queue.lock is not None and window.context.engine.thread:
+                    window.release_lock("Unlock", queue)
                 raise
             else:
                 await self.Unlock(rank)
             finally:
-                lane.task = None
+                queue.locking_task = None
 
     async def Lock_all(self, assertion: int = 0) -> None:
-        """Take the shared lock of every rank. If it fails or is cancelled, none is held."""
+        """Take the shared lock of every rank, and open an epoch on all. It is not collective.
+
+        Args:
+            assertion: 0, or ``MODE_NOCHECK`` to open the epoch without taking the locks.
+
+        Raises:
+            MPIError: As for `Lock`, or if this rank holds any lock. No lock has then been taken.
+
+        If cancelled, no lock is held or requested.
+        """
         window = self._live("Lock_all")
         modes = check_assertion(window, "Lock_all", assertion)
         check_closed(window, "Lock_all", "fence", "start", "lock")
-        lanes = [window.lane(rank) for rank in range(window.context.size)]
+        queues = [window.queue(rank) for rank in range(window.context.size)]
         window.locked_all = True
         try:
-            await take_locks(window, "Lock_all", lanes, False, modes)
+            await take_locks(window, "Lock_all", queues, False, modes)
         except BaseException:
             window.locked_all = False
             raise
 
     async def Unlock_all(self) -> None:
-        """Complete all operations, and release what `Lock_all` took."""
+        """Complete all operations, and release the locks that `Lock_all` took.
+
+        Raises:
+            MPIError: If `Lock_all` has opened no epoch. Otherwise, the first error of those
+                operations that no request has raised.
+
+        If cancelled, the operations continue and still use their buffers. The locks are released
+        once they are complete.
+        """
         window = self._live("Unlock_all")
-        if not (window.locked_all and window.lane(0).accessible):
-            raise window.out_of_turn("Unlock_all", "Lock_all has opened no epoch")
+        if not (window.locked_all and window.queue(0).accessible):
+            raise window.sync_error("Unlock_all", "Lock_all has opened no epoch")
         window.locked_all = False
-        ends = [window.give_up_lock("Unlock_all", lane) for lane in window.lanes]
-        await window.conclude("Unlock_all", ends, list(window.lanes))
+        ends = [window.release_lock("Unlock_all", queue) for queue in window.queues]
+        await window.wait_and_raise("Unlock_all", ends, list(window.queues))
 
     async def Flush_all(self) -> None:
-        """`Flush` for every rank."""
+        """`Flush` every rank that this one has an open epoch on, with the same errors.
+
+        If cancelled, the operations continue and still use their buffers.
+        """
         await _flush_all(self._live("Flush_all"), "Flush_all", True)
 
     async def Flush_local_all(self) -> None:
-        """`Flush_local` for every rank."""
+        """`Flush_local` every rank that this one has an open epoch on, with the same errors.
+
+        If cancelled, the operations continue and still use their buffers.
+        """
         await _flush_all(self._live("Flush_local_all"), "Flush_local_all", False)
 
     async def Sync(self) -> None:
-        """Order this rank's own loads and stores, and serve requests, so that a loop on it ends."""
+        """Order this rank's own loads and stores to its window, and serve other ranks' requests.
+
+        So a loop that calls it while it waits for a value in the window will see that value.
+
+        If cancelled, it has still taken effect.
+        """
         window = self._live("Sync")
         fence()
         window.context.engine.poll_now()
-        await window.rest()
+        await window.yield_if_due()
 
 
-def _next_fence(window: Window) -> Coroutine[Any, Any, Any]:
+def _next_fence(window: WindowState) -> Coroutine[Any, Any, Any]:
     return handle_on(window.context, CommBase)._collective("Fence", 0, False, barrier, ())
 
 
-def _locked_twice(window: Window, lane: Lane) -> MPIError:
-    return window.out_of_turn(
+def _locked_twice(window: WindowState, queue: OriginQueue) -> MPIError:
+    return window.sync_error(
         "Lock",
-        f"this rank has locked rank {lane.rank} already; tasks that share a window can take turns "
+        f"this rank has locked rank {queue.rank} already; tasks that share a window can take turns "
         "with `async with win.locked(rank)`",
     )
 
 
-def _exposed_to(window: Window, name: str) -> list[int]:
+def _exposed_to(window: WindowState, name: str) -> list[int]:
     if window.posted is None:
-        raise window.out_of_turn(name, "Post has opened no epoch")
+        raise window.sync_error(name, "Post has opened no epoch")
     return window.posted
 
 
-def _end_exposure(window: Window, ranks: list[int]) -> None:
+def _end_exposure(window: WindowState, ranks: list[int]) -> None:
     if window.posted is ranks:
         window.posted = None
-        window.server.signals.subtract((rank, COMPLETE) for rank in ranks)
+        window.handler.notices.subtract((rank, COMPLETE) for rank in ranks)
     fence()
 
 
-def _is_lost(window: Window, rank: int) -> bool:
-    return rank in window.server.departed or not window.server.is_present(rank)
+def _is_lost(window: WindowState, rank: int) -> bool:
+    return rank in window.handler.departed or not window.handler.is_present(rank)
 
 
-def _narrow_exposure(window: Window, ranks: list[int]) -> None:
-    """Keep only the ranks that may still complete, whose notices no later epoch must count."""
+def _drop_lost_origins(window: WindowState, ranks: list[int]) -> None:
+    """Keep the exposure epoch open only for the origins that may still call `Complete`.
+
+    Otherwise a later epoch would count their notices.
+    """
     if window.posted is ranks and not window.freed:
-        signals = window.server.signals
-        left = [rank for rank in ranks if not (signals[rank, COMPLETE] or _is_lost(window, rank))]
-        signals.subtract([(rank, COMPLETE) for rank in ranks if signals[rank, COMPLETE]])
+        notices = window.handler.notices
+        left = [rank for rank in ranks if not (notices[rank, COMPLETE] or _is_lost(window, rank))]
+        notices.subtract([(rank, COMPLETE) for rank in ranks if notices[rank, COMPLETE]])
         window.posted = left or None
 
 
-async def _flush_all(window: Window, name: str, remote: bool) -> None:
+async def _flush_all(window: WindowState, name: str, remote: bool) -> None:
     if not (window.locks or window.fenced or window.started is not None):
-        raise window.out_of_turn(name, "no rank is locked")
-    # Another task may be waiting for a lock, and the holder of that for ours.
-    lanes = [lane for lane in window.lanes if lane.lock is None or lane.accessible]
-    busy = [lane for lane in lanes if not lane.quiet or lane.unconfirmed]
-    await window.flush_lanes(name, busy, remote)
+        raise window.sync_error(name, "no rank is locked")
+    # Skip targets whose lock another task still waits for: its holder may be waiting for ours.
+    queues = [queue for queue in window.queues if queue.lock is None or queue.accessible]
+    busy = [queue for queue in queues if not queue.idle or queue.unconfirmed]
+    await window.flush_queues(name, busy, remote)

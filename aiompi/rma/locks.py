@@ -1,33 +1,32 @@
-"""The lock of one rank's window: a queue in its control words, which is fair and needs no mutex.
+"""`TicketLock`: the passive-target lock of one rank's window. It is fair and needs no mutex.
 
-Each rank has a slot, which is 0 or its ticket with some flags. A request is granted when no slot
-with a lower ticket conflicts with it. A rank on the direct path works its own slot, and the owner
-those of all others. Whoever changes a slot then looks at all, and pokes those who may now go on:
-of two changes at once, the later one sees both. A waiter polls nothing, so it sleeps.
+The window's control words have a slot for each rank, which is 0 or that rank's ticket and flags. A
+request is granted when no slot with a lower ticket conflicts with it. A rank on the direct path
+writes its own slot, and the window's owner writes the slots of all other ranks.
+
+After changing a slot, a process reads all slots, and sends WAKE to the ranks that may now proceed.
+Of two concurrent changes, the later one sees both. A waiter does not poll, so it can sleep.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB
 from aiompi.core.receive import Discard
 from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError
 from aiompi.leaf.window import Control
-from aiompi.rma.protocol import NEVER, POKE
-
-if TYPE_CHECKING:
-    from aiompi.rma.exchange import Exchange
+from aiompi.rma.channel import RmaChannel
+from aiompi.rma.protocol import NEVER, WAKE
 
 TICKETS, SLOTS = 8, 16
-"""Word 0 is the guard of updates, which has a cache line to itself."""
+"""Word indices. Word 0 is the accumulate lock, which has a cache line to itself."""
 EXCLUSIVE, WAITING, BY_OWNER = 1, 2, 4
 TICKET_SHIFT = 3
-DRAWING = EXCLUSIVE | WAITING
-"""A slot whose ticket is not known yet, and so may be the lowest."""
-Outcome = Callable[[BaseException | None, int], None]
-"""Is given None once the lock is held; or the error, and the rank that is gone or -1."""
+CHOOSING = EXCLUSIVE | WAITING
+"""The slot of a rank that is taking its ticket, which may turn out to be the lowest."""
+LockCallback = Callable[[BaseException | None, int], None]
+"""Called with None once the lock is held, or with an error and the rank that is gone or -1."""
 
 
 def control_size(ranks: int) -> int:
@@ -35,49 +34,49 @@ def control_size(ranks: int) -> int:
     return (8 * (SLOTS + ranks) + 63) // 64 * 64
 
 
-def loss(text: str, rank: int, died: bool) -> MPIError:
-    """The error for a rank that is gone. ``text`` is completed by what became of it."""
+def lost_rank_error(text: str, rank: int, died: bool) -> MPIError:
+    """The error for a rank that is gone. Its message is ``text``, then what happened."""
     if died:
         return ProcFailedError(f"{text} died", [rank])
     return PeerLeftError(f"{text} has left the job")
 
 
-class Turnstile:
-    """One process's view of the lock of ``owner``, with the ``waiters`` that it acts for."""
+class TicketLock:
+    """One process's view of the lock of ``owner``. ``waiters`` are the ranks that it acts for."""
 
-    def __init__(self, exchange: "Exchange", owner: int, control: Control) -> None:
-        self.exchange = exchange
-        self.context = exchange.context
+    def __init__(self, channel: RmaChannel, owner: int, control: Control) -> None:
+        self.channel = channel
+        self.context = channel.context
         self.owner = owner
         self.control = control
-        self.waiters: dict[int, Outcome] = {}
+        self.waiters: dict[int, LockCallback] = {}
         self.watches: dict[int, Operation] = {}
         self.entered: set[int] = set()
 
-    def request(self, rank: int, exclusive: bool, outcome: Outcome) -> None:
-        """Join the queue for ``rank``."""
+    def enqueue(self, rank: int, exclusive: bool, callback: LockCallback) -> None:
+        """Request the lock for ``rank``."""
         if rank in self.entered:
             raise MPIError(f"rank {rank} has asked for this lock already", ErrorClass.RMA_SYNC)
         flags = WAITING | exclusive | (0 if rank == self.context.rank else BY_OWNER)
         self.entered.add(rank)
-        self.waiters[rank] = outcome
-        self.control.store(SLOTS + rank, DRAWING)
+        self.waiters[rank] = callback
+        self.control.store(SLOTS + rank, CHOOSING)
         ticket = self.control.add(TICKETS, 1) + 1
         self.control.store(SLOTS + rank, ticket << TICKET_SHIFT | flags)
-        self.review(True)
+        self.grant(True)
 
     def release(self, rank: int) -> None:
-        """Give up the lock of ``rank``, or its place in the queue."""
+        """Release the lock of ``rank``, or remove it from the queue."""
         if rank in self.entered:
             self._remove(rank)
-            self.review(True)
+            self.grant(True)
 
-    def refuse_all(self, error: BaseException) -> None:
+    def fail_waiters(self, error: BaseException) -> None:
         """Fail every waiter."""
-        for rank, outcome in list(self.waiters.items()):
+        for rank, callback in list(self.waiters.items()):
             self._remove(rank)
-            outcome(error, -1)
-        self.review(True)
+            callback(error, -1)
+        self.grant(True)
 
     def holders(self) -> list[int]:
         """The ranks that hold the lock."""
@@ -89,31 +88,31 @@ class Turnstile:
         self.entered.discard(rank)
         self.waiters.pop(rank, None)
 
-    def review(self, changed: bool) -> None:
-        """Grant what can be granted, and fail what never can. Poke others if we made a change."""
-        outcomes: list[Callable[[], None]] = []
+    def grant(self, changed: bool) -> None:
+        """Grant or fail every request that can be decided. If ``changed``, wake other processes."""
+        callbacks: list[Callable[[], None]] = []
         while True:
             queue = sorted(self.control.nonzero(SLOTS, self.context.size))
-            if not (self.context.peer_table.anyone_gone and self._purge(queue, outcomes)):
+            if not (self.context.peer_table.anyone_gone and self._purge(queue, callbacks)):
                 break
             changed = True
-        poked = set()
-        for place, (slot, rank) in enumerate(queue):
-            if slot == DRAWING or (place and (slot | queue[place - 1][0]) & EXCLUSIVE):
+        to_wake = set()
+        for position, (slot, rank) in enumerate(queue):
+            if slot == CHOOSING or (position and (slot | queue[position - 1][0]) & EXCLUSIVE):
                 break
             if rank in self.waiters:
                 self.control.store(SLOTS + rank, slot & ~WAITING)
-                outcomes.append(partial(self.waiters.pop(rank), None, -1))
+                callbacks.append(partial(self.waiters.pop(rank), None, -1))
             elif slot & WAITING and changed:
-                poked.add(self.owner if slot & BY_OWNER else rank)
+                to_wake.add(self.owner if slot & BY_OWNER else rank)
         self._watch([self.owner, *(rank for _, rank in queue)] if self.waiters else [])
-        for rank in sorted(poked):
-            self.exchange.tell("Unlock", rank, POKE, self.owner)
-        for outcome in outcomes:
-            outcome()
+        for rank in sorted(to_wake):
+            self.channel.notify("Unlock", rank, WAKE, self.owner)
+        for callback in callbacks:
+            callback()
 
-    def _purge(self, queue: list[tuple[int, int]], outcomes: list[Callable[[], None]]) -> bool:
-        """Remove the waiters that are gone, or that wait for a rank that is. Say if any were."""
+    def _purge(self, queue: list[tuple[int, int]], callbacks: list[Callable[[], None]]) -> bool:
+        """Remove waiters that are gone or wait for a rank that is. Return True if any were."""
         peer = self.context.rank_map.peer
         lost = [(EXCLUSIVE, self.owner)] if peer(self.owner).gone_error is not None else []
         purged = False
@@ -128,19 +127,19 @@ class Turnstile:
                 gone = next((each for held, each in lost if (held | slot) & EXCLUSIVE), None)
                 if gone is not None:
                     role = "" if gone == self.owner else ", which holds the lock,"
-                    error = loss(f"rank {gone}{role}", gone, peer(gone).died)
-                    outcomes.append(partial(self.waiters[rank], error, gone))
+                    error = lost_rank_error(f"rank {gone}{role}", gone, peer(gone).died)
+                    callbacks.append(partial(self.waiters[rank], error, gone))
                     self._remove(rank)
                     purged = True
         return purged
 
     def _watch(self, ranks: list[int]) -> None:
-        """Have the end of any of these ranks cause a review."""
+        """Run `grant` again if any of these ranks dies or leaves."""
         context = self.context
         for rank in self.watches.keys() - ranks:
             self.watches.pop(rank).cancel()
         for rank in ranks:
-            if rank not in self.watches and self.exchange.is_present(rank):
+            if rank not in self.watches and self.channel.is_present(rank):
                 watch = self.watches[rank] = context.new_probe(Discard, "Lock", rank, NEVER)
                 watch.watch(partial(self._on_end, watch))
                 context.post(context.queues, watch)
@@ -149,12 +148,12 @@ class Turnstile:
         if watch.error is None:
             return
         self.watches.pop(watch.peer_rank, None)
-        # From a job, since the core is going through its postings.
+        # Later, since the core is iterating over its posted receives now.
         self.context.engine.add_job(partial(self._after_end, watch.peer_rank, watch.error))
 
     def _after_end(self, rank: int, error: BaseException) -> int:
         if self.context.rank_map.peer(rank).gone_error is None:
-            self.refuse_all(error)  # it is this rank that can't go on
+            self.fail_waiters(error)  # the error is local to this rank
         else:
-            self.review(False)
+            self.grant(False)
         return FINISHED_JOB

@@ -1,4 +1,4 @@
-"""The memory behind a window: files that neighbours can map, and the check of every access."""
+"""A window's memory: files that ranks on one host can map, and the range check of each access."""
 
 import os
 import weakref
@@ -14,12 +14,12 @@ from aiompi.leaf.memory import Span
 from aiompi.leaf.window import map_file
 
 PAGE = 4096
-Address = tuple[int, int, str, int]
-"""Of a `SharedFile`: the process, its descriptor, the name and the length."""
+FileAddress = tuple[int, int, str, int]
+"""Identifies a `SharedFile`: the process id, its descriptor, the name and the length."""
 
 
-def part(span: Span, offset: int, nbytes: int) -> Span:
-    """Some of ``span``, not copied."""
+def subspan(span: Span, offset: int, nbytes: int) -> Span:
+    """Return a view of part of ``span``."""
     piece = Span()
     piece.narrow(span, offset, nbytes)
     return piece
@@ -30,8 +30,11 @@ def address_of(span: Span) -> int:
     return np.frombuffer(span.view(0, span.nbytes), np.uint8).ctypes.data if span.nbytes else 0
 
 
-def check_affordable(nbytes: int, what: str) -> None:
-    """Refuse more than the host has. Pages are given lazily, so the failure would be a kill."""
+def check_fits_host(nbytes: int, what: str) -> None:
+    """Raise if ``nbytes`` exceeds the host's memory.
+
+    Pages are allocated on first use, so otherwise the kernel would kill the process later.
+    """
     limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if nbytes > limit:
         raise ArgumentValueError(
@@ -40,19 +43,19 @@ def check_affordable(nbytes: int, what: str) -> None:
 
 
 class SharedFile:
-    """Zeroed memory in a memfd, which a neighbour can open while we block or sleep."""
+    """Zeroed memory in a memfd. Another process can open it without any help from this one."""
 
     def __init__(self, nbytes: int) -> None:
         name = f"aiompi-window-{os.urandom(8).hex()}"
         descriptor = syscalls.memfd_create(name)
         self.close = weakref.finalize(self, os.close, descriptor)
-        """Lets nobody else open it. Mappings stay."""
+        """Closes the descriptor, so that no more processes can open it. Mappings stay valid."""
         os.ftruncate(descriptor, nbytes)
         self.span = map_file(descriptor, nbytes)
-        self.address: Address = os.getpid(), descriptor, name, nbytes
+        self.address: FileAddress = os.getpid(), descriptor, name, nbytes
 
 
-def map_neighbour(address: Address) -> Span:
+def map_shared_file(address: FileAddress) -> Span:
     """Map another process's `SharedFile`, or raise OSError."""
     process, number, name, nbytes = address
     # Process ids are reused, and differ between containers: open nothing but the named file.
@@ -66,13 +69,13 @@ def map_neighbour(address: Address) -> Span:
         os.close(found)
 
 
-def outside(low: int, high: int, rank: int, size: int) -> str:
-    """The words for an access that a window has no room for."""
+def out_of_range_text(low: int, high: int, rank: int, size: int) -> str:
+    """The error message for an access outside a window."""
     return f"bytes {low} to {high} are outside the window of rank {rank}, which has {size} bytes"
 
 
-class Exposure:
-    """What this rank lets others reach: ``memory``, or in a dynamic window what is attached."""
+class ExposedMemory:
+    """The memory that other ranks may access: ``memory``, or if that is None what is attached."""
 
     def __init__(self, rank: int, memory: Span | None) -> None:
         self.rank = rank
@@ -81,7 +84,7 @@ class Exposure:
         self.spans: list[Span] = [] if memory is None else [memory]
 
     def attach(self, span: Span, call: str) -> None:
-        """Add memory, under its address."""
+        """Add memory, whose displacement is its address."""
         start = address_of(span)
         index = bisect_right(self.starts, start)
         for other in range(max(0, index - 1), min(index + 1, len(self.starts))):
@@ -104,14 +107,14 @@ class Exposure:
             )
         del self.starts[index], self.spans[index]
 
-    def place(self, offset: int, pattern: Dataloop) -> Buffer:
-        """The bytes of ``pattern`` at ``offset``, or an `MPIError` if any of them is not ours."""
-        low, high = offset + pattern.low, offset + pattern.high
+    def buffer_at(self, offset: int, dataloop: Dataloop) -> Buffer:
+        """Return the bytes of ``dataloop`` at ``offset``, or raise if any is outside the window."""
+        low, high = offset + dataloop.low, offset + dataloop.high
         index = bisect_right(self.starts, low) - 1
         if index >= 0 and high - self.starts[index] <= self.spans[index].nbytes:
-            return over(self.spans[index], offset - self.starts[index], pattern, 0)
+            return over(self.spans[index], offset - self.starts[index], dataloop, 0)
         if self.dynamic:
             why = f"rank {self.rank} has no attached memory that holds addresses {low} to {high}"
         else:
-            why = outside(low, high, self.rank, self.spans[0].nbytes)
+            why = out_of_range_text(low, high, self.rank, self.spans[0].nbytes)
         raise MPIError(why, ErrorClass.RMA_RANGE)

@@ -1,14 +1,15 @@
-"""`Win`: making and freeing a window, and all that is local to it."""
+"""`Win`: creating and freeing a window, and its local calls."""
 
 import asyncio
 import logging
 import warnings
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Generator
 from functools import partial
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from aiompi._util.attributes import AttributeMethods, Attributes, KeyvalTable, delete_all
+from aiompi._util.coroutine import CallCoroutine, multiphase
 from aiompi.collectives.plans.constructors import construct_alone
 from aiompi.comm.base import CommBase
 from aiompi.comm.communicator import COMM_SELF, Intracomm
@@ -16,47 +17,61 @@ from aiompi.comm.constructors import Tag, handle_on
 from aiompi.comm.errhandlers import ErrhandlerMethods
 from aiompi.comm.group import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info, InfoMethods
-from aiompi.comm.phases import Phases
 from aiompi.core.call_site import caller_site, format_site
 from aiompi.core.constants import PROC_NULL
 from aiompi.core.rank import Rank
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf.memory import Span
-from aiompi.rma import constants
-from aiompi.rma.creating import Construction, span_of
+from aiompi.rma.constructors import WinCreation, span_of
 from aiompi.rma.epochs import WinEpochs, check_closed
-from aiompi.rma.memory import Exposure, address_of
-from aiompi.rma.window import Window
+from aiompi.rma.memory import ExposedMemory, address_of
+from aiompi.rma.state import (
+    WIN_BASE,
+    WIN_CREATE_FLAVOR,
+    WIN_DISP_UNIT,
+    WIN_FLAVOR_DYNAMIC,
+    WIN_MODEL,
+    WIN_SIZE,
+    WIN_UNIFIED,
+    WindowState,
+)
 
 log = logging.getLogger("aiompi")
 
 Handle = TypeVar("Handle", bound="Win")
 
 
-class Opening(Phases[Handle]):
+class WinCoroutine(CallCoroutine, Coroutine[Any, Any, Handle]):
     """A constructor's coroutine. ``async with`` awaits it, and frees the window afterwards."""
 
+    def __await__(self) -> Generator[Any, Any, Handle]:
+        steps: Generator[Any, Any, Handle] = super().__await__()
+        return steps
+
     async def __aenter__(self) -> Handle:
-        self.made: Handle = await self
-        return self.made
+        self.win: Handle = await self
+        return self.win
 
     async def __aexit__(self, *details: Any) -> None:
-        await self.made.__aexit__(*details)
+        await self.win.__aexit__(*details)
 
 
-class Shared:
-    """Held by every handle on a window. Without any, the next constructor gives the window up."""
+class HandleState:
+    """Shared by all handles on a window. Once it is dropped, the window is abandoned.
 
-    def __init__(self, window: Window) -> None:
+    That happens in this rank's next constructor, since a finaliser may run in any thread.
+    """
+
+    def __init__(self, window: WindowState) -> None:
         self.window = window
         self.site = caller_site()
         self.attributes: Attributes = {}
-        """Not in the window, which the rank holds: a value may refer to a handle."""
+        """Kept here, since a value may refer to a handle, and the rank keeps the window alive."""
 
     def __del__(self) -> None:
         window, context = self.window, self.window.context
         if not window.freed and context.engine.thread:
-            Rank.of(context).contexts.dropped.append(partial(_give_up_dropped, self))
+            Rank.of(context).contexts.dropped.append(partial(_abandon_dropped, self))
             warnings.warn(
                 f"the window made at {format_site(self.site)} was dropped without Free() on rank "
                 f"{context.rank}; it keeps its memory until every rank has dropped it",
@@ -65,56 +80,105 @@ class Shared:
             )
 
 
-def _give_up_dropped(shared: Shared) -> None:
-    window = shared.window
+def _abandon_dropped(state: HandleState) -> None:
+    window = state.window
     if window.freed:
         return
     handle = Win()
-    handle._window, handle._shared = window, shared
+    handle._window, handle._state = window, state
     try:
-        delete_all(handle, shared.attributes)
+        delete_all(handle, state.attributes)
     except Exception:
         log.exception("the delete callback of an attribute of a dropped window raised")
     handle._window = None
-    window.give_up()
+    window.abandon()
 
 
 class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
-    """A window: memory of each rank of a communicator that the others can read and write.
+    """A window: memory on each rank of a communicator that the other ranks can read and write.
 
-    ``Win()`` equals ``WIN_NULL``, and ``Win(win)`` is another handle on ``win``. Constructors are
-    collectives of ``comm``. If one is cancelled or fails on some rank, each other rank gets an
-    `MPIError`, or a window to which that rank refuses access.
+    Make one with `Allocate`, `Allocate_shared`, `Create` or `Create_dynamic`. It has its own
+    message space, so freeing or revoking the communicator does not affect it. The target makes no
+    call for an access; it only has to run its event loop.
+
+    **Epochs.** An operation needs an open epoch on its target. Open one with `Fence`, with `Start`
+    and `Post`, or with `Lock`, `locked` or `Lock_all`. An epoch belongs to the rank, not to a task.
+
+    **Operations.** Awaiting `Put` or another operation starts it and returns a request. The request
+    may be dropped: the next flush, or the end of the epoch, waits for the operation and raises its
+    error. Only these calls guarantee that the target has changed. Cancelling the request releases
+    its buffers; none, some or all of the target's elements then change, by the next flush at the
+    latest. Both sides take derived datatypes, and data move in slices, with no packed copy of the
+    whole. Only its owner knows what a dynamic window has attached, so there a range error comes
+    from the request or the next flush.
+
+    A window's incomplete operations hold about 4 MiB, or four operations for each target if that is
+    more. Beyond that a call waits for older ones, so a loop needs no flush to save memory. Any loop
+    of calls lets other tasks and timeouts run.
+
+    **Paths.** Each origin chooses a path for each target. The results are the same on all paths,
+    and ``stats()`` counts them all under ``<transport>.rma.*``.
+
+    - Direct, in shared memory: for a shared window, an allocated window of a rank that ``shm``
+      reaches, and the rank's own window unless it is dynamic. The target's event loop is not
+      needed.
+    - Native: for puts and gets of contiguous target data, on a transport with remote memory such as
+      ``ofi``. The target's loop is needed for the first access and for locks, and always if the
+      provider is software.
+    - Requests that the target's loop serves: for everything else.
+
+    A network card's atomics are not atomic with respect to the CPU's, so a window uses them for all
+    accumulates or for none. To ask for them, give every rank's constructor the same hint, such as
+    ``{"native_atomics": "int64,float64"}``. Each accumulate must then be on contiguous, aligned
+    elements of those types on another rank, or it raises. They are used if one transport connects
+    all ranks and has every operation for those types.
+
+    **Attributes.** `Get_attr` always has ``WIN_BASE``, ``WIN_SIZE``, ``WIN_DISP_UNIT``,
+    ``WIN_CREATE_FLAVOR`` and ``WIN_MODEL``.
+
+    **Lifetime.** The normal end of ``async with`` calls `Free`. If an exception ends the block,
+    this rank waits for nobody: it releases its locks and rejects further requests. Another rank's
+    `Lock`, `Start`, `Wait`, `Fence` or `Free` that needs this rank then raises. Dropping the last
+    handle without `Free` gives a `ResourceWarning`. The rank keeps serving its memory until all
+    ranks have dropped the window or are gone. From its next constructor on it holds no lock there,
+    and another rank's `Fence` or `Free` raises. Using a freed window raises `MPIError`.
+
+    Args:
+        win: A window to make another handle on. Without one, the handle equals ``WIN_NULL``.
     """
 
-    _keyvals = KeyvalTable("Win", range(constants.WIN_BASE, constants.WIN_MODEL + 1))
+    _keyvals = KeyvalTable("Win", range(WIN_BASE, WIN_MODEL + 1))
 
     def __init__(self, win: "Win | None" = None) -> None:
         if win is not None and not isinstance(win, Win):
             raise ArgumentTypeError(f"Win: win is {win!r}; give a Win or nothing", ErrorClass.WIN)
         self._window = None if win is None else win._window
-        self._shared: Shared | None = None if win is None else win._shared
+        self._state: HandleState | None = None if win is None else win._state
 
-    def _find(self) -> Window | None:
+    def _window_or_none(self) -> WindowState | None:
         return None if self._window is None or self._window.freed else self._window
 
-    def _known(self, name: str) -> Window:
-        """The window, for a local question."""
-        return self._find() or self._live(name)
+    def _local_window(self, name: str) -> WindowState:
+        """The window, for a local call, which any thread may make."""
+        return self._window_or_none() or self._live(name)
 
     def _attributes(self, name: str) -> Attributes:
-        self._known(name)
-        assert self._shared is not None
-        return self._shared.attributes
+        self._local_window(name)
+        assert self._state is not None
+        return self._state.attributes
 
     def __bool__(self) -> bool:
-        return self._find() is not None
+        return self._window_or_none() is not None
 
     def __eq__(self, other: object) -> bool:
-        return self._find() is other._find() if isinstance(other, Win) else NotImplemented
+        return (
+            self._window_or_none() is other._window_or_none()
+            if isinstance(other, Win)
+            else NotImplemented
+        )
 
     def __hash__(self) -> int:
-        # `Free` leaves it alone, so that a freed handle can still be taken out of a set.
+        # `Free` does not change it, so a freed handle can still be removed from a set.
         return id(self._window) >> 4
 
     def __copy__(self) -> Self:
@@ -128,7 +192,7 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
         return type(self), ()
 
     def __repr__(self) -> str:
-        window = self._find()
+        window = self._window_or_none()
         if window is None:
             return "<aiompi.Win null>"
         context = window.context
@@ -137,14 +201,14 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
         )
 
     @classmethod
-    def _open(cls, construction: Construction) -> Opening[Self]:
+    def _open(cls, creation: WinCreation) -> WinCoroutine[Self]:
         async def body() -> Self:
             handle = cls.__new__(cls)
-            handle._window = await construction.run()
-            handle._shared = Shared(handle._window)
+            handle._window = await creation.run()
+            handle._state = HandleState(handle._window)
             return handle
 
-        return Opening(construction.parent, body, *construction.phases)
+        return WinCoroutine(creation.name, body, [phase.close for phase in creation.phases], None)
 
     @classmethod
     def Create(
@@ -155,9 +219,31 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
         comm: Intracomm = COMM_SELF,
         *,
         tag: Tag = 0,
-    ) -> Opening[Self]:
-        """A window over a contiguous buffer of the caller's, or over nothing for None."""
-        return cls._open(Construction("Create", memory, disp_unit, info, comm, tag))
+    ) -> WinCoroutine[Self]:
+        """Create a window over the caller's memory. It is collective.
+
+        If ``memory`` is an array of numbers, an arithmetic or order operation on it raises
+        `TypeError` unless its datatype fits that array. A window of bytes or records takes any
+        datatype.
+
+        Args:
+            memory: A contiguous, writable buffer, or None to expose nothing.
+            disp_unit: The bytes in one unit of a displacement into this rank's window.
+            info: Hints. See `Win` for ``native_atomics``.
+            comm: An intracommunicator. As in mpi4py, the default is ``COMM_SELF``.
+            tag: Collective calls with the same tag match in the order in which they were made.
+
+        Returns:
+            The window. Await the call, or use it in ``async with`` to free the window after the
+            block.
+
+        Raises:
+            MPIError: On every rank, if any rank gave a bad argument.
+
+        If cancelled, each other rank gets an `MPIError`, or a window in which access to this rank
+        fails.
+        """
+        return cls._open(WinCreation("Create", memory, disp_unit, info, comm, tag))
 
     @classmethod
     def Allocate(
@@ -168,9 +254,30 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
         comm: Intracomm = COMM_SELF,
         *,
         tag: Tag = 0,
-    ) -> Opening[Self]:
-        """A window over ``size`` new bytes, all zero, which neighbours reach directly."""
-        return cls._open(Construction("Allocate", size, disp_unit, info, comm, tag))
+    ) -> WinCoroutine[Self]:
+        """Create a window over new, zeroed memory. It is collective.
+
+        Prefer this to `Create`: ranks on the same host access it directly, by opening its memfd
+        through ``/proc``. Where they cannot, as between containers, they send requests.
+
+        Args:
+            size: The bytes to allocate on this rank.
+            disp_unit: The bytes in one unit of a displacement into this rank's window.
+            info: Hints. See `Win` for ``native_atomics``.
+            comm: An intracommunicator. As in mpi4py, the default is ``COMM_SELF``.
+            tag: Collective calls with the same tag match in the order in which they were made.
+
+        Returns:
+            The window. Await the call, or use it in ``async with`` to free the window after the
+            block.
+
+        Raises:
+            MPIError: On every rank, if any rank gave a bad argument or cannot allocate the memory.
+
+        If cancelled, each other rank gets an `MPIError`, or a window in which access to this rank
+        fails.
+        """
+        return cls._open(WinCreation("Allocate", size, disp_unit, info, comm, tag))
 
     @classmethod
     def Allocate_shared(
@@ -181,44 +288,94 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
         comm: Intracomm = COMM_SELF,
         *,
         tag: Tag = 0,
-    ) -> Opening[Self]:
-        """As `Allocate`, for ranks of one host. Each rank's memory follows the last one's."""
-        return cls._open(Construction("Allocate_shared", size, disp_unit, info, comm, tag))
+    ) -> WinCoroutine[Self]:
+        """Create a window over zeroed memory that all of its ranks map. It is collective.
+
+        Each rank's memory follows that of the rank before it. `Shared_query` returns a view of it.
+
+        Args:
+            size: The bytes to allocate for this rank.
+            disp_unit: The bytes in one unit of a displacement into this rank's window.
+            info: Hints. ``alloc_shared_noncontig=true`` on all ranks starts each rank's memory on a
+                new page.
+            comm: An intracommunicator. As in mpi4py, the default is ``COMM_SELF``.
+            tag: Collective calls with the same tag match in the order in which they were made.
+
+        Returns:
+            The window. Await the call, or use it in ``async with`` to free the window after the
+            block.
+
+        Raises:
+            MPIError: On every rank, if any rank gave a bad argument, the ranks are not on one host,
+                or the memory cannot be allocated.
+
+        If cancelled, each other rank gets an `MPIError`, or a window in which access to this rank
+        fails.
+        """
+        return cls._open(WinCreation("Allocate_shared", size, disp_unit, info, comm, tag))
 
     @classmethod
     def Create_dynamic(
         cls, info: Info = INFO_NULL, comm: Intracomm = COMM_SELF, *, tag: Tag = 0
-    ) -> Opening[Self]:
-        """A window without memory until `Attach`. Its displacements are from ``Get_address``."""
-        return cls._open(Construction("Create_dynamic", None, 1, info, comm, tag))
+    ) -> WinCoroutine[Self]:
+        """Create a window that has no memory until `Attach` adds some. It is collective.
+
+        Its displacements are addresses, which the owner gets from ``Get_address``.
+
+        Args:
+            info: Hints. See `Win` for ``native_atomics``.
+            comm: An intracommunicator. As in mpi4py, the default is ``COMM_SELF``.
+            tag: Collective calls with the same tag match in the order in which they were made.
+
+        Returns:
+            The window. Await the call, or use it in ``async with`` to free the window after the
+            block.
+
+        Raises:
+            MPIError: On every rank, if any rank gave a bad argument.
+
+        If cancelled, each other rank gets an `MPIError`, or a window in which access to this rank
+        fails.
+        """
+        return cls._open(WinCreation("Create_dynamic", None, 1, info, comm, tag))
 
     def Free(self) -> Coroutine[Any, Any, None]:
-        """Collective: complete all operations, and make every handle on the window null.
+        """Complete all operations and free the window. It is collective.
 
-        It is refused while a lock, `Start` or `Post` is open. Once it has begun, the window is
-        freed on this rank even if the call fails or is cancelled. Views of its memory stay valid.
+        Every handle on the window becomes null. Views of its memory stay valid.
+
+        Raises:
+            MPIError: If a lock, `Start` or `Post` is open; the window is then not freed. Also if an
+                operation failed, or another rank has died or left the window; it is then freed on
+                this rank.
+
+        If cancelled after it began to run, the window is still freed on this rank. Each other rank
+        completes or gets an `MPIError`.
         """
         window = self._live("Free")
         check_closed(window, "Free", "start", "post", "lock")
         delete_all(self, self._attributes("Free"))
-        meeting = _farewell(window)
+        collective = _free_collective(window)
 
         async def body() -> None:
             orderly = False
             try:
-                busy = [lane for lane in window.lanes if not lane.quiet or lane.unconfirmed]
-                await window.flush_lanes("Free", busy, True)
-                window.check_whole("Free")
-                await meeting
+                busy = [queue for queue in window.queues if not queue.idle or queue.unconfirmed]
+                await window.flush_queues("Free", busy, True)
+                window.check_no_rank_died("Free")
+                await collective
                 orderly = True
             finally:
-                meeting.close()
+                collective.close()
                 self._close(window, orderly)
 
-        return Phases(window.context, body, meeting)
+        return multiphase(body, collective)
 
     async def free(self) -> None:
-        """As `Free`, but a null handle is no error."""
+        """The same as `Free`, but does nothing on a null handle.
+
+        If cancelled, the effect is that of cancelling `Free`.
+        """
         await (self.Free() if self else asyncio.sleep(0))
 
     async def __aenter__(self) -> Self:
@@ -231,125 +388,150 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        """`Free`. After an error it waits for no other rank, whose own `Free` then fails."""
-        window = self._find()
+        """Free the window. After an exception, wait for no other rank; their `Free` then fails."""
+        window = self._window_or_none()
         try:
             if error is None:
                 await self.free()
         finally:
             if window is not None and not window.freed:
                 if window.context.engine.thread:
-                    _farewell(window).close()
+                    _free_collective(window).close()
                 self._close(window, False)
 
-    def _close(self, window: Window, orderly: bool) -> None:
+    def _close(self, window: WindowState, orderly: bool) -> None:
         if not (orderly or window.freed):
-            Rank.of(window.context).contexts.dropped.append(window.give_up)
+            Rank.of(window.context).contexts.dropped.append(window.abandon)
         window.close(orderly)
 
     def Attach(self, memory: Any) -> None:
-        """Add a contiguous buffer to a dynamic window, which keeps it alive."""
-        exposure, span, call = self._attachment("Attach", memory)
-        exposure.attach(span, call)
+        """Add memory to a dynamic window, which keeps it alive. It is local.
+
+        Args:
+            memory: A contiguous, writable buffer.
+
+        Raises:
+            MPIError: If the window is not dynamic, or ``memory`` is unsuitable or overlaps attached
+                memory.
+        """
+        exposed, span, call = self._attachment("Attach", memory)
+        exposed.attach(span, call)
 
     def Detach(self, memory: Any) -> None:
-        """Undo `Attach`."""
-        exposure, span, call = self._attachment("Detach", memory)
-        exposure.detach(span, call)
+        """Remove memory from a dynamic window. It is local.
 
-    def _attachment(self, name: str, memory: Any) -> tuple[Exposure, Span, str]:
+        Args:
+            memory: The buffer that was given to `Attach`.
+
+        Raises:
+            MPIError: If the window is not dynamic, or no attached memory begins at that address.
+        """
+        exposed, span, call = self._attachment("Detach", memory)
+        exposed.detach(span, call)
+
+    def _attachment(self, name: str, memory: Any) -> tuple[ExposedMemory, Span, str]:
         window = self._live(name)
-        call, exposure = window.call(name), window.server.exposure
-        if exposure is None or not exposure.dynamic:
+        call, exposed = window.call(name), window.handler.exposed
+        if exposed is None or not exposed.dynamic:
             raise MPIError(f"{call}: the window is not from Create_dynamic", ErrorClass.RMA_FLAVOR)
-        return exposure, span_of(memory, call), call
+        return exposed, span_of(memory, call), call
 
     def Shared_query(self, rank: int) -> tuple[memoryview, int]:
-        """A rank's memory and its displacement unit. The view is empty if it is out of reach.
+        """Return a view of another rank's memory, for ``np.frombuffer``. It is local.
 
-        ``PROC_NULL`` stands for the first rank that has any memory.
+        Args:
+            rank: A rank of the window, or ``PROC_NULL`` for the first rank that has any memory.
+
+        Returns:
+            The view and that rank's displacement unit. The view is empty if this rank cannot map
+            the memory. It stays valid after `Free`.
+
+        Raises:
+            MPIError: If the window is dynamic, or ``rank`` is out of range.
         """
         window = self._live("Shared_query")
         number = window.context.check_rank("Shared_query", "rank", rank, False)
-        if window.flavor == constants.WIN_FLAVOR_DYNAMIC:
+        if window.flavor == WIN_FLAVOR_DYNAMIC:
             raise MPIError(
                 f"{window.call('Shared_query')}: the window is dynamic", ErrorClass.RMA_FLAVOR
             )
         if number == PROC_NULL:
-            number = next((rank for rank, share in enumerate(window.shares) if share.size), 0)
+            number = next(
+                (rank for rank, memory in enumerate(window.rank_memory) if memory.size), 0
+            )
         mapped = window.map(number)
         span = Span(bytearray()) if mapped is None else mapped[0]
-        return span.view(0, span.nbytes), window.shares[number].unit
+        return span.view(0, span.nbytes), window.rank_memory[number].unit
 
     def tomemory(self) -> memoryview:
-        """This rank's memory, as bytes. ``np.frombuffer`` makes an array of it."""
-        memory = self._known("tomemory").memory
+        """Return this rank's memory as a view for ``np.frombuffer``. It outlives `Free`."""
+        memory = self._local_window("tomemory").memory
         return memory.view(0, memory.nbytes)
 
     def __buffer__(self, flags: int) -> memoryview:
         return self.tomemory()
 
     def Get_group(self) -> Group:
-        """The group of the window's ranks."""
-        return group_of(self._known("Get_group").context.roster)
+        """Return the group of the window's ranks."""
+        return group_of(self._local_window("Get_group").context.roster)
 
     @property
     def group(self) -> Group:
-        """As `Get_group`."""
+        """The group of the window's ranks."""
         return self.Get_group()
 
     @property
     def group_size(self) -> int:
-        """How many ranks the window has."""
-        return self._known("group_size").context.size
+        """The number of ranks in the window."""
+        return self._local_window("group_size").context.size
 
     @property
     def group_rank(self) -> int:
         """This rank's number in the window."""
-        return self._known("group_rank").context.rank
+        return self._local_window("group_rank").context.rank
 
     def _read_name(self) -> str:
-        window = self._find()
+        window = self._window_or_none()
         return "MPI_WIN_NULL" if window is None else window.properties.name or ""
 
     def _write_name(self, name: str) -> None:
-        self._known("Set_name").properties.name = name
+        self._local_window("Set_name").properties.name = name
 
     def _hints(self, call: str) -> dict[str, str]:
-        return self._known(call).properties.hints
+        return self._local_window(call).properties.hints
 
     def _check_handle(self, call: str) -> None:
-        self._known(call)
+        self._local_window(call)
 
     def _predefined_attribute(self, keyval: int) -> int:
-        window = self._known("Get_attr")
+        window = self._local_window("Get_attr")
         return {
-            constants.WIN_BASE: address_of(window.memory),
-            constants.WIN_SIZE: window.memory.nbytes,
-            constants.WIN_DISP_UNIT: window.shares[window.context.rank].unit,
-            constants.WIN_CREATE_FLAVOR: window.flavor,
-            constants.WIN_MODEL: constants.WIN_UNIFIED,
+            WIN_BASE: address_of(window.memory),
+            WIN_SIZE: window.memory.nbytes,
+            WIN_DISP_UNIT: window.rank_memory[window.context.rank].unit,
+            WIN_CREATE_FLAVOR: window.flavor,
+            WIN_MODEL: WIN_UNIFIED,
         }[keyval]
 
     @property
     def attrs(self) -> tuple[int, int, int]:
         """The address, the size and the displacement unit of this rank's memory."""
-        keys = constants.WIN_BASE, constants.WIN_SIZE, constants.WIN_DISP_UNIT
+        keys = WIN_BASE, WIN_SIZE, WIN_DISP_UNIT
         base, size, unit = map(self.Get_attr, keys)
         return base, size, unit
 
     @property
     def flavor(self) -> int:
         """Which constructor made the window: one of ``WIN_FLAVOR_*``."""
-        return self._known("flavor").flavor
+        return self._local_window("flavor").flavor
 
     @property
     def model(self) -> int:
         """``WIN_UNIFIED``: there is only one copy of a window's memory."""
-        return int(self.Get_attr(constants.WIN_MODEL))
+        return int(self.Get_attr(WIN_MODEL))
 
 
-def _farewell(window: Window) -> Coroutine[Any, Any, Any]:
+def _free_collective(window: WindowState) -> Coroutine[Any, Any, Any]:
     arguments = ("Win.Free", lambda seed: None, lambda seed, nothing: None)
     comm = handle_on(window.context, CommBase)
     return comm._collective("Win.Free", 0, False, construct_alone, arguments)

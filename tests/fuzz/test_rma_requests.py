@@ -7,7 +7,7 @@ import numpy as np
 import aiompi as MPI
 from aiompi.leaf.memory import Span
 from aiompi.rma import protocol
-from aiompi.rma.exchange import message_of
+from aiompi.rma.channel import as_payload
 from aiompi.testing import simulate
 
 from ..transports.rig import needs_leaf
@@ -19,19 +19,23 @@ REQUESTS = 100
 
 def forged(draw, description):
     """The tag, detail, count and payload of a request that is nearly right."""
-    kind = draw.choice([*range(16), *[protocol.PUT, protocol.LAYOUT, protocol.UPDATE] * 3])
+    kind = draw.choice([*range(16), *[protocol.PUT, protocol.LAYOUT, protocol.ACCUMULATE] * 3])
     code = draw.randrange(1 << 13) & draw.choice([0, 0xFF, 0x1FF, -1])
     tag = kind | draw.randrange(1 << 40, 1 << 41) << protocol.SERIAL_SHIFT
-    if kind in (protocol.UPDATE, protocol.FETCH) or draw.random() < 0.05:
+    if kind in (protocol.ACCUMULATE, protocol.GET_ACCUMULATE) or draw.random() < 0.05:
         tag |= code << protocol.CODE_SHIFT
-    tag |= protocol.LAID * (draw.random() < 0.3) | protocol.ANSWER * (draw.random() < 0.7)
+    tag |= protocol.HAS_LAYOUT * (draw.random() < 0.3) | protocol.WANTS_REPLY * (
+        draw.random() < 0.7
+    )
     detail, count = (
         number(draw) if draw.random() < 0.3 else 8 * draw.randrange(limit) for limit in (40, 4)
     )
     payload = b""
     if kind == protocol.LAYOUT:
         payload = description if draw.random() < 0.7 else damaged(draw, description)
-    elif kind in (protocol.PUT, protocol.UPDATE, protocol.FETCH) or draw.random() < 0.1:
+    elif (
+        kind in (protocol.PUT, protocol.ACCUMULATE, protocol.GET_ACCUMULATE) or draw.random() < 0.1
+    ):
         payload = b"\1" * (count if 0 <= count <= 1 << 17 else 8)
     return number(draw) if draw.random() < 0.03 else tag, detail, count, payload
 
@@ -40,11 +44,11 @@ async def main(comm, draw):
     memory = np.zeros((3, SIZE), "u1")
     win, other = [await MPI.Win.Create(each, comm=comm) for each in (memory[1], bytearray(8))]
     if comm.rank:
-        server = win._window.server
+        handler = win._window.handler
         description = MPI.INT.Create_vector(3, 2, 4).Commit()._describe()
         for _ in range(REQUESTS):
             tag, detail, count, payload = forged(draw, description)
-            server.send("forgery", 0, tag, detail, count, message_of(Span(payload)), False)
+            handler.send("forgery", 0, tag, detail, count, as_payload(Span(payload)), False)
     await asyncio.sleep(1)
     await other.Fence()  # the target still works
     await other.Put(b"survived", 1 - comm.rank)

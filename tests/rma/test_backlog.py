@@ -32,7 +32,7 @@ async def most_incomplete(comm, name, length, count):
 
 @pytest.mark.parametrize("name", CALLS)
 async def test_a_call_waits_while_many_small_operations_are_incomplete(name, monkeypatch):
-    monkeypatch.setattr("aiompi.rma.window.BACKLOG_LIMIT", 64 << 10, raising=False)
+    monkeypatch.setattr("aiompi.rma.state.BACKLOG_LIMIT", 64 << 10)
     settings = {"ranks": 2, "hosts": 2, "latency": 1.0, "env": {"AIOMPI_BUDGET": 0}}
     (most, _), (_, value) = await simulate(most_incomplete, name, 1, 100, **settings)
     assert 4 < most <= 16

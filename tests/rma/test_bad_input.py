@@ -9,8 +9,8 @@ import aiompi as MPI
 from aiompi.datatypes.buffers import NOTHING
 from aiompi.leaf.memory import Span
 from aiompi.rma import protocol
-from aiompi.rma.exchange import message_of
-from aiompi.rma.updates import find_update
+from aiompi.rma.accumulate import find_accumulate
+from aiompi.rma.channel import as_payload
 from aiompi.testing import simulate
 
 
@@ -125,12 +125,12 @@ async def test_a_bad_constructor_fails_on_every_rank():
 async def forged_requests(comm):
     memory = np.zeros(4, "i8")
     async with MPI.Win.Create(memory, comm=comm) as win:
-        server, data = win._window.server, message_of(Span(b"\1" * 16))
-        add = protocol.UPDATE | find_update(MPI.SUM, MPI.LONG).code << protocol.CODE_SHIFT
+        handler, data = win._window.handler, as_payload(Span(b"\1" * 16))
+        add = protocol.ACCUMULATE | find_accumulate(MPI.SUM, MPI.LONG).code << protocol.CODE_SHIFT
 
         async def answer_to(tag, *fields):
-            tag, reply = server.prepare("forgery", 1, tag, None)
-            server.tell("forgery", 1, tag, *fields)
+            tag, reply = handler.prepare_reply("forgery", 1, tag, None)
+            handler.notify("forgery", 1, tag, *fields)
             (await reply.wait()).check(None)
 
         for case in [
@@ -138,12 +138,20 @@ async def forged_requests(comm):
             (MPI.ERR_RMA_RANGE, "bytes -8 to 8", answer_to, add, -8, 16, data),
             (MPI.ERR_RMA_RANGE, "bytes 0 to 33", answer_to, protocol.GET, 0, 33, NOTHING),
             (MPI.ERR_INTERN, "16 bytes of data, where 8", answer_to, protocol.PUT, 0, 8, data),
-            (MPI.ERR_RMA_RANGE, "its own datatype", answer_to, add | protocol.LAID, 0, 16, data),
+            (
+                MPI.ERR_RMA_RANGE,
+                "its own datatype",
+                answer_to,
+                add | protocol.HAS_LAYOUT,
+                0,
+                16,
+                data,
+            ),
         ][: 5 * (comm.rank == 0)]:
             await refused(*case)
         if comm.rank == 0:
-            server.tell("forgery", 1, protocol.LAYOUT, 0, 1, data)
-            server.tell("forgery", 1, protocol.PUT | protocol.LAID, 0, 16, data)
+            handler.notify("forgery", 1, protocol.LAYOUT, 0, 1, data)
+            handler.notify("forgery", 1, protocol.PUT | protocol.HAS_LAYOUT, 0, 16, data)
             await refused(MPI.ERR_TYPE, "malformed datatype", answer_to, protocol.FLUSH)
     assert not memory.any()
 
@@ -155,10 +163,10 @@ async def test_the_target_believes_no_request():
 def test_the_parser_accepts_only_what_is_consistent():
     accepted = 0
     numbers = (-(1 << 63), -1, 0, 3, 8, 16, 1 << 62)
-    codes = (0, 1, 31, find_update(MPI.SUM, MPI.LONG).code, (1 << 13) - 1)
+    codes = (0, 1, 31, find_accumulate(MPI.SUM, MPI.LONG).code, (1 << 13) - 1)
     for kind, code, count, size in itertools.product(range(16), codes, numbers, numbers):
         try:
-            order = protocol.parse(kind | code << 4 | protocol.ANSWER, 0, count, size)
+            order = protocol.parse(kind | code << 4 | protocol.WANTS_REPLY, 0, count, size)
         except MPI.MPIError:
             continue
         accepted += 1

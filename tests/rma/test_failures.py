@@ -95,7 +95,7 @@ async def test_a_killed_holder_and_target_give_proc_failed(comm, transport):
     if comm.rank == 2:
         await comm.recv(source=1)
         if transport == "shm":  # it dies in the midst of an update, too
-            win._window.lane(1).control.claim(comm.rank + 1)
+            win._window.queue(1).control.claim(comm.rank + 1)
         os.kill(os.getpid(), signal.SIGKILL)
     if comm.rank == 1:
         waiting = asyncio.ensure_future(win.Lock(0))

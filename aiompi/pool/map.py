@@ -1,4 +1,4 @@
-"""`Pool.map`: one task feeds the pool from the iterables, while the caller takes the results."""
+"""`Pool.map`: a feeder task submits items from the iterables, while the caller takes results."""
 
 import asyncio
 import warnings
@@ -10,26 +10,26 @@ from typing import Any
 import numpy as np
 
 from aiompi.errors import ArgumentTypeError, MPIError
-from aiompi.pool.manager import Manager
-from aiompi.pool.packing import detached
+from aiompi.pool.manager import PoolManager
+from aiompi.pool.pickling import detached
 from aiompi.pool.protocol import Packed
-from aiompi.pool.tasks import FULL, Function, Task
+from aiompi.pool.tasks import BATCH_COST, PackedFunction, PoolTask
 
 Source = Iterable[Any] | AsyncIterable[Any]
 
 COLLECTIONS = (list, tuple, range, np.ndarray)
-AHEAD_A_SLOT = 4
-ITEMS_A_TURN = 128
-"""The feeder lets the loop turn this often, so that the first items leave while it reads on."""
+AHEAD_PER_SLOT = 4
+ITEMS_PER_TURN = 128
+"""The feeder yields to the loop after this many items, so they are sent while it reads more."""
 
 
-class Mapping:
-    """One call of ``map``. An item counts as ahead from when it is read until it is yielded."""
+class MapCall:
+    """One call of `Pool.map`. An item is *ahead* from when it is read until it is yielded."""
 
     def __init__(
         self,
-        manager: Manager,
-        function: Function,
+        manager: PoolManager,
+        function: PackedFunction,
         pack_arguments: Callable[[tuple[Any, ...]], Packed],
         ordered: bool,
         ahead: int | None,
@@ -41,13 +41,13 @@ class Mapping:
         self.ordered = ordered
         self.ahead = ahead
         self.copies = not all(type(each) in COLLECTIONS for each in iterables)
-        """Any other iterable may fill one array again and again."""
-        self.pending: set[Task] = set()
-        self.line: deque[Task] = deque()
-        """What to yield next: every pending task if the map is ordered, else those that ended."""
+        """Whether to copy array arguments. Any other kind of iterable may reuse one array."""
+        self.pending: set[PoolTask] = set()
+        self.to_yield: deque[PoolTask] = deque()
+        """The next results: all pending tasks if the map is ordered, else the ended ones."""
         self.yielded = 0
-        self.latest_cost = FULL
-        self.has_news = asyncio.Event()
+        self.latest_cost = BATCH_COST
+        self.changed = asyncio.Event()
         self.has_room = asyncio.Event()
         self.bar: Any = None
         self.begun = False
@@ -55,19 +55,19 @@ class Mapping:
     async def results(
         self, rows: Source, return_exceptions: bool, new_bar: Callable[[], Any] | None
     ) -> AsyncGenerator[Any, None]:
-        """Ending this, in whatever way, cancels the tasks that are ahead."""
+        """Yield the results. However this generator ends, it cancels the pending tasks."""
         self.begun = True
         self.bar = new_bar and new_bar()
         feeder = asyncio.create_task(self._feed(rows), name="Pool: map")
-        feeder.add_done_callback(lambda _: self.has_news.set())
-        line = self.line
+        feeder.add_done_callback(lambda _: self.changed.set())
+        to_yield = self.to_yield
         try:
             while self.pending or not feeder.done():
-                if not (line and line[0].ended):
-                    self.has_news.clear()
-                    await self.has_news.wait()
+                if not (to_yield and to_yield[0].ended):
+                    self.changed.clear()
+                    await self.changed.wait()
                     continue
-                task = line.popleft()
+                task = to_yield.popleft()
                 self.pending.remove(task)
                 self.yielded += 1
                 self.has_room.set()
@@ -81,7 +81,7 @@ class Mapping:
             feeder.result()
         finally:
             if not feeder.cancel() and not feeder.cancelled():
-                feeder.exception()  # of an item that the caller never came to
+                feeder.exception()  # the error of an item that the caller never reached
             for task in self.pending:
                 self.manager.cancel(task)
             if self.bar is not None:
@@ -101,23 +101,23 @@ class Mapping:
                 room = room - 1 or await self._room()
 
     async def _room(self) -> int:
-        """Wait until more items may be read, and say how many."""
+        """Wait until more items may be read, and return how many."""
         await asyncio.sleep(0)
         while (room := self._limit() - len(self.pending)) <= 0:
             self.has_room.clear()
             await self.has_room.wait()
-        return min(room, ITEMS_A_TURN)
+        return min(room, ITEMS_PER_TURN)
 
     def _limit(self) -> int:
-        """By default a few items a slot; up to two full batches once they prove quick and small."""
+        """The most items that may be ahead. It grows to two batches a slot for quick items."""
         if self.ahead is not None:
             return self.ahead
         slots = max(1, self.manager.slots)
-        batches = min(self.yielded, slots * 2 * FULL // self.latest_cost)
-        return max(AHEAD_A_SLOT * slots, batches)
+        batches = min(self.yielded, slots * 2 * BATCH_COST // self.latest_cost)
+        return max(AHEAD_PER_SLOT * slots, batches)
 
     async def _start(self, row: tuple[Any, ...]) -> None:
-        task, failure = Task(self.function, b"", self._on_end), None
+        task, failure = PoolTask(self.function, b"", self._on_end), None
         try:
             task.arguments = self.pack_arguments(row)
             if self.copies and not isinstance(task.arguments, bytes):
@@ -127,7 +127,7 @@ class Mapping:
             failure = error
         self.pending.add(task)
         if self.ordered:
-            self.line.append(task)
+            self.to_yield.append(task)
         if failure is None:
             self.latest_cost = task.cost()
             self.manager.start(task)
@@ -137,16 +137,16 @@ class Mapping:
         if not isinstance(failure, TypeError):  # the pool has closed
             raise failure
 
-    def _on_end(self, task: Task) -> None:
+    def _on_end(self, task: PoolTask) -> None:
         if not self.ordered:
-            self.line.append(task)
+            self.to_yield.append(task)
         if self.bar is not None:
             self.bar.update()
-        self.has_news.set()
+        self.changed.set()
 
 
 def zipped(iterables: tuple[Source, ...]) -> Source:
-    """The argument lists, which end with the shortest iterable."""
+    """Zip plain or async iterables into argument tuples."""
     if not iterables:
         raise ArgumentTypeError("Pool.map: give at least one iterable after the function")
     iterators: list[Any] = []
@@ -174,7 +174,7 @@ async def _zip_async(iterators: list[Any]) -> AsyncIterator[tuple[Any, ...]]:
 def bar_maker(
     progress: bool | dict[str, Any], name: str, iterables: tuple[Source, ...]
 ) -> Callable[[], Any] | None:
-    """What opens the tqdm bar, if one is wanted."""
+    """Return a function that opens the tqdm bar, or None if no bar is wanted."""
     if not isinstance(progress, bool | dict):
         raise ArgumentTypeError(
             f"Pool.map: progress is {progress!r}; give True, or a dict of tqdm's options"
@@ -190,7 +190,7 @@ def bar_maker(
     return lambda: tqdm(**options | ({} if progress is True else progress))
 
 
-def warn_if_unused(reference: "weakref.ref[Mapping]") -> None:
-    """A map's iterator is being dropped. Had it been closed, its `Mapping` would be gone by now."""
-    if (mapping := reference()) is not None and not mapping.begun:
+def warn_if_unused(reference: "weakref.ref[MapCall]") -> None:
+    """Warn if a map's iterator is dropped unused. Closing it frees its `MapCall` first."""
+    if (call := reference()) is not None and not call.begun:
         warnings.warn("coroutine 'Collective.map' was never awaited", RuntimeWarning, stacklevel=1)

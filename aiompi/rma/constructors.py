@@ -1,7 +1,7 @@
-"""The collective calls that make a window.
+"""The collective calls that create a window.
 
-A rank serves its window from the moment at which it contributes, since another rank may finish the
-call, and send a request, before this one has.
+A rank serves its window as soon as it has contributed, since another rank may finish the call and
+send a request first.
 """
 
 from collections.abc import Callable
@@ -20,26 +20,40 @@ from aiompi.datatypes.specs import BOTTOM, as_array
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import ATOMIC
-from aiompi.rma import constants
-from aiompi.rma.exchange import named
+from aiompi.rma.channel import with_call_name
 from aiompi.rma.locks import control_size
-from aiompi.rma.memory import PAGE, Address, SharedFile, check_affordable, map_neighbour, part
-from aiompi.rma.window import Share, Window, header_size
+from aiompi.rma.memory import (
+    PAGE,
+    FileAddress,
+    SharedFile,
+    check_fits_host,
+    map_shared_file,
+    subspan,
+)
+from aiompi.rma.state import (
+    WIN_FLAVOR_ALLOCATE,
+    WIN_FLAVOR_CREATE,
+    WIN_FLAVOR_DYNAMIC,
+    WIN_FLAVOR_SHARED,
+    RankMemory,
+    WindowState,
+    header_size,
+)
 
 FLAVORS = {
-    "Create": constants.WIN_FLAVOR_CREATE,
-    "Allocate": constants.WIN_FLAVOR_ALLOCATE,
-    "Create_dynamic": constants.WIN_FLAVOR_DYNAMIC,
-    "Allocate_shared": constants.WIN_FLAVOR_SHARED,
+    "Create": WIN_FLAVOR_CREATE,
+    "Allocate": WIN_FLAVOR_ALLOCATE,
+    "Create_dynamic": WIN_FLAVOR_DYNAMIC,
+    "Allocate_shared": WIN_FLAVOR_SHARED,
 }
-MISTAKES = frozenset(
+ERRORS_ON_ALL_RANKS = frozenset(
     ErrorClass[name]
     for name in ("BUFFER", "DISP", "INFO", "INFO_VALUE", "NO_MEM", "NOT_SAME", "RMA_SHARED", "SIZE")
 )
-"""The errors after which no rank has a window. After a cancellation or a death, some may."""
+"""After these errors no rank has a window. After a cancellation or a death, some may."""
 ANY_NUMBER = ("SUM", "PROD", "REPLACE", "NO_OP")
 INTEGER = (*ANY_NUMBER, "MAX", "MIN", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR")
-NEEDED = {
+REQUIRED_ATOMICS = {
     **{f"{u}int{n}": (*INTEGER, "COMPARE_AND_SWAP") for u in ("", "u") for n in (8, 16, 32, 64)},
     **dict.fromkeys(("float32", "float64"), (*ANY_NUMBER, "MAX", "MIN")),
     **dict.fromkeys(("complex64", "complex128"), ANY_NUMBER),
@@ -48,11 +62,11 @@ NEEDED = {
 
 
 def span_of(memory: Any, call: str) -> Span:
-    """All the bytes of a buffer that is to be part of a window, or an argument error."""
+    """Return all the bytes of a buffer for a window, or raise an argument error."""
     try:
         array, _ = as_array(None if memory is BOTTOM else memory, False)
     except MPIError as error:
-        raise named(call, error) from None
+        raise with_call_name(call, error) from None
     if array.size and not (array.flags.writeable and array.flags.forc):
         raise ArgumentValueError(
             f"{call}: memory is {'not contiguous' if array.flags.writeable else 'read-only'}; "
@@ -62,12 +76,13 @@ def span_of(memory: Any, call: str) -> Span:
     return Span(array.ravel("K").view(np.uint8) if array.nbytes else bytearray())
 
 
-def promised_elements(hints: dict[str, str], call: str) -> list[str]:
+def native_atomic_types(hints: dict[str, str], call: str) -> list[str]:
     """The element types that the hint ``native_atomics`` names."""
     elements = sorted(set(hints.get("native_atomics", "").replace(",", " ").split()))
-    if unknown := [each for each in elements if each not in NEEDED]:
+    if unknown := [each for each in elements if each not in REQUIRED_ATOMICS]:
         raise ArgumentValueError(
-            f"{call}: native_atomics names {unknown[0]!r}; choose from {', '.join(NEEDED)}",
+            f"{call}: native_atomics names {unknown[0]!r}; "
+            f"choose from {', '.join(REQUIRED_ATOMICS)}",
             ErrorClass.INFO_VALUE,
         )
     return elements
@@ -84,11 +99,11 @@ def has_native_atomics(context: Context, elements: list[str]) -> bool:
         transport.atomic_limit(element, op)
         for transport in transports
         for element in elements
-        for op in NEEDED[element]
+        for op in REQUIRED_ATOMICS[element]
     )
 
 
-class Construction:
+class WinCreation:
     """One rank's part in one constructor. ``phases`` are its collective calls."""
 
     def __init__(
@@ -104,62 +119,66 @@ class Construction:
             )
         self.flavor = FLAVORS[name]
         self.memory, self.disp_unit, self.info = memory, disp_unit, info
-        self.window: Window | None = None
-        self.address: Address | None = None
+        self.window: WindowState | None = None
+        self.address: FileAddress | None = None
         self.spacing = 1
-        steps: list[tuple[Callable[[int], Any], Build]] = [(self._share, self._compare)]
-        if self.flavor == constants.WIN_FLAVOR_SHARED:
+        steps: list[tuple[Callable[[int], Any], Build]] = [(self._contribute, self._compare)]
+        if self.flavor == WIN_FLAVOR_SHARED:
             steps += [(self._make_file, self._note_file), (self._map_file, lambda seed, _: None)]
         self.phases: list[Made[Any]] = [
             comm._collective(self.name, tag, False, construct, ("a Win constructor", *step))
             for step in steps
         ]
 
-    async def run(self) -> Window:
-        """Make the window. If that fails, other ranks' requests to it are refused."""
+    async def run(self) -> WindowState:
+        """Create the window. If that fails, other ranks' requests to it get an error."""
         try:
             for phase in self.phases:
                 await phase
         except BaseException as error:
             if self.window is not None:
-                self.window.close(isinstance(error, MPIError) and error.error_code in MISTAKES)
+                self.window.close(
+                    isinstance(error, MPIError) and error.error_code in ERRORS_ON_ALL_RANKS
+                )
             raise
         assert self.window is not None
         return self.window
 
-    def _share(self, seed: int) -> list[Any]:
+    def _contribute(self, seed: int) -> list[Any]:
         parent, call = self.parent, self.call
         hints = hints_of(self.info, f"{call}: info")
         unit = at_least(1, self.disp_unit, f"{call}: disp_unit", ErrorClass.DISP)
-        elements = promised_elements(hints, call)
+        elements = native_atomic_types(hints, call)
         memory, size, dtype = None, 0, None
-        if self.flavor == constants.WIN_FLAVOR_CREATE:
+        if self.flavor == WIN_FLAVOR_CREATE:
             memory = span_of(self.memory, call)
             size = memory.nbytes
-            held = as_array(self.memory, False)[0].dtype if size else None
-            dtype = held.str if held is not None and held.isbuiltin != 2 else None  # numpy's own
-        elif self.flavor != constants.WIN_FLAVOR_DYNAMIC:
+            array_dtype = as_array(self.memory, False)[0].dtype if size else None
+            dtype = (
+                array_dtype.str if array_dtype is not None and array_dtype.isbuiltin != 2 else None
+            )  # numpy's own
+        elif self.flavor != WIN_FLAVOR_DYNAMIC:
             size = at_least(0, self.memory, f"{call}: size", ErrorClass.SIZE)
-            check_affordable(size, f"{call}: size")
+            check_fits_host(size, f"{call}: size")
         context = offspring(parent, derive_id(seed), parent.rank_map.members)
-        window = self.window = Window(context, self.flavor, hints)
-        if self.flavor == constants.WIN_FLAVOR_ALLOCATE:
+        window = self.window = WindowState(context, self.flavor, hints)
+        if self.flavor == WIN_FLAVOR_ALLOCATE:
             start = header_size(context.size)
             file = self._new_file(window, start + size)
-            window.open(part(file.span, start, size), part(file.span, 0, start))
+            window.open(subspan(file.span, start, size), subspan(file.span, 0, start))
             if not (
                 ATOMIC
                 and context.rank_map.hosts().count(context.rank_map.hosts()[context.rank]) > 1
             ):
                 file.close()
                 self.address = None
-        elif self.flavor != constants.WIN_FLAVOR_SHARED:
+        elif self.flavor != WIN_FLAVOR_SHARED:
             window.open(memory)
-        apart = hints.get("alloc_shared_noncontig", "").strip().lower() == "true"
-        native = self.flavor != constants.WIN_FLAVOR_SHARED and has_native_atomics(parent, elements)
-        return [self.name, size, unit, self.address, elements, native, apart, dtype]
+        noncontiguous = hints.get("alloc_shared_noncontig", "").strip().lower() == "true"
+        native = self.flavor != WIN_FLAVOR_SHARED and has_native_atomics(parent, elements)
+        return [self.name, size, unit, self.address, elements, native, noncontiguous, dtype]
 
-    def _new_file(self, window: Window, nbytes: int) -> SharedFile:
+    def _new_file(self, window: WindowState, nbytes: int) -> SharedFile:
         try:
             window.file = SharedFile(nbytes)
         except OSError as error:
@@ -170,7 +189,7 @@ class Construction:
         return window.file
 
     def _compare(self, seed: int, contributions: list[Any]) -> None:
-        names, sizes, units, addresses, elements, native, apart, dtypes = zip(
+        names, sizes, units, addresses, elements, native, noncontiguous, dtypes = zip(
             *contributions, strict=True
         )
         for what, values in ("called", names), ("gave native_atomics", elements):
@@ -180,33 +199,33 @@ class Construction:
                     raise disagreement(self.name, text)
         window = self.window
         assert window is not None
-        window.shares = list(map(Share, sizes, units, addresses))
+        window.rank_memory = list(map(RankMemory, sizes, units, addresses))
         window.dtypes = [dtype and np.dtype(dtype) for dtype in dtypes]
         window.native_elements = frozenset(elements[0])
         window.plain_updates = not elements[0]
         window.native_atomics = all(native)
-        self.spacing = PAGE if all(apart) else 1
+        self.spacing = PAGE if all(noncontiguous) else 1
         hosts = self.parent.rank_map.hosts()
-        if self.flavor == constants.WIN_FLAVOR_SHARED and len(set(hosts)) > 1:
-            far = next(rank for rank, host in enumerate(hosts) if host != hosts[0])
+        if self.flavor == WIN_FLAVOR_SHARED and len(set(hosts)) > 1:
+            remote = next(rank for rank, host in enumerate(hosts) if host != hosts[0])
             raise MPIError(
-                f"{self.call}: ranks 0 and {far} are on different hosts; give a communicator from "
-                "Split_type(COMM_TYPE_SHARED)",
+                f"{self.call}: ranks 0 and {remote} are on different hosts; give a communicator "
+                "from Split_type(COMM_TYPE_SHARED)",
                 ErrorClass.RMA_SHARED,
             )
 
-    def _starts(self, window: Window) -> list[int]:
-        """Where each rank's memory is in the one file, and where that ends."""
-        ranks = len(window.shares)
+    def _starts(self, window: WindowState) -> list[int]:
+        """The offset of each rank's memory in the shared file, and then the file's size."""
+        ranks = len(window.rank_memory)
         starts = [-(-ranks * control_size(ranks) // PAGE) * PAGE]
-        for share in window.shares:
-            starts.append(starts[-1] + -(-share.size // self.spacing) * self.spacing)
+        for memory in window.rank_memory:
+            starts.append(starts[-1] + -(-memory.size // self.spacing) * self.spacing)
         return starts
 
-    def _make_file(self, seed: int) -> Address | None:
+    def _make_file(self, seed: int) -> FileAddress | None:
         assert self.window is not None
         nbytes = self._starts(self.window)[-1]
-        check_affordable(nbytes, f"{self.call}: the sum of the sizes")
+        check_fits_host(nbytes, f"{self.call}: the sum of the sizes")
         return self._new_file(self.window, nbytes).address if self.parent.rank == 0 else None
 
     def _note_file(self, seed: int, addresses: list[Any]) -> None:
@@ -217,15 +236,18 @@ class Construction:
         assert window is not None
         assert self.address is not None
         try:
-            whole = map_neighbour(self.address) if window.file is None else window.file.span
+            whole = map_shared_file(self.address) if window.file is None else window.file.span
         except OSError as error:
             raise MPIError(
                 f"{self.call}: the memory of rank 0 can't be mapped: {error}", ErrorClass.RMA_SHARED
             ) from error
-        words, starts = control_size(len(window.shares)), self._starts(window)
+        control_bytes, starts = control_size(len(window.rank_memory)), self._starts(window)
         parts = [
-            (part(whole, starts[rank], share.size), part(whole, rank * words, words))
-            for rank, share in enumerate(window.shares)
+            (
+                subspan(whole, starts[rank], memory.size),
+                subspan(whole, rank * control_bytes, control_bytes),
+            )
+            for rank, memory in enumerate(window.rank_memory)
         ]
         window.mapped.update(enumerate(parts))
         window.open(*parts[self.parent.rank])

@@ -1,6 +1,6 @@
-"""`Update`: what an accumulate does to the elements of a window, and its code on the wire.
+"""`AccumulateOp`: what an accumulate does to a window's elements, and its code on the wire.
 
-A code is the operation's number, plus 32 times the place of a predefined type in `OPERANDS`.
+A code is the operation's number, plus 32 times the index of a predefined type in `OPERANDS`.
 """
 
 from functools import cache
@@ -20,11 +20,11 @@ UPDATE_LIMIT = 16 << 20
 """The most bytes that one request may update."""
 COMPARABLE = (C_INTEGER, OTHER_INTEGER, BOOLEAN, LOGICAL, RAW)
 OPERANDS = [datatype for datatype in NAMED.values() if datatype]
-PLACES = {datatype._map().operand: place for place, datatype in enumerate(OPERANDS)}
+OPERAND_INDEX = {datatype._map().operand: index for index, datatype in enumerate(OPERANDS)}
 
 
-class Update:
-    """One operation on one type of element. ``name`` and ``element`` are a transport's words."""
+class AccumulateOp:
+    """One operation on one element type. A transport knows them as ``name`` and ``element``."""
 
     def __init__(
         self, action: int, code: int, name: str, datatype: DatatypeBase, reducer: Any
@@ -36,8 +36,8 @@ class Update:
         self.unit = datatype._size if action in (COMBINE, COMPARE) else 1
         self.reducer: Reducer = reducer
 
-    def misreads(self, dtype: Any) -> bool:
-        """Whether it would make junk of memory that holds ``dtype``."""
+    def has_wrong_type(self, dtype: Any) -> bool:
+        """Whether it would misinterpret memory that holds ``dtype``."""
         if self.action != COMBINE:
             return False
         return PREDEFINED[NAMES[self.code & 31]]._misreads(dtype, OPERANDS[self.code >> 5])
@@ -49,7 +49,7 @@ class Update:
     def apply(
         self, memory: Span, offset: int, operand: Span, result: Span | None, nbytes: int
     ) -> None:
-        """Update flat memory, whose guard the caller has. ``result`` gets the old values."""
+        """Update contiguous memory, under the accumulate lock. ``result`` gets the old values."""
         if result is not None:
             result.write(0, memory, offset, nbytes)
         if self.action == COMBINE:
@@ -61,23 +61,23 @@ class Update:
 
 
 @cache
-def decode_update(code: int) -> Update:
-    """The update that a code stands for, or an `MPIError`."""
-    number, place = code & 31, code >> 5
-    if not (0 <= place < len(OPERANDS) and (0 < number < len(NAMES) or number == SWAP_CODE)):
+def decode_accumulate(code: int) -> AccumulateOp:
+    """Return the operation that ``code`` stands for, or raise `MPIError`."""
+    number, index = code & 31, code >> 5
+    if not (0 <= index < len(OPERANDS) and (0 < number < len(NAMES) or number == SWAP_CODE)):
         raise MPIError(f"{code} is the code of no operation", ErrorClass.OP)
-    datatype = OPERANDS[place]
+    datatype = OPERANDS[index]
     if number == SWAP_CODE:
         _check_comparable(datatype)
-        return Update(COMPARE, code, "COMPARE_AND_SWAP", datatype, None)
+        return AccumulateOp(COMPARE, code, "COMPARE_AND_SWAP", datatype, None)
     op, name = PREDEFINED[NAMES[number]], NAMES[number].removeprefix("MPI_")
     if op is REPLACE or op is NO_OP:
-        return Update(OVERWRITE if op is REPLACE else READ, code, name, datatype, None)
-    return Update(COMBINE, code, name, datatype, op._reducer(datatype))
+        return AccumulateOp(OVERWRITE if op is REPLACE else READ, code, name, datatype, None)
+    return AccumulateOp(COMBINE, code, name, datatype, op._reducer(datatype))
 
 
-def find_update(op: Any, datatype: DatatypeBase) -> Update:
-    """What ``op`` does to the elements of ``datatype``, or an argument error."""
+def find_accumulate(op: Any, datatype: DatatypeBase) -> AccumulateOp:
+    """Return ``op`` for the elements of ``datatype``, or raise an argument error."""
     if not isinstance(op, Op):
         raise ArgumentTypeError(f"op is {op!r}; give one such as SUM or REPLACE", ErrorClass.OP)
     op._check()
@@ -86,10 +86,10 @@ def find_update(op: Any, datatype: DatatypeBase) -> Update:
             f"{op._name} came from Op.Create; a window takes only predefined operations",
             ErrorClass.OP,
         )
-    place = PLACES.get(datatype._map().operand)
+    index = OPERAND_INDEX.get(datatype._map().operand)
     if op != REPLACE and op != NO_OP:
         op._reducer(datatype)  # so that the error names the caller's type
-        if place is None and datatype._size:
+        if index is None and datatype._size:
             raise ArgumentTypeError(
                 f"{op._name} on a window needs elements of one predefined type, which "
                 f"{datatype._label()} does not have",
@@ -97,13 +97,13 @@ def find_update(op: Any, datatype: DatatypeBase) -> Update:
             )
         if not datatype._size:
             op = NO_OP
-    return decode_update(op._code | (place or 0) << 5)
+    return decode_accumulate(op._code | (index or 0) << 5)
 
 
-def find_swap(datatype: DatatypeBase) -> Update:
-    """The comparison and swap of one element, or an argument error."""
+def find_swap(datatype: DatatypeBase) -> AccumulateOp:
+    """Return compare-and-swap for ``datatype``, or raise an argument error."""
     _check_comparable(datatype)
-    return decode_update(SWAP_CODE | PLACES[datatype._map().operand] << 5)
+    return decode_accumulate(SWAP_CODE | OPERAND_INDEX[datatype._map().operand] << 5)
 
 
 def _check_comparable(datatype: DatatypeBase) -> None:

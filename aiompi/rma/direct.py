@@ -1,7 +1,7 @@
-"""The commonest calls on a neighbour's window, done on the spot with no operation of their own.
+"""The direct path: small operations on a mapped window, which finish inside the call.
 
-Each shortcut answers False, having changed nothing, for whatever is unusual or wrong. The general
-path then does the call, or says what is wrong with it.
+Each method returns False, and changes nothing, if anything is unusual or wrong. The general path
+then does the call, or raises its error.
 """
 
 from typing import Any
@@ -15,16 +15,16 @@ from aiompi.datatypes.buffers import Buffer, is_labelled
 from aiompi.errors import MPIError
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import Control, fence
-from aiompi.rma.updates import Update, find_swap, find_update
+from aiompi.rma.accumulate import AccumulateOp, find_accumulate, find_swap
 
 SMALL = 1 << 30
-"""Two numbers below this have a product that compiled code can hold."""
+"""The product of two numbers below this fits in a C integer."""
 BYTES_PER_CLOCK_READ, CALL_COST = 4096, 512
-"""Reading the clock costs a good part of a short call, so several of those share one reading."""
+"""Reading the clock is slow next to a short call, so several calls share one reading."""
 
 
-class Target:
-    """One rank's window. ``memory`` and ``control`` are set if we reach them directly."""
+class RmaTarget:
+    """One target rank. ``memory`` and ``control`` are set if this rank has mapped its window."""
 
     counters: Counters
 
@@ -36,15 +36,15 @@ class Target:
         self.control: Control | None = None
         self.accessible = False
         """Whether a lock or `Start` has opened an epoch on it."""
-        self.quiet = True
-        """Whether nothing is pending or unreported, which a new call would have to follow."""
+        self.idle = True
+        """Whether it has no pending operation and no unreported error."""
 
     def count(self, sent: int, received: int) -> None:
-        """Count an access that needed no frame."""
-        self.tally(sent, received)
+        """Update the counters for an access that sent no message."""
+        self._count(sent, received)
 
-    def tally(self, sent: int, received: int) -> None:
-        """`count` for compiled code, which calls it without a look-up."""
+    def _count(self, sent: int, received: int) -> None:
+        """The same as `count`, as a C method for compiled callers."""
         counters = self.counters
         counters.sends += 1
         counters.bytes += sent
@@ -56,8 +56,8 @@ class Target:
             counters.received_bytes += received
 
 
-class Shortcuts:
-    """As much of a window's state as the shortcuts need."""
+class DirectAccess:
+    """The base class of `WindowState`, with the state that the direct path needs."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -73,32 +73,32 @@ class Shortcuts:
         self.dtypes: list[Any] = [None] * context.size
         """For each rank, the dtype of the array that it gave to `Win.Create`, if any."""
         self.plain_updates = True
-        self.recent_op: Any = None
-        self.recent_datatype: Any = None
-        self.recent_flat: Any = None
-        self.recent_update: Update | None = None
+        self.cached_op: Any = None
+        self.cached_datatype: Any = None
+        self.cached_dense_type: Any = None
+        self.cached_update: AccumulateOp | None = None
 
-    def near(self, rank: Any) -> Target | None:
-        """The target, if it can be reached directly and now."""
+    def direct_target(self, rank: Any) -> RmaTarget | None:
+        """Return the target if it is mapped and idle, else None."""
         if type(rank) is not int or not 0 <= rank < SMALL:
             return None
         index = rank
         if index >= len(self.targets) or self.context.engine.tracer is not None:
             return None
-        target: Target | None = self.targets[index]
-        if target is None or target.memory is None or not target.quiet:
+        target: RmaTarget | None = self.targets[index]
+        if target is None or target.memory is None or not target.idle:
             return None
         return target if target.peer.gone_error is None else None
 
-    def offset_in(self, target: Target, spec: Any, buffer: Buffer) -> int:
-        """Where flat elements like those of ``buffer`` are meant to go, or -1."""
+    def offset_in(self, target: RmaTarget, spec: Any, buffer: Buffer) -> int:
+        """Return the byte offset of a contiguous access with ``buffer``, or else -1."""
         if not (target.accessible or self.fenced) or not is_plain(buffer):
             return -1
         datatype = buffer.datatype
-        if datatype is not self.recent_flat:
+        if datatype is not self.cached_dense_type:
             if not (datatype._constant and datatype._ready().dense):
                 return -1
-            self.recent_flat = datatype
+            self.cached_dense_type = datatype
         if (type(spec) is list or type(spec) is tuple) and len(spec) == 3:
             if spec[2] is not datatype or type(spec[1]) is not int:
                 return -1
@@ -115,48 +115,52 @@ class Shortcuts:
             return -1
         return count * target.unit
 
-    def note(self, target: Target, sent: int, received: int) -> bool:
-        """Record a call that has been made, and answer True."""
+    def record(self, target: RmaTarget, sent: int, received: int) -> bool:
+        """Count a completed call, and return True."""
         self.unfenced = self.fenced
-        target.tally(sent, received)
+        target._count(sent, received)
         return True
 
-    def copy(self, buffer: Buffer, rank: Any, spec: Any, outward: bool) -> bool:
+    def copy(self, buffer: Buffer, rank: Any, spec: Any, is_put: bool) -> bool:
         """Put or get."""
-        target = self.near(rank)
+        target = self.direct_target(rank)
         if target is None or buffer.size > 2 * self.context.slice_size:
             return False
         offset = self.offset_in(target, spec, buffer)
         if offset < 0:
             return False
         assert target.memory is not None
-        if outward:
+        if is_put:
             target.memory.write(offset, buffer, 0, buffer.size)
-            return self.note(target, buffer.size, 0)
+            return self.record(target, buffer.size, 0)
         buffer.write(0, target.memory, offset, buffer.size)
-        return self.note(target, 0, buffer.size)
+        return self.record(target, 0, buffer.size)
 
-    def misreads(self, update: Any, rank: int) -> bool:
-        """Whether an update would make junk of the array that is a rank's window."""
+    def has_wrong_type(self, update: Any, rank: int) -> bool:
+        """Whether ``update`` would misinterpret the array that ``rank`` gave to `Win.Create`."""
         dtype = self.dtypes[rank]
-        return dtype is not None and bool(update.misreads(dtype))
+        return dtype is not None and bool(update.has_wrong_type(dtype))
 
-    def update_for(self, op: Any, datatype: Any) -> Update | None:
-        """The update for a predefined type. ``op`` is the class `Update` for a swap."""
-        if op is not self.recent_op or datatype is not self.recent_datatype:
+    def update_for(self, op: Any, datatype: Any) -> AccumulateOp | None:
+        """Look up ``op`` for a predefined type. For a swap, ``op`` is the class `AccumulateOp`."""
+        if op is not self.cached_op or datatype is not self.cached_datatype:
             try:
-                update = find_swap(datatype) if op is Update else find_update(op, datatype)
+                update = (
+                    find_swap(datatype) if op is AccumulateOp else find_accumulate(op, datatype)
+                )
             except MPIError:
                 return None
             # Of a window that has dtypes, only this rank's own memory is reached directly.
-            if self.misreads(update, self.context.rank):
+            if self.has_wrong_type(update, self.context.rank):
                 return None
-            self.recent_op, self.recent_datatype, self.recent_update = op, datatype, update
-        return self.recent_update if self.plain_updates else None
+            self.cached_op, self.cached_datatype, self.cached_update = op, datatype, update
+        return self.cached_update if self.plain_updates else None
 
-    def combine(self, origin: Buffer, result: Buffer | None, rank: Any, spec: Any, op: Any) -> bool:
-        """Accumulate, and with ``result`` fetch. For ``NO_OP`` the two are one."""
-        target = self.near(rank)
+    def accumulate(
+        self, origin: Buffer, result: Buffer | None, rank: Any, spec: Any, op: Any
+    ) -> bool:
+        """Accumulate, and fetch into ``result`` if given. For ``NO_OP``, it is ``origin``."""
+        target = self.direct_target(rank)
         if target is None or origin.size > self.context.slice_size:
             return False
         offset = self.offset_in(target, spec, origin)
@@ -165,9 +169,9 @@ class Shortcuts:
         update = self.update_for(op, origin.datatype)
         assert target.memory is not None
         assert target.control is not None
-        if update is None or (is_labelled(origin) and is_mislabelled(origin, op)):
+        if update is None or (is_labelled(origin) and op_rejects_array(origin, op)):
             return False
-        if result is not None and is_labelled(result) and is_mislabelled(result, op):
+        if result is not None and is_labelled(result) and op_rejects_array(result, op):
             return False
         if target.control.claim(self.context.rank + 1):
             return False
@@ -176,13 +180,13 @@ class Shortcuts:
         finally:
             target.control.leave()
         sent = 0 if origin is result else origin.size
-        return self.note(target, sent, 0 if result is None else result.size)
+        return self.record(target, sent, 0 if result is None else result.size)
 
     def swap(
         self, origin: Buffer, compare: Buffer, result: Buffer, rank: Any, displacement: Any
     ) -> bool:
         """Compare and swap."""
-        target, size = self.near(rank), origin.size
+        target, size = self.direct_target(rank), origin.size
         if target is None or type(displacement) is not int or size != origin.datatype._size:
             return False
         offset = self.offset_in(target, displacement, origin)
@@ -190,7 +194,7 @@ class Shortcuts:
             return False
         assert target.memory is not None
         assert target.control is not None
-        if self.update_for(Update, origin.datatype) is None:
+        if self.update_for(AccumulateOp, origin.datatype) is None:
             return False
         if target.control.claim(self.context.rank + 1):
             return False
@@ -200,42 +204,42 @@ class Shortcuts:
                 target.memory.write(offset, origin, 0, size)
         finally:
             target.control.leave()
-        return self.note(target, 2 * size, size)
+        return self.record(target, 2 * size, size)
 
     def flush(self, rank: Any) -> bool:
-        """Complete what was done to a target that has nothing pending."""
-        target = self.near(rank)
+        """Flush a target that has nothing pending, which takes only a memory barrier."""
+        target = self.direct_target(rank)
         if target is None or not target.accessible:
             return False
         fence()
         return True
 
-    def may_go_on(self) -> bool:
-        """False means that the task must let the loop turn, by waiting for ``finished``.
+    def may_continue(self) -> bool:
+        """False if the task must first let the event loop run, by waiting for ``finished``.
 
-        Virtual time stands still within a turn, so there a loop of calls would never end.
+        It is always False in the simulator, whose clock stands still until the loop runs.
         """
         return not self.virtual and self.finished.ready()
 
-    def must_rest(self, buffer: Buffer) -> bool:
-        """Whether a call that has moved ``buffer`` must let the loop turn."""
+    def must_yield(self, buffer: Buffer) -> bool:
+        """Whether a call that has moved ``buffer`` must now let the event loop run."""
         self.bytes_since_clock_read += buffer.size + CALL_COST
         if self.bytes_since_clock_read <= BYTES_PER_CLOCK_READ:
             return False
         self.bytes_since_clock_read = 0
-        return not self.may_go_on()
+        return not self.may_continue()
 
-    async def rest(self) -> None:
-        """Let the loop turn, if it is time."""
-        if not self.may_go_on():
+    async def yield_if_due(self) -> None:
+        """Let the event loop run, if this task has used up its time."""
+        if not self.may_continue():
             await self.finished.wait()
 
-    def nothing_to_do(self) -> Request:
-        """`complete` for uncompiled code."""
-        return self.complete()
+    def completed_request(self) -> Request:
+        """The same as `_completed_request`, for uncompiled callers."""
+        return self._completed_request()
 
-    def complete(self) -> Request:
-        """The request of a call that is over."""
+    def _completed_request(self) -> Request:
+        """Return a request that is already complete."""
         request = Request.__new__(Request)
         request._callbacks = request._cancel_message = None
         request._operation = self.finished
@@ -244,12 +248,12 @@ class Shortcuts:
 
 
 def is_plain(buffer: Buffer) -> bool:
-    """Whether it is flat, native memory."""
+    """Whether ``buffer`` is contiguous and in native byte order."""
     return buffer.layout == 0 and buffer.nbytes == buffer.size
 
 
-def is_mislabelled(buffer: Buffer, op: Any) -> bool:
-    """Whether ``op`` refuses the buffer's array under its datatype."""
+def op_rejects_array(buffer: Buffer, op: Any) -> bool:
+    """Whether ``op`` rejects the buffer, because its datatype does not fit its array."""
     try:
         op._check_label(buffer.array, buffer.datatype)
     except MPIError:
@@ -258,6 +262,6 @@ def is_mislabelled(buffer: Buffer, op: Any) -> bool:
 
 
 def are_alike(one: Buffer, other: Buffer) -> bool:
-    """Whether two plain buffers hold as many of the same elements, in different places."""
+    """Whether two buffers are plain, do not overlap, and have the same size and element type."""
     alike = one.size == other.size and one.element == other.element
     return alike and is_plain(one) and is_plain(other) and not one.overlaps(other)

@@ -1,10 +1,9 @@
-"""Pickles each function, argument list and result by itself, so that a bad one fails only its task.
+"""Pickles each function, argument list and result separately, so a bad one fails only its task.
 
-Plain pickle is tried first: it is faster, and names a function where cloudpickle would copy it.
+Plain pickle is tried first. It is faster, and sends a function by name where cloudpickle copies it.
 """
 
 import pickle
-from importlib import import_module
 from importlib.util import find_spec
 from pickle import PickleBuffer
 from types import FunctionType
@@ -17,7 +16,7 @@ from aiompi.pool.protocol import Packed
 from aiompi.serialization.pickling import Output
 
 LARGE = 64 * 1024
-"""From this many bytes on, a buffer travels beside its pickle, and is not copied through it."""
+"""A buffer of this many bytes or more is sent beside its pickle, and is not copied into it."""
 SMALL = 1024
 COPY_STEP = 1 << 20
 
@@ -38,7 +37,7 @@ class _Output(Output):
 
 
 _idle: list[tuple[_Output, pickle.Pickler]] = []
-"""Picklers to use again, from any thread. Making one costs more than a `SMALL` pickle."""
+"""Picklers for reuse, from any thread. Making one costs more than a `SMALL` pickle does."""
 
 
 def pack(value: object, what: str, *, copy_main: bool = False) -> Packed:
@@ -73,7 +72,7 @@ def pack(value: object, what: str, *, copy_main: bool = False) -> Packed:
 
 
 def _copy(original: bytearray) -> bytearray:
-    """In steps, between which a thread lets the loop run."""
+    """Copy in steps, so that a thread that does this lets the event loop run."""
     copy, view = bytearray(), memoryview(original)
     for start in range(0, len(view), COPY_STEP):
         copy += view[start : start + COPY_STEP]
@@ -93,14 +92,14 @@ def _copy_array(buffer: Any) -> PickleBuffer:
 
 
 def size_of(packed: Packed) -> int:
-    """In bytes."""
+    """The size of ``packed`` in bytes."""
     if isinstance(packed, bytes):
         return len(packed)
     return sum(memoryview(part).nbytes for part in packed)
 
 
 def unpack(packed: Packed) -> Any:
-    """The value again. Raises whatever unpickling it raises."""
+    """Undo `pack`. Raises whatever unpickling raises."""
     if isinstance(packed, bytes):
         return pickle.loads(packed)
     return pickle.loads(packed[0], buffers=packed[1:])
@@ -109,7 +108,11 @@ def unpack(packed: Packed) -> Any:
 def _pickle_with_code(value: object, what: str, copy_main: bool) -> list[Any]:
     output = _Output()
     has_extra = find_spec("cloudpickle") is not None
-    kind = import_module("aiompi.pool.copying").CodePickler if has_extra else _NamingPickler
+    kind = _NamingPickler
+    if has_extra:
+        from aiompi.pool.code_pickler import CodePickler
+
+        kind = CodePickler
     pickler = kind(output, 5, buffer_callback=output.keep_inside)
     pickler.copy_main = copy_main
     try:
@@ -120,17 +123,16 @@ def _pickle_with_code(value: object, what: str, copy_main: bool) -> list[Any]:
     return output.parts()
 
 
-def is_of_main(value: Any) -> bool:
-    """Whether this is a function or class of the script or notebook."""
-    return isinstance(value, type | FunctionType) and value.__module__ == "__main__"
-
-
 class _NamingPickler(pickle.Pickler):
-    """Refuses here what the receiver would fail to find."""
+    """Used without cloudpickle. Raises early for names that the receiver could not import."""
 
     copy_main = False
 
     def reducer_override(self, value: Any) -> Any:
-        if self.copy_main and is_of_main(value):
+        if (
+            self.copy_main
+            and isinstance(value, type | FunctionType)
+            and value.__module__ == "__main__"
+        ):
             raise pickle.PicklingError(f"spawned workers can't import {value.__qualname__}")
         return NotImplemented

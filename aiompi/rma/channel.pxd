@@ -10,10 +10,11 @@ from aiompi.datatypes.buffers cimport Buffer
 cdef int EAGER, NOTICE, RMA
 
 
-cdef class Gateway(MessageHandler):
+cdef class RmaChannel(MessageHandler):
     cdef public Context context
+    cdef object serials
 
-    @cython.locals(posting=PostedReceive)
+    @cython.locals(receive=PostedReceive)
     cdef bint admit(self, IncomingMessage message) except -1
     @cython.locals(send=Send)
     cpdef Send send(self, object name, int rank, int64_t tag, int64_t detail, int64_t count,

@@ -1,7 +1,7 @@
-"""Work that takes several polls, written as generators, and the `Line` that runs them in order.
+"""`OpQueue`, which runs generators in order on the progress engine, and `RmaOp`.
 
-A generator yields an operation to wait for it, `WORKED` after a slice of long work, and `IDLE` to
-be asked again in the next poll.
+Work that takes several polls is written as a generator of *steps*. It yields an operation to wait
+for it, `WORKED` after a slice of long work, and `IDLE` to be resumed in the next poll.
 """
 
 from collections import deque
@@ -15,23 +15,23 @@ Steps = Iterator[Operation | int]
 STEPS_PER_POLL = 64
 
 
-class Line:
-    """Runs generators one after the other. Each starts at once if the line is empty."""
+class OpQueue:
+    """Runs generators one after the other. One starts at once if the queue is empty."""
 
     def __init__(self, engine: ProgressEngine) -> None:
         self.engine = engine
-        self.queue: deque[Steps] = deque()
+        self.generators: deque[Steps] = deque()
         self.awaited: Operation | None = None
         self.scheduled = False
 
     def add(self, steps: Steps) -> None:
         """Run ``steps`` after those before it."""
-        self.queue.append(steps)
-        if len(self.queue) == 1 and not self.scheduled and self._run() != FINISHED_JOB:
+        self.generators.append(steps)
+        if len(self.generators) == 1 and not self.scheduled and self._run() != FINISHED_JOB:
             self.engine.add_job(self._run)
 
     def resume(self) -> None:
-        """Go on from the next poll, whether or not what the first waits for is done."""
+        """Continue in the next poll, even if the operation that is awaited is not done."""
         if self.awaited is not None:
             self.awaited.unwatch(self.resume)
             self.awaited = None
@@ -41,10 +41,10 @@ class Line:
     def _run(self) -> int:
         self.scheduled = True
         for _ in range(STEPS_PER_POLL):
-            step = next(self.queue[0], None)
+            step = next(self.generators[0], None)
             if step is None:
-                self.queue.popleft()
-                if not self.queue:
+                self.generators.popleft()
+                if not self.generators:
                     break
             elif isinstance(step, int):
                 return step
@@ -58,15 +58,15 @@ class Line:
         return FINISHED_JOB
 
 
-class Errand(Operation):
-    """One call's work at one target. It is done when its steps and its children are.
+class RmaOp(Operation):
+    """One call's work on one target. It is done when its steps and its children are done.
 
     A failure or a cancellation stops it between two steps.
     """
 
-    def __init__(self, line: Line, name: str, rank: int, target: int) -> None:
-        super().__init__(line.engine, name, rank, target, 0)
-        self.line = line
+    def __init__(self, op_queue: OpQueue, name: str, rank: int, target: int) -> None:
+        super().__init__(op_queue.engine, name, rank, target, 0)
+        self.op_queue = op_queue
         self.children: dict[Operation, None] = {}
         self.failure: BaseException | None = None
         self.begun = self.issued = self.stopped = False
@@ -75,21 +75,21 @@ class Errand(Operation):
         self.request: Callable[[], object] | None = None
         """A weak reference to its request, if it has one."""
         self.requested = False
-        """Whether it has asked the target for a change, which a cancellation can't call back."""
+        """Whether it has sent the target a change, which a cancellation cannot undo."""
 
     def arguments(self) -> str:
         return f"rank={self.peer_rank}"
 
     def describe_wait(self) -> str:
-        reasons = [child.reason() for child in self.children if isinstance(child, Pending)]
+        reasons = [child.reason() for child in self.children if isinstance(child, RmaWait)]
         return "; ".join([self.describe(), *filter(None, reasons)])
 
-    def run(self, plan: Callable[["Errand"], Steps]) -> Steps:
-        """The generator for the line."""
+    def execute(self, steps: Callable[["RmaOp"], Steps]) -> Steps:
+        """Return the generator that runs ``steps`` in an `OpQueue`."""
         if not self.stopped:
             self.begun = True
             try:
-                for step in plan(self):
+                for step in steps(self):
                     if not self.stopped:
                         yield step
                     if self.stopped:
@@ -99,7 +99,7 @@ class Errand(Operation):
         self.issued = True
         self._settle()
 
-    def adopt(self, child: Operation) -> Operation:
+    def add_child(self, child: Operation) -> Operation:
         """Wait for ``child`` too, and fail if it does."""
         child.parent = self
         self.children[child] = None
@@ -118,12 +118,12 @@ class Errand(Operation):
         self._settle()
 
     def stop(self, error: BaseException | None) -> None:
-        """Take no further step, and end once the children have let go of the buffers."""
+        """Take no further step, and finish once the children no longer use the buffers."""
         if self.stopped:
             return
         self.stopped, self.failure = True, error
         if self.begun and not self.issued:
-            self.line.resume()
+            self.op_queue.resume()
         for child in list(self.children):
             child.cancel()
         self._settle()
@@ -149,14 +149,14 @@ class Errand(Operation):
     def consume(self) -> None:
         self.reported = True
 
-    def is_left_to_flush(self) -> bool:
+    def needs_flush_to_report(self) -> bool:
         """Whether its request was dropped, so that only a flush can report its outcome."""
         return not self.reported and self.request is not None and self.request() is None
 
 
-class Pending(Operation):
-    """A child of an errand that is no message."""
+class RmaWait(Operation):
+    """A child of an `RmaOp` that is not a send or a receive."""
 
     def reason(self) -> str:
-        """What holds it up, for a report."""
+        """What it is waiting for, for a stall report."""
         return ""

@@ -1,4 +1,4 @@
-"""Pickles the functions and classes that have no name on the other side. Needs cloudpickle."""
+"""Pickles functions and classes that the receiver cannot import. It needs cloudpickle."""
 
 import hashlib
 import sys
@@ -7,8 +7,6 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
-
-from aiompi.pool.packing import is_of_main
 
 COPIED_MAIN: dict[str, Any] = {"__name__": "__main__"}
 """On a spawned worker: the globals of every function that came from the caller's ``__main__``.
@@ -35,7 +33,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().dump(value)
 
     def reducer_override(self, value: Any) -> Any:
-        if not self.copy_main and is_of_main(value) and "<" not in value.__qualname__:
+        of_main = isinstance(value, type | FunctionType) and value.__module__ == "__main__"
+        if not self.copy_main and of_main and "<" not in value.__qualname__:
             return resolve_name, (f"__main__:{value.__qualname__}",)
         reduced = super().reducer_override(value)
         in_main = getattr(value, "__globals__", None) is vars(sys.modules["__main__"])
@@ -47,7 +46,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _version(value: object) -> tuple[int, bytes]:
-    """What differs once the caller has assigned to a global, or changed its value in place."""
+    """A value that changes when the caller assigns to a global, or changes it in place."""
     digest = hashlib.sha256()
     if not isinstance(value, type | FunctionType | ModuleType):
         file = SimpleNamespace(write=digest.update)

@@ -5,7 +5,7 @@ from aiompi.leaf.memory cimport Span
 
 
 @cython.final
-cdef class Update:
+cdef class AccumulateOp:
     cdef readonly int action, code
     cdef readonly Py_ssize_t unit
     cdef readonly object name, element

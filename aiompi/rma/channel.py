@@ -1,0 +1,165 @@
+"""`RmaChannel`: a window's requests and replies, sent as ordinary messages on its context.
+
+A reply is matched by a posted receive. So the core delivers it, cancels it, and fails it if its
+sender dies. All payloads are untyped bytes.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from aiompi.core.context import Context
+from aiompi.core.message import IncomingMessage
+from aiompi.core.progress import IDLE
+from aiompi.core.receive import MessageHandler, PostedReceive, Receive
+from aiompi.core.send import Send
+from aiompi.core.wire import EAGER, NOTICE, RMA
+from aiompi.datatypes.buffers import NOTHING, Buffer
+from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError
+from aiompi.leaf.memory import Span
+from aiompi.leaf.window import Control
+from aiompi.rma.protocol import KIND_MASK, REPLY, SERIAL_SHIFT, WANTS_REPLY, reply_tag
+
+ERROR_TEXT_LIMIT = 800
+"""An error reply must fit in the smallest frame."""
+
+
+def as_payload(span: Span) -> Buffer:
+    """Wrap all of ``span`` as the payload of a message."""
+    buffer = Buffer()
+    buffer.cover(span, 0, span.nbytes, 0)
+    return buffer
+
+
+def new_span(nbytes: int) -> Span:
+    """Allocate ``nbytes`` of private memory."""
+    span = Span()
+    span.allocate(nbytes)
+    return span
+
+
+def with_call_name(call: str, error: BaseException) -> BaseException:
+    """Put ``call`` in front of the message of ``error``, and return ``error``."""
+    if not str(error).startswith(call):
+        error.args = (f"{call}: {error}",)
+    return error
+
+
+class RmaChannel(MessageHandler):
+    """Sends a window's messages, and sorts the incoming ones into requests and replies."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.serials = itertools.count(1)
+        context.queues.handler = self
+
+    def on_request(self, message: IncomingMessage) -> None:
+        """Handle a request. The subclass must pass it to `take`, or drop it."""
+
+    def admit(self, message: IncomingMessage) -> bool:
+        rank_map, source = self.context.rank_map, message.source
+        if source >= rank_map.size or rank_map.peer(source).inbound is not message.inbound:
+            message.drop()
+            return False
+        message.element = message.layout = 0
+        if message.tag & KIND_MASK != REPLY:
+            if message.kind == EAGER:
+                message.pull(None)
+            self.on_request(message)
+            return False
+        receive = self.context.queues.find_receive(source, message.tag)
+        if receive is None:
+            message.drop()  # its operation was cancelled
+            return False
+        if message.count == 0:
+            return True
+        why = b""
+        if message.kind == EAGER:
+            why = message.frame.read(message.frame_offset, message.size)
+        message.drop()
+        self.on_error_reply(receive, message.count, message.detail, why)
+        return False
+
+    def send(
+        self, name: str, rank: int, tag: int, detail: int, count: int, payload: Buffer, urgent: bool
+    ) -> Send:
+        """Start a message. An ``urgent`` one needs no credit, and must fit the smallest frame."""
+        context = self.context
+        send = Send.__new__(Send)
+        send.setup(context.engine, name, context.rank, rank, tag)
+        send.prepare(context.id, payload, RMA | NOTICE if urgent else RMA)
+        send.detail, send.count = detail, count
+        return context.start_send(send)
+
+    def _new_receive(self, name: str, rank: int, tag: int, buffer: Buffer | None) -> Receive:
+        receive = Receive.__new__(Receive)
+        receive.setup(self.context.engine, name, self.context.rank, rank, tag)
+        receive.expect(buffer, None)
+        receive.queues = self.context.queues
+        return receive
+
+    def expect(self, name: str, rank: int, tag: int, buffer: Buffer | None) -> Receive:
+        """Post the receive for a reply, into ``buffer`` or else into private memory."""
+        receive = self._new_receive(name, rank, tag, buffer)
+        self.context.post(self.context.queues, receive)
+        return receive
+
+    def take(self, message: IncomingMessage, buffer: Buffer | None) -> Receive:
+        """Receive the payload of a request, into ``buffer`` or else into private memory."""
+        receive = self._new_receive("serving a window", message.source, message.tag, buffer)
+        receive.bind(message)
+        return receive
+
+    def notify(
+        self,
+        name: str,
+        rank: int,
+        tag: int,
+        detail: int = 0,
+        count: int = 0,
+        data: Buffer = NOTHING,
+    ) -> Send:
+        """Send a request or a reply. One without data needs no credit."""
+        return self.send(name, rank, tag, detail, count, data, data.size == 0)
+
+    def prepare_reply(
+        self, name: str, rank: int, tag: int, result: Buffer | None
+    ) -> tuple[int, Receive]:
+        """Post the receive for a reply. Return the request's full tag, and that receive."""
+        tag |= WANTS_REPLY | next(self.serials) << SERIAL_SHIFT
+        return tag, self.expect(name, rank, reply_tag(tag), result)
+
+    def send_error(self, rank: int, tag: int, error: BaseException, gone: int = -1) -> None:
+        """Reply to a request with an error. ``gone`` is the rank whose loss caused it, or -1."""
+        error_class = error.error_code if isinstance(error, MPIError) else ErrorClass.OTHER
+        if gone < 0 and isinstance(error, ProcFailedError):
+            gone = error.ranks[0]
+        reason = as_payload(Span(str(error).encode()[:ERROR_TEXT_LIMIT]))
+        self.send("error reply", rank, reply_tag(tag), gone, error_class, reason, True)
+
+    def on_error_reply(
+        self, receive: PostedReceive, error_class: int, gone: int, why: bytes
+    ) -> None:
+        text = f"{receive.describe()}: {why.decode(errors='replace')}"
+        if error_class == ErrorClass.PROC_FAILED:
+            receive.abandon(ProcFailedError(text, [gone]))
+            self.context.rank_map.note_deaths([gone], receive.peer_rank)
+        else:
+            known = error_class if 0 < error_class <= max(ErrorClass) else ErrorClass.OTHER
+            receive.abandon(PeerLeftError(text) if gone >= 0 else MPIError(text, known))
+
+    def is_present(self, rank: int) -> bool:
+        """Whether ``rank`` is still in the job. It connects, so that a later loss is noticed."""
+        peer = self.context.rank_map.peer(rank)
+        if peer.vc is None and peer.gone_error is None and rank != self.context.rank:
+            peer.connect()
+        return peer.gone_error is None
+
+    def lock_accumulates(self, control: Control) -> Iterator[int]:
+        """Take a window's accumulate lock. The caller must release it before it yields again."""
+        while holder := control.claim(self.context.rank + 1):
+            if self.context.peer_table.leaving:
+                raise MPIError("this rank left the job", ErrorClass.PENDING)
+            if 0 < holder <= self.context.size and self.is_present(holder - 1):
+                yield IDLE  # the holder was descheduled during one slice
+            else:
+                control.replace(0, holder, 0)
