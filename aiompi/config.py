@@ -107,7 +107,7 @@ class Settings:
     budget: int = setting(
         64 * MIB,
         size_between(0, 1024 * GIB),
-        "Memory that a rank lends to all senders for messages it has not yet asked for.",
+        "Memory that a rank keeps for unexpected messages, shared among all senders.",
     )
     eager_limit: int = setting(
         64 * KIB,
@@ -117,7 +117,7 @@ class Settings:
     slice_size: int = setting(
         512 * KIB,
         size_between(64, 16 * MIB),
-        "The most that is copied, reduced or written between two looks at the clock.",
+        "The most that is copied, reduced or written between two checks of the clock.",
     )
     ring_size: int = setting(
         256 * KIB,
@@ -149,7 +149,7 @@ class Settings:
     size: int | None = setting(None, whole_number, "The number of ranks, without a launcher.")
     rendezvous: str = setting("", str, "The `host:port` at which rank 0 meets the others.")
     secret: str = field(
-        default="", repr=False, metadata={"parse": str, "meaning": "What admits to a rendezvous."}
+        default="", repr=False, metadata={"parse": str, "meaning": "The secret that admits a rank."}
     )
     libpmix: str = setting("", str, "The PMIx library to load. Unset: the launcher's.")
     name_directory: str = setting(

@@ -24,8 +24,8 @@ from aiompi.transports.table import Host, Link, PeerId, Transport
 __all__: list[str] = []
 
 
-class _Hermit(Host):
-    """A rank that admits nobody."""
+class _IsolatedHost(Host):
+    """A stand-in for a rank, which accepts no connection."""
 
     def __init__(self, settings: Settings) -> None:
         self.identity, self.size, self.settings = PeerId(0, 0), 1, settings
@@ -43,7 +43,7 @@ class _Hermit(Host):
 def _try_transport(name: str, settings: Settings) -> str:
     try:
         transport = selection.create(name)
-        transport.init(_Hermit(settings), False)
+        transport.init(_IsolatedHost(settings), False)
     except (ImportError, OSError, MPIError) as error:
         if name == "shm" and isinstance(error, ImportError):
             return "unusable: aiompi was installed without a C compiler"

@@ -1,7 +1,7 @@
 """Who this process is in its job, and how it finds the other ranks.
 
 The launcher is recognised from the environment: see `environment`. `current` claims the
-launcher's descriptors and variables, once, so that the process's children don't inherit its place.
+launcher's descriptors and variables, once, so that the process's children don't take its rank.
 A forked child is always a job of one rank.
 """
 
@@ -28,7 +28,7 @@ _current: Bootstrap | None = None
 
 
 def claim_process() -> None:
-    """Let this process, which our launcher has just forked, take the place that it is offered."""
+    """Let this process, which our launcher has just forked, be the rank that its variables name."""
     global _importer
     _importer = os.getpid()
 
@@ -36,40 +36,40 @@ def claim_process() -> None:
 def identity() -> tuple[int, int]:
     """This process's rank and the job's size. Safe at any time, in any thread."""
     # Read first: `current` stores its instance before it removes the variables.
-    offer = _offer() if _current is None else None
-    if _current is not None or (offer and not offer.size):
+    job_env = _find_job() if _current is None else None
+    if _current is not None or (job_env and not job_env.size):
         return current().rank, current().size
-    return (offer.rank, offer.size) if offer else (0, 1)
+    return (job_env.rank, job_env.size) if job_env else (0, 1)
 
 
 def current() -> Bootstrap:
-    """The process's one link to its launcher, made on the first call."""
+    """The process's one `Bootstrap`, made on the first call."""
     global _current
     with _lock:
         if _current is None:
-            offer = _offer()
-            if offer is None:
+            job_env = _find_job()
+            if job_env is None:
                 _current = SingletonBootstrap()
             else:
-                _current = _accept(offer)
+                _current = _create(job_env)
                 claim(os.environ)
             os.register_at_fork(after_in_child=_forget)
         return _current
 
 
-def _accept(offer: JobEnvironment) -> Bootstrap:
+def _create(job_env: JobEnvironment) -> Bootstrap:
     # Found by name, since a rank needs only one of them.
-    module, name = METHODS[offer.method]
-    link: Bootstrap = getattr(importlib.import_module(f"{__name__}.{module}"), name)(offer)
-    return link
+    module, name = METHODS[job_env.method]
+    made: Bootstrap = getattr(importlib.import_module(f"{__name__}.{module}"), name)(job_env)
+    return made
 
 
-def _offer() -> JobEnvironment | None:
+def _find_job() -> JobEnvironment | None:
     return find_job(os.environ) if os.getpid() == _importer else None
 
 
 def _forget() -> None:
-    """Make a forked child a stranger to its parent's job."""
+    """Detach a forked child from its parent's job."""
     global _current, _lock
     if _current is not None:
         _current.disown()

@@ -1,4 +1,7 @@
-"""What a rank needs from whoever started it: its place, a key-value exchange, news of peers."""
+"""`Bootstrap`: what a rank needs from whoever started it.
+
+That is its rank, a key-value exchange with the other ranks, and notices of peers that are gone.
+"""
 
 import os
 import threading
@@ -23,10 +26,10 @@ class RankExit(NamedTuple):
 
 
 class Bootstrap(ABC):
-    """One process's link to its launcher.
+    """One process's connection to its launcher.
 
     It lasts as long as the process and belongs to no event loop. A process may join and leave
-    many times; each stay is a session, which all ranks enter together.
+    many times. The time from a join to the next leave is a session; all ranks enter it together.
     """
 
     job: str
@@ -36,7 +39,7 @@ class Bootstrap(ABC):
     local_size: int
     """How many ranks of the job run on this host."""
     wanted: frozenset[str] = frozenset()
-    """The kinds of news that the launcher wants to be told."""
+    """The kinds of optional message that the launcher has asked for."""
     brings_notices = True
     """Whether the launcher tells a rank when another is gone."""
     finds_deadlocks = False
@@ -47,7 +50,7 @@ class Bootstrap(ABC):
     """Called before the launcher is told that an exception ends this process."""
 
     def tell(self, kind: str, **fields: object) -> None:  # noqa: B027 (most launchers want none)
-        """Give the launcher news of a ``wanted`` kind."""
+        """Send the launcher a message of a ``wanted`` kind."""
 
     @abstractmethod
     async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
@@ -60,7 +63,7 @@ class Bootstrap(ABC):
     async def renew(self, card: bytes, describe_waits: Callable[[], object]) -> None:
         """As `enter`, from inside a session, which ends without a notice.
 
-        This will do where the launcher brings no notices.
+        This default is enough where the launcher brings no notices.
         """
         self.leave(clean=True)
         await self.enter(card, describe_waits)
@@ -98,7 +101,7 @@ class Bootstrap(ABC):
 
     @abstractmethod
     def disown(self) -> None:
-        """Close any channels without a word to the launcher, as a forked child must."""
+        """Close any channels without telling the launcher, as a forked child must."""
 
 
 class SingletonBootstrap(Bootstrap):
@@ -140,7 +143,10 @@ class SingletonBootstrap(Bootstrap):
 
 
 class FenceBootstrap(Bootstrap):
-    """A session's keys carry its number, so nothing of an earlier one can be mistaken for it."""
+    """The base of bootstraps that put their keys, wait at a fence, and then get the others' keys.
+
+    A session's keys carry its number, so nothing of an earlier one can be mistaken for them.
+    """
 
     brings_notices = False
     _session = _exit_status = 0
@@ -185,7 +191,7 @@ T = TypeVar("T")
 
 
 def in_background(call: Callable[[], T]) -> "Future[T]":
-    """Run ``call`` in a thread that nobody joins: unlike an executor's, it holds up no exit."""
+    """Run a blocking ``call`` in a daemon thread, which, unlike an executor's, delays no exit."""
     from concurrent.futures import Future  # Not at the top: it would slow the launcher's start.
 
     future: Future[T] = Future()

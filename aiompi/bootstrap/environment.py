@@ -1,4 +1,4 @@
-"""The variables by which a launcher offers a process its place in a job. Reading is harmless.
+"""Finds the launcher, the rank and the job's size from environment variables.
 
 One launcher may run inside another, so the one that is likely to be innermost comes first.
 """
@@ -17,9 +17,9 @@ LOCAL_SIZE = "MPI_LOCALNRANKS"
 CONTROL_FD = "_AIOMPI_CONTROL_FD"
 PLAIN = ("AIOMPI_RANK", "AIOMPI_SIZE", "AIOMPI_RENDEZVOUS", "AIOMPI_SECRET")
 VARIABLES = (PMI_FD, PMI_RANK, PMI_SIZE, LOCAL_SIZE, CONTROL_FD, *PLAIN)
-"""What a rank removes once it has claimed its place."""
+"""What a rank removes once it has read them."""
 WANTED = "_AIOMPI_WANTED"
-"""The kinds of news that our launcher asks for, with spaces between them."""
+"""The kinds of optional message that our launcher asks for, with spaces between them."""
 TORCH = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 CLAIMED = "_AIOMPI_CLAIMED"
 """Other libraries need the other variables. This tells a rank's children which are stale."""
@@ -28,7 +28,7 @@ JOB_NAMES = ("TORCHELASTIC_ERROR_FILE", "PMIX_NAMESPACE", *BATCH_NAMES)
 """What changes when a launcher of that kind starts another job."""
 _KEEP_PMI_FD = "start Python directly, or through a wrapper that keeps the descriptor PMI_FD open"
 _PALS = "under Cray PALS, use mpiexec --pmi=pmix or aprun --pmi=pmix"
-SIGNS = {
+TASK_COUNTS = {
     "OMPI_COMM_WORLD_SIZE": (2, "use an Open MPI that has PMIx (version 4 or later)"),
     "MV2_COMM_WORLD_SIZE": (2, "use MVAPICH's mpiexec in place of mpirun_rsh"),
     "SLURM_STEP_NUM_TASKS": (2, "use srun --mpi=pmi2 or srun --mpi=pmix"),
@@ -39,15 +39,15 @@ SIGNS = {
     "ALPS_APP_PE": (1, _PALS),
     PMI_SIZE: (2, _KEEP_PMI_FD),
 }
-"""Variables that show several tasks from this value on, and what to do if nothing is offered."""
-_READ = (*VARIABLES, *TORCH, *JOB_NAMES, *SIGNS, CLAIMED)
+"""For each variable: the least value that means several tasks, and how to get PMI or PMIx."""
+_READ = (*VARIABLES, *TORCH, *JOB_NAMES, *TASK_COUNTS, CLAIMED)
 _READ_TOO = ("TORCHELASTIC_RUN_ID", "LOCAL_WORLD_SIZE", "PMIX_RANK", "PMI_PORT")
 
-Found = dict[str, str]
+_Variables = dict[str, str]
 
 
 class JobEnvironment(NamedTuple):
-    """A place in a job. A size of 0 is for the launcher to tell."""
+    """A process's rank, and how it reaches its launcher. With a size of 0, ask the launcher."""
 
     method: Literal["ours", "pmi", "pmix", "torch", "plain"]
     rank: int
@@ -58,47 +58,47 @@ class JobEnvironment(NamedTuple):
 
 
 def find_job(environ: Mapping[str, str]) -> JobEnvironment | None:
-    """The place that ``environ`` describes, if it is meant for this process.
+    """The job that ``environ`` describes, if it is meant for this process.
 
-    Raises `MPIError` if the process is one of several that have no way to meet.
+    Raises `MPIError` if the process is one of several that can't reach each other.
     """
     # One look at each variable, since another thread may be removing them.
     found = {name: text for name in (*_READ, *_READ_TOO) if (text := environ.get(name))}
     # A rank's subprocess may have the variables, but it lacks the descriptor.
     has_pmi = PMI_FD in found and _is_socket(_number(found, PMI_FD))
     if has_pmi and CONTROL_FD in found:
-        return _pmi_offer(found)._replace(method="ours", control_fd=_number(found, CONTROL_FD))
+        return _pmi_job(found)._replace(method="ours", control_fd=_number(found, CONTROL_FD))
     if found.keys() & PLAIN[:3]:
-        return _plain_offer(found)
+        return _plain_job(found)
     if "TORCHELASTIC_RUN_ID" in found and _is_new(found, "TORCHELASTIC_ERROR_FILE"):
-        return _torch_offer(found)
+        return _torch_job(found)
     if has_pmi:
-        return _pmi_offer(found)
+        return _pmi_job(found)
     if "PMIX_NAMESPACE" in found and _is_new(found, "PMIX_NAMESPACE"):
         by_slurm = found["PMIX_NAMESPACE"].startswith("slurm")
         size = "SLURM_STEP_NUM_TASKS" if by_slurm else "OMPI_COMM_WORLD_SIZE"
         return JobEnvironment("pmix", _number(found, "PMIX_RANK"), _number(found, size, 0))
     # A rank may have set these itself, for torch.distributed.
     if found.keys() >= set(TORCH) and CLAIMED not in found:
-        return _torch_offer(found)
+        return _torch_job(found)
     if any(_is_new(found, name) for name in BATCH_NAMES):
-        _refuse_company(found)
+        _check_single_task(found)
     return None
 
 
 def claim(environ: MutableMapping[str, str]) -> None:
-    """Make sure that no child of this process takes its place for its own."""
+    """Make sure that no child of this process mistakes itself for this rank."""
     environ[CLAIMED] = "|".join(f"{name}={environ.get(name, '')}" for name in JOB_NAMES)
     for variable in VARIABLES:
         environ.pop(variable, None)
 
 
-def _is_new(found: Found, name: str) -> bool:
-    """Whether no ancestor has claimed a place while the variable had this value."""
+def _is_new(found: _Variables, name: str) -> bool:
+    """Whether no ancestor has joined a job while the variable had this value."""
     return f"|{name}={found.get(name, '')}|" not in f"|{found.get(CLAIMED, '')}|"
 
 
-def _number(found: Found, name: str, default: int | None = None) -> int:
+def _number(found: _Variables, name: str, default: int | None = None) -> int:
     text = found.get(name)
     if text is None and default is not None:
         return default
@@ -107,20 +107,20 @@ def _number(found: Found, name: str, default: int | None = None) -> int:
     return int(text)
 
 
-def _place(found: Found, rank_name: str, size_name: str) -> tuple[int, int]:
+def _rank_and_size(found: _Variables, rank_name: str, size_name: str) -> tuple[int, int]:
     rank, size = _number(found, rank_name), _number(found, size_name)
     if rank >= size:
         raise ArgumentValueError(f"{rank_name}={rank}: expected less than {size_name}={size}")
     return rank, size
 
 
-def _pmi_offer(found: Found) -> JobEnvironment:
-    rank, size = _place(found, PMI_RANK, PMI_SIZE)
+def _pmi_job(found: _Variables) -> JobEnvironment:
+    rank, size = _rank_and_size(found, PMI_RANK, PMI_SIZE)
     return JobEnvironment("pmi", rank, size, _number(found, LOCAL_SIZE, 0), _number(found, PMI_FD))
 
 
-def _torch_offer(found: Found) -> JobEnvironment | None:
-    rank, size = _place(found, "RANK", "WORLD_SIZE")
+def _torch_job(found: _Variables) -> JobEnvironment | None:
+    rank, size = _rank_and_size(found, "RANK", "WORLD_SIZE")
     return (
         JobEnvironment("torch", rank, size, _number(found, "LOCAL_WORLD_SIZE", 1))
         if size > 1
@@ -128,7 +128,7 @@ def _torch_offer(found: Found) -> JobEnvironment | None:
     )
 
 
-def _plain_offer(found: Found) -> JobEnvironment | None:
+def _plain_job(found: _Variables) -> JobEnvironment | None:
     if _number(found, "AIOMPI_SIZE", 0) == 1 and _number(found, "AIOMPI_RANK", 0) == 0:
         return None
     if missing := [name for name in PLAIN if name not in found]:
@@ -136,13 +136,14 @@ def _plain_offer(found: Found) -> JobEnvironment | None:
             f"{' and '.join(missing)} must be set too: without a launcher, a rank needs all of "
             + ", ".join(PLAIN)
         )
-    return JobEnvironment("plain", *_place(found, "AIOMPI_RANK", "AIOMPI_SIZE"))
+    return JobEnvironment("plain", *_rank_and_size(found, "AIOMPI_RANK", "AIOMPI_SIZE"))
 
 
-def _refuse_company(found: Found) -> None:
+def _check_single_task(found: _Variables) -> None:
+    """Raise if a batch system has started several tasks, which would each run as rank 0."""
     signs = [
         (name, remedy)
-        for name, (least, remedy) in SIGNS.items()
+        for name, (least, remedy) in TASK_COUNTS.items()
         if found.get(name, "").isdecimal() and int(found[name]) >= least
     ]
     if "PMI_PORT" in found:

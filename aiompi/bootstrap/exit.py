@@ -1,4 +1,4 @@
-"""How a rank ends: its exit status, its last output, and an report of its exception."""
+"""How a rank ends: its exit status, its last output, and a report of its exception."""
 
 import contextlib
 import sys
@@ -19,7 +19,7 @@ class ExceptionReport(NamedTuple):
     summary: str = ""
     text: str = ""
     secondary: bool = False
-    """Whether it stems from another rank's end, so that the cause is to be found there."""
+    """Whether it stems from another rank's end, which is then the real cause."""
 
 
 def exit_status(code: int) -> int:
@@ -48,7 +48,7 @@ def flush_output() -> None:
 
 
 def let_output_arrive() -> None:
-    """Give a launcher that is not ours the time to pass on a rank's last words."""
+    """Give a launcher that is not ours the time to pass on a rank's last output."""
     flush_output()
     time.sleep(OUTPUT_TIME)
 

@@ -55,11 +55,11 @@ class LauncherBootstrap(PmiBootstrap):
 
     brings_notices = finds_deadlocks = True
     _launcher = "the launcher"
-    _see_output_off = staticmethod(flush_output)  # it reads all output before it acts
+    _flush_before_abort = staticmethod(flush_output)  # it reads all output before it acts
 
-    def _connect(self, offer: JobEnvironment) -> None:
-        super()._connect(offer)
-        self._control = socket.socket(fileno=offer.control_fd)
+    def _connect(self, job_env: JobEnvironment) -> None:
+        super()._connect(job_env)
+        self._control = socket.socket(fileno=job_env.control_fd)
         self._control.set_inheritable(False)
         self._control.setblocking(False)
         self.wanted = frozenset(os.environ.pop(WANTED, "").split())
@@ -129,7 +129,7 @@ class LauncherBootstrap(PmiBootstrap):
         os._exit(exit_status(status))
 
     def _abandon_barrier(self) -> None:
-        """Step out of the barrier, so that a later `enter` meets the same peers."""
+        """Cancel the barrier, so that a later `enter` joins the same session as the peers."""
         with contextlib.suppress(MPIError):
             self._pmi.tell("barrier_cancel")
             if succeeded(self._pmi.reply()):

@@ -4,7 +4,7 @@ Each request and each reply is a line of ``key=value`` pairs that starts with ``
 
 Requests are written whole and never pipelined, as Slurm requires. Every request is a blocking
 round trip to the launcher except the barrier, which waits for peers and so is awaited. The
-client remembers a reply that it is still owed, so an interrupted call leaves the stream in step.
+client remembers that a reply is outstanding, so an interrupted call leaves the stream in step.
 """
 
 import atexit
@@ -31,7 +31,7 @@ MORE, END = "+", "."
 Reply = dict[str, str]
 
 
-class Lines:
+class LineDecoder:
     """Cuts a byte stream into lines. Of each it keeps at most `LONGEST_LINE` bytes."""
 
     def __init__(self) -> None:
@@ -72,9 +72,9 @@ class PmiClient:
         self._socket = socket.socket(fileno=fd)
         self._socket.set_inheritable(False)
         self._socket.setblocking(True)
-        self._lines = Lines()
+        self._lines = LineDecoder()
         self._replies: deque[bytes] = deque()
-        self.owed = False
+        self.reply_pending = False
         """Whether the last request's reply is still to be taken."""
         self.call("init", pmi_version=1, pmi_subversion=1)
         longest = self._ask("get_maxes", "vallen_max")
@@ -121,10 +121,10 @@ class PmiClient:
 
     def request(self, command: str, /, **fields: object) -> None:
         """Send a request whose reply is taken with `reply` or `wait_reply`."""
-        if self.owed:
+        if self.reply_pending:
             self.reply()
         self.tell(command, **fields)
-        self.owed = True
+        self.reply_pending = True
 
     def tell(self, command: str, /, **fields: object) -> None:
         """Send a line that has no reply."""
@@ -137,11 +137,11 @@ class PmiClient:
         """Block until the reply comes."""
         while not self._replies:
             self._receive()
-        self.owed = False
+        self.reply_pending = False
         return decode_pmi(self._replies.popleft())
 
     async def wait_reply(self) -> Reply:
-        """Wait for the reply. If this is cancelled, the reply is still owed."""
+        """Wait for the reply. If this is cancelled, the reply stays outstanding."""
         # Not at the top: the launcher imports this package, and asyncio would slow its start.
         import asyncio
 
@@ -167,7 +167,7 @@ class PmiClient:
                 pass
 
     def close(self) -> None:
-        """Give up this process's copy of the connection, without a word to the server."""
+        """Give up this process's copy of the connection, without telling the server."""
         self._socket.close()
 
     def _receive(self, flags: int = 0) -> None:
@@ -184,24 +184,22 @@ class PmiClient:
         self._replies += self._lines.feed(data)
 
 
-# Reads ``PMI_process_mapping``, by which a process manager says which host each rank is on.
-#
-# ``(vector,(0,2,4),(2,1,2))`` puts four ranks on each of hosts 0 and 1, then two on host 2. MPICH
-# also writes bare host numbers, and repeats as ``[...]x3``. A pattern that is too short starts
-# over.
-
-KEY = "PMI_process_mapping"
-TOKEN = re.compile(r",?(?:\((\d+),(\d+),(\d+)\)|(\d+)|(\[)|(\]))(?:x(\d+))?")
+MAPPING_KEY = "PMI_process_mapping"
+MAPPING_TOKEN = re.compile(r",?(?:\((\d+),(\d+),(\d+)\)|(\d+)|(\[)|(\]))(?:x(\d+))?")
 
 
 def parse_mapping(text: str, size: int) -> list[int] | None:
-    """The host of each of ``size`` ranks, or None if ``text`` does not say."""
+    """The host of each of ``size`` ranks, by a ``PMI_process_mapping``, or None if it is malformed.
+
+    ``(vector,(0,2,4),(2,1,2))`` puts four ranks on each of hosts 0 and 1, then two on host 2. MPICH
+    also writes bare host numbers, and repeats as ``[...]x3``. A mapping that is too short repeats.
+    """
     whole = re.fullmatch(r"\(vector(,.*)\)", text.replace(" ", ""))
     if whole is None:
         return None
     body, position = whole[1], 0
     groups: list[list[int]] = [[]]
-    while token := TOKEN.match(body, position):
+    while token := MAPPING_TOKEN.match(body, position):
         position = token.end()
         first, count, each, bare, opening, closing, repeats = token.groups()
         if opening:
@@ -222,22 +220,17 @@ def parse_mapping(text: str, size: int) -> list[int] | None:
     return [groups[0][rank % len(groups[0])] for rank in range(size)]
 
 
-# The bootstrap under any process manager that speaks PMI-1, such as Hydra.
-#
-# Entering costs a fixed number of round trips at any job size.
-
-
 class PmiBootstrap(FenceBootstrap):
-    """A rank that a PMI-1 process manager started."""
+    """A rank that a PMI-1 process manager started. A join is a fixed number of round trips."""
 
     job = ""
-    _see_output_off = staticmethod(let_output_arrive)
+    _flush_before_abort = staticmethod(let_output_arrive)
 
-    def __init__(self, offer: JobEnvironment) -> None:
-        self.rank, self.size, self.local_size = offer.rank, offer.size, offer.local_size
+    def __init__(self, job_env: JobEnvironment) -> None:
+        self.rank, self.size, self.local_size = job_env.rank, job_env.size, job_env.local_size
         self._cards: dict[int, bytes] = {}
         self._hosts: Sequence[int] | None = None
-        self._connect(offer)
+        self._connect(job_env)
         atexit.register(self._at_exit)
 
     async def renew(self, card: bytes, describe_waits: Callable[[], object]) -> None:
@@ -260,7 +253,7 @@ class PmiBootstrap(FenceBootstrap):
         return self._hosts[rank]
 
     def abort(self, status: int) -> NoReturn:
-        self._see_output_off()
+        self._flush_before_abort()
         with contextlib.suppress(MPIError):
             self._pmi.tell("abort", exitcode=exit_status(status))
             # A manager that saw the exit before the request would choose the status itself.
@@ -271,20 +264,20 @@ class PmiBootstrap(FenceBootstrap):
         super().disown()
         self._pmi.close()
 
-    def _connect(self, offer: JobEnvironment) -> None:
-        self._pmi = PmiClient(offer.pmi_fd)
+    def _connect(self, job_env: JobEnvironment) -> None:
+        self._pmi = PmiClient(job_env.pmi_fd)
         self.job = self.job or self._pmi.kvsname
         if not self.local_size:  # Slurm has no variable for it
             hosts = self._hosts = self._ask_for_hosts() or range(self.size)
             self.local_size = hosts.count(hosts[self.rank])
 
     def _ask_for_hosts(self) -> list[int] | None:
-        self._pmi.request("get", kvsname=self._pmi.kvsname, key=KEY)
+        self._pmi.request("get", kvsname=self._pmi.kvsname, key=MAPPING_KEY)
         reply = self._pmi.reply()
         return parse_mapping(reply.get("value", ""), self.size) if succeeded(reply) else None
 
     async def _exchange(self, card: bytes) -> bytes:
-        if self._pmi.owed:
+        if self._pmi.reply_pending:
             # Perhaps an abandoned barrier, which waits for peers and must not block the loop.
             await self._pmi.wait_reply()
         prefix = f"aiompi-{self._session + 1}"
@@ -314,8 +307,8 @@ class PmiBootstrap(FenceBootstrap):
         # After `finalize` a manager lets the other ranks run on, whatever this one's status.
         with contextlib.suppress(MPIError):
             if status := self._status_at_exit():
-                self._see_output_off()
+                self._flush_before_abort()
                 self._pmi.tell("abort", exitcode=status)
-            elif not self._pmi.owed:
+            elif not self._pmi.reply_pending:
                 self._pmi.call("finalize")
         self.disown()

@@ -22,7 +22,7 @@ from aiompi.errors import MPIError
 
 SONAME = "libpmix.so.2"
 WILDCARD = 0xFFFFFFFE
-"""The rank under which facts of the whole job are kept."""
+"""The rank under which PMIx keeps the attributes of the whole job."""
 GLOBAL_SCOPE = 3
 BOOL, STRING, UINT32, BYTE_OBJECT = 1, 3, 14, 27
 
@@ -112,12 +112,12 @@ class PmixClient:
         return found[1:]
 
     def number(self, rank: int, key: str) -> int:
-        """One of the launcher's own facts that is a number."""
+        """An attribute that the launcher has set, as a number."""
         with self._value(rank, key, UINT32) as data:
             return int(data.uint32)
 
     def text(self, rank: int, key: str) -> str:
-        """One of the launcher's own facts that is a string."""
+        """An attribute that the launcher has set, as a string."""
         with self._value(rank, key, STRING) as data:
             found = ctypes.string_at(data.string)
             libc.free(ctypes.c_void_p(data.string))
@@ -128,7 +128,7 @@ class PmixClient:
         self._call("Abort", status, reason.encode(), None, ctypes.c_size_t(0))
 
     def finalize(self) -> None:
-        """Tell the launcher that this process's exit is no accident."""
+        """Tell the launcher that this process's exit is intended."""
         self._call("Finalize", None, ctypes.c_size_t(0))
 
     @contextlib.contextmanager
@@ -156,7 +156,7 @@ HOST_KEY = "aiompi-host"
 class PmixBootstrap(FenceBootstrap):
     """A rank that a PMIx server knows."""
 
-    def __init__(self, offer: JobEnvironment) -> None:
+    def __init__(self, job_env: JobEnvironment) -> None:
         self._client = client = PmixClient(Settings.from_environment().libpmix)
         self.job, self.rank = client.namespace, client.rank
         self.size = client.number(WILDCARD, "pmix.job.size")
@@ -181,7 +181,7 @@ class PmixBootstrap(FenceBootstrap):
 
     async def _exchange(self, card: bytes) -> bytes:
         if self._fence is not None:
-            # Nobody can step out of a fence, so the others began that session without us.
+            # A fence can't be cancelled, so the others began that session without us.
             await asyncio.wrap_future(self._fence)
         self._session += 1
         self._client.put(self._key("card"), card)

@@ -1,6 +1,6 @@
-"""The bootstrap of ranks that were given only their place, an address and a secret.
+"""The bootstraps of jobs without PMI or PMIx: those started by hand, or by ``torchrun``.
 
-Rank 0 starts a server there, which then stands in for our launcher. It is a process of its own,
+Rank 0 starts a rendezvous server, which does the work of our launcher. It is a process of its own,
 so it answers while rank 0 computes, and outlives a rank 0 that dies. The connections are not
 encrypted: a session's secret is derived from the job's, and neither is ever sent.
 """
@@ -30,7 +30,6 @@ from aiompi._util.handshake import (
     VERDICT,
     ClientHandshake,
     HandshakeError,
-    HandshakeProtocol,
     HandshakeVersionError,
 )
 from aiompi._util.sockets import expect_answers, family_of, listen_everywhere, name_address
@@ -39,33 +38,16 @@ from aiompi.bootstrap.environment import JobEnvironment
 from aiompi.bootstrap.exit import exit_status, flush_output
 from aiompi.bootstrap.launcher import LauncherBootstrap
 from aiompi.bootstrap.pmi import Reply
+from aiompi.bootstrap.rendezvous_protocol import CHANNELS, RANK_TAKEN, handshake_protocol
 from aiompi.config import Settings
 from aiompi.errors import ArgumentValueError, MPIError
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 1.0
-HELLO_TIME = 5.0
-CHANNELS = ("pmi", "control")
-RANK_TAKEN = 0
-"""The server's verdict if another process has joined as this rank. Any other is the job's size."""
-
-
-def handshake_protocol() -> HandshakeProtocol:
-    """A client's identity is its rank, the job's size, its host and an index into `CHANNELS`."""
-    return HandshakeProtocol(
-        magic=b"aiompi-rdzv",
-        version=aiompi.__version__,
-        identity_format="!II32sB",
-        wrong_protocol="what listens there is not aiompi; choose another port",
-        wrong_version=(
-            "rank 0 has aiompi {theirs}, and this rank has {ours}; "
-            "install the same version everywhere"
-        ),
-        wrong_secret="its AIOMPI_SECRET is not that of rank 0",
-    )
+GREETING_TIME = 5.0
 
 
 class RendezvousAddress(NamedTuple):
-    """Where a job's ranks meet, and what admits them."""
+    """Where a job's rendezvous server listens, and the secret that it asks for."""
 
     host: str
     port: int
@@ -75,19 +57,19 @@ class RendezvousAddress(NamedTuple):
 class RendezvousClient:
     """Opens the channels of one rank.
 
-    With ``reread``, ``venue`` may be left from an earlier start of the job. Then a refusal is not
-    final, and ``reread`` gives the venue for each further try.
+    With ``reread``, ``server`` may be left from an earlier start of the job. Then a refusal is not
+    final, and ``reread`` gives the address for each further try.
     """
 
     def __init__(
         self,
-        venue: RendezvousAddress,
+        server: RendezvousAddress,
         rank: int,
         size: int,
         settings: Settings,
         reread: Callable[[], Awaitable[RendezvousAddress]] | None = None,
     ) -> None:
-        self.venue = venue
+        self.server = server
         self._reread = reread
         self._rank, self._size = rank, size
         self._settings = settings
@@ -95,7 +77,7 @@ class RendezvousClient:
 
     @property
     def _where(self) -> str:
-        return name_address(self.venue[:2])
+        return name_address(self.server[:2])
 
     async def open(self, channel: str) -> socket.socket:
         """A connection that the server has admitted, or `MPIError` within the join timeout."""
@@ -106,7 +88,7 @@ class RendezvousClient:
                     await asyncio.sleep(pause)
                     pause = min(2 * pause, LONGEST_PAUSE)
                     if self._reread:
-                        self.venue = await self._reread()
+                        self.server = await self._reread()
         except TimeoutError:
             tried = ", ".join(f"{where} ({why})" for where, why in self._tried.items())
             raise MPIError(
@@ -119,7 +101,7 @@ class RendezvousClient:
         loop = asyncio.get_running_loop()
         self._tried.setdefault(self._where, "no answer")
         try:
-            found = await loop.getaddrinfo(*self.venue[:2], type=socket.SOCK_STREAM)
+            found = await loop.getaddrinfo(*self.server[:2], type=socket.SOCK_STREAM)
         except OSError as error:  # a container's name appears only once it runs
             self._tried[self._where] = str(error.strerror)
             return None
@@ -148,10 +130,10 @@ class RendezvousClient:
 
     async def _prove(self, sock: socket.socket, channel: str) -> None:
         identity = (self._rank, self._size, _this_host(), CHANNELS.index(channel))
-        client = ClientHandshake(handshake_protocol(), os.fsencode(self.venue.secret), identity)
+        client = ClientHandshake(handshake_protocol(), os.fsencode(self.server.secret), identity)
         try:
             # By now a stale address may belong to a server that never speaks first.
-            async with asyncio.timeout(HELLO_TIME if self._reread else None):
+            async with asyncio.timeout(GREETING_TIME if self._reread else None):
                 greeting = await client.read_greeting(partial(_read_exactly, sock))
             await asyncio.get_running_loop().sock_sendall(sock, client.claim(greeting))
             verdict = client.check_verdict(await _read_exactly(sock, VERDICT.size))
@@ -198,24 +180,24 @@ class RendezvousBootstrap(LauncherBootstrap):
     finds_deadlocks = False
     _launcher = "the rendezvous server beside rank 0"
 
-    def __init__(self, offer: JobEnvironment, name: str) -> None:
-        if offer.size >= 1 << 32:
-            raise ArgumentValueError(f"a job of {offer.size} ranks: expected fewer than 2**32")
+    def __init__(self, job_env: JobEnvironment, name: str) -> None:
+        if job_env.size >= 1 << 32:
+            raise ArgumentValueError(f"a job of {job_env.size} ranks: expected fewer than 2**32")
         self.job = f"aiompi-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}"
         self.settings = Settings.from_environment()
-        self._offer = offer
-        self._venue: RendezvousAddress | None = None
+        self._job_env = job_env
+        self._address: RendezvousAddress | None = None
         self._server: subprocess.Popen[bytes] | None = None
         self._channels: list[socket.socket] = []
-        self._connected = self._left_well = False
-        super().__init__(offer)
+        self._connected = self._left_cleanly = False
+        super().__init__(job_env)
 
     @abstractmethod
-    async def find_venue(self) -> RendezvousAddress:
-        """Where to meet. Rank 0 first calls `serve`, once."""
+    async def find_server(self) -> RendezvousAddress:
+        """The server's address. Rank 0 first calls `serve`, once."""
 
     def serve(self, host: str | None, port: int, secret: str) -> RendezvousAddress:
-        """Start the server, on one numeric address or on all. Returns rank 0's own way to it."""
+        """Start the server, on one numeric address or on all. Returns the address for rank 0."""
         try:
             if host is None:
                 listener = listen_everywhere(port)
@@ -228,13 +210,7 @@ class RendezvousBootstrap(LauncherBootstrap):
         paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), home]))
         with listener:
             self._server = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    SERVER_MODULE,
-                    str(listener.fileno()),
-                ],
+                [sys.executable, "-P", "-m", SERVER_MODULE, str(listener.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 bufsize=0,
@@ -248,22 +224,22 @@ class RendezvousBootstrap(LauncherBootstrap):
 
     async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
         if not self._connected:
-            self._venue = self._venue or await self.find_venue()
-            caller = RendezvousClient(self._venue, self.rank, self.size, self.settings)
+            self._address = self._address or await self.find_server()
+            client = RendezvousClient(self._address, self.rank, self.size, self.settings)
             for channel in CHANNELS[len(self._channels) :]:
-                self._channels.append(await caller.open(channel))
+                self._channels.append(await client.open(channel))
             pmi, control = (sock.detach() for sock in self._channels)
-            super()._connect(self._offer._replace(pmi_fd=pmi, control_fd=control))
+            super()._connect(self._job_env._replace(pmi_fd=pmi, control_fd=control))
             self._connected = True
         await super().enter(card, describe_waits)
 
     def secret(self) -> bytes:
-        assert self._venue is not None
-        return hmac.digest(os.fsencode(self._venue.secret), super().secret(), "sha256")
+        assert self._address is not None
+        return hmac.digest(os.fsencode(self._address.secret), super().secret(), "sha256")
 
     def leave(self, *, clean: bool) -> None:
         if self._inside:
-            self._left_well = clean
+            self._left_cleanly = clean
         super().leave(clean=clean)
 
     def abort(self, status: int) -> NoReturn:
@@ -281,8 +257,8 @@ class RendezvousBootstrap(LauncherBootstrap):
         if self._server is not None and self._server.stdin is not None:
             self._server.stdin.close()
 
-    def _connect(self, offer: JobEnvironment) -> None:
-        """Not yet: that waits for rank 0, so it is for `enter`."""
+    def _connect(self, job_env: JobEnvironment) -> None:
+        """Do nothing: connecting waits for rank 0, so `enter` does it."""
 
     def _barrier_error(self, reply: Reply) -> MPIError:
         if "absent" not in reply:
@@ -297,15 +273,15 @@ class RendezvousBootstrap(LauncherBootstrap):
         ours = not self._disowned
         super()._at_exit()
         # A container ends with its first process, and the other ranks may still need the server.
-        if ours and self._server is not None and self._left_well:
+        if ours and self._server is not None and self._left_cleanly:
             with contextlib.suppress(KeyboardInterrupt):
                 self._server.wait()
 
 
 class EnvironmentBootstrap(RendezvousBootstrap):
-    """A rank whose ``AIOMPI_*`` variables say it all."""
+    """A rank whose ``AIOMPI_*`` variables give its rank, the size, the address and the secret."""
 
-    def __init__(self, offer: JobEnvironment) -> None:
+    def __init__(self, job_env: JobEnvironment) -> None:
         settings = Settings.from_environment()
         match = ADDRESS.fullmatch(settings.rendezvous)
         if match is None or not 0 < int(match["port"]) < 65536:
@@ -321,10 +297,10 @@ class EnvironmentBootstrap(RendezvousBootstrap):
         host = match["enclosed"] or match["name"]
         host = LOOPBACK if host == "localhost" else host
         self._given = RendezvousAddress(host, int(match["port"]), settings.secret)
-        local_size = offer.size if _is_loopback(host) else 1
-        super().__init__(offer._replace(local_size=local_size), settings.rendezvous)
+        local_size = job_env.size if _is_loopback(host) else 1
+        super().__init__(job_env._replace(local_size=local_size), settings.rendezvous)
 
-    async def find_venue(self) -> RendezvousAddress:
+    async def find_server(self) -> RendezvousAddress:
         host, port, secret = self._given
         if self.rank != 0:
             return self._given
@@ -340,9 +316,9 @@ def _is_loopback(host: str) -> bool:
 
 
 class TorchrunBootstrap(RendezvousBootstrap):
-    """A rank that has the variables of ``torch.distributed``."""
+    """A rank under ``torchrun``. Torch's store is used only to find the rendezvous server."""
 
-    def __init__(self, offer: JobEnvironment) -> None:
+    def __init__(self, job_env: JobEnvironment) -> None:
         self._master, port = os.environ.get("MASTER_ADDR", ""), os.environ.get("MASTER_PORT", "")
         if not (self._master and port.isdecimal()):
             raise ArgumentValueError(
@@ -353,21 +329,21 @@ class TorchrunBootstrap(RendezvousBootstrap):
         self._agent_serves = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         self._store: Any = None
         self._search: Future[RendezvousAddress] | None = None
-        super().__init__(offer, f"{self._master}:{port}/{self._key}")
+        super().__init__(job_env, f"{self._master}:{port}/{self._key}")
 
-    async def find_venue(self) -> RendezvousAddress:
+    async def find_server(self) -> RendezvousAddress:
         self._search = self._search or in_background(self._ask_store)
-        venue = await asyncio.wrap_future(self._search)
+        server = await asyncio.wrap_future(self._search)
         if self.rank == 0 or not self._agent_serves:
-            return venue
+            return server
         # An agent's store outlasts a restart of the workers, and their variables don't name the
-        # restart: each agent counts only those that its own workers caused. So the venue is known
+        # restart: each agent counts only those that its own workers caused. So the address is known
         # to be this start's only once its server has admitted us.
-        caller = RendezvousClient(venue, self.rank, self.size, self.settings, self._reread_venue)
-        self._channels.append(await caller.open("pmi"))
-        return caller.venue
+        client = RendezvousClient(server, self.rank, self.size, self.settings, self._reread_server)
+        self._channels.append(await client.open("pmi"))
+        return client.server
 
-    async def _reread_venue(self) -> RendezvousAddress:
+    async def _reread_server(self) -> RendezvousAddress:
         return await asyncio.wrap_future(in_background(self._ask_store))
 
     def _ask_store(self) -> RendezvousAddress:
@@ -389,18 +365,18 @@ class TorchrunBootstrap(RendezvousBootstrap):
                 wait_for_workers=False,
                 multi_tenant=True,
             )
-            return self._exchange_venue()
+            return self._exchange_address()
         except distributed.DistError as error:
             raise MPIError(
                 f"rank {self.rank} can't meet rank 0 through torch's store at "
                 f"{self._master}:{self._port}: {str(error).splitlines()[0]}"
             ) from None
 
-    def _exchange_venue(self) -> RendezvousAddress:
+    def _exchange_address(self) -> RendezvousAddress:
         one_host = self.local_size == self.size
         if self.rank == 0:
-            venue = self.serve(LOOPBACK if one_host else None, 0, os.urandom(16).hex())
-            self._store.set(self._key, f"{venue.port} {venue.secret}")
-            return venue
+            server = self.serve(LOOPBACK if one_host else None, 0, os.urandom(16).hex())
+            self._store.set(self._key, f"{server.port} {server.secret}")
+            return server
         port, secret = self._store.get(self._key).decode().split()
         return RendezvousAddress(LOOPBACK if one_host else self._master, int(port), secret)

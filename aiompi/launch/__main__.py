@@ -3,7 +3,7 @@
 # ruff: noqa: E402
 import gc
 
-gc.disable()  # imports make no garbage, and looking for some is a tenth of their time
+gc.disable()  # imports make no garbage, and collecting would take a tenth of their time
 
 import os
 import signal
@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> None:
 
         options = request_telemetry(options)
     if options.hosts:
-        from aiompi.launch import cluster  # a job on one host does without
+        from aiompi.launch import cluster  # not needed for a job on one host
 
         gc.enable()
         _exit(cluster.run(options))
@@ -46,7 +46,7 @@ def main(arguments: list[str]) -> None:
 def launch(
     options: LaunchOptions, command: Callable[[ForkedRank], list[str]] | None = None
 ) -> None:
-    """Fork the ranks; then be one of them, or their supervisor."""
+    """Fork the ranks. This returns only in a rank; the parent becomes their supervisor."""
     from aiompi.launch import rank_main
 
     blocked = prepare_to_fork()
@@ -60,7 +60,7 @@ def launch(
         os.environ.update(options.environment)
         rank_main.become(started, options.ranks, options.ranks, command or options.program, blocked)
         return
-    # Only now, so that no rank holds them.
+    # Imported after the fork, so that they take no memory in the ranks.
     from aiompi.launch.reactor import Reactor
     from aiompi.launch.supervisor import Supervisor
 

@@ -37,7 +37,7 @@ class RelayedStream:
 
     def __init__(self, rank: int, channel: str, fd: int) -> None:
         self.rank, self.channel, self.fd = rank, channel, fd
-        self.untaken = 0
+        self.unacknowledged = 0
         self.unsent = bytearray()
         self.ending = False
         """Whether to close it once nothing is unsent."""
@@ -45,7 +45,7 @@ class RelayedStream:
 
 
 class AgentRelay:
-    """Carries the channels of one host's ranks over the channel."""
+    """Relays between one host's ranks and the launcher. No rank outlives that connection."""
 
     def __init__(
         self, reading: int, writing: int, stdin: int, ranks: dict[int, RankProcess]
@@ -68,8 +68,8 @@ class AgentRelay:
         self._reactor.on_signal(signal.SIGCHLD, self._report_exits)
 
     def run(self, timeout: float) -> None:
-        """AgentRelay until the launcher hangs up or is lost, and then leave no rank."""
-        self._channel.beat(timeout)
+        """Relay until the launcher disconnects or is lost, and then kill every rank."""
+        self._channel.heartbeat(timeout)
         self._reactor.run_until(lambda: not self._channel.open)
         for process in self._ranks.values():
             process.signal_group(signal.SIGKILL)
@@ -80,16 +80,16 @@ class AgentRelay:
 
     def _on_data(self, data: bytes) -> None:
         for message in self._decoder.feed(data):
-            self._obey(message)
+            self._handle(message)
 
-    def _obey(self, message: AgentMessage) -> None:
+    def _handle(self, message: AgentMessage) -> None:
         match message:
             case ["data", rank, channel, data] if stream := self._streams.get((rank, channel)):
                 stream.unsent += data
                 stream.ending = not data
                 self._write(stream)
-            case ["taken", rank, channel, count] if stream := self._streams.get((rank, channel)):
-                stream.untaken -= count
+            case ["ack", rank, channel, count] if stream := self._streams.get((rank, channel)):
+                stream.unacknowledged -= count
                 self._watch(stream)
             case ["signal", rank, number, group]:
                 # The launcher stops itself along with the ranks.
@@ -100,7 +100,7 @@ class AgentRelay:
                 self._ranks[rank].reap()
 
     def _watch(self, stream: RelayedStream) -> None:
-        reading = stream.channel != "stdin" and stream.untaken < WINDOW
+        reading = stream.channel != "stdin" and stream.unacknowledged < WINDOW
         ready: Callable[[], None] = partial(self._on_ready, stream)
         self._reactor.watch(stream.fd, ready, reading=reading, writing=bool(stream.unsent))
 
@@ -116,11 +116,11 @@ class AgentRelay:
         except BlockingIOError:
             count = 0
         except OSError:
-            stream.unsent.clear()  # the rank has closed its end; input stops, for lack of "taken"
+            stream.unsent.clear()  # the rank has closed its end; input stops, for lack of "ack"
             count = 0
         del stream.unsent[:count]
         if count and stream.channel == "stdin":
-            self._channel.send("taken", stream.rank, stream.channel, count)
+            self._channel.send("ack", stream.rank, stream.channel, count)
         if stream.ending and not stream.unsent:
             self._close(stream)
         else:
@@ -136,7 +136,7 @@ class AgentRelay:
         except ConnectionError:
             data = b""
         if channel == "control" or (channel == "pmi" and data.startswith(b"cmd=abort")):
-            # What the rank has printed goes ahead of what the launcher may now say of it.
+            # What the rank has printed must be shown before the launcher's message about it.
             for output in OUTPUTS:
                 self._read(rank, output, DRAIN_SIZE)
         if channel == "pmi" and data:
@@ -145,8 +145,8 @@ class AgentRelay:
         if not data:
             self._close(stream)
         elif channel in OUTPUTS:
-            stream.untaken += len(data)
-            if stream.untaken >= WINDOW:
+            stream.unacknowledged += len(data)
+            if stream.unacknowledged >= WINDOW:
                 self._watch(stream)
 
     def _close(self, stream: RelayedStream) -> None:

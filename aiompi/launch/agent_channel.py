@@ -1,4 +1,4 @@
-"""`AgentChannel`: what ties the launcher to the agent on one host, over the remote shell's streams.
+"""The connection between the launcher and one host's agent, over the remote shell's streams.
 
 The launcher first writes one line of JSON for `BOOT`, and the agent answers with `GREETING`, its
 version and a newline. From then each message is a list in the framing of
@@ -9,14 +9,14 @@ Kind         From      Fields
 ===========  ========  =======================================================================
 ``start``    launcher  the fields of `HostAssignment`
 ``data``     both      rank, channel, bytes; none at the channel's end
-``taken``    both      rank, channel, how many of those bytes have been passed on
+``ack``      both      rank, channel, how many of those bytes have been passed on
 ``signal``   launcher  rank, signal, whether its children get it too
 ``exited``   agent     rank, status or minus the signal; all that it wrote has come before
 ``reap``     launcher  rank
-``beat``     both
+``ping``     both      none: a heartbeat
 ===========  ========  =======================================================================
 
-Input and output stop at `WINDOW` bytes that are not yet taken, so they hold up nothing else.
+Input and output stop at `WINDOW` bytes that are not yet acknowledged, so they delay nothing else.
 Neither side ever blocks, so here, unlike between ranks, silence means that a host is lost.
 """
 
@@ -40,8 +40,8 @@ WINDOW = 1 << 18
 READ_SIZE = 1 << 16
 MAX_MESSAGE_LENGTH = 64 << 20
 """Text that gets into the stream by mistake reads as a greater length."""
-BEATS = 5
-"""How many beats each side sends within the time limit."""
+HEARTBEATS = 5
+"""How many heartbeats each side sends within the time limit."""
 
 AgentMessage = list[Any]
 
@@ -69,7 +69,7 @@ class AgentChannel:
         on_end: Callable[[str], None],
     ) -> None:
         self.open = True
-        self.silent_beats = 0
+        self.missed_heartbeats = 0
         self.paused = False
         """While the other end is stopped on purpose, its silence does not count."""
         self._reactor = reactor
@@ -93,18 +93,18 @@ class AgentChannel:
             if not waiting:
                 self._flush()
 
-    def beat(self, timeout: float) -> None:
-        """From now on, send beats, and end within ``timeout`` seconds of the other's last word.
+    def heartbeat(self, timeout: float) -> None:
+        """From now on, send heartbeats, and end if nothing arrives for ``timeout`` seconds.
 
-        Beats are counted, not timed, so a side that was itself stopped blames nobody.
+        Heartbeats are counted, not timed, so a side that was itself stopped does not time out.
         """
-        self.silent_beats += not self.paused
-        if self.silent_beats >= BEATS:
+        self.missed_heartbeats += not self.paused
+        if self.missed_heartbeats >= HEARTBEATS:
             self.end(f"no answer for {timeout:g} s (AIOMPI_HOST_TIMEOUT)")
         elif self.open:
             if not self._unsent:
-                self.send("beat")
-            self._reactor.call_later(timeout / BEATS, lambda: self.beat(timeout))
+                self.send("ping")
+            self._reactor.call_later(timeout / HEARTBEATS, lambda: self.heartbeat(timeout))
 
     def finish(self) -> None:
         """Close our direction once all has been sent."""
@@ -129,7 +129,7 @@ class AgentChannel:
         except OSError:
             data = b""
         if data:
-            self.silent_beats = 0
+            self.missed_heartbeats = 0
             self._on_data(data)
         else:
             self.end("")

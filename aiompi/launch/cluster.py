@@ -22,28 +22,27 @@ from aiompi.launch.reactor import Reactor
 from aiompi.launch.remote import RemoteHost
 from aiompi.launch.supervisor import TIMED_OUT, Supervisor
 
-# Carries the launcher's standard input to a rank 0 that an agent started.
-#
-# A thread reads, since the descriptor may be a file, or shared and so not to be made non-blocking.
-
 BACKGROUND_INTERVAL = 0.5
 """How often a launcher in the background looks whether the terminal is its own again."""
 
 
-class InputPump:
-    """Passes what it reads to ``send`` on the loop, and no bytes at the end."""
+class InputForwarder:
+    """Passes the launcher's standard input to ``send`` on the loop, and empty bytes at its end.
+
+    A thread reads, since the descriptor may be a file, or shared and so must stay blocking.
+    """
 
     def __init__(self, reactor: Reactor, send: Callable[[bytes], None]) -> None:
         self._reactor = reactor
         self._send = send
-        self._untaken = 0
+        self._unacknowledged = 0
         self._room = threading.Condition()
         threading.Thread(target=self._pump, daemon=True).start()
 
-    def on_taken(self, count: int) -> None:
+    def on_ack(self, count: int) -> None:
         """``count`` more bytes have reached the rank."""
         with self._room:
-            self._untaken -= count
+            self._unacknowledged -= count
             self._room.notify()
 
     def _pump(self) -> None:
@@ -52,8 +51,8 @@ class InputPump:
         while data := _read():
             self._reactor.post(partial(self._send, data))
             with self._room:
-                self._untaken += len(data)
-                self._room.wait_for(lambda: self._untaken < WINDOW)
+                self._unacknowledged += len(data)
+                self._room.wait_for(lambda: self._unacknowledged < WINDOW)
         self._reactor.post(partial(self._send, b""))
 
 
@@ -70,8 +69,8 @@ def _read() -> bytes:
 
 
 ALWAYS_PASSED = (config.PREFIX, "PYTHON", "OMP_NUM_THREADS")
-PARTING_TIME = 2.0
-"""How long the agents get to hang up once the job is over."""
+DISCONNECT_TIME = 2.0
+"""How long the agents get to disconnect once the job is over."""
 
 
 class StartFailure(Exception):
@@ -84,17 +83,17 @@ class StartFailure(Exception):
 
 def run(options: LaunchOptions) -> int:
     """Run the job and return its exit status. No remote shell is left when this returns."""
-    shares: dict[str, list[int]] = {}
+    ranks_by_host: dict[str, list[int]] = {}
     for rank, name in enumerate(options.hosts):
-        shares.setdefault(name, []).append(rank)
-    prepare_descriptors(len(shares))
+        ranks_by_host.setdefault(name, []).append(rank)
+    prepare_descriptors(len(ranks_by_host))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, exit statuses would be lost
     reactor = Reactor()
     timeout = config.Settings.from_environment(options.environment).host_timeout
     hosts: list[RemoteHost] = []
     try:
-        for name, ranks in shares.items():
-            hosts.append(_call(reactor, options, name, ranks))
+        for name, ranks in ranks_by_host.items():
+            hosts.append(_start_agent(reactor, options, name, ranks))
         _await_agents(reactor, options, hosts, timeout)
         return _supervise(reactor, options, hosts, timeout)
     except StartFailure as failure:
@@ -102,10 +101,12 @@ def run(options: LaunchOptions) -> int:
             print(f"aiompi: {failure}", file=sys.stderr)
         return failure.status
     finally:
-        _part(reactor, hosts)
+        _disconnect(reactor, hosts)
 
 
-def _call(reactor: Reactor, options: LaunchOptions, name: str, ranks: list[int]) -> RemoteHost:
+def _start_agent(
+    reactor: Reactor, options: LaunchOptions, name: str, ranks: list[int]
+) -> RemoteHost:
     command = [sys.executable, "-c", BOOT]
     if name not in ("localhost", os.uname().nodename):
         command = [*login_command(options.rsh, name), "exec " + shlex.join(command)]
@@ -115,12 +116,12 @@ def _call(reactor: Reactor, options: LaunchOptions, name: str, ranks: list[int])
         problem = f"can't run {command[0]!r} to reach host {name}: {error.strerror}"
         raise StartFailure(1, f"{problem}; --rsh names the remote shell") from None
     # On its input, since every user of either host can read a command line.
-    orders = {
+    setup = {
         "directory": os.getcwd(),
         "environment": _passed_variables(options),
         "arguments": _agent_arguments(),
     }
-    host.channel.write(json.dumps(orders).encode() + b"\n")
+    host.channel.write(json.dumps(setup).encode() + b"\n")
     return host
 
 
@@ -158,12 +159,12 @@ def _await_agents(
         message = f"timed out after {options.timeout:g} s, {waiting()}"
         failures.append(StartFailure(TIMED_OUT, message))
 
-    def on_question() -> None:
+    def show_waiting() -> None:
         print(f"aiompi: {waiting()}", file=sys.stderr)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         reactor.on_signal(number, partial(failures.append, StartFailure(128 + number)))
-    reactor.on_signal(signal.SIGUSR1, on_question)
+    reactor.on_signal(signal.SIGUSR1, show_waiting)
     timers = [reactor.call_later(timeout, on_late)]
     if options.timeout is not None:
         timers.append(reactor.call_later(options.timeout, on_timeout))
@@ -200,16 +201,16 @@ def _supervise(
     for process in sorted(processes, key=lambda process: process.number):
         supervisor.ranks.add_remote(process)
     for host in hosts:
-        share = HostAssignment(
+        assignment = HostAssignment(
             options.program, options.ranks, list(host.processes), merged, timeout
         )
-        host.channel.send("start", *share)
-        host.channel.beat(timeout)
-    hosts[0].on_input_taken = InputPump(reactor, partial(processes[0].send, "stdin")).on_taken
+        host.channel.send("start", *assignment)
+        host.channel.heartbeat(timeout)
+    hosts[0].on_input_ack = InputForwarder(reactor, partial(processes[0].send, "stdin")).on_ack
     return supervisor.run()
 
 
-def _part(reactor: Reactor, hosts: list[RemoteHost]) -> None:
+def _disconnect(reactor: Reactor, hosts: list[RemoteHost]) -> None:
     def give_up() -> None:
         for host in hosts:
             host.channel.end("the job is over")
@@ -219,5 +220,5 @@ def _part(reactor: Reactor, hosts: list[RemoteHost]) -> None:
             host.channel.finish()
         else:
             host.channel.end("the job is over")
-    reactor.call_later(PARTING_TIME, give_up)
+    reactor.call_later(DISCONNECT_TIME, give_up)
     reactor.run_until(lambda: all(host.problem for host in hosts))

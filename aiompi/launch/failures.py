@@ -1,8 +1,8 @@
-"""Decides what is said about failed ranks, and in which order. No I/O.
+"""Decides what is printed about failed ranks, and in which order. No I/O.
 
-The cause comes first. A rank that fails because a peer is gone often gets its report in before
-that peer does, so such a knock-on failure is held until a cause has been shown or the supervisor
-stops waiting for one. Whatever would bury the cause is cut to a line at the end.
+The cause comes first. A rank that fails because a peer is gone often reports before that peer
+does. Such a secondary failure is held until a cause has been shown, or the supervisor stops
+waiting for one. Failures that would hide the cause are summed up in a line at the end.
 """
 
 import signal
@@ -48,7 +48,7 @@ class FailedRank(NamedTuple):
 
 
 class FailureReporter:
-    """Shows failures through ``say``. With ``in_full``, none is cut to a line for being late."""
+    """Shows failures through ``say``. With ``in_full``, each is shown with its traceback."""
 
     def __init__(self, say: Callable[[str], None], *, in_full: bool) -> None:
         self.first: FailedRank | None = None
@@ -97,7 +97,7 @@ class FailureReporter:
             self._show(self._held.pop(0))
 
     def finish(self) -> None:
-        """Show what is held, and a line for the failures that were cut short."""
+        """Show what is held, and a line for those that were not shown in full."""
         self.release()
         groups = list(self._summaries.items())
         for summary, ranks in groups[:MOST_SUMMARIES]:

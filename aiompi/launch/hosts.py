@@ -25,7 +25,7 @@ HOST = re.compile(
     re.ASCII,
 )
 WORD = re.compile(r"(?:\[[^][]*\]|[^\s,])+")
-"""Commas and spaces part words, except in brackets."""
+"""Commas and spaces separate words, except in brackets."""
 PORT = " port="
 
 # Keys are compared in lower case, and with `_` for `-`.
@@ -49,7 +49,7 @@ class HostEntry(NamedTuple):
 def parse_list(text: str) -> list[HostEntry]:
     """The entries of ``a:2,b:2``, or of ``a 2 b 2``."""
     try:
-        entries = _parse_line(text, spaces_part_hosts=True)
+        entries = _parse_line(text, split_on_spaces=True)
     except ValueError as problem:
         raise ArgumentValueError(f"--hosts {text!r}: {problem}") from None
     if not entries:
@@ -69,7 +69,7 @@ def read_file(path: str) -> list[HostEntry]:
         if "\0" in line:
             raise ArgumentValueError(f"{path}, line {number}: not UTF-8 text; save it as that")
         try:
-            entries += _parse_line(_without_queue(line.partition("#")[0]), spaces_part_hosts=False)
+            entries += _parse_line(_without_queue(line.partition("#")[0]), split_on_spaces=False)
             if len(entries) > MOST_RANKS:
                 raise ValueError(f"more than {MOST_RANKS} hosts")
         except ValueError as problem:
@@ -89,7 +89,7 @@ def _without_queue(line: str) -> str:
     return line
 
 
-def _parse_line(text: str, *, spaces_part_hosts: bool) -> list[HostEntry]:
+def _parse_line(text: str, *, split_on_spaces: bool) -> list[HostEntry]:
     """The entries of hosts that are each followed by their number of slots and their keys."""
     text = re.sub(r"\s*=\s*", "=", text)
     text = re.sub(r"\sbinding=\S*", " ", text)  # ignored too, and its value may have commas
@@ -97,7 +97,7 @@ def _parse_line(text: str, *, spaces_part_hosts: bool) -> list[HostEntry]:
     end = 0
     for found in WORD.finditer(text):
         word, after_comma, end = found[0], "," in text[end : found.start()], found.end()
-        is_host = "=" not in word and not word.isdecimal() and (spaces_part_hosts or after_comma)
+        is_host = "=" not in word and not word.isdecimal() and (split_on_spaces or after_comma)
         if is_host or not groups:
             groups.append([])
         groups[-1].append(word)
@@ -204,7 +204,7 @@ def _short(name: str) -> str:
 def login_command(rsh: Sequence[str], host: str) -> list[str]:
     """The remote shell ``rsh`` with the arguments that make it log in to ``host``."""
     name, _, port = host.partition(PORT)
-    # ssh heeds the first port that it is given, and `rsh` may have one for the other hosts.
+    # ssh uses the first port that it is given, and `rsh` may have one for the other hosts.
     programs = list(map(os.path.basename, rsh))
     at = programs.index("ssh") + 1 if "ssh" in programs else len(rsh)
     return [*rsh[:at], *(["-p", port] if port else []), *rsh[at:], name]

@@ -2,7 +2,7 @@
 
 Writing may block for ever, and the descriptor is shared with other programs, so it can't be made
 non-blocking. A thread does the writing; all state belongs to the loop. While the reader lags, the
-ranks' pipes go unread, which bounds memory, and the clock that breaks lines stands still.
+ranks' pipes go unread, which bounds memory, and the clock of `LineMerger` stops.
 """
 
 import math
@@ -22,7 +22,7 @@ HOLD_LIMIT = 1 << 20
 
 
 class LineSource:
-    """One writer."""
+    """The output of one writer that has not been shown yet."""
 
     def __init__(self, tag: bytes = b"") -> None:
         self.tag = tag
@@ -70,13 +70,13 @@ class LineMerger:
                 shown += self._show(source, len(source.held), now)
         return shown
 
-    def interject(self, lines: bytes, now: float) -> bytes:
+    def insert(self, lines: bytes, now: float) -> bytes:
         """Every whole line that is held, and then ``lines``, without waiting for an owner."""
         self._owned_until = -math.inf
         shown = self._take_lines(now)
-        speaker = LineSource()
-        self.feed(speaker, lines, now)
-        return shown + self._show(speaker, len(lines), now)
+        launcher = LineSource()
+        self.feed(launcher, lines, now)
+        return shown + self._show(launcher, len(lines), now)
 
     def next_due(self) -> float | None:
         """When `take` will have more, if nothing is fed before then."""
@@ -130,8 +130,8 @@ class OutputSink:
         self._on_error = on_error
         self._merger = LineMerger()
         self._sources: dict[int, LineSource] = {}
-        self._inlets: dict[LineSource, Callable[[int], None]] = {}
-        self._owed: dict[LineSource, int] = {}
+        self._acknowledgers: dict[LineSource, Callable[[int], None]] = {}
+        self._unacknowledged: dict[LineSource, int] = {}
         self._unwatched: set[int] = set()
         self._timer: ReactorTimer | None = None
         self._lagging_since: float | None = None
@@ -152,18 +152,20 @@ class OutputSink:
         self._sources[pipe] = LineSource(tag)
         self._reactor.watch(pipe, partial(self._on_readable, pipe))
 
-    def inlet(self, tag: bytes, acknowledge: Callable[[int], None]) -> Callable[[bytes], None]:
+    def attach_remote(
+        self, tag: bytes, acknowledge: Callable[[int], None]
+    ) -> Callable[[bytes], None]:
         """A call that takes the output of a rank on another host, and no bytes at its end.
 
         The bytes are acknowledged once there is room for more.
         """
         source = LineSource(tag)
-        self._inlets[source] = acknowledge
+        self._acknowledgers[source] = acknowledge
 
         def feed(data: bytes) -> None:
             if data:
                 self._merger.feed(source, data, self._now())
-                self._owed[source] = self._owed.get(source, 0) + len(data)
+                self._unacknowledged[source] = self._unacknowledged.get(source, 0) + len(data)
             else:
                 source.closed = True
             self._pump()
@@ -179,7 +181,7 @@ class OutputSink:
     def say(self, text: str) -> None:
         """Show the launcher's own lines."""
         lines = text.removesuffix("\n").encode(errors="backslashreplace") + b"\n"
-        self._write(self._merger.interject(lines, self._now()))
+        self._write(self._merger.insert(lines, self._now()))
         self._pump()
 
     def close_pipes(self) -> None:
@@ -188,7 +190,7 @@ class OutputSink:
             self._read(pipe)
         for pipe in list(self._sources):
             self._close(pipe)
-        for source in self._inlets:
+        for source in self._acknowledgers:
             source.closed = True
         self._pump()
 
@@ -231,8 +233,8 @@ class OutputSink:
         for pipe in [pipe for pipe in self._unwatched if not self._sources[pipe].full]:
             self._unwatched.remove(pipe)
             self._reactor.watch(pipe, partial(self._on_readable, pipe))
-        for source in [source for source in self._owed if not source.full]:
-            self._inlets[source](self._owed.pop(source))
+        for source in [source for source in self._unacknowledged if not source.full]:
+            self._acknowledgers[source](self._unacknowledged.pop(source))
         if (due := self._merger.next_due()) is not None:
             self._timer = self._reactor.call_later(due - self._now(), self._pump)
 

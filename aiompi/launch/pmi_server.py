@@ -11,7 +11,7 @@ reply of its own, makes the server answer an open barrier with ``rc=1``.
 import re
 from collections.abc import Callable
 
-from aiompi.bootstrap.pmi import KEY, decode_pmi, encode_pmi
+from aiompi.bootstrap.pmi import MAPPING_KEY, decode_pmi, encode_pmi
 
 MAXES = {"kvsname_max": 256, "keylen_max": 64, "vallen_max": 1024}
 
@@ -70,7 +70,7 @@ class PmiServer:
 
     def publish_mapping(self, mapping: str) -> None:
         """Tell the ranks that ask which host each is on."""
-        self._store[KEY] = mapping
+        self._store[MAPPING_KEY] = mapping
 
     def end(self, rank: int, *, died: bool) -> None:
         """Note that ``rank`` will enter no more barriers."""

@@ -34,10 +34,10 @@ def parent_death_hook() -> Callable[[], object]:
 
 
 def die_with_launcher(liveness_pipe: int) -> None:
-    """Have the kernel kill this process group when the pipe ``liveness_pipe`` loses its writer.
+    """Have the kernel kill this process group when ``liveness_pipe`` loses its writer.
 
     Only the launcher holds the other end, and it never writes. Unlike a parent-death signal,
-    this takes the rank's children too.
+    this kills the rank's children too.
     """
     fcntl.fcntl(liveness_pipe, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(liveness_pipe, fcntl.F_SETSIG, signal.SIGKILL)
@@ -70,7 +70,11 @@ SHARED_IMPORTS = ("asyncio", "hmac", "msgpack", "uvloop")
 
 
 class RankChannels(NamedTuple):
-    """One side's descriptors. Where output is merged, ``stderr`` is ``stdout``."""
+    """One side's ends of the sockets and pipes between a rank and its launcher.
+
+    The rank's fault handler writes to ``stacks``. For ``liveness_pipe``, see `die_with_launcher`.
+    Where output is merged, ``stderr`` is ``stdout``.
+    """
 
     pmi: int
     control: int
@@ -86,7 +90,7 @@ class RankChannels(NamedTuple):
 
 
 class ForkedRank(NamedTuple):
-    """What `fork_ranks` returns in a rank."""
+    """What `fork_ranks` returns in a child: its rank, and its ends of the channels."""
 
     rank: int
     channels: RankChannels
@@ -182,7 +186,7 @@ class RankProcess:
         return self.returncode
 
     def read_stacks(self) -> str:
-        """What the rank's fault handler has written since the last call, less our own frames."""
+        """What the rank's fault handler has written since the last call, without our own frames."""
         try:
             text = os.read(self.channels.stacks, 1 << 20).decode(errors="replace")
         except BlockingIOError:
@@ -191,6 +195,6 @@ class RankProcess:
 
 
 def without_our_frames(stacks: str) -> str:
-    """What a fault handler wrote, less the frames that led to the program."""
+    """What a fault handler wrote, without the frames that led to the program."""
     ours = (f'  File "{os.path.dirname(__file__)}{os.sep}', '  File "<frozen runpy>"')
     return "".join(line for line in stacks.splitlines(True) if not line.startswith(ours))

@@ -22,21 +22,21 @@ from aiompi.bootstrap.launcher import LauncherBootstrap
 from aiompi.launch import process, program
 from aiompi.launch.process import ForkedRank
 
-Command = list[str] | Callable[[ForkedRank], list[str]]
+RankCommand = list[str] | Callable[[ForkedRank], list[str]]
 """A program, or what chooses each rank's. With an empty one, the caller goes on as the rank."""
 UNBUFFERED = 2
 """C's ``_IONBF``."""
 
 
 def become(
-    place: ForkedRank, size: int, local_size: int, command: Command, blocked: Iterable[int]
+    forked: ForkedRank, size: int, local_size: int, command: RankCommand, blocked: Iterable[int]
 ) -> None:
-    """Become a rank, with ``blocked`` as the signal mask, and run `LaunchOptions.program`."""
-    channels = place.channels
-    _take_streams(place)
+    """Set up a forked child as a rank, with ``blocked`` as its signal mask, and run ``command``."""
+    channels = forked.channels
+    _take_streams(forked)
     os.environ[environment.PMI_FD] = str(channels.pmi)
     os.environ[environment.CONTROL_FD] = str(channels.control)
-    os.environ[environment.PMI_RANK] = str(place.rank)
+    os.environ[environment.PMI_RANK] = str(forked.rank)
     os.environ[environment.PMI_SIZE] = str(size)
     os.environ[environment.LOCAL_SIZE] = str(local_size)
     share_cores(local_size)
@@ -46,7 +46,7 @@ def become(
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-    if chosen := command(place) if callable(command) else command:
+    if chosen := command(forked) if callable(command) else command:
         _run(*chosen)
 
 
@@ -58,14 +58,14 @@ def share_cores(local_size: int) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(share))
 
 
-def _take_streams(place: ForkedRank) -> None:
+def _take_streams(forked: ForkedRank) -> None:
     """Write to the launcher's pipes, unbuffered. Rank 0 keeps the real input."""
-    channels = place.channels
+    channels = forked.channels
     os.dup2(channels.stdout, 1)
     os.dup2(channels.stderr, 2)
     for fd in {channels.stdout, channels.stderr}:
         os.close(fd)
-    if place.rank != 0:
+    if forked.rank != 0:
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
@@ -79,12 +79,12 @@ def _take_streams(place: ForkedRank) -> None:
 
 
 def _run(kind: str, name: str, *arguments: str) -> None:
-    link, pid, usual_hook = bootstrap.current(), os.getpid(), sys.excepthook
-    assert isinstance(link, LauncherBootstrap)
+    launcher, pid, usual_hook = bootstrap.current(), os.getpid(), sys.excepthook
+    assert isinstance(launcher, LauncherBootstrap)
     try:
         program.execute(*program.load(kind, name, list(arguments)))
     except program.ProgramNotFound as error:
-        link.report_no_program(str(error))
+        launcher.report_no_program(str(error))
         sys.exit(2)
     except BaseException as error:
         status = _status_of(error)
@@ -94,7 +94,7 @@ def _run(kind: str, name: str, *arguments: str) -> None:
         forked = os.getpid() != pid
         if not forked:
             flush_output()
-            link.report_failure(error, status)
+            launcher.report_failure(error, status)
         if isinstance(error, SystemExit):
             if forked:
                 raise

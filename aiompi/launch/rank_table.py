@@ -1,8 +1,8 @@
 """The ranks of a job: their processes, their channels, and the sessions that they are in.
 
-This is the mechanism; what a failure means for the job is the supervisor's business. Each rank
-in a session hears exactly once of each peer that goes before it. All that a rank sent is read
-before its exit is judged.
+What a failure means for the job is decided by the supervisor, not here. Each rank in a session is
+told exactly once of each peer that leaves before it. All that a rank sent is read before its exit
+status is looked at.
 """
 
 import os
@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from aiompi._util.framing import MessageDecoder
 from aiompi.bootstrap.exit import ExceptionReport
 from aiompi.bootstrap.launcher import encode_control
-from aiompi.bootstrap.pmi import Lines
+from aiompi.bootstrap.pmi import LineDecoder
 from aiompi.launch.failures import FailedRank, name_exit
 from aiompi.launch.options import LaunchOptions
 from aiompi.launch.output import OutputSink
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 LOST = 1
 """The status of a rank whose host is lost."""
-_LOOK = os.WEXITED | os.WNOHANG | os.WNOWAIT
+_PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
 
 
 class RankObserver(Protocol):
@@ -50,13 +50,13 @@ class RankObserver(Protocol):
         """A rank can't find the program."""
 
     def on_host_lost(self, host: str, problem: str) -> None:
-        """Nothing more will be heard of ``host``. Called for each rank that ran there."""
+        """``host`` is lost. Called for each rank that ran there."""
 
     def on_abort(self, rank: int, status: int) -> None:
         """``rank`` wants the job ended."""
 
-    def on_news(self, rank: int, news: dict[str, Any]) -> None:
-        """``rank`` tells what it is blocked in, or what the options have asked for."""
+    def on_diagnostics(self, rank: int, message: dict[str, Any]) -> None:
+        """``rank`` sent its long waits, or counters or trace events that an option asks for."""
 
 
 class RankState:
@@ -126,10 +126,10 @@ class RankTable:
         return not self._running
 
     def add(self, process: RankProcess) -> None:
-        """Look after the next rank."""
+        """Add the next rank."""
         number, channels = len(self._ranks), process.channels
         on_pmi, on_control = partial(self.pmi.handle, number), partial(self._on_control, number)
-        pmi = RankSocket(self._reactor, socket(fileno=channels.pmi), Lines(), on_pmi)
+        pmi = RankSocket(self._reactor, socket(fileno=channels.pmi), LineDecoder(), on_pmi)
         control = RankSocket(
             self._reactor, socket(fileno=channels.control), MessageDecoder(), on_control
         )
@@ -141,15 +141,17 @@ class RankTable:
             self._stderr.attach(channels.stderr, self._tag(number))
 
     def add_remote(self, process: "RemoteProcess") -> None:
-        """Look after the next rank, through its host's agent."""
+        """Add the next rank, which is reached through its host's agent."""
         number = len(self._ranks)
-        pmi = process.link("pmi", Lines(), partial(self.pmi.handle, number))
-        control = process.link("control", MessageDecoder(), partial(self._on_control, number))
+        pmi = process.open_socket("pmi", LineDecoder(), partial(self.pmi.handle, number))
+        control = process.open_socket(
+            "control", MessageDecoder(), partial(self._on_control, number)
+        )
         self._ranks.append(rank := RankState(number, process, pmi, control))
         self._running += 1
         for channel, sink in (("stdout", self._stdout), ("stderr", self._stderr)):
             acknowledge = partial(process.acknowledge, channel)
-            process.readers[channel] = sink.inlet(self._tag(number), acknowledge)
+            process.readers[channel] = sink.attach_remote(self._tag(number), acknowledge)
 
         def on_exit(code: int) -> None:
             self._kill_children(rank, code)
@@ -195,8 +197,8 @@ class RankTable:
                 rank.heard = True
             case {"kind": "waits", "state": state}:
                 rank.waits = state
-            case {"kind": "span" | "clock" | "counts" | "stalled" | "blocked"} as news:
-                self._observer.on_news(number, news)
+            case {"kind": "span" | "clock" | "counts" | "stalled" | "blocked"}:
+                self._observer.on_diagnostics(number, message)
 
     def _on_abort(self, number: int, status: int) -> None:
         self._ranks[number].control.receive()
@@ -221,14 +223,14 @@ class RankTable:
             self.pmi.end(rank.number, died=True)
 
     def _catch_up(self, rank: RankState) -> None:
-        """Put what the rank has printed ahead of what is about to be said of it."""
-        if isinstance(rank.process, RankProcess):  # an agent sees to that itself
+        """Read the rank's output, so that it is shown before the launcher's message about it."""
+        if isinstance(rank.process, RankProcess):  # an agent does that itself
             self._stdout.catch_up(rank.process.channels.stdout)
             self._stderr.catch_up(rank.process.channels.stderr)
 
     def _reap(self) -> None:
         # Looking without reaping keeps the process id, and so the group's, from being reused.
-        while self._by_pid and (child := os.waitid(os.P_ALL, 0, _LOOK)):
+        while self._by_pid and (child := os.waitid(os.P_ALL, 0, _PEEK)):
             if child.si_pid not in self._by_pid:
                 # A child of the shell that became this launcher through exec.
                 os.waitpid(child.si_pid, 0)
@@ -241,7 +243,7 @@ class RankTable:
             self._on_exit(rank, process.reap())
 
     def _kill_children(self, rank: RankState, code: int) -> None:
-        """Unless ``rank``, which has exited and is not reaped yet, ended well."""
+        """Kill the process group of a rank that has exited, unless it ended cleanly."""
         if code != 0 or rank.inside or self.kill_orphans:
             rank.process.signal_group(signal.SIGKILL)
 

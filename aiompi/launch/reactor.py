@@ -1,6 +1,6 @@
 """The launcher's event loop: descriptors, timers and signals, on one thread that never blocks.
 
-It stands in for asyncio, which takes longer to import than the launcher takes to start a job.
+The agents and the rendezvous server use it too. It starts faster than an asyncio loop.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from typing import Any
 
 from aiompi._util.framing import MessageDecoder
 from aiompi._util.sockets import TRANSIENT
-from aiompi.bootstrap.pmi import Lines
+from aiompi.bootstrap.pmi import LineDecoder
 
 Callback = Callable[[], None]
 
@@ -110,7 +110,7 @@ class RankSocket:
         self,
         reactor: Reactor,
         connection: socket.socket,
-        decoder: Lines | MessageDecoder,
+        decoder: LineDecoder | MessageDecoder,
         on_message: Callable[[Any], None],
         on_close: Callback = lambda: None,
     ) -> None:
@@ -126,7 +126,7 @@ class RankSocket:
         reactor.watch(connection.fileno(), self._on_ready)
 
     def send(self, data: bytes) -> None:
-        """Send ``data``, unless the rank has hung up."""
+        """Send ``data``, unless the rank has closed its end."""
         if self._open:
             self._unsent += data
             self._flush()
@@ -148,7 +148,7 @@ class RankSocket:
                 self._on_message(message)
 
     def close(self) -> None:
-        """Hang up."""
+        """Close the socket."""
         if self._open:
             self._open = False
             self._reactor.unwatch(self._socket.fileno())

@@ -11,7 +11,7 @@ from typing import Any
 import aiompi
 from aiompi._util import syscalls
 from aiompi._util.framing import FramingError, MessageDecoder
-from aiompi.bootstrap.pmi import Lines
+from aiompi.bootstrap.pmi import LineDecoder
 from aiompi.launch.agent_channel import (
     GREETING,
     MAX_MESSAGE_LENGTH,
@@ -32,13 +32,13 @@ KILL_TIME = 2.0
 
 
 class RemoteRankSocket:
-    """A rank's line protocol, carried by its agent."""
+    """One of a rank's sockets, reached through its agent."""
 
     def __init__(
         self,
         process: "RemoteProcess",
         channel: str,
-        decoder: Lines | MessageDecoder,
+        decoder: LineDecoder | MessageDecoder,
         on_message: Callable[[Any], None],
     ) -> None:
         self.send = partial(process.send, channel)
@@ -47,7 +47,7 @@ class RemoteRankSocket:
         process.readers[channel] = self._on_data
 
     def receive(self) -> None:
-        """Nothing waits: the agent keeps the order of what matters."""
+        """Do nothing: the agent has already sent the rank's messages in the right order."""
 
     def _on_data(self, data: bytes) -> None:
         for message in self._decoder.feed(data):
@@ -55,7 +55,7 @@ class RemoteRankSocket:
 
 
 class RemoteProcess:
-    """A rank that an agent looks after."""
+    """A rank that an agent has started."""
 
     on_exit: Callable[[int], None]
 
@@ -66,28 +66,28 @@ class RemoteProcess:
         self.on_loss: Callable[[str], None] = lambda problem: None
         self._stacks = bytearray()
         self.readers: dict[str, Callable[[bytes], None]] = {"stacks": self._stacks.extend}
-        """Who takes each channel's bytes."""
+        """The callback for each channel's bytes."""
 
     def send(self, channel: str, data: bytes) -> None:
         """Write to one of the rank's channels."""
         self.host.channel.send("data", self.number, channel, data)
 
-    def link(
-        self, channel: str, decoder: Lines | MessageDecoder, on_message: Callable[[Any], None]
+    def open_socket(
+        self, channel: str, decoder: LineDecoder | MessageDecoder, on_message: Callable[[Any], None]
     ) -> RemoteRankSocket:
-        """Speak a line protocol on one of the rank's channels."""
+        """Pass each message on one of the rank's channels to ``on_message``."""
         return RemoteRankSocket(self, channel, decoder, on_message)
 
     def acknowledge(self, channel: str, count: int) -> None:
         """Let the agent read ``count`` more bytes of the rank's output."""
-        self.host.channel.send("taken", self.number, channel, count)
+        self.host.channel.send("ack", self.number, channel, count)
 
     def signal(self, number: int, *, group: bool = False) -> None:
         """Signal the rank alone, if it still runs."""
         if self.returncode is None:
             self.host.channel.send("signal", self.number, number, group)
             if number == signal.SIGKILL and not group:
-                self.host.hurry()
+                self.host.shorten_timeout()
 
     def signal_group(self, number: int) -> None:
         """Signal the rank and its children, if it has not been reaped."""
@@ -99,7 +99,7 @@ class RemoteProcess:
         self.host.channel.send("reap", self.number)
 
     def read_stacks(self) -> str:
-        """What the rank's fault handler has written since the last call, less our own frames."""
+        """What the rank's fault handler has written since the last call, without our own frames."""
         text = self._stacks.decode(errors="replace")
         self._stacks.clear()
         return without_our_frames(text)
@@ -108,7 +108,7 @@ class RemoteProcess:
 class RemoteHost:
     """Runs ``command``, which starts an agent. Raises `OSError` if it can't be run."""
 
-    on_input_taken: Callable[[int], None]
+    on_input_ack: Callable[[int], None]
 
     def __init__(self, reactor: Reactor, name: str, command: list[str], ranks: list[int]) -> None:
         self.name = name
@@ -122,7 +122,7 @@ class RemoteHost:
         self._decoder = MessageDecoder(MAX_MESSAGE_LENGTH)
         self._received = 0
         self._reason = ""
-        self._hurried = False
+        self._timeout_shortened = False
         their_input, writing = os.pipe()
         reading, their_output = os.pipe()
         self._error_pipe, their_errors = os.pipe()
@@ -141,18 +141,18 @@ class RemoteHost:
         reactor.watch(self._error_pipe, self._read_errors)
         self.channel = AgentChannel(reactor, reading, writing, self._on_data, self._on_end)
 
-    def hurry(self) -> None:
+    def shorten_timeout(self) -> None:
         """From now on, a short silence is enough to give the host up."""
-        if not self._hurried:
-            self._hurried = True
-            self._check_hurried(None)
+        if not self._timeout_shortened:
+            self._timeout_shortened = True
+            self._check_silence(None)
 
-    def _check_hurried(self, received_before: int | None) -> None:
+    def _check_silence(self, received_before: int | None) -> None:
         received = self._received
         if received == received_before:
             self.channel.end(f"no answer for {KILL_TIME:g} s while the job was ending")
         else:
-            self._reactor.call_later(KILL_TIME, partial(self._check_hurried, received))
+            self._reactor.call_later(KILL_TIME, partial(self._check_silence, received))
 
     def _on_data(self, data: bytes) -> None:
         if not self.greeted:
@@ -168,9 +168,9 @@ class RemoteHost:
 
     def _await_greeting(self, data: bytes) -> None:
         """Skip what a login script prints."""
-        heard = self._before_greeting + data
-        version, newline, _ = heard.partition(b"\n" + GREETING)[2].partition(b"\n")
-        self._before_greeting = heard[-KEPT_BYTES:]
+        seen = self._before_greeting + data
+        version, newline, _ = seen.partition(b"\n" + GREETING)[2].partition(b"\n")
+        self._before_greeting = seen[-KEPT_BYTES:]
         if newline and (theirs := version.decode(errors="replace")) != aiompi.__version__:
             self.channel.end(
                 f"it has aiompi {theirs}, and this host has {aiompi.__version__}; "
@@ -183,11 +183,11 @@ class RemoteHost:
         match message:
             case ["data", rank, channel, data]:
                 self.processes[rank].readers[channel](data)
-            case ["taken", _, _, count]:
-                self.on_input_taken(count)
+            case ["ack", _, _, count]:
+                self.on_input_ack(count)
             case ["exited", rank, code]:
                 self.processes[rank].on_exit(code)
-            case ["beat"]:
+            case ["ping"]:
                 pass
             case _:
                 self.channel.end("something other than the agent wrote to its output")

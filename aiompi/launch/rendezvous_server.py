@@ -18,15 +18,15 @@ from aiompi._util.framing import MessageDecoder
 from aiompi._util.handshake import CLAIM, REJECTION, HandshakeError, ServerHandshake
 from aiompi._util.sockets import expect_answers
 from aiompi.bootstrap.launcher import encode_control
-from aiompi.bootstrap.pmi import Lines
-from aiompi.bootstrap.rendezvous import CHANNELS, RANK_TAKEN, handshake_protocol
+from aiompi.bootstrap.pmi import LineDecoder
+from aiompi.bootstrap.rendezvous_protocol import CHANNELS, RANK_TAKEN, handshake_protocol
 from aiompi.launch.hosts import process_mapping
 from aiompi.launch.pmi_server import PmiServer
 from aiompi.launch.reactor import RankSocket, Reactor
 
 ACCEPT_PAUSE = 0.05
-SPARE_CALLERS = 64
-"""How many unproven callers are kept beyond one for each rank. Past that the oldest is dropped."""
+SPARE_CLIENTS = 64
+"""How many unproven clients are kept beyond one for each rank. Then the oldest is dropped."""
 
 
 class RendezvousServer:
@@ -34,7 +34,7 @@ class RendezvousServer:
 
     def __init__(self, reactor: Reactor, size: int) -> None:
         self.size = size
-        self.links: dict[tuple[int, str], RankSocket] = {}
+        self.sockets: dict[tuple[int, str], RankSocket] = {}
         self.connected = 0
         self._reactor = reactor
         self._hosts: dict[int, str] = {}
@@ -44,26 +44,26 @@ class RendezvousServer:
         self._pmi = PmiServer(
             "aiompi",
             size,
-            send=lambda rank, line: self.links[rank, "pmi"].send(line),
+            send=lambda rank, line: self.sockets[rank, "pmi"].send(line),
             on_barrier=self._begin_session,
             on_abort=self._abort,
         )
 
     def admit(self, sock: socket.socket, rank: int, channel: str, host: str) -> None:
-        """Take over a connection that has proved itself."""
+        """Take over a connection whose handshake has succeeded."""
         on_close = partial(self._on_close, rank, channel)
-        decoder = Lines() if channel == "pmi" else MessageDecoder()
+        decoder = LineDecoder() if channel == "pmi" else MessageDecoder()
         on_message = partial(self._pmi.handle if channel == "pmi" else self._on_control, rank)
-        self.links[rank, channel] = RankSocket(self._reactor, sock, decoder, on_message, on_close)
+        self.sockets[rank, channel] = RankSocket(self._reactor, sock, decoder, on_message, on_close)
         self.connected += 1
         self._hosts[rank] = host
-        if len(self.links) == len(CHANNELS) * self.size:
+        if len(self.sockets) == len(CHANNELS) * self.size:
             hosts = tuple(self._hosts[rank] for rank in range(self.size))
             self._pmi.publish_mapping(process_mapping(hosts))
 
     def stop_waiting(self) -> None:
         """Fail the barrier, if some rank has not arrived by now."""
-        if absent := [rank for rank in range(self.size) if (rank, "control") not in self.links]:
+        if absent := [rank for rank in range(self.size) if (rank, "control") not in self.sockets]:
             self._pmi.give_up(absent)
 
     def _begin_session(self) -> None:
@@ -82,7 +82,7 @@ class RendezvousServer:
                 self._failed.add(rank)
             notice = encode_control("gone", session=self._session, rank=rank, left=clean)
             for peer in self._inside:
-                self.links[peer, "control"].send(notice)
+                self.sockets[peer, "control"].send(notice)
 
     def _on_close(self, rank: int, channel: str) -> None:
         self.connected -= 1
@@ -92,12 +92,12 @@ class RendezvousServer:
 
     def _abort(self, rank: int, status: int) -> None:
         for peer in self._inside - {rank}:
-            self.links[peer, "control"].send(encode_control("abort", rank=rank, status=status))
-        self.links[rank, "pmi"].close()
+            self.sockets[peer, "control"].send(encode_control("abort", rank=rank, status=status))
+        self.sockets[rank, "pmi"].close()
 
 
 class RendezvousListener:
-    """Admits those who prove the secret. Others, however slow or wrong, disturb nobody."""
+    """Accepts clients that prove the secret. A slow or wrong client delays no other."""
 
     def __init__(
         self, reactor: Reactor, listener: socket.socket, secret: str, server: RendezvousServer
@@ -106,12 +106,12 @@ class RendezvousListener:
         self._listener = listener
         self._secret = os.fsencode(secret)
         self._server = server
-        self._callers: dict[socket.socket, bytes] = {}
+        self._pending: dict[socket.socket, bytes] = {}
         listener.setblocking(False)
         listener.listen(socket.SOMAXCONN)
-        self._open()
+        self._start_accepting()
 
-    def _open(self) -> None:
+    def _start_accepting(self) -> None:
         self._reactor.watch(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
@@ -121,39 +121,39 @@ class RendezvousListener:
             return
         except OSError:  # no descriptor is free, or Linux reports the new connection's own error
             self._reactor.unwatch(self._listener.fileno())
-            self._reactor.call_later(ACCEPT_PAUSE, self._open)
+            self._reactor.call_later(ACCEPT_PAUSE, self._start_accepting)
             return
-        if len(self._callers) >= self._server.size + SPARE_CALLERS:
-            self._release(oldest := next(iter(self._callers)))
+        if len(self._pending) >= self._server.size + SPARE_CLIENTS:
+            self._release(oldest := next(iter(self._pending)))
             oldest.close()
         handshake = ServerHandshake(handshake_protocol())
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._callers[sock] = b""
-        self._reactor.watch(sock.fileno(), partial(self._hear, sock, handshake))
-        _say(sock, handshake.greeting)
+        self._pending[sock] = b""
+        self._reactor.watch(sock.fileno(), partial(self._read_claim, sock, handshake))
+        _send(sock, handshake.greeting)
 
-    def _hear(self, sock: socket.socket, handshake: ServerHandshake) -> None:
+    def _read_claim(self, sock: socket.socket, handshake: ServerHandshake) -> None:
         try:
-            data = sock.recv(CLAIM.size - len(self._callers[sock]))
+            data = sock.recv(CLAIM.size - len(self._pending[sock]))
         except OSError:
             data = b""
-        self._callers[sock] += data
+        self._pending[sock] += data
         if not data:
             self._release(sock)
             sock.close()
-        elif len(self._callers[sock]) == CLAIM.size:
+        elif len(self._pending[sock]) == CLAIM.size:
             self._answer(sock, handshake, self._release(sock))
 
     def _answer(self, sock: socket.socket, handshake: ServerHandshake, claim: bytes) -> None:
         try:
             rank, size, host, channel = handshake.check_claim(claim, self._secret)
         except HandshakeError:
-            _say(sock, REJECTION)
+            _send(sock, REJECTION)
         else:
             fits = size == self._server.size
-            taken = fits and (rank, CHANNELS[channel]) in self._server.links
-            _say(sock, handshake.verdict(RANK_TAKEN if taken else self._server.size))
+            taken = fits and (rank, CHANNELS[channel]) in self._server.sockets
+            _send(sock, handshake.verdict(RANK_TAKEN if taken else self._server.size))
             if fits and not taken:
                 self._server.admit(sock, rank, CHANNELS[channel], host.hex())
                 return
@@ -161,10 +161,10 @@ class RendezvousListener:
 
     def _release(self, sock: socket.socket) -> bytes:
         self._reactor.unwatch(sock.fileno())
-        return self._callers.pop(sock)
+        return self._pending.pop(sock)
 
 
-def _say(sock: socket.socket, data: bytes) -> None:
+def _send(sock: socket.socket, data: bytes) -> None:
     with contextlib.suppress(OSError):  # reading finds the end
         sock.send(data)
 

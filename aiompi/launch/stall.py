@@ -1,4 +1,4 @@
-"""The report of what each rank is waiting for.
+"""Stall reports, which say what each rank is waiting for, and deadlock detection.
 
 A rank in a session is asked, and answers from its event loop. One that can't answer, because it
 blocks its loop or is in no session, is signalled, and its fault handler writes its Python stack
@@ -19,26 +19,27 @@ from aiompi.launch.rank_table import RankState, RankTable
 from aiompi.launch.reactor import Reactor
 
 ACK_TIME = 0.5
+"""A rank that does not acknowledge ``describe`` in this time is blocking its event loop."""
 ANSWER_TIME = 10.0
-"""For a rank that has heard. Its first answer needs imports, which a busy file system holds up."""
-LOOK_INTERVAL = 0.02
+"""For a rank that has acknowledged. Its answer needs imports, which a file system may delay."""
+POLL_INTERVAL = 0.02
 # A stack has no end mark, so it is given this long to arrive.
 STACK_TIME = 0.3
 THREAD_ADDRESS = re.compile(r"(?<=hread) 0x[0-9a-f]+")
-"""It would tell apart ranks that are in the same place."""
+"""Removed from stacks, so that ranks at the same line have equal ones."""
 
 
 def report_stall(reactor: Reactor, ranks: RankTable, on_report: Callable[[str], None]) -> None:
-    """Question the ranks, and call ``on_report`` with the text, mostly within a second."""
+    """Ask the ranks, and call ``on_report`` with the text, mostly within a second."""
     asked = time.monotonic()
 
     def is_awaited(rank: RankState) -> bool:
-        patience = ANSWER_TIME if rank.heard else ACK_TIME
-        return rank.inside and rank.waits is None and time.monotonic() < asked + patience
+        limit = ANSWER_TIME if rank.heard else ACK_TIME
+        return rank.inside and rank.waits is None and time.monotonic() < asked + limit
 
     def await_answers() -> None:
         if any(map(is_awaited, ranks)):
-            reactor.call_later(LOOK_INTERVAL, await_answers)
+            reactor.call_later(POLL_INTERVAL, await_answers)
             return
         silent = [
             rank
@@ -71,24 +72,26 @@ def _state(rank: RankState, ranks: RankTable, late: str) -> RankReport:
         return RankReport.decode(rank.waits)
     outside = "has left the job" if ranks.session else "has not joined the job"
     status = "blocking its event loop" if rank.inside else outside
-    return RankReport(status=status, details=[line for line in stacks.splitlines() if _tells(line)])
+    return RankReport(
+        status=status, details=[line for line in stacks.splitlines() if _is_informative(line)]
+    )
 
 
-def _tells(line: str) -> bool:
+def _is_informative(line: str) -> bool:
     return bool(line) and "<frozen importlib" not in line
 
 
-# Finds a deadlock from what each rank says that it has long been blocked in.
-#
-# A rank that goes on does not say so at once, and may then compute for hours. So the ranks of a
-# suspected deadlock are asked again, and it counts only if all of them answer, and are still in it.
-
 COLLECT_TIME = 1.0
-"""For the news or the answers of the other ranks."""
+"""How long to wait for the reports or the answers of the other ranks."""
 
 
 class DeadlockFinder:
-    """Calls ``on_deadlock`` once for each deadlock, with the ranks that it holds up."""
+    """Calls ``on_deadlock`` once for each deadlock, with the ranks that are in it.
+
+    Each rank reports what it has long been blocked in. A rank that goes on does not say so at once,
+    and may then compute for hours. So the ranks of a suspected deadlock are asked again, and it
+    counts only if all of them answer and are still blocked.
+    """
 
     def __init__(
         self, reactor: Reactor, ranks: RankTable, on_deadlock: Callable[[set[int]], None]
@@ -102,17 +105,17 @@ class DeadlockFinder:
         """Each rank and key of the waits in the last deadlock."""
         self._due = False
 
-    def take(self, rank: int, news: dict[str, Any]) -> None:
-        """Take a rank's line."""
+    def take(self, rank: int, message: dict[str, Any]) -> None:
+        """Take a rank's ``blocked`` message."""
         self._blocked.pop(rank, None)
-        if news["blocked"] is not None:
-            self._blocked[rank] = Blocked.decode(news["blocked"])
-            if news["asked"]:
+        if message["blocked"] is not None:
+            self._blocked[rank] = Blocked.decode(message["blocked"])
+            if message["asked"]:
                 self._answered.add(rank)
             self.check_soon()
 
     def check_soon(self) -> None:
-        """Something has changed."""
+        """Look for a deadlock soon, since some rank's state has changed."""
         if self._blocked and not self._due:
             self._due = True
             self._reactor.call_later(COLLECT_TIME, self._check)

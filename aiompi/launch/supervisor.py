@@ -1,6 +1,6 @@
 """Runs one job to its end, and decides its exit status.
 
-The first reason to end the job fixes the status; later ones can only bring the kill nearer.
+The first reason to end the job fixes the status; later ones can only make the kill come sooner.
 
 =====================  ===============================================  =================
 Reason                 The ranks get                                    Status
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 TIMED_OUT = 124
 # These add up to less than the two seconds in which a failure ends the job.
 CAUSE_TIME = 0.4
-"""How long a knock-on failure waits for its cause, and other ranks may take to end unasked."""
+"""How long a secondary failure waits for its cause, and ranks get to end by themselves."""
 FAILURE_GRACE = 1.0
 READER_TIME = 1.0
 """How long a job that was told to stop waits for a reader that takes none of its output."""
@@ -58,15 +58,15 @@ class Supervisor:
         self._status: int | None = None
         self._interrupted_by: int | None = None
         self._failing = self._signalled = self._killed = False
-        self._questioning = self._hurried = self._reader_given_up = False
+        self._asking = self._output_wait_limited = self._reader_given_up = False
         self._ends_after_report = False
         self._asked_at = float("-inf")
         self._deadlocks: DeadlockFinder | None = None
-        self._news: Telemetry | None = None
+        self._telemetry: Telemetry | None = None
         if options.stats or options.trace:
             from aiompi.launch import telemetry
 
-            self._news = telemetry.Telemetry(options, reactor, self._stderr.say)
+            self._telemetry = telemetry.Telemetry(options, reactor, self._stderr.say)
         self._handle_signals()
 
     def run(self) -> int:
@@ -75,14 +75,14 @@ class Supervisor:
             headline = f"timed out after {self._options.timeout:g} s"
             on_timeout = partial(self._end_stall, TIMED_OUT, headline)
             self._reactor.call_later(self._options.timeout, on_timeout)
-        self._reactor.run_until(lambda: self.ranks.all_exited and not self._questioning)
+        self._reactor.run_until(lambda: self.ranks.all_exited and not self._asking)
         sinks = (self._stdout, self._stderr)
         for sink in sinks:
             sink.close_pipes()
         self._report.finish()
-        if self._news is not None:
-            self._news.finish()
-        if self._hurried:
+        if self._telemetry is not None:
+            self._telemetry.finish()
+        if self._output_wait_limited:
             self._watch_reader()
         self._reactor.run_until(
             lambda: self._reader_given_up or all(sink.flushed for sink in sinks)
@@ -100,8 +100,8 @@ class Supervisor:
             self._deadlocks.check_soon()
 
     def on_failure(self, failure: FailedRank) -> None:
-        if self._news is not None:
-            self._news.on_failure(failure)
+        if self._telemetry is not None:
+            self._telemetry.on_failure(failure)
         if self._killed or (self._signalled and _follows_from_signal(failure)):
             return
         self._report.add(failure)
@@ -128,17 +128,17 @@ class Supervisor:
             self._report.add_abort(rank, status)
             self._kill()
 
-    def on_news(self, rank: int, news: dict[str, Any]) -> None:
-        if news["kind"] == "stalled":
+    def on_diagnostics(self, rank: int, message: dict[str, Any]) -> None:
+        if message["kind"] == "stalled":
             self._on_long_wait(rank, time.monotonic() - self._options.stall_after)
-        elif news["kind"] == "blocked":
+        elif message["kind"] == "blocked":
             if self._deadlocks is None:
                 from aiompi.launch import stall
 
                 self._deadlocks = stall.DeadlockFinder(self._reactor, self.ranks, self._on_deadlock)
-            self._deadlocks.take(rank, news)
-        elif self._news is not None:
-            self._news.take(rank, news)
+            self._deadlocks.take(rank, message)
+        elif self._telemetry is not None:
+            self._telemetry.take(rank, message)
 
     def _on_deadlock(self, ranks: set[int]) -> None:
         if not (self._ending or self._failing):
@@ -151,7 +151,7 @@ class Supervisor:
     def _on_long_wait(self, rank: int, since: float) -> None:
         if since < self._asked_at:
             return  # the last report has it
-        if self._questioning:
+        if self._asking:
             self._reactor.call_later(CAUSE_TIME, partial(self._on_long_wait, rank, since))
         else:
             limit = self._options.stall_after
@@ -190,7 +190,7 @@ class Supervisor:
             self._reactor.on_signal(signal.SIGTSTP, self._on_suspend)
 
     def _on_interrupt(self, number: int) -> None:
-        self._hurry()
+        self._limit_output_wait()
         if self._ending or self._failing:
             if number == signal.SIGINT:
                 self._kill()
@@ -225,29 +225,29 @@ class Supervisor:
     def _end_stall(self, status: int, headline: str) -> None:
         """Say what each rank waits for, and then end the job."""
         if self._ending or self._failing:
-            self._hurry()
+            self._limit_output_wait()
             return
         self._decide(status)
         self._stderr.say(f"aiompi: {headline}")
-        self._hurry()
+        self._limit_output_wait()
         self._ends_after_report = True
-        self._question()
+        self._ask_for_waits()
 
     def _show_stall(self, headline: str) -> None:
         """Say what each rank waits for, and let the job go on."""
-        if not (self._questioning or self._killed or self.ranks.all_exited):
+        if not (self._asking or self._killed or self.ranks.all_exited):
             self._stderr.say(f"aiompi: {headline}; the job goes on")
-            self._question()
+            self._ask_for_waits()
 
-    def _question(self) -> None:
-        from aiompi.launch.stall import report_stall  # most jobs do without
+    def _ask_for_waits(self) -> None:
+        from aiompi.launch.stall import report_stall  # rarely needed
 
-        if not self._questioning:
-            self._questioning, self._asked_at = True, time.monotonic()
+        if not self._asking:
+            self._asking, self._asked_at = True, time.monotonic()
             report_stall(self._reactor, self.ranks, self._on_stall_report)
 
     def _on_stall_report(self, text: str) -> None:
-        self._questioning = False
+        self._asking = False
         self._stderr.say(text)
         if self._ends_after_report:
             self._terminate()
@@ -267,7 +267,7 @@ class Supervisor:
         self._report.release()
         self._signalled = self.ranks.kill_orphans = True
         for rank in self.ranks:
-            # One that has reported its failure is on its way out, perhaps in `atexit`.
+            # One that has reported its failure is already exiting, perhaps in `atexit`.
             if rank.failure is None:
                 rank.process.signal(signal.SIGTERM)
         self._reactor.call_later(min(FAILURE_GRACE, self._options.grace), self._kill)
@@ -278,11 +278,11 @@ class Supervisor:
             rank.process.signal_group(signal.SIGKILL)
             rank.process.signal(signal.SIGKILL)
 
-    def _hurry(self) -> None:
+    def _limit_output_wait(self) -> None:
         """From now on, a stalled reader of the output doesn't keep the launcher alive."""
-        if not self._hurried and self.ranks.all_exited:
+        if not self._output_wait_limited and self.ranks.all_exited:
             self._watch_reader()
-        self._hurried = True
+        self._output_wait_limited = True
 
     def _watch_reader(self, written_before: int | None = None) -> None:
         written = self._stdout.written + self._stderr.written

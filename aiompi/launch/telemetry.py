@@ -18,16 +18,16 @@ from aiompi.launch.reactor import Reactor
 
 
 class CounterTotals:
-    """A column for each transport and kind of traffic."""
+    """The table of ``--stats``: each counter, summed over the ranks, by transport and traffic."""
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._heard: set[int] = set()
+        self._reported: set[int] = set()
         self._columns: dict[str, dict[str, int]] = {}
 
     def add(self, rank: int, counts: dict[str, int]) -> None:
         """Take the counters of one of a rank's sessions."""
-        self._heard.add(rank)
+        self._reported.add(rank)
         for key, count in counts.items():
             title, _, name = key.rpartition(".")
             column = self._columns.setdefault(title, {})
@@ -36,11 +36,11 @@ class CounterTotals:
 
     def table(self) -> str:
         """The columns that are not all zero. A dash is a counter that the transport can't have."""
-        if not self._heard:
+        if not self._reported:
             return "aiompi: no counters: no rank joined the job and lived to leave it"
-        headline = f"aiompi: counters of {name_ranks(self._heard)}"
-        if unheard := set(range(self._size)) - self._heard:
-            headline += f"; none came from {name_ranks(unheard)}"
+        headline = f"aiompi: counters of {name_ranks(self._reported)}"
+        if missing := set(range(self._size)) - self._reported:
+            headline += f"; none came from {name_ranks(missing)}"
         columns = [
             [title, *(f"{column[name]:,}" if name in column else "-" for name in NAMES)]
             for title, column in sorted(self._columns.items())
@@ -55,24 +55,25 @@ class CounterTotals:
         return "\n".join([headline, *rows])
 
 
-# Writes the ranks' spans to one file as they arrive, in the array form of Chrome's trace format.
-#
-# A rank is a process there. Slices on one thread must nest, and a rank's operations overlap freely,
-# so each goes to the first of the rank's lanes that was free when it began. Viewers accept a file
-# that lacks its closing bracket, which is what a killed launcher leaves.
-
 TRACKS = 64
-"""For a rank's calls, and as many for their steps."""
+"""The most tracks for a rank's calls. Their steps get as many again."""
 FLUSH_DELAY = 0.1
 
 
-def complaint(path: str, error: OSError) -> str:
-    """What to say of a trace that can't be written."""
+def _trace_error(path: str, error: OSError) -> str:
+    """The message for a trace that can't be written."""
     return f"aiompi: can't write the trace to {path!r}: {error.strerror}; the job runs without it"
 
 
 class TraceWriter:
-    """Its memory is a few numbers a rank. ``hosts`` is empty if all ranks run beside it."""
+    """Writes trace events to a file as they arrive, in the array form of Chrome's trace format.
+
+    A rank is a process there. Slices on one thread must nest, but a rank's operations overlap
+    freely, so each goes to the first of the rank's tracks that was free when it began. Viewers
+    accept a file without its closing bracket, which is what a killed launcher leaves.
+
+    ``hosts`` is empty if all ranks run on the launcher's host.
+    """
 
     def __init__(
         self, path: str, hosts: Sequence[str], reactor: Reactor, say: Callable[[str], None]
@@ -81,8 +82,8 @@ class TraceWriter:
         self._origin = time.monotonic_ns()
         self._origins: dict[str, int] = {}
         """The same moment by each host's clock."""
-        self._lanes: dict[tuple[int, bool], list[int]] = {}
-        """When each lane's last slice ends."""
+        self._tracks: dict[tuple[int, bool], list[int]] = {}
+        """When each track's last slice ends."""
         self._separator = "[\n"
         self._flush_due = False
         self._file: TextIO | None = None
@@ -104,18 +105,18 @@ class TraceWriter:
         """Write a slice, and its end of an arrow."""
         origin = self._origins[self._hosts[rank]] if self._hosts else self._origin
         began, end = span.start - origin, span.end - origin
-        lane, start = self._place(rank, span.step, began, end)
+        track, start = self._place(rank, span.step, began, end)
         facts = span.facts if start == began else span.facts | {"began_us": began / 1000}
         times = {"ts": start / 1000, "dur": (end - start) / 1000}
         kind = "step" if span.step else "call"
-        self._write(rank, lane, ph="X", name=span.name, cat=kind, **times, args=facts)
+        self._write(rank, track, ph="X", name=span.name, cat=kind, **times, args=facts)
         # An arrow attaches to the slice that encloses its end, so each end is a little inside.
         arrow, inset = {"name": "message", "cat": "message"}, min(10, (end - start) // 2)
         if span.sent is not None:
-            self._write(rank, lane, ph="s", id=hex(span.sent), ts=(start + inset) / 1000, **arrow)
+            self._write(rank, track, ph="s", id=hex(span.sent), ts=(start + inset) / 1000, **arrow)
         if span.received is not None:
             at = (end - inset) / 1000
-            self._write(rank, lane, ph="f", bp="e", id=hex(span.received), ts=at, **arrow)
+            self._write(rank, track, ph="f", bp="e", id=hex(span.received), ts=at, **arrow)
 
     def mark(self, rank: int, name: str, cause: str) -> None:
         """Note that something has just happened to a rank."""
@@ -133,26 +134,26 @@ class TraceWriter:
                 self._give_up(error)
 
     def _place(self, rank: int, step: bool, start: int, end: int) -> tuple[int, int]:
-        """A lane and a start. If no lane was free, the start is when one became so."""
-        ends = self._lanes.setdefault((rank, step), [])
+        """A track and a start. If no track was free, the start is when one became so."""
+        ends = self._tracks.setdefault((rank, step), [])
         index = next((index for index, last in enumerate(ends) if last < start), len(ends))
         if index == TRACKS:
             index = ends.index(min(ends))
             start = min(ends[index] + 1, end)
-        lane = step * TRACKS + index
+        track = step * TRACKS + index
         if index == len(ends):
             ends.append(end)
             name = f"{'steps' if step else 'calls'} {index + 1}"
-            self._write(rank, lane, ph="M", name="thread_name", args={"name": name})
+            self._write(rank, track, ph="M", name="thread_name", args={"name": name})
         ends[index] = end
-        return lane, start
+        return track, start
 
-    def _write(self, rank: int, lane: int, /, **event: Any) -> None:
+    def _write(self, rank: int, track: int, /, **event: Any) -> None:
         if self._file is None:
             return
         # As in the kernel, no two processes share a thread id, and 0 is nobody's.
         event["pid"] = process = 1 + rank * 2 * TRACKS
-        event["tid"] = process + lane
+        event["tid"] = process + track
         try:
             self._file.write(self._separator + json.dumps(event))
         except OSError as error:
@@ -175,16 +176,16 @@ class TraceWriter:
         if file is not None:
             with contextlib.suppress(OSError):
                 file.close()
-        self._say(complaint(self._path, error))
+        self._say(_trace_error(self._path, error))
 
 
 def request_telemetry(options: LaunchOptions) -> LaunchOptions:
-    """The options, with the request in the ranks' environment, less a trace that can't be kept."""
+    """Add the request to the ranks' environment. Drop ``--trace`` if its file can't be written."""
     if options.trace is not None:
         try:
             os.close(os.open(options.trace, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666))
         except OSError as error:
-            print(complaint(options.trace, error), file=sys.stderr, flush=True)
+            print(_trace_error(options.trace, error), file=sys.stderr, flush=True)
             options = options._replace(trace=None)
     kinds = {"counts": options.stats, "span": options.trace, "stalled": options.stall_after}
     wanted = " ".join(kind for kind, option in kinds.items() if option)
@@ -201,28 +202,28 @@ class Telemetry:
     ) -> None:
         self._say = say
         self._totals = CounterTotals(options.ranks) if options.stats else None
-        self._timeline = None
+        self._trace = None
         if options.trace is not None:
-            self._timeline = TraceWriter(options.trace, options.hosts, reactor, say)
+            self._trace = TraceWriter(options.trace, options.hosts, reactor, say)
 
-    def take(self, rank: int, news: dict[str, Any]) -> None:
-        """Take a line of the control channel."""
-        match news:
-            case {"kind": "span", "span": span} if self._timeline is not None:
-                self._timeline.add(rank, TraceEvent(*span))
-            case {"kind": "clock", "offset": offset} if self._timeline is not None:
-                self._timeline.on_join(rank, offset)
+    def take(self, rank: int, message: dict[str, Any]) -> None:
+        """Take a message of the control channel."""
+        match message:
+            case {"kind": "span", "span": span} if self._trace is not None:
+                self._trace.add(rank, TraceEvent(*span))
+            case {"kind": "clock", "offset": offset} if self._trace is not None:
+                self._trace.on_join(rank, offset)
             case {"kind": "counts", "counts": counts} if self._totals is not None:
                 self._totals.add(rank, counts)
 
     def on_failure(self, failure: FailedRank) -> None:
         """Mark the place in the trace."""
-        if self._timeline is not None:
-            self._timeline.mark(failure.rank, failure.what, failure.report.summary)
+        if self._trace is not None:
+            self._trace.mark(failure.rank, failure.what, failure.report.summary)
 
     def finish(self) -> None:
         """The last rank has ended."""
-        if self._timeline is not None:
-            self._timeline.close()
+        if self._trace is not None:
+            self._trace.close()
         if self._totals is not None:
             self._say(self._totals.table())

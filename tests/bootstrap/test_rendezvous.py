@@ -121,8 +121,8 @@ def test_a_bad_variable_says_what_would_do(monkeypatch, address, secret, message
         EnvironmentBootstrap(JobEnvironment("plain", 1, 2))
 
 
-async def test_a_venue_from_before_a_restart_is_read_again(launcher, start, port, monkeypatch):
-    monkeypatch.setattr("aiompi.bootstrap.rendezvous.HELLO_TIME", 0.2)
+async def test_an_address_from_before_a_restart_is_read_again(launcher, start, port, monkeypatch):
+    monkeypatch.setattr("aiompi.bootstrap.rendezvous.GREETING_TIME", 0.2)
     launcher.write("import aiompi; aiompi.run(print)")
     start(0, 2)
     fresh, settings = RendezvousAddress("127.0.0.1", port, SECRET), Settings(join_timeout=30)
@@ -140,4 +140,4 @@ async def test_a_venue_from_before_a_restart_is_read_again(launcher, start, port
 
         caller = RendezvousClient(stale.pop(), 1, 2, settings, reread)
         (await caller.open("pmi")).close()
-    assert (caller.venue, stale) == (fresh, [])
+    assert (caller.server, stale) == (fresh, [])

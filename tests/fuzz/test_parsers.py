@@ -205,7 +205,7 @@ cmd=finalize
 
 def test_the_pmi_server_answers_any_lines_the_same_whole_and_split():
     def serve(parts):
-        said, lines = [], pmi.Lines()
+        said, lines = [], pmi.LineDecoder()
         server = PmiServer("job", 2, lambda *reply: said.append(reply), print, lambda *_: None)
         for part in parts:
             for line in lines.feed(part):
@@ -251,7 +251,7 @@ def test_the_pmi_client_gives_a_value_or_an_mpi_error():
 
 def test_an_endless_line_is_kept_only_up_to_the_limit(monkeypatch):
     monkeypatch.setattr(pmi, "LONGEST_LINE", 10)
-    lines = pmi.Lines()
+    lines = pmi.LineDecoder()
     with allocating_at_most(50_000):
         assert not any(lines.feed(b"x" * 1000) for _ in range(1000))
     assert lines.feed(b"y\nnext\n") == [b"x" * 10, b"next"]

@@ -52,7 +52,7 @@ def test_others_do_not_wait_for_ever(merger):
 def test_the_launcher_speaks_at_once_but_after_held_lines(merger):
     prompt(merger, LineSource())
     merger.feed(LineSource(), b"last words\n", 0.1)
-    assert merger.interject(b"failed\n", 0.1) == b"\nlast words\nfailed\n"
+    assert merger.insert(b"failed\n", 0.1) == b"\nlast words\nfailed\n"
 
 
 def test_unfinished_last_lines_are_kept_apart(merger):
