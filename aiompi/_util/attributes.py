@@ -189,7 +189,7 @@ class AttributeMethods:
         attributes[number] = callbacks, attrval
 
     def Delete_attr(self, keyval: int) -> None:
-        """Delete the value for a key, if there is one. It stays if its delete callback raises.
+        """Delete the value for ``keyval``, if there is one. It stays if its callback raises.
 
         Raises:
             ValueError: The key is predefined, or unknown to this class.

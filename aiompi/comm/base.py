@@ -56,7 +56,7 @@ class CommBase:
         return self._here()
 
     def _here(self) -> Context:
-        """`_live` for the compiled facets, which call it without a look-up."""
+        """`_live` for the compiled mixins, which call it without a look-up."""
         context = self._context
         if (
             context is not None
@@ -82,7 +82,7 @@ class CommBase:
         )
 
     def _known(self) -> Context:
-        """The context, for a local question."""
+        """The context, for a local call. It raises if the handle is null."""
         context = self._find()
         if context is not None:
             return context
@@ -104,7 +104,7 @@ class CommBase:
     def _call(
         self, name: str, tag: Any, as_request: bool, plan: Plan, arguments: tuple[Any, ...]
     ) -> Coroutine[Any, Any, Any]:
-        """`_collective` for the compiled facet, which calls it without a look-up."""
+        """`_collective` for the compiled mixins, which call it without a look-up."""
         context = self._here()
         if context.both is not None:
             context = context.both

@@ -1,8 +1,8 @@
-"""`Comm` and its subclasses, assembled from their facets, and the predefined communicators."""
+"""`Comm` and its subclasses, assembled from mixins, and the predefined communicators."""
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from aiompi import bootstrap
@@ -14,7 +14,7 @@ from aiompi.comm.block_collectives import CommBlocks
 from aiompi.comm.buffered import CommBuffered
 from aiompi.comm.collectives import CommCollectives
 from aiompi.comm.constructors import Made, Tag, checking_groups, handle_on, refer
-from aiompi.comm.dup import CommDuplicating
+from aiompi.comm.dup import CommDup
 from aiompi.comm.errhandlers import ERRORS_RETURN, Errhandler, check_errhandler
 from aiompi.comm.faults import CommFaults
 from aiompi.comm.group import Group, group_of
@@ -37,10 +37,38 @@ from aiompi.comm.topology.queries import (
     TopologyQueries,
     shape_of,
 )
-from aiompi.comm.unsupported import CommUnsupported
 from aiompi.core.constants import UNDEFINED
 from aiompi.core.rank import Rank
-from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
+
+
+def not_offered(what: str, instead: str) -> Callable[..., NoReturn]:
+    """A method that only raises."""
+
+    def refuse(*args: Any, **keywords: Any) -> NoReturn:
+        raise UnsupportedError(f"aiompi does not offer {what} yet; {instead}")
+
+    refuse.__doc__ = f"Not offered: {what}."
+    return refuse
+
+
+PERSISTENT = not_offered("persistent collectives", "call the collective, whose steps are cached")
+PARTITIONED = not_offered("partitioned communication", "send each part as a message")
+
+
+class CommUnsupported(CommBase):
+    """Names that exist only to say that they are missing."""
+
+    Join = not_offered("Comm.Join", "send a port's name over the socket, and Connect to it")
+    Psend_init = Precv_init = PARTITIONED
+    Barrier_init = Bcast_init = Reduce_init = Allreduce_init = PERSISTENT
+    Gather_init = Gatherv_init = Scatter_init = Scatterv_init = PERSISTENT
+    Allgather_init = Allgatherv_init = Scan_init = Exscan_init = PERSISTENT
+    Alltoall_init = Alltoallv_init = Alltoallw_init = PERSISTENT
+    Neighbor_allgather_init = Neighbor_allgatherv_init = PERSISTENT
+    Neighbor_alltoall_init = Neighbor_alltoallv_init = Neighbor_alltoallw_init = PERSISTENT
+    Reduce_scatter_init = Reduce_scatter_block_init = PERSISTENT
+
 
 Ints = Sequence[int]
 
@@ -56,21 +84,96 @@ class Comm(
     CommPersistent,
     CommFaults,
     CommJobs,
-    CommDuplicating,
+    CommDup,
     CommAttributes,
     CommUnsupported,
 ):
     """A group of ranks with a message space of its own.
 
-    ``Comm()`` equals ``COMM_NULL``, and ``Comm(comm)`` is another handle on ``comm``. A constructor
-    gives a null handle to a rank that it leaves out. `CommDuplicating` says how they are cancelled.
+    Lower-case methods such as `send` carry Python objects. Capitalised methods such as `Send` carry
+    the memory of a buffer into a buffer that the receiver provides. `send` goes with `recv`, and
+    `Send` with `Recv`.
+
+    **Objects.** An object arrives equal and of the same type, as after a round trip through pickle,
+    and a receive needs no size.
+
+    - msgpack carries exactly None, bool, int, float, complex, str, bytes, bytearray, list, tuple,
+      dict, set, frozenset and numpy's numbers.
+    - numpy arrays of numbers, strings, dates and plain records travel beside the msgpack. They
+      arrive writable, and keep Fortran order.
+    - Anything else makes the whole object a pickle: subclasses, other dtypes, cycles, or one
+      container in two places. Unpickling runs code that the sender chose; ``allow_pickle=False`` on
+      `run`, `world` or `join` refuses pickle in both directions.
+
+    Long arrays and byte strings move in slices, so other tasks keep running. The rest of an object
+    is encoded in one step of the event loop, and decoded in one. `isend` and the other request
+    forms copy the object. `send`, `sendrecv` and awaited collectives don't: no other task may
+    change its arrays and bytearrays until the call returns. An object that can't be pickled raises
+    `TypeError` at the sender. One that can't be unpickled is consumed, and raises `MPIError` at the
+    receiver.
+
+    **Buffer specs.** A buffer is anything with the buffer protocol, a numpy array without Python
+    objects in it, or a DLPack tensor in host memory. Sliced, reversed, broadcast, unaligned and
+    memory-mapped arrays all work, and are packed in slices as they move. A receive buffer must be
+    writable, and its elements must not overlap. Don't change a send's buffer, or use a receive's,
+    until the operation is complete. A buffer spec is one of:
+
+    - ``buf``: all of it, with its own element type.
+    - ``[buf, datatype]``: all of it, as a `Datatype` or a type code such as ``"d"``.
+    - ``[buf, count]`` or ``[buf, count, datatype]``: the first ``count`` elements.
+    - ``[buf, count, offset, datatype]`` or ``[buf, (count, offset), datatype]``: ``count`` elements
+      from element ``offset`` on.
+
+    A message may be shorter than the receive buffer, and its `Status` gives the length. A longer
+    message raises `TruncateError`, and writes nothing.
+
+    **Element types.** If the two sides' elements differ in kind or width, the receiver raises
+    `MismatchError` and writes nothing. Records match if they have the same types in the same order,
+    whatever their names, padding or byte order. ``BYTE``, ``PACKED``, bytes and bytearray match any
+    buffer; a ``uint8`` array does not. A datatype in the spec replaces the array's own, but an
+    arithmetic reduction raises `TypeError` if that would read floats as integers, integers as
+    floats, or numbers of another width.
+
+    **Layouts.** Between two bare arrays of the same shape, element ``[i, j]`` arrives at ``[i,
+    j]``, whatever each side's order, strides or byte order. With different shapes, or with a count
+    or a datatype in the spec, a contiguous array is read in memory order and a strided view in
+    index order. Byte order is converted unless one side is ``BYTE``. A datatype with gaps can't be
+    used on a view with gaps, unless its items are the view's own.
+
+    **Blocks of collectives.** In a gather, scatter, all-to-all or reduce-scatter of bare arrays,
+    the blocks lie along the first or the last axis, whichever gives the other side's shape. For
+    four blocks of shape ``(2, 3)``, the whole may be ``(4, 2, 3)``, ``(8, 3)``, ``(2, 3, 4)`` or
+    ``(2, 12)``. If both axes fit, the slowest in memory is used. If neither fits, or the spec has a
+    count or a datatype, blocks are in memory order. A ``v`` form follows the axis rule if its
+    counts and displacements are whole rows or columns of the array's own type. If the shapes leave
+    it unclear where an element belongs, the call raises `MismatchError`.
+
+    **Constructors** are collectives. Calls with different tags are independent, so concurrent tasks
+    can make communicators from one parent. A rank that is left out gets a null handle, which is
+    false and equals ``COMM_NULL``. A bad argument raises a `ValueError` or `TypeError` on its rank,
+    and an `MPIError` with the same text on the others. Arguments that differ where they must be
+    equal raise `MismatchError` on every rank. The parent stays usable.
+
+    **Handles.** ``Comm()`` equals ``COMM_NULL``, and ``Comm(comm)`` is another handle on ``comm``.
+    A subclass such as ``Cartcomm(comm)`` raises `TypeError` for another kind of communicator.
+    ``==`` tells whether two handles refer to one communicator. Only predefined and null
+    communicators can be pickled.
+
+    **Predefined attributes**, for `Get_attr`:
+
+    - ``TAG_UB``: the largest tag, 2**63 - 1.
+    - ``WTIME_IS_GLOBAL``: 1 if the job is on one host, or else 0.
+    - ``UNIVERSE_SIZE``: the size of ``COMM_WORLD``.
+    - ``IO``: ``ANY_SOURCE``.
+    - ``APPNUM``: the number of this rank's command in `Intracomm.Spawn_multiple`, or else 0.
+    - ``LASTUSEDCODE``: the largest error code.
     """
 
     def __init__(self, comm: "Comm | None" = None) -> None:
         name = type(self).__name__
         if comm is not None and not isinstance(comm, Comm):
             raise ArgumentTypeError(f"{name}: comm is {comm!r}; give a Comm", ErrorClass.COMM)
-        if comm and not self._suits(comm):
+        if comm and not self._accepts(comm):
             raise ArgumentTypeError(
                 f"{name}: {comm!r} is another kind of communicator", ErrorClass.COMM
             )
@@ -78,8 +181,8 @@ class Comm(
         refer(self, self._context)
 
     @staticmethod
-    def _suits(comm: "Comm") -> bool:
-        """Whether a handle of this class can stand for ``comm``."""
+    def _accepts(comm: "Comm") -> bool:
+        """Whether a handle of this class can refer to ``comm``."""
         return True
 
     @classmethod
@@ -124,13 +227,16 @@ class Comm(
         return name if self is original else (type(self), (original,))
 
     def free(self) -> None:
-        """As `Free`, but it takes any handle. A copy of a predefined one just becomes null."""
+        """As `Free`, but null and predefined handles are no error.
+
+        ``COMM_WORLD`` and ``COMM_SELF`` stay as they are. Another handle on them becomes null.
+        """
         if self._role == ORDINARY:
             super().free()
         elif self is not COMM_WORLD and self is not COMM_SELF:
             self._role, self._context = ORDINARY, None
 
-    def _place(self) -> tuple[int, int]:
+    def _rank_and_size(self) -> tuple[int, int]:
         if self._role != ORDINARY and self._find() is None:
             return bootstrap.identity() if self._role == WORLD else (0, 1)
         context = self._known()
@@ -139,23 +245,27 @@ class Comm(
     @property
     def rank(self) -> int:
         """This process's rank. It can be read before joining, and from any thread."""
-        return self._place()[0]
+        return self._rank_and_size()[0]
 
     @property
     def size(self) -> int:
         """The number of ranks. It can be read before joining, and from any thread."""
-        return self._place()[1]
+        return self._rank_and_size()[1]
 
     def Get_rank(self) -> int:
-        """As `rank`."""
+        """Return this process's rank. It works before joining, and from any thread."""
         return self.rank
 
     def Get_size(self) -> int:
-        """As `size`."""
+        """Return the number of ranks. It works before joining, and from any thread."""
         return self.size
 
     def transport(self, rank: int) -> str:
-        """The name of the transport that reaches ``rank``. It opens no connection."""
+        """Return the name of the transport that reaches ``rank``. This opens no connection.
+
+        Raises:
+            ValueError: ``rank`` is ``PROC_NULL``, or is not in the communicator.
+        """
         context = self._live()
         number = context.check_rank("transport", "rank", rank, False)
         if number < 0:
@@ -165,22 +275,26 @@ class Comm(
         return peer.transport.name
 
     def Abort(self, errorcode: int = 0) -> NoReturn:
-        """End the whole job at once, with exit status ``errorcode``; or only the simulation."""
+        """End every rank of the job at once. In a simulation, end only the simulation.
+
+        Args:
+            errorcode: The job's exit status.
+        """
         errorcode = integer(errorcode, "Abort: errorcode")
         if (simulated := simulated_rank.get()) is not None:
             simulated.abort(errorcode)
         bootstrap.current().abort(errorcode)
 
     def Is_inter(self) -> bool:
-        """Whether ranks in calls refer to a remote group."""
+        """Return whether this is an intercommunicator, whose calls name ranks of a remote group."""
         return self._role == ORDINARY and self._known().both is not None
 
     def Is_intra(self) -> bool:
-        """Whether ranks in calls refer to this communicator's own group."""
+        """Return whether this is an intracommunicator, whose calls name ranks of its own group."""
         return not self.Is_inter()
 
     def Get_topology(self) -> int:
-        """``CART``, ``GRAPH``, ``DIST_GRAPH`` or ``UNDEFINED``."""
+        """Return ``CART``, ``GRAPH``, ``DIST_GRAPH``, or ``UNDEFINED`` if there is no topology."""
         topology = topology_of(self._known()) if self._role == ORDINARY else None
         return UNDEFINED if topology is None else topology.kind
 
@@ -204,37 +318,81 @@ class Comm(
         """Whether it has a topology."""
         return self.Get_topology() != UNDEFINED
 
-    def _plain_kind(self) -> Any:
+    def _class_without_topology(self) -> Any:
         return Intercomm if self.Is_inter() else Intracomm
 
     def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Made["Comm"]:
-        """The ranks that give this ``color``, in order of ``key`` and then of rank.
+        """Divide the ranks into new communicators, one for each colour. Every rank calls.
 
-        ``UNDEFINED`` leaves a rank out. So does, in an intercommunicator, a colour that no remote
-        rank gives.
+        Args:
+            color: 0 or more, or ``UNDEFINED`` to be left out.
+            key: The new ranks are in order of ``key``, and then of the old rank.
+            tag: An int or a str. Calls with one tag match in the order in which they were made.
+
+        Returns:
+            The communicator of this rank's colour, without a topology. It is null for ``UNDEFINED``
+            and, in an intercommunicator, for a colour that no remote rank gave.
+
+        Raises:
+            MPIError: Some rank gave a bad argument.
+
+        If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
+        This communicator stays usable.
         """
-        return split.split(self._live(), color, key, tag, self._plain_kind())
+        return split.split(self._live(), color, key, tag, self._class_without_topology())
 
     def Split_type(
         self, split_type: int, key: int = 0, info: Info = INFO_NULL, *, tag: Tag = 0
     ) -> Made["Comm"]:
-        """As `Split`, by hardware: with ``COMM_TYPE_SHARED``, the ranks of this host."""
-        return split.split_type(self._live(), split_type, key, info, tag, self._plain_kind())
+        """Divide the ranks into new communicators, one for each host. Every rank calls.
+
+        Args:
+            split_type: ``COMM_TYPE_SHARED`` splits by host. ``COMM_TYPE_HW_UNGUIDED`` does so if
+                there are several hosts. ``COMM_TYPE_HW_GUIDED`` and ``COMM_TYPE_RESOURCE_GUIDED``
+                do so if ``info`` asks for it. ``UNDEFINED`` leaves this rank out.
+            key: The new ranks are in order of ``key``, and then of the old rank.
+            info: For the guided types, set ``mpi_hw_resource_type`` to ``mpi_shared_memory``.
+            tag: An int or a str. Calls with one tag match in the order in which they were made.
+
+        Returns:
+            The communicator of this host's ranks, or null if ``split_type`` does not split by host.
+
+        Raises:
+            MismatchError: The ranks gave different types, other than ``UNDEFINED``.
+
+        If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
+        This communicator stays usable.
+        """
+        return split.split_type(
+            self._live(), split_type, key, info, tag, self._class_without_topology()
+        )
 
     def Create(self, group: Group, *, tag: Tag = 0) -> Made["Comm"]:
-        """The members of ``group``, in its order. Every rank calls.
+        """Make a communicator of the members of a group, in the group's order. Every rank calls.
 
-        Ranks may give different groups if those share no rank. In an intercommunicator, all ranks
-        of a side give the same part of it.
+        Args:
+            group: A part of `group`. Ranks may give different groups if those share no rank. In an
+                intercommunicator, all ranks of one side give the same group.
+            tag: An int or a str. Calls with one tag match in the order in which they were made.
+
+        Returns:
+            The new communicator, without a topology. It is null if this rank is not in ``group``,
+            or if one side of an intercommunicator would be empty.
+
+        Raises:
+            MismatchError: The groups overlap, and are not equal.
+
+        If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
+        This communicator stays usable.
         """
-        return split.create(self._live(), group, tag, self._plain_kind())
+        return split.create(self._live(), group, tag, self._class_without_topology())
 
 
 class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
-    """A communicator within one group. ``reorder`` is accepted, and ranks keep their order."""
+    """A communicator within one group of ranks, such as ``COMM_WORLD``."""
 
     @staticmethod
-    def _suits(comm: Comm) -> bool:
+    def _accepts(comm: Comm) -> bool:
         return comm.Is_intra()
 
     if TYPE_CHECKING:
@@ -246,7 +404,28 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         def Create(self, group: Group, *, tag: Tag = 0) -> Made["Intracomm"]: ...
 
     def Create_group(self, group: Group, tag: Tag = 0) -> Made["Intracomm"]:
-        """As `Create`, but only the members of ``group`` need call. Others get null at once."""
+        """Make a communicator of the members of a group. Only the members need to call.
+
+        Calls with different sets of ranks are unrelated. A member keeps about 150 bytes for each
+        set that it has used, until this communicator is freed. A report of a stalled call numbers
+        the members from 0, in the order of ``COMM_WORLD``.
+
+        Args:
+            group: A part of `group`. All members give the same ranks in the same order.
+            tag: An int or a str. Calls with one tag match in the order in which they were made.
+
+        Returns:
+            The new communicator. A rank outside ``group`` gets null at once.
+
+        Raises:
+            ValueError: ``group`` is null, or has a member outside this communicator. The other
+                members can't be told, and go on waiting.
+            MismatchError: The members gave different orders, or have had different numbers of bad
+                groups refused before.
+
+        If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
+        This communicator stays usable.
+        """
         return split.create_group(self._live(), "Create_group", group, tag, None, Intracomm)
 
     @classmethod
@@ -257,7 +436,16 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         info: Info = INFO_NULL,
         errhandler: Errhandler | None = None,
     ) -> Made[Self]:
-        """As `Create_group`, without a parent. ``stringtag`` is the tag."""
+        """Make a communicator of the members of a group, as `Create_group` on ``COMM_WORLD``.
+
+        Args:
+            group: The members, which all call.
+            stringtag: The tag.
+            info: Hints for the new communicator.
+            errhandler: None or ``ERRORS_RETURN``.
+
+        If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
+        """
         with checking_groups(world := COMM_WORLD._live()):
             check_errhandler(errhandler or ERRORS_RETURN)
         return split.create_group(world, "Create_from_group", group, stringtag, info, cls)
@@ -265,9 +453,26 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
     def Create_intercomm(
         self, local_leader: int, peer_comm: "Intracomm", remote_leader: int, tag: Tag = 0
     ) -> Made["Intercomm"]:
-        """Join this group to another one, which makes the same call with the same ``tag``.
+        """Make an intercommunicator between this group and another. All ranks of both groups call.
 
-        Only the leaders use ``peer_comm``, in which the other leader has rank ``remote_leader``.
+        Args:
+            local_leader: The rank of this group's leader, in this communicator.
+            peer_comm: A communicator that has both leaders. Only the leaders read this argument.
+                The call receives no message of the program's from it.
+            remote_leader: The rank of the other group's leader, in ``peer_comm``.
+            tag: An int or a str, the same in both groups. It is also the call's tag on this
+                communicator.
+
+        Returns:
+            The intercommunicator.
+
+        Raises:
+            MismatchError: The groups share a rank, or a group's ranks named different leaders.
+            MPIError: A leader gave a bad argument. Only its own group is told. If the other group
+                then cancels its call, both must use a new ``tag`` to try again.
+
+        If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
+        This communicator stays usable.
         """
         context = self._live()
         return intercomm.create_intercomm(
@@ -282,16 +487,47 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         *,
         tag: Tag = 0,
     ) -> Made["Cartcomm"]:
-        """Lay the first ranks out in a grid, whose dimensions wrap round where ``periods`` says."""
+        """Make a communicator whose ranks form a grid, in row-major order. Every rank calls.
+
+        Args:
+            dims: The length of each dimension. `Compute_dims` can choose them.
+            periods: Whether each dimension wraps around, or one bool for all. The default is False.
+            reorder: Has no effect. Ranks keep their order.
+            tag: An int or a str. Calls with one tag match in the order in which they were made.
+
+        Returns:
+            The new communicator. It is null on the ranks beyond the size of the grid.
+
+        Raises:
+            ValueError: The grid needs more ranks than there are.
+            MismatchError: The ranks gave different grids.
+
+        If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
+        This communicator stays usable.
+        """
         return create.create_cart(self._live(), dims, periods, reorder, tag, Cartcomm)
 
     def Create_graph(
         self, index: Ints, edges: Ints, reorder: bool = False, *, tag: Tag = 0
     ) -> Made["Graphcomm"]:
-        """Lay the first ranks out in a graph, which every rank gives whole.
+        """Make a communicator whose ranks form a graph. Every rank calls, with the whole graph.
 
-        ``edges`` has each node's neighbours in turn, and ``index`` the running total of their
-        numbers. A 0 at the start of ``index`` is skipped.
+        Args:
+            index: The running total of the nodes' degrees. A leading 0 is skipped, so a sparse
+                matrix's ``indptr`` works. If node 0 has no neighbours, start with two zeros.
+            edges: The neighbours of node 0, then those of node 1, and so on.
+            reorder: Has no effect. Ranks keep their order.
+            tag: An int or a str. Calls with one tag match in the order in which they were made.
+
+        Returns:
+            The new communicator. It is null on the ranks beyond the number of nodes.
+
+        Raises:
+            ValueError: ``index`` does not fit ``edges``, or there are more nodes than ranks.
+            MismatchError: The ranks gave different graphs.
+
+        If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
+        This communicator stays usable.
         """
         return create.create_graph(self._live(), index, edges, reorder, tag, Graphcomm)
 
@@ -306,7 +542,27 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         *,
         tag: Tag = 0,
     ) -> Made["Distgraphcomm"]:
-        """Make a directed graph, of which each rank gives the edges that end and begin at it."""
+        """Make a communicator with a directed graph. Every rank calls, with its own edges.
+
+        Args:
+            sources: The ranks with an edge to this rank. ``PROC_NULL`` is allowed.
+            destinations: The ranks that this rank has an edge to. ``PROC_NULL`` is allowed.
+            sourceweights: A weight for each source. Weights are stored, and not used. If one rank
+                gives weights, every rank with edges must.
+            destweights: A weight for each destination.
+            info: Hints for the new communicator.
+            reorder: Has no effect. Ranks keep their order.
+            tag: An int or a str. Calls with one tag match in the order in which they were made.
+
+        Returns:
+            The new communicator. Its neighbours are in the order given.
+
+        Raises:
+            MismatchError: Only one end listed some edge, or only some ranks gave weights.
+
+        If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
+        This communicator stays usable.
+        """
         neighbours, weights = (sources, destinations), (sourceweights, destweights)
         return create.create_adjacent(
             self._live(), neighbours, weights, info, reorder, tag, Distgraphcomm
@@ -323,10 +579,27 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         *,
         tag: Tag = 0,
     ) -> Made["Distgraphcomm"]:
-        """Make a directed graph, of which any rank may give any edges.
+        """Make a communicator with a directed graph. Every rank calls, and may give any edges.
 
-        ``sources[i]`` has the next ``degrees[i]`` of ``destinations``. A rank's neighbours are in
-        the order of the ranks that gave them.
+        Args:
+            sources: The ranks at which the given edges start.
+            degrees: The number of edges for each source.
+            destinations: The ends of the first source's edges, then the second's, and so on.
+            weights: A weight for each edge. Weights are stored, and not used. If one rank gives
+                weights, every rank that gives edges must.
+            info: Hints for the new communicator.
+            reorder: Has no effect. Ranks keep their order.
+            tag: An int or a str. Calls with one tag match in the order in which they were made.
+
+        Returns:
+            The new communicator. Its neighbours are in the order of the ranks that gave the edges,
+            and then in the order given.
+
+        Raises:
+            MismatchError: Only some ranks gave weights.
+
+        If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
+        This communicator stays usable.
         """
         description = (sources, degrees, destinations)
         return create.create_dist_graph(
@@ -334,57 +607,79 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         )
 
     def Cart_map(self, dims: Ints, periods: Sequence[bool] | bool | None = None) -> int:
-        """The rank that `Create_cart` would give this process, or ``UNDEFINED``."""
+        """Return the rank that `Create_cart` would give this process, or ``UNDEFINED``."""
         lengths, _ = checked_grid("Cart_map", dims, periods, self.size)
         return self.rank if self.rank < math.prod(lengths) else UNDEFINED
 
     def Graph_map(self, index: Ints, edges: Ints) -> int:
-        """The rank that `Create_graph` would give this process, or ``UNDEFINED``."""
+        """Return the rank that `Create_graph` would give this process, or ``UNDEFINED``."""
         ends, _ = checked_graph("Graph_map", index, edges, self.size)
         return self.rank if self.rank < len(ends) else UNDEFINED
 
 
 class Topocomm(Intracomm, TopologyQueries, CommNeighbours):
-    """A communicator whose ranks have neighbours."""
+    """A communicator with a topology. `Dup` keeps the topology; `Split` and `Create` drop it."""
 
     @staticmethod
-    def _suits(comm: Comm) -> bool:
+    def _accepts(comm: Comm) -> bool:
         return comm.is_topo
 
 
 class Cartcomm(Topocomm, GridQueries):
-    """A communicator whose ranks form a grid."""
+    """A communicator whose ranks form a grid, in row-major order. See `Intracomm.Create_cart`.
+
+    For each dimension in turn, a rank's neighbours are the one below and the one above. Past the
+    edge of a dimension that is not periodic, the neighbour is ``PROC_NULL``.
+    """
 
     @staticmethod
-    def _suits(comm: Comm) -> bool:
+    def _accepts(comm: Comm) -> bool:
         return comm.topology == CART
 
     def Sub(self, remain_dims: Sequence[bool], *, tag: Tag = 0) -> Made["Cartcomm"]:
-        """The grid of the ranks that differ from this one only in the dimensions that remain."""
+        """Divide the grid into grids of fewer dimensions. Every rank calls.
+
+        Args:
+            remain_dims: Whether each dimension is kept.
+            tag: An int or a str. Calls with one tag match in the order in which they were made.
+
+        Returns:
+            The grid of the ranks whose coordinates differ from this rank's only in kept dimensions.
+
+        Raises:
+            MismatchError: The ranks gave different ``remain_dims``.
+
+        If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
+        This communicator stays usable.
+        """
         return create.sub(self._live(), shape_of(self, Grid), remain_dims, tag, Cartcomm)
 
 
 class Graphcomm(Topocomm, GraphQueries):
-    """A communicator whose ranks form a graph that all of them know."""
+    """A communicator with a graph that every rank knows. See `Intracomm.Create_graph`."""
 
     @staticmethod
-    def _suits(comm: Comm) -> bool:
+    def _accepts(comm: Comm) -> bool:
         return comm.topology == GRAPH
 
 
 class Distgraphcomm(Topocomm, DistributedGraphQueries):
-    """A communicator whose ranks form a directed graph."""
+    """A communicator with a directed graph, of which each rank knows its own edges."""
 
     @staticmethod
-    def _suits(comm: Comm) -> bool:
+    def _accepts(comm: Comm) -> bool:
         return comm.topology == DIST_GRAPH
 
 
 class Intercomm(Comm):
-    """A communicator between two groups. ``rank`` and ``size`` are about the local one."""
+    """A communicator between two groups.
+
+    `rank`, `size` and `group` describe the local group. Ranks in calls refer to the remote group.
+    `Dup`, `Split`, `Split_type` and `Create` return intercommunicators.
+    """
 
     @staticmethod
-    def _suits(comm: Comm) -> bool:
+    def _accepts(comm: Comm) -> bool:
         return comm.Is_inter()
 
     if TYPE_CHECKING:
@@ -406,18 +701,38 @@ class Intercomm(Comm):
         info: Info = INFO_NULL,
         errhandler: Errhandler | None = None,
     ) -> Made[Self]:
-        """Join two groups, whose members all call. If either is empty, it gives null at once."""
+        """Make an intercommunicator between two groups. All members of both groups call.
+
+        Args:
+            local_group: The group of this rank.
+            local_leader: A rank in ``local_group``.
+            remote_group: The other group.
+            remote_leader: A rank in ``remote_group``, which that group gives as its local leader.
+            stringtag: The tag, the same in both groups.
+            info: Hints for the new communicator.
+            errhandler: None or ``ERRORS_RETURN``.
+
+        Returns:
+            The intercommunicator. If either group is empty, null at once.
+
+        Raises:
+            ValueError: The groups share a rank, or this rank is not in ``local_group``. The other
+                ranks can't be told, as in `Intracomm.Create_group`.
+            MismatchError: The ranks gave different orders or leaders.
+
+        If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
+        """
         with checking_groups(world := COMM_WORLD._live()):
             check_errhandler(errhandler or ERRORS_RETURN)
         local, remote = (local_group, local_leader), (remote_group, remote_leader)
         return intercomm.create_from_groups(world, local, remote, stringtag, info, cls)
 
     def Get_remote_group(self) -> Group:
-        """The other group."""
+        """Return the remote group."""
         return group_of(self._known().targets)
 
     def Get_remote_size(self) -> int:
-        """The number of ranks in the other group."""
+        """Return the number of ranks in the remote group."""
         return self._known().targets.size
 
     @property
@@ -431,9 +746,21 @@ class Intercomm(Comm):
         return self.Get_remote_size()
 
     def Merge(self, high: int = False, *, tag: Tag = 0) -> Made[Intracomm]:
-        """One communicator of both groups, with the one that gives ``high`` after the other.
+        """Make one intracommunicator of both groups. All ranks of both groups call.
 
-        If both give the same, the first is that whose rank 0 comes first in the world.
+        Args:
+            high: The group that gives True comes after the group that gives False. If both give the
+                same, the first is the group whose rank 0 comes first in ``COMM_WORLD``.
+            tag: An int or a str. Calls with one tag match in the order in which they were made.
+
+        Returns:
+            The new communicator.
+
+        Raises:
+            MismatchError: The ranks of one group gave different values of ``high``.
+
+        If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
+        This communicator stays usable.
         """
         return intercomm.merge(self._live(), high, tag, Intracomm)
 

@@ -1,9 +1,9 @@
-"""What all communicator constructors share.
+"""What all communicator constructors share: the collective call, new contexts, and handles.
 
-A constructor is a collective call with two halves. ``share`` checks this rank's arguments and
-gives its contribution; what it raises fails the call on every rank. ``build`` makes the result from
-the contributions, and must reach the same verdict on every rank. Both get a seed that is unique to
-the call, from which every rank derives the same context id.
+A constructor is a collective call with two callbacks. ``share`` checks this rank's arguments and
+returns its contribution; if it raises, the call fails on every rank. ``build`` makes the result
+from the contributions, and must succeed or fail alike on every rank. Both get a seed that is unique
+to the call, from which every rank derives the same context id.
 """
 
 import logging
@@ -20,7 +20,7 @@ from aiompi.collectives.plans.constructors import Build, Share, construct, const
 from aiompi.collectives.unmatched import is_late_mismatch
 from aiompi.comm.attributes import CommAttributes, Topology, delete_attributes, properties_of
 from aiompi.comm.base import CommBase
-from aiompi.comm.subgroups import evict_old, release_meetings, restore
+from aiompi.comm.subgroups import evict_old, release_subgroups, restore
 from aiompi.core.context import Context, RankMap, derive_id
 from aiompi.core.rank import Rank
 from aiompi.core.scopes import current_scope
@@ -37,10 +37,10 @@ Made = Coroutine[Any, Any, T]
 
 
 class Shared:
-    """Held by every handle on a communicator. Without any, the next constructor frees it.
+    """Every handle on a communicator holds this. Once none does, the next constructor frees it.
 
-    It holds the attributes while it lives. The rank holds the context, so a value that was kept
-    there and referred to a handle would never let that be dropped.
+    It holds the attributes while it lives. The rank holds the context, so an attribute in the
+    context that referred to a handle would keep that handle alive for ever.
     """
 
     def __init__(self, context: Context, kind: type[CommBase]) -> None:
@@ -60,8 +60,8 @@ class Shared:
 
 def _free_dropped(context: Context, kind: type[CommBase]) -> None:
     owner = Rank.of(context)
-    found_again = context.handles is not None and context.handles() is not None
-    if context.freed or found_again or (owner.contexts.parent is context):
+    has_new_handle = context.handles is not None and context.handles() is not None
+    if context.freed or has_new_handle or (owner.contexts.parent is context):
         return
     handle = handle_on(context, kind)
     try:
@@ -78,7 +78,7 @@ def _release_unless_freed(handle: CommBase) -> None:
 
 
 def refer(handle: CommBase, context: Context | None) -> None:
-    """Make ``handle`` stand for ``context``. A `Comm` also keeps it from being freed."""
+    """Make ``handle`` refer to ``context``. A `Comm` also keeps the context from being freed."""
     handle._context = context
     if context is None or not isinstance(handle, CommAttributes):
         return
@@ -98,12 +98,12 @@ def handle_on(context: Context | None, kind: type[Handle]) -> Handle:
 
 
 def call_on(name: str, context: Context) -> str:
-    """How an error names a call."""
+    """The name of a call in error messages."""
     return f"{name} on rank {context.rank}"
 
 
 def disagreement(name: str, text: str) -> MismatchError:
-    """The error of ranks whose arguments don't fit together."""
+    """The error for ranks whose arguments don't match."""
     return MismatchError(f"{name}: {text}", ErrorClass.NOT_SAME)
 
 
@@ -113,31 +113,31 @@ def failed_here_alone(error: BaseException) -> bool:
 
 
 def announce_cancelled(context: Context, origin: int, processes: Iterable[int] = ()) -> None:
-    """Have the other ranks, or these ``processes``, revoke what they got from a cancelled call.
+    """Tell the other ranks, or these ``processes``, to revoke the result of a cancelled call.
 
-    This rank lacks that communicator, so they would wait for it there for ever.
+    This rank does not have that communicator, so they would wait for it there for ever.
     """
     owner = context.owner
     if context.engine.thread:
-        told = processes or (context.both or context).rank_map.members
+        receivers = processes or (context.both or context).rank_map.members
         control_messages.post(
-            [owner.peer(each) for each in told if each != owner.process],
+            [owner.peer(each) for each in receivers if each != owner.process],
             control_messages.CANCELLED,
             origin,
         )
 
 
-def _constructing(
+def _constructor_call(
     context: Context, name: str, tag: Tag, plan: Plan, kind: str, share: Share, build: Build
 ) -> Made[Any]:
     origins: list[int] = []
 
-    def share_and_note(seed: int) -> Any:
+    def share_and_record_id(seed: int) -> Any:
         contribution = share(seed)
         origins.append(derive_id(seed))
         return contribution
 
-    arguments = kind, share_and_note, build
+    arguments = kind, share_and_record_id, build
     call = handle_on(context, CommBase)._collective(name, tag, False, plan, arguments)
 
     async def body() -> Any:
@@ -164,8 +164,8 @@ def gathering(
     share: Callable[[int], Any],
     build: Callable[[int, list[Any]], T],
 ) -> Made[T]:
-    """A call in which ``build`` gets every rank's contribution."""
-    return _constructing(context, name, tag, construct, name, share, build)
+    """A constructor call in which ``build`` gets every rank's contribution."""
+    return _constructor_call(context, name, tag, construct, name, share, build)
 
 
 def agreeing(
@@ -177,10 +177,10 @@ def agreeing(
     kind: str | None = None,
     parent: Context | None = None,
 ) -> Made[Any]:
-    """A call whose arguments must be the same on all ranks, in O(log size).
+    """A constructor call whose arguments must be the same on all ranks. It takes O(log size).
 
-    ``check`` gives a line that shows them, and what ``build`` needs of them. If ``context`` is
-    a meeting, errors name ranks as its ``parent`` does.
+    ``check`` returns a line of text that shows the arguments, and the value that ``build`` needs.
+    If ``context`` is a subgroup context, errors use the rank numbers of its ``parent``.
     """
     checked: list[T] = []
 
@@ -195,7 +195,7 @@ def agreeing(
             raise disagreement(name, f"rank {rank} gave {one}, but rank {other_rank} gave {other}")
         return build(seed, checked[0])
 
-    return _constructing(context, name, tag, construct_agreed, kind or name, share, compare)
+    return _constructor_call(context, name, tag, construct_agreed, kind or name, share, compare)
 
 
 def processes_at(context: Context, ranks: Sequence[int]) -> Sequence[int]:
@@ -214,7 +214,7 @@ def offspring(
     hints: dict[str, str] | None = None,
     topology: Topology | None = None,
 ) -> Context:
-    """A new context of ``members``, which include this process, facing any ``remote`` group."""
+    """A new context of ``members``, which include this process, and of any ``remote`` group."""
     owner = Rank.of(parent)
     owner.contexts.free_dropped()
     if members is parent.rank_map.members:
@@ -235,7 +235,7 @@ def offspring(
 def meeting(parent: Context, purpose: str, members: Sequence[int]) -> Context:
     """A context for a call that only ``members`` make. They need not agree on their order.
 
-    Make the call at once: a later meeting may reduce an idle one to its counters.
+    Make the call at once, because asking for another subgroup context may evict an idle one.
     """
     evict_old(parent)
     ordered = sorted(members)
@@ -243,7 +243,7 @@ def meeting(parent: Context, purpose: str, members: Sequence[int]) -> Context:
 
 
 def meeting_with_id(parent: Context, identifier: int, ordered: Sequence[int]) -> Context:
-    """`meeting`, where its id and the order of its members are known."""
+    """As `meeting`, when the id and the order of the members are known."""
     properties = properties_of(parent)
     context = properties.subgroups.pop(identifier, None)
     if context is None:
@@ -259,11 +259,11 @@ def meeting_with_id(parent: Context, identifier: int, ordered: Sequence[int]) ->
 
 @contextmanager
 def checking_groups(parent: Context) -> Iterator[None]:
-    """Count it if the block refuses a group: the call then has no meeting, and so no number."""
+    """Count the calls whose group the block refuses. Such a call has no context to number it."""
     try:
         yield
     except MPIError:
-        # As a refused tag in a context of its own, which a pool knows how to bring back in step.
+        # It counts as a refused tag in a separate context, which a pool can resynchronize.
         counter = meeting_with_id(parent, derive_id(parent.id, "refused"), parent.rank_map.members)
         with suppress(ArgumentTypeError):
             handle_on(counter, CommBase)._collective("", None, False, construct, ()).close()
@@ -271,14 +271,14 @@ def checking_groups(parent: Context) -> Iterator[None]:
 
 
 def refused_groups(parent: Context) -> str:
-    """Words for the count of `checking_groups`, which the members of a meeting must compare."""
+    """The count of `checking_groups` as text, for the members of a subgroup to compare."""
     counter = properties_of(parent).subgroups.get(derive_id(parent.id, "refused"))
     table: Any = counter and counter.collectives
     return f" (with {table.refusals} refused for a bad group before it)" if table else ""
 
 
 def release(context: Context) -> None:
-    """Free a context and its meetings."""
+    """Free a context and its subgroup contexts."""
     if context.properties is not None:
-        release_meetings(context)
+        release_subgroups(context)
     Rank.of(context).contexts.free(context)

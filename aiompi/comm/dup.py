@@ -24,46 +24,72 @@ from aiompi.core.requests import Request
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 
-def twin_of(context: Context, identifier: int, hints: dict[str, str]) -> Context:
-    """A context that shares the members and topology of ``context``."""
+def duplicate_context(context: Context, identifier: int, hints: dict[str, str]) -> Context:
+    """A new context with the members and the topology of ``context``."""
     both = context.both
     remote = None if both is None else context.targets.members
-    twin = offspring(
+    copy = offspring(
         context, identifier, context.rank_map.members, remote, hints, topology_of(context)
     )
-    if both is not None and twin.both is not None:
-        twin.both.rank_map = twin.both.targets = both.rank_map
-    return twin
+    if both is not None and copy.both is not None:
+        copy.both.rank_map = copy.both.targets = both.rank_map
+    return copy
 
 
-class CommDuplicating(CommBase):
-    """Constructors are collectives: they take ``tag``, and match in the order of their calls.
-
-    If one is cancelled on some rank, each other rank gets an `MPIError` or a communicator
-    that is then revoked. The parent stays usable.
-    """
+class CommDup(CommBase):
+    """The methods that duplicate, compare and free a communicator."""
 
     def Dup(self, info: Info | None = None, *, tag: Tag = 0) -> Made[Self]:
-        """A communicator with the same ranks and topology, and a message space of its own.
+        """Make a communicator with the same ranks and topology, and a new message space.
 
-        Attributes go through their copy callbacks. The name and hints are not inherited.
+        Every rank calls. Attributes go through their copy callbacks. The name and the hints are not
+        inherited.
+
+        Args:
+            info: Hints for the new communicator.
+            tag: An int or a str. Calls with one tag match in the order in which they were made.
+
+        Returns:
+            The new communicator, of the same class as this one.
+
+        Raises:
+            MPIError: Some rank gave a bad argument, or its copy callback raised.
+
+        If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
+        This communicator stays usable.
         """
         return self._duplicate("Dup", info, tag, False)
 
     def Dup_with_info(self, info: Info, *, tag: Tag = 0) -> Made[Self]:
-        """As `Dup`, with the hints in ``info``."""
+        """As `Dup`, with ``info`` required.
+
+        If cancelled, it acts as `Dup` does.
+        """
         return self._duplicate("Dup_with_info", info, tag, False)
 
     def Clone(self, *, tag: Tag = 0) -> Made[Self]:
-        """As `Dup`."""
+        """As `Dup`, without hints.
+
+        If cancelled, it acts as `Dup` does.
+        """
         return self._duplicate("Clone", None, tag, False)
 
     def Idup(self, info: Info | None = None, *, tag: Tag = 0) -> Made[tuple[Self, Request]]:
-        """Start a `Dup`. Use the result once the request is complete; free it if that fails."""
+        """Start a `Dup`, without waiting for the other ranks.
+
+        Returns:
+            The new communicator and a request. Use the communicator once the request is complete,
+            and free it if the request fails.
+
+        If cancelled, it acts as `Dup` does.
+        """
         return self._duplicate("Idup", info, tag, True)
 
     def Idup_with_info(self, info: Info, *, tag: Tag = 0) -> Made[tuple[Self, Request]]:
-        """As `Idup`, with the hints in ``info``."""
+        """As `Idup`, with ``info`` required.
+
+        If cancelled, it acts as `Dup` does.
+        """
         return self._duplicate("Idup_with_info", info, tag, True)
 
     def _duplicate(self, name: str, info: Any, tag: Tag, as_request: bool) -> Made[Any]:
@@ -72,9 +98,9 @@ class CommDuplicating(CommBase):
 
         def share(seed: int) -> None:
             hints = hints_of(info, f"{call_on(name, context)}: info")
-            twin = twin_of(context, derive_id(seed), hints)
-            refer(duplicate, twin)
-            copy_attributes(self, context, twin)
+            copy = duplicate_context(context, derive_id(seed), hints)
+            refer(duplicate, copy)
+            copy_attributes(self, context, copy)
 
         call = self._collective(
             name, tag, as_request, construct_alone, ("Dup", share, lambda seed, nothing: None)
@@ -95,8 +121,12 @@ class CommDuplicating(CommBase):
     def Free(self) -> None:
         """Delete the attributes, and make every handle on this communicator null.
 
-        It needs no other rank, and operations that have started go on. If a delete callback raises,
-        the communicator stays. One whose handles are all dropped is freed in the same way.
+        This is local, and operations that have started go on. If a delete callback raises, the
+        communicator stays. Calling it is optional: once every handle on a communicator is dropped,
+        the rank's next constructor frees it.
+
+        Raises:
+            ValueError: The handle is null, ``COMM_WORLD`` or ``COMM_SELF``.
         """
         if self._role != ORDINARY:
             raise ArgumentValueError(
@@ -104,7 +134,7 @@ class CommDuplicating(CommBase):
                 ErrorClass.COMM,
             )
         context = self._known()
-        if context.engine.thread:  # once the rank has left, any thread may tidy up
+        if context.engine.thread:  # once the rank has left, any thread may free it
             self._live()
         delete_attributes(self, context)
         if not context.freed:
@@ -116,7 +146,7 @@ class CommDuplicating(CommBase):
             self.Free()
 
     def Get_group(self) -> Group:
-        """The group of this communicator's ranks: in an intercommunicator, the local ones."""
+        """Return the group of this communicator. Of an intercommunicator, the local group."""
         return group_of(self._known().rank_map)
 
     @property
@@ -125,10 +155,14 @@ class CommDuplicating(CommBase):
         return self.Get_group()
 
     def Compare(self, comm: CommBase) -> int:
-        """How two communicators relate.
+        """Compare this communicator with ``comm``.
 
-        ``IDENT`` if they are one, ``CONGRUENT`` if they have the same ranks in the same order,
-        ``SIMILAR`` if in another order, or else ``UNEQUAL``.
+        Returns:
+            ``IDENT`` if they are one communicator, ``CONGRUENT`` if they have the same ranks in the
+            same order, ``SIMILAR`` if the order differs, or else ``UNEQUAL``.
+
+        Raises:
+            ValueError: A handle is null.
         """
         if not isinstance(comm, CommBase):
             raise ArgumentTypeError(f"Compare: comm is {comm!r}; give a Comm", ErrorClass.COMM)

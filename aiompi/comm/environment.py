@@ -82,7 +82,7 @@ def Is_thread_main() -> bool:
 
 
 def Pcontrol(level: int) -> None:
-    """Do nothing. MPI has this call as a hook for profilers."""
+    """Do nothing, whatever the ``level``. MPI has this call as a hook for profilers."""
     integer(level, "Pcontrol: level")
 
 

@@ -74,7 +74,7 @@ class ErrhandlerMethods:
         check_errhandler(errhandler)
 
     def Call_errhandler(self, errorcode: int) -> None:
-        """Do nothing, as MPI does under ``ERRORS_RETURN``."""
+        """Do nothing with ``errorcode``, as MPI does under ``ERRORS_RETURN``."""
         integer(errorcode, "Call_errhandler: errorcode")
 
     @classmethod
@@ -94,12 +94,12 @@ def added_code(errorcode: Any, what: str) -> int:
 
 
 def Get_error_class(errorcode: int) -> int:
-    """Return the class of an error code, or ``ERR_UNKNOWN``. Each ``ERR_*`` is its own class."""
+    """Return the class of ``errorcode``, or ``ERR_UNKNOWN``. Each ``ERR_*`` is its own class."""
     return class_of(integer(errorcode, "Get_error_class: errorcode"))
 
 
 def Get_error_string(errorcode: int) -> str:
-    """Return MPI's name for an error code, or the string from `Add_error_string`."""
+    """Return MPI's name for ``errorcode``, or the string from `Add_error_string`."""
     return string_of(integer(errorcode, "Get_error_string: errorcode"))
 
 
@@ -134,7 +134,7 @@ def Add_error_code(errorclass: int) -> int:
 
 
 def Add_error_string(errorcode: int, string: str) -> None:
-    """Set the string that `Get_error_string` returns for an added code or class.
+    """Set the ``string`` that `Get_error_string` returns for an added ``errorcode`` or class.
 
     Raises:
         ValueError: The program did not add the code, or the string is longer than
@@ -145,7 +145,7 @@ def Add_error_string(errorcode: int, string: str) -> None:
 
 
 def Remove_error_string(errorcode: int) -> None:
-    """Remove the string that `Add_error_string` set.
+    """Remove the string that `Add_error_string` set for ``errorcode``.
 
     Raises:
         ValueError: The code has no such string.
@@ -155,7 +155,7 @@ def Remove_error_string(errorcode: int) -> None:
 
 
 def Remove_error_code(errorcode: int) -> None:
-    """Remove a code that `Add_error_code` returned, and its string.
+    """Remove an ``errorcode`` that `Add_error_code` returned, and its string.
 
     Raises:
         ValueError: It is not such a code.
@@ -168,7 +168,7 @@ def Remove_error_code(errorcode: int) -> None:
 
 
 def Remove_error_class(errorclass: int) -> None:
-    """Remove a class that `Add_error_class` returned, and its string.
+    """Remove an ``errorclass`` that `Add_error_class` returned, and its string.
 
     Raises:
         ValueError: It is not such a class, or it still has codes.

@@ -11,17 +11,17 @@ from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 IDENT, CONGRUENT, SIMILAR, UNEQUAL = range(4)
 
-NOBODY: Sequence[int] = ()
+NO_MEMBERS: Sequence[int] = ()
 
 
-class Home(NamedTuple):
-    """The process that holds a group, and the processes of its world."""
+class GroupOwner(NamedTuple):
+    """The process that holds a group, and the processes of its ``COMM_WORLD``."""
 
     process: int
     world: Sequence[int]
 
 
-NOWHERE = Home(-1, NOBODY)
+NO_OWNER = GroupOwner(-1, NO_MEMBERS)
 
 
 def compare(first: Sequence[int], second: Sequence[int]) -> int:
@@ -57,28 +57,30 @@ def group_of(rank_map: RankMap) -> "Group":
     """The group of a communicator's members. It shares their list."""
     owner = rank_map.owner
     assert isinstance(owner, Rank)
-    return Group._of(rank_map.members, Home(owner.process, owner.world.rank_map.members))
+    return Group._of(rank_map.members, GroupOwner(owner.process, owner.world.rank_map.members))
 
 
 class Group:
-    """A handle on an ordered set of processes. ``Group()`` equals ``GROUP_NULL``.
+    """An ordered set of processes, such as ``comm.group``. All methods are local.
 
-    ``==`` compares handles, and `Compare` members.
+    ``Group()`` equals ``GROUP_NULL``, and ``Group(group)`` is another handle on ``group``. A null
+    group raises `ValueError` when it is used. An empty result equals ``GROUP_EMPTY``. ``==``
+    compares handles; use `Compare` for members. Only null and empty groups can be pickled.
     """
 
     def __init__(self, group: "Group | None" = None) -> None:
         if group is not None and not isinstance(group, Group):
             raise ArgumentTypeError(f"Group: group is {group!r}; give a Group or nothing")
         self._members: Sequence[int] | None = None if group is None else group._members
-        self._home: Home = NOWHERE if group is None else group._home
+        self._owner: GroupOwner = NO_OWNER if group is None else group._owner
 
     @classmethod
-    def _of(cls, members: Sequence[int], home: Home) -> Self:
+    def _of(cls, members: Sequence[int], owner: GroupOwner) -> Self:
         group = cls.__new__(cls)
-        group._members, group._home = members or NOBODY, home
+        group._members, group._owner = members or NO_MEMBERS, owner
         return group
 
-    def _own(self, call: str) -> Sequence[int]:
+    def _checked_members(self, call: str) -> Sequence[int]:
         return members_of(self, f"{call}: the group")
 
     def __bool__(self) -> bool:
@@ -101,12 +103,12 @@ class Group:
         return type(self), (GROUP_EMPTY if self else None,)
 
     def Get_size(self) -> int:
-        """The number of members."""
-        return len(self._own("Get_size"))
+        """Return the number of members."""
+        return len(self._checked_members("Get_size"))
 
     def Get_rank(self) -> int:
-        """This process's rank in the group, or ``UNDEFINED``."""
-        members, process = self._own("Get_rank"), self._home.process
+        """Return this process's rank in the group, or ``UNDEFINED`` if it is not a member."""
+        members, process = self._checked_members("Get_rank"), self._owner.process
         return members.index(process) if process in members else UNDEFINED
 
     @property
@@ -122,12 +124,21 @@ class Group:
     def Translate_ranks(
         self, ranks: Iterable[int] | None = None, group: "Group | None" = None
     ) -> list[int]:
-        """What ``ranks`` (by default all) are in ``group`` (by default the world's).
+        """Return the ranks that some members of this group have in another group.
 
-        A process that is not in ``group`` gives ``UNDEFINED``, and ``PROC_NULL`` gives itself.
+        Args:
+            ranks: Ranks in this group. The default is all of them.
+            group: The other group. The default is the group of ``COMM_WORLD``.
+
+        Returns:
+            One rank for each of ``ranks``. It is ``UNDEFINED`` for a process that is not in
+            ``group``, and ``PROC_NULL`` for ``PROC_NULL``.
+
+        Raises:
+            ValueError: A rank is not in this group.
         """
-        members = self._own("Translate_ranks")
-        others = self._home.world if group is None else members_of(group, "Translate_ranks: group")
+        members = self._checked_members("Translate_ranks")
+        others = self._owner.world if group is None else members_of(group, "Translate_ranks: group")
         if ranks is None:
             return positions(members, others)
         asked = [
@@ -138,54 +149,76 @@ class Group:
         return [rank if rank == PROC_NULL else next(found) for rank in asked]
 
     def Compare(self, group: "Group") -> int:
-        """``IDENT`` for the same members, ``SIMILAR`` if in another order, or ``UNEQUAL``."""
-        return compare(self._own("Compare"), members_of(group, "Compare: group"))
+        """Compare the members of this group and ``group``.
+
+        Returns:
+            ``IDENT`` for the same members in the same order, ``SIMILAR`` if the order differs, or
+            else ``UNEQUAL``.
+        """
+        return compare(self._checked_members("Compare"), members_of(group, "Compare: group"))
 
     def Dup(self) -> Self:
-        """A new group with the same members."""
-        return self._of(list(self._own("Dup")), self._home)
+        """Return a new group with the same members."""
+        return self._of(list(self._checked_members("Dup")), self._owner)
 
     @classmethod
     def Union(cls, group1: "Group", group2: "Group") -> Self:
-        """The members of ``group1``, then those that only ``group2`` has."""
+        """Return a group of the members of ``group1``, then those that only ``group2`` has."""
         first, second = members_of(group1, "Union: group1"), members_of(group2, "Union: group2")
-        return cls._of(list(dict.fromkeys([*first, *second])), (group1 if first else group2)._home)
+        return cls._of(list(dict.fromkeys([*first, *second])), (group1 if first else group2)._owner)
 
     @classmethod
     def Intersection(cls, group1: "Group", group2: "Group") -> Self:
-        """The members of ``group1`` that are in ``group2``, in ``group1``'s order."""
+        """Return the members of ``group1`` that are in ``group2``, in their order."""
         first = members_of(group1, "Intersection: group1")
         second = set(members_of(group2, "Intersection: group2"))
-        return cls._of([process for process in first if process in second], group1._home)
+        return cls._of([process for process in first if process in second], group1._owner)
 
     Intersect = Intersection
 
     @classmethod
     def Difference(cls, group1: "Group", group2: "Group") -> Self:
-        """The members of ``group1`` that are not in ``group2``, in ``group1``'s order."""
+        """Return the members of ``group1`` that are not in ``group2``, in their order."""
         first = members_of(group1, "Difference: group1")
         second = set(members_of(group2, "Difference: group2"))
-        return cls._of([process for process in first if process not in second], group1._home)
+        return cls._of([process for process in first if process not in second], group1._owner)
 
     def Incl(self, ranks: Iterable[int]) -> Self:
-        """The group of ``ranks``, in that order."""
-        return self._select("Incl", ranks_below(len(self._own("Incl")), ranks, "Incl: ranks"), True)
+        """Return a group of the members with these ``ranks``, in the order given.
+
+        Raises:
+            ValueError: A rank is not in this group, or is given twice.
+        """
+        return self._select(
+            "Incl", ranks_below(len(self._checked_members("Incl")), ranks, "Incl: ranks"), True
+        )
 
     def Excl(self, ranks: Iterable[int]) -> Self:
-        """The group without ``ranks``."""
-        chosen = ranks_below(len(self._own("Excl")), ranks, "Excl: ranks")
+        """Return a group without the members with these ``ranks``. The rest keep their order.
+
+        Raises:
+            ValueError: A rank is not in this group, or is given twice.
+        """
+        chosen = ranks_below(len(self._checked_members("Excl")), ranks, "Excl: ranks")
         return self._select("Excl", chosen, False)
 
     def Range_incl(self, ranks: Iterable[Sequence[int]]) -> Self:
-        """As `Incl`, for triples ``(first, last, stride)``. Unlike a `range`, ``last`` counts."""
+        """As `Incl`, for ranges of ranks.
+
+        Args:
+            ranks: Triples ``(first, last, stride)``. Unlike in a `range`, ``last`` is included.
+
+        Raises:
+            ValueError: A stride does not lead from ``first`` to ``last``, or as for `Incl`.
+        """
         return self._select("Range_incl", self._expand("Range_incl", ranks), True)
 
     def Range_excl(self, ranks: Iterable[Sequence[int]]) -> Self:
-        """As `Excl`, for the triples of `Range_incl`."""
+        """As `Excl`, with ``ranks`` as the triples of `Range_incl`."""
         return self._select("Range_excl", self._expand("Range_excl", ranks), False)
 
     def _expand(self, call: str, triples: Any) -> list[int]:
-        size = len(self._own(call))
+        size = len(self._checked_members(call))
         ranks: list[int] = []
         for triple, what in labelled(triples, f"{call}: ranks"):
             items = one_each(triple, 3, what, "of first, last and stride")
@@ -201,7 +234,7 @@ class Group:
         return ranks
 
     def _select(self, call: str, ranks: list[int], keep: bool) -> Self:
-        members = self._own(call)
+        members = self._checked_members(call)
         chosen: set[int] = set()
         for rank in ranks:
             if rank in chosen:
@@ -210,11 +243,11 @@ class Group:
                 )
             chosen.add(rank)
         kept = ranks if keep else [rank for rank in range(len(members)) if rank not in chosen]
-        return self._of([members[rank] for rank in kept], self._home)
+        return self._of([members[rank] for rank in kept], self._owner)
 
     def Free(self) -> None:
         """Make this handle null. Communicators made from the group are not affected."""
-        self._own("Free")
+        self._checked_members("Free")
         self.free()
 
     def free(self) -> None:
@@ -224,4 +257,4 @@ class Group:
 
 
 GROUP_NULL = Group()
-GROUP_EMPTY = Group._of(NOBODY, NOWHERE)
+GROUP_EMPTY = Group._of(NO_MEMBERS, NO_OWNER)

@@ -134,7 +134,7 @@ class Info:
         return self._readable().get(checked_key(key))
 
     def Set(self, key: str, value: str) -> None:
-        """Add ``key``, or replace its value.
+        """Set ``key`` to ``value``.
 
         Raises:
             TypeError: The key or the value is not a string.

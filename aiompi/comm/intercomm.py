@@ -49,8 +49,8 @@ def from_runs(runs: Runs) -> list[int]:
     return [job << 32 | rank for job, first, count in runs for rank in range(first, first + count)]
 
 
-def leaders_meeting(context: Context, peer_comm: Any, remote_leader: Any) -> Context:
-    """The context in which this leader meets the other group's."""
+def leaders_context(context: Context, peer_comm: Any, remote_leader: Any) -> Context:
+    """The subgroup context of this leader and the other group's leader."""
     call = call_on(NAME, context)
     if not isinstance(peer_comm, CommBase):
         raise ArgumentTypeError(
@@ -73,12 +73,13 @@ def leaders_meeting(context: Context, peer_comm: Any, remote_leader: Any) -> Con
     return meeting(peer, NAME, [context.owner.process, other])
 
 
-class Bridge:
+class CreateIntercommCall:
     """One rank's part in ``Create_intercomm``.
 
-    The group agrees on its leader, the leaders swap their groups, and each tells its own. A leader
-    carries an error from one phase into the next, so that it reaches both groups. If the ranks are
-    of several jobs, the leaders also swap their passes, since the groups may never have met.
+    The group agrees on its leader, the leaders exchange their groups, and each leader sends the
+    result to its own group. A leader carries an error from one phase into the next, so that it
+    reaches both groups. If the ranks belong to several jobs, the leaders also exchange credentials,
+    since the groups may never have been connected.
     """
 
     def __init__(
@@ -87,39 +88,41 @@ class Bridge:
         self.context = context
         self.error: MPIError | None = None
         self.leader = -1
-        self.news: list[Any] | None = None
+        self.result: list[Any] | None = None
         self.leaders: Context | None = None
         try:
             self.leader = below(
                 context.size, local_leader, f"{call_on(NAME, context)}: local_leader"
             )
             if self.leader == context.rank:
-                self.leaders = leaders_meeting(context, peer_comm, remote_leader)
+                self.leaders = leaders_context(context, peer_comm, remote_leader)
         except MPIError as error:
             self.error = error
         self.phases: list[Made[Any]] = [
-            agreeing(context, NAME, tag, self.name_leader, lambda seed, leader: None),
-            gathering(context, NAME, tag, self.share_news, self.build),
+            agreeing(context, NAME, tag, self.check_leader, lambda seed, leader: None),
+            gathering(context, NAME, tag, self.share_result, self.build),
         ]
         if self.leaders is not None:
             self.phases[1:1] = [
-                gathering(self.leaders, NAME, tag, self.share_group, self.hear),
-                gathering(self.leaders, NAME, tag, self.share_passes, self.hear_passes),
+                gathering(self.leaders, NAME, tag, self.share_group, self.receive_group),
+                gathering(
+                    self.leaders, NAME, tag, self.share_credentials, self.receive_credentials
+                ),
             ]
 
-    def pass_on_error(self) -> None:
+    def raise_if_failed(self) -> None:
         if self.error is not None:
             raise self.error
 
-    def name_leader(self) -> tuple[str, int]:
-        self.pass_on_error()
+    def check_leader(self) -> tuple[str, int]:
+        self.raise_if_failed()
         return f"local_leader={self.leader}", self.leader
 
     def share_group(self, seed: int) -> Runs:
-        self.pass_on_error()
+        self.raise_if_failed()
         return to_runs(self.context.rank_map.members)
 
-    def hear(self, seed: int, groups: list[Runs]) -> None:
+    def receive_group(self, seed: int, groups: list[Runs]) -> None:
         assert self.leaders is not None
         remote = groups[1 - self.leaders.rank]
         shared = set(self.context.rank_map.members).intersection(from_runs(remote))
@@ -128,32 +131,32 @@ class Bridge:
             raise disagreement(
                 NAME, f"world ranks {ranks} are in both groups, which may share none"
             )
-        self.news = [derive_id(seed), remote]
+        self.result = [derive_id(seed), remote]
 
-    def share_passes(self, seed: int) -> list[list[Any]]:
-        self.pass_on_error()
-        assert self.news is not None
+    def share_credentials(self, seed: int) -> list[list[Any]]:
+        self.raise_if_failed()
+        assert self.result is not None
         members = self.context.rank_map.members
-        if len({job for job, _, _ in to_runs(members) + self.news[1]}) == 1:
+        if len({job for job, _, _ in to_runs(members) + self.result[1]}) == 1:
             return []
         return DynamicLayer.load().export_credentials(self.context, NAME)
 
-    def hear_passes(self, seed: int, passes: list[list[Any]]) -> None:
-        assert self.news is not None
+    def receive_credentials(self, seed: int, credentials: list[list[Any]]) -> None:
+        assert self.result is not None
         assert self.leaders is not None
-        # What the leaders refuse from each other, their groups do too.
-        trusting = self.leaders.codec is self.context.owner.codec
-        self.news += [passes[0] + passes[1], trusting]
+        # If the leaders refuse pickle from each other, their groups refuse it too.
+        allow_pickle = self.leaders.codec is self.context.owner.codec
+        self.result += [credentials[0] + credentials[1], allow_pickle]
 
-    def share_news(self, seed: int) -> list[Any] | None:
-        self.pass_on_error()
-        return self.news
+    def share_result(self, seed: int) -> list[Any] | None:
+        self.raise_if_failed()
+        return self.result
 
-    def build(self, seed: int, news: list[Any]) -> Context:
-        identifier, remote, passes, trusting = news[self.leader]
-        if passes:
-            without_pickle = () if trusting else from_runs(remote)
-            DynamicLayer.load().import_credentials(self.context, NAME, passes, without_pickle)
+    def build(self, seed: int, result: list[Any]) -> Context:
+        identifier, remote, credentials, allow_pickle = result[self.leader]
+        if credentials:
+            without_pickle = () if allow_pickle else from_runs(remote)
+            DynamicLayer.load().import_credentials(self.context, NAME, credentials, without_pickle)
         return offspring(self.context, identifier, self.context.rank_map.members, from_runs(remote))
 
     async def run(self) -> Context:
@@ -165,8 +168,8 @@ class Bridge:
         try:
             made: Context = await self.phases[-1]
         except BaseException as error:
-            if self.news is not None and self.leaders is not None:  # the other group may succeed
-                announce_cancelled(self.leaders, self.news[0])
+            if self.result is not None and self.leaders is not None:  # the other group may succeed
+                announce_cancelled(self.leaders, self.result[0])
             if isinstance(error, MPIError):
                 raise self.error or error from None
             raise
@@ -182,12 +185,12 @@ def create_intercomm(
     kind: type[Handle],
 ) -> Made[Handle]:
     """``Intracomm.Create_intercomm``."""
-    bridge = Bridge(context, local_leader, peer_comm, remote_leader, tag)
+    call = CreateIntercommCall(context, local_leader, peer_comm, remote_leader, tag)
 
     async def body() -> Handle:
-        return handle_on(await bridge.run(), kind)
+        return handle_on(await call.run(), kind)
 
-    return multiphase(body, *bridge.phases)
+    return multiphase(body, *call.phases)
 
 
 def create_from_groups(
@@ -225,8 +228,8 @@ def create_from_groups(
         groups = processes_at(world, ours), processes_at(world, theirs)
         return handle_on(offspring(world, derive_id(seed), *groups, hints) if joins else None, kind)
 
-    place = meeting(world, name, processes_at(world, ours + theirs if joins else [world.rank]))
-    return agreeing(place, name, tag, check, build, NAME, world)
+    subgroup = meeting(world, name, processes_at(world, ours + theirs if joins else [world.rank]))
+    return agreeing(subgroup, name, tag, check, build, NAME, world)
 
 
 def merge(context: Context, high: Any, tag: Tag, kind: type[Handle]) -> Made[Handle]:

@@ -40,20 +40,23 @@ SPLIT_TYPES = {
 RESOURCE_HINT, HOST_RESOURCE = "mpi_hw_resource_type", "mpi_shared_memory"
 
 
-def divide(context: Context, seed: int, places: Sequence[Sequence[int]]) -> Context | None:
+def divide(
+    context: Context, seed: int, colours_and_keys: Sequence[Sequence[int]]
+) -> Context | None:
     """This rank's part, given each contributor's colour and key."""
     whole = context.both or context
-    colour = places[whole.rank][0]
+    colour = colours_and_keys[whole.rank][0]
     if colour == UNDEFINED:
         return None
 
-    def alike(group: range) -> list[int]:
+    def same_colour(group: range) -> list[int]:
         return sorted(
-            (rank for rank in group if places[rank][0] == colour), key=lambda rank: places[rank][1]
+            (rank for rank in group if colours_and_keys[rank][0] == colour),
+            key=lambda rank: colours_and_keys[rank][1],
         )
 
-    members = processes_at(whole, alike(whole.own_group))
-    remote = None if whole is context else processes_at(whole, alike(whole.other_group))
+    members = processes_at(whole, same_colour(whole.own_group))
+    remote = None if whole is context else processes_at(whole, same_colour(whole.other_group))
     return None if remote == [] else offspring(context, derive_id(seed, colour), members, remote)
 
 
@@ -67,8 +70,8 @@ def split(context: Context, color: Any, key: Any, tag: Tag, kind: type[Handle]) 
             raise ArgumentValueError(f"{call}: color is {colour}; give 0 or more, or UNDEFINED")
         return [colour, integer(key, f"{call}: key")]
 
-    def build(seed: int, places: list[list[int]]) -> Handle:
-        return handle_on(divide(context, seed, places), kind)
+    def build(seed: int, colours_and_keys: list[list[int]]) -> Handle:
+        return handle_on(divide(context, seed, colours_and_keys), kind)
 
     return gathering(context, "Split", tag, share, build)
 
@@ -87,8 +90,8 @@ def split_type(
             )
         resource = hints_of(info, f"{call}: info").get(RESOURCE_HINT)
         guided = number in (COMM_TYPE_HW_GUIDED, COMM_TYPE_RESOURCE_GUIDED)
-        takes_part = resource == HOST_RESOURCE if guided else number != UNDEFINED
-        return [number, integer(key, f"{call}: key"), takes_part]
+        included = resource == HOST_RESOURCE if guided else number != UNDEFINED
+        return [number, integer(key, f"{call}: key"), included]
 
     def build(seed: int, shares: list[list[Any]]) -> Handle:
         whole = context.both or context
@@ -103,17 +106,17 @@ def split_type(
         if COMM_TYPE_HW_UNGUIDED in asked and len(set(hosts)) == 1:
             return handle_on(None, kind)  # it must give fewer ranks than there were
         first_on = {host: rank for rank, host in reversed(list(enumerate(hosts)))}
-        places = [
-            (first_on[host] if takes_part else UNDEFINED, order)
-            for host, (_, order, takes_part) in zip(hosts, shares, strict=True)
+        colours_and_keys = [
+            (first_on[host] if included else UNDEFINED, order)
+            for host, (_, order, included) in zip(hosts, shares, strict=True)
         ]
-        return handle_on(divide(context, seed, places), kind)
+        return handle_on(divide(context, seed, colours_and_keys), kind)
 
     return gathering(context, "Split_type", tag, share, build)
 
 
 def rank_name(context: Context, contributor: int) -> str:
-    """Words for the rank that made a contribution."""
+    """The name, for errors, of the rank that made a contribution."""
     whole = context.both or context
     if contributor in whole.own_group:
         return f"rank {contributor - whole.own_group.start}"
@@ -133,7 +136,7 @@ def ranks_in(context: Context, group: Any, what: str) -> list[int]:
 
 
 def create(context: Context, group: Any, tag: Tag, kind: type[Handle]) -> Made[Handle]:
-    """``Comm.Create``. A rank contributes words for its group, its size and its own place in it."""
+    """``Comm.Create``. A rank contributes its group as text, the size, and its rank in it."""
 
     def share(seed: int) -> list[Any]:
         ranks = ranks_in(context, group, f"{call_on('Create', context)}: group")
@@ -146,26 +149,26 @@ def create(context: Context, group: Any, tag: Tag, kind: type[Handle]) -> Made[H
         else:
             check_sides(context, "Create", lambda rank: f"the group {shares[rank][0]}")
         colours: dict[str, int] = {}
-        places = []
-        for words, _, place in shares:
-            colour = 0 if context.both else colours.setdefault(words, len(colours))
-            places.append((UNDEFINED if place == UNDEFINED else colour, place))
-        return handle_on(divide(context, seed, places), kind)
+        colours_and_keys = []
+        for text, _, place in shares:
+            colour = 0 if context.both else colours.setdefault(text, len(colours))
+            colours_and_keys.append((UNDEFINED if place == UNDEFINED else colour, place))
+        return handle_on(divide(context, seed, colours_and_keys), kind)
 
     return gathering(context, "Create", tag, share, build)
 
 
 def check_groups(shares: list[list[Any]]) -> None:
     """Raise unless every member of every group that was given to ``Create`` gave that group."""
-    present = Counter(words for words, _, place in shares if place != UNDEFINED)
-    for rank, (words, size, _) in enumerate(shares):
-        if present[words] != size:
+    present = Counter(text for text, _, place in shares if place != UNDEFINED)
+    for rank, (text, size, _) in enumerate(shares):
+        if present[text] != size:
             others = {each[0]: other for other, each in reversed(list(enumerate(shares)))}
-            del others[words]
+            del others[text]
             examples = sorted((other, group) for group, other in others.items())[:3]
             raise disagreement(
                 "Create",
-                f"rank {rank} gave the group {words}, but only {present[words]} of its members "
+                f"rank {rank} gave the group {text}, but only {present[text]} of its members "
                 f"did ({'; '.join(f'rank {other} gave {group}' for other, group in examples)}); "
                 "groups must be the same or share no rank",
             )
@@ -201,5 +204,5 @@ def create_group(
         made = offspring(context, derive_id(seed), members, None, hints) if belongs else None
         return handle_on(made, kind)
 
-    place = meeting(context, name, members if belongs else [context.owner.process])
-    return agreeing(place, name, tag, check, build, "Create_group", context)
+    subgroup = meeting(context, name, members if belongs else [context.owner.process])
+    return agreeing(subgroup, name, tag, check, build, "Create_group", context)

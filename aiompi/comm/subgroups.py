@@ -1,10 +1,11 @@
-"""Reduces an idle meeting, the context of a call that only some ranks make, to its counters.
+"""Evicts idle subgroup contexts, and keeps only their call counters.
 
-The counters must stay. A call may succeed on one member and be cancelled on another, so no member
-knows that the others would forget them too, and the next calls would not match.
+A subgroup context serves a call that only some ranks make, such as ``Create_group``. Its counters
+must stay. A call may succeed on one member and be cancelled on another, so the members can't know
+when all of them may forget the counters, and their next calls would not match.
 
-A rank does this alone: the context that it makes again has the same id and the same counters.
-Until then, messages wait as they do for any context that a rank has yet to make.
+Eviction is local: the context that a rank makes again has the same id and the same counters. Until
+then, messages wait as they do for any context that a rank has not made yet.
 """
 
 import marshal
@@ -17,10 +18,10 @@ from aiompi.comm.attributes import properties_of
 from aiompi.core.context import Context
 from aiompi.core.rank import Rank
 
-RECENT_MEETINGS = 16
-"""How many of a parent's meetings keep their contexts, for reuse and to drop late messages."""
+RECENT_SUBGROUPS = 16
+"""How many of a parent's subgroup contexts are kept, for reuse and to drop late messages."""
 MOST_TAGS = 64
-"""A meeting with more keeps its context, in which the members can agree to retire them."""
+"""A context with more tags is kept, so that its members can agree to retire them."""
 
 
 def _has_only_counters(context: Context) -> bool:
@@ -44,14 +45,14 @@ def _pack(context: Context) -> bytes:
 
 
 def evict_old(parent: Context) -> None:
-    """Reduce the least recently used meetings. Two a call, which is more than a call adds."""
+    """Evict up to two of the least recently used contexts, which is more than one call adds."""
     properties, owner = properties_of(parent), Rank.of(parent)
-    meetings = properties.subgroups
-    excess = max(0, len(meetings) - RECENT_MEETINGS)
-    for identifier in list(islice(meetings, min(2, excess))):
-        context = meetings.pop(identifier)
+    subgroups = properties.subgroups
+    excess = max(0, len(subgroups) - RECENT_SUBGROUPS)
+    for identifier in list(islice(subgroups, min(2, excess))):
+        context = subgroups.pop(identifier)
         if not _has_only_counters(context):
-            meetings[identifier] = context
+            subgroups[identifier] = context
             continue
         properties.evicted[identifier] = _pack(context)
         parent.dependents.remove(context)
@@ -64,8 +65,8 @@ def restore(context: Context, packed: bytes) -> None:
     """Give a new context its counters, and drop the messages that came late for its past calls."""
     table = context.collectives = CallTable(context)
     for tag, calls, failed in marshal.loads(packed)[1]:
-        series = table.counter(tag)
-        series.calls, series.failed = calls, failed
+        counter = table.counter(tag)
+        counter.calls, counter.failed = calls, failed
     unexpected = context.peer_table.queue_table.get(context.id + 1).unexpected
     late = []
     for message in unexpected.entries():
@@ -74,12 +75,12 @@ def restore(context: Context, packed: bytes) -> None:
         if known is not None and (known.calls - 1 - number) & NUMBER_MASK <= NUMBER_MASK // 2:
             unexpected.remove(message)
             late.append(message)
-    for message in late:  # only now, or the budget that one frees would pull the next
+    for message in late:  # only now, or the credit that one frees would let the next one in
         message.drop()
 
 
-def release_meetings(parent: Context) -> None:
-    """Free all meetings of ``parent``, reduced or not."""
+def release_subgroups(parent: Context) -> None:
+    """Free all subgroup contexts of ``parent``, evicted or not."""
     properties = properties_of(parent)
     for context in properties.subgroups.values():
         Rank.of(parent).contexts.free(context)

@@ -144,12 +144,12 @@ class Datatype(DatatypeBase):
         return self._make(combiner, [self], blocklengths=blocklengths, displacements=displacements)
 
     def Create_indexed_block(self, blocklength: int, displacements: Sequence[int]) -> Self:
-        """Return a new type of blocks, as `Create_indexed` with one length for all blocks."""
+        """Return a new type of blocks, as `Create_indexed` with one ``blocklength`` for all."""
         combiner = base.COMBINER_INDEXED_BLOCK
         return self._make(combiner, [self], blocklength=blocklength, displacements=displacements)
 
     def Create_hindexed_block(self, blocklength: int, displacements: Sequence[int]) -> Self:
-        """Return a new type of blocks, as `Create_hindexed` with one length for all blocks."""
+        """Return a new type of blocks, as `Create_hindexed` with one ``blocklength`` for all."""
         combiner = base.COMBINER_HINDEXED_BLOCK
         return self._make(combiner, [self], blocklength=blocklength, displacements=displacements)
 
@@ -301,7 +301,7 @@ class Datatype(DatatypeBase):
 
     @classmethod
     def fromcode(cls, code: str) -> Self:
-        """Return the predefined type for a numpy type code, such as ``"d"`` or ``"i4"``.
+        """Return the predefined type for a numpy type ``code``, such as ``"d"`` or ``"i4"``.
 
         Raises:
             ValueError: The code is unknown, or is not in this host's byte order.

@@ -38,7 +38,7 @@ from aiompi.core.context import Context, derive_id
 from aiompi.errors import ArgumentValueError
 
 LISTED_DEGREE = 32
-"""A rank with no more neighbours than this shows them to all, so that an error can name an edge."""
+"""A rank with no more neighbours than this sends them to all, so that an error can name an edge."""
 SUM_MASK = (1 << 63) - 1
 
 
@@ -135,7 +135,7 @@ def create_adjacent(
 ) -> Made[Handle]:
     """``Intracomm.Create_dist_graph_adjacent``, given pairs for sources and destinations.
 
-    Each edge is counted in by its start and out by its end, so over all ranks the sum is zero.
+    An edge's start adds its hash and its end subtracts it, so the sum over all ranks must be zero.
     """
     name = "Create_dist_graph_adjacent"
     call, rank = call_on(name, context), context.rank
@@ -189,7 +189,7 @@ def create_dist_graph(
     name = "Create_dist_graph"
     call = call_on(name, context)
     hints: dict[str, str] = {}
-    parcels: list[list[list[int]]] = [[] for _ in range(context.size)]
+    edges_by_rank: list[list[list[int]]] = [[] for _ in range(context.size)]
 
     def share(seed: int) -> bool | None:
         flag(reorder, f"{call}: reorder")
@@ -198,18 +198,18 @@ def create_dist_graph(
         given = checked_weights(weights, len(edges), f"{call}: weights")
         for edge, weight in zip(edges, given or [1] * len(edges), strict=True):
             for end in set(edge):
-                parcels[end].append([*edge, weight])
+                edges_by_rank[end].append([*edge, weight])
         return weighting(given, len(edges))
 
     agreement = gathering(
         context, name, tag, share, lambda seed, votes: (derive_id(seed), is_weighted(name, votes))
     )
-    exchange = handle_on(context, CommBlocks).alltoall(parcels, tag=tag)
+    exchange = handle_on(context, CommBlocks).alltoall(edges_by_rank, tag=tag)
 
     async def body() -> Handle:
         identifier, weighted = await agreement
         try:
-            edges = [edge for parcel in await exchange for edge in parcel]
+            edges = [edge for part in await exchange for edge in part]
         except (asyncio.CancelledError, GeneratorExit):
             announce_cancelled(context, identifier)
             raise
