@@ -168,6 +168,11 @@ class TypeMap(NamedTuple):
     marked: bool = False
 
     @property
+    def size(self) -> int:
+        """The bytes of data in one item."""
+        return self.pattern.size
+
+    @property
     def extent(self) -> int:
         """The bytes from one item to the next."""
         return self.ub - self.lb
