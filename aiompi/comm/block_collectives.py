@@ -9,160 +9,494 @@ from aiompi.ops.op import SUM, Op
 
 
 class CommBlocks(CommBase):
-    """They match, fail and are cancelled as `CommCollectives` says.
-
-    A buffer with a block for each rank is ``buf`` or ``[buf, count of one block, datatype]``; in a
-    v form, ``[buf, counts, displacements, datatype]``.
-    """
+    """The gathers, scatters, all-to-alls and reduce-scatters."""
 
     def Gather(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Done:
-        """Collect an equal block from each rank at the root."""
+        """Collect an equal block from each rank at the root, in rank order.
+
+        The blocks of a multidimensional array lie along the axis that fits; see `Comm`.
+
+        Args:
+            sendbuf: This rank's block: a buffer spec; see `Comm`. The root may give `IN_PLACE` if
+                its block is in `recvbuf` already.
+            recvbuf: At the root, room for all blocks: `buf`, or `[buf, count, datatype]` with the
+                count of one block. It is ignored elsewhere.
+            root: The rank that receives. On an intercommunicator it gives `ROOT`, and the rest of
+                its group `PROC_NULL`.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Raises:
+            MismatchError: The ranks differ in their call, root, element type or count.
+            MPIError: An argument is bad, or the call failed on another rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable. The contents of `recvbuf` are then undefined.
+        """
         return self._collective(
             "Gather", tag, False, plans.gather.gather_equal, (sendbuf, recvbuf, root)
         )
 
     def Igather(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Started:
-        """Start a `Gather`."""
+        """Start a `Gather`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Leave the buffers alone until it is complete.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `Gather`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective(
             "Igather", tag, True, plans.gather.gather_equal, (sendbuf, recvbuf, root)
         )
 
     def Gatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Done:
-        """Collect a block of any length from each rank at the root."""
+        """Collect a block of any length from each rank at the root.
+
+        The blocks of a multidimensional array lie along the axis that fits; see `Comm`.
+
+        Args:
+            sendbuf: This rank's block: a buffer spec; see `Comm`. The root may give `IN_PLACE` if
+                its block is in `recvbuf` already.
+            recvbuf: At the root, room for all blocks: `[buf, counts]`, `[buf, counts,
+                displacements, datatype]` or `[buf, (counts, displacements), datatype]`. Counts may
+                be zero. Without displacements the blocks lie end to end, and a bare `buf` is
+                divided evenly. It is ignored elsewhere.
+            root: The rank that receives. On an intercommunicator it gives `ROOT`, and the rest of
+                its group `PROC_NULL`.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Raises:
+            MismatchError: The ranks differ in their call or root, or a block's sender and receiver
+                differ in its element type or count.
+            MPIError: An argument is bad, or the call failed on another rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable. The contents of `recvbuf` are then undefined.
+        """
         return self._collective(
             "Gatherv", tag, False, plans.gather.gather_blocks, (sendbuf, recvbuf, root)
         )
 
     def Igatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Started:
-        """Start a `Gatherv`."""
+        """Start a `Gatherv`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Leave the buffers alone until it is complete.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `Gatherv`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective(
             "Igatherv", tag, True, plans.gather.gather_blocks, (sendbuf, recvbuf, root)
         )
 
     def gather(self, sendobj: Any, root: int = 0, *, tag: Tag = 0) -> Value:
-        """Return the list of all ranks' objects at the root; elsewhere None."""
+        """Collect an object from each rank at the root.
+
+        Args:
+            sendobj: This rank's object.
+            root: The rank that receives. On an intercommunicator it gives `ROOT`, and the rest of
+                its group `PROC_NULL`.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Returns:
+            At the root, a list of copies in rank order. Elsewhere, None.
+
+        Raises:
+            MismatchError: The ranks differ in their call or root.
+            MessageError: An object can't be decoded. The error's `source` is the rank that sent it.
+            MPIError: An argument is bad, an object can't be sent, or the call failed on another
+                rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable.
+        """
         return self._collective("gather", tag, False, plans.gather.gather_objects, (sendobj, root))
 
     def igather(self, sendobj: Any, root: int = 0, *, tag: Tag = 0) -> Started:
-        """Start a `gather`."""
+        """Start a `gather`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Its result is that of `gather`. The objects have been copied, so
+            they may be changed at once.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `gather`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective("igather", tag, True, plans.gather.gather_objects, (sendobj, root))
 
     def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Done:
-        """Give each rank an equal block of the root's ``sendbuf``."""
+        """Send each rank an equal block of the root's buffer, in rank order.
+
+        The blocks of a multidimensional array lie along the axis that fits; see `Comm`.
+
+        Args:
+            sendbuf: At the root, all blocks: `buf`, or `[buf, count, datatype]` with the count of
+                one block. It is ignored elsewhere.
+            recvbuf: Room for this rank's block: a buffer spec; see `Comm`. The root may give
+                `IN_PLACE` to leave its block in `sendbuf`.
+            root: The rank that sends. On an intercommunicator it gives `ROOT`, and the rest of its
+                group `PROC_NULL`.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Raises:
+            MismatchError: The ranks differ in their call, root, element type or count.
+            MPIError: An argument is bad, or the call failed on another rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable. The contents of `recvbuf` are then undefined.
+        """
         return self._collective(
             "Scatter", tag, False, plans.gather.scatter_equal, (sendbuf, recvbuf, root)
         )
 
     def Iscatter(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Started:
-        """Start a `Scatter`."""
+        """Start a `Scatter`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Leave the buffers alone until it is complete.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `Scatter`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective(
             "Iscatter", tag, True, plans.gather.scatter_equal, (sendbuf, recvbuf, root)
         )
 
     def Scatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Done:
-        """Give each rank a block of any length of the root's ``sendbuf``."""
+        """Send each rank a block of any length of the root's buffer.
+
+        The blocks of a multidimensional array lie along the axis that fits; see `Comm`.
+
+        Args:
+            sendbuf: At the root, all blocks: `[buf, counts]`, `[buf, counts, displacements,
+                datatype]` or `[buf, (counts, displacements), datatype]`. Counts may be zero.
+                Without displacements the blocks lie end to end, and a bare `buf` is divided evenly.
+                It is ignored elsewhere.
+            recvbuf: Room for this rank's block: a buffer spec; see `Comm`. The root may give
+                `IN_PLACE` to leave its block in `sendbuf`.
+            root: The rank that sends. On an intercommunicator it gives `ROOT`, and the rest of its
+                group `PROC_NULL`.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Raises:
+            MismatchError: The ranks differ in their call or root, or a block's sender and receiver
+                differ in its element type or count.
+            MPIError: An argument is bad, or the call failed on another rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable. The contents of `recvbuf` are then undefined.
+        """
         return self._collective(
             "Scatterv", tag, False, plans.gather.scatter_blocks, (sendbuf, recvbuf, root)
         )
 
     def Iscatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Started:
-        """Start a `Scatterv`."""
+        """Start a `Scatterv`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Leave the buffers alone until it is complete.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `Scatterv`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective(
             "Iscatterv", tag, True, plans.gather.scatter_blocks, (sendbuf, recvbuf, root)
         )
 
     def scatter(self, sendobj: Any = None, root: int = 0, *, tag: Tag = 0) -> Value:
-        """Return this rank's item of the root's sequence."""
+        """Send each rank one of the root's objects.
+
+        Args:
+            sendobj: At the root, an iterable with one object for each rank. None means None for
+                each. It is ignored elsewhere.
+            root: The rank that sends. On an intercommunicator it gives `ROOT`, and the rest of its
+                group `PROC_NULL`.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Returns:
+            A copy of this rank's object.
+
+        Raises:
+            MismatchError: The ranks differ in their call or root.
+            MessageError: An object can't be decoded. The error's `source` is the rank that sent it.
+            MPIError: An argument is bad, an object can't be sent, or the call failed on another
+                rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable.
+        """
         return self._collective(
             "scatter", tag, False, plans.gather.scatter_objects, (sendobj, root)
         )
 
     def iscatter(self, sendobj: Any = None, root: int = 0, *, tag: Tag = 0) -> Started:
-        """Start a `scatter`."""
+        """Start a `scatter`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Its result is that of `scatter`. The objects have been copied, so
+            they may be changed at once.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `scatter`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective(
             "iscatter", tag, True, plans.gather.scatter_objects, (sendobj, root)
         )
 
     def Allgather(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
-        """Collect an equal block from each rank, on every rank."""
+        """Collect an equal block from each rank on every rank, in rank order.
+
+        The blocks of a multidimensional array lie along the axis that fits; see `Comm`.
+
+        Args:
+            sendbuf: This rank's block: a buffer spec; see `Comm`. Give `IN_PLACE` if it is in
+                `recvbuf` already.
+            recvbuf: Room for all blocks: `buf`, or `[buf, count, datatype]` with the count of one
+                block.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Raises:
+            MismatchError: The ranks differ in their call, element type or count.
+            MPIError: An argument is bad, or the call failed on another rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable. The contents of `recvbuf` are then undefined.
+        """
         return self._collective(
             "Allgather", tag, False, plans.alltoall.allgather_equal, (sendbuf, recvbuf)
         )
 
     def Iallgather(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
-        """Start an `Allgather`."""
+        """Start an `Allgather`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Leave the buffers alone until it is complete.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `Allgather`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective(
             "Iallgather", tag, True, plans.alltoall.allgather_equal, (sendbuf, recvbuf)
         )
 
     def Allgatherv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
-        """Collect a block of any length from each rank, on every rank."""
+        """Collect a block of any length from each rank on every rank.
+
+        The blocks of a multidimensional array lie along the axis that fits; see `Comm`.
+
+        Args:
+            sendbuf: This rank's block: a buffer spec; see `Comm`. Give `IN_PLACE` if it is in
+                `recvbuf` already.
+            recvbuf: Room for all blocks: `[buf, counts]`, `[buf, counts, displacements, datatype]`
+                or `[buf, (counts, displacements), datatype]`. Counts may be zero. Without
+                displacements the blocks lie end to end, and a bare `buf` is divided evenly.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Raises:
+            MismatchError: The ranks differ in their call, or a block's sender and receiver differ
+                in its element type or count.
+            MPIError: An argument is bad, or the call failed on another rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable. The contents of `recvbuf` are then undefined.
+        """
         return self._collective(
             "Allgatherv", tag, False, plans.alltoall.allgather_blocks, (sendbuf, recvbuf)
         )
 
     def Iallgatherv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
-        """Start an `Allgatherv`."""
+        """Start an `Allgatherv`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Leave the buffers alone until it is complete.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `Allgatherv`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective(
             "Iallgatherv", tag, True, plans.alltoall.allgather_blocks, (sendbuf, recvbuf)
         )
 
     def allgather(self, sendobj: Any, *, tag: Tag = 0) -> Value:
-        """Return the list of all ranks' objects."""
+        """Collect an object from each rank on every rank.
+
+        Args:
+            sendobj: This rank's object.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Returns:
+            A list of copies in rank order. On an intercommunicator, those of the other group.
+
+        Raises:
+            MismatchError: The ranks differ in their call.
+            MessageError: An object can't be decoded. The error's `source` is the rank that sent it.
+            MPIError: An argument is bad, an object can't be sent, or the call failed on another
+                rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable.
+        """
         return self._collective(
             "allgather", tag, False, plans.alltoall.exchange_objects, ("allgather", sendobj)
         )
 
     def iallgather(self, sendobj: Any, *, tag: Tag = 0) -> Started:
-        """Start an `allgather`."""
+        """Start an `allgather`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Its result is that of `allgather`. The objects have been copied,
+            so they may be changed at once.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `allgather`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective(
             "iallgather", tag, True, plans.alltoall.exchange_objects, ("allgather", sendobj)
         )
 
     def Alltoall(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
-        """Send each rank an equal block, and receive one from each."""
+        """Send each rank an equal block, and receive one from each.
+
+        The blocks of a multidimensional array lie along the axis that fits; see `Comm`.
+
+        Args:
+            sendbuf: A block for each rank: `buf`, or `[buf, count, datatype]` with the count of one
+                block. With `IN_PLACE` they are taken from a copy of `recvbuf`, which saves no
+                memory.
+            recvbuf: Room for a block from each rank, in the same form.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Raises:
+            MismatchError: The ranks differ in their call, element type or count.
+            MPIError: An argument is bad, or the call failed on another rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable. The contents of `recvbuf` are then undefined.
+        """
         return self._collective(
             "Alltoall", tag, False, plans.alltoall.alltoall_equal, (sendbuf, recvbuf)
         )
 
     def Ialltoall(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
-        """Start an `Alltoall`."""
+        """Start an `Alltoall`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Leave the buffers alone until it is complete.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `Alltoall`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective(
             "Ialltoall", tag, True, plans.alltoall.alltoall_equal, (sendbuf, recvbuf)
         )
 
     def Alltoallv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
-        """As `Alltoall`, with blocks of any length."""
+        """Send each rank a block of any length, and receive one from each.
+
+        The blocks of a multidimensional array lie along the axis that fits; see `Comm`.
+
+        Args:
+            sendbuf: A block for each rank: `[buf, counts]`, `[buf, counts, displacements,
+                datatype]` or `[buf, (counts, displacements), datatype]`. Counts may be zero.
+                Without displacements the blocks lie end to end, and a bare `buf` is divided evenly.
+                With `IN_PLACE` they are taken from a copy of `recvbuf`, which saves no memory.
+            recvbuf: Room for a block from each rank, in the same form.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Raises:
+            MismatchError: The ranks differ in their call, or a block's sender and receiver differ
+                in its element type or count.
+            MPIError: An argument is bad, or the call failed on another rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable. The contents of `recvbuf` are then undefined.
+        """
         return self._collective(
             "Alltoallv", tag, False, plans.alltoall.alltoall_blocks, ("Alltoallv", sendbuf, recvbuf)
         )
 
     def Ialltoallv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
-        """Start an `Alltoallv`."""
+        """Start an `Alltoallv`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Leave the buffers alone until it is complete.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `Alltoallv`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective(
             "Ialltoallv", tag, True, plans.alltoall.alltoall_blocks, ("Alltoallv", sendbuf, recvbuf)
         )
 
     def Alltoallw(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
-        """As `Alltoallv`, with a datatype for each block and displacements in bytes."""
+        """Send each rank a block of any length and datatype, and receive one from each.
+
+        Args:
+            sendbuf: A block for each rank: `[buf, counts, displacements, datatypes]`, with
+                displacements in bytes. With `IN_PLACE` they are taken from a copy of `recvbuf`,
+                which saves no memory.
+            recvbuf: Room for a block from each rank, in the same form.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Raises:
+            MismatchError: The ranks differ in their call, or a block's sender and receiver differ
+                in its element type or count.
+            MPIError: An argument is bad, or the call failed on another rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable. The contents of `recvbuf` are then undefined.
+        """
         return self._collective(
             "Alltoallw", tag, False, plans.alltoall.alltoall_blocks, ("Alltoallw", sendbuf, recvbuf)
         )
 
     def Ialltoallw(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
-        """Start an `Alltoallw`."""
+        """Start an `Alltoallw`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Leave the buffers alone until it is complete.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `Alltoallw`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective(
             "Ialltoallw", tag, True, plans.alltoall.alltoall_blocks, ("Alltoallw", sendbuf, recvbuf)
         )
 
     def alltoall(self, sendobj: Any, *, tag: Tag = 0) -> Value:
-        """Send each rank its item of a sequence, and return the list of what they sent."""
+        """Send each rank an object, and receive one from each.
+
+        Args:
+            sendobj: An iterable with one object for each rank. None means None for each.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Returns:
+            A list of the objects for this rank, in the order of their senders.
+
+        Raises:
+            MismatchError: The ranks differ in their call.
+            MessageError: An object can't be decoded. The error's `source` is the rank that sent it.
+            MPIError: An argument is bad, an object can't be sent, or the call failed on another
+                rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable.
+        """
         return self._collective(
             "alltoall", tag, False, plans.alltoall.exchange_objects, ("alltoall", sendobj)
         )
 
     def ialltoall(self, sendobj: Any, *, tag: Tag = 0) -> Started:
-        """Start an `alltoall`."""
+        """Start an `alltoall`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Its result is that of `alltoall`. The objects have been copied, so
+            they may be changed at once.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `alltoall`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective(
             "ialltoall", tag, True, plans.alltoall.exchange_objects, ("alltoall", sendobj)
         )
@@ -170,7 +504,26 @@ class CommBlocks(CommBase):
     def Reduce_scatter_block(
         self, sendbuf: Any, recvbuf: Any, op: Op = SUM, *, tag: Tag = 0
     ) -> Done:
-        """Combine all ranks' elements, and give each rank an equal block of the result."""
+        """Combine the elements of all ranks, and give each rank an equal block of the result.
+
+        The blocks of a multidimensional array lie along the axis that fits; see `Comm`.
+
+        Args:
+            sendbuf: This rank's elements, a block for each rank: `buf`, or `[buf, count, datatype]`
+                with the count of one block. With `IN_PLACE` they are taken from a copy of
+                `recvbuf`, which saves no memory.
+            recvbuf: Room for this rank's block: a buffer spec; see `Comm`. With `IN_PLACE` the
+                block is stored at its start.
+            op: A predefined `Op` that suits the element type, or one from `Op.Create`.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Raises:
+            MismatchError: The ranks differ in their call, operation, element type or count.
+            MPIError: An argument is bad, or the call failed on another rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable. The contents of `recvbuf` are then undefined.
+        """
         return self._collective(
             "Reduce_scatter_block",
             tag,
@@ -182,7 +535,14 @@ class CommBlocks(CommBase):
     def Ireduce_scatter_block(
         self, sendbuf: Any, recvbuf: Any, op: Op = SUM, *, tag: Tag = 0
     ) -> Started:
-        """Start a `Reduce_scatter_block`."""
+        """Start a `Reduce_scatter_block`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Leave the buffers alone until it is complete.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled
+        `Reduce_scatter_block`. `Request.Cancel` has no effect on a collective.
+        """
         return self._collective(
             "Ireduce_scatter_block",
             tag,
@@ -194,7 +554,26 @@ class CommBlocks(CommBase):
     def Reduce_scatter(
         self, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Op = SUM, *, tag: Tag = 0
     ) -> Done:
-        """As `Reduce_scatter_block`, by ``recvcounts`` or else the receive buffers' lengths."""
+        """Combine the elements of all ranks, and give each rank a block of the given length.
+
+        The blocks of a multidimensional array lie along the axis that fits; see `Comm`.
+
+        Args:
+            sendbuf: This rank's elements for all blocks: a buffer spec; see `Comm`. With `IN_PLACE`
+                they are taken from a copy of `recvbuf`, which saves no memory.
+            recvbuf: Room for this rank's block. With `IN_PLACE` the block is stored at its start.
+            recvcounts: The length of each rank's block, the same on all ranks. None means the
+                lengths of the receive buffers, and is not allowed with `IN_PLACE`.
+            op: A predefined `Op` that suits the element type, or one from `Op.Create`.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Raises:
+            MismatchError: The ranks differ in their call, operation, element type or counts.
+            MPIError: An argument is bad, or the call failed on another rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable. The contents of `recvbuf` are then undefined.
+        """
         return self._collective(
             "Reduce_scatter",
             tag,
@@ -206,7 +585,14 @@ class CommBlocks(CommBase):
     def Ireduce_scatter(
         self, sendbuf: Any, recvbuf: Any, recvcounts: Any = None, op: Op = SUM, *, tag: Tag = 0
     ) -> Started:
-        """Start a `Reduce_scatter`."""
+        """Start a `Reduce_scatter`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Leave the buffers alone until it is complete.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `Reduce_scatter`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective(
             "Ireduce_scatter",
             tag,

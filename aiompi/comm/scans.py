@@ -9,36 +9,133 @@ from aiompi.ops.op import SUM, Op
 
 
 class CommScans(CommBase):
-    """They match, fail and are cancelled as `CommCollectives` says."""
+    """The prefix reductions, which an intercommunicator does not have."""
 
     def Scan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, *, tag: Tag = 0) -> Done:
-        """Combine the elements of the ranks up to this one."""
+        """Combine the elements of the ranks up to and including this one.
+
+        Args:
+            sendbuf: This rank's elements: a buffer spec; see `Comm`. With `IN_PLACE` they are taken
+                from `recvbuf`.
+            recvbuf: A writable buffer spec with the same element type and count.
+            op: A predefined `Op` that suits the element type, or one from `Op.Create`.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Raises:
+            MismatchError: The ranks differ in their call, operation, element type or count.
+            MPIError: An argument is bad, or the call failed on another rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable. The contents of `recvbuf` are then undefined.
+        """
         return self._collective("Scan", tag, False, scan_buffer, (sendbuf, recvbuf, op))
 
     def Iscan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, *, tag: Tag = 0) -> Started:
-        """Start a `Scan`."""
+        """Start a `Scan`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Leave the buffers alone until it is complete.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `Scan`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective("Iscan", tag, True, scan_buffer, (sendbuf, recvbuf, op))
 
     def scan(self, sendobj: Any, op: Function = SUM, *, tag: Tag = 0) -> Value:
-        """Return the objects of the ranks up to this one, combined in order."""
+        """Combine the objects of the ranks up to and including this one, in rank order.
+
+        Args:
+            sendobj: This rank's object.
+            op: An `Op`, or any associative function of two arguments. It must not communicate.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Returns:
+            The result for this rank.
+
+        Raises:
+            MismatchError: The ranks differ in their call or operation.
+            MessageError: An object can't be decoded. The error's `source` is the rank that sent it.
+            MPIError: An argument is bad, an object can't be sent, or the call failed on another
+                rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable.
+        """
         return self._collective("scan", tag, False, reduce_objects, ("scan", sendobj, op))
 
     def iscan(self, sendobj: Any, op: Function = SUM, *, tag: Tag = 0) -> Started:
-        """Start a `scan`."""
+        """Start a `scan`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Its result is that of `scan`. The objects have been copied, so
+            they may be changed at once.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `scan`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective("iscan", tag, True, reduce_objects, ("scan", sendobj, op))
 
     def Exscan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, *, tag: Tag = 0) -> Done:
-        """Combine the elements of the ranks before this one. Rank 0's ``recvbuf`` is left alone."""
+        """Combine the elements of the ranks before this one.
+
+        Args:
+            sendbuf: This rank's elements: a buffer spec; see `Comm`. With `IN_PLACE` they are taken
+                from `recvbuf`.
+            recvbuf: A writable buffer spec with the same element type and count. That of rank 0 is
+                left unchanged, and may be None.
+            op: A predefined `Op` that suits the element type, or one from `Op.Create`.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Raises:
+            MismatchError: The ranks differ in their call, operation, element type or count.
+            MPIError: An argument is bad, or the call failed on another rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable. The contents of `recvbuf` are then undefined.
+        """
         return self._collective("Exscan", tag, False, exscan_buffer, (sendbuf, recvbuf, op))
 
     def Iexscan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, *, tag: Tag = 0) -> Started:
-        """Start an `Exscan`."""
+        """Start an `Exscan`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Leave the buffers alone until it is complete.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `Exscan`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective("Iexscan", tag, True, exscan_buffer, (sendbuf, recvbuf, op))
 
     def exscan(self, sendobj: Any, op: Function = SUM, *, tag: Tag = 0) -> Value:
-        """Return the objects of the ranks before this one, combined in order; on rank 0, None."""
+        """Combine the objects of the ranks before this one, in rank order.
+
+        Args:
+            sendobj: This rank's object.
+            op: An `Op`, or any associative function of two arguments. It must not communicate.
+            tag: An int or a str. Calls with one tag match in the order in which they were called.
+
+        Returns:
+            The result for this rank, or None on rank 0.
+
+        Raises:
+            MismatchError: The ranks differ in their call or operation.
+            MessageError: An object can't be decoded. The error's `source` is the rank that sent it.
+            MPIError: An argument is bad, an object can't be sent, or the call failed on another
+                rank. See `Allreduce`.
+
+        If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
+        stays usable.
+        """
         return self._collective("exscan", tag, False, reduce_objects, ("exscan", sendobj, op))
 
     def iexscan(self, sendobj: Any, op: Function = SUM, *, tag: Tag = 0) -> Started:
-        """Start an `exscan`."""
+        """Start an `exscan`, with the same arguments.
+
+        Returns:
+            A `Request` to await. Its result is that of `exscan`. The objects have been copied, so
+            they may be changed at once.
+
+        If cancelled, or if the request is, the outcome is that of a cancelled `exscan`.
+        `Request.Cancel` has no effect on a collective.
+        """
         return self._collective("iexscan", tag, True, reduce_objects, ("exscan", sendobj, op))

@@ -46,9 +46,22 @@ UserFunction = Callable[[Any, Any, Datatype | None], Any]
 
 
 class Op(OpBase):
-    """A reduction operation. ``op(x, y)`` applies it to two Python objects.
+    """A reduction operation. `op(x, y)` applies it to two Python objects.
 
-    ``Op()`` equals ``OP_NULL``, and ``Op(op)`` is another handle on ``op``.
+    The predefined operations, and the elements of buffers that each accepts:
+
+    - `SUM`, `PROD`: integers, floats and complex numbers.
+    - `MAX`, `MIN`: integers and floats.
+    - `LAND`, `LOR`, `LXOR`, `BAND`, `BOR`, `BXOR`: integers and bools.
+    - `MINLOC`, `MAXLOC`: pairs of a value and an index, such as `DOUBLE_INT`. A tie goes to the
+      lowest index, and NaN wins.
+    - `REPLACE`, `NO_OP`: any, but only in one-sided calls.
+
+    On objects that are arrays, the order, logical and location operations work element by element.
+    `Create` makes an operation from a function.
+
+    Args:
+        op: The operation to make another handle on. Without it, the result equals `OP_NULL`.
     """
 
     def __init__(self, op: "Op | None" = None) -> None:
@@ -65,11 +78,19 @@ class Op(OpBase):
 
     @classmethod
     def Create(cls, function: UserFunction, commute: bool = False) -> "Op":
-        """An operation that calls ``function(inbuf, inoutbuf, datatype)``, and is associative.
+        """Make an operation from a function, which must be associative and must not communicate.
 
-        For buffers, ``function`` gets two memoryviews of some whole elements, and stores ``inbuf``
-        combined with ``inoutbuf`` into the second. For objects it gets two of them and None, and
-        returns the result. It must not communicate. Unless ``commute``, ranks are folded in order.
+        Args:
+            function: Called as `function(inbuf, inoutbuf, datatype)`. For buffers, it gets two
+                memoryviews of some whole elements, and stores `inbuf` combined with `inoutbuf`
+                into the second. For objects, it gets two objects and None, and returns the result.
+            commute: Whether the operands may be swapped. If not, ranks are combined in rank order.
+
+        Returns:
+            The new operation.
+
+        Raises:
+            TypeError: `function` is not callable, or is an `async def`.
         """
         if not callable(function):
             raise ArgumentTypeError(f"Op.Create: {function!r} is not callable", ErrorClass.OP)
@@ -85,7 +106,11 @@ class Op(OpBase):
         return op
 
     def Free(self) -> None:
-        """Make this handle ``OP_NULL``. Calls that have started go on."""
+        """Make this handle equal to `OP_NULL`. Calls that have started are not affected.
+
+        Raises:
+            ValueError: The operation is null or predefined.
+        """
         self._check()
         if self._code and self is PREDEFINED[self._name]:
             raise ArgumentValueError(
@@ -124,22 +149,35 @@ class Op(OpBase):
         return self._check()(x, y)
 
     def Is_commutative(self) -> bool:
-        """Whether the order of the operands makes no difference."""
+        """Return whether the order of the operands makes no difference.
+
+        Raises:
+            ValueError: The operation is null.
+        """
         self._check()
         return self._commutative
 
     @property
     def is_commutative(self) -> bool:
-        """As `Is_commutative`."""
+        """The result of `Is_commutative`."""
         return self.Is_commutative()
 
     @property
     def is_predefined(self) -> bool:
-        """Whether it did not come from `Create`."""
+        """True unless the operation came from `Create`."""
         return self._function is None
 
     def Reduce_local(self, inbuf: Any, inoutbuf: Any) -> None:
-        """Store ``inbuf`` combined with ``inoutbuf`` into ``inoutbuf``, element by element."""
+        """Combine two buffers element by element, on this rank alone.
+
+        Args:
+            inbuf: The left operands: a buffer spec; see `Comm`.
+            inoutbuf: The right operands, which the results replace.
+
+        Raises:
+            ValueError: The buffers differ in element type or count, or the operation is null.
+            TypeError: The operation is not defined for the element type.
+        """
         self._check()
         source, target = parse_spec(inbuf, False), parse_spec(inoutbuf, True)
         if source.size != target.size or (source.size and source.element != target.element):
@@ -160,7 +198,7 @@ class Op(OpBase):
             reducer.apply_scattered(right, at, left, at, right, at, min(step, target.size - at))
 
     def _misreads(self, dtype: np.dtype[Any], datatype: Any) -> bool:
-        """Whether it makes junk of memory that holds ``dtype`` and is read as ``datatype``."""
+        """Whether the result is meaningless if memory of ``dtype`` is read as ``datatype``."""
         if self._kinds not in NUMERIC or not datatype._size:
             return False
         label, group = datatype._map().operand

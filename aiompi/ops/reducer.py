@@ -97,7 +97,7 @@ class OpBase:
         return self._reducers[datatype._name]
 
     def _check_label(self, array: Any, datatype: Any) -> None:
-        """Refuse to combine the numbers of ``array`` as ``datatype``, if that would give junk."""
+        """Refuse to combine the numbers of ``array`` as ``datatype``, if that is meaningless."""
 
     def _reducer_again(self, datatype: Any) -> Reducer | None:
         """What `_reducer` has given before, if the type is predefined."""
