@@ -17,7 +17,6 @@ cdef Data NO_DATA
 cdef Buffer NOTHING
 
 
-@cython.final
 cdef class CallTable(MessageHandler):
     cdef readonly Context context
     cdef ReceiveQueues queues
@@ -53,7 +52,6 @@ cdef class CallTable(MessageHandler):
     cpdef object _check_overdue(self)
 
 
-@cython.final
 cdef class Call(Operation):
     cdef readonly CallTable table
     cdef readonly Context context

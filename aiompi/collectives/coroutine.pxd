@@ -1,10 +1,7 @@
-cimport cython
-
 from aiompi._util.coroutine cimport CallCoroutine
 from aiompi.collectives.call cimport Call
 
 
-@cython.final
 cdef class CollectiveCoroutine(CallCoroutine):
     cdef Call call
     cdef object plan

@@ -68,4 +68,4 @@ cdef class Executor:
 
 
 @cython.locals(transfers=Transfers, executor=Executor)
-cdef Executor new_executor(CallIdentity identity, ReceiveQueues queues)
+cpdef Executor new_executor(CallIdentity identity, ReceiveQueues queues)

@@ -45,6 +45,6 @@ cdef class CallIdentity:
 
 
 @cython.locals(buffer=Buffer, notice=Send)
-cdef object send_notice(Context context, int rank, int64_t call_id, int flags, bytes payload,
-                        int64_t detail, int element, int64_t count)
-cdef object read_notice(IncomingMessage notice)
+cpdef object send_notice(Context context, int rank, int64_t call_id, int flags, bytes payload,
+                         int64_t detail, int element, int64_t count)
+cpdef object read_notice(IncomingMessage notice)

@@ -44,7 +44,6 @@ cdef class ItemData(Data):
 cdef Item _item(Context context, object name, object value)
 
 
-@cython.final
 cdef class ObjectData(ItemData):
     cdef int returns
     cdef public object function, senders
