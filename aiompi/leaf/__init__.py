@@ -1,4 +1,5 @@
-"""What Python cannot say: raw copies, atomics, the ring, small reductions. No protocol is here.
+"""The C code: raw copies, atomics, the shared-memory ring and small reductions.
 
-`memory` has a portable twin, which Python imports when there was no compiler. `shared` has none.
+`memory` and `window` also have a pure Python version, which is used if there was no compiler.
+`shared` has none.
 """

@@ -189,6 +189,13 @@ class End(Host):
         return bool(select.select([self.transport.fileno()], [], [], LIMIT)[0])
 
 
+class InstantNetwork(MemoryNetwork):
+    """Packets of the "sim" transport arrive at once."""
+
+    def transmit(self, vc, packet, nbytes):
+        vc.remote.arrive(packet)
+
+
 class Rig:
     """The ends of one test, all of one transport."""
 
@@ -196,7 +203,7 @@ class Rig:
         self.name = name
         self.on_fabric = name in RIGS
         self.ends = []
-        self.network = MemoryNetwork()
+        self.network = InstantNetwork()
 
     def end(self, secret=SECRET, **settings):
         self.ends.append(End(self, len(self.ends), secret, settings))

@@ -144,7 +144,7 @@ def test_an_idle_transport_lets_its_rank_sleep(rig):
 
 
 @everywhere
-def test_a_frame_wakes_a_sleeper_every_time(rig):
+def test_a_frame_wakes_a_sleeping_rank_every_time(rig):
     there, back = rig.pair()
     for number in range(1, 50):
         rig.settle()
@@ -176,7 +176,7 @@ def test_room_wakes_a_sender_that_was_refused(rig, armed_first):
 
 
 @between_ranks
-def test_a_call_wakes_a_sleeper(rig):
+def test_a_connect_wakes_a_sleeping_rank(rig):
     caller, listener = rig.two_ends()
     assert listener.transport.arm()
     caller.call(listener)
@@ -184,7 +184,7 @@ def test_a_call_wakes_a_sleeper(rig):
 
 
 @crossed(BETWEEN_RANKS, "seed", range(20), on_fabric=2)
-def test_ends_that_call_each_other_at_once_share_one_vc(rig, seed):
+def test_ends_that_connect_to_each_other_at_once_share_one_vc(rig, seed):
     one, other = rig.two_ends()
     generator = random.Random(seed)
     steps = [
@@ -282,7 +282,7 @@ def test_sending_to_a_peer_that_has_ended_raises_nothing(rig):
 
 
 @between_ranks
-def test_a_call_to_a_peer_that_ends_instead_of_answering_closes(rig):
+def test_a_connect_to_a_peer_that_ends_instead_of_answering_closes(rig):
     caller, listener = rig.two_ends()
     link = caller.call(listener)
     caller.transport.vc_terminate(link.vc)

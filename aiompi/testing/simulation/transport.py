@@ -4,6 +4,7 @@ A vc has a `MemoryConnection` at each end. The packets of one end keep their ord
 ACCEPT, then frames, then END. An end that receives END replies with END, and closes.
 """
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -33,8 +34,8 @@ class MemoryConnection(Connection):
         self.last_arrival = 0.0
 
 
-class MemoryNetwork:
-    """Connects the transports of one job. In this base class nothing takes any time."""
+class MemoryNetwork(ABC):
+    """Connects the transports of one job. A subclass decides when packets arrive."""
 
     def __init__(self) -> None:
         self.transports: dict[int, MemoryTransport] = {}
@@ -43,9 +44,9 @@ class MemoryNetwork:
         """The bytes that one direction of a vc holds."""
         return host.settings.ring_size
 
+    @abstractmethod
     def transmit(self, vc: MemoryConnection, packet: Packet, nbytes: int) -> None:
         """Deliver ``packet`` to the other end of ``vc``, after all earlier packets."""
-        vc.remote.arrive(packet)
 
 
 class MemoryTransport(Transport):

@@ -21,10 +21,10 @@ from aiompi.transports.ofi.endpoint import Endpoint, address_of, random_bits
 from aiompi.transports.ofi.library import FabricError
 from aiompi.transports.ofi.operations import (
     CONTEXT_SIZE,
+    BounceBuffer,
     MemoryOperation,
     OfiOperation,
     ReceivePool,
-    SendBuffer,
 )
 from aiompi.transports.table import (
     HEADER_SIZE,
@@ -112,7 +112,7 @@ class MessageTransport(Transport):
         self.pending: dict[int, tuple[Any, MessageConnection]] = {}
         self.stalled: dict[MessageConnection, None] = {}
         self.postponed: deque[tuple[int, int, int, int, int, str | None]] = deque()
-        self.free_send_buffers: list[SendBuffer] = []
+        self.free_send_buffers: list[BounceBuffer] = []
         self.collecting = False
         self.asleep = False
         """True while the rank sleeps. Posting an operation then calls `wake`."""
@@ -122,7 +122,7 @@ class MessageTransport(Transport):
         self.staging = Span(bytearray(endpoint.message_size))
         self.entries = Span(bytearray(BATCH * ENTRY_SIZE))
         self.variables = Span(bytearray(16))
-        """The length and the stamp of an injection, where its prebuilt arguments read them."""
+        """The length and the metadata of an injection, where its prebuilt arguments read them."""
         self.read_queue = abi.function(endpoint.queue, "fi_cq_read", checked=False)
         arguments = (endpoint.queue, address_of(self.entries), BATCH)
         self.read_arguments = tuple(map(abi.argument, arguments))
@@ -215,7 +215,7 @@ class MessageTransport(Transport):
             send_buffer = (
                 self.free_send_buffers.pop()
                 if self.free_send_buffers
-                else SendBuffer(self.endpoint)
+                else BounceBuffer(self.endpoint)
             )
         except FabricError as error:
             self.on_failure(vc, str(error))

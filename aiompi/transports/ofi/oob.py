@@ -28,7 +28,7 @@ class OobMessage(IntEnum):
     """A message on an OOB connection, with up to three numbers."""
 
     TOKEN = 0
-    """The number and the ticket that the peer's messages must carry."""
+    """The number and the token that the peer's messages must carry."""
     PING = 1
     PONG = 2
     """The next sequence numbers in and out, and how many transfers are deferred."""

@@ -76,7 +76,7 @@ class OfiOperation:
         return 0
 
 
-class SendBuffer(OfiOperation):
+class BounceBuffer(OfiOperation):
     """A reusable buffer for an active message that could not be injected."""
 
     def __init__(self, endpoint: Endpoint) -> None:

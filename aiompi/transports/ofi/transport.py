@@ -18,10 +18,10 @@ from aiompi.transports.ofi.messages import MessageTransport
 from aiompi.transports.ofi.oob import OfiConnection, OobMessage
 from aiompi.transports.ofi.operations import (
     CONTROL_LAYOUT,
+    BounceBuffer,
     ControlMessage,
     MemoryOperation,
     ReceivePool,
-    SendBuffer,
 )
 from aiompi.transports.ofi.providers import HARDWARE
 from aiompi.transports.ofi.remote_memory import OfiRegion, OfiRemoteRegion, query_atomics
@@ -246,7 +246,7 @@ class OfiTransport(MessageTransport):
             if isinstance(operation, MemoryOperation):
                 self.call_later(0, partial(operation.finish, reason))
         for operation in vc.deferred:
-            if isinstance(operation, SendBuffer):
+            if isinstance(operation, BounceBuffer):
                 operation.memory.close()
         vc.deferred.clear()
         self.release_address(vc)

@@ -12,7 +12,7 @@ import pytest
 import aiompi
 from aiompi.leaf.memory import Span
 
-from .rig import needs_leaf
+from ..rig import needs_leaf
 
 pytestmark = needs_leaf
 on_shm = pytest.mark.parametrize("name", ["shm"])

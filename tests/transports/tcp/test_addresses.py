@@ -39,7 +39,7 @@ def test_a_setting_that_picks_nothing_lists_what_there_is():
         choose(["eth9"], OWN)
 
 
-def test_our_own_addresses_are_not_called_and_our_networks_come_first():
+def test_our_own_addresses_are_not_tried_and_our_networks_come_first():
     theirs = ["192.0.2.7", "172.17.0.1", "172.17.0.9", "10.1.0.2"]
     assert worth_trying(theirs, OWN) == ["10.1.0.2", "192.0.2.7", "172.17.0.9"]
 
@@ -49,7 +49,7 @@ def test_loopback_is_among_the_real_interfaces():
 
 
 @over_tcp
-def test_a_call_gets_past_a_silent_a_closed_and_a_foreign_listener(rig, monkeypatch):
+def test_a_connect_gets_past_a_silent_a_closed_and_a_foreign_listener(rig, monkeypatch):
     caller, listener = rig.two_ends()
     another_job = rig.end(secret=b"another job's")
     with socket.create_server(("127.0.0.1", 0)) as silent, socket.socket() as closed:

@@ -13,9 +13,9 @@ from aiompi.transports import selection
 from aiompi.transports.ofi import discovery, oob, providers
 from aiompi.transports.ofi.remote_memory import KEY
 
-from .fabrics import FABRICS, MODES, RIGS, RXM
-from .rig import frame
-from .test_remote_memory import outcome, share
+from ..fabrics import FABRICS, MODES, RIGS, RXM
+from ..rig import frame
+from ..test_remote_memory import outcome, share
 
 SEQUENCE_MASK = (1 << 30) - 1
 each_fabric = pytest.mark.parametrize("name", FABRICS)
@@ -104,12 +104,12 @@ def test_early_arrivals_wait_their_turn_across_the_wrap_of_the_sequence(rig):
 
 
 @over_rxm
-def test_a_message_without_the_ticket_is_dropped(rig):
+def test_a_message_without_the_token_is_dropped(rig):
     there, back = rig.pair()
-    ticket, sequence = there.vc.their_token, there.vc.next_out
+    token, sequence = there.vc.their_token, there.vc.next_out
     there.vc.their_token ^= 1
     there.send(frame(1, 10))
-    there.vc.their_token, there.vc.next_out = ticket, sequence
+    there.vc.their_token, there.vc.next_out = token, sequence
     there.send(frame(2, 10))
     rig.until(lambda: back.frames)
     rig.settle()
@@ -117,7 +117,7 @@ def test_a_message_without_the_ticket_is_dropped(rig):
 
 
 @over_rxm
-def test_a_caller_with_another_secret_gets_no_ticket(rig):
+def test_a_client_with_another_secret_gets_no_token(rig):
     listener = rig.end()
     link = rig.end(secret=b"another job's").call(listener)
     rig.until(lambda: listener.transport.oob.connection_manager.incoming)

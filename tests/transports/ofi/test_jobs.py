@@ -14,7 +14,7 @@ import pytest
 import aiompi
 from aiompi.config import Settings
 
-from .fabrics import (
+from ..fabrics import (
     FULL,
     JOBS,
     LIBRARIES,
@@ -26,8 +26,8 @@ from .fabrics import (
     environment,
     needs_libfabric,
 )
-from .rig import needs_leaf
-from .test_selection import EACH_ITS_OWN
+from ..rig import needs_leaf
+from ..test_selection import EACH_ITS_OWN
 
 pytestmark = needs_libfabric
 LARGE = 1 << 20

@@ -9,9 +9,9 @@ import pytest
 
 from aiompi.transports.ofi import abi, library, providers
 
-from .fabrics import RIGS, RXM
-from .rig import frame
-from .test_ofi import over_rxm
+from ..fabrics import RIGS, RXM
+from ..rig import frame
+from .test_transport import over_rxm
 
 pytestmark = over_rxm
 FI_REMOTE_CQ_DATA = 1 << 17

@@ -9,7 +9,7 @@ import pytest
 
 from aiompi.transports.ofi import abi
 
-from .fabrics import WIDE
+from ..fabrics import WIDE
 
 HEADERS = "fabric domain endpoint cm eq rma tagged atomic errno"
 pytestmark = pytest.mark.skipif(

@@ -1,4 +1,4 @@
-"""Only a rank that knows the job's secret gets a frame through, and strangers disturb nothing."""
+"""Only a rank that knows the job's secret gets a frame through; other clients do no harm."""
 
 import errno
 import os
@@ -74,7 +74,7 @@ def assert_undisturbed(rig, caller, listener):
     [b"GET / HTTP/1.1\r\n\r\n" * 9, bytes(4096), random.Random(1).randbytes(CLAIM.size)],
     ids=["http", "zeros", "noise"],
 )
-def test_a_caller_that_sends_junk_is_dropped(rig, dial, junk):
+def test_a_client_that_sends_junk_is_dropped(rig, dial, junk):
     caller, listener = rig.two_ends()
     sock, _ = dial(listener)
     sock.sendall(junk)
@@ -98,7 +98,7 @@ def test_a_listener_outlasts_an_error_of_one_new_connection(rig, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["unix"])
-def test_a_caller_that_has_hung_up_raises_no_sigpipe(rig):
+def test_a_client_that_has_hung_up_raises_no_sigpipe(rig):
     caller, listener = rig.two_ends()
     family, address = listener.transport.address(listener.card)
     with socket.socket(family) as sock:
@@ -137,7 +137,7 @@ def test_a_true_claim_is_no_use_on_another_connection(rig, dial):
 
 
 @between_ranks
-def test_a_caller_that_the_host_does_not_expect_is_dropped(rig, dial):
+def test_a_client_that_the_host_does_not_expect_is_dropped(rig, dial):
     caller, listener = rig.two_ends()
     sock, greeting = dial(listener)
     sock.sendall(ClientHandshake(PROTOCOL, SECRET, PeerId(8, 0), listener.identity).claim(greeting))
@@ -157,7 +157,7 @@ def test_a_claim_may_come_byte_by_byte(rig, dial):
 
 
 @between_ranks
-def test_silent_callers_hold_up_nobody_and_the_oldest_is_dropped(rig, dial):
+def test_silent_clients_hold_up_nobody_and_the_oldest_is_dropped(rig, dial):
     caller, listener = rig.two_ends()
     oldest, *_ = [dial(listener)[0] for _ in range(listener.size + SPARE_INCOMING + 1)]
     assert hear(rig, oldest) == b""
@@ -165,7 +165,7 @@ def test_silent_callers_hold_up_nobody_and_the_oldest_is_dropped(rig, dial):
 
 
 @pytest.mark.parametrize("name", [pytest.param("shm", marks=needs_leaf)])
-def test_a_strangers_descriptors_are_not_kept(rig, dial):
+def test_an_unauthenticated_clients_descriptors_are_not_kept(rig, dial):
     sock, _ = dial(rig.end())
     with open(os.devnull) as gift:
         before = descriptors()
@@ -239,7 +239,7 @@ def test_a_negative_length_ends_the_vc(rig):
     assert back.calls == ["opened", "closed"]
 
 
-def test_a_caller_does_not_talk_to_another_protocol():
+def test_a_client_does_not_talk_to_another_protocol():
     with pytest.raises(HandshakeError, match="not aiompi"):
         ClientHandshake(PROTOCOL, SECRET, ZERO, ONE).claim(b"x" * GREETING.size)
 

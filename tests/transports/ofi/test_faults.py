@@ -9,9 +9,9 @@ from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi, discovery, endpoint, oob, transport
 from aiompi.transports.ofi.library import FabricError
 
-from .rig import frame
-from .test_ofi import over_rxm
-from .test_remote_memory import share
+from ..rig import frame
+from ..test_remote_memory import share
+from .test_transport import over_rxm
 
 pytestmark = over_rxm
 UNREACHED = "it answers over TCP, but libfabric's"
@@ -121,7 +121,7 @@ def test_a_send_wakes_a_rank_that_sleeps(rig):
     assert len(there.end.alarms) == 1
 
 
-def test_a_rank_naps_if_trywait_fails(rig):
+def test_a_rank_sleeps_on_a_timer_if_trywait_fails(rig):
     end = rig.end()
     end.transport.endpoint.try_wait = lambda: -abi.FI_ENOSYS
     assert end.transport.arm()
