@@ -27,11 +27,13 @@ class CommProbes(CommBase):
         context = self._live()
         probe = context.new_probe(Probe, name, source, tag)
         probe.message = context.peek(probe)
-        if probe.message is None and probe.source != PROC_NULL:
+        if probe.message is None and probe.peer_rank != PROC_NULL:
             if context.on_wait is not None:
-                context.on_wait(probe.source)  # only a connection tells of a death in another job
-            if probe.source >= 0 and not context.peer_table.has_notices:
-                context.peer_table.watch(context.targets.peer(probe.source))
+                context.on_wait(
+                    probe.peer_rank
+                )  # only a connection tells of a death in another job
+            if probe.peer_rank >= 0 and not context.peer_table.has_notices:
+                context.peer_table.watch(context.targets.peer(probe.peer_rank))
             if (error := context.unmatchable_error(probe)) is not None:
                 raise error
             return probe, False
@@ -141,7 +143,7 @@ class Message:
         if isinstance(comm, Message):
             self._comm, self._claim, self._no_proc = comm._comm, comm._claim, comm._no_proc
         else:
-            self._no_proc = claim is not None and claim.source == PROC_NULL
+            self._no_proc = claim is not None and claim.peer_rank == PROC_NULL
             self._comm, self._claim = comm, Claim(None if self._no_proc else claim)
 
     def __bool__(self) -> bool:

@@ -2,8 +2,8 @@
 
 A sender that is out of credit keeps further sends in a `Backlog`, with one queue a context. They
 leave in order as credit returns. If the receiver has none to give, its `RemoteBacklog` asks for
-what its receives and probes wait for, so a full budget hides no message. All is said in BACKLOG
-frames, each about one context:
+what its receives and probes wait for, so a full budget hides no message. The two ends exchange
+BACKLOG frames, each about one context:
 
 ==========  ========  ==========================================================================
 signal      from      meaning
@@ -14,7 +14,7 @@ SEEK        receiver  Send the earliest envelope with this tag, now or once ther
 FORGET      receiver  Forget every SEEK.
 OVERTAKING  sender    The next envelope has this place in the queue, and earlier ones still wait.
 IN_ORDER    sender    The next envelope has this place, and no earlier one waits.
-MISSING     sender    After its FAREWELL: no message with this tag will come.
+MISSING     sender    After its CLOSE frame: no message with this tag will come.
 ==========  ========  ==========================================================================
 
 Each envelope ends the SEEKs for its tag and for ``ANY_TAG``, at both ends. Messages with one tag
@@ -24,38 +24,45 @@ have arrived, so matching gives the same result as if every envelope had come in
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
-from aiompi.core.matching import Envelope, MatchQueue
-from aiompi.core.wire import COLLECTIVE
-
-if TYPE_CHECKING:
-    from aiompi.core.message import IncomingMessage
-    from aiompi.core.peer import Peer
-    from aiompi.core.receive import ReceiveQueues
-    from aiompi.core.send import Outbox, Send
+from aiompi.core.matching import Entry, MatchQueue, new_entry
+from aiompi.core.message import IncomingMessage
+from aiompi.core.operation import ErrorFactory
+from aiompi.core.receive import ReceiveQueues
+from aiompi.core.send import Send
+from aiompi.core.wire import COLLECTIVE, FrameWriter
 
 BEGIN, END, SEEK, FORGET, OVERTAKING, IN_ORDER, MISSING = range(7)
 NO_TAG = -2
 """No message has it, so only a receive with ``ANY_TAG`` fits it."""
 SPARE_SEEKS = 1024
-"""How many SEEKs may outlive their receives before the receiver starts afresh."""
+"""How many SEEKs may outlive their receives before the receiver sends FORGET and starts again."""
 
 
-class Entry(Envelope):
-    """A send or a message, at its place in a backlog."""
+class BacklogOwner(Protocol):
+    """What a `Backlog` needs of its `aiompi.core.send_queue.SendQueue`, which describes these."""
 
-    __slots__ = ("item",)
+    close_sent: bool
 
-    def __init__(self, item: Any, place: int) -> None:
-        Envelope.__init__(self, 0, item.tag)
-        self.item = item
-        self.order = place
+    def can_send_envelope(self, flags: int) -> bool: ...
+    def put_from_backlog(self, send: Send, overtakes: bool) -> bool: ...
+    def flush(self) -> None: ...
+    def flush_soon(self) -> None: ...
+    def on_backlog_empty(self) -> None: ...
 
 
-class SendQueue:
+class BacklogPeer(Protocol):
+    """What a `RemoteBacklog` needs of its `aiompi.core.peer.Peer`, which describes these."""
+
+    gone_error: ErrorFactory | None
+
+    def fail_receives(self) -> None: ...
+
+
+class ContextBacklog:
     """The waiting sends of one context."""
 
     def __init__(self, context: int) -> None:
@@ -70,52 +77,55 @@ class SendQueue:
 class Backlog:
     """The sends to one peer that wait for credit. Their envelopes have not left."""
 
-    def __init__(self, outbox: "Outbox") -> None:
-        self.outbox = outbox
-        self.queues: OrderedDict[int, SendQueue] = OrderedDict()
+    def __init__(self, owner: BacklogOwner, writer: FrameWriter) -> None:
+        self.owner = owner
+        self.writer = writer
+        self.queues: OrderedDict[int, ContextBacklog] = OrderedDict()
         self.entries: dict[Send, Entry] = {}
-        self.due: deque[tuple[SendQueue, int]] = deque()
+        self.due: deque[tuple[ContextBacklog, int]] = deque()
         """The SEEKs that may have an answer now."""
 
-    def add(self, send: "Send") -> None:
+    def add(self, send: Send) -> None:
         """Keep ``send`` behind the others of its context."""
         queue = self.queues.get(send.context)
         if queue is None:
-            queue = self.queues[send.context] = SendQueue(send.context)
-            self.outbox.signal(BEGIN, send.context, send.rank)
+            queue = self.queues[send.context] = ContextBacklog(send.context)
+            self.writer.send_signal(BEGIN, send.context, send.rank)
         queue.last_place += 1
-        entry = self.entries[send] = Entry(send, queue.last_place)
+        entry = self.entries[send] = new_entry(send, 0, send.tag, queue.last_place)
+        send.leave_backlog = self.remove
         queue.sends.add(entry)
         if send.tag in queue.sought:
             self.due.append((queue, send.tag))
-            self.outbox.flush_soon()
+            self.owner.flush_soon()
 
-    def remove(self, send: "Send") -> None:
-        """Let go of a send that has left or was cancelled, if it is here."""
+    def remove(self, send: Send) -> None:
+        """Remove a send that has left or was cancelled, if it is here."""
         entry = self.entries.pop(send, None)
         if entry is None:
             return
+        send.leave_backlog = None
         queue = self.queues[send.context]
         queue.sends.remove(entry)
         if queue.sends.count == 0:
             del self.queues[queue.context]
             queue.sought.clear()
-            self.outbox.signal(END, queue.context, 0)
+            self.writer.send_signal(END, queue.context, 0)
             if not self.queues:
-                self.outbox.backlog = None
+                self.owner.on_backlog_empty()
 
     def on_signal(self, signal: int, context: int, tag: int) -> None:
-        """Take a SEEK or a FORGET. One that has crossed the END needs no answer."""
+        """Take a SEEK or a FORGET. One that was sent before the END arrived needs no answer."""
         queue = self.queues.get(context)
         if queue is not None and signal == FORGET:
             queue.sought.clear()
         elif queue is not None:
             queue.sought.add(tag)
             self.due.append((queue, tag))
-            self.outbox.flush()
+            self.owner.flush()
 
     def step(self) -> bool:
-        """Answer one SEEK, or send one envelope that has credit. False means that there is none."""
+        """Answer one SEEK, or send one envelope that has credit. False if there is none."""
         if self.due:
             queue, tag = self.due.popleft()
             if tag in queue.sought and not self._answer(queue, tag):
@@ -123,23 +133,23 @@ class Backlog:
             return True
         queue = next(iter(self.queues.values()))
         first: Any = queue.sends.find(ANY_SOURCE, ANY_TAG)
-        if not self.outbox.can_offer(first.item.flags):
+        if not self.owner.can_send_envelope(first.item.flags):
             return False
         self.queues.move_to_end(queue.context)
         self._put(queue, first)
         return True
 
-    def _answer(self, queue: SendQueue, tag: int) -> bool:
+    def _answer(self, queue: ContextBacklog, tag: int) -> bool:
         entry: Any = queue.sends.find(ANY_SOURCE, tag)
         if entry is not None:
             return self._put(queue, entry)
-        if self.outbox.said_farewell:
+        if self.owner.close_sent:
             queue.sought.remove(tag)
-            self.outbox.signal(MISSING, queue.context, tag)
+            self.writer.send_signal(MISSING, queue.context, tag)
         return True
 
-    def _put(self, queue: SendQueue, entry: Entry) -> bool:
-        """False means that the transport has no room."""
+    def _put(self, queue: ContextBacklog, entry: Entry) -> bool:
+        """False if the transport has no room."""
         send = entry.item
         # Collectives never receive with ANY_TAG, so the order among their tags does not matter.
         overtakes = not (send.flags & COLLECTIVE or entry is queue.sends.find(ANY_SOURCE, ANY_TAG))
@@ -147,8 +157,8 @@ class Backlog:
             signal = OVERTAKING if overtakes else IN_ORDER
             if queue.announced != (signal, entry.order):
                 queue.announced = (signal, entry.order)
-                self.outbox.signal(signal, queue.context, entry.order)
-        if not self.outbox.put_from_backlog(send, overtakes):
+                self.writer.send_signal(signal, queue.context, entry.order)
+        if not self.owner.put_from_backlog(send, overtakes):
             return False
         queue.sought -= {entry.tag, ANY_TAG}
         self.remove(send)
@@ -158,16 +168,27 @@ class Backlog:
 class RemoteBacklog:
     """What a receiver knows of the sends that wait at ``peer`` in one context.
 
-    A message that has overtaken others has minus its place as its ``order``, until those have come.
+    An *overtaker* is a message that has arrived before earlier ones. Until those have come, its
+    ``order`` is minus its place in the backlog.
     """
 
-    def __init__(self, peer: "Peer", queues: "ReceiveQueues", context: int, source: int) -> None:
+    def __init__(
+        self,
+        peer: BacklogPeer,
+        writer: FrameWriter,
+        find_queues: Callable[[], ReceiveQueues],
+        context: int,
+        source: int,
+    ) -> None:
         self.peer = peer
-        self.queues = queues
+        self.writer = writer
+        self.find_queues = find_queues
+        """Gives other queues than ``queues`` once the context has been freed."""
+        self.queues = find_queues()
         self.context = context
         self.source = source
         self.seeking = False
-        """Whether the sender has run out of credit. Until then its envelopes come unasked."""
+        """True if the sender has run out of credit. Until then it sends without a SEEK."""
         self.discarding = False
         self.sought: set[int] = set()
         self.missing: set[int] = set()
@@ -191,7 +212,7 @@ class RemoteBacklog:
         else:
             self.announced = (signal, value)
 
-    def arrive(self, message: "IncomingMessage", keep: bool) -> None:
+    def arrive(self, message: IncomingMessage, keep: bool) -> None:
         """Take an envelope from the backlog. Unless ``keep``, its message is dropped."""
         tag, (signal, place) = message.tag, self.announced
         ended = self.sought & {tag, ANY_TAG}
@@ -199,7 +220,7 @@ class RemoteBacklog:
         if signal == IN_ORDER:
             self._catch_up(place)
         if self.discarding:
-            self.peer.peer_table.queue_table.get(self.context).arrive(message)
+            self.find_queues().arrive(message)
         elif keep and signal == IN_ORDER:
             self.queues.arrive(message)
         elif keep:
@@ -215,14 +236,12 @@ class RemoteBacklog:
         for each in ended:
             self.serve(each)
 
-    def add_unmatched(self, message: "IncomingMessage") -> None:
+    def add_unmatched(self, message: IncomingMessage) -> None:
         """Take an overtaker that is new, or that a cancelled receive has put back."""
-        self.unmatched.add(Entry(message, -message.order))
+        self.unmatched.add(new_entry(message, 0, message.tag, -message.order))
         self.serve(message.tag)
 
-    def take_unmatched(
-        self, chosen: Callable[["IncomingMessage"], bool]
-    ) -> list["IncomingMessage"]:
+    def take_unmatched(self, chosen: Callable[[IncomingMessage], bool]) -> list[IncomingMessage]:
         """Remove the ``chosen`` overtakers that wait for a receive."""
         entries = [entry for entry in self.unmatched.entries() if chosen(entry.item)]
         for entry in entries:
@@ -253,16 +272,16 @@ class RemoteBacklog:
         """Give the receives and probes for ``tag`` their overtakers, or ask the sender for one."""
         posted, probes = self.queues.posted, self.queues.probes
         while (entry := self._first_with(tag)) is not None:
-            posting: Any = posted.find(self.source, tag)
-            if posting is None:
+            receive = self.queues.find_receive(self.source, tag)
+            if receive is None:
                 self.queues.finish_probes(entry.item)
                 return
-            if posting.tag == ANY_TAG:
+            if receive.tag == ANY_TAG:
                 self.deferred.add(tag)
                 return
             self.unmatched.remove(entry)
-            posted.remove(posting)
-            posting.bind(entry.item)
+            receive.unpost()
+            receive.bind(entry.item)
         pattern = NO_TAG if tag == ANY_TAG else tag
         if (
             self.discarding
@@ -271,7 +290,7 @@ class RemoteBacklog:
         ):
             self._seek(tag)
 
-    def peek(self, tag: int) -> "IncomingMessage | None":
+    def peek(self, tag: int) -> IncomingMessage | None:
         """The overtaker that a new receive for ``tag`` would get. If there is none, ask for one."""
         entry = self._first_with(tag)
         if entry is None:
@@ -284,28 +303,28 @@ class RemoteBacklog:
     def _seek(self, tag: int) -> None:
         if not self.seeking or tag in self.sought or tag in self.missing:
             return
-        postings = self.queues.posted.count + self.queues.probes.count
-        if len(self.sought) > 2 * postings + SPARE_SEEKS:
-            self.peer.signal(FORGET, self.context, 0)
-            self.seek_afresh()
+        receives = self.queues.posted.count + self.queues.probes.count
+        if len(self.sought) > 2 * receives + SPARE_SEEKS:
+            self.writer.send_signal(FORGET, self.context, 0)
+            self.seek_again()
         if tag not in self.sought:
             self.sought.add(tag)
-            self.peer.signal(SEEK, self.context, tag)
+            self.writer.send_signal(SEEK, self.context, tag)
 
-    def seek_afresh(self) -> None:
+    def seek_again(self) -> None:
         """Ask for all that is being waited for."""
         self.seeking = True
         self.sought.clear()
-        postings = [
+        receives = [
             each
             for each in self.queues.waiting_receives()
-            if each.source in (self.source, ANY_SOURCE)
+            if each.peer_rank in (self.source, ANY_SOURCE)
         ]
-        for tag in [ANY_TAG] if self.discarding else dict.fromkeys(each.tag for each in postings):
+        for tag in [ANY_TAG] if self.discarding else dict.fromkeys(each.tag for each in receives):
             self.serve(tag)
 
     def may_supply(self, tag: int) -> bool:
-        """Whether a sender that is leaving may still have a message for ``tag``."""
+        """True if a sender that is leaving may still have a message for ``tag``."""
         leaving = self.peer.gone_error is not None
         return leaving and (tag not in self.missing or self._first_with(tag) is not None)
 
@@ -326,8 +345,8 @@ class RemoteBacklog:
         """Fail the receives that only `may_supply` had kept waiting."""
         if self.peer.gone_error is not None and not self.review_due:
             self.review_due = True
-            self.peer.peer_table.engine.call_later(0, self._review)
+            self.writer.engine.call_later(0, self._review)
 
     def _review(self) -> None:
         self.review_due = False
-        self.peer.peer_table.peer_gone(self.peer)
+        self.peer.fail_receives()

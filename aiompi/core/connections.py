@@ -165,8 +165,6 @@ class Connections(Host):
         else:
             card = self.card() if peer.identity == self.identity else self.fetch_card(rank)
         window, cards = read_card(rank, card)
-        if not peer.credited:
-            peer.credit, peer.credited = window, True
         try:
             transport = choose_transport(self.transports, cards, self.identity <= peer.identity)
         except MALFORMED as error:
@@ -176,9 +174,7 @@ class Connections(Host):
                 f"no transport reaches rank {rank}: it has {', '.join(cards)}, and this rank has "
                 f"{', '.join(self.transports)}; allow one that both can use, such as tcp"
             )
-        peer.transport, peer.card = transport, cards[transport.name]
-        peer.counters = self.counters[transport.name]
-        peer.routed = True
+        peer.use_transport(transport, cards[transport.name], self.counters[transport.name], window)
 
     def connect(self, peer: Peer) -> None:
         """Start to connect to a routed peer. Without free descriptors, try again shortly."""
@@ -199,11 +195,11 @@ class Connections(Host):
         self.postponed.remove(peer)
         peer.connect_if_needed()
         if peer in self.postponed:
-            for send in peer.live_sends():
+            for send in peer.send_queue.active_sends():
                 # The caller of a buffered send was told that it is complete, and can't repeat it.
                 promised = send.buffered and not self.peer_table.leaving
-                if not (send.left or send.flags & NOTICE or promised):
-                    peer.recall(send, MPIError(f"{send.describe()} can't connect: {reason}"))
+                if not (send.is_envelope_sent() or send.flags & NOTICE or promised):
+                    send.abort(MPIError(f"{send.describe()} can't connect: {reason}"))
 
     def suspend(self) -> None:
         """Shut the transports down for a checkpoint. Every connection must be paused already."""
@@ -223,7 +219,7 @@ class Connections(Host):
         self._suspended = False
         self.engine.transports = list(self.transports.values())
         for peer in self.peers.values():
-            peer.start_afresh()
+            peer.restart()
 
     def finalize(self) -> None:
         """Close the transports that are running."""

@@ -7,10 +7,11 @@ from aiompi.core.operation cimport Operation
 from aiompi.core.peer cimport PeerTable, Peer
 from aiompi.core.receive cimport MessageHandler, ReceiveQueues, PostedReceive, Receive
 from aiompi.core.send cimport Send
+from aiompi.core.send_queue cimport SendQueue
 from aiompi.datatypes.buffers cimport Buffer, parse_common
 from aiompi.serialization.codec cimport Codec
 
-cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, MESSAGE_OVERHEAD, POLL_IN
+cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, POLL_IN
 cdef object MAX_TAG, current_scope
 cdef Buffer NOTHING
 
@@ -66,7 +67,7 @@ cdef class Context:
                                 object tag, int flags)
     cpdef Send start_send(self, Send send)
     cdef bint _bars(self, Send send) except -1
-    @cython.locals(send=Send, peer=Peer)
+    @cython.locals(send=Send, queue=SendQueue)
     cpdef Send send(self, object name, object data, bint as_object, object dest, object tag,
                     int flags)
     @cython.locals(receive=Receive)
@@ -74,5 +75,5 @@ cdef class Context:
                               object tag)
     cpdef Receive receive(self, object name, object spec, bint as_object, object source, object tag)
     @cython.locals(scoped=bint)
-    cpdef object post(self, ReceiveQueues queues, PostedReceive posting)
-    cdef object _check_posted(self, PostedReceive posting)
+    cpdef object post(self, ReceiveQueues queues, PostedReceive receive)
+    cdef object _check_posted(self, PostedReceive receive)

@@ -13,10 +13,9 @@ from typing import Any, Protocol
 from aiompi._util.arguments import as_int
 from aiompi.core.connections import KnownFailures
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, MAX_TAG, PROC_NULL
-from aiompi.core.credits import MESSAGE_OVERHEAD
 from aiompi.core.message import IncomingMessage
-from aiompi.core.operation import Operation
-from aiompi.core.peer import Peer, PeerTable, revoked_error
+from aiompi.core.operation import Operation, revoked_error
+from aiompi.core.peer import Peer, PeerTable
 from aiompi.core.receive import MessageHandler, PostedReceive, Receive, ReceiveQueues
 from aiompi.core.scopes import current_scope
 from aiompi.core.send import Send
@@ -154,24 +153,6 @@ class Context:
         self.targets, self.both = remote, both
         self.adopt(both)
 
-    @property
-    def office(self) -> PeerTable:
-        """The former name."""
-        return self.peer_table
-
-    @property
-    def roster(self) -> RankMap:
-        """The former name."""
-        return self.rank_map
-
-    @roster.setter
-    def roster(self, rank_map: RankMap) -> None:
-        self.rank_map = rank_map
-
-    def face(self, remote: RankMap) -> None:
-        """The former name."""
-        self.set_remote_group(remote)
-
     def adopt(self, dependent: "Context") -> None:
         """Have a new context be revoked with this one."""
         self.dependents.append(dependent)
@@ -278,7 +259,7 @@ class Context:
         return self.encode(name, data) if as_object else self.parse(name, data, False)
 
     def _make_send(self, name: str, rank: int, tag: int, payload: Buffer, flags: int) -> Send:
-        send = Send.__new__(Send) if rank == PROC_NULL else self.targets.peer(rank).new_send()
+        send = Send.__new__(Send)
         send.setup(self.engine, name, self.rank, rank, tag)
         send.prepare(self.id, payload, flags | self.send_flags)
         send.count = self._scope_number()
@@ -299,12 +280,15 @@ class Context:
         if (
             rank == PROC_NULL
             or self.restricted
-            or not self.targets.peer(rank).send_now(
+            or not self.targets.peer(rank).send_queue.send_now(
                 self.id, number, self.rank, flags | self.send_flags, payload, payload.shape, scope
             )
         ):
             send = self.start_send(self._make_send(name, rank, number, payload, flags))
-            return None if send.settle() else send
+            if not send.ready():
+                return send
+            send.check(None)
+            return None
         engine = self.engine
         engine.started += 1
         if engine.has_time(engine.now()) or engine.may_go_on():
@@ -315,10 +299,10 @@ class Context:
 
     def start_send(self, send: Send) -> Send:
         """Start what `new_send` made."""
-        if send.source == PROC_NULL:
+        if send.peer_rank == PROC_NULL:
             send.end(None)
         elif not (self.restricted and self._bars(send)):
-            self.targets.peer(send.source).submit(send)
+            self.targets.peer(send.peer_rank).send_queue.submit(send)
         return send
 
     def _bars(self, send: Send) -> bool:
@@ -330,14 +314,14 @@ class Context:
     def send(self, name: str, data: Any, as_object: bool, dest: Any, tag: Any, flags: int) -> Send:
         """Start a send of an object or a buffer spec."""
         send = self.new_send(name, data, as_object, dest, tag, flags)
-        if send.source != PROC_NULL and self.engine.spin:
-            peer = self.targets.peer(send.source)
-            if peer.credit - MESSAGE_OVERHEAD < send.nbytes <= peer.eager_limit:
-                self.engine.poll(POLL_IN)  # a run of these never waits, so credit may lie unread
+        if send.peer_rank != PROC_NULL and self.engine.spin:
+            queue = self.targets.peer(send.peer_rank).send_queue
+            if queue.lacks_credit_for(send.nbytes):
+                self.engine.poll(POLL_IN)  # a loop of Isend never waits, so a CREDIT may be unread
         return self.start_send(send)
 
     def new_receive(self, name: str, spec: Any, as_object: bool, source: Any, tag: Any) -> Receive:
-        """Check the arguments of a receive, and make it without posting it."""
+        """Check the arguments of a receive, and make it without receive it."""
         rank = self.check_rank(name, "source", source, True)
         receive = self.queues.new_receive()
         receive.setup(self.engine, name, self.rank, rank, self.check_tag(name, tag, True))
@@ -356,82 +340,82 @@ class Context:
     def new_probe(
         self, kind: type[PostedReceive], name: str, source: Any, tag: Any
     ) -> PostedReceive:
-        """Check the arguments of a probe or a discard, and make it without posting it."""
+        """Check the arguments of a probe or a discard, and make it without receive it."""
         rank = self.check_rank(name, "source", source, True)
-        posting = kind(self.engine, name, self.rank, rank, self.check_tag(name, tag, True))
-        posting.prepare()
-        return posting
+        receive = kind(self.engine, name, self.rank, rank, self.check_tag(name, tag, True))
+        receive.prepare()
+        return receive
 
-    def post(self, queues: ReceiveQueues, posting: PostedReceive) -> None:
-        """Give ``posting`` a waiting message, or have it wait, or fail it if none can come."""
+    def post(self, queues: ReceiveQueues, receive: PostedReceive) -> None:
+        """Give ``receive`` a waiting message, or have it wait, or fail it if none can come."""
         # Collectives and windows post for whichever task is polling, and so are in no scope.
         scoped = self.peer_table.scoped and queues.handler is None
         scope = current_scope.get() if scoped else None
-        if posting.source == PROC_NULL:
-            posting.finish(None)
+        if receive.peer_rank == PROC_NULL:
+            receive.finish(None)
         elif scope is not None and scope.aborted:
-            posting.finish(scope.refusal(posting.describe()))
-        elif not queues.take(posting):
-            queues.post(posting)
+            receive.finish(scope.refusal(receive.describe()))
+        elif not queues.match_receive(receive):
+            queues.post(receive)
             if scope is not None:
-                scope.add(posting)
+                scope.add(receive)
             if self.on_wait is not None:
-                self.on_wait(posting.source)
-            if not self.peer_table.has_notices and posting.source >= 0:
-                source = self.targets.peer(posting.source)
+                self.on_wait(receive.peer_rank)
+            if not self.peer_table.has_notices and receive.peer_rank >= 0:
+                source = self.targets.peer(receive.peer_rank)
                 if source.vc is None:
                     self.peer_table.watch(source)
             if self.peer_table.anyone_gone:
-                self._check_posted(posting)
+                self._check_posted(receive)
 
-    def _check_posted(self, posting: PostedReceive) -> None:
-        error = self.obstacle(posting) if self.restricted and posting.parent is None else None
+    def _check_posted(self, receive: PostedReceive) -> None:
+        error = self.obstacle(receive) if self.restricted and receive.parent is None else None
         if error is not None:
-            posting.abandon(error)
-        self.fail_if_unmatchable(posting)
+            receive.abandon(error)
+        self.fail_if_unmatchable(receive)
 
-    def peek(self, posting: PostedReceive) -> IncomingMessage | None:
-        """The waiting message that ``posting`` would get."""
-        message = self.queues.peek(posting.source, posting.tag)
+    def peek(self, receive: PostedReceive) -> IncomingMessage | None:
+        """The waiting message that ``receive`` would get."""
+        message = self.queues.peek(receive.peer_rank, receive.tag)
         assert message is None or isinstance(message, IncomingMessage)
         return message
 
-    def unmatchable_error(self, posting: PostedReceive) -> BaseException | None:
+    def unmatchable_error(self, receive: PostedReceive) -> BaseException | None:
         """Why no new message can be waited for, if that is so."""
         if not self.peer_table.anyone_gone:
             return None
         if self.revoked:
-            return revoked_error(posting)
-        queues = posting.queues if posting.waiting else self.queues
-        for backlog in queues.backlogs_of(posting.source):
-            if backlog.may_supply(posting.tag):
+            return revoked_error(receive)
+        queues = receive.queues if receive.waiting else self.queues
+        for backlog in queues.backlogs_of(receive.peer_rank):
+            if backlog.may_supply(receive.tag):
                 return None
-        if posting.source != ANY_SOURCE:
-            refusal = self.targets.peer(posting.source).gone_error
-            return None if refusal is None else refusal(posting)
+        if receive.peer_rank != ANY_SOURCE:
+            error_for = self.targets.peer(receive.peer_rank).gone_error
+            return None if error_for is None else error_for(receive)
         dead = self.targets.dead_ranks()[self.acknowledged :]
         if not dead:
-            return None if self.on_wait is None else self._deserted(posting)
+            return None if self.on_wait is None else self._deserted(receive)
         return ProcFailedError(
-            f"{posting.describe()}: rank {', '.join(map(str, dead))} died and may have been the "
+            f"{receive.describe()}: rank {', '.join(map(str, dead))} died and may have been the "
             "sender; call Ack_failed() to go on with the others",
             dead,
         )
 
-    def _deserted(self, posting: PostedReceive) -> BaseException | None:
+    def _deserted(self, receive: PostedReceive) -> BaseException | None:
         """A worker whose parents have all left would else keep them waiting for its end."""
         for rank in range(self.targets.size):
             if self.targets.peer(rank).gone_error is None:
                 return None
-        return PeerLeftError(f"{posting.describe()}: every rank of the other group has left")
+        return PeerLeftError(f"{receive.describe()}: every rank of the other group has left")
 
-    def fail_if_unmatchable(self, posting: PostedReceive) -> None:
-        """Fail a waiting ``posting`` whose message can't come."""
-        error = self.unmatchable_error(posting) if posting.waiting else None
+    def fail_if_unmatchable(self, receive: PostedReceive) -> None:
+        """Fail a waiting ``receive`` whose message can't come."""
+        error = self.unmatchable_error(receive) if receive.waiting else None
         if error is not None:
-            posting.abandon(error)
+            receive.abandon(error)
 
-    def expire(self, posting: PostedReceive, seconds: float) -> None:
-        """Withdraw ``posting`` if it still waits after ``seconds``."""
-        if not posting.done:
-            self.engine.call_later(seconds, partial(PostedReceive.withdraw, posting))
+    def expire(self, receive: PostedReceive, seconds: float) -> None:
+        """Withdraw ``receive`` if it still waits after ``seconds``."""
+        if not receive.done:
+            self.engine.call_later(seconds, partial(PostedReceive.withdraw, receive))

@@ -7,5 +7,5 @@ cdef class Budget:
     cdef public int64_t window, free
     cdef public object starved
 
-    cdef int64_t lend(self, int64_t lent) except -1
+    cdef int64_t grant(self, int64_t credit) except -1
     cdef object give_back(self, int64_t amount)

@@ -1,9 +1,9 @@
-"""The receiver's budget for messages that arrive before their receive.
+"""Flow control: the receiver's budget for messages that arrive before their receive.
 
-Every byte of it is free, lent to a sender as credit, or held by a waiting message. A sender without
-credit sends only the envelope, and the receiver pulls the payload itself while it has budget free.
-So credit that lies idle at one sender, which is at most a quarter of the budget, stalls no other.
-Past `FREE_OFFERS`, an envelope needs credit too, or it waits in `aiompi.core.backlog`.
+Every byte of the budget is free, given to a sender as credit, or held by an unexpected message.
+A sender without credit sends only an RTS, and the receiver pulls the payload if it has budget free.
+So unused credit at one sender stalls no other; together they have at most a quarter of the budget.
+After `FREE_RTS` of them, an RTS needs credit too, or it waits in `aiompi.core.backlog`.
 """
 
 from collections import OrderedDict
@@ -12,7 +12,7 @@ from typing import Protocol
 MESSAGE_OVERHEAD = 512
 """What a waiting message costs beyond its payload."""
 LARGEST_WINDOW = 4 << 20
-FREE_OFFERS = 64
+FREE_RTS = 64
 """How many envelopes of one sender may wait without credit. Collectives have as many again."""
 
 
@@ -20,7 +20,7 @@ class Starved(Protocol):
     """A message or a sender that waits for room in the budget."""
 
     def use_budget(self) -> bool:
-        """Take what it needs. False means that there is still no room."""
+        """Take what it needs. False if there is still no room."""
 
 
 class Budget:
@@ -31,11 +31,11 @@ class Budget:
         self.free = total - peers * self.window
         self.starved: OrderedDict[Starved, None] = OrderedDict()
 
-    def lend(self, lent: int) -> int:
-        """More credit for a sender that has ``lent`` left; 0 unless it is worth a frame."""
-        if lent > self.window // 2:
+    def grant(self, credit: int) -> int:
+        """More credit for a sender that has ``credit`` left, or 0 if too little for a frame."""
+        if credit > self.window // 2:
             return 0
-        amount = min(self.window - lent, self.free)
+        amount = min(self.window - credit, self.free)
         if amount < self.window // 4:
             return 0
         self.free -= amount

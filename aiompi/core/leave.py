@@ -50,10 +50,12 @@ class LeaveOperation(Operation):
         owner.stop_receiving("this rank left the job")
         owner.waits[self] = None
         for peer in list(owner.connections.peers.values()):
-            self.unsent += [send for send in peer.live_sends() if not send.flags & NOTICE]
+            self.unsent += [
+                send for send in peer.send_queue.active_sends() if not send.flags & NOTICE
+            ]
             if peer.vc is not None and peer.vc.open:
-                peer.farewell_due, peer.farewell_value = True, self.after_error
-                peer.flush()
+                peer.send_queue.close(self.after_error)
+                peer.send_queue.flush()
         if self.after_error:
             self.wait_only_for_completed()
         for extension in extensions:
@@ -66,7 +68,7 @@ class LeaveOperation(Operation):
     def wait_only_for_completed(self) -> None:
         """From now on, end each vc as soon as it has carried the sends that have completed."""
         self.buffered = {
-            peer: [send for send in peer.live_sends() if send.buffered]
+            peer: [send for send in peer.send_queue.active_sends() if send.buffered]
             for peer in self.owner.connections.peers.values()
         }
 
@@ -101,15 +103,15 @@ class LeaveOperation(Operation):
         if peer.vc is None or not peer.vc.open:
             return self._is_flushed(peer)
         if not peer.dismissed and self._is_flushed(peer):
-            stop_copies([send.copy for send in peer.live_sends()])
+            stop_copies([send.copy for send in peer.send_queue.active_sends()])
             peer.dismiss()
         return False
 
     def _is_flushed(self, peer: Peer) -> bool:
         if self.buffered is None:
-            return peer.is_flushed()
+            return peer.send_queue.is_flushed()
         sends = self.buffered.get(peer, [])
-        while sends and not sends[-1].live:
+        while sends and not sends[-1].is_active():
             sends.pop()
         return not sends
 
@@ -129,9 +131,9 @@ class LeaveOperation(Operation):
         elif unmatched := self._unreceived():
             log.warning("rank %d left, and never received %s", self.rank, summarise(unmatched))
         untaken = Counter(
-            f"to rank {send.source} with tag {send.tag}"
+            f"to rank {send.peer_rank} with tag {send.tag}"
             for send in self.unsent
-            if not (send.flags & COLLECTIVE or send.delivered)
+            if not (send.flags & COLLECTIVE or send.is_delivered())
         )
         if untaken:
             log.warning(

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-cdef int ANY_SOURCE, ANY_TAG, SCAN_LIMIT, SWEEP_SLACK, GROWTH_SLACK
+cdef int ANY_SOURCE, ANY_TAG, SCAN_LIMIT, COMPACT_SLACK, GROWTH_SLACK
 
 
 cdef class Envelope:
@@ -10,7 +10,14 @@ cdef class Envelope:
     cdef public bint waiting
 
 
-cdef bint fits(Envelope entry, int source, int64_t tag) noexcept
+@cython.final
+cdef class Entry(Envelope):
+    cdef readonly object item
+
+
+@cython.locals(entry=Entry)
+cpdef Entry new_entry(object item, int source, int64_t tag, int64_t order)
+cdef bint matches(Envelope entry, int source, int64_t tag) noexcept
 
 
 @cython.final
@@ -26,15 +33,15 @@ cdef class EntryList:
 
 @cython.final
 cdef class MatchQueue:
-    cdef bint patterns
-    cdef Envelope lone
+    cdef bint wildcards
+    cdef Envelope single
     cdef EntryList queue
     cdef readonly Py_ssize_t count
     cdef dict indexes
 
     cpdef object add(self, Envelope entry)
     cpdef object remove(self, Envelope entry)
-    cdef object _sweep(self)
+    cdef object _compact(self)
     cdef object _start_at_front(self)
     @cython.locals(entry=Envelope)
     cpdef list entries(self)
@@ -49,4 +56,4 @@ cdef class MatchQueue:
     cdef dict _index_for(self, int source, int64_t tag)
     cdef dict _index(self, int ignored)
     @cython.locals(by_tag=dict, queue=EntryList, other=Envelope)
-    cdef object _file(self, dict index, int ignored, Envelope entry)
+    cdef object _add_to_index(self, dict index, int ignored, Envelope entry)

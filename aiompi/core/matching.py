@@ -1,10 +1,12 @@
-"""Finds the earliest entry that fits a source and tag, in amortised O(1), wildcards or not.
+"""Tag matching: find the earliest entry that matches a source and tag, in amortised O(1).
 
-A `MatchQueue` keeps its entries in one queue, in order. Most searches end among its first few. One
-that does not builds a hashed index, which is then kept up to date. Removing an entry only clears
-its ``waiting`` flag; when the dead outnumber the living, the queue is swept and the indexes
-dropped. A short queue keeps no dead entry, since that may be a receive with a large result. The
-commonest case needs none of this: the first entry of an empty shelf lies apart, as ``lone``.
+Each context has a `MatchQueue` of posted receives and one of unexpected messages; see
+`aiompi.core.receive.ReceiveQueues`. A queue keeps its entries in one list, in order. Most searches
+end among the first few. One that does not builds a hash index, which is then kept up to date.
+
+Removing an entry from a long list only clears its ``waiting`` flag. When the removed entries
+outnumber the others, the list is compacted and the indexes are dropped. A queue with one entry,
+the commonest case, keeps it in ``single`` and uses no list.
 """
 
 from bisect import bisect_left
@@ -14,16 +16,16 @@ from typing import Any
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 
 SCAN_LIMIT = 8
-SWEEP_SLACK = 8
+COMPACT_SLACK = 8
 GROWTH_SLACK = 4096
-"""Dead entries take memory, so a queue that grows may have only this many, and a fifth of it."""
+"""Removed entries take memory, so a growing list may keep this many, plus a fifth of its size."""
 BY_ORDER = attrgetter("order")
 Index = dict[int, dict[int, Any]]
-"""By source and tag: an entry, or a `EntryList` once there are two. Most keys never need one."""
+"""By source and tag: an entry, or an `EntryList` once there are two. Most keys never need one."""
 
 
 class Envelope:
-    """What can lie on a shelf: a message, or a receive whose source and tag may be wildcards."""
+    """What matching compares. ``order`` is its place in a queue, while it is ``waiting``."""
 
     source: int
     tag: int
@@ -37,22 +39,39 @@ class Envelope:
         self.waiting = False
 
 
-def fits(entry: Envelope, source: int, tag: int) -> bool:
-    """Whether a message and a receive go together, whichever of them ``entry`` is."""
+class Entry(Envelope):
+    """The place of a receive or a send, ``item``, in a queue."""
+
+    item: Any
+
+
+def new_entry(item: Any, source: int, tag: int, order: int) -> Entry:
+    """An entry that is in no queue yet."""
+    entry = Entry.__new__(Entry)
+    entry.item = item
+    entry.source = source
+    entry.tag = tag
+    entry.order = order
+    entry.waiting = False
+    return entry
+
+
+def matches(entry: Envelope, source: int, tag: int) -> bool:
+    """True if a message and a receive match. ``entry`` may be either of them."""
     return (entry.source == source or ANY_SOURCE in (entry.source, source)) and (
         entry.tag == tag or ANY_TAG in (entry.tag, tag)
     )
 
 
 class EntryList:
-    """Entries by ``order``, from ``head`` on. Some may be dead."""
+    """Entries by ``order``, from ``head`` on. Some may have been removed."""
 
     def __init__(self) -> None:
         self.entries: list[Envelope] = []
         self.head = 0
 
     def first(self) -> Envelope | None:
-        """The earliest live entry."""
+        """The earliest entry that is still waiting."""
         while self.head < len(self.entries):
             entry = self.entries[self.head]
             if entry.waiting:
@@ -61,7 +80,7 @@ class EntryList:
         return None
 
     def insert(self, entry: Envelope) -> None:
-        """Put an entry in its place, where it may still be."""
+        """Put an entry in its place, unless it is still there after its removal."""
         if len(self.entries) > self.head:
             last = self.entries[-1]
             if last.order >= entry.order:
@@ -73,49 +92,49 @@ class EntryList:
 
 
 class MatchQueue:
-    """Either posted receives (``patterns``), searched by a message, or the reverse."""
+    """Posted receives, which have ``wildcards``, or unexpected messages."""
 
-    def __init__(self, patterns: bool) -> None:
-        self.patterns = patterns
-        self.lone: Envelope | None = None
+    def __init__(self, wildcards: bool) -> None:
+        self.wildcards = wildcards
+        self.single: Envelope | None = None
         self.queue = EntryList()
         self.count = 0
-        # By which of source (1) and tag (2) are ignored. Patterns need index 0 only.
+        # By which of source (1) and tag (2) are ignored. Receives need index 0 only.
         self.indexes: dict[int, Index] = {}
 
     def add(self, entry: Envelope) -> None:
-        """Shelve an entry at the place that its ``order`` gives it."""
+        """Add an entry at the place that its ``order`` gives it."""
         entry.waiting = True
         self.count += 1
         if self.count == 1:
-            self.lone = entry
+            self.single = entry
             return
-        if self.lone is not None:
-            self.queue.insert(self.lone)
-            self.lone = None
+        if self.single is not None:
+            self.queue.insert(self.single)
+            self.single = None
         elif len(self.queue.entries) > self.count + self.count // 4 + GROWTH_SLACK:
-            self._sweep()
+            self._compact()
         self.queue.insert(entry)
         if self.indexes:
             for ignored, index in self.indexes.items():
-                self._file(index, ignored, entry)
+                self._add_to_index(index, ignored, entry)
 
     def remove(self, entry: Envelope) -> None:
-        """Take a waiting entry off the shelf."""
+        """Remove a waiting entry."""
         entry.waiting = False
         self.count -= 1
-        if self.lone is not None:
-            self.lone = None
+        if self.single is not None:
+            self.single = None
             return
         if self.count == 0:
             self.queue.entries.clear()
             self._start_at_front()
-        elif len(self.queue.entries) <= SCAN_LIMIT:  # so it has no dead entry, and no index
+        elif len(self.queue.entries) <= SCAN_LIMIT:  # so it has no removed entry, and no index
             self.queue.entries.remove(entry)
-        elif len(self.queue.entries) > 2 * self.count + SWEEP_SLACK:
-            self._sweep()
+        elif len(self.queue.entries) > 2 * self.count + COMPACT_SLACK:
+            self._compact()
 
-    def _sweep(self) -> None:
+    def _compact(self) -> None:
         self.queue.entries = self.entries()
         self._start_at_front()
 
@@ -126,30 +145,30 @@ class MatchQueue:
 
     def entries(self) -> list[Any]:
         """The waiting entries, in order."""
-        if self.lone is not None:
-            return [self.lone]
+        if self.single is not None:
+            return [self.single]
         return [entry for entry in self.queue.entries[self.queue.head :] if entry.waiting]
 
     def find(self, source: int, tag: int) -> Envelope | None:
-        """The earliest waiting entry that fits. It stays on the shelf."""
+        """The earliest waiting entry that matches. It stays in the queue."""
         if self.count == 0:
             return None
-        if self.lone is not None:
-            return self.lone if fits(self.lone, source, tag) else None
+        if self.single is not None:
+            return self.single if matches(self.single, source, tag) else None
         entry = self.queue.first()
         assert entry is not None
-        return entry if fits(entry, source, tag) else self._search(source, tag)
+        return entry if matches(entry, source, tag) else self._search(source, tag)
 
     def _search(self, source: int, tag: int) -> Envelope | None:
         queue = self.queue
         end = min(len(queue.entries), queue.head + SCAN_LIMIT)
         for place in range(queue.head, end):
             entry = queue.entries[place]
-            if entry.waiting and fits(entry, source, tag):
+            if entry.waiting and matches(entry, source, tag):
                 return entry
         if end == len(queue.entries):
             return None
-        if not self.patterns:
+        if not self.wildcards:
             return self._look_up(self._index_for(source, tag), source, tag)
         index = self._index(0)
         earliest = self._earlier(None, self._look_up(index, source, tag))
@@ -159,7 +178,7 @@ class MatchQueue:
 
     def with_tag(self, tag: int) -> list[Any]:
         """The waiting messages that have ``tag``, from any source, in order."""
-        found: Any = self.queue if self.lone is None else self.lone
+        found: Any = self.queue if self.single is None else self.single
         if len(self.queue.entries) - self.queue.head > SCAN_LIMIT:
             found = self._index(1).get(ANY_SOURCE, {}).get(tag)
         if found is None:
@@ -190,10 +209,10 @@ class MatchQueue:
         if index is None:
             index = self.indexes[ignored] = {}
             for entry in self.entries():
-                self._file(index, ignored, entry)
+                self._add_to_index(index, ignored, entry)
         return index
 
-    def _file(self, index: Index, ignored: int, entry: Envelope) -> None:
+    def _add_to_index(self, index: Index, ignored: int, entry: Envelope) -> None:
         source = ANY_SOURCE if ignored & 1 else entry.source
         by_tag = index.get(source)
         if by_tag is None:

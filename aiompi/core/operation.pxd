@@ -9,12 +9,13 @@ cdef class Operation(Completable):
     cdef public ProgressEngine engine
     cdef public object name, error, site
     cdef public int rank, peer_rank
+    cdef public int64_t tag
     cdef public bint cancelled
     cdef public Operation parent
     cdef readonly object watcher
     cdef readonly list later_watchers
 
-    cdef object setup(self, ProgressEngine engine, object name, int rank, int source, int64_t tag)
+    cdef object setup(self, ProgressEngine engine, object name, int rank, int peer_rank, int64_t tag)
     cpdef object finish(self, object error)
     cdef object _tell_watchers(self)
     @cython.locals(waiter=Waiter, whole=Operation)

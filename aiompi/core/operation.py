@@ -18,23 +18,26 @@ from typing import Any, Union
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.progress import Completable, ProgressEngine
 from aiompi.core.status import Status
+from aiompi.errors import RevokedError
 
 Watcher = Union[Callable[[], None], "Waiter", "Operation"]
 """A function to call, a task to wake, or an operation to call `child_finished` of."""
+ErrorFactory = Callable[["Operation"], BaseException]
+"""Makes the error for an operation, for example because its peer is gone."""
 
 
 class Operation(Completable):
-    """Something that the engine completes. ``source`` is the other rank, also for a send."""
+    """Something that the engine completes. ``peer_rank`` is its source or its destination."""
 
-    def __init__(self, engine: ProgressEngine, name: str, rank: int, source: int, tag: int) -> None:
-        self.setup(engine, name, rank, source, tag)
+    def __init__(
+        self, engine: ProgressEngine, name: str, rank: int, peer_rank: int, tag: int
+    ) -> None:
+        self.setup(engine, name, rank, peer_rank, tag)
 
-    def setup(self, engine: ProgressEngine, name: str, rank: int, source: int, tag: int) -> None:
+    def setup(self, engine: ProgressEngine, name: str, rank: int, peer_rank: int, tag: int) -> None:
         """What ``__init__`` does, callable without its overhead."""
-        self.source = self.peer_rank = source
+        self.peer_rank = peer_rank
         self.tag = tag
-        self.order = 0
-        self.waiting = False
         self.engine = engine
         self.name = name
         self.rank = rank
@@ -51,7 +54,7 @@ class Operation(Completable):
 
     def arguments(self) -> str:
         """The call's arguments, as a message shows them."""
-        source = "ANY_SOURCE" if self.source == ANY_SOURCE else self.source
+        source = "ANY_SOURCE" if self.peer_rank == ANY_SOURCE else self.peer_rank
         return f"source={source}, tag={'ANY_TAG' if self.tag == ANY_TAG else self.tag}"
 
     def describe(self) -> str:
@@ -210,6 +213,13 @@ class Operation(Completable):
                 await Waiter(self, False)
             except asyncio.CancelledError:
                 pass
+
+
+def revoked_error(operation: Operation) -> RevokedError:
+    """The error of an operation on a revoked communicator."""
+    return RevokedError(
+        f"{operation.describe()}: the communicator was revoked; Shrink() gives one to go on with"
+    )
 
 
 class Waiter:

@@ -1,7 +1,6 @@
 cimport cython
 from cpython cimport time
 
-from aiompi.core.matching cimport Envelope
 from aiompi.leaf cimport threads
 from aiompi.transports.table cimport Transport
 
@@ -10,7 +9,7 @@ cdef double TURN_BUDGET, LONGEST_TURN, CONTROL_INTERVAL, YIELD_AFTER, LOST_CORE,
 cdef double BULK_TIME, SIMULATED_CALL_TIME
 
 
-cdef class Completable(Envelope):
+cdef class Completable:
     cdef public bint done
 
 

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from aiompi.core.matching import Envelope
 from aiompi.leaf import threads
 from aiompi.transports.table import POLL_CONTROL, POLL_IN, POLL_OUT, Transport
 
@@ -40,7 +39,7 @@ QUICK_POLLS = 8
 """Idle polls between two looks at the clock, which costs as much as one of them."""
 
 
-class Completable(Envelope):
+class Completable:
     """What the engine needs to know of an operation."""
 
     done: bool

@@ -152,8 +152,12 @@ class Rank:
         for queues in self.peer_table.queue_table.by_context.values():
             found += queues.waiting_receives()
         for peer in self.connections.peers.values():
-            found += [send for send in peer.live_sends() if not send.flags & NOTICE]
-            found += [each.receiver for each in peer.arriving.values() if each.receiver is not None]
+            found += [send for send in peer.send_queue.active_sends() if not send.flags & NOTICE]
+            found += [
+                each.receiver
+                for each in peer.rendezvous.messages.values()
+                if each.receiver is not None
+            ]
         for operation in found:
             if not (operation.done or operation.parent or isinstance(operation, Discard)):
                 yield operation
@@ -175,14 +179,16 @@ class Rank:
         peers = self.connections.peers.values()
         self.peer_table.leaving = True
         self.peer_table.budget.starved.clear()
-        stop_copies([message.copy for peer in peers for message in peer.arriving.values()])
+        stop_copies(
+            [message.copy for peer in peers for message in peer.rendezvous.messages.values()]
+        )
         for operation in self._compound_operations():
             operation.abandon(error_for(operation))
         for queues in list(self.peer_table.queue_table.by_context.values()):
             for receive in queues.waiting_receives():
                 receive.abandon(error_for(receive))
         for peer in list(peers):
-            peer.lose_arriving(error_for)
+            peer.rendezvous.fail(error_for)
 
     def close(self, why: str) -> None:
         """Fail whatever is pending and release every resource, at once."""
@@ -191,10 +197,9 @@ class Rank:
         self.closed = True
         self.stop_receiving(why)
         peers = self.connections.peers.values()
-        stop_copies([send.copy for peer in peers for send in peer.live_sends()])
+        stop_copies([send.copy for peer in peers for send in peer.send_queue.active_sends()])
         for peer in list(peers):
-            peer.blocked = True
-            peer.refuse(lambda send: MPIError(f"{send.describe()} did not complete: {why}"))
+            peer.stop_sending(lambda send: MPIError(f"{send.describe()} did not complete: {why}"))
         while self.engine.jobs and self.engine.run_jobs():
             pass  # only local copies are left, and their callers wait for them
         for extension in self.extensions.values():

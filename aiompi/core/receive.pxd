@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from aiompi.core.matching cimport MatchQueue
+from aiompi.core.matching cimport Entry, MatchQueue, new_entry
 from aiompi.core.message cimport IncomingMessage, Receiver
 from aiompi.core.operation cimport Operation
 from aiompi.core.status cimport Status
@@ -9,7 +9,7 @@ from aiompi.datatypes.buffers cimport Buffer
 from aiompi.serialization.codec cimport Codec
 from aiompi.leaf.memory cimport Span
 
-cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, EAGER, SMALL, OBJECT
+cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, EAGER, OBJECT
 
 
 cdef class MessageHandler:
@@ -27,38 +27,42 @@ cdef class ReceiveQueues:
     cdef Receive new_receive(self)
     cpdef int64_t next_order(self) noexcept
     cpdef object arrive(self, IncomingMessage message)
-    @cython.locals(entry=PostedReceive)
-    cdef object offer(self, IncomingMessage message)
-    cdef object _shelve(self, IncomingMessage message)
-    @cython.locals(entry=PostedReceive)
-    cpdef object finish_probes(self, IncomingMessage message)
-    @cython.locals(entry=IncomingMessage)
-    cdef bint take(self, PostedReceive posting) except -1
-    cpdef object post(self, PostedReceive posting)
+    cdef object match_message(self, IncomingMessage message)
+    @cython.locals(entry=Entry, receive=PostedReceive)
     cpdef PostedReceive find_receive(self, int source, int64_t tag)
+    @cython.locals(entry=Entry, probe=PostedReceive)
+    cpdef object finish_probes(self, IncomingMessage message)
+    @cython.locals(message=IncomingMessage)
+    cdef bint match_receive(self, PostedReceive receive) except -1
+    cpdef object post(self, PostedReceive receive)
     cpdef object peek(self, int source, int64_t tag)
 
 
 cdef class PostedReceive(Receiver):
     cdef public ReceiveQueues queues
     cdef public IncomingMessage message
+    cdef Entry entry
+    cdef readonly int64_t order
     cdef bint consumed
 
     cpdef object prepare(self)
-    cdef MatchQueue shelf(self)
+    cdef MatchQueue match_queue(self)
+    @cython.locals(entry=Entry)
+    cpdef object unpost(self)
     cpdef object bind(self, IncomingMessage message)
     cpdef object consume(self)
     cpdef object fill(self, Status status)
 
 
 cdef class Probe(PostedReceive):
-    cdef MatchQueue shelf(self)
+    cdef MatchQueue match_queue(self)
 
 
 cdef class Discard(PostedReceive):
     cpdef object bind(self, IncomingMessage message)
 
 
+@cython.final
 cdef class Receive(PostedReceive):
     cdef public Buffer buffer
     cdef public Codec codec

@@ -1,20 +1,19 @@
-"""The receiving half of the protocol: a context's `ReceiveQueues`, and what can be posted to it.
+"""Receives, and `ReceiveQueues`: the posted and unexpected queues of one context.
 
 A receive keeps its message until someone has taken its result. Cancelling it before that puts the
 message back at the place where it had arrived.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
-from aiompi.core.backlog import RemoteBacklog
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
-from aiompi.core.matching import MatchQueue
+from aiompi.core.matching import Entry, MatchQueue, new_entry
 from aiompi.core.message import IncomingMessage, Receiver
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, WORKED
 from aiompi.core.status import Status
-from aiompi.core.wire import EAGER, SMALL
+from aiompi.core.wire import EAGER
 from aiompi.datatypes.arrays import arranged, begins_with
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import OBJECT, compatible, element_name
@@ -32,10 +31,10 @@ from aiompi.serialization.framing import split_in_slices
 
 
 class MessageHandler:
-    """Sees each message of a queues first."""
+    """Sees each message of a context before it is matched."""
 
     def admit(self, message: IncomingMessage) -> bool:
-        """False means that the message has been dealt with."""
+        """Return True to have the message matched, and False if it has been handled here."""
         return True
 
     def pending(self) -> list[Any]:
@@ -51,12 +50,34 @@ class MessageHandler:
         return True
 
     def is_moving(self) -> bool:
-        """Whether it has a transfer under way that no frame carries, so no pause would keep."""
+        """True during a transfer without frames, which a checkpoint has to wait for."""
         return False
 
 
+class MessagesAtSender(Protocol):
+    """Messages that wait at their sender for credit: `aiompi.core.backlog.RemoteBacklog`."""
+
+    def serve(self, tag: int) -> None:
+        """Find a message for the receives and probes that wait for ``tag``."""
+
+    def peek(self, tag: int) -> IncomingMessage | None:
+        """The message that a new receive for ``tag`` would get, if it is here."""
+
+    def add_unmatched(self, message: IncomingMessage) -> None:
+        """Take back a message that came out of order."""
+
+    def take_unmatched(self, chosen: Callable[[IncomingMessage], bool]) -> list[IncomingMessage]:
+        """Remove the ``chosen`` messages that came out of order and wait for a receive."""
+
+    def may_supply(self, tag: int) -> bool:
+        """True if a sender that is leaving may still have a message for ``tag``."""
+
+    def discard(self) -> None:
+        """Have every message come, to be dropped."""
+
+
 class ReceiveQueues:
-    """The receives and messages of one context that have not met yet."""
+    """The receives, probes and messages of one context that have not been matched yet."""
 
     def __init__(self) -> None:
         self.posted = MatchQueue(True)
@@ -65,16 +86,16 @@ class ReceiveQueues:
         self.last_order = 0
         self.handler: MessageHandler | None = None
         self.spare_receive: Receive | None = None
-        self.backlogs: dict[int, RemoteBacklog] = {}
-        """The sources that have more messages for it than the budget has room for."""
+        self.backlogs: dict[int, MessagesAtSender] = {}
+        """By source."""
 
     def new_receive(self) -> "Receive":
-        """A receive to set up, and to tell what to expect."""
+        """A receive on which the caller calls ``setup`` and ``expect``."""
         receive, self.spare_receive = self.spare_receive, None
         return Receive.__new__(Receive) if receive is None else receive
 
     def next_order(self) -> int:
-        """The ``order`` of a message or a posting that is later than all others."""
+        """The ``order`` of a message or a receive that is later than all others."""
         self.last_order += 1
         return self.last_order
 
@@ -82,58 +103,57 @@ class ReceiveQueues:
         """Take a new message."""
         message.order = self.next_order()
         if self.handler is None or self.handler.admit(message):
-            self.offer(message)
+            self.match_message(message)
 
-    def offer(self, message: IncomingMessage) -> None:
-        """Give a new or returned message to the earliest receive that fits, or shelve it."""
-        entry = self.posted.find(message.source, message.tag)
-        if entry is not None:
-            assert isinstance(entry, PostedReceive)
-            self.posted.remove(entry)
-            entry.bind(message)
-        else:
-            self._shelve(message)
-
-    def _shelve(self, message: IncomingMessage) -> None:
+    def match_message(self, message: IncomingMessage) -> None:
+        """Give a message to the earliest receive that matches, or queue it as unexpected."""
+        receive = self.find_receive(message.source, message.tag)
+        if receive is not None:
+            receive.unpost()
+            receive.bind(message)
+            return
         self.unexpected.add(message)
         if message.target is None:
-            if message.kind == EAGER:
-                message.pull(None)
-            elif message.flags & SMALL:
-                message.pull_within_budget()
+            message.on_unexpected()
         self.finish_probes(message)
-
-    def finish_probes(self, message: IncomingMessage) -> None:
-        """Tell the probes that fit ``message`` that it waits."""
-        while (entry := self.probes.find(message.source, message.tag)) is not None:
-            assert isinstance(entry, PostedReceive)
-            self.probes.remove(entry)
-            entry.finish(None)
-
-    def take(self, posting: "PostedReceive") -> bool:
-        """Bind the earliest waiting message that fits, if there is one."""
-        posting.queues = self
-        entry = self.unexpected.find(posting.source, posting.tag)
-        if entry is None:
-            return False
-        assert isinstance(entry, IncomingMessage)
-        self.unexpected.remove(entry)
-        posting.bind(entry)
-        return True
-
-    def post(self, posting: "PostedReceive") -> None:
-        """Have ``posting`` wait for a message."""
-        posting.order = self.next_order()
-        posting.queues = self
-        posting.shelf().add(posting)
-        if self.backlogs:
-            for backlog in self.backlogs_of(posting.source):
-                backlog.serve(posting.tag)
 
     def find_receive(self, source: int, tag: int) -> "PostedReceive | None":
         """The earliest posted receive that matches a message."""
-        receive: Any = self.posted.find(source, tag)
-        return receive  # type: ignore[no-any-return]
+        entry = self.posted.find(source, tag)
+        if entry is None:
+            return None
+        assert isinstance(entry, Entry)
+        receive: PostedReceive = entry.item
+        return receive
+
+    def finish_probes(self, message: IncomingMessage) -> None:
+        """Complete the probes that match ``message``."""
+        while (entry := self.probes.find(message.source, message.tag)) is not None:
+            assert isinstance(entry, Entry)
+            probe: PostedReceive = entry.item
+            probe.unpost()
+            probe.finish(None)
+
+    def match_receive(self, receive: "PostedReceive") -> bool:
+        """Give a receive the earliest unexpected message that matches. False if there is none."""
+        receive.queues = self
+        message = self.unexpected.find(receive.peer_rank, receive.tag)
+        if message is None:
+            return False
+        assert isinstance(message, IncomingMessage)
+        self.unexpected.remove(message)
+        receive.bind(message)
+        return True
+
+    def post(self, receive: "PostedReceive") -> None:
+        """Have ``receive`` wait for a message."""
+        receive.queues = self
+        receive.order = self.next_order()
+        receive.entry = new_entry(receive, receive.peer_rank, receive.tag, receive.order)
+        receive.match_queue().add(receive.entry)
+        if self.backlogs:
+            for backlog in self.backlogs_of(receive.peer_rank):
+                backlog.serve(receive.tag)
 
     def peek(self, source: int, tag: int) -> Any:
         """The waiting message that a new receive would get, or None."""
@@ -144,39 +164,50 @@ class ReceiveQueues:
                     break
         return message
 
-    def backlogs_of(self, source: int) -> list[RemoteBacklog]:
+    def backlogs_of(self, source: int) -> list[MessagesAtSender]:
         """The backlogs that a receive from ``source`` may get its message from."""
         if source == ANY_SOURCE:
             return list(self.backlogs.values())
         return [self.backlogs[source]] if source in self.backlogs else []
 
-    def waiting_receives(self) -> list[Any]:
-        """Everything that waits for a message."""
-        return self.posted.entries() + self.probes.entries()
+    def waiting_receives(self) -> list["PostedReceive"]:
+        """The receives and probes that wait for a message."""
+        return [entry.item for entry in self.posted.entries() + self.probes.entries()]
 
 
 class PostedReceive(Receiver):
-    """Waits for a message, and by itself only claims it: this is the matched probe."""
+    """Waits for a message from ``peer_rank``. By itself it only claims it: a matched probe."""
 
     queues: ReceiveQueues
+    entry: Entry | None
+    order: int
     message: IncomingMessage | None
     consumed: bool
 
     def prepare(self) -> None:
         """Start with no message."""
-        self.message = None
+        self.message = self.entry = None
+        self.order = 0
         self.consumed = False
 
-    def shelf(self) -> MatchQueue:
-        """Where in its queues it waits."""
+    @property
+    def waiting(self) -> bool:
+        """True while it is posted and has matched no message."""
+        return self.entry is not None
+
+    def match_queue(self) -> MatchQueue:
+        """The queue in which it waits."""
         return self.queues.posted
 
     def unpost(self) -> None:
-        """Leave the queue."""
-        self.shelf().remove(self)
+        """Leave the queue, if it is there."""
+        entry, self.entry = self.entry, None
+        if entry is not None:
+            self.match_queue().remove(entry)
+            entry.item = None  # a long queue keeps removed entries for a while
 
     def bind(self, message: IncomingMessage) -> None:
-        """Take ``message``, which is on no shelf."""
+        """Take ``message``, which is in no queue."""
         self.message = message
         if message.kind == EAGER and message.target is None:
             message.pull(None)
@@ -184,8 +215,7 @@ class PostedReceive(Receiver):
         self.finish(None)
 
     def abandon(self, error: BaseException) -> None:
-        if self.waiting:
-            self.shelf().remove(self)
+        self.unpost()
         Operation.abandon(self, error)
 
     def recoverable(self) -> bool:
@@ -200,7 +230,7 @@ class PostedReceive(Receiver):
 
     def withdraw(self) -> None:
         if isinstance(self.error, PeerLeftError) and self.message is None and not self.consumed:
-            # It failed only for want of a message, and nobody has been told so yet.
+            # It failed only because no message came, and nobody has seen the error.
             self.cancelled, self.error = True, None
         if not self.has_written():
             Operation.withdraw(self)
@@ -212,28 +242,23 @@ class PostedReceive(Receiver):
     def release(self) -> None:
         message, self.message = self.message, None
         if message is None:
-            if self.waiting:
-                self.shelf().remove(self)
+            self.unpost()
             self.finish(None)
             return
         message.receiver = None
         if message.borrowed:
-            message.reclaim(self)
+            message.release_buffer(self)
         else:
             self.finish(None)
-        peer: Any = message.inbox
-        if (
-            self.queues.handler is not None
-            or message.count in peer.peer_table.queue_table.aborted_scopes
-        ):
+        if self.queues.handler is not None or message.is_aborted():
             message.drop()
         elif message.order < 0:
             self.queues.backlogs[message.source].add_unmatched(message)
         else:
-            self.queues.offer(message)
+            self.queues.match_message(message)
 
     def must_be_observed(self) -> bool:
-        return self.source != PROC_NULL
+        return self.peer_rank != PROC_NULL
 
     def consume(self) -> None:
         self.consumed = True
@@ -243,16 +268,16 @@ class PostedReceive(Receiver):
         message = self.message
         if message is not None:
             status.source, status.tag, status.count = message.source, message.tag, message.size
-        elif self.source == PROC_NULL:
+        elif self.peer_rank == PROC_NULL:
             status.source, status.tag = PROC_NULL, ANY_TAG
         if self.error is not None and isinstance(self.error, MPIError):
             status.error = self.error.error_code
 
 
 class Probe(PostedReceive):
-    """Done when a message that fits has been shelved."""
+    """Done when a message that matches is in the unexpected queue."""
 
-    def shelf(self) -> MatchQueue:
+    def match_queue(self) -> MatchQueue:
         return self.queues.probes
 
 
@@ -299,7 +324,7 @@ class Receive(PostedReceive):
                 buffer = arranged(buffer, message.element, message.layout, message.detail)
                 self.buffer = buffer
         if message.target is None:
-            # Even a message that is refused is pulled: its sender must not hang, and a
+            # Even a message that does not fit is pulled: its sender must not hang, and a
             # cancellation must be able to put it back.
             message.pull(buffer if direct else None)
         message.refund()
@@ -350,11 +375,11 @@ class Receive(PostedReceive):
         elif message.borrowed or self.problem is not None:
             self.finish(self.problem)
         elif buffer is None:
-            if self.codec is None or message.size <= message.inbox.slice_size:
+            if self.codec is None or message.size <= message.inbound.writer.slice_size:
                 self.finish(None)
             else:
                 self._begin_unpacking(message, None)
-        elif message.size <= message.inbox.slice_size:
+        elif message.size <= message.inbound.writer.slice_size:
             assert message.target is not None
             buffer.write(0, message.target, 0, message.size)
             self.finish(None)
@@ -362,7 +387,7 @@ class Receive(PostedReceive):
             self._begin_unpacking(message, buffer)
 
     def _begin_unpacking(self, message: IncomingMessage, buffer: Buffer | None) -> None:
-        step = message.inbox.slice_size
+        step = message.inbound.writer.slice_size
         self.unpacking = (
             self._split(step) if buffer is None else self._unpack(message, buffer, step)
         )
@@ -448,16 +473,13 @@ class Receive(PostedReceive):
         return value
 
     def recycle(self) -> None:
-        """Offer a consumed receive and its message for reuse, if nothing else can hold them."""
+        """Keep a consumed receive and its message to be used again."""
         message = self.message
         if message is not None and message.kind == EAGER:
-            queues = self.queues
-            # Only an empty shelf surely has no dead entry.
-            if queues.unexpected.count == 0:
-                message.inbox.spare_message = message
-            if queues.posted.count == 0:
-                self.outcome = self.message = None
-                queues.spare_receive = self
+            if self.queues.unexpected.count == 0:  # otherwise the queue may still hold it
+                message.inbound.spare_message = message
+            self.outcome = self.message = None
+            self.queues.spare_receive = self
 
     def object_result(self, status: Status | None) -> Any:
         self.check(status)

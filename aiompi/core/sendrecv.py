@@ -13,7 +13,7 @@ class SendrecvOperation(Operation):
     """If the send fails, the receive consumes nothing."""
 
     def __init__(self, send: Send, receive: Receive) -> None:
-        super().__init__(send.engine, send.name, send.rank, receive.source, receive.tag)
+        super().__init__(send.engine, send.name, send.rank, receive.peer_rank, receive.tag)
         self.send, self.receive = send, receive
         self.copying: Operation | None = None
         """What the receive waits for, if it is to overwrite the send's buffer."""
@@ -50,7 +50,7 @@ class SendrecvOperation(Operation):
         self._check()
 
     def withdraw(self) -> None:
-        if not (self.send.left or self.receive.has_written()):
+        if not (self.send.is_envelope_sent() or self.receive.has_written()):
             super().withdraw()
 
     def must_be_observed(self) -> bool:

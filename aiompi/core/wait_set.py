@@ -12,7 +12,7 @@ class WaitSet(Operation):
 
     def __init__(self, operations: list[Operation], needed: int, impatient: bool = True) -> None:
         first = operations[0]
-        Operation.__init__(self, first.engine, "Wait", first.rank, first.source, first.tag)
+        Operation.__init__(self, first.engine, "Wait", first.rank, first.peer_rank, first.tag)
         self.needed = needed
         self.impatient = impatient
         self.operations: list[Operation] = []

@@ -120,7 +120,9 @@ class DeadlockWatch:
     def _find_blocked(self, found: list[tuple[Operation, int]]) -> Blocked | None:
         """The calls that tasks have awaited since the look before, if there are any."""
         rank = self.rank
-        if self.computing or any(peer.moving() for peer in rank.connections.peers.values()):
+        if self.computing or any(
+            peer.rendezvous.in_transfer() for peer in rank.connections.peers.values()
+        ):
             return None  # a slow transfer looks like a wait to its sender
         wholes: dict[Operation, list[tuple[Operation, int]]] = {}
         for part, process in found:

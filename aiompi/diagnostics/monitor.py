@@ -101,12 +101,12 @@ class Tracer:
                 return
             if operation.flags & (COLLECTIVE | RMA):
                 name, step = f"{name}: send", True
-            if operation.left:
-                peer: int = getattr(operation.outbox, "process")  # noqa: B009 (it is a Peer)
+            if operation.is_envelope_sent():
+                peer: int = operation.writer.process
                 facts = {"to": self._name(peer), "bytes": operation.nbytes}
                 sent = self._message_id(self.rank.process, peer, operation.token)
         elif isinstance(operation, Receive) and (message := operation.message) is not None:
-            peer = getattr(message.inbox, "process")  # noqa: B009
+            peer = message.inbound.writer.process
             facts = {"from": self._name(peer), "bytes": message.size}
             if message.flags & (COLLECTIVE | RMA):
                 name, step = f"{name}: receive", True

@@ -58,7 +58,7 @@ def state_of(rank: Rank) -> RankReport:
             needs.setdefault(whole_of(part), set()).add(in_world(rank, process))
     waits = Counter(_wait_of(rank, each, needs.get(each, set())) for each in rank.pending())
     strays = Counter(
-        EnvelopeReport(identifier, in_world(rank, message.inbox.process), message.tag)
+        EnvelopeReport(identifier, in_world(rank, message.inbound.writer.process), message.tag)
         for identifier, queues in rank.peer_table.queue_table.by_context.items()
         if identifier % 2 == 0
         for message in queues.unexpected.entries()
@@ -100,7 +100,7 @@ def parts(rank: Rank) -> Iterator[tuple[Operation, int]]:
     for identifier, queues in rank.peer_table.queue_table.by_context.items():
         for posting in queues.waiting_receives():
             members = rank.contexts[identifier & ~1].targets.members
-            yield posting, members[posting.source] if posting.source >= 0 else ANY_SOURCE
+            yield posting, members[posting.peer_rank] if posting.peer_rank >= 0 else ANY_SOURCE
         if queues.handler is not None:
             locks = (each for each in queues.handler.pending() if each.name in LOCKS)
             yield from ((lock, ANY_SOURCE) for lock in locks)
@@ -109,8 +109,10 @@ def parts(rank: Rank) -> Iterator[tuple[Operation, int]]:
             members = decision.round.context.rank_map.members
             yield from ((decision, members[each]) for each in decision.round.waits_for())
     for process, peer in rank.connections.peers.items():
-        yield from ((send, process) for send in peer.live_sends() if not send.flags & NOTICE)
-        receivers = (message.receiver for message in peer.arriving.values())
+        yield from (
+            (send, process) for send in peer.send_queue.active_sends() if not send.flags & NOTICE
+        )
+        receivers = (message.receiver for message in peer.rendezvous.messages.values())
         yield from ((each, process) for each in receivers if each is not None)
 
 
@@ -123,9 +125,9 @@ def whole_of(operation: Operation) -> Operation:
 
 def key_of(operation: Operation) -> int:
     """Operations are used again, so identity alone would join two waits into one."""
-    number = operation.order
+    number = operation.order if isinstance(operation, PostedReceive) else 0
     if isinstance(operation, Send):  # one that has not left has no token yet
-        number = operation.token if operation.left else operation.engine.started
+        number = operation.token if operation.is_envelope_sent() else operation.engine.started
     return hash((id(operation), number, operation.tag))
 
 

@@ -89,7 +89,9 @@ class DisconnectCall:
         """Whether our sends are out, and each vc is one that its other end knows of."""
         for peer in self._peers(self.members):
             calling = peer.vc is not None and not (peer.vc.open or peer.ended)
-            if calling or any(send.context == self.context.id for send in peer.live_sends()):
+            if calling or any(
+                send.context == self.context.id for send in peer.send_queue.active_sends()
+            ):
                 return False
         return True
 
@@ -171,13 +173,13 @@ class DisconnectCall:
         peers = [peer for peer in self._peers(leaving) if peer.vc is not None and peer.vc.open]
         patience_ends = engine.now() + self.owner.settings.grace
         for peer in peers:
-            peer.farewell_due = True
-            peer.flush()
+            peer.send_queue.close(False)
+            peer.send_queue.flush()
 
         def have_ended() -> bool:
             for peer in peers:
                 heard = peer.gone_error is not None or engine.now() > patience_ends
-                if heard and not (peer.ended or peer.dismissed) and peer.is_flushed():
+                if heard and not (peer.ended or peer.dismissed) and peer.send_queue.is_flushed():
                     peer.dismiss()
             if not all(peer.ended for peer in peers):
                 return False

@@ -5,7 +5,7 @@ Peers, all_queues and queues stay as they are; only the vcs under them are repla
 1. The ranks agree that all have called. Each stops dialling, and lets what is moving arrive.
 2. They agree again, so now every vc is known at both ends. Up to here the call can fail or be
    cancelled without harm.
-3. Each vc is brought to rest between two frames (`Peer.come_to_rest`), and the transports shut.
+3. Each vc is brought to rest between two frames (`Peer.try_pause`), and the transports shut.
 4. After the block the transports start, and the launcher exchanges the new cards. That takes every
    rank, so one that is gone by then ends the others' stay in the job too.
 """
@@ -108,7 +108,9 @@ class Checkpoint:
             (await self._agree(TAG, self._objection()).wait()).check(None)
             rank.peer_table.may_connect = False
             moving = {
-                message for peer in rank.connections.peers.values() for message in peer.moving()
+                message
+                for peer in rank.connections.peers.values()
+                for message in peer.rendezvous.in_transfer()
             }
             await self._until(
                 lambda: all(peer.is_settled(moving) for peer in rank.connections.peers.values()),
@@ -166,7 +168,10 @@ class Checkpoint:
     def _unsent_letters(self) -> set[Send]:
         peers = [peer for peer in self.rank.connections.peers.values() if peer.vc is not None]
         return {
-            send for peer in peers for send in peer.live_sends() if send.context == CONTROL_CONTEXT
+            send
+            for peer in peers
+            for send in peer.send_queue.active_sends()
+            if send.context == CONTROL_CONTEXT
         }
 
     async def _shut_down(self) -> None:
@@ -175,7 +180,7 @@ class Checkpoint:
         def at_rest() -> bool:
             if (error := self._gone()) is not None:
                 raise error
-            return all([peer.come_to_rest() for peer in list(rank.connections.peers.values())])  # noqa: C419
+            return all([peer.try_pause() for peer in list(rank.connections.peers.values())])  # noqa: C419
 
         # A vc at rest keeps its queue, where a rank's word to begin this step may still be.
         letters = self._unsent_letters()

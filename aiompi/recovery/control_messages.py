@@ -38,7 +38,7 @@ def post(peers: Sequence[Peer], *items: Any) -> None:
                 more = int(start + PART_SIZE < len(text))
                 send = Send(peer.peer_table.engine, "notice", 0, peer.identity.rank, more)
                 send.prepare(CONTROL_CONTEXT, payload, COLLECTIVE | NOTICE)
-                peer.dispatch(send)
+                peer.send_queue.submit(send)
 
 
 class ControlMessageReader:

@@ -9,7 +9,9 @@ successor has answered tells everyone.
 from functools import partial
 
 from aiompi.core.context import Context
-from aiompi.core.peer import Peer, RevokedHandler, revoked_error
+from aiompi.core.dispatch import RevokedHandler
+from aiompi.core.operation import revoked_error
+from aiompi.core.peer import Peer
 from aiompi.core.rank import Rank
 from aiompi.core.send import Send
 from aiompi.recovery import control_messages
@@ -29,7 +31,7 @@ def revoke_here(context: Context) -> None:
     for posting in context.queues.waiting_receives():
         context.fail_if_unmatchable(posting)
     for peer in list(Rank.of(context).connections.peers.values()):
-        for send in peer.live_sends():
+        for send in peer.send_queue.active_sends():
             if send.context == context.id and not (send.done or send.cancelled):
                 _fail_send(peer, send)
     for dependent in context.dependents:
@@ -38,8 +40,8 @@ def revoke_here(context: Context) -> None:
 
 
 def _fail_send(peer: Peer, send: Send) -> None:
-    if not send.left:
-        peer.recall(send, revoked_error(send))
+    if not send.is_envelope_sent():
+        send.abort(revoked_error(send))
         return
     # Its receiver may have matched it, and is then owed the rest.
     detachment, fail = send.detach(), partial(send.abandon, revoked_error(send))

@@ -123,13 +123,15 @@ class WindowState(DirectAccess):
             self.queues = []
             Rank.of(context).contexts.free(context)
         elif context.collectives is None or context.collectives.is_idle():
-            context.office.close_mailbox(context.id + 1, context.rank)
+            context.peer_table.queue_table.close(context.id + 1, context.rank)
 
     def abandon(self) -> None:
         """Make no more calls on the window, but serve it until every rank has abandoned it."""
         context = self.context
         if not self.freed:
-            context.office.close_mailbox(context.id + 1, context.rank)  # no Fence waits for us
+            context.peer_table.queue_table.close(
+                context.id + 1, context.rank
+            )  # no Fence waits for us
             for queue in self.queues:
                 if queue.lock is not None:
                     self.release_lock("Unlock", queue)
@@ -161,7 +163,7 @@ class WindowState(DirectAccess):
 
     def check_no_rank_died(self, name: str) -> None:
         """Raise if a member has died, since a collective could then wait for ranks that gave up."""
-        if self.context.office.anyone_gone and (dead := self.context.roster.dead_ranks()):
+        if self.context.peer_table.anyone_gone and (dead := self.context.rank_map.dead_ranks()):
             raise ProcFailedError(f"{self.call(name)}: rank {', '.join(map(str, dead))} died", dead)
 
     def sync_error(self, name: str, why: str) -> MPIError:
@@ -173,7 +175,7 @@ class WindowState(DirectAccess):
         if rank not in self.mapped:
             self.mapped[rank] = None
             context, (size, _, address) = self.context, self.rank_memory[rank]
-            hosts, peer = context.roster.hosts(), context.roster.peer(rank)
+            hosts, peer = context.rank_map.hosts(), context.rank_map.peer(rank)
             same_host = address is not None and hosts[rank] == hosts[context.rank]
             same_host = (
                 same_host and self.handler.is_present(rank) and peer.routed

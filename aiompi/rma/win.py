@@ -473,7 +473,7 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
 
     def Get_group(self) -> Group:
         """Return the group of the window's ranks."""
-        return group_of(self._local_window("Get_group").context.roster)
+        return group_of(self._local_window("Get_group").context.rank_map)
 
     @property
     def group(self) -> Group:

@@ -76,7 +76,7 @@ async def test_contexts_do_not_pile_up(make):
 
 @pytest.mark.ranks(1)
 async def test_dropped_handles_leave_memory_flat(comm, monkeypatch):
-    monkeypatch.setattr("aiompi.core.peer.REMEMBERED_CLOSINGS", 0, raising=False)
+    monkeypatch.setattr("aiompi.core.dispatch.REMEMBERED_CLOSINGS", 0, raising=False)
 
     async def churn():
         for number in range(1, 101):

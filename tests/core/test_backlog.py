@@ -115,7 +115,7 @@ async def test_a_backlog_moves_on_when_another_sender_s_messages_free_the_budget
 @pytest.mark.ranks(1, env=NO_BUDGET)
 async def test_a_full_budget_keeps_no_message_that_was_received(comm):
     def alive():
-        return sum(type(each) is IncomingMessage for each in gc.get_objects())
+        return sum(isinstance(each, IncomingMessage) for each in gc.get_objects())
 
     never = await comm.isend("it keeps its place at the head of the queue", 0, 1)
     before = alive()

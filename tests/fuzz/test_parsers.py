@@ -99,7 +99,7 @@ def test_a_card_gives_a_route_or_an_error(name):
         cards.append(card)
         rank.connections.peers.clear()
         rank.connections.route(peer := rank.peer(ONE.job << 32 | 1))
-        assert peer.credit >= 0
+        assert peer.send_queue.credit >= 0
         assert peer.transport.addresses(peer.card)
 
     def check(draw):

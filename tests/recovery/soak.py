@@ -19,7 +19,7 @@ import numpy as np
 
 import aiompi as MPI
 from aiompi.bench.probes.memory import resident
-from aiompi.core.peer import REMEMBERED_CLOSINGS
+from aiompi.core.dispatch import REMEMBERED_CLOSINGS
 
 from ..transports.fabrics import environment
 

@@ -1,0 +1,233 @@
+"""Takes an envelope that has arrived to the receive queues of its context.
+
+`QueueTable` finds those queues. `ReceiveFlow` is the receiver's side of flow control for one peer.
+"""
+
+import operator
+from collections import OrderedDict
+from functools import partial
+from typing import Any
+
+from aiompi.core.backlog import (
+    BEGIN,
+    END,
+    IN_ORDER,
+    MISSING,
+    OVERTAKING,
+    BacklogPeer,
+    RemoteBacklog,
+)
+from aiompi.core.constants import ANY_SOURCE
+from aiompi.core.credits import MESSAGE_OVERHEAD
+from aiompi.core.message import Inbound, IncomingMessage
+from aiompi.core.receive import MessageHandler, ReceiveQueues
+from aiompi.core.send import Send
+from aiompi.core.wire import COLLECTIVE, CREDIT, FAILED, FINISHED, NOTICE, RMA
+from aiompi.datatypes.buffers import Buffer
+
+REMEMBERED_CLOSINGS = 4096
+
+
+class FreedHandler(MessageHandler):
+    """Drops the messages of freed contexts. ``ranks`` has our rank in each of the latest."""
+
+    def __init__(self) -> None:
+        self.ranks: OrderedDict[int, int] = OrderedDict()
+        self.unmatched: dict[int, Any] = {}
+
+    def admit(self, message: IncomingMessage) -> bool:
+        if message.flags & FAILED:
+            self.unmatched[message.context] = None
+        elif message.flags & (COLLECTIVE | NOTICE) == COLLECTIVE:
+            self.unmatched.setdefault(message.context, message)
+        if message.flags == COLLECTIVE | NOTICE:  # its sender waits until we answer
+            nothing = Buffer()
+            nothing.element = message.element
+            engine, rank = message.inbound.writer.engine, self.ranks[message.context]
+            answer = Send(engine, "notice", rank, message.source, message.tag)
+            answer.prepare(message.context, nothing, message.flags | FINISHED)
+            answer.detail, answer.count = message.detail, message.count
+            message.inbound.submit(answer)
+        message.drop()
+        return False
+
+
+class RevokedHandler(MessageHandler):
+    """Drops the messages of a revoked context, and fails the sends that wait for them."""
+
+    def admit(self, message: IncomingMessage) -> bool:
+        message.drop(revoked=True)
+        return False
+
+
+class QueueTable:
+    """The `ReceiveQueues` of every context of one rank."""
+
+    def __init__(self) -> None:
+        self.by_context: dict[int, ReceiveQueues] = {}
+        self.recent_context = -1
+        self.recent = ReceiveQueues()
+        self.closed = ReceiveQueues()
+        """Stands in for the queues of every freed context."""
+        self.closed.handler = self.freed = FreedHandler()
+        self.unmatched = self.freed.unmatched
+        """For a freed context of collectives: a message that no call took, or the error for one.
+        None once a call has failed there. See `aiompi.collectives.unmatched`."""
+        self.aborted_scopes: dict[int, None] = {}
+        """The numbers of the scopes whose messages are dropped."""
+
+    def get(self, context: int) -> ReceiveQueues:
+        """The queues of a context. Messages may arrive before this rank has made the context."""
+        if context != self.recent_context:
+            key: Any = context
+            queues = self.by_context.get(key)
+            if queues is None:
+                if key in self.freed.ranks:
+                    return self.closed
+                queues = self.by_context[key] = ReceiveQueues()
+            self.recent_context, self.recent = context, queues
+        return self.recent
+
+    def close(self, context: int, rank: int) -> list[Any]:
+        """Drop the messages of a context, and any that come late. Return those that waited."""
+        self.recent_context = -1
+        self.freed.ranks[context] = rank
+        if len(self.freed.ranks) > REMEMBERED_CLOSINGS:
+            oldest = self.freed.ranks.popitem(last=False)[0]
+            if self.unmatched.get(oldest) is None:
+                self.unmatched.pop(oldest, None)
+        return self._drain(self.by_context.pop(context, self.closed), self.freed)
+
+    def forget(self, context: int) -> None:
+        """Delete empty queues. Unlike closed ones, they are made again when they are needed."""
+        self.recent_context = -1
+        self.by_context.pop(context, None)
+        self.unmatched.pop(context, None)
+
+    def is_closed(self, context: int) -> bool:
+        """Whether this is one of the latest contexts to be freed."""
+        return context in self.freed.ranks
+
+    def revoke(self, context: int, handler: RevokedHandler) -> None:
+        """Give ``handler`` the messages of a context, those that wait and those to come."""
+        queues = self.get(context)
+        if queues is not self.closed:
+            self.unmatched[context] = None
+            queues.handler = handler
+            self._drain(queues, handler)
+
+    def _drain(self, queues: ReceiveQueues, handler: MessageHandler) -> list[Any]:
+        for backlog in queues.backlogs_of(ANY_SOURCE):
+            backlog.discard()
+        messages = queues.unexpected.entries()
+        for message in messages:  # all first, or the budget that one frees would fetch the next
+            queues.unexpected.remove(message)
+        for message in messages:
+            handler.admit(message)
+        return messages
+
+
+class ReceiveFlow:
+    """The credit that one peer has been given, and the backlogs that wait at that peer."""
+
+    def __init__(self, peer: BacklogPeer, inbound: Inbound, queue_table: QueueTable) -> None:
+        self.peer = peer
+        self.writer = inbound.writer
+        self.budget = inbound.budget
+        self.queue_table = queue_table
+        self.credit = self.budget.window
+        """What the peer may still send, as far as this rank knows."""
+        self.backlogs: dict[int, RemoteBacklog] = {}
+        """By context."""
+        self.not_seeking: dict[RemoteBacklog, None] = {}
+        """The backlogs that have not had to ask for an envelope yet."""
+
+    def accept(self, message: IncomingMessage) -> bool:
+        """Pass a new message on to matching. False if the peer had no credit for it."""
+        self.credit -= message.charge
+        if self.credit < 0:
+            return False
+        keep = not message.is_aborted()
+        if self.backlogs and self._is_from_backlog(message):
+            self.backlogs[message.context].arrive(message, keep)
+        elif keep:
+            self.queue_table.get(message.context).arrive(message)
+        else:
+            message.drop()
+        self._grant_credit()
+        if self.backlogs:
+            self._seek_if_stalled()
+        return True
+
+    def _is_from_backlog(self, message: IncomingMessage) -> bool:
+        return message.context in self.backlogs and not message.flags & (NOTICE | RMA)
+
+    def _grant_credit(self) -> bool:
+        amount = self.budget.grant(self.credit)
+        if amount:
+            self.credit += amount
+            self.writer.send_control(CREDIT, 0, amount, None)
+        return amount != 0
+
+    def use_budget(self) -> bool:
+        """Give credit to a peer with a backlog. False if the budget has no room for that yet."""
+        return not self.backlogs or self.credit > self.budget.window // 2 or self._grant_credit()
+
+    def _seek_if_stalled(self) -> None:
+        """A peer without credit sends from its backlog only what it is asked for."""
+        if self.credit < MESSAGE_OVERHEAD:
+            if self.budget.window >= MESSAGE_OVERHEAD and not self.use_budget():
+                self.budget.starved[self] = None
+            while self.not_seeking and self.credit < MESSAGE_OVERHEAD:
+                self.not_seeking.popitem()[0].seek_again()
+
+    def on_signal(self, signal: int, context: int, value: int) -> bool:
+        """Handle a BACKLOG frame about the peer's backlog. False if it breaks the protocol."""
+        backlog = self.backlogs.get(context)
+        if backlog is None and signal == BEGIN and value >> 31 == 0:
+            self._begin_backlog(context, value)
+        elif backlog is not None and signal == END:
+            self._end_backlog(context)
+        elif backlog is not None and signal in (OVERTAKING, IN_ORDER, MISSING):
+            backlog.on_signal(signal, value)
+        else:
+            return False
+        return True
+
+    def _begin_backlog(self, context: int, source: int) -> None:
+        find_queues = partial(self.queue_table.get, context)
+        backlog = RemoteBacklog(self.peer, self.writer, find_queues, context, source)
+        self.backlogs[context] = backlog
+        self.not_seeking[backlog] = None
+        if isinstance(backlog.queues.handler, (FreedHandler, RevokedHandler)):
+            backlog.discard()
+        else:
+            backlog.queues.backlogs[source] = backlog
+        self._seek_if_stalled()
+
+    def _end_backlog(self, context: int) -> None:
+        backlog = self.backlogs.pop(context)
+        self.not_seeking.pop(backlog, None)
+        backlog.end()
+
+    def remove_unmatched(self, message: IncomingMessage) -> bool:
+        """Take a message out of the queue where it waits. False if a receive has matched it."""
+        if message.waiting:
+            self.queue_table.get(message.context).unexpected.remove(message)
+            return True
+        return message.order < 0 and bool(
+            self.backlogs[message.context].take_unmatched(partial(operator.is_, message))
+        )
+
+    def on_close_frame(self) -> None:
+        """Ask again for what is waited for, because the peer now answers MISSING."""
+        for backlog in list(self.backlogs.values()):
+            if backlog.seeking:
+                backlog.seek_again()
+
+    def end(self) -> None:
+        """The connection has ended. Take back the peer's credit."""
+        for context in list(self.backlogs):
+            self._end_backlog(context)
+        self.budget.give_back(max(0, self.credit))
+        self.credit = 0
