@@ -30,6 +30,9 @@ DIRECTIVES = {
 # Their objects are made for each message and form no cycle, so the collector need not track them.
 # Neither a .py nor a .pxd can say so.
 ACYCLIC = {Path("aiompi/datatypes/buffers.py")}
+# Cython's support code is built once, into this module. A copy in each of the others would cost
+# every rank half a megabyte.
+SUPPORT = Path("aiompi/leaf/_cython_support.c")
 FLAGS = ["-g0", "-fno-plt", "-Wno-array-bounds", "-Wno-unused"]
 
 
@@ -37,12 +40,16 @@ def sources() -> list[Path]:
     leaf = sorted(Path("aiompi").rglob("*.pyx"))
     declared = sorted(Path("aiompi").rglob("*.pxd"))
     python = [pxd.with_suffix(".py") for pxd in declared if pxd.parent.name != "leaf"]
-    return {"none": [], "leaf": leaf}.get(LEVEL, leaf + python)
+    return {"none": [], "leaf": [SUPPORT, *leaf]}.get(LEVEL, [SUPPORT, *leaf, *python])
+
+
+def module_name(source: Path) -> str:
+    return ".".join(source.with_suffix("").parts)
 
 
 def extension(source: Path) -> Extension:
     return Extension(
-        ".".join(source.with_suffix("").parts),
+        module_name(source),
         [str(source)],
         include_dirs=["aiompi/leaf", numpy.get_include()],
         depends=[str(header) for header in Path("aiompi/leaf").glob("*.h")],
@@ -60,6 +67,8 @@ def translated(files: list[Path], no_gc: bool) -> list[Extension]:
         [extension(source) for source in files],
         build_dir="build/c",
         compiler_directives={**DIRECTIVES, "no_gc": no_gc},
+        shared_utility_qualified_name=module_name(SUPPORT),
+        shared_utility_features_disabled=["AutoPickle", "MemoryView"],
         nthreads=os.cpu_count() or 1,
     )
 

@@ -34,7 +34,8 @@ def sources_of(pxd):
 
 
 def build_problems():
-    built = {so.with_name(so.name.partition(".")[0] + ".pxd"): so for so in PACKAGE.rglob("*.so")}
+    ours = [so for so in PACKAGE.rglob("*.so") if not so.name.startswith("_cython_support.")]
+    built = {so.with_name(so.name.partition(".")[0] + ".pxd"): so for so in ours}
     for pxd, so in built.items():
         for source in sources_of(pxd):
             if not source.exists():
