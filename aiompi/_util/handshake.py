@@ -10,6 +10,7 @@ The secret is never sent. Each MAC covers the protocol, both nonces, both identi
 of message, so it is of no use on another connection, to another server or in the other direction.
 """
 
+import hashlib
 import hmac
 import os
 import struct
@@ -58,7 +59,9 @@ class HandshakeProtocol(NamedTuple):
 
 
 def _mac(secret: bytes, kind: str, transcript: bytes) -> bytes:
-    return hmac.digest(secret, kind.encode() + b"\0" + transcript, "sha256")
+    """Keyed BLAKE2b (RFC 7693). HMAC would load a megabyte of OpenSSL into every rank."""
+    key = hashlib.blake2b(secret).digest()  # a key has at most 64 bytes, and a secret any number
+    return hashlib.blake2b(kind.encode() + b"\0" + transcript, key=key, digest_size=32).digest()
 
 
 class ServerHandshake:
