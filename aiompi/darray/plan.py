@@ -116,7 +116,7 @@ class Plan:
         """Start a `gather`, with the same arguments. ``array`` may change once this returns.
 
         Returns:
-            A request, which gives the result or raises the error of `gather`.
+            A request for the result. An error of `gather` comes from this call or from the request.
 
         If cancelled, or if the request is, the effect is that of cancelling `gather`.
         """

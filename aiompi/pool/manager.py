@@ -263,9 +263,8 @@ class PoolManager:
                 while await worker.changed.wait() and not worker.stopping:
                     await self.comm.send(worker.take_message(), worker.rank, MANAGER_TAG)
                 if worker.outgoing.missed:
-                    await self.comm.send(
-                        ManagerMessage(missed=worker.outgoing.missed), worker.rank, MANAGER_TAG
-                    )
+                    last = ManagerMessage(missed=worker.outgoing.missed)
+                    await self.comm.send(last, worker.rank, MANAGER_TAG)
             finally:
                 await send_close(self.comm, worker.rank, MANAGER_TAG)
 
@@ -275,9 +274,8 @@ class PoolManager:
             while message := await self.comm.recv(source=worker.rank, tag=WORKER_TAG):
                 self._handle_replies(worker, message.tasks)
                 for report in message.reports:
-                    if counts := self.running.get(report.number) or self.recovering.get(
-                        report.number
-                    ):
+                    counts = self.running.get(report.number) or self.recovering.get(report.number)
+                    if counts is not None:
                         counts.add(worker.rank, report)
                         self._review_recovery()
                 del message  # or an idle pool would keep its last results alive

@@ -43,6 +43,12 @@ from aiompi.pool.tasks import is_async, name_of
 
 T = TypeVar("T")
 
+MANAGER = 0
+RETURN_DELAY = 0.05
+"""Seconds after which tasks that were sent ahead, and have not begun, go back to the manager."""
+BATCH_TIME = 2_000_000
+"""Nanoseconds for which a reply, or the event loop, may wait for further queued tasks."""
+
 
 class DaemonThreadExecutor(Executor):
     """An executor with one daemon thread, which starts on first use.
@@ -78,13 +84,6 @@ def _run(future: Future[T], function: Callable[[], T]) -> None:
             future.set_result(function())
         except BaseException as error:
             future.set_exception(error)
-
-
-MANAGER = 0
-RETURN_DELAY = 0.05
-"""Seconds after which tasks that were sent ahead, and have not begun, go back to the manager."""
-BATCH_TIME = 2_000_000
-"""Nanoseconds for which a reply, or the event loop, may wait for further queued tasks."""
 
 
 class WorkerTask:

@@ -109,7 +109,7 @@ def _result_for(spec: TargetSpec, buffer: Buffer, what: str) -> Buffer:
     return _bytes_of(buffer, size)
 
 
-def for_copy(origin: Buffer, target: Any, is_put: bool) -> RmaAccess:
+def check_copy(origin: Buffer, target: Any, is_put: bool) -> RmaAccess:
     """Check a put or a get."""
     spec = parse_target(target, origin)
     if is_put:
@@ -117,7 +117,7 @@ def for_copy(origin: Buffer, target: Any, is_put: bool) -> RmaAccess:
     return RmaAccess(spec, spec.dataloop.size, None, _result_for(spec, origin, "origin"), None)
 
 
-def for_update(origin: Buffer, result: Buffer | None, target: Any, op: Any) -> RmaAccess:
+def check_accumulate(origin: Buffer, result: Buffer | None, target: Any, op: Any) -> RmaAccess:
     """Check an accumulate. With ``result``, it also fetches the old values."""
     spec = parse_target(target, result if result is not None and op == NO_OP else origin)
     update = find_accumulate(op, spec.datatype)
@@ -150,13 +150,13 @@ def _check_one(buffers: dict[str, Buffer], result: Buffer, displacement: Any) ->
         _check_fit("result", result.size, result.element, what, buffer.size, buffer.element)
 
 
-def for_fetch(origin: Buffer, result: Buffer, displacement: Any, op: Any) -> RmaAccess:
+def check_fetch(origin: Buffer, result: Buffer, displacement: Any, op: Any) -> RmaAccess:
     """Check a `Fetch_and_op`."""
     _check_one({} if op == NO_OP else {"origin": origin}, result, displacement)
-    return for_update(origin, result, displacement, op)
+    return check_accumulate(origin, result, displacement, op)
 
 
-def for_swap(origin: Buffer, compare: Buffer, result: Buffer, displacement: Any) -> RmaAccess:
+def check_swap(origin: Buffer, compare: Buffer, result: Buffer, displacement: Any) -> RmaAccess:
     """Check a `Compare_and_swap`."""
     _check_one({"origin": origin, "compare": compare}, result, displacement)
     update, size = find_swap(origin.datatype), origin.size

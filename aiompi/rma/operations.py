@@ -4,6 +4,7 @@
 Each call tries the direct path first, and then the general path of `WindowState`.
 """
 
+from functools import partial
 from typing import Any
 
 from aiompi.comm.base import CommBase
@@ -13,6 +14,7 @@ from aiompi.datatypes.elements import WIDTH_MASK
 from aiompi.errors import ArgumentValueError, ErrorClass
 from aiompi.leaf import threads
 from aiompi.ops.op import NO_OP, SUM, Op
+from aiompi.rma.arguments import check_accumulate, check_copy, check_fetch, check_swap
 from aiompi.rma.state import Started, WindowState
 
 NO_RESULT = object()
@@ -298,7 +300,7 @@ def copy(
     if window.copy(buffer, rank, target, is_put):
         return yield_to_loop(window) if window.must_yield(buffer) else window._completed_request()
     general = window
-    return general.start_copy(name, buffer, rank, target, is_put)
+    return general.start(name, rank, partial(check_copy, buffer, target, is_put))
 
 
 def accumulate(
@@ -310,7 +312,7 @@ def accumulate(
     if window.accumulate(operand, old, rank, target, op):
         return yield_to_loop(window) if window.must_yield(operand) else window._completed_request()
     general = window
-    return general.start_update(name, operand, old, rank, target, op)
+    return general.start(name, rank, partial(check_accumulate, operand, old, target, op))
 
 
 def fetch(
@@ -323,7 +325,7 @@ def fetch(
     if one and window.accumulate(operand, old, rank, displacement, op):
         return yield_to_loop(window) if window.must_yield(old) else window._completed_request()
     general = window
-    return general.start_fetch(operand, old, rank, displacement, op)
+    return general.start("Fetch_and_op", rank, partial(check_fetch, operand, old, displacement, op))
 
 
 def swap(
@@ -336,4 +338,5 @@ def swap(
     if window.swap(new, expected, old, rank, displacement):
         return yield_to_loop(window) if window.must_yield(old) else window._completed_request()
     general = window
-    return general.start_swap(new, expected, old, rank, displacement)
+    check = partial(check_swap, new, expected, old, displacement)
+    return general.start("Compare_and_swap", rank, check)

@@ -75,7 +75,7 @@ def parse(tag: int, detail: int, count: int, size: int) -> RmaRequest:
     kind, code, has_layout = tag & KIND_MASK, tag >> CODE_SHIFT & CODE_MASK, bool(tag & HAS_LAYOUT)
     _require(tag >= 0 and PUT <= kind <= FREED, f"no known kind in its tag {tag}")
     _require(abs(detail) < LARGEST and 0 <= count < LARGEST, f"offset {detail} and count {count}")
-    _require(bool(tag & WANTS_REPLY) or kind not in ALWAYS_REPLIED, "no room for its answer")
+    _require(bool(tag & WANTS_REPLY) or kind not in ALWAYS_REPLIED, "no WANTS_REPLY flag")
     _require(kind <= GET_ACCUMULATE or not has_layout, "a layout, but moves no data")
     update, expected = None, count if kind == PUT else 0
     if kind in (ACCUMULATE, GET_ACCUMULATE):

@@ -12,7 +12,6 @@ from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
 from aiompi.core.requests import Request
 from aiompi.core.wait_set import WaitSet
-from aiompi.datatypes.buffers import Buffer
 from aiompi.errors import (
     ArgumentTypeError,
     ArgumentValueError,
@@ -22,7 +21,6 @@ from aiompi.errors import (
 )
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import ATOMIC, Control, fence
-from aiompi.rma import arguments
 from aiompi.rma.arguments import RmaAccess
 from aiompi.rma.channel import with_call_name
 from aiompi.rma.direct import DirectAccess
@@ -176,12 +174,13 @@ class WindowState(DirectAccess):
             self.mapped[rank] = None
             context, (size, _, address) = self.context, self.rank_memory[rank]
             hosts, peer = context.rank_map.hosts(), context.rank_map.peer(rank)
-            same_host = address is not None and hosts[rank] == hosts[context.rank]
-            same_host = (
-                same_host and self.handler.is_present(rank) and peer.routed
-            )  # not during a checkpoint
-            if same_host and peer.transport.name in SHARED_MEMORY_TRANSPORTS:
-                assert address is not None
+            if (
+                address is not None
+                and hosts[rank] == hosts[context.rank]
+                and self.handler.is_present(rank)
+                and peer.routed  # false during a checkpoint
+                and peer.transport.name in SHARED_MEMORY_TRANSPORTS
+            ):
                 try:
                     whole = map_shared_file(address)
                 except OSError:
@@ -215,31 +214,8 @@ class WindowState(DirectAccess):
         number = self.context.check_rank(name, role, rank, False)
         return None if number == PROC_NULL else self.queue(number)
 
-    def start_copy(
-        self, name: str, origin: Buffer, rank: Any, target: Any, is_put: bool
-    ) -> Started:
-        """Start a put or a get."""
-        return self._start(name, rank, partial(arguments.for_copy, origin, target, is_put))
-
-    def start_update(
-        self, name: str, origin: Buffer, result: Buffer | None, rank: Any, target: Any, op: Any
-    ) -> Started:
-        """Start an accumulate."""
-        return self._start(name, rank, partial(arguments.for_update, origin, result, target, op))
-
-    def start_fetch(self, origin: Buffer, result: Buffer, rank: Any, at: Any, op: Any) -> Started:
-        """Start a `Fetch_and_op`."""
-        check = partial(arguments.for_fetch, origin, result, at, op)
-        return self._start("Fetch_and_op", rank, check)
-
-    def start_swap(
-        self, origin: Buffer, compare: Buffer, result: Buffer, rank: Any, at: Any
-    ) -> Started:
-        """Start a `Compare_and_swap`."""
-        check = partial(arguments.for_swap, origin, compare, result, at)
-        return self._start("Compare_and_swap", rank, check)
-
-    def _start(self, name: str, rank: Any, check: Callable[[], RmaAccess]) -> Started:
+    def start(self, name: str, rank: Any, check: Callable[[], RmaAccess]) -> Started:
+        """Start an operation on the general path. ``check`` validates its arguments."""
         queue = self.queue_of(name, "target_rank", rank)
         if queue is None:
             return self._after([], self.completed_request())
@@ -254,7 +230,7 @@ class WindowState(DirectAccess):
                 raise ArgumentTypeError(
                     f"{access.update.name} would read rank {queue.rank}'s window of "
                     f"{self.dtypes[queue.rank]} as {access.spec.datatype._label()}, which gives "
-                    "junk; give elements of the window's type, or make the window of bytes",
+                    "wrong values; give elements of the window's type, or use a window of bytes",
                     ErrorClass.TYPE,
                 )
             if self.native_elements and access.update is not None:

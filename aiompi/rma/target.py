@@ -102,7 +102,7 @@ class TargetHandler(RmaChannel):
         error = MPIError(f"rank {rank} has freed the window", ErrorClass.WIN)
         return self.context.rank_map.blame(error)
 
-    def _tell_freed(self, rank: int) -> None:
+    def _send_freed(self, rank: int) -> None:
         self.notify(
             "Free", rank, protocol.FREED, next(iter(self.context.rank_map.dead_ranks()), -1)
         )
@@ -162,7 +162,7 @@ class TargetHandler(RmaChannel):
         """Stop serving. Unless that is ``orderly``, others may still be using the window."""
         if not orderly:
             for rank in sorted(self.watchers):
-                self._tell_freed(rank)
+                self._send_freed(rank)
             if any(region for region, _ in self.regions.values()):
                 self.retained = self.exposed  # a provider finishes a write that it has begun
         self.exposed = None
@@ -210,7 +210,7 @@ class TargetHandler(RmaChannel):
                 return
             if self.exposed is None or self.context.peer_table.leaving:
                 if request.kind == protocol.WATCH:
-                    self._tell_freed(message.source)
+                    self._send_freed(message.source)
                 raise self.freed_by(self.context.rank)
             if request.kind <= protocol.GET_ACCUMULATE:
                 yield from self._transfer(queue, message, request, self.exposed)

@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from aiompi._util.attributes import AttributeMethods, Attributes, KeyvalTable, delete_all
-from aiompi._util.coroutine import CallCoroutine, multiphase
+from aiompi._util.coroutine import CallCoroutine, call_coroutine
 from aiompi.collectives.plans.constructors import construct_alone
 from aiompi.comm.base import CommBase
 from aiompi.comm.communicator import COMM_SELF, Intracomm
@@ -129,9 +129,9 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
 
     A network card's atomics are not atomic with respect to the CPU's, so a window uses them for all
     accumulates or for none. To ask for them, give every rank's constructor the same hint, such as
-    ``{"native_atomics": "int64,float64"}``. Each accumulate must then be on contiguous, aligned
-    elements of those types on another rank, or it raises. They are used if one transport connects
-    all ranks and has every operation for those types.
+    ``Info.Create({"native_atomics": "int64,float64"})``. Each accumulate must then be on
+    contiguous, aligned elements of those types on another rank, or it raises. Native atomics are
+    used if one transport connects all ranks and has every operation for those types.
 
     **Attributes.** `Get_attr` always has ``WIN_BASE``, ``WIN_SIZE``, ``WIN_DISP_UNIT``,
     ``WIN_CREATE_FLAVOR`` and ``WIN_MODEL``.
@@ -349,7 +349,7 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
                 operation failed, or another rank has died or left the window; it is then freed on
                 this rank.
 
-        If cancelled after it began to run, the window is still freed on this rank. Each other rank
+        If cancelled, even before it ran, the window is still freed on this rank. Each other rank
         completes or gets an `MPIError`.
         """
         window = self._live("Free")
@@ -358,18 +358,14 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
         collective = _free_collective(window)
 
         async def body() -> None:
-            orderly = False
-            try:
-                busy = [queue for queue in window.queues if not queue.idle or queue.unconfirmed]
-                await window.flush_queues("Free", busy, True)
-                window.check_no_rank_died("Free")
-                await collective
-                orderly = True
-            finally:
-                collective.close()
-                self._close(window, orderly)
+            busy = [queue for queue in window.queues if not queue.idle or queue.unconfirmed]
+            await window.flush_queues("Free", busy, True)
+            window.check_no_rank_died("Free")
+            await collective
+            self._close(window, True)
 
-        return multiphase(body, collective)
+        close_alone = partial(self._close, window, False)
+        return call_coroutine("Win.Free", body, collective.close, close_alone)
 
     async def free(self) -> None:
         """The same as `Free`, but does nothing on a null handle.

@@ -27,7 +27,7 @@ def held(distribution, axis=0):
     return [distribution.global_indices(rank)[axis].ravel().tolist() for rank in ranks]
 
 
-def test_axes_are_dealt_as_documented():
+def test_axes_are_divided_as_documented():
     assert held(Distribution(5, Block(), 4)) == [[0, 1], [2, 3], [4], []]
     assert held(Distribution(4, Block([1, 0, 3]), 3)) == [[0], [], [1, 2, 3]]
     assert held(Distribution(7, Cyclic(2), 2)) == [[0, 1, 4, 5], [2, 3, 6]]
@@ -50,7 +50,7 @@ def test_it_is_loaded_on_first_use_and_built_on_public_names():
 
 
 @pytest.mark.ranks(4, timeout=30)
-async def test_the_maps_lead_to_the_elements(comm):
+async def test_owner_and_index_conversions_find_the_elements(comm):
     full = np.arange(35).reshape(5, 7)
     index = np.ix_(np.arange(-5, 5), np.arange(7))
     for axes in [Block([4, 1]), Cyclic(2)], [Whole(), Cyclic(3)]:

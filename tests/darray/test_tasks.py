@@ -114,7 +114,7 @@ async def test_a_scatter_into_replicas_waits_for_none_that_a_rank_has_yet_to_beg
 
 
 @pytest.mark.parametrize("name", ["gather", "scatter", "plan", "planned scatter", "redistribute"])
-async def test_a_cancellation_at_any_point_hangs_nobody_and_tears_nothing(
+async def test_a_cancellation_at_any_point_causes_no_hang_or_partial_write(
     name, monkeypatch, caplog
 ):
     monkeypatch.setattr(steps, "ELEMENTS_PER_STEP", 2)
@@ -152,7 +152,7 @@ async def test_a_cancellation_at_any_point_hangs_nobody_and_tears_nothing(
 
 
 @pytest.mark.ranks(1, timeout=30)
-async def test_a_long_scatter_lets_tasks_run_and_once_it_writes_is_not_torn(comm):
+async def test_a_long_scatter_lets_tasks_run_and_is_never_partly_applied(comm):
     a = await DistArray.zeros(comm, 2_000_000, dtype="f4")
     plan = await a.plan(slice(None))
     task = asyncio.create_task(plan.scatter(a, 1, MPI.SUM))

@@ -179,7 +179,7 @@ async def test_without_retries_a_death_fails_only_what_that_worker_held(comm):
 
 
 @pytest.mark.ranks(3, simulate=True, on_failure="continue")
-async def test_workers_hear_that_rank_0_has_died(comm):
+async def test_workers_raise_when_rank_0_dies(comm):
     async def body():
         async with MPI.Pool(comm) as pool:
             if pool is not None:
@@ -226,7 +226,7 @@ async def slow_to_stop():
 @pytest.mark.ranks(2, simulate=True)
 async def test_a_pool_that_is_interrupted_everywhere_logs_no_lost_message(comm, caplog):
     with pytest.raises(TimeoutError):
-        # Rank 0's goodbye comes while its worker is already stopping.
+        # Rank 0's last message comes while its worker is already stopping.
         async with asyncio.timeout(2 - comm.rank), MPI.Pool(comm) as pool:
             await (asyncio.Event().wait() if pool is None else pool.submit(slow_to_stop))
     assert not caplog.records

@@ -69,7 +69,7 @@ async def test_bad_operations_raise_and_touch_nothing(each_transport, comm, made
         await refused(MPI.ERR_WIN, "was freed", call, *arguments)
 
 
-async def test_an_epoch_ends_where_it_says(each_transport, comm, made):
+async def test_operations_outside_an_epoch_raise(each_transport, comm, made):
     async with made(comm, "Allocate", 4) as w:
         await w.win.Fence()
         await w.win.Put(b"x", 0)
@@ -156,7 +156,7 @@ async def forged_requests(comm):
     assert not memory.any()
 
 
-async def test_the_target_believes_no_request():
+async def test_the_target_validates_every_request():
     await simulate(forged_requests, ranks=2, hosts=2)
 
 

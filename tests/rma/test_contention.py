@@ -132,7 +132,7 @@ async def test_an_allocated_window_is_usable_while_its_owner_blocks(comm, made, 
 
 @needs_libfabric
 @pytest.mark.ranks(3, transport="ofi", env=environment(), timeout=60)
-async def test_native_atomics_give_unique_tickets_and_hold_the_caller_to_its_promise(comm):
+async def test_native_atomics_give_unique_tickets_and_reject_other_types(comm):
     info = MPI.Info.Create({"native_atomics": "int64"})
     async with MPI.Win.Allocate(8 * 300, 8, info, comm) as win:
         target, tickets, old = int(comm.rank == 0), [], np.empty(1, "i8")

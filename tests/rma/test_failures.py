@@ -159,3 +159,18 @@ async def one_block_raises(comm):
 
 async def test_a_block_that_raises_waits_for_nobody_and_hangs_nobody():
     assert await simulate(one_block_raises, ranks=2) == [(True, False), (False, False)]
+
+
+async def free_is_cancelled_before_it_runs(comm):
+    win = await MPI.Win.Allocate(8, comm=comm)
+    freeing = asyncio.create_task(win.Free())
+    if comm.rank == 0:
+        freeing.cancel()
+    with pytest.raises(asyncio.CancelledError if comm.rank == 0 else MPI.MPIError):
+        await freeing
+    await comm.Barrier()
+    return bool(win)
+
+
+async def test_a_free_that_is_cancelled_before_it_runs_still_frees_the_window():
+    assert await simulate(free_is_cancelled_before_it_runs, ranks=2) == [False, False]

@@ -26,7 +26,7 @@ async def cancelled_update(comm, memory, while_flushing):
 
 
 @pytest.mark.parametrize("while_flushing", [False, True])
-async def test_a_cancelled_update_lands_before_the_flush_ends(while_flushing):
+async def test_a_cancelled_accumulate_takes_effect_before_the_flush_ends(while_flushing):
     memory = np.zeros(1, "i8")
     await simulate(cancelled_update, memory, while_flushing, ranks=2, hosts=2, latency=1)
 

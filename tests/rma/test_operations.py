@@ -141,7 +141,7 @@ async def test_one_ranks_updates_keep_their_order(each_transport, comm, made, fl
         assert last[0] == 16
 
 
-async def test_a_cancelled_operation_lets_go_of_its_buffer(each_transport, comm, made, flavor):
+async def test_a_cancelled_operation_releases_its_buffer(each_transport, comm, made, flavor):
     _, right = neighbours(comm)
     async with made(comm, flavor, 8 * COUNT) as w:
         w.own[:] = 1

@@ -64,7 +64,7 @@ async def test_a_freed_window_can_still_be_taken_out_of_a_set(comm):
 
 
 @on_one_host
-async def test_shared_memory_is_one_run_that_outlives_its_window(comm):
+async def test_shared_memory_is_contiguous_and_outlives_its_window(comm):
     async with MPI.Win.Allocate_shared(8 * comm.rank, 8, comm=comm) as win:
         np.frombuffer(win.tomemory())[:] = comm.rank
         await win.Fence()
