@@ -5,8 +5,8 @@ from itertools import accumulate
 
 from aiompi.datatypes.buffers import Buffer, NoncontiguousBuffer, over
 from aiompi.datatypes.dataloop import Dataloop
-from aiompi.datatypes.dataloop_builder import array_pattern, run, swapped
-from aiompi.datatypes.dtypes import datatype_of, has_foreign_fields, native_pattern, whole_item
+from aiompi.datatypes.dataloop_builder import array_dataloop, run, swapped
+from aiompi.datatypes.dtypes import datatype_of, has_foreign_fields, native_dataloop, whole_item
 from aiompi.datatypes.elements import (
     FOREIGN_FIELDS,
     FORTRAN,
@@ -27,14 +27,14 @@ def in_index_order(array: Array, item: Dataloop, element: int) -> Buffer:
     """A buffer of the bytes that ``item`` selects in each item of ``array``, in index order."""
     memory = Span.__new__(Span)
     origin = memory.hold_extent(array)
-    return over(memory, origin, array_pattern(item, array.shape, array.strides), element)
+    return over(memory, origin, array_dataloop(item, array.shape, array.strides), element)
 
 
-def item_pattern(array: Array, convert: bool) -> Dataloop:
+def item_dataloop(array: Array, convert: bool) -> Dataloop:
     """The data in one item. With ``convert``, a record's fields are in this host's byte order."""
     if convert and has_foreign_fields(array.dtype):
-        return native_pattern(array.dtype)
-    return datatype_of(array.dtype)._definition.tile.pattern
+        return native_dataloop(array.dtype)
+    return datatype_of(array.dtype)._definition.item_layout.dataloop
 
 
 def arranged(buffer: Buffer, element: int, layout: int, shape: int) -> Buffer:
@@ -43,7 +43,7 @@ def arranged(buffer: Buffer, element: int, layout: int, shape: int) -> Buffer:
     result = buffer
     if differences & FORTRAN and shape == buffer.shape != 0:
         array = buffer.array.T if layout & FORTRAN else buffer.array
-        result = in_index_order(array, item_pattern(array, typed), buffer.element)
+        result = in_index_order(array, item_dataloop(array, typed), buffer.element)
     elif differences & FOREIGN_FIELDS and not typed and isinstance(buffer, NoncontiguousBuffer):
         result = buffer.raw or buffer
     if differences & SWAPPED and typed:
@@ -53,8 +53,8 @@ def arranged(buffer: Buffer, element: int, layout: int, shape: int) -> Buffer:
 
 def _swapped(buffer: Buffer, word: int) -> Buffer:
     if isinstance(buffer, NoncontiguousBuffer):
-        pattern = buffer.pattern
-        whole = over(buffer.memory, -pattern.low, swapped(pattern, word), buffer.element)
+        dataloop = buffer.dataloop
+        whole = over(buffer.memory, -dataloop.low, swapped(dataloop, word), buffer.element)
         return whole.window(buffer.start, buffer.size, buffer.element)
     return over(buffer, 0, swapped(run(0, buffer.size), word), buffer.element)
 
@@ -63,8 +63,10 @@ def native_view(array: Array, element: int, dimensions: Dimensions | None = None
     """The items of ``array`` in native byte order, in index order or as ``dimensions`` say."""
     memory = Span.__new__(Span)
     origin = memory.hold_extent(array)
-    pattern = array_pattern(item_pattern(array, True), *dimensions or (array.shape, array.strides))
-    buffer = over(memory, origin, pattern, element)
+    dataloop = array_dataloop(
+        item_dataloop(array, True), *dimensions or (array.shape, array.strides)
+    )
+    buffer = over(memory, origin, dataloop, element)
     if array.dtype.isnative or array.dtype.names is not None:
         return buffer
     return _swapped(buffer, word_of(element))
@@ -81,7 +83,7 @@ def native(buffer: Buffer, index_order: bool = False) -> Buffer:
 def as_fortran(buffer: Buffer, like: Buffer) -> Buffer:
     """The flat ``buffer`` as a native array with the shape and the order of ``like``."""
     item, shape = run(0, like.array.itemsize), like.array.shape
-    reordered = over(buffer, 0, array_pattern(item, shape, like.array.strides), buffer.element)
+    reordered = over(buffer, 0, array_dataloop(item, shape, like.array.strides), buffer.element)
     reordered.layout = buffer.layout & SWAPPED
     return native(reordered)
 
@@ -90,8 +92,10 @@ def transposed(buffer: Buffer, shape: tuple[int, ...], item_size: int, layout: i
     """Flat blocks of ``shape`` that lie in the order of ``layout``, read in the other order."""
     shape = shape if layout & FORTRAN else shape[::-1]
     *strides, size = accumulate(shape, operator.mul, initial=item_size)
-    pattern = array_pattern(whole_item(item_size), (buffer.size // size, *shape), (size, *strides))
-    return over(buffer, 0, pattern, buffer.element)
+    dataloop = array_dataloop(
+        whole_item(item_size), (buffer.size // size, *shape), (size, *strides)
+    )
+    return over(buffer, 0, dataloop, buffer.element)
 
 
 def begins_with(buffer: Buffer, element: int, nbytes: int) -> bool:

@@ -67,7 +67,7 @@ class DatatypeDefinition:
         arguments: dict[str, Any],
     ) -> None:
         self.typemap = typemap
-        self.tile = ItemLayout(typemap.pattern, typemap.extent, typemap.signature.element)
+        self.item_layout = ItemLayout(typemap.dataloop, typemap.extent, typemap.signature.element)
         self.combiner = combiner
         self.inputs = inputs
         self.arguments = arguments
@@ -118,9 +118,9 @@ class DatatypeBase(AttributeMethods):
     def _bind(self, definition: DatatypeDefinition) -> None:
         self._definition = definition
         self._name = definition.key or f"a {COMBINERS[definition.combiner].name.lower()} datatype"
-        self._tile = definition.tile if definition.committed else None
-        self._size = definition.tile.pattern.size
-        self._element = definition.tile.element
+        self._item_layout = definition.item_layout if definition.committed else None
+        self._size = definition.item_layout.dataloop.size
+        self._element = definition.item_layout.element
         self._dtype = definition.typemap.operand.dtype
 
     @classmethod
@@ -152,15 +152,15 @@ class DatatypeBase(AttributeMethods):
             raise ArgumentValueError(
                 f"{self._label()} is not committed; call its Commit() first", ErrorClass.TYPE
             )
-        return self._definition.tile
+        return self._definition.item_layout
 
     def _describe(self) -> bytes:
         """The committed layout, in the form in which it is sent to a peer."""
         from aiompi.datatypes.dataloop_encoding import describe
 
-        tile, definition = self._ready(), self._definition
+        item_layout, definition = self._ready(), self._definition
         if definition.description is None:
-            definition.description = describe(tile)
+            definition.description = describe(item_layout)
         return definition.description
 
     def _label(self) -> str:
@@ -218,7 +218,7 @@ class DatatypeBase(AttributeMethods):
 
     def Get_size(self) -> int:
         """Return the number of bytes of data in one item, without gaps or padding."""
-        return self._map().pattern.size
+        return self._map().dataloop.size
 
     def Get_extent(self) -> tuple[int, int]:
         """Return the lower bound, and the distance from one item to the next, in bytes."""
@@ -226,8 +226,8 @@ class DatatypeBase(AttributeMethods):
 
     def Get_true_extent(self) -> tuple[int, int]:
         """Return `true_lb` and `true_extent`, which ignore padding and resizing."""
-        pattern = self._map().pattern
-        return pattern.low, pattern.high - pattern.low
+        dataloop = self._map().dataloop
+        return dataloop.low, dataloop.high - dataloop.low
 
     def Get_envelope(self) -> tuple[int, int, int, int, int]:
         """Return the lengths of the four lists of `Get_contents`, and the `combiner`."""
@@ -264,12 +264,12 @@ class DatatypeBase(AttributeMethods):
     @property
     def true_lb(self) -> int:
         """The displacement of the lowest byte of data."""
-        return self._map().pattern.low
+        return self._map().dataloop.low
 
     @property
     def true_ub(self) -> int:
         """The displacement past the highest byte of data."""
-        return self._map().pattern.high
+        return self._map().dataloop.high
 
     @property
     def envelope(self) -> tuple[int, int, int, int, int]:

@@ -192,27 +192,32 @@ def _take(
     wholes: dict[DatatypeBase, Buffer] = {}
     blocks, ranges = [], []
     for index, (start, count, datatype) in enumerate(zip(starts, counts, datatypes, strict=True)):
-        tile, size = datatype._ready(), count * datatype._size
-        end = start + max(0, (count - 1) * tile.extent) + tile.pattern.high
+        item_layout, size = datatype._ready(), count * datatype._size
+        end = start + max(0, (count - 1) * item_layout.extent) + item_layout.dataloop.high
         if size and end > nbytes and not spec_memory.absolute:
             raise ArgumentValueError(
                 f"block {index} of the {side} buffer ends at byte {end}, but the buffer has "
                 f"{nbytes}",
                 ErrorClass.COUNT,
             )
-        if size and tile.dense and not spec_memory.absolute and start % tile.extent == 0:
+        if (
+            size
+            and item_layout.dense
+            and not spec_memory.absolute
+            and start % item_layout.extent == 0
+        ):
             if datatype not in wholes:
                 whole = parse_common([spec_memory.array, datatype], spec_memory.writable)
                 if whole is None:
-                    whole = native(spec_memory.take(0, nbytes // tile.extent, datatype))
+                    whole = native(spec_memory.take(0, nbytes // item_layout.extent, datatype))
                 wholes[datatype] = whole
-            block = wholes[datatype].window(start, size, tile.element)
+            block = wholes[datatype].window(start, size, item_layout.element)
         else:
             block = native(spec_memory.take(size and start, count, datatype))
-        blocks.append(block.window(0, size, tile.element) if block.layout else block)
+        blocks.append(block.window(0, size, item_layout.element) if block.layout else block)
         if size and spec_memory.writable:
-            pattern = items_of(tile, count)
-            ranges.append((start + pattern.low, start + pattern.high, index))
+            dataloop = items_of(item_layout, count)
+            ranges.append((start + dataloop.low, start + dataloop.high, index))
     if any(stop > start for (_, stop, _), (start, _, _) in pairwise(sorted(ranges))):
         _check_disjoint({i: (starts[i], counts[i], datatypes[i]._ready()) for _, _, i in ranges})
     return BufferBlocks(spec_memory.bounds(blocks[0].element if blocks else UNTYPED), blocks)

@@ -29,12 +29,12 @@ cdef class Buffer(Span):
 
 cdef class NoncontiguousBuffer(Buffer):
     cdef readonly Span memory
-    cdef readonly Dataloop pattern
+    cdef readonly Dataloop dataloop
     cdef readonly Py_ssize_t start
     cdef public Buffer raw
 
-    cdef object setup(self, Span memory, Dataloop pattern, Py_ssize_t start, Py_ssize_t size,
-                       int element)
+    cdef object setup(self, Span memory, Dataloop dataloop, Py_ssize_t start, Py_ssize_t size,
+                      int element)
     cdef object _check(self, Py_ssize_t position, Py_ssize_t nbytes)
     @cython.locals(copy=CopyState, chunk=Py_ssize_t)
     cdef object _copy(self, Py_ssize_t position, Span packed, Py_ssize_t offset, Py_ssize_t nbytes,
@@ -59,18 +59,19 @@ cdef class BufferChain(Buffer):
 
 
 cpdef bint names_in_place(object spec) except -1
-cpdef bint is_labelled(Buffer buffer) except -1
+cpdef bint may_be_retyped(Buffer buffer) except -1
 @cython.locals(noncontiguous=NoncontiguousBuffer)
 cpdef Py_ssize_t length_of(Span span) except -1
 @cython.locals(noncontiguous=NoncontiguousBuffer, piece=Span)
 cpdef Span piece_of(Span span, Py_ssize_t position, Py_ssize_t nbytes)
 @cython.locals(low=Py_ssize_t, flat=Buffer, reach=Span, noncontiguous=NoncontiguousBuffer)
-cpdef Buffer over(Span memory, Py_ssize_t origin, Dataloop pattern, int element)
-cpdef bint overlapping(Dataloop pattern) except -1
-cpdef Dataloop items_of(ItemLayout tile, Py_ssize_t count)
+cpdef Buffer over(Span memory, Py_ssize_t origin, Dataloop dataloop, int element)
+cpdef bint overlapping(Dataloop dataloop) except -1
+cpdef Dataloop items_of(ItemLayout item_layout, Py_ssize_t count)
 cpdef int64_t shape_code(object array) except? -1
-@cython.locals(tile=ItemLayout, memory=Span, origin=Py_ssize_t, pattern=Dataloop, buffer=Buffer)
+@cython.locals(item_layout=ItemLayout, memory=Span, origin=Py_ssize_t, dataloop=Dataloop,
+               buffer=Buffer)
 cdef Buffer _parse_view(object array, object datatype, bint writable)
-@cython.locals(listed=bint, whole=Buffer, number=int, tile=ItemLayout, count=Py_ssize_t, buffer=Buffer,
-               pattern=Dataloop)
+@cython.locals(listed=bint, whole=Buffer, number=int, item_layout=ItemLayout, count=Py_ssize_t,
+               buffer=Buffer, dataloop=Dataloop)
 cpdef Buffer parse_common(object spec, bint writable)

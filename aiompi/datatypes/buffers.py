@@ -14,7 +14,7 @@ from numpy import ndarray
 
 from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.dataloop import CopyState, Dataloop, ItemLayout
-from aiompi.datatypes.dataloop_builder import array_pattern, repeat
+from aiompi.datatypes.dataloop_builder import array_dataloop, repeat
 from aiompi.datatypes.named import BYTE, NUMBER_TYPES
 from aiompi.datatypes.overlap import overlaps_itself
 from aiompi.errors import ArgumentValueError, ErrorClass
@@ -109,22 +109,22 @@ class Buffer(Span):
 
 
 class NoncontiguousBuffer(Buffer):
-    """The packed bytes of ``pattern`` from ``start`` on. As a span, it is empty.
+    """The packed bytes of ``dataloop`` from ``start`` on. As a span, it is empty.
 
-    ``memory`` reaches from the pattern's lowest byte to its highest. ``raw`` is the same memory
-    without the conversion of byte order that a record's pattern makes.
+    ``memory`` reaches from the dataloop's lowest byte to its highest. ``raw`` is the same memory
+    without the conversion of byte order that a record's dataloop makes.
     """
 
     memory: Span
-    pattern: Dataloop
+    dataloop: Dataloop
     start: int
     raw: Buffer | None
 
-    def setup(self, memory: Span, pattern: Dataloop, start: int, size: int, element: int) -> None:
+    def setup(self, memory: Span, dataloop: Dataloop, start: int, size: int, element: int) -> None:
         """Set every field. Call it after ``__new__`` in place of ``__init__``."""
         self.release()
         self.clear()
-        self.memory, self.pattern, self.raw = memory, pattern, None
+        self.memory, self.dataloop, self.raw = memory, dataloop, None
         self.start, self.size, self.element = start, size, element
         self.borrowed = True
 
@@ -139,7 +139,7 @@ class NoncontiguousBuffer(Buffer):
         position += self.start
         while nbytes:
             chunk = min(nbytes, CHUNK_SIZE)
-            self.pattern.copy_range(copy, 0, position, position + chunk, offset)
+            self.dataloop.copy_range(copy, 0, position, position + chunk, offset)
             position += chunk
             offset += chunk
             nbytes -= chunk
@@ -169,7 +169,7 @@ class NoncontiguousBuffer(Buffer):
     def window(self, position: int, nbytes: int, element: int) -> Buffer:
         self._check(position, nbytes)
         window = NoncontiguousBuffer.__new__(NoncontiguousBuffer)
-        window.setup(self.memory, self.pattern, self.start + position, nbytes, element)
+        window.setup(self.memory, self.dataloop, self.start + position, nbytes, element)
         return window
 
     def overlaps(self, other: Span) -> bool:
@@ -210,8 +210,8 @@ def names_in_place(spec: Any) -> bool:
     return spec is IN_PLACE
 
 
-def is_labelled(buffer: Buffer) -> bool:
-    """Whether the spec gave a datatype or count, so the type or order may not be the array's."""
+def may_be_retyped(buffer: Buffer) -> bool:
+    """Whether its datatype or its order may differ from those of the spec's array."""
     return buffer.array is not None and buffer.shape == 0
 
 
@@ -233,44 +233,44 @@ def piece_of(span: Span, position: int, nbytes: int) -> Span:
     return piece
 
 
-def over(memory: Span, origin: int, pattern: Dataloop, element: int) -> Buffer:
-    """A buffer for ``pattern``, whose displacement 0 is at byte ``origin`` of ``memory``."""
-    low = origin + pattern.low if pattern.size else 0
-    if low < 0 or pattern.high - pattern.low > memory.nbytes - low:
+def over(memory: Span, origin: int, dataloop: Dataloop, element: int) -> Buffer:
+    """A buffer for ``dataloop``, whose displacement 0 is at byte ``origin`` of ``memory``."""
+    low = origin + dataloop.low if dataloop.size else 0
+    if low < 0 or dataloop.high - dataloop.low > memory.nbytes - low:
         raise ArgumentValueError(
             f"the data reach outside the buffer: from byte {low} to byte "
-            f"{low + pattern.high - pattern.low}, where it has {memory.nbytes}",
+            f"{low + dataloop.high - dataloop.low}, where it has {memory.nbytes}",
             ErrorClass.COUNT,
         )
-    if pattern.solid:
+    if dataloop.contiguous:
         flat = Buffer.__new__(Buffer)
         flat.clear()
-        flat.cover(memory, low, pattern.size, element)
+        flat.cover(memory, low, dataloop.size, element)
         flat.borrowed = True
         return flat
     reach = Span.__new__(Span)
-    reach.narrow(memory, low, pattern.high - pattern.low)
+    reach.narrow(memory, low, dataloop.high - dataloop.low)
     noncontiguous = NoncontiguousBuffer.__new__(NoncontiguousBuffer)
-    noncontiguous.setup(reach, pattern, 0, pattern.size, element)
+    noncontiguous.setup(reach, dataloop, 0, dataloop.size, element)
     return noncontiguous
 
 
-def overlapping(pattern: Dataloop) -> bool:
-    """Whether a receive into ``pattern`` would write some byte twice."""
-    return pattern.overlapping or (pattern.interleaved and overlaps_itself(pattern))
+def overlapping(dataloop: Dataloop) -> bool:
+    """Whether a receive into ``dataloop`` would write some byte twice."""
+    return dataloop.overlapping or (dataloop.interleaved and overlaps_itself(dataloop))
 
 
-def items_of(tile: ItemLayout, count: int) -> Dataloop:
-    """The pattern of ``count`` items. The last is cached, since counts often repeat."""
-    if count != tile.recent_count:
-        tile.recent = repeat(tile.pattern, count, tile.extent)
-        tile.recent_count = count
-    return tile.recent
+def items_of(item_layout: ItemLayout, count: int) -> Dataloop:
+    """The dataloop of ``count`` items. The last is cached, since counts often repeat."""
+    if count != item_layout.recent_count:
+        item_layout.recent = repeat(item_layout.dataloop, count, item_layout.extent)
+        item_layout.recent_count = count
+    return item_layout.recent
 
 
-def place(memory: Span, origin: int, count: int, tile: ItemLayout) -> Buffer:
+def place(memory: Span, origin: int, count: int, item_layout: ItemLayout) -> Buffer:
     """``count`` items from byte ``origin`` of ``memory`` on, or an argument error."""
-    return over(memory, origin, items_of(tile, count), tile.element)
+    return over(memory, origin, items_of(item_layout, count), item_layout.element)
 
 
 def shape_code(array: Any) -> int:
@@ -286,13 +286,13 @@ def _parse_view(array: Any, datatype: Any, writable: bool) -> Buffer | None:
     own = DATATYPES[number]
     if not (datatype is None or datatype is own):
         return None
-    tile = own._tile
+    item_layout = own._item_layout
     memory = Span.__new__(Span)
     origin = memory.hold_extent(array)
-    pattern = array_pattern(tile.pattern, array.shape, array.strides)
-    if writable and (memory.readonly or overlapping(pattern)):
+    dataloop = array_dataloop(item_layout.dataloop, array.shape, array.strides)
+    if writable and (memory.readonly or overlapping(dataloop)):
         return None
-    buffer = over(memory, origin, pattern, tile.element)
+    buffer = over(memory, origin, dataloop, item_layout.element)
     buffer.datatype = own
     if datatype is None:
         buffer.array, buffer.shape = array, shape_code(array)
@@ -321,23 +321,23 @@ def parse_common(spec: Any, writable: bool) -> Buffer | None:
         whole.borrowed = True
         return whole
     datatype = spec[-1]
-    tile = datatype._tile if isinstance(datatype, DatatypeBase) else None
-    if tile is None:
+    item_layout = datatype._item_layout if isinstance(datatype, DatatypeBase) else None
+    if item_layout is None:
         return None
     if len(spec) == 3 and type(spec[1]) is int and 0 <= spec[1] <= whole.nbytes:
         count = spec[1]
-    elif len(spec) == 2 and tile.extent > 0 and whole.nbytes % tile.extent == 0:
-        count = whole.nbytes // tile.extent
+    elif len(spec) == 2 and item_layout.extent > 0 and whole.nbytes % item_layout.extent == 0:
+        count = whole.nbytes // item_layout.extent
     else:
         return None
-    if tile.dense and tile.extent and count <= whole.nbytes // tile.extent:
-        buffer = whole.window(0, count * tile.extent, tile.element)
+    if item_layout.dense and item_layout.extent and count <= whole.nbytes // item_layout.extent:
+        buffer = whole.window(0, count * item_layout.extent, item_layout.element)
     else:
-        pattern = items_of(tile, count)
-        if pattern.low < 0 or pattern.high > whole.nbytes or (writable and overlapping(pattern)):
+        dataloop = items_of(item_layout, count)
+        if dataloop.low < 0 or dataloop.high > whole.nbytes or (writable and overlapping(dataloop)):
             return None
-        buffer = over(whole, 0, pattern, tile.element)
+        buffer = over(whole, 0, dataloop, item_layout.element)
     buffer.datatype = datatype
-    if tile.element != ELEMENTS[number]:
+    if item_layout.element != ELEMENTS[number]:
         buffer.array = array
     return buffer

@@ -122,7 +122,7 @@ def _indexed_block(old: TypeMap, blocklength: int, displacements: list[int]) -> 
 def _struct(olds: list[TypeMap], blocklengths: list[int], displacements: list[int]) -> TypeMap:
     _same_lengths(blocklengths=blocklengths, displacements=displacements, datatypes=olds)
     # As in MPICH: a field without data still has its place, and only a mix of types is padded.
-    fields = [old if old.pattern.size else old.resized(old.lb, old.extent) for old in olds]
+    fields = [old if old.dataloop.size else old.resized(old.lb, old.extent) for old in olds]
     blocks = map(_contiguous, fields, blocklengths)
     made = struct_of(list(zip(displacements, blocks, strict=True)))
     return made if all(old is olds[0] for old in olds) else made.padded()

@@ -92,7 +92,7 @@ def _derive(definition: DatatypeDefinition, known: dict[DatatypeDefinition, DTyp
     if combiner == base.COMBINER_SUBARRAY and arguments["sizes"] == arguments["subsizes"]:
         shape = arguments["sizes"][:: 1 if arguments["order"] == base.ORDER_C else -1]
         return np.dtype((_dtype(definition.inputs[0], known), tuple(shape)))
-    if typemap.lb != 0 or typemap.pattern.low < 0 or typemap.pattern.high > typemap.ub:
+    if typemap.lb != 0 or typemap.dataloop.low < 0 or typemap.dataloop.high > typemap.ub:
         raise ValueError("its lower bound is not 0, or its data lie outside its bounds")
     fields = _fields(definition, known)
     return np.dtype(

@@ -43,7 +43,7 @@ class Dataloop:
         self.overlapping = size > high - low
         self.interleaved = False
         """Whether some part lies within the bounds of another, and so might overlap it."""
-        self.solid = size == 0
+        self.contiguous = size == 0
         """Whether the packed bytes are exactly the memory from ``low`` on."""
 
     def copy_range(self, copy: CopyState, origin: int, start: int, stop: int, at: int) -> None:
@@ -64,7 +64,7 @@ class ContiguousLoop(Dataloop):
     def __init__(self, low: int, size: int, reverse: bool) -> None:
         Dataloop.__init__(self, size, low, low + size, 1)
         self.reverse = reverse
-        self.solid = not reverse
+        self.contiguous = not reverse
 
     def copy_range(self, copy: CopyState, origin: int, start: int, stop: int, at: int) -> None:
         origin += self.size - stop if self.reverse else start
@@ -164,11 +164,11 @@ class StructLoop(Dataloop):
 class ItemLayout:
     """One item of a datatype: its bytes, the distance to the next item, and its element code."""
 
-    def __init__(self, pattern: Dataloop, extent: int, element: int) -> None:
-        self.pattern = pattern
+    def __init__(self, dataloop: Dataloop, extent: int, element: int) -> None:
+        self.dataloop = dataloop
         self.extent = extent
         self.element = element
-        self.dense = pattern.solid and pattern.low == 0 and pattern.size == extent
+        self.dense = dataloop.contiguous and dataloop.low == 0 and dataloop.size == extent
         """Whether any number of items is exactly the memory from displacement 0 on."""
         self.recent_count = 1
-        self.recent = pattern
+        self.recent = dataloop

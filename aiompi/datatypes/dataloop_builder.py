@@ -57,15 +57,15 @@ def sequence(lows: list[int], rows: list[Dataloop]) -> Dataloop:
     return made
 
 
-def moved(pattern: Dataloop, low: int) -> Dataloop:
+def moved(dataloop: Dataloop, low: int) -> Dataloop:
     """The same bytes, with the lowest at ``low``."""
-    if low == pattern.low or not pattern.size:
-        return pattern
-    if isinstance(pattern, VectorLoop):
-        return loop(low, pattern.count, pattern.stride, pattern.body)
-    if isinstance(pattern, StructLoop):
-        return sequence([low + offset for offset in pattern.offsets], pattern.rows)
-    return run(low, pattern.size, not pattern.solid)
+    if low == dataloop.low or not dataloop.size:
+        return dataloop
+    if isinstance(dataloop, VectorLoop):
+        return loop(low, dataloop.count, dataloop.stride, dataloop.body)
+    if isinstance(dataloop, StructLoop):
+        return sequence([low + offset for offset in dataloop.offsets], dataloop.rows)
+    return run(low, dataloop.size, not dataloop.contiguous)
 
 
 def repeat(body: Dataloop, count: int, stride: int) -> Dataloop:
@@ -74,7 +74,7 @@ def repeat(body: Dataloop, count: int, stride: int) -> Dataloop:
         return body
     if count == 0:
         return EMPTY
-    if body.solid and stride == body.size:
+    if body.contiguous and stride == body.size:
         return run(body.low, count * stride)
     low = body.low + min(0, (count - 1) * stride)
     if isinstance(body, VectorLoop) and stride == body.count * body.stride:
@@ -83,7 +83,7 @@ def repeat(body: Dataloop, count: int, stride: int) -> Dataloop:
 
 
 @lru_cache(maxsize=256)
-def array_pattern(item: Dataloop, shape: tuple[int, ...], strides: tuple[int, ...]) -> Dataloop:
+def array_dataloop(item: Dataloop, shape: tuple[int, ...], strides: tuple[int, ...]) -> Dataloop:
     """The items of an array, in index order."""
     for count, stride in zip(shape[::-1], strides[::-1], strict=True):
         item = repeat(item, count, stride)
@@ -91,16 +91,16 @@ def array_pattern(item: Dataloop, shape: tuple[int, ...], strides: tuple[int, ..
 
 
 def join(parts: Iterable[tuple[int, Dataloop]]) -> Dataloop:
-    """Each pattern in turn, shifted by its displacement."""
-    placed = [(shift + pattern.low, pattern) for shift, pattern in parts if pattern.size]
-    size = sum(pattern.size for _, pattern in placed)
+    """Each dataloop in turn, shifted by its displacement."""
+    placed = [(shift + dataloop.low, dataloop) for shift, dataloop in parts if dataloop.size]
+    size = sum(dataloop.size for _, dataloop in placed)
     lows: list[int] = []
     rows: list[Dataloop] = []
     for low, row in placed:
         if isinstance(row, StructLoop) and row.depth >= SHALLOW and 2 * row.size > size:
             lows += [low + offset for offset in row.offsets]
             rows += row.rows
-        elif row.solid and rows and rows[-1].solid and lows[-1] + rows[-1].size == low:
+        elif row.contiguous and rows and rows[-1].contiguous and lows[-1] + rows[-1].size == low:
             rows[-1] = run(0, rows[-1].size + row.size)
         else:
             lows.append(low)
@@ -109,14 +109,15 @@ def join(parts: Iterable[tuple[int, Dataloop]]) -> Dataloop:
         return moved(rows[0], lows[0]) if rows else EMPTY
     first, stride = rows[0], lows[1] - lows[0]
     alike = all(
-        row is first or (row.solid and first.solid and row.size == first.size) for row in rows
+        row is first or (row.contiguous and first.contiguous and row.size == first.size)
+        for row in rows
     )
     if alike and all(after - before == stride for before, after in pairwise(lows)):
         return repeat(moved(first, lows[0]), len(rows), stride)
     return sequence(lows, rows)
 
 
-def swapped(pattern: Dataloop, word: int) -> Dataloop:
+def swapped(dataloop: Dataloop, word: int) -> Dataloop:
     """The same memory with the bytes of each ``word`` reversed. A partial last word is not."""
     known: dict[Dataloop, Dataloop] = {}
 
@@ -129,9 +130,9 @@ def swapped(pattern: Dataloop, word: int) -> Dataloop:
             made = sequence([node.low + each for each in node.offsets], list(map(swap, node.rows)))
         else:
             count, rest = divmod(node.size, word)
-            words = repeat(run(node.low, word, node.solid), count, word)
+            words = repeat(run(node.low, word, node.contiguous), count, word)
             made = join([(0, words), (0, run(node.high - rest, rest))])
         known[node] = made
         return made
 
-    return swap(pattern) if word > 1 else pattern
+    return swap(dataloop) if word > 1 else dataloop

@@ -1,15 +1,11 @@
-"""A datatype's layout as bytes, for a peer that is to apply it to memory of its own.
+"""A datatype's layout as bytes, for a one-sided target that applies it to its own memory.
 
-    description = datatype._describe()                  # on one rank
-    tile = rebuild(description)                        # on another; it raises if that is malformed
-    buffer = place(span, displacement, count, tile)    # from `buffers`; it raises if out of bounds
-    buffer.write(position, source, offset, nbytes)     # unpack at any of its ``size`` bytes
-    buffer.read_into(position, target, offset, nbytes) # pack; or ``buffer.piece(position, limit)``
-    buffer.window(position, nbytes, element)           # a part of it, as a message
+The origin sends the result of `describe`. The target calls `rebuild`, which rejects malformed
+input, and then `aiompi.datatypes.buffers.place`, which checks the bounds. A layout whose dataloop
+is ``overlapping`` can't be written to.
 
-Displacements are in bytes. ``tile.pattern.overlapping`` means that the layout can't be written to.
 A description has at most `LONGEST` bytes. Rebuilding takes time and memory in proportion to its
-length, and copying in proportion to the bytes moved.
+length, and copying in proportion to the bytes copied.
 """
 
 from typing import Any
@@ -24,7 +20,7 @@ LONGEST = 64 << 20
 RUN, LOOP, SEQUENCE = range(3)
 
 
-def describe(tile: ItemLayout) -> bytes:
+def describe(item_layout: ItemLayout) -> bytes:
     """The extent, the element code, and each node once, after the nodes that it uses."""
     nodes: list[list[Any]] = []
     numbers: dict[Dataloop, int] = {}
@@ -37,14 +33,14 @@ def describe(tile: ItemLayout) -> bytes:
             elif isinstance(node, StructLoop):
                 fields = [SEQUENCE, node.low, node.offsets, list(map(number, node.rows))]
             else:
-                fields = [RUN, node.low, node.size, int(not node.solid)]
+                fields = [RUN, node.low, node.size, int(not node.contiguous)]
             numbers[node] = len(nodes)
             nodes.append(fields)
         return numbers[node]
 
-    if tile.pattern.size:
-        number(tile.pattern)
-    description: bytes = msgpack.packb([tile.extent, tile.element, nodes])
+    if item_layout.dataloop.size:
+        number(item_layout.dataloop)
+    description: bytes = msgpack.packb([item_layout.extent, item_layout.element, nodes])
     if len(description) > LONGEST:
         raise ArgumentValueError(
             f"the datatype takes {len(description)} bytes to describe; the limit is {LONGEST}",

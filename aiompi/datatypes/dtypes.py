@@ -71,13 +71,13 @@ def _map_of(dtype: DType) -> TypeMap:
 
 
 @lru_cache(maxsize=256)
-def native_pattern(dtype: DType) -> Dataloop:
+def native_dataloop(dtype: DType) -> Dataloop:
     """The data of one item, with each field turned to this host's byte order."""
     if dtype.subdtype is not None:
         base, shape = dtype.subdtype
-        return repeat(native_pattern(base), math.prod(shape), base.itemsize)
+        return repeat(native_dataloop(base), math.prod(shape), base.itemsize)
     if dtype.names is not None:
-        return join((offset, native_pattern(field)) for field, offset in fields_of(dtype))
+        return join((offset, native_dataloop(field)) for field, offset in fields_of(dtype))
     return swapped(run(0, dtype.itemsize), 1 if dtype.isnative else word_of(element_of(dtype)))
 
 

@@ -1,4 +1,4 @@
-"""Whether patterns that are interleaved share a byte, which a receive would write twice."""
+"""Whether dataloops that are interleaved share a byte, which a receive would write twice."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -13,27 +13,27 @@ MOST_RUNS = 1 << 22
 """No more runs than this are listed, so that a check takes bounded time and memory."""
 
 
-def _unnest(pattern: Dataloop) -> tuple[Dataloop, int, list[tuple[int, int]]]:
+def _unnest(dataloop: Dataloop) -> tuple[Dataloop, int, list[tuple[int, int]]]:
     """What nested loops repeat, its width, and their strides and counts from the shortest stride.
 
     Loops that leave no gap are made part of the width.
     """
     loops = []
-    while isinstance(pattern, VectorLoop):
-        loops.append((abs(pattern.stride), pattern.count))
-        pattern = pattern.body
+    while isinstance(dataloop, VectorLoop):
+        loops.append((abs(dataloop.stride), dataloop.count))
+        dataloop = dataloop.body
     loops.sort()
-    width = pattern.high - pattern.low
-    while loops and not isinstance(pattern, StructLoop) and loops[0][0] == width:
+    width = dataloop.high - dataloop.low
+    while loops and not isinstance(dataloop, StructLoop) and loops[0][0] == width:
         width *= loops.pop(0)[1]
-    return pattern, width, loops
+    return dataloop, width, loops
 
 
 def _runs(placed: Iterable[tuple[int, Dataloop]], limit: int) -> Array | None:
-    """A row with the start and end of each run of patterns at these places. None if too many."""
+    """A row with the start and end of each run of dataloops at these places. None if too many."""
     found = []
-    for low, pattern in placed:
-        body, width, loops = _unnest(pattern)
+    for low, dataloop in placed:
+        body, width, loops = _unnest(dataloop)
         runs: Array | None = np.array([[0, width]])
         if isinstance(body, StructLoop):
             runs = _runs(zip(body.offsets, body.rows, strict=True), limit)
@@ -53,17 +53,20 @@ def _share_a_byte(placed: Iterable[tuple[int, Dataloop]]) -> bool:
 
 
 @lru_cache(maxsize=256)
-def overlaps_itself(pattern: Dataloop) -> bool:
-    """Whether two of the pattern's bytes have the same address."""
-    body, reach, loops = _unnest(pattern)
+def overlaps_itself(dataloop: Dataloop) -> bool:
+    """Whether two of the dataloop's bytes have the same address."""
+    body, reach, loops = _unnest(dataloop)
     apart = not body.interleaved
     for stride, count in loops:
         apart, reach = apart and stride >= reach, reach + stride * (count - 1)
-    return pattern.overlapping or (not apart and _share_a_byte([(0, pattern)]))
+    return dataloop.overlapping or (not apart and _share_a_byte([(0, dataloop)]))
 
 
 @lru_cache(maxsize=64)
 def blocks_overlap(blocks: tuple[tuple[int, int, ItemLayout], ...]) -> bool:
     """Whether any blocks share a byte. Each is a start in bytes, a count and a layout."""
-    patterns = [(start, repeat(tile.pattern, count, tile.extent)) for start, count, tile in blocks]
-    return _share_a_byte((start + pattern.low, pattern) for start, pattern in patterns)
+    dataloops = [
+        (start, repeat(item_layout.dataloop, count, item_layout.extent))
+        for start, count, item_layout in blocks
+    ]
+    return _share_a_byte((start + dataloop.low, dataloop) for start, dataloop in dataloops)

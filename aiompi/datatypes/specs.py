@@ -9,7 +9,7 @@ import numpy as np
 
 from aiompi._util.arguments import at_least
 from aiompi.datatypes import dlpack
-from aiompi.datatypes.arrays import in_index_order, item_pattern
+from aiompi.datatypes.arrays import in_index_order, item_dataloop
 from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.buffers import (
     IN_PLACE,
@@ -120,44 +120,52 @@ class SpecMemory:
     def take(self, start: int, count: int, datatype: DatatypeBase) -> Buffer:
         """``count`` items from byte ``start`` on, or an argument error."""
         check_range(start, count)
-        tile, array = datatype._ready(), self.array
-        pattern = items_of(tile, count)
+        item_layout, array = datatype._ready(), self.array
+        dataloop = items_of(item_layout, count)
         if self.absolute:
-            return self._finish(_at_address(start, pattern, tile.element), datatype)
-        low, high = start + pattern.low, start + pattern.high
+            return self._finish(_at_address(start, dataloop, item_layout.element), datatype)
+        low, high = start + dataloop.low, start + dataloop.high
         if low < 0 or high > array.nbytes:
             holds = f"{array.nbytes} bytes"
-            if tile.dense and tile.extent:
-                holds = f"{array.nbytes // tile.extent} of {datatype._label()} in {holds}"
-            offset = f" at offset {start // tile.extent}" if start and tile.extent else ""
+            if item_layout.dense and item_layout.extent:
+                holds = f"{array.nbytes // item_layout.extent} of {datatype._label()} in {holds}"
+            offset = (
+                f" at offset {start // item_layout.extent}" if start and item_layout.extent else ""
+            )
             raise ArgumentValueError(
                 f"count {count} of {datatype._label()}{offset} reaches outside the buffer, which "
                 f"holds {holds}: it needs bytes {low} to {high}",
                 ErrorClass.COUNT,
             )
-        by_item = tile.extent == array.itemsize != 0 and start % tile.extent == 0
-        if has_foreign_fields(array.dtype) and tile.element != UNTYPED:
+        by_item = item_layout.extent == array.itemsize != 0 and start % item_layout.extent == 0
+        if has_foreign_fields(array.dtype) and item_layout.element != UNTYPED:
             if not (by_item and datatype._describe() == self.own_type._describe()):
                 raise ArgumentValueError(
                     f"records of {array.dtype} have fields of the other byte order, so they can't "
                     f"be read as {datatype._label()}; pass the array without a datatype",
                     ErrorClass.TYPE,
                 )
-            return self._items(start // tile.extent, count, datatype)
-        if array.flags.forc or tile.dense or not pattern.size:
-            flat = in_index_order(self.ordered, whole_item(array.itemsize), tile.element)
-            if tile.dense or not pattern.size:
-                return self._finish(flat.window(start, pattern.size, tile.element), datatype)
-            return self._finish(over(flat, start, pattern, tile.element), datatype)
-        if not (by_item and tile.pattern.low >= 0 and tile.pattern.high <= tile.extent):
+            return self._items(start // item_layout.extent, count, datatype)
+        if array.flags.forc or item_layout.dense or not dataloop.size:
+            flat = in_index_order(self.ordered, whole_item(array.itemsize), item_layout.element)
+            if item_layout.dense or not dataloop.size:
+                return self._finish(
+                    flat.window(start, dataloop.size, item_layout.element), datatype
+                )
+            return self._finish(over(flat, start, dataloop, item_layout.element), datatype)
+        if not (
+            by_item
+            and item_layout.dataloop.low >= 0
+            and item_layout.dataloop.high <= item_layout.extent
+        ):
             raise ArgumentValueError(
                 f"{datatype._label()} has gaps, and so has this view of an array; give the type "
                 "a contiguous array, or pass the view alone",
                 ErrorClass.BUFFER,
             )
-        whole = in_index_order(array, tile.pattern, tile.element)
-        position = start // tile.extent * datatype._size
-        return self._finish(whole.window(position, pattern.size, tile.element), datatype)
+        whole = in_index_order(array, item_layout.dataloop, item_layout.element)
+        position = start // item_layout.extent * datatype._size
+        return self._finish(whole.window(position, dataloop.size, item_layout.element), datatype)
 
     def _items(self, first: int, count: int, datatype: DatatypeBase) -> Buffer:
         """Some of the array's own items."""
@@ -166,7 +174,7 @@ class SpecMemory:
             count * datatype._size,
             datatype._element,
         )
-        buffer = in_index_order(self.ordered, item_pattern(self.array, True), element)
+        buffer = in_index_order(self.ordered, item_dataloop(self.array, True), element)
         if nbytes != buffer.size:
             buffer = buffer.window(position, nbytes, element)
         if (
@@ -174,7 +182,7 @@ class SpecMemory:
             and isinstance(buffer, NoncontiguousBuffer)
             and has_foreign_fields(self.array.dtype)
         ):
-            raw = in_index_order(self.ordered, item_pattern(self.array, False), element)
+            raw = in_index_order(self.ordered, item_dataloop(self.array, False), element)
             buffer.raw, buffer.layout = raw.window(position, nbytes, element), FOREIGN_FIELDS
         return self._finish(buffer, datatype)
 
@@ -182,7 +190,7 @@ class SpecMemory:
         if (
             self.writable
             and isinstance(buffer, NoncontiguousBuffer)
-            and overlapping(buffer.pattern)
+            and overlapping(buffer.dataloop)
         ):
             raise ArgumentValueError(
                 f"the receive buffer's items of {datatype._label()} overlap, so some of the data "
@@ -202,17 +210,17 @@ class SpecMemory:
         return buffer
 
 
-def _at_address(start: int, pattern: Dataloop, element: int) -> Buffer:
-    low = start + pattern.low
-    if not pattern.size:
-        return over(Span(), 0, pattern, element)
+def _at_address(start: int, dataloop: Dataloop, element: int) -> Buffer:
+    low = start + dataloop.low
+    if not dataloop.size:
+        return over(Span(), 0, dataloop, element)
     if low < FIRST_PAGE:
         raise ArgumentValueError(
             f"with BOTTOM, displacements are addresses from Get_address; {low} is none",
             ErrorClass.BUFFER,
         )
-    memory = Span((ctypes.c_char * (pattern.high - pattern.low)).from_address(low))
-    return over(memory, -pattern.low, pattern, element)
+    memory = Span((ctypes.c_char * (dataloop.high - dataloop.low)).from_address(low))
+    return over(memory, -dataloop.low, dataloop, element)
 
 
 def is_number(source: Any) -> bool:

@@ -159,7 +159,7 @@ NO_OPERAND = Operand(np.dtype("V0"), NO_GROUP)
 class TypeMap(NamedTuple):
     """One item is whole repeats of ``signature``. ``marked``: the bounds were set explicitly."""
 
-    pattern: Dataloop = EMPTY
+    dataloop: Dataloop = EMPTY
     signature: Signature = NO_SIGNATURE
     operand: Operand = NO_OPERAND
     lb: int = 0
@@ -170,7 +170,12 @@ class TypeMap(NamedTuple):
     @property
     def size(self) -> int:
         """The bytes of data in one item."""
-        return self.pattern.size
+        return self.dataloop.size
+
+    @property
+    def pattern(self) -> Dataloop:
+        """As ``dataloop``."""
+        return self.dataloop
 
     @property
     def extent(self) -> int:
@@ -180,16 +185,16 @@ class TypeMap(NamedTuple):
     @property
     def repeats(self) -> int:
         """How often the signature is in one item."""
-        return self.pattern.size // max(1, self.signature.size)
+        return self.dataloop.size // max(1, self.signature.size)
 
     def repeated(self, count: int, stride: int) -> "TypeMap":
         """``count`` copies, ``stride`` bytes apart."""
         if count == 0:
             return NO_MAP
-        reach = (count - 1) * stride if self.pattern.size or self.marked else 0
+        reach = (count - 1) * stride if self.dataloop.size or self.marked else 0
         lb, ub = self.lb + min(0, reach), self.ub + max(0, reach)
         check_range(lb, ub, ub - lb)
-        return self._replace(pattern=repeat(self.pattern, count, stride), lb=lb, ub=ub)
+        return self._replace(dataloop=repeat(self.dataloop, count, stride), lb=lb, ub=ub)
 
     def resized(self, lb: int, extent: int) -> "TypeMap":
         """The same data between explicit bounds."""
@@ -212,8 +217,8 @@ def basic(dtype: np.dtype[Any], element: int, group: str, external_size: int) ->
 
 def struct_of(blocks: Sequence[tuple[int, TypeMap]]) -> TypeMap:
     """Each map in turn, at its displacement in bytes."""
-    filled = [block for block in blocks if block[1].pattern.size]
-    bounding = [block for block in blocks if block[1].pattern.size or block[1].marked]
+    filled = [block for block in blocks if block[1].dataloop.size]
+    bounding = [block for block in blocks if block[1].dataloop.size or block[1].marked]
     if not bounding:
         return NO_MAP
     lb = min(shift + each.lb for shift, each in bounding)
@@ -221,7 +226,7 @@ def struct_of(blocks: Sequence[tuple[int, TypeMap]]) -> TypeMap:
     check_range(lb, ub, ub - lb)
     operands = {each.operand for _, each in filled}
     return TypeMap(
-        join((shift, each.pattern) for shift, each in filled),
+        join((shift, each.dataloop) for shift, each in filled),
         concatenate((each.signature, each.repeats) for _, each in filled),
         operands.pop() if len(operands) == 1 else NO_OPERAND,
         lb,

@@ -10,7 +10,7 @@ import numpy as np
 
 from aiompi.datatypes.arrays import native
 from aiompi.datatypes.base import DatatypeBase
-from aiompi.datatypes.buffers import is_labelled, place
+from aiompi.datatypes.buffers import may_be_retyped, place
 from aiompi.datatypes.dataloop_builder import repeat
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.elements import Array
@@ -187,7 +187,7 @@ class Op(OpBase):
                 ErrorClass.COUNT if source.element == target.element else ErrorClass.TYPE,
             )
         reducer = self._reducer(target.datatype)
-        for buffer in filter(is_labelled, (source, target)):
+        for buffer in filter(may_be_retyped, (source, target)):
             self._check_label(buffer.array, buffer.datatype)
         by_index = source.shape == target.shape != 0
         left, right = native(source, by_index), native(target, by_index)
@@ -258,18 +258,18 @@ def _is_unordered(dtype: np.dtype[Any], group: str) -> bool:
 def _call_user(
     function: UserFunction, datatype: Datatype, left: Array, right: Array, out: Array
 ) -> None:
-    tile = datatype._ready()
-    if tile.dense:
+    item_layout = datatype._ready()
+    if item_layout.dense:
         total = right if np.shares_memory(right, out) else right.copy()
         function(left.data, total.data, datatype)
         if total is not right:
             out[...] = total
         return
     count = left.size // datatype._size
-    pattern = repeat(tile.pattern, count, tile.extent)
-    origin = -min(0, pattern.low)
-    operands = np.zeros((2, origin + max(pattern.high, count * tile.extent)), np.uint8)
-    first, second = (place(Span(each), origin, count, tile) for each in operands)
+    dataloop = repeat(item_layout.dataloop, count, item_layout.extent)
+    origin = -min(0, dataloop.low)
+    operands = np.zeros((2, origin + max(dataloop.high, count * item_layout.extent)), np.uint8)
+    first, second = (place(Span(each), origin, count, item_layout) for each in operands)
     first.write(0, Span(left), 0, left.size)
     second.write(0, Span(right), 0, right.size)
     function(operands[0].data, operands[1].data, datatype)

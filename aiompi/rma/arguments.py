@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from aiompi._util.arguments import at_least, integer
 from aiompi.datatypes.arrays import native
-from aiompi.datatypes.buffers import Buffer, is_labelled, items_of, overlapping
+from aiompi.datatypes.buffers import Buffer, items_of, may_be_retyped, overlapping
 from aiompi.datatypes.dataloop import Dataloop
 from aiompi.datatypes.dataloop_builder import run
 from aiompi.datatypes.datatype import Datatype
@@ -122,7 +122,7 @@ def check_accumulate(origin: Buffer, result: Buffer | None, target: Any, op: Any
     spec = parse_target(target, result if result is not None and op == NO_OP else origin)
     update = find_accumulate(op, spec.datatype)
     for buffer in origin, result:
-        if buffer is not None and is_labelled(buffer):
+        if buffer is not None and may_be_retyped(buffer):
             op._check_label(buffer.array, spec.datatype)
     old = None if result is None else _result_for(spec, result, "result")
     if update.action == READ:

@@ -5,7 +5,7 @@ from aiompi.core.operation cimport Operation
 from aiompi.core.peer cimport Peer
 from aiompi.core.requests cimport Request
 from aiompi.counters cimport Counters
-from aiompi.datatypes.buffers cimport Buffer, is_labelled
+from aiompi.datatypes.buffers cimport Buffer, may_be_retyped
 from aiompi.leaf.memory cimport Span
 from aiompi.leaf.window cimport Control, fence
 from aiompi.rma.accumulate cimport AccumulateOp

@@ -11,7 +11,7 @@ from aiompi.core.operation import Operation
 from aiompi.core.peer import Peer
 from aiompi.core.requests import Request
 from aiompi.counters import Counters
-from aiompi.datatypes.buffers import Buffer, is_labelled
+from aiompi.datatypes.buffers import Buffer, may_be_retyped
 from aiompi.errors import MPIError
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import Control, fence
@@ -169,9 +169,9 @@ class DirectAccess:
         update = self.update_for(op, origin.datatype)
         assert target.memory is not None
         assert target.control is not None
-        if update is None or (is_labelled(origin) and op_rejects_array(origin, op)):
+        if update is None or (may_be_retyped(origin) and op_rejects_array(origin, op)):
             return False
-        if result is not None and is_labelled(result) and op_rejects_array(result, op):
+        if result is not None and may_be_retyped(result) and op_rejects_array(result, op):
             return False
         if target.control.claim(self.context.rank + 1):
             return False

@@ -246,7 +246,7 @@ class OriginQueue(RmaTarget):
             )
             return
         dataloop = access.spec.dataloop
-        if dataloop.solid and (self.native_atomics or access.update is None):
+        if dataloop.contiguous and (self.native_atomics or access.update is None):
             yield from self._find_remote_region(rma_op)
             if self.remote_region[1] is not None:
                 yield from self._move_natively(rma_op, access, offset + dataloop.low)
@@ -301,7 +301,7 @@ class OriginQueue(RmaTarget):
         rma_op.requested = access.writes()
         # A layout has its whole range checked before the first chunk changes anything.
         checked = not self.dynamic or update is None or access.size <= self.context.slice_size
-        if spec.dataloop.solid and checked:
+        if spec.dataloop.contiguous and checked:
             offset += spec.dataloop.low
         else:
             self._send_layout(name, access, offset)

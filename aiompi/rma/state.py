@@ -270,7 +270,7 @@ class WindowState(DirectAccess):
             reason = "the target is the caller itself"
         elif dtype.name not in self.native_elements:
             reason = f"the elements are {dtype.name}"
-        elif not dataloop.solid or (offset + dataloop.low) % dtype.itemsize:
+        elif not dataloop.contiguous or (offset + dataloop.low) % dtype.itemsize:
             reason = "the elements are not contiguous and aligned"
         else:
             return

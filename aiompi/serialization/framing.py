@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from aiompi.datatypes.buffers import NOTHING, Buffer, BufferChain, length_of, over
-from aiompi.datatypes.dataloop_builder import array_pattern, run
+from aiompi.datatypes.dataloop_builder import array_dataloop, run
 from aiompi.datatypes.elements import OBJECT
 from aiompi.leaf.memory import Span
 
@@ -48,7 +48,7 @@ def memory_of(array: Any, fortran: bool) -> Any:
     memory = Span.__new__(Span)
     origin = memory.hold_extent(ordered)
     item = run(0, array.itemsize)
-    return over(memory, origin, array_pattern(item, ordered.shape, ordered.strides), OBJECT)
+    return over(memory, origin, array_dataloop(item, ordered.shape, ordered.strides), OBJECT)
 
 
 def frame(form: int, parts: list[Any]) -> Buffer:

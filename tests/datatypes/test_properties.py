@@ -75,11 +75,11 @@ def test_decode_gives_what_makes_the_type_again():
 
 def test_packing_stops_and_resumes_at_any_byte():
     for case in cases("cuts", 300):
-        size, tile = case.places.size, rebuild(case.datatype._describe())
+        size, item_layout = case.places.size, rebuild(case.datatype._describe())
         cuts = sorted([0, size, *(case.dice.randint(0, size) for _ in range(6))])
         slices = case.dice.sample(list(itertools.pairwise(cuts)), len(cuts) - 1)
         packed, back = np.zeros(size, "u1"), np.zeros(case.length, "u1")
-        source, target = (place(Span(each), 0, 1, tile) for each in (case.memory, back))
+        source, target = (place(Span(each), 0, 1, item_layout) for each in (case.memory, back))
         for start, stop in slices:
             source.read_into(start, Span(packed), start, stop - start)
             target.write(start, Span(packed), start, stop - start)
@@ -172,4 +172,4 @@ async def test_reductions_and_windows_touch_just_the_types_elements(comm):
 
 def test_a_type_is_seen_to_overlap_just_when_it_does():
     for case in cases("overlap", 200):
-        assert overlapping(case.datatype._ready().pattern) == case.overlapping, case.recipe
+        assert overlapping(case.datatype._ready().dataloop) == case.overlapping, case.recipe

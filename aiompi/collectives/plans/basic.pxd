@@ -3,7 +3,7 @@ cimport cython
 from aiompi.collectives.data cimport BufferData, Data
 from aiompi.collectives.call cimport Call
 from aiompi.collectives.items cimport ObjectData
-from aiompi.datatypes.buffers cimport Buffer, is_labelled, names_in_place
+from aiompi.datatypes.buffers cimport Buffer, may_be_retyped, names_in_place
 from aiompi.ops.reducer cimport OpBase, Reducer
 
 cdef int BARRIER, BCAST, ALLREDUCE, NO_OP, NONE, ONE, INPUT, OUTPUT, FORTRAN, SHAPE_MASK

@@ -9,7 +9,7 @@ from aiompi.collectives.items import NONE, ONE, ObjectData
 from aiompi.collectives.plans.arguments import bad_argument, find_root, is_in_place, read
 from aiompi.collectives.schedule import INPUT, OUTPUT
 from aiompi.collectives.schedule_cache import is_between_groups
-from aiompi.datatypes.buffers import NOTHING, Buffer, is_labelled, names_in_place
+from aiompi.datatypes.buffers import NOTHING, Buffer, may_be_retyped, names_in_place
 from aiompi.datatypes.elements import FORTRAN, element_name
 from aiompi.errors import ArgumentTypeError, ErrorClass
 from aiompi.ops.reducer import OpBase
@@ -85,10 +85,10 @@ def reduction_data(call: Call, source: Buffer, target: Buffer, op: OpBase) -> Bu
     if reducer is None:
         reducer = read(call, op._reducer, datatype)
     data = call.table.new_data(source, target, reducer.unit)
-    if is_labelled(source):
+    if may_be_retyped(source):
         read(call, op._check_label, source.array, source.datatype)
         data.layout = FORTRAN if is_fortran(source) else 0
-    if target is not source and is_labelled(target):
+    if target is not source and may_be_retyped(target):
         read(call, op._check_label, target.array, target.datatype)
     data.reducer = reducer
     call.identity.exact_element = True
