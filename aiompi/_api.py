@@ -161,7 +161,7 @@ from aiompi.ops.op import (
     Op,
 )
 from aiompi.runtime import from_thread, join, leave, run, stats, world
-from aiompi.runtime.lifecycle import Finalize, Init, Init_thread, Is_finalized, Is_initialized
+from aiompi.runtime.entry import Finalize, Init, Init_thread, Is_finalized, Is_initialized
 
 if TYPE_CHECKING:
     from aiompi.comm.generalized_request import request_from

@@ -1,4 +1,4 @@
-"""`Agree` and `Shrink`: what each makes of the verdict that the ranks have agreed on."""
+"""`Agree` and `Shrink`: each starts an agreement, and turns its result into a value or an error."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,52 +27,52 @@ from aiompi.recovery.agreement import AgreementResult
 from aiompi.recovery.state import AgreementWait, Conclusion, Recovery
 
 
-def _decide(
+def _start_agreement(
     context: Context, name: str, tag: Any, conclude: Conclusion, read_flag: Callable[[], int]
 ) -> AgreementWait:
     """Begin the call. What ``read_flag`` raises is raised here, and fails it on the other ranks."""
-    desk = Recovery.of(Rank.of(context))
+    recovery = Recovery.of(Rank.of(context))
     try:
         tag = checked_tag(tag)
     except MPIError:
-        desk.count_refusal(context, name)
+        recovery.count_refusal(context, name)
         raise
     try:
         flag = read_flag()
-        if (obstacle := context.owner.checkpoint_error(call_on(name, context))) is not None:
-            raise obstacle
+        if (
+            error_in_checkpoint := context.owner.checkpoint_error(call_on(name, context))
+        ) is not None:
+            raise error_in_checkpoint
     except MPIError as error:
-        desk.decide(context, name, tag, _check_objection, objection=ascii(str(error))[1:-1])
+        recovery.decide(context, name, tag, _check_objection, objection=ascii(str(error))[1:-1])
         raise
-    return desk.decide(context, name, tag, conclude, flag)
+    return recovery.decide(context, name, tag, conclude, flag)
 
 
-def _check_objection(decision: AgreementWait, verdict: AgreementResult) -> None:
-    if verdict.objection:
-        raise MismatchError(
-            f"{decision.describe()} failed: {verdict.objection}", ErrorClass.NOT_SAME
-        )
+def _check_objection(wait: AgreementWait, result: AgreementResult) -> None:
+    if result.objection:
+        raise MismatchError(f"{wait.describe()} failed: {result.objection}", ErrorClass.NOT_SAME)
 
 
 def _agreed_flag(
-    store: Callable[[int], None] | None, decision: AgreementWait, verdict: AgreementResult
+    store: Callable[[int], None] | None, wait: AgreementWait, result: AgreementResult
 ) -> Any:
-    _check_objection(decision, verdict)
-    spanning = decision.round.context
-    flag = verdict.flags[0 not in spanning.other_group]
-    if store is not None and not decision.cancelled:
+    _check_objection(wait, result)
+    whole = wait.round.context
+    flag = result.flags[0 not in whole.other_group]
+    if store is not None and not wait.cancelled:
         store(flag)
     error: ProcFailedError | PeerLeftError
-    if verdict.unacknowledged:
-        ranks, names = _name(spanning, verdict.unacknowledged)
+    if result.unacknowledged:
+        ranks, names = _describe_ranks(whole, result.unacknowledged)
         error = ProcFailedError(
-            f"{decision.describe()}: {names} died; have every rank call Ack_failed() to agree "
+            f"{wait.describe()}: {names} died; have every rank call Ack_failed() to agree "
             "without it, or Shrink()",
             ranks,
         )
-    elif verdict.left:
+    elif result.left:
         error = PeerLeftError(
-            f"{decision.describe()}: {_name(spanning, verdict.left)[1]} has left the job"
+            f"{wait.describe()}: {_describe_ranks(whole, result.left)[1]} has left the job"
         )
     else:
         return flag if store is None else None
@@ -80,24 +80,24 @@ def _agreed_flag(
     raise error
 
 
-def _name(spanning: Context, ranks: tuple[int, ...]) -> tuple[list[int], str]:
-    """Those of ``ranks`` that calls can refer to, as they do; and words for all."""
-    theirs = spanning.other_group
+def _describe_ranks(whole: Context, ranks: tuple[int, ...]) -> tuple[list[int], str]:
+    """The numbers by which calls name ``ranks``, without local ones; and a text for all."""
+    theirs = whole.other_group
     targets = [theirs.index(rank) for rank in ranks if rank in theirs]
     words = [f"rank {rank}" for rank in targets]
-    words += [f"local rank {spanning.own_group.index(r)}" for r in ranks if r not in theirs]
+    words += [f"local rank {whole.own_group.index(r)}" for r in ranks if r not in theirs]
     return targets, ", ".join(words)
 
 
-async def _result(decision: AgreementWait) -> Any:
-    return (decision if decision.ready() else await decision.wait()).result(None)
+async def _result(wait: AgreementWait) -> Any:
+    return (wait if wait.ready() else await wait.wait()).result(None)
 
 
 def agree(context: Context, flag: Any, tag: Tag) -> Made[int]:
     """`Comm.Agree`."""
     read = partial(integer, flag, f"{call_on('Agree', context)}: flag")
-    decision = _decide(context, "Agree", tag, partial(_agreed_flag, None), read)
-    return call_coroutine(decision.name, partial(_result, decision), if_unstarted=decision.cancel)
+    wait = _start_agreement(context, "Agree", tag, partial(_agreed_flag, None), read)
+    return call_coroutine(wait.name, partial(_result, wait), if_unstarted=wait.cancel)
 
 
 def _flag_array(spec: Any) -> Any:
@@ -128,54 +128,52 @@ def start_agreeing(context: Context, spec: Any, tag: Tag) -> Made[Request]:
     def store(flag: int) -> None:
         array[...] = np.int64(flag).astype(array.dtype)
 
-    decision = _decide(context, "Iagree", tag, partial(_agreed_flag, store), read)
-    return call_coroutine(
-        decision.name, partial(request_of, decision), if_unstarted=decision.cancel
-    )
+    wait = _start_agreement(context, "Iagree", tag, partial(_agreed_flag, store), read)
+    return call_coroutine(wait.name, partial(request_of, wait), if_unstarted=wait.cancel)
 
 
 def shrink(context: Context, name: str, tag: Tag, kind: Any) -> Made[Any]:
     """`Comm.Shrink` or `Comm.Ishrink`."""
     comm = handle_on(None, kind)
 
-    def conclude(decision: AgreementWait, verdict: AgreementResult) -> None:
-        _check_objection(decision, verdict)
-        spanning, gone = decision.round.context, {*verdict.dead, *verdict.left}
+    def conclude(wait: AgreementWait, result: AgreementResult) -> None:
+        _check_objection(wait, result)
+        whole, gone = wait.round.context, {*result.dead, *result.left}
         ours, theirs = (
-            [spanning.rank_map.members[rank] for rank in group if rank not in gone]
-            for group in (spanning.own_group, spanning.other_group)
+            [whole.rank_map.members[rank] for rank in group if rank not in gone]
+            for group in (whole.own_group, whole.other_group)
         )
         if not theirs:
-            ranks, names = _name(spanning, tuple(sorted(gone)))
+            ranks, names = _describe_ranks(whole, tuple(sorted(gone)))
             raise ProcFailedError(
-                f"{decision.describe()}: no rank of the remote group is left; gone are {names}",
+                f"{wait.describe()}: no rank of the remote group is left; gone are {names}",
                 ranks,
             )
-        identifier = derive_id("Shrink", *decision.round.key)
+        identifier = derive_id("Shrink", *wait.round.key)
         refer(comm, offspring(context, identifier, ours, theirs if context.both else None))
-        if decision.cancelled:
-            disown()
+        if wait.cancelled:
+            revoke_and_free()
 
-    def disown() -> None:
-        """The others have a communicator with this rank in it, and must not wait for it there."""
+    def revoke_and_free() -> None:
+        """The others have a communicator that includes this rank. They must not wait for it."""
         made = comm._find()
         if made is not None:
             Recovery.of(Rank.of(made)).revoke(made)
             release(made)
 
     def cancel() -> None:
-        decision.cancel()
-        disown()
+        wait.cancel()
+        revoke_and_free()
 
     async def body() -> Any:
         try:
             if name == "Ishrink":
-                return comm, await request_of(decision)
-            await _result(decision)
+                return comm, await request_of(wait)
+            await _result(wait)
         except BaseException:
-            disown()
+            revoke_and_free()
             raise
         return comm
 
-    decision = _decide(context, name, tag, conclude, lambda: -1)
-    return call_coroutine(decision.name, body, if_unstarted=cancel)
+    wait = _start_agreement(context, name, tag, conclude, lambda: -1)
+    return call_coroutine(wait.name, body, if_unstarted=cancel)

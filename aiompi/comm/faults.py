@@ -1,4 +1,4 @@
-"""What `Comm` tells about ranks that died, and how the survivors go on."""
+"""Fault tolerance: the methods that report dead ranks, and let the survivors go on (ULFM)."""
 
 from collections.abc import Iterable
 from typing import Any, Self
@@ -17,40 +17,42 @@ from aiompi.errors import ArgumentTypeError, ErrorClass
 from aiompi.recovery.state import Recovery
 
 
-class NextDeath(Operation):
-    """Done when any rank dies."""
+class DeathWait(Operation):
+    """Completes when any process dies."""
 
     def arguments(self) -> str:
         return ""
 
 
 class CommFaults(CommBase):
-    """A job outlives a death only under ``--on-failure continue``.
+    """The fault-tolerance methods. A job survives a death only under ``--on-failure continue``.
 
-    `Agree` and `Shrink` work on a revoked communicator, and whoever dies while they run. Those with
-    one ``tag`` match in the order of their calls, whatever other collectives a rank has made. A
-    rank takes part from the moment of its call, and cancelling it only ends its own wait.
+    A rank has died when its process ends without leaving, or when an exception ends its session. A
+    rank that is only slow or stopped is waited for. After a death, an operation that needs the dead
+    rank raises `ProcFailedError`. A collective may succeed on some ranks and fail on others.
     """
 
     def Revoke(self) -> None:
         """Make every operation on this communicator raise `RevokedError`, on every rank.
 
-        That includes the pending ones, except a receive that has been matched. Messages that wait
-        are dropped. One rank's call is enough, and it waits for nobody.
+        One rank's call is enough, and it does not wait. Pending operations fail too, except for
+        receives that are already matched. Messages that were not received are dropped. `Agree` and
+        `Shrink` still work, and windows that were created from the communicator are not affected.
         """
         context = self._live()
         Recovery.of(Rank.of(context)).revoke(context)
 
     def Is_revoked(self) -> bool:
-        """Poll once, and say whether this rank knows the communicator to be revoked."""
+        """Poll once, and return whether this rank knows that the communicator is revoked."""
         context = self._live()
         context.engine.poll_now()
         return context.revoked
 
     def Get_failed(self) -> Group:
-        """Poll once, and give the ranks known to have died, in the order in which we heard.
+        """Poll once, and return the group of the ranks that are known to have died.
 
-        In an intercommunicator they are those of the remote group.
+        They are in the order in which this rank learned of their deaths. In an intercommunicator
+        they are ranks of the remote group.
         """
         context = self._live()
         context.engine.poll_now()
@@ -58,10 +60,17 @@ class CommFaults(CommBase):
         return group_of(RankMap(context.owner, [members[r] for r in context.targets.dead_ranks()]))
 
     def Ack_failed(self, num_to_ack: int | None = None) -> int:
-        """Acknowledge the first ``num_to_ack`` deaths of `Get_failed`, or all of them.
+        """Acknowledge deaths, so that they no longer fail wildcard receives and probes.
 
-        Those no longer fail wildcard receives nor, once all ranks have acknowledged them, `Agree`.
-        Returns how many are acknowledged in all.
+        Once all ranks have acknowledged a death, it no longer fails `Agree` either. The call is
+        local.
+
+        Args:
+            num_to_ack: How many ranks of `Get_failed` to acknowledge, from the first. None means
+                all.
+
+        Returns:
+            The number of deaths that are acknowledged in all.
         """
         context = self._live()
         count = len(context.targets.dead_ranks())
@@ -71,7 +80,16 @@ class CommFaults(CommBase):
         return context.acknowledged
 
     async def wait_failed(self, known: Iterable[int] = ()) -> list[int]:
-        """Wait until a rank that is not in ``known`` has died, and return all such ranks."""
+        """Wait until a rank that is not in ``known`` has died.
+
+        Args:
+            known: The ranks whose deaths the caller has already handled.
+
+        Returns:
+            The dead ranks that are not in ``known``, in ascending order.
+
+        If cancelled, it only stops waiting.
+        """
         context = self._live()
         if not isinstance(known, Iterable):
             raise ArgumentTypeError(
@@ -82,38 +100,84 @@ class CommFaults(CommBase):
         if context.on_wait is not None:
             context.on_wait(ANY_SOURCE)
         await context.engine.yield_if_due()
-        while not (news := sorted(set(context.targets.dead_ranks()) - ignored)):
-            death = NextDeath(context.engine, "wait_failed", context.rank, 0, 0)
+        while not (died := sorted(set(context.targets.dead_ranks()) - ignored)):
+            death = DeathWait(context.engine, "wait_failed", context.rank, 0, 0)
             owner.failures.waits[death] = None
             try:
                 (await death.wait()).check(None)
             finally:
                 del owner.failures.waits[death]
-        return news
+        return died
 
     def Agree(self, flag: int, *, tag: Tag = 0) -> Made[int]:
-        """The bitwise AND of the living ranks' flags; in an intercommunicator, the remote ones'.
+        """Agree on the bitwise AND of the living ranks' flags. Collective.
 
-        All survivors get the same value, or the same error with that value as its ``flag``:
-        `ProcFailedError` for deaths that some rank had not acknowledged, which `Get_failed` then
-        shows everywhere, or `PeerLeftError` for a rank that left in place of calling.
+        It works on a revoked communicator, and whichever ranks die during the call. All survivors
+        get the same value, or the same error with that value in its ``flag`` attribute. `Agree` and
+        `Shrink` calls with one ``tag`` match in the order of calling, independently of other
+        collectives.
+
+        Args:
+            flag: This rank's int.
+            tag: Separates this call from concurrent agreements on the communicator.
+
+        Returns:
+            The AND of the flags. In an intercommunicator, of the remote group's flags.
+
+        Raises:
+            ProcFailedError: A rank died, and not every rank had called `Ack_failed` for it.
+                `Get_failed` then shows it on every rank.
+            PeerLeftError: A rank left the job without calling.
+            MismatchError: Another rank called `Shrink` here, or gave an invalid argument.
+
+        If cancelled, only this rank's wait ends. It takes part from the moment of the call, so the
+        others still get their result.
         """
         return agree(self._live(), flag, tag)
 
     def Iagree(self, flag: Any, *, tag: Tag = 0) -> Made[Request]:
-        """Start an `Agree` on a buffer of one integer, which the result replaces."""
+        """Start an `Agree`. Collective.
+
+        Args:
+            flag: A writable buffer of one integer. The result replaces its value.
+            tag: Separates this call from concurrent agreements on the communicator.
+
+        Returns:
+            A request that completes, or raises, as `Agree` does.
+
+        If cancelled, the others still get their result, and ``flag`` is left unchanged.
+        """
         return start_agreeing(self._live(), flag, tag)
 
     def Shrink(self, *, tag: Tag = 0) -> Made[Self]:
-        """A communicator of the ranks that have neither died nor left, in their order.
+        """Create a communicator of the ranks that have neither died nor left. Collective.
 
-        All survivors get the same one, without topology or attributes. It may hold a rank that died
-        during the call. If a rank cancels the call, the others' new communicator is revoked.
+        It works on a revoked communicator, and whichever ranks die during the call.
+
+        Args:
+            tag: Separates this call from concurrent agreements on the communicator.
+
+        Returns:
+            The same communicator on all survivors, in their old order, without topology or
+            attributes. It may include a rank that died during the call.
+
+        Raises:
+            ProcFailedError: In an intercommunicator, no rank of the remote group is left.
+            MismatchError: Another rank called `Agree` here.
+
+        If cancelled, the others still get their communicator, and it is revoked.
         """
         return shrink(self._live(), "Shrink", tag, self._shrunken_kind())
 
     def Ishrink(self, *, tag: Tag = 0) -> Made[tuple[Self, Request]]:
-        """Start a `Shrink`. The new communicator is null until the request is complete."""
+        """Start a `Shrink`, which explains the argument. Collective.
+
+        Returns:
+            The new communicator, and a request. The communicator is null until the request is
+            complete.
+
+        If cancelled, the others still get their communicator, and it is revoked.
+        """
         return shrink(self._live(), "Ishrink", tag, self._shrunken_kind())
 
     def _shrunken_kind(self) -> Any:

@@ -1,4 +1,4 @@
-"""A rank's business card: its wire version, the credit that it gives, and a card a transport."""
+"""A rank's business card: its wire version, its initial credit, and a card for each transport."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,12 +21,12 @@ def write_card(window: int, transports: Mapping[str, Transport]) -> bytes:
 
 
 def malformed(rank: int, why: object) -> MPIError:
-    """The error for a card that is of no use."""
+    """The error for a card that can't be used."""
     return MPIError(f"the business card of rank {rank} is malformed: {why}")
 
 
 def read_card(rank: int, card: bytes) -> tuple[int, dict[str, Card]]:
-    """The credit and the transports' cards, or an `MPIError`."""
+    """The credit and the transports' cards. Raises `MPIError` if the card can't be used."""
     if len(card) > LONGEST_CARD:
         raise malformed(rank, f"it is longer than {LONGEST_CARD} bytes")
     try:

@@ -1,7 +1,7 @@
-"""Leaving in good order: say farewell, flush what a live peer may still take, end every vc.
+"""Leaving a job: send CLOSE, flush the sends, and close each connection.
 
-A rank that has failed leaves in the same way, but its farewell says so, and it waits only for the
-sends that its program was told are complete.
+A rank that has failed leaves in the same way. But its CLOSE reports the failure, and it waits only
+for the sends that its program was told are complete.
 """
 
 import logging
@@ -19,15 +19,15 @@ from aiompi.transports.table import stop_copies
 log = logging.getLogger("aiompi")
 
 CHECK_INTERVALS = (50e-6, 0.02)
-"""The shortest and the longest time between two looks at what is left to flush."""
+"""The shortest and the longest time between two checks of what is left to flush."""
 ANNOUNCE_AFTER = 0.25
-"""A flush that takes this long may be waiting for a rank that has not heard of the leave."""
+"""A flush that takes this long may be waiting for a rank that does not know of the leave."""
 ANNOUNCE_FAILURE_AFTER = 0.05
-"""Longer than TCP delays an acknowledgement, so that a failure seldom has to call every rank."""
+"""Longer than TCP's delayed acknowledgement, so that a failure seldom connects to every rank."""
 
 
 class LeaveOperation(Operation):
-    """Done when closing the rank would lose nothing."""
+    """Completes when closing the rank would lose nothing."""
 
     def __init__(self, owner: Rank, failed: bool = False) -> None:
         super().__init__(owner.engine, "leave", owner.identity.rank, 0, 0)
@@ -66,21 +66,21 @@ class LeaveOperation(Operation):
             self.engine.call_later(delay, self._announce)
 
     def wait_only_for_completed(self) -> None:
-        """From now on, end each vc as soon as it has carried the sends that have completed."""
+        """From now on, close each connection once it has carried the completed sends."""
         self.buffered = {
             peer: [send for send in peer.send_queue.active_sends() if send.buffered]
             for peer in self.owner.connections.peers.values()
         }
 
     def _announce(self) -> None:
-        """Call the ranks that have no vc, which else would learn only when the flush is over."""
+        """Connect to the other ranks, or they would learn of the leave only after the flush."""
         owner = self.owner
         if self.done or owner.closed:
             return
         for rank in range(owner.size):
             peer = owner.peer(owner.identity.job << 32 | rank)
             if rank != self.rank and peer.vc is None and peer.gone_error is None:
-                peer.connect()  # a vc that opens now begins with the farewell
+                peer.connect()  # a connection that opens now starts with CLOSE
 
     def _check(self, interval: float) -> None:
         self.look()
@@ -89,15 +89,18 @@ class LeaveOperation(Operation):
             self.engine.call_later(interval, lambda: self._check(later))
 
     def look(self) -> None:
-        """End each vc that is flushed, and finish once all have ended."""
+        """Close each connection that is flushed, and complete once all are closed."""
         if self.done:
             return
-        ended = [self._has_ended(peer) for peer in list(self.owner.connections.peers.values())]
+        ended = [
+            self._close_if_flushed(peer) for peer in list(self.owner.connections.peers.values())
+        ]
         extensions = self.owner.extensions.values() if self.buffered is None else ()
         if all(ended) and not any(each.delays_leave() for each in extensions):
             self.finish(None)
 
-    def _has_ended(self, peer: Peer) -> bool:
+    def _close_if_flushed(self, peer: Peer) -> bool:
+        """Returns True once nothing is left to wait for from this peer."""
         if peer.ended or (peer.vc is None and peer not in self.owner.connections.postponed):
             return True
         if peer.vc is None or not peer.vc.open:
@@ -125,19 +128,19 @@ class LeaveOperation(Operation):
         )
 
     def log_losses(self) -> None:
-        """Say what this rank was sent and never received, and what it sent and nobody took."""
-        if self.after_error:  # its error is news enough, but for what it has promised to deliver
+        """Log the messages that this rank never received, and its sends that no peer received."""
+        if self.after_error:  # report only the sends that the program was told are complete
             self.unsent = [send for send in self.unsent if send.buffered]
         elif unmatched := self._unreceived():
             log.warning("rank %d left, and never received %s", self.rank, summarise(unmatched))
-        untaken = Counter(
+        undelivered = Counter(
             f"to rank {send.peer_rank} with tag {send.tag}"
             for send in self.unsent
             if not (send.flags & COLLECTIVE or send.is_delivered())
         )
-        if untaken:
+        if undelivered:
             log.warning(
-                "rank %d left, and its peers never received %s", self.rank, summarise(untaken)
+                "rank %d left, and its peers never received %s", self.rank, summarise(undelivered)
             )
         peers = self.owner.connections.peers.values()
         if late := [str(peer.identity.rank) for peer in peers if peer.dismissed and not peer.ended]:

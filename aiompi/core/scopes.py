@@ -1,21 +1,21 @@
 """`Scope`: the communication of one task and its children, so that it can be aborted as a whole.
 
 A scope has the same number on every rank. Its point-to-point messages carry that number in their
-``count`` field, which only collectives and windows use otherwise. It remembers the receives that it
-has posted, and counts its collective calls, so that the ranks can be brought back in step.
+``count`` field, which otherwise only collectives and windows use. It remembers the receives that it
+has posted. It also counts its collective calls, so that after an abort each rank can make up the
+calls that it missed.
 
 Only a rank whose ``peer_table.scoped`` is set looks for a scope.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from aiompi.errors import MPIError
 
 if TYPE_CHECKING:
-    from aiompi.core.context import Context
     from aiompi.core.peer import PeerTable
     from aiompi.core.receive import PostedReceive
 
@@ -30,11 +30,26 @@ current_scope: ContextVar["Scope | None"] = ContextVar("current_scope", default=
 
 
 class AbortedError(MPIError):
-    """A call's scope was aborted. The cause is reported elsewhere, so nobody need take this."""
+    """A call's scope was aborted. The cause is reported elsewhere, so this is never logged."""
+
+
+class _Members(Protocol):
+    members: Sequence[int]
+
+
+class CallContext(Protocol):
+    """The fields of a `Context` that identify its calls. That module imports this one."""
+
+    id: int
+    rank: int
+    size: int
+
+    @property
+    def rank_map(self) -> _Members: ...
 
 
 class Scope:
-    """``name`` is how errors refer to it. Once it has ended well, its ``number`` is 0.
+    """``name`` is how errors refer to it. After `end`, its ``number`` is 0.
 
     ``take_calls`` is called to empty ``calls`` when that has grown large.
     """
@@ -50,12 +65,12 @@ class Scope:
         self.aborted = False
         self.calls: Counter[CallKey] = Counter()
         self.meetings: dict[int, tuple[int, list[int]]] = {}
-        """The parent's id and the members of each meeting that ``calls`` were made in."""
-        self.postings: dict[PostedReceive, int] = {}
+        """For each subgroup context in ``calls``: its parent's id, and its members."""
+        self.receives: dict[PostedReceive, int] = {}
         """With the ``order`` of each, since a finished receive is reused."""
         self.prune_at = 0
 
-    def count_call(self, context: "Context", name: str, tag: int | str, agreement: bool) -> None:
+    def count_call(self, context: CallContext, name: str, tag: int | str, agreement: bool) -> None:
         """A collective call is about to be numbered. Raises `MPIError` after `abort`."""
         if self.aborted:
             raise self.refusal(f"{name} on rank {context.rank}")
@@ -64,16 +79,20 @@ class Scope:
             if len(self.calls) >= MOST_KEYS:
                 self.take_calls(self)
 
-    def add(self, posting: "PostedReceive") -> None:
+    def add(self, receive: "PostedReceive") -> None:
         """A receive or a probe has to wait."""
-        if len(self.postings) >= self.prune_at:
-            self.postings = self._waiting()
-            self.prune_at = 2 * len(self.postings)
+        if len(self.receives) >= self.prune_at:
+            self.receives = self._waiting()
+            self.prune_at = 2 * len(self.receives)
         if self.number:
-            self.postings[posting] = posting.order
+            self.receives[receive] = receive.order
 
     def _waiting(self) -> dict["PostedReceive", int]:
-        return {p: order for p, order in self.postings.items() if p.waiting and p.order == order}
+        return {
+            each: order
+            for each, order in self.receives.items()
+            if each.waiting and each.order == order
+        }
 
     def refusal(self, call: str) -> MPIError:
         """The error for a call of an aborted scope."""
@@ -84,15 +103,15 @@ class Scope:
         self.number = 0
         self.calls.clear()
         self.meetings.clear()
-        self.postings.clear()
+        self.receives.clear()
 
     def abort(self) -> None:
         """Drop the scope's messages, and fail its receives and its later collective calls."""
         self.aborted = True
         drop_messages(self.peer_table, self.number)
-        for posting in self._waiting():
-            posting.abandon(self.refusal(posting.describe()))
-        self.postings.clear()
+        for receive in self._waiting():
+            receive.abandon(self.refusal(receive.describe()))
+        self.receives.clear()
 
 
 def drop_messages(peer_table: "PeerTable", number: int) -> None:
@@ -109,5 +128,5 @@ def drop_messages(peer_table: "PeerTable", number: int) -> None:
             if message.count == number:
                 queues.unexpected.remove(message)
                 messages.append(message)
-    for message in messages:  # only now, or the budget that one frees would pull the next
+    for message in messages:  # only now, or the budget that one frees would fetch the next
         message.drop()

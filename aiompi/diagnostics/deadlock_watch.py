@@ -1,8 +1,8 @@
-"""Notices that the program has been blocked in the same calls for a while, and says so.
+"""Detects that the program has been blocked in the same calls for a while.
 
-Our launcher hears it from every rank and looks for a cycle. Under another, a rank can only find
-that it waits for itself or for ranks that have left. No message pays for any of this, and a rank in
-which nothing changes sets no timer.
+aiompi's launcher gets this from every rank, and looks for a cycle. Under another launcher, a rank
+can only find that it waits for itself or for ranks that have left. The checks add no cost to a
+message, and a rank in which nothing changes sets no timer.
 """
 
 import asyncio
@@ -21,13 +21,13 @@ from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
 from aiompi.diagnostics.callers import has_other_threads, is_users_task, waiting_for
 from aiompi.diagnostics.rank_report import (
-    MOST,
+    MAX_ITEMS,
     is_listener,
     key_of,
     need_of,
-    parts,
+    outermost_operation,
+    peer_waits,
     state_of,
-    whole_of,
 )
 from aiompi.diagnostics.stall_report import Blocked, explain, find_deadlock
 
@@ -35,47 +35,47 @@ log = logging.getLogger("aiompi")
 
 COMPUTING = 0.02
 """The share of a core from which the program's other threads count as computing."""
-DIALS = 16
-"""The most ranks that one look calls, to learn whether they have left."""
+MAX_CONNECTS = 16
+"""The most ranks that one check connects to, to learn whether they have left."""
 
 
 class DeadlockWatch:
-    """Serves one rank, from `start` to `stop`."""
+    """Checks one rank, from `start` to `stop`."""
 
     def __init__(self, rank: Rank, launcher: Bootstrap) -> None:
         self.rank = rank
         self.launcher = launcher
         self.timer: asyncio.TimerHandle | None = None
         self.seen: set[int] = set()
-        """The keys of the sends and receives that the last look found."""
+        """The keys of the sends and receives that the last check found."""
         self.started = 0
         self.others_time = time.process_time() - time.thread_time()
         self.computing = self.sleeping = False
-        self.told: Blocked | None = None
+        self.reported: Blocked | None = None
         self.server: Any = None
-        """One that takes calls on the loop, which it does without a task."""
+        """An asyncio server of the program. It accepts connections without a task."""
         self.other_wait: asyncio.Future[Any] | None = None
 
     def start(self) -> None:
         """Check now, and then whenever something may have changed."""
         self.launcher.on_question = self._on_question
-        self._look()
+        self._check()
 
     def stop(self) -> None:
-        """Look no more."""
+        """Stop checking."""
         if self.timer is not None:
             self.timer.cancel()
         self.timer = self.launcher.on_question = None
         self._watch_future(None)
 
-    def _look_later(self) -> None:
+    def _check_later(self) -> None:
         if self.timer is None and (loop := self.rank.engine.loop) is not None:
-            self.timer = loop.call_later(diagnostics.DEADLOCK_CHECK_INTERVAL, self._look)
+            self.timer = loop.call_later(diagnostics.DEADLOCK_CHECK_INTERVAL, self._check)
             self.others_time = time.process_time() - time.thread_time()
 
     def _on_wake(self) -> None:
         self.sleeping = False
-        self._look_later()
+        self._check_later()
 
     def _watch_future(self, future: "asyncio.Future[Any] | None") -> None:
         if self.other_wait is not None:
@@ -86,17 +86,17 @@ class DeadlockWatch:
 
     def _on_future(self, future: "asyncio.Future[Any]") -> None:
         self._watch_future(None)
-        self._look_later()
+        self._check_later()
 
-    def _look(self) -> None:
+    def _check(self) -> None:
         engine, self.timer = self.rank.engine, None
         if engine.loop is None:
             return
         active, self.started = engine.started != self.started, engine.started
-        # Going through very many operations would hold up a rank that is plainly at work.
-        found = list(islice(parts(self.rank), MOST if active else None))
-        if active and len(found) == MOST:
-            self._look_later()
+        # Going through very many operations would delay a rank that is clearly busy.
+        found = list(islice(peer_waits(self.rank), MAX_ITEMS if active else None))
+        if active and len(found) == MAX_ITEMS:
+            self._check_later()
             return
         used = time.process_time() - time.thread_time() - self.others_time
         self.computing = (
@@ -105,20 +105,20 @@ class DeadlockWatch:
         blocked = self._find_blocked(found)
         keys = {key_of(part) for part, _ in found}
         changed, self.seen = keys != self.seen, keys
-        if blocked != self.told and self.launcher.finds_deadlocks:
-            self._tell(blocked, False)
-        elif blocked != self.told:
+        if blocked != self.reported and self.launcher.finds_deadlocks:
+            self._report(blocked, False)
+        elif blocked != self.reported:
             self._log_if_deadlocked(blocked)
         if not self.launcher.brings_notices:
-            self._call_awaited(found, blocked)
+            self._connect_to_awaited(found, blocked)
         if changed or self.computing or (blocked is not None and has_other_threads()):
-            self._look_later()  # nothing tells of a thread's end
+            self._check_later()  # no event signals a thread's end
         elif not self.sleeping:
             self.sleeping = True
             engine.call_when_woken(self._on_wake)
 
     def _find_blocked(self, found: list[tuple[Operation, int]]) -> Blocked | None:
-        """The calls that tasks have awaited since the look before, if there are any."""
+        """The calls that tasks have awaited since the previous check, if there are any."""
         rank = self.rank
         if self.computing or any(
             peer.rendezvous.in_transfer() for peer in rank.connections.peers.values()
@@ -126,7 +126,7 @@ class DeadlockWatch:
             return None  # a slow transfer looks like a wait to its sender
         wholes: dict[Operation, list[tuple[Operation, int]]] = {}
         for part, process in found:
-            wholes.setdefault(whole_of(part), []).append((part, process))
+            wholes.setdefault(outermost_operation(part), []).append((part, process))
         needs, held = [], set()
         for whole, own in wholes.items():
             if not all(key_of(part) in self.seen for part, _ in own):
@@ -151,17 +151,17 @@ class DeadlockWatch:
                 if isinstance(waiter, asyncio.Future):
                     self._watch_future(waiter)
                 else:
-                    self._look_later()
+                    self._check_later()
                 return False
         return not (has_other_threads() or (self.server and self.server.is_serving()))
 
-    def _tell(self, blocked: Blocked | None, asked: bool) -> None:
-        self.told = blocked
+    def _report(self, blocked: Blocked | None, asked: bool) -> None:
+        self.reported = blocked
         self.launcher.tell("blocked", blocked=blocked, asked=asked)
 
     def _log_if_deadlocked(self, blocked: Blocked | None) -> None:
         if self._is_deadlocked(blocked) and self._is_deadlocked(self._check_again()):
-            self.told, number = blocked, self.rank.identity.rank
+            self.reported, number = blocked, self.rank.identity.rank
             lines = explain({number: state_of(self.rank)})
             log.warning("deadlock: rank %d can't go on\n%s", number, "\n".join(lines))
 
@@ -181,17 +181,19 @@ class DeadlockWatch:
 
     def _answer(self) -> None:
         if self.rank.engine.loop is not None:
-            self._tell(self._check_again(), True)
+            self._report(self._check_again(), True)
 
     def _check_again(self) -> Blocked | None:
-        """As things are now. Only a search of all objects finds a server, so it is left to here."""
+        """Check now. Finding a server takes a search of all objects, so only this does it."""
         kinds = (asyncio.AbstractServer, uvloop.loop.Server)  # type: ignore[attr-defined]
         servers = (each for each in gc.get_objects() if issubclass(type(each), kinds))
         self.server = next((each for each in servers if each.is_serving()), None)
-        return self._find_blocked(list(parts(self.rank)))
+        return self._find_blocked(list(peer_waits(self.rank)))
 
-    def _call_awaited(self, found: list[tuple[Operation, int]], blocked: Blocked | None) -> None:
-        """Without notices, only a connection can tell that a rank has left."""
+    def _connect_to_awaited(
+        self, found: list[tuple[Operation, int]], blocked: Blocked | None
+    ) -> None:
+        """If the launcher reports no exits, only a connection shows that a rank has left."""
         rank, first = self.rank, self.rank.identity.job << 32
         for process in {process for _, process in found} - {ANY_SOURCE}:
             rank.peer_table.watch(rank.peer(process))
@@ -200,5 +202,5 @@ class DeadlockWatch:
                 senders = set(need.ranks or range(rank.size)) - {rank.identity.rank} - self._gone()
                 known = (rank.connections.peers.get(first | number) for number in senders)
                 if not any(peer is not None and peer.vc is not None for peer in known):
-                    for number in sorted(senders)[:DIALS]:
+                    for number in sorted(senders)[:MAX_CONNECTS]:
                         rank.peer_table.watch(rank.peer(first | number))

@@ -23,7 +23,7 @@ from aiompi.diagnostics.callers import (
     runs_users_code,
 )
 from aiompi.diagnostics.rank_report import (
-    ELSEWHERE,
+    OTHER_JOB,
     in_world,
     is_listener,
     key_of,
@@ -34,8 +34,8 @@ from aiompi.diagnostics.trace_event import TraceEvent, wall_offset
 
 log = logging.getLogger("aiompi")
 
-LOOKS = 4
-"""Looks at the pending operations in each ``stall_after``. No message pays for a timestamp."""
+CHECKS_PER_PERIOD = 4
+"""Checks of the pending operations in each ``stall_after``. Messages need no timestamps."""
 SHORTEST_INTERVAL = 0.01
 sessions = itertools.count()
 
@@ -43,18 +43,18 @@ sessions = itertools.count()
 def start_monitoring(rank: Rank, launcher: Bootstrap) -> None:
     """Start the trace and the reports of long waits, if they were asked for."""
 
-    def on_span(span: TraceEvent) -> None:
+    def on_event(span: TraceEvent) -> None:
         launcher.tell("span", span=span)
 
     if "span" in launcher.wanted:
         launcher.tell("clock", offset=wall_offset())
-        rank.engine.tracer = Tracer(rank, next(sessions), on_span).begin
+        rank.engine.tracer = Tracer(rank, next(sessions), on_event).begin
     if rank.settings.stall_after:
-        _look(rank, launcher, {})
+        _check(rank, launcher, {})
 
 
-def _look(rank: Rank, launcher: Bootstrap, due: dict[object, float]) -> None:
-    """``due`` has the time at which each operation that the last look found is to be reported."""
+def _check(rank: Rank, launcher: Bootstrap, due: dict[object, float]) -> None:
+    """``due`` has the time at which to report each operation that the last check found."""
     limit, now = rank.settings.stall_after, rank.engine.now()
     busy = _runs_pool_task(rank)
     keys = [key_of(each) for each in rank.pending() if busy or not is_listener(each)]
@@ -66,12 +66,12 @@ def _look(rank: Rank, launcher: Bootstrap, due: dict[object, float]) -> None:
         else:
             lines = explain({rank.identity.rank: state_of(rank)})
             log.warning("an operation has waited for %g s\n%s", limit, "\n".join(lines))
-    interval = max(limit / LOOKS, SHORTEST_INTERVAL)
-    rank.engine.call_later(interval, partial(_look, rank, launcher, due))
+    interval = max(limit / CHECKS_PER_PERIOD, SHORTEST_INTERVAL)
+    rank.engine.call_later(interval, partial(_check, rank, launcher, due))
 
 
 def _runs_pool_task(rank: Rank) -> bool:
-    """While a worker runs one, its wait for the next order stands for that task."""
+    """While a pool worker runs a task, its wait for the next order stands for that task."""
     tasks = () if rank.engine.loop is None else asyncio.all_tasks(rank.engine.loop)
     threads = (thread for thread in threading.enumerate() if thread.name == POOL_THREAD)
     return any(task.get_name() == POOL_TASK for task in tasks) or any(map(runs_users_code, threads))
@@ -80,10 +80,10 @@ def _runs_pool_task(rank: Rank) -> bool:
 class Tracer:
     """``session`` counts this process's joins, which are the same on every rank."""
 
-    def __init__(self, rank: Rank, session: int, on_span: Callable[[TraceEvent], None]) -> None:
+    def __init__(self, rank: Rank, session: int, on_event: Callable[[TraceEvent], None]) -> None:
         self.rank = rank
         self.session = session
-        self.on_span = on_span
+        self.on_event = on_event
 
     def begin(self, operation: Operation) -> None:
         """An operation has been set up. Only the fields of `Operation` itself can be read yet."""
@@ -121,11 +121,11 @@ class Tracer:
                 facts["line"] = _line(site, site[0].co_filename)
         if operation.cancelled or operation.error is not None:
             facts["outcome"] = "cancelled" if operation.cancelled else repr(operation.error)
-        self.on_span(TraceEvent(name, step, start, end, facts, sent, received))
+        self.on_event(TraceEvent(name, step, start, end, facts, sent, received))
 
     def _name(self, process: int) -> int | str:
         rank = in_world(self.rank, process)
-        return "another job" if rank == ELSEWHERE else rank
+        return "another job" if rank == OTHER_JOB else rank
 
     def _message_id(self, sender: int, receiver: int, token: int) -> int:
         # A tuple of ints has the same hash in every process.

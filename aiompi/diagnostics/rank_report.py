@@ -1,4 +1,4 @@
-"""Says what a rank is waiting for, and where in the user's program."""
+"""Describes what a rank is waiting for, and where in the user's program."""
 
 import asyncio
 import re
@@ -25,13 +25,13 @@ from aiompi.diagnostics.stall_report import (
 )
 from aiompi.recovery.state import AgreementWait
 
-MOST = 500
-"""The most different waits, and kinds of unmatched message, that a rank tells of."""
-MOST_SERIES = 50_000
+MAX_ITEMS = 500
+"""The most different waits, and kinds of unexpected message, in one report."""
+MAX_SERIES = 50_000
 """With more tags of collectives than this, a rank can't say which calls it has made."""
 LISTENER = "aiompi."
-"""How the name of a task begins that always has a receive pending, and so explains no stall."""
-ELSEWHERE = UNDEFINED
+"""The prefix of the names of tasks that always have a receive pending. They explain no stall."""
+OTHER_JOB = UNDEFINED
 """In place of a rank of the world: a process of another job."""
 LOCKS = ("Lock", "Lock_all")
 """These wait for whoever holds the lock, which may be any rank."""
@@ -51,13 +51,13 @@ def describe_rank(rank: Rank | None) -> RankReport:
 
 
 def state_of(rank: Rank) -> RankReport:
-    """A rank's own account, for `aiompi.diagnostics.stall_report.explain`."""
+    """A rank's pending operations, for `aiompi.diagnostics.stall_report.explain`."""
     needs: dict[Operation, set[int]] = {}
-    for part, process in parts(rank):
+    for part, process in peer_waits(rank):
         if process != ANY_SOURCE:
-            needs.setdefault(whole_of(part), set()).add(in_world(rank, process))
+            needs.setdefault(outermost_operation(part), set()).add(in_world(rank, process))
     waits = Counter(_wait_of(rank, each, needs.get(each, set())) for each in rank.pending())
-    strays = Counter(
+    unexpected = Counter(
         EnvelopeReport(identifier, in_world(rank, message.inbound.writer.process), message.tag)
         for identifier, queues in rank.peer_table.queue_table.by_context.items()
         if identifier % 2 == 0
@@ -70,15 +70,15 @@ def state_of(rank: Rank) -> RankReport:
         for series, count in context.collectives.calls_made()
     ]
     return RankReport(
-        [wait._replace(times=times) for wait, times in islice(waits.items(), MOST)],
-        [UnexpectedReport(*each) for each in islice(strays.items(), MOST)],
-        calls if len(calls) <= MOST_SERIES else None,
+        [wait._replace(times=times) for wait, times in islice(waits.items(), MAX_ITEMS)],
+        [UnexpectedReport(*each) for each in islice(unexpected.items(), MAX_ITEMS)],
+        calls if len(calls) <= MAX_SERIES else None,
     )
 
 
 def in_world(rank: Rank, process: int) -> int:
-    """The rank in the world of a process, or `ELSEWHERE`."""
-    return process & 0xFFFFFFFF if process >> 32 == rank.identity.job else ELSEWHERE
+    """The rank in the world of a process, or `OTHER_JOB`."""
+    return process & 0xFFFFFFFF if process >> 32 == rank.identity.job else OTHER_JOB
 
 
 def task_waits(verb: str, tasks: Iterable[asyncio.Task[Any]]) -> list[WaitReport]:
@@ -89,25 +89,25 @@ def task_waits(verb: str, tasks: Iterable[asyncio.Task[Any]]) -> list[WaitReport
 
 
 def idle_waits(state: RankReport, tasks: Iterable[asyncio.Task[Any]]) -> list[WaitReport]:
-    """Where ``tasks`` are, unless an operation of the program's own says what holds it up."""
+    """Where ``tasks`` are suspended, unless the program has an operation pending."""
     if not all(wait.kind.startswith(LISTENER) for wait in state.waits):
         return []
     return task_waits("waits" if state.waits else "waits outside aiompi", tasks)
 
 
-def parts(rank: Rank) -> Iterator[tuple[Operation, int]]:
+def peer_waits(rank: Rank) -> Iterator[tuple[Operation, int]]:
     """Each operation that waits for another process, with that process or ``ANY_SOURCE``."""
     for identifier, queues in rank.peer_table.queue_table.by_context.items():
-        for posting in queues.waiting_receives():
+        for receive in queues.waiting_receives():
             members = rank.contexts[identifier & ~1].targets.members
-            yield posting, members[posting.peer_rank] if posting.peer_rank >= 0 else ANY_SOURCE
+            yield receive, members[receive.peer_rank] if receive.peer_rank >= 0 else ANY_SOURCE
         if queues.handler is not None:
             locks = (each for each in queues.handler.pending() if each.name in LOCKS)
             yield from ((lock, ANY_SOURCE) for lock in locks)
-    for decision in rank.waits:
-        if isinstance(decision, AgreementWait):
-            members = decision.round.context.rank_map.members
-            yield from ((decision, members[each]) for each in decision.round.waits_for())
+    for wait in rank.waits:
+        if isinstance(wait, AgreementWait):
+            members = wait.round.context.rank_map.members
+            yield from ((wait, members[each]) for each in wait.round.waits_for())
     for process, peer in rank.connections.peers.items():
         yield from (
             (send, process) for send in peer.send_queue.active_sends() if not send.flags & NOTICE
@@ -116,7 +116,7 @@ def parts(rank: Rank) -> Iterator[tuple[Operation, int]]:
         yield from ((each, process) for each in receivers if each is not None)
 
 
-def whole_of(operation: Operation) -> Operation:
+def outermost_operation(operation: Operation) -> Operation:
     """The call that ``operation`` is a part of, or is."""
     while operation.parent is not None:
         operation = operation.parent
@@ -124,7 +124,7 @@ def whole_of(operation: Operation) -> Operation:
 
 
 def key_of(operation: Operation) -> int:
-    """Operations are used again, so identity alone would join two waits into one."""
+    """Identifies one wait. Operation objects are reused, so their ids alone do not."""
     number = operation.order if isinstance(operation, PostedReceive) else 0
     if isinstance(operation, Send):  # one that has not left has no token yet
         number = operation.token if operation.is_envelope_sent() else operation.engine.started
@@ -138,29 +138,29 @@ def is_listener(operation: Operation) -> bool:
 
 
 def need_of(rank: Rank, whole: Operation, own: list[tuple[Operation, int]]) -> Need | None:
-    """What a call with these `parts` waits for. None if another job could end it."""
+    """What a call with these `peer_waits` waits for. None if another job could end it."""
     first, source = own[0]
     key = key_of(first)
     if whole.name in LOCKS:
         members = [process for each in rank.contexts.values() for process in each.targets.members]
-        shared = any(in_world(rank, process) == ELSEWHERE for process in members)
+        shared = any(in_world(rank, process) == OTHER_JOB for process in members)
         return None if shared else Need(key, (), True, False)
-    postings = [part for part, _ in own if isinstance(part, PostedReceive)]
+    posted = [part for part, _ in own if isinstance(part, PostedReceive)]
     processes: Sequence[int] = sorted({process for _, process in own})
     if source == ANY_SOURCE:
-        processes = rank.contexts[_context_of(rank, postings[0]) & ~1].targets.members
+        processes = rank.contexts[_context_of(rank, posted[0]) & ~1].targets.members
         if processes == rank.world.rank_map.members:
             return Need(key, (), True, True)
         processes = sorted({*processes, rank.process})
     ranks = [in_world(rank, process) for process in processes]
     one_way = not hasattr(whole, "origin") or ROOTED.fullmatch(whole.name) is not None
-    receives = one_way and len(postings) == len(own)
-    return None if ELSEWHERE in ranks else Need(key, ranks, source == ANY_SOURCE, receives)
+    receives = one_way and len(posted) == len(own)
+    return None if OTHER_JOB in ranks else Need(key, ranks, source == ANY_SOURCE, receives)
 
 
-def _context_of(rank: Rank, posting: PostedReceive) -> int:
+def _context_of(rank: Rank, receive: PostedReceive) -> int:
     all_queues = rank.peer_table.queue_table.by_context
-    return next(key for key, queues in all_queues.items() if queues is posting.queues)
+    return next(key for key, queues in all_queues.items() if queues is receive.queues)
 
 
 def _wait_of(rank: Rank, operation: Operation, needs: set[int]) -> WaitReport:
@@ -175,13 +175,13 @@ def _wait_of(rank: Rank, operation: Operation, needs: set[int]) -> WaitReport:
     return WaitReport(
         operation.name + where,
         operation.describe_wait() + where,
-        tuple(sorted(needs - {ELSEWHERE})),
-        _pattern_of(rank, operation, needs),
-        _meeting_of(rank, operation),
+        tuple(sorted(needs - {OTHER_JOB})),
+        _envelope_wanted(rank, operation, needs),
+        _collective_of(rank, operation),
     )
 
 
-def _pattern_of(rank: Rank, operation: Operation, needs: set[int]) -> EnvelopeReport | None:
+def _envelope_wanted(rank: Rank, operation: Operation, needs: set[int]) -> EnvelopeReport | None:
     if not (isinstance(operation, PostedReceive) and operation.waiting):
         return None
     return EnvelopeReport(
@@ -189,7 +189,7 @@ def _pattern_of(rank: Rank, operation: Operation, needs: set[int]) -> EnvelopeRe
     )
 
 
-def _meeting_of(rank: Rank, operation: Any) -> CollectiveReport | None:
+def _collective_of(rank: Rank, operation: Any) -> CollectiveReport | None:
     if not hasattr(operation, "origin"):  # collectives are a layer above this one
         return None
     members: Sequence[int] = range(rank.size)

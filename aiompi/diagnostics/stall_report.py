@@ -1,15 +1,14 @@
-"""Explains a stall from the ranks' own accounts of it: likely causes first, then each rank.
+"""Explains a stall from the ranks' reports: the likely causes first, then each rank.
 
-The launcher, the pytest plugin and the simulator all report through `explain`. This module
-imports nothing of the engine, and all ranks in it are those of the world.
+The launcher, the pytest plugin and the simulator all use `explain`. This module works on plain
+data, and every rank in it is a rank of the world.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from aiompi._util.wording import SHOWN, shorten, summarise
-from aiompi._util.wording import name_ranks as name_ranks
+from aiompi._util.wording import SHOWN, name_ranks, shorten, summarise
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 
 
@@ -31,14 +30,14 @@ class CollectiveReport(NamedTuple):
 
 
 class WaitReport(NamedTuple):
-    """One thing that holds a rank up. Waits with one ``kind`` differ only in their numbers."""
+    """One thing that a rank waits for. Waits of one ``kind`` differ only in their numbers."""
 
     kind: str
     text: str
     ranks: Sequence[int] = ()
-    """Those that could end it."""
-    pattern: EnvelopeReport | None = None
-    meeting: CollectiveReport | None = None
+    """The ranks that could complete it."""
+    envelope_wanted: EnvelopeReport | None = None
+    collective: CollectiveReport | None = None
     times: int = 1
 
 
@@ -50,10 +49,10 @@ class UnexpectedReport(NamedTuple):
 
 
 class RankReport(NamedTuple):
-    """What is known of one rank. It survives JSON, by way of `decode`."""
+    """What is known of one rank. It can be sent as nested lists; see `decode`."""
 
     waits: Sequence[WaitReport] = ()
-    strays: Sequence[UnexpectedReport] = ()
+    unexpected: Sequence[UnexpectedReport] = ()
     calls: Sequence[tuple[int, int, int]] | None = None
     """Context, series and the number of collective calls made. None if the rank can't say."""
     status: str = ""
@@ -63,27 +62,28 @@ class RankReport(NamedTuple):
 
     @classmethod
     def decode(cls, fields: Sequence[Any]) -> Self:
-        """The state that JSON has turned into lists."""
+        """The report that was sent as nested lists."""
         state: Any = cls(*fields)
         waits = [
             WaitReport(
                 kind,
                 text,
                 ranks,
-                pattern and EnvelopeReport(*pattern),
+                envelope_wanted and EnvelopeReport(*envelope_wanted),
                 call and CollectiveReport(*call),
                 times,
             )
-            for kind, text, ranks, pattern, call, times in state.waits
+            for kind, text, ranks, envelope_wanted, call, times in state.waits
         ]
-        strays = [
-            UnexpectedReport(EnvelopeReport(*envelope), times) for envelope, times in state.strays
+        unexpected = [
+            UnexpectedReport(EnvelopeReport(*envelope), times)
+            for envelope, times in state.unexpected
         ]
-        return cls(waits, strays, *state[2:])
+        return cls(waits, unexpected, *state[2:])
 
 
 class Need(NamedTuple):
-    """A call that a task has long awaited. ``key`` tells it from the rank's other calls."""
+    """A call that a task has awaited for a long time. ``key`` identifies it on its rank."""
 
     key: int
     ranks: Sequence[int]
@@ -95,7 +95,7 @@ class Need(NamedTuple):
 
 
 class Blocked(NamedTuple):
-    """A rank's long waits. It survives JSON, by way of `decode`."""
+    """A rank's long waits. They can be sent as nested lists; see `decode`."""
 
     needs: Sequence[Need]
     alone: bool
@@ -103,7 +103,7 @@ class Blocked(NamedTuple):
 
     @classmethod
     def decode(cls, fields: Sequence[Any]) -> Self:
-        """The value that JSON has turned into lists."""
+        """The value that was sent as nested lists."""
         return cls([Need(*each) for each in fields[0]], fields[1])
 
 
@@ -115,7 +115,7 @@ def find_deadlock(blocked: Mapping[int, Blocked], gone: set[int], size: int) -> 
     """
     stuck = set(blocked)
 
-    def is_hopeless(rank: int, need: Need) -> bool:
+    def cannot_complete(rank: int, need: Need) -> bool:
         alone = blocked[rank].alone
         if not need.any_of:
             holders = (idle if alone else set()) if need.receives else stuck
@@ -131,7 +131,9 @@ def find_deadlock(blocked: Mapping[int, Blocked], gone: set[int], size: int) -> 
         free = {
             rank
             for rank in stuck
-            if not (all if rank in idle else any)(is_hopeless(rank, n) for n in blocked[rank].needs)
+            if not (all if rank in idle else any)(
+                cannot_complete(rank, n) for n in blocked[rank].needs
+            )
         }
         if not free:
             return stuck
@@ -141,28 +143,28 @@ def find_deadlock(blocked: Mapping[int, Blocked], gone: set[int], size: int) -> 
 def explain(states: Mapping[int, RankReport]) -> list[str]:
     """The lines of a stall report."""
     cycle = _find_cycle(states)
-    told = {
+    reported = {
         rank
         for rank, _ in cycle
         if len(states[rank].waits) == 1 and not states[rank].details and len(cycle) <= SHOWN
     }
     unmatched = [
-        f"rank {rank} has not received {summarise(_by_description(state.strays))}"
+        f"rank {rank} has not received {summarise(_by_description(state.unexpected))}"
         for rank, state in states.items()
-        if state.strays
+        if state.unexpected
     ]
     return [
         *_describe_cycle(cycle),
-        *_at_most(list(_absences(states))),
+        *_at_most(list(_missing_from_collectives(states))),
         *_at_most(list(_near_misses(states))),
-        *_describe_groups({rank: state for rank, state in states.items() if rank not in told}),
+        *_describe_groups({rank: state for rank, state in states.items() if rank not in reported}),
         *_at_most(unmatched),
     ]
 
 
-def _by_description(strays: Iterable[UnexpectedReport]) -> Counter[str]:
+def _by_description(unexpected: Iterable[UnexpectedReport]) -> Counter[str]:
     counts: Counter[str] = Counter()
-    for envelope, times in strays:
+    for envelope, times in unexpected:
         counts[f"from {_name_sender(envelope)} with tag {envelope.tag}"] += times
     return counts
 
@@ -214,20 +216,20 @@ def _describe_cycle(cycle: list[tuple[int, WaitReport]]) -> list[str]:
     return [f"a cycle of {len(cycle)} rank{'s' * (len(cycle) > 1)}: {path}", *_at_most(steps, "  ")]
 
 
-def _absences(states: Mapping[int, RankReport]) -> Iterator[str]:
+def _missing_from_collectives(states: Mapping[int, RankReport]) -> Iterator[str]:
     """A line for each collective call that some of its ranks are in, and others have not made."""
-    meetings: dict[tuple[int, ...], tuple[CollectiveReport, str, set[int]]] = {}
+    collectives: dict[tuple[int, ...], tuple[CollectiveReport, str, set[int]]] = {}
     for rank, state in states.items():
         for wait in state.waits:
-            if (meeting := wait.meeting) is not None:
-                key = (*meeting[:3], meeting.members[0])
-                meetings.setdefault(key, (meeting, wait.kind, set()))[2].add(rank)
+            if (collective := wait.collective) is not None:
+                key = (*collective[:3], collective.members[0])
+                collectives.setdefault(key, (collective, wait.kind, set()))[2].add(rank)
     made = {
         rank: {(context, series): count for context, series, count in state.calls}
         for rank, state in states.items()
         if state.calls is not None
     }
-    for (context, series, serial, members), kind, inside in meetings.values():
+    for (context, series, serial, members), kind, inside in collectives.values():
         others = [rank for rank in members if rank in states and rank not in inside]
         # One that is not inside may just as well have finished its part.
         absent = [r for r in others if r in made and made[r].get((context, series), 0) <= serial]
@@ -242,38 +244,40 @@ def _absences(states: Mapping[int, RankReport]) -> Iterator[str]:
 
 
 def _near_misses(states: Mapping[int, RankReport]) -> Iterator[str]:
-    """A line for each waiting receive that a message misses in one respect alone."""
-    holders = {stray.envelope: rank for rank, state in states.items() for stray in state.strays}
+    """A line for each waiting receive that a message fails to match in only one field."""
+    holders = {
+        message.envelope: rank for rank, state in states.items() for message in state.unexpected
+    }
     for rank, state in states.items():
         for wait in state.waits:
-            if wait.pattern is None:
+            if wait.envelope_wanted is None:
                 continue
-            miss = _closest(wait.pattern, state.strays)
-            if miss is None and (holder := holders.get(wait.pattern, rank)) != rank:
-                miss = wait.pattern, f"went to rank {holder}, the wrong destination"
+            miss = _closest(wait.envelope_wanted, state.unexpected)
+            if miss is None and (holder := holders.get(wait.envelope_wanted, rank)) != rank:
+                miss = wait.envelope_wanted, f"went to rank {holder}, the wrong destination"
             if miss is not None:
-                envelope, flaw = miss
+                envelope, mismatch = miss
                 yield (
                     f"nearly fits: a message from {_name_sender(envelope)} with tag "
-                    f"{envelope.tag} {flaw} for {wait.text}"
+                    f"{envelope.tag} {mismatch} for {wait.text}"
                 )
 
 
 def _closest(
-    wanted: EnvelopeReport, strays: Iterable[UnexpectedReport]
+    wanted: EnvelopeReport, unexpected: Iterable[UnexpectedReport]
 ) -> tuple[EnvelopeReport, str] | None:
-    for envelope, _ in strays:
-        flaws = [
-            flaw
-            for flaw, fits in (
+    for envelope, _ in unexpected:
+        mismatches = [
+            mismatch
+            for mismatch, fits in (
                 ("has the wrong tag", wanted.tag in (ANY_TAG, envelope.tag)),
                 ("has the wrong source", wanted.source in (ANY_SOURCE, envelope.source)),
                 ("is on the wrong communicator", wanted.context == envelope.context),
             )
             if not fits
         ]
-        if len(flaws) == 1:
-            return envelope, flaws[0]
+        if len(mismatches) == 1:
+            return envelope, mismatches[0]
     return None
 
 
@@ -284,7 +288,7 @@ def _describe_groups(states: Mapping[int, RankReport]) -> list[str]:
         groups.setdefault((state.status, *kinds, *state.details), []).append(rank)
 
     def place(ranks: list[int]) -> tuple[bool, int]:
-        # The odd one out is the likeliest cause, unless it is simply gone.
+        # The smallest group is the likeliest cause, unless its ranks are simply gone.
         state = states[ranks[0]]
         return not (state.waits or state.details), len(ranks)
 

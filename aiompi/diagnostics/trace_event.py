@@ -14,7 +14,7 @@ class TraceEvent(NamedTuple):
     end: int
     facts: dict[str, int | str]
     sent: int | None = None
-    """The id of the message that it sent. The span that ``received`` it has the same."""
+    """The id of the message that it sent. The event that received it has that in ``received``."""
     received: int | None = None
 
 

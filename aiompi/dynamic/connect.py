@@ -1,14 +1,18 @@
-"""Joins two groups whose roots meet at a port: ``Accept``, ``Connect``, and the end of ``Spawn``.
+"""Connects two groups through a port: ``Accept``, ``Connect``, and the last step of ``Spawn``.
 
-The ranks of each group agree on their root, and the accepting root offers its group's passes. The
-calling root tells its group, which admits those guests, and answers with its own passes. If that
-answer is chosen, the accepting group does the same, and its root says so. So no rank returns before
-every rank of the other group would take its call, and once an ``Accept`` has chosen a caller it
-waits for nothing more from it. A caller that was not chosen gets the offer of the next ``Accept``.
+1. The ranks of each group check that they gave the same root.
+2. The accepting root, the server, offers the `Credentials` of its group to the client.
+3. The client announces them to its group, which stores them. It answers with its own group's.
+4. If the server chooses that answer, its group stores those, and the server sends `CHOSEN`.
+
+So no rank returns before every rank of the other group would accept its connections, and the server
+waits for nothing more from a client once it has chosen it. A client that was not chosen gets the
+offer of the next ``Accept``.
 """
 
 import asyncio
 import contextlib
+import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
@@ -34,20 +38,23 @@ from aiompi.core.context import Context, derive_id
 from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
 from aiompi.dynamic import ports
-from aiompi.dynamic.disconnect import await_partings
+from aiompi.dynamic.disconnect import wait_for_disconnects
 from aiompi.dynamic.port_connection import PortConnection, PortConnectionError
+from aiompi.dynamic.ports import timeout_hint
 from aiompi.dynamic.remote_processes import Credentials, RemoteProcesses
-from aiompi.dynamic.setup import be_reachable, time_limit
 from aiompi.errors import ErrorClass, MPIError
+from aiompi.transports import selection
+
+log = logging.getLogger("aiompi")
 
 T = TypeVar("T")
 CHOSEN = True
-Meet = Callable[["ConnectCall"], Coroutine[Any, Any, None]]
-"""The root's part: it ends with `ConnectCall.take_caller` or `ConnectCall.call_port`."""
+RootStep = Callable[["ConnectCall"], Coroutine[Any, Any, None]]
+"""What only the root does. It ends with `accept_client` or `connect_to_server`."""
 
 
 class RootWait(Operation):
-    """A root's wait for the other root, as an operation: reports show it, and a leave ends it."""
+    """A root's wait for the other root. Stall reports show it, and leaving the job ends it."""
 
     def arguments(self) -> str:
         return ""
@@ -57,164 +64,173 @@ class RootWait(Operation):
 
 
 class ConnectCall:
-    """One rank's part. A root carries an error into the next phase, so that all ranks get it."""
+    """One rank's part. The root raises its error in the next phase, so that all ranks get it."""
 
     def __init__(
-        self, context: Context, name: str, root: Any, allow_pickle: Any, tag: Tag, meet: Meet
+        self,
+        context: Context,
+        name: str,
+        root: Any,
+        allow_pickle: Any,
+        tag: Tag,
+        root_step: RootStep,
     ) -> None:
-        self.context, self.name, self.meet = context, name, meet
+        self.context, self.name, self.root_step = context, name, root_step
         self.owner = Rank.of(context)
         self.call = call_on(name, context)
         self.handle = handle_on(context, Comm)  # or it could be freed between two phases
-        self.guests = RemoteProcesses.of(context, self.call)
+        self.remote_processes = RemoteProcesses.of(context, self.call)
         self.root, self.allow_pickle = root, allow_pickle
         self.error_class: int = ErrorClass.PORT
         self.subject = "the port"
-        self.line: PortConnection | None = None
+        self.connection: PortConnection | None = None
         self.error: MPIError | None = None
-        self.news: list[Any] | None = None
+        self.announcement: list[Any] | None = None
+        """What the root tells its group next: the context id, both groups, and ``extra``."""
         self.extra: Any = None
-        """What the root tells its group besides."""
+        """For ``Spawn``, the number of ranks of each command."""
         self.offer: Any = None
-        """In a calling root: the passes that its group has been told of."""
+        """In the client: the credentials that it last announced to its group."""
         self.limit: float | None = None
-        self.called_at = 0.0
+        self.started_at = 0.0
         self.agree = agreeing(context, name, tag, self._check, lambda seed, nothing: None)
-        self.tell = gathering(context, name, tag, self._share, self._hear)
-        self.admitted, self.confirm = self._admission(tag)
-        # The root enters this one early, and so learns at once of a rank that gives up.
+        self.announce = gathering(context, name, tag, self._contribute, self._from_root)
+        self.added, self.confirm = self._new_round(tag)
+        # The root starts this phase early, so that it learns at once if a rank cancels or fails.
         self.finish = agreeing(context, name, f"{tag!r} finished", lambda: ("", 0), max)
 
-    def _admission(self, tag: Tag) -> tuple[Made[Any], Made[Any]]:
-        """The two phases that follow the news of another group."""
+    def _new_round(self, tag: Tag) -> tuple[Made[Any], Made[Any]]:
+        """The two phases that follow the announcement of another group."""
         arguments = self.context, self.name, tag
-        admitted = agreeing(*arguments, self._check_admitted, max)
-        return admitted, gathering(*arguments, self._share, self._hear)
+        added = agreeing(*arguments, self._check_added, max)
+        return added, gathering(*arguments, self._contribute, self._from_root)
 
     def start(self, body: Callable[[], Coroutine[Any, Any, T]]) -> Made[T]:
         """The coroutine of the call, whose ``body`` awaits `run`."""
-        phases = self.agree, self.tell, self.admitted, self.confirm, self.finish
+        phases = self.agree, self.announce, self.added, self.confirm, self.finish
         return multiphase(body, *phases)
 
     def _check(self) -> tuple[str, None]:
         self.root = below(self.context.size, self.root, f"{self.call}: root", ErrorClass.ROOT)
         self.allow_pickle = flag(self.allow_pickle, f"{self.call}: allow_pickle")
-        be_reachable(self.owner)
+        _start_transports(self.owner)
         return f"root={self.root}", None
 
-    def _check_admitted(self) -> tuple[str, int]:
+    def _check_added(self) -> tuple[str, int]:
         if self.error is not None:
             raise self.error
         return "", 0
 
-    def _share(self, seed: int) -> Any:
+    def _contribute(self, seed: int) -> Any:
         if self.error is not None:
             raise self.error
-        news, self.news = self.news, None
-        return news
+        announcement, self.announcement = self.announcement, None
+        return announcement
 
-    def _hear(self, seed: int, news: list[Any]) -> Any:
-        return news[self.root]
+    def _from_root(self, seed: int, announcement: list[Any]) -> Any:
+        return announcement[self.root]
 
     async def run(self) -> Intercomm:
         """Go through the phases."""
         await self.agree
         with contextlib.ExitStack() as stack:
-            stack.callback(self._hang_up)
+            stack.callback(self._close_connection)
             finish: Awaitable[Any] = self.finish
-            vigil = None
+            last_phase = None
             if self.context.rank == self.root:
-                finish = vigil = asyncio.ensure_future(finish)
-                stack.callback(_drop, vigil)
-                await self._on_errand(self.meet(self), vigil)
-            news = await self.tell
-            if news is None:
-                await finish  # which has failed, and so ended the root's errand
-            admission = stack.enter_context(contextlib.ExitStack())
-            while news is not None:
-                admission.close()
-                identifier, ours, theirs, self.extra = news
-                remote = await self._admit(ours, theirs, admission)
-                await self.admitted
-                admission.push(partial(self._announce_failure, identifier, remote))
-                if vigil is not None:
-                    await self._on_errand(self._conclude(), vigil)
-                news = await self._confirm(identifier, stack)
+                finish = last_phase = asyncio.ensure_future(finish)
+                stack.callback(_cancel_quietly, last_phase)
+                await self._run_root_step(self.root_step(self), last_phase)
+            announcement = await self.announce
+            if announcement is None:
+                await finish  # it has failed, which is what ended the root's step
+            this_round = stack.enter_context(contextlib.ExitStack())
+            while announcement is not None:
+                this_round.close()
+                identifier, ours, theirs, self.extra = announcement
+                remote = await self._add_remote_group(ours, theirs, this_round)
+                await self.added
+                this_round.push(partial(self._announce_failure, identifier, remote))
+                if last_phase is not None:
+                    await self._run_root_step(self._confirm_to_other_root(), last_phase)
+                announcement = await self._confirm(identifier, stack)
             await finish
             made = offspring(self.context, identifier, self.context.rank_map.members, remote)
         return handle_on(made, Intercomm)
 
     def _announce_failure(self, identifier: int, remote: list[int], *details: Any) -> None:
-        """Others may have finished. A guest without a vc finds out when its call is refused."""
+        """Have the ranks that finished revoke their result. Unconnected ones learn by a refusal."""
         context, kind = self.context, details[0]
         if kind is not None and (context.rank == self.root or not issubclass(kind, Exception)):
             peers = self.owner.connections.peers
             known = [
                 each
                 for each in remote
-                if not self.guests.is_remote(each) or (each in peers and peers[each].vc)
+                if not self.remote_processes.is_remote(each) or (each in peers and peers[each].vc)
             ]
             announce_cancelled(context, identifier, [*context.rank_map.members, *known])
 
     async def _confirm(self, identifier: int, stack: contextlib.ExitStack) -> Any:
-        """None if the groups are joined. Or else the news of another group, with new phases."""
-        news = True  # after an error too, since other ranks may have gone on to those phases
+        """None if the groups are connected. Otherwise the next announcement, with new phases."""
+        announcement = (
+            True  # after an error too, since other ranks may have gone on to those phases
+        )
         try:
-            news = await self.confirm
-            return news
+            announcement = await self.confirm
+            return announcement
         finally:
-            if news is not None and not self.context.freed and self.context.engine.thread:
-                self.admitted, self.confirm = self._admission(f"{self.name} {identifier}")
+            if announcement is not None and not self.context.freed and self.context.engine.thread:
+                self.added, self.confirm = self._new_round(f"{self.name} {identifier}")
                 stack.callback(self.confirm.close)
-                stack.callback(self.admitted.close)
+                stack.callback(self.added.close)
 
-    def _hang_up(self) -> None:
-        if self.line is not None:
-            self.line.close()
+    def _close_connection(self) -> None:
+        if self.connection is not None:
+            self.connection.close()
 
-    async def _admit(
+    async def _add_remote_group(
         self, ours: list[Any], theirs: list[Any], stack: contextlib.ExitStack
     ) -> list[int]:
-        guests, owner = self.guests, self.owner
+        remote_processes, owner = self.remote_processes, self.owner
         remote = [Credentials(*each).process for each in theirs]
-        await await_partings(guests, remote, self.name)
-        strangers = set(remote) - guests.credentials.keys()
-        guests.add(ours + theirs, () if self.allow_pickle else remote)
-        guests.expected.update(remote)
+        await wait_for_disconnects(remote_processes, remote, self.name)
+        unknown = set(remote) - remote_processes.credentials.keys()
+        remote_processes.add(ours + theirs, () if self.allow_pickle else remote)
+        remote_processes.expected.update(remote)
 
-        def expect_no_more() -> None:
-            guests.expected -= Counter(remote)
-            for process in filter(guests.is_remote, strangers - guests.needed()):
-                guests.forget(process)
+        def stop_expecting() -> None:
+            remote_processes.expected -= Counter(remote)
+            for process in filter(remote_processes.is_remote, unknown - remote_processes.needed()):
+                remote_processes.forget(process)
 
-        stack.callback(expect_no_more)
+        stack.callback(stop_expecting)
         try:
             owner.connections.route(owner.peer(remote[0]))
         except MPIError as error:
             self.error = MPIError(f"{self.call}: in the other job, {error}", self.error_class)
         return remote
 
-    async def _on_errand(
-        self, work: Coroutine[Any, Any, None], vigil: "asyncio.Future[Any]"
+    async def _run_root_step(
+        self, work: Coroutine[Any, Any, None], last_phase: "asyncio.Future[Any]"
     ) -> None:
-        """Run ``work``, unless ``vigil`` fails or the rank leaves first."""
+        """Run ``work``, unless ``last_phase`` fails or the rank leaves first."""
         owner = self.owner
-        errand = RootWait(self.context.engine, self.name, self.context.rank, 0, 0)
+        wait = RootWait(self.context.engine, self.name, self.context.rank, 0, 0)
         task = asyncio.ensure_future(work)
 
         def on_done(future: "asyncio.Future[Any]") -> None:
-            if not errand.done and (future is task or future.cancelled() or future.exception()):
-                errand.finish(None)
+            if not wait.done and (future is task or future.cancelled() or future.exception()):
+                wait.finish(None)
 
-        for future in task, vigil:
+        for future in task, last_phase:
             future.add_done_callback(on_done)
-        owner.waits[errand] = None
+        owner.waits[wait] = None
         try:
-            (await errand.wait()).check(None)
+            (await wait.wait()).check(None)
         finally:
-            del owner.waits[errand]
+            del owner.waits[wait]
             finished = task.done()
-            _drop(task)
+            _cancel_quietly(task)
         try:
             if finished:
                 task.result()
@@ -223,86 +239,104 @@ class ConnectCall:
         except MPIError as error:
             self.error = error
 
-    def _our_passes(self) -> list[list[Any]]:
-        return self.guests.export(self.context)
+    def _our_credentials(self) -> list[list[Any]]:
+        return self.remote_processes.export(self.context)
 
-    def _note_group(self, line: PortConnection, ours: list[list[Any]], theirs: Any) -> None:
-        """Make news of the other root's passes, or raise `PortConnectionError`."""
-        members = {Credentials(*each).process for each in _checked(theirs)}
+    def _set_announcement(
+        self, connection: PortConnection, ours: list[list[Any]], theirs: Any
+    ) -> None:
+        """Check the other root's credentials, and prepare to announce them."""
+        members = {Credentials(*each).process for each in _checked_credentials(theirs)}
         if len(members) < len(theirs) or not members.isdisjoint(self.context.rank_map.members):
             raise PortConnectionError("a process would be in both groups")
-        if line.spans_hosts() and any(map(_is_host_bound, (ours[0], theirs[0]))):
+        if connection.spans_hosts() and any(map(_listens_only_on_loopback, (ours[0], theirs[0]))):
             raise PortConnectionError(
                 "the jobs are on different hosts; set AIOMPI_INTERFACE=all in both"
             )
-        self.news = [derive_id(line.nonces.hex()), ours, theirs, self.extra]
+        self.announcement = [derive_id(connection.nonces.hex()), ours, theirs, self.extra]
 
-    async def take_caller(self, port: ports.Port) -> None:
-        """As the root, meet the next caller that answers."""
-        ours = self._our_passes()
-        while self.news is None:
-            self.line, theirs = await port.next_caller(ours)
+    async def accept_client(self, port: ports.Port) -> None:
+        """As the server, wait for the next client that answers."""
+        ours = self._our_credentials()
+        while self.announcement is None:
+            self.connection, theirs = await port.next_client(ours)
             try:
-                self._note_group(self.line, ours, theirs)
+                self._set_announcement(self.connection, ours, theirs)
             except PortConnectionError:
-                self.line.close()
+                self.connection.close()
 
-    async def call_port(self, port_name: Any, limit: float | None) -> None:
-        """As the root, get an offer from the owner of a port."""
-        where = ports.parse(port_name, self.call)
-        self.subject, self.limit = ports.shown(port_name), limit
-        self.called_at = asyncio.get_running_loop().time()
+    async def connect_to_server(self, port_name: Any, limit: float | None) -> None:
+        """As the client, get an offer from the owner of a port."""
+        where = ports.parse_port_name(port_name, self.call)
+        self.subject, self.limit = ports.without_secret(port_name), limit
+        self.started_at = asyncio.get_running_loop().time()
 
         async def call() -> None:
-            self.line = await ports.dial(*where, self.owner.settings.host_timeout)
-            self.offer = await self.line.receive()
-            self._note_group(self.line, self._our_passes(), self.offer)
+            self.connection = await ports.connect_to_port(*where, self.owner.settings.host_timeout)
+            self.offer = await self.connection.receive()
+            self._set_announcement(self.connection, self._our_credentials(), self.offer)
 
         await within(limit, call(), "nobody accepted")
 
-    async def _conclude(self) -> None:
-        """As the root, tell the other one that this group has admitted its guests."""
-        assert self.line is not None
+    async def _confirm_to_other_root(self) -> None:
+        """Tell the other root that this group has stored its credentials."""
+        assert self.connection is not None
         if self.offer is not None:
-            await within(self.limit, self._be_chosen(self.line), "nobody accepted", self.called_at)
-        elif self.line.is_dead():
+            await within(
+                self.limit, self._answer_offers(self.connection), "nobody accepted", self.started_at
+            )
+        elif self.connection.is_dead():
             raise PortConnectionError("the other side gave up or died")
         else:
-            self.line.send(CHOSEN)
+            self.connection.send(CHOSEN)
 
-    async def _be_chosen(self, line: PortConnection) -> None:
+    async def _answer_offers(self, connection: PortConnection) -> None:
         """Answer offers, until an answer is chosen or an offer is of another group."""
-        ours, letter = self._our_passes(), self.offer
-        while letter == self.offer:
-            line.send(ours)
-            letter = await line.receive()
-        if letter is not CHOSEN:
-            self.offer = letter
-            self._note_group(line, ours, letter)
+        ours, message = self._our_credentials(), self.offer
+        while message == self.offer:
+            connection.send(ours)
+            message = await connection.receive()
+        if message is not CHOSEN:
+            self.offer = message
+            self._set_announcement(connection, ours, message)
 
 
-def _drop(task: "asyncio.Future[Any]") -> None:
+def _start_transports(owner: Rank) -> None:
+    """Start the transports that a job of one rank did not need."""
+    if owner.settings.transports or len(owner.connections.transports) > 1:
+        return
+    for name in ("shm", "tcp"):
+        try:
+            transport = selection.create(name)
+            owner.connections.add_transport(transport)
+        except (ImportError, OSError) as error:
+            log.warning("transport %r is not available: %s", name, error)
+        else:
+            owner.engine.watch(transport.fileno())
+
+
+def _cancel_quietly(task: "asyncio.Future[Any]") -> None:
     """Cancel a task whose outcome no longer matters."""
     task.cancel()
     task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
 
-def _is_host_bound(fields: list[Any]) -> bool:
-    """Whether the owner of a pass listens only on loopback."""
+def _listens_only_on_loopback(fields: list[Any]) -> bool:
+    """Whether the process with these credentials can't be reached from another host."""
     tcp = msgpack.unpackb(Credentials(*fields).card)[2].get("tcp")
     return tcp is not None and tcp["host"] == ports.LOOPBACK
 
 
-def _checked(letter: Any) -> list[list[Any]]:
-    def is_pass(each: Any) -> bool:
+def _checked_credentials(message: Any) -> list[list[Any]]:
+    def is_valid(each: Any) -> bool:
         fits = type(each) is list and [*map(type, each)] == [int, int, bytes, bytes, str]
         if not (fits and each[0] >= 0 and 0 <= each[1] < 1 << 31):
             return False
         return [*map(type, msgpack.unpackb(each[2]))] == [int, int, dict]
 
     with contextlib.suppress(ValueError, TypeError):
-        if type(letter) is list and letter and all(map(is_pass, letter)):
-            return letter
+        if type(message) is list and message and all(map(is_valid, message)):
+            return message
     raise PortConnectionError("the other side sent something other than its group")
 
 
@@ -323,14 +357,14 @@ def comm_connect(
 ) -> Made[Intercomm]:
     """``Accept`` or ``Connect``, as ``name`` says."""
 
-    async def meet(joining: ConnectCall) -> None:
-        limit = time_limit(hints_of(info, f"{joining.call}: info"), joining.call)
+    async def root_step(connect_call: ConnectCall) -> None:
+        limit = timeout_hint(hints_of(info, f"{connect_call.call}: info"), connect_call.call)
         if name == "Connect":
-            await joining.call_port(port, limit)
+            await connect_call.connect_to_server(port, limit)
         else:
-            own = ports.own_port(joining.guests, port, joining.call)
-            joining.subject = ports.shown(own.name)
-            await within(limit, joining.take_caller(own), "nobody connected")
+            own = ports.find_port(connect_call.remote_processes, port, connect_call.call)
+            connect_call.subject = ports.without_secret(own.name)
+            await within(limit, connect_call.accept_client(own), "nobody connected")
 
-    joining = ConnectCall(context, name, root, pickle, tag, meet)
-    return joining.start(joining.run)
+    connect_call = ConnectCall(context, name, root, pickle, tag, root_step)
+    return connect_call.start(connect_call.run)

@@ -1,8 +1,8 @@
-"""``Disconnect``: free a communicator, and end the vcs between jobs that nothing else needs.
+"""``Disconnect``: free a communicator, and close the connections to other jobs that nothing needs.
 
-Once all ranks have called, each finishes its sends and says which members it still needs. Two
-processes part if neither needs the other, so both ends decide alike. From its word until its vcs
-have ended, a rank makes no new communicator with those guests.
+Once all ranks have called, each finishes its sends, and tells the others which remote members it
+still needs. Two processes disconnect if neither needs the other, so both ends decide alike. From
+then until the connection has closed, a rank creates no new communicator with that process.
 """
 
 import logging
@@ -15,6 +15,7 @@ from aiompi.comm.constructors import Made, Tag, agreeing, call_on, gathering, re
 from aiompi.comm.intercomm import Runs, from_runs, to_runs
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.context import Context
+from aiompi.core.leave import CHECK_INTERVALS
 from aiompi.core.operation import Operation
 from aiompi.core.peer import Peer
 from aiompi.core.rank import Rank
@@ -26,12 +27,11 @@ from aiompi.errors import ArgumentValueError, ErrorClass, MPIError, PeerLeftErro
 log = logging.getLogger("aiompi")
 
 NAME = "Disconnect"
-CHECK_INTERVALS = (50e-6, 0.02)
 DROP_INTERVAL = 0.05
 
 
 class ConditionWait(Operation):
-    """Done when ``condition`` holds. It is looked at from polls, less and less often."""
+    """Completes when ``condition`` holds. It is checked from polls, at growing intervals."""
 
     def __init__(self, owner: Rank, name: str, condition: Callable[[], bool]) -> None:
         super().__init__(owner.engine, name, owner.identity.rank, 0, 0)
@@ -59,9 +59,13 @@ async def until(owner: Rank, name: str, condition: Callable[[], bool]) -> None:
         await ConditionWait(owner, name, condition).later(None)
 
 
-async def await_partings(guests: RemoteProcesses, processes: Iterable[int], name: str) -> None:
+async def wait_for_disconnects(
+    remote_processes: RemoteProcesses, processes: Iterable[int], name: str
+) -> None:
     """Wait until no ``Disconnect`` is busy with any of ``processes``."""
-    await until(guests.owner, name, lambda: guests.disconnecting.isdisjoint(processes))
+    await until(
+        remote_processes.owner, name, lambda: remote_processes.disconnecting.isdisjoint(processes)
+    )
 
 
 class DisconnectCall:
@@ -70,14 +74,14 @@ class DisconnectCall:
     def __init__(self, handle: CommBase, context: Context, tag: Tag) -> None:
         self.handle, self.context, self.owner = handle, context, Rank.of(context)
         self.members = (context.both or context).rank_map.members
-        self.spare: set[int] = set()
-        """The guests that this rank does not need any more."""
+        self.unneeded: set[int] = set()
+        """The remote processes that this rank does not need any more."""
         self.dropping = False
         self.arrive = agreeing(context, NAME, tag, lambda: ("", 0), max)
         self.decide = gathering(context, NAME, tag, self._share_needs, lambda seed, needs: needs)
 
     @property
-    def guests(self) -> RemoteProcesses | None:
+    def remote_processes(self) -> RemoteProcesses | None:
         """None if this rank has never been connected to another job."""
         return self.owner.extension(RemoteProcesses)
 
@@ -85,11 +89,11 @@ class DisconnectCall:
         peers = self.owner.connections.peers
         return [peers[process] for process in processes if process in peers]
 
-    def _is_settled(self) -> bool:
-        """Whether our sends are out, and each vc is one that its other end knows of."""
+    def _sends_are_done(self) -> bool:
+        """Whether our sends are complete, and no connection to a member is half open."""
         for peer in self._peers(self.members):
-            calling = peer.vc is not None and not (peer.vc.open or peer.ended)
-            if calling or any(
+            connecting = peer.vc is not None and not (peer.vc.open or peer.ended)
+            if connecting or any(
                 send.context == self.context.id for send in peer.send_queue.active_sends()
             ):
                 return False
@@ -100,8 +104,8 @@ class DisconnectCall:
         context, count = self.context, 0
         if not self.dropping:
             return
-        while context.peek(posting := context.new_probe(Discard, NAME, ANY_SOURCE, ANY_TAG)):
-            context.post(context.queues, posting)
+        while context.peek(receive := context.new_probe(Discard, NAME, ANY_SOURCE, ANY_TAG)):
+            context.post(context.queues, receive)
             count += 1
         if count:
             log.warning(
@@ -111,23 +115,23 @@ class DisconnectCall:
         context.engine.call_later(DROP_INTERVAL, self._drop_unreceived)
 
     def _share_needs(self, seed: int) -> Runs:
-        guests = self.guests
-        if guests is None:
+        remote_processes = self.remote_processes
+        if remote_processes is None:
             return []
-        foreign = set(filter(guests.is_remote, self.members))
-        self.spare = foreign - guests.needed(ignore=self.context) - guests.disconnecting
-        guests.disconnecting |= self.spare
-        self.owner.contexts.disconnecting.add(
-            self.context.id
-        )  # a farewell from now on need not mean a leave
-        return to_runs(sorted(foreign - self.spare))
+        remote = set(filter(remote_processes.is_remote, self.members))
+        self.unneeded = (
+            remote - remote_processes.needed(ignore=self.context) - remote_processes.disconnecting
+        )
+        remote_processes.disconnecting |= self.unneeded
+        self.owner.contexts.disconnecting.add(self.context.id)  # CLOSE no longer means a leave
+        return to_runs(sorted(remote - self.unneeded))
 
     async def run(self) -> None:
-        """Go through the phases."""
+        """Run the phases."""
         try:
             needs = await self._agree()
         except (PeerLeftError, ProcFailedError) as error:
-            # A death may have made the others leave, and a leave may have come to light first.
+            # A death may have made the others leave, and a leave may have been noticed first.
             dead = self.context.targets.dead_ranks() or self.context.rank_map.dead_ranks()
             delete_attributes(self.handle, self.context)
             self._free(set())
@@ -137,53 +141,57 @@ class DisconnectCall:
                 why = f"{call_on(NAME, self.context)}: rank {', '.join(map(str, dead))} died"
                 raise ProcFailedError(why, dead) from None
             return
-        leaving = {
+        closing = {
             member
             for member, runs in zip(self.members, needs, strict=True)
-            if member in self.spare and self.owner.process not in from_runs(runs)
+            if member in self.unneeded and self.owner.process not in from_runs(runs)
         }
-        await self._end_vcs(leaving)
+        await self._close_connections(closing)
 
     async def _agree(self) -> list[Runs]:
         await self.arrive
         self.dropping = True
         self.context.engine.call_later(DROP_INTERVAL, self._drop_unreceived)
         try:
-            await until(self.owner, NAME, self._is_settled)
+            await until(self.owner, NAME, self._sends_are_done)
             needs: list[Runs] = await self.decide
             delete_attributes(self.handle, self.context)
         except BaseException:
-            self._unmark()
+            self._reset()
             raise
         finally:
             self.dropping = False
         return needs
 
-    def _unmark(self) -> None:
-        if self.guests is not None:
-            self.guests.disconnecting -= self.spare
+    def _reset(self) -> None:
+        if self.remote_processes is not None:
+            self.remote_processes.disconnecting -= self.unneeded
             self.owner.contexts.disconnecting.discard(self.context.id)
-        self.spare = set()
-        for posting in self.context.queues.waiting_receives():
-            self.context.fail_if_unmatchable(posting)
+        self.unneeded = set()
+        for receive in self.context.queues.waiting_receives():
+            self.context.fail_if_unmatchable(receive)
 
-    async def _end_vcs(self, leaving: set[int]) -> None:
-        """Swap farewells, so that each end has all that the other sent. It can't be cancelled."""
+    async def _close_connections(self, closing: set[int]) -> None:
+        """Exchange CLOSE, so that each end gets all that the other sent. It can't be cancelled."""
         engine = self.context.engine
-        peers = [peer for peer in self._peers(leaving) if peer.vc is not None and peer.vc.open]
-        patience_ends = engine.now() + self.owner.settings.grace
+        peers = [peer for peer in self._peers(closing) if peer.vc is not None and peer.vc.open]
+        deadline = engine.now() + self.owner.settings.grace
         for peer in peers:
             peer.send_queue.close(False)
             peer.send_queue.flush()
 
         def have_ended() -> bool:
             for peer in peers:
-                heard = peer.gone_error is not None or engine.now() > patience_ends
-                if heard and not (peer.ended or peer.dismissed) and peer.send_queue.is_flushed():
+                has_answered = peer.gone_error is not None or engine.now() > deadline
+                if (
+                    has_answered
+                    and not (peer.ended or peer.dismissed)
+                    and peer.send_queue.is_flushed()
+                ):
                     peer.dismiss()
             if not all(peer.ended for peer in peers):
                 return False
-            self._free(leaving)
+            self._free(closing)
             return True
 
         ending = ConditionWait(self.owner, NAME, have_ended)
@@ -191,20 +199,20 @@ class DisconnectCall:
             await WaitSet([ending], 1).later(None)
             ending.check(None)
 
-    def _free(self, leaving: set[int]) -> None:
-        context, guests = self.context, self.guests
-        all_parted = leaving.issuperset(context.targets.members)
-        for posting in context.queues.waiting_receives():
-            if all_parted or isinstance(context.unmatchable_error(posting), PeerLeftError):
-                why = f"{posting.describe()} did not complete: its communicator was disconnected"
-                posting.abandon(MPIError(why, ErrorClass.PENDING))
-        self._unmark()
+    def _free(self, closing: set[int]) -> None:
+        context, remote_processes = self.context, self.remote_processes
+        all_disconnected = closing.issuperset(context.targets.members)
+        for receive in context.queues.waiting_receives():
+            if all_disconnected or isinstance(context.unmatchable_error(receive), PeerLeftError):
+                why = f"{receive.describe()} did not complete: its communicator was disconnected"
+                receive.abandon(MPIError(why, ErrorClass.PENDING))
+        self._reset()
         if not context.freed:
             release(context)
-        if guests is not None:
-            for process in leaving:
-                guests.forget(process)
-            guests.forget_gone()
+        if remote_processes is not None:
+            for process in closing:
+                remote_processes.forget(process)
+            remote_processes.forget_gone()
 
 
 def comm_disconnect(handle: CommBase, tag: Tag) -> Made[None]:
@@ -214,5 +222,5 @@ def comm_disconnect(handle: CommBase, tag: Tag) -> Made[None]:
         raise ArgumentValueError(
             "COMM_WORLD and COMM_SELF can't be disconnected; leave the job instead", ErrorClass.COMM
         )
-    parting = DisconnectCall(handle, context, tag)
-    return multiphase(parting.run, parting.arrive, parting.decide)
+    disconnect_call = DisconnectCall(handle, context, tag)
+    return multiphase(disconnect_call.run, disconnect_call.arrive, disconnect_call.decide)

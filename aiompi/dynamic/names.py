@@ -15,37 +15,36 @@ from typing import IO, Any
 
 from aiompi.comm.communicator import COMM_SELF
 from aiompi.comm.info import INFO_NULL, Info, hints_of
-from aiompi.dynamic.ports import parse, shown
+from aiompi.dynamic.ports import checked_str, parse_port_name, timeout_hint, without_secret
 from aiompi.dynamic.remote_processes import RemoteProcesses
-from aiompi.dynamic.setup import text, time_limit
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 
 LOOKUP_INTERVAL = 0.02
 
 
 class NameFile:
-    """The place of one service's name, whether or not it is published."""
+    """The file for one service name, whether or not the name is published."""
 
     def __init__(self, service: Any, info: Any, call: str) -> None:
         self.call = call
-        self.service = text(service, f"{call}: service_name", ErrorClass.SERVICE)
+        self.service = checked_str(service, f"{call}: service_name", ErrorClass.SERVICE)
         self.hints = hints_of(info, f"{call}: info")
-        self.guests: RemoteProcesses = RemoteProcesses.of(COMM_SELF._live(), call)
-        self.chosen = self.guests.owner.settings.name_directory
+        self.remote_processes: RemoteProcesses = RemoteProcesses.of(COMM_SELF._live(), call)
+        self.configured = self.remote_processes.owner.settings.name_directory
         default = Path(tempfile.gettempdir(), f"aiompi-names-{os.getuid()}")
-        self.directory = Path(self.chosen or default).absolute()
+        self.directory = Path(self.configured or default).absolute()
         digest = hashlib.sha256(service.encode(errors="surrogatepass")).hexdigest()
         self.path = self.directory / digest
         self.port_name = ""
         self.file: IO[bytes]
 
     @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        """Keep other processes out of the directory, for a few system calls."""
+    def _locked(self) -> Iterator[None]:
+        """Lock the directory against other processes, for a few system calls."""
         try:
             self.directory.mkdir(0o700, parents=True, exist_ok=True)
             status = self.directory.lstat()
-            if not self.chosen and (status.st_uid != os.getuid() or status.st_mode & 0o077):
+            if not self.configured and (status.st_uid != os.getuid() or status.st_mode & 0o077):
                 raise PermissionError("other users have access to it")
             with open(self.directory / "lock", "ab") as guard:
                 fcntl.flock(guard, fcntl.LOCK_EX)
@@ -68,24 +67,25 @@ class NameFile:
 
     def look_up(self) -> str | None:
         """The port's name, if a live process has published one."""
-        with self._alone():
+        with self._locked():
             return self._read()
 
     def publish(self, port_name: str) -> None:
-        """Make the entry, which lasts until `close`."""
-        with self._alone(), contextlib.ExitStack() as unless_made:
+        """Create the file, which lasts until `close`."""
+        with self._locked(), contextlib.ExitStack() as on_failure:
             if (taken := self._read()) is not None:
                 raise MPIError(
-                    f"{self.call}: {self.service!r} is published already, for {shown(taken)}",
+                    f"{self.call}: {self.service!r} is published already, "
+                    f"for {without_secret(taken)}",
                     ErrorClass.SERVICE,
                 )
             descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            self.file = unless_made.enter_context(open(descriptor, "wb", 0))
+            self.file = on_failure.enter_context(open(descriptor, "wb", 0))
             fcntl.flock(self.file, fcntl.LOCK_EX)
             self.file.write(port_name.encode())
-            unless_made.pop_all()
+            on_failure.pop_all()
         self.port_name = port_name
-        self.guests.resources[self.path] = self
+        self.remote_processes.resources[self.path] = self
 
     def delays_leave(self) -> bool:
         """Never."""
@@ -93,53 +93,89 @@ class NameFile:
 
     def close(self) -> None:
         """Withdraw the name."""
-        del self.guests.resources[self.path]
-        with self.file, contextlib.suppress(MPIError), self._alone():
+        del self.remote_processes.resources[self.path]
+        with self.file, contextlib.suppress(MPIError), self._locked():
             self.path.unlink()
 
     def close_in_child(self) -> None:
-        """Close a forked child's share in the lock."""
+        """Close a forked child's copy of the locked file."""
         self.file.close()
 
 
 async def Publish_name(service_name: str, port_name: str, info: Info = INFO_NULL) -> None:
-    """Let this user's jobs find a port by a name, until it is unpublished or this rank is gone.
+    """Publish a port under a name, so that the same user's jobs can find it with `Lookup_name`.
 
-    A name that is taken raises an `MPIError` of class ``ERR_SERVICE``.
+    The name is visible on this host. For several hosts, set ``AIOMPI_NAME_DIRECTORY`` to a
+    directory on a shared file system that supports ``flock``. The name lasts until
+    `Unpublish_name`, or until this rank leaves or dies.
+
+    Args:
+        service_name: Any str.
+        port_name: What `Open_port` returned.
+        info: Is ignored.
+
+    Raises:
+        MPIError: Of class ``ERR_SERVICE``, if the name is taken or the directory can't be used.
+
+    If cancelled, nothing is published.
     """
-    entry = NameFile(service_name, info, "Publish_name")
-    parse(port_name, "Publish_name")
-    await entry.guests.owner.engine.yield_if_due()
-    entry.publish(port_name.strip())
+    name_file = NameFile(service_name, info, "Publish_name")
+    parse_port_name(port_name, "Publish_name")
+    await name_file.remote_processes.owner.engine.yield_if_due()
+    name_file.publish(port_name.strip())
 
 
 async def Unpublish_name(service_name: str, port_name: str, info: Info = INFO_NULL) -> None:
-    """Withdraw a name that this rank has published for this port."""
-    entry = NameFile(service_name, info, "Unpublish_name")
-    port_name = text(port_name, "Unpublish_name: port_name", ErrorClass.PORT).strip()
-    await entry.guests.owner.engine.yield_if_due()
-    published = entry.guests.resources.get(entry.path)
+    """Withdraw a name that this rank has published.
+
+    Args:
+        service_name: The name that was given to `Publish_name`.
+        port_name: The port that was given to `Publish_name`.
+        info: Is ignored.
+
+    Raises:
+        ArgumentValueError: Of class ``ERR_SERVICE``, if this rank has not published that name for
+            that port.
+
+    If cancelled, the name stays published.
+    """
+    name_file = NameFile(service_name, info, "Unpublish_name")
+    port_name = checked_str(port_name, "Unpublish_name: port_name", ErrorClass.PORT).strip()
+    await name_file.remote_processes.owner.engine.yield_if_due()
+    published = name_file.remote_processes.resources.get(name_file.path)
     if not isinstance(published, NameFile) or published.port_name != port_name:
         raise ArgumentValueError(
-            f"Unpublish_name: this rank has not published {service_name!r} for {shown(port_name)}",
+            f"Unpublish_name: this rank has not published {service_name!r} "
+            f"for {without_secret(port_name)}",
             ErrorClass.SERVICE,
         )
     published.close()
 
 
 async def Lookup_name(service_name: str, info: Info = INFO_NULL) -> str:
-    """The port that was published under a name, or an `MPIError` of class ``ERR_NAME``.
+    """Find the port that was published under a name.
 
-    With a ``timeout`` in ``info``, it waits that many seconds for the name to appear.
+    Args:
+        service_name: The name that was given to `Publish_name`.
+        info: May have a ``timeout``: the seconds to wait for the name to appear. The default is 0.
+
+    Returns:
+        The port's name, for `Intracomm.Connect`.
+
+    Raises:
+        MPIError: Of class ``ERR_NAME``, if no running job has published the name.
+
+    If cancelled, it only stops waiting.
     """
-    entry = NameFile(service_name, info, "Lookup_name")
-    await entry.guests.owner.engine.yield_if_due()
+    name_file = NameFile(service_name, info, "Lookup_name")
+    await name_file.remote_processes.owner.engine.yield_if_due()
     loop = asyncio.get_running_loop()
-    deadline = loop.time() + (time_limit(entry.hints, "Lookup_name") or 0)
-    while (port_name := entry.look_up()) is None:
+    deadline = loop.time() + (timeout_hint(name_file.hints, "Lookup_name") or 0)
+    while (port_name := name_file.look_up()) is None:
         if loop.time() >= deadline:
             raise MPIError(
-                f"Lookup_name: no running job has published {service_name!r} in {entry.directory}",
+                f"Lookup_name: no running job has published {service_name!r} "
+                f"in {name_file.directory}",
                 ErrorClass.NAME,
             )
         await asyncio.sleep(LOOKUP_INTERVAL)

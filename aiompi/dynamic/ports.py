@@ -1,4 +1,4 @@
-"""Ports: listening sockets whose names carry a secret, and the way to call one."""
+"""Ports: listening sockets whose names include a secret, and how a client connects to one."""
 
 import asyncio
 import contextlib
@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from aiompi import config
 from aiompi._util.sockets import allow_backlog, expect_answers, listen_everywhere, name_address
 from aiompi.comm.communicator import COMM_SELF
 from aiompi.comm.info import INFO_NULL, Info, hints_of
 from aiompi.dynamic.port_connection import PortConnection, PortConnectionError
 from aiompi.dynamic.remote_processes import RemoteProcesses
-from aiompi.dynamic.setup import text
-from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.transports import interfaces
 
 log = logging.getLogger("aiompi")
@@ -24,36 +24,53 @@ log = logging.getLogger("aiompi")
 HOST = r"(?:\[[\w.:%-]+\]|[\w.-]+)"
 NAME = re.compile(rf"aiompi://({HOST}(?:,{HOST})*):(\d{{1,5}})/([0-9a-f]{{32}})", re.ASCII)
 LOOPBACK = "127.0.0.1"
-MOST_UNPROVEN = 64
-"""Past this many callers that have yet to prove the secret, the oldest is dropped."""
+MAX_UNAUTHENTICATED = 64
+"""If more clients than this are in the handshake, the oldest is dropped."""
 OUT_OF_DESCRIPTORS_PAUSE = 0.1
 HEAD_START = 0.25
-"""For this long an ``Accept`` waits for the oldest caller alone, and then for any."""
+"""For this many seconds an ``Accept`` waits only for the oldest client, and then for any."""
 
 
-def shown(port_name: str) -> str:
+def checked_str(value: Any, what: str, error_class: int) -> str:
+    """``value``, which must be a str."""
+    if not isinstance(value, str):
+        raise ArgumentTypeError(f"{what} is {value!r}; give a str", error_class)
+    return value
+
+
+def timeout_hint(hints: dict[str, str], call: str) -> float | None:
+    """The seconds that the hint ``timeout`` gives."""
+    try:
+        return config.seconds(hints["timeout"].strip()) if "timeout" in hints else None
+    except ValueError as wanted:
+        raise ArgumentValueError(
+            f"{call}: info has timeout={hints['timeout']!r}; give {wanted}", ErrorClass.INFO_VALUE
+        ) from None
+
+
+def without_secret(port_name: str) -> str:
     """A port's name without its secret, for messages."""
     return re.sub(r"/[0-9a-f]{8,}", "/...", port_name.strip())[:120]
 
 
 class Port:
-    """Callers prove themselves as they come, and then wait in turn for an ``Accept``."""
+    """Authenticates clients as they come. They then wait in order for an ``Accept``."""
 
     def __init__(
-        self, guests: RemoteProcesses, hosts: Sequence[str] = (LOOPBACK,), number: int = 0
+        self, remote_processes: RemoteProcesses, hosts: Sequence[str] = (LOOPBACK,), number: int = 0
     ) -> None:
         self.listener, hosts = _listen_on(hosts, number)
         self.listener.listen(socket.SOMAXCONN)
         self.listener.setblocking(False)
-        _notice_lost_host(self.listener, guests.owner.settings.host_timeout)
+        _enable_keepalive(self.listener, remote_processes.owner.settings.host_timeout)
         self.secret = os.urandom(16)
         where = ",".join(f"[{host}]" if ":" in host else host for host in hosts)
         self.name = f"aiompi://{where}:{self.listener.getsockname()[1]}/{self.secret.hex()}"
-        self.unproven: dict[asyncio.Task[None], None] = {}
+        self.unauthenticated: dict[asyncio.Task[None], None] = {}
         self.waiting: dict[PortConnection, asyncio.Task[Any] | None] = {}
-        """Oldest first. A caller that has been made an offer has a task that reads its answer."""
+        """Oldest first. A client that has been sent an offer has a task that reads its answer."""
         self.closed = False
-        self.resources = guests.resources
+        self.resources = remote_processes.resources
         self.resources[self.name] = self
         self.loop = asyncio.get_running_loop()
         self.changed, self.choosing = asyncio.Event(), asyncio.Lock()
@@ -61,58 +78,60 @@ class Port:
 
     def _listen(self) -> None:
         if not self.closed:
-            self.loop.add_reader(self.listener.fileno(), self._on_caller)
+            self.loop.add_reader(self.listener.fileno(), self._on_client)
 
-    def _on_caller(self) -> None:
+    def _on_client(self) -> None:
         try:
             sock, _ = self.listener.accept()
         except (BlockingIOError, ConnectionAbortedError):
             return
         except OSError as error:
-            log.warning("the port %s can't take a caller: %s", shown(self.name), error)
+            log.warning("the port %s can't accept a client: %s", without_secret(self.name), error)
             self.loop.remove_reader(self.listener.fileno())
             self.loop.call_later(OUT_OF_DESCRIPTORS_PAUSE, self._listen)
             return
-        if len(self.unproven) >= MOST_UNPROVEN:
-            oldest = next(iter(self.unproven))
-            del self.unproven[oldest]
+        if len(self.unauthenticated) >= MAX_UNAUTHENTICATED:
+            oldest = next(iter(self.unauthenticated))
+            del self.unauthenticated[oldest]
             oldest.cancel()
-        task = self.loop.create_task(self._challenge(sock), name="aiompi port")
-        self.unproven[task] = None
-        task.add_done_callback(partial(self._on_challenged, sock))
+        task = self.loop.create_task(self._authenticate(sock), name="aiompi port")
+        self.unauthenticated[task] = None
+        task.add_done_callback(partial(self._on_authenticated, sock))
 
-    def _on_challenged(self, sock: socket.socket, task: "asyncio.Task[None]") -> None:
-        self.unproven.pop(task, None)
+    def _on_authenticated(self, sock: socket.socket, task: "asyncio.Task[None]") -> None:
+        self.unauthenticated.pop(task, None)
         if task.cancelled():
             sock.close()  # it may never have run
         elif task.exception() is not None:
-            log.debug("the port %s dropped a caller: %s", shown(self.name), task.exception())
+            log.debug(
+                "the port %s dropped a client: %s", without_secret(self.name), task.exception()
+            )
 
-    async def _challenge(self, sock: socket.socket) -> None:
-        line = PortConnection(*await asyncio.open_connection(sock=sock))
+    async def _authenticate(self, sock: socket.socket) -> None:
+        connection = PortConnection(*await asyncio.open_connection(sock=sock))
         try:
-            await line.challenge(self.secret)
+            await connection.challenge(self.secret)
         except BaseException:
-            line.close()
+            connection.close()
             raise
         for dead in [each for each in self.waiting if each.is_dead()]:
-            self._hang_up(dead)
-        self.waiting[line] = None
+            self._close_connection(dead)
+        self.waiting[connection] = None
         self.changed.set()
 
-    def _hang_up(self, line: PortConnection) -> None:
-        answer = self.waiting.pop(line)
-        line.close()
+    def _close_connection(self, connection: PortConnection) -> None:
+        answer = self.waiting.pop(connection)
+        connection.close()
         if answer is not None and not self.loop.is_closed():
             answer.cancel()
 
-    async def next_caller(self, offer: Any) -> tuple[PortConnection, Any]:
-        """Send ``offer`` to the callers, and give the first that answers, with its answer.
+    async def next_client(self, offer: Any) -> tuple[PortConnection, Any]:
+        """Send ``offer`` to the clients, and return the first that answers, with its answer.
 
-        The others go on waiting, so one whose loop is blocked holds up nobody. Cancelling this
-        loses no caller.
+        The others go on waiting, so a client whose loop is blocked delays nobody. If cancelled, it
+        loses no client.
         """
-        if self.loop is not asyncio.get_running_loop():  # the rank has moved to another
+        if self.loop is not asyncio.get_running_loop():  # the rank has moved to another loop
             self._stop_serving()
             self.loop = asyncio.get_running_loop()
             self.changed, self.choosing = asyncio.Event(), asyncio.Lock()
@@ -124,12 +143,12 @@ class Port:
                 if self.closed:
                     raise PortConnectionError("the port was closed")
                 asked &= self.waiting.keys()
-                for line, answer in list(self.waiting.items()):
+                for connection, answer in list(self.waiting.items()):
                     if answer is None and (not asked or ask_all_at is None):
                         if ask_all_at is not None:
                             ask_all_at = self.loop.time() + HEAD_START
-                        asked.add(line)
-                        self._ask(line, offer)
+                        asked.add(connection)
+                        self._ask(connection, offer)
                 self.changed.clear()
                 try:
                     async with asyncio.timeout_at(ask_all_at if asked else None):
@@ -138,43 +157,45 @@ class Port:
                     ask_all_at = None
             return found
 
-    def _ask(self, line: PortConnection, offer: Any) -> None:
+    def _ask(self, connection: PortConnection, offer: Any) -> None:
         def on_answer(answer: "asyncio.Task[Any]") -> None:
-            if (answer.cancelled() or answer.exception()) and line in self.waiting:
-                self._hang_up(line)
+            if (answer.cancelled() or answer.exception()) and connection in self.waiting:
+                self._close_connection(connection)
             self.changed.set()
 
-        line.send(offer)
-        answer = self.waiting[line] = self.loop.create_task(line.receive(), name="aiompi port")
+        connection.send(offer)
+        answer = self.waiting[connection] = self.loop.create_task(
+            connection.receive(), name="aiompi port"
+        )
         answer.add_done_callback(on_answer)
 
     def _take_answer(self, asked: set[PortConnection]) -> tuple[PortConnection, Any] | None:
         """The oldest of ``asked`` that has answered. Answers to an earlier offer are dropped."""
-        for line, answer in self.waiting.items():
+        for connection, answer in self.waiting.items():
             if answer is not None and answer.done():
                 if answer.cancelled() or answer.exception():
-                    continue  # its callback is about to hang up
-                if line in asked:
-                    del self.waiting[line]
-                    return line, answer.result()
-                self.waiting[line] = None
+                    continue  # its callback is about to close it
+                if connection in asked:
+                    del self.waiting[connection]
+                    return connection, answer.result()
+                self.waiting[connection] = None
         return None
 
     def _stop_serving(self) -> None:
         if not self.loop.is_closed():
             self.loop.remove_reader(self.listener.fileno())
-            for task in self.unproven:
+            for task in self.unauthenticated:
                 task.cancel()
             self.changed.set()
-        for line in list(self.waiting):
-            self._hang_up(line)
+        for connection in list(self.waiting):
+            self._close_connection(connection)
 
     def delays_leave(self) -> bool:
         """Never."""
         return False
 
     def close(self) -> None:
-        """Stop listening, and hang up on the callers that wait."""
+        """Stop listening, and close the connections of the waiting clients."""
         if not self.closed:
             self.closed = True
             del self.resources[self.name]
@@ -187,24 +208,26 @@ class Port:
         self.listener.close()
 
 
-def own_port(guests: RemoteProcesses, port_name: Any, call: str) -> Port:
+def find_port(remote_processes: RemoteProcesses, port_name: Any, call: str) -> Port:
     """The open port of this rank that has this name."""
-    port = guests.resources.get(text(port_name, f"{call}: port_name", ErrorClass.PORT).strip())
+    port = remote_processes.resources.get(
+        checked_str(port_name, f"{call}: port_name", ErrorClass.PORT).strip()
+    )
     if not isinstance(port, Port):
         raise ArgumentValueError(
-            f"{call}: {shown(port_name)!r} is no open port of this rank; give a name that "
+            f"{call}: {without_secret(port_name)!r} is no open port of this rank; give a name that "
             "Open_port returned here",
             ErrorClass.PORT,
         )
     return port
 
 
-def parse(port_name: Any, call: str) -> tuple[list[str], int, bytes]:
+def parse_port_name(port_name: Any, call: str) -> tuple[list[str], int, bytes]:
     """The addresses, the number and the secret in a port's name."""
-    match = NAME.fullmatch(text(port_name, f"{call}: port_name", ErrorClass.PORT).strip())
+    match = NAME.fullmatch(checked_str(port_name, f"{call}: port_name", ErrorClass.PORT).strip())
     if match is None or int(match[2]) > 0xFFFF:
         raise ArgumentValueError(
-            f"{call}: {shown(port_name)!r} is no port name; give all of what Open_port or "
+            f"{call}: {without_secret(port_name)!r} is no port name; give all of what Open_port or "
             "Lookup_name returned",
             ErrorClass.PORT,
         )
@@ -212,46 +235,48 @@ def parse(port_name: Any, call: str) -> tuple[list[str], int, bytes]:
     return hosts, int(match[2]), bytes.fromhex(match[3])
 
 
-async def dial(hosts: list[str], number: int, secret: bytes, timeout: float) -> PortConnection:
-    """A line to a port, once both ends have proved its secret. All addresses are tried at once."""
+async def connect_to_port(
+    hosts: list[str], number: int, secret: bytes, timeout: float
+) -> PortConnection:
+    """An authenticated connection to a port. All addresses are tried at once."""
     with contextlib.suppress(ValueError):  # a host's name, which the user has put in
         hosts = interfaces.worth_trying(hosts, interfaces.own_addresses()) or hosts
     opened: list[PortConnection] = []
     failures: dict[str, Exception] = {}
 
-    async def call(host: str) -> None:
+    async def attempt(host: str) -> None:
         try:
             async with asyncio.timeout(timeout):
                 opened.append(PortConnection(*await asyncio.open_connection(host, number)))
         except (OSError, UnicodeError) as error:
             failures[name_address((host, number))] = error
 
-    calls = {asyncio.ensure_future(call(host)) for host in hosts}
+    attempts = {asyncio.ensure_future(attempt(host)) for host in hosts}
     try:
-        while calls and not opened:
-            _, calls = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
+        while attempts and not opened:
+            _, attempts = await asyncio.wait(attempts, return_when=asyncio.FIRST_COMPLETED)
         if not opened:
-            raise PortConnectionError(_why_unreached(failures))
-        for task in calls:
+            raise PortConnectionError(_why_unreachable(failures))
+        for task in attempts:
             task.cancel()
-        _notice_lost_host(opened[0].writer.get_extra_info("socket"), timeout)
+        _enable_keepalive(opened[0].writer.get_extra_info("socket"), timeout)
         await opened[0].answer(secret)
         return opened.pop(0)
     finally:
-        for task in calls:
+        for task in attempts:
             task.cancel()
-        for line in opened:
-            line.close()
+        for connection in opened:
+            connection.close()
 
 
-def _why_unreached(failures: dict[str, Exception]) -> str:
+def _why_unreachable(failures: dict[str, Exception]) -> str:
     if any(isinstance(error, ConnectionRefusedError) for error in failures.values()):
         return "nothing listens there: the port was closed, or its job ended"
     tried = (f"{where} ({str(error) or 'no answer'})" for where, error in failures.items())
     return f"it can't be reached; tried {', '.join(tried)}"
 
 
-def _notice_lost_host(sock: socket.socket, timeout: float) -> None:
+def _enable_keepalive(sock: socket.socket, timeout: float) -> None:
     with contextlib.suppress(OSError):  # it has closed already, and the next read says so
         expect_answers(sock, timeout)
         allow_backlog(sock)
@@ -263,7 +288,7 @@ def _addresses(interface: Sequence[str]) -> list[str]:
 
 
 def _listen_on(hosts: Sequence[str], number: int) -> tuple[socket.socket, Sequence[str]]:
-    """A listener, and the addresses by which others can call it."""
+    """A listening socket, and the addresses at which others can reach it."""
     if len(hosts) > 1:
         return listen_everywhere(number), hosts
     family, _, _, _, where = socket.getaddrinfo(hosts[0], number, type=socket.SOCK_STREAM)[0]
@@ -273,15 +298,25 @@ def _listen_on(hosts: Sequence[str], number: int) -> tuple[socket.socket, Sequen
 
 
 def Open_port(info: Info = INFO_NULL) -> str:
-    """Open a port for `Intracomm.Accept`, and return its name. Whoever has the name can connect.
+    """Open a port for `Intracomm.Accept`.
 
-    It listens where the job does: on loopback, unless the job has several hosts or
-    ``AIOMPI_INTERFACE`` is set. ``info`` may have an ``ip_address`` and an ``ip_port``. The port
-    closes when the rank leaves.
+    It listens on loopback, unless the job has several hosts or ``AIOMPI_INTERFACE`` is set. It
+    stays open until `Close_port`, or until the rank leaves.
+
+    Args:
+        info: May have ``ip_address`` and ``ip_port``, which say where to listen.
+
+    Returns:
+        The port's name, such as ``aiompi://127.0.0.1:40321/<secret>``. Whoever has it can connect,
+        so treat it as a password. Connections are authenticated, and not encrypted.
+
+    Raises:
+        MPIError: Of class ``ERR_PORT``, if it can't listen there.
+        UnsupportedError: In a simulation.
     """
     hints = hints_of(info, "Open_port: info")
-    guests = RemoteProcesses.of(COMM_SELF._live(), "Open_port")
-    interface = guests.owner.settings.interface
+    remote_processes = RemoteProcesses.of(COMM_SELF._live(), "Open_port")
+    interface = remote_processes.owner.settings.interface
     address = hints.get("ip_address", "").strip()
     hosts = _addresses(interface) if interface and not address else [address or LOOPBACK]
     number = hints.get("ip_port", "0").strip()
@@ -290,7 +325,7 @@ def Open_port(info: Info = INFO_NULL) -> str:
             f"Open_port: info has ip_port={number!r}; give 0 to 65535", ErrorClass.INFO_VALUE
         )
     try:
-        return Port(guests, hosts, int(number)).name
+        return Port(remote_processes, hosts, int(number)).name
     except (OSError, UnicodeError) as error:
         raise MPIError(
             f"Open_port: can't listen on {','.join(hosts)!r}, port {number}: {error}",
@@ -299,5 +334,14 @@ def Open_port(info: Info = INFO_NULL) -> str:
 
 
 def Close_port(port_name: str) -> None:
-    """Close a port of this rank. Any ``Accept`` or ``Connect`` that waits on it fails."""
-    own_port(RemoteProcesses.of(COMM_SELF._live(), "Close_port"), port_name, "Close_port").close()
+    """Close a port of this rank. Any ``Accept`` or ``Connect`` that waits on it fails.
+
+    Communicators that were created through the port are not affected.
+
+    Args:
+        port_name: What `Open_port` returned on this rank.
+
+    Raises:
+        ArgumentValueError: This rank has no open port of that name.
+    """
+    find_port(RemoteProcesses.of(COMM_SELF._live(), "Close_port"), port_name, "Close_port").close()

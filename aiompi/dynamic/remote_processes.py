@@ -104,7 +104,9 @@ class RemoteProcesses(RankExtension):
         return process >> 32 != self.owner.identity.job
 
     def _key_of(self, rank: int) -> bytes:
-        return hmac.digest(self.owner.connections.secret(), b"key for guests %d" % rank, "sha256")
+        return hmac.digest(
+            self.owner.connections.secret(), b"key for other jobs %d" % rank, "sha256"
+        )
 
     def _credentials_of(self, process: int) -> Credentials:
         if self.is_remote(process):

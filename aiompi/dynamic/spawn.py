@@ -1,7 +1,7 @@
-"""``Spawn``: the root starts a launcher of its own, and accepts the new job at a private port.
+"""``Spawn``: the root starts a launcher, and accepts the new job on a private port.
 
-The root holds the only writing end of a pipe, at whose close the kernel kills that launcher, and
-with it the ranks. So a spawned job can't outlive the root, however that ends.
+The root holds the only write end of a pipe. When that closes, the kernel kills the launcher, and
+with it the ranks. So a spawned job can't outlive the root, however the root ends.
 """
 
 import asyncio
@@ -30,9 +30,8 @@ from aiompi.core.context import Context
 from aiompi.core.rank import Rank
 from aiompi.dynamic.connect import ConnectCall, comm_connect, within
 from aiompi.dynamic.port_connection import PortConnectionError
-from aiompi.dynamic.ports import Port
+from aiompi.dynamic.ports import Port, timeout_hint
 from aiompi.dynamic.remote_processes import RemoteProcesses
-from aiompi.dynamic.setup import time_limit
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 
 
@@ -69,10 +68,10 @@ def _bad_hint(call: str, key: str, value: str, remedy: str) -> MPIError:
 
 def _variables(hints: dict[str, str], call: str) -> dict[str, str]:
     variables = {}
-    for line in filter(str.strip, hints.get("env", "").splitlines()):
-        name, equals, value = line.lstrip().partition("=")
-        if not (name and equals) or "\0" in line:
-            raise _bad_hint(call, "env", line, "give NAME=value, one on each line")
+    for connection in filter(str.strip, hints.get("env", "").splitlines()):
+        name, equals, value = connection.lstrip().partition("=")
+        if not (name and equals) or "\0" in connection:
+            raise _bad_hint(call, "env", connection, "give NAME=value, one on each line")
         variables[name] = value
     return variables
 
@@ -157,33 +156,33 @@ STOP_TIME = 3.0
 class SpawnedJob:
     """The launcher of a spawned job. It is reaped as soon as it ends."""
 
-    def __init__(self, guests: RemoteProcesses, apps: list[App], port_name: str) -> None:
+    def __init__(self, remote_processes: RemoteProcesses, apps: list[App], port_name: str) -> None:
         # Variables such as PYTHONPATH count only if the interpreter starts with them.
         common = set(apps[0].variables.items()).intersection(*(a.variables.items() for a in apps))
-        order = json.dumps({"port": port_name, "apps": [app._asdict() for app in apps]})
+        request = json.dumps({"port": port_name, "apps": [app._asdict() for app in apps]})
         environment = {name: os.environ[name] for name in os.environ if not name.startswith(PREFIX)}
-        environment |= guests.owner.settings.variables()
-        for name in PLAIN:  # the root's place is not the job's
+        environment |= remote_processes.owner.settings.variables()
+        for name in PLAIN:  # these describe the root's rank, not the new job
             environment.pop(name, None)
-        theirs, self.lifeline = os.pipe()
+        theirs, self.kill_pipe = os.pipe()
         try:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "aiompi.launch.spawned", str(theirs)],
-                env={**environment, **dict(common), PARENT_VARIABLE: order},
+                env={**environment, **dict(common), PARENT_VARIABLE: request},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs],
                 process_group=0,  # an interrupt is for the parent to handle
             )
         except OSError as error:
-            os.close(self.lifeline)
+            os.close(self.kill_pipe)
             raise PortConnectionError(f"its launcher can't be started: {error}") from None
         finally:
             os.close(theirs)
-        self.owner = guests.owner
-        self.resources = guests.resources
+        self.owner = remote_processes.owner
+        self.resources = remote_processes.resources
         self.resources[self] = self
         self.ended = asyncio.Event()
-        self.complain_at: float | None = None
+        self.warn_at: float | None = None
         self.loop = asyncio.get_running_loop()
         self.exit_watch = syscalls.ExitWatch(self.process.pid)
         self.loop.add_reader(self.exit_watch.fileno(), self.close)
@@ -193,10 +192,10 @@ class SpawnedJob:
         if self.process.poll() is not None:
             return False
         now, grace = self.owner.engine.now(), self.owner.settings.grace
-        if self.complain_at is None:
-            self.complain_at = now + grace
-        elif now > self.complain_at:
-            self.complain_at = float("inf")
+        if self.warn_at is None:
+            self.warn_at = now + grace
+        elif now > self.warn_at:
+            self.warn_at = float("inf")
             log.warning(
                 "rank %d is leaving, and waits for a job that it spawned (process %d)",
                 *(self.owner.identity.rank, self.process.pid),
@@ -227,7 +226,7 @@ class SpawnedJob:
 
     def close_in_child(self) -> None:
         """Close the descriptors."""
-        os.close(self.lifeline)
+        os.close(self.kill_pipe)
         self.exit_watch.close()
 
     async def fail_at_end(self) -> None:
@@ -245,47 +244,51 @@ def comm_spawn(
     """``Spawn`` or ``Spawn_multiple``. ``app`` has the command, args, maxprocs and info."""
     jobs: list[SpawnedJob] = []
 
-    async def meet(joining: ConnectCall) -> None:
-        call = joining.call
+    async def meet(connect_call: ConnectCall) -> None:
+        call = connect_call.call
         apps = [checked_app(call, *app)] if name == "Spawn" else checked_apps(call, *app)
-        limits = [time_limit(each.hints, joining.call) for each in apps]
+        limits = [timeout_hint(each.hints, connect_call.call) for each in apps]
         limit = min((each for each in limits if each is not None), default=None)
-        joining.extra = [each.ranks for each in apps]
-        joining.subject = f"the job of {', '.join(repr(_title(each)) for each in apps)}"
+        connect_call.extra = [each.ranks for each in apps]
+        connect_call.subject = f"the job of {', '.join(repr(_title(each)) for each in apps)}"
         try:
-            port = Port(joining.guests)
+            port = Port(connect_call.remote_processes)
         except OSError as error:
             raise PortConnectionError(f"no port can be opened for it: {error}") from None
         with contextlib.closing(port):
-            jobs.append(SpawnedJob(joining.guests, apps, port.name))
-            await within(limit, _first(joining.take_caller(port), jobs[0]), "it did not join")
+            jobs.append(SpawnedJob(connect_call.remote_processes, apps, port.name))
+            await within(
+                limit,
+                _unless_job_ends(connect_call.accept_client(port), jobs[0]),
+                "it did not join",
+            )
 
     async def body() -> Intercomm:
         if errcodes is not None and not isinstance(errcodes, list):
-            raise ArgumentTypeError(f"{joining.call}: errcodes is {errcodes!r}; give a list")
+            raise ArgumentTypeError(f"{connect_call.call}: errcodes is {errcodes!r}; give a list")
         try:
-            made = await joining.run()
+            made = await connect_call.run()
         except BaseException as error:
             if jobs and not isinstance(error, GeneratorExit):
                 await jobs[0].stop()
             raise
         if errcodes is not None:
-            codes = [[ErrorClass.SUCCESS.value] * ranks for ranks in joining.extra]
+            codes = [[ErrorClass.SUCCESS.value] * ranks for ranks in connect_call.extra]
             errcodes[:] = codes[0] if name == "Spawn" else codes
         return made
 
-    joining = ConnectCall(context, name, root, True, tag, meet)
-    joining.error_class = ErrorClass.SPAWN
-    return joining.start(body)
+    connect_call = ConnectCall(context, name, root, True, tag, meet)
+    connect_call.error_class = ErrorClass.SPAWN
+    return connect_call.start(body)
 
 
 def _title(app: App) -> str:
     return app.words[app.words[0] in ("-m", "--")]
 
 
-async def _first(meeting: Any, job: SpawnedJob) -> None:
-    """Await ``meeting``, unless the job ends first."""
-    tasks = [asyncio.ensure_future(each) for each in (meeting, job.fail_at_end())]
+async def _unless_job_ends(accepting: Any, job: SpawnedJob) -> None:
+    """Await ``accepting``, unless the job ends first."""
+    tasks = [asyncio.ensure_future(each) for each in (accepting, job.fail_at_end())]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -296,7 +299,7 @@ async def _first(meeting: Any, job: SpawnedJob) -> None:
             raise error
 
 
-async def meet_parent(owner: Rank) -> None:
+async def connect_to_parent(owner: Rank) -> None:
     """In a rank that has just joined its job: connect to the group that spawned it."""
     group, appnum, port_name = os.environ.pop(PARENT_VARIABLE).split()
     if int(group) != os.getpgrp() or isinstance(bootstrap.current(), bootstrap.SingletonBootstrap):

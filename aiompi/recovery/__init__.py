@@ -1,1 +1,1 @@
-"""Revoking a communicator, and agreement among the ranks that survive."""
+"""Fault tolerance: revoking a communicator, agreement among surviving ranks, and checkpoints."""

@@ -1,13 +1,13 @@
-"""One agreement among the ranks of a context, whoever dies while it runs.
+"""One agreement among the ranks of a context. It completes whichever ranks die while it runs.
 
-The leader is the lowest rank that is not gone. The others JOIN it with their votes. It merges the
-votes into a verdict and PROPOSEs that; once every living rank has ACCEPTed, it says COMMIT. A
-leader that has accepted a verdict proposes that one again.
+The leader is the lowest rank that is not gone. The others send it their votes (JOIN). It merges
+them into a result and sends that to all (PROPOSE). Once every living rank has answered (ACCEPT), it
+sends COMMIT. A new leader that has already accepted a result proposes the same one again.
 
-So by the time any rank returns, every living rank holds the verdict, and no other can be proposed.
-COMMIT therefore carries nothing, and a rank that has returned needs no memory to answer latecomers:
-a verdict exists only once all have begun, so one for a round that is not running here is for a
-round that is over.
+So when any rank returns, every living rank has the result, and no other result can be proposed.
+COMMIT therefore carries nothing. A rank needs no record of past rounds to answer late messages: a
+result exists only once all ranks have begun, so a result for an unknown round is for a finished
+one.
 """
 
 from collections.abc import Callable, Iterable
@@ -23,7 +23,7 @@ Ranks = tuple[int, ...]
 
 
 class Vote(NamedTuple):
-    """What a rank brings. ``objection`` fails the call everywhere, unless it is empty."""
+    """One rank's input. An ``objection`` that is not empty fails the call on every rank."""
 
     kind: str
     flag: int
@@ -32,11 +32,11 @@ class Vote(NamedTuple):
     objection: str
     epoch: int
     tags: tuple[str, ...]
-    """These two are for `Numbering`. The verdict has the highest epoch, and all of the tags."""
+    """``epoch`` and ``tags`` are for `Numbering`. The result has the highest epoch and all tags."""
 
 
 class AgreementResult(NamedTuple):
-    """What all get. ``flags`` has the AND of the group of rank 0, and that of any other group."""
+    """What every rank gets. ``flags`` has the AND over the group of rank 0, then over the other."""
 
     flags: tuple[int, ...]
     dead: Ranks
@@ -58,25 +58,25 @@ def are_tags(value: Any) -> bool:
 
 
 def read_vote(items: Any, size: int) -> Vote:
-    """The vote in a letter, or `ValueError`."""
+    """The vote in a control message. Raises `ValueError` if it is malformed."""
     match items:
         case (str(), int(), dead, known, str(), int(), tags):
             if ranks_in(dead, size) and ranks_in(known, size) and are_tags(tags):
                 return Vote(*items)
-    raise ValueError("that is no vote")
+    raise ValueError("it is not a vote")
 
 
-def read_verdict(items: Any, size: int) -> AgreementResult:
-    """The verdict in a letter, or `ValueError`."""
+def read_result(items: Any, size: int) -> AgreementResult:
+    """The result in a control message. Raises `ValueError` if it is malformed."""
     match items:
         case ((int(), int()), *lists, str(), int(), tags) if len(lists) == 3 and are_tags(tags):
             if all(ranks_in(each, size) for each in lists):
                 return AgreementResult(*items)
-    raise ValueError("that is no verdict")
+    raise ValueError("it is not an agreement result")
 
 
 class AgreementRound:
-    """This rank's part. ``on_end`` gets the verdict, or None if the others took it for dead."""
+    """This rank's part. ``on_end`` gets the result, or None if the others took it for dead."""
 
     def __init__(
         self,
@@ -89,18 +89,18 @@ class AgreementRound:
         self.key = key
         self.on_end = on_end
         self.votes = {context.rank: vote}
-        self.verdict: AgreementResult | None = None
+        self.result: AgreementResult | None = None
         self.leader = -1
         self.awaited: set[int] = set()
-        """As leader: the ranks that have yet to vote or, once there is a verdict, to accept."""
-        self.over = False
+        """As leader: the ranks that have yet to vote or, once there is a result, to accept."""
+        self.finished = False
         members = context.rank_map.members
         self.rank_of: Callable[[int], int] = members.index
         if not isinstance(members, range):
             self.rank_of = {process: rank for rank, process in enumerate(members)}.__getitem__
 
     def waits_for(self) -> list[int]:
-        """The ranks that hold this one up."""
+        """The ranks that this rank is waiting for."""
         return sorted(self.awaited) if self.leader == self.context.rank else [self.leader]
 
     def _is_gone(self, rank: int) -> bool:
@@ -110,14 +110,14 @@ class AgreementRound:
         context = self.context
         return [r for r in range(context.size) if r != context.rank and not self._is_gone(r)]
 
-    def _tell(self, ranks: Iterable[int], kind: int, *items: Any) -> None:
+    def _send(self, ranks: Iterable[int], kind: int, *items: Any) -> None:
         control_messages.post(
             [self.context.rank_map.peer(rank) for rank in ranks], kind, *self.key, *items
         )
 
     def advance(self) -> None:
         """Begin, or go on without the ranks that are gone."""
-        if self.over:
+        if self.finished:
             return
         leader = max(self.leader, 0)
         while self._is_gone(leader):
@@ -126,10 +126,10 @@ class AgreementRound:
             self.awaited = {rank for rank in self.awaited if not self._is_gone(rank)}
         elif leader != self.context.rank:
             self.leader = leader
-            self._tell(
-                [leader], control_messages.JOIN, self.votes[self.context.rank], bool(self.verdict)
+            self._send(
+                [leader], control_messages.JOIN, self.votes[self.context.rank], bool(self.result)
             )
-        elif self.verdict is None:
+        elif self.result is None:
             self.leader = leader
             self.awaited = set(self._others()) - self.votes.keys()
         else:
@@ -138,10 +138,10 @@ class AgreementRound:
         self._lead()
 
     def _lead(self) -> None:
-        if self.leader != self.context.rank or self.awaited or self.over:
+        if self.leader != self.context.rank or self.awaited or self.finished:
             return
-        if self.verdict is None:
-            self.verdict = self._merge()
+        if self.result is None:
+            self.result = self._merge()
             self._propose()
             self._lead()
         else:
@@ -150,7 +150,7 @@ class AgreementRound:
     def _propose(self) -> None:
         others = self._others()
         self.awaited = set(others)
-        self._tell(others, control_messages.PROPOSE, self.verdict)
+        self._send(others, control_messages.PROPOSE, self.result)
 
     def _merge(self) -> AgreementResult:
         context, votes = self.context, self.votes
@@ -176,34 +176,36 @@ class AgreementRound:
         )
 
     def _objection(self) -> str:
-        ours = self.votes[self.context.rank]
+        own_vote = self.votes[self.context.rank]
         for rank, vote in sorted(self.votes.items()):
             if vote.objection:
                 return vote.objection
-            if vote.kind != ours.kind:
-                return f"rank {self.context.rank} called {ours.kind}, but rank {rank} {vote.kind}"
+            if vote.kind != own_vote.kind:
+                return (
+                    f"rank {self.context.rank} called {own_vote.kind}, but rank {rank} {vote.kind}"
+                )
         return ""
 
     def _commit(self) -> None:
-        self.over = True
+        self.finished = True
         rank = self.context.rank
-        # Those that joined us wait for us, even if we have not yet seen that we lead.
+        # The ranks that sent us their votes wait for us, even if we don't know yet that we lead.
         followers = self._others() if self.leader == rank else self.votes.keys() - {rank}
-        self._tell(sorted(followers), control_messages.COMMIT)
-        self.on_end(self.verdict)
+        self._send(sorted(followers), control_messages.COMMIT)
+        self.on_end(self.result)
 
-    def on_letter(self, peer: Peer, kind: int, items: tuple[Any, ...]) -> None:
-        """Take a letter of this round. Raises `ValueError` or `LookupError` if it is malformed."""
+    def on_message(self, peer: Peer, kind: int, items: tuple[Any, ...]) -> None:
+        """Handle a message. Raises `ValueError` or `LookupError` if it is malformed."""
         rank, size = self.rank_of(peer.process), self.context.size
         if kind == control_messages.COMMIT:
             self._commit()
         elif kind == control_messages.JOIN:
             self.votes[rank] = read_vote(items[0], size)
-            if self.verdict is None:
+            if self.result is None:
                 self.awaited.discard(rank)
         elif kind == control_messages.ACCEPT:
             self.awaited.discard(rank)
-        elif self.leader <= rank < self.context.rank:  # else its successor has been heard
-            self.leader, self.verdict = rank, read_verdict(items[0], size)
-            self._tell([rank], control_messages.ACCEPT)
+        elif self.leader <= rank < self.context.rank:  # ignore a leader that was replaced
+            self.leader, self.result = rank, read_result(items[0], size)
+            self._send([rank], control_messages.ACCEPT)
         self._lead()

@@ -1,13 +1,14 @@
-"""`checkpoint`: close every transport for a while, and lose nothing.
+"""The checkpoint protocol: shut every transport down for a while, and lose no message.
 
-Peers, all_queues and queues stay as they are; only the vcs under them are replaced. The steps:
+Peers and their queues stay as they are. Only the connections under them are replaced. The steps:
 
-1. The ranks agree that all have called. Each stops dialling, and lets what is moving arrive.
-2. They agree again, so now every vc is known at both ends. Up to here the call can fail or be
-   cancelled without harm.
-3. Each vc is brought to rest between two frames (`Peer.try_pause`), and the transports shut.
-4. After the block the transports start, and the launcher exchanges the new cards. That takes every
-   rank, so one that is gone by then ends the others' stay in the job too.
+1. The ranks agree that all have called. Each stops opening connections, and waits for the payloads
+   that are being transferred.
+2. They agree again, so every connection is now known at both ends. Up to here the call can fail or
+   be cancelled without harm.
+3. Each connection is paused between two frames and closed, and the transports shut down.
+4. After the block the transports start, and the launcher exchanges the new business cards. That
+   needs every rank. If one is gone by then, the others leave the job too.
 """
 
 import asyncio
@@ -31,7 +32,7 @@ NO_RESTART = "so the transports can't be started again, and this rank has left t
 
 
 class CheckpointEnvironment(Protocol):
-    """What a checkpoint needs of the launcher, or of the simulation."""
+    """What a checkpoint needs from the session, or from the simulation."""
 
     def reattach(self) -> None:
         """Have the engine watch the transports that it has now."""
@@ -40,10 +41,12 @@ class CheckpointEnvironment(Protocol):
         """Publish the rank's new card, and wait until every rank has."""
 
     def drop_out(self) -> None:
-        """End the rank's stay in the job, as a failure does."""
+        """Leave the job as a failed rank."""
 
 
-def _loss(rank: Rank, dead: list[int], left: list[int], consequence: str) -> MPIError | None:
+def _lost_ranks_error(
+    rank: Rank, dead: list[int], left: list[int], consequence: str
+) -> MPIError | None:
     start = f"checkpoint on rank {rank.identity.rank}: rank {', '.join(map(str, dead or left))}"
     if dead:
         return ProcFailedError(f"{start} died, {consequence}", dead)
@@ -51,7 +54,7 @@ def _loss(rank: Rank, dead: list[int], left: list[int], consequence: str) -> MPI
 
 
 class Checkpoint:
-    """One rank's part in one checkpoint. From step 2 on, ``driver`` sees it through."""
+    """One rank's part in one checkpoint. From step 2 on it runs in a task, ``driver``."""
 
     def __init__(self, rank: Rank, environment: CheckpointEnvironment) -> None:
         self.rank = rank
@@ -60,22 +63,25 @@ class Checkpoint:
         """Set once the first agreement has succeeded."""
         self.withdrawn = False
         self.task: asyncio.Task[Any] | None = None
+        """The task that is inside the block."""
         self.driver: asyncio.Task[None] | None = None
-        self.shut: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.is_shut_down: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.block_over = asyncio.Event()
 
     def _agree(self, tag: str, objection: str = "") -> AgreementWait:
         world = self.rank.world
-        return Recovery.of(self.rank).decide(world, "checkpoint", tag, self._judge, -1, objection)
+        return Recovery.of(self.rank).decide(
+            world, "checkpoint", tag, self._check_result, -1, objection
+        )
 
-    def _judge(self, decision: AgreementWait, verdict: AgreementResult) -> None:
+    def _check_result(self, wait: AgreementWait, result: AgreementResult) -> None:
         why = "and a checkpoint takes every rank of the world"
-        if error := _loss(self.rank, list(verdict.dead), list(verdict.left), why):
+        if error := _lost_ranks_error(self.rank, list(result.dead), list(result.left), why):
             raise error
-        if verdict.objection:
-            raise MPIError(f"checkpoint on rank {decision.rank} failed: {verdict.objection}")
+        if result.objection:
+            raise MPIError(f"checkpoint on rank {wait.rank} failed: {result.objection}")
         if not self.second_tag:
-            self.second_tag = f"{TAG} {decision.round.key[2]}"
+            self.second_tag = f"{TAG} {wait.round.key[2]}"
             if self.withdrawn:
                 self._withdraw()
 
@@ -115,41 +121,43 @@ class Checkpoint:
             await self._until(
                 lambda: all(peer.is_settled(moving) for peer in rank.connections.peers.values()),
             )
-            keepers = [queues.handler for queues in rank.peer_table.queue_table.by_context.values()]
-            await self._until(lambda: not any(each and each.is_moving() for each in keepers))
+            handlers = [
+                queues.handler for queues in rank.peer_table.queue_table.by_context.values()
+            ]
+            await self._until(lambda: not any(each and each.is_moving() for each in handlers))
         except BaseException:
             self._withdraw()
-            self._dial_again()
+            self._allow_connections()
             rank.checkpoint = None
             raise
         self.driver = asyncio.create_task(self._drive(self._agree(self.second_tag)))
 
-    def _gone(self) -> MPIError | None:
+    def _error_if_rank_gone(self) -> MPIError | None:
         rank = self.rank
         left = [
             peer.identity.rank
             for peer in rank.connections.peers.values()
             if peer.gone_error is not None and peer.identity.job == rank.identity.job
         ]
-        return _loss(rank, rank.world.rank_map.dead_ranks(), left, NO_RESTART)
+        return _lost_ranks_error(rank, rank.world.rank_map.dead_ranks(), left, NO_RESTART)
 
-    def _dial_again(self) -> None:
+    def _allow_connections(self) -> None:
         self.rank.peer_table.may_connect = True
         if not self.rank.closed:
             for peer in list(self.rank.connections.peers.values()):
                 peer.connect_if_needed()
 
-    async def _drive(self, decision: AgreementWait) -> None:
+    async def _drive(self, wait: AgreementWait) -> None:
         rank = self.rank
 
         def decided() -> bool:
-            if self._gone() is not None and not rank.peer_table.may_connect:
-                self._dial_again()  # the agreement may need a new leader
-            return decision.done
+            if self._error_if_rank_gone() is not None and not rank.peer_table.may_connect:
+                self._allow_connections()  # the agreement may need a new leader
+            return wait.done
 
         try:
             await self._until(decided)
-            decision.check(None)
+            wait.check(None)
             try:
                 await self._shut_down()
                 await self.block_over.wait()
@@ -163,9 +171,9 @@ class Checkpoint:
                 raise
         finally:
             rank.checkpoint = None
-            self._dial_again()
+            self._allow_connections()
 
-    def _unsent_letters(self) -> set[Send]:
+    def _unsent_control_messages(self) -> set[Send]:
         peers = [peer for peer in self.rank.connections.peers.values() if peer.vc is not None]
         return {
             send
@@ -178,24 +186,24 @@ class Checkpoint:
         rank = self.rank
 
         def at_rest() -> bool:
-            if (error := self._gone()) is not None:
+            if (error := self._error_if_rank_gone()) is not None:
                 raise error
             return all([peer.try_pause() for peer in list(rank.connections.peers.values())])  # noqa: C419
 
-        # A vc at rest keeps its queue, where a rank's word to begin this step may still be.
-        letters = self._unsent_letters()
-        await self._until(lambda: letters.isdisjoint(self._unsent_letters()))
+        # A paused connection sends nothing, and another rank may still need our COMMIT.
+        unsent = self._unsent_control_messages()
+        await self._until(lambda: unsent.isdisjoint(self._unsent_control_messages()))
         await self._until(at_rest)
         rank.engine.detach()
         rank.engine.transports = []
         rank.connections.suspend()
         self.environment.reattach()
-        self.shut.set_result(None)
+        self.is_shut_down.set_result(None)
 
     async def _start_again(self) -> None:
         rank = self.rank
         rank.poll_thoroughly()
-        if (error := self._gone()) is not None:
+        if (error := self._error_if_rank_gone()) is not None:
             raise error
         try:
             rank.connections.restart()
@@ -203,16 +211,16 @@ class Checkpoint:
             raise MPIError(f"a transport can't be started after the checkpoint: {cause}") from cause
         try:
             await self.environment.renew()
-        except ProcFailedError as cause:  # whose words are those of joining
-            raise _loss(rank, cause.ranks, [], NO_RESTART) or cause from None
+        except ProcFailedError as cause:  # its message is about joining
+            raise _lost_ranks_error(rank, cause.ranks, [], NO_RESTART) or cause from None
         rank.engine.detach()
         rank.connections.resume()
         self.environment.reattach()
 
     def enter_block(self) -> None:
-        """Make the calling task's own communication an error: it would wait for itself."""
+        """Make the calling task's own operations fail. They would wait for the block's end."""
         self.task = asyncio.current_task()
-        self.rank.peer_table.anyone_gone = True  # so that receives ask for their obstacle
+        self.rank.peer_table.anyone_gone = True  # so that each new receive is checked
         for context in self.rank.contexts.values():
             context.restricted = True
 
@@ -224,7 +232,7 @@ class Checkpoint:
         self.block_over.set()
 
     async def finish(self, timeout: float | None) -> None:
-        """For a rank that leaves: end the block, and wait so long for the transports to start."""
+        """End the block, and wait up to ``timeout`` seconds for the transports to restart."""
         self.leave_block()
         if self.driver is not None:
             await asyncio.wait([self.driver], timeout=timeout)
@@ -240,7 +248,7 @@ class Checkpoint:
         assert driver is not None
         try:
             try:
-                await asyncio.wait([self.shut, driver], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([self.is_shut_down, driver], return_when=asyncio.FIRST_COMPLETED)
                 if driver.done():
                     driver.result()
                 self.enter_block()

@@ -1,7 +1,7 @@
-"""Letters: short msgpack lists between ranks, outside every communicator and the budget.
+"""Control messages: short msgpack lists that ranks exchange outside every communicator.
 
-So they reach a rank whose communicator is revoked or freed, or whose budget a flood has used up.
-One that is longer than the smallest frame goes in parts, which the vc keeps in order.
+They need no credit. So they reach a rank whose communicator is revoked or freed, or whose budget is
+used up. A message that is longer than the smallest frame is sent in parts, which arrive in order.
 """
 
 from collections.abc import Sequence
@@ -16,44 +16,47 @@ from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import UNTYPED
 
 REVOKE, PASS, JOIN, PROPOSE, ACCEPT, COMMIT = range(6)
-"""A letter's first item. The second is a context id."""
+"""The first item of a message is its kind. The second is a context id.
+
+PASS answers a REVOKE for a context that this rank does not have.
+"""
 ASK, USED, COUNTERS, ANSWER, DECLINE, RETIRE = range(6, 12)
-"""The same, for the letters by which ranks retire collective tags."""
+"""The kinds by which ranks retire the counters of collective tags."""
 CANCELLED = 12
-"""The sender has cancelled a constructor. The second item is the ``origin`` of what that makes."""
+"""The sender has cancelled a constructor. The second item is the ``origin`` of its contexts."""
 PART_SIZE = 1000
-LONGEST_LETTER = 16 << 20
+MAX_LENGTH = 16 << 20
 
 
 def post(peers: Sequence[Peer], *items: Any) -> None:
-    """Send one letter to each of ``peers`` that is still there."""
-    text = msgpack.packb(items)
+    """Send one control message to each of ``peers`` that is not gone."""
+    packed = msgpack.packb(items)
     for peer in peers:
-        for start in range(0, len(text), PART_SIZE):
+        for start in range(0, len(packed), PART_SIZE):
             if peer.gone_error is None and not peer.peer_table.leaving:
-                part = text[start : start + PART_SIZE]
+                part = packed[start : start + PART_SIZE]
                 payload = Buffer()
                 payload.hold(part)
                 payload.cover(payload, 0, len(part), UNTYPED)
-                more = int(start + PART_SIZE < len(text))
+                more = int(start + PART_SIZE < len(packed))
                 send = Send(peer.peer_table.engine, "notice", 0, peer.identity.rank, more)
                 send.prepare(CONTROL_CONTEXT, payload, COLLECTIVE | NOTICE)
                 peer.send_queue.submit(send)
 
 
 class ControlMessageReader:
-    """Joins the parts of letters."""
+    """Reassembles control messages from their parts."""
 
     def __init__(self) -> None:
-        self.begun: dict[Peer, bytearray] = {}
+        self.incomplete: dict[Peer, bytearray] = {}
 
     def feed(self, peer: Peer, part: bytes, more: bool) -> Any:
-        """The letter that ``part`` completes, or None. Raises `ValueError` for a malformed one."""
-        text = self.begun.pop(peer, bytearray())
-        if len(text) + len(part) > LONGEST_LETTER:
-            raise ValueError(f"it is longer than {LONGEST_LETTER} bytes")
-        text += part
+        """The message that ``part`` completes, or None. Raises `ValueError` if it is malformed."""
+        packed = self.incomplete.pop(peer, bytearray())
+        if len(packed) + len(part) > MAX_LENGTH:
+            raise ValueError(f"it is longer than {MAX_LENGTH} bytes")
+        packed += part
         if more:
-            self.begun[peer] = text
+            self.incomplete[peer] = packed
             return None
-        return msgpack.unpackb(text, use_list=False)
+        return msgpack.unpackb(packed, use_list=False)

@@ -1,9 +1,9 @@
-"""Revoking a context: failing its operations here, and getting the word to every living member.
+"""Revoking a context: failing its operations on this rank, and notifying every living member.
 
-A rank that learns of it tells the members 1, 2, 4, ... places after itself, passing over those that
-are gone, and does so anew when one goes. Each answers in kind. So as long as one rank that knows is
-alive, the word goes all the way round. A rank that is about to lose the context before its
-successor has answered tells everyone.
+A rank that learns of a revocation notifies the members 1, 2, 4, ... places after itself. It skips
+those that are gone, and starts again when another one goes. Each of them answers with a REVOKE of
+its own. So every member is reached as long as one rank that knows is alive. A rank that frees the
+context, or leaves, before its successor has answered notifies all members.
 """
 
 from functools import partial
@@ -43,26 +43,26 @@ def _fail_send(peer: Peer, send: Send) -> None:
     if not send.is_envelope_sent():
         send.abort(revoked_error(send))
         return
-    # Its receiver may have matched it, and is then owed the rest.
-    detachment, fail = send.detach(), partial(send.abandon, revoked_error(send))
-    if detachment.done:
+    # Its receiver may have matched it, and must then get the rest of it.
+    copy, fail = send.detach(), partial(send.abandon, revoked_error(send))
+    if copy.done:
         fail()
     else:
-        detachment.watch(fail)
+        copy.watch(fail)
 
 
 class Revocation:
-    """The spreading of the word, from this rank."""
+    """This rank's part in spreading one revocation."""
 
     def __init__(self, context: Context) -> None:
         self.owner = Rank.of(context)
         self.identifier = context.id
-        spanning = context.both or context
-        self.rank_map, self.rank = spanning.rank_map, spanning.rank
-        self.told: set[Peer] = set()
-        self.heard: set[Peer] = set()
+        whole = context.both or context
+        self.rank_map, self.rank = whole.rank_map, whole.rank
+        self.notified: set[Peer] = set()
+        self.acknowledged: set[Peer] = set()
         self.passed: set[Peer] = set()
-        """The members that have freed the context or not yet made it, and so tell nobody."""
+        """The members that have freed the context or not yet created it. They notify nobody."""
 
     def _first_from(self, distance: int) -> Peer | None:
         size = self.rank_map.size
@@ -72,29 +72,29 @@ class Revocation:
                 return peer
         return None
 
-    def tell(self, peer: Peer) -> None:
-        """Tell a member, once."""
-        if peer not in self.told:
-            self.told.add(peer)
+    def notify(self, peer: Peer) -> None:
+        """Send REVOKE to a member, once."""
+        if peer not in self.notified:
+            self.notified.add(peer)
             control_messages.post([peer], control_messages.REVOKE, self.identifier)
 
     def spread(self) -> None:
-        """Tell those that are now ours to tell."""
+        """Notify the first living member at each distance that is a power of two."""
         for power in range((self.rank_map.size - 1).bit_length()):
             if (peer := self._first_from(1 << power)) is not None:
-                self.tell(peer)
+                self.notify(peer)
 
-    def tell_connected(self) -> None:
-        """Tell those that hear it even if this rank dies in the next instant."""
+    def notify_connected(self) -> None:
+        """Notify each connected member. They then know even if this rank dies at once."""
         owner, members = self.owner, set(self.rank_map.members)
         for process, peer in list(owner.connections.peers.items()):
             if process in members and process != owner.process and peer.vc and peer.vc.open:
-                self.tell(peer)
+                self.notify(peer)
 
     def hand_over(self) -> None:
-        """This rank will look after it no longer."""
+        """This rank stops taking part. Notify all members, unless its successor has answered."""
         successor = self._first_from(1)
-        if successor is not None and successor not in self.heard:
+        if successor is not None and successor not in self.acknowledged:
             for rank in range(self.rank_map.size):
                 if rank != self.rank:
-                    self.tell(self.rank_map.peer(rank))
+                    self.notify(self.rank_map.peer(rank))

@@ -1,4 +1,4 @@
-"""`Recovery`: one rank's revocations and agreements, and the letters that come for them."""
+"""`Recovery`: one rank's revocations and agreements, and the control messages for them."""
 
 from collections import deque
 from collections.abc import Callable
@@ -18,13 +18,13 @@ from aiompi.core.scopes import current_scope
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.recovery import control_messages
 from aiompi.recovery.agreement import AgreementResult, AgreementRound, Key, Vote
-from aiompi.recovery.numbering import CALLS_AN_EPOCH, OWN_TAG, Numbering
+from aiompi.recovery.numbering import CALLS_PER_EPOCH, OWN_TAG, Numbering
 from aiompi.recovery.revoke import Revocation, revoke_here
 
 REMEMBERED_CANCELLATIONS = 1024
 MALFORMED = (ValueError, LookupError, TypeError, msgpack.UnpackException)
 REFUSED: Any = None
-"""In place of a tag: the calls that were refused for theirs."""
+"""Stands for the tag of a call that was refused because its tag is invalid."""
 
 
 class AgreementWait(Operation):
@@ -38,7 +38,7 @@ class AgreementWait(Operation):
         self.outcome: Any = None
 
     def arguments(self) -> str:
-        return f"tag={self.user_tag!r}, call {self.round.key[2] % CALLS_AN_EPOCH + 1}"
+        return f"tag={self.user_tag!r}, call {self.round.key[2] % CALLS_PER_EPOCH + 1}"
 
     def describe_wait(self) -> str:
         return f"{self.describe()}, waiting for rank {', '.join(map(str, self.round.waits_for()))}"
@@ -58,21 +58,23 @@ Conclusion = Callable[[AgreementWait, AgreementResult], Any]
 
 
 class Recovery(RankExtension):
-    """``early`` holds the votes, and ``foretold`` the revocations, that came before their call."""
+    """Created by the first call or control message that needs it."""
 
     def __init__(self, owner: Rank) -> None:
         self.owner = owner
         self.reader = control_messages.ControlMessageReader()
         self.rounds: dict[Key, AgreementRound] = {}
-        self.early: dict[Key, list[tuple[Peer, tuple[Any, ...]]]] = {}
+        self.early_votes: dict[Key, list[tuple[Peer, tuple[Any, ...]]]] = {}
+        """The votes that arrived before this rank made its call."""
         self.revocations: dict[int, Revocation] = {}
-        self.foretold: set[int] = set()
+        self.early_revocations: set[int] = set()
+        """The ids of contexts that were revoked before this rank created them."""
         self.cancelled: deque[int] = deque(maxlen=REMEMBERED_CANCELLATIONS)
         """The origins of the latest constructors that another rank has cancelled."""
         self.tag_tables: dict[Any, None] = {}
-        """Those that wait for a letter about retiring collective tags."""
+        """The tag tables that wait for a control message about retiring collective tags."""
         self.numberings: WeakKeyDictionary[Context, Numbering] = WeakKeyDictionary()
-        self.review_due = False
+        self._advance_due = False
 
     @classmethod
     def of(cls, owner: Rank) -> "Recovery":
@@ -96,59 +98,59 @@ class Recovery(RankExtension):
         flag: int = -1,
         objection: str = "",
     ) -> AgreementWait:
-        """Take part in the next agreement of ``tag``."""
+        """Take part in the next agreement of ``tag``. ``conclude`` makes the outcome."""
         if (scope := current_scope.get()) is not None:
             scope.count_call(context, name, tag, True)
-        spanning = context.both or context
+        whole = context.both or context
         numbering = self._numbering(context)
-        start = spanning.other_group.start
+        start = whole.other_group.start
         known = [start + rank for rank in context.targets.dead_ranks()[: context.acknowledged]]
         kind = name.removeprefix("I").capitalize()
         if numbering.refusals:
             kind += f" (with {numbering.refusals} refused for a bad tag before it)"
-        dead = tuple(spanning.rank_map.dead_ranks())
+        dead = tuple(whole.rank_map.dead_ranks())
         vote = Vote(kind, flag, dead, tuple(known), objection, numbering.wanted_epoch(), ())
-        decision = AgreementWait(context, name, tag)
-        on_end = partial(self._on_end, context, decision, conclude)
-        decision.round = AgreementRound(spanning, (context.id, ascii(tag), 0), vote, on_end)
-        self.owner.waits[decision] = None
-        self._number(numbering, decision.round)
-        for each in {context, spanning}:
+        wait = AgreementWait(context, name, tag)
+        on_end = partial(self._on_end, context, wait, conclude)
+        wait.round = AgreementRound(whole, (context.id, ascii(tag), 0), vote, on_end)
+        self.owner.waits[wait] = None
+        self._number(numbering, wait.round)
+        for each in {context, whole}:
             if each.on_wait is not None:
-                each.on_wait(ANY_SOURCE)  # no launcher tells of deaths in another job
-        return decision
+                each.on_wait(ANY_SOURCE)  # no launcher reports a death in another job
+        return wait
 
     def _number(self, numbering: Numbering, round_: AgreementRound) -> None:
-        if numbering.held is None:
+        if numbering.waiting is None:
             identifier, tag, _ = round_.key
             round_.key = identifier, tag, numbering.take(tag)
             self._begin(round_)
         else:
-            numbering.held.append(partial(self._number, numbering, round_))
+            numbering.waiting.append(partial(self._number, numbering, round_))
 
     def _begin(self, round_: AgreementRound) -> None:
         self.rounds[round_.key] = round_
-        for peer, items in self.early.pop(round_.key, ()):
-            self._guarded(peer, partial(round_.on_letter, peer, control_messages.JOIN, items))
+        for peer, items in self.early_votes.pop(round_.key, ()):
+            self._check_format(peer, partial(round_.on_message, peer, control_messages.JOIN, items))
         round_.advance()
 
     def _retire_if_due(self, context: Context) -> None:
         numbering = self._numbering(context)
-        if numbering.held is None and numbering.epoch < numbering.agreed_epoch:
-            numbering.held = []
+        if numbering.waiting is None and numbering.epoch < numbering.agreed_epoch:
+            numbering.waiting = []
             running = {tag for identifier, tag, _ in self.rounds if identifier == context.id}
             vote = Vote(OWN_TAG, 0, (), (), "", 0, tuple(running))
             key = context.id, OWN_TAG, numbering.epoch
             on_end = partial(self._on_retired, context, key)
             self._begin(AgreementRound(context.both or context, key, vote, on_end))
 
-    def _on_retired(self, context: Context, key: Key, verdict: AgreementResult | None) -> None:
+    def _on_retired(self, context: Context, key: Key, result: AgreementResult | None) -> None:
         del self.rounds[key]
         numbering = self._numbering(context)
-        numbering.retire_all_but(numbering.following if verdict is None else verdict.tags)
-        held, numbering.held = numbering.held or [], None
+        numbering.retire_all_but(numbering.following if result is None else result.tags)
+        waiting, numbering.waiting = numbering.waiting or [], None
         self._retire_if_due(context)
-        for begin in held:
+        for begin in waiting:
             begin()
 
     def count_refusal(self, context: Context, name: str) -> None:
@@ -160,38 +162,38 @@ class Recovery(RankExtension):
     def _on_end(
         self,
         context: Context,
-        decision: AgreementWait,
+        wait: AgreementWait,
         conclude: Conclusion,
-        verdict: AgreementResult | None,
+        result: AgreementResult | None,
     ) -> None:
-        spanning = decision.round.context
-        del self.rounds[decision.round.key], self.owner.waits[decision]
-        if verdict is not None:
+        whole = wait.round.context
+        del self.rounds[wait.round.key], self.owner.waits[wait]
+        if result is not None:
             numbering = self._numbering(context)
-            numbering.agreed_epoch = max(numbering.agreed_epoch, verdict.epoch)
+            numbering.agreed_epoch = max(numbering.agreed_epoch, result.epoch)
             self._retire_if_due(context)
         failure = None
         try:
-            if verdict is None or spanning.rank in verdict.dead + verdict.left:
+            if result is None or whole.rank in result.dead + result.left:
                 raise MPIError(
-                    f"{decision.describe()}: the others lost their connection to this rank, and "
+                    f"{wait.describe()}: the others lost their connection to this rank, and "
                     "went on without it",
                     ErrorClass.PROC_ABORTED,
                 )
-            for rank in verdict.dead:
-                self.owner.failures.add(spanning.rank_map.members[rank])
-            decision.outcome = conclude(decision, verdict)
+            for rank in result.dead:
+                self.owner.failures.add(whole.rank_map.members[rank])
+            wait.outcome = conclude(wait, result)
         except MPIError as error:
             failure = error
-        if not decision.done:
-            decision.finish(failure)
+        if not wait.done:
+            wait.finish(failure)
 
     def revoke(self, context: Context) -> None:
         """Revoke ``context`` on every rank."""
         if not context.revoked:
-            self._learn(context).tell_connected()
+            self._revocation_of(context).notify_connected()
 
-    def _learn(self, context: Context) -> Revocation:
+    def _revocation_of(self, context: Context) -> Revocation:
         revocation = self.revocations.get(context.id)
         if revocation is None:
             revocation = self.revocations[context.id] = Revocation(context)
@@ -200,9 +202,9 @@ class Recovery(RankExtension):
         return revocation
 
     def on_create(self, context: Context) -> None:
-        """A context is being made."""
-        if context.id in self.foretold or context.id in self.cancelled:
-            self.foretold.discard(context.id)
+        """Revoke a new context if its revocation has already arrived."""
+        if context.id in self.early_revocations or context.id in self.cancelled:
+            self.early_revocations.discard(context.id)
             self.owner.engine.call_later(0, lambda: None if context.freed else self.revoke(context))
 
     def revoke_if_cancelled(self, context: Context) -> None:
@@ -218,23 +220,21 @@ class Recovery(RankExtension):
                     self.revoke(context)
 
     def on_free(self, context: Context) -> None:
-        """A context is being freed."""
         if revocation := self.revocations.pop(context.id, None):
             revocation.hand_over()
 
     def before_leave(self) -> None:
-        """This rank is about to leave."""
         while self.revocations:
             self.revocations.popitem()[1].hand_over()
 
     def on_peer_gone(self) -> None:
-        """Soon go on without it. Not now: this may be called from inside a round's own send."""
-        if not self.review_due and (self.rounds or self.revocations or self.tag_tables):
-            self.review_due = True
-            self.owner.engine.call_later(0, self._review)
+        """Go on without it, but in a later poll: this may be called from a round's own send."""
+        if not self._advance_due and (self.rounds or self.revocations or self.tag_tables):
+            self._advance_due = True
+            self.owner.engine.call_later(0, self._advance_all)
 
-    def _review(self) -> None:
-        self.review_due = False
+    def _advance_all(self) -> None:
+        self._advance_due = False
         if not self.owner.peer_table.leaving:
             for each in list(self.rounds.values()):
                 each.advance()
@@ -244,17 +244,17 @@ class Recovery(RankExtension):
                 table.advance()
 
     def on_part(self, peer: Peer, part: bytes, more: bool) -> None:
-        """Take a part of a letter."""
-        self._guarded(peer, lambda: self._on_letter(peer, self.reader.feed(peer, part, more)))
+        """Handle one part of a control message."""
+        self._check_format(peer, lambda: self._on_message(peer, self.reader.feed(peer, part, more)))
 
-    def _guarded(self, peer: Peer, read: Callable[[], None]) -> None:
+    def _check_format(self, peer: Peer, read: Callable[[], None]) -> None:
         try:
             read()
         except MALFORMED as error:
-            peer.violation(f"a malformed letter ({error!r})")
+            peer.violation(f"a malformed control message ({error!r})")
 
-    def _on_letter(self, peer: Peer, letter: Any) -> None:
-        match letter:
+    def _on_message(self, peer: Peer, message: Any) -> None:
+        match message:
             case None:
                 pass
             case (control_messages.REVOKE, int(identifier)):
@@ -268,39 +268,39 @@ class Recovery(RankExtension):
             case (int(kind), int(identifier), str(tag), int(number), *items) if (
                 control_messages.JOIN <= kind <= control_messages.COMMIT
             ):
-                self._on_round_letter(peer, kind, (identifier, tag, number), tuple(items))
+                self._on_round_message(peer, kind, (identifier, tag, number), tuple(items))
             case (int(kind), int(identifier), bytes(entries)) if (
                 control_messages.ASK <= kind <= control_messages.RETIRE
             ):
-                self._on_tag_letter(peer, kind, identifier, entries)
+                self._on_tag_message(peer, kind, identifier, entries)
             case _:
                 raise ValueError("it is of no known kind")
 
-    def _on_tag_letter(self, peer: Peer, kind: int, identifier: int, entries: bytes) -> None:
+    def _on_tag_message(self, peer: Peer, kind: int, identifier: int, entries: bytes) -> None:
         context = self.owner.contexts.get(identifier)
-        ledger: Any = context and context.collectives  # collectives are a layer above this one
-        if ledger is not None:
-            ledger.tag_table().on_letter(peer, kind, entries)
+        call_table: Any = context and context.collectives  # collectives are a layer above this one
+        if call_table is not None:
+            call_table.tag_table().on_letter(peer, kind, entries)
         elif kind == control_messages.ASK:
             control_messages.post([peer], control_messages.DECLINE, identifier, b"")
 
     def _on_revoke(self, peer: Peer, identifier: int) -> None:
         context = self.owner.contexts.get(identifier)
         if context is not None and not context.freed:
-            revocation = self._learn(context)
-            revocation.heard.add(peer)
-            revocation.tell(peer)
+            revocation = self._revocation_of(context)
+            revocation.acknowledged.add(peer)
+            revocation.notify(peer)
             return
         control_messages.post([peer], control_messages.PASS, identifier)
         if context is not None:
             revoke_here(context)  # it still has operations
         elif not self.owner.peer_table.queue_table.is_closed(identifier):
-            self.foretold.add(identifier)
+            self.early_revocations.add(identifier)
 
-    def _on_round_letter(self, peer: Peer, kind: int, key: Key, items: tuple[Any, ...]) -> None:
+    def _on_round_message(self, peer: Peer, kind: int, key: Key, items: tuple[Any, ...]) -> None:
         if key in self.rounds:
-            self.rounds[key].on_letter(peer, kind, items)
+            self.rounds[key].on_message(peer, kind, items)
         elif kind == control_messages.JOIN and not items[1]:
-            self.early.setdefault(key, []).append((peer, items))
+            self.early_votes.setdefault(key, []).append((peer, items))
         elif kind in (control_messages.JOIN, control_messages.PROPOSE):
             control_messages.post([peer], control_messages.COMMIT, *key)

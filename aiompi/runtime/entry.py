@@ -1,4 +1,4 @@
-"""The ways into and out of a job."""
+"""The public calls that join and leave a job, and `stats`."""
 
 import asyncio
 import concurrent.futures
@@ -10,45 +10,44 @@ import signal
 import threading
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, TypeVar
 
 import uvloop
 
 from aiompi.comm.base import current_rank, simulated_rank
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
+from aiompi.comm.environment import THREAD_MULTIPLE, Query_thread
 from aiompi.counters import flatten, reset_counters
 from aiompi.diagnostics.unawaited import explain_misplaced_await
-from aiompi.errors import ArgumentTypeError, MPIError
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, MPIError
 from aiompi.runtime.session import Session, counts
-from aiompi.runtime.threads import ThreadCall
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _locks: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]
 _locks = weakref.WeakKeyDictionary()
-_displaced: dict[int, Any] = {}
+_previous_handlers: dict[int, Any] = {}
 """The signal handlers that `run` has replaced."""
 
 
-def _one_at_a_time() -> asyncio.Lock:
+def _join_lock() -> asyncio.Lock:
     return _locks.setdefault(asyncio.get_running_loop(), asyncio.Lock())
 
 
 async def _join(allow_pickle: bool) -> tuple[Session, bool]:
     """The current session, and whether this call began it."""
-    async with _one_at_a_time():
+    async with _join_lock():
         session = Session.current
         if session is None:
             session = Session(allow_pickle)
             await session.open()
             return session, True
-        _move_here(session)
+        _move_to_running_loop(session)
         return session, False
 
 
-def _move_here(session: Session) -> None:
+def _move_to_running_loop(session: Session) -> None:
     """Take the session over from a loop that has stopped."""
     loop = session.rank.engine.loop
     if loop is not asyncio.get_running_loop() and not session.rank.closed:
@@ -61,10 +60,26 @@ def _move_here(session: Session) -> None:
 
 
 async def join(*, allow_pickle: bool = True) -> Intracomm:
-    """Join the job, once every rank does, and return ``COMM_WORLD``. Joining twice is harmless.
+    """Join the job, and wait until every rank has. Without a launcher, the job has one rank.
 
-    ``allow_pickle=False`` refuses pickled objects in both directions. If this is cancelled, the
-    rank has not joined.
+    Use it where `run` and `world` don't fit, as in a notebook. A second call returns the same
+    world, and one `leave` ends it. If the first event loop has stopped, a call on another loop
+    moves the rank there. A process may join again after it has left, if every rank does. No message
+    carries over.
+
+    Args:
+        allow_pickle: If false, this rank neither sends nor loads pickles. A later call can't allow
+            it again.
+
+    Returns:
+        ``COMM_WORLD``.
+
+    Raises:
+        MPIError: A setting is invalid, a transport that was asked for is not available, or the
+            process has joined on another thread's running loop.
+        ProcFailedError: A rank died before it had joined.
+
+    If cancelled, the rank has not joined.
     """
     if simulated_rank.get() or Session.current:
         await asyncio.sleep(0)  # or a loop of these calls would let no other task run
@@ -74,21 +89,31 @@ async def join(*, allow_pickle: bool = True) -> Intracomm:
 
 
 async def leave() -> None:
-    """Flush every started send, and leave the job. Without a join it does nothing.
+    """Finish every send that was started, and leave the job. It does nothing if not joined.
 
-    It waits only while a live peer may still take a message. This rank's other pending operations
-    fail. If it is cancelled, it goes on flushing for at most the grace period, and leaves.
+    It waits for as long as a living peer may still receive a message. This rank's other pending
+    operations fail. On the other ranks, operations that need this one raise `PeerLeftError`.
+    Messages that were never received are logged to the ``aiompi`` logger.
+
+    A program that ends without this call leaves at exit. Sends that have not completed then get
+    only the grace period, ``AIOMPI_GRACE``.
+
+    Raises:
+        MPIError: An aiompi call was never awaited, or the ranks' collective calls did not match.
+            The rank has left all the same.
+
+    If cancelled, it goes on sending for at most the grace period, and then leaves.
     """
     session = Session.current
     if simulated_rank.get() is None and session is not None:
-        _move_here(session)
+        _move_to_running_loop(session)
         await _leave(session, None)
     else:
         await asyncio.sleep(0)
 
 
 def _is_interruption(cause: BaseException | None) -> bool:
-    """A `CancelledError` that only escaped from something awaited is an error like any other."""
+    """Whether the task was cancelled or interrupted. Any other `CancelledError` is an error."""
     if isinstance(cause, asyncio.CancelledError):
         task = asyncio.current_task()
         return task is None or task.cancelling() > 0
@@ -98,32 +123,50 @@ def _is_interruption(cause: BaseException | None) -> bool:
 async def _leave(session: Session, cause: BaseException | None) -> None:
     explain_misplaced_await(cause)
     interrupted = _is_interruption(cause)
-    forgotten = session.forgotten
-    task, forgotten.task = forgotten.task, None
-    if forgotten.cancelled_task and task is not None:
+    unawaited_calls = session.unawaited_calls
+    task, unawaited_calls.task = unawaited_calls.task, None
+    if unawaited_calls.cancelled_task and task is not None:
         task.uncancel()
-    exits_well = isinstance(cause, SystemExit) and cause.code in (0, None)
-    failed = forgotten.error is not None or not (cause is None or exits_well or interrupted)
+    is_clean_exit = isinstance(cause, SystemExit) and cause.code in (0, None)
+    failed = unawaited_calls.error is not None or not (
+        cause is None or is_clean_exit or interrupted
+    )
     if session.rank.checkpoint is not None:
         grace = session.settings.grace if interrupted else None
         await session.rank.checkpoint.finish(0 if failed else grace)
     if failed and (isinstance(cause, GeneratorExit) or session.rank.peer_table.leaving):
-        session.leave_without_loop(failed=True)  # it may not await, or must not wait for a leave
+        session.leave_without_loop(failed=True)  # it can't await, or is already leaving
     else:
-        async with _one_at_a_time():
+        async with _join_lock():
             if Session.current is session:
-                await (session.fail() if failed else session.leave(hurried=interrupted))
-    error, forgotten.error = forgotten.error, None
+                await (session.fail() if failed else session.leave(limited=interrupted))
+    error, unawaited_calls.error = unawaited_calls.error, None
     if error is not None:
         raise error from (None if interrupted else cause)
 
 
 @contextlib.asynccontextmanager
 async def world(*, allow_pickle: bool = True) -> AsyncIterator[Intracomm]:
-    """`join` for the block and `leave` after it, unless the rank had joined before.
+    """`join` the job for an ``async with`` block, and `leave` it afterwards.
 
-    If an exception ends the block, the other ranks see this one as dead. The exception is raised
-    once the completed sends have been flushed, which takes at most the grace period.
+    Use it on a loop that is already running. If the rank had joined before, it does not leave. How
+    the block ends decides what the other ranks see:
+
+    - It ends normally or by ``sys.exit(0)``: as for `leave`.
+    - It is cancelled or interrupted: the same, but sends get at most ``AIOMPI_GRACE`` seconds.
+    - Any other exception: the others get `ProcFailedError`. Completed sends, buffered ones too, are
+      flushed for at most ``AIOMPI_GRACE`` seconds. Then the exception is raised.
+
+    Args:
+        allow_pickle: If false, this rank neither sends nor loads pickles. An inner block can't
+            allow it again.
+
+    Yields:
+        ``COMM_WORLD``.
+
+    Raises:
+        MPIError: As for `join` and `leave`. An aiompi call that is dropped without ``await``
+            cancels the block, and is raised as this error.
     """
     rank, began = simulated_rank.get(), False
     if rank is None:
@@ -137,7 +180,7 @@ async def world(*, allow_pickle: bool = True) -> AsyncIterator[Intracomm]:
         finally:
             codec.allow_pickle = allowed
         return
-    session.forgotten.task = asyncio.current_task()
+    session.unawaited_calls.task = asyncio.current_task()
     try:
         yield COMM_WORLD
     except BaseException as cause:
@@ -152,10 +195,26 @@ def run(
     allow_pickle: bool = True,
     handle_signals: bool = True,
 ) -> T:
-    """Run ``main(comm, *args)`` on uvloop, inside `world`, and return its result.
+    """Join the job, run ``main(comm, *args)`` on a new uvloop event loop, and leave.
 
-    SIGINT and SIGTERM cancel ``main``; if the cancellation ends it, this raises
-    `KeyboardInterrupt` or ``SystemExit(143)``. A second signal raises that at once.
+    ``comm`` is ``COMM_WORLD``. `world` says what the other ranks see if ``main`` raises or is
+    cancelled. An error is raised without waiting for the threads of `asyncio.to_thread`.
+
+    Args:
+        main: An ``async def`` function.
+        *args: More arguments for ``main``.
+        allow_pickle: If false, this rank neither sends nor loads pickles.
+        handle_signals: If true, and this is the main thread, SIGINT and SIGTERM cancel ``main``.
+            Its ``finally`` blocks then run, and can still communicate.
+
+    Returns:
+        The result of ``main``.
+
+    Raises:
+        KeyboardInterrupt: SIGINT cancelled ``main``. A second signal raises this at once, even
+            while ``main`` blocks its loop.
+        SystemExit: The same for SIGTERM, with status 143.
+        MPIError: An event loop is already running in this thread; or as for `world`.
     """
     if isinstance(main, Coroutine):
         main.close()
@@ -187,21 +246,21 @@ def run(
 
 @contextlib.contextmanager
 def _cancel_on_signals(task: "asyncio.Task[Any]", numbers: tuple[int, ...]) -> Iterator[None]:
-    endings: list[BaseException] = []
+    exits: list[BaseException] = []
 
     def on_signal(number: int, frame: object) -> None:
-        endings.append(KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number))
-        if len(endings) > 1:
-            raise endings[-1]
+        exits.append(KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number))
+        if len(exits) > 1:
+            raise exits[-1]
         task.get_loop().call_soon_threadsafe(task.cancel)
 
     _restore_handlers_after_fork()
-    _displaced.update({number: signal.signal(number, on_signal) for number in numbers})
+    _previous_handlers.update({number: signal.signal(number, on_signal) for number in numbers})
     try:
         yield
     except asyncio.CancelledError:
-        if endings:
-            raise endings[0] from None
+        if exits:
+            raise exits[0] from None
         raise
     finally:
         if numbers:
@@ -209,8 +268,8 @@ def _cancel_on_signals(task: "asyncio.Task[Any]", numbers: tuple[int, ...]) -> I
 
 
 def _restore_handlers() -> None:
-    while _displaced:
-        number, handler = _displaced.popitem()
+    while _previous_handlers:
+        number, handler = _previous_handlers.popitem()
         # None stands for a handler that was set outside Python, and can't be put back.
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
@@ -222,7 +281,7 @@ def _restore_handlers_after_fork() -> None:
 
     def hold() -> None:
         # Python forgets a signal that reaches the child before these hooks have run.
-        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_displaced))
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_previous_handlers))
 
     def release() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
@@ -234,40 +293,70 @@ def _restore_handlers_after_fork() -> None:
     os.register_at_fork(before=hold, after_in_parent=release, after_in_child=in_child)
 
 
-@overload
-def from_thread(
-    function: Callable[P, Coroutine[Any, Any, T]], /, *args: P.args, **keywords: P.kwargs
-) -> "concurrent.futures.Future[T]": ...
-@overload
-def from_thread(
-    function: Callable[P, T], /, *args: P.args, **keywords: P.kwargs
-) -> "concurrent.futures.Future[T]": ...
-def from_thread(
-    function: Callable[..., Any], /, *args: Any, **keywords: Any
-) -> "concurrent.futures.Future[Any]":
-    """From another thread: call ``function`` on the rank's loop, and await what it returns.
-
-    Calls start in the order in which they were submitted. Cancelling the future cancels the call.
-    """
-    loop = COMM_WORLD._known().engine.loop
-    if isinstance(function, Coroutine):
-        function.close()
-    if not callable(function):
-        raise ArgumentTypeError(
-            "give from_thread the method, then its arguments, without calling it"
-        )
-    if loop is None or loop is asyncio._get_running_loop():
-        raise MPIError("from_thread is for other threads; on the rank's own loop, await the call")
-    return ThreadCall(loop, functools.partial(function, *args, **keywords))
-
-
 def stats(*, reset: bool = False) -> dict[str, int]:
-    """This rank's counters since it joined, under the keys ``<transport>.<kind>.<counter>``.
+    """This rank's message counters since it last joined. They can still be read after it leaves.
 
-    One that a transport can't have is -1. With ``reset``, the next call counts from this one.
+    A key is ``<transport>.<kind>.<counter>``, such as ``shm.p2p.sends``. The kinds are ``p2p``,
+    ``coll`` and ``rma``. A collective counts the messages of its algorithm. The counters are:
+
+    - ``sends``, ``bytes``: messages sent, and their payload. An object counts as encoded.
+    - ``headers``: envelopes, replies and notices sent.
+    - ``data_buffers``: frames sent with payload.
+    - ``single_copy_sends``, ``single_copy_bytes``: sends copied directly between the buffers.
+    - ``header_retries``, ``buffer_retries``: envelopes and slices that found no room at first.
+    - ``receives``, ``received_bytes``: messages received.
+
+    Args:
+        reset: If true, the next call counts from this one.
+
+    Returns:
+        The value of every counter. One that does not apply to a transport is -1.
     """
     rank = current_rank()
     found = counts(rank) if rank is not None else flatten(Session.last_counters)
     if reset:
         reset_counters(Session.last_counters if rank is None else rank.connections.counters)
     return found
+
+
+async def Init() -> None:
+    """MPI's name for `join`, which says what it raises.
+
+    If cancelled, the rank has not joined.
+    """
+    await join()
+
+
+async def Init_thread(required: int = THREAD_MULTIPLE) -> int:
+    """`join` the job, and return the level of thread support.
+
+    Args:
+        required: A ``THREAD_`` constant. It is checked, and has no other effect.
+
+    Returns:
+        The value of `Query_thread`.
+
+    If cancelled, the rank has not joined.
+    """
+    if required not in range(THREAD_MULTIPLE + 1):
+        raise ArgumentValueError(f"Init_thread: required is {required!r}; give a THREAD_ constant")
+    await join()
+    return Query_thread()
+
+
+async def Finalize() -> None:
+    """MPI's name for `leave`. Unlike in MPI, the process may join again.
+
+    If cancelled, it goes on sending for at most the grace period, and then leaves.
+    """
+    await leave()
+
+
+def Is_initialized() -> bool:
+    """Whether this rank has joined its job. As in MPI, it stays true once the rank has left."""
+    return current_rank() is not None or Session.has_left
+
+
+def Is_finalized() -> bool:
+    """Whether this rank has left its job, and not joined again."""
+    return current_rank() is None and Session.has_left

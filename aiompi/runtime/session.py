@@ -1,4 +1,4 @@
-"""`Session`: one stay of this process in its job, from the join to the end of the leave."""
+"""`Session`: the time that this process is in its job, from the join to the end of the leave."""
 
 import asyncio
 import atexit
@@ -22,15 +22,14 @@ from aiompi.comm.base import joined
 from aiompi.comm.communicator import COMM_SELF, COMM_WORLD
 from aiompi.comm.jobs import PARENT_VARIABLE
 from aiompi.config import Settings
-from aiompi.core import progress as engine_module
+from aiompi.core import progress
 from aiompi.core.leave import LeaveOperation
 from aiompi.core.progress import ProgressEngine
 from aiompi.core.rank import Rank
 from aiompi.counters import Counters, flatten, new_counters
 from aiompi.diagnostics import unawaited
 from aiompi.errors import MPIError
-from aiompi.runtime.loop_end import LoopEnd
-from aiompi.runtime.wiring import LazyDeadlockWatch, wire_rank
+from aiompi.runtime.wiring import LazyDeadlockWatch, LoopEndWatch, wire_rank
 from aiompi.transports import selection
 from aiompi.transports.table import PeerId
 
@@ -49,7 +48,7 @@ SPIN_UNDER_QUOTA = 25e-6
 
 def is_compiled() -> bool:
     """Whether the per-message modules run as compiled code."""
-    return not str(engine_module.__file__).endswith(".py")
+    return not str(progress.__file__).endswith(".py")
 
 
 def describe_waits() -> "RankReport":
@@ -100,7 +99,7 @@ class UnawaitedCalls:
 
 
 class Session:
-    """The rank of this process, and its ties to the launcher, the loop and the interpreter."""
+    """This process's `Rank`, connected to the launcher, the event loop and the interpreter."""
 
     current: ClassVar["Session | None"] = None
     has_left: ClassVar[bool] = False
@@ -133,12 +132,12 @@ class Session:
         self.rank.cores = os.cpu_count() or 0
         self.rank.move_to_core = syscalls.move_to_core if sys.platform == "linux" else None
         self.rank.peer_table.job, self.rank.peer_table.has_notices = job, launcher.brings_notices
-        self.forgotten = UnawaitedCalls()
-        self.loop_end = LoopEnd()
-        self.deadlocks = LazyDeadlockWatch(self.rank, launcher)
+        self.unawaited_calls = UnawaitedCalls()
+        self.loop_end = LoopEndWatch()
+        self.deadlock_watch = LazyDeadlockWatch(self.rank, launcher)
 
     async def open(self) -> None:
-        """Start the transports, meet the other ranks, and become the current session."""
+        """Start the transports, wait for the other ranks, and become the current session."""
         try:
             await self._start_transports()
             await self.launcher.enter(self.rank.connections.card(), describe_waits)
@@ -150,21 +149,21 @@ class Session:
         self.launcher.before_failure = self._fail_if_stopped
         joined[:] = [self.rank]
         COMM_WORLD._context, COMM_SELF._context = self.rank.world, self.rank.alone
-        unawaited.install(self.forgotten.handle)
-        self.rank.engine.chores += [self._read_notices, unawaited.restore_filter]
+        unawaited.install(self.unawaited_calls.handle)
+        self.rank.engine.chores += [self._read_rank_exits, unawaited.restore_filter]
         self.attach()
         if self.settings.stall_after or "span" in self.launcher.wanted:
             from aiompi.diagnostics.monitor import start_monitoring
 
             start_monitoring(self.rank, self.launcher)
         if PARENT_VARIABLE in os.environ:
-            await self._meet_parent()
+            await self._connect_to_parent()
 
-    async def _meet_parent(self) -> None:
-        from aiompi.dynamic.spawn import meet_parent
+    async def _connect_to_parent(self) -> None:
+        from aiompi.dynamic.spawn import connect_to_parent
 
         try:
-            await meet_parent(self.rank)
+            await connect_to_parent(self.rank)
         except BaseException:
             self.close(clean=False)
             raise
@@ -203,11 +202,11 @@ class Session:
         engine.detach()
         engine.attach(asyncio.get_running_loop())
         engine.watch(self.launcher.fileno())
-        engine.call_later(0, self._read_notices)
-        self.loop_end.watch(self._outlive_loop)
-        self.deadlocks.start()
+        engine.call_later(0, self._read_rank_exits)
+        self.loop_end.watch(self._on_loop_end)
+        self.deadlock_watch.start()
 
-    def _outlive_loop(self) -> None:
+    def _on_loop_end(self) -> None:
         """``asyncio.run`` is ending. The next call on another loop moves the rank there."""
         engine = self.rank.engine
         thread = engine.thread
@@ -219,27 +218,27 @@ class Session:
         if asyncio._get_running_loop() is not None:
             self.attach()
 
-    def _read_notices(self) -> None:
-        for notice in self.launcher.poll():
-            self.rank.on_rank_exit(notice.rank, notice.left)
+    def _read_rank_exits(self) -> None:
+        for rank_exit in self.launcher.poll():
+            self.rank.on_rank_exit(rank_exit.rank, rank_exit.left)
 
-    async def leave(self, hurried: bool) -> None:
-        """Flush and close. Once cancelled, or if ``hurried``, only for the grace period."""
+    async def leave(self, limited: bool) -> None:
+        """Flush and close. Once cancelled, or if ``limited``, only for the grace period."""
         if self.rank.closed:
             self.close(clean=False)
             return
         try:
-            delete_attributes(COMM_SELF, self.rank.alone)  # MPI's hook for tidying up at the end
+            delete_attributes(COMM_SELF, self.rank.alone)  # MPI's hook for clean-up at the end
         except Exception:
             log.exception("the delete callback of an attribute of COMM_SELF raised")
-        await self._flush(LeaveOperation(self.rank), hurried)
-        if not hurried and (error := unnoticed_mismatch(self.rank)) is not None:
+        await self._flush(LeaveOperation(self.rank), limited)
+        if not limited and (error := unnoticed_mismatch(self.rank)) is not None:
             raise error
 
     async def fail(self) -> None:
-        """Tell the others of a death, flush completed sends for the grace period, and close."""
+        """Report this rank as dead, flush completed sends for the grace period, and close."""
         with contextlib.suppress(asyncio.CancelledError):  # the caller is about to raise the error
-            await self._flush(self._announce_failure(), hurried=True)
+            await self._flush(self._announce_failure(), limited=True)
 
     def _announce_failure(self) -> LeaveOperation:
         self.launcher.announce_failure()
@@ -253,12 +252,12 @@ class Session:
             *(self.launcher.rank, f" with {error!r}" if error else "", self.settings.grace),
         )
 
-    async def _flush(self, departure: LeaveOperation, hurried: bool) -> None:
+    async def _flush(self, operation: LeaveOperation, limited: bool) -> None:
         done = asyncio.Event()
-        departure.watch(done.set)
+        operation.watch(done.set)
         try:
-            departure.begin()
-            if not hurried:
+            operation.begin()
+            if not limited:
                 await done.wait()
         finally:
             try:
@@ -267,7 +266,7 @@ class Session:
             except TimeoutError:
                 pass
             finally:
-                self._end(departure)
+                self._end(operation)
 
     def leave_without_loop(self, failed: bool) -> None:
         """Flush for the grace period, and close. Unless ``failed``, completed sends get longer."""
@@ -275,40 +274,40 @@ class Session:
             self.close(clean=False)
             return
         self.rank.engine.detach()
-        departure = self._announce_failure() if failed else LeaveOperation(self.rank)
+        operation = self._announce_failure() if failed else LeaveOperation(self.rank)
         try:
-            departure.begin()
-            self._poll_until(departure, time.monotonic() + self.settings.grace)
+            operation.begin()
+            self._poll_until(operation, time.monotonic() + self.settings.grace)
             if not failed:
-                departure.wait_only_for_completed()
-                self._poll_until(departure, math.inf)
+                operation.wait_only_for_completed()
+                self._poll_until(operation, math.inf)
                 if (error := unnoticed_mismatch(self.rank)) is not None:
                     log.error("rank %d ends with an error: %s", self.launcher.rank, error)
                     self.launcher.abort(1)  # at exit, an exception would not change the status
         finally:
-            self._end(departure)
+            self._end(operation)
 
     def _fail_if_stopped(self) -> None:
-        """An exception ends the program. A loop that still runs, in a thread, keeps the rank."""
+        """An exception ends the program. Fail the rank, unless a loop in a thread still runs it."""
         loop = self.rank.engine.loop
         if Session.current is self and (loop is None or not loop.is_running()):
             self.leave_without_loop(failed=True)
 
-    def _poll_until(self, departure: LeaveOperation, deadline: float) -> None:
-        while not (departure.done or self.rank.closed) and time.monotonic() < deadline:
+    def _poll_until(self, operation: LeaveOperation, deadline: float) -> None:
+        while not (operation.done or self.rank.closed) and time.monotonic() < deadline:
             if not self.rank.poll_thoroughly():
                 time.sleep(EXIT_POLL_INTERVAL)
 
-    def _end(self, departure: LeaveOperation) -> None:
-        departure.log_losses()
-        self.close(clean=self.rank.failure is None and not departure.after_error)
+    def _end(self, operation: LeaveOperation) -> None:
+        operation.log_losses()
+        self.close(clean=self.rank.failure is None and not operation.after_error)
 
     def close(self, clean: bool) -> None:
         """Stop at once. Unless ``clean``, the other ranks take it as this rank's death."""
         if Session.current is not self:
             return
-        self._step_down()
-        self.deadlocks.stop()
+        self._unregister()
+        self.deadlock_watch.stop()
         Session.has_left = True
         Session.last_counters = UNUSED_COUNTERS | self.rank.connections.counters
         try:
@@ -319,17 +318,17 @@ class Session:
         finally:
             self.rank.close("this rank left the job")
 
-    def _step_down(self) -> None:
+    def _unregister(self) -> None:
         Session.current = COMM_WORLD._context = COMM_SELF._context = None
         self.launcher.before_failure = None
         joined.clear()
-        self.forgotten.task = None
-        unawaited.uninstall(self.forgotten.handle)
+        self.unawaited_calls.task = None
+        unawaited.uninstall(self.unawaited_calls.handle)
         self.loop_end.unwatch()
 
-    def disown(self) -> None:
-        """In a forked child: close our copies of the sockets, and disturb nothing shared."""
-        self._step_down()
+    def close_in_child(self) -> None:
+        """After a fork: close the child's copies of the sockets, and nothing else."""
+        self._unregister()
         engine = self.rank.engine
         engine.loop, engine.thread, engine.transports, engine.chores = None, 0, [], []
         engine.jobs, engine.tracer, engine.find_loop = [], None, None
@@ -338,7 +337,7 @@ class Session:
 
 @functools.cache
 def install_process_hooks() -> None:
-    """Look after a fork, and after a program that ends without leaving."""
+    """Handle a fork, and a program that ends without leaving."""
     atexit.register(_on_exit)
     os.register_at_fork(after_in_child=_on_fork)
 
@@ -347,11 +346,11 @@ def _on_exit() -> None:
     session = Session.current
     if session is None:
         return
-    if session.forgotten.error is not None:
+    if session.unawaited_calls.error is not None:
         session.launcher.abort(1)
     session.leave_without_loop(failed=getattr(sys, "last_value", None) is not None)
 
 
 def _on_fork() -> None:
     if Session.current is not None:
-        Session.current.disown()
+        Session.current.close_in_child()

@@ -1,6 +1,11 @@
-"""Connects a rank to the layers above the core. Those that few programs need load on first use."""
+"""Connects a rank to the layers above the core, and to the end of its event loop.
+
+The layers that few programs need are imported on first use.
+"""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Callable
 from typing import TYPE_CHECKING
 
 from aiompi import diagnostics
@@ -62,3 +67,48 @@ class LazyDeadlockWatch:
             self._timer.cancel()
         if self._watch is not None:
             self._watch.stop()
+
+
+class LoopEndWatch:
+    """Calls back when ``asyncio.run`` is about to close its loop. It watches one loop at a time.
+
+    asyncio has no hook for that. A task would not do, because programs cancel all tasks and go on.
+    But the last thing that ``asyncio.run`` does is to close the loop's asynchronous generators.
+    """
+
+    def __init__(self) -> None:
+        self._callback: Callable[[], None] | None = None
+        self._generator: AsyncGenerator[None, None] | None = None
+
+    def watch(self, callback: Callable[[], None]) -> None:
+        """Call back, from the running loop, when it ends."""
+        self.unwatch()
+        self._callback, self._generator = callback, self._until_closed()
+        with contextlib.suppress(StopIteration):
+            self._generator.asend(None).send(None)
+
+    def unwatch(self) -> None:
+        """Stop watching."""
+        generator, self._generator, self._callback = self._generator, None, None
+        if generator is not None:
+            with contextlib.suppress(StopIteration, StopAsyncIteration):
+                generator.aclose().send(None)
+
+    async def _until_closed(self) -> AsyncGenerator[None, None]:
+        try:
+            yield
+        finally:
+            if self._callback is not None:
+                self._generator = None
+                await _others_closed()
+                if self._callback is not None and self._generator is None:
+                    self._callback()
+
+
+async def _others_closed() -> None:
+    """The other generators are closed by tasks like this one, and may still communicate."""
+    this = asyncio.current_task()
+    assert this is not None
+    kind = type(this.get_coro())
+    if others := [task for task in asyncio.all_tasks() - {this} if type(task.get_coro()) is kind]:
+        await asyncio.wait(others)

@@ -136,7 +136,7 @@ class RankRunner:
             self._membership.push_async_exit(_leave_rejoined)
             comm = await self._membership.enter_async_context(world())
         else:
-            kept.forgotten.task = asyncio.current_task()
+            kept.unawaited_calls.task = asyncio.current_task()
             unawaited.restore_filter()  # pytest gives each test its own warning filters
             comm = await COMM_WORLD.Dup()
         try:
@@ -145,10 +145,10 @@ class RankRunner:
             async with self._membership:
                 raise
         session = Session.current
-        if not self.world_is_kept or session is None or session.forgotten.error is not None:
+        if not self.world_is_kept or session is None or session.unawaited_calls.error is not None:
             await self._membership.aclose()
             return
-        session.forgotten.task = None
+        session.unawaited_calls.task = None
         if kept is not None and comm:
             comm.Free()
 

@@ -156,8 +156,8 @@ def test_an_idle_pool_prints_nothing_even_with_stall_after_and_a_busy_one_does(l
 def test_a_rank_in_which_nothing_changes_stops_looking(launcher):
     body = """
         looks = []
-        look = deadlock_watch.DeadlockWatch._look
-        deadlock_watch.DeadlockWatch._look = lambda watch: looks.append(0) or look(watch)
+        look = deadlock_watch.DeadlockWatch._check
+        deadlock_watch.DeadlockWatch._check = lambda watch: looks.append(0) or look(watch)
         for _ in range(2):
             listener = asyncio.create_task(comm.recv())
             await asyncio.sleep(0.5)

@@ -16,7 +16,6 @@ from aiompi.bootstrap.launcher import encode_control
 from aiompi.diagnostics.stall_report import RankReport
 from aiompi.launch.stall import ACK_TIME, STACK_TIME
 from aiompi.runtime import describe_waits
-from aiompi.testing import job as jobs
 from aiompi.testing import simulate
 
 CLASSICS = """
@@ -117,8 +116,8 @@ async def test_a_state_survives_the_control_channel(comm):
     await comm.recv()
     (message,) = MessageDecoder().feed(encode_control("waits", state=state))
     copy = RankReport.decode(message["state"])
-    assert [wait.pattern for wait in copy.waits] == [(0, 0, 4)]
-    assert copy.strays == state.strays == [((0, 0, 3), 1)]
+    assert [wait.envelope_wanted for wait in copy.waits] == [(0, 0, 4)]
+    assert copy.unexpected == state.unexpected == [((0, 0, 3), 1)]
 
 
 def test_without_our_launcher_a_rank_logs_each_long_wait_once(launcher):
@@ -192,7 +191,7 @@ async def crossed(comm):
 
 
 async def test_a_rank_that_keeps_the_gil_still_shows_its_stack(monkeypatch, capfd):
-    monkeypatch.setattr(jobs, "ANSWER", 0.05)
+    monkeypatch.setattr("aiompi.testing.job.REPLY_TIMEOUT", 0.05)
     with pytest.raises(TimeoutError, match="rank 0: does not answer; see its stderr"):
         await MPI.run_ranks(keep_the_gil, 1, timeout=0.3)
     assert "in keep_the_gil" in capfd.readouterr().err

@@ -229,23 +229,23 @@ async def test_bad_callers_get_a_clear_error_and_do_not_disturb_an_accept(comm, 
         patch.setattr(MPI, "__version__", "0.0.1")
         with pytest.raises(MPI.MPIError, match=r"this rank 0\.0\.1 .* the same aiompi"):
             await MPI.COMM_SELF.Connect(port)
-    (host,), number, secret = ports.parse(port, "test")
+    (host,), number, secret = ports.parse_port_name(port, "test")
     with contextlib.ExitStack() as stack:
         idle = [
             stack.enter_context(socket.create_connection((host, number), timeout=20))
-            for _ in range(ports.MOST_UNPROVEN + 2)
+            for _ in range(ports.MAX_UNAUTHENTICATED + 2)
         ]
         while idle[0].recv(1000):  # the oldest makes room
             pass
         idle[-1].sendall(os.urandom(1000))
         idle[-2].sendall(b"GET /")
         for letter in (b"\0\0\0\1\xc1", b"\xff" * 4, b"\0\0\0\1\x90"):
-            line = await ports.dial([host], number, secret, 20)
-            line.writer.write(letter)
-            await line.receive()
+            connection = await ports.connect_to_port([host], number, secret, 20)
+            connection.writer.write(letter)
+            await connection.receive()
             with pytest.raises(port_connection.PortConnectionError):
-                await line.receive()
-            line.close()
+                await connection.receive()
+            connection.close()
         return await meet(comm, f" {port}\r\n")
 
 
