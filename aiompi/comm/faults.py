@@ -167,7 +167,7 @@ class CommFaults(CommBase):
 
         If cancelled, the others still get their communicator, and it is revoked.
         """
-        return shrink(self._live(), "Shrink", tag, self._shrunken_kind())
+        return shrink(self._live(), "Shrink", tag, self._class_after_shrink())
 
     def Ishrink(self, *, tag: Tag = 0) -> Made[tuple[Self, Request]]:
         """Start a `Shrink`, which explains the argument. Collective.
@@ -178,8 +178,8 @@ class CommFaults(CommBase):
 
         If cancelled, the others still get their communicator, and it is revoked.
         """
-        return shrink(self._live(), "Ishrink", tag, self._shrunken_kind())
+        return shrink(self._live(), "Ishrink", tag, self._class_after_shrink())
 
-    def _shrunken_kind(self) -> Any:
+    def _class_after_shrink(self) -> Any:
         comm: Any = self
-        return comm._plain_kind() if comm.is_topo else type(self)
+        return comm._class_without_topology() if comm.is_topo else type(self)
