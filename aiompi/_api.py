@@ -85,8 +85,8 @@ from aiompi.comm.errhandlers import (
 from aiompi.comm.group import CONGRUENT, GROUP_EMPTY, GROUP_NULL, IDENT, SIMILAR, UNEQUAL, Group
 from aiompi.comm.info import INFO_ENV, INFO_NULL, MAX_INFO_KEY, MAX_INFO_VAL, Info
 from aiompi.comm.persistent import Prequest
+from aiompi.comm.point_to_point import Received
 from aiompi.comm.probes import MESSAGE_NO_PROC, MESSAGE_NULL, Message
-from aiompi.comm.receives import Received
 from aiompi.comm.split import (
     COMM_TYPE_HW_GUIDED,
     COMM_TYPE_HW_UNGUIDED,

@@ -115,24 +115,49 @@ def start_buffered(
 
 
 class CommBuffered(CommBase):
-    """A buffered send that has completed still needs this rank's event loop to get out."""
+    """The buffered sends of `Comm`."""
 
     async def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        """Send a copy of a buffer, without waiting for the receiver."""
+        """Send a copy of a buffer, without waiting for the receiver.
+
+        The arguments are those of `Send`. After the call, this rank's event loop must still run to
+        deliver the copy. An error in that delivery is logged to the ``aiompi`` logger.
+
+        Raises:
+            MPIError: With ``ERR_BUFFER``, if the copy would exceed the limit of `Attach_buffer`.
+
+        If cancelled, the message arrives whole or not at all, and the buffer is free when the call
+        raises.
+        """
         copy = start_buffered(self._live(), "Bsend", buf, False, dest, tag)
         (copy if copy.ready() else await copy.wait()).check(None)
 
     async def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        """Send a copy of an object, without waiting for the receiver."""
+        """As `Bsend`, for an object. The arguments are those of `send`.
+
+        If cancelled, the message arrives whole or not at all.
+        """
         copy = start_buffered(self._live(), "bsend", obj, True, dest, tag)
         (copy if copy.ready() else await copy.wait()).check(None)
 
     async def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        """Start a `Bsend`."""
+        """Start a buffered send, which is complete once the buffer has been copied.
+
+        The arguments are those of `Send`. Starting waits for no other rank.
+
+        Returns:
+            A `Request` whose result is None. It raises the errors of `Bsend`, except that invalid
+            arguments are raised here.
+
+        If cancelled, the operation is cancelled too.
+        """
         return await request_of(start_buffered(self._live(), "Ibsend", buf, False, dest, tag))
 
     async def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        """As `bsend`, returning a request that is complete."""
+        """As `bsend`, returning a `Request` that is complete. The arguments are those of `send`.
+
+        If cancelled, the message arrives whole or not at all.
+        """
         copy = start_buffered(self._live(), "ibsend", obj, True, dest, tag)
         return await request_of(copy if copy.done else await copy.wait())
 
@@ -144,37 +169,81 @@ class CommBuffered(CommBase):
         return buffer
 
     def Attach_buffer(self, buf: Any) -> None:
-        """Limit this communicator's buffered sends to the size of ``buf``."""
+        """Limit the memory of this communicator's buffered sends.
+
+        Buffered sends need no attached buffer, because aiompi allocates their copies itself.
+
+        Args:
+            buf: A writable buffer, of which only the size is used. ``BUFFER_AUTOMATIC`` or None
+                sets no limit.
+
+        Raises:
+            ValueError: A buffer is attached already.
+        """
         self._send_buffer().attach(buf)
 
     async def Detach_buffer(self) -> Any:
-        """`Flush_buffer`, then lift the limit and return what was attached."""
+        """`Flush_buffer`, then remove the limit.
+
+        Returns:
+            What was attached, or None.
+
+        If cancelled, the sends go on and the buffer stays attached.
+        """
         return await self._send_buffer().detach()
 
     async def Flush_buffer(self) -> None:
-        """Wait until the sends in this communicator's buffer have left. They go on if cancelled."""
+        """Wait until the sends that are now in this communicator's buffer have left.
+
+        If cancelled, the sends go on.
+        """
         await self._send_buffer().flush()
 
     async def Iflush_buffer(self) -> Request:
-        """Start a `Flush_buffer`."""
+        """Start a `Flush_buffer`, and return a `Request` whose result is None.
+
+        If cancelled, the sends go on.
+        """
         return await self._send_buffer().start_flush()
 
 
 def Attach_buffer(buf: Any) -> None:
-    """Limit this rank's buffered sends to the size of ``buf``."""
+    """Limit the memory of this rank's buffered sends.
+
+    Buffered sends need no attached buffer, because aiompi allocates their copies itself.
+
+    Args:
+        buf: A writable buffer, of which only the size is used. ``BUFFER_AUTOMATIC`` or None sets no
+            limit.
+
+    Raises:
+        ValueError: A buffer is attached already.
+    """
     process_buffer().attach(buf)
 
 
 async def Detach_buffer() -> Any:
-    """`Flush_buffer`, then lift the limit and return what was attached."""
+    """`Flush_buffer`, then remove the limit.
+
+    Returns:
+        What was attached, or None.
+
+    If cancelled, the sends go on and the buffer stays attached.
+    """
     return await process_buffer().detach()
 
 
 async def Flush_buffer() -> None:
-    """Wait until this rank's buffered sends have left. They go on if this is cancelled."""
+    """Wait until the sends that are now in this rank's buffer have left.
+
+    If cancelled, the sends go on.
+    """
     await process_buffer().flush()
 
 
 async def Iflush_buffer() -> Request:
-    """Start a `Flush_buffer`."""
+    """Start a `Flush_buffer`, and return a `Request` whose result is None.
+
+    If cancelled, the sends go on.
+    """
     return await process_buffer().start_flush()

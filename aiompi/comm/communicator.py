@@ -21,11 +21,10 @@ from aiompi.comm.group import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info
 from aiompi.comm.jobs import PARENT_VARIABLE, CommJobs, IntracommJobs
 from aiompi.comm.persistent import CommPersistent
+from aiompi.comm.point_to_point import CommPointToPoint
 from aiompi.comm.probes import CommProbes
-from aiompi.comm.receives import CommReceives
 from aiompi.comm.scans import CommScans
-from aiompi.comm.sendrecv import CommExchanges
-from aiompi.comm.sends import CommSends
+from aiompi.comm.sendrecv import CommSendrecv
 from aiompi.comm.topology import create
 from aiompi.comm.topology.cartesian import CART, Grid, checked_grid
 from aiompi.comm.topology.graph import DIST_GRAPH, GRAPH, checked_graph
@@ -74,11 +73,10 @@ Ints = Sequence[int]
 
 
 class Comm(
-    CommSends,
-    CommReceives,
+    CommPointToPoint,
     CommCollectives,
     CommBlocks,
-    CommExchanges,
+    CommSendrecv,
     CommProbes,
     CommBuffered,
     CommPersistent,

@@ -16,7 +16,14 @@ from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 
 class Prequest(Request):
-    """Can be awaited or waited for after each `Start`. It is no future, since it is done anew."""
+    """A send or a receive whose arguments are given once, and which is started many times.
+
+    `Comm.Send_init`, `Comm.Recv_init` and their variants make one. After each `Start`, await it or
+    use any ``Wait`` or ``Test`` method of `Request`. It is true until `Free`. It is not an asyncio
+    future, because it completes more than once.
+
+    ``Prequest(request)`` makes a second handle. Wait for a `Start` on the handle that made it.
+    """
 
     _asyncio_future_blocking = None  # type: ignore[assignment]
 
@@ -49,12 +56,28 @@ class Prequest(Request):
         return operation
 
     async def Start(self) -> None:
-        """Start the operation, with the buffer as it is now. If cancelled, it has still started."""
+        """Start the operation, with the buffer as it is now.
+
+        Raises:
+            ValueError: The request is null, was freed, or is still active.
+
+        If cancelled, the operation has still started.
+        """
         await self._start().engine.yield_if_due()
 
     @classmethod
     async def Startall(cls, requests: Iterable["Prequest"]) -> None:
-        """Start each request in order, or none if one of them can't be started."""
+        """Start several persistent requests, in order.
+
+        Args:
+            requests: The requests, each at most once.
+
+        Raises:
+            ValueError: A request is null, freed, still active, or given twice. None was started.
+            TypeError: A request is not persistent. None was started.
+
+        If cancelled, the operations have still started.
+        """
         persistent: dict[int, Prequest] = {}
         for request in check_requests(requests, None):
             if not isinstance(request, Prequest):
@@ -73,7 +96,7 @@ class Prequest(Request):
 
 
 class CommPersistent(CommBase):
-    """The arguments are checked here, and nothing starts until `Prequest.Start`."""
+    """The calls of `Comm` that make persistent requests."""
 
     def _send_init(self, name: str, buf: Any, dest: int, tag: int, flags: int) -> Prequest:
         buf = pinned(buf)
@@ -81,25 +104,55 @@ class CommPersistent(CommBase):
         return Prequest(lambda: self._live().send(name, buf, False, dest, tag, flags))
 
     def Send_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
-        """A persistent `Isend`."""
+        """Make a persistent `Isend`.
+
+        The arguments are those of `Send`, and are checked now.
+
+        Returns:
+            An inactive `Prequest`. Each `Prequest.Start` uses the buffer as it is then.
+        """
         return self._send_init("Send_init", buf, dest, tag, 0)
 
     def Ssend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
-        """A persistent `Issend`."""
+        """Make a persistent `Issend`.
+
+        The arguments are those of `Send`, and are checked now.
+
+        Returns:
+            An inactive `Prequest`. Each `Prequest.Start` uses the buffer as it is then.
+        """
         return self._send_init("Ssend_init", buf, dest, tag, SYNCHRONOUS)
 
     def Rsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
-        """A persistent `Irsend`."""
+        """Make a persistent `Irsend`.
+
+        The arguments are those of `Send`, and are checked now.
+
+        Returns:
+            An inactive `Prequest`. Each `Prequest.Start` uses the buffer as it is then.
+        """
         return self._send_init("Rsend_init", buf, dest, tag, 0)
 
     def Bsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
-        """A persistent `Ibsend`."""
+        """Make a persistent `Ibsend`.
+
+        The arguments are those of `Send`, and are checked now.
+
+        Returns:
+            An inactive `Prequest`. Each `Prequest.Start` uses the buffer as it is then.
+        """
         buf = pinned(buf)
         self._live().new_send("Bsend_init", buf, False, dest, tag, 0)
         return Prequest(lambda: start_buffered(self._live(), "Bsend_init", buf, False, dest, tag))
 
     def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
-        """A persistent `Irecv`."""
+        """Make a persistent `Irecv`.
+
+        The arguments are those of `Recv`, and are checked now.
+
+        Returns:
+            An inactive `Prequest`. Each `Prequest.Start` uses the buffer as it is then.
+        """
         buf = pinned(buf)
         self._live().new_receive("Recv_init", buf, False, source, tag)
         return Prequest(lambda: self._live().receive("Recv_init", buf, False, source, tag))

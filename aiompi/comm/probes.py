@@ -17,12 +17,12 @@ log = logging.getLogger("aiompi")
 
 
 class CommProbes(CommBase):
-    """A probe for a rank that is gone, and has nothing waiting, raises as a receive would."""
+    """The probes of `Comm`."""
 
     def _look(
         self, name: str, source: int, tag: int, status: Status | None
     ) -> tuple[PostedReceive, bool]:
-        """A probe that is not posted, and whether a message for it waits already."""
+        """Return a probe that is not posted, and True if a matching message is waiting."""
         check_status(status)
         context = self._live()
         probe = context.new_probe(Probe, name, source, tag)
@@ -44,7 +44,11 @@ class CommProbes(CommBase):
     def Iprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
-        """Poll once, and say whether a matching message waits."""
+        """Poll once, and return True if a matching message has arrived.
+
+        The arguments and errors are those of `Probe`. While this rank's budget for messages is
+        full, a message may show only after several calls.
+        """
         self._live().engine.poll_now()
         return self._look("Iprobe", source, tag, status)[1]
 
@@ -57,9 +61,29 @@ class CommProbes(CommBase):
     async def Probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
-        """Wait until a matching message waits, and return True. Cancelling it loses nothing."""
+        """Wait until a matching message has arrived, without receiving it.
+
+        Another task may receive the message before this one does. `Mprobe` rules that out.
+
+        Args:
+            source: The rank that sent the message, or ``ANY_SOURCE``.
+            tag: The tag that the message must have, or ``ANY_TAG``.
+            status: A `Status` to fill with the message's source, tag and length.
+
+        Returns:
+            True.
+
+        Raises:
+            PeerLeftError: `source` has left the job, and none of its messages matches. A receive
+                from ``ANY_SOURCE`` goes on waiting.
+            ProcFailedError: `source` has died. With ``ANY_SOURCE``: some rank has died, and
+                `Ack_failed` has not acknowledged that.
+            RevokedError: The communicator was revoked.
+
+        If cancelled, the message stays where it is.
+        """
         probe, found = self._look("Probe", source, tag, status)
-        if found:  # it still yields when its turn is over, or a loop on it would starve the taker
+        if found:  # it must still yield at times, or a loop on it would starve the receiving task
             probe.message = None  # which a cancellation would put back, though it was never taken
             probe.finish(None)
         while True:  # another task may take the message before this one resumes
@@ -74,7 +98,10 @@ class CommProbes(CommBase):
     async def probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
-        """As `Probe`."""
+        """As `Probe`.
+
+        If cancelled, the message stays where it is.
+        """
         return await self.Probe(source, tag, status)
 
     def _claim(self, name: str, source: int, tag: int) -> PostedReceive:
@@ -86,7 +113,16 @@ class CommProbes(CommBase):
     async def Mprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> "Message":
-        """Wait for a matching message and claim it. Cancelled, it has claimed nothing."""
+        """Wait for a matching message and claim it, so that no other receive can match it.
+
+        The arguments and errors are those of `Probe`.
+
+        Returns:
+            The `Message`, which must then be received. For ``PROC_NULL`` it equals
+            ``MESSAGE_NO_PROC``.
+
+        If cancelled, it has claimed no message.
+        """
         check_status(status)
         claim = self._claim("Mprobe", source, tag)
         (claim if claim.ready() else await claim.wait()).check(status)
@@ -95,13 +131,22 @@ class CommProbes(CommBase):
     async def mprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> "Message":
-        """As `Mprobe`."""
+        """As `Mprobe`.
+
+        If cancelled, it has claimed no message.
+        """
         return await self.Mprobe(source, tag, status)
 
     def Improbe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> "Message | None":
-        """Poll once, and claim a matching message if one waits."""
+        """Poll once, and claim a matching message if one has arrived.
+
+        The arguments and errors are those of `Probe`.
+
+        Returns:
+            The `Message`, or None.
+        """
         if not self.Iprobe(source, tag, status):
             return None
         return Message(self, self._claim("Improbe", source, tag))
@@ -113,61 +158,72 @@ class CommProbes(CommBase):
         return self.Improbe(source, tag, status)
 
 
-class Claim:
-    """What the copies of a `Message` share. ``posting`` is None once one of them has received."""
+class MessageClaim:
+    """What the copies of a `Message` share. ``probe`` is None once one of them has received."""
 
-    def __init__(self, posting: PostedReceive | None) -> None:
-        self.posting = posting
+    def __init__(self, probe: PostedReceive | None) -> None:
+        self.probe = probe
         self.site = caller_site()
 
     def __del__(self) -> None:
-        if self.posting is not None:
+        if self.probe is not None:
             log.warning(
                 "the message that %s claimed at %s was never received",
-                *(self.posting.describe(), format_site(self.site)),
+                *(self.probe.describe(), format_site(self.site)),
             )
 
 
 class Message:
-    """A claimed message, which only this handle or a copy of it can receive, once.
+    """A message that `Comm.Mprobe` or `Comm.Improbe` has claimed. It can be received once.
 
-    If that receive is cancelled, the message returns to its communicator, as any receive's does.
+    ``Message(message)`` makes a second handle on the same message. After the receive, every handle
+    is false and equals ``MESSAGE_NULL``. A message that is dropped without being received is logged
+    to the ``aiompi`` logger.
+
+    Two handles are equal if they are on the same message. ``MESSAGE_NULL`` and ``MESSAGE_NO_PROC``
+    also equal every handle in their state, so those two are not hashable.
     """
 
     def __init__(
         self, comm: "CommBase | Message | None" = None, claim: PostedReceive | None = None
     ) -> None:
         self._comm: CommBase | None
-        self._claim: Claim
+        self._claim: MessageClaim
         self._no_proc: bool
         if isinstance(comm, Message):
             self._comm, self._claim, self._no_proc = comm._comm, comm._claim, comm._no_proc
         else:
             self._no_proc = claim is not None and claim.peer_rank == PROC_NULL
-            self._comm, self._claim = comm, Claim(None if self._no_proc else claim)
+            self._comm, self._claim = comm, MessageClaim(None if self._no_proc else claim)
 
     def __bool__(self) -> bool:
-        return self._claim.posting is not None or self._no_proc
+        return self._claim.probe is not None or self._no_proc
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Message):
             return NotImplemented
-        same = self._claim is other._claim and self._claim.posting is not None
-        return same or (self._no_proc and other._no_proc) or not (self or other)
+        if self._is_constant() or other._is_constant():
+            return (self._no_proc and other._no_proc) or not (self or other)
+        return self._claim is other._claim
 
     def __hash__(self) -> int:
+        if self._is_constant():
+            raise TypeError("MESSAGE_NULL and MESSAGE_NO_PROC equal many messages, so have no hash")
         return id(self._claim) >> 4
+
+    def _is_constant(self) -> bool:
+        return self is MESSAGE_NULL or self is MESSAGE_NO_PROC
 
     def free(self) -> None:
         """Do nothing, as in mpi4py: a claimed message can only be received."""
 
     def _receive(self, name: str, spec: Any, as_object: bool) -> Operation:
         context: Context = self._live_context(name)
-        message = None if self._claim.posting is None else self._claim.posting.message
+        message = None if self._claim.probe is None else self._claim.probe.message
         source, tag = (PROC_NULL, ANY_TAG) if message is None else (message.source, message.tag)
         receive: Receive = context.new_receive(name, spec, as_object, source, tag)
         if self is not MESSAGE_NO_PROC:
-            self._claim.posting, self._no_proc = None, False
+            self._claim.probe, self._no_proc = None, False
         if message is None:
             receive.finish(None)
         else:
@@ -183,24 +239,49 @@ class Message:
         return self._comm._live()
 
     async def Recv(self, buf: Any, status: Status | None = None) -> Status:
-        """Receive the message into a buffer, and return its `Status`."""
+        """Receive the message into a buffer.
+
+        Args:
+            buf: A writable buffer spec; see `Comm`.
+            status: A `Status` to fill with the message's source, tag and length.
+
+        Returns:
+            The message's `Status`.
+
+        Raises:
+            ValueError: The message is ``MESSAGE_NULL``, or was received already.
+            MPIError: As for `Comm.Recv`.
+
+        If cancelled, the message goes back to its communicator, where any receive can match it.
+        """
         check_status(status)
         receive = self._receive("Mrecv", buf, False)
         found: Status = (receive if receive.ready() else await receive.wait()).result(status)
         return found
 
     async def recv(self, status: Status | None = None) -> Any:
-        """Receive the message as an object."""
+        """Receive the message as an object, and return the object.
+
+        `status` and the errors are those of `Recv`.
+
+        If cancelled, the message goes back to its communicator, where any receive can match it.
+        """
         check_status(status)
         receive = self._receive("mrecv", None, True)
         return (receive if receive.ready() else await receive.wait()).result(status)
 
     async def Irecv(self, buf: Any) -> Request:
-        """Start to receive the message into a buffer."""
+        """Start a `Recv` into `buf`, and return a `Request` whose result is the `Status`.
+
+        If cancelled, the message goes back to its communicator, where any receive can match it.
+        """
         return await request_of(self._receive("Imrecv", buf, False))
 
     async def irecv(self) -> Request:
-        """Start to receive the message as an object."""
+        """Start a `recv`, and return a `Request` whose result is the object.
+
+        If cancelled, the message goes back to its communicator, where any receive can match it.
+        """
         return await request_of(self._receive("imrecv", None, True))
 
     @classmethod
@@ -211,7 +292,10 @@ class Message:
         tag: int = ANY_TAG,
         status: Status | None = None,
     ) -> "Message":
-        """``comm.Mprobe(...)``."""
+        """Call `Comm.Mprobe` on `comm`, with `source`, `tag` and `status`.
+
+        If cancelled, it has claimed no message.
+        """
         return await comm.Mprobe(source, tag, status)
 
     @classmethod
@@ -222,7 +306,7 @@ class Message:
         tag: int = ANY_TAG,
         status: Status | None = None,
     ) -> "Message | None":
-        """``comm.Improbe(...)``."""
+        """Call `Comm.Improbe` on `comm`, with `source`, `tag` and `status`."""
         return comm.Improbe(source, tag, status)
 
     probe = Probe

@@ -10,8 +10,8 @@ from aiompi.core.sendrecv import SendrecvOperation
 from aiompi.core.status import Status, check_status
 
 
-class CommExchanges(CommBase):
-    """Cancelling one of these cancels its send and its receive, each by its own rule."""
+class CommSendrecv(CommBase):
+    """The calls of `Comm` that send and receive at once."""
 
     def _exchange(
         self, name: str, as_object: bool, sending: tuple[Any, ...], receiving: tuple[Any, ...]
@@ -42,7 +42,25 @@ class CommExchanges(CommBase):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Status:
-        """Send one buffer while receiving into another, and return the receive's `Status`."""
+        """Send one buffer while receiving into another, so that a shift in a ring can't deadlock.
+
+        Args:
+            sendbuf: The buffer spec to send; see `Comm`.
+            dest: The rank to send to, or ``PROC_NULL``.
+            sendtag: The tag of the message that is sent.
+            recvbuf: The buffer spec to receive into.
+            source: The rank to receive from, ``ANY_SOURCE`` or ``PROC_NULL``.
+            recvtag: The tag that the received message must have, or ``ANY_TAG``.
+            status: A `Status` to fill for the received message.
+
+        Returns:
+            The `Status` of the received message.
+
+        Raises:
+            MPIError: As for `Send` and `Recv`. If the send fails, the receive consumes no message.
+
+        If cancelled, the send arrives whole or not at all, and the receive has consumed no message.
+        """
         check_status(status)
         both = self._exchange(
             "Sendrecv", False, (sendbuf, dest, sendtag), (recvbuf, source, recvtag)
@@ -60,7 +78,13 @@ class CommExchanges(CommBase):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Any:
-        """Send one object while receiving another, which is returned."""
+        """Send the object `sendobj` while receiving another, and return the received one.
+
+        The other arguments are those of `Sendrecv`, except that `recvbuf` is not used. The errors
+        are those of `send` and `recv`.
+
+        If cancelled, the send arrives whole or not at all, and the receive has consumed no message.
+        """
         check_status(status)
         both = self._exchange("sendrecv", True, (sendobj, dest, sendtag), (None, source, recvtag))
         return (both if both.ready() else await both.wait()).result(status)
@@ -74,7 +98,12 @@ class CommExchanges(CommBase):
         recvtag: int = ANY_TAG,
         status: Status | None = None,
     ) -> Status:
-        """Send a buffer and receive into it, and return the receive's `Status`."""
+        """Send the buffer spec `buf`, and receive into the same buffer.
+
+        The other arguments, the result and the errors are those of `Sendrecv`.
+
+        If cancelled, the send arrives whole or not at all, and the receive has consumed no message.
+        """
         check_status(status)
         both = self._exchange(
             "Sendrecv_replace", False, (buf, dest, sendtag), (buf, source, recvtag)
@@ -91,7 +120,16 @@ class CommExchanges(CommBase):
         source: int = ANY_SOURCE,
         recvtag: int = ANY_TAG,
     ) -> Request:
-        """Start a `Sendrecv`."""
+        """Start to send one buffer while receiving into another.
+
+        The arguments are those of `Sendrecv`. Starting waits for no other rank.
+
+        Returns:
+            A `Request` whose result is the `Status` of the received message. It raises the errors
+            of `Sendrecv`, except that invalid arguments are raised here.
+
+        If cancelled, the operation is cancelled too.
+        """
         return await posted(
             self._exchange("Isendrecv", False, (sendbuf, dest, sendtag), (recvbuf, source, recvtag))
         )
@@ -104,7 +142,16 @@ class CommExchanges(CommBase):
         source: int = ANY_SOURCE,
         recvtag: int = ANY_TAG,
     ) -> Request:
-        """Start a `Sendrecv_replace`."""
+        """Start to send the buffer spec `buf`, and to receive into the same buffer.
+
+        The other arguments are those of `Sendrecv`. Starting waits for no other rank.
+
+        Returns:
+            A `Request` whose result is the `Status` of the received message. It raises the errors
+            of `Sendrecv`, except that invalid arguments are raised here.
+
+        If cancelled, the operation is cancelled too.
+        """
         return await posted(
             self._exchange("Isendrecv_replace", False, (buf, dest, sendtag), (buf, source, recvtag))
         )

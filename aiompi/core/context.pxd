@@ -66,7 +66,7 @@ cdef class Context:
     cpdef Operation send_inline(self, object name, object data, bint as_object, object dest,
                                 object tag, int flags)
     cpdef Send start_send(self, Send send)
-    cdef bint _bars(self, Send send) except -1
+    cdef bint _fail_if_forbidden(self, Send send) except -1
     @cython.locals(send=Send, queue=SendQueue)
     cpdef Send send(self, object name, object data, bint as_object, object dest, object tag,
                     int flags)

@@ -1,4 +1,4 @@
-"""`Context`: the state behind one communicator, and the starters of its sends and receives.
+"""`Context`: the state behind one communicator, and the code that starts its sends and receives.
 
 Context ids are 63 bits wide and never reused. Point-to-point traffic uses the id, which is even,
 and collectives the odd one after it. An intercommunicator's collectives run in a second context,
@@ -90,14 +90,14 @@ class RankMap:
         ]
 
     def note_deaths(self, ranks: Iterable[int], witness: int) -> None:
-        """Take a member's word that these ranks have died, unless it is of itself or of us."""
+        """Record the deaths that ``witness`` reports, except its own and ours."""
         ours = self.owner.process
         for rank in ranks:
             if 0 <= rank < self.size and rank != witness and self.members[rank] != ours:
                 self.owner.failures.add(self.members[rank])
 
     def blame(self, error: MPIError) -> MPIError:
-        """The error for a member that gave up: after a death, one that leads to recovery."""
+        """``error``, or a `ProcFailedError` if a member has died, so that recovery can begin."""
         dead = self.dead_ranks()
         if not dead:
             return error
@@ -105,7 +105,7 @@ class RankMap:
 
 
 class Context:
-    """``targets`` is whom ranks in calls refer to: the members, or else the remote group."""
+    """The ranks in calls refer to ``targets``: the members, or else the remote group."""
 
     def __init__(self, owner: ContextOwner, identifier: int, rank_map: RankMap, rank: int) -> None:
         self.owner = owner
@@ -131,11 +131,11 @@ class Context:
         self.handles: Callable[[], Any] | None = None
         """A weak reference to the object that the program's handles on it share."""
         self.on_wait: Callable[[int], None] | None = None
-        """With members from other jobs: is told the source of each receive that has to wait."""
+        """With members from other jobs: called with the source of each receive that waits."""
         self.freed = False
         self.revoked = False
         self.restricted = False
-        """Whether an operation must ask for its `obstacle` before it starts."""
+        """True if it is revoked or in a checkpoint, so that `obstacle` may forbid a start."""
         self.dependents: list[Context] = []
         """The contexts that are revoked with this one."""
         owner.add_context(self)
@@ -160,7 +160,7 @@ class Context:
             dependent.revoked = dependent.restricted = True
 
     def obstacle(self, operation: Operation) -> BaseException | None:
-        """Why ``operation`` can't start in a ``barred`` context, if that is so."""
+        """The error if ``operation`` can't start in this ``restricted`` context, else None."""
         if self.revoked:
             return revoked_error(operation)
         error: BaseException | None = self.owner.checkpoint_error(operation.describe())
@@ -291,7 +291,7 @@ class Context:
             return None
         engine = self.engine
         engine.started += 1
-        if engine.has_time(engine.now()) or engine.may_go_on():
+        if not engine.must_yield():
             return None
         sent = Operation(engine, name, self.rank, rank, number)
         sent.finish(None)
@@ -301,11 +301,11 @@ class Context:
         """Start what `new_send` made."""
         if send.peer_rank == PROC_NULL:
             send.end(None)
-        elif not (self.restricted and self._bars(send)):
+        elif not (self.restricted and self._fail_if_forbidden(send)):
             self.targets.peer(send.peer_rank).send_queue.submit(send)
         return send
 
-    def _bars(self, send: Send) -> bool:
+    def _fail_if_forbidden(self, send: Send) -> bool:
         error = self.obstacle(send) if self.revoked or not send.flags & NOTICE else None
         if error is not None:
             send.end(error)
@@ -381,7 +381,7 @@ class Context:
         return message
 
     def unmatchable_error(self, receive: PostedReceive) -> BaseException | None:
-        """Why no new message can be waited for, if that is so."""
+        """The error if no message can come for ``receive`` any more, else None."""
         if not self.peer_table.anyone_gone:
             return None
         if self.revoked:
@@ -395,15 +395,15 @@ class Context:
             return None if error_for is None else error_for(receive)
         dead = self.targets.dead_ranks()[self.acknowledged :]
         if not dead:
-            return None if self.on_wait is None else self._deserted(receive)
+            return None if self.on_wait is None else self._all_left_error(receive)
         return ProcFailedError(
             f"{receive.describe()}: rank {', '.join(map(str, dead))} died and may have been the "
             "sender; call Ack_failed() to go on with the others",
             dead,
         )
 
-    def _deserted(self, receive: PostedReceive) -> BaseException | None:
-        """A worker whose parents have all left would else keep them waiting for its end."""
+    def _all_left_error(self, receive: PostedReceive) -> BaseException | None:
+        """Otherwise a worker whose parents have all left would wait, and they for it."""
         for rank in range(self.targets.size):
             if self.targets.peer(rank).gone_error is None:
                 return None

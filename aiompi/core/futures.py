@@ -91,22 +91,28 @@ class RequestFuture:
         return loop or asyncio.get_running_loop()
 
     def done(self) -> bool:
-        """Whether the operation is complete or cancelled. It does not poll; `Test` does."""
+        """Return True if the operation is complete or cancelled. It does not poll; `Test` does."""
         return self._operation is None or self._operation.done
 
     def cancelled(self) -> bool:
-        """Whether the operation was cancelled, and no longer uses its buffer."""
+        """Return True if the operation was cancelled, and no longer uses its buffer."""
         return self._operation is not None and self._operation.done and self._operation.cancelled
 
     def result(self) -> Any:
-        """The object of an object call, the `Status` of a buffer receive, or None; or raise.
+        """Take the result of a request that is done. After this a receive can't be cancelled.
 
-        After this a receive can't be cancelled.
+        Returns:
+            The object of an object call, the `Status` of a buffer receive, or None.
+
+        Raises:
+            MPIError: The operation failed.
+            asyncio.CancelledError: It was cancelled.
+            asyncio.InvalidStateError: It is not done.
         """
         return self._take(None)
 
     def exception(self) -> BaseException | None:
-        """The operation's error, or None. As `result`, it makes the outcome final."""
+        """Return the operation's error, or None. Like `result`, it takes the outcome."""
         try:
             self._take(None)
         except Exception as error:
@@ -116,10 +122,20 @@ class RequestFuture:
         return None
 
     def cancel(self, msg: Any = None) -> bool:
-        """Cancel as asyncio does. True means that the request is cancelled, or soon will be.
+        """Cancel as asyncio does. The buffer is free once the request is `done`.
 
-        A receive whose result has not been taken puts its message back, even if it was done.
-        A send whose envelope has left is still delivered, from a private copy.
+        - A receive whose result has not been taken consumes nothing, even if it was done. Its
+          message goes back ahead of all later ones that are still unmatched, and the contents of
+          its buffer are undefined.
+        - A send whose envelope has been sent is still delivered, from a private copy. Any other
+          send is never delivered.
+        - In a collective, every other rank gets the right result or an `MPIError`.
+
+        Args:
+            msg: The message of the `asyncio.CancelledError`, as for a future.
+
+        Returns:
+            True if the request is cancelled, or will be in a few turns of the event loop.
         """
         self._cancel_message = msg
         return self._operation is not None and self._operation.cancel()
@@ -132,7 +148,7 @@ class RequestFuture:
     def add_done_callback(
         self, callback: Callable[[Any], object], *, context: contextvars.Context | None = None
     ) -> None:
-        """Have the event loop call ``callback(request)`` once the request is done."""
+        """Have the event loop call `callback` with the request, in `context`, once it is done."""
         if self._callbacks is None:
             self._callbacks = []
             self._when_done()
@@ -141,7 +157,7 @@ class RequestFuture:
         )
 
     def remove_done_callback(self, callback: Callable[[Any], object]) -> int:
-        """Undo `add_done_callback`; return how many entries that removed."""
+        """Undo `add_done_callback` for `callback`, and return how many entries that removed."""
         before = self._callbacks or []
         kept = [entry for entry in before if entry[0] != callback]
         if kept:

@@ -64,7 +64,7 @@ class Operation(Completable):
         return f"{self.name}({self.arguments()}) on rank {self.rank}"
 
     def describe_wait(self) -> str:
-        """The call and what holds it up."""
+        """The call and what it waits for."""
         return self.describe()
 
     def finish(self, error: BaseException | None) -> None:
@@ -223,10 +223,10 @@ def revoked_error(operation: Operation) -> RevokedError:
 
 
 class Waiter:
-    """What a task sleeps on until an operation is done: as much of a future as a task needs.
+    """What a task sleeps on until an operation is done. It has the methods that a task needs.
 
-    A real future would not do. A task that is cancelled after its future was resolved drops the
-    result, and the future never hears of it. A task always calls our `cancel`, at once.
+    It can't be a real future. A task that is cancelled after its future was resolved drops the
+    result, and the future is not told. A task always calls our `cancel`, at once.
     """
 
     def __init__(self, operation: Operation, cancels: bool) -> None:
@@ -270,7 +270,7 @@ class Waiter:
         """The operation is done."""
         engine = self.operation.engine
         engine.woken += 1
-        # Had this task polled inline, it would have held up whoever started something meanwhile.
+        # Inline polling would have delayed any task that started an operation meanwhile.
         engine.inline_pays = engine.started == self.started
         self._resume()
 

@@ -4,9 +4,9 @@ from cpython cimport time
 from aiompi.leaf cimport threads
 from aiompi.transports.table cimport Transport
 
-cdef int POLL_CONTROL, POLL_IN, POLL_OUT, QUICK_POLLS
-cdef double TURN_BUDGET, LONGEST_TURN, CONTROL_INTERVAL, YIELD_AFTER, LOST_CORE, SHY_TIME
-cdef double BULK_TIME, SIMULATED_CALL_TIME
+cdef int POLL_CONTROL, POLL_IN, POLL_OUT, QUICK_POLLS, BURST_CALLS, UNTIMED_CALLS
+cdef double TURN_BUDGET, LONGEST_TURN, CONTROL_INTERVAL, YIELD_AFTER, LOST_CORE, NO_SPIN_TIME
+cdef double BULK_TIME, SIMULATED_CALL_TIME, QUICK_CALL_TIME
 
 
 cdef class Completable:
@@ -23,8 +23,9 @@ cdef class ProgressEngine:
     cdef object alarm_order, task, timer
     cdef list descriptors
     cdef Completable wanted
-    cdef double max_spin, spin, turn_end, latest_turn_end, last_control, last_work, shy_until
-    cdef double last_slice
+    cdef double max_spin, spin, turn_end, latest_turn_end, last_control, last_work, no_spin_until
+    cdef double last_slice, last_timed_call
+    cdef int quick_calls, untimed_calls
     cdef bint crowded, awake, polling, inline_pays
     cdef public bint just_resumed
 
@@ -34,13 +35,14 @@ cdef class ProgressEngine:
     @cython.locals(transport=Transport)
     cdef bint _poll_until_work(self, int what, int tries) except -1
     cpdef bint run_jobs(self) except -1
-    cdef bint _do_chores(self) except -1
+    cdef bint _run_callbacks(self) except -1
     @cython.locals(now=double)
     cpdef object poll_now(self)
     cdef bint has_time(self, double now) except -1
     cdef bint may_go_on(self) noexcept
+    @cython.locals(now=double)
     cpdef bint must_yield(self) except -1
-    @cython.locals(now=double, idle_since=double, lent=double, tries=int)
+    @cython.locals(now=double, idle_since=double, yielded=double, tries=int)
     cdef bint finish_inline(self, Completable operation) except -1
     @cython.locals(after=double)
     cdef double _yield_core(self, double now) except? -2
@@ -48,4 +50,4 @@ cdef class ProgressEngine:
     @cython.locals(now=double, end=double)
     cdef bint _take_turn(self) except -1
     @cython.locals(transport=Transport)
-    cdef bint _fall_asleep(self) except -1
+    cdef bint _try_sleep(self) except -1

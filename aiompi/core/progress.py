@@ -29,14 +29,20 @@ SIMULATED_CALL_TIME = 3e-6
 CONTROL_INTERVAL = 50e-6
 """How often a loop on ``Test`` pays for the system calls that the event loop would have made."""
 YIELD_AFTER = 20e-6
-"""A wait this long may mean that the peer needs this very core."""
+"""A wait this long may mean that the peer needs this core."""
 LOST_CORE = 1.5e-3
-"""A yield this long went to a process that computes. A sleeper gets the core back much sooner."""
-SHY_TIME = 0.05
+"""After a ``sched_yield`` this long, another process is computing on our core. A rank that sleeps
+gets the core back much sooner, so it does not spin for the next `NO_SPIN_TIME`."""
+NO_SPIN_TIME = 0.05
 BULK_TIME = 0.02
-"""For this long after a slice of its own, a crowded rank puts a lost core down to its peers'."""
+"""This long after its own copying, a crowded rank takes a long yield for a peer's copying."""
 QUICK_POLLS = 8
 """Idle polls between two looks at the clock, which costs as much as one of them."""
+QUICK_CALL_TIME = 20e-6
+BURST_CALLS = 16
+UNTIMED_CALLS = 7
+"""A clock read is a large part of a small send. So after `BURST_CALLS` reads, each within
+`QUICK_CALL_TIME` of the one before, this many calls go without a read after each read."""
 
 
 class Completable:
@@ -60,7 +66,7 @@ class ProgressEngine:
         self.alarm_order = itertools.count()
         self.on_error: Callable[[Exception], None] | None = None
         self.tracer: Callable[[Any], None] | None = None
-        """Is shown each new operation. While it is set, no path may do without an operation."""
+        """Called with each new operation. While it is set, no path may do without an operation."""
         self.loop: asyncio.AbstractEventLoop | None = None
         self.find_loop: Callable[[], None] | None = None
         """Set while the loop that it served has ended, and until the next `detach`."""
@@ -78,10 +84,12 @@ class ProgressEngine:
         self.started = 0
         self.woken = 0
         self.turn_end = self.latest_turn_end = 0.0
+        self.last_timed_call = 0.0
+        self.quick_calls = self.untimed_calls = 0
         self.last_control = 0.0
         self.last_work = 0.0
         self.last_slice = -BULK_TIME
-        self.shy_until = 0.0
+        self.no_spin_until = 0.0
 
     def now(self) -> float:
         """The time by ``clock``, or without one by the system's monotonic clock."""
@@ -102,7 +110,7 @@ class ProgressEngine:
             self.descriptors.append(descriptor)
 
     def detach(self) -> None:
-        """Let go of the loop, which may be closed by now. `poll` still works."""
+        """Stop using the loop, which may be closed by now. `poll` still works."""
         loop, self.loop, self.find_loop = self.loop, None, None
         if loop is not None and not loop.is_closed():
             for descriptor in self.descriptors:
@@ -113,9 +121,9 @@ class ProgressEngine:
                 self.task.cancel()
         elif self.task is not None:
             # A message can start it after asyncio.run has cancelled every task. It holds no work.
-            orphan: Any = self.task
-            orphan._log_destroy_pending = False
-            orphan.get_coro().close()
+            task: Any = self.task
+            task._log_destroy_pending = False
+            task.get_coro().close()
         self.descriptors = []
         self.task = self.timer = None
         self.awake = False
@@ -153,7 +161,7 @@ class ProgressEngine:
                         worked = True
                 if self.jobs and self.run_jobs():
                     worked = True
-            if what & POLL_CONTROL and self._do_chores():
+            if what & POLL_CONTROL and self._run_callbacks():
                 worked = True
         except Exception as error:
             if self.on_error is None:
@@ -177,7 +185,7 @@ class ProgressEngine:
                 return True
         return False
 
-    def _do_chores(self) -> bool:
+    def _run_callbacks(self) -> bool:
         for chore in self.chores:
             chore()
         due = []
@@ -200,8 +208,9 @@ class ProgressEngine:
         self.wake()
 
     def has_time(self, now: float) -> bool:
-        """Whether this loop turn's budget lasts. After False the caller's task must yield."""
+        """True while this loop turn's budget lasts. After False the caller's task must yield."""
         if self.turn_end == 0:
+            self.untimed_calls = 0
             self.turn_end = now + TURN_BUDGET
             self.latest_turn_end = now + LONGEST_TURN
             self.wake()
@@ -212,14 +221,27 @@ class ProgressEngine:
     def may_go_on(self) -> bool:
         """Whether a task whose operation is done may go on past the budget.
 
-        One that has just waited may, once. Or each of many tasks would yield twice for a reply.
+        A task that has just waited may, once. Otherwise it would yield twice for each reply.
         """
         allowed, self.just_resumed = self.just_resumed, False
         return allowed
 
     def must_yield(self) -> bool:
         """Whether a call that has nothing to wait for must let the event loop run."""
-        return not (self.has_time(self.now()) or self.may_go_on())
+        if self.untimed_calls and self.turn_end:
+            self.untimed_calls -= 1
+            return False
+        now = self.now()
+        if not self.has_time(now):
+            return not self.may_go_on()
+        if self.clock is not None or now - self.last_timed_call > QUICK_CALL_TIME:
+            self.quick_calls = 0
+        elif self.quick_calls < BURST_CALLS:
+            self.quick_calls += 1
+        else:
+            self.untimed_calls = UNTIMED_CALLS
+        self.last_timed_call = now
+        return False
 
     async def yield_if_due(self) -> None:
         """Let the event loop run, if this turn's budget is used up."""
@@ -228,12 +250,18 @@ class ProgressEngine:
             self.just_resumed = True
 
     def finish_inline(self, operation: Completable) -> bool:
-        """Poll for ``operation`` while that pays. False means that its task must yield."""
+        """Poll for ``operation`` for a short time. False means that its task must yield."""
+        if operation.done:
+            return not self.must_yield()
         now = self.now()
-        if not self.has_time(now):
-            return operation.done and self.may_go_on()
-        if operation.done or not self.inline_pays or now < self.shy_until or self.spin == 0:
-            return operation.done
+        self.untimed_calls = 0
+        if (
+            not self.has_time(now)
+            or not self.inline_pays
+            or now < self.no_spin_until
+            or self.spin == 0
+        ):
+            return False
         woken = self.woken
         idle_since = now
         tries = 1 if self.crowded else QUICK_POLLS
@@ -250,25 +278,25 @@ class ProgressEngine:
                 idle_since = now
             if now > self.turn_end or self.woken != woken or now - idle_since > self.spin:
                 return False
-            polite = self.crowded or now - idle_since > YIELD_AFTER
-            if polite and not worked:
-                lent = self._yield_core(now)
-                if lent < 0:
+            should_yield = self.crowded or now - idle_since > YIELD_AFTER
+            if should_yield and not worked:
+                yielded = self._yield_core(now)
+                if yielded < 0:
                     return False
-                idle_since += lent
+                idle_since += yielded
 
     def _yield_core(self, now: float) -> float:
         """Return the time that went to other ranks, and so was not ours; or -1 to stop polling."""
         threads.sched_yield()
         after = self.now()
         if after - now >= LOST_CORE and after - self.last_slice > BULK_TIME:
-            self.shy_until = after + SHY_TIME
+            self.no_spin_until = after + NO_SPIN_TIME
             return -1
         if not self.crowded:
             return 0
         if self.turn_end:
             self.turn_end = min(self.turn_end + after - now, self.latest_turn_end)
-        return after - now if after - now > YIELD_AFTER else 0  # a short one was our own call
+        return after - now if after - now > YIELD_AFTER else 0  # less is just the system call
 
     def wake(self) -> None:
         """Make sure that the task is running."""
@@ -290,7 +318,7 @@ class ProgressEngine:
 
     def _on_task_done(self, task: "asyncio.Task[None]") -> None:
         # A program that cancels all tasks to shut down still has sends to flush.
-        if task is self.task and self.awake and not self._fall_asleep():
+        if task is self.task and self.awake and not self._try_sleep():
             self.awake = False
             self.wake()
 
@@ -326,14 +354,14 @@ class ProgressEngine:
         if worked or used_inline:
             self.last_work = now
             return True
-        tired = now - self.last_work >= self.spin or now < self.shy_until
-        if tired and self._fall_asleep():
+        idle = now - self.last_work >= self.spin or now < self.no_spin_until
+        if idle and self._try_sleep():
             return False
         if self.spin and (self.crowded or now - self.last_work > YIELD_AFTER):
             self.last_work += max(0.0, self._yield_core(now))
         return True
 
-    def _fall_asleep(self) -> bool:
+    def _try_sleep(self) -> bool:
         if self.jobs or self.loop is None:
             return False
         for transport in self.transports:

@@ -19,7 +19,7 @@ cdef list poll(list requests)
 @cython.locals(request=Request, last=Operation)
 cdef bint all_ready(list requests) except -1
 @cython.locals(request=Request)
-cdef bint all_over(list requests) except -1
+cdef bint all_finished(list requests) except -1
 @cython.locals(request=Request)
 cdef object complete(list requests)
 @cython.locals(request=Request)

@@ -21,23 +21,48 @@ Statuses = list[Status] | tuple[Status, ...] | None
 
 
 class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_callbacks`
-    """An operation in progress: an asyncio future, and an MPI request.
+    """An operation in progress. It is both an asyncio future and an MPI request.
 
-    Cancelling a task that does ``await request`` cancels the operation. Cancelling any of the
-    ``Wait`` methods leaves the operations running. Lower-case methods give the received objects.
+    The operation advances whether or not anyone waits for it, and keeps its buffer alive. The
+    result is the object of an object receive or collective, the `Status` of a buffer receive, and
+    otherwise None.
+
+    **As a future.** Await it any number of times, or pass it to `asyncio.wait`, `asyncio.gather`
+    and the like. Cancelling a task that awaits the request cancels the operation; see `cancel`.
+    Cancelling `asyncio.wait` does not.
+
+    **As an MPI request.** The ``Wait`` methods wait, and the ``Test`` methods poll once, so a loop
+    on `Test` advances without the event loop. Their lower-case forms also return the received
+    objects. A request is *active* until one of them, or ``await``, has reported it complete. After
+    that it is false, equals ``REQUEST_NULL``, and is skipped by `Waitany`; `result` still works.
+
+    A receive's buffer belongs to the request until its result has been taken by ``await``,
+    `result`, or a ``Wait`` or ``Test`` method. A receive or a collective whose result is never
+    taken is logged to the ``aiompi`` logger, and so is an error that nobody retrieved; `Free` says
+    that the result is not wanted.
+
+    Requests compare and hash by identity. ``REQUEST_NULL`` also equals every inactive request, so
+    it is not hashable; ``Request()`` makes a null request that is. ``Request(request)`` makes a
+    second handle on the same operation, which becomes inactive by itself.
     """
 
     def __bool__(self) -> bool:
         return self._active
 
     def __hash__(self) -> int:
+        if self is REQUEST_NULL:
+            raise TypeError(
+                "REQUEST_NULL equals every inactive request, so it is not hashable; "
+                "leave it out, or use aiompi.Request()"
+            )
         return id(self) >> 4
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Request):
             return NotImplemented
-        either_null = self._operation is None or other._operation is None
-        return self is other or (either_null and not self and not other)
+        if self is REQUEST_NULL or other is REQUEST_NULL:
+            return not (self or other)
+        return self is other
 
     def __repr__(self) -> str:
         operation = self._operation
@@ -66,12 +91,24 @@ class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_ca
         return operation.object_result(status)
 
     def Cancel(self) -> None:
-        """Cancel the operation if nothing of it was or will be delivered; `Wait` then tells."""
+        """Cancel as MPI does: only if nothing was or will be delivered.
+
+        Then call `Wait` with a `Status`. If `Status.Is_cancelled` is true, no message was or will
+        be delivered, and a receive's buffer is unchanged.
+
+        - A pending receive is cancelled, unless it has begun to write to its buffer.
+        - A send is cancelled if its envelope has not been sent. Otherwise it completes from a
+          private copy, without waiting for the receiver.
+        - A synchronous send that no receive has matched is cancelled as soon as the receiver's
+          event loop runs.
+        - An operation that failed because its peer left is cancelled, if nobody has taken that
+          error.
+        """
         if self._operation is not None:
             self._operation.withdraw()
 
     def Free(self) -> None:
-        """Let the operation finish unobserved. Only an error of it is still logged."""
+        """Make the request inactive, and let the operation finish. An error of it is logged."""
         operation = self._operation
         if operation is not None and not self._observed:
             if operation.done:
@@ -86,7 +123,7 @@ class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_ca
         self.Free()
 
     def Get_status(self, status: Status | None = None) -> bool:
-        """As `Test`, but the request stays active."""
+        """As `Test`, but the request stays active and keeps its buffer."""
         check_status(status)
         poll([self])
         if self._pending() is not None:
@@ -95,7 +132,7 @@ class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_ca
         return True
 
     def get_status(self, status: Status | None = None) -> bool:
-        """As `Get_status`."""
+        """As `Get_status`. `status` is filled as by `Wait`."""
         return self.Get_status(status)
 
     def _describe(self, status: Status | None) -> None:
@@ -105,30 +142,52 @@ class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_ca
                 self._operation.fill(status)
 
     async def wait(self, status: Status | None = None) -> Any:
-        """Wait for the operation, and return its object."""
+        """As `Wait`, but return the received object, or None if there is none.
+
+        If cancelled, the operation goes on.
+        """
         check_status(status)
         if not all_ready([self]):
             await until_all([self])
         return self._report(status)
 
     async def Wait(self, status: Status | None = None) -> bool:
-        """Wait for the operation, and return True."""
+        """Wait until the operation is complete or cancelled, and make the request inactive.
+
+        Args:
+            status: A `Status` to fill. It is empty for a request that is null or inactive.
+
+        Returns:
+            True.
+
+        Raises:
+            MPIError: The operation failed.
+
+        If cancelled, the operation goes on.
+        """
         await self.wait(status)
         return True
 
     def test(self, status: Status | None = None) -> tuple[bool, Any]:
-        """Poll once. Return whether the operation is complete, and its object."""
+        """As `Test`, but return the flag and the received object. `status` is as for `Wait`."""
         check_status(status)
         poll([self])
         return (True, self._report(status)) if self._pending() is None else (False, None)
 
     def Test(self, status: Status | None = None) -> bool:
-        """Poll once, and return whether the operation is complete."""
+        """Poll once. If the operation is complete, do as `Wait` does.
+
+        Returns:
+            True if the operation is complete or cancelled, or the request is inactive.
+        """
         return self.test(status)[0]
 
     @classmethod
     async def waitall(cls, requests: Iterable["Request"], statuses: Statuses = None) -> list[Any]:
-        """Wait for all, and return their objects. The loss of a peer is raised at once."""
+        """As `Waitall`, but return the list of received objects.
+
+        If cancelled, the operations go on.
+        """
         checked = check_requests(requests, statuses)
         if not all_ready(checked):
             await until_all(checked)
@@ -136,7 +195,22 @@ class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_ca
 
     @classmethod
     async def Waitall(cls, requests: Iterable["Request"], statuses: Statuses = None) -> bool:
-        """Wait for all, and return True."""
+        """Wait until all the requests are complete, and make them inactive.
+
+        Args:
+            requests: The requests. Null and inactive ones are skipped.
+            statuses: A list of `Status` objects to fill, which is extended if it is too short.
+
+        Returns:
+            True.
+
+        Raises:
+            MPIError: An operation failed. The other requests stay active, so another call gives
+                their results. The loss of a peer is raised at once, without waiting for the rest.
+            TypeError: `requests` is not a list of requests.
+
+        If cancelled, the operations go on.
+        """
         await cls.waitall(requests, statuses)
         return True
 
@@ -144,20 +218,23 @@ class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_ca
     def testall(
         cls, requests: Iterable["Request"], statuses: Statuses = None
     ) -> tuple[bool, list[Any] | None]:
-        """Poll once. If all are complete, return True and their objects."""
+        """Poll once, with the arguments of `Waitall`. Return a flag, and the objects or None."""
         checked = poll(check_requests(requests, statuses))
-        return (True, report_each(checked, statuses)) if all_over(checked) else (False, None)
+        return (True, report_each(checked, statuses)) if all_finished(checked) else (False, None)
 
     @classmethod
     def Testall(cls, requests: Iterable["Request"], statuses: Statuses = None) -> bool:
-        """Poll once, and return whether all are complete."""
+        """Poll once. If all are complete, do as `Waitall` does and return True."""
         return cls.testall(requests, statuses)[0]
 
     @classmethod
     async def waitany(
         cls, requests: Iterable["Request"], status: Status | None = None
     ) -> tuple[int, Any]:
-        """Wait for one. Return its index, or ``UNDEFINED`` if none is active, and its object."""
+        """As `Waitany`, but return the index and the received object.
+
+        If cancelled, the operations go on.
+        """
         check_status(status)
         checked = check_requests(requests, None)
         index, _, value = report_first(checked, await until_some(checked), status)
@@ -165,14 +242,27 @@ class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_ca
 
     @classmethod
     async def Waitany(cls, requests: Iterable["Request"], status: Status | None = None) -> int:
-        """Wait for one, and return its index, or ``UNDEFINED`` if none is active."""
+        """Wait until one of the requests is complete, and make that one inactive.
+
+        Args:
+            requests: The requests. Null and inactive ones are skipped.
+            status: A `Status` to fill for that request.
+
+        Returns:
+            Its index, or ``UNDEFINED`` if no request is active.
+
+        Raises:
+            MPIError: Its operation failed.
+
+        If cancelled, the operations go on.
+        """
         return (await cls.waitany(requests, status))[0]
 
     @classmethod
     def testany(
         cls, requests: Iterable["Request"], status: Status | None = None
     ) -> tuple[int, bool, Any]:
-        """Poll once. Return an index, whether one is complete or none active, and its object."""
+        """As `Testany`, with the arguments of `Waitany`. Return the index, flag and object."""
         check_status(status)
         checked = poll(check_requests(requests, None))
         return report_first(checked, complete(checked), status)
@@ -181,14 +271,21 @@ class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_ca
     def Testany(
         cls, requests: Iterable["Request"], status: Status | None = None
     ) -> tuple[int, bool]:
-        """As `testany`, without the object."""
+        """Poll once. If a request is complete, do as `Waitany` does.
+
+        Returns:
+            Its index or ``UNDEFINED``, and True if one was complete or none is active.
+        """
         return cls.testany(requests, status)[:2]
 
     @classmethod
     async def waitsome(
         cls, requests: Iterable["Request"], statuses: Statuses = None
     ) -> tuple[list[int] | None, list[Any] | None]:
-        """Wait for at least one. Return indices and objects, or Nones if none is active."""
+        """As `Waitsome`, but return the indices and the objects, or two Nones.
+
+        If cancelled, the operations go on.
+        """
         checked = check_requests(requests, statuses)
         return report_some(checked, await until_some(checked), statuses)
 
@@ -196,29 +293,38 @@ class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_ca
     async def Waitsome(
         cls, requests: Iterable["Request"], statuses: Statuses = None
     ) -> list[int] | None:
-        """As `waitsome`, without the objects."""
+        """Wait until at least one request is complete, and make all complete ones inactive.
+
+        The arguments and errors are those of `Waitall`. `statuses` is filled in the order of the
+        indices.
+
+        Returns:
+            The indices of the complete requests, or None if no request is active.
+
+        If cancelled, the operations go on.
+        """
         return (await cls.waitsome(requests, statuses))[0]
 
     @classmethod
     def testsome(
         cls, requests: Iterable["Request"], statuses: Statuses = None
     ) -> tuple[list[int] | None, list[Any] | None]:
-        """Poll once, and answer as `waitsome`; the lists may be empty."""
+        """Poll once, with the arguments of `Waitall`. Answer as `waitsome`, or with empty lists."""
         checked = poll(check_requests(requests, statuses))
         return report_some(checked, complete(checked), statuses)
 
     @classmethod
     def Testsome(cls, requests: Iterable["Request"], statuses: Statuses = None) -> list[int] | None:
-        """As `testsome`, without the objects."""
+        """Poll once, and answer as `Waitsome` does. The list may be empty."""
         return cls.testsome(requests, statuses)[0]
 
     @classmethod
     def Get_status_all(cls, requests: Iterable["Request"], statuses: Statuses = None) -> bool:
         """As `Testall`, but the requests stay active."""
         checked = poll(check_requests(requests, statuses))
-        if all_over(checked):
+        if all_finished(checked):
             describe_each(checked, statuses)
-        return all_over(checked)
+        return all_finished(checked)
 
     @classmethod
     def Get_status_any(
@@ -237,7 +343,7 @@ class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_ca
     def Get_status_some(
         cls, requests: Iterable["Request"], statuses: Statuses = None
     ) -> list[int] | None:
-        """As `Testsome`, but the requests stay active."""
+        """As `Testsome`, but the `requests` stay active. See `Waitall` for `statuses`."""
         checked = poll(check_requests(requests, statuses))
         indices = complete(checked)
         describe_each([checked[index] for index in indices or []], statuses)
@@ -245,21 +351,21 @@ class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_ca
 
     @classmethod
     def get_status_all(cls, requests: Iterable["Request"], statuses: Statuses = None) -> bool:
-        """As `Get_status_all`."""
+        """As `Get_status_all`, with the arguments of `Waitall`."""
         return cls.Get_status_all(requests, statuses)
 
     @classmethod
     def get_status_any(
         cls, requests: Iterable["Request"], status: Status | None = None
     ) -> tuple[int, bool]:
-        """As `Get_status_any`."""
+        """As `Get_status_any`, with the arguments of `Waitany`."""
         return cls.Get_status_any(requests, status)
 
     @classmethod
     def get_status_some(
         cls, requests: Iterable["Request"], statuses: Statuses = None
     ) -> list[int] | None:
-        """As `Get_status_some`."""
+        """As `Get_status_some`, with the arguments of `Waitall`."""
         return cls.Get_status_some(requests, statuses)
 
 
@@ -271,7 +377,7 @@ def request_for(operation: Operation) -> Request:
 
 
 async def after_yield(operation: Operation) -> Request:
-    """Let the event loop run, and give the request. Cancelling this cancels the operation."""
+    """Let the event loop run, then return the request. Cancelling this cancels the operation."""
     try:
         await asyncio.sleep(0)
     except asyncio.CancelledError:
@@ -289,11 +395,11 @@ async def request_of(operation: Operation) -> Request:
 def check_requests(requests: Any, statuses: Any) -> list[Request]:
     """The requests as a list, or an argument error."""
     if isinstance(requests, Request) or not isinstance(requests, Iterable):
-        refuse_requests([requests], f"give a list of requests, not a {type(requests).__name__}")
+        raise_not_requests([requests], f"give a list of requests, not a {type(requests).__name__}")
     checked = list(requests)
     for request in checked:
         if not isinstance(request, Request):
-            refuse_requests(checked, f"{request!r} is not a Request")
+            raise_not_requests(checked, f"{request!r} is not a Request")
     if statuses is not None:
         if not isinstance(statuses, (list, tuple)):
             raise ArgumentTypeError(f"statuses={statuses!r}; give a list, or None")
@@ -302,7 +408,7 @@ def check_requests(requests: Any, statuses: Any) -> list[Request]:
     return checked
 
 
-def refuse_requests(given: list[Any], complaint: str) -> None:
+def raise_not_requests(given: list[Any], complaint: str) -> None:
     """Raise for something that is not a request, and most often is a forgotten ``await``."""
     coroutines = [each for each in given if asyncio.iscoroutine(each)]
     for coroutine in coroutines:
@@ -336,8 +442,8 @@ def all_ready(requests: list[Request]) -> bool:
     return last is not None and not last.engine.must_yield()
 
 
-def all_over(requests: list[Request]) -> bool:
-    """Whether there is nothing more to wait for: all are done, or a peer is lost."""
+def all_finished(requests: list[Request]) -> bool:
+    """True if there is nothing more to wait for: all are done, or a peer is lost."""
     pending = False
     for request in requests:
         operation = request._operation
@@ -367,21 +473,21 @@ def active_operations(requests: list[Request]) -> list[Any]:
 
 
 async def until_all(requests: list[Request]) -> None:
-    """Yield at least once, until `all_over`."""
+    """Yield at least once, until `all_finished`."""
     if not active_operations(requests):
         await asyncio.sleep(0)
     while operations := active_operations(requests):
         await WaitSet(operations, len(operations)).wait()
-        if all_over(requests):
+        if all_finished(requests):
             break
 
 
 async def until_some(requests: list[Request]) -> list[int] | None:
-    """Wait until `complete` has something to say."""
+    """Wait until an active request is done, and return what `complete` returns."""
     while operations := active_operations(requests):
-        gate = WaitSet(operations, 1)
-        if not gate.ready():
-            await gate.wait()
+        wait_set = WaitSet(operations, 1)
+        if not wait_set.ready():
+            await wait_set.wait()
         if indices := complete(requests):
             return indices
     if not all_ready(requests):

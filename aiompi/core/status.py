@@ -11,7 +11,18 @@ from aiompi.errors import ArgumentTypeError, ErrorClass
 
 
 class Status:
-    """The ``source``, ``tag``, ``error`` code and byte ``count`` of a message."""
+    """Where a message came from, and how long it was.
+
+    ``Status()`` is empty, and ``Status(status)`` is a copy. Pass one as ``status=`` to have a
+    receive, a probe or a wait fill it.
+
+    Attributes:
+        source: The rank that sent the message.
+        tag: The message's tag.
+        error: ``SUCCESS``, or the class of the error that the operation raised.
+        count: The message's length in bytes.
+        cancelled: True if the operation was cancelled.
+    """
 
     source: int
     tag: int
@@ -50,53 +61,57 @@ class Status:
         return f"<aiompi.Status source={self.source}, tag={self.tag}, {self.count} bytes{state}>"
 
     def Get_source(self) -> int:
-        """The rank that sent the message."""
+        """Return the rank that sent the message."""
         return self.source
 
     def Set_source(self, source: int) -> None:
-        """Change the source."""
+        """Set the source to the int `source`."""
         self.source = integer(source, "Set_source: source")
 
     def Get_tag(self) -> int:
-        """The message's tag."""
+        """Return the message's tag."""
         return self.tag
 
     def Set_tag(self, tag: int) -> None:
-        """Change the tag."""
+        """Set the tag to the int `tag`."""
         self.tag = integer(tag, "Set_tag: tag")
 
     def Get_error(self) -> int:
-        """``SUCCESS``, or the class of the error that the operation raised."""
+        """Return ``SUCCESS``, or the class of the error that the operation raised."""
         return self.error
 
     def Set_error(self, error: int) -> None:
-        """Change the error code."""
+        """Set the error code to the int `error`."""
         self.error = integer(error, "Set_error: error")
 
     def Get_count(self, datatype: Datatype = BYTE) -> int:
-        """How many of ``datatype`` the message holds, or ``UNDEFINED`` if not a whole number."""
-        size = _map_of(datatype).pattern.size
+        """Return how many items of `datatype` the message holds, or ``UNDEFINED`` if not whole."""
+        size = _map_of(datatype).size
         if size == 0:
             return UNDEFINED if self.count else 0
         count: int = UNDEFINED if self.count % size else self.count // size
         return count
 
     def Get_elements(self, datatype: Datatype) -> int:
-        """How many basic elements of ``datatype`` the message holds, even in a partial item."""
+        """Return how many basic elements of `datatype` the message holds.
+
+        The elements of a partial item count too. If the message ends inside an element, the result
+        is ``UNDEFINED``.
+        """
         parts = _map_of(datatype).signature.prefix(self.count)
         return UNDEFINED if parts is None else sum([part.elements * n for part, n in parts])
 
     def Set_elements(self, datatype: Datatype, count: int) -> None:
-        """Change the length to ``count`` basic elements of ``datatype``."""
+        """Set the length to `count` basic elements of `datatype`."""
         elements = at_least(0, count, "the count", ErrorClass.COUNT)
         self.count = _map_of(datatype).signature.bytes_in(elements)
 
     def Is_cancelled(self) -> bool:
-        """Whether the operation was cancelled."""
+        """Return True if the operation was cancelled."""
         return self.cancelled
 
     def Set_cancelled(self, flag: bool) -> None:
-        """Change the cancelled flag."""
+        """Set what `Is_cancelled` returns to `flag`."""
         self.cancelled = flag
 
 

@@ -5,20 +5,20 @@ from aiompi.errors import MessageError
 
 
 class WaitSet(Operation):
-    """Done when ``needed`` of the operations are, or if ``impatient`` when one has lost its peer.
+    """Done when ``needed`` of the operations are done. Cancelling it cancels none of them.
 
-    Cancelling it cancels none of them.
+    With ``ends_on_loss`` it is also done as soon as one of them has lost its peer.
     """
 
-    def __init__(self, operations: list[Operation], needed: int, impatient: bool = True) -> None:
+    def __init__(self, operations: list[Operation], needed: int, ends_on_loss: bool = True) -> None:
         first = operations[0]
         Operation.__init__(self, first.engine, "Wait", first.rank, first.peer_rank, first.tag)
         self.needed = needed
-        self.impatient = impatient
+        self.ends_on_loss = ends_on_loss
         self.operations: list[Operation] = []
-        self._enlist(operations)
+        self._watch_all(operations)
 
-    def _enlist(self, operations: list[Operation]) -> None:
+    def _watch_all(self, operations: list[Operation]) -> None:
         for operation in operations:
             if operation.done:
                 self.child_finished(operation)
@@ -30,13 +30,13 @@ class WaitSet(Operation):
     def child_finished(self, child: Operation) -> None:
         self.needed -= 1
         lost = child.error is not None and not isinstance(child.error, MessageError)
-        if not self.done and (self.needed == 0 or (lost and self.impatient)):
-            self._open()
+        if not self.done and (self.needed == 0 or (lost and self.ends_on_loss)):
+            self._end()
 
     def release(self) -> None:
-        self._open()
+        self._end()
 
-    def _open(self) -> None:
+    def _end(self) -> None:
         for operation in self.operations:
             if operation.watcher is not None:
                 operation.unwatch(self)

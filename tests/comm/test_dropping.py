@@ -248,7 +248,7 @@ async def test_idle_sets_of_ranks_keep_only_their_counters(tag, cancels):
 
 @pytest.mark.parametrize("seed", range(3))
 async def test_calls_match_after_cancellations_that_race_with_eviction(seed, monkeypatch):
-    monkeypatch.setattr("aiompi.comm.subgroups.RECENT_MEETINGS", 0)
+    monkeypatch.setattr("aiompi.comm.subgroups.RECENT_SUBGROUPS", 0)
 
     async def main(comm):
         chance = random.Random(seed * 4 + comm.rank)

@@ -37,6 +37,24 @@ async def test_a_message_is_received_once_through_any_of_its_copies(comm):
 
 
 @alone
+async def test_handles_that_are_equal_have_equal_hashes(comm):
+    sends = [await comm.isend(None, 0) for _ in range(2)]
+    claims = [await comm.mprobe(source=source) for source in (0, 0, MPI.PROC_NULL, MPI.PROC_NULL)]
+    handles = [*sends, MPI.Request(), MPI.Request(), *claims, MPI.Message(claims[0]), MPI.Message()]
+    hashes = [hash(handle) for handle in handles]
+    await MPI.Request.Waitall(sends)
+    for claim in claims[:2]:
+        await claim.recv()
+    assert [hash(handle) for handle in handles] == hashes
+    assert all(hash(one) == hash(other) for one in handles for other in handles if one == other)
+    assert sends == [MPI.REQUEST_NULL] * 2
+    assert claims == [MPI.MESSAGE_NULL] * 2 + [MPI.MESSAGE_NO_PROC] * 2
+    for constant in (MPI.REQUEST_NULL, MPI.MESSAGE_NULL, MPI.MESSAGE_NO_PROC):
+        with pytest.raises(TypeError, match="hash"):
+            hash(constant)
+
+
+@alone
 async def test_statuses_may_be_a_tuple_and_get_status_has_lower_case_forms(comm):
     await comm.send(None, 0, 7)
     requests, status = [await comm.irecv()], MPI.Status()

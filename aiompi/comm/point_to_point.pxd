@@ -1,6 +1,8 @@
 from aiompi.comm.base cimport CommBase
 from aiompi.core.requests cimport Request, request_for
 
+cdef int SYNCHRONOUS
 
-cdef class CommSends(CommBase):
+
+cdef class CommPointToPoint(CommBase):
     pass

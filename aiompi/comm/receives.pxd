@@ -1,6 +1,0 @@
-from aiompi.comm.base cimport CommBase
-from aiompi.core.requests cimport Request, request_for
-
-
-cdef class CommReceives(CommBase):
-    pass
