@@ -1,5 +1,6 @@
 """Loads a script or module as ``python`` would, except that it may use top-level ``await``."""
 
+import atexit
 import builtins
 import importlib
 import importlib.machinery
@@ -52,6 +53,9 @@ def load(kind: str, name: str, arguments: list[str]) -> tuple[CodeType, ModuleTy
 
 def execute(code: CodeType, main: ModuleType) -> None:
     """Run the program. One with top-level ``await`` runs inside the job, on an event loop."""
+    # Preloaded modules are never freed, and may refer to the program's globals, as a log handler
+    # does. With this cycle the module then lives on too, so Python clears it and closes its files.
+    atexit.register(setattr, main, "__module_object__", main)
     if not code.co_flags & COROUTINE:
         with check_program(vars(main)):
             exec(code, vars(main))
@@ -71,6 +75,12 @@ def execute(code: CodeType, main: ModuleType) -> None:
     # Found only now, since it brings in numpy and the whole library.
     with check_program(vars(main)):
         importlib.import_module("aiompi").run(top_level)
+
+
+# CPython keeps frames in 16 KiB chunks, and maps and unmaps one for each call that crosses the end
+# of the last. That takes 10 µs, and happens hundreds of times while a rank imports. A frame of
+# just over 64 KiB gets a chunk of 128 KiB, which leaves room for some 400 of the program's frames.
+execute.__code__ = execute.__code__.replace(co_stacksize=8192)
 
 
 def _find_module(name: str) -> ModuleSpec:

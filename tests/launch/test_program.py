@@ -128,3 +128,21 @@ def test_a_child_that_outlives_its_rank_does_not_hold_up_the_launcher(launcher):
 def test_a_job_leaves_nothing_on_disk(launcher, tmp_path):
     launcher.run("-n", 2, source="os.kill(os.getpid(), 9)", env={"TMPDIR": str(tmp_path)})
     assert os.listdir(tmp_path) == ["program.py"]
+
+
+@pytest.mark.parametrize(
+    "holder", ["logging.getLogger().addFilter(Held.method)", "typing.List[Held]", "del Held"]
+)
+def test_an_unclosed_file_is_written_even_if_a_preloaded_module_holds_the_globals(
+    launcher, tmp_path, holder
+):
+    source = f"""
+        import logging, typing
+        result = open({str(tmp_path / "result")!r}, "w")
+        result.write("written")
+        class Held:
+            def method(self): ...
+        {holder}
+    """
+    assert launcher.run(source=source).returncode == 0
+    assert (tmp_path / "result").read_text() == "written"
