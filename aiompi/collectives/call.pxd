@@ -11,7 +11,7 @@ from aiompi.core.operation cimport Operation
 from aiompi.core.receive cimport MessageHandler, Receive, ReceiveQueues
 from aiompi.datatypes.buffers cimport Buffer
 
-cdef int FAILED, FINISHED, NOTICE, ANY_SOURCE, KIND_MASK, NUMBER_SHIFT, OUT_OF_STEPS, PAUSED
+cdef int FAILED, FINISHED, NOTICE, ANY_SOURCE, KIND_MASK, NUMBER_SHIFT
 cdef int64_t NUMBER_MASK
 cdef Data NO_DATA
 cdef Buffer NOTHING
@@ -75,7 +75,6 @@ cdef class Call(Operation):
     cpdef object load(self, Schedule schedule, Data data)
     @cython.locals(paused=bint)
     cdef object _advance(self)
-    @cython.locals(state=int)
     cdef bint _run_rounds(self) except -1
     cdef object _release_inputs(self)
     cdef bint take(self, IncomingMessage message) except -1

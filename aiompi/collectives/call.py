@@ -16,7 +16,7 @@ from typing import Any
 
 from aiompi.collectives import fingerprint
 from aiompi.collectives.data import NO_DATA, BufferData, Data
-from aiompi.collectives.executor import OUT_OF_STEPS, PAUSED, Executor, new_executor
+from aiompi.collectives.executor import Executor, new_executor
 from aiompi.collectives.fingerprint import KIND_MASK, KINDS, NUMBER_MASK, NUMBER_SHIFT
 from aiompi.collectives.identity import (
     CallIdentity,
@@ -413,9 +413,10 @@ class Call(Operation):
         executor, table = self.executor, self.table
         executor.data.work = 0
         while not (executor.stopped or self.identity.held):
-            state = executor.run(self, table.inline_call is self)
-            if state != OUT_OF_STEPS:
-                return state == PAUSED
+            if executor.run(self, table.inline_call is self):
+                return True
+            if executor.stopped or executor.transfers.outstanding:
+                return False
             if self.next_round is not None:
                 next_round, self.next_round = self.next_round, None
                 next_round()

@@ -13,7 +13,6 @@ from aiompi.datatypes.buffers cimport Buffer
 from aiompi.leaf.memory cimport Span
 
 cdef int JOIN, RECEIVE, SEND, COLLECTIVE, EAGER, STEPS_PER_RUN, SHAPE_SHIFT
-cdef int WAITING, PAUSED, OUT_OF_STEPS
 cdef int64_t SHAPE_MASK
 cdef Data NO_DATA
 cdef list NO_STEPS
@@ -61,7 +60,7 @@ cdef class Executor:
     cdef void reset(self) noexcept
     cdef object load(self, Schedule schedule, Data data)
     @cython.locals(step=Step)
-    cdef int run(self, Operation call, bint polling) except -1
+    cdef bint run(self, Operation call, bint polling) except -1
     @cython.locals(step=Step)
     cdef bint wait_is_over(self) except -1
     cdef object end(self)

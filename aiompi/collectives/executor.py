@@ -27,8 +27,6 @@ from aiompi.leaf.memory import Span
 
 STEPS_PER_RUN = 256
 NO_STEPS: list[Step] = []
-WAITING, PAUSED, OUT_OF_STEPS = 0, 1, 2
-"""Why `Executor.run` returned. PAUSED means that it has more to do, after other tasks have run."""
 
 
 class Transfers:
@@ -223,24 +221,24 @@ class Executor:
         self.data = data
         self.slices = data.begin(schedule)
 
-    def run(self, call: Operation, polling: bool) -> int:
-        """Run steps until one must wait, or until they have had their share of time."""
+    def run(self, call: Operation, polling: bool) -> bool:
+        """Run steps until one must wait or none is left. True means a pause for other tasks."""
         data, transfers = self.data, self.transfers
         for _ in range(STEPS_PER_RUN):
             if self.slices is not None:
-                return PAUSED
+                return True
             if self.stopped:
-                return WAITING
+                return False
             if data.work >= transfers.context.slice_size:
-                return PAUSED
+                return True
             step = self.steps[self.next_step] if self.next_step < len(self.steps) else None
             if step is None or step.action == JOIN:
                 if transfers.outstanding:
-                    return WAITING
+                    return False
                 if transfers.children:
                     transfers.recycle()
                 if step is None:
-                    return OUT_OF_STEPS
+                    return False
             self.next_step += 1
             if step.action == SEND:
                 transfers.send(call, step, data, self.prefers_frames)
@@ -251,7 +249,7 @@ class Executor:
                     transfers.receive(call, step, data, polling)
             elif step.action != JOIN:
                 self.slices = data.local(step)
-        return PAUSED
+        return True
 
     def wait_is_over(self) -> bool:
         """Whether `run` returned to wait for transfers, and these are all done now."""
