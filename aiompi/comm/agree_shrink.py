@@ -9,7 +9,15 @@ import numpy as np
 from aiompi._util.arguments import integer
 from aiompi._util.coroutine import call_coroutine
 from aiompi.collectives.identity import checked_tag
-from aiompi.comm.constructors import Made, Tag, call_on, handle_on, offspring, refer, release
+from aiompi.comm.constructors import (
+    Coro,
+    Tag,
+    bind_handle,
+    call_name,
+    new_context,
+    new_handle,
+    release,
+)
 from aiompi.core.context import Context, derive_id
 from aiompi.core.rank import Rank
 from aiompi.core.requests import Request, request_of
@@ -40,7 +48,7 @@ def _start_agreement(
     try:
         flag = read_flag()
         if (
-            error_in_checkpoint := context.owner.checkpoint_error(call_on(name, context))
+            error_in_checkpoint := context.owner.checkpoint_error(call_name(name, context))
         ) is not None:
             raise error_in_checkpoint
     except MPIError as error:
@@ -93,9 +101,9 @@ async def _result(wait: AgreementWait) -> Any:
     return (wait if wait.ready() else await wait.wait()).result(None)
 
 
-def agree(context: Context, flag: Any, tag: Tag) -> Made[int]:
+def agree(context: Context, flag: Any, tag: Tag) -> Coro[int]:
     """`Comm.Agree`."""
-    read = partial(integer, flag, f"{call_on('Agree', context)}: flag")
+    read = partial(integer, flag, f"{call_name('Agree', context)}: flag")
     wait = _start_agreement(context, "Agree", tag, partial(_agreed_flag, None), read)
     return call_coroutine(wait.name, partial(_result, wait), if_unstarted=wait.cancel)
 
@@ -108,9 +116,9 @@ def _flag_array(spec: Any) -> Any:
     return array
 
 
-def start_agreeing(context: Context, spec: Any, tag: Tag) -> Made[Request]:
+def start_agreeing(context: Context, spec: Any, tag: Tag) -> Coro[Request]:
     """`Comm.Iagree`."""
-    call = call_on("Iagree", context)
+    call = call_name("Iagree", context)
     array: Any = None
 
     def read() -> int:
@@ -132,9 +140,9 @@ def start_agreeing(context: Context, spec: Any, tag: Tag) -> Made[Request]:
     return call_coroutine(wait.name, partial(request_of, wait), if_unstarted=wait.cancel)
 
 
-def shrink(context: Context, name: str, tag: Tag, kind: Any) -> Made[Any]:
+def shrink(context: Context, name: str, tag: Tag, kind: Any) -> Coro[Any]:
     """`Comm.Shrink` or `Comm.Ishrink`."""
-    comm = handle_on(None, kind)
+    comm = new_handle(None, kind)
 
     def conclude(wait: AgreementWait, result: AgreementResult) -> None:
         _check_objection(wait, result)
@@ -150,7 +158,7 @@ def shrink(context: Context, name: str, tag: Tag, kind: Any) -> Made[Any]:
                 ranks,
             )
         identifier = derive_id("Shrink", *wait.round.key)
-        refer(comm, offspring(context, identifier, ours, theirs if context.both else None))
+        bind_handle(comm, new_context(context, identifier, ours, theirs if context.both else None))
         if wait.cancelled:
             revoke_and_free()
 

@@ -13,7 +13,7 @@ from aiompi.comm.base import ORDINARY, SELF, WORLD, CommBase, current_rank, simu
 from aiompi.comm.block_collectives import CommBlocks
 from aiompi.comm.buffered import CommBuffered
 from aiompi.comm.collectives import CommCollectives
-from aiompi.comm.constructors import Made, Tag, checking_groups, handle_on, refer
+from aiompi.comm.constructors import Coro, Tag, bind_handle, checking_groups, new_handle
 from aiompi.comm.dup import CommDup
 from aiompi.comm.errhandlers import ERRORS_RETURN, Errhandler, check_errhandler
 from aiompi.comm.faults import CommFaults
@@ -176,7 +176,7 @@ class Comm(
                 f"{name}: {comm!r} is another kind of communicator", ErrorClass.COMM
             )
         super().__init__(comm)
-        refer(self, self._context)
+        bind_handle(self, self._context)
 
     @staticmethod
     def _accepts(comm: "Comm") -> bool:
@@ -195,7 +195,7 @@ class Comm(
         if os.environ.get(PARENT_VARIABLE):
             COMM_WORLD._known()  # raises; a null result would say that the job was not spawned
         rank = current_rank()
-        return handle_on(rank and rank.contexts.parent, Intercomm)
+        return new_handle(rank and rank.contexts.parent, Intercomm)
 
     def __bool__(self) -> bool:
         return self._role != ORDINARY or self._find() is not None
@@ -319,7 +319,7 @@ class Comm(
     def _class_without_topology(self) -> Any:
         return Intercomm if self.Is_inter() else Intracomm
 
-    def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Made["Comm"]:
+    def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Coro["Comm"]:
         """Divide the ranks into new communicators, one for each colour. Every rank calls.
 
         Args:
@@ -341,7 +341,7 @@ class Comm(
 
     def Split_type(
         self, split_type: int, key: int = 0, info: Info = INFO_NULL, *, tag: Tag = 0
-    ) -> Made["Comm"]:
+    ) -> Coro["Comm"]:
         """Divide the ranks into new communicators, one for each host. Every rank calls.
 
         Args:
@@ -365,7 +365,7 @@ class Comm(
             self._live(), split_type, key, info, tag, self._class_without_topology()
         )
 
-    def Create(self, group: Group, *, tag: Tag = 0) -> Made["Comm"]:
+    def Create(self, group: Group, *, tag: Tag = 0) -> Coro["Comm"]:
         """Make a communicator of the members of a group, in the group's order. Every rank calls.
 
         Args:
@@ -395,13 +395,13 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
 
     if TYPE_CHECKING:
 
-        def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Made["Intracomm"]: ...
+        def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Coro["Intracomm"]: ...
         def Split_type(
             self, split_type: int, key: int = 0, info: Info = INFO_NULL, *, tag: Tag = 0
-        ) -> Made["Intracomm"]: ...
-        def Create(self, group: Group, *, tag: Tag = 0) -> Made["Intracomm"]: ...
+        ) -> Coro["Intracomm"]: ...
+        def Create(self, group: Group, *, tag: Tag = 0) -> Coro["Intracomm"]: ...
 
-    def Create_group(self, group: Group, tag: Tag = 0) -> Made["Intracomm"]:
+    def Create_group(self, group: Group, tag: Tag = 0) -> Coro["Intracomm"]:
         """Make a communicator of the members of a group. Only the members need to call.
 
         Calls with different sets of ranks are unrelated. A member keeps about 150 bytes for each
@@ -433,7 +433,7 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         stringtag: str = "org.mpi4py",
         info: Info = INFO_NULL,
         errhandler: Errhandler | None = None,
-    ) -> Made[Self]:
+    ) -> Coro[Self]:
         """Make a communicator of the members of a group, as `Create_group` on ``COMM_WORLD``.
 
         Args:
@@ -450,7 +450,7 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
 
     def Create_intercomm(
         self, local_leader: int, peer_comm: "Intracomm", remote_leader: int, tag: Tag = 0
-    ) -> Made["Intercomm"]:
+    ) -> Coro["Intercomm"]:
         """Make an intercommunicator between this group and another. All ranks of both groups call.
 
         Args:
@@ -484,7 +484,7 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         reorder: bool = False,
         *,
         tag: Tag = 0,
-    ) -> Made["Cartcomm"]:
+    ) -> Coro["Cartcomm"]:
         """Make a communicator whose ranks form a grid, in row-major order. Every rank calls.
 
         Args:
@@ -507,7 +507,7 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
 
     def Create_graph(
         self, index: Ints, edges: Ints, reorder: bool = False, *, tag: Tag = 0
-    ) -> Made["Graphcomm"]:
+    ) -> Coro["Graphcomm"]:
         """Make a communicator whose ranks form a graph. Every rank calls, with the whole graph.
 
         Args:
@@ -539,7 +539,7 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         reorder: bool = False,
         *,
         tag: Tag = 0,
-    ) -> Made["Distgraphcomm"]:
+    ) -> Coro["Distgraphcomm"]:
         """Make a communicator with a directed graph. Every rank calls, with its own edges.
 
         Args:
@@ -576,7 +576,7 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         reorder: bool = False,
         *,
         tag: Tag = 0,
-    ) -> Made["Distgraphcomm"]:
+    ) -> Coro["Distgraphcomm"]:
         """Make a communicator with a directed graph. Every rank calls, and may give any edges.
 
         Args:
@@ -634,7 +634,7 @@ class Cartcomm(Topocomm, GridQueries):
     def _accepts(comm: Comm) -> bool:
         return comm.topology == CART
 
-    def Sub(self, remain_dims: Sequence[bool], *, tag: Tag = 0) -> Made["Cartcomm"]:
+    def Sub(self, remain_dims: Sequence[bool], *, tag: Tag = 0) -> Coro["Cartcomm"]:
         """Divide the grid into grids of fewer dimensions. Every rank calls.
 
         Args:
@@ -682,11 +682,11 @@ class Intercomm(Comm):
 
     if TYPE_CHECKING:
 
-        def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Made["Intercomm"]: ...
+        def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Coro["Intercomm"]: ...
         def Split_type(
             self, split_type: int, key: int = 0, info: Info = INFO_NULL, *, tag: Tag = 0
-        ) -> Made["Intercomm"]: ...
-        def Create(self, group: Group, *, tag: Tag = 0) -> Made["Intercomm"]: ...
+        ) -> Coro["Intercomm"]: ...
+        def Create(self, group: Group, *, tag: Tag = 0) -> Coro["Intercomm"]: ...
 
     @classmethod
     def Create_from_groups(
@@ -698,7 +698,7 @@ class Intercomm(Comm):
         stringtag: str = "org.mpi4py",
         info: Info = INFO_NULL,
         errhandler: Errhandler | None = None,
-    ) -> Made[Self]:
+    ) -> Coro[Self]:
         """Make an intercommunicator between two groups. All members of both groups call.
 
         Args:
@@ -743,7 +743,7 @@ class Intercomm(Comm):
         """As `Get_remote_size`."""
         return self.Get_remote_size()
 
-    def Merge(self, high: int = False, *, tag: Tag = 0) -> Made[Intracomm]:
+    def Merge(self, high: int = False, *, tag: Tag = 0) -> Coro[Intracomm]:
         """Make one intracommunicator of both groups. All ranks of both groups call.
 
         Args:

@@ -31,12 +31,12 @@ from aiompi.recovery.state import Recovery
 log = logging.getLogger("aiompi")
 
 T = TypeVar("T")
-Handle = TypeVar("Handle", bound=CommBase)
+CommT = TypeVar("CommT", bound=CommBase)
 Tag = int | str
-Made = Coroutine[Any, Any, T]
+Coro = Coroutine[Any, Any, T]
 
 
-class Shared:
+class CommSharedState:
     """Every handle on a communicator holds this. Once none does, the next constructor frees it.
 
     It holds the attributes while it lives. The rank holds the context, so an attribute in the
@@ -63,7 +63,7 @@ def _free_dropped(context: Context, kind: type[CommBase]) -> None:
     has_new_handle = context.handles is not None and context.handles() is not None
     if context.freed or has_new_handle or (owner.contexts.parent is context):
         return
-    handle = handle_on(context, kind)
+    handle = new_handle(context, kind)
     try:
         delete_attributes(handle, context)
     except Exception:
@@ -77,32 +77,32 @@ def _release_unless_freed(handle: CommBase) -> None:
         release(context)
 
 
-def refer(handle: CommBase, context: Context | None) -> None:
+def bind_handle(handle: CommBase, context: Context | None) -> None:
     """Make ``handle`` refer to ``context``. A `Comm` also keeps the context from being freed."""
     handle._context = context
     if context is None or not isinstance(handle, CommAttributes):
         return
     shared = context.handles and context.handles()
     if shared is None and context not in (Rank.of(context).world, Rank.of(context).alone):
-        shared = Shared(context, type(handle))
+        shared = CommSharedState(context, type(handle))
         context.handles = weakref.ref(shared)
     handle._shared = shared
 
 
-def handle_on(context: Context | None, kind: type[Handle]) -> Handle:
+def new_handle(context: Context | None, kind: type[CommT]) -> CommT:
     """A handle of class ``kind``, null for None. A subclass's ``__init__`` is not run."""
     handle = kind.__new__(kind)
     CommBase.__init__(handle)
-    refer(handle, context)
+    bind_handle(handle, context)
     return handle
 
 
-def call_on(name: str, context: Context) -> str:
+def call_name(name: str, context: Context) -> str:
     """The name of a call in error messages."""
     return f"{name} on rank {context.rank}"
 
 
-def disagreement(name: str, text: str) -> MismatchError:
+def mismatch_error(name: str, text: str) -> MismatchError:
     """The error for ranks whose arguments don't match."""
     return MismatchError(f"{name}: {text}", ErrorClass.NOT_SAME)
 
@@ -129,7 +129,7 @@ def announce_cancelled(context: Context, origin: int, processes: Iterable[int] =
 
 def _constructor_call(
     context: Context, name: str, tag: Tag, plan: Plan, kind: str, share: Share, build: Build
-) -> Made[Any]:
+) -> Coro[Any]:
     origins: list[int] = []
 
     def share_and_record_id(seed: int) -> Any:
@@ -138,7 +138,7 @@ def _constructor_call(
         return contribution
 
     arguments = kind, share_and_record_id, build
-    call = handle_on(context, CommBase)._collective(name, tag, False, plan, arguments)
+    call = new_handle(context, CommBase)._collective(name, tag, False, plan, arguments)
 
     async def body() -> Any:
         try:
@@ -157,18 +157,18 @@ def _constructor_call(
     return multiphase(body, call)
 
 
-def gathering(
+def allgather_call(
     context: Context,
     name: str,
     tag: Tag,
     share: Callable[[int], Any],
     build: Callable[[int, list[Any]], T],
-) -> Made[T]:
+) -> Coro[T]:
     """A constructor call in which ``build`` gets every rank's contribution."""
     return _constructor_call(context, name, tag, construct, name, share, build)
 
 
-def agreeing(
+def same_arguments_call(
     context: Context,
     name: str,
     tag: Tag,
@@ -176,7 +176,7 @@ def agreeing(
     build: Callable[[int, T], Any],
     kind: str | None = None,
     parent: Context | None = None,
-) -> Made[Any]:
+) -> Coro[Any]:
     """A constructor call whose arguments must be the same on all ranks. It takes O(log size).
 
     ``check`` returns a line of text that shows the arguments, and the value that ``build`` needs.
@@ -192,7 +192,9 @@ def agreeing(
     def compare(seed: int, extremes: list[str]) -> Any:
         (one, rank), (other, other_rank) = (each.rsplit("\n", 1) for each in extremes)
         if one != other:
-            raise disagreement(name, f"rank {rank} gave {one}, but rank {other_rank} gave {other}")
+            raise mismatch_error(
+                name, f"rank {rank} gave {one}, but rank {other_rank} gave {other}"
+            )
         return build(seed, checked[0])
 
     return _constructor_call(context, name, tag, construct_agreed, kind or name, share, compare)
@@ -206,7 +208,7 @@ def processes_at(context: Context, ranks: Sequence[int]) -> Sequence[int]:
     return [members[rank] for rank in ranks]
 
 
-def offspring(
+def new_context(
     parent: Context,
     identifier: int,
     members: Sequence[int],
@@ -232,22 +234,22 @@ def offspring(
     return context
 
 
-def meeting(parent: Context, purpose: str, members: Sequence[int]) -> Context:
+def subgroup_context(parent: Context, purpose: str, members: Sequence[int]) -> Context:
     """A context for a call that only ``members`` make. They need not agree on their order.
 
     Make the call at once, because asking for another subgroup context may evict an idle one.
     """
     evict_old(parent)
     ordered = sorted(members)
-    return meeting_with_id(parent, derive_id(parent.id, purpose, tuple(ordered)), ordered)
+    return subgroup_context_with_id(parent, derive_id(parent.id, purpose, tuple(ordered)), ordered)
 
 
-def meeting_with_id(parent: Context, identifier: int, ordered: Sequence[int]) -> Context:
-    """As `meeting`, when the id and the order of the members are known."""
+def subgroup_context_with_id(parent: Context, identifier: int, ordered: Sequence[int]) -> Context:
+    """As `subgroup_context`, when the id and the order of the members are known."""
     properties = properties_of(parent)
     context = properties.subgroups.pop(identifier, None)
     if context is None:
-        context = offspring(parent, identifier, ordered)
+        context = new_context(parent, identifier, ordered)
         parent.adopt(context)
         if identifier in properties.evicted:
             restore(context, properties.evicted.pop(identifier))
@@ -264,9 +266,11 @@ def checking_groups(parent: Context) -> Iterator[None]:
         yield
     except MPIError:
         # It counts as a refused tag in a separate context, which a pool can resynchronize.
-        counter = meeting_with_id(parent, derive_id(parent.id, "refused"), parent.rank_map.members)
+        counter = subgroup_context_with_id(
+            parent, derive_id(parent.id, "refused"), parent.rank_map.members
+        )
         with suppress(ArgumentTypeError):
-            handle_on(counter, CommBase)._collective("", None, False, construct, ()).close()
+            new_handle(counter, CommBase)._collective("", None, False, construct, ()).close()
         raise
 
 

@@ -7,14 +7,14 @@ from aiompi.collectives.plans.constructors import construct_alone
 from aiompi.comm.attributes import copy_attributes, delete_attributes, topology_of
 from aiompi.comm.base import ORDINARY, CommBase
 from aiompi.comm.constructors import (
-    Made,
+    Coro,
     Tag,
     announce_cancelled,
-    call_on,
+    bind_handle,
+    call_name,
     failed_here_alone,
-    handle_on,
-    offspring,
-    refer,
+    new_context,
+    new_handle,
     release,
 )
 from aiompi.comm.group import CONGRUENT, IDENT, Group, compare, group_of
@@ -28,7 +28,7 @@ def duplicate_context(context: Context, identifier: int, hints: dict[str, str]) 
     """A new context with the members and the topology of ``context``."""
     both = context.both
     remote = None if both is None else context.targets.members
-    copy = offspring(
+    copy = new_context(
         context, identifier, context.rank_map.members, remote, hints, topology_of(context)
     )
     if both is not None and copy.both is not None:
@@ -39,7 +39,7 @@ def duplicate_context(context: Context, identifier: int, hints: dict[str, str]) 
 class CommDup(CommBase):
     """The methods that duplicate, compare and free a communicator."""
 
-    def Dup(self, info: Info | None = None, *, tag: Tag = 0) -> Made[Self]:
+    def Dup(self, info: Info | None = None, *, tag: Tag = 0) -> Coro[Self]:
         """Make a communicator with the same ranks and topology, and a new message space.
 
         Every rank calls. Attributes go through their copy callbacks. The name and the hints are not
@@ -60,21 +60,21 @@ class CommDup(CommBase):
         """
         return self._duplicate("Dup", info, tag, False)
 
-    def Dup_with_info(self, info: Info, *, tag: Tag = 0) -> Made[Self]:
+    def Dup_with_info(self, info: Info, *, tag: Tag = 0) -> Coro[Self]:
         """As `Dup`, with ``info`` required.
 
         If cancelled, it acts as `Dup` does.
         """
         return self._duplicate("Dup_with_info", info, tag, False)
 
-    def Clone(self, *, tag: Tag = 0) -> Made[Self]:
+    def Clone(self, *, tag: Tag = 0) -> Coro[Self]:
         """As `Dup`, without hints.
 
         If cancelled, it acts as `Dup` does.
         """
         return self._duplicate("Clone", None, tag, False)
 
-    def Idup(self, info: Info | None = None, *, tag: Tag = 0) -> Made[tuple[Self, Request]]:
+    def Idup(self, info: Info | None = None, *, tag: Tag = 0) -> Coro[tuple[Self, Request]]:
         """Start a `Dup`, without waiting for the other ranks.
 
         Returns:
@@ -85,21 +85,21 @@ class CommDup(CommBase):
         """
         return self._duplicate("Idup", info, tag, True)
 
-    def Idup_with_info(self, info: Info, *, tag: Tag = 0) -> Made[tuple[Self, Request]]:
+    def Idup_with_info(self, info: Info, *, tag: Tag = 0) -> Coro[tuple[Self, Request]]:
         """As `Idup`, with ``info`` required.
 
         If cancelled, it acts as `Dup` does.
         """
         return self._duplicate("Idup_with_info", info, tag, True)
 
-    def _duplicate(self, name: str, info: Any, tag: Tag, as_request: bool) -> Made[Any]:
+    def _duplicate(self, name: str, info: Any, tag: Tag, as_request: bool) -> Coro[Any]:
         context = self._live()
-        duplicate = handle_on(None, type(self))
+        duplicate = new_handle(None, type(self))
 
         def share(seed: int) -> None:
-            hints = hints_of(info, f"{call_on(name, context)}: info")
+            hints = hints_of(info, f"{call_name(name, context)}: info")
             copy = duplicate_context(context, derive_id(seed), hints)
-            refer(duplicate, copy)
+            bind_handle(duplicate, copy)
             copy_attributes(self, context, copy)
 
         call = self._collective(

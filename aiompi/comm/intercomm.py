@@ -7,20 +7,20 @@ from aiompi._util.arguments import below, brief, flag
 from aiompi._util.coroutine import multiphase
 from aiompi.comm.base import CommBase
 from aiompi.comm.constructors import (
-    Handle,
-    Made,
+    CommT,
+    Coro,
     Tag,
-    agreeing,
+    allgather_call,
     announce_cancelled,
-    call_on,
+    call_name,
     checking_groups,
-    disagreement,
-    gathering,
-    handle_on,
-    meeting,
-    offspring,
+    mismatch_error,
+    new_context,
+    new_handle,
     processes_at,
     refused_groups,
+    same_arguments_call,
+    subgroup_context,
 )
 from aiompi.comm.info import hints_of
 from aiompi.comm.jobs import DynamicLayer
@@ -51,7 +51,7 @@ def from_runs(runs: Runs) -> list[int]:
 
 def leaders_context(context: Context, peer_comm: Any, remote_leader: Any) -> Context:
     """The subgroup context of this leader and the other group's leader."""
-    call = call_on(NAME, context)
+    call = call_name(NAME, context)
     if not isinstance(peer_comm, CommBase):
         raise ArgumentTypeError(
             f"{call}: peer_comm is {peer_comm!r}; give a Comm that has both leaders",
@@ -70,7 +70,7 @@ def leaders_context(context: Context, peer_comm: Any, remote_leader: Any) -> Con
             "leader's rank in peer_comm",
             ErrorClass.RANK,
         )
-    return meeting(peer, NAME, [context.owner.process, other])
+    return subgroup_context(peer, NAME, [context.owner.process, other])
 
 
 class CreateIntercommCall:
@@ -92,20 +92,20 @@ class CreateIntercommCall:
         self.leaders: Context | None = None
         try:
             self.leader = below(
-                context.size, local_leader, f"{call_on(NAME, context)}: local_leader"
+                context.size, local_leader, f"{call_name(NAME, context)}: local_leader"
             )
             if self.leader == context.rank:
                 self.leaders = leaders_context(context, peer_comm, remote_leader)
         except MPIError as error:
             self.error = error
-        self.phases: list[Made[Any]] = [
-            agreeing(context, NAME, tag, self.check_leader, lambda seed, leader: None),
-            gathering(context, NAME, tag, self.share_result, self.build),
+        self.phases: list[Coro[Any]] = [
+            same_arguments_call(context, NAME, tag, self.check_leader, lambda seed, leader: None),
+            allgather_call(context, NAME, tag, self.share_result, self.build),
         ]
         if self.leaders is not None:
             self.phases[1:1] = [
-                gathering(self.leaders, NAME, tag, self.share_group, self.receive_group),
-                gathering(
+                allgather_call(self.leaders, NAME, tag, self.share_group, self.receive_group),
+                allgather_call(
                     self.leaders, NAME, tag, self.share_credentials, self.receive_credentials
                 ),
             ]
@@ -128,7 +128,7 @@ class CreateIntercommCall:
         shared = set(self.context.rank_map.members).intersection(from_runs(remote))
         if shared:
             ranks = brief(sorted(process & 0xFFFFFFFF for process in shared))
-            raise disagreement(
+            raise mismatch_error(
                 NAME, f"world ranks {ranks} are in both groups, which may share none"
             )
         self.result = [derive_id(seed), remote]
@@ -157,7 +157,9 @@ class CreateIntercommCall:
         if credentials:
             without_pickle = () if allow_pickle else from_runs(remote)
             DynamicLayer.load().import_credentials(self.context, NAME, credentials, without_pickle)
-        return offspring(self.context, identifier, self.context.rank_map.members, from_runs(remote))
+        return new_context(
+            self.context, identifier, self.context.rank_map.members, from_runs(remote)
+        )
 
     async def run(self) -> Context:
         for phase in self.phases[:-1]:
@@ -182,13 +184,13 @@ def create_intercomm(
     peer_comm: Any,
     remote_leader: Any,
     tag: Tag,
-    kind: type[Handle],
-) -> Made[Handle]:
+    kind: type[CommT],
+) -> Coro[CommT]:
     """``Intracomm.Create_intercomm``."""
     call = CreateIntercommCall(context, local_leader, peer_comm, remote_leader, tag)
 
-    async def body() -> Handle:
-        return handle_on(await call.run(), kind)
+    async def body() -> CommT:
+        return new_handle(await call.run(), kind)
 
     return multiphase(body, *call.phases)
 
@@ -199,11 +201,11 @@ def create_from_groups(
     remote: tuple[Any, Any],
     tag: Tag,
     info: Any,
-    kind: type[Handle],
-) -> Made[Handle]:
+    kind: type[CommT],
+) -> Coro[CommT]:
     """``Intercomm.Create_from_groups``, for two pairs of a group and its leader."""
     name = "Create_from_groups"
-    call = call_on(name, world)
+    call = call_name(name, world)
     with checking_groups(world):
         ours = ranks_in(world, local[0], f"{call}: local_group")
         theirs = ranks_in(world, remote[0], f"{call}: remote_group")
@@ -224,25 +226,29 @@ def create_from_groups(
         ]
         return f"the groups {' and '.join(sorted(sides))}{refused}", hints_of(info, f"{call}: info")
 
-    def build(seed: int, hints: dict[str, str]) -> Handle:
+    def build(seed: int, hints: dict[str, str]) -> CommT:
         groups = processes_at(world, ours), processes_at(world, theirs)
-        return handle_on(offspring(world, derive_id(seed), *groups, hints) if joins else None, kind)
+        return new_handle(
+            new_context(world, derive_id(seed), *groups, hints) if joins else None, kind
+        )
 
-    subgroup = meeting(world, name, processes_at(world, ours + theirs if joins else [world.rank]))
-    return agreeing(subgroup, name, tag, check, build, NAME, world)
+    subgroup = subgroup_context(
+        world, name, processes_at(world, ours + theirs if joins else [world.rank])
+    )
+    return same_arguments_call(subgroup, name, tag, check, build, NAME, world)
 
 
-def merge(context: Context, high: Any, tag: Tag, kind: type[Handle]) -> Made[Handle]:
+def merge(context: Context, high: Any, tag: Tag, kind: type[CommT]) -> Coro[CommT]:
     """``Intercomm.Merge``."""
     both = context.both
     assert both is not None
 
     def share(seed: int) -> bool:
-        return flag(high, f"{call_on('Merge', context)}: high")
+        return flag(high, f"{call_name('Merge', context)}: high")
 
-    def build(seed: int, highs: list[bool]) -> Handle:
+    def build(seed: int, highs: list[bool]) -> CommT:
         check_sides(context, "Merge", lambda rank: f"high={highs[rank]}")
         members = processes_at(both, sorted(range(both.size), key=highs.__getitem__))
-        return handle_on(offspring(both, derive_id(seed), members), kind)
+        return new_handle(new_context(both, derive_id(seed), members), kind)
 
-    return gathering(context, "Merge", tag, share, build)
+    return allgather_call(context, "Merge", tag, share, build)

@@ -6,19 +6,19 @@ from typing import Any
 
 from aiompi._util.arguments import brief, integer
 from aiompi.comm.constructors import (
-    Handle,
-    Made,
+    CommT,
+    Coro,
     Tag,
-    agreeing,
-    call_on,
+    allgather_call,
+    call_name,
     checking_groups,
-    disagreement,
-    gathering,
-    handle_on,
-    meeting,
-    offspring,
+    mismatch_error,
+    new_context,
+    new_handle,
     processes_at,
     refused_groups,
+    same_arguments_call,
+    subgroup_context,
 )
 from aiompi.comm.group import members_of, positions
 from aiompi.comm.info import hints_of
@@ -57,12 +57,12 @@ def divide(
 
     members = processes_at(whole, same_colour(whole.own_group))
     remote = None if whole is context else processes_at(whole, same_colour(whole.other_group))
-    return None if remote == [] else offspring(context, derive_id(seed, colour), members, remote)
+    return None if remote == [] else new_context(context, derive_id(seed, colour), members, remote)
 
 
-def split(context: Context, color: Any, key: Any, tag: Tag, kind: type[Handle]) -> Made[Handle]:
+def split(context: Context, color: Any, key: Any, tag: Tag, kind: type[CommT]) -> Coro[CommT]:
     """``Comm.Split``."""
-    call = call_on("Split", context)
+    call = call_name("Split", context)
 
     def share(seed: int) -> list[int]:
         colour = integer(color, f"{call}: color")
@@ -70,17 +70,17 @@ def split(context: Context, color: Any, key: Any, tag: Tag, kind: type[Handle]) 
             raise ArgumentValueError(f"{call}: color is {colour}; give 0 or more, or UNDEFINED")
         return [colour, integer(key, f"{call}: key")]
 
-    def build(seed: int, colours_and_keys: list[list[int]]) -> Handle:
-        return handle_on(divide(context, seed, colours_and_keys), kind)
+    def build(seed: int, colours_and_keys: list[list[int]]) -> CommT:
+        return new_handle(divide(context, seed, colours_and_keys), kind)
 
-    return gathering(context, "Split", tag, share, build)
+    return allgather_call(context, "Split", tag, share, build)
 
 
 def split_type(
-    context: Context, which: Any, key: Any, info: Any, tag: Tag, kind: type[Handle]
-) -> Made[Handle]:
+    context: Context, which: Any, key: Any, info: Any, tag: Tag, kind: type[CommT]
+) -> Coro[CommT]:
     """``Comm.Split_type``. The host is the only hardware resource that it knows."""
-    call = call_on("Split_type", context)
+    call = call_name("Split_type", context)
 
     def share(seed: int) -> list[Any]:
         number = integer(which, f"{call}: split_type")
@@ -93,7 +93,7 @@ def split_type(
         included = resource == HOST_RESOURCE if guided else number != UNDEFINED
         return [number, integer(key, f"{call}: key"), included]
 
-    def build(seed: int, shares: list[list[Any]]) -> Handle:
+    def build(seed: int, shares: list[list[Any]]) -> CommT:
         whole = context.both or context
         asked = {each[0]: rank for rank, each in enumerate(shares) if each[0] != UNDEFINED}
         if len(asked) > 1:
@@ -101,18 +101,18 @@ def split_type(
                 f"{rank_name(context, rank)} gave {SPLIT_TYPES[each]}"
                 for each, rank in asked.items()
             ]
-            raise disagreement("Split_type", ", but ".join(given))
+            raise mismatch_error("Split_type", ", but ".join(given))
         hosts = whole.rank_map.hosts()
         if COMM_TYPE_HW_UNGUIDED in asked and len(set(hosts)) == 1:
-            return handle_on(None, kind)  # it must give fewer ranks than there were
+            return new_handle(None, kind)  # it must give fewer ranks than there were
         first_on = {host: rank for rank, host in reversed(list(enumerate(hosts)))}
         colours_and_keys = [
             (first_on[host] if included else UNDEFINED, order)
             for host, (_, order, included) in zip(hosts, shares, strict=True)
         ]
-        return handle_on(divide(context, seed, colours_and_keys), kind)
+        return new_handle(divide(context, seed, colours_and_keys), kind)
 
-    return gathering(context, "Split_type", tag, share, build)
+    return allgather_call(context, "Split_type", tag, share, build)
 
 
 def rank_name(context: Context, contributor: int) -> str:
@@ -135,15 +135,15 @@ def ranks_in(context: Context, group: Any, what: str) -> list[int]:
     return ranks
 
 
-def create(context: Context, group: Any, tag: Tag, kind: type[Handle]) -> Made[Handle]:
+def create(context: Context, group: Any, tag: Tag, kind: type[CommT]) -> Coro[CommT]:
     """``Comm.Create``. A rank contributes its group as text, the size, and its rank in it."""
 
     def share(seed: int) -> list[Any]:
-        ranks = ranks_in(context, group, f"{call_on('Create', context)}: group")
+        ranks = ranks_in(context, group, f"{call_name('Create', context)}: group")
         place = ranks.index(context.rank) if context.rank in ranks else UNDEFINED
         return [brief(ranks), len(ranks), place]
 
-    def build(seed: int, shares: list[list[Any]]) -> Handle:
+    def build(seed: int, shares: list[list[Any]]) -> CommT:
         if context.both is None:
             check_groups(shares)
         else:
@@ -153,9 +153,9 @@ def create(context: Context, group: Any, tag: Tag, kind: type[Handle]) -> Made[H
         for text, _, place in shares:
             colour = 0 if context.both else colours.setdefault(text, len(colours))
             colours_and_keys.append((UNDEFINED if place == UNDEFINED else colour, place))
-        return handle_on(divide(context, seed, colours_and_keys), kind)
+        return new_handle(divide(context, seed, colours_and_keys), kind)
 
-    return gathering(context, "Create", tag, share, build)
+    return allgather_call(context, "Create", tag, share, build)
 
 
 def check_groups(shares: list[list[Any]]) -> None:
@@ -166,7 +166,7 @@ def check_groups(shares: list[list[Any]]) -> None:
             others = {each[0]: other for other, each in reversed(list(enumerate(shares)))}
             del others[text]
             examples = sorted((other, group) for group, other in others.items())[:3]
-            raise disagreement(
+            raise mismatch_error(
                 "Create",
                 f"rank {rank} gave the group {text}, but only {present[text]} of its members "
                 f"did ({'; '.join(f'rank {other} gave {group}' for other, group in examples)}); "
@@ -180,7 +180,7 @@ def check_sides(context: Context, name: str, argument_of: Callable[[int], str]) 
     for side in (context.both.own_group, context.both.other_group):
         for rank in side:
             if argument_of(rank) != argument_of(side[0]):
-                raise disagreement(
+                raise mismatch_error(
                     name,
                     f"{rank_name(context, side[0])} gave {argument_of(side[0])}, but "
                     f"{rank_name(context, rank)} gave {argument_of(rank)}",
@@ -188,10 +188,10 @@ def check_sides(context: Context, name: str, argument_of: Callable[[int], str]) 
 
 
 def create_group(
-    context: Context, name: str, group: Any, tag: Tag, info: Any, kind: type[Handle]
-) -> Made[Handle]:
+    context: Context, name: str, group: Any, tag: Tag, info: Any, kind: type[CommT]
+) -> Coro[CommT]:
     """``Intracomm.Create_group``. Without a valid group there is nobody to tell of an error."""
-    call = call_on(name, context)
+    call = call_name(name, context)
     with checking_groups(context):
         ranks = ranks_in(context, group, f"{call}: group")
     members, refused = processes_at(context, ranks), refused_groups(context)
@@ -200,9 +200,9 @@ def create_group(
     def check() -> tuple[str, dict[str, str]]:
         return f"the group {brief(ranks)}{refused}", hints_of(info, f"{call}: info")
 
-    def build(seed: int, hints: dict[str, str]) -> Handle:
-        made = offspring(context, derive_id(seed), members, None, hints) if belongs else None
-        return handle_on(made, kind)
+    def build(seed: int, hints: dict[str, str]) -> CommT:
+        made = new_context(context, derive_id(seed), members, None, hints) if belongs else None
+        return new_handle(made, kind)
 
-    subgroup = meeting(context, name, members if belongs else [context.owner.process])
-    return agreeing(subgroup, name, tag, check, build, "Create_group", context)
+    subgroup = subgroup_context(context, name, members if belongs else [context.owner.process])
+    return same_arguments_call(subgroup, name, tag, check, build, "Create_group", context)

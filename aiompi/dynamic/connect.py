@@ -24,14 +24,14 @@ from aiompi._util.arguments import below, flag
 from aiompi._util.coroutine import multiphase
 from aiompi.comm.communicator import Comm, Intercomm
 from aiompi.comm.constructors import (
-    Made,
+    Coro,
     Tag,
-    agreeing,
+    allgather_call,
     announce_cancelled,
-    call_on,
-    gathering,
-    handle_on,
-    offspring,
+    call_name,
+    new_context,
+    new_handle,
+    same_arguments_call,
 )
 from aiompi.comm.info import hints_of
 from aiompi.core.context import Context, derive_id
@@ -77,8 +77,8 @@ class ConnectCall:
     ) -> None:
         self.context, self.name, self.root_step = context, name, root_step
         self.owner = Rank.of(context)
-        self.call = call_on(name, context)
-        self.handle = handle_on(context, Comm)  # or it could be freed between two phases
+        self.call = call_name(name, context)
+        self.handle = new_handle(context, Comm)  # or it could be freed between two phases
         self.remote_processes = RemoteProcesses.of(context, self.call)
         self.root, self.allow_pickle = root, allow_pickle
         self.error_class: int = ErrorClass.PORT
@@ -93,19 +93,21 @@ class ConnectCall:
         """In the client: the credentials that it last announced to its group."""
         self.limit: float | None = None
         self.started_at = 0.0
-        self.agree = agreeing(context, name, tag, self._check, lambda seed, nothing: None)
-        self.announce = gathering(context, name, tag, self._contribute, self._from_root)
+        self.agree = same_arguments_call(
+            context, name, tag, self._check, lambda seed, nothing: None
+        )
+        self.announce = allgather_call(context, name, tag, self._contribute, self._from_root)
         self.added, self.confirm = self._new_round(tag)
         # The root starts this phase early, so that it learns at once if a rank cancels or fails.
-        self.finish = agreeing(context, name, f"{tag!r} finished", lambda: ("", 0), max)
+        self.finish = same_arguments_call(context, name, f"{tag!r} finished", lambda: ("", 0), max)
 
-    def _new_round(self, tag: Tag) -> tuple[Made[Any], Made[Any]]:
+    def _new_round(self, tag: Tag) -> tuple[Coro[Any], Coro[Any]]:
         """The two phases that follow the announcement of another group."""
         arguments = self.context, self.name, tag
-        added = agreeing(*arguments, self._check_added, max)
-        return added, gathering(*arguments, self._contribute, self._from_root)
+        added = same_arguments_call(*arguments, self._check_added, max)
+        return added, allgather_call(*arguments, self._contribute, self._from_root)
 
-    def start(self, body: Callable[[], Coroutine[Any, Any, T]]) -> Made[T]:
+    def start(self, body: Callable[[], Coroutine[Any, Any, T]]) -> Coro[T]:
         """The coroutine of the call, whose ``body`` awaits `run`."""
         phases = self.agree, self.announce, self.added, self.confirm, self.finish
         return multiphase(body, *phases)
@@ -155,8 +157,8 @@ class ConnectCall:
                     await self._run_root_step(self._confirm_to_other_root(), last_phase)
                 announcement = await self._confirm(identifier, stack)
             await finish
-            made = offspring(self.context, identifier, self.context.rank_map.members, remote)
-        return handle_on(made, Intercomm)
+            made = new_context(self.context, identifier, self.context.rank_map.members, remote)
+        return new_handle(made, Intercomm)
 
     def _announce_failure(self, identifier: int, remote: list[int], *details: Any) -> None:
         """Have the ranks that finished revoke their result. Unconnected ones learn by a refusal."""
@@ -354,7 +356,7 @@ async def within(
 
 def comm_connect(
     context: Context, name: str, port: Any, info: Any, root: Any, pickle: Any, tag: Tag
-) -> Made[Intercomm]:
+) -> Coro[Intercomm]:
     """``Accept`` or ``Connect``, as ``name`` says."""
 
     async def root_step(connect_call: ConnectCall) -> None:

@@ -11,7 +11,14 @@ from collections.abc import Callable, Iterable
 from aiompi._util.coroutine import multiphase
 from aiompi.comm.attributes import delete_attributes
 from aiompi.comm.base import ORDINARY, CommBase
-from aiompi.comm.constructors import Made, Tag, agreeing, call_on, gathering, release
+from aiompi.comm.constructors import (
+    Coro,
+    Tag,
+    allgather_call,
+    call_name,
+    release,
+    same_arguments_call,
+)
 from aiompi.comm.intercomm import Runs, from_runs, to_runs
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.context import Context
@@ -77,8 +84,10 @@ class DisconnectCall:
         self.unneeded: set[int] = set()
         """The remote processes that this rank does not need any more."""
         self.dropping = False
-        self.arrive = agreeing(context, NAME, tag, lambda: ("", 0), max)
-        self.decide = gathering(context, NAME, tag, self._share_needs, lambda seed, needs: needs)
+        self.arrive = same_arguments_call(context, NAME, tag, lambda: ("", 0), max)
+        self.decide = allgather_call(
+            context, NAME, tag, self._share_needs, lambda seed, needs: needs
+        )
 
     @property
     def remote_processes(self) -> RemoteProcesses | None:
@@ -138,7 +147,7 @@ class DisconnectCall:
             if isinstance(error, ProcFailedError):
                 raise
             if dead:
-                why = f"{call_on(NAME, self.context)}: rank {', '.join(map(str, dead))} died"
+                why = f"{call_name(NAME, self.context)}: rank {', '.join(map(str, dead))} died"
                 raise ProcFailedError(why, dead) from None
             return
         closing = {
@@ -215,7 +224,7 @@ class DisconnectCall:
             remote_processes.forget_gone()
 
 
-def comm_disconnect(handle: CommBase, tag: Tag) -> Made[None]:
+def comm_disconnect(handle: CommBase, tag: Tag) -> Coro[None]:
     """``Comm.Disconnect``."""
     context = handle._live()
     if handle._role != ORDINARY:

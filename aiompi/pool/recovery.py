@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import aiompi as MPI
-from aiompi.comm.constructors import meeting_with_id
+from aiompi.comm.constructors import subgroup_context_with_id
 from aiompi.core.context import Context
 from aiompi.core.rank import Rank
 from aiompi.core.scopes import CallKey, Scope
@@ -78,7 +78,7 @@ def catch_up(owner: Rank, missed: CallReport) -> None:
     """Make and cancel the calls that this worker has missed."""
     for identifier, (parent_id, members) in missed.meetings.items():
         if owner.process in members and (parent := _live_context(owner, parent_id)):
-            meeting_with_id(parent, identifier, members)
+            subgroup_context_with_id(parent, identifier, members)
     for (identifier, first, _, tag, is_agreement), missing in missed.calls.items():
         context = _live_context(owner, identifier)
         if context is not None and context.rank_map.members[0] == first:

@@ -12,7 +12,7 @@ import numpy as np
 from aiompi._util.arguments import at_least
 from aiompi.collectives.plans.constructors import Build, construct
 from aiompi.comm.base import CommBase
-from aiompi.comm.constructors import Made, Tag, call_on, disagreement, offspring
+from aiompi.comm.constructors import Coro, Tag, call_name, mismatch_error, new_context
 from aiompi.comm.info import hints_of
 from aiompi.core.context import Context, derive_id
 from aiompi.core.rank import Rank
@@ -112,7 +112,7 @@ class WinCreation:
         if not isinstance(comm, CommBase):
             raise ArgumentTypeError(f"Win.{name}: comm is {comm!r}; give a Comm", ErrorClass.COMM)
         self.parent = comm._live()
-        self.name, self.call = f"Win.{name}", call_on(f"Win.{name}", self.parent)
+        self.name, self.call = f"Win.{name}", call_name(f"Win.{name}", self.parent)
         if self.parent.both is not None:
             raise ArgumentValueError(
                 f"{self.call}: comm is an intercommunicator; Merge it first", ErrorClass.COMM
@@ -125,7 +125,7 @@ class WinCreation:
         steps: list[tuple[Callable[[int], Any], Build]] = [(self._contribute, self._compare)]
         if self.flavor == WIN_FLAVOR_SHARED:
             steps += [(self._make_file, self._note_file), (self._map_file, lambda seed, _: None)]
-        self.phases: list[Made[Any]] = [
+        self.phases: list[Coro[Any]] = [
             comm._collective(self.name, tag, False, construct, ("a Win constructor", *step))
             for step in steps
         ]
@@ -160,7 +160,7 @@ class WinCreation:
         elif self.flavor != WIN_FLAVOR_DYNAMIC:
             size = at_least(0, self.memory, f"{call}: size", ErrorClass.SIZE)
             check_fits_host(size, f"{call}: size")
-        context = offspring(parent, derive_id(seed), parent.rank_map.members)
+        context = new_context(parent, derive_id(seed), parent.rank_map.members)
         window = self.window = WindowState(context, self.flavor, hints)
         if self.flavor == WIN_FLAVOR_ALLOCATE:
             start = header_size(context.size)
@@ -196,7 +196,7 @@ class WinCreation:
             for rank, value in enumerate(values):
                 if value != values[0]:
                     text = f"rank 0 {what} {values[0]}, but rank {rank} {what} {value}"
-                    raise disagreement(self.name, text)
+                    raise mismatch_error(self.name, text)
         window = self.window
         assert window is not None
         window.rank_memory = list(map(RankMemory, sizes, units, addresses))

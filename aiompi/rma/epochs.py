@@ -21,7 +21,7 @@ from aiompi._util.arguments import integer
 from aiompi._util.coroutine import multiphase
 from aiompi.collectives.plans.basic import barrier
 from aiompi.comm.base import CommBase
-from aiompi.comm.constructors import handle_on
+from aiompi.comm.constructors import new_handle
 from aiompi.comm.group import Group, members_of, positions
 from aiompi.core.constants import UNDEFINED
 from aiompi.core.operation import Operation
@@ -490,7 +490,7 @@ class WinEpochs(WinOperations):
 
 
 def _next_fence(window: WindowState) -> Coroutine[Any, Any, Any]:
-    return handle_on(window.context, CommBase)._collective("Fence", 0, False, barrier, ())
+    return new_handle(window.context, CommBase)._collective("Fence", 0, False, barrier, ())
 
 
 def _locked_twice(window: WindowState, queue: OriginQueue) -> MPIError:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from aiompi.comm.base import CommBase
-from aiompi.comm.constructors import handle_on
+from aiompi.comm.constructors import new_handle
 from aiompi.core.requests import Request
 from aiompi.datatypes.elements import WIDTH_MASK
 from aiompi.errors import ArgumentValueError, ErrorClass
@@ -36,7 +36,7 @@ class WinOperations:
                 f"{name}: the window is WIN_NULL, or was freed", ErrorClass.WIN
             )
         if window.context.engine.thread != threads.get_ident():
-            handle_on(window.context, CommBase)._live()
+            new_handle(window.context, CommBase)._live()
         return window
 
     async def Put(self, origin: Any, target_rank: int, target: Any = None) -> Request:

@@ -13,7 +13,7 @@ from aiompi._util.coroutine import CallCoroutine, call_coroutine
 from aiompi.collectives.plans.constructors import construct_alone
 from aiompi.comm.base import CommBase
 from aiompi.comm.communicator import COMM_SELF, Intracomm
-from aiompi.comm.constructors import Tag, handle_on
+from aiompi.comm.constructors import Tag, new_handle
 from aiompi.comm.errhandlers import ErrhandlerMethods
 from aiompi.comm.group import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info, InfoMethods
@@ -529,7 +529,7 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
 
 def _free_collective(window: WindowState) -> Coroutine[Any, Any, Any]:
     arguments = ("Win.Free", lambda seed: None, lambda seed, nothing: None)
-    comm = handle_on(window.context, CommBase)
+    comm = new_handle(window.context, CommBase)
     return comm._collective("Win.Free", 0, False, construct_alone, arguments)
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from aiompi.collectives.fingerprint import pack_cause
 from aiompi.comm.communicator import Intracomm
-from aiompi.comm.constructors import handle_on
+from aiompi.comm.constructors import new_handle
 from aiompi.config import Settings
 from aiompi.core import wire
 from aiompi.core.peer import CONTROL_CONTEXT
@@ -79,7 +79,7 @@ class Victim:
         ]
         engine.thread = threading.get_ident()
         with pytest.raises(StopIteration) as started:
-            next(handle_on(world, Intracomm).Ibarrier())
+            next(new_handle(world, Intracomm).Ibarrier())
         self.barrier = started.value.value
 
     def feed(self, data):

@@ -8,17 +8,17 @@ from aiompi._util.arguments import brief, flag
 from aiompi._util.coroutine import multiphase
 from aiompi.comm.block_collectives import CommBlocks
 from aiompi.comm.constructors import (
-    Handle,
-    Made,
+    CommT,
+    Coro,
     Tag,
-    agreeing,
+    allgather_call,
     announce_cancelled,
-    call_on,
-    disagreement,
-    gathering,
-    handle_on,
-    offspring,
+    call_name,
+    mismatch_error,
+    new_context,
+    new_handle,
     processes_at,
+    same_arguments_call,
 )
 from aiompi.comm.info import hints_of
 from aiompi.comm.topology.cartesian import Grid, checked_grid, flags_of
@@ -46,66 +46,64 @@ def first_ranks(context: Context, seed: int, count: int, topology: Grid | Graph)
     """A context of the first ``count`` ranks, of which this is one."""
     members = context.rank_map.members
     kept = members if count == context.size else members[:count]
-    return offspring(context, derive_id(seed), kept, topology=topology)
+    return new_context(context, derive_id(seed), kept, topology=topology)
 
 
 def create_cart(
-    context: Context, dims: Any, periods: Any, reorder: Any, tag: Tag, kind: type[Handle]
-) -> Made[Handle]:
+    context: Context, dims: Any, periods: Any, reorder: Any, tag: Tag, kind: type[CommT]
+) -> Coro[CommT]:
     """``Intracomm.Create_cart``."""
-    call = call_on("Create_cart", context)
+    call = call_name("Create_cart", context)
 
     def check() -> tuple[str, Grid]:
         flag(reorder, f"{call}: reorder")
         grid = Grid(*checked_grid(call, dims, periods, context.size), context.rank)
         return f"dims={brief(grid.dims)}, periods={brief(grid.periods)}", grid
 
-    def build(seed: int, grid: Grid) -> Handle:
+    def build(seed: int, grid: Grid) -> CommT:
         count = math.prod(grid.dims)
-        return handle_on(
+        return new_handle(
             first_ranks(context, seed, count, grid) if context.rank < count else None, kind
         )
 
-    return agreeing(context, "Create_cart", tag, check, build)
+    return same_arguments_call(context, "Create_cart", tag, check, build)
 
 
-def sub(
-    context: Context, grid: Grid, remain_dims: Any, tag: Tag, kind: type[Handle]
-) -> Made[Handle]:
+def sub(context: Context, grid: Grid, remain_dims: Any, tag: Tag, kind: type[CommT]) -> Coro[CommT]:
     """``Cartcomm.Sub``."""
 
     def check() -> tuple[str, list[bool]]:
-        remain = flags_of(remain_dims, len(grid.dims), f"{call_on('Sub', context)}: remain_dims")
+        remain = flags_of(remain_dims, len(grid.dims), f"{call_name('Sub', context)}: remain_dims")
         return f"remain_dims={brief(remain)}", remain
 
-    def build(seed: int, remain: list[bool]) -> Handle:
+    def build(seed: int, remain: list[bool]) -> CommT:
         ranks, part = grid.slice(remain)
         members = processes_at(context, ranks)
-        return handle_on(
-            offspring(context, derive_id(seed, ranks[0]), members, topology=part), kind
+        return new_handle(
+            new_context(context, derive_id(seed, ranks[0]), members, topology=part), kind
         )
 
-    return agreeing(context, "Sub", tag, check, build)
+    return same_arguments_call(context, "Sub", tag, check, build)
 
 
 def create_graph(
-    context: Context, index: Any, edges: Any, reorder: Any, tag: Tag, kind: type[Handle]
-) -> Made[Handle]:
+    context: Context, index: Any, edges: Any, reorder: Any, tag: Tag, kind: type[CommT]
+) -> Coro[CommT]:
     """``Intracomm.Create_graph``."""
-    call = call_on("Create_graph", context)
+    call = call_name("Create_graph", context)
 
     def check() -> tuple[str, tuple[list[int], list[int]]]:
         flag(reorder, f"{call}: reorder")
         graph = checked_graph(call, index, edges, context.size)
         return f"index={brief(graph[0])}, edges={brief(graph[1])}", graph
 
-    def build(seed: int, graph: tuple[list[int], list[int]]) -> Handle:
+    def build(seed: int, graph: tuple[list[int], list[int]]) -> CommT:
         count = len(graph[0])
         if context.rank >= count:
-            return handle_on(None, kind)
-        return handle_on(first_ranks(context, seed, count, Graph(*graph, context.rank)), kind)
+            return new_handle(None, kind)
+        return new_handle(first_ranks(context, seed, count, Graph(*graph, context.rank)), kind)
 
-    return agreeing(context, "Create_graph", tag, check, build)
+    return same_arguments_call(context, "Create_graph", tag, check, build)
 
 
 def weighting(weights: Weights, edges: int) -> bool | None:
@@ -116,7 +114,7 @@ def weighting(weights: Weights, edges: int) -> bool | None:
 def is_weighted(name: str, votes: list[bool | None]) -> bool:
     """Whether the graph has weights, given each rank's `weighting`."""
     if True in votes and False in votes:
-        raise disagreement(
+        raise mismatch_error(
             name,
             f"rank {votes.index(True)} gave weights, but rank {votes.index(False)} gave edges "
             "without any",
@@ -131,14 +129,14 @@ def create_adjacent(
     info: Any,
     reorder: Any,
     tag: Tag,
-    kind: type[Handle],
-) -> Made[Handle]:
+    kind: type[CommT],
+) -> Coro[CommT]:
     """``Intracomm.Create_dist_graph_adjacent``, given pairs for sources and destinations.
 
     An edge's start adds its hash and its end subtracts it, so the sum over all ranks must be zero.
     """
     name = "Create_dist_graph_adjacent"
-    call, rank = call_on(name, context), context.rank
+    call, rank = call_name(name, context), context.rank
     checked: list[tuple[DistributedGraph, dict[str, str]]] = []
 
     def share(seed: int) -> list[Any]:
@@ -160,17 +158,17 @@ def create_adjacent(
         lists = [sources, destinations] if len(sources + destinations) <= LISTED_DEGREE else None
         return [next(iter(votes), None), balance & SUM_MASK, lists]
 
-    def build(seed: int, shares: list[list[Any]]) -> Handle:
+    def build(seed: int, shares: list[list[Any]]) -> CommT:
         votes, balances, lists = (list(column) for column in zip(*shares, strict=True))
         if sum(balances) & SUM_MASK:
-            raise disagreement(name, unmatched_edge(lists))
+            raise mismatch_error(name, unmatched_edge(lists))
         graph, hints = checked[0]
         if not is_weighted(name, votes):
             graph.weights = None
         members = context.rank_map.members
-        return handle_on(offspring(context, derive_id(seed), members, None, hints, graph), kind)
+        return new_handle(new_context(context, derive_id(seed), members, None, hints, graph), kind)
 
-    return gathering(context, name, tag, share, build)
+    return allgather_call(context, name, tag, share, build)
 
 
 def create_dist_graph(
@@ -180,14 +178,14 @@ def create_dist_graph(
     info: Any,
     reorder: Any,
     tag: Tag,
-    kind: type[Handle],
-) -> Made[Handle]:
+    kind: type[CommT],
+) -> Coro[CommT]:
     """``Intracomm.Create_dist_graph``, given its sources, degrees and destinations.
 
     An all-to-all takes each edge to its two ends, so that no rank holds the whole graph.
     """
     name = "Create_dist_graph"
-    call = call_on(name, context)
+    call = call_name(name, context)
     hints: dict[str, str] = {}
     edges_by_rank: list[list[list[int]]] = [[] for _ in range(context.size)]
 
@@ -201,12 +199,12 @@ def create_dist_graph(
                 edges_by_rank[end].append([*edge, weight])
         return weighting(given, len(edges))
 
-    agreement = gathering(
+    agreement = allgather_call(
         context, name, tag, share, lambda seed, votes: (derive_id(seed), is_weighted(name, votes))
     )
-    exchange = handle_on(context, CommBlocks).alltoall(edges_by_rank, tag=tag)
+    exchange = new_handle(context, CommBlocks).alltoall(edges_by_rank, tag=tag)
 
-    async def body() -> Handle:
+    async def body() -> CommT:
         identifier, weighted = await agreement
         try:
             edges = [edge for part in await exchange for edge in part]
@@ -221,6 +219,6 @@ def create_dist_graph(
             ([edge[2] for edge in inward], [edge[2] for edge in outward]) if weighted else None,
         )
         members = context.rank_map.members
-        return handle_on(offspring(context, identifier, members, None, hints, graph), kind)
+        return new_handle(new_context(context, identifier, members, None, hints, graph), kind)
 
     return multiphase(body, agreement, exchange)
