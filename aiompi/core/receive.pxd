@@ -62,7 +62,6 @@ cdef class Discard(PostedReceive):
     cpdef object bind(self, IncomingMessage message)
 
 
-@cython.final
 cdef class Receive(PostedReceive):
     cdef public Buffer buffer
     cdef public Codec codec

@@ -43,7 +43,6 @@ cdef class RendezvousReceiver:
     cdef RendezvousMessage expecting(self, int token, Py_ssize_t nbytes)
 
 
-@cython.final
 cdef class RendezvousMessage(IncomingMessage):
     cdef dict table
     cdef public DirectCopy copy

@@ -10,7 +10,6 @@ cdef int NEW, UNSENT, QUEUED, IN_FLIGHT, DELIVERED, LOST
 cdef Buffer NOTHING
 
 
-@cython.final
 cdef class Send(Operation):
     cdef readonly FrameWriter writer
     cdef public Buffer payload
