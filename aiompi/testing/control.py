@@ -213,7 +213,7 @@ def describe_task(task: asyncio.Task[Any]) -> RankReport:
     state = describe_waits()._replace(details=_format(coroutine_frames(task.get_coro())))
     if state.waits or state.details:
         return state
-    # The work has returned, and the tasks that it left have been cancelled.
+    # The main task has returned, and its leftover tasks have been cancelled.
     leftovers = task_waits("a task that was left behind won't end, and waits", asyncio.all_tasks())
     return state._replace(waits=leftovers)
 

@@ -203,7 +203,7 @@ def _adopt(report: pytest.TestReport, remote: Any, rank: int) -> None:
 
 
 def _logs(outcome: RoundOutcome) -> list[tuple[str, str]]:
-    """What each rank's logging plugin captured. A test's last report has all its phases'."""
+    """The logs that pytest captured on each rank. A test's last report covers all its phases."""
     reports = {rank: record.reports for rank, record in outcome.results.items()}
     reports |= {failure.rank: failure.detail for failure in outcome.failures}
     return [

@@ -91,7 +91,7 @@ class RoundOutcome:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """``rank 1``, or ``rank 1, rank 2``: a search for one rank's name finds it either way."""
+    """``rank 1, rank 2``. Each is written in full, so that a text search for a rank finds it."""
     return ", ".join(f"rank {rank}" for rank in sorted(ranks))
 
 
@@ -372,7 +372,7 @@ class RankJob:
 
 
 def _listen(stack: contextlib.ExitStack, backlog: int) -> tuple[socket.socket, str]:
-    """A listening socket in a private directory, both of which go when ``stack`` closes."""
+    """Listen in a private directory. Closing ``stack`` removes the socket and the directory."""
     parent = tempfile.gettempdir()
     if len(os.fsencode(parent)) > LONGEST_SOCKET_DIRECTORY:
         parent = "/tmp"

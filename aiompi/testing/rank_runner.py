@@ -62,7 +62,7 @@ class StepTask:
         while entry := await self._next():
             step, context, finished = entry
             self._inherit(context)
-            # Passed as a value: a future would take CancelledError or SystemExit for its own.
+            # Passed as a value: a future treats CancelledError and SystemExit specially.
             try:
                 finished.set_result((await step(), None))
             except BaseException as error:
@@ -185,7 +185,7 @@ class RankRunner:
                 result = await step()
                 await step_task.raise_if_cancelled()
             except asyncio.CancelledError:
-                # If the world did the cancelling, leaving it raises the reason in its place.
+                # If the world cancelled the task, leaving it raises the real error instead.
                 async with self._world:
                     raise
             return result

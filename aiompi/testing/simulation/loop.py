@@ -27,7 +27,7 @@ IDLE_THREAD_TIMEOUT = 0.25
 BUSY_THREAD_TIMEOUT = 10.0
 """The same for a thread that computes."""
 MAX_THREADS = 4096
-"""Every rank may have one that waits for another rank."""
+"""Large, because every rank may have a thread that waits for another rank."""
 
 
 def _refuse(*args: Any, **keywords: Any) -> NoReturn:

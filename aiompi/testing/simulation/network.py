@@ -15,7 +15,7 @@ from aiompi.testing.simulation.transport import (
 from aiompi.transports.table import Host
 
 LOCAL_LATENCY, REMOTE_LATENCY = 1e-6, 20e-6
-"""A typical frame's seconds within a host, and between two."""
+"""The typical latency in seconds within a host, and between two hosts."""
 BYTES_PER_DELAY = 16384
 SLOW_FRACTION, SLOW_FACTOR = 0.02, 30
 """The fraction of frames that are slow, and by what factor."""

@@ -36,7 +36,7 @@ Event = list[Any]
 
 
 def spin_step(steps: int) -> float:
-    """How long the next spins take: short loops cost little, and long ones reach far timers."""
+    """The virtual time of the next polls. It grows, so that a long loop reaches distant timers."""
     return 1e-6 * (1 + (steps / 32) ** 2)
 
 

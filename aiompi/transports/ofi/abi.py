@@ -211,7 +211,7 @@ TABLES = {
     "fi_ops_tagged": ("fid_ep", "tagged", 7),
     "fi_ops_atomic": ("fid_ep", "atomic", 8),
 }
-"""For each table: the struct that points to it, the field that does, and that field's word."""
+"""For each table: the struct that points to it, the field's name, and its index in words."""
 
 CALLS = {
     "fi_close": ("fi_ops", "close", 1, "i:p"),
@@ -246,7 +246,7 @@ CALLS = {
     "fi_fetch_atomicvalid": ("fi_ops_atomic", "readwritevalid", 12, "i:piip"),
     "fi_compare_atomicvalid": ("fi_ops_atomic", "compwritevalid", 13, "i:piip"),
 }
-"""For each call: its table, its field there, that field's word, and ``result:arguments``."""
+"""For each call: its table, its field's name and index there, and ``result:arguments``."""
 
 TYPES: dict[str, Any] = {"i": c_int, "s": c_ssize_t, "u": c_uint64, "p": pointer}
 WORD = ctypes.sizeof(pointer)

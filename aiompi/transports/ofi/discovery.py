@@ -61,7 +61,7 @@ def described(
 
 def _source(wanted: Capabilities, node: str) -> str | None:
     if wanted.one_host:
-        return f"aiompi-{os.urandom(8).hex()}"  # its own choice, the process id, repeats
+        return f"aiompi-{os.urandom(8).hex()}"  # its default, the pid, is not unique
     return node if wanted.over_ip else None
 
 

@@ -42,7 +42,7 @@ class RegisteredMemory:
     def __init__(self, endpoint: "Endpoint", span: Span, access: int) -> None:
         """Register ``span`` if ``access`` or the provider needs that. Raises `FabricError`."""
         self.endpoint = endpoint
-        self.view = span.view(0, span.nbytes)  # the span itself may move on
+        self.view = span.view(0, span.nbytes)  # the span may later cover other memory
         self.address = address_of(span)
         self.descriptor = self.key = self.fid = self.posts = 0
         self.closing = False

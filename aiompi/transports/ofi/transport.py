@@ -265,7 +265,7 @@ class OfiTransport(MessageTransport):
         if code == -abi.FI_EAGAIN:
             return False
         active, self.active = self.active, False
-        # Only after success is the descriptor sure to tell of the next completion.
+        # The descriptor reports the next completion only if fi_trywait succeeded.
         self.waiter.arm(bool(code or self.stalled or self.needs_repost), active)
         self.asleep = True
         return True
@@ -286,7 +286,7 @@ class OfiTransport(MessageTransport):
         return None if transfers is None else transfers.accept(handle, nbytes)
 
     def _expect_transfer(self, vc: Connection) -> LargeMessages | None:
-        # A provider moves a chunk as it is polled, with no completion to show that we aren't idle.
+        # A provider copies a chunk while it is polled, and no completion shows that progress.
         self.busy_until = time.monotonic() + TRANSFER_SPINS * self.host.settings.spin
         assert isinstance(vc, OfiConnection)
         return None if vc.broken else vc.transfers
