@@ -34,7 +34,10 @@ plugins:
             docstring_style: google
             docstring_section_style: list
             docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            filters: ["!^_"]
+            group_by_category: false
             inherited_members: true
+            members_order: alphabetical
             merge_init_into_class: true
             separate_signature: true
             show_attribute_values: false

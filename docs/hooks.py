@@ -5,6 +5,7 @@ options and the pages of the API reference. `PublicNames` tells griffe, which re
 for mkdocstrings, what it cannot see in the source.
 """
 
+import functools
 import importlib
 import inspect
 import re
@@ -22,8 +23,12 @@ import aiompi
 ROOT = Path(__file__).parents[1]
 COPIED = {"index.md": "README.md", "contributing.md": "CONTRIBUTING.md"}
 PUBLIC_MODULES = ["aiompi", "aiompi.darray", "aiompi.testing"]
-PLUGIN_MODULES = ["aiompi.testing.marker", "aiompi.testing.fixtures"]
 TRANSPORT_MODULES = [f"aiompi.transports.{name}" for name in ("table", "sockets", "remote")]
+FIXTURES = ["comm", "module_comm", "shared_tmp_path"]
+CONSTANTS = (
+    "The constants mean what they do in MPI. [`Datatype`][aiompi.Datatype] describes the predefined"
+    " types, [`Op`][aiompi.Op] the operations, and [`Comm`][aiompi.Comm] the attribute keys.\n\n"
+)
 
 
 def exported(module: str) -> dict[str, Any]:
@@ -37,8 +42,10 @@ def entry(path: str, level: int = 2, **options: object) -> str:
     return f"::: {path}\n    options: { ({'heading_level': level} | options) }\n\n"
 
 
+@functools.cache
 def public_base(value: type) -> type | None:
-    return next((each for each in value.__mro__[1:] if each.__name__ in aiompi.__all__), None)
+    public = exported("aiompi").values()
+    return next((base for base in value.__mro__[1:] if any(base is each for each in public)), None)
 
 
 def own_members(value: type) -> list[str]:
@@ -53,30 +60,28 @@ def own_members(value: type) -> list[str]:
     ]
 
 
-def class_entry(path: str, value: type, level: int) -> str:
-    if (base := public_base(value)) is None:
-        return entry(path, level)
-    own = entry(path, level, filters=[f"^({'|'.join(own_members(value))})$"])
-    return own + f"It also has all the members of [`{base.__name__}`][aiompi.{base.__name__}].\n\n"
-
-
 def reference() -> dict[str, str]:
     """The pages of the API reference, by their titles."""
     pages = {title: f"# {title}\n\n" for title in ("Functions", "Constants", "Errors")}
+    pages["Constants"] += CONSTANTS
     for path, value in exported("aiompi").items():
-        if path == "aiompi.Exception":
-            pages["Errors"] += entry(path, members=False)
-        elif isinstance(value, type) and issubclass(value, BaseException):
-            pages["Errors"] += class_entry(path, value, 2)
-        elif isinstance(value, type):
-            pages[value.__name__] = class_entry(path, value, 1)
+        if inspect.isroutine(value):
+            pages["Functions"] += entry(path)
+        elif not isinstance(value, type) or path == "aiompi.Exception":
+            pages["Constants"] += entry(path, separate_signature=False, show_labels=False)
         else:
-            pages["Functions" if inspect.isroutine(value) else "Constants"] += entry(path)
+            own = [f"^({'|'.join(own_members(value))})$"] if public_base(value) else ["!^_"]
+            if issubclass(value, BaseException):
+                pages["Errors"] += entry(path, filters=own)
+            else:
+                pages[value.__name__] = entry(path, 1, filters=own)
     for module in PUBLIC_MODULES[1:]:
-        pages[module] = entry(module, 1, members=False) + "".join(map(entry, exported(module)))
-    pages["aiompi.testing"] += "".join(map(entry, PLUGIN_MODULES))
+        pages[module] = f"# {module}\n\n" + "".join(map(entry, exported(module)))
+    pages["aiompi.testing"] += entry("aiompi.testing.marker", members=False)
+    pages["aiompi.testing"] += entry("aiompi.testing.fixtures", members=FIXTURES)
     pages["Transport interface"] = "# Transport interface\n\n" + "".join(
-        entry(module, show_root_full_path=True) for module in TRANSPORT_MODULES
+        entry(module, show_root_full_path=True, inherited_members=False)
+        for module in TRANSPORT_MODULES
     )
     return pages
 
@@ -136,23 +141,39 @@ class PublicNames(griffe.Extension):
             except griffe.AliasResolutionError:  # a constant from `A, B = range(2)`
                 pkg.set_member(name, griffe.Attribute(name))
         for name in aiompi.__all__:
-            link_names(pkg[name], name)
-            if pkg[name].is_class:
-                for member in pkg[name].all_members.values():
-                    link_names(member, name)
+            documented, value = pkg[name], getattr(aiompi, name)
+            if not documented.is_class:
+                link_names(documented, None)
+                continue
+            if base := public_base(value):
+                documented.docstring.value += f"\n\nIt also has the members of `{base.__name__}`."
+            link_names(documented, value)
+            for member in documented.all_members.keys() & own_members(value):
+                complete_method(documented[member], getattr(value, member))
+                link_names(documented[member], value)
 
 
-def link_names(documented: griffe.Object | griffe.Alias, owner: str) -> None:
+def complete_method(documented: griffe.Object | griffe.Alias, method: Any) -> None:
+    """Add what only the running code shows."""
+    if inspect.isroutine(method) and documented.is_attribute:  # made by an assignment
+        documented.docstring = griffe.Docstring(method.__doc__ or "")
+        documented.labels = set()
+    if inspect.iscoroutinefunction(method) or hasattr(method, "_is_coroutine"):
+        documented.labels.add("async")  # a collective is awaited, but is no `async def`
+
+
+def link_names(documented: griffe.Object | griffe.Alias, owner: type | None) -> None:
     """Turn `Name` in a docstring into a link, if it is public or a member of ``owner``."""
 
     def link(match: re.Match[str]) -> str:
-        name = match[1].removeprefix("aiompi.")
-        value = getattr(aiompi, owner)
-        while isinstance(value, type):
-            if name in own_members(value):
-                return f"[{match[0]}][aiompi.{value.__name__}.{name}]"
-            value = public_base(value)
-        return f"[{match[0]}][aiompi.{name}]" if name in aiompi.__all__ else match[0]
+        prefix, _, name = match[1].removeprefix("aiompi.").rpartition(".")
+        holder = getattr(aiompi, prefix) if prefix in aiompi.__all__ else None if prefix else owner
+        while isinstance(holder, type):
+            if name in own_members(holder):
+                return f"[{match[0]}][aiompi.{holder.__name__}.{name}]"
+            holder = public_base(holder)
+        is_public = not prefix and name in aiompi.__all__
+        return f"[{match[0]}][aiompi.{name}]" if is_public else match[0]
 
     if docstring := documented.docstring:
         docstring.value = re.sub(r"(?<![`\[])`([A-Za-z][\w.]*)`(?!`)", link, docstring.value)
