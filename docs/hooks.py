@@ -157,7 +157,7 @@ def complete_method(documented: griffe.Object | griffe.Alias, method: Any) -> No
     """Add what only the running code shows."""
     if inspect.isroutine(method) and documented.is_attribute:  # made by an assignment
         documented.docstring = griffe.Docstring(method.__doc__ or "")
-        documented.labels = set()
+        documented.labels.clear()
     if inspect.iscoroutinefunction(method) or hasattr(method, "_is_coroutine"):
         documented.labels.add("async")  # a collective is awaited, but is no `async def`
 
