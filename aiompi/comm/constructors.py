@@ -255,7 +255,7 @@ def subgroup_context_with_id(parent: Context, identifier: int, ordered: Sequence
             restore(context, properties.evicted.pop(identifier))
     properties.subgroups[identifier] = context
     if (scope := current_scope.get()) is not None and scope.number:
-        scope.meetings[identifier] = parent.id, list(ordered)
+        scope.subgroups[identifier] = parent.id, list(ordered)
     return context
 
 

@@ -64,7 +64,7 @@ class Scope:
         self.take_calls = take_calls
         self.aborted = False
         self.calls: Counter[CallKey] = Counter()
-        self.meetings: dict[int, tuple[int, list[int]]] = {}
+        self.subgroups: dict[int, tuple[int, list[int]]] = {}
         """For each subgroup context in ``calls``: its parent's id, and its members."""
         self.receives: dict[PostedReceive, int] = {}
         """With the ``order`` of each, since a finished receive is reused."""
@@ -102,7 +102,7 @@ class Scope:
         """Let the tasks that outlive it communicate like any other."""
         self.number = 0
         self.calls.clear()
-        self.meetings.clear()
+        self.subgroups.clear()
         self.receives.clear()
 
     def abort(self) -> None:

@@ -27,8 +27,8 @@ class CallReport:
 
     number: int
     calls: Counter[CallKey] = field(default_factory=Counter)
-    meetings: dict[int, tuple[int, list[int]]] = field(default_factory=dict)
-    """The parent's id and the members of each context that a member's first call makes."""
+    subgroups: dict[int, tuple[int, list[int]]] = field(default_factory=dict)
+    """For each subgroup context in ``calls``: its parent's id, and its members."""
     is_last: bool = False
 
 
@@ -39,13 +39,13 @@ class CallCounts:
         self.number = number
         self.workers = workers
         self.counts: dict[CallKey, Counter[int]] = {}
-        self.meetings: dict[int, tuple[int, list[int]]] = {}
+        self.subgroups: dict[int, tuple[int, list[int]]] = {}
         self.finished: set[int] = set()
         """The workers whose last report has arrived."""
 
     def add(self, rank: int, report: CallReport) -> None:
         """Add a worker's report to the counts."""
-        self.meetings |= report.meetings
+        self.subgroups |= report.subgroups
         if report.is_last:
             self.finished.add(rank)
         for key, calls in report.calls.items():
@@ -58,7 +58,7 @@ class CallCounts:
 
     def missed(self, ranks: Iterable[int]) -> dict[int, CallReport]:
         """For each worker, the calls that another has made and it has not."""
-        missed = {rank: CallReport(self.number, meetings=self.meetings) for rank in ranks}
+        missed = {rank: CallReport(self.number, subgroups=self.subgroups) for rank in ranks}
         for key, counts in self.counts.items():
             most = max(counts.values())
             for rank, report in missed.items():
@@ -70,13 +70,13 @@ class CallCounts:
 def take_report(scope: Scope) -> CallReport:
     """The calls that this worker has made in ``scope`` since its last report."""
     calls, scope.calls = scope.calls, Counter()
-    meetings, scope.meetings = scope.meetings, {}
-    return CallReport(scope.number, calls, meetings, scope.aborted)
+    subgroups, scope.subgroups = scope.subgroups, {}
+    return CallReport(scope.number, calls, subgroups, scope.aborted)
 
 
 def catch_up(owner: Rank, missed: CallReport) -> None:
     """Make and cancel the calls that this worker has missed."""
-    for identifier, (parent_id, members) in missed.meetings.items():
+    for identifier, (parent_id, members) in missed.subgroups.items():
         if owner.process in members and (parent := _live_context(owner, parent_id)):
             subgroup_context_with_id(parent, identifier, members)
     for (identifier, first, _, tag, is_agreement), missing in missed.calls.items():
