@@ -6,7 +6,7 @@ from aiompi.datatypes.buffers cimport Buffer
 from aiompi.ops.reducer cimport Reducer
 from aiompi.leaf.memory cimport Span
 
-cdef int BY_INDEX, COPY, FORTRAN, INPUT, OUTPUT, KEPT_SCRATCH, UNTYPED
+cdef int COPY, FORTRAN, INPUT, OUTPUT, KEPT_SCRATCH, UNTYPED
 cdef Buffer NOTHING
 
 

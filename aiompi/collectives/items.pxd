@@ -6,7 +6,7 @@ from aiompi.core.context cimport Context
 from aiompi.datatypes.buffers cimport Buffer, BufferChain
 from aiompi.leaf.memory cimport Span
 
-cdef int COPY, INPUT, OUTPUT, SCRATCH, OBJECT, NONE, ONE, LIST
+cdef int COPY, INPUT, OUTPUT, SCRATCH, OBJECT
 
 
 @cython.final
