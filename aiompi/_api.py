@@ -7,8 +7,8 @@
 from typing import TYPE_CHECKING
 
 from aiompi import _LOADED_ALONE
-from aiompi._util import coroutines as _coroutines
 from aiompi._util.attributes import KEYVAL_INVALID, MAX_OBJECT_NAME
+from aiompi._util.coroutines import mark_coroutine_methods
 from aiompi.comm.attributes import (
     APPNUM,
     IO,
@@ -241,8 +241,8 @@ ERR_PROC_FAILED = int(ErrorClass.PROC_FAILED)
 ERR_PROC_FAILED_PENDING = int(ErrorClass.PROC_FAILED_PENDING)
 ERR_LASTCODE = int(ErrorClass.LASTCODE)
 
-_coroutines.mark_coroutine_methods(Cartcomm, Intercomm, Prequest, Message)
+mark_coroutine_methods(Cartcomm, Intercomm, Prequest, Message)
 
 if not TYPE_CHECKING:
-    _NOT_PUBLIC = {"TYPE_CHECKING", "ErrorClass"}
+    _NOT_PUBLIC = {"TYPE_CHECKING", "ErrorClass", "mark_coroutine_methods"}
     __all__ = sorted({*_LOADED_ALONE, *(name for name in dir() if name[0].isalpha())} - _NOT_PUBLIC)

@@ -1,1 +1,1 @@
-"""Communicators: thin, stateless facets, a file a family, over one context."""
+"""Communicators. `Comm` is a handle on a context, with a mixin for each family of methods."""

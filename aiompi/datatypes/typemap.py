@@ -173,11 +173,6 @@ class TypeMap(NamedTuple):
         return self.dataloop.size
 
     @property
-    def pattern(self) -> Dataloop:
-        """As ``dataloop``."""
-        return self.dataloop
-
-    @property
     def extent(self) -> int:
         """The bytes from one item to the next."""
         return self.ub - self.lb

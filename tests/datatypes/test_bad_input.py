@@ -131,21 +131,21 @@ async def test_pointers_from_ctypes_are_plain_bytes(comm):
 
 @alone
 async def test_interleaved_blocks_that_overlap_cannot_be_received(comm):
-    room, spaced = np.zeros(40), MPI.DOUBLE.Create_vector(2, 1, 10)
+    recvbuf, spaced = np.zeros(40), MPI.DOUBLE.Create_vector(2, 1, 10)
     for datatype in [
         spaced.Create_hvector(3, 1, 40),
         MPI.Datatype.Create_struct([1, 1, 1], [0, 80, 240], [spaced, spaced, MPI.DOUBLE]),
     ]:
         with refused("overlap"):
-            await comm.Irecv([room, 1, datatype.Commit()], 0)
+            await comm.Irecv([recvbuf, 1, datatype.Commit()], 0)
     with refused("overlap"):
-        await comm.Irecv(np.lib.stride_tricks.as_strided(room, (3, 2), (40, 80)), 0)
+        await comm.Irecv(np.lib.stride_tricks.as_strided(recvbuf, (3, 2), (40, 80)), 0)
     ring = await comm.Create_cart([1], [True])
     sent, types = [np.ones(4), [2, 2], [0, 16], [MPI.DOUBLE] * 2], [spaced.Commit()] * 2
     with refused("blocks 0 and 1 of the receive buffer overlap"):
-        await ring.Neighbor_alltoallw(sent, [room, [1, 1], [0, 80], types])
-    await ring.Neighbor_alltoallw(sent, [room, [1, 1], [0, 8], types])
-    assert room.nonzero()[0].tolist() == [0, 1, 10, 11]
+        await ring.Neighbor_alltoallw(sent, [recvbuf, [1, 1], [0, 80], types])
+    await ring.Neighbor_alltoallw(sent, [recvbuf, [1, 1], [0, 8], types])
+    assert recvbuf.nonzero()[0].tolist() == [0, 1, 10, 11]
 
 
 @alone
@@ -157,8 +157,8 @@ async def test_overlapping_blocks_can_be_sent_but_not_received(comm):
         (MPI.DOUBLE.Create_resized(0, 0), 4, [0, 0, 0, 0]),
     ]:
         spec = [data, count, datatype.Commit()]
-        await comm.Sendrecv(spec, 0, recvbuf=(room := np.ones(4)))
-        assert room.tolist() == expected
+        await comm.Sendrecv(spec, 0, recvbuf=(recvbuf := np.ones(4)))
+        assert recvbuf.tolist() == expected
         with refused("overlap"):
             await comm.Recv(spec, 0)
     with refused("overlap"):
@@ -185,10 +185,10 @@ async def test_an_operation_must_suit_its_type(comm):
 @alone
 async def test_records_and_times_must_agree(comm):
     for sent, expected in [("i4,f8", "f8,i4"), ("i4,f4", "i4,i4"), ("M8[s]", "M8[ms]")]:
-        room = np.zeros(2, expected)
+        recvbuf = np.zeros(2, expected)
         with pytest.raises(MPI.MismatchError):
-            await comm.Sendrecv(np.ones(2, sent), 0, recvbuf=room)
-        assert not any(room.tobytes())
+            await comm.Sendrecv(np.ones(2, sent), 0, recvbuf=recvbuf)
+        assert not any(recvbuf.tobytes())
 
 
 def test_a_damaged_description_is_refused_or_stays_in_its_memory():

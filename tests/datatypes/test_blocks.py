@@ -85,46 +85,46 @@ async def check_rooted(comm, case, v):
     expected = whole
     if in_place:
         expected = case.join([each * 0 - 1 if each is own else each for each in blocks])
-    room = case.laid_out(whole, False)
+    recvbuf = case.laid_out(whole, False)
     sending = MPI.IN_PLACE if in_place else case.laid_out(own)
-    await getattr(comm, f"Gather{v}")(sending, case.spec(room, blocks), case.root)
-    assert comm.rank != case.root or np.array_equal(room, expected)
-    room = case.laid_out(own, False)
+    await getattr(comm, f"Gather{v}")(sending, case.spec(recvbuf, blocks), case.root)
+    assert comm.rank != case.root or np.array_equal(recvbuf, expected)
+    recvbuf = case.laid_out(own, False)
     spec = case.spec(case.laid_out(whole), blocks)
-    await getattr(comm, f"Scatter{v}")(spec, MPI.IN_PLACE if in_place else room, case.root)
-    assert in_place or np.array_equal(room, own)
+    await getattr(comm, f"Scatter{v}")(spec, MPI.IN_PLACE if in_place else recvbuf, case.root)
+    assert in_place or np.array_equal(recvbuf, own)
 
 
 async def check_allgather(comm, case, v):
     blocks = [case.block(rank, rank) for rank in range(comm.size)]
     own = blocks[comm.rank]
-    room = case.laid_out(case.join([each if each is own else each * 0 for each in blocks]))
+    recvbuf = case.laid_out(case.join([each if each is own else each * 0 for each in blocks]))
     sending = MPI.IN_PLACE if case.in_place else case.laid_out(own)
-    await getattr(comm, f"Allgather{v}")(sending, case.spec(room, blocks))
-    assert np.array_equal(room, case.join(blocks))
+    await getattr(comm, f"Allgather{v}")(sending, case.spec(recvbuf, blocks))
+    assert np.array_equal(recvbuf, case.join(blocks))
 
 
 async def check_alltoall(comm, case, v):
     rank, size = comm.rank, comm.size
     going = [case.block((rank + other) % size, rank * size + other) for other in range(size)]
     coming = [case.block((rank + other) % size, other * size + rank) for other in range(size)]
-    room = case.laid_out(case.join(going))
+    recvbuf = case.laid_out(case.join(going))
     sending = case.spec(case.laid_out(case.join(going)), going)
     await getattr(comm, f"Alltoall{v}")(
-        MPI.IN_PLACE if case.in_place else sending, case.spec(room, coming)
+        MPI.IN_PLACE if case.in_place else sending, case.spec(recvbuf, coming)
     )
-    assert np.array_equal(room, case.join(coming))
+    assert np.array_equal(recvbuf, case.join(coming))
 
 
 async def check_reduce_scatter(comm, case, v):
     blocks = [case.block(rank, rank) for rank in range(comm.size)]
-    sending, room = case.laid_out(case.join(blocks)), case.laid_out(blocks[comm.rank], False)
+    sending, recvbuf = case.laid_out(case.join(blocks)), case.laid_out(blocks[comm.rank], False)
     if v:
         counts = None if case.in_place else [each.size for each in blocks]
-        await comm.Reduce_scatter(sending, room, counts)
+        await comm.Reduce_scatter(sending, recvbuf, counts)
     else:
-        await comm.Reduce_scatter_block(sending, room)
-    assert np.array_equal(room, blocks[comm.rank] * comm.size)
+        await comm.Reduce_scatter_block(sending, recvbuf)
+    assert np.array_equal(recvbuf, blocks[comm.rank] * comm.size)
 
 
 @each_algorithm
@@ -147,19 +147,19 @@ async def test_blocks_keep_their_indices_whatever_each_ranks_layouts(check, v, a
 @pytest.mark.ranks(2, transport=["shm", "tcp"], timeout=30)
 async def test_fortran_blocks_and_rows_between_processes(comm):
     for shape in (2, 3), (301, 203):
-        await comm.Allgather(fortran(block(shape, comm.rank)), room := np.empty((2, *shape)))
-        assert np.array_equal(room, [block(shape, 0), block(shape, 1)])
-    await comm.Allgather(block((3,), comm.rank), room := np.empty((2, 3), order="F"))
-    assert np.array_equal(room, [block((3,), 0), block((3,), 1)])
+        await comm.Allgather(fortran(block(shape, comm.rank)), recvbuf := np.empty((2, *shape)))
+        assert np.array_equal(recvbuf, [block(shape, 0), block(shape, 1)])
+    await comm.Allgather(block((3,), comm.rank), recvbuf := np.empty((2, 3), order="F"))
+    assert np.array_equal(recvbuf, [block((3,), 0), block((3,), 1)])
 
 
 async def test_the_slowest_axis_wins_where_both_fit():
     async def main(comm):
         rows = np.array([block((4,), rank) for rank in range(4)])
         for order, expected in ("C", rows), ("F", rows.T):
-            await comm.Allgather(rows[comm.rank], room := np.empty((4, 4), order=order))
-            assert np.array_equal(room, expected)
-            await comm.Scatter(room, row := np.empty(4))
+            await comm.Allgather(rows[comm.rank], recvbuf := np.empty((4, 4), order=order))
+            assert np.array_equal(recvbuf, expected)
+            await comm.Scatter(recvbuf, row := np.empty(4))
             assert np.array_equal(row, rows[comm.rank])
 
     await run(main)
@@ -182,12 +182,12 @@ async def test_a_root_in_place_takes_the_axis_from_the_other_ranks(algorithms, v
     async def main(comm):
         rank, whole = comm.rank, fortran(block((8, 12), 0))
         for part in np.s_[2 * rank : 2 * rank + 2], np.s_[:, 3 * rank : 3 * rank + 3]:
-            room = np.empty_like(whole[part])
-            await getattr(comm, f"Scatter{v}")(whole, room if rank else MPI.IN_PLACE)
-            assert not rank or np.array_equal(room, whole[part])
+            recvbuf = np.empty_like(whole[part])
+            await getattr(comm, f"Scatter{v}")(whole, recvbuf if rank else MPI.IN_PLACE)
+            assert not rank or np.array_equal(recvbuf, whole[part])
             gathered = np.zeros_like(whole)
             gathered[part] = whole[part]
-            await getattr(comm, f"Gather{v}")(room if rank else MPI.IN_PLACE, gathered)
+            await getattr(comm, f"Gather{v}")(recvbuf if rank else MPI.IN_PLACE, gathered)
             assert rank or np.array_equal(gathered, whole)
 
     await run(main, algorithms)
@@ -211,9 +211,9 @@ async def test_flat_buffers_and_datatypes_keep_memory_order(algorithms, v):
             flat[:6] = own.ravel("F")
             await gather(MPI.IN_PLACE if in_place else own, flat)
             assert comm.rank or np.array_equal(flat, memory)
-            for source, room in (memory, np.zeros_like(own)), (whole, np.zeros(6)):
-                await scatter(source, MPI.IN_PLACE if in_place else room)
-                assert in_place or np.array_equal(room.ravel("K"), own.ravel("F"))
+            for source, recvbuf in (memory, np.zeros_like(own)), (whole, np.zeros(6)):
+                await scatter(source, MPI.IN_PLACE if in_place else recvbuf)
+                assert in_place or np.array_equal(recvbuf.ravel("K"), own.ravel("F"))
 
     await run(main, algorithms)
 
@@ -227,20 +227,20 @@ async def test_blocks_between_groups_and_neighbours_keep_their_indices(algorithm
         own = fortran(block((3, 5), comm.rank))
         for order in "CF":
             theirs = np.array([block((3, 5), 2 - 2 * side + each) for each in (0, 1)], order=order)
-            await inter.Allgather(own, room := np.zeros_like(theirs))
-            assert np.array_equal(room, theirs)
-            await inter.Alltoall(fortran([own, own]), room := np.zeros_like(theirs))
-            assert np.array_equal(room, theirs)
+            await inter.Allgather(own, recvbuf := np.zeros_like(theirs))
+            assert np.array_equal(recvbuf, theirs)
+            await inter.Alltoall(fortran([own, own]), recvbuf := np.zeros_like(theirs))
+            assert np.array_equal(recvbuf, theirs)
             root = 0 if side else MPI.PROC_NULL if rank else MPI.ROOT
-            await inter.Gather(own, room := np.zeros_like(theirs), root)
-            assert root != MPI.ROOT or np.array_equal(room, theirs)
+            await inter.Gather(own, recvbuf := np.zeros_like(theirs), root)
+            assert root != MPI.ROOT or np.array_equal(recvbuf, theirs)
             await inter.Scatter(theirs, back := np.zeros((3, 5)), root)
             assert not side or np.array_equal(back, own)
             beside = [block((3, 5), (comm.rank + step) % 4) for step in (-1, 1)]
-            await ring.Neighbor_allgather(own, room := np.zeros_like(theirs))
-            assert np.array_equal(room, beside)
-            await ring.Neighbor_alltoall(fortran([own, own]), room := np.zeros_like(theirs))
-            assert np.array_equal(room, beside)
+            await ring.Neighbor_allgather(own, recvbuf := np.zeros_like(theirs))
+            assert np.array_equal(recvbuf, beside)
+            await ring.Neighbor_alltoall(fortran([own, own]), recvbuf := np.zeros_like(theirs))
+            assert np.array_equal(recvbuf, beside)
 
     await run(main, algorithms)
 
@@ -250,8 +250,8 @@ async def test_records_in_fortran_order_keep_their_indices():
         blocks = np.zeros((4, 2, 3), np.dtype("i1,>f8", align=True))
         blocks["f1"] = block((4, 2, 3), 0)
         own = np.array(blocks[comm.rank], order="CF"[comm.rank % 2])
-        await comm.Gather(own, room := np.zeros((4, 2, 3), "i1,f8", order="F"))
-        assert comm.rank or room.tolist() == blocks.tolist()
+        await comm.Gather(own, recvbuf := np.zeros((4, 2, 3), "i1,f8", order="F"))
+        assert comm.rank or recvbuf.tolist() == blocks.tolist()
 
     await run(main, "relayed")
 
@@ -271,8 +271,8 @@ async def test_blocks_whose_places_are_unclear_are_a_mismatch(algorithms):
     whole = fortran(block((4, 2, 3), 0))
 
     def allgather(comm):
-        room = np.zeros(24) if comm.rank == 2 else np.zeros_like(whole)
-        return comm.Allgather(fortran(whole[comm.rank]), room)
+        recvbuf = np.zeros(24) if comm.rank == 2 else np.zeros_like(whole)
+        return comm.Allgather(fortran(whole[comm.rank]), recvbuf)
 
     def gather(comm):
         own = fortran(whole[comm.rank])
@@ -291,8 +291,8 @@ async def test_blocks_whose_places_are_unclear_are_a_mismatch(algorithms):
 async def test_a_reduction_of_bare_and_typed_fortran_arrays_is_a_mismatch(name, odd_one):
     def call(comm):
         data = fortran(block((4, 3), 0))
-        room = np.zeros(3) if "scatter" in name else np.zeros_like(data)
-        specs = [[each, MPI.DOUBLE] if comm.rank == odd_one else each for each in (data, room)]
+        recvbuf = np.zeros(3) if "scatter" in name else np.zeros_like(data)
+        specs = [[each, MPI.DOUBLE] if comm.rank == odd_one else each for each in (data, recvbuf)]
         return getattr(comm, name)(*specs)
 
     errors = await outcomes(call)

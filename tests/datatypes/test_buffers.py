@@ -64,18 +64,18 @@ async def test_anything_with_the_buffer_protocol_sends_and_receives(comm):
 
 
 async def test_scalars_and_empty_buffers_can_be_sent(comm):
-    room = np.zeros(())
-    await transfer(comm, np.float64(2.5), room)
-    assert room == 2.5
+    recvbuf = np.zeros(())
+    await transfer(comm, np.float64(2.5), recvbuf)
+    assert recvbuf == 2.5
     for empty in [None, b"", np.empty((0, 3)), [None, 0, MPI.DOUBLE]]:
-        assert (await transfer(comm, empty, room)).count == 0
-    assert room == 2.5
+        assert (await transfer(comm, empty, recvbuf)).count == 0
+    assert recvbuf == 2.5
 
 
 async def test_dlpack_on_the_cpu_is_a_buffer(comm):
-    data, room = np.arange(6.0).reshape(2, 3), np.zeros((2, 3), order="F")
-    await transfer(comm, Tensor(data), Tensor(room))
-    assert np.array_equal(room, data)
+    data, recvbuf = np.arange(6.0).reshape(2, 3), np.zeros((2, 3), order="F")
+    await transfer(comm, Tensor(data), Tensor(recvbuf))
+    assert np.array_equal(recvbuf, data)
     with pytest.raises(MPI.MismatchError):
         await transfer(comm, Tensor(data), Tensor(np.zeros(6, "i8")))
     with pytest.raises(MPI.MPIError, match="GPU"):
@@ -84,8 +84,8 @@ async def test_dlpack_on_the_cpu_is_a_buffer(comm):
 
 async def test_pinned_host_memory_is_a_buffer(comm):
     for device in 3, 11:
-        await transfer(comm, Tensor(np.ones(2), device), Tensor(room := np.zeros(2), device))
-        assert room.tolist() == [1, 1]
+        await transfer(comm, Tensor(np.ones(2), device), Tensor(recvbuf := np.zeros(2), device))
+        assert recvbuf.tolist() == [1, 1]
 
 
 async def test_an_exporter_from_before_dlpack_1_can_receive(comm):
@@ -104,14 +104,14 @@ async def test_an_exporter_that_says_read_only_cannot_receive(comm):
 
 
 async def test_an_exporter_lives_until_its_operation_is_over(comm):
-    tensor = Tensor(room := np.zeros(2))
+    tensor = Tensor(recvbuf := np.zeros(2))
     exporter, request = weakref.ref(tensor), await comm.Irecv(tensor, 0)
     del tensor
     assert exporter() is not None
     await comm.Send(np.ones(2), 0)
     await request
     del request
-    assert room.tolist() == [1, 1]
+    assert recvbuf.tolist() == [1, 1]
     assert exporter() is None
 
 
@@ -129,44 +129,44 @@ async def test_every_spec_form_selects_the_same_elements_on_both_sides(comm):
         ([2, 3, MPI.INT], slice(3, 5)),
         ([8, MPI.BYTE], slice(2)),
     ]:
-        room, expected = np.zeros_like(data), np.zeros_like(data)
+        recvbuf, expected = np.zeros_like(data), np.zeros_like(data)
         expected[chosen] = data[chosen]
-        status = await transfer(comm, [data, *rest], (room, *rest))
-        assert np.array_equal(room, expected)
+        status = await transfer(comm, [data, *rest], (recvbuf, *rest))
+        assert np.array_equal(recvbuf, expected)
         assert status.Get_count(MPI.INT) == len(data[chosen])
 
 
 async def test_a_count_limits_what_a_receive_may_write(comm):
-    room = np.zeros(4)
+    recvbuf = np.zeros(4)
     with pytest.raises(MPI.TruncateError):
-        await transfer(comm, np.ones(3), [room, 2, MPI.DOUBLE])
-    assert not room.any()
+        await transfer(comm, np.ones(3), [recvbuf, 2, MPI.DOUBLE])
+    assert not recvbuf.any()
 
 
 async def test_elements_must_agree_in_kind_and_width(comm):
     for sent, expected in itertools.product(DTYPES, repeat=2):
-        data, room = np.ones(1, sent), np.zeros(16, expected)
+        data, recvbuf = np.ones(1, sent), np.zeros(16, expected)
         if sent == expected:
-            await transfer(comm, data, room)
-            assert room[0] == data[0]
+            await transfer(comm, data, recvbuf)
+            assert recvbuf[0] == data[0]
         else:
             with pytest.raises(MPI.MismatchError):
-                await transfer(comm, data, room)
-            assert room.tobytes() == bytes(room.nbytes)
+                await transfer(comm, data, recvbuf)
+            assert recvbuf.tobytes() == bytes(recvbuf.nbytes)
 
 
 async def test_two_names_for_one_kind_and_width_match(comm):
-    room = np.zeros(2, "i8")
-    await transfer(comm, [np.array([1, 2], "q"), MPI.LONG_LONG], [room, MPI.INT64_T])
-    assert room.tolist() == [1, 2]
+    recvbuf = np.zeros(2, "i8")
+    await transfer(comm, [np.array([1, 2], "q"), MPI.LONG_LONG], [recvbuf, MPI.INT64_T])
+    assert recvbuf.tolist() == [1, 2]
 
 
 async def test_untyped_bytes_match_anything(comm):
     for dtype in DTYPES:
         data = np.ones(3, dtype)
         for untyped in [data.tobytes(), [data, MPI.BYTE], [data, MPI.PACKED]]:
-            await transfer(comm, untyped, room := np.zeros_like(data))
-            assert np.array_equal(room, data)
+            await transfer(comm, untyped, recvbuf := np.zeros_like(data))
+            assert np.array_equal(recvbuf, data)
         for kind in [MPI.BYTE, MPI.PACKED]:
             await transfer(comm, data, [other := np.zeros(data.nbytes, "f4"), kind])
             assert other.tobytes().startswith(data.tobytes())
@@ -174,9 +174,9 @@ async def test_untyped_bytes_match_anything(comm):
 
 async def test_a_bytearray_can_be_resized_once_its_operation_is_over(comm):
     for size in [1, 200_000]:
-        data, room = bytearray(b"x" * size), bytearray(size)
-        request = await comm.Isendrecv(data, 0, recvbuf=room)
+        data, recvbuf = bytearray(b"x" * size), bytearray(size)
+        request = await comm.Isendrecv(data, 0, recvbuf=recvbuf)
         await request
         data += b"y"
-        room += b"y"
-        assert data == room
+        recvbuf += b"y"
+        assert data == recvbuf

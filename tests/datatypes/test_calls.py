@@ -58,20 +58,20 @@ async def test_every_send_and_receive(comm):
     MPI.Attach_buffer(bytearray(1 << 16))
     for sent, expected, count in pairs():
         data, theirs = Laid(sent, ramp(comm.rank, count)), ramp(other, count)
-        room = Laid(expected, np.zeros(count))
+        recvbuf = Laid(expected, np.zeros(count))
         for send in comm.Send, comm.Ssend, comm.Bsend:
-            request = await comm.Irecv(room.spec, other)
+            request = await comm.Irecv(recvbuf.spec, other)
             await send(data.spec, other)
             await request
-            assert room.holds(theirs), (send, sent, expected)
+            assert recvbuf.holds(theirs), (send, sent, expected)
         request = await comm.Isend(data.spec, other)
-        await (await comm.Mprobe(other)).Recv(room.spec)
+        await (await comm.Mprobe(other)).Recv(recvbuf.spec)
         await request
-        assert room.holds(theirs), ("Mprobe", sent, expected)
-        persistent = [comm.Recv_init(room.spec, other), comm.Send_init(data.spec, other)]
+        assert recvbuf.holds(theirs), ("Mprobe", sent, expected)
+        persistent = [comm.Recv_init(recvbuf.spec, other), comm.Send_init(data.spec, other)]
         await MPI.Prequest.Startall(persistent)
         await MPI.Request.Waitall(persistent)
-        assert room.holds(theirs), ("Start", sent, expected)
+        assert recvbuf.holds(theirs), ("Start", sent, expected)
         own = Laid((sent, expected)[comm.rank], ramp(comm.rank, count))
         await comm.Sendrecv_replace(own.spec, other, source=other)
         assert own.holds(theirs), ("Sendrecv_replace", sent, expected)
@@ -102,17 +102,17 @@ async def test_every_collective(comm):
             (ring.Neighbor_allgather, np.tile(other, 2), {}),
             (ring.Neighbor_alltoall, np.roll(other, half), {}),
         ]:
-            data, room = Laid(layouts[rank], both[rank]), Laid(layouts[1 - rank], 0 * expected)
-            await call(data.spec, room.spec, **options)
-            assert room.holds(expected), (call, layouts, count)
+            data, recvbuf = Laid(layouts[rank], both[rank]), Laid(layouts[1 - rank], 0 * expected)
+            await call(data.spec, recvbuf.spec, **options)
+            assert recvbuf.holds(expected), (call, layouts, count)
             assert data.holds(both[rank]), (call, layouts, count)
-        data, room = Laid(layouts[rank], both[rank]), Laid(layouts[1 - rank], 0 * total)
+        data, recvbuf = Laid(layouts[rank], both[rank]), Laid(layouts[1 - rank], 0 * total)
         specs = [
             [each.buffer, [half] * 2, [0, half * each.item.extent], [each.item] * 2]
-            for each in (data, room)
+            for each in (data, recvbuf)
         ]
         await comm.Alltoallw(*specs)
-        assert room.holds(both[:, mine].ravel()), ("Alltoallw", layouts, count)
+        assert recvbuf.holds(both[:, mine].ravel()), ("Alltoallw", layouts, count)
         await comm.Alltoall(MPI.IN_PLACE, data.spec)
         assert data.holds(both[:, mine].ravel()), ("Alltoall in place", layouts, count)
         data = Laid(layouts[rank], both[rank])
@@ -144,13 +144,13 @@ async def test_every_kind_of_element_survives_any_view_and_byte_order(comm):
         for (sent, expected), (first, second) in itertools.product(
             itertools.product(forms, repeat=2), itertools.permutations(views)
         ):
-            source, room = first(np.zeros((40, 14), sent)), second(np.zeros((40, 14), expected))
+            source, recvbuf = first(np.zeros((40, 14), sent)), second(np.zeros((40, 14), expected))
             source[...] = data
-            await comm.Sendrecv(source, 1 - comm.rank, recvbuf=room)
-            assert np.array_equal(room.astype(dtype), data), (sent, expected)
-            room[...] = np.zeros((), dtype)
-            await comm.Bcast(room if comm.rank else source)
-            assert comm.rank == 0 or np.array_equal(room.astype(dtype), data), (sent, expected)
+            await comm.Sendrecv(source, 1 - comm.rank, recvbuf=recvbuf)
+            assert np.array_equal(recvbuf.astype(dtype), data), (sent, expected)
+            recvbuf[...] = np.zeros((), dtype)
+            await comm.Bcast(recvbuf if comm.rank else source)
+            assert comm.rank == 0 or np.array_equal(recvbuf.astype(dtype), data), (sent, expected)
 
 
 async def test_broadcast_views_and_mapped_files_are_buffers(comm, tmp_path):

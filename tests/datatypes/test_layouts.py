@@ -32,9 +32,9 @@ def counting(shape, layout="C"):
 @pair
 async def test_point_to_point_keeps_indices(comm):
     for shape, sent, expected in CASES:
-        room = LAYOUTS[expected](shape)
-        await comm.Sendrecv(counting(shape, sent), 1 - comm.rank, recvbuf=room)
-        assert np.array_equal(room, counting(shape)), (shape, sent, expected)
+        recvbuf = LAYOUTS[expected](shape)
+        await comm.Sendrecv(counting(shape, sent), 1 - comm.rank, recvbuf=recvbuf)
+        assert np.array_equal(recvbuf, counting(shape)), (shape, sent, expected)
 
 
 @pair
@@ -63,8 +63,8 @@ async def test_other_shapes_are_read_in_memory_order_and_strided_views_in_index_
         await comm.Sendrecv(counting((2, 3), layout), 0, recvbuf=flat)
         await comm.Sendrecv([counting((2, 3), layout), MPI.DOUBLE], 0, recvbuf=typed)
         assert flat.tolist() == typed.ravel().tolist() == order
-        await comm.Sendrecv(flat, 0, recvbuf=(room := LAYOUTS[layout]((2, 3))))
-        assert np.array_equal(room, counting((2, 3)))
+        await comm.Sendrecv(flat, 0, recvbuf=(recvbuf := LAYOUTS[layout]((2, 3))))
+        assert np.array_equal(recvbuf, counting((2, 3)))
 
 
 @alone
@@ -80,6 +80,6 @@ async def test_a_strided_receive_leaves_the_gaps_and_the_rest_alone(comm):
 @alone
 async def test_records_keep_their_values_whatever_each_fields_byte_order(comm):
     for codes in itertools.product(["<i4,<f8", ">i4,<f8", ">i4,>f8"], repeat=2):
-        room = np.zeros(2, codes[1])
-        await comm.Sendrecv(np.array([(1, 2.5), (3, 4.5)], codes[0]), 0, recvbuf=room)
-        assert room.tolist() == [(1, 2.5), (3, 4.5)], codes
+        recvbuf = np.zeros(2, codes[1])
+        await comm.Sendrecv(np.array([(1, 2.5), (3, 4.5)], codes[0]), 0, recvbuf=recvbuf)
+        assert recvbuf.tolist() == [(1, 2.5), (3, 4.5)], codes

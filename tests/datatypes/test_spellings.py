@@ -9,9 +9,9 @@ from aiompi.testing import simulate
 
 async def test_a_0d_array_is_every_count_or_the_stride_of_a_v_form():
     async def main(comm):
-        spec = [room := np.zeros(6), np.array(2), np.array(3), MPI.DOUBLE]
+        spec = [recvbuf := np.zeros(6), np.array(2), np.array(3), MPI.DOUBLE]
         await comm.Allgatherv(np.full(2, comm.rank + 1.0), spec)
-        assert room.tolist() == [1, 1, 0, 2, 2, 0]
+        assert recvbuf.tolist() == [1, 1, 0, 2, 2, 0]
 
     await simulate(main, ranks=2)
 

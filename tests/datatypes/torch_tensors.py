@@ -13,9 +13,9 @@ from aiompi.testing import simulate
 async def test_tensors_of_each_dtype_send_and_receive():
     async def main(comm):
         for dtype in torch.bool, torch.uint8, torch.int64, torch.half, torch.float, torch.cdouble:
-            data, room = torch.arange(6).to(dtype), torch.zeros(6, dtype=dtype)
-            await comm.Sendrecv(data, 1 - comm.rank, recvbuf=room)
-            assert torch.equal(room, data)
+            data, recvbuf = torch.arange(6).to(dtype), torch.zeros(6, dtype=dtype)
+            await comm.Sendrecv(data, 1 - comm.rank, recvbuf=recvbuf)
+            assert torch.equal(recvbuf, data)
 
     await simulate(main, ranks=2)
 
@@ -49,14 +49,14 @@ async def test_objects_that_are_tensors_are_combined_element_by_element():
 
 async def test_a_tensor_lives_until_its_operation_is_over():
     async def main(comm):
-        room = torch.zeros(2)
-        view = room[:]
+        recvbuf = torch.zeros(2)
+        view = recvbuf[:]
         exporter, request = weakref.ref(view), await comm.Irecv(view, 0)
         del view
         assert exporter() is not None
         await comm.Send(np.ones(2, "f"), 0)
         await request
-        assert room.tolist() == [1, 1]
+        assert recvbuf.tolist() == [1, 1]
 
     await simulate(main, ranks=1)
 
