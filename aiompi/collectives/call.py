@@ -484,7 +484,7 @@ class Call(Operation):
     def _inspect_unexpected(self) -> None:
         """`inspect` the messages of this call that have arrived already."""
         if self.failure is None and (self.context.restricted or self.table.broken is not None):
-            error = self.context.obstacle(self) if self.context.restricted else None
+            error = self.context.start_error(self) if self.context.restricted else None
             if (error := error or copy.copy(self.table.broken)) is not None:
                 self.abort(error)
         if self.identity.held:
@@ -527,7 +527,7 @@ class Call(Operation):
                 "in its place and has finished it, or has freed the communicator",
                 ErrorClass.NOT_SAME,
             )
-            self.abort(self.context.rank_map.blame(error))
+            self.abort(self.context.rank_map.with_deaths(error))
 
     def _on_failure_notice(self, notice: IncomingMessage) -> None:
         cause = read_notice(notice)
@@ -565,7 +565,9 @@ class Call(Operation):
     def _send_failure(self) -> None:
         error = self.failure
         if error is None:
-            error = self.context.rank_map.blame(MPIError(f"rank {self.rank} cancelled its call"))
+            error = self.context.rank_map.with_deaths(
+                MPIError(f"rank {self.rank} cancelled its call")
+            )
         self.identity.send_failure(self.name, error)
 
     def _stop(self) -> None:

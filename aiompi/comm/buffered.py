@@ -11,9 +11,8 @@ from aiompi.comm.base import CommBase, current_rank
 from aiompi.core.call_site import caller_site
 from aiompi.core.context import Context
 from aiompi.core.futures import log_error
-from aiompi.core.operation import Operation
+from aiompi.core.operation import Operation, WaitSet
 from aiompi.core.requests import Request, request_of
-from aiompi.core.wait_set import WaitSet
 from aiompi.datatypes.specs import as_array
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 

@@ -250,7 +250,7 @@ def subgroup_context_with_id(parent: Context, identifier: int, ordered: Sequence
     context = properties.subgroups.pop(identifier, None)
     if context is None:
         context = new_context(parent, identifier, ordered)
-        parent.adopt(context)
+        parent.add_dependent(context)
         if identifier in properties.evicted:
             restore(context, properties.evicted.pop(identifier))
     properties.subgroups[identifier] = context

@@ -28,7 +28,7 @@ from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
-from aiompi.core.matching import Entry, MatchQueue, new_entry
+from aiompi.core.matching import Entry, MatchQueue
 from aiompi.core.message import IncomingMessage
 from aiompi.core.operation import ErrorFactory
 from aiompi.core.receive import ReceiveQueues
@@ -92,7 +92,7 @@ class Backlog:
             queue = self.queues[send.context] = ContextBacklog(send.context)
             self.writer.send_signal(BEGIN, send.context, send.rank)
         queue.last_place += 1
-        entry = self.entries[send] = new_entry(send, 0, send.tag, queue.last_place)
+        entry = self.entries[send] = Entry(send, send.tag, queue.last_place)
         send.leave_backlog = self.remove
         queue.sends.add(entry)
         if send.tag in queue.sought:
@@ -238,7 +238,7 @@ class RemoteBacklog:
 
     def add_unmatched(self, message: IncomingMessage) -> None:
         """Take an overtaker that is new, or that a cancelled receive has put back."""
-        self.unmatched.add(new_entry(message, 0, message.tag, -message.order))
+        self.unmatched.add(Entry(message, message.tag, -message.order))
         self.serve(message.tag)
 
     def take_unmatched(self, chosen: Callable[[IncomingMessage], bool]) -> list[IncomingMessage]:

@@ -67,7 +67,7 @@ class RankPeerTable(PeerTable):
     def route(self, peer: Peer) -> None:
         self.connections.route(peer)
 
-    def dial(self, peer: Peer) -> None:
+    def open_vc(self, peer: Peer) -> None:
         self.connections.connect(peer)
 
     def peer_gone(self, peer: Peer) -> None:

@@ -96,7 +96,7 @@ class RankMap:
             if 0 <= rank < self.size and rank != witness and self.members[rank] != ours:
                 self.owner.failures.add(self.members[rank])
 
-    def blame(self, error: MPIError) -> MPIError:
+    def with_deaths(self, error: MPIError) -> MPIError:
         """``error``, or a `ProcFailedError` if a member has died, so that recovery can begin."""
         dead = self.dead_ranks()
         if not dead:
@@ -135,7 +135,7 @@ class Context:
         self.freed = False
         self.revoked = False
         self.restricted = False
-        """True if it is revoked or in a checkpoint, so that `obstacle` may forbid a start."""
+        """True if it is revoked or in a checkpoint, so that `start_error` may forbid a start."""
         self.dependents: list[Context] = []
         """The contexts that are revoked with this one."""
         owner.add_context(self)
@@ -151,15 +151,15 @@ class Context:
         both.own_group = range(own_start, own_start + len(ours))
         both.other_group = range(other_start, other_start + len(theirs))
         self.targets, self.both = remote, both
-        self.adopt(both)
+        self.add_dependent(both)
 
-    def adopt(self, dependent: "Context") -> None:
+    def add_dependent(self, dependent: "Context") -> None:
         """Have a new context be revoked with this one."""
         self.dependents.append(dependent)
         if self.revoked:
             dependent.revoked = dependent.restricted = True
 
-    def obstacle(self, operation: Operation) -> BaseException | None:
+    def start_error(self, operation: Operation) -> BaseException | None:
         """The error if ``operation`` can't start in this ``restricted`` context, else None."""
         if self.revoked:
             return revoked_error(operation)
@@ -306,7 +306,7 @@ class Context:
         return send
 
     def _fail_if_forbidden(self, send: Send) -> bool:
-        error = self.obstacle(send) if self.revoked or not send.flags & NOTICE else None
+        error = self.start_error(send) if self.revoked or not send.flags & NOTICE else None
         if error is not None:
             send.end(error)
         return error is not None
@@ -314,14 +314,17 @@ class Context:
     def send(self, name: str, data: Any, as_object: bool, dest: Any, tag: Any, flags: int) -> Send:
         """Start a send of an object or a buffer spec."""
         send = self.new_send(name, data, as_object, dest, tag, flags)
-        if send.peer_rank != PROC_NULL and self.engine.spin:
-            queue = self.targets.peer(send.peer_rank).send_queue
-            if queue.lacks_credit_for(send.nbytes):
-                self.engine.poll(POLL_IN)  # a loop of Isend never waits, so a CREDIT may be unread
-        return self.start_send(send)
+        if send.peer_rank == PROC_NULL or self.restricted:
+            return self.start_send(send)
+        queue = self.targets.peer(send.peer_rank).send_queue
+        if queue.lacks_credit_for(send.nbytes) and self.engine.spin:
+            self.engine.poll(POLL_IN)  # a loop of Isend never waits, so a CREDIT may be unread
+            return self.start_send(send)  # the poll may have revoked the context
+        queue.submit(send)
+        return send
 
     def new_receive(self, name: str, spec: Any, as_object: bool, source: Any, tag: Any) -> Receive:
-        """Check the arguments of a receive, and make it without receive it."""
+        """Check the arguments of a receive, and make it without posting it."""
         rank = self.check_rank(name, "source", source, True)
         receive = self.queues.new_receive()
         receive.setup(self.engine, name, self.rank, rank, self.check_tag(name, tag, True))
@@ -340,7 +343,7 @@ class Context:
     def new_probe(
         self, kind: type[PostedReceive], name: str, source: Any, tag: Any
     ) -> PostedReceive:
-        """Check the arguments of a probe or a discard, and make it without receive it."""
+        """Check the arguments of a probe or a discard, and make it without posting it."""
         rank = self.check_rank(name, "source", source, True)
         receive = kind(self.engine, name, self.rank, rank, self.check_tag(name, tag, True))
         receive.prepare()
@@ -369,7 +372,7 @@ class Context:
                 self._check_posted(receive)
 
     def _check_posted(self, receive: PostedReceive) -> None:
-        error = self.obstacle(receive) if self.restricted and receive.parent is None else None
+        error = self.start_error(receive) if self.restricted and receive.parent is None else None
         if error is not None:
             receive.abandon(error)
         self.fail_if_unmatchable(receive)

@@ -14,9 +14,9 @@ cdef class Envelope:
 cdef class Entry(Envelope):
     cdef readonly object item
 
+    cdef void hold(self, object item, int source, int64_t tag, int64_t order) noexcept
 
-@cython.locals(entry=Entry)
-cpdef Entry new_entry(object item, int source, int64_t tag, int64_t order)
+
 cdef bint matches(Envelope entry, int source, int64_t tag) noexcept
 
 

@@ -42,18 +42,16 @@ class Envelope:
 class Entry(Envelope):
     """The place of a receive or a send, ``item``, in a queue."""
 
-    item: Any
+    def __init__(self, item: Any, tag: int, order: int) -> None:
+        self.hold(item, 0, tag, order)
 
-
-def new_entry(item: Any, source: int, tag: int, order: int) -> Entry:
-    """An entry that is in no queue yet."""
-    entry = Entry.__new__(Entry)
-    entry.item = item
-    entry.source = source
-    entry.tag = tag
-    entry.order = order
-    entry.waiting = False
-    return entry
+    def hold(self, item: Any, source: int, tag: int, order: int) -> None:
+        """Set every field. This takes the place of ``__init__``."""
+        self.item = item
+        self.source = source
+        self.tag = tag
+        self.order = order
+        self.waiting = False
 
 
 def matches(entry: Envelope, source: int, tag: int) -> bool:

@@ -19,6 +19,7 @@ from aiompi.core.operation import ErrorFactory, Operation
 from aiompi.core.progress import ProgressEngine
 from aiompi.core.receive import MessageHandler
 from aiompi.core.rendezvous import RendezvousMessage, RendezvousReceiver
+from aiompi.core.send import Send
 from aiompi.core.send_queue import SendQueue
 from aiompi.core.wire import (
     BACKLOG,
@@ -99,7 +100,7 @@ class PeerTable:
     def route(self, peer: "Peer") -> None:
         """Choose the peer's transport, or raise `MPIError`."""
 
-    def dial(self, peer: "Peer") -> None:
+    def open_vc(self, peer: "Peer") -> None:
         """Start to connect to a peer whose transport has been chosen."""
 
     def peer_gone(self, peer: "Peer") -> None:
@@ -179,7 +180,7 @@ class Peer(Link):
         self.writer = FrameWriter(self, self.process, peer_table.engine, settings.slice_size)
         self.send_queue = SendQueue(self.writer, settings.eager_limit, self.connect)
         self.inbound = Inbound(
-            self.writer, self.send_queue.submit, peer_table.budget, queue_table.aborted_scopes
+            self.writer, self._submit, peer_table.budget, queue_table.aborted_scopes
         )
         self.flow = ReceiveFlow(self, self.inbound, queue_table)
         self.rendezvous = RendezvousReceiver(self.inbound)
@@ -199,6 +200,9 @@ class Peer(Link):
         self.gone_error: ErrorFactory | None = None
         """Set once the peer has left or died. It makes the error for an operation with the peer."""
         self.died = False
+
+    def _submit(self, send: Send) -> None:
+        self.send_queue.submit(send)  # a compiled method of a final class can't be passed on
 
     def use_transport(
         self, transport: Transport, card: Card, counters: list[Counters], window: int
@@ -220,7 +224,7 @@ class Peer(Link):
         except MPIError as error:
             self._gone(partial(_unreachable, str(error)), False)
         else:
-            self.peer_table.dial(self)
+            self.peer_table.open_vc(self)
 
     def connect_if_needed(self) -> None:
         """`connect`, if something waits for a vc."""

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from aiompi.core.matching cimport Entry, MatchQueue, new_entry
+from aiompi.core.matching cimport Entry, MatchQueue
 from aiompi.core.message cimport IncomingMessage, Receiver
 from aiompi.core.operation cimport Operation
 from aiompi.core.status cimport Status
@@ -22,6 +22,7 @@ cdef class ReceiveQueues:
     cdef int64_t last_order
     cdef public MessageHandler handler
     cdef Receive spare_receive
+    cdef Entry spare_entry
     cdef readonly dict backlogs
 
     cdef Receive new_receive(self)
@@ -34,6 +35,7 @@ cdef class ReceiveQueues:
     cpdef object finish_probes(self, IncomingMessage message)
     @cython.locals(message=IncomingMessage)
     cdef bint match_receive(self, PostedReceive receive) except -1
+    @cython.locals(entry=Entry)
     cpdef object post(self, PostedReceive receive)
     cpdef object peek(self, int source, int64_t tag)
 
@@ -51,6 +53,7 @@ cdef class PostedReceive(Receiver):
     cpdef object unpost(self)
     cpdef object bind(self, IncomingMessage message)
     cpdef object consume(self)
+    cdef object _finish_message(self)
     cpdef object fill(self, Status status)
 
 
@@ -76,7 +79,7 @@ cdef class Receive(PostedReceive):
     cdef object advance(self)
     cdef object _begin_unpacking(self, IncomingMessage message, Buffer buffer)
     cpdef Span payload(self)
-    cpdef object consume(self)
+    cdef object _finish_message(self)
     cpdef bint failed(self) except -1
     cdef object _decode(self)
     @cython.locals(status=Status)

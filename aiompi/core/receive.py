@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
-from aiompi.core.matching import Entry, MatchQueue, new_entry
+from aiompi.core.matching import Entry, MatchQueue
 from aiompi.core.message import IncomingMessage, Receiver
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, WORKED
@@ -86,6 +86,7 @@ class ReceiveQueues:
         self.last_order = 0
         self.handler: MessageHandler | None = None
         self.spare_receive: Receive | None = None
+        self.spare_entry: Entry | None = None
         self.backlogs: dict[int, MessagesAtSender] = {}
         """By source."""
 
@@ -149,8 +150,12 @@ class ReceiveQueues:
         """Have ``receive`` wait for a message."""
         receive.queues = self
         receive.order = self.next_order()
-        receive.entry = new_entry(receive, receive.peer_rank, receive.tag, receive.order)
-        receive.match_queue().add(receive.entry)
+        entry, self.spare_entry = self.spare_entry, None
+        if entry is None:
+            entry = Entry.__new__(Entry)
+        entry.hold(receive, receive.peer_rank, receive.tag, receive.order)
+        receive.entry = entry
+        receive.match_queue().add(entry)
         if self.backlogs:
             for backlog in self.backlogs_of(receive.peer_rank):
                 backlog.serve(receive.tag)
@@ -203,8 +208,11 @@ class PostedReceive(Receiver):
         """Leave the queue, if it is there."""
         entry, self.entry = self.entry, None
         if entry is not None:
-            self.match_queue().remove(entry)
-            entry.item = None  # a long queue keeps removed entries for a while
+            queue = self.match_queue()
+            queue.remove(entry)
+            entry.item = None
+            if queue.count == 0:  # otherwise the queue may keep the removed entry for a while
+                self.queues.spare_entry = entry
 
     def bind(self, message: IncomingMessage) -> None:
         """Take ``message``, which is in no queue."""
@@ -261,7 +269,12 @@ class PostedReceive(Receiver):
         return self.peer_rank != PROC_NULL
 
     def consume(self) -> None:
-        self.consumed = True
+        if not (self.consumed or self.cancelled):
+            self.consumed = True
+            self._finish_message()
+
+    def _finish_message(self) -> None:
+        """The message can no longer be put back."""
 
     def fill(self, status: Status) -> None:
         status._reset(self.cancelled)
@@ -430,10 +443,7 @@ class Receive(PostedReceive):
         assert self.message.target is not None
         return self.message.target
 
-    def consume(self) -> None:
-        if self.consumed or self.cancelled:
-            return
-        self.consumed = True
+    def _finish_message(self) -> None:
         message = self.message
         if message is not None:
             message.count_received()

@@ -12,9 +12,8 @@ from typing import Any
 
 from aiompi.core.constants import UNDEFINED
 from aiompi.core.futures import FutureType, RequestFuture, log_error
-from aiompi.core.operation import Operation
+from aiompi.core.operation import Operation, WaitSet
 from aiompi.core.status import Status, check_status
-from aiompi.core.wait_set import WaitSet
 from aiompi.errors import ArgumentTypeError, ErrorClass, MessageError, MPIError
 
 Statuses = list[Status] | tuple[Status, ...] | None

@@ -10,11 +10,10 @@ from functools import lru_cache, partial
 
 from aiompi.bootstrap.base import Bootstrap
 from aiompi.core.call_site import Site, format_site
-from aiompi.core.operation import Operation
+from aiompi.core.operation import Operation, WaitSet
 from aiompi.core.rank import Rank
 from aiompi.core.receive import Receive
 from aiompi.core.send import PayloadCopy, Send
-from aiompi.core.wait_set import WaitSet
 from aiompi.core.wire import COLLECTIVE, NOTICE, RMA
 from aiompi.diagnostics.callers import (
     POOL_TASK,

@@ -23,11 +23,10 @@ from aiompi.comm.intercomm import Runs, from_runs, to_runs
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.context import Context
 from aiompi.core.leave import CHECK_INTERVALS
-from aiompi.core.operation import Operation
+from aiompi.core.operation import Operation, WaitSet
 from aiompi.core.peer import Peer
 from aiompi.core.rank import Rank
 from aiompi.core.receive import Discard
-from aiompi.core.wait_set import WaitSet
 from aiompi.dynamic.remote_processes import RemoteProcesses
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError, PeerLeftError, ProcFailedError
 

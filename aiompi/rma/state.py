@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 from aiompi.comm.attributes import Properties
 from aiompi.core.constants import PROC_NULL
 from aiompi.core.context import Context
-from aiompi.core.operation import Operation
+from aiompi.core.operation import Operation, WaitSet
 from aiompi.core.rank import Rank
 from aiompi.core.requests import Request
-from aiompi.core.wait_set import WaitSet
 from aiompi.errors import (
     ArgumentTypeError,
     ArgumentValueError,

@@ -100,7 +100,7 @@ class TargetHandler(RmaChannel):
     def freed_by(self, rank: int) -> MPIError:
         """The error for an access to ``rank`` after it has freed the window."""
         error = MPIError(f"rank {rank} has freed the window", ErrorClass.WIN)
-        return self.context.rank_map.blame(error)
+        return self.context.rank_map.with_deaths(error)
 
     def _send_freed(self, rank: int) -> None:
         self.notify(
