@@ -34,7 +34,6 @@ from aiompi.core.context import Context
 from aiompi.core.message import IncomingMessage
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, WORKED
-from aiompi.core.rank import Rank
 from aiompi.core.receive import MessageHandler, Receive
 from aiompi.core.wire import FAILED, FINISHED, NOTICE, PEER_FAILED
 from aiompi.datatypes.buffers import NOTHING, Buffer
@@ -379,8 +378,8 @@ class Call(Operation):
 
     def load(self, schedule: Schedule, data: Data) -> None:
         """Make ``schedule`` the steps that are still to run."""
-        if schedule.heavy and (move := Rank.of(self.context).move_to_core):
-            move(self.rank, self.context.size)
+        if schedule.heavy:
+            self.engine.expect_heavy_work(self.rank, self.context.size)
         self.executor.load(schedule, data)
 
     # Running

@@ -43,7 +43,7 @@ class Schedule:
         self.algorithm = algorithm
         self.bundled = bundled
         self.heavy = False
-        """Whether the ranks are crowded, and each has much work to do."""
+        """Whether the ranks are oversubscribed, and each has much work to do."""
         self.prefers_frames = False
         """Whether its long messages go in frames, and not by a direct copy."""
         self.scratch = 0
@@ -89,8 +89,8 @@ class Problem(NamedTuple):
     counts: Sequence[int] = ()
     hosts: Sequence[int] = ()
     """Each rank's host, or nothing if that is to be ignored."""
-    crowded: bool = False
-    """Whether the ranks share one host and are crowded there. Fewer messages are then faster."""
+    oversubscribed: bool = False
+    """Whether the ranks share one host and are oversubscribed. Fewer messages then win."""
 
     def among(self, members: Sequence[int], root: int) -> "Problem":
         """The same problem for some of the ranks, this one and ``root`` among them."""

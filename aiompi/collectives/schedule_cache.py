@@ -7,13 +7,13 @@ from aiompi.collectives.algorithms import intercomm
 from aiompi.collectives.schedule import JOIN, Problem, Schedule, Step, Steps, placed
 from aiompi.collectives.selection import TABLE, parse_forced, select
 from aiompi.core.context import Context
-from aiompi.core.rank import Rank
+from aiompi.core.progress import is_oversubscribed
 
 CACHED_STEPS = 20_000
 """How many steps a communicator keeps, beside the latest schedule of each collective."""
 SCHEDULE_OVERHEAD = 100
 HEAVY_BYTES = 256 * 1024
-"""From this size on, a call of crowded ranks is announced to `ProgressEngine.expect_heavy_work`."""
+"""From this size on, oversubscribed ranks call `ProgressEngine.expect_heavy_work` first."""
 BETWEEN_GROUPS: dict[str, Callable[[Problem, range, range], Steps]] = {
     "reduce": intercomm.reduce,
     "allreduce": intercomm.allreduce,
@@ -87,6 +87,7 @@ class ScheduleCache:
         context = self.context
         segment = 1 if order.varying else max(1, context.slice_size // order.unit)
         hosts = context.rank_map.hosts() if context.size > 2 else ()
+        cores = context.engine.host_cores
         return Problem(
             *(context.rank, context.size, order.root, order.length, segment, order.unit),
             commutative=order.commutative,
@@ -94,7 +95,7 @@ class ScheduleCache:
             exclusive=order.collective == "exscan",
             counts=order.counts,
             hosts=hosts,
-            crowded=0 < Rank.of(context).cores < context.size and len(set(hosts)) == 1,
+            oversubscribed=len(set(hosts)) == 1 and is_oversubscribed(context.size, cores),
         )
 
     def choose(
@@ -109,8 +110,8 @@ class ScheduleCache:
         if varying and not rule.bundles:
             steps = _one_by_one(steps)
         schedule = Schedule(steps, index, rule.bundles)
-        schedule.heavy = problem.crowded and problem.length * problem.unit >= HEAVY_BYTES
-        schedule.prefers_frames = rule.prefers_frames and not problem.crowded
+        schedule.heavy = problem.oversubscribed and problem.length * problem.unit >= HEAVY_BYTES
+        schedule.prefers_frames = rule.prefers_frames and not problem.oversubscribed
         return schedule
 
     def _solve(self, name: str, problem: Problem) -> Steps:

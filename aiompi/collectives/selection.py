@@ -60,8 +60,8 @@ class Rule(NamedTuple):
     min_bytes: float = 0
     max_bytes: float = math.inf
     min_ranks: int = 0
-    crowded: bool | None = None
-    """True if it is only for crowded ranks, and False if it is only for others."""
+    oversubscribed: bool | None = None
+    """True if it is only for oversubscribed ranks, and False if it is only for others."""
     bundles: bool = False
     """Whether items of varying size travel several to a message."""
     prefers_frames: bool = False
@@ -73,8 +73,8 @@ TABLE: dict[str, list[Rule]] = {
     "barrier": [Rule(barrier.two_level, shared_hosts), Rule(barrier.dissemination)],
     "bcast": [
         Rule(bcast.two_level, shared_hosts),
-        Rule(bcast.pipeline, min_bytes=8 * MIB, min_ranks=3, crowded=False),
-        Rule(bcast.scatter_allgather, min_bytes=1 * MIB, min_ranks=16, crowded=False),
+        Rule(bcast.pipeline, min_bytes=8 * MIB, min_ranks=3, oversubscribed=False),
+        Rule(bcast.scatter_allgather, min_bytes=1 * MIB, min_ranks=16, oversubscribed=False),
         Rule(bcast.binomial),
     ],
     "gather": [Rule(gather.binomial, max_bytes=4 * KIB, min_ranks=4), Rule(gather.linear)],
@@ -99,9 +99,9 @@ TABLE: dict[str, list[Rule]] = {
     ],
     "allreduce": [
         Rule(allreduce.two_level, shared_hosts),
-        Rule(allreduce.wide_tree, max_bytes=16 * KIB, crowded=True),
-        Rule(allreduce.reduce_broadcast, max_bytes=256 * KIB, crowded=True),
-        Rule(allreduce.ring, commutative, min_bytes=4 * MIB, min_ranks=3, crowded=False),
+        Rule(allreduce.wide_tree, max_bytes=16 * KIB, oversubscribed=True),
+        Rule(allreduce.reduce_broadcast, max_bytes=256 * KIB, oversubscribed=True),
+        Rule(allreduce.ring, commutative, min_bytes=4 * MIB, min_ranks=3, oversubscribed=False),
         Rule(allreduce.halving_doubling, min_bytes=256 * KIB, prefers_frames=True),
         Rule(allreduce.recursive_doubling),
     ],
@@ -144,5 +144,5 @@ def select(collective: str, problem: Problem, forced: Mapping[str, str]) -> int:
         for index, rule in valid
         if rule.min_bytes <= nbytes <= rule.max_bytes
         and problem.size >= rule.min_ranks
-        and rule.crowded in (None, problem.crowded)
+        and rule.oversubscribed in (None, problem.oversubscribed)
     )

@@ -28,7 +28,7 @@ RETIRE_AFTER = 1024
 """How many new tags rank 0 uses before it asks, at least."""
 ENTRY = struct.Struct("=qq")
 """A tag's hash, and the number of calls or `IN_USE`."""
-ENTRIES_PER_LETTER = 4096
+ENTRIES_PER_MESSAGE = 4096
 IN_USE = -1
 
 
@@ -100,7 +100,7 @@ class TagTable:
 
     def _send(self, peers: list[Peer], kind: int, entries: Iterable[tuple[int, int]]) -> None:
         packed = b"".join([ENTRY.pack(*entry) for entry in entries])
-        size = ENTRY.size * ENTRIES_PER_LETTER
+        size = ENTRY.size * ENTRIES_PER_MESSAGE
         for start in range(0, len(packed), size):
             control_messages.post(peers, kind, self.context.id, packed[start : start + size])
 
@@ -125,8 +125,8 @@ class TagTable:
             self._send(others, control_messages.USED, made)
             self.advance()
 
-    def on_letter(self, peer: Peer, kind: int, packed: bytes) -> None:
-        """Take a letter about these tags. Raises `ValueError` if it is malformed."""
+    def on_control_message(self, peer: Peer, kind: int, packed: bytes) -> None:
+        """Handle a message about these tags. Raises `ValueError` if it is malformed."""
         if len(packed) % ENTRY.size:
             raise ValueError("those are no counters")
         if kind == control_messages.ASK:

@@ -54,9 +54,8 @@ class CommScans(CommBase):
 
         Raises:
             MismatchError: The ranks differ in their call or operation.
-            MessageError: An object can't be decoded. The error's `source` is the rank that sent it.
-            MPIError: An argument is bad, an object can't be sent, or the call failed on another
-                rank. See `Allreduce`.
+            MPIError: An argument is bad, or the call failed on another rank; see `Allreduce`. Or an
+                object can't be sent, or can't be decoded: the error's `source` is then its sender.
 
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
@@ -119,9 +118,8 @@ class CommScans(CommBase):
 
         Raises:
             MismatchError: The ranks differ in their call or operation.
-            MessageError: An object can't be decoded. The error's `source` is the rank that sent it.
-            MPIError: An argument is bad, an object can't be sent, or the call failed on another
-                rank. See `Allreduce`.
+            MPIError: An argument is bad, or the call failed on another rank; see `Allreduce`. Or an
+                object can't be sent, or can't be decoded: the error's `source` is then its sender.
 
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.

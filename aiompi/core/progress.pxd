@@ -26,7 +26,9 @@ cdef class ProgressEngine:
     cdef double max_spin, spin, turn_end, latest_turn_end, last_control, last_work, no_spin_until
     cdef double last_slice, last_timed_call
     cdef int quick_calls, untimed_calls
-    cdef bint crowded, awake, polling, inline_pays
+    cdef public int host_cores
+    cdef public object move_to_core
+    cdef bint oversubscribed, awake, polling, inline_pays
     cdef public bint just_resumed
 
     cpdef double now(self) except? -1

@@ -35,7 +35,8 @@ LOST_CORE = 1.5e-3
 gets the core back much sooner, so it does not spin for the next `NO_SPIN_TIME`."""
 NO_SPIN_TIME = 0.05
 BULK_TIME = 0.02
-"""This long after its own copying, a crowded rank takes a long yield for a peer's copying."""
+"""This long after its own copying, an oversubscribed rank assumes that a long yield went to a
+peer that copies."""
 QUICK_POLLS = 8
 """Idle polls between two looks at the clock, which costs as much as one of them."""
 QUICK_CALL_TIME = 20e-6
@@ -43,6 +44,11 @@ BURST_CALLS = 16
 UNTIMED_CALLS = 7
 """A clock read is a large part of a small send. So after `BURST_CALLS` reads, each within
 `QUICK_CALL_TIME` of the one before, this many calls go without a read after each read."""
+
+
+def is_oversubscribed(ranks: int, cores: float) -> bool:
+    """Whether these ranks of one host outnumber their ``cores``. 0 cores means unknown."""
+    return 0 < cores < ranks
 
 
 class Completable:
@@ -54,10 +60,17 @@ class Completable:
 class ProgressEngine:
     """Drives one rank's transports, long jobs and alarms."""
 
-    def __init__(self, clock: Callable[[], float] | None, spin: float, crowded: bool) -> None:
+    def __init__(
+        self, clock: Callable[[], float] | None, spin: float, oversubscribed: bool
+    ) -> None:
         self.clock = clock
         self.max_spin = self.spin = spin
-        self.crowded = crowded
+        self.oversubscribed = oversubscribed
+        """`is_oversubscribed`, by the cores that this process may use. It decides how to wait."""
+        self.host_cores = 0
+        """All of the host's cores. Unlike those that a process may use, this figure is the same on
+        all its ranks, so collectives use it to choose their algorithms."""
+        self.move_to_core: Callable[[int, int], None] | None = None
         self.transports: list[Transport] = []
         self.chores: list[Callable[[], None]] = []
         """Called from each poll that has ``POLL_CONTROL``."""
@@ -94,6 +107,14 @@ class ProgressEngine:
     def now(self) -> float:
         """The time by ``clock``, or without one by the system's monotonic clock."""
         return time.monotonic() if self.clock is None else self.clock()
+
+    def expect_heavy_work(self, rank: int, size: int) -> None:
+        """``size`` oversubscribed ranks are about to copy or reduce much: spread over the cores.
+
+        Ranks that wake each other gather on one core, and the kernel is slow to separate them.
+        """
+        if self.move_to_core is not None:
+            self.move_to_core(rank, size)
 
     def attach(self, loop: asyncio.AbstractEventLoop) -> None:
         """Serve ``loop``, which runs in this thread."""
@@ -180,7 +201,7 @@ class ProgressEngine:
             if outcome != FINISHED_JOB:
                 self.jobs.append(job)
             if outcome != IDLE:
-                if self.crowded:
+                if self.oversubscribed:
                     self.last_slice = self.now()
                 return True
         return False
@@ -203,7 +224,7 @@ class ProgressEngine:
         if not 0 < now - self.last_control < CONTROL_INTERVAL:
             self.last_control = now
             what |= POLL_CONTROL
-        if not self.poll(what) and self.crowded:
+        if not self.poll(what) and self.oversubscribed:
             threads.sched_yield()
         self.wake()
 
@@ -264,7 +285,7 @@ class ProgressEngine:
             return False
         woken = self.woken
         idle_since = now
-        tries = 1 if self.crowded else QUICK_POLLS
+        tries = 1 if self.oversubscribed else QUICK_POLLS
         while True:
             self.wanted = operation
             try:
@@ -278,7 +299,7 @@ class ProgressEngine:
                 idle_since = now
             if now > self.turn_end or self.woken != woken or now - idle_since > self.spin:
                 return False
-            should_yield = self.crowded or now - idle_since > YIELD_AFTER
+            should_yield = self.oversubscribed or now - idle_since > YIELD_AFTER
             if should_yield and not worked:
                 yielded = self._yield_core(now)
                 if yielded < 0:
@@ -292,7 +313,7 @@ class ProgressEngine:
         if after - now >= LOST_CORE and after - self.last_slice > BULK_TIME:
             self.no_spin_until = after + NO_SPIN_TIME
             return -1
-        if not self.crowded:
+        if not self.oversubscribed:
             return 0
         if self.turn_end:
             self.turn_end = min(self.turn_end + after - now, self.latest_turn_end)
@@ -357,7 +378,7 @@ class ProgressEngine:
         idle = now - self.last_work >= self.spin or now < self.no_spin_until
         if idle and self._try_sleep():
             return False
-        if self.spin and (self.crowded or now - self.last_work > YIELD_AFTER):
+        if self.spin and (self.oversubscribed or now - self.last_work > YIELD_AFTER):
             self.last_work += max(0.0, self._yield_core(now))
         return True
 

@@ -65,9 +65,6 @@ class Rank:
         self._find_host = find_host
         self.appnum = 0
         """MPI's ``APPNUM``: which command of ``Spawn_multiple`` started this rank."""
-        self.cores = 0
-        """This host's cores, if known: one figure for all its ranks, however they are bound."""
-        self.move_to_core: Callable[[int, int], None] | None = None
         self.failures = KnownFailures(self._on_death)
         self.connections = Connections(identity, size, settings, engine, fetch_card, fetch_secret)
         self.peer_table: PeerTable = self.connections.peer_table

@@ -265,7 +265,7 @@ class RendezvousMessage(IncomingMessage):
         assert self.copy is not None
         self.copy.aim(target)
         writer = self.inbound.writer
-        shared = writer.transport.shares_memory and not writer.engine.crowded
+        shared = writer.transport.shares_memory and not writer.engine.oversubscribed
         if shared and self.size >= SHARED_COPY_SIZE:
             self._reply(SHARE, 0)
 

@@ -280,7 +280,7 @@ class Recovery(RankExtension):
         context = self.owner.contexts.get(identifier)
         call_table: Any = context and context.collectives  # collectives are a layer above this one
         if call_table is not None:
-            call_table.tag_table().on_letter(peer, kind, entries)
+            call_table.tag_table().on_control_message(peer, kind, entries)
         elif kind == control_messages.ASK:
             control_messages.post([peer], control_messages.DECLINE, identifier, b"")
 

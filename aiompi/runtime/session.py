@@ -24,7 +24,7 @@ from aiompi.comm.jobs import PARENT_VARIABLE
 from aiompi.config import Settings
 from aiompi.core import progress
 from aiompi.core.leave import LeaveOperation
-from aiompi.core.progress import ProgressEngine
+from aiompi.core.progress import ProgressEngine, is_oversubscribed
 from aiompi.core.rank import Rank
 from aiompi.counters import Counters, flatten, new_counters
 from aiompi.diagnostics import unawaited
@@ -118,19 +118,21 @@ class Session:
             settings = dataclasses.replace(settings, spin=SPIN_UNDER_QUOTA)
         self.settings = settings
         job = int.from_bytes(hashlib.blake2b(launcher.job.encode(), digest_size=8).digest())
+        oversubscribed = is_oversubscribed(launcher.local_size, min(usable_cores(), quota))
+        engine = ProgressEngine(None, settings.spin, oversubscribed)
+        engine.host_cores = os.cpu_count() or 0
+        engine.move_to_core = syscalls.move_to_core if sys.platform == "linux" else None
         self.rank = Rank(
             PeerId(job, launcher.rank),
             launcher.size,
             settings,
-            ProgressEngine(None, settings.spin, launcher.local_size > min(usable_cores(), quota)),
+            engine,
             allow_pickle=allow_pickle,
             fetch_card=launcher.card,
             fetch_secret=functools.cache(launcher.secret),
             find_host=launcher.host,
         )
         wire_rank(self.rank)
-        self.rank.cores = os.cpu_count() or 0
-        self.rank.move_to_core = syscalls.move_to_core if sys.platform == "linux" else None
         self.rank.peer_table.job, self.rank.peer_table.has_notices = job, launcher.brings_notices
         self.unawaited_calls = UnawaitedCalls()
         self.loop_end = LoopEndWatch()

@@ -100,7 +100,7 @@ async def test_a_refused_error_handler_counts_as_a_refused_group():
 @pytest.fixture
 def often(monkeypatch):
     monkeypatch.setattr("aiompi.collectives.tags.RETIRE_AFTER", 4)
-    monkeypatch.setattr("aiompi.collectives.tags.ENTRIES_PER_LETTER", 3)
+    monkeypatch.setattr("aiompi.collectives.tags.ENTRIES_PER_MESSAGE", 3)
 
 
 def tags_kept(comm):

@@ -90,7 +90,7 @@ def reduce_broadcast(problem: Problem) -> Steps:
 
 
 def wide_tree(problem: Problem) -> Steps:
-    """Up and down a tree of `RADIX` branches. Few rounds suit crowded ranks."""
+    """Up and down a tree of `RADIX` branches. Few rounds suit oversubscribed ranks."""
     rank, size = problem.rank, problem.size
     children: list[int] = []
     stride = 1

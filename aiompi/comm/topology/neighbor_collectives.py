@@ -232,9 +232,8 @@ class CommNeighbours(CommBase):
 
         Raises:
             MismatchError: The ranks differ in their call.
-            MessageError: An object can't be decoded. The error's `source` is the rank that sent it.
-            MPIError: An argument is bad, an object can't be sent, or the call failed on another
-                rank. See `Allreduce`.
+            MPIError: An argument is bad, or the call failed on another rank; see `Allreduce`. Or an
+                object can't be sent, or can't be decoded: the error's `source` is then its sender.
 
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
@@ -270,9 +269,8 @@ class CommNeighbours(CommBase):
 
         Raises:
             MismatchError: The ranks differ in their call.
-            MessageError: An object can't be decoded. The error's `source` is the rank that sent it.
-            MPIError: An argument is bad, an object can't be sent, or the call failed on another
-                rank. See `Allreduce`.
+            MPIError: An argument is bad, or the call failed on another rank; see `Allreduce`. Or an
+                object can't be sent, or can't be decoded: the error's `source` is then its sender.
 
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
