@@ -191,7 +191,7 @@ class Session:
                         "aiompi was installed without a C compiler, so it has no shared memory "
                         "transport and no compiled fast path"
                     )
-                if len(named) == 1 or isinstance(error, selection.DemandError):
+                if len(named) == 1 or isinstance(error, selection.RequiredTransportError):
                     raise MPIError(reason) from error
                 if name == "ofi" and not named:
                     log.debug(reason)  # most clusters have no fabric

@@ -23,7 +23,7 @@ BUILT_IN = {
 }
 
 
-class DemandError(OSError):
+class RequiredTransportError(OSError):
     """A transport lacks something that a setting names, so no other may take its place."""
 
 

@@ -16,7 +16,7 @@ from aiompi.config import Settings
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi, discovery
 from aiompi.transports.ofi.library import FabricError, Library, load, preserve_signal_handlers
-from aiompi.transports.selection import DemandError
+from aiompi.transports.selection import RequiredTransportError
 
 LONGEST_NAME = 256
 LONGEST_DETAIL = 256
@@ -263,7 +263,7 @@ def load_for(settings: Settings) -> Library:
         return load(settings.libfabric)
     except FabricError as error:
         if settings.libfabric or settings.ofi_provider:
-            raise DemandError(str(error)) from None
+            raise RequiredTransportError(str(error)) from None
         raise
 
 
@@ -275,7 +275,7 @@ def open_best(library: Library, settings: Settings, node: str) -> Endpoint:
             return Endpoint(library, name, settings, node)
         except FabricError as error:
             tried.append(f"{name} ({error})")
-    raise (DemandError if settings.ofi_provider else FabricError)(
+    raise (RequiredTransportError if settings.ofi_provider else FabricError)(
         f"libfabric {library.version} from {library.path!r} has no usable provider: tried "
         f"{', '.join(tried)}. It lists {', '.join(library.providers) or 'none'}"
     )
