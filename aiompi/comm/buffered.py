@@ -7,8 +7,8 @@ import asyncio
 from functools import partial
 from typing import Any
 
+from aiompi._util.call_site import caller_site
 from aiompi.comm.base import CommBase, current_rank
-from aiompi.core.call_site import caller_site
 from aiompi.core.context import Context
 from aiompi.core.futures import log_error
 from aiompi.core.operation import Operation, WaitSet

@@ -62,7 +62,7 @@ class CommJobs(CommBase):
             tag: Separates this call from concurrent collectives on the communicator.
 
         Raises:
-            ArgumentValueError: This is ``COMM_WORLD`` or ``COMM_SELF``.
+            ValueError: This is ``COMM_WORLD`` or ``COMM_SELF``.
             ProcFailedError: A member died. The communicator is freed all the same.
 
         If cancelled before all ranks have called, the communicator stays usable. After that the
@@ -111,7 +111,7 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
         Raises:
             MPIError: Of class ``ERR_SPAWN``, on every rank, if the command is not found, or the job
                 ends or times out before it has joined.
-            UnsupportedError: In a simulation.
+            MPIError: In a simulation, which has only one job.
 
         If cancelled on any rank, the call fails on the others, and the new processes are stopped.
         """
@@ -179,7 +179,7 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
         Raises:
             MPIError: Of class ``ERR_PORT``, on every rank, if the port is not open on the root, is
                 closed during the wait, or the timeout passes.
-            UnsupportedError: In a simulation.
+            MPIError: In a simulation, which has only one job.
 
         If cancelled on any rank, the call fails on the others of its group. Clients that are still
         waiting stay for the next `Accept`.
@@ -216,7 +216,7 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
         Raises:
             MPIError: Of class ``ERR_PORT``, on every rank, if the name is wrong, the port is closed
                 or unreachable, or the timeout passes.
-            UnsupportedError: In a simulation.
+            MPIError: In a simulation, which has only one job.
 
         If cancelled on any rank, the call fails on the others of its group, and leaves no
         connection behind.

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from aiompi._util.call_site import caller_site
 from aiompi.comm.base import CommBase
 from aiompi.comm.buffered import start_buffered
-from aiompi.core.call_site import caller_site
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.operation import Operation
 from aiompi.core.requests import Request, check_requests

@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
+from aiompi._util.call_site import caller_site, format_site
 from aiompi.comm.base import SELF, CommBase
-from aiompi.core.call_site import caller_site, format_site
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from aiompi.core.context import Context
 from aiompi.core.operation import Operation

@@ -1,5 +1,5 @@
 from aiompi.core.operation cimport Operation
-from aiompi.core.call_site cimport caller_site
+from aiompi._util.call_site cimport caller_site
 from aiompi.core.status cimport Status
 
 

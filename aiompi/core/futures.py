@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from aiompi.core.call_site import caller_site, format_site
+from aiompi._util.call_site import caller_site, format_site
 from aiompi.core.operation import Operation
 from aiompi.core.scopes import AbortedError
 from aiompi.core.status import Status

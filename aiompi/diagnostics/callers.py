@@ -14,7 +14,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from aiompi.core.call_site import (
+from aiompi._util.call_site import (
     Site,
     coroutine_frames,
     innermost_user_site,

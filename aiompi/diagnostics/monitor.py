@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from functools import lru_cache, partial
 
+from aiompi._util.call_site import Site, format_site
 from aiompi.bootstrap.base import Bootstrap
-from aiompi.core.call_site import Site, format_site
 from aiompi.core.operation import Operation, WaitSet
 from aiompi.core.rank import Rank
 from aiompi.core.receive import Receive

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from aiompi.core.call_site import format_site
+from aiompi._util.call_site import format_site
 from aiompi.core.constants import ANY_SOURCE, UNDEFINED
 from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank

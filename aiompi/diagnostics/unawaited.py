@@ -21,7 +21,7 @@ from collections.abc import Callable, Coroutine, Iterator
 from types import CoroutineType
 from typing import Any, SupportsIndex
 
-from aiompi.core.call_site import PACKAGE, caller_site, format_site
+from aiompi._util.call_site import PACKAGE, caller_site, format_site
 from aiompi.errors import MPIError, misplaced_await
 
 Handler = Callable[[MPIError], bool]

@@ -134,7 +134,7 @@ async def Unpublish_name(service_name: str, port_name: str, info: Info = INFO_NU
         info: Is ignored.
 
     Raises:
-        ArgumentValueError: Of class ``ERR_SERVICE``, if this rank has not published that name for
+        ValueError: Of class ``ERR_SERVICE``, if this rank has not published that name for
             that port.
 
     If cancelled, the name stays published.

@@ -312,7 +312,7 @@ def Open_port(info: Info = INFO_NULL) -> str:
 
     Raises:
         MPIError: Of class ``ERR_PORT``, if it can't listen there.
-        UnsupportedError: In a simulation.
+        MPIError: In a simulation, which has only one job.
     """
     hints = hints_of(info, "Open_port: info")
     remote_processes = RemoteProcesses.of(COMM_SELF._live(), "Open_port")
@@ -342,6 +342,6 @@ def Close_port(port_name: str) -> None:
         port_name: What `Open_port` returned on this rank.
 
     Raises:
-        ArgumentValueError: This rank has no open port of that name.
+        ValueError: This rank has no open port of that name.
     """
     find_port(RemoteProcesses.of(COMM_SELF._live(), "Close_port"), port_name, "Close_port").close()

@@ -28,8 +28,8 @@ def revoke_here(context: Context) -> None:
         peer_table.queue_table.revoke(identifier, RevokedHandler())
     for operation in calls:
         operation.abandon(revoked_error(operation))
-    for posting in context.queues.waiting_receives():
-        context.fail_if_unmatchable(posting)
+    for receive in context.queues.waiting_receives():
+        context.fail_if_unmatchable(receive)
     for peer in list(Rank.of(context).connections.peers.values()):
         for send in peer.send_queue.active_sends():
             if send.context == context.id and not (send.done or send.cancelled):

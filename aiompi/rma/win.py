@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from aiompi._util.attributes import AttributeMethods, Attributes, KeyvalTable, delete_all
+from aiompi._util.call_site import caller_site, format_site
 from aiompi._util.coroutine import CallCoroutine, call_coroutine
 from aiompi.collectives.plans.constructors import construct_alone
 from aiompi.comm.base import CommBase
@@ -17,7 +18,6 @@ from aiompi.comm.constructors import Tag, new_handle
 from aiompi.comm.errhandlers import ErrhandlerMethods
 from aiompi.comm.group import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info, InfoMethods
-from aiompi.core.call_site import caller_site, format_site
 from aiompi.core.constants import PROC_NULL
 from aiompi.core.rank import Rank
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError

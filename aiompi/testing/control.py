@@ -24,8 +24,8 @@ from multiprocessing.connection import Client
 from types import FrameType
 from typing import Any, ClassVar, Protocol, Self
 
+from aiompi._util.call_site import coroutine_frames, stack_frames
 from aiompi.bootstrap.exit import describe_exception
-from aiompi.core.call_site import coroutine_frames, stack_frames
 from aiompi.diagnostics.stall_report import RankReport
 
 DUMP_SIGNAL = signal.SIGRTMIN + 8

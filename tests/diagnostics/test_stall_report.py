@@ -116,7 +116,7 @@ async def test_a_state_survives_the_control_channel(comm):
     await comm.recv()
     (message,) = MessageDecoder().feed(encode_control("waits", state=state))
     copy = RankReport.decode(message["state"])
-    assert [wait.envelope_wanted for wait in copy.waits] == [(0, 0, 4)]
+    assert [wait.envelope_wanted for wait in copy.waits] == [(0, 0, 4)], repr(copy.waits)
     assert copy.unexpected == state.unexpected == [((0, 0, 3), 1)]
 
 

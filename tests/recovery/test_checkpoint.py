@@ -173,7 +173,7 @@ async def test_a_death_inside_is_named_and_ends_the_others_stay(comm):
     assert MPI.Is_finalized()
 
 
-async def test_the_word_to_begin_is_not_left_behind_a_full_ring():
+async def test_the_commit_message_is_not_left_behind_a_full_ring():
     async def flood(comm):
         for _ in range(8):
             await comm.Send(b"x" * 900, 1)

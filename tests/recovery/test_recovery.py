@@ -206,7 +206,7 @@ async def test_a_revocation_waits_for_a_rank_that_has_yet_to_make_the_communicat
         await simulate(main, ranks=6, seed=seed)
 
 
-async def test_a_verdict_longer_than_a_frame_arrives_whole():
+async def test_an_agreement_result_longer_than_a_frame_arrives_whole():
     async def main(comm):
         with pytest.raises(MPI.MPIError, match=r"x{5000}"):
             await comm.Agree("x" * 5000 if comm.rank else 1)

@@ -16,10 +16,10 @@ from random import Random
 from types import FrameType
 from typing import Any
 
+from aiompi._util.call_site import format_site, innermost_user_site, stack_frames
 from aiompi._util.wording import name_ranks
 from aiompi.comm.base import simulated_rank
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
-from aiompi.core.call_site import format_site, innermost_user_site, stack_frames
 from aiompi.diagnostics.rank_report import idle_waits, state_of, task_waits
 from aiompi.diagnostics.stall_report import RankReport, WaitReport, explain
 from aiompi.diagnostics.unawaited import explain_misplaced_await
