@@ -18,11 +18,11 @@ from aiompi.core.backlog import (
     RemoteBacklog,
 )
 from aiompi.core.constants import ANY_SOURCE
-from aiompi.core.credits import MESSAGE_OVERHEAD
-from aiompi.core.message import Inbound, IncomingMessage
+from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
+from aiompi.core.message import IncomingMessage
 from aiompi.core.receive import MessageHandler, ReceiveQueues
 from aiompi.core.send import Send
-from aiompi.core.wire import COLLECTIVE, CREDIT, FAILED, FINISHED, NOTICE, RMA
+from aiompi.core.wire import COLLECTIVE, CREDIT, FAILED, FINISHED, NOTICE, RMA, FrameWriter
 from aiompi.datatypes.buffers import Buffer
 
 REMEMBERED_CLOSINGS = 4096
@@ -130,10 +130,12 @@ class QueueTable:
 class ReceiveFlow:
     """The credit that one peer has been given, and the backlogs that wait at that peer."""
 
-    def __init__(self, peer: BacklogPeer, inbound: Inbound, queue_table: QueueTable) -> None:
+    def __init__(
+        self, peer: BacklogPeer, writer: FrameWriter, budget: Budget, queue_table: QueueTable
+    ) -> None:
         self.peer = peer
-        self.writer = inbound.writer
-        self.budget = inbound.budget
+        self.writer = writer
+        self.budget = budget
         self.queue_table = queue_table
         self.credit = self.budget.window
         """What the peer may still send, as far as this rank knows."""

@@ -182,7 +182,7 @@ class Peer(Link):
         self.inbound = Inbound(
             self.writer, self._submit, peer_table.budget, queue_table.aborted_scopes
         )
-        self.flow = ReceiveFlow(self, self.inbound, queue_table)
+        self.flow = ReceiveFlow(self, self.writer, peer_table.budget, queue_table)
         self.rendezvous = RendezvousReceiver(self.inbound)
         self.pause = CheckpointPause(self.send_queue, self.rendezvous)
         self.restarts = 0
