@@ -35,6 +35,7 @@ cdef class CallTable(MessageHandler):
     @cython.locals(call=Call, counter=TagCounter)
     cdef Call new_call(self, object name, object tag, bint as_request)
     cpdef object renumber(self, Call call, TagCounter counter, int64_t serial)
+    @cython.final
     cdef object remove(self, Call call)
     @cython.locals(data=BufferData)
     cdef BufferData new_data(self, Buffer source, Buffer target, Py_ssize_t unit)
@@ -47,6 +48,7 @@ cdef class CallTable(MessageHandler):
     cdef object _fail_if_unmatchable(self, IncomingMessage message)
     cdef object _answer(self, IncomingMessage to, int flags, bytes cause, int64_t detail,
                         int element, int64_t count)
+    @cython.final
     cdef object schedule_overdue_check(self)
     @cython.locals(call=Call)
     cpdef object _check_overdue(self)
@@ -63,7 +65,9 @@ cdef class Call(Operation):
     cdef readonly bint as_request, running, begun
     cdef bint advancing, consumed, had_job
 
+    @cython.final
     cdef object make_parts(self, CallTable table)
+    @cython.final
     cdef object reset(self, object name, bint as_request)
     cpdef object plan(self, object plan, tuple arguments)
     cdef bint run_inline(self, object plan, tuple arguments) except -1
@@ -74,19 +78,27 @@ cdef class Call(Operation):
                        int64_t count)
     cpdef object load(self, Schedule schedule, Data data)
     @cython.locals(paused=bint)
+    @cython.final
     cdef object _advance(self)
+    @cython.final
     cdef bint _run_rounds(self) except -1
+    @cython.final
     cdef object _release_inputs(self)
+    @cython.final
     cdef bint take(self, IncomingMessage message) except -1
     @cython.locals(receive=Receive)
     cdef object child_matched(self, Operation child)
     cpdef object child_finished(self, Operation child)
+    @cython.final
     cdef object _after_transfer(self, object error)
     @cython.locals(message=IncomingMessage, each=IncomingMessage)
+    @cython.final
     cdef object _inspect_unexpected(self)
+    @cython.final
     cdef bint inspect(self, IncomingMessage message) except -1
     cdef object _on_notice(self, IncomingMessage notice)
     cdef object _on_failure_notice(self, IncomingMessage notice)
+    @cython.final
     cdef object _finish(self, object error)
     cpdef bint failed(self) except -1
     @cython.locals(used=BufferData)

@@ -32,7 +32,8 @@ class CollectiveCoroutine(CallCoroutine):
     def __await__(self) -> Any:
         self._awaited = True
         # A lower-case call gives an object. A generator returns one far more cheaply than a raise.
-        return self._returning() if self._name[0].islower() else self
+        # The method is taken from the class because ``__getattr__`` makes look-ups on self slow.
+        return CollectiveCoroutine._returning(self) if self._name[0].islower() else self
 
     def _returning(self) -> Generator[Any, None, Any]:
         if self._inner is None and self._run_inline():

@@ -15,6 +15,8 @@ from aiompi.leaf.memory import Span
 from aiompi.ops.reducer import Reducer
 
 Slices = Iterator[None] | None
+NONE, ONE, LIST = 0, 1, 2
+"""What a call on objects returns of its OUTPUT."""
 KEPT_SCRATCH = 256
 """The most bytes of scratch memory that are kept for the next call."""
 BY_INDEX = 2
@@ -155,7 +157,7 @@ class BufferData(Data):
         return None
 
     def end(self) -> Slices:
-        if self.layout == FORTRAN | BY_INDEX and self.reducer is not None:
+        if self.layout and self.layout == FORTRAN | BY_INDEX and self.reducer is not None:
             raise MismatchError(
                 "the ranks of a reduction read their arrays in different orders: one by index, and "
                 "another in Fortran order; give bare arrays of one shape on every rank, or a "

@@ -1,3 +1,4 @@
+# cython: wraparound=False
 """Runs the schedule of one collective call: `Executor` takes the steps, `Transfers` the messages.
 
 A short message needs no `Send` or `Receive`. It is sent at once if it can be. While the call polls

@@ -6,7 +6,8 @@ from aiompi.core.context cimport Context
 from aiompi.datatypes.buffers cimport Buffer, BufferChain
 from aiompi.leaf.memory cimport Span
 
-cdef int COPY, INPUT, OUTPUT, SCRATCH, OBJECT
+cdef int COPY, INPUT, OUTPUT, SCRATCH, OBJECT, NONE, ONE
+cdef list NO_SCRATCH
 
 
 @cython.final
@@ -31,12 +32,17 @@ cdef class ItemData(Data):
     cpdef object arrange(self, Context context, object name, list inputs, Py_ssize_t outputs)
     cpdef object begin(self, Schedule schedule)
     cdef Buffer bytes_of(self, Item item)
+    @cython.locals(region=list)
     cpdef Buffer outgoing(self, Step step)
     cdef Buffer _for_bundle(self, Item item)
     cpdef Buffer incoming(self, Step step)
     @cython.locals(encoded=Buffer)
     cpdef object received(self, Step step, Span payload)
+    @cython.locals(items=list)
     cpdef object store(self, int region, Py_ssize_t index, Item item)
+    @cython.locals(items=list, item=Item)
+    cdef Item item(self, int region, Py_ssize_t index)
+    @cython.locals(source=list, index=Py_ssize_t)
     cpdef object local(self, Step step)
 
 
@@ -49,6 +55,7 @@ cdef class ObjectData(ItemData):
     cdef public object function, senders
     cdef public bint snapshot, copies_operands
 
+    @cython.locals(index=Py_ssize_t)
     cdef object setup(self, Context context, object name, list inputs, Py_ssize_t outputs,
                       int returns)
     cpdef object begin(self, Schedule schedule)
@@ -58,7 +65,7 @@ cdef class ObjectData(ItemData):
     @cython.locals(left=Item, right=Item)
     cpdef object local(self, Step step)
     cdef object _decode(self, Item item, Py_ssize_t index)
-    @cython.locals(work=Py_ssize_t)
+    @cython.locals(work=Py_ssize_t, items=list)
     cpdef object end(self)
     @cython.locals(items=list, index=Py_ssize_t)
     cpdef object value(self)

@@ -14,7 +14,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from aiompi.collectives.data import Data, Slices, private_copy
+from aiompi.collectives.data import NONE, ONE, Data, Slices, private_copy
 from aiompi.collectives.schedule import (
     COPY,
     INPUT,
@@ -34,8 +34,7 @@ from aiompi.leaf.memory import Span
 from aiompi.serialization.framing import ALIGNMENT, JOIN_LIMIT, JOINED_MESSAGE, split_in_slices
 
 LONGEST_BUNDLED = 4096
-NONE, ONE, LIST = 0, 1, 2
-"""What a call returns of its OUTPUT."""
+NO_SCRATCH: list[Any] = []
 ENTRY = struct.Struct("=qiBBxxi")
 """An item's size, element, whether its bytes are there, its layout and its shape."""
 
@@ -121,7 +120,7 @@ class ItemData(Data):
         self.clear()
         self.context = context
         self.name = name
-        self.regions: list[list[Any]] = [inputs, [None] * outputs, []]
+        self.regions: list[list[Any]] = [inputs, [None] * outputs, NO_SCRATCH]
         self.bundled = False
         self.sources: Sequence[int] | None = None
         """For each item of OUTPUT, the rank that it comes from."""
@@ -130,7 +129,7 @@ class ItemData(Data):
 
     def begin(self, schedule: Schedule) -> Slices:
         self.bundled = schedule.bundled
-        self.regions[SCRATCH] = [None] * schedule.scratch
+        self.regions[SCRATCH] = [None] * schedule.scratch if schedule.scratch else NO_SCRATCH
         return None
 
     def make_private(self, items: list[Any]) -> Iterator[None]:
@@ -181,7 +180,14 @@ class ItemData(Data):
 
     def store(self, region: int, index: int, item: Item) -> None:
         """Put an item in its place."""
-        self.regions[region][index] = item
+        items = self.regions[region]
+        items[index] = item
+
+    def item(self, region: int, index: int) -> Item:
+        """The item at a place."""
+        items = self.regions[region]
+        item: Item = items[index]
+        return item
 
     def local(self, step: Step) -> Slices:
         source = self.regions[step.left_region]
@@ -223,8 +229,10 @@ class ObjectData(ItemData):
     def setup(
         self, context: Context, name: str, inputs: list[Any], outputs: int, returns: int
     ) -> None:
-        """What ``__init__`` does, callable without its overhead."""
-        self.arrange(context, name, [_item(context, name, value) for value in inputs], outputs)
+        """What ``__init__`` does, callable without its overhead. It takes over ``inputs``."""
+        for index in range(len(inputs)):
+            inputs[index] = _item(context, name, inputs[index])
+        self.arrange(context, name, inputs, outputs)
         self.element = OBJECT
         self.returns = returns
         self.has_value = returns != NONE
@@ -270,15 +278,15 @@ class ObjectData(ItemData):
     def local(self, step: Step) -> Slices:
         if step.action == COPY:
             return ItemData.local(self, step)
-        left: Item = self.regions[step.left_region][step.left_start]
-        right: Item = self.regions[step.right_region][step.right_start]
+        left = self.item(step.left_region, step.left_start)
+        right = self.item(step.right_region, step.right_start)
         if self._bytes_to_split(left) + self._bytes_to_split(right) > self.context.slice_size:
             return self._reduce_later(step, [left, right])
         assert self.function is not None
         x, y = self._decode(left, -1), self._decode(right, -1)
         if self.copies_operands:
             x, y = copy.deepcopy(x), copy.deepcopy(y)
-        self.regions[step.region][step.start] = new_item(None, self.function(x, y))
+        self.store(step.region, step.start, new_item(None, self.function(x, y)))
         return None
 
     def _reduce_later(self, step: Step, operands: list[Any]) -> Iterator[None]:
@@ -313,10 +321,10 @@ class ObjectData(ItemData):
     def end(self) -> Slices:
         if self.returns == NONE:
             return None
-        work = 0
-        for item in self.regions[OUTPUT]:
+        work, items = 0, self.regions[OUTPUT]
+        for item in items:
             work += self._bytes_to_split(item)
-        return self._split(self.regions[OUTPUT]) if work > self.context.slice_size else None
+        return self._split(items) if work > self.context.slice_size else None
 
     def value(self) -> Any:
         if self.returns == NONE:

@@ -7,9 +7,10 @@ from aiompi.collectives.algorithms import alltoall
 from aiompi.collectives.axes import spec_shape
 from aiompi.collectives.blocks import BlockData, blocks_to_exchange, one_block
 from aiompi.collectives.call import Call
+from aiompi.collectives.data import LIST
 from aiompi.collectives.equal_blocks import ExchangeData
 from aiompi.collectives.fingerprint import KIND, NO_OP, pair_mismatch
-from aiompi.collectives.items import LIST, ItemData, ObjectData
+from aiompi.collectives.items import ItemData, ObjectData
 from aiompi.collectives.plans.arguments import is_in_place, one_for_each, read
 from aiompi.collectives.schedule import INPUT, Schedule
 from aiompi.collectives.schedule_cache import ScheduleKey, is_between_groups

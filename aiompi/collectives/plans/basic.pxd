@@ -7,6 +7,7 @@ from aiompi.datatypes.buffers cimport Buffer, may_be_retyped, names_in_place
 from aiompi.ops.reducer cimport OpBase, Reducer
 
 cdef int BARRIER, BCAST, ALLREDUCE, NO_OP, NONE, ONE, INPUT, OUTPUT, FORTRAN, SHAPE_MASK
+cdef dict KIND
 cdef Data NO_DATA
 cdef Buffer NOTHING
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from aiompi.collectives.call import Call
-from aiompi.collectives.data import NO_DATA, BufferData, is_fortran
+from aiompi.collectives.data import NO_DATA, NONE, ONE, BufferData, is_fortran
 from aiompi.collectives.fingerprint import KIND, NO_OP, SHAPE_MASK
-from aiompi.collectives.items import NONE, ONE, ObjectData
+from aiompi.collectives.items import ObjectData
 from aiompi.collectives.plans.arguments import bad_argument, find_root, is_in_place, read
 from aiompi.collectives.schedule import INPUT, OUTPUT
 from aiompi.collectives.schedule_cache import is_between_groups

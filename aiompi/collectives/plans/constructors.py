@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from aiompi.collectives.call import Call
-from aiompi.collectives.data import NO_DATA, Data
+from aiompi.collectives.data import LIST, NO_DATA, ONE, Data
 from aiompi.collectives.fingerprint import KIND, NO_OP
-from aiompi.collectives.items import LIST, ONE, ObjectData
+from aiompi.collectives.items import ObjectData
 from aiompi.collectives.schedule import Schedule
 from aiompi.collectives.schedule_cache import ScheduleKey
 from aiompi.core.context import derive_id

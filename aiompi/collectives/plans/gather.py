@@ -13,10 +13,10 @@ from aiompi.collectives.algorithms.alltoall import direct
 from aiompi.collectives.axes import CONFIRM, FLAT, STRIDED, has_shape, shape_mismatch, spec_shape
 from aiompi.collectives.blocks import BlockData, axes_of, blocks_along, flat_blocks, one_block
 from aiompi.collectives.call import Call
-from aiompi.collectives.data import Data
+from aiompi.collectives.data import LIST, NONE, ONE, Data
 from aiompi.collectives.equal_blocks import GatherData, ScatterData
 from aiompi.collectives.fingerprint import KIND, NO_OP
-from aiompi.collectives.items import LIST, NONE, ONE, ItemData, ObjectData
+from aiompi.collectives.items import ItemData, ObjectData
 from aiompi.collectives.plans.alltoall import check_own_block
 from aiompi.collectives.plans.arguments import find_root, is_in_place, one_for_each, read
 from aiompi.collectives.schedule import Schedule
