@@ -17,7 +17,7 @@ cdef class Completable:
 cdef class ProgressEngine:
     cdef public object clock, on_error, loop, context, tracer
     cdef public object find_loop
-    cdef public list transports, chores, jobs, alarms
+    cdef public list transports, control_callbacks, jobs, alarms
     cdef public unsigned long thread
     cdef public long long started, woken
     cdef object alarm_order, task, timer

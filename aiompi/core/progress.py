@@ -72,7 +72,7 @@ class ProgressEngine:
         all its ranks, so collectives use it to choose their algorithms."""
         self.move_to_core: Callable[[int, int], None] | None = None
         self.transports: list[Transport] = []
-        self.chores: list[Callable[[], None]] = []
+        self.control_callbacks: list[Callable[[], None]] = []
         """Called from each poll that has ``POLL_CONTROL``."""
         self.jobs: list[Job] = []
         self.alarms: list[tuple[float, int, Callable[[], None]]] = []
@@ -207,8 +207,8 @@ class ProgressEngine:
         return False
 
     def _run_callbacks(self) -> bool:
-        for chore in self.chores:
-            chore()
+        for callback in self.control_callbacks:
+            callback()
         due = []
         now = self.now()
         while self.alarms and self.alarms[0][0] <= now:

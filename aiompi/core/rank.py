@@ -203,7 +203,7 @@ class Rank:
             extension.close()
         self.engine.detach()
         self.engine.transports = []
-        self.engine.chores = []
+        self.engine.control_callbacks = []
         self.engine.alarms.clear()
         self.connections.finalize()
         for peer in peers:

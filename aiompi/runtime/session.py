@@ -152,7 +152,7 @@ class Session:
         joined[:] = [self.rank]
         COMM_WORLD._context, COMM_SELF._context = self.rank.world, self.rank.alone
         unawaited.install(self.unawaited_calls.handle)
-        self.rank.engine.chores += [self._read_rank_exits, unawaited.restore_filter]
+        self.rank.engine.control_callbacks += [self._read_rank_exits, unawaited.restore_filter]
         self.attach()
         if self.settings.stall_after or "span" in self.launcher.wanted:
             from aiompi.diagnostics.monitor import start_monitoring
@@ -332,7 +332,7 @@ class Session:
         """After a fork: close the child's copies of the sockets, and nothing else."""
         self._unregister()
         engine = self.rank.engine
-        engine.loop, engine.thread, engine.transports, engine.chores = None, 0, [], []
+        engine.loop, engine.thread, engine.transports, engine.control_callbacks = None, 0, [], []
         engine.jobs, engine.tracer, engine.find_loop = [], None, None
         self.rank.connections.finalize()
 
