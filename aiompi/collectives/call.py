@@ -357,29 +357,28 @@ class Call(Operation):
         self, kind: int, schedule: Schedule, data: Data, root: int, op: int, count: int
     ) -> None:
         """Run ``schedule`` over ``data``. The rest is the fingerprint; a ``root`` of -1 is none."""
-        identity = self.identity
+        identity, table = self.identity, self.table
         identity.set_fingerprint(kind, op, schedule.algorithm, root, count, data.element)
         if identity.function is not None:
             function, identity.function = identity.function, None
             # Jobs may be different programs, each with its own way to write the operation.
-            if type(function) is FunctionType and self.table.is_one_job():
+            if type(function) is FunctionType and table.is_one_job():
                 identity.detail = fingerprint.with_function(
                     identity.detail, function.__code__, self.context.size
                 )
-        self.load(schedule, data)
+        self.executor.load(schedule, data)
         self.running = self.begun = self.advancing = True
-        self._inspect_unexpected()
+        if table.queues.unexpected.count or self.context.restricted or table.broken is not None:
+            self._inspect_unexpected()
         self.advancing = False
         if self.executor.slices is not None:
             self.inputs_copied = Operation(self.engine, self.name, self.rank, -1, self.tag)
         self._advance()
         if not self.done:
-            self.table.schedule_overdue_check()
+            table.schedule_overdue_check()
 
     def load(self, schedule: Schedule, data: Data) -> None:
-        """Make ``schedule`` the steps that are still to run."""
-        if schedule.heavy:
-            self.engine.expect_heavy_work(self.rank, self.context.size)
+        """For ``next_round``: make ``schedule`` the steps that are still to run."""
         self.executor.load(schedule, data)
 
     # Running
@@ -622,7 +621,9 @@ class Call(Operation):
 
     def collect(self) -> Any:
         """As `result`, for the call's only holder. After this the object may be used again."""
-        self.check(None)
+        self.consume()
+        if self.cancelled or self.error is not None:
+            self.check(None)
         outcome, self.outcome = self.outcome, None
         if not self.had_job:
             self.table.spare_call = self

@@ -37,13 +37,13 @@ class CollectiveCoroutine(CallCoroutine):
 
     def _returning(self) -> Generator[Any, None, Any]:
         if self._inner is None and self._run_inline():
-            return self.call.collect()
+            return self._result()
         return (yield from self)
 
     def __next__(self) -> Any:
         if self._inner is not None or not self._run_inline():
             return self._inner.send(None)
-        value = self.call.collect()
+        value = self._result()
         if value is None:
             raise StopIteration
         raise StopIteration(value)
@@ -55,10 +55,16 @@ class CollectiveCoroutine(CallCoroutine):
         self.arguments = ()
         if call.as_request:
             call.plan(self.plan, arguments)
-            self._inner = start(call)
+            if not call.begun or call.inputs_copied is not None:
+                self._inner = start(call)
+            elif call.engine.must_yield():
+                self._inner = after_yield(call)
         elif not call.run_inline(self.plan, arguments):
             self._inner = finish(call)
         return self._inner is None
+
+    def _result(self) -> Any:
+        return request_for(self.call) if self.call.as_request else self.call.collect()
 
 
 async def finish(call: Call) -> Any:

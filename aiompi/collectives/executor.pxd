@@ -30,7 +30,6 @@ cdef class Transfers:
     cdef int outstanding
     cdef bint found_waiting
 
-    cdef void reset(self) noexcept
     @cython.locals(flags=int, detail=int64_t, count=int64_t, send=Send)
     cdef object send(self, Operation call, Step step, Data data, bint prefers_frames)
     cdef object receive(self, Operation call, Step step, Data data, bint polling)

@@ -39,14 +39,11 @@ class Transfers:
     children: list[Operation]
     deferred: Step | None
     deferred_buffer: Buffer | None
-
-    def reset(self) -> None:
-        """Get ready for a new call."""
-        self.outstanding = 0
-        self.found_waiting = False
-        """Whether the last check for overdue calls found this one waiting."""
-        self.told: set[int] | None = None
-        """Once the call is overdue, the ranks that have been sent its fingerprint."""
+    outstanding: int
+    found_waiting: bool
+    """Whether the last check for overdue calls found this one waiting."""
+    told: set[int] | None
+    """Once the call is overdue, the ranks that have been sent its fingerprint."""
 
     def send(self, call: Operation, step: Step, data: Data, prefers_frames: bool) -> None:
         """Start a send step."""
@@ -208,7 +205,7 @@ class Executor:
 
     def reset(self) -> None:
         """Get ready for a new call."""
-        self.transfers.reset()
+        self.transfers.found_waiting, self.transfers.told = False, None
         self.data = NO_DATA
         self.steps = NO_STEPS
         self.next_step = 0
@@ -216,6 +213,9 @@ class Executor:
 
     def load(self, schedule: Schedule, data: Data) -> None:
         """Make ``schedule`` the steps that are still to run."""
+        if schedule.heavy:
+            context = self.transfers.context
+            context.engine.expect_heavy_work(context.rank, context.size)
         self.steps = schedule.steps
         self.prefers_frames = schedule.prefers_frames
         self.next_step = 0
@@ -289,7 +289,7 @@ def new_executor(identity: CallIdentity, queues: ReceiveQueues) -> Executor:
     """An executor, which needs a `reset`. Constructors would cost several times as much."""
     transfers = Transfers.__new__(Transfers)
     transfers.context, transfers.queues, transfers.identity = identity.context, queues, identity
-    transfers.children = []
+    transfers.children, transfers.outstanding = [], 0
     transfers.deferred = transfers.deferred_buffer = None
     executor = Executor.__new__(Executor)
     executor.transfers, executor.slices = transfers, None
