@@ -210,7 +210,7 @@ def test_hosts_are_asked_for_once_and_only_when_needed(mapping, local_size, host
         import aiompi
         from aiompi.comm.base import current_rank
         async def main(comm):
-            print(list(current_rank().world.roster.hosts()))
+            print(list(current_rank().world.rank_map.hosts()))
         aiompi.run(lambda comm: asyncio.sleep(0))
         aiompi.run(main)
     """

@@ -62,7 +62,7 @@ def test_a_job_gets_its_arguments_variables_directory_and_hosts(launcher, start)
         hosts = await comm.gather((os.environ["HOST"], os.getppid()))
         if rank == 0:
             print(ascii(seen), [host for host, _ in hosts], len(set(hosts)), sep="\\n")
-            print(list(current_rank().world.roster.hosts()))
+            print(list(current_rank().world.rank_map.hosts()))
     """)
     flags = ["-x", "KEPT", "-x", "GIVEN=a=b c"]
     env = {"KEPT": "hush '$x'", "DROPPED": "1"}
