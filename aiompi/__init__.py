@@ -6,9 +6,8 @@ package too, start without numpy.
 
 import gc
 import importlib.machinery
+import sys
 from typing import TYPE_CHECKING, Any
-
-from aiompi.errors import UnsupportedError as _UnsupportedError
 
 __version__ = "0.1.0"
 
@@ -34,16 +33,43 @@ _LOADED_ALONE |= dict.fromkeys(
     ("Publish_name", "Unpublish_name", "Lookup_name"), "aiompi.dynamic.names"
 )
 
+
+class _OldModuleFinder:
+    """Finds the modules that old pickles name. Python asks it only after an import has failed."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> Any:
+        if not name.startswith("aiompi."):
+            return None
+        return importlib.import_module("aiompi._util.pickles").find_old_module(name)
+
+
+sys.meta_path.append(_OldModuleFinder)
+
 if TYPE_CHECKING:
     from aiompi._api import *  # noqa: F403
 else:
+    # Pickles name every error here, also those that are not in `__all__`.
+    from aiompi.errors import (  # noqa: F401
+        ArgumentTypeError,
+        ArgumentValueError,
+        DeadlockError,
+        MessageError,
+        MismatchError,
+        MPIError,
+        PeerLeftError,
+        ProcFailedError,
+        RevokedError,
+        TruncateError,
+        UnsupportedError,
+    )
 
     def __getattr__(name: str) -> Any:
         if name in _LOADED_ALONE:
             globals()[name] = getattr(importlib.import_module(_LOADED_ALONE[name]), name)
             return globals()[name]
         if name in _NOT_OFFERED or name.startswith("MODE_"):
-            raise _UnsupportedError(f"aiompi does not offer {_NOT_OFFERED.get(name, name)} yet")
+            raise UnsupportedError(f"aiompi does not offer {_NOT_OFFERED.get(name, name)} yet")
         if name in ("darray", "testing"):
             return importlib.import_module(f"aiompi.{name}")
         # `from aiompi import bootstrap` asks here before it looks for the submodule.

@@ -115,6 +115,7 @@ class MPIError(RuntimeError):
         error_class: One of the ``ERR_*`` constants.
     """
 
+    __module__ = "aiompi"
     error_code: int = ErrorClass.OTHER
 
     def __init__(self, message: str | SupportsIndex = 0, error_class: int | None = None) -> None:
@@ -126,7 +127,10 @@ class MPIError(RuntimeError):
             self.error_code = error_class
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self.args, self.__dict__
+        state = dict(vars(self))
+        if type(state.get("error_code")) is ErrorClass:  # which is not public
+            state["error_code"] = int(self.error_code)
+        return type(self), self.args, state
 
     def Get_error_code(self) -> int:
         """Return the error code. It equals the class, except for codes from `Add_error_code`."""
@@ -154,24 +158,28 @@ class MPIError(RuntimeError):
 class ArgumentValueError(MPIError, ValueError):
     """An argument or setting has a value that can't be used. Nothing was sent."""
 
+    __module__ = "aiompi"
     error_code = ErrorClass.ARG
 
 
 class ArgumentTypeError(MPIError, TypeError):
     """An argument is of a type that can't be used. Nothing was sent."""
 
+    __module__ = "aiompi"
     error_code = ErrorClass.ARG
 
 
 class UnsupportedError(MPIError, AttributeError):
     """The program used a part of MPI that aiompi doesn't offer. ``hasattr`` gives False for it."""
 
+    __module__ = "aiompi"
     error_code = ErrorClass.UNSUPPORTED_OPERATION
 
 
 class MessageError(MPIError):
     """A message from rank ``source`` with ``tag`` arrived, and can't be delivered as asked."""
 
+    __module__ = "aiompi"
     source = -1
     tag = -1
 
@@ -183,6 +191,7 @@ class TruncateError(MessageError):
     message.
     """
 
+    __module__ = "aiompi"
     error_code = ErrorClass.TRUNCATE
 
 
@@ -193,6 +202,7 @@ class MismatchError(MessageError):
     identify the message.
     """
 
+    __module__ = "aiompi"
     error_code = ErrorClass.TYPE
 
 
@@ -205,6 +215,7 @@ class ProcFailedError(MPIError):
         ranks: The failed ranks, in ascending order.
     """
 
+    __module__ = "aiompi"
     error_code = ErrorClass.PROC_FAILED
     flag: int | None = None
     """From `Comm.Agree`: what the survivors agreed on."""
@@ -220,6 +231,7 @@ class PeerLeftError(MPIError):
     What that rank had sent can still be received. A wildcard receive does not raise this error.
     """
 
+    __module__ = "aiompi"
     flag: int | None = None
     """From `Comm.Agree`: what the others agreed on."""
 
@@ -227,11 +239,14 @@ class PeerLeftError(MPIError):
 class RevokedError(MPIError):
     """The communicator was revoked, by `Comm.Revoke` or because its constructor was cancelled."""
 
+    __module__ = "aiompi"
     error_code = ErrorClass.REVOKED
 
 
 class DeadlockError(MPIError):
     """Every rank is waiting, and none can make progress. The message says what each waits for."""
+
+    __module__ = "aiompi"
 
 
 def misplaced_await(call: str, attribute: str) -> str:

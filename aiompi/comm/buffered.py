@@ -22,11 +22,19 @@ BSEND_OVERHEAD = 0
 class BufferAutomatic:
     """The type of ``BUFFER_AUTOMATIC``."""
 
+    __module__ = "aiompi"
+
+    def __new__(cls) -> "BufferAutomatic":
+        return BUFFER_AUTOMATIC  # it is compared by identity
+
+    def __reduce__(self) -> str:
+        return "BUFFER_AUTOMATIC"
+
     def __repr__(self) -> str:
         return "aiompi.BUFFER_AUTOMATIC"
 
 
-BUFFER_AUTOMATIC = BufferAutomatic()
+BUFFER_AUTOMATIC: BufferAutomatic = object.__new__(BufferAutomatic)
 
 
 class SendBuffer:

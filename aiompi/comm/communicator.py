@@ -167,6 +167,8 @@ class Comm(
     - ``LASTUSEDCODE``: the largest error code.
     """
 
+    __module__ = "aiompi"
+
     def __init__(self, comm: "Comm | None" = None) -> None:
         name = type(self).__name__
         if comm is not None and not isinstance(comm, Comm):
@@ -388,6 +390,8 @@ class Comm(
 
 class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
     """A communicator within one group of ranks, such as ``COMM_WORLD``."""
+
+    __module__ = "aiompi"
 
     @staticmethod
     def _accepts(comm: Comm) -> bool:
@@ -618,6 +622,8 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
 class Topocomm(Intracomm, TopologyQueries, CommNeighbours):
     """A communicator with a topology. `Dup` keeps the topology; `Split` and `Create` drop it."""
 
+    __module__ = "aiompi"
+
     @staticmethod
     def _accepts(comm: Comm) -> bool:
         return comm.is_topo
@@ -629,6 +635,8 @@ class Cartcomm(Topocomm, GridQueries):
     For each dimension in turn, a rank's neighbours are the one below and the one above. Past the
     edge of a dimension that is not periodic, the neighbour is ``PROC_NULL``.
     """
+
+    __module__ = "aiompi"
 
     @staticmethod
     def _accepts(comm: Comm) -> bool:
@@ -656,6 +664,8 @@ class Cartcomm(Topocomm, GridQueries):
 class Graphcomm(Topocomm, GraphQueries):
     """A communicator with a graph that every rank knows. See `Intracomm.Create_graph`."""
 
+    __module__ = "aiompi"
+
     @staticmethod
     def _accepts(comm: Comm) -> bool:
         return comm.topology == GRAPH
@@ -663,6 +673,8 @@ class Graphcomm(Topocomm, GraphQueries):
 
 class Distgraphcomm(Topocomm, DistributedGraphQueries):
     """A communicator with a directed graph, of which each rank knows its own edges."""
+
+    __module__ = "aiompi"
 
     @staticmethod
     def _accepts(comm: Comm) -> bool:
@@ -675,6 +687,8 @@ class Intercomm(Comm):
     `rank`, `size` and `group` describe the local group. Ranks in calls refer to the remote group.
     `Dup`, `Split`, `Split_type` and `Create` return intercommunicators.
     """
+
+    __module__ = "aiompi"
 
     @staticmethod
     def _accepts(comm: Comm) -> bool:

@@ -20,6 +20,8 @@ MAX_ERROR_STRING = 512
 class Errhandler:
     """A predefined error handler. Only ``ERRORS_RETURN`` can be set: errors are exceptions."""
 
+    __module__ = "aiompi"
+
     def __init__(self, name: str = "ERRHANDLER_NULL") -> None:
         self._name = name
 

@@ -68,6 +68,8 @@ class Group:
     compares handles; use `Compare` for members. Only null and empty groups can be pickled.
     """
 
+    __module__ = "aiompi"
+
     def __init__(self, group: "Group | None" = None) -> None:
         if group is not None and not isinstance(group, Group):
             raise ArgumentTypeError(f"Group: group is {group!r}; give a Group or nothing")

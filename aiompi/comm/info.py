@@ -43,6 +43,8 @@ class Info:
     compares handles, not contents. ``INFO_ENV`` describes this process, and can't be changed.
     """
 
+    __module__ = "aiompi"
+
     def __init__(self, info: "Info | None" = None) -> None:
         if info is not None and not isinstance(info, Info):
             raise ArgumentTypeError(f"Info: info is {info!r}; Info.Create(items) takes a mapping")

@@ -27,6 +27,9 @@ class Received(NamedTuple):
     tag: int
 
 
+Received.__module__ = "aiompi"
+
+
 class CommPointToPoint(CommBase):
     """The sends and receives of `Comm`."""
 

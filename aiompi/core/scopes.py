@@ -32,6 +32,9 @@ current_scope: ContextVar["Scope | None"] = ContextVar("current_scope", default=
 class AbortedError(MPIError):
     """A call's scope was aborted. The cause is reported elsewhere, so this is never logged."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MPIError, *super().__reduce__()[1:]  # this class is not public
+
 
 class _Members(Protocol):
     members: Sequence[int]

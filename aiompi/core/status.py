@@ -51,7 +51,11 @@ class Status:
         self.source, self.tag, self.error, self.count, self.cancelled = state
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (), self.__getstate__()
+        from aiompi._util.pickles import PublicClass
+
+        # The `__module__` of a compiled class can't be set.
+        kind = PublicClass("Status") if type(self) is Status else type(self)
+        return kind, (), self.__getstate__()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Status) and self.__getstate__() == other.__getstate__()

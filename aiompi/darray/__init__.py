@@ -3,6 +3,12 @@
 from aiompi._util.coroutines import mark_coroutine_methods
 from aiompi.darray.array import DistArray
 from aiompi.darray.distribution import Block, Cyclic, Distribution, Whole
+from aiompi.darray.errors import (  # noqa: F401  # pickles name them here
+    BadIndexError,
+    BadIndexTypeError,
+    BadTypeError,
+    BadValueError,
+)
 from aiompi.darray.ops import COPY, COUNT
 from aiompi.darray.plan import Plan
 

@@ -40,6 +40,7 @@ class Block:
         grid_axis: The grid axis to divide over. By default it is the first free one.
     """
 
+    __module__ = "aiompi.darray"
     sizes: Any = None
     _: KW_ONLY
     grid_axis: int | None = None
@@ -62,6 +63,7 @@ class Cyclic:
         grid_axis: The grid axis to divide over. By default it is the first free one.
     """
 
+    __module__ = "aiompi.darray"
     k: int = 1
     _: KW_ONLY
     grid_axis: int | None = None
@@ -74,6 +76,8 @@ class Cyclic:
 @dataclass(frozen=True)
 class Whole:
     """Leaves an axis undivided. It uses no grid axis."""
+
+    __module__ = "aiompi.darray"
 
 
 Axis = Block | Cyclic | Whole
@@ -224,6 +228,8 @@ class Distribution:
         MPIError: If the arguments do not fit together. It is also a `ValueError` or `TypeError`.
     """
 
+    __module__ = "aiompi.darray"
+
     def __init__(self, shape: Any, axes: Any, ranks: int, grid: Any = None) -> None:
         self.shape = integers(shape, "shape", 0)
         if math.prod(self.shape) >= 1 << 63:
@@ -243,6 +249,14 @@ class Distribution:
         if isinstance(axis, Whole) or axis.grid_axis is None:
             return 1, 1
         return self.grid[axis.grid_axis], math.prod(self.grid[axis.grid_axis + 1 :])
+
+    def __getstate__(self) -> dict[str, Any]:
+        derived = ("_placed", "_maps", "_text", "_all_replicas")
+        return {name: value for name, value in vars(self).items() if name not in derived}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Distribution.__init__(self, self.shape, self.axes, self.ranks, self.grid)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Distribution):

@@ -11,21 +11,27 @@ from aiompi._util.arguments import at_least
 class BadValueError(MPI.MPIError, ValueError):
     """An argument has a value that can't be used."""
 
+    __module__ = "aiompi.darray"
     error_code = MPI.ERR_ARG
 
 
 class BadTypeError(MPI.MPIError, TypeError):
     """An argument is of a type that can't be used."""
 
+    __module__ = "aiompi.darray"
     error_code = MPI.ERR_ARG
 
 
 class BadIndexError(BadValueError, IndexError):
     """An index is out of range, or the indices don't fit together."""
 
+    __module__ = "aiompi.darray"
+
 
 class BadIndexTypeError(BadTypeError, IndexError):
     """An index is not an integer."""
+
+    __module__ = "aiompi.darray"
 
 
 ERROR_TYPES = (BadIndexError, BadIndexTypeError, BadTypeError, BadValueError, MPI.MPIError)

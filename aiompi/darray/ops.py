@@ -14,7 +14,11 @@ from aiompi.darray.steps import Steps, copy, spans
 class ArrayOp(Enum):
     """The operations that MPI has no name for."""
 
+    __module__ = "aiompi.darray"
     COUNT = "COUNT"
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return self.name
 
 
 COUNT = ArrayOp.COUNT

@@ -30,11 +30,19 @@ OVERLAP_WORK = 1000
 class InPlace:
     """The type of ``IN_PLACE``."""
 
+    __module__ = "aiompi"
+
+    def __new__(cls) -> "InPlace":
+        return IN_PLACE  # it is compared by identity
+
+    def __reduce__(self) -> str:
+        return "IN_PLACE"
+
     def __repr__(self) -> str:
         return "aiompi.IN_PLACE"
 
 
-IN_PLACE = InPlace()
+IN_PLACE = object.__new__(InPlace)
 
 
 class Buffer(Span):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from aiompi._util.arguments import integer, integers
+from aiompi._util.pickles import restore  # noqa: F401  # pickles of 0.1.0 name it here
 from aiompi.datatypes import base
 from aiompi.datatypes.base import (
     COMBINER_NAMED,
@@ -291,7 +292,7 @@ def pickle_steps(definition: DatatypeDefinition) -> list[Any]:
     return steps
 
 
-def restore(steps: list[Any]) -> DatatypeDefinition:
+def from_pickle_steps(steps: list[Any]) -> DatatypeDefinition:
     """The type that `pickle_steps` described."""
     made: list[DatatypeBase] = []
     for combiner, inputs, how, name, committed in steps:

@@ -66,6 +66,8 @@ class Datatype(DatatypeBase):
     an irregular interleaving of more than 2**22 runs of bytes is too costly to check.
     """
 
+    __module__ = "aiompi"
+
     @classmethod
     def _make(cls, combiner: int, inputs: Any, **arguments: Any) -> Self:
         from aiompi.datatypes.constructors import construct
@@ -90,9 +92,10 @@ class Datatype(DatatypeBase):
 
     @classmethod
     def _unpickle(cls, steps: list[Any]) -> "Datatype":
-        from aiompi.datatypes.constructors import restore
+        """Stored pickles call this method, so keep its name and its arguments."""
+        from aiompi.datatypes.constructors import from_pickle_steps
 
-        definition = restore(steps)
+        definition = from_pickle_steps(steps)
         if cls is Datatype and definition.key in NAMED:
             return cls._constant_named(definition.key)
         return cls._on(definition)

@@ -21,6 +21,7 @@ from aiompi.datatypes.buffers import (
     parse_common,
     shape_code,
 )
+from aiompi.datatypes.buffers import InPlace as InPlace  # pickles of 0.1.0 name it here
 from aiompi.datatypes.dataloop import Dataloop
 from aiompi.datatypes.dataloop_builder import check_range
 from aiompi.datatypes.dtypes import datatype_of, from_code, has_foreign_fields, whole_item
@@ -44,11 +45,19 @@ SPEC_FORMS = "buf, [buf, datatype], [buf, count, datatype] or [buf, count, offse
 class BottomType(int):
     """The type of ``BOTTOM``: a buffer in which displacements are addresses."""
 
+    __module__ = "aiompi"
+
+    def __new__(cls, address: int = 0) -> "BottomType":
+        return BOTTOM  # it is compared by identity
+
+    def __reduce__(self) -> str:
+        return "BOTTOM"
+
     def __repr__(self) -> str:
         return "aiompi.BOTTOM"
 
 
-BOTTOM = BottomType(0)
+BOTTOM: BottomType = int.__new__(BottomType, 0)
 
 
 def parse_spec(spec: Any, writable: bool) -> Buffer:

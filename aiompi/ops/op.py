@@ -64,6 +64,8 @@ class Op(OpBase):
         op: The operation to make another handle on. Without it, the result equals `OP_NULL`.
     """
 
+    __module__ = "aiompi"
+
     def __init__(self, op: "Op | None" = None) -> None:
         OpBase.__init__(self)
         self._name = "MPI_OP_NULL"
@@ -135,10 +137,11 @@ class Op(OpBase):
     def __hash__(self) -> int:
         return self._code
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self._function is None:
-            return _find_predefined, (self._name,)
-        return type(self).Create, (self._function, self._commutative)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if self._function is not None:
+            return type(self).Create, (self._function, self._commutative)
+        original = PREDEFINED[self._name]
+        return self._name.removeprefix("MPI_") if self is original else (type(self), (original,))
 
     def _check(self) -> Callable[[Any, Any], Any]:
         if self._on_objects is None:
@@ -308,10 +311,6 @@ def _locate_object(better: Callable[[Any, Any], Any], x: Any, y: Any) -> tuple[A
 
 def _logical(combine: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
     return combine(*(each != 0 if is_array(each) else bool(each) for each in (x, y)))
-
-
-def _find_predefined(name: str) -> Op:
-    return PREDEFINED[name]
 
 
 def _predefine(

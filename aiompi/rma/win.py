@@ -147,6 +147,7 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
         win: A window to make another handle on. Without one, the handle equals ``WIN_NULL``.
     """
 
+    __module__ = "aiompi"
     _keyvals = KeyvalTable("Win", range(WIN_BASE, WIN_MODEL + 1))
 
     def __init__(self, win: "Win | None" = None) -> None:
