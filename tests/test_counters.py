@@ -1,4 +1,4 @@
-"""Counters against values worked out by hand. Point-to-point ones are in ``comm/test_flow.py``."""
+"""Counters against values worked out by hand. Point-to-point ones are in ``core/test_flow.py``."""
 
 import numpy as np
 import pytest

@@ -227,7 +227,7 @@ def test_a_rank_that_computes_holds_up_no_call_that_it_has_finished(launcher, tm
 
 
 @pytest.mark.usefixtures("often")
-async def test_a_call_that_times_out_while_tags_are_being_retired_leaves_no_stray(monkeypatch):
+async def test_a_timeout_while_tags_are_being_retired_leaves_no_unmatched_message(monkeypatch):
     monkeypatch.setattr("aiompi.collectives.tags.TagTable._decide", lambda table: None)
 
     async def main(comm):

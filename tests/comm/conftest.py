@@ -1,3 +1,3 @@
 """The fixtures of the core's tests serve here too."""
 
-from ..core.conftest import each_protocol, each_transport, turnstile  # noqa: F401
+from ..core.conftest import blocker, each_protocol, each_transport  # noqa: F401

@@ -71,28 +71,28 @@ async def test_a_synchronous_send_waits_for_its_receive_and_not_for_a_probe(comm
         assert (await comm.Recv(bytearray(), 0, 2)).count == 0
 
 
-async def test_starting_never_waits_for_a_peer(comm, each_protocol, turnstile):
+async def test_starting_never_waits_for_a_peer(comm, each_protocol, blocker):
     if comm.rank == 0:
         requests = [await comm.isend(noise(size), 1) for size in SIZES]
         requests += [await comm.irecv(source=1), await comm.ibarrier()]
-        turnstile.release()
+        blocker.release()
         assert (await MPI.Request.waitall(requests))[-2] == "reply"
     else:
-        turnstile.block()
+        blocker.block()
         assert [len(await comm.recv()) for _ in SIZES] == SIZES
         await comm.send("reply", 0)
         await (await comm.ibarrier())
 
 
 @pytest.mark.parametrize("size", [8, 30_000, LARGE])
-async def test_a_completed_send_needs_no_further_loop_turn(comm, each_protocol, turnstile, size):
+async def test_a_completed_send_needs_no_further_loop_turn(comm, each_protocol, blocker, size):
     if comm.rank == 0:
         await comm.Send(noise(size), 1)
-        turnstile.block()
+        blocker.block()
     else:
         room = np.empty(size, np.uint8)
         await comm.Recv(room, 0)
-        turnstile.release()
+        blocker.release()
         assert np.array_equal(room, noise(size))
 
 

@@ -39,7 +39,7 @@ PROTOCOLS = [
 
 
 @pytest.fixture(params=PROTOCOLS)
-def each_prompt_protocol(request):
+def each_shm_tcp_protocol(request):
     """As `each_protocol`, without libfabric, where a cancellation may need the peer's loop."""
     return request.param
 
@@ -50,8 +50,8 @@ def each_protocol(request):
     return request.param
 
 
-class Turnstile:
-    """Lets one rank stand still, event loop and all, until another one releases it."""
+class RankBlocker:
+    """Blocks one rank, and its event loop, until another rank releases it."""
 
     def __init__(self, path):
         self.descriptor = os.open(path, os.O_RDWR)
@@ -64,12 +64,12 @@ class Turnstile:
 
 
 @pytest.fixture
-def turnstile(shared_tmp_path):
-    path = shared_tmp_path / "turnstile"
+def blocker(shared_tmp_path):
+    path = shared_tmp_path / "blocker"
     try:
         os.mkfifo(path)
     except FileExistsError:
         assert path.is_fifo()
-    turnstile = Turnstile(path)
-    yield turnstile
-    os.close(turnstile.descriptor)
+    blocker = RankBlocker(path)
+    yield blocker
+    os.close(blocker.descriptor)

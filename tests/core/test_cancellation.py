@@ -316,24 +316,24 @@ async def test_mpi_cancel_takes_back_synchronous_sends_past_the_budget(comm):
 
 
 @pytest.mark.ranks(2, transport=["shm", "tcp"], env={"AIOMPI_RING_SIZE": "4K"})
-async def test_exactly_the_sends_that_report_cancelled_are_not_delivered(comm, turnstile):
+async def test_exactly_the_sends_that_report_cancelled_are_not_delivered(comm, blocker):
     if comm.rank == 0:
         requests, statuses = [await comm.isend([n, bytes(500)], 1) for n in range(100)], []
         for request in requests[1::2]:
             request.Cancel()
-        turnstile.release()
+        blocker.release()
         await MPI.Request.Waitall(requests, statuses)
         sent = [number for number, status in enumerate(statuses) if not status.Is_cancelled()]
         assert 50 <= len(sent) < 100
         await comm.send(sent, 1, 1)
     else:
-        turnstile.block()
+        blocker.block()
         sent = await comm.recv(tag=1)
         assert [(await comm.recv())[0] for _ in sent] == sent
 
 
 async def test_a_cancelled_send_does_not_wait_for_its_receiver(
-    comm, each_prompt_protocol, turnstile
+    comm, each_shm_tcp_protocol, blocker
 ):
     data = np.arange(COUNT)
     await comm.barrier()
@@ -342,28 +342,28 @@ async def test_a_cancelled_send_does_not_wait_for_its_receiver(
             async with asyncio.timeout(0.001):
                 await comm.Ssend(data, 1)
         data[:] = -1
-        turnstile.release()
+        blocker.release()
     else:
-        turnstile.block()
+        blocker.block()
         await comm.Recv(room := np.empty_like(data))
         assert np.array_equal(room, data)
 
 
 async def test_a_cancelled_receive_does_not_wait_for_its_sender(
-    comm, each_prompt_protocol, turnstile
+    comm, each_shm_tcp_protocol, blocker
 ):
     data = np.arange(COUNT)
     await comm.barrier()
     if comm.rank == 0:
         request = await comm.Isend(data, 1)
-        turnstile.block()
+        blocker.block()
         await request
     else:
         await comm.probe(0)
         request = await comm.Irecv(np.empty_like(data))
         request.cancel()
         await assert_cancelled(request)
-        turnstile.release()
+        blocker.release()
         await comm.Recv(room := np.empty_like(data))
         assert np.array_equal(room, data)
 

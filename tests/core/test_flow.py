@@ -31,18 +31,18 @@ async def test_sends_of_32_kib_complete_without_a_receive(comm, each_transport):
 
 
 @pytest.mark.ranks(2, transport="shm", env={"AIOMPI_BUDGET": "256K"})
-async def test_a_run_of_started_sends_finds_new_credit_without_waiting(comm, turnstile):
+async def test_a_run_of_started_sends_finds_new_credit_without_waiting(comm, blocker):
     data = np.zeros(512, "u1")  # the credit is for 32 of these
     await comm.barrier()
     if comm.rank == 0:
         sends = [await comm.Isend(data, 1) for _ in range(20)]
-        turnstile.block()
+        blocker.block()
         await MPI.Request.Waitall(sends + [await comm.Isend(data, 1) for _ in range(20)])
     else:
         for number in range(40):
             await comm.Recv(data, 0)
             if number == 19:
-                turnstile.release()
+                blocker.release()
         assert "headers" not in counts("shm")  # it had to ask for no payload
 
 
@@ -136,18 +136,18 @@ async def test_a_single_copy_is_counted_once_and_uses_no_data_buffers(comm):
 
 
 @pytest.mark.ranks(2, transport="shm", env={"AIOMPI_RING_SIZE": "4K"})
-async def test_a_full_ring_counts_as_a_retry(comm, turnstile):
+async def test_a_full_ring_counts_as_a_retry(comm, blocker):
     await comm.barrier()
     if comm.rank == 0:
         await comm.recv()
         sends = [await comm.Isend(bytes(500), 1) for _ in range(50)]
         assert counts("shm")["header_retries"] == 1
-        turnstile.release()
+        blocker.release()
         await MPI.Request.Waitall(sends)
         assert counts("shm")["sends"] == 50
     else:
         await comm.send("standing still", 0)
-        turnstile.block()
+        blocker.block()
         for _ in range(50):
             await comm.Recv(bytearray(500))
 

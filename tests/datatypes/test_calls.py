@@ -20,7 +20,7 @@ LAYOUTS = {
 }
 
 
-class Laid:
+class GuardedBuffer:
     """Numbers amid guard bytes. A "vector" is given as the memory and a derived type."""
 
     def __init__(self, layout, values):
@@ -57,8 +57,8 @@ async def test_every_send_and_receive(comm):
     other = 1 - comm.rank
     MPI.Attach_buffer(bytearray(1 << 16))
     for sent, expected, count in pairs():
-        data, theirs = Laid(sent, ramp(comm.rank, count)), ramp(other, count)
-        recvbuf = Laid(expected, np.zeros(count))
+        data, theirs = GuardedBuffer(sent, ramp(comm.rank, count)), ramp(other, count)
+        recvbuf = GuardedBuffer(expected, np.zeros(count))
         for send in comm.Send, comm.Ssend, comm.Bsend:
             request = await comm.Irecv(recvbuf.spec, other)
             await send(data.spec, other)
@@ -72,7 +72,7 @@ async def test_every_send_and_receive(comm):
         await MPI.Prequest.Startall(persistent)
         await MPI.Request.Waitall(persistent)
         assert recvbuf.holds(theirs), ("Start", sent, expected)
-        own = Laid((sent, expected)[comm.rank], ramp(comm.rank, count))
+        own = GuardedBuffer((sent, expected)[comm.rank], ramp(comm.rank, count))
         await comm.Sendrecv_replace(own.spec, other, source=other)
         assert own.holds(theirs), ("Sendrecv_replace", sent, expected)
     await MPI.Detach_buffer()
@@ -102,11 +102,17 @@ async def test_every_collective(comm):
             (ring.Neighbor_allgather, np.tile(other, 2), {}),
             (ring.Neighbor_alltoall, np.roll(other, half), {}),
         ]:
-            data, recvbuf = Laid(layouts[rank], both[rank]), Laid(layouts[1 - rank], 0 * expected)
+            data, recvbuf = (
+                GuardedBuffer(layouts[rank], both[rank]),
+                GuardedBuffer(layouts[1 - rank], 0 * expected),
+            )
             await call(data.spec, recvbuf.spec, **options)
             assert recvbuf.holds(expected), (call, layouts, count)
             assert data.holds(both[rank]), (call, layouts, count)
-        data, recvbuf = Laid(layouts[rank], both[rank]), Laid(layouts[1 - rank], 0 * total)
+        data, recvbuf = (
+            GuardedBuffer(layouts[rank], both[rank]),
+            GuardedBuffer(layouts[1 - rank], 0 * total),
+        )
         specs = [
             [each.buffer, [half] * 2, [0, half * each.item.extent], [each.item] * 2]
             for each in (data, recvbuf)
@@ -115,7 +121,7 @@ async def test_every_collective(comm):
         assert recvbuf.holds(both[:, mine].ravel()), ("Alltoallw", layouts, count)
         await comm.Alltoall(MPI.IN_PLACE, data.spec)
         assert data.holds(both[:, mine].ravel()), ("Alltoall in place", layouts, count)
-        data = Laid(layouts[rank], both[rank])
+        data = GuardedBuffer(layouts[rank], both[rank])
         await comm.Bcast(data.spec, root=1)
         assert data.holds(both[1]), ("Bcast", layouts, count)
 

@@ -301,7 +301,7 @@ def test_spawned_workers_solve_the_task(tmp_path, monkeypatch):
 
 
 SERVER, CLIENT = claim("dynamic-processes.md", "Accept("), claim("dynamic-processes.md", "Connect(")
-MEETING = """\
+SERVER_AND_CLIENT = """\
 import aiompi as MPI
 comm = MPI.COMM_SELF
 if MPI.COMM_WORLD.rank == 0:
@@ -316,7 +316,9 @@ else:
 
 def test_a_client_finds_the_server_by_name(tmp_path, monkeypatch):
     monkeypatch.setenv("AIOMPI_NAME_DIRECTORY", str(tmp_path / "names"))
-    script = MEETING.format(*(indent(found().source, "    ") for found in (SERVER, CLIENT)))
+    script = SERVER_AND_CLIENT.format(
+        *(indent(found().source, "    ") for found in (SERVER, CLIENT))
+    )
     assert printed_by(script, 2, tmp_path) == ["served"]
 
 

@@ -57,8 +57,8 @@ def test_two_jobs_find_each_other_by_name_and_keep_their_secrets(launcher):
         rank = comm._live().owner
         secrets = await merged.allgather(rank.connections.secret())
         assert len(set(secrets)) == 2
-        for guest in rank.connections.other_jobs.credentials.values():
-            assert not any(secret in guest.card + guest.key for secret in secrets)
+        for remote in rank.connections.other_jobs.credentials.values():
+            assert not any(secret in remote.card + remote.key for secret in secrets)
 
         wary = await join(allow_pickle=not server)
         twin = await (await wary.Merge(not server)).Dup()
@@ -239,9 +239,9 @@ async def test_bad_callers_get_a_clear_error_and_do_not_disturb_an_accept(comm, 
             pass
         idle[-1].sendall(os.urandom(1000))
         idle[-2].sendall(b"GET /")
-        for letter in (b"\0\0\0\1\xc1", b"\xff" * 4, b"\0\0\0\1\x90"):
+        for bad_frame in (b"\0\0\0\1\xc1", b"\xff" * 4, b"\0\0\0\1\x90"):
             connection = await ports.connect_to_port([host], number, secret, 20)
-            connection.writer.write(letter)
+            connection.writer.write(bad_frame)
             await connection.receive()
             with pytest.raises(port_connection.PortConnectionError):
                 await connection.receive()

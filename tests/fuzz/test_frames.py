@@ -117,7 +117,7 @@ class Victim:
         return outcome, results, self.memory.tobytes()
 
 
-def letter(items):
+def control_frame(items):
     return frame(
         wire.EAGER,
         msgpack.packb(items),
@@ -127,9 +127,9 @@ def letter(items):
 
 
 def conversation(draw=None):
-    """What a sound rank 1 might send. With ``draw``, one of its letters is reshaped."""
+    """Valid frames from rank 1. With ``draw``, one of its control messages is reshaped."""
     notice = {"context": 1, "tag": FIRST_CALL}
-    mail = [
+    messages = [
         [control_messages.JOIN, 0, "0", 0, ["Agree", 1, [], [], "", 0, []], False],
         [control_messages.ACCEPT, 0, "0", 0],
         [control_messages.PROPOSE, 0, "0", 7, [[1, 1], [], [], [], "", 0, []]],
@@ -137,8 +137,8 @@ def conversation(draw=None):
         [control_messages.PASS, 8],
     ]
     if draw is not None:
-        place = draw.randrange(len(mail))
-        mail[place] = reshaped(draw, mail[place])
+        place = draw.randrange(len(messages))
+        messages[place] = reshaped(draw, messages[place])
     value = msgpack.packb(list(range(90)))
     cause = pack_cause(ProcFailedError("it died", [1]))
     return [
@@ -154,7 +154,7 @@ def conversation(draw=None):
         frame(wire.CTS),
         frame(wire.CREDIT, size=1000),
         frame(wire.FIN, token=1),
-        *map(letter, mail),
+        *map(control_frame, messages),
         frame(wire.EAGER, cause, flags=wire.COLLECTIVE | wire.NOTICE | wire.FAILED, **notice),
         frame(wire.EAGER, flags=wire.COLLECTIVE | wire.NOTICE, **notice),
         frame(wire.CLOSE),

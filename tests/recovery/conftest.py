@@ -2,7 +2,7 @@
 
 import pytest
 
-from ..core.conftest import turnstile  # noqa: F401
+from ..core.conftest import blocker  # noqa: F401
 from ..launch.conftest import launcher  # noqa: F401
 from ..rma.conftest import each_transport  # noqa: F401
 from ..transports.fabrics import JOBS, needs_libfabric
@@ -26,8 +26,8 @@ def on_each_transport(ranks, env=None, **options):
 
 
 @pytest.fixture(params=on_each_transport(5, on_failure="continue", timeout=30))
-def five_mortals(request):
-    """Five ranks that outlive each other."""
+def five_ranks(request):
+    """Five ranks, in a job that continues when one dies."""
     return request.param
 
 

@@ -9,7 +9,7 @@ import pytest
 import aiompi as MPI
 from aiompi.testing import simulate
 
-from ..rma.conftest import TINY, Made
+from ..rma.conftest import TINY, WindowUnderTest
 from .test_checkpoint import holdings
 
 COUNT = 1 << 14
@@ -19,7 +19,7 @@ COUNT = 1 << 14
 async def test_a_window_keeps_its_memory_its_lock_and_its_puts(comm, trio, flavor):
     right, left = (comm.rank + 1) % 3, (comm.rank - 1) % 3
     data, found = np.arange(COUNT), np.empty(COUNT, int)
-    async with Made(comm, flavor, COUNT) as made:
+    async with WindowUnderTest(comm, flavor, COUNT) as made:
         win, start = made.win, made.at(right)
         await win.Lock(right)
         await win.Put(data + comm.rank, right, start)

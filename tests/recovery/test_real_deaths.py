@@ -29,7 +29,7 @@ async def die_in(request):
     kill(MPI.COMM_WORLD.rank)
 
 
-async def test_survivors_name_each_death_and_go_on(comm, five_mortals):
+async def test_survivors_name_each_death_and_go_on(comm, five_ranks):
     data = np.ones(LARGE // 8)
     # One that nobody has spoken to.
     if comm.rank == 4:
@@ -51,7 +51,7 @@ async def test_survivors_name_each_death_and_go_on(comm, five_mortals):
         room = np.zeros_like(data)
         await (comm.Ssend(data, 3) if comm.rank else comm.Recv(room, 3))
         # Either end can finish a direct copy alone, if the other loses its core before it dies.
-        assert five_mortals == "shm"
+        assert five_ranks == "shm"
         assert comm.rank or room.all()
         await comm.recv(source=3)
 
@@ -73,7 +73,7 @@ async def test_survivors_name_each_death_and_go_on(comm, five_mortals):
     assert MPI.COMM_WORLD.Get_failed().Translate_ranks(None, MPI.COMM_WORLD.group) == [4, 3, 0, 1]
 
 
-async def test_a_killed_holder_of_a_lock_is_named_and_a_new_window_works(comm, five_mortals):
+async def test_a_killed_holder_of_a_lock_is_named_and_a_new_window_works(comm, five_ranks):
     win = await MPI.Win.Allocate(8, comm=comm)
     if comm.rank == 4:
         await win.Lock(0)
@@ -93,7 +93,7 @@ async def test_a_killed_holder_of_a_lock_is_named_and_a_new_window_works(comm, f
         assert win.tomemory()[0] == (0 if comm.rank else 4)
 
 
-async def test_a_stopped_rank_is_not_dead_and_other_traffic_goes_on(comm, five_mortals):
+async def test_a_stopped_rank_is_not_dead_and_other_traffic_goes_on(comm, five_ranks):
     pids = await comm.allgather(os.getpid())
     await comm.Agree(1)
     if comm.rank == 0:

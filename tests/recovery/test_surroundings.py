@@ -1,6 +1,6 @@
 """Hard surroundings: each works, or gives an error that says what to do.
 
-A refused cross-process copy is in ``transports/test_direct_copy.py``; more on forks and event
+A refused cross-process copy is in ``transports/shm/test_direct.py``; more on forks and event
 loops, and the wrong thread, are in ``runtime/``.
 """
 

@@ -40,7 +40,7 @@ def flavor(request):
     return request.param
 
 
-class Made:
+class WindowUnderTest:
     """A window of ``count`` elements a rank. ``at(rank, index)`` is a displacement in it."""
 
     def __init__(self, comm, flavor, count, dtype="i8"):
@@ -70,7 +70,7 @@ class Made:
 
 @pytest.fixture
 def made():
-    return Made
+    return WindowUnderTest
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 
 import aiompi as MPI
 
-from ..core.conftest import turnstile  # noqa: F401
+from ..core.conftest import blocker  # noqa: F401
 
 LARGE = 1 << 20
 
@@ -28,7 +28,7 @@ async def second_stay():
 
 
 @pytest.mark.ranks(2, transport="tcp", timeout=20)
-async def test_sends_in_the_kernel_outlive_an_error_with_input_unread(comm, turnstile):  # noqa: F811
+async def test_sends_in_the_kernel_outlive_an_error_with_input_unread(comm, blocker):  # noqa: F811
     async with second_stay():
         await comm.barrier()
         if comm.rank == 0:
@@ -36,21 +36,21 @@ async def test_sends_in_the_kernel_outlive_an_error_with_input_unread(comm, turn
             sock = comm._live().targets.peer(1).vc.sock
             for number in range(20):
                 await comm.Send(np.full(60_000, number, "u1"), 1)
-            turnstile.release()
+            blocker.release()
             select.select([sock], [], [], 10)
-            asyncio.get_running_loop().call_soon(turnstile.release)
+            asyncio.get_running_loop().call_soon(blocker.release)
             raise KeyError
         await comm.recv()
-        turnstile.block()
+        blocker.block()
         await comm.send("unread", 0)
-        turnstile.block()
+        blocker.block()
         for number in range(20):
             await comm.Recv(room := np.empty(60_000, "u1"))
             assert (room == number).all()
         with pytest.raises(MPI.ProcFailedError):
             await comm.recv()
     if comm.rank == 0:
-        turnstile.release()
+        blocker.release()
 
 
 @pytest.mark.parametrize("connected", [True, False], ids=["connected", "strangers"])
@@ -84,30 +84,30 @@ async def test_buffered_sends_in_a_backlog_outlive_an_error(comm):
 
 
 @ranks(2, AIOMPI_GRACE="1000")
-async def test_an_error_does_not_wait_for_sends_that_have_not_completed(comm, turnstile):  # noqa: F811
+async def test_an_error_does_not_wait_for_sends_that_have_not_completed(comm, blocker):  # noqa: F811
     async with second_stay():
         await comm.barrier()
         if comm.rank == 0:
             await comm.Isend(bytes(LARGE), 1)
             raise KeyError
-        turnstile.block()
+        blocker.block()
         with pytest.raises(MPI.ProcFailedError):
             await comm.recv(source=0, tag=1)
     if comm.rank == 0:
-        turnstile.release()
+        blocker.release()
 
 
 @ranks(2, AIOMPI_GRACE="0.05")
-async def test_an_error_waits_for_the_grace_period_at_most(comm, turnstile, caplog):  # noqa: F811
+async def test_an_error_waits_for_the_grace_period_at_most(comm, blocker, caplog):  # noqa: F811
     async with second_stay():
         await comm.barrier()
         if comm.rank == 0:
             await comm.bsend(bytes(LARGE), 1, 5)
             raise KeyError
-        turnstile.block()
+        blocker.block()
     if comm.rank == 0:
         assert "its peers never received 1 message: 1 to rank 1 with tag 5" in caplog.text
-        turnstile.release()
+        blocker.release()
 
 
 @pytest.mark.parametrize(("ending", "grace"), [("pass", 0.01), ("raise KeyError", 1000)])

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import gc
 import tracemalloc
-from types import SimpleNamespace as Parcel
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,7 +42,7 @@ async def by_send(comm, value):
 
 
 async def by_pickle(comm, value):
-    return [each.value for each in await by_send(comm, Parcel(value=value))]
+    return [each.value for each in await by_send(comm, SimpleNamespace(value=value))]
 
 
 async def by_bcast(comm, value):
@@ -109,7 +109,7 @@ async def polls_until_complete(request):
 
 
 @pytest.mark.ranks(1, timeout=30)
-@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: Parcel(data=data)])
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: SimpleNamespace(data=data)])
 async def test_long_byte_strings_are_received_in_slices(comm, wrap):
     async def by_receive(value):
         sending = asyncio.create_task(comm.send(value, 0))
@@ -153,7 +153,7 @@ async def test_a_send_copies_no_long_byte_string_or_array_before_it_is_received(
     data = bytes(4 * MIB)
     dates = np.zeros(MIB, "M8[s]")
     for item in data, bytearray(data), np.frombuffer(data, np.uint8), dates, dates[::-2]:
-        for value in item, Parcel(item=item):
+        for value in item, SimpleNamespace(item=item):
             with tracing():
                 sending = asyncio.create_task(comm.send(value, 0))
                 await comm.probe(0)

@@ -65,7 +65,7 @@ class RunQueue:
         self.tasks.append(task)
 
 
-current_run_queue: contextvars.ContextVar[RunQueue] = contextvars.ContextVar("current_lane")
+current_run_queue: contextvars.ContextVar[RunQueue] = contextvars.ContextVar("current_run_queue")
 
 
 class SchedulerOwner(Protocol):

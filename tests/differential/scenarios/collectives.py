@@ -9,7 +9,7 @@ import aiompi as MPI
 ROUNDS = 16
 
 
-class Seat:
+class RootRole:
     """This rank's place in a call with a random root. `side` is its group's number, if of two."""
 
     def __init__(self, comm, game, side=None):
@@ -41,72 +41,72 @@ class Seat:
         return table[self.rank][: self.peers], [row[self.rank] for row in table[: self.peers]]
 
 
-def whole_and_part(game, seat, varying, whole_is_sent):
+def whole_and_part(game, role, varying, whole_is_sent):
     """The buffer with a block for each peer, and that of this rank's own block."""
-    counts = [game.count()] * seat.widest
+    counts = [game.count()] * role.widest
     if varying and game.dice.random() < 0.7:
-        counts = game.counts(seat.widest)
-    part = equal(game, counts[seat.rank], 1, seat.code, not whole_is_sent)
-    if varying and not counts[seat.rank] and game.own.integers(2):
+        counts = game.counts(role.widest)
+    part = equal(game, counts[role.rank], 1, role.code, not whole_is_sent)
+    if varying and not counts[role.rank] and game.own.integers(2):
         part = 2 * (np.array([]),)
-    filled = whole_is_sent or seat.in_place
+    filled = whole_is_sent or role.in_place
     if varying:
-        return vector(game, counts[: seat.peers], seat.code, filled), part
-    return equal(game, counts[0], seat.peers, seat.code, filled), part
+        return vector(game, counts[: role.peers], role.code, filled), part
+    return equal(game, counts[0], role.peers, role.code, filled), part
 
 
-async def broadcast(game, seat, name):
-    array, spec = equal(game, game.count(), 1, seat.code, seat.is_root)
-    await game.call(seat.comm, name, spec, root=seat.root)
+async def broadcast(game, role, name):
+    array, spec = equal(game, game.count(), 1, role.code, role.is_root)
+    await game.call(role.comm, name, spec, root=role.root)
     return array
 
 
-async def rooted(game, seat, name):
+async def rooted(game, role, name):
     scatter = name.startswith("Scatter")
-    (whole, whole_spec), (part, part_spec) = whole_and_part(game, seat, name[-1] == "v", scatter)
-    if seat.is_root and seat.in_place:
-        part_spec = in_place(game, seat.code)
-    specs = [part_spec if seat.is_leaf else None, whole_spec if seat.is_root else None]
-    await game.call(seat.comm, name, *(specs[::-1] if scatter else specs), seat.root)
+    (whole, whole_spec), (part, part_spec) = whole_and_part(game, role, name[-1] == "v", scatter)
+    if role.is_root and role.in_place:
+        part_spec = in_place(game, role.code)
+    specs = [part_spec if role.is_leaf else None, whole_spec if role.is_root else None]
+    await game.call(role.comm, name, *(specs[::-1] if scatter else specs), role.root)
     return whole, part
 
 
-async def allgather(game, seat, name):
-    (whole, whole_spec), (part, part_spec) = whole_and_part(game, seat, name[-1] == "v", False)
-    sending = in_place(game, seat.code) if seat.in_place else part_spec
-    await game.call(seat.comm, name, sending, whole_spec)
+async def allgather(game, role, name):
+    (whole, whole_spec), (part, part_spec) = whole_and_part(game, role, name[-1] == "v", False)
+    sending = in_place(game, role.code) if role.in_place else part_spec
+    await game.call(role.comm, name, sending, whole_spec)
     return whole, part
 
 
-async def alltoall(game, seat, name):
+async def alltoall(game, role, name):
     if name == "Alltoall":
         count = game.count()
-        sent, sending = equal(game, count, seat.peers, seat.code, True)
-        received, receiving = equal(game, count, seat.peers, seat.code, seat.in_place)
+        sent, sending = equal(game, count, role.peers, role.code, True)
+        received, receiving = equal(game, count, role.peers, role.code, role.in_place)
     elif name == "Alltoallv":
-        gives, gets = seat.pairs(game.count)
-        sent, sending = vector(game, gives, seat.code, True)
-        received, receiving = vector(game, gets, seat.code, seat.in_place)
+        gives, gets = role.pairs(game.count)
+        sent, sending = vector(game, gives, role.code, True)
+        received, receiving = vector(game, gets, role.code, role.in_place)
     else:
-        gives, gets = seat.pairs(game.count)
-        given, gotten = seat.pairs(lambda: game.dice.choice(NUMBERS))
+        gives, gets = role.pairs(game.count)
+        given, gotten = role.pairs(lambda: game.dice.choice(NUMBERS))
         sent, sending = mixed(game, gives, given, True)
-        received, receiving = mixed(game, gets, gotten, seat.in_place)
-    if seat.in_place:
-        sending = MPI.IN_PLACE if name == "Alltoallw" else in_place(game, seat.code)
-    await game.call(seat.comm, name, sending, receiving)
+        received, receiving = mixed(game, gets, gotten, role.in_place)
+    if role.in_place:
+        sending = MPI.IN_PLACE if name == "Alltoallw" else in_place(game, role.code)
+    await game.call(role.comm, name, sending, receiving)
     return sent, received
 
 
-async def objects(game, seat, name):
+async def objects(game, role, name):
     each = name in ("scatter", "alltoall")
-    value = [game.value() for _ in range(seat.peers)] if each else game.value()
-    root = [] if name.startswith("all") else [seat.root]
-    return await game.call(seat.comm, name, value, *root)
+    value = [game.value() for _ in range(role.peers)] if each else game.value()
+    root = [] if name.startswith("all") else [role.root]
+    return await game.call(role.comm, name, value, *root)
 
 
-async def barrier(game, seat, name):
-    return await game.call(seat.comm, name)
+async def barrier(game, role, name):
+    return await game.call(role.comm, name)
 
 
 CALLS = {
@@ -122,8 +122,8 @@ CALLS = {
 async def each_call(comm, game, side=None):
     """Every call once, in a random order."""
     for name in game.dice.sample(list(CALLS), len(CALLS)):
-        seat = Seat(comm, game, side)
-        game.note(seat.label(name), await CALLS[name](game, seat, name))
+        role = RootRole(comm, game, side)
+        game.note(role.label(name), await CALLS[name](game, role, name))
 
 
 async def play(comm, game):

@@ -1,6 +1,6 @@
 """Groups, constructors and topologies, and collectives on what they make. It needs four ranks."""
 
-from collectives import Seat, each_call
+from collectives import RootRole, each_call
 from game import NUMBERS
 from reductions import BETWEEN_GROUPS, compose, reduce_buffers, reduce_objects
 from specs import equal, mixed, vector
@@ -149,10 +149,10 @@ async def between_groups(comm, game, first_size):
     await each_call(bridge, game, side)
     ordered = MPI.Op.Create(compose, commute=False)
     for name in BETWEEN_GROUPS[: 4 if bridge.size == bridge.remote_size else 2]:
-        await reduce_buffers(game, Seat(bridge, game, side), name, "SUM", MPI.SUM, "d")
-        await reduce_buffers(game, Seat(bridge, game, side), name, "compose", ordered, "l")
+        await reduce_buffers(game, RootRole(bridge, game, side), name, "SUM", MPI.SUM, "d")
+        await reduce_buffers(game, RootRole(bridge, game, side), name, "compose", ordered, "l")
     for name in "reduce", "allreduce":
-        await reduce_objects(game, Seat(bridge, game, side), name, "SUM", MPI.SUM)
+        await reduce_objects(game, RootRole(bridge, game, side), name, "SUM", MPI.SUM)
     ordered.Free()
 
 

@@ -38,8 +38,8 @@ WAYS = JOBS | {
 if WIDE:
     for name, library in LIBRARIES.items():
         WAYS |= {f"ofi-{name}-{each}": environment(library, each) for each in ("shm", "sockets")}
-MORTAL_WAYS = WAYS if FULL else JOBS
-"""A death costs new processes."""
+WAYS_WITH_DEATHS = WAYS if FULL else JOBS
+"""Fewer by default, because each test that kills a rank needs new processes."""
 
 
 def each_of(ways, ranks, **options):
@@ -70,7 +70,7 @@ async def test_every_size_arrives(comm, way):
     assert aiompi.stats()["ofi.p2p.single_copy_sends"] == direct
 
 
-@each_of(MORTAL_WAYS, 2, on_failure="continue")
+@each_of(WAYS_WITH_DEATHS, 2, on_failure="continue")
 async def test_a_death_fails_all_that_waits_for_it(comm, way):
     if comm.rank == 1:
         await comm.probe(0)

@@ -57,12 +57,12 @@ def test_a_connect_gets_past_a_silent_a_closed_and_a_foreign_listener(rig, monke
         routes = [(socket.AF_INET, sock.getsockname()) for sock in (silent, closed)]
         routes += [caller.transport.address(end.card) for end in (another_job, listener)]
         monkeypatch.setattr(
-            caller.transport.connection_manager, "transport", Detour(caller, routes)
+            caller.transport.connection_manager, "transport", RedirectedTransport(caller, routes)
         )
         rig.connect(caller, listener)
 
 
-class Detour:
+class RedirectedTransport:
     """A transport that calls other addresses. A compiled one can't be patched."""
 
     def __init__(self, end, routes):

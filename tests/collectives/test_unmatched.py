@@ -65,7 +65,7 @@ async def test_every_pair_of_different_calls_is_noticed_by_the_next_call():
 
 @pytest.mark.parametrize("ranks", [2, 3, 6])
 @pytest.mark.parametrize("ending", ["returns", "frees", "frees later", "waits"])
-async def test_a_stray_that_no_call_follows_fails_the_leave(ranks, ending):
+async def test_an_unmatched_message_that_no_call_follows_fails_the_leave(ranks, ending):
     async def main(comm):
         own = await comm.Dup() if "frees" in ending else comm
         await asyncio.sleep(1 - asyncio.get_running_loop().time())  # so that all send at once
@@ -80,7 +80,7 @@ async def test_a_stray_that_no_call_follows_fails_the_leave(ranks, ending):
             await simulate(main, ranks=ranks, seed=seed)
 
 
-async def test_a_stray_is_raised_once_with_both_calls_whatever_the_next_tag():
+async def test_an_unmatched_message_raises_once_with_both_calls_whatever_the_next_tag():
     async def main(comm):
         await (comm.Bcast(ones(), 0) if comm.rank == 0 else comm.Reduce(ones(), None, root=0))
         with pytest.raises(MPI.MismatchError) as caught:
@@ -94,7 +94,7 @@ async def test_a_stray_is_raised_once_with_both_calls_whatever_the_next_tag():
 
 
 @pytest.mark.parametrize("constructor", ["Dup", "Split"])
-async def test_a_constructor_that_raises_a_stray_leaves_no_rank_waiting(constructor):
+async def test_no_rank_waits_if_a_constructor_raises_for_an_unmatched_message(constructor):
     async def main(comm):
         # Ranks 0 and 1 send to each other, and rank 2 gets what it expects from rank 0.
         await (comm.reduce(1, root=0) if comm.rank == 1 else comm.bcast(1, root=0))
