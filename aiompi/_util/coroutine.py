@@ -63,7 +63,7 @@ class CallCoroutine:
         return self
 
     def __iter__(self) -> Any:
-        if not self._awaited:  # or `list(comm.allgather(x))` would run the call, and give []
+        if not self._awaited:  # otherwise `list(comm.allgather(x))` would run the call, and give []
             self.close()
             raise TypeError(f"{self._name}(...) must be awaited before its result is iterated over")
         return self

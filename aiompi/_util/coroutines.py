@@ -24,7 +24,7 @@ def mark_coroutine_methods(*classes: type) -> None:
             if isinstance(function, FunctionType):
                 _mark(function)
             elif function is member:
-                from aiompi.leaf.methods import replace_method  # built whenever a method is
+                from aiompi.leaf.methods import replace_method  # built, as this method is compiled
 
                 replace_method(owner, name, _in_python(function))
 

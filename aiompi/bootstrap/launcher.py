@@ -55,7 +55,8 @@ class LauncherBootstrap(PmiBootstrap):
 
     brings_notices = finds_deadlocks = True
     _launcher = "the launcher"
-    _flush_before_abort = staticmethod(flush_output)  # it reads all output before it acts
+    # The launcher reads all output before it aborts.
+    _flush_before_abort = staticmethod(flush_output)
 
     def _connect(self, job_env: JobEnvironment) -> None:
         super()._connect(job_env)
@@ -81,7 +82,7 @@ class LauncherBootstrap(PmiBootstrap):
         if self._inside:
             super().leave(clean=clean)
             self._describe_waits = list
-            # Told now, since peers may fail for it before this rank has finished unwinding.
+            # Report the error now: peers may fail because of it before this rank has unwound.
             report = describe_exception(None if clean else sys.exception())
             self._send("leave", session=self._session, clean=clean, report=report)
 

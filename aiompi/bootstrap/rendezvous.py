@@ -356,7 +356,7 @@ class TorchrunBootstrap(RendezvousBootstrap):
                 "AIOMPI_RANK, AIOMPI_SIZE, AIOMPI_RENDEZVOUS and AIOMPI_SECRET"
             ) from None
         try:
-            # With several tenants, `init_process_group` shares the store that rank 0 may host.
+            # With ``multi_tenant``, `init_process_group` shares the store that rank 0 may host.
             self._store = self._store or distributed.TCPStore(
                 self._master,
                 self._port,

@@ -270,7 +270,7 @@ class Call(Operation):
     def plan(self, plan: Plan, arguments: tuple[Any, ...]) -> None:
         """Check the arguments and `begin`, or fail on every rank."""
         try:
-            # Spelled out, a call needs no second tuple.
+            # Passing the arguments one by one avoids building a second tuple.
             if len(arguments) == 0:
                 plan(self)
             elif len(arguments) == 2:
@@ -394,7 +394,8 @@ class Call(Operation):
         except BaseException as error:  # a user's operation may raise anything
             paused = False
             self.abort(error)
-        self.engine.started = started  # its own messages are no sign of another task
+        # Its own messages must not count as another task's operations.
+        self.engine.started = started
         self.advancing = False
         if self.failure is not None or self.cancelled:
             self._finish_if_released()
@@ -542,7 +543,8 @@ class Call(Operation):
     def abort(self, error: BaseException) -> None:
         """Fail this call here and on every other rank."""
         if self.failure is None and not (self.cancelled or self.done):
-            if isinstance(error, StopIteration):  # raised as it is, it would mean "return"
+            # Unwrapped, it would end the coroutine as a return does.
+            if isinstance(error, StopIteration):
                 cause, error = error, RuntimeError(f"{self.describe()} raised StopIteration")
                 error.__cause__ = cause
             self.identity.send_failure(self.name, error)

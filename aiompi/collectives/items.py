@@ -113,7 +113,7 @@ def new_item(encoded: Buffer | None, value: Any, source: int = -1) -> Item:
 
 
 class ItemData(Data):
-    """A copy step copies no bytes: both places then hold the same `Item`."""
+    """Regions of items that vary in size. A copy step shares the `Item`, and copies no bytes."""
 
     def arrange(self, context: Context, name: str, inputs: list[Any], outputs: int) -> None:
         """This takes the place of ``__init__``."""
@@ -169,7 +169,7 @@ class ItemData(Data):
     def received(self, step: Step, payload: Span) -> None:
         if self.bundled:
             if step.length > 1:
-                payload.freeze()  # or an object's array would keep the whole bundle alive
+                payload.freeze()  # otherwise an object's array would keep the whole bundle alive
             for index, each in enumerate(_unpack_bundle(payload, step.length)):
                 self.store(step.region, step.start + index, new_item(each, None, step.peer))
         else:
@@ -219,7 +219,7 @@ def _item(context: Context, name: str, value: Any) -> Item:
 
 
 class ObjectData(ItemData):
-    """``snapshot`` makes `begin` copy the inputs, so that the caller may change them."""
+    """Python objects. With ``snapshot``, `begin` copies them, so the caller may change them."""
 
     def __init__(
         self, context: Context, name: str, inputs: list[Any], outputs: int, returns: int

@@ -173,7 +173,7 @@ class TagTable:
             if not self.awaited:
                 self._decide()
         elif gone:
-            # Had it left in good order, it would have told all ranks of a decision, or none.
+            # If rank 0 left cleanly, either all ranks have its decision or none has.
             if gone[0].died:
                 text = "rank 0 died while the ranks were retiring collective tags"
                 self.table.broken = ProcFailedError(text, [0])

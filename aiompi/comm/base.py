@@ -30,7 +30,7 @@ def _count_call(scope: Scope, context: Context, name: str, tag: Any) -> None:
     try:
         tag = checked_tag(tag)
     except ArgumentTypeError:
-        tag = None  # the call is refused, and counted as that
+        tag = None  # counted as a call with an invalid tag
     scope.count_call(context, name, tag, False)
 
 

@@ -84,7 +84,8 @@ class CommProbes(CommBase):
         """
         probe, found = self._look("Probe", source, tag, status)
         if found:  # it must still yield at times, or a loop on it would starve the receiving task
-            probe.message = None  # which a cancellation would put back, though it was never taken
+            # Otherwise a cancellation would put back a message that is still queued.
+            probe.message = None
             probe.finish(None)
         while True:  # another task may take the message before this one resumes
             if not found:

@@ -104,7 +104,7 @@ def split_type(
             raise mismatch_error("Split_type", ", but ".join(given))
         hosts = whole.rank_map.hosts()
         if COMM_TYPE_HW_UNGUIDED in asked and len(set(hosts)) == 1:
-            return new_handle(None, kind)  # it must give fewer ranks than there were
+            return new_handle(None, kind)  # MPI requires the new group to be a strict subset
         first_on = {host: rank for rank, host in reversed(list(enumerate(hosts)))}
         colours_and_keys = [
             (first_on[host] if included else UNDEFINED, order)

@@ -78,7 +78,7 @@ class RankPeerTable(PeerTable):
 
 
 class Connections(Host):
-    """``fetch_card`` gives the business card of a rank of this job, by its number."""
+    """A rank's transports and peers. ``fetch_card`` looks up a business card by rank number."""
 
     def __init__(
         self,

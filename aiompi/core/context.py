@@ -105,7 +105,10 @@ class RankMap:
 
 
 class Context:
-    """The ranks in calls refer to ``targets``: the members, or else the remote group."""
+    """The state behind one communicator.
+
+    The ranks in calls refer to ``targets``: the members, or an intercommunicator's remote group.
+    """
 
     def __init__(self, owner: ContextOwner, identifier: int, rank_map: RankMap, rank: int) -> None:
         self.owner = owner

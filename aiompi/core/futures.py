@@ -175,7 +175,7 @@ class RequestFuture:
         else:
             self._operation.watch(self._notify)
             if self._operation.engine.loop is None:
-                self._operation.engine.wake()  # which finds the running one
+                self._operation.engine.wake()  # this sets `engine.loop` to the running loop
 
     def _notify(self) -> None:
         if self._operation is not None:

@@ -59,7 +59,7 @@ class IncomingMessage(Header):
     """How many bytes of the budget it holds."""
 
     def arrive(self, inbound: Inbound, frame: Span, frame_offset: int) -> None:
-        """Start after `decode`. An eager message must be pulled or dropped during its delivery."""
+        """Call after `decode`. ``frame`` is valid only until the transport's `deliver` returns."""
         self.inbound = inbound
         self.frame = frame
         self.frame_offset = frame_offset
@@ -68,7 +68,7 @@ class IncomingMessage(Header):
         self.whole = self.borrowed = False
 
     def pull(self, buffer: Span | None) -> None:
-        """Get the payload into ``buffer``, or with None into private memory."""
+        """Copy the payload into ``buffer``, or into private memory if that is None."""
         self.borrowed = buffer is not None
         if buffer is None:
             buffer = Span.__new__(Span)
@@ -79,11 +79,11 @@ class IncomingMessage(Header):
         self.whole = True
 
     def on_unexpected(self) -> None:
-        """No receive matches it, and it has not been pulled."""
+        """No receive matches it, so copy its payload out of the frame."""
         self.pull(None)
 
     def refund(self) -> None:
-        """Give back its part of the budget, because it waits no longer."""
+        """Return its share of the budget, because it is no longer waiting for a receive."""
         charge, self.charge = self.charge, 0
         if charge:
             self.inbound.budget.give_back(charge)

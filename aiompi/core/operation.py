@@ -239,7 +239,7 @@ class Waiter:
         self.context: Context | None = None
         self._asyncio_future_blocking = False
         if self.operation.engine.loop is None:
-            self.operation.engine.wake()  # which finds the running one
+            self.operation.engine.wake()  # this sets `engine.loop` to the running loop
         self._loop = self.operation.engine.loop or asyncio.get_running_loop()
 
     def __await__(self) -> Any:

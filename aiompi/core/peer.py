@@ -412,7 +412,7 @@ class Peer(Link):
         elif self.heard:
             self._gone(death, True)
         elif REFUSED in reason and self.peer_table.lacks_notice_of(self):
-            self._gone(_absent, False)  # had it died, such a launcher would have ended the job
+            self._gone(_absent, False)  # it did not die: this launcher would have ended the job
         else:
             self.writer.engine.call_later(NOTICE_WAIT, partial(self._gone, death, True))
         self.writer.partial = self.writer.partial_owner = None

@@ -317,7 +317,8 @@ class ProgressEngine:
             return 0
         if self.turn_end:
             self.turn_end = min(self.turn_end + after - now, self.latest_turn_end)
-        return after - now if after - now > YIELD_AFTER else 0  # less is just the system call
+        # A shorter time is only the system call's own cost.
+        return after - now if after - now > YIELD_AFTER else 0
 
     def wake(self) -> None:
         """Make sure that the task is running."""

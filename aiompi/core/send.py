@@ -136,7 +136,8 @@ class Send(Operation):
             Operation.withdraw(self)
         elif not self.flags & SYNCHRONOUS:
             self.complete_from_copy()
-        elif not (self.done or self.cancelled):  # it may not complete unless it has been matched
+        elif not (self.done or self.cancelled):
+            # A synchronous send completes only if it is matched.
             self.cancel_requested = True
             self.writer.send_control(CANCEL, self.token, 0, None)
 

@@ -146,7 +146,8 @@ class ScheduleExecutor:
         try:
             await self._request(self._pack(values, scatter_op))
             if pending.queue.replicas:
-                if may_wait:  # or other scatters could wait for a rank that has not begun this one
+                # Otherwise other scatters could wait for a rank that has not begun this one.
+                if may_wait:
                     await self._request(self._check_calls())
                 self.exchange.timestamp = pending.propose()
             ends = self.imports, schedule.import_writes, self.exports, schedule.export_writes

@@ -54,7 +54,7 @@ def integer_array(entry: Any, axis: int) -> Array:
     if array.dtype.kind == "O":
         is_int = np.vectorize(lambda each: type(each) is int)(array)
         if is_int.all():
-            return array  # too large for numpy, so the range check will name one
+            return array  # some int is too large for numpy, and the range check will report it
         example = int(np.argmin(is_int))
     advice = "give a mask as mask=" if array.dtype.kind == "b" else "give integers"
     raise BadIndexTypeError(

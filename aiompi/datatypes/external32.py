@@ -102,7 +102,8 @@ def _to_quad(values: Array) -> Array:
     finite = np.isfinite(values)
     fraction, exponent = np.frexp(np.where(finite, abs(values), 0))
     biased = np.where(fraction == 0, 0, exponent + QUAD_BIAS - 1)
-    scaled = np.ldexp(fraction, QUAD_UPPER_BITS + np.minimum(biased, 1))  # less, if subnormal
+    # A smaller shift for a subnormal.
+    scaled = np.ldexp(fraction, QUAD_UPPER_BITS + np.minimum(biased, 1))
     upper = np.floor(scaled)
     biased = np.where(finite, np.maximum(biased, 0), QUAD_INFINITE)
     quads = np.empty((len(values), 2), ">u8")

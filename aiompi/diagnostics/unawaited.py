@@ -72,7 +72,7 @@ def explain_misplaced_await(error: BaseException | None) -> None:
         error.args = (misplaced_await(call, str(error.name)),)
         coroutine: Any = error.obj
         error.obj = None
-        coroutine.close()  # or it would be reported again, as forgotten
+        coroutine.close()  # otherwise it would be reported again, as forgotten
     elif isinstance(error, TypeError) and re.search(COMPILED_TYPE, str(error)):
         # A compiled coroutine that is dropped during an error gives no warning.
         advice = "await the call before you use its result, as in `(await comm.recv())[0]`"

@@ -78,7 +78,7 @@ class ConnectCall:
         self.context, self.name, self.root_step = context, name, root_step
         self.owner = Rank.of(context)
         self.call = call_name(name, context)
-        self.handle = new_handle(context, Comm)  # or it could be freed between two phases
+        self.handle = new_handle(context, Comm)  # otherwise it could be freed between two phases
         self.remote_processes = RemoteProcesses.of(context, self.call)
         self.root, self.allow_pickle = root, allow_pickle
         self.error_class: int = ErrorClass.PORT

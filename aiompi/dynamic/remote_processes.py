@@ -230,7 +230,7 @@ class RemoteProcesses(RankExtension):
                 peer.dismissed = True
                 peer.cut("it was disconnected")
             elif peer.gone_error is None:
-                peer.on_notice(True)  # or it would be declared dead in a moment
+                peer.on_notice(True)  # otherwise it would be declared dead in a moment
             # The credit that it has just returned was lent on top of the budget.
             owner.peer_table.budget.free -= owner.peer_table.budget.window
         if process in owner.failures.dead:

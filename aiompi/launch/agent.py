@@ -140,7 +140,7 @@ class AgentRelay:
             for output in OUTPUTS:
                 self._read(rank, output, DRAIN_SIZE)
         if channel == "pmi" and data:
-            self._read(rank, "control", DRAIN_SIZE)  # it was written first
+            self._read(rank, "control", DRAIN_SIZE)  # the rank wrote its control messages first
         self._channel.send("data", rank, channel, data)
         if not data:
             self._close(stream)

@@ -53,7 +53,7 @@ def _limit(text: str) -> float:
 
 
 def _command(text: str) -> tuple[str, ...]:
-    import shlex  # Only a job on several hosts pays for it.
+    import shlex  # Imported late: only a job on several hosts needs it.
 
     try:
         if words := shlex.split(text):
@@ -70,7 +70,8 @@ def _variable(text: str) -> str:
 
 
 def _trace_file(text: str) -> str:
-    if not text or text.startswith("-") or text.endswith(".py"):  # it would be overwritten
+    # Probably the program, which the trace would overwrite.
+    if not text or text.startswith("-") or text.endswith(".py"):
         raise ValueError("a file to write, such as trace.json, and then the program")
     return text
 
@@ -115,7 +116,7 @@ class _Parser(argparse.ArgumentParser):
         if name.startswith("-n") and name[2:].isdecimal() and not attached:
             name, attached, text = "-n", "=", name[2:]
         if name not in self.flags:
-            import difflib  # Only a mistake pays for it.
+            import difflib  # Imported late: only an unknown flag needs it.
 
             known = [each for each in self.flags if each not in ("-h", "--help")]
             close = difflib.get_close_matches(name, known, n=1)
@@ -241,7 +242,7 @@ def _export(text: str, environment: dict[str, str]) -> str:
 
 
 def _place_ranks(fields: dict[str, Any]) -> None:
-    from aiompi.launch import hosts  # Only a job on several hosts pays for it.
+    from aiompi.launch import hosts  # Imported late: only a job on several hosts needs it.
 
     if "hosts" in fields and "hostfile" in fields:
         raise ArgumentValueError("give either --hosts or --hostfile, not both")

@@ -100,7 +100,7 @@ def prepare_to_fork() -> set[int | signal.Signals]:
     """Load what the ranks share, and block all signals. Returns those that were blocked before."""
     for name in SHARED_IMPORTS:
         importlib.import_module(name)
-    gc.freeze()  # or each rank's first collection would copy every page that it shares
+    gc.freeze()  # otherwise each rank's first collection would copy every page that it shares
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, exit statuses would be lost
     # Each side unblocks them once it has its handlers.

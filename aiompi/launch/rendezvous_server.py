@@ -171,7 +171,7 @@ def _send(sock: socket.socket, data: bytes) -> None:
 
 def main(descriptor: int) -> None:
     """Serve one job."""
-    # RankTable that are told to stop still need it, and it ends with them.
+    # Ranks that are told to stop still need this server. It ends when they do.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

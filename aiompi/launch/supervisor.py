@@ -150,7 +150,7 @@ class Supervisor:
 
     def _on_long_wait(self, rank: int, since: float) -> None:
         if since < self._asked_at:
-            return  # the last report has it
+            return  # the last stall report already shows this wait
         if self._asking:
             self._reactor.call_later(CAUSE_TIME, partial(self._on_long_wait, rank, since))
         else:

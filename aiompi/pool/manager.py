@@ -278,7 +278,7 @@ class PoolManager:
                     if counts is not None:
                         counts.add(worker.rank, report)
                         self._review_recovery()
-                del message  # or an idle pool would keep its last results alive
+                del message  # otherwise an idle pool would keep its last results alive
         except MPIError as error:
             cause = error
         finally:

@@ -131,7 +131,7 @@ class Worker:
         try:
             while message := await self.comm.recv(source=MANAGER, tag=MANAGER_TAG):
                 self._accept(message)
-                del message  # or an idle worker would keep its last arguments alive
+                del message  # otherwise an idle worker would keep its last arguments alive
         except asyncio.CancelledError:
             # A signal stops the manager too. Its last message must not be reported as unreceived.
             with suppress(MPIError):
@@ -357,7 +357,7 @@ class Worker:
 
 
 def _pack_error(error: BaseException) -> tuple[Packed | None, str, str]:
-    frames = error.__traceback__ and error.__traceback__.tb_next  # without the worker's own
+    frames = error.__traceback__ and error.__traceback__.tb_next  # skip the worker's frame
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     summary = traceback.format_exception_only(error)[0].strip()
     try:

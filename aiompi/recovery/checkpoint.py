@@ -211,7 +211,7 @@ class Checkpoint:
             raise MPIError(f"a transport can't be started after the checkpoint: {cause}") from cause
         try:
             await self.environment.renew()
-        except ProcFailedError as cause:  # its message is about joining
+        except ProcFailedError as cause:  # reworded, because its text is about joining a job
             raise _lost_ranks_error(rank, cause.ranks, [], NO_RESTART) or cause from None
         rank.engine.detach()
         rank.connections.resume()

@@ -245,7 +245,8 @@ class WindowState(DirectAccess):
         rma_op.request = weakref.ref(request)
         request._observed = True  # if the request is dropped, the next flush raises its error
         self.starts += 1
-        if self.starts % STARTS_PER_POLL == 0:  # or operations would pile up until the epoch ends
+        # Otherwise operations would pile up until the epoch ends.
+        if self.starts % STARTS_PER_POLL == 0:
             self.context.engine.poll_now()
         oldest = queue.add_to_backlog(rma_op, access.size, BACKLOG_LIMIT // len(self.queues))
         if oldest or self.context.engine.must_yield():

@@ -244,7 +244,7 @@ class TargetHandler(RmaChannel):
         if queue.overlapping and not reads:
             raise MPIError("the items of the target datatype overlap", ErrorClass.TYPE)
         if request.offset + request.length == layout_buffer.size:
-            queue.layout_buffer = None  # or it would keep detached memory accessible
+            queue.layout_buffer = None  # otherwise it would keep detached memory accessible
         return layout_buffer.window(request.offset, request.length, 0)
 
     def _transfer(

@@ -82,7 +82,7 @@ async def join(*, allow_pickle: bool = True) -> Intracomm:
     If cancelled, the rank has not joined.
     """
     if simulated_rank.get() or Session.current:
-        await asyncio.sleep(0)  # or a loop of these calls would let no other task run
+        await asyncio.sleep(0)  # otherwise a loop of these calls would let no other task run
     rank = simulated_rank.get() or (await _join(allow_pickle))[0].rank
     rank.codec.allow_pickle &= allow_pickle
     return COMM_WORLD

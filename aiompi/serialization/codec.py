@@ -109,7 +109,8 @@ class Codec:
         except UnicodeEncodeError:
             self.packer = markers.new_packer()
             return markers.new_packer("surrogatepass")(value)
-        if len(packed) > LONG_BYTES:  # or the packer would keep a buffer of that size for ever
+        # Otherwise the packer would keep a buffer of that size for ever.
+        if len(packed) > LONG_BYTES:
             self.packer = markers.new_packer()
         return packed
 

@@ -92,6 +92,6 @@ class ArrayPickler(pickle.Pickler):
             self.memories[placeholder] = memory_of(value, fortran)
             dtype = value.dtype.char if value.dtype.isbuiltin == 1 else value.dtype
             return ndarray, (value.shape, dtype, placeholder, 0, None, "CF"[fortran])
-        if kind is np.longlong or kind is np.ulonglong:  # or it would arrive as a long
+        if kind is np.longlong or kind is np.ulonglong:  # otherwise it would arrive as a long
             return kind, (int(value),)
         return NotImplemented

@@ -187,7 +187,8 @@ class SimulatedRank(Rank):
                 task.cancel()
         if not self.closed:
             for operation in list(self.pending()):
-                operation.cancel()  # or each would be logged as an error that nobody retrieved
+                # Otherwise each would be logged as an error that nobody retrieved.
+                operation.cancel()
             self.close(why)
         self.simulation.scheduler.queue(self.run_queue)
 
