@@ -182,7 +182,7 @@ class Message:
     to the ``aiompi`` logger.
 
     Two handles are equal if they are on the same message. ``MESSAGE_NULL`` and ``MESSAGE_NO_PROC``
-    also equal every handle in their state, so those two are not hashable.
+    also equal every handle in their state, as in MPI.
     """
 
     def __init__(
@@ -208,8 +208,6 @@ class Message:
         return self._claim is other._claim
 
     def __hash__(self) -> int:
-        if self._is_constant():
-            raise TypeError("MESSAGE_NULL and MESSAGE_NO_PROC equal many messages, so have no hash")
         return id(self._claim) >> 4
 
     def _is_constant(self) -> bool:

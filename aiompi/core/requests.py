@@ -40,20 +40,15 @@ class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_ca
     taken is logged to the ``aiompi`` logger, and so is an error that nobody retrieved; `Free` says
     that the result is not wanted.
 
-    Requests compare and hash by identity. ``REQUEST_NULL`` also equals every inactive request, so
-    it is not hashable; ``Request()`` makes a null request that is. ``Request(request)`` makes a
-    second handle on the same operation, which becomes inactive by itself.
+    Requests compare and hash by identity. The one exception is that, as in MPI, every inactive
+    request equals ``REQUEST_NULL``. ``Request(request)`` makes a second handle on the same
+    operation, which becomes inactive by itself.
     """
 
     def __bool__(self) -> bool:
         return self._active
 
     def __hash__(self) -> int:
-        if self is REQUEST_NULL:
-            raise TypeError(
-                "REQUEST_NULL equals every inactive request, so it is not hashable; "
-                "leave it out, or use aiompi.Request()"
-            )
         return id(self) >> 4
 
     def __eq__(self, other: object) -> bool:

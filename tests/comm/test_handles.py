@@ -1,5 +1,7 @@
 """Copies of handles, and the corners of mpi4py's request interface."""
 
+import asyncio
+
 import pytest
 
 import aiompi as MPI
@@ -49,9 +51,8 @@ async def test_handles_that_are_equal_have_equal_hashes(comm):
     assert all(hash(one) == hash(other) for one in handles for other in handles if one == other)
     assert sends == [MPI.REQUEST_NULL] * 2
     assert claims == [MPI.MESSAGE_NULL] * 2 + [MPI.MESSAGE_NO_PROC] * 2
-    for constant in (MPI.REQUEST_NULL, MPI.MESSAGE_NULL, MPI.MESSAGE_NO_PROC):
-        with pytest.raises(TypeError, match="hash"):
-            hash(constant)
+    assert len({MPI.REQUEST_NULL, MPI.MESSAGE_NULL, MPI.MESSAGE_NO_PROC}) == 3
+    assert await asyncio.gather(sends[0], MPI.REQUEST_NULL) == [None, None]
 
 
 @alone
