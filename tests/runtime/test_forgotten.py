@@ -201,8 +201,8 @@ def test_it_fails_a_script_that_keeps_the_call_in_any_object(launcher, call):
 
 
 def awaitable_methods(kind):
-    """Told by their declarations, which is not how the check itself knows them."""
-    results = ("Coroutine[", "Made[", "Opening[", "Pending[", "Done", "Value", "Started")
+    """Found by their annotations, so independently of the check that is tested."""
+    results = ("Coroutine[", "Coro[", "Pending[", "Done", "Value", "Started")
     for name, method in inspect.getmembers(kind, callable):
         declared = str(getattr(method, "__annotations__", {}).get("return"))
         if name[0] != "_" and (

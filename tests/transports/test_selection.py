@@ -93,3 +93,9 @@ async def test_a_job_runs_over_a_transport_from_the_entry_point(monkeypatch):
         work_over_the_plugin, 3, transport="unix", env={"PYTHONPATH": PLUGIN}
     )
     assert results == [("unix", 3, 2_400_000)] * 3
+
+
+@pytest.mark.parametrize("name", ["unix"])
+def test_a_plugin_may_use_the_released_name_of_the_connection_manager(rig):
+    transport = rig.two_ends()[0].transport
+    assert transport.switchboard is transport.connection_manager

@@ -23,7 +23,7 @@ class UnixTransport(SocketTransport):
         return listener
 
     def get_business_card(self):
-        return {"address": self.switchboard.listener.getsockname()}
+        return {"address": self.connection_manager.listener.getsockname()}
 
     def reaches(self, card):
         return True
