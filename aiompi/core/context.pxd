@@ -9,6 +9,7 @@ from aiompi.core.receive cimport MessageHandler, ReceiveQueues, PostedReceive, R
 from aiompi.core.send cimport Send
 from aiompi.core.send_queue cimport SendQueue
 from aiompi.datatypes.buffers cimport Buffer, parse_common
+from aiompi.leaf cimport ints
 from aiompi.serialization.codec cimport Codec
 
 cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, POLL_IN

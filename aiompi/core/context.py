@@ -30,6 +30,7 @@ from aiompi.errors import (
     PeerLeftError,
     ProcFailedError,
 )
+from aiompi.leaf import ints
 from aiompi.serialization.codec import Codec
 from aiompi.transports.table import POLL_IN
 
@@ -177,10 +178,9 @@ class Context:
 
     def check_rank(self, name: str, role: str, rank: Any, wildcard: bool) -> int:
         """``rank`` as an int, or an argument error."""
-        if type(rank) is int and 0 <= rank < 1_000_000_000:
-            number: int = rank
-            if number < self.targets.size:
-                return number
+        number = ints.small_int(rank, -1)
+        if 0 <= number < self.targets.size:
+            return number
         return self._check_unusual_rank(name, role, rank, wildcard)
 
     def _check_unusual_rank(self, name: str, role: str, rank: Any, wildcard: bool) -> int:
@@ -197,10 +197,9 @@ class Context:
 
     def check_tag(self, name: str, tag: Any, wildcard: bool) -> int:
         """``tag`` as an int, or an argument error."""
-        if type(tag) is int and -1_000_000_000 < tag < 1_000_000_000:
-            number: int = tag
-            if number >= 0 or (wildcard and number == ANY_TAG):
-                return number
+        number = ints.small_int(tag, ANY_TAG - 1)
+        if number >= 0 or (wildcard and number == ANY_TAG):
+            return number
         return self._check_unusual_tag(name, tag, wildcard)
 
     def _check_unusual_tag(self, name: str, tag: Any, wildcard: bool) -> int:
