@@ -33,11 +33,13 @@ cdef class CallTable(MessageHandler):
     cdef bint check_scheduled
 
     @cython.locals(call=Call, counter=TagCounter)
+    @cython.final
     cdef Call new_call(self, object name, object tag, bint as_request)
     cpdef object renumber(self, Call call, TagCounter counter, int64_t serial)
     @cython.final
     cdef object remove(self, Call call)
     @cython.locals(data=BufferData)
+    @cython.final
     cdef BufferData new_data(self, Buffer source, Buffer target, Py_ssize_t unit)
     @cython.locals(call=Call)
     cdef bint admit(self, IncomingMessage message) except -1
@@ -70,6 +72,7 @@ cdef class Call(Operation):
     @cython.final
     cdef object reset(self, object name, bint as_request)
     cpdef object plan(self, object plan, tuple arguments)
+    @cython.final
     cdef bint run_inline(self, object plan, tuple arguments) except -1
     @cython.locals(schedule=Schedule)
     cpdef object run(self, int kind, object collective, Data data, int root, int op,
@@ -104,4 +107,5 @@ cdef class Call(Operation):
     @cython.locals(used=BufferData)
     cpdef object consume(self)
     cpdef object value(self)
+    @cython.final
     cdef object collect(self)

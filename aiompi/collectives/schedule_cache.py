@@ -34,14 +34,9 @@ class ScheduleKey(NamedTuple):
     """Whether the items vary in size, in which case ``unit`` is at most their average."""
 
 
-def is_between_groups(context: Context) -> bool:
-    """Whether the context runs an intercommunicator's collectives."""
-    return len(context.own_group) < context.size
-
-
 def participants(context: Context, root: int) -> Sequence[int]:
     """Who takes part in a rooted collective: all, or the root and the group that it is not in."""
-    if not is_between_groups(context):
+    if not context.between_groups:
         return context.own_group
     return [root, *(context.other_group if root in context.own_group else context.own_group)]
 
@@ -74,10 +69,10 @@ class ScheduleCache:
         context, problem = self.context, self.problem(order)
         name = "scan" if problem.exclusive else order.collective
         members = None
-        if is_between_groups(context) and name in BETWEEN_GROUPS:
+        if context.between_groups and name in BETWEEN_GROUPS:
             steps = BETWEEN_GROUPS[name](problem, context.own_group, context.other_group)
             return Schedule(_one_by_one(steps) if order.varying else steps, 0, False)
-        if is_between_groups(context) and order.root >= 0:
+        if context.between_groups and order.root >= 0:
             members = participants(context, order.root)
             problem = problem.among(members, order.root)
         return self.choose(name, problem, members, order.varying)

@@ -39,7 +39,7 @@ cdef class Context:
     cdef public RankMap rank_map, targets
     cdef public int rank, size, acknowledged, send_flags
     cdef public Context both
-    cdef public bint freed, revoked, restricted
+    cdef public bint freed, revoked, restricted, between_groups
     cdef public list dependents
     cdef public Py_ssize_t slice_size
     cdef public ReceiveQueues queues

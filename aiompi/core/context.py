@@ -130,6 +130,8 @@ class Context:
         self.both: Context | None = None
         self.own_group = self.other_group = range(self.size)
         """In a ``both`` context, the ranks of the two groups."""
+        self.between_groups = False
+        """True in a ``both`` context, which runs an intercommunicator's collectives."""
         self.properties: Any = None
         """What the communicator keeps here: its name, attributes, hints and topology."""
         self.handles: Callable[[], Any] | None = None
@@ -152,6 +154,7 @@ class Context:
         other_start = len(ours) if first else 0
         rank_map = RankMap(self.owner, [*ours, *theirs] if first else [*theirs, *ours])
         both = Context(self.owner, self.id + 2, rank_map, own_start + self.rank)
+        both.between_groups = True
         both.own_group = range(own_start, own_start + len(ours))
         both.other_group = range(other_start, other_start + len(theirs))
         self.targets, self.both = remote, both

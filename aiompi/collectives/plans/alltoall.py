@@ -13,7 +13,7 @@ from aiompi.collectives.fingerprint import KIND, NO_OP, pair_mismatch
 from aiompi.collectives.items import ItemData, ObjectData
 from aiompi.collectives.plans.arguments import is_in_place, one_for_each, read
 from aiompi.collectives.schedule import INPUT, Schedule
-from aiompi.collectives.schedule_cache import ScheduleKey, is_between_groups
+from aiompi.collectives.schedule_cache import ScheduleKey
 from aiompi.core.constants import PROC_NULL
 from aiompi.datatypes.block_specs import (
     NO_BLOCKS,
@@ -24,6 +24,7 @@ from aiompi.datatypes.block_specs import (
     read_single,
     read_vector,
 )
+from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import compatible
 
 READERS = {"": read_equal, "v": read_vector, "w": read_mixed}
@@ -37,9 +38,17 @@ class Partners(NamedTuple):
     cartesian: bool = False
 
 
+def parse_blocks(call: Call, spec: Any, writable: bool) -> Buffer:
+    """A buffer with an equal block for each rank. Only a bare array avoids `read_blocks`."""
+    buffer, size = Buffer.__new__(Buffer), call.context.size
+    if buffer.parse_plain(spec, writable) and buffer.size // buffer.datatype._size % size == 0:
+        return buffer
+    return read(call, read_blocks, spec, size, writable)
+
+
 def check_own_block(call: Call, sent: int, element: int, expected: int, wanted: int) -> None:
     """Refuse a block that a rank sends to itself, unless it has the size and type it expects."""
-    if sent != expected or (sent and not compatible(element, wanted)):
+    if sent != expected or (sent and element != wanted and not compatible(element, wanted)):
         blocks = BlockSignature(sent, element), BlockSignature(expected, wanted)
         raise pair_mismatch(call.name, call.rank, blocks[0], call.rank, blocks[1])
 
@@ -91,10 +100,10 @@ def objects_with_partners(call: Call, kind: str, value: Any, partners: Partners)
 def allgather_equal(call: Call, sendbuf: Any, recvbuf: Any) -> None:
     """``Allgather(sendbuf, recvbuf)``."""
     context = call.context
-    if is_between_groups(context):
+    if context.between_groups:
         with_partners(call, "Allgather", sendbuf, recvbuf, _other_group(call))
         return
-    target = read(call, read_blocks, recvbuf, context.size, True)
+    target = parse_blocks(call, recvbuf, True)
     length = target.size // context.size
     source = target if is_in_place(call, sendbuf) else context.parse(call.name, sendbuf, False)
     data = ExchangeData(call, source, target)
@@ -112,7 +121,7 @@ def allgather_equal(call: Call, sendbuf: Any, recvbuf: Any) -> None:
 def allgather_blocks(call: Call, sendbuf: Any, recvbuf: Any) -> None:
     """``Allgatherv(sendbuf, recvbuf)``."""
     context = call.context
-    if is_between_groups(context):
+    if context.between_groups:
         with_partners(call, "Allgatherv", sendbuf, recvbuf, _other_group(call))
         return
     in_place = is_in_place(call, sendbuf)
@@ -137,14 +146,14 @@ def allgather_blocks(call: Call, sendbuf: Any, recvbuf: Any) -> None:
 def alltoall_equal(call: Call, sendbuf: Any, recvbuf: Any) -> None:
     """``Alltoall(sendbuf, recvbuf)``."""
     context = call.context
-    if is_between_groups(context):
+    if context.between_groups:
         with_partners(call, "Alltoall", sendbuf, recvbuf, _other_group(call))
         return
     size = context.size
-    source = target = read(call, read_blocks, recvbuf, size, True)
+    source = target = parse_blocks(call, recvbuf, True)
     length = target.size // size
     if not is_in_place(call, sendbuf):
-        source = read(call, read_blocks, sendbuf, size, False)
+        source = parse_blocks(call, sendbuf, False)
         check_own_block(call, source.size // size, source.element, length, target.element)
     data = ExchangeData(call, source, target)
     data.in_place, data.snapshot = False, source is target or source.overlaps(target)
@@ -156,7 +165,7 @@ def alltoall_equal(call: Call, sendbuf: Any, recvbuf: Any) -> None:
 def alltoall_blocks(call: Call, kind: str, sendbuf: Any, recvbuf: Any) -> None:
     """``Alltoallv`` or ``Alltoallw``, by ``kind``."""
     context, reader = call.context, READERS[kind[-1]]
-    if is_between_groups(context):
+    if context.between_groups:
         with_partners(call, kind, sendbuf, recvbuf, _other_group(call))
         return
     source = target = read(call, reader, recvbuf, context.size, True)
@@ -170,7 +179,7 @@ def alltoall_blocks(call: Call, kind: str, sendbuf: Any, recvbuf: Any) -> None:
 def exchange_objects(call: Call, kind: str, value: Any) -> None:
     """``allgather`` or ``alltoall``, by ``kind``."""
     context = call.context
-    if is_between_groups(context):
+    if context.between_groups:
         objects_with_partners(call, kind, value, _other_group(call))
         return
     inputs = [value] if kind == "allgather" else one_for_each(call, value, context.size)

@@ -8,7 +8,6 @@ from aiompi.collectives.call import Call
 from aiompi.collectives.data import NO_DATA
 from aiompi.collectives.fingerprint import NO_OP
 from aiompi.collectives.schedule import Schedule
-from aiompi.collectives.schedule_cache import is_between_groups
 from aiompi.core.constants import PROC_NULL, ROOT
 from aiompi.datatypes.buffers import names_in_place
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
@@ -44,7 +43,7 @@ def find_root(call: Call, kind: int, root: Any) -> int:
     others: range = call.context.other_group
     if 0 <= number < len(others):
         return others[number]
-    if not is_between_groups(call.context):
+    if not call.context.between_groups:
         wanted = f"no rank of this communicator; give 0 to {len(others) - 1}"
     elif number == ROOT:
         return call.rank
@@ -60,9 +59,9 @@ def is_in_place(call: Call, spec: Any) -> bool:
     """Whether ``spec``, where ``IN_PLACE`` is allowed, means that. As in mpi4py, None does."""
     if spec is not None and not names_in_place(spec):
         return False
-    if spec is not None and is_between_groups(call.context):
+    if spec is not None and call.context.between_groups:
         raise bad_argument(call, "IN_PLACE has no meaning between two groups", ErrorClass.BUFFER)
-    return not is_between_groups(call.context)
+    return not call.context.between_groups
 
 
 def one_for_each(call: Call, objects: Any, count: int) -> list[Any]:

@@ -8,7 +8,6 @@ from aiompi.collectives.fingerprint import KIND, NO_OP, SHAPE_MASK
 from aiompi.collectives.items import ObjectData
 from aiompi.collectives.plans.arguments import bad_argument, find_root, is_in_place, read
 from aiompi.collectives.schedule import INPUT, OUTPUT
-from aiompi.collectives.schedule_cache import is_between_groups
 from aiompi.datatypes.buffers import NOTHING, Buffer, may_be_retyped, names_in_place
 from aiompi.datatypes.elements import FORTRAN, element_name
 from aiompi.errors import ArgumentTypeError, ErrorClass
@@ -42,7 +41,7 @@ def broadcast_object(call: Call, value: Any, root: Any) -> None:
     if top < 0:
         return
     if top == call.rank:
-        returns = NONE if is_between_groups(call.context) else ONE
+        returns = NONE if call.context.between_groups else ONE
         data = ObjectData(call.context, call.name, [value], 1, returns)
         data.regions[OUTPUT] = data.regions[INPUT]
     else:
@@ -152,7 +151,7 @@ def reduce_buffer(call: Call, sendbuf: Any, recvbuf: Any, op: Any, root: Any) ->
     if top != call.rank:
         source = context.parse(call.name, recvbuf if names_in_place(sendbuf) else sendbuf, False)
         _reduce(call, kind, "reduce", source, NOTHING, check_op(call, op), top)
-    elif is_between_groups(context):
+    elif context.between_groups:
         target = context.parse(call.name, recvbuf, True)
         _reduce(call, kind, "reduce", target, target, check_op(call, op), top)
     else:
@@ -168,7 +167,7 @@ def reduce_objects(call: Call, name: str, value: Any, op: Any, root: Any = None)
             return
         if top != call.rank:
             returns = NONE
-        elif is_between_groups(call.context):
+        elif call.context.between_groups:
             inputs = []
     code = 0
     if isinstance(op, OpBase) or not callable(op):

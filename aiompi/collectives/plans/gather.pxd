@@ -2,6 +2,7 @@ cimport cython
 
 from aiompi.collectives.equal_blocks cimport GatherData, ScatterData
 from aiompi.collectives.call cimport Call
+from aiompi.collectives.plans.alltoall cimport check_own_block, parse_blocks
 from aiompi.datatypes.buffers cimport Buffer
 
 @cython.locals(source=Buffer, target=Buffer, data=GatherData)

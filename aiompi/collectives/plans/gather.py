@@ -17,14 +17,13 @@ from aiompi.collectives.data import LIST, NONE, ONE, Data
 from aiompi.collectives.equal_blocks import GatherData, ScatterData
 from aiompi.collectives.fingerprint import KIND, NO_OP
 from aiompi.collectives.items import ItemData, ObjectData
-from aiompi.collectives.plans.alltoall import check_own_block
+from aiompi.collectives.plans.alltoall import check_own_block, parse_blocks
 from aiompi.collectives.plans.arguments import find_root, is_in_place, one_for_each, read
 from aiompi.collectives.schedule import Schedule
-from aiompi.collectives.schedule_cache import ScheduleKey, is_between_groups, participants
+from aiompi.collectives.schedule_cache import ScheduleKey, participants
 from aiompi.datatypes.block_specs import (
     NO_BLOCKS,
     BufferBlocks,
-    read_blocks,
     read_equal,
     read_single,
     read_vector,
@@ -41,7 +40,7 @@ ACCEPTED = -1
 def gather_equal(call: Call, sendbuf: Any, recvbuf: Any, root: Any) -> None:
     """``Gather(sendbuf, recvbuf, root)``."""
     context, kind = call.context, KIND["Gather"]
-    if is_between_groups(context):
+    if context.between_groups:
         gather_blocks(call, sendbuf, recvbuf, root, kind)
         return
     top = find_root(call, kind, root)
@@ -50,7 +49,7 @@ def gather_equal(call: Call, sendbuf: Any, recvbuf: Any, root: Any) -> None:
         data, length = GatherData(call, source, NOTHING), source.size
         data.for_sender(spec_shape(sendbuf, source))
     else:
-        target = read(call, read_blocks, recvbuf, context.size, True)
+        target = parse_blocks(call, recvbuf, True)
         length = target.size // context.size
         source = target if is_in_place(call, sendbuf) else context.parse(call.name, sendbuf, False)
         data = GatherData(call, source, target)
@@ -68,7 +67,7 @@ def gather_equal(call: Call, sendbuf: Any, recvbuf: Any, root: Any) -> None:
 def scatter_equal(call: Call, sendbuf: Any, recvbuf: Any, root: Any) -> None:
     """``Scatter(sendbuf, recvbuf, root)``."""
     context, kind = call.context, KIND["Scatter"]
-    if is_between_groups(context):
+    if context.between_groups:
         scatter_blocks(call, sendbuf, recvbuf, root, kind)
         return
     top = find_root(call, kind, root)
@@ -78,7 +77,7 @@ def scatter_equal(call: Call, sendbuf: Any, recvbuf: Any, root: Any) -> None:
         own = spec_shape(recvbuf, target)
         data.for_receiver(own, partial(reply_later, call, top, target, own))
     else:
-        source = read(call, read_blocks, sendbuf, context.size, False)
+        source = parse_blocks(call, sendbuf, False)
         length, in_place = source.size // context.size, is_in_place(call, recvbuf)
         target = NOTHING if in_place else context.parse(call.name, recvbuf, True)
         data = ScatterData(call, source, target)
@@ -109,7 +108,7 @@ def _all_blocks(call: Call, kind: int, spec: Any, writable: bool) -> BufferBlock
 
 def _with_root(call: Call, vector: BufferBlocks) -> BufferBlocks:
     """``vector``, with an empty first block if the root is of another group."""
-    if not is_between_groups(call.context):
+    if not call.context.between_groups:
         return vector
     starts = None if vector.starts is None else [0, *vector.starts]
     return vector._replace(blocks=[NOTHING.window(0, 0, UNTYPED), *vector.blocks], starts=starts)
@@ -123,7 +122,7 @@ def gather_blocks(
     if top < 0:
         return
     at_root = top == call.rank
-    in_place = at_root and (is_between_groups(context) or is_in_place(call, sendbuf))
+    in_place = at_root and (context.between_groups or is_in_place(call, sendbuf))
     source = NO_BLOCKS if in_place else read(call, read_single, sendbuf, False)
     target = _with_root(call, _all_blocks(call, kind, recvbuf, True)) if at_root else NO_BLOCKS
     senders: Sequence[int] = participants(context, top)
@@ -142,7 +141,7 @@ def scatter_blocks(
     if top < 0:
         return
     at_root = top == call.rank
-    in_place = at_root and (is_between_groups(context) or is_in_place(call, recvbuf))
+    in_place = at_root and (context.between_groups or is_in_place(call, recvbuf))
     given = _all_blocks(call, kind, sendbuf, False) if at_root else NO_BLOCKS
     source = _with_root(call, given) if at_root else NO_BLOCKS
     target = NO_BLOCKS if in_place else read(call, read_single, recvbuf, True)
@@ -169,7 +168,7 @@ def gather_objects(call: Call, value: Any, root: Any) -> None:
         return
     if top != call.rank:
         data = ObjectData(context, call.name, [value], 0, NONE)
-    elif is_between_groups(context):
+    elif context.between_groups:
         data = ObjectData(context, call.name, [None], len(context.other_group) + 1, LIST)
         call.make_result = lambda values: values[1:]
     else:
@@ -184,7 +183,7 @@ def scatter_objects(call: Call, values: Any, root: Any) -> None:
     if top < 0:
         return
     inputs = one_for_each(call, values, len(context.other_group)) if top == call.rank else []
-    if inputs and is_between_groups(context):
+    if inputs and context.between_groups:
         inputs.insert(0, None)
     data = ObjectData(context, call.name, inputs, 1, ONE)
     data.snapshot, data.senders = call.as_request, [top]

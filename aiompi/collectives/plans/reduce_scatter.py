@@ -12,7 +12,7 @@ from aiompi.collectives.fingerprint import KIND, hash_counts
 from aiompi.collectives.plans.arguments import bad_argument, is_in_place, read
 from aiompi.collectives.plans.basic import check_op, check_pair, reduction_data
 from aiompi.collectives.schedule import Schedule
-from aiompi.collectives.schedule_cache import ScheduleKey, is_between_groups
+from aiompi.collectives.schedule_cache import ScheduleKey
 from aiompi.datatypes.arrays import native
 from aiompi.datatypes.block_specs import read_blocks, read_numbers
 from aiompi.datatypes.buffers import Buffer
@@ -102,7 +102,7 @@ def by_counts(call: Call, sendbuf: Any, recvbuf: Any, recvcounts: Any, op: Any) 
     if recvcounts is None:
         _ask_for_counts(call, data, operation, own, shape)
         return
-    agreed = source.size | (0 if is_between_groups(context) else hash_counts(counts))
+    agreed = source.size | (0 if context.between_groups else hash_counts(counts))
     schedule = _schedule(call, data, operation, counts, shape)
     call.begin(KIND["Reduce_scatter"], schedule, data, -1, operation._code, agreed)
 
