@@ -186,8 +186,10 @@ def bar_maker(
     except ImportError as error:
         raise MPIError("Pool.map: progress needs tqdm: pip install 'aiompi[tqdm]'") from error
     lengths = [len(each) for each in iterables if isinstance(each, Sized)]
-    options: dict[str, Any] = {"desc": name, "total": min(lengths, default=None)}
-    return lambda: tqdm(**options | ({} if progress is True else progress))
+    options: dict[str, Any] = {"desc": name, "total": min(lengths, default=None), "miniters": 1}
+    # tqdm's monitor thread would outlive the bar, and stall reports would take it for the user's.
+    bar = type("ProgressBar", (tqdm,), {"monitor_interval": 0})
+    return lambda: bar(**options | ({} if progress is True else progress))
 
 
 def warn_if_unused(reference: "weakref.ref[MapCall]") -> None:

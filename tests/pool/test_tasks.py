@@ -202,6 +202,7 @@ async def test_map_shows_a_bar(comm, capsys, monkeypatch):
         assert "abs: 100%" in capsys.readouterr().err
         await listed(pool.map(abs, counted(range(7)), progress={"unit": "row"}))
         assert "7row " in capsys.readouterr().err
+        assert not [each for each in threading.enumerate() if "tqdm" in type(each).__module__]
         monkeypatch.setitem(sys.modules, "tqdm.auto", None)
         with pytest.raises(MPI.MPIError, match=r"aiompi\[tqdm\]"):
             pool.map(abs, range(7), progress=True)
