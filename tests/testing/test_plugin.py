@@ -100,13 +100,15 @@ async def test_hang(comm, resource):
     await comm.recv(source=1 - comm.rank, tag=40 + comm.rank)
 
 @pytest.mark.ranks(1, timeout=0.3)
+kept = []  # asyncio holds a task only weakly, and the collector may run at any time
+
 async def test_stubborn():
     async def linger():
         try:
             await asyncio.Event().wait()
         finally:
             await asyncio.Event().wait()
-    asyncio.create_task(linger())
+    kept.append(asyncio.create_task(linger()))
 
 async def test_after_hang(comm):
     await comm.barrier()
