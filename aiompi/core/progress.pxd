@@ -1,6 +1,6 @@
 cimport cython
-from cpython cimport time
 
+from aiompi.leaf cimport system_clock
 from aiompi.leaf cimport threads
 from aiompi.transports.table cimport Transport
 

@@ -9,11 +9,10 @@ import asyncio
 import contextvars
 import heapq
 import itertools
-import time
 from collections.abc import Callable
 from typing import Any
 
-from aiompi.leaf import threads
+from aiompi.leaf import system_clock, threads
 from aiompi.transports.table import POLL_CONTROL, POLL_IN, POLL_OUT, Transport
 
 FINISHED_JOB, WORKED, IDLE = 0, 1, 2
@@ -106,7 +105,7 @@ class ProgressEngine:
 
     def now(self) -> float:
         """The time by ``clock``, or without one by the system's monotonic clock."""
-        return time.monotonic() if self.clock is None else self.clock()
+        return system_clock.monotonic() if self.clock is None else self.clock()
 
     def expect_heavy_work(self, rank: int, size: int) -> None:
         """``size`` oversubscribed ranks are about to copy or reduce much: spread over the cores.
