@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from aiompi import _LOADED_ALONE
 from aiompi._util.attributes import KEYVAL_INVALID, MAX_OBJECT_NAME
-from aiompi._util.coroutines import mark_coroutine_methods
+from aiompi._util.introspection import mark_coroutine_methods
 from aiompi.comm.attributes import (
     APPNUM,
     IO,

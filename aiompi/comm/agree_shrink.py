@@ -10,7 +10,7 @@ from aiompi._util.arguments import integer
 from aiompi._util.coroutine import call_coroutine
 from aiompi.collectives.identity import checked_tag
 from aiompi.comm.constructors import (
-    Coro,
+    Pending,
     Tag,
     bind_handle,
     call_name,
@@ -101,7 +101,7 @@ async def _result(wait: AgreementWait) -> Any:
     return (wait if wait.ready() else await wait.wait()).result(None)
 
 
-def agree(context: Context, flag: Any, tag: Tag) -> Coro[int]:
+def agree(context: Context, flag: Any, tag: Tag) -> Pending[int]:
     """`Comm.Agree`."""
     read = partial(integer, flag, f"{call_name('Agree', context)}: flag")
     wait = _start_agreement(context, "Agree", tag, partial(_agreed_flag, None), read)
@@ -116,7 +116,7 @@ def _flag_array(spec: Any) -> Any:
     return array
 
 
-def start_agreeing(context: Context, spec: Any, tag: Tag) -> Coro[Request]:
+def start_agreeing(context: Context, spec: Any, tag: Tag) -> Pending[Request]:
     """`Comm.Iagree`."""
     call = call_name("Iagree", context)
     array: Any = None
@@ -140,7 +140,7 @@ def start_agreeing(context: Context, spec: Any, tag: Tag) -> Coro[Request]:
     return call_coroutine(wait.name, partial(request_of, wait), if_unstarted=wait.cancel)
 
 
-def shrink(context: Context, name: str, tag: Tag, kind: Any) -> Coro[Any]:
+def shrink(context: Context, name: str, tag: Tag, kind: Any) -> Pending[Any]:
     """`Comm.Shrink` or `Comm.Ishrink`."""
     comm = new_handle(None, kind)
 

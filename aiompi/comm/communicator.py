@@ -13,7 +13,7 @@ from aiompi.comm.base import ORDINARY, SELF, WORLD, CommBase, current_rank, simu
 from aiompi.comm.block_collectives import CommBlocks
 from aiompi.comm.buffered import CommBuffered
 from aiompi.comm.collectives import CommCollectives
-from aiompi.comm.constructors import Coro, Tag, bind_handle, checking_groups, new_handle
+from aiompi.comm.constructors import Pending, Tag, bind_handle, checking_groups, new_handle
 from aiompi.comm.dup import CommDup
 from aiompi.comm.errhandlers import ERRORS_RETURN, Errhandler, check_errhandler
 from aiompi.comm.faults import CommFaults
@@ -321,7 +321,7 @@ class Comm(
     def _class_without_topology(self) -> Any:
         return Intercomm if self.Is_inter() else Intracomm
 
-    def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Coro["Comm"]:
+    def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Pending["Comm"]:
         """Divide the ranks into new communicators, one for each colour. Every rank calls.
 
         Args:
@@ -343,7 +343,7 @@ class Comm(
 
     def Split_type(
         self, split_type: int, key: int = 0, info: Info = INFO_NULL, *, tag: Tag = 0
-    ) -> Coro["Comm"]:
+    ) -> Pending["Comm"]:
         """Divide the ranks into new communicators, one for each host. Every rank calls.
 
         Args:
@@ -367,7 +367,7 @@ class Comm(
             self._live(), split_type, key, info, tag, self._class_without_topology()
         )
 
-    def Create(self, group: Group, *, tag: Tag = 0) -> Coro["Comm"]:
+    def Create(self, group: Group, *, tag: Tag = 0) -> Pending["Comm"]:
         """Make a communicator of the members of a group, in the group's order. Every rank calls.
 
         Args:
@@ -399,13 +399,13 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
 
     if TYPE_CHECKING:
 
-        def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Coro["Intracomm"]: ...
+        def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Pending["Intracomm"]: ...
         def Split_type(
             self, split_type: int, key: int = 0, info: Info = INFO_NULL, *, tag: Tag = 0
-        ) -> Coro["Intracomm"]: ...
-        def Create(self, group: Group, *, tag: Tag = 0) -> Coro["Intracomm"]: ...
+        ) -> Pending["Intracomm"]: ...
+        def Create(self, group: Group, *, tag: Tag = 0) -> Pending["Intracomm"]: ...
 
-    def Create_group(self, group: Group, tag: Tag = 0) -> Coro["Intracomm"]:
+    def Create_group(self, group: Group, tag: Tag = 0) -> Pending["Intracomm"]:
         """Make a communicator of the members of a group. Only the members need to call.
 
         Calls with different sets of ranks are unrelated. A member keeps about 150 bytes for each
@@ -437,7 +437,7 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         stringtag: str = "org.mpi4py",
         info: Info = INFO_NULL,
         errhandler: Errhandler | None = None,
-    ) -> Coro[Self]:
+    ) -> Pending[Self]:
         """Make a communicator of the members of a group, as `Create_group` on ``COMM_WORLD``.
 
         Args:
@@ -454,7 +454,7 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
 
     def Create_intercomm(
         self, local_leader: int, peer_comm: "Intracomm", remote_leader: int, tag: Tag = 0
-    ) -> Coro["Intercomm"]:
+    ) -> Pending["Intercomm"]:
         """Make an intercommunicator between this group and another. All ranks of both groups call.
 
         Args:
@@ -488,7 +488,7 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         reorder: bool = False,
         *,
         tag: Tag = 0,
-    ) -> Coro["Cartcomm"]:
+    ) -> Pending["Cartcomm"]:
         """Make a communicator whose ranks form a grid, in row-major order. Every rank calls.
 
         Args:
@@ -511,7 +511,7 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
 
     def Create_graph(
         self, index: Ints, edges: Ints, reorder: bool = False, *, tag: Tag = 0
-    ) -> Coro["Graphcomm"]:
+    ) -> Pending["Graphcomm"]:
         """Make a communicator whose ranks form a graph. Every rank calls, with the whole graph.
 
         Args:
@@ -543,7 +543,7 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         reorder: bool = False,
         *,
         tag: Tag = 0,
-    ) -> Coro["Distgraphcomm"]:
+    ) -> Pending["Distgraphcomm"]:
         """Make a communicator with a directed graph. Every rank calls, with its own edges.
 
         Args:
@@ -580,7 +580,7 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         reorder: bool = False,
         *,
         tag: Tag = 0,
-    ) -> Coro["Distgraphcomm"]:
+    ) -> Pending["Distgraphcomm"]:
         """Make a communicator with a directed graph. Every rank calls, and may give any edges.
 
         Args:
@@ -642,7 +642,7 @@ class Cartcomm(Topocomm, GridQueries):
     def _accepts(comm: Comm) -> bool:
         return comm.topology == CART
 
-    def Sub(self, remain_dims: Sequence[bool], *, tag: Tag = 0) -> Coro["Cartcomm"]:
+    def Sub(self, remain_dims: Sequence[bool], *, tag: Tag = 0) -> Pending["Cartcomm"]:
         """Divide the grid into grids of fewer dimensions. Every rank calls.
 
         Args:
@@ -696,11 +696,11 @@ class Intercomm(Comm):
 
     if TYPE_CHECKING:
 
-        def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Coro["Intercomm"]: ...
+        def Split(self, color: int = 0, key: int = 0, *, tag: Tag = 0) -> Pending["Intercomm"]: ...
         def Split_type(
             self, split_type: int, key: int = 0, info: Info = INFO_NULL, *, tag: Tag = 0
-        ) -> Coro["Intercomm"]: ...
-        def Create(self, group: Group, *, tag: Tag = 0) -> Coro["Intercomm"]: ...
+        ) -> Pending["Intercomm"]: ...
+        def Create(self, group: Group, *, tag: Tag = 0) -> Pending["Intercomm"]: ...
 
     @classmethod
     def Create_from_groups(
@@ -712,7 +712,7 @@ class Intercomm(Comm):
         stringtag: str = "org.mpi4py",
         info: Info = INFO_NULL,
         errhandler: Errhandler | None = None,
-    ) -> Coro[Self]:
+    ) -> Pending[Self]:
         """Make an intercommunicator between two groups. All members of both groups call.
 
         Args:
@@ -757,7 +757,7 @@ class Intercomm(Comm):
         """As `Get_remote_size`."""
         return self.Get_remote_size()
 
-    def Merge(self, high: int = False, *, tag: Tag = 0) -> Coro[Intracomm]:
+    def Merge(self, high: int = False, *, tag: Tag = 0) -> Pending[Intracomm]:
         """Make one intracommunicator of both groups. All ranks of both groups call.
 
         Args:

@@ -33,7 +33,7 @@ log = logging.getLogger("aiompi")
 T = TypeVar("T")
 CommT = TypeVar("CommT", bound=CommBase)
 Tag = int | str
-Coro = Coroutine[Any, Any, T]
+Pending = Coroutine[Any, Any, T]
 
 
 class CommSharedState:
@@ -129,7 +129,7 @@ def announce_cancelled(context: Context, origin: int, processes: Iterable[int] =
 
 def _constructor_call(
     context: Context, name: str, tag: Tag, plan: Plan, kind: str, share: Share, build: Build
-) -> Coro[Any]:
+) -> Pending[Any]:
     origins: list[int] = []
 
     def share_and_record_id(seed: int) -> Any:
@@ -163,7 +163,7 @@ def allgather_call(
     tag: Tag,
     share: Callable[[int], Any],
     build: Callable[[int, list[Any]], T],
-) -> Coro[T]:
+) -> Pending[T]:
     """A constructor call in which ``build`` gets every rank's contribution."""
     return _constructor_call(context, name, tag, construct, name, share, build)
 
@@ -176,7 +176,7 @@ def same_arguments_call(
     build: Callable[[int, T], Any],
     kind: str | None = None,
     parent: Context | None = None,
-) -> Coro[Any]:
+) -> Pending[Any]:
     """A constructor call whose arguments must be the same on all ranks. It takes O(log size).
 
     ``check`` returns a line of text that shows the arguments, and the value that ``build`` needs.

@@ -7,7 +7,7 @@ from aiompi.collectives.plans.constructors import construct_alone
 from aiompi.comm.attributes import copy_attributes, delete_attributes, topology_of
 from aiompi.comm.base import ORDINARY, CommBase
 from aiompi.comm.constructors import (
-    Coro,
+    Pending,
     Tag,
     announce_cancelled,
     bind_handle,
@@ -39,7 +39,7 @@ def duplicate_context(context: Context, identifier: int, hints: dict[str, str]) 
 class CommDup(CommBase):
     """The methods that duplicate, compare and free a communicator."""
 
-    def Dup(self, info: Info | None = None, *, tag: Tag = 0) -> Coro[Self]:
+    def Dup(self, info: Info | None = None, *, tag: Tag = 0) -> Pending[Self]:
         """Make a communicator with the same ranks and topology, and a new message space.
 
         Every rank calls. Attributes go through their copy callbacks. The name and the hints are not
@@ -60,21 +60,21 @@ class CommDup(CommBase):
         """
         return self._duplicate("Dup", info, tag, False)
 
-    def Dup_with_info(self, info: Info, *, tag: Tag = 0) -> Coro[Self]:
+    def Dup_with_info(self, info: Info, *, tag: Tag = 0) -> Pending[Self]:
         """As `Dup`, with ``info`` required.
 
         If cancelled, it acts as `Dup` does.
         """
         return self._duplicate("Dup_with_info", info, tag, False)
 
-    def Clone(self, *, tag: Tag = 0) -> Coro[Self]:
+    def Clone(self, *, tag: Tag = 0) -> Pending[Self]:
         """As `Dup`, without hints.
 
         If cancelled, it acts as `Dup` does.
         """
         return self._duplicate("Clone", None, tag, False)
 
-    def Idup(self, info: Info | None = None, *, tag: Tag = 0) -> Coro[tuple[Self, Request]]:
+    def Idup(self, info: Info | None = None, *, tag: Tag = 0) -> Pending[tuple[Self, Request]]:
         """Start a `Dup`, without waiting for the other ranks.
 
         Returns:
@@ -85,14 +85,14 @@ class CommDup(CommBase):
         """
         return self._duplicate("Idup", info, tag, True)
 
-    def Idup_with_info(self, info: Info, *, tag: Tag = 0) -> Coro[tuple[Self, Request]]:
+    def Idup_with_info(self, info: Info, *, tag: Tag = 0) -> Pending[tuple[Self, Request]]:
         """As `Idup`, with ``info`` required.
 
         If cancelled, it acts as `Dup` does.
         """
         return self._duplicate("Idup_with_info", info, tag, True)
 
-    def _duplicate(self, name: str, info: Any, tag: Tag, as_request: bool) -> Coro[Any]:
+    def _duplicate(self, name: str, info: Any, tag: Tag, as_request: bool) -> Pending[Any]:
         context = self._live()
         duplicate = new_handle(None, type(self))
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 from aiompi._util.arguments import at_least
 from aiompi.comm.agree_shrink import agree, shrink, start_agreeing
 from aiompi.comm.base import CommBase
-from aiompi.comm.constructors import Coro, Tag
+from aiompi.comm.constructors import Pending, Tag
 from aiompi.comm.group import Group, group_of
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.context import RankMap
@@ -109,7 +109,7 @@ class CommFaults(CommBase):
                 del owner.failures.waits[death]
         return died
 
-    def Agree(self, flag: int, *, tag: Tag = 0) -> Coro[int]:
+    def Agree(self, flag: int, *, tag: Tag = 0) -> Pending[int]:
         """Agree on the bitwise AND of the living ranks' flags. Collective.
 
         It works on a revoked communicator, and whichever ranks die during the call. All survivors
@@ -135,7 +135,7 @@ class CommFaults(CommBase):
         """
         return agree(self._live(), flag, tag)
 
-    def Iagree(self, flag: Any, *, tag: Tag = 0) -> Coro[Request]:
+    def Iagree(self, flag: Any, *, tag: Tag = 0) -> Pending[Request]:
         """Start an `Agree`. Collective.
 
         Args:
@@ -149,7 +149,7 @@ class CommFaults(CommBase):
         """
         return start_agreeing(self._live(), flag, tag)
 
-    def Shrink(self, *, tag: Tag = 0) -> Coro[Self]:
+    def Shrink(self, *, tag: Tag = 0) -> Pending[Self]:
         """Create a communicator of the ranks that have neither died nor left. Collective.
 
         It works on a revoked communicator, and whichever ranks die during the call.
@@ -169,7 +169,7 @@ class CommFaults(CommBase):
         """
         return shrink(self._live(), "Shrink", tag, self._class_after_shrink())
 
-    def Ishrink(self, *, tag: Tag = 0) -> Coro[tuple[Self, Request]]:
+    def Ishrink(self, *, tag: Tag = 0) -> Pending[tuple[Self, Request]]:
         """Start a `Shrink`, which explains the argument. Collective.
 
         Returns:

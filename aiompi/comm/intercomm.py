@@ -8,7 +8,7 @@ from aiompi._util.coroutine import multiphase
 from aiompi.comm.base import CommBase
 from aiompi.comm.constructors import (
     CommT,
-    Coro,
+    Pending,
     Tag,
     allgather_call,
     announce_cancelled,
@@ -98,7 +98,7 @@ class CreateIntercommCall:
                 self.leaders = leaders_context(context, peer_comm, remote_leader)
         except MPIError as error:
             self.error = error
-        self.phases: list[Coro[Any]] = [
+        self.phases: list[Pending[Any]] = [
             same_arguments_call(context, NAME, tag, self.check_leader, lambda seed, leader: None),
             allgather_call(context, NAME, tag, self.share_result, self.build),
         ]
@@ -185,7 +185,7 @@ def create_intercomm(
     remote_leader: Any,
     tag: Tag,
     kind: type[CommT],
-) -> Coro[CommT]:
+) -> Pending[CommT]:
     """``Intracomm.Create_intercomm``."""
     call = CreateIntercommCall(context, local_leader, peer_comm, remote_leader, tag)
 
@@ -202,7 +202,7 @@ def create_from_groups(
     tag: Tag,
     info: Any,
     kind: type[CommT],
-) -> Coro[CommT]:
+) -> Pending[CommT]:
     """``Intercomm.Create_from_groups``, for two pairs of a group and its leader."""
     name = "Create_from_groups"
     call = call_name(name, world)
@@ -238,7 +238,7 @@ def create_from_groups(
     return same_arguments_call(subgroup, name, tag, check, build, NAME, world)
 
 
-def merge(context: Context, high: Any, tag: Tag, kind: type[CommT]) -> Coro[CommT]:
+def merge(context: Context, high: Any, tag: Tag, kind: type[CommT]) -> Pending[CommT]:
     """``Intercomm.Merge``."""
     both = context.both
     assert both is not None

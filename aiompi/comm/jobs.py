@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from aiompi.comm.base import CommBase
-from aiompi.comm.constructors import Coro, Tag
+from aiompi.comm.constructors import Pending, Tag
 from aiompi.comm.info import INFO_NULL, Info
 from aiompi.core.context import Context
 
@@ -23,15 +23,15 @@ class DynamicProcessCalls(Protocol):
 
     def comm_spawn(
         self, context: Context, name: str, app: Sequence[Any], root: Any, errcodes: Any, tag: Tag
-    ) -> Coro[Any]:
+    ) -> Pending[Any]:
         """``Spawn`` or ``Spawn_multiple``, as ``name`` says."""
 
     def comm_connect(
         self, context: Context, name: str, port: Any, info: Any, root: Any, pickle: Any, tag: Tag
-    ) -> Coro[Any]:
+    ) -> Pending[Any]:
         """``Accept`` or ``Connect``, as ``name`` says."""
 
-    def comm_disconnect(self, handle: CommBase, tag: Tag) -> Coro[None]:
+    def comm_disconnect(self, handle: CommBase, tag: Tag) -> Pending[None]:
         """``Disconnect``."""
 
     def export_credentials(self, context: Context, call: str) -> list[list[Any]]:
@@ -52,7 +52,7 @@ class DynamicLayer:
 class CommJobs(CommBase):
     """The methods of every communicator that concern other jobs."""
 
-    def Disconnect(self, *, tag: Tag = 0) -> Coro[None]:
+    def Disconnect(self, *, tag: Tag = 0) -> Pending[None]:
         """Finish this communicator's sends, and free it. Collective over both groups.
 
         Connections to other jobs close, unless another communicator needs them. Messages that were
@@ -85,7 +85,7 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
         errcodes: list[int] | None = None,
         *,
         tag: Tag = 0,
-    ) -> Coro[IntercommT]:
+    ) -> Pending[IntercommT]:
         """Start a new job on the root's host, and wait until its ranks have joined. Collective.
 
         Only the root reads ``command``, ``args``, ``maxprocs`` and ``info``. The new ranks get the
@@ -128,7 +128,7 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
         errcodes: list[list[int]] | None = None,
         *,
         tag: Tag = 0,
-    ) -> Coro[IntercommT]:
+    ) -> Pending[IntercommT]:
         """Like `Spawn`, but start several commands as one job. Collective.
 
         Ranks are numbered in the order of the commands. The attribute ``APPNUM`` of ``COMM_WORLD``
@@ -159,7 +159,7 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
         *,
         allow_pickle: bool = True,
         tag: Tag = 0,
-    ) -> Coro[IntercommT]:
+    ) -> Pending[IntercommT]:
         """Wait for the next `Connect` to a port that the root has opened. Collective.
 
         Clients are accepted in the order of their arrival. One that does not answer promptly keeps
@@ -197,7 +197,7 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
         *,
         allow_pickle: bool = True,
         tag: Tag = 0,
-    ) -> Coro[IntercommT]:
+    ) -> Pending[IntercommT]:
         """Connect to a port, and wait until its owner calls `Accept`. Collective.
 
         Both jobs must run the same version of aiompi. If they are on different hosts, set

@@ -7,7 +7,7 @@ from typing import Any
 from aiompi._util.arguments import brief, integer
 from aiompi.comm.constructors import (
     CommT,
-    Coro,
+    Pending,
     Tag,
     allgather_call,
     call_name,
@@ -60,7 +60,7 @@ def divide(
     return None if remote == [] else new_context(context, derive_id(seed, colour), members, remote)
 
 
-def split(context: Context, color: Any, key: Any, tag: Tag, kind: type[CommT]) -> Coro[CommT]:
+def split(context: Context, color: Any, key: Any, tag: Tag, kind: type[CommT]) -> Pending[CommT]:
     """``Comm.Split``."""
     call = call_name("Split", context)
 
@@ -78,7 +78,7 @@ def split(context: Context, color: Any, key: Any, tag: Tag, kind: type[CommT]) -
 
 def split_type(
     context: Context, which: Any, key: Any, info: Any, tag: Tag, kind: type[CommT]
-) -> Coro[CommT]:
+) -> Pending[CommT]:
     """``Comm.Split_type``. The host is the only hardware resource that it knows."""
     call = call_name("Split_type", context)
 
@@ -135,7 +135,7 @@ def ranks_in(context: Context, group: Any, what: str) -> list[int]:
     return ranks
 
 
-def create(context: Context, group: Any, tag: Tag, kind: type[CommT]) -> Coro[CommT]:
+def create(context: Context, group: Any, tag: Tag, kind: type[CommT]) -> Pending[CommT]:
     """``Comm.Create``. A rank contributes its group as text, the size, and its rank in it."""
 
     def share(seed: int) -> list[Any]:
@@ -189,7 +189,7 @@ def check_sides(context: Context, name: str, argument_of: Callable[[int], str]) 
 
 def create_group(
     context: Context, name: str, group: Any, tag: Tag, info: Any, kind: type[CommT]
-) -> Coro[CommT]:
+) -> Pending[CommT]:
     """``Intracomm.Create_group``. Without a valid group there is nobody to tell of an error."""
     call = call_name(name, context)
     with checking_groups(context):

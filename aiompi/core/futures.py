@@ -6,7 +6,7 @@ import contextvars
 import logging
 from collections.abc import Callable, Generator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from aiompi._util.call_site import caller_site, format_site
 from aiompi.core.operation import Operation
@@ -28,7 +28,7 @@ else:
 class RequestFuture:
     """A handle on an operation, which goes on whether or not the handle is kept."""
 
-    _asyncio_future_blocking: Any = False  # what `asyncio.isfuture` looks for
+    _asyncio_future_blocking = cast("Any", False)  # what `asyncio.isfuture` looks for
 
     def __init__(self, source: Any = None) -> None:
         """``source`` is an operation, None for a null handle, or a handle to copy."""

@@ -1,6 +1,6 @@
 """Distributed arrays, with numpy's indexing across ranks. Built on the public API alone."""
 
-from aiompi._util.coroutines import mark_coroutine_methods
+from aiompi._util.introspection import mark_coroutine_methods
 from aiompi.darray.array import DistArray
 from aiompi.darray.distribution import Block, Cyclic, Distribution, Whole
 from aiompi.darray.errors import (  # noqa: F401  # pickles name them here

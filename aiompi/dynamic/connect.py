@@ -24,7 +24,7 @@ from aiompi._util.arguments import below, flag
 from aiompi._util.coroutine import multiphase
 from aiompi.comm.communicator import Comm, Intercomm
 from aiompi.comm.constructors import (
-    Coro,
+    Pending,
     Tag,
     allgather_call,
     announce_cancelled,
@@ -101,13 +101,13 @@ class ConnectCall:
         # The root starts this phase early, so that it learns at once if a rank cancels or fails.
         self.finish = same_arguments_call(context, name, f"{tag!r} finished", lambda: ("", 0), max)
 
-    def _new_round(self, tag: Tag) -> tuple[Coro[Any], Coro[Any]]:
+    def _new_round(self, tag: Tag) -> tuple[Pending[Any], Pending[Any]]:
         """The two phases that follow the announcement of another group."""
         arguments = self.context, self.name, tag
         added = same_arguments_call(*arguments, self._check_added, max)
         return added, allgather_call(*arguments, self._contribute, self._from_root)
 
-    def start(self, body: Callable[[], Coroutine[Any, Any, T]]) -> Coro[T]:
+    def start(self, body: Callable[[], Coroutine[Any, Any, T]]) -> Pending[T]:
         """The coroutine of the call, whose ``body`` awaits `run`."""
         phases = self.agree, self.announce, self.added, self.confirm, self.finish
         return multiphase(body, *phases)
@@ -356,7 +356,7 @@ async def within(
 
 def comm_connect(
     context: Context, name: str, port: Any, info: Any, root: Any, pickle: Any, tag: Tag
-) -> Coro[Intercomm]:
+) -> Pending[Intercomm]:
     """``Accept`` or ``Connect``, as ``name`` says."""
 
     async def root_step(connect_call: ConnectCall) -> None:

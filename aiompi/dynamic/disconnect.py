@@ -12,7 +12,7 @@ from aiompi._util.coroutine import multiphase
 from aiompi.comm.attributes import delete_attributes
 from aiompi.comm.base import ORDINARY, CommBase
 from aiompi.comm.constructors import (
-    Coro,
+    Pending,
     Tag,
     allgather_call,
     call_name,
@@ -223,7 +223,7 @@ class DisconnectCall:
             remote_processes.forget_gone()
 
 
-def comm_disconnect(handle: CommBase, tag: Tag) -> Coro[None]:
+def comm_disconnect(handle: CommBase, tag: Tag) -> Pending[None]:
     """``Comm.Disconnect``."""
     context = handle._live()
     if handle._role != ORDINARY:

@@ -22,7 +22,7 @@ from aiompi._util import syscalls
 from aiompi._util.arguments import at_least, labelled, one_each
 from aiompi.bootstrap.environment import PLAIN
 from aiompi.comm.communicator import Intercomm
-from aiompi.comm.constructors import Coro, Tag
+from aiompi.comm.constructors import Pending, Tag
 from aiompi.comm.info import Info, hints_of
 from aiompi.comm.jobs import PARENT_VARIABLE
 from aiompi.config import PREFIX
@@ -240,7 +240,7 @@ class SpawnedJob:
 
 def comm_spawn(
     context: Context, name: str, app: Sequence[Any], root: Any, errcodes: Any, tag: Tag
-) -> Coro[Intercomm]:
+) -> Pending[Intercomm]:
     """``Spawn`` or ``Spawn_multiple``. ``app`` has the command, args, maxprocs and info."""
     jobs: list[SpawnedJob] = []
 

@@ -5,7 +5,7 @@ accesses to shared memory finish in direct.py. Everything else is queued in orig
 requests are served by target.py.
 """
 
-from aiompi._util.coroutines import mark_coroutine_methods
+from aiompi._util.introspection import mark_coroutine_methods
 from aiompi.rma.epochs import (
     LOCK_EXCLUSIVE,
     LOCK_SHARED,

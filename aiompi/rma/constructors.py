@@ -12,7 +12,7 @@ import numpy as np
 from aiompi._util.arguments import at_least
 from aiompi.collectives.plans.constructors import Build, construct
 from aiompi.comm.base import CommBase
-from aiompi.comm.constructors import Coro, Tag, call_name, mismatch_error, new_context
+from aiompi.comm.constructors import Pending, Tag, call_name, mismatch_error, new_context
 from aiompi.comm.info import hints_of
 from aiompi.core.context import Context, derive_id
 from aiompi.core.rank import Rank
@@ -125,7 +125,7 @@ class WinCreation:
         steps: list[tuple[Callable[[int], Any], Build]] = [(self._contribute, self._compare)]
         if self.flavor == WIN_FLAVOR_SHARED:
             steps += [(self._make_file, self._note_file), (self._map_file, lambda seed, _: None)]
-        self.phases: list[Coro[Any]] = [
+        self.phases: list[Pending[Any]] = [
             comm._collective(self.name, tag, False, construct, ("a Win constructor", *step))
             for step in steps
         ]

@@ -15,7 +15,7 @@ from aiompi.errors import ArgumentValueError, ErrorClass
 from aiompi.leaf import threads
 from aiompi.ops.op import NO_OP, SUM, Op
 from aiompi.rma.arguments import check_accumulate, check_copy, check_fetch, check_swap
-from aiompi.rma.state import Started, WindowState
+from aiompi.rma.state import RequestOrCoroutine, WindowState
 
 NO_RESULT = object()
 
@@ -294,7 +294,7 @@ def flush(window: Any, name: str, rank: Any, remote: bool) -> Any:
 
 def copy(
     window: WindowState, name: str, origin: Any, rank: Any, target: Any, is_put: bool
-) -> Started:
+) -> RequestOrCoroutine:
     """Start a put or a get."""
     buffer = window.context.parse(name, origin, not is_put)
     if window.copy(buffer, rank, target, is_put):
@@ -305,7 +305,7 @@ def copy(
 
 def accumulate(
     window: WindowState, name: str, origin: Any, result: Any, rank: Any, target: Any, op: Any
-) -> Started:
+) -> RequestOrCoroutine:
     """Start an accumulate."""
     old = None if result is NO_RESULT else window.context.parse(name, result, True)
     operand = old if op is NO_OP and old is not None else window.context.parse(name, origin, False)
@@ -317,7 +317,7 @@ def accumulate(
 
 def fetch(
     window: WindowState, origin: Any, result: Any, rank: Any, displacement: Any, op: Any
-) -> Started:
+) -> RequestOrCoroutine:
     """Start a `Fetch_and_op`."""
     old = window.context.parse("Fetch_and_op", result, True)
     operand = old if op is NO_OP else window.context.parse("Fetch_and_op", origin, False)
@@ -330,7 +330,7 @@ def fetch(
 
 def swap(
     window: WindowState, origin: Any, compare: Any, result: Any, rank: Any, displacement: Any
-) -> Started:
+) -> RequestOrCoroutine:
     """Start a `Compare_and_swap`."""
     new = window.context.parse("Compare_and_swap", origin, False)
     expected = window.context.parse("Compare_and_swap", compare, False)

@@ -34,7 +34,7 @@ WIN_FLAVOR = WIN_CREATE_FLAVOR
 WIN_FLAVOR_CREATE, WIN_FLAVOR_ALLOCATE, WIN_FLAVOR_DYNAMIC, WIN_FLAVOR_SHARED = range(1, 5)
 WIN_SEPARATE, WIN_UNIFIED = 1, 2
 
-Started = Request | Coroutine[Any, Any, Request]
+RequestOrCoroutine = Request | Coroutine[Any, Any, Request]
 """The request of a started operation, or a coroutine that the caller must await to get it."""
 SHARED_MEMORY_TRANSPORTS = ("shm", "sim")
 """A peer on this host that uses one of these transports can map our memory."""
@@ -213,7 +213,7 @@ class WindowState(DirectAccess):
         number = self.context.check_rank(name, role, rank, False)
         return None if number == PROC_NULL else self.queue(number)
 
-    def start(self, name: str, rank: Any, check: Callable[[], RmaAccess]) -> Started:
+    def start(self, name: str, rank: Any, check: Callable[[], RmaAccess]) -> RequestOrCoroutine:
         """Start an operation on the general path. ``check`` validates its arguments."""
         queue = self.queue_of(name, "target_rank", rank)
         if queue is None:

@@ -9,7 +9,7 @@ from aiompi._util.coroutine import multiphase
 from aiompi.comm.block_collectives import CommBlocks
 from aiompi.comm.constructors import (
     CommT,
-    Coro,
+    Pending,
     Tag,
     allgather_call,
     announce_cancelled,
@@ -51,7 +51,7 @@ def first_ranks(context: Context, seed: int, count: int, topology: Grid | Graph)
 
 def create_cart(
     context: Context, dims: Any, periods: Any, reorder: Any, tag: Tag, kind: type[CommT]
-) -> Coro[CommT]:
+) -> Pending[CommT]:
     """``Intracomm.Create_cart``."""
     call = call_name("Create_cart", context)
 
@@ -69,7 +69,9 @@ def create_cart(
     return same_arguments_call(context, "Create_cart", tag, check, build)
 
 
-def sub(context: Context, grid: Grid, remain_dims: Any, tag: Tag, kind: type[CommT]) -> Coro[CommT]:
+def sub(
+    context: Context, grid: Grid, remain_dims: Any, tag: Tag, kind: type[CommT]
+) -> Pending[CommT]:
     """``Cartcomm.Sub``."""
 
     def check() -> tuple[str, list[bool]]:
@@ -88,7 +90,7 @@ def sub(context: Context, grid: Grid, remain_dims: Any, tag: Tag, kind: type[Com
 
 def create_graph(
     context: Context, index: Any, edges: Any, reorder: Any, tag: Tag, kind: type[CommT]
-) -> Coro[CommT]:
+) -> Pending[CommT]:
     """``Intracomm.Create_graph``."""
     call = call_name("Create_graph", context)
 
@@ -130,7 +132,7 @@ def create_adjacent(
     reorder: Any,
     tag: Tag,
     kind: type[CommT],
-) -> Coro[CommT]:
+) -> Pending[CommT]:
     """``Intracomm.Create_dist_graph_adjacent``, given pairs for sources and destinations.
 
     An edge's start adds its hash and its end subtracts it, so the sum over all ranks must be zero.
@@ -179,7 +181,7 @@ def create_dist_graph(
     reorder: Any,
     tag: Tag,
     kind: type[CommT],
-) -> Coro[CommT]:
+) -> Pending[CommT]:
     """``Intracomm.Create_dist_graph``, given its sources, degrees and destinations.
 
     An all-to-all takes each edge to its two ends, so that no rank holds the whole graph.
