@@ -99,9 +99,9 @@ def resource():
 async def test_hang(comm, resource):
     await comm.recv(source=1 - comm.rank, tag=40 + comm.rank)
 
-@pytest.mark.ranks(1, timeout=0.3)
 kept = []  # asyncio holds a task only weakly, and the collector may run at any time
 
+@pytest.mark.ranks(1, timeout=0.3)
 async def test_stubborn():
     async def linger():
         try:
