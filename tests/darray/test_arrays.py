@@ -113,6 +113,9 @@ async def test_a_plan_sends_each_value_once_and_only_to_ranks_that_share_any(com
     expected = (4, 2 * 8 + 2 * 2 + compared) if comm.rank < 2 else (0, 0)
     assert tuple(np.subtract(sent(), before)) == expected
     assert (await small.gather([0, 3, 4, 10, 11, 20, 21])).tolist() == [1, 2, 1, 2, 2, 1, 0]
+    copies = await a.redistribute(Whole())
+    everywhere = await copies.plan(np.arange(40), agree=False)
+    assert np.array_equal(await everywhere.gather(copies), np.arange(40) + 1)
 
 
 @pytest.mark.ranks(3, timeout=30)

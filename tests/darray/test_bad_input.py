@@ -80,7 +80,7 @@ async def test_ranks_that_make_different_calls_are_told_and_stay_in_step(comm):
     a = await DistArray.distribute(comm, FULL)
     b = await a.redistribute([Cyclic(), Whole()])
     copies = await a.redistribute([Whole(), Whole()])
-    plan = await a.plan(EVERY_ROW)
+    plan, agreed = await a.plan(EVERY_ROW), await copies.plan(EVERY_ROW, agree=True)
     for usual, other in [
         (lambda: a.gather(0), lambda: a.scatter(0, 1)),
         (lambda: a.gather(0), lambda: b.gather(0)),
@@ -88,11 +88,14 @@ async def test_ranks_that_make_different_calls_are_told_and_stay_in_step(comm):
         (lambda: a.scatter(0, 1, MPI.SUM), lambda: a.scatter(0, 1, MPI.MAX)),
         (lambda: DistArray.zeros(comm, 4), lambda: DistArray.zeros(comm, 5)),
         (lambda: plan.gather(a), lambda: plan.scatter(a, 1)),
+        (lambda: agreed.gather(copies), lambda: agreed.scatter(copies, 1)),
+        (lambda: agreed.scatter(copies, 1, MPI.SUM), lambda: agreed.scatter(copies, 1, MPI.MAX)),
         (lambda: a.plan(0), lambda: copies.plan(0)),
     ]:
         with pytest.raises(MPI.MismatchError, match="rank 1"):
             await (other if comm.rank == 1 else usual)()
     assert np.array_equal(await plan.gather(a), FULL[:, 0])
+    assert np.array_equal(await agreed.gather(copies), FULL[:, 0])
     assert np.array_equal(await a.collect(), FULL)
 
 
