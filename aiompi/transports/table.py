@@ -18,7 +18,7 @@ from aiompi.errors import UnsupportedError
 from aiompi.leaf.memory import Span
 from aiompi.transports.remote import Region, RemoteRegion
 
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 HEADER_SIZE = 56
 WHOLE_FRAME = 64 * 1024
 """A payload of at most this many bytes is delivered in one piece."""

@@ -1,12 +1,15 @@
 """A system call that fails for the moment is repeated. Real sockets get injected errors."""
 
 import errno
+import itertools
 import os
 import socket
 import subprocess
 import sys
 
 import pytest
+
+from aiompi.leaf.stream import Stream
 
 from .fabrics import FABRICS
 from .rig import frame, needs_leaf
@@ -18,25 +21,38 @@ SOCKETS = [pytest.param("shm", marks=needs_leaf), "tcp"]
 def fail(monkeypatch):
     """``fail(methods, at)`` makes the calls of these socket methods fail whose number is in ``at``.
 
-    It returns the list of the calls that have failed.
+    With "tcp" ``links``, their streams fail instead. It returns the calls that have failed.
     """
 
-    def inject(methods, at, number=errno.ENOBUFS):
-        calls, failed = [], []
+    def inject(methods, at, number=errno.ENOBUFS, links=()):
+        calls, failed = itertools.count(), []
+
+        def fails(name):
+            if name in methods and next(calls) in at:
+                failed.append(name)
+                return True
+            return False
 
         def wrap(name):
             real = getattr(socket.socket, name)
 
             def method(*arguments):
-                calls.append(name)
-                if len(calls) - 1 not in at:
-                    return real(*arguments)
-                failed.append(name)
-                raise OSError(number, os.strerror(number))
+                if fails(name):
+                    raise OSError(number, os.strerror(number))
+                return real(*arguments)
 
             monkeypatch.setattr(socket.socket, name, method)
 
-        for name in methods:
+        class FailingStream(Stream):
+            def write(self, *arguments):
+                return -number if fails("send") else super().write(*arguments)
+
+            def read(self, *arguments):
+                return -number if fails("recv") else super().read(*arguments)
+
+        for link in links:
+            link.vc.stream = FailingStream(link.vc.sock)
+        for name in () if links else methods:
             wrap(name)
         return failed
 
@@ -54,7 +70,7 @@ def test_frames_arrive_despite_errors(rig, fail, methods, number):
     there.vc.sock.setsockopt(
         socket.SOL_SOCKET, socket.SO_SNDBUF, 4096
     )  # so that writes are partial
-    failed = fail(methods, {0, 1, 4, 6, 7}, number)
+    failed = fail(methods, {0, 1, 4, 6, 7}, number, [there, back])
     frames = [frame(index, size) for index, size in enumerate([8, 200_000, 0, 60_000, 200_000])]
     there.send(*frames)
     rig.until(lambda: len(back.frames) == len(frames))
@@ -91,7 +107,7 @@ def test_a_connection_opens_whichever_call_fails(rig, fail, at):
 @pytest.mark.parametrize("methods", [WRITES, READS], ids=["write", "read"])
 def test_an_error_that_lasts_ends_the_connection_and_is_named(rig, fail, methods):
     there, back = rig.pair(host_timeout=0.01)
-    fail(methods, range(1 << 60))
+    fail(methods, range(1 << 60), links=[there, back])
     victim = there if methods is WRITES else back
     while "closed" not in victim.calls:
         there.offer(frame(0, 8))

@@ -1,34 +1,60 @@
 cimport cython
+from libc.stdint cimport int64_t
 
+from aiompi.leaf cimport stream, system_clock
 from aiompi.leaf.memory cimport Span
+from aiompi.leaf.stream cimport Stream
 from aiompi.transports.sockets cimport SocketConnection, SocketTransport
 from aiompi.transports.table cimport Connection, Link
 
 cdef int HEADER_SIZE, WHOLE_FRAME, POLL_CONTROL, POLL_IN
-cdef int LENGTH_SIZE, PREFIX_SIZE, READ_BUFFER_SIZE, COPY_LIMIT
+cdef int LENGTH_SIZE, PREFIX_SIZE, READ_BUFFER_SIZE, COPY_LIMIT, WOULD_BLOCK, BURST_START
+cdef int64_t IN_BURST
+cdef double BURST_GAP, ACK_DELAY
+cdef bint CAN_ACKNOWLEDGE
 
 
 @cython.final
 cdef class TcpConnection(SocketConnection):
     cdef public Span read_buffer
+    cdef public Stream stream
     cdef Span header
     cdef Py_ssize_t start, stop, long_remaining, written
-    cdef bint after_long
-    cdef public bint blocked
+    cdef int series
+    cdef int64_t last_poll
+    cdef double last_write
+    cdef bint after_long, peer_combining
+    cdef public bint blocked, combining
 
 
 cdef class TcpTransport(SocketTransport):
-    cdef Span write_buffer
+    cdef Span write_buffer, landing, ready_descriptors
     cdef object multi_host
+    cdef dict by_descriptor, acks_due
+    cdef list combining
+    cdef double ack_time
+    cdef int selector_descriptor
+    cdef int64_t polls
 
     cpdef bint send(self, Connection vc, Span header, Span payload, Py_ssize_t offset,
                     Py_ssize_t nbytes) except -1
-    @cython.locals(written=Py_ssize_t)
+    @cython.locals(written=Py_ssize_t, count=Py_ssize_t, start=Py_ssize_t, skipped=Py_ssize_t,
+                   combine=bint, whole=bint)
     cdef bint _write(self, TcpConnection vc, Span header, Span payload, Py_ssize_t offset,
                      Py_ssize_t nbytes) except -1
+    cdef bint _continues_burst(self, TcpConnection vc, Py_ssize_t nbytes) except -1
+    cdef object _set_combining(self, TcpConnection vc, bint combining)
+    @cython.locals(vc=TcpConnection)
+    cdef object _end_bursts(self)
+    @cython.locals(vc=TcpConnection)
+    cdef object _acknowledge(self)
     cdef object _set_blocked(self, TcpConnection vc, bint blocked)
     @cython.locals(vc=TcpConnection)
     cpdef bint poll(self, int what) except -1
-    @cython.locals(count=Py_ssize_t)
+    @cython.locals(vc=TcpConnection, count=int, index=int, needs_selector=bint)
+    cdef bint _read_ready(self) except -1
+    cpdef bint arm(self) except -1
+    @cython.locals(count=Py_ssize_t, room=Py_ssize_t)
     cdef bint _read(self, TcpConnection vc) except -1
+    @cython.locals(start=Py_ssize_t, available=Py_ssize_t, nbytes=int64_t)
     cdef object _deliver(self, TcpConnection vc)

@@ -2,20 +2,29 @@
 
 Short frames are read many at a time into the vc's read buffer. The payload of a long frame is read
 directly into its destination.
+
+Each packet costs the kernel far more than a write does. So a *burst*, a quick series of short
+frames with no poll between them, turns on Nagle's algorithm: the kernel combines the frames that it
+is given while an earlier one is unacknowledged. The sender's next poll turns that off again. If the
+sender computes instead, its kernel still sends them, because a receiver that has read a frame
+marked `IN_BURST` acknowledges it after `ACK_DELAY`, or before it sleeps.
 """
 
 import contextlib
+import errno
 import fcntl
+import os
 import socket
 import sys
 import termios
 from functools import partial
 from selectors import EVENT_READ, EVENT_WRITE
-from socket import MSG_NOSIGNAL
 from typing import TYPE_CHECKING, Any
 
 from aiompi._util.sockets import family_of
+from aiompi.leaf import stream, system_clock
 from aiompi.leaf.memory import Span
+from aiompi.leaf.stream import Stream
 from aiompi.transports.sockets import SocketConnection, SocketTransport
 from aiompi.transports.table import (
     HEADER_SIZE,
@@ -37,10 +46,22 @@ READ_BUFFER_SIZE = 2 * (PREFIX_SIZE + WHOLE_FRAME)
 COPY_LIMIT = 4096
 """Up to this size, copying a payload after its header costs less than a second iovec."""
 LINGER_INTERVAL = 0.002
+WOULD_BLOCK = -errno.EAGAIN
+IN_BURST = 1 << 62
+"""In the word that holds a frame's length: later frames may wait for its acknowledgement."""
+BURST_START = 3
+"""The frame with which a series becomes a burst. It leaves at once, as do those before it."""
+BURST_GAP = 20e-6
+"""The longest time between two frames of a burst."""
+ACK_DELAY = 30e-6
+"""A sooner acknowledgement would cut a burst into more packets."""
+CAN_ACKNOWLEDGE = hasattr(socket, "TCP_QUICKACK")
 
 
 class TcpConnection(SocketConnection):
     """``read_buffer[start:stop]`` has been read and not yet delivered."""
+
+    stream: Stream
 
     def __init__(self, link: Link) -> None:
         SocketConnection.__init__(self, link)
@@ -52,6 +73,12 @@ class TcpConnection(SocketConnection):
         self.after_long = False
         self.written = 0
         self.blocked = False
+        self.series = 0
+        """How many short frames have been written in quick succession, up to `BURST_START`."""
+        self.last_write = 0.0
+        self.last_poll = 0
+        """The transport's ``polls`` at the last write."""
+        self.combining = self.peer_combining = False
 
 
 class TcpTransport(SocketTransport):
@@ -67,11 +94,26 @@ class TcpTransport(SocketTransport):
         SocketTransport.init(self, host, restart)
         self.max_payload = max(WHOLE_FRAME, host.settings.slice_size)
         self.write_buffer = Span(bytearray(PREFIX_SIZE + COPY_LIMIT))
+        self.landing = Span()
+        self.by_descriptor: dict[int, TcpConnection] = {}
+        self.selector_descriptor = self.selector.fileno()
+        self.ready_descriptors = Span(bytearray(8 * 64))
+        self.polls = 0
+        self.combining: list[TcpConnection] = []
+        """The vcs on which a burst has begun since the last poll."""
+        self.acks_due: dict[TcpConnection, None] = {}
+        self.ack_time = 0.0
+
+    def finalize(self) -> None:
+        self._end_bursts()
+        SocketTransport.finalize(self)
 
     def listen(self) -> socket.socket:
-        return (
-            self.multi_host.listen() if self.multi_host else socket.create_server(("127.0.0.1", 0))
-        )
+        if self.multi_host:
+            return self.multi_host.listen()
+        listener = socket.create_server(("127.0.0.1", 0))
+        self.prepare(listener)
+        return listener
 
     def get_business_card(self) -> Card:
         host, port = self.connection_manager.listener.getsockname()[:2]
@@ -94,6 +136,10 @@ class TcpTransport(SocketTransport):
     def prepare(self, sock: socket.socket) -> None:
         if self.multi_host:
             self.multi_host.prepare(sock)
+        else:
+            # Loopback has no congestion, and an algorithm that paces, such as BBR, only slows it.
+            with contextlib.suppress(OSError, AttributeError):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
     def new_connection(self, link: Link) -> SocketConnection:
         return TcpConnection(link)
@@ -102,13 +148,18 @@ class TcpTransport(SocketTransport):
         assert isinstance(vc, TcpConnection)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         vc.read_buffer.allocate(READ_BUFFER_SIZE)
+        vc.stream = Stream(sock)
 
     def open(self, vc: SocketConnection, sock: socket.socket) -> None:
         if self.multi_host:
             self.multi_host.opened(vc, sock)
+        assert isinstance(vc, TcpConnection)
+        self.by_descriptor[sock.fileno()] = vc
         SocketTransport.open(self, vc, sock)
 
     def detach(self, vc: Any) -> None:
+        del self.by_descriptor[vc.stream.descriptor]
+        vc.stream.descriptor = -1  # the number may now be given to another file
         if self.multi_host:
             self.multi_host.closed(vc)
 
@@ -120,32 +171,64 @@ class TcpTransport(SocketTransport):
         self, vc: TcpConnection, header: Span, payload: Span, offset: int, nbytes: int
     ) -> bool:
         write_buffer, written = self.write_buffer, vc.written
-        write_buffer.set_word(0, nbytes)
+        combine = written == 0 and self._continues_burst(vc, nbytes)
+        write_buffer.set_word(0, nbytes | IN_BURST if combine else nbytes)
         write_buffer.write(LENGTH_SIZE, header, 0, HEADER_SIZE)
-        try:
-            if nbytes <= COPY_LIMIT:
-                write_buffer.write(PREFIX_SIZE, payload, offset, nbytes)
-                rest = write_buffer.read(written, PREFIX_SIZE + nbytes - written)
-                written += vc.sock.send(rest, MSG_NOSIGNAL)
-            else:
-                skipped = max(0, written - PREFIX_SIZE)
-                prefix = write_buffer.read(0, PREFIX_SIZE)[written:]
-                parts: list[Any] = [prefix, payload.view(offset + skipped, nbytes - skipped)]
-                written += vc.sock.sendmsg(parts, (), MSG_NOSIGNAL)
-        except BlockingIOError:
-            pass
-        except OSError as error:
-            # If the connection is broken, reading finds that, after the peer's last frames.
-            self.retry(vc, error, partial(_write_again, vc))
-            return False
-        if written == PREFIX_SIZE + nbytes:
+        if nbytes <= COPY_LIMIT:
+            write_buffer.write(PREFIX_SIZE, payload, offset, nbytes)
+            count = vc.stream.write(write_buffer, written, PREFIX_SIZE + nbytes, payload, 0, 0)
+        else:
+            start = min(written, PREFIX_SIZE)
+            skipped = written - start
+            count = vc.stream.write(
+                write_buffer, start, PREFIX_SIZE, payload, offset + skipped, nbytes - skipped
+            )
+        whole = written + count == PREFIX_SIZE + nbytes
+        if vc.combining != (combine and whole):
+            self._set_combining(vc, not vc.combining)
+        if whole:
             vc.written = 0
             vc.partly_sent = False
-            return True
-        vc.written = written
-        vc.partly_sent = written > 0
-        self._set_blocked(vc, True)
-        return False
+            vc.last_write = system_clock.monotonic()
+        elif count < 0 and count != WOULD_BLOCK:
+            # If the connection is broken, reading finds that, after the peer's last frames.
+            self.retry(vc, _error(-count), partial(_write_again, vc))
+        else:
+            vc.written += max(0, count)
+            vc.partly_sent = vc.written > 0
+            self._set_blocked(vc, True)
+        return whole
+
+    def _continues_burst(self, vc: TcpConnection, nbytes: int) -> bool:
+        if nbytes > WHOLE_FRAME:
+            vc.series = 0
+        elif vc.last_poll != self.polls or system_clock.monotonic() - vc.last_write > BURST_GAP:
+            vc.series, vc.last_poll = 1, self.polls
+        elif vc.series < BURST_START:
+            vc.series += 1
+        return vc.series == BURST_START and CAN_ACKNOWLEDGE
+
+    def _set_combining(self, vc: TcpConnection, combining: bool) -> None:
+        vc.combining = combining
+        vc.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, not combining)
+        if combining:
+            self.combining.append(vc)
+
+    def _end_bursts(self) -> None:
+        """Send the frames that our kernel holds."""
+        while self.combining:
+            vc = self.combining.pop()
+            if vc.open and vc.combining:
+                self._set_combining(vc, False)
+
+    def _acknowledge(self) -> None:
+        """Have the peers' kernels send the frames that they hold."""
+        while self.acks_due:
+            vc = self.acks_due.popitem()[0]
+            if vc.open and vc.peer_combining and CAN_ACKNOWLEDGE:
+                vc.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+                # Later acknowledgements can again travel with our own frames.
+                vc.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
     def _set_blocked(self, vc: TcpConnection, blocked: bool) -> None:
         vc.blocked = blocked
@@ -153,13 +236,33 @@ class TcpTransport(SocketTransport):
         self.selector.modify(vc.sock, events, self.selector.get_key(vc.sock).data)
 
     def poll(self, what: int) -> bool:
-        count = len(self.connections)
-        if count == 1 and not what & POLL_CONTROL:
+        self.polls += 1
+        if self.combining:
+            self._end_bursts()
+        if self.acks_due and system_clock.monotonic() >= self.ack_time:
+            self._acknowledge()
+        if what & POLL_CONTROL == 0 and len(self.connections) == 1:
             vc: TcpConnection = self.connections[0]
             if not vc.blocked:
                 # Reading the only socket saves the system call that would ask about it.
-                return bool(what & POLL_IN) and self._read(vc)
-        return (count > 0 or what & POLL_CONTROL != 0) and self.select()
+                return what & POLL_IN != 0 and self._read(vc)
+        return self._read_ready()
+
+    def _read_ready(self) -> bool:
+        count = stream.find_ready(self.selector_descriptor, self.ready_descriptors)
+        needs_selector = count < 0
+        for index in range(count):
+            vc = self.by_descriptor.get(self.ready_descriptors.word(8 * index))
+            if vc is None or vc.blocked:
+                needs_selector = True
+            else:
+                self._read(vc)
+        return (needs_selector and self.select()) or count > 0
+
+    def arm(self) -> bool:
+        self._end_bursts()
+        self._acknowledge()
+        return True
 
     def ready(self, vc: Any, events: int) -> None:
         if events & EVENT_READ:
@@ -172,23 +275,29 @@ class TcpTransport(SocketTransport):
         landing = vc.link.landing(vc.header, vc.long_remaining) if vc.long_remaining else None
         # After a long frame another is likely: read only its prefix, to avoid a copy of it too.
         room = PREFIX_SIZE if vc.after_long else READ_BUFFER_SIZE - vc.stop
-        try:
-            count = vc.sock.recv_into(
-                vc.read_buffer.view(vc.stop, room) if landing is None else landing
-            )
-        except BlockingIOError:
+        if landing is None:
+            count = vc.stream.read(vc.read_buffer, vc.stop, room)
+        else:
+            self.landing.hold(landing)
+            count = vc.stream.read(self.landing, 0, self.landing.nbytes)
+            self.landing.release()
+        if count == WOULD_BLOCK:
             return False
-        except OSError as error:
+        if count < 0:
+            error = _error(-count)
             if self.survives(vc, error):
                 return False
             self.end(vc, f"its connection broke: {error.strerror}")
-            return True
-        if count == 0:
+        elif count == 0:
             self.end(vc, "its connection closed")
         elif landing is None:
             vc.stop += count
             vc.after_long = False
             self._deliver(vc)
+            if vc.peer_combining:
+                if not self.acks_due:
+                    self.ack_time = system_clock.monotonic() + ACK_DELAY
+                self.acks_due[vc] = None
         else:
             vc.long_remaining -= count
             vc.after_long = vc.long_remaining == 0
@@ -211,6 +320,8 @@ class TcpTransport(SocketTransport):
             if nbytes < 0:
                 self.end(vc, f"it sent a frame of length {nbytes}")
                 return
+            vc.peer_combining = nbytes & IN_BURST != 0
+            nbytes &= ~IN_BURST
             vc.header.write(0, read_buffer, start + LENGTH_SIZE, HEADER_SIZE)
             if nbytes > WHOLE_FRAME:
                 vc.long_remaining = nbytes
@@ -234,6 +345,10 @@ class TcpTransport(SocketTransport):
         with contextlib.suppress(OSError):
             vc.sock.shutdown(socket.SHUT_WR)
         self.host.call_later(LINGER_INTERVAL, partial(self.linger, vc))
+
+
+def _error(number: int) -> OSError:
+    return OSError(number, os.strerror(number))
 
 
 def _write_again(vc: TcpConnection) -> None:
