@@ -18,6 +18,7 @@ from aiompi.bench.options import parse
 from aiompi.bench.probes.memory import mebibytes
 from aiompi.bench.rows import MIB, LaunchRow, ProbeRow, SizeRow, SpeedRow
 from aiompi.bench.runners import Aiompi, Mpi4py, Runner
+from aiompi.bench.sweep import driver, results
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -48,6 +49,8 @@ def run(options: argparse.Namespace, scratch: Path) -> int:
         f"{len(os.sched_getaffinity(0))} cores, {platform.machine()}; "
         f"medians of {options.turns} turns of about {options.turn_ms:g} ms"
     )
+    if options.sweep:
+        return summarise(options, driver.run(own, peers, options))
 
     compared = variants(own, peers)
     headings = {
@@ -79,6 +82,17 @@ def run(options: argparse.Namespace, scratch: Path) -> int:
     return status
 
 
+def summarise(options: argparse.Namespace, measured: Sequence[results.Result]) -> int:
+    """Report a sweep together with the results that were loaded, and return the exit status."""
+    everything = results.merged([*options.loaded, *measured])
+    print(results.summary(everything))
+    if options.json:
+        results.save(options.json, everything)
+    if options.plot and any(each.ratio for each in everything):
+        results.draw(options.plot, everything)
+    return int(any(each.failure for each in everything))
+
+
 def stop(number: int, frame: FrameType | None) -> None:
     """Exit through an exception, which ends every job. A second signal must not interrupt that."""
     for each in STOP_SIGNALS:
@@ -91,6 +105,13 @@ def main() -> int:
     if options.list:
         print("\n".join(row.label for row in options.chosen))
         return 0
+    if options.source:
+        for cell in options.chosen:
+            workload, arguments = cell.workload()
+            print(f"# {cell.label}\n{arguments.get('source', f'# See workloads{workload}')}")
+        return 0
+    if not options.chosen:
+        return summarise(options, [])
     for number in STOP_SIGNALS:
         signal.signal(number, stop)
     with tempfile.TemporaryDirectory(prefix="aiompi-bench-") as scratch:

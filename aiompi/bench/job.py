@@ -28,6 +28,10 @@ SHOWN_LINES = 40
 class JobError(Exception):
     """A job died, hung or could not start. The message ends with what the job printed."""
 
+    def __init__(self, job: str, what: str) -> None:
+        super().__init__(f"{job} {what}")
+        self.job = job
+
 
 @dataclass(frozen=True)
 class JobCommand:
@@ -59,7 +63,7 @@ class BenchJob:
                     start_new_session=True,
                 )
             except OSError as error:
-                raise JobError(f"{self.name} could not start: {error}") from None
+                raise JobError(self.name, f"could not start: {error}") from None
         self.launcher_exit = syscalls.ExitWatch(self.launcher.pid)
 
     def accept_ranks(self, listener: socket.socket, ranks: int) -> None:
@@ -124,7 +128,7 @@ class BenchJob:
 
     def fail(self, what: str) -> NoReturn:
         output = Path(self.log.name).read_text("utf-8", "replace").splitlines()
-        raise JobError("\n".join([f"{self.name} {what}", *output[:SHOWN_LINES]]))
+        raise JobError(self.name, "\n".join([what, *output[:SHOWN_LINES]]))
 
     def disconnect(self) -> None:
         """Tell the ranks to leave, without waiting. A busy one can still send its reply."""

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from aiompi.bench.rows import ROWS, SizeRow
+from aiompi.bench.sweep import cells, results
 
 
 def peer(text: str) -> tuple[str, Path]:
@@ -37,14 +38,25 @@ def duration(text: str) -> float:
 
 
 def picture(text: str) -> Path:
-    path = Path(text)
+    path = new_file(text)
     if path.suffix not in (".svg", ".png"):
         raise argparse.ArgumentTypeError(f"{text!r}: expected a name that ends in .svg or .png")
-    if not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"{text!r}: there is no directory {path.parent}")
     if not find_spec("matplotlib"):
         raise argparse.ArgumentTypeError("needs matplotlib: pip install 'aiompi[bench]'")
     return path
+
+
+def new_file(text: str) -> Path:
+    if not Path(text).parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r}: there is no directory {Path(text).parent}")
+    return Path(text)
+
+
+def saved(text: str) -> list[results.Result]:
+    try:
+        return results.load(Path(text))
+    except (OSError, ValueError, TypeError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r}: expected a file of --json: {error}") from None
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -67,7 +79,9 @@ def make_parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="TEXT",
-        help="only the rows whose label contains TEXT, in any case; may be repeated",
+        help="only the rows whose label contains TEXT, in any case; may be repeated. With "
+        "--sweep, the label must have each comma-separated part of TEXT as whole words, in the "
+        "same case, and * stands for any part of a word",
     )
     parser.add_argument(
         "--transport",
@@ -77,14 +91,13 @@ def make_parser() -> argparse.ArgumentParser:
         help="only the rows on this transport; may be repeated",
     )
     parser.add_argument(
-        "--turns", type=count, default=25, metavar="N", help="turns for each runner (default 25)"
+        "--turns", type=count, metavar="N", help="turns for each runner (default 25; sweep 11)"
     )
     parser.add_argument(
         "--turn-ms",
         type=duration,
-        default=20.0,
         metavar="MS",
-        help="the timed part of a turn, in milliseconds (default 20)",
+        help="the timed part of a turn, in milliseconds (default 20; sweep 6)",
     )
     parser.add_argument(
         "--timeout",
@@ -97,10 +110,44 @@ def make_parser() -> argparse.ArgumentParser:
         "--plot",
         type=picture,
         metavar="FILE",
-        help="draw the 'by size' rows' latency and bandwidth, as .svg or .png",
+        help="draw the 'by size' rows, or the cells of the sweep, as .svg or .png",
     )
     parser.add_argument("--list", action="store_true", help="print the chosen rows and stop")
+    parser.add_argument("--quick", action="store_true", help="5 turns of 2 ms")
+    sweep = parser.add_argument_group("the sweep")
+    add = sweep.add_argument
+    add("--sweep", action="store_true", help="time every call of the API, and whole programs")
+    add("--all", action="store_true", help="choose from every variation of every call")
+    add("--sample", type=count, default=0, metavar="N", help="only N of the chosen cells")
+    add("--seed", type=int, default=0, help="draws the sample, and the calls that are varied")
+    add("--json", type=new_file, metavar="FILE", help="save the results")
+    add(
+        "--load",
+        type=saved,
+        action="extend",
+        default=[],
+        dest="loaded",
+        metavar="FILE",
+        help="report these saved results too; may be repeated. With no --peer, nothing is timed",
+    )
+    add("--rounds", type=count, metavar="N", help="a fixed number of rounds a turn, for profiling")
+    add("--source", action="store_true", help="print the loops of the chosen cells and stop")
     return parser
+
+
+def choose_cells(parser: argparse.ArgumentParser, options: argparse.Namespace) -> list[cells.Cell]:
+    if options.loaded and not options.peer:
+        return []
+    try:
+        return cells.choose(
+            options.rows,
+            options.transport,
+            everything=options.all,
+            sample=options.sample,
+            seed=options.seed,
+        )
+    except LookupError as error:
+        parser.error(str(error))
 
 
 def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
@@ -110,6 +157,14 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     names = ["aiompi", "pyzmq", "memcpy", *(name for name, _ in options.peer)]
     if len(set(names)) < len(names):
         parser.error(f"each runner needs a name of its own, but they are {', '.join(names)}")
+    turns, turn_ms = (5, 2.0) if options.quick else (11, 6.0) if options.sweep else (25, 20.0)
+    options.turns, options.turn_ms = options.turns or turns, options.turn_ms or turn_ms
+    if options.sweep:
+        options.chosen = choose_cells(parser, options)
+        return options
+    for name in ("all", "sample", "seed", "json", "loaded", "rounds", "source"):
+        if getattr(options, name):
+            parser.error(f"--{name.replace('loaded', 'load')} needs --sweep")
 
     rows = [
         row for row in ROWS if not options.transport or row.setup.transport in options.transport

@@ -134,10 +134,10 @@ class Mpi4py:
     def identify(self) -> tuple[str, MpiexecOptions]:
         asked = subprocess.run([self.python, "-c", DESCRIBE_PEER], capture_output=True, text=True)
         if asked.returncode != 0:
-            raise JobError(f"{self.name} has no working mpi4py\n{asked.stderr.strip()}")
+            raise JobError(self.name, f"has no working mpi4py\n{asked.stderr.strip()}")
         vendor, release, mpi4py, python = json.loads(asked.stdout)
         if vendor not in MPIS:
-            raise JobError(f"{self.name} runs on {vendor}; {' or '.join(MPIS)} would do")
+            raise JobError(self.name, f"runs on {vendor}; {' or '.join(MPIS)} would do")
         library = f"{vendor} {'.'.join(map(str, release))}"
         return f"mpi4py {mpi4py} on {library}, Python {python}", MPIS[vendor]
 

@@ -76,6 +76,12 @@ class Workload(ABC):
         self.comm = comm
         self.size = size
 
+    async def open(self) -> None:  # noqa: B027
+        """Prepare for the first turn. Collective."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Free what `open` made. Collective."""
+
     @abstractmethod
     async def run(self, rounds: int) -> None:
         """Communicate. Only this is timed."""
@@ -119,7 +125,7 @@ async def serve(
 class WorkloadServer:
     """Runs the driver's workload commands, and keeps the buffers from one turn to the next."""
 
-    workload: Workload
+    workload: Workload | None = None
 
     def __init__(self, comm: MPI.Intracomm, pkl5_comm: MPI.Intracomm) -> None:
         """`pkl5_comm` is for the rows that give a peer its faster way to send large objects."""
@@ -132,6 +138,10 @@ class WorkloadServer:
             module, name = command["workload"].split(":")  # ".module" is one of this package.
             workload_class: type[Workload] = getattr(import_module(module, __package__), name)
             comm = self.pkl5_comm if command["pkl5"] else self.comm
-            self.workload = workload_class(comm, command["size"])
-            return workload_class.operations_per_round
+            if self.workload:
+                await self.workload.close()
+            self.workload = workload_class(comm, command["size"], **command.get("arguments", {}))
+            await self.workload.open()
+            return self.workload.operations_per_round
+        assert self.workload
         return await self.workload.take_turn(command["rounds"])
