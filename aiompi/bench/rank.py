@@ -17,7 +17,11 @@ async def main(comm: MPI.Intracomm, transport: str, socket_path: str) -> None:
     async def handle(command: Command) -> object:
         if "probe" in command:
             return await resolve_name(command["probe"])(comm, **command["arguments"])
-        return await server.handle(command)
+        reply = await server.handle(command)
+        # A rank spins briefly after its last call. If the next runner took its core meanwhile, it
+        # would take the machine for busy, and sleep instead of spinning in its own next turn.
+        await asyncio.sleep(0.001)
+        return reply
 
     reader, writer = await asyncio.open_unix_connection(socket_path)
     await serve(reader.readline, writer.write, handle)
