@@ -74,7 +74,7 @@ MPIS = {
         oversubscribed="--mca mpi_yield_when_idle 1 --bind-to none",
         transports={
             "shm": "--mca btl self,sm",
-            "tcp": "--mca btl self,tcp --mca btl_tcp_if_include lo",
+            "tcp": "--mca btl self,tcp --mca btl_tcp_if_include lo --mca osc ^ucx",
         },
     ),
 }

@@ -59,12 +59,23 @@ class Cell:
         parts = [self.place.name, f"{self.family}:", call, size, self.variation or "plain"]
         return " ".join(filter(None, parts))
 
+    @property
+    def possible(self) -> bool:
+        setup = self.place.setup
+        if self.variation == "intercomm":
+            return setup.ranks == 2
+        return setup.transport == "shm" or not (
+            self.variation in ("Create", "Allocate_shared") or self.call == "Win.Allocate_shared"
+        )
+
     def workload(self) -> tuple[str, dict[str, Any]]:
         """The name of the workload that the ranks load, and its arguments."""
         if self.family == "programs":
             return f".programs:{self.call}", {}
         loop = write_loop(self.call, self.size, self.variation)
         assert loop
+        if self.place.setup.transport != "shm" and loop.layout.window == "Allocate":
+            loop.layout.window = "Create"  # Open MPI would put an allocated one in shared memory.
         return ".generated:Generated", loop.arguments()
 
 
@@ -75,12 +86,10 @@ def every_cell(places: Sequence[Place] = PLACES) -> Iterator[Cell]:
     for place in places:
         sizes = [size for size, calls in zip(SIZES, place.calls, strict=True) if calls != 0]
         for loop in loops:
-            for size in sizes if loop.sized else [0]:
-                yield Cell(place, loop.family, loop.call, size)
-            for variation in loop.offered:
-                if variation != "intercomm" or place.setup.ranks == 2:
-                    for size in VARIED_SIZES if loop.sized else [0]:
-                        yield Cell(place, loop.family, loop.call, size, variation)
+            for variation in ["", *loop.offered]:
+                for size in (VARIED_SIZES if variation else sizes) if loop.sized else [0]:
+                    if (cell := Cell(place, loop.family, loop.call, size, variation)).possible:
+                        yield cell
         for program in PROGRAMS:
             yield Cell(place, "programs", program.__name__)
 

@@ -48,7 +48,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "derived type": np.dtype("f8"),
 }
 REDUCTIONS = ("reduce", "allreduce", "scan", "exscan", "reduce_scatter", "reduce_scatter_block")
-ONE_SIDED = ("put", "get", "accumulate", "get_accumulate", "compare_and_swap")
+ATOMIC = ("accumulate", "get_accumulate", "compare_and_swap")
+ONE_SIDED = ("put", "get", *ATOMIC)
 
 
 @dataclass
@@ -438,7 +439,7 @@ class Generated(Workload):
         if self.size < HUGE:
             await self.run(max(1, rounds // 4))
         seconds = await self.timed(rounds)
-        if rounds > 1 and self.inputs and self.layout.pattern != "get":
+        if rounds > 1 and (self.layout.in_place or self.layout.pattern in ATOMIC):
             await self.timed(1)  # Each pass changed the next one's input, so check a single one.
         await self.check()
         return seconds / (rounds * self.operations_per_round)
