@@ -29,7 +29,7 @@ DIRECTIVES = {
 }
 # Their objects are made for each message and form no cycle, so the collector need not track them.
 # Neither a .py nor a .pxd can say so.
-ACYCLIC = {Path("aiompi/datatypes/buffers.py")}
+ACYCLIC = {Path("aiompi/datatypes/buffers.py"), Path("aiompi/datatypes/dataloop.py")}
 # Cython's support code is built once, into this module. A copy in each of the others would cost
 # every rank half a megabyte.
 SUPPORT = Path("aiompi/leaf/_cython_support.c")

@@ -8,7 +8,8 @@ from aiompi.core.peer cimport PeerTable, Peer
 from aiompi.core.receive cimport MessageHandler, ReceiveQueues, PostedReceive, Receive
 from aiompi.core.send cimport Send
 from aiompi.core.send_queue cimport SendQueue
-from aiompi.datatypes.buffers cimport Buffer, parse_common
+from aiompi.datatypes.buffers cimport Buffer
+from aiompi.datatypes.decoder cimport parse_buffer
 from aiompi.leaf cimport ints
 from aiompi.serialization.codec cimport Codec
 
@@ -53,9 +54,7 @@ cdef class Context:
     @cython.locals(number=int)
     cpdef int64_t check_tag(self, object name, object tag, bint wildcard) except? -9
     cdef int64_t _check_unusual_tag(self, object name, object tag, bint wildcard) except? -9
-    @cython.locals(buffer=Buffer)
     cpdef Buffer parse(self, object name, object spec, bint writable)
-    cdef Buffer _parse_unusual(self, object name, object spec, bint writable)
     cpdef Buffer encode(self, object name, object value)
     cpdef Send new_send(self, object name, object data, bint as_object, object dest, object tag,
                         int flags)

@@ -20,8 +20,8 @@ from aiompi.core.receive import MessageHandler, PostedReceive, Receive, ReceiveQ
 from aiompi.core.scopes import current_scope
 from aiompi.core.send import Send
 from aiompi.core.wire import NOTICE, SYNCHRONOUS
-from aiompi.datatypes.buffers import NOTHING, Buffer, parse_common
-from aiompi.datatypes.specs import parse_spec
+from aiompi.datatypes.buffers import NOTHING, Buffer
+from aiompi.datatypes.decoder import parse_buffer
 from aiompi.errors import (
     ArgumentTypeError,
     ArgumentValueError,
@@ -225,15 +225,8 @@ class Context:
 
     def parse(self, name: str, spec: Any, writable: bool) -> Buffer:
         """The buffer for a buffer spec, or an argument error."""
-        buffer = Buffer.__new__(Buffer)
-        if buffer.parse_plain(spec, writable):
-            return buffer
-        return self._parse_unusual(name, spec, writable)
-
-    def _parse_unusual(self, name: str, spec: Any, writable: bool) -> Buffer:
         try:
-            buffer = parse_common(spec, writable)
-            return parse_spec(spec, writable) if buffer is None else buffer
+            return parse_buffer(spec, writable)
         except MPIError as error:
             error.args = (f"{name} on rank {self.rank}: {error}",)
             raise

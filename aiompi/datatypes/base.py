@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from aiompi._util.attributes import AttributeMethods, Attributes, KeyvalTable, delete_all
-from aiompi.datatypes.dataloop import ItemLayout
-from aiompi.datatypes.typemap import NO_MAP, TypeMap
+from aiompi.datatypes.dataloop import DatatypeHandle, ItemLayout
+from aiompi.datatypes.typemap import NO_MAP, TypeMap, operand_number
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
 
 COMBINER_NAMED, COMBINER_DUP, COMBINER_CONTIGUOUS, COMBINER_VECTOR = 1, 2, 3, 4
@@ -100,11 +100,10 @@ NULL = DatatypeDefinition(NO_MAP, COMBINER_NAMED, [], {})
 NULL.key = NULL.name = "MPI_DATATYPE_NULL"
 
 
-class DatatypeBase(AttributeMethods):
+class DatatypeBase(DatatypeHandle, AttributeMethods):
     """The part of `Datatype` that needs no constructor and no buffer.
 
-    A handle caches what the fast paths read. ``_size`` is an item's packed length, and ``_dtype``
-    is the element type that predefined operations use.
+    ``_dtype`` is the element type that predefined operations use.
     """
 
     _keyvals = KeyvalTable("Datatype")
@@ -122,6 +121,9 @@ class DatatypeBase(AttributeMethods):
         self._size = definition.item_layout.dataloop.size
         self._element = definition.item_layout.element
         self._dtype = definition.typemap.operand.dtype
+        self._operand = operand_number(definition.typemap.operand) if self._size else 0
+        self._private_copy: DatatypeBase | None = None
+        """Another handle, which a user's operation gets, so that `Free` does not affect it."""
 
     @classmethod
     def _on(cls, definition: DatatypeDefinition) -> Self:

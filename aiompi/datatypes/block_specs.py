@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 from aiompi._util.arguments import at_least, integers
 from aiompi.datatypes.arrays import native
 from aiompi.datatypes.base import DatatypeBase
-from aiompi.datatypes.buffers import NOTHING, Buffer, items_of, parse_common, shape_code
+from aiompi.datatypes.buffers import NOTHING, Buffer, items_of
 from aiompi.datatypes.dataloop import ItemLayout
+from aiompi.datatypes.decoder import decode, parse_buffer
 from aiompi.datatypes.elements import FORTRAN, UNTYPED
 from aiompi.datatypes.overlap import blocks_overlap
 from aiompi.datatypes.specs import (
     SpecMemory,
     as_datatype,
     is_number,
-    parse_spec,
     split_spec,
 )
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
+from aiompi.leaf.memory import shape_code
 
 
 class BlockSignature(NamedTuple):
@@ -43,11 +44,6 @@ class BufferBlocks(NamedTuple):
 NO_BLOCKS = BufferBlocks(NOTHING, [])
 
 
-def _parse(spec: Any, writable: bool) -> Buffer:
-    buffer = Buffer.__new__(Buffer)
-    return buffer if buffer.parse_plain(spec, writable) else parse_spec(spec, writable)
-
-
 def _split_evenly(buffer: Buffer, number: int) -> list[Buffer]:
     whole, size = native(buffer), buffer.size // max(number, 1)
     return [whole.window(index * size, size, buffer.element) for index in range(number)]
@@ -60,7 +56,7 @@ def single(buffer: Buffer) -> BufferBlocks:
 
 def read_single(spec: Any, writable: bool) -> BufferBlocks:
     """An ordinary buffer spec, as one block."""
-    return single(_parse(spec, writable))
+    return single(parse_buffer(spec, writable))
 
 
 def read_blocks(spec: Any, blocks: int, writable: bool) -> Buffer:
@@ -70,7 +66,7 @@ def read_blocks(spec: Any, blocks: int, writable: bool) -> Buffer:
         if count is not None:
             total = at_least(0, count, "the count", ErrorClass.COUNT) * blocks
             spec = [source, total, offset, datatype]
-    buffer = _parse(spec, writable)
+    buffer = parse_buffer(spec, writable)
     count = buffer.size // max(1, buffer.datatype._size)
     if blocks and count % blocks:
         raise ArgumentValueError(
@@ -207,7 +203,7 @@ def _take(
             and start % item_layout.extent == 0
         ):
             if datatype not in wholes:
-                whole = parse_common([spec_memory.array, datatype], spec_memory.writable)
+                whole = decode(spec_memory.array, datatype, -1, 0, spec_memory.writable)
                 if whole is None:
                     whole = native(spec_memory.take(0, nbytes // item_layout.extent, datatype))
                 wholes[datatype] = whole

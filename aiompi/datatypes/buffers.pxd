@@ -1,24 +1,28 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from aiompi.datatypes.dataloop cimport CopyState, Dataloop, ItemLayout
-from aiompi.leaf.memory cimport Span
+from aiompi.datatypes.dataloop cimport Dataloop, DatatypeHandle, ItemLayout, VectorLoop, repeated
+from aiompi.leaf.memory cimport (Span, dtype_of, length_along, ndim_of, number_of, order_of,
+                                 stride_along)
 
-cdef object ndarray, BYTE, DatatypeBase
-cdef list DATATYPES, ELEMENTS
+cdef DatatypeHandle BYTE
+cdef list DATATYPES
+cdef dict OTHER_DATATYPES
 cdef Py_ssize_t CHUNK_SIZE
+cdef int FORTRAN_ORDER
 
 
 cdef class Buffer(Span):
-    cdef public object datatype, array
+    cdef public DatatypeHandle datatype
+    cdef public object array
     cdef public Py_ssize_t size
     cdef public int element, layout
     cdef public int64_t shape
     cdef public bint borrowed
 
     cdef void clear(self) noexcept
-    cpdef bint parse_plain(self, object spec, bint writable) except -1
     cpdef object cover(self, Span span, Py_ssize_t offset, Py_ssize_t nbytes, int element)
+    @cython.locals(piece=Span)
     cpdef Span piece(self, Py_ssize_t position, Py_ssize_t limit)
     cpdef object read_into(self, Py_ssize_t position, Span target, Py_ssize_t offset,
                            Py_ssize_t nbytes)
@@ -35,13 +39,15 @@ cdef class NoncontiguousBuffer(Buffer):
 
     cdef object setup(self, Span memory, Dataloop dataloop, Py_ssize_t start, Py_ssize_t size,
                       int element)
-    cdef object _check(self, Py_ssize_t position, Py_ssize_t nbytes)
-    @cython.locals(copy=CopyState, chunk=Py_ssize_t)
-    cdef object _copy(self, Py_ssize_t position, Span packed, Py_ssize_t offset, Py_ssize_t nbytes,
-                      bint unpack)
+    cdef int _check(self, Py_ssize_t position, Py_ssize_t nbytes) except -1
+    cdef int _copy(self, Py_ssize_t position, Span packed, Py_ssize_t offset, Py_ssize_t nbytes,
+                   bint unpack) except -1
+    @cython.locals(ours=VectorLoop, theirs=VectorLoop, alike=bint)
+    cdef Py_ssize_t _copy_directly(self, Py_ssize_t position, NoncontiguousBuffer target,
+                                   Py_ssize_t offset, Py_ssize_t nbytes) except -1
     cpdef int write(self, Py_ssize_t offset, Span source, Py_ssize_t source_offset,
                     Py_ssize_t nbytes) except -1
-    @cython.locals(piece=Span)
+    @cython.locals(piece=Span, other=NoncontiguousBuffer)
     cpdef object read_into(self, Py_ssize_t position, Span target, Py_ssize_t offset,
                            Py_ssize_t nbytes)
     @cython.locals(piece=Span)
@@ -68,10 +74,8 @@ cpdef Span piece_of(Span span, Py_ssize_t position, Py_ssize_t nbytes)
 cpdef Buffer over(Span memory, Py_ssize_t origin, Dataloop dataloop, int element)
 cpdef bint overlapping(Dataloop dataloop) except -1
 cpdef Dataloop items_of(ItemLayout item_layout, Py_ssize_t count)
-cpdef int64_t shape_code(object array) except? -1
-@cython.locals(item_layout=ItemLayout, memory=Span, origin=Py_ssize_t, dataloop=Dataloop,
-               buffer=Buffer)
-cdef Buffer _parse_view(object array, object datatype, bint writable)
-@cython.locals(listed=bint, whole=Buffer, number=int, item_layout=ItemLayout, count=Py_ssize_t,
-               buffer=Buffer, dataloop=Dataloop)
-cpdef Buffer parse_common(object spec, bint writable)
+@cython.locals(fits=bint, flat=Buffer)
+cpdef Buffer place(Span memory, Py_ssize_t origin, Py_ssize_t count, ItemLayout item_layout)
+cpdef Dataloop view_dataloop(Dataloop item, object array)
+cpdef ItemLayout layout_of(DatatypeHandle datatype)
+cpdef DatatypeHandle own_datatype(object array)

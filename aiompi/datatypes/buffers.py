@@ -1,4 +1,4 @@
-"""`Buffer`: a message's memory and its type, and the fast parser for common buffer specs.
+"""`Buffer`: a message's memory and its type.
 
 Code that may get any kind of buffer uses ``size``, `Buffer.write`, `Buffer.read_into`,
 `Buffer.piece` and `Buffer.window`. A buffer is contiguous, and can be used as a plain span, only if
@@ -10,18 +10,28 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
 from aiompi.datatypes.base import DatatypeBase
-from aiompi.datatypes.dataloop import CopyState, Dataloop, ItemLayout
-from aiompi.datatypes.dataloop_builder import array_dataloop, repeat
+from aiompi.datatypes.dataloop import Dataloop, ItemLayout, VectorLoop, repeated
+from aiompi.datatypes.dtypes import plain_datatype
 from aiompi.datatypes.named import BYTE, NUMBER_TYPES
 from aiompi.datatypes.overlap import overlaps_itself
 from aiompi.errors import ArgumentValueError, ErrorClass
-from aiompi.leaf.memory import Span
+from aiompi.leaf.memory import (
+    FORTRAN_ORDER,
+    RAW_BYTES,
+    Span,
+    dtype_of,
+    length_along,
+    ndim_of,
+    number_of,
+    order_of,
+    stride_along,
+)
 
-DATATYPES = [NUMBER_TYPES.get(number, BYTE) for number in range(max(NUMBER_TYPES) + 1)]
-ELEMENTS = [datatype._element for datatype in DATATYPES]
+DATATYPES = [NUMBER_TYPES.get(number, BYTE) for number in range(RAW_BYTES + 1)]
+OTHER_DATATYPES: dict[np.dtype[Any], DatatypeBase | None] = {}
+MOST_DTYPES = 256
 CHUNK_SIZE = 256 * 1024
 """A copy may pass over its memory once for each field, so it works in cache-sized chunks."""
 OVERLAP_WORK = 1000
@@ -49,8 +59,8 @@ class Buffer(Span):
     """The bytes to send, or the memory to receive into.
 
     ``layout`` and ``shape`` say how its bytes differ from those of a flat, native array. ``array``
-    is the spec's array. It is None if there is nothing to know about that array: it is in C order,
-    and has one axis or was given with its own datatype.
+    is the spec's array. It may be None if there is nothing to know about that array: it is in C
+    order, and has one axis or was given with a datatype that can't misread it.
     """
 
     datatype: DatatypeBase
@@ -72,18 +82,6 @@ class Buffer(Span):
         self.array = None
         self.size = self.element = self.layout = self.shape = 0
         self.borrowed = False
-
-    def parse_plain(self, spec: Any, writable: bool) -> bool:
-        """Refer to ``spec`` if it is a flat array of native numbers. Return whether it is."""
-        number = self.hold_numbers(spec) if type(spec) is ndarray else -1
-        if number < 0 or (writable and self.readonly):
-            return False
-        self.datatype, self.element = DATATYPES[number], ELEMENTS[number]
-        self.array = None
-        self.size = self.nbytes
-        self.layout = self.shape = 0
-        self.borrowed = True
-        return True
 
     def cover(self, span: Span, offset: int, nbytes: int, element: int) -> None:
         """Refer to a part of ``span``."""
@@ -142,15 +140,34 @@ class NoncontiguousBuffer(Buffer):
 
     def _copy(self, position: int, packed: Span, offset: int, nbytes: int, unpack: bool) -> None:
         self._check(position, nbytes)
-        copy = CopyState.__new__(CopyState)
-        copy.memory, copy.packed, copy.unpacking = self.memory, packed, unpack
         position += self.start
         while nbytes:
             chunk = min(nbytes, CHUNK_SIZE)
-            self.dataloop.copy_range(copy, 0, position, position + chunk, offset)
+            self.dataloop.copy_range(
+                self.memory, 0, packed, offset, position, position + chunk, unpack
+            )
             position += chunk
             offset += chunk
             nbytes -= chunk
+
+    def _copy_directly(
+        self, position: int, target: "NoncontiguousBuffer", offset: int, nbytes: int
+    ) -> int:
+        """Copy whole blocks, if both are vectors of blocks of one width. Return how many bytes."""
+        if not (isinstance(self.dataloop, VectorLoop) and isinstance(target.dataloop, VectorLoop)):
+            return 0
+        ours: VectorLoop = self.dataloop
+        theirs: VectorLoop = target.dataloop
+        width, position, offset = ours.body.size, position + self.start, offset + target.start
+        alike = ours.body.contiguous and theirs.body.contiguous and theirs.body.size == width
+        if not alike or position % width or offset % width or self.memory.overlaps(target.memory):
+            return 0
+        to = theirs.first + offset // width * theirs.stride
+        origin = ours.first + position // width * ours.stride
+        target.memory.write_blocks(
+            to, theirs.stride, self.memory, origin, ours.stride, nbytes // width, width, False
+        )
+        return nbytes - nbytes % width
 
     def write(self, offset: int, source: Span, source_offset: int, nbytes: int) -> None:
         self._copy(offset, source, source_offset, nbytes, True)
@@ -160,12 +177,18 @@ class NoncontiguousBuffer(Buffer):
             self._copy(position, target, offset, nbytes, False)
             return
         self._check(position, nbytes)
-        while nbytes:
-            piece = self.piece(position, min(nbytes, CHUNK_SIZE))
-            target.write(offset, piece, 0, piece.nbytes)
-            position += piece.nbytes
-            offset += piece.nbytes
-            nbytes -= piece.nbytes
+        other: NoncontiguousBuffer = target
+        other._check(offset, nbytes)
+        done = self._copy_directly(position, other, offset, nbytes)
+        if done == nbytes:
+            return
+        piece = Span.__new__(Span)
+        piece.allocate(min(nbytes - done, CHUNK_SIZE))
+        while done < nbytes:
+            chunk = min(nbytes - done, CHUNK_SIZE)
+            self._copy(position + done, piece, 0, chunk, False)
+            other._copy(offset + done, piece, 0, chunk, True)
+            done += chunk
 
     def piece(self, position: int, limit: int) -> Span:
         """A packed copy of as many bytes as there are, up to ``limit``."""
@@ -220,7 +243,12 @@ def names_in_place(spec: Any) -> bool:
 
 def may_be_retyped(buffer: Buffer) -> bool:
     """Whether its datatype or its order may differ from those of the spec's array."""
-    return buffer.array is not None and buffer.shape == 0
+    if buffer.array is None or buffer.shape:
+        return False
+    own = own_datatype(buffer.array)
+    if own is None or order_of(buffer.array) == FORTRAN_ORDER:
+        return True
+    return own._element != buffer.element
 
 
 def length_of(span: Span) -> int:
@@ -265,87 +293,53 @@ def over(memory: Span, origin: int, dataloop: Dataloop, element: int) -> Buffer:
 
 def overlapping(dataloop: Dataloop) -> bool:
     """Whether a receive into ``dataloop`` would write some byte twice."""
-    return dataloop.overlapping or (dataloop.interleaved and overlaps_itself(dataloop))
+    if dataloop.overlapping or not dataloop.interleaved:
+        return dataloop.overlapping
+    return not dataloop.nests(dataloop) and overlaps_itself(dataloop)
 
 
 def items_of(item_layout: ItemLayout, count: int) -> Dataloop:
-    """The dataloop of ``count`` items. The last is cached, since counts often repeat."""
-    if count != item_layout.recent_count:
-        item_layout.recent = repeat(item_layout.dataloop, count, item_layout.extent)
-        item_layout.recent_count = count
-    return item_layout.recent
+    """The dataloop of ``count`` items."""
+    return repeated(item_layout.dataloop, count, item_layout.extent)
 
 
 def place(memory: Span, origin: int, count: int, item_layout: ItemLayout) -> Buffer:
     """``count`` items from byte ``origin`` of ``memory`` on, or an argument error."""
-    return over(memory, origin, items_of(item_layout, count), item_layout.element)
+    extent = item_layout.extent
+    fits = extent > 0 and origin >= 0 and 0 <= count <= (memory.nbytes - origin) // extent
+    if not (fits and item_layout.dense):
+        return over(memory, origin, items_of(item_layout, count), item_layout.element)
+    flat = Buffer.__new__(Buffer)
+    flat.clear()
+    flat.cover(memory, origin, count * extent, item_layout.element)
+    flat.borrowed = True
+    return flat
 
 
-def shape_code(array: Any) -> int:
-    """A hash of the shape, or 0 for a flat array."""
-    return hash(array.shape) | 1 if array.ndim > 1 else 0
+def view_dataloop(item: Dataloop, array: Any) -> Dataloop:
+    """The bytes that ``item`` selects in each item of ``array``, in index order."""
+    for axis in range(ndim_of(array) - 1, -1, -1):
+        item = repeated(item, length_along(array, axis), stride_along(array, axis))
+    return item
 
 
-def _parse_view(array: Any, datatype: Any, writable: bool) -> Buffer | None:
-    dtype = array.dtype
-    number = dtype.num
-    if number not in NUMBER_TYPES or not dtype.isnative or array.flags.f_contiguous:
-        return None
-    own = DATATYPES[number]
-    if not (datatype is None or datatype is own):
-        return None
-    item_layout = own._item_layout
-    memory = Span.__new__(Span)
-    origin = memory.hold_extent(array)
-    dataloop = array_dataloop(item_layout.dataloop, array.shape, array.strides)
-    if writable and (memory.readonly or overlapping(dataloop)):
-        return None
-    buffer = over(memory, origin, dataloop, item_layout.element)
-    buffer.datatype = own
-    if datatype is None:
-        buffer.array, buffer.shape = array, shape_code(array)
-    return buffer
-
-
-def parse_common(spec: Any, writable: bool) -> Buffer | None:
-    """The buffer for the usual specs of an array of native numbers. None for any other spec."""
-    listed = (type(spec) is list or type(spec) is tuple) and 2 <= len(spec) <= 3
-    array = spec[0] if listed else spec
-    if type(array) is not ndarray:
-        return None
-    whole = Buffer.__new__(Buffer)
-    number = whole.hold_block(array)
-    if number < 0:
-        if not listed:
-            return _parse_view(array, None, writable)
-        typed = len(spec) == 2 and isinstance(spec[1], DatatypeBase)
-        return _parse_view(array, spec[1], writable) if typed else None
-    if writable and whole.readonly:
-        return None
-    if not listed:
-        whole.clear()
-        whole.datatype, whole.element = DATATYPES[number], ELEMENTS[number]
-        whole.array, whole.size, whole.shape = array, whole.nbytes, shape_code(array)
-        whole.borrowed = True
-        return whole
-    datatype = spec[-1]
-    item_layout = datatype._item_layout if isinstance(datatype, DatatypeBase) else None
+def layout_of(datatype: DatatypeBase) -> ItemLayout:
+    """The layout of one item, or an error if the type is null or is not committed."""
+    item_layout = datatype._item_layout
     if item_layout is None:
-        return None
-    if len(spec) == 3 and type(spec[1]) is int and 0 <= spec[1] <= whole.nbytes:
-        count = spec[1]
-    elif len(spec) == 2 and item_layout.extent > 0 and whole.nbytes % item_layout.extent == 0:
-        count = whole.nbytes // item_layout.extent
-    else:
-        return None
-    if item_layout.dense and item_layout.extent and count <= whole.nbytes // item_layout.extent:
-        buffer = whole.window(0, count * item_layout.extent, item_layout.element)
-    else:
-        dataloop = items_of(item_layout, count)
-        if dataloop.low < 0 or dataloop.high > whole.nbytes or (writable and overlapping(dataloop)):
-            return None
-        buffer = over(whole, 0, dataloop, item_layout.element)
-    buffer.datatype = datatype
-    if item_layout.element != ELEMENTS[number]:
-        buffer.array = array
-    return buffer
+        return datatype._ready()
+    return item_layout
+
+
+def own_datatype(array: Any) -> DatatypeBase | None:
+    """The datatype of a bare array. None for objects, empty items and the other byte order."""
+    number = number_of(array)
+    if number >= 0:
+        return DATATYPES[number]
+    dtype = dtype_of(array)
+    known = OTHER_DATATYPES.get(dtype)
+    if known is None:
+        if len(OTHER_DATATYPES) >= MOST_DTYPES:
+            OTHER_DATATYPES.clear()
+        known = OTHER_DATATYPES[dtype] = plain_datatype(dtype)
+    return known

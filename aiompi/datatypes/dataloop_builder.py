@@ -9,22 +9,19 @@ from collections.abc import Iterable
 from functools import lru_cache
 from itertools import pairwise
 
-from aiompi.datatypes.dataloop import ContiguousLoop, Dataloop, StructLoop, VectorLoop
-from aiompi.errors import ArgumentValueError, ErrorClass
+from aiompi.datatypes.dataloop import (
+    EMPTY,
+    ContiguousLoop,
+    Dataloop,
+    StructLoop,
+    VectorLoop,
+    check_range,
+    check_repeats,
+    repeated,
+)
 
-LIMIT = 1 << 62
 SHALLOW = 8
 DEEPEST = SHALLOW + 2 * 62
-EMPTY = Dataloop(0, 0, 0, 0)
-
-
-def check_range(*numbers: int) -> None:
-    """Refuse sizes and displacements whose sums could overflow."""
-    for number in numbers:
-        if not -LIMIT < number < LIMIT:
-            raise ArgumentValueError(
-                f"the datatype would reach {number} bytes; the limit is 2**62", ErrorClass.COUNT
-            )
 
 
 def run(low: int, size: int, reverse: bool = False) -> Dataloop:
@@ -69,17 +66,13 @@ def moved(dataloop: Dataloop, low: int) -> Dataloop:
 
 
 def repeat(body: Dataloop, count: int, stride: int) -> Dataloop:
-    """``count`` copies of ``body``, each ``stride`` bytes after the last."""
+    """As `repeated`, for numbers of any size."""
     if count == 1 or not body.size:
         return body
     if count == 0:
         return EMPTY
-    if body.contiguous and stride == body.size:
-        return run(body.low, count * stride)
-    low = body.low + min(0, (count - 1) * stride)
-    if isinstance(body, VectorLoop) and stride == body.count * body.stride:
-        return loop(low, count * body.count, body.stride, body.body)
-    return loop(low, count, stride, body)
+    check_repeats(body, count, stride)
+    return repeated(body, count, stride)
 
 
 @lru_cache(maxsize=256)

@@ -12,8 +12,15 @@ from typing import Any
 
 import msgpack
 
-from aiompi.datatypes.dataloop import Dataloop, ItemLayout, StructLoop, VectorLoop
-from aiompi.datatypes.dataloop_builder import DEEPEST, EMPTY, check_range, loop, run, sequence
+from aiompi.datatypes.dataloop import (
+    EMPTY,
+    Dataloop,
+    ItemLayout,
+    StructLoop,
+    VectorLoop,
+    check_range,
+)
+from aiompi.datatypes.dataloop_builder import DEEPEST, loop, run, sequence
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 
 LONGEST = 64 << 20

@@ -55,6 +55,13 @@ def datatype_of(dtype: DType) -> DatatypeBase:
     return datatype
 
 
+def plain_datatype(dtype: DType) -> DatatypeBase | None:
+    """As `datatype_of`, but None for objects, empty items and the other byte order."""
+    if dtype.hasobject or not dtype.itemsize or not dtype.isnative or has_foreign_fields(dtype):
+        return None
+    return datatype_of(dtype)
+
+
 def _map_of(dtype: DType) -> TypeMap:
     if dtype.subdtype is not None:
         base, shape = dtype.subdtype

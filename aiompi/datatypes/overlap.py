@@ -52,9 +52,16 @@ def _share_a_byte(placed: Iterable[tuple[int, Dataloop]]) -> bool:
     return runs is not None and bool((np.sort(runs[:, 0])[1:] < np.sort(runs[:, 1])[:-1]).any())
 
 
-@lru_cache(maxsize=256)
 def overlaps_itself(dataloop: Dataloop) -> bool:
     """Whether two of the dataloop's bytes have the same address."""
+    if isinstance(dataloop, VectorLoop):  # each call makes a new one, around the same body
+        return _repeats_overlap(dataloop.body, dataloop.count, dataloop.stride)
+    return _repeats_overlap(dataloop, 1, 0)
+
+
+@lru_cache(maxsize=256)
+def _repeats_overlap(item: Dataloop, repeats: int, distance: int) -> bool:
+    dataloop = repeat(item, repeats, distance)
     body, reach, loops = _unnest(dataloop)
     apart = not body.interleaved
     for stride, count in loops:

@@ -6,22 +6,15 @@ from aiompi._util.arguments import at_least
 from aiompi.datatypes import external32
 from aiompi.datatypes.arrays import native
 from aiompi.datatypes.base import DatatypeBase
-from aiompi.datatypes.buffers import Buffer, parse_common
+from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.decoder import decode, parse_buffer
 from aiompi.datatypes.named import BYTE
-from aiompi.datatypes.specs import SpecMemory, is_number, parse_spec
+from aiompi.datatypes.specs import SpecMemory, is_number
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 
 
 def transfer(name: str, datatype: DatatypeBase, items: Any, packed: Any, position: Any) -> int:
     """Move between ``items`` and ``packed`` from ``position`` on. Return where that ended."""
-    if name == "Pack" and type(position) is int:
-        # Between plain arrays, the checks below would take as long as copying 100 KiB.
-        source, target = parse_common([items, datatype], False), Buffer.__new__(Buffer)
-        if source is not None and target.parse_plain(packed, True):
-            end = position + source.size
-            if position >= 0 and end <= target.size and not source.overlaps(target):
-                source.read_into(0, target, position, source.size)
-                return end
     unpacking, external = name.startswith("Unpack"), name.endswith("_external")
     try:
         data = _items(datatype, items, unpacking)
@@ -49,8 +42,8 @@ def _items(datatype: DatatypeBase, spec: Any, writable: bool) -> Buffer:
     if isinstance(spec, list | tuple):
         if len(spec) != 2 or is_number(spec[0]):
             raise ArgumentValueError("give the items as buf or [buf, count]", ErrorClass.BUFFER)
-        return native(parse_spec([*spec, datatype], writable))
-    buffer = parse_common([spec, datatype], writable)
+        return native(parse_buffer([*spec, datatype], writable))
+    buffer = decode(spec, datatype, -1, 0, writable)
     if buffer is None:
         spec_memory = SpecMemory(spec, writable)
         nbytes, extent = spec_memory.array.nbytes, datatype.extent
@@ -64,7 +57,7 @@ def _stream(spec: Any, start: int, nbytes: int, writable: bool) -> Buffer:
         raise ArgumentValueError(
             "give the packed buffer alone, without a count or a datatype", ErrorClass.BUFFER
         )
-    whole = parse_spec([spec, BYTE], writable)
+    whole = parse_buffer([spec, BYTE], writable)
     if start + nbytes > whole.size:
         raise ArgumentValueError(
             f"the items take {nbytes} bytes from position {start} on, but the packed buffer has "

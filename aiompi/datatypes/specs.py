@@ -1,4 +1,4 @@
-"""Parses any buffer spec: checks it, and finds its memory, type and layout."""
+"""The rare buffer specs and the errors of wrong ones, for `aiompi.datatypes.decoder`."""
 
 import ctypes
 import inspect
@@ -18,12 +18,9 @@ from aiompi.datatypes.buffers import (
     items_of,
     over,
     overlapping,
-    parse_common,
-    shape_code,
 )
 from aiompi.datatypes.buffers import InPlace as InPlace  # pickles of 0.1.0 name it here
-from aiompi.datatypes.dataloop import Dataloop
-from aiompi.datatypes.dataloop_builder import check_range
+from aiompi.datatypes.dataloop import Dataloop, check_range
 from aiompi.datatypes.dtypes import datatype_of, from_code, has_foreign_fields, whole_item
 from aiompi.datatypes.elements import (
     FOREIGN_FIELDS,
@@ -36,7 +33,7 @@ from aiompi.datatypes.elements import (
 )
 from aiompi.datatypes.named import BYTE
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
-from aiompi.leaf.memory import Span
+from aiompi.leaf.memory import Span, shape_code
 
 FIRST_PAGE = 4096
 SPEC_FORMS = "buf, [buf, datatype], [buf, count, datatype] or [buf, count, offset, datatype]"
@@ -61,10 +58,7 @@ BOTTOM: BottomType = int.__new__(BottomType, 0)
 
 
 def parse_spec(spec: Any, writable: bool) -> Buffer:
-    """The buffer for any buffer spec, or an argument error."""
-    buffer = parse_common(spec, writable)
-    if buffer is not None:
-        return buffer
+    """The buffer for a spec that the decoder does not take, or an argument error."""
     source, count, offset, given = split_spec(spec)
     spec_memory = SpecMemory(source, writable)
     if count is None and given is None and isinstance(offset, int) and offset == 0:

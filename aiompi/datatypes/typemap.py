@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aiompi.datatypes.dataloop import Dataloop
-from aiompi.datatypes.dataloop_builder import EMPTY, check_range, join, repeat, run
+from aiompi.datatypes.dataloop import EMPTY, Dataloop, check_range
+from aiompi.datatypes.dataloop_builder import join, repeat, run
 from aiompi.datatypes.elements import (
     MIXED,
     MIXED_NAMES,
@@ -154,6 +154,14 @@ class Operand(NamedTuple):
 
 
 NO_OPERAND = Operand(np.dtype("V0"), NO_GROUP)
+_operand_numbers: dict[Operand, int] = {}
+
+
+def operand_number(operand: Operand) -> int:
+    """A small number for the operand, in this process. It is 0 if no operation takes it."""
+    if operand.group == NO_GROUP:
+        return 0
+    return _operand_numbers.setdefault(operand, len(_operand_numbers) + 1)
 
 
 class TypeMap(NamedTuple):

@@ -1,4 +1,5 @@
-/* Copies evenly spaced blocks. The caller has checked that all of them lie in its memory. */
+/* Copies blocks. The caller has checked that evenly spaced ones lie in its memory. */
+#pragma once
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
@@ -43,6 +44,35 @@ static inline ptrdiff_t gather_words(char *to, const char *from, ptrdiff_t strid
     return done;
 }
 
+/* Copies `width` bytes, which is from one to two `type`s, as two that may overlap. */
+#define BOTH_ENDS(type, to, from)                                     \
+    do {                                                              \
+        type head, tail;                                              \
+        memcpy(&head, from, sizeof head);                             \
+        memcpy(&tail, (from) + width - sizeof tail, sizeof tail);     \
+        memcpy(to, &head, sizeof head);                               \
+        memcpy((to) + width - sizeof tail, &tail, sizeof tail);       \
+    } while (0)
+
+/* For short blocks, a call to memmove would cost more than the copy. */
+static inline __attribute__((always_inline)) void copy_block(char *to, const char *from,
+                                                             size_t width) {
+    if (width <= 16) {
+        if (width >= 8) BOTH_ENDS(uint64_t, to, from);
+        else if (width >= 4) BOTH_ENDS(uint32_t, to, from);
+        else if (width >= 2) BOTH_ENDS(uint16_t, to, from);
+        else if (width) *to = *from;
+    } else if (width <= 32) {
+        BOTH_ENDS(two_words, to, from);
+    } else if (width <= 64) {
+        two_words parts[4];
+        memcpy(parts, from, 32), memcpy(parts + 2, from + width - 32, 32);
+        memcpy(to, parts, 32), memcpy(to + width - 32, parts + 2, 32);
+    } else {
+        memmove(to, from, width);
+    }
+}
+
 static inline void copy_blocks(char *to, ptrdiff_t to_stride, const char *from,
                                ptrdiff_t from_stride, ptrdiff_t count, ptrdiff_t width) {
     if (width == 8 && to_stride == 8 && -32 <= from_stride && from_stride <= 32 && count > 256) {
@@ -55,6 +85,11 @@ static inline void copy_blocks(char *to, ptrdiff_t to_stride, const char *from,
     case 4: EACH_BLOCK(uint32_t, block);
     case 8: EACH_BLOCK(uint64_t, block);
     case 16: EACH_BLOCK(sixteen_bytes, block);
+    }
+    if (width <= 64) {
+        for (ptrdiff_t i = 0; i < count; i++)
+            copy_block(to + i * to_stride, from + i * from_stride, width);
+        return;
     }
     for (ptrdiff_t i = 0; i < count; i++) {
         for (ptrdiff_t byte = 0; i + 2 < count && byte < width && byte < 1024; byte += 64)
@@ -73,6 +108,22 @@ static inline void copy_blocks_reversed(char *to, ptrdiff_t to_stride, const cha
     for (ptrdiff_t i = 0; i < count; i++)
         for (ptrdiff_t byte = 0; byte < width; byte++)
             to[i * to_stride + byte] = from[i * from_stride + (width - 1 - byte)];
+}
+
+/* Copies the runs of a table (see `Span.copy_runs`) and returns how many, or -1 if one would pass
+ * the end of `memory` or of `packed`. */
+static inline ptrdiff_t copy_runs(char *memory, size_t room, char *packed, size_t packed_room,
+                                  const char *rows, ptrdiff_t count, int unpack) {
+    uint64_t start = word_at(rows + 8);
+    for (ptrdiff_t i = 0; i < count; i++, rows += 16) {
+        uint64_t offset = word_at(rows), width = word_at(rows + 24) - start;
+        if ((int64_t)offset < 0) return i;
+        if (width > packed_room || offset + width > room) return -1;
+        if (unpack) copy_block(memory + offset, packed, width);
+        else copy_block(packed, memory + offset, width);
+        packed += width, packed_room -= width, start += width;
+    }
+    return count;
 }
 
 /* Where the last of `count` blocks starts, or -1 if that overflows. */

@@ -10,12 +10,11 @@ import numpy as np
 
 from aiompi.datatypes.arrays import native
 from aiompi.datatypes.base import DatatypeBase
-from aiompi.datatypes.buffers import may_be_retyped, place
-from aiompi.datatypes.dataloop_builder import repeat
+from aiompi.datatypes.buffers import may_be_retyped
 from aiompi.datatypes.datatype import Datatype
+from aiompi.datatypes.decoder import parse_buffer
 from aiompi.datatypes.elements import Array
 from aiompi.datatypes.named import HALF_COMPLEX
-from aiompi.datatypes.specs import parse_spec
 from aiompi.datatypes.typemap import (
     BOOLEAN,
     C_INTEGER,
@@ -29,7 +28,7 @@ from aiompi.datatypes.typemap import (
     RAW,
 )
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
-from aiompi.leaf.memory import Span
+from aiompi.leaf.memory import find_kernel
 from aiompi.ops.reducer import Combiner, OpBase, Reducer, is_array, larger, smaller
 
 NAMES = ["a user's operation"]
@@ -76,7 +75,7 @@ class Op(OpBase):
                 raise ArgumentTypeError(f"{op!r} is not an Op; use Op.Create", ErrorClass.OP)
             self._name, self._code, self._commutative = op._name, op._code, op._commutative
             self._on_objects, self._function = op._on_objects, op._function
-            self._combiner, self._kinds = op._combiner, op._kinds
+            self._combiner, self._kinds, self._reducers = op._combiner, op._kinds, op._reducers
 
     @classmethod
     def Create(cls, function: UserFunction, commute: bool = False) -> "Op":
@@ -182,7 +181,7 @@ class Op(OpBase):
             TypeError: The operation is not defined for the element type.
         """
         self._check()
-        source, target = parse_spec(inbuf, False), parse_spec(inoutbuf, True)
+        source, target = parse_buffer(inbuf, False), parse_buffer(inoutbuf, True)
         if source.size != target.size or (source.size and source.element != target.element):
             raise ArgumentValueError(
                 f"Reduce_local: inbuf has {source.size} bytes of {source.datatype._label()}, but "
@@ -215,28 +214,42 @@ class Op(OpBase):
                 ErrorClass.TYPE,
             )
 
-    def _reducer(self, datatype: DatatypeBase) -> Reducer:
-        """How to combine the packed items of ``datatype``, or an argument error."""
+    def _new_reducer(self, datatype: DatatypeBase) -> Reducer:
         (dtype, group), combiner = datatype._map().operand, self._combiner
         if self._function is not None:
-            dtype = np.dtype(np.uint8)
-            combiner = partial(_call_user, self._function, Datatype(datatype))
-        elif combiner is None:
+            datatype._ready()
+            datatype._private_copy = Datatype(datatype)
+            return self._reducer(datatype)
+        if combiner is None:
             raise ArgumentTypeError(f"{self._name} is no reduction of buffers", ErrorClass.OP)
-        elif datatype._size and (group not in self._kinds or _is_unordered(dtype, group)):
+        if not datatype._size:
+            return Reducer(-1, combiner, dtype)
+        if group not in self._kinds or _is_unordered(dtype, group):
             hint = "; give pairs such as DOUBLE_INT" if self._kinds == PAIR else ""
             raise ArgumentTypeError(
                 f"{self._name} is not defined for {datatype._label()}{hint}", ErrorClass.OP
             )
-        elif dtype == HALF_COMPLEX:
-            combiner = partial(_widened, combiner)
-        elif combiner is np.multiply and dtype.kind == "c":
-            combiner = _multiply_apart
-        unit = dtype.itemsize if self._function is None else datatype._size
-        reducer = Reducer(combiner, dtype, max(1, unit))
-        if datatype.is_predefined:
-            self._reducers[datatype._name] = reducer
+        if group == PAIR:
+            name = self._name.removeprefix("MPI_").lower()
+            kernel = find_kernel(name, dtype[0].kind, dtype[0].itemsize, dtype[1])
+            reducer = Reducer(kernel, combiner, dtype)
+        else:
+            reducer = _elementwise(combiner, dtype)
+        self._reducers += [None] * (datatype._operand + 1 - len(self._reducers))
+        self._reducers[datatype._operand] = reducer
         return reducer
+
+
+def _elementwise(ufunc: Combiner, dtype: np.dtype[Any]) -> Reducer:
+    kind = "c" if dtype == HALF_COMPLEX else dtype.kind
+    kernel, wide = find_kernel(ufunc.__name__, kind, dtype.itemsize), None
+    if _number(dtype) == (True, 2) and ufunc in (np.add, np.multiply):
+        wide = _elementwise(ufunc, np.dtype("F" if kind == "c" else "f"))
+    if dtype == HALF_COMPLEX:
+        return Reducer(kernel, partial(_widened, ufunc), dtype, wide)
+    if ufunc is np.multiply and kind == "c":
+        return Reducer(kernel, _multiply_apart, dtype)
+    return Reducer(kernel, ufunc, dtype, wide)
 
 
 def _number(dtype: np.dtype[Any]) -> tuple[bool, int]:
@@ -256,27 +269,6 @@ def _is_mislabelled(dtype: np.dtype[Any], label: np.dtype[Any]) -> bool:
 
 def _is_unordered(dtype: np.dtype[Any], group: str) -> bool:
     return group == PAIR and dtype[0].kind == "c"
-
-
-def _call_user(
-    function: UserFunction, datatype: Datatype, left: Array, right: Array, out: Array
-) -> None:
-    item_layout = datatype._ready()
-    if item_layout.dense:
-        total = right if np.shares_memory(right, out) else right.copy()
-        function(left.data, total.data, datatype)
-        if total is not right:
-            out[...] = total
-        return
-    count = left.size // datatype._size
-    dataloop = repeat(item_layout.dataloop, count, item_layout.extent)
-    origin = -min(0, dataloop.low)
-    operands = np.zeros((2, origin + max(dataloop.high, count * item_layout.extent)), np.uint8)
-    first, second = (place(Span(each), origin, count, item_layout) for each in operands)
-    first.write(0, Span(left), 0, left.size)
-    second.write(0, Span(right), 0, right.size)
-    function(operands[0].data, operands[1].data, datatype)
-    second.read_into(0, Span(out), 0, out.size)
 
 
 def _widened(combiner: Combiner, left: Array, right: Array, out: Array) -> None:

@@ -189,5 +189,5 @@ def test_copies_within_a_span_agree_with_slice_assignment(Span):
 
 def test_an_unknown_kernel_says_so_and_writes_nothing(Span):
     out, ones = Span(bytearray(8)), Span(b"\1" * 8)
-    assert not out.combine(0, ones, 0, ones, 0, 8, memory.find_kernel("multiply", "c", 16))
+    assert not out.combine(0, ones, 0, ones, 0, 8, memory.find_kernel("maximum", "c", 16))
     assert contents(out) == bytes(8)

@@ -40,9 +40,11 @@ class Partners(NamedTuple):
 
 def parse_blocks(call: Call, spec: Any, writable: bool) -> Buffer:
     """A buffer with an equal block for each rank. Only a bare array avoids `read_blocks`."""
-    buffer, size = Buffer.__new__(Buffer), call.context.size
-    if buffer.parse_plain(spec, writable) and buffer.size // buffer.datatype._size % size == 0:
-        return buffer
+    size = call.context.size
+    if not isinstance(spec, list) and not isinstance(spec, tuple):
+        buffer = call.context.parse(call.name, spec, writable)
+        if buffer.size // max(1, buffer.datatype._size) % size == 0:
+            return buffer
     return read(call, read_blocks, spec, size, writable)
 
 

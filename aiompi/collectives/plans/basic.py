@@ -80,7 +80,7 @@ def check_pair(call: Call, source: Buffer, target: Buffer, nbytes: int) -> None:
 def reduction_data(call: Call, source: Buffer, target: Buffer, op: OpBase) -> BufferData:
     """The data for reducing ``source`` into ``target``, either of which may be `NOTHING`."""
     datatype = target.datatype if source is NOTHING else source.datatype
-    reducer = op._reducer_again(datatype)
+    reducer = op._known_reducer(datatype)
     if reducer is None:
         reducer = read(call, op._reducer, datatype)
     data = call.table.new_data(source, target, reducer.unit)

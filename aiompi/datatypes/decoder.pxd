@@ -1,0 +1,28 @@
+cimport cython
+
+from aiompi.datatypes.buffers cimport (Buffer, NoncontiguousBuffer, items_of, overlapping,
+                                       own_datatype, view_dataloop)
+from aiompi.datatypes.dataloop cimport Dataloop, DatatypeHandle, ItemLayout
+from aiompi.leaf.memory cimport count_of, ndim_of, order_of, shape_code
+
+cdef object ndarray
+cdef list DATATYPES
+cdef dict BY_CODE
+cdef int NOT_AN_ARRAY, C_ORDER, FORTRAN_ORDER, STRIDED, FORTRAN, UNTYPED
+
+
+cpdef Buffer parse_buffer(object spec, bint writable)
+cdef Buffer _decode_list(object spec, bint writable)
+@cython.locals(datatype=DatatypeHandle)
+cpdef DatatypeHandle committed_datatype(object given)
+@cython.locals(own=DatatypeHandle, memory=Buffer, buffer=Buffer, number=int, bare=bint,
+               retyped=bint)
+cpdef Buffer decode(object source, DatatypeHandle datatype, Py_ssize_t count, Py_ssize_t offset,
+                    bint writable)
+cdef Buffer _items_in_block(Buffer block, ItemLayout item_layout, Py_ssize_t count,
+                            Py_ssize_t offset, bint writable)
+cdef Buffer _items_in_view(Buffer memory, Dataloop dataloop, ItemLayout item_layout,
+                           Py_ssize_t count, Py_ssize_t offset, bint writable)
+@cython.locals(buffer=NoncontiguousBuffer)
+cdef Buffer _select(Buffer memory, Py_ssize_t low, Dataloop dataloop, Py_ssize_t start,
+                    Py_ssize_t size, bint writable)
