@@ -82,7 +82,7 @@ def reduction_data(call: Call, source: Buffer, target: Buffer, op: OpBase) -> Bu
     datatype = target.datatype if source is NOTHING else source.datatype
     reducer = op._known_reducer(datatype)
     if reducer is None:
-        reducer = read(call, op._reducer, datatype)
+        reducer = read(call, op._new_reducer, datatype)
     data = call.table.new_data(source, target, reducer.unit)
     if may_be_retyped(source):
         read(call, op._check_label, source.array, source.datatype)
