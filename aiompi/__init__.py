@@ -14,6 +14,7 @@ __version__ = "0.1.0"
 _NOT_OFFERED = {"File": "MPI-IO", "Session": "MPI.Session", "Grequest": "generalized requests"}
 # Few ranks need these, and each would pay for their imports.
 _LOADED_ALONE = {
+    "Compute_dims": "aiompi.comm.topology.cartesian",
     "Pool": "aiompi.pool",
     "checkpoint": "aiompi.runtime.checkpoint",
     "request_from": "aiompi.comm.generalized_request",

@@ -63,7 +63,6 @@ from aiompi.comm.environment import (
     Pcontrol,
     Query_thread,
     Wtick,
-    Wtime,
     get_vendor,
 )
 from aiompi.comm.errhandlers import (
@@ -87,15 +86,23 @@ from aiompi.comm.info import INFO_ENV, INFO_NULL, MAX_INFO_KEY, MAX_INFO_VAL, In
 from aiompi.comm.persistent import Prequest
 from aiompi.comm.point_to_point import Received
 from aiompi.comm.probes import MESSAGE_NO_PROC, MESSAGE_NULL, Message
-from aiompi.comm.split import (
+from aiompi.comm.queries import Wtime
+from aiompi.core.constants import (
+    ANY_SOURCE,
+    ANY_TAG,
+    CART,
     COMM_TYPE_HW_GUIDED,
     COMM_TYPE_HW_UNGUIDED,
     COMM_TYPE_RESOURCE_GUIDED,
     COMM_TYPE_SHARED,
+    DIST_GRAPH,
+    GRAPH,
+    PROC_NULL,
+    ROOT,
+    UNDEFINED,
+    UNWEIGHTED,
+    WEIGHTS_EMPTY,
 )
-from aiompi.comm.topology.cartesian import CART, Compute_dims
-from aiompi.comm.topology.graph import DIST_GRAPH, GRAPH, UNWEIGHTED, WEIGHTS_EMPTY
-from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL, ROOT, UNDEFINED
 from aiompi.core.requests import REQUEST_NULL, Request
 from aiompi.core.status import Status
 from aiompi.datatypes.base import (
@@ -165,6 +172,7 @@ from aiompi.runtime.entry import Finalize, Init, Init_thread, Is_finalized, Is_i
 
 if TYPE_CHECKING:
     from aiompi.comm.generalized_request import request_from
+    from aiompi.comm.topology.cartesian import Compute_dims
     from aiompi.dynamic.names import Lookup_name, Publish_name, Unpublish_name
     from aiompi.dynamic.ports import Close_port, Open_port
     from aiompi.pool import Pool

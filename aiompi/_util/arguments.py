@@ -1,7 +1,7 @@
 """Checks of integer, flag and string arguments. ``what`` names the argument in errors."""
 
-import hashlib
 import operator
+from _blake2 import blake2b
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +9,7 @@ from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 LARGEST = (1 << 63) - 1
 SHOWN_ITEMS = 12
+RANK = ErrorClass.RANK  # looking up the member of an enum takes as long as a check
 
 
 def as_int(value: Any) -> int | None:
@@ -72,23 +73,49 @@ def below(limit: int, value: Any, what: str, error_class: int = ErrorClass.RANK)
     return number
 
 
-def labelled(values: Any, what: str, error_class: int = ErrorClass.ARG) -> list[tuple[Any, str]]:
-    """Each item of a sequence, with a name for it."""
+def listed(values: Any, what: str, error_class: int = ErrorClass.ARG) -> list[Any]:
+    """The items of a sequence, in a new list. Those of an array are Python's own numbers."""
+    if type(values) is list:
+        return values.copy()
+    if getattr(values, "ndim", 0) == 1 and hasattr(values, "tolist"):
+        items: list[Any] = values.tolist()
+        return items
     try:
-        items = iter(values)
+        iterator = iter(values)
     except TypeError:
         raise ArgumentTypeError(f"{what} is {values!r}; give a sequence", error_class) from None
+    return [*iterator]
+
+
+def labelled(values: Any, what: str, error_class: int = ErrorClass.ARG) -> list[tuple[Any, str]]:
+    """Each item of a sequence, with a name for it."""
+    items = listed(values, what, error_class)
     return [(item, f"{what}[{place}]") for place, item in enumerate(items)]
+
+
+def each_at_least(
+    least: int, values: Any, what: str, error_class: int = ErrorClass.ARG
+) -> list[int]:
+    """`at_least` for each item of a sequence."""
+    items = listed(values, what, error_class)
+    for item in items:
+        if type(item) is not int or not least <= item <= LARGEST:
+            return [at_least(least, *each, error_class) for each in labelled(items, what)]
+    return items
 
 
 def ranks_below(size: int, values: Any, what: str) -> list[int]:
     """``values`` as ranks of a group of ``size``."""
-    return [below(size, *item) for item in labelled(values, what, ErrorClass.RANK)]
+    items = listed(values, what, RANK)
+    for item in items:
+        if type(item) is not int or not 0 <= item < size:
+            return [below(size, *each) for each in labelled(items, what)]
+    return items
 
 
 def flag(value: Any, what: str) -> bool:
     """``value`` as a bool. An int serves too."""
-    number = as_int(value)
+    number = value if type(value) is bool else as_int(value)
     if number is None:
         raise ArgumentTypeError(f"{what} is {value!r}; give True or False")
     return bool(number)
@@ -108,12 +135,17 @@ def text(value: Any, what: str, limit: int, error_class: int) -> str:
     return value
 
 
-def one_each(values: Any, count: int, what: str, of: str) -> list[tuple[Any, str]]:
-    """`labelled`, for a sequence that has an item for each of ``count`` things."""
-    items = labelled(values, what)
+def counted(values: Any, count: int, what: str, of: str) -> list[Any]:
+    """`listed`, for a sequence that has an item for each of ``count`` things."""
+    items = listed(values, what)
     if len(items) != count:
         raise ArgumentValueError(f"{what} has {len(items)} items; give {count}, one for each {of}")
     return items
+
+
+def one_each(values: Any, count: int, what: str, of: str) -> list[tuple[Any, str]]:
+    """`counted` and `labelled`."""
+    return labelled(counted(values, count, what, of), what)
 
 
 def brief(values: Sequence[int]) -> str:
@@ -121,6 +153,6 @@ def brief(values: Sequence[int]) -> str:
     text = str(list(values))
     if len(values) <= SHOWN_ITEMS:
         return text
-    digest = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+    digest = blake2b(text.encode(), digest_size=8).hexdigest()
     start = ", ".join(map(str, values[:SHOWN_ITEMS]))
     return f"[{start}, ... ({len(values)} items, digest {digest})]"

@@ -18,7 +18,8 @@ from aiompi.comm.constructors import (
     new_handle,
     release,
 )
-from aiompi.core.context import Context, derive_id
+from aiompi.core.context import Context
+from aiompi.core.context_table import derive_id
 from aiompi.core.rank import Rank
 from aiompi.core.requests import Request, request_of
 from aiompi.datatypes.predefined import BYTE, INT

@@ -36,11 +36,12 @@ class Topology(Protocol):
 class Properties:
     """The state that every handle on one communicator shares."""
 
+    name: str | None = None
+    topology: Topology | None = None
+
     def __init__(self) -> None:
-        self.name: str | None = None
         self.hints: dict[str, str] = {}
         self.attributes: Attributes = {}
-        self.topology: Topology | None = None
         self.subgroups: dict[int, Context] = {}
         """By id, the contexts of calls that only some members make. Least recently used first."""
         self.evicted: dict[int, bytes] = {}
@@ -69,12 +70,14 @@ def attributes_of(context: Context) -> Attributes:
 
 def copy_attributes(comm: CommBase, original: Context, duplicate: Context) -> None:
     """Give ``duplicate`` what the copy callbacks make of the attributes of ``comm``."""
-    copy_all(comm, attributes_of(original), attributes_of(duplicate))
+    if attributes := attributes_of(original):
+        copy_all(comm, attributes, attributes_of(duplicate))
 
 
 def delete_attributes(comm: CommBase, context: Context) -> None:
     """Remove all attributes, the newest first."""
-    delete_all(comm, attributes_of(context))
+    if attributes := attributes_of(context):
+        delete_all(comm, attributes)
 
 
 class CommAttributes(CommBase, AttributeMethods, InfoMethods, ErrhandlerMethods):

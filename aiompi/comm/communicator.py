@@ -1,5 +1,6 @@
 """`Comm` and its subclasses, assembled from mixins, and the predefined communicators."""
 
+import importlib
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -7,13 +8,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from aiompi import bootstrap
 from aiompi._util.arguments import integer
-from aiompi.comm import intercomm, split
 from aiompi.comm.attributes import CommAttributes, topology_of
 from aiompi.comm.base import ORDINARY, SELF, WORLD, CommBase, current_rank, simulated_rank
 from aiompi.comm.block_collectives import CommBlocks
 from aiompi.comm.buffered import CommBuffered
 from aiompi.comm.collectives import CommCollectives
-from aiompi.comm.constructors import Pending, Tag, bind_handle, checking_groups, new_handle
+from aiompi.comm.constructors import Pending, Tag, bind_handle, count_refused_group, new_handle
 from aiompi.comm.dup import CommDup
 from aiompi.comm.errhandlers import ERRORS_RETURN, Errhandler, check_errhandler
 from aiompi.comm.faults import CommFaults
@@ -23,22 +23,46 @@ from aiompi.comm.jobs import PARENT_VARIABLE, CommJobs, IntracommJobs
 from aiompi.comm.persistent import CommPersistent
 from aiompi.comm.point_to_point import CommPointToPoint
 from aiompi.comm.probes import CommProbes
+from aiompi.comm.queries import CommQueries, GridQueries
 from aiompi.comm.scans import CommScans
 from aiompi.comm.sendrecv import CommSendrecv
-from aiompi.comm.topology import create
-from aiompi.comm.topology.cartesian import CART, Grid, checked_grid
-from aiompi.comm.topology.graph import DIST_GRAPH, GRAPH, checked_graph
 from aiompi.comm.topology.neighbor_collectives import CommNeighbours
 from aiompi.comm.topology.queries import (
     DistributedGraphQueries,
     GraphQueries,
-    GridQueries,
     TopologyQueries,
-    shape_of,
 )
-from aiompi.core.constants import UNDEFINED
+from aiompi.core.constants import CART, DIST_GRAPH, GRAPH, UNDEFINED
 from aiompi.core.rank import Rank
-from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
+from aiompi.errors import (
+    ArgumentTypeError,
+    ArgumentValueError,
+    ErrorClass,
+    MPIError,
+    UnsupportedError,
+)
+
+
+class LazyModule:
+    """Stands for a module of this package, which is imported when one of its names is used."""
+
+    def __init__(self, name: str) -> None:
+        self._name = f"{__package__}.{name}"
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        value = vars(self)[name] = getattr(importlib.import_module(self._name), name)
+        return value
+
+
+if TYPE_CHECKING:
+    from aiompi.comm import intercomm, split
+    from aiompi.comm.topology import cartesian, create, graph
+else:  # every rank would pay for their memory
+    intercomm, split = LazyModule("intercomm"), LazyModule("split")
+    create, graph = LazyModule("topology.create"), LazyModule("topology.graph")
+    cartesian = LazyModule("topology.cartesian")
 
 
 def not_offered(what: str, instead: str) -> Callable[..., NoReturn]:
@@ -73,6 +97,7 @@ Ints = Sequence[int]
 
 
 class Comm(
+    CommQueries,
     CommPointToPoint,
     CommCollectives,
     CommBlocks,
@@ -236,30 +261,6 @@ class Comm(
         elif self is not COMM_WORLD and self is not COMM_SELF:
             self._role, self._context = ORDINARY, None
 
-    def _rank_and_size(self) -> tuple[int, int]:
-        if self._role != ORDINARY and self._find() is None:
-            return bootstrap.identity() if self._role == WORLD else (0, 1)
-        context = self._known()
-        return context.rank, context.size
-
-    @property
-    def rank(self) -> int:
-        """This process's rank. It can be read before joining, and from any thread."""
-        return self._rank_and_size()[0]
-
-    @property
-    def size(self) -> int:
-        """The number of ranks. It can be read before joining, and from any thread."""
-        return self._rank_and_size()[1]
-
-    def Get_rank(self) -> int:
-        """Return this process's rank. It works before joining, and from any thread."""
-        return self.rank
-
-    def Get_size(self) -> int:
-        """Return the number of ranks. It works before joining, and from any thread."""
-        return self.size
-
     def transport(self, rank: int) -> str:
         """Return the name of the transport that reaches ``rank``. This opens no connection.
 
@@ -284,10 +285,6 @@ class Comm(
         if (simulated := simulated_rank.get()) is not None:
             simulated.abort(errorcode)
         bootstrap.current().abort(errorcode)
-
-    def Is_inter(self) -> bool:
-        """Return whether this is an intercommunicator, whose calls name ranks of a remote group."""
-        return self._role == ORDINARY and self._known().both is not None
 
     def Is_intra(self) -> bool:
         """Return whether this is an intracommunicator, whose calls name ranks of its own group."""
@@ -448,8 +445,12 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
 
         If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
         """
-        with checking_groups(world := COMM_WORLD._live()):
+        world = COMM_WORLD._live()
+        try:
             check_errhandler(errhandler or ERRORS_RETURN)
+        except MPIError:
+            count_refused_group(world)
+            raise
         return split.create_group(world, "Create_from_group", group, stringtag, info, cls)
 
     def Create_intercomm(
@@ -610,12 +611,12 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
 
     def Cart_map(self, dims: Ints, periods: Sequence[bool] | bool | None = None) -> int:
         """Return the rank that `Create_cart` would give this process, or ``UNDEFINED``."""
-        lengths, _ = checked_grid("Cart_map", dims, periods, self.size)
+        lengths, _ = cartesian.checked_grid("Cart_map", dims, periods, self.size)
         return self.rank if self.rank < math.prod(lengths) else UNDEFINED
 
     def Graph_map(self, index: Ints, edges: Ints) -> int:
         """Return the rank that `Create_graph` would give this process, or ``UNDEFINED``."""
-        ends, _ = checked_graph("Graph_map", index, edges, self.size)
+        ends, _ = graph.checked_graph("Graph_map", index, edges, self.size)
         return self.rank if self.rank < len(ends) else UNDEFINED
 
 
@@ -658,7 +659,7 @@ class Cartcomm(Topocomm, GridQueries):
         If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
         This communicator stays usable.
         """
-        return create.sub(self._live(), shape_of(self, Grid), remain_dims, tag, Cartcomm)
+        return create.sub(self._live(), remain_dims, tag, Cartcomm)
 
 
 class Graphcomm(Topocomm, GraphQueries):
@@ -734,8 +735,12 @@ class Intercomm(Comm):
 
         If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
         """
-        with checking_groups(world := COMM_WORLD._live()):
+        world = COMM_WORLD._live()
+        try:
             check_errhandler(errhandler or ERRORS_RETURN)
+        except MPIError:
+            count_refused_group(world)
+            raise
         local, remote = (local_group, local_leader), (remote_group, remote_leader)
         return intercomm.create_from_groups(world, local, remote, stringtag, info, cls)
 

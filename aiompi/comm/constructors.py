@@ -8,23 +8,37 @@ to the call, from which every rank derives the same context id.
 
 import logging
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from aiompi._util.attributes import Attributes
-from aiompi._util.coroutine import multiphase
 from aiompi.collectives.call import Plan
-from aiompi.collectives.plans.constructors import Build, Share, construct, construct_agreed
+from aiompi.collectives.plans.constructors import (
+    Build,
+    Share,
+    construct,
+    construct_agreed,
+    construct_alone,
+)
 from aiompi.collectives.unmatched import is_late_mismatch
-from aiompi.comm.attributes import CommAttributes, Topology, delete_attributes, properties_of
+from aiompi.comm.attributes import (
+    CommAttributes,
+    Properties,
+    Topology,
+    copy_attributes,
+    delete_attributes,
+    properties_of,
+)
 from aiompi.comm.base import CommBase
+from aiompi.comm.info import hints_of
 from aiompi.comm.subgroups import evict_old, release_subgroups, restore
-from aiompi.core.context import Context, RankMap, derive_id
-from aiompi.core.rank import Rank
+from aiompi.core.context import Context, RankMap
+from aiompi.core.context_table import ContextTable, derive_id
+from aiompi.core.rank import SELF_CONTEXT, WORLD_CONTEXT, Rank
 from aiompi.core.scopes import current_scope
-from aiompi.errors import ArgumentTypeError, ErrorClass, MismatchError, MPIError
+from aiompi.errors import ArgumentTypeError, ErrorClass, MismatchError
 from aiompi.recovery import control_messages
 from aiompi.recovery.state import Recovery
 
@@ -43,11 +57,12 @@ class CommSharedState:
     context that referred to a handle would keep that handle alive for ever.
     """
 
-    def __init__(self, context: Context, kind: type[CommBase]) -> None:
+    def setup(self, context: Context, kind: type[CommBase]) -> None:
+        """This takes the place of ``__init__``."""
         self.context, self.kind = context, kind
         self.attributes: Attributes = {}
         if (properties := context.properties) is not None:
-            self.attributes, properties.attributes = properties.attributes, {}
+            self.attributes, properties.attributes = properties.attributes, self.attributes
 
     def __del__(self) -> None:
         if not self.context.freed:
@@ -82,9 +97,10 @@ def bind_handle(handle: CommBase, context: Context | None) -> None:
     handle._context = context
     if context is None or not isinstance(handle, CommAttributes):
         return
-    shared = context.handles and context.handles()
-    if shared is None and context not in (Rank.of(context).world, Rank.of(context).alone):
-        shared = CommSharedState(context, type(handle))
+    shared = None if context.handles is None else context.handles()
+    if shared is None and context.id != WORLD_CONTEXT and context.id != SELF_CONTEXT:
+        shared = CommSharedState.__new__(CommSharedState)
+        shared.setup(context, type(handle))
         context.handles = weakref.ref(shared)
     handle._shared = shared
 
@@ -127,9 +143,87 @@ def announce_cancelled(context: Context, origin: int, processes: Iterable[int] =
         )
 
 
+class ConstructorCoroutine:
+    """Steps the coroutine of a constructor's collective ``call``, and cleans up if that fails.
+
+    ``_origins`` has the call's id once this rank has contributed. ``_handle`` is the result of a
+    ``Dup``, which exists before the call is complete.
+    """
+
+    def setup(self, context: Context, call: Any, origins: list[int], as_request: bool) -> None:
+        """This takes the place of ``__init__``."""
+        self._context = context
+        self._call = call
+        self._origins = origins
+        self._as_request = as_request
+        self._handle: Any = None
+
+    def __repr__(self) -> str:
+        return repr(self._call)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._call, name)
+
+    def __await__(self) -> Any:
+        self._call.__await__()
+        return self
+
+    def __iter__(self) -> Any:
+        iter(self._call)  # raises unless it is being awaited
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return next(self._call)
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    def send(self, value: None) -> Any:
+        return next(self)
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
+        try:
+            return self._call.throw(error if value is None else value)
+        except BaseException as raised:
+            self._end(raised)
+            raise
+
+    def close(self) -> None:
+        try:
+            self._call.close()
+        finally:
+            self._end(GeneratorExit())
+
+    def _end(self, outcome: BaseException) -> None:
+        origins, self._origins = self._origins, []
+        handle, self._handle = self._handle, None
+        if isinstance(outcome, StopIteration):
+            if self._as_request:
+                outcome.value = handle, outcome.value
+            return
+        if origins and failed_here_alone(outcome):
+            announce_cancelled(self._context, origins[0])
+        if handle is not None:
+            handle.free()
+
+    def __del__(self) -> None:
+        if self._origins:
+            loop = self._context.engine.loop
+            if loop is not None and not loop.is_closed():
+                loop.call_soon_threadsafe(self.close)  # the garbage collector may run in any thread
+
+
 def _constructor_call(
-    context: Context, name: str, tag: Tag, plan: Plan, kind: str, share: Share, build: Build
-) -> Pending[Any]:
+    context: Context,
+    name: str,
+    tag: Tag,
+    as_request: bool,
+    plan: Plan,
+    kind: str,
+    share: Share,
+    build: Build,
+) -> Any:
     origins: list[int] = []
 
     def share_and_record_id(seed: int) -> Any:
@@ -137,24 +231,56 @@ def _constructor_call(
         origins.append(derive_id(seed))
         return contribution
 
-    arguments = kind, share_and_record_id, build
-    call = new_handle(context, CommBase)._collective(name, tag, False, plan, arguments)
-
-    async def body() -> Any:
-        try:
-            result = await call
-        except BaseException as error:
-            if origins and failed_here_alone(error):
-                announce_cancelled(context, origins[0])
-            raise
+    def build_and_set_origin(seed: int, contributions: list[Any]) -> Any:
+        result = build(seed, contributions)
         made = result._context if isinstance(result, CommBase) else result
-        if isinstance(made, Context):
-            made.origin = origins[0]
-            if (recovery := Rank.of(context).extension(Recovery)) is not None:
-                recovery.revoke_if_cancelled(made)
+        if isinstance(made, Context) and origins:
+            _set_origin(made, origins[0])
         return result
 
-    return multiphase(body, call)
+    arguments = kind, share_and_record_id, build_and_set_origin
+    call = new_handle(context, CommBase)._collective(name, tag, as_request, plan, arguments)
+    coroutine = ConstructorCoroutine.__new__(ConstructorCoroutine)
+    coroutine.setup(context, call, origins, as_request)
+    return coroutine
+
+
+def _set_origin(context: Context, origin: int) -> None:
+    context.origin = origin
+    owner: Any = context.owner
+    if (recovery := owner.extensions.get(Recovery)) is not None:
+        recovery.revoke_if_cancelled(context)
+
+
+def duplicate(comm: CommBase, name: str, info: Any, tag: Tag, as_request: bool) -> Pending[Any]:
+    """``Comm.Dup`` and its other forms. The ranks exchange nothing."""
+    context = comm._live()
+    handle = new_handle(None, type(comm))
+
+    def share(seed: int) -> None:
+        hints = None if info is None else hints_of(info, f"{call_name(name, context)}: info")
+        copy = _duplicate_context(context, derive_id(seed), hints)
+        bind_handle(handle, copy)
+        copy_attributes(comm, context, copy)
+
+    def build(seed: int, nothing: list[Any]) -> Any:
+        return None if as_request else handle
+
+    coroutine: ConstructorCoroutine = _constructor_call(
+        context, name, tag, as_request, construct_alone, "Dup", share, build
+    )
+    coroutine._handle = handle
+    return coroutine
+
+
+def _duplicate_context(context: Context, identifier: int, hints: dict[str, str] | None) -> Context:
+    both, properties = context.both, context.properties
+    remote = None if both is None else context.targets.members
+    topology = None if properties is None else properties.topology
+    copy = new_context(context, identifier, context.rank_map.members, remote, hints, topology)
+    if both is not None and copy.both is not None:
+        copy.both.rank_map = copy.both.targets = both.rank_map
+    return copy
 
 
 def allgather_call(
@@ -165,7 +291,8 @@ def allgather_call(
     build: Callable[[int, list[Any]], T],
 ) -> Pending[T]:
     """A constructor call in which ``build`` gets every rank's contribution."""
-    return _constructor_call(context, name, tag, construct, name, share, build)
+    call: Pending[T] = _constructor_call(context, name, tag, False, construct, name, share, build)
+    return call
 
 
 def same_arguments_call(
@@ -190,21 +317,29 @@ def same_arguments_call(
         return f"{text}\n{(parent or context).rank}"
 
     def compare(seed: int, extremes: list[str]) -> Any:
-        (one, rank), (other, other_rank) = (each.rsplit("\n", 1) for each in extremes)
+        one, _, rank = extremes[0].rpartition("\n")
+        other, _, other_rank = extremes[1].rpartition("\n")
         if one != other:
             raise mismatch_error(
                 name, f"rank {rank} gave {one}, but rank {other_rank} gave {other}"
             )
         return build(seed, checked[0])
 
-    return _constructor_call(context, name, tag, construct_agreed, kind or name, share, compare)
+    call: Pending[Any] = _constructor_call(
+        context, name, tag, False, construct_agreed, kind or name, share, compare
+    )
+    return call
 
 
-def processes_at(context: Context, ranks: Sequence[int]) -> Sequence[int]:
+def processes_at(context: Context, ranks: list[int]) -> Sequence[int]:
     """The process ids of some ranks. For all ranks in order, it is the context's own list."""
     members = context.rank_map.members
-    if len(ranks) == context.size and all(rank == place for place, rank in enumerate(ranks)):
-        return members
+    if len(ranks) == context.size:
+        for place, rank in enumerate(ranks):
+            if rank != place:
+                break
+        else:
+            return members
     return [members[rank] for rank in ranks]
 
 
@@ -217,8 +352,9 @@ def new_context(
     topology: Topology | None = None,
 ) -> Context:
     """A new context of ``members``, which include this process, and of any ``remote`` group."""
-    owner = Rank.of(parent)
-    owner.contexts.free_dropped()
+    owner: Any = parent.owner
+    table: ContextTable = owner.contexts
+    table.free_dropped()
     if members is parent.rank_map.members:
         context = Context(owner, identifier, parent.rank_map, parent.rank)
     else:
@@ -227,10 +363,12 @@ def new_context(
         context.set_remote_group(
             parent.targets if remote is parent.targets.members else RankMap(owner, remote)
         )
-    owner.contexts.on_create(context)
+    table.on_create(context)
     if hints or topology is not None:
-        properties = properties_of(context)
-        properties.hints, properties.topology = hints or {}, topology
+        properties = context.properties = Properties()
+        properties.topology = topology
+        if hints:
+            properties.hints = hints
     return context
 
 
@@ -241,7 +379,7 @@ def subgroup_context(parent: Context, purpose: str, members: Sequence[int]) -> C
     """
     evict_old(parent)
     ordered = sorted(members)
-    return subgroup_context_with_id(parent, derive_id(parent.id, purpose, tuple(ordered)), ordered)
+    return subgroup_context_with_id(parent, derive_id(parent.id, purpose, ordered), ordered)
 
 
 def subgroup_context_with_id(parent: Context, identifier: int, ordered: Sequence[int]) -> Context:
@@ -259,23 +397,18 @@ def subgroup_context_with_id(parent: Context, identifier: int, ordered: Sequence
     return context
 
 
-@contextmanager
-def checking_groups(parent: Context) -> Iterator[None]:
-    """Count the calls whose group the block refuses. Such a call has no context to number it."""
-    try:
-        yield
-    except MPIError:
-        # It counts as a refused tag in a separate context, which a pool can resynchronize.
-        counter = subgroup_context_with_id(
-            parent, derive_id(parent.id, "refused"), parent.rank_map.members
-        )
-        with suppress(ArgumentTypeError):
-            new_handle(counter, CommBase)._collective("", None, False, construct, ()).close()
-        raise
+def count_refused_group(parent: Context) -> None:
+    """Count a call that was refused for a bad group. Such a call has no context to number it."""
+    # It counts as a refused tag in a separate context, which a pool can resynchronize.
+    counter = subgroup_context_with_id(
+        parent, derive_id(parent.id, "refused"), parent.rank_map.members
+    )
+    with suppress(ArgumentTypeError):
+        new_handle(counter, CommBase)._collective("", None, False, construct, ()).close()
 
 
 def refused_groups(parent: Context) -> str:
-    """The count of `checking_groups` as text, for the members of a subgroup to compare."""
+    """The count of `count_refused_group` as text, for the members of a subgroup to compare."""
     counter = properties_of(parent).subgroups.get(derive_id(parent.id, "refused"))
     table: Any = counter and counter.collectives
     return f" (with {table.refusals} refused for a bad group before it)" if table else ""
@@ -283,6 +416,9 @@ def refused_groups(parent: Context) -> str:
 
 def release(context: Context) -> None:
     """Free a context and its subgroup contexts."""
-    if context.properties is not None:
+    properties = context.properties
+    if properties is not None and (properties.subgroups or properties.evicted):
         release_subgroups(context)
-    Rank.of(context).contexts.free(context)
+    owner: Any = context.owner
+    table: ContextTable = owner.contexts
+    table.free(context)

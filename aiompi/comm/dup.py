@@ -1,39 +1,14 @@
 """Duplicating, comparing and freeing a `Comm`."""
 
-from typing import Any, Self
+from typing import Self
 
-from aiompi._util.coroutine import multiphase
-from aiompi.collectives.plans.constructors import construct_alone
-from aiompi.comm.attributes import copy_attributes, delete_attributes, topology_of
+from aiompi.comm.attributes import delete_attributes
 from aiompi.comm.base import ORDINARY, CommBase
-from aiompi.comm.constructors import (
-    Pending,
-    Tag,
-    announce_cancelled,
-    bind_handle,
-    call_name,
-    failed_here_alone,
-    new_context,
-    new_handle,
-    release,
-)
+from aiompi.comm.constructors import Pending, Tag, duplicate, release
 from aiompi.comm.group import CONGRUENT, IDENT, Group, compare, group_of
-from aiompi.comm.info import Info, hints_of
-from aiompi.core.context import Context, derive_id
+from aiompi.comm.info import Info
 from aiompi.core.requests import Request
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
-
-
-def duplicate_context(context: Context, identifier: int, hints: dict[str, str]) -> Context:
-    """A new context with the members and the topology of ``context``."""
-    both = context.both
-    remote = None if both is None else context.targets.members
-    copy = new_context(
-        context, identifier, context.rank_map.members, remote, hints, topology_of(context)
-    )
-    if both is not None and copy.both is not None:
-        copy.both.rank_map = copy.both.targets = both.rank_map
-    return copy
 
 
 class CommDup(CommBase):
@@ -58,21 +33,21 @@ class CommDup(CommBase):
         If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
         This communicator stays usable.
         """
-        return self._duplicate("Dup", info, tag, False)
+        return duplicate(self, "Dup", info, tag, False)
 
     def Dup_with_info(self, info: Info, *, tag: Tag = 0) -> Pending[Self]:
         """As `Dup`, with ``info`` required.
 
         If cancelled, it acts as `Dup` does.
         """
-        return self._duplicate("Dup_with_info", info, tag, False)
+        return duplicate(self, "Dup_with_info", info, tag, False)
 
     def Clone(self, *, tag: Tag = 0) -> Pending[Self]:
         """As `Dup`, without hints.
 
         If cancelled, it acts as `Dup` does.
         """
-        return self._duplicate("Clone", None, tag, False)
+        return duplicate(self, "Clone", None, tag, False)
 
     def Idup(self, info: Info | None = None, *, tag: Tag = 0) -> Pending[tuple[Self, Request]]:
         """Start a `Dup`, without waiting for the other ranks.
@@ -83,40 +58,14 @@ class CommDup(CommBase):
 
         If cancelled, it acts as `Dup` does.
         """
-        return self._duplicate("Idup", info, tag, True)
+        return duplicate(self, "Idup", info, tag, True)
 
     def Idup_with_info(self, info: Info, *, tag: Tag = 0) -> Pending[tuple[Self, Request]]:
         """As `Idup`, with ``info`` required.
 
         If cancelled, it acts as `Dup` does.
         """
-        return self._duplicate("Idup_with_info", info, tag, True)
-
-    def _duplicate(self, name: str, info: Any, tag: Tag, as_request: bool) -> Pending[Any]:
-        context = self._live()
-        duplicate = new_handle(None, type(self))
-
-        def share(seed: int) -> None:
-            hints = hints_of(info, f"{call_name(name, context)}: info")
-            copy = duplicate_context(context, derive_id(seed), hints)
-            bind_handle(duplicate, copy)
-            copy_attributes(self, context, copy)
-
-        call = self._collective(
-            name, tag, as_request, construct_alone, ("Dup", share, lambda seed, nothing: None)
-        )
-
-        async def body() -> Any:
-            try:
-                request = await call
-            except BaseException as error:
-                if duplicate._context is not None and failed_here_alone(error):
-                    announce_cancelled(context, duplicate._context.id)
-                duplicate.free()
-                raise
-            return (duplicate, request) if as_request else duplicate
-
-        return multiphase(body, call)
+        return duplicate(self, "Idup_with_info", info, tag, True)
 
     def Free(self) -> None:
         """Delete the attributes, and make every handle on this communicator null.

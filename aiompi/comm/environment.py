@@ -25,13 +25,6 @@ MAX_PSET_NAME_LEN = 256
 MAX_STRINGTAG_LEN = 256
 
 
-def Wtime() -> float:
-    """Return the seconds on the host's monotonic clock. In a simulation, return virtual time."""
-    rank = current_rank()
-    now: float = time.monotonic() if rank is None else rank.engine.now()
-    return now
-
-
 def Wtick() -> float:
     """Return the resolution of `Wtime`, in seconds."""
     return time.get_clock_info("monotonic").resolution

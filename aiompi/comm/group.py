@@ -1,27 +1,20 @@
 """`Group`: an ordered set of processes. All of it is local."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from aiompi._util.arguments import below, integer, labelled, one_each, ranks_below
 from aiompi.core.constants import PROC_NULL, UNDEFINED
 from aiompi.core.context import RankMap
-from aiompi.core.rank import Rank
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 IDENT, CONGRUENT, SIMILAR, UNEQUAL = range(4)
 
 NO_MEMBERS: Sequence[int] = ()
-
-
-class GroupOwner(NamedTuple):
-    """The process that holds a group, and the processes of its ``COMM_WORLD``."""
-
-    process: int
-    world: Sequence[int]
-
-
-NO_OWNER = GroupOwner(-1, NO_MEMBERS)
+GroupOwner = tuple[int, Sequence[int]]
+"""The process that holds a group, and the processes of its ``COMM_WORLD``."""
+NO_OWNER = -1, NO_MEMBERS
 
 
 def compare(first: Sequence[int], second: Sequence[int]) -> int:
@@ -55,9 +48,8 @@ def members_of(group: Any, what: str) -> Sequence[int]:
 
 def group_of(rank_map: RankMap) -> "Group":
     """The group of a communicator's members. It shares their list."""
-    owner = rank_map.owner
-    assert isinstance(owner, Rank)
-    return Group._of(rank_map.members, GroupOwner(owner.process, owner.world.rank_map.members))
+    owner: Any = rank_map.owner
+    return Group._of(rank_map.members, (owner.process, owner.world.rank_map.members))
 
 
 class Group:
@@ -83,7 +75,7 @@ class Group:
         return group
 
     def _checked_members(self, call: str) -> Sequence[int]:
-        return members_of(self, f"{call}: the group")
+        return members_of(self, f"{call}: the group") if self._members is None else self._members
 
     def __bool__(self) -> bool:
         return self._members is not None
@@ -110,7 +102,7 @@ class Group:
 
     def Get_rank(self) -> int:
         """Return this process's rank in the group, or ``UNDEFINED`` if it is not a member."""
-        members, process = self._checked_members("Get_rank"), self._owner.process
+        members, process = self._checked_members("Get_rank"), self._owner[0]
         return members.index(process) if process in members else UNDEFINED
 
     @property
@@ -140,7 +132,7 @@ class Group:
             ValueError: A rank is not in this group.
         """
         members = self._checked_members("Translate_ranks")
-        others = self._owner.world if group is None else members_of(group, "Translate_ranks: group")
+        others = self._owner[1] if group is None else members_of(group, "Translate_ranks: group")
         if ranks is None:
             return positions(members, others)
         asked = [
@@ -237,13 +229,12 @@ class Group:
 
     def _select(self, call: str, ranks: list[int], keep: bool) -> Self:
         members = self._checked_members(call)
-        chosen: set[int] = set()
-        for rank in ranks:
-            if rank in chosen:
-                raise ArgumentValueError(
-                    f"{call}: rank {rank} is given twice; give each rank once", ErrorClass.RANK
-                )
-            chosen.add(rank)
+        chosen = set(ranks)
+        if len(chosen) != len(ranks):
+            twice = next(rank for rank, count in Counter(ranks).items() if count > 1)
+            raise ArgumentValueError(
+                f"{call}: rank {twice} is given twice; give each rank once", ErrorClass.RANK
+            )
         kept = ranks if keep else [rank for rank in range(len(members)) if rank not in chosen]
         return self._of([members[rank] for rank in kept], self._owner)
 

@@ -29,7 +29,7 @@ def hints_of(info: Any, what: str) -> dict[str, str]:
             f"{what} is {info!r}; give an Info, such as Info.Create(mapping), or INFO_NULL",
             ErrorClass.INFO,
         )
-    return {} if info is None else dict(info.items())
+    return {} if info is None or not info._entries else info._entries.copy()
 
 
 class Info:

@@ -13,7 +13,7 @@ from aiompi.comm.constructors import (
     allgather_call,
     announce_cancelled,
     call_name,
-    checking_groups,
+    count_refused_group,
     mismatch_error,
     new_context,
     new_handle,
@@ -25,7 +25,8 @@ from aiompi.comm.constructors import (
 from aiompi.comm.info import hints_of
 from aiompi.comm.jobs import DynamicLayer
 from aiompi.comm.split import check_sides, ranks_in
-from aiompi.core.context import Context, derive_id
+from aiompi.core.context import Context
+from aiompi.core.context_table import derive_id
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 
 NAME = "Create_intercomm"
@@ -206,7 +207,7 @@ def create_from_groups(
     """``Intercomm.Create_from_groups``, for two pairs of a group and its leader."""
     name = "Create_from_groups"
     call = call_name(name, world)
-    with checking_groups(world):
+    try:
         ours = ranks_in(world, local[0], f"{call}: local_group")
         theirs = ranks_in(world, remote[0], f"{call}: remote_group")
         joins = bool(ours and theirs)
@@ -216,6 +217,9 @@ def create_from_groups(
                 "that share no rank, with the caller in the first",
                 ErrorClass.GROUP,
             )
+    except MPIError:
+        count_refused_group(world)
+        raise
     refused = refused_groups(world)
 
     def check() -> tuple[str, dict[str, str]]:
@@ -229,7 +233,8 @@ def create_from_groups(
     def build(seed: int, hints: dict[str, str]) -> CommT:
         groups = processes_at(world, ours), processes_at(world, theirs)
         return new_handle(
-            new_context(world, derive_id(seed), *groups, hints) if joins else None, kind
+            new_context(world, derive_id(seed), groups[0], groups[1], hints) if joins else None,
+            kind,
         )
 
     subgroup = subgroup_context(
@@ -247,7 +252,7 @@ def merge(context: Context, high: Any, tag: Tag, kind: type[CommT]) -> Pending[C
         return flag(high, f"{call_name('Merge', context)}: high")
 
     def build(seed: int, highs: list[bool]) -> CommT:
-        check_sides(context, "Merge", lambda rank: f"high={highs[rank]}")
+        check_sides(context, "Merge", "high=", highs)
         members = processes_at(both, sorted(range(both.size), key=highs.__getitem__))
         return new_handle(new_context(both, derive_id(seed), members), kind)
 

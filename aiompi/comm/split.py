@@ -1,7 +1,6 @@
 """The constructors that choose some ranks of a communicator: by colour, by host or by group."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from aiompi._util.arguments import brief, integer
@@ -11,7 +10,7 @@ from aiompi.comm.constructors import (
     Tag,
     allgather_call,
     call_name,
-    checking_groups,
+    count_refused_group,
     mismatch_error,
     new_context,
     new_handle,
@@ -22,13 +21,16 @@ from aiompi.comm.constructors import (
 )
 from aiompi.comm.group import members_of, positions
 from aiompi.comm.info import hints_of
-from aiompi.core.constants import UNDEFINED
-from aiompi.core.context import Context, derive_id
-from aiompi.errors import ArgumentValueError, ErrorClass
-
-COMM_TYPE_SHARED, COMM_TYPE_HW_GUIDED, COMM_TYPE_HW_UNGUIDED, COMM_TYPE_RESOURCE_GUIDED = range(
-    1, 5
+from aiompi.core.constants import (
+    COMM_TYPE_HW_GUIDED,
+    COMM_TYPE_HW_UNGUIDED,
+    COMM_TYPE_RESOURCE_GUIDED,
+    COMM_TYPE_SHARED,
+    UNDEFINED,
 )
+from aiompi.core.context import Context
+from aiompi.core.context_table import derive_id
+from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 
 SPLIT_TYPES = {
     COMM_TYPE_SHARED: "COMM_TYPE_SHARED",
@@ -40,24 +42,29 @@ SPLIT_TYPES = {
 RESOURCE_HINT, HOST_RESOURCE = "mpi_hw_resource_type", "mpi_shared_memory"
 
 
-def divide(
-    context: Context, seed: int, colours_and_keys: Sequence[Sequence[int]]
-) -> Context | None:
+def _members_of_colour(
+    whole: Context, group: range, colour: int, colours_and_keys: list[Any]
+) -> Sequence[int]:
+    keyed = [
+        (colours_and_keys[rank][1], rank) for rank in group if colours_and_keys[rank][0] == colour
+    ]
+    keyed.sort()
+    return processes_at(whole, [pair[1] for pair in keyed])
+
+
+def divide(context: Context, seed: int, colours_and_keys: list[Any]) -> Context | None:
     """This rank's part, given each contributor's colour and key."""
     whole = context.both or context
     colour = colours_and_keys[whole.rank][0]
     if colour == UNDEFINED:
         return None
-
-    def same_colour(group: range) -> list[int]:
-        return sorted(
-            (rank for rank in group if colours_and_keys[rank][0] == colour),
-            key=lambda rank: colours_and_keys[rank][1],
-        )
-
-    members = processes_at(whole, same_colour(whole.own_group))
-    remote = None if whole is context else processes_at(whole, same_colour(whole.other_group))
-    return None if remote == [] else new_context(context, derive_id(seed, colour), members, remote)
+    members = _members_of_colour(whole, whole.own_group, colour, colours_and_keys)
+    remote = None
+    if whole is not context:
+        remote = _members_of_colour(whole, whole.other_group, colour, colours_and_keys)
+        if not remote:
+            return None
+    return new_context(context, derive_id(seed, colour), members, remote)
 
 
 def split(context: Context, color: Any, key: Any, tag: Tag, kind: type[CommT]) -> Pending[CommT]:
@@ -105,11 +112,11 @@ def split_type(
         hosts = whole.rank_map.hosts()
         if COMM_TYPE_HW_UNGUIDED in asked and len(set(hosts)) == 1:
             return new_handle(None, kind)  # MPI requires the new group to be a strict subset
-        first_on = {host: rank for rank, host in reversed(list(enumerate(hosts)))}
-        colours_and_keys = [
-            (first_on[host] if included else UNDEFINED, order)
-            for host, (_, order, included) in zip(hosts, shares, strict=True)
-        ]
+        first_on: dict[int, int] = {}
+        colours_and_keys = []
+        for rank, (_, order, included) in enumerate(shares):
+            colour = first_on.setdefault(hosts[rank], rank)
+            colours_and_keys.append((colour if included else UNDEFINED, order))
         return new_handle(divide(context, seed, colours_and_keys), kind)
 
     return allgather_call(context, "Split_type", tag, share, build)
@@ -125,7 +132,10 @@ def rank_name(context: Context, contributor: int) -> str:
 
 def ranks_in(context: Context, group: Any, what: str) -> list[int]:
     """The ranks in ``context`` of the members of ``group``, which must all have one."""
-    ranks = positions(members_of(group, what), context.rank_map.members)
+    members = members_of(group, what)
+    if members is context.rank_map.members:
+        return list(range(context.size))
+    ranks = positions(members, context.rank_map.members)
     if UNDEFINED in ranks:
         raise ArgumentValueError(
             f"{what} has a member (its rank {ranks.index(UNDEFINED)}) that is not in the "
@@ -147,7 +157,7 @@ def create(context: Context, group: Any, tag: Tag, kind: type[CommT]) -> Pending
         if context.both is None:
             check_groups(shares)
         else:
-            check_sides(context, "Create", lambda rank: f"the group {shares[rank][0]}")
+            check_sides(context, "Create", "the group ", [each[0] for each in shares])
         colours: dict[str, int] = {}
         colours_and_keys = []
         for text, _, place in shares:
@@ -160,30 +170,32 @@ def create(context: Context, group: Any, tag: Tag, kind: type[CommT]) -> Pending
 
 def check_groups(shares: list[list[Any]]) -> None:
     """Raise unless every member of every group that was given to ``Create`` gave that group."""
-    present = Counter(text for text, _, place in shares if place != UNDEFINED)
+    present: dict[str, int] = {}
+    for text, _, place in shares:
+        present[text] = present.get(text, 0) + (place != UNDEFINED)
     for rank, (text, size, _) in enumerate(shares):
         if present[text] != size:
             others = {each[0]: other for other, each in reversed(list(enumerate(shares)))}
             del others[text]
-            examples = sorted((other, group) for group, other in others.items())[:3]
+            examples = sorted([(other, group) for group, other in others.items()])[:3]
             raise mismatch_error(
                 "Create",
                 f"rank {rank} gave the group {text}, but only {present[text]} of its members "
-                f"did ({'; '.join(f'rank {other} gave {group}' for other, group in examples)}); "
+                f"did ({'; '.join([f'rank {other} gave {group}' for other, group in examples])}); "
                 "groups must be the same or share no rank",
             )
 
 
-def check_sides(context: Context, name: str, argument_of: Callable[[int], str]) -> None:
+def check_sides(context: Context, name: str, label: str, arguments: list[Any]) -> None:
     """Raise unless, in each group of an intercommunicator, all ranks gave the same argument."""
     assert context.both is not None
     for side in (context.both.own_group, context.both.other_group):
         for rank in side:
-            if argument_of(rank) != argument_of(side[0]):
+            if arguments[rank] != arguments[side[0]]:
                 raise mismatch_error(
                     name,
-                    f"{rank_name(context, side[0])} gave {argument_of(side[0])}, but "
-                    f"{rank_name(context, rank)} gave {argument_of(rank)}",
+                    f"{rank_name(context, side[0])} gave {label}{arguments[side[0]]}, but "
+                    f"{rank_name(context, rank)} gave {label}{arguments[rank]}",
                 )
 
 
@@ -192,8 +204,11 @@ def create_group(
 ) -> Pending[CommT]:
     """``Intracomm.Create_group``. Without a valid group there is nobody to tell of an error."""
     call = call_name(name, context)
-    with checking_groups(context):
+    try:
         ranks = ranks_in(context, group, f"{call}: group")
+    except MPIError:
+        count_refused_group(context)
+        raise
     members, refused = processes_at(context, ranks), refused_groups(context)
     belongs = context.rank in ranks
 

@@ -46,9 +46,12 @@ def _pack(context: Context) -> bytes:
 
 def evict_old(parent: Context) -> None:
     """Evict up to two of the least recently used contexts, which is more than one call adds."""
-    properties, owner = properties_of(parent), Rank.of(parent)
+    properties = properties_of(parent)
     subgroups = properties.subgroups
-    excess = max(0, len(subgroups) - RECENT_SUBGROUPS)
+    excess = len(subgroups) - RECENT_SUBGROUPS
+    if excess <= 0:
+        return
+    owner = Rank.of(parent)
     for identifier in list(islice(subgroups, min(2, excess))):
         context = subgroups.pop(identifier)
         if not _has_only_counters(context):

@@ -1,4 +1,4 @@
-"""The special values of ranks, tags and counts."""
+"""The special values of ranks, tags, counts and topologies."""
 
 ANY_SOURCE = -2
 PROC_NULL = -1
@@ -6,3 +6,7 @@ ROOT = -3
 ANY_TAG = -1
 UNDEFINED = -32766
 MAX_TAG = (1 << 63) - 1
+
+GRAPH, CART, DIST_GRAPH = 1, 2, 3
+UNWEIGHTED, WEIGHTS_EMPTY = 2, 3
+COMM_TYPE_SHARED, COMM_TYPE_HW_GUIDED, COMM_TYPE_HW_UNGUIDED, COMM_TYPE_RESOURCE_GUIDED = 1, 2, 3, 4

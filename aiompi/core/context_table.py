@@ -2,16 +2,51 @@
 
 A context is *freed* by ``Free``, or after the program has dropped its last handle. Its pending
 operations go on. It is *forgotten* later, once it has none.
+
+Ids are never reused. Every rank computes a new one from what identifies the call that makes it.
 """
 
 import logging
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from aiompi.core.context import Context
 from aiompi.core.peer import PeerTable
 
 log = logging.getLogger("aiompi")
+
+MASK = (1 << 64) - 1
+LOW_BITS = (1 << 64) - 1
+"""Compiled, the first is a C number. The second is for ints of any size, such as process ids."""
+INCREMENT, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+def _mix(state: int, word: int) -> int:
+    """A step of SplitMix64. Each bit of the result depends on every bit of both arguments."""
+    state = ((state ^ word) + INCREMENT) & MASK
+    state = ((state ^ state >> 30) * FIRST_FACTOR) & MASK
+    state = ((state ^ state >> 27) * SECOND_FACTOR) & MASK
+    return state ^ state >> 31
+
+
+def _hash(state: int, items: Any) -> int:
+    state = _mix(state, len(items))
+    for item in items:
+        if isinstance(item, int):
+            while not 0 <= item <= LOW_BITS and item != -1:
+                state, item = _mix(state, item & LOW_BITS), item >> 64
+            state = _mix(state, MASK) if item == -1 else _mix(state, item)
+        elif isinstance(item, str):
+            state = _hash(state, item.encode("utf-8", "surrogatepass"))
+        else:
+            state = _hash(state, item)
+    return state
+
+
+def derive_id(*origin: object) -> int:
+    """The context id that every rank gets from the same ints, strs and sequences of them."""
+    return _hash(0, origin) >> 3 << 2
 
 
 class RankExtension:
@@ -43,7 +78,7 @@ class RankExtension:
         """The rank is closing. Release every resource at once."""
 
 
-class ContextTable(dict[int, Context]):
+class ContextTable(dict):  # type: ignore[type-arg]
     """The contexts by id. A `Context` adds itself."""
 
     def __init__(
@@ -74,9 +109,12 @@ class ContextTable(dict[int, Context]):
     def free(self, context: Context) -> None:
         """Free a context. This call or a later one forgets it, once it is idle."""
         context.freed = True
-        for extension in list(self._extensions.values()):
-            extension.on_free(context)
-        self._freed += [context] if context.both is None else [context, context.both]
+        if self._extensions:
+            for extension in list(self._extensions.values()):
+                extension.on_free(context)
+        self._freed.append(context)
+        if context.both is not None:
+            self._freed.append(context.both)
         if len(self._freed) < self._sweep_at:
             return
         contexts, self._freed = self._freed, []

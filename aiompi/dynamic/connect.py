@@ -34,7 +34,8 @@ from aiompi.comm.constructors import (
     same_arguments_call,
 )
 from aiompi.comm.info import hints_of
-from aiompi.core.context import Context, derive_id
+from aiompi.core.context import Context
+from aiompi.core.context_table import derive_id
 from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
 from aiompi.dynamic import ports

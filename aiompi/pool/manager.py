@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
 import aiompi as MPI
-from aiompi.core.context import derive_id
+from aiompi.core.context_table import derive_id
 from aiompi.core.scopes import REMEMBERED_ABORTS, drop_messages
 from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
 from aiompi.pool.pickling import size_of

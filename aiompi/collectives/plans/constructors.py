@@ -14,7 +14,7 @@ from aiompi.collectives.fingerprint import KIND, NO_OP
 from aiompi.collectives.items import ObjectData
 from aiompi.collectives.schedule import Schedule
 from aiompi.collectives.schedule_cache import ScheduleKey
-from aiompi.core.context import derive_id
+from aiompi.core.context_table import derive_id
 
 Share = Callable[[int], Any]
 Build = Callable[[int, list[Any]], Any]

@@ -31,10 +31,11 @@ from aiompi.comm.topology.graph import (
     checked_graph,
     checked_neighbours,
     checked_weights,
-    edge_sum,
     unmatched_edge,
 )
-from aiompi.core.context import Context, derive_id
+from aiompi.core.constants import PROC_NULL
+from aiompi.core.context import Context
+from aiompi.core.context_table import derive_id
 from aiompi.errors import ArgumentValueError
 
 LISTED_DEGREE = 32
@@ -46,7 +47,7 @@ def first_ranks(context: Context, seed: int, count: int, topology: Grid | Graph)
     """A context of the first ``count`` ranks, of which this is one."""
     members = context.rank_map.members
     kept = members if count == context.size else members[:count]
-    return new_context(context, derive_id(seed), kept, topology=topology)
+    return new_context(context, derive_id(seed), kept, None, None, topology)
 
 
 def create_cart(
@@ -57,7 +58,8 @@ def create_cart(
 
     def check() -> tuple[str, Grid]:
         flag(reorder, f"{call}: reorder")
-        grid = Grid(*checked_grid(call, dims, periods, context.size), context.rank)
+        lengths, wraps = checked_grid(call, dims, periods, context.size)
+        grid = Grid(lengths, wraps, context.rank)
         return f"dims={brief(grid.dims)}, periods={brief(grid.periods)}", grid
 
     def build(seed: int, grid: Grid) -> CommT:
@@ -69,10 +71,9 @@ def create_cart(
     return same_arguments_call(context, "Create_cart", tag, check, build)
 
 
-def sub(
-    context: Context, grid: Grid, remain_dims: Any, tag: Tag, kind: type[CommT]
-) -> Pending[CommT]:
+def sub(context: Context, remain_dims: Any, tag: Tag, kind: type[CommT]) -> Pending[CommT]:
     """``Cartcomm.Sub``."""
+    grid: Grid = context.properties.topology
 
     def check() -> tuple[str, list[bool]]:
         remain = flags_of(remain_dims, len(grid.dims), f"{call_name('Sub', context)}: remain_dims")
@@ -82,7 +83,7 @@ def sub(
         ranks, part = grid.slice(remain)
         members = processes_at(context, ranks)
         return new_handle(
-            new_context(context, derive_id(seed, ranks[0]), members, topology=part), kind
+            new_context(context, derive_id(seed, ranks[0]), members, None, None, part), kind
         )
 
     return same_arguments_call(context, "Sub", tag, check, build)
@@ -155,17 +156,16 @@ def create_adjacent(
             )
         graph = DistributedGraph(sources, destinations, (inward or [], outward or []))
         checked.append((graph, hints_of(info, f"{call}: info")))
-        balance = edge_sum((rank, end) for end in destinations)
-        balance -= edge_sum((start, rank) for start in sources)
+        balance = sum([derive_id(rank, end) for end in destinations if end != PROC_NULL])
+        balance -= sum([derive_id(start, rank) for start in sources if start != PROC_NULL])
         lists = [sources, destinations] if len(sources + destinations) <= LISTED_DEGREE else None
         return [next(iter(votes), None), balance & SUM_MASK, lists]
 
     def build(seed: int, shares: list[list[Any]]) -> CommT:
-        votes, balances, lists = (list(column) for column in zip(*shares, strict=True))
-        if sum(balances) & SUM_MASK:
-            raise mismatch_error(name, unmatched_edge(lists))
+        if sum([each[1] for each in shares]) & SUM_MASK:
+            raise mismatch_error(name, unmatched_edge([each[2] for each in shares]))
         graph, hints = checked[0]
-        if not is_weighted(name, votes):
+        if not is_weighted(name, [each[0] for each in shares]):
             graph.weights = None
         members = context.rank_map.members
         return new_handle(new_context(context, derive_id(seed), members, None, hints, graph), kind)

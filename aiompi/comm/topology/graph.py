@@ -1,16 +1,21 @@
 """The data of graph and distributed-graph topologies, and the checks of what describes them."""
 
-import hashlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from aiompi._util.arguments import at_least, below, integer, labelled, one_each, ranks_below
-from aiompi.core.constants import PROC_NULL
+from aiompi._util.arguments import (
+    at_least,
+    below,
+    counted,
+    each_at_least,
+    integer,
+    labelled,
+    listed,
+    ranks_below,
+)
+from aiompi.core.constants import DIST_GRAPH, GRAPH, PROC_NULL, UNWEIGHTED, WEIGHTS_EMPTY
 from aiompi.errors import ArgumentValueError, ErrorClass
-
-GRAPH, DIST_GRAPH = 1, 3
-UNWEIGHTED, WEIGHTS_EMPTY = 2, 3
 
 Edge = tuple[int, int]
 Weights = list[int] | None
@@ -18,10 +23,13 @@ Weights = list[int] | None
 
 def checked_graph(call: str, index: Any, edges: Any, size: int) -> tuple[list[int], list[int]]:
     """The index and edges of a graph that fits ``size`` ranks."""
-    ends: list[int] = []
-    for item in labelled(index, f"{call}: index"):
-        ends.append(at_least(ends[-1] if ends else 0, *item))
-    targets = labelled(edges, f"{call}: edges")
+    what = f"{call}: index"
+    ends, least = listed(index, what), 0
+    for place, end in enumerate(ends):
+        if type(end) is not int or end < least:
+            ends[place] = at_least(least, end, f"{what}[{place}]")
+        least = ends[place]
+    targets = listed(edges, f"{call}: edges")
     total = ends[-1] if ends else 0
     if total != len(targets):
         raise ArgumentValueError(
@@ -35,7 +43,7 @@ def checked_graph(call: str, index: Any, edges: Any, size: int) -> tuple[list[in
             f"{call}: index describes {len(ends)} nodes; give at most {size}, one for each rank",
             ErrorClass.TOPOLOGY,
         )
-    return ends, [below(len(ends), *item) for item in targets]
+    return ends, ranks_below(len(ends), targets, f"{call}: edges")
 
 
 class Graph:
@@ -73,10 +81,14 @@ class DistributedGraph:
 
 def checked_neighbours(ranks: Any, size: int, what: str) -> list[int]:
     """``ranks`` as neighbours, among which ``PROC_NULL`` is allowed."""
-    return [
-        PROC_NULL if integer(*item) == PROC_NULL else below(size, *item)
-        for item in labelled(() if ranks is None else ranks, what)
-    ]
+    items = listed(() if ranks is None else ranks, what)
+    for item in items:
+        if type(item) is not int or not (0 <= item < size or item == PROC_NULL):
+            return [
+                PROC_NULL if integer(*each) == PROC_NULL else below(size, *each)
+                for each in labelled(items, what)
+            ]
+    return items
 
 
 def checked_weights(weights: Any, count: int, what: str) -> Weights:
@@ -85,7 +97,7 @@ def checked_weights(weights: Any, count: int, what: str) -> Weights:
     if weights is None or special == UNWEIGHTED:
         return None
     given = () if special == WEIGHTS_EMPTY else weights
-    return [at_least(0, *item) for item in one_each(given, count, what, "edge")]
+    return each_at_least(0, counted(given, count, what, "edge"), what)
 
 
 def checked_edges(
@@ -93,21 +105,14 @@ def checked_edges(
 ) -> list[Edge]:
     """The edges that one rank gives to ``Create_dist_graph``."""
     starts = ranks_below(size, sources, f"{call}: sources")
-    counts = [
-        at_least(0, *item) for item in one_each(degrees, len(starts), f"{call}: degrees", "source")
-    ]
-    ends = one_each(destinations, sum(counts), f"{call}: destinations", "edge that degrees counts")
-    repeated = [start for start, count in zip(starts, counts, strict=True) for _ in range(count)]
-    return [(start, below(size, *end)) for start, end in zip(repeated, ends, strict=True)]
-
-
-def edge_sum(edges: Iterable[Edge]) -> int:
-    """A digest of edges that does not depend on how they are ordered, or shared among ranks."""
-    return sum(
-        int.from_bytes(hashlib.blake2b(b"%d>%d" % edge, digest_size=6).digest())
-        for edge in edges
-        if PROC_NULL not in edge
+    what = f"{call}: degrees"
+    counts = each_at_least(0, counted(degrees, len(starts), what, "source"), what)
+    what = f"{call}: destinations"
+    ends = ranks_below(
+        size, counted(destinations, sum(counts), what, "edge that degrees counts"), what
     )
+    repeated = [start for start, count in zip(starts, counts, strict=True) for _ in range(count)]
+    return list(zip(repeated, ends, strict=True))
 
 
 def unmatched_edge(lists: Sequence[Sequence[list[int]] | None]) -> str:

@@ -1,23 +1,26 @@
-"""The queries of communicators that have a topology. All are local."""
+"""The queries of communicators that have a topology. All are local.
 
-from collections.abc import Sequence
-from typing import TypeVar
+Those of a grid, which programs make in loops, are in `aiompi.comm.queries`.
+"""
 
-from aiompi._util.arguments import below, integer
+from typing import TYPE_CHECKING
+
+from aiompi._util.arguments import below
 from aiompi.comm.attributes import Topology, topology_of
 from aiompi.comm.base import CommBase
-from aiompi.comm.topology.cartesian import Grid
-from aiompi.comm.topology.graph import DistributedGraph, Graph
-from aiompi.errors import ErrorClass
 
-Shape = TypeVar("Shape", Grid, Graph, DistributedGraph)
+if TYPE_CHECKING:
+    from aiompi.comm.topology.graph import DistributedGraph, Graph
 
 
-def shape_of(comm: CommBase, kind: type[Shape]) -> Shape:
-    """The topology of ``comm``, whose class was checked when the handle was made."""
-    topology = topology_of(comm._known())
-    assert isinstance(topology, kind)
-    return topology
+def _graph(comm: CommBase) -> "Graph":
+    graph: Graph = comm._known().properties.topology
+    return graph
+
+
+def _distributed_graph(comm: CommBase) -> "DistributedGraph":
+    graph: DistributedGraph = comm._known().properties.topology
+    return graph
 
 
 class TopologyQueries(CommBase):
@@ -59,84 +62,6 @@ class TopologyQueries(CommBase):
         return self.indegree, self.outdegree
 
 
-class GridQueries(CommBase):
-    """The queries of `Cartcomm`."""
-
-    def Get_dim(self) -> int:
-        """Return the number of dimensions."""
-        return len(shape_of(self, Grid).dims)
-
-    def Get_topo(self) -> tuple[list[int], list[int], list[int]]:
-        """Return `dims`, `periods` and `coords`."""
-        return self.dims, self.periods, self.coords
-
-    def Get_cart_rank(self, coords: Sequence[int]) -> int:
-        """Return the rank at ``coords``. Coordinates wrap around in periodic dimensions.
-
-        Raises:
-            ValueError: A coordinate is outside a dimension that is not periodic, or the number of
-                coordinates is wrong.
-        """
-        return shape_of(self, Grid).rank_at(coords, "Get_cart_rank: coords")
-
-    def Get_coords(self, rank: int) -> list[int]:
-        """Return the coordinates of ``rank``.
-
-        Raises:
-            ValueError: ``rank`` is not in the grid.
-        """
-        return shape_of(self, Grid).coords_of(below(self._known().size, rank, "Get_coords: rank"))
-
-    def Shift(self, direction: int, disp: int) -> tuple[int, int]:
-        """Return the source and destination ranks for a shift along one dimension.
-
-        Args:
-            direction: The dimension, counted from 0.
-            disp: The number of steps. A positive number sends to higher coordinates.
-
-        Returns:
-            ``(source, dest)``. A rank past the edge of a dimension that is not periodic is
-            ``PROC_NULL``.
-
-        Raises:
-            ValueError: There is no such dimension.
-        """
-        grid = shape_of(self, Grid)
-        axis = below(len(grid.dims), direction, "Shift: direction", ErrorClass.ARG)
-        steps = integer(disp, "Shift: disp")
-        return grid.neighbour(axis, -steps), grid.neighbour(axis, steps)
-
-    @property
-    def dim(self) -> int:
-        """As `Get_dim`."""
-        return self.Get_dim()
-
-    @property
-    def ndim(self) -> int:
-        """As `Get_dim`."""
-        return self.Get_dim()
-
-    @property
-    def topo(self) -> tuple[list[int], list[int], list[int]]:
-        """As `Get_topo`."""
-        return self.Get_topo()
-
-    @property
-    def dims(self) -> list[int]:
-        """The length of each dimension."""
-        return list(shape_of(self, Grid).dims)
-
-    @property
-    def periods(self) -> list[int]:
-        """For each dimension, 1 if it is periodic, or else 0."""
-        return [int(period) for period in shape_of(self, Grid).periods]
-
-    @property
-    def coords(self) -> list[int]:
-        """This rank's coordinates."""
-        return list(shape_of(self, Grid).coords)
-
-
 class GraphQueries(CommBase):
     """The queries of `Graphcomm`. Every rank can ask about every node."""
 
@@ -154,7 +79,7 @@ class GraphQueries(CommBase):
         Raises:
             ValueError: ``rank`` is not in the graph.
         """
-        graph = shape_of(self, Graph)
+        graph = _graph(self)
         return graph.neighbours(below(len(graph.index), rank, "Get_neighbors: rank"))
 
     def Get_neighbors_count(self, rank: int) -> int:
@@ -174,32 +99,32 @@ class GraphQueries(CommBase):
     @property
     def nnodes(self) -> int:
         """The number of nodes."""
-        return len(shape_of(self, Graph).index)
+        return len(_graph(self).index)
 
     @property
     def nedges(self) -> int:
         """The number of edges."""
-        return len(shape_of(self, Graph).edges)
+        return len(_graph(self).edges)
 
     @property
     def index(self) -> list[int]:
         """The running total of the nodes' degrees."""
-        return list(shape_of(self, Graph).index)
+        return list(_graph(self).index)
 
     @property
     def edges(self) -> list[int]:
         """The neighbours of each node in turn."""
-        return list(shape_of(self, Graph).edges)
+        return list(_graph(self).edges)
 
     @property
     def neighbors(self) -> list[int]:
         """This rank's neighbours."""
-        return list(shape_of(self, Graph).sources)
+        return list(_graph(self).sources)
 
     @property
     def nneighbors(self) -> int:
         """The number of this rank's neighbours."""
-        return len(shape_of(self, Graph).sources)
+        return len(_graph(self).sources)
 
 
 class DistributedGraphQueries(CommBase):
@@ -207,7 +132,7 @@ class DistributedGraphQueries(CommBase):
 
     def Get_dist_neighbors_count(self) -> tuple[int, int, bool]:
         """Return this rank's numbers of sources and destinations, and whether there are weights."""
-        graph = shape_of(self, DistributedGraph)
+        graph = _distributed_graph(self)
         return len(graph.sources), len(graph.destinations), graph.weights is not None
 
     def Get_dist_neighbors(self) -> tuple[list[int], list[int], tuple[list[int], list[int]] | None]:
@@ -217,6 +142,6 @@ class DistributedGraphQueries(CommBase):
             ``(sources, destinations, weights)``. ``weights`` is a list for the sources and a list
             for the destinations, or None if the graph has no weights.
         """
-        graph = shape_of(self, DistributedGraph)
+        graph = _distributed_graph(self)
         weights = graph.weights and (list(graph.weights[0]), list(graph.weights[1]))
         return list(graph.sources), list(graph.destinations), weights

@@ -1,0 +1,50 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from aiompi.comm.base cimport CommBase
+from aiompi.core.context cimport Context, RankMap
+from aiompi.core.context_table cimport ContextTable
+
+cdef int64_t WORLD_CONTEXT, SELF_CONTEXT
+
+
+@cython.final
+cdef class CommSharedState:
+    cdef Context context
+    cdef object kind
+    cdef public dict attributes
+    cdef object __weakref__
+
+    cdef object setup(self, Context context, object kind)
+
+
+@cython.final
+cdef class ConstructorCoroutine:
+    cdef Context _context
+    cdef object _call, _handle
+    cdef list _origins
+    cdef bint _as_request
+
+    cdef object setup(self, Context context, object call, list origins, bint as_request)
+    cdef object _end(self, object outcome)
+
+
+@cython.locals(shared=CommSharedState)
+cpdef object bind_handle(CommBase handle, Context context)
+cpdef CommBase new_handle(Context context, object kind)
+cpdef str call_name(object name, Context context)
+@cython.locals(coroutine=ConstructorCoroutine, origins=list)
+cdef ConstructorCoroutine _constructor_call(Context context, object name, object tag,
+                                            bint as_request, object plan, object kind,
+                                            object share, object build)
+cdef object _set_origin(Context context, int64_t origin)
+cdef Context _duplicate_context(Context context, object identifier, object hints)
+@cython.locals(place=Py_ssize_t, rank=Py_ssize_t)
+cpdef object processes_at(Context context, list ranks)
+@cython.locals(table=ContextTable, context=Context)
+cpdef Context new_context(Context parent, object identifier, object members, object remote=*,
+                          object hints=*, object topology=*)
+cpdef Context subgroup_context(Context parent, object purpose, object members)
+cpdef Context subgroup_context_with_id(Context parent, object identifier, object ordered)
+@cython.locals(table=ContextTable)
+cpdef object release(Context context)

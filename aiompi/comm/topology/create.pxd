@@ -1,0 +1,6 @@
+from aiompi.comm.constructors cimport call_name, new_context, new_handle, processes_at
+from aiompi.core.context cimport Context
+
+cdef Context first_ranks(Context context, object seed, object count, object topology)
+cdef object weighting(object weights, Py_ssize_t edges)
+cdef bint is_weighted(object name, list votes) except -1
