@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -25,6 +26,8 @@ class Sweep:
         self.own, self.peers, self.options = own, peers, options
         self.setup: Setup | None = None
         self.jobs: dict[str, tuple[BenchJob, ExitStack]] = {}
+        self.missing: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        """The peers that do not implement each call. Finding that out costs a job."""
 
     def measure(self, cell: Cell) -> Result:
         """A peer that fails is left out, with the reason. If aiompi fails, raises `JobError`."""
@@ -33,6 +36,7 @@ class Sweep:
             self.close()
             self.setup = setup
         result = Result(cell.label, cell.place.group, cell.family, cell.size)
+        result.skipped.update(self.missing[cell.call])
         runners: list[Runner] = [self.own, *(each for each in self.peers if each.supports(setup))]
         turns: dict[str, Turn] = {}
         count = self.options.turns
@@ -51,6 +55,8 @@ class Sweep:
                     raise
                 turns.pop(error.job, None)
                 result.skipped[error.job] = reason(error)
+                if "NotImplementedError" in str(error):
+                    self.missing[cell.call][error.job] = "NotImplementedError"
         result.microseconds = {name: 1e6 * median(each) for name, each in times.items()}
         if ratio := ratio_to_fastest(self.own.name, times):
             result.ratio, result.peer = ratio.median, ratio.peer

@@ -113,9 +113,10 @@ class Loop:
 
     def spell(self, receiver: str, call: str, **values: str) -> str:
         """A call with those of `values` that it has parameters for, by position where possible."""
-        positional, arguments = not self.varies("keywords"), []
+        positional, arguments = True, []
         for name in parameters(call):
             if values.get(name):
+                positional = positional and not self.varies("keywords")
                 arguments.append(values[name] if positional else f"{name}={values[name]}")
             else:
                 positional = False

@@ -16,15 +16,20 @@ from .base import Workload, WrongDataError, check_equal
 class Program(Workload):
     """A program whose `result` must be close to `expected`, which is computed without MPI."""
 
-    result: Any = None
+    result: Any = ()
     expected: Any
+    tolerance = 0.0
 
     def forget(self) -> None:
-        self.result = None
+        self.result = ()
+
+    async def whole_result(self) -> Any:
+        return self.result
 
     async def check(self) -> None:
-        check_equal(np.shape(self.result), np.shape(self.expected))
-        if not np.allclose(self.result, self.expected):
+        result = await self.whole_result()
+        check_equal(np.shape(result), np.shape(self.expected))
+        if not np.allclose(result, self.expected, rtol=0, atol=self.tolerance):
             raise WrongDataError(f"{type(self).__name__} computed a wrong result")
 
 
@@ -33,6 +38,7 @@ class ConjugateGradients(Program):
 
     operations_per_round = 25
     rows, columns = 8, 16
+    tolerance = 1e-6
 
     async def open(self) -> None:
         comm = self.comm
@@ -138,15 +144,15 @@ class SampleSort(Program):
                 await comm.Alltoallv([keys, leaving], [self.result, arriving])
                 self.result.sort()
 
-    async def check(self) -> None:
-        self.result = np.hstack(await self.comm.allgather(self.result)).astype(float)
-        await super().check()
+    async def whole_result(self) -> Any:
+        return np.hstack(await self.comm.allgather(self.result))
 
 
 class FftTranspose(Program):
     """A two-dimensional FFT of a matrix that is divided by rows, and transposed there and back."""
 
     side = 32
+    tolerance = 1e-9
 
     async def open(self) -> None:
         comm, side, part = self.comm, self.side, self.side // self.comm.size
@@ -218,6 +224,8 @@ class MasterWorkers(Program):
 class TrainingStep(Program):
     """Averages fifty gradients of 64 B to 256 KiB, each while the next is being computed."""
 
+    tolerance = 1e-6
+
     async def open(self) -> None:
         random, size = np.random.default_rng(5), self.comm.size
         counts = np.geomspace(16, 65536, 50).astype(int)
@@ -240,9 +248,8 @@ class TrainingStep(Program):
                 np.subtract(first, rate * gradient, out=weight)
             self.result = self.weights
 
-    async def check(self) -> None:
-        self.result = self.result and np.hstack(self.result)
-        await super().check()
+    async def whole_result(self) -> Any:
+        return np.hstack([[], *self.result])
 
 
 PROGRAMS = [
