@@ -49,6 +49,8 @@ class MpiexecOptions:
     dedicated: str
     oversubscribed: str
     transports: dict[str, str]
+    yields_in_polls: bool = True
+    """False if its probes and tests spin for a whole time slice on a core that others need."""
 
 
 MPICH_ON_LIBFABRIC = (
@@ -65,6 +67,7 @@ MPIS = {
             "tcp": MPICH_ON_LIBFABRIC,
             "ofi": MPICH_ON_LIBFABRIC,
         },
+        yields_in_polls=False,
     ),
     "Open MPI": MpiexecOptions(
         always="--allow-run-as-root --oversubscribe --mca pml ob1",

@@ -62,7 +62,8 @@ class Cell:
     @property
     def possible(self) -> bool:
         setup = self.place.setup
-        if self.variation == "intercomm":
+        # No peer yields its core in Win.Test.
+        if self.variation == "intercomm" or self.call == "Win.Test":
             return setup.ranks == 2
         return setup.transport == "shm" or not (
             self.variation in ("Create", "Allocate_shared") or self.call == "Win.Allocate_shared"

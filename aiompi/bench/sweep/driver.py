@@ -18,6 +18,12 @@ from aiompi.bench.sweep import results
 from aiompi.bench.sweep.cells import Cell
 from aiompi.bench.sweep.results import Result
 
+POLLING = re.compile(
+    r"(?i:probe|test|get_status|arrived)|Message|MasterWorkers"
+    r"|\.(i?[bs]?send|recv|sendrecv|Create_dist_graph)$"
+)
+"""The calls whose loops probe or test. mpi4py's ``recv`` begins with a probe."""
+
 
 class Sweep:
     """The runners and their live jobs."""
@@ -26,7 +32,7 @@ class Sweep:
         self.own, self.peers, self.options = own, peers, options
         self.setup: Setup | None = None
         self.jobs: dict[str, tuple[BenchJob, ExitStack]] = {}
-        self.missing: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        self.missing: defaultdict[str, set[str]] = defaultdict(set)
         """The peers that do not implement each call. Finding that out costs a job."""
 
     def measure(self, cell: Cell) -> Result:
@@ -36,8 +42,13 @@ class Sweep:
             self.close()
             self.setup = setup
         result = Result(cell.label, cell.place.group, cell.family, cell.size)
-        result.skipped.update(self.missing[cell.call])
-        runners: list[Runner] = [self.own, *(each for each in self.peers if each.supports(setup))]
+        peers = [each for each in self.peers if each.supports(setup)]
+        for peer in peers:
+            if peer.name in self.missing[cell.call]:
+                result.skipped[peer.name] = "NotImplementedError"
+            elif setup.cores and not peer.mpi.yields_in_polls and POLLING.search(cell.call):
+                result.skipped[peer.name] = "it keeps its core while it polls"
+        runners: list[Runner] = [self.own, *peers]
         turns: dict[str, Turn] = {}
         count = self.options.turns
         if cell.size > MIB:  # Its turns are long, however few their rounds.
@@ -56,7 +67,7 @@ class Sweep:
                 turns.pop(error.job, None)
                 result.skipped[error.job] = reason(error)
                 if "NotImplementedError" in str(error):
-                    self.missing[cell.call][error.job] = "NotImplementedError"
+                    self.missing[cell.call].add(error.job)
         result.microseconds = {name: 1e6 * median(each) for name, each in times.items()}
         if ratio := ratio_to_fastest(self.own.name, times):
             result.ratio, result.peer = ratio.median, ratio.peer

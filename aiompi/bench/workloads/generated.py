@@ -450,9 +450,8 @@ class Generated(Workload):
         await self.comm.Barrier()
         start = time.perf_counter()
         await self.run(rounds)
-        seconds = time.perf_counter() - start
-        await self.comm.Barrier()
-        return seconds
+        await self.comm.Barrier()  # Ranks that share a core may have run one after another.
+        return time.perf_counter() - start
 
     async def check(self) -> None:
         pairs = [(self.scope["got"], self.expected), *self.outputs, await self.scope["outcome"]()]
