@@ -70,14 +70,14 @@ MPIS = {
         yields_in_polls=False,
     ),
     "Open MPI": MpiexecOptions(
-        always="--allow-run-as-root --oversubscribe --mca pml ob1",
+        always="--allow-run-as-root --oversubscribe --mca pml ob1 --mca osc ^ucx",
         # It detects oversubscription from the machine's cores, not from those it may use.
         # And --oversubscribe, needed where two CPUs are one core, turns off its usual binding.
         dedicated="--mca mpi_yield_when_idle 0 --map-by core --bind-to core:overload-allowed",
         oversubscribed="--mca mpi_yield_when_idle 1 --bind-to none",
         transports={
             "shm": "--mca btl self,sm",
-            "tcp": "--mca btl self,tcp --mca btl_tcp_if_include lo --mca osc ^ucx",
+            "tcp": "--mca btl self,tcp --mca btl_tcp_if_include lo",
         },
     ),
 }
@@ -96,6 +96,7 @@ class Aiompi:
         # pip did this for the peers. Under PYTHONDONTWRITEBYTECODE a checkout would have no
         # bytecode, and the launch and memory rows would measure Python's compiler.
         compileall.compile_dir(HERE.parent, quiet=2)
+        self.scratch = scratch
         self.barrier_script = scratch / "barrier.py"
         self.barrier_script.write_text(BARRIER_SCRIPT, "utf-8")
         path = "compiled" if is_compiled() else "NOT COMPILED"

@@ -22,14 +22,13 @@ from aiompi.bench.workloads.base import WorkloadServer, WrongDataError
 from aiompi.bench.workloads.generated import Generated
 
 NO_CELL = {
-    "It cannot be repeated.": r"Comm\.(Abort|Revoke)",
+    "It cannot be repeated.": r"Comm\.(Abort|Revoke)|File\.Delete",
     "It starts or joins another job.": r"\w+\.(Spawn(_multiple)?|Accept|Connect|Disconnect|Join)",
     "The peers need a fault-tolerant mode for it.": r"Comm\.(?i:i?(agree|shrink))",
     "mpi4py has no such call.": r"\w*[Cc]omm\.(i(?!m?probe|recv|[bs]?send)\w+|messages|discard"
     r"|wait_failed)|Win\.locked",
-    "It is timed in the loop of Post.": r"Win\.(Start|Complete|Wait)",
-    "It is timed in the loop of Lock_all.": r"Win\.Unlock_all",
-    "It is timed in the loop of each constructor.": r"Win\.[Ff]ree",
+    "It is timed in the loop of the call that it belongs with.": r"(Win|File)\.(Start|Complete"
+    r"|Wait|Unlock_all|[Ff]ree|Close|Seek(_shared)?)",
 }
 LOCAL = (
     r"(Get|Set|Is|Delete)_\w+|[Ff]ree|\w+_(keyval|errhandler|map)|Compare|Shift|Ack_failed"

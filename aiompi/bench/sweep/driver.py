@@ -84,8 +84,10 @@ class Sweep:
             )
         job, _ = self.jobs[runner.name]
         workload, arguments = cell.workload()
-        if runner is not self.own and "source" in arguments:
-            arguments["source"] = blocking_source(arguments["source"])
+        if arguments:
+            arguments["layout"]["directory"] = str(self.own.scratch)
+            if runner is not self.own:
+                arguments["source"] = blocking_source(arguments["source"])
         operations, *_ = job.ask(workload=workload, size=cell.size, pkl5=False, arguments=arguments)
         if self.options.rounds:
             return partial(slowest_rank, job, self.options.rounds)

@@ -595,6 +595,55 @@ def one_sided(loop: Loop) -> None:
         loop.body.append("await win.Flush(peer)")  # It bounds how far an origin can run ahead.
 
 
+# Files. Each rank reads or writes its own blocks of one file.
+
+FILE_SETTINGS = {
+    "Sync": {},
+    "Set_view": {"disp": "0"},
+    "Set_size": {"size": "length"},
+    "Preallocate": {"size": "length"},
+    "Set_atomicity": {"flag": "k % 2 == 0"},
+    "Set_info": {"info": "MPI.INFO_NULL"},
+    "Get_size": {},
+    "Get_position_shared": {},
+}
+
+
+def file_access(loop: Loop) -> None:
+    """A read or a write, or another call that follows a ``Write_at``."""
+    loop.family = "files"
+    opening = "file = await MPI.File.Open(comm, path, MPI.MODE_RDWR)"
+    loop.setup, loop.teardown = ["global file, start", opening], ["await file.Close()"]
+
+    def spell(name: str, **values: str) -> str:
+        return "await " + loop.spell("file", f"File.{name}", **values)
+
+    name = loop.name.replace("_end", "_begin")
+    if name in FILE_SETTINGS or name == "Open":
+        name = "Write_at"
+    loop.carries(f"file {name.lower()}")
+    data = loop.buffer("s" if "write" in name.lower() else "r")
+    status = "status" if "I" not in name and loop.varies("status") else ""
+    lines = [spell(name, offset="at", buf=data, status=status)]
+    if name.startswith("I"):
+        lines = [f"request = {lines[0]}", "await request.Wait()"]
+    elif name.endswith("begin"):
+        lines.append(spell(name.replace("_begin", "_end"), buf=data, status=status))
+    elif loop.name in FILE_SETTINGS:
+        lines.append(spell(loop.name, **FILE_SETTINGS[loop.name]))
+    elif loop.name == "Open":
+        loop.before = ["global file"]
+        lines += [spell("Close"), opening]
+    if name == "Write_at" != loop.name:
+        loop.sized, loop.layout.sets, loop.offered = False, 2, ["split"]
+    loop.body = [each(*lines)]
+    if "shared" in name or "ordered" in name:
+        loop.body = [spell("Seek_shared", offset="0"), *loop.body, "await comm.Barrier()"]
+    elif "_at" not in name:
+        loop.setup.append("start = [at for NAMES in sets][0]")
+        loop.body.insert(0, spell("Seek", offset="start"))
+
+
 # Constructors. A round frees the last object and makes the next.
 
 CONSTRUCTOR_ARGUMENTS = {
@@ -693,6 +742,7 @@ RECIPES: dict[str, Callable[[Loop], None]] = {
     rf"Win\.({'|'.join(EPOCHS)})": one_sided,
     r"\w*[Cc]omm\.(Clone|(Dup|Idup|Split|Create(?!_keyval|_errhandler))\w*|Sub|Merge)": constructor,
     r"Win\.(Allocate\w*|Create(_dynamic)?)": constructor,
+    rf"File\.((?i:i?(read|write))\w*|Open|{'|'.join(FILE_SETTINGS)})": file_access,
 }
 
 

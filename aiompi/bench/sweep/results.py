@@ -138,7 +138,11 @@ def draw(path: Path, results: Sequence[Result]) -> None:
     )
     widths = [2 if group == "shm" else 1 for group in groups]
     figure = Figure(figsize=(3 + 2 * sum(widths), 1.8 + 0.33 * len(families)), layout="constrained")
-    (panels,) = figure.subplots(1, len(groups), sharey=True, squeeze=False, width_ratios=widths)
+    (panels,) = figure.subplots(
+        1, len(groups), sharex=True, sharey=True, squeeze=False, width_ratios=widths
+    )
+    ratios = [1, *(each.ratio for each in results if each.ratio)]
+    steps = (1, 3) if max(ratios) / min(ratios) > 30 else (1, 2, 5)
     legend = {}
     for axes, (group, cells) in zip(panels, groups.items(), strict=True):
         for size in sorted({each.size for each in cells}):
@@ -147,7 +151,7 @@ def draw(path: Path, results: Sequence[Result]) -> None:
             rows = [
                 families.index(c.family) + i * 0.618 % 1 * 0.7 - 0.35 for i, c in enumerate(alike)
             ]
-            colour = COLOURS.get(size, "#d55e00")
+            colour = COLOURS.get(size, "#cc79a7")
             dots = axes.scatter(
                 [c.ratio for c in alike], rows, s=9, c=colour, alpha=0.7, linewidths=0
             )
@@ -161,8 +165,6 @@ def draw(path: Path, results: Sequence[Result]) -> None:
             legend["mean"] = axes.axvline(mean(calls), color="k", linewidth=1, linestyle="--")
             axes.set_title(f"{group}: mean {mean(calls):.2f}", fontsize=10)
         axes.set_xscale("log")
-        low, high = axes.get_xlim()
-        steps = (1, 3) if high / low > 60 else (1, 2, 5)
         axes.xaxis.set_major_locator(LogLocator(subs=steps))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()

@@ -12,13 +12,15 @@ These are the names that an argument set offers to the loop:
 ``ds``, ``dr``  The displacements of those blocks.
 ``t``, ``ts``   The datatype, and a list of it with one for each block.
 ``root``        The root of a collective.
-``at``, ``c``   The displacement in a window, and the value to compare with.
+``at``, ``c``   The offset in a window or a file, and the value to compare with.
 ``k``           The index of the set.
 ``parts``       A number of partitions that divides the count.
 ==============  ==========================================================
 """
 
 import math
+import os
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -142,6 +144,8 @@ class Layout:
     """``v`` or ``w`` if the blocks differ in length."""
     in_place: bool = False
     changing_root: bool = False
+    directory: str | None = None
+    """Where a file goes. The driver removes this directory, even if a job is killed."""
 
 
 class Generated(Workload):
@@ -186,6 +190,9 @@ class Generated(Workload):
         if layout.pattern in ONE_SIDED:
             await self.open_window(comm)
             sets = [self.one_sided_set(k) for k in range(layout.sets)]
+        elif layout.pattern.startswith("file"):
+            await self.make_file(comm)
+            sets = [self.file_set(k) for k in range(layout.sets)]
         elif layout.data in OBJECTS:
             sets = [self.object_set(k) for k in range(layout.sets)]
         else:
@@ -201,6 +208,8 @@ class Generated(Workload):
         await self.scope["teardown"]()
         if "win" in self.scope:
             await self.scope["win"].Free()
+        if "path" in self.scope and self.rank == 0:
+            os.unlink(self.scope["path"])
         for handle in self.handles:
             handle.Free()
         self.scope.clear()
@@ -292,6 +301,8 @@ class Generated(Workload):
     def count(self, k: int) -> int:
         """The elements in a block of set `k`: a few less than fit the size, or one more."""
         count = max(1, self.size // self.dtype.itemsize)
+        if self.layout.pattern.endswith("shared"):
+            return count
         return count - k % 8 if count > 8 else count + k % 2
 
     def values(self, rank: int, k: int, count: int) -> Buffer:
@@ -424,6 +435,37 @@ class Generated(Workload):
             "cs": count,
             "at": self.base + k * self.stride * self.unit,
         }
+
+    async def make_file(self, comm: Any) -> None:
+        """Make a file with room for a block from each rank in each set."""
+        path, count = None, self.count(0) + 1
+        if self.rank == 0:
+            descriptor, path = tempfile.mkstemp(dir=self.layout.directory)
+            os.ftruncate(descriptor, count * self.dtype.itemsize * self.layout.sets * comm.size)
+            os.close(descriptor)
+        path = await comm.bcast(path)
+        self.memory = np.asarray(np.memmap(path, self.dtype))
+        self.scope.update(path=path, length=self.memory.nbytes)
+
+    def file_set(self, k: int) -> dict[str, Any]:
+        """The blocks lie in the order in which the loop's kind of file pointer reaches them."""
+        pattern, sets, size = self.layout.pattern, self.layout.sets, self.comm.size
+        # The order at a shared pointer is not defined, so there all the blocks are equal.
+        values = self.values(*(0, 0) if "shared" in pattern else (self.rank, k), self.count(k))
+        count, earlier = len(values), sum(map(self.count, range(k)))
+        if "shared" in pattern or "ordered" in pattern:
+            start = earlier * size + self.rank * count
+        else:
+            start = earlier + self.rank * sum(map(self.count, range(sets)))
+        stored, r = self.memory[start:][:count], self.room(count)
+        if "write" in pattern:
+            self.outputs.append((stored, values))
+        else:
+            stored[:] = values
+            self.outputs.append((r[:: self.step], values))
+        t, units = self.datatype(count)
+        at = start * self.dtype.itemsize
+        return {"s": self.filled(values), "r": r, "t": t, "ns": units, "nr": units, "at": at}
 
     async def run(self, rounds: int) -> None:
         self.scope["got"] = await self.scope["run"](rounds)
