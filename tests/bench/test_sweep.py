@@ -2,6 +2,7 @@
 
 import ast
 import os
+import random
 import re
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from aiompi.bench.blocking import blocking_source
 from aiompi.bench.options import parse
 from aiompi.bench.sweep import results
 from aiompi.bench.sweep.cells import PLACES, Cell, choose, every_cell, matches
-from aiompi.bench.sweep.loops import is_awaited, public_calls, write_loop
+from aiompi.bench.sweep.loops import LARGE_OBJECTS, is_awaited, public_calls, write_loop
 from aiompi.bench.sweep.results import Result
 from aiompi.bench.workloads.base import WorkloadServer, WrongDataError
 from aiompi.bench.workloads.generated import Generated
@@ -105,10 +106,11 @@ async def notices(workload) -> bool:
 
 @pytest.mark.ranks([2, 4], timeout=120)
 async def test_cells_run_and_notice_wrong_and_missing_data(comm: MPI.Intracomm) -> None:
-    place = "shm" if comm.size == 2 else "4ranks"
-    cells = choose([f"{place},8 B", f"{place},1 KiB"], ["shm"], everything=True, sample=40, seed=1)
+    places = [next(place for place in PLACES if place.setup.ranks == comm.size)]
+    small = [cell for cell in every_cell(places) if cell.size <= 1024]
+    cells = random.Random(1).sample([c for c in small if c.variation not in LARGE_OBJECTS], 40)
     if comm.size == 2:
-        cells += [c for c in sweep() if matches(c.label, "shm,plain") and c.size <= 8]
+        cells += [cell for cell in small if cell.size <= 8 and not cell.variation]
     server = WorkloadServer(comm, comm)
     for cell in cells:
         name, arguments = cell.workload()
