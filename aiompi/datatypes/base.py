@@ -6,8 +6,9 @@ import numpy as np
 
 from aiompi._util.attributes import AttributeMethods, Attributes, KeyvalTable, delete_all
 from aiompi.datatypes.dataloop import DatatypeHandle, ItemLayout
+from aiompi.datatypes.elements import BFLOAT16
 from aiompi.datatypes.typemap import NO_MAP, TypeMap, operand_number
-from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 COMBINER_NAMED, COMBINER_DUP, COMBINER_CONTIGUOUS, COMBINER_VECTOR = 1, 2, 3, 4
 COMBINER_HVECTOR, COMBINER_INDEXED, COMBINER_HINDEXED, COMBINER_INDEXED_BLOCK = 6, 7, 9, 10
@@ -142,7 +143,9 @@ class DatatypeBase(DatatypeHandle, AttributeMethods):
                 ErrorClass.TYPE,
             )
         if definition.unavailable:
-            raise UnsupportedError(f"{self._name} is unavailable: {definition.unavailable}")
+            raise ArgumentTypeError(
+                f"{self._name} is unavailable: {definition.unavailable}", ErrorClass.TYPE
+            )
         return definition
 
     def _map(self) -> TypeMap:
@@ -167,7 +170,7 @@ class DatatypeBase(DatatypeHandle, AttributeMethods):
 
     def _label(self) -> str:
         """The type's name in error messages."""
-        return self._definition.name or self._name
+        return self._definition.name or self._name if self else self._name
 
     def __repr__(self) -> str:
         return f"<aiompi.Datatype {self._label()}>"
@@ -176,10 +179,12 @@ class DatatypeBase(DatatypeHandle, AttributeMethods):
         return self._definition is not NULL and not self._definition.unavailable
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, DatatypeBase) and self._definition is other._definition
+        if not isinstance(other, DatatypeBase):
+            return False
+        return self._definition is other._definition or not (self or other)
 
     def __hash__(self) -> int:
-        return hash(self._definition)
+        return hash(self._definition if self else NULL)
 
     def Commit(self) -> Self:
         """Make the type usable in communication and packing, and return it."""
@@ -297,6 +302,8 @@ class DatatypeBase(DatatypeHandle, AttributeMethods):
     def typechar(self) -> str:
         """numpy's character code for the type; ``V`` unless it is a basic one."""
         dtype = self._definition.dtype
+        if dtype is BFLOAT16:
+            return "E"
         return "" if not self else "V" if dtype is None else "c" if dtype == "S1" else dtype.char
 
     @property

@@ -23,6 +23,7 @@ from aiompi.datatypes.base import (
     DatatypeDefinition,
 )
 from aiompi.datatypes.dtypes import datatype_of
+from aiompi.datatypes.elements import BFLOAT16
 from aiompi.datatypes.named import NAMED
 from aiompi.datatypes.typemap import C_INTEGER, FLOATING, OTHER_INTEGER, TypeMap, paired, struct_of
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
@@ -237,7 +238,7 @@ def _select(
         value, index = (each.typemap for each in inputs)
         integers = (C_INTEGER, OTHER_INTEGER)
         ordered = value.operand.group in (*integers, FLOATING) and index.operand.group in integers
-        if not (ordered and all(each.key for each in inputs)):
+        if not (ordered and all(each.key for each in inputs)) or value.operand.dtype == BFLOAT16:
             return NULL
         typemap = paired(value, index)
         for each in candidates:

@@ -9,6 +9,7 @@ from aiompi.datatypes import base
 from aiompi.datatypes.base import COMBINERS, DatatypeBase, DatatypeDefinition
 from aiompi.datatypes.constructors import construct
 from aiompi.datatypes.dtypes import UNITS, DType, fields_of, from_code
+from aiompi.datatypes.elements import BFLOAT16, is_bfloat
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 MOST_FIELDS = 1 << 16
@@ -40,6 +41,8 @@ def _derived(combiner: int, inputs: list[DatatypeBase], **arguments: Any) -> Dat
 
 
 def _built(dtype: DType) -> DatatypeBase:
+    if is_bfloat(dtype):
+        return from_code("E")
     if dtype.subdtype is not None:
         item, shape = dtype.subdtype
         whole = {"sizes": shape, "subsizes": shape, "starts": [0] * len(shape)}
@@ -73,6 +76,8 @@ def to_numpy(definition: DatatypeDefinition) -> DType:
 
 
 def _dtype(definition: DatatypeDefinition, known: dict[DatatypeDefinition, DType]) -> DType:
+    if definition.dtype is BFLOAT16:
+        return np.dtype("bfloat16")  # numpy knows it once ml_dtypes is imported
     if definition.dtype is not None:
         return definition.dtype
     if definition not in known:

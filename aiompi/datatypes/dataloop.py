@@ -156,13 +156,15 @@ class VectorLoop(Dataloop):
     ) -> None:
         body, size = self.body, self.body.size
         origin += self.first
-        if count >= MIN_INNER_COUNT and (
-            self.count < MIN_INNER_COUNT or _abs(stride) < _abs(self.stride)
-        ):
+        transposes = _abs(stride) < _abs(self.stride)
+        if count >= MIN_INNER_COUNT and (self.count < MIN_INNER_COUNT or transposes):
             # The caller's loop goes inside: it is the longer one, or the one that stays in cache.
-            for index in range(self.count):
-                here, there = origin + index * self.stride, at + index * size
-                body.copy_repeats(memory, here, stride, packed, there, step, count, unpack)
+            while count:
+                tile = min(count, 2 * MIN_INNER_COUNT) if transposes else count
+                for index in range(self.count):
+                    here, there = origin + index * self.stride, at + index * size
+                    body.copy_repeats(memory, here, stride, packed, there, step, tile, unpack)
+                origin, at, count = origin + tile * stride, at + tile * step, count - tile
         else:
             for index in range(count):
                 here, there = origin + index * stride, at + index * step

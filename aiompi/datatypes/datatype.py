@@ -30,8 +30,8 @@ class Datatype(DatatypeBase):
       ``LONG``, ``LONG_LONG``, their ``UNSIGNED`` forms, and ``INT8_T`` to ``UINT64_T``.
     - Other integers (arithmetic, order, bitwise): ``AINT``, ``OFFSET``, ``COUNT``, ``INTEGER``, and
       ``INTEGER1`` to ``INTEGER8``.
-    - Floating point (arithmetic, order): ``FLOAT16_T``, ``FLOAT``, ``DOUBLE``, ``LONG_DOUBLE``,
-      ``REAL``, ``DOUBLE_PRECISION``, and ``REAL2`` to ``REAL16``.
+    - Floating point (arithmetic, order): ``BFLOAT16_T``, ``FLOAT16_T``, ``FLOAT``, ``DOUBLE``,
+      ``LONG_DOUBLE``, ``REAL``, ``DOUBLE_PRECISION``, and ``REAL2`` to ``REAL16``.
     - Complex (arithmetic): ``C_FLOAT16_COMPLEX``, ``C_FLOAT_COMPLEX``, ``C_DOUBLE_COMPLEX``,
       ``C_LONG_DOUBLE_COMPLEX``, the ``CXX_`` forms of the last three, ``COMPLEX``,
       ``DOUBLE_COMPLEX``, and ``COMPLEX4`` to ``COMPLEX32``.
@@ -44,9 +44,9 @@ class Datatype(DatatypeBase):
     - Only user-defined operations: ``CHAR``, ``WCHAR``, ``CHARACTER``, ``PACKED``, ``TWOCOMPLEX``
       and ``TWODOUBLE_COMPLEX``.
 
-    ``INTEGER16``, ``LOGICAL16`` and ``BFLOAT16_T`` are unavailable. So are ``REAL16`` and
-    ``COMPLEX32`` unless a long double is IEEE quad, which it is not on x86. An unavailable type is
-    false, and raises an `MPIError` with the reason when it is used.
+    ``INTEGER16`` and ``LOGICAL16`` are unavailable. So are ``REAL16`` and ``COMPLEX32`` unless a
+    long double is IEEE quad, which it is not on x86. An unavailable type is false and equals
+    ``DATATYPE_NULL``. Using it raises an `MPIError` of class ``ERR_TYPE`` that gives the reason.
 
     **Derived types.** A ``Create_`` method returns a new type, which needs `Commit` before it is
     used in communication or packing. `Free` is optional. Types nest to any depth. Strides and
@@ -400,7 +400,7 @@ class Datatype(DatatypeBase):
         Raises:
             ValueError: ``outbuf`` is too short, or the type is not committed. Nothing is written.
         """
-        return _transfer()("Pack", self, inbuf, outbuf, position)
+        return _transfer()(self, inbuf, outbuf, position, False, False)
 
     def Unpack(self, inbuf: Any, position: int, outbuf: Any, comm: Any = None) -> int:
         """Copy items of this type out of a byte buffer that `Pack` wrote.
@@ -417,7 +417,7 @@ class Datatype(DatatypeBase):
         Raises:
             ValueError: ``inbuf`` is too short, or the type is not committed. Nothing is written.
         """
-        return _transfer()("Unpack", self, outbuf, inbuf, position)
+        return _transfer()(self, outbuf, inbuf, position, True, False)
 
     def Pack_external_size(self, datarep: str, count: int) -> int:
         """Return the number of bytes that `Pack_external` writes for ``count`` items."""
@@ -435,16 +435,16 @@ class Datatype(DatatypeBase):
             ValueError: A value is too wide for its external size. Nothing is written.
         """
         _check_representation(datarep)
-        return _transfer()("Pack_external", self, inbuf, outbuf, position)
+        return _transfer()(self, inbuf, outbuf, position, False, True)
 
     def Unpack_external(self, datarep: str, inbuf: Any, position: int, outbuf: Any) -> int:
         """As `Unpack`, for a byte buffer that `Pack_external` wrote."""
         _check_representation(datarep)
-        return _transfer()("Unpack_external", self, outbuf, inbuf, position)
+        return _transfer()(self, outbuf, inbuf, position, True, True)
 
 
 @cache
-def _transfer() -> Callable[[str, Datatype, Any, Any, Any], int]:
+def _transfer() -> Callable[[Datatype, Any, Any, Any, bool, bool], int]:
     from aiompi.datatypes.pack import transfer
 
     return transfer

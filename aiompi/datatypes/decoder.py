@@ -1,8 +1,8 @@
 """`parse_buffer`: the one entry that turns a buffer spec into a `Buffer`.
 
 Compiled, it reads the array's header and the datatype's C fields, and makes only the buffer. Its
-helpers return None for a wrong spec, and for the rare ones: ``BOTTOM``, the other byte order,
-DLPack and a view with a derived type. `aiompi.datatypes.specs` parses those, or raises the error.
+helpers return None for a wrong spec, and for the rare ones: ``BOTTOM``, the other byte order, and a
+view with a derived type. `aiompi.datatypes.specs` parses those, or raises the error.
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ from aiompi.datatypes.dataloop import Dataloop, DatatypeHandle, ItemLayout
 from aiompi.datatypes.dtypes import from_code
 from aiompi.datatypes.elements import FORTRAN, UNTYPED
 from aiompi.datatypes.named import BYTE, NUMBER_TYPES
-from aiompi.datatypes.specs import parse_spec
+from aiompi.datatypes.specs import parse_spec, view_as_array
 from aiompi.errors import MPIError
 from aiompi.leaf.memory import (
     C_ORDER,
@@ -108,6 +108,9 @@ def decode(
     own: DatatypeBase | None
     if order == NOT_AN_ARRAY:
         number = memory.hold_buffer(source)
+        if number < 0 and hasattr(source, "__dlpack__"):
+            array, untyped = view_as_array(source)
+            return None if untyped else decode(array, datatype, count, offset, writable)
         if number < 0:
             return None
         own = DATATYPES[number]

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from aiompi.datatypes.elements import Array
+from aiompi.datatypes.elements import BFLOAT16, Array
 
 CPU, CUDA_HOST, ROCM_HOST = 1, 3, 11
 """The devices whose memory is the host's. The last two are pinned memory."""
 READ_ONLY, IS_COPIED = 1, 2
-VERSIONED = b"dltensor_versioned"
+UNSIGNED = 1
+"""DLPack's type code for unsigned integers."""
+PLAIN, VERSIONED = b"dltensor", b"dltensor_versioned"
 
 _is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_IsValid", ctypes.pythonapi)
@@ -18,6 +20,17 @@ _is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
 _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+class Tensor(ctypes.Structure):
+    """The start of DLPack's ``DLTensor``."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+    )
 
 
 class VersionedHeader(ctypes.Structure):
@@ -28,7 +41,24 @@ class VersionedHeader(ctypes.Structure):
         ("manager_ctx", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
+        ("tensor", Tensor),
     )
+
+
+class BfloatExporter:
+    """It passes on the capsules of ``source``, but with bfloat16 as uint16, which numpy accepts."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self.source.__dlpack__(**options)
+        if _is_named(capsule, VERSIONED):
+            tensor = VersionedHeader.from_address(_pointer_in(capsule, VERSIONED)).tensor
+        else:
+            tensor = Tensor.from_address(_pointer_in(capsule, PLAIN))
+        tensor.code = UNSIGNED
+        return capsule
 
 
 class Export:
@@ -49,7 +79,11 @@ def as_array(source: Any) -> Array:
     """An array over the exporter's memory, which is writable unless the exporter says otherwise."""
     if getattr(source, "is_neg", bool)():  # torch would export the values without their sign
         raise BufferError("its negative bit is set; call resolve_neg() first")
-    array = np.from_dlpack(source)
+    array: Array
+    if str(getattr(source, "dtype", "")).endswith("bfloat16"):
+        array = np.from_dlpack(BfloatExporter(source)).view(BFLOAT16)
+    else:
+        array = np.from_dlpack(source)
     return np.asarray(Export(source, array, array.flags.writeable or _is_writable(source)))
 
 

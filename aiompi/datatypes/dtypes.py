@@ -9,8 +9,8 @@ import numpy as np
 from aiompi.datatypes.base import COMBINER_NAMED, DatatypeBase, DatatypeDefinition
 from aiompi.datatypes.dataloop import Dataloop
 from aiompi.datatypes.dataloop_builder import join, repeat, run, swapped
-from aiompi.datatypes.elements import element_of, word_of
-from aiompi.datatypes.named import BYTE, CHAR, NUMBER_TYPES, WCHAR
+from aiompi.datatypes.elements import element_of, is_bfloat, word_of
+from aiompi.datatypes.named import BFLOAT16_T, BYTE, CHAR, NUMBER_TYPES, WCHAR
 from aiompi.datatypes.typemap import (
     DATE,
     DURATION,
@@ -39,6 +39,8 @@ def datatype_of(dtype: DType) -> DatatypeBase:
     """The datatype of a bare array. Strings, times and records get one of their own."""
     if dtype.num in NUMBER_TYPES:
         return NUMBER_TYPES[dtype.num]
+    if is_bfloat(dtype):
+        return BFLOAT16_T
     native = dtype.newbyteorder("=")
     if native != dtype:
         return datatype_of(native)
@@ -66,6 +68,8 @@ def _map_of(dtype: DType) -> TypeMap:
     if dtype.subdtype is not None:
         base, shape = dtype.subdtype
         return _map_of(base).repeated(math.prod(shape), base.itemsize)
+    if is_bfloat(dtype):
+        return BFLOAT16_T._map()
     if dtype.names is None:
         unit = UNITS[dtype.kind] if dtype.kind in UNITS else datatype_of(dtype)
         return unit._map().repeated(dtype.itemsize // unit._size, unit._size)
@@ -102,6 +106,8 @@ def whole_item(itemsize: int) -> Dataloop:
 
 def from_code(code: Any) -> DatatypeBase:
     """The datatype for a type code, or an argument error."""
+    if isinstance(code, str) and code in ("E", "bfloat16"):
+        return BFLOAT16_T
     try:
         dtype = np.dtype(code) if isinstance(code, str) else None
     except (TypeError, ValueError, SyntaxError):

@@ -19,14 +19,24 @@ PARTLY_UNTYPED = MIXED
 """A mix of types that includes untyped bytes. It matches any other type."""
 CHARACTER = ord("S") << WIDTH_BITS | 1
 WIDE_CHARACTER = ord("U") << WIDTH_BITS | 4
+BFLOAT = ord("E") << WIDTH_BITS | 2
+BFLOAT16 = np.dtype([("bfloat16", "u2")])
+"""It stands for bfloat16, which numpy lacks."""
 KIND_NAMES = {"V": "void", "U": "str", "S": "char", "M": "datetime64", "m": "timedelta64"}
 UNITS = ["generic", "Y", "M", "W", "D", "h", "m", "s", "ms", "us", "ns", "ps", "fs", "as"]
 MIXED_NAMES: dict[int, str] = {}
 """The fields of the first few mixes that this process has made, for error messages."""
 
 
+def is_bfloat(dtype: np.dtype[Any]) -> bool:
+    """Whether it is `BFLOAT16`, or the bfloat16 that a package such as ml_dtypes adds to numpy."""
+    return dtype == BFLOAT16 or dtype.type.__name__ == "bfloat16"
+
+
 def element_of(dtype: np.dtype[Any]) -> int:
     """The code of a numpy dtype without fields, whatever its byte order."""
+    if is_bfloat(dtype):
+        return BFLOAT
     if dtype.kind in "mM":
         unit, multiple = np.datetime_data(dtype)
         return ord(dtype.kind) << WIDTH_BITS | multiple % 1048573 << 4 | UNITS.index(unit)
@@ -47,7 +57,7 @@ def element_width(element: int) -> int:
 def word_of(element: int) -> int:
     """How many bytes are reversed together when the byte order changes."""
     kind, width = chr(element >> WIDTH_BITS), element_width(element)
-    return width if kind in "iufmM" else width // 2 if kind == "c" else 4 if kind == "U" else 1
+    return width if kind in "iufmME" else width // 2 if kind == "c" else 4 if kind == "U" else 1
 
 
 def compatible(sent: int, expected: int) -> bool:
@@ -72,6 +82,8 @@ def element_name(element: int) -> str:
     if element in (UNTYPED, OBJECT):
         return "a Python object" if element == OBJECT else "bytes"
     kind, width = chr(element >> WIDTH_BITS), element & WIDTH_MASK
+    if element == BFLOAT:
+        return "bfloat16"
     if element == PARTLY_UNTYPED:
         return "records with untyped bytes"
     if kind == "R":

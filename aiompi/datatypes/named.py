@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from aiompi.datatypes.base import COMBINER_NAMED, DatatypeBase, DatatypeDefinition
-from aiompi.datatypes.elements import UNTYPED, WIDTH_BITS, element_of
+from aiompi.datatypes.base import COMBINER_NAMED, NULL, DatatypeBase, DatatypeDefinition
+from aiompi.datatypes.elements import BFLOAT16, UNTYPED, WIDTH_BITS, element_of
 from aiompi.datatypes.typemap import (
     BOOLEAN,
     C_INTEGER,
@@ -30,7 +30,8 @@ def _define(
     name: str, typemap: TypeMap, dtype: np.dtype[Any] | None, lack: str = ""
 ) -> DatatypeBase:
     definition = DatatypeDefinition(typemap, COMBINER_NAMED, [], {}).predefine(f"MPI_{name}", dtype)
-    definition.name, definition.unavailable, definition.committed = definition.key, lack, not lack
+    definition.name = NULL.name if lack else definition.key
+    definition.unavailable, definition.committed = lack, not lack
     datatype = NAMED[definition.key] = DatatypeBase._on(definition)
     datatype._constant = True
     return datatype
@@ -79,7 +80,7 @@ _basic("UINT64_T", "u8", C_INTEGER, 8)
 _basic("AINT", "p", OTHER_INTEGER, 8)
 _basic("OFFSET", "i8", OTHER_INTEGER, 8)
 _basic("COUNT", "i8", OTHER_INTEGER, 8)
-_unavailable("BFLOAT16_T", "bfloat16")
+BFLOAT16_T = _basic("BFLOAT16_T", BFLOAT16, FLOATING, 2)
 _basic("FLOAT16_T", "e", FLOATING, 2)
 _basic("FLOAT", "f", FLOATING, 4)
 _basic("DOUBLE", "d", FLOATING, 8)

@@ -4,7 +4,6 @@ cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport (PyBUF_FULL_RO, PyBuffer_FillInfo, PyBuffer_IsContiguous,
                              PyBuffer_Release, PyObject_CheckBuffer, PyObject_GetBuffer)
-from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_FromStringAndSize
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
@@ -171,8 +170,9 @@ cdef class Span:
     cpdef object allocate(self, Py_ssize_t nbytes):
         cdef cnp.npy_intp length = nbytes
         if 0 <= nbytes < 1 << 20:
-            self.owner = PyByteArray_FromStringAndSize(NULL, nbytes)
-            self.data = PyByteArray_AS_STRING(self.owner)
+            # One allocation. Only this span and its parts ever see the object, so they may write.
+            self.owner = PyBytes_FromStringAndSize(NULL, nbytes)
+            self.data = PyBytes_AS_STRING(self.owner)
         else:
             # numpy asks for huge pages, which spares most page faults.
             self.owner = cnp.PyArray_EMPTY(1, &length, cnp.NPY_UINT8, 0)

@@ -110,6 +110,29 @@ INLINE void convert(int widen, int bfloat, char *to, const char *from, size_t co
     CASE(MAXIMUM, real): EACH(type, (a > b) | (a != a) ? a : b);            \
     CASE(MINIMUM, real): EACH(type, (a < b) | (a != a) ? a : b)
 #define NAT INT64_MIN
+/* For the values `a` and `b` of two pairs. `lower`: the index of `b` is the lower one. */
+#define RIGHT_WINS(largest, lower) \
+    ((largest ? b > a : b < a) | ((a == b) & (lower)) | ((b != b) & ((a == a) | (lower))))
+/* The usual pairs, with no branch but for a tie. `bits` is an integer as wide as the value. */
+#define EACH_LOCATION(largest, value, bits, index)                                            \
+    INDEPENDENT for (size_t k = 0; k < nbytes / (sizeof(value) + sizeof(index)); k++) {       \
+        size_t at = k * (sizeof(value) + sizeof(index));                                      \
+        bits x = *(const bits *)(left + at), y = *(const bits *)(right + at);                 \
+        value a = (union { bits from; value to; }){x}.to;                                     \
+        value b = (union { bits from; value to; }){y}.to;                                     \
+        index i = *(const index *)(left + at + sizeof a);                                     \
+        index j = *(const index *)(right + at + sizeof a);                                    \
+        int wins = largest ? b > a : b < a;                                                   \
+        if (sizeof a == sizeof i || __builtin_expect(!((b < a) | (b > a)), 0))                \
+            wins = RIGHT_WINS(largest, j < i);                                                \
+        *(bits *)(out + at) = x ^ ((x ^ y) & -(bits)wins);                                    \
+        *(index *)(out + at + sizeof a) = i ^ ((i ^ j) & -(index)wins);                       \
+    }                                                                                         \
+    return 1
+#define PAIR(operation, type, index_size) CASE(operation, type) + 256 + 512 * (index_size)
+#define PAIRS(type, value, bits, index)                                                       \
+    PAIR(MAXLOC, type, sizeof(index)): EACH_LOCATION(1, value, bits, index);                  \
+    PAIR(MINLOC, type, sizeof(index)): EACH_LOCATION(0, value, bits, index)
 
 INLINE int elementwise(int kernel, char *out, const char *left, const char *right, size_t nbytes) {
     switch (kernel) {
@@ -120,6 +143,9 @@ INLINE int elementwise(int kernel, char *out, const char *left, const char *righ
     CASE(BXOR, U1): EACH(any_u1, a ^ b);
     CASE(ADD, TIME): EACH(any_i8, (a == NAT) | (b == NAT) ? NAT : (int64_t)((uint64_t)a + b));
     CASE(MAXIMUM, TIME): EACH(any_i8, (a == NAT) | (b == NAT) ? NAT : a > b ? a : b);
+    PAIRS(I4, any_i4, any_i4, any_i4); PAIRS(F4, any_f4, any_i4, any_i4);
+    PAIRS(I8, any_i8, any_i8, any_i4); PAIRS(F8, any_f8, any_i8, any_i4);
+    PAIRS(F8, any_f8, any_i8, any_i8);
     default: return 0;
     }
 }
@@ -176,22 +202,18 @@ static inline uint64_t index_at(const char *at, size_t size, int is_signed) {
 }
 
 #define AS_IT_IS(value) (value)
-#define EACH_PAIR(type, read)                                                                   \
-    for (size_t at = 0, size = sizeof(type) + index_size; at + size <= nbytes; at += size) {    \
-        const char *x = left + at, *y = right + at;                                             \
-        __auto_type a = read(*(const type *)x);                                                 \
-        __auto_type b = read(*(const type *)y);                                                 \
-        int wins = (largest ? b > a : b < a) | ((b != b) & (a == a));                           \
-        if ((a == b) | ((a != a) & (b != b)))                                                   \
-            wins = index_at(y + sizeof(type), index_size, is_signed) <                          \
-                   index_at(x + sizeof(type), index_size, is_signed);                           \
-        const char *winner = (const char *[]){x, y}[wins]; /* a branch would be mispredicted */ \
-        memmove(out + at, winner, sizeof(type));                                                \
-        copy_block(out + at + sizeof(type), winner + sizeof(type), index_size);                 \
-    }                                                                                           \
+#define EACH_PAIR(type, read)                                                                 \
+    for (size_t at = 0, size = sizeof(type) + index_size; at + size <= nbytes; at += size) {  \
+        const char *x = left + at, *y = right + at;                                           \
+        __auto_type a = read(*(const type *)x);                                               \
+        __auto_type b = read(*(const type *)y);                                               \
+        int lower = index_at(y + sizeof(type), index_size, is_signed) <                       \
+                    index_at(x + sizeof(type), index_size, is_signed);                        \
+        copy_block(out + at, RIGHT_WINS(largest, lower) ? y : x, size);                       \
+    }                                                                                         \
     return 1
 
-/* MAXLOC and MINLOC on packed pairs. A tie goes to the lower index. */
+/* MAXLOC and MINLOC on any packed pairs. A tie goes to the lower index. */
 static VECTORIZED int locate(int largest, int type, size_t index_size, int is_signed, char *out,
                              const char *left, const char *right, size_t nbytes) {
     switch (type) {
@@ -214,11 +236,13 @@ static VECTORIZED int locate(int largest, int type, size_t index_size, int is_si
 /* Returns 0 for an unknown kernel. A pair's kernel has its index type above the low byte. */
 static int reduce(int kernel, char *out, const char *left, const char *right, size_t nbytes) {
     int operation = (kernel & 255) / TYPES, type = (kernel & 255) % TYPES;
+    if ((HAS_AVX2 ? elementwise_avx2 : elementwise_plain)(kernel, out, left, right, nbytes)) return 1;
     if (kernel >= 512)
         return locate(operation == MAXLOC, type, kernel >> 9, kernel >> 8 & 1, out, left, right, nbytes);
     if (type == F2 || type == BFLOAT || type == C4)
-        return in_float32(operation, type, out, left, right, nbytes);
-    return (HAS_AVX2 ? elementwise_avx2 : elementwise_plain)(kernel, out, left, right, nbytes);
+        return operation <= (type == C4 ? MULTIPLY : MINIMUM) &&
+               in_float32(operation, type, out, left, right, nbytes);
+    return 0;
 }
 
 /* `kind` is numpy's letter, or 'E' for bfloat16. Returns -1 if there is no such kernel. */
@@ -236,9 +260,6 @@ static int kernel_number(int operation, int kind, int size, int index_signed, in
     if (type == BOOLEAN || (type <= U8 && bitwise)) type = U1;
     if (type == TIME && operation == MINIMUM) type = I8; /* NaT is the lowest integer */
     int kernel = (operation * TYPES + type) | index_signed << 8 | index_size << 9;
-    if (type == F2 || type == BFLOAT || type == C4) {
-        if (!pairs) return operation <= (type == C4 ? MULTIPLY : MINIMUM) ? kernel : -1;
-    }
     char none[1] = {0};
     return reduce(kernel, none, none, none, 0) ? kernel : -1;
 }

@@ -73,12 +73,19 @@ static inline __attribute__((always_inline)) void copy_block(char *to, const cha
     }
 }
 
+#define EACH_SHORT_BLOCK                                              \
+    for (ptrdiff_t i = 0; i < count; i++)                             \
+        copy_block(to + i * to_stride, from + i * from_stride, width); \
+    return
+
 static inline void copy_blocks(char *to, ptrdiff_t to_stride, const char *from,
                                ptrdiff_t from_stride, ptrdiff_t count, ptrdiff_t width) {
     if (width == 8 && to_stride == 8 && -32 <= from_stride && from_stride <= 32 && count > 256) {
         ptrdiff_t done = gather_words(to, from, from_stride, count - 1);
         to += 8 * done, from += done * from_stride, count -= done;
     }
+    /* At such strides all blocks fall into a few sets of the cache, and unrolling is slower. */
+    if (width == 8 && (to_stride % 2048 == 0 || from_stride % 2048 == 0)) { EACH_SHORT_BLOCK; }
     switch (width) {
     case 1: EACH_BLOCK(uint8_t, block);
     case 2: EACH_BLOCK(uint16_t, block);
@@ -86,11 +93,10 @@ static inline void copy_blocks(char *to, ptrdiff_t to_stride, const char *from,
     case 8: EACH_BLOCK(uint64_t, block);
     case 16: EACH_BLOCK(sixteen_bytes, block);
     }
-    if (width <= 64) {
-        for (ptrdiff_t i = 0; i < count; i++)
-            copy_block(to + i * to_stride, from + i * from_stride, width);
-        return;
-    }
+    /* The same loop three times, so that the choice within copy_block is made outside it. */
+    if (8 < width && width < 16) { EACH_SHORT_BLOCK; }
+    if (16 < width && width <= 32) { EACH_SHORT_BLOCK; }
+    if (width <= 64) { EACH_SHORT_BLOCK; }
     for (ptrdiff_t i = 0; i < count; i++) {
         for (ptrdiff_t byte = 0; i + 2 < count && byte < width && byte < 1024; byte += 64)
             fetch_soon(from, i + 2, from_stride, byte);
@@ -110,20 +116,30 @@ static inline void copy_blocks_reversed(char *to, ptrdiff_t to_stride, const cha
             to[i * to_stride + byte] = from[i * from_stride + (width - 1 - byte)];
 }
 
-/* Copies the runs of a table (see `Span.copy_runs`) and returns how many, or -1 if one would pass
- * the end of `memory` or of `packed`. */
-static inline ptrdiff_t copy_runs(char *memory, size_t room, char *packed, size_t packed_room,
-                                  const char *rows, ptrdiff_t count, int unpack) {
-    uint64_t start = word_at(rows + 8);
-    for (ptrdiff_t i = 0; i < count; i++, rows += 16) {
-        uint64_t offset = word_at(rows), width = word_at(rows + 24) - start;
-        if ((int64_t)offset < 0) return i;
-        if (width > packed_room || offset + width > room) return -1;
-        if (unpack) copy_block(memory + offset, packed, width);
-        else copy_block(packed, memory + offset, width);
-        packed += width, packed_room -= width, start += width;
+static inline __attribute__((always_inline)) ptrdiff_t each_run(
+    char *memory, size_t room, char *packed, size_t packed_room, const char *rows, ptrdiff_t count,
+    int unpack) {
+    uint64_t first = word_at(rows + 8), at = 0;
+    for (ptrdiff_t i = 0; i < count; i++) {
+        uint64_t offset = word_at(rows + 16 * i), end = word_at(rows + 16 * i + 24) - first;
+        uint64_t width = end - at;
+        if (__builtin_expect(offset > room || width > room - offset || end > packed_room, 0))
+            return (int64_t)offset < 0 ? i : -1;
+        char *to = unpack ? memory + offset : packed + at;
+        const char *from = unpack ? packed + at : memory + offset;
+        if (__builtin_expect(width == 8, 1)) memmove(to, from, 8);
+        else copy_block(to, from, width);
+        at = end;
     }
     return count;
+}
+
+/* Copies the runs of a table (see `Span.copy_runs`) and returns how many, or -1 if one would pass
+ * the end of `memory` or of `packed`. */
+static ptrdiff_t copy_runs(char *memory, size_t room, char *packed, size_t packed_room,
+                           const char *rows, ptrdiff_t count, int unpack) {
+    return unpack ? each_run(memory, room, packed, packed_room, rows, count, 1)
+                  : each_run(memory, room, packed, packed_room, rows, count, 0);
 }
 
 /* Where the last of `count` blocks starts, or -1 if that overflows. */

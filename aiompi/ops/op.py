@@ -2,18 +2,15 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from inspect import iscoroutinefunction
 from typing import Any
 
 import numpy as np
 
-from aiompi.datatypes.arrays import native
 from aiompi.datatypes.base import DatatypeBase
-from aiompi.datatypes.buffers import may_be_retyped
 from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.decoder import parse_buffer
-from aiompi.datatypes.elements import Array
+from aiompi.datatypes.elements import BFLOAT16, Array, is_bfloat
 from aiompi.datatypes.named import HALF_COMPLEX
 from aiompi.datatypes.typemap import (
     BOOLEAN,
@@ -28,12 +25,11 @@ from aiompi.datatypes.typemap import (
     RAW,
 )
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
-from aiompi.leaf.memory import find_kernel
+from aiompi.leaf.memory import Span, find_kernel
 from aiompi.ops.reducer import Combiner, OpBase, Reducer, is_array, larger, smaller
 
 NAMES = ["a user's operation"]
 """Each operation's name by its code, which is what ranks compare."""
-LOCAL_SLICE = 256 * 1024
 INTEGERS = C_INTEGER + OTHER_INTEGER
 ARITHMETIC = INTEGERS + FLOATING + COMPLEX
 ORDERED = INTEGERS + FLOATING + DURATION + DATE
@@ -181,23 +177,7 @@ class Op(OpBase):
             TypeError: The operation is not defined for the element type.
         """
         self._check()
-        source, target = parse_buffer(inbuf, False), parse_buffer(inoutbuf, True)
-        if source.size != target.size or (source.size and source.element != target.element):
-            raise ArgumentValueError(
-                f"Reduce_local: inbuf has {source.size} bytes of {source.datatype._label()}, but "
-                f"inoutbuf {target.size} bytes of {target.datatype._label()}",
-                ErrorClass.COUNT if source.element == target.element else ErrorClass.TYPE,
-            )
-        reducer = self._reducer(target.datatype)
-        for buffer in filter(may_be_retyped, (source, target)):
-            self._check_label(buffer.array, buffer.datatype)
-        by_index = source.shape == target.shape != 0
-        left, right = native(source, by_index), native(target, by_index)
-        step = max(1, LOCAL_SLICE // reducer.unit) * reducer.unit
-        if source.overlaps(target):
-            step = max(step, target.size)
-        for at in range(0, target.size, step):
-            reducer.apply_scattered(right, at, left, at, right, at, min(step, target.size - at))
+        _reduce_local()(self, inbuf, inoutbuf)
 
     def _misreads(self, dtype: np.dtype[Any], datatype: Any) -> bool:
         """Whether the result is meaningless if memory of ``dtype`` is read as ``datatype``."""
@@ -240,11 +220,20 @@ class Op(OpBase):
         return reducer
 
 
+@cache
+def _reduce_local() -> Callable[[Op, Any, Any], None]:
+    from aiompi.ops.local import reduce_local
+
+    return reduce_local
+
+
 def _elementwise(ufunc: Combiner, dtype: np.dtype[Any]) -> Reducer:
-    kind = "c" if dtype == HALF_COMPLEX else dtype.kind
+    kind = "c" if dtype == HALF_COMPLEX else "E" if dtype == BFLOAT16 else dtype.kind
     kernel, wide = find_kernel(ufunc.__name__, kind, dtype.itemsize), None
-    if _number(dtype) == (True, 2) and ufunc in (np.add, np.multiply):
+    if _number(dtype) in (("f", 2), ("E", 2)) and ufunc in (np.add, np.multiply):
         wide = _elementwise(ufunc, np.dtype("F" if kind == "c" else "f"))
+    if dtype == BFLOAT16:
+        return Reducer(kernel, partial(_on_bfloats, ufunc), dtype, wide, True)
     if dtype == HALF_COMPLEX:
         return Reducer(kernel, partial(_widened, ufunc), dtype, wide)
     if ufunc is np.multiply and kind == "c":
@@ -252,19 +241,19 @@ def _elementwise(ufunc: Combiner, dtype: np.dtype[Any]) -> Reducer:
     return Reducer(kernel, ufunc, dtype, wide)
 
 
-def _number(dtype: np.dtype[Any]) -> tuple[bool, int]:
-    """Whether a dtype is made of floats, and their width, or that of its integer."""
+def _number(dtype: np.dtype[Any]) -> tuple[str, int]:
+    """What a dtype is made of: floats ("f"), bfloats ("E") or integers ("i"), and their width."""
     if dtype.kind == "c" or dtype == HALF_COMPLEX:
-        return True, dtype.itemsize // 2
-    return dtype.kind == "f", dtype.itemsize
+        return "f", dtype.itemsize // 2
+    return "E" if is_bfloat(dtype) else "f" if dtype.kind == "f" else "i", dtype.itemsize
 
 
 def _is_mislabelled(dtype: np.dtype[Any], label: np.dtype[Any]) -> bool:
     """Bytes, strings and records may hold anything, and 16-bit integers may hold half floats."""
-    if dtype.kind not in "iufcmM" or dtype.itemsize == 1:
+    if not (dtype.kind in "iufcmM" or is_bfloat(dtype)) or dtype.itemsize == 1:
         return False
     held, read = _number(dtype), _number(label)
-    return held != read and (held, read) != ((False, 2), (True, 2))
+    return held != read and (held, read[1]) != (("i", 2), 2)
 
 
 def _is_unordered(dtype: np.dtype[Any], group: str) -> bool:
@@ -274,6 +263,11 @@ def _is_unordered(dtype: np.dtype[Any], group: str) -> bool:
 def _widened(combiner: Combiner, left: Array, right: Array, out: Array) -> None:
     wide: Any = combiner(*(each.view("e").astype("f").view("F") for each in (left, right)))
     out.view("e")[...] = wide.view("f")
+
+
+def _on_bfloats(combiner: Combiner, left: Array, right: Array, out: Array) -> None:
+    wide = combiner(*((each.view("u2").astype("u4") << 16).view("f") for each in (left, right)))
+    Span(out.view("u2")).convert(0, Span(wide), 0, out.size, True, False)
 
 
 def _multiply_apart(left: Array, right: Array, out: Array) -> None:

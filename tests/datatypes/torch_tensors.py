@@ -37,6 +37,15 @@ async def test_collectives_and_windows_write_into_tensors_and_their_views():
     await simulate(main, ranks=2)
 
 
+async def test_bfloat16_tensors_are_reduced_as_numbers():
+    async def main(comm):
+        data = torch.arange(6, dtype=torch.bfloat16).reshape(2, 3) / 4
+        await comm.Allreduce(data.T, total := torch.zeros(3, 2, dtype=torch.bfloat16))
+        assert torch.equal(total, 2 * data.T)
+
+    await simulate(main, ranks=2)
+
+
 async def test_objects_that_are_tensors_are_combined_element_by_element():
     async def main(comm):
         own = torch.tensor([comm.rank, -comm.rank])
