@@ -10,10 +10,12 @@ The secret is never sent. Each MAC covers the protocol, both nonces, both identi
 of message, so it is of no use on another connection, to another server or in the other direction.
 """
 
-import hashlib
-import hmac
 import os
 import struct
+
+# Not from hashlib and hmac, which start OpenSSL's digests: 0.6 MiB in every rank.
+from _blake2 import blake2b
+from _operator import _compare_digest
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
@@ -60,8 +62,8 @@ class HandshakeProtocol(NamedTuple):
 
 def _mac(secret: bytes, kind: str, transcript: bytes) -> bytes:
     """Keyed BLAKE2b (RFC 7693). HMAC would load a megabyte of OpenSSL into every rank."""
-    key = hashlib.blake2b(secret).digest()  # a key has at most 64 bytes, and a secret any number
-    return hashlib.blake2b(kind.encode() + b"\0" + transcript, key=key, digest_size=32).digest()
+    key = blake2b(secret).digest()  # a key has at most 64 bytes, and a secret any number
+    return blake2b(kind.encode() + b"\0" + transcript, key=key, digest_size=32).digest()
 
 
 class ServerHandshake:
@@ -79,7 +81,7 @@ class ServerHandshake:
         """Return the client's identity. Raises `HandshakeError` unless it proved ``secret``."""
         identity, nonce, mac = CLAIM.unpack(claim)
         self.transcript += identity + nonce
-        if not hmac.compare_digest(mac, _mac(secret, "claim", self.transcript)):
+        if not _compare_digest(mac, _mac(secret, "claim", self.transcript)):
             raise HandshakeError("the client did not prove the secret")
         self._secret = secret
         return self._protocol.claimed_identity(claim)
@@ -122,7 +124,7 @@ class ClientHandshake:
     def check_verdict(self, verdict: bytes) -> int:
         """Return the verdict's value. Raises `HandshakeError` unless the server proved it."""
         value, mac = VERDICT.unpack(verdict)
-        if not hmac.compare_digest(mac, _mac(self._secret, f"verdict {value:d}", self.transcript)):
+        if not _compare_digest(mac, _mac(self._secret, f"verdict {value:d}", self.transcript)):
             raise HandshakeError(self._protocol.wrong_secret)
         return int(value)
 

@@ -4,11 +4,9 @@ As with ``python`` itself, the script or ``-m module`` ends the options, and all
 belongs to the program.
 """
 
-import argparse
 import os
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from aiompi import config
 from aiompi.errors import ArgumentValueError
@@ -86,120 +84,122 @@ def _as_typed(check: Callable[[str], object]) -> Callable[[str], str]:
     return checked
 
 
-class _Parser(argparse.ArgumentParser):
-    """Each flag's ``dest`` is a field of `LaunchOptions`, a setting, or ``hostfile``."""
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def checked(text: str) -> str:
+        if text not in choices:
+            raise ValueError(" or ".join(choices))
+        return text
 
-    def __init__(self) -> None:
-        self.flags: dict[str, argparse.Action] = {}
-        """Each flag, by each of its spellings."""
-        super().__init__(
-            usage=SYNOPSIS,
-            description="Run a Python program as the ranks of one job.",
-            argument_default=argparse.SUPPRESS,
-            # Without a width argparse imports shutil, and every rank would inherit that.
-            formatter_class=partial(argparse.HelpFormatter, max_help_position=32, width=100),
-            exit_on_error=False,
-        )
-
-    def add_argument(self, *names: str, **details: Any) -> argparse.Action:
-        action = super().add_argument(*names, **details)
-        self.flags |= dict.fromkeys(names, action)
-        return action
-
-    def take_flag(self, words: list[str], found: argparse.Namespace) -> None:
-        """Move the first flag of ``words``, with its value, to ``found``.
-
-        argparse gets one flag at a time. So it never sees the program's own arguments, and an
-        error can quote the spelling that was typed.
-        """
-        name, attached, text = words.pop(0).partition("=")
-        if name.startswith("-n") and name[2:].isdecimal() and not attached:
-            name, attached, text = "-n", "=", name[2:]
-        if name not in self.flags:
-            import difflib  # Imported late: only an unknown flag needs it.
-
-            known = [each for each in self.flags if each not in ("-h", "--help")]
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"use {', '.join(known)} or -m"
-            raise ArgumentValueError(f"{name} is not an option; {hint}")
-        flag = self.flags[name]
-        if flag.nargs == 0:
-            if attached:
-                raise ArgumentValueError(f"{name}={text}: expected {name} alone, without a value")
-            self.parse_args([name], found)
-            return
-        if not attached:
-            text = words.pop(0) if words else "--"
-        if text == "--":
-            raise ArgumentValueError(f"{name} needs a value: {name} {flag.metavar}")
-        try:
-            self.parse_args([f"{name}={text}"], found)
-        except argparse.ArgumentError as error:
-            # The `ValueError` of a flag's type says what it wants.
-            wanted = " or ".join(flag.choices) if flag.choices else error.__context__
-            raise ArgumentValueError(f"{name} {text!r}: expected {wanted}") from None
+    return checked
 
 
-def _new_parser() -> _Parser:
-    parser = _Parser()
+class _Flag(NamedTuple):
+    names: str
+    metavar: str
+    """Empty for a flag that takes no value."""
+    field: str
+    """A field of `LaunchOptions`, a setting, or ``hostfile``."""
+    meaning: str
+    convert: Callable[[str], object] = str
+    """Its `ValueError` says what it wants."""
 
-    def flag(names: str, metavar: str, dest: str, meaning: str, **details: Any) -> None:
-        parser.add_argument(*names.split(), metavar=metavar, dest=dest, help=meaning, **details)
 
-    seconds = _as_typed(config.seconds)
-    flag("-n -np", "N", "ranks", "number of ranks (default 1, or one a slot)", type=_count)
-    flag("--hosts", "A:N,B:N", "hosts", "hosts to run on, with their slots", action="append")
-    flag("--hostfile", "FILE", "hostfile", "the same, from a file with a host a line")
-    flag("--rsh", "COMMAND", "rsh", "what starts a command on a host (default ssh)", type=_command)
-    flag("-x", "NAME[=VALUE]", "exported", "pass a variable to every rank", type=_variable)
-    flag(
+_FLAGS = (
+    _Flag("-n -np", "N", "ranks", "number of ranks (default 1, or one a slot)", _count),
+    _Flag("--hosts", "A:N,B:N", "hosts", "hosts to run on, with their slots"),
+    _Flag("--hostfile", "FILE", "hostfile", "the same, from a file with a host a line"),
+    _Flag("--rsh", "COMMAND", "rsh", "what starts a command on a host (default ssh)", _command),
+    _Flag("-x", "NAME[=VALUE]", "exported", "pass a variable to every rank", _variable),
+    _Flag(
         "--transport",
         "NAMES",
         "AIOMPI_TRANSPORTS",
         "allowed transports, most preferred first (default shm, ofi on a fabric, tcp)",
-        type=_as_typed(config.names),
-    )
-    parser.add_argument(
-        "--tag-output", action="store_true", help="start each line of output with its rank"
-    )
-    flag(
+        _as_typed(config.names),
+    ),
+    _Flag("--tag-output", "", "tag_output", "start each line of output with its rank"),
+    _Flag(
         "--timeout",
         "S",
         "timeout",
         "after S seconds, print what each rank waits for and exit 124",
-        type=_limit,
-    )
-    flag(
+        _limit,
+    ),
+    _Flag(
         "--stall-after",
         "S",
         "AIOMPI_STALL_AFTER",
         "print the same, and go on, when an operation has waited S seconds",
-        type=seconds,
-    )
-    parser.add_argument("--stats", action="store_true", help="print the job's counters at its end")
-    flag("--trace", "FILE", "trace", "write a timeline, which Perfetto opens", type=_trace_file)
-    flag(
+        _as_typed(config.seconds),
+    ),
+    _Flag("--stats", "", "stats", "print the job's counters at its end"),
+    _Flag("--trace", "FILE", "trace", "write a timeline, which Perfetto opens", _trace_file),
+    _Flag(
         "--grace",
         "S",
         "AIOMPI_GRACE",
         "seconds from passing on a signal to killing (default 10)",
-        type=seconds,
-    )
-    flag(
+        _as_typed(config.seconds),
+    ),
+    _Flag(
         "--signal-to",
         "all|root",
         "signal_to",
         "who gets SIGINT and SIGTERM (default all)",
-        choices=("all", "root"),
-    )
-    flag(
+        _one_of("all", "root"),
+    ),
+    _Flag(
         "--on-failure",
         "abort|continue",
         "on_failure",
         "whether a failed rank ends the job (default abort)",
-        choices=("abort", "continue"),
+        _one_of("abort", "continue"),
+    ),
+)
+
+
+def _exit_with_help() -> NoReturn:
+    import argparse  # Only here: every rank is a fork of this process, and would inherit it.
+
+    parser = argparse.ArgumentParser(
+        usage=SYNOPSIS,
+        description="Run a Python program as the ranks of one job.",
+        formatter_class=lambda prog: argparse.HelpFormatter(prog, max_help_position=32, width=100),
     )
-    return parser
+    for flag in _FLAGS:
+        kind: Any = {"metavar": flag.metavar} if flag.metavar else {"action": "store_true"}
+        parser.add_argument(*flag.names.split(), help=flag.meaning, **kind)
+    parser.print_help()
+    parser.exit()
+
+
+def _take_flag(words: list[str]) -> tuple[str, Any]:
+    """Remove the first flag of ``words``, and return its field and its value."""
+    name, attached, text = words.pop(0).partition("=")
+    if name.startswith("-n") and name[2:].isdecimal() and not attached:
+        name, attached, text = "-n", "=", name[2:]
+    known = {each: flag for flag in _FLAGS for each in flag.names.split()}
+    flag = known.get(name)
+    if flag is None and name not in ("-h", "--help"):
+        import difflib  # Imported late: only an unknown flag needs it.
+
+        close = difflib.get_close_matches(name, known, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"use {', '.join(known)} or -m"
+        raise ArgumentValueError(f"{name} is not an option; {hint}")
+    if flag is None or not flag.metavar:
+        if attached:
+            raise ArgumentValueError(f"{name}={text}: expected {name} alone, without a value")
+        if flag is None:
+            _exit_with_help()
+        return flag.field, True
+    if not attached:
+        text = words.pop(0) if words else "--"
+    if text == "--":
+        raise ArgumentValueError(f"{name} needs a value: {name} {flag.metavar}")
+    try:
+        return flag.field, flag.convert(text)
+    except ValueError as wanted:
+        raise ArgumentValueError(f"{name} {text!r}: expected {wanted}") from None
 
 
 def parse(arguments: list[str], environ: Mapping[str, str]) -> LaunchOptions:
@@ -208,16 +208,19 @@ def parse(arguments: list[str], environ: Mapping[str, str]) -> LaunchOptions:
     Raises:
         ArgumentValueError: A flag, a setting or the script is bad.
     """
-    parser, found = _new_parser(), argparse.Namespace()
-    rest, environment, fields = list(arguments), dict(environ), vars(found)
+    rest, environment = list(arguments), dict(environ)
+    fields: dict[str, Any] = {}
     exported = []
     while rest and rest[0].startswith("-") and rest[0] != "--" and not rest[0].startswith("-m"):
-        parser.take_flag(rest, found)
-        # Applied at once, so that the last flag to set a variable wins.
-        if "exported" in fields:
-            exported.append(_export(fields.pop("exported"), environment))
-        for name in [name for name in fields if name.startswith(config.PREFIX)]:
-            environment[name] = fields.pop(name)
+        field, value = _take_flag(rest)
+        if field == "exported":
+            exported.append(_export(value, environment))
+        elif field.startswith(config.PREFIX):
+            environment[field] = value
+        elif field == "hosts":
+            fields.setdefault(field, []).append(value)
+        else:
+            fields[field] = value
     program = _program(rest)
     if "hosts" in fields or "hostfile" in fields:
         _place_ranks(fields)

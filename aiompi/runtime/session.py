@@ -5,12 +5,12 @@ import atexit
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import logging
 import math
 import os
 import sys
 import time
+from _blake2 import blake2b
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from aiompi import bootstrap
@@ -117,7 +117,7 @@ class Session:
             # Polling uses up time that the other ranks need, even on a core that is idle.
             settings = dataclasses.replace(settings, spin=SPIN_UNDER_QUOTA)
         self.settings = settings
-        job = int.from_bytes(hashlib.blake2b(launcher.job.encode(), digest_size=8).digest())
+        job = int.from_bytes(blake2b(launcher.job.encode(), digest_size=8).digest())
         oversubscribed = is_oversubscribed(launcher.local_size, min(usable_cores(), quota))
         engine = ProgressEngine(None, settings.spin, oversubscribed)
         engine.host_cores = os.cpu_count() or 0

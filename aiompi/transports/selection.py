@@ -5,8 +5,9 @@ stands for a built-in transport or for an entry point. For each peer, `choose_tr
 first one that both ranks have started and that reaches the peer.
 """
 
-import pkgutil
+import importlib
 from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from aiompi.errors import ArgumentValueError
@@ -55,7 +56,8 @@ def check_names(names: Iterable[str]) -> None:
 
 def create(name: str) -> "Transport":
     """A new instance of transport ``name``. Raises `ImportError` if it can't be loaded here."""
-    transport: Transport = pkgutil.resolve_name(locate(name))(name)
+    module, _, path = locate(name).partition(":")
+    transport: Transport = attrgetter(path)(importlib.import_module(module))(name)
     return transport
 
 

@@ -98,7 +98,10 @@ HEAVY = {"numpy", "asyncio", "uvloop", "msgpack", "logging", "difflib", "importl
     ("code", "unwanted"),
     [
         ("import aiompi.launch.__main__", HEAVY),
-        ("from aiompi.launch.options import parse; parse(['-m', 'x'], {})", HEAVY | {"shutil"}),
+        (
+            "from aiompi.launch.options import parse; parse(['-m', 'x'], {})",
+            HEAVY | {"shutil", "argparse"},
+        ),
         ("import aiompi.launch.rank_main", {"numpy"}),
         ("import aiompi.launch.rank_main; from aiompi import run", {"json"}),
         ("from aiompi import run", {"aiompi.testing", "multiprocessing", "importlib.metadata"}),

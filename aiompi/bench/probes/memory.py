@@ -3,14 +3,13 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import aiompi as MPI
 from aiompi.bench.probes import Reading
 from aiompi.bench.workloads.base import Array, blank, check_ramp, ramp
 from aiompi.bench.workloads.collectives import Allreduce
 
-STATUS = Path("/proc/self/status")
+STATUS = "/proc/self/status"
 
 # Enough of each to go all the way round a ring, by every protocol.
 WARM_UP_SIZES = [8] * 64 + [16 << 10] * 128 + [1 << 20] * 4
@@ -22,13 +21,18 @@ def mebibytes(field: str, table: str) -> float:
     return int(kibibytes) / 1024
 
 
+def _status() -> str:
+    with open(STATUS, encoding="utf-8") as file:
+        return file.read()
+
+
 def resident() -> float:
-    return mebibytes("VmRSS", STATUS.read_text())
+    return mebibytes("VmRSS", _status())
 
 
 def peak() -> float:
     """The most that was ever resident. The job is new, so this is the probe's own peak."""
-    return mebibytes("VmHWM", STATUS.read_text())
+    return mebibytes("VmHWM", _status())
 
 
 async def extra_to_move(comm: MPI.Intracomm, size: int) -> Reading:
