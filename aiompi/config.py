@@ -171,8 +171,10 @@ class Settings:
     ofi_registration: tuple[str, ...] = setting(
         (), names_among(OFI_REGISTRATION), "Rules for registering memory to keep, needed or not."
     )
-    ofi_message_size: int = setting(
-        16 * KIB, size_between(256, 128 * KIB), "The longest active message on libfabric."
+    ofi_message_size: int | None = setting(
+        None,
+        size_between(256, 128 * KIB),
+        "The longest active message on libfabric. Unset: what suits the provider.",
     )
     ofi_buffers: int = setting(
         8, count_between(2, 1024), "How many buffers are posted for active messages."
@@ -181,7 +183,7 @@ class Settings:
         MIB, size_between(KIB, 64 * MIB), "The size of each buffer for active messages."
     )
     ofi_chunk_size: int = setting(
-        512 * KIB,
+        MIB,
         size_between(64, GIB),
         "The most that one libfabric read, write or tagged send moves.",
     )

@@ -9,6 +9,8 @@ from ctypes import POINTER, Structure, c_char_p, c_int, c_size_t, c_ssize_t, c_u
 from ctypes import c_void_p as pointer
 from typing import Any
 
+from aiompi.leaf.function import word_function
+
 OLDEST_VERSION = 1 << 16 | 17
 API_VERSION = 1 << 16 | 18
 """Requested if the library has it. With an older version, efa does not use RDMA on some devices."""
@@ -248,28 +250,29 @@ CALLS = {
 }
 """For each call: its table, its field's name and index there, and ``result:arguments``."""
 
+DIRECT = frozenset(
+    {"fi_cq_read", "fi_inject", "fi_injectdata", "fi_send", "fi_senddata", "fi_recv"}
+    | {"fi_read", "fi_tsend", "fi_trecv", "fi_mr_reg", "fi_close"}
+)
+"""The calls made for each message. They take only ints, which spares ctypes' conversions."""
+
 TYPES: dict[str, Any] = {"i": c_int, "s": c_ssize_t, "u": c_uint64, "p": pointer}
 WORD = ctypes.sizeof(pointer)
 
 
-def function(fid: int, name: str, *, checked: bool = True) -> Any:
+def function(fid: int, name: str) -> Any:
     """The function ``name`` of the libfabric object at ``fid``, which is also its first argument.
 
-    The call keeps the GIL, because none of these functions blocks. Without ``checked`` it is twice
-    as fast, but every argument must be a ctypes value of the right width; see `argument`.
+    The call keeps the GIL, because none of these functions blocks.
     """
-    table, _, slot, signature = CALLS[name]
+    table, _, slot, _ = CALLS[name]
     functions = c_size_t.from_address(fid + WORD * TABLES[table][2]).value
-    return _callable(c_size_t.from_address(functions + WORD * slot).value, signature, checked)
+    return _callable(c_size_t.from_address(functions + WORD * slot).value, name)
 
 
 @functools.cache  # a prototype is a new class, and each large message closes a region
-def _callable(entry: int, signature: str, checked: bool) -> Any:
-    result, arguments = signature.split(":")
-    kinds = [TYPES[letter] for letter in arguments] if checked else []
-    return ctypes.PYFUNCTYPE(TYPES[result], *kinds)(entry)
-
-
-def argument(value: int) -> Any:
-    """A pointer or a 64-bit number, converted once for many calls."""
-    return pointer.from_param(value)
+def _callable(entry: int, name: str) -> Any:
+    result, arguments = CALLS[name][3].split(":")
+    if name in DIRECT:
+        return word_function(entry, len(arguments), result == "i")
+    return ctypes.PYFUNCTYPE(TYPES[result], *[TYPES[letter] for letter in arguments])(entry)

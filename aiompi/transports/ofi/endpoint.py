@@ -9,11 +9,8 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from aiompi._util.syscalls import libc
 from aiompi.config import Settings
-from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi, discovery
 from aiompi.transports.ofi.library import FabricError, Library, load, preserve_signal_handlers
 from aiompi.transports.selection import RequiredTransportError
@@ -21,58 +18,15 @@ from aiompi.transports.selection import RequiredTransportError
 LONGEST_NAME = 256
 LONGEST_DETAIL = 256
 KEY_ATTEMPTS = 16
-
-
-def address_of(memory: Span) -> int:
-    """Where ``memory`` starts."""
-    view = memory.view(0, memory.nbytes)
-    if view.readonly or not view:
-        return int(np.frombuffer(view, np.uint8).ctypes.data)
-    return ctypes.addressof(ctypes.c_char.from_buffer(view))  # several times faster
+_random_words: list[int] = []
+os.register_at_fork(after_in_child=_random_words.clear)
 
 
 def random_bits(bits: int) -> int:
     """A random number of at most 64 bits."""
-    return int.from_bytes(os.urandom(8)) >> (64 - bits)
-
-
-class RegisteredMemory:
-    """A span with the address, descriptor and key that the provider needs. It keeps it alive."""
-
-    def __init__(self, endpoint: "Endpoint", span: Span, access: int) -> None:
-        """Register ``span`` if ``access`` or the provider needs that. Raises `FabricError`."""
-        self.endpoint = endpoint
-        self.view = span.view(0, span.nbytes)  # the span may later cover other memory
-        self.address = address_of(span)
-        self.descriptor = self.key = self.fid = self.posts = 0
-        self.closing = False
-        rules = endpoint.capabilities.registration
-        self.base = self.address if "virt_addr" in rules else 0
-        """The address that a peer uses for its first byte."""
-        remote = access & (abi.FI_REMOTE_READ | abi.FI_REMOTE_WRITE)
-        if span.nbytes and (remote or "local" in rules):
-            self.fid = endpoint.register(self, access)
-            region = abi.fid_mr.from_address(self.fid)
-            self.descriptor, self.key = region.mem_desc or 0, region.key
-
-    def hold(self) -> None:
-        """An operation that uses this memory has been posted."""
-        self.posts += 1
-
-    def release(self) -> None:
-        """That operation has completed."""
-        self.posts -= 1
-        if self.closing:
-            self.close()
-
-    def close(self) -> None:
-        """End the registration, if any, as soon as no posted operation uses it."""
-        self.closing = True
-        if self.posts:
-            return
-        if self.endpoint.regions.pop(self.fid, None) is self:
-            self.endpoint.close_region(self.fid)
-        self.fid = 0
+    if not _random_words:  # not a system call for each large message
+        _random_words.extend(memoryview(os.urandom(1024)).cast("Q"))
+    return _random_words.pop() >> (64 - bits)
 
 
 class Endpoint:
@@ -83,7 +37,8 @@ class Endpoint:
         self.provider = provider
         self.process = os.getpid()
         self.objects: list[int] = []
-        self.regions: dict[int, RegisteredMemory] = {}
+        self.regions: dict[int, object] = {}
+        """What keeps the memory of each registered region alive."""
         self.addresses: dict[bytes, int] = {}
         self.users: Counter[bytes] = Counter()
         self.calls: dict[str, Any] = {}
@@ -114,7 +69,8 @@ class Endpoint:
         self.key_bits = 8 * min(domain.mr_key_size or 4, 8)
         self.tag_bits = info.ep_attr.contents.mem_tag_format.bit_length() or 32
         self.receive_slots: int = info.rx_attr.contents.size
-        self.message_size = min(settings.ofi_message_size, self.capabilities.message_size)
+        wanted = settings.ofi_message_size or self.capabilities.active_message_size
+        self.message_size = min(wanted, self.capabilities.message_size)
         self.chunk_size = min(settings.ofi_chunk_size, self.capabilities.message_size)
         self.binds_memory = bool(domain.mr_mode & abi.FI_MR_ENDPOINT)
         made = c_size_t()
@@ -201,19 +157,19 @@ class Endpoint:
             address = c_uint64(self.addresses.pop(name))
             abi.function(self.vector, "fi_av_remove")(self.vector, byref(address), 1, 0)
 
-    def register(self, memory: RegisteredMemory, access: int) -> int:
-        """Register ``memory``, and return the region."""
+    def register(self, owner: object, address: int, nbytes: int, access: int) -> int:
+        """Register the memory that ``owner`` keeps alive, and return the region."""
         rules = self.capabilities.registration
         made = c_size_t()
-        where = (memory.address, memory.view.nbytes)
+        where = (address, nbytes)
         for _ in range(KEY_ATTEMPTS):  # where keys are short, a random one may be in use
             key = 0 if "prov_key" in rules else random_bits(self.key_bits - 1)
-            code = self._register(self.domain, *where, access, 0, key, 0, byref(made), None)
+            code = self._register(self.domain, *where, access, 0, key, 0, ctypes.addressof(made), 0)
             if code != -abi.FI_ENOKEY:
                 break
         if code == -abi.FI_ENOMEM:
             raise FabricError(
-                f"can't register {memory.view.nbytes} bytes with libfabric; the limit of locked "
+                f"can't register {nbytes} bytes with libfabric; the limit of locked "
                 "memory (ulimit -l) may be too low"
             )
         self.library.check("fi_mr_reg", code)
@@ -224,7 +180,7 @@ class Endpoint:
             if code and self.binds_memory:  # else the rule was forced, and may mean nothing here
                 self.close_region(region)
                 self.library.check("fi_mr_bind", code)
-        self.regions[region] = memory
+        self.regions[region] = owner
         return region
 
     def close_region(self, region: int) -> None:

@@ -4,23 +4,38 @@ With RMA, the sender registers its buffer and the receiver reads it. Without RMA
 a tagged receive for each chunk and requests it. The core's FIN ends the transfer in both cases. A
 buffer can be replaced only when the provider has finished with it, which may need a poll by the
 peer.
+
+On a provider that copies through a socket, a request would cost a round trip and gain nothing.
+There the chunks are tagged, and the first is *eager*: it follows the core's RTS at once. If no
+receive has matched within a turn of the loop, the receiver discards it, and requests it again when
+one has. A vc has one eager chunk at a time in each direction.
 """
 
 import itertools
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi
-from aiompi.transports.ofi.endpoint import RegisteredMemory, random_bits
+from aiompi.transports.ofi.endpoint import random_bits
 from aiompi.transports.ofi.library import FabricError
 from aiompi.transports.ofi.messages import MessageConnection, MessageTransport
-from aiompi.transports.ofi.operations import ControlMessage, MemoryOperation
+from aiompi.transports.ofi.operations import (
+    CONTROL_LAYOUT,
+    EAGER_CHUNK,
+    FETCH,
+    MOVED,
+    SOURCE,
+    MemoryOperation,
+    RegisteredMemory,
+)
 from aiompi.transports.table import DirectCopy
 
 LAST_HANDLE = 65535
 CHUNKS_IN_FLIGHT = 4
+BYTES_IN_FLIGHT = 2 << 20
+"""A software provider may copy all of them in one call, which holds up the loop."""
 
 
 class TaggedReceiveSlots:
@@ -57,13 +72,19 @@ class LargeMessages:
         transport: MessageTransport,
         vc: MessageConnection,
         reads: bool,
+        eager: bool,
         tagged_slots: TaggedReceiveSlots,
     ) -> None:
         self.tagged_slots = tagged_slots
         self.transport = transport
         self.endpoint = transport.endpoint
         self.vc = vc
+        self.tag_bits = min(self.endpoint.tag_bits, 63)
         self.reads = reads
+        self.eager = eager
+        self.eager_sender: OutgoingCopy | None = None
+        self.eager_chunk: tuple[int, int, int] | None = None
+        """The handle, length and tag of the peer's eager chunk, until a receive is posted."""
         self.outgoing: dict[int, OutgoingCopy] = {}
         self.incoming: dict[int, IncomingCopy] = {}
         self.free_handles: list[int] = []
@@ -71,9 +92,10 @@ class LargeMessages:
         self.sources: dict[int, tuple[int, int, int]] = {}
         """The version, key and base of each buffer that the peer offers, by handle."""
 
-    def send_control(self, control: ControlMessage, *numbers: int) -> None:
+    def send_control(self, kind: int, handle: int, second: int, third: int, fourth: int) -> None:
         """Send a control message to the peer's `on_control`."""
-        self.transport.send_control(self.vc, control.pack(*numbers))
+        control = CONTROL_LAYOUT.pack(kind, handle, second, third, fourth)
+        self.transport.send_control(self.vc, control)
 
     def offer(self, source: Span) -> DirectCopy | None:
         """The sending end, if there is a handle for it and its memory can be registered."""
@@ -85,6 +107,11 @@ class LargeMessages:
         except FabricError:
             copy.release()
             return None
+        if self.eager and self.eager_sender is None:
+            self.eager_sender = copy
+            nbytes, tag = min(source.nbytes, self.endpoint.chunk_size), random_bits(self.tag_bits)
+            control = CONTROL_LAYOUT.pack(EAGER_CHUNK, copy.handle, 0, nbytes, tag)
+            self.transport.hold_control(self.vc, control, copy.chunk(0, nbytes, tag))
         return copy
 
     def accept(self, handle: int, nbytes: int) -> DirectCopy | None:
@@ -92,21 +119,38 @@ class LargeMessages:
         if self.reads and handle not in self.sources:
             return None
         copy = self.incoming[handle] = IncomingCopy(self, handle, nbytes)
+        chunk = self.eager_chunk
+        if chunk is not None and chunk[0] == handle and chunk[1] <= nbytes:
+            copy.eager_chunk, self.eager_chunk = chunk, None
         return copy
 
     def on_control(self, control: int, handle: int, second: int, third: int, fourth: int) -> None:
         """Handle a control message about one of the transfers."""
-        if control == ControlMessage.SOURCE:
+        if control == SOURCE:
             self.sources[handle] = (second, third, fourth)
             if handle in self.incoming:
                 self.incoming[handle].confirm_move()
             elif second:
-                self.send_control(ControlMessage.MOVED, handle, second)
-        elif copy := self.outgoing.get(handle):
-            if control == ControlMessage.MOVED:
+                self.send_control(MOVED, handle, second, 0, 0)
+        elif control == EAGER_CHUNK:
+            self.discard(self.eager_chunk)
+            self.eager_chunk = (handle, third, fourth)
+            self.transport.call_later(0, partial(self.discard, self.eager_chunk))
+        elif handle in self.outgoing:
+            copy: OutgoingCopy = self.outgoing[handle]
+            if control == MOVED:
                 copy.on_moved(second)
             else:
                 copy.on_fetch(second, third, fourth)
+
+    def discard(self, chunk: tuple[int, int, int] | None) -> None:
+        """Receive an eager chunk that is still waiting, so that the provider does not keep it."""
+        if chunk is not None and chunk is self.eager_chunk:
+            self.eager_chunk = None
+            copy, room = IncomingCopy(self, 0, chunk[1]), Span()
+            copy.eager_chunk = chunk
+            room.allocate(copy.nbytes)
+            copy.aim(room)
 
 
 class OutgoingCopy(DirectCopy):
@@ -114,11 +158,12 @@ class OutgoingCopy(DirectCopy):
 
     def __init__(self, transfers: LargeMessages, handle: int) -> None:
         self.transfers = transfers
-        self.handle = handle or len(transfers.outgoing) + 1
-        transfers.outgoing[self.handle] = self
+        self.handle = handle or len(self.transfers.outgoing) + 1
+        self.transfers.outgoing[self.handle] = self
         self.memories: dict[int, RegisteredMemory] = {}
         self.version = 0
-        self.sending: Counter[int] = Counter()
+        self.sending: dict[int, int] = {}
+        """How many chunks of each version the provider has."""
         self.paused = False
 
     def switch_to(self, span: Span, version: int) -> None:
@@ -129,14 +174,16 @@ class OutgoingCopy(DirectCopy):
             span,
             abi.FI_REMOTE_READ if transfers.reads else abi.FI_SEND,
         )
-        self.memories[version] = memory
+        self.memories[version], self.sending[version] = memory, 0
         self.version, self.paused = version, False
-        if transfers.reads:
-            transfers.send_control(
-                ControlMessage.SOURCE, self.handle, version, memory.key, memory.base
-            )
-        else:
+        if not transfers.reads:
             self._close_unused()
+            return
+        source = CONTROL_LAYOUT.pack(SOURCE, self.handle, version, memory.key, memory.base)
+        if version:
+            transfers.transport.send_control(transfers.vc, source)
+        else:
+            transfers.transport.hold_control(transfers.vc, source, None)  # the core's RTS follows
 
     def aim(self, span: Span) -> None:
         try:
@@ -158,16 +205,16 @@ class OutgoingCopy(DirectCopy):
 
     def on_fetch(self, offset: int, nbytes: int, tag: int) -> None:
         """The receiver waits for a chunk."""
-        transfers, memory = self.transfers, self.memories[self.version]
-        if self.paused or offset + nbytes > memory.view.nbytes:
-            return
-        chunk = (memory.address + offset, nbytes, memory.descriptor)
-        send = transfers.endpoint.calls["fi_tsend"]
-        start = partial(send, transfers.endpoint.fid, *chunk, transfers.vc.address, tag)
+        if not self.paused and offset + nbytes <= self.memories[self.version].view.nbytes:
+            self.transfers.transport.submit(self.transfers.vc, self.chunk(offset, nbytes, tag))
+
+    def chunk(self, offset: int, nbytes: int, tag: int) -> MemoryOperation:
+        """The tagged send of a chunk."""
+        endpoint, memory = self.transfers.endpoint, self.memories[self.version]
+        here = (endpoint.fid, memory.address + offset, nbytes, memory.descriptor)
+        start = partial(endpoint.calls["fi_tsend"], *here, self.transfers.vc.address, tag)
         self.sending[self.version] += 1
-        transfers.transport.submit(
-            transfers.vc, MemoryOperation(start, partial(self._on_sent, self.version), memory)
-        )
+        return MemoryOperation(start, partial(self._on_sent, self.version), memory)
 
     def _on_sent(self, version: int, failure: str | None) -> None:
         self.sending[version] -= 1
@@ -184,6 +231,8 @@ class OutgoingCopy(DirectCopy):
         if self.transfers.outgoing.get(self.handle) is self:
             del self.transfers.outgoing[self.handle]
             self.transfers.free_handles.append(self.handle)
+        if self.transfers.eager_sender is self:
+            self.transfers.eager_sender = None
         self.version, self.paused = -1, True
         self._close_unused()
 
@@ -198,6 +247,7 @@ class IncomingCopy(DirectCopy):
         self.memory: RegisteredMemory | None = None
         self.requested = self.landed = self.chunks = 0
         self.running = self.failed = self.moving = False
+        self.eager_chunk: tuple[int, int, int] | None = None
         self.on_end: Callable[[], None] | None = None
 
     def aim(self, span: Span) -> None:
@@ -235,44 +285,43 @@ class IncomingCopy(DirectCopy):
         transfers = self.transfers
         if self.moving and not self.chunks:
             self.moving = False
-            transfers.send_control(
-                ControlMessage.MOVED, self.handle, transfers.sources[self.handle][0]
-            )
+            transfers.send_control(MOVED, self.handle, transfers.sources[self.handle][0], 0, 0)
         while self.running and not (self.failed or self.moving or transfers.vc.broken):
             nbytes = min(transfers.endpoint.chunk_size, self.nbytes - self.requested)
-            if nbytes == 0 or self.chunks == CHUNKS_IN_FLIGHT:
+            in_flight = self.requested - self.landed
+            if nbytes == 0 or self.chunks == CHUNKS_IN_FLIGHT or in_flight >= BYTES_IN_FLIGHT:
                 break
             if not (transfers.reads or transfers.tagged_slots.take(self)):
                 break
-            self._request(self.requested, nbytes)
+            eager, self.eager_chunk = self.eager_chunk, None
+            if eager is not None:
+                self._request(0, eager[1], eager[2])
+            elif transfers.reads:
+                self._request(self.requested, nbytes, None)
+            else:
+                offset, tag = self.requested, random_bits(transfers.tag_bits)
+                self._request(offset, nbytes, tag)
+                transfers.send_control(FETCH, self.handle, offset, nbytes, tag)
         if (self.failed or self.landed == self.nbytes) and self.on_end is not None:
             callback, self.on_end = self.on_end, None
             callback()
 
-    def _request(self, offset: int, nbytes: int) -> None:
-        transfers, endpoint, memory = (
-            self.transfers,
-            self.transfers.endpoint,
-            self.memory,
-        )
+    def _request(self, offset: int, nbytes: int, tag: int | None) -> None:
+        transfers, endpoint, memory = self.transfers, self.transfers.endpoint, self.memory
         assert memory is not None
         self.requested += nbytes
         self.chunks += 1
         chunk = (endpoint.fid, memory.address + offset, nbytes, memory.descriptor)
-        if transfers.reads:
+        if tag is None:
             _, key, base = transfers.sources[self.handle]
-            tag = None
             start = partial(
                 endpoint.calls["fi_read"], *chunk, transfers.vc.address, base + offset, key
             )
         else:
-            tag = random_bits(min(endpoint.tag_bits, 63))
             start = partial(endpoint.calls["fi_trecv"], *chunk, abi.FI_ADDR_UNSPEC, tag, 0)
         transfer = MemoryOperation(start, partial(self._on_landed, nbytes), memory)
         transfer.completes_outside_poll, transfer.awaits_peer = True, tag is not None
         transfers.transport.submit(transfers.vc, transfer)
-        if tag is not None:
-            transfers.send_control(ControlMessage.FETCH, self.handle, offset, nbytes, tag)
 
     def _on_landed(self, nbytes: int, failure: str | None) -> None:
         self.chunks -= 1

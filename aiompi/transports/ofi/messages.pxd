@@ -2,11 +2,12 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from aiompi.leaf.memory cimport Span
+from aiompi.transports.ofi.operations cimport BounceBuffer, MemoryOperation, OfiOperation
 from aiompi.transports.table cimport Connection, Link, Transport
 
 cdef int HEADER_SIZE, POLL_CONTROL, FRAME, PART, CONTROL, SEQUENCE_SHIFT, SOURCE_SHIFT
 cdef int KIND_MASK, SEQUENCE_MASK, MAX_SEND_BUFFERS, NO_ROOM, ERROR_AVAILABLE, RELEASED
-cdef int ENTRY_SIZE, CONTEXT_SIZE
+cdef int ENTRY_SIZE, CONTEXT_SIZE, CONTROL_AND_FRAME, CONTROL_SIZE
 
 
 cdef class MessageConnection(Connection):
@@ -14,7 +15,8 @@ cdef class MessageConnection(Connection):
     cdef public Py_ssize_t message_size, inject_size, send_buffers, assembled, posted
     cdef public bint immediate, blocked, broken, ended
     cdef public object address, endpoint_name, inject, deferred
-    cdef public tuple inject_arguments
+    cdef bytes held_control
+    cdef OfiOperation held_operation
     cdef public dict out_of_order
     cdef public Span assembly
 
@@ -25,7 +27,8 @@ cdef class MessageTransport(Transport):
     cdef public list free_send_buffers
     cdef public bint needs_repost, active, asleep
     cdef tuple read_arguments
-    cdef Span received, header, staging, entries, variables
+    cdef Span received, header, staging, entries
+    cdef object fid, staging_address
     cdef int64_t received_address, first_context, buffer_count, buffer_size
     cdef bint multiple, collecting
 
@@ -35,12 +38,16 @@ cdef class MessageTransport(Transport):
     cdef bint _send_frame(self, MessageConnection vc, Span header, Span payload, Py_ssize_t offset,
                           Py_ssize_t nbytes) except -1
     cpdef object send_control(self, MessageConnection vc, bytes control)
-    @cython.locals(metadata=int64_t, token=int64_t, start=Py_ssize_t, total=Py_ssize_t, message=Span)
+    cdef object hold_control(self, MessageConnection vc, bytes control, OfiOperation operation)
+    cdef object _submit_held_operation(self, MessageConnection vc)
+    cdef object _send_held_control(self, MessageConnection vc)
+    @cython.locals(metadata=int64_t, token=int64_t, start=Py_ssize_t, total=Py_ssize_t, message=Span,
+                   send_buffer=BounceBuffer)
     cdef object _send_message(self, MessageConnection vc, int kind, Span header, Py_ssize_t header_size, Span body,
                       Py_ssize_t offset, Py_ssize_t nbytes)
-    cpdef object submit(self, MessageConnection vc, object operation)
+    cpdef object submit(self, MessageConnection vc, OfiOperation operation)
     cdef object _mark_active(self)
-    cdef bint _post(self, MessageConnection vc, object operation) except -1
+    cdef bint _post(self, MessageConnection vc, OfiOperation operation) except -1
     cpdef bint poll(self, int what) except -1
     @cython.locals(vc=MessageConnection)
     cdef bint _retry(self) except -1
@@ -51,7 +58,7 @@ cdef class MessageTransport(Transport):
     @cython.locals(index=int64_t, start=int64_t)
     cdef object _complete(self, int64_t context, int64_t flags, int64_t nbytes, int64_t address,
                           int64_t data, object failure)
-    @cython.locals(vc=MessageConnection)
+    @cython.locals(vc=MessageConnection, transfer=MemoryOperation)
     cdef object _finish(self, object context, object failure)
     @cython.locals(vc=MessageConnection, prefix=Py_ssize_t, token=int64_t, sequence=int64_t, body=Span,
                    received=Span)

@@ -7,7 +7,8 @@ token, and the token is inverted to show this, because some providers flag immed
 receive.
 
 A frame that is too long for one message is sent as PART messages and a last FRAME. An empty poll
-costs one call into libfabric, and so does a small frame.
+costs one call into libfabric, and so does a small frame. A control message that the peer needs only
+with the next frame travels in front of it, in one CONTROL_AND_FRAME message.
 """
 
 import ctypes
@@ -15,12 +16,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from aiompi.leaf.function import address_of
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi
-from aiompi.transports.ofi.endpoint import Endpoint, address_of, random_bits
+from aiompi.transports.ofi.endpoint import Endpoint, random_bits
 from aiompi.transports.ofi.library import FabricError
 from aiompi.transports.ofi.operations import (
     CONTEXT_SIZE,
+    CONTROL_LAYOUT,
     BounceBuffer,
     MemoryOperation,
     OfiOperation,
@@ -35,7 +38,8 @@ from aiompi.transports.table import (
     Transport,
 )
 
-FRAME, PART, CONTROL = 0, 1, 2
+FRAME, PART, CONTROL, CONTROL_AND_FRAME = 0, 1, 2, 3
+CONTROL_SIZE = CONTROL_LAYOUT.size
 SEQUENCE_SHIFT, SOURCE_SHIFT = 2, 32
 KIND_MASK, SEQUENCE_MASK = 3, (1 << 30) - 1
 BATCH = 32
@@ -67,7 +71,10 @@ class MessageConnection(Connection):
         self.endpoint_name = b""
         """Set for as long as ``address`` is in the address vector."""
         self.inject: Any = None
-        self.inject_arguments: tuple[Any, ...] = ()
+        self.held_control: bytes | None = None
+        """A control message that waits for the next frame."""
+        self.held_operation: OfiOperation | None = None
+        """What is submitted right after ``held_control``."""
         self.deferred: deque[OfiOperation] = deque()
         self.out_of_order: dict[int, tuple[int, Span]] = {}
         self.assembly: Span | None = None
@@ -121,11 +128,9 @@ class MessageTransport(Transport):
         self.header = Span(bytearray(HEADER_SIZE))
         self.staging = Span(bytearray(endpoint.message_size))
         self.entries = Span(bytearray(BATCH * ENTRY_SIZE))
-        self.variables = Span(bytearray(16))
-        """The length and the metadata of an injection, where its prebuilt arguments read them."""
-        self.read_queue = abi.function(endpoint.queue, "fi_cq_read", checked=False)
-        arguments = (endpoint.queue, address_of(self.entries), BATCH)
-        self.read_arguments = tuple(map(abi.argument, arguments))
+        self.fid, self.staging_address = endpoint.fid, address_of(self.staging)
+        self.read_queue = abi.function(endpoint.queue, "fi_cq_read")
+        self.read_arguments = (endpoint.queue, address_of(self.entries), BATCH)
         self._repost()
 
     def stop(self) -> None:
@@ -145,14 +150,7 @@ class MessageTransport(Transport):
         vc.message_size = min(message_size, endpoint.message_size)
         vc.inject_size = min(vc.message_size, endpoint.capabilities.inject_size)
         vc.immediate = immediate
-        call = "fi_injectdata" if immediate else "fi_inject"
-        vc.inject = abi.function(endpoint.fid, call, checked=False)
-        words = self.variables.view(0, 16)
-        variables = [ctypes.c_uint64.from_buffer(words, 0)]
-        if immediate:
-            variables.append(ctypes.c_uint64.from_buffer(words, 8))
-        fixed = list(map(abi.argument, (endpoint.fid, address_of(self.staging), vc.address)))
-        vc.inject_arguments = (fixed[0], fixed[1], *variables, fixed[2])
+        vc.inject = abi.function(endpoint.fid, "fi_injectdata" if immediate else "fi_inject")
 
     def release_address(self, vc: MessageConnection) -> None:
         """Let the provider forget the peer, if ``vc`` has ended and nothing is posted for it."""
@@ -169,9 +167,19 @@ class MessageTransport(Transport):
     ) -> bool:
         if vc.broken or vc.send_buffers >= MAX_SEND_BUFFERS or vc.deferred:
             vc.blocked = True
+            self._send_held_control(vc)
             return False
         room = vc.message_size - (8 if vc.immediate else 16)
         header_size = HEADER_SIZE
+        if vc.held_control is not None and CONTROL_SIZE + HEADER_SIZE + nbytes <= room:
+            header = Span(vc.held_control + header.read(0, HEADER_SIZE))
+            vc.held_control = None
+            self._send_message(
+                vc, CONTROL_AND_FRAME, header, header.nbytes, payload, offset, nbytes
+            )
+            self._submit_held_operation(vc)
+            return True
+        self._send_held_control(vc)
         while header_size + nbytes > room:
             self._send_message(vc, PART, header, header_size, payload, offset, room - header_size)
             offset += room - header_size
@@ -182,8 +190,27 @@ class MessageTransport(Transport):
 
     def send_control(self, vc: MessageConnection, control: bytes) -> None:
         """Send a few bytes to the peer's `on_control`, in order with frames. Never refused."""
+        self.hold_control(vc, control, None)
+        self._send_held_control(vc)
+
+    def hold_control(
+        self, vc: MessageConnection, control: bytes, operation: OfiOperation | None
+    ) -> None:
+        """As `send_control`, but it waits for the next `send`. Then ``operation`` is submitted."""
+        self._send_held_control(vc)
         if not vc.broken:
+            vc.held_control, vc.held_operation = control, operation
+
+    def _send_held_control(self, vc: MessageConnection) -> None:
+        control, vc.held_control = vc.held_control, None
+        if control is not None:
             self._send_message(vc, CONTROL, self.header, 0, Span(control), 0, len(control))
+            self._submit_held_operation(vc)
+
+    def _submit_held_operation(self, vc: MessageConnection) -> None:
+        operation, vc.held_operation = vc.held_operation, None
+        if operation is not None:
+            self.submit(vc, operation)
 
     def _send_message(
         self,
@@ -207,9 +234,11 @@ class MessageTransport(Transport):
             message.set_word(8, metadata)
             message.write(start, header, 0, header_size)
             message.write(start + header_size, body, offset, nbytes)
-            self.variables.set_word(0, total)
-            self.variables.set_word(8, metadata)
-            if vc.inject(*vc.inject_arguments) == 0:
+            if vc.immediate:
+                code = vc.inject(self.fid, self.staging_address, total, metadata, vc.address)
+            else:
+                code = vc.inject(self.fid, self.staging_address, total, vc.address)
+            if code == 0:
                 return
         try:
             send_buffer = (
@@ -230,7 +259,7 @@ class MessageTransport(Transport):
         vc.send_buffers += 1
         self.submit(vc, send_buffer)
 
-    def submit(self, vc: MessageConnection, operation: Any) -> None:
+    def submit(self, vc: MessageConnection, operation: OfiOperation) -> None:
         """Post ``operation``, now or when there is room, after all that is deferred for ``vc``."""
         self._mark_active()
         if vc.deferred:
@@ -247,7 +276,7 @@ class MessageTransport(Transport):
             self.asleep = False
             self.wake()
 
-    def _post(self, vc: MessageConnection, operation: Any) -> bool:
+    def _post(self, vc: MessageConnection, operation: OfiOperation) -> bool:
         code = operation.post()
         if code == NO_ROOM:
             return False
@@ -370,8 +399,9 @@ class MessageTransport(Transport):
         if vc.ended:
             self.release_address(vc)
         if isinstance(operation, MemoryOperation):
-            operation.release()
-            operation.finish(failure)
+            transfer: MemoryOperation = operation
+            transfer.release()
+            transfer.finish(failure)
             return
         if len(self.free_send_buffers) < MAX_FREE_SEND_BUFFERS:
             self.free_send_buffers.append(operation)
@@ -408,7 +438,10 @@ class MessageTransport(Transport):
         if kind == CONTROL:
             self.on_control(vc, body.read(start, nbytes))
             return
-        if kind == PART or vc.assembled:
+        if kind == CONTROL_AND_FRAME:
+            self.on_control(vc, body.read(start, CONTROL_SIZE))
+            start, nbytes = start + CONTROL_SIZE, nbytes - CONTROL_SIZE
+        elif kind == PART or vc.assembled:
             if vc.assembly is None:
                 vc.assembly = Span(bytearray(HEADER_SIZE + WHOLE_FRAME))
             vc.assembly.write(vc.assembled, body, start, nbytes)

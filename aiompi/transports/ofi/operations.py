@@ -9,21 +9,79 @@ import mmap
 import struct
 from collections.abc import Callable
 from ctypes import byref, c_void_p
-from enum import IntEnum
 
 from aiompi.config import Settings
+from aiompi.leaf.function import address_of
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi
-from aiompi.transports.ofi.endpoint import Endpoint, RegisteredMemory
+from aiompi.transports.ofi.endpoint import Endpoint
 from aiompi.transports.remote import Done
 
-CONTROL_LAYOUT = struct.Struct("5Q")
 CONTEXT_SIZE = ctypes.sizeof(abi.fi_context2)
+REMOTE_ACCESS = abi.FI_REMOTE_READ | abi.FI_REMOTE_WRITE
+MESSAGE_START = 256
+"""Where a message starts in its bounce buffer. Some processors copy several times more slowly if
+the target is a few bytes further into its page than the source, as a socket's buffer would be."""
+
+# The control messages that two transports exchange over the fabric: a kind and four numbers.
+CONTROL_LAYOUT = struct.Struct("5Q")
+HELLO = 0
+"""The first message. It makes the provider connect."""
+CLOSE = 1
+"""The last message."""
+SOURCE = 2
+"""Handle, version, key, base: from now on, read this payload there."""
+MOVED = 3
+"""Handle, version: no read of an earlier version is in flight."""
+FETCH = 4
+"""Handle, offset, length, tag: a tagged receive waits for this chunk."""
+EAGER_CHUNK = 5
+"""Handle, 0, length, tag: the first chunk follows, although no receive waits for it yet."""
 
 
 def whole_pages(nbytes: int) -> Span:
     """Memory that shares no page with the heap: a forked child may lack the registered pages."""
     return Span(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE))
+
+
+class RegisteredMemory:
+    """A span with the address, descriptor and key that the provider needs. It keeps it alive."""
+
+    def __init__(self, endpoint: Endpoint, span: Span, access: int) -> None:
+        """Register ``span`` if ``access`` or the provider needs that. Raises `FabricError`."""
+        self.endpoint = endpoint
+        self.view = Span.__new__(Span)
+        self.view.narrow(span, 0, span.nbytes)  # the span may later cover other memory
+        self.address = address_of(span)
+        self.descriptor = self.key = self.fid = self.posts = 0
+        self.closing = False
+        rules = endpoint.capabilities.registration
+        self.base = self.address if "virt_addr" in rules else 0
+        """The address that a peer uses for its first byte."""
+        remote = access & REMOTE_ACCESS
+        if span.nbytes and (remote or "local" in rules):
+            self.fid = endpoint.register(self, self.address, span.nbytes, access)
+            region = abi.fid_mr.from_address(self.fid)
+            self.descriptor, self.key = region.mem_desc or 0, region.key
+
+    def hold(self) -> None:
+        """An operation that uses this memory has been posted."""
+        self.posts += 1
+
+    def release(self) -> None:
+        """That operation has completed."""
+        self.posts -= 1
+        if self.closing:
+            self.close()
+
+    def close(self) -> None:
+        """End the registration, if any, as soon as no posted operation uses it."""
+        self.closing = True
+        if self.posts:
+            return
+        if self.fid and self.endpoint.regions.pop(self.fid, None) is self:
+            self.endpoint.close_region(self.fid)
+        self.fid = 0
 
 
 class ReceivePool:
@@ -68,8 +126,9 @@ class OfiOperation:
     """An operation for one peer, which ends with a completion."""
 
     def __init__(self) -> None:
-        self.scratch = abi.fi_context2()
-        self.context = ctypes.addressof(self.scratch)
+        self.scratch = Span.__new__(Span)
+        self.scratch.allocate(CONTEXT_SIZE)
+        self.context = address_of(self.scratch)
 
     def post(self) -> int:
         """Post the operation, and return the provider's result code."""
@@ -80,26 +139,29 @@ class BounceBuffer(OfiOperation):
     """A reusable buffer for an active message that could not be injected."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__()
-        self.span = whole_pages(endpoint.message_size)
+        OfiOperation.__init__(self)
+        self.span = whole_pages(MESSAGE_START + endpoint.message_size)
         self.memory = RegisteredMemory(endpoint, self.span, abi.FI_SEND)
+        self.span.narrow(self.span, MESSAGE_START, endpoint.message_size)
+        self.start = address_of(self.span)
         self.fid = endpoint.fid
         self.send, self.send_data = endpoint.calls["fi_send"], endpoint.calls["fi_senddata"]
         self.nbytes = self.address = 0
         self.immediate: int | None = None
 
     def post(self) -> int:
-        message = (self.fid, self.memory.address, self.nbytes, self.memory.descriptor)
+        fid, start, nbytes, descriptor = self.fid, self.start, self.nbytes, self.memory.descriptor
         if self.immediate is None:
-            return int(self.send(*message, self.address, self.context))
-        return int(self.send_data(*message, self.immediate, self.address, self.context))
+            return int(self.send(fid, start, nbytes, descriptor, self.address, self.context))
+        data = self.immediate
+        return int(self.send_data(fid, start, nbytes, descriptor, data, self.address, self.context))
 
 
 class MemoryOperation(OfiOperation):
     """One libfabric call on the memory in ``held``. ``start`` makes it, given the context."""
 
     def __init__(self, start: Callable[[int], int], done: Done, *held: RegisteredMemory) -> None:
-        super().__init__()
+        OfiOperation.__init__(self)
         self.start = start
         self.done: Done | None = done
         self.held = held
@@ -125,22 +187,3 @@ class MemoryOperation(OfiOperation):
         done, self.done = self.done, None
         if done is not None:
             done(failure)
-
-
-class ControlMessage(IntEnum):
-    """A message that the two transports exchange over the fabric, with up to four numbers."""
-
-    HELLO = 0
-    """The first message. It makes the provider connect."""
-    CLOSE = 1
-    """The last message."""
-    SOURCE = 2
-    """Handle, version, key, base: from now on, read this payload there."""
-    MOVED = 3
-    """Handle, version: no read of an earlier version is in flight."""
-    FETCH = 4
-    """Handle, offset, length, tag: a tagged receive waits for this chunk."""
-
-    def pack(self, first: int = 0, second: int = 0, third: int = 0, fourth: int = 0) -> bytes:
-        """The bytes to send."""
-        return CONTROL_LAYOUT.pack(self, first, second, third, fourth)

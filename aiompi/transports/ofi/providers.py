@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from aiompi.config import OFI_FEATURES, OFI_REGISTRATION
+from aiompi.config import KIB, OFI_FEATURES, OFI_REGISTRATION
 
 UNLIMITED = (1 << 63) - 1
 EVERYTHING = frozenset(OFI_FEATURES)
@@ -24,6 +24,8 @@ class Capabilities:
     inject_request: int = 0
     """The inject size to request, for a provider whose default is too small for a frame."""
     message_size: int = UNLIMITED
+    active_message_size: int = 16 * KIB
+    """The default length of an active message. Above it, "ofi_rxm" needs its sender to poll."""
     iovecs: int = UNLIMITED
     ordered_size: int = UNLIMITED
     """The longest remote write that it keeps in order with the next."""
@@ -32,6 +34,8 @@ class Capabilities:
     over_ip: bool = False
     """Whether it listens on an IP address, which must then be the job's."""
     one_host: bool = False
+    eager_chunk: bool = False
+    """Whether it gains nothing from RMA, and sends a long tagged message without asking first."""
     forgets_peers: bool = True
     """Whether an address may be removed while messages from it still wait for a buffer."""
     late_options: tuple[tuple[int, int], ...] = ()
@@ -63,7 +67,9 @@ KNOWN = {
     "verbs;ofi_rxm": replace(_HARDWARE, inject_request=1024),
     # It also runs over any Ethernet card, so it does not show that there is a fabric.
     "psm3": replace(_PSM, hardware=False),
-    "tcp": replace(_SOCKETS, features=EVERYTHING - {"atomics"}),
+    "tcp": replace(
+        _SOCKETS, features=EVERYTHING - {"atomics"}, eager_chunk=True, active_message_size=65 * KIB
+    ),
     "tcp;ofi_rxm": replace(_SOCKETS, inject_request=1024),
     # A message that had to wait for a buffer does not arrive with its immediate data.
     "sockets": replace(

@@ -10,10 +10,10 @@ import numpy as np
 
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi
-from aiompi.transports.ofi.endpoint import Endpoint, RegisteredMemory
+from aiompi.transports.ofi.endpoint import Endpoint
 from aiompi.transports.ofi.library import FabricError
 from aiompi.transports.ofi.messages import MessageConnection, MessageTransport
-from aiompi.transports.ofi.operations import MemoryOperation
+from aiompi.transports.ofi.operations import MemoryOperation, RegisteredMemory
 from aiompi.transports.remote import Done, Region, RemoteRegion
 
 KEY = struct.Struct("2Q")

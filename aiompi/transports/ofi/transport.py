@@ -17,9 +17,10 @@ from aiompi.transports.ofi.library import FabricError
 from aiompi.transports.ofi.messages import MessageTransport
 from aiompi.transports.ofi.oob import OfiConnection, OobMessage
 from aiompi.transports.ofi.operations import (
+    CLOSE,
     CONTROL_LAYOUT,
+    HELLO,
     BounceBuffer,
-    ControlMessage,
     MemoryOperation,
     ReceivePool,
 )
@@ -60,6 +61,7 @@ class OfiTransport(MessageTransport):
         self.copies_directly = True
         self.resting = True
         self.busy_until = 0.0
+        self.transfer_spin = TRANSFER_SPINS * host.settings.spin
         self.numbers = itertools.count()
         library = load_for(host.settings)
         self.oob = TcpTransport("tcp")
@@ -103,6 +105,7 @@ class OfiTransport(MessageTransport):
             "name": endpoint.name,
             "features": sorted(endpoint.capabilities.features),
             "message": endpoint.message_size,
+            "eager": endpoint.capabilities.eager_chunk and not endpoint.capabilities.registration,
             "oob": self.oob.get_business_card(),
         }
 
@@ -159,9 +162,11 @@ class OfiTransport(MessageTransport):
             self.on_failure(vc, str(error))
             return
         if vc.shared & {"rma", "tagged"}:
-            vc.transfers = LargeMessages(self, vc, "rma" in vc.shared, self.tagged_slots)
+            eager = "tagged" in vc.shared and card["eager"] and self.get_business_card()["eager"]
+            reads = "rma" in vc.shared and not eager
+            vc.transfers = LargeMessages(self, vc, reads, eager, self.tagged_slots)
         vc.has_address = True
-        self.send_control(vc, ControlMessage.HELLO.pack())
+        self.send_control(vc, CONTROL_LAYOUT.pack(HELLO, 0, 0, 0, 0))
         self.on_room(vc)
         vc.progress_check.start()
 
@@ -181,10 +186,10 @@ class OfiTransport(MessageTransport):
 
     def on_control(self, vc: Any, control: bytes) -> None:
         kind, *numbers = CONTROL_LAYOUT.unpack(control)
-        if kind == ControlMessage.HELLO:
+        if kind == HELLO:
             vc.hello_received = True
             self.on_room(vc)
-        elif kind == ControlMessage.CLOSE:
+        elif kind == CLOSE:
             vc.peer_terminating = True
             vc.oob_link.send(OobMessage.CLOSE_ACK)
             self._end_if_agreed(vc)
@@ -195,7 +200,7 @@ class OfiTransport(MessageTransport):
         assert isinstance(vc, OfiConnection)
         if vc.open and not vc.terminating:
             vc.terminating = True
-            self.send_control(vc, ControlMessage.CLOSE.pack())
+            self.send_control(vc, CONTROL_LAYOUT.pack(CLOSE, 0, 0, 0, 0))
         elif vc.oob_link.vc is not None and not vc.oob_link.vc.open:
             self.oob.vc_terminate(vc.oob_link.vc)
 
@@ -287,7 +292,7 @@ class OfiTransport(MessageTransport):
 
     def _expect_transfer(self, vc: Connection) -> LargeMessages | None:
         # A provider copies a chunk while it is polled, and no completion shows that progress.
-        self.busy_until = time.monotonic() + TRANSFER_SPINS * self.host.settings.spin
+        self.busy_until = time.monotonic() + self.transfer_spin
         assert isinstance(vc, OfiConnection)
         return None if vc.broken else vc.transfers
 

@@ -1,0 +1,4 @@
+from aiompi.leaf.memory cimport Span
+
+
+cpdef size_t address_of(Span memory) noexcept

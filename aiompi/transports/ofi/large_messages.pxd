@@ -1,0 +1,66 @@
+cimport cython
+
+from aiompi.leaf.memory cimport Span
+from aiompi.transports.ofi.messages cimport MessageConnection, MessageTransport
+from aiompi.transports.ofi.operations cimport MemoryOperation, RegisteredMemory
+from aiompi.transports.table cimport DirectCopy
+
+
+@cython.final
+cdef class TaggedReceiveSlots:
+    cdef Py_ssize_t free
+    cdef object waiting
+
+    cdef bint take(self, IncomingCopy copy) except -1
+    cdef object release(self)
+
+
+cdef class LargeMessages:
+    cdef TaggedReceiveSlots tagged_slots
+    cdef MessageTransport transport
+    cdef MessageConnection vc
+    cdef OutgoingCopy eager_sender
+    cdef object endpoint, versions, tag_bits
+    cdef readonly tuple eager_chunk
+    cdef readonly bint reads, eager
+    cdef dict outgoing, incoming, sources
+    cdef list free_handles
+
+    cdef object send_control(self, kind, handle, second, third, fourth)
+
+
+cdef class OutgoingCopy(DirectCopy):
+    cdef LargeMessages transfers
+    cdef dict memories, sending
+    cdef object version
+    cdef bint paused
+
+    cdef object switch_to(self, Span span, version)
+    cpdef object aim(self, Span span)
+    cpdef object pause(self)
+    cpdef bint in_flight(self) except -1
+    cpdef object on_moved(self, version)
+    cpdef object on_fetch(self, offset, nbytes, tag)
+    @cython.locals(memory=RegisteredMemory)
+    cdef MemoryOperation chunk(self, offset, nbytes, tag)
+    cdef object _close_unused(self)
+    cpdef object release(self)
+
+
+cdef class IncomingCopy(DirectCopy):
+    cdef LargeMessages transfers
+    cdef RegisteredMemory memory
+    cdef Py_ssize_t nbytes, requested, landed, chunks
+    cdef bint running, failed, moving
+    cdef tuple eager_chunk
+    cdef object on_end
+
+    cpdef object aim(self, Span span)
+    cpdef object pause(self)
+    cpdef bint in_flight(self) except -1
+    cpdef Py_ssize_t copied(self) except -2
+    @cython.locals(nbytes=Py_ssize_t)
+    cpdef object advance(self)
+    cdef object _request(self, Py_ssize_t offset, Py_ssize_t nbytes, tag)
+    cdef object _close_memory(self)
+    cpdef object release(self)
