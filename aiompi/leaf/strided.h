@@ -96,7 +96,7 @@ static inline void copy_blocks(char *to, ptrdiff_t to_stride, const char *from,
     /* The same loop three times, so that the choice within copy_block is made outside it. */
     if (8 < width && width < 16) { EACH_SHORT_BLOCK; }
     if (16 < width && width <= 32) { EACH_SHORT_BLOCK; }
-    if (width <= 64) { EACH_SHORT_BLOCK; }
+    if ((size_t)width <= 64) { EACH_SHORT_BLOCK; }
     for (ptrdiff_t i = 0; i < count; i++) {
         for (ptrdiff_t byte = 0; i + 2 < count && byte < width && byte < 1024; byte += 64)
             fetch_soon(from, i + 2, from_stride, byte);
@@ -116,6 +116,20 @@ static inline void copy_blocks_reversed(char *to, ptrdiff_t to_stride, const cha
             to[i * to_stride + byte] = from[i * from_stride + (width - 1 - byte)];
 }
 
+/* Most indexed types have runs of one number. This goes on for as long as they have that size. */
+#define WHILE_RUNS_ARE(size)                                                                 \
+    if (width == size) {                                                                     \
+        ptrdiff_t fitting = i + (packed_room - at) / size;                                   \
+        ptrdiff_t last = fitting < count ? fitting : count - 1;                              \
+        _Pragma("GCC unroll 2") for (; i < last; i++, at += size) {                          \
+            const char *next = rows + 16 * (i + 1);                                          \
+            offset = word_at(next);                                                          \
+            if (word_at(next + 24) - first != at + size || offset > room - size) break;      \
+            memmove(unpack ? memory + offset : packed + at,                                  \
+                    unpack ? packed + at : memory + offset, size);                           \
+        }                                                                                    \
+    }
+
 static inline __attribute__((always_inline)) ptrdiff_t each_run(
     char *memory, size_t room, char *packed, size_t packed_room, const char *rows, ptrdiff_t count,
     int unpack) {
@@ -127,9 +141,10 @@ static inline __attribute__((always_inline)) ptrdiff_t each_run(
             return (int64_t)offset < 0 ? i : -1;
         char *to = unpack ? memory + offset : packed + at;
         const char *from = unpack ? packed + at : memory + offset;
-        if (__builtin_expect(width == 8, 1)) memmove(to, from, 8);
-        else copy_block(to, from, width);
+        copy_block(to, from, width);
         at = end;
+        WHILE_RUNS_ARE(8)
+        WHILE_RUNS_ARE(4)
     }
     return count;
 }

@@ -78,6 +78,17 @@ def test_a_shape_has_one_code_whether_or_not_a_rank_is_compiled(shape):
     assert shape_code(np.broadcast_to(0, shape)) == hash(shape) | 1
 
 
+def test_any_range_is_copied_from_one_view_to_another():
+    views = [np.s_[:12, 1], np.s_[12:0:-1, 2], np.s_[:4, :3], np.s_[3:9, 1:3], np.s_[:6, ::3]]
+    ranges = [(0, 0, 96), (24, 48, 44), (3, 8, 80)]
+    for ours, theirs, (position, offset, nbytes) in itertools.product(views, views, ranges):
+        source, target = filled((13, 4), "d")[ours], np.zeros((13, 4))[theirs]
+        buffer = decoder.parse_buffer(source, False)
+        buffer.read_into(position, decoder.parse_buffer(target, True), offset, nbytes)
+        expected = bytes(offset) + source.tobytes()[position : position + nbytes]
+        assert target.tobytes() == expected.ljust(96, b"\0")
+
+
 def test_a_bytearray_keeps_its_size_while_it_is_a_buffer():
     data = bytearray(8)
     buffer = decoder.parse_buffer(data, True)

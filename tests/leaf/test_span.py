@@ -187,6 +187,24 @@ def test_copies_within_a_span_agree_with_slice_assignment(Span):
         assert contents(span) == model
 
 
+@pytest.mark.parametrize("widths", [[8] * 9, [4] * 9, [8, 8, 4, 4, 8], range(1, 70)], ids=str)
+def test_runs_are_copied_up_to_a_negative_offset_and_checked_for_bounds(Span, widths):
+    starts, count = np.cumsum([0, *widths]), len(widths)
+    table = np.stack([2 * starts, starts], axis=1)
+    data = np.random.default_rng(0).bytes(2 * starts[-1])
+    expected = b"".join(data[2 * at : 2 * at + n] for at, n in zip(starts, widths, strict=False))
+    packed, blank = Span(bytearray(len(expected))), Span(bytearray(len(data)))
+    assert Span(data).copy_runs(0, packed, 0, Span(table), 0, count, False) == count
+    assert blank.copy_runs(0, packed, 0, Span(table), 0, count, True) == count
+    assert contents(packed) == expected
+    assert sum(contents(blank)) == sum(expected)
+    for origin, base in (widths[-1] + 1, 0), (0, 1):
+        with pytest.raises(IndexError):
+            blank.copy_runs(origin, packed, base, Span(table), 0, count, True)
+    table[3, 0] = -1
+    assert blank.copy_runs(0, packed, 0, Span(table), 0, count, True) == 3
+
+
 def test_an_unknown_kernel_says_so_and_writes_nothing(Span):
     out, ones = Span(bytearray(8)), Span(b"\1" * 8)
     assert not out.combine(0, ones, 0, ones, 0, 8, memory.find_kernel("maximum", "c", 16))
