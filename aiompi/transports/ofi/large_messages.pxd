@@ -22,11 +22,12 @@ cdef class LargeMessages:
     cdef OutgoingCopy eager_sender
     cdef object endpoint, versions, tag_bits
     cdef readonly tuple eager_chunk
-    cdef readonly bint reads, eager
+    cdef readonly bint reads, eager, crossed
     cdef dict outgoing, incoming, sources
     cdef list free_handles
 
     cdef object send_control(self, kind, handle, second, third, fourth)
+    cdef object _announce_eager_chunk(self, OutgoingCopy copy, nbytes)
 
 
 cdef class OutgoingCopy(DirectCopy):

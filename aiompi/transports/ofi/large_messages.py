@@ -82,6 +82,8 @@ class LargeMessages:
         self.tag_bits = min(self.endpoint.tag_bits, 63)
         self.reads = reads
         self.eager = eager
+        self.crossed = False
+        """Whether a message was received while the last one was being sent."""
         self.eager_sender: OutgoingCopy | None = None
         self.eager_chunk: tuple[int, int, int] | None = None
         """The handle, length and tag of the peer's eager chunk, until a receive is posted."""
@@ -108,17 +110,27 @@ class LargeMessages:
             copy.release()
             return None
         if self.eager and self.eager_sender is None:
-            self.eager_sender = copy
-            nbytes, tag = min(source.nbytes, self.endpoint.chunk_size), random_bits(self.tag_bits)
-            control = CONTROL_LAYOUT.pack(EAGER_CHUNK, copy.handle, 0, nbytes, tag)
-            self.transport.hold_control(self.vc, control, copy.chunk(0, nbytes, tag))
+            self._announce_eager_chunk(copy, source.nbytes)
         return copy
+
+    def _announce_eager_chunk(self, copy: "OutgoingCopy", nbytes: int) -> None:
+        # In an exchange the peer is busy sending, so the chunk would come before its receive is
+        # posted, and be copied once more. An empty one still replaces the one before it.
+        exchanging, self.crossed = self.crossed or bool(self.incoming), False
+        nbytes = 0 if exchanging else min(nbytes, self.endpoint.chunk_size)
+        tag = random_bits(self.tag_bits)
+        self.eager_sender = copy
+        control = CONTROL_LAYOUT.pack(EAGER_CHUNK, copy.handle, 0, nbytes, tag)
+        self.transport.hold_control(
+            self.vc, control, copy.chunk(0, nbytes, tag) if nbytes else None
+        )
 
     def accept(self, handle: int, nbytes: int) -> DirectCopy | None:
         """The receiving end."""
         if self.reads and handle not in self.sources:
             return None
         copy = self.incoming[handle] = IncomingCopy(self, handle, nbytes)
+        self.crossed = self.crossed or bool(self.outgoing)
         chunk = self.eager_chunk
         if chunk is not None and chunk[0] == handle and chunk[1] <= nbytes:
             copy.eager_chunk, self.eager_chunk = chunk, None
@@ -134,8 +146,9 @@ class LargeMessages:
                 self.send_control(MOVED, handle, second, 0, 0)
         elif control == EAGER_CHUNK:
             self.discard(self.eager_chunk)
-            self.eager_chunk = (handle, third, fourth)
-            self.transport.call_later(0, partial(self.discard, self.eager_chunk))
+            if third:
+                self.eager_chunk = (handle, third, fourth)
+                self.transport.call_later(0, partial(self.discard, self.eager_chunk))
         elif handle in self.outgoing:
             copy: OutgoingCopy = self.outgoing[handle]
             if control == MOVED:

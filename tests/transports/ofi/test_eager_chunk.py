@@ -67,3 +67,18 @@ def test_the_chunk_of_a_cancelled_send_is_not_taken_for_the_next_with_its_handle
     copy, room = accept(back, cancelled.handle, CHUNK)
     rig.until(lambda: copy.copied() == CHUNK and not (there.vc.posted or back.vc.posted))
     assert room == data
+
+
+def test_no_chunk_is_eager_after_an_exchange_and_none_from_before_is_taken(rig, links):
+    there, back = links
+    cancelled, crossing = offer(there, bytes(CHUNK)), offer(back, bytes(CHUNK))
+    rig.until(lambda: there.frames, [there.end])
+    received, _ = accept(there, crossing.handle, CHUNK)
+    rig.until(lambda: received.copied() == CHUNK, [there.end])
+    received.release()
+    cancelled.release()
+    data, taken, sent_before = frame(1, CHUNK)[1], [], back.vc.next_out
+    assert offer(there, data).handle == cancelled.handle
+    back.on_frame = lambda: back.frames[1:] and taken.extend(accept(back, cancelled.handle, CHUNK))
+    rig.until(lambda: taken and taken[0].copied() == CHUNK)
+    assert (taken[1], back.vc.next_out - sent_before) == (data, 1)
