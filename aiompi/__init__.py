@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-_NOT_OFFERED = {"File": "MPI-IO", "Session": "MPI.Session", "Grequest": "generalized requests"}
+_NOT_OFFERED = {"File": "MPI-IO"}
 # Few ranks need these, and each would pay for their imports.
 _LOADED_ALONE = {
     "Compute_dims": "aiompi.comm.topology.cartesian",
+    "Grequest": "aiompi.comm.generalized_request",
     "Pool": "aiompi.pool",
     "checkpoint": "aiompi.runtime.checkpoint",
     "request_from": "aiompi.comm.generalized_request",
@@ -29,6 +30,8 @@ _LOADED_ALONE |= dict.fromkeys(
     ),
     "aiompi.rma",
 )
+_LOADED_ALONE |= dict.fromkeys(("Session", "SESSION_NULL"), "aiompi.runtime.mpi_sessions")
+_LOADED_ALONE |= dict.fromkeys(("buffer", "memory"), "aiompi.datatypes.raw_buffer")
 _LOADED_ALONE |= dict.fromkeys(("Open_port", "Close_port"), "aiompi.dynamic.ports")
 _LOADED_ALONE |= dict.fromkeys(
     ("Publish_name", "Unpublish_name", "Lookup_name"), "aiompi.dynamic.names"

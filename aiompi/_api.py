@@ -171,16 +171,19 @@ from aiompi.runtime import from_thread, join, leave, run, stats, world
 from aiompi.runtime.entry import Finalize, Init, Init_thread, Is_finalized, Is_initialized
 
 if TYPE_CHECKING:
-    from aiompi.comm.generalized_request import request_from
+    from aiompi.comm.generalized_request import Grequest, request_from
     from aiompi.comm.topology.cartesian import Compute_dims
+    from aiompi.datatypes.raw_buffer import buffer, memory
     from aiompi.dynamic.names import Lookup_name, Publish_name, Unpublish_name
     from aiompi.dynamic.ports import Close_port, Open_port
     from aiompi.pool import Pool
     from aiompi.rma import *  # noqa: F403
     from aiompi.runtime.checkpoint import checkpoint
+    from aiompi.runtime.mpi_sessions import SESSION_NULL, Session
     from aiompi.testing.processes import run_ranks
 
 Exception = MPIError
+BottomType, InPlaceType, BufferAutomaticType = type(BOTTOM), type(IN_PLACE), type(BUFFER_AUTOMATIC)
 
 SUCCESS = int(ErrorClass.SUCCESS)
 ERR_BUFFER = int(ErrorClass.BUFFER)

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from aiompi._util.attributes import AttributeMethods, Attributes, KeyvalTable, copy_all, delete_all
 from aiompi.comm.base import ORDINARY, CommBase
-from aiompi.comm.errhandlers import ErrhandlerMethods
+from aiompi.comm.errhandlers import Action, ErrhandlerMethods
 from aiompi.comm.info import InfoMethods
 from aiompi.core.constants import ANY_SOURCE, MAX_TAG
 from aiompi.core.context import Context
@@ -38,6 +38,9 @@ class Properties:
 
     name: str | None = None
     topology: Topology | None = None
+    errhandler: Action | None = None
+    session: Any = None
+    """The state of the `Session` whose process set the members come from, if any."""
 
     def __init__(self) -> None:
         self.hints: dict[str, str] = {}
@@ -99,6 +102,9 @@ class CommAttributes(CommBase, AttributeMethods, InfoMethods, ErrhandlerMethods)
 
     def _hints(self, call: str) -> dict[str, str]:
         return properties_of(self._known()).hints
+
+    def _errhandler_holder(self, call: str) -> Properties:
+        return properties_of(self._known())
 
     def _attributes(self, call: str) -> Attributes:
         return attributes_of(self._known())

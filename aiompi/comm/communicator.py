@@ -6,20 +6,20 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from aiompi import bootstrap
 from aiompi._util.arguments import integer
+from aiompi._util.handles import HandleMethods
 from aiompi.comm.attributes import CommAttributes, topology_of
-from aiompi.comm.base import ORDINARY, SELF, WORLD, CommBase, current_rank, simulated_rank
+from aiompi.comm.base import ORDINARY, SELF, WORLD, CommBase, current_rank
 from aiompi.comm.block_collectives import CommBlocks
 from aiompi.comm.buffered import CommBuffered
 from aiompi.comm.collectives import CommCollectives
 from aiompi.comm.constructors import Pending, Tag, bind_handle, count_refused_group, new_handle
 from aiompi.comm.dup import CommDup
-from aiompi.comm.errhandlers import ERRORS_RETURN, Errhandler, check_errhandler
+from aiompi.comm.errhandlers import Action, Errhandler, abort_job
 from aiompi.comm.faults import CommFaults
 from aiompi.comm.group import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info
-from aiompi.comm.jobs import PARENT_VARIABLE, CommJobs, IntracommJobs
+from aiompi.comm.jobs import PARENT_VARIABLE, CommJobs, DynamicLayer, IntracommJobs
 from aiompi.comm.persistent import CommPersistent
 from aiompi.comm.point_to_point import CommPointToPoint
 from aiompi.comm.probes import CommProbes
@@ -82,7 +82,6 @@ PARTITIONED = not_offered("partitioned communication", "send each part as a mess
 class CommUnsupported(CommBase):
     """Names that exist only to say that they are missing."""
 
-    Join = not_offered("Comm.Join", "send a port's name over the socket, and Connect to it")
     Psend_init = Precv_init = PARTITIONED
     Barrier_init = Bcast_init = Reduce_init = Allreduce_init = PERSISTENT
     Gather_init = Gatherv_init = Scatter_init = Scatterv_init = PERSISTENT
@@ -110,6 +109,7 @@ class Comm(
     CommDup,
     CommAttributes,
     CommUnsupported,
+    HandleMethods,
 ):
     """A group of ranks with a message space of its own.
 
@@ -224,6 +224,50 @@ class Comm(
         rank = current_rank()
         return new_handle(rank and rank.contexts.parent, Intercomm)
 
+    @classmethod
+    def Join(cls, fd: int) -> Pending["Intercomm"]:
+        """Make an intercommunicator with the process at the other end of a socket. Both call.
+
+        The processes may belong to different jobs. Each reads exactly what the other writes, so the
+        program can use the socket again afterwards. A port's secret passes through it unencrypted.
+
+        Args:
+            fd: The file descriptor of a connected stream socket, with nothing left to read.
+
+        Returns:
+            An intercommunicator with this process in one group and the other process in the other.
+
+        Raises:
+            MPIError: Of class ``ERR_PORT``, if the socket closes or the other end does not join.
+            MPIError: In a simulation, which has only one job.
+
+        If cancelled, the other process's call fails, or gives a communicator that is then revoked.
+        Close the socket then.
+        """
+        COMM_SELF._live()
+        return DynamicLayer.load().comm_join(fd)
+
+    @classmethod
+    def _given_errhandler(cls, errhandler: Any, call: str) -> Action | None:
+        """The handler for a communicator of a group. A bad one counts as a refused group."""
+        try:
+            if errhandler is None or errhandler == Errhandler():
+                return None
+            return cls._prepare_errhandler(errhandler, call)
+        except MPIError:
+            count_refused_group(COMM_WORLD._live())
+            raise
+
+    def _id_handle(self) -> "Comm":
+        if self._role != ORDINARY:
+            return Intracomm(self)
+        classes: dict[int, type[Comm]] = {
+            CART: Cartcomm,
+            GRAPH: Graphcomm,
+            DIST_GRAPH: Distgraphcomm,
+        }
+        return classes.get(self.topology, self._class_without_topology())(self)
+
     def __bool__(self) -> bool:
         return self._role != ORDINARY or self._find() is not None
 
@@ -281,10 +325,7 @@ class Comm(
         Args:
             errorcode: The job's exit status.
         """
-        errorcode = integer(errorcode, "Abort: errorcode")
-        if (simulated := simulated_rank.get()) is not None:
-            simulated.abort(errorcode)
-        bootstrap.current().abort(errorcode)
+        abort_job(integer(errorcode, "Abort: errorcode"))
 
     def Is_intra(self) -> bool:
         """Return whether this is an intracommunicator, whose calls name ranks of its own group."""
@@ -425,7 +466,7 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
         This communicator stays usable.
         """
-        return split.create_group(self._live(), "Create_group", group, tag, None, Intracomm)
+        return split.create_group(self._live(), "Create_group", group, tag, None, None, Intracomm)
 
     @classmethod
     def Create_from_group(
@@ -441,17 +482,12 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
             group: The members, which all call.
             stringtag: The tag.
             info: Hints for the new communicator.
-            errhandler: None or ``ERRORS_RETURN``.
+            errhandler: The new communicator's error handler. None means ``ERRORS_RETURN``.
 
         If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
         """
-        world = COMM_WORLD._live()
-        try:
-            check_errhandler(errhandler or ERRORS_RETURN)
-        except MPIError:
-            count_refused_group(world)
-            raise
-        return split.create_group(world, "Create_from_group", group, stringtag, info, cls)
+        world, action = COMM_WORLD._live(), cls._given_errhandler(errhandler, "Create_from_group")
+        return split.create_group(world, "Create_from_group", group, stringtag, info, action, cls)
 
     def Create_intercomm(
         self, local_leader: int, peer_comm: "Intracomm", remote_leader: int, tag: Tag = 0
@@ -723,7 +759,7 @@ class Intercomm(Comm):
             remote_leader: A rank in ``remote_group``, which that group gives as its local leader.
             stringtag: The tag, the same in both groups.
             info: Hints for the new communicator.
-            errhandler: None or ``ERRORS_RETURN``.
+            errhandler: The new communicator's error handler. None means ``ERRORS_RETURN``.
 
         Returns:
             The intercommunicator. If either group is empty, null at once.
@@ -735,14 +771,9 @@ class Intercomm(Comm):
 
         If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
         """
-        world = COMM_WORLD._live()
-        try:
-            check_errhandler(errhandler or ERRORS_RETURN)
-        except MPIError:
-            count_refused_group(world)
-            raise
+        world, action = COMM_WORLD._live(), cls._given_errhandler(errhandler, "Create_from_groups")
         local, remote = (local_group, local_leader), (remote_group, remote_leader)
-        return intercomm.create_from_groups(world, local, remote, stringtag, info, cls)
+        return intercomm.create_from_groups(world, local, remote, stringtag, info, action, cls)
 
     def Get_remote_group(self) -> Group:
         """Return the remote group."""

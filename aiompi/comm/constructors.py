@@ -364,9 +364,10 @@ def new_context(
             parent.targets if remote is parent.targets.members else RankMap(owner, remote)
         )
     table.on_create(context)
-    if hints or topology is not None:
+    session = None if parent.properties is None else parent.properties.session
+    if hints or topology is not None or session is not None:
         properties = context.properties = Properties()
-        properties.topology = topology
+        properties.topology, properties.session = topology, session
         if hints:
             properties.hints = hints
     return context
@@ -405,6 +406,14 @@ def count_refused_group(parent: Context) -> None:
     )
     with suppress(ArgumentTypeError):
         new_handle(counter, CommBase)._collective("", None, False, construct, ()).close()
+
+
+def configure(context: Context, group: Any, errhandler: Any) -> None:
+    """Give a context that was made from ``group`` the group's session, and an error handler."""
+    session = group._owner[2]
+    if session is not None or errhandler is not None:
+        properties = properties_of(context)
+        properties.session, properties.errhandler = session, errhandler
 
 
 def refused_groups(parent: Context) -> str:

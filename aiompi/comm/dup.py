@@ -96,7 +96,8 @@ class CommDup(CommBase):
 
     def Get_group(self) -> Group:
         """Return the group of this communicator. Of an intercommunicator, the local group."""
-        return group_of(self._known().rank_map)
+        context = self._known()
+        return group_of(context.rank_map, context.properties and context.properties.session)
 
     @property
     def group(self) -> Group:

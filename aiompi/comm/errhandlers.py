@@ -1,12 +1,20 @@
 """Error handlers, and the error classes and codes that a program adds."""
 
-from typing import Any, NoReturn
+import sys
+import traceback
+from collections.abc import Callable
+from inspect import iscoroutinefunction
+from typing import Any, NamedTuple, NoReturn
 
+from aiompi import bootstrap
 from aiompi._util.arguments import integer, text
+from aiompi._util.handles import HandleMethods, kind_of
+from aiompi.comm.base import simulated_rank
 from aiompi.errors import (
+    ArgumentTypeError,
     ArgumentValueError,
     ErrorClass,
-    UnsupportedError,
+    MPIError,
     added_classes,
     added_strings,
     class_of,
@@ -17,72 +25,164 @@ from aiompi.errors import (
 MAX_ERROR_STRING = 512
 
 
-class Errhandler:
-    """A predefined error handler. Only ``ERRORS_RETURN`` can be set: errors are exceptions."""
+def abort_job(errorcode: int) -> NoReturn:
+    """End every rank of the job at once. In a simulation, end only the simulation."""
+    if (simulated := simulated_rank.get()) is not None:
+        simulated.abort(errorcode)
+    bootstrap.current().abort(errorcode)
+
+
+class Action(NamedTuple):
+    """What a handler does. A program's ``function`` is for objects of the class ``kind``."""
+
+    name: str
+    function: Callable[[Any, int], object] | None = None
+    kind: type = object
+
+
+class Errhandler(HandleMethods):
+    """What happens when a call on a `Comm`, `Win`, `File` or `Session` fails.
+
+    - ``ERRORS_RETURN``, the default of every new object: the call raises `MPIError`.
+    - ``ERRORS_ARE_FATAL`` and ``ERRORS_ABORT``: the rank prints the error and ends the job, as
+      `Comm.Abort` does. The exit status is the error class.
+    - One from ``Create_errhandler``: its function runs, and then the call raises.
+
+    ``Errhandler()`` equals ``ERRHANDLER_NULL``, and ``Errhandler(errhandler)`` is another handle.
+    """
 
     __module__ = "aiompi"
 
-    def __init__(self, name: str = "ERRHANDLER_NULL") -> None:
-        self._name = name
+    def __init__(self, errhandler: "Errhandler | None" = None) -> None:
+        if isinstance(errhandler, str):  # what a stored pickle of a copy has
+            errhandler = globals()[errhandler]
+        if errhandler is not None and not isinstance(errhandler, Errhandler):
+            raise ArgumentTypeError(f"{errhandler!r} is not an Errhandler", ErrorClass.ERRHANDLER)
+        self._action: Action | None = None if errhandler is None else errhandler._action
+
+    @staticmethod
+    def _of(action: Action) -> "Errhandler":
+        errhandler = Errhandler()
+        errhandler._action = action
+        return errhandler
 
     def __repr__(self) -> str:
-        return f"aiompi.{self._name}"
+        action = self._action or Action("ERRHANDLER_NULL")
+        return f"<aiompi.Errhandler {action.name}>" if action.function else f"aiompi.{action.name}"
 
     def __bool__(self) -> bool:
-        return self._name != "ERRHANDLER_NULL"
+        return self._action is not None
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        return self._name if globals().get(self._name) is self else (type(self), (self._name,))
+    def __eq__(self, other: object) -> bool:
+        return self._action is other._action if isinstance(other, Errhandler) else NotImplemented
+
+    def __hash__(self) -> int:
+        return id(self._action) >> 4
 
     def Free(self) -> None:
-        """Do nothing, because all handlers are predefined."""
+        """As `free`."""
+        self.free()
 
     def free(self) -> None:
-        """As `Free`."""
+        """Make this handle null, unless it is a constant. Objects that have the handler keep it."""
+        if self._action is not None and globals().get(self._action.name) is not self:
+            self._action = None
 
 
 ERRHANDLER_NULL = Errhandler()
-ERRORS_RETURN = Errhandler("ERRORS_RETURN")
-ERRORS_ABORT = Errhandler("ERRORS_ABORT")
-ERRORS_ARE_FATAL = Errhandler("ERRORS_ARE_FATAL")
-
-
-def check_errhandler(errhandler: Errhandler) -> None:
-    """Accept ``ERRORS_RETURN``, and refuse every other handler."""
-    if errhandler is not ERRORS_RETURN:
-        raise UnsupportedError(
-            f"errors are always exceptions: give ERRORS_RETURN, not {errhandler!r}"
-        )
+ERRORS_RETURN = Errhandler._of(Action("ERRORS_RETURN"))
+ERRORS_ABORT = Errhandler._of(Action("ERRORS_ABORT"))
+ERRORS_ARE_FATAL = Errhandler._of(Action("ERRORS_ARE_FATAL"))
 
 
 class ErrhandlerMethods:
-    """The error handler methods of `Comm` and `Win`. Errors are always exceptions."""
+    """The error handler methods of `Comm`, `Win`, `File` and `Session`."""
 
-    def _check_handle(self, call: str) -> None:
-        """Raise if the handle can't have an error handler."""
-
-    def Get_errhandler(self) -> Errhandler:
-        """Return ``ERRORS_RETURN``, the only handler that an object can have."""
-        self._check_handle("Get_errhandler")
-        return ERRORS_RETURN
-
-    def Set_errhandler(self, errhandler: Errhandler) -> None:
-        """Accept ``ERRORS_RETURN``.
-
-        Raises:
-            MPIError: ``errhandler`` is any other handler.
-        """
-        self._check_handle("Set_errhandler")
-        check_errhandler(errhandler)
-
-    def Call_errhandler(self, errorcode: int) -> None:
-        """Do nothing with ``errorcode``, as MPI does under ``ERRORS_RETURN``."""
-        integer(errorcode, "Call_errhandler: errorcode")
+    def _errhandler_holder(self, call: str) -> Any:
+        """What the handles on the object share. Its ``errhandler`` is None or an `Action`."""
+        raise NotImplementedError
 
     @classmethod
-    def Create_errhandler(cls, errhandler_fn: Any) -> NoReturn:
-        """Not offered. Catch `MPIError` instead."""
-        raise UnsupportedError("errors are always exceptions: catch MPIError in place of a handler")
+    def _prepare_errhandler(cls, errhandler: Any, call: str) -> Action | None:
+        """Check a handler that an object is to get, and return what its holder stores."""
+        if not isinstance(errhandler, Errhandler):
+            raise ArgumentTypeError(
+                f"{call}: errhandler is {errhandler!r}; give an Errhandler", ErrorClass.ERRHANDLER
+            )
+        action, kind = errhandler._action, kind_of(cls)
+        if action is None or not issubclass(kind, action.kind):
+            raise ArgumentValueError(
+                f"{call}: errhandler is {errhandler!r}; give a predefined one, or one from "
+                f"{kind.__name__}.Create_errhandler",
+                ErrorClass.ERRHANDLER,
+            )
+        if errhandler == ERRORS_RETURN:
+            return None
+        from aiompi.comm.error_dispatch import catch_errors  # few programs set a handler
+
+        catch_errors(kind)
+        return action
+
+    def _error_action(self) -> Action | None:
+        """The object's handler. None stands for ``ERRORS_RETURN``, which a freed object has."""
+        try:
+            action: Action | None = self._errhandler_holder("").errhandler
+        except MPIError:
+            return None
+        return action
+
+    def _invoke(self, action: Action, error: MPIError) -> None:
+        if action.function is not None:
+            action.function(self, error.error_code)
+            return
+        print(f"aiompi: a call on {self!r} failed under {action.name}", file=sys.stderr)
+        traceback.print_stack()
+        print(*traceback.format_exception_only(error), sep="", end="", file=sys.stderr, flush=True)
+        abort_job(error.error_class if 0 < error.error_class < 256 else 1)
+
+    def Get_errhandler(self) -> Errhandler:
+        """Return a new handle on the object's error handler. At first that is ``ERRORS_RETURN``."""
+        action = self._errhandler_holder("Get_errhandler").errhandler
+        return Errhandler(ERRORS_RETURN) if action is None else Errhandler._of(action)
+
+    def Set_errhandler(self, errhandler: Errhandler) -> None:
+        """Set what happens on this rank when a call on the object, or a request from one, fails.
+
+        Objects that are made from this one don't inherit the handler.
+
+        Args:
+            errhandler: A predefined `Errhandler`, or one from this class's `Create_errhandler`.
+
+        Raises:
+            ValueError: ``errhandler`` is null, or was created for another class.
+        """
+        holder = self._errhandler_holder("Set_errhandler")
+        holder.errhandler = self._prepare_errhandler(errhandler, "Set_errhandler")
+
+    def Call_errhandler(self, errorcode: int) -> None:
+        """Run the object's handler with ``errorcode``. ``ERRORS_RETURN`` does nothing."""
+        code = integer(errorcode, "Call_errhandler: errorcode")
+        action = self._errhandler_holder("Call_errhandler").errhandler
+        if action is not None:
+            self._invoke(action, MPIError(code))
+
+    @classmethod
+    def Create_errhandler(cls, errhandler_fn: Callable[[Any, int], object]) -> Errhandler:
+        """Make an error handler for objects of this class.
+
+        Args:
+            errhandler_fn: A plain function of the handle and the error code. When it returns, the
+                call that failed raises its `MPIError`. If it raises, the call raises that instead.
+
+        Raises:
+            TypeError: ``errhandler_fn`` is not callable, or is a coroutine function.
+        """
+        if not callable(errhandler_fn) or iscoroutinefunction(errhandler_fn):
+            raise ArgumentTypeError(
+                f"Create_errhandler: errhandler_fn is {errhandler_fn!r}; give a plain function of "
+                "(handle, errorcode), since nothing awaits it"
+            )
+        return Errhandler._of(Action(repr(errhandler_fn), errhandler_fn, kind_of(cls)))
 
 
 def added_code(errorcode: Any, what: str) -> int:

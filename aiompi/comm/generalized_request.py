@@ -1,16 +1,24 @@
-"""`request_from`: a library's own operation as a `Request`, in place of MPI's generalized ones."""
+"""A library's own operation as a `Request`: from a generator, or as MPI's generalized request."""
 
 import asyncio
-from collections.abc import Generator
+import logging
+import threading
+from collections.abc import Callable, Generator
+from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any
 
 from aiompi.comm.base import CommBase
+from aiompi.comm.communicator import COMM_SELF
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.context import Context
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, WORKED
 from aiompi.core.requests import Request
-from aiompi.errors import ArgumentTypeError
+from aiompi.core.status import Status
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
+
+log = logging.getLogger("aiompi")
 
 Steps = Generator["Request | asyncio.Future[Any] | None", None, Any]
 
@@ -90,7 +98,7 @@ class GeneratorOperation(Operation):
 
 
 def request_from(steps: Steps, comm: CommBase, name: str | None = None) -> Request:
-    """Make a `Request` from a generator. This replaces MPI's generalized requests.
+    """Make a `Request` from a generator. See also `Grequest`.
 
     The generator runs at once up to its first ``yield``, and then as part of the rank's progress,
     so ``Test`` advances it. It can't ``await``. A bare ``yield`` lets other work run, and ``yield
@@ -120,3 +128,176 @@ def request_from(steps: Steps, comm: CommBase, name: str | None = None) -> Reque
     request = Request(operation)
     operation.step()
     return request
+
+
+Callback = Callable[..., object] | None
+
+
+class GeneralizedOperation(Operation):
+    """Done when the program says so. ``callbacks`` has the program's functions by their names."""
+
+    def __init__(self, context: Context, callbacks: dict[str, Callable[..., object]]) -> None:
+        super().__init__(context.engine, "Grequest", context.rank, ANY_SOURCE, ANY_TAG)
+        self.callbacks = callbacks
+        self.outcome: Any = None
+        self.completed = False
+        """Whether ``Complete`` was called. From another thread, that is before it is done."""
+        self.unwanted = False
+        """Whether the program has freed or cancelled the request, or has taken its result."""
+        self.reported = Status()
+
+    def arguments(self) -> str:
+        return "..."
+
+    def run(self, name: str, *first: Any) -> None:
+        """Run a callback, if there is one."""
+        try:
+            if name in self.callbacks:
+                self.callbacks[name](*first)
+        except MPIError:
+            raise
+        except Exception as cause:
+            raise MPIError(f"{self.describe()}: {name} raised {cause!r}") from cause
+
+    def complete(self) -> int:
+        """Become done. It may be called twice, and serves as a job."""
+        if not self.done:
+            self.finish(None)
+        return FINISHED_JOB
+
+    def free_if_due(self) -> None:
+        """Run ``free_fn``, once the program has both completed and given up the request."""
+        if self.completed and self.unwanted:
+            try:
+                self.run("free_fn")
+            finally:
+                self.callbacks = {}
+
+    def fill(self, status: Status) -> None:
+        if not self.unwanted:
+            self.reported = Status()
+            self.run("query_fn", self.reported)
+        status.__setstate__(self.reported.__getstate__())
+        status.cancelled |= self.cancelled
+
+    def consume(self) -> None:
+        if not self.unwanted:
+            try:
+                try:
+                    self.fill(Status())
+                finally:
+                    self.unwanted = True
+                    self.free_if_due()
+            except MPIError as error:
+                self.error = error
+
+    def failed(self) -> bool:
+        if self.done:
+            self.consume()
+        return self.done and self.error is not None
+
+    def value(self) -> Any:
+        return self.outcome
+
+    def withdraw(self) -> None:
+        self.run("cancel_fn", self.completed)
+
+    def release(self) -> None:
+        self.unwanted = True
+        self.finish(None)
+        try:
+            self.withdraw()
+            self.free_if_due()
+        except MPIError:
+            log.exception("a callback of a cancelled Grequest raised")
+
+
+class Grequest(Request):
+    """MPI's generalized request: a `Request` that the program itself completes.
+
+    ``Grequest()`` is null, and ``Grequest(request)`` is another handle on ``request``.
+    """
+
+    __module__ = "aiompi"
+
+    def __init__(self, request: "Grequest | None" = None) -> None:
+        if request is not None and (request or isinstance(request, Grequest)):
+            if not isinstance(request, Grequest | GeneralizedOperation):
+                raise ArgumentTypeError(f"{request!r} is not a Grequest", ErrorClass.REQUEST)
+            super().__init__(request)
+        else:
+            super().__init__()
+
+    @classmethod
+    def Start(
+        cls,
+        query_fn: Callback = None,
+        free_fn: Callback = None,
+        cancel_fn: Callback = None,
+        args: tuple[Any, ...] | None = None,
+        kwargs: dict[str, Any] | None = None,
+    ) -> "Grequest":
+        """Make a request that is pending until `Complete` is called.
+
+        The callbacks are plain functions. If one raises, the call that ran it raises `MPIError`.
+        Cancelling a task that awaits the request runs ``cancel_fn``, and ends the request at once.
+
+        Args:
+            query_fn: Gets a `Status` to fill, when a complete request is waited for or tested.
+            free_fn: Runs once after that, or when both `Free` and `Complete` have been called.
+            cancel_fn: Runs in `Cancel`, and gets whether `Complete` has been called. If it cancels
+                the work, it must still call `Complete`, and ``query_fn`` must mark the status.
+            args: More arguments for each callback.
+            kwargs: Keyword arguments for each callback.
+
+        Raises:
+            TypeError: A callback is not callable, or is a coroutine function.
+        """
+        extra, keywords = tuple(args or ()), dict(kwargs or {})
+
+        def call(function: Callable[..., object], *first: Any) -> None:
+            function(*first, *extra, **keywords)
+
+        callbacks: dict[str, Callable[..., object]] = {}
+        for name, each in ("query_fn", query_fn), ("free_fn", free_fn), ("cancel_fn", cancel_fn):
+            if each is not None:
+                if not callable(each) or iscoroutinefunction(each):
+                    raise ArgumentTypeError(
+                        f"Grequest.Start: {name} is {each!r}; give None or a plain function"
+                    )
+                callbacks[name] = partial(call, each)
+        operation: Any = GeneralizedOperation(COMM_SELF._live(), callbacks)
+        return cls(operation)
+
+    def Complete(self) -> None:
+        """Say that the operation is complete. Any thread may call this.
+
+        Raises:
+            ValueError: The request is null, or has been completed already.
+        """
+        self.complete()
+
+    def complete(self, obj: Any = None) -> None:
+        """As `Complete`. ``obj`` is the result that `wait`, `test` and ``await`` give."""
+        operation = self._operation
+        if not isinstance(operation, GeneralizedOperation) or operation.completed:
+            raise ArgumentValueError(
+                "Complete: the request is null, or was completed already", ErrorClass.REQUEST
+            )
+        operation.outcome, operation.completed = obj, True
+        operation.free_if_due()
+        engine = operation.engine
+        if engine.thread == threading.get_ident():
+            operation.complete()
+        elif engine.thread:
+            engine.jobs.append(operation.complete)  # a loop on `Test` lets no callback run
+            if engine.loop is not None and not engine.loop.is_closed():
+                engine.loop.call_soon_threadsafe(operation.complete)
+
+    def Free(self) -> None:
+        """Make the request inactive. ``free_fn`` runs now, or else in `Complete`."""
+        operation = self._operation
+        super().Free()
+        if isinstance(operation, GeneralizedOperation) and not operation.unwanted:
+            operation.unwanted = True
+            operation.free_if_due()

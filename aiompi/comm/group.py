@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from aiompi._util.arguments import below, integer, labelled, one_each, ranks_below
+from aiompi._util.handles import HandleMethods
 from aiompi.core.constants import PROC_NULL, UNDEFINED
 from aiompi.core.context import RankMap
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
@@ -12,9 +13,9 @@ from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 IDENT, CONGRUENT, SIMILAR, UNEQUAL = range(4)
 
 NO_MEMBERS: Sequence[int] = ()
-GroupOwner = tuple[int, Sequence[int]]
-"""The process that holds a group, and the processes of its ``COMM_WORLD``."""
-NO_OWNER = -1, NO_MEMBERS
+GroupOwner = tuple[int, Sequence[int], Any]
+"""The process that holds a group, those of its ``COMM_WORLD``, and the state of its `Session`."""
+NO_OWNER = -1, NO_MEMBERS, None
 
 
 def compare(first: Sequence[int], second: Sequence[int]) -> int:
@@ -46,13 +47,13 @@ def members_of(group: Any, what: str) -> Sequence[int]:
     return group._members
 
 
-def group_of(rank_map: RankMap) -> "Group":
+def group_of(rank_map: RankMap, session: Any = None) -> "Group":
     """The group of a communicator's members. It shares their list."""
     owner: Any = rank_map.owner
-    return Group._of(rank_map.members, (owner.process, owner.world.rank_map.members))
+    return Group._of(rank_map.members, (owner.process, owner.world.rank_map.members, session))
 
 
-class Group:
+class Group(HandleMethods):
     """An ordered set of processes, such as ``comm.group``. All methods are local.
 
     ``Group()`` equals ``GROUP_NULL``, and ``Group(group)`` is another handle on ``group``. A null
@@ -77,6 +78,9 @@ class Group:
     def _checked_members(self, call: str) -> Sequence[int]:
         return members_of(self, f"{call}: the group") if self._members is None else self._members
 
+    def _id_key(self) -> int:
+        return id(self._members)
+
     def __bool__(self) -> bool:
         return self._members is not None
 
@@ -95,6 +99,17 @@ class Group:
                 ErrorClass.GROUP,
             )
         return type(self), (GROUP_EMPTY if self else None,)
+
+    @classmethod
+    def Create_from_session_pset(cls, session: Any, pset_name: str) -> Self:
+        """Return the group of the process set ``pset_name`` of ``session``, a `Session`."""
+        if not hasattr(session, "_process_set"):
+            raise ArgumentTypeError(
+                f"Create_from_session_pset: session is {session!r}; give a Session",
+                ErrorClass.SESSION,
+            )
+        group = session.Create_group(pset_name)
+        return cls._of(group._members, group._owner)
 
     def Get_size(self) -> int:
         """Return the number of members."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from aiompi._util.arguments import below, labelled, text
+from aiompi._util.handles import HandleMethods
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 MAX_INFO_KEY = 255
@@ -32,7 +33,7 @@ def hints_of(info: Any, what: str) -> dict[str, str]:
     return {} if info is None or not info._entries else info._entries.copy()
 
 
-class Info:
+class Info(HandleMethods):
     """A dictionary of string hints, in the order in which the keys were first set.
 
     Make one with `Create`, and use it through MPI's methods or as a mapping. All methods are local.
@@ -63,6 +64,9 @@ class Info:
                 "INFO_ENV can't be changed or freed; use INFO_ENV.Dup()", ErrorClass.INFO
             )
         return self._readable()
+
+    def _id_key(self) -> int:
+        return id(self._entries)
 
     def __bool__(self) -> bool:
         return self._entries is not None

@@ -13,6 +13,7 @@ from aiompi.comm.constructors import (
     allgather_call,
     announce_cancelled,
     call_name,
+    configure,
     count_refused_group,
     mismatch_error,
     new_context,
@@ -202,6 +203,7 @@ def create_from_groups(
     remote: tuple[Any, Any],
     tag: Tag,
     info: Any,
+    errhandler: Any,
     kind: type[CommT],
 ) -> Pending[CommT]:
     """``Intercomm.Create_from_groups``, for two pairs of a group and its leader."""
@@ -231,11 +233,12 @@ def create_from_groups(
         return f"the groups {' and '.join(sorted(sides))}{refused}", hints_of(info, f"{call}: info")
 
     def build(seed: int, hints: dict[str, str]) -> CommT:
-        groups = processes_at(world, ours), processes_at(world, theirs)
-        return new_handle(
-            new_context(world, derive_id(seed), groups[0], groups[1], hints) if joins else None,
-            kind,
-        )
+        if not joins:
+            return new_handle(None, kind)
+        members, others = processes_at(world, ours), processes_at(world, theirs)
+        made = new_context(world, derive_id(seed), members, others, hints)
+        configure(made, local[0], errhandler)
+        return new_handle(made, kind)
 
     subgroup = subgroup_context(
         world, name, processes_at(world, ours + theirs if joins else [world.rank])

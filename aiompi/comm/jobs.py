@@ -34,6 +34,9 @@ class DynamicProcessCalls(Protocol):
     def comm_disconnect(self, handle: CommBase, tag: Tag) -> Pending[None]:
         """``Disconnect``."""
 
+    def comm_join(self, fd: Any) -> Pending[Any]:
+        """``Join``."""
+
     def export_credentials(self, context: Context, call: str) -> list[list[Any]]:
         """What another job needs to reach the members of ``context``."""
 

@@ -10,6 +10,7 @@ from aiompi.comm.constructors import (
     Tag,
     allgather_call,
     call_name,
+    configure,
     count_refused_group,
     mismatch_error,
     new_context,
@@ -200,7 +201,7 @@ def check_sides(context: Context, name: str, label: str, arguments: list[Any]) -
 
 
 def create_group(
-    context: Context, name: str, group: Any, tag: Tag, info: Any, kind: type[CommT]
+    context: Context, name: str, group: Any, tag: Tag, info: Any, errhandler: Any, kind: type[CommT]
 ) -> Pending[CommT]:
     """``Intracomm.Create_group``. Without a valid group there is nobody to tell of an error."""
     call = call_name(name, context)
@@ -216,7 +217,10 @@ def create_group(
         return f"the group {brief(ranks)}{refused}", hints_of(info, f"{call}: info")
 
     def build(seed: int, hints: dict[str, str]) -> CommT:
-        made = new_context(context, derive_id(seed), members, None, hints) if belongs else None
+        if not belongs:
+            return new_handle(None, kind)
+        made = new_context(context, derive_id(seed), members, None, hints)
+        configure(made, group, errhandler)
         return new_handle(made, kind)
 
     subgroup = subgroup_context(context, name, members if belongs else [context.owner.process])

@@ -8,6 +8,7 @@ import numpy as np
 
 from aiompi._util.arguments import at_least
 from aiompi._util.attributes import copy_all
+from aiompi._util.handles import HandleMethods
 from aiompi.datatypes import base
 from aiompi.datatypes.base import COMBINERS, ORDER_C, DatatypeBase
 from aiompi.datatypes.dtypes import from_code
@@ -15,7 +16,7 @@ from aiompi.datatypes.named import NAMED
 from aiompi.errors import ArgumentValueError, ErrorClass
 
 
-class Datatype(DatatypeBase):
+class Datatype(DatatypeBase, HandleMethods):
     """The type of a buffer's items, and where their bytes lie. All methods are local.
 
     A numpy view or a structured array needs no datatype. Use one to port MPI code, for a layout

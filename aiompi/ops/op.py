@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from aiompi._util.handles import HandleMethods
 from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.elements import BFLOAT16, Array, is_bfloat
@@ -40,7 +41,7 @@ NUMERIC = ARITHMETIC + DURATION, ARITHMETIC, ORDERED, PAIR
 UserFunction = Callable[[Any, Any, Datatype | None], Any]
 
 
-class Op(OpBase):
+class Op(OpBase, HandleMethods):
     """A reduction operation. `op(x, y)` applies it to two Python objects.
 
     The predefined operations, and the elements of buffers that each accepts:

@@ -31,20 +31,46 @@ _previous_handlers: dict[int, Any] = {}
 """The signal handlers that `run` has replaced."""
 
 
+class Users:
+    """What keeps a rank in its job: `join` or `world`, and each open `aiompi.Session`."""
+
+    world = False
+    sessions = 0
+
+
+_users: "weakref.WeakKeyDictionary[Session, Users]" = weakref.WeakKeyDictionary()
+
+
+async def hold_job() -> Session:
+    """Join the job for an `aiompi.Session`. `release_job` undoes it."""
+    session = (await _join(True, for_world=False))[0]
+    _users[session].sessions += 1
+    return session
+
+
+async def release_job(session: Session) -> None:
+    """Leave the job, if only that `aiompi.Session` kept this rank in it."""
+    users = _users[session]
+    users.sessions -= 1
+    if Session.current is session and not (users.world or users.sessions):
+        await leave()
+
+
 def _join_lock() -> asyncio.Lock:
     return _locks.setdefault(asyncio.get_running_loop(), asyncio.Lock())
 
 
-async def _join(allow_pickle: bool) -> tuple[Session, bool]:
+async def _join(allow_pickle: bool, for_world: bool = True) -> tuple[Session, bool]:
     """The current session, and whether this call began it."""
     async with _join_lock():
-        session = Session.current
+        session, began = Session.current, Session.current is None
         if session is None:
             session = Session(allow_pickle)
             await session.open()
-            return session, True
-        _move_to_running_loop(session)
-        return session, False
+        else:
+            _move_to_running_loop(session)
+        _users.setdefault(session, Users()).world |= for_world
+        return session, began
 
 
 def _move_to_running_loop(session: Session) -> None:
@@ -95,6 +121,8 @@ async def leave() -> None:
     operations fail. On the other ranks, operations that need this one raise `PeerLeftError`.
     Messages that were never received are logged to the ``aiompi`` logger.
 
+    While a `Session` is open, the rank stays, and leaves when the last one is finalized.
+
     A program that ends without this call leaves at exit. Sends that have not completed then get
     only the grace period, ``AIOMPI_GRACE``.
 
@@ -107,9 +135,12 @@ async def leave() -> None:
     session = Session.current
     if simulated_rank.get() is None and session is not None:
         _move_to_running_loop(session)
-        await _leave(session, None)
-    else:
-        await asyncio.sleep(0)
+        users = _users.setdefault(session, Users())
+        users.world = False
+        if not users.sessions:
+            await _leave(session, None)
+            return
+    await asyncio.sleep(0)
 
 
 def _is_interruption(cause: BaseException | None) -> bool:

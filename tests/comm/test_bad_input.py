@@ -104,9 +104,6 @@ async def test_other_bad_arguments_are_named(comm):
 
 @alone
 async def test_what_is_not_offered_says_so(comm):
-    comm.Set_errhandler(MPI.ERRORS_RETURN)
-    with pytest.raises(MPI.Exception, match="ERRORS_RETURN"):
-        comm.Set_errhandler(MPI.ERRORS_ARE_FATAL)
     with pytest.raises(MPI.Exception, match="partitioned"):
         comm.Psend_init(b"", 1, 0)
     with pytest.raises(MPI.Exception, match="persistent collectives"):

@@ -1,10 +1,13 @@
 """Copies of handles, and the corners of mpi4py's request interface."""
 
 import asyncio
+import threading
 
 import pytest
 
 import aiompi as MPI
+from aiompi._util import handles as ids
+from aiompi.testing import simulate
 
 alone = pytest.mark.ranks(1, timeout=20)
 
@@ -86,3 +89,59 @@ async def test_a_leftover_receive_can_be_cancelled_after_its_source_has_left(com
     leftover.Cancel()
     await leftover.Wait(status)
     assert status.Is_cancelled()
+
+
+async def test_an_id_works_until_its_object_is_freed():
+    async def main(comm):
+        number = (await comm.Dup()).py2f()
+        await comm.Dup()
+        found = MPI.Comm.f2py(number)
+        assert await found.allreduce(1) == 1
+        with pytest.raises(ValueError, match="id of no Group"):
+            MPI.Group.f2py(number)
+        found.Free()
+        with pytest.raises(ValueError, match="or that was freed"):
+            MPI.Comm.f2py(number)
+
+    await simulate(main, ranks=1)
+
+
+def test_the_ids_of_freed_objects_do_not_pile_up():
+    before, numbers = len(ids._handles), set()
+    for _ in range(500):
+        info = MPI.Info.Create()
+        numbers.add(info.handle)
+        MPI.Info.fromhandle(info.handle).Free()
+    assert len(numbers) == 500
+    assert len(ids._handles) < 2 * before + 50
+
+
+@alone
+async def test_another_thread_can_complete_a_generalized_request(comm):
+    awaited, polled = MPI.Grequest.Start(), MPI.Grequest.Start()
+    thread = threading.Thread(target=polled.complete, args=["polled"])
+    thread.start()
+    thread.join()
+    assert polled.test() == (True, "polled")
+    completing = asyncio.to_thread(awaited.complete, "awaited")
+    assert await asyncio.gather(awaited, completing) == ["awaited", None]
+    with pytest.raises(ValueError, match="completed already"):
+        awaited.Complete()
+
+
+async def test_a_generalized_request_can_time_out_or_fail():
+    async def main(comm):
+        calls = []
+        request = MPI.Grequest.Start(None, lambda: calls.append("free"), calls.append)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(request, 1)
+        assert calls == [False]
+        request.Complete()
+        assert calls == [False, "free"]
+        request = MPI.Grequest.Start(lambda status: 1 / 0, lambda: calls.append("freed too"))
+        request.Complete()
+        with pytest.raises(MPI.MPIError, match="query_fn raised ZeroDivisionError"):
+            await request.Wait()
+        assert calls[-1] == "freed too"
+
+    await simulate(main, ranks=1)

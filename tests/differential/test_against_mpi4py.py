@@ -13,7 +13,8 @@ SEED = int(os.environ.get("DIFFERENTIAL_SEED", "0"))
 
 
 @pytest.mark.parametrize(
-    ("scenario", "ranks"), [("collectives", 3), ("reductions", 3), ("communicators", 4)]
+    ("scenario", "ranks"),
+    [("collectives", 3), ("reductions", 3), ("communicators", 4), ("handles", 2)],
 )
 def test_random_calls_give_what_mpi4py_gives(scenario, ranks, tmp_path):
     assert_same(scenario, ranks, SEED, tmp_path)

@@ -16,7 +16,7 @@ def surface(module, names):
         f"{name}.{member}": getattr(value, member)
         for name, value in classes.items()
         for member in public(value)
-        if not hasattr(BaseException, member)
+        if not hasattr(int if issubclass(value, int) else BaseException, member)
     }
 
 

@@ -387,3 +387,19 @@ async def test_a_simulation_can_disconnect_but_has_no_other_job():
         return bool(twin)
 
     assert await simulate(main, ranks=3) == [False] * 3
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(
+    ("sent", "text"), [(b"", "closed the socket"), (b"x" * 50, "the socket has other data")]
+)
+async def test_join_fails_if_the_other_end_does_not_join(comm, sent, text):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        theirs.sendall(sent)
+        theirs.shutdown(socket.SHUT_WR)
+        with pytest.raises(MPI.MPIError, match=text):
+            await MPI.Comm.Join(ours.fileno())
+        assert os.get_blocking(ours.fileno())
+    with open(os.devnull) as file, pytest.raises(ValueError, match="connected stream socket"):
+        await MPI.Comm.Join(file.fileno())

@@ -1,0 +1,2 @@
+cdef class Exporter:
+    cdef public object _view
