@@ -13,7 +13,7 @@ of message, so it is of no use on another connection, to another server or in th
 import os
 import struct
 
-# Not from hashlib and hmac, which start OpenSSL's digests: 0.6 MiB in every rank.
+# Not from hashlib and hmac, which would start OpenSSL's digests in every rank.
 from _blake2 import blake2b
 from _operator import _compare_digest
 from collections.abc import Awaitable, Callable

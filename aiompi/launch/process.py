@@ -65,7 +65,7 @@ def leave_terminal() -> None:
         os.close(terminal)
 
 
-SHARED_IMPORTS = ("asyncio", "hmac", "msgpack", "pickle", "platform", "uvloop")
+SHARED_IMPORTS = ("asyncio", "msgpack", "pickle", "platform", "uvloop")
 """Every rank needs these. Not numpy: a program may set its variables before importing it."""
 
 
