@@ -74,6 +74,9 @@ else:
             return globals()[name]
         if name in _NOT_OFFERED or name.startswith("MODE_"):
             raise UnsupportedError(f"aiompi does not offer {_NOT_OFFERED.get(name, name)} yet")
+        if name in ("_typedict", "_sizeof"):
+            module = importlib.import_module("aiompi.datatypes.typedict")
+            return globals().setdefault(name, getattr(module, name))
         if name in ("darray", "testing"):
             return importlib.import_module(f"aiompi.{name}")
         # `from aiompi import bootstrap` asks here before it looks for the submodule.

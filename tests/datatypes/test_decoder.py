@@ -12,7 +12,6 @@ import aiompi as MPI
 from aiompi.datatypes import decoder
 from aiompi.datatypes.buffers import may_be_retyped
 from aiompi.datatypes.specs import parse_spec
-from aiompi.datatypes.typedict import _sizeof, _typedict
 from aiompi.leaf.memory import Span, shape_code
 
 
@@ -100,11 +99,11 @@ def test_a_bytearray_keeps_its_size_while_it_is_a_buffer():
 
 def test_packages_find_the_private_names_of_mpi4py():
     for code in "?", "l", "e", "D", "u2", "f8":
-        assert _typedict[code].to_numpy_dtype() == np.dtype(code)
-    assert _typedict["d"] is MPI.DOUBLE
-    assert [_sizeof(each) for each in (MPI.Cartcomm, MPI.SUM, MPI.Status)] == [4, 4, 20]
+        assert MPI._typedict[code].to_numpy_dtype() == np.dtype(code)
+    assert MPI._typedict["d"] is MPI.DOUBLE
+    assert [MPI._sizeof(each) for each in (MPI.Cartcomm, MPI.SUM, MPI.Status)] == [4, 4, 20]
     with pytest.raises(TypeError):
-        _sizeof(int)
+        MPI._sizeof(int)
 
 
 def test_a_type_that_the_platform_lacks_answers_as_the_null_type():
