@@ -1,22 +1,131 @@
-"""`CallCoroutine`: what a method returns if its call takes effect before it is awaited.
+# cython: unraisable_tracebacks=False
+"""The coroutines that methods return in place of those of an ``async def``.
 
-Collective calls match in the order in which they are called, so a method takes the call's number
-at once. An ``async def`` would take it only at its first step, in whatever order the tasks start,
-and would run no clean-up if it was cancelled before that step.
+An `InlineCoroutine` is for speed: most calls complete in their first step, and an ``async def``
+would make three objects for that step.
+
+A `CallCoroutine` is for a call that takes effect before it is awaited. Collective calls match in
+the order in which they are called, so a method takes the call's number at once. An ``async def``
+would take it only at its first step, in whatever order the tasks start, and would run no clean-up
+if it was cancelled before that step.
 """
 
 import asyncio
 import warnings
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from aiompi.errors import misplaced_await
+from aiompi.leaf import objects
 
 T = TypeVar("T")
 Cleanup = Callable[[], object]
 
 
-class CallCoroutine:
+class InlineCoroutine:
+    """Its first step is `_begin`. It needs an inner coroutine only if that can't complete the call.
+
+    A subclass must not override ``__next__``, which a compiled ``await`` does not call.
+    """
+
+    def _setup(self, name: str) -> None:
+        """This takes the place of ``__init__``. ``name`` is the public method, for messages."""
+        self._name = name
+        self._awaited = self._started = False
+        self._inner: Any = None
+
+    def _begin(self) -> Any:
+        """Return the call's result, or set ``_inner`` to the coroutine that does the rest."""
+
+    def _cancel_unstarted(self) -> None:
+        """It was cancelled, closed or dropped before its first step."""
+
+    def _find_loop(self) -> asyncio.AbstractEventLoop | None:
+        """The loop that is to `close` it if it is dropped, or None if that would do nothing."""
+        return None
+
+    def _needs_close(self) -> bool:
+        return not self._started
+
+    def _start(self) -> None:
+        if self._started:
+            raise RuntimeError("cannot reuse already awaited coroutine")
+        self._started = True
+
+    def __repr__(self) -> str:
+        return f"<coroutine {self._name}(...)>"
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__name__", "__qualname__"):
+            return self._name
+        if name in ("cr_running", "cr_suspended"):  # for `inspect.getcoroutinestate`
+            return name == "cr_suspended" and self._inner is not None
+        if name == "cr_frame":
+            return None
+        raise AttributeError(misplaced_await(self._name, name))
+
+    def __await__(self) -> Any:
+        self._awaited = True
+        return self
+
+    def __iter__(self) -> Any:
+        if not self._awaited:  # otherwise `list(comm.allgather(x))` would run the call, and give []
+            self.close()
+            raise TypeError(f"{self._name}(...) must be awaited before its result is iterated over")
+        return self
+
+    def __next__(self) -> Any:
+        value = _step(self)
+        if value is self:
+            return self._inner.send(None)
+        raise StopIteration(value)
+
+    def send(self, value: None) -> Any:
+        return next(self)
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
+        if self._inner is None:
+            self.close()
+            raise error if value is None else value
+        return self._inner.throw(error if value is None else value)
+
+    def close(self) -> None:
+        if self._inner is not None:
+            self._inner.close()
+        elif not self._started:
+            self._started = True
+            self._cancel_unstarted()
+
+    def __del__(self) -> None:
+        if not self._needs_close():
+            return
+        loop = self._find_loop()
+        if loop is not None and not loop.is_closed():
+            loop.call_soon_threadsafe(self.close)  # the garbage collector may run in any thread
+        if not self._started:
+            # `aiompi.diagnostics.unawaited` recognises this text, and fails the job.
+            message = f"coroutine 'aiompi.{self._name}' was never awaited"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def _step(coroutine: InlineCoroutine) -> Any:
+    """The call's result, or ``coroutine`` itself if its inner coroutine is to be resumed."""
+    if coroutine._inner is None:
+        InlineCoroutine._start(coroutine)
+        value = coroutine._begin()
+        if coroutine._inner is None:
+            return value
+    return coroutine
+
+
+def _inner_of(coroutine: InlineCoroutine) -> Any:
+    return coroutine._inner
+
+
+objects.add_send_slot(InlineCoroutine, _step, _inner_of)
+
+
+class CallCoroutine(InlineCoroutine):
     """Runs ``body()`` like a coroutine, and cleans up however it ends. See `call_coroutine`."""
 
     def __init__(
@@ -33,10 +142,11 @@ class CallCoroutine:
         self._loop = asyncio._get_running_loop()
 
     def _setup(self, name: str) -> None:
-        self._name = name
-        self._awaited = self._started = False
-        self._inner: Any = None
+        InlineCoroutine._setup(self, name)
         self._cleanups = None
+
+    def _begin(self) -> None:
+        self._inner = _with_cleanups(self._body, self._cleanups) if self._cleanups else self._body()
 
     def _cancel_unstarted(self) -> None:
         if self._if_unstarted is not None:
@@ -45,72 +155,26 @@ class CallCoroutine:
     def _find_loop(self) -> asyncio.AbstractEventLoop | None:
         return self._loop
 
-    def _start(self) -> None:
-        if self._started:
-            raise RuntimeError("cannot reuse already awaited coroutine")
-        self._started = True
-
-    def __repr__(self) -> str:
-        return f"<coroutine {self._name}(...)>"
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__name__", "__qualname__"):
-            return self._name
-        raise AttributeError(misplaced_await(self._name, name))
-
-    def __await__(self) -> Any:
-        self._awaited = True
-        return self
-
-    def __iter__(self) -> Any:
-        if not self._awaited:  # otherwise `list(comm.allgather(x))` would run the call, and give []
-            self.close()
-            raise TypeError(f"{self._name}(...) must be awaited before its result is iterated over")
-        return self
-
-    def __next__(self) -> Any:
-        try:
-            if self._inner is None:
-                self._start()
-                self._inner = self._body()
-            return self._inner.send(None)
-        except BaseException:
-            _run_all(self._cleanups)
-            raise
-
-    def send(self, value: None) -> Any:
-        return next(self)
-
-    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
-        if self._inner is None:
-            self.close()
-            raise error if value is None else value
-        try:
-            return self._inner.throw(error if value is None else value)
-        except BaseException:
-            _run_all(self._cleanups)
-            raise
+    def _needs_close(self) -> bool:
+        return not self._started or bool(self._cleanups)
 
     def close(self) -> None:
         try:
-            if self._inner is not None:
-                self._inner.close()
-            elif not self._started:
-                self._started = True
-                self._cancel_unstarted()
+            InlineCoroutine.close(self)
         finally:
             _run_all(self._cleanups)
 
-    def __del__(self) -> None:
-        if self._started and not self._cleanups:
-            return
-        loop = self._find_loop()
-        if loop is not None and not loop.is_closed():
-            loop.call_soon_threadsafe(self.close)  # the garbage collector may run in any thread
-        if not self._started:
-            # `aiompi.diagnostics.unawaited` recognises this text, and fails the job.
-            message = f"coroutine 'Collective.{self._name}' was never awaited"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+async def _with_cleanups(body: Callable[[], Awaitable[Any]], cleanups: list[Cleanup]) -> Any:
+    try:
+        value = await body()
+    except GeneratorExit:
+        raise  # this may be the garbage collector's thread, so `close` runs them
+    except BaseException:
+        _run_all(cleanups)
+        raise
+    _run_all(cleanups)
+    return value
 
 
 def _run_all(cleanups: list[Cleanup] | None) -> None:

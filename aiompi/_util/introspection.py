@@ -23,7 +23,7 @@ def mark_coroutine_methods(*classes: type) -> None:
                 continue
             if isinstance(function, FunctionType):
                 _mark(function)
-            elif function is member:
+            else:
                 from aiompi.leaf.methods import replace_method  # built, as this method is compiled
 
                 replace_method(owner, name, _in_python(function))

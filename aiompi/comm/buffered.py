@@ -13,6 +13,7 @@ from aiompi.core.context import Context
 from aiompi.core.futures import log_error
 from aiompi.core.operation import Operation, WaitSet
 from aiompi.core.requests import Request, request_of
+from aiompi.core.send import Send
 from aiompi.datatypes.specs import as_array
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 
@@ -54,17 +55,22 @@ class SendBuffer:
         self.limit = None if automatic else as_array(buf, True)[0].nbytes
         self.attached = BUFFER_AUTOMATIC if automatic else buf
 
-    def admit(self, send: Operation, nbytes: int) -> None:
-        """Count a send that is about to start, or refuse it."""
+    def start(self, context: Context, send: Send) -> Operation:
+        """Start a send, or refuse it. The answer is done once the message has been copied."""
+        nbytes = send.payload.size
         if self.limit is not None and self.used + nbytes > self.limit:
             raise MPIError(
                 f"{send.describe()}: {nbytes} bytes don't fit the attached buffer, which has "
                 f"{self.limit - self.used} of {self.limit} free",
                 ErrorClass.BUFFER,
             )
+        send.buffered = True
         self.used += nbytes
         self.sends[send] = nbytes
         send.watch(partial(self._on_sent, send))
+        if not context.start_send(send).done:
+            send.site = caller_site()
+        return send.detach()
 
     def _on_sent(self, send: Operation) -> None:
         self.used -= self.sends.pop(send)
@@ -106,67 +112,8 @@ def process_buffer() -> SendBuffer:
     return buffer
 
 
-def start_buffered(
-    context: Context, name: str, data: Any, as_object: bool, dest: int, tag: int
-) -> Operation:
-    """Start a buffered send. The answer is done once the message has been copied."""
-    send = context.new_send(name, data, as_object, dest, tag, 0)
-    send.flags = 0  # not even the strict setting makes it wait
-    send.buffered = True
-    own = context.send_buffer
-    buffer = own if own is not None and own.attached is not None else process_buffer()
-    buffer.admit(send, send.payload.size)
-    if not context.start_send(send).done:
-        send.site = caller_site()
-    return send.detach()
-
-
 class CommBuffered(CommBase):
-    """The buffered sends of `Comm`."""
-
-    async def Bsend(self, buf: Any, dest: int, tag: int = 0) -> None:
-        """Send a copy of a buffer, without waiting for the receiver.
-
-        The arguments are those of `Send`. After the call, this rank's event loop must still run to
-        deliver the copy. An error in that delivery is logged to the ``aiompi`` logger.
-
-        Raises:
-            MPIError: With ``ERR_BUFFER``, if the copy would exceed the limit of `Attach_buffer`.
-
-        If cancelled, the message arrives whole or not at all, and the buffer is free when the call
-        raises.
-        """
-        copy = start_buffered(self._live(), "Bsend", buf, False, dest, tag)
-        (copy if copy.ready() else await copy.wait()).check(None)
-
-    async def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
-        """As `Bsend`, for an object. The arguments are those of `send`.
-
-        If cancelled, the message arrives whole or not at all.
-        """
-        copy = start_buffered(self._live(), "bsend", obj, True, dest, tag)
-        (copy if copy.ready() else await copy.wait()).check(None)
-
-    async def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
-        """Start a buffered send, which is complete once the buffer has been copied.
-
-        The arguments are those of `Send`. Starting waits for no other rank.
-
-        Returns:
-            A `Request` whose result is None. It raises the errors of `Bsend`, except that invalid
-            arguments are raised here.
-
-        If cancelled, the operation is cancelled too.
-        """
-        return await request_of(start_buffered(self._live(), "Ibsend", buf, False, dest, tag))
-
-    async def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
-        """As `bsend`, returning a `Request` that is complete. The arguments are those of `send`.
-
-        If cancelled, the message arrives whole or not at all.
-        """
-        copy = start_buffered(self._live(), "ibsend", obj, True, dest, tag)
-        return await request_of(copy if copy.done else await copy.wait())
+    """The calls of `Comm` that attach and flush a buffer."""
 
     def _send_buffer(self) -> SendBuffer:
         context = self._live()

@@ -1,18 +1,54 @@
+# cython: binding=True
 """Persistent requests: a send or receive whose arguments are given once and started many times."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Coroutine, Iterable
 from typing import Any
 
-from aiompi._util.call_site import caller_site
 from aiompi.comm.base import CommBase
-from aiompi.comm.buffered import start_buffered
+from aiompi.comm.point_to_point import start_send
+from aiompi.core import requests as core_requests
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
-from aiompi.core.operation import Operation
-from aiompi.core.requests import Request, check_requests
+from aiompi.core.operation import BUFFERED, Operation, receive_arguments
+from aiompi.core.progress import ProgressEngine
+from aiompi.core.requests import Request, RequestCall, check_requests
 from aiompi.core.wire import SYNCHRONOUS
-from aiompi.datatypes.specs import pinned
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
+
+RECEIVE = -1
+"""In place of the mode of a send."""
+last_startall = 0
+
+
+class PersistentCall:
+    """The checked arguments of a persistent request, with its buffer decoded."""
+
+    def __init__(self, comm: CommBase, name: str, mode: int, buf: Any, peer: Any, tag: Any) -> None:
+        self.comm, self.name, self.mode = comm, name, mode
+        context, receives = self.comm._here(), self.mode == RECEIVE
+        self.rank = context.rank
+        self.peer = context.check_rank(name, "source" if receives else "dest", peer, receives)
+        self.tag = context.check_tag(name, tag, receives)
+        if receives:
+            self.buffer = context.room(name, buf, False, self.peer)
+        else:
+            self.buffer = context.payload(name, buf, False, self.peer)
+
+    def describe(self) -> str:
+        """The call, for error messages."""
+        if self.mode == RECEIVE:
+            return f"{self.name}({receive_arguments(self.peer, self.tag)}) on rank {self.rank}"
+        return f"{self.name}(dest={self.peer}, tag={self.tag}) on rank {self.rank}"
+
+    def start(self) -> Operation:
+        """Start the send or the receive."""
+        context = self.comm._here()
+        if self.peer >= context.targets.size:  # ``COMM_WORLD`` stands for another job by now
+            context.check_rank(self.name, "rank", self.peer, False)
+        if self.mode == RECEIVE:
+            return context.receive(self.name, self.buffer, self.peer, self.tag)
+        assert self.buffer is not None
+        return start_send(context, self.name, self.buffer, self.peer, self.tag, self.mode)
 
 
 class Prequest(Request):
@@ -27,35 +63,38 @@ class Prequest(Request):
 
     _asyncio_future_blocking = None  # type: ignore[assignment]
 
-    def __init__(self, source: Callable[[], Operation] | Request | None = None) -> None:
-        self._starter: Callable[[], Operation] | None
-        if isinstance(source, Request):
-            super().__init__(source)
-            self._starter = source._starter if isinstance(source, Prequest) else None
+    def __init__(self, source: PersistentCall | Request | None = None) -> None:
+        self._call: PersistentCall | None = None
+        self._startall = 0
+        """The number of the last `Startall` that it was given to."""
+        if isinstance(source, PersistentCall):
+            self._hold(None)
+            self._call = source
         else:
-            super().__init__()
-            self._starter = source
+            Request.__init__(self, source)
+            self._call = call_of(source) if isinstance(source, Prequest) else None
 
     def __bool__(self) -> bool:
-        return self._starter is not None
+        return self._call is not None
 
-    def _check_startable(self) -> Callable[[], Operation]:
-        if self._starter is None:
+    def _check_startable(self) -> PersistentCall:
+        call = self._call
+        if call is None:
             raise ArgumentValueError("Start: the request is null or was freed", ErrorClass.REQUEST)
         if self._active and self._operation is not None and not self.cancelled():
             raise ArgumentValueError(
-                f"Start: {self._operation.describe()} is still active; wait for it first",
-                ErrorClass.REQUEST,
+                f"Start: {call.describe()} is still active; wait for it first", ErrorClass.REQUEST
             )
-        return self._starter
+        return call
 
-    def _start(self) -> Operation:
-        operation = self._check_startable()()
-        operation.site = caller_site()
-        self._operation, self._active, self._observed = operation, True, False
-        return operation
+    def _start(self) -> ProgressEngine:
+        previous, operation = self._operation, self._check_startable().start()
+        self._begin(operation)
+        if previous is not None:
+            previous.recycle()
+        return operation.engine
 
-    async def Start(self) -> None:
+    def Start(self) -> Coroutine[Any, Any, None]:
         """Start the operation, with the buffer as it is now.
 
         Raises:
@@ -63,10 +102,10 @@ class Prequest(Request):
 
         If cancelled, the operation has still started.
         """
-        await self._start().engine.yield_if_due()
+        return core_requests.request_call("Start", start_one, self, None, False)
 
     @classmethod
-    async def Startall(cls, requests: Iterable["Prequest"]) -> None:
+    def Startall(cls, requests: Iterable["Prequest"]) -> Coroutine[Any, Any, None]:
         """Start several persistent requests, in order.
 
         Args:
@@ -78,30 +117,51 @@ class Prequest(Request):
 
         If cancelled, the operations have still started.
         """
-        persistent: dict[int, Prequest] = {}
-        for request in check_requests(requests, None):
-            if not isinstance(request, Prequest):
-                raise ArgumentTypeError(f"{request!r} is not persistent", ErrorClass.REQUEST)
-            request._check_startable()
-            if id(request) in persistent:
-                raise ArgumentValueError("Startall: a request is given twice", ErrorClass.REQUEST)
-            persistent[id(request)] = request
-        operations = [request._start() for request in persistent.values()]
-        await (operations[0].engine.yield_if_due() if operations else asyncio.sleep(0))
+        return core_requests.request_call("Startall", start_all, requests, None, False)
 
     def Free(self) -> None:
         """Make the request null. An operation that is active goes on."""
-        super().Free()
-        self._starter = None
+        Request.Free(self)
+        self._call = None
+
+
+def call_of(request: Prequest) -> PersistentCall | None:
+    """The arguments of another handle."""
+    return request._call
+
+
+def start_one(call: RequestCall, given: Any, unused: None) -> None:
+    """The first step of `Prequest.Start`."""
+    request: Prequest = given
+    engine = request._start()
+    if engine.must_yield():
+        call._inner = engine.yield_now()
+
+
+def start_all(call: RequestCall, given: Any, unused: None) -> None:
+    """The first step of `Prequest.Startall`."""
+    global last_startall
+    last_startall += 1
+    requests: tuple[Any, ...] = check_requests(given, None)
+    for each in requests:
+        if not isinstance(each, Prequest):
+            raise ArgumentTypeError(f"{each!r} is not persistent", ErrorClass.REQUEST)
+        request = each
+        request._check_startable()
+        if request._startall == last_startall:
+            raise ArgumentValueError("Startall: a request is given twice", ErrorClass.REQUEST)
+        request._startall = last_startall
+    engine = None
+    for request in requests:
+        engine = request._start()
+    if engine is None:
+        call._inner = asyncio.sleep(0)
+    elif engine.must_yield():
+        call._inner = engine.yield_now()
 
 
 class CommPersistent(CommBase):
     """The calls of `Comm` that make persistent requests."""
-
-    def _send_init(self, name: str, buf: Any, dest: int, tag: int, flags: int) -> Prequest:
-        buf = pinned(buf)
-        self._live().new_send(name, buf, False, dest, tag, flags)
-        return Prequest(lambda: self._live().send(name, buf, False, dest, tag, flags))
 
     def Send_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
         """Make a persistent `Isend`.
@@ -111,7 +171,7 @@ class CommPersistent(CommBase):
         Returns:
             An inactive `Prequest`. Each `Prequest.Start` uses the buffer as it is then.
         """
-        return self._send_init("Send_init", buf, dest, tag, 0)
+        return Prequest(PersistentCall(self, "Send_init", 0, buf, dest, tag))
 
     def Ssend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
         """Make a persistent `Issend`.
@@ -121,7 +181,7 @@ class CommPersistent(CommBase):
         Returns:
             An inactive `Prequest`. Each `Prequest.Start` uses the buffer as it is then.
         """
-        return self._send_init("Ssend_init", buf, dest, tag, SYNCHRONOUS)
+        return Prequest(PersistentCall(self, "Ssend_init", SYNCHRONOUS, buf, dest, tag))
 
     def Rsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
         """Make a persistent `Irsend`.
@@ -131,7 +191,7 @@ class CommPersistent(CommBase):
         Returns:
             An inactive `Prequest`. Each `Prequest.Start` uses the buffer as it is then.
         """
-        return self._send_init("Rsend_init", buf, dest, tag, 0)
+        return Prequest(PersistentCall(self, "Rsend_init", 0, buf, dest, tag))
 
     def Bsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest:
         """Make a persistent `Ibsend`.
@@ -141,9 +201,7 @@ class CommPersistent(CommBase):
         Returns:
             An inactive `Prequest`. Each `Prequest.Start` uses the buffer as it is then.
         """
-        buf = pinned(buf)
-        self._live().new_send("Bsend_init", buf, False, dest, tag, 0)
-        return Prequest(lambda: start_buffered(self._live(), "Bsend_init", buf, False, dest, tag))
+        return Prequest(PersistentCall(self, "Bsend_init", BUFFERED, buf, dest, tag))
 
     def Recv_init(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Prequest:
         """Make a persistent `Irecv`.
@@ -153,6 +211,4 @@ class CommPersistent(CommBase):
         Returns:
             An inactive `Prequest`. Each `Prequest.Start` uses the buffer as it is then.
         """
-        buf = pinned(buf)
-        self._live().new_receive("Recv_init", buf, False, source, tag)
-        return Prequest(lambda: self._live().receive("Recv_init", buf, False, source, tag))
+        return Prequest(PersistentCall(self, "Recv_init", RECEIVE, buf, source, tag))

@@ -1,16 +1,30 @@
 # cython: binding=True
-"""The sends and receives of `Comm`. `aiompi.core.context.Context` checks and starts them."""
+"""The sends and receives of `Comm`. `aiompi.core.context.Context` checks and starts them.
 
+A method only stores its arguments in a `CommCall`. When that is awaited, every send runs
+`run_send`, and every receive `run_receive`.
+"""
+
+from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
 
+from aiompi._util.coroutine import InlineCoroutine
 from aiompi.comm.base import CommBase
+from aiompi.comm.buffered import process_buffer
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
-from aiompi.core.receive import Discard
-from aiompi.core.requests import Request, after_yield, request_for
+from aiompi.core.context import Context
+from aiompi.core.operation import BUFFERED, NONBLOCKING, OBJECT, Operation, receive_arguments
+from aiompi.core.receive import Discard, InlineReceive, Receive, decoding_error
+from aiompi.core.requests import Request, after_yield, request_for, request_of
 from aiompi.core.send import Send
 from aiompi.core.status import Status, check_status
 from aiompi.core.wire import SYNCHRONOUS
+from aiompi.datatypes.buffers import Buffer
 from aiompi.errors import ArgumentValueError, PeerLeftError
+from aiompi.leaf import objects
+
+Done = Coroutine[Any, Any, None]
+Started = Coroutine[Any, Any, Request]
 
 
 class Received(NamedTuple):
@@ -30,10 +44,180 @@ class Received(NamedTuple):
 Received.__module__ = "aiompi"
 
 
+class CommCall(InlineCoroutine):
+    """The coroutine of a point-to-point call. Its first step calls ``run``.
+
+    ``run`` returns the call's result, or sets ``_inner``. `sending` and `receiving` give the call
+    the arguments that it has.
+    """
+
+    run: "Callable[[CommCall], Any]"
+    comm: CommBase
+    mode: int
+    sendbuf: Any
+    dest: Any
+    sendtag: Any
+    recvbuf: Any
+    source: Any
+    recvtag: Any
+    status: Any
+
+    def sending(self, data: Any, dest: Any, tag: Any) -> "CommCall":
+        """Store the arguments of a send."""
+        self.sendbuf, self.dest, self.sendtag = data, dest, tag
+        return self
+
+    def receiving(self, spec: Any, source: Any, tag: Any, status: Any) -> "CommCall":
+        """Store the arguments of a receive."""
+        self.recvbuf, self.source, self.recvtag, self.status = spec, source, tag, status
+        return self
+
+    def _begin(self) -> Any:
+        global last_call
+        try:
+            value = self.run(self)
+        finally:
+            nothing: Any = None
+            self.comm = self.sendbuf = self.recvbuf = self.status = nothing
+        if self._inner is None:
+            last_call = self
+        return value
+
+    def result_of(self, operation: Operation, status: Status | None) -> Any:
+        """End a blocking call that has started ``operation``."""
+        if operation.ready():
+            return operation.result(status)
+        self._inner = result_later(self.comm, operation, status)
+        return None
+
+    def request_of(self, operation: Operation) -> Request | None:
+        """End a nonblocking call that has started ``operation``."""
+        if operation.engine.must_yield():
+            self._inner = after_yield(operation)
+            return None
+        return request_for(operation)
+
+    def receive(
+        self, context: Context, buffer: Buffer | None, source: int, tag: int, status: Status | None
+    ) -> Any:
+        """End a blocking call with a receive. It makes an operation only if it has to."""
+        if not context.needs_operation(source):
+            polled = context.poll_for(buffer, buffer is None, source, tag)
+            if polled.received:
+                if status is not None:
+                    polled.fill(status)
+                if buffer is None:
+                    return self._decode(context, polled, source, tag, status)
+                found = Status.__new__(Status)
+                polled.fill(found)
+                return found
+            if not polled.done:
+                receive = context.receive(self._name, buffer, source, tag)
+                self._inner = result_later(self.comm, receive, status)
+                return None
+        receive = context.receive(self._name, buffer, source, tag)
+        value = self.result_of(receive, status)
+        receive.recycle()
+        return value
+
+    def _decode(
+        self, context: Context, polled: InlineReceive, source: int, tag: int, status: Status | None
+    ) -> Any:
+        payload, polled.payload = polled.payload, None
+        sender, sent_tag = polled.source, polled.tag
+        assert payload is not None
+        try:
+            return context.codec.decode(payload)
+        except Exception as cause:
+            call = f"{self._name}({receive_arguments(source, tag)}) on rank {context.rank}"
+            error = decoding_error(call, sender, sent_tag, cause)
+            if status is not None:
+                status.error = error.error_code
+            raise error from cause
+
+
+last_call: CommCall | None = None
+"""A finished call. The next one uses it again if nothing else refers to it."""
+
+
+def comm_call(comm: CommBase, name: str, run: Callable[[CommCall], Any], mode: int) -> CommCall:
+    """The coroutine that does ``run`` when it is awaited."""
+    global last_call
+    call, last_call = last_call, None
+    if call is None or objects.references(call) != 1:
+        call = CommCall.__new__(CommCall)
+    call._setup(name)
+    call.run = run
+    call.comm, call.mode = comm, mode
+    return call
+
+
+async def result_later(comm: CommBase, operation: Operation, status: Status | None) -> Any:
+    """Wait for the result. ``comm`` is only kept, so that it is not freed meanwhile."""
+    await operation.wait()
+    return operation.result(status)
+
+
+def start_send(
+    context: Context, name: str, payload: Buffer, dest: int, tag: int, mode: int
+) -> Operation:
+    """Start a send in any mode. The answer is done when the mode says that it is complete."""
+    if not mode & BUFFERED:
+        return context.send(name, payload, dest, tag, mode & SYNCHRONOUS)
+    buffer = context.send_buffer
+    if buffer is None or buffer.attached is None:
+        owner: Any = context.owner
+        buffer = owner.send_buffer or process_buffer()
+    fits = buffer.limit is None or payload.size <= buffer.limit - buffer.used
+    # It has no flags: not even the strict setting makes it wait.
+    if fits and context.send_now(payload, dest, tag, 0):
+        return context.peer_table.completed
+    copying: Operation = buffer.start(context, context.new_send(name, payload, dest, tag, 0))
+    return copying
+
+
+def run_send(call: CommCall) -> Any:
+    """The first step of every send."""
+    context, name, mode = call.comm._here(), call._name, call.mode
+    dest = context.check_rank(name, "dest", call.dest, False)
+    tag = context.check_tag(name, call.sendtag, False)
+    payload = context.payload(name, call.sendbuf, mode & OBJECT != 0, dest)
+    operation = start_send(context, name, payload, dest, tag, mode)
+    if not mode & NONBLOCKING:
+        if operation is not context.peer_table.completed or context.engine.must_yield():
+            call.result_of(operation, None)
+            operation.recycle()
+        return None
+    if mode & OBJECT and payload.borrowed and not operation.done:
+        call._inner = request_once_copied(operation)
+        return None
+    return call.request_of(operation)
+
+
+async def request_once_copied(operation: Operation) -> Request:
+    """Wait until a send no longer needs its caller's memory. Cancelling this cancels it."""
+    copying = operation.detach() if isinstance(operation, Send) else operation
+    if not copying.done:
+        await copying.wait()
+    return await request_of(operation)
+
+
+def run_receive(call: CommCall) -> Any:
+    """The first step of every receive."""
+    status = None if call.status is None else check_status(call.status)
+    context, name = call.comm._here(), call._name
+    source = context.check_rank(name, "source", call.source, True)
+    tag = context.check_tag(name, call.recvtag, True)
+    buffer = context.room(name, call.recvbuf, call.mode & OBJECT != 0, source)
+    if call.mode & NONBLOCKING:
+        return call.request_of(context.receive(name, buffer, source, tag))
+    return call.receive(context, buffer, source, tag, status)
+
+
 class CommPointToPoint(CommBase):
     """The sends and receives of `Comm`."""
 
-    async def Send(self, buf: Any, dest: int, tag: int = 0) -> None:
+    def Send(self, buf: Any, dest: int, tag: int = 0) -> Done:
         """Send a buffer, and wait until it may be changed.
 
         A message of up to ``AIOMPI_EAGER_LIMIT`` bytes is sent at once if the receiver has room for
@@ -56,11 +240,9 @@ class CommPointToPoint(CommBase):
         If cancelled, the message arrives whole or not at all: once its envelope has been sent, it
         is delivered from a private copy. `buf` is no longer in use when the call raises.
         """
-        rest = self._here().send_inline("Send", buf, False, dest, tag, 0)
-        if rest is not None:
-            await rest.later(None)
+        return comm_call(self, "Send", run_send, 0).sending(buf, dest, tag)
 
-    async def send(self, obj: Any, dest: int, tag: int = 0) -> None:
+    def send(self, obj: Any, dest: int, tag: int = 0) -> Done:
         """Send an object, and wait until it may be changed.
 
         It completes and fails as `Send` does. No other task may change the arrays and bytearrays in
@@ -76,40 +258,32 @@ class CommPointToPoint(CommBase):
 
         If cancelled, the message arrives whole or not at all.
         """
-        rest = self._here().send_inline("send", obj, True, dest, tag, 0)
-        if rest is not None:
-            await rest.later(None)
+        return comm_call(self, "send", run_send, OBJECT).sending(obj, dest, tag)
 
-    async def Ssend(self, buf: Any, dest: int, tag: int = 0) -> None:
+    def Ssend(self, buf: Any, dest: int, tag: int = 0) -> Done:
         """As `Send`, and also wait until a receive has matched the message.
 
         If cancelled, the message arrives whole or not at all, and the buffer is free when the call
         raises.
         """
-        rest = self._here().send_inline("Ssend", buf, False, dest, tag, SYNCHRONOUS)
-        if rest is not None:
-            await rest.later(None)
+        return comm_call(self, "Ssend", run_send, SYNCHRONOUS).sending(buf, dest, tag)
 
-    async def ssend(self, obj: Any, dest: int, tag: int = 0) -> None:
+    def ssend(self, obj: Any, dest: int, tag: int = 0) -> Done:
         """As `send`, and also wait until a receive has matched the message.
 
         If cancelled, the message arrives whole or not at all.
         """
-        rest = self._here().send_inline("ssend", obj, True, dest, tag, SYNCHRONOUS)
-        if rest is not None:
-            await rest.later(None)
+        return comm_call(self, "ssend", run_send, OBJECT | SYNCHRONOUS).sending(obj, dest, tag)
 
-    async def Rsend(self, buf: Any, dest: int, tag: int = 0) -> None:
+    def Rsend(self, buf: Any, dest: int, tag: int = 0) -> Done:
         """As `Send`. Unlike in MPI, it is no error if the receive has not been posted.
 
         If cancelled, the message arrives whole or not at all, and the buffer is free when the call
         raises.
         """
-        rest = self._here().send_inline("Rsend", buf, False, dest, tag, 0)
-        if rest is not None:
-            await rest.later(None)
+        return comm_call(self, "Rsend", run_send, 0).sending(buf, dest, tag)
 
-    async def Isend(self, buf: Any, dest: int, tag: int = 0) -> Request:
+    def Isend(self, buf: Any, dest: int, tag: int = 0) -> Started:
         """Start to send a buffer, which must not change until the request is complete.
 
         The arguments are those of `Send`. Starting waits for no other rank. Sends that the receiver
@@ -121,10 +295,9 @@ class CommPointToPoint(CommBase):
 
         If cancelled, the operation is cancelled too.
         """
-        send = self._here().send("Isend", buf, False, dest, tag, 0)
-        return await after_yield(send) if send.engine.must_yield() else request_for(send)
+        return comm_call(self, "Isend", run_send, NONBLOCKING).sending(buf, dest, tag)
 
-    async def Issend(self, buf: Any, dest: int, tag: int = 0) -> Request:
+    def Issend(self, buf: Any, dest: int, tag: int = 0) -> Started:
         """Start a synchronous send, which completes once a receive has matched it.
 
         The arguments are those of `Ssend`. Starting waits for no other rank.
@@ -135,18 +308,18 @@ class CommPointToPoint(CommBase):
 
         If cancelled, the operation is cancelled too.
         """
-        send = self._here().send("Issend", buf, False, dest, tag, SYNCHRONOUS)
-        return await after_yield(send) if send.engine.must_yield() else request_for(send)
+        return comm_call(self, "Issend", run_send, NONBLOCKING | SYNCHRONOUS).sending(
+            buf, dest, tag
+        )
 
-    async def Irsend(self, buf: Any, dest: int, tag: int = 0) -> Request:
+    def Irsend(self, buf: Any, dest: int, tag: int = 0) -> Started:
         """As `Isend`. Unlike in MPI, it is no error if the receive has not been posted.
 
         If cancelled, the operation is cancelled too.
         """
-        send = self._here().send("Irsend", buf, False, dest, tag, 0)
-        return await after_yield(send) if send.engine.must_yield() else request_for(send)
+        return comm_call(self, "Irsend", run_send, NONBLOCKING).sending(buf, dest, tag)
 
-    async def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
+    def isend(self, obj: Any, dest: int, tag: int = 0) -> Started:
         """Start to send a copy of an object, which may change as soon as this returns.
 
         The arguments are those of `send`. Starting waits for no other rank.
@@ -157,24 +330,63 @@ class CommPointToPoint(CommBase):
 
         If cancelled, the operation is cancelled too.
         """
-        send = self._here().send("isend", obj, True, dest, tag, 0)
-        if send.payload.borrowed:
-            await copied(send)
-        return await after_yield(send) if send.engine.must_yield() else request_for(send)
+        return comm_call(self, "isend", run_send, OBJECT | NONBLOCKING).sending(obj, dest, tag)
 
-    async def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
+    def issend(self, obj: Any, dest: int, tag: int = 0) -> Started:
         """As `isend`, but the request completes only once a receive has matched the message.
 
         If cancelled, the operation is cancelled too.
         """
-        send = self._here().send("issend", obj, True, dest, tag, SYNCHRONOUS)
-        if send.payload.borrowed:
-            await copied(send)
-        return await after_yield(send) if send.engine.must_yield() else request_for(send)
+        return comm_call(self, "issend", run_send, OBJECT | NONBLOCKING | SYNCHRONOUS).sending(
+            obj, dest, tag
+        )
 
-    async def Recv(
+    def Bsend(self, buf: Any, dest: int, tag: int = 0) -> Done:
+        """Send a copy of a buffer, without waiting for the receiver.
+
+        The arguments are those of `Send`. After the call, this rank's event loop must still run to
+        deliver the copy. An error in that delivery is logged to the ``aiompi`` logger.
+
+        Raises:
+            MPIError: With ``ERR_BUFFER``, if the copy would exceed the limit of `Attach_buffer`.
+
+        If cancelled, the message arrives whole or not at all, and the buffer is free when the call
+        raises.
+        """
+        return comm_call(self, "Bsend", run_send, BUFFERED).sending(buf, dest, tag)
+
+    def bsend(self, obj: Any, dest: int, tag: int = 0) -> Done:
+        """As `Bsend`, for an object. The arguments are those of `send`.
+
+        If cancelled, the message arrives whole or not at all.
+        """
+        return comm_call(self, "bsend", run_send, OBJECT | BUFFERED).sending(obj, dest, tag)
+
+    def Ibsend(self, buf: Any, dest: int, tag: int = 0) -> Started:
+        """Start a buffered send, which is complete once the buffer has been copied.
+
+        The arguments are those of `Send`. Starting waits for no other rank.
+
+        Returns:
+            A `Request` whose result is None. It raises the errors of `Bsend`, except that invalid
+            arguments are raised here.
+
+        If cancelled, the operation is cancelled too.
+        """
+        return comm_call(self, "Ibsend", run_send, NONBLOCKING | BUFFERED).sending(buf, dest, tag)
+
+    def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Started:
+        """As `bsend`, returning a `Request` that is complete. The arguments are those of `send`.
+
+        If cancelled, the message arrives whole or not at all.
+        """
+        return comm_call(self, "ibsend", run_send, OBJECT | NONBLOCKING | BUFFERED).sending(
+            obj, dest, tag
+        )
+
+    def Recv(
         self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
-    ) -> Status:
+    ) -> Coroutine[Any, Any, Status]:
         """Receive a message into a buffer.
 
         A message goes to the earliest posted receive that matches its source and tag. Two messages
@@ -206,19 +418,15 @@ class CommPointToPoint(CommBase):
         back ahead of all later messages that are still unmatched. The contents of `buf` are then
         undefined.
         """
-        if status is not None:
-            check_status(status)
-        receive = self._here().receive("Recv", buf, False, source, tag)
-        found: Status = receive.collect(status) if receive.ready() else await receive.later(status)
-        return found
+        return comm_call(self, "Recv", run_receive, 0).receiving(buf, source, tag, status)
 
-    async def recv(
+    def recv(
         self,
         buf: Any = None,
         source: int = ANY_SOURCE,
         tag: int = ANY_TAG,
         status: Status | None = None,
-    ) -> Any:
+    ) -> Coroutine[Any, Any, Any]:
         """Receive an object of any size.
 
         It matches messages, and fails for a rank that is gone, as `Recv` does.
@@ -240,12 +448,9 @@ class CommPointToPoint(CommBase):
 
         If cancelled, it has consumed no message.
         """
-        if status is not None:
-            check_status(status)
-        receive = self._here().receive("recv", None, True, source, tag)
-        return receive.collect(status) if receive.ready() else await receive.later(status)
+        return comm_call(self, "recv", run_receive, OBJECT).receiving(None, source, tag, status)
 
-    async def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
+    def Irecv(self, buf: Any, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Started:
         """Start to receive a message into a buffer.
 
         The arguments are those of `Recv`. Starting waits for no other rank. The buffer belongs to
@@ -257,10 +462,9 @@ class CommPointToPoint(CommBase):
 
         If cancelled, the operation is cancelled too.
         """
-        receive = self._here().receive("Irecv", buf, False, source, tag)
-        return await after_yield(receive) if receive.engine.must_yield() else request_for(receive)
+        return comm_call(self, "Irecv", run_receive, NONBLOCKING).receiving(buf, source, tag, None)
 
-    async def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Request:
+    def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> Started:
         """Start to receive an object of any size.
 
         The arguments are those of `recv`. Starting waits for no other rank.
@@ -271,8 +475,8 @@ class CommPointToPoint(CommBase):
 
         If cancelled, the operation is cancelled too.
         """
-        receive = self._here().receive("irecv", None, True, source, tag)
-        return await after_yield(receive) if receive.engine.must_yield() else request_for(receive)
+        call = comm_call(self, "irecv", run_receive, OBJECT | NONBLOCKING)
+        return call.receiving(None, source, tag, None)
 
     def messages(self, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> "MessageIterator":
         """Iterate over incoming objects with ``async for``.
@@ -290,7 +494,9 @@ class CommPointToPoint(CommBase):
         Returns:
             An asynchronous iterator. Each item has ``data``, ``source`` and ``tag``.
         """
-        self._here().new_receive("messages", None, True, source, tag)
+        context = self._here()
+        source = context.check_rank("messages", "source", source, True)
+        tag = context.check_tag("messages", tag, True)
         return MessageIterator(self, source, tag)
 
     def discard(self, source: int = ANY_SOURCE, tag: int = ANY_TAG, *, ttl: float = 600) -> None:
@@ -328,7 +534,7 @@ class MessageIterator:
     async def __anext__(self) -> Received:
         if self.source == PROC_NULL:
             raise StopAsyncIteration
-        receive = self.comm._live().receive("messages", None, True, self.source, self.tag)
+        receive = receive_object(self.comm, self.source, self.tag)
         if not receive.ready():
             await receive.wait()
         if isinstance(receive.error, PeerLeftError) and receive.message is None:
@@ -337,8 +543,6 @@ class MessageIterator:
         return Received(receive.result(status), status.source, status.tag)
 
 
-async def copied(send: Send) -> None:
-    """Wait until ``send`` no longer needs its caller's memory. Cancelling this cancels it."""
-    copying = send.detach()
-    if not copying.done:
-        await copying.wait()
+def receive_object(comm: CommBase, source: int, tag: int) -> Receive:
+    """Start the next receive of a `MessageIterator`."""
+    return comm._here().receive("messages", None, source, tag)

@@ -1,45 +1,127 @@
+# cython: binding=True
 """The probes of `Comm`, and `Message`, the handle that a matched probe gives."""
 
 import logging
+from collections.abc import Coroutine
 from typing import Any
 
 from aiompi._util.call_site import caller_site, format_site
+from aiompi.comm import point_to_point
 from aiompi.comm.base import SELF, CommBase
+from aiompi.comm.point_to_point import CommCall
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from aiompi.core.context import Context
-from aiompi.core.operation import Operation
-from aiompi.core.receive import PostedReceive, Probe, Receive
-from aiompi.core.requests import Request, request_of
+from aiompi.core.message import IncomingMessage
+from aiompi.core.operation import NONBLOCKING, OBJECT, receive_arguments
+from aiompi.core.receive import PostedReceive, Probe
+from aiompi.core.requests import Request
 from aiompi.core.status import Status, check_status
 from aiompi.errors import ArgumentValueError, ErrorClass
 
 log = logging.getLogger("aiompi")
 
+CLAIMS = 1
+"""The mode of a matched probe."""
+
+
+def look(context: Context, name: str, source: int, tag: int, status: Status | None) -> bool:
+    """True if a matching message is waiting. It raises if none can come."""
+    if source == PROC_NULL:
+        if status is not None:
+            status._reset(False)
+            status.source = PROC_NULL
+        return True
+    message: IncomingMessage | None = context.queues.peek(source, tag)
+    if message is not None:
+        if status is not None:
+            status._reset(False)
+            status.source, status.tag, status.count = message.source, message.tag, message.size
+        return True
+    if context.on_wait is not None:
+        context.on_wait(source)  # only a connection tells of a death in another job
+    if source >= 0 and not context.peer_table.has_notices:
+        context.peer_table.watch(context.targets.peer(source))
+    if context.peer_table.anyone_gone:
+        error = context.unmatchable_error(context.new_probe(Probe, name, source, tag))
+        if error is not None:
+            raise error
+    return False
+
+
+def look_or_poll(context: Context, source: int, tag: int, status: Status | None) -> bool:
+    """`look`, after one poll unless a matching message is waiting already."""
+    context.engine.started += 1
+    if context.queues.unexpected.find(source, tag) is None:
+        context.engine.poll_now()
+    return look(context, "Iprobe", source, tag, status)
+
+
+def probe_now(comm: CommBase, source: Any, tag: Any, status: Any, claims: bool) -> Any:
+    """`Comm.Iprobe`, or if it ``claims``, `Comm.Improbe`."""
+    context = comm._here()
+    rank = context.check_rank("Iprobe", "source", source, True)
+    number = context.check_tag("Iprobe", tag, True)
+    found = look_or_poll(context, rank, number, check_status(status))
+    if not claims:
+        return found
+    return claim(comm, context, "Improbe", rank, number) if found else None
+
+
+def run_probe(call: CommCall) -> Any:
+    """The first step of `Comm.Probe` and of `Comm.Mprobe`."""
+    status = check_status(call.status)
+    context, name = call.comm._here(), "Mprobe" if call.mode else "Probe"
+    source = context.check_rank(name, "source", call.source, True)
+    tag = context.check_tag(name, call.recvtag, True)
+    if context.needs_operation(source):
+        arrived = source == PROC_NULL and not context.engine.must_yield()
+    else:
+        arrived = context.poll_for(None, False, source, tag).done
+    if arrived and look(context, name, source, tag, status):
+        return claim(call.comm, context, name, source, tag) if call.mode else True
+    later = claim_later if call.mode else probe_later
+    call._inner = later(call.comm, source, tag, status)
+    return None
+
+
+async def probe_later(comm: CommBase, source: int, tag: int, status: Status | None) -> bool:
+    """Yield at least once, until a matching message is waiting."""
+    while True:  # another task may take the message before this one resumes
+        context = comm._live()
+        probe = context.new_probe(Probe, "Probe", source, tag)
+        if look(context, "Probe", source, tag, None):
+            probe.finish(None)
+        else:
+            context.post(context.queues, probe)
+        (await probe.wait()).check(None)
+        if look(comm._live(), "Probe", source, tag, status):
+            return True
+
+
+def claim(comm: CommBase, context: Context, name: str, source: int, tag: int) -> "Message":
+    """Take the message that `look` has just found out of its queue."""
+    if context.needs_operation(source):
+        probe: PostedReceive = context.new_probe(PostedReceive, name, source, tag)
+        context.post(context.queues, probe)
+        probe.check(None)
+        return handle_on(comm, probe.message, name, probe.rank, source, tag)
+    message: IncomingMessage = context.queues.peek(source, tag)
+    context.queues.unexpected.remove(message)
+    message.refund()
+    return handle_on(comm, message, name, context.rank, source, tag)
+
+
+async def claim_later(comm: CommBase, source: int, tag: int, status: Status | None) -> "Message":
+    """Yield at least once, until a matching message has been claimed."""
+    context = comm._live()
+    probe = context.new_probe(PostedReceive, "Mprobe", source, tag)
+    context.post(context.queues, probe)
+    (await probe.wait()).check(status)
+    return handle_on(comm, probe.message, "Mprobe", probe.rank, source, tag)
+
 
 class CommProbes(CommBase):
     """The probes of `Comm`."""
-
-    def _look(
-        self, name: str, source: int, tag: int, status: Status | None
-    ) -> tuple[PostedReceive, bool]:
-        """Return a probe that is not posted, and True if a matching message is waiting."""
-        check_status(status)
-        context = self._live()
-        probe = context.new_probe(Probe, name, source, tag)
-        probe.message = context.peek(probe)
-        if probe.message is None and probe.peer_rank != PROC_NULL:
-            if context.on_wait is not None:
-                context.on_wait(
-                    probe.peer_rank
-                )  # only a connection tells of a death in another job
-            if probe.peer_rank >= 0 and not context.peer_table.has_notices:
-                context.peer_table.watch(context.targets.peer(probe.peer_rank))
-            if (error := context.unmatchable_error(probe)) is not None:
-                raise error
-            return probe, False
-        if status is not None:
-            probe.fill(status)
-        return probe, True
 
     def Iprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
@@ -49,18 +131,19 @@ class CommProbes(CommBase):
         The arguments and errors are those of `Probe`. While this rank's budget for messages is
         full, a message may show only after several calls.
         """
-        self._live().engine.poll_now()
-        return self._look("Iprobe", source, tag, status)[1]
+        found: bool = probe_now(self, source, tag, status, False)
+        return found
 
     def iprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> bool:
         """As `Iprobe`."""
-        return self.Iprobe(source, tag, status)
+        found: bool = probe_now(self, source, tag, status, False)
+        return found
 
-    async def Probe(
+    def Probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
-    ) -> bool:
+    ) -> Coroutine[Any, Any, bool]:
         """Wait until a matching message has arrived, without receiving it.
 
         Another task may receive the message before this one does. `Mprobe` rules that out.
@@ -82,38 +165,22 @@ class CommProbes(CommBase):
 
         If cancelled, the message stays where it is.
         """
-        probe, found = self._look("Probe", source, tag, status)
-        if found:  # it must still yield at times, or a loop on it would starve the receiving task
-            # Otherwise a cancellation would put back a message that is still queued.
-            probe.message = None
-            probe.finish(None)
-        while True:  # another task may take the message before this one resumes
-            if not found:
-                context = self._live()
-                context.post(context.queues, probe)
-            (probe if probe.ready() else await probe.wait()).check(None)
-            probe, found = self._look("Probe", source, tag, status)
-            if found:
-                return True
+        call = point_to_point.comm_call(self, "Probe", run_probe, 0)
+        return call.receiving(None, source, tag, status)
 
-    async def probe(
+    def probe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
-    ) -> bool:
+    ) -> Coroutine[Any, Any, bool]:
         """As `Probe`.
 
         If cancelled, the message stays where it is.
         """
-        return await self.Probe(source, tag, status)
+        call = point_to_point.comm_call(self, "probe", run_probe, 0)
+        return call.receiving(None, source, tag, status)
 
-    def _claim(self, name: str, source: int, tag: int) -> PostedReceive:
-        context = self._live()
-        claim = context.new_probe(PostedReceive, name, source, tag)
-        context.post(context.queues, claim)
-        return claim
-
-    async def Mprobe(
+    def Mprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
-    ) -> "Message":
+    ) -> Coroutine[Any, Any, "Message"]:
         """Wait for a matching message and claim it, so that no other receive can match it.
 
         The arguments and errors are those of `Probe`.
@@ -124,19 +191,18 @@ class CommProbes(CommBase):
 
         If cancelled, it has claimed no message.
         """
-        check_status(status)
-        claim = self._claim("Mprobe", source, tag)
-        (claim if claim.ready() else await claim.wait()).check(status)
-        return Message(self, claim)
+        call = point_to_point.comm_call(self, "Mprobe", run_probe, CLAIMS)
+        return call.receiving(None, source, tag, status)
 
-    async def mprobe(
+    def mprobe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
-    ) -> "Message":
+    ) -> Coroutine[Any, Any, "Message"]:
         """As `Mprobe`.
 
         If cancelled, it has claimed no message.
         """
-        return await self.Mprobe(source, tag, status)
+        call = point_to_point.comm_call(self, "mprobe", run_probe, CLAIMS)
+        return call.receiving(None, source, tag, status)
 
     def Improbe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
@@ -148,29 +214,36 @@ class CommProbes(CommBase):
         Returns:
             The `Message`, or None.
         """
-        if not self.Iprobe(source, tag, status):
-            return None
-        return Message(self, self._claim("Improbe", source, tag))
+        message: Message | None = probe_now(self, source, tag, status, True)
+        return message
 
     def improbe(
         self, source: int = ANY_SOURCE, tag: int = ANY_TAG, status: Status | None = None
     ) -> "Message | None":
         """As `Improbe`."""
-        return self.Improbe(source, tag, status)
+        message: Message | None = probe_now(self, source, tag, status, True)
+        return message
 
 
 class MessageClaim:
-    """What the copies of a `Message` share. ``probe`` is None once one of them has received."""
+    """What the copies of a `Message` share. ``message`` is None once one of them has received.
 
-    def __init__(self, probe: PostedReceive | None) -> None:
-        self.probe = probe
-        self.site = caller_site()
+    The other fields describe the probe.
+    """
+
+    message: IncomingMessage | None
+    name: str
+    rank: int
+    source: int
+    tag: int
+    site: Any
 
     def __del__(self) -> None:
-        if self.probe is not None:
+        if self.message is not None:
             log.warning(
-                "the message that %s claimed at %s was never received",
-                *(self.probe.describe(), format_site(self.site)),
+                "the message that %s(%s) on rank %d claimed at %s was never received",
+                *(self.name, receive_arguments(self.source, self.tag), self.rank),
+                format_site(self.site),
             )
 
 
@@ -185,24 +258,27 @@ class Message:
     also equal every handle in their state, as in MPI.
     """
 
-    def __init__(
-        self, comm: "CommBase | Message | None" = None, claim: PostedReceive | None = None
-    ) -> None:
-        self._comm: CommBase | None
-        self._claim: MessageClaim
-        self._no_proc: bool
-        if isinstance(comm, Message):
-            self._comm, self._claim, self._no_proc = comm._comm, comm._claim, comm._no_proc
+    def __init__(self, message: "Message | None" = None) -> None:
+        if message is None:
+            self._hold(None, None, False)
         else:
-            self._no_proc = claim is not None and claim.peer_rank == PROC_NULL
-            self._comm, self._claim = comm, MessageClaim(None if self._no_proc else claim)
+            self._copy(message)
+
+    def _hold(self, comm: CommBase | None, message: IncomingMessage | None, no_proc: bool) -> None:
+        self._comm, self._no_proc = comm, no_proc
+        self._claim: MessageClaim = MessageClaim.__new__(MessageClaim)
+        self._claim.message = message
+
+    def _copy(self, other: "Message") -> None:
+        self._comm, self._claim, self._no_proc = other._comm, other._claim, other._no_proc
 
     def __bool__(self) -> bool:
-        return self._claim.probe is not None or self._no_proc
+        return self._claim.message is not None or self._no_proc
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Message):
-            return NotImplemented
+        return self._equals(other) if isinstance(other, Message) else NotImplemented
+
+    def _equals(self, other: "Message") -> bool:
         if self._is_constant() or other._is_constant():
             return (self._no_proc and other._no_proc) or not (self or other)
         return self._claim is other._claim
@@ -216,28 +292,11 @@ class Message:
     def free(self) -> None:
         """Do nothing, as in mpi4py: a claimed message can only be received."""
 
-    def _receive(self, name: str, spec: Any, as_object: bool) -> Operation:
-        context: Context = self._live_context(name)
-        message = None if self._claim.probe is None else self._claim.probe.message
-        source, tag = (PROC_NULL, ANY_TAG) if message is None else (message.source, message.tag)
-        receive: Receive = context.new_receive(name, spec, as_object, source, tag)
-        if self is not MESSAGE_NO_PROC:
-            self._claim.probe, self._no_proc = None, False
-        if message is None:
-            receive.finish(None)
-        else:
-            receive.queues = context.queues
-            receive.bind(message)
-        return receive
+    def _call(self, name: str, mode: int, spec: Any, status: Any) -> CommCall:
+        call = point_to_point.comm_call(NO_COMM, name, run_mrecv, mode)
+        return call.receiving(spec, self, None, status)
 
-    def _live_context(self, name: str) -> Context:
-        if not self or self._comm is None:
-            raise ArgumentValueError(
-                f"{name}: the message is MESSAGE_NULL, or was received already", ErrorClass.REQUEST
-            )
-        return self._comm._live()
-
-    async def Recv(self, buf: Any, status: Status | None = None) -> Status:
+    def Recv(self, buf: Any, status: Status | None = None) -> Coroutine[Any, Any, Status]:
         """Receive the message into a buffer.
 
         Args:
@@ -253,35 +312,30 @@ class Message:
 
         If cancelled, the message goes back to its communicator, where any receive can match it.
         """
-        check_status(status)
-        receive = self._receive("Mrecv", buf, False)
-        found: Status = (receive if receive.ready() else await receive.wait()).result(status)
-        return found
+        return self._call("Recv", 0, buf, status)
 
-    async def recv(self, status: Status | None = None) -> Any:
+    def recv(self, status: Status | None = None) -> Coroutine[Any, Any, Any]:
         """Receive the message as an object, and return the object.
 
         `status` and the errors are those of `Recv`.
 
         If cancelled, the message goes back to its communicator, where any receive can match it.
         """
-        check_status(status)
-        receive = self._receive("mrecv", None, True)
-        return (receive if receive.ready() else await receive.wait()).result(status)
+        return self._call("recv", OBJECT, None, status)
 
-    async def Irecv(self, buf: Any) -> Request:
+    def Irecv(self, buf: Any) -> Coroutine[Any, Any, Request]:
         """Start a `Recv` into `buf`, and return a `Request` whose result is the `Status`.
 
         If cancelled, the message goes back to its communicator, where any receive can match it.
         """
-        return await request_of(self._receive("Imrecv", buf, False))
+        return self._call("Irecv", NONBLOCKING, buf, None)
 
-    async def irecv(self) -> Request:
+    def irecv(self) -> Coroutine[Any, Any, Request]:
         """Start a `recv`, and return a `Request` whose result is the object.
 
         If cancelled, the message goes back to its communicator, where any receive can match it.
         """
-        return await request_of(self._receive("imrecv", None, True))
+        return self._call("irecv", OBJECT | NONBLOCKING, None, None)
 
     @classmethod
     async def Probe(
@@ -308,12 +362,79 @@ class Message:
         """Call `Comm.Improbe` on `comm`, with `source`, `tag` and `status`."""
         return comm.Improbe(source, tag, status)
 
-    probe = Probe
-    iprobe = Iprobe
+    @classmethod
+    async def probe(
+        cls,
+        comm: CommProbes,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> "Message":
+        """Call `Comm.mprobe` on `comm`, with `source`, `tag` and `status`.
+
+        If cancelled, it has claimed no message.
+        """
+        return await comm.mprobe(source, tag, status)
+
+    @classmethod
+    def iprobe(
+        cls,
+        comm: CommProbes,
+        source: int = ANY_SOURCE,
+        tag: int = ANY_TAG,
+        status: Status | None = None,
+    ) -> "Message | None":
+        """Call `Comm.improbe` on `comm`, with `source`, `tag` and `status`."""
+        return comm.improbe(source, tag, status)
 
 
+def handle_on(
+    comm: CommBase, message: IncomingMessage | None, name: str, rank: int, source: int, tag: int
+) -> Message:
+    """The handle on what a probe has claimed. A probe of ``PROC_NULL`` has no ``message``."""
+    handle = Message.__new__(Message)
+    handle._hold(comm, message, message is None)
+    if message is not None:
+        shared = handle._claim
+        shared.name, shared.rank, shared.source, shared.tag = name, rank, source, tag
+        shared.site = caller_site()
+    return handle
+
+
+def run_mrecv(call: CommCall) -> Any:
+    """The first step of every receive of a `Message`, which is the call's ``source``."""
+    status = check_status(call.status)
+    handle: Message = call.source
+    call.source = None
+    name, message = MRECV_NAMES[call._name], handle._claim.message
+    if handle._comm is None or (message is None and not handle._no_proc):
+        raise ArgumentValueError(
+            f"{name}: the message is MESSAGE_NULL, or was received already", ErrorClass.REQUEST
+        )
+    call.comm = handle._comm
+    context = call.comm._here()
+    source = PROC_NULL if message is None else message.source
+    buffer = context.room(name, call.recvbuf, call.mode & OBJECT != 0, source)
+    receive = context.new_receive(name, buffer, source, ANY_TAG if message is None else message.tag)
+    if message is None:
+        handle._no_proc = handle is MESSAGE_NO_PROC
+        receive.finish(None)
+    else:
+        handle._claim.message = None
+        receive.queues = context.queues
+        receive.bind(message)
+        message = None  # so that it can be used again
+    if call.mode & NONBLOCKING:
+        return call.request_of(receive)
+    value = call.result_of(receive, status)
+    receive.recycle()
+    return value
+
+
+MRECV_NAMES = {"Recv": "Mrecv", "recv": "mrecv", "Irecv": "Imrecv", "irecv": "imrecv"}
+"""MPI's names, for messages."""
+NO_COMM = CommBase()
 MESSAGE_NULL = Message()
 _alone = CommBase()
 _alone._role = SELF
-MESSAGE_NO_PROC = Message(_alone)
-MESSAGE_NO_PROC._no_proc = True
+MESSAGE_NO_PROC = handle_on(_alone, None, "", 0, PROC_NULL, ANY_TAG)

@@ -1,12 +1,18 @@
-"""The calls of `Comm` that send and receive at once."""
+# cython: binding=True
+"""The calls of `Comm` that send and receive at once.
 
-from collections.abc import Callable
-from functools import partial
+If the send leaves at once, the call is a plain receive. Otherwise it is a `SendrecvOperation`.
+"""
+
+from collections.abc import Coroutine
 from typing import Any
 
+from aiompi.comm import point_to_point
 from aiompi.comm.base import CommBase
-from aiompi.core.constants import ANY_SOURCE, ANY_TAG
-from aiompi.core.operation import Operation
+from aiompi.comm.point_to_point import CommCall
+from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
+from aiompi.core.context import Context
+from aiompi.core.operation import NONBLOCKING, OBJECT, Operation
 from aiompi.core.receive import Receive
 from aiompi.core.requests import Request, request_of
 from aiompi.core.send import Send
@@ -16,21 +22,34 @@ from aiompi.core.status import Status, check_status
 class SendrecvOperation(Operation):
     """A send and a receive as one operation. If the send fails, the receive consumes nothing."""
 
-    def __init__(self, send: Send, receive: Receive) -> None:
-        super().__init__(send.engine, send.name, send.rank, receive.peer_rank, receive.tag)
-        self.send, self.receive = send, receive
+    def start(self, context: Context, send: Send, receive: Receive) -> None:
+        """Start both. This takes the place of ``__init__``."""
+        self.setup(send.engine, send.name, send.rank, receive.peer_rank, receive.tag)
+        self.context, self.send, self.receive = context, send, receive
         self.copying: Operation | None = None
         """What the receive waits for, if it is to overwrite the send's buffer."""
-        send.watch(self._check)
-        receive.watch(self._check)
+        replacing = receive.buffer is not None and receive.buffer.overlaps(send.payload)
+        send.watch(self)
+        receive.watch(self)
+        context.start_send(send)
+        if replacing and not send.detach().done:
+            self.copying = send.detach()
+            self.copying.watch(self)
+        else:
+            self._post()
 
     def arguments(self) -> str:
         return f"{self.send.arguments()}, {self.receive.arguments()}"
 
-    def post(self, post: Callable[[], None]) -> None:
-        """Post the receive, unless it is too late for that."""
-        if not self.receive.done:
-            post()
+    def _post(self) -> None:
+        if not self.receive.done:  # otherwise it is too late
+            self.context.post(self.context.queues, self.receive)
+
+    def child_finished(self, child: Operation) -> None:
+        if child is self.copying:
+            self._post()
+        else:
+            self._check()
 
     def _check(self) -> None:
         if self.send.error is not None:
@@ -40,13 +59,13 @@ class SendrecvOperation(Operation):
 
     def _put_back(self) -> None:
         if not self.receive.cancelled and self.receive.cancel() and not self.receive.done:
-            self.receive.watch(self._check)
+            self.receive.watch(self)
 
     def cancel(self) -> bool:
         if self.done and not self.cancelled and self.receive.recoverable():
             self.done = False
             self.error = None
-        return super().cancel()
+        return Operation.cancel(self)
 
     def release(self) -> None:
         self.send.cancel()
@@ -55,7 +74,7 @@ class SendrecvOperation(Operation):
 
     def withdraw(self) -> None:
         if not (self.send.is_envelope_sent() or self.receive.has_written()):
-            super().withdraw()
+            Operation.withdraw(self)
 
     def must_be_observed(self) -> bool:
         return self.receive.must_be_observed()
@@ -76,29 +95,37 @@ class SendrecvOperation(Operation):
         return None if self.receive.codec is None else value
 
 
+def run_sendrecv(call: CommCall) -> Any:
+    """The first step of every call of this module."""
+    status = None if call.status is None else check_status(call.status)
+    context, name, as_object = call.comm._here(), call._name, call.mode & OBJECT != 0
+    dest = context.check_rank(name, "dest", call.dest, False)
+    sendtag = context.check_tag(name, call.sendtag, False)
+    payload = context.payload(name, call.sendbuf, as_object, dest)
+    source = context.check_rank(name, "source", call.source, True)
+    tag = context.check_tag(name, call.recvtag, True)
+    buffer = context.room(name, call.recvbuf, as_object, source)
+    if context.send_now(payload, dest, sendtag, context.send_flags):
+        if not call.mode & NONBLOCKING:
+            return call.receive(context, buffer, source, tag, status)
+        receive = context.receive(name, buffer, source, tag)
+        receive.after_send = dest != PROC_NULL
+        return call.request_of(receive)
+    send = context.new_send(name, payload, dest, sendtag, context.send_flags)
+    both = SendrecvOperation.__new__(SendrecvOperation)
+    both.start(context, send, context.new_receive(name, buffer, source, tag))
+    if not call.mode & NONBLOCKING:
+        return call.result_of(both, status)
+    if both.copying is None:
+        return call.request_of(both)
+    call._inner = request_once_posted(both, both.copying)
+    return None
+
+
 class CommSendrecv(CommBase):
     """The calls of `Comm` that send and receive at once."""
 
-    def _exchange(
-        self, name: str, as_object: bool, sending: tuple[Any, ...], receiving: tuple[Any, ...]
-    ) -> SendrecvOperation:
-        context = self._live()
-        data, dest, sendtag = sending
-        spec, source, recvtag = receiving
-        send = context.new_send(name, data, as_object, dest, sendtag, 0)
-        receive = context.new_receive(name, spec, as_object, source, recvtag)
-        replacing = receive.buffer is not None and receive.buffer.overlaps(send.payload)
-        exchange = SendrecvOperation(send, receive)
-        context.start_send(send)
-        post = partial(exchange.post, partial(context.post, context.queues, receive))
-        if replacing and not send.detach().done:
-            exchange.copying = send.detach()
-            exchange.copying.watch(post)
-        else:
-            post()
-        return exchange
-
-    async def Sendrecv(
+    def Sendrecv(
         self,
         sendbuf: Any,
         dest: int,
@@ -107,7 +134,7 @@ class CommSendrecv(CommBase):
         source: int = ANY_SOURCE,
         recvtag: int = ANY_TAG,
         status: Status | None = None,
-    ) -> Status:
+    ) -> Coroutine[Any, Any, Status]:
         """Send one buffer while receiving into another, so that a shift in a ring can't deadlock.
 
         Args:
@@ -127,14 +154,10 @@ class CommSendrecv(CommBase):
 
         If cancelled, the send arrives whole or not at all, and the receive has consumed no message.
         """
-        check_status(status)
-        both = self._exchange(
-            "Sendrecv", False, (sendbuf, dest, sendtag), (recvbuf, source, recvtag)
-        )
-        found: Status = (both if both.ready() else await both.wait()).result(status)
-        return found
+        call = point_to_point.comm_call(self, "Sendrecv", run_sendrecv, 0)
+        return call.sending(sendbuf, dest, sendtag).receiving(recvbuf, source, recvtag, status)
 
-    async def sendrecv(
+    def sendrecv(
         self,
         sendobj: Any,
         dest: int,
@@ -143,7 +166,7 @@ class CommSendrecv(CommBase):
         source: int = ANY_SOURCE,
         recvtag: int = ANY_TAG,
         status: Status | None = None,
-    ) -> Any:
+    ) -> Coroutine[Any, Any, Any]:
         """Send the object `sendobj` while receiving another, and return the received one.
 
         The other arguments are those of `Sendrecv`, except that `recvbuf` is not used. The errors
@@ -151,11 +174,10 @@ class CommSendrecv(CommBase):
 
         If cancelled, the send arrives whole or not at all, and the receive has consumed no message.
         """
-        check_status(status)
-        both = self._exchange("sendrecv", True, (sendobj, dest, sendtag), (None, source, recvtag))
-        return (both if both.ready() else await both.wait()).result(status)
+        call = point_to_point.comm_call(self, "sendrecv", run_sendrecv, OBJECT)
+        return call.sending(sendobj, dest, sendtag).receiving(None, source, recvtag, status)
 
-    async def Sendrecv_replace(
+    def Sendrecv_replace(
         self,
         buf: Any,
         dest: int,
@@ -163,21 +185,17 @@ class CommSendrecv(CommBase):
         source: int = ANY_SOURCE,
         recvtag: int = ANY_TAG,
         status: Status | None = None,
-    ) -> Status:
+    ) -> Coroutine[Any, Any, Status]:
         """Send the buffer spec `buf`, and receive into the same buffer.
 
         The other arguments, the result and the errors are those of `Sendrecv`.
 
         If cancelled, the send arrives whole or not at all, and the receive has consumed no message.
         """
-        check_status(status)
-        both = self._exchange(
-            "Sendrecv_replace", False, (buf, dest, sendtag), (buf, source, recvtag)
-        )
-        found: Status = (both if both.ready() else await both.wait()).result(status)
-        return found
+        call = point_to_point.comm_call(self, "Sendrecv_replace", run_sendrecv, 0)
+        return call.sending(buf, dest, sendtag).receiving(buf, source, recvtag, status)
 
-    async def Isendrecv(
+    def Isendrecv(
         self,
         sendbuf: Any,
         dest: int,
@@ -185,7 +203,7 @@ class CommSendrecv(CommBase):
         recvbuf: Any = None,
         source: int = ANY_SOURCE,
         recvtag: int = ANY_TAG,
-    ) -> Request:
+    ) -> Coroutine[Any, Any, Request]:
         """Start to send one buffer while receiving into another.
 
         The arguments are those of `Sendrecv`. Starting waits for no other rank.
@@ -196,18 +214,17 @@ class CommSendrecv(CommBase):
 
         If cancelled, the operation is cancelled too.
         """
-        return await posted(
-            self._exchange("Isendrecv", False, (sendbuf, dest, sendtag), (recvbuf, source, recvtag))
-        )
+        call = point_to_point.comm_call(self, "Isendrecv", run_sendrecv, NONBLOCKING)
+        return call.sending(sendbuf, dest, sendtag).receiving(recvbuf, source, recvtag, None)
 
-    async def Isendrecv_replace(
+    def Isendrecv_replace(
         self,
         buf: Any,
         dest: int,
         sendtag: int = 0,
         source: int = ANY_SOURCE,
         recvtag: int = ANY_TAG,
-    ) -> Request:
+    ) -> Coroutine[Any, Any, Request]:
         """Start to send the buffer spec `buf`, and to receive into the same buffer.
 
         The other arguments are those of `Sendrecv`. Starting waits for no other rank.
@@ -218,17 +235,15 @@ class CommSendrecv(CommBase):
 
         If cancelled, the operation is cancelled too.
         """
-        return await posted(
-            self._exchange("Isendrecv_replace", False, (buf, dest, sendtag), (buf, source, recvtag))
-        )
+        call = point_to_point.comm_call(self, "Isendrecv_replace", run_sendrecv, NONBLOCKING)
+        return call.sending(buf, dest, sendtag).receiving(buf, source, recvtag, None)
 
 
-async def posted(exchange: SendrecvOperation) -> Request:
+async def request_once_posted(both: Operation, copying: Operation) -> Request:
     """Wait until the receive is posted, so that it matches before the caller's next one."""
-    if exchange.copying is not None and not exchange.copying.done:
-        try:
-            await exchange.copying.wait()
-        except BaseException:
-            await exchange.give_up()
-            raise
-    return await request_of(exchange)
+    try:
+        await copying.wait()
+    except BaseException:
+        await both.give_up()
+        raise
+    return await request_of(both)

@@ -5,8 +5,8 @@ from aiompi.core.progress cimport ProgressEngine
 from aiompi.core.message cimport IncomingMessage
 from aiompi.core.operation cimport Operation
 from aiompi.core.peer cimport PeerTable, Peer
-from aiompi.core.receive cimport MessageHandler, ReceiveQueues, PostedReceive, Receive
-from aiompi.core.send cimport Send
+from aiompi.core.receive cimport InlineReceive, MessageHandler, ReceiveQueues, PostedReceive, Receive
+from aiompi.core.send cimport Send, blank_send
 from aiompi.core.send_queue cimport SendQueue
 from aiompi.datatypes.buffers cimport Buffer
 from aiompi.datatypes.decoder cimport parse_buffer
@@ -56,24 +56,22 @@ cdef class Context:
     cdef int64_t _check_unusual_tag(self, object name, object tag, bint wildcard) except? -9
     cpdef Buffer parse(self, object name, object spec, bint writable)
     cpdef Buffer encode(self, object name, object value)
-    cpdef Send new_send(self, object name, object data, bint as_object, object dest, object tag,
-                        int flags)
-    cdef Buffer _payload(self, object name, object data, bint as_object, int rank)
+    cdef Buffer payload(self, object name, object data, bint as_object, int dest)
     @cython.locals(send=Send)
-    cdef Send _make_send(self, object name, int rank, int64_t tag, Buffer payload, int flags)
+    cpdef Send new_send(self, object name, Buffer payload, int dest, int64_t tag, int flags)
     cdef int64_t _scope_number(self) except -1
-    @cython.locals(scope=int64_t)
-    cpdef Operation send_inline(self, object name, object data, bint as_object, object dest,
-                                object tag, int flags)
+    cdef Operation send(self, object name, Buffer payload, int dest, int64_t tag, int flags)
+    @cython.locals(queue=SendQueue, scope=int64_t)
+    cdef bint send_now(self, Buffer payload, int dest, int64_t tag, int flags) except -1
     cpdef Send start_send(self, Send send)
     cdef bint _fail_if_forbidden(self, Send send) except -1
-    @cython.locals(send=Send, queue=SendQueue)
-    cpdef Send send(self, object name, object data, bint as_object, object dest, object tag,
-                    int flags)
+    cdef Buffer room(self, object name, object spec, bint as_object, int source)
     @cython.locals(receive=Receive)
-    cpdef Receive new_receive(self, object name, object spec, bint as_object, object source,
-                              object tag)
-    cpdef Receive receive(self, object name, object spec, bint as_object, object source, object tag)
+    cdef Receive new_receive(self, object name, Buffer buffer, int source, int64_t tag)
+    cdef Receive receive(self, object name, Buffer buffer, int source, int64_t tag)
+    cdef bint needs_operation(self, int source) except -1
+    @cython.locals(message=IncomingMessage)
+    cdef InlineReceive poll_for(self, Buffer buffer, bint as_object, int source, int64_t tag)
     @cython.locals(scoped=bint)
     cpdef object post(self, ReceiveQueues queues, PostedReceive receive)
     cdef object _check_posted(self, PostedReceive receive)

@@ -5,7 +5,7 @@ and collectives the odd one after it. An intercommunicator's collectives run in 
 two further on, over both of its groups.
 """
 
-import hashlib
+from _blake2 import blake2b  # `hashlib` would load OpenSSL into every rank
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -16,9 +16,9 @@ from aiompi.core.constants import ANY_SOURCE, ANY_TAG, MAX_TAG, PROC_NULL
 from aiompi.core.message import IncomingMessage
 from aiompi.core.operation import Operation, revoked_error
 from aiompi.core.peer import Peer, PeerTable
-from aiompi.core.receive import MessageHandler, PostedReceive, Receive, ReceiveQueues
+from aiompi.core.receive import InlineReceive, MessageHandler, PostedReceive, Receive, ReceiveQueues
 from aiompi.core.scopes import current_scope
-from aiompi.core.send import Send
+from aiompi.core.send import Send, blank_send
 from aiompi.core.wire import NOTICE, SYNCHRONOUS
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.decoder import parse_buffer
@@ -54,7 +54,7 @@ class ContextOwner(Protocol):
 
 def derive_id(*origin: object) -> int:
     """The context id that every rank gets from the same ints, strs and tuples of them."""
-    digest = hashlib.blake2b(ascii(origin).encode(), digest_size=8).digest()
+    digest = blake2b(ascii(origin).encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 3 << 2
 
 
@@ -242,24 +242,17 @@ class Context:
                 ErrorClass.TYPE,
             ) from cause
 
-    def new_send(
-        self, name: str, data: Any, as_object: bool, dest: Any, tag: Any, flags: int
-    ) -> Send:
-        """Check the arguments of a send, and make it without starting it."""
-        rank = self.check_rank(name, "dest", dest, False)
-        number = self.check_tag(name, tag, False)
-        payload = self._payload(name, data, as_object, rank)
-        return self._make_send(name, rank, number, payload, flags)
-
-    def _payload(self, name: str, data: Any, as_object: bool, rank: int) -> Buffer:
-        if rank == PROC_NULL:
+    def payload(self, name: str, data: Any, as_object: bool, dest: int) -> Buffer:
+        """What to send for an object or a buffer spec, or an argument error."""
+        if dest == PROC_NULL:
             return NOTHING
         return self.encode(name, data) if as_object else self.parse(name, data, False)
 
-    def _make_send(self, name: str, rank: int, tag: int, payload: Buffer, flags: int) -> Send:
-        send = Send.__new__(Send)
-        send.setup(self.engine, name, self.rank, rank, tag)
-        send.prepare(self.id, payload, flags | self.send_flags)
+    def new_send(self, name: str, payload: Buffer, dest: int, tag: int, flags: int) -> Send:
+        """Make a send from checked arguments, without starting it."""
+        send = blank_send()
+        send.setup(self.engine, name, self.rank, dest, tag)
+        send.prepare(self.id, payload, flags)
         send.count = self._scope_number()
         return send
 
@@ -267,33 +260,28 @@ class Context:
         scope = current_scope.get() if self.peer_table.scoped else None
         return 0 if scope is None else scope.number
 
-    def send_inline(
-        self, name: str, data: Any, as_object: bool, dest: Any, tag: Any, flags: int
-    ) -> Operation | None:
-        """`send` for a caller that awaits it. Return what its task must still wait for."""
-        rank = self.check_rank(name, "dest", dest, False)
-        number = self.check_tag(name, tag, False)
-        payload = self._payload(name, data, as_object, rank)
-        scope = self._scope_number()
-        if (
-            rank == PROC_NULL
-            or self.restricted
-            or not self.targets.peer(rank).send_queue.send_now(
-                self.id, number, self.rank, flags | self.send_flags, payload, payload.shape, scope
-            )
-        ):
-            send = self.start_send(self._make_send(name, rank, number, payload, flags))
-            if not send.ready():
-                return send
-            send.check(None)
-            return None
-        engine = self.engine
-        engine.started += 1
-        if not engine.must_yield():
-            return None
-        sent = Operation(engine, name, self.rank, rank, number)
-        sent.finish(None)
-        return sent
+    def send(self, name: str, payload: Buffer, dest: int, tag: int, flags: int) -> Operation:
+        """Start a send. The result is a `Send`, or the rank's ``completed`` if it has left."""
+        flags |= self.send_flags
+        if self.send_now(payload, dest, tag, flags):
+            return self.peer_table.completed
+        return self.start_send(self.new_send(name, payload, dest, tag, flags))
+
+    def send_now(self, payload: Buffer, dest: int, tag: int, flags: int) -> bool:
+        """Complete a send without an operation. After False, start the same one as a `Send`."""
+        if self.restricted or self.engine.tracer is not None:
+            return False
+        if dest != PROC_NULL:
+            queue = self.targets.peer(dest).send_queue
+            if queue.lacks_credit_for(payload.size) and self.engine.spin:
+                self.engine.poll(POLL_IN)  # a loop of sends never waits, so a CREDIT may be unread
+                if self.restricted:
+                    return False
+            scope = self._scope_number()
+            if not queue.send_now(self.id, tag, self.rank, flags, payload, payload.shape, scope):
+                return False
+        self.engine.started += 1
+        return True
 
     def start_send(self, send: Send) -> Send:
         """Start what `new_send` made."""
@@ -309,34 +297,63 @@ class Context:
             send.end(error)
         return error is not None
 
-    def send(self, name: str, data: Any, as_object: bool, dest: Any, tag: Any, flags: int) -> Send:
-        """Start a send of an object or a buffer spec."""
-        send = self.new_send(name, data, as_object, dest, tag, flags)
-        if send.peer_rank == PROC_NULL or self.restricted:
-            return self.start_send(send)
-        queue = self.targets.peer(send.peer_rank).send_queue
-        if queue.lacks_credit_for(send.nbytes) and self.engine.spin:
-            self.engine.poll(POLL_IN)  # a loop of Isend never waits, so a CREDIT may be unread
-            return self.start_send(send)  # the poll may have revoked the context
-        queue.submit(send)
-        return send
-
-    def new_receive(self, name: str, spec: Any, as_object: bool, source: Any, tag: Any) -> Receive:
-        """Check the arguments of a receive, and make it without posting it."""
-        rank = self.check_rank(name, "source", source, True)
-        receive = self.queues.new_receive()
-        receive.setup(self.engine, name, self.rank, rank, self.check_tag(name, tag, True))
+    def room(self, name: str, spec: Any, as_object: bool, source: int) -> Buffer | None:
+        """The buffer to receive into, None for an object, or an argument error."""
         if as_object:
-            receive.expect(None, self.codec)
-        else:
-            receive.expect(NOTHING if rank == PROC_NULL else self.parse(name, spec, True), None)
+            return None
+        return NOTHING if source == PROC_NULL else self.parse(name, spec, True)
+
+    def new_receive(self, name: str, buffer: Buffer | None, source: int, tag: int) -> Receive:
+        """Make a receive from checked arguments, without posting it."""
+        receive = self.queues.new_receive()
+        receive.setup(self.engine, name, self.rank, source, tag)
+        receive.expect(buffer, self.codec if buffer is None else None)
         return receive
 
-    def receive(self, name: str, spec: Any, as_object: bool, source: Any, tag: Any) -> Receive:
-        """Start a receive of an object, or into a buffer spec."""
-        receive = self.new_receive(name, spec, as_object, source, tag)
+    def receive(self, name: str, buffer: Buffer | None, source: int, tag: int) -> Receive:
+        """Start a receive into ``buffer``, or without one of an object."""
+        receive = self.new_receive(name, buffer, source, tag)
         self.post(self.queues, receive)
         return receive
+
+    def needs_operation(self, source: int) -> bool:
+        """True if a receive or a probe from ``source`` can't use `poll_for`."""
+        queues = self.queues
+        if source == PROC_NULL or self.restricted or self.engine.tracer is not None:
+            return True
+        if self.engine.polling or queues.handler is not None or queues.backlogs:
+            return True
+        scope = current_scope.get() if self.peer_table.scoped else None
+        return scope is not None and scope.aborted
+
+    def poll_for(
+        self, buffer: Buffer | None, as_object: bool, source: int, tag: int
+    ) -> InlineReceive:
+        """Poll a short time for a message, and receive it if it fits. With neither, only probe.
+
+        If the result is not done, the task must yield. The result is valid until the next call.
+        """
+        polled, queues = self.peer_table.inline_receive, self.queues
+        polled.done = polled.received = False
+        if self.engine.must_yield():
+            return polled
+        self.engine.started += 1
+        polled.buffer, polled.as_object, polled.source, polled.tag = buffer, as_object, source, tag
+        try:
+            message = queues.unexpected.find(source, tag) if queues.unexpected.count else None
+            if message is not None:
+                assert isinstance(message, IncomingMessage)
+                polled.done = True
+                polled.take_unexpected(queues, message)
+                if polled.received:
+                    message.recycle()
+            elif source == ANY_SOURCE:
+                queues.poll_for(polled, self.engine, None)
+            else:
+                queues.poll_for(polled, self.engine, self.targets.peer(source).writer)
+        finally:
+            polled.buffer = None
+        return polled
 
     def new_probe(
         self, kind: type[PostedReceive], name: str, source: Any, tag: Any

@@ -22,8 +22,21 @@ from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
 from aiompi.core.message import IncomingMessage
 from aiompi.core.receive import MessageHandler, ReceiveQueues
 from aiompi.core.send import Send
-from aiompi.core.wire import COLLECTIVE, CREDIT, FAILED, FINISHED, NOTICE, RMA, FrameWriter
+from aiompi.core.wire import (
+    COLLECTIVE,
+    CREDIT,
+    FAILED,
+    FIN,
+    FINISHED,
+    NOT_NEEDED,
+    NOTICE,
+    RMA,
+    SYNCHRONOUS,
+    FrameWriter,
+    RawHeader,
+)
 from aiompi.datatypes.buffers import Buffer
+from aiompi.leaf.memory import Span
 
 REMEMBERED_CLOSINGS = 4096
 
@@ -161,11 +174,37 @@ class ReceiveFlow:
             self._seek_if_stalled()
         return True
 
+    def offer(self, header: RawHeader, frame: Span, offset: int, nbytes: int) -> bool:
+        """Offer an EAGER frame to the task that polls for its context. True if that took it."""
+        queues = self.queue_table.get(header.w1)
+        receiver = queues.polling
+        flags, charge = header.w0 >> 8 & 255, nbytes + MESSAGE_OVERHEAD
+        if receiver is None or receiver.done or flags & NOTICE:
+            return False
+        if charge > self.credit or self.backlogs:
+            return False
+        if self.queue_table.aborted_scopes and header.w6 in self.queue_table.aborted_scopes:
+            return False
+        source, token = header.w0 >> 32 & 0x7FFFFFFF, header.w4 & 0x7FFFFFFF
+        if queues.posted.count and queues.posted.find(source, header.w2) is not None:
+            return False
+        if not receiver.take(header, frame, offset, nbytes):
+            return False
+        counters = self.writer.counters_for(flags)
+        counters.receives += 1
+        counters.received_bytes += nbytes
+        if flags == SYNCHRONOUS:
+            self.writer.send_control(FIN, token, NOT_NEEDED, counters)
+        self.credit -= charge
+        self.budget.give_back(charge)
+        self._grant_credit()
+        return True
+
     def _is_from_backlog(self, message: IncomingMessage) -> bool:
         return message.context in self.backlogs and not message.flags & (NOTICE | RMA)
 
     def _grant_credit(self) -> bool:
-        amount = self.budget.grant(self.credit)
+        amount = 0 if 2 * self.credit > self.budget.window else self.budget.grant(self.credit)
         if amount:
             self.credit += amount
             self.writer.send_control(CREDIT, 0, amount, None)

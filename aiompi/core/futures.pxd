@@ -1,4 +1,4 @@
-from aiompi.core.operation cimport Operation
+from aiompi.core.operation cimport Completed, Operation
 from aiompi._util.call_site cimport caller_site
 from aiompi.core.status cimport Status
 
@@ -11,4 +11,5 @@ cdef class RequestFuture:
     cdef object __weakref__
 
     cdef object _hold(self, Operation operation)
+    cdef object _begin(self, Operation operation)
     cdef object _take(self, Status status)

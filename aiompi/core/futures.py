@@ -4,12 +4,12 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from aiompi._util.call_site import caller_site, format_site
-from aiompi.core.operation import Operation
+from aiompi.core.operation import Completed, Operation
 from aiompi.core.scopes import AbortedError
 from aiompi.core.status import Status
 
@@ -41,10 +41,13 @@ class RequestFuture:
     def _hold(self, operation: Operation | None) -> None:
         self._callbacks: list[tuple[Callable[[Any], object], contextvars.Context]] | None = None
         self._cancel_message: Any = None
+        self._begin(operation)
+
+    def _begin(self, operation: Operation | None) -> None:
         self._operation = operation
         self._active = operation is not None
-        self._observed = False
-        if operation is not None:
+        self._observed = type(operation) is Completed  # it has nothing to log
+        if operation is not None and not self._observed:
             operation.site = caller_site()
 
     def _copy(self, other: "RequestFuture") -> None:
@@ -53,7 +56,12 @@ class RequestFuture:
 
     def __del__(self) -> None:
         operation = self._operation
-        if operation is not None and not self._observed and not operation.cancelled:
+        if operation is None:
+            return
+        if self._observed:
+            self._operation = None
+            operation.recycle()
+        elif not operation.cancelled:
             if isinstance(operation.error, AbortedError):
                 return
             if operation.must_be_observed():
@@ -65,16 +73,6 @@ class RequestFuture:
                 operation.watch(partial(log_error, operation))
             elif operation.error is not None:
                 log_error(operation)
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        operation = self._operation
-        if operation is None:
-            yield  # a null request has no engine whose budget it could share
-            return None
-        if not operation.ready():
-            yield from operation.wait().__await__()
-        self._active = False
-        return self._take(None)
 
     def _take(self, status: Status | None) -> Any:
         operation = self._operation

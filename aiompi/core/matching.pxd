@@ -17,7 +17,7 @@ cdef class Entry(Envelope):
     cdef void hold(self, object item, int source, int64_t tag, int64_t order) noexcept
 
 
-cdef bint matches(Envelope entry, int source, int64_t tag) noexcept
+cpdef bint matches(Envelope entry, int source, int64_t tag) noexcept
 
 
 @cython.final
@@ -27,8 +27,13 @@ cdef class EntryList:
 
     @cython.locals(entry=Envelope)
     cdef Envelope first(self)
+    cdef object trim(self, Envelope removed)
     @cython.locals(last=Envelope)
     cdef object insert(self, Envelope entry)
+
+
+cdef EntryList NO_ENTRIES
+cdef dict NO_INDEXES
 
 
 @cython.final
@@ -46,7 +51,7 @@ cdef class MatchQueue:
     @cython.locals(entry=Envelope)
     cpdef list entries(self)
     cpdef Envelope find(self, int source, int64_t tag)
-    @cython.locals(entry=Envelope, place=Py_ssize_t)
+    @cython.locals(entry=Envelope, place=Py_ssize_t, end=Py_ssize_t)
     cdef Envelope _search(self, int source, int64_t tag)
     @cython.locals(queue=EntryList, entry=Envelope)
     cpdef list with_tag(self, int64_t tag)

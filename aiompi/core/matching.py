@@ -4,9 +4,9 @@ Each context has a `MatchQueue` of posted receives and one of unexpected message
 `aiompi.core.receive.ReceiveQueues`. A queue keeps its entries in one list, in order. Most searches
 end among the first few. One that does not builds a hash index, which is then kept up to date.
 
-Removing an entry from a long list only clears its ``waiting`` flag. When the removed entries
-outnumber the others, the list is compacted and the indexes are dropped. A queue with one entry,
-the commonest case, keeps it in ``single`` and uses no list.
+Removing an entry from the middle of the list only clears its ``waiting`` flag. When the removed
+entries outnumber the others, the list is compacted and the indexes are dropped. A queue with one
+entry, the commonest case, keeps it in ``single`` and uses no list.
 """
 
 from bisect import bisect_left
@@ -15,8 +15,8 @@ from typing import Any
 
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 
-SCAN_LIMIT = 8
-COMPACT_SLACK = 8
+SCAN_LIMIT = 16
+COMPACT_SLACK = 64
 GROWTH_SLACK = 4096
 """Removed entries take memory, so a growing list may keep this many, plus a fifth of its size."""
 BY_ORDER = attrgetter("order")
@@ -65,17 +65,26 @@ class EntryList:
     """Entries by ``order``, from ``head`` on. Some may have been removed."""
 
     def __init__(self) -> None:
-        self.entries: list[Envelope] = []
+        self.entries: list[Any] = []
         self.head = 0
 
     def first(self) -> Envelope | None:
         """The earliest entry that is still waiting."""
         while self.head < len(self.entries):
-            entry = self.entries[self.head]
+            entry: Envelope = self.entries[self.head]
             if entry.waiting:
                 return entry
+            self.entries[self.head] = None
             self.head += 1
         return None
+
+    def trim(self, removed: Envelope) -> None:
+        """Let go of a removed entry that is at either end, so that it can be used again."""
+        if self.entries[self.head] is removed:
+            self.entries[self.head] = None
+            self.head += 1
+        elif self.entries[-1] is removed:
+            self.entries.pop()
 
     def insert(self, entry: Envelope) -> None:
         """Put an entry in its place, unless it is still there after its removal."""
@@ -89,16 +98,21 @@ class EntryList:
         self.entries.append(entry)
 
 
+NO_ENTRIES = EntryList()
+NO_INDEXES: dict[int, Index] = {}
+"""These two stay empty. A queue makes its own when it needs them, which most never do."""
+
+
 class MatchQueue:
     """Posted receives, which have ``wildcards``, or unexpected messages."""
 
     def __init__(self, wildcards: bool) -> None:
         self.wildcards = wildcards
         self.single: Envelope | None = None
-        self.queue = EntryList()
+        self.queue = NO_ENTRIES
         self.count = 0
         # By which of source (1) and tag (2) are ignored. Receives need index 0 only.
-        self.indexes: dict[int, Index] = {}
+        self.indexes = NO_INDEXES
 
     def add(self, entry: Envelope) -> None:
         """Add an entry at the place that its ``order`` gives it."""
@@ -108,6 +122,8 @@ class MatchQueue:
             self.single = entry
             return
         if self.single is not None:
+            if self.queue is NO_ENTRIES:
+                self.queue = EntryList()
             self.queue.insert(self.single)
             self.single = None
         elif len(self.queue.entries) > self.count + self.count // 4 + GROWTH_SLACK:
@@ -125,12 +141,12 @@ class MatchQueue:
             self.single = None
             return
         if self.count == 0:
-            self.queue.entries.clear()
+            del self.queue.entries[:]
             self._start_at_front()
-        elif len(self.queue.entries) <= SCAN_LIMIT:  # so it has no removed entry, and no index
-            self.queue.entries.remove(entry)
         elif len(self.queue.entries) > 2 * self.count + COMPACT_SLACK:
             self._compact()
+        elif not self.indexes:  # they keep it until the list is long enough to be compacted
+            self.queue.trim(entry)
 
     def _compact(self) -> None:
         self.queue.entries = self.entries()
@@ -138,13 +154,14 @@ class MatchQueue:
 
     def _start_at_front(self) -> None:
         self.queue.head = 0
-        if self.indexes:
-            self.indexes = {}
+        self.indexes = NO_INDEXES
 
     def entries(self) -> list[Any]:
         """The waiting entries, in order."""
         if self.single is not None:
             return [self.single]
+        if self.count == 0:
+            return []
         return [entry for entry in self.queue.entries[self.queue.head :] if entry.waiting]
 
     def find(self, source: int, tag: int) -> Envelope | None:
@@ -159,13 +176,14 @@ class MatchQueue:
 
     def _search(self, source: int, tag: int) -> Envelope | None:
         queue = self.queue
-        end = min(len(queue.entries), queue.head + SCAN_LIMIT)
-        for place in range(queue.head, end):
-            entry = queue.entries[place]
-            if entry.waiting and matches(entry, source, tag):
-                return entry
-        if end == len(queue.entries):
-            return None
+        if len(queue.entries) - queue.head <= SCAN_LIMIT or not self.indexes:
+            end = min(len(queue.entries), queue.head + SCAN_LIMIT)
+            for place in range(queue.head, end):
+                entry: Envelope = queue.entries[place]
+                if entry.waiting and matches(entry, source, tag):
+                    return entry
+            if end == len(queue.entries):
+                return None
         if not self.wildcards:
             return self._look_up(self._index_for(source, tag), source, tag)
         index = self._index(0)
@@ -205,6 +223,8 @@ class MatchQueue:
     def _index(self, ignored: int) -> Index:
         index = self.indexes.get(ignored)
         if index is None:
+            if self.indexes is NO_INDEXES:
+                self.indexes = {}
             index = self.indexes[ignored] = {}
             for entry in self.entries():
                 self._add_to_index(index, ignored, entry)

@@ -1,11 +1,14 @@
 cimport cython
 
+from aiompi._util.free_list cimport FreeList
 from aiompi.core.credits cimport Budget
 from aiompi.core.operation cimport Operation
 from aiompi.core.wire cimport FrameWriter, Header
+from aiompi.leaf cimport objects
 from aiompi.leaf.memory cimport Span
 
-cdef int NOTICE
+cdef int EAGER, FIN, NOTICE, SYNCHRONOUS
+cdef FreeList FREE_MESSAGES
 cdef Span NOTHING
 
 
@@ -14,7 +17,7 @@ cdef class Inbound:
     cdef readonly FrameWriter writer
     cdef object submit
     cdef Budget budget
-    cdef dict aborted_scopes
+    cdef dict aborted_scopes, unanswered
     cdef IncomingMessage spare_message
 
 
@@ -36,5 +39,13 @@ cdef class IncomingMessage(Header):
     cpdef object pull(self, Span buffer)
     cdef object on_unexpected(self)
     cdef object refund(self)
+    @cython.final
+    cdef bint is_unanswered(self) noexcept
+    cdef object answer(self, int value)
     cdef bint is_aborted(self) except -1
     cdef object count_received(self)
+    cdef object recycle(self)
+
+
+@cython.locals(message=IncomingMessage)
+cpdef IncomingMessage new_message()

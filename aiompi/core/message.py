@@ -5,13 +5,27 @@ subclass for a payload that is still at the sender.
 """
 
 from collections.abc import Callable
+from typing import Any
 
+from aiompi._util.free_list import FreeList
 from aiompi.core.credits import Budget
 from aiompi.core.operation import ErrorFactory, Operation
 from aiompi.core.send import Send
-from aiompi.core.wire import NOTICE, FrameWriter, Header
+from aiompi.core.wire import (
+    EAGER,
+    FIN,
+    NOT_NEEDED,
+    NOTICE,
+    REVOKED,
+    SYNCHRONOUS,
+    FrameWriter,
+    Header,
+)
 from aiompi.datatypes.buffers import NOTHING, piece_of
+from aiompi.leaf import objects
 from aiompi.leaf.memory import Span
+
+FREE_MESSAGES = FreeList()
 
 
 class Inbound:
@@ -29,7 +43,8 @@ class Inbound:
         self.budget = budget
         self.aborted_scopes = aborted_scopes
         self.spare_message: IncomingMessage | None = None
-        """A consumed eager message, to be used again."""
+        self.unanswered: dict[int, IncomingMessage] = {}
+        """By token: the synchronous eager messages that no receive has matched."""
 
 
 class Receiver(Operation):
@@ -88,6 +103,19 @@ class IncomingMessage(Header):
         if charge:
             self.inbound.budget.give_back(charge)
 
+    def is_unanswered(self) -> bool:
+        """True if it is a synchronous eager message whose sender waits for `answer`."""
+        return bool(self.flags == SYNCHRONOUS and self.kind == EAGER)
+
+    def answer(self, value: int) -> None:
+        """A receive has matched it, or none will. Complete a send that waits to hear that."""
+        if self.is_unanswered():
+            self.flags = 0
+            if self.inbound.unanswered:
+                self.inbound.unanswered.pop(self.token, None)
+            writer = self.inbound.writer
+            writer.send_control(FIN, self.token, value, writer.counters_for(0))
+
     def is_aborted(self) -> bool:
         """True if it was sent in a scope that has been aborted."""
         scopes = self.inbound.aborted_scopes
@@ -101,9 +129,17 @@ class IncomingMessage(Header):
         counters.receives += 1
         counters.received_bytes += self.size
 
+    def recycle(self) -> None:
+        """The caller is about to drop it. See `aiompi._util.free_list`."""
+        if self.kind == EAGER and objects.references(self) == 1:
+            nothing: Any = None
+            self.inbound = self.frame = self.target = self.receiver = nothing
+            FREE_MESSAGES.put(self)
+
     def drop(self, revoked: bool = False) -> None:
         """Throw it away. A send that waits for it completes, or fails if ``revoked``."""
         self.refund()
+        self.answer(REVOKED if revoked else NOT_NEEDED)
         self.frame = NOTHING
         if self.whole:
             self.target = None
@@ -124,3 +160,9 @@ class IncomingMessage(Header):
         """Move to private memory, so that it can be received again. Then finish ``receive``."""
         self.copy_out()
         receive.finish(None)
+
+
+def new_message() -> IncomingMessage:
+    """An eager message on which the caller calls ``decode`` and ``arrive``."""
+    message: IncomingMessage | None = FREE_MESSAGES.take()
+    return IncomingMessage.__new__(IncomingMessage) if message is None else message

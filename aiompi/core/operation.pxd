@@ -23,6 +23,7 @@ cdef class Operation(Completable):
     cdef object child_matched(self, Operation child)
     cpdef object child_finished(self, Operation child)
     cpdef object watch(self, object watcher)
+    cpdef object unwatch(self, object watcher)
     cpdef object consume(self)
     cpdef object fill(self, Status status)
     cpdef object value(self)
@@ -30,7 +31,13 @@ cdef class Operation(Completable):
     cpdef object result(self, Status status)
     cpdef object object_result(self, Status status)
     cpdef bint failed(self) except -1
+    cdef object recycle(self)
     cpdef bint ready(self) except -1
+
+
+@cython.final
+cdef class Completed(Operation):
+    pass
 
 
 @cython.final

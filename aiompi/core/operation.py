@@ -24,6 +24,8 @@ Watcher = Union[Callable[[], None], "Waiter", "Operation"]
 """A function to call, a task to wake, or an operation to call `child_finished` of."""
 ErrorFactory = Callable[["Operation"], BaseException]
 """Makes the error for an operation, for example because its peer is gone."""
+OBJECT, NONBLOCKING, BUFFERED = 2, 4, 8
+"""The bits of a point-to-point call's mode, together with `aiompi.core.wire.SYNCHRONOUS`."""
 
 
 class Operation(Completable):
@@ -54,8 +56,7 @@ class Operation(Completable):
 
     def arguments(self) -> str:
         """The call's arguments, as a message shows them."""
-        source = "ANY_SOURCE" if self.peer_rank == ANY_SOURCE else self.peer_rank
-        return f"source={source}, tag={'ANY_TAG' if self.tag == ANY_TAG else self.tag}"
+        return receive_arguments(self.peer_rank, self.tag)
 
     def describe(self) -> str:
         """The call, for error messages and reports."""
@@ -69,7 +70,7 @@ class Operation(Completable):
 
     def finish(self, error: BaseException | None) -> None:
         """Become complete, or cancelled if releasing."""
-        self.done = True
+        self.done = self.engine.any_operation.done = True
         if not self.cancelled:
             self.error = error
         if self.watcher is not None:
@@ -113,7 +114,7 @@ class Operation(Completable):
 
     def unwatch(self, watcher: Watcher) -> None:
         """Undo `watch`, if the watcher has not been told."""
-        if self.watcher == watcher:
+        if self.watcher is watcher or self.watcher == watcher:
             self.watcher = self.later_watchers.pop(0) if self.later_watchers else None
         elif self.later_watchers is not None and watcher in self.later_watchers:
             self.later_watchers.remove(watcher)
@@ -181,6 +182,9 @@ class Operation(Completable):
         """Whether `result` would raise an error. A receive stays recoverable."""
         return self.done and self.error is not None
 
+    def recycle(self) -> None:
+        """The caller is about to drop it. See `aiompi._util.free_list`."""
+
     def ready(self) -> bool:
         """Try to complete without the event loop. After False, `wait`."""
         return self.engine.finish_inline(self)
@@ -213,6 +217,23 @@ class Operation(Completable):
                 await Waiter(self, False)
             except asyncio.CancelledError:
                 pass
+
+
+class Completed(Operation):
+    """The one operation of a rank that stands for every call that was complete at its start."""
+
+    def __init__(self, engine: ProgressEngine) -> None:
+        self.setup(engine, "completed", 0, 0, 0)
+        self.done = True
+
+    def describe(self) -> str:
+        return "a call that completed at once"
+
+
+def receive_arguments(source: int, tag: int) -> str:
+    """The arguments of a receive or a probe, as a message shows them."""
+    shown = "ANY_SOURCE" if source == ANY_SOURCE else source
+    return f"source={shown}, tag={'ANY_TAG' if tag == ANY_TAG else tag}"
 
 
 def revoked_error(operation: Operation) -> RevokedError:

@@ -2,9 +2,10 @@ cimport cython
 
 from aiompi.core.credits cimport Budget
 from aiompi.core.dispatch cimport QueueTable, ReceiveFlow
-from aiompi.core.message cimport Inbound, IncomingMessage
+from aiompi.core.message cimport Inbound, IncomingMessage, new_message
+from aiompi.core.operation cimport Completed
 from aiompi.core.progress cimport ProgressEngine
-from aiompi.core.receive cimport MessageHandler
+from aiompi.core.receive cimport InlineReceive, MessageHandler
 from aiompi.core.rendezvous cimport RendezvousMessage, RendezvousReceiver
 from aiompi.core.send cimport Send
 from aiompi.core.send_queue cimport SendQueue
@@ -27,6 +28,8 @@ cdef class PeerTable:
     cdef public object settings, job
     cdef public Budget budget
     cdef readonly QueueTable queue_table
+    cdef readonly Completed completed
+    cdef InlineReceive inline_receive
     cdef public bint anyone_gone, leaving, failed, may_connect, has_notices, scoped
 
 
@@ -50,6 +53,7 @@ cdef class Peer(Link):
     cdef readonly Transport transport
     cdef readonly list counters
     cdef RawHeader header
+    cdef Header control_header
     cdef FrameWriter writer
     cdef readonly SendQueue send_queue
     cdef readonly Inbound inbound
@@ -74,5 +78,7 @@ cdef class Peer(Link):
     cpdef object landing(self, Span header, Py_ssize_t nbytes)
     @cython.locals(message=RendezvousMessage)
     cpdef object landed(self, Span header, Py_ssize_t nbytes)
-    @cython.locals(message=RendezvousMessage)
+    @cython.locals(message=IncomingMessage)
     cdef object _on_cancel(self, int token)
+    @cython.locals(message=IncomingMessage)
+    cdef object _forget_unanswered(self)

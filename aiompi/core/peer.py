@@ -14,10 +14,10 @@ from aiompi.config import Settings
 from aiompi.core.backlog import FORGET, SEEK
 from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
 from aiompi.core.dispatch import QueueTable, ReceiveFlow
-from aiompi.core.message import Inbound, IncomingMessage
-from aiompi.core.operation import ErrorFactory, Operation
+from aiompi.core.message import Inbound, IncomingMessage, new_message
+from aiompi.core.operation import Completed, ErrorFactory, Operation
 from aiompi.core.progress import ProgressEngine
-from aiompi.core.receive import MessageHandler
+from aiompi.core.receive import InlineReceive, MessageHandler
 from aiompi.core.rendezvous import RendezvousMessage, RendezvousReceiver
 from aiompi.core.send import Send
 from aiompi.core.send_queue import SendQueue
@@ -81,6 +81,8 @@ class PeerTable:
         self.settings = settings
         self.budget = budget
         self.queue_table = QueueTable()
+        self.completed = Completed(engine)
+        self.inline_receive = InlineReceive()
         self.anyone_gone = False
         self.leaving = False
         self.failed = False
@@ -177,6 +179,7 @@ class Peer(Link):
         self.process = identity.job << 32 | identity.rank
         self.vc = None
         self.header = RawHeader()
+        self.control_header = Header.__new__(Header)
         self.writer = FrameWriter(self, self.process, peer_table.engine, settings.slice_size)
         self.send_queue = SendQueue(self.writer, settings.eager_limit, self.connect)
         self.inbound = Inbound(
@@ -256,18 +259,23 @@ class Peer(Link):
         return wanted is not None and wanted.done
 
     def _on_eager(self, payload: Span, offset: int, nbytes: int) -> None:
-        message, self.inbound.spare_message = self.inbound.spare_message, None
-        if message is None:
-            message = IncomingMessage.__new__(IncomingMessage)
-        message.decode(self.header)
-        if message.size != nbytes:
-            self.violation(f"a frame of {nbytes} bytes that claims {message.size}")
+        if self.header.w3 != nbytes:
+            self.violation(f"a frame of {nbytes} bytes that claims {self.header.w3}")
             return
+        polling = self.writer.engine.wanted is not None
+        if polling and self.flow.offer(self.header, payload, offset, nbytes):
+            return
+        message = new_message()
+        message.decode(self.header)
         message.arrive(self.inbound, payload, offset)
         if not message.flags & NOTICE:
             message.charge = nbytes + MESSAGE_OVERHEAD
         if not self.flow.accept(message):
             self.violation("more than its credit")
+        elif message.flags and message.is_unanswered():
+            self.inbound.unanswered[message.token] = message
+        else:
+            message.recycle()
 
     def _on_rts(self) -> None:
         message = RendezvousMessage.__new__(RendezvousMessage)
@@ -282,7 +290,7 @@ class Peer(Link):
             self.violation("more than its credit")
 
     def _on_other_frame(self, payload: Span, offset: int, nbytes: int) -> None:
-        frame = Header.__new__(Header)
+        frame = self.control_header
         frame.decode(self.header)
         kind = frame.kind
         if frame.size < 0:
@@ -331,12 +339,15 @@ class Peer(Link):
         message.on_data(nbytes)
 
     def _on_cancel(self, token: int) -> None:
-        message = self.rendezvous.messages.get(token)
-        if message is None or message.target is not None:
-            return  # a CTS or a FIN is on its way, so the send will end
+        message = self.inbound.unanswered.get(token)
+        if message is None:
+            message = self.rendezvous.messages.get(token)
+            if message is None or message.target is not None:
+                return  # a CTS or a FIN is on its way, so the send will end
         dropped = self.flow.remove_unmatched(message)
         if dropped:
-            del self.rendezvous.messages[token]
+            self.inbound.unanswered.pop(token, None)
+            self.rendezvous.messages.pop(token, None)
             message.refund()
         self.writer.send_control(CANCEL_REPLY, token, dropped, None)
 
@@ -402,6 +413,7 @@ class Peer(Link):
             self.vc = None
             return
         self.ended = self.writer.blocked = True
+        self._forget_unanswered()
         self.writer.control.clear()
         self.send_queue.close_due = False
         death = partial(_died, reason)
@@ -418,6 +430,12 @@ class Peer(Link):
         self.writer.partial = self.writer.partial_owner = None
         self.rendezvous.fail(death if self.gone_error is None else self.gone_error)
         self.flow.end()
+
+    def _forget_unanswered(self) -> None:
+        """The messages can still be received, but no FIN can be sent for them."""
+        for message in self.inbound.unanswered.values():
+            message.flags = 0
+        self.inbound.unanswered.clear()
 
     def _gone(self, error_for: ErrorFactory, died: bool) -> None:
         if self.gone_error is None:

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiompi.leaf import system_clock, threads
-from aiompi.transports.table import POLL_CONTROL, POLL_IN, POLL_OUT, Transport
+from aiompi.transports.table import POLL_CONTROL, POLL_IN, POLL_OUT, Connection, Transport
 
 FINISHED_JOB, WORKED, IDLE = 0, 1, 2
 Job = Callable[[], int]
@@ -25,7 +25,7 @@ LONGEST_TURN = 2e-3
 """A turn's budget, with the time that was yielded to other ranks."""
 SIMULATED_CALL_TIME = 3e-6
 """What a call takes from the budget in a simulation, whose clock stands still within a turn."""
-CONTROL_INTERVAL = 50e-6
+CONTROL_INTERVAL = TURN_BUDGET
 """How often a loop on ``Test`` pays for the system calls that the event loop would have made."""
 YIELD_AFTER = 20e-6
 """A wait this long may mean that the peer needs this core."""
@@ -38,6 +38,8 @@ BULK_TIME = 0.02
 peer that copies."""
 QUICK_POLLS = 8
 """Idle polls between two looks at the clock, which costs as much as one of them."""
+SOURCE_POLLS = 32
+"""Looks at one peer's ring that take as long as one poll of everything."""
 QUICK_CALL_TIME = 20e-6
 BURST_CALLS = 16
 UNTIMED_CALLS = 7
@@ -93,6 +95,8 @@ class ProgressEngine:
         self.just_resumed = False
         self.wanted: Completable | None = None
         """What is being polled for inline. A message left in its ring needs no private copy."""
+        self.any_operation = Completable()
+        """Every operation that finishes sets this done, so a wait for any of many polls for it."""
         self.started = 0
         self.woken = 0
         self.turn_end = self.latest_turn_end = 0.0
@@ -166,21 +170,26 @@ class ProgressEngine:
 
     def poll(self, what: int) -> bool:
         """Advance everything by a bounded amount, and say whether anything moved."""
-        return self._poll_until_work(what, 1)
+        return self._poll_until_work(what, 1, None, None)
 
-    def _poll_until_work(self, what: int, tries: int) -> bool:
+    def _poll_until_work(
+        self, what: int, tries: int, source: Transport | None, vc: Connection | None
+    ) -> bool:
         if self.polling:
             return False
         self.polling = True
         worked = False
         try:
-            while tries and not worked:
-                tries -= 1
+            if source is not None and vc is not None:
+                worked = source.poll_connection(vc, tries * SOURCE_POLLS)
+                tries = 0 if self.wanted is not None and self.wanted.done else 1
+            while tries:
                 for transport in self.transports:
                     if (what & POLL_CONTROL or not transport.resting) and transport.poll(what):
                         worked = True
                 if self.jobs and self.run_jobs():
                     worked = True
+                tries = 0 if worked else tries - 1
             if what & POLL_CONTROL and self._run_callbacks():
                 worked = True
         except Exception as error:
@@ -266,37 +275,42 @@ class ProgressEngine:
     async def yield_if_due(self) -> None:
         """Let the event loop run, if this turn's budget is used up."""
         if self.must_yield():
-            await asyncio.sleep(0)
-            self.just_resumed = True
+            await self.yield_now()
+
+    async def yield_now(self) -> None:
+        """Let the event loop run, after `must_yield` has said so."""
+        await asyncio.sleep(0)
+        self.just_resumed = True
 
     def finish_inline(self, operation: Completable) -> bool:
         """Poll for ``operation`` for a short time. False means that its task must yield."""
-        if operation.done:
-            return not self.must_yield()
-        now = self.now()
-        self.untimed_calls = 0
-        if (
-            not self.has_time(now)
-            or not self.inline_pays
-            or now < self.no_spin_until
-            or self.spin == 0
-        ):
+        return not self.must_yield() and (operation.done or self.poll_for(operation, None, None))
+
+    def poll_for(
+        self, operation: Completable, source: Transport | None, vc: Connection | None
+    ) -> bool:
+        """`finish_inline`, after `must_yield` has said no. Most polls go to ``vc``, if given."""
+        if self.spin == 0 or not self.inline_pays:
             return False
         woken = self.woken
-        idle_since = now
+        idle_since = 0.0
         tries = 1 if self.oversubscribed else QUICK_POLLS
         while True:
             self.wanted = operation
             try:
-                worked = self._poll_until_work(POLL_IN | POLL_OUT, tries)
+                worked = self._poll_until_work(POLL_IN | POLL_OUT, tries, source, vc)
             finally:
                 self.wanted = None
             if operation.done:
                 return True
             now = self.now()
-            if worked:
+            if worked or idle_since == 0:
                 idle_since = now
-            if now > self.turn_end or self.woken != woken or now - idle_since > self.spin:
+            if now - self.last_timed_call > QUICK_CALL_TIME:
+                self.untimed_calls = 0
+            if now > self.turn_end or now < self.no_spin_until:
+                return False
+            if self.woken != woken or now - idle_since > self.spin:
                 return False
             should_yield = self.oversubscribed or now - idle_since > YIELD_AFTER
             if should_yield and not worked:

@@ -1,19 +1,47 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from aiompi.core.matching cimport Entry, MatchQueue
+from aiompi._util.free_list cimport FreeList
+from aiompi.core.matching cimport Entry, MatchQueue, matches
 from aiompi.core.message cimport IncomingMessage, Receiver
 from aiompi.core.operation cimport Operation
+from aiompi.core.progress cimport Completable, ProgressEngine
 from aiompi.core.status cimport Status
+from aiompi.core.wire cimport FrameWriter, RawHeader
 from aiompi.datatypes.buffers cimport Buffer
 from aiompi.serialization.codec cimport Codec
+from aiompi.leaf cimport objects
 from aiompi.leaf.memory cimport Span
 
-cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, EAGER, OBJECT
+cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, EAGER, NOT_NEEDED, OBJECT
+cdef FreeList FREE_RECEIVES, FREE_ENTRIES
 
 
 cdef class MessageHandler:
     cdef bint admit(self, IncomingMessage message) except -1
+
+
+cdef class InlineReceiver(Completable):
+    cdef bint take(self, RawHeader header, Span frame, Py_ssize_t offset,
+                   Py_ssize_t nbytes) except -1
+    cdef object on_message(self, IncomingMessage message)
+
+
+cdef class InlineReceive(InlineReceiver):
+    cdef Buffer buffer
+    cdef Span payload
+    cdef bint as_object, received
+    cdef int source
+    cdef int64_t tag, size
+
+    @cython.locals(source=int, tag=int64_t)
+    cdef bint take(self, RawHeader header, Span frame, Py_ssize_t offset,
+                   Py_ssize_t nbytes) except -1
+    @cython.final
+    cdef bint _fits(self, int element, int layout, int64_t size) noexcept
+    cdef object on_message(self, IncomingMessage message)
+    cdef object take_unexpected(self, ReceiveQueues queues, IncomingMessage message)
+    cdef void fill(self, Status status) noexcept
 
 
 @cython.final
@@ -21,11 +49,13 @@ cdef class ReceiveQueues:
     cdef readonly MatchQueue posted, probes, unexpected
     cdef int64_t last_order
     cdef public MessageHandler handler
-    cdef Receive spare_receive
-    cdef Entry spare_entry
+    cdef InlineReceiver polling
     cdef readonly dict backlogs
 
+    @cython.locals(receive=Receive)
     cdef Receive new_receive(self)
+    cdef bint poll_for(self, InlineReceiver receiver, ProgressEngine engine,
+                       FrameWriter sender) except -1
     cpdef int64_t next_order(self) noexcept
     cpdef object arrive(self, IncomingMessage message)
     cdef object match_message(self, IncomingMessage message)
@@ -69,7 +99,7 @@ cdef class Receive(PostedReceive):
     cdef public Buffer buffer
     cdef public Codec codec
     cdef object outcome, problem, unpacking
-    cdef bint decoded
+    cdef bint decoded, after_send
 
     cdef object expect(self, Buffer buffer, Codec codec)
     @cython.locals(buffer=Buffer, direct=bint)
@@ -84,6 +114,6 @@ cdef class Receive(PostedReceive):
     cdef object _decode(self)
     @cython.locals(status=Status)
     cpdef object value(self)
-    cdef object collect(self, Status status)
+    @cython.locals(message=IncomingMessage)
     cdef object recycle(self)
     cpdef object object_result(self, Status status)

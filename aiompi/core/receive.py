@@ -2,18 +2,22 @@
 
 A receive keeps its message until someone has taken its result. Cancelling it before that puts the
 message back at the place where it had arrived.
+
+A task that polls for its message can't be cancelled meanwhile. So it needs no operation, and the
+message no `IncomingMessage`: an `InlineReceiver` copies the payload straight from the frame.
 """
 
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
+from aiompi._util.free_list import FreeList
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
-from aiompi.core.matching import Entry, MatchQueue
+from aiompi.core.matching import Entry, MatchQueue, matches
 from aiompi.core.message import IncomingMessage, Receiver
 from aiompi.core.operation import Operation
-from aiompi.core.progress import FINISHED_JOB, WORKED
+from aiompi.core.progress import FINISHED_JOB, WORKED, Completable, ProgressEngine
 from aiompi.core.status import Status
-from aiompi.core.wire import EAGER
+from aiompi.core.wire import EAGER, NOT_NEEDED, FrameWriter, RawHeader
 from aiompi.datatypes.arrays import arranged, begins_with
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import OBJECT, compatible, element_name
@@ -25,9 +29,13 @@ from aiompi.errors import (
     PeerLeftError,
     TruncateError,
 )
+from aiompi.leaf import objects
 from aiompi.leaf.memory import Span
 from aiompi.serialization.codec import Codec
 from aiompi.serialization.framing import split_in_slices
+
+FREE_RECEIVES = FreeList()
+FREE_ENTRIES = FreeList()
 
 
 class MessageHandler:
@@ -76,6 +84,80 @@ class MessagesAtSender(Protocol):
         """Have every message come, to be dropped."""
 
 
+class InlineReceiver(Completable):
+    """Takes the eager messages of a context from their frames: see `ReceiveQueues.poll_for`."""
+
+    def take(self, header: RawHeader, frame: Span, offset: int, nbytes: int) -> bool:
+        """Consume a message that matches no posted receive, or return False to leave it."""
+        return False
+
+    def on_message(self, message: IncomingMessage) -> None:
+        """A message was queued as unexpected, or handled. No later one may overtake it."""
+        self.done = True
+
+
+class InlineReceive(InlineReceiver):
+    """A blocking receive or probe, while its task polls. It is done once a message matches.
+
+    It takes the message if that simply fits: into ``buffer``, or for an object into ``payload``.
+    Any other message is left in the unexpected queue, for a `Receive`.
+    """
+
+    def __init__(self) -> None:
+        self.buffer: Buffer | None = None
+        self.payload: Span | None = None
+        self.as_object = self.received = self.done = False
+        self.source = self.tag = self.size = 0
+        """What it matches. Once it has ``received``, they describe the message."""
+
+    def take(self, header: RawHeader, frame: Span, offset: int, nbytes: int) -> bool:
+        source, tag = header.w0 >> 32 & 0x7FFFFFFF, header.w2
+        if self.source not in (source, ANY_SOURCE) or self.tag not in (tag, ANY_TAG):
+            return False
+        if not self._fits(header.w4 >> 32 & 0x7FFFFFFF, header.w0 >> 4 & 15, nbytes):
+            return False
+        if self.buffer is None:
+            self.payload = Span.__new__(Span)
+            self.payload.allocate(nbytes)
+            self.payload.write(0, frame, offset, nbytes)
+        else:
+            self.buffer.write(0, frame, offset, nbytes)
+        self.source, self.tag, self.size = source, tag, nbytes
+        self.received = self.done = True
+        return True
+
+    def _fits(self, element: int, layout: int, size: int) -> bool:
+        buffer = self.buffer
+        if buffer is None:
+            return self.as_object and element == OBJECT
+        return element == buffer.element and size <= buffer.size and not layout | buffer.layout
+
+    def on_message(self, message: IncomingMessage) -> None:
+        if matches(message, self.source, self.tag):
+            self.done = True
+
+    def take_unexpected(self, queues: "ReceiveQueues", message: IncomingMessage) -> None:
+        """As `take`, for the earliest unexpected message that matches."""
+        if message.kind != EAGER or not self._fits(message.element, message.layout, message.size):
+            return
+        assert message.target is not None
+        if self.buffer is None:
+            self.payload = message.target
+        else:
+            self.buffer.write(0, message.target, 0, message.size)
+        self.source, self.tag, self.size = message.source, message.tag, message.size
+        self.received = True
+        queues.unexpected.remove(message)
+        message.answer(NOT_NEEDED)
+        message.refund()
+        message.count_received()
+
+    def fill(self, status: Status) -> None:
+        """Describe the message that it has received."""
+        status.source, status.tag, status.count = self.source, self.tag, self.size
+        status.error, status.cancelled = 0, False
+
+
 class ReceiveQueues:
     """The receives, probes and messages of one context that have not been matched yet."""
 
@@ -85,15 +167,31 @@ class ReceiveQueues:
         self.unexpected = MatchQueue(False)
         self.last_order = 0
         self.handler: MessageHandler | None = None
-        self.spare_receive: Receive | None = None
-        self.spare_entry: Entry | None = None
+        self.polling: InlineReceiver | None = None
+        """Set during `poll_for`."""
         self.backlogs: dict[int, MessagesAtSender] = {}
         """By source."""
 
     def new_receive(self) -> "Receive":
         """A receive on which the caller calls ``setup`` and ``expect``."""
-        receive, self.spare_receive = self.spare_receive, None
+        receive: Receive | None = FREE_RECEIVES.take()
         return Receive.__new__(Receive) if receive is None else receive
+
+    def poll_for(
+        self, receiver: InlineReceiver, engine: ProgressEngine, sender: FrameWriter | None
+    ) -> bool:
+        """Offer ``receiver`` the eager frames that arrive in a short time. True if it is done.
+
+        The caller has asked ``must_yield``, and has looked among the unexpected messages.
+        ``sender`` belongs to the peer that the next message is expected from, if that is known.
+        """
+        self.polling = receiver
+        try:
+            if sender is None or sender.link.vc is None or not sender.transport.shares_memory:
+                return engine.poll_for(receiver, None, None)
+            return engine.poll_for(receiver, sender.transport, sender.link.vc)
+        finally:
+            self.polling = None
 
     def next_order(self) -> int:
         """The ``order`` of a message or a receive that is later than all others."""
@@ -105,6 +203,8 @@ class ReceiveQueues:
         message.order = self.next_order()
         if self.handler is None or self.handler.admit(message):
             self.match_message(message)
+        elif self.polling is not None:
+            self.polling.on_message(message)
 
     def match_message(self, message: IncomingMessage) -> None:
         """Give a message to the earliest receive that matches, or queue it as unexpected."""
@@ -116,7 +216,10 @@ class ReceiveQueues:
         self.unexpected.add(message)
         if message.target is None:
             message.on_unexpected()
-        self.finish_probes(message)
+        if self.polling is not None:
+            self.polling.on_message(message)
+        if self.probes.count:
+            self.finish_probes(message)
 
     def find_receive(self, source: int, tag: int) -> "PostedReceive | None":
         """The earliest posted receive that matches a message."""
@@ -138,6 +241,8 @@ class ReceiveQueues:
     def match_receive(self, receive: "PostedReceive") -> bool:
         """Give a receive the earliest unexpected message that matches. False if there is none."""
         receive.queues = self
+        if self.unexpected.count == 0:
+            return False
         message = self.unexpected.find(receive.peer_rank, receive.tag)
         if message is None:
             return False
@@ -150,7 +255,7 @@ class ReceiveQueues:
         """Have ``receive`` wait for a message."""
         receive.queues = self
         receive.order = self.next_order()
-        entry, self.spare_entry = self.spare_entry, None
+        entry: Entry | None = FREE_ENTRIES.take()
         if entry is None:
             entry = Entry.__new__(Entry)
         entry.hold(receive, receive.peer_rank, receive.tag, receive.order)
@@ -208,11 +313,10 @@ class PostedReceive(Receiver):
         """Leave the queue, if it is there."""
         entry, self.entry = self.entry, None
         if entry is not None:
-            queue = self.match_queue()
-            queue.remove(entry)
+            self.match_queue().remove(entry)
             entry.item = None
-            if queue.count == 0:  # otherwise the queue may keep the removed entry for a while
-                self.queues.spare_entry = entry
+            if objects.references(entry) == 1:
+                FREE_ENTRIES.put(entry)
 
     def bind(self, message: IncomingMessage) -> None:
         """Take ``message``, which is in no queue."""
@@ -309,6 +413,8 @@ class Receive(PostedReceive):
     codec: Codec | None
     outcome: Any
     decoded: bool
+    after_send: bool
+    """True in a ``Sendrecv`` whose message has left, so that MPI's ``Cancel`` must fail."""
     problem: MPIError | None
     unpacking: Iterator[None] | None
 
@@ -318,7 +424,7 @@ class Receive(PostedReceive):
         self.buffer = buffer
         self.codec = codec
         self.outcome = self.problem = self.unpacking = None
-        self.decoded = False
+        self.decoded = self.after_send = False
 
     def bind(self, message: IncomingMessage) -> None:
         self.message = message
@@ -340,8 +446,14 @@ class Receive(PostedReceive):
             # Even a message that does not fit is pulled: its sender must not hang, and a
             # cancellation must be able to put it back.
             message.pull(buffer if direct else None)
+        if message.flags:
+            message.answer(NOT_NEEDED)
         message.refund()
         self.advance()
+
+    def withdraw(self) -> None:
+        if not self.after_send:
+            PostedReceive.withdraw(self)
 
     def has_written(self) -> bool:
         message = self.message
@@ -370,12 +482,7 @@ class Receive(PostedReceive):
     def _error(self, kind: type[MessageError], complaint: str) -> MessageError:
         message = self.message
         assert message is not None
-        error = kind(
-            f"{self.describe()}: the message from rank {message.source} "
-            f"with tag {message.tag} {complaint}"
-        )
-        error.source, error.tag = message.source, message.tag
-        return error
+        return message_error(kind, self.describe(), message.source, message.tag, complaint)
 
     def advance(self) -> None:
         message, buffer = self.message, self.buffer
@@ -464,10 +571,9 @@ class Receive(PostedReceive):
         try:
             self.outcome = self.codec.decode(self.payload(), self.outcome)
         except Exception as cause:
-            error = self._error(MessageError, f"can't be decoded: {type(cause).__name__}: {cause}")
-            error.error_code = ErrorClass.CONVERSION
-            error.__cause__ = cause
-            self.error = error
+            self.error = decoding_error(
+                self.describe(), self.message.source, self.message.tag, cause
+            )
 
     def value(self) -> Any:
         if self.codec is None and self.outcome is None:
@@ -476,21 +582,35 @@ class Receive(PostedReceive):
             self.outcome = status
         return self.outcome
 
-    def collect(self, status: Status | None) -> Any:
-        """As `result`, for the receive's only holder. After this it may be used again."""
-        value, self.outcome = self.result(status), None
-        self.recycle()
-        return value
-
     def recycle(self) -> None:
-        """Keep a consumed receive and its message to be used again."""
-        message = self.message
-        if message is not None and message.kind == EAGER:
-            if self.queues.unexpected.count == 0:  # otherwise the queue may still hold it
-                message.inbound.spare_message = message
-            self.outcome = self.message = None
-            self.queues.spare_receive = self
+        if not (self.consumed and type(self) is Receive and objects.references(self) == 1):
+            return
+        message, self.message = self.message, None
+        if message is not None:
+            message.recycle()
+        nothing: Any = None
+        self.engine = self.queues = self.parent = self.codec = nothing
+        self.site = self.outcome = self.error = self.problem = None
+        FREE_RECEIVES.put(self)
 
     def object_result(self, status: Status | None) -> Any:
         self.check(status)
         return None if self.codec is None else self.outcome
+
+
+def message_error(
+    kind: type[MessageError], call: str, source: int, tag: int, complaint: str
+) -> MessageError:
+    """The error of a ``call`` whose message is not what it expects."""
+    error = kind(f"{call}: the message from rank {source} with tag {tag} {complaint}")
+    error.source, error.tag = source, tag
+    return error
+
+
+def decoding_error(call: str, source: int, tag: int, cause: Exception) -> MessageError:
+    """The error of a ``call`` whose object can't be decoded."""
+    complaint = f"can't be decoded: {type(cause).__name__}: {cause}"
+    error = message_error(MessageError, call, source, tag, complaint)
+    error.error_code = ErrorClass.CONVERSION
+    error.__cause__ = cause
+    return error

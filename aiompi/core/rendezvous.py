@@ -1,7 +1,7 @@
 """The rendezvous protocol: the envelope goes first, and the payload when the receiver asks for it.
 
-It carries large messages, synchronous ones, and small ones for which the sender has no credit.
-A ``token`` in each frame names the message.
+It carries large messages, and small ones for which the sender has no credit. A ``token`` in each
+frame names the message. A small synchronous message is EAGER, and uses only FIN and CANCEL.
 
 ============  ========  ======================================================================
 frame         from      meaning
@@ -30,10 +30,13 @@ from aiompi.core.send import Send
 from aiompi.core.wire import (
     CANCEL_REPLY,
     COLLECTIVE,
+    COPIED,
     CTS,
     DATA,
     FIN,
+    NOT_NEEDED,
     PAID_RTS,
+    REVOKED,
     RMA,
     RTS,
     SHARE,
@@ -46,8 +49,6 @@ from aiompi.errors import ErrorClass, MPIError
 from aiompi.leaf.memory import Span
 from aiompi.transports.table import DirectCopy
 
-NOT_NEEDED, COPIED, REVOKED = range(3)
-"""The values of a FIN frame."""
 SHARED_COPY_SIZE = 64 * 1024
 """A shorter direct copy is over before the sender could help with it."""
 
@@ -59,7 +60,7 @@ class RendezvousSender:
         self.writer = writer
         self.small_limit = small_limit
         self.unanswered: dict[int, Send] = {}
-        """By token: the sends whose RTS has had no CTS or FIN."""
+        """By token: the sends whose envelope waits for a CTS or a FIN."""
         self.streaming: deque[Send] = deque()
         """The sends that have had a CTS. They send their DATA frames one after the other."""
         self.retrying = False

@@ -1,13 +1,16 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from aiompi._util.free_list cimport FreeList
 from aiompi.core.operation cimport Operation
 from aiompi.core.wire cimport FrameWriter
 from aiompi.datatypes.buffers cimport Buffer
+from aiompi.leaf cimport objects
 from aiompi.transports.table cimport DirectCopy
 
 cdef int NEW, UNSENT, QUEUED, IN_FLIGHT, DELIVERED, LOST
 cdef Buffer NOTHING
+cdef FreeList FREE_SENDS
 
 
 cdef class Send(Operation):
@@ -33,7 +36,13 @@ cdef class Send(Operation):
     cpdef object abort(self, object error)
     cdef object release_direct_copy(self)
     cpdef object consume(self)
+    cdef object recycle(self)
+    cpdef Operation detach(self)
     cpdef object child_finished(self, Operation child)
+
+
+@cython.locals(send=Send)
+cpdef Send blank_send()
 
 
 @cython.final

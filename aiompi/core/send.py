@@ -7,7 +7,7 @@ NEW        Not started.                               QUEUED (`enqueue`), UNSENT
 QUEUED     Its envelope waits in this process.        IN_FLIGHT (`on_envelope_sent`),
                                                       UNSENT (`end`)
 IN_FLIGHT  Its envelope was sent, and its payload is  DELIVERED or LOST (`end`),
-           still needed.                              UNSENT (`on_dropped`)
+           still needed, or an answer is.             UNSENT (`on_dropped`)
 UNSENT     It will never be received.
 DELIVERED  It needs nothing more from this process.
 LOST       It failed after its envelope was sent.
@@ -19,15 +19,19 @@ Only MPI's ``Cancel`` of a synchronous send asks the receiver to drop the messag
 """
 
 from collections.abc import Callable
+from typing import Any
 
+from aiompi._util.free_list import FreeList
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, IDLE, WORKED
 from aiompi.core.wire import CANCEL, SYNCHRONOUS, FrameWriter
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.errors import PeerLeftError
+from aiompi.leaf import objects
 from aiompi.transports.table import DirectCopy
 
 NEW, UNSENT, QUEUED, IN_FLIGHT, DELIVERED, LOST = range(6)
+FREE_SENDS = FreeList()
 
 
 class Send(Operation):
@@ -144,6 +148,13 @@ class Send(Operation):
     def consume(self) -> None:
         self.consumed = True
 
+    def recycle(self) -> None:
+        plain = self.state == DELIVERED and self.payload_copy is None and self.copy is None
+        if plain and type(self) is Send and objects.references(self) == 1:
+            nothing: Any = None
+            self.engine = self.writer = self.parent = self.site = self.error = nothing
+            FREE_SENDS.put(self)
+
     def complete_from_copy(self) -> None:
         """Complete as a buffered send does, because MPI's wait after a Cancel must return."""
         if self.done or self.cancelled:
@@ -168,15 +179,20 @@ class Send(Operation):
     def detach(self) -> Operation:
         """Go on from a private copy. The result is done when the caller's memory is free."""
         if self.payload_copy is None:
-            self.payload_copy = PayloadCopy(
-                self.engine, self.name, self.rank, self.peer_rank, self.tag
-            )
+            self.payload_copy = PayloadCopy.__new__(PayloadCopy)
+            self.payload_copy.setup(self.engine, self.name, self.rank, self.peer_rank, self.tag)
             self.payload_copy.begin(self)
         return self.payload_copy
 
     def child_finished(self, child: Operation) -> None:
         if self.cancelled and not self.done:
             self.finish(None)
+
+
+def blank_send() -> Send:
+    """A send on which the caller calls ``setup`` and ``prepare``."""
+    send: Send | None = FREE_SENDS.take()
+    return Send.__new__(Send) if send is None else send
 
 
 class PayloadCopy(Operation):

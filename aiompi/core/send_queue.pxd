@@ -5,6 +5,7 @@ from aiompi.core.rendezvous cimport RendezvousSender
 from aiompi.core.send cimport Send
 from aiompi.core.wire cimport FrameWriter
 from aiompi.datatypes.buffers cimport Buffer
+from aiompi.leaf.memory cimport Span
 
 cdef int CTS, EAGER, NOTICE, RMA, SYNCHRONOUS, MESSAGE_OVERHEAD, FRAMES_PER_FLUSH, LAST_TOKEN
 
@@ -22,9 +23,15 @@ cdef class SendQueue:
     cdef readonly bint close_sent
 
     cpdef object submit(self, Send send)
+    @cython.locals(packed=Span)
     cdef bint send_now(self, int64_t context, int64_t tag, int source, int flags, Buffer payload,
                        int64_t detail, int64_t count) except -1
+    cdef bint can_send_now(self, Py_ssize_t size, int flags) except -1
+    cdef bint send_eager(self, int64_t context, int64_t tag, int source, int flags, int layout,
+                         int element, int64_t detail, int64_t count, Span payload,
+                         Py_ssize_t offset, Py_ssize_t size) except -1
     cdef bint lacks_credit_for(self, Py_ssize_t size) noexcept
+    @cython.locals(affordable=bint, answerable=bint)
     cdef bint _is_eager(self, Py_ssize_t size, int flags) noexcept
     @cython.locals(eager=bint)
     cdef bint _put_or_defer(self, Send send) except -1

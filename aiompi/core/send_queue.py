@@ -1,8 +1,9 @@
 """`SendQueue`: the sends to one peer, the choice of protocol, and the eager protocol.
 
-A small message for which the sender has credit leaves as one EAGER frame. Any other takes the
-rendezvous protocol (`aiompi.core.rendezvous`). If the receiver has no room even for an envelope,
-the send waits in the backlog (`aiompi.core.backlog`), and so does every later send of its context.
+A small message for which the sender has credit leaves as one EAGER frame; if it is synchronous,
+its send then waits for a FIN. Any other takes the rendezvous protocol (`aiompi.core.rendezvous`).
+If the receiver has no room even for an envelope, the send waits in the backlog
+(`aiompi.core.backlog`), and so does every later send of its context.
 
 Envelopes keep their order. Control frames go before envelopes, and envelopes before DATA frames.
 """
@@ -19,6 +20,7 @@ from aiompi.core.send import Send
 from aiompi.core.wire import CLOSE, CTS, EAGER, LAST_TOKEN, NOTICE, RMA, SYNCHRONOUS, FrameWriter
 from aiompi.datatypes.buffers import Buffer
 from aiompi.errors import PeerLeftError
+from aiompi.leaf.memory import Span
 
 FRAMES_PER_FLUSH = 256
 
@@ -70,21 +72,50 @@ class SendQueue:
 
         After False the caller must `submit` the same message, of which a part may have left.
         """
+        size, layout, element = payload.size, payload.layout, payload.element
+        if payload.nbytes != size and not self.can_send_now(size, flags):
+            return False
+        packed = payload if payload.nbytes == size else payload.piece(0, size)
+        return self.send_eager(
+            context, tag, source, flags, layout, element, detail, count, packed, 0, size
+        )
+
+    def can_send_now(self, size: int, flags: int) -> bool:
+        """True if only a full transport could keep such a message from completing at once."""
         writer = self.writer
-        size, vc = payload.size, writer.link.vc
-        if writer.blocked or self.queued or self.error_for is not None or vc is None:
+        if writer.blocked or self.error_for is not None or self.backlog is not None:
             return False
-        if payload.nbytes != size or not self._is_eager(size, flags):
+        if flags & SYNCHRONOUS or writer.engine.tracer is not None or writer.link.vc is None:
             return False
-        if self.backlog is not None or writer.engine.tracer is not None:
+        return self._is_eager(size, flags) and len(self.queued) == 0
+
+    def send_eager(
+        self,
+        context: int,
+        tag: int,
+        source: int,
+        flags: int,
+        layout: int,
+        element: int,
+        detail: int,
+        count: int,
+        payload: Span,
+        offset: int,
+        size: int,
+    ) -> bool:
+        """`send_now` for ``size`` bytes of contiguous memory."""
+        if not self.can_send_now(size, flags):
             return False
+        writer = self.writer
         writer.header.set_address(context, tag, detail, count)
-        writer.header.set_kind(EAGER, payload.layout, flags, 0, source)
-        writer.header.set_size(size, 0, payload.element)
-        if not writer.transport.send(vc, writer.header, payload, 0, size):
+        writer.header.set_kind(EAGER, layout, flags, 0, source)
+        writer.header.set_size(size, 0, element)
+        assert writer.link.vc is not None
+        if not writer.transport.send(writer.link.vc, writer.header, payload, offset, size):
             return False
         self._account(flags, size, True)
-        writer.engine.wake()
+        if not writer.engine.awake:
+            writer.engine.wake()
         return True
 
     def limit_frames(self, max_payload: int) -> None:
@@ -97,7 +128,8 @@ class SendQueue:
 
     def _is_eager(self, size: int, flags: int) -> bool:
         affordable = size + MESSAGE_OVERHEAD <= self.credit
-        return size <= self.eager_limit and affordable and not flags & SYNCHRONOUS
+        answerable = flags == SYNCHRONOUS or not flags & SYNCHRONOUS
+        return size <= self.eager_limit and affordable and answerable
 
     def _put_or_defer(self, send: Send) -> bool:
         """Send the envelope, or move it to the backlog. False if the transport has no room."""
@@ -134,6 +166,10 @@ class SendQueue:
     def _put_envelope(self, send: Send, eager: bool) -> bool:
         writer, flags, size = self.writer, send.flags, send.payload.size
         writer.header.set_address(send.context, send.tag, send.detail, send.count)
+        if not eager or flags == SYNCHRONOUS:
+            while self.next_token in self.rendezvous.unanswered:
+                self.next_token = (self.next_token + 1) & LAST_TOKEN
+        send.token = self.next_token  # a trace too uses it, to join the send to its receive
         taken = self._put_eager(send) if eager else self._put_rts(send)
         if writer.blocked and self.refused is not send:
             counters = writer.counters_for(flags)
@@ -147,22 +183,20 @@ class SendQueue:
         self._account(flags, size, eager)
         if eager:
             send.position = size
-            if writer.partial is None:
+            if flags == SYNCHRONOUS:
+                self.rendezvous.unanswered[send.token] = send
+            elif writer.partial is None:
                 send.end(None)
         return True
 
     def _put_eager(self, send: Send) -> bool:
         writer, payload = self.writer, send.payload
         size = payload.size
-        send.token = self.next_token  # a trace uses it to join the send to its receive
         writer.header.set_kind(EAGER, payload.layout, send.flags, 0, send.rank)
         writer.header.set_size(size, send.token, payload.element)
         return writer.put(payload if payload.nbytes == size else payload.piece(0, size), size, send)
 
     def _put_rts(self, send: Send) -> bool:
-        while self.next_token in self.rendezvous.unanswered:
-            self.next_token = (self.next_token + 1) & LAST_TOKEN
-        send.token = self.next_token
         free = send.flags & RMA != 0 or self.rendezvous.has_free_rts(send.flags)
         paid = not free and self.credit >= MESSAGE_OVERHEAD
         if not self.rendezvous.put_rts(send, paid):
@@ -229,7 +263,8 @@ class SendQueue:
         owner = self.writer.finish_partial()
         if isinstance(owner, Send):
             send: Send = owner
-            if send.is_active() and send.position == send.payload.size:
+            answered = self.rendezvous.unanswered.get(send.token) is not send
+            if send.is_active() and send.position == send.payload.size and answered:
                 send.end(None)
 
     def on_credit(self, amount: int) -> None:

@@ -1,6 +1,9 @@
+cimport cython
 from libc.stdint cimport int64_t
 
-cdef int ANY_SOURCE, ANY_TAG
+from aiompi.datatypes.dataloop cimport DatatypeHandle
+
+cdef int ANY_SOURCE, ANY_TAG, UNDEFINED
 
 
 cdef class Status:
@@ -9,3 +12,8 @@ cdef class Status:
     cdef public bint cancelled
 
     cpdef object _reset(self, bint cancelled)
+
+
+cpdef Status check_status(object status)
+@cython.locals(handle=DatatypeHandle)
+cdef int64_t _size_of(object datatype) except -1

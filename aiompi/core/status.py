@@ -5,6 +5,7 @@ from typing import Any
 
 from aiompi._util.arguments import at_least, integer
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, UNDEFINED
+from aiompi.datatypes.dataloop import DatatypeHandle
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.predefined import BYTE
 from aiompi.errors import ArgumentTypeError, ErrorClass
@@ -90,7 +91,7 @@ class Status:
 
     def Get_count(self, datatype: Datatype = BYTE) -> int:
         """Return how many items of `datatype` the message holds, or ``UNDEFINED`` if not whole."""
-        size = _map_of(datatype).size
+        size = _size_of(datatype)
         if size == 0:
             return UNDEFINED if self.count else 0
         count: int = UNDEFINED if self.count % size else self.count // size
@@ -119,10 +120,19 @@ class Status:
         self.cancelled = flag
 
 
-def check_status(status: Any) -> None:
-    """Refuse a ``status=`` argument that could not be filled."""
+def check_status(status: Any) -> Status | None:
+    """Return a ``status=`` argument, or refuse one that could not be filled."""
     if status is not None and not isinstance(status, Status):
         raise ArgumentTypeError(f"status={status!r}; give an aiompi.Status() or None")
+    return status
+
+
+def _size_of(datatype: Any) -> int:
+    if isinstance(datatype, DatatypeHandle):
+        handle: Any = datatype
+        if handle._item_layout is not None and handle._size:  # so it is not null or unavailable
+            return int(handle._size)
+    return int(_map_of(datatype).size)
 
 
 def _map_of(datatype: Any) -> Any:

@@ -28,7 +28,7 @@ from aiompi.transports.table import HEADER_SIZE, Link, Transport
 
 # The kinds of frame. `aiompi.core.rendezvous` explains RTS to FIN, CANCEL and CANCEL_REPLY.
 EAGER = 1
-"""An envelope with its payload."""
+"""An envelope with its payload. If its only flag is SYNCHRONOUS, a FIN answers it."""
 RTS = 2
 CTS = 3
 SHARE = 4
@@ -60,6 +60,8 @@ PEER_FAILED = 32
 FINISHED = 64
 RMA = 128
 
+NOT_NEEDED, COPIED, REVOKED = range(3)
+"""The values of a FIN frame."""
 LAST_TOKEN = (1 << 31) - 1
 _COLLECTIVE, _RMA = COLLECTIVE, RMA  # C ints when compiled; other modules could not import those
 

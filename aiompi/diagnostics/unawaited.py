@@ -28,8 +28,8 @@ Handler = Callable[[MPIError], bool]
 """Gets the error for a forgotten call, and returns whether it took it. It runs in a finalizer."""
 
 WARNING = r"coroutine '(.+)' was never awaited"
-CALL_COROUTINE_PREFIX = "Collective."
-"""What a `CallCoroutine` puts before the name of its call in the warning."""
+CALL_COROUTINE_PREFIX = "aiompi."
+"""What an `InlineCoroutine` puts before the name of its call in the warning."""
 COMPILED_TYPE = r"_cython_\w+\.coroutine"
 
 _handlers: list[Handler] = []
@@ -283,6 +283,6 @@ def _finalize_other_calls() -> None:
         if getattr(call, "cr_await", None) is None and _name_of_call(call):
             try:
                 exec(compile("call.__del__()", "<the program's end>", "exec"), {"call": call})
-            except RuntimeWarning as warning:  # from a `CallCoroutine`
+            except RuntimeWarning as warning:  # from an `InlineCoroutine`
                 call.close()
                 raise _error_for(str(warning), "the program's end") from None

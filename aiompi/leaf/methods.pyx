@@ -6,6 +6,7 @@ pass that test, and slow down every call. A `Method` passes it too, and calls th
 
 from cpython.object cimport PyObject
 
+import builtins  # Cython has a `classmethod` of its own
 from types import FunctionType
 
 cdef extern from "Python.h":
@@ -57,4 +58,8 @@ make_method_type(Method, <char *>&example.vectorcall - <char *><PyObject *>examp
 
 def replace_method(type owner, str name, function):
     """Have ``owner.name`` be ``function``, while instances still call the compiled method."""
-    set_type_attribute(owner, name, Method(owner.__dict__[name], function))
+    compiled = owner.__dict__[name]
+    if isinstance(compiled, builtins.classmethod):
+        set_type_attribute(owner, name, builtins.classmethod(Method(compiled.__func__, function)))
+    else:
+        set_type_attribute(owner, name, Method(compiled, function))

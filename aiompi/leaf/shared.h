@@ -27,7 +27,7 @@ typedef struct {
     uint64_t capacity;  /* a power of two */
     uint64_t header_size;
     uint64_t position;  /* this end's own count of bytes */
-    uint64_t seen_tail; /* the producer's last look at `tail` */
+    uint64_t seen_tail; /* what this end last read from `tail`, or wrote to it */
     uint64_t peeked;    /* the size of the record that the consumer is reading */
     uint64_t payload_offset;
 } ring_t;
@@ -95,6 +95,15 @@ static inline int ring_push(ring_t *ring, const char *header, const char *payloa
     return 1;
 }
 
+/* Looks for the next stamp up to `tries` times. Relaxed: ring_peek reads it again. */
+static inline int ring_has_record(const ring_t *ring, int tries) {
+    _Atomic uint64_t *stamp = ring_stamp(ring, ring->position);
+    for (; tries > 0; tries--)
+        if (ring_is_stamp(atomic_load_explicit(stamp, memory_order_relaxed), ring->position))
+            return 1;
+    return 0;
+}
+
 /* Copies the next header out, and returns the length of its payload, which stays at
  * `payload_offset` until ring_pop. */
 static inline int64_t ring_peek(ring_t *ring, char *header) {
@@ -119,11 +128,16 @@ static inline int64_t ring_peek(ring_t *ring, char *header) {
     return (int64_t)nbytes;
 }
 
-static inline void ring_pop(ring_t *ring) {
+/* Returns whether it gave room back. It does so a sixteenth of the ring at a time, because a
+ * producer that waits for room keeps pulling `tail` away. The longest record fits without it. */
+static inline int ring_pop(ring_t *ring) {
     ring->position += ring->peeked;
     ring->peeked = 0;
+    if (ring->position - ring->seen_tail < ring->capacity / 16) return 0;
+    ring->seen_tail = ring->position;
     /* Release: pairs with the acquire in ring_has_room. */
     atomic_store_explicit((_Atomic uint64_t *)ring->tail, ring->position, memory_order_release);
+    return 1;
 }
 
 /* Shared words are sequentially consistent. Their users raise a flag and then look at the other

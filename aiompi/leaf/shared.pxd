@@ -21,8 +21,9 @@ cdef class Ring:
 
     cpdef bint push(self, Span header, Span payload, Py_ssize_t offset, Py_ssize_t nbytes) except -1
     cpdef bint has_room(self, Py_ssize_t nbytes) noexcept
+    cpdef bint has_record(self, int tries) noexcept
     cpdef Py_ssize_t peek(self, Span header) except -2
-    cpdef void pop(self) noexcept
+    cpdef bint pop(self) noexcept
 
 
 @cython.final
@@ -33,3 +34,8 @@ cdef class Word:
     cpdef int64_t load(self) noexcept
     cpdef int64_t exchange(self, int64_t value) noexcept
     cpdef int64_t add(self, int64_t amount) noexcept
+
+
+cpdef size_t address(Span span) except? 0
+cpdef int copy_across(int pid, Span here, uint64_t there, Py_ssize_t offset, Py_ssize_t nbytes,
+                      bint outward) except -1

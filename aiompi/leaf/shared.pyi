@@ -22,11 +22,14 @@ class Ring:
         """Append a record of at most a quarter of the ring, if there is room."""
 
     def has_room(self, nbytes: int) -> bool: ...
+    def has_record(self, tries: int) -> bool:
+        """Look up to ``tries`` times whether there is something for `peek`."""
+
     def peek(self, header: Span) -> int:
         """Copy the next record's header out and return its payload's length, or -1 if none."""
 
-    def pop(self) -> None:
-        """Give the record that `peek` found back to the producer."""
+    def pop(self) -> bool:
+        """Remove the record that `peek` found. True if the producer has more room now."""
 
 def address(span: Span) -> int: ...
 def copy_across(pid: int, here: Span, there: int, offset: int, nbytes: int, outward: bool) -> None:

@@ -8,7 +8,8 @@ cdef extern from "shared.h":
     bint ring_has_room(ring_t* ring, uint64_t nbytes)
     bint ring_push(ring_t* ring, const char* header, const char* payload, uint64_t nbytes)
     int64_t ring_peek(ring_t* ring, char* header)
-    void ring_pop(ring_t* ring)
+    bint ring_has_record(ring_t* ring, int tries)
+    bint ring_pop(ring_t* ring)
     int64_t word_load(char* word)
     int64_t word_exchange(char* word, int64_t value)
     int64_t word_add(char* word, int64_t amount)
@@ -46,6 +47,9 @@ cdef class Ring:
     cpdef bint has_room(self, Py_ssize_t nbytes) noexcept:
         return ring_has_room(&self.ring, nbytes)
 
+    cpdef bint has_record(self, int tries) noexcept:
+        return ring_has_record(&self.ring, tries)
+
     cpdef Py_ssize_t peek(self, Span header) except -2:
         cdef int64_t nbytes = ring_peek(&self.ring, header.writable_at(0, self.ring.header_size))
         if nbytes == RING_EMPTY:
@@ -55,8 +59,8 @@ cdef class Ring:
         self.payload_offset = self.ring.payload_offset
         return nbytes
 
-    cpdef void pop(self) noexcept:
-        ring_pop(&self.ring)
+    cpdef bint pop(self) noexcept:
+        return ring_pop(&self.ring)
 
 
 cdef class Word:
@@ -74,16 +78,17 @@ cdef class Word:
         return word_add(self.word, amount)
 
 
-def address(Span span not None):
+cpdef size_t address(Span span) except? 0:
     return <size_t>span.data
 
 
-def copy_across(int pid, Span here not None, uint64_t there, Py_ssize_t offset, Py_ssize_t nbytes,
-                bint outward):
+cpdef int copy_across(int pid, Span here, uint64_t there, Py_ssize_t offset, Py_ssize_t nbytes,
+                      bint outward) except -1:
     cdef char* start = here.at(offset, nbytes) if outward else here.writable_at(offset, nbytes)
     cdef int failure = process_copy(pid, start, there + offset, nbytes, outward)
     if failure:
         raise OSError(failure, os.strerror(failure))
+    return 0
 
 
 def allow_copies(int pid):

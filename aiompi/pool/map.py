@@ -195,4 +195,4 @@ def bar_maker(
 def warn_if_unused(reference: "weakref.ref[MapCall]") -> None:
     """Warn if a map's iterator is dropped unused. Closing it frees its `MapCall` first."""
     if (call := reference()) is not None and not call.begun:
-        warnings.warn("coroutine 'Collective.map' was never awaited", RuntimeWarning, stacklevel=1)
+        warnings.warn("coroutine 'aiompi.map' was never awaited", RuntimeWarning, stacklevel=1)

@@ -37,6 +37,7 @@ cdef class Transport:
     cpdef bint send(self, Connection vc, Span header, Span payload, Py_ssize_t offset,
                     Py_ssize_t nbytes) except -1
     cpdef bint poll(self, int what) except -1
+    cpdef bint poll_connection(self, Connection vc, int tries) except -1
     cpdef bint arm(self) except -1
     cpdef DirectCopy offer_copy(self, Connection vc, Span source)
     cpdef DirectCopy accept_copy(self, Connection vc, int handle, Py_ssize_t nbytes)

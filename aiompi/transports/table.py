@@ -4,7 +4,7 @@ It follows MPICH's nemesis channel: `Transport` corresponds to ``MPID_nem_netmod
 `Connection` to the netmod's part of a virtual connection (vc).
 
 A frame is a header of `HEADER_SIZE` opaque bytes and a payload. A vc carries one peer's frames,
-reliably and in order. No method may block. A transport calls its `Link` only from `Transport.poll`
+reliably and in order. No method may block. A transport calls its `Link` only from a poll
 or from a `Host.call_later` callback, so the core is never re-entered while it sends.
 """
 
@@ -287,6 +287,13 @@ class Transport:
 
         Returns:
             True if there was any work.
+        """
+        return False
+
+    def poll_connection(self, vc: Connection, tries: int) -> bool:
+        """Optional, with ``shares_memory``: as `poll` with `POLL_IN`, for one vc alone.
+
+        It looks for a frame up to ``tries`` times.
         """
         return False
 

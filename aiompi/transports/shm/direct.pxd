@@ -2,11 +2,10 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from aiompi.leaf.memory cimport Span
-from aiompi.leaf.shared cimport Word
+from aiompi.leaf.shared cimport Word, address, copy_across
 from aiompi.transports.table cimport DirectCopy
 
 cdef int SLOT_COUNT, SMALLEST_SLICE
-cdef object address, copy_across
 
 
 @cython.final
@@ -53,7 +52,7 @@ cdef class SlotCopy(DirectCopy):
     cpdef object pause(self)
     cdef object _publish(self, Span span)
     cpdef bint in_flight(self) except -1
-    @cython.locals(offset=int64_t, nbytes=int64_t)
+    @cython.locals(offset=int64_t, nbytes=int64_t, there=int64_t)
     cpdef bint step(self) except -1
     cpdef Py_ssize_t copied(self) except -2
     cpdef object release(self)

@@ -33,12 +33,17 @@ cdef class ShmTransport(SocketTransport):
 
     cpdef bint send(self, Connection vc, Span header, Span payload, Py_ssize_t offset,
                     Py_ssize_t nbytes) except -1
+    @cython.final
     cdef bint _push(self, ShmConnection vc, Span header, Span payload, Py_ssize_t offset,
                     Py_ssize_t nbytes) except -1
     @cython.locals(vc=ShmConnection, worked=bint)
     cpdef bint poll(self, int what) except -1
+    cpdef bint poll_connection(self, Connection vc, int tries) except -1
+    @cython.final
     cdef bint _unblocked(self, ShmConnection vc) except -1
-    cdef bint _drain(self, ShmConnection vc) except -1
+    @cython.locals(frames=int, room=Py_ssize_t, enough=bint, made_room=bint)
+    @cython.final
+    cdef bint _drain(self, ShmConnection vc, int tries) except -1
     @cython.locals(vc=ShmConnection)
     cpdef bint arm(self) except -1
     @cython.locals(vc=ShmConnection)

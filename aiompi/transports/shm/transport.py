@@ -148,7 +148,7 @@ class ShmTransport(SocketTransport):
         worked = what & POLL_CONTROL != 0 and self.select()
         vc: ShmConnection
         for vc in self.connections:
-            if what & POLL_IN and self._drain(vc):
+            if what & POLL_IN and self._drain(vc, 1):
                 worked = True
             if what & POLL_OUT and vc.open and self._unblocked(vc):
                 vc.refused = -1
@@ -156,16 +156,20 @@ class ShmTransport(SocketTransport):
                 worked = True
         return worked
 
+    def poll_connection(self, vc: Connection, tries: int) -> bool:
+        assert isinstance(vc, ShmConnection)
+        return self._drain(vc, tries)
+
     def _unblocked(self, vc: ShmConnection) -> bool:
         return vc.refused >= 0 and vc.outgoing.ring.has_room(vc.refused)
 
-    def _drain(self, vc: ShmConnection) -> bool:
-        if not vc.open:
+    def _drain(self, vc: ShmConnection, tries: int) -> bool:
+        if not (vc.open and vc.incoming.ring.has_record(tries)):
             return False
         direction = vc.incoming
         frames = 0
         room = direction.data.nbytes
-        enough = False
+        enough = made_room = False
         while vc.open and frames < FRAMES_PER_POLL and room > 0 and not enough:
             nbytes = direction.ring.peek(self.header)
             if nbytes < 0:
@@ -175,10 +179,10 @@ class ShmTransport(SocketTransport):
                     self.header, direction.data, direction.ring.payload_offset, nbytes
                 )
             finally:
-                direction.ring.pop()
+                made_room = direction.ring.pop() or made_room
             frames += 1
             room -= nbytes
-        if frames and vc.open:
+        if made_room and vc.open:
             vc.wake(direction.writer_asleep)
         return frames > 0
 
@@ -191,7 +195,7 @@ class ShmTransport(SocketTransport):
         except OSError as error:
             if self.survives(vc, error):
                 return
-        while self._drain(vc):
+        while self._drain(vc, 1):
             pass
         self.end(vc, "its connection closed")
 

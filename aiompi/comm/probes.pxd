@@ -1,0 +1,54 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from aiompi._util.call_site cimport caller_site
+from aiompi.comm cimport point_to_point
+from aiompi.comm.base cimport CommBase
+from aiompi.comm.point_to_point cimport CommCall
+from aiompi.core.context cimport Context
+from aiompi.core.message cimport IncomingMessage
+from aiompi.core.receive cimport PostedReceive
+from aiompi.core.status cimport Status, check_status
+
+cdef int CLAIMS, NONBLOCKING, OBJECT, PROC_NULL
+cdef dict MRECV_NAMES
+cdef CommBase NO_COMM
+
+
+@cython.final
+cdef class MessageClaim:
+    cdef IncomingMessage message
+    cdef object name, site
+    cdef int rank, source
+    cdef int64_t tag
+
+
+cdef class Message:
+    cdef CommBase _comm
+    cdef MessageClaim _claim
+    cdef bint _no_proc
+    cdef object __weakref__
+
+    cdef object _hold(self, CommBase comm, IncomingMessage message, bint no_proc)
+    cdef object _copy(self, Message other)
+    cdef object _equals(self, Message other)
+    cdef CommCall _call(self, str name, int mode, object spec, object status)
+
+
+@cython.locals(message=IncomingMessage)
+cdef bint look(Context context, object name, int source, int64_t tag, Status status) except -1
+cdef bint look_or_poll(Context context, int source, int64_t tag, Status status) except -1
+cdef object probe_now(CommBase comm, object source, object tag, object status, bint claims)
+@cython.locals(arrived=bint, name=object, later=object)
+cdef object run_probe(CommCall call)
+@cython.locals(probe=PostedReceive, message=IncomingMessage)
+cdef Message claim(CommBase comm, Context context, object name, int source, int64_t tag)
+@cython.locals(handle=Message)
+cdef Message handle_on(CommBase comm, IncomingMessage message, object name, int rank, int source,
+                       int64_t tag)
+@cython.locals(handle=Message, source=int)
+cdef object run_mrecv(CommCall call)
+
+
+cdef class CommProbes(CommBase):
+    pass
