@@ -169,6 +169,8 @@ from aiompi.ops.op import (
 )
 from aiompi.runtime import from_thread, join, leave, run, stats, world
 from aiompi.runtime.entry import Finalize, Init, Init_thread, Is_finalized, Is_initialized
+from aiompi.serialization.pickling import PICKLE as pickle
+from aiompi.serialization.pickling import Pickle
 
 if TYPE_CHECKING:
     from aiompi.comm.generalized_request import Grequest, request_from

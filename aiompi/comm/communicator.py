@@ -124,11 +124,11 @@ class Comm(
       dict, set, frozenset and numpy's numbers.
     - numpy arrays of numbers, strings, dates and plain records travel beside the msgpack. They
       arrive writable, and keep Fortran order.
-    - Anything else makes the whole object a pickle: subclasses, other dtypes, cycles, or one
-      container in two places. Unpickling runs code that the sender chose; ``allow_pickle=False`` on
-      `run`, `world` or `join` refuses pickle in both directions.
+    - Anything else follows the rules of pickle: subclasses, other dtypes and cycles. Unpickling
+      runs code that the sender chose; ``allow_pickle=False`` on `run`, `world` or `join` refuses
+      pickle in both directions. ``MPI.pickle`` chooses another serializer.
 
-    Long arrays and byte strings move in slices, so other tasks keep running. The rest of an object
+    Long arrays and strings move in slices, so other tasks keep running. The rest of an object
     is encoded in one step of the event loop, and decoded in one. `isend` and the other request
     forms copy the object. `send`, `sendrecv` and awaited collectives don't: no other task may
     change its arrays and bytearrays until the call returns. An object that can't be pickled raises

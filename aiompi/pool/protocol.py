@@ -13,6 +13,7 @@ from typing import Any
 
 import aiompi as MPI
 from aiompi.pool.recovery import CallReport
+from aiompi.serialization.pickling import InternalMessage
 
 MANAGER_TAG, WORKER_TAG = 0, 1
 """The tags of the messages that the manager and the workers send."""
@@ -36,7 +37,7 @@ NOT_RUN = 2
 
 
 @dataclass
-class WorkerOptions:
+class WorkerOptions(InternalMessage):
     """The arguments that a worker gave to `Pool`."""
 
     concurrency: int
@@ -44,7 +45,7 @@ class WorkerOptions:
 
 
 @dataclass
-class ManagerMessage:
+class ManagerMessage(InternalMessage):
     """Tasks to run, the numbers of tasks to cancel, and the outcomes of `run_all` calls."""
 
     tasks: list[TaskRequest] = field(default_factory=list)
@@ -57,7 +58,7 @@ class ManagerMessage:
 
 
 @dataclass
-class WorkerMessage:
+class WorkerMessage(InternalMessage):
     """Replies to tasks, and reports of the collective calls made in `run_all`."""
 
     tasks: list[TaskReply]

@@ -1,11 +1,11 @@
-"""The layout of the message for an object that is more than bare msgpack.
+"""The layout of the message for an object that is more than its msgpack stream.
 
 It is a prefix word, a word for each part with its length and kind, and the parts, each aligned. The
-first part is a stream, in msgpack or pickle. The others are the arrays and long byte strings that
-the stream refers to, which are sent from the object's own memory.
+first part is a stream, in msgpack or pickle. The others are the long arrays and strings that
+the stream refers to, which are sent from the object's own memory. With a serializer that the user
+chose, the stream is empty and the second part is its output.
 """
 
-import io
 import struct
 from collections.abc import Generator
 from typing import Any
@@ -15,15 +15,19 @@ import numpy as np
 from aiompi.datatypes.buffers import NOTHING, Buffer, BufferChain, length_of, over
 from aiompi.datatypes.dataloop_builder import array_dataloop, run
 from aiompi.datatypes.elements import OBJECT
+from aiompi.leaf import encoding
+from aiompi.leaf.encoding import StringBuilder
 from aiompi.leaf.memory import Span
 
 FRAMED = 0xC1
 """The one byte that msgpack never starts with."""
-MARKED, PICKLED = 1, 2
-"""The formats of the stream."""
-MEMORY, BYTES, BYTEARRAY = 0, 1, 2
-"""What a part arrives as: memory for an array, or an object of that type."""
-KIND_BITS, KIND_MASK = 2, 3
+MARKED, PICKLED, CUSTOM = 1, 2, 3
+"""The formats of the stream. The last is that of a serializer that the user chose."""
+REFUSED = "it is a pickle, and allow_pickle is False"
+MEMORY, BYTES, BYTEARRAY, TEXT = 0, 1, 2, 3
+"""What a part arrives as: memory for an array, or that type. A ``str`` is TEXT plus its width."""
+KINDS: dict[type, int] = {bytes: BYTES, bytearray: BYTEARRAY}
+KIND_BITS, KIND_MASK = 3, 7
 WORD = 8
 PREFIX = struct.Struct("=BBxxI")
 pack_prefix, unpack_prefix = PREFIX.pack, PREFIX.unpack
@@ -52,15 +56,18 @@ def memory_of(array: Any, fortran: bool) -> Any:
 
 
 def frame(form: int, parts: list[Any]) -> Buffer:
-    """The message of a stream and its other parts, each a span or any contiguous memory."""
+    """The message of a stream and its other parts, each a span, a ``str`` or contiguous memory."""
     head = Span.__new__(Span)
     head.allocate(WORD + WORD * len(parts))
     head.write(0, _span_of(pack_prefix(FRAMED, form, len(parts))), 0, WORD)
     spans, total = [head], head.nbytes
     for index, part in enumerate(parts):
-        span = part if isinstance(part, Span) else _span_of(part)
+        if type(part) is str:
+            span, kind = encoding.span_of_text(part), TEXT + encoding.string_width(part)
+        else:
+            span = part if isinstance(part, Span) else _span_of(part)
+            kind = KINDS.get(type(part), MEMORY)
         spans.append(span)
-        kind = BYTES if type(part) is bytes else BYTEARRAY if type(part) is bytearray else MEMORY
         head.set_word(WORD + WORD * index, length_of(span) << KIND_BITS | kind)
         total += _padding(total) + length_of(span)
     if total <= JOINED_MESSAGE:
@@ -74,7 +81,7 @@ def frame(form: int, parts: list[Any]) -> Buffer:
             continue
         links += [_join([*short, NOTHING], start), span]  # the empty part brings the padding
         short, start = [], end
-        borrowed = borrowed or type(parts[index]) is not bytes
+        borrowed = borrowed or (index > 0 and type(parts[index]) not in (bytes, str))
     if not links:
         return _join(short, 0)
     links.append(_join(short, start))
@@ -128,7 +135,7 @@ def split(payload: Span, copies: list[tuple[int, int]] | None) -> list[Any]:
         position += length
         if index and (kind != MEMORY or payload.readonly or 2 * length + SLACK < payload.nbytes):
             if copies is None:
-                part = bytes(part) if kind == BYTES else bytearray(part)
+                part = _copy(part, kind)
             else:
                 copies.append((index, kind))
         parts.append(part)
@@ -137,10 +144,22 @@ def split(payload: Span, copies: list[tuple[int, int]] | None) -> list[Any]:
     return parts
 
 
+def _builder(nbytes: int, kind: int) -> StringBuilder:
+    return StringBuilder(nbytes, None if kind == BYTES else kind - TEXT)
+
+
+def _copy(view: memoryview, kind: int) -> Any:
+    if kind in (MEMORY, BYTEARRAY):
+        return bytearray(view)
+    builder = _builder(len(view), kind)
+    builder.write(view)
+    return builder.finish()
+
+
 def split_in_slices(payload: Span, slice_size: int) -> Generator[None, None, list[Any]]:
     """`split`, with a pause after each slice that it copies.
 
-    It gives no parts for bare msgpack, nor after an error, which decoding will meet and report.
+    It gives no parts for a bare stream, nor after an error, which decoding will meet and report.
     """
     copies: list[tuple[int, int]] = []
     copied = 0
@@ -159,19 +178,21 @@ def split_in_slices(payload: Span, slice_size: int) -> Generator[None, None, lis
 
 def copy_in_slices(view: memoryview, kind: int, slice_size: int) -> Generator[None, None, Any]:
     """A copy of ``view`` as a part of ``kind``. No step touches all of its pages."""
+    is_string = kind not in (MEMORY, BYTEARRAY)
     target: Any
-    if kind == BYTES:
-        target = io.BytesIO(bytes(len(view)))  # which writes in place, and gives that very object
+    if is_string:
+        target = _builder(len(view), kind)
+        slice_size += -slice_size % WORD  # whole characters
     else:
         target = bytearray() if kind == BYTEARRAY else np.empty(len(view), np.uint8).data
     for start in range(0, len(view), slice_size):
         if start:
             yield
         piece = view[start : start + slice_size]
-        if kind == BYTES:
+        if is_string:
             target.write(piece)
         elif kind == BYTEARRAY:
             target += piece
         else:
             target[start : start + slice_size] = piece
-    return target.getvalue() if kind == BYTES else target
+    return target.finish() if is_string else target

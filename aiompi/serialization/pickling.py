@@ -1,19 +1,133 @@
-"""Pickle protocol 5, with long byte strings out of band as well as arrays.
+"""``MPI.pickle``, and pickle protocol 5 with long byte strings out of band as well as arrays.
 
 `pickle.loads` takes the other parts as its ``buffers``, and puts each in its place as it is.
 """
 
+import operator
 import pickle
+from collections.abc import Callable, Iterable
 from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
+from aiompi.errors import ArgumentTypeError
 from aiompi.serialization.framing import memory_of
 
 FRAME_HEADER = 9
 PROTOCOL_HEADER = pickle.PROTO + b"\x05"
+DEFAULT_THRESHOLD = 256 * 1024
+CHOSEN: list["Pickle"] = []
+"""Holds ``MPI.pickle`` while it is not the default. Compiled code tests a list without a call."""
+
+
+class Pickle:
+    """A serializer. ``MPI.pickle.__init__(dumps, loads)`` chooses that of all lower-case calls.
+
+    The choice holds for the whole process, and every rank must make the same one before it sends or
+    receives. ``MPI.pickle.__init__()`` goes back to aiompi's own format, which is faster. A rank
+    with ``allow_pickle=False`` does not use the chosen serializer, and refuses its messages.
+
+    Args:
+        dumps: Takes an object, and `PROTOCOL` unless that is None, and returns ``bytes``. The
+            default is `pickle.dumps`.
+        loads: Takes those bytes and returns the object. The default is `pickle.loads`.
+        protocol: Sets `PROTOCOL`.
+        threshold: Sets `THRESHOLD`.
+
+    Raises:
+        TypeError: A function is not callable, or a number is not an integer.
+    """
+
+    __module__ = "aiompi"
+
+    def __init__(
+        self,
+        dumps: Callable[..., bytes] | None = None,
+        loads: Callable[..., Any] | None = None,
+        protocol: int | None = None,
+        threshold: int | None = None,
+    ) -> None:
+        for name, function in ("dumps", dumps), ("loads", loads):
+            if not (function is None or callable(function)):
+                raise ArgumentTypeError(f"Pickle: {name} is {function!r}, which is not callable")
+        protocol = None if protocol is None else operator.index(protocol)
+        self.THRESHOLD = threshold
+        self._dumps: Callable[..., bytes] = pickle.dumps if dumps is None else dumps
+        self._loads: Callable[..., Any] = pickle.loads if loads is None else loads
+        self.PROTOCOL = protocol
+
+    @property
+    def PROTOCOL(self) -> int | None:
+        """The protocol that `dumps` asks for. With `pickle.dumps`, None means the highest."""
+        return self._protocol
+
+    @PROTOCOL.setter
+    def PROTOCOL(self, protocol: int | None) -> None:
+        standard = pickle.HIGHEST_PROTOCOL if self._dumps is pickle.dumps else None
+        self._protocol = standard if protocol is None else operator.index(protocol)
+        if self is PICKLE:
+            default = (pickle.dumps, pickle.loads, pickle.HIGHEST_PROTOCOL)
+            CHOSEN[:] = [] if (self._dumps, self._loads, self._protocol) == default else [self]
+
+    @property
+    def THRESHOLD(self) -> int:
+        """The bytes from which `dumps_oob` leaves a buffer out. None means 256 KiB."""
+        return self._threshold
+
+    @THRESHOLD.setter
+    def THRESHOLD(self, threshold: int | None) -> None:
+        self._threshold = DEFAULT_THRESHOLD if threshold is None else operator.index(threshold)
+
+    def dumps(self, obj: Any) -> bytes:
+        """Serialize ``obj``."""
+        return self._dumps(obj) if self._protocol is None else self._dumps(obj, self._protocol)
+
+    def loads(self, data: Any) -> Any:
+        """Undo `dumps`."""
+        return self._loads(data)
+
+    def dumps_oob(self, obj: Any) -> tuple[bytes, list[memoryview]]:
+        """Serialize ``obj`` with protocol 5 or later, and return its long buffers uncopied."""
+        buffers = []
+
+        def keep_inside(buffer: PickleBuffer) -> bool:
+            memory = buffer.raw()
+            if memory.nbytes >= self._threshold:
+                buffers.append(memory)
+            return memory.nbytes < self._threshold
+
+        protocol = max(self._protocol or 0, 5)
+        return self._dumps(obj, protocol, buffer_callback=keep_inside), buffers
+
+    def loads_oob(self, data: Any, buffers: Iterable[Any]) -> Any:
+        """Undo `dumps_oob`."""
+        return self._loads(data, buffers=buffers)
+
+
+PICKLE = Pickle.__new__(Pickle)
+Pickle.__init__(PICKLE)
+
+
+class InternalMessage:
+    """The base of messages that aiompi sends with lower-case calls, never with `PICKLE`."""
+
+
+def is_users(value: Any, call: str) -> bool:
+    """Whether `PICKLE` is for ``value``. Capitalised calls send only aiompi's own objects.
+
+    None is also the last message of a pool, whose spawned workers have chosen no serializer.
+    """
+    return not (call[:1].isupper() or value is None or isinstance(value, InternalMessage))
+
+
+def dump_with_chosen(value: Any) -> bytes:
+    """``value`` in the format of ``MPI.pickle``."""
+    data = PICKLE.dumps(value)
+    if not isinstance(data, bytes):
+        raise TypeError(f"the dumps of MPI.pickle returned {type(data).__name__}, not bytes")
+    return bytes(data)
 
 
 class Output(list[Any]):

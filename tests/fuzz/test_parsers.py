@@ -26,7 +26,7 @@ from aiompi.datatypes.buffers import place
 from aiompi.datatypes.dataloop_encoding import rebuild
 from aiompi.launch.pmi_server import PmiServer
 from aiompi.leaf.memory import Span
-from aiompi.serialization import framing, markers
+from aiompi.serialization import framing
 from aiompi.serialization.codec import Codec
 from aiompi.transports import selection
 from aiompi.transports.connection_manager import PROTOCOL, PendingSocket
@@ -123,6 +123,8 @@ OBJECTS = [
     [np.arange(6.0).reshape(2, 3).T, np.zeros(2, [("a", "i2"), ("b", "f8", 2)]), np.array("u")],
     [{"shared": ({1},)}] * 3,
 ]
+TUPLE, PART, SHARED = (msgpack.ExtType(code, b"") for code in (0, 5, 8))
+REFERENCE = 9
 
 
 def encoded(value):
@@ -155,13 +157,13 @@ def test_objects_past_the_limits_are_refused_before_they_are_built():
     assert not decodes(b"\x91" * 2000 + b"\x00")
     assert not decodes(b"\xdd\x7f\xff\xff\xff")  # a list of two billion
     assert not decodes(framing.PREFIX.pack(framing.FRAMED, framing.MARKED, (1 << 32) - 1))
-    stream = msgpack.packb([[markers.PART, 1]] * 2000)
+    stream = msgpack.packb([[PART, 1]] * 2000)
     bomb = framing.frame(framing.MARKED, [stream, bytes(20_000)])
     assert decodes(bomb.read(0, bomb.size))  # and copies the part once, not 2,000 times
-    links = [[markers.SHARED, [markers.TUPLE]]]
+    links = [[SHARED, [TUPLE]]]
     for link in range(2000):
-        earlier = msgpack.ExtType(markers.REFERENCE, link.to_bytes(2))
-        links.append([markers.SHARED, [markers.TUPLE, earlier]])
+        earlier = msgpack.ExtType(REFERENCE, link.to_bytes(2))
+        links.append([SHARED, [TUPLE, earlier]])
     for count, allowed in (1000, True), (2000, False):  # hashing a deep tuple overflows the stack
         nest = framing.frame(framing.MARKED, [msgpack.packb(links[:count])])
         assert decodes(nest.read(0, nest.size)) == allowed

@@ -1,6 +1,7 @@
 """Objects arrive equal and of the same type."""
 
 import collections
+import copyreg
 import dataclasses
 import datetime
 import decimal
@@ -10,7 +11,12 @@ import http
 import io
 import pickle
 import random
+import re
+import types
+import uuid
+import weakref
 
+import msgpack
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
@@ -19,6 +25,7 @@ from hypothesis.extra import numpy as st_numpy
 
 import aiompi as MPI
 from aiompi.leaf.memory import Span
+from aiompi.serialization import framing
 from aiompi.serialization.codec import Codec
 
 alone = pytest.mark.ranks(1, timeout=20)
@@ -233,13 +240,18 @@ class ContiguousPickler(pickle.Pickler):
         return np.ndarray, (value.shape, value.dtype, value.tobytes())
 
 
-def through(codec, value):
-    """The object that arrives, and the length of its message."""
-    message, wire = codec.encode(value), bytearray()
+def bytes_of(message):
+    wire = bytearray()
     while len(wire) < message.size:
         piece = message.piece(len(wire), 50_000)
         wire += piece.view(0, piece.nbytes)
-    return codec.decode(Span(wire)), message.size
+    return wire
+
+
+def through(codec, value):
+    """The object that arrives, and the length of its message."""
+    message = codec.encode(value)
+    return codec.decode(Span(bytes_of(message))), message.size
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -297,3 +309,239 @@ def test_without_pickle_a_cycle_is_refused():
     cycle["list"].append(cycle)
     with pytest.raises(TypeError, match="a cycle"):
         Codec(False).encode(cycle)
+
+
+class Plain:
+    class Inner:
+        pass
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def method(self):
+        pass
+
+
+class Slotted:
+    __slots__ = ("__dict__", "first", "second")
+
+    def __init__(self, **attributes):
+        for name, item in attributes.items():
+            setattr(self, name, item)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    content: object
+
+
+class Reduces:
+    """Pickles as it is told to."""
+
+    def __init__(self, reduce):
+        self.reduce = reduce
+
+    def __reduce__(self):
+        return self.reduce()
+
+
+class HasState(Plain):
+    def __getstate__(self):
+        return self.state
+
+    def __setstate__(self, state):
+        self.restored = state
+
+
+class SetsState(Plain):
+    def __setstate__(self, state):
+        self.restored = state
+
+
+class HasNewArguments(Plain):
+    def __new__(cls, *, size):
+        made = super().__new__(cls)
+        made.allocated = size
+        return made
+
+    def __getnewargs_ex__(self):
+        return (), {"size": self.size + 1}
+
+    def __getstate__(self):
+        return {"size": self.size}
+
+
+class Registered(Plain):
+    pass
+
+
+class Table(dict):
+    pass
+
+
+class Child:
+    def __init__(self, parent):
+        self.parent = weakref.ref(parent)
+
+    def __reduce__(self):
+        return Parcel, (self.parent(),)
+
+
+copyreg.pickle(Registered, lambda value: (Parcel, ("registered",)))
+
+
+def graph(value, seen):
+    """Equal for objects that pickle takes apart alike, with the same mutable parts shared."""
+    if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType | np.ufunc):
+        return value
+    if type(value) in (int, float, bool, str, bytes, type(None), type(...)):
+        return type(value), value
+    if type(value) is tuple:
+        return tuple(graph(item, seen) for item in value)
+    if id(value) in seen:
+        return seen[id(value)][0]
+    seen[id(value)] = len(seen), value
+    if type(value) in (list, set, dict):
+        return type(value), graph(tuple(value.items() if type(value) is dict else value), seen)
+    if isinstance(value, Plain):
+        return type(value), graph(tuple(vars(value).items()), seen)
+    reduced = copyreg.dispatch_table.get(type(value), lambda each: each.__reduce_ex__(2))(value)
+    return graph((*reduced[:3], *(tuple(more or ()) for more in reduced[3:])), seen)
+
+
+def instances():
+    table, stack = Table(a=1), Stack([1, "two"])
+    table.note = stack.note = ["both"]
+    one_dict = [Plain(), Plain()]
+    one_dict[0].__dict__ = one_dict[1].__dict__ = {"inner": [1]}
+    return [
+        *(Plain(), Plain(a=1, bb=[2], ccc="three"), Plain.Inner(), Plain().method, one_dict),
+        *([Slotted(), Slotted(first=1), Slotted(second=2, other=3)], Frozen([1]), table, stack),
+        *(HasState(state=state) for state in (None, False, {}, (1, 2), {"a": 1})),
+        *(SetsState(), SetsState(a=1), HasNewArguments(size=1), Registered(), Colour.RED),
+        *(collections.defaultdict(list, a=[1]), collections.Counter("aab"), Point([], ())),
+        *(collections.deque([1, 2], 5), collections.OrderedDict(b=1, a=2), iter([1, 2])),
+        *(KeyError("key"), re.compile("a+"), uuid.UUID(int=1 << 100), slice(1, None), ...),
+        *(type(None), np.add, graph, Plain.method, datetime.datetime.max.replace(year=2000)),
+        Reduces(lambda: (Plain, (), {"a": 1}, None, None, SetsState.__setstate__)),
+        Reduces(lambda: (Plain, (), {1: "not a name"})),
+    ]
+
+
+def cycles():
+    nodes = [Plain(number=number) for number in range(60)]
+    for node, following in zip(nodes, nodes[1:] + nodes[:1], strict=True):
+        node.next, node.near = following, {nodes[0]}
+    through_tuple, table, stack = ([],), Table(), Stack()
+    through_tuple[0].append(through_tuple)
+    table["self"] = table
+    stack.append(stack)
+    return [nodes[0], through_tuple, table, stack]
+
+
+def references_made_while_encoding():
+    inner = {"only here": [1]}
+    parents = [Plain()]
+    return [[inner, Reduces(lambda: (Parcel, (dict(inner),)))], [parents, Child(parents[0])]]
+
+
+@pytest.mark.parametrize("make", [instances, cycles, references_made_while_encoding])
+def test_other_objects_arrive_as_from_a_pickle(make):
+    codec = Codec(True)
+    for value in make():
+        for wrapped in value, [value, value]:
+            expected = graph(pickle.loads(pickle.dumps(wrapped, 5)), {})
+            assert graph(through(codec, wrapped)[0], {}) == expected
+
+
+def test_a_cycle_that_only_the_call_refers_to_stays_one():
+    def cycle():
+        made = []
+        made.append(made)
+        return made
+
+    codec = Codec(True)
+    got = codec.decode(codec.encode(cycle()))
+    assert got[0] is got
+
+
+def test_a_rank_that_refuses_pickle_refuses_every_instance_and_cycle():
+    plain_cycle = []
+    plain_cycle.append(plain_cycle)
+    for value in [*instances(), *cycles(), plain_cycle, pickle.PickleBuffer(b"")]:
+        with pytest.raises((TypeError, ValueError), match="allow_pickle"):
+            Codec(False).decode(Codec(True).encode(value))
+
+
+def test_an_object_that_fails_or_changes_leaves_the_codec_usable():
+    codec, growing = Codec(True), []
+    growing.append(Reduces(lambda: growing.append(1) or (int, ())))
+    for bad in lambda: 0, Reduces(lambda: 1), Reduces(lambda: (1, ())), (n for n in ()), growing:
+        with pytest.raises((pickle.PicklingError, AttributeError, TypeError, RuntimeError)):
+            codec.encode(["before", bad])
+        assert through(codec, ["after"] * 2)[0] == ["after"] * 2
+    nested = Reduces(lambda: (list, (through(codec, ["inner"] * 2)[0],)))
+    assert through(codec, ["outer", nested, "outer"])[0] == ["outer", ["inner"] * 2, "outer"]
+
+
+@pytest.mark.parametrize("last", ["a", "\xff", "\u20ac", "\ud83d\ude00", "\U0010ffff"])
+@pytest.mark.parametrize("length", [0, 1, 30, 31, 255, 256, 65_535, 70_001])
+def test_a_string_of_any_width_and_length_arrives_equal(last, length):
+    text = "x" * length + last
+    got, _ = through(Codec(False), text)
+    assert (got, hash(got), got.isascii()) == (text, hash(text), text.isascii())
+
+
+def test_a_string_that_is_not_stored_in_its_least_width_is_refused():
+    def decode(width, stored):
+        return Codec(False).decode(Span(bytes([0xC7, len(stored), 14 + width]) + stored))
+
+    assert decode(1, b"\xe9") == "é"
+    bad = [(0, b"\xff"), (1, b"a"), (2, bytes(2)), (2, b"abc"), (3, b"abc"), (4, b"\xff" * 4)]
+    for width, stored in bad:
+        with pytest.raises(ValueError, match=r"width|size|range"):
+            decode(width, stored)
+
+
+def test_numbers_at_every_boundary_arrive_equal_and_are_msgpack():
+    numbers = [sign * (1 << bits) + by for bits in range(131) for sign in (1, -1) for by in (-1, 0)]
+    assert through(Codec(False), numbers)[0] == numbers
+    plain = {"numbers": [n for n in numbers if abs(n) < 2**63 - 1], "rest": [1.5, None, b"b", True]}
+    assert Codec(False).decode(Span(msgpack.packb(plain))) == plain
+    message = Codec(False).encode(plain["numbers"])
+    assert msgpack.unpackb(message.read(0, message.size))[1] == plain["numbers"]
+
+
+def test_more_shared_values_than_two_bytes_can_number():
+    words = [f"w{number}" for number in range(66_000)]
+    assert through(Codec(False), words + words[-3:])[0] == words + words[-3:]
+
+
+@pytest.mark.parametrize("count", [10, 20_000])
+def test_nothing_refers_to_a_read_only_message(count):
+    array = np.arange(float(count))
+    for value in array, Parcel(array), [array, ([],) * 2, cycles()[1]]:
+        memory = bytes_of(Codec(True).encode(value))
+        span = Span(memory)
+        span.freeze()
+        got = Codec(True).decode(span)
+        span.release()
+        memory.clear()  # which fails while anything has a view of it
+        got = got.content if type(got) is Parcel else got[0] if type(got) is list else got
+        assert np.array_equal(got, array)
+        assert got.flags.writeable
+
+
+@pytest.mark.parametrize("character", ["a", "\xe9", "\u20ac", "\U0001f600"])
+def test_a_long_string_is_rebuilt_in_slices(character):
+    message = Codec(False).encode({"text": character * 100_000})
+    assert not message.borrowed
+    wire = bytes_of(message)
+    splitting, steps = framing.split_in_slices(Span(wire), 10_001), 0
+    try:
+        while next(splitting) is None:
+            steps += 1
+    except StopIteration as end:
+        parts = end.value
+    assert steps >= 9
+    assert Codec(False).decode(Span(wire), parts) == {"text": character * 100_000}
