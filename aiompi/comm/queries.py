@@ -2,22 +2,22 @@
 """The local calls that programs make in loops: rank and size, a grid's coordinates, the clock."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 from aiompi import bootstrap
+from aiompi._util.arguments import below, counted, integer
 from aiompi.comm.base import ORDINARY, WORLD, CommBase, simulated_rank
+from aiompi.core.constants import CART, PROC_NULL
 from aiompi.core.context import Context
-from aiompi.leaf import system_clock
+from aiompi.errors import ErrorClass
+from aiompi.leaf import context_variables, ints, system_clock
 
-if TYPE_CHECKING:
-    from aiompi.comm.topology.cartesian import Grid
-
-get_simulated_rank = simulated_rank.get
+NO_INT = -(2**31)
 
 
 def Wtime() -> float:
     """Return the seconds on the host's monotonic clock. In a simulation, return virtual time."""
-    rank = get_simulated_rank()
+    rank = context_variables.value_of(simulated_rank)
     now: float = system_clock.monotonic() if rank is None else rank.engine.now()
     return now
 
@@ -27,7 +27,9 @@ def _context_of(comm: CommBase) -> Context | None:
     context = comm._context
     if comm._role == ORDINARY:
         return comm._known() if context is None or context.freed else context
-    return comm._find() if context is None or get_simulated_rank() is not None else context
+    if context is None or context_variables.value_of(simulated_rank) is not None:
+        return comm._find()
+    return context
 
 
 def _rank(comm: CommBase) -> int:
@@ -44,7 +46,84 @@ def _size(comm: CommBase) -> int:
     return context.size
 
 
-def _grid(comm: CommBase) -> "Grid":
+class Grid:
+    """A grid in row-major order, as one rank sees it. Each axis gives it two neighbours."""
+
+    def __init__(self, dims: list[int], periods: list[bool], rank: int) -> None:
+        self.kind, self.cartesian = CART, True
+        self.dims = dims
+        self.periods = periods
+        self.rank = rank
+        self.strides = [1] * len(dims)
+        self.size = 1
+        for axis in range(len(dims) - 1, -1, -1):
+            self.strides[axis] = self.size
+            self.size *= dims[axis]
+        self.coords = self._coords_of(rank)
+        self.sources: list[int] = []
+        self.destinations = self.sources
+        for axis in range(len(dims)):
+            self.sources += self._neighbour(axis, -1), self._neighbour(axis, 1)
+
+    def _coords_of(self, rank: int) -> list[int]:
+        coords = []
+        for axis in range(len(self.dims)):
+            stride, dim = self.strides[axis], self.dims[axis]
+            coords.append(rank // stride % dim)
+        return coords
+
+    def _neighbour(self, axis: int, steps: int) -> int:
+        """The rank that is ``steps`` along ``axis`` from ours, or ``PROC_NULL`` past an edge."""
+        dim, here, stride = self.dims[axis], self.coords[axis], self.strides[axis]
+        if not self.periods[axis] and not -here <= steps < dim - here:
+            return PROC_NULL
+        return self.rank + ((here + steps % dim) % dim - here) * stride
+
+    def coords_of(self, rank: Any) -> list[int]:
+        """`Cartcomm.Get_coords`."""
+        number = ints.small_int(rank, NO_INT)
+        if not 0 <= number < self.size:
+            number = below(self.size, rank, "Get_coords: rank")
+        return self._coords_of(number)
+
+    def rank_at(self, coords: Any) -> int:
+        """`Cartcomm.Get_cart_rank`."""
+        what = "Get_cart_rank: coords"
+        if not (type(coords) is list or type(coords) is tuple) or len(coords) != len(self.dims):
+            coords = counted(coords, len(self.dims), what, "dimension")
+        rank = 0
+        for axis in range(len(self.dims)):
+            dim, stride = self.dims[axis], self.strides[axis]
+            place = ints.small_int(coords[axis], NO_INT)
+            if not self.periods[axis] and not 0 <= place < dim:
+                place = below(dim, coords[axis], f"{what}[{axis}]", ErrorClass.ARG)
+            elif place == NO_INT:
+                place = integer(coords[axis], f"{what}[{axis}]") % dim
+            rank += place % dim * stride
+        return rank
+
+    def shift(self, direction: Any, disp: Any) -> tuple[int, int]:
+        """`Cartcomm.Shift`."""
+        axis, steps = ints.small_int(direction, NO_INT), ints.small_int(disp, NO_INT)
+        if not 0 <= axis < len(self.dims):
+            axis = below(len(self.dims), direction, "Shift: direction", ErrorClass.ARG)
+        if steps == NO_INT:
+            number, dim = integer(disp, "Shift: disp"), self.dims[axis]
+            steps = number % dim if self.periods[axis] else max(-dim, min(number, dim))
+        return self._neighbour(axis, -steps), self._neighbour(axis, steps)
+
+    def slice(self, remain: Sequence[bool]) -> tuple[list[int], "Grid"]:
+        """The ranks that differ from ours only on the axes that remain, and their grid."""
+        axes = [axis for axis, kept in enumerate(remain) if kept]
+        ranks = [self.rank - sum([self.coords[axis] * self.strides[axis] for axis in axes])]
+        for axis in axes:
+            stride = self.strides[axis]
+            ranks = [rank + place * stride for rank in ranks for place in range(self.dims[axis])]
+        dims, periods = [self.dims[axis] for axis in axes], [self.periods[axis] for axis in axes]
+        return ranks, Grid(dims, periods, ranks.index(self.rank))
+
+
+def _grid(comm: CommBase) -> Grid:
     context = _context_of(comm)
     assert context is not None
     grid: Grid = context.properties.topology

@@ -1,17 +1,14 @@
 # cython: binding=True
-"""The arithmetic of Cartesian topologies. Ranks are in row-major order."""
+"""Checks and chooses the dimensions of a Cartesian topology."""
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from aiompi._util.arguments import at_least, below, counted, each_at_least, flag, integer, listed
-from aiompi.core.constants import CART, PROC_NULL
+from aiompi._util.arguments import at_least, counted, each_at_least, flag, listed
 from aiompi.errors import ArgumentValueError, ErrorClass
-from aiompi.leaf import ints
 
 DIMS = ErrorClass.DIMS
-NO_INT = -(2**31)
 
 
 def flags_of(values: Any, count: int, what: str) -> list[bool]:
@@ -36,83 +33,6 @@ def checked_grid(call: str, dims: Any, periods: Any, size: int) -> tuple[list[in
         )
     wraps = False if periods is None else periods
     return lengths, flags_of(wraps, len(lengths), f"{call}: periods")
-
-
-class Grid:
-    """A grid as one rank sees it. For each axis, its neighbours are the one below and one above."""
-
-    def __init__(self, dims: list[int], periods: list[bool], rank: int) -> None:
-        self.kind, self.cartesian = CART, True
-        self.dims = dims
-        self.periods = periods
-        self.rank = rank
-        self.strides = [1] * len(dims)
-        self.size = 1
-        for axis in range(len(dims) - 1, -1, -1):
-            self.strides[axis] = self.size
-            self.size *= dims[axis]
-        self.coords = self._coords_of(rank)
-        self.sources: list[int] = []
-        self.destinations = self.sources
-        for axis in range(len(dims)):
-            self.sources += self._neighbour(axis, -1), self._neighbour(axis, 1)
-
-    def _coords_of(self, rank: int) -> list[int]:
-        coords = []
-        for axis in range(len(self.dims)):
-            stride, dim = self.strides[axis], self.dims[axis]
-            coords.append(rank // stride % dim)
-        return coords
-
-    def _neighbour(self, axis: int, steps: int) -> int:
-        """The rank that is ``steps`` along ``axis`` from ours, or ``PROC_NULL`` past an edge."""
-        dim, here, stride = self.dims[axis], self.coords[axis], self.strides[axis]
-        if not self.periods[axis] and not -here <= steps < dim - here:
-            return PROC_NULL
-        return self.rank + ((here + steps % dim) % dim - here) * stride
-
-    def coords_of(self, rank: Any) -> list[int]:
-        """`Cartcomm.Get_coords`."""
-        number = ints.small_int(rank, NO_INT)
-        if not 0 <= number < self.size:
-            number = below(self.size, rank, "Get_coords: rank")
-        return self._coords_of(number)
-
-    def rank_at(self, coords: Any) -> int:
-        """`Cartcomm.Get_cart_rank`."""
-        what = "Get_cart_rank: coords"
-        if not (type(coords) is list or type(coords) is tuple) or len(coords) != len(self.dims):
-            coords = counted(coords, len(self.dims), what, "dimension")
-        rank = 0
-        for axis in range(len(self.dims)):
-            dim, stride = self.dims[axis], self.strides[axis]
-            place = ints.small_int(coords[axis], NO_INT)
-            if not self.periods[axis] and not 0 <= place < dim:
-                place = below(dim, coords[axis], f"{what}[{axis}]", ErrorClass.ARG)
-            elif place == NO_INT:
-                place = integer(coords[axis], f"{what}[{axis}]") % dim
-            rank += place % dim * stride
-        return rank
-
-    def shift(self, direction: Any, disp: Any) -> tuple[int, int]:
-        """`Cartcomm.Shift`."""
-        axis, steps = ints.small_int(direction, NO_INT), ints.small_int(disp, NO_INT)
-        if not 0 <= axis < len(self.dims):
-            axis = below(len(self.dims), direction, "Shift: direction", ErrorClass.ARG)
-        if steps == NO_INT:
-            number, dim = integer(disp, "Shift: disp"), self.dims[axis]
-            steps = number % dim if self.periods[axis] else max(-dim, min(number, dim))
-        return self._neighbour(axis, -steps), self._neighbour(axis, steps)
-
-    def slice(self, remain: Sequence[bool]) -> tuple[list[int], "Grid"]:
-        """The ranks that differ from ours only on the axes that remain, and their grid."""
-        axes = [axis for axis, kept in enumerate(remain) if kept]
-        ranks = [self.rank - sum([self.coords[axis] * self.strides[axis] for axis in axes])]
-        for axis in axes:
-            stride = self.strides[axis]
-            ranks = [rank + place * stride for rank in ranks for place in range(self.dims[axis])]
-        dims, periods = [self.dims[axis] for axis in axes], [self.periods[axis] for axis in axes]
-        return ranks, Grid(dims, periods, ranks.index(self.rank))
 
 
 def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:

@@ -1,7 +1,6 @@
 """The constructors that arrange ranks in a grid or a graph. Ranks are never reordered."""
 
 import asyncio
-import math
 from typing import Any
 
 from aiompi._util.arguments import brief, flag
@@ -21,7 +20,8 @@ from aiompi.comm.constructors import (
     same_arguments_call,
 )
 from aiompi.comm.info import hints_of
-from aiompi.comm.topology.cartesian import Grid, checked_grid, flags_of
+from aiompi.comm.queries import Grid
+from aiompi.comm.topology.cartesian import checked_grid, flags_of
 from aiompi.comm.topology.graph import (
     DistributedGraph,
     Edge,
@@ -63,7 +63,7 @@ def create_cart(
         return f"dims={brief(grid.dims)}, periods={brief(grid.periods)}", grid
 
     def build(seed: int, grid: Grid) -> CommT:
-        count = math.prod(grid.dims)
+        count = grid.size
         return new_handle(
             first_ranks(context, seed, count, grid) if context.rank < count else None, kind
         )
