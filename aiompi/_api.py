@@ -104,7 +104,7 @@ from aiompi.core.constants import (
     WEIGHTS_EMPTY,
 )
 from aiompi.core.requests import REQUEST_NULL, Request
-from aiompi.core.status import Status
+from aiompi.core.status import F_ERROR, F_SOURCE, F_STATUS_SIZE, F_TAG, Status
 from aiompi.datatypes.base import (
     COMBINER_CONTIGUOUS,
     COMBINER_DARRAY,

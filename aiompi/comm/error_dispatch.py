@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from aiompi._util.handles import kind_of
 from aiompi._util.introspection import _mark as mark
+from aiompi.comm.probes import Message
 from aiompi.core import operation
 from aiompi.core.requests import Request
 from aiompi.errors import MPIError
@@ -35,7 +36,17 @@ def _on_operation_error(failed: operation.Operation, error: BaseException) -> No
             _handle_error(owner, error)
 
 
+class HandledMessage(Message):
+    """A message that was claimed on a communicator with a handler. Its methods are wrapped."""
+
+    _owner: Any = None
+
+
 def _note_requests(owner: Any, result: Any) -> Any:
+    """``result``, after arranging that a request or a message in it has the handler too."""
+    if isinstance(result, Message):
+        result = HandledMessage(result)
+        result._owner = owner
     for each in result if type(result) is tuple and len(result) == 2 else [result]:
         if isinstance(each, Request):
             _request_owners[each] = owner
@@ -66,7 +77,7 @@ class HandledCoroutine:
         try:
             return method(*args)
         except StopIteration as stop:
-            _note_requests(self._owner, stop.value)
+            stop.value = _note_requests(self._owner, stop.value)
             raise
         except MPIError as error:
             _handle_error(self._owner, error)
@@ -112,7 +123,7 @@ def _wrap(method: Any, owner_of: Callable[[Any], Any]) -> Any:
     return catching
 
 
-def _wrap_methods(cls: type, owner_of: Callable[[Any], Any]) -> None:
+def _wrap_methods(cls: type) -> None:
     for name in dir(cls):
         member = inspect.getattr_static(cls, name)
         function = getattr(member, "__func__", None) or getattr(cls, name, None)
@@ -121,15 +132,20 @@ def _wrap_methods(cls: type, owner_of: Callable[[Any], Any]) -> None:
         if isinstance(member, classmethod):  # a null file has the handler for `File.Open`
             setattr(cls, name, classmethod(_wrap(function, lambda each: kind_of(each)())))
         elif inspect.isroutine(member) and not isinstance(member, staticmethod):
-            setattr(cls, name, _wrap(function, owner_of))
+            setattr(cls, name, _wrap(function, lambda handle: handle))
     subclasses: list[type] = cls.__subclasses__()
     for subclass in subclasses:
         if subclass.__module__ == "aiompi":
-            _wrap_methods(subclass, owner_of)
+            _wrap_methods(subclass)
 
 
 def catch_errors(kind: type) -> None:
     """From now on, have the methods of ``kind`` and of its subclasses call error handlers."""
     if kind not in _wrapped:
         _wrapped.add(kind)
-        _wrap_methods(kind, lambda handle: handle)
+        _wrap_methods(kind)
+        operation.error_callbacks[:] = [_on_operation_error]
+
+
+for _name in "Recv", "recv", "Irecv", "irecv":
+    setattr(HandledMessage, _name, _wrap(getattr(Message, _name), lambda message: message._owner))

@@ -164,7 +164,9 @@ def start_send(
     """Start a send in any mode. The answer is done when the mode says that it is complete."""
     if not mode & BUFFERED:
         return context.send(name, payload, dest, tag, mode & SYNCHRONOUS)
-    buffer = context.send_buffer
+    buffer, properties = context.send_buffer, context.properties
+    if (buffer is None or buffer.attached is None) and properties and properties.session:
+        buffer = properties.session.send_buffer
     if buffer is None or buffer.attached is None:
         owner: Any = context.owner
         buffer = owner.send_buffer or process_buffer()

@@ -23,7 +23,11 @@ cdef class MessageClaim:
     cdef int64_t tag
 
 
-cdef class Message:
+cdef class MessageBase:
+    pass
+
+
+cdef class Message(MessageBase):
     cdef CommBase _comm
     cdef MessageClaim _claim
     cdef bint _no_proc

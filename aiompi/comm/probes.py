@@ -6,6 +6,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from aiompi._util.call_site import caller_site, format_site
+from aiompi._util.handles import HandleMethods
 from aiompi.comm import point_to_point
 from aiompi.comm.base import SELF, CommBase
 from aiompi.comm.point_to_point import CommCall
@@ -247,7 +248,11 @@ class MessageClaim:
             )
 
 
-class Message:
+class MessageBase:
+    """The first base of a compiled class must be compiled too."""
+
+
+class Message(MessageBase, HandleMethods):
     """A message that `Comm.Mprobe` or `Comm.Improbe` has claimed. It can be received once.
 
     ``Message(message)`` makes a second handle on the same message. After the receive, every handle

@@ -24,6 +24,8 @@ Watcher = Union[Callable[[], None], "Waiter", "Operation"]
 """A function to call, a task to wake, or an operation to call `child_finished` of."""
 ErrorFactory = Callable[["Operation"], BaseException]
 """Makes the error for an operation, for example because its peer is gone."""
+error_callbacks: list[Callable[["Operation", BaseException], None]] = []
+"""Each is called just before the error of an operation is raised. Error handlers need that."""
 OBJECT, NONBLOCKING, BUFFERED = 2, 4, 8
 """The bits of a point-to-point call's mode, together with `aiompi.core.wire.SYNCHRONOUS`."""
 
@@ -167,6 +169,8 @@ class Operation(Completable):
     def _exception(self) -> BaseException:
         if self.cancelled or self.error is None:
             return asyncio.CancelledError(f"{self.describe()} was cancelled")
+        for callback in error_callbacks:
+            callback(self, self.error)
         return self.error
 
     def result(self, status: Status | None) -> Any:

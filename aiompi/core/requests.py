@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from aiompi._util.coroutine import InlineCoroutine
+from aiompi._util.handles import HandleMethods
 from aiompi.core.constants import UNDEFINED
 from aiompi.core.futures import FutureType, RequestFuture, log_error
 from aiompi.core.operation import Operation, WaitSet
@@ -25,7 +26,7 @@ NONE_DONE, NONE_ACTIVE = -1, -2
 """In place of the index of a request."""
 
 
-class Request(RequestFuture, FutureType):  # type: ignore[misc]  # each has `_callbacks`
+class Request(RequestFuture, FutureType, HandleMethods):  # type: ignore[misc]  # each has `_callbacks`
     """An operation in progress. It is both an asyncio future and an MPI request.
 
     The operation advances whether or not anyone waits for it, and keeps its buffer alive. The

@@ -3,12 +3,14 @@
 
 from typing import Any
 
-from aiompi._util.arguments import at_least, integer
+from aiompi._util.arguments import at_least, counted, integer, integers
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, UNDEFINED
 from aiompi.datatypes.dataloop import DatatypeHandle
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.predefined import BYTE
 from aiompi.errors import ArgumentTypeError, ErrorClass
+
+F_SOURCE, F_TAG, F_ERROR, F_STATUS_SIZE = 0, 1, 2, 5
 
 
 class Status:
@@ -64,6 +66,18 @@ class Status:
     def __repr__(self) -> str:
         state = ", cancelled" if self.cancelled else ""
         return f"<aiompi.Status source={self.source}, tag={self.tag}, {self.count} bytes{state}>"
+
+    def py2f(self) -> list[int]:
+        """Return ``F_STATUS_SIZE`` ints. ``F_SOURCE``, ``F_TAG`` and ``F_ERROR`` are indices."""
+        return [int(field) for field in self.__getstate__()]
+
+    @classmethod
+    def f2py(cls, arg: Any) -> "Status":
+        """Return the status for which `py2f` gave the list ``arg``."""
+        fields = integers(counted(arg, F_STATUS_SIZE, "f2py: arg", "field"), "f2py: arg")
+        status = cls()
+        status.__setstate__((*fields[:-1], bool(fields[-1])))
+        return status
 
     def Get_source(self) -> int:
         """Return the rank that sent the message."""

@@ -10,7 +10,7 @@ import aiompi as MPI
 from aiompi.comm import error_dispatch
 from aiompi.testing import simulate
 
-CLASSES = "Comm Intracomm Intercomm Topocomm Cartcomm Graphcomm Distgraphcomm Session Win Message"
+CLASSES = "Comm Intracomm Intercomm Topocomm Cartcomm Graphcomm Distgraphcomm Session Win"
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +49,35 @@ async def test_every_kind_of_call_runs_the_handler_once_and_then_raises():
         return seen
 
     assert await simulate(main, ranks=1) == [[MPI.ERR_RANK, MPI.ERR_ROOT, MPI.ERR_ARG]]
+
+
+async def test_requests_and_messages_have_the_handler_of_their_communicator():
+    async def main(comm):
+        twin = await comm.Dup()
+        seen = record_errors(twin)
+
+        async def receive_claimed():
+            await (await twin.Mprobe()).Recv(bytearray(1))
+
+        async def start_persistent():
+            request = twin.Recv_init(bytearray(1))
+            await request.Start()
+            await request.Wait()
+
+        requests = [await twin.Irecv(bytearray(1)) for _ in range(2)]
+        for _ in range(4):
+            await twin.Send(b"long", 0)
+        for wait in (
+            requests[0],
+            MPI.Request.Waitall(requests[1:]),
+            receive_claimed(),
+            start_persistent(),
+        ):
+            with pytest.raises(MPI.TruncateError):
+                await wait
+        return seen
+
+    assert await simulate(main, ranks=1) == [[MPI.ERR_TRUNCATE] * 4]
 
 
 async def test_calls_under_a_handler_are_cancelled_and_inspected_as_others_are():

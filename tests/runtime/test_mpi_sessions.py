@@ -1,4 +1,25 @@
-"""An `MPI.Session` keeps its rank in the job."""
+"""An `MPI.Session` keeps its rank in the job, and limits the buffered sends of its own."""
+
+import pytest
+
+import aiompi as MPI
+from aiompi.testing import simulate
+
+
+async def test_a_session_buffer_serves_the_communicators_that_come_from_the_session():
+    async def main(comm):
+        session = await MPI.Session.Init()
+        room = bytearray(2)
+        session.Attach_buffer(room)
+        first = await MPI.Intracomm.Create_from_group(session.Create_group("mpi://SELF"))
+        for made in await first.Split(), await MPI.Intracomm.Create_from_group(first.group):
+            with pytest.raises(MPI.MPIError, match="don't fit the attached buffer"):
+                await made.Bsend(b"long", 0)
+        await comm.Bsend(b"long", 0)
+        await comm.Recv(bytearray(4))
+        assert await session.Detach_buffer() is room
+
+    await simulate(main, ranks=1)
 
 
 def test_a_rank_stays_in_its_job_while_a_session_or_the_world_needs_it(launcher):

@@ -113,6 +113,21 @@ async def ids_and_copies(comm, game):
     handles += [MPI.INFO_ENV, MPI.INFO_NULL, MPI.Info.Create(), MPI.ERRORS_ABORT]
     handles += [MPI.ERRHANDLER_NULL, MPI.SESSION_NULL, MPI.SUM, MPI.OP_NULL, MPI.Op.Create(print)]
     handles += [MPI.INT, MPI.DATATYPE_NULL, MPI.INT.Create_vector(2, 1, 2)]
+    request = await comm.Irecv(bytearray(1), comm.rank)
+    persistent = comm.Send_init(b"a", comm.rank)
+    handles[:0] = [MPI.REQUEST_NULL, MPI.MESSAGE_NULL, MPI.MESSAGE_NO_PROC, MPI.WIN_NULL]
+    for handle in request, persistent:
+        game.note("request", type(handle).f2py(handle.py2f()) == handle, outcome(copy.copy, handle))
+    await persistent.Start()
+    status = MPI.Status()
+    await MPI.Request.Waitall([request, persistent], [status])
+    fields = status.py2f()
+    game.note(
+        "status",
+        fields[MPI.F_SOURCE],
+        MPI.Status.f2py(fields).count,
+        request.py2f() == MPI.REQUEST_NULL.py2f(),
+    )
     for handle in handles:
         kind = type(handle)
         subclass = type("Mine", (kind,), {})
