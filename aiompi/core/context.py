@@ -234,7 +234,7 @@ class Context:
     def encode(self, name: str, value: Any) -> Buffer:
         """The message for an object, or an argument error."""
         try:
-            return self.codec.encode(value)
+            return self.codec.encode(value, name)
         except Exception as cause:
             raise ArgumentTypeError(
                 f"{name} on rank {self.rank}: this {type(value).__name__} can't be sent: "
