@@ -30,6 +30,8 @@ DIRECTIVES = {
 # Their objects are made for each message and form no cycle, so the collector need not track them.
 # Neither a .py nor a .pxd can say so.
 ACYCLIC = {Path("aiompi/datatypes/buffers.py"), Path("aiompi/datatypes/dataloop.py")}
+# Only compiled modules can call their inline methods. The others use the Python version.
+INLINE = {Path("aiompi/leaf/encoding.pyx")}
 # Cython's support code is built once, into this module. A copy in each of the others would cost
 # every rank half a megabyte.
 SUPPORT = Path("aiompi/leaf/_cython_support.c")
@@ -40,7 +42,8 @@ def sources() -> list[Path]:
     leaf = sorted(Path("aiompi").rglob("*.pyx"))
     declared = sorted(Path("aiompi").rglob("*.pxd"))
     python = [pxd.with_suffix(".py") for pxd in declared if pxd.parent.name != "leaf"]
-    return {"none": [], "leaf": [SUPPORT, *leaf]}.get(LEVEL, [SUPPORT, *leaf, *python])
+    alone = [source for source in leaf if source not in INLINE]
+    return {"none": [], "leaf": [SUPPORT, *alone]}.get(LEVEL, [SUPPORT, *leaf, *python])
 
 
 def module_name(source: Path) -> str:
