@@ -45,6 +45,7 @@ def build_problems():
     if level := os.environ.get("BUILD_AIOMPI"):
         leaf = {pyx.with_suffix(".pxd") for pyx in PACKAGE.rglob("*.pyx")}
         declared = leaf | {pxd for pxd in PACKAGE.rglob("*.pxd") if pxd.parent.name != "leaf"}
+        leaf.discard(PACKAGE / "leaf" / "encoding.pxd")  # see INLINE in setup.py
         for pxd in {"all": declared, "leaf": leaf, "none": set()}[level] ^ set(built):
             state = "compiled" if pxd in built else "not compiled"
             yield f"BUILD_AIOMPI is {level}, but {pxd.with_suffix('')} is {state}"

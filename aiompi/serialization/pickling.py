@@ -85,7 +85,7 @@ class Pickle:
         return self._dumps(obj) if self._protocol is None else self._dumps(obj, self._protocol)
 
     def loads(self, data: Any) -> Any:
-        """Undo `dumps`."""
+        """The object in ``data``, which `dumps` gave."""
         return self._loads(data)
 
     def dumps_oob(self, obj: Any) -> tuple[bytes, list[memoryview]]:
@@ -102,7 +102,7 @@ class Pickle:
         return self._dumps(obj, protocol, buffer_callback=keep_inside), buffers
 
     def loads_oob(self, data: Any, buffers: Iterable[Any]) -> Any:
-        """Undo `dumps_oob`."""
+        """The object in ``data`` and ``buffers``, which `dumps_oob` gave."""
         return self._loads(data, buffers=buffers)
 
 
