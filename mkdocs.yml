@@ -59,6 +59,7 @@ nav:
       - collectives.md
       - communicators.md
       - rma.md
+      - files.md
       - darray.md
       - pool.md
       - dynamic-processes.md

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-_NOT_OFFERED = {"File": "MPI-IO"}
 # Few ranks need these, and each would pay for their imports.
 _LOADED_ALONE = {
     "Compute_dims": "aiompi.comm.topology.cartesian",
@@ -29,6 +28,15 @@ _LOADED_ALONE |= dict.fromkeys(
         *("WIN_FLAVOR_CREATE", "WIN_FLAVOR_ALLOCATE", "WIN_FLAVOR_DYNAMIC", "WIN_FLAVOR_SHARED"),
     ),
     "aiompi.rma",
+)
+_LOADED_ALONE |= dict.fromkeys(
+    (
+        *("File", "FILE_NULL", "Register_datarep", "SEEK_SET", "SEEK_CUR", "SEEK_END"),
+        *("MODE_RDONLY", "MODE_WRONLY", "MODE_RDWR", "MODE_CREATE", "MODE_EXCL", "MODE_APPEND"),
+        *("MODE_DELETE_ON_CLOSE", "MODE_SEQUENTIAL", "MODE_UNIQUE_OPEN"),
+        *("DISPLACEMENT_CURRENT", "DISP_CUR"),
+    ),
+    "aiompi.io",
 )
 _LOADED_ALONE |= dict.fromkeys(("Session", "SESSION_NULL"), "aiompi.runtime.mpi_sessions")
 _LOADED_ALONE |= dict.fromkeys(("buffer", "memory"), "aiompi.datatypes.raw_buffer")
@@ -72,8 +80,6 @@ else:
         if name in _LOADED_ALONE:
             globals()[name] = getattr(importlib.import_module(_LOADED_ALONE[name]), name)
             return globals()[name]
-        if name in _NOT_OFFERED or name.startswith("MODE_"):
-            raise UnsupportedError(f"aiompi does not offer {_NOT_OFFERED.get(name, name)} yet")
         if name in ("_typedict", "_sizeof"):
             module = importlib.import_module("aiompi.datatypes.typedict")
             return globals().setdefault(name, getattr(module, name))

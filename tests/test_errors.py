@@ -66,12 +66,6 @@ def test_every_class_has_its_constant():
     assert constants | {"SUCCESS": MPI.SUCCESS} == dict(ErrorClass.__members__)
 
 
-def test_what_is_not_offered_reads_as_absent():
-    assert not hasattr(MPI, "File")
-    with pytest.raises(MPI.MPIError, match="does not offer MPI-IO"):
-        MPI.File.Open()
-
-
 def test_an_error_code_may_come_out_of_an_array():
     error = MPI.Exception(np.int32(MPI.ERR_TAG))
     assert (error.Get_error_class(), str(error)) == (MPI.ERR_TAG, "MPI_ERR_TAG")

@@ -7,6 +7,7 @@ from aiompi.bench.probes import Reading, arrays, faults, memory, timing
 from aiompi.bench.runners import Setup
 from aiompi.bench.workloads.base import Workload
 from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
+from aiompi.bench.workloads.files import BlockRead, BlockWrite, CyclicRead, CyclicWrite
 from aiompi.bench.workloads.high_level import (
     CoroutineTasks,
     PlainTasks,
@@ -123,6 +124,11 @@ SPEED_ROWS: list[SpeedRow | LaunchRow] = [
     SpeedRow(SHM, "darray gather, 10^6 of 10^7", SparsePlannedGather, 8 * 10**6, target=1.0),
     SpeedRow(SHM, "Pool.map, per plain function call", PlainTasks, 0, target=0.5),
     SpeedRow(SHM, "Pool.map, per coroutine", CoroutineTasks, 0, target=0.5),
+    SpeedRow(SHM, "Write_all 256 MiB, 2-D blocks", BlockWrite, 256 * MIB, target=1.0),
+    SpeedRow(SHM, "Read_all 256 MiB, 2-D blocks", BlockRead, 256 * MIB, target=1.0),
+    # Open MPI takes seconds for a few MiB of these.
+    SpeedRow(SHM, "Write_all 512 KiB, cyclic doubles", CyclicWrite, 512 * KIB, target=1.0),
+    SpeedRow(SHM, "Read_all 512 KiB, cyclic doubles", CyclicRead, 512 * KIB, target=1.0),
     SpeedRow(OVERSUBSCRIBED, "8 ranks on 2 cores, Allreduce 8 B", Allreduce, 8, target=1.0),
     SpeedRow(OVERSUBSCRIBED, "8 ranks on 2 cores, Allreduce 1 MiB", Allreduce, MIB, target=1.0),
     SpeedRow(TCP, "ping-pong 8 B", PingPong, 8, target=1.0),
@@ -284,6 +290,22 @@ ROWS: list[SpeedRow | LaunchRow | SizeRow | ProbeRow] = [
         {"count": 10**7, "seconds": 2},
         Limit(5, "ms"),
         needs_memory=2 * GIB,
+    ),
+    *(
+        ProbeRow(
+            SHM,
+            f"p99 timer lag, {name}",
+            timing.lag_in_file_access,
+            {"workload": workload.__name__, "size": 256 * MIB, "seconds": 1},
+            Limit(5, "ms"),
+            needs_memory=GIB,
+        )
+        for name, workload in [
+            ("Write_all of 2-D blocks", BlockWrite),
+            ("Read_all of 2-D blocks", BlockRead),
+            ("Write_all of cyclic doubles", CyclicWrite),
+            ("Read_all of cyclic doubles", CyclicRead),
+        ]
     ),
     *probe_rows(TCP),
     *(

@@ -1,5 +1,6 @@
 """`DistArray`: its public calls, and the gather and scatter that use no plan."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -7,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 import aiompi as MPI
 from aiompi._util.coroutine import call_coroutine
-from aiompi.darray import whole_array
+from aiompi.darray import npy, whole_array
 from aiompi.darray.calls import ArgumentCheck, Pending, Tag
 from aiompi.darray.distribution import Axis, Distribution
 from aiompi.darray.executor import ScheduleExecutor, ValueExchange
@@ -26,8 +27,8 @@ Grid = Sequence[int] | None
 class DistArray(LocalPart):
     """An array whose elements are distributed over the ranks of ``comm``.
 
-    Make one with `distribute`, `zeros` or `from_local`. Any dtype works; elements that are Python
-    objects are sent as objects.
+    Make one with `distribute`, `zeros`, `from_local` or `load`. Any dtype works; elements that are
+    Python objects are sent as objects.
 
     Every awaited call is a collective of ``comm``. Calls with the same ``tag`` match in the order
     in which they were made, together with the other collectives of ``comm``, so concurrent tasks
@@ -140,6 +141,62 @@ class DistArray(LocalPart):
         If cancelled, each other rank gets the right result or an `MPIError`.
         """
         return whole_array.from_local(cls, comm, local, axes, grid, tag)
+
+    @classmethod
+    def load(
+        cls,
+        comm: MPI.Intracomm,
+        path: str | os.PathLike[str],
+        layout: Axes | Distribution = None,
+        *,
+        grid: Grid = None,
+        tag: Tag = 0,
+    ) -> Pending[Self]:
+        """Read a ``.npy`` file in parallel. Each rank allocates only its own part.
+
+        The file may come from `save` on any number of ranks, or from numpy: in C or Fortran order,
+        and in any version of the format. The dtype is the file's, with its byte order.
+
+        Args:
+            comm: The ranks that will hold the array.
+            path: A name for the same file on every rank.
+            layout: `Block`, `Cyclic` or `Whole` for each axis, or a `Distribution`. The default is
+                `Block()` for the first axis and `Whole()` for the rest.
+            grid: The shape of the process grid, as for `Distribution`.
+            tag: Calls with the same tag match in the order in which they were made.
+
+        Returns:
+            The new array.
+
+        Raises:
+            MPIError: On every rank, if any can't read the file. It is also a `ValueError` if the
+                file is no ``.npy`` file, is truncated, holds Python objects or does not fit
+                ``layout``.
+            MismatchError: On every rank, if the ranks made different calls.
+
+        If cancelled, each other rank gets the right result or an `MPIError`.
+        """
+        return npy.load(cls, comm, path, layout, grid, tag)
+
+    def save(self, path: str | os.PathLike[str], *, tag: Tag = 0) -> Pending[None]:
+        """Write the array in parallel, as the same ``.npy`` file that `numpy.save` would write.
+
+        The data go to a temporary file beside ``path``, which is forced to the disk and then
+        renamed. So ``path`` holds the whole old file or the whole new one, even if the job is
+        killed. Only a killed job leaves the temporary file, whose name ends in ``.tmp``.
+
+        Args:
+            path: A name for the same file on every rank. No suffix is added.
+            tag: Calls with the same tag match in the order in which they were made.
+
+        Raises:
+            MPIError: On every rank, if any can't write. It is also a `TypeError` if the elements
+                are Python objects.
+            MismatchError: On every rank, if the ranks made different calls.
+
+        If cancelled, each other rank completes or gets an `MPIError`.
+        """
+        return npy.save(self, path, tag)
 
     def collect(self, root: int | None = None, *, tag: Tag = 0) -> Pending[Any]:
         """Assemble the whole array. A rank that gets it may hold it twice during the call.

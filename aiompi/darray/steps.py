@@ -65,6 +65,11 @@ async def compute(elements: int, function: Callable[..., T], *arguments: Any) ->
     """Call ``function``, in a thread if it has many ``elements``. Cancelling waits for it."""
     if elements <= ELEMENTS_ON_LOOP:
         return function(*arguments)
+    return await in_thread(function, *arguments)
+
+
+async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
+    """Call ``function`` in a thread. Cancelling waits for it."""
     call = asyncio.ensure_future(asyncio.to_thread(function, *arguments))
     try:
         await asyncio.wait([call])

@@ -18,6 +18,7 @@ from aiompi.bench.workloads.base import (
     ramp,
 )
 from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
+from aiompi.bench.workloads.files import BlockRead, BlockWrite, CyclicRead, CyclicWrite
 from aiompi.bench.workloads.high_level import (
     CoroutineTasks,
     PlainTasks,
@@ -47,6 +48,10 @@ DAMAGE: dict[type[Workload], Callable[[Any], None]] = {
     Put: lambda workload: flip_a_bit(workload.memory),
     Get: lambda workload: flip_a_bit(workload.incoming),
     FetchAndOp: lambda workload: flip_a_bit(workload.ticket),
+    **dict.fromkeys(
+        (BlockWrite, BlockRead, CyclicWrite, CyclicRead),
+        lambda workload: flip_a_bit(workload.local[-1]),
+    ),
 }
 
 
@@ -75,11 +80,13 @@ async def test_workloads_notice_corrupted_and_stale_data(comm: MPI.Intracomm) ->
     for workload_class, damage in DAMAGE.items():
         for spoil in (damage, workload_class.forget):
             workload = workload_class(comm, 64)
+            await workload.open()
             await workload.take_turn(2)
             if comm.rank == 1:
                 spoil(workload)
                 with pytest.raises(WrongDataError):
                     await workload.check()
+            await workload.close()
 
 
 @pytest.mark.ranks(2, timeout=30)

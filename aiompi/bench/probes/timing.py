@@ -16,6 +16,7 @@ import numpy as np
 
 import aiompi as MPI
 from aiompi.bench.probes import Reading
+from aiompi.bench.workloads import files
 from aiompi.bench.workloads.base import (
     ITEM_SIZE,
     Array,
@@ -54,6 +55,17 @@ async def lag_in_ping_pong(comm: MPI.Intracomm, size: int, rounds: int, seconds:
 async def lag_in_allreduce(comm: MPI.Intracomm, size: int, rounds: int, seconds: float) -> Reading:
     """`timer_lag` during reductions of `size` bytes."""
     return await timer_lag(Allreduce(comm, size), rounds, seconds)
+
+
+async def lag_in_file_access(
+    comm: MPI.Intracomm, workload: str, size: int, seconds: float
+) -> Reading:
+    """`timer_lag` during the named `workload`, on a file of `size` bytes."""
+    access: Workload = getattr(files, workload)(comm, size)
+    await access.open()
+    reading = await timer_lag(access, 1, seconds)
+    await access.close()
+    return reading
 
 
 async def timer_lag(workload: Workload, rounds: int, seconds: float) -> Reading:

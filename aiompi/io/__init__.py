@@ -1,0 +1,51 @@
+"""MPI-IO. It is loaded on first use.
+
+`File` (file.py) gets its reads and writes from access.py. A call that can't finish at once is a
+`FileOperation` (operation.py). view.py and blocks.py say which bytes it touches, disk.py reads and
+writes them, and two_phase.py aggregates a collective call.
+"""
+
+from aiompi._util.introspection import mark_coroutine_methods
+from aiompi.io.datarep import Register_datarep
+from aiompi.io.file import (
+    DISP_CUR,
+    DISPLACEMENT_CURRENT,
+    FILE_NULL,
+    SEEK_CUR,
+    SEEK_END,
+    SEEK_SET,
+    File,
+)
+from aiompi.io.state import (
+    MODE_APPEND,
+    MODE_CREATE,
+    MODE_DELETE_ON_CLOSE,
+    MODE_EXCL,
+    MODE_RDONLY,
+    MODE_RDWR,
+    MODE_SEQUENTIAL,
+    MODE_UNIQUE_OPEN,
+    MODE_WRONLY,
+)
+
+__all__ = [
+    "DISPLACEMENT_CURRENT",
+    "DISP_CUR",
+    "FILE_NULL",
+    "MODE_APPEND",
+    "MODE_CREATE",
+    "MODE_DELETE_ON_CLOSE",
+    "MODE_EXCL",
+    "MODE_RDONLY",
+    "MODE_RDWR",
+    "MODE_SEQUENTIAL",
+    "MODE_UNIQUE_OPEN",
+    "MODE_WRONLY",
+    "SEEK_CUR",
+    "SEEK_END",
+    "SEEK_SET",
+    "File",
+    "Register_datarep",
+]
+
+mark_coroutine_methods(File)

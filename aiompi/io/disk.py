@@ -1,0 +1,333 @@
+"""`DiskFile`: one rank's descriptor of an open file, and the thread that makes its system calls.
+
+The thread runs a file's calls one at a time, in order. A write changes exactly the bytes that it
+was given: nothing is read and written back, so ranks that write disjoint bytes need no lock.
+
+A switch to the thread and back takes ten times as long as a small copy to or from the page cache.
+So the event loop's thread makes a small transfer itself if it is known to be quick: the file system
+is local, and a transfer was timed as quick within the last second. A read then passes
+``RWF_NOWAIT``, and goes to the thread if the data are not cached.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import io
+import os
+import stat
+import struct
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from mmap import PAGESIZE
+from time import monotonic
+from typing import Any
+
+import numpy as np
+
+from aiompi._util.syscalls import libc
+from aiompi.core.progress import ProgressEngine
+from aiompi.datatypes.buffers import Buffer
+from aiompi.io.blocks import Bytes, Table, bounds_of, copy, runs_of
+from aiompi.io.datarep import UserData
+from aiompi.io.operation import FileOperation, ThreadCall, wait_for
+from aiompi.io.view import View
+
+EXT4, XFS, BTRFS, F2FS = 0xEF53, 0x58465342, 0x9123683E, 0xF2F52010
+TMPFS, OVERLAY, NFS = 0x01021994, 0x794C7630, 0x6969
+LOCAL_FILE_SYSTEMS = {EXT4, XFS, BTRFS, F2FS, TMPFS, OVERLAY}
+
+SMALL_TRANSFER = 1 << 20
+RUN_COST = 8192
+"""A system call takes about as long as copying this many bytes."""
+QUICK_TRANSFER = 2e-3
+QUICK_FOR = 1.0
+STALL, STALL_PENALTY = 5e-3, 50
+"""A transfer that takes longer than `STALL` sends all others to the thread, for this many times
+the excess. A shorter delay may only mean that another process had the core."""
+
+DIRECT_CHUNK = 8 << 20
+"""The bytes between two checks for cancellation."""
+PACKED_CHUNK = 1 << 20
+"""The same where data are packed or converted, which holds the GIL."""
+RUNS_IN_CHUNK = 1 << 14
+SIEVE_BUFFER = 4 << 20
+
+
+@contextlib.contextmanager
+def locked(descriptor: int, exclusive: bool, start: int, stop: int) -> Iterator[None]:
+    """Hold a byte-range lock. It belongs to the open file, not to the process."""
+
+    def set_lock(kind: int) -> None:
+        request = struct.pack("hhqqi4x", kind, os.SEEK_SET, start, stop - start, 0)
+        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLKW, request)
+
+    set_lock(fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK)
+    try:
+        yield
+    finally:
+        set_lock(fcntl.F_UNLCK)
+
+
+def staging_buffer(nbytes: int) -> Bytes:
+    """New memory that starts in the middle of a page.
+
+    Large arrays start 16 bytes into a page, and some processors copy five times slower to an
+    address that is only a few bytes further into its page than the source.
+    """
+    memory = np.empty(nbytes + PAGESIZE, np.uint8)
+    return memory[(PAGESIZE // 2 - memory.ctypes.data) % PAGESIZE :][:nbytes]
+
+
+def file_system_of(descriptor: int) -> int:
+    """The magic number of the file system, or 0 if it is unknown."""
+    statfs = (ctypes.c_long * 32)()
+    libc.fstatfs(descriptor, statfs)
+    return int(statfs[0]) & 0xFFFFFFFF
+
+
+class DiskFile:
+    """A method that makes system calls runs in the thread, unless it says "on the loop"."""
+
+    def __init__(self, engine: ProgressEngine) -> None:
+        self.engine = engine
+        self.executor = ThreadPoolExecutor(1, "aiompi file")
+        self.last_call: ThreadCall | None = None
+        self.file: io.FileIO | None = None
+        """It closes the descriptor, with a `ResourceWarning`, if the program drops the file."""
+        self.host_lock: io.FileIO | None = None
+        """If all ranks are on this host, an anonymous file that each of them has open."""
+        self.descriptor = -1
+        self.local = self.nfs = self.atomic = False
+        self.nowait = 0
+        self.quick_until = self.slow_until = 0.0
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> ThreadCall:
+        """Start a call in the thread."""
+        self.last_call = ThreadCall(self.engine, self.executor, partial(function, *arguments))
+        return self.last_call
+
+    async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Make a call in the thread, and return its result."""
+        return await wait_for(self.submit(function, *arguments))
+
+    def is_idle(self) -> bool:
+        """Whether the thread has finished all that it was given."""
+        return self.last_call is None or self.last_call.done
+
+    def open(self, path: str, flags: int, permissions: int) -> os.stat_result:
+        """Open the file."""
+        mode = {os.O_RDONLY: "r", os.O_WRONLY: "w", os.O_RDWR: "r+"}[flags & os.O_ACCMODE]
+        self.file = io.FileIO(path, mode, opener=lambda *_: os.open(path, flags, permissions))
+        self.descriptor = self.file.fileno()
+        status, system = os.fstat(self.descriptor), file_system_of(self.descriptor)
+        self.nfs = system == NFS
+        # A simulation must not depend on how long a call really takes.
+        if stat.S_ISREG(status.st_mode) and self.engine.clock is None:
+            self.local = system in LOCAL_FILE_SYSTEMS
+        if self.local and mode != "w":
+            self.nowait = os.RWF_NOWAIT
+            try:
+                os.preadv(self.descriptor, [bytearray(1)], status.st_size, os.RWF_NOWAIT)
+            except OSError as error:  # tmpfs does not know the flag
+                self.nowait = os.RWF_NOWAIT if isinstance(error, BlockingIOError) else 0
+        return status
+
+    def close(self) -> None:
+        """Close the file, if it is open."""
+        self.descriptor = -1
+        for file in self.host_lock, self.file:
+            if file is not None:
+                file.close()
+
+    async def size(self) -> int:
+        """On the loop: return the file's size after all earlier calls."""
+        if self.local and self.is_idle():
+            return os.fstat(self.descriptor).st_size  # an open file's inode is in memory
+        status: os.stat_result = await self.call(os.fstat, self.descriptor)
+        return status.st_size
+
+    def _note_duration(self, began: float) -> None:
+        now = monotonic()
+        if now - began > QUICK_TRANSFER:
+            self.quick_until = 0.0
+            self.slow_until = max(self.slow_until, now + STALL_PENALTY * (now - began - STALL))
+        elif now > self.slow_until:
+            self.quick_until = now + QUICK_FOR
+
+    def transfer_now(self, writing: bool, view: View, position: int, buffer: Buffer) -> bool:
+        """On the loop: read or write one small run if that is quick. Return whether it is done."""
+        began, nbytes = monotonic(), buffer.size
+        if not (
+            began < self.quick_until
+            and view.contiguous
+            and buffer.nbytes == nbytes <= SMALL_TRANSFER
+            and position + nbytes <= view.size
+            and not self.atomic
+            and (self.last_call is None or self.last_call.done)
+        ):
+            return False
+        memory, offset = buffer.view(0, nbytes), view.origin + position
+        try:
+            if writing:
+                count = os.pwrite(self.descriptor, memory, offset)
+            else:
+                count = os.preadv(self.descriptor, (memory,), offset, self.nowait)
+        except OSError:
+            return False  # the thread tries again, and reports the error
+        if (now := monotonic()) - began > QUICK_TRANSFER:
+            self._note_duration(began)
+        else:
+            self.quick_until = now + QUICK_FOR
+        return count == nbytes
+
+    async def transfer(
+        self, operation: FileOperation, writing: bool, view: View, position: int, data: UserData
+    ) -> int:
+        """On the loop: read or write all of ``data``, and return how many bytes there were."""
+        if not data.size or operation.cancelled:
+            return 0
+        if data.is_plain and self.transfer_now(writing, view, position, data.buffer):
+            return data.size
+        view.check_range(position, data.size)
+        cost = data.size * (1 if data.is_plain else 8)
+        small = self.local and cost + RUN_COST * (view.runs_in(data.size) - 1) <= SMALL_TRANSFER
+
+        def run(flags: int) -> int:
+            began = monotonic()
+            operation.busy = True  # before `cancelled` is read, so one side sees the other
+            count = self._transfer(operation, writing, view, position, data, flags)
+            if small:
+                self._note_duration(began)
+            return count
+
+        try:
+            if small and monotonic() < self.quick_until and not self.atomic and self.is_idle():
+                with contextlib.suppress(BlockingIOError):
+                    return run(self.nowait)
+            count: int = await self.call(run, 0)
+            return count
+        finally:
+            operation.set_idle()
+
+    def lock_for(
+        self, writing: bool, start: int, stop: int
+    ) -> contextlib.AbstractContextManager[Any]:
+        """The lock that an access to these offsets needs, if any.
+
+        Without one, an NFS client may write back a whole page, with old bytes of another host.
+        """
+        if self.atomic or (self.nfs and writing):
+            return locked(self.descriptor, writing, start, stop)
+        return contextlib.nullcontext()
+
+    def lock_for_aggregator(self, start: int, stop: int) -> contextlib.AbstractContextManager[Any]:
+        """The lock for an aggregator's write.
+
+        A local file system lets one writer at a time into a file, and the others spin. On this lock
+        they sleep, which leaves their cores free for the next round's exchange.
+        """
+        if self.local and self.host_lock is not None:
+            return locked(self.host_lock.fileno(), True, 0, 1)
+        return self.lock_for(True, start, stop)
+
+    def _transfer(
+        self,
+        operation: FileOperation,
+        writing: bool,
+        view: View,
+        position: int,
+        data: UserData,
+        flags: int,
+    ) -> int:
+        chunk = DIRECT_CHUNK if data.is_plain else PACKED_CHUNK
+        chunk = min(chunk, RUNS_IN_CHUNK * max(1, view.size // view.pattern.runs))
+        done = 0
+        offsets = view.offset_of(position), view.offset_of(position + data.size - 1) + 1
+        with self.lock_for(writing, min(offsets), max(offsets)):
+            while done < data.size and not operation.cancelled:
+                nbytes = min(chunk, data.size - done)
+                start = position + done
+                if data.is_plain:
+                    packed = data.plain()[done : done + nbytes]
+                else:
+                    packed = staging_buffer(nbytes)
+                if writing:
+                    if not data.is_plain:
+                        data.load(done, packed)
+                    self._write_packed(view.table(start, start + nbytes), packed)
+                else:
+                    count = self._read_packed(view, start, packed, flags)
+                    if not data.is_plain:
+                        data.store(done, packed[:count])
+                    if count < nbytes:
+                        return done + count
+                done += nbytes
+        return done
+
+    def write_run(self, memory: memoryview, offset: int) -> None:
+        """Write all of ``memory``. The call after a short write gives the reason for it."""
+        while (count := os.pwrite(self.descriptor, memory, offset)) < len(memory):
+            if not count:
+                raise OSError(f"nothing more could be written at byte {offset}")
+            memory, offset = memory[count:], offset + count
+
+    def read_run(self, memory: memoryview, offset: int, flags: int = 0) -> int:
+        """Fill ``memory``, and return how many bytes there were before the end of the file."""
+        done = 0
+        while done < len(memory):
+            if not (count := os.preadv(self.descriptor, (memory[done:],), offset + done, flags)):
+                break
+            done += count
+        return done
+
+    def write_pieces(self, pieces: list[memoryview], offset: int) -> None:
+        """As `write_run`, for data that lie in several pieces."""
+        count = os.pwritev(self.descriptor, pieces, offset)
+        for piece in pieces:
+            if count < len(piece):
+                self.write_run(piece[count:], offset + count)
+            count, offset = max(0, count - len(piece)), offset + len(piece)
+
+    def read_pieces(self, pieces: list[memoryview], offset: int) -> bool:
+        """Fill ``pieces`` from one run of the file. False means that the file ended first."""
+        count = os.preadv(self.descriptor, pieces, offset)
+        for piece in pieces:
+            if count < len(piece) and count + self.read_run(piece[count:], offset + count) < len(
+                piece
+            ):
+                return False
+            count, offset = max(0, count - len(piece)), offset + len(piece)
+        return True
+
+    def _write_packed(self, table: Table, packed: Bytes) -> None:
+        memory, done = packed.data, 0
+        for start, length, count, stride in table.tolist():
+            for index in range(count):
+                self.write_run(memory[done : done + length], start + index * stride)
+                done += length
+
+    def _read_packed(self, view: View, start: int, packed: Bytes, flags: int) -> int:
+        """Runs that are close together are read with their gaps, which is data sieving."""
+        table = view.table(start, start + len(packed))
+        if len(table) > 1 or table[0, 2] > 1:
+            low, high = bounds_of(table)
+            if high - low < RUN_COST * (int(table[:, 2].sum()) - 1):
+                if high - low > SIEVE_BUFFER:
+                    half = len(packed) // 2
+                    done = self._read_packed(view, start, packed[:half], flags)
+                    if done == half:
+                        done += self._read_packed(view, start + half, packed[half:], flags)
+                    return done
+                extent = staging_buffer(high - low)
+                if self.read_run(extent.data, low, flags) == len(extent):
+                    table[:, 0] -= low
+                    copy(table, extent, packed, False)
+                    return len(packed)
+        memory, done = packed.data, 0
+        for offset, length in zip(*(each.tolist() for each in runs_of(table)), strict=True):
+            count = self.read_run(memory[done : done + length], offset, flags)
+            done += count
+            if count < length:
+                break
+        return done

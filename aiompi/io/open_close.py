@@ -1,0 +1,178 @@
+"""Opening and closing a file on all ranks."""
+
+import contextlib
+import os
+from typing import Any
+
+from aiompi._util.arguments import integer
+from aiompi.comm.communicator import Intracomm
+from aiompi.comm.info import hints_of
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
+from aiompi.io.operation import FileOperation
+from aiompi.io.shared_pointer import SharedPointer
+from aiompi.io.state import (
+    MODE_APPEND,
+    MODE_CREATE,
+    MODE_DELETE_ON_CLOSE,
+    MODE_EXCL,
+    MODE_RDONLY,
+    MODE_RDWR,
+    MODE_SEQUENTIAL,
+    MODE_WRONLY,
+    FileState,
+    check_same,
+    mismatch,
+)
+
+ACCESS_FLAGS = {MODE_RDONLY: os.O_RDONLY, MODE_WRONLY: os.O_WRONLY, MODE_RDWR: os.O_RDWR}
+ALL_MODES = 2 * MODE_SEQUENTIAL - 1
+DRIVER_PREFIXES = ("ufs:", "nfs:", "xfs:", "lustre:", "gpfs:", "panfs:")
+"""They choose a driver in MPICH, and are no part of the name."""
+
+
+def path_of(filename: Any) -> str:
+    """A file name as a str, or an argument error."""
+    try:
+        path = os.fsdecode(filename)
+    except TypeError:
+        raise ArgumentTypeError(
+            f"filename is {filename!r}; give a str, bytes or a path", ErrorClass.BAD_FILE
+        ) from None
+    if "\0" in path:
+        raise ArgumentValueError("the file name has a null character", ErrorClass.BAD_FILE)
+    return path.partition(":")[2] if path.startswith(DRIVER_PREFIXES) else path
+
+
+def checked_amode(value: Any) -> int:
+    """An access mode that MPI allows, or an argument error."""
+    amode = integer(value, "amode", ErrorClass.AMODE)
+    if amode & ~ALL_MODES or amode & sum(ACCESS_FLAGS) not in ACCESS_FLAGS:
+        advice = "give one of MODE_RDONLY, MODE_WRONLY and MODE_RDWR, with any other file modes"
+    elif amode & MODE_RDONLY and amode & (MODE_CREATE | MODE_EXCL):
+        advice = "MODE_RDONLY does not go with MODE_CREATE or MODE_EXCL"
+    elif amode & MODE_RDWR and amode & MODE_SEQUENTIAL:
+        advice = "MODE_RDWR does not go with MODE_SEQUENTIAL"
+    else:
+        return amode
+    raise ArgumentValueError(f"amode is {amode}; {advice}", ErrorClass.AMODE)
+
+
+def _open_here(state: FileState, creating: bool) -> os.stat_result:
+    flags = ACCESS_FLAGS[state.amode & sum(ACCESS_FLAGS)]
+    if creating and state.amode & MODE_CREATE:
+        flags |= os.O_CREAT | (os.O_EXCL if state.amode & MODE_EXCL else 0)
+    permissions = 0o666
+    with contextlib.suppress(KeyError, ValueError):
+        permissions = int(state.hints["file_perm"], 8) & 0o7777
+    if not os.path.isabs(state.path):  # the working directory may change before `Close`
+        state.absolute_path = os.path.join(os.getcwd(), state.path)
+    return state.disk.open(state.path, flags, permissions)
+
+
+async def open_file(
+    state: FileState,
+    comm: Intracomm,
+    tag: int | str,
+    arguments: tuple[Any, Any, Any],
+    operation: FileOperation,
+) -> None:
+    """Open the file on every rank, or on none."""
+    error: Exception | None = None
+    try:
+        filename, amode, info = arguments
+        state.path = state.absolute_path = operation.path = path_of(filename)
+        state.amode, state.hints = checked_amode(amode), hints_of(info, "info")
+    except MPIError as failure:
+        error = failure
+    state.comm, request = await comm.Idup(tag=tag)
+    try:
+        await operation.complete(request)
+        (amodes,) = await state.exchange(operation, "Open", error, state.amode)
+        check_same(operation, "amode", amodes)
+        with contextlib.ExitStack() as cleanup:
+            await _open_everywhere(state, operation, cleanup)
+    except Exception:
+        with contextlib.suppress(OSError):
+            await state.disk.call(state.disk.close)
+        state.disk.executor.shutdown(wait=False)
+        raise
+    except GeneratorExit:
+        state.disk.close()
+        raise
+    if operation.cancelled:
+        await _close_file(state, operation)
+
+
+async def _open_everywhere(
+    state: FileState, operation: FileOperation, cleanup: contextlib.ExitStack
+) -> None:
+    """Rank 0 goes first, since it may create the file. Then the others follow."""
+    is_first, disk = state.context.rank == 0, state.disk
+    error: Exception | None = None
+    token, descriptor, size, inode = int.from_bytes(os.urandom(7)), -1, 0, 0
+    try:
+        operation.raise_if_cancelled()
+        if is_first:
+            status = await disk.call(_open_here, state, True)
+            size = status.st_size
+            state.shared_pointer = SharedPointer(disk, state.absolute_path, token)
+            descriptor = cleanup.enter_context(state.shared_pointer.new_memory())
+    except Exception as failure:
+        error = failure
+    columns = await state.exchange(operation, "Open", error, token, os.getpid(), descriptor, size)
+    token, process, descriptor, size = (column[0] for column in columns)
+    hosts = state.context.rank_map.hosts()
+    try:
+        operation.raise_if_cancelled()
+        if not is_first:
+            status = await disk.call(_open_here, state, False)
+            state.shared_pointer = SharedPointer(disk, state.absolute_path, token)
+        inode = status.st_ino % (1 << 63)
+        if len(set(hosts)) == 1:
+            disk.host_lock = state.shared_pointer.map_memory(process, descriptor)
+    except Exception as failure:
+        error = failure
+    mapped = disk.host_lock is not None
+    inodes, all_mapped = await state.exchange(operation, "Open", error, inode, mapped)
+    # Another host may number the same file differently.
+    first_of_host = dict(zip(hosts[::-1], inodes[::-1], strict=True))
+    if any(inode != first_of_host[host] for host, inode in zip(hosts, inodes, strict=True)):
+        raise mismatch(operation, "named the file with inode", inodes)
+    if not all(all_mapped):
+        state.shared_pointer.memory = None
+    if state.amode & MODE_APPEND:
+        state.position = state.shared_pointer.base = size
+
+
+def start_close(state: FileState, may_spin: bool) -> FileOperation:
+    """Make every handle null, and close the file once its earlier calls have ended."""
+    state.closed = True
+    return state.start_collective("Close", lambda op: _close_file(state, op), True, may_spin)
+
+
+def _delete(state: FileState) -> None:
+    if state.shared_pointer.memory is None:
+        with contextlib.suppress(OSError):  # there is none unless a rank has used it
+            os.unlink(state.shared_pointer.path)
+    if state.amode & MODE_DELETE_ON_CLOSE:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(state.absolute_path)
+
+
+async def _close_file(state: FileState, operation: FileOperation) -> None:
+    disk = state.disk
+    has_files = state.shared_pointer.memory is None or bool(state.amode & MODE_DELETE_ON_CLOSE)
+    delete = _delete if has_files and state.context.rank == 0 else None
+    try:
+        if state.broken is None:
+            await state.run_and_agree(operation, "Close", disk.close)
+            if has_files:
+                deleting, delete = delete, None
+                await state.run_and_agree(operation, "Close", deleting, state)
+        else:
+            await disk.call(disk.close)
+    finally:
+        if delete is not None:
+            disk.executor.submit(delete, state)
+        disk.executor.shutdown(wait=False)
+    state.comm.free()
