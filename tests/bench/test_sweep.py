@@ -33,7 +33,7 @@ NO_CELL = {
 }
 LOCAL = (
     r"(Get|Set|Is|Delete)_\w+|[Ff]ree|\w+_(keyval|errhandler|map)|Compare|Shift|Ack_failed"
-    r"|Attach(_buffer)?|Detach|Shared_query|tomemory|transport"
+    r"|Attach(_buffer)?|Detach|Shared_query|tomemory|transport|f2py|py2f|toint|from(int|handle)"
     r"|[Cc]ancel(led)?|done|result|exception|get_loop|\w+_done_callback"
 )
 

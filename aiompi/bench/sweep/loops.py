@@ -603,7 +603,6 @@ FILE_SETTINGS = {
     "Set_size": {"size": "length"},
     "Preallocate": {"size": "length"},
     "Set_atomicity": {"flag": "k % 2 == 0"},
-    "Set_info": {"info": "MPI.INFO_ENV"},
     "Get_size": {},
     "Get_position_shared": {},
 }
