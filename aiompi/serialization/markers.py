@@ -54,6 +54,8 @@ MAX_WRITTEN_DEPTH = 280
 MAX_DEPTH = 1024
 NOT_SMALL = 1 - (1 << 63)
 TOO_DEEP = f"more than {MAX_WRITTEN_DEPTH} levels of nesting"
+PICKLE_IS_FASTER = __file__.endswith(".py")
+"""Uncompiled, an object that needs pickle goes to `pickle` itself."""
 UNBUILT = object()
 """A shared value that is still being read."""
 
@@ -347,7 +349,7 @@ class MarkerEncoder:
     def _write_reduced(self, value: Any, depth: int) -> int:
         """Write an object as pickle would."""
         kind = type(value)
-        if not self.allow_pickle:
+        if PICKLE_IS_FASTER or not self.allow_pickle:
             raise NeedsPickle(f"a {kind.__module__}.{kind.__qualname__}")
         if kind is PickleBuffer:
             memory = value.raw()

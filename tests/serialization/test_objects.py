@@ -25,7 +25,7 @@ from hypothesis.extra import numpy as st_numpy
 
 import aiompi as MPI
 from aiompi.leaf.memory import Span
-from aiompi.serialization import framing
+from aiompi.serialization import framing, markers
 from aiompi.serialization.codec import Codec
 
 alone = pytest.mark.ranks(1, timeout=20)
@@ -446,7 +446,9 @@ def references_made_while_encoding():
 
 
 @pytest.mark.parametrize("make", [instances, cycles, references_made_while_encoding])
-def test_other_objects_arrive_as_from_a_pickle(make):
+@pytest.mark.parametrize("by_pickle", [False, True])
+def test_other_objects_arrive_as_from_a_pickle(make, by_pickle, monkeypatch):
+    monkeypatch.setattr(markers, "PICKLE_IS_FASTER", by_pickle)
     codec = Codec(True)
     for value in make():
         for wrapped in value, [value, value]:
@@ -473,7 +475,8 @@ def test_a_rank_that_refuses_pickle_refuses_every_instance_and_cycle():
             Codec(False).decode(Codec(True).encode(value))
 
 
-def test_an_object_that_fails_or_changes_leaves_the_codec_usable():
+def test_an_object_that_fails_or_changes_leaves_the_codec_usable(monkeypatch):
+    monkeypatch.setattr(markers, "PICKLE_IS_FASTER", False)
     codec, growing = Codec(True), []
     growing.append(Reduces(lambda: growing.append(1) or (int, ())))
     for bad in lambda: 0, Reduces(lambda: 1), Reduces(lambda: (1, ())), (n for n in ()), growing:
