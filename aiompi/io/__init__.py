@@ -1,8 +1,8 @@
 """MPI-IO. It is loaded on first use.
 
-`File` (file.py) gets its reads and writes from access.py. A call that can't finish at once is a
-`FileOperation` (operation.py). view.py and blocks.py say which bytes it touches, disk.py reads and
-writes them, and two_phase.py aggregates a collective call.
+`File` (file.py) gets its reads and writes from access.py. independent.py runs those of one rank,
+and two_phase.py the collective ones. A call that can't finish at once is a `FileOperation`
+(operation.py). view.py and blocks.py say which bytes it touches, and disk.py reads and writes them.
 """
 
 from aiompi._util.introspection import mark_coroutine_methods

@@ -1,110 +1,45 @@
 """The calls of `File` that read and write.
 
 They differ in where the data go (an offset, this rank's pointer or the shared pointer), in whether
-all ranks call, and in how the caller waits. `_start` begins every independent call, and
+all ranks call, and in how the caller waits. independent.py begins every independent call, and
 `_start_all` every collective one.
 """
 
-import asyncio
 import copy
-from collections.abc import Awaitable, Coroutine
-from enum import Enum
+from collections.abc import Coroutine
 from functools import partial
-from threading import get_ident
 from typing import Any
 
-from aiompi._util.arguments import at_least
 from aiompi._util.coroutine import call_coroutine
 from aiompi.core.requests import Request, request_of
 from aiompi.core.status import Status, check_status
 from aiompi.datatypes.decoder import parse_buffer
-from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
-from aiompi.io.datarep import UserData
-from aiompi.io.operation import FileOperation, file_error
-from aiompi.io.state import MODE_RDONLY, MODE_SEQUENTIAL, MODE_WRONLY, FileState
-from aiompi.io.two_phase import Access, access_all, access_and_agree
+from aiompi.errors import ErrorClass, MPIError
+from aiompi.io.independent import (
+    INDIVIDUAL,
+    SHARED,
+    Access,
+    blocking,
+    known,
+    live,
+    named_error,
+    nonblocking,
+    note_count,
+    outcome_of,
+    take_position,
+)
+from aiompi.io.operation import FileOperation
+from aiompi.io.state import FileState
+from aiompi.io.two_phase import access_all, access_and_agree
 
 Done = Coroutine[Any, Any, None]
 Started = Coroutine[Any, Any, Request]
-
-
-class Pointer(Enum):
-    """What a call gives in place of an offset."""
-
-    INDIVIDUAL = 1
-    SHARED = 2
-
-
-INDIVIDUAL, SHARED = Pointer
-FORBIDDING_MODES = MODE_WRONLY | MODE_SEQUENTIAL, MODE_RDONLY | MODE_SEQUENTIAL
-"""The access modes that may forbid a read, and a write."""
-
-
-def named_error(state: FileState, name: str, error: Exception) -> MPIError:
-    """``error`` with the call, the file and the rank in its text."""
-    return file_error(f"{name}({state.path!r}) on rank {state.context.rank}", error)
-
-
-async def outcome_of(operation: FileOperation, status: Status | None = None) -> Any:
-    """Wait for an operation, and return its result. Cancelling this cancels the operation."""
-    if not operation.ready():
-        await operation.wait()
-    return operation.result(status)
 
 
 def awaiting(operation: FileOperation, status: Status | None = None) -> Coroutine[Any, Any, Any]:
     """The coroutine for a collective call, which has started so that calls match in call order."""
     body = partial(outcome_of, operation, status)
     return call_coroutine(operation.name, body, if_unstarted=operation.cancel)
-
-
-def _take_position(state: FileState, writing: bool, offset: Any, nbytes: int) -> int:
-    """Check an access, move the individual pointer if it uses that, and return its start."""
-    view = state.view
-    if state.amode & FORBIDDING_MODES[writing]:
-        state.check_mode(writing, offset is SHARED)
-    if nbytes % view.etype_size:
-        raise ArgumentValueError(
-            f"the buffer has {nbytes} bytes of data, which is not a whole number of the view's "
-            f"etypes of {view.etype_size} bytes",
-            ErrorClass.IO,
-        )
-    if type(offset) is int and offset >= 0:
-        position = offset * view.etype_size
-    elif offset is INDIVIDUAL:
-        position = state.position
-    else:
-        position = 0 if offset is SHARED else at_least(0, offset, "offset") * view.etype_size
-    if position + nbytes > view.size:
-        view.check_range(position, nbytes)
-    if offset is INDIVIDUAL:
-        state.position = position + nbytes
-    return position
-
-
-def _note_count(state: FileState, operation: FileOperation, access: Access, count: int) -> None:
-    """As in MPICH, a blocking read that meets the end of the file leaves its pointer there."""
-    _, view, position, data = access
-    operation.count = data.bytes_in_memory(count)
-    blocking = operation.name in ("Read", "Read_all")
-    if blocking and state.view is view and state.position == position + data.size:
-        state.position = position + count - count % view.etype_size
-
-
-async def _independent(
-    state: FileState, operation: FileOperation, access: Access, offset: Any
-) -> None:
-    try:
-        if offset is SHARED:
-            if (earlier := state.last_shared) is not None:
-                await earlier.ended()
-            operation.raise_if_cancelled()
-            position = await state.shared_pointer.fetch_and_add(access.data.size)
-            access = access._replace(position=position)
-        _note_count(state, operation, access, await state.disk.transfer(operation, *access))
-    finally:
-        if state.last_shared is operation:
-            state.last_shared = None
 
 
 async def _collective(
@@ -128,7 +63,7 @@ async def _collective(
         call = "Write_all" if writing else "Read_all"
         count = await access_all(state, operation, call, access, error)
     assert access is not None
-    _note_count(state, operation, access, count)
+    note_count(state, operation, access, count)
 
 
 class FileAccess:
@@ -137,73 +72,13 @@ class FileAccess:
     _state: FileState | None
 
     def _known(self, name: str) -> FileState:
-        """The file, for a local call."""
-        state = self._state
-        if state is None or state.closed:
-            raise ArgumentValueError(
-                f"{name}: the file is FILE_NULL, or was closed", ErrorClass.FILE
-            )
-        return state
+        return known(self._state, name)
 
     def _live(self, name: str) -> FileState:
-        """The file, or an error that says why this thread can't use it."""
-        state = self._state
-        if state is None or state.closed or state.engine.thread != get_ident():
-            state = self._known(name)
-            state.comm._live()
-        return state
-
-    def _start(
-        self, state: FileState, name: str, writing: bool, offset: Any, buf: Any, status: Any
-    ) -> FileOperation | int:
-        """Start an independent access. If it is done at once, return only its count."""
-        view = state.view
-        try:
-            if status is not None:
-                check_status(status)
-            buffer = parse_buffer(buf, not writing)
-            data = view.data_of(buffer) if view.datarep is not None or buffer.layout else None
-            nbytes = buffer.size if data is None else data.size
-            position = _take_position(state, writing, offset, nbytes)
-        except MPIError as error:
-            raise named_error(state, name, error) from error.__cause__
-        if offset is SHARED and state.last_shared is None and state.shared_pointer.memory:
-            position, offset = state.shared_pointer.add_in_memory(nbytes), None
-        if data is None:
-            if offset is not SHARED and state.disk.transfer_now(writing, view, position, buffer):
-                return nbytes
-            data = UserData(buffer)
-        operation = FileOperation(state.context, name, state.path)
-        access = Access(writing, view, position, data)
-        operation.start(_independent(state, operation, access, offset), False)
-        if offset is SHARED and operation.steps is not None:
-            state.last_shared = operation
-        return operation
-
-    def _blocking(
-        self, name: str, writing: bool, offset: Any, buf: Any, status: Any
-    ) -> Awaitable[None] | None:
-        """Make an independent access, and return what is left to await."""
-        state = self._live(name)
-        started = self._start(state, name, writing, offset, buf, status)
-        if not isinstance(started, int):
-            return outcome_of(started, status)
-        if status is not None:
-            status._reset(False)
-            status.count = started
-        return asyncio.sleep(0) if state.engine.must_yield() else None
-
-    async def _nonblocking(self, name: str, writing: bool, offset: Any, buf: Any) -> Request:
-        state = self._live(name)
-        started = self._start(state, name, writing, offset, buf, None)
-        if isinstance(started, int):
-            count, started = started, FileOperation(state.context, name, state.path)
-            started.count = count
-            started.finish(None)
-        return await request_of(started)
+        return live(self._state, name)
 
     def _start_all(
-        self, name: str, writing: bool, offset: Any, buf: Any, status: Any, blocking: bool
+        self, name: str, writing: bool, offset: Any, buf: Any, status: Any, waits: bool
     ) -> FileOperation:
         """Start a collective access. The other ranks learn of a bad argument through it."""
         state = self._live(name)
@@ -213,13 +88,13 @@ class FileAccess:
             if state.split is not None and name.endswith("_begin"):
                 raise MPIError(f"{state.split[0]}_begin has not been ended", ErrorClass.IO)
             data = state.view.data_of(parse_buffer(buf, not writing))
-            position = _take_position(state, writing, offset, data.size)
+            position = take_position(state, writing, offset, data.size)
             access = Access(writing, state.view, position, data)
         except MPIError as failure:
             error = failure
         body = partial(_collective, state, writing, offset, access, error)
-        if error is None or blocking:
-            return state.start_collective(name, body, offset is SHARED, blocking)
+        if error is None or waits:
+            return state.start_collective(name, body, offset is SHARED, waits)
         own = named_error(state, name, copy.copy(error))
         state.start_collective(name, body, offset is SHARED, False)
         raise own
@@ -264,7 +139,7 @@ class FileAccess:
         If cancelled, the call waits for the system call in progress. The contents of `buf` are then
         undefined.
         """
-        if rest := self._blocking("Read_at", False, offset, buf, status):
+        if rest := blocking(self._state, "Read_at", False, offset, buf, status):
             await rest
 
     async def Read(self, buf: Any, status: Status | None = None) -> None:
@@ -272,7 +147,7 @@ class FileAccess:
 
         If cancelled, it acts as `Read_at` does, and the pointer has moved.
         """
-        if rest := self._blocking("Read", False, INDIVIDUAL, buf, status):
+        if rest := blocking(self._state, "Read", False, INDIVIDUAL, buf, status):
             await rest
 
     async def Read_shared(self, buf: Any, status: Status | None = None) -> None:
@@ -283,7 +158,7 @@ class FileAccess:
 
         If cancelled, it acts as `Read_at` does, and the pointer may have moved.
         """
-        if rest := self._blocking("Read_shared", False, SHARED, buf, status):
+        if rest := blocking(self._state, "Read_shared", False, SHARED, buf, status):
             await rest
 
     async def Iread_at(self, offset: int, buf: Any) -> Request:
@@ -294,7 +169,7 @@ class FileAccess:
 
         If cancelled, or if the request is, the outcome is that of a cancelled `Read_at`.
         """
-        return await self._nonblocking("Iread_at", False, offset, buf)
+        return await nonblocking(self._state, "Iread_at", False, offset, buf)
 
     async def Iread(self, buf: Any) -> Request:
         """Start a `Read`, with the same arguments.
@@ -304,7 +179,7 @@ class FileAccess:
 
         If cancelled, or if the request is, the outcome is that of a cancelled `Read`.
         """
-        return await self._nonblocking("Iread", False, INDIVIDUAL, buf)
+        return await nonblocking(self._state, "Iread", False, INDIVIDUAL, buf)
 
     async def Iread_shared(self, buf: Any) -> Request:
         """Start a `Read_shared`, with the same arguments.
@@ -314,7 +189,7 @@ class FileAccess:
 
         If cancelled, or if the request is, the outcome is that of a cancelled `Read_shared`.
         """
-        return await self._nonblocking("Iread_shared", False, SHARED, buf)
+        return await nonblocking(self._state, "Iread_shared", False, SHARED, buf)
 
     def Read_at_all(self, offset: int, buf: Any, status: Status | None = None) -> Done:
         """As `Read_at`, with every rank calling. Interleaved data become a few large reads.
@@ -418,7 +293,7 @@ class FileAccess:
         If cancelled, the call waits for the system call in progress. A first part of the data may
         have been written, and nothing is written later.
         """
-        if rest := self._blocking("Write_at", True, offset, buf, status):
+        if rest := blocking(self._state, "Write_at", True, offset, buf, status):
             await rest
 
     async def Write(self, buf: Any, status: Status | None = None) -> None:
@@ -426,7 +301,7 @@ class FileAccess:
 
         If cancelled, it acts as `Write_at` does, and the pointer has moved.
         """
-        if rest := self._blocking("Write", True, INDIVIDUAL, buf, status):
+        if rest := blocking(self._state, "Write", True, INDIVIDUAL, buf, status):
             await rest
 
     async def Write_shared(self, buf: Any, status: Status | None = None) -> None:
@@ -437,7 +312,7 @@ class FileAccess:
 
         If cancelled, it acts as `Write_at` does, and the pointer may have moved.
         """
-        if rest := self._blocking("Write_shared", True, SHARED, buf, status):
+        if rest := blocking(self._state, "Write_shared", True, SHARED, buf, status):
             await rest
 
     async def Iwrite_at(self, offset: int, buf: Any) -> Request:
@@ -448,7 +323,7 @@ class FileAccess:
 
         If cancelled, or if the request is, the outcome is that of a cancelled `Write_at`.
         """
-        return await self._nonblocking("Iwrite_at", True, offset, buf)
+        return await nonblocking(self._state, "Iwrite_at", True, offset, buf)
 
     async def Iwrite(self, buf: Any) -> Request:
         """Start a `Write`, with the same arguments.
@@ -458,7 +333,7 @@ class FileAccess:
 
         If cancelled, or if the request is, the outcome is that of a cancelled `Write`.
         """
-        return await self._nonblocking("Iwrite", True, INDIVIDUAL, buf)
+        return await nonblocking(self._state, "Iwrite", True, INDIVIDUAL, buf)
 
     async def Iwrite_shared(self, buf: Any) -> Request:
         """Start a `Write_shared`, with the same arguments.
@@ -468,7 +343,7 @@ class FileAccess:
 
         If cancelled, or if the request is, the outcome is that of a cancelled `Write_shared`.
         """
-        return await self._nonblocking("Iwrite_shared", True, SHARED, buf)
+        return await nonblocking(self._state, "Iwrite_shared", True, SHARED, buf)
 
     def Write_at_all(self, offset: int, buf: Any, status: Status | None = None) -> Done:
         """As `Write_at`, with every rank calling. Interleaved data become a few large writes.

@@ -27,15 +27,17 @@ import numpy as np
 
 from aiompi._util.syscalls import libc
 from aiompi.core.progress import ProgressEngine
-from aiompi.datatypes.buffers import Buffer
 from aiompi.io.blocks import Bytes, Table, bounds_of, copy, runs_of
 from aiompi.io.datarep import UserData
+from aiompi.io.fields import DiskFields
 from aiompi.io.operation import FileOperation, ThreadCall, wait_for
 from aiompi.io.view import View
 
 EXT4, XFS, BTRFS, F2FS = 0xEF53, 0x58465342, 0x9123683E, 0xF2F52010
 TMPFS, OVERLAY, NFS = 0x01021994, 0x794C7630, 0x6969
 LOCAL_FILE_SYSTEMS = {EXT4, XFS, BTRFS, F2FS, TMPFS, OVERLAY}
+F_OFD_SETLKW, RWF_NOWAIT = 38, 8
+"""Python has these only if it was built against a recent C library, and conda's was not."""
 
 SMALL_TRANSFER = 1 << 20
 RUN_COST = 8192
@@ -60,7 +62,7 @@ def locked(descriptor: int, exclusive: bool, start: int, stop: int) -> Iterator[
 
     def set_lock(kind: int) -> None:
         request = struct.pack("hhqqi4x", kind, os.SEEK_SET, start, stop - start, 0)
-        fcntl.fcntl(descriptor, fcntl.F_OFD_SETLKW, request)
+        fcntl.fcntl(descriptor, F_OFD_SETLKW, request)
 
     set_lock(fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK)
     try:
@@ -86,7 +88,7 @@ def file_system_of(descriptor: int) -> int:
     return int(statfs[0]) & 0xFFFFFFFF
 
 
-class DiskFile:
+class DiskFile(DiskFields):
     """A method that makes system calls runs in the thread, unless it says "on the loop"."""
 
     def __init__(self, engine: ProgressEngine) -> None:
@@ -126,11 +128,11 @@ class DiskFile:
         if stat.S_ISREG(status.st_mode) and self.engine.clock is None:
             self.local = system in LOCAL_FILE_SYSTEMS
         if self.local and mode != "w":
-            self.nowait = os.RWF_NOWAIT
+            self.nowait = RWF_NOWAIT
             try:
-                os.preadv(self.descriptor, [bytearray(1)], status.st_size, os.RWF_NOWAIT)
-            except OSError as error:  # tmpfs does not know the flag
-                self.nowait = os.RWF_NOWAIT if isinstance(error, BlockingIOError) else 0
+                os.preadv(self.descriptor, [bytearray(1)], status.st_size, RWF_NOWAIT)
+            except (OSError, NotImplementedError) as error:  # tmpfs does not know the flag
+                self.nowait = RWF_NOWAIT if isinstance(error, BlockingIOError) else 0
         return status
 
     def close(self) -> None:
@@ -147,7 +149,8 @@ class DiskFile:
         status: os.stat_result = await self.call(os.fstat, self.descriptor)
         return status.st_size
 
-    def _note_duration(self, began: float) -> None:
+    def note_duration(self, began: float) -> None:
+        """Decide from a small transfer that has just ended where the next ones run."""
         now = monotonic()
         if now - began > QUICK_TRANSFER:
             self.quick_until = 0.0
@@ -155,40 +158,12 @@ class DiskFile:
         elif now > self.slow_until:
             self.quick_until = now + QUICK_FOR
 
-    def transfer_now(self, writing: bool, view: View, position: int, buffer: Buffer) -> bool:
-        """On the loop: read or write one small run if that is quick. Return whether it is done."""
-        began, nbytes = monotonic(), buffer.size
-        if not (
-            began < self.quick_until
-            and view.contiguous
-            and buffer.nbytes == nbytes <= SMALL_TRANSFER
-            and position + nbytes <= view.size
-            and not self.atomic
-            and (self.last_call is None or self.last_call.done)
-        ):
-            return False
-        memory, offset = buffer.view(0, nbytes), view.origin + position
-        try:
-            if writing:
-                count = os.pwrite(self.descriptor, memory, offset)
-            else:
-                count = os.preadv(self.descriptor, (memory,), offset, self.nowait)
-        except OSError:
-            return False  # the thread tries again, and reports the error
-        if (now := monotonic()) - began > QUICK_TRANSFER:
-            self._note_duration(began)
-        else:
-            self.quick_until = now + QUICK_FOR
-        return count == nbytes
-
     async def transfer(
         self, operation: FileOperation, writing: bool, view: View, position: int, data: UserData
     ) -> int:
         """On the loop: read or write all of ``data``, and return how many bytes there were."""
         if not data.size or operation.cancelled:
             return 0
-        if data.is_plain and self.transfer_now(writing, view, position, data.buffer):
-            return data.size
         view.check_range(position, data.size)
         cost = data.size * (1 if data.is_plain else 8)
         small = self.local and cost + RUN_COST * (view.runs_in(data.size) - 1) <= SMALL_TRANSFER
@@ -198,7 +173,7 @@ class DiskFile:
             operation.busy = True  # before `cancelled` is read, so one side sees the other
             count = self._transfer(operation, writing, view, position, data, flags)
             if small:
-                self._note_duration(began)
+                self.note_duration(began)
             return count
 
         try:

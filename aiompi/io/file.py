@@ -19,7 +19,8 @@ from aiompi.core.requests import Request
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.predefined import BYTE
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
-from aiompi.io.access import Done, FileAccess, awaiting, named_error, outcome_of
+from aiompi.io.access import Done, FileAccess, awaiting
+from aiompi.io.independent import named_error, outcome_of
 from aiompi.io.open_close import open_file, path_of, start_close
 from aiompi.io.operation import FileOperation, Steps, ThreadCall, wait_for
 from aiompi.io.state import MODE_RDONLY, MODE_SEQUENTIAL, FileState, check_same, code_of

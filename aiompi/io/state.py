@@ -23,6 +23,7 @@ from aiompi.errors import (
     MPIError,
 )
 from aiompi.io.disk import DiskFile
+from aiompi.io.fields import StateFields
 from aiompi.io.operation import FileOperation, Steps, file_error
 from aiompi.io.shared_pointer import SharedPointer
 from aiompi.io.view import View
@@ -41,7 +42,7 @@ PACKERS = [struct.Struct(f"{count}q").pack_into for count in range(2, WORDS + 1)
 ERROR_TYPES = (MPIError, ArgumentValueError, ArgumentTypeError)
 
 
-class FileState:
+class FileState(StateFields):
     """One rank's state of an open file."""
 
     shared_pointer: SharedPointer
@@ -50,12 +51,12 @@ class FileState:
         self.context, self.engine, self.path = context, context.engine, path
         self.absolute_path = path
         self.comm = Intracomm()
-        self.disk = DiskFile(context.engine)
+        self.disk: DiskFile = DiskFile(context.engine)
         self.amode = 0
         self.closed = False
         self.hints: dict[str, str] = {}
         self.errhandler: Any = None
-        self.view = View(0, BYTE, BYTE, "native", True)
+        self.view: View = View(0, BYTE, BYTE, "native", True)
         self.all_contiguous = True
         """Whether no rank's view has gaps, so that accesses can't be interleaved."""
         self.position = 0

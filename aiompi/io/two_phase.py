@@ -26,11 +26,10 @@ from aiompi.io.blocks import (
     copy,
     union_of,
 )
-from aiompi.io.datarep import UserData
 from aiompi.io.disk import staging_buffer
+from aiompi.io.independent import Access, transfer_now
 from aiompi.io.operation import FileOperation, ThreadCall, next_poll, wait_for
 from aiompi.io.state import FileState
-from aiompi.io.view import View
 
 BUFFER_SIZE = 8 << 20
 """The default of the hint ``cb_buffer_size``: the bytes in a window."""
@@ -43,15 +42,6 @@ RUNS_PER_WINDOW, RUNS_PER_RANK = 16, 4
 SLICE = 256 << 10
 """The bytes that are packed or converted between two polls."""
 NO_ROUND = 1 << 62
-
-
-class Access(NamedTuple):
-    """One rank's part in a read or write."""
-
-    writing: bool
-    view: View
-    position: int
-    data: UserData
 
 
 class Summary(NamedTuple):
@@ -377,9 +367,14 @@ async def access_and_agree(
     """Each rank makes its own access, unless it has an ``error``. Then all learn of any error."""
     count = 0
     if access is not None and error is None and state.broken is None:
+        writing, view, position, data = access
         try:
-            count = await state.disk.transfer(operation, *access)
             operation.raise_if_cancelled()
+            if data.is_plain and transfer_now(state.disk, writing, view, position, data.buffer):
+                count = data.size
+            else:
+                count = await state.disk.transfer(operation, *access)
+                operation.raise_if_cancelled()
         except Exception as failure:
             error = failure
     await state.exchange(operation, call, error)

@@ -11,12 +11,13 @@ from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.typemap import TypeMap
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 from aiompi.io.blocks import LONG_ROW, Table, pattern_of
-from aiompi.io.datarep import DATAREPS, ConvertedData, UserData
+from aiompi.io.datarep import DATAREPS, ConvertedData, Datarep, UserData
+from aiompi.io.fields import ViewFields
 
 LARGEST_FILE = 1 << 61
 
 
-class View:
+class View(ViewFields):
     """The filetype, repeated from ``disp`` on.
 
     An offset counts the file's bytes. A position counts only the bytes that the view shows.
@@ -29,7 +30,7 @@ class View:
                 f"datarep is {datarep!r}; give one of {', '.join(DATAREPS)}",
                 ErrorClass.UNSUPPORTED_DATAREP,
             )
-        self.datarep = DATAREPS[self.datarep_name]
+        self.datarep: Datarep | None = DATAREPS[self.datarep_name]
         self.etype_size = self.typemap_of(etype, "etype").size
         tile = self.typemap_of(filetype, "filetype")
         etype._ready()

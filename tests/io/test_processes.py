@@ -5,6 +5,7 @@ import contextlib
 import os
 import resource
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -130,22 +131,26 @@ async def test_the_loop_runs_while_the_disk_hangs_and_cancelling_waits(comm, pat
     assert path.read_bytes() == b"ab\0\0\0\0ab"
 
 
-async def test_small_writes_leave_the_thread_only_while_they_are_quick(comm, path, monkeypatch):
-    pwrite, now, delays, threads = os.pwrite, [100.0], [0, 0, 0.1, 0, 0, 0, 0], []
+async def test_small_writes_skip_the_thread_only_while_they_are_quick(comm, path, monkeypatch):
+    submit, pwrite, submitted = disk.DiskFile.submit, os.pwrite, []
 
-    def timed(*arguments):
-        now[0] += delays[len(threads)]
-        threads.append(threading.current_thread() is not threading.main_thread())
-        return pwrite(*arguments)
+    async def goes_to_thread(data):
+        submitted.clear()
+        await file.Write(data)
+        return bool(submitted)
 
+    monkeypatch.setattr(disk.DiskFile, "submit", lambda *a: submitted.append(1) or submit(*a))
     monkeypatch.setattr(disk, "file_system_of", lambda descriptor: disk.EXT4)
-    monkeypatch.setattr(disk, "monotonic", lambda: now[0])
-    monkeypatch.setattr(os, "pwrite", timed)
+    monkeypatch.setattr(disk, "STALL_PENALTY", 0)
     async with await MPI.File.Open(comm, path, CREATE) as file:
-        for pause in 0, 0, 0, 1, 10, 0, 2:
-            now[0] += pause
-            await file.Write(b"x")
-    assert threads == [True, False, False, True, True, False, True]
+        assert await goes_to_thread(b"x")
+        while await goes_to_thread(b"x"):
+            pass  # on a busy machine, the first may not be quick
+        with monkeypatch.context() as patch:
+            patch.setattr(disk, "STALL_PENALTY", 1e6)
+            patch.setattr(os, "pwrite", lambda *a: time.sleep(2 * disk.STALL) or pwrite(*a))
+            await goes_to_thread(np.ones(4)[::2])
+        assert [await goes_to_thread(b"x") for _ in range(3)] == [True] * 3
 
 
 async def test_a_short_write_on_one_rank_raises_on_both(comm, path):

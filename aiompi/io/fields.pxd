@@ -1,0 +1,25 @@
+from libc.stdint cimport int64_t
+
+from aiompi.core.progress cimport ProgressEngine
+
+
+cdef class ViewFields:
+    cdef public int64_t origin, size, etype_size
+    cdef public bint contiguous
+    cdef public object datarep
+
+
+cdef class DiskFields:
+    cdef public int descriptor, nowait
+    cdef public double quick_until
+    cdef public bint atomic
+    cdef public object last_call
+
+
+cdef class StateFields:
+    cdef public ProgressEngine engine
+    cdef public ViewFields view
+    cdef public DiskFields disk
+    cdef public int amode
+    cdef public int64_t position
+    cdef public bint closed
