@@ -65,7 +65,7 @@ def leave_terminal() -> None:
         os.close(terminal)
 
 
-SHARED_IMPORTS = ("asyncio", "msgpack", "pickle", "platform", "uvloop")
+SHARED_IMPORTS = ("_blake2", "asyncio", "bisect", "mmap", "msgpack", "pickle", "platform", "uvloop")
 """Every rank needs these. Not numpy: a program may set its variables before importing it."""
 
 
