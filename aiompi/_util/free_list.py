@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """`FreeList`: objects that nothing uses any more, kept to save their allocation.
 
 A class with a free list has a ``recycle`` method. Its caller holds the object in a local variable,

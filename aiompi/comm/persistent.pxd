@@ -2,14 +2,14 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from aiompi.comm.base cimport CommBase
-from aiompi.comm.point_to_point cimport start_send
+from aiompi.comm.point_to_point cimport send_buffered
 from aiompi.core cimport requests as core_requests
 from aiompi.core.operation cimport Operation
 from aiompi.core.progress cimport ProgressEngine
 from aiompi.core.requests cimport Request, RequestCall, check_requests
 from aiompi.datatypes.buffers cimport Buffer
 
-cdef int RECEIVE
+cdef int BUFFERED, RECEIVE
 cdef int64_t last_startall
 
 

@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Iterable
 from typing import Any
 
 from aiompi.comm.base import CommBase
-from aiompi.comm.point_to_point import start_send
+from aiompi.comm.point_to_point import send_buffered
 from aiompi.core import requests as core_requests
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.operation import BUFFERED, Operation, receive_arguments
@@ -48,7 +48,9 @@ class PersistentCall:
         if self.mode == RECEIVE:
             return context.receive(self.name, self.buffer, self.peer, self.tag)
         assert self.buffer is not None
-        return start_send(context, self.name, self.buffer, self.peer, self.tag, self.mode)
+        if self.mode == BUFFERED:
+            return send_buffered(context, self.name, self.buffer, self.peer, self.tag)
+        return context.send(self.name, self.buffer, self.peer, self.tag, self.mode)
 
 
 class Prequest(Request):
@@ -89,9 +91,12 @@ class Prequest(Request):
 
     def _start(self) -> ProgressEngine:
         previous, operation = self._operation, self._check_startable().start()
-        self._begin(operation)
-        if previous is not None:
-            previous.recycle()
+        if operation is previous:  # the rank's ``completed``
+            self._active = True
+        else:
+            self._begin(operation)
+            if previous is not None:
+                previous.recycle()
         return operation.engine
 
     def Start(self) -> Coroutine[Any, Any, None]:

@@ -32,13 +32,13 @@ cdef class CommCall(InlineCoroutine):
     cdef object result_of(self, Operation operation, Status status)
     @cython.final
     cdef Request request_of(self, Operation operation)
-    @cython.locals(found=Status)
     @cython.final
     cdef object receive(self, Context context, Buffer buffer, int source, int64_t tag,
                         Status status)
     @cython.final
-    cdef object _decode(self, Context context, InlineReceive polled, int source, int64_t tag,
-                        Status status)
+    @cython.locals(found=Status)
+    cdef object received(self, Context context, object name, int source, int64_t tag,
+                         Status status)
 
 
 cdef CommCall last_call
@@ -46,8 +46,7 @@ cdef CommCall last_call
 @cython.locals(call=CommCall)
 cdef CommCall comm_call(CommBase comm, str name, CommStep run, int mode)
 @cython.locals(fits=bint)
-cpdef Operation start_send(Context context, object name, Buffer payload, int dest, int64_t tag,
-                           int mode)
+cpdef Operation send_buffered(Context context, object name, Buffer payload, int dest, int64_t tag)
 cdef object run_send(CommCall call)
 @cython.locals(status=Status)
 cdef object run_receive(CommCall call)

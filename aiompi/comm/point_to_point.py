@@ -13,8 +13,8 @@ from aiompi.comm.base import CommBase
 from aiompi.comm.buffered import process_buffer
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from aiompi.core.context import Context
-from aiompi.core.operation import BUFFERED, NONBLOCKING, OBJECT, Operation, receive_arguments
-from aiompi.core.receive import Discard, InlineReceive, Receive, decoding_error
+from aiompi.core.operation import BUFFERED, NONBLOCKING, OBJECT, Operation
+from aiompi.core.receive import Discard, Receive, decoding_error
 from aiompi.core.requests import Request, after_yield, request_for, request_of
 from aiompi.core.send import Send
 from aiompi.core.status import Status, check_status
@@ -104,13 +104,7 @@ class CommCall(InlineCoroutine):
         if not context.needs_operation(source):
             polled = context.poll_for(buffer, buffer is None, source, tag)
             if polled.received:
-                if status is not None:
-                    polled.fill(status)
-                if buffer is None:
-                    return self._decode(context, polled, source, tag, status)
-                found = Status.__new__(Status)
-                polled.fill(found)
-                return found
+                return self.received(context, self._name, source, tag, status)
             if not polled.done:
                 receive = context.receive(self._name, buffer, source, tag)
                 self._inner = result_later(self.comm, receive, status)
@@ -120,20 +114,30 @@ class CommCall(InlineCoroutine):
         receive.recycle()
         return value
 
-    def _decode(
-        self, context: Context, polled: InlineReceive, source: int, tag: int, status: Status | None
+    def received(
+        self, context: Context, name: str, source: int, tag: int, status: Status | None
     ) -> Any:
+        """The result of a call for which the rank's `InlineReceive` has received."""
+        polled = context.peer_table.inline_receive
+        if status is not None:
+            polled.fill(status)
+        if not polled.as_object:
+            found = Status.__new__(Status)
+            polled.fill(found)
+            return found
         payload, polled.payload = polled.payload, None
         sender, sent_tag = polled.source, polled.tag
         assert payload is not None
         try:
             return context.codec.decode(payload)
         except Exception as cause:
-            call = f"{self._name}({receive_arguments(source, tag)}) on rank {context.rank}"
-            error = decoding_error(call, sender, sent_tag, cause)
-            if status is not None:
-                status.error = error.error_code
-            raise error from cause
+            failed = context.new_receive(name, None, source, tag)
+            error = decoding_error(failed.describe(), sender, sent_tag, cause)
+        if status is not None:
+            status.error = error.error_code
+        failed.queues = context.queues
+        failed.finish(error)
+        return failed.result(None)  # which raises it as every error of an operation is raised
 
 
 last_call: CommCall | None = None
@@ -146,7 +150,8 @@ def comm_call(comm: CommBase, name: str, run: Callable[[CommCall], Any], mode: i
     call, last_call = last_call, None
     if call is None or objects.references(call) != 1:
         call = CommCall.__new__(CommCall)
-    call._setup(name)
+        call._setup(name)
+    call._name, call._awaited, call._started = name, False, False
     call.run = run
     call.comm, call.mode = comm, mode
     return call
@@ -158,12 +163,8 @@ async def result_later(comm: CommBase, operation: Operation, status: Status | No
     return operation.result(status)
 
 
-def start_send(
-    context: Context, name: str, payload: Buffer, dest: int, tag: int, mode: int
-) -> Operation:
-    """Start a send in any mode. The answer is done when the mode says that it is complete."""
-    if not mode & BUFFERED:
-        return context.send(name, payload, dest, tag, mode & SYNCHRONOUS)
+def send_buffered(context: Context, name: str, payload: Buffer, dest: int, tag: int) -> Operation:
+    """Start a buffered send. The answer is done once the message has left, or has been copied."""
     buffer, properties = context.send_buffer, context.properties
     if (buffer is None or buffer.attached is None) and properties and properties.session:
         buffer = properties.session.send_buffer
@@ -184,7 +185,10 @@ def run_send(call: CommCall) -> Any:
     dest = context.check_rank(name, "dest", call.dest, False)
     tag = context.check_tag(name, call.sendtag, False)
     payload = context.payload(name, call.sendbuf, mode & OBJECT != 0, dest)
-    operation = start_send(context, name, payload, dest, tag, mode)
+    if mode & BUFFERED:
+        operation = send_buffered(context, name, payload, dest, tag)
+    else:
+        operation = context.send(name, payload, dest, tag, mode & SYNCHRONOUS)
     if not mode & NONBLOCKING:
         if operation is not context.peer_table.completed or context.engine.must_yield():
             call.result_of(operation, None)

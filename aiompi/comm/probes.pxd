@@ -47,10 +47,11 @@ cdef object probe_now(CommBase comm, object source, object tag, object status, b
 cdef object run_probe(CommCall call)
 @cython.locals(probe=PostedReceive, message=IncomingMessage)
 cdef Message claim(CommBase comm, Context context, object name, int source, int64_t tag)
+cdef CommCall mprobe_on(object comm, str name, object source, object tag, object status)
 @cython.locals(handle=Message)
 cdef Message handle_on(CommBase comm, IncomingMessage message, object name, int rank, int source,
                        int64_t tag)
-@cython.locals(handle=Message, source=int)
+@cython.locals(handle=Message, source=int, blocking=bint)
 cdef object run_mrecv(CommCall call)
 
 

@@ -17,7 +17,7 @@ from aiompi.core.operation import NONBLOCKING, OBJECT, receive_arguments
 from aiompi.core.receive import PostedReceive, Probe
 from aiompi.core.requests import Request
 from aiompi.core.status import Status, check_status
-from aiompi.errors import ArgumentValueError, ErrorClass
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 
 log = logging.getLogger("aiompi")
 
@@ -343,18 +343,18 @@ class Message(MessageBase, HandleMethods):
         return self._call("irecv", OBJECT | NONBLOCKING, None, None)
 
     @classmethod
-    async def Probe(
+    def Probe(
         cls,
         comm: CommProbes,
         source: int = ANY_SOURCE,
         tag: int = ANY_TAG,
         status: Status | None = None,
-    ) -> "Message":
+    ) -> Coroutine[Any, Any, "Message"]:
         """Call `Comm.Mprobe` on `comm`, with `source`, `tag` and `status`.
 
         If cancelled, it has claimed no message.
         """
-        return await comm.Mprobe(source, tag, status)
+        return mprobe_on(comm, "Probe", source, tag, status)
 
     @classmethod
     def Iprobe(
@@ -368,18 +368,18 @@ class Message(MessageBase, HandleMethods):
         return comm.Improbe(source, tag, status)
 
     @classmethod
-    async def probe(
+    def probe(
         cls,
         comm: CommProbes,
         source: int = ANY_SOURCE,
         tag: int = ANY_TAG,
         status: Status | None = None,
-    ) -> "Message":
+    ) -> Coroutine[Any, Any, "Message"]:
         """Call `Comm.mprobe` on `comm`, with `source`, `tag` and `status`.
 
         If cancelled, it has claimed no message.
         """
-        return await comm.mprobe(source, tag, status)
+        return mprobe_on(comm, "probe", source, tag, status)
 
     @classmethod
     def iprobe(
@@ -391,6 +391,14 @@ class Message(MessageBase, HandleMethods):
     ) -> "Message | None":
         """Call `Comm.improbe` on `comm`, with `source`, `tag` and `status`."""
         return comm.improbe(source, tag, status)
+
+
+def mprobe_on(comm: Any, name: str, source: Any, tag: Any, status: Any) -> CommCall:
+    """The coroutine of `Message.Probe`."""
+    if not isinstance(comm, CommBase):
+        raise ArgumentTypeError(f"Message.{name}: comm is {comm!r}; give a Comm", ErrorClass.COMM)
+    call = point_to_point.comm_call(comm, name, run_probe, CLAIMS)
+    return call.receiving(None, source, tag, status)
 
 
 def handle_on(
@@ -420,6 +428,12 @@ def run_mrecv(call: CommCall) -> Any:
     context = call.comm._here()
     source = PROC_NULL if message is None else message.source
     buffer = context.room(name, call.recvbuf, call.mode & OBJECT != 0, source)
+    blocking = not call.mode & NONBLOCKING
+    if message is not None and blocking and context.receive_claimed(message, buffer):
+        handle._claim.message = None
+        tag = message.tag
+        message.recycle()
+        return call.received(context, name, source, tag, status)
     receive = context.new_receive(name, buffer, source, ANY_TAG if message is None else message.tag)
     if message is None:
         handle._no_proc = handle is MESSAGE_NO_PROC
@@ -429,7 +443,7 @@ def run_mrecv(call: CommCall) -> Any:
         receive.queues = context.queues
         receive.bind(message)
         message = None  # so that it can be used again
-    if call.mode & NONBLOCKING:
+    if not blocking:
         return call.request_of(receive)
     value = call.result_of(receive, status)
     receive.recycle()

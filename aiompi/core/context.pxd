@@ -5,7 +5,8 @@ from aiompi.core.progress cimport ProgressEngine
 from aiompi.core.message cimport IncomingMessage
 from aiompi.core.operation cimport Operation
 from aiompi.core.peer cimport PeerTable, Peer
-from aiompi.core.receive cimport InlineReceive, MessageHandler, ReceiveQueues, PostedReceive, Receive
+from aiompi.core.receive cimport (InlineReceive, MessageHandler, PostedReceive, Receive,
+                                  ReceiveQueues, public_receive)
 from aiompi.core.send cimport Send, blank_send
 from aiompi.core.send_queue cimport SendQueue
 from aiompi.datatypes.buffers cimport Buffer
@@ -72,6 +73,7 @@ cdef class Context:
     cdef bint needs_operation(self, int source) except -1
     @cython.locals(message=IncomingMessage)
     cdef InlineReceive poll_for(self, Buffer buffer, bint as_object, int source, int64_t tag)
+    cdef bint receive_claimed(self, IncomingMessage message, Buffer buffer) except -1
     @cython.locals(scoped=bint)
     cpdef object post(self, ReceiveQueues queues, PostedReceive receive)
     cdef object _check_posted(self, PostedReceive receive)

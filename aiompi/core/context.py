@@ -16,7 +16,14 @@ from aiompi.core.constants import ANY_SOURCE, ANY_TAG, MAX_TAG, PROC_NULL
 from aiompi.core.message import IncomingMessage
 from aiompi.core.operation import Operation, revoked_error
 from aiompi.core.peer import Peer, PeerTable
-from aiompi.core.receive import InlineReceive, MessageHandler, PostedReceive, Receive, ReceiveQueues
+from aiompi.core.receive import (
+    InlineReceive,
+    MessageHandler,
+    PostedReceive,
+    Receive,
+    ReceiveQueues,
+    public_receive,
+)
 from aiompi.core.scopes import current_scope
 from aiompi.core.send import Send, blank_send
 from aiompi.core.wire import NOTICE, SYNCHRONOUS
@@ -305,15 +312,17 @@ class Context:
 
     def new_receive(self, name: str, buffer: Buffer | None, source: int, tag: int) -> Receive:
         """Make a receive from checked arguments, without posting it."""
-        receive = self.queues.new_receive()
-        receive.setup(self.engine, name, self.rank, source, tag)
-        receive.expect(buffer, self.codec if buffer is None else None)
+        receive = public_receive(self.engine, name, self.rank, buffer, source, tag)
+        if buffer is None:
+            receive.codec = self.codec
         return receive
 
     def receive(self, name: str, buffer: Buffer | None, source: int, tag: int) -> Receive:
         """Start a receive into ``buffer``, or without one of an object."""
         receive = self.new_receive(name, buffer, source, tag)
         self.post(self.queues, receive)
+        if source >= 0 and buffer is not None and not receive.done:
+            receive.sender = self.targets.peer(source).inbound
         return receive
 
     def needs_operation(self, source: int) -> bool:
@@ -344,7 +353,7 @@ class Context:
             if message is not None:
                 assert isinstance(message, IncomingMessage)
                 polled.done = True
-                polled.take_unexpected(queues, message)
+                polled.take_message(queues, message)
                 if polled.received:
                     message.recycle()
             elif source == ANY_SOURCE:
@@ -354,6 +363,18 @@ class Context:
         finally:
             polled.buffer = None
         return polled
+
+    def receive_claimed(self, message: IncomingMessage, buffer: Buffer | None) -> bool:
+        """As `poll_for`, for the message of a matched probe. True if it has been received."""
+        if self.needs_operation(message.source) or self.engine.must_yield():
+            return False
+        polled = self.peer_table.inline_receive
+        polled.buffer, polled.as_object, polled.received = buffer, buffer is None, False
+        try:
+            polled.take_message(self.queues, message)
+        finally:
+            polled.buffer = None
+        return polled.received
 
     def new_probe(
         self, kind: type[PostedReceive], name: str, source: Any, tag: Any
@@ -373,7 +394,7 @@ class Context:
             receive.finish(None)
         elif scope is not None and scope.aborted:
             receive.finish(scope.refusal(receive.describe()))
-        elif not queues.match_receive(receive):
+        elif queues.unexpected.count == 0 or not queues.match_receive(receive):
             queues.post(receive)
             if scope is not None:
                 scope.add(receive)

@@ -3,13 +3,12 @@ from libc.stdint cimport int64_t
 
 from aiompi.core.credits cimport Budget
 from aiompi.core.message cimport Inbound, IncomingMessage
-from aiompi.core.receive cimport InlineReceiver, MessageHandler, ReceiveQueues
+from aiompi.core.receive cimport MessageHandler, ReceiveQueues
 from aiompi.core.send cimport Send
-from aiompi.core.wire cimport FrameWriter, RawHeader
+from aiompi.core.wire cimport FrameWriter
 from aiompi.datatypes.buffers cimport Buffer
-from aiompi.leaf.memory cimport Span
 
-cdef int CREDIT, FIN, NOT_NEEDED, NOTICE, RMA, SYNCHRONOUS, MESSAGE_OVERHEAD
+cdef int NOTICE, RMA, MESSAGE_OVERHEAD
 
 
 cdef class FreedHandler(MessageHandler):
@@ -42,15 +41,10 @@ cdef class ReceiveFlow:
     cdef FrameWriter writer
     cdef Budget budget
     cdef QueueTable queue_table
-    cdef int64_t credit
+    cdef Inbound inbound
     cdef dict backlogs, not_seeking
 
     @cython.locals(keep=bint)
     cdef bint accept(self, IncomingMessage message) except -1
-    @cython.locals(flags=int, charge=Py_ssize_t, source=int, token=int)
-    cdef bint offer(self, RawHeader header, Span frame, Py_ssize_t offset,
-                    Py_ssize_t nbytes) except -1
     cdef bint _is_from_backlog(self, IncomingMessage message) except -1
-    @cython.locals(amount=int64_t)
-    cdef bint _grant_credit(self) except -1
     cdef object _seek_if_stalled(self)

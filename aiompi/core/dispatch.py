@@ -18,25 +18,18 @@ from aiompi.core.backlog import (
     RemoteBacklog,
 )
 from aiompi.core.constants import ANY_SOURCE
-from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
-from aiompi.core.message import IncomingMessage
+from aiompi.core.credits import MESSAGE_OVERHEAD
+from aiompi.core.message import Inbound, IncomingMessage
 from aiompi.core.receive import MessageHandler, ReceiveQueues
 from aiompi.core.send import Send
 from aiompi.core.wire import (
     COLLECTIVE,
-    CREDIT,
     FAILED,
-    FIN,
     FINISHED,
-    NOT_NEEDED,
     NOTICE,
     RMA,
-    SYNCHRONOUS,
-    FrameWriter,
-    RawHeader,
 )
 from aiompi.datatypes.buffers import Buffer
-from aiompi.leaf.memory import Span
 
 REMEMBERED_CLOSINGS = 4096
 
@@ -98,6 +91,7 @@ class QueueTable:
                 if key in self.freed.ranks:
                     return self.closed
                 queues = self.by_context[key] = ReceiveQueues()
+                queues.context = context
             self.recent_context, self.recent = context, queues
         return self.recent
 
@@ -143,24 +137,19 @@ class QueueTable:
 class ReceiveFlow:
     """The credit that one peer has been given, and the backlogs that wait at that peer."""
 
-    def __init__(
-        self, peer: BacklogPeer, writer: FrameWriter, budget: Budget, queue_table: QueueTable
-    ) -> None:
+    def __init__(self, peer: BacklogPeer, inbound: Inbound, queue_table: QueueTable) -> None:
         self.peer = peer
-        self.writer = writer
-        self.budget = budget
+        self.inbound = inbound
+        self.writer, self.budget = self.inbound.writer, self.inbound.budget
         self.queue_table = queue_table
-        self.credit = self.budget.window
-        """What the peer may still send, as far as this rank knows."""
-        self.backlogs: dict[int, RemoteBacklog] = {}
-        """By context."""
+        self.backlogs: dict[int, RemoteBacklog] = self.inbound.backlogs
         self.not_seeking: dict[RemoteBacklog, None] = {}
         """The backlogs that have not had to ask for an envelope yet."""
 
     def accept(self, message: IncomingMessage) -> bool:
         """Pass a new message on to matching. False if the peer had no credit for it."""
-        self.credit -= message.charge
-        if self.credit < 0:
+        self.inbound.credit -= message.charge
+        if self.inbound.credit < 0:
             return False
         keep = not message.is_aborted()
         if self.backlogs and self._is_from_backlog(message):
@@ -169,57 +158,25 @@ class ReceiveFlow:
             self.queue_table.get(message.context).arrive(message)
         else:
             message.drop()
-        self._grant_credit()
+        self.inbound.grant_credit()
         if self.backlogs:
             self._seek_if_stalled()
-        return True
-
-    def offer(self, header: RawHeader, frame: Span, offset: int, nbytes: int) -> bool:
-        """Offer an EAGER frame to the task that polls for its context. True if that took it."""
-        queues = self.queue_table.get(header.w1)
-        receiver = queues.polling
-        flags, charge = header.w0 >> 8 & 255, nbytes + MESSAGE_OVERHEAD
-        if receiver is None or receiver.done or flags & NOTICE:
-            return False
-        if charge > self.credit or self.backlogs:
-            return False
-        if self.queue_table.aborted_scopes and header.w6 in self.queue_table.aborted_scopes:
-            return False
-        source, token = header.w0 >> 32 & 0x7FFFFFFF, header.w4 & 0x7FFFFFFF
-        if queues.posted.count and queues.posted.find(source, header.w2) is not None:
-            return False
-        if not receiver.take(header, frame, offset, nbytes):
-            return False
-        counters = self.writer.counters_for(flags)
-        counters.receives += 1
-        counters.received_bytes += nbytes
-        if flags == SYNCHRONOUS:
-            self.writer.send_control(FIN, token, NOT_NEEDED, counters)
-        self.credit -= charge
-        self.budget.give_back(charge)
-        self._grant_credit()
         return True
 
     def _is_from_backlog(self, message: IncomingMessage) -> bool:
         return message.context in self.backlogs and not message.flags & (NOTICE | RMA)
 
-    def _grant_credit(self) -> bool:
-        amount = 0 if 2 * self.credit > self.budget.window else self.budget.grant(self.credit)
-        if amount:
-            self.credit += amount
-            self.writer.send_control(CREDIT, 0, amount, None)
-        return amount != 0
-
     def use_budget(self) -> bool:
         """Give credit to a peer with a backlog. False if the budget has no room for that yet."""
-        return not self.backlogs or self.credit > self.budget.window // 2 or self._grant_credit()
+        has_enough = not self.backlogs or self.inbound.credit > self.budget.window // 2
+        return has_enough or self.inbound.grant_credit()
 
     def _seek_if_stalled(self) -> None:
         """A peer without credit sends from its backlog only what it is asked for."""
-        if self.credit < MESSAGE_OVERHEAD:
+        if self.inbound.credit < MESSAGE_OVERHEAD:
             if self.budget.window >= MESSAGE_OVERHEAD and not self.use_budget():
                 self.budget.starved[self] = None
-            while self.not_seeking and self.credit < MESSAGE_OVERHEAD:
+            while self.not_seeking and self.inbound.credit < MESSAGE_OVERHEAD:
                 self.not_seeking.popitem()[0].seek_again()
 
     def on_signal(self, signal: int, context: int, value: int) -> bool:
@@ -270,5 +227,5 @@ class ReceiveFlow:
         """The connection has ended. Take back the peer's credit."""
         for context in list(self.backlogs):
             self._end_backlog(context)
-        self.budget.give_back(max(0, self.credit))
-        self.credit = 0
+        self.budget.give_back(max(0, self.inbound.credit))
+        self.inbound.credit = 0

@@ -1,13 +1,14 @@
 cimport cython
+from libc.stdint cimport int64_t
 
 from aiompi._util.free_list cimport FreeList
 from aiompi.core.credits cimport Budget
 from aiompi.core.operation cimport Operation
-from aiompi.core.wire cimport FrameWriter, Header
+from aiompi.core.wire cimport FrameWriter, Header, RawHeader
 from aiompi.leaf cimport objects
 from aiompi.leaf.memory cimport Span
 
-cdef int EAGER, FIN, NOTICE, SYNCHRONOUS
+cdef int CREDIT, EAGER, FIN, NOTICE, SYNCHRONOUS
 cdef FreeList FREE_MESSAGES
 cdef Span NOTHING
 
@@ -17,8 +18,14 @@ cdef class Inbound:
     cdef readonly FrameWriter writer
     cdef object submit
     cdef Budget budget
-    cdef dict aborted_scopes, unanswered
+    cdef dict aborted_scopes, backlogs, unanswered
+    cdef RawHeader header
     cdef IncomingMessage spare_message
+    cdef bint heard
+    cdef int64_t credit
+
+    @cython.locals(amount=int64_t)
+    cdef bint grant_credit(self) except -1
 
 
 cdef class Receiver(Operation):

@@ -12,6 +12,7 @@ from aiompi.core.credits import Budget
 from aiompi.core.operation import ErrorFactory, Operation
 from aiompi.core.send import Send
 from aiompi.core.wire import (
+    CREDIT,
     EAGER,
     FIN,
     NOT_NEEDED,
@@ -20,6 +21,7 @@ from aiompi.core.wire import (
     SYNCHRONOUS,
     FrameWriter,
     Header,
+    RawHeader,
 )
 from aiompi.datatypes.buffers import NOTHING, piece_of
 from aiompi.leaf import objects
@@ -42,9 +44,26 @@ class Inbound:
         self.submit = submit
         self.budget = budget
         self.aborted_scopes = aborted_scopes
+        self.header = RawHeader()
+        """That of the frame which is being read."""
         self.spare_message: IncomingMessage | None = None
+        self.heard = False
+        """True once a frame has arrived on this vc."""
+        self.credit = self.budget.window
+        """What the peer may still send, as far as this rank knows."""
+        self.backlogs: dict[int, Any] = {}
+        """By context: each `aiompi.core.backlog.RemoteBacklog` that waits at the peer."""
         self.unanswered: dict[int, IncomingMessage] = {}
         """By token: the synchronous eager messages that no receive has matched."""
+        self.writer.inbound = self
+
+    def grant_credit(self) -> bool:
+        """Give the peer more credit if it has used much of it. True if that was done."""
+        amount = 0 if 2 * self.credit > self.budget.window else self.budget.grant(self.credit)
+        if amount:
+            self.credit += amount
+            self.writer.send_control(CREDIT, 0, amount, None)
+        return amount != 0
 
 
 class Receiver(Operation):

@@ -62,7 +62,7 @@ cdef class Peer(Link):
     cdef readonly CheckpointPause pause
     cdef readonly int restarts
     cdef public bint routed, ended, died, dismissed
-    cdef bint credited, heard, reported_left
+    cdef bint credited, reported_left
 
     cpdef object opened(self)
     cpdef object writable(self)

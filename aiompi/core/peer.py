@@ -39,7 +39,6 @@ from aiompi.core.wire import (
     SHARE,
     FrameWriter,
     Header,
-    RawHeader,
     token_of,
 )
 from aiompi.counters import Counters
@@ -178,14 +177,14 @@ class Peer(Link):
         self.identity = identity
         self.process = identity.job << 32 | identity.rank
         self.vc = None
-        self.header = RawHeader()
         self.control_header = Header.__new__(Header)
         self.writer = FrameWriter(self, self.process, peer_table.engine, settings.slice_size)
         self.send_queue = SendQueue(self.writer, settings.eager_limit, self.connect)
         self.inbound = Inbound(
             self.writer, self._submit, peer_table.budget, queue_table.aborted_scopes
         )
-        self.flow = ReceiveFlow(self, self.writer, peer_table.budget, queue_table)
+        self.header = self.inbound.header
+        self.flow = ReceiveFlow(self, self.inbound, queue_table)
         self.rendezvous = RendezvousReceiver(self.inbound)
         self.pause = CheckpointPause(self.send_queue, self.rendezvous)
         self.restarts = 0
@@ -193,8 +192,6 @@ class Peer(Link):
         self.routed = False
         """True once ``transport`` has been chosen."""
         self.credited = False
-        self.heard = False
-        """True once a frame has arrived on this vc."""
         self.dismissed = False
         """True once this rank has begun to end the vc in good order."""
         self.ended = False
@@ -213,7 +210,8 @@ class Peer(Link):
         """Set the transport. ``window`` is the credit that the peer gives at the start."""
         self.transport = self.writer.transport = transport
         self.card = card
-        self.counters = self.writer.counters = counters
+        self.counters = counters
+        self.writer.point_to_point, self.writer.collective, self.writer.one_sided = counters
         self.routed = True
         if not self.credited:  # credit outlasts a checkpoint
             self.send_queue.credit, self.credited = window, True
@@ -247,7 +245,7 @@ class Peer(Link):
             self.send_queue.flush()
 
     def deliver(self, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
-        self.heard = True
+        self.inbound.heard = True
         kind = self.header.load(header)
         if kind == EAGER:
             self._on_eager(payload, offset, nbytes)
@@ -262,8 +260,8 @@ class Peer(Link):
         if self.header.w3 != nbytes:
             self.violation(f"a frame of {nbytes} bytes that claims {self.header.w3}")
             return
-        polling = self.writer.engine.wanted is not None
-        if polling and self.flow.offer(self.header, payload, offset, nbytes):
+        queues = self.peer_table.queue_table.get(self.header.w1)
+        if queues.offer(self.inbound, payload, offset, nbytes):
             return
         message = new_message()
         message.decode(self.header)
@@ -369,7 +367,7 @@ class Peer(Link):
     def restart(self) -> None:
         """End a checkpoint's pause. The next vc uses the peer's new business card."""
         self.pause.reset()
-        self.routed = self.heard = False
+        self.routed = self.inbound.heard = False
         self.restarts += 1
 
     def violation(self, what: str) -> None:
@@ -380,7 +378,7 @@ class Peer(Link):
         """End the vc at once, from our side."""
         if self.vc is not None and not self.ended:
             self.transport.vc_destroy(self.vc)
-        self.heard = True
+        self.inbound.heard = True
         self.pause.received = 0
         self.closed(reason)
 
@@ -419,9 +417,9 @@ class Peer(Link):
         death = partial(_died, reason)
         if self.reported_left:
             self._gone(_left, False)
-        elif self.dismissed or (self.peer_table.leaving and not self.heard):
+        elif self.dismissed or (self.peer_table.leaving and not self.inbound.heard):
             self._gone(partial(_we_left, reason), False)  # the peer may well be alive
-        elif self.heard:
+        elif self.inbound.heard:
             self._gone(death, True)
         elif REFUSED in reason and self.peer_table.lacks_notice_of(self):
             self._gone(_absent, False)  # it did not die: this launcher would have ended the job

@@ -2,9 +2,9 @@ cimport cython
 
 from aiompi.leaf cimport system_clock
 from aiompi.leaf cimport threads
-from aiompi.transports.table cimport Connection, Transport
+from aiompi.transports.table cimport Transport
 
-cdef int POLL_CONTROL, POLL_IN, POLL_OUT, QUICK_POLLS, SOURCE_POLLS, BURST_CALLS, UNTIMED_CALLS
+cdef int POLL_CONTROL, POLL_IN, POLL_OUT, QUICK_POLLS, BURST_CALLS, UNTIMED_CALLS
 cdef double TURN_BUDGET, LONGEST_TURN, CONTROL_INTERVAL, YIELD_AFTER, LOST_CORE, NO_SPIN_TIME
 cdef double BULK_TIME, SIMULATED_CALL_TIME, QUICK_CALL_TIME
 
@@ -35,8 +35,7 @@ cdef class ProgressEngine:
     cpdef object add_job(self, object job)
     cpdef bint poll(self, int what) except -1
     @cython.locals(transport=Transport)
-    cdef bint _poll_until_work(self, int what, int tries, Transport source,
-                               Connection vc) except -1
+    cdef bint _poll_until_work(self, int what, int tries) except -1
     cpdef bint run_jobs(self) except -1
     cdef bint _run_callbacks(self) except -1
     @cython.locals(now=double)
@@ -47,7 +46,7 @@ cdef class ProgressEngine:
     cpdef bint must_yield(self) except -1
     cdef bint finish_inline(self, Completable operation) except -1
     @cython.locals(now=double, idle_since=double, yielded=double, tries=int)
-    cdef bint poll_for(self, Completable operation, Transport source, Connection vc) except -1
+    cdef bint poll_for(self, Completable operation) except -1
     @cython.locals(after=double)
     cdef double _yield_core(self, double now) except? -2
     cpdef object wake(self)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiompi.leaf import system_clock, threads
-from aiompi.transports.table import POLL_CONTROL, POLL_IN, POLL_OUT, Connection, Transport
+from aiompi.transports.table import POLL_CONTROL, POLL_IN, POLL_OUT, Transport
 
 FINISHED_JOB, WORKED, IDLE = 0, 1, 2
 Job = Callable[[], int]
@@ -38,8 +38,6 @@ BULK_TIME = 0.02
 peer that copies."""
 QUICK_POLLS = 8
 """Idle polls between two looks at the clock, which costs as much as one of them."""
-SOURCE_POLLS = 32
-"""Looks at one peer's ring that take as long as one poll of everything."""
 QUICK_CALL_TIME = 20e-6
 BURST_CALLS = 16
 UNTIMED_CALLS = 7
@@ -170,26 +168,21 @@ class ProgressEngine:
 
     def poll(self, what: int) -> bool:
         """Advance everything by a bounded amount, and say whether anything moved."""
-        return self._poll_until_work(what, 1, None, None)
+        return self._poll_until_work(what, 1)
 
-    def _poll_until_work(
-        self, what: int, tries: int, source: Transport | None, vc: Connection | None
-    ) -> bool:
+    def _poll_until_work(self, what: int, tries: int) -> bool:
         if self.polling:
             return False
         self.polling = True
         worked = False
         try:
-            if source is not None and vc is not None:
-                worked = source.poll_connection(vc, tries * SOURCE_POLLS)
-                tries = 0 if self.wanted is not None and self.wanted.done else 1
-            while tries:
+            while tries and not worked:
+                tries -= 1
                 for transport in self.transports:
                     if (what & POLL_CONTROL or not transport.resting) and transport.poll(what):
                         worked = True
                 if self.jobs and self.run_jobs():
                     worked = True
-                tries = 0 if worked else tries - 1
             if what & POLL_CONTROL and self._run_callbacks():
                 worked = True
         except Exception as error:
@@ -284,12 +277,10 @@ class ProgressEngine:
 
     def finish_inline(self, operation: Completable) -> bool:
         """Poll for ``operation`` for a short time. False means that its task must yield."""
-        return not self.must_yield() and (operation.done or self.poll_for(operation, None, None))
+        return not self.must_yield() and (operation.done or self.poll_for(operation))
 
-    def poll_for(
-        self, operation: Completable, source: Transport | None, vc: Connection | None
-    ) -> bool:
-        """`finish_inline`, after `must_yield` has said no. Most polls go to ``vc``, if given."""
+    def poll_for(self, operation: Completable) -> bool:
+        """`finish_inline`, after `must_yield` has said no."""
         if self.spin == 0 or not self.inline_pays:
             return False
         woken = self.woken
@@ -298,7 +289,7 @@ class ProgressEngine:
         while True:
             self.wanted = operation
             try:
-                worked = self._poll_until_work(POLL_IN | POLL_OUT, tries, source, vc)
+                worked = self._poll_until_work(POLL_IN | POLL_OUT, tries)
             finally:
                 self.wanted = None
             if operation.done:

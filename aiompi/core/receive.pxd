@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from aiompi._util.free_list cimport FreeList
 from aiompi.core.matching cimport Entry, MatchQueue, matches
-from aiompi.core.message cimport IncomingMessage, Receiver
+from aiompi.core.message cimport Inbound, IncomingMessage, Receiver, new_message
 from aiompi.core.operation cimport Operation
 from aiompi.core.progress cimport Completable, ProgressEngine
 from aiompi.core.status cimport Status
@@ -13,8 +13,10 @@ from aiompi.serialization.codec cimport Codec
 from aiompi.leaf cimport objects
 from aiompi.leaf.memory cimport Span
 
-cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, EAGER, NOT_NEEDED, OBJECT
-cdef FreeList FREE_RECEIVES, FREE_ENTRIES
+cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, EAGER, FIN, NOT_NEEDED, NOTICE, SYNCHRONOUS, OBJECT
+cdef int MESSAGE_OVERHEAD, RING_LOOKS, FRAMES_PER_READ
+cdef Buffer NOTHING
+cdef FreeList FREE_RECEIVES
 
 
 cdef class MessageHandler:
@@ -40,14 +42,14 @@ cdef class InlineReceive(InlineReceiver):
     @cython.final
     cdef bint _fits(self, int element, int layout, int64_t size) noexcept
     cdef object on_message(self, IncomingMessage message)
-    cdef object take_unexpected(self, ReceiveQueues queues, IncomingMessage message)
+    cdef object take_message(self, ReceiveQueues queues, IncomingMessage message)
     cdef void fill(self, Status status) noexcept
 
 
 @cython.final
 cdef class ReceiveQueues:
     cdef readonly MatchQueue posted, probes, unexpected
-    cdef int64_t last_order
+    cdef int64_t context, last_order
     cdef public MessageHandler handler
     cdef InlineReceiver polling
     cdef readonly dict backlogs
@@ -56,6 +58,12 @@ cdef class ReceiveQueues:
     cdef Receive new_receive(self)
     cdef bint poll_for(self, InlineReceiver receiver, ProgressEngine engine,
                        FrameWriter sender) except -1
+    @cython.locals(looks=int, nbytes=Py_ssize_t)
+    cdef bint read_ring(self, Inbound inbound, Completable wanted) except -1
+    @cython.locals(charge=Py_ssize_t, flags=int, source=int, token=int, entry=Entry,
+                   receive=Receive)
+    cdef bint offer(self, Inbound inbound, Span frame, Py_ssize_t offset,
+                    Py_ssize_t nbytes) except -1
     cpdef int64_t next_order(self) noexcept
     cpdef object arrive(self, IncomingMessage message)
     cdef object match_message(self, IncomingMessage message)
@@ -99,9 +107,16 @@ cdef class Receive(PostedReceive):
     cdef public Buffer buffer
     cdef public Codec codec
     cdef object outcome, problem, unpacking
-    cdef bint decoded, after_send
+    cdef bint decoded, after_send, takes_frames, copied
+    cdef RawHeader header
+    cdef Inbound sender
 
     cdef object expect(self, Buffer buffer, Codec codec)
+    cpdef bint ready(self) except -1
+    @cython.final
+    cdef bint take(self, Inbound inbound, Span frame, Py_ssize_t offset,
+                   Py_ssize_t nbytes) except -1
+    cpdef object fill(self, Status status)
     @cython.locals(buffer=Buffer, direct=bint)
     cpdef object bind(self, IncomingMessage message)
     cdef bint _begins(self, IncomingMessage message) except -1
@@ -117,3 +132,9 @@ cdef class Receive(PostedReceive):
     @cython.locals(message=IncomingMessage)
     cdef object recycle(self)
     cpdef object object_result(self, Status status)
+
+
+@cython.locals(receive=Receive)
+cpdef Receive public_receive(ProgressEngine engine, object name, int rank, Buffer buffer,
+                             int source, int64_t tag)
+cdef bint fits(Buffer buffer, int element, int layout, int64_t size) noexcept

@@ -3,8 +3,9 @@
 A receive keeps its message until someone has taken its result. Cancelling it before that puts the
 message back at the place where it had arrived.
 
-A task that polls for its message can't be cancelled meanwhile. So it needs no operation, and the
-message no `IncomingMessage`: an `InlineReceiver` copies the payload straight from the frame.
+An eager message that simply fits a waiting receive is copied straight from its frame, and gets no
+`IncomingMessage`: see `ReceiveQueues.offer`. A task that polls for its message can't be cancelled
+meanwhile, so its receive needs no operation either, only an `InlineReceiver`.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,14 +13,15 @@ from typing import Any, Protocol
 
 from aiompi._util.free_list import FreeList
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
+from aiompi.core.credits import MESSAGE_OVERHEAD
 from aiompi.core.matching import Entry, MatchQueue, matches
-from aiompi.core.message import IncomingMessage, Receiver
+from aiompi.core.message import Inbound, IncomingMessage, Receiver, new_message
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, WORKED, Completable, ProgressEngine
 from aiompi.core.status import Status
-from aiompi.core.wire import EAGER, NOT_NEEDED, FrameWriter, RawHeader
+from aiompi.core.wire import EAGER, FIN, NOT_NEEDED, NOTICE, SYNCHRONOUS, FrameWriter, RawHeader
 from aiompi.datatypes.arrays import arranged, begins_with
-from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.elements import OBJECT, compatible, element_name
 from aiompi.errors import (
     ErrorClass,
@@ -35,7 +37,9 @@ from aiompi.serialization.codec import Codec
 from aiompi.serialization.framing import split_in_slices
 
 FREE_RECEIVES = FreeList()
-FREE_ENTRIES = FreeList()
+RING_LOOKS = 4096
+"""A wait for one peer begins with this many looks at its ring alone, which take a microsecond."""
+FRAMES_PER_READ = 64
 
 
 class MessageHandler:
@@ -127,17 +131,16 @@ class InlineReceive(InlineReceiver):
         return True
 
     def _fits(self, element: int, layout: int, size: int) -> bool:
-        buffer = self.buffer
-        if buffer is None:
+        if self.buffer is None:
             return self.as_object and element == OBJECT
-        return element == buffer.element and size <= buffer.size and not layout | buffer.layout
+        return fits(self.buffer, element, layout, size)
 
     def on_message(self, message: IncomingMessage) -> None:
         if matches(message, self.source, self.tag):
             self.done = True
 
-    def take_unexpected(self, queues: "ReceiveQueues", message: IncomingMessage) -> None:
-        """As `take`, for the earliest unexpected message that matches."""
+    def take_message(self, queues: "ReceiveQueues", message: IncomingMessage) -> None:
+        """As `take`, for a message that is unexpected, or that a matched probe has claimed."""
         if message.kind != EAGER or not self._fits(message.element, message.layout, message.size):
             return
         assert message.target is not None
@@ -147,8 +150,10 @@ class InlineReceive(InlineReceiver):
             self.buffer.write(0, message.target, 0, message.size)
         self.source, self.tag, self.size = message.source, message.tag, message.size
         self.received = True
-        queues.unexpected.remove(message)
-        message.answer(NOT_NEEDED)
+        if message.waiting:
+            queues.unexpected.remove(message)
+        if message.flags:
+            message.answer(NOT_NEEDED)
         message.refund()
         message.count_received()
 
@@ -165,6 +170,7 @@ class ReceiveQueues:
         self.posted = MatchQueue(True)
         self.probes = MatchQueue(True)
         self.unexpected = MatchQueue(False)
+        self.context = -1
         self.last_order = 0
         self.handler: MessageHandler | None = None
         self.polling: InlineReceiver | None = None
@@ -187,11 +193,75 @@ class ReceiveQueues:
         """
         self.polling = receiver
         try:
-            if sender is None or sender.link.vc is None or not sender.transport.shares_memory:
-                return engine.poll_for(receiver, None, None)
-            return engine.poll_for(receiver, sender.transport, sender.link.vc)
+            if sender is not None and self.read_ring(sender.inbound, receiver):
+                return True
+            return engine.poll_for(receiver)
         finally:
             self.polling = None
+
+    def read_ring(self, inbound: Inbound, wanted: Completable) -> bool:
+        """`offer` the next frames of one peer, without a poll. True if ``wanted`` is done then."""
+        vc, engine, header = inbound.writer.link.vc, inbound.writer.engine, inbound.header
+        if vc is None or engine.polling or engine.spin == 0 or not engine.inline_pays:
+            return False
+        transport = inbound.writer.transport
+        looks = 1 if engine.oversubscribed or engine.jobs else RING_LOOKS
+        engine.polling = True
+        try:
+            for _ in range(FRAMES_PER_READ):
+                nbytes = transport.peek(vc, header, looks)
+                if nbytes < 0 or header.w0 & 15 != EAGER or header.w1 != self.context:
+                    break
+                assert vc.payload is not None
+                if not self.offer(inbound, vc.payload, vc.payload_offset, nbytes):
+                    break
+                transport.pop(vc)
+                inbound.heard = True
+                if wanted.done:
+                    return True
+        finally:
+            engine.polling = False
+        return False
+
+    def offer(self, inbound: Inbound, frame: Span, offset: int, nbytes: int) -> bool:
+        """Give the EAGER frame with ``inbound.header`` to the receive that waits for it.
+
+        False means that it has to become an `IncomingMessage`, which deals with every other case.
+        """
+        header, charge = inbound.header, nbytes + MESSAGE_OVERHEAD
+        flags = header.w0 >> 8 & 255
+        if flags & NOTICE or header.w3 != nbytes or charge > inbound.credit or inbound.backlogs:
+            return False
+        if inbound.aborted_scopes and header.w6 in inbound.aborted_scopes:
+            return False
+        source, token = header.w0 >> 32 & 0x7FFFFFFF, header.w4 & 0x7FFFFFFF
+        found = self.posted.find(source, header.w2) if self.posted.count else None
+        if found is not None:
+            entry: Any = found
+            if type(entry.item) is not Receive or self.handler is not None:
+                return False
+            receive: Receive = entry.item
+            entry = found = None  # so that the receive can use its entry again
+            if not receive.take(inbound, frame, offset, nbytes):
+                return False
+        else:
+            receiver = self.polling
+            if receiver is None or receiver.done:
+                return False
+            if not receiver.take(header, frame, offset, nbytes):
+                return False
+            counters = inbound.writer.counters_for(flags)
+            counters.receives += 1
+            counters.received_bytes += nbytes
+        if flags == SYNCHRONOUS:
+            inbound.writer.send_control(FIN, token, NOT_NEEDED, inbound.writer.point_to_point)
+        inbound.credit -= charge
+        inbound.budget.free += charge
+        if len(inbound.budget.starved):
+            inbound.budget.give_back(0)
+        if 2 * inbound.credit <= inbound.budget.window:
+            inbound.grant_credit()
+        return True
 
     def next_order(self) -> int:
         """The ``order`` of a message or a receive that is later than all others."""
@@ -241,8 +311,6 @@ class ReceiveQueues:
     def match_receive(self, receive: "PostedReceive") -> bool:
         """Give a receive the earliest unexpected message that matches. False if there is none."""
         receive.queues = self
-        if self.unexpected.count == 0:
-            return False
         message = self.unexpected.find(receive.peer_rank, receive.tag)
         if message is None:
             return False
@@ -253,13 +321,13 @@ class ReceiveQueues:
 
     def post(self, receive: "PostedReceive") -> None:
         """Have ``receive`` wait for a message."""
-        receive.queues = self
+        if receive.queues is not self:
+            receive.queues = self
         receive.order = self.next_order()
-        entry: Entry | None = FREE_ENTRIES.take()
+        entry = receive.entry
         if entry is None:
-            entry = Entry.__new__(Entry)
+            entry = receive.entry = Entry.__new__(Entry)
         entry.hold(receive, receive.peer_rank, receive.tag, receive.order)
-        receive.entry = entry
         receive.match_queue().add(entry)
         if self.backlogs:
             for backlog in self.backlogs_of(receive.peer_rank):
@@ -296,14 +364,15 @@ class PostedReceive(Receiver):
 
     def prepare(self) -> None:
         """Start with no message."""
-        self.message = self.entry = None
+        nothing: Any = None
+        self.message = self.entry = self.queues = nothing
         self.order = 0
         self.consumed = False
 
     @property
     def waiting(self) -> bool:
         """True while it is posted and has matched no message."""
-        return self.entry is not None
+        return self.entry is not None and self.entry.waiting
 
     def match_queue(self) -> MatchQueue:
         """The queue in which it waits."""
@@ -311,12 +380,12 @@ class PostedReceive(Receiver):
 
     def unpost(self) -> None:
         """Leave the queue, if it is there."""
-        entry, self.entry = self.entry, None
-        if entry is not None:
+        entry = self.entry
+        if entry is not None and entry.waiting:
             self.match_queue().remove(entry)
             entry.item = None
-            if objects.references(entry) == 1:
-                FREE_ENTRIES.put(entry)
+            if objects.references(entry) != 2:  # the queue still has it, so it can't be used again
+                self.entry = None
 
     def bind(self, message: IncomingMessage) -> None:
         """Take ``message``, which is in no queue."""
@@ -413,6 +482,13 @@ class Receive(PostedReceive):
     codec: Codec | None
     outcome: Any
     decoded: bool
+    takes_frames: bool
+    """True if only a caller of the public API looks at it, so that it may do without `message`."""
+    copied: bool
+    """True if `take` has copied its message, of which it then has only the ``header``."""
+    header: RawHeader | None
+    sender: Inbound | None
+    """The peer that the message is expected from, or was copied from."""
     after_send: bool
     """True in a ``Sendrecv`` whose message has left, so that MPI's ``Cancel`` must fail."""
     problem: MPIError | None
@@ -424,7 +500,58 @@ class Receive(PostedReceive):
         self.buffer = buffer
         self.codec = codec
         self.outcome = self.problem = self.unpacking = None
-        self.decoded = self.after_send = False
+        self.header = self.sender = None
+        self.decoded = self.after_send = self.takes_frames = self.copied = False
+
+    def ready(self) -> bool:
+        if self.engine.must_yield():
+            return False
+        sender = self.sender
+        if self.done or (sender is not None and self.queues.read_ring(sender, self)):
+            return True
+        return self.engine.poll_for(self)
+
+    def take(self, inbound: Inbound, frame: Span, offset: int, nbytes: int) -> bool:
+        """Complete from an EAGER frame, if that simply fits and there is nobody to tell."""
+        buffer, header = self.buffer, inbound.header
+        if buffer is None or not self.takes_frames:
+            return False
+        if self.watcher is not None or self.parent is not None:
+            return False
+        if not fits(buffer, header.w4 >> 32 & 0x7FFFFFFF, header.w0 >> 4 & 15, nbytes):
+            return False
+        buffer.write(0, frame, offset, nbytes)
+        self.unpost()
+        if self.header is None:
+            self.header = RawHeader.__new__(RawHeader)
+        self.header.copy(header)
+        if self.sender is not inbound:
+            self.sender = inbound
+        self.order = self.queues.next_order()
+        self.copied = self.done = self.engine.any_operation.done = True
+        return True
+
+    def recoverable(self) -> bool:
+        if self.copied and not self.consumed:  # enter the state that `bind` would have left
+            assert self.header is not None
+            assert self.sender is not None
+            message = self.message = new_message()
+            message.decode(self.header)
+            message.arrive(self.sender, NOTHING, 0)
+            message.flags, message.order = 0, self.order  # a synchronous one has been answered
+            message.target, message.receiver = self.buffer, self
+            message.whole = message.borrowed = True
+            self.copied = False
+        return PostedReceive.recoverable(self)
+
+    def fill(self, status: Status) -> None:
+        if not self.copied:
+            PostedReceive.fill(self, status)
+            return
+        assert self.header is not None
+        status.source = self.header.w0 >> 32 & 0x7FFFFFFF
+        status.tag, status.count = self.header.w2, self.header.w3
+        status.error, status.cancelled = 0, False
 
     def bind(self, message: IncomingMessage) -> None:
         self.message = message
@@ -458,7 +585,7 @@ class Receive(PostedReceive):
     def has_written(self) -> bool:
         message = self.message
         if message is None or self.buffer is None or self.problem is not None:
-            return False
+            return self.copied
         return message.whole or message.has_written()
 
     def _begins(self, message: IncomingMessage) -> bool:
@@ -557,10 +684,15 @@ class Receive(PostedReceive):
             if self.codec is not None:
                 self._decode()
             message.receiver = message.target = None
+        elif self.copied:
+            assert self.header is not None
+            assert self.sender is not None
+            self.sender.writer.point_to_point.receives += 1
+            self.sender.writer.point_to_point.received_bytes += self.header.w3
         self.buffer = None
 
     def failed(self) -> bool:
-        if self.done:
+        if self.done and self.codec is not None:
             self._decode()
         return self.done and self.error is not None
 
@@ -583,19 +715,55 @@ class Receive(PostedReceive):
         return self.outcome
 
     def recycle(self) -> None:
+        """Keep it with None in every field but ``entry`` and ``header``."""
         if not (self.consumed and type(self) is Receive and objects.references(self) == 1):
             return
-        message, self.message = self.message, None
-        if message is not None:
-            message.recycle()
+        if self.error is not None or self.watcher is not None or self.problem is not None:
+            return
         nothing: Any = None
-        self.engine = self.queues = self.parent = self.codec = nothing
-        self.site = self.outcome = self.error = self.problem = None
+        if not self.copied:
+            message, self.message = self.message, None
+            if message is not None:
+                message.recycle()
+            self.parent = self.codec = nothing
+        self.engine = self.queues = self.sender = self.site = nothing
+        if self.outcome is not None:
+            self.outcome = None
         FREE_RECEIVES.put(self)
 
     def object_result(self, status: Status | None) -> Any:
+        if self.copied and not self.consumed:
+            self.consumed = True
+            self._finish_message()
+            if status is not None:
+                self.fill(status)
+            return None
         self.check(status)
         return None if self.codec is None else self.outcome
+
+
+def public_receive(
+    engine: ProgressEngine, name: str, rank: int, buffer: Buffer | None, source: int, tag: int
+) -> Receive:
+    """A receive for a call of the program. For an object, the caller then sets ``codec``."""
+    receive: Receive | None = FREE_RECEIVES.take() if engine.tracer is None else None
+    if receive is None:
+        receive = Receive.__new__(Receive)
+        receive.setup(engine, name, rank, source, tag)
+        receive.expect(buffer, None)
+    else:
+        receive.engine, receive.name, receive.buffer = engine, name, buffer
+        receive.rank, receive.peer_rank, receive.tag = rank, source, tag
+        receive.done = receive.cancelled = receive.consumed = False
+        receive.decoded = receive.after_send = receive.copied = False
+        engine.started += 1
+    receive.takes_frames = True
+    return receive
+
+
+def fits(buffer: Buffer, element: int, layout: int, size: int) -> bool:
+    """True if a message can be copied into ``buffer`` as it is."""
+    return element == buffer.element and size <= buffer.size and not layout | buffer.layout
 
 
 def message_error(

@@ -2,7 +2,7 @@ cimport cython
 
 from aiompi._util.coroutine cimport InlineCoroutine
 from aiompi.core.futures cimport RequestFuture
-from aiompi.core.operation cimport Operation
+from aiompi.core.operation cimport Completed, Operation
 from aiompi.core.progress cimport ProgressEngine
 from aiompi.core.status cimport Status, check_status
 from aiompi.leaf cimport objects, threads
@@ -58,7 +58,7 @@ cdef ProgressEngine engine_of(tuple requests)
 @cython.locals(request=Request)
 cdef list active_operations(tuple requests)
 
-@cython.locals(request=Request, timed=bint)
+@cython.locals(request=Request, timed=bint, engine=ProgressEngine)
 cdef bint all_ready(tuple requests) except -1
 cdef Py_ssize_t first_ready(tuple requests, bint read_on) except -9
 @cython.locals(request=Request)

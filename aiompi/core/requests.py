@@ -13,7 +13,7 @@ from aiompi._util.coroutine import InlineCoroutine
 from aiompi._util.handles import HandleMethods
 from aiompi.core.constants import UNDEFINED
 from aiompi.core.futures import FutureType, RequestFuture, log_error
-from aiompi.core.operation import Operation, WaitSet
+from aiompi.core.operation import Completed, Operation, WaitSet
 from aiompi.core.progress import ProgressEngine
 from aiompi.core.status import Status, check_status
 from aiompi.errors import ArgumentTypeError, ErrorClass, MessageError, MPIError
@@ -92,7 +92,8 @@ class Request(RequestFuture, FutureType, HandleMethods):  # type: ignore[misc]  
     def _report(self, status: Status | None) -> Any:
         """Make a done request inactive. Return its object, or raise its error."""
         operation = self._operation
-        if not self._active or operation is None:
+        if not self._active or operation is None or type(operation) is Completed:
+            self._active = False
             if status is not None:
                 status._reset(False)
             return None
@@ -427,7 +428,8 @@ def request_call(
     call, last_call = last_call, None
     if call is None or objects.references(call) != 1:
         call = RequestCall.__new__(RequestCall)
-    call._setup(name)
+        call._setup(name)
+    call._name, call._awaited, call._started = name, False, False
     call.run = run
     call.requests, call.statuses, call.with_objects = requests, statuses, with_objects
     return call
@@ -563,15 +565,15 @@ def active_operations(requests: Requests) -> list[Any]:
 
 def all_ready(requests: Requests) -> bool:
     """Poll inline until all are done."""
-    engine = engine_of(requests)
     timed = False
     for request in reversed(requests):  # the polls for the last one usually complete the others
-        operation = request._pending()
-        if operation is not None:
+        operation = request._operation
+        if request._active and operation is not None and not operation.done:
             if not operation.ready():
                 return False
             timed = True
-    return engine is not None and (timed or not engine.must_yield())
+    engine = None if timed else engine_of(requests)
+    return timed or (engine is not None and not engine.must_yield())
 
 
 def first_ready(requests: Requests, read_on: bool) -> int:
@@ -585,7 +587,7 @@ def first_ready(requests: Requests, read_on: bool) -> int:
         if index != NONE_DONE:
             return index
         engine.any_operation.done = False
-        if not engine.poll_for(engine.any_operation, None, None):
+        if not engine.poll_for(engine.any_operation):
             break
         if read_on and len(requests) > 2:
             engine.poll(POLL_IN)

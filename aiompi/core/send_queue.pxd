@@ -19,14 +19,15 @@ cdef class SendQueue:
     cdef int64_t next_token
     cdef object connect, queued, backlog, error_for
     cdef Send refused
-    cdef bint flush_due, close_due, close_as_failed
+    cdef bint has_queued, flush_due, close_due, close_as_failed
     cdef readonly bint close_sent
 
     cpdef object submit(self, Send send)
     @cython.locals(packed=Span)
     cdef bint send_now(self, int64_t context, int64_t tag, int source, int flags, Buffer payload,
                        int64_t detail, int64_t count) except -1
-    cdef bint can_send_now(self, Py_ssize_t size, int flags) except -1
+    @cython.locals(fits=bint)
+    cdef bint can_send_now(self, Py_ssize_t size, int flags) noexcept
     cdef bint send_eager(self, int64_t context, int64_t tag, int source, int flags, int layout,
                          int element, int64_t detail, int64_t count, Span payload,
                          Py_ssize_t offset, Py_ssize_t size) except -1
@@ -45,7 +46,7 @@ cdef class SendQueue:
     cdef bint _put_eager(self, Send send) except -1
     @cython.locals(free=bint, paid=bint)
     cdef bint _put_rts(self, Send send) except -1
-    cdef object _account(self, int flags, Py_ssize_t size, bint eager)
+    cdef void _account(self, int flags, Py_ssize_t size, bint eager) noexcept
     cpdef object flush(self)
     cpdef object flush_soon(self)
     @cython.locals(send=Send, more=bint)

@@ -36,6 +36,7 @@ class SendQueue:
         self.next_token = 0
         self.queued: deque[Send] = deque()
         """The sends that wait for the connection, or for room in the transport."""
+        self.has_queued = False
         self.rendezvous = RendezvousSender(writer, eager_limit)
         self.backlog: Backlog | None = None
         self.refused: Send | None = None
@@ -54,9 +55,11 @@ class SendQueue:
             send.end(self.error_for(send))
             return
         send.enqueue(writer)
-        if writer.blocked or self.queued or not self._put_or_defer(send):
+        if writer.blocked or self.has_queued or not self._put_or_defer(send):
             self.queued.append(send)
-        writer.engine.wake()
+            self.has_queued = True
+        if not writer.engine.awake:
+            writer.engine.wake()
 
     def send_now(
         self,
@@ -82,12 +85,12 @@ class SendQueue:
 
     def can_send_now(self, size: int, flags: int) -> bool:
         """True if only a full transport could keep such a message from completing at once."""
-        writer = self.writer
-        if writer.blocked or self.error_for is not None or self.backlog is not None:
+        if self.writer.blocked or self.error_for is not None or self.backlog is not None:
             return False
-        if flags & SYNCHRONOUS or writer.engine.tracer is not None or writer.link.vc is None:
+        if self.has_queued or flags & SYNCHRONOUS or self.writer.engine.tracer is not None:
             return False
-        return self._is_eager(size, flags) and len(self.queued) == 0
+        fits = size <= self.eager_limit and size + MESSAGE_OVERHEAD <= self.credit
+        return fits and self.writer.link.vc is not None
 
     def send_eager(
         self,
@@ -107,9 +110,7 @@ class SendQueue:
         if not self.can_send_now(size, flags):
             return False
         writer = self.writer
-        writer.header.set_address(context, tag, detail, count)
-        writer.header.set_kind(EAGER, layout, flags, 0, source)
-        writer.header.set_size(size, 0, element)
+        writer.header.set_eager(context, tag, source, flags, layout, element, detail, count, size)
         assert writer.link.vc is not None
         if not writer.transport.send(writer.link.vc, writer.header, payload, offset, size):
             return False
@@ -244,12 +245,13 @@ class SendQueue:
             send = self.queued.popleft()
             if send.is_active() and not self._put_or_defer(send):
                 self.queued.appendleft(send)
-        if self.close_due and not self.queued:
+        self.has_queued = len(self.queued) != 0
+        if self.close_due and not self.has_queued:
             self.close_due, self.close_sent = False, True
             writer.send_control(CLOSE, 0, self.close_as_failed, None)
         self.rendezvous.flush_data()
         more = self.backlog is not None and self._flush_backlog()
-        return not writer.blocked and (more or bool(self.queued or self.rendezvous.streaming))
+        return not writer.blocked and (more or self.has_queued or bool(self.rendezvous.streaming))
 
     def _flush_backlog(self) -> bool:
         for _ in range(FRAMES_PER_FLUSH):

@@ -7,7 +7,7 @@ from aiompi.counters cimport Counters
 from aiompi.leaf.memory cimport Span, Words
 from aiompi.transports.table cimport Link, Transport
 
-cdef int _COLLECTIVE, _RMA
+cdef int _EAGER, _COLLECTIVE, _RMA
 cdef Span NOTHING
 
 
@@ -19,6 +19,9 @@ cdef class RawHeader(Words):
     cdef void set_address(self, int64_t context, int64_t tag, int64_t detail,
                           int64_t count) noexcept
     cdef void set_size(self, int64_t size, int64_t token, int64_t element) noexcept
+    cdef void set_eager(self, int64_t context, int64_t tag, int source, int flags, int layout,
+                        int element, int64_t detail, int64_t count, int64_t size) noexcept
+    cdef void copy(self, RawHeader other) noexcept
     @cython.locals(kind=int)
     cdef int load(self, Span frame) except -1
 
@@ -36,7 +39,8 @@ cdef class FrameWriter:
     cdef readonly object process
     cdef readonly ProgressEngine engine
     cdef Transport transport
-    cdef list counters
+    cdef Counters point_to_point, collective, one_sided
+    cdef object inbound
     cdef Py_ssize_t slice_size
     cdef RawHeader header
     cdef bint blocked

@@ -18,6 +18,7 @@ An *envelope* is the frame that begins a message, and that a receive matches: EA
 """
 
 from collections import deque
+from typing import Any
 
 from aiompi.core.matching import Envelope
 from aiompi.core.progress import ProgressEngine
@@ -63,7 +64,8 @@ RMA = 128
 NOT_NEEDED, COPIED, REVOKED = range(3)
 """The values of a FIN frame."""
 LAST_TOKEN = (1 << 31) - 1
-_COLLECTIVE, _RMA = COLLECTIVE, RMA  # C ints when compiled; other modules could not import those
+# C ints when compiled. Other modules could not import those.
+_EAGER, _COLLECTIVE, _RMA = EAGER, COLLECTIVE, RMA
 
 
 class RawHeader(Words):
@@ -84,6 +86,28 @@ class RawHeader(Words):
         """Write words 3 and 4."""
         self.w3 = size
         self.w4 = token | element << 32
+
+    def set_eager(
+        self,
+        context: int,
+        tag: int,
+        source: int,
+        flags: int,
+        layout: int,
+        element: int,
+        detail: int,
+        count: int,
+        size: int,
+    ) -> None:
+        """Write all the words of an EAGER frame that needs no token."""
+        self.set_kind(_EAGER, layout, flags, 0, source)
+        self.set_address(context, tag, detail, count)
+        self.set_size(size, 0, element)
+
+    def copy(self, other: "RawHeader") -> None:
+        """Take the words of ``other``."""
+        self.w0, self.w1, self.w2, self.w3 = other.w0, other.w1, other.w2, other.w3
+        self.w4, self.w5, self.w6 = other.w4, other.w5, other.w6
 
     def load(self, frame: Span) -> int:
         """Copy the header of a frame that has arrived, and return its kind."""
@@ -121,11 +145,15 @@ def token_of(frame: Span) -> int:
 class FrameWriter:
     """Writes frames to one peer, and keeps the control frames that the transport has no room for.
 
-    ``transport`` and ``counters`` are set when the peer's transport has been chosen.
+    ``transport`` and the counters are set when the peer's transport has been chosen.
     """
 
     transport: Transport
-    counters: list[Counters]
+    point_to_point: Counters
+    collective: Counters
+    one_sided: Counters
+    inbound: Any
+    """The `aiompi.core.message.Inbound` of the same peer."""
 
     def __init__(self, link: Link, process: int, engine: ProgressEngine, slice_size: int) -> None:
         self.link = link
@@ -144,7 +172,9 @@ class FrameWriter:
 
     def counters_for(self, flags: int) -> Counters:
         """The counters of a message with these flags."""
-        return self.counters[1 if flags & _COLLECTIVE else 2 if flags & _RMA else 0]
+        if flags & _COLLECTIVE:
+            return self.collective
+        return self.one_sided if flags & _RMA else self.point_to_point
 
     def put(self, payload: Span, nbytes: int, owner: object) -> bool:
         """Give the transport a frame with ``header``. True means that it will go out."""
@@ -182,7 +212,8 @@ class FrameWriter:
         if self.control or not self._put_control(kind, token, value, 0, 0, counters):
             self.control.append((kind, token, value, 0, 0, counters))
             self.flush_control()
-        self.engine.wake()
+        if not self.engine.awake:
+            self.engine.wake()
 
     def send_signal(self, signal: int, context: int, value: int) -> None:
         """As `send_control`, for a BACKLOG frame."""

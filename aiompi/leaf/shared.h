@@ -11,12 +11,16 @@
 #include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
 #ifdef __linux__
 #include <sys/prctl.h>
 #include <sys/uio.h>
 #endif
 
 enum { RING_LINE = 64, RING_STAMP = 8, RING_TRIM = 16, RING_EMPTY = -1, RING_CORRUPT = -2 };
+enum { RING_HEADER = 56, RING_AHEAD = 2048, RING_UNCACHED = 8192 };
 /* A stamp's lower half is the payload's length and a flag, or else RING_SKIP. */
 #define RING_TRIMMED UINT64_C(0x80000000)
 #define RING_SKIP UINT64_C(0xFFFFFFFF) /* the next record is at the start of the ring */
@@ -71,6 +75,42 @@ static inline int ring_can_trim(const ring_t *ring, const char *header, uint64_t
            memcmp(header + ring->header_size - RING_TRIM, zeros, RING_TRIM) == 0;
 }
 
+/* Copies a payload into the ring. On AMD, cores that share no cache move a line between their
+ * caches at half the speed of memory, so a long payload is written past the cache. */
+static inline void ring_write(char *to, const char *payload, uint64_t nbytes) {
+#ifdef __x86_64__
+    if (nbytes >= RING_UNCACHED && (uintptr_t)to % RING_LINE == 0 && __builtin_cpu_is("amd")) {
+        for (; nbytes >= RING_LINE; to += RING_LINE, payload += RING_LINE, nbytes -= RING_LINE)
+            for (int at = 0; at < RING_LINE; at += 16)
+                _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(payload + at)));
+        _mm_sfence(); /* a release store does not order these */
+    }
+#endif
+    memcpy(to, payload, nbytes);
+}
+
+/* With a constant length the compiler copies inline, so the usual lengths are spelled out. */
+static inline void ring_copy_header(char *to, const char *header, uint64_t nbytes) {
+    if (nbytes == RING_HEADER - RING_TRIM) memcpy(to, header, RING_HEADER - RING_TRIM);
+    else if (nbytes == RING_HEADER) memcpy(to, header, RING_HEADER);
+    else memcpy(to, header, nbytes);
+}
+
+/* Takes the lines for a next record of `size` bytes from the consumer's cache, ahead of the need.
+ * It leaves out the line that the consumer watches. */
+static inline void ring_prefetch_next(ring_t *ring, uint64_t size) {
+    uint64_t end = ring->position + 2 * RING_LINE + size;
+    if (size > RING_AHEAD || end - ring->seen_tail > ring->capacity) return;
+    for (uint64_t at = ring->position + (size > RING_LINE ? 1 : 2) * RING_LINE; at < end;
+         at += RING_LINE) {
+#ifdef __x86_64__
+        __asm__("prefetchw %0" : : "m"(*(char *)ring_stamp(ring, at)));
+#else
+        __builtin_prefetch(ring_stamp(ring, at), 1);
+#endif
+    }
+}
+
 static inline int ring_push(ring_t *ring, const char *header, const char *payload,
                             uint64_t nbytes) {
     if (!ring_has_room(ring, nbytes)) return 0;
@@ -82,8 +122,8 @@ static inline int ring_push(ring_t *ring, const char *header, const char *payloa
     if (ring_is_stamp(atomic_load_explicit(ring_stamp(ring, end), memory_order_relaxed), end))
         atomic_store_explicit(ring_stamp(ring, end), ~ring_mark(end), memory_order_relaxed);
     /* The header goes last: it shares the line that the consumer keeps pulling away. */
-    memcpy(record + RING_STAMP + kept, payload, nbytes);
-    memcpy(record + RING_STAMP, header, kept);
+    ring_write(record + RING_STAMP + kept, payload, nbytes);
+    ring_copy_header(record + RING_STAMP, header, kept);
     /* Release: whoever sees a stamp sees the record, and no stamp after it. */
     atomic_store_explicit(ring_stamp(ring, start),
                           ring_mark(start) | (trimmed ? RING_TRIMMED : 0) | nbytes,
@@ -92,6 +132,7 @@ static inline int ring_push(ring_t *ring, const char *header, const char *payloa
         atomic_store_explicit(ring_stamp(ring, ring->position),
                               ring_mark(ring->position) | RING_SKIP, memory_order_release);
     ring->position = end;
+    ring_prefetch_next(ring, size);
     return 1;
 }
 
@@ -120,8 +161,9 @@ static inline int64_t ring_peek(ring_t *ring, char *header) {
     uint64_t size = ring_record_size(ring, nbytes - trim);
     if (size > ring_until_end(ring)) return RING_CORRUPT;
     char *kept = (char *)ring_stamp(ring, ring->position) + RING_STAMP;
-    if (size > RING_LINE) __builtin_prefetch(kept + RING_LINE);
-    memcpy(header, kept, ring->header_size - trim);
+    for (uint64_t at = RING_LINE; at < size && at < RING_AHEAD; at += RING_LINE)
+        __builtin_prefetch(kept + at);
+    ring_copy_header(header, kept, ring->header_size - trim);
     if (trim) memset(header + ring->header_size - RING_TRIM, 0, RING_TRIM);
     ring->payload_offset = (uint64_t)(kept - ring->data) + ring->header_size - trim;
     ring->peeked = size;

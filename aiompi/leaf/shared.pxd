@@ -21,8 +21,7 @@ cdef class Ring:
 
     cpdef bint push(self, Span header, Span payload, Py_ssize_t offset, Py_ssize_t nbytes) except -1
     cpdef bint has_room(self, Py_ssize_t nbytes) noexcept
-    cpdef bint has_record(self, int tries) noexcept
-    cpdef Py_ssize_t peek(self, Span header) except -2
+    cpdef Py_ssize_t peek(self, Span header, int tries=*) except -2
     cpdef bint pop(self) noexcept
 
 

@@ -22,11 +22,11 @@ class Ring:
         """Append a record of at most a quarter of the ring, if there is room."""
 
     def has_room(self, nbytes: int) -> bool: ...
-    def has_record(self, tries: int) -> bool:
-        """Look up to ``tries`` times whether there is something for `peek`."""
+    def peek(self, header: Span, tries: int = 1) -> int:
+        """Copy the next record's header out and return its payload's length.
 
-    def peek(self, header: Span) -> int:
-        """Copy the next record's header out and return its payload's length, or -1 if none."""
+        The result is -1 if there is no record after ``tries`` looks.
+        """
 
     def pop(self) -> bool:
         """Remove the record that `peek` found. True if the producer has more room now."""

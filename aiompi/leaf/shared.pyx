@@ -47,10 +47,9 @@ cdef class Ring:
     cpdef bint has_room(self, Py_ssize_t nbytes) noexcept:
         return ring_has_room(&self.ring, nbytes)
 
-    cpdef bint has_record(self, int tries) noexcept:
-        return ring_has_record(&self.ring, tries)
-
-    cpdef Py_ssize_t peek(self, Span header) except -2:
+    cpdef Py_ssize_t peek(self, Span header, int tries=1) except -2:
+        if not ring_has_record(&self.ring, tries):
+            return -1
         cdef int64_t nbytes = ring_peek(&self.ring, header.writable_at(0, self.ring.header_size))
         if nbytes == RING_EMPTY:
             return -1

@@ -16,6 +16,8 @@ cdef class Link:
 cdef class Connection:
     cdef public Link link
     cdef public bint open, partly_sent
+    cdef public Span payload
+    cdef public Py_ssize_t payload_offset
 
 
 cdef class DirectCopy:
@@ -37,7 +39,8 @@ cdef class Transport:
     cpdef bint send(self, Connection vc, Span header, Span payload, Py_ssize_t offset,
                     Py_ssize_t nbytes) except -1
     cpdef bint poll(self, int what) except -1
-    cpdef bint poll_connection(self, Connection vc, int tries) except -1
+    cpdef Py_ssize_t peek(self, Connection vc, Span header, int tries) except -2
+    cpdef bint pop(self, Connection vc) except -1
     cpdef bint arm(self) except -1
     cpdef DirectCopy offer_copy(self, Connection vc, Span source)
     cpdef DirectCopy accept_copy(self, Connection vc, int handle, Py_ssize_t nbytes)

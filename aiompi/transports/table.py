@@ -4,7 +4,7 @@ It follows MPICH's nemesis channel: `Transport` corresponds to ``MPID_nem_netmod
 `Connection` to the netmod's part of a virtual connection (vc).
 
 A frame is a header of `HEADER_SIZE` opaque bytes and a payload. A vc carries one peer's frames,
-reliably and in order. No method may block. A transport calls its `Link` only from a poll
+reliably and in order. No method may block. A transport calls its `Link` only from `Transport.poll`
 or from a `Host.call_later` callback, so the core is never re-entered while it sends.
 """
 
@@ -136,6 +136,9 @@ class Connection:
         open: True while frames can be sent. The transport sets it.
         partly_sent: True if `Transport.send` took only a part of the last frame.
     """
+
+    payload: Span | None
+    payload_offset: int
 
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -290,11 +293,19 @@ class Transport:
         """
         return False
 
-    def poll_connection(self, vc: Connection, tries: int) -> bool:
-        """Optional, with ``shares_memory``: as `poll` with `POLL_IN`, for one vc alone.
+    def peek(self, vc: Connection, header: Span, tries: int) -> int:
+        """Optional, with ``shares_memory``: read the next frame of a vc in place, outside a poll.
 
-        It looks for a frame up to ``tries`` times.
+        It copies the header into ``header``, and sets ``vc.payload`` and ``vc.payload_offset``.
+        Unless `pop` follows, a later poll delivers the frame as usual.
+
+        Returns:
+            The length of the payload, or -1 if there is no frame after ``tries`` looks.
         """
+        return -1
+
+    def pop(self, vc: Connection) -> bool:
+        """Remove the frame that `peek` has just found. True if the peer has more room now."""
         return False
 
     def fileno(self) -> int | None:

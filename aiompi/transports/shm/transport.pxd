@@ -12,7 +12,7 @@ cdef int POLL_CONTROL, POLL_IN, POLL_OUT, FRAMES_PER_POLL
 @cython.final
 cdef class ShmDirection:
     cdef public Span slots
-    cdef Span data
+    cdef readonly Span data
     cdef Ring ring
     cdef Word reader_asleep, writer_asleep
 
@@ -31,19 +31,20 @@ cdef class ShmTransport(SocketTransport):
     cdef object place, ring_size
     cdef Span header
 
+    @cython.locals(pair=ShmConnection)
     cpdef bint send(self, Connection vc, Span header, Span payload, Py_ssize_t offset,
-                    Py_ssize_t nbytes) except -1
-    @cython.final
-    cdef bint _push(self, ShmConnection vc, Span header, Span payload, Py_ssize_t offset,
                     Py_ssize_t nbytes) except -1
     @cython.locals(vc=ShmConnection, worked=bint)
     cpdef bint poll(self, int what) except -1
-    cpdef bint poll_connection(self, Connection vc, int tries) except -1
+    @cython.locals(pair=ShmConnection, nbytes=Py_ssize_t)
+    cpdef Py_ssize_t peek(self, Connection vc, Span header, int tries) except -2
+    @cython.locals(pair=ShmConnection)
+    cpdef bint pop(self, Connection vc) except -1
     @cython.final
     cdef bint _unblocked(self, ShmConnection vc) except -1
-    @cython.locals(frames=int, room=Py_ssize_t, enough=bint, made_room=bint)
+    @cython.locals(frames=int, room=Py_ssize_t, nbytes=Py_ssize_t, enough=bint, made_room=bint)
     @cython.final
-    cdef bint _drain(self, ShmConnection vc, int tries) except -1
+    cdef bint _drain(self, ShmConnection vc) except -1
     @cython.locals(vc=ShmConnection)
     cpdef bint arm(self) except -1
     @cython.locals(vc=ShmConnection)

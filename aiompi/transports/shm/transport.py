@@ -124,31 +124,29 @@ class ShmTransport(SocketTransport):
         memory = Span(mmap.mmap(descriptors[0], 0))
         ours = 0 if self.host.identity < vc.link.identity else 1
         vc.outgoing, vc.incoming = ShmDirection(memory, ours), ShmDirection(memory, 1 - ours)
+        vc.payload = vc.incoming.data
         # The kernel gives the pid as this namespace sees it, or 0 if it does not.
         pid, _, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         vc.slots = CopySlots(vc.outgoing.slots, vc.incoming.slots, pid, self.host.settings)
 
     def detach(self, vc: Any) -> None:
-        vc.outgoing = vc.incoming = vc.slots = None  # the mapping, and its descriptor, go with them
+        # The mapping, and its descriptor, go with them.
+        vc.outgoing = vc.incoming = vc.slots = vc.payload = None
 
     def send(self, vc: Connection, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
-        assert isinstance(vc, ShmConnection)
-        return self._push(vc, header, payload, offset, nbytes)
-
-    def _push(
-        self, vc: ShmConnection, header: Span, payload: Span, offset: int, nbytes: int
-    ) -> bool:
-        if not (vc.open and vc.outgoing.ring.push(header, payload, offset, nbytes)):
-            vc.refused = nbytes
+        pair: Any = vc
+        if not (vc.open and pair.outgoing.ring.push(header, payload, offset, nbytes)):
+            pair.refused = nbytes
             return False
-        vc.wake(vc.outgoing.reader_asleep)
+        if pair.outgoing.reader_asleep.load():
+            pair.wake(pair.outgoing.reader_asleep)
         return True
 
     def poll(self, what: int) -> bool:
         worked = what & POLL_CONTROL != 0 and self.select()
         vc: ShmConnection
         for vc in self.connections:
-            if what & POLL_IN and self._drain(vc, 1):
+            if what & POLL_IN and self._drain(vc):
                 worked = True
             if what & POLL_OUT and vc.open and self._unblocked(vc):
                 vc.refused = -1
@@ -156,24 +154,33 @@ class ShmTransport(SocketTransport):
                 worked = True
         return worked
 
-    def poll_connection(self, vc: Connection, tries: int) -> bool:
-        assert isinstance(vc, ShmConnection)
-        return self._drain(vc, tries)
+    def peek(self, vc: Connection, header: Span, tries: int) -> int:
+        if not vc.open:
+            return -1
+        pair: Any = vc
+        nbytes: int = pair.incoming.ring.peek(header, tries)
+        vc.payload_offset = pair.incoming.ring.payload_offset
+        return nbytes
+
+    def pop(self, vc: Connection) -> bool:
+        pair: Any = vc
+        if not (vc.open and pair.incoming.ring.pop()):
+            return False
+        pair.wake(pair.incoming.writer_asleep)
+        return True
 
     def _unblocked(self, vc: ShmConnection) -> bool:
         return vc.refused >= 0 and vc.outgoing.ring.has_room(vc.refused)
 
-    def _drain(self, vc: ShmConnection, tries: int) -> bool:
-        if not (vc.open and vc.incoming.ring.has_record(tries)):
+    def _drain(self, vc: ShmConnection) -> bool:
+        nbytes = vc.incoming.ring.peek(self.header) if vc.open else -1
+        if nbytes < 0:
             return False
         direction = vc.incoming
         frames = 0
         room = direction.data.nbytes
-        enough = made_room = False
-        while vc.open and frames < FRAMES_PER_POLL and room > 0 and not enough:
-            nbytes = direction.ring.peek(self.header)
-            if nbytes < 0:
-                break
+        made_room = False
+        while nbytes >= 0:
             try:
                 enough = vc.link.deliver(
                     self.header, direction.data, direction.ring.payload_offset, nbytes
@@ -182,9 +189,12 @@ class ShmTransport(SocketTransport):
                 made_room = direction.ring.pop() or made_room
             frames += 1
             room -= nbytes
+            if enough or not vc.open or frames == FRAMES_PER_POLL or room <= 0:
+                break
+            nbytes = direction.ring.peek(self.header)
         if made_room and vc.open:
             vc.wake(direction.writer_asleep)
-        return frames > 0
+        return True
 
     def ready(self, vc: Any, events: int) -> None:
         try:
@@ -195,7 +205,7 @@ class ShmTransport(SocketTransport):
         except OSError as error:
             if self.survives(vc, error):
                 return
-        while self._drain(vc, 1):
+        while self._drain(vc):
             pass
         self.end(vc, "its connection closed")
 
