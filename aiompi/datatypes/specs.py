@@ -70,13 +70,6 @@ def parse_spec(spec: Any, writable: bool) -> Buffer:
     return spec_memory.take(start, at_least(0, count, "the count", ErrorClass.COUNT), datatype)
 
 
-def pinned(spec: Any) -> Any:
-    """``spec`` with new datatype handles, so that it still works after the caller's `Free`."""
-    if not isinstance(spec, list | tuple):
-        return spec
-    return [each._on(each._definition) if isinstance(each, DatatypeBase) else each for each in spec]
-
-
 class SpecMemory:
     """The memory of a spec, from which buffers are taken.
 

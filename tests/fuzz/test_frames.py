@@ -19,6 +19,7 @@ from aiompi.core import wire
 from aiompi.core.peer import CONTROL_CONTEXT
 from aiompi.core.progress import ProgressEngine
 from aiompi.core.rank import Rank
+from aiompi.core.receive import public_receive
 from aiompi.datatypes.elements import OBJECT
 from aiompi.errors import ErrorClass, MPIError, ProcFailedError
 from aiompi.recovery import control_messages
@@ -46,6 +47,15 @@ def packed(frames):
     return b"".join(struct.pack("=8q", *words) + payload for words, payload in frames)
 
 
+def posted(context, spec, tag):
+    """A receive from rank 1 into ``spec``, or without one of an object."""
+    buffer = None if spec is None else context.parse("Recv", spec, True)
+    receive = public_receive(context.engine, "Recv" if buffer else "recv", 0, buffer, 1, tag)
+    receive.codec = context.codec if spec is None else None
+    context.post(context.queues, receive)
+    return receive
+
+
 class Victim:
     """Rank 0 of two, with operations of every kind pending. The test's socket is rank 1."""
 
@@ -70,11 +80,11 @@ class Victim:
         world = rank.world
         self.memory = np.full((2, 3, 100), GUARD, "u1")
         self.operations = [
-            world.receive("recv", None, True, 1, 1),
-            world.receive("Recv", self.memory[0, 1], False, 1, 2),
-            world.receive("Recv", self.memory[1, 1].view("f4").reshape(5, 5).T, False, 1, 3),
-            world.receive("recv", None, True, 1, 4),
-            world.send("Send", bytes(100), False, 1, 0, 0),
+            posted(world, None, 1),
+            posted(world, self.memory[0, 1], 2),
+            posted(world, self.memory[1, 1].view("f4").reshape(5, 5).T, 3),
+            posted(world, None, 4),
+            world.start_send(world.new_send("Send", world.parse("", bytes(100), False), 1, 0, 0)),
             Recovery.of(rank).decide(world, "Agree", 0, lambda _, verdict: verdict, 3),
         ]
         engine.thread = threading.get_ident()
