@@ -1,5 +1,6 @@
-/* The words that the processes of one host share beside a window. All are sequentially consistent,
- * except the guard, which only has to order what is done under it. */
+/* The words that the processes of one host share beside a window. Every access is sequentially
+ * consistent, except where a comment says otherwise. So of two processes that each change one word
+ * and then load the other's, at least one sees the change. */
 #include <stdatomic.h>
 #include <stdint.h>
 
@@ -9,6 +10,11 @@ static inline int64_t control_load(char *word) { return atomic_load((_Atomic int
 
 static inline void control_store(char *word, int64_t value) {
     atomic_store((_Atomic int64_t *)word, value);
+}
+
+/* Release only: whoever loads this value sees our earlier writes, but our later loads may pass it. */
+static inline void control_publish(char *word, int64_t value) {
+    atomic_store_explicit((_Atomic int64_t *)word, value, memory_order_release);
 }
 
 static inline int64_t control_add(char *word, int64_t amount) {

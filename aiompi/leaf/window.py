@@ -2,6 +2,8 @@
 
 import mmap
 
+import numpy as np
+
 from aiompi.leaf.memory import Span
 
 ATOMIC = False
@@ -22,9 +24,17 @@ class Control:
         """Give the guard back."""
         self.store(0, 0)
 
+    def load(self, index: int) -> int:
+        """Read a word."""
+        return self.memory.word(8 * index)
+
     def store(self, index: int, value: int) -> None:
-        """Set a word."""
+        """Set a word. Later loads of this process wait until the others can see it."""
         self.memory.set_word(8 * index, value)
+
+    def publish(self, index: int, value: int) -> None:
+        """Set a word, after all earlier writes. It is cheaper than `store`: no load waits."""
+        self.store(index, value)
 
     def add(self, index: int, amount: int) -> int:
         """Add to a word, and return what it was."""
@@ -39,10 +49,17 @@ class Control:
         self.store(index, value)
         return True
 
-    def nonzero(self, first: int, count: int) -> list[tuple[int, int]]:
-        """Of ``count`` words, those that are not 0, each with its distance from ``first``."""
-        words = self.memory.view(8 * first, 8 * count).cast("q")
-        return [(value, place) for place, value in enumerate(words) if value]
+
+def address_of(span: Span) -> int:
+    """Where a span begins, or 0 if it is empty."""
+    return np.frombuffer(span.view(0, span.nbytes), np.uint8).ctypes.data if span.nbytes else 0
+
+
+def copy_process(
+    pid: int, address: int, here: Span, offset: int, nbytes: int, outward: bool
+) -> bool:
+    """Copy to or from another process's memory. Return False if the kernel refuses."""
+    return False
 
 
 def fence() -> None:

@@ -8,11 +8,15 @@ from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, mun
 cdef extern from "window.h":
     int64_t control_load(char* word)
     void control_store(char* word, int64_t value)
+    void control_publish(char* word, int64_t value)
     int64_t control_add(char* word, int64_t amount)
     bint control_replace(char* word, int64_t old, int64_t value)
     int64_t guard_claim(char* word, int64_t holder)
     void guard_leave(char* word)
     void full_fence()
+
+cdef extern from "shared.h":
+    int process_copy(int pid, char* here, int64_t there, size_t nbytes, bint outward)
 
 ATOMIC = True
 
@@ -30,25 +34,32 @@ cdef class Control:
     cpdef void leave(self) noexcept:
         guard_leave(self.memory.data)
 
-    def store(self, int index, int64_t value):
-        control_store(self.memory.at(8 * <Py_ssize_t>index, 8), value)
+    cpdef int64_t load(self, Py_ssize_t index) except? -1:
+        return control_load(self.memory.at(8 * index, 8))
 
-    def add(self, int index, int64_t amount):
-        return control_add(self.memory.at(8 * <Py_ssize_t>index, 8), amount)
+    cpdef int store(self, Py_ssize_t index, int64_t value) except -1:
+        control_store(self.memory.at(8 * index, 8), value)
+        return 0
 
-    def replace(self, int index, int64_t old, int64_t value):
-        return control_replace(self.memory.at(8 * <Py_ssize_t>index, 8), old, value)
+    cpdef int publish(self, Py_ssize_t index, int64_t value) except -1:
+        control_publish(self.memory.at(8 * index, 8), value)
+        return 0
 
-    def nonzero(self, int first, int count):
-        cdef char* words = self.memory.at(8 * <Py_ssize_t>first, 8 * <Py_ssize_t>count)
-        cdef int64_t value
-        cdef Py_ssize_t place
-        found = []
-        for place in range(count):
-            value = control_load(words + 8 * place)
-            if value:
-                found.append((value, place))
-        return found
+    cpdef int64_t add(self, Py_ssize_t index, int64_t amount) except? -1:
+        return control_add(self.memory.at(8 * index, 8), amount)
+
+    cpdef bint replace(self, Py_ssize_t index, int64_t old, int64_t value) except -1:
+        return control_replace(self.memory.at(8 * index, 8), old, value)
+
+
+cpdef int64_t address_of(Span span) except -1:
+    return <size_t>span.data if span.nbytes else 0
+
+
+cpdef bint copy_process(int pid, int64_t address, Span here, Py_ssize_t offset, Py_ssize_t nbytes,
+                        bint outward) except -1:
+    cdef char* start = here.at(offset, nbytes) if outward else here.writable_at(offset, nbytes)
+    return process_copy(pid, start, address, nbytes, outward) == 0
 
 
 cpdef void fence() noexcept:

@@ -1,8 +1,8 @@
 """One-sided communication (RMA). It is loaded on first use.
 
-`Win` (win.py) gets its operations from operations.py and its synchronisation from epochs.py. Small
-accesses to shared memory finish in direct.py. Everything else is queued in origin.py, and its
-requests are served by target.py.
+`Win` (win.py) gets its operations from operations.py and its synchronisation from epochs.py. Each
+call goes to its target's queue in origin.py. That reaches a rank on this host through direct.py,
+and sends other ranks requests, which target.py serves. protocol.py has the formats.
 """
 
 from aiompi._util.introspection import mark_coroutine_methods

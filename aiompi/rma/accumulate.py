@@ -7,57 +7,84 @@ from functools import cache
 from typing import Any
 
 from aiompi.datatypes.base import DatatypeBase
+from aiompi.datatypes.buffers import Buffer, NoncontiguousBuffer
 from aiompi.datatypes.named import NAMED
 from aiompi.datatypes.typemap import BOOLEAN, C_INTEGER, LOGICAL, OTHER_INTEGER, RAW
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf.memory import Span
 from aiompi.ops.op import NAMES, NO_OP, PREDEFINED, REPLACE, Op
-from aiompi.ops.reducer import Reducer
+from aiompi.ops.reducer import OpBase, Reducer
 
-COMBINE, OVERWRITE, READ, COMPARE = 0, 1, 2, 3
 SWAP_CODE = 31
-UPDATE_LIMIT = 16 << 20
-"""The most bytes that one request may update."""
 COMPARABLE = (C_INTEGER, OTHER_INTEGER, BOOLEAN, LOGICAL, RAW)
 OPERANDS = [datatype for datatype in NAMED.values() if datatype]
 OPERAND_INDEX = {datatype._map().operand: index for index, datatype in enumerate(OPERANDS)}
+KNOWN: dict[int, "AccumulateOp"] = {}
+"""The pairs that have passed the checks, by the operation's number and the kind of element."""
 
 
 class AccumulateOp:
     """One operation on one element type. A transport knows them as ``name`` and ``element``."""
 
-    def __init__(
-        self, action: int, code: int, name: str, datatype: DatatypeBase, reducer: Any
-    ) -> None:
-        self.action = action
+    def __init__(self, code: int, name: str, datatype: DatatypeBase, reducer: Any) -> None:
         self.code = code
         self.name = name
         self.element = datatype._dtype.name
-        self.unit = datatype._size if action in (COMBINE, COMPARE) else 1
-        self.reducer: Reducer = reducer
+        self.reducer: Reducer | None = reducer
+        self.compares = code & 31 == SWAP_CODE
+        self.writes = name != "NO_OP"
+        self.unit = datatype._size if reducer is not None or self.compares else 1
+        self.fitting_dtypes: set[Any] = set()
 
     def has_wrong_type(self, dtype: Any) -> bool:
         """Whether it would misinterpret memory that holds ``dtype``."""
-        if self.action != COMBINE:
+        if self.reducer is None or dtype in self.fitting_dtypes:
             return False
-        return PREDEFINED[NAMES[self.code & 31]]._misreads(dtype, OPERANDS[self.code >> 5])
+        if PREDEFINED[NAMES[self.code & 31]]._misreads(dtype, OPERANDS[self.code >> 5]):
+            return True
+        if dtype.isbuiltin == 1:  # there are few of these
+            self.fitting_dtypes.add(dtype)
+        return False
 
     def operand_size(self, nbytes: int) -> int:
         """The length of the operand. For a comparison it is the new value, then the expected."""
-        return 0 if self.action == READ else 2 * nbytes if self.action == COMPARE else nbytes
+        return 2 * nbytes if self.compares else nbytes if self.writes else 0
 
     def apply(
-        self, memory: Span, offset: int, operand: Span, result: Span | None, nbytes: int
-    ) -> None:
-        """Update contiguous memory, under the accumulate lock. ``result`` gets the old values."""
+        self,
+        memory: Span,
+        offset: int,
+        operand: Span,
+        operand_at: int,
+        result: Buffer | None,
+        result_at: int,
+        nbytes: int,
+    ) -> bool:
+        """Update ``memory``, under the accumulate lock. Return whether it was written.
+
+        ``result`` gets the old values. It and ``memory`` may be noncontiguous.
+        """
+        if isinstance(memory, NoncontiguousBuffer):
+            scattered: NoncontiguousBuffer = memory
+            packed = scattered.piece(offset, nbytes)
+            written = self.apply(packed, 0, operand, operand_at, result, result_at, nbytes)
+            if written:
+                scattered.write(offset, packed, 0, nbytes)
+            return written
+        if result is not None and self.writes and result.overlaps(operand):
+            operand, operand_at = Span(operand.read(operand_at, self.operand_size(nbytes))), 0
         if result is not None:
-            result.write(0, memory, offset, nbytes)
-        if self.action == COMBINE:
-            self.reducer.apply(memory, offset, memory, offset, operand, 0, nbytes)
-        elif self.action == OVERWRITE or (
-            self.action == COMPARE and memory.read(offset, nbytes) == operand.read(nbytes, nbytes)
+            result.write(result_at, memory, offset, nbytes)
+        if self.reducer is not None:
+            self.reducer.apply(memory, offset, memory, offset, operand, operand_at, nbytes)
+            return True
+        if not self.writes or (
+            self.compares
+            and memory.read(offset, nbytes) != operand.read(operand_at + nbytes, nbytes)
         ):
-            memory.write(offset, operand, 0, nbytes)
+            return False
+        memory.write(offset, operand, operand_at, nbytes)
+        return True
 
 
 @cache
@@ -69,15 +96,27 @@ def decode_accumulate(code: int) -> AccumulateOp:
     datatype = OPERANDS[index]
     if number == SWAP_CODE:
         _check_comparable(datatype)
-        return AccumulateOp(COMPARE, code, "COMPARE_AND_SWAP", datatype, None)
+        return AccumulateOp(code, "COMPARE_AND_SWAP", datatype, None)
     op, name = PREDEFINED[NAMES[number]], NAMES[number].removeprefix("MPI_")
-    if op is REPLACE or op is NO_OP:
-        return AccumulateOp(OVERWRITE if op is REPLACE else READ, code, name, datatype, None)
-    return AccumulateOp(COMBINE, code, name, datatype, op._reducer(datatype))
+    reducer = None if op is REPLACE or op is NO_OP else op._reducer(datatype)
+    return AccumulateOp(code, name, datatype, reducer)
 
 
 def find_accumulate(op: Any, datatype: DatatypeBase) -> AccumulateOp:
     """Return ``op`` for the elements of ``datatype``, or raise an argument error."""
+    if not isinstance(op, OpBase):
+        return _check_accumulate(op, datatype)
+    checked: OpBase = op
+    key = datatype._operand << 5 | checked._code
+    update = KNOWN.get(key)
+    if update is None:
+        update = _check_accumulate(op, datatype)
+        if datatype._operand:
+            KNOWN[key] = update
+    return update
+
+
+def _check_accumulate(op: Any, datatype: Any) -> AccumulateOp:
     if not isinstance(op, Op):
         raise ArgumentTypeError(f"op is {op!r}; give one such as SUM or REPLACE", ErrorClass.OP)
     op._check()
@@ -102,8 +141,14 @@ def find_accumulate(op: Any, datatype: DatatypeBase) -> AccumulateOp:
 
 def find_swap(datatype: DatatypeBase) -> AccumulateOp:
     """Return compare-and-swap for ``datatype``, or raise an argument error."""
-    _check_comparable(datatype)
-    return decode_accumulate(SWAP_CODE | OPERAND_INDEX[datatype._map().operand] << 5)
+    key = datatype._operand << 5 | SWAP_CODE
+    update = KNOWN.get(key)
+    if update is None:
+        _check_comparable(datatype)
+        update = decode_accumulate(SWAP_CODE | OPERAND_INDEX[datatype._map().operand] << 5)
+        if datatype._operand:
+            KNOWN[key] = update
+    return update
 
 
 def _check_comparable(datatype: DatatypeBase) -> None:

@@ -1,86 +1,212 @@
-"""Checks the arguments of a one-sided operation, and turns them into an `RmaAccess`."""
+"""`RmaAccess`: one operation's arguments, decoded and checked."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from aiompi._util.arguments import at_least, integer
 from aiompi.datatypes.arrays import native
-from aiompi.datatypes.buffers import Buffer, items_of, may_be_retyped, overlapping
-from aiompi.datatypes.dataloop import Dataloop
-from aiompi.datatypes.dataloop_builder import run
-from aiompi.datatypes.datatype import Datatype
-from aiompi.datatypes.elements import compatible, element_name
+from aiompi.datatypes.base import DatatypeBase
+from aiompi.datatypes.buffers import (
+    NOTHING,
+    Buffer,
+    items_of,
+    layout_of,
+    may_be_retyped,
+    overlapping,
+)
+from aiompi.datatypes.dataloop import Dataloop, DatatypeHandle
+from aiompi.datatypes.elements import WIDTH_MASK, compatible, element_name
 from aiompi.datatypes.specs import as_datatype
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
-from aiompi.ops.op import NO_OP
-from aiompi.rma.accumulate import READ, AccumulateOp, find_accumulate, find_swap
-from aiompi.rma.channel import as_payload, new_span
-from aiompi.rma.memory import out_of_range_text
+from aiompi.leaf import ints
+from aiompi.rma.accumulate import AccumulateOp, find_accumulate, find_swap
+from aiompi.rma.channel import new_buffer
+from aiompi.rma.exposed import out_of_range_text
 from aiompi.rma.protocol import LARGEST
 
-
-class TargetSpec(NamedTuple):
-    """A parsed ``target`` argument. ``dataloop`` lays out its ``items`` of ``datatype``."""
-
-    displacement: int
-    items: int
-    datatype: Datatype
-    dataloop: Dataloop
+SMALL = 1 << 30
+"""The product of two numbers below this is far from an overflow."""
 
 
-class RmaAccess(NamedTuple):
-    """An operation on the first ``size`` packed bytes of ``spec``.
+class RmaAccess:
+    """An operation on the first ``size`` packed bytes of ``items`` of ``datatype`` at the target.
 
-    ``source`` and ``result`` are untyped, in native byte order. A put or get has no ``update``.
+    Make one with ``__new__`` and one of the ``check_`` methods. Then `locate` it.
     """
 
-    spec: TargetSpec
-    size: int
     source: Buffer | None
     result: Buffer | None
+    """Both are in native byte order. A put has no result, and a get has no source."""
     update: AccumulateOp | None
+    size: int
+    position: int
+    """How many of the bytes have been dealt with."""
+    displacement: Any
+    items: int
+    datatype: DatatypeBase
+    dataloop: Dataloop | None
+    """None if the target's items are contiguous."""
+    capacity: int
+    """The packed length of the target's items."""
+    offset: int
+    low: int
+    high: int
+    """In bytes, in the window: the displacement, the lowest byte and the end of the highest."""
 
-    def writes(self) -> bool:
-        """Whether it may change the target."""
-        return self.source is not None
+    def check_copy(self, origin: Buffer, target: Any, is_put: bool) -> None:
+        """Decode a put or a get."""
+        self._decode_target(target, origin)
+        if is_put:
+            self._take_source(origin)
+        else:
+            self._take_result(origin, "origin")
 
-    def offset(self, rank: int, unit: int, limit: int | None) -> int:
-        """Return the byte offset in the window, or raise. A dynamic window has no ``limit``."""
-        displacement, dataloop = self.spec.displacement, self.spec.dataloop
-        offset = displacement * unit
-        low, high = offset + dataloop.low, offset + dataloop.high
-        if dataloop.size and (low < 0 or high > (LARGEST - 1 if limit is None else limit)):
+    def check_accumulate(self, origin: Buffer, result: Buffer | None, target: Any, op: Any) -> None:
+        """Decode an accumulate. For ``NO_OP`` with a ``result``, that is also the ``origin``."""
+        self._decode_target(target, origin)
+        update = self.update = find_accumulate(op, self.datatype)
+        self._check_label(origin, op)
+        if result is not None:
+            self._check_label(result, op)
+            self._take_result(result, "result")
+        if not update.writes:
+            return
+        self._take_source(origin)
+        whole = self.size == update.unit or self.size % update.unit == 0
+        if not whole or (result is not None and self.size != self.capacity):
             raise ArgumentValueError(
-                f"{out_of_range_text(low, high, rank, limit or 0)} "
-                f"(displacement {displacement}, in units of {unit})",
+                f"origin has {self.size} bytes, but the target has {self.capacity}, in "
+                f"elements of {update.unit}",
+                ErrorClass.COUNT,
+            )
+
+    def check_fetch(self, origin: Buffer, result: Buffer, displacement: Any, op: Any) -> None:
+        """Decode a `Fetch_and_op`."""
+        _check_displacement(displacement)
+        _check_one("result", result, result)
+        _check_one("origin", origin, result)
+        self.check_accumulate(origin, result, displacement, op)
+
+    def check_swap(
+        self, origin: Buffer, compare: Buffer, result: Buffer, displacement: Any
+    ) -> None:
+        """Decode a `Compare_and_swap`."""
+        _check_displacement(displacement)
+        _check_one("result", result, result)
+        _check_one("origin", origin, result)
+        _check_one("compare", compare, result)
+        self._decode_target(displacement, origin)
+        self.update = find_swap(origin.datatype)
+        size = self.size = self.high = origin.size
+        self.low, self.dataloop = 0, None
+        both = new_buffer(2 * size)
+        _in_native_order(origin).read_into(0, both, 0, size)
+        _in_native_order(compare).read_into(0, both, size, size)
+        self.source, self.result = both, _in_native_order(result)
+
+    def _decode_target(self, target: Any, like: Buffer) -> None:
+        """The count and the datatype default to those of ``like``."""
+        self.source = self.result = self.update = self.dataloop = None
+        self.size = self.position = 0
+        datatype: Any = like.datatype
+        displacement, count = target, None
+        if isinstance(target, (list, tuple)):
+            length = len(target)
+            if length > 3:
+                raise ArgumentValueError(
+                    f"target has {length} items; give displacement or "
+                    "(displacement, count, datatype)"
+                )
+            displacement = target[0] if length > 0 else None
+            count = target[1] if length > 1 else None
+            given = target[2] if length > 2 else None
+            if given is not None:
+                datatype = given if isinstance(given, DatatypeHandle) else as_datatype(given)
+        if displacement is None:
+            displacement = 0
+        elif ints.small_int(displacement, -1) < 0 and (
+            type(displacement) is not int or displacement < 0
+        ):
+            displacement = at_least(0, displacement, "the target displacement", ErrorClass.DISP)
+        items = like.size // max(1, datatype._size) if count is None else ints.small_int(count, -1)
+        if items < 0:
+            items = min(at_least(0, count, "the target count", ErrorClass.COUNT), LARGEST)
+        self.displacement, self.items, self.datatype = displacement, items, datatype
+        layout = layout_of(datatype)
+        if layout.dense and items < SMALL and layout.extent < SMALL:
+            self.low = 0
+            self.capacity = self.high = items * layout.extent
+            return
+        dataloop = items_of(layout, items)
+        self.capacity, self.low, self.high = dataloop.size, dataloop.low, dataloop.high
+        if not dataloop.contiguous:
+            self.dataloop = dataloop
+
+    def _take_source(self, origin: Buffer) -> None:
+        element = self.datatype._element
+        _check_fit("origin", origin.size, origin.element, "the target", self.capacity, element)
+        if self.dataloop is not None and overlapping(self.dataloop):
+            raise ArgumentValueError(
+                f"the target's items of {self.datatype._label()} overlap, so some of the data "
+                "would be lost; check the strides, displacements and extent",
+                ErrorClass.TYPE,
+            )
+        self.source, self.size = _in_native_order(origin), origin.size
+
+    def _take_result(self, buffer: Buffer, what: str) -> None:
+        element = self.datatype._element
+        _check_fit("the target", self.capacity, element, what, buffer.size, buffer.element)
+        self.result, self.size = _in_native_order(buffer), self.capacity
+
+    def _check_label(self, buffer: Buffer, op: Any) -> None:
+        assert self.update is not None
+        if may_be_retyped(buffer) and self.update.has_wrong_type(buffer.array.dtype):
+            op._check_label(buffer.array, self.datatype)
+
+    def locate(self, rank: int, unit: int, limit: int) -> None:
+        """Place it in a window of ``limit`` bytes, or raise. A dynamic window's limit is -1."""
+        offset = ints.small_int(self.displacement, -1)
+        if offset >= 0 and unit < SMALL:
+            offset *= unit
+        else:
+            offset = min(self.displacement * unit, LARGEST)
+        end = LARGEST - 1 if limit < 0 else limit
+        if self.capacity and (offset >= LARGEST or self.low < -offset or self.high > end - offset):
+            start = self.displacement * unit
+            text = out_of_range_text(start + self.low, start + self.high, rank, max(0, limit))
+            raise ArgumentValueError(
+                f"{text} (displacement {self.displacement}, in units of {unit})",
                 ErrorClass.RMA_RANGE,
             )
-        return offset
+        self.offset = offset
+        self.low += offset
+        self.high += offset
+
+    def keep_datatype(self) -> None:
+        """Take a handle of its own, since the program may free the datatype once the call ends."""
+        self.datatype = DatatypeBase(self.datatype)
+
+    def next_length(self, most: int) -> int:
+        """The length of the next part: about ``most`` bytes, and whole elements of an update."""
+        left = self.size - self.position
+        if left <= most or self.update is None:
+            return min(left, most)
+        unit: int = max(self.update.unit, self.datatype._map().signature.size)
+        return min(left, max(1, most // unit) * unit)
+
+    def operand(self, nbytes: int) -> Buffer:
+        """The data that the next ``nbytes`` need, as an untyped message."""
+        length = nbytes if self.update is None else self.update.operand_size(nbytes)
+        if self.source is None:
+            return NOTHING
+        return self.source.window(self.position, length, 0)
 
 
-def parse_target(target: Any, like: Buffer) -> TargetSpec:
-    """Parse a ``target`` argument. The count and datatype default to those of ``like``."""
-    parts = list(target) if isinstance(target, list | tuple) else [] if target is None else [target]
-    if len(parts) > 3:
-        raise ArgumentValueError(
-            f"target has {len(parts)} items; give displacement or (displacement, count, datatype)"
-        )
-    displacement, count, given = [*parts, None, None, None][:3]
-    datatype = like.datatype if given is None else as_datatype(given)
-    if displacement is not None:
-        displacement = at_least(0, displacement, "the target displacement", ErrorClass.DISP)
-    if count is None:
-        count = like.size // max(1, like.datatype._size if given is None else datatype._size)
-    count = at_least(0, count, "the target count", ErrorClass.COUNT)
-    dataloop = items_of(datatype._ready(), count)
-    return TargetSpec(displacement or 0, count, Datatype(datatype), dataloop)
-
-
-def _bytes_of(buffer: Buffer, nbytes: int) -> Buffer:
-    return native(buffer).window(0, nbytes, 0)
+def _in_native_order(buffer: Buffer) -> Buffer:
+    return native(buffer) if buffer.layout else buffer
 
 
 def _check_fit(what: str, size: int, element: int, into: str, capacity: int, expected: int) -> None:
-    if size and not compatible(element, expected):
+    if size and element != expected and not compatible(element, expected):
         raise ArgumentTypeError(
             f"{what} has {element_name(element)}, but {into} has {element_name(expected)}",
             ErrorClass.TYPE,
@@ -91,77 +217,17 @@ def _check_fit(what: str, size: int, element: int, into: str, capacity: int, exp
         )
 
 
-def _source_for(spec: TargetSpec, origin: Buffer) -> Buffer:
-    capacity, element = spec.dataloop.size, spec.datatype._element
-    _check_fit("origin", origin.size, origin.element, "the target", capacity, element)
-    if overlapping(spec.dataloop):
-        raise ArgumentValueError(
-            f"the target's items of {spec.datatype._label()} overlap, so some of the data would "
-            "be lost; check the strides, displacements and extent",
-            ErrorClass.TYPE,
-        )
-    return _bytes_of(origin, origin.size)
+def _check_displacement(displacement: Any) -> None:
+    if type(displacement) is not int:
+        integer(displacement, "target_disp", ErrorClass.DISP)
 
 
-def _result_for(spec: TargetSpec, buffer: Buffer, what: str) -> Buffer:
-    size = spec.dataloop.size
-    _check_fit("the target", size, spec.datatype._element, what, buffer.size, buffer.element)
-    return _bytes_of(buffer, size)
-
-
-def check_copy(origin: Buffer, target: Any, is_put: bool) -> RmaAccess:
-    """Check a put or a get."""
-    spec = parse_target(target, origin)
-    if is_put:
-        return RmaAccess(spec, origin.size, _source_for(spec, origin), None, None)
-    return RmaAccess(spec, spec.dataloop.size, None, _result_for(spec, origin, "origin"), None)
-
-
-def check_accumulate(origin: Buffer, result: Buffer | None, target: Any, op: Any) -> RmaAccess:
-    """Check an accumulate. With ``result``, it also fetches the old values."""
-    spec = parse_target(target, result if result is not None and op == NO_OP else origin)
-    update = find_accumulate(op, spec.datatype)
-    for buffer in origin, result:
-        if buffer is not None and may_be_retyped(buffer):
-            op._check_label(buffer.array, spec.datatype)
-    old = None if result is None else _result_for(spec, result, "result")
-    if update.action == READ:
-        return RmaAccess(spec, 0 if old is None else old.size, None, old, update)
-    source = _source_for(spec, origin)
-    if source.size % update.unit or (old is not None and source.size != old.size):
-        raise ArgumentValueError(
-            f"origin has {source.size} bytes, but the target has {spec.dataloop.size}, in "
-            f"elements of {update.unit}",
-            ErrorClass.COUNT,
-        )
-    return RmaAccess(spec, source.size, source, old, update)
-
-
-def _check_one(buffers: dict[str, Buffer], result: Buffer, displacement: Any) -> None:
-    integer(displacement, "target_disp", ErrorClass.DISP)
-    for what, buffer in {"result": result, **buffers}.items():
-        datatype = buffer.datatype
-        if buffer.size != datatype._size or datatype._map().repeats != 1:
-            count = buffer.size // max(1, datatype._size) * datatype._map().repeats
-            raise ArgumentValueError(
-                f"{what} has {count} elements; give exactly one", ErrorClass.COUNT
-            )
-        _check_fit(what, buffer.size, buffer.element, "result", result.size, result.element)
-        _check_fit("result", result.size, result.element, what, buffer.size, buffer.element)
-
-
-def check_fetch(origin: Buffer, result: Buffer, displacement: Any, op: Any) -> RmaAccess:
-    """Check a `Fetch_and_op`."""
-    _check_one({} if op == NO_OP else {"origin": origin}, result, displacement)
-    return check_accumulate(origin, result, displacement, op)
-
-
-def check_swap(origin: Buffer, compare: Buffer, result: Buffer, displacement: Any) -> RmaAccess:
-    """Check a `Compare_and_swap`."""
-    _check_one({"origin": origin, "compare": compare}, result, displacement)
-    update, size = find_swap(origin.datatype), origin.size
-    both = new_span(2 * size)
-    native(origin).read_into(0, both, 0, size)
-    native(compare).read_into(0, both, size, size)
-    spec = parse_target(displacement, origin)._replace(dataloop=run(0, size))
-    return RmaAccess(spec, size, as_payload(both), _bytes_of(result, size), update)
+def _check_one(what: str, buffer: Buffer, result: Buffer) -> None:
+    """Check that ``buffer`` is one element, of the same type as ``result``."""
+    datatype = buffer.datatype
+    basic = buffer.size == buffer.element & WIDTH_MASK
+    if buffer.size != datatype._size or not (basic or datatype._map().repeats == 1):
+        count = buffer.size // max(1, datatype._size) * datatype._map().repeats
+        raise ArgumentValueError(f"{what} has {count} elements; give exactly one", ErrorClass.COUNT)
+    _check_fit(what, buffer.size, buffer.element, "result", result.size, result.element)
+    _check_fit("result", result.size, result.element, what, buffer.size, buffer.element)

@@ -4,12 +4,9 @@ A reply is matched by a posted receive. So the core delivers it, cancels it, and
 sender dies. All payloads are untyped bytes.
 """
 
-import itertools
-from collections.abc import Iterator
-
 from aiompi.core.context import Context
 from aiompi.core.message import IncomingMessage
-from aiompi.core.progress import IDLE
+from aiompi.core.progress import FINISHED_JOB, IDLE, Completable, ProgressEngine
 from aiompi.core.receive import MessageHandler, PostedReceive, Receive
 from aiompi.core.send import Send
 from aiompi.core.wire import EAGER, NOTICE, RMA
@@ -17,7 +14,7 @@ from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import Control
-from aiompi.rma.protocol import KIND_MASK, REPLY, SERIAL_SHIFT, WANTS_REPLY, reply_tag
+from aiompi.rma.protocol import BATCH, KIND_MASK, REPLY, SERIAL_SHIFT, WANTS_REPLY
 
 ERROR_TEXT_LIMIT = 800
 """An error reply must fit in the smallest frame."""
@@ -30,11 +27,18 @@ def as_payload(span: Span) -> Buffer:
     return buffer
 
 
-def new_span(nbytes: int) -> Span:
+def new_buffer(nbytes: int) -> Buffer:
     """Allocate ``nbytes`` of private memory."""
-    span = Span()
-    span.allocate(nbytes)
-    return span
+    buffer = Buffer.__new__(Buffer)
+    buffer.clear()
+    buffer.allocate(nbytes)
+    buffer.size = nbytes
+    return buffer
+
+
+def reply_tag(tag: int) -> int:
+    """The tag of the reply to a request."""
+    return tag >> SERIAL_SHIFT << SERIAL_SHIFT
 
 
 def with_call_name(call: str, error: BaseException) -> BaseException:
@@ -44,16 +48,40 @@ def with_call_name(call: str, error: BaseException) -> BaseException:
     return error
 
 
+class Condition(Completable):
+    """Something that another process makes true by writing to control words."""
+
+    def holds(self) -> bool:
+        """Read the words."""
+        return True
+
+    def __call__(self) -> int:
+        self.done = self.holds()
+        return FINISHED_JOB if self.done else IDLE
+
+    def poll(self, engine: ProgressEngine) -> bool:
+        """Wait as long as the engine polls inline. After False, ask for a message and sleep."""
+        self.done = self.holds()
+        if not self.done and engine.clock is None:
+            engine.jobs.append(self)
+            try:
+                engine.finish_inline(self)
+            finally:
+                if not self.done:
+                    engine.jobs.remove(self)
+        return self.done
+
+
 class RmaChannel(MessageHandler):
     """Sends a window's messages, and sorts the incoming ones into requests and replies."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.serials = itertools.count(1)
+        self.serial = 0
         context.queues.handler = self
 
     def on_request(self, message: IncomingMessage) -> None:
-        """Handle a request. The subclass must pass it to `take`, or drop it."""
+        """Handle a request. The subclass must drop it, or keep its payload for `take`."""
 
     def admit(self, message: IncomingMessage) -> bool:
         rank_map, source = self.context.rank_map, message.source
@@ -62,8 +90,6 @@ class RmaChannel(MessageHandler):
             return False
         message.element = message.layout = 0
         if message.tag & KIND_MASK != REPLY:
-            if message.kind == EAGER:
-                message.pull(None)
             self.on_request(message)
             return False
         receive = self.context.queues.find_receive(source, message.tag)
@@ -81,14 +107,25 @@ class RmaChannel(MessageHandler):
 
     def send(
         self, name: str, rank: int, tag: int, detail: int, count: int, payload: Buffer, urgent: bool
-    ) -> Send:
-        """Start a message. An ``urgent`` one needs no credit, and must fit the smallest frame."""
-        context = self.context
+    ) -> Send | None:
+        """Start a message, and return None if it has left.
+
+        An ``urgent`` one needs no credit, and must fit the smallest frame.
+        """
+        context, flags = self.context, RMA | NOTICE if urgent else RMA
+        queue = context.rank_map.peer(rank).send_queue
+        if not context.restricted and queue.send_now(
+            context.id, tag, context.rank, flags, payload, detail, count
+        ):
+            return None
         send = Send.__new__(Send)
         send.setup(context.engine, name, context.rank, rank, tag)
-        send.prepare(context.id, payload, RMA | NOTICE if urgent else RMA)
+        send.prepare(context.id, payload, flags)
         send.detail, send.count = detail, count
-        return context.start_send(send)
+        if tag & KIND_MASK != BATCH:
+            return context.start_send(send)
+        queue.submit(send)  # its calls have returned, so a checkpoint must not refuse it
+        return send
 
     def _new_receive(self, name: str, rank: int, tag: int, buffer: Buffer | None) -> Receive:
         receive = Receive.__new__(Receive)
@@ -98,8 +135,8 @@ class RmaChannel(MessageHandler):
         return receive
 
     def expect(self, name: str, rank: int, tag: int, buffer: Buffer | None) -> Receive:
-        """Post the receive for a reply, into ``buffer`` or else into private memory."""
-        receive = self._new_receive(name, rank, tag, buffer)
+        """Post the receive for a request's reply, into ``buffer`` or else into private memory."""
+        receive = self._new_receive(name, rank, reply_tag(tag), buffer)
         self.context.post(self.context.queues, receive)
         return receive
 
@@ -109,24 +146,14 @@ class RmaChannel(MessageHandler):
         receive.bind(message)
         return receive
 
-    def notify(
-        self,
-        name: str,
-        rank: int,
-        tag: int,
-        detail: int = 0,
-        count: int = 0,
-        data: Buffer = NOTHING,
-    ) -> Send:
-        """Send a request or a reply. One without data needs no credit."""
-        return self.send(name, rank, tag, detail, count, data, data.size == 0)
+    def notify(self, name: str, rank: int, tag: int, detail: int, count: int) -> Send | None:
+        """Send a request or a reply that has no data, and so needs no credit."""
+        return self.send(name, rank, tag, detail, count, NOTHING, True)
 
-    def prepare_reply(
-        self, name: str, rank: int, tag: int, result: Buffer | None
-    ) -> tuple[int, Receive]:
-        """Post the receive for a reply. Return the request's full tag, and that receive."""
-        tag |= WANTS_REPLY | next(self.serials) << SERIAL_SHIFT
-        return tag, self.expect(name, rank, reply_tag(tag), result)
+    def with_serial(self, tag: int) -> int:
+        """The full tag of a request that wants a reply."""
+        self.serial += 1
+        return tag | WANTS_REPLY | self.serial << SERIAL_SHIFT
 
     def send_error(self, rank: int, tag: int, error: BaseException, gone: int = -1) -> None:
         """Reply to a request with an error. ``gone`` is the rank whose loss caused it, or -1."""
@@ -154,12 +181,15 @@ class RmaChannel(MessageHandler):
             peer.connect()
         return peer.gone_error is None
 
-    def lock_accumulates(self, control: Control) -> Iterator[int]:
-        """Take a window's accumulate lock. The caller must release it before it yields again."""
+    def lock_accumulates(self, control: Control) -> bool:
+        """Try to take a window's accumulate lock. The caller must release it before it yields.
+
+        False means that the holder was descheduled during one slice.
+        """
         while holder := control.claim(self.context.rank + 1):
             if self.context.peer_table.leaving:
                 raise MPIError("this rank left the job", ErrorClass.PENDING)
             if 0 < holder <= self.context.size and self.is_present(holder - 1):
-                yield IDLE  # the holder was descheduled during one slice
-            else:
-                control.replace(0, holder, 0)
+                return False
+            control.replace(0, holder, 0)
+        return True

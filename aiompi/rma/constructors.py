@@ -5,7 +5,9 @@ send a request first.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -14,28 +16,29 @@ from aiompi.collectives.plans.constructors import Build, construct
 from aiompi.comm.base import CommBase
 from aiompi.comm.constructors import Pending, Tag, call_name, mismatch_error, new_context
 from aiompi.comm.info import hints_of
-from aiompi.core.context import Context, derive_id
+from aiompi.core.context import Context
+from aiompi.core.context_table import derive_id
 from aiompi.core.rank import Rank
 from aiompi.datatypes.specs import BOTTOM, as_array
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import ATOMIC
 from aiompi.rma.channel import with_call_name
-from aiompi.rma.locks import control_size
 from aiompi.rma.memory import (
     PAGE,
+    ControlPool,
     FileAddress,
     SharedFile,
     check_fits_host,
     map_shared_file,
     subspan,
 )
+from aiompi.rma.protocol import control_size
 from aiompi.rma.state import (
     WIN_FLAVOR_ALLOCATE,
     WIN_FLAVOR_CREATE,
     WIN_FLAVOR_DYNAMIC,
     WIN_FLAVOR_SHARED,
-    RankMemory,
     WindowState,
     header_size,
 )
@@ -59,6 +62,8 @@ REQUIRED_ATOMICS = {
     **dict.fromkeys(("complex64", "complex128"), ANY_NUMBER),
 }
 """The operations that a transport must have, if an element type is to have native atomics."""
+POOLS: WeakKeyDictionary[Any, ControlPool] = WeakKeyDictionary()
+"""By `Rank`."""
 
 
 def span_of(memory: Any, call: str) -> Span:
@@ -162,21 +167,38 @@ class WinCreation:
             check_fits_host(size, f"{call}: size")
         context = new_context(parent, derive_id(seed), parent.rank_map.members)
         window = self.window = WindowState(context, self.flavor, hints)
+        hosts = context.rank_map.hosts()
+        has_neighbours = ATOMIC and hosts.count(hosts[context.rank]) > 1
+        address = None
         if self.flavor == WIN_FLAVOR_ALLOCATE:
             start = header_size(context.size)
             file = self._new_file(window, start + size)
             window.open(subspan(file.span, start, size), subspan(file.span, 0, start))
-            if not (
-                ATOMIC
-                and context.rank_map.hosts().count(context.rank_map.hosts()[context.rank]) > 1
-            ):
+            if has_neighbours:
+                address = file.address, 0
+            else:
                 file.close()
-                self.address = None
         elif self.flavor != WIN_FLAVOR_SHARED:
-            window.open(memory)
+            address = self._open_own_memory(window, memory, has_neighbours)
         noncontiguous = hints.get("alloc_shared_noncontig", "").strip().lower() == "true"
         native = self.flavor != WIN_FLAVOR_SHARED and has_native_atomics(parent, elements)
-        return [self.name, size, unit, self.address, elements, native, noncontiguous, dtype]
+        return [self.name, size, unit, address, elements, native, noncontiguous, dtype]
+
+    def _open_own_memory(
+        self, window: WindowState, memory: Span | None, has_neighbours: bool
+    ) -> tuple[FileAddress, int] | None:
+        """Open a window over the program's memory. Return where its control words are shared."""
+        nbytes, owner = control_size(self.parent.size), self.parent.owner
+        if has_neighbours:
+            pool = POOLS.get(owner) or POOLS.setdefault(owner, ControlPool())
+            with suppress(OSError):  # such as at the limit of open files; requests still work
+                window.pooled = pool, pool.take(nbytes)
+        if window.pooled is None:
+            window.open(memory, Span(bytearray(nbytes)))
+            return None
+        file, offset, control = window.pooled[1]
+        window.open(memory, control)
+        return file, offset
 
     def _new_file(self, window: WindowState, nbytes: int) -> SharedFile:
         try:
@@ -185,7 +207,6 @@ class WinCreation:
             raise MPIError(
                 f"{self.call}: {nbytes} bytes can't be allocated: {error}", ErrorClass.NO_MEM
             ) from error
-        self.address = window.file.address
         return window.file
 
     def _compare(self, seed: int, contributions: list[Any]) -> None:
@@ -199,10 +220,9 @@ class WinCreation:
                     raise mismatch_error(self.name, text)
         window = self.window
         assert window is not None
-        window.rank_memory = list(map(RankMemory, sizes, units, addresses))
-        window.dtypes = [dtype and np.dtype(dtype) for dtype in dtypes]
+        window.sizes, window.units = sizes, units
+        window.addresses, window.dtypes = addresses, dtypes
         window.native_elements = frozenset(elements[0])
-        window.plain_updates = not elements[0]
         window.native_atomics = all(native)
         self.spacing = PAGE if all(noncontiguous) else 1
         hosts = self.parent.rank_map.hosts()
@@ -216,10 +236,10 @@ class WinCreation:
 
     def _starts(self, window: WindowState) -> list[int]:
         """The offset of each rank's memory in the shared file, and then the file's size."""
-        ranks = len(window.rank_memory)
+        ranks = len(window.sizes)
         starts = [-(-ranks * control_size(ranks) // PAGE) * PAGE]
-        for memory in window.rank_memory:
-            starts.append(starts[-1] + -(-memory.size // self.spacing) * self.spacing)
+        for size in window.sizes:
+            starts.append(starts[-1] + -(-size // self.spacing) * self.spacing)
         return starts
 
     def _make_file(self, seed: int) -> FileAddress | None:
@@ -241,13 +261,13 @@ class WinCreation:
             raise MPIError(
                 f"{self.call}: the memory of rank 0 can't be mapped: {error}", ErrorClass.RMA_SHARED
             ) from error
-        control_bytes, starts = control_size(len(window.rank_memory)), self._starts(window)
+        control_bytes, starts = control_size(len(window.sizes)), self._starts(window)
         parts = [
             (
-                subspan(whole, starts[rank], memory.size),
+                subspan(whole, starts[rank], size),
                 subspan(whole, rank * control_bytes, control_bytes),
             )
-            for rank, memory in enumerate(window.rank_memory)
+            for rank, size in enumerate(window.sizes)
         ]
         window.mapped.update(enumerate(parts))
         window.open(*parts[self.parent.rank])

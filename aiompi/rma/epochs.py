@@ -1,3 +1,4 @@
+# cython: binding=True
 """The synchronisation calls of `Win`.
 
 =================  ====================================  ========================================
@@ -12,28 +13,27 @@ locks of all       `Lock_all`; no lock, and as `Lock`    `Unlock_all`
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Coroutine
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from typing import Any, Literal, Self
 
 from aiompi._util.arguments import integer
-from aiompi._util.coroutine import multiphase
+from aiompi._util.coroutine import CallCoroutine
 from aiompi.collectives.plans.basic import barrier
-from aiompi.comm.base import CommBase
-from aiompi.comm.constructors import new_handle
-from aiompi.comm.group import Group, members_of, positions
-from aiompi.core.constants import UNDEFINED
+from aiompi.comm.group import Group, members_of
 from aiompi.core.operation import Operation
 from aiompi.core.receive import PostedReceive
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError, ProcFailedError
+from aiompi.leaf import ints
 from aiompi.leaf.window import fence
-from aiompi.rma.channel import with_call_name
+from aiompi.rma.channel import Condition, with_call_name
 from aiompi.rma.op_queue import OpQueue, RmaOp, Steps
-from aiompi.rma.operations import WinOperations
+from aiompi.rma.operations import WinCall, WinOperations
 from aiompi.rma.origin import OriginQueue
 from aiompi.rma.protocol import COMPLETE, POST
-from aiompi.rma.state import WindowState
+from aiompi.rma.state import SHARED_MEMORY_TRANSPORTS, WIN_FLAVOR_DYNAMIC, WindowState, freed_error
+from aiompi.rma.target import TargetHandler
 
 # The values are MPICH's.
 LOCK_EXCLUSIVE, LOCK_SHARED = 234, 235
@@ -48,32 +48,47 @@ ASSERTIONS = {
     "Lock_all": ("MODE_NOCHECK",),
 }
 ALLOWED = {name: sum(globals()[mode] for mode in modes) for name, modes in ASSERTIONS.items()}
+EXCLUSIVE, SHARED, NOCHECK, NOSUCCEED = LOCK_EXCLUSIVE, LOCK_SHARED, MODE_NOCHECK, MODE_NOSUCCEED
+"""C ints when compiled; other modules could not import those."""
+FENCE, START, EXPOSURE, LOCK, LOCK_ALL = 1, 2, 4, 8, 16
+"""The kinds of epoch, as bits."""
+DYNAMIC = WIN_FLAVOR_DYNAMIC
+SYNCS_PER_POLL = 16
 
 
 def check_assertion(window: WindowState, name: str, assertion: Any) -> int:
     """Return ``assertion`` as an int, or raise if the call ``name`` does not accept it."""
-    number = integer(assertion, f"{window.call(name)}: assertion", ErrorClass.ASSERT)
+    number: Any = assertion
+    if type(number) is not int:
+        number = integer(assertion, f"{window.call(name)}: assertion", ErrorClass.ASSERT)
+    if not number:
+        return 0
     if number & ~ALLOWED[name]:
         raise ArgumentValueError(
             f"{window.call(name)}: assertion is {number}; give 0, or any of "
             f"{', '.join(ASSERTIONS[name])}",
             ErrorClass.ASSERT,
         )
-    return number
+    return int(number)
 
 
-def check_closed(window: WindowState, name: str, *epochs: str) -> None:
+def check_freeable(window: WindowState) -> None:
+    """Raise if an epoch is open that `Win.Free` cannot end."""
+    check_closed(window, "Free", START | EXPOSURE | LOCK)
+
+
+def check_closed(window: WindowState, name: str, epochs: int) -> None:
     """Raise if one of these kinds of epoch is open."""
     why = None
-    if "fence" in epochs and window.unfenced:
+    if epochs & FENCE and window.unfenced:
         why = "operations have been started since the last Fence; call Fence first"
-    elif "start" in epochs and window.started is not None:
+    elif epochs & START and window.started is not None:
         why = f"Start has opened an epoch on ranks {window.started}; call Complete first"
-    elif "post" in epochs and window.posted is not None:
+    elif epochs & EXPOSURE and window.posted is not None:
         why = f"Post has exposed the window to ranks {window.posted}; call Wait first"
-    elif ("lock" in epochs or "lock_all" in epochs) and window.locked_all:
+    elif epochs & (LOCK | LOCK_ALL) and window.locked_all:
         why = "all ranks are locked; call Unlock_all first"
-    elif "lock" in epochs and window.locks:
+    elif epochs & LOCK and window.locks:
         ranks = [queue.rank for queue in window.queues if queue.lock is not None]
         why = f"ranks {ranks} are locked; call Unlock first"
     if why is not None:
@@ -82,49 +97,82 @@ def check_closed(window: WindowState, name: str, *epochs: str) -> None:
 
 def ranks_of(window: WindowState, name: str, group: Any) -> list[int]:
     """Return the window ranks of a group's members, or raise if one is not in the window."""
-    what = f"{window.call(name)}: group"
-    ranks = positions(members_of(group, what), window.context.rank_map.members)
-    if UNDEFINED in ranks:
-        raise ArgumentValueError(
-            f"{what} has a rank {ranks.index(UNDEFINED)}, which is not in the window's group",
-            ErrorClass.GROUP,
-        )
+    members = group._members if isinstance(group, Group) else None
+    if members is None:
+        members = members_of(group, f"{window.call(name)}: group")
+    if window.ranks is None:
+        window.ranks = {each: rank for rank, each in enumerate(window.context.rank_map.members)}
+    ranks: list[int] = []
+    for process in members:
+        found = window.ranks.get(process)
+        if found is None:
+            raise ArgumentValueError(
+                f"{window.call(name)}: group has a rank {len(ranks)}, which is not in the "
+                "window's group",
+                ErrorClass.GROUP,
+            )
+        ranks.append(found)
     return ranks
 
 
+class Notices(Condition):
+    """Holds once each of ``ranks`` has sent a notice of ``kind`` that no call has used."""
+
+    handler: TargetHandler
+    kind: int
+    ranks: list[int]
+
+    def holds(self) -> bool:
+        for rank in self.ranks:  # noqa: SIM110 (a generator is slow)
+            if not self.handler.has_notice(rank, self.kind):
+                return False
+        return True
+
+
 class NoticeWait(RmaOp):
-    """Waits until each of some ranks has sent a POST or COMPLETE notice that no call has used."""
+    """Sleeps until `Notices` hold."""
 
     def arguments(self) -> str:
         return ""
 
     def describe_wait(self) -> str:
-        ranks = ", ".join(str(child.peer_rank) for child in self.children)
+        ranks = ", ".join([str(child.peer_rank) for child in self.children])
         call = "Post" if self.name == "Start" else "Complete"
         return f"{self.describe()}; rank {ranks} has not called {call}"
 
 
-def wait_for_notices(window: WindowState, name: str, kind: int, ranks: list[int]) -> Operation:
-    """Start to wait for a notice of ``kind`` from each of ``ranks``. It does not consume them."""
-    context = window.context
+def wait_for_notices(
+    window: WindowState, name: str, kind: int, ranks: list[int]
+) -> Operation | None:
+    """Wait for a notice of ``kind`` from each of ``ranks``, without consuming them.
 
-    def post_receives(rma_op: RmaOp) -> Steps:
-        for rank in ranks:
-            if not window.handler.notices[rank, kind]:
-                if rank in window.handler.departed:
-                    raise with_call_name(rma_op.describe(), window.handler.freed_by(rank))
-                window.handler.watch(rank)
-                receive = context.new_probe(PostedReceive, name, rank, kind)
-                rma_op.add_child(receive)
-                if not receive.done:
-                    context.post(context.queues, receive)
-        yield from ()
-
-    wait = NoticeWait(OpQueue(context.engine), name, context.rank, 0)
+    Return what the task must still wait for, or None.
+    """
+    notices = Notices.__new__(Notices)
+    notices.handler, notices.kind, notices.ranks = window.handler, kind, ranks
+    if window.engine.tracer is None and notices.poll(window.engine):
+        return window.finished if window.must_yield() else None
+    wait = NoticeWait(OpQueue(window.engine), name, window.context.rank, 0)
     window.waits[wait] = None
     wait.watch(partial(window.waits.pop, wait))
-    wait.op_queue.add(wait.execute(post_receives))
+    wait.op_queue.add(wait.execute(_post_receives(window, wait, kind, ranks)))
     return wait
+
+
+def _post_receives(window: WindowState, wait: NoticeWait, kind: int, ranks: list[int]) -> Steps:
+    context, handler = window.context, window.handler
+    for rank in ranks:
+        if not handler.has_notice(rank, kind):
+            handler.ask_for_message(rank, kind, True)
+        if not handler.has_notice(rank, kind):
+            if rank in handler.departed:
+                raise with_call_name(wait.describe(), handler.freed_by(rank))
+            handler.watch(rank)
+            receive = context.new_probe(PostedReceive, wait.name, rank, kind)
+            wait.add_child(receive)
+            if not receive.done:
+                context.post(context.queues, receive)
+    yield from ()
 
 
 async def wait_and_check(operation: Operation) -> None:
@@ -134,29 +182,210 @@ async def wait_and_check(operation: Operation) -> None:
     operation.check(None)
 
 
-async def take_locks(
-    window: WindowState, name: str, queues: list[OriginQueue], exclusive: bool, assertion: int
-) -> None:
-    """Lock all of ``queues`` or none. They are locked in order, so two callers cannot deadlock."""
-    fenced, window.fenced = window.fenced, False
-    taken = []
+def request_lock(
+    window: WindowState, name: str, rank: int, exclusive: bool, modes: int
+) -> Operation | None:
+    """Ask for a lock. Return what the task must still wait for, or None."""
+    _check_not_freed(window, name)
+    queue = window.queue(rank)
+    queue.check_present(name)
+    checked = not modes & NOCHECK
+    queue.lock = checked
+    window.fenced = False
+    window.locks += 1
+    waiting = queue.acquire(name, exclusive) if checked else None
+    return window.finished if waiting is None and window.must_yield() else waiting
+
+
+def take_locks(
+    window: WindowState, name: str, first: int, stop: int, exclusive: bool, modes: int
+) -> Any:
+    """Lock the ranks from ``first`` to ``stop``, or none. In order, so no two callers deadlock."""
+    fenced = window.fenced
     try:
-        for queue in queues:
-            queue.check_present(name)
-            queue.lock = not assertion & MODE_NOCHECK
-            window.locks += 1
-            taken.append(queue)
-            if queue.lock:
-                await wait_and_check(queue.start(name, partial(queue.acquire, exclusive)))
+        for rank in range(first, stop):
+            waiting = request_lock(window, name, rank, exclusive, modes)
+            if waiting is not None:
+                ranks = range(first, stop)
+                return _wait_for_locks(window, name, waiting, ranks, rank, modes, fenced)
     except BaseException:
-        for queue in taken:
-            if queue.lock is not None and window.context.engine.thread:
-                window.release_lock("Unlock", queue)
-        window.fenced = fenced and not window.locks
+        _give_up_locks(window, first, stop, fenced)
         raise
-    fence()
-    for queue in queues:
-        queue.accessible = True
+    _open_epochs(window, name, first, stop)
+    return None
+
+
+async def _wait_for_locks(
+    window: WindowState,
+    name: str,
+    waiting: Operation | None,
+    ranks: range,
+    awaited: int,
+    modes: int,
+    fenced: bool,
+) -> None:
+    try:
+        for rank in range(awaited, ranks.stop):
+            if rank != awaited:
+                waiting = request_lock(window, name, rank, False, modes)
+            if waiting is not None:
+                await wait_and_check(waiting)
+    except BaseException:
+        _give_up_locks(window, ranks.start, ranks.stop, fenced)
+        raise
+    _open_epochs(window, name, ranks.start, ranks.stop)
+
+
+def _give_up_locks(window: WindowState, first: int, stop: int, fenced: bool) -> None:
+    for queue in window.targets[first:stop]:
+        if queue is not None and queue.lock is not None and window.engine.thread:
+            window.release_lock("Unlock", queue)
+    window.fenced, window.locked_all = fenced and not window.locks, False
+
+
+def _open_epochs(window: WindowState, name: str, first: int, stop: int) -> None:
+    _check_not_freed(window, name)
+    for rank in range(first, stop):
+        window.queue(rank).accessible = True
+
+
+def _check_not_freed(window: WindowState, name: str) -> None:
+    """Another task may have freed the window while this one yielded."""
+    if window.freed:
+        raise freed_error(name)
+
+
+class FenceCoroutine(CallCoroutine):
+    """A `Win.Fence`: it completes this rank's operations, and then waits in a barrier."""
+
+    def setup(self, win: WinOperations, window: WindowState, modes: int) -> None:
+        """This takes the place of ``__init__``."""
+        self._barrier = _next_fence(window)
+        self._win = win  # which keeps this handle from being dropped
+        self._window = window
+        self._modes = modes
+        self._in_barrier = False
+        self._setup("Fence")
+
+    def _find_loop(self) -> asyncio.AbstractEventLoop | None:
+        return self._window.engine.loop
+
+    def _cancel_unstarted(self) -> None:
+        self._barrier.close()
+
+    def _begin(self) -> None:
+        collective = self._barrier
+        try:
+            window = self._win._checked_window("Fence")
+            ordered = _barrier_follows_requests(window)
+            flushed = not ordered
+            for queue in window.queues:
+                flushed = flushed and queue.is_flushed(True)
+            if flushed:
+                self._enter_barrier()
+        except BaseException as error:
+            self._abort(error)
+            raise
+        self._cleanups = [collective.close]
+        self._inner = self._finish(ordered)
+
+    def _enter_barrier(self) -> None:
+        window = self._window
+        window.unfenced = False
+        window.check_no_rank_died("Fence")
+        for queue in window.queues:
+            queue.send_batch()
+        self._in_barrier = True
+
+    async def _finish(self, ordered: bool) -> None:
+        window, failure = self._window, None
+        try:
+            if not self._in_barrier:
+                try:
+                    await window.flush("Fence", list(window.queues), not ordered)
+                except MPIError as error:
+                    failure = error  # only this rank's operation failed, so the others need not
+                self._enter_barrier()
+            await self._barrier
+            served = window.handler.unserved(1 - window.context.rank) if ordered else None
+            if served is not None:
+                await wait_and_check(served)
+        except GeneratorExit:
+            raise  # this may be the garbage collector's thread
+        except BaseException as error:
+            self._abort(error)
+            raise
+        self._end()
+        if failure is not None:
+            raise failure
+
+    def _abort(self, error: BaseException) -> None:
+        self._cleanups = None
+        self._barrier.close()
+        if self._in_barrier and isinstance(error, ProcFailedError):
+            _next_fence(self._window).close()  # ranks that passed this fence may wait in the next
+
+    def _end(self) -> None:
+        # The barrier has released our accesses and acquired those of the others.
+        self._cleanups = None
+        self._window.fenced = not self._modes & NOSUCCEED
+
+
+def _barrier_follows_requests(window: WindowState) -> bool:
+    """Whether a barrier's message reaches every target behind our requests, as a flush would."""
+    context = window.context
+    if context.size != 2 or window.flavor == DYNAMIC:
+        return False
+    peer = context.rank_map.peer(1 - context.rank)
+    if peer.routed and peer.transport.shares_memory:
+        return False
+    return not peer.routed or peer.transport.name not in SHARED_MEMORY_TRANSPORTS
+
+
+class LockedBlock:
+    """What `Win.locked` returns."""
+
+    def __init__(self, win: "WinEpochs", rank: int, lock_type: int, assertion: int) -> None:
+        self.win = win
+        self.arguments = rank, lock_type, assertion
+        self.queue: OriginQueue | None = None
+
+    async def __aenter__(self) -> Any:
+        window = self.window = self.win._checked_window("locked")
+        queue = window.queue_of("locked", "rank", self.arguments[0])
+        if queue is None:
+            await self.win.Lock(*self.arguments)
+            return self.win
+        task = asyncio.current_task()
+        if queue.locking_task is task:
+            raise _locked_twice(window, queue)
+        if queue.task_lock is None:
+            queue.task_lock = asyncio.Lock()
+        await queue.task_lock.acquire()
+        try:
+            await self.win.Lock(*self.arguments)
+        except BaseException:
+            queue.task_lock.release()
+            raise
+        self.queue, queue.locking_task = queue, task
+        return self.win
+
+    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        queue, self.queue = self.queue, None
+        if queue is None:
+            return
+        assert queue.task_lock is not None
+        try:
+            if error is None:
+                await self.win.Unlock(queue.rank)
+            elif isinstance(error, Exception):
+                with suppress(MPIError):  # the block's own error is more useful
+                    await self.win.Unlock(queue.rank)
+            elif queue.lock is not None and self.window.engine.thread:
+                self.window.release_lock("Unlock", queue)
+        finally:
+            queue.locking_task = None
+            queue.task_lock.release()
 
 
 class WinEpochs(WinOperations):
@@ -178,33 +407,12 @@ class WinEpochs(WinOperations):
 
         If cancelled, the operations continue, and each other rank completes or gets an `MPIError`.
         """
-        window = self._live("Fence")
+        window = self._checked_window("Fence")
         modes = check_assertion(window, "Fence", assertion)
-        check_closed(window, "Fence", "start", "post", "lock")
-        collective = _next_fence(window)
+        check_closed(window, "Fence", START | EXPOSURE | LOCK)
+        return _new_fence(self, window, modes)
 
-        async def body() -> None:
-            failure = None
-            window = self._live("Fence")  # which also keeps this handle from being dropped
-            try:
-                await window.flush_queues("Fence", list(window.queues), True)
-            except MPIError as error:
-                failure = error  # only this rank's operation failed, so the others need not fail
-            window.unfenced = False
-            window.check_no_rank_died("Fence")
-            try:
-                await collective
-            except ProcFailedError:
-                _next_fence(window).close()  # ranks that passed this fence may wait in the next
-                raise
-            fence()
-            window.fenced = not modes & MODE_NOSUCCEED
-            if failure is not None:
-                raise failure
-
-        return multiphase(body, collective)
-
-    async def Post(self, group: Group, assertion: int = 0) -> None:
+    def Post(self, group: Group, assertion: int = 0) -> Coroutine[Any, Any, None]:
         """Open an exposure epoch, so that the ranks of ``group`` can `Start` on this rank.
 
         It does not wait for them. `Wait` or `Test` ends the epoch.
@@ -219,16 +427,9 @@ class WinEpochs(WinOperations):
 
         If cancelled, the epoch is still open.
         """
-        window = self._live("Post")
-        modes, ranks = check_assertion(window, "Post", assertion), ranks_of(window, "Post", group)
-        check_closed(window, "Post", "post")
-        window.posted = ranks
-        fence()
-        for rank in [] if modes & MODE_NOCHECK else ranks:
-            window.handler.notify("Post", rank, POST)
-        await window.yield_if_due()
+        return self._call("Post", _post, group, assertion, None)
 
-    async def Start(self, group: Group, assertion: int = 0) -> None:
+    def Start(self, group: Group, assertion: int = 0) -> Coroutine[Any, Any, None]:
         """Wait until the ranks of ``group`` have called `Post`, and open an access epoch on them.
 
         Args:
@@ -242,22 +443,9 @@ class WinEpochs(WinOperations):
 
         If cancelled, nothing has changed, and it can be called again.
         """
-        window = self._live("Start")
-        modes, ranks = check_assertion(window, "Start", assertion), ranks_of(window, "Start", group)
-        check_closed(window, "Start", "fence", "start", "lock")
-        fenced, window.fenced, window.started = window.fenced, False, ranks
-        if not modes & MODE_NOCHECK:
-            try:
-                await wait_and_check(wait_for_notices(window, "Start", POST, ranks))
-            except BaseException:
-                window.fenced, window.started = fenced, None
-                raise
-            window.handler.notices.subtract((rank, POST) for rank in ranks)
-        fence()
-        for rank in ranks:
-            window.queue(rank).accessible = True
+        return self._call("Start", _start, group, assertion, None)
 
-    async def Complete(self) -> None:
+    def Complete(self) -> Coroutine[Any, Any, None]:
         """Complete this rank's operations, and end the epoch that `Start` opened.
 
         Raises:
@@ -266,18 +454,9 @@ class WinEpochs(WinOperations):
 
         If cancelled, the operations continue and still use their buffers. The epoch still ends.
         """
-        window = self._live("Complete")
-        queues = [window.queue(rank) for rank in window.started or []]
-        if window.started is None or not all(queue.accessible for queue in queues):
-            raise window.sync_error("Complete", "Start has opened no epoch")
-        window.started = None
-        ends: list[Operation] = []
-        for queue in queues:
-            queue.accessible = False
-            ends.append(queue.start("Complete", queue.complete))
-        await window.wait_and_raise("Complete", ends, [queue for queue in queues if not queue.idle])
+        return self._call("Complete", _complete, None, None, None)
 
-    async def Wait(self) -> Literal[True]:
+    def Wait(self) -> Coroutine[Any, Any, Literal[True]]:
         """Wait until the ranks given to `Post` have called `Complete`, and end the exposure epoch.
 
         Returns:
@@ -289,15 +468,7 @@ class WinEpochs(WinOperations):
 
         If cancelled, nothing has changed, and it can be called again.
         """
-        window = self._live("Wait")
-        ranks = _exposed_to(window, "Wait")
-        try:
-            await wait_and_check(wait_for_notices(window, "Wait", COMPLETE, ranks))
-        except MPIError:
-            _drop_lost_origins(window, ranks)
-            raise
-        _end_exposure(window, ranks)
-        return True
+        return self._call("Wait", _wait, None, None, None)
 
     def Test(self) -> bool:
         """Poll once, and end the exposure epoch if all of its origins have called `Complete`.
@@ -308,13 +479,13 @@ class WinEpochs(WinOperations):
         Raises:
             MPIError: As for `Wait`.
         """
-        window = self._live("Test")
+        window = self._checked_window("Test")
         ranks = _exposed_to(window, "Test")
-        window.context.engine.poll_now()
-        missing = [rank for rank in ranks if not window.handler.notices[rank, COMPLETE]]
+        window.engine.poll_now()
+        missing = [rank for rank in ranks if not window.handler.has_notice(rank, COMPLETE)]
         for rank in missing:
             window.handler.watch(rank)
-            if _is_lost(window, rank):
+            if _is_lost(window, rank) and not window.handler.has_notice(rank, COMPLETE):
                 _drop_lost_origins(window, ranks)
                 window.queue(rank).check_present("Test")
                 raise with_call_name(window.call("Test"), window.handler.freed_by(rank))
@@ -322,7 +493,9 @@ class WinEpochs(WinOperations):
             _end_exposure(window, ranks)
         return not missing
 
-    async def Lock(self, rank: int, lock_type: int = LOCK_EXCLUSIVE, assertion: int = 0) -> None:
+    def Lock(
+        self, rank: int, lock_type: int = LOCK_EXCLUSIVE, assertion: int = 0
+    ) -> Coroutine[Any, Any, None]:
         """Wait for the lock of a rank's window, and open an epoch on that rank.
 
         It returns with the lock held. Ranks get the lock in the order in which they asked, so
@@ -342,24 +515,9 @@ class WinEpochs(WinOperations):
 
         If cancelled, no lock is held or requested.
         """
-        window = self._live("Lock")
-        modes = check_assertion(window, "Lock", assertion)
-        kind = integer(lock_type, f"{window.call('Lock')}: lock_type", ErrorClass.LOCKTYPE)
-        if kind not in (LOCK_EXCLUSIVE, LOCK_SHARED):
-            raise ArgumentValueError(
-                f"{window.call('Lock')}: lock_type is {kind}; give LOCK_EXCLUSIVE or LOCK_SHARED",
-                ErrorClass.LOCKTYPE,
-            )
-        queue = window.queue_of("Lock", "rank", rank)
-        check_closed(window, "Lock", "fence", "start", "lock_all")
-        if queue is None:
-            await window.yield_if_due()
-            return
-        if queue.lock is not None:
-            raise _locked_twice(window, queue)
-        await take_locks(window, "Lock", [queue], kind == LOCK_EXCLUSIVE, modes)
+        return self._call("Lock", _lock, rank, assertion, lock_type)
 
-    async def Unlock(self, rank: int) -> None:
+    def Unlock(self, rank: int) -> Coroutine[Any, Any, None]:
         """Complete the operations on ``rank`` and release its lock, even if one of them failed.
 
         Args:
@@ -373,20 +531,11 @@ class WinEpochs(WinOperations):
         If cancelled, the operations continue and still use their buffers. The lock is released once
         they are complete.
         """
-        window = self._live("Unlock")
-        queue = window.queue_of("Unlock", "rank", rank)
-        check_closed(window, "Unlock", "lock_all")
-        if queue is None:
-            await window.yield_if_due()
-            return
-        if queue.lock is None or not queue.accessible:
-            raise window.sync_error("Unlock", f"rank {queue.rank} is not locked")
-        await window.wait_and_raise("Unlock", [window.release_lock("Unlock", queue)], [queue])
+        return self._call("Unlock", _unlock, rank, None, None)
 
-    @asynccontextmanager
-    async def locked(
+    def locked(
         self, rank: int, lock_type: int = LOCK_EXCLUSIVE, assertion: int = 0
-    ) -> AsyncIterator[Self]:
+    ) -> AbstractAsyncContextManager[Self]:
         """Hold a rank's lock during an ``async with`` block, and release it however the block ends.
 
         The tasks of this rank enter their blocks for one target one at a time. The arguments and
@@ -395,35 +544,9 @@ class WinEpochs(WinOperations):
         If cancelled, the operations that the block started continue, and the lock is released once
         they are complete.
         """
-        window = self._live("locked")
-        queue = window.queue_of("locked", "rank", rank)
-        if queue is None:
-            await window.yield_if_due()
-            yield self
-            return
-        if queue.locking_task is asyncio.current_task():
-            raise _locked_twice(window, queue)
-        if queue.task_lock is None:
-            queue.task_lock = asyncio.Lock()
-        async with queue.task_lock:
-            await self.Lock(rank, lock_type, assertion)
-            queue.locking_task = asyncio.current_task()
-            try:
-                yield self
-            except Exception:
-                with suppress(MPIError):  # the block's own error is more useful
-                    await self.Unlock(rank)
-                raise
-            except BaseException:
-                if queue.lock is not None and window.context.engine.thread:
-                    window.release_lock("Unlock", queue)
-                raise
-            else:
-                await self.Unlock(rank)
-            finally:
-                queue.locking_task = None
+        return LockedBlock(self, rank, lock_type, assertion)
 
-    async def Lock_all(self, assertion: int = 0) -> None:
+    def Lock_all(self, assertion: int = 0) -> Coroutine[Any, Any, None]:
         """Take the shared lock of every rank, and open an epoch on all. It is not collective.
 
         Args:
@@ -434,18 +557,9 @@ class WinEpochs(WinOperations):
 
         If cancelled, no lock is held or requested.
         """
-        window = self._live("Lock_all")
-        modes = check_assertion(window, "Lock_all", assertion)
-        check_closed(window, "Lock_all", "fence", "start", "lock")
-        queues = [window.queue(rank) for rank in range(window.context.size)]
-        window.locked_all = True
-        try:
-            await take_locks(window, "Lock_all", queues, False, modes)
-        except BaseException:
-            window.locked_all = False
-            raise
+        return self._call("Lock_all", _lock_all, None, assertion, None)
 
-    async def Unlock_all(self) -> None:
+    def Unlock_all(self) -> Coroutine[Any, Any, None]:
         """Complete all operations, and release the locks that `Lock_all` took.
 
         Raises:
@@ -455,42 +569,202 @@ class WinEpochs(WinOperations):
         If cancelled, the operations continue and still use their buffers. The locks are released
         once they are complete.
         """
-        window = self._live("Unlock_all")
-        if not (window.locked_all and window.queue(0).accessible):
-            raise window.sync_error("Unlock_all", "Lock_all has opened no epoch")
-        window.locked_all = False
-        ends = [window.release_lock("Unlock_all", queue) for queue in window.queues]
-        await window.wait_and_raise("Unlock_all", ends, list(window.queues))
+        return self._call("Unlock_all", _unlock_all, None, None, None)
 
-    async def Flush_all(self) -> None:
+    def Flush_all(self) -> Coroutine[Any, Any, None]:
         """`Flush` every rank that this one has an open epoch on, with the same errors.
 
         If cancelled, the operations continue and still use their buffers.
         """
-        await _flush_all(self._live("Flush_all"), "Flush_all", True)
+        return self._call("Flush_all", _flush_all, None, True, None)
 
-    async def Flush_local_all(self) -> None:
+    def Flush_local_all(self) -> Coroutine[Any, Any, None]:
         """`Flush_local` every rank that this one has an open epoch on, with the same errors.
 
         If cancelled, the operations continue and still use their buffers.
         """
-        await _flush_all(self._live("Flush_local_all"), "Flush_local_all", False)
+        return self._call("Flush_local_all", _flush_all, None, False, None)
 
-    async def Sync(self) -> None:
+    def Sync(self) -> Coroutine[Any, Any, None]:
         """Order this rank's own loads and stores to its window, and serve other ranks' requests.
 
         So a loop that calls it while it waits for a value in the window will see that value.
 
         If cancelled, it has still taken effect.
         """
-        window = self._live("Sync")
-        fence()
-        window.context.engine.poll_now()
-        await window.yield_if_due()
+        return self._call("Sync", _sync, None, None, None)
 
 
-def _next_fence(window: WindowState) -> Coroutine[Any, Any, Any]:
-    return new_handle(window.context, CommBase)._collective("Fence", 0, False, barrier, ())
+def _new_fence(win: WinOperations, window: WindowState, modes: int) -> Coroutine[Any, Any, None]:
+    coroutine: Any = FenceCoroutine.__new__(FenceCoroutine)
+    coroutine.setup(win, window, modes)
+    typed: Coroutine[Any, Any, None] = coroutine
+    return typed
+
+
+def _next_fence(window: WindowState) -> Any:
+    return window.comm._call("Fence", 0, False, barrier, ())
+
+
+def _is_exclusive(window: WindowState, lock_type: Any) -> bool:
+    kind = ints.small_int(lock_type, 0)
+    if kind in (EXCLUSIVE, SHARED):
+        return kind == EXCLUSIVE
+    given = integer(lock_type, f"{window.call('Lock')}: lock_type", ErrorClass.LOCKTYPE)
+    if given not in (LOCK_EXCLUSIVE, LOCK_SHARED):
+        raise ArgumentValueError(
+            f"{window.call('Lock')}: lock_type is {given}; give LOCK_EXCLUSIVE or LOCK_SHARED",
+            ErrorClass.LOCKTYPE,
+        )
+    return given == LOCK_EXCLUSIVE
+
+
+# The first steps of the calls; see `WinCall`.
+
+
+def _lock(window: WindowState, name: str, call: WinCall) -> Any:
+    modes, exclusive = check_assertion(window, name, call.target), _is_exclusive(window, call.op)
+    queue = window.queue_of(name, "rank", call.rank)
+    check_closed(window, name, FENCE | START | LOCK_ALL)
+    if queue is None:
+        return window.yield_if_due()
+    if queue.lock is not None:
+        raise _locked_twice(window, queue)
+    return take_locks(window, name, queue.rank, queue.rank + 1, exclusive, modes)
+
+
+def _lock_all(window: WindowState, name: str, call: WinCall) -> Any:
+    modes = check_assertion(window, name, call.target)
+    check_closed(window, name, FENCE | START | LOCK)
+    window.locked_all = True
+    return take_locks(window, name, 0, window.context.size, False, modes)
+
+
+def _unlock(window: WindowState, name: str, call: WinCall) -> Any:
+    queue = window.queue_of(name, "rank", call.rank)
+    check_closed(window, "Unlock", LOCK_ALL)
+    if queue is None:
+        return window.yield_if_due()
+    if queue.lock is None or not queue.accessible:
+        raise window.sync_error("Unlock", f"rank {queue.rank} is not locked")
+    end = window.release_lock("Unlock", queue)
+    return window.yield_if_due() if end is None else window.finish("Unlock", [end], [queue])
+
+
+def _unlock_all(window: WindowState, name: str, call: WinCall) -> Any:
+    if not (window.locked_all and window.queue(0).accessible):
+        raise window.sync_error("Unlock_all", "Lock_all has opened no epoch")
+    window.locked_all = False
+    ends = []
+    for queue in window.queues:
+        end = window.release_lock("Unlock_all", queue)
+        if end is not None:
+            ends.append(end)
+    return window.finish("Unlock_all", ends, list(window.queues)) if ends else window.yield_if_due()
+
+
+def _flush_all(window: WindowState, name: str, call: WinCall) -> Any:
+    remote = call.target
+    if not (window.locks or window.fenced or window.started is not None):
+        raise window.sync_error(name, "no rank is locked")
+    busy = []
+    for queue in window.queues:
+        # Skip targets whose lock another task still waits for: its holder may be waiting for ours.
+        waits_for_lock = queue.lock is not None and not queue.accessible
+        if not waits_for_lock and (not queue.idle or (remote and queue.unconfirmed)):
+            busy.append(queue)
+    if busy:
+        return window.flush(name, busy, remote)
+    fence()  # see `WinOperations.Flush`
+    return window.yield_if_due()
+
+
+def _sync(window: WindowState, name: str, call: WinCall) -> Any:
+    fence()  # the program's stores to the window, before its later loads
+    window.syncs += 1
+    if window.syncs % SYNCS_PER_POLL == 0:
+        window.engine.poll_now()
+    return window.yield_if_due()
+
+
+def _post(window: WindowState, name: str, call: WinCall) -> Any:
+    modes, ranks = check_assertion(window, name, call.target), ranks_of(window, name, call.rank)
+    check_closed(window, name, EXPOSURE)
+    window.posted = ranks
+    if not modes & NOCHECK:
+        for rank in ranks:
+            window.queue(rank).signal(name, POST)
+    return window.yield_if_due()
+
+
+def _start(window: WindowState, name: str, call: WinCall) -> Any:
+    modes, ranks = check_assertion(window, name, call.target), ranks_of(window, name, call.rank)
+    check_closed(window, name, FENCE | START | LOCK)
+    waiting = wait_for_notices(window, name, POST, [] if modes & NOCHECK else ranks)
+    fenced, window.fenced, window.started = window.fenced, False, ranks
+    if waiting is not None:
+        return _wait_for_posts(window, waiting, ranks, modes, fenced)
+    _start_access(window, ranks, modes)
+    return None
+
+
+async def _wait_for_posts(
+    window: WindowState, waiting: Operation, ranks: list[int], modes: int, fenced: bool
+) -> None:
+    try:
+        await wait_and_check(waiting)
+    except BaseException:
+        _undo_start(window, fenced)
+        raise
+    _start_access(window, ranks, modes)
+
+
+def _undo_start(window: WindowState, fenced: bool) -> None:
+    window.fenced, window.started = fenced, None
+
+
+def _start_access(window: WindowState, ranks: list[int], modes: int) -> None:
+    _check_not_freed(window, "Start")
+    for rank in ranks:
+        if not modes & NOCHECK:
+            window.handler.use_notice(rank, POST)
+        window.queue(rank).accessible = True
+
+
+def _wait(window: WindowState, name: str, call: WinCall) -> Any:
+    ranks = _exposed_to(window, name)
+    waiting = wait_for_notices(window, name, COMPLETE, ranks)
+    if waiting is not None:
+        return _wait_for_completes(window, waiting, ranks)
+    _end_exposure(window, ranks)
+    return True
+
+
+async def _wait_for_completes(window: WindowState, waiting: Operation, ranks: list[int]) -> bool:
+    try:
+        await wait_and_check(waiting)
+    except MPIError:
+        _drop_lost_origins(window, ranks)
+        raise
+    _end_exposure(window, ranks)
+    return True
+
+
+def _complete(window: WindowState, name: str, call: WinCall) -> Any:
+    ranks = window.started
+    if ranks is None or (ranks and not window.queue(ranks[0]).accessible):
+        raise window.sync_error("Complete", "Start has opened no epoch")
+    window.started = None
+    ends, busy = [], []
+    for rank in ranks:
+        queue = window.queue(rank)
+        queue.accessible = False
+        end = queue.complete()
+        if end is not None:
+            ends.append(end)
+            if not queue.idle:
+                busy.append(queue)
+    return window.finish("Complete", ends, busy) if ends else window.yield_if_due()
 
 
 def _locked_twice(window: WindowState, queue: OriginQueue) -> MPIError:
@@ -510,8 +784,8 @@ def _exposed_to(window: WindowState, name: str) -> list[int]:
 def _end_exposure(window: WindowState, ranks: list[int]) -> None:
     if window.posted is ranks:
         window.posted = None
-        window.handler.notices.subtract((rank, COMPLETE) for rank in ranks)
-    fence()
+        for rank in ranks:
+            window.handler.use_notice(rank, COMPLETE)
 
 
 def _is_lost(window: WindowState, rank: int) -> bool:
@@ -524,16 +798,10 @@ def _drop_lost_origins(window: WindowState, ranks: list[int]) -> None:
     Otherwise a later epoch would count their notices.
     """
     if window.posted is ranks and not window.freed:
-        notices = window.handler.notices
-        left = [rank for rank in ranks if not (notices[rank, COMPLETE] or _is_lost(window, rank))]
-        notices.subtract([(rank, COMPLETE) for rank in ranks if notices[rank, COMPLETE]])
+        left = []
+        for rank in ranks:
+            if window.handler.has_notice(rank, COMPLETE):
+                window.handler.use_notice(rank, COMPLETE)
+            elif not _is_lost(window, rank):
+                left.append(rank)
         window.posted = left or None
-
-
-async def _flush_all(window: WindowState, name: str, remote: bool) -> None:
-    if not (window.locks or window.fenced or window.started is not None):
-        raise window.sync_error(name, "no rank is locked")
-    # Skip targets whose lock another task still waits for: its holder may be waiting for ours.
-    queues = [queue for queue in window.queues if queue.lock is None or queue.accessible]
-    busy = [queue for queue in queues if not queue.idle or queue.unconfirmed]
-    await window.flush_queues(name, busy, remote)

@@ -4,8 +4,9 @@ The window's control words have a slot for each rank, which is 0 or that rank's 
 request is granted when no slot with a lower ticket conflicts with it. A rank on the direct path
 writes its own slot, and the window's owner writes the slots of all other ranks.
 
-After changing a slot, a process reads all slots, and sends WAKE to the ranks that may now proceed.
-Of two concurrent changes, the later one sees both. A waiter does not poll, so it can sleep.
+A waiter polls the slots for a short time, and then sets SLEEPS in its own. After changing a slot, a
+process reads all slots, and sends WAKE to the sleepers that may now proceed. Of two concurrent
+changes, the later one sees both.
 """
 
 from collections.abc import Callable
@@ -16,22 +17,15 @@ from aiompi.core.progress import FINISHED_JOB
 from aiompi.core.receive import Discard
 from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError
 from aiompi.leaf.window import Control
-from aiompi.rma.channel import RmaChannel
-from aiompi.rma.protocol import NEVER, WAKE
+from aiompi.rma.channel import Condition, RmaChannel
+from aiompi.rma.protocol import NEVER, PER_RANK, TICKETS, WAKE
 
-TICKETS, SLOTS = 8, 16
-"""Word indices. Word 0 is the accumulate lock, which has a cache line to itself."""
-EXCLUSIVE, WAITING, BY_OWNER = 1, 2, 4
-TICKET_SHIFT = 3
+EXCLUSIVE, WAITING, BY_OWNER, SLEEPS = 1, 2, 4, 8
+TICKET_SHIFT = 4
 CHOOSING = EXCLUSIVE | WAITING
 """The slot of a rank that is taking its ticket, which may turn out to be the lowest."""
 LockCallback = Callable[[BaseException | None, int], None]
 """Called with None once the lock is held, or with an error and the rank that is gone or -1."""
-
-
-def control_size(ranks: int) -> int:
-    """The bytes of control words for one rank of a window, in whole cache lines."""
-    return (8 * (SLOTS + ranks) + 63) // 64 * 64
 
 
 def lost_rank_error(text: str, rank: int, died: bool) -> MPIError:
@@ -41,8 +35,8 @@ def lost_rank_error(text: str, rank: int, died: bool) -> MPIError:
     return PeerLeftError(f"{text} has left the job")
 
 
-class TicketLock:
-    """One process's view of the lock of ``owner``. ``waiters`` are the ranks that it acts for."""
+class TicketLock(Condition):
+    """One process's view of the lock of ``owner``. ``waiters`` are the sleepers it acts for."""
 
     def __init__(self, channel: RmaChannel, owner: int, control: Control) -> None:
         self.channel = channel
@@ -51,25 +45,63 @@ class TicketLock:
         self.control = control
         self.waiters: dict[int, LockCallback] = {}
         self.watches: dict[int, Operation] = {}
-        self.entered: set[int] = set()
 
-    def enqueue(self, rank: int, exclusive: bool, callback: LockCallback) -> None:
-        """Request the lock for ``rank``."""
-        if rank in self.entered:
+    def enqueue(self, rank: int, exclusive: bool) -> None:
+        """Take a ticket for ``rank``. Then `try_grant`, and if that fails, `wait`."""
+        control = self.control
+        if control.load(PER_RANK + rank):
             raise MPIError(f"rank {rank} has asked for this lock already", ErrorClass.RMA_SYNC)
         flags = WAITING | exclusive | (0 if rank == self.context.rank else BY_OWNER)
-        self.entered.add(rank)
+        # No barrier: only later tickets must see this, and their `add` is ordered after ours.
+        control.publish(PER_RANK + rank, CHOOSING)
+        ticket = control.add(TICKETS, 1) + 1
+        control.store(PER_RANK + rank, ticket << TICKET_SHIFT | flags)
+        self._wake_sleepers()
+
+    def try_grant(self, rank: int) -> bool:
+        """Give ``rank`` the lock if no earlier request conflicts with its own."""
+        control = self.control
+        ours = control.load(PER_RANK + rank)
+        for other in range(self.context.size):
+            # These loads acquire what the earlier holders wrote before they cleared their slots.
+            slot = control.load(PER_RANK + other)
+            if 0 < slot < ours and (slot | ours) & EXCLUSIVE:
+                return False
+        control.publish(PER_RANK + rank, ours & ~WAITING)  # this unblocks nobody
+        return True
+
+    def holds(self) -> bool:
+        return self.try_grant(self.context.rank)
+
+    def wait(self, rank: int, callback: LockCallback) -> None:
+        """Call back once ``rank``, which has a ticket, holds the lock or cannot get it."""
         self.waiters[rank] = callback
-        self.control.store(SLOTS + rank, CHOOSING)
-        ticket = self.control.add(TICKETS, 1) + 1
-        self.control.store(SLOTS + rank, ticket << TICKET_SHIFT | flags)
-        self.grant(True)
+        self.control.store(PER_RANK + rank, self.control.load(PER_RANK + rank) | SLEEPS)
+        self.grant(False)
 
     def release(self, rank: int) -> None:
         """Release the lock of ``rank``, or remove it from the queue."""
-        if rank in self.entered:
+        slot = self.control.load(PER_RANK + rank)
+        if slot and (rank == self.context.rank or slot & BY_OWNER):
             self._remove(rank)
-            self.grant(True)
+            self._wake_sleepers()
+            if self.watches and not self.waiters:
+                self._watch([])
+
+    def _wake_sleepers(self) -> None:
+        for rank in range(self.context.size):
+            if self.control.load(PER_RANK + rank) & SLEEPS:
+                self.grant(True)
+                return
+
+    def _requests(self) -> list[tuple[int, int]]:
+        """The slots that are in use, each with its rank, in the order of their tickets."""
+        found = []
+        for rank in range(self.context.size):
+            if slot := self.control.load(PER_RANK + rank):
+                found.append((slot, rank))
+        found.sort()
+        return found
 
     def fail_waiters(self, error: BaseException) -> None:
         """Fail every waiter."""
@@ -80,19 +112,18 @@ class TicketLock:
 
     def holders(self) -> list[int]:
         """The ranks that hold the lock."""
-        slots = self.control.nonzero(SLOTS, self.context.size)
-        return [rank for slot, rank in slots if not slot & WAITING]
+        return sorted([rank for slot, rank in self._requests() if not slot & WAITING])
 
     def _remove(self, rank: int) -> None:
-        self.control.store(SLOTS + rank, 0)
-        self.entered.discard(rank)
-        self.waiters.pop(rank, None)
+        self.control.store(PER_RANK + rank, 0)
+        if self.waiters:
+            self.waiters.pop(rank, None)
 
     def grant(self, changed: bool) -> None:
         """Grant or fail every request that can be decided. If ``changed``, wake other processes."""
         callbacks: list[Callable[[], None]] = []
         while True:
-            queue = sorted(self.control.nonzero(SLOTS, self.context.size))
+            queue = self._requests()
             if not (self.context.peer_table.anyone_gone and self._purge(queue, callbacks)):
                 break
             changed = True
@@ -101,23 +132,23 @@ class TicketLock:
             if slot == CHOOSING or (position and (slot | queue[position - 1][0]) & EXCLUSIVE):
                 break
             if rank in self.waiters:
-                self.control.store(SLOTS + rank, slot & ~WAITING)
+                self.control.store(PER_RANK + rank, slot & ~(WAITING | SLEEPS))
                 callbacks.append(partial(self.waiters.pop(rank), None, -1))
-            elif slot & WAITING and changed:
+            elif slot & SLEEPS and changed:
                 to_wake.add(self.owner if slot & BY_OWNER else rank)
-        self._watch([self.owner, *(rank for _, rank in queue)] if self.waiters else [])
+        self._watch([self.owner, *[rank for _, rank in queue]] if self.waiters else [])
         for rank in sorted(to_wake):
-            self.channel.notify("Unlock", rank, WAKE, self.owner)
+            self.channel.notify("Unlock", rank, WAKE, self.owner, 0)
         for callback in callbacks:
             callback()
 
     def _purge(self, queue: list[tuple[int, int]], callbacks: list[Callable[[], None]]) -> bool:
         """Remove waiters that are gone or wait for a rank that is. Return True if any were."""
-        peer = self.context.rank_map.peer
-        lost = [(EXCLUSIVE, self.owner)] if peer(self.owner).gone_error is not None else []
+        rank_map = self.context.rank_map
+        lost = [(EXCLUSIVE, self.owner)] if rank_map.peer(self.owner).gone_error is not None else []
         purged = False
         for slot, rank in queue:
-            if peer(rank).gone_error is not None:
+            if rank_map.peer(rank).gone_error is not None:
                 if slot & WAITING:
                     self._remove(rank)
                     purged = True
@@ -127,7 +158,7 @@ class TicketLock:
                 gone = next((each for held, each in lost if (held | slot) & EXCLUSIVE), None)
                 if gone is not None:
                     role = "" if gone == self.owner else ", which holds the lock,"
-                    error = lost_rank_error(f"rank {gone}{role}", gone, peer(gone).died)
+                    error = lost_rank_error(f"rank {gone}{role}", gone, rank_map.peer(gone).died)
                     callbacks.append(partial(self.waiters[rank], error, gone))
                     self._remove(rank)
                     purged = True

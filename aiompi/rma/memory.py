@@ -1,19 +1,15 @@
-"""A window's memory: files that ranks on one host can map, and the range check of each access."""
+"""Files that the ranks on one host can map: for a window's memory, and for its control words."""
 
 import os
 import weakref
-from bisect import bisect_right
-
-import numpy as np
 
 from aiompi._util import syscalls
-from aiompi.datatypes.buffers import Buffer, over
-from aiompi.datatypes.dataloop import Dataloop
-from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
+from aiompi.errors import ArgumentValueError, ErrorClass
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import map_file
 
 PAGE = 4096
+POOL_FILE_SIZE = 1 << 20
 FileAddress = tuple[int, int, str, int]
 """Identifies a `SharedFile`: the process id, its descriptor, the name and the length."""
 
@@ -23,11 +19,6 @@ def subspan(span: Span, offset: int, nbytes: int) -> Span:
     piece = Span()
     piece.narrow(span, offset, nbytes)
     return piece
-
-
-def address_of(span: Span) -> int:
-    """Where a span begins, or 0 if it is empty."""
-    return np.frombuffer(span.view(0, span.nbytes), np.uint8).ctypes.data if span.nbytes else 0
 
 
 def check_fits_host(nbytes: int, what: str) -> None:
@@ -69,52 +60,35 @@ def map_shared_file(address: FileAddress) -> Span:
         os.close(found)
 
 
-def out_of_range_text(low: int, high: int, rank: int, size: int) -> str:
-    """The error message for an access outside a window."""
-    return f"bytes {low} to {high} are outside the window of rank {rank}, which has {size} bytes"
+ControlBlock = tuple[FileAddress, int, Span]
+"""A file, an offset in it, and the memory there."""
 
 
-class ExposedMemory:
-    """The memory that other ranks may access: ``memory``, or if that is None what is attached."""
+class ControlPool:
+    """One rank's control words for windows over the program's own memory.
 
-    def __init__(self, rank: int, memory: Span | None) -> None:
-        self.rank = rank
-        self.dynamic = memory is None
-        self.starts: list[int] = [] if memory is None else [0]
-        self.spans: list[Span] = [] if memory is None else [memory]
+    Many windows share a file, so that a window costs no descriptor and no system call.
+    """
 
-    def attach(self, span: Span, call: str) -> None:
-        """Add memory, whose displacement is its address."""
-        start = address_of(span)
-        index = bisect_right(self.starts, start)
-        for other in range(max(0, index - 1), min(index + 1, len(self.starts))):
-            if span.overlaps(self.spans[other]):
-                raise ArgumentValueError(
-                    f"{call}: the {span.nbytes} bytes at {start} overlap the "
-                    f"{self.spans[other].nbytes} at {self.starts[other]}, which are attached",
-                    ErrorClass.RMA_ATTACH,
-                )
-        self.starts.insert(index, start)
-        self.spans.insert(index, span)
+    def __init__(self) -> None:
+        self.files: list[SharedFile] = []
+        self.used = 0
+        self.free: dict[int, list[ControlBlock]] = {}
+        """By length."""
 
-    def detach(self, span: Span, call: str) -> None:
-        """Undo `attach`."""
-        start = address_of(span)
-        index = bisect_right(self.starts, start) - 1
-        if index < 0 or self.starts[index] != start:
-            raise ArgumentValueError(
-                f"{call}: no attached memory begins at {start}", ErrorClass.RMA_ATTACH
-            )
-        del self.starts[index], self.spans[index]
+    def take(self, nbytes: int) -> ControlBlock:
+        """Return a zeroed block, or raise OSError."""
+        if free := self.free.get(nbytes):
+            block = free.pop()
+            block[2].write(0, Span(bytes(nbytes)), 0, nbytes)
+            return block
+        if not self.files or self.used + nbytes > self.files[-1].span.nbytes:
+            self.files.append(SharedFile(max(POOL_FILE_SIZE, nbytes)))
+            self.used = 0
+        file, offset = self.files[-1], self.used
+        self.used += nbytes
+        return file.address, offset, subspan(file.span, offset, nbytes)
 
-    def buffer_at(self, offset: int, dataloop: Dataloop) -> Buffer:
-        """Return the bytes of ``dataloop`` at ``offset``, or raise if any is outside the window."""
-        low, high = offset + dataloop.low, offset + dataloop.high
-        index = bisect_right(self.starts, low) - 1
-        if index >= 0 and high - self.starts[index] <= self.spans[index].nbytes:
-            return over(self.spans[index], offset - self.starts[index], dataloop, 0)
-        if self.dynamic:
-            why = f"rank {self.rank} has no attached memory that holds addresses {low} to {high}"
-        else:
-            why = out_of_range_text(low, high, self.rank, self.spans[0].nbytes)
-        raise MPIError(why, ErrorClass.RMA_RANGE)
+    def give_back(self, block: ControlBlock) -> None:
+        """Keep a block for another window. No rank may use it any more."""
+        self.free.setdefault(block[2].nbytes, []).append(block)

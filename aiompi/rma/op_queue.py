@@ -5,13 +5,13 @@ for it, `WORKED` after a slice of long work, and `IDLE` to be resumed in the nex
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, WORKED, ProgressEngine
 from aiompi.errors import MPIError
 
-Steps = Iterator[Operation | int]
+Steps = Generator[Operation | int, None, None]
 STEPS_PER_POLL = 64
 
 
@@ -27,8 +27,8 @@ class OpQueue:
     def add(self, steps: Steps) -> None:
         """Run ``steps`` after those before it."""
         self.generators.append(steps)
-        if len(self.generators) == 1 and not self.scheduled and self._run() != FINISHED_JOB:
-            self.engine.add_job(self._run)
+        if len(self.generators) == 1 and not self.scheduled and self.run() != FINISHED_JOB:
+            self.engine.add_job(self.run)
 
     def resume(self) -> None:
         """Continue in the next poll, even if the operation that is awaited is not done."""
@@ -36,9 +36,10 @@ class OpQueue:
             self.awaited.unwatch(self.resume)
             self.awaited = None
             self.scheduled = True
-            self.engine.add_job(self._run)
+            self.engine.add_job(self.run)
 
-    def _run(self) -> int:
+    def run(self) -> int:
+        """A job: take the next steps."""
         self.scheduled = True
         for _ in range(STEPS_PER_POLL):
             step = next(self.generators[0], None)
@@ -48,14 +49,18 @@ class OpQueue:
                     break
             elif isinstance(step, int):
                 return step
-            elif not step.done:
-                self.awaited = step
-                step.watch(self.resume)
+            elif self._must_wait(step):
                 break
         else:
             return WORKED
         self.scheduled = False
         return FINISHED_JOB
+
+    def _must_wait(self, operation: Operation) -> bool:
+        if not operation.done:
+            self.awaited = operation
+            operation.watch(self.resume)
+        return not operation.done
 
 
 class RmaOp(Operation):
@@ -65,8 +70,8 @@ class RmaOp(Operation):
     """
 
     def __init__(self, op_queue: OpQueue, name: str, rank: int, target: int) -> None:
-        super().__init__(op_queue.engine, name, rank, target, 0)
         self.op_queue = op_queue
+        self.setup(self.op_queue.engine, name, rank, target, 0)
         self.children: dict[Operation, None] = {}
         self.failure: BaseException | None = None
         self.begun = self.issued = self.stopped = False
@@ -84,30 +89,32 @@ class RmaOp(Operation):
         reasons = [child.reason() for child in self.children if isinstance(child, RmaWait)]
         return "; ".join([self.describe(), *filter(None, reasons)])
 
-    def execute(self, steps: Callable[["RmaOp"], Steps]) -> Steps:
+    def execute(self, steps: Steps) -> Steps:
         """Return the generator that runs ``steps`` in an `OpQueue`."""
         if not self.stopped:
             self.begun = True
             try:
-                for step in steps(self):
+                for step in steps:
                     if not self.stopped:
                         yield step
                     if self.stopped:
                         break
             except MPIError as error:
                 self.stop(error)
+        steps.close()
         self.issued = True
         self._settle()
 
-    def add_child(self, child: Operation) -> Operation:
-        """Wait for ``child`` too, and fail if it does."""
+    def add_child(self, child: Operation | None) -> None:
+        """Wait for ``child`` too, if there is one, and fail if it does."""
+        if child is None:
+            return
         child.parent = self
         self.children[child] = None
         if child.done:
             self.child_finished(child)
         elif self.stopped:
             child.cancel()
-        return child
 
     def child_finished(self, child: Operation) -> None:
         self.children.pop(child, None)

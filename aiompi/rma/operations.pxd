@@ -1,31 +1,47 @@
 cimport cython
 
+from aiompi._util.coroutine cimport InlineCoroutine
 from aiompi.core.requests cimport Request
 from aiompi.datatypes.buffers cimport Buffer
-from aiompi.leaf cimport threads
-from aiompi.rma.direct cimport DirectAccess
+from aiompi.leaf cimport objects, threads
+from aiompi.leaf.window cimport fence
+from aiompi.ops.reducer cimport OpBase
+from aiompi.rma.arguments cimport RmaAccess
+from aiompi.rma.state cimport WindowState
+
+cdef int PUT, GET, ACCUMULATE, GET_ACCUMULATE, FETCH, SWAP
+cdef OpBase NO_OP
+cdef Buffer NOTHING
 
 
-cdef int WIDTH_MASK
-cdef object NO_OP, NO_RESULT
+cdef class WinCall
+ctypedef object (*WinStep)(WindowState, str, WinCall)
 
 
 cdef class WinOperations:
-    cdef public DirectAccess _window
+    cdef public WindowState _window
 
-    @cython.locals(window=DirectAccess)
-    cdef DirectAccess _checked_window(self, object name)
+    cdef WindowState _checked_window(self, object name)
+    @cython.locals(call=WinCall, typed=WinCall)
+    cdef WinCall _call(self, str name, WinStep run, object rank, object target, object op)
 
 
-@cython.locals(buffer=Buffer, general=object)
-cdef object copy(DirectAccess window, object name, object origin, object rank, object target,
-                 bint is_put)
-@cython.locals(operand=Buffer, old=Buffer, general=object)
-cdef object accumulate(DirectAccess window, object name, object origin, object result, object rank,
-                    object target, object op)
-@cython.locals(operand=Buffer, old=Buffer, general=object, one=bint)
-cdef object fetch(DirectAccess window, object origin, object result, object rank, object displacement,
-                  object op)
-@cython.locals(new=Buffer, expected=Buffer, old=Buffer, general=object)
-cdef object swap(DirectAccess window, object origin, object compare, object result, object rank,
-                 object displacement)
+cdef class WinCall(InlineCoroutine):
+    cdef WinStep run
+    cdef WinOperations win
+    cdef int kind
+    cdef object rank, target, op, origin, compare, result
+
+    cdef object _begin(self)
+
+
+cdef WinCall last_call
+
+@cython.locals(typed=WinCall)
+cdef WinCall operation_call(WinOperations win, str name, int kind, object origin, object compare,
+                            object result, object rank, object target, object op)
+@cython.locals(remote=bint)
+cdef object flush(WindowState window, str name, WinCall call)
+cdef bint _is_no_op(OpBase op) noexcept
+@cython.locals(old=Buffer, data=Buffer, expected=Buffer, reads_only=bint, access=RmaAccess)
+cdef object start(WindowState window, str name, WinCall call)

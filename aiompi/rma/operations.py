@@ -1,23 +1,25 @@
 # cython: binding=True
 """The communication calls of `Win`, with `Flush` and `Flush_local`, which loops call as often.
 
-Each call tries the direct path first, and then the general path of `WindowState`.
+Every operation is decoded into an `RmaAccess`, checked, and given to its target's `OriginQueue`.
 """
 
-from functools import partial
+from collections.abc import Callable, Coroutine
 from typing import Any
 
-from aiompi.comm.base import CommBase
-from aiompi.comm.constructors import new_handle
+from aiompi._util.coroutine import InlineCoroutine
 from aiompi.core.requests import Request
-from aiompi.datatypes.elements import WIDTH_MASK
-from aiompi.errors import ArgumentValueError, ErrorClass
-from aiompi.leaf import threads
+from aiompi.datatypes.buffers import NOTHING
+from aiompi.errors import MPIError
+from aiompi.leaf import objects, threads
+from aiompi.leaf.window import fence
 from aiompi.ops.op import NO_OP, SUM, Op
-from aiompi.rma.arguments import check_accumulate, check_copy, check_fetch, check_swap
-from aiompi.rma.state import RequestOrCoroutine, WindowState
+from aiompi.ops.reducer import OpBase
+from aiompi.rma.arguments import RmaAccess
+from aiompi.rma.channel import with_call_name
+from aiompi.rma.state import WindowState, freed_error
 
-NO_RESULT = object()
+PUT, GET, ACCUMULATE, GET_ACCUMULATE, FETCH, SWAP = range(6)
 
 
 class WinOperations:
@@ -32,14 +34,29 @@ class WinOperations:
     def _checked_window(self, name: str) -> WindowState:
         window = self._window
         if window is None or window.freed:
-            raise ArgumentValueError(
-                f"{name}: the window is WIN_NULL, or was freed", ErrorClass.WIN
-            )
-        if window.context.engine.thread != threads.get_ident():
-            new_handle(window.context, CommBase)._live()
+            raise freed_error(name)
+        if window.engine.thread != threads.get_ident():
+            window.comm._live()
         return window
 
-    async def Put(self, origin: Any, target_rank: int, target: Any = None) -> Request:
+    def _call(
+        self, name: str, run: "Step", rank: Any, target: Any, op: Any
+    ) -> Coroutine[Any, Any, Any]:
+        """The coroutine that does ``run`` when it is awaited."""
+        global last_call
+        call: Any = last_call
+        last_call = None
+        if call is None or objects.references(call) != 1:
+            call = WinCall.__new__(WinCall)
+        InlineCoroutine._setup(call, name)
+        call.win, call.run = self, run
+        call.rank, call.target, call.op = rank, target, op
+        typed: Coroutine[Any, Any, Any] = call
+        return typed
+
+    def Put(
+        self, origin: Any, target_rank: int, target: Any = None
+    ) -> Coroutine[Any, Any, Request]:
         """Start to write ``origin`` to a rank's window. Puts are neither atomic nor ordered.
 
         Args:
@@ -60,20 +77,20 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        window = self._checked_window("Put")
-        started = copy(window, "Put", origin, target_rank, target, True)
-        return started if isinstance(started, Request) else await started
+        return operation_call(self, "Put", PUT, origin, None, None, target_rank, target, None)
 
-    async def Rput(self, origin: Any, target_rank: int, target: Any = None) -> Request:
+    def Rput(
+        self, origin: Any, target_rank: int, target: Any = None
+    ) -> Coroutine[Any, Any, Request]:
         """The same as `Put`, which also returns a request.
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        window = self._checked_window("Rput")
-        started = copy(window, "Rput", origin, target_rank, target, True)
-        return started if isinstance(started, Request) else await started
+        return operation_call(self, "Rput", PUT, origin, None, None, target_rank, target, None)
 
-    async def Get(self, origin: Any, target_rank: int, target: Any = None) -> Request:
+    def Get(
+        self, origin: Any, target_rank: int, target: Any = None
+    ) -> Coroutine[Any, Any, Request]:
         """Start to read from a rank's window. Gets are neither atomic nor ordered.
 
         Args:
@@ -93,22 +110,20 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        window = self._checked_window("Get")
-        started = copy(window, "Get", origin, target_rank, target, False)
-        return started if isinstance(started, Request) else await started
+        return operation_call(self, "Get", GET, origin, None, None, target_rank, target, None)
 
-    async def Rget(self, origin: Any, target_rank: int, target: Any = None) -> Request:
+    def Rget(
+        self, origin: Any, target_rank: int, target: Any = None
+    ) -> Coroutine[Any, Any, Request]:
         """The same as `Get`, which also returns a request.
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        window = self._checked_window("Rget")
-        started = copy(window, "Rget", origin, target_rank, target, False)
-        return started if isinstance(started, Request) else await started
+        return operation_call(self, "Rget", GET, origin, None, None, target_rank, target, None)
 
-    async def Accumulate(
+    def Accumulate(
         self, origin: Any, target_rank: int, target: Any = None, op: Op = SUM
-    ) -> Request:
+    ) -> Coroutine[Any, Any, Request]:
         """Start to combine ``origin`` into a rank's window.
 
         Each element changes atomically, and one rank's accumulates take effect in the order of its
@@ -135,24 +150,24 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        window = self._checked_window("Accumulate")
-        started = accumulate(window, "Accumulate", origin, NO_RESULT, target_rank, target, op)
-        return started if isinstance(started, Request) else await started
+        return operation_call(
+            self, "Accumulate", ACCUMULATE, origin, None, None, target_rank, target, op
+        )
 
-    async def Raccumulate(
+    def Raccumulate(
         self, origin: Any, target_rank: int, target: Any = None, op: Op = SUM
-    ) -> Request:
+    ) -> Coroutine[Any, Any, Request]:
         """The same as `Accumulate`, which also returns a request.
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        window = self._checked_window("Raccumulate")
-        started = accumulate(window, "Raccumulate", origin, NO_RESULT, target_rank, target, op)
-        return started if isinstance(started, Request) else await started
+        return operation_call(
+            self, "Raccumulate", ACCUMULATE, origin, None, None, target_rank, target, op
+        )
 
-    async def Get_accumulate(
+    def Get_accumulate(
         self, origin: Any, result: Any, target_rank: int, target: Any = None, op: Op = SUM
-    ) -> Request:
+    ) -> Coroutine[Any, Any, Request]:
         """Start an `Accumulate` that also fetches the old values, atomically for each element.
 
         Args:
@@ -177,24 +192,24 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        window = self._checked_window("Get_accumulate")
-        started = accumulate(window, "Get_accumulate", origin, result, target_rank, target, op)
-        return started if isinstance(started, Request) else await started
+        return operation_call(
+            self, "Get_accumulate", GET_ACCUMULATE, origin, None, result, target_rank, target, op
+        )
 
-    async def Rget_accumulate(
+    def Rget_accumulate(
         self, origin: Any, result: Any, target_rank: int, target: Any = None, op: Op = SUM
-    ) -> Request:
+    ) -> Coroutine[Any, Any, Request]:
         """The same as `Get_accumulate`, which also returns a request.
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        window = self._checked_window("Rget_accumulate")
-        started = accumulate(window, "Rget_accumulate", origin, result, target_rank, target, op)
-        return started if isinstance(started, Request) else await started
+        return operation_call(
+            self, "Rget_accumulate", GET_ACCUMULATE, origin, None, result, target_rank, target, op
+        )
 
-    async def Fetch_and_op(
+    def Fetch_and_op(
         self, origin: Any, result: Any, target_rank: int, target_disp: int = 0, op: Op = SUM
-    ) -> Request:
+    ) -> Coroutine[Any, Any, Request]:
         """Start to update one element atomically, and to fetch its old value.
 
         Args:
@@ -217,13 +232,13 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        window = self._checked_window("Fetch_and_op")
-        started = fetch(window, origin, result, target_rank, target_disp, op)
-        return started if isinstance(started, Request) else await started
+        return operation_call(
+            self, "Fetch_and_op", FETCH, origin, None, result, target_rank, target_disp, op
+        )
 
-    async def Compare_and_swap(
+    def Compare_and_swap(
         self, origin: Any, compare: Any, result: Any, target_rank: int, target_disp: int = 0
-    ) -> Request:
+    ) -> Coroutine[Any, Any, Request]:
         """Start to replace one element atomically, if it equals ``compare``.
 
         Args:
@@ -244,11 +259,11 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        window = self._checked_window("Compare_and_swap")
-        started = swap(window, origin, compare, result, target_rank, target_disp)
-        return started if isinstance(started, Request) else await started
+        return operation_call(
+            self, "Compare_and_swap", SWAP, origin, compare, result, target_rank, target_disp, None
+        )
 
-    async def Flush(self, rank: int) -> None:
+    def Flush(self, rank: int) -> Coroutine[Any, Any, None]:
         """Wait until the operations started on ``rank`` are complete, both here and at the target.
 
         Args:
@@ -261,82 +276,109 @@ class WinOperations:
 
         If cancelled, the operations continue and still use their buffers.
         """
-        window = self._checked_window("Flush")
-        if not window.flush(rank):
-            await flush(window, "Flush", rank, True)
-        elif not window.may_continue():
-            await yield_to_loop(window)
+        return self._call("Flush", flush, rank, True, None)
 
-    async def Flush_local(self, rank: int) -> None:
+    def Flush_local(self, rank: int) -> Coroutine[Any, Any, None]:
         """Wait until the operations started on ``rank`` no longer use their buffers.
 
         The target may not have changed yet. The argument and the errors are as for `Flush`.
 
         If cancelled, the operations continue and still use their buffers.
         """
-        window = self._checked_window("Flush_local")
-        if not window.flush(rank):
-            await flush(window, "Flush_local", rank, False)
-        elif not window.may_continue():
-            await yield_to_loop(window)
+        return self._call("Flush_local", flush, rank, False, None)
 
 
-async def yield_to_loop(window: WindowState) -> Request:
-    """Let the event loop run once, and return a completed request."""
-    await window.finished.wait()
-    return window.completed_request()
+class WinCall(InlineCoroutine):
+    """The coroutine of a method of `Win`. Its first step calls ``run``.
+
+    That returns the call's result, or a coroutine that does the rest.
+    """
+
+    run: "Step"
+    win: WinOperations | None
+    kind: int
+    rank: Any
+    target: Any
+    op: Any
+    """A synchronisation call keeps its arguments in these three."""
+    origin: Any
+    compare: Any
+    result: Any
+
+    def _begin(self) -> Any:
+        global last_call
+        win = self.win
+        assert win is not None
+        outcome = self.run(win._checked_window(self._name), self._name, self)
+        self.rank = self.target = self.op = self.origin = self.compare = self.result = None
+        if outcome is None or outcome is True or type(outcome) is Request:
+            self.win, last_call = None, self
+            return outcome
+        self._inner = outcome  # and ``win`` keeps the window from being dropped meanwhile
+        return None
 
 
-def flush(window: Any, name: str, rank: Any, remote: bool) -> Any:
-    """The general path of a flush."""
-    return window.flush_one(name, rank, remote)
+Step = Callable[[WindowState, str, WinCall], Any]
+last_call: WinCall | None = None
+"""A finished call. The next one uses it again if nothing else refers to it."""
 
 
-def copy(
-    window: WindowState, name: str, origin: Any, rank: Any, target: Any, is_put: bool
-) -> RequestOrCoroutine:
-    """Start a put or a get."""
-    buffer = window.context.parse(name, origin, not is_put)
-    if window.copy(buffer, rank, target, is_put):
-        return yield_to_loop(window) if window.must_yield(buffer) else window._completed_request()
-    general = window
-    return general.start(name, rank, partial(check_copy, buffer, target, is_put))
+def operation_call(
+    win: WinOperations,
+    name: str,
+    kind: int,
+    origin: Any,
+    compare: Any,
+    result: Any,
+    rank: Any,
+    target: Any,
+    op: Any,
+) -> Coroutine[Any, Any, Request]:
+    """The coroutine of a put, a get or an accumulate."""
+    call: Any = win._call(name, start, rank, target, op)
+    call.kind, call.origin, call.compare, call.result = kind, origin, compare, result
+    typed: Coroutine[Any, Any, Request] = call
+    return typed
 
 
-def accumulate(
-    window: WindowState, name: str, origin: Any, result: Any, rank: Any, target: Any, op: Any
-) -> RequestOrCoroutine:
-    """Start an accumulate."""
-    old = None if result is NO_RESULT else window.context.parse(name, result, True)
-    operand = old if op is NO_OP and old is not None else window.context.parse(name, origin, False)
-    if window.accumulate(operand, old, rank, target, op):
-        return yield_to_loop(window) if window.must_yield(operand) else window._completed_request()
-    general = window
-    return general.start(name, rank, partial(check_accumulate, operand, old, target, op))
+def flush(window: WindowState, name: str, call: WinCall) -> Any:
+    """Flush one rank."""
+    rank, remote = call.rank, call.target
+    queue = window.queue_of(name, "rank", rank)
+    if queue is not None:
+        if not (queue.accessible or window.fenced):
+            raise window.sync_error(name, f"rank {queue.rank} is not locked")
+        if not queue.is_flushed(remote):
+            return window.flush(name, [queue], remote)
+    fence()  # direct writes must be visible before any later load, such as of another rank's flag
+    return window.yield_if_due()
 
 
-def fetch(
-    window: WindowState, origin: Any, result: Any, rank: Any, displacement: Any, op: Any
-) -> RequestOrCoroutine:
-    """Start a `Fetch_and_op`."""
-    old = window.context.parse("Fetch_and_op", result, True)
-    operand = old if op is NO_OP else window.context.parse("Fetch_and_op", origin, False)
-    one = type(displacement) is int and operand.size == operand.element & WIDTH_MASK
-    if one and window.accumulate(operand, old, rank, displacement, op):
-        return yield_to_loop(window) if window.must_yield(old) else window._completed_request()
-    general = window
-    return general.start("Fetch_and_op", rank, partial(check_fetch, operand, old, displacement, op))
+def _is_no_op(op: OpBase) -> bool:
+    return op._code == NO_OP._code
 
 
-def swap(
-    window: WindowState, origin: Any, compare: Any, result: Any, rank: Any, displacement: Any
-) -> RequestOrCoroutine:
-    """Start a `Compare_and_swap`."""
-    new = window.context.parse("Compare_and_swap", origin, False)
-    expected = window.context.parse("Compare_and_swap", compare, False)
-    old = window.context.parse("Compare_and_swap", result, True)
-    if window.swap(new, expected, old, rank, displacement):
-        return yield_to_loop(window) if window.must_yield(old) else window._completed_request()
-    general = window
-    check = partial(check_swap, new, expected, old, displacement)
-    return general.start("Compare_and_swap", rank, check)
+def start(window: WindowState, name: str, call: WinCall) -> Any:
+    """Check and start an operation."""
+    context, kind, target, op = window.context, call.kind, call.target, call.op
+    old = context.parse(name, call.result, True) if kind >= GET_ACCUMULATE else NOTHING
+    reads_only = kind >= GET_ACCUMULATE and isinstance(op, OpBase) and _is_no_op(op)
+    data = old if reads_only else context.parse(name, call.origin, kind == GET)
+    expected = context.parse(name, call.compare, False) if kind == SWAP else NOTHING
+    queue = window.target_of(name, call.rank)
+    if queue is None:
+        return window.completed()
+    access = RmaAccess.__new__(RmaAccess)
+    try:
+        if kind <= GET:
+            access.check_copy(data, target, kind == PUT)
+        elif kind == FETCH:
+            access.check_fetch(data, old, target, op)
+        elif kind == SWAP:
+            access.check_swap(data, expected, old, target)
+        else:
+            access.check_accumulate(data, None if kind == ACCUMULATE else old, target, op)
+        window.check_target(queue, access)
+    except MPIError as error:
+        raise with_call_name(window.call(name), error) from None
+    return window.start(name, queue, access)

@@ -1,96 +1,71 @@
-"""The format of the requests that an origin sends to a target, and `parse`, which validates it.
+"""What the ranks of a window share: the format of requests, and the layout of the control words.
 
 A request is one message on the window's context. Its envelope holds everything but the data:
 
 ======  ==========================================================================================
-tag     kind (4 bits), operation (5), type (8), `HAS_LAYOUT` (1), `WANTS_REPLY` (1), serial (44)
+tag     kind (5 bits), operation (5), type (8), `HAS_LAYOUT` (1), `WANTS_REPLY` (1), serial (43)
 detail  a byte offset: into the window, or with `HAS_LAYOUT` into the last LAYOUT's packed bytes
-count   the bytes to read or update; for LAYOUT, its number of items; for LOCK, 1 if exclusive
+count   the bytes to read or update; for LAYOUT, its number of items; for LOCK, 1 if exclusive;
+        for POST and COMPLETE, 1 if the sender has counted it in the control words already
 ======  ==========================================================================================
+
+The payload of a BATCH is several requests. Each is four words (tag, detail, count and the length of
+its data), and then its data, padded to whole words.
 
 A reply has the request's serial. If its ``count`` is not 0 it is an error reply: ``count`` is the
 error class, ``detail`` is a rank that is gone or -1, and the payload is the message. If a request
 that wants no reply fails, the next FLUSH or UNLOCK gets its error.
 
-A rank may depend on another without sending it requests: on the direct path, or while it waits for
-a POST or COMPLETE. It then sends one WATCH. If the other rank frees the window alone, it sends
-FREED, whose ``detail`` is a dead rank or -1.
+A rank may depend on another without sending it requests, while it waits for a lock in shared
+memory or for a POST or COMPLETE. It then sends one WATCH, which a LOCK also implies. If the other
+rank frees the window alone, it sends FREED, whose ``detail`` is a dead rank or -1.
 
 A window that every rank drops without `Free` is released over a binary tree. A FREED with the
 ``count`` `UNUSED_BELOW` goes up once a whole subtree has dropped it, and one with `UNUSED_BY_ALL`
 comes down from the root. The tree skips ranks that have left or died. A rank whose parent goes
 reports to its new parent.
+
+Each rank of a window has *control words*, which the ranks on its host can map:
+
+==============  ==================================================================================
+0               the accumulate lock, on a cache line of its own
+`TICKETS`       the last ticket of the passive-target lock; see locks.py
+`OPEN`          the window's context id, until the owner frees the window
+`OPEN_ADDRESS`  the address of `OPEN` in the owner's process
+`REGIONS`       the start and the end of each region for cross-process copies; see exposed.py
+`PER_RANK`      four arrays with a word for each rank: lock slots, flags of copies in progress, and
+                the counts of POST and of COMPLETE notices
+==============  ==================================================================================
 """
 
-from typing import NamedTuple
-
-from aiompi.datatypes.dataloop_encoding import LONGEST
-from aiompi.errors import ErrorClass, MPIError
-from aiompi.rma.accumulate import COMPARE, UPDATE_LIMIT, AccumulateOp, decode_accumulate
-
-(
-    REPLY,
-    PUT,
-    GET,
-    ACCUMULATE,
-    GET_ACCUMULATE,
-    LAYOUT,
-    FLUSH,
-    LOCK,
-    UNLOCK,
-    WAKE,
-    POST,
-    COMPLETE,
-    GET_KEY,
-) = range(13)
-WATCH, FREED = 13, 14
+REPLY, PUT, GET, ACCUMULATE, GET_ACCUMULATE, LAYOUT, FLUSH, LOCK, UNLOCK = range(9)
+WAKE, POST, COMPLETE, GET_KEY, WATCH, FREED, BATCH = range(9, 16)
 UNUSED_BELOW, UNUSED_BY_ALL = 1, 2
-KIND_MASK = 15
-CODE_SHIFT, CODE_MASK = 4, (1 << 13) - 1
-HAS_LAYOUT, WANTS_REPLY = 1 << 17, 1 << 18
-SERIAL_SHIFT = 19
+KIND_MASK = 31
+CODE_SHIFT, CODE_MASK = 5, (1 << 13) - 1
+HAS_LAYOUT, WANTS_REPLY = 1 << 18, 1 << 19
+SERIAL_SHIFT = 20
 NEVER = KIND_MASK
 """The tag of a receive that matches nothing, and so ends only if its source dies or leaves."""
 LARGEST = 1 << 62
-ALWAYS_REPLIED = (GET, GET_ACCUMULATE, FLUSH, LOCK, UNLOCK, GET_KEY)
+RECORD_SIZE = 32
+"""The bytes in front of a request's data in a BATCH."""
+BATCH_LIMIT = 64 << 10
+UPDATE_LIMIT = 16 << 20
+"""The most bytes that one request may update."""
+
+TICKETS, OPEN, OPEN_ADDRESS, REGIONS, REGION_COUNT = 8, 16, 17, 24, 64
+PER_RANK = REGIONS + 2 * REGION_COUNT
+SLOTS, COPYING, POSTS, COMPLETES = range(4)
+NOTICE_UNIT, WAKE_ME = 2, 1
+"""A count of notices is in these units. Its low bit asks for a message with the next one."""
 
 
-class RmaRequest(NamedTuple):
-    """A well-formed request. Its range has not yet been checked against the window."""
-
-    kind: int
-    offset: int
-    length: int
-    has_layout: bool
-    update: AccumulateOp | None
+def array_start(array: int, ranks: int) -> int:
+    """The index of the first word of one of the four arrays. Each begins a cache line."""
+    return PER_RANK + array * ((ranks + 7) // 8 * 8)
 
 
-def reply_tag(tag: int) -> int:
-    """The tag of the reply to a request."""
-    return tag >> SERIAL_SHIFT << SERIAL_SHIFT
-
-
-def parse(tag: int, detail: int, count: int, size: int) -> RmaRequest:
-    """Decode an envelope whose payload has ``size`` bytes, or raise `MPIError`."""
-    kind, code, has_layout = tag & KIND_MASK, tag >> CODE_SHIFT & CODE_MASK, bool(tag & HAS_LAYOUT)
-    _require(tag >= 0 and PUT <= kind <= FREED, f"no known kind in its tag {tag}")
-    _require(abs(detail) < LARGEST and 0 <= count < LARGEST, f"offset {detail} and count {count}")
-    _require(bool(tag & WANTS_REPLY) or kind not in ALWAYS_REPLIED, "no WANTS_REPLY flag")
-    _require(kind <= GET_ACCUMULATE or not has_layout, "a layout, but moves no data")
-    update, expected = None, count if kind == PUT else 0
-    if kind in (ACCUMULATE, GET_ACCUMULATE):
-        update = decode_accumulate(code)
-        whole = count % update.unit == 0 and count <= UPDATE_LIMIT
-        _require(whole, f"{count} bytes to update, in elements of {update.unit}")
-        _require(update.action != COMPARE or count == update.unit, f"{count} bytes to compare")
-        expected = update.operand_size(count)
-    elif kind == LAYOUT:
-        expected = min(max(size, 0), LONGEST)
-    _require(update is not None or code == 0, "an operation, but updates nothing")
-    _require(size == expected, f"{size} bytes of data, where {expected} belong")
-    return RmaRequest(kind, detail, count, has_layout, update)
-
-
-def _require(condition: bool, has: str) -> None:
-    if not condition:
-        raise MPIError(f"the request is malformed: it has {has}", ErrorClass.INTERN)
+def control_size(ranks: int) -> int:
+    """The bytes of control words for one rank of a window."""
+    return 8 * array_start(COMPLETES + 1, ranks)

@@ -1,16 +1,19 @@
-"""`WindowState`: the state behind a `Win` on one rank, and the general path of its operations."""
+"""`WindowState`: the state behind a `Win` on one rank."""
 
 import weakref
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from aiompi.comm.attributes import Properties
+import numpy as np
+
+from aiompi.comm.base import CommBase
+from aiompi.comm.constructors import new_handle
 from aiompi.core.constants import PROC_NULL
 from aiompi.core.context import Context
 from aiompi.core.operation import Operation, WaitSet
 from aiompi.core.rank import Rank
-from aiompi.core.requests import Request
+from aiompi.core.requests import Request, request_for
 from aiompi.errors import (
     ArgumentTypeError,
     ArgumentValueError,
@@ -19,13 +22,20 @@ from aiompi.errors import (
     ProcFailedError,
 )
 from aiompi.leaf.memory import Span
-from aiompi.leaf.window import ATOMIC, Control, fence
+from aiompi.leaf.window import ATOMIC, fence
 from aiompi.rma.arguments import RmaAccess
-from aiompi.rma.channel import with_call_name
-from aiompi.rma.direct import DirectAccess
-from aiompi.rma.locks import TicketLock, control_size
-from aiompi.rma.memory import PAGE, FileAddress, SharedFile, map_shared_file, subspan
+from aiompi.rma.memory import (
+    PAGE,
+    ControlBlock,
+    ControlPool,
+    FileAddress,
+    SharedFile,
+    map_shared_file,
+    subspan,
+)
+from aiompi.rma.op_queue import RmaOp
 from aiompi.rma.origin import OriginQueue
+from aiompi.rma.protocol import control_size
 from aiompi.rma.target import TargetHandler
 
 # The values are MPICH's, except for the keyvals.
@@ -41,14 +51,8 @@ SHARED_MEMORY_TRANSPORTS = ("shm", "sim")
 STARTS_PER_POLL = 64
 BACKLOG_LIMIT = 4 << 20
 """The bytes that a window's incomplete operations may hold, shared among its targets."""
-
-
-class RankMemory(NamedTuple):
-    """The size, displacement unit and shared file of one rank's part of a window."""
-
-    size: int
-    unit: int
-    address: FileAddress | None
+LONG_ACCESS = 16 << 10
+"""After an access of this many bytes, the engine must read its clock."""
 
 
 def header_size(ranks: int) -> int:
@@ -56,41 +60,56 @@ def header_size(ranks: int) -> int:
     return -(-control_size(ranks) // PAGE) * PAGE
 
 
-class WindowState(DirectAccess):
+def freed_error(name: str) -> MPIError:
+    """The error of a call on a null handle."""
+    return ArgumentValueError(f"{name}: the window is WIN_NULL, or was freed", ErrorClass.WIN)
+
+
+class WindowState:
     """One window on one rank. ``started`` and ``posted`` are the ranks of an open epoch."""
 
     def __init__(self, context: Context, flavor: int, hints: dict[str, str]) -> None:
-        super().__init__(context)
+        self.context = context
+        self.engine = context.engine
+        self.comm = new_handle(context, CommBase)
         self.flavor = flavor
+        self.hints = hints
+        self.name = ""
+        self.errhandler: Any = None
         self.handler = TargetHandler(context)
         self.handler.rma_ops = self._rma_ops
-        self.handler.on_departure = self._stop_direct_access
         self.handler.on_unused_by_all = self._retire
-        self.properties = Properties()
-        self.properties.hints = hints
         self.memory = Span()
         self.file: SharedFile | None = None
-        self.rank_memory: Sequence[RankMemory] = ()
-        self.mapped: dict[int, tuple[Span, Span] | None] = {}
-        """By rank: its memory and its control words, or None if they cannot be mapped."""
+        self.pooled: tuple[ControlPool, ControlBlock] | None = None
+        self.sizes: Sequence[int] = ()
+        self.units: Sequence[int] = ()
+        self.dtypes: Sequence[str | None] = ()
+        self.addresses: Sequence[tuple[FileAddress, int] | None] = ()
+        """By rank: the file that holds its control words, and their offset in it."""
+        self.mapped: dict[int, tuple[Span | None, Span] | None] = {}
+        """By rank: its memory if that can be mapped, and its control words; or None."""
+        self.targets: list[OriginQueue | None] = [None] * context.size
         self.queues: list[OriginQueue] = []
+        self.ranks: dict[int, int] | None = None
+        """By process id."""
         self.waits: dict[Operation, None] = {}
+        self.finished: Operation = context.peer_table.completed
         self.native_elements: frozenset[str] = frozenset()
         self.native_atomics = False
-        self.starts = 0
-        self.locks = 0
-        self.locked_all = False
+        self.starts = self.syncs = self.locks = 0
+        self.freed = self.fenced = self.locked_all = False
+        self.unfenced = False
+        """Whether an operation has been started since the last fence, in its epoch."""
         self.started: list[int] | None = None
         self.posted: list[int] | None = None
 
-    def open(self, memory: Span | None, control: Span | None = None) -> None:
+    def open(self, memory: Span | None, control: Span) -> None:
         """Begin to serve ``memory``. None means a dynamic window."""
-        if control is None:
-            control = Span(bytearray(control_size(self.context.size)))
-        self.handler.open(memory, control)
+        self.handler.open(memory, control, self.pooled is not None)
+        self.mapped[self.context.rank] = memory, control
         if memory is not None:
             self.memory = memory
-            self.mapped[self.context.rank] = memory, control
 
     def close(self, orderly: bool) -> None:
         """Free the window on this rank.
@@ -108,6 +127,7 @@ class WindowState(DirectAccess):
                     why = f"{rma_op.describe()} did not complete: the window was freed"
                     rma_op.stop(MPIError(why, ErrorClass.WIN))
             for queue in self.queues:
+                queue.send_batch()
                 if queue.lock is not None:
                     self.release_lock("Unlock", queue)
             for ticket_lock in self.handler.ticket_locks.values():
@@ -118,7 +138,7 @@ class WindowState(DirectAccess):
         self.memory, self.file, self.mapped, self.targets = Span(), None, {}, []
         if orderly:
             self.queues = []
-            Rank.of(context).contexts.free(context)
+            self._retire()
         elif context.collectives is None or context.collectives.is_idle():
             context.peer_table.queue_table.close(context.id + 1, context.rank)
 
@@ -126,14 +146,13 @@ class WindowState(DirectAccess):
         """Make no more calls on the window, but serve it until every rank has abandoned it."""
         context = self.context
         if not self.freed:
-            context.peer_table.queue_table.close(
-                context.id + 1, context.rank
-            )  # no Fence waits for us
+            # No Fence waits for us.
+            context.peer_table.queue_table.close(context.id + 1, context.rank)
             for queue in self.queues:
                 if queue.lock is not None:
                     self.release_lock("Unlock", queue)
-                elif queue.active or queue.unconfirmed:
-                    queue.start("Free", partial(queue.flush, True))
+                else:
+                    queue.flush("Free", True)
         report = partial(self.handler.note_unused, context.rank)
         if rma_ops := self._rma_ops():
             WaitSet(rma_ops, len(rma_ops), False).watch(report)
@@ -141,18 +160,17 @@ class WindowState(DirectAccess):
             report()
 
     def _retire(self) -> None:
-        if self.freed:
-            Rank.of(self.context).contexts.free(self.context)
-        else:
+        """No rank uses the window any more."""
+        if not self.freed:
             self.close(True)
+            return
+        Rank.of(self.context).contexts.free(self.context)
+        if self.pooled is not None and self.handler.exposed is None:
+            self.pooled[0].give_back(self.pooled[1])
+            self.pooled = None
 
     def _rma_ops(self) -> list[Any]:
-        return [*self.waits, *(rma_op for queue in self.queues for rma_op in queue.active)]
-
-    def _stop_direct_access(self, rank: int) -> None:
-        """Send requests to a rank that has freed the window, so that it replies with errors."""
-        if self.targets[rank] is not None:
-            self.targets[rank].memory = None
+        return [*self.waits, *[rma_op for queue in self.queues for rma_op in queue.active]]
 
     def call(self, name: str) -> str:
         """The call and the rank, for the start of an error message."""
@@ -167,11 +185,11 @@ class WindowState(DirectAccess):
         """The error for a call that the state of the epochs does not allow."""
         return MPIError(f"{self.call(name)}: {why}", ErrorClass.RMA_SYNC)
 
-    def map(self, rank: int) -> tuple[Span, Span] | None:
-        """Return a rank's memory and control words, or None if this rank cannot map them."""
+    def map(self, rank: int) -> tuple[Span | None, Span] | None:
+        """Map what can be mapped of a rank's memory and control words."""
         if rank not in self.mapped:
             self.mapped[rank] = None
-            context, (size, _, address) = self.context, self.rank_memory[rank]
+            context, address = self.context, self.addresses[rank]
             hosts, peer = context.rank_map.hosts(), context.rank_map.peer(rank)
             if (
                 address is not None
@@ -181,31 +199,33 @@ class WindowState(DirectAccess):
                 and peer.transport.name in SHARED_MEMORY_TRANSPORTS
             ):
                 try:
-                    whole = map_shared_file(address)
+                    whole = map_shared_file(address[0])
                 except OSError:
                     return None  # such as from another container; requests still work
-                start = header_size(context.size)
-                self.mapped[rank] = subspan(whole, start, size), subspan(whole, 0, start)
+                memory = None
+                if self.flavor == WIN_FLAVOR_ALLOCATE:
+                    memory = subspan(whole, header_size(context.size), self.sizes[rank])
+                self.mapped[rank] = memory, subspan(whole, address[1], control_size(context.size))
         return self.mapped[rank]
 
     def queue(self, rank: int) -> OriginQueue:
         """Return the queue for a target rank, and create it on first use."""
-        queue: OriginQueue | None = self.targets[rank]
-        if queue is None:
-            memory, dynamic = self.rank_memory[rank], self.flavor == WIN_FLAVOR_DYNAMIC
-            queue = self.targets[rank] = OriginQueue(
-                self.handler, rank, memory.size, memory.unit, dynamic
-            )
-            queue.native_atomics = self.native_atomics
-            self.queues.append(queue)
-            mapped = self.map(rank) if ATOMIC or rank == self.context.rank else None
-            if mapped and rank not in self.handler.departed and self.handler.is_present(rank):
-                Rank.of(self.context).connections.route(queue.peer)
-                queue.counters = queue.peer.counters[2]
-                queue.memory, queue.control = mapped[0], Control(mapped[1])
-                if rank != self.context.rank:
-                    self.handler.ticket_locks[rank] = TicketLock(self.handler, rank, queue.control)
-                    self.handler.watch(rank)
+        queue = self.targets[rank]
+        return self._new_queue(rank) if queue is None else queue
+
+    def _new_queue(self, rank: int) -> OriginQueue:
+        context, dtype = self.context, self.dtypes[rank]
+        size = -1 if self.flavor == WIN_FLAVOR_DYNAMIC else self.sizes[rank]
+        queue = self.targets[rank] = OriginQueue(self.handler, rank, size, self.units[rank])
+        queue.native_atomics = self.native_atomics
+        queue.dtype = dtype and np.dtype(dtype)
+        self.queues.append(queue)
+        mapped = self.map(rank) if ATOMIC or rank == context.rank else None
+        if mapped and self.handler.is_present(rank):
+            Rank.of(context).connections.route(queue.peer)
+            address = self.addresses[rank]
+            copies = address is not None and context.peer_table.settings.single_copy
+            queue.connect(mapped[1], mapped[0], address[0][0] if address and copies else 0)
         return queue
 
     def queue_of(self, name: str, role: str, rank: Any) -> OriginQueue | None:
@@ -213,64 +233,93 @@ class WindowState(DirectAccess):
         number = self.context.check_rank(name, role, rank, False)
         return None if number == PROC_NULL else self.queue(number)
 
-    def start(self, name: str, rank: Any, check: Callable[[], RmaAccess]) -> RequestOrCoroutine:
-        """Start an operation on the general path. ``check`` validates its arguments."""
+    def target_of(self, name: str, rank: Any) -> OriginQueue | None:
+        """As `queue_of`, for the target of an operation, which needs an open epoch."""
         queue = self.queue_of(name, "target_rank", rank)
-        if queue is None:
-            return self._after([], self.completed_request())
-        if not (queue.accessible or self.fenced):
+        if queue is not None and not (queue.accessible or self.fenced):
             raise self.sync_error(
                 name, f"no epoch is open on rank {queue.rank}; begin one with Lock, Fence or Start"
             )
-        try:
-            access = check()
-            offset = access.offset(queue.rank, queue.unit, None if queue.dynamic else queue.size)
-            if access.size and access.update and self.has_wrong_type(access.update, queue.rank):
-                raise ArgumentTypeError(
-                    f"{access.update.name} would read rank {queue.rank}'s window of "
-                    f"{self.dtypes[queue.rank]} as {access.spec.datatype._label()}, which gives "
-                    "wrong values; give elements of the window's type, or use a window of bytes",
-                    ErrorClass.TYPE,
-                )
-            if self.native_elements and access.update is not None:
-                self._check_native_atomics(access, offset, queue)
-        except MPIError as error:
-            raise with_call_name(self.call(name), error) from None
+        return queue
+
+    def check_target(self, queue: OriginQueue, access: RmaAccess) -> None:
+        """Raise if a decoded access does not fit its target's window."""
+        access.locate(queue.rank, queue.unit, queue.size)
+        update = access.update
+        if update is None:
+            return
+        if queue.dtype is not None and access.size and update.has_wrong_type(queue.dtype):
+            raise ArgumentTypeError(
+                f"{update.name} would read rank {queue.rank}'s window of {queue.dtype} as "
+                f"{access.datatype._label()}, which gives wrong values; give elements of the "
+                "window's type, or use a window of bytes",
+                ErrorClass.TYPE,
+            )
+        if self.native_elements:
+            self._check_native_atomics(access, queue)
+
+    def start(self, name: str, queue: OriginQueue, access: RmaAccess) -> RequestOrCoroutine:
+        """Start a checked access."""
         queue.check_present(name)
         self.unfenced = self.fenced
-        if not access.size:
-            return self._after([], self.completed_request())
-        rma_op = queue.start(name, partial(queue.move, access, offset))
-        request = Request(rma_op)
+        rma_op = queue.move(name, access) if access.size else None
+        if access.size >= LONG_ACCESS:
+            self.engine.untimed_calls = 0
+        return self.completed() if rma_op is None else self._pending(queue, rma_op, access.size)
+
+    def completed(self) -> RequestOrCoroutine:
+        """The result of a call that has finished."""
+        request = request_for(self.finished)
+        return self._after([], request) if self.engine.must_yield() else request
+
+    def _pending(self, queue: OriginQueue, rma_op: RmaOp, nbytes: int) -> RequestOrCoroutine:
+        request = request_for(rma_op)
         rma_op.request = weakref.ref(request)
         request._observed = True  # if the request is dropped, the next flush raises its error
         self.starts += 1
         # Otherwise operations would pile up until the epoch ends.
         if self.starts % STARTS_PER_POLL == 0:
-            self.context.engine.poll_now()
-        oldest = queue.add_to_backlog(rma_op, access.size, BACKLOG_LIMIT // len(self.queues))
-        if oldest or self.context.engine.must_yield():
+            self.engine.poll_now()
+        oldest = queue.add_to_backlog(rma_op, nbytes, BACKLOG_LIMIT // len(self.queues))
+        if oldest or self.engine.must_yield():
             return self._after(oldest, request)
         return request
 
     async def _after(self, rma_ops: list[Operation], request: Request) -> Request:
         """Return ``request`` once ``rma_ops`` are done. Cancelling this does not cancel them."""
-        await self._wait_for(rma_ops)
+        waiting = self.poll_for(rma_ops)
+        if waiting is not None:
+            await waiting.wait()
         return request
 
-    async def _wait_for(self, rma_ops: list[Operation]) -> None:
-        if all(rma_op.done for rma_op in rma_ops):
-            await self.yield_if_due()
-        elif not (wait_set := WaitSet(rma_ops, len(rma_ops), False)).ready():
-            await wait_set.wait()
+    def must_yield(self) -> bool:
+        """Whether a synchronisation call that has finished must still wait for ``finished``.
 
-    def _check_native_atomics(self, access: RmaAccess, offset: int, queue: OriginQueue) -> None:
-        dtype, dataloop = access.spec.datatype._dtype, access.spec.dataloop
+        It always must in the simulator, whose clock stands still until the loop runs.
+        """
+        return self.engine.clock is not None or self.engine.must_yield()
+
+    def yield_if_due(self) -> Coroutine[Any, Any, None] | None:
+        """The end of a synchronisation call that has finished: a coroutine if it must yield."""
+        return self.engine.yield_now() if self.must_yield() else None
+
+    def poll_for(self, rma_ops: list[Operation]) -> Operation | None:
+        """Poll inline. Return what the task must still wait for, without cancelling ``rma_ops``."""
+        polled = False
+        for rma_op in rma_ops:
+            if not rma_op.done:
+                if not rma_op.ready():
+                    return WaitSet(rma_ops, len(rma_ops), False)
+                polled = True
+        return self.finished if not polled and self.must_yield() else None
+
+    def _check_native_atomics(self, access: RmaAccess, queue: OriginQueue) -> None:
+        dtype = access.datatype._dtype
         if queue.rank == self.context.rank:
             reason = "the target is the caller itself"
         elif dtype.name not in self.native_elements:
             reason = f"the elements are {dtype.name}"
-        elif not dataloop.contiguous or (offset + dataloop.low) % dtype.itemsize:
+        elif access.dataloop is not None or access.low % dtype.itemsize:
             reason = "the elements are not contiguous and aligned"
         else:
             return
@@ -280,36 +329,38 @@ class WindowState(DirectAccess):
             ErrorClass.RMA_CONFLICT,
         )
 
-    def release_lock(self, name: str, queue: OriginQueue) -> Operation:
+    def release_lock(self, name: str, queue: OriginQueue) -> Operation | None:
         """Close the epoch now, and release the lock once its operations are complete."""
-        requested, queue.lock, queue.accessible = bool(queue.lock), None, False
+        requested, queue.lock, queue.accessible = queue.lock is True, None, False
         self.locks -= 1
-        return queue.start(name, partial(queue.unlock, requested))
+        return queue.unlock(name, requested)
 
-    async def flush_one(self, name: str, rank: Any, remote: bool) -> None:
-        """Flush one rank."""
-        queue = self.queue_of(name, "rank", rank)
-        if queue is not None and not (queue.accessible or self.fenced):
-            raise self.sync_error(name, f"rank {queue.rank} is not locked")
-        await self.flush_queues(name, [] if queue is None else [queue], remote)
-
-    async def flush_queues(self, name: str, queues: list[OriginQueue], remote: bool) -> None:
-        """Wait for the operations started on ``queues``, and raise their first error."""
-        flushes: list[Operation] = [
-            queue.start(name, partial(queue.flush, remote))
-            for queue in queues
-            if queue.active or (remote and queue.unconfirmed)
-        ]
-        await self.wait_and_raise(name, flushes, queues)
-
-    async def wait_and_raise(
-        self, name: str, rma_ops: list[Operation], queues: list[OriginQueue]
-    ) -> None:
-        """Wait for ``rma_ops``, never cancelling them, and raise any error of ``queues``."""
-        await self._wait_for(rma_ops)
-        fence()
-        for error in [queue.take_error() for queue in queues]:
-            if error is not None:
-                raise error
+    def flush(
+        self, name: str, queues: list[OriginQueue], remote: bool
+    ) -> Coroutine[Any, Any, None]:
+        """Start to flush ``queues``, and return `finish`."""
+        flushes = []
         for queue in queues:
-            queue.check_present(name)
+            flush = queue.flush(name, remote)
+            if flush is not None:
+                flushes.append(flush)
+        return self.finish(name, flushes, queues)
+
+    async def finish(self, name: str, rma_ops: list[Operation], queues: list[OriginQueue]) -> None:
+        """Wait for ``rma_ops``, never cancelling them, and raise any error of ``queues``."""
+        waiting = self.poll_for(rma_ops)
+        if waiting is not None:
+            await waiting.wait()
+        fence()  # see `WinOperations.Flush`
+        _raise_first_error(name, queues)
+
+
+def _raise_first_error(name: str, queues: list[OriginQueue]) -> None:
+    first = None
+    for queue in queues:
+        error = queue.take_error()
+        first = error if first is None else first
+    if first is not None:
+        raise first
+    for queue in queues:
+        queue.check_present(name)

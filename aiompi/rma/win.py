@@ -11,10 +11,10 @@ from typing import Any, Self, TypeVar
 from aiompi._util.attributes import AttributeMethods, Attributes, KeyvalTable, delete_all
 from aiompi._util.call_site import caller_site, format_site
 from aiompi._util.coroutine import CallCoroutine, call_coroutine
+from aiompi._util.handles import HandleMethods
 from aiompi.collectives.plans.constructors import construct_alone
-from aiompi.comm.base import CommBase
 from aiompi.comm.communicator import COMM_SELF, Intracomm
-from aiompi.comm.constructors import Tag, new_handle
+from aiompi.comm.constructors import Tag
 from aiompi.comm.errhandlers import ErrhandlerMethods
 from aiompi.comm.group import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info, InfoMethods
@@ -22,9 +22,10 @@ from aiompi.core.constants import PROC_NULL
 from aiompi.core.rank import Rank
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf.memory import Span
+from aiompi.leaf.window import address_of
 from aiompi.rma.constructors import WinCreation, span_of
-from aiompi.rma.epochs import WinEpochs, check_closed
-from aiompi.rma.memory import ExposedMemory, address_of
+from aiompi.rma.epochs import WinEpochs, check_freeable
+from aiompi.rma.exposed import ExposedMemory
 from aiompi.rma.state import (
     WIN_BASE,
     WIN_CREATE_FLAVOR,
@@ -94,7 +95,7 @@ def _abandon_dropped(state: HandleState) -> None:
     window.abandon()
 
 
-class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
+class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMethods):
     """A window: memory on each rank of a communicator that the other ranks can read and write.
 
     Make one with `Allocate`, `Allocate_shared`, `Create` or `Create_dynamic`. It has its own
@@ -119,9 +120,10 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
     **Paths.** Each origin chooses a path for each target. The results are the same on all paths,
     and ``stats()`` counts them all under ``<transport>.rma.*``.
 
-    - Direct, in shared memory: for a shared window, an allocated window of a rank that ``shm``
-      reaches, and the rank's own window unless it is dynamic. The target's event loop is not
-      needed.
+    - Direct: for the rank's own window, and that of a rank that ``shm`` reaches. Locks and
+      synchronisation use words in shared memory. Allocated memory is mapped, and other memory is
+      reached by cross-process copies, except to write to noncontiguous items. The target's event
+      loop is not needed.
     - Native: for puts and gets of contiguous target data, on a transport with remote memory such as
       ``ofi``. The target's loop is needed for the first access and for locks, and always if the
       provider is software.
@@ -258,8 +260,8 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
     ) -> WinCoroutine[Self]:
         """Create a window over new, zeroed memory. It is collective.
 
-        Prefer this to `Create`: ranks on the same host access it directly, by opening its memfd
-        through ``/proc``. Where they cannot, as between containers, they send requests.
+        Prefer this to `Create`: ranks on the same host map it, by opening its memfd through
+        ``/proc``. Where they cannot, as between containers, they send requests.
 
         Args:
             size: The bytes to allocate on this rank.
@@ -354,13 +356,14 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
         completes or gets an `MPIError`.
         """
         window = self._live("Free")
-        check_closed(window, "Free", "start", "post", "lock")
+        check_freeable(window)
         delete_all(self, self._attributes("Free"))
         collective = _free_collective(window)
 
         async def body() -> None:
             busy = [queue for queue in window.queues if not queue.idle or queue.unconfirmed]
-            await window.flush_queues("Free", busy, True)
+            if busy:
+                await window.flush("Free", busy, True)
             window.check_no_rank_died("Free")
             await collective
             self._close(window, True)
@@ -453,12 +456,10 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
                 f"{window.call('Shared_query')}: the window is dynamic", ErrorClass.RMA_FLAVOR
             )
         if number == PROC_NULL:
-            number = next(
-                (rank for rank, memory in enumerate(window.rank_memory) if memory.size), 0
-            )
+            number = next((rank for rank, size in enumerate(window.sizes) if size), 0)
         mapped = window.map(number)
-        span = Span(bytearray()) if mapped is None else mapped[0]
-        return span.view(0, span.nbytes), window.rank_memory[number].unit
+        span = Span(bytearray()) if mapped is None or mapped[0] is None else mapped[0]
+        return span.view(0, span.nbytes), window.units[number]
 
     def tomemory(self) -> memoryview:
         """Return this rank's memory as a view for ``np.frombuffer``. It outlives `Free`."""
@@ -489,23 +490,23 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
 
     def _read_name(self) -> str:
         window = self._window_or_none()
-        return "MPI_WIN_NULL" if window is None else window.properties.name or ""
+        return "MPI_WIN_NULL" if window is None else window.name
 
     def _write_name(self, name: str) -> None:
-        self._local_window("Set_name").properties.name = name
+        self._local_window("Set_name").name = name
 
     def _hints(self, call: str) -> dict[str, str]:
-        return self._local_window(call).properties.hints
+        return self._local_window(call).hints
 
-    def _check_handle(self, call: str) -> None:
-        self._local_window(call)
+    def _errhandler_holder(self, call: str) -> WindowState:
+        return self._local_window(call)
 
     def _predefined_attribute(self, keyval: int) -> int:
         window = self._local_window("Get_attr")
         return {
             WIN_BASE: address_of(window.memory),
             WIN_SIZE: window.memory.nbytes,
-            WIN_DISP_UNIT: window.rank_memory[window.context.rank].unit,
+            WIN_DISP_UNIT: window.units[window.context.rank],
             WIN_CREATE_FLAVOR: window.flavor,
             WIN_MODEL: WIN_UNIFIED,
         }[keyval]
@@ -530,8 +531,7 @@ class Win(WinEpochs, AttributeMethods, InfoMethods, ErrhandlerMethods):
 
 def _free_collective(window: WindowState) -> Coroutine[Any, Any, Any]:
     arguments = ("Win.Free", lambda seed: None, lambda seed, nothing: None)
-    comm = new_handle(window.context, CommBase)
-    return comm._collective("Win.Free", 0, False, construct_alone, arguments)
+    return window.comm._collective("Win.Free", 0, False, construct_alone, arguments)
 
 
 WIN_NULL = Win()

@@ -11,6 +11,7 @@ from aiompi.leaf.memory import Span
 from aiompi.rma import protocol
 from aiompi.rma.accumulate import find_accumulate
 from aiompi.rma.channel import as_payload
+from aiompi.rma.target import parse
 from aiompi.testing import simulate
 
 
@@ -129,8 +130,9 @@ async def forged_requests(comm):
         add = protocol.ACCUMULATE | find_accumulate(MPI.SUM, MPI.LONG).code << protocol.CODE_SHIFT
 
         async def answer_to(tag, *fields):
-            tag, reply = handler.prepare_reply("forgery", 1, tag, None)
-            handler.notify("forgery", 1, tag, *fields)
+            tag = handler.with_serial(tag)
+            reply = handler.expect("forgery", 1, tag, None)
+            handler.send("forgery", 1, tag, *(fields or (0, 0, NOTHING)), False)
             (await reply.wait()).check(None)
 
         for case in [
@@ -150,8 +152,8 @@ async def forged_requests(comm):
         ][: 5 * (comm.rank == 0)]:
             await refused(*case)
         if comm.rank == 0:
-            handler.notify("forgery", 1, protocol.LAYOUT, 0, 1, data)
-            handler.notify("forgery", 1, protocol.PUT | protocol.HAS_LAYOUT, 0, 16, data)
+            handler.send("forgery", 1, protocol.LAYOUT, 0, 1, data, False)
+            handler.send("forgery", 1, protocol.PUT | protocol.HAS_LAYOUT, 0, 16, data, False)
             await refused(MPI.ERR_TYPE, "malformed datatype", answer_to, protocol.FLUSH)
     assert not memory.any()
 
@@ -166,7 +168,7 @@ def test_the_parser_accepts_only_what_is_consistent():
     codes = (0, 1, 31, find_accumulate(MPI.SUM, MPI.LONG).code, (1 << 13) - 1)
     for kind, code, count, size in itertools.product(range(16), codes, numbers, numbers):
         try:
-            order = protocol.parse(kind | code << 4 | protocol.WANTS_REPLY, 0, count, size)
+            order = parse(kind | code << protocol.CODE_SHIFT | protocol.WANTS_REPLY, 0, count, size)
         except MPI.MPIError:
             continue
         accepted += 1

@@ -47,8 +47,8 @@ async def test_a_window_describes_itself_until_it_is_freed(comm):
     with pytest.raises(ValueError, match="only a null window can be pickled"):
         pickle.dumps(win)
     win.Call_errhandler(MPI.ERR_OTHER)
-    with pytest.raises(MPI.MPIError, match="errors are always exceptions"):
-        MPI.Win.Create_errhandler(print)
+    assert win.Get_errhandler() == MPI.ERRORS_RETURN
+    assert MPI.Win.fromint(win.toint()) == win
     await win.Free()
     assert deleted == ["first", "second"]
     assert not twin

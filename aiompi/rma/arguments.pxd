@@ -1,0 +1,51 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from aiompi.datatypes.buffers cimport Buffer, items_of, layout_of, may_be_retyped, overlapping
+from aiompi.datatypes.dataloop cimport Dataloop, DatatypeHandle
+from aiompi.leaf cimport ints
+from aiompi.rma.accumulate cimport AccumulateOp, find_accumulate, find_swap
+from aiompi.rma.channel cimport new_buffer
+
+cdef int64_t SMALL, LARGEST
+cdef int WIDTH_MASK
+cdef Buffer NOTHING
+
+
+@cython.final
+@cython.no_gc
+cdef class RmaAccess:
+    cdef readonly Buffer source, result
+    cdef readonly AccumulateOp update
+    cdef readonly DatatypeHandle datatype
+    cdef readonly Dataloop dataloop
+    cdef object displacement
+    cdef readonly Py_ssize_t size, items, capacity, offset, low, high
+    cdef public Py_ssize_t position
+
+    cdef object check_copy(self, Buffer origin, object target, bint is_put)
+    @cython.locals(update=AccumulateOp, whole=bint)
+    cdef object check_accumulate(self, Buffer origin, Buffer result, object target, object op)
+    cdef object check_fetch(self, Buffer origin, Buffer result, object displacement, object op)
+    @cython.locals(size=Py_ssize_t)
+    cdef object check_swap(self, Buffer origin, Buffer compare, Buffer result, object displacement)
+    @cython.locals(datatype=DatatypeHandle, items=Py_ssize_t, displacement=object, count=object)
+    cdef object _decode_target(self, object target, Buffer like)
+    cdef object _take_source(self, Buffer origin)
+    cdef object _take_result(self, Buffer buffer, object what)
+    cdef object _check_label(self, Buffer buffer, object op)
+    @cython.locals(offset=Py_ssize_t, end=Py_ssize_t, start=object)
+    cdef object locate(self, int rank, Py_ssize_t unit, Py_ssize_t limit)
+    cdef object keep_datatype(self)
+    @cython.locals(left=Py_ssize_t, unit=Py_ssize_t)
+    cpdef Py_ssize_t next_length(self, Py_ssize_t most) except -1
+    @cython.locals(length=Py_ssize_t)
+    cpdef Buffer operand(self, Py_ssize_t nbytes)
+
+
+cdef Buffer _in_native_order(Buffer buffer)
+cdef object _check_fit(object what, Py_ssize_t size, int element, object into, Py_ssize_t capacity,
+                       int expected)
+cdef object _check_displacement(object displacement)
+@cython.locals(basic=bint)
+cdef object _check_one(object what, Buffer buffer, Buffer result)

@@ -1,0 +1,37 @@
+cimport cython
+
+from aiompi.core.operation cimport Operation
+from aiompi.core.progress cimport ProgressEngine
+
+cdef int FINISHED_JOB, WORKED, STEPS_PER_POLL
+
+
+cdef class OpQueue:
+    cdef ProgressEngine engine
+    cdef object generators
+    cdef Operation awaited
+    cdef bint scheduled
+
+    cdef object add(self, object steps)
+    cpdef int run(self) except -1
+    cdef bint _must_wait(self, Operation operation) except -1
+
+
+cdef class RmaOp(Operation):
+    cdef readonly OpQueue op_queue
+    cdef readonly dict children
+    cdef object failure, request
+    cdef bint begun, issued
+    cdef readonly bint reported
+    cdef readonly bint stopped
+    cdef public bint requested
+
+    cpdef object add_child(self, Operation child)
+    cpdef object child_finished(self, Operation child)
+    cpdef object stop(self, object error)
+    cdef object _settle(self)
+    cpdef object consume(self)
+
+
+cdef class RmaWait(Operation):
+    pass

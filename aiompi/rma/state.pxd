@@ -1,0 +1,66 @@
+cimport cython
+
+from aiompi.comm.base cimport CommBase
+from aiompi.comm.constructors cimport new_handle
+from aiompi.core.context cimport Context
+from aiompi.core.operation cimport Operation, WaitSet
+from aiompi.core.progress cimport ProgressEngine
+from aiompi.core.requests cimport Request, request_for
+from aiompi.leaf.memory cimport Span
+from aiompi.leaf.window cimport fence
+from aiompi.rma.arguments cimport RmaAccess
+from aiompi.rma.op_queue cimport RmaOp
+from aiompi.rma.origin cimport OriginQueue
+from aiompi.rma.target cimport TargetHandler
+
+cdef int PROC_NULL, STARTS_PER_POLL, LONG_ACCESS
+
+
+@cython.final
+cdef class WindowState:
+    cdef readonly Context context
+    cdef readonly CommBase comm
+    cdef readonly TargetHandler handler
+    cdef readonly Span memory
+    cdef readonly int flavor
+    cdef readonly bint freed
+    cdef readonly list queues
+    cdef readonly dict hints, mapped
+    cdef public object name, errhandler, file, pooled, sizes, units, dtypes, addresses
+    cdef public frozenset native_elements
+    cdef public bint native_atomics
+    cdef ProgressEngine engine
+    cdef Operation finished
+    cdef list targets, started, posted
+    cdef dict ranks, waits
+    cdef size_t starts, syncs
+    cdef int locks
+    cdef bint fenced, unfenced, locked_all
+
+    cpdef object check_no_rank_died(self, object name)
+    @cython.locals(queue=OriginQueue)
+    cpdef OriginQueue queue(self, int rank)
+    @cython.locals(queue=OriginQueue)
+    cdef OriginQueue _new_queue(self, int rank)
+    cdef OriginQueue queue_of(self, object name, object role, object rank)
+    cdef OriginQueue target_of(self, object name, object rank)
+    cdef object check_target(self, OriginQueue queue, RmaAccess access)
+    @cython.locals(rma_op=RmaOp)
+    cdef object start(self, object name, OriginQueue queue, RmaAccess access)
+    @cython.locals(request=Request)
+    cdef object completed(self)
+    @cython.locals(request=Request)
+    cdef object _pending(self, OriginQueue queue, RmaOp rma_op, Py_ssize_t nbytes)
+    cdef bint must_yield(self) except -1
+    cdef object yield_if_due(self)
+    @cython.locals(rma_op=Operation, polled=bint)
+    cdef Operation poll_for(self, list rma_ops)
+    cdef object _check_native_atomics(self, RmaAccess access, OriginQueue queue)
+    @cython.locals(requested=bint)
+    cdef Operation release_lock(self, object name, OriginQueue queue)
+    @cython.locals(queue=OriginQueue)
+    cpdef object flush(self, object name, list queues, bint remote)
+
+
+@cython.locals(queue=OriginQueue)
+cdef object _raise_first_error(object name, list queues)
