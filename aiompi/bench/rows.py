@@ -126,9 +126,9 @@ SPEED_ROWS: list[SpeedRow | LaunchRow] = [
     SpeedRow(SHM, "Pool.map, per coroutine", CoroutineTasks, 0, target=0.5),
     SpeedRow(SHM, "Write_all 256 MiB, 2-D blocks", BlockWrite, 256 * MIB, target=1.0),
     SpeedRow(SHM, "Read_all 256 MiB, 2-D blocks", BlockRead, 256 * MIB, target=1.0),
-    # Open MPI takes seconds for a few MiB of these.
+    # Open MPI takes half a second for each MiB of this.
     SpeedRow(SHM, "Write_all 512 KiB, cyclic doubles", CyclicWrite, 512 * KIB, target=1.0),
-    SpeedRow(SHM, "Read_all 512 KiB, cyclic doubles", CyclicRead, 512 * KIB, target=1.0),
+    SpeedRow(SHM, "Read_all 16 MiB, cyclic doubles", CyclicRead, 16 * MIB, target=1.0),
     SpeedRow(OVERSUBSCRIBED, "8 ranks on 2 cores, Allreduce 8 B", Allreduce, 8, target=1.0),
     SpeedRow(OVERSUBSCRIBED, "8 ranks on 2 cores, Allreduce 1 MiB", Allreduce, MIB, target=1.0),
     SpeedRow(TCP, "ping-pong 8 B", PingPong, 8, target=1.0),

@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from mmap import PAGESIZE
-from time import monotonic
+from time import monotonic, sleep, thread_time
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,8 @@ from aiompi.io.datarep import UserData
 from aiompi.io.fields import DiskFields
 from aiompi.io.operation import FileOperation, ThreadCall, wait_for
 from aiompi.io.view import View
+from aiompi.leaf import files
+from aiompi.leaf.memory import Span
 
 EXT4, XFS, BTRFS, F2FS = 0xEF53, 0x58465342, 0x9123683E, 0xF2F52010
 TMPFS, OVERLAY, NFS = 0x01021994, 0x794C7630, 0x6969
@@ -47,12 +49,13 @@ QUICK_FOR = 1.0
 STALL, STALL_PENALTY = 5e-3, 50
 """A transfer that takes longer than `STALL` sends all others to the thread, for this many times
 the excess. A shorter delay may only mean that another process had the core."""
+GIL_INTERVAL, GIL_PAUSE, IDLE_INTERVAL = 1e-3, 20e-6, 32e-3
 
 DIRECT_CHUNK = 8 << 20
 """The bytes between two checks for cancellation."""
 PACKED_CHUNK = 1 << 20
 """The same where data are packed or converted, which holds the GIL."""
-RUNS_IN_CHUNK = 1 << 14
+RUNS_IN_WRITE, RUNS_IN_READ, FEW_RUNS = 1 << 14, 1 << 17, 4
 SIEVE_BUFFER = 4 << 20
 
 
@@ -69,6 +72,11 @@ def locked(descriptor: int, exclusive: bool, start: int, stop: int) -> Iterator[
         yield
     finally:
         set_lock(fcntl.F_UNLCK)
+
+
+def yield_core() -> None:
+    """Between two long steps of the file's thread, let the loop's thread have this core."""
+    libc.sched_yield()  # that of `os` keeps the GIL
 
 
 def staging_buffer(nbytes: int) -> Bytes:
@@ -100,14 +108,33 @@ class DiskFile(DiskFields):
         self.host_lock: io.FileIO | None = None
         """If all ranks are on this host, an anonymous file that each of them has open."""
         self.descriptor = -1
-        self.local = self.nfs = self.atomic = False
+        self.local = self.nfs = self.atomic = self.sharing_gil = False
         self.nowait = 0
         self.quick_until = self.slow_until = 0.0
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> ThreadCall:
         """Start a call in the thread."""
         self.last_call = ThreadCall(self.engine, self.executor, partial(function, *arguments))
+        if not self.sharing_gil and self.engine.clock is None:
+            self._share_gil_after(GIL_INTERVAL)
         return self.last_call
+
+    def _share_gil_after(self, delay: float) -> None:
+        """While the thread has work and the loop's thread is busy, let that pause now and then.
+
+        A busy loop releases the GIL often, but takes it back before another thread can wake up.
+        """
+        used = thread_time()
+
+        def check() -> None:
+            self.sharing_gil = False
+            if not self.is_idle():
+                if busy := thread_time() - used > delay / 2:
+                    sleep(GIL_PAUSE)
+                self._share_gil_after(GIL_INTERVAL if busy else min(2 * delay, IDLE_INTERVAL))
+
+        self.sharing_gil = True
+        self.engine.call_later(delay, check)
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Make a call in the thread, and return its result."""
@@ -165,8 +192,10 @@ class DiskFile(DiskFields):
         if not data.size or operation.cancelled:
             return 0
         view.check_range(position, data.size)
-        cost = data.size * (1 if data.is_plain else 8)
-        small = self.local and cost + RUN_COST * (view.runs_in(data.size) - 1) <= SMALL_TRANSFER
+        calls = RUN_COST * (view.runs_in(data.size) - 1)
+        if calls and not writing:  # sieving
+            calls = min(calls, view.offset_of(position + data.size - 1) - view.offset_of(position))
+        small = self.local and calls + data.size * (1 if data.is_plain else 8) <= SMALL_TRANSFER
 
         def run(flags: int) -> int:
             began = monotonic()
@@ -216,11 +245,14 @@ class DiskFile(DiskFields):
         flags: int,
     ) -> int:
         chunk = DIRECT_CHUNK if data.is_plain else PACKED_CHUNK
-        chunk = min(chunk, RUNS_IN_CHUNK * max(1, view.size // view.pattern.runs))
+        runs = RUNS_IN_WRITE if writing else RUNS_IN_READ
+        chunk = min(chunk, runs * max(1, view.size // view.pattern.runs))
         done = 0
         offsets = view.offset_of(position), view.offset_of(position + data.size - 1) + 1
         with self.lock_for(writing, min(offsets), max(offsets)):
             while done < data.size and not operation.cancelled:
+                if done:
+                    yield_core()
                 nbytes = min(chunk, data.size - done)
                 start = position + done
                 if data.is_plain:
@@ -230,7 +262,7 @@ class DiskFile(DiskFields):
                 if writing:
                     if not data.is_plain:
                         data.load(done, packed)
-                    self._write_packed(view.table(start, start + nbytes), packed)
+                    self._transfer_packed(True, view.table(start, start + nbytes), packed, 0)
                 else:
                     count = self._read_packed(view, start, packed, flags)
                     if not data.is_plain:
@@ -275,12 +307,35 @@ class DiskFile(DiskFields):
             count, offset = max(0, count - len(piece)), offset + len(piece)
         return True
 
-    def _write_packed(self, table: Table, packed: Bytes) -> None:
-        memory, done = packed.data, 0
-        for start, length, count, stride in table.tolist():
-            for index in range(count):
-                self.write_run(memory[done : done + length], start + index * stride)
-                done += length
+    def transfer_runs(
+        self,
+        writing: bool,
+        memory: Bytes,
+        offsets: Table,
+        positions: Table,
+        lengths: Table,
+        flags: int = 0,
+    ) -> int:
+        """Read or write runs that lie at ``positions`` in ``memory``, and return their bytes."""
+        runs, skipped = np.column_stack((offsets, positions, lengths)), 0
+        if len(runs) > FEW_RUNS:
+            # While the loop's thread computes, taking the GIL back after each run would take 5 ms.
+            skipped = files.transfer_runs(self.descriptor, writing, Span(memory), Span(runs), flags)
+        done = int(lengths[:skipped].sum())
+        for offset, position, length in runs[skipped:].tolist():
+            piece = memory.data[position : position + length]
+            if writing:
+                self.write_run(piece, offset)
+            elif (count := self.read_run(piece, offset, flags)) < length:
+                return done + count
+            done += length
+        return done
+
+    def _transfer_packed(self, writing: bool, table: Table, packed: Bytes, flags: int) -> int:
+        offsets, lengths = runs_of(table)
+        return self.transfer_runs(
+            writing, packed, offsets, lengths.cumsum() - lengths, lengths, flags
+        )
 
     def _read_packed(self, view: View, start: int, packed: Bytes, flags: int) -> int:
         """Runs that are close together are read with their gaps, which is data sieving."""
@@ -299,10 +354,4 @@ class DiskFile(DiskFields):
                     table[:, 0] -= low
                     copy(table, extent, packed, False)
                     return len(packed)
-        memory, done = packed.data, 0
-        for offset, length in zip(*(each.tolist() for each in runs_of(table)), strict=True):
-            count = self.read_run(memory[done : done + length], offset, flags)
-            done += count
-            if count < length:
-                break
-        return done
+        return self._transfer_packed(False, table, packed, flags)

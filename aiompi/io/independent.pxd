@@ -5,9 +5,9 @@ from aiompi.core.status cimport Status, check_status
 from aiompi.datatypes.buffers cimport Buffer
 from aiompi.datatypes.decoder cimport parse_buffer
 from aiompi.io.fields cimport DiskFields, StateFields, ViewFields
-from aiompi.leaf cimport files
 from aiompi.leaf cimport system_clock
 from aiompi.leaf cimport threads
+from aiompi.leaf.files cimport transfer
 
 cdef int NO_READS, NO_WRITES
 cdef int64_t LARGEST_FILE, SMALL_TRANSFER

@@ -19,7 +19,8 @@ from aiompi.io.disk import QUICK_FOR, QUICK_TRANSFER, SMALL_TRANSFER, DiskFile
 from aiompi.io.operation import FileOperation, file_error
 from aiompi.io.state import MODE_RDONLY, MODE_SEQUENTIAL, MODE_WRONLY, FileState
 from aiompi.io.view import LARGEST_FILE, View
-from aiompi.leaf import files, system_clock, threads
+from aiompi.leaf import system_clock, threads
+from aiompi.leaf.files import transfer
 
 
 class Pointer(Enum):
@@ -137,7 +138,7 @@ def transfer_now(disk: DiskFile, writing: bool, view: View, position: int, buffe
     ):
         return False
     # After an error the file's thread tries again, and reports it.
-    count = files.transfer(disk.descriptor, writing, buffer, view.origin + position, disk.nowait)
+    count = transfer(disk.descriptor, writing, buffer, view.origin + position, disk.nowait)
     now = system_clock.monotonic()
     if now - began > QUICK_TRANSFER:
         disk.note_duration(began)

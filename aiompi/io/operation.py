@@ -168,6 +168,7 @@ class FileOperation(Operation):
         """Wait for a request that the coroutine started, and return its result."""
         operation = request._operation
         if operation is not None and not operation.done:
+            operation.site = None  # so that a stall report shows the line of the file call
             if self.may_spin:
                 operation.ready()
             try:

@@ -26,7 +26,7 @@ from aiompi.io.blocks import (
     copy,
     union_of,
 )
-from aiompi.io.disk import staging_buffer
+from aiompi.io.disk import RUN_COST, staging_buffer, yield_core
 from aiompi.io.independent import Access, transfer_now
 from aiompi.io.operation import FileOperation, ThreadCall, next_poll, wait_for
 from aiompi.io.state import FileState
@@ -39,6 +39,8 @@ ROWS_PER_ROUND = 1 << 15
 """Making this many table rows takes about a millisecond of the event loop's time."""
 RUNS_PER_WINDOW, RUNS_PER_RANK = 16, 4
 """With no more runs than either of these, aggregation would save few system calls."""
+SIEVING_RATIO = 4
+"""From the page cache, reading this many times one's own data is quicker than an exchange."""
 SLICE = 256 << 10
 """The bytes that are packed or converted between two polls."""
 NO_ROUND = 1 << 62
@@ -78,10 +80,14 @@ def summary_of(state: FileState, access: Access) -> Summary:
     view, nbytes = access.view, access.data.size
     enabled = state.hints.get("collective_buffering", "").strip().lower() != "false"
     allowed = enabled and view.pattern.disjoint and not state.disk.atomic
+    low = high = runs = 0
+    if nbytes:
+        low, runs = view.offset_of(access.position), view.runs_in(nbytes)
+        high = view.offset_of(access.position + nbytes - 1) + 1
+        if state.disk.local and not access.writing:
+            allowed &= high - low > min(SIEVING_RATIO * nbytes, RUN_COST * (runs - 1))
     return Summary(
-        view.offset_of(access.position) if nbytes else 0,
-        view.offset_of(access.position + nbytes - 1) + 1 if nbytes else 0,
-        *(nbytes, view.runs_in(nbytes), view.rows_in(nbytes)),
+        *(low, high, nbytes, runs, view.rows_in(nbytes)),
         # Data that must be packed first take several more buffers.
         -(-state.number_hint("cb_buffer_size", BUFFER_SIZE) // (1 if access.data.is_plain else 2)),
         aggregator_count(state) if allowed else 0,
@@ -253,6 +259,9 @@ class TwoPhase:
                 self.error = error
         try:
             await self._run_rounds()
+        except MPIError:
+            await self._collect(self.disk.last_call)  # it may be using the caller's buffer
+            raise
         finally:
             for request in self.pending:  # after a rank's death; only its first error is raised
                 if not (request.cancel() or request.cancelled()):
@@ -307,6 +316,7 @@ class TwoPhase:
 
     def _write(self, base: int, parts: list[tuple[Table, Bytes]]) -> None:
         lock = self.disk.lock_for_aggregator(base, base + self.window)
+        yield_core()
         if (groups := adjacent_pieces(parts)) is not None:
             with lock:
                 for start, pieces in groups:
@@ -314,10 +324,10 @@ class TwoPhase:
             return
         for table, packed in parts:
             copy(table, self._window, packed, True)
-        memory, runs = self._window.data, union_of(np.concatenate([table for table, _ in parts]))
+            yield_core()
+        starts, lengths = union_of(np.concatenate([table for table, _ in parts]))
         with lock:
-            for start, length in zip(*runs, strict=True):
-                self.disk.write_run(memory[start : start + length], base + start)
+            self.disk.transfer_runs(True, self._window, base + starts, starts, lengths)
 
     def _read(self, base: int, parts: list[tuple[Table, Bytes]]) -> None:
         if (groups := adjacent_pieces(parts)) is not None:

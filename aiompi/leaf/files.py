@@ -1,4 +1,4 @@
-"""One read or write at an offset. Compiled code makes it directly, through ``files.pxd``."""
+"""Reads and writes at an offset, for an installation without a compiler. See ``files.pyx``."""
 
 import os
 
@@ -14,3 +14,12 @@ def transfer(descriptor: int, writing: bool, memory: Span, offset: int, read_fla
         return os.preadv(descriptor, [view], offset, read_flags)
     except OSError:
         return -1
+
+
+def transfer_runs(descriptor: int, writing: bool, memory: Span, runs: Span, read_flags: int) -> int:
+    """Read or write runs without taking the GIL between them, up to the first that falls short.
+
+    A run is three 64-bit words: its offset in the file, its offset in ``memory``, and its length.
+    Return how many are complete. Python can't do that, so here it is none.
+    """
+    return 0

@@ -13,13 +13,15 @@ from aiompi.darray import Block, Cyclic, DistArray, Distribution, Whole
 from aiompi.testing import kill, simulate
 
 GRID = np.arange(7 * 11.0).reshape(7, 11)
-RECORD = np.dtype([("x", ">f4", 2), ("name", "U2"), ("n", [("a", "u1"), ("b", "i8")])], align=True)
+FIELDS = [("x", ">f4", 2), ("name", "U2"), ("n", [("a", "u1"), ("b", "i8")])]
+RECORDS = [((n, -n), f"é{n}", (n, n << 40)) for n in range(8)]
 CASES = [
     (GRID, None, None),
     (GRID.astype(">i2"), [Cyclic(2), Block([4, 0, 7])], (2, 3)),
     (GRID.astype("D"), [Whole(), Cyclic()], (3, 2)),  # with replicas
     (np.arange(60).astype("M8[s]").reshape(3, 4, 5), [Block(), Whole(), Cyclic(2)], None),
-    (np.frombuffer(bytes(5 * RECORD.itemsize), RECORD), Cyclic(), None),
+    (np.array(RECORDS, FIELDS).reshape(2, 4), [Block(), Cyclic()], None),
+    (np.array(RECORDS, np.dtype(FIELDS, align=True)), Cyclic(), None),
     (np.array([(1, 2)], [("π", "f4"), ("n", "i1")]), None, None),  # needs version 3
     (np.array(2.5), None, None),
     (np.empty((0, 3), "?"), [Block(), Block()], None),
@@ -49,9 +51,9 @@ async def test_save_writes_numpys_bytes_and_load_takes_any_order_and_version(tmp
             again = await DistArray.load(comm, tmp_path / "saved", array.distribution)
             assert again.local.tobytes() == array.local.tobytes()
             if comm.rank == 0:
-                expected = np.load(tmp_path / f"{number}").copy("C")
-                assert np.array_equal(np.load(tmp_path / "saved"), expected)
-                assert (tmp_path / "saved").read_bytes() == saved_by_numpy(full)
+                assert np.array_equal(np.load(tmp_path / "saved"), full)
+                if not full.dtype.isalignedstruct:  # numpy leaves padding undefined
+                    assert (tmp_path / "saved").read_bytes() == saved_by_numpy(full)
 
     await simulate(main, ranks=6)
     assert len(os.listdir(tmp_path)) == len(CASES) + 1

@@ -42,7 +42,7 @@ async def test_a_loop_on_test_completes_requests_without_the_event_loop(comm, pa
         for start, buffer in (file.Iwrite_at_all, data), (file.Iread_at, result):
             request, status = await start(0, buffer), MPI.Status()
             while not request.Test(status):
-                os.sched_yield()
+                pass
             assert status.Get_count(MPI.DOUBLE) == 50_000
     assert np.array_equal(result, data)
 

@@ -28,7 +28,8 @@ class BlockWrite(Workload):
         rows = count // columns
         if comm.rank == 0:
             descriptor, path = tempfile.mkstemp()
-            os.close(descriptor)
+            with open(descriptor, "wb") as plain:
+                ramp(count * comm.size * ITEM_SIZE, first=0).tofile(plain)
         path = await comm.bcast(path)
         self.file = await MPI.File.Open(comm, path, MPI.MODE_RDWR)
         self.local = ramp(count * ITEM_SIZE, first=comm.rank * count).reshape(rows, columns)
@@ -37,14 +38,13 @@ class BlockWrite(Workload):
         )
         await self.file.Set_view(0, MPI.DOUBLE, filetype.Commit())
         filetype.Free()
-        await self.file.Write_all(self.local)
-        await comm.Barrier()
         self.stored = np.memmap(path, np.float64, "r", 0, (rows, comm.size, columns))[:, comm.rank]
         await comm.Barrier()
         if comm.rank == 0:
             os.unlink(path)  # now, so that a job that is killed leaves nothing
 
     async def close(self) -> None:
+        del self.stored  # now, since removing the file's pages would delay a later row
         await self.file.Close()
 
     async def run(self, rounds: int) -> None:
