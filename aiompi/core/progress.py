@@ -30,8 +30,9 @@ CONTROL_INTERVAL = TURN_BUDGET
 YIELD_AFTER = 20e-6
 """A wait this long may mean that the peer needs this core."""
 LOST_CORE = 1.5e-3
-"""After a ``sched_yield`` this long, another process is computing on our core. A rank that sleeps
-gets the core back much sooner, so it does not spin for the next `NO_SPIN_TIME`."""
+"""After a ``sched_yield`` this long, another process has computed on our core. If that happens
+again within `NO_SPIN_TIME`, the rank does not spin for that long: one that sleeps gets the core
+back much sooner."""
 NO_SPIN_TIME = 0.05
 BULK_TIME = 0.02
 """This long after its own copying, an oversubscribed rank assumes that a long yield went to a
@@ -103,7 +104,7 @@ class ProgressEngine:
         self.last_control = 0.0
         self.last_work = 0.0
         self.last_slice = -BULK_TIME
-        self.no_spin_until = 0.0
+        self.no_spin_until = -NO_SPIN_TIME
 
     def now(self) -> float:
         """The time by ``clock``, or without one by the system's monotonic clock."""
@@ -315,7 +316,8 @@ class ProgressEngine:
         threads.sched_yield()
         after = self.now()
         if after - now >= LOST_CORE and after - self.last_slice > BULK_TIME:
-            self.no_spin_until = after + NO_SPIN_TIME
+            again = now - self.no_spin_until < NO_SPIN_TIME
+            self.no_spin_until = after + NO_SPIN_TIME if again else after
             return -1
         if not self.oversubscribed:
             return 0
