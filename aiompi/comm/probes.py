@@ -18,6 +18,7 @@ from aiompi.core.receive import PostedReceive, Probe
 from aiompi.core.requests import Request
 from aiompi.core.status import Status, check_status
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
+from aiompi.transports.table import POLL_IN
 
 log = logging.getLogger("aiompi")
 
@@ -77,7 +78,14 @@ def run_probe(call: CommCall) -> Any:
     if context.needs_operation(source):
         arrived = source == PROC_NULL and not context.engine.must_yield()
     else:
-        arrived = context.poll_for(None, False, source, tag).done
+        polled = context.poll_for(None, False, source, tag)
+        arrived = polled.done
+        if arrived and context.queues.unexpected.find(source, tag) is None:  # it is in its ring
+            if not call.mode:
+                if status is not None:
+                    polled.fill(status)
+                return True
+            context.engine.poll(POLL_IN)
     if arrived and look(context, name, source, tag, status):
         return claim(call.comm, context, name, source, tag) if call.mode else True
     later = claim_later if call.mode else probe_later

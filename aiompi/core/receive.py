@@ -37,8 +37,8 @@ from aiompi.serialization.codec import Codec
 from aiompi.serialization.framing import split_in_slices
 
 FREE_RECEIVES = FreeList()
-RING_LOOKS = 4096
-"""A wait for one peer begins with this many looks at its ring alone, which take a microsecond."""
+RING_LOOKS = 8192
+"""A wait for one peer begins with this many looks at its ring alone: a few microseconds."""
 FRAMES_PER_READ = 64
 
 
@@ -104,7 +104,7 @@ class InlineReceive(InlineReceiver):
     """A blocking receive or probe, while its task polls. It is done once a message matches.
 
     It takes the message if that simply fits: into ``buffer``, or for an object into ``payload``.
-    Any other message is left in the unexpected queue, for a `Receive`.
+    Any other message is left for a `Receive`: in the unexpected queue, or still in its ring.
     """
 
     def __init__(self) -> None:
@@ -112,12 +112,14 @@ class InlineReceive(InlineReceiver):
         self.payload: Span | None = None
         self.as_object = self.received = self.done = False
         self.source = self.tag = self.size = 0
-        """What it matches. Once it has ``received``, they describe the message."""
+        """What it matches. Once it has seen a frame or has ``received``, they describe that."""
 
     def take(self, header: RawHeader, frame: Span, offset: int, nbytes: int) -> bool:
         source, tag = header.w0 >> 32 & 0x7FFFFFFF, header.w2
         if self.source not in (source, ANY_SOURCE) or self.tag not in (tag, ANY_TAG):
             return False
+        self.source, self.tag, self.size = source, tag, nbytes
+        self.done = True
         if not self._fits(header.w4 >> 32 & 0x7FFFFFFF, header.w0 >> 4 & 15, nbytes):
             return False
         if self.buffer is None:
@@ -126,8 +128,7 @@ class InlineReceive(InlineReceiver):
             self.payload.write(0, frame, offset, nbytes)
         else:
             self.buffer.write(0, frame, offset, nbytes)
-        self.source, self.tag, self.size = source, tag, nbytes
-        self.received = self.done = True
+        self.received = True
         return True
 
     def _fits(self, element: int, layout: int, size: int) -> bool:
@@ -214,7 +215,7 @@ class ReceiveQueues:
                     break
                 assert vc.payload is not None
                 if not self.offer(inbound, vc.payload, vc.payload_offset, nbytes):
-                    break
+                    return wanted.done
                 transport.pop(vc)
                 inbound.heard = True
                 if wanted.done:
