@@ -114,8 +114,9 @@ class DiskFile(DiskFields):
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> ThreadCall:
         """Start a call in the thread."""
-        self.last_call = ThreadCall(self.engine, self.executor, partial(function, *arguments))
-        if not self.sharing_gil and self.engine.clock is None:
+        call = partial(function, *arguments)
+        self.last_call = ThreadCall(self.engine, self.executor, call, self.is_idle())
+        if not (self.last_call.done or self.sharing_gil) and self.engine.clock is None:
             self._share_gil_after(GIL_INTERVAL)
         return self.last_call
 

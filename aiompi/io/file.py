@@ -294,7 +294,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
                 partial(os.unlink, path_of(filename)),
                 ThreadPoolExecutor(1, "aiompi file"),
             )
-            call = ThreadCall(operation.engine, executor, unlink)
+            call = ThreadCall(operation.engine, executor, unlink, True)
             executor.shutdown(wait=False)
             await wait_for(call)
 

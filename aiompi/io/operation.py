@@ -7,6 +7,7 @@ cancellation: the other ranks still need this rank's part in a collective call. 
 
 import contextlib
 import errno
+import threading
 import types
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Executor
@@ -23,6 +24,8 @@ from aiompi.errors import ErrorClass, MPIError
 
 Steps = Coroutine[Any, Any, Any]
 
+BRIEF_WAIT = 150e-6
+"""How long the loop waits for a call in a thread. Most need no more, and so no turn of the loop."""
 ERROR_CLASSES = {
     errno.ENOENT: ErrorClass.NO_SUCH_FILE,
     errno.EEXIST: ErrorClass.FILE_EXISTS,
@@ -67,10 +70,10 @@ def next_poll() -> Generator[None, None, None]:
 
 
 class ThreadCall(Operation):
-    """A function that runs in a thread of ``executor``."""
+    """A function that runs in the thread of ``executor``. ``is_idle``: that has no other work."""
 
     def __init__(
-        self, engine: ProgressEngine, executor: Executor, function: Callable[[], Any]
+        self, engine: ProgressEngine, executor: Executor, function: Callable[[], Any], is_idle: bool
     ) -> None:
         super().__init__(engine, "disk access", 0, ANY_SOURCE, ANY_TAG)
         self.outcome: Any = None
@@ -80,7 +83,12 @@ class ThreadCall(Operation):
             future = engine.loop.run_in_executor(executor, self._call, function)
             future.add_done_callback(lambda _: self._end())
         else:
+            self.running = threading.Lock()
+            self.running.acquire()
             executor.submit(self._call_and_report, function)
+            # The thread can start only once it has the GIL, which a polling loop would keep.
+            if is_idle and self.running.acquire(timeout=BRIEF_WAIT):
+                self._end()
 
     def _call(self, function: Callable[[], Any]) -> None:
         try:
@@ -90,13 +98,15 @@ class ThreadCall(Operation):
 
     def _call_and_report(self, function: Callable[[], Any]) -> None:
         self._call(function)
+        self.running.release()
         self.engine.call_when_woken(self._end)  # one push on a heap, which the GIL makes atomic
         if (loop := self.engine.loop) is not None:
             with contextlib.suppress(RuntimeError):  # closed; a new loop starts by polling
                 loop.call_soon_threadsafe(self.engine.wake)
 
     def _end(self) -> None:
-        self.finish(self.failure)
+        if not self.done:
+            self.finish(self.failure)
 
     def value(self) -> Any:
         return self.outcome
