@@ -30,6 +30,7 @@ from aiompi.core.wire import (
     CTS,
     DATA,
     EAGER,
+    EARLY_DATA,
     FAILED,
     FIN,
     NOTICE,
@@ -295,6 +296,8 @@ class Peer(Link):
             self.violation(f"a frame of {nbytes} bytes that claims {frame.size}")
         elif kind == DATA:
             self._on_data(frame.token, payload, offset, nbytes)
+        elif kind == EARLY_DATA:
+            self.rendezvous.on_early_data(frame.token, payload, offset, nbytes)
         elif kind in (CTS, SHARE, FIN, CANCEL_REPLY):
             self.send_queue.on_reply(kind, frame.token, frame.size)
         elif kind == CREDIT and frame.size >> 32 == 0:
@@ -320,9 +323,7 @@ class Peer(Link):
     def _on_data(self, token: int, payload: Span, offset: int, nbytes: int) -> None:
         message = self.rendezvous.expecting(token, nbytes)
         if message is not None:
-            assert message.target is not None
-            message.target.write(message.received, payload, offset, nbytes)
-            message.on_data(nbytes)
+            message.write(payload, offset, nbytes)
         elif token in self.rendezvous.messages or not self.peer_table.leaving:
             self.violation("data that nobody asked for")
 

@@ -7,7 +7,8 @@ frame names the message. A small synchronous message is EAGER, and uses only FIN
 frame         from      meaning
 ============  ========  ======================================================================
 RTS           sender    Ready to send: the envelope, and perhaps a handle for a direct copy.
-CTS           receiver  Clear to send: send the payload in DATA frames.
+EARLY_DATA    sender    The payload's start, sent unasked. It is dropped if no receive waits.
+CTS           receiver  Clear to send DATA frames. The value is 0 if EARLY_DATA was dropped.
 DATA          sender    The next slice of the payload. The send ends with the last one.
 SHARE         receiver  A large direct copy has begun, so copy slices too.
 FIN           receiver  The direct copy is over, or the payload is not wanted. The send ends.
@@ -16,7 +17,8 @@ CANCEL_REPLY  receiver  The value is 1 if the message was dropped, and 0 if it w
 ============  ========  ======================================================================
 
 So a message takes RTS, CTS and DATA frames; or RTS, a direct copy between the two buffers, and
-FIN. If a direct copy fails, the receiver sends CTS instead.
+FIN. If a direct copy fails, the receiver sends CTS instead. On a transport with long frames, such as
+TCP, EARLY_DATA uses the time in which the sender would only wait for the CTS.
 """
 
 from collections import deque
@@ -33,6 +35,7 @@ from aiompi.core.wire import (
     COPIED,
     CTS,
     DATA,
+    EARLY_DATA,
     FIN,
     NOT_NEEDED,
     PAID_RTS,
@@ -47,10 +50,12 @@ from aiompi.core.wire import (
 from aiompi.datatypes.buffers import NOTHING, piece_of
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.leaf.memory import Span
-from aiompi.transports.table import DirectCopy
+from aiompi.transports.table import WHOLE_FRAME, DirectCopy
 
 SHARED_COPY_SIZE = 64 * 1024
 """A shorter direct copy is over before the sender could help with it."""
+EARLY_SIZE = 63 * 1024
+"""It is delivered in one piece, and fits in one packet on loopback."""
 
 
 class RendezvousSender:
@@ -63,6 +68,8 @@ class RendezvousSender:
         """By token: the sends whose envelope waits for a CTS or a FIN."""
         self.streaming: deque[Send] = deque()
         """The sends that have had a CTS. They send their DATA frames one after the other."""
+        self.early: Send | None = None
+        """The one unanswered send whose EARLY_DATA has left."""
         self.retrying = False
         """True if the transport had no room for the last DATA frame."""
         self.free_rts = self.free_collective_rts = FREE_RTS
@@ -96,7 +103,20 @@ class RendezvousSender:
             send.free_rts = True
             self._add_free_rts(flags, -1)
         self.unanswered[send.token] = send
+        idle = not (writer.blocked or self.streaming) and self.early is None
+        if idle and handle == 0 and payload.size > self.small_limit and self._has_long_frames(send):
+            nbytes = min(payload.size, EARLY_SIZE)
+            writer.header.set_kind(EARLY_DATA, 0, 0, 0, 0)
+            writer.header.set_size(nbytes, send.token, 0)
+            if writer.put(payload, nbytes, send):
+                counters = writer.counters_for(flags)
+                counters.data_buffers += 1
+                self.early = send
         return True
+
+    def _has_long_frames(self, send: Send) -> bool:
+        contiguous = send.payload.nbytes == send.payload.size
+        return contiguous and self.writer.transport.max_payload > WHOLE_FRAME
 
     def on_reply(self, kind: int, token: int, value: int) -> None:
         """Handle a CTS, SHARE, FIN or CANCEL_REPLY frame."""
@@ -112,9 +132,16 @@ class RendezvousSender:
         del self.unanswered[token]
         if send.free_rts:
             self._add_free_rts(send.flags, 1)
+        if self.early is send:
+            self.early = None
+            if kind == CTS and value:
+                send.position = min(send.payload.size, EARLY_SIZE)
         if kind == CTS:
             send.release_direct_copy()
-            self.streaming.append(send)
+            if send.position < send.payload.size:
+                self.streaming.append(send)
+            elif self.writer.partial_owner is not send:
+                send.end(None)
         elif kind == CANCEL_REPLY:
             send.on_dropped()
         elif value == REVOKED:
@@ -132,9 +159,10 @@ class RendezvousSender:
 
     def _put_data(self, send: Send) -> int:
         writer = self.writer
-        piece = send.payload.piece(
-            send.position, min(writer.slice_size, writer.transport.max_payload)
-        )
+        most = writer.transport.max_payload
+        if not self._has_long_frames(send):
+            most = min(most, writer.slice_size)
+        piece = send.payload.piece(send.position, most)
         writer.header.set_kind(DATA, 0, 0, 0, 0)
         writer.header.set_size(piece.nbytes, send.token, 0)
         taken = writer.put(piece, piece.nbytes, send)
@@ -187,7 +215,7 @@ class RendezvousReceiver:
         message.table = self.messages
         message.copy = message.old_target = message.releasing = None
         message.received = message.to_move = message.moved = 0
-        message.starved = False
+        message.starved = message.dropped_early = False
         if message.kind == PAID_RTS:
             message.kind, message.charge = RTS, MESSAGE_OVERHEAD
         return True
@@ -198,6 +226,15 @@ class RendezvousReceiver:
         if message is None or message.target is None or nbytes > message.size - message.received:
             return None
         return message
+
+    def on_early_data(self, token: int, payload: Span, offset: int, nbytes: int) -> None:
+        """Take an EARLY_DATA frame if its message has been pulled."""
+        message = self.expecting(token, nbytes)
+        if message is not None:
+            message.write(payload, offset, nbytes)
+        elif token in self.messages:
+            message = self.messages[token]
+            message.dropped_early = True
 
     def in_transfer(self) -> list["RendezvousMessage"]:
         """The messages whose payload has been asked for, and is on its way."""
@@ -223,6 +260,8 @@ class RendezvousMessage(IncomingMessage):
     copy: DirectCopy | None
     received: int
     """How many bytes of the payload have arrived."""
+    dropped_early: bool
+    """True if its EARLY_DATA came before it was pulled."""
     starved: bool
     """True while it waits for room in the budget."""
     releasing: Operation | None
@@ -257,7 +296,7 @@ class RendezvousMessage(IncomingMessage):
         if self.handle and vc is not None and target.nbytes >= self.size:  # contiguous
             self.copy = writer.transport.accept_copy(vc, self.handle, self.size)
         if self.copy is None:
-            self._reply(CTS, 0)
+            self._reply(CTS, not self.dropped_early)
         else:
             self._aim(target)
             writer.engine.add_job(self._copy_slice)
@@ -301,6 +340,12 @@ class RendezvousMessage(IncomingMessage):
         if not self.whole and self.target is None and self.loss is None:
             self.table.pop(self.token, None)
             self._reply(FIN, REVOKED if revoked else NOT_NEEDED)
+
+    def write(self, payload: Span, offset: int, nbytes: int) -> None:
+        """Copy the next ``nbytes`` of the payload to ``target``."""
+        assert self.target is not None
+        self.target.write(self.received, payload, offset, nbytes)
+        self.on_data(nbytes)
 
     def on_data(self, nbytes: int) -> None:
         """The next ``nbytes`` of the payload are in ``target``."""

@@ -48,6 +48,7 @@ BACKLOG = 11
 """A signal of `aiompi.core.backlog`, named by ``token``. Its value is in the place of the tag."""
 CANCEL = 12
 CANCEL_REPLY = 13
+EARLY_DATA = 14
 
 # The flags of an envelope.
 SYNCHRONOUS = 1

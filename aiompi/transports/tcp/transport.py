@@ -45,6 +45,8 @@ PREFIX_SIZE = LENGTH_SIZE + HEADER_SIZE
 READ_BUFFER_SIZE = 2 * (PREFIX_SIZE + WHOLE_FRAME)
 COPY_LIMIT = 4096
 """Up to this size, copying a payload after its header costs less than a second iovec."""
+SLICES_PER_FRAME = 4
+"""Each write ends with a short packet, so fewer and longer writes move a payload faster."""
 LINGER_INTERVAL = 0.002
 WOULD_BLOCK = -errno.EAGAIN
 IN_BURST = 1 << 62
@@ -92,7 +94,7 @@ class TcpTransport(SocketTransport):
 
             self.multi_host = multi_host.MultiHost(self)
         SocketTransport.init(self, host, restart)
-        self.max_payload = max(WHOLE_FRAME, host.settings.slice_size)
+        self.max_payload = max(WHOLE_FRAME, SLICES_PER_FRAME * host.settings.slice_size)
         self.write_buffer = Span(bytearray(PREFIX_SIZE + COPY_LIMIT))
         self.landing = Span()
         self.by_descriptor: dict[int, TcpConnection] = {}
@@ -279,7 +281,9 @@ class TcpTransport(SocketTransport):
             count = vc.stream.read(vc.read_buffer, vc.stop, room)
         else:
             self.landing.hold(landing)
-            count = vc.stream.read(self.landing, 0, self.landing.nbytes)
+            # One poll may read from every peer, and must not hold up the loop.
+            share = self.max_payload // min(len(self.connections), SLICES_PER_FRAME)
+            count = vc.stream.read(self.landing, 0, min(self.landing.nbytes, share))
             self.landing.release()
         if count == WOULD_BLOCK:
             return False
