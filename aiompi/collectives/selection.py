@@ -6,6 +6,7 @@ only on what all ranks know. ``python -m aiompi.bench.algorithms`` measures the 
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import groupby
@@ -28,6 +29,7 @@ from aiompi.config import KIB, MIB
 from aiompi.errors import ArgumentValueError
 
 Condition = Callable[[Problem], bool]
+MOST_RELAYED_BLOCKS = 4096
 
 
 def anything(problem: Problem) -> bool:
@@ -49,6 +51,17 @@ def shared_hosts(problem: Problem) -> bool:
     return 1 < hosts < problem.size and in_order
 
 
+def hosts_in_order(problem: Problem) -> bool:
+    """Whether there are two levels, and each host has consecutive ranks."""
+    return shared_hosts(problem._replace(commutative=False))
+
+
+def few_blocks_a_host(problem: Problem) -> bool:
+    """Whether there are two levels, and a leader can hold the blocks that its host exchanges."""
+    most = max(Counter(problem.hosts).values(), default=0)
+    return shared_hosts(problem) and most * problem.size <= MOST_RELAYED_BLOCKS
+
+
 class Rule(NamedTuple):
     """An algorithm, what it ``needs`` in order to be right, and where it is the best.
 
@@ -60,10 +73,13 @@ class Rule(NamedTuple):
     min_bytes: float = 0
     max_bytes: float = math.inf
     min_ranks: int = 0
+    max_ranks: float = math.inf
     oversubscribed: bool | None = None
     """True if it is only for oversubscribed ranks, and False if it is only for others."""
     bundles: bool = False
     """Whether items of varying size travel several to a message."""
+    any_counts: bool = False
+    """Whether the steps of a reduce-scatter of one item a rank hold for items of any sizes."""
     prefers_frames: bool = False
     """Whether long messages go through the ring. When partners exchange data, neither is idle
     to share a direct copy, and pinning its pages costs more than a second copy."""
@@ -77,21 +93,46 @@ TABLE: dict[str, list[Rule]] = {
         Rule(bcast.scatter_allgather, min_bytes=1 * MIB, min_ranks=16, oversubscribed=False),
         Rule(bcast.binomial),
     ],
-    "gather": [Rule(gather.binomial, max_bytes=4 * KIB, min_ranks=4), Rule(gather.linear)],
-    "gatherv": [Rule(gather.binomial, min_ranks=8, bundles=True), Rule(gather.linear)],
-    "scatter": [Rule(scatter.binomial, max_bytes=4 * KIB, min_ranks=4), Rule(scatter.linear)],
-    "scatterv": [Rule(scatter.binomial, min_ranks=8, bundles=True), Rule(scatter.linear)],
+    "gather": [
+        Rule(gather.two_level, shared_hosts, max_bytes=16 * KIB),
+        Rule(gather.binomial, max_bytes=4 * KIB, min_ranks=4),
+        Rule(gather.linear),
+    ],
+    "gatherv": [
+        Rule(gather.two_level, shared_hosts, bundles=True),
+        Rule(gather.binomial, min_ranks=8, bundles=True),
+        Rule(gather.linear),
+    ],
+    "scatter": [
+        Rule(scatter.two_level, shared_hosts, max_bytes=16 * KIB),
+        Rule(scatter.binomial, max_bytes=4 * KIB, min_ranks=4),
+        Rule(scatter.linear),
+    ],
+    "scatterv": [
+        Rule(scatter.two_level, shared_hosts, bundles=True),
+        Rule(scatter.binomial, min_ranks=8, bundles=True),
+        Rule(scatter.linear),
+    ],
     "allgather": [
+        Rule(allgather.two_level, shared_hosts),
         Rule(allgather.recursive_doubling, power_of_two),
         Rule(allgather.bruck, max_bytes=16 * KIB, min_ranks=4),
         Rule(allgather.ring),
     ],
     "allgatherv": [
+        Rule(allgather.two_level, shared_hosts, max_bytes=16 * KIB, bundles=True),
         Rule(allgather.bruck, max_bytes=16 * KIB, min_ranks=8, bundles=True),
         Rule(allgather.ring),
     ],
-    "alltoall": [Rule(alltoall.bruck, max_bytes=1 * KIB, min_ranks=8), Rule(alltoall.pairwise)],
-    "alltoallv": [Rule(alltoall.pairwise)],
+    "alltoall": [
+        Rule(alltoall.two_level, few_blocks_a_host, max_bytes=1 * KIB),
+        Rule(alltoall.bruck, max_bytes=1 * KIB, min_ranks=8),
+        Rule(alltoall.pairwise),
+    ],
+    "alltoallv": [
+        Rule(alltoall.two_level, few_blocks_a_host, bundles=True),
+        Rule(alltoall.pairwise),
+    ],
     "reduce": [
         Rule(reduce.two_level, shared_hosts),
         Rule(reduce.halving_gather, min_bytes=1 * MIB),
@@ -106,11 +147,17 @@ TABLE: dict[str, list[Rule]] = {
         Rule(allreduce.recursive_doubling),
     ],
     "reduce_scatter": [
+        Rule(reduce_scatter.two_level, shared_hosts),
+        Rule(reduce_scatter.direct, max_bytes=256 * KIB, max_ranks=8, any_counts=True),
         Rule(reduce_scatter.recursive_halving, commutative, max_bytes=256 * KIB, min_ranks=4),
         Rule(reduce_scatter.binomial, max_bytes=256 * KIB, min_ranks=8),
         Rule(reduce_scatter.pairwise),
     ],
-    "scan": [Rule(scan.pipeline, min_bytes=4 * MIB), Rule(scan.recursive_doubling)],
+    "scan": [
+        Rule(scan.two_level, hosts_in_order),
+        Rule(scan.pipeline, min_bytes=4 * MIB),
+        Rule(scan.recursive_doubling),
+    ],
 }
 """The first rule that applies is used. The last one of each list always does."""
 
@@ -143,6 +190,6 @@ def select(collective: str, problem: Problem, forced: Mapping[str, str]) -> int:
         index
         for index, rule in valid
         if rule.min_bytes <= nbytes <= rule.max_bytes
-        and problem.size >= rule.min_ranks
+        and rule.min_ranks <= problem.size <= rule.max_ranks
         and rule.oversubscribed in (None, problem.oversubscribed)
     )

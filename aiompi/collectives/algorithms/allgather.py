@@ -1,5 +1,6 @@
 """Allgather algorithms. INPUT has ``length`` items, and OUTPUT as many for each rank."""
 
+from aiompi.collectives.algorithms.shapes import Hosts, runs
 from aiompi.collectives.schedule import (
     INPUT,
     OUTPUT,
@@ -9,6 +10,7 @@ from aiompi.collectives.schedule import (
     Segment,
     Steps,
     copy,
+    placed,
     receive,
     send,
     shares,
@@ -65,3 +67,27 @@ def circulate(rank: int, parts: list[Segment], complete: int = -1) -> Steps:
         if after != complete:
             yield send(after, parts[(rank - turn) % size])
         yield WAIT
+
+
+def two_level(problem: Problem) -> Steps:
+    """To one rank on each host, among those as in `bruck`, and from each to its neighbours."""
+    hosts, everyone = Hosts(problem, 0), range(problem.size)
+    ours = _blocks(INPUT, 0, 1, problem)
+    if hosts.top is None:
+        yield send(hosts.leader, ours)
+    else:
+        for rank in hosts.neighbours:
+            place = _blocks(OUTPUT, rank, 1, problem)
+            yield copy(place, ours) if rank == problem.rank else receive(rank, place)
+        held, index, size = 1, hosts.index, hosts.top.size
+        while held < size:
+            yield WAIT
+            count = min(held, size - held)
+            for run in runs(hosts.ranks(index, count), everyone):
+                yield send(hosts.leaders[(index - held) % size], _blocks(OUTPUT, *run, problem))
+            for run in runs(hosts.ranks(index + held, count), everyone):
+                yield receive(hosts.leaders[(index + held) % size], _blocks(OUTPUT, *run, problem))
+            held += count
+    yield WAIT
+    whole = hosts.local._replace(length=problem.size * problem.length)
+    yield from placed(problem.solve("bcast", whole), hosts.neighbours)

@@ -1,6 +1,6 @@
 """Gather algorithms. INPUT has ``length`` items, and the root's OUTPUT as many for each rank."""
 
-from aiompi.collectives.algorithms.shapes import binomial_tree
+from aiompi.collectives.algorithms.shapes import HostTree, binomial_tree
 from aiompi.collectives.schedule import (
     INPUT,
     OUTPUT,
@@ -42,3 +42,18 @@ def linear(problem: Problem) -> Steps:
         if rank != root:
             yield receive(rank, Segment(OUTPUT, rank * length, length))
     yield copy(Segment(OUTPUT, root * length, length), ours)
+
+
+def two_level(problem: Problem) -> Steps:
+    """To one rank on each host, and from there up a binomial tree."""
+    tree, length = HostTree(problem), problem.length
+    held = ours = Segment(INPUT, 0, length)
+    if tree.to_children:
+        held = Segment(OUTPUT if tree.parent is None else SCRATCH, 0, 0)
+        for child, start, count in tree.to_children:
+            yield receive(child, held.part(start * length, count * length))
+        yield copy(held.part(tree.ranks.index(problem.rank) * length, length), ours)
+        yield WAIT
+    if tree.parent is not None:
+        for start, count in tree.to_parent:
+            yield send(tree.parent, held.part(start * length, count * length))

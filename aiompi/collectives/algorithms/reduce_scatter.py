@@ -6,7 +6,7 @@ INPUT and OUTPUT are apart.
 from itertools import accumulate
 
 from aiompi.collectives.algorithms.scatter import descend
-from aiompi.collectives.algorithms.shapes import Cube
+from aiompi.collectives.algorithms.shapes import Cube, Hosts
 from aiompi.collectives.schedule import (
     INPUT,
     OUTPUT,
@@ -27,6 +27,22 @@ from aiompi.collectives.schedule import (
 def edges_of(problem: Problem) -> list[int]:
     """Where each rank's share starts, and where the last one ends."""
     return list(accumulate(problem.counts, initial=0))
+
+
+def direct(problem: Problem) -> Steps:
+    """Each rank sends every other its share at once, and folds what it gets in rank order."""
+    rank, size, edges = problem.rank, problem.size, edges_of(problem)
+    shares = [Segment(INPUT, edges[each], problem.counts[each]) for each in range(size)]
+    result = Segment(OUTPUT, 0, problem.counts[rank])
+    operands = [Segment(SCRATCH, each * result.length, result.length) for each in range(size)]
+    operands[rank] = shares[rank]
+    for other in (*range(rank + 1, size), *range(rank)):
+        yield from (send(other, shares[other]), receive(other, operands[other]))
+    yield WAIT
+    for other in range(1, size):
+        yield reduce(result, operands[0] if other == 1 else result, operands[other])
+    if size == 1:
+        yield copy(result, operands[0])
 
 
 def recursive_halving(problem: Problem) -> Steps:
@@ -95,3 +111,24 @@ def binomial(problem: Problem) -> Steps:
     total = Segment(SCRATCH, 0, problem.length)
     yield from placed(problem.solve("reduce", rooted), everyone, result=total, scratch=total.length)
     yield from placed(descend(rooted, edges_of(problem).__getitem__), everyone, source=total)
+
+
+def two_level(problem: Problem) -> Steps:
+    """Each host reduces to a leader, the leaders combine, and each shares out to its own."""
+    hosts, edges = Hosts(problem, 0), edges_of(problem)
+    for start, length in problem.stretches():
+        source, total = Segment(INPUT, start, length), Segment(SCRATCH, 0, length)
+        steps = problem.solve("reduce", hosts.local._replace(length=length))
+        yield from placed(steps, hosts.neighbours, source, total, length)
+        if hosts.top is not None:
+            steps = problem.solve("allreduce", hosts.top._replace(length=length))
+            yield from placed(steps, hosts.leaders, total, total, length)
+        for rank in [problem.rank] if hosts.top is None else hosts.neighbours:
+            first, end = (min(max(start, edge), start + length) for edge in edges[rank : rank + 2])
+            share = total.part(first - start, end - first)
+            result = Segment(OUTPUT, first - edges[rank] if share.length else 0, share.length)
+            if rank != problem.rank:
+                yield send(rank, share)
+            else:
+                yield receive(hosts.leader, result) if hosts.top is None else copy(result, share)
+        yield WAIT

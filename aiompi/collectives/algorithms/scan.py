@@ -3,6 +3,7 @@
 An exclusive scan leaves rank 0's OUTPUT alone.
 """
 
+from aiompi.collectives.algorithms.shapes import Hosts
 from aiompi.collectives.schedule import (
     INPUT,
     OUTPUT,
@@ -12,6 +13,7 @@ from aiompi.collectives.schedule import (
     Segment,
     Steps,
     copy,
+    placed,
     receive,
     reduce,
     segments,
@@ -60,3 +62,29 @@ def pipeline(problem: Problem) -> Steps:
             yield copy(result, theirs if problem.exclusive else current)
         if rank == 0:
             yield WAIT  # the others wait for their next segment
+
+
+def two_level(problem: Problem) -> Steps:
+    """Each host scans its own. Its last rank gets the sum of the hosts before, and tells the rest.
+
+    The ranks of each host must be consecutive.
+    """
+    rank, hosts = problem.rank, Hosts(problem, 0)
+    lasts, neighbours = [group[-1] for group in hosts.groups], hosts.neighbours
+    for start, length in segments(problem.length, problem.segment):
+        source, result = Segment(INPUT, start, length), Segment(OUTPUT, start, length)
+        total, before = Segment(SCRATCH, 0, length), Segment(SCRATCH, length, length)
+        local = problem.among(neighbours, neighbours[-1])._replace(length=length)
+        if rank in lasts and problem.exclusive:
+            yield copy(total, source)
+        yield from placed(problem.solve("scan", local), neighbours, source, result, 2 * length)
+        if rank in lasts:
+            if problem.exclusive and len(neighbours) > 1:
+                yield reduce(total, result, total)
+            top = problem.among(lasts, rank)._replace(length=length, exclusive=True)
+            ours = total if problem.exclusive else result
+            yield from placed(problem.solve("scan", top), lasts, ours, before, 2 * length)
+        if hosts.index > 0:
+            yield from placed(problem.solve("bcast", local), neighbours, before, before)
+            first = problem.exclusive and rank == neighbours[0]
+            yield copy(result, before) if first else reduce(result, before, result)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from aiompi.collectives.algorithms.shapes import binomial_tree
+from aiompi.collectives.algorithms.shapes import HostTree, binomial_tree
 from aiompi.collectives.schedule import (
     INPUT,
     OUTPUT,
@@ -52,3 +52,18 @@ def linear(problem: Problem) -> Steps:
         if rank != root:
             yield send(rank, Segment(INPUT, rank * length, length))
     yield copy(ours, Segment(INPUT, root * length, length))
+
+
+def two_level(problem: Problem) -> Steps:
+    """Down a binomial tree to one rank on each host, and from there to its neighbours."""
+    tree, length = HostTree(problem), problem.length
+    ours = Segment(OUTPUT, 0, length)
+    held = Segment(INPUT if tree.parent is None else SCRATCH, 0, 0) if tree.to_children else ours
+    if tree.parent is not None:
+        for start, count in tree.to_parent:
+            yield receive(tree.parent, held.part(start * length, count * length))
+        yield WAIT
+    for child, start, count in tree.to_children:
+        yield send(child, held.part(start * length, count * length))
+    if tree.to_children:
+        yield copy(ours, held.part(tree.ranks.index(problem.rank) * length, length))

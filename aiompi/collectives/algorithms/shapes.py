@@ -1,5 +1,7 @@
 """The shapes that algorithms share."""
 
+from collections.abc import Iterable, Sequence
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from aiompi.collectives.schedule import Problem
@@ -80,14 +82,60 @@ class Hosts:
     """A problem in two levels. A host's leader is its lowest rank, or ``root``."""
 
     def __init__(self, problem: Problem, root: int) -> None:
-        hosts = problem.hosts
-        leaders: dict[int, int] = {}
-        for rank, host in enumerate(hosts):
-            leaders.setdefault(host, rank)
-        leaders[hosts[root]] = root
-        here = hosts[problem.rank]
-        self.leaders = list(leaders.values())
-        self.neighbours = [rank for rank, host in enumerate(hosts) if host == here]
-        self.local = problem.among(self.neighbours, leaders[here])
-        self.top = problem.among(self.leaders, root) if leaders[here] == problem.rank else None
+        by_host: dict[int, list[int]] = {}
+        for rank, host in enumerate(problem.hosts):
+            by_host.setdefault(host, []).append(rank)
+        self.groups = list(by_host.values())
+        """The ranks of each host."""
+        self.leaders = [root if root in group else group[0] for group in self.groups]
+        self.index = list(by_host).index(problem.hosts[problem.rank])
+        self.neighbours, self.leader = self.groups[self.index], self.leaders[self.index]
+        self.local = problem.among(self.neighbours, self.leader)
+        self.top = problem.among(self.leaders, root) if self.leader == problem.rank else None
         """The problem among the leaders, if this rank is one."""
+
+    def ranks(self, first: int, count: int) -> list[int]:
+        """The ranks of ``count`` hosts from ``first`` on, in order. The last host wraps around."""
+        groups = (self.groups[(first + index) % len(self.groups)] for index in range(count))
+        return sorted(chain.from_iterable(groups))
+
+
+def runs(some: Iterable[int], among: Sequence[int]) -> list[tuple[int, int]]:
+    """Where ``some`` ranks lie in the list ``among``, as the start and length of each run."""
+    place = {rank: index for index, rank in enumerate(among)}
+    together = groupby(enumerate(some), lambda pair: place[pair[1]] - pair[0])
+    return [(place[run[0][1]], len(run)) for run in (list(pairs) for _, pairs in together)]
+
+
+class HostTree:
+    """A rank's place in a binomial tree of leaders, each of which has its neighbours as leaves.
+
+    A rank holds the blocks of ``ranks``, its subtree, in rank order. Unless hosts have consecutive
+    ranks, a child's blocks are several runs of its parent's, and each run is one message.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        hosts = Hosts(problem, problem.root)
+        self.parent: int | None = hosts.leader
+        self.ranks = [problem.rank]
+        self.to_parent = [(0, 1)]
+        """The start and length of each message to or from the parent."""
+        self.to_children: list[tuple[int, int, int]] = []
+        """The same for the children, each after its rank."""
+        if hosts.top is None:
+            return
+        count, top = hosts.top.size, hosts.top.root
+        above, own, below = binomial_tree(hosts.index, count, top)
+        self.ranks = hosts.ranks(own.first, own.span)
+        children = [(hosts.leaders[each.rank], hosts.ranks(*each[1:])) for each in below]
+        children += [(rank, [rank]) for rank in hosts.neighbours if rank != problem.rank]
+        self.to_children = [
+            (child, *run) for child, ranks in children for run in runs(ranks, self.ranks)
+        ]
+        self.parent, self.to_parent = None, []
+        if above is not None:
+            self.parent, start = hosts.leaders[above], 0
+            theirs = hosts.ranks(*binomial_tree(above, count, top).own[1:])
+            for _, length in runs(self.ranks, theirs):
+                self.to_parent.append((start, length))
+                start += length
