@@ -29,13 +29,19 @@ DIRECTIVES = {
 }
 # Their objects are made for each message and form no cycle, so the collector need not track them.
 # Neither a .py nor a .pxd can say so.
-ACYCLIC = {Path("aiompi/datatypes/buffers.py"), Path("aiompi/datatypes/dataloop.py")}
+ACYCLIC = {
+    Path(f"aiompi/{module}.py")
+    for module in ("datatypes/buffers", "datatypes/dataloop", "collectives/axes")
+}
 # Only compiled modules can call their inline methods. The others use the Python version.
 INLINE = {Path("aiompi/leaf/encoding.pyx")}
 # Cython's support code is built once, into this module. A copy in each of the others would cost
 # every rank half a megabyte.
 SUPPORT = Path("aiompi/leaf/_cython_support.c")
 FLAGS = ["-g0", "-fno-plt", "-Wno-array-bounds", "-Wno-unused"]
+# Each module's symbols, unwind tables and padding would cost every rank 10 KiB.
+FLAGS += ["-fvisibility=hidden", "-fno-asynchronous-unwind-tables"]
+LINK_FLAGS = ["-Wl,-z,noseparate-code"] if sys.platform == "linux" else []
 
 
 def sources() -> list[Path]:
@@ -61,6 +67,7 @@ def extension(source: Path) -> Extension:
             ("CYTHON_WITHOUT_ASSERTIONS", None),  # they are for mypy, and the uncompiled tests
         ],
         extra_compile_args=[*FLAGS, *os.environ.get("CFLAGS", "-O2").split()],
+        extra_link_args=LINK_FLAGS,
     )
 
 

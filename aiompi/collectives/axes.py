@@ -1,216 +1,281 @@
+# cython: cdivision=True
 """Which axis of an array a collective's blocks lie along, and in what order their elements travel.
 
 Blocks lie along the first or the last axis, whichever gives the other side's shape. If both do, it
-is the slowest in memory. If neither does, the axis is None: the blocks are runs of memory.
+is the slowest in memory. If neither does, the blocks are runs of memory.
 
-A message carries its blocks in the sender's order, with a `shape_of` code. The receiver compares
-that with its own shape, and rearranges what differs. A sender has to choose its axis without seeing
-the receiver, so it flags a choice that may be wrong.
+A message carries its blocks in the sender's order, with a code of their shape. The receiver
+compares that with its own shape, and rearranges what differs. A sender has to choose its axis
+without seeing the receiver, so it flags a choice that may be wrong.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
+from aiompi.collectives.block_layout import (
+    AMBIGUOUS,
+    CONFIRM,
+    EXACT,
+    FIRST,
+    FLAT,
+    LAST,
+    LOOSE,
+    NO_AXIS,
+    NO_MATCH,
+    STRIDED,
+)
 from aiompi.collectives.fingerprint import SHAPE_MASK
 from aiompi.datatypes.arrays import native, native_view
+from aiompi.datatypes.block_specs import BufferBlocks
 from aiompi.datatypes.buffers import Buffer
-from aiompi.datatypes.elements import FORTRAN, UNTYPED, Array
-from aiompi.errors import ErrorClass, MismatchError
+from aiompi.datatypes.elements import FORTRAN, UNTYPED
+from aiompi.leaf.memory import length_along, ndim_of
 
-Shape = tuple[int, ...]
-FIRST, LAST = 0, -1
-FLAT = 2
-"""The code of a block that has no shape: its spec has a count or a datatype, or it is bytes."""
-NO_MATCH, LOOSE, EXACT = range(3)
+ONE_AXIS = np.empty(0)
 
-# A message's layout has FORTRAN, and these flags if it was taken from a buffer of blocks.
-STRIDED = 2
-"""The block is not a run of the sender's memory, so the receiver must have its shape."""
-AMBIGUOUS = 4
-"""The other axis was possible too, so a receiver with several axes must have the block's shape."""
-CONFIRM = 8
-"""The root had no block to compare with. The receiver is to reply with its shape."""
-Confirm = Callable[[Any, int, int], None]
-"""Arranges that reply, given the call's data and the layout and shape of the block."""
+# The next three functions are about a part of an array: it has ``length`` along the axis ``index``,
+# and only the axes from ``first`` to before ``end``. An index of -1 leaves every length as it is.
 
 
-def shape_of(shape: Shape) -> int:
-    """The code of a shape: odd, or 0 for one axis."""
-    return hash(shape) & SHAPE_MASK | 1 if len(shape) > 1 else 0
+def _length(array: Any, index: int, length: int, axis: int) -> int:
+    """Its length along ``axis``, which is 1 if the array has no such axis."""
+    if not 0 <= axis < ndim_of(array):
+        return 1
+    return length if axis == index else length_along(array, axis)
+
+
+def _code(array: Any, index: int, length: int, first: int, end: int) -> int:
+    """The code of its shape: odd, or 0 for one axis."""
+    if end - first < 2:
+        return 0
+    code = 0
+    for axis in range(first, end):
+        code = (code + _length(array, index, length, axis) % 2147483647 + 1) * 1000003 % 2147483647
+    return (code << 1 | 1) & SHAPE_MASK
+
+
+def _is_nearly(array: Any, index: int, length: int, first: int, end: int, code: int) -> bool:
+    """Whether it has this code, give or take axes of length 1 at one end."""
+    if code == _code(array, index, length, first, end + 1):
+        return True
+    for start in range(first - 1, end):
+        if code == _code(array, index, length, start, end):
+            return True
+        if _length(array, index, length, start) != 1:
+            break
+    while end - first > 1 and _length(array, index, length, end - 1) == 1:
+        end -= 1
+        if code == _code(array, index, length, first, end):
+            return True
+    return False
 
 
 def spec_shape(spec: Any, buffer: Buffer) -> int:
     """The code of a spec that is one block."""
     if buffer.shape:
-        return buffer.shape & SHAPE_MASK
-    return FLAT if buffer.element == UNTYPED or isinstance(spec, list | tuple) else 0
-
-
-def shape_mismatch(name: str, rank: int) -> MismatchError:
-    """The error for blocks whose elements can't be told to belong at one place."""
-    return MismatchError(
-        f"{name} on rank {rank}: the ranks' blocks differ in shape, so it is not clear where each "
-        "element belongs; give bare arrays that match on every rank, or a datatype on every rank",
-        ErrorClass.NOT_SAME,
-    )
-
-
-def _trimmed(shape: Shape, axis: int) -> list[Shape]:
-    """``shape``, and what is left of it as axes of length 1 are taken from that end."""
-    shapes = [shape]
-    while len(shape) > 1 and shape[axis] == 1:
-        shape = shape[1:] if axis == FIRST else shape[:-1]
-        shapes.append(shape)
-    return shapes
-
-
-@lru_cache(maxsize=256)
-def _codes(shape: Shape) -> set[int]:
-    """The codes of ``shape``, give or take an axis of length 1 at one end."""
-    shapes = [*_trimmed(shape, FIRST), *_trimmed(shape, LAST), (1, *shape), (*shape, 1)]
-    return set(map(shape_of, shapes))
+        return _code(buffer.array, -1, 0, 0, ndim_of(buffer.array))
+    listed = isinstance(spec, list) or isinstance(spec, tuple)  # noqa: SIM101 (compiles to less)
+    return FLAT if listed or buffer.element == UNTYPED else 0
 
 
 def in_order(buffer: Buffer, layout: int) -> Buffer:
     """A bare array's elements, natively, in Fortran order if ``layout`` says so, or by index."""
     if not (buffer.shape and (layout ^ buffer.layout) & FORTRAN):
-        return native(buffer)
+        return native(buffer) if buffer.layout else buffer
     return native_view(buffer.array.T if layout & FORTRAN else buffer.array, buffer.element)
 
 
 def place_block(buffer: Buffer, own: int, layout: int, shape: int) -> Buffer | None:
     """Where a block lands in a buffer that is one block, of code ``own``. None is a mismatch."""
+    if layout == 0 and buffer.layout == 0:
+        return buffer
     if has_shape(buffer, own, shape):
         return in_order(buffer, layout)
     if layout & (STRIDED | CONFIRM) == STRIDED or (layout & AMBIGUOUS and buffer.shape):
         return None if buffer.size else buffer
-    return native(buffer)
+    return in_order(buffer, buffer.layout)
 
 
 def has_shape(buffer: Buffer, own: int, shape: int) -> bool:
     """Whether a buffer that is one block, of code ``own``, has the shape of the code ``shape``."""
-    count = buffer.size // max(1, buffer.datatype._size)
-    return own != FLAT and shape in _codes(buffer.array.shape if own else (count,))
+    if own == FLAT:
+        return False
+    if own:
+        return _is_nearly(buffer.array, -1, 0, 0, ndim_of(buffer.array), shape)
+    return _is_nearly(ONE_AXIS, 0, buffer.size // max(1, buffer.datatype._size), 0, 1, shape)
 
 
 class Axes:
-    """The ways in which an array of ``shape`` can hold blocks at ``starts``, all in elements.
+    """The ways in which a bare array with several axes can hold blocks. Counts are in elements."""
 
-    ``stacked`` says that the blocks are equal, so one of length 1 along the axis is without it.
-    """
+    def setup(self, buffer: Buffer, divisor: int, stacked: bool) -> None:
+        """This takes the place of ``__init__``.
 
-    def __init__(
-        self, shape: Shape, layout: int, starts: Sequence[int], counts: Sequence[int], stacked: bool
-    ) -> None:
-        self.shape, self.starts, self.counts, self.stacked = shape, starts, counts, stacked
-        self.layout = layout & FORTRAN
+        ``divisor`` is the greatest common one of the blocks' starts and counts. ``stacked`` says
+        that the blocks are equal, so one of length 1 along the axis is without it.
+        """
+        self.array, self.ndim = buffer.array, ndim_of(buffer.array)
+        self.stacked = stacked
+        self.layout = buffer.layout & FORTRAN
         self.slowest = LAST if self.layout else FIRST
-        self.rows = {FIRST: math.prod(shape[1:]), LAST: math.prod(shape[:-1])}
-        """The elements in one step along each axis."""
-        self.possible = [axis for axis in (self.slowest, ~self.slowest) if self._divides(axis)]
-        self.one_dimensional = sum(length > 1 for length in shape) < 2
+        self.first_row = self.last_row = 1
+        long_axes = 0
+        for axis in range(self.ndim):
+            length = length_along(self.array, axis)
+            long_axes += length > 1
+            self.first_row *= length if axis > 0 else 1
+            self.last_row *= length if axis < self.ndim - 1 else 1
+        self.one_dimensional = long_axes < 2
+        self.along_first = self.first_row > 0 and divisor % self.first_row == 0
+        self.along_last = self.last_row > 0 and divisor % self.last_row == 0
+        self.axis, self.certain = NO_AXIS, False
+        """What `pair_with` has found: the best axis, and whether no other would do."""
 
-    def _divides(self, axis: int) -> bool:
-        row = self.rows[axis]
-        ranges = zip(self.starts, self.counts, strict=True)
-        return row > 0 and not any(
-            count and (count % row or start % row) for start, count in ranges
-        )
+    def row(self, axis: int) -> int:
+        """The elements in one step along ``axis``."""
+        return self.first_row if axis == FIRST else self.last_row
 
-    def is_strided(self, axis: int | None) -> bool:
+    def is_possible(self, axis: int) -> bool:
+        """Whether each block is a number of whole steps along ``axis``."""
+        return self.along_first if axis == FIRST else self.along_last
+
+    def is_strided(self, axis: int) -> bool:
         """Whether the blocks along ``axis`` are anything but runs of memory."""
         return axis == ~self.slowest and not self.one_dimensional
 
-    def block_shape(self, axis: int, count: int) -> Shape:
+    def block_shape(self, axis: int, count: int) -> tuple[int, ...]:
         """The shape of a block of ``count`` elements, with all the array's axes."""
-        length = count // self.rows[axis]
-        return (length, *self.shape[1:]) if axis == FIRST else (*self.shape[:-1], length)
+        length, shape = count // self.row(axis), self.array.shape
+        return (length, *shape[1:]) if axis == FIRST else (*shape[:-1], length)
 
-    def sent_shape(self, axis: int, count: int) -> Shape:
-        """The shape that a block travels with."""
-        shapes = _trimmed(self.block_shape(axis, count), axis)
-        return shapes[1] if self.stacked and len(shapes) > 1 else shapes[0]
-
-    def code(self, axis: int | None, count: int) -> int:
+    def code(self, axis: int, count: int) -> int:
         """The code that a block travels with."""
-        return FLAT if axis is None else shape_of(self.sent_shape(axis, count))
+        if axis == NO_AXIS:
+            return FLAT
+        length = count // self.row(axis)
+        dropped = 1 if self.stacked and length == 1 else 0
+        if axis == FIRST:
+            return _code(self.array, 0, length, dropped, self.ndim)
+        return _code(self.array, self.ndim - 1, length, 0, self.ndim - dropped)
 
     def match(self, axis: int, count: int, code: int) -> int:
         """How well a block along ``axis`` has the shape of ``code``."""
-        if count % self.rows[axis]:
+        if not self.is_possible(axis) or count % self.row(axis) or code == FLAT:
             return NO_MATCH
-        shapes = _trimmed(self.block_shape(axis, count), axis)
-        if code in map(shape_of, shapes):
-            return EXACT
-        return LOOSE if code in _codes(shapes[-1]) else NO_MATCH
+        array, length = self.array, count // self.row(axis)
+        index, first, end = 0 if axis == FIRST else self.ndim - 1, 0, self.ndim
+        while _code(array, index, length, first, end) != code:
+            outermost = first if axis == FIRST else end - 1
+            if end - first == 1 or _length(array, index, length, outermost) != 1:
+                return LOOSE if _is_nearly(array, index, length, first, end, code) else NO_MATCH
+            if axis == FIRST:
+                first += 1
+            else:
+                end -= 1
+        return EXACT
 
-    def axis_for(self, count: int, code: int) -> int | None:
+    def axis_for(self, count: int, code: int) -> int:
         """The axis along which a block of ``count`` elements has the shape of ``code``."""
-        matches = [self.match(axis, count, code) for axis in self.possible]
-        best = max(matches, default=NO_MATCH)
-        return self.possible[matches.index(best)] if best else None
+        match = self.match(self.slowest, count, code)
+        if match != EXACT and self.match(~self.slowest, count, code) > match:
+            return ~self.slowest
+        return NO_AXIS if match == NO_MATCH else self.slowest
 
-    def guess(self) -> int | None:
+    def guess(self) -> int:
         """The axis where no other shape is known."""
-        return self.possible[0] if self.possible else None
+        if self.is_possible(self.slowest):
+            return self.slowest
+        return ~self.slowest if self.is_possible(~self.slowest) else NO_AXIS
 
-    def run_axis(self) -> int | None:
+    def run_axis(self) -> int:
         """The axis along which the blocks are runs of memory, if there is one."""
-        return None if self.is_strided(self.guess()) else self.guess()
+        return NO_AXIS if self.is_strided(self.guess()) else self.guess()
 
-    def flags(self, axis: int | None, certain: bool) -> int:
+    def flags(self, axis: int, certain: bool) -> int:
         """The layout of blocks that are sent along ``axis``."""
-        others = [each for each in self.possible if each != axis and not self.one_dimensional]
-        doubt = AMBIGUOUS if others and not certain else 0
+        other = (axis != FIRST and self.along_first) or (axis != LAST and self.along_last)
+        doubt = AMBIGUOUS if other and not (certain or self.one_dimensional) else 0
         return self.layout | doubt | (STRIDED if self.is_strided(axis) else 0)
 
-    def for_scatter(self, count: int, own: int) -> tuple[int | None, int]:
-        """The axis and the layout with which a root sends. ``own`` is its block's code, or -1."""
-        axis = self.axis_for(count, own)
-        if axis is None and (own < 0 or count == 0):
-            axis = self.guess()
-            layout = self.flags(axis, False)
+    def for_scatter(self, count: int, own: int) -> int:
+        """Set the ``axis`` along which a root sends, and return the layout.
+
+        ``own`` is the code of its own block, or -1.
+        """
+        self.axis = self.axis_for(count, own)
+        if self.axis == NO_AXIS and (own < 0 or count == 0):
+            self.axis = self.guess()
+            layout = self.flags(self.axis, False)
             # Rows of a C array are so common that they are not worth a reply from every rank.
             if layout & STRIDED or (layout & FORTRAN and layout & AMBIGUOUS):
                 layout = layout & ~AMBIGUOUS | CONFIRM
-            return axis, layout
-        matches = [each for each in self.possible if self.match(each, count, own)]
-        certain = len(matches) == 1 or (own & 1 == 1 and not matches)
-        axis = self.run_axis() if axis is None else axis
-        return axis, self.flags(axis, certain)
+            return layout
+        if self.axis == NO_AXIS:
+            self.axis = self.run_axis()
+            return self.flags(self.axis, own & 1 == 1)
+        return self.flags(self.axis, self.match(~self.axis, count, own) == NO_MATCH)
 
-    def pairs(self, target: "Axes") -> list[tuple[int, int]]:
-        """The axes here and in ``target`` that give blocks of one shape, the best pair first."""
-        count, found = max(self.counts), []
-        for ours in self.possible:
-            for theirs in target.possible:
-                if match := target.match(theirs, count, self.code(ours, count)):
-                    strided = (ours != self.slowest) + (theirs != target.slowest)
-                    found.append(((-match, strided, ours != FIRST), (ours, theirs)))
-        return [pair for _, pair in sorted(found)]
+    def pair_with(self, target: "Axes", count: int) -> bool:
+        """Set ``axis`` here and in ``target``, to give blocks of one shape. False if none do."""
+        best, self.certain = 0, True
+        self.axis = target.axis = NO_AXIS
+        for turn in range(4):
+            ours, theirs = LAST if turn & 2 else FIRST, LAST if turn & 1 else FIRST
+            if not self.is_possible(ours):
+                continue
+            match = target.match(theirs, count, self.code(ours, count))
+            if match == NO_MATCH:
+                continue
+            if self.axis != NO_AXIS and self.axis != ours:
+                self.certain = False
+            # The better match wins, then the fewer strided sides, then our first axis.
+            rating = 8 * match + 2 * ((ours == self.slowest) + (theirs == target.slowest))
+            rating += ours == FIRST
+            if rating > best:
+                best, self.axis, target.axis = rating, ours, theirs
+        return best != 0
 
-    def block(self, array: Array, element: int, axis: int, index: int, layout: int) -> Buffer:
+    def block(self, element: int, axis: int, start: int, count: int, layout: int) -> Buffer:
         """One block, with its elements in the order of ``layout``."""
-        first = self.starts[index] // self.rows[axis]
-        rows = slice(first, first + self.counts[index] // self.rows[axis])
-        view = array[rows] if axis == FIRST else array[..., rows]
+        first = start // self.row(axis)
+        rows = slice(first, first + count // self.row(axis))
+        view = self.array[rows] if axis == FIRST else self.array[..., rows]
         return native_view(view.T if layout & FORTRAN else view, element)
 
-    def end_to_end(self, buffer: Buffer, axis: int | None, layout: int) -> Buffer:
-        """All the equal blocks in turn, each with its elements in the order of ``layout``."""
-        if axis is None or (axis == self.slowest and layout & FORTRAN == self.layout):
-            return native(buffer)
-        array = buffer.array
-        shape, strides = self.block_shape(axis, self.counts[0]), array.strides
+    def end_to_end(self, buffer: Buffer, axis: int, number: int, layout: int) -> Buffer:
+        """All ``number`` equal blocks in turn, each in the order of ``layout``."""
+        if axis == NO_AXIS or (axis == self.slowest and layout & FORTRAN == self.layout):
+            return in_order(buffer, buffer.layout)
+        shape, strides = self.block_shape(axis, self.array.size // number), self.array.strides
         step, order = strides[axis] * shape[axis], -1 if layout & FORTRAN else 1
-        dimensions = (len(self.counts), *shape[::order]), (step, *strides[::order])
-        return native_view(array, buffer.element, dimensions)
+        dimensions = (number, *shape[::order]), (step, *strides[::order])
+        return native_view(self.array, buffer.element, dimensions)
 
 
-@lru_cache(maxsize=256)
-def equal_axes(shape: Shape, layout: int, number: int) -> Axes:
-    """The axes of an array that is ``number`` equal blocks."""
-    count = math.prod(shape) // number
-    return Axes(shape, layout, [index * count for index in range(number)], [count] * number, True)
+def equal_axes(buffer: Buffer, number: int) -> Axes | None:
+    """The axes of a buffer of ``number`` equal blocks, if it is a bare array that has several."""
+    if not (buffer.shape and buffer.size):
+        return None
+    axes = Axes.__new__(Axes)
+    axes.setup(buffer, buffer.size // buffer.datatype._size // number, True)
+    return axes
+
+
+def axes_of(blocks: BufferBlocks) -> Axes | None:
+    """The axes of a buffer of blocks, if it is a bare array that has several."""
+    if not blocks.has_axes:
+        return None
+    divisor = 0
+    for index in range(blocks.number):
+        if blocks.count(index):
+            divisor = _gcd(_gcd(divisor, blocks.count(index)), blocks.displacement(index))
+    axes = Axes.__new__(Axes)
+    axes.setup(blocks.buffer, divisor, blocks.equal)
+    return axes
+
+
+def _gcd(one: int, other: int) -> int:
+    while other:
+        one, other = other, one % other
+    return one

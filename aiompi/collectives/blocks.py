@@ -1,4 +1,4 @@
-"""The regions of a collective whose blocks of buffers are compared pair by pair.
+"""`BlockData`: the regions of a collective whose blocks of buffers are compared pair by pair.
 
 Each block travels with a layout and a shape of its own, from which its receiver finds its place.
 """
@@ -6,200 +6,316 @@ Each block travels with a layout and a shape of its own, from which its receiver
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from aiompi.collectives.axes import (
-    AMBIGUOUS,
-    CONFIRM,
-    EXACT,
-    FLAT,
-    STRIDED,
-    Axes,
-    Confirm,
-    place_block,
-    shape_mismatch,
-    spec_shape,
-)
-from aiompi.collectives.data import Slices, copy_slices
-from aiompi.collectives.fingerprint import pair_mismatch
-from aiompi.collectives.items import Announcement, Item, ItemData, new_item
-from aiompi.collectives.schedule import INPUT, OUTPUT, Schedule, Step
+from aiompi._util.free_list import FreeList
+from aiompi.collectives.axes import Axes, axes_of, place_block, spec_shape
+from aiompi.collectives.block_layout import AMBIGUOUS, EXACT, FLAT, NO_AXIS, STRIDED, shape_mismatch
+from aiompi.collectives.bundles import Announcement
+from aiompi.collectives.data import Slices, copy_in_slices, private_buffer
+from aiompi.collectives.fingerprint import BlockSignature, pair_mismatch
+from aiompi.collectives.items import ItemData
+from aiompi.collectives.schedule import INPUT, OUTPUT, SCRATCH, Schedule, Step
 from aiompi.core.context import Context
 from aiompi.datatypes.block_specs import BufferBlocks
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import FORTRAN, compatible
+from aiompi.leaf import objects
+from aiompi.leaf.memory import Span
+
+FREE_DATA = FreeList()
 
 
-def axes_of(vector: BufferBlocks) -> Axes | None:
-    """The axes of a buffer of blocks, if it is a bare array that has several."""
-    buffer, starts = vector.buffer, vector.starts
-    if starts is None:
-        return None
-    counts = [block.size // buffer.datatype._size for block in vector.blocks]
-    return Axes(buffer.array.shape, buffer.layout, starts, counts, vector.equal)
-
-
-def one_block(vector: BufferBlocks, spec: Any) -> list[Buffer]:
-    """The block to send from the buffer of ``spec``, which is one block."""
-    block = vector.blocks[0]
-    block.layout, block.shape = vector.buffer.layout & FORTRAN, spec_shape(spec, vector.buffer)
-    return vector.blocks
-
-
-def flat_blocks(vector: BufferBlocks) -> list[Buffer]:
-    """The blocks to send from a buffer that has no axes."""
-    for block in vector.blocks:
-        block.shape = FLAT
-    return vector.blocks
-
-
-def blocks_along(vector: BufferBlocks, axes: Axes, axis: int | None, layout: int) -> list[Buffer]:
-    """The blocks to send along ``axis``, with this layout."""
-    blocks = []
-    for index, (block, count) in enumerate(zip(vector.blocks, axes.counts, strict=True)):
-        if axis is not None and count and axes.is_strided(axis):
-            block = axes.block(vector.buffer.array, block.element, axis, index, layout)
-        else:
-            block = block.window(0, block.size, block.element)
-        block.layout, block.shape = layout, axes.code(axis, count)
-        blocks.append(block)
-    return blocks
-
-
-def blocks_to_exchange(source: BufferBlocks, target: BufferBlocks, all_ranks: bool) -> list[Buffer]:
-    """The blocks that an all-to-all sends. This rank's receive buffer stands for the others'.
-
-    Unless the exchange is among ``all_ranks``, it may well be unlike them.
-    """
-    axes = axes_of(source)
-    if axes is None:
-        return flat_blocks(source)
-    other = axes_of(target)
-    found = [pair[0] for pair in axes.pairs(other)] if other is not None else []
-    if found:
-        axis: int | None = found[0]
-        certain = not axes.layout or len(set(found)) == 1
-    else:
-        certain = other is not None and all_ranks
-        flat = other is None and any(block.size for block in target.blocks)
-        axis = axes.run_axis() if certain or flat else axes.guess()
-    return blocks_along(source, axes, axis, axes.flags(axis, certain))
+def block_data(context: Context, name: str) -> "BlockData":
+    """The data of a call, with no blocks yet. The plan reads its specs, and then calls `ready`."""
+    data: BlockData | None = FREE_DATA.take()
+    if data is None:
+        data = BlockData()
+    data.arrange(context, name)
+    data.strided = data.own_shape = data.kept = -1
+    data.found_layout = data.found_shape = 0
+    data.one_input = data.mismatched = False
+    return data
 
 
 class BlockData(ItemData):
-    """A block that comes by itself is received in its place. Any other is copied there at the end.
+    """INPUT is the blocks of ``source``, and OUTPUT those of ``target``.
 
-    ``own_shape`` is the code of a target that is one block.
+    A block that comes by itself is received in its place. One from a bundle waits in ``arrived``,
+    and is copied there last.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        name: str,
-        source: BufferBlocks,
-        blocks: Sequence[Buffer],
-        target: BufferBlocks,
-        senders: Sequence[int],
-    ) -> None:
-        inputs = [new_item(block, None) for block in blocks]
-        self.arrange(context, name, inputs, len(target.blocks))
-        self.target = target
-        self.places = list(target.blocks)
-        self.senders = senders
-        self.snapshot = source is target or source.buffer.overlaps(target.buffer)
-        self.axes = axes_of(target)
-        self.strided: bool | None = None
-        """Whether the blocks so far lie along the axis that is not the slowest."""
-        self.own_shape: int | None = None
-        self.confirm: Confirm | None = None
-        self.kept = -1
-        self.mismatched = False
+    one_input: bool
+    """Whether every item of INPUT is the one block of ``source``."""
+    kept: int
+    """The block of OUTPUT that is in place already, and is the one input; or -1."""
+    strided: int
+    """Whether the blocks so far lie along the axis that is not the slowest, or -1."""
+    own_shape: int
+    """The code of a target that is one block, or -1."""
+    found_layout: int
+    found_shape: int
+    """Of the block that has come last."""
+    mismatched: bool
 
-    def begin(self, schedule: Schedule) -> Slices:
-        super().begin(schedule)
-        snapshot, self.snapshot = self.snapshot, False
-        return self.make_private(self.regions[INPUT]) if snapshot else None
+    def __init__(self) -> None:
+        self.source, self.target = BufferBlocks(), BufferBlocks()
+        self.release()
+
+    def release(self) -> None:
+        ItemData.release(self)
+        self.source.clear()
+        self.target.clear()
+        self.axes: Axes | None = None
+        self.arrived: list[Any] | None = None
+
+    def recycle(self) -> None:
+        if objects.references(self) == 1:
+            self.release()
+            FREE_DATA.put(self)
+
+    def ready(self, senders: Sequence[int]) -> None:
+        """``source`` and ``target`` have been read. The target's blocks come from ``senders``."""
+        self.senders = senders
+        self.input_count, self.output_count = self.source.number, self.target.number
+        if self.target.has_axes:
+            self.axes = axes_of(self.target)
+        self.snapshot = self.source.buffer.overlaps(self.target.buffer)
+
+    # How the blocks are sent
+
+    def send_whole(self, spec: Any) -> None:
+        """``source`` is the buffer of ``spec``, as one block."""
+        buffer = self.source.buffer
+        self.source.describe(0, buffer.layout & FORTRAN, spec_shape(spec, buffer))
+        self.one_input = True
+
+    def send_flat(self) -> None:
+        """``source`` has no axes."""
+        for index in range(self.source.number):
+            self.source.describe(index, 0, FLAT)
+
+    def send_along(self, axes: Axes, axis: int, layout: int) -> None:
+        """The blocks of ``source`` lie along ``axis``, and travel with this layout."""
+        for index in range(self.source.number):
+            _lay_along(self.source, index, axes, axis, layout)
+
+    def send_exchanged(self, all_ranks: bool) -> None:
+        """For an all-to-all, in which this rank's receive buffer stands for the others'.
+
+        Unless the exchange is among ``all_ranks``, it may well be unlike them.
+        """
+        if not self.source.has_axes:
+            self.send_flat()
+            return
+        axes, other, largest = axes_of(self.source), self.axes, 0
+        assert axes is not None
+        for index in range(self.source.number):
+            largest = max(largest, self.source.count(index))
+        if other is not None and axes.pair_with(other, largest):
+            axis, certain = axes.axis, axes.certain or not axes.layout
+        else:
+            certain = other is not None and all_ranks
+            flat = other is None and self.output_size() != 0
+            axis = axes.run_axis() if certain or flat else axes.guess()
+        self.send_along(axes, axis, axes.flags(axis, certain))
 
     def keep_in_place(self, index: int, sent: bool) -> None:
         """The one input is the block that lies at ``index`` of OUTPUT already."""
-        axes, block = self.axes, self.places[index]
-        block.shape = FLAT
+        axes, self.kept = self.axes, index
+        self.target.describe(index, 0, FLAT)
         if sent and axes is not None:
             axis = axes.guess()
             self.strided = axes.is_strided(axis)
-            block = blocks_along(self.target, axes, axis, axes.flags(axis, True))[index]
-        self.regions[INPUT] = [new_item(block, None)]
-        self.places[index], self.kept, self.snapshot = block, index, False
+            _lay_along(self.target, index, axes, axis, axes.flags(axis, True))
 
-    def outgoing(self, step: Step) -> Buffer:
-        payload = super().outgoing(step)
-        self.layout, self.shape = payload.layout, payload.shape
-        return payload
+    def output_size(self) -> int:
+        """The bytes in all the blocks of OUTPUT."""
+        total = 0
+        for index in range(self.target.number):
+            total += self.target.size(index)
+        return total
+
+    # The steps
+
+    def begin(self, schedule: Schedule) -> Slices:
+        ItemData.begin(self, schedule)
+        if not self.snapshot:
+            return None
+        self.snapshot, copies = False, []
+        for index in range(self.source.number):
+            block = self.source.block(index)
+            private = private_buffer(block.size, block.element)
+            self.source.set_block(index, private)
+            copies.append((private, block))
+        return _copy_blocks(copies, self.context.slice_size)
+
+    def _blocks(self, region: int) -> BufferBlocks:
+        return self.source if region == INPUT and self.kept < 0 else self.target
+
+    def _row(self, region: int, index: int) -> int:
+        if region != INPUT:
+            return index
+        return self.kept if self.kept >= 0 else 0 if self.one_input else index
+
+    def item(self, region: int, index: int) -> Any:
+        if region == SCRATCH:
+            return self.scratch[index]
+        if region == OUTPUT and self.arrived is not None and self.arrived[index] is not None:
+            return self.arrived[index]
+        blocks, row = self._blocks(region), self._row(region, index)
+        block = blocks.block(row)
+        block.layout, block.shape = blocks.layout(row), blocks.shape(row)
+        return block
+
+    def locate(self, step: Step) -> Buffer:
+        if not (self.bundled or step.region == SCRATCH or self.arrived is not None):
+            blocks, row = self._blocks(step.region), self._row(step.region, step.start)
+            if blocks.start(row) >= 0:
+                self.offset, self.nbytes = blocks.start(row), blocks.size(row)
+                self.sent_element = blocks.element(row)
+                self.layout, self.shape = blocks.layout(row), blocks.shape(row)
+                return blocks.whole
+        return ItemData.locate(self, step)
+
+    def payload(self, memory: Buffer) -> Buffer:
+        if memory is not self.source.whole and memory is not self.target.whole:
+            return memory
+        block = memory.window(self.offset, self.nbytes, self.sent_element)
+        block.layout = self.layout
+        return block
 
     def incoming(self, step: Step) -> Buffer | None:
         if self.bundled or step.region != OUTPUT:
             return None
-        return self.target.blocks[step.start]
+        return self.target.block(step.start)
 
-    def place(self, step: Step, buffer: Buffer, layout: int, shape: int) -> Buffer:
-        place = self._find_place(step.start, layout, shape)
-        # An allgather passes the block on from there, as it came.
-        relayed = place.window(0, place.size, place.element) if layout else place
-        relayed.layout, relayed.shape = layout, shape
-        self.places[step.start] = relayed
-        self.regions[OUTPUT][step.start] = new_item(relayed, None)
-        return place
+    def take(
+        self, step: Step, frame: Span, at: int, nbytes: int, element: int, layout: int, shape: int
+    ) -> bool:
+        if self.bundled or step.region != OUTPUT:
+            return ItemData.take(self, step, frame, at, nbytes, element, layout, shape)
+        if not self._fits(step.start, nbytes, element):
+            return False
+        self._fill(step.start, frame, at, layout, shape)
+        return True
 
-    def _find_place(self, index: int, layout: int, shape: int) -> Buffer:
-        block, buffer, axes = self.target.blocks[index], self.target.buffer, self.axes
-        if layout & CONFIRM and self.confirm is not None:
-            self.confirm(self, layout, shape)
-        if block.size == 0 or (layout == 0 and axes is None and not buffer.layout):
-            return block
-        if self.own_shape is not None:
-            place = place_block(buffer, self.own_shape, layout, shape)
-            self.mismatched |= place is None
-            return block if place is None else place.window(0, block.size, block.element)
-        if axes is None:
-            self.mismatched |= bool(layout & STRIDED)
-            return block
-        count = axes.counts[index]
-        axis = axes.axis_for(count, shape)
-        exact = axis is not None and axes.match(axis, count, shape) == EXACT
-        self.mismatched |= bool(
-            (layout & STRIDED and axis is None) or (layout & AMBIGUOUS and not exact)
+    def _fits(self, index: int, nbytes: int, element: int) -> bool:
+        if nbytes != self.target.size(index):
+            return False
+        wanted = self.target.element(index)
+        return element == wanted or nbytes == 0 or compatible(element, wanted)
+
+    def _fill(self, index: int, memory: Span, at: int, layout: int, shape: int) -> None:
+        """Copy a block from contiguous memory to its place."""
+        target = self.target
+        self._find_place(index, layout, shape)
+        if target.start(index) >= 0:
+            target.whole.write(target.start(index), memory, at, target.size(index))
+        else:
+            target.block(index).write(0, memory, at, target.size(index))
+
+    def place(self, step: Step, layout: int, shape: int) -> Buffer | None:
+        return (
+            self.target.block(step.start) if self._find_place(step.start, layout, shape) else None
         )
-        self.mismatched |= self.strided not in (None, axes.is_strided(axis))
-        self.strided = axes.is_strided(axis)
-        if axis is None or not (self.strided or (layout ^ axes.layout) & FORTRAN):
-            return block
-        return axes.block(buffer.array, block.element, axis, index, layout)
 
-    def store(self, region: int, index: int, item: Item) -> None:
-        if region == OUTPUT and self.places:
-            block, place = item.encoded, self.places[index]
-            assert block is not None
-            typed = block.size == 0 or compatible(block.element, place.element)
-            if block.size != place.size or not typed:
-                raise pair_mismatch(self.name, self.senders[index], block, self.context.rank, place)
-            if index != self.kept and not isinstance(block, Announcement):
-                self.places[index] = self._find_place(index, block.layout, block.shape)
-        if region != OUTPUT or self.places:
-            self.regions[region][index] = item
+    def _find_place(self, index: int, layout: int, shape: int) -> bool:
+        """Have ``target`` say where a block belongs. True means that this has changed."""
+        target, axes = self.target, self.axes
+        target.describe(index, layout, shape)  # an allgather passes the block on as it came
+        self.found_layout, self.found_shape = layout, shape
+        if self.arrived is not None:
+            self.arrived[index] = None
+        if (layout == 0 and axes is None and not target.buffer.layout) or target.size(index) == 0:
+            return False
+        if self.own_shape >= 0:
+            place = place_block(target.buffer, self.own_shape, layout, shape)
+            self.mismatched |= place is None
+        elif axes is None:
+            self.mismatched |= layout & STRIDED != 0
+            place = None
+        else:
+            place = self._place_along(axes, index, layout, shape)
+        if place is not None:
+            target.set_block(index, place)
+        return place is not None
+
+    def _place_along(self, axes: Axes, index: int, layout: int, shape: int) -> Buffer | None:
+        count = self.target.count(index)
+        axis = axes.axis_for(count, shape)
+        strided = axes.is_strided(axis)
+        if axis == NO_AXIS:
+            self.mismatched |= layout & (STRIDED | AMBIGUOUS) != 0
+        elif layout & AMBIGUOUS:
+            self.mismatched |= axes.match(axis, count, shape) != EXACT
+        self.mismatched |= self.strided >= 0 and self.strided != strided
+        self.strided = strided
+        if axis == NO_AXIS or not (strided or (layout ^ axes.layout) & FORTRAN):
+            return None
+        first = self.target.displacement(index)
+        return axes.block(self.target.element(index), axis, first, count, layout)
+
+    def local(self, step: Step) -> Slices:
+        if step.left_region == INPUT and step.region == OUTPUT and step.length == 1:
+            if self.target.number == 0 or step.start == self.kept:
+                return None
+            source, row = self.source, self._row(INPUT, step.left_start)
+            size, start = source.size(row), source.start(row)
+            if start >= 0 and source.whole.nbytes and size <= self.context.slice_size:
+                self._check(step.start, size, source.element(row))
+                self._fill(step.start, source.whole, start, source.layout(row), source.shape(row))
+                return None
+        return ItemData.local(self, step)
+
+    def _check(self, index: int, nbytes: int, element: int) -> None:
+        if not self._fits(index, nbytes, element):
+            assert self.senders is not None
+            sent, expected = BlockSignature(nbytes, element), self.target.block(index)
+            raise pair_mismatch(self.name, self.senders[index], sent, self.context.rank, expected)
+
+    def store(self, region: int, index: int, item: Any) -> None:
+        if region != OUTPUT:
+            self.scratch[index] = item
+        elif self.target.number and index != self.kept:
+            block: Buffer = item
+            self._check(index, block.size, block.element)
+            if type(block) is not Announcement:
+                self._find_place(index, block.layout, block.shape)
+            if self.arrived is None:
+                self.arrived = [None] * self.target.number
+            self.arrived[index] = block
 
     def end(self) -> Slices:
         if self.mismatched:
             raise shape_mismatch(self.name, self.context.rank)
-        elsewhere = [
-            (place, item.encoded)
-            for place, item in zip(self.places, self.regions[OUTPUT], strict=True)
-            if item is not None and item.encoded is not place
-        ]
-        if sum(place.size for place, _ in elsewhere) > self.context.slice_size:
-            return self._deliver(elsewhere)
-        for place, block in elsewhere:
-            block.read_into(0, place, 0, block.size)
-        return None
+        if self.arrived is None:
+            return None
+        copies = []
+        for index in range(self.target.number):
+            if self.arrived[index] is not None:
+                copies.append((self.target.block(index), self.arrived[index]))
+        return _copy_blocks(copies, self.context.slice_size)
 
-    def _deliver(self, elsewhere: list[tuple[Buffer, Buffer]]) -> Iterator[None]:
-        for place, block in elsewhere:
-            yield from copy_slices(place, block, self.context.slice_size)
-            yield
+
+def _lay_along(blocks: BufferBlocks, index: int, axes: Axes, axis: int, layout: int) -> None:
+    count, first = blocks.count(index), blocks.displacement(index)
+    if count and axes.is_strided(axis):
+        blocks.set_block(index, axes.block(blocks.element(index), axis, first, count, layout))
+    blocks.describe(index, layout, axes.code(axis, count))
+
+
+def _copy_blocks(copies: list[tuple[Buffer, Buffer]], slice_size: int) -> Slices:
+    """Copy the second of each pair to the first: up to a slice now, the rest by the iterator."""
+    room = slice_size
+    for index in range(len(copies)):
+        place, block = copies[index]
+        room -= place.size
+        if room < 0:
+            return _copy_later(copies[index:], slice_size)
+        block.read_into(0, place, 0, place.size)
+    return None
+
+
+def _copy_later(copies: list[tuple[Buffer, Buffer]], slice_size: int) -> Iterator[None]:
+    for place, block in copies:
+        yield
+        yield from copy_in_slices(place, block, slice_size) or ()

@@ -15,9 +15,9 @@ from types import FunctionType
 from typing import Any
 
 from aiompi.collectives import fingerprint
-from aiompi.collectives.data import NO_DATA, BufferData, Data
+from aiompi.collectives.data import NO_DATA, Data
 from aiompi.collectives.executor import Executor, new_executor
-from aiompi.collectives.fingerprint import KIND_MASK, KINDS, NUMBER_MASK, NUMBER_SHIFT
+from aiompi.collectives.fingerprint import KIND_MASK, NUMBER_MASK, NUMBER_SHIFT
 from aiompi.collectives.identity import (
     CallIdentity,
     TagCounter,
@@ -26,7 +26,7 @@ from aiompi.collectives.identity import (
     send_notice,
 )
 from aiompi.collectives.schedule import Schedule
-from aiompi.collectives.schedule_cache import ScheduleCache, ScheduleKey
+from aiompi.collectives.schedule_cache import COLLECTIVES, ScheduleKey, schedules_for
 from aiompi.collectives.tags import DEFAULT_KEY, TagTable
 from aiompi.collectives.unmatched import LateMessages
 from aiompi.core.constants import ANY_SOURCE
@@ -36,14 +36,13 @@ from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, WORKED
 from aiompi.core.receive import MessageHandler, Receive
 from aiompi.core.wire import FAILED, FINISHED, NOTICE, PEER_FAILED
-from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.errors import ErrorClass, MessageError, MismatchError, MPIError, ProcFailedError
-
-OVERDUE_CHECK_INTERVAL = 0.05
-"""A call is overdue if two checks, this many seconds apart, both find it waiting."""
+from aiompi.leaf import objects
 
 Plan = Callable[..., None]
-"""Takes a call and its arguments, checks them, and ends in `Call.run` or `Call.begin`."""
+BARRIER = COLLECTIVES.index("barrier")
+OVERDUE_CHECK_INTERVAL = 0.05
+"""A call is overdue if two checks, this many seconds apart, both find it waiting."""
 
 
 class CallTable(MessageHandler):
@@ -65,28 +64,41 @@ class CallTable(MessageHandler):
         self.latest: Call | None = None
         """The unfinished calls are this one, which is found without hashing, and ``earlier``."""
         self.earlier: dict[int, Call] = {}
-        self.inline_call: Call | None = None
-        self.check_scheduled = False
-        self.schedules = ScheduleCache(context)
-        self.last_schedules: list[Schedule | None] = [None] * len(KINDS)
+        self.posting_due = self.check_due = False
+        self.schedules = schedules_for(context)
+        self.short_schedules, self.short_limit = self.schedules.short, self.schedules.short_limit
+        self.partners: Any = None
+        """Whom it exchanges blocks with directly: its neighbours, or the other group."""
         self.spare_call: Call | None = None
-        self.spare_data: BufferData | None = None
+        self.older_call: Call | None = None
+        self.spare_coroutine: Any = None
+        """These have finished. Each is used again if nothing else refers to it by then."""
         self.one_job: bool | None = None
 
-    def new_call(self, name: str, tag: Any, as_request: bool) -> "Call":
-        """The next call of ``tag``, numbered and not yet begun."""
-        counter = self.default if type(tag) is int and not tag else self.counter(tag)
+    def new_call(self, name: str, tag: Any, counter: TagCounter | None) -> "Call":
+        """The next call of ``tag``, numbered and not yet begun. A persistent one has a counter."""
+        tagged = counter is None and not (type(tag) is int and not tag)
+        if counter is None:
+            counter = self.counter(tag) if tagged else self.default
+        if self.latest is not None:
+            self._stop_deferring()
+        if self.latest is not None:
+            self.earlier[self.latest.tag] = self.latest
         call, self.spare_call = self.spare_call, None
-        if call is None:
+        if call is not None and objects.references(call) != 1:
+            # A loop's variable often holds the last request while the next is made.
+            call, self.older_call = self.older_call, call
+        if call is None or objects.references(call) != 1:
             call = Call.__new__(Call)
             call.make_parts(self)
         call.identity.take_number(counter, tag, self.refusals)
-        call.reset(name, as_request)
-        if counter is not self.default:
-            call.identity.held = self.tag_table().hold(call)
-        if self.latest is not None:
-            self.earlier[self.latest.tag] = self.latest
+        call.setup(self.context.engine, name, self.context.rank, -1, call.identity.id)
+        call.executor.reset()
+        call.running = call.begun = call.advancing = call.consumed = False
+        call.found_waiting = call.as_request = call.polls = call.checks_only = False
         self.latest = call
+        if tagged and counter is not self.default:
+            call.identity.held = self.tag_table().hold(call)
         return call
 
     def renumber(self, call: "Call", counter: TagCounter, serial: int) -> None:
@@ -109,15 +121,6 @@ class CallTable(MessageHandler):
             self.late_messages().note_failure(identity.counter, identity.serial)
         identity.save_fingerprint()
         call.running = False
-
-    def new_data(self, source: Buffer, target: Buffer, unit: int) -> BufferData:
-        """The data of a call from ``source`` to ``target``."""
-        data, self.spare_data = self.spare_data, None
-        if data is None:
-            data = BufferData.__new__(BufferData)
-            data.scratch = NOTHING
-        data.setup(source, target, unit, self.context.slice_size)
-        return data
 
     def counter(self, tag: Any) -> TagCounter:
         """The counter of a tag. A bad tag raises, and is counted in ``refusals``."""
@@ -155,7 +158,7 @@ class CallTable(MessageHandler):
             return self._admit_without_call(message)
         if call.running and not call.identity.held and not call.inspect(message):
             return False
-        return call is not self.inline_call or not call.take(message)
+        return not (call.executor.deferred and call.take(message))
 
     def _admit_without_call(self, message: IncomingMessage) -> bool:
         number = message.detail >> NUMBER_SHIFT
@@ -196,16 +199,33 @@ class CallTable(MessageHandler):
     ) -> None:
         send_notice(self.context, to.source, to.tag, flags, cause, detail, element, count)
 
+    def post_soon(self) -> None:
+        """Have the latest call post its receives, if it still waits when the event loop runs."""
+        if not self.posting_due:
+            self.posting_due = True
+            self.context.engine.call_when_woken(self._post_now)
+        self.context.engine.wake()
+
+    def _post_now(self) -> None:
+        self.posting_due = False
+        if self.latest is not None and self.latest.begun:
+            self._stop_deferring()
+
+    def _stop_deferring(self) -> None:
+        call = self.latest  # compiled code keeps a local alive, but not a field
+        assert call is not None
+        call.stop_deferring()
+
     def schedule_overdue_check(self) -> None:
         """Check for overdue calls soon."""
-        if not self.check_scheduled:
-            self.check_scheduled = True
+        if not self.check_due:
+            self.check_due = True
             self.context.engine.call_later(OVERDUE_CHECK_INTERVAL, self._check_overdue)
 
     def _check_overdue(self) -> None:
-        self.check_scheduled = False
+        self.check_due = False
         for call in self.pending():
-            if call.executor.transfers.check_overdue():
+            if call.check_overdue():
                 self.schedule_overdue_check()
 
     def calls_made(self) -> list[tuple[int, int]]:
@@ -226,31 +246,36 @@ class Call(Operation):
     """One collective call. Its ``tag`` is the id that its messages carry."""
 
     executor: Executor
+    as_request: bool
+    checks_only: bool
+    """Whether the ranks only compare their fingerprints, as when they make a persistent request."""
+    polls: bool
+    """True while the task of a blocking call plans it, so that its first steps may poll."""
+    running: bool
+    """Whether messages are checked: it has a fingerprint, or has failed."""
+    begun: bool
+    advancing: bool
+    consumed: bool
+    found_waiting: bool
+    """Whether the last check for overdue calls found this one waiting."""
 
     def make_parts(self, table: CallTable) -> None:
-        """This and `reset` take the place of ``__init__``."""
+        """This and `CallTable.new_call` take the place of ``__init__``."""
         self.table = table
         self.context = table.context
         self.identity = CallIdentity.__new__(CallIdentity)
         self.identity.context = table.context
         self.executor = new_executor(self.identity, table.queues)
         self.failure: BaseException | None = None
-        self.next_round: Callable[[], None] | None = None
-        """Called when the steps run out; it may `load` more."""
+        self.next_round: Callable[[Call], None] | None = None
+        """Called with the call when the steps run out; its executor may ``load`` more."""
         self.make_result: Callable[[Any], Any] | None = None
         """Turns the data's value into the call's."""
         self.outcome: Any = None
-
-    def reset(self, name: str, as_request: bool) -> None:
-        """Stand for a new call, which has its number and nothing to run yet."""
-        self.setup(self.context.engine, name, self.context.rank, -1, self.identity.id)
-        self.executor.reset()
-        self.as_request = as_request
-        self.running = False
-        """Whether messages are checked: it has a fingerprint, or has failed."""
-        self.begun = self.advancing = self.consumed = self.had_job = False
         self.inputs_copied: Operation | None = None
         """Done when the inputs have been copied, if that does not happen at once."""
+        self.told: set[int] | None = None
+        """Once the call is overdue, the ranks that have been sent its fingerprint."""
 
     def origin(self) -> tuple[int, int, int]:
         """What tells this call from every other, and is the same on all of its ranks."""
@@ -262,56 +287,55 @@ class Call(Operation):
     def describe_wait(self) -> str:
         if self.identity.held:
             return f"{self.describe()}, waiting for all ranks to agree on which tags are in use"
-        ranks = sorted(self.executor.transfers.unfinished())
+        ranks = sorted(self.executor.unfinished())
         return f"{self.describe()}, waiting for rank {', '.join(map(str, ranks))}"
 
     # Starting
 
-    def plan(self, plan: Plan, arguments: tuple[Any, ...]) -> None:
-        """Check the arguments and `begin`, or fail on every rank."""
+    def _plan_again(self, plan: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         try:
-            # Passing the arguments one by one avoids building a second tuple.
-            if len(arguments) == 0:
-                plan(self)
-            elif len(arguments) == 2:
-                plan(self, arguments[0], arguments[1])
-            elif len(arguments) == 3:
-                plan(self, arguments[0], arguments[1], arguments[2])
-            else:
-                plan(self, *arguments)
+            plan(self, *arguments)
         except BaseException as error:
             self.abort(error)
 
-    def run_inline(self, plan: Plan, arguments: tuple[Any, ...]) -> bool:
-        """`plan`, then try to complete without the event loop."""
-        table = self.table
-        if self.engine.tracer is None:
-            table.inline_call = self
-        try:
-            self.plan(plan, arguments)
-            return self.engine.finish_inline(self)
-        finally:
-            table.inline_call = None
-            if self.executor.transfers.deferred is not None:
-                self.executor.transfers.post_deferred(self)
+    def ready(self) -> bool:
+        executor = self.executor
+        executor.ask_again()
+        if executor.deferred and executor.waiting:
+            self._advance(True)
+        return self.complete_inline()
 
-    def defers(self, plan: Plan, arguments: tuple[Any, ...]) -> bool:
+    def complete_inline(self) -> bool:
+        """`ready`, just after the steps have run with polling."""
+        if self.executor.may_poll() and (self.done or self.engine.poll_for(self)):
+            return True
+        self.stop_deferring()
+        return False
+
+    def stop_deferring(self) -> None:
+        """From now on, post each receive, and check whether the call is overdue."""
+        self.executor.defers = False
+        if self.begun and not self.done:
+            self.executor.post_deferred(self)
+            self.table.schedule_overdue_check()
+
+    def defers(self, plan: Callable[..., None], arguments: tuple[Any, ...]) -> bool:
         """For a plan that needs the call's id. True means that it runs again once that is final."""
         if self.identity.held:
             self.running = True
-            self.next_round = partial(self.plan, plan, arguments)
+            self.next_round = partial(Call._plan_again, plan=plan, arguments=arguments)
             self.inputs_copied = Operation(self.engine, self.name, self.rank, -1, self.tag)
             self._inspect_unexpected()
         return self.identity.held
 
     def resume(self) -> None:
         """Go on, now that the id of a held call is final."""
-        self.identity.held = False
+        self.identity.held = self.executor.defers = False
         plan, copied, ended = self.next_round, self.inputs_copied, self.done
         if plan is not None and copied is not None and not self.begun:
             self.next_round = None
             self.running = False
-            plan()
+            plan(self)
             if not copied.done:
                 copied.finish(None)
             return
@@ -322,12 +346,12 @@ class Call(Operation):
         if ended:
             self.table.remove(self)
         if self.begun and self.executor.slices is None:
-            self._advance()
+            self._advance(False)
 
     def run(
         self,
         kind: int,
-        collective: str,
+        collective: int,
         data: Data,
         root: int,
         op: int,
@@ -335,23 +359,35 @@ class Call(Operation):
         unit: int,
         commutative: bool,
     ) -> None:
-        """`begin` with the algorithm that `aiompi.collectives.selection` gives for ``collective``.
+        """`begin` with the algorithm that `aiompi.collectives.selection` gives.
 
-        The data is ``length`` items of ``unit`` bytes. A ``unit`` of 0 means that their sizes vary.
+        ``collective`` is an index into `COLLECTIVES`. The data is ``length`` items of ``unit``.
         """
-        schedule = self.table.last_schedules[kind]
-        if (
-            schedule is None
-            or schedule.length != length
-            or schedule.root != root
-            or schedule.unit != unit
-            or schedule.commutative != commutative
-        ):
-            key = ScheduleKey(collective, root, length, unit, commutative, (), unit == 0)
-            schedule = self.table.last_schedules[kind] = self.table.schedules.find(key)
-            schedule.length, schedule.root = length, root
-            schedule.unit, schedule.commutative = unit, commutative
-        self.begin(kind, schedule, data, root, op, length * unit)
+        nbytes = length * unit
+        if nbytes <= self.table.short_limit:
+            data.unit = nbytes
+            schedule = self.short_schedule(collective, root, nbytes, commutative, False)
+        else:
+            data.unit = unit
+            key = ScheduleKey(COLLECTIVES[collective], root, length, unit, commutative)
+            schedule = self.table.schedules.find(key)
+        self.begin(kind, schedule, data, root, op, nbytes)
+
+    def short_schedule(
+        self, collective: int, root: int, nbytes: int, commutative: bool, varying: bool
+    ) -> Schedule:
+        """The schedule for one item of ``nbytes``. ``varying`` items have that as a mean."""
+        bits = 0
+        while nbytes - 1 >> bits > 0:
+            bits += 1
+        number = ((root + 1) * 64 + bits) * 64 + collective * 4 + commutative * 2 + varying
+        schedule: Schedule | None = self.table.short_schedules.get(number)
+        if schedule is None:
+            find = self.table.schedules.find_short
+            schedule = find(
+                number, COLLECTIVES[collective], root, 1 << int(bits), commutative, varying
+            )
+        return schedule
 
     def begin(
         self, kind: int, schedule: Schedule, data: Data, root: int, op: int, count: int
@@ -366,6 +402,9 @@ class Call(Operation):
                 identity.detail = fingerprint.with_function(
                     identity.detail, function.__code__, self.context.size
                 )
+        if self.checks_only:
+            schedule, data = self.short_schedule(BARRIER, -1, 0, True, False), NO_DATA
+            self.next_round = None
         self.executor.load(schedule, data)
         self.running = self.begun = self.advancing = True
         if table.queues.unexpected.count or self.context.restricted or table.broken is not None:
@@ -373,59 +412,49 @@ class Call(Operation):
         self.advancing = False
         if self.executor.slices is not None:
             self.inputs_copied = Operation(self.engine, self.name, self.rank, -1, self.tag)
-        self._advance()
+        self._advance(self.polls)
         if not self.done:
-            table.schedule_overdue_check()
-
-    def load(self, schedule: Schedule, data: Data) -> None:
-        """For ``next_round``: make ``schedule`` the steps that are still to run."""
-        self.executor.load(schedule, data)
+            if not self.executor.defers:
+                table.schedule_overdue_check()
+            elif self.as_request:
+                table.post_soon()
 
     # Running
 
-    def _advance(self) -> None:
-        """Run steps until one must wait."""
+    def _advance(self, polls: bool) -> None:
+        """Run steps until one must wait. With ``polls``, a wait may poll for a short time."""
         if self.advancing or self.done:
             return
+        executor, started, paused = self.executor, self.engine.started, False
         self.advancing = True
-        started = self.engine.started
+        executor.data.work = 0
         try:
-            paused = self._run_rounds()
+            while not (paused or executor.stopped or self.identity.held):
+                paused = executor.run(self, polls)
+                if paused or executor.stopped or executor.waiting:
+                    break
+                if self.next_round is not None:
+                    next_round, self.next_round = self.next_round, None
+                    next_round(self)
+                elif self.table.late is not None and self.table.late.errors:
+                    # No other rank waits for this call any more, so none is told.
+                    self.failure = self.table.late.take_error()
+                    self._stop()
+                else:
+                    executor.end()
         except BaseException as error:  # a user's operation may raise anything
-            paused = False
             self.abort(error)
         # Its own messages must not count as another task's operations.
         self.engine.started = started
         self.advancing = False
         if self.failure is not None or self.cancelled:
             self._finish_if_released()
-        elif paused:
-            self.had_job = True
+        elif paused or executor.slices is not None:
             self.engine.add_job(self._run_job)
-        elif self.executor.stopped:
+        elif executor.stopped:
             self._finish(None)
-        elif self.executor.transfers.told is not None:
-            self.executor.transfers.tell_awaited()
-
-    def _run_rounds(self) -> bool:
-        """True means that there is more to do, which an engine job must continue."""
-        executor, table = self.executor, self.table
-        executor.data.work = 0
-        while not (executor.stopped or self.identity.held):
-            if executor.run(self, table.inline_call is self):
-                return True
-            if executor.stopped or executor.transfers.outstanding:
-                return False
-            if self.next_round is not None:
-                next_round, self.next_round = self.next_round, None
-                next_round()
-            elif table.late is not None and table.late.errors:
-                # No other rank waits for this call any more, so none is told.
-                self.failure = table.late.take_error()
-                self._stop()
-            else:
-                executor.end()
-        return executor.slices is not None
+        elif self.told is not None:
+            self._tell_awaited()
 
     def _run_job(self) -> int:
         try:
@@ -435,7 +464,7 @@ class Call(Operation):
             self.executor.slices = None
             self.abort(error)
         self._release_inputs()
-        self._advance()
+        self._advance(False)
         return FINISHED_JOB
 
     def _release_inputs(self) -> None:
@@ -444,23 +473,18 @@ class Call(Operation):
 
     def take(self, message: IncomingMessage) -> bool:
         """Receive a checked message without a posted receive, if that is possible."""
-        executor = self.executor
-        if not executor.transfers.can_take(self, message):
+        if not self.executor.take_message(self, message):
             return False
-        self._after_transfer(executor.transfers.take(message, executor.data))
+        self._after_transfer(None)
         return True
 
     def child_matched(self, child: Operation) -> None:
         assert isinstance(child, Receive)
-        receive: Receive = child
-        assert receive.message is not None
-        receive.buffer = self.executor.transfers.place(
-            receive.site, receive.buffer, receive.message, self.executor.data
-        )
+        self.executor.on_matched(child)
 
     def child_finished(self, child: Operation) -> None:
         executor = self.executor
-        executor.transfers.outstanding -= 1
+        executor.outstanding -= 1
         child.parent = None
         if self.failure is not None or self.cancelled:
             self._finish_if_released()
@@ -468,15 +492,32 @@ class Call(Operation):
             self.abort(child.error)
         elif child.site is not None:
             assert isinstance(child, Receive)
-            self._after_transfer(executor.transfers.on_received(child, executor.data))
+            self._after_transfer(executor.on_received(child))
         else:
             self._after_transfer(None)
 
     def _after_transfer(self, error: MPIError | None) -> None:
         if error is not None:
             self.abort(error)
-        elif not self.advancing and self.executor.wait_is_over():
-            self._advance()
+        elif not self.advancing and self.executor.can_go_on():
+            self._advance(False)
+
+    def check_overdue(self) -> bool:
+        """The second check finds the call overdue. True means that it needs another check."""
+        if not self.found_waiting:
+            self.found_waiting = True
+            return True
+        if self.told is None:
+            self.told = set()
+            self._tell_awaited()
+        return False
+
+    def _tell_awaited(self) -> None:
+        """Send the fingerprint of an overdue call to the ranks that it waits for, once each."""
+        assert self.told is not None
+        awaited = self.executor.awaited() - self.told
+        self.told |= awaited
+        self.identity.send_fingerprint(sorted(awaited))
 
     # Checking the other ranks' messages
 
@@ -520,7 +561,7 @@ class Call(Operation):
             refusals = int.from_bytes(read_notice(notice))
             if refusals != self.identity.refusals:
                 self.abort(self.identity.refusals_mismatch(notice.source, refusals))
-        elif notice.source in self.executor.transfers.awaited():
+        elif notice.source in self.executor.awaited():
             error = MismatchError(
                 f"{self.describe()} waits for rank {notice.source}, which made a different call "
                 "in its place and has finished it, or has freed the communicator",
@@ -581,9 +622,9 @@ class Call(Operation):
         self._finish_if_released()
 
     def _finish_if_released(self) -> None:
-        if not (self.executor.transfers.outstanding or self.advancing or self.done):
+        if not (self.executor.outstanding or self.advancing or self.done):
             self.executor.data = NO_DATA
-            self.executor.transfers.children.clear()
+            self.executor.children = None
             self._finish(self.failure)
 
     def _finish(self, error: BaseException | None) -> None:
@@ -613,20 +654,26 @@ class Call(Operation):
                 self.outcome = data.value() if convert is None else convert(data.value())
             except Exception as error:
                 self.error = error
-        elif type(data) is BufferData:  # a call that failed has none by now
-            used: BufferData = data
-            used.release_buffers()
-            self.table.spare_data = used
+        if self.error is None and not self.cancelled:
+            data.recycle()
+            if self.outcome is None:
+                self._keep()
+
+    def _keep(self) -> None:
+        """Let the next call use this object, which holds nothing of the program's any more."""
+        if self.inputs_copied is None and self.told is None:
+            self.table.spare_call = self
 
     def value(self) -> Any:
         return self.outcome
 
     def collect(self) -> Any:
-        """As `result`, for the call's only holder. After this the object may be used again."""
+        """As `result`, for the call's only holder."""
         self.consume()
         if self.cancelled or self.error is not None:
             self.check(None)
-        outcome, self.outcome = self.outcome, None
-        if not self.had_job:
-            self.table.spare_call = self
+        outcome = self.outcome
+        if outcome is not None:
+            self.outcome = None
+            self._keep()
         return outcome

@@ -1,19 +1,21 @@
 cimport cython
 
-from aiompi._util.coroutine cimport CallCoroutine
+from aiompi._util.coroutine cimport InlineCoroutine
 from aiompi.collectives.call cimport Call
+from aiompi.collectives.plans.base cimport Plan
 from aiompi.core.requests cimport request_for
+from aiompi.leaf cimport objects
 
 
-cdef class CollectiveCoroutine(CallCoroutine):
+cdef class CollectiveCoroutine(InlineCoroutine):
     cdef Call call
-    cdef object plan
-    cdef tuple arguments
+    cdef Plan plan
+    cdef object first, second, third, fourth
 
-    cdef object setup(self, Call call, object plan, tuple arguments)
     cdef object _cancel_unstarted(self)
     cdef object _find_loop(self)
-    @cython.final
-    cdef bint _run_inline(self) except -1
-    @cython.final
-    cdef object _result(self)
+    cdef object _begin(self)
+
+
+@cython.locals(coroutine=CollectiveCoroutine)
+cpdef CollectiveCoroutine coroutine_for(Call call, Plan plan)

@@ -1,70 +1,70 @@
 """`CollectiveCoroutine`: the coroutine that a collective method returns."""
 
 import asyncio
-from collections.abc import Generator
 from typing import Any
 
-from aiompi._util.coroutine import CallCoroutine
-from aiompi.collectives.call import Call, Plan
+from aiompi._util.coroutine import InlineCoroutine
+from aiompi.collectives.call import Call
+from aiompi.collectives.plans.base import Plan
 from aiompi.core.requests import Request, after_yield, request_for
+from aiompi.leaf import objects
 
 
-class CollectiveCoroutine(CallCoroutine):
-    """Gives the call's result, or for a nonblocking call a `Request` once the call has started.
+class CollectiveCoroutine(InlineCoroutine):
+    """Gives the call's result, or for a nonblocking call a `Request` once the call has started."""
 
-    It needs an inner coroutine only if the call does not complete in the first step.
-    """
-
-    def setup(self, call: Call, plan: Plan, arguments: tuple[Any, ...]) -> None:
-        """This takes the place of ``__init__``."""
-        self._setup(call.name)
-        self.call = call
-        self.plan = plan
-        self.arguments = arguments
+    call: Call | None
+    plan: Plan
+    first: Any
+    second: Any
+    third: Any
+    fourth: Any
+    """The arguments. A tuple of them would cost more than a barrier's plan."""
 
     def _cancel_unstarted(self) -> None:
-        self.arguments = ()
+        assert self.call is not None
+        self.first = self.second = self.third = self.fourth = None
         self.call.cancel()
 
     def _find_loop(self) -> asyncio.AbstractEventLoop | None:
+        assert self.call is not None
         return self.call.engine.loop
 
-    def __await__(self) -> Any:
-        self._awaited = True
-        # A lower-case call gives an object. A generator returns one far more cheaply than a raise.
-        # The method is taken from the class because ``__getattr__`` makes look-ups on self slow.
-        return CollectiveCoroutine._returning(self) if self._name[0].islower() else self
+    def _begin(self) -> Any:
+        call = self.call
+        assert call is not None
+        call.polls = not call.as_request
+        try:
+            self.plan.run(call, self.first, self.second, self.third, self.fourth)
+        except BaseException as error:
+            call.abort(error)
+        call.polls = False
+        self.call = self.first = self.second = self.third = self.fourth = None
+        if not call.as_request:
+            if not call.complete_inline():
+                self._inner = finish(call)
+                return None
+            call.table.spare_coroutine = self
+            return call.collect()
+        if not call.begun or call.inputs_copied is not None:
+            self._inner = start(call)
+        elif call.engine.must_yield():
+            self._inner = after_yield(call)
+        else:
+            call.table.spare_coroutine = self
+            return request_for(call)
+        return None
 
-    def _returning(self) -> Generator[Any, None, Any]:
-        if self._inner is None and self._run_inline():
-            return self._result()
-        return (yield from self)
 
-    def __next__(self) -> Any:
-        if self._inner is not None or not self._run_inline():
-            return self._inner.send(None)
-        value = self._result()
-        if value is None:
-            raise StopIteration
-        raise StopIteration(value)
-
-    def _run_inline(self) -> bool:
-        """Begin the call. False means that it is not complete, and ``_inner`` does the rest."""
-        self._start()
-        call, arguments = self.call, self.arguments
-        self.arguments = ()
-        if call.as_request:
-            call.plan(self.plan, arguments)
-            if not call.begun or call.inputs_copied is not None:
-                self._inner = start(call)
-            elif call.engine.must_yield():
-                self._inner = after_yield(call)
-        elif not call.run_inline(self.plan, arguments):
-            self._inner = finish(call)
-        return self._inner is None
-
-    def _result(self) -> Any:
-        return request_for(self.call) if self.call.as_request else self.call.collect()
+def coroutine_for(call: Call, plan: Plan) -> CollectiveCoroutine:
+    """The coroutine that runs a numbered call. The caller sets its arguments."""
+    coroutine: CollectiveCoroutine | None = call.table.spare_coroutine
+    call.table.spare_coroutine = None
+    if coroutine is None or objects.references(coroutine) != 1:
+        coroutine = CollectiveCoroutine.__new__(CollectiveCoroutine)
+    coroutine._setup(call.name)
+    coroutine.call, coroutine.plan = call, plan
+    return coroutine
 
 
 async def finish(call: Call) -> Any:

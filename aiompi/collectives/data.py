@@ -6,58 +6,73 @@ A method that may take long returns an iterator, which does one slice for each `
 from collections.abc import Iterator
 from typing import Any
 
-from aiompi.collectives.schedule import COPY, INPUT, OUTPUT, Schedule, Step
+from aiompi._util.free_list import FreeList
+from aiompi.collectives.block_layout import BY_INDEX
+from aiompi.collectives.schedule import COPY, INPUT, OUTPUT, SCRATCH, Schedule, Step
 from aiompi.datatypes.arrays import arranged, as_fortran, native
-from aiompi.datatypes.buffers import NOTHING, Buffer
+from aiompi.datatypes.buffers import NOTHING, Buffer, BufferChain
 from aiompi.datatypes.elements import FORTRAN, UNTYPED
 from aiompi.errors import ErrorClass, MismatchError
+from aiompi.leaf import objects
 from aiompi.leaf.memory import Span
 from aiompi.ops.reducer import Reducer
 
 Slices = Iterator[None] | None
 NONE, ONE, LIST = 0, 1, 2
 """What a call on objects returns of its OUTPUT."""
-KEPT_SCRATCH = 256
-"""The most bytes of scratch memory that are kept for the next call."""
-BY_INDEX = 2
-"""In a reduction, some rank has read a Fortran array by index. FORTRAN: some rank in its order."""
+FREE_DATA = FreeList()
 
 
 class Data:
     """No data at all, as in a barrier. ``layout`` and ``shape`` travel with each message."""
 
-    def __init__(self) -> None:
-        self.clear()
-
     def clear(self) -> None:
-        """What ``__init__`` does, callable without its overhead."""
+        """This takes the place of ``__init__``."""
         self.element = UNTYPED
         self.layout = self.shape = 0
         self.has_value = False
+        self.unit = 1
+        """The bytes in an item."""
         self.work = 0
         """The bytes that local steps have dealt with, since the executor last set it to 0."""
+        self.offset = self.nbytes = self.sent_element = 0
+        """Of the block that `locate` has found last."""
 
     def begin(self, schedule: Schedule) -> Slices:
         """Get ready to run ``schedule``."""
         return None
 
-    def outgoing(self, step: Step) -> Buffer:
-        """The payload of a send step."""
+    def locate(self, step: Step) -> Buffer:
+        """The memory that holds the payload of a send step."""
         return NOTHING
+
+    def payload(self, memory: Buffer) -> Buffer:
+        """The block that `locate` has just found in ``memory``, as a buffer of its own."""
+        return memory
 
     def incoming(self, step: Step) -> Buffer | None:
         """Where a receive step writes; None for private memory of any length."""
         return NOTHING
 
-    def received(self, step: Step, payload: Span) -> None:
-        """A receive step has filled private memory."""
-
-    def place(self, step: Step, buffer: Buffer, layout: int, shape: int) -> Buffer:
-        """Where a message with this layout is written. ``buffer`` is what `incoming` gave.
+    def place(self, step: Step, layout: int, shape: int) -> Buffer | None:
+        """Where a message with this layout is written, unless that is what `incoming` gives.
 
         It must not raise: `end` reports a layout that does not fit.
         """
-        return buffer
+        return None
+
+    def received(self, step: Step, payload: Span) -> None:
+        """A receive step has filled private memory."""
+
+    def take(
+        self, step: Step, frame: Span, at: int, nbytes: int, element: int, layout: int, shape: int
+    ) -> bool:
+        """Do a receive step, whose payload is in ``frame``. False if that does not fit."""
+        return nbytes == 0
+
+    def reduce_from(self, step: Step, frame: Span, at: int, nbytes: int, layout: int) -> bool:
+        """Do a receive step and its ``reduction`` in one pass, if that is possible."""
+        return False
 
     def local(self, step: Step) -> Slices:
         """Do a copy or reduce step."""
@@ -71,26 +86,50 @@ class Data:
         """What the call returns."""
         return None
 
+    def recycle(self) -> None:
+        """The call has succeeded, and drops it. See `aiompi._util.free_list`."""
 
-NO_DATA = Data()
+
+def _no_data() -> Data:
+    data = Data.__new__(Data)
+    data.clear()
+    return data
+
+
+NO_DATA = _no_data()
 
 
 class BufferData(Data):
     """Items are ``unit`` bytes of ``input`` and ``output``. See also `arrange_buffers`."""
 
     def __init__(self) -> None:
-        Data.__init__(self)
-        self.scratch = NOTHING
+        self.sending, self.receiving = Buffer(), Buffer()
+        """For the plan to decode the call's specs into."""
+        self._release()
 
-    def setup(self, source: Buffer, target: Buffer, unit: int, slice_size: int) -> None:
+    def _release(self) -> None:
+        self.source = self.target = self.input = self.output = NOTHING
+        self.scratch: Buffer | None = None
+        self.reducer: Reducer | None = None
+        self.edges: list[int] | None = None
+        """Where each item of INPUT starts and the last ends, if they differ in size."""
+        self.sending.release()
+        self.receiving.release()
+        self.sending.array = self.receiving.array = None
+
+    def recycle(self) -> None:
+        if objects.references(self) == 1:
+            self._release()
+            FREE_DATA.put(self)
+
+    def setup(self, source: Buffer, target: Buffer, slice_size: int) -> None:
         """Stand for the buffers of a new call."""
-        self.source, self.target = source, target
-        self.unit = unit
+        self.clear()
+        self.source = self.input = source
+        self.target = self.output = target
+        self.scratch_size = 0
         self.slice_size = slice_size
         self.element = target.element if source is NOTHING else source.element
-        self.layout = self.shape = self.work = 0
-        self.has_value = False
-        self.reducer: Reducer | None = None
         self.relays_layout = False
         """Whether the bytes travel as the root has them, and each rank rearranges its own."""
         self.in_place = source is target
@@ -98,52 +137,84 @@ class BufferData(Data):
         self.snapshot = False
         """Whether INPUT must be a copy, because OUTPUT overwrites it."""
         self.input_start = 0
-        self.input = source
-        self.output = target
         self.scattered = source.nbytes != source.size or target.nbytes != target.size
 
-    def release_buffers(self) -> None:
-        """Drop the buffers of the call that has ended. A little scratch memory is kept."""
-        self.source = self.target = self.input = self.output = NOTHING
-        self.reducer = None
-        if self.scratch.size > KEPT_SCRATCH:
-            self.scratch = NOTHING
-
     def region(self, region: int) -> Buffer:
-        """The memory of a region."""
-        return self.input if region == INPUT else self.output if region == OUTPUT else self.scratch
+        """The memory of a region. SCRATCH is made on first use, since many calls do without."""
+        if region != SCRATCH:
+            return self.input if region == INPUT else self.output
+        if self.scratch is None:
+            self.scratch = private_buffer(self.scratch_size, self.element)
+        return self.scratch
+
+    def start_of(self, region: int, item: int) -> int:
+        """Where an item starts in its region."""
+        if self.edges is None or region != INPUT:
+            return item * self.unit
+        return self.edges[item]
 
     def begin(self, schedule: Schedule) -> Slices:
-        nbytes = schedule.scratch * self.unit
-        if nbytes and (nbytes != self.scratch.size or self.element != self.scratch.element):
-            scratch = self.scratch = Buffer.__new__(Buffer)
-            scratch.clear()
-            scratch.allocate(nbytes)
-            scratch.size, scratch.element, scratch.borrowed = nbytes, self.element, True
+        self.scratch_size = schedule.scratch * self.unit
         unusual = self.source.layout or self.target.layout or self.layout or self.scattered
         if unusual or self.snapshot or self.input_start:
             return arrange_buffers(self)
         return None
 
-    def outgoing(self, step: Step) -> Buffer:
-        region, nbytes = self.region(step.region), step.length * self.unit
-        whole = nbytes == region.nbytes == region.size and region.element == self.element
-        if whole and region.borrowed and not (region.layout or self.layout):
-            return region
-        return region.window(step.start * self.unit, nbytes, self.element)
+    def locate(self, step: Step) -> Buffer:
+        self.offset, self.nbytes = step.start * self.unit, step.length * self.unit
+        if self.edges is not None:
+            self.offset = self.start_of(step.region, step.start)
+            self.nbytes = self.start_of(step.region, step.start + step.length) - self.offset
+        self.sent_element = self.element
+        return self.region(step.region)
 
-    def incoming(self, step: Step) -> Buffer | None:
-        return self.outgoing(step)
+    def payload(self, memory: Buffer) -> Buffer:
+        block = memory.window(self.offset, self.nbytes, self.element)
+        block.layout = self.layout
+        return block
 
-    def place(self, step: Step, buffer: Buffer, layout: int, shape: int) -> Buffer:
+    def incoming(self, step: Step) -> Buffer:
+        unit = self.unit
+        return self.region(step.region).window(step.start * unit, step.length * unit, self.element)
+
+    def place(self, step: Step, layout: int, shape: int) -> Buffer | None:
         if not self.relays_layout:
             self.layout |= layout
-            return buffer
+            return None
         if layout != self.layout or shape != self.shape:
             self.layout, self.shape = layout, shape
             if layout or self.target.layout:
                 arrange_buffers(self)
-        return self.outgoing(step) if layout or self.target.layout else buffer
+        return self.incoming(step) if layout or self.target.layout else None
+
+    def take(
+        self, step: Step, frame: Span, at: int, nbytes: int, element: int, layout: int, shape: int
+    ) -> bool:
+        if nbytes != step.length * self.unit:
+            return False
+        place = self.place(step, layout, shape)
+        if place is None:
+            self.region(step.region).write(step.start * self.unit, frame, at, nbytes)
+        else:
+            place.write(0, frame, at, nbytes)
+        return True
+
+    def reduce_from(self, step: Step, frame: Span, at: int, nbytes: int, layout: int) -> bool:
+        reducer, fold = self.reducer, step.reduction
+        assert reducer is not None
+        assert fold is not None
+        # A user's function could keep a reference to the frame.
+        if self.scattered or reducer.function is not None or nbytes != step.length * self.unit:
+            return False
+        self.layout |= layout
+        into, into_at = self.region(fold.region), fold.start * self.unit
+        if fold.left_region == step.region and fold.left_start == step.start:
+            ours_at = self.start_of(fold.right_region, fold.right_start)
+            reducer.apply(into, into_at, frame, at, self.region(fold.right_region), ours_at, nbytes)
+        else:
+            ours_at = self.start_of(fold.left_region, fold.left_start)
+            reducer.apply(into, into_at, self.region(fold.left_region), ours_at, frame, at, nbytes)
+        return True
 
     def local(self, step: Step) -> Slices:
         between = step.left_region == INPUT and step.region == OUTPUT
@@ -157,7 +228,7 @@ class BufferData(Data):
         return None
 
     def end(self) -> Slices:
-        if self.layout and self.layout == FORTRAN | BY_INDEX and self.reducer is not None:
+        if self.layout == FORTRAN | BY_INDEX and self.reducer is not None:
             raise MismatchError(
                 "the ranks of a reduction read their arrays in different orders: one by index, and "
                 "another in Fortran order; give bare arrays of one shape on every rank, or a "
@@ -169,27 +240,88 @@ class BufferData(Data):
     def _local_slices(self, step: Step, nbytes: int) -> Iterator[None]:
         size = max(1, self.slice_size // self.unit) * self.unit
         for offset in range(0, nbytes, size):
+            if offset:
+                yield
             self._apply(step, offset, min(size, nbytes - offset))
-            yield
 
     def _apply(self, step: Step, offset: int, nbytes: int) -> None:
+        if nbytes == 0:
+            return
         into, at = self.region(step.region), step.start * self.unit + offset
-        left, left_at = self.region(step.left_region), step.left_start * self.unit + offset
+        left = self.region(step.left_region)
+        left_at = self.start_of(step.left_region, step.left_start) + offset
         if step.action == COPY:
             left.read_into(left_at, into, at, nbytes)
-        elif nbytes:
-            assert self.reducer is not None
-            right, right_at = self.region(step.right_region), step.right_start * self.unit + offset
-            if self.scattered:
-                self.reducer.apply_scattered(into, at, left, left_at, right, right_at, nbytes)
-            else:
-                self.reducer.apply(into, at, left, left_at, right, right_at, nbytes)
+            return
+        assert self.reducer is not None
+        right = self.region(step.right_region)
+        right_at = self.start_of(step.right_region, step.right_start) + offset
+        if self.scattered:
+            self.reducer.apply_scattered(into, at, left, left_at, right, right_at, nbytes)
+        else:
+            self.reducer.apply(into, at, left, left_at, right, right_at, nbytes)
+
+
+def buffer_data() -> BufferData:
+    """Data that needs a `BufferData.setup`."""
+    data: BufferData | None = FREE_DATA.take()
+    return BufferData() if data is None else data
+
+
+class HalfData(BufferData):
+    """A reduction of half-precision numbers. Its steps work on float32, so it rounds only once."""
+
+    half: Reducer
+    result: Buffer
+    apart: bool
+    """Whether the algorithm needs INPUT and OUTPUT to be apart."""
+
+    def recycle(self) -> None:
+        """It is too rare to keep."""
+
+    def begin(self, schedule: Schedule) -> Slices:
+        copying = BufferData.begin(self, schedule)
+        assert self.reducer is not None
+        given, self.result = self.input, self.output
+        self.half, self.reducer = self.reducer, self.reducer.wide
+        self.unit, self.scratch_size = 2 * self.unit, 2 * self.scratch_size
+        if self.edges is not None:
+            self.edges = list(map((2).__mul__, self.edges))
+        self.input = self.output = private_buffer(2 * given.size, self.element)
+        self.in_place = not self.apart and schedule.output * self.unit == self.input.size
+        if not self.in_place:
+            self.output = private_buffer(schedule.output * self.unit, self.element)
+        self.scattered = False
+        return self._widen(copying, given)
+
+    def _widen(self, copying: Slices, given: Buffer) -> Iterator[None]:
+        yield from copying or ()
+        for start in range(0, given.size, self.slice_size & ~1):
+            if start:
+                yield
+            piece = given.piece(start, self.slice_size & ~1)
+            self.half.widen(self.input, 2 * start, piece, 0, piece.nbytes)
+
+    def end(self) -> Slices:
+        BufferData.end(self)
+        return self._narrow(self.output.size // 2)
+
+    def _narrow(self, nbytes: int) -> Iterator[None]:
+        piece = private_buffer(min(nbytes, self.slice_size & ~1), self.element)
+        for start in range(0, nbytes, self.slice_size & ~1):
+            if start:
+                yield
+            length = min(piece.size, nbytes - start)
+            self.half.narrow(piece, 0, self.output, 2 * start, length)
+            self.result.write(start, piece, 0, length)
 
 
 def arrange_buffers(data: BufferData) -> Iterator[None] | None:
     """Set ``input`` and ``output`` now, and return the copying that is to fill them, if any."""
     source, target = data.source, data.target
-    if data.relays_layout:
+    if not (source.layout or target.layout or data.layout):
+        data.input, data.output = source, target
+    elif data.relays_layout:
         data.input = data.output = arranged(target, target.element, data.layout, data.shape)
     else:
         same_shape = target is NOTHING or source.shape == target.shape
@@ -204,7 +336,9 @@ def arrange_buffers(data: BufferData) -> Iterator[None] | None:
             data.layout |= BY_INDEX if by_index else FORTRAN
     copying = None
     if data.snapshot or (source is not target and source.overlaps(target)):
-        data.input, copying = private_copy(data.input, data.slice_size)
+        original = data.input
+        data.input = private_buffer(original.size, original.element)
+        copying = copy_in_slices(data.input, original, data.slice_size)
     elif data.input_start:
         data.input = data.input.window(data.input_start, target.size - data.input_start, 0)
     data.scattered = data.input.nbytes != data.input.size or data.output.nbytes != data.output.size
@@ -220,8 +354,24 @@ def _takes_order(target: Buffer, source: Buffer) -> bool:
     return bool(source.layout & FORTRAN) and target.nbytes == source.nbytes == source.size
 
 
-def copy_slices(into: Span, source: Buffer, slice_size: int) -> Iterator[None]:
-    """Copy a whole message, pausing between slices."""
+def private_buffer(nbytes: int, element: int) -> Buffer:
+    """A buffer of new memory."""
+    buffer = Buffer.__new__(Buffer)
+    buffer.clear()
+    buffer.allocate(nbytes)
+    buffer.size, buffer.element = nbytes, element
+    return buffer
+
+
+def copy_in_slices(into: Span, source: Buffer, slice_size: int) -> Slices:
+    """Copy a whole message: a short one now, and a long one by the iterator."""
+    if source.size > slice_size or type(source) is BufferChain:
+        return _copy_slices(into, source, slice_size)
+    source.read_into(0, into, 0, source.size)
+    return None
+
+
+def _copy_slices(into: Span, source: Buffer, slice_size: int) -> Iterator[None]:
     position = 0
     while position < source.size:
         if position:
@@ -229,12 +379,3 @@ def copy_slices(into: Span, source: Buffer, slice_size: int) -> Iterator[None]:
         piece = source.piece(position, slice_size)
         into.write(position, piece, 0, piece.nbytes)
         position += piece.nbytes
-
-
-def private_copy(source: Buffer, slice_size: int) -> tuple[Buffer, Iterator[None]]:
-    """A buffer of private memory, and the copying that is to make it equal ``source``."""
-    memory, private = Span(), Buffer()
-    memory.allocate(source.size)
-    private.cover(memory, 0, source.size, source.element)
-    private.layout, private.shape = source.layout, source.shape
-    return private, copy_slices(private, source, slice_size)

@@ -1,55 +1,73 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from aiompi.collectives.data cimport BufferData
+from aiompi._util.free_list cimport FreeList
+from aiompi.collectives.axes cimport Axes, equal_axes, in_order, place_block
 from aiompi.collectives.call cimport Call
+from aiompi.collectives.data cimport BufferData
 from aiompi.collectives.schedule cimport Step
 from aiompi.datatypes.buffers cimport Buffer
+from aiompi.leaf cimport objects
 
-cdef int ANY_FORTRAN, CONFIRM, FORTRAN, OUTPUT, REORDERED, SHAPES_DIFFER
+cdef int ANY_FORTRAN, FORTRAN, NO_AXIS, OUTPUT, REORDERED, SHAPES_DIFFER
 cdef Buffer NOTHING
-
-cdef object axes_of(Buffer buffer, Py_ssize_t number)
+cdef FreeList FREE_EXCHANGES, FREE_GATHERS, FREE_SCATTERS
 
 
 cdef class EqualData(BufferData):
-    cdef object name, block_shape
-    cdef readonly object axes, axis
-    cdef int rank
-    cdef Py_ssize_t item_size
+    cdef object name
+    cdef Axes axes
+    cdef int rank, number, axis
+    cdef Py_ssize_t count
     cdef bint mismatched
-    cdef Buffer whole
+    cdef Buffer whole, latest
 
-    cdef object replace(self, Buffer source, Buffer target)
-    cdef Buffer relay(self, Step step, Buffer buffer, int layout, int64_t shape)
-    cpdef object end(self)
+    @cython.final
+    cdef int prepare(self, Call call, Buffer source, Buffer target) except -1
+    @cython.final
+    cdef int keep_in(self, FreeList free) except -1
+    @cython.final
+    cdef Axes find_axes(self, Buffer buffer)
+    @cython.final
+    cdef int replace(self, Buffer source, Buffer target) except -1
+    @cython.final
+    cdef Buffer relay(self, Step step, int layout, int64_t shape)
+    cdef Buffer _reordered(self, Step step, int layout)
+    @cython.final
+    cdef Buffer part(self, Buffer blocks, Step step)
+    cdef object end(self)
 
 
 cdef class ExchangeData(EqualData):
-    @cython.locals(source=Buffer)
-    cpdef object for_allgather(self, Py_ssize_t number, int own)
-    @cython.locals(source=Buffer)
-    cpdef object for_alltoall(self, Py_ssize_t number)
-    @cython.locals(source=Buffer, target=Buffer, blocks=Buffer)
-    cdef bint _settle(self, object axes, object axis) except -1
-    cpdef Buffer place(self, Step step, Buffer buffer, int layout, int64_t shape)
+    cdef int recycle(self) except -1
+    cdef int for_allgather(self, int own) except -1
+    cdef int for_alltoall(self) except -1
+    cdef bint _settle(self) except -1
+    cdef Buffer place(self, Step step, int layout, int64_t shape)
 
 
 cdef class GatherData(EqualData):
-    cdef Buffer latest
-
-    cpdef object for_sender(self, int own)
-    cpdef object for_root(self, Py_ssize_t number, int own)
+    cdef int recycle(self) except -1
+    cdef int for_sender(self, int own) except -1
+    cdef int for_root(self, int own) except -1
     cdef Buffer _blocks(self, int layout, int64_t shape)
-    cpdef Buffer place(self, Step step, Buffer buffer, int layout, int64_t shape)
+    @cython.locals(place=Buffer)
+    cdef Buffer place(self, Step step, int layout, int64_t shape)
 
 
 cdef class ScatterData(EqualData):
-    cdef int own
-    cdef object confirm
+    cdef int own, root
 
-    @cython.locals(source=Buffer, target=Buffer)
-    cpdef object for_root(self, Py_ssize_t number, int own)
-    cpdef object for_receiver(self, int own, object confirm)
+    cdef int recycle(self) except -1
+    cdef int for_root(self, int own) except -1
+    cdef int for_receiver(self, int own, int root) except -1
     cdef Buffer _own_place(self, int own)
-    cpdef Buffer place(self, Step step, Buffer buffer, int layout, int64_t shape)
+    cdef Buffer place(self, Step step, int layout, int64_t shape)
+
+
+@cython.locals(data=ExchangeData)
+cpdef ExchangeData exchange_data()
+@cython.locals(data=GatherData)
+cpdef GatherData gather_data()
+@cython.locals(data=ScatterData)
+cpdef ScatterData scatter_data()

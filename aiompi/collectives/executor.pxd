@@ -7,63 +7,110 @@ from aiompi.collectives.schedule cimport Schedule, Step
 from aiompi.core.context cimport Context
 from aiompi.core.message cimport IncomingMessage
 from aiompi.core.operation cimport Operation
-from aiompi.core.receive cimport Receive, ReceiveQueues
-from aiompi.core.send cimport Send
-from aiompi.datatypes.buffers cimport Buffer
+from aiompi.core.receive cimport InlineReceiver, Receive, ReceiveQueues
+from aiompi.core.send cimport Send, blank_send
+from aiompi.core.wire cimport RawHeader
+from aiompi.datatypes.buffers cimport Buffer, NoncontiguousBuffer
 from aiompi.leaf.memory cimport Span
 
-cdef int JOIN, RECEIVE, SEND, COLLECTIVE, EAGER, STEPS_PER_RUN, SHAPE_SHIFT
+cdef int ALLOWED, SPENT, UNASKED
+cdef int JOIN, RECEIVE, SEND, COLLECTIVE, EAGER, MOST_DEFERRED, STEPS_PER_RUN, SHAPE_SHIFT
 cdef int64_t SHAPE_MASK
 cdef Data NO_DATA
-cdef list NO_STEPS
 
 
-@cython.final
-cdef class Transfers:
+cdef class Executor(InlineReceiver):
     cdef Context context
     cdef ReceiveQueues queues
     cdef CallIdentity identity
-    cdef list children
-    cdef Step deferred
-    cdef Buffer deferred_buffer
-    cdef object told
-    cdef int outstanding
-    cdef bint found_waiting
-
-    @cython.locals(flags=int, detail=int64_t, count=int64_t, send=Send)
-    cdef object send(self, Operation call, Step step, Data data, bint prefers_frames)
-    cdef object receive(self, Operation call, Step step, Data data, bint polling)
-    cdef object post_deferred(self, Operation call)
-    @cython.locals(fits=bint)
-    cdef bint can_take(self, Operation call, IncomingMessage message) except -1
-    cdef object take(self, IncomingMessage message, Data data)
-    @cython.locals(layout=int, shape=int64_t)
-    cdef Buffer place(self, Step step, Buffer buffer, IncomingMessage message, Data data)
-    cdef object on_received(self, Receive receive, Data data)
-    @cython.locals(receive=Receive)
-    cdef object recycle(self)
-
-
-cdef object _store(Step step, Span payload, Data data)
-
-
-@cython.final
-cdef class Executor:
-    cdef Transfers transfers
     cdef Data data
-    cdef list steps
-    cdef object slices
-    cdef Py_ssize_t next_step
-    cdef bint prefers_frames, stopped
+    cdef Schedule schedule
+    cdef list children
+    cdef object slices, error
+    cdef Py_ssize_t next_step, first_index
+    cdef Step first
+    cdef int64_t deferred
+    cdef int outstanding, budget
+    cdef bint stopped, waiting, defers, posting, reduced
 
+    @cython.final
     cdef void reset(self) noexcept
-    cdef object load(self, Schedule schedule, Data data)
+    @cython.final
+    cdef int load(self, Schedule schedule, Data data) except -1
+    @cython.locals(step=Step, count=int)
+    @cython.final
+    cdef bint run(self, Operation call, bint polls) except -1
+    @cython.final
+    cdef bint _pause(self, Operation call) except -1
+    @cython.final
+    cdef int _take_deferred(self, Operation call, bint polls) except -1
+    @cython.final
+    cdef bint may_poll(self) except -1
+    @cython.final
+    cdef void ask_again(self) noexcept
+    @cython.locals(child=Operation)
+    @cython.final
+    cdef int _drop_children(self) except -1
+    @cython.locals(position=int)
+    @cython.final
+    cdef int _deferred_from(self, int source) except -2
+    @cython.final
+    cdef int _undefer(self, int position) except -1
+    @cython.locals(message=IncomingMessage, index=Py_ssize_t, position=Py_ssize_t)
+    @cython.final
+    cdef object _take_unexpected(self, Operation call)
+    @cython.locals(position=int)
+    @cython.final
+    cdef set awaited(self)
+    @cython.final
+    cdef bint can_go_on(self) noexcept
+    @cython.final
+    cdef bint run_slice(self) except -1
+    @cython.final
+    cdef int end(self) except -1
+    @cython.final
+    cdef int stop(self) except -1
+    @cython.final
+    cdef int _add_child(self, Operation call, Operation child) except -1
+    @cython.locals(flags=int, count=int64_t, send=Send, packed=Span, packs=bint)
+    @cython.final
+    cdef object _send(self, Operation call, Step step)
+    @cython.locals(position=Py_ssize_t)
+    @cython.final
+    cdef object _receive(self, Operation call, Step step)
     @cython.locals(step=Step)
-    cdef bint run(self, Operation call, bint polling) except -1
-    @cython.locals(step=Step)
-    cdef bint wait_is_over(self) except -1
-    cdef object end(self)
+    @cython.final
+    cdef Step _deferred_step(self, int position)
+    @cython.locals(element=int, layout=int)
+    cdef bint take(self, RawHeader header, Span frame, Py_ssize_t offset,
+                   Py_ssize_t nbytes) except -1
+    cdef object on_message(self, IncomingMessage message)
+    @cython.final
+    cdef bint take_message(self, Operation call, IncomingMessage message) except -1
+    @cython.locals(frame=Span, offset=Py_ssize_t)
+    @cython.final
+    cdef bint _take_message(self, int position, IncomingMessage message) except -1
+    @cython.final
+    cdef bint _take(self, int position, Span frame, Py_ssize_t at, Py_ssize_t nbytes, int element,
+                    int layout, int64_t count) except -1
+    @cython.final
+    cdef int64_t _shape_in(self, int64_t count) noexcept
+    @cython.final
+    cdef int post_deferred(self, Operation call) except -1
+    @cython.final
+    cdef int _post(self, Operation call, Step step) except -1
+    @cython.final
+    cdef int on_matched(self, Receive receive) except -1
+    @cython.final
+    cdef object on_received(self, Receive receive)
+    @cython.final
+    cdef set unfinished(self)
+    @cython.final
+    cdef set partners(self)
 
 
-@cython.locals(transfers=Transfers, executor=Executor)
+cdef int _consume(IncomingMessage message) except -1
+@cython.locals(bit=int64_t)
+cdef int64_t _bit(int position) noexcept
+@cython.locals(executor=Executor)
 cpdef Executor new_executor(CallIdentity identity, ReceiveQueues queues)

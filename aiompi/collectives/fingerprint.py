@@ -9,13 +9,13 @@ give, or else of the shape of a broadcast array, which need not agree.
 """
 
 import dis
-import hashlib
 import re
 import sys
+from _blake2 import blake2b  # `hashlib` would load OpenSSL into every rank
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -93,7 +93,7 @@ def _operand(code: CodeType, instruction: dis.Instruction) -> Any:
 def hash_code(code: CodeType) -> int:
     """A hash of what a function does, of the width of the root's field."""
     text = ascii(_behaviour(code)).encode()
-    return int.from_bytes(hashlib.blake2b(text, digest_size=4).digest()) & NO_ROOT
+    return int.from_bytes(blake2b(text, digest_size=4).digest()) & NO_ROOT
 
 
 def _root_bits(detail: int, size: int) -> int:
@@ -149,11 +149,6 @@ def amount(nbytes: int, element: int) -> str:
     return f"{nbytes} bytes" + (f" of {element_name(element)}" if is_mixed(element) else "")
 
 
-def hash_counts(counts: tuple[int, ...]) -> int:
-    """The upper part of ``count``, for a call in which all ranks give the same byte counts."""
-    return (hash(counts) % SHAPE_MASK + 1) << SHAPE_SHIFT
-
-
 def mismatch(where: str, calls: dict[int, Fingerprint]) -> MismatchError:
     """The error for two ranks' different calls."""
     both = ", but ".join(
@@ -178,6 +173,13 @@ def refusals_mismatch(rank: int, other: int) -> MismatchError:
         "collective calls on this communicator no longer pair up",
         ErrorClass.NOT_SAME,
     )
+
+
+class BlockSignature(NamedTuple):
+    """What two ranks must agree on about a block."""
+
+    size: int
+    element: int
 
 
 def pair_mismatch(name: str, source: int, sent: Any, rank: int, expected: Any) -> MismatchError:

@@ -38,8 +38,8 @@ cdef class CallIdentity:
     cdef void set_fingerprint(self, int kind, int op, int algorithm, int root, int64_t count,
                               int element) noexcept
     cdef void save_fingerprint(self) noexcept
-    @cython.locals(count=int64_t)
-    cdef int64_t _count_of(self, IncomingMessage message) noexcept
+    cdef int64_t count_in(self, int64_t count) noexcept
+    cdef bint is_same(self, int64_t detail, int64_t count, int element) noexcept
     cdef bint agrees(self, IncomingMessage message) except -1
     cdef object mismatch(self, IncomingMessage message)
 

@@ -116,13 +116,19 @@ class CallIdentity:
         counter.last_detail, counter.last_element = self.detail, self.element
         counter.last_count = self.count
 
-    def _count_of(self, message: IncomingMessage) -> int:
-        count: int = message.count
+    def count_in(self, count: int) -> int:
+        """A message's ``count`` without the shape that it may carry."""
         return count if self.count > COUNT_MASK else count & COUNT_MASK
+
+    def is_same(self, detail: int, count: int, element: int) -> bool:
+        """True if a message plainly has this fingerprint. After False, ask `agrees`."""
+        if detail != self.detail or self.count_in(count) != self.count:
+            return False
+        return element == self.element or self.count & COUNT_MASK == 0
 
     def agrees(self, message: IncomingMessage) -> bool:
         """Whether the sender of ``message`` made the same call."""
-        if self._count_of(message) != self.count:
+        if self.count_in(message.count) != self.count:
             return False
         if message.detail != self.detail and not fingerprint.agree_but_for_function(
             message.detail, self.detail, self.context.size
@@ -136,7 +142,7 @@ class CallIdentity:
         """The error for a message that does not agree."""
         if (message.detail ^ self.detail) & REFUSED_A_TAG:
             return self.refusals_mismatch(message.source, 0 if self.refusals else 1)
-        size, count = self.context.size, self._count_of(message)
+        size, count = self.context.size, self.count_in(message.count)
         calls = {
             self.context.rank: Fingerprint(self.detail, self.element, self.count, size),
             message.source: Fingerprint(message.detail, message.element, count, size),

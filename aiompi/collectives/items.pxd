@@ -1,71 +1,91 @@
 cimport cython
+from libc.stdint cimport int64_t
 
-from aiompi.collectives.data cimport Data
+from aiompi._util.free_list cimport FreeList
+from aiompi.collectives.data cimport Data, copy_in_slices, private_buffer
 from aiompi.collectives.schedule cimport Schedule, Step
 from aiompi.core.context cimport Context
 from aiompi.datatypes.buffers cimport Buffer, BufferChain
+from aiompi.leaf cimport objects
 from aiompi.leaf.memory cimport Span
 
-cdef int COPY, INPUT, OUTPUT, SCRATCH, OBJECT, NONE, ONE
-cdef list NO_SCRATCH
+cdef int COPY, INPUT, OUTPUT, OBJECT, NONE, ONE
+cdef Py_ssize_t LONGEST_BUNDLED
+cdef FreeList FREE_DATA
+
+
+cdef class ItemData(Data):
+    cdef Context context
+    cdef object name, senders, destinations
+    cdef list scratch
+    cdef Py_ssize_t input_count, output_count
+    cdef bint bundled
+
+    @cython.final
+    cdef int arrange(self, Context context, object name) except -1
+    cdef int release(self) except -1
+    cdef object item(self, int region, Py_ssize_t index)
+    cdef object begin(self, Schedule schedule)
+    cdef Buffer bytes_of(self, object item)
+    cdef object item_from(self, Buffer message, int source)
+    @cython.locals(payload=Buffer)
+    cdef Buffer locate(self, Step step)
+    @cython.locals(index=Py_ssize_t, message=Buffer, is_long=bint)
+    cdef Buffer _bundle(self, Step step)
+    cdef Buffer incoming(self, Step step)
+    cdef bint take(self, Step step, Span frame, Py_ssize_t at, Py_ssize_t nbytes, int element,
+                   int layout, int64_t shape) except -1
+    @cython.locals(message=Buffer)
+    cdef int received(self, Step step, Span payload) except -1
+    @cython.final
+    @cython.locals(index=Py_ssize_t)
+    cdef object _store_message(self, Step step, Buffer message)
+    cdef int store(self, int region, Py_ssize_t index, object item) except -1
+    @cython.locals(index=Py_ssize_t)
+    cdef object local(self, Step step)
+    @cython.locals(index=Py_ssize_t)
+    cdef Schedule announced(self)
 
 
 @cython.final
 cdef class Item:
-    cdef public Buffer encoded
-    cdef public object value
-    cdef public list parts
-    cdef public bint decoded
-    cdef public int source
+    cdef Buffer encoded
+    cdef object value
+    cdef list parts
+    cdef bint decoded
+    cdef int source
 
 
 @cython.locals(item=Item)
-cpdef Item new_item(Buffer encoded, object value, int source=*)
-
-
-cdef class ItemData(Data):
-    cdef public Context context
-    cdef public object name, sources, destinations
-    cdef public list regions
-    cdef public bint bundled
-
-    cpdef object arrange(self, Context context, object name, list inputs, Py_ssize_t outputs)
-    cpdef object begin(self, Schedule schedule)
-    cdef Buffer bytes_of(self, Item item)
-    @cython.locals(region=list)
-    cpdef Buffer outgoing(self, Step step)
-    cdef Buffer _for_bundle(self, Item item)
-    cpdef Buffer incoming(self, Step step)
-    @cython.locals(encoded=Buffer)
-    cpdef object received(self, Step step, Span payload)
-    @cython.locals(items=list)
-    cpdef object store(self, int region, Py_ssize_t index, Item item)
-    @cython.locals(items=list, item=Item)
-    cdef Item item(self, int region, Py_ssize_t index)
-    @cython.locals(source=list, index=Py_ssize_t)
-    cpdef object local(self, Step step)
-
-
-@cython.locals(item=Item)
-cdef Item _item(Context context, object name, object value)
+cdef Item _new_item(Buffer encoded, object value, int source)
+@cython.locals(index=Py_ssize_t, item=Item, data=ObjectData)
+cpdef ObjectData object_data(Context context, object name, list inputs, Py_ssize_t outputs,
+                            int returns)
 
 
 cdef class ObjectData(ItemData):
     cdef int returns
-    cdef public object function, senders
-    cdef public bint snapshot, copies_operands
+    cdef object function
+    cdef list inputs, outputs
+    cdef bint snapshot, copies_operands
 
-    @cython.locals(index=Py_ssize_t)
-    cdef object setup(self, Context context, object name, list inputs, Py_ssize_t outputs,
-                      int returns)
-    cpdef object begin(self, Schedule schedule)
-    cdef object _copy_borrowed(self, list items)
-    cdef bint _is_borrowed(self, Item item) except -1
+    cdef int release(self) except -1
+    cdef int recycle(self) except -1
+    cdef object item(self, int region, Py_ssize_t index)
+    cdef int store(self, int region, Py_ssize_t index, object item) except -1
+    @cython.locals(entry=Item)
+    cdef Buffer bytes_of(self, object item)
+    cdef object item_from(self, Buffer message, int source)
+    cdef object begin(self, Schedule schedule)
     cdef Py_ssize_t _bytes_to_split(self, Item item) except -1
     @cython.locals(left=Item, right=Item)
-    cpdef object local(self, Step step)
+    cdef object local(self, Step step)
     cdef object _decode(self, Item item, Py_ssize_t index)
-    @cython.locals(work=Py_ssize_t, items=list)
-    cpdef object end(self)
-    @cython.locals(items=list, index=Py_ssize_t)
-    cpdef object value(self)
+    @cython.locals(work=Py_ssize_t)
+    cdef object end(self)
+    @cython.locals(index=Py_ssize_t)
+    cdef object value(self)
+
+
+cdef bint _is_borrowed(Item item) noexcept
+cdef int _set_bytes(Item item, Buffer encoded, list parts) except -1

@@ -6,6 +6,7 @@ the next step. Between two ranks, the n-th send matches the n-th receive, and ma
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 INPUT, OUTPUT, SCRATCH = 0, 1, 2
@@ -14,6 +15,7 @@ SEND, RECEIVE, REDUCE, COPY, JOIN = 0, 1, 2, 3, 4
 
 Extent = tuple[int, int, int]
 """A region, and the start and length of some items in it."""
+LOOKAHEAD = 64
 
 
 class Step:
@@ -25,6 +27,23 @@ class Step:
         self.region, self.start, self.length = block
         self.left_region, self.left_start, _ = left
         self.right_region, self.right_start, _ = right
+        self.reduction: Step | None = None
+        """For a receive: the step after the wait, if only that reads what was received."""
+
+    def reads(self, other: "Step") -> int:
+        """How many of its operands share an item with the block of ``other``."""
+        if self.action == RECEIVE or self.action == JOIN:
+            return 0
+        count = self._shares(self.left_region, self.left_start, other)
+        if self.action == REDUCE:
+            return count + self._shares(self.right_region, self.right_start, other)
+        return count
+
+    def _shares(self, region: int, start: int, other: "Step") -> bool:
+        return (
+            region == other.region
+            and other.start - self.length < start < other.start + other.length
+        )
 
     def blocks(self) -> tuple[Extent, Extent, Extent]:
         """``block``, ``left`` and ``right``."""
@@ -36,23 +55,60 @@ class Step:
 
 
 class Schedule:
-    """Steps as a flat list, to be run many times. ``bundled`` messages hold several items."""
+    """Steps as a flat list that ends in a wait. ``bundled`` messages hold several items."""
 
     def __init__(self, steps: Iterable[Step], algorithm: int, bundled: bool) -> None:
-        self.steps = list(steps)
+        self.steps: list[Step] = []
+        self.scratch = self.output = 0
+        """How many items of these regions it uses."""
+        for step in chain(steps, [WAIT]):
+            self._add(step)
         self.algorithm = algorithm
         self.bundled = bundled
         self.heavy = False
         """Whether the ranks are oversubscribed, and each has much work to do."""
         self.prefers_frames = False
         """Whether its long messages go in frames, and not by a direct copy."""
-        self.scratch = 0
-        for step in self.steps:
-            if step.region == SCRATCH:
-                self.scratch = max(self.scratch, step.start + step.length)
-        # What it was made for, which the cache of the latest schedule compares.
-        self.root = self.length = self.unit = -1
-        self.commutative = False
+        self.any_counts = False
+        """See `aiompi.collectives.selection.Rule`."""
+
+    def _add(self, step: Step) -> None:
+        if step.action != JOIN:
+            self.steps.append(step)
+        elif not self.steps or self.steps[-1] is not WAIT:
+            self.steps.append(WAIT)
+        if step.region == SCRATCH:
+            self.scratch = max(self.scratch, step.start + step.length)
+        elif step.region == OUTPUT:
+            self.output = max(self.output, step.start + step.length)
+
+    def find_reductions(self) -> None:
+        """Set ``reduction`` where it is the only use of the only receive before a wait."""
+        received, receives = WAIT, 0
+        for index in range(len(self.steps) - 1):
+            step = self.steps[index]
+            if step.action == RECEIVE:
+                received, receives = step, receives + 1
+            elif step.action == JOIN:
+                if receives == 1 and _is_only_reduced(received, self.steps, index + 1):
+                    received.reduction = self.steps[index + 1]
+                receives = 0
+
+
+def _is_only_reduced(received: Step, steps: list[Step], after: int) -> bool:
+    first = steps[after]
+    if received.region != SCRATCH or first.action != REDUCE or first.reads(received) != 1:
+        return False
+    if received.blocks()[0] not in first.blocks()[1:]:
+        return False
+    for index in range(after, min(len(steps), after + LOOKAHEAD)):
+        step = steps[index]
+        if index > after and step.reads(received):
+            return False
+        written = step.action != SEND and step.region == SCRATCH and step.start == received.start
+        if written and step.length >= received.length:
+            return True
+    return len(steps) <= after + LOOKAHEAD
 
 
 Steps = Iterator[Step]
@@ -106,6 +162,7 @@ Algorithm = Callable[[Problem], Steps]
 EMPTY = Segment(INPUT, 0, 0)
 OWN_OUTPUT = Segment(OUTPUT, 0, 0)
 WAIT = Step(JOIN, -1, EMPTY, EMPTY, EMPTY)
+NOTHING_TO_DO = Schedule([], 0, False)
 
 
 def send(peer: int, block: Segment) -> Step:

@@ -1,6 +1,7 @@
 """Writes out the schedule for a call, and keeps the recent ones."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from aiompi.collectives.algorithms import intercomm
@@ -8,9 +9,16 @@ from aiompi.collectives.schedule import JOIN, Problem, Schedule, Step, Steps, pl
 from aiompi.collectives.selection import TABLE, parse_forced, select
 from aiompi.core.context import Context
 from aiompi.core.progress import is_oversubscribed
+from aiompi.core.rank import Rank
 
 CACHED_STEPS = 20_000
-"""How many steps a communicator keeps, beside the latest schedule of each collective."""
+"""How many steps a cache keeps, beside those of the latest schedule."""
+SHARED_CACHES = 16
+SHORT_BYTES = 128 * 1024
+"""No rule of the table splits a message of this length."""
+ALGORITHMS_OF = {"exscan": "scan", "allreduce of both groups": "allreduce"}
+COLLECTIVES = [*TABLE, *ALGORITHMS_OF]
+"""What a schedule can be asked for. There are at most 16."""
 SCHEDULE_OVERHEAD = 100
 HEAVY_BYTES = 256 * 1024
 """From this size on, oversubscribed ranks call `ProgressEngine.expect_heavy_work` first."""
@@ -36,61 +44,95 @@ class ScheduleKey(NamedTuple):
 
 def participants(context: Context, root: int) -> Sequence[int]:
     """Who takes part in a rooted collective: all, or the root and the group that it is not in."""
-    if not context.between_groups:
-        return context.own_group
-    return [root, *(context.other_group if root in context.own_group else context.own_group)]
+    return _participants(context.own_group, context.other_group, root)
+
+
+def _participants(own: range, other: range, root: int) -> Sequence[int]:
+    return own if own == other else [root, *(other if root in own else own)]
+
+
+def schedules_for(context: Context) -> "ScheduleCache":
+    """The cache that ``context`` shares with this rank's other contexts of the same form."""
+    caches = Rank.of(context).schedule_caches
+    hosts = context.rank_map.hosts() if context.size > 2 else ()
+    form = context.rank, context.own_group, context.other_group, hosts
+    cache: ScheduleCache | None = caches.get(form)
+    if cache is None:
+        if len(caches) == SHARED_CACHES:
+            del caches[next(iter(caches))]
+        cache = caches[form] = ScheduleCache(context, hosts)
+    return cache
 
 
 class ScheduleCache:
-    """The schedules of one context, the least recently used first."""
+    """The latest schedules of one rank, for contexts of one size, placement and grouping.
 
-    def __init__(self, context: Context) -> None:
-        self.context = context
+    A short message is not split, so its schedule is written for one item, whatever its length.
+    Such a schedule serves all lengths up to the same power of two, and `Call.short_schedule` finds
+    it in ``short``.
+    """
+
+    def __init__(self, context: Context, hosts: tuple[int, ...]) -> None:
+        self.rank, self.size, self.hosts = context.rank, context.size, hosts
+        self.own_group, self.other_group = context.own_group, context.other_group
+        self.slice_size = context.slice_size
+        cores = context.engine.host_cores
+        self.oversubscribed = len(set(hosts)) == 1 and is_oversubscribed(self.size, cores)
         self.forced = parse_forced(context.peer_table.settings.algorithms)
+        self.short_limit = -1 if self.forced else min(SHORT_BYTES, self.slice_size)
+        """The longest short message. A forced algorithm may split any."""
+        self.short: dict[int, Schedule] = {}
         self.cache: dict[Any, Schedule] = {}
         self.weight = 0
 
-    def find(self, order: ScheduleKey) -> Schedule:
+    def find(self, key: ScheduleKey) -> Schedule:
         """The schedule that the table chooses."""
-        return self.remember(order, lambda: self._make(order))
+        return self.cache.get(key) or self.remember(key, partial(self._make, key))
 
     def remember(self, key: Any, make: Callable[[], Schedule]) -> Schedule:
         """What ``make`` gives, which must be the same whenever ``key`` is."""
-        schedule = self.cache.pop(key, None)
+        schedule = self.cache.get(key)
         if schedule is None:
             schedule = make()
             self.weight += _weigh(schedule)
             while self.cache and self.weight > CACHED_STEPS:
                 self.weight -= _weigh(self.cache.pop(next(iter(self.cache))))
-        self.cache[key] = schedule
+                self.short.clear()
+            self.cache[key] = schedule
         return schedule
 
-    def _make(self, order: ScheduleKey) -> Schedule:
-        context, problem = self.context, self.problem(order)
-        name = "scan" if problem.exclusive else order.collective
-        members = None
-        if context.between_groups and name in BETWEEN_GROUPS:
-            steps = BETWEEN_GROUPS[name](problem, context.own_group, context.other_group)
-            return Schedule(_one_by_one(steps) if order.varying else steps, 0, False)
-        if context.between_groups and order.root >= 0:
-            members = participants(context, order.root)
-            problem = problem.among(members, order.root)
-        return self.choose(name, problem, members, order.varying)
+    def find_short(
+        self, number: int, collective: str, root: int, unit: int, commutative: bool, varying: bool
+    ) -> Schedule:
+        """`find` for one item of ``unit`` bytes. It is kept in ``short`` under ``number``."""
+        counts = (1,) * len(self.own_group) if collective == "reduce_scatter" else ()
+        key = ScheduleKey(collective, root, len(counts) or 1, unit, commutative, counts, varying)
+        schedule = self.short[number] = self.find(key)
+        return schedule
 
-    def problem(self, order: ScheduleKey) -> Problem:
-        """``order`` for all ranks of the context."""
-        context = self.context
-        segment = 1 if order.varying else max(1, context.slice_size // order.unit)
-        hosts = context.rank_map.hosts() if context.size > 2 else ()
-        cores = context.engine.host_cores
+    def _make(self, key: ScheduleKey) -> Schedule:
+        problem, own, other = self.problem(key), self.own_group, self.other_group
+        members = None
+        name = ALGORITHMS_OF.get(key.collective, key.collective)
+        if own != other and key.collective in BETWEEN_GROUPS:
+            steps = BETWEEN_GROUPS[name](problem, own, other)
+            return Schedule(_one_by_one(steps) if key.varying else steps, 0, False)
+        if own != other and key.root >= 0:
+            members = _participants(own, other, key.root)
+            problem = problem.among(members, key.root)
+        return self.choose(name, problem, members, key.varying)
+
+    def problem(self, key: ScheduleKey) -> Problem:
+        """``key`` for all ranks of the context."""
+        segment = 1 if key.varying else max(1, self.slice_size // key.unit)
         return Problem(
-            *(context.rank, context.size, order.root, order.length, segment, order.unit),
-            commutative=order.commutative,
+            *(self.rank, self.size, key.root, key.length, segment, key.unit),
+            commutative=key.commutative,
             solve=self._solve,
-            exclusive=order.collective == "exscan",
-            counts=order.counts,
-            hosts=hosts,
-            oversubscribed=len(set(hosts)) == 1 and is_oversubscribed(context.size, cores),
+            exclusive=key.collective == "exscan",
+            counts=key.counts,
+            hosts=self.hosts,
+            oversubscribed=self.oversubscribed,
         )
 
     def choose(
@@ -107,6 +149,9 @@ class ScheduleCache:
         schedule = Schedule(steps, index, rule.bundles)
         schedule.heavy = problem.oversubscribed and problem.length * problem.unit >= HEAVY_BYTES
         schedule.prefers_frames = rule.prefers_frames and not problem.oversubscribed
+        schedule.any_counts = rule.any_counts
+        if not varying:
+            schedule.find_reductions()
         return schedule
 
     def _solve(self, name: str, problem: Problem) -> Steps:

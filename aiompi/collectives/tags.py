@@ -12,8 +12,8 @@ A rank that has finished a call and now computes must not hold up the others in 
 tells them of its own calls until it decides. A call that it has made keeps its id, and is not held.
 """
 
-import hashlib
 import struct
+from _blake2 import blake2b  # `hashlib` would load OpenSSL into every rank
 from collections.abc import Iterable
 from typing import Any
 
@@ -34,7 +34,7 @@ IN_USE = -1
 
 def hash_tag(tag: int | str) -> int:
     """62 bits that are the same on every rank."""
-    return int.from_bytes(hashlib.blake2b(ascii(tag).encode(), digest_size=8).digest()) >> 2
+    return int.from_bytes(blake2b(ascii(tag).encode(), digest_size=8).digest()) >> 2
 
 
 DEFAULT_KEY = hash_tag(0)

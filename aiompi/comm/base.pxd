@@ -1,7 +1,8 @@
 cimport cython
 
-from aiompi.collectives.coroutine cimport CollectiveCoroutine
+from aiompi.collectives.coroutine cimport coroutine_for
 from aiompi.collectives.call cimport CallTable
+from aiompi.collectives.plans.base cimport plan_for
 from aiompi.core.context cimport Context
 from aiompi.leaf cimport threads
 
@@ -13,5 +14,7 @@ cdef class CommBase:
     cdef Context _here(self)
     @cython.locals(context=Context)
     cdef Context _elsewhere(self)
-    @cython.locals(table=CallTable, coroutine=CollectiveCoroutine)
-    cdef object _call(self, object name, object tag, bint as_request, object plan, tuple arguments)
+    @cython.locals(table=CallTable)
+    @cython.final
+    cdef object _call(self, object name, int kind, object tag, bint as_request, object first,
+                      object second, object third, object fourth)

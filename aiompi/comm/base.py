@@ -1,12 +1,13 @@
 """`CommBase`: the one base of every part of `Comm`, which finds the context that a call runs in."""
 
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from typing import Any
 
-from aiompi.collectives.call import CallTable, Plan
-from aiompi.collectives.coroutine import CollectiveCoroutine
+from aiompi.collectives.call import CallTable
+from aiompi.collectives.coroutine import coroutine_for
 from aiompi.collectives.identity import checked_tag
+from aiompi.collectives.plans.base import plan_for
 from aiompi.core.context import Context
 from aiompi.core.rank import Rank
 from aiompi.core.scopes import Scope, current_scope
@@ -96,15 +97,28 @@ class CommBase:
         )
 
     def _collective(
-        self, name: str, tag: Any, as_request: bool, plan: Plan, arguments: tuple[Any, ...]
+        self,
+        name: str,
+        tag: Any,
+        as_request: bool,
+        plan: Callable[..., None],
+        arguments: tuple[Any, ...],
     ) -> Coroutine[Any, Any, Any]:
-        """Number a collective call, and return the coroutine that runs it."""
-        return self._call(name, tag, as_request, plan, arguments)
+        """`_call` for a plan that is a function of the call and ``arguments``."""
+        return self._call(name, 0, tag, as_request, plan, arguments, None, None)
 
     def _call(
-        self, name: str, tag: Any, as_request: bool, plan: Plan, arguments: tuple[Any, ...]
+        self,
+        name: str,
+        kind: int,
+        tag: Any,
+        as_request: bool,
+        first: Any,
+        second: Any,
+        third: Any,
+        fourth: Any,
     ) -> Coroutine[Any, Any, Any]:
-        """`_collective` for the compiled mixins, which call it without a look-up."""
+        """Number a collective call, and return the coroutine that runs the plan of its ``kind``."""
         context = self._here()
         if context.both is not None:
             context = context.both
@@ -112,9 +126,11 @@ class CommBase:
             _count_call(scope, context, name, tag)
         if context.collectives is None:
             context.collectives = CallTable(context)
-        table = context.collectives
-        assert isinstance(table, CallTable)
-        call = table.new_call(name, tag, as_request)
-        coroutine = CollectiveCoroutine.__new__(CollectiveCoroutine)
-        coroutine.setup(call, plan, arguments)
+        assert isinstance(context.collectives, CallTable)
+        table, plan = context.collectives, plan_for(kind)
+        call = table.new_call(name, tag, None)
+        call.as_request = as_request
+        coroutine = coroutine_for(call, plan)
+        coroutine.first, coroutine.second = first, second
+        coroutine.third, coroutine.fourth = third, fourth
         return coroutine

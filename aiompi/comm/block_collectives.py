@@ -1,11 +1,28 @@
+# cython: binding=True
 """The collectives of `Comm` in which each rank has a block of its own."""
 
 from typing import Any
 
-from aiompi.collectives import plans
+from aiompi.collectives.fingerprint import KIND
 from aiompi.comm.base import CommBase
 from aiompi.comm.collectives import Done, Started, Tag, Value
 from aiompi.ops.op import SUM, Op
+
+GATHER = KIND["Gather"]
+GATHERV = KIND["Gatherv"]
+OBJECT_GATHER = KIND["gather"]
+SCATTER = KIND["Scatter"]
+SCATTERV = KIND["Scatterv"]
+OBJECT_SCATTER = KIND["scatter"]
+ALLGATHER = KIND["Allgather"]
+ALLGATHERV = KIND["Allgatherv"]
+OBJECT_ALLGATHER = KIND["allgather"]
+ALLTOALL = KIND["Alltoall"]
+ALLTOALLV = KIND["Alltoallv"]
+ALLTOALLW = KIND["Alltoallw"]
+OBJECT_ALLTOALL = KIND["alltoall"]
+REDUCE_SCATTER_BLOCK = KIND["Reduce_scatter_block"]
+REDUCE_SCATTER = KIND["Reduce_scatter"]
 
 
 class CommBlocks(CommBase):
@@ -32,9 +49,7 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Gather", tag, False, plans.gather.gather_equal, (sendbuf, recvbuf, root)
-        )
+        return self._call("Gather", GATHER, tag, False, sendbuf, recvbuf, root, None)
 
     def Igather(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `Gather`, with the same arguments.
@@ -45,9 +60,7 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Gather`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Igather", tag, True, plans.gather.gather_equal, (sendbuf, recvbuf, root)
-        )
+        return self._call("Igather", GATHER, tag, True, sendbuf, recvbuf, root, None)
 
     def Gatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Done:
         """Collect a block of any length from each rank at the root.
@@ -73,9 +86,7 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Gatherv", tag, False, plans.gather.gather_blocks, (sendbuf, recvbuf, root)
-        )
+        return self._call("Gatherv", GATHERV, tag, False, sendbuf, recvbuf, root, None)
 
     def Igatherv(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `Gatherv`, with the same arguments.
@@ -86,9 +97,7 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Gatherv`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Igatherv", tag, True, plans.gather.gather_blocks, (sendbuf, recvbuf, root)
-        )
+        return self._call("Igatherv", GATHERV, tag, True, sendbuf, recvbuf, root, None)
 
     def gather(self, sendobj: Any, root: int = 0, *, tag: Tag = 0) -> Value:
         """Collect an object from each rank at the root.
@@ -110,7 +119,7 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
         """
-        return self._collective("gather", tag, False, plans.gather.gather_objects, (sendobj, root))
+        return self._call("gather", OBJECT_GATHER, tag, False, sendobj, root, None, None)
 
     def igather(self, sendobj: Any, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `gather`, with the same arguments.
@@ -122,7 +131,7 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `gather`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective("igather", tag, True, plans.gather.gather_objects, (sendobj, root))
+        return self._call("igather", OBJECT_GATHER, tag, True, sendobj, root, None, None)
 
     def Scatter(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Done:
         """Send each rank an equal block of the root's buffer, in rank order.
@@ -145,9 +154,7 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Scatter", tag, False, plans.gather.scatter_equal, (sendbuf, recvbuf, root)
-        )
+        return self._call("Scatter", SCATTER, tag, False, sendbuf, recvbuf, root, None)
 
     def Iscatter(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `Scatter`, with the same arguments.
@@ -158,9 +165,7 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Scatter`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Iscatter", tag, True, plans.gather.scatter_equal, (sendbuf, recvbuf, root)
-        )
+        return self._call("Iscatter", SCATTER, tag, True, sendbuf, recvbuf, root, None)
 
     def Scatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Done:
         """Send each rank a block of any length of the root's buffer.
@@ -186,9 +191,7 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Scatterv", tag, False, plans.gather.scatter_blocks, (sendbuf, recvbuf, root)
-        )
+        return self._call("Scatterv", SCATTERV, tag, False, sendbuf, recvbuf, root, None)
 
     def Iscatterv(self, sendbuf: Any, recvbuf: Any, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `Scatterv`, with the same arguments.
@@ -199,9 +202,7 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Scatterv`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Iscatterv", tag, True, plans.gather.scatter_blocks, (sendbuf, recvbuf, root)
-        )
+        return self._call("Iscatterv", SCATTERV, tag, True, sendbuf, recvbuf, root, None)
 
     def scatter(self, sendobj: Any = None, root: int = 0, *, tag: Tag = 0) -> Value:
         """Send each rank one of the root's objects.
@@ -224,9 +225,7 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
         """
-        return self._collective(
-            "scatter", tag, False, plans.gather.scatter_objects, (sendobj, root)
-        )
+        return self._call("scatter", OBJECT_SCATTER, tag, False, sendobj, root, None, None)
 
     def iscatter(self, sendobj: Any = None, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `scatter`, with the same arguments.
@@ -238,9 +237,7 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `scatter`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "iscatter", tag, True, plans.gather.scatter_objects, (sendobj, root)
-        )
+        return self._call("iscatter", OBJECT_SCATTER, tag, True, sendobj, root, None, None)
 
     def Allgather(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
         """Collect an equal block from each rank on every rank, in rank order.
@@ -261,9 +258,7 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Allgather", tag, False, plans.alltoall.allgather_equal, (sendbuf, recvbuf)
-        )
+        return self._call("Allgather", ALLGATHER, tag, False, sendbuf, recvbuf, None, None)
 
     def Iallgather(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
         """Start an `Allgather`, with the same arguments.
@@ -274,9 +269,7 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Allgather`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Iallgather", tag, True, plans.alltoall.allgather_equal, (sendbuf, recvbuf)
-        )
+        return self._call("Iallgather", ALLGATHER, tag, True, sendbuf, recvbuf, None, None)
 
     def Allgatherv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
         """Collect a block of any length from each rank on every rank.
@@ -299,9 +292,7 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Allgatherv", tag, False, plans.alltoall.allgather_blocks, (sendbuf, recvbuf)
-        )
+        return self._call("Allgatherv", ALLGATHERV, tag, False, sendbuf, recvbuf, None, None)
 
     def Iallgatherv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
         """Start an `Allgatherv`, with the same arguments.
@@ -312,9 +303,7 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Allgatherv`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Iallgatherv", tag, True, plans.alltoall.allgather_blocks, (sendbuf, recvbuf)
-        )
+        return self._call("Iallgatherv", ALLGATHERV, tag, True, sendbuf, recvbuf, None, None)
 
     def allgather(self, sendobj: Any, *, tag: Tag = 0) -> Value:
         """Collect an object from each rank on every rank.
@@ -334,9 +323,7 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
         """
-        return self._collective(
-            "allgather", tag, False, plans.alltoall.exchange_objects, ("allgather", sendobj)
-        )
+        return self._call("allgather", OBJECT_ALLGATHER, tag, False, sendobj, None, None, None)
 
     def iallgather(self, sendobj: Any, *, tag: Tag = 0) -> Started:
         """Start an `allgather`, with the same arguments.
@@ -348,9 +335,7 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `allgather`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "iallgather", tag, True, plans.alltoall.exchange_objects, ("allgather", sendobj)
-        )
+        return self._call("iallgather", OBJECT_ALLGATHER, tag, True, sendobj, None, None, None)
 
     def Alltoall(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
         """Send each rank an equal block, and receive one from each.
@@ -371,9 +356,7 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Alltoall", tag, False, plans.alltoall.alltoall_equal, (sendbuf, recvbuf)
-        )
+        return self._call("Alltoall", ALLTOALL, tag, False, sendbuf, recvbuf, None, None)
 
     def Ialltoall(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
         """Start an `Alltoall`, with the same arguments.
@@ -384,9 +367,7 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Alltoall`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Ialltoall", tag, True, plans.alltoall.alltoall_equal, (sendbuf, recvbuf)
-        )
+        return self._call("Ialltoall", ALLTOALL, tag, True, sendbuf, recvbuf, None, None)
 
     def Alltoallv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
         """Send each rank a block of any length, and receive one from each.
@@ -409,9 +390,7 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Alltoallv", tag, False, plans.alltoall.alltoall_blocks, ("Alltoallv", sendbuf, recvbuf)
-        )
+        return self._call("Alltoallv", ALLTOALLV, tag, False, sendbuf, recvbuf, None, None)
 
     def Ialltoallv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
         """Start an `Alltoallv`, with the same arguments.
@@ -422,9 +401,7 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Alltoallv`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Ialltoallv", tag, True, plans.alltoall.alltoall_blocks, ("Alltoallv", sendbuf, recvbuf)
-        )
+        return self._call("Ialltoallv", ALLTOALLV, tag, True, sendbuf, recvbuf, None, None)
 
     def Alltoallw(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
         """Send each rank a block of any length and datatype, and receive one from each.
@@ -444,9 +421,7 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Alltoallw", tag, False, plans.alltoall.alltoall_blocks, ("Alltoallw", sendbuf, recvbuf)
-        )
+        return self._call("Alltoallw", ALLTOALLW, tag, False, sendbuf, recvbuf, None, None)
 
     def Ialltoallw(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
         """Start an `Alltoallw`, with the same arguments.
@@ -457,9 +432,7 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Alltoallw`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Ialltoallw", tag, True, plans.alltoall.alltoall_blocks, ("Alltoallw", sendbuf, recvbuf)
-        )
+        return self._call("Ialltoallw", ALLTOALLW, tag, True, sendbuf, recvbuf, None, None)
 
     def alltoall(self, sendobj: Any, *, tag: Tag = 0) -> Value:
         """Send each rank an object, and receive one from each.
@@ -479,9 +452,7 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
         """
-        return self._collective(
-            "alltoall", tag, False, plans.alltoall.exchange_objects, ("alltoall", sendobj)
-        )
+        return self._call("alltoall", OBJECT_ALLTOALL, tag, False, sendobj, None, None, None)
 
     def ialltoall(self, sendobj: Any, *, tag: Tag = 0) -> Started:
         """Start an `alltoall`, with the same arguments.
@@ -493,9 +464,7 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `alltoall`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "ialltoall", tag, True, plans.alltoall.exchange_objects, ("alltoall", sendobj)
-        )
+        return self._call("ialltoall", OBJECT_ALLTOALL, tag, True, sendobj, None, None, None)
 
     def Reduce_scatter_block(
         self, sendbuf: Any, recvbuf: Any, op: Op = SUM, *, tag: Tag = 0
@@ -520,12 +489,8 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Reduce_scatter_block",
-            tag,
-            False,
-            plans.reduce_scatter.in_blocks,
-            (sendbuf, recvbuf, op),
+        return self._call(
+            "Reduce_scatter_block", REDUCE_SCATTER_BLOCK, tag, False, sendbuf, recvbuf, op, None
         )
 
     def Ireduce_scatter_block(
@@ -539,12 +504,8 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled
         `Reduce_scatter_block`. `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Ireduce_scatter_block",
-            tag,
-            True,
-            plans.reduce_scatter.in_blocks,
-            (sendbuf, recvbuf, op),
+        return self._call(
+            "Ireduce_scatter_block", REDUCE_SCATTER_BLOCK, tag, True, sendbuf, recvbuf, op, None
         )
 
     def Reduce_scatter(
@@ -570,12 +531,8 @@ class CommBlocks(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Reduce_scatter",
-            tag,
-            False,
-            plans.reduce_scatter.by_counts,
-            (sendbuf, recvbuf, recvcounts, op),
+        return self._call(
+            "Reduce_scatter", REDUCE_SCATTER, tag, False, sendbuf, recvbuf, recvcounts, op
         )
 
     def Ireduce_scatter(
@@ -589,10 +546,6 @@ class CommBlocks(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Reduce_scatter`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Ireduce_scatter",
-            tag,
-            True,
-            plans.reduce_scatter.by_counts,
-            (sendbuf, recvbuf, recvcounts, op),
+        return self._call(
+            "Ireduce_scatter", REDUCE_SCATTER, tag, True, sendbuf, recvbuf, recvcounts, op
         )

@@ -1,6 +1,6 @@
 from aiompi.comm.base cimport CommBase
 
-cdef object allreduce_buffer, broadcast_buffer, broadcast_object, reduce_buffer, reduce_objects
+cdef int BARRIER, BCAST, OBJECT_BCAST, REDUCE, OBJECT_REDUCE, ALLREDUCE, OBJECT_ALLREDUCE
 
 
 cdef class CommCollectives(CommBase):

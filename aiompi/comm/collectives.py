@@ -4,14 +4,7 @@
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from aiompi.collectives.plans.basic import (
-    allreduce_buffer,
-    barrier,
-    broadcast_buffer,
-    broadcast_object,
-    reduce_buffer,
-    reduce_objects,
-)
+from aiompi.collectives.fingerprint import KIND
 from aiompi.comm.base import CommBase
 from aiompi.core.requests import Request
 from aiompi.ops.op import SUM, Op
@@ -21,6 +14,14 @@ Done = Coroutine[Any, Any, None]
 Value = Coroutine[Any, Any, Any]
 Started = Coroutine[Any, Any, Request]
 Function = Op | Callable[[Any, Any], Any]
+
+BARRIER = KIND["Barrier"]
+BCAST = KIND["Bcast"]
+OBJECT_BCAST = KIND["bcast"]
+REDUCE = KIND["Reduce"]
+OBJECT_REDUCE = KIND["reduce"]
+ALLREDUCE = KIND["Allreduce"]
+OBJECT_ALLREDUCE = KIND["allreduce"]
 
 
 class CommCollectives(CommBase):
@@ -39,7 +40,7 @@ class CommCollectives(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
         """
-        return self._call("Barrier", tag, False, barrier, ())
+        return self._call("Barrier", BARRIER, tag, False, None, None, None, None)
 
     def Ibarrier(self, *, tag: Tag = 0) -> Started:
         """Start a `Barrier`, with the same arguments.
@@ -50,7 +51,7 @@ class CommCollectives(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Barrier`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._call("Ibarrier", tag, True, barrier, ())
+        return self._call("Ibarrier", BARRIER, tag, True, None, None, None, None)
 
     def barrier(self, *, tag: Tag = 0) -> Done:
         """The same as `Barrier`.
@@ -58,7 +59,7 @@ class CommCollectives(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
         """
-        return self._call("barrier", tag, False, barrier, ())
+        return self._call("barrier", BARRIER, tag, False, None, None, None, None)
 
     def ibarrier(self, *, tag: Tag = 0) -> Started:
         """Start a `barrier`, with the same arguments.
@@ -69,7 +70,7 @@ class CommCollectives(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `barrier`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._call("ibarrier", tag, True, barrier, ())
+        return self._call("ibarrier", BARRIER, tag, True, None, None, None, None)
 
     def Bcast(self, buf: Any, root: int = 0, *, tag: Tag = 0) -> Done:
         """Copy the root's buffer into that of every other rank.
@@ -88,7 +89,7 @@ class CommCollectives(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of a receiver's `buf` are then undefined.
         """
-        return self._call("Bcast", tag, False, broadcast_buffer, (buf, root))
+        return self._call("Bcast", BCAST, tag, False, buf, root, None, None)
 
     def Ibcast(self, buf: Any, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `Bcast`, with the same arguments.
@@ -99,7 +100,7 @@ class CommCollectives(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Bcast`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._call("Ibcast", tag, True, broadcast_buffer, (buf, root))
+        return self._call("Ibcast", BCAST, tag, True, buf, root, None, None)
 
     def bcast(self, obj: Any = None, root: int = 0, *, tag: Tag = 0) -> Value:
         """Send the root's object to every rank.
@@ -122,7 +123,7 @@ class CommCollectives(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
         """
-        return self._call("bcast", tag, False, broadcast_object, (obj, root))
+        return self._call("bcast", OBJECT_BCAST, tag, False, obj, root, None, None)
 
     def ibcast(self, obj: Any = None, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `bcast`, with the same arguments.
@@ -134,7 +135,7 @@ class CommCollectives(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `bcast`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._call("ibcast", tag, True, broadcast_object, (obj, root))
+        return self._call("ibcast", OBJECT_BCAST, tag, True, obj, root, None, None)
 
     def Reduce(
         self, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0, *, tag: Tag = 0
@@ -158,7 +159,7 @@ class CommCollectives(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._call("Reduce", tag, False, reduce_buffer, (sendbuf, recvbuf, op, root))
+        return self._call("Reduce", REDUCE, tag, False, sendbuf, recvbuf, op, root)
 
     def Ireduce(
         self, sendbuf: Any, recvbuf: Any, op: Op = SUM, root: int = 0, *, tag: Tag = 0
@@ -171,7 +172,7 @@ class CommCollectives(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Reduce`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._call("Ireduce", tag, True, reduce_buffer, (sendbuf, recvbuf, op, root))
+        return self._call("Ireduce", REDUCE, tag, True, sendbuf, recvbuf, op, root)
 
     def reduce(self, sendobj: Any, op: Function = SUM, root: int = 0, *, tag: Tag = 0) -> Value:
         """Combine the objects of all ranks in rank order, for the root.
@@ -194,7 +195,7 @@ class CommCollectives(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
         """
-        return self._call("reduce", tag, False, reduce_objects, ("reduce", sendobj, op, root))
+        return self._call("reduce", OBJECT_REDUCE, tag, False, sendobj, op, root, None)
 
     def ireduce(self, sendobj: Any, op: Function = SUM, root: int = 0, *, tag: Tag = 0) -> Started:
         """Start a `reduce`, with the same arguments.
@@ -206,7 +207,7 @@ class CommCollectives(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `reduce`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._call("ireduce", tag, True, reduce_objects, ("reduce", sendobj, op, root))
+        return self._call("ireduce", OBJECT_REDUCE, tag, True, sendobj, op, root, None)
 
     def Allreduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, *, tag: Tag = 0) -> Done:
         """Combine the elements of all ranks with `op`, and store the result on every rank.
@@ -253,7 +254,7 @@ class CommCollectives(CommBase):
         call has failed, the rank that gets the unexpected message raises `MismatchError` at the end
         of its next collective on this communicator, or else when it leaves the job.
         """
-        return self._call("Allreduce", tag, False, allreduce_buffer, (sendbuf, recvbuf, op))
+        return self._call("Allreduce", ALLREDUCE, tag, False, sendbuf, recvbuf, op, None)
 
     def Iallreduce(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, *, tag: Tag = 0) -> Started:
         """Start an `Allreduce`, with the same arguments.
@@ -264,7 +265,7 @@ class CommCollectives(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Allreduce`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._call("Iallreduce", tag, True, allreduce_buffer, (sendbuf, recvbuf, op))
+        return self._call("Iallreduce", ALLREDUCE, tag, True, sendbuf, recvbuf, op, None)
 
     def allreduce(self, sendobj: Any, op: Function = SUM, *, tag: Tag = 0) -> Value:
         """Combine the objects of all ranks in rank order, for every rank.
@@ -285,7 +286,7 @@ class CommCollectives(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
         """
-        return self._call("allreduce", tag, False, reduce_objects, ("allreduce", sendobj, op))
+        return self._call("allreduce", OBJECT_ALLREDUCE, tag, False, sendobj, op, None, None)
 
     def iallreduce(self, sendobj: Any, op: Function = SUM, *, tag: Tag = 0) -> Started:
         """Start an `allreduce`, with the same arguments.
@@ -297,4 +298,4 @@ class CommCollectives(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `allreduce`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._call("iallreduce", tag, True, reduce_objects, ("allreduce", sendobj, op))
+        return self._call("iallreduce", OBJECT_ALLREDUCE, tag, True, sendobj, op, None, None)

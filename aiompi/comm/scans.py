@@ -1,11 +1,17 @@
+# cython: binding=True
 """The scans of `Intracomm`."""
 
 from typing import Any
 
-from aiompi.collectives.plans.basic import exscan_buffer, reduce_objects, scan_buffer
+from aiompi.collectives.fingerprint import KIND
 from aiompi.comm.base import CommBase
 from aiompi.comm.collectives import Done, Function, Started, Tag, Value
 from aiompi.ops.op import SUM, Op
+
+SCAN = KIND["Scan"]
+OBJECT_SCAN = KIND["scan"]
+EXSCAN = KIND["Exscan"]
+OBJECT_EXSCAN = KIND["exscan"]
 
 
 class CommScans(CommBase):
@@ -28,7 +34,7 @@ class CommScans(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective("Scan", tag, False, scan_buffer, (sendbuf, recvbuf, op))
+        return self._call("Scan", SCAN, tag, False, sendbuf, recvbuf, op, None)
 
     def Iscan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, *, tag: Tag = 0) -> Started:
         """Start a `Scan`, with the same arguments.
@@ -39,7 +45,7 @@ class CommScans(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Scan`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective("Iscan", tag, True, scan_buffer, (sendbuf, recvbuf, op))
+        return self._call("Iscan", SCAN, tag, True, sendbuf, recvbuf, op, None)
 
     def scan(self, sendobj: Any, op: Function = SUM, *, tag: Tag = 0) -> Value:
         """Combine the objects of the ranks up to and including this one, in rank order.
@@ -60,7 +66,7 @@ class CommScans(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
         """
-        return self._collective("scan", tag, False, reduce_objects, ("scan", sendobj, op))
+        return self._call("scan", OBJECT_SCAN, tag, False, sendobj, op, None, None)
 
     def iscan(self, sendobj: Any, op: Function = SUM, *, tag: Tag = 0) -> Started:
         """Start a `scan`, with the same arguments.
@@ -72,7 +78,7 @@ class CommScans(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `scan`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective("iscan", tag, True, reduce_objects, ("scan", sendobj, op))
+        return self._call("iscan", OBJECT_SCAN, tag, True, sendobj, op, None, None)
 
     def Exscan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, *, tag: Tag = 0) -> Done:
         """Combine the elements of the ranks before this one.
@@ -92,7 +98,7 @@ class CommScans(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective("Exscan", tag, False, exscan_buffer, (sendbuf, recvbuf, op))
+        return self._call("Exscan", EXSCAN, tag, False, sendbuf, recvbuf, op, None)
 
     def Iexscan(self, sendbuf: Any, recvbuf: Any, op: Op = SUM, *, tag: Tag = 0) -> Started:
         """Start an `Exscan`, with the same arguments.
@@ -103,7 +109,7 @@ class CommScans(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Exscan`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective("Iexscan", tag, True, exscan_buffer, (sendbuf, recvbuf, op))
+        return self._call("Iexscan", EXSCAN, tag, True, sendbuf, recvbuf, op, None)
 
     def exscan(self, sendobj: Any, op: Function = SUM, *, tag: Tag = 0) -> Value:
         """Combine the objects of the ranks before this one, in rank order.
@@ -124,7 +130,7 @@ class CommScans(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
         """
-        return self._collective("exscan", tag, False, reduce_objects, ("exscan", sendobj, op))
+        return self._call("exscan", OBJECT_EXSCAN, tag, False, sendobj, op, None, None)
 
     def iexscan(self, sendobj: Any, op: Function = SUM, *, tag: Tag = 0) -> Started:
         """Start an `exscan`, with the same arguments.
@@ -136,4 +142,4 @@ class CommScans(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `exscan`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective("iexscan", tag, True, reduce_objects, ("exscan", sendobj, op))
+        return self._call("iexscan", OBJECT_EXSCAN, tag, True, sendobj, op, None, None)

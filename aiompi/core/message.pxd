@@ -20,7 +20,6 @@ cdef class Inbound:
     cdef Budget budget
     cdef dict aborted_scopes, backlogs, unanswered
     cdef RawHeader header
-    cdef IncomingMessage spare_message
     cdef bint heard
     cdef int64_t credit
 

@@ -46,7 +46,6 @@ class Inbound:
         self.aborted_scopes = aborted_scopes
         self.header = RawHeader()
         """That of the frame which is being read."""
-        self.spare_message: IncomingMessage | None = None
         self.heard = False
         """True once a frame has arrived on this vc."""
         self.credit = self.budget.window

@@ -73,6 +73,8 @@ class Rank:
         self.waits: dict[Operation, None] = {}
         """The pending operations that are in no receive queue and at no peer."""
         self.send_buffer: Any = None
+        self.schedule_caches: dict[Any, Any] = {}
+        """For `aiompi.collectives.schedule_cache`."""
         self.checkpoint: RunningCheckpoint | None = None
         self.failure: MPIError | None = None
         """Why this rank can no longer communicate."""

@@ -1,222 +1,442 @@
-"""Parses the buffer specs of collectives, where a buffer holds a block for each rank."""
+# cython: cdivision=True
+"""Parses the buffer specs of collectives, where a buffer holds a block for each rank.
+
+The array is decoded once, and each block is a row of numbers. A wrong spec, or one that
+`aiompi.datatypes.decoder` calls rare, goes block by block through `aiompi.datatypes.specs`.
+"""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
+
+from numpy import ndarray
 
 from aiompi._util.arguments import at_least, integers
 from aiompi.datatypes.arrays import native
 from aiompi.datatypes.base import DatatypeBase
-from aiompi.datatypes.buffers import NOTHING, Buffer, items_of
-from aiompi.datatypes.dataloop import ItemLayout
-from aiompi.datatypes.decoder import decode, parse_buffer
+from aiompi.datatypes.buffers import NOTHING, Buffer, items_of, layout_of, overlapping, place
+from aiompi.datatypes.dataloop import DatatypeHandle, ItemLayout
+from aiompi.datatypes.decoder import committed_datatype, decode_into, decode_spec, parse_buffer
 from aiompi.datatypes.elements import FORTRAN, UNTYPED
+from aiompi.datatypes.named import BYTE
 from aiompi.datatypes.overlap import blocks_overlap
-from aiompi.datatypes.specs import (
-    SpecMemory,
-    as_datatype,
-    is_number,
-    split_spec,
-)
+from aiompi.datatypes.specs import SpecMemory, as_datatype, is_number, split_spec
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
-from aiompi.leaf.memory import shape_code
+from aiompi.leaf import ints, tables
+from aiompi.leaf.memory import Span, shape_code
+
+DISPLACEMENT, COUNT, START, SIZE, ELEMENT, LAYOUT, SHAPE, COLUMNS = range(8)
+LARGEST = (1 << 62) - 1
+KEPT_TABLE = 4096
+COUNT_ERROR, DISP_ERROR = ErrorClass.COUNT, ErrorClass.DISP
 
 
-class BlockSignature(NamedTuple):
-    """What two ranks must agree on about a block."""
-
-    size: int
-    element: int
-
-
-class BufferBlocks(NamedTuple):
-    """A buffer's blocks, in this host's byte order. ``buffer`` covers at least all of them."""
-
-    buffer: Buffer
-    blocks: list[Buffer]
-    starts: Sequence[int] | None = None
-    """Each block's first item, if ``buffer`` is a bare array that has several axes."""
-    equal: bool = False
-    """Whether the spec is of a call whose blocks are all equal."""
+def decode_equal(memory: Buffer, spec: Any, number: int, writable: bool) -> Buffer | None:
+    """As `decode_spec`, for a buffer of ``number`` equal blocks. A count is that of one block."""
+    if not _is_listed(spec) or (len(spec) == 2 and isinstance(spec[1], DatatypeHandle)):
+        buffer = decode_spec(memory, spec, writable)
+        if buffer is None or number == 0 or buffer.size == 0:
+            return buffer
+        return None if buffer.size // buffer.datatype._size % number else buffer
+    if len(spec) != 3:
+        return None
+    count, datatype = ints.small_int(spec[1], -1), committed_datatype(spec[2])
+    if count < 0 or datatype is None:
+        return None
+    return decode_into(memory, spec[0], datatype, number * count, 0, writable)
 
 
-NO_BLOCKS = BufferBlocks(NOTHING, [])
-
-
-def _split_evenly(buffer: Buffer, number: int) -> list[Buffer]:
-    whole, size = native(buffer), buffer.size // max(number, 1)
-    return [whole.window(index * size, size, buffer.element) for index in range(number)]
-
-
-def single(buffer: Buffer) -> BufferBlocks:
-    """A buffer as one block."""
-    return BufferBlocks(buffer, _split_evenly(buffer, 1))
-
-
-def read_single(spec: Any, writable: bool) -> BufferBlocks:
-    """An ordinary buffer spec, as one block."""
-    return single(parse_buffer(spec, writable))
-
-
-def read_blocks(spec: Any, blocks: int, writable: bool) -> Buffer:
-    """A buffer of equal blocks. A count in the spec is that of one block."""
-    if isinstance(spec, list | tuple):
-        source, count, offset, datatype = split_spec(spec)
-        if count is not None:
-            total = at_least(0, count, "the count", ErrorClass.COUNT) * blocks
+def parse_equal(spec: Any, number: int, writable: bool) -> Buffer:
+    """`decode_equal` for any spec, or an argument error."""
+    if _is_listed(spec):
+        source, given, offset, datatype = split_spec(spec)
+        if given is not None:
+            total = at_least(0, given, "the count", ErrorClass.COUNT) * number
             spec = [source, total, offset, datatype]
     buffer = parse_buffer(spec, writable)
     count = buffer.size // max(1, buffer.datatype._size)
-    if blocks and count % blocks:
+    if number and count % number:
         raise ArgumentValueError(
             f"the {'receive' if writable else 'send'} buffer has {count} elements, which is not "
-            f"an equal block for each of {blocks} ranks; give a count, or use the v form",
+            f"an equal block for each of {number} ranks; give a count, or use the v form",
             ErrorClass.COUNT,
         )
     return buffer
 
 
-def read_equal(spec: Any, blocks: int, writable: bool) -> BufferBlocks:
-    """As `read_blocks`, with the blocks."""
-    buffer = read_blocks(spec, blocks, writable)
-    if not (buffer.shape and buffer.size and blocks):
-        return BufferBlocks(buffer, _split_evenly(buffer, blocks))
-    count = buffer.array.size
-    return BufferBlocks(
-        buffer, _split_evenly(buffer, blocks), range(0, count, count // blocks), True
-    )
-
-
-def read_numbers(given: Any, blocks: int, what: str, error_class: int) -> tuple[int, ...]:
-    """``blocks`` ints that are not negative."""
-    numbers = tuple(integers(given, f"the {what}", error_class))
-    if len(numbers) != blocks:
-        raise ArgumentValueError(
-            f"there are {len(numbers)} {what}; give {blocks}, one for each rank", error_class
-        )
-    if min(numbers, default=0) < 0:
-        raise ArgumentValueError(f"the {what} hold {min(numbers)}; give 0 or more", error_class)
-    return numbers
-
-
-def _split_vector(spec: Any) -> tuple[Any, Any, Any, Any]:
-    if not isinstance(spec, list | tuple):
-        return spec, None, None, None
-    if not 2 <= len(spec) <= 4 or is_number(spec[0]):
-        raise ArgumentTypeError(
-            f"a {type(spec).__name__} of {len(spec)} items is not a buffer spec: give buf, "
-            "[buf, counts], [buf, counts, datatype] or [buf, counts, displacements, datatype]",
-            ErrorClass.BUFFER,
-        )
-    source, *rest = spec
-    typed = len(rest) == 3 or rest[-1] is None or isinstance(rest[-1], DatatypeBase | str)
-    datatype = rest.pop() if typed else None
-    if len(rest) == 1 and isinstance(rest[0], tuple) and len(rest[0]) == 2:
-        rest = list(rest[0])
-    counts, displacements = [*rest, None, None][:2]
-    return source, counts, displacements, datatype
-
-
-def read_vector(spec: Any, blocks: int, writable: bool) -> BufferBlocks:
-    """The spec of a v form. One number is every count, or the stride of the displacements."""
-    source, counts, displacements, datatype = _split_vector(spec)
-    spec_memory = SpecMemory(source, writable)
-    datatype = spec_memory.own_type if datatype is None else as_datatype(datatype)
-    if counts is None:
-        each, rest = divmod(spec_memory.count(datatype), max(blocks, 1))
-        counts = [each + (index < rest) for index in range(blocks)]
-    elif not _is_sequence(counts):
-        counts = [counts] * blocks
-    counts = read_numbers(counts, blocks, "counts", ErrorClass.COUNT)
-    if displacements is None:
-        displacements = list(accumulate(counts, initial=0))[:blocks]
-    elif not _is_sequence(displacements):
-        stride = at_least(0, displacements, "the stride", ErrorClass.DISP)
-        displacements = [index * stride for index in range(blocks)]
-    displacements = read_numbers(displacements, blocks, "displacements", ErrorClass.DISP)
-    starts = [displacement * datatype.extent for displacement in displacements]
-    vector, own_type = _take(spec_memory, starts, counts, [datatype] * blocks), spec_memory.own_type
-    if spec_memory.array.ndim > 1 and blocks and _is_own_type(datatype, own_type):
-        vector.buffer.shape = shape_code(spec_memory.array)
-        vector.buffer.layout = FORTRAN if spec_memory.fortran else 0
-        vector.buffer.datatype = own_type
-        return BufferBlocks(vector.buffer, vector.blocks, displacements)
-    return vector
-
-
-def _is_own_type(datatype: DatatypeBase, own_type: DatatypeBase) -> bool:
-    alike = datatype._element == own_type._element != UNTYPED
-    return alike and datatype.is_predefined and datatype.extent == own_type.extent
+def _is_listed(spec: Any) -> bool:
+    return isinstance(spec, list) or isinstance(spec, tuple)  # noqa: SIM101 (compiles to less)
 
 
 def _is_sequence(given: Any) -> bool:
+    if type(given) is int or _is_listed(given):
+        return type(given) is not int
+    if type(given) is ndarray:
+        return given.ndim != 0
     return isinstance(given, Iterable) and getattr(given, "ndim", 1) != 0
 
 
-def read_mixed(spec: Any, blocks: int, writable: bool) -> BufferBlocks:
-    """The spec of a w form: each block has its own datatype, and its displacement is in bytes."""
-    if not (isinstance(spec, list | tuple) and 2 <= len(spec) <= 4):
-        raise ArgumentTypeError(
-            "the spec of a w form is [buf, counts, displacements in bytes, datatypes]",
-            ErrorClass.BUFFER,
-        )
-    source, *rest, datatypes = spec
-    if len(rest) == 1 and isinstance(rest[0], list | tuple) and len(rest[0]) == 2:
-        rest = list(rest[0])
-    counts, displacements = [*rest, None, None][:2]
-    counts = [1] * blocks if counts is None else counts
-    displacements = [0] * blocks if displacements is None else displacements
-    if not (isinstance(datatypes, list | tuple) and len(datatypes) == blocks):
-        raise ArgumentTypeError(
-            f"the datatypes are {datatypes!r:.80}; give {blocks}, one for each rank",
-            ErrorClass.TYPE,
-        )
-    starts = read_numbers(displacements, blocks, "displacements", ErrorClass.DISP)
-    counts = read_numbers(counts, blocks, "counts", ErrorClass.COUNT)
-    types = [as_datatype(each if n else "B") for each, n in zip(datatypes, counts, strict=True)]
-    return _take(SpecMemory(source, writable), starts, counts, types)
-
-
-def _take(
-    spec_memory: SpecMemory,
-    starts: Sequence[int],
-    counts: Sequence[int],
-    datatypes: list[DatatypeBase],
-) -> BufferBlocks:
-    side, nbytes = "receive" if spec_memory.writable else "send", spec_memory.array.nbytes
-    wholes: dict[DatatypeBase, Buffer] = {}
-    blocks, ranges = [], []
-    for index, (start, count, datatype) in enumerate(zip(starts, counts, datatypes, strict=True)):
-        item_layout, size = datatype._ready(), count * datatype._size
-        end = start + max(0, (count - 1) * item_layout.extent) + item_layout.dataloop.high
-        if size and end > nbytes and not spec_memory.absolute:
-            raise ArgumentValueError(
-                f"block {index} of the {side} buffer ends at byte {end}, but the buffer has "
-                f"{nbytes}",
-                ErrorClass.COUNT,
-            )
-        if (
-            size
-            and item_layout.dense
-            and not spec_memory.absolute
-            and start % item_layout.extent == 0
-        ):
-            if datatype not in wholes:
-                whole = decode(spec_memory.array, datatype, -1, 0, spec_memory.writable)
-                if whole is None:
-                    whole = native(spec_memory.take(0, nbytes // item_layout.extent, datatype))
-                wholes[datatype] = whole
-            block = wholes[datatype].window(start, size, item_layout.element)
+def read_numbers(given: Any, number: int, what: str, error_class: int) -> list[int]:
+    """``number`` ints that are not negative, or an argument error. The list may be ``given``."""
+    listed = given.tolist() if type(given) is ndarray else given
+    if (type(listed) is list or type(listed) is tuple) and len(listed) == number:
+        for item in listed:
+            if ints.small_int(item, -1) < 0:
+                break
         else:
-            block = native(spec_memory.take(size and start, count, datatype))
-        blocks.append(block.window(0, size, item_layout.element) if block.layout else block)
-        if size and spec_memory.writable:
-            dataloop = items_of(item_layout, count)
-            ranges.append((start + dataloop.low, start + dataloop.high, index))
-    if any(stop > start for (_, stop, _), (start, _, _) in pairwise(sorted(ranges))):
-        _check_disjoint({i: (starts[i], counts[i], datatypes[i]._ready()) for _, _, i in ranges})
-    return BufferBlocks(spec_memory.bounds(blocks[0].element if blocks else UNTYPED), blocks)
+            return listed if type(listed) is list else list(listed)
+    numbers: list[int] = integers(given, f"the {what}", error_class)
+    if len(numbers) != number:
+        raise ArgumentValueError(
+            f"there are {len(numbers)} {what}; give {number}, one for each rank", error_class
+        )
+    if numbers and not 0 <= min(numbers) <= max(numbers) <= LARGEST:
+        wanted = "0 or more" if min(numbers) < 0 else "less than 2**62"
+        worst = min(numbers) if min(numbers) < 0 else max(numbers)
+        raise ArgumentValueError(f"the {what} hold {worst}; give {wanted}", error_class)
+    return numbers
+
+
+def _datatype(given: Any) -> DatatypeBase:
+    datatype = committed_datatype(given)
+    return as_datatype(given) if datatype is None else datatype
+
+
+class BufferBlocks:
+    """A buffer's blocks, in this host's byte order. One object can read spec after spec.
+
+    Each block has a row in ``table``. It is ``size`` bytes of ``whole`` from ``start`` on, unless
+    it has a buffer of its own in ``separate``. Its ``layout`` and ``shape`` are for the caller.
+    """
+
+    def __init__(self) -> None:
+        self.memory = Buffer()
+        self.table = Span()
+        self.clear()
+
+    def clear(self) -> None:
+        """Have no blocks, and refer to nothing of the program's."""
+        self.buffer = self.whole = NOTHING
+        """``buffer`` covers at least all the blocks, and has the array's shape and layout."""
+        self.separate: list[Any] | None = None
+        self.number = 0
+        self.has_axes = False
+        """Whether it is a bare array that has several axes. Rows then count in its items."""
+        self.equal = False
+        """Whether the spec is of a call whose blocks are all equal."""
+        self.memory.release()
+        self.memory.clear()
+        if self.table.nbytes > KEPT_TABLE:
+            self.table.release()
+
+    def displacement(self, index: int) -> int:
+        """A block's first item."""
+        return tables.get(self.table, index * COLUMNS + DISPLACEMENT)
+
+    def count(self, index: int) -> int:
+        """A block's items."""
+        return tables.get(self.table, index * COLUMNS + COUNT)
+
+    def start(self, index: int) -> int:
+        """Where a block begins in ``whole``, or -1 if it has a buffer of its own."""
+        return tables.get(self.table, index * COLUMNS + START)
+
+    def size(self, index: int) -> int:
+        """A block's bytes."""
+        return tables.get(self.table, index * COLUMNS + SIZE)
+
+    def element(self, index: int) -> int:
+        """A block's element code."""
+        return tables.get(self.table, index * COLUMNS + ELEMENT)
+
+    def layout(self, index: int) -> int:
+        """What `describe` was given."""
+        return tables.get(self.table, index * COLUMNS + LAYOUT)
+
+    def shape(self, index: int) -> int:
+        """What `describe` was given."""
+        return tables.get(self.table, index * COLUMNS + SHAPE)
+
+    def describe(self, index: int, layout: int, shape: int) -> None:
+        """Set the layout and the shape with which a block travels."""
+        tables.put(self.table, index * COLUMNS + LAYOUT, layout)
+        tables.put(self.table, index * COLUMNS + SHAPE, shape)
+
+    def block(self, index: int) -> Buffer:
+        """A block as a new buffer, which has no layout."""
+        if self.start(index) >= 0:
+            return self.whole.window(self.start(index), self.size(index), self.element(index))
+        assert self.separate is not None
+        own: Buffer = self.separate[index]
+        return own.window(0, own.size, self.element(index))
+
+    def set_block(self, index: int, block: Buffer) -> None:
+        """Give a block a buffer of its own."""
+        if self.separate is None:
+            self.separate = [None] * self.number
+        self.separate[index] = block
+        self.set_row(index, -1, block.size, block.element)
+
+    def set_row(self, index: int, start: int, size: int, element: int) -> None:
+        """Say where a block is."""
+        tables.put(self.table, index * COLUMNS + START, start)
+        tables.put(self.table, index * COLUMNS + SIZE, size)
+        tables.put(self.table, index * COLUMNS + ELEMENT, element)
+
+    def _resize(self, number: int) -> None:
+        """Have ``number`` rows, and room for one more."""
+        if self.table.nbytes < 8 * COLUMNS * (number + 1):
+            self.table.allocate(8 * COLUMNS * (number + 1))
+        self.number = number
+
+    def insert_empty(self) -> None:
+        """Put an empty block before the first."""
+        self.table.write(8 * COLUMNS, self.table, 0, 8 * COLUMNS * self.number)
+        for column in range(COLUMNS):
+            tables.put(self.table, column, 0)
+        self.number += 1
+        if self.separate is not None:
+            self.separate.insert(0, None)
+
+    def split(self, buffer: Buffer, number: int) -> None:
+        """Become ``number`` equal blocks of ``buffer``."""
+        self._resize(number)
+        self.buffer, self.whole = buffer, native(buffer) if buffer.layout else buffer
+        size = buffer.size // number if number > 1 else buffer.size
+        for index in range(number):
+            self.set_row(index, index * size, size, buffer.element)
+
+    def read_equal(self, spec: Any, number: int, writable: bool) -> None:
+        """Read a spec of ``number`` equal blocks."""
+        buffer = decode_equal(self.memory, spec, number, writable)
+        self.split(parse_equal(spec, number, writable) if buffer is None else buffer, number)
+        if self.buffer.shape and self.buffer.size and number:
+            self.has_axes = self.equal = True
+            self._fill(COUNT, self.size(0) // self.buffer.datatype._size, 0)
+            self._fill(DISPLACEMENT, 0, self.count(0))
+
+    def read_vector(self, spec: Any, number: int, writable: bool) -> None:
+        """Read the spec of a v form. One number is every count, or the displacements' stride."""
+        source, counts, displacements, given = spec, None, None, None
+        if _is_listed(spec):
+            length = len(spec)
+            if not 2 <= length <= 4 or (type(spec[0]) is not ndarray and is_number(spec[0])):
+                raise ArgumentTypeError(
+                    f"a {type(spec).__name__} of {length} items is not a buffer spec: give buf, "
+                    "[buf, counts], [buf, counts, datatype] or "
+                    "[buf, counts, displacements, datatype]",
+                    ErrorClass.BUFFER,
+                )
+            source, last = spec[0], spec[length - 1]
+            if length == 4 or last is None or isinstance(last, (DatatypeHandle, str)):
+                given, length = last, length - 1
+            if length == 3:
+                counts, displacements = spec[1], spec[2]
+            elif length == 2:
+                counts = spec[1]
+                if isinstance(counts, tuple) and len(counts) == 2:
+                    counts, displacements = counts
+        self._resize(number)
+        own = self._hold(source, writable)
+        datatype = own if given is None else _datatype(given)
+        if counts is None:
+            self._share_out(self._count_items(source, datatype, writable))
+        else:
+            self._read_column(COUNT, counts if _is_sequence(counts) else [counts] * number)
+        if displacements is None:
+            self._lay_end_to_end()
+        elif _is_sequence(displacements):
+            self._read_column(DISPLACEMENT, displacements)
+        else:
+            stride = at_least(0, displacements, "the stride", ErrorClass.DISP)
+            self._read_column(DISPLACEMENT, [index * stride for index in range(number)])
+        self._place_blocks(source, writable, datatype, None)
+        if self.buffer.shape and number and _is_own_type(datatype, own):
+            self.has_axes = True
+        else:
+            self.buffer.shape = self.buffer.layout = 0
+
+    def read_mixed(self, spec: Any, number: int, writable: bool) -> None:
+        """Read the spec of a w form: a datatype for each block, and displacements in bytes."""
+        if not (_is_listed(spec) and 2 <= len(spec) <= 4):
+            raise ArgumentTypeError(
+                "the spec of a w form is [buf, counts, displacements in bytes, datatypes]",
+                ErrorClass.BUFFER,
+            )
+        counts, displacements, datatypes = None, None, spec[len(spec) - 1]
+        if len(spec) == 4:
+            counts, displacements = spec[1], spec[2]
+        elif len(spec) == 3:
+            counts = spec[1]
+            if _is_listed(counts) and len(counts) == 2:
+                counts, displacements = counts
+        if not (_is_listed(datatypes) and len(datatypes) == number):
+            raise ArgumentTypeError(
+                f"the datatypes are {datatypes!r:.80}; give {number}, one for each rank",
+                ErrorClass.TYPE,
+            )
+        self._resize(number)
+        if displacements is None:
+            self._fill(DISPLACEMENT, 0, 0)
+        else:
+            self._read_column(DISPLACEMENT, displacements)
+        if counts is None:
+            self._fill(COUNT, 1, 0)
+        else:
+            self._read_column(COUNT, counts)
+        self._hold(spec[0], writable)
+        self._place_blocks(spec[0], writable, BYTE, datatypes)
+        self.buffer.shape = self.buffer.layout = 0
+
+    def _fill(self, column: int, first: int, step: int) -> None:
+        for index in range(self.number):
+            tables.put(self.table, index * COLUMNS + column, first + index * step)
+
+    def _share_out(self, items: int) -> None:
+        for index in range(self.number):
+            count = items // self.number + (index < items % self.number)
+            tables.put(self.table, index * COLUMNS + COUNT, count)
+
+    def _lay_end_to_end(self) -> None:
+        displacement = 0
+        for index in range(self.number):
+            tables.put(self.table, index * COLUMNS + DISPLACEMENT, displacement)
+            displacement = min(displacement + self.count(index), LARGEST)
+
+    def _read_column(self, column: int, given: Any) -> None:
+        if column == COUNT:
+            numbers = read_numbers(given, self.number, "counts", COUNT_ERROR)
+        else:
+            numbers = read_numbers(given, self.number, "displacements", DISP_ERROR)
+        for index in range(self.number):
+            tables.put(self.table, index * COLUMNS + column, numbers[index])
+
+    def _hold(self, source: Any, writable: bool) -> DatatypeBase:
+        """Set ``buffer``, and ``whole`` unless the memory is rare. Return its own datatype."""
+        whole = decode_into(self.memory, source, None, -1, 0, writable)
+        if whole is not None:
+            own = whole.datatype
+            if not (layout_of(own).dense or whole.shape):  # records with padding
+                whole = decode_into(self.memory, source, BYTE, -1, 0, writable)
+            elif not layout_of(own).dense:
+                whole = None
+        if whole is not None:
+            self.buffer = self.whole = whole
+            return own
+        memory = SpecMemory(source, writable)
+        self.buffer = memory.bounds(UNTYPED)
+        self.buffer.datatype, self.buffer.shape = memory.own_type, shape_code(memory.array)
+        self.buffer.layout = FORTRAN if memory.fortran else 0
+        return self.buffer.datatype
+
+    def _count_items(self, source: Any, datatype: DatatypeBase, writable: bool) -> int:
+        extent = layout_of(datatype).extent
+        if self.whole is not NOTHING and extent > 0 and self.whole.size % extent == 0:
+            return self.whole.size // extent
+        return SpecMemory(source, writable).count(datatype)
+
+    def _place_blocks(
+        self, source: Any, writable: bool, unit: DatatypeBase, datatypes: Any
+    ) -> None:
+        """Find blocks of ``datatypes``, or else of ``unit``, in which displacements are given."""
+        datatype, item_layout = unit, layout_of(unit)
+        step, room = item_layout.extent, -1 if self.whole is NOTHING else self.whole.size
+        in_order, end, memory = True, 0, None
+        for index in range(self.number):
+            displacement, count = self.displacement(index), self.count(index)
+            if datatypes is not None:
+                datatype = _datatype(datatypes[index]) if count else BYTE
+                item_layout = layout_of(datatype)
+            if count == 0 and room >= 0:
+                self.set_row(index, 0, 0, item_layout.element)
+                continue
+            start = _product(displacement, step, room)
+            size = _product(count, item_layout.extent, room - start) if start >= 0 else -1
+            if item_layout.dense and size >= 0:
+                self.set_row(index, start, size, item_layout.element)
+                in_order, end = in_order and start >= end, start + size
+                continue
+            block = self._with_gaps(start, count, item_layout, writable)
+            if block is None:
+                memory = memory or SpecMemory(source, writable)
+                block = _rare_block(memory, index, displacement, step, count, datatype)
+            self.set_block(index, block)
+            in_order = False
+        if writable and not in_order:
+            self._check_apart(layout_of(unit), datatypes)
+        if self.number:
+            self.buffer.element = self.element(0)
+
+    def _with_gaps(
+        self, start: int, count: int, item_layout: ItemLayout, writable: bool
+    ) -> Buffer | None:
+        if start < 0 or item_layout.dense or count > self.whole.nbytes:
+            return None
+        dataloop = items_of(item_layout, count)
+        if dataloop.low < -start or dataloop.high > self.whole.nbytes - start:
+            return None
+        if writable and overlapping(dataloop):
+            return None
+        return place(self.whole, start, count, item_layout)
+
+    def _check_apart(self, unit: ItemLayout, datatypes: Any) -> None:
+        """Refuse receive blocks that share a byte."""
+        if datatypes is None and self._items_are_apart(unit):
+            return
+        blocks, ranges = {}, []
+        for index in range(self.number):
+            if self.size(index):
+                item_layout = unit if datatypes is None else layout_of(_datatype(datatypes[index]))
+                start = self.displacement(index) * unit.extent
+                dataloop = items_of(item_layout, self.count(index))
+                ranges.append((start + dataloop.low, start + dataloop.high))
+                blocks[index] = start, self.count(index), item_layout
+        ranges.sort()
+        for index in range(1, len(ranges)):
+            if ranges[index - 1][1] > ranges[index][0]:
+                _check_disjoint(blocks)
+                break
+
+    def _items_are_apart(self, item_layout: ItemLayout) -> bool:
+        """Whether the blocks are in order, among items of one type of which no two share a byte."""
+        end = 0
+        for index in range(self.number):
+            if self.count(index):
+                if self.displacement(index) < end:
+                    return False
+                end = self.displacement(index) + self.count(index)
+        return not overlapping(items_of(item_layout, end))
+
+
+def _product(number: int, extent: int, limit: int) -> int:
+    """``number * extent``, or -1 if that is above ``limit`` or the extent is not positive."""
+    if extent <= 0 or limit < 0:
+        return -1
+    if (number | extent) >> 31:
+        return number * extent if number <= limit // extent else -1
+    return number * extent if number * extent <= limit else -1
+
+
+def _is_own_type(datatype: Any, own_type: Any) -> bool:
+    if datatype._element != own_type._element or datatype._element == UNTYPED:
+        return False
+    return datatype.is_predefined and layout_of(datatype).extent == layout_of(own_type).extent
+
+
+def _rare_block(
+    memory: SpecMemory, index: int, displacement: int, step: int, count: int, datatype: DatatypeBase
+) -> Buffer:
+    item_layout, start = layout_of(datatype), displacement * step
+    size, nbytes = count * item_layout.size, memory.array.nbytes
+    end = start + max(0, (count - 1) * item_layout.extent) + item_layout.dataloop.high
+    if size and end > nbytes and not memory.absolute:
+        raise ArgumentValueError(
+            f"block {index} of the {'receive' if memory.writable else 'send'} buffer ends at byte "
+            f"{end}, but the buffer has {nbytes}",
+            ErrorClass.COUNT,
+        )
+    block: Buffer = native(memory.take(size and start, count, datatype))
+    return block.window(0, size, item_layout.element)
 
 
 def _check_disjoint(blocks: dict[int, tuple[int, int, ItemLayout]]) -> None:

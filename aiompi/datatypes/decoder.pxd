@@ -12,13 +12,14 @@ cdef int NOT_AN_ARRAY, C_ORDER, FORTRAN_ORDER, STRIDED, FORTRAN, UNTYPED
 
 
 cpdef Buffer parse_buffer(object spec, bint writable)
-cdef Buffer _decode_list(object spec, bint writable)
+cpdef Buffer decode_spec(Buffer memory, object spec, bint writable)
 @cython.locals(datatype=DatatypeHandle)
 cpdef DatatypeHandle committed_datatype(object given)
-@cython.locals(own=DatatypeHandle, memory=Buffer, buffer=Buffer, number=int, bare=bint,
-               retyped=bint)
 cpdef Buffer decode(object source, DatatypeHandle datatype, Py_ssize_t count, Py_ssize_t offset,
                     bint writable)
+@cython.locals(own=DatatypeHandle, buffer=Buffer, number=int, order=int, bare=bint, retyped=bint)
+cpdef Buffer decode_into(Buffer memory, object source, DatatypeHandle datatype, Py_ssize_t count,
+                         Py_ssize_t offset, bint writable)
 cdef Buffer _items_in_block(Buffer block, ItemLayout item_layout, Py_ssize_t count,
                             Py_ssize_t offset, bint writable)
 cdef Buffer _items_in_view(Buffer memory, Dataloop dataloop, ItemLayout item_layout,

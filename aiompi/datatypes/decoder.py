@@ -43,16 +43,16 @@ MOST_CODES = 256
 
 def parse_buffer(spec: Any, writable: bool) -> Buffer:
     """The buffer for any buffer spec, or an argument error."""
-    if type(spec) is list or type(spec) is tuple:
-        buffer = _decode_list(spec, writable)
-    else:
-        buffer = decode(spec, None, -1, 0, writable)
+    buffer = decode_spec(Buffer.__new__(Buffer), spec, writable)
     if buffer is None:
         return parse_spec(spec, writable)
     return buffer
 
 
-def _decode_list(spec: Any, writable: bool) -> Buffer | None:
+def decode_spec(memory: Buffer, spec: Any, writable: bool) -> Buffer | None:
+    """`parse_buffer`, but None if the spec is wrong or rare. See `decode_into` for ``memory``."""
+    if type(spec) is not list and type(spec) is not tuple:
+        return decode_into(memory, spec, None, -1, 0, writable)
     length = len(spec)
     if not 2 <= length <= 4:
         return None
@@ -72,7 +72,7 @@ def _decode_list(spec: Any, writable: bool) -> Buffer | None:
     skipped = 0 if offset is None else count_of(offset)
     if skipped < 0 or (items < 0 and count is not None):
         return None
-    return decode(spec[0], datatype, items, skipped, writable)
+    return decode_into(memory, spec[0], datatype, items, skipped, writable)
 
 
 def committed_datatype(given: Any) -> DatatypeBase | None:
@@ -102,11 +102,25 @@ def decode(
 
     ``datatype`` comes from `committed_datatype`, or is None for its own. A count of -1 means all.
     """
-    bare, order = datatype is None and count < 0 and offset == 0, order_of(source)
-    memory = Buffer.__new__(Buffer)
+    return decode_into(Buffer.__new__(Buffer), source, datatype, count, offset, writable)
+
+
+def decode_into(
+    memory: Buffer,
+    source: Any,
+    datatype: DatatypeBase | None,
+    count: int,
+    offset: int,
+    writable: bool,
+) -> Buffer | None:
+    """`decode`, where the caller gives the buffer. A result with gaps only refers to ``memory``."""
+    bare, order = datatype is None and count < 0 and offset == 0, C_ORDER
     memory.clear()
     own: DatatypeBase | None
-    if order == NOT_AN_ARRAY:
+    number = memory.hold_numbers(source)
+    if number >= 0:
+        own = DATATYPES[number]
+    elif (order := order_of(source)) == NOT_AN_ARRAY:
         number = memory.hold_buffer(source)
         if number < 0 and hasattr(source, "__dlpack__"):
             array, untyped = view_as_array(source)
@@ -132,6 +146,8 @@ def decode(
         dataloop = view_dataloop(own_layout.dataloop, source)
         memory.narrow(memory, own_layout.dataloop.low, dataloop.high - dataloop.low)
         buffer = _items_in_view(memory, dataloop, item_layout, count, offset, writable)
+    elif count < 0 and offset == 0 and item_layout is own_layout and item_layout.dense:
+        buffer, memory.size = memory, memory.nbytes
     else:
         buffer = _items_in_block(memory, item_layout, count, offset, writable)
     if buffer is None:
@@ -154,9 +170,6 @@ def _items_in_block(
 ) -> Buffer | None:
     """The items in contiguous memory. The result is ``block`` itself if they leave no gap."""
     nbytes, extent = block.nbytes, item_layout.extent
-    if item_layout.dense and count < 0 and offset == 0 and extent and nbytes % extent == 0:
-        block.size = nbytes
-        return block
     held = nbytes // extent if extent > 0 else 0
     if offset > held or count > nbytes or (count < 0 and held * extent != nbytes):
         return None

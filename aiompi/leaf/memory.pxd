@@ -20,8 +20,7 @@ cdef class Span:
     cdef int refuse(self, Py_ssize_t offset, Py_ssize_t nbytes) except -1
     cpdef void release(self) noexcept
     cpdef object hold(self, object owner)
-    cpdef int hold_numbers(self, object array) except -2
-    cpdef int hold_block(self, object array) except -2
+    cpdef int hold_numbers(self, object source) except -2
     cpdef Py_ssize_t hold_extent(self, object array) except -1
     cpdef int hold_buffer(self, object source) except -2
     cpdef object allocate(self, Py_ssize_t nbytes)

@@ -28,20 +28,12 @@ class Span:
         """Cover nothing, and let go of the memory."""
         self.hold(bytearray())
 
-    def hold_numbers(self, array: NDArray[Any]) -> int:
-        """Cover a flat, contiguous array of native numbers and return its ``dtype.num``.
-
-        Any other array is left alone, with the answer -1.
-        """
-        return -1 if array.ndim > 1 else self.hold_block(array)
-
-    def hold_block(self, array: NDArray[Any]) -> int:
-        """As `hold_numbers`, for a C-contiguous array of any shape."""
-        dtype = array.dtype
-        if not (dtype.kind in "biufc" and dtype.isnative and array.flags.c_contiguous):
+    def hold_numbers(self, source: Any) -> int:
+        """Cover a C-contiguous array of native numbers, and return `number_of` it; or -1."""
+        if order_of(source) != C_ORDER or number_of(source) < 0:
             return -1
-        self.hold(array.reshape(-1).view(np.uint8))
-        return dtype.num
+        self.hold(np.asarray(source).reshape(-1).view(np.uint8))
+        return number_of(source)
 
     def hold_extent(self, array: NDArray[Any]) -> int:
         """Cover any array from its lowest byte to its highest. Return where its first item is."""

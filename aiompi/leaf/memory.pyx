@@ -97,27 +97,20 @@ cdef class Span:
             self.readonly = view.readonly
         self.owner = owner
 
-    cpdef int hold_numbers(self, object array) except -2:
-        cdef cnp.ndarray numbers = <cnp.ndarray?>array
-        cdef int number = cnp.PyArray_TYPE(numbers)
-        if not (cnp.PyArray_NDIM(numbers) <= 1 and cnp.PyTypeNum_ISNUMBER(number)
-                and cnp.PyArray_IS_C_CONTIGUOUS(numbers) and cnp.PyArray_ISNOTSWAPPED(numbers)):
+    cpdef int hold_numbers(self, object source) except -2:
+        if not cnp.PyArray_Check(source):
             return -1
-        self.owner = array
-        self.nbytes = cnp.PyArray_ITEMSIZE(numbers)
-        if cnp.PyArray_NDIM(numbers):
-            self.nbytes *= cnp.PyArray_DIM(numbers, 0)
-        self.data = cnp.PyArray_BYTES(numbers) if self.nbytes else &nothing
-        self.readonly = not cnp.PyArray_ISWRITEABLE(numbers)
-        return number
-
-    cpdef int hold_block(self, object array) except -2:
-        cdef cnp.ndarray numbers = <cnp.ndarray?>array
-        cdef int number = cnp.PyArray_TYPE(numbers)
-        if not (cnp.PyTypeNum_ISNUMBER(number) and cnp.PyArray_IS_C_CONTIGUOUS(numbers)
-                and cnp.PyArray_ISNOTSWAPPED(numbers)):
+        cdef int axis, number = cnp.PyArray_TYPE(<cnp.ndarray>source)
+        if not (cnp.PyTypeNum_ISNUMBER(number) and cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray>source)
+                and cnp.PyArray_ISNOTSWAPPED(<cnp.ndarray>source)):
             return -1
-        Span.hold_extent(self, array)
+        cdef Py_ssize_t nbytes = cnp.PyArray_ITEMSIZE(<cnp.ndarray>source)
+        for axis in range(cnp.PyArray_NDIM(<cnp.ndarray>source)):
+            nbytes *= cnp.PyArray_DIM(<cnp.ndarray>source, axis)
+        self.owner = source
+        self.nbytes = nbytes
+        self.data = cnp.PyArray_BYTES(<cnp.ndarray>source) if nbytes else &nothing
+        self.readonly = not cnp.PyArray_ISWRITEABLE(<cnp.ndarray>source)
         return number
 
     cpdef Py_ssize_t hold_extent(self, object array) except -1:

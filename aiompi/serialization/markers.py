@@ -332,7 +332,7 @@ class MarkerEncoder:
     def _write_array(self, array: Any, depth: int) -> bool:
         dtype, shape = array.dtype, array.shape
         block = Span.__new__(Span)
-        number = block.hold_block(array) if dtype.isbuiltin == 1 else -1
+        number = block.hold_numbers(array) if dtype.isbuiltin == 1 else -1
         if number < 0 and (dtype.hasobject or not dtype.itemsize):
             if not self.allow_pickle:
                 raise NeedsPickle(f"an array of dtype {dtype}")

@@ -61,6 +61,23 @@ async def test_an_algorithm_is_right_at_every_size_and_root(line_up, size):
     await simulate(main, ranks=size, seed=size, hosts=hosts, env=env, strict=size % 3 == 0)
 
 
+@pytest.mark.parametrize("hosts", [1, [0, 0, 0, 1, 1, 2, 3, 3, 3], [0, 1, 2, 0, 1, 2, 0]], ids=str)
+async def test_one_schedule_serves_short_messages_of_many_lengths(hosts):
+    async def main(comm):
+        for turn, check in enumerate(CHECKS.values()):
+            for length in 5, 8, 0, 7:
+                await check(comm, Variant(length, in_place=length % 2 == 0), turn % comm.size)
+        cache = comm._known().collectives.schedules.cache
+        before = len(cache)
+        for length in range(65, 129):
+            await comm.Allreduce(np.ones(length), np.empty(length))
+            await comm.Allgather(np.ones(length), np.empty(length * comm.size))
+        return len(cache) - before
+
+    ranks = 3 if hosts == 1 else len(hosts)
+    assert await simulate(main, ranks=ranks, hosts=hosts) == [2] * ranks
+
+
 @pytest.mark.parametrize("algorithm", NAMES["barrier"])
 async def test_no_rank_leaves_a_barrier_before_the_last_has_entered(algorithm):
     async def main(comm):

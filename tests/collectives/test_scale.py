@@ -119,9 +119,29 @@ async def test_only_one_rank_of_each_host_talks_to_other_hosts():
         await comm.Bcast(np.ones(4))
         await comm.Reduce(np.ones(4), np.ones(4))
         await comm.Allreduce(MPI.IN_PLACE, np.ones(4))
+        one, each = np.ones(2), np.ones(2 * comm.size)
+        for form in "", "v":
+            await getattr(comm, f"Gather{form}")(one, each)
+            await getattr(comm, f"Scatter{form}")(each, one)
+            await getattr(comm, f"Allgather{form}")(one, each)
+            await getattr(comm, f"Alltoall{form}")(each, each.copy())
+        await comm.Reduce_scatter_block(each, one)
+        for call in comm.gather, comm.scatter, comm.allgather, comm.alltoall:
+            await call(list(each[::2]))
         peers = comm._known().owner.connections.peers.values()
         return {peer.identity.rank for peer in peers if peer.vc is not None}
 
     partners = await simulate(main, ranks=24, hosts=[rank % 4 for rank in range(24)])
     abroad = [rank for rank, others in enumerate(partners) if {o % 4 for o in others} != {rank % 4}]
     assert abroad == [0, 1, 2, 3]
+
+
+async def test_only_the_last_rank_of_each_host_talks_to_other_hosts_in_a_scan():
+    async def main(comm):
+        await comm.Scan(np.ones(4), np.ones(4))
+        await comm.exscan(1)
+        peers = comm._known().owner.connections.peers.values()
+        return {peer.identity.rank // 4 for peer in peers if peer.vc is not None}
+
+    hosts = await simulate(main, ranks=12, hosts=[rank // 4 for rank in range(12)])
+    assert [rank for rank, others in enumerate(hosts) if others != {rank // 4}] == [3, 7, 11]

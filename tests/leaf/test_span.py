@@ -148,7 +148,7 @@ def test_flat_native_numbers_are_held_with_their_type(Span, code, shape):
 @pytest.mark.parametrize(
     "array",
     [
-        np.ones((2, 2)),
+        np.ones((2, 2), order="F"),
         np.ones(4)[::2],
         np.ones(4)[::-1],
         np.ones(2, np.dtype(float).newbyteorder()),
@@ -157,7 +157,7 @@ def test_flat_native_numbers_are_held_with_their_type(Span, code, shape):
         np.zeros(2, "m8[s]"),
         np.zeros(2, "i4,f4"),
     ],
-    ids=["matrix", "strided", "reversed", "swapped", "text", "objects", "durations", "records"],
+    ids=["Fortran", "strided", "reversed", "swapped", "text", "objects", "durations", "records"],
 )
 def test_other_arrays_are_left_alone(Span, array):
     span = Span(b"before")

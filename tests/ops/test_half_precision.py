@@ -70,3 +70,32 @@ def test_bfloat16_converts_to_and_from_numpy_and_external32():
     assert not MPI.Datatype.Get_value_index(MPI.BFLOAT16_T, MPI.INT)
     MPI.BFLOAT16_T.Pack_external("external32", np.ones(1, bfloat16), packed := bytearray(2), 0)
     assert packed == b"\x3f\x80"
+
+
+@pytest.mark.ranks([2, 5], simulate=True, env={"AIOMPI_SLICE_SIZE": "64"})
+@pytest.mark.parametrize("half", HALVES)
+async def test_a_collective_rounds_once(comm, half):
+    def given(rank, length):
+        return np.random.default_rng(rank).integers(1, 2000, length).astype(half)
+
+    def total(ranks, length):
+        parts = [given(rank, length).astype("f") for rank in range(ranks)]
+        return sum(parts, np.zeros(length, "f")).astype(half).astype("f")
+
+    for length in 2 * comm.size, 40 * comm.size:
+        ours, result = given(comm.rank, length), np.zeros(2 * length, half)[::2]
+        await comm.Allreduce(ours, result)
+        assert_array_equal(result.astype("f"), total(comm.size, length))
+        await comm.Reduce(ours, result, root=1)
+        assert_array_equal(result.astype("f"), total(comm.size, length))
+        result = ours.copy()
+        await comm.Scan(MPI.IN_PLACE, result)
+        assert_array_equal(result.astype("f"), total(comm.rank + 1, length))
+        result[:] = 0
+        await comm.Exscan(ours, result)
+        assert_array_equal(result.astype("f"), total(comm.rank, length))
+        counts = [length - comm.size + 1] + [1] * (comm.size - 1)
+        share = np.zeros(counts[comm.rank], half)
+        await comm.Reduce_scatter(ours, share, counts)
+        start = sum(counts[: comm.rank])
+        assert_array_equal(share.astype("f"), total(comm.size, length)[start : start + share.size])

@@ -3,52 +3,74 @@
 from typing import Any
 
 from aiompi.collectives.call import Call
-from aiompi.collectives.data import NO_DATA, NONE, ONE, BufferData, is_fortran
-from aiompi.collectives.fingerprint import KIND, NO_OP, SHAPE_MASK
-from aiompi.collectives.items import ObjectData
-from aiompi.collectives.plans.arguments import bad_argument, find_root, is_in_place, read
-from aiompi.collectives.schedule import INPUT, OUTPUT
+from aiompi.collectives.data import (
+    NO_DATA,
+    NONE,
+    ONE,
+    BufferData,
+    HalfData,
+    buffer_data,
+    is_fortran,
+)
+from aiompi.collectives.fingerprint import NO_OP, SHAPE_MASK
+from aiompi.collectives.items import object_data
+from aiompi.collectives.plans.base import (
+    Plan,
+    bad_argument,
+    find_root,
+    is_in_place,
+    name_call,
+    parse,
+)
+from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.buffers import NOTHING, Buffer, may_be_retyped, names_in_place
 from aiompi.datatypes.elements import FORTRAN, element_name
-from aiompi.errors import ArgumentTypeError, ErrorClass
-from aiompi.ops.reducer import OpBase
-
-BARRIER, BCAST, ALLREDUCE = KIND["Barrier"], KIND["Bcast"], KIND["Allreduce"]
+from aiompi.errors import ArgumentTypeError, ErrorClass, MPIError
+from aiompi.ops.reducer import OpBase, Reducer
 
 
-def barrier(call: Call) -> None:
+class Barrier(Plan):
     """``Barrier()``."""
-    call.run(BARRIER, "barrier", NO_DATA, -1, NO_OP, 0, 1, True)
+
+    def run(self, call: Call, _: Any, __: Any, ___: Any, ____: Any) -> None:
+        schedule = call.short_schedule(self.collective, -1, 0, True, False)
+        call.begin(self.kind, schedule, NO_DATA, -1, NO_OP, 0)
 
 
-def broadcast_buffer(call: Call, spec: Any, root: Any) -> None:
+class Bcast(Plan):
     """``Bcast(buf, root)``."""
-    top, context = find_root(call, BCAST, root), call.context
-    if top < 0:
-        return
-    buffer = context.parse(call.name, spec, top != call.rank)
-    buffer.shape &= SHAPE_MASK
-    data = call.table.new_data(buffer, buffer, 1)
-    data.relays_layout = True
-    if top == call.rank:
-        data.layout, data.shape = buffer.layout, buffer.shape
-    call.run(BCAST, "bcast", data, top, NO_OP, buffer.size, 1, True)
+
+    def run(self, call: Call, spec: Any, root: Any, _: Any, __: Any) -> None:
+        top = find_root(call, self.kind, root)
+        if top < 0:
+            return
+        data = buffer_data()
+        buffer = parse(call, data.receiving, spec, top != call.rank)
+        buffer.shape &= SHAPE_MASK
+        data.setup(buffer, buffer, call.context.slice_size)
+        data.relays_layout = True
+        if top == call.rank:
+            data.layout, data.shape = buffer.layout, buffer.shape
+        call.run(self.kind, self.collective, data, top, NO_OP, buffer.size, 1, True)
 
 
-def broadcast_object(call: Call, value: Any, root: Any) -> None:
+class ObjectBcast(Plan):
     """``bcast(obj, root)``."""
-    top = find_root(call, KIND["bcast"], root)
-    if top < 0:
-        return
-    if top == call.rank:
-        returns = NONE if call.context.between_groups else ONE
-        data = ObjectData(call.context, call.name, [value], 1, returns)
-        data.regions[OUTPUT] = data.regions[INPUT]
-    else:
-        data = ObjectData(call.context, call.name, [], 1, ONE)
-        data.senders = [top]
-    data.snapshot = call.as_request
-    call.run(KIND["bcast"], "bcast", data, top, NO_OP, 1, 0, True)
+
+    def run(self, call: Call, value: Any, root: Any, _: Any, __: Any) -> None:
+        top = find_root(call, self.kind, root)
+        if top < 0:
+            return
+        if top == call.rank:
+            returns = NONE if call.context.between_groups else ONE
+            data = object_data(call.context, call.name, [value], 0, returns)
+            data.outputs = data.inputs
+        else:
+            data = object_data(call.context, call.name, [], 1, ONE)
+            data.senders = (top,)
+        data.snapshot = call.as_request
+        schedule = call.short_schedule(self.collective, top, 0, True, True)
+        call.begin(self.kind, schedule, data, top, NO_OP, 0)
 
 
 def check_op(call: Call, op: Any) -> OpBase:
@@ -77,41 +99,42 @@ def check_pair(call: Call, source: Buffer, target: Buffer, nbytes: int) -> None:
         raise bad_argument(call, complaint, ErrorClass.BUFFER)
 
 
-def reduction_data(call: Call, source: Buffer, target: Buffer, op: OpBase) -> BufferData:
-    """The data for reducing ``source`` into ``target``, either of which may be `NOTHING`."""
+def for_reduction(
+    call: Call, data: BufferData, source: Buffer, target: Buffer, op: OpBase, apart: bool
+) -> BufferData:
+    """The data for reducing ``source`` into ``target``, either of which may be `NOTHING`.
+
+    It is ``data``, which they were decoded into, unless they are of half precision. ``apart`` says
+    that the algorithm needs INPUT and OUTPUT to be apart.
+    """
     datatype = target.datatype if source is NOTHING else source.datatype
-    reducer = op._known_reducer(datatype)
-    if reducer is None:
-        reducer = read(call, op._new_reducer, datatype)
-    data = call.table.new_data(source, target, reducer.unit)
-    if may_be_retyped(source):
-        read(call, op._check_label, source.array, source.datatype)
-        data.layout = FORTRAN if is_fortran(source) else 0
-    if target is not source and may_be_retyped(target):
-        read(call, op._check_label, target.array, target.datatype)
-    data.reducer = reducer
+    reducer, fortran = op._known_reducer(datatype), False
+    if reducer is None or source.array is not None or target.array is not None:
+        reducer = _checked_reducer(call, op, datatype, source, target)
+        fortran = may_be_retyped(source) and is_fortran(source)
+    if reducer.wide is not None:
+        data = half = HalfData()
+        half.apart = apart
+    data.setup(source, target, call.context.slice_size)
+    data.layout = FORTRAN if fortran else 0
+    data.reducer, data.unit = reducer, reducer.unit
     call.identity.exact_element = True
     return data
 
 
-def _reduce(
-    call: Call, kind: int, name: str, source: Buffer, target: Buffer, op: OpBase, root: int
-) -> None:
-    data = reduction_data(call, source, target, op)
-    length = max(source.size, target.size) // data.unit
-    call.run(kind, name, data, root, op._code, length, data.unit, op._commutative)
-
-
-def _reduce_into(
-    call: Call, kind: int, name: str, sendbuf: Any, recvbuf: Any, op: OpBase, root: int
-) -> None:
-    source = target = call.context.parse(call.name, recvbuf, True)
-    if not ((sendbuf is None or names_in_place(sendbuf)) and is_in_place(call, sendbuf)):
-        source = call.context.parse(call.name, sendbuf, False)
-        check_pair(call, source, target, source.size)
-        if root >= 0 and source.layout:
-            _check_orders(call, source, target)
-    _reduce(call, kind, name, source, target, op, root)
+def _checked_reducer(
+    call: Call, op: OpBase, datatype: DatatypeBase, source: Buffer, target: Buffer
+) -> Reducer:
+    try:
+        reducer = op._reducer(datatype)
+        if may_be_retyped(source):
+            op._check_label(source.array, source.datatype)
+        if target is not source and may_be_retyped(target):
+            op._check_label(target.array, target.datatype)
+    except MPIError as error:
+        name_call(call, error)
+        raise
+    return reducer
 
 
 def _check_orders(call: Call, source: Buffer, target: Buffer) -> None:
@@ -123,61 +146,74 @@ def _check_orders(call: Call, source: Buffer, target: Buffer) -> None:
             raise bad_argument(call, complaint, ErrorClass.BUFFER)
 
 
-def allreduce_buffer(call: Call, sendbuf: Any, recvbuf: Any, op: Any) -> None:
-    """``Allreduce(sendbuf, recvbuf, op)``."""
-    _reduce_into(call, ALLREDUCE, "allreduce", sendbuf, recvbuf, check_op(call, op), -1)
+class Reduction(Plan):
+    """``Allreduce``, ``Scan`` and ``Exscan``, of ``(sendbuf, recvbuf, op)``, and ``Reduce``."""
 
+    def __init__(self, kind: str, collective: str) -> None:
+        super().__init__(kind, collective)
+        self.rooted, self.exclusive = collective == "reduce", collective == "exscan"
 
-def scan_buffer(call: Call, sendbuf: Any, recvbuf: Any, op: Any) -> None:
-    """``Scan(sendbuf, recvbuf, op)``."""
-    _reduce_into(call, KIND["Scan"], "scan", sendbuf, recvbuf, check_op(call, op), -1)
-
-
-def exscan_buffer(call: Call, sendbuf: Any, recvbuf: Any, op: Any) -> None:
-    """``Exscan(sendbuf, recvbuf, op)``."""
-    if call.rank == 0 and recvbuf is None:
-        source = call.context.parse(call.name, sendbuf, False)
-        _reduce(call, KIND["Exscan"], "exscan", source, NOTHING, check_op(call, op), -1)
-    else:
-        _reduce_into(call, KIND["Exscan"], "exscan", sendbuf, recvbuf, check_op(call, op), -1)
-
-
-def reduce_buffer(call: Call, sendbuf: Any, recvbuf: Any, op: Any, root: Any) -> None:
-    """``Reduce(sendbuf, recvbuf, op, root)``."""
-    kind, context = KIND["Reduce"], call.context
-    top = find_root(call, kind, root)
-    if top < 0:
-        return
-    if top != call.rank:
-        source = context.parse(call.name, recvbuf if names_in_place(sendbuf) else sendbuf, False)
-        _reduce(call, kind, "reduce", source, NOTHING, check_op(call, op), top)
-    elif context.between_groups:
-        target = context.parse(call.name, recvbuf, True)
-        _reduce(call, kind, "reduce", target, target, check_op(call, op), top)
-    else:
-        _reduce_into(call, kind, "reduce", sendbuf, recvbuf, check_op(call, op), top)
-
-
-def reduce_objects(call: Call, name: str, value: Any, op: Any, root: Any = None) -> None:
-    """``reduce``, ``allreduce``, ``scan`` or ``exscan``, by ``name``; always in rank order."""
-    kind, top, inputs, returns = KIND[name], -1, [value], ONE
-    if name == "reduce":
-        top = find_root(call, kind, root)
-        if top < 0:
+    def run(self, call: Call, sendbuf: Any, recvbuf: Any, op: Any, root: Any) -> None:
+        top = find_root(call, self.kind, root) if self.rooted else -1
+        if self.rooted and top < 0:
             return
-        if top != call.rank:
-            returns = NONE
-        elif call.context.between_groups:
-            inputs = []
-    code = 0
-    if isinstance(op, OpBase) or not callable(op):
-        operation = check_op(call, op)
-        op, code = operation._on_objects, operation._code
-    else:
-        call.identity.function = op
-    data = ObjectData.__new__(ObjectData)
-    data.setup(call.context, call.name, inputs, 1, returns)
-    data.snapshot = call.as_request
-    data.function = op
-    data.copies_operands = code == 0 and name in ("scan", "exscan")
-    call.run(kind, name, data, top, code, 1, 0, False)
+        operation, data = check_op(call, op), buffer_data()
+        if self.rooted and top != call.rank:
+            given = recvbuf if names_in_place(sendbuf) else sendbuf
+            source, target = parse(call, data.sending, given, False), NOTHING
+        elif self.exclusive and call.rank == 0 and recvbuf is None:
+            source, target = parse(call, data.sending, sendbuf, False), NOTHING
+        else:
+            source = target = parse(call, data.receiving, recvbuf, True)
+            if not ((self.rooted and call.context.between_groups) or is_in_place(call, sendbuf)):
+                source = parse(call, data.sending, sendbuf, False)
+                check_pair(call, source, target, source.size)
+                if self.rooted and source.layout:
+                    _check_orders(call, source, target)
+        data = for_reduction(call, data, source, target, operation, False)
+        length, unit = max(source.size, target.size) // data.unit, data.unit
+        code, commutative = operation._code, operation._commutative
+        call.run(self.kind, self.collective, data, top, code, length, unit, commutative)
+
+
+class ObjectReduction(Plan):
+    """``reduce``, ``allreduce``, ``scan`` and ``exscan``, always in rank order."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__(kind, kind)
+        self.rooted, self.scans = kind == "reduce", kind.endswith("scan")
+
+    def run(self, call: Call, value: Any, op: Any, root: Any, _: Any) -> None:
+        top, inputs, returns, code = -1, [value], ONE, 0
+        if self.rooted:
+            top = find_root(call, self.kind, root)
+            if top < 0:
+                return
+            if top != call.rank:
+                returns = NONE
+            elif call.context.between_groups:
+                inputs = []
+        if isinstance(op, OpBase) or not callable(op):
+            operation = check_op(call, op)
+            op, code = operation._on_objects, operation._code
+        else:
+            call.identity.function = op
+        data = object_data(call.context, call.name, inputs, 1, returns)
+        data.snapshot = call.as_request
+        data.function = op
+        data.copies_operands = code == 0 and self.scans
+        schedule = call.short_schedule(self.collective, top, 0, False, True)
+        call.begin(self.kind, schedule, data, top, code, 0)
+
+
+def barrier(call: Call) -> None:
+    """The plan of a barrier, as a function."""
+    BARRIER.run(call, None, None, None, None)
+
+
+BARRIER = Barrier("Barrier", "barrier")
+Bcast("Bcast", "bcast")
+ObjectBcast("bcast", "bcast")
+for name in "reduce", "allreduce", "scan", "exscan":
+    Reduction(name.capitalize(), name)
+    ObjectReduction(name)

@@ -6,28 +6,30 @@ It comes from the call's id, so a plan waits until that is known.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from aiompi.collectives.call import Call
 from aiompi.collectives.data import LIST, NO_DATA, ONE, Data
 from aiompi.collectives.fingerprint import KIND, NO_OP
-from aiompi.collectives.items import ObjectData
+from aiompi.collectives.items import object_data
 from aiompi.collectives.schedule import Schedule
-from aiompi.collectives.schedule_cache import ScheduleKey
+from aiompi.collectives.schedule_cache import COLLECTIVES
 from aiompi.core.context_table import derive_id
 
+ALLGATHERV, BARRIER = COLLECTIVES.index("allgatherv"), COLLECTIVES.index("barrier")
+ALLREDUCE = COLLECTIVES.index("allreduce of both groups")
 Share = Callable[[int], Any]
 Build = Callable[[int, list[Any]], Any]
 
 
-def _run(call: Call, kind: str, order: ScheduleKey, data: Data, seed: int, build: Build) -> None:
-    schedules = call.table.schedules
-    schedule: Schedule = schedules.remember(
-        ("all", order),
-        lambda: schedules.choose(order.collective, schedules.problem(order), None, order.varying),
-    )
-    call.make_result = lambda contributions: build(seed, contributions or [])
+def _run(call: Call, kind: str, schedule: Schedule, data: Data, seed: int, build: Build) -> None:
+    call.make_result = partial(_build, build, seed)
     call.begin(KIND[kind], schedule, data, -1, NO_OP, 0)
+
+
+def _build(build: Build, seed: int, contributions: list[Any] | None) -> Any:
+    return build(seed, contributions or [])
 
 
 def construct(call: Call, kind: str, share: Share, build: Build) -> None:
@@ -35,8 +37,8 @@ def construct(call: Call, kind: str, share: Share, build: Build) -> None:
     if call.defers(construct, (kind, share, build)):
         return
     seed = derive_id(*call.origin())
-    data = ObjectData(call.context, call.name, [share(seed)], call.context.size, LIST)
-    _run(call, kind, ScheduleKey("allgatherv", -1, 1, 0, varying=True), data, seed, build)
+    data = object_data(call.context, call.name, [share(seed)], call.context.size, LIST)
+    _run(call, kind, call.short_schedule(ALLGATHERV, -1, 0, True, True), data, seed, build)
 
 
 def construct_alone(call: Call, kind: str, share: Share, build: Build) -> None:
@@ -45,7 +47,7 @@ def construct_alone(call: Call, kind: str, share: Share, build: Build) -> None:
         return
     seed = derive_id(*call.origin())
     share(seed)
-    _run(call, kind, ScheduleKey("barrier", -1, 0, 1), NO_DATA, seed, build)
+    _run(call, kind, call.short_schedule(BARRIER, -1, 0, True, False), NO_DATA, seed, build)
 
 
 def construct_agreed(call: Call, kind: str, share: Share, build: Build) -> None:
@@ -54,6 +56,11 @@ def construct_agreed(call: Call, kind: str, share: Share, build: Build) -> None:
         return
     seed = derive_id(*call.origin())
     ours = share(seed)
-    data = ObjectData(call.context, call.name, [[ours, ours]], 1, ONE)
-    data.function = lambda x, y: [min(x[0], y[0]), max(x[1], y[1])]
-    _run(call, kind, ScheduleKey("allreduce", -1, 1, 0, varying=True), data, seed, build)
+    data = object_data(call.context, call.name, [[ours, ours]], 1, ONE)
+    data.function = _extremes
+    schedule = call.short_schedule(ALLREDUCE, -1, 0, True, True)
+    _run(call, kind, schedule, data, seed, build)
+
+
+def _extremes(one: list[Any], other: list[Any]) -> list[Any]:
+    return [min(one[0], other[0]), max(one[1], other[1])]

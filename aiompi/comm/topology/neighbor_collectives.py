@@ -1,31 +1,19 @@
+# cython: binding=True
 """The neighbourhood collectives of `Topocomm`."""
 
 from typing import Any
 
-from aiompi.collectives import plans
-from aiompi.collectives.call import Call
+from aiompi.collectives.fingerprint import KIND
 from aiompi.comm.base import CommBase
 from aiompi.comm.collectives import Done, Started, Tag, Value
-from aiompi.errors import ArgumentValueError, ErrorClass
 
-
-def _buffers(call: Call, kind: str, sendbuf: Any, recvbuf: Any) -> None:
-    plans.alltoall.with_partners(call, kind, sendbuf, recvbuf, _neighbours(call))
-
-
-def _objects(call: Call, kind: str, value: Any) -> None:
-    plans.alltoall.objects_with_partners(call, kind, value, _neighbours(call))
-
-
-def _neighbours(call: Call) -> "plans.alltoall.Partners":
-    properties = call.context.properties
-    topology = None if properties is None else properties.topology
-    if topology is None:
-        raise ArgumentValueError(
-            f"{call.name}: the communicator has no topology; make one with Create_cart",
-            ErrorClass.TOPOLOGY,
-        )
-    return plans.alltoall.Partners(topology.sources, topology.destinations, topology.cartesian)
+NEIGHBOR_ALLGATHER = KIND["Neighbor_allgather"]
+NEIGHBOR_ALLGATHERV = KIND["Neighbor_allgatherv"]
+NEIGHBOR_ALLTOALL = KIND["Neighbor_alltoall"]
+NEIGHBOR_ALLTOALLV = KIND["Neighbor_alltoallv"]
+NEIGHBOR_ALLTOALLW = KIND["Neighbor_alltoallw"]
+OBJECT_NEIGHBOR_ALLGATHER = KIND["neighbor_allgather"]
+OBJECT_NEIGHBOR_ALLTOALL = KIND["neighbor_alltoall"]
 
 
 class CommNeighbours(CommBase):
@@ -51,8 +39,8 @@ class CommNeighbours(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Neighbor_allgather", tag, False, _buffers, ("Neighbor_allgather", sendbuf, recvbuf)
+        return self._call(
+            "Neighbor_allgather", NEIGHBOR_ALLGATHER, tag, False, sendbuf, recvbuf, None, None
         )
 
     def Ineighbor_allgather(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
@@ -64,8 +52,8 @@ class CommNeighbours(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Neighbor_allgather`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Ineighbor_allgather", tag, True, _buffers, ("Neighbor_allgather", sendbuf, recvbuf)
+        return self._call(
+            "Ineighbor_allgather", NEIGHBOR_ALLGATHER, tag, True, sendbuf, recvbuf, None, None
         )
 
     def Neighbor_allgatherv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
@@ -90,8 +78,8 @@ class CommNeighbours(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Neighbor_allgatherv", tag, False, _buffers, ("Neighbor_allgatherv", sendbuf, recvbuf)
+        return self._call(
+            "Neighbor_allgatherv", NEIGHBOR_ALLGATHERV, tag, False, sendbuf, recvbuf, None, None
         )
 
     def Ineighbor_allgatherv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
@@ -103,8 +91,8 @@ class CommNeighbours(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled
         `Neighbor_allgatherv`. `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Ineighbor_allgatherv", tag, True, _buffers, ("Neighbor_allgatherv", sendbuf, recvbuf)
+        return self._call(
+            "Ineighbor_allgatherv", NEIGHBOR_ALLGATHERV, tag, True, sendbuf, recvbuf, None, None
         )
 
     def Neighbor_alltoall(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
@@ -127,8 +115,8 @@ class CommNeighbours(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Neighbor_alltoall", tag, False, _buffers, ("Neighbor_alltoall", sendbuf, recvbuf)
+        return self._call(
+            "Neighbor_alltoall", NEIGHBOR_ALLTOALL, tag, False, sendbuf, recvbuf, None, None
         )
 
     def Ineighbor_alltoall(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
@@ -140,8 +128,8 @@ class CommNeighbours(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Neighbor_alltoall`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Ineighbor_alltoall", tag, True, _buffers, ("Neighbor_alltoall", sendbuf, recvbuf)
+        return self._call(
+            "Ineighbor_alltoall", NEIGHBOR_ALLTOALL, tag, True, sendbuf, recvbuf, None, None
         )
 
     def Neighbor_alltoallv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
@@ -165,8 +153,8 @@ class CommNeighbours(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Neighbor_alltoallv", tag, False, _buffers, ("Neighbor_alltoallv", sendbuf, recvbuf)
+        return self._call(
+            "Neighbor_alltoallv", NEIGHBOR_ALLTOALLV, tag, False, sendbuf, recvbuf, None, None
         )
 
     def Ineighbor_alltoallv(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
@@ -178,8 +166,8 @@ class CommNeighbours(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Neighbor_alltoallv`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Ineighbor_alltoallv", tag, True, _buffers, ("Neighbor_alltoallv", sendbuf, recvbuf)
+        return self._call(
+            "Ineighbor_alltoallv", NEIGHBOR_ALLTOALLV, tag, True, sendbuf, recvbuf, None, None
         )
 
     def Neighbor_alltoallw(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Done:
@@ -202,8 +190,8 @@ class CommNeighbours(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable. The contents of `recvbuf` are then undefined.
         """
-        return self._collective(
-            "Neighbor_alltoallw", tag, False, _buffers, ("Neighbor_alltoallw", sendbuf, recvbuf)
+        return self._call(
+            "Neighbor_alltoallw", NEIGHBOR_ALLTOALLW, tag, False, sendbuf, recvbuf, None, None
         )
 
     def Ineighbor_alltoallw(self, sendbuf: Any, recvbuf: Any, *, tag: Tag = 0) -> Started:
@@ -215,8 +203,8 @@ class CommNeighbours(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `Neighbor_alltoallw`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "Ineighbor_alltoallw", tag, True, _buffers, ("Neighbor_alltoallw", sendbuf, recvbuf)
+        return self._call(
+            "Ineighbor_alltoallw", NEIGHBOR_ALLTOALLW, tag, True, sendbuf, recvbuf, None, None
         )
 
     def neighbor_allgather(self, sendobj: Any, *, tag: Tag = 0) -> Value:
@@ -238,8 +226,8 @@ class CommNeighbours(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
         """
-        return self._collective(
-            "neighbor_allgather", tag, False, _objects, ("neighbor_allgather", sendobj)
+        return self._call(
+            "neighbor_allgather", OBJECT_NEIGHBOR_ALLGATHER, tag, False, sendobj, None, None, None
         )
 
     def ineighbor_allgather(self, sendobj: Any, *, tag: Tag = 0) -> Started:
@@ -252,8 +240,8 @@ class CommNeighbours(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `neighbor_allgather`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "ineighbor_allgather", tag, True, _objects, ("neighbor_allgather", sendobj)
+        return self._call(
+            "ineighbor_allgather", OBJECT_NEIGHBOR_ALLGATHER, tag, True, sendobj, None, None, None
         )
 
     def neighbor_alltoall(self, sendobj: Any, *, tag: Tag = 0) -> Value:
@@ -275,8 +263,8 @@ class CommNeighbours(CommBase):
         If cancelled, every other rank gets the right result or an `MPIError`, and the communicator
         stays usable.
         """
-        return self._collective(
-            "neighbor_alltoall", tag, False, _objects, ("neighbor_alltoall", sendobj)
+        return self._call(
+            "neighbor_alltoall", OBJECT_NEIGHBOR_ALLTOALL, tag, False, sendobj, None, None, None
         )
 
     def ineighbor_alltoall(self, sendobj: Any, *, tag: Tag = 0) -> Started:
@@ -289,6 +277,6 @@ class CommNeighbours(CommBase):
         If cancelled, or if the request is, the outcome is that of a cancelled `neighbor_alltoall`.
         `Request.Cancel` has no effect on a collective.
         """
-        return self._collective(
-            "ineighbor_alltoall", tag, True, _objects, ("neighbor_alltoall", sendobj)
+        return self._call(
+            "ineighbor_alltoall", OBJECT_NEIGHBOR_ALLTOALL, tag, True, sendobj, None, None, None
         )

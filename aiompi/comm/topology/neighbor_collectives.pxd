@@ -1,0 +1,8 @@
+from aiompi.comm.base cimport CommBase
+
+cdef int NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLV
+cdef int NEIGHBOR_ALLTOALLW, OBJECT_NEIGHBOR_ALLGATHER, OBJECT_NEIGHBOR_ALLTOALL
+
+
+cdef class CommNeighbours(CommBase):
+    pass
