@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from aiompi._util.attributes import Attributes
-from aiompi.collectives.call import Plan
 from aiompi.collectives.plans.constructors import (
     Build,
     Share,
@@ -219,7 +218,7 @@ def _constructor_call(
     name: str,
     tag: Tag,
     as_request: bool,
-    plan: Plan,
+    plan: Callable[..., None],
     kind: str,
     share: Share,
     build: Build,
