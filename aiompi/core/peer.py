@@ -30,6 +30,7 @@ from aiompi.core.wire import (
     CTS,
     DATA,
     EAGER,
+    EAGER_RTS,
     EARLY_DATA,
     FAILED,
     FIN,
@@ -296,6 +297,8 @@ class Peer(Link):
             self.violation(f"a frame of {nbytes} bytes that claims {frame.size}")
         elif kind == DATA:
             self._on_data(frame.token, payload, offset, nbytes)
+        elif kind == EAGER_RTS:
+            self._on_rts()
         elif kind == EARLY_DATA:
             self.rendezvous.on_early_data(frame.token, payload, offset, nbytes)
         elif kind in (CTS, SHARE, FIN, CANCEL_REPLY):
@@ -349,6 +352,10 @@ class Peer(Link):
             self.rendezvous.messages.pop(token, None)
             message.refund()
         self.writer.send_control(CANCEL_REPLY, token, dropped, None)
+
+    def has_posted_receive(self, context: int) -> bool:
+        """True if this rank waits for a message in ``context``."""
+        return bool(self.peer_table.queue_table.get(context).posted.count)
 
     def is_settled(self, in_transfer: set[RendezvousMessage]) -> bool:
         """True if no vc is being opened, and none of ``in_transfer`` is still on its way."""

@@ -17,12 +17,16 @@ CANCEL_REPLY  receiver  The value is 1 if the message was dropped, and 0 if it w
 ============  ========  ======================================================================
 
 So a message takes RTS, CTS and DATA frames; or RTS, a direct copy between the two buffers, and
-FIN. If a direct copy fails, the receiver sends CTS instead. On a transport with long frames, such as
-TCP, EARLY_DATA uses the time in which the sender would only wait for the CTS.
+FIN. If a direct copy fails, the receiver sends CTS instead. On a transport with long frames, such
+as TCP, EARLY_DATA uses the time in which the sender would only wait for the CTS.
+
+A small message that is slow to pack, such as a column of a matrix, takes an EAGER_RTS and DATA
+frames with no answer. So the receiver unpacks one part while the sender packs the next.
 """
 
 from collections import deque
 from functools import partial
+from typing import Any
 
 from aiompi.core.credits import FREE_RTS, MESSAGE_OVERHEAD
 from aiompi.core.message import Inbound, IncomingMessage
@@ -35,6 +39,7 @@ from aiompi.core.wire import (
     COPIED,
     CTS,
     DATA,
+    EAGER_RTS,
     EARLY_DATA,
     FIN,
     NOT_NEEDED,
@@ -54,6 +59,10 @@ from aiompi.transports.table import WHOLE_FRAME, DirectCopy
 
 SHARED_COPY_SIZE = 64 * 1024
 """A shorter direct copy is over before the sender could help with it."""
+SHARE_DELAY = 5e-6
+"""Time for the RTS of a peer that has called ``Irecv``, and calls ``Isend`` next."""
+EAGER_PARTS = 4
+"""The DATA frames after an EAGER_RTS. Each but the last holds a multiple of 64 bytes."""
 EARLY_SIZE = 63 * 1024
 """It is delivered in one piece, and fits in one packet on loopback."""
 
@@ -124,7 +133,11 @@ class RendezvousSender:
         if send is None:
             return
         if kind == SHARE:
-            self.writer.engine.add_job(partial(self._share_copy, send))
+            peer: Any = self.writer.link
+            start = self.writer.engine.now()
+            if peer.has_posted_receive(send.context):
+                start += SHARE_DELAY
+            self.writer.engine.add_job(partial(self._share_copy_from, start, send))
             return
         if kind == CANCEL_REPLY and not value:
             send.complete_from_copy()
@@ -162,6 +175,8 @@ class RendezvousSender:
         most = writer.transport.max_payload
         if not self._has_long_frames(send):
             most = min(most, writer.slice_size)
+        if send.prefers_frames and send.payload.size <= self.small_limit:
+            most = min(most, -(-send.payload.size // (64 * EAGER_PARTS)) * 64)
         piece = send.payload.piece(send.position, most)
         writer.header.set_kind(DATA, 0, 0, 0, 0)
         writer.header.set_size(piece.nbytes, send.token, 0)
@@ -179,6 +194,12 @@ class RendezvousSender:
             if writer.partial is None:
                 send.end(None)
         return piece.nbytes
+
+    def _share_copy_from(self, start: float, send: Send) -> int:
+        """A job: `_share_copy`, but not before the time ``start``."""
+        engine = self.writer.engine
+        early = engine.clock is None and not engine.jobs and engine.now() < start
+        return IDLE if early else self._share_copy(send)
 
     def _share_copy(self, send: Send) -> int:
         """A job: help the receiver with the direct copy."""
@@ -218,11 +239,15 @@ class RendezvousReceiver:
         message.starved = message.dropped_early = False
         if message.kind == PAID_RTS:
             message.kind, message.charge = RTS, MESSAGE_OVERHEAD
+        elif message.kind == EAGER_RTS:
+            message.charge = message.size + MESSAGE_OVERHEAD
         return True
 
     def expecting(self, token: int, nbytes: int) -> "RendezvousMessage | None":
         """The message that a DATA frame belongs to, or None if no such frame was asked for."""
         message = self.messages.get(token)
+        if message is not None and message.target is None and message.kind == EAGER_RTS:
+            message.pull(None)
         if message is None or message.target is None or nbytes > message.size - message.received:
             return None
         return message
@@ -287,7 +312,7 @@ class RendezvousMessage(IncomingMessage):
             self._reply(FIN, NOT_NEEDED)
             self.table.pop(self.token, None)
             self.whole = True
-        elif self.loss is None:
+        elif self.loss is None and self.kind != EAGER_RTS:
             self._start_transfer(buffer)
 
     def _start_transfer(self, target: Span) -> None:
@@ -337,7 +362,7 @@ class RendezvousMessage(IncomingMessage):
 
     def drop(self, revoked: bool = False) -> None:
         IncomingMessage.drop(self)
-        if not self.whole and self.target is None and self.loss is None:
+        if not self.whole and self.target is None and self.loss is None and self.kind != EAGER_RTS:
             self.table.pop(self.token, None)
             self._reply(FIN, REVOKED if revoked else NOT_NEEDED)
 

@@ -17,12 +17,25 @@ from aiompi.core.operation import ErrorFactory
 from aiompi.core.progress import FINISHED_JOB, WORKED
 from aiompi.core.rendezvous import RendezvousSender
 from aiompi.core.send import Send
-from aiompi.core.wire import CLOSE, CTS, EAGER, LAST_TOKEN, NOTICE, RMA, SYNCHRONOUS, FrameWriter
-from aiompi.datatypes.buffers import Buffer
+from aiompi.core.wire import (
+    CLOSE,
+    CTS,
+    EAGER,
+    EAGER_RTS,
+    LAST_TOKEN,
+    NOTICE,
+    RMA,
+    SYNCHRONOUS,
+    FrameWriter,
+)
+from aiompi.datatypes.buffers import NOTHING, Buffer
+from aiompi.datatypes.dataloop import VectorLoop
 from aiompi.errors import PeerLeftError
 from aiompi.leaf.memory import Span
 
 FRAMES_PER_FLUSH = 256
+SPARSE_BLOCKS, SPARSE_STRIDE, SPARSE_WIDTH = 512, 512, 32
+"""With this many blocks, this far apart and this narrow, packing takes several microseconds."""
 
 
 class SendQueue:
@@ -76,12 +89,25 @@ class SendQueue:
         After False the caller must `submit` the same message, of which a part may have left.
         """
         size, layout, element = payload.size, payload.layout, payload.element
-        if payload.nbytes != size and not self.can_send_now(size, flags):
-            return False
+        if payload.nbytes != size:
+            if not self.can_send_now(size, flags):
+                return False
+            if size >= SPARSE_BLOCKS and self._goes_in_parts(payload, flags):
+                return False
         packed = payload if payload.nbytes == size else payload.piece(0, size)
         return self.send_eager(
             context, tag, source, flags, layout, element, detail, count, packed, 0, size
         )
+
+    def _goes_in_parts(self, payload: Buffer, flags: int) -> bool:
+        """True if this eager, noncontiguous message is to follow an EAGER_RTS."""
+        if flags or not self.writer.transport.shares_memory:
+            return False
+        loop = getattr(payload, "dataloop", None)
+        if type(loop) is not VectorLoop or self.rendezvous.streaming:
+            return False
+        narrow = loop.body.size <= min(SPARSE_WIDTH, payload.size // SPARSE_BLOCKS)
+        return bool(narrow and abs(loop.stride) >= SPARSE_STRIDE)
 
     def can_send_now(self, size: int, flags: int) -> bool:
         """True if only a full transport could keep such a message from completing at once."""
@@ -167,11 +193,18 @@ class SendQueue:
     def _put_envelope(self, send: Send, eager: bool) -> bool:
         writer, flags, size = self.writer, send.flags, send.payload.size
         writer.header.set_address(send.context, send.tag, send.detail, send.count)
-        if not eager or flags == SYNCHRONOUS:
+        has_gaps = send.payload.nbytes != size
+        in_parts = eager and has_gaps and self._goes_in_parts(send.payload, flags)
+        if not eager or in_parts or flags == SYNCHRONOUS:
             while self.next_token in self.rendezvous.unanswered:
                 self.next_token = (self.next_token + 1) & LAST_TOKEN
         send.token = self.next_token  # a trace too uses it, to join the send to its receive
-        taken = self._put_eager(send) if eager else self._put_rts(send)
+        if in_parts:
+            writer.header.set_kind(EAGER_RTS, send.payload.layout, 0, 0, send.rank)
+            writer.header.set_size(size, send.token, send.payload.element)
+            taken = writer.put(NOTHING, 0, None)
+        else:
+            taken = self._put_eager(send) if eager else self._put_rts(send)
         if writer.blocked and self.refused is not send:
             counters = writer.counters_for(flags)
             counters.header_retries += 1
@@ -182,7 +215,13 @@ class SendQueue:
         self.next_token = (self.next_token + 1) & LAST_TOKEN
         send.on_envelope_sent()
         self._account(flags, size, eager)
-        if eager:
+        if in_parts:
+            send.prefers_frames = True
+            self.rendezvous.streaming.append(send)
+            self.rendezvous.flush_data()
+            if self.rendezvous.streaming:
+                self.flush_soon()
+        elif eager:
             send.position = size
             if flags == SYNCHRONOUS:
                 self.rendezvous.unanswered[send.token] = send

@@ -49,6 +49,8 @@ BACKLOG = 11
 CANCEL = 12
 CANCEL_REPLY = 13
 EARLY_DATA = 14
+EAGER_RTS = 15
+"""An RTS that costs the credit of an EAGER frame. Its DATA frames follow without a CTS."""
 
 # The flags of an envelope.
 SYNCHRONOUS = 1

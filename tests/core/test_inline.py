@@ -130,3 +130,27 @@ async def test_a_persistent_request_outlasts_its_datatype(comm):
         await MPI.Prequest.Startall(requests)
         await MPI.Request.Waitall(requests)
         assert np.array_equal(room, data[::2])
+
+
+@pair
+async def test_a_column_is_sent_without_waiting_and_is_received_or_dropped_in_order(comm):
+    matrix = np.arange(600 * 80.0).reshape(600, 80)
+    room = np.zeros_like(matrix)
+    posted = await comm.Irecv(room[:, 0], 1, 0) if comm.rank == 0 else None
+    await comm.barrier()
+    if comm.rank == 1:
+        for column in range(6):
+            await comm.Send(matrix[:, column], 0, column)
+        await comm.send("sent", 0, 9)
+        return
+    comm.discard(1, 1)
+    assert await comm.recv(source=1, tag=9) == "sent"
+    await posted
+    assert (await comm.Irecv(room[:, 2], 1)).cancel()
+    assert (await comm.Recv(room[:, 2], 1)).tag == 2
+    await (await comm.Mprobe(1)).Recv(room[:, 3])
+    with pytest.raises(MPI.TruncateError):
+        await comm.Recv(room[1:, 4], 1)
+    assert (await comm.Recv(room[:, 5], 1)).tag == 5
+    assert np.array_equal(room[:, [0, 2, 3, 5]], matrix[:, [0, 2, 3, 5]])
+    assert not room[:, [1, 4]].any()
