@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from aiompi.datatypes.buffers cimport Buffer, items_of, layout_of, may_be_retyped, overlapping
 from aiompi.datatypes.dataloop cimport Dataloop, DatatypeHandle
-from aiompi.leaf cimport ints
+from aiompi.leaf.memory cimport count_of
 from aiompi.rma.accumulate cimport AccumulateOp, find_accumulate, find_swap
 from aiompi.rma.channel cimport new_buffer
 
@@ -19,23 +19,25 @@ cdef class RmaAccess:
     cdef readonly AccumulateOp update
     cdef readonly DatatypeHandle datatype
     cdef readonly Dataloop dataloop
-    cdef object displacement
+    cdef object large_displacement
     cdef readonly Py_ssize_t size, items, capacity, offset, low, high
     cdef public Py_ssize_t position
 
-    cdef object check_copy(self, Buffer origin, object target, bint is_put)
+    cdef void clear(self) noexcept
+    cdef int check_copy(self, Buffer origin, object target, bint is_put) except -1
     @cython.locals(update=AccumulateOp, whole=bint)
-    cdef object check_accumulate(self, Buffer origin, Buffer result, object target, object op)
-    cdef object check_fetch(self, Buffer origin, Buffer result, object displacement, object op)
+    cdef int check_accumulate(self, Buffer origin, Buffer result, object target, object op) except -1
+    cdef int check_fetch(self, Buffer origin, Buffer result, object displacement, object op) except -1
     @cython.locals(size=Py_ssize_t)
-    cdef object check_swap(self, Buffer origin, Buffer compare, Buffer result, object displacement)
-    @cython.locals(datatype=DatatypeHandle, items=Py_ssize_t, displacement=object, count=object)
-    cdef object _decode_target(self, object target, Buffer like)
-    cdef object _take_source(self, Buffer origin)
-    cdef object _take_result(self, Buffer buffer, object what)
-    cdef object _check_label(self, Buffer buffer, object op)
+    cdef int check_swap(self, Buffer origin, Buffer compare, Buffer result, object displacement) except -1
+    @cython.locals(datatype=DatatypeHandle, items=Py_ssize_t, displacement=object)
+    cdef int _decode_target(self, object target, Buffer like) except -1
+    cdef int _take_source(self, Buffer origin) except -1
+    cdef int _take_result(self, Buffer buffer, object what) except -1
+    cdef int _check_label(self, Buffer buffer, object op) except -1
     @cython.locals(offset=Py_ssize_t, end=Py_ssize_t, start=object)
-    cdef object locate(self, int rank, Py_ssize_t unit, Py_ssize_t limit)
+    cdef int locate(self, int rank, Py_ssize_t unit, Py_ssize_t limit) except -1
+    cdef object _displacement(self)
     cdef object keep_datatype(self)
     @cython.locals(left=Py_ssize_t, unit=Py_ssize_t)
     cpdef Py_ssize_t next_length(self, Py_ssize_t most) except -1
@@ -44,8 +46,8 @@ cdef class RmaAccess:
 
 
 cdef Buffer _in_native_order(Buffer buffer)
-cdef object _check_fit(object what, Py_ssize_t size, int element, object into, Py_ssize_t capacity,
-                       int expected)
-cdef object _check_displacement(object displacement)
+cdef int _check_fit(object what, Py_ssize_t size, int element, object into, Py_ssize_t capacity,
+                    int expected) except -1
+cdef int _check_displacement(object displacement) except -1
 @cython.locals(basic=bint)
-cdef object _check_one(object what, Buffer buffer, Buffer result)
+cdef int _check_one(object what, Buffer buffer, Buffer result) except -1

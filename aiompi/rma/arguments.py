@@ -17,7 +17,7 @@ from aiompi.datatypes.dataloop import Dataloop, DatatypeHandle
 from aiompi.datatypes.elements import WIDTH_MASK, compatible, element_name
 from aiompi.datatypes.specs import as_datatype
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
-from aiompi.leaf import ints
+from aiompi.leaf.memory import count_of
 from aiompi.rma.accumulate import AccumulateOp, find_accumulate, find_swap
 from aiompi.rma.channel import new_buffer
 from aiompi.rma.exposed import out_of_range_text
@@ -30,7 +30,7 @@ SMALL = 1 << 30
 class RmaAccess:
     """An operation on the first ``size`` packed bytes of ``items`` of ``datatype`` at the target.
 
-    Make one with ``__new__`` and one of the ``check_`` methods. Then `locate` it.
+    Fill a clear one with one of the ``check_`` methods. Then `locate` it.
     """
 
     source: Buffer | None
@@ -40,7 +40,8 @@ class RmaAccess:
     size: int
     position: int
     """How many of the bytes have been dealt with."""
-    displacement: Any
+    large_displacement: Any
+    """The displacement if it is not `SMALL`. Until `locate`, ``offset`` has any other."""
     items: int
     datatype: DatatypeBase
     dataloop: Dataloop | None
@@ -51,6 +52,22 @@ class RmaAccess:
     low: int
     high: int
     """In bytes, in the window: the displacement, the lowest byte and the end of the highest."""
+
+    def __init__(self) -> None:
+        self.source = self.result = self.update = self.dataloop = None
+        self.datatype = NOTHING.datatype
+
+    def clear(self) -> None:
+        """Let go of the program's buffers, so that it can be used again."""
+        # The tests are much cheaper than the stores, which all change the count of None.
+        if self.source is not None:
+            self.source = None
+        if self.result is not None:
+            self.result = None
+        if self.update is not None:
+            self.update = None
+        if self.dataloop is not None:
+            self.dataloop = None
 
     def check_copy(self, origin: Buffer, target: Any, is_put: bool) -> None:
         """Decode a put or a get."""
@@ -68,9 +85,8 @@ class RmaAccess:
         if result is not None:
             self._check_label(result, op)
             self._take_result(result, "result")
-        if not update.writes:
-            return
-        self._take_source(origin)
+        if update.writes:
+            self._take_source(origin)
         whole = self.size == update.unit or self.size % update.unit == 0
         if not whole or (result is not None and self.size != self.capacity):
             raise ArgumentValueError(
@@ -97,7 +113,9 @@ class RmaAccess:
         self._decode_target(displacement, origin)
         self.update = find_swap(origin.datatype)
         size = self.size = self.high = origin.size
-        self.low, self.dataloop = 0, None
+        self.low = 0
+        if self.dataloop is not None:
+            self.dataloop = None
         both = new_buffer(2 * size)
         _in_native_order(origin).read_into(0, both, 0, size)
         _in_native_order(compare).read_into(0, both, size, size)
@@ -105,10 +123,9 @@ class RmaAccess:
 
     def _decode_target(self, target: Any, like: Buffer) -> None:
         """The count and the datatype default to those of ``like``."""
-        self.source = self.result = self.update = self.dataloop = None
         self.size = self.position = 0
         datatype: Any = like.datatype
-        displacement, count = target, None
+        displacement, items = target, -1
         if isinstance(target, (list, tuple)):
             length = len(target)
             if length > 3:
@@ -116,30 +133,31 @@ class RmaAccess:
                     f"target has {length} items; give displacement or "
                     "(displacement, count, datatype)"
                 )
-            displacement = target[0] if length > 0 else None
-            count = target[1] if length > 1 else None
-            given = target[2] if length > 2 else None
-            if given is not None:
+            displacement = target[0] if length > 0 else 0
+            if length > 2 and (given := target[2]) is not None:
                 datatype = given if isinstance(given, DatatypeHandle) else as_datatype(given)
-        if displacement is None:
-            displacement = 0
-        elif ints.small_int(displacement, -1) < 0 and (
-            type(displacement) is not int or displacement < 0
-        ):
+            if length > 1 and (count := target[1]) is not None and (items := count_of(count)) < 0:
+                items = min(at_least(0, count, "the target count", ErrorClass.COUNT), LARGEST)
+        self.offset = 0 if displacement is None else count_of(displacement)
+        if self.offset < 0:
             displacement = at_least(0, displacement, "the target displacement", ErrorClass.DISP)
-        items = like.size // max(1, datatype._size) if count is None else ints.small_int(count, -1)
+            self.offset = min(displacement, LARGEST)
+        if self.offset >= SMALL:
+            self.large_displacement = int(displacement)
         if items < 0:
-            items = min(at_least(0, count, "the target count", ErrorClass.COUNT), LARGEST)
-        self.displacement, self.items, self.datatype = displacement, items, datatype
+            items = 1 if like.size == datatype._size != 0 else like.size // max(1, datatype._size)
+        self.items = items
+        if datatype is not self.datatype:
+            self.datatype = datatype
         layout = layout_of(datatype)
         if layout.dense and items < SMALL and layout.extent < SMALL:
             self.low = 0
             self.capacity = self.high = items * layout.extent
-            return
-        dataloop = items_of(layout, items)
-        self.capacity, self.low, self.high = dataloop.size, dataloop.low, dataloop.high
-        if not dataloop.contiguous:
-            self.dataloop = dataloop
+        else:
+            dataloop = items_of(layout, items)
+            self.capacity, self.low, self.high = dataloop.size, dataloop.low, dataloop.high
+            if not dataloop.contiguous:
+                self.dataloop = dataloop
 
     def _take_source(self, origin: Buffer) -> None:
         element = self.datatype._element
@@ -164,22 +182,24 @@ class RmaAccess:
 
     def locate(self, rank: int, unit: int, limit: int) -> None:
         """Place it in a window of ``limit`` bytes, or raise. A dynamic window's limit is -1."""
-        offset = ints.small_int(self.displacement, -1)
-        if offset >= 0 and unit < SMALL:
-            offset *= unit
+        if self.offset < SMALL and unit < SMALL:
+            offset = self.offset * unit
         else:
-            offset = min(self.displacement * unit, LARGEST)
+            offset = min(self._displacement() * unit, LARGEST)
         end = LARGEST - 1 if limit < 0 else limit
         if self.capacity and (offset >= LARGEST or self.low < -offset or self.high > end - offset):
-            start = self.displacement * unit
+            start = self._displacement() * unit
             text = out_of_range_text(start + self.low, start + self.high, rank, max(0, limit))
             raise ArgumentValueError(
-                f"{text} (displacement {self.displacement}, in units of {unit})",
+                f"{text} (displacement {self._displacement()}, in units of {unit})",
                 ErrorClass.RMA_RANGE,
             )
         self.offset = offset
         self.low += offset
         self.high += offset
+
+    def _displacement(self) -> Any:
+        return self.offset if self.offset < SMALL else self.large_displacement
 
     def keep_datatype(self) -> None:
         """Take a handle of its own, since the program may free the datatype once the call ends."""

@@ -9,7 +9,7 @@ from aiompi.core.send cimport Send
 from aiompi.datatypes.buffers cimport Buffer
 from aiompi.leaf.window cimport Control
 
-cdef int EAGER, NOTICE, RMA, FINISHED_JOB, IDLE
+cdef int EAGER, NOTICE, RMA, FINISHED_JOB, IDLE, QUICK_LOOKS
 cdef int BATCH, KIND_MASK, REPLY, SERIAL_SHIFT, WANTS_REPLY
 cdef Buffer NOTHING
 
@@ -21,6 +21,7 @@ cpdef int64_t reply_tag(int64_t tag) noexcept
 
 cdef class Condition(Completable):
     cdef bint holds(self) except -1
+    @cython.locals(_=int)
     cdef bint poll(self, ProgressEngine engine) except -1
 
 

@@ -18,6 +18,8 @@ from aiompi.rma.protocol import BATCH, KIND_MASK, REPLY, SERIAL_SHIFT, WANTS_REP
 
 ERROR_TEXT_LIMIT = 800
 """An error reply must fit in the smallest frame."""
+QUICK_LOOKS = 200
+"""Reads of a word before the engine polls: about the time of a peer's call."""
 
 
 def as_payload(span: Span) -> Buffer:
@@ -61,8 +63,11 @@ class Condition(Completable):
 
     def poll(self, engine: ProgressEngine) -> bool:
         """Wait as long as the engine polls inline. After False, ask for a message and sleep."""
-        self.done = self.holds()
-        if not self.done and engine.clock is None:
+        for _ in range(QUICK_LOOKS if engine.spin and not engine.oversubscribed else 1):
+            if self.holds():
+                return True
+        self.done = False
+        if engine.clock is None:
             engine.jobs.append(self)
             try:
                 engine.finish_inline(self)

@@ -5,7 +5,6 @@ send a request first.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,13 +14,13 @@ from aiompi._util.arguments import at_least
 from aiompi.collectives.plans.constructors import Build, construct
 from aiompi.comm.base import CommBase
 from aiompi.comm.constructors import Pending, Tag, call_name, mismatch_error, new_context
-from aiompi.comm.info import hints_of
+from aiompi.comm.info import INFO_NULL, hints_of
 from aiompi.core.context import Context
 from aiompi.core.context_table import derive_id
 from aiompi.core.rank import Rank
 from aiompi.datatypes.specs import BOTTOM, as_array
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
-from aiompi.leaf.memory import Span
+from aiompi.leaf.memory import C_ORDER, Span, count_of, number_of, order_of
 from aiompi.leaf.window import ATOMIC
 from aiompi.rma.channel import with_call_name
 from aiompi.rma.memory import (
@@ -68,6 +67,11 @@ POOLS: WeakKeyDictionary[Any, ControlPool] = WeakKeyDictionary()
 
 def span_of(memory: Any, call: str) -> Span:
     """Return all the bytes of a buffer for a window, or raise an argument error."""
+    if order_of(memory) == C_ORDER and number_of(memory) >= 0:
+        span = Span.__new__(Span)
+        span.hold_extent(memory)
+        if not span.readonly:
+            return span
     try:
         array, _ = as_array(None if memory is BOTTOM else memory, False)
     except MPIError as error:
@@ -79,6 +83,14 @@ def span_of(memory: Any, call: str) -> Span:
             ErrorClass.BUFFER,
         )
     return Span(array.ravel("K").view(np.uint8) if array.nbytes else bytearray())
+
+
+def _dtype_code(memory: Any) -> Any:
+    """What other ranks give to ``np.dtype``, or None for a type that is not numpy's own."""
+    if order_of(memory) and number_of(memory) >= 0:
+        return memory.dtype.char
+    dtype = as_array(memory, False)[0].dtype
+    return None if dtype.isbuiltin == 2 else dtype.str
 
 
 def native_atomic_types(hints: dict[str, str], call: str) -> list[str]:
@@ -96,7 +108,7 @@ def native_atomic_types(hints: dict[str, str], call: str) -> list[str]:
 def has_native_atomics(context: Context, elements: list[str]) -> bool:
     """Whether the transport to each other rank can do every operation on these elements."""
     transports = set()
-    for rank in range(context.size if elements else 0):
+    for rank in range(context.size):
         if rank != context.rank:
             Rank.of(context).connections.route(context.rank_map.peer(rank))
             transports.add(context.rank_map.peer(rank).transport)
@@ -151,17 +163,16 @@ class WinCreation:
 
     def _contribute(self, seed: int) -> list[Any]:
         parent, call = self.parent, self.call
-        hints = hints_of(self.info, f"{call}: info")
-        unit = at_least(1, self.disp_unit, f"{call}: disp_unit", ErrorClass.DISP)
-        elements = native_atomic_types(hints, call)
+        hints = {} if self.info is INFO_NULL else hints_of(self.info, f"{call}: info")
+        unit = count_of(self.disp_unit)
+        if unit < 1:
+            unit = at_least(1, self.disp_unit, f"{call}: disp_unit", ErrorClass.DISP)
+        elements = native_atomic_types(hints, call) if hints else []
         memory, size, dtype = None, 0, None
         if self.flavor == WIN_FLAVOR_CREATE:
             memory = span_of(self.memory, call)
             size = memory.nbytes
-            array_dtype = as_array(self.memory, False)[0].dtype if size else None
-            dtype = (
-                array_dtype.str if array_dtype is not None and array_dtype.isbuiltin != 2 else None
-            )  # numpy's own
+            dtype = _dtype_code(self.memory) if size else None
         elif self.flavor != WIN_FLAVOR_DYNAMIC:
             size = at_least(0, self.memory, f"{call}: size", ErrorClass.SIZE)
             check_fits_host(size, f"{call}: size")
@@ -181,7 +192,8 @@ class WinCreation:
         elif self.flavor != WIN_FLAVOR_SHARED:
             address = self._open_own_memory(window, memory, has_neighbours)
         noncontiguous = hints.get("alloc_shared_noncontig", "").strip().lower() == "true"
-        native = self.flavor != WIN_FLAVOR_SHARED and has_native_atomics(parent, elements)
+        wants_native = bool(elements) and self.flavor != WIN_FLAVOR_SHARED
+        native = wants_native and has_native_atomics(parent, elements)
         return [self.name, size, unit, address, elements, native, noncontiguous, dtype]
 
     def _open_own_memory(
@@ -191,8 +203,10 @@ class WinCreation:
         nbytes, owner = control_size(self.parent.size), self.parent.owner
         if has_neighbours:
             pool = POOLS.get(owner) or POOLS.setdefault(owner, ControlPool())
-            with suppress(OSError):  # such as at the limit of open files; requests still work
+            try:
                 window.pooled = pool, pool.take(nbytes)
+            except OSError:  # such as at the limit of open files; requests still work
+                window.pooled = None
         if window.pooled is None:
             window.open(memory, Span(bytearray(nbytes)))
             return None
@@ -227,7 +241,7 @@ class WinCreation:
         self.spacing = PAGE if all(noncontiguous) else 1
         hosts = self.parent.rank_map.hosts()
         if self.flavor == WIN_FLAVOR_SHARED and len(set(hosts)) > 1:
-            remote = next(rank for rank, host in enumerate(hosts) if host != hosts[0])
+            remote = [host == hosts[0] for host in hosts].index(False)
             raise MPIError(
                 f"{self.call}: ranks 0 and {remote} are on different hosts; give a communicator "
                 "from Split_type(COMM_TYPE_SHARED)",
@@ -270,4 +284,5 @@ class WinCreation:
             for rank, size in enumerate(window.sizes)
         ]
         window.mapped.update(enumerate(parts))
-        window.open(*parts[self.parent.rank])
+        memory, control = parts[self.parent.rank]
+        window.open(memory, control)

@@ -33,18 +33,19 @@ cdef class DirectTarget:
 
     cdef bint is_mapped(self) except -1
     @cython.locals(sent=Py_ssize_t)
-    cdef object count(self, RmaAccess access)
+    cdef int count(self, RmaAccess access) except -1
     @cython.locals(local=bint, moved=bint, most=Py_ssize_t)
     cdef int move_slice(self, RmaAccess access) except -1
     cdef bint _move_attached(self, RmaAccess access, Py_ssize_t nbytes) except -1
     @cython.locals(short_read=bint)
     cdef bint _can_copy(self, RmaAccess access) except -1
     cdef bint _move_across(self, RmaAccess access, Control control, Py_ssize_t nbytes) except -1
-    @cython.locals(low=Py_ssize_t, length=Py_ssize_t, here=Buffer, combines=bint, reads=bint)
+    @cython.locals(low=Py_ssize_t, length=Py_ssize_t, here=Buffer, is_put=bint, combines=bint, reads=bint)
     cdef bint _copy(self, RmaAccess access, Py_ssize_t nbytes) except -1
 
 
 @cython.locals(buffer=Buffer)
 cdef bint _is_flat(RmaAccess access) except -1
-@cython.locals(scattered=Buffer, offset=Py_ssize_t, operand=Span)
 cdef bint _apply(RmaAccess access, Span memory, Py_ssize_t start, Py_ssize_t nbytes) except -1
+@cython.locals(operand=Span, operand_at=Py_ssize_t)
+cdef bint _apply_at(RmaAccess access, Span memory, Py_ssize_t offset, Py_ssize_t nbytes) except -1

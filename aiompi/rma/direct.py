@@ -7,7 +7,7 @@ the target's event loop.
 from aiompi.core.peer import Peer
 from aiompi.core.progress import FINISHED_JOB, IDLE, WORKED
 from aiompi.counters import Counters
-from aiompi.datatypes.buffers import NOTHING, Buffer, over
+from aiompi.datatypes.buffers import NOTHING, over
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import Control, copy_process
 from aiompi.rma.arguments import RmaAccess
@@ -140,18 +140,18 @@ class DirectTarget:
             control.publish(self.copying_flag, 0)  # release: the copy has ended before this
 
     def _copy(self, access: RmaAccess, nbytes: int) -> bool:
-        at, source, result = access.position, access.source, access.result
+        at, is_put = access.position, access.result is None
         low = access.low + at
         if access.update is None and _is_flat(access):
-            here = result if source is None else source
+            here = access.source if is_put else access.result
             assert here is not None
-            return copy_process(self.pid, self.base + low, here, at, nbytes, source is not None)
+            return copy_process(self.pid, self.base + low, here, at, nbytes, is_put)
         length = nbytes
         if access.dataloop is not None:
             low, length = access.low, access.high - access.low
         staging = new_buffer(length)
         combines = access.update is not None and access.update.reducer is not None
-        reads = combines or result is not None
+        reads = combines or access.result is not None
         if reads and not copy_process(self.pid, self.base + low, staging, 0, length, False):
             return False
         if not _apply(access, staging, low, nbytes):
@@ -168,23 +168,29 @@ def _is_flat(access: RmaAccess) -> bool:
 
 def _apply(access: RmaAccess, memory: Span, start: int, nbytes: int) -> bool:
     """Do a slice on ``memory``, which is the window from ``start`` on. True if it was written."""
-    at, source, result = access.position, access.source, access.result
-    scattered: Buffer | None = None
-    offset = access.low - start + at
-    if access.dataloop is not None:
-        memory = scattered = over(memory, access.offset - start, access.dataloop, 0)
-        offset = at
-    if access.update is not None:
-        operand: Span = NOTHING if source is None else source
-        if source is None or source.nbytes == source.size:
-            return access.update.apply(memory, offset, operand, at, result, at, nbytes)
-        return access.update.apply(memory, offset, source.piece(at, nbytes), 0, result, at, nbytes)
-    if source is not None:
-        source.read_into(at, memory, offset, nbytes)
-        return True
-    assert result is not None
-    if scattered is None:
-        result.write(at, memory, offset, nbytes)
-    else:
-        scattered.read_into(at, result, at, nbytes)
+    if access.dataloop is None:
+        return _apply_at(access, memory, access.low - start + access.position, nbytes)
+    scattered = over(memory, access.offset - start, access.dataloop, 0)
+    if access.update is not None or access.result is None:
+        return _apply_at(access, scattered, access.position, nbytes)
+    scattered.read_into(access.position, access.result, access.position, nbytes)
     return False
+
+
+def _apply_at(access: RmaAccess, memory: Span, offset: int, nbytes: int) -> bool:
+    at, operand_at = access.position, access.position
+    operand: Span = NOTHING
+    if access.source is not None:
+        operand = access.source
+        if operand.nbytes != access.source.size:
+            if access.update is None:
+                access.source.read_into(at, memory, offset, nbytes)
+                return True
+            operand, operand_at = access.source.piece(at, nbytes), 0
+    if access.update is not None:
+        return access.update.apply(memory, offset, operand, operand_at, access.result, at, nbytes)
+    if access.result is None:
+        memory.write(offset, operand, at, nbytes)
+    else:
+        access.result.write(at, memory, offset, nbytes)
+    return access.result is None

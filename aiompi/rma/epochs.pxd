@@ -4,29 +4,19 @@ from aiompi._util.coroutine cimport CallCoroutine, InlineCoroutine
 from aiompi.core.operation cimport Operation
 from aiompi.leaf cimport ints
 from aiompi.leaf.window cimport fence
-from aiompi.rma.channel cimport Condition
 from aiompi.rma.op_queue cimport OpQueue, RmaOp
-from aiompi.rma.operations cimport WinCall, WinOperations
+from aiompi.rma.operations cimport WinCall, WinOperations, WinStep
 from aiompi.rma.origin cimport OriginQueue
 from aiompi.rma.state cimport WindowState
-from aiompi.rma.target cimport TargetHandler
 
 cdef int EXCLUSIVE, SHARED, NOCHECK, NOSUCCEED, FENCE, START, EXPOSURE, LOCK, LOCK_ALL
-cdef int COMPLETE, POST, DYNAMIC, SYNCS_PER_POLL
-cdef object Group, barrier
+cdef int BARRIER, COMPLETE, POST, DYNAMIC, SYNCS_PER_POLL
+cdef object Group
 
 
 cdef int check_assertion(WindowState window, object name, object assertion) except -1
-cdef object check_closed(WindowState window, object name, int epochs)
+cdef int check_closed(WindowState window, object name, int epochs) except -1
 cdef list ranks_of(WindowState window, object name, object group)
-
-
-cdef class Notices(Condition):
-    cdef TargetHandler handler
-    cdef int kind
-    cdef list ranks
-
-    cdef bint holds(self) except -1
 
 
 @cython.final
@@ -34,7 +24,7 @@ cdef class NoticeWait(RmaOp):
     pass
 
 
-@cython.locals(notices=Notices, wait=NoticeWait)
+@cython.locals(wait=NoticeWait)
 cdef Operation wait_for_notices(WindowState window, object name, int kind, list ranks)
 @cython.locals(checked=bint, waiting=Operation)
 cdef Operation request_lock(WindowState window, object name, int rank, bint exclusive, int modes)
@@ -44,8 +34,8 @@ cdef object take_locks(WindowState window, object name, int first, int stop, bin
 @cython.locals(queue=OriginQueue)
 cdef object _give_up_locks(WindowState window, int first, int stop, bint fenced)
 @cython.locals(rank=int)
-cdef object _open_epochs(WindowState window, object name, int first, int stop)
-cdef object _check_not_freed(WindowState window, object name)
+cdef int _open_epochs(WindowState window, object name, int first, int stop) except -1
+cdef int _check_not_freed(WindowState window, object name) except -1
 
 
 cdef class FenceCoroutine(CallCoroutine):
@@ -53,7 +43,9 @@ cdef class FenceCoroutine(CallCoroutine):
     cdef WindowState _window
     cdef InlineCoroutine _barrier
     cdef int _modes
-    cdef bint _in_barrier
+    cdef bint _in_barrier, _ordered
+    cdef Operation _served
+    cdef object _failure
 
     cdef object setup(self, WinOperations win, WindowState window, int modes)
     cdef object _find_loop(self)
@@ -61,9 +53,11 @@ cdef class FenceCoroutine(CallCoroutine):
     @cython.locals(queue=OriginQueue, flushed=bint)
     cdef object _begin(self)
     @cython.locals(queue=OriginQueue)
-    cdef object _enter_barrier(self)
+    cdef int _enter_barrier(self) except -1
+    cdef bint _run_barrier(self) except -1
+    cdef Operation _unserved(self)
     cdef object _abort(self, object error)
-    cdef object _end(self)
+    cdef int _end(self) except -1
 
 
 cdef bint _barrier_follows_requests(WindowState window) except -1
@@ -78,7 +72,9 @@ cdef class LockedBlock:
 
 
 cdef class WinEpochs(WinOperations):
-    pass
+    @cython.locals(call=WinCall, typed=WinCall)
+    cdef WinCall _opening(self, str name, WinStep run, object rank, object assertion,
+                          object lock_type)
 
 
 @cython.locals(coroutine=FenceCoroutine)
@@ -97,9 +93,9 @@ cdef object _sync(WindowState window, str name, WinCall call)
 cdef object _post(WindowState window, str name, WinCall call)
 cdef object _start(WindowState window, str name, WinCall call)
 cdef object _undo_start(WindowState window, bint fenced)
-cdef object _start_access(WindowState window, list ranks, int modes)
+cdef int _start_access(WindowState window, list ranks, int modes) except -1
 cdef object _wait(WindowState window, str name, WinCall call)
 cdef object _complete(WindowState window, str name, WinCall call)
 cdef list _exposed_to(WindowState window, object name)
-cdef object _end_exposure(WindowState window, list ranks)
+cdef int _end_exposure(WindowState window, list ranks) except -1
 cdef object _drop_lost_origins(WindowState window, list ranks)

@@ -20,20 +20,25 @@ from typing import Any, Literal, Self
 
 from aiompi._util.arguments import integer
 from aiompi._util.coroutine import CallCoroutine
-from aiompi.collectives.plans.basic import barrier
+from aiompi.collectives.fingerprint import KIND
 from aiompi.comm.group import Group, members_of
 from aiompi.core.operation import Operation
 from aiompi.core.receive import PostedReceive
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError, ProcFailedError
 from aiompi.leaf import ints
 from aiompi.leaf.window import fence
-from aiompi.rma.channel import Condition, with_call_name
+from aiompi.rma.channel import with_call_name
 from aiompi.rma.op_queue import OpQueue, RmaOp, Steps
-from aiompi.rma.operations import WinCall, WinOperations
+from aiompi.rma.operations import Step, WinCall, WinOperations
 from aiompi.rma.origin import OriginQueue
 from aiompi.rma.protocol import COMPLETE, POST
-from aiompi.rma.state import SHARED_MEMORY_TRANSPORTS, WIN_FLAVOR_DYNAMIC, WindowState, freed_error
-from aiompi.rma.target import TargetHandler
+from aiompi.rma.state import (
+    SHARED_MEMORY_TRANSPORTS,
+    WIN_FLAVOR_DYNAMIC,
+    Rest,
+    WindowState,
+    freed_error,
+)
 
 # The values are MPICH's.
 LOCK_EXCLUSIVE, LOCK_SHARED = 234, 235
@@ -53,16 +58,17 @@ EXCLUSIVE, SHARED, NOCHECK, NOSUCCEED = LOCK_EXCLUSIVE, LOCK_SHARED, MODE_NOCHEC
 FENCE, START, EXPOSURE, LOCK, LOCK_ALL = 1, 2, 4, 8, 16
 """The kinds of epoch, as bits."""
 DYNAMIC = WIN_FLAVOR_DYNAMIC
+BARRIER = KIND["Barrier"]
 SYNCS_PER_POLL = 16
 
 
 def check_assertion(window: WindowState, name: str, assertion: Any) -> int:
     """Return ``assertion`` as an int, or raise if the call ``name`` does not accept it."""
+    if ints.small_int(assertion, -1) == 0:
+        return 0
     number: Any = assertion
     if type(number) is not int:
         number = integer(assertion, f"{window.call(name)}: assertion", ErrorClass.ASSERT)
-    if not number:
-        return 0
     if number & ~ALLOWED[name]:
         raise ArgumentValueError(
             f"{window.call(name)}: assertion is {number}; give 0, or any of "
@@ -79,20 +85,21 @@ def check_freeable(window: WindowState) -> None:
 
 def check_closed(window: WindowState, name: str, epochs: int) -> None:
     """Raise if one of these kinds of epoch is open."""
-    why = None
     if epochs & FENCE and window.unfenced:
         why = "operations have been started since the last Fence; call Fence first"
-    elif epochs & START and window.started is not None:
-        why = f"Start has opened an epoch on ranks {window.started}; call Complete first"
-    elif epochs & EXPOSURE and window.posted is not None:
-        why = f"Post has exposed the window to ranks {window.posted}; call Wait first"
-    elif epochs & (LOCK | LOCK_ALL) and window.locked_all:
-        why = "all ranks are locked; call Unlock_all first"
-    elif epochs & LOCK and window.locks:
-        ranks = [queue.rank for queue in window.queues if queue.lock is not None]
-        why = f"ranks {ranks} are locked; call Unlock first"
-    if why is not None:
         raise window.sync_error(name, why)
+    if epochs & START and window.started is not None:
+        why = f"Start has opened an epoch on ranks {window.started}; call Complete first"
+        raise window.sync_error(name, why)
+    if epochs & EXPOSURE and window.posted is not None:
+        raise window.sync_error(
+            name, f"Post has exposed the window to ranks {window.posted}; call Wait first"
+        )
+    if epochs & (LOCK | LOCK_ALL) and window.locked_all:
+        raise window.sync_error(name, "all ranks are locked; call Unlock_all first")
+    if epochs & LOCK and window.locks:
+        ranks = [queue.rank for queue in window.queues if queue.lock is not None]
+        raise window.sync_error(name, f"ranks {ranks} are locked; call Unlock first")
 
 
 def ranks_of(window: WindowState, name: str, group: Any) -> list[int]:
@@ -115,20 +122,6 @@ def ranks_of(window: WindowState, name: str, group: Any) -> list[int]:
     return ranks
 
 
-class Notices(Condition):
-    """Holds once each of ``ranks`` has sent a notice of ``kind`` that no call has used."""
-
-    handler: TargetHandler
-    kind: int
-    ranks: list[int]
-
-    def holds(self) -> bool:
-        for rank in self.ranks:  # noqa: SIM110 (a generator is slow)
-            if not self.handler.has_notice(rank, self.kind):
-                return False
-        return True
-
-
 class NoticeWait(RmaOp):
     """Sleeps until `Notices` hold."""
 
@@ -148,14 +141,12 @@ def wait_for_notices(
 
     Return what the task must still wait for, or None.
     """
-    notices = Notices.__new__(Notices)
-    notices.handler, notices.kind, notices.ranks = window.handler, kind, ranks
-    if window.engine.tracer is None and notices.poll(window.engine):
+    if window.engine.tracer is None and window.notices.poll_for(kind, ranks):
         return window.finished if window.must_yield() else None
     wait = NoticeWait(OpQueue(window.engine), name, window.context.rank, 0)
     window.waits[wait] = None
     wait.watch(partial(window.waits.pop, wait))
-    wait.op_queue.add(wait.execute(_post_receives(window, wait, kind, ranks)))
+    wait.start(_post_receives(window, wait, kind, ranks))
     return wait
 
 
@@ -264,7 +255,10 @@ class FenceCoroutine(CallCoroutine):
         self._win = win  # which keeps this handle from being dropped
         self._window = window
         self._modes = modes
-        self._in_barrier = False
+        self._in_barrier = self._ordered = False
+        self._served: Operation | None = None
+        self._failure: MPIError | None = None
+        """The error of an operation. It is raised last, since the other ranks need not fail."""
         self._setup("Fence")
 
     def _find_loop(self) -> asyncio.AbstractEventLoop | None:
@@ -274,50 +268,69 @@ class FenceCoroutine(CallCoroutine):
         self._barrier.close()
 
     def _begin(self) -> None:
-        collective = self._barrier
+        rest = None
         try:
             window = self._win._checked_window("Fence")
-            ordered = _barrier_follows_requests(window)
-            flushed = not ordered
+            self._ordered = _barrier_follows_requests(window)
+            flushed = True
             for queue in window.queues:
-                flushed = flushed and queue.is_flushed(True)
-            if flushed:
-                self._enter_barrier()
+                flushed = flushed and queue.is_flushed(not self._ordered)
+            if not flushed:
+                try:
+                    rest = window.flush("Fence", window.queues, not self._ordered)
+                except MPIError as error:
+                    self._failure = error
+            if rest is None and self._run_barrier():
+                self._end()
+                return
         except BaseException as error:
             self._abort(error)
             raise
-        self._cleanups = [collective.close]
-        self._inner = self._finish(ordered)
+        self._cleanups = [self._barrier.close]
+        self._inner = self._finish(rest)
 
     def _enter_barrier(self) -> None:
         window = self._window
         window.unfenced = False
         window.check_no_rank_died("Fence")
         for queue in window.queues:
-            queue.send_batch()
+            if queue.batch is not None:
+                queue.send_batch()
         self._in_barrier = True
 
-    async def _finish(self, ordered: bool) -> None:
-        window, failure = self._window, None
+    def _run_barrier(self) -> bool:
+        """Take the barrier's first step. Return whether nothing is left to wait for."""
+        self._enter_barrier()
+        self._barrier._start()
+        self._barrier._begin()
+        if self._barrier._inner is not None:
+            return False
+        self._served = self._unserved()
+        return self._served is None
+
+    def _unserved(self) -> Operation | None:
+        window = self._window
+        return window.handler.unserved(1 - window.context.rank) if self._ordered else None
+
+    async def _finish(self, flush: Rest) -> None:
         try:
-            if not self._in_barrier:
+            if flush is not None:
                 try:
-                    await window.flush("Fence", list(window.queues), not ordered)
+                    await flush
                 except MPIError as error:
-                    failure = error  # only this rank's operation failed, so the others need not
+                    self._failure = error
                 self._enter_barrier()
-            await self._barrier
-            served = window.handler.unserved(1 - window.context.rank) if ordered else None
-            if served is not None:
-                await wait_and_check(served)
+            if self._served is None:
+                await self._barrier
+                self._served = self._unserved()
+            if self._served is not None:
+                await wait_and_check(self._served)
         except GeneratorExit:
             raise  # this may be the garbage collector's thread
         except BaseException as error:
             self._abort(error)
             raise
         self._end()
-        if failure is not None:
-            raise failure
 
     def _abort(self, error: BaseException) -> None:
         self._cleanups = None
@@ -329,6 +342,9 @@ class FenceCoroutine(CallCoroutine):
         # The barrier has released our accesses and acquired those of the others.
         self._cleanups = None
         self._window.fenced = not self._modes & NOSUCCEED
+        if self._failure is not None:
+            self._in_barrier = False
+            raise self._failure
 
 
 def _barrier_follows_requests(window: WindowState) -> bool:
@@ -391,6 +407,14 @@ class LockedBlock:
 class WinEpochs(WinOperations):
     """The synchronisation calls of `Win`."""
 
+    def _opening(
+        self, name: str, run: Step, rank: Any, assertion: Any, lock_type: Any
+    ) -> Coroutine[Any, Any, None]:
+        call: Any = self._call(name, run, rank)
+        call.target, call.op = assertion, lock_type
+        typed: Coroutine[Any, Any, None] = call
+        return typed
+
     def Fence(self, assertion: int = 0) -> Coroutine[Any, Any, None]:
         """Complete all operations of all ranks, and open an epoch on every rank. It is collective.
 
@@ -427,7 +451,7 @@ class WinEpochs(WinOperations):
 
         If cancelled, the epoch is still open.
         """
-        return self._call("Post", _post, group, assertion, None)
+        return self._opening("Post", _post, group, assertion, 0)
 
     def Start(self, group: Group, assertion: int = 0) -> Coroutine[Any, Any, None]:
         """Wait until the ranks of ``group`` have called `Post`, and open an access epoch on them.
@@ -443,7 +467,7 @@ class WinEpochs(WinOperations):
 
         If cancelled, nothing has changed, and it can be called again.
         """
-        return self._call("Start", _start, group, assertion, None)
+        return self._opening("Start", _start, group, assertion, 0)
 
     def Complete(self) -> Coroutine[Any, Any, None]:
         """Complete this rank's operations, and end the epoch that `Start` opened.
@@ -454,7 +478,7 @@ class WinEpochs(WinOperations):
 
         If cancelled, the operations continue and still use their buffers. The epoch still ends.
         """
-        return self._call("Complete", _complete, None, None, None)
+        return self._call("Complete", _complete, 0)
 
     def Wait(self) -> Coroutine[Any, Any, Literal[True]]:
         """Wait until the ranks given to `Post` have called `Complete`, and end the exposure epoch.
@@ -468,7 +492,7 @@ class WinEpochs(WinOperations):
 
         If cancelled, nothing has changed, and it can be called again.
         """
-        return self._call("Wait", _wait, None, None, None)
+        return self._call("Wait", _wait, 0)
 
     def Test(self) -> bool:
         """Poll once, and end the exposure epoch if all of its origins have called `Complete`.
@@ -515,7 +539,7 @@ class WinEpochs(WinOperations):
 
         If cancelled, no lock is held or requested.
         """
-        return self._call("Lock", _lock, rank, assertion, lock_type)
+        return self._opening("Lock", _lock, rank, assertion, lock_type)
 
     def Unlock(self, rank: int) -> Coroutine[Any, Any, None]:
         """Complete the operations on ``rank`` and release its lock, even if one of them failed.
@@ -531,7 +555,7 @@ class WinEpochs(WinOperations):
         If cancelled, the operations continue and still use their buffers. The lock is released once
         they are complete.
         """
-        return self._call("Unlock", _unlock, rank, None, None)
+        return self._call("Unlock", _unlock, rank)
 
     def locked(
         self, rank: int, lock_type: int = LOCK_EXCLUSIVE, assertion: int = 0
@@ -557,7 +581,7 @@ class WinEpochs(WinOperations):
 
         If cancelled, no lock is held or requested.
         """
-        return self._call("Lock_all", _lock_all, None, assertion, None)
+        return self._opening("Lock_all", _lock_all, 0, assertion, 0)
 
     def Unlock_all(self) -> Coroutine[Any, Any, None]:
         """Complete all operations, and release the locks that `Lock_all` took.
@@ -569,21 +593,21 @@ class WinEpochs(WinOperations):
         If cancelled, the operations continue and still use their buffers. The locks are released
         once they are complete.
         """
-        return self._call("Unlock_all", _unlock_all, None, None, None)
+        return self._call("Unlock_all", _unlock_all, 0)
 
     def Flush_all(self) -> Coroutine[Any, Any, None]:
         """`Flush` every rank that this one has an open epoch on, with the same errors.
 
         If cancelled, the operations continue and still use their buffers.
         """
-        return self._call("Flush_all", _flush_all, None, True, None)
+        return self._call("Flush_all", _flush_all, True)
 
     def Flush_local_all(self) -> Coroutine[Any, Any, None]:
         """`Flush_local` every rank that this one has an open epoch on, with the same errors.
 
         If cancelled, the operations continue and still use their buffers.
         """
-        return self._call("Flush_local_all", _flush_all, None, False, None)
+        return self._call("Flush_local_all", _flush_all, False)
 
     def Sync(self) -> Coroutine[Any, Any, None]:
         """Order this rank's own loads and stores to its window, and serve other ranks' requests.
@@ -592,7 +616,7 @@ class WinEpochs(WinOperations):
 
         If cancelled, it has still taken effect.
         """
-        return self._call("Sync", _sync, None, None, None)
+        return self._call("Sync", _sync, 0)
 
 
 def _new_fence(win: WinOperations, window: WindowState, modes: int) -> Coroutine[Any, Any, None]:
@@ -603,7 +627,7 @@ def _new_fence(win: WinOperations, window: WindowState, modes: int) -> Coroutine
 
 
 def _next_fence(window: WindowState) -> Any:
-    return window.comm._call("Fence", 0, False, barrier, ())
+    return window.comm._call("Fence", BARRIER, 0, False, None, None, None, None)
 
 
 def _is_exclusive(window: WindowState, lock_type: Any) -> bool:
@@ -647,6 +671,7 @@ def _unlock(window: WindowState, name: str, call: WinCall) -> Any:
         return window.yield_if_due()
     if queue.lock is None or not queue.accessible:
         raise window.sync_error("Unlock", f"rank {queue.rank} is not locked")
+    queue.poll_operations(True)
     end = window.release_lock("Unlock", queue)
     return window.yield_if_due() if end is None else window.finish("Unlock", [end], [queue])
 
@@ -655,16 +680,18 @@ def _unlock_all(window: WindowState, name: str, call: WinCall) -> Any:
     if not (window.locked_all and window.queue(0).accessible):
         raise window.sync_error("Unlock_all", "Lock_all has opened no epoch")
     window.locked_all = False
-    ends = []
+    ends: list[Operation] = []
     for queue in window.queues:
+        if not ends:
+            queue.poll_operations(True)
         end = window.release_lock("Unlock_all", queue)
         if end is not None:
             ends.append(end)
-    return window.finish("Unlock_all", ends, list(window.queues)) if ends else window.yield_if_due()
+    return window.finish("Unlock_all", ends, window.queues) if ends else window.yield_if_due()
 
 
 def _flush_all(window: WindowState, name: str, call: WinCall) -> Any:
-    remote = call.target
+    remote = call.rank is True
     if not (window.locks or window.fenced or window.started is not None):
         raise window.sync_error(name, "no rank is locked")
     busy = []
@@ -675,7 +702,7 @@ def _flush_all(window: WindowState, name: str, call: WinCall) -> Any:
             busy.append(queue)
     if busy:
         return window.flush(name, busy, remote)
-    fence()  # see `WinOperations.Flush`
+    fence()  # direct writes must be visible before any later load
     return window.yield_if_due()
 
 
@@ -755,10 +782,13 @@ def _complete(window: WindowState, name: str, call: WinCall) -> Any:
     if ranks is None or (ranks and not window.queue(ranks[0]).accessible):
         raise window.sync_error("Complete", "Start has opened no epoch")
     window.started = None
-    ends, busy = [], []
+    ends: list[Operation] = []
+    busy = []
     for rank in ranks:
         queue = window.queue(rank)
         queue.accessible = False
+        if not ends:
+            queue.poll_operations(True)
         end = queue.complete()
         if end is not None:
             ends.append(end)

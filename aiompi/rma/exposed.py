@@ -8,6 +8,7 @@ the origin finds no range, or the owner sees the flag and keeps the memory until
 """
 
 from bisect import bisect_right
+from collections.abc import Iterable
 from functools import partial
 
 from aiompi.core.context import Context
@@ -77,9 +78,9 @@ class ExposedMemory:
     def _remove_entry(self, span: Span) -> list[int]:
         """Take a span off the list, and return the ranks that may still be copying it."""
         self.control.store(self.entries[span] + 1, 0)
-        return self._copying(list(range(self.context.size)))
+        return self._copying(range(self.context.size))
 
-    def _copying(self, ranks: list[int]) -> list[int]:
+    def _copying(self, ranks: Iterable[int]) -> list[int]:
         first, rank_map = array_start(COPYING, self.context.size), self.context.rank_map
         return [r for r in ranks if self.control.load(first + r) and not rank_map.peer(r).died]
 

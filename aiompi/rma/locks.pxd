@@ -6,7 +6,7 @@ from aiompi.leaf.window cimport Control
 from aiompi.rma.channel cimport Condition, RmaChannel
 
 cdef int64_t EXCLUSIVE, WAITING, BY_OWNER, SLEEPS, CHOOSING
-cdef int TICKET_SHIFT, PER_RANK, TICKETS, WAKE
+cdef int TICKET_SHIFT, SLOTS, TICKETS, WAKE
 
 
 cdef class TicketLock(Condition):
@@ -17,15 +17,15 @@ cdef class TicketLock(Condition):
     cdef dict waiters, watches
 
     @cython.locals(flags=int64_t, ticket=int64_t)
-    cdef object enqueue(self, int rank, bint exclusive)
+    cdef int enqueue(self, int rank, bint exclusive) except -1
     @cython.locals(other=int)
     cdef bint try_grant(self, int rank) except -1
     cdef bint holds(self) except -1
     cdef object wait(self, int rank, object callback)
-    cpdef object release(self, int rank)
+    cpdef int release(self, int rank) except -1
     @cython.locals(rank=int)
-    cdef object _wake_sleepers(self)
+    cdef int _wake_sleepers(self) except -1
     @cython.locals(rank=int)
     cdef list _requests(self)
-    cdef object _remove(self, int rank)
+    cdef int _remove(self, int rank) except -1
     cpdef object grant(self, bint changed)

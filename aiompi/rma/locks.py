@@ -18,7 +18,7 @@ from aiompi.core.receive import Discard
 from aiompi.errors import ErrorClass, MPIError, PeerLeftError, ProcFailedError
 from aiompi.leaf.window import Control
 from aiompi.rma.channel import Condition, RmaChannel
-from aiompi.rma.protocol import NEVER, PER_RANK, TICKETS, WAKE
+from aiompi.rma.protocol import NEVER, SLOTS, TICKETS, WAKE
 
 EXCLUSIVE, WAITING, BY_OWNER, SLEEPS = 1, 2, 4, 8
 TICKET_SHIFT = 4
@@ -49,25 +49,25 @@ class TicketLock(Condition):
     def enqueue(self, rank: int, exclusive: bool) -> None:
         """Take a ticket for ``rank``. Then `try_grant`, and if that fails, `wait`."""
         control = self.control
-        if control.load(PER_RANK + rank):
+        if control.load(SLOTS + rank):
             raise MPIError(f"rank {rank} has asked for this lock already", ErrorClass.RMA_SYNC)
         flags = WAITING | exclusive | (0 if rank == self.context.rank else BY_OWNER)
         # No barrier: only later tickets must see this, and their `add` is ordered after ours.
-        control.publish(PER_RANK + rank, CHOOSING)
+        control.publish(SLOTS + rank, CHOOSING)
         ticket = control.add(TICKETS, 1) + 1
-        control.store(PER_RANK + rank, ticket << TICKET_SHIFT | flags)
+        control.store(SLOTS + rank, ticket << TICKET_SHIFT | flags)
         self._wake_sleepers()
 
     def try_grant(self, rank: int) -> bool:
         """Give ``rank`` the lock if no earlier request conflicts with its own."""
         control = self.control
-        ours = control.load(PER_RANK + rank)
+        ours = control.load(SLOTS + rank)
         for other in range(self.context.size):
             # These loads acquire what the earlier holders wrote before they cleared their slots.
-            slot = control.load(PER_RANK + other)
+            slot = control.load(SLOTS + other)
             if 0 < slot < ours and (slot | ours) & EXCLUSIVE:
                 return False
-        control.publish(PER_RANK + rank, ours & ~WAITING)  # this unblocks nobody
+        control.publish(SLOTS + rank, ours & ~WAITING)  # this unblocks nobody
         return True
 
     def holds(self) -> bool:
@@ -76,12 +76,12 @@ class TicketLock(Condition):
     def wait(self, rank: int, callback: LockCallback) -> None:
         """Call back once ``rank``, which has a ticket, holds the lock or cannot get it."""
         self.waiters[rank] = callback
-        self.control.store(PER_RANK + rank, self.control.load(PER_RANK + rank) | SLEEPS)
+        self.control.store(SLOTS + rank, self.control.load(SLOTS + rank) | SLEEPS)
         self.grant(False)
 
     def release(self, rank: int) -> None:
         """Release the lock of ``rank``, or remove it from the queue."""
-        slot = self.control.load(PER_RANK + rank)
+        slot = self.control.load(SLOTS + rank)
         if slot and (rank == self.context.rank or slot & BY_OWNER):
             self._remove(rank)
             self._wake_sleepers()
@@ -90,15 +90,15 @@ class TicketLock(Condition):
 
     def _wake_sleepers(self) -> None:
         for rank in range(self.context.size):
-            if self.control.load(PER_RANK + rank) & SLEEPS:
+            if self.control.load(SLOTS + rank) & SLEEPS:
                 self.grant(True)
-                return
+                break
 
     def _requests(self) -> list[tuple[int, int]]:
         """The slots that are in use, each with its rank, in the order of their tickets."""
         found = []
         for rank in range(self.context.size):
-            if slot := self.control.load(PER_RANK + rank):
+            if slot := self.control.load(SLOTS + rank):
                 found.append((slot, rank))
         found.sort()
         return found
@@ -115,7 +115,7 @@ class TicketLock(Condition):
         return sorted([rank for slot, rank in self._requests() if not slot & WAITING])
 
     def _remove(self, rank: int) -> None:
-        self.control.store(PER_RANK + rank, 0)
+        self.control.store(SLOTS + rank, 0)
         if self.waiters:
             self.waiters.pop(rank, None)
 
@@ -132,7 +132,7 @@ class TicketLock(Condition):
             if slot == CHOOSING or (position and (slot | queue[position - 1][0]) & EXCLUSIVE):
                 break
             if rank in self.waiters:
-                self.control.store(PER_RANK + rank, slot & ~(WAITING | SLEEPS))
+                self.control.store(SLOTS + rank, slot & ~(WAITING | SLEEPS))
                 callbacks.append(partial(self.waiters.pop(rank), None, -1))
             elif slot & SLEEPS and changed:
                 to_wake.add(self.owner if slot & BY_OWNER else rank)

@@ -10,6 +10,7 @@ from aiompi.leaf.window import map_file
 
 PAGE = 4096
 POOL_FILE_SIZE = 1 << 20
+HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 FileAddress = tuple[int, int, str, int]
 """Identifies a `SharedFile`: the process id, its descriptor, the name and the length."""
 
@@ -26,10 +27,9 @@ def check_fits_host(nbytes: int, what: str) -> None:
 
     Pages are allocated on first use, so otherwise the kernel would kill the process later.
     """
-    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if nbytes > limit:
+    if nbytes > HOST_MEMORY:
         raise ArgumentValueError(
-            f"{what} is {nbytes} bytes, but this host has {limit}", ErrorClass.NO_MEM
+            f"{what} is {nbytes} bytes, but this host has {HOST_MEMORY}", ErrorClass.NO_MEM
         )
 
 

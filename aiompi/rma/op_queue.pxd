@@ -12,7 +12,7 @@ cdef class OpQueue:
     cdef Operation awaited
     cdef bint scheduled
 
-    cdef object add(self, object steps)
+    cdef int add(self, object steps) except -1
     cpdef int run(self) except -1
     cdef bint _must_wait(self, Operation operation) except -1
 
@@ -26,10 +26,13 @@ cdef class RmaOp(Operation):
     cdef readonly bint stopped
     cdef public bint requested
 
+    @cython.locals(in_turn=bint, first=object)
+    cdef int start(self, object steps) except -1
+    cdef object _next_step(self, object steps)
     cpdef object add_child(self, Operation child)
     cpdef object child_finished(self, Operation child)
     cpdef object stop(self, object error)
-    cdef object _settle(self)
+    cdef int _settle(self) except -1
     cpdef object consume(self)
 
 

@@ -89,21 +89,34 @@ class RmaOp(Operation):
         reasons = [child.reason() for child in self.children if isinstance(child, RmaWait)]
         return "; ".join([self.describe(), *filter(None, reasons)])
 
-    def execute(self, steps: Steps) -> Steps:
-        """Return the generator that runs ``steps`` in an `OpQueue`."""
-        if not self.stopped:
+    def start(self, steps: Steps) -> None:
+        """Run ``steps`` in its turn. Most need no wait, and so never enter the queue."""
+        in_turn = not self.op_queue.generators
+        first = self._next_step(steps) if in_turn else None
+        if not in_turn or first is not None:
+            self.op_queue.add(self._execute(steps, first))
+
+    def _execute(self, steps: Steps, first: Operation | int | None) -> Steps:
+        step = self._next_step(steps) if first is None else first
+        while step is not None:
+            if not self.stopped:
+                yield step
+            step = self._next_step(steps)
+
+    def _next_step(self, steps: Steps) -> Operation | int | None:
+        if self.stopped:
+            steps.close()
+        else:
             self.begun = True
             try:
-                for step in steps:
-                    if not self.stopped:
-                        yield step
-                    if self.stopped:
-                        break
+                step = next(steps, None)
+                if step is not None:
+                    return step
             except MPIError as error:
                 self.stop(error)
-        steps.close()
         self.issued = True
         self._settle()
+        return None
 
     def add_child(self, child: Operation | None) -> None:
         """Wait for ``child`` too, if there is one, and fail if it does."""

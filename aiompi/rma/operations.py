@@ -10,6 +10,7 @@ from typing import Any
 from aiompi._util.coroutine import InlineCoroutine
 from aiompi.core.requests import Request
 from aiompi.datatypes.buffers import NOTHING
+from aiompi.datatypes.decoder import parse_buffer
 from aiompi.errors import MPIError
 from aiompi.leaf import objects, threads
 from aiompi.leaf.window import fence
@@ -17,6 +18,7 @@ from aiompi.ops.op import NO_OP, SUM, Op
 from aiompi.ops.reducer import OpBase
 from aiompi.rma.arguments import RmaAccess
 from aiompi.rma.channel import with_call_name
+from aiompi.rma.origin import OriginQueue
 from aiompi.rma.state import WindowState, freed_error
 
 PUT, GET, ACCUMULATE, GET_ACCUMULATE, FETCH, SWAP = range(6)
@@ -39,19 +41,34 @@ class WinOperations:
             window.comm._live()
         return window
 
-    def _call(
-        self, name: str, run: "Step", rank: Any, target: Any, op: Any
-    ) -> Coroutine[Any, Any, Any]:
+    def _call(self, name: str, run: "Step", rank: Any) -> Coroutine[Any, Any, Any]:
         """The coroutine that does ``run`` when it is awaited."""
         global last_call
         call: Any = last_call
         last_call = None
         if call is None or objects.references(call) != 1:
             call = WinCall.__new__(WinCall)
-        InlineCoroutine._setup(call, name)
+            InlineCoroutine._setup(call, name)
+        call._name, call._awaited, call._started = name, False, False
         call.win, call.run = self, run
-        call.rank, call.target, call.op = rank, target, op
+        call.rank = rank
         typed: Coroutine[Any, Any, Any] = call
+        return typed
+
+    def _operation(
+        self, name: str, kind: int, origin: Any, rank: Any, target: Any
+    ) -> Coroutine[Any, Any, Request]:
+        call: Any = self._call(name, start, rank)
+        call.kind, call.origin, call.target = kind, origin, target
+        typed: Coroutine[Any, Any, Request] = call
+        return typed
+
+    def _update(
+        self, name: str, kind: int, origin: Any, result: Any, rank: Any, target: Any, op: Any
+    ) -> Coroutine[Any, Any, Request]:
+        call: Any = self._operation(name, kind, origin, rank, target)
+        call.result, call.op = result, op
+        typed: Coroutine[Any, Any, Request] = call
         return typed
 
     def Put(
@@ -77,7 +94,7 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        return operation_call(self, "Put", PUT, origin, None, None, target_rank, target, None)
+        return self._operation("Put", PUT, origin, target_rank, target)
 
     def Rput(
         self, origin: Any, target_rank: int, target: Any = None
@@ -86,7 +103,7 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        return operation_call(self, "Rput", PUT, origin, None, None, target_rank, target, None)
+        return self._operation("Rput", PUT, origin, target_rank, target)
 
     def Get(
         self, origin: Any, target_rank: int, target: Any = None
@@ -110,7 +127,7 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        return operation_call(self, "Get", GET, origin, None, None, target_rank, target, None)
+        return self._operation("Get", GET, origin, target_rank, target)
 
     def Rget(
         self, origin: Any, target_rank: int, target: Any = None
@@ -119,7 +136,7 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        return operation_call(self, "Rget", GET, origin, None, None, target_rank, target, None)
+        return self._operation("Rget", GET, origin, target_rank, target)
 
     def Accumulate(
         self, origin: Any, target_rank: int, target: Any = None, op: Op = SUM
@@ -150,9 +167,7 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        return operation_call(
-            self, "Accumulate", ACCUMULATE, origin, None, None, target_rank, target, op
-        )
+        return self._update("Accumulate", ACCUMULATE, origin, origin, target_rank, target, op)
 
     def Raccumulate(
         self, origin: Any, target_rank: int, target: Any = None, op: Op = SUM
@@ -161,9 +176,7 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        return operation_call(
-            self, "Raccumulate", ACCUMULATE, origin, None, None, target_rank, target, op
-        )
+        return self._update("Raccumulate", ACCUMULATE, origin, origin, target_rank, target, op)
 
     def Get_accumulate(
         self, origin: Any, result: Any, target_rank: int, target: Any = None, op: Op = SUM
@@ -192,8 +205,8 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        return operation_call(
-            self, "Get_accumulate", GET_ACCUMULATE, origin, None, result, target_rank, target, op
+        return self._update(
+            "Get_accumulate", GET_ACCUMULATE, origin, result, target_rank, target, op
         )
 
     def Rget_accumulate(
@@ -203,8 +216,8 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        return operation_call(
-            self, "Rget_accumulate", GET_ACCUMULATE, origin, None, result, target_rank, target, op
+        return self._update(
+            "Rget_accumulate", GET_ACCUMULATE, origin, result, target_rank, target, op
         )
 
     def Fetch_and_op(
@@ -232,9 +245,7 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        return operation_call(
-            self, "Fetch_and_op", FETCH, origin, None, result, target_rank, target_disp, op
-        )
+        return self._update("Fetch_and_op", FETCH, origin, result, target_rank, target_disp, op)
 
     def Compare_and_swap(
         self, origin: Any, compare: Any, result: Any, target_rank: int, target_disp: int = 0
@@ -259,8 +270,8 @@ class WinOperations:
 
         If cancelled, the operation has started and continues, as if its request had been dropped.
         """
-        return operation_call(
-            self, "Compare_and_swap", SWAP, origin, compare, result, target_rank, target_disp, None
+        return self._update(
+            "Compare_and_swap", SWAP, origin, result, target_rank, target_disp, compare
         )
 
     def Flush(self, rank: int) -> Coroutine[Any, Any, None]:
@@ -276,7 +287,7 @@ class WinOperations:
 
         If cancelled, the operations continue and still use their buffers.
         """
-        return self._call("Flush", flush, rank, True, None)
+        return self._call("Flush", flush_remote, rank)
 
     def Flush_local(self, rank: int) -> Coroutine[Any, Any, None]:
         """Wait until the operations started on ``rank`` no longer use their buffers.
@@ -285,7 +296,7 @@ class WinOperations:
 
         If cancelled, the operations continue and still use their buffers.
         """
-        return self._call("Flush_local", flush, rank, False, None)
+        return self._call("Flush_local", flush_local, rank)
 
 
 class WinCall(InlineCoroutine):
@@ -297,20 +308,20 @@ class WinCall(InlineCoroutine):
     run: "Step"
     win: WinOperations | None
     kind: int
-    rank: Any
-    target: Any
-    op: Any
-    """A synchronisation call keeps its arguments in these three."""
     origin: Any
-    compare: Any
     result: Any
+    rank: Any
+    """Or a group."""
+    target: Any
+    """Or an assertion."""
+    op: Any
+    """Or a lock type, or the value to compare with. A call sets only the fields that it uses."""
 
     def _begin(self) -> Any:
         global last_call
         win = self.win
         assert win is not None
         outcome = self.run(win._checked_window(self._name), self._name, self)
-        self.rank = self.target = self.op = self.origin = self.compare = self.result = None
         if outcome is None or outcome is True or type(outcome) is Request:
             self.win, last_call = None, self
             return outcome
@@ -323,27 +334,17 @@ last_call: WinCall | None = None
 """A finished call. The next one uses it again if nothing else refers to it."""
 
 
-def operation_call(
-    win: WinOperations,
-    name: str,
-    kind: int,
-    origin: Any,
-    compare: Any,
-    result: Any,
-    rank: Any,
-    target: Any,
-    op: Any,
-) -> Coroutine[Any, Any, Request]:
-    """The coroutine of a put, a get or an accumulate."""
-    call: Any = win._call(name, start, rank, target, op)
-    call.kind, call.origin, call.compare, call.result = kind, origin, compare, result
-    typed: Coroutine[Any, Any, Request] = call
-    return typed
+def flush_remote(window: WindowState, name: str, call: WinCall) -> Any:
+    """The step of `WinOperations.Flush`."""
+    return _flush(window, name, call.rank, True)
 
 
-def flush(window: WindowState, name: str, call: WinCall) -> Any:
-    """Flush one rank."""
-    rank, remote = call.rank, call.target
+def flush_local(window: WindowState, name: str, call: WinCall) -> Any:
+    """The step of `WinOperations.Flush_local`."""
+    return _flush(window, name, call.rank, False)
+
+
+def _flush(window: WindowState, name: str, rank: Any, remote: bool) -> Any:
     queue = window.queue_of(name, "rank", rank)
     if queue is not None:
         if not (queue.accessible or window.fenced):
@@ -354,31 +355,48 @@ def flush(window: WindowState, name: str, call: WinCall) -> Any:
     return window.yield_if_due()
 
 
-def _is_no_op(op: OpBase) -> bool:
-    return op._code == NO_OP._code
-
-
 def start(window: WindowState, name: str, call: WinCall) -> Any:
     """Check and start an operation."""
-    context, kind, target, op = window.context, call.kind, call.target, call.op
-    old = context.parse(name, call.result, True) if kind >= GET_ACCUMULATE else NOTHING
-    reads_only = kind >= GET_ACCUMULATE and isinstance(op, OpBase) and _is_no_op(op)
-    data = old if reads_only else context.parse(name, call.origin, kind == GET)
-    expected = context.parse(name, call.compare, False) if kind == SWAP else NOTHING
-    queue = window.target_of(name, call.rank)
-    if queue is None:
-        return window.completed()
-    access = RmaAccess.__new__(RmaAccess)
+    access, kind = window.access, call.kind
     try:
         if kind <= GET:
-            access.check_copy(data, target, kind == PUT)
-        elif kind == FETCH:
-            access.check_fetch(data, old, target, op)
-        elif kind == SWAP:
-            access.check_swap(data, expected, old, target)
+            data = parse_buffer(call.origin, kind == GET)
+            queue = window.target_of(name, call.rank)
+            if queue is not None:
+                access.check_copy(data, call.target, kind == PUT)
         else:
-            access.check_accumulate(data, None if kind == ACCUMULATE else old, target, op)
-        window.check_target(queue, access)
-    except MPIError as error:
-        raise with_call_name(window.call(name), error) from None
-    return window.start(name, queue, access)
+            queue = _decode_update(window, name, call)
+        if queue is not None:
+            window.check_target(queue, access)
+            return window.start(name, queue, access)
+    except BaseException as error:
+        window.access = RmaAccess()
+        if isinstance(error, MPIError) and not str(error).startswith(name):
+            raise with_call_name(window.call(name), error) from None
+        raise
+    finally:
+        call.origin = None
+    return window.completed()
+
+
+def _decode_update(window: WindowState, name: str, call: WinCall) -> OriginQueue | None:
+    access, kind, op, result = window.access, call.kind, call.op, call.result
+    call.op = call.result = None
+    old = NOTHING if kind == ACCUMULATE else parse_buffer(result, True)
+    reads_only = kind in (GET_ACCUMULATE, FETCH) and isinstance(op, OpBase) and _is_no_op(op)
+    data = old if reads_only else parse_buffer(call.origin, False)
+    expected = parse_buffer(op, False) if kind == SWAP else data
+    queue = window.target_of(name, call.rank)
+    if queue is None:
+        return None
+    if kind == FETCH:
+        access.check_fetch(data, old, call.target, op)
+    elif kind == SWAP:
+        access.check_swap(data, expected, old, call.target)
+    else:
+        access.check_accumulate(data, None if kind == ACCUMULATE else old, call.target, op)
+    return queue
+
+
+def _is_no_op(op: OpBase) -> bool:
+    return op._code == NO_OP._code

@@ -48,19 +48,21 @@ cdef class OriginQueue(DirectTarget):
     cdef RmaOp _new_op(self, object name)
     cdef RmaOp _start(self, RmaOp rma_op, object steps)
     cdef list add_to_backlog(self, RmaOp rma_op, Py_ssize_t nbytes, Py_ssize_t limit)
-    cdef object _note_failure(self, RmaOp rma_op)
+    cdef int _note_failure(self, RmaOp rma_op) except -1
     cpdef object _retire(self, RmaOp rma_op)
     cdef bint _is_oldest(self, RmaOp rma_op) except -1
     cdef Operation _wait_for_earlier(self, RmaOp rma_op)
     @cython.locals(each=RmaOp)
     cdef object take_error(self)
-    cdef object check_present(self, object name)
+    cdef int check_present(self, object name) except -1
     cdef bint is_flushed(self, bint remote) noexcept
+    @cython.locals(newest=RmaOp)
+    cdef int poll_operations(self, bint remote) except -1
     cdef bint _needs_no_op(self) noexcept
     @cython.locals(total=Py_ssize_t, allowed=bint)
     cdef bint _has_room(self, Py_ssize_t nbytes) except -1
     @cython.locals(end=Py_ssize_t)
-    cdef object _append(self, int64_t tag, int64_t detail, int64_t count, Buffer data)
+    cdef int _append(self, int64_t tag, int64_t detail, int64_t count, Buffer data) except -1
     @cython.locals(counters=Counters)
     cpdef object send_batch(self)
     cdef Send _send(self, object name, int64_t tag, int64_t detail, int64_t count, Buffer data)
@@ -69,16 +71,15 @@ cdef class OriginQueue(DirectTarget):
     @cython.locals(has_ticket=bint)
     cdef Operation acquire(self, object name, bint exclusive)
     cpdef Operation flush(self, object name, bint remote)
-    cdef object _flush(self, RmaOp rma_op, bint remote)
+    cdef int _flush(self, RmaOp rma_op, bint remote) except -1
     cdef Operation _confirm(self, RmaOp rma_op, int kind)
     cdef Operation unlock(self, object name, bint requested)
     cdef bint _release(self, object name, bint requested) except -1
-    cdef object signal(self, object name, int kind)
+    cdef int signal(self, object name, int kind) except -1
     cdef Operation complete(self)
-    @cython.locals(in_turn=bint)
     cdef RmaOp move(self, object name, RmaAccess access)
     @cython.locals(outcome=int, nbytes=Py_ssize_t, tag=int64_t, offset=int64_t)
-    cdef bint _move_now(self, object name, RmaAccess access) except -1
+    cdef bint move_now(self, object name, RmaAccess access) except -1
     @cython.locals(in_order=bint)
     cdef bint _may_be_direct(self, RmaAccess access, bint is_oldest) noexcept
     cdef bint _may_be_native(self, RmaAccess access) except -1

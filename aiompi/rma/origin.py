@@ -163,7 +163,7 @@ class OriginQueue(DirectTarget):
 
     def _start(self, rma_op: RmaOp, steps: Steps) -> RmaOp:
         """Run ``steps`` after everything that was started earlier."""
-        self.op_queue.add(rma_op.execute(steps))
+        rma_op.start(steps)
         return rma_op
 
     def add_to_backlog(self, rma_op: RmaOp, nbytes: int, limit: int) -> list[Operation]:
@@ -229,6 +229,12 @@ class OriginQueue(DirectTarget):
     def is_flushed(self, remote: bool) -> bool:
         """Whether a flush would have nothing to wait for, and nothing to raise."""
         return self.idle and not (remote and self.unconfirmed) and self.peer.gone_error is None
+
+    def poll_operations(self, remote: bool) -> None:
+        """Poll inline for the operations so far, unless a flush must send a request anyway."""
+        if not (self.idle or (remote and self.unconfirmed)) and self.active:
+            newest: RmaOp = next(reversed(self.active))
+            newest.ready()
 
     def _needs_no_op(self) -> bool:
         return self.is_flushed(True) and self.context.engine.tracer is None
@@ -399,11 +405,11 @@ class OriginQueue(DirectTarget):
         handler = self.handler
         if not self.is_mapped():
             self._send(name, kind, 0, 0, NOTHING)
-            return
-        assert self.control is not None
-        # The addition releases our earlier accesses to the rank that loads the count.
-        if self.control.add(handler.notice_word(self.context.rank, kind), NOTICE_UNIT) & WAKE_ME:
-            handler.notify(name, self.rank, kind, 0, 1)
+        elif self.control is not None:
+            # The addition releases our earlier accesses to the rank that loads the count.
+            word = handler.notice_word(self.context.rank, kind)
+            if self.control.add(word, NOTICE_UNIT) & WAKE_ME:
+                handler.notify(name, self.rank, kind, 0, 1)
 
     def complete(self) -> Operation | None:
         """Complete the operations so far, and tell the target."""
@@ -427,16 +433,16 @@ class OriginQueue(DirectTarget):
 
     # Puts, gets and accumulates
 
-    def move(self, name: str, access: RmaAccess) -> RmaOp | None:
-        """Do a put, a get or an accumulate."""
-        in_turn = not self.op_queue.generators and self.context.engine.tracer is None
-        if in_turn and self._move_now(name, access):
-            return None
+    def move(self, name: str, access: RmaAccess) -> RmaOp:
+        """Start what `move_now` has left."""
         access.keep_datatype()
         rma_op = self._new_op(name)
         return self._start(rma_op, self._move(rma_op, access))
 
-    def _move_now(self, name: str, access: RmaAccess) -> bool:
+    def move_now(self, name: str, access: RmaAccess) -> bool:
+        """Do a put, a get or an accumulate. Return False if that needs an operation."""
+        if (not self.idle and self.op_queue.generators) or self.context.engine.tracer is not None:
+            return False
         if self._may_be_direct(access, self.idle):
             if access.size > SLICES_IN_CALL * self.context.slice_size:
                 return False
@@ -471,7 +477,8 @@ class OriginQueue(DirectTarget):
         if self.dynamic or not self.handler.is_present(self.rank) or not peer.routed:
             return False
         if peer.vc is not None and self.remote_region[0] is peer.vc:
-            return self.remote_region[1] is not None
+            region = self.remote_region[1]
+            return region is not None and (self.native_atomics or access.size >= region.shortest)
         return type(peer.transport).reach is not Transport.reach
 
     def _move(self, rma_op: RmaOp, access: RmaAccess) -> Steps:
@@ -482,7 +489,7 @@ class OriginQueue(DirectTarget):
                 yield outcome
         if self._may_be_native(access):
             yield from self._find_remote_region(rma_op)
-            if self.remote_region[1] is not None:
+            if self.remote_region[1] is not None and self._may_be_native(access):
                 yield from self._move_natively(rma_op, access)
                 return
         # The core moves a put or a get in slices.

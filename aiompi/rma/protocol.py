@@ -29,14 +29,16 @@ Each rank of a window has *control words*, which the ranks on its host can map:
 
 ==============  ==================================================================================
 0               the accumulate lock, on a cache line of its own
-`TICKETS`       the last ticket of the passive-target lock; see locks.py
 `OPEN`          the window's context id, until the owner frees the window
 `OPEN_ADDRESS`  the address of `OPEN` in the owner's process
 `REGIONS`       the start and the end of each region for cross-process copies; see exposed.py
-`PER_RANK`      four arrays with a word for each rank: lock slots, flags of copies in progress, and
+`TICKETS`       the last ticket of the passive-target lock; see locks.py
+`SLOTS`         four arrays with a word for each rank: lock slots, flags of copies in progress, and
                 the counts of POST and of COMPLETE notices
 ==============  ==================================================================================
 """
+
+from functools import cache
 
 REPLY, PUT, GET, ACCUMULATE, GET_ACCUMULATE, LAYOUT, FLUSH, LOCK, UNLOCK = range(9)
 WAKE, POST, COMPLETE, GET_KEY, WATCH, FREED, BATCH = range(9, 16)
@@ -54,18 +56,21 @@ BATCH_LIMIT = 64 << 10
 UPDATE_LIMIT = 16 << 20
 """The most bytes that one request may update."""
 
-TICKETS, OPEN, OPEN_ADDRESS, REGIONS, REGION_COUNT = 8, 16, 17, 24, 64
-PER_RANK = REGIONS + 2 * REGION_COUNT
-SLOTS, COPYING, POSTS, COMPLETES = range(4)
+OPEN, OPEN_ADDRESS, REGIONS, REGION_COUNT = 16, 17, 24, 64
+TICKETS = REGIONS + 2 * REGION_COUNT
+SLOTS = TICKETS + 1
+COPYING, POSTS, COMPLETES = 1, 2, 3
 NOTICE_UNIT, WAKE_ME = 2, 1
 """A count of notices is in these units. Its low bit asks for a message with the next one."""
 
 
+@cache
 def array_start(array: int, ranks: int) -> int:
-    """The index of the first word of one of the four arrays. Each begins a cache line."""
-    return PER_RANK + array * ((ranks + 7) // 8 * 8)
+    """The index of the first word of one of the last three arrays. Each begins a cache line."""
+    return TICKETS + array * (ranks // 8 + 1) * 8
 
 
+@cache
 def control_size(ranks: int) -> int:
     """The bytes of control words for one rank of a window."""
     return 8 * array_start(COMPLETES + 1, ranks)

@@ -6,12 +6,14 @@ from aiompi.core.context cimport Context
 from aiompi.core.operation cimport Operation, WaitSet
 from aiompi.core.progress cimport ProgressEngine
 from aiompi.core.requests cimport Request, request_for
+from aiompi.leaf cimport objects
 from aiompi.leaf.memory cimport Span
 from aiompi.leaf.window cimport fence
+from aiompi.rma.accumulate cimport AccumulateOp
 from aiompi.rma.arguments cimport RmaAccess
 from aiompi.rma.op_queue cimport RmaOp
 from aiompi.rma.origin cimport OriginQueue
-from aiompi.rma.target cimport TargetHandler
+from aiompi.rma.target cimport Notices, TargetHandler
 
 cdef int PROC_NULL, STARTS_PER_POLL, LONG_ACCESS
 
@@ -31,12 +33,18 @@ cdef class WindowState:
     cdef public bint native_atomics
     cdef ProgressEngine engine
     cdef Operation finished
+    cdef Notices notices
+    cdef RmaAccess access
+    cdef Request last_request
     cdef list targets, started, posted
     cdef dict ranks, waits
     cdef size_t starts, syncs
     cdef int locks
     cdef bint fenced, unfenced, locked_all
 
+    cpdef object open(self, Span memory, Span control)
+    @cython.locals(queue=OriginQueue)
+    cpdef object close(self, bint orderly)
     cpdef object check_no_rank_died(self, object name)
     @cython.locals(queue=OriginQueue)
     cpdef OriginQueue queue(self, int rank)
@@ -44,8 +52,8 @@ cdef class WindowState:
     cdef OriginQueue _new_queue(self, int rank)
     cdef OriginQueue queue_of(self, object name, object role, object rank)
     cdef OriginQueue target_of(self, object name, object rank)
-    cdef object check_target(self, OriginQueue queue, RmaAccess access)
-    @cython.locals(rma_op=RmaOp)
+    cdef int check_target(self, OriginQueue queue, RmaAccess access) except -1
+    cdef int _check_update(self, OriginQueue queue, RmaAccess access, AccumulateOp update) except -1
     cdef object start(self, object name, OriginQueue queue, RmaAccess access)
     @cython.locals(request=Request)
     cdef object completed(self)
@@ -60,7 +68,8 @@ cdef class WindowState:
     cdef Operation release_lock(self, object name, OriginQueue queue)
     @cython.locals(queue=OriginQueue)
     cpdef object flush(self, object name, list queues, bint remote)
+    cdef object finish(self, object name, list rma_ops, list queues)
 
 
 @cython.locals(queue=OriginQueue)
-cdef object _raise_first_error(object name, list queues)
+cdef int _end_flush(object name, list queues) except -1

@@ -21,8 +21,10 @@ from aiompi.errors import (
     MPIError,
     ProcFailedError,
 )
+from aiompi.leaf import objects
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import ATOMIC, fence
+from aiompi.rma.accumulate import AccumulateOp
 from aiompi.rma.arguments import RmaAccess
 from aiompi.rma.memory import (
     PAGE,
@@ -36,7 +38,7 @@ from aiompi.rma.memory import (
 from aiompi.rma.op_queue import RmaOp
 from aiompi.rma.origin import OriginQueue
 from aiompi.rma.protocol import control_size
-from aiompi.rma.target import TargetHandler
+from aiompi.rma.target import Notices, TargetHandler
 
 # The values are MPICH's, except for the keyvals.
 WIN_BASE, WIN_SIZE, WIN_DISP_UNIT, WIN_CREATE_FLAVOR, WIN_MODEL = range(20, 25)
@@ -46,6 +48,8 @@ WIN_SEPARATE, WIN_UNIFIED = 1, 2
 
 RequestOrCoroutine = Request | Coroutine[Any, Any, Request]
 """The request of a started operation, or a coroutine that the caller must await to get it."""
+Rest = Coroutine[Any, Any, None] | None
+"""What a synchronisation call must still await, if anything."""
 SHARED_MEMORY_TRANSPORTS = ("shm", "sim")
 """A peer on this host that uses one of these transports can map our memory."""
 STARTS_PER_POLL = 64
@@ -79,6 +83,7 @@ class WindowState:
         self.handler = TargetHandler(context)
         self.handler.rma_ops = self._rma_ops
         self.handler.on_unused_by_all = self._retire
+        self.notices = Notices(self.handler)
         self.memory = Span()
         self.file: SharedFile | None = None
         self.pooled: tuple[ControlPool, ControlBlock] | None = None
@@ -95,6 +100,9 @@ class WindowState:
         """By process id."""
         self.waits: dict[Operation, None] = {}
         self.finished: Operation = context.peer_table.completed
+        self.access = RmaAccess()
+        """A clear one, for the next call."""
+        self.last_request: Request | None = None
         self.native_elements: frozenset[str] = frozenset()
         self.native_atomics = False
         self.starts = self.syncs = self.locks = 0
@@ -122,7 +130,7 @@ class WindowState:
         self.freed = True
         context = self.context
         if context.engine.thread:
-            for rma_op in self._rma_ops():
+            for rma_op in self._rma_ops() if self.waits or self.queues else ():
                 if not rma_op.name.startswith("Unlock"):
                     why = f"{rma_op.describe()} did not complete: the window was freed"
                     rma_op.stop(MPIError(why, ErrorClass.WIN))
@@ -245,9 +253,10 @@ class WindowState:
     def check_target(self, queue: OriginQueue, access: RmaAccess) -> None:
         """Raise if a decoded access does not fit its target's window."""
         access.locate(queue.rank, queue.unit, queue.size)
-        update = access.update
-        if update is None:
-            return
+        if access.update is not None:
+            self._check_update(queue, access, access.update)
+
+    def _check_update(self, queue: OriginQueue, access: RmaAccess, update: AccumulateOp) -> None:
         if queue.dtype is not None and access.size and update.has_wrong_type(queue.dtype):
             raise ArgumentTypeError(
                 f"{update.name} would read rank {queue.rank}'s window of {queue.dtype} as "
@@ -262,14 +271,20 @@ class WindowState:
         """Start a checked access."""
         queue.check_present(name)
         self.unfenced = self.fenced
-        rma_op = queue.move(name, access) if access.size else None
         if access.size >= LONG_ACCESS:
             self.engine.untimed_calls = 0
-        return self.completed() if rma_op is None else self._pending(queue, rma_op, access.size)
+        if access.size and not queue.move_now(name, access):
+            self.access = RmaAccess()
+            return self._pending(queue, queue.move(name, access), access.size)
+        access.clear()
+        return self.completed()
 
     def completed(self) -> RequestOrCoroutine:
         """The result of a call that has finished."""
-        request = request_for(self.finished)
+        request = self.last_request
+        if request is None or objects.references(request) != 2:  # the program still has it
+            request = self.last_request = request_for(self.finished)
+        request._active = True
         return self._after([], request) if self.engine.must_yield() else request
 
     def _pending(self, queue: OriginQueue, rma_op: RmaOp, nbytes: int) -> RequestOrCoroutine:
@@ -299,7 +314,7 @@ class WindowState:
         """
         return self.engine.clock is not None or self.engine.must_yield()
 
-    def yield_if_due(self) -> Coroutine[Any, Any, None] | None:
+    def yield_if_due(self) -> Rest:
         """The end of a synchronisation call that has finished: a coroutine if it must yield."""
         return self.engine.yield_now() if self.must_yield() else None
 
@@ -335,27 +350,33 @@ class WindowState:
         self.locks -= 1
         return queue.unlock(name, requested)
 
-    def flush(
-        self, name: str, queues: list[OriginQueue], remote: bool
-    ) -> Coroutine[Any, Any, None]:
-        """Start to flush ``queues``, and return `finish`."""
-        flushes = []
+    def flush(self, name: str, queues: list[OriginQueue], remote: bool) -> Rest:
+        """Flush ``queues``; see `finish`."""
+        flushes: list[Operation] = []
         for queue in queues:
+            if not flushes:  # otherwise start the rest first
+                queue.poll_operations(remote)
             flush = queue.flush(name, remote)
             if flush is not None:
                 flushes.append(flush)
         return self.finish(name, flushes, queues)
 
-    async def finish(self, name: str, rma_ops: list[Operation], queues: list[OriginQueue]) -> None:
+    def finish(self, name: str, rma_ops: list[Operation], queues: list[OriginQueue]) -> Rest:
         """Wait for ``rma_ops``, never cancelling them, and raise any error of ``queues``."""
         waiting = self.poll_for(rma_ops)
         if waiting is not None:
-            await waiting.wait()
-        fence()  # see `WinOperations.Flush`
-        _raise_first_error(name, queues)
+            return _finish_later(name, waiting, list(queues))
+        _end_flush(name, queues)
+        return None
 
 
-def _raise_first_error(name: str, queues: list[OriginQueue]) -> None:
+async def _finish_later(name: str, waiting: Operation, queues: list[OriginQueue]) -> None:
+    await waiting.wait()
+    _end_flush(name, queues)
+
+
+def _end_flush(name: str, queues: list[OriginQueue]) -> None:
+    fence()  # direct writes must be visible before any later load
     first = None
     for queue in queues:
         error = queue.take_error()

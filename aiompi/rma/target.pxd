@@ -11,7 +11,7 @@ from aiompi.datatypes.dataloop cimport ItemLayout
 from aiompi.leaf.memory cimport Span
 from aiompi.leaf.window cimport Control, address_of, fence
 from aiompi.rma.accumulate cimport AccumulateOp
-from aiompi.rma.channel cimport RmaChannel, new_buffer, reply_tag
+from aiompi.rma.channel cimport Condition, RmaChannel, new_buffer, reply_tag
 from aiompi.rma.exposed cimport ExposedMemory
 from aiompi.rma.locks cimport TicketLock
 from aiompi.rma.op_queue cimport OpQueue
@@ -49,6 +49,7 @@ cdef class TargetHandler(RmaChannel):
     cdef readonly ExposedMemory exposed
     cdef ExposedMemory retained
     cdef Control control
+    cdef Span used
     cdef dict queues, regions
     cdef readonly dict ticket_locks
     cdef readonly set departed
@@ -59,7 +60,8 @@ cdef class TargetHandler(RmaChannel):
 
     cdef int notice_word(self, int rank, int kind) noexcept
     cpdef bint has_notice(self, int rank, int kind) except -1
-    cpdef object use_notice(self, int rank, int kind)
+    @cython.locals(at=Py_ssize_t)
+    cpdef int use_notice(self, int rank, int kind) except -1
     cpdef object ask_for_message(self, int rank, int kind, bint wanted)
     @cython.locals(queue=TargetQueue)
     cpdef Operation unserved(self, int origin)
@@ -70,8 +72,8 @@ cdef class TargetHandler(RmaChannel):
     @cython.locals(counters=Counters, at=Py_ssize_t, left=Py_ssize_t, size=Py_ssize_t)
     cdef bint _serve_batch(self, TargetQueue queue, Span data, Py_ssize_t start,
                            Py_ssize_t nbytes) except -1
-    cdef object _fail(self, TargetQueue queue, int64_t tag, object error)
-    cdef object _reply(self, int origin, int64_t tag, Buffer data)
+    cdef int _fail(self, TargetQueue queue, int64_t tag, object error) except -1
+    cdef int _reply(self, int origin, int64_t tag, Buffer data) except -1
     cdef ExposedMemory _exposed(self)
     @cython.locals(writes=bint)
     cdef Buffer _target_buffer(self, TargetQueue queue, RmaRequest request)
@@ -84,3 +86,12 @@ cdef class TargetHandler(RmaChannel):
     cdef object _on_notice(self, int origin, int kind, bint counted)
     @cython.locals(waiting=PostedReceive)
     cdef object _end_waits(self, int origin, int notice, bint arrived)
+
+
+cdef class Notices(Condition):
+    cdef TargetHandler handler
+    cdef int kind
+    cdef list ranks
+
+    cdef bint poll_for(self, int kind, list ranks) except -1
+    cdef bint holds(self) except -1

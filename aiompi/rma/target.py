@@ -23,7 +23,14 @@ from aiompi.leaf.memory import Span
 from aiompi.leaf.window import Control, address_of, fence
 from aiompi.rma import protocol
 from aiompi.rma.accumulate import AccumulateOp, decode_accumulate
-from aiompi.rma.channel import RmaChannel, as_payload, new_buffer, reply_tag, with_call_name
+from aiompi.rma.channel import (
+    Condition,
+    RmaChannel,
+    as_payload,
+    new_buffer,
+    reply_tag,
+    with_call_name,
+)
 from aiompi.rma.exposed import ExposedMemory
 from aiompi.rma.locks import TicketLock
 from aiompi.rma.op_queue import OpQueue, Steps
@@ -138,6 +145,8 @@ class TargetHandler(RmaChannel):
         """By owner: this rank's lock, and those of the targets on the direct path."""
         self.posts = protocol.array_start(protocol.POSTS, context.size)
         self.completes = protocol.array_start(protocol.COMPLETES, context.size)
+        self.used = Span(bytearray(16 * (self.completes - self.posts)))
+        """How many notices of each count have been used. So only its sender writes a count."""
         self.regions: dict[str, tuple[Region | None, Callable[[], bool]]] = {}
         """By transport: the registered memory, and a test of whether it is still valid."""
         self.rma_ops: Callable[[], list[Any]] = list
@@ -163,17 +172,19 @@ class TargetHandler(RmaChannel):
         self.control.publish(protocol.OPEN, context.id)
 
     def notice_word(self, rank: int, kind: int) -> int:
-        """The control word that counts the unused POST or COMPLETE notices from ``rank``."""
+        """The control word that counts the POST or COMPLETE notices from ``rank``."""
         return rank + (self.posts if kind == POST else self.completes)
 
     def has_notice(self, rank: int, kind: int) -> bool:
         """Whether ``rank`` has sent a notice that no call has used."""
         # This load acquires all that the sender wrote before it counted the notice.
-        return self.control.load(self.notice_word(rank, kind)) >= NOTICE_UNIT
+        word = self.notice_word(rank, kind)
+        return self.control.load(word) - self.used.word(8 * (word - self.posts)) >= NOTICE_UNIT
 
     def use_notice(self, rank: int, kind: int) -> None:
         """Consume a notice."""
-        self.control.add(self.notice_word(rank, kind), -NOTICE_UNIT)
+        at = 8 * (self.notice_word(rank, kind) - self.posts)
+        self.used.set_word(at, self.used.word(at) + NOTICE_UNIT)
 
     def ask_for_message(self, rank: int, kind: int, wanted: bool) -> None:
         """Say whether ``rank`` must send a message when it counts its next notice.
@@ -532,6 +543,24 @@ class TargetHandler(RmaChannel):
             self.regions[name] = region, lambda: peer.vc is vc
         region = self.regions[name][0]
         return b"" if region is None else region.key
+
+
+class Notices(Condition):
+    """Holds once each of ``ranks`` has sent a notice of ``kind`` that no call has used."""
+
+    def __init__(self, handler: TargetHandler) -> None:
+        self.handler = handler
+
+    def poll_for(self, kind: int, ranks: list[int]) -> bool:
+        """`Condition.poll` for these notices."""
+        self.kind, self.ranks = kind, ranks
+        return self.poll(self.handler.context.engine)
+
+    def holds(self) -> bool:
+        for rank in self.ranks:  # noqa: SIM110 (a generator is slow)
+            if not self.handler.has_notice(rank, self.kind):
+                return False
+        return True
 
 
 def _finishing(operation: Operation) -> Steps:

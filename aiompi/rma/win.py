@@ -357,13 +357,14 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
         """
         window = self._live("Free")
         check_freeable(window)
-        delete_all(self, self._attributes("Free"))
+        if attributes := self._attributes("Free"):
+            delete_all(self, attributes)
         collective = _free_collective(window)
 
         async def body() -> None:
             busy = [queue for queue in window.queues if not queue.idle or queue.unconfirmed]
-            if busy:
-                await window.flush("Free", busy, True)
+            if busy and (rest := window.flush("Free", busy, True)) is not None:
+                await rest
             window.check_no_rank_died("Free")
             await collective
             self._close(window, True)

@@ -27,6 +27,9 @@ class Region(ABC):
 class RemoteRegion(ABC):
     """A peer's `Region`. Offsets count from its start, and the caller has checked them."""
 
+    shortest = 0
+    """Shorter writes and reads are faster as frames, which the peer's core serves."""
+
     @abstractmethod
     def write(self, offset: int, source: Span, done: Done) -> None:
         """Copy all of ``source`` to ``offset``. ``source`` is in use until ``done`` is called."""

@@ -1,6 +1,7 @@
 """A window's target serves forged requests: it refuses them, or stays inside the window."""
 
 import asyncio
+import struct
 
 import numpy as np
 
@@ -19,7 +20,9 @@ REQUESTS = 100
 
 def forged(draw, description):
     """The tag, detail, count and payload of a request that is nearly right."""
-    kind = draw.choice([*range(16), *[protocol.PUT, protocol.LAYOUT, protocol.ACCUMULATE] * 3])
+    kind = draw.choice(
+        [*range(16), *[protocol.PUT, protocol.LAYOUT, protocol.ACCUMULATE, protocol.BATCH] * 3]
+    )
     code = draw.randrange(1 << 13) & draw.choice([0, 0xFF, 0x1FF, -1])
     tag = kind | draw.randrange(1 << 40, 1 << 41) << protocol.SERIAL_SHIFT
     if kind in (protocol.ACCUMULATE, protocol.GET_ACCUMULATE) or draw.random() < 0.05:
@@ -31,7 +34,12 @@ def forged(draw, description):
         number(draw) if draw.random() < 0.3 else 8 * draw.randrange(limit) for limit in (40, 4)
     )
     payload = b""
-    if kind == protocol.LAYOUT:
+    if kind == protocol.BATCH:
+        for *words, data in [forged(draw, description) for _ in range(draw.randrange(4))]:
+            payload += struct.pack("4q", *words, len(data)) + data + bytes(-len(data) % 8)
+        payload = payload if draw.random() < 0.7 or not payload else damaged(draw, payload)
+        count = len(payload)
+    elif kind == protocol.LAYOUT:
         payload = description if draw.random() < 0.7 else damaged(draw, description)
     elif (
         kind in (protocol.PUT, protocol.ACCUMULATE, protocol.GET_ACCUMULATE) or draw.random() < 0.1

@@ -175,3 +175,43 @@ async def test_traffic_is_counted_as_one_sided(each_transport, comm, made, flavo
         moved = {key: count - before[key] for key, count in MPI.stats().items()}
         assert 8 * COUNT <= moved[f"{comm.transport(right)}.rma.bytes"] < 8 * COUNT + 100
         assert moved[f"{comm.transport(right)}.p2p.sends"] == 0
+
+
+async def test_direct_updates_do_not_pass_those_sent_as_requests(each_transport, comm, made):
+    _, right = neighbours(comm)
+    alternate = MPI.LONG.Create_vector(2, 1, 2).Commit()
+    async with made(comm, "Create", 3) as w, w.win.locked(right):
+        old = np.empty(1, "i8")
+        for value in range(1, 20):
+            await w.win.Accumulate(np.full(2, value), right, (0, 1, alternate), MPI.REPLACE)
+            await w.win.Fetch_and_op(np.full(1, 100), old, right, 2)
+            await w.win.Flush(right)
+            assert old[0] == value
+
+
+async def test_a_result_may_be_its_own_operand(each_transport, comm, made, flavor):
+    _, right = neighbours(comm)
+    async with made(comm, flavor, 1) as w:
+        w.own[:] = 5
+        await w.win.Fence()
+        both = np.full(1, 2)
+        await w.win.Fetch_and_op(both, both, right, w.at(right))
+        await w.win.Fence()
+        assert (both[0], w.own[0]) == (5, 7)
+
+
+async def test_more_buffers_can_be_attached_than_the_control_words_list(each_transport, comm):
+    left, right = neighbours(comm)
+    async with MPI.Win.Create_dynamic(comm=comm) as win:
+        for _ in range(2):
+            buffers = [np.full(1, -1) for _ in range(70)]
+            for each in buffers:
+                win.Attach(each)
+            addresses = await comm.allgather([MPI.Get_address(each) for each in buffers])
+            await win.Fence()
+            for index, address in enumerate(addresses[right]):
+                await win.Put(np.full(1, 100 * comm.rank + index), right, address)
+            await win.Fence()
+            assert [each[0] for each in buffers] == [100 * left + index for index in range(70)]
+            for each in buffers:
+                win.Detach(each)

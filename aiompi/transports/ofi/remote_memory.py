@@ -135,6 +135,8 @@ class OfiRemoteRegion(RemoteRegion):
         self.transport, self.vc = transport, vc
         self.endpoint = transport.endpoint
         self.key, self.base = KEY.unpack(key)
+        if not self.endpoint.capabilities.automatic_progress:  # the peer has to poll anyway
+            self.shortest = transport.host.settings.slice_size
 
     def write(self, offset: int, source: Span, done: Done) -> None:
         ChunkedAccess(self, [source], self._chunks(source), partial(self._write, offset), done)
