@@ -82,12 +82,15 @@ class SendBuffer:
         if self.sends:
             return await request_of(WaitSet(list(self.sends), len(self.sends), False))
         rank = current_rank()
-        await (asyncio.sleep(0) if rank is None else rank.engine.yield_if_due())
+        if rank is not None:
+            return await request_of(rank.peer_table.completed)
+        await asyncio.sleep(0)
         return Request()
 
     async def flush(self) -> None:
         """Wait until the present sends have left."""
-        if request := await self.start_flush():
+        request = await self.start_flush()
+        if not request.done():
             await request.Wait()
 
     async def detach(self) -> Any:
