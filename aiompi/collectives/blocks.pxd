@@ -9,7 +9,6 @@ from aiompi.collectives.schedule cimport Schedule, Step
 from aiompi.core.context cimport Context
 from aiompi.datatypes.block_specs cimport BufferBlocks
 from aiompi.datatypes.buffers cimport Buffer
-from aiompi.leaf cimport objects
 from aiompi.leaf.memory cimport Span
 
 cdef int AMBIGUOUS, EXACT, FLAT, FORTRAN, INPUT, NO_AXIS, OUTPUT, SCRATCH, STRIDED
@@ -30,6 +29,7 @@ cdef class BlockData(ItemData):
 
     cdef int release(self) except -1
     cdef int recycle(self) except -1
+    cpdef bint is_repeatable(self) except -1
     @cython.final
     cdef int ready(self, object senders) except -1
     @cython.final
@@ -47,9 +47,9 @@ cdef class BlockData(ItemData):
     @cython.locals(index=Py_ssize_t)
     cdef object begin(self, Schedule schedule)
     @cython.final
-    cdef BufferBlocks _blocks(self, int region)
+    cdef inline BufferBlocks _blocks(self, int region)
     @cython.final
-    cdef Py_ssize_t _row(self, int region, Py_ssize_t index) noexcept
+    cdef inline Py_ssize_t _row(self, int region, Py_ssize_t index) noexcept
     cdef object item(self, int region, Py_ssize_t index)
     cdef Buffer locate(self, Step step)
     cdef Buffer payload(self, Buffer memory)
@@ -57,14 +57,15 @@ cdef class BlockData(ItemData):
     cdef bint take(self, Step step, Span frame, Py_ssize_t at, Py_ssize_t nbytes, int element,
                    int layout, int64_t shape) except -1
     @cython.final
-    cdef bint _fits(self, Py_ssize_t index, Py_ssize_t nbytes, int element) except -1
+    cdef inline bint _fits(self, Py_ssize_t index, Py_ssize_t nbytes, int element) except -1
     @cython.final
     cdef int _fill(self, Py_ssize_t index, Span memory, Py_ssize_t at, int layout,
                    int shape) except -1
     cdef Buffer place(self, Step step, int layout, int64_t shape)
     @cython.final
+    cdef inline bint _find_place(self, Py_ssize_t index, int layout, int shape) except -1
     @cython.locals(place=Buffer)
-    cdef bint _find_place(self, Py_ssize_t index, int layout, int shape) except -1
+    cdef bint _rearrange(self, Py_ssize_t index, int layout, int shape) except -1
     @cython.locals(strided=int)
     cdef Buffer _place_along(self, Axes axes, Py_ssize_t index, int layout, int shape)
     cdef object local(self, Step step)

@@ -18,7 +18,6 @@ from aiompi.core.context import Context
 from aiompi.datatypes.block_specs import BufferBlocks
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import FORTRAN, compatible
-from aiompi.leaf import objects
 from aiompi.leaf.memory import Span
 
 FREE_DATA = FreeList()
@@ -68,9 +67,11 @@ class BlockData(ItemData):
         self.arrived: list[Any] | None = None
 
     def recycle(self) -> None:
-        if objects.references(self) == 1:
-            self.release()
-            FREE_DATA.put(self)
+        self.release()
+        FREE_DATA.put(self)
+
+    def is_repeatable(self) -> bool:
+        return not self.snapshot
 
     def ready(self, senders: Sequence[int]) -> None:
         """``source`` and ``target`` have been read. The target's blocks come from ``senders``."""
@@ -206,12 +207,12 @@ class BlockData(ItemData):
 
     def _fill(self, index: int, memory: Span, at: int, layout: int, shape: int) -> None:
         """Copy a block from contiguous memory to its place."""
-        target = self.target
         self._find_place(index, layout, shape)
-        if target.start(index) >= 0:
-            target.whole.write(target.start(index), memory, at, target.size(index))
+        start, size = self.target.start(index), self.target.size(index)
+        if start >= 0:
+            self.target.whole.write(start, memory, at, size)
         else:
-            target.block(index).write(0, memory, at, target.size(index))
+            self.target.block(index).write(0, memory, at, size)
 
     def place(self, step: Step, layout: int, shape: int) -> Buffer | None:
         return (
@@ -220,13 +221,16 @@ class BlockData(ItemData):
 
     def _find_place(self, index: int, layout: int, shape: int) -> bool:
         """Have ``target`` say where a block belongs. True means that this has changed."""
-        target, axes = self.target, self.axes
-        target.describe(index, layout, shape)  # an allgather passes the block on as it came
+        self.target.describe(index, layout, shape)  # an allgather passes the block on as it came
         self.found_layout, self.found_shape = layout, shape
         if self.arrived is not None:
             self.arrived[index] = None
-        if (layout == 0 and axes is None and not target.buffer.layout) or target.size(index) == 0:
+        if layout == 0 and self.axes is None and not self.target.buffer.layout:
             return False
+        return self.target.size(index) != 0 and self._rearrange(index, layout, shape)
+
+    def _rearrange(self, index: int, layout: int, shape: int) -> bool:
+        target, axes = self.target, self.axes
         if self.own_shape >= 0:
             place = place_block(target.buffer, self.own_shape, layout, shape)
             self.mismatched |= place is None
@@ -289,10 +293,10 @@ class BlockData(ItemData):
             raise shape_mismatch(self.name, self.context.rank)
         if self.arrived is None:
             return None
-        copies = []
+        arrived, self.arrived, copies = self.arrived, None, []
         for index in range(self.target.number):
-            if self.arrived[index] is not None:
-                copies.append((self.target.block(index), self.arrived[index]))
+            if arrived[index] is not None:
+                copies.append((self.target.block(index), arrived[index]))
         return _copy_blocks(copies, self.context.slice_size)
 
 

@@ -11,7 +11,7 @@ from aiompi.core.operation cimport Operation
 from aiompi.core.receive cimport MessageHandler, Receive, ReceiveQueues
 from aiompi.leaf cimport objects
 
-cdef int BARRIER, FAILED, FINISHED, NOTICE, ANY_SOURCE, KIND_MASK, NUMBER_SHIFT
+cdef int RECENT_SCHEDULES, FAILED, FINISHED, NOTICE, ANY_SOURCE, KIND_MASK, NUMBER_SHIFT
 cdef int64_t NUMBER_MASK
 cdef Data NO_DATA
 
@@ -26,16 +26,23 @@ cdef class CallTable(MessageHandler):
     cdef TagCounter default
     cdef object tags, one_job, partners, spare_coroutine
     cdef dict earlier, short_schedules
+    cdef list recent_schedules
     cdef Py_ssize_t short_limit
     cdef Call latest, spare_call, older_call
     cdef bint check_due, posting_due
 
-    @cython.locals(call=Call, tagged=bint)
+    @cython.locals(call=Call)
     @cython.final
     cdef Call new_call(self, object name, object tag, TagCounter counter)
+    @cython.locals(counter=TagCounter)
+    cdef Call _tagged_call(self, object name, object tag)
+    cdef object _set_aside(self)
+    @cython.locals(call=Call)
+    @cython.final
+    cdef Call _other_call(self, object name)
     cpdef object renumber(self, Call call, TagCounter counter, int64_t serial)
     @cython.final
-    cdef object remove(self, Call call)
+    cdef inline object remove(self, Call call)
     @cython.locals(call=Call)
     cdef bint admit(self, IncomingMessage message) except -1
     @cython.locals(counter=TagCounter, number=int64_t, key=int64_t)
@@ -62,6 +69,7 @@ cdef class Call(Operation):
     cdef Executor executor
     cdef object next_round, make_result, failure, outcome
     cdef set told
+    cdef readonly tuple prepared
     cdef readonly Operation inputs_copied
     cdef readonly bint running, begun
     cdef bint as_request, advancing, checks_only, consumed, found_waiting, polls
@@ -74,16 +82,21 @@ cdef class Call(Operation):
     @cython.final
     cdef object _advance(self, bint polls)
     @cython.final
+    cdef inline bint _run_rounds(self, bint polls) except -1
+    cdef object _after_round(self)
+    cdef object _add_function(self)
+    cdef object _make_outcome(self, Data data)
+    @cython.final
     cdef bint complete_inline(self) except -1
     @cython.final
     cdef object stop_deferring(self)
     @cython.final
     cdef bint defers(self, object plan, tuple arguments) except -1
-    @cython.locals(schedule=Schedule, nbytes=Py_ssize_t)
+    @cython.locals(schedule=Schedule)
     @cython.final
-    cdef object run(self, int kind, int collective, Data data, int root, int op,
-                    Py_ssize_t length, Py_ssize_t unit, bint commutative)
-    @cython.locals(bits=int, number=int64_t, schedule=Schedule)
+    cdef int run(self, int kind, int collective, Data data, int root, int op,
+                    Py_ssize_t nbytes, Py_ssize_t unit, bint commutative) except -1
+    @cython.locals(bits=int, number=int64_t, place=Py_ssize_t, schedule=Schedule)
     @cython.final
     cdef Schedule short_schedule(self, int collective, int root, Py_ssize_t nbytes,
                                  bint commutative, bint varying)
@@ -109,11 +122,11 @@ cdef class Call(Operation):
     @cython.final
     cdef object _on_failure_notice(self, IncomingMessage notice)
     @cython.final
-    cdef object _finish(self, object error)
+    cdef inline int _finish(self, object error) except -1
     cpdef bint failed(self) except -1
     cpdef object consume(self)
     @cython.final
-    cdef object _keep(self)
+    cdef inline void _keep(self) noexcept
     cpdef object value(self)
     @cython.final
     cdef object collect(self)

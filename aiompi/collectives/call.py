@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False
 """`Call`, one collective call from start to result, and `CallTable`, the calls of a communicator.
 
 A call has two parts. Its `CallIdentity` holds its number and fingerprint, and its `Executor` runs
@@ -26,7 +27,12 @@ from aiompi.collectives.identity import (
     send_notice,
 )
 from aiompi.collectives.schedule import Schedule
-from aiompi.collectives.schedule_cache import COLLECTIVES, ScheduleKey, schedules_for
+from aiompi.collectives.schedule_cache import (
+    COLLECTIVES,
+    RECENT_SCHEDULES,
+    ScheduleKey,
+    schedules_for,
+)
 from aiompi.collectives.tags import DEFAULT_KEY, TagTable
 from aiompi.collectives.unmatched import LateMessages
 from aiompi.core.constants import ANY_SOURCE
@@ -39,8 +45,6 @@ from aiompi.core.wire import FAILED, FINISHED, NOTICE, PEER_FAILED
 from aiompi.errors import ErrorClass, MessageError, MismatchError, MPIError, ProcFailedError
 from aiompi.leaf import objects
 
-Plan = Callable[..., None]
-BARRIER = COLLECTIVES.index("barrier")
 OVERDUE_CHECK_INTERVAL = 0.05
 """A call is overdue if two checks, this many seconds apart, both find it waiting."""
 
@@ -67,6 +71,7 @@ class CallTable(MessageHandler):
         self.posting_due = self.check_due = False
         self.schedules = schedules_for(context)
         self.short_schedules, self.short_limit = self.schedules.short, self.schedules.short_limit
+        self.recent_schedules = self.schedules.recent
         self.partners: Any = None
         """Whom it exchanges blocks with directly: its neighbours, or the other group."""
         self.spare_call: Call | None = None
@@ -77,28 +82,46 @@ class CallTable(MessageHandler):
 
     def new_call(self, name: str, tag: Any, counter: TagCounter | None) -> "Call":
         """The next call of ``tag``, numbered and not yet begun. A persistent one has a counter."""
-        tagged = counter is None and not (type(tag) is int and not tag)
-        if counter is None:
-            counter = self.counter(tag) if tagged else self.default
+        if counter is None and not (type(tag) is int and not tag):
+            return self._tagged_call(name, tag)
         if self.latest is not None:
-            self._stop_deferring()
-        if self.latest is not None:
-            self.earlier[self.latest.tag] = self.latest
-        call, self.spare_call = self.spare_call, None
-        if call is not None and objects.references(call) != 1:
-            # A loop's variable often holds the last request while the next is made.
-            call, self.older_call = self.older_call, call
-        if call is None or objects.references(call) != 1:
-            call = Call.__new__(Call)
-            call.make_parts(self)
-        call.identity.take_number(counter, tag, self.refusals)
-        call.setup(self.context.engine, name, self.context.rank, -1, call.identity.id)
+            self._set_aside()
+        call = self.spare_call
+        if call is not None and objects.references(call) == 2:
+            self.spare_call, call.name, call.done = None, name, False
+        else:
+            call = self._other_call(name)
+        call.identity.take_number(self.default if counter is None else counter, tag, self.refusals)
+        call.tag = call.identity.id
         call.executor.reset()
         call.running = call.begun = call.advancing = call.consumed = False
         call.found_waiting = call.as_request = call.polls = call.checks_only = False
         self.latest = call
-        if tagged and counter is not self.default:
+        self.context.engine.started += 1
+        if self.context.engine.tracer is not None:
+            call.setup(self.context.engine, name, call.rank, -1, call.tag)
+        return call
+
+    def _tagged_call(self, name: str, tag: Any) -> "Call":
+        counter = self.counter(tag)
+        call = self.new_call(name, tag, counter)
+        if counter is not self.default:
             call.identity.held = self.tag_table().hold(call)
+        return call
+
+    def _set_aside(self) -> None:
+        """Move the latest call among the ``earlier`` ones."""
+        self._stop_deferring()
+        if self.latest is not None:
+            self.earlier[self.latest.tag] = self.latest
+
+    def _other_call(self, name: str) -> "Call":
+        # A loop's variable often holds the last request while the next is made.
+        call, self.older_call, self.spare_call = self.older_call, self.spare_call, None
+        if call is None or objects.references(call) != 1:
+            call = Call.__new__(Call)
+            call.make_parts(self)
+        call.name, call.done = name, False
         return call
 
     def renumber(self, call: "Call", counter: TagCounter, serial: int) -> None:
@@ -110,16 +133,15 @@ class CallTable(MessageHandler):
 
     def remove(self, call: "Call") -> None:
         """Forget a finished call. A held one stays until it can tell the others of its failure."""
-        identity = call.identity
-        if identity.held:
+        if call.identity.held:
             return
         if self.latest is call:
             self.latest = None
         else:
             del self.earlier[call.tag]
         if call.failure is not None or call.cancelled:
-            self.late_messages().note_failure(identity.counter, identity.serial)
-        identity.save_fingerprint()
+            self.late_messages().note_failure(call.identity.counter, call.identity.serial)
+        call.identity.save_fingerprint()
         call.running = False
 
     def counter(self, tag: Any) -> TagCounter:
@@ -248,7 +270,7 @@ class Call(Operation):
     executor: Executor
     as_request: bool
     checks_only: bool
-    """Whether the ranks only compare their fingerprints, as when they make a persistent request."""
+    """Whether `begin` only sets ``prepared``, for a persistent request."""
     polls: bool
     """True while the task of a blocking call plans it, so that its first steps may poll."""
     running: bool
@@ -263,6 +285,11 @@ class Call(Operation):
         """This and `CallTable.new_call` take the place of ``__init__``."""
         self.table = table
         self.context = table.context
+        self.engine, self.rank, self.peer_rank = table.context.engine, table.context.rank, -1
+        self.cancelled = False
+        self.error = self.parent = self.watcher = self.later_watchers = self.site = None
+        self.prepared: tuple[Any, ...] | None = None
+        """With ``checks_only``: the arguments of `begin`, the function, and ``next_round``."""
         self.identity = CallIdentity.__new__(CallIdentity)
         self.identity.context = table.context
         self.executor = new_executor(self.identity, table.queues)
@@ -355,21 +382,20 @@ class Call(Operation):
         data: Data,
         root: int,
         op: int,
-        length: int,
+        nbytes: int,
         unit: int,
         commutative: bool,
     ) -> None:
         """`begin` with the algorithm that `aiompi.collectives.selection` gives.
 
-        ``collective`` is an index into `COLLECTIVES`. The data is ``length`` items of ``unit``.
+        ``collective`` is an index into `COLLECTIVES`. A long message is split between ``unit``s.
         """
-        nbytes = length * unit
         if nbytes <= self.table.short_limit:
             data.unit = nbytes
             schedule = self.short_schedule(collective, root, nbytes, commutative, False)
         else:
             data.unit = unit
-            key = ScheduleKey(COLLECTIVES[collective], root, length, unit, commutative)
+            key = ScheduleKey(COLLECTIVES[collective], root, nbytes // unit, unit, commutative)
             schedule = self.table.schedules.find(key)
         self.begin(kind, schedule, data, root, op, nbytes)
 
@@ -381,35 +407,33 @@ class Call(Operation):
         while nbytes - 1 >> bits > 0:
             bits += 1
         number = ((root + 1) * 64 + bits) * 64 + collective * 4 + commutative * 2 + varying
-        schedule: Schedule | None = self.table.short_schedules.get(number)
-        if schedule is None:
-            find = self.table.schedules.find_short
-            schedule = find(
+        place = number * 40503 >> 7 & RECENT_SCHEDULES - 1
+        schedule: Schedule = self.table.recent_schedules[place]
+        if schedule.number != number:
+            schedule = self.table.short_schedules.get(number) or self.table.schedules.find_short(
                 number, COLLECTIVES[collective], root, 1 << int(bits), commutative, varying
             )
+            self.table.recent_schedules[place] = schedule
         return schedule
 
     def begin(
         self, kind: int, schedule: Schedule, data: Data, root: int, op: int, count: int
     ) -> None:
         """Run ``schedule`` over ``data``. The rest is the fingerprint; a ``root`` of -1 is none."""
-        identity, table = self.identity, self.table
-        identity.set_fingerprint(kind, op, schedule.algorithm, root, count, data.element)
-        if identity.function is not None:
-            function, identity.function = identity.function, None
-            # Jobs may be different programs, each with its own way to write the operation.
-            if type(function) is FunctionType and table.is_one_job():
-                identity.detail = fingerprint.with_function(
-                    identity.detail, function.__code__, self.context.size
-                )
         if self.checks_only:
-            schedule, data = self.short_schedule(BARRIER, -1, 0, True, False), NO_DATA
-            self.next_round = None
+            function = self.identity.function
+            self.prepared = kind, schedule, data, root, op, count, function, self.next_round
+            return
+        self.identity.set_fingerprint(kind, op, schedule.algorithm, root, count, data.element)
         self.executor.load(schedule, data)
-        self.running = self.begun = self.advancing = True
+        if self.identity.function is not None:
+            self._add_function()
+        self.running = self.begun = True
+        table = self.table
         if table.queues.unexpected.count or self.context.restricted or table.broken is not None:
+            self.advancing = True
             self._inspect_unexpected()
-        self.advancing = False
+            self.advancing = False
         if self.executor.slices is not None:
             self.inputs_copied = Operation(self.engine, self.name, self.rank, -1, self.tag)
         self._advance(self.polls)
@@ -419,29 +443,25 @@ class Call(Operation):
             elif self.as_request:
                 table.post_soon()
 
+    def _add_function(self) -> None:
+        """Add the code of the user's operation to the fingerprint."""
+        identity = self.identity
+        function, identity.function = identity.function, None
+        # Jobs may be different programs, each with its own way to write the operation.
+        if type(function) is FunctionType and self.table.is_one_job():
+            size = self.context.size
+            identity.detail = fingerprint.with_function(identity.detail, function.__code__, size)
+
     # Running
 
     def _advance(self, polls: bool) -> None:
         """Run steps until one must wait. With ``polls``, a wait may poll for a short time."""
         if self.advancing or self.done:
             return
-        executor, started, paused = self.executor, self.engine.started, False
+        started, paused = self.engine.started, False
         self.advancing = True
-        executor.data.work = 0
         try:
-            while not (paused or executor.stopped or self.identity.held):
-                paused = executor.run(self, polls)
-                if paused or executor.stopped or executor.waiting:
-                    break
-                if self.next_round is not None:
-                    next_round, self.next_round = self.next_round, None
-                    next_round(self)
-                elif self.table.late is not None and self.table.late.errors:
-                    # No other rank waits for this call any more, so none is told.
-                    self.failure = self.table.late.take_error()
-                    self._stop()
-                else:
-                    executor.end()
+            paused = self._run_rounds(polls)
         except BaseException as error:  # a user's operation may raise anything
             self.abort(error)
         # Its own messages must not count as another task's operations.
@@ -449,12 +469,37 @@ class Call(Operation):
         self.advancing = False
         if self.failure is not None or self.cancelled:
             self._finish_if_released()
-        elif paused or executor.slices is not None:
+        elif paused:
             self.engine.add_job(self._run_job)
-        elif executor.stopped:
+        elif self.executor.stopped:
             self._finish(None)
         elif self.told is not None:
             self._tell_awaited()
+
+    def _run_rounds(self, polls: bool) -> bool:
+        """True means that there is more to do, which an engine job must continue."""
+        self.executor.data.work = 0
+        while not (self.executor.stopped or self.identity.held):
+            if self.executor.run(self, polls):
+                return True
+            if self.executor.stopped or self.executor.waiting:
+                break
+            if self.next_round is None and self.table.late is None:
+                self.executor.end()
+            else:
+                self._after_round()
+        return self.executor.slices is not None
+
+    def _after_round(self) -> None:
+        if self.next_round is not None:
+            next_round, self.next_round = self.next_round, None
+            next_round(self)
+        elif self.table.late is not None and self.table.late.errors:
+            # No other rank waits for this call any more, so none is told.
+            self.failure = self.table.late.take_error()
+            self._stop()
+        else:
+            self.executor.end()
 
     def _run_job(self) -> int:
         try:
@@ -649,19 +694,24 @@ class Call(Operation):
         self.consumed = True
         data, self.executor.data = self.executor.data, NO_DATA
         if data.has_value or self.make_result is not None:
-            convert, self.make_result = self.make_result, None
-            try:
-                self.outcome = data.value() if convert is None else convert(data.value())
-            except Exception as error:
-                self.error = error
+            self._make_outcome(data)
         if self.error is None and not self.cancelled:
-            data.recycle()
+            if objects.references(data) == 1:
+                data.recycle()
             if self.outcome is None:
                 self._keep()
+
+    def _make_outcome(self, data: Data) -> None:
+        convert, self.make_result = self.make_result, None
+        try:
+            self.outcome = data.value() if convert is None else convert(data.value())
+        except Exception as error:
+            self.error = error
 
     def _keep(self) -> None:
         """Let the next call use this object, which holds nothing of the program's any more."""
         if self.inputs_copied is None and self.told is None:
+            self.site = None
             self.table.spare_call = self
 
     def value(self) -> Any:
@@ -669,11 +719,11 @@ class Call(Operation):
 
     def collect(self) -> Any:
         """As `result`, for the call's only holder."""
-        self.consume()
+        Call.consume(self)
         if self.cancelled or self.error is not None:
             self.check(None)
-        outcome = self.outcome
-        if outcome is not None:
-            self.outcome = None
-            self._keep()
+        if self.outcome is None:
+            return None
+        outcome, self.outcome = self.outcome, None
+        self._keep()
         return outcome

@@ -3,11 +3,11 @@ from libc.stdint cimport int64_t
 
 from aiompi._util.free_list cimport FreeList
 from aiompi.collectives.schedule cimport Schedule, Step
-from aiompi.datatypes.buffers cimport Buffer, BufferChain
-from aiompi.leaf cimport objects
+from aiompi.datatypes.buffers cimport Buffer, BufferChain, NoncontiguousBuffer
 from aiompi.leaf.memory cimport Span
 from aiompi.ops.reducer cimport Reducer
 
+cdef int ALWAYS, IF_IN_PLACE
 cdef int BY_INDEX, COPY, FORTRAN, INPUT, OUTPUT, SCRATCH, UNTYPED
 cdef Buffer NOTHING
 cdef FreeList FREE_DATA
@@ -30,10 +30,12 @@ cdef class Data:
                    int layout, int64_t shape) except -1
     cdef bint reduce_from(self, Step step, Span frame, Py_ssize_t at, Py_ssize_t nbytes,
                           int layout) except -1
+    cdef Buffer reducing(self, Step step)
     cdef object local(self, Step step)
     cdef object end(self)
     cdef object value(self)
     cdef int recycle(self) except -1
+    cpdef bint is_repeatable(self) except -1
 
 
 @cython.locals(data=Data)
@@ -48,14 +50,15 @@ cdef class BufferData(Data):
     cdef bint relays_layout, in_place, snapshot, scattered
 
     @cython.final
-    cdef int _release(self) except -1
+    cdef inline int _release(self) except -1
     cdef int recycle(self) except -1
     @cython.final
     cdef int setup(self, Buffer source, Buffer target, Py_ssize_t slice_size) except -1
     @cython.final
-    cdef Buffer region(self, int region)
+    cdef inline Buffer region(self, int region)
     @cython.final
-    cdef Py_ssize_t start_of(self, int region, Py_ssize_t item) except -1
+    cdef inline Py_ssize_t start_of(self, int region, Py_ssize_t item) except -1
+    cdef Buffer _new_scratch(self)
     @cython.locals(unusual=bint)
     cdef object begin(self, Schedule schedule)
     cdef Buffer locate(self, Step step)
@@ -64,7 +67,14 @@ cdef class BufferData(Data):
     cdef Buffer place(self, Step step, int layout, int64_t shape)
     cdef bint take(self, Step step, Span frame, Py_ssize_t at, Py_ssize_t nbytes, int element,
                    int layout, int64_t shape) except -1
-    @cython.locals(into_at=Py_ssize_t)
+    @cython.final
+    cdef inline bint _reduces_on_arrival(self) noexcept
+    @cython.final
+    @cython.locals(to=Py_ssize_t)
+    cdef inline int reduce_piece(self, Step step, Py_ssize_t offset, Span frame, Py_ssize_t at,
+                                 Py_ssize_t nbytes) except -1
+    @cython.locals(conflicts=bint, buffer=ReducingBuffer)
+    cdef Buffer reducing(self, Step step)
     cdef bint reduce_from(self, Step step, Span frame, Py_ssize_t at, Py_ssize_t nbytes,
                           int layout) except -1
     @cython.locals(between=bint, nbytes=Py_ssize_t)
@@ -73,6 +83,17 @@ cdef class BufferData(Data):
     @cython.final
     @cython.locals(at=Py_ssize_t, left_at=Py_ssize_t, right_at=Py_ssize_t)
     cdef object _apply(self, Step step, Py_ssize_t offset, Py_ssize_t nbytes)
+
+
+cdef class ReducingBuffer(NoncontiguousBuffer):
+    cdef BufferData owner_data
+    cdef Step step
+    cdef Py_ssize_t reduced
+
+    @cython.locals(end=Py_ssize_t, whole=Py_ssize_t)
+    cpdef int write(self, Py_ssize_t offset, Span source, Py_ssize_t source_offset,
+                    Py_ssize_t nbytes) except -1
+    cpdef Span piece(self, Py_ssize_t position, Py_ssize_t limit)
 
 
 @cython.locals(data=BufferData)
@@ -84,6 +105,7 @@ cdef class HalfData(BufferData):
     cdef Buffer result
     cdef bint apart
 
+    cpdef bint is_repeatable(self) except -1
     cdef int recycle(self) except -1
     cdef object begin(self, Schedule schedule)
     cdef object end(self)

@@ -8,12 +8,20 @@ from typing import Any
 
 from aiompi._util.free_list import FreeList
 from aiompi.collectives.block_layout import BY_INDEX
-from aiompi.collectives.schedule import COPY, INPUT, OUTPUT, SCRATCH, Schedule, Step
+from aiompi.collectives.schedule import (
+    ALWAYS,
+    COPY,
+    IF_IN_PLACE,
+    INPUT,
+    OUTPUT,
+    SCRATCH,
+    Schedule,
+    Step,
+)
 from aiompi.datatypes.arrays import arranged, as_fortran, native
-from aiompi.datatypes.buffers import NOTHING, Buffer, BufferChain
+from aiompi.datatypes.buffers import NOTHING, Buffer, BufferChain, NoncontiguousBuffer
 from aiompi.datatypes.elements import FORTRAN, UNTYPED
 from aiompi.errors import ErrorClass, MismatchError
-from aiompi.leaf import objects
 from aiompi.leaf.memory import Span
 from aiompi.ops.reducer import Reducer
 
@@ -74,6 +82,10 @@ class Data:
         """Do a receive step and its ``reduction`` in one pass, if that is possible."""
         return False
 
+    def reducing(self, step: Step) -> Buffer | None:
+        """As `reduce_from`, a buffer that reduces each piece of a long message as it arrives."""
+        return None
+
     def local(self, step: Step) -> Slices:
         """Do a copy or reduce step."""
         return None
@@ -87,7 +99,11 @@ class Data:
         return None
 
     def recycle(self) -> None:
-        """The call has succeeded, and drops it. See `aiompi._util.free_list`."""
+        """The call has succeeded, and nothing else refers to it. See `aiompi._util.free_list`."""
+
+    def is_repeatable(self) -> bool:
+        """Whether the same call can run over it again after a success. Ask before the first run."""
+        return True
 
 
 def _no_data() -> Data:
@@ -113,18 +129,17 @@ class BufferData(Data):
         self.reducer: Reducer | None = None
         self.edges: list[int] | None = None
         """Where each item of INPUT starts and the last ends, if they differ in size."""
-        self.sending.release()
-        self.receiving.release()
+        Span.release(self.sending)
+        Span.release(self.receiving)
         self.sending.array = self.receiving.array = None
 
     def recycle(self) -> None:
-        if objects.references(self) == 1:
-            self._release()
-            FREE_DATA.put(self)
+        self._release()
+        FREE_DATA.put(self)
 
     def setup(self, source: Buffer, target: Buffer, slice_size: int) -> None:
         """Stand for the buffers of a new call."""
-        self.clear()
+        Data.clear(self)
         self.source = self.input = source
         self.target = self.output = target
         self.scratch_size = 0
@@ -143,8 +158,10 @@ class BufferData(Data):
         """The memory of a region. SCRATCH is made on first use, since many calls do without."""
         if region != SCRATCH:
             return self.input if region == INPUT else self.output
-        if self.scratch is None:
-            self.scratch = private_buffer(self.scratch_size, self.element)
+        return self._new_scratch() if self.scratch is None else self.scratch
+
+    def _new_scratch(self) -> Buffer:
+        self.scratch = private_buffer(self.scratch_size, self.element)
         return self.scratch
 
     def start_of(self, region: int, item: int) -> int:
@@ -200,21 +217,40 @@ class BufferData(Data):
         return True
 
     def reduce_from(self, step: Step, frame: Span, at: int, nbytes: int, layout: int) -> bool:
-        reducer, fold = self.reducer, step.reduction
-        assert reducer is not None
-        assert fold is not None
-        # A user's function could keep a reference to the frame.
-        if self.scattered or reducer.function is not None or nbytes != step.length * self.unit:
+        if not self._reduces_on_arrival() or nbytes != step.length * self.unit:
             return False
         self.layout |= layout
-        into, into_at = self.region(fold.region), fold.start * self.unit
-        if fold.left_region == step.region and fold.left_start == step.start:
-            ours_at = self.start_of(fold.right_region, fold.right_start)
-            reducer.apply(into, into_at, frame, at, self.region(fold.right_region), ours_at, nbytes)
-        else:
-            ours_at = self.start_of(fold.left_region, fold.left_start)
-            reducer.apply(into, into_at, self.region(fold.left_region), ours_at, frame, at, nbytes)
+        self.reduce_piece(step, 0, frame, at, nbytes)
         return True
+
+    def _reduces_on_arrival(self) -> bool:
+        assert self.reducer is not None
+        # A user's function could keep a reference to the frame.
+        return not self.scattered and self.reducer.function is None
+
+    def reduce_piece(self, step: Step, offset: int, frame: Span, at: int, nbytes: int) -> None:
+        """Do the ``reduction`` of a receive step, for the bytes of its block from ``offset`` on."""
+        fold = step.reduction
+        assert self.reducer is not None
+        assert fold is not None
+        into, to = self.region(fold.region), fold.start * self.unit + offset
+        if fold.left_region == step.region and fold.left_start == step.start:
+            ours_at = self.start_of(fold.right_region, fold.right_start) + offset
+            self.reducer.apply(into, to, frame, at, self.region(fold.right_region), ours_at, nbytes)
+        else:
+            ours_at = self.start_of(fold.left_region, fold.left_start) + offset
+            self.reducer.apply(into, to, self.region(fold.left_region), ours_at, frame, at, nbytes)
+
+    def reducing(self, step: Step) -> Buffer | None:
+        conflicts = step.conflicts == ALWAYS or (step.conflicts == IF_IN_PLACE and self.in_place)
+        if conflicts or not self._reduces_on_arrival():
+            return None
+        buffer = ReducingBuffer.__new__(ReducingBuffer)
+        buffer.release()
+        buffer.clear()
+        buffer.owner_data, buffer.step, buffer.reduced = self, step, 0
+        buffer.size, buffer.element = step.length * self.unit, self.element
+        return buffer
 
     def local(self, step: Step) -> Slices:
         between = step.left_region == INPUT and step.region == OUTPUT
@@ -262,6 +298,32 @@ class BufferData(Data):
             self.reducer.apply(into, at, left, left_at, right, right_at, nbytes)
 
 
+class ReducingBuffer(NoncontiguousBuffer):
+    """Where a receive step writes if its pieces are reduced as they arrive, which is in order.
+
+    So a long operand goes from shared memory into the result without a copy in between.
+    """
+
+    owner_data: BufferData
+    step: Step
+    reduced: int
+
+    def write(self, offset: int, source: Span, source_offset: int, nbytes: int) -> None:
+        data, end = self.owner_data, offset + nbytes
+        assert data.reducer is not None
+        whole = end - end % data.reducer.unit
+        if offset != self.reduced or end != whole:  # an item is split between two pieces
+            block = data.incoming(self.step)
+            block.write(offset, source, source_offset, nbytes)
+            source, source_offset = block, self.reduced
+        data.reduce_piece(self.step, self.reduced, source, source_offset, whole - self.reduced)
+        self.reduced = whole
+
+    def piece(self, position: int, limit: int) -> Span:
+        """For a cancelled receive, which moves its message elsewhere only to drop it."""
+        return self.owner_data.incoming(self.step).piece(position, limit)
+
+
 def buffer_data() -> BufferData:
     """Data that needs a `BufferData.setup`."""
     data: BufferData | None = FREE_DATA.take()
@@ -278,6 +340,9 @@ class HalfData(BufferData):
 
     def recycle(self) -> None:
         """It is too rare to keep."""
+
+    def is_repeatable(self) -> bool:
+        return False
 
     def begin(self, schedule: Schedule) -> Slices:
         copying = BufferData.begin(self, schedule)

@@ -7,7 +7,6 @@ from aiompi.collectives.call cimport Call
 from aiompi.collectives.data cimport BufferData
 from aiompi.collectives.schedule cimport Step
 from aiompi.datatypes.buffers cimport Buffer
-from aiompi.leaf cimport objects
 
 cdef int ANY_FORTRAN, FORTRAN, NO_AXIS, OUTPUT, REORDERED, SHAPES_DIFFER
 cdef Buffer NOTHING

@@ -19,7 +19,6 @@ from aiompi.collectives.schedule import OUTPUT, Step
 from aiompi.datatypes.arrays import transposed
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.elements import FORTRAN
-from aiompi.leaf import objects
 
 FREE_EXCHANGES, FREE_GATHERS, FREE_SCATTERS = FreeList(), FreeList(), FreeList()
 
@@ -43,7 +42,7 @@ class EqualData(BufferData):
         """The receive buffer as it was given."""
 
     def keep_in(self, free: FreeList) -> None:
-        """`recycle`, for a caller that has checked its references."""
+        """`recycle` into this list."""
         self._release()
         self.axes = None
         self.whole = self.latest = NOTHING
@@ -96,8 +95,7 @@ class ExchangeData(EqualData):
     """An allgather or an all-to-all. Each rank finds the axes from its own two buffers."""
 
     def recycle(self) -> None:
-        if objects.references(self) == 1:
-            self.keep_in(FREE_EXCHANGES)
+        self.keep_in(FREE_EXCHANGES)
 
     def for_allgather(self, own: int) -> None:
         """The source is one block with the code ``own``, or else is the target."""
@@ -142,8 +140,7 @@ class GatherData(EqualData):
     """A gather. The root finds the axis from the shape of each block that it gets."""
 
     def recycle(self) -> None:
-        if objects.references(self) == 1:
-            self.keep_in(FREE_GATHERS)
+        self.keep_in(FREE_GATHERS)
 
     def for_sender(self, own: int) -> None:
         """The source is one block with the code ``own``."""
@@ -188,8 +185,7 @@ class ScatterData(EqualData):
     """A scatter. Blocks travel as the root sends them, and each rank rearranges its own."""
 
     def recycle(self) -> None:
-        if objects.references(self) == 1:
-            self.keep_in(FREE_SCATTERS)
+        self.keep_in(FREE_SCATTERS)
 
     def for_root(self, own: int) -> None:
         """The target is one block with the code ``own``, which is -1 if it stays in place."""

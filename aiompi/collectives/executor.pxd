@@ -7,8 +7,9 @@ from aiompi.collectives.schedule cimport Schedule, Step
 from aiompi.core.context cimport Context
 from aiompi.core.message cimport IncomingMessage
 from aiompi.core.operation cimport Operation
+from aiompi.core.peer cimport Peer
 from aiompi.core.receive cimport InlineReceiver, Receive, ReceiveQueues
-from aiompi.core.send cimport Send, blank_send
+from aiompi.core.send cimport blank_send
 from aiompi.core.wire cimport RawHeader
 from aiompi.datatypes.buffers cimport Buffer, NoncontiguousBuffer
 from aiompi.leaf.memory cimport Span
@@ -29,8 +30,9 @@ cdef class Executor(InlineReceiver):
     cdef object slices, error
     cdef Py_ssize_t next_step, first_index
     cdef Step first
+    cdef Peer peer
     cdef int64_t deferred
-    cdef int outstanding, budget
+    cdef int outstanding, budget, peer_rank
     cdef bint stopped, waiting, defers, posting, reduced
 
     @cython.final
@@ -43,7 +45,7 @@ cdef class Executor(InlineReceiver):
     @cython.final
     cdef bint _pause(self, Operation call) except -1
     @cython.final
-    cdef int _take_deferred(self, Operation call, bint polls) except -1
+    cdef inline int _take_deferred(self, Operation call, bint polls) except -1
     @cython.final
     cdef bint may_poll(self) except -1
     @cython.final
@@ -53,9 +55,9 @@ cdef class Executor(InlineReceiver):
     cdef int _drop_children(self) except -1
     @cython.locals(position=int)
     @cython.final
-    cdef int _deferred_from(self, int source) except -2
+    cdef inline int _deferred_from(self, int source) except -2
     @cython.final
-    cdef int _undefer(self, int position) except -1
+    cdef inline int _undefer(self, int position) except -1
     @cython.locals(message=IncomingMessage, index=Py_ssize_t, position=Py_ssize_t)
     @cython.final
     cdef object _take_unexpected(self, Operation call)
@@ -72,15 +74,22 @@ cdef class Executor(InlineReceiver):
     cdef int stop(self) except -1
     @cython.final
     cdef int _add_child(self, Operation call, Operation child) except -1
-    @cython.locals(flags=int, count=int64_t, send=Send, packed=Span, packs=bint)
     @cython.final
-    cdef object _send(self, Operation call, Step step)
+    cdef inline int _turn_to(self, int rank) except -1
+    @cython.locals(count=int64_t)
+    @cython.final
+    cdef inline int _send(self, Operation call, Step step) except -1
+    @cython.final
+    cdef inline bint _send_now(self, Span memory, Py_ssize_t offset, int64_t count) except -1
+    @cython.locals(flags=int, packs=bint)
+    cdef object _send_later(self, Operation call, Step step, Buffer memory, int64_t count)
+    cdef object _post_all(self, Operation call, Step step)
     @cython.locals(position=Py_ssize_t)
     @cython.final
-    cdef object _receive(self, Operation call, Step step)
+    cdef inline object _receive(self, Operation call, Step step)
     @cython.locals(step=Step)
     @cython.final
-    cdef Step _deferred_step(self, int position)
+    cdef inline Step _deferred_step(self, int position)
     @cython.locals(element=int, layout=int)
     cdef bint take(self, RawHeader header, Span frame, Py_ssize_t offset,
                    Py_ssize_t nbytes) except -1
@@ -94,11 +103,13 @@ cdef class Executor(InlineReceiver):
     cdef bint _take(self, int position, Span frame, Py_ssize_t at, Py_ssize_t nbytes, int element,
                     int layout, int64_t count) except -1
     @cython.final
-    cdef int64_t _shape_in(self, int64_t count) noexcept
+    cdef inline int64_t _shape_in(self, int64_t count) noexcept
     @cython.final
     cdef int post_deferred(self, Operation call) except -1
     @cython.final
     cdef int _post(self, Operation call, Step step) except -1
+    @cython.locals(shared=bint, room=Buffer)
+    cdef Buffer _room_for(self, Step step)
     @cython.final
     cdef int on_matched(self, Receive receive) except -1
     @cython.final

@@ -20,6 +20,7 @@ from aiompi.collectives.schedule import JOIN, NOTHING_TO_DO, RECEIVE, SEND, Sche
 from aiompi.core.context import Context
 from aiompi.core.message import IncomingMessage
 from aiompi.core.operation import Operation
+from aiompi.core.peer import Peer
 from aiompi.core.receive import InlineReceiver, Receive, ReceiveQueues
 from aiompi.core.send import blank_send
 from aiompi.core.wire import COLLECTIVE, EAGER, RawHeader
@@ -61,6 +62,9 @@ class Executor(InlineReceiver):
     first_index: int
     reduced: bool
     """True if the reduction that follows this round was done as its operand arrived."""
+    peer: Peer
+    peer_rank: int
+    """Of the last message. The next is often with the same rank."""
     children: list[Operation] | None
     """The sends and the posted receives of this round."""
     outstanding: int
@@ -91,12 +95,12 @@ class Executor(InlineReceiver):
 
         ``polls`` says that the call's own task is running it, so a wait may poll for a short time.
         """
-        steps, count = self.schedule.steps, 0
+        count = 0
         self.waiting = False
         if self.slices is not None:
             return True
-        while self.next_step < len(steps) and not self.stopped:
-            step = steps[self.next_step]
+        while self.next_step < len(self.schedule.steps) and not self.stopped:
+            step = self.schedule.steps[self.next_step]
             count += 1
             if step.action == JOIN:
                 if self.deferred:
@@ -134,9 +138,13 @@ class Executor(InlineReceiver):
         if self.queues.unexpected.count:
             self._take_unexpected(call)
         if polls and self.deferred and self.may_poll():
-            sender = self.context.targets.peer(self.first.peer).writer
-            if not self.queues.poll_for(self, self.context.engine, sender):
+            self._turn_to(self.first.peer)
+            if not self.queues.poll_for(self, self.context.engine, self.peer.writer):
                 self.budget = SPENT
+
+    def _turn_to(self, rank: int) -> None:
+        if rank != self.peer_rank:
+            self.peer, self.peer_rank = self.context.targets.peer(rank), rank
 
     def may_poll(self) -> bool:
         """Whether the loop's time budget lets the call's task go on. The engine is asked once."""
@@ -149,8 +157,9 @@ class Executor(InlineReceiver):
         self.budget = UNASKED
 
     def _drop_children(self) -> None:
-        while self.children:
-            child: Operation = self.children.pop()
+        children, self.children = self.children, None
+        while children:
+            child: Operation = children.pop()
             child.recycle()
 
     def can_go_on(self) -> bool:
@@ -191,37 +200,40 @@ class Executor(InlineReceiver):
     # Sending
 
     def _send(self, call: Operation, step: Step) -> None:
-        context, identity, data = self.context, self.identity, self.data
-        memory = data.locate(step)
-        if identity.refusals:
-            identity.send_fingerprint([step.peer])
-        queue = context.targets.peer(step.peer).send_queue
-        flags, count = COLLECTIVE | context.send_flags, identity.count
-        if data.shape and count >> SHAPE_SHIFT == 0:
-            count |= (data.shape & SHAPE_MASK) << SHAPE_SHIFT
-        packed: Span | None = memory
-        offset = data.offset
-        if memory.nbytes != memory.size:
-            packs = type(memory) is NoncontiguousBuffer and queue.can_send_now(data.nbytes, flags)
-            packed, offset = memory.piece(offset, data.nbytes) if packs else None, 0
-        if packed is not None and queue.send_eager(
-            context.id + 1,
-            identity.id,
-            call.rank,
-            flags,
-            data.layout,
-            data.sent_element,
-            identity.detail,
+        memory, count = self.data.locate(step), self.identity.count
+        if self.identity.refusals:
+            self.identity.send_fingerprint([step.peer])
+        if self.data.shape and count >> SHAPE_SHIFT == 0:
+            count |= (self.data.shape & SHAPE_MASK) << SHAPE_SHIFT
+        self._turn_to(step.peer)
+        if memory.nbytes != memory.size or not self._send_now(memory, self.data.offset, count):
+            self._send_later(call, step, memory, count)
+
+    def _send_now(self, memory: Span, offset: int, count: int) -> bool:
+        return self.peer.send_queue.send_eager(
+            self.context.id + 1,
+            self.identity.id,
+            self.context.rank,
+            COLLECTIVE | self.context.send_flags,
+            self.data.layout,
+            self.data.sent_element,
+            self.identity.detail,
             count,
-            packed,
+            memory,
             offset,
-            data.nbytes,
-        ):
+            self.data.nbytes,
+        )
+
+    def _send_later(self, call: Operation, step: Step, memory: Buffer, count: int) -> None:
+        """Make a `Send`, unless the block has gaps and can leave at once when it is packed."""
+        queue, data, flags = self.peer.send_queue, self.data, COLLECTIVE | self.context.send_flags
+        packs = type(memory) is NoncontiguousBuffer and queue.can_send_now(data.nbytes, flags)
+        if packs and self._send_now(memory.piece(data.offset, data.nbytes), 0, count):
             return
         send = blank_send()
-        send.setup(call.engine, call.name, call.rank, step.peer, identity.id)
-        send.prepare(context.id + 1, data.payload(memory), flags)
-        send.detail, send.count = identity.detail, count
+        send.setup(call.engine, call.name, call.rank, step.peer, self.identity.id)
+        send.prepare(self.context.id + 1, data.payload(memory), flags)
+        send.detail, send.count = self.identity.detail, count
         send.prefers_frames = self.schedule.prefers_frames
         self._add_child(call, send)
         queue.submit(send)
@@ -237,6 +249,9 @@ class Executor(InlineReceiver):
                 self.deferred |= _bit(position)
                 self.done = False
                 return
+        self._post_all(call, step)
+
+    def _post_all(self, call: Operation, step: Step) -> None:
         self.post_deferred(call)  # which stops the call if one of those ranks is gone
         if not self.stopped:
             self._post(call, step)
@@ -328,16 +343,18 @@ class Executor(InlineReceiver):
         layout: int,
         count: int,
     ) -> bool:
-        step, data = self._deferred_step(position), self.data
+        step = self._deferred_step(position)
         try:
             # The result may be what a send that is not done has yet to read.
             if (
                 step.reduction is not None
                 and self.outstanding == 0
-                and data.reduce_from(step, frame, at, nbytes, layout)
+                and self.data.reduce_from(step, frame, at, nbytes, layout)
             ):
                 self.reduced = True
-            elif not data.take(step, frame, at, nbytes, element, layout, self._shape_in(count)):
+            elif not self.data.take(
+                step, frame, at, nbytes, element, layout, self._shape_in(count)
+            ):
                 return False
         except Exception as error:  # it must not reach the transport
             self.error, self.deferred = error, 0
@@ -358,10 +375,20 @@ class Executor(InlineReceiver):
         self.posting = True
         receive = self.queues.new_receive()
         receive.setup(call.engine, call.name, call.rank, step.peer, self.identity.id)
-        receive.expect(self.data.incoming(step), None)
+        receive.expect(self._room_for(step), None)
         receive.site = step
         self._add_child(call, receive)
         self.context.post(self.queues, receive)
+
+    def _room_for(self, step: Step) -> Buffer | None:
+        # Through a ring that takes one pass. But oversubscribed ranks would take turns at it.
+        if step.reduction is not None and not self.context.engine.oversubscribed:
+            self._turn_to(step.peer)
+            shared = self.peer.routed and self.peer.transport.shares_memory
+            if shared and (room := self.data.reducing(step)) is not None:
+                self.reduced = True
+                return room
+        return self.data.incoming(step)
 
     def on_matched(self, receive: Receive) -> None:
         """Say where the message of a posted receive belongs, now that its layout is known."""
@@ -430,6 +457,6 @@ def new_executor(identity: CallIdentity, queues: ReceiveQueues) -> Executor:
     executor = Executor.__new__(Executor)
     executor.context, executor.queues, executor.identity = identity.context, queues, identity
     executor.data, executor.schedule = NO_DATA, NOTHING_TO_DO
-    executor.next_step = 0
+    executor.next_step, executor.peer_rank = 0, -1
     executor.slices = executor.children = executor.error = None
     return executor

@@ -31,7 +31,7 @@ cdef class CallIdentity:
     cdef bint held, exact_element
 
     @cython.locals(number=int64_t)
-    cdef object take_number(self, TagCounter counter, object user_tag, int64_t refusals)
+    cdef int take_number(self, TagCounter counter, object user_tag, int64_t refusals) except -1
     @cython.locals(number=int64_t)
     cdef object renumber(self, TagCounter counter, int64_t serial)
     @cython.locals(root_bits=int64_t)

@@ -77,8 +77,7 @@ class CallIdentity:
 
     def take_number(self, counter: TagCounter, user_tag: Any, refusals: int) -> None:
         """Become the next call of a tag, with no fingerprint yet."""
-        self.counter = counter
-        self.user_tag = user_tag
+        self.counter, self.user_tag = counter, user_tag
         self.serial = counter.calls
         counter.calls += 1
         number = self.serial & NUMBER_MASK

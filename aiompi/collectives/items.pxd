@@ -6,7 +6,6 @@ from aiompi.collectives.data cimport Data, copy_in_slices, private_buffer
 from aiompi.collectives.schedule cimport Schedule, Step
 from aiompi.core.context cimport Context
 from aiompi.datatypes.buffers cimport Buffer, BufferChain
-from aiompi.leaf cimport objects
 from aiompi.leaf.memory cimport Span
 
 cdef int COPY, INPUT, OUTPUT, OBJECT, NONE, ONE

@@ -28,7 +28,6 @@ from aiompi.core.context import Context
 from aiompi.datatypes.buffers import Buffer, BufferChain
 from aiompi.datatypes.elements import OBJECT
 from aiompi.errors import ErrorClass, MessageError
-from aiompi.leaf import objects
 from aiompi.leaf.memory import Span
 from aiompi.serialization.framing import split_in_slices
 
@@ -208,9 +207,8 @@ class ObjectData(ItemData):
         self.function = None
 
     def recycle(self) -> None:
-        if objects.references(self) == 1:
-            self.release()
-            FREE_DATA.put(self)
+        self.release()
+        FREE_DATA.put(self)
 
     def item(self, region: int, index: int) -> Any:
         if region == INPUT:

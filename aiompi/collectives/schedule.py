@@ -16,6 +16,7 @@ SEND, RECEIVE, REDUCE, COPY, JOIN = 0, 1, 2, 3, 4
 Extent = tuple[int, int, int]
 """A region, and the start and length of some items in it."""
 LOOKAHEAD = 64
+NEVER, IF_IN_PLACE, ALWAYS = range(3)
 
 
 class Step:
@@ -29,6 +30,8 @@ class Step:
         self.right_region, self.right_start, _ = right
         self.reduction: Step | None = None
         """For a receive: the step after the wait, if only that reads what was received."""
+        self.conflicts = NEVER
+        """When another step of the round reads what ``reduction`` writes."""
 
     def reads(self, other: "Step") -> int:
         """How many of its operands share an item with the block of ``other``."""
@@ -69,6 +72,8 @@ class Schedule:
         """Whether the ranks are oversubscribed, and each has much work to do."""
         self.prefers_frames = False
         """Whether its long messages go in frames, and not by a direct copy."""
+        self.number = -1
+        """For a short message, what `ScheduleCache.find_short` has kept it under."""
         self.any_counts = False
         """See `aiompi.collectives.selection.Rule`."""
 
@@ -84,7 +89,7 @@ class Schedule:
 
     def find_reductions(self) -> None:
         """Set ``reduction`` where it is the only use of the only receive before a wait."""
-        received, receives = WAIT, 0
+        received, receives, first = WAIT, 0, 0
         for index in range(len(self.steps) - 1):
             step = self.steps[index]
             if step.action == RECEIVE:
@@ -92,7 +97,20 @@ class Schedule:
             elif step.action == JOIN:
                 if receives == 1 and _is_only_reduced(received, self.steps, index + 1):
                     received.reduction = self.steps[index + 1]
-                receives = 0
+                    received.conflicts = _conflicts(self.steps[index + 1], self.steps[first:index])
+                receives, first = 0, index + 1
+
+
+def _conflicts(reduction: Step, steps: list[Step]) -> int:
+    worst, received = NEVER, False
+    for step in steps:
+        if step.action == RECEIVE:
+            received = True
+        elif step.reads(reduction) if step.action == SEND else received:
+            return ALWAYS
+        elif step.action == SEND and step.region == INPUT:
+            worst = IF_IN_PLACE if step._shares(OUTPUT, step.start, reduction) else worst
+    return worst
 
 
 def _is_only_reduced(received: Step, steps: list[Step], after: int) -> bool:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from aiompi.collectives.algorithms import intercomm
-from aiompi.collectives.schedule import JOIN, Problem, Schedule, Step, Steps, placed
+from aiompi.collectives.schedule import JOIN, NOTHING_TO_DO, Problem, Schedule, Step, Steps, placed
 from aiompi.collectives.selection import TABLE, parse_forced, select
 from aiompi.core.context import Context
 from aiompi.core.progress import is_oversubscribed
@@ -14,6 +14,7 @@ from aiompi.core.rank import Rank
 CACHED_STEPS = 20_000
 """How many steps a cache keeps, beside those of the latest schedule."""
 SHARED_CACHES = 16
+RECENT_SCHEDULES = 256
 SHORT_BYTES = 128 * 1024
 """No rule of the table splits a message of this length."""
 ALGORITHMS_OF = {"exscan": "scan", "allreduce of both groups": "allreduce"}
@@ -82,6 +83,8 @@ class ScheduleCache:
         self.short_limit = -1 if self.forced else min(SHORT_BYTES, self.slice_size)
         """The longest short message. A forced algorithm may split any."""
         self.short: dict[int, Schedule] = {}
+        self.recent = [NOTHING_TO_DO] * RECENT_SCHEDULES
+        """Some of ``short``, each at a hash of its number, which is quicker than a look-up."""
         self.cache: dict[Any, Schedule] = {}
         self.weight = 0
 
@@ -98,6 +101,7 @@ class ScheduleCache:
             while self.cache and self.weight > CACHED_STEPS:
                 self.weight -= _weigh(self.cache.pop(next(iter(self.cache))))
                 self.short.clear()
+                self.recent[:] = [NOTHING_TO_DO] * RECENT_SCHEDULES
             self.cache[key] = schedule
         return schedule
 
@@ -108,6 +112,7 @@ class ScheduleCache:
         counts = (1,) * len(self.own_group) if collective == "reduce_scatter" else ()
         key = ScheduleKey(collective, root, len(counts) or 1, unit, commutative, counts, varying)
         schedule = self.short[number] = self.find(key)
+        schedule.number = number
         return schedule
 
     def _make(self, key: ScheduleKey) -> Schedule:

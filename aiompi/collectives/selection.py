@@ -135,7 +135,7 @@ TABLE: dict[str, list[Rule]] = {
     ],
     "reduce": [
         Rule(reduce.two_level, shared_hosts),
-        Rule(reduce.halving_gather, min_bytes=1 * MIB),
+        Rule(reduce.halving_gather, min_bytes=1 * MIB, min_ranks=3),
         Rule(reduce.binomial),
     ],
     "allreduce": [

@@ -18,3 +18,6 @@ cdef class CommBase:
     @cython.final
     cdef object _call(self, object name, int kind, object tag, bint as_request, object first,
                       object second, object third, object fourth)
+
+
+cpdef Context collective_context(Context context, object name, object tag)

@@ -27,6 +27,17 @@ def current_rank() -> Any:
     return simulated_rank.get() or (joined[0] if joined else None)
 
 
+def collective_context(context: Context, name: str, tag: Any) -> Context:
+    """The context of a communicator's collectives, with its table. A scope counts the call."""
+    if context.both is not None:
+        context = context.both
+    if context.peer_table.scoped and (scope := current_scope.get()) is not None:
+        _count_call(scope, context, name, tag)
+    if context.collectives is None:
+        context.collectives = CallTable(context)
+    return context
+
+
 def _count_call(scope: Scope, context: Context, name: str, tag: Any) -> None:
     try:
         tag = checked_tag(tag)
@@ -120,12 +131,8 @@ class CommBase:
     ) -> Coroutine[Any, Any, Any]:
         """Number a collective call, and return the coroutine that runs the plan of its ``kind``."""
         context = self._here()
-        if context.both is not None:
-            context = context.both
-        if context.peer_table.scoped and (scope := current_scope.get()) is not None:
-            _count_call(scope, context, name, tag)
-        if context.collectives is None:
-            context.collectives = CallTable(context)
+        if context.both is not None or context.peer_table.scoped or context.collectives is None:
+            context = collective_context(context, name, tag)
         assert isinstance(context.collectives, CallTable)
         table, plan = context.collectives, plan_for(kind)
         call = table.new_call(name, tag, None)

@@ -19,6 +19,8 @@ cpdef Buffer parse_equal(object spec, object number, bint writable)
 cdef bint _is_listed(object spec) noexcept
 cdef bint _is_sequence(object given) except -1
 cpdef list read_numbers(object given, Py_ssize_t number, str what, object error_class)
+@cython.locals(index=Py_ssize_t)
+cdef bint _are_counts(list items, Py_ssize_t number) except -1
 cdef DatatypeHandle _datatype(object given)
 
 
@@ -31,19 +33,19 @@ cdef class BufferBlocks:
     cdef bint has_axes, equal
 
     cdef int clear(self) except -1
-    cdef int64_t displacement(self, Py_ssize_t index) noexcept
-    cdef int64_t count(self, Py_ssize_t index) noexcept
-    cdef int64_t start(self, Py_ssize_t index) noexcept
-    cdef int64_t size(self, Py_ssize_t index) noexcept
-    cdef int element(self, Py_ssize_t index) noexcept
-    cdef int layout(self, Py_ssize_t index) noexcept
-    cdef int shape(self, Py_ssize_t index) noexcept
-    cdef void describe(self, Py_ssize_t index, int layout, int64_t shape) noexcept
+    cdef inline int64_t displacement(self, Py_ssize_t index) noexcept
+    cdef inline int64_t count(self, Py_ssize_t index) noexcept
+    cdef inline int64_t start(self, Py_ssize_t index) noexcept
+    cdef inline int64_t size(self, Py_ssize_t index) noexcept
+    cdef inline int element(self, Py_ssize_t index) noexcept
+    cdef inline int layout(self, Py_ssize_t index) noexcept
+    cdef inline int shape(self, Py_ssize_t index) noexcept
+    cdef inline void describe(self, Py_ssize_t index, int layout, int64_t shape) noexcept
     @cython.locals(own=Buffer)
     cdef Buffer block(self, Py_ssize_t index)
     cdef int set_block(self, Py_ssize_t index, Buffer block) except -1
-    cdef void set_row(self, Py_ssize_t index, int64_t start, int64_t size, int element) noexcept
-    cdef int _resize(self, Py_ssize_t number) except -1
+    cdef inline void set_row(self, Py_ssize_t index, int64_t start, int64_t size, int element) noexcept
+    cdef inline int _resize(self, Py_ssize_t number) except -1
     @cython.locals(column=int)
     cdef int insert_empty(self) except -1
     @cython.locals(size=Py_ssize_t, index=Py_ssize_t)
@@ -58,16 +60,19 @@ cdef class BufferBlocks:
     @cython.locals(index=Py_ssize_t, count=int64_t)
     cdef void _share_out(self, int64_t items) noexcept
     @cython.locals(index=Py_ssize_t, displacement=int64_t)
-    cdef void _lay_end_to_end(self) noexcept
+    cdef inline void _lay_end_to_end(self) noexcept
     @cython.locals(index=Py_ssize_t)
-    cdef object _read_column(self, int column, object given)
+    cdef int _read_column(self, int column, object given) except -1
     @cython.locals(whole=Buffer, own=DatatypeHandle)
     cdef DatatypeHandle _hold(self, object source, bint writable)
+    cdef DatatypeHandle _hold_rare(self, object source, bint writable)
     cdef int64_t _count_items(self, object source, DatatypeHandle datatype, bint writable) except -1
     @cython.locals(index=Py_ssize_t, step=int64_t, room=int64_t, end=int64_t, start=int64_t,
-                   size=int64_t, in_order=bint, datatype=DatatypeHandle, block=Buffer, memory=object)
+                   size=int64_t, in_order=bint, count=int64_t, datatype=object)
     cdef int _place_blocks(self, object source, bint writable, DatatypeHandle unit,
                            object datatypes) except -1
+    cdef object _place_apart(self, Py_ssize_t index, int64_t start, int64_t step,
+                             DatatypeHandle datatype, object source, bint writable)
     cdef Buffer _with_gaps(self, int64_t start, int64_t count, ItemLayout item_layout, bint writable)
     @cython.locals(index=Py_ssize_t, item_layout=ItemLayout)
     cdef object _check_apart(self, ItemLayout unit, object datatypes)

@@ -1,4 +1,4 @@
-# cython: cdivision=True
+# cython: boundscheck=False, wraparound=False, cdivision=True
 """Parses the buffer specs of collectives, where a buffer holds a block for each rank.
 
 The array is decoded once, and each block is a row of numbers. A wrong spec, or one that
@@ -79,12 +79,21 @@ def _is_sequence(given: Any) -> bool:
 def read_numbers(given: Any, number: int, what: str, error_class: int) -> list[int]:
     """``number`` ints that are not negative, or an argument error. The list may be ``given``."""
     listed = given.tolist() if type(given) is ndarray else given
-    if (type(listed) is list or type(listed) is tuple) and len(listed) == number:
-        for item in listed:
-            if ints.small_int(item, -1) < 0:
-                break
-        else:
-            return listed if type(listed) is list else list(listed)
+    if type(listed) is tuple:
+        listed = list(listed)
+    if type(listed) is list and _are_counts(listed, number):
+        return listed
+    return _checked_numbers(given, number, what, error_class)
+
+
+def _are_counts(items: list[Any], number: int) -> bool:
+    for index in range(len(items)):
+        if ints.small_int(items[index], -1) < 0:
+            return False
+    return len(items) == number
+
+
+def _checked_numbers(given: Any, number: int, what: str, error_class: int) -> list[int]:
     numbers: list[int] = integers(given, f"the {what}", error_class)
     if len(numbers) != number:
         raise ArgumentValueError(
@@ -124,8 +133,8 @@ class BufferBlocks:
         """Whether it is a bare array that has several axes. Rows then count in its items."""
         self.equal = False
         """Whether the spec is of a call whose blocks are all equal."""
-        self.memory.release()
-        self.memory.clear()
+        Span.release(self.memory)
+        self.memory.array = None
         if self.table.nbytes > KEPT_TABLE:
             self.table.release()
 
@@ -316,13 +325,15 @@ class BufferBlocks:
         whole = decode_into(self.memory, source, None, -1, 0, writable)
         if whole is not None:
             own = whole.datatype
-            if not (layout_of(own).dense or whole.shape):  # records with padding
-                whole = decode_into(self.memory, source, BYTE, -1, 0, writable)
-            elif not layout_of(own).dense:
-                whole = None
-        if whole is not None:
-            self.buffer = self.whole = whole
-            return own
+            if not layout_of(own).dense:  # records with padding
+                flat = not whole.shape
+                whole = decode_into(self.memory, source, BYTE, -1, 0, writable) if flat else None
+        if whole is None:
+            return self._hold_rare(source, writable)
+        self.buffer = self.whole = whole
+        return own
+
+    def _hold_rare(self, source: Any, writable: bool) -> DatatypeBase:
         memory = SpecMemory(source, writable)
         self.buffer = memory.bounds(UNTYPED)
         self.buffer.datatype, self.buffer.shape = memory.own_type, shape_code(memory.array)
@@ -339,33 +350,36 @@ class BufferBlocks:
         self, source: Any, writable: bool, unit: DatatypeBase, datatypes: Any
     ) -> None:
         """Find blocks of ``datatypes``, or else of ``unit``, in which displacements are given."""
-        datatype, item_layout = unit, layout_of(unit)
-        step, room = item_layout.extent, -1 if self.whole is NOTHING else self.whole.size
-        in_order, end, memory = True, 0, None
+        item_layout, room = layout_of(unit), -1 if self.whole is NOTHING else self.whole.size
+        step, in_order, end = item_layout.extent, True, 0
         for index in range(self.number):
-            displacement, count = self.displacement(index), self.count(index)
+            count = self.count(index)
             if datatypes is not None:
-                datatype = _datatype(datatypes[index]) if count else BYTE
-                item_layout = layout_of(datatype)
-            if count == 0 and room >= 0:
-                self.set_row(index, 0, 0, item_layout.element)
-                continue
-            start = _product(displacement, step, room)
+                item_layout = layout_of(_datatype(datatypes[index]) if count else BYTE)
+            start = _product(self.displacement(index), step, room) if count else min(room, 0)
             size = _product(count, item_layout.extent, room - start) if start >= 0 else -1
-            if item_layout.dense and size >= 0:
+            if size == 0 or (size > 0 and item_layout.dense):
                 self.set_row(index, start, size, item_layout.element)
-                in_order, end = in_order and start >= end, start + size
-                continue
-            block = self._with_gaps(start, count, item_layout, writable)
-            if block is None:
-                memory = memory or SpecMemory(source, writable)
-                block = _rare_block(memory, index, displacement, step, count, datatype)
-            self.set_block(index, block)
-            in_order = False
+                if size:
+                    in_order, end = in_order and start >= end, start + size
+            else:
+                datatype = unit if datatypes is None else datatypes[index] if count else BYTE
+                self._place_apart(index, start, step, _datatype(datatype), source, writable)
+                in_order = False
         if writable and not in_order:
             self._check_apart(layout_of(unit), datatypes)
         if self.number:
             self.buffer.element = self.element(0)
+
+    def _place_apart(
+        self, index: int, start: int, step: int, datatype: DatatypeBase, source: Any, writable: bool
+    ) -> None:
+        """Give a block a buffer of its own, or raise the error."""
+        block = self._with_gaps(start, self.count(index), layout_of(datatype), writable)
+        if block is None:
+            memory, first = SpecMemory(source, writable), self.displacement(index)
+            block = _rare_block(memory, index, first, step, self.count(index), datatype)
+        self.set_block(index, block)
 
     def _with_gaps(
         self, start: int, count: int, item_layout: ItemLayout, writable: bool

@@ -109,7 +109,7 @@ class Buffer(Span):
 
     def overlaps(self, other: Span) -> bool:
         """Whether the two share a byte. If either is noncontiguous, whether they may."""
-        if isinstance(other, NoncontiguousBuffer):
+        if other.nbytes == 0 and isinstance(other, NoncontiguousBuffer):
             return other.overlaps(self)
         return Span.overlaps(self, other)
 

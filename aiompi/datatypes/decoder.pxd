@@ -17,9 +17,12 @@ cpdef Buffer decode_spec(Buffer memory, object spec, bint writable)
 cpdef DatatypeHandle committed_datatype(object given)
 cpdef Buffer decode(object source, DatatypeHandle datatype, Py_ssize_t count, Py_ssize_t offset,
                     bint writable)
-@cython.locals(own=DatatypeHandle, buffer=Buffer, number=int, order=int, bare=bint, retyped=bint)
+cdef Buffer _decode_list(Buffer memory, object spec, bint writable)
 cpdef Buffer decode_into(Buffer memory, object source, DatatypeHandle datatype, Py_ssize_t count,
                          Py_ssize_t offset, bint writable)
+@cython.locals(own=DatatypeHandle, buffer=Buffer, number=int, order=int, bare=bint, retyped=bint)
+cdef Buffer _decode_any(Buffer memory, object source, DatatypeHandle datatype, Py_ssize_t count,
+                        Py_ssize_t offset, bint writable)
 cdef Buffer _items_in_block(Buffer block, ItemLayout item_layout, Py_ssize_t count,
                             Py_ssize_t offset, bint writable)
 cdef Buffer _items_in_view(Buffer memory, Dataloop dataloop, ItemLayout item_layout,

@@ -1,3 +1,4 @@
+# cython: boundscheck=False, wraparound=False, cdivision=True
 """`parse_buffer`: the one entry that turns a buffer spec into a `Buffer`.
 
 Compiled, it reads the array's header and the datatype's C fields, and makes only the buffer. Its
@@ -53,6 +54,10 @@ def decode_spec(memory: Buffer, spec: Any, writable: bool) -> Buffer | None:
     """`parse_buffer`, but None if the spec is wrong or rare. See `decode_into` for ``memory``."""
     if type(spec) is not list and type(spec) is not tuple:
         return decode_into(memory, spec, None, -1, 0, writable)
+    return _decode_list(memory, spec, writable)
+
+
+def _decode_list(memory: Buffer, spec: Any, writable: bool) -> Buffer | None:
     length = len(spec)
     if not 2 <= length <= 4:
         return None
@@ -114,13 +119,37 @@ def decode_into(
     writable: bool,
 ) -> Buffer | None:
     """`decode`, where the caller gives the buffer. A result with gaps only refers to ``memory``."""
-    bare, order = datatype is None and count < 0 and offset == 0, C_ORDER
+    number = memory.hold_numbers(source)
+    if number < 0 or offset or type(source) is not ndarray or (writable and memory.readonly):
+        return _decode_any(memory, source, datatype, count, offset, writable)
+    memory.datatype = DATATYPES[number]
+    if not (datatype is None or datatype is memory.datatype):
+        return _decode_any(memory, source, datatype, count, offset, writable)
+    memory.size, memory.element = memory.nbytes, memory.datatype._element
+    memory.layout, memory.shape, memory.array, memory.borrowed = 0, 0, None, True
+    if count >= 0:
+        if count > memory.nbytes // memory.datatype._size:
+            return None
+        memory.cover(memory, 0, count * memory.datatype._size, memory.element)
+    elif datatype is None and ndim_of(source) > 1:
+        memory.shape, memory.array = shape_code(source), source
+    return memory
+
+
+def _decode_any(
+    memory: Buffer,
+    source: Any,
+    datatype: DatatypeBase | None,
+    count: int,
+    offset: int,
+    writable: bool,
+) -> Buffer | None:
+    """`decode_into`, unless the source is a C array of numbers that are read as what they are."""
+    bare = datatype is None and count < 0 and offset == 0
     memory.clear()
     own: DatatypeBase | None
-    number = memory.hold_numbers(source)
-    if number >= 0:
-        own = DATATYPES[number]
-    elif (order := order_of(source)) == NOT_AN_ARRAY:
+    order = order_of(source)
+    if order == NOT_AN_ARRAY:
         number = memory.hold_buffer(source)
         if number < 0 and hasattr(source, "__dlpack__"):
             array, untyped = view_as_array(source)

@@ -149,8 +149,9 @@ class OpBase:
     def _known_reducer(self, datatype: DatatypeBase) -> Reducer | None:
         """As `_reducer`, but None the first time for a type, and in place of an error."""
         if self._function is None:
-            known = datatype._operand < len(self._reducers)
-            return self._reducers[datatype._operand] if known else None
+            if datatype._operand >= len(self._reducers):
+                return None
+            return self._reducers[datatype._operand]
         copy = datatype._private_copy
         if copy is None or copy._item_layout is None:
             return None

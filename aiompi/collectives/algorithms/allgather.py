@@ -1,5 +1,7 @@
 """Allgather algorithms. INPUT has ``length`` items, and OUTPUT as many for each rank."""
 
+from itertools import takewhile
+
 from aiompi.collectives.algorithms.shapes import Hosts, runs
 from aiompi.collectives.schedule import (
     INPUT,
@@ -40,8 +42,11 @@ def bruck(problem: Problem) -> Steps:
 def recursive_doubling(problem: Problem) -> Steps:
     """Partners at doubling distances swap all that they hold, in place. For a power of two."""
     rank = problem.rank
-    yield copy(_blocks(OUTPUT, rank, 1, problem), _blocks(INPUT, 0, 1, problem))
-    held = 1
+    ours = _blocks(INPUT, 0, 1, problem)
+    if problem.size > 1:
+        yield from (send(rank ^ 1, ours), receive(rank ^ 1, _blocks(OUTPUT, rank ^ 1, 1, problem)))
+    yield from (copy(_blocks(OUTPUT, rank, 1, problem), ours), WAIT)
+    held = 2
     while held < problem.size:
         partner = rank ^ held
         yield send(partner, _blocks(OUTPUT, rank & -held, held, problem))
@@ -52,9 +57,12 @@ def recursive_doubling(problem: Problem) -> Steps:
 
 def ring(problem: Problem) -> Steps:
     """Each block travels around a ring: size - 1 rounds, between neighbours only."""
-    parts = shares(_blocks(OUTPUT, 0, problem.size, problem), problem.size)
-    yield copy(parts[problem.rank], _blocks(INPUT, 0, 1, problem))
-    yield from circulate(problem.rank, parts)
+    rank, size = problem.rank, problem.size
+    parts, ours = shares(_blocks(OUTPUT, 0, size, problem), size), _blocks(INPUT, 0, 1, problem)
+    steps = circulate(rank, [ours if index == rank else part for index, part in enumerate(parts)])
+    yield from takewhile(lambda step: step is not WAIT, steps)
+    yield from (copy(parts[rank], ours), WAIT)  # while the first block is on its way
+    yield from steps
 
 
 def circulate(rank: int, parts: list[Segment], complete: int = -1) -> Steps:

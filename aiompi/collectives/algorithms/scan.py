@@ -33,6 +33,9 @@ def recursive_doubling(problem: Problem) -> Steps:
                 yield send(rank + distance, current)
             if rank < distance:
                 continue
+            if problem.exclusive and distance == 1 and rank == size - 1:  # its input is not needed
+                yield from (receive(rank - 1, result), WAIT)
+                continue
             yield from (receive(rank - distance, theirs), WAIT)
             if not problem.exclusive or rank + 2 * distance < size:
                 yield reduce(inclusive, theirs, current)
@@ -51,11 +54,12 @@ def pipeline(problem: Problem) -> Steps:
         current, result = Segment(INPUT, start, length), Segment(OUTPUT, start, length)
         theirs = Segment(SCRATCH, 0, length)
         inclusive = theirs.part(length, length) if problem.exclusive else result
+        if problem.exclusive and rank == last > 0:
+            yield from (receive(rank - 1, result), WAIT)
+            continue
         if rank > 0:
-            yield from (receive(rank - 1, theirs), WAIT)
-            if rank < last or not problem.exclusive:
-                yield reduce(inclusive, theirs, current)
-                current = inclusive
+            yield from (receive(rank - 1, theirs), WAIT, reduce(inclusive, theirs, current))
+            current = inclusive
         if rank < last:
             yield send(rank + 1, current)
         if (rank > 0) == problem.exclusive:

@@ -1,9 +1,12 @@
+# cython: boundscheck=False, wraparound=False
 """`Plan`, and the checks that plans share."""
 
 import importlib
 import re
 from itertools import islice
 from typing import Any
+
+from numpy import ndarray
 
 from aiompi._util.arguments import as_int
 from aiompi.collectives.call import Call
@@ -32,7 +35,7 @@ class Plan:
 
     def __init__(self, kind: str, collective: str) -> None:
         self.kind, self.collective = KIND[kind], COLLECTIVES.index(collective)
-        self.form = kind[-1]
+        self.form = kind[len(kind) - 1]
         """How a spec gives its blocks: v, w, or else they are equal."""
         PLANS[self.kind] = self
 
@@ -49,22 +52,23 @@ Plan(KINDS[0], "barrier")
 
 def plan_for(kind: int) -> Plan:
     """The plan of a kind of call."""
-    if PLANS[kind] is None:
-        _load(KINDS[kind].lower())
-    plan: Any = PLANS[kind]
-    typed: Plan = plan
-    return typed
+    plan: Plan | None = PLANS[kind]
+    return _load(kind) if plan is None else plan
 
 
-def _load(name: str) -> None:
+def _load(kind: int) -> Any:
+    name = KINDS[kind].lower()
     module = next((MODULES[each] for each in MODULES if re.search(each, name)), "basic")
     importlib.import_module(f"aiompi.collectives.plans.{module}")
+    return PLANS[kind]
 
 
 def parse(call: Call, memory: Buffer, spec: Any, writable: bool) -> Buffer:
     """The buffer for a spec, which is usually ``memory``; or an argument error."""
     buffer = decode_spec(memory, spec, writable)
-    return call.context.parse(call.name, spec, writable) if buffer is None else buffer
+    if buffer is None:
+        return call.context.parse(call.name, spec, writable)
+    return buffer
 
 
 def bad_argument(call: Call, complaint: str, error_class: int) -> ArgumentValueError:
@@ -85,6 +89,10 @@ def find_root(call: Call, kind: int, root: Any) -> int:
     rank = ints.small_int(root, -1)
     if 0 <= rank < call.context.size and not call.context.between_groups:
         return rank
+    return _find_other_root(call, kind, root)
+
+
+def _find_other_root(call: Call, kind: int, root: Any) -> int:
     number = as_int(root)
     if number is None:
         raise ArgumentTypeError(
@@ -107,7 +115,7 @@ def find_root(call: Call, kind: int, root: Any) -> int:
 
 def is_in_place(call: Call, spec: Any) -> bool:
     """Whether ``spec``, where ``IN_PLACE`` is allowed, means that. As in mpi4py, None does."""
-    if spec is not None and not names_in_place(spec):
+    if type(spec) is ndarray or (spec is not None and not names_in_place(spec)):
         return False
     if spec is not None and call.context.between_groups:
         raise bad_argument(call, "IN_PLACE has no meaning between two groups", ErrorClass.BUFFER)

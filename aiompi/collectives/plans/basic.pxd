@@ -7,12 +7,12 @@ from aiompi.collectives.plans.base cimport (Plan, bad_argument, find_root, is_in
                                             parse)
 from aiompi.datatypes.buffers cimport Buffer, may_be_retyped, names_in_place
 from aiompi.datatypes.dataloop cimport DatatypeHandle
+from aiompi.leaf.memory cimport Span
 from aiompi.ops.reducer cimport OpBase, Reducer
 
 cdef int NO_OP, NONE, ONE, FORTRAN, SHAPE_MASK
 cdef Data NO_DATA
 cdef Buffer NOTHING
-cdef Plan BARRIER
 
 
 cdef class Barrier(Plan):
@@ -31,7 +31,7 @@ cdef class ObjectBcast(Plan):
 cdef class Reduction(Plan):
     cdef bint rooted, exclusive
 
-    @cython.locals(top=int, source=Buffer, target=Buffer, length=Py_ssize_t)
+    @cython.locals(top=int, source=Buffer, target=Buffer, nbytes=Py_ssize_t)
     cdef object run(self, Call call, object sendbuf, object recvbuf, object op, object root)
 
 
@@ -44,11 +44,11 @@ cdef class ObjectReduction(Plan):
 
 @cython.locals(checked=OpBase)
 cpdef OpBase check_op(Call call, object op)
-cpdef object check_pair(Call call, Buffer source, Buffer target, Py_ssize_t nbytes)
+cdef object _bad_op(Call call, object op)
+cpdef int check_pair(Call call, Buffer source, Buffer target, Py_ssize_t nbytes) except -1
 @cython.locals(half=HalfData, datatype=DatatypeHandle, fortran=bint)
 cpdef BufferData for_reduction(Call call, BufferData data, Buffer source, Buffer target, OpBase op,
                                bint apart)
 cdef Reducer _checked_reducer(Call call, OpBase op, DatatypeHandle datatype, Buffer source,
                               Buffer target)
 cdef object _check_orders(Call call, Buffer source, Buffer target)
-cpdef object barrier(Call call)

@@ -26,6 +26,7 @@ from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.buffers import NOTHING, Buffer, may_be_retyped, names_in_place
 from aiompi.datatypes.elements import FORTRAN, element_name
 from aiompi.errors import ArgumentTypeError, ErrorClass, MPIError
+from aiompi.leaf.memory import Span
 from aiompi.ops.reducer import OpBase, Reducer
 
 
@@ -75,13 +76,19 @@ class ObjectBcast(Plan):
 
 def check_op(call: Call, op: Any) -> OpBase:
     """``op`` as an `Op`, or an argument error."""
-    if isinstance(op, OpBase):
-        checked: OpBase = op
-        if checked._on_objects is not None:
-            call.identity.function = checked._function
-            return checked
+    if not isinstance(op, OpBase):
+        raise _bad_op(call, op)
+    checked: OpBase = op
+    if checked._on_objects is None:
+        raise _bad_op(call, op)
+    if checked._function is not None:
+        call.identity.function = checked._function
+    return checked
+
+
+def _bad_op(call: Call, op: Any) -> ArgumentTypeError:
     hint = "make one with Op.Create" if callable(op) and op else "give an Op such as SUM"
-    raise ArgumentTypeError(f"{call.name} on rank {call.rank}: op={op!r}; {hint}", ErrorClass.OP)
+    return ArgumentTypeError(f"{call.name} on rank {call.rank}: op={op!r}; {hint}", ErrorClass.OP)
 
 
 def check_pair(call: Call, source: Buffer, target: Buffer, nbytes: int) -> None:
@@ -94,7 +101,7 @@ def check_pair(call: Call, source: Buffer, target: Buffer, nbytes: int) -> None:
             ErrorClass.COUNT if source.element == target.element else ErrorClass.TYPE,
         )
     # Scattered buffers may only interleave, so if they seem to overlap the input is copied.
-    if source.overlaps(target) and source.nbytes and target.nbytes:
+    if Span.overlaps(source, target):
         complaint = "the send and receive buffers overlap; give IN_PLACE as the send buffer"
         raise bad_argument(call, complaint, ErrorClass.BUFFER)
 
@@ -171,9 +178,9 @@ class Reduction(Plan):
                 if self.rooted and source.layout:
                     _check_orders(call, source, target)
         data = for_reduction(call, data, source, target, operation, False)
-        length, unit = max(source.size, target.size) // data.unit, data.unit
+        nbytes, unit = max(source.size, target.size), data.unit
         code, commutative = operation._code, operation._commutative
-        call.run(self.kind, self.collective, data, top, code, length, unit, commutative)
+        call.run(self.kind, self.collective, data, top, code, nbytes, unit, commutative)
 
 
 class ObjectReduction(Plan):
@@ -206,12 +213,7 @@ class ObjectReduction(Plan):
         call.begin(self.kind, schedule, data, top, code, 0)
 
 
-def barrier(call: Call) -> None:
-    """The plan of a barrier, as a function."""
-    BARRIER.run(call, None, None, None, None)
-
-
-BARRIER = Barrier("Barrier", "barrier")
+Barrier("Barrier", "barrier")
 Bcast("Bcast", "bcast")
 ObjectBcast("bcast", "bcast")
 for name in "reduce", "allreduce", "scan", "exscan":
