@@ -612,7 +612,8 @@ class WinEpochs(WinOperations):
     def Sync(self) -> Coroutine[Any, Any, None]:
         """Order this rank's own loads and stores to its window, and serve other ranks' requests.
 
-        So a loop that calls it while it waits for a value in the window will see that value.
+        It polls in some calls, so a loop that calls it while it waits for a value in the window
+        will see that value.
 
         If cancelled, it has still taken effect.
         """

@@ -126,7 +126,7 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
       loop is not needed.
     - Native: for puts and gets of contiguous target data, on a transport with remote memory such as
       ``ofi``. The target's loop is needed for the first access and for locks, and always if the
-      provider is software.
+      provider is software. With a provider that must be polled, short ones go as requests.
     - Requests that the target's loop serves: for everything else.
 
     A network card's atomics are not atomic with respect to the CPU's, so a window uses them for all

@@ -395,7 +395,7 @@ class Generated(Workload):
         self.stride = self.count(0) + 1
         count = self.stride * self.layout.sets
         target, origin = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
-        self.memory, self.base, self.unit = self.room(count)[:count], 0, 1
+        self.memory, self.base, self.unit = np.zeros(count, self.dtype), 0, 1
         if kind == "Create":
             win = await MPI.Win.Create(self.memory, unit, comm=comm)
         elif kind == "Create_dynamic":
