@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from aiompi._util.coroutine cimport InlineCoroutine, _step
 from aiompi.comm.base cimport CommBase
 from aiompi.core.context cimport Context, RankMap
 from aiompi.core.context_table cimport ContextTable
@@ -19,14 +20,20 @@ cdef class CommSharedState:
 
 
 @cython.final
-cdef class ConstructorCoroutine:
+cdef class ConstructorCoroutine(InlineCoroutine):
     cdef Context _context
-    cdef object _call, _handle
+    cdef InlineCoroutine _call
+    cdef object _handle
     cdef list _origins
     cdef bint _as_request
 
-    cdef object setup(self, Context context, object call, list origins, bint as_request)
-    cdef object _end(self, object outcome)
+    cdef object setup(self, Context context, InlineCoroutine call, list origins, bint as_request)
+    cdef object _begin(self)
+    cpdef object _on_success(self, object value)
+    cpdef object _on_failure(self, object error)
+    cdef object _cancel_unstarted(self)
+    cdef object _find_loop(self)
+    cdef bint _needs_close(self) except -1
 
 
 @cython.locals(shared=CommSharedState)

@@ -8,12 +8,13 @@ to the call, from which every rank derives the same context id.
 
 import logging
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from aiompi._util.attributes import Attributes
+from aiompi._util.coroutine import InlineCoroutine, _step
 from aiompi.collectives.plans.constructors import (
     Build,
     Share,
@@ -142,75 +143,65 @@ def announce_cancelled(context: Context, origin: int, processes: Iterable[int] =
         )
 
 
-class ConstructorCoroutine:
-    """Steps the coroutine of a constructor's collective ``call``, and cleans up if that fails.
+class ConstructorCoroutine(InlineCoroutine):
+    """Runs the coroutine of a constructor's collective call, and cleans up if that fails.
 
-    ``_origins`` has the call's id once this rank has contributed. ``_handle`` is the result of a
-    ``Dup``, which exists before the call is complete.
+    ``_origins`` has the call's id from when this rank has contributed until the call ends.
+    ``_handle`` is the result of a ``Dup``, which exists before the call is complete.
     """
 
-    def setup(self, context: Context, call: Any, origins: list[int], as_request: bool) -> None:
+    def setup(
+        self, context: Context, call: InlineCoroutine, origins: list[int], as_request: bool
+    ) -> None:
         """This takes the place of ``__init__``."""
+        self._setup(call._name)
         self._context = context
         self._call = call
         self._origins = origins
         self._as_request = as_request
         self._handle: Any = None
 
-    def __repr__(self) -> str:
-        return repr(self._call)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._call, name)
-
-    def __await__(self) -> Any:
-        self._call.__await__()
-        return self
-
-    def __iter__(self) -> Any:
-        iter(self._call)  # raises unless it is being awaited
-        return self
-
-    def __next__(self) -> Any:
+    def _begin(self) -> Any:
         try:
-            return next(self._call)
+            value = _step(self._call)
         except BaseException as error:
-            self._end(error)
+            self._on_failure(error)
             raise
+        if value is not self._call:
+            return self._on_success(value)
+        self._inner = _finish(self, self._call._inner)
+        return None
 
-    def send(self, value: None) -> Any:
-        return next(self)
-
-    def throw(self, error: Any, value: Any = None, traceback: Any = None) -> Any:
-        try:
-            return self._call.throw(error if value is None else value)
-        except BaseException as raised:
-            self._end(raised)
-            raise
-
-    def close(self) -> None:
-        try:
-            self._call.close()
-        finally:
-            self._end(GeneratorExit())
-
-    def _end(self, outcome: BaseException) -> None:
-        origins, self._origins = self._origins, []
+    def _on_success(self, value: Any) -> Any:
+        self._origins.clear()
         handle, self._handle = self._handle, None
-        if isinstance(outcome, StopIteration):
-            if self._as_request:
-                outcome.value = handle, outcome.value
-            return
-        if origins and failed_here_alone(outcome):
-            announce_cancelled(self._context, origins[0])
+        return (handle, value) if self._as_request else value
+
+    def _on_failure(self, error: BaseException) -> None:
+        if self._origins and failed_here_alone(error):
+            announce_cancelled(self._context, self._origins[0])
+        self._origins.clear()
+        handle, self._handle = self._handle, None
         if handle is not None:
             handle.free()
 
-    def __del__(self) -> None:
-        if self._origins:
-            loop = self._context.engine.loop
-            if loop is not None and not loop.is_closed():
-                loop.call_soon_threadsafe(self.close)  # the garbage collector may run in any thread
+    def _cancel_unstarted(self) -> None:
+        self._call.close()
+
+    def _find_loop(self) -> Any:
+        return self._context.engine.loop
+
+    def _needs_close(self) -> bool:
+        return not self._started or len(self._origins) > 0
+
+
+async def _finish(coroutine: ConstructorCoroutine, rest: Awaitable[Any]) -> Any:
+    try:
+        value = await rest
+    except BaseException as error:
+        coroutine._on_failure(error)
+        raise
+    return coroutine._on_success(value)
 
 
 def _constructor_call(
@@ -238,7 +229,7 @@ def _constructor_call(
         return result
 
     arguments = kind, share_and_record_id, build_and_set_origin
-    call = new_handle(context, CommBase)._collective(name, tag, as_request, plan, arguments)
+    call: Any = new_handle(context, CommBase)._collective(name, tag, as_request, plan, arguments)
     coroutine = ConstructorCoroutine.__new__(ConstructorCoroutine)
     coroutine.setup(context, call, origins, as_request)
     return coroutine
