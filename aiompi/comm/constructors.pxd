@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from aiompi._util.coroutine cimport InlineCoroutine, _step
+from aiompi._util.coroutine cimport InlineCoroutine
 from aiompi.comm.base cimport CommBase
 from aiompi.core.context cimport Context, RankMap
 from aiompi.core.context_table cimport ContextTable
@@ -19,7 +19,6 @@ cdef class CommSharedState:
     cdef object setup(self, Context context, object kind)
 
 
-@cython.final
 cdef class ConstructorCoroutine(InlineCoroutine):
     cdef Context _context
     cdef InlineCoroutine _call

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from aiompi._util.attributes import Attributes
-from aiompi._util.coroutine import InlineCoroutine, _step
+from aiompi._util.coroutine import InlineCoroutine
 from aiompi.collectives.plans.constructors import (
     Build,
     Share,
@@ -163,11 +163,12 @@ class ConstructorCoroutine(InlineCoroutine):
 
     def _begin(self) -> Any:
         try:
-            value = _step(self._call)
+            self._call._start()
+            value = self._call._begin()
         except BaseException as error:
             self._on_failure(error)
             raise
-        if value is not self._call:
+        if self._call._inner is None:
             return self._on_success(value)
         self._inner = _finish(self, self._call._inner)
         return None
@@ -279,9 +280,10 @@ def allgather_call(
     tag: Tag,
     share: Callable[[int], Any],
     build: Callable[[int, list[Any]], T],
+    plan: Callable[..., None] = construct,
 ) -> Pending[T]:
-    """A constructor call in which ``build`` gets every rank's contribution."""
-    call: Pending[T] = _constructor_call(context, name, tag, False, construct, name, share, build)
+    """A constructor call in which ``build`` gets a contribution from every rank."""
+    call: Pending[T] = _constructor_call(context, name, tag, False, plan, name, share, build)
     return call
 
 

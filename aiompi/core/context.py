@@ -5,7 +5,6 @@ and collectives the odd one after it. An intercommunicator's collectives run in 
 two further on, over both of its groups.
 """
 
-from _blake2 import blake2b  # `hashlib` would load OpenSSL into every rank
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -57,12 +56,6 @@ class ContextOwner(Protocol):
     def add_context(self, context: "Context") -> None: ...
 
     def checkpoint_error(self, call: str) -> MPIError | None: ...
-
-
-def derive_id(*origin: object) -> int:
-    """The context id that every rank gets from the same ints, strs and tuples of them."""
-    digest = blake2b(ascii(origin).encode(), digest_size=8).digest()
-    return int.from_bytes(digest) >> 3 << 2
 
 
 class RankMap:

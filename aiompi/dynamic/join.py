@@ -11,7 +11,9 @@ import socket
 from typing import Any
 
 from aiompi._util.arguments import at_least
+from aiompi._util.coroutine import call_coroutine
 from aiompi.comm.communicator import COMM_SELF, Intercomm
+from aiompi.comm.constructors import Pending
 from aiompi.comm.info import Info
 from aiompi.dynamic.ports import Close_port, Open_port
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
@@ -73,8 +75,12 @@ def _duplicate_socket(fd: Any) -> socket.socket:
     raise ArgumentValueError(f"Join: fd is {number}; give that of a connected stream socket")
 
 
-async def comm_join(fd: Any) -> Intercomm:
+def comm_join(fd: Any) -> Pending[Intercomm]:
     """``Comm.Join``."""
+    return call_coroutine("Join", lambda: _join(fd))
+
+
+async def _join(fd: Any) -> Intercomm:
     with _duplicate_socket(fd) as sock:
         # The other process can reach the address at which it is connected already.
         is_ip = sock.family in (socket.AF_INET, socket.AF_INET6)

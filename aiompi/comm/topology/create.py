@@ -1,17 +1,21 @@
 """The constructors that arrange ranks in a grid or a graph. Ranks are never reordered."""
 
-import asyncio
+from functools import partial
 from typing import Any
 
 from aiompi._util.arguments import brief, flag
-from aiompi._util.coroutine import multiphase
-from aiompi.comm.block_collectives import CommBlocks
+from aiompi.collectives.call import Call
+from aiompi.collectives.data import LIST
+from aiompi.collectives.fingerprint import KIND
+from aiompi.collectives.items import object_data
+from aiompi.collectives.plans.block_arguments import run_items
+from aiompi.collectives.plans.constructors import Build, Share
+from aiompi.collectives.schedule_cache import COLLECTIVES
 from aiompi.comm.constructors import (
     CommT,
     Pending,
     Tag,
     allgather_call,
-    announce_cancelled,
     call_name,
     mismatch_error,
     new_context,
@@ -41,6 +45,7 @@ from aiompi.errors import ArgumentValueError
 LISTED_DEGREE = 32
 """A rank with no more neighbours than this sends them to all, so that an error can name an edge."""
 SUM_MASK = (1 << 63) - 1
+ALLTOALLV = COLLECTIVES.index("alltoallv")
 
 
 def first_ranks(context: Context, seed: int, count: int, topology: Grid | Graph) -> Context:
@@ -173,6 +178,17 @@ def create_adjacent(
     return allgather_call(context, name, tag, share, build)
 
 
+def construct_by_alltoall(call: Call, kind: str, share: Share, build: Build) -> None:
+    """A constructor's plan in which ``share`` gives a contribution for each rank."""
+    if call.defers(construct_by_alltoall, (kind, share, build)):
+        return
+    context, seed = call.context, derive_id(*call.origin())
+    data = object_data(context, call.name, share(seed), context.size, LIST)
+    call.make_result = partial(build, seed)
+    schedule = call.short_schedule(ALLTOALLV, -1, 0, True, True)
+    run_items(call, KIND[kind], schedule, data, -1, context.own_group)
+
+
 def create_dist_graph(
     context: Context,
     description: tuple[Any, Any, Any],
@@ -189,38 +205,37 @@ def create_dist_graph(
     name = "Create_dist_graph"
     call = call_name(name, context)
     hints: dict[str, str] = {}
-    edges_by_rank: list[list[list[int]]] = [[] for _ in range(context.size)]
 
-    def share(seed: int) -> bool | None:
+    def share(seed: int) -> list[list[Any]]:
+        """For each rank: this one's `weighting`, and then each edge as start, end and weight."""
         flag(reorder, f"{call}: reorder")
         hints.update(hints_of(info, f"{call}: info"))
-        edges: list[Edge] = checked_edges(call, *description, context.size)
+        sources, degrees, destinations = description
+        edges: list[Edge] = checked_edges(call, sources, degrees, destinations, context.size)
         given = checked_weights(weights, len(edges), f"{call}: weights")
-        for edge, weight in zip(edges, given or [1] * len(edges), strict=True):
-            for end in set(edge):
-                edges_by_rank[end].append([*edge, weight])
-        return weighting(given, len(edges))
+        vote = weighting(given, len(edges))
+        by_rank: list[list[Any]] = [[vote] for _ in range(context.size)]
+        for place, (start, end) in enumerate(edges):
+            edge = start, end, given[place] if given else 1
+            by_rank[start] += edge
+            if end != start:
+                by_rank[end] += edge
+        return by_rank
 
-    agreement = allgather_call(
-        context, name, tag, share, lambda seed, votes: (derive_id(seed), is_weighted(name, votes))
-    )
-    exchange = new_handle(context, CommBlocks).alltoall(edges_by_rank, tag=tag)
-
-    async def body() -> CommT:
-        identifier, weighted = await agreement
-        try:
-            edges = [edge for part in await exchange for edge in part]
-        except (asyncio.CancelledError, GeneratorExit):
-            announce_cancelled(context, identifier)
-            raise
-        inward = [edge for edge in edges if edge[1] == context.rank]
-        outward = [edge for edge in edges if edge[0] == context.rank]
-        graph = DistributedGraph(
-            [start for start, _, _ in inward],
-            [end for _, end, _ in outward],
-            ([edge[2] for edge in inward], [edge[2] for edge in outward]) if weighted else None,
-        )
+    def build(seed: int, parts: list[list[Any]]) -> CommT:
+        weighted = is_weighted(name, [part[0] for part in parts])
+        rank, sources, destinations, inward, outward = context.rank, [], [], [], []
+        for part in parts:
+            for place in range(1, len(part), 3):
+                start, end, weight = part[place], part[place + 1], part[place + 2]
+                if end == rank:
+                    sources.append(start)
+                    inward.append(weight)
+                if start == rank:
+                    destinations.append(end)
+                    outward.append(weight)
+        graph = DistributedGraph(sources, destinations, (inward, outward) if weighted else None)
         members = context.rank_map.members
-        return new_handle(new_context(context, identifier, members, None, hints, graph), kind)
+        return new_handle(new_context(context, derive_id(seed), members, None, hints, graph), kind)
 
-    return multiphase(body, agreement, exchange)
+    return allgather_call(context, name, tag, share, build, construct_by_alltoall)
