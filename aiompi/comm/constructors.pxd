@@ -6,6 +6,7 @@ from aiompi.comm.base cimport CommBase
 from aiompi.core.context cimport Context, RankMap
 from aiompi.core.context_table cimport ContextTable
 
+cdef int ORDINARY
 cdef int64_t WORLD_CONTEXT, SELF_CONTEXT
 
 
@@ -37,9 +38,14 @@ cdef class ConstructorCoroutine(InlineCoroutine):
 
 @cython.locals(shared=CommSharedState)
 cpdef object bind_handle(CommBase handle, Context context)
+@cython.locals(shared=CommSharedState)
+cdef bint _has_attributes(Context context) except -1
+@cython.locals(context=Context)
+cpdef object free_handle(CommBase handle)
+@cython.locals(handle=CommBase)
 cpdef CommBase new_handle(Context context, object kind)
 cpdef str call_name(object name, Context context)
-@cython.locals(coroutine=ConstructorCoroutine, origins=list)
+@cython.locals(coroutine=ConstructorCoroutine, origins=list, parent=CommBase)
 cdef ConstructorCoroutine _constructor_call(Context context, object name, object tag,
                                             bint as_request, object plan, object kind,
                                             object share, object build)
@@ -52,5 +58,7 @@ cpdef Context new_context(Context parent, object identifier, object members, obj
                           object hints=*, object topology=*)
 cpdef Context subgroup_context(Context parent, object purpose, object members)
 cpdef Context subgroup_context_with_id(Context parent, object identifier, object ordered)
+cpdef str refused_groups(Context parent)
+cpdef object configure(Context context, object group, object errhandler)
 @cython.locals(table=ContextTable)
 cpdef object release(Context context)

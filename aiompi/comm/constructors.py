@@ -3,7 +3,8 @@
 A constructor is a collective call with two callbacks. ``share`` checks this rank's arguments and
 returns its contribution; if it raises, the call fails on every rank. ``build`` makes the result
 from the contributions, and must succeed or fail alike on every rank. Both get a seed that is unique
-to the call, from which every rank derives the same context id.
+to the call and the same on every rank. It is the id of the new context. A call that makes several
+derives their ids from it.
 """
 
 import logging
@@ -31,7 +32,7 @@ from aiompi.comm.attributes import (
     delete_attributes,
     properties_of,
 )
-from aiompi.comm.base import CommBase
+from aiompi.comm.base import ORDINARY, CommBase
 from aiompi.comm.info import hints_of
 from aiompi.comm.subgroups import evict_old, release_subgroups, restore
 from aiompi.core.context import Context, RankMap
@@ -44,6 +45,8 @@ from aiompi.recovery.state import Recovery
 
 log = logging.getLogger("aiompi")
 
+REFUSED = -1
+"""With a parent's id, it gives that of the context that counts refused groups."""
 T = TypeVar("T")
 CommT = TypeVar("CommT", bound=CommBase)
 Tag = int | str
@@ -105,10 +108,30 @@ def bind_handle(handle: CommBase, context: Context | None) -> None:
     handle._shared = shared
 
 
+def _has_attributes(context: Context) -> bool:
+    shared = None if context.handles is None else context.handles()
+    if shared is not None:
+        return len(shared.attributes) > 0
+    return context.properties is not None and len(context.properties.attributes) > 0
+
+
+def free_handle(handle: CommBase) -> None:
+    """``Comm.Free``, for a handle that is not predefined."""
+    context = handle._context
+    if context is None or context.freed:
+        context = handle._known()  # raises
+    if context.engine.thread:  # once the rank has left, any thread may free it
+        handle._here()
+    if _has_attributes(context):
+        delete_attributes(handle, context)
+    if not context.freed:
+        release(context)
+
+
 def new_handle(context: Context | None, kind: type[CommT]) -> CommT:
     """A handle of class ``kind``, null for None. A subclass's ``__init__`` is not run."""
     handle = kind.__new__(kind)
-    CommBase.__init__(handle)
+    handle._role = ORDINARY
     bind_handle(handle, context)
     return handle
 
@@ -219,7 +242,7 @@ def _constructor_call(
 
     def share_and_record_id(seed: int) -> Any:
         contribution = share(seed)
-        origins.append(derive_id(seed))
+        origins.append(seed)
         return contribution
 
     def build_and_set_origin(seed: int, contributions: list[Any]) -> Any:
@@ -230,7 +253,9 @@ def _constructor_call(
         return result
 
     arguments = kind, share_and_record_id, build_and_set_origin
-    call: Any = new_handle(context, CommBase)._collective(name, tag, as_request, plan, arguments)
+    parent = CommBase.__new__(CommBase)
+    parent._context, parent._role = context, ORDINARY
+    call: Any = parent._collective(name, tag, as_request, plan, arguments)
     coroutine = ConstructorCoroutine.__new__(ConstructorCoroutine)
     coroutine.setup(context, call, origins, as_request)
     return coroutine
@@ -250,9 +275,10 @@ def duplicate(comm: CommBase, name: str, info: Any, tag: Tag, as_request: bool) 
 
     def share(seed: int) -> None:
         hints = None if info is None else hints_of(info, f"{call_name(name, context)}: info")
-        copy = _duplicate_context(context, derive_id(seed), hints)
+        copy = _duplicate_context(context, seed, hints)
         bind_handle(handle, copy)
-        copy_attributes(comm, context, copy)
+        if _has_attributes(context):
+            copy_attributes(comm, context, copy)
 
     def build(seed: int, nothing: list[Any]) -> Any:
         return None if as_request else handle
@@ -394,7 +420,7 @@ def count_refused_group(parent: Context) -> None:
     """Count a call that was refused for a bad group. Such a call has no context to number it."""
     # It counts as a refused tag in a separate context, which a pool can resynchronize.
     counter = subgroup_context_with_id(
-        parent, derive_id(parent.id, "refused"), parent.rank_map.members
+        parent, derive_id(parent.id, REFUSED), parent.rank_map.members
     )
     with suppress(ArgumentTypeError):
         new_handle(counter, CommBase)._collective("", None, False, construct, ()).close()
@@ -410,7 +436,7 @@ def configure(context: Context, group: Any, errhandler: Any) -> None:
 
 def refused_groups(parent: Context) -> str:
     """The count of `count_refused_group` as text, for the members of a subgroup to compare."""
-    counter = properties_of(parent).subgroups.get(derive_id(parent.id, "refused"))
+    counter = properties_of(parent).subgroups.get(derive_id(parent.id, REFUSED))
     table: Any = counter and counter.collectives
     return f" (with {table.refusals} refused for a bad group before it)" if table else ""
 

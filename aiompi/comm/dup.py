@@ -2,9 +2,8 @@
 
 from typing import Self
 
-from aiompi.comm.attributes import delete_attributes
 from aiompi.comm.base import ORDINARY, CommBase
-from aiompi.comm.constructors import Pending, Tag, duplicate, release
+from aiompi.comm.constructors import Pending, Tag, duplicate, free_handle
 from aiompi.comm.group import CONGRUENT, IDENT, Group, compare, group_of
 from aiompi.comm.info import Info
 from aiompi.core.requests import Request
@@ -82,12 +81,7 @@ class CommDup(CommBase):
                 "COMM_WORLD and COMM_SELF can't be freed; free only what a constructor returned",
                 ErrorClass.COMM,
             )
-        context = self._known()
-        if context.engine.thread:  # once the rank has left, any thread may free it
-            self._live()
-        delete_attributes(self, context)
-        if not context.freed:
-            release(context)
+        free_handle(self)
 
     def free(self) -> None:
         """As `Free`, but a null handle is no error."""

@@ -27,7 +27,6 @@ from aiompi.comm.info import hints_of
 from aiompi.comm.jobs import DynamicLayer
 from aiompi.comm.split import check_sides, ranks_in
 from aiompi.core.context import Context
-from aiompi.core.context_table import derive_id
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 
 NAME = "Create_intercomm"
@@ -133,7 +132,7 @@ class CreateIntercommCall:
             raise mismatch_error(
                 NAME, f"world ranks {ranks} are in both groups, which may share none"
             )
-        self.result = [derive_id(seed), remote]
+        self.result = [seed, remote]
 
     def share_credentials(self, seed: int) -> list[list[Any]]:
         self.raise_if_failed()
@@ -236,7 +235,7 @@ def create_from_groups(
         if not joins:
             return new_handle(None, kind)
         members, others = processes_at(world, ours), processes_at(world, theirs)
-        made = new_context(world, derive_id(seed), members, others, hints)
+        made = new_context(world, seed, members, others, hints)
         configure(made, local[0], errhandler)
         return new_handle(made, kind)
 
@@ -257,6 +256,6 @@ def merge(context: Context, high: Any, tag: Tag, kind: type[CommT]) -> Pending[C
     def build(seed: int, highs: list[bool]) -> CommT:
         check_sides(context, "Merge", "high=", highs)
         members = processes_at(both, sorted(range(both.size), key=highs.__getitem__))
-        return new_handle(new_context(both, derive_id(seed), members), kind)
+        return new_handle(new_context(both, seed, members), kind)
 
     return allgather_call(context, "Merge", tag, share, build)

@@ -219,7 +219,7 @@ def create_group(
     def build(seed: int, hints: dict[str, str]) -> CommT:
         if not belongs:
             return new_handle(None, kind)
-        made = new_context(context, derive_id(seed), members, None, hints)
+        made = new_context(context, seed, members, None, hints)
         configure(made, group, errhandler)
         return new_handle(made, kind)
 

@@ -7,6 +7,7 @@ from aiompi.core.peer cimport PeerTable
 cdef uint64_t MASK, INCREMENT, FIRST_FACTOR, SECOND_FACTOR
 
 cdef uint64_t _mix(uint64_t state, uint64_t word) noexcept
+cdef uint64_t _mix_int(uint64_t state, object number) except? 0
 cdef uint64_t _hash(uint64_t state, object items) except? 0
 
 

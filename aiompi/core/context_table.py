@@ -30,15 +30,19 @@ def _mix(state: int, word: int) -> int:
     return state ^ state >> 31
 
 
+def _mix_int(state: int, number: int) -> int:
+    while number > LOW_BITS:
+        state, number = _mix(state, number & LOW_BITS), number >> 64
+    return _mix(state, number) if number >= 0 else _mix_int(state ^ MASK, -number)
+
+
 def _hash(state: int, items: Any) -> int:
     state = _mix(state, len(items))
     for item in items:
-        if isinstance(item, int):
-            while not 0 <= item <= LOW_BITS and item != -1:
-                state, item = _mix(state, item & LOW_BITS), item >> 64
-            state = _mix(state, MASK) if item == -1 else _mix(state, item)
-        elif isinstance(item, str):
-            state = _hash(state, item.encode("utf-8", "surrogatepass"))
+        if isinstance(item, str):
+            state = _mix_int(state, int.from_bytes(item.encode("utf-8", "surrogatepass")))
+        elif isinstance(item, int):
+            state = _mix_int(state, item)
         else:
             state = _hash(state, item)
     return state

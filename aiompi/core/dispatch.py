@@ -4,8 +4,8 @@
 """
 
 import operator
-from collections import OrderedDict
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from aiompi.core.backlog import (
@@ -38,7 +38,7 @@ class FreedHandler(MessageHandler):
     """Drops the messages of freed contexts. ``ranks`` has our rank in each of the latest."""
 
     def __init__(self) -> None:
-        self.ranks: OrderedDict[int, int] = OrderedDict()
+        self.ranks: dict[int, int] = {}
         self.unmatched: dict[int, Any] = {}
 
     def admit(self, message: IncomingMessage) -> bool:
@@ -98,12 +98,17 @@ class QueueTable:
     def close(self, context: int, rank: int) -> list[Any]:
         """Drop the messages of a context, and any that come late. Return those that waited."""
         self.recent_context = -1
-        self.freed.ranks[context] = rank
-        if len(self.freed.ranks) > REMEMBERED_CLOSINGS:
-            oldest = self.freed.ranks.popitem(last=False)[0]
-            if self.unmatched.get(oldest) is None:
-                self.unmatched.pop(oldest, None)
-        return self._drain(self.by_context.pop(context, self.closed), self.freed)
+        key: Any = context
+        ranks = self.freed.ranks
+        ranks[key] = rank
+        excess = len(ranks) - REMEMBERED_CLOSINGS
+        if excess > REMEMBERED_CLOSINGS // 64:  # finding a dict's first key may take long
+            for oldest in list(islice(ranks, excess)):
+                del ranks[oldest]
+                if self.unmatched.get(oldest) is None:
+                    self.unmatched.pop(oldest, None)
+        queues = self.by_context.pop(key, None)
+        return [] if queues is None else self._drain(queues, self.freed)
 
     def forget(self, context: int) -> None:
         """Delete empty queues. Unlike closed ones, they are made again when they are needed."""
@@ -124,6 +129,8 @@ class QueueTable:
             self._drain(queues, handler)
 
     def _drain(self, queues: ReceiveQueues, handler: MessageHandler) -> list[Any]:
+        if not (queues.unexpected.count or queues.backlogs):
+            return []
         for backlog in queues.backlogs_of(ANY_SOURCE):
             backlog.discard()
         messages = queues.unexpected.entries()

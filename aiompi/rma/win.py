@@ -185,7 +185,7 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
         return id(self._window) >> 4
 
     def __copy__(self) -> Self:
-        return type(self)(self)
+        return self if self is WIN_NULL else type(self)(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self:

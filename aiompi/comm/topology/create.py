@@ -52,7 +52,7 @@ def first_ranks(context: Context, seed: int, count: int, topology: Grid | Graph)
     """A context of the first ``count`` ranks, of which this is one."""
     members = context.rank_map.members
     kept = members if count == context.size else members[:count]
-    return new_context(context, derive_id(seed), kept, None, None, topology)
+    return new_context(context, seed, kept, None, None, topology)
 
 
 def create_cart(
@@ -173,7 +173,7 @@ def create_adjacent(
         if not is_weighted(name, [each[0] for each in shares]):
             graph.weights = None
         members = context.rank_map.members
-        return new_handle(new_context(context, derive_id(seed), members, None, hints, graph), kind)
+        return new_handle(new_context(context, seed, members, None, hints, graph), kind)
 
     return allgather_call(context, name, tag, share, build)
 
@@ -236,6 +236,6 @@ def create_dist_graph(
                     outward.append(weight)
         graph = DistributedGraph(sources, destinations, (inward, outward) if weighted else None)
         members = context.rank_map.members
-        return new_handle(new_context(context, derive_id(seed), members, None, hints, graph), kind)
+        return new_handle(new_context(context, seed, members, None, hints, graph), kind)
 
     return allgather_call(context, name, tag, share, build, construct_by_alltoall)
