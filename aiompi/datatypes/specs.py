@@ -289,6 +289,8 @@ def view_as_array(source: Any) -> tuple[Array, bool]:
     try:
         view = memoryview(source)
     except TypeError:
+        if hasattr(source, "__buffer__"):  # only Python 3.12 and later call it by themselves
+            return view_as_array(source.__buffer__(0))
         return _from_dlpack(source), False
     except (ValueError, BufferError) as error:
         raise _unusable(source, error) from error
