@@ -25,7 +25,7 @@ cdef class BlockData(ItemData):
     cdef Axes axes
     cdef int strided, own_shape, found_layout, found_shape
     cdef Py_ssize_t kept
-    cdef bint one_input, snapshot, mismatched
+    cdef bint from_row, one_input, snapshot, mismatched
 
     cdef int release(self) except -1
     cdef int recycle(self) except -1
@@ -58,9 +58,6 @@ cdef class BlockData(ItemData):
                    int layout, int64_t shape) except -1
     @cython.final
     cdef inline bint _fits(self, Py_ssize_t index, Py_ssize_t nbytes, int element) except -1
-    @cython.final
-    cdef int _fill(self, Py_ssize_t index, Span memory, Py_ssize_t at, int layout,
-                   int shape) except -1
     cdef Buffer place(self, Step step, int layout, int64_t shape)
     @cython.final
     cdef inline bint _find_place(self, Py_ssize_t index, int layout, int shape) except -1

@@ -53,6 +53,8 @@ class BlockData(ItemData):
     found_layout: int
     found_shape: int
     """Of the block that has come last."""
+    from_row: bool
+    """Whether `locate` has given the memory of a block, and not a buffer that is the block."""
     mismatched: bool
 
     def __init__(self) -> None:
@@ -168,17 +170,17 @@ class BlockData(ItemData):
         return block
 
     def locate(self, step: Step) -> Buffer:
-        if not (self.bundled or step.region == SCRATCH or self.arrived is not None):
-            blocks, row = self._blocks(step.region), self._row(step.region, step.start)
-            if blocks.start(row) >= 0:
-                self.offset, self.nbytes = blocks.start(row), blocks.size(row)
-                self.sent_element = blocks.element(row)
-                self.layout, self.shape = blocks.layout(row), blocks.shape(row)
-                return blocks.whole
-        return ItemData.locate(self, step)
+        self.from_row = not (self.bundled or step.region == SCRATCH or self.arrived is not None)
+        if not self.from_row:
+            return ItemData.locate(self, step)
+        blocks, row = self._blocks(step.region), self._row(step.region, step.start)
+        self.offset, self.nbytes = blocks.start(row), blocks.size(row)
+        self.sent_element = blocks.element(row)
+        self.layout, self.shape = blocks.layout(row), blocks.shape(row)
+        return blocks.memory_of(row)
 
     def payload(self, memory: Buffer) -> Buffer:
-        if memory is not self.source.whole and memory is not self.target.whole:
+        if not self.from_row:
             return memory
         block = memory.window(self.offset, self.nbytes, self.sent_element)
         block.layout = self.layout
@@ -196,7 +198,8 @@ class BlockData(ItemData):
             return ItemData.take(self, step, frame, at, nbytes, element, layout, shape)
         if not self._fits(step.start, nbytes, element):
             return False
-        self._fill(step.start, frame, at, layout, shape)
+        self._find_place(step.start, layout, shape)
+        self.target.memory_of(step.start).write(self.target.start(step.start), frame, at, nbytes)
         return True
 
     def _fits(self, index: int, nbytes: int, element: int) -> bool:
@@ -204,15 +207,6 @@ class BlockData(ItemData):
             return False
         wanted = self.target.element(index)
         return element == wanted or nbytes == 0 or compatible(element, wanted)
-
-    def _fill(self, index: int, memory: Span, at: int, layout: int, shape: int) -> None:
-        """Copy a block from contiguous memory to its place."""
-        self._find_place(index, layout, shape)
-        start, size = self.target.start(index), self.target.size(index)
-        if start >= 0:
-            self.target.whole.write(start, memory, at, size)
-        else:
-            self.target.block(index).write(0, memory, at, size)
 
     def place(self, step: Step, layout: int, shape: int) -> Buffer | None:
         return (
@@ -262,11 +256,13 @@ class BlockData(ItemData):
         if step.left_region == INPUT and step.region == OUTPUT and step.length == 1:
             if self.target.number == 0 or step.start == self.kept:
                 return None
-            source, row = self.source, self._row(INPUT, step.left_start)
-            size, start = source.size(row), source.start(row)
-            if start >= 0 and source.whole.nbytes and size <= self.context.slice_size:
-                self._check(step.start, size, source.element(row))
-                self._fill(step.start, source.whole, start, source.layout(row), source.shape(row))
+            row, index = self._row(INPUT, step.left_start), step.start
+            size = self.source.size(row)
+            if size <= self.context.slice_size:
+                self._check(index, size, self.source.element(row))
+                self._find_place(index, self.source.layout(row), self.source.shape(row))
+                place, at = self.target.memory_of(index), self.target.start(index)
+                self.source.memory_of(row).read_into(self.source.start(row), place, at, size)
                 return None
         return ItemData.local(self, step)
 

@@ -13,6 +13,7 @@ from aiompi.leaf cimport objects
 
 cdef int RECENT_SCHEDULES, FAILED, FINISHED, NOTICE, ANY_SOURCE, KIND_MASK, NUMBER_SHIFT
 cdef int64_t NUMBER_MASK
+cdef object FunctionType
 cdef Data NO_DATA
 
 
@@ -26,7 +27,7 @@ cdef class CallTable(MessageHandler):
     cdef TagCounter default
     cdef object tags, one_job, partners, spare_coroutine
     cdef dict earlier, short_schedules
-    cdef list recent_schedules
+    cdef list recent_schedules, root_and_others
     cdef Py_ssize_t short_limit
     cdef Call latest, spare_call, older_call
     cdef bint check_due, posting_due

@@ -74,6 +74,8 @@ class CallTable(MessageHandler):
         self.recent_schedules = self.schedules.recent
         self.partners: Any = None
         """Whom it exchanges blocks with directly: its neighbours, or the other group."""
+        self.root_and_others: list[int] | None = None
+        """This rank and the other group, once it has been the root between two groups."""
         self.spare_call: Call | None = None
         self.older_call: Call | None = None
         self.spare_coroutine: Any = None
@@ -448,9 +450,8 @@ class Call(Operation):
         identity = self.identity
         function, identity.function = identity.function, None
         # Jobs may be different programs, each with its own way to write the operation.
-        if type(function) is FunctionType and self.table.is_one_job():
-            size = self.context.size
-            identity.detail = fingerprint.with_function(identity.detail, function.__code__, size)
+        if type(function) is FunctionType and (self.table.one_job or self.table.is_one_job()):
+            identity.add_function(function.__code__)
 
     # Running
 

@@ -13,7 +13,6 @@ import re
 import sys
 from _blake2 import blake2b  # `hashlib` would load OpenSSL into every rank
 from collections.abc import Iterator
-from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -89,7 +88,6 @@ def _operand(code: CodeType, instruction: dis.Instruction) -> Any:
     return instruction.argval if instruction.opcode in dis.hasname else instruction.arg
 
 
-@lru_cache(maxsize=256)
 def hash_code(code: CodeType) -> int:
     """A hash of what a function does, of the width of the root's field."""
     text = ascii(_behaviour(code)).encode()
@@ -100,14 +98,14 @@ def _root_bits(detail: int, size: int) -> int:
     return (1 << size.bit_length()) - 1 if detail & KIND_MASK in ROOTED_REDUCTIONS else 0
 
 
-def with_function(detail: int, code: CodeType, size: int) -> int:
-    """The ``detail`` of a reduction among ``size`` ranks whose operation has this code."""
+def function_bits(code: CodeType) -> tuple[CodeType, int]:
+    """``code``, and what it changes in a ``detail`` that has no root."""
     op = FUNCTION_OPS[sys.version_info.minor % len(FUNCTION_OPS)]
-    return detail ^ (op << OP_SHIFT | (hash_code(code) & ~_root_bits(detail, size)) << ROOT_SHIFT)
+    return code, op << OP_SHIFT | hash_code(code) << ROOT_SHIFT
 
 
 def without_function(detail: int, size: int) -> int:
-    """Undo `with_function`, if it was applied."""
+    """Undo `CallIdentity.add_function`, if it was applied."""
     if detail >> OP_SHIFT & NO_OP not in FUNCTION_OPS:
         return detail
     bits = _root_bits(detail, size)

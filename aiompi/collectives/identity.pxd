@@ -6,6 +6,7 @@ from aiompi.core.message cimport IncomingMessage
 from aiompi.core.send cimport Send
 from aiompi.datatypes.buffers cimport Buffer
 
+cdef dict FUNCTIONS
 cdef int COLLECTIVE, FAILED, NOTICE, UNTYPED
 cdef int ALGORITHM_SHIFT, NUMBER_SHIFT, OP_SHIFT, ROOT_SHIFT
 cdef int64_t COUNT_MASK, NO_ROOT, NUMBER_MASK, REFUSED_A_TAG
@@ -37,6 +38,8 @@ cdef class CallIdentity:
     @cython.locals(root_bits=int64_t)
     cdef void set_fingerprint(self, int kind, int op, int algorithm, int root, int64_t count,
                               int element) noexcept
+    @cython.locals(known=tuple, bits=int64_t, root_bits=int64_t)
+    cdef int add_function(self, object code) except -1
     cdef void save_fingerprint(self) noexcept
     cdef int64_t count_in(self, int64_t count) noexcept
     cdef bint is_same(self, int64_t detail, int64_t count, int element) noexcept

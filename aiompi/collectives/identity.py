@@ -14,6 +14,7 @@ equally many refused. A bare notice carries that count. Unless it is 0, one prec
 """
 
 from collections.abc import Iterable
+from types import CodeType
 from typing import Any
 
 from aiompi._util.arguments import as_int
@@ -38,6 +39,9 @@ from aiompi.datatypes.elements import UNTYPED, compatible
 from aiompi.errors import ArgumentTypeError, ErrorClass, MismatchError, MPIError, ProcFailedError
 
 REMEMBERED_FAILURES = 64
+REMEMBERED_FUNCTIONS = 256
+FUNCTIONS: dict[int, tuple[CodeType, int]] = {}
+"""By the id of a function's code, which is far quicker than its hash."""
 
 
 def checked_tag(tag: Any) -> int | str:
@@ -108,6 +112,19 @@ class CallIdentity:
         )
         self.count = count
         self.element = element
+
+    def add_function(self, code: CodeType) -> None:
+        """Add the code of a reduction's operation, in the bits that its root does not need."""
+        known = FUNCTIONS.get(id(code))
+        if known is None:
+            if len(FUNCTIONS) == REMEMBERED_FUNCTIONS:
+                FUNCTIONS.clear()
+            known = FUNCTIONS[id(code)] = fingerprint.function_bits(code)
+        bits, root_bits = known[1], 0
+        if self.detail >> ROOT_SHIFT & NO_ROOT != NO_ROOT:
+            while root_bits < self.context.size:
+                root_bits = root_bits << 1 | 1
+        self.detail ^= bits & ~(root_bits << ROOT_SHIFT)
 
     def save_fingerprint(self) -> None:
         """Leave the fingerprint with the tag, to be compared with messages that come late."""

@@ -43,15 +43,6 @@ class ScheduleKey(NamedTuple):
     """Whether the items vary in size, in which case ``unit`` is at most their average."""
 
 
-def participants(context: Context, root: int) -> Sequence[int]:
-    """Who takes part in a rooted collective: all, or the root and the group that it is not in."""
-    return _participants(context.own_group, context.other_group, root)
-
-
-def _participants(own: range, other: range, root: int) -> Sequence[int]:
-    return own if own == other else [root, *(other if root in own else own)]
-
-
 def schedules_for(context: Context) -> "ScheduleCache":
     """The cache that ``context`` shares with this rank's other contexts of the same form."""
     caches = Rank.of(context).schedule_caches
@@ -123,7 +114,7 @@ class ScheduleCache:
             steps = BETWEEN_GROUPS[name](problem, own, other)
             return Schedule(_one_by_one(steps) if key.varying else steps, 0, False)
         if own != other and key.root >= 0:
-            members = _participants(own, other, key.root)
+            members = [key.root, *(other if key.root in own else own)]
             problem = problem.among(members, key.root)
         return self.choose(name, problem, members, key.varying)
 

@@ -20,7 +20,9 @@ Job = Callable[[], int]
 """Does one slice of long work, and answers with one of the three values above."""
 
 TURN_BUDGET = 500e-6
-"""A turn of the loop costs some 15 µs on each rank, and its peer waits for that too."""
+TURN_GRID = 1e-3
+"""A turn of the loop costs some 15 µs, and a rank's peers wait for that too. So a budget lasts to
+the next multiple of this on the host's clock, at which all ranks then take their turn at once."""
 LONGEST_TURN = 2e-3
 """A turn's budget, with the time that was yielded to other ranks."""
 SIMULATED_CALL_TIME = 3e-6
@@ -235,6 +237,8 @@ class ProgressEngine:
         if self.turn_end == 0:
             self.untimed_calls = 0
             self.turn_end = now + TURN_BUDGET
+            if self.clock is None:
+                self.turn_end += TURN_GRID - self.turn_end % TURN_GRID
             self.latest_turn_end = now + LONGEST_TURN
             self.wake()
         elif self.clock is not None:

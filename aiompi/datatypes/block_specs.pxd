@@ -5,9 +5,10 @@ from aiompi.datatypes.buffers cimport Buffer, items_of, layout_of, overlapping, 
 from aiompi.datatypes.dataloop cimport Dataloop, DatatypeHandle, ItemLayout
 from aiompi.datatypes.decoder cimport committed_datatype, decode_into, decode_spec, parse_buffer
 from aiompi.leaf cimport ints, tables
-from aiompi.leaf.memory cimport Span, shape_code
+from aiompi.leaf.memory cimport Span, ndim_of, shape_code
 
 cdef int DISPLACEMENT, COUNT, START, SIZE, ELEMENT, LAYOUT, SHAPE, COLUMNS, FORTRAN, UNTYPED
+cdef int INT32, INT64
 cdef int64_t KEPT_TABLE, LARGEST
 cdef object COUNT_ERROR, DISP_ERROR, ndarray
 cdef Buffer NOTHING
@@ -27,7 +28,7 @@ cdef DatatypeHandle _datatype(object given)
 @cython.final
 cdef class BufferBlocks:
     cdef Buffer memory, buffer, whole
-    cdef Span table
+    cdef Span table, numbers
     cdef list separate
     cdef Py_ssize_t number
     cdef bint has_axes, equal
@@ -42,6 +43,7 @@ cdef class BufferBlocks:
     cdef inline int shape(self, Py_ssize_t index) noexcept
     cdef inline void describe(self, Py_ssize_t index, int layout, int64_t shape) noexcept
     @cython.locals(own=Buffer)
+    cdef inline Buffer memory_of(self, Py_ssize_t index)
     cdef Buffer block(self, Py_ssize_t index)
     cdef int set_block(self, Py_ssize_t index, Buffer block) except -1
     cdef inline void set_row(self, Py_ssize_t index, int64_t start, int64_t size, int element) noexcept
@@ -62,7 +64,9 @@ cdef class BufferBlocks:
     @cython.locals(index=Py_ssize_t, displacement=int64_t)
     cdef inline void _lay_end_to_end(self) noexcept
     @cython.locals(index=Py_ssize_t)
-    cdef int _read_column(self, int column, object given) except -1
+    cdef object _read_column(self, int column, object given)
+    @cython.locals(index=Py_ssize_t, width=int, value=int64_t)
+    cdef bint _read_array(self, int column, object array) except -1
     @cython.locals(whole=Buffer, own=DatatypeHandle)
     cdef DatatypeHandle _hold(self, object source, bint writable)
     cdef DatatypeHandle _hold_rare(self, object source, bint writable)

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from typing import Any
 
-from numpy import ndarray
+from numpy import dtype, ndarray
 
 from aiompi._util.arguments import at_least, integers
 from aiompi.datatypes.arrays import native
@@ -23,11 +23,12 @@ from aiompi.datatypes.overlap import blocks_overlap
 from aiompi.datatypes.specs import SpecMemory, as_datatype, is_number, split_spec
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 from aiompi.leaf import ints, tables
-from aiompi.leaf.memory import Span, shape_code
+from aiompi.leaf.memory import Span, ndim_of, shape_code
 
 DISPLACEMENT, COUNT, START, SIZE, ELEMENT, LAYOUT, SHAPE, COLUMNS = range(8)
 LARGEST = (1 << 62) - 1
 KEPT_TABLE = 4096
+INT32, INT64 = dtype("i4").num, dtype("i8").num
 COUNT_ERROR, DISP_ERROR = ErrorClass.COUNT, ErrorClass.DISP
 
 
@@ -72,7 +73,7 @@ def _is_sequence(given: Any) -> bool:
     if type(given) is int or _is_listed(given):
         return type(given) is not int
     if type(given) is ndarray:
-        return given.ndim != 0
+        return ndim_of(given) != 0
     return isinstance(given, Iterable) and getattr(given, "ndim", 1) != 0
 
 
@@ -120,7 +121,7 @@ class BufferBlocks:
 
     def __init__(self) -> None:
         self.memory = Buffer()
-        self.table = Span()
+        self.table, self.numbers = Span(), Span()
         self.clear()
 
     def clear(self) -> None:
@@ -147,7 +148,7 @@ class BufferBlocks:
         return tables.get(self.table, index * COLUMNS + COUNT)
 
     def start(self, index: int) -> int:
-        """Where a block begins in ``whole``, or -1 if it has a buffer of its own."""
+        """Where a block begins in its `memory_of`."""
         return tables.get(self.table, index * COLUMNS + START)
 
     def size(self, index: int) -> int:
@@ -171,20 +172,25 @@ class BufferBlocks:
         tables.put(self.table, index * COLUMNS + LAYOUT, layout)
         tables.put(self.table, index * COLUMNS + SHAPE, shape)
 
+    def memory_of(self, index: int) -> Buffer:
+        """The buffer in which a block lies."""
+        if self.separate is None or self.separate[index] is None:
+            return self.whole
+        own: Buffer = self.separate[index]
+        return own
+
     def block(self, index: int) -> Buffer:
         """A block as a new buffer, which has no layout."""
-        if self.start(index) >= 0:
-            return self.whole.window(self.start(index), self.size(index), self.element(index))
-        assert self.separate is not None
-        own: Buffer = self.separate[index]
-        return own.window(0, own.size, self.element(index))
+        return self.memory_of(index).window(
+            self.start(index), self.size(index), self.element(index)
+        )
 
     def set_block(self, index: int, block: Buffer) -> None:
         """Give a block a buffer of its own."""
         if self.separate is None:
             self.separate = [None] * self.number
         self.separate[index] = block
-        self.set_row(index, -1, block.size, block.element)
+        self.set_row(index, 0, block.size, block.element)
 
     def set_row(self, index: int, start: int, size: int, element: int) -> None:
         """Say where a block is."""
@@ -313,12 +319,32 @@ class BufferBlocks:
             displacement = min(displacement + self.count(index), LARGEST)
 
     def _read_column(self, column: int, given: Any) -> None:
+        if type(given) is ndarray:
+            read = self._read_array(column, given)
+            Span.release(self.numbers)
+            if read:
+                return
         if column == COUNT:
             numbers = read_numbers(given, self.number, "counts", COUNT_ERROR)
         else:
             numbers = read_numbers(given, self.number, "displacements", DISP_ERROR)
         for index in range(self.number):
             tables.put(self.table, index * COLUMNS + column, numbers[index])
+
+    def _read_array(self, column: int, array: Any) -> bool:
+        """`_read_column` for the usual arrays. False leaves any other, or a wrong one."""
+        number = self.numbers.hold_numbers(array)
+        width = 8 if number == INT64 else 4 if number == INT32 else 0
+        if width == 0 or ndim_of(array) != 1 or self.numbers.nbytes != width * self.number:
+            return False
+        for index in range(self.number):
+            value = (
+                tables.get(self.numbers, index) if width == 8 else tables.get32(self.numbers, index)
+            )
+            if not 0 <= value <= LARGEST:
+                return False
+            tables.put(self.table, index * COLUMNS + column, value)
+        return True
 
     def _hold(self, source: Any, writable: bool) -> DatatypeBase:
         """Set ``buffer``, and ``whole`` unless the memory is rare. Return its own datatype."""

@@ -93,7 +93,7 @@ def find_root(call: Call, kind: int, root: Any) -> int:
 
 
 def _find_other_root(call: Call, kind: int, root: Any) -> int:
-    number = as_int(root)
+    number = root if type(root) is int else as_int(root)
     if number is None:
         raise ArgumentTypeError(
             f"{call.name} on rank {call.rank}: root={root!r} is not an int", ErrorClass.ROOT

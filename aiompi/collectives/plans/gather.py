@@ -27,7 +27,7 @@ from aiompi.collectives.plans.block_arguments import (
     run_items,
 )
 from aiompi.collectives.schedule import Schedule
-from aiompi.collectives.schedule_cache import COLLECTIVES, participants
+from aiompi.collectives.schedule_cache import COLLECTIVES
 from aiompi.datatypes.block_specs import BufferBlocks
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.predefined import BYTE
@@ -38,8 +38,12 @@ ACCEPTED = -1
 
 
 def _members(call: Call, top: int) -> Sequence[int]:
-    context = call.context
-    return participants(context, top) if context.between_groups else context.own_group
+    """The ranks of the root's blocks. Only the root needs them."""
+    if not call.context.between_groups or top != call.rank:
+        return call.context.own_group
+    if call.table.root_and_others is None:
+        call.table.root_and_others = [top, *call.context.other_group]
+    return call.table.root_and_others
 
 
 def _gather(call: Call, kind: int, data: ItemData, top: int) -> None:
