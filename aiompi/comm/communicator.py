@@ -3,7 +3,7 @@
 import importlib
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from aiompi._util.arguments import integer
@@ -21,6 +21,12 @@ from aiompi.comm.group import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info
 from aiompi.comm.jobs import PARENT_VARIABLE, CommJobs, DynamicLayer, IntracommJobs
 from aiompi.comm.persistent import CommPersistent
+from aiompi.comm.persistent_methods import (
+    CommPartitioned,
+    CommPersistentCollectives,
+    CommPersistentNeighbours,
+    CommPersistentScans,
+)
 from aiompi.comm.point_to_point import CommPointToPoint
 from aiompi.comm.probes import CommProbes
 from aiompi.comm.queries import CommQueries, GridQueries
@@ -39,7 +45,6 @@ from aiompi.errors import (
     ArgumentValueError,
     ErrorClass,
     MPIError,
-    UnsupportedError,
 )
 
 
@@ -65,33 +70,6 @@ else:  # every rank would pay for their memory
     cartesian = LazyModule("topology.cartesian")
 
 
-def not_offered(what: str, instead: str) -> Callable[..., NoReturn]:
-    """A method that only raises."""
-
-    def refuse(*args: Any, **keywords: Any) -> NoReturn:
-        raise UnsupportedError(f"aiompi does not offer {what} yet; {instead}")
-
-    refuse.__doc__ = f"Not offered: {what}."
-    return refuse
-
-
-PERSISTENT = not_offered("persistent collectives", "call the collective, whose steps are cached")
-PARTITIONED = not_offered("partitioned communication", "send each part as a message")
-
-
-class CommUnsupported(CommBase):
-    """Names that exist only to say that they are missing."""
-
-    Psend_init = Precv_init = PARTITIONED
-    Barrier_init = Bcast_init = Reduce_init = Allreduce_init = PERSISTENT
-    Gather_init = Gatherv_init = Scatter_init = Scatterv_init = PERSISTENT
-    Allgather_init = Allgatherv_init = Scan_init = Exscan_init = PERSISTENT
-    Alltoall_init = Alltoallv_init = Alltoallw_init = PERSISTENT
-    Neighbor_allgather_init = Neighbor_allgatherv_init = PERSISTENT
-    Neighbor_alltoall_init = Neighbor_alltoallv_init = Neighbor_alltoallw_init = PERSISTENT
-    Reduce_scatter_init = Reduce_scatter_block_init = PERSISTENT
-
-
 Ints = Sequence[int]
 
 
@@ -104,11 +82,12 @@ class Comm(
     CommProbes,
     CommBuffered,
     CommPersistent,
+    CommPartitioned,
+    CommPersistentCollectives,
     CommFaults,
     CommJobs,
     CommDup,
     CommAttributes,
-    CommUnsupported,
     HandleMethods,
 ):
     """A group of ranks with a message space of its own.
@@ -426,7 +405,7 @@ class Comm(
         return split.create(self._live(), group, tag, self._class_without_topology())
 
 
-class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
+class Intracomm(Comm, CommScans, CommPersistentScans, IntracommJobs["Intercomm"]):
     """A communicator within one group of ranks, such as ``COMM_WORLD``."""
 
     __module__ = "aiompi"
@@ -656,7 +635,7 @@ class Intracomm(Comm, CommScans, IntracommJobs["Intercomm"]):
         return self.rank if self.rank < len(ends) else UNDEFINED
 
 
-class Topocomm(Intracomm, TopologyQueries, CommNeighbours):
+class Topocomm(Intracomm, TopologyQueries, CommNeighbours, CommPersistentNeighbours):
     """A communicator with a topology. `Dup` keeps the topology; `Split` and `Create` drop it."""
 
     __module__ = "aiompi"

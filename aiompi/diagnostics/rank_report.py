@@ -35,7 +35,7 @@ OTHER_JOB = UNDEFINED
 """In place of a rank of the world: a process of another job."""
 LOCKS = ("Lock", "Lock_all")
 """These wait for whoever holds the lock, which may be any rank."""
-ROOTED = re.compile(r"i?(bcast|gatherv?|scatterv?|reduce)", re.IGNORECASE)
+ROOTED = re.compile(r"i?(bcast|gatherv?|scatterv?|reduce)(_init)?", re.IGNORECASE)
 """The collectives in which a rank may wait for work or for results, as it does in a receive."""
 
 

@@ -102,14 +102,6 @@ async def test_other_bad_arguments_are_named(comm):
         comm.discard(ttl=-1)
 
 
-@alone
-async def test_what_is_not_offered_says_so(comm):
-    with pytest.raises(MPI.Exception, match="partitioned"):
-        comm.Psend_init(b"", 1, 0)
-    with pytest.raises(MPI.Exception, match="persistent collectives"):
-        comm.Barrier_init()
-
-
 @pytest.mark.parametrize("posted", [True, False], ids=["posted", "unexpected"])
 async def test_truncation_writes_nothing_and_the_next_message_arrives(comm, each_protocol, posted):
     for size in SIZES:

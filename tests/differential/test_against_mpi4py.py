@@ -14,7 +14,13 @@ SEED = int(os.environ.get("DIFFERENTIAL_SEED", "0"))
 
 @pytest.mark.parametrize(
     ("scenario", "ranks"),
-    [("collectives", 3), ("reductions", 3), ("communicators", 4), ("handles", 2)],
+    [
+        ("collectives", 3),
+        ("reductions", 3),
+        ("communicators", 4),
+        ("handles", 2),
+        ("persistent", 4),
+    ],
 )
 def test_random_calls_give_what_mpi4py_gives(scenario, ranks, tmp_path):
     assert_same(scenario, ranks, SEED, tmp_path)

@@ -177,6 +177,25 @@ async def test_persistent_requests_fill_the_halo(comm, sample):
     assert ghost == [left]
 
 
+@simulated(2)
+@fragment("requests.md", "Psend_init")
+async def test_rows_are_sent_as_they_are_computed(comm, sample):
+    async def compute(row):
+        await asyncio.sleep(1)
+        row[:] = 7
+
+    ran = await sample(comm=comm, rows=np.zeros((4, 3)), compute=compute)
+    assert (ran.rows == 7).all()
+    assert ran.printed == [False] * comm.rank
+
+
+@simulated(3)
+@fragment("collectives.md", "Allreduce_init")
+async def test_a_persistent_collective_reads_its_buffer_at_each_start(comm, sample):
+    ran = await sample(comm=comm, mine=np.zeros(2), total=np.zeros(2), steps=3)
+    assert ran.total.tolist() == [6, 6]
+
+
 @simulated(3)
 @fragment("requests.md", "request_from")
 async def test_a_generator_becomes_a_request(comm, sample):

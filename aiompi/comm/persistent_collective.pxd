@@ -1,0 +1,35 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from aiompi.collectives.call cimport Call, CallTable
+from aiompi.collectives.data cimport Data, buffer_data, private_buffer
+from aiompi.collectives.identity cimport TagCounter
+from aiompi.collectives.plans.base cimport plan_for
+from aiompi.collectives.schedule cimport Schedule
+from aiompi.comm.persistent cimport PersistentCall
+from aiompi.core.operation cimport Operation
+
+
+cdef class PersistentCollective(PersistentCall):
+    cdef CallTable table
+    cdef TagCounter counter
+    cdef Call last
+    cdef Schedule schedule
+    cdef Data data
+    cdef tuple arguments
+    cdef object user_tag, freed, function, next_round
+    cdef int kind, root, op
+    cdef int64_t count
+    cdef bint exact_element, repeatable, is_prepared
+
+    @cython.final
+    cdef int _prepare(self, Call call) except -1
+    @cython.final
+    cdef int compare(self, Call call) except -1
+    @cython.final
+    cdef object _barrier_steps(self, Call call)
+    @cython.locals(call=Call)
+    cdef Operation start(self)
+    @cython.locals(last=Call, succeeded=bint)
+    @cython.final
+    cdef int _drop_last(self) except -1
