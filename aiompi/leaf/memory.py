@@ -1,6 +1,6 @@
 """`Span` on memoryviews, for an installation without a compiler. ``memory.pyx`` shadows it."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -196,8 +196,13 @@ class Words(Span):
 
     w0, w1, w2, w3, w4, w5, w6 = map(_word, range(7))
 
+    def __new__(cls) -> Self:
+        words = super().__new__(cls)
+        words.hold(bytearray(7 * 8))
+        return words
+
     def __init__(self) -> None:
-        self.hold(bytearray(7 * 8))
+        """``__new__`` is enough, as it is for the compiled class."""
 
 
 def find_kernel(name: str, kind: str, itemsize: int, index: np.dtype[Any] | None = None) -> int:
