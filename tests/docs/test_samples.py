@@ -356,3 +356,32 @@ ROW = claim("performance.md", "SpeedRow")
 
 def test_the_row_is_one_of_the_benchmarks():
     assert eval(ROW().source, vars(rows)) in rows.ROWS
+
+
+HANDLER = claim("communicators.md", "Create_errhandler(")
+
+
+def test_a_handler_prints_the_error(tmp_path):
+    """In a process of its own, since setting a handler wraps the methods of `Comm`."""
+    start = "import aiompi as MPI\ncomm = await MPI.join()\n"
+    source = f"{start}{HANDLER().source}\ncomm.Call_errhandler(MPI.ERR_TAG)\n"
+    assert printed_by(source, 1, tmp_path) == ["MPI_ERR_TAG"]
+
+
+@simulated(1)
+@fragment("communicators.md", "comm.py2f()")
+async def test_an_id_leads_back_to_its_communicator(comm, sample):
+    assert (await sample(comm=comm)).number == comm.handle
+
+
+@simulated(2)
+@fragment("starting.md", "Session.Init(")
+async def test_a_session_gives_a_communicator(comm, sample):
+    names = await sample()
+    assert (names.solver.rank, names.solver.size, bool(names.session)) == (comm.rank, 2, False)
+
+
+@pytest.mark.ranks(1)
+@fragment("requests.md", "Grequest.Start(")
+async def test_a_thread_completes_a_generalized_request(comm, sample):
+    assert (await sample()).request.result() == "done"
