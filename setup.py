@@ -6,8 +6,10 @@ Unset, it is everything if there is a C compiler, and nothing if there is not.
 
 import contextlib
 import os
+import runpy
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy
@@ -16,6 +18,7 @@ from Cython.Compiler.Options import get_directive_defaults
 from setuptools import Distribution, Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CCompilerError, ExecError
+from setuptools.modified import newer_group
 
 LEVEL = os.environ.get("BUILD_AIOMPI", "")
 if LEVEL not in ("", "all", "leaf", "none"):
@@ -38,6 +41,9 @@ INLINE = {Path("aiompi/leaf/encoding.pyx")}
 # Cython's support code is built once, into this module. A copy in each of the others would cost
 # every rank half a megabyte.
 SUPPORT = Path("aiompi/leaf/_cython_support.c")
+# Says which modules are linked into one library.
+LIBRARY_SOURCE = "aiompi/leaf/library.py"
+LIBRARY = runpy.run_path(LIBRARY_SOURCE)
 FLAGS = ["-g0", "-fno-plt", "-Wno-array-bounds", "-Wno-unused"]
 # Each module's symbols, unwind tables and padding would cost every rank 10 KiB.
 FLAGS += ["-fvisibility=hidden", "-fno-asynchronous-unwind-tables"]
@@ -83,6 +89,47 @@ def translated(files: list[Path], no_gc: bool) -> list[Extension]:
     )
 
 
+class Library(Extension):
+    """One shared library that holds several modules."""
+
+    def __init__(self, members: list[Extension]) -> None:
+        super().__init__("aiompi.leaf._library", [], depends=[LIBRARY_SOURCE])
+        self.members = members
+
+
+def linked(modules: list[Extension]) -> list[Extension]:
+    """``modules``, with those that every rank loads in a `Library`."""
+    others = {module.name: module for module in modules}
+    members = [others.pop(name) for name in sorted(LIBRARY["MODULES"])]
+    return [Library(members), *others.values()]
+
+
+class Build(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        if not isinstance(extension, Library):
+            super().build_extension(extension)
+            return
+        with ThreadPoolExecutor(self.parallel) as threads:
+            objects = list(threads.map(self.compile_member, extension.members))
+        path = self.get_ext_fullpath(extension.name)
+        if newer_group([*objects, *extension.depends], path):
+            self.compiler.link_shared_object(objects, path, extra_postargs=LINK_FLAGS)
+
+    def compile_member(self, module: Extension) -> str:
+        folder = os.path.join(self.build_temp, "library")
+        (path,) = self.compiler.object_filenames(module.sources, output_dir=folder)
+        if self.force or newer_group([*module.sources, *module.depends], path):
+            usual, entry = module.name.rpartition(".")[2], LIBRARY["entry_name"](module.name)
+            self.compiler.compile(
+                module.sources,
+                folder,
+                macros=[*module.define_macros, (f"PyInit_{usual}", f"PyInit_{entry}")],
+                include_dirs=module.include_dirs,
+                extra_postargs=module.extra_compile_args,
+            )
+        return path
+
+
 def has_compiler() -> bool:
     build = build_ext(Distribution({"ext_modules": [Extension("probe", ["probe.c"])]}))
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
@@ -102,4 +149,8 @@ if __name__ == "__main__":
         print("no working C compiler: aiompi will run uncompiled, over TCP", file=sys.stderr)
     usual = translated([source for source in files if source not in ACYCLIC], no_gc=False)
     acyclic = translated([source for source in files if source in ACYCLIC], no_gc=True)
-    setup(ext_modules=usual + acyclic, options={"build_ext": {"parallel": os.cpu_count()}})
+    setup(
+        ext_modules=linked(usual + acyclic) if files and LEVEL != "leaf" else usual + acyclic,
+        cmdclass={"build_ext": Build},
+        options={"build_ext": {"parallel": os.cpu_count()}},
+    )

@@ -9,6 +9,8 @@ import importlib.machinery
 import sys
 from typing import TYPE_CHECKING, Any
 
+from aiompi.leaf import library as _library
+
 __version__ = "0.1.0"
 
 # Few ranks need these, and each would pay for their imports.
@@ -57,6 +59,7 @@ class _OldModuleFinder:
 
 
 sys.meta_path.append(_OldModuleFinder)
+_library.install()
 
 if TYPE_CHECKING:
     from aiompi._api import *  # noqa: F403

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import aiompi
+from aiompi.leaf import library
 
 from .launch.conftest import launcher  # noqa: F401
 from .transports.fabrics import pytest_generate_tests, pytest_runtest_makereport  # noqa: F401
@@ -34,8 +35,10 @@ def sources_of(pxd):
 
 
 def build_problems():
-    ours = [so for so in PACKAGE.rglob("*.so") if not so.name.startswith("_cython_support.")]
-    built = {so.with_name(so.name.partition(".")[0] + ".pxd"): so for so in ours}
+    built = {so.with_name(so.name.partition(".")[0] + ".pxd"): so for so in PACKAGE.rglob("*.so")}
+    if so := built.pop(PACKAGE / "leaf" / "_library.pxd", None):
+        built |= {PACKAGE.parent / f"{name.replace('.', '/')}.pxd": so for name in library.MODULES}
+    built.pop(PACKAGE / "leaf" / "_cython_support.pxd", None)
     for pxd, so in built.items():
         for source in sources_of(pxd):
             if not source.exists():

@@ -54,6 +54,7 @@ cdef PyObject *call(PyObject *method, PyObject **args, size_t count, PyObject *n
 
 cdef Method example = Method(None, None)
 make_method_type(Method, <char *>&example.vectorcall - <char *><PyObject *>example)
+example = None  # code that looks through the collector's objects would take it for a function
 
 
 def replace_method(type owner, str name, function):
