@@ -6,19 +6,28 @@ from aiompi.comm.persistent cimport PersistentCall
 from aiompi.core.context cimport Context
 from aiompi.core.message cimport IncomingMessage
 from aiompi.core.operation cimport Operation
-from aiompi.core.receive cimport MessageHandler, Receive, ReceiveQueues
+from aiompi.core.receive cimport InlineReceiver, MessageHandler, Receive, ReceiveQueues
 from aiompi.core.send cimport Send
 from aiompi.core.status cimport Status
+from aiompi.core.wire cimport RawHeader
 from aiompi.datatypes.buffers cimport Buffer
 from aiompi.leaf cimport ints, threads
 from aiompi.leaf.memory cimport Span
 
-cdef int EAGER, OFFSET_SHIFT, PROC_NULL
+cdef int EAGER, NOT_NEEDED, OFFSET_SHIFT, PROC_NULL
 cdef Buffer NOTHING
 
 cdef class Transfer
 cdef class PartitionedSend
 cdef class PartitionedReceive
+
+
+cdef class FrameReader(InlineReceiver):
+    cdef PartitionedReceive receive
+
+    @cython.locals(source=int)
+    cdef bint take(self, RawHeader header, Span frame, Py_ssize_t offset,
+                   Py_ssize_t nbytes) except -1
 
 
 cdef class PartitionTable(MessageHandler):
@@ -27,6 +36,7 @@ cdef class PartitionTable(MessageHandler):
     cdef ReceiveQueues queues
     cdef int64_t channels_made
     cdef dict active
+    cdef FrameReader reader
 
     @cython.locals(receive=PartitionedReceive)
     cdef bint admit(self, IncomingMessage message) except -1
@@ -126,14 +136,17 @@ cdef class PartitionedReceive(Transfer):
     cdef object _post(self)
     @cython.final
     cdef int _unpost(self) except -1
+    cpdef bint ready(self) except -1
     @cython.final
-    cdef bint _fits(self, IncomingMessage message) noexcept
-    @cython.locals(offset=int64_t)
+    cdef int _read_ring(self) except -1
     @cython.final
-    cdef bint _is_inside(self, IncomingMessage message) noexcept
-    @cython.locals(offset=Py_ssize_t)
+    cdef bint fits(self, int64_t detail, Py_ssize_t nbytes) noexcept
     @cython.final
-    cdef bint take(self, IncomingMessage message, Span frame, Py_ssize_t at) except -1
+    cdef bint _is_inside(self, int64_t detail, Py_ssize_t nbytes) noexcept
+    @cython.final
+    cdef int write(self, int64_t detail, Span frame, Py_ssize_t at, Py_ssize_t nbytes) except -1
+    @cython.final
+    cdef int take_message(self, IncomingMessage message, Span frame, Py_ssize_t at) except -1
     @cython.final
     cdef int _count(self, Py_ssize_t nbytes) except -1
     @cython.locals(receive=Receive, offset=Py_ssize_t)

@@ -14,7 +14,8 @@ as were announced, and later messages are for its next start. A send that is can
 of its messages have left ends with an empty one whose ``detail`` is CANCELLED.
 
 An active receive always has one `Receive` posted, which notices a dead peer or a sender without
-credit. Most small messages never reach it: `PartitionTable.admit` copies them from their frames.
+credit. Most small messages never reach it. They are copied from their frames: by a `FrameReader` if
+a task waits for them, and else by `PartitionTable.admit`.
 """
 
 import copy
@@ -31,11 +32,11 @@ from aiompi.core.context_table import RankExtension, derive_id
 from aiompi.core.message import IncomingMessage
 from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
-from aiompi.core.receive import MessageHandler, Receive, message_error
+from aiompi.core.receive import InlineReceiver, MessageHandler, Receive, message_error
 from aiompi.core.scopes import Scope, current_scope
 from aiompi.core.send import Send
 from aiompi.core.status import Status
-from aiompi.core.wire import EAGER
+from aiompi.core.wire import EAGER, NOT_NEEDED, RawHeader
 from aiompi.datatypes.arrays import arranged
 from aiompi.datatypes.block_specs import parse_equal
 from aiompi.datatypes.buffers import NOTHING, Buffer
@@ -76,6 +77,7 @@ class PartitionTable(MessageHandler):
         """For `aiompi.collectives.unmatched`: no message comes too late here."""
         self.channels_made = 0
         self.active: dict[Transfer, None] = {}
+        self.reader = FrameReader()
 
     def admit(self, message: IncomingMessage) -> bool:
         if message.kind != EAGER or self.queues.backlogs:
@@ -85,7 +87,10 @@ class PartitionTable(MessageHandler):
             return True
         assert isinstance(posted.parent, PartitionedReceive)
         receive: PartitionedReceive = posted.parent
-        return not receive.take(message, message.frame, message.frame_offset)
+        if not receive.fits(message.detail, message.size):
+            return True
+        receive.take_message(message, message.frame, message.frame_offset)
+        return False
 
     def pending(self) -> list[Any]:
         return list(self.active)
@@ -519,6 +524,23 @@ class ReceiveChannel(Channel):
         return True
 
 
+class FrameReader(InlineReceiver):
+    """Gives ``receive`` the next frames of its sender, while its task polls for them."""
+
+    receive: "PartitionedReceive | None"
+
+    def take(self, header: RawHeader, frame: Span, offset: int, nbytes: int) -> bool:
+        receive, source = self.receive, header.w0 >> 32 & 0x7FFFFFFF
+        assert receive is not None
+        if header.w2 != receive.receiver.number or source != receive.peer_rank:
+            return False
+        if receive.stopped or not receive.fits(header.w5, nbytes):
+            return False
+        receive.write(header.w5, frame, offset, nbytes)
+        self.done = receive.stopped
+        return True
+
+
 class PartitionedReceive(Transfer):
     """One start of a `ReceiveChannel`."""
 
@@ -556,6 +578,24 @@ class PartitionedReceive(Transfer):
                 self.abandon(self.problem)
         self._receive_next()
 
+    def ready(self) -> bool:
+        if self.engine.must_yield():
+            return False
+        if self.posted is not None and not self.receiver.table.queues.backlogs:
+            self._read_ring()
+        return self.done or self.engine.poll_for(self)
+
+    def _read_ring(self) -> None:
+        table = self.receiver.table
+        self._unpost()
+        table.reader.receive, table.reader.done = self, False
+        table.queues.polling = table.reader
+        try:
+            table.queues.read_ring(table.context.targets.peer(self.peer_rank).inbound, table.reader)
+        finally:
+            table.queues.polling = table.reader.receive = None
+            self._receive_next()
+
     def _receive_next(self) -> None:
         if self.busy:
             return
@@ -566,9 +606,10 @@ class PartitionedReceive(Transfer):
             if found is not None:
                 assert isinstance(found, IncomingMessage)
                 message: IncomingMessage = found
-                if message.kind == EAGER and message.target is not None and self._fits(message):
+                if message.kind == EAGER and self.fits(message.detail, message.size):
+                    assert message.target is not None
                     queues.unexpected.remove(message)
-                    self.take(message, message.target, 0)
+                    self.take_message(message, message.target, 0)
                     message.recycle()
                     continue
             self._post()
@@ -597,28 +638,29 @@ class PartitionedReceive(Transfer):
             posted.parent = None
             self.receiver.spare = posted
 
-    def _fits(self, message: IncomingMessage) -> bool:
-        """Whether it simply belongs in the buffer. A trace needs an operation for each message."""
+    def fits(self, detail: int, nbytes: int) -> bool:
+        """Whether an eager message needs no `Receive`. In a trace, each one does."""
         if self.problem is not None or self.engine.tracer is not None:
             return False
-        return self._is_inside(message)
+        return self._is_inside(detail, nbytes)
 
-    def _is_inside(self, message: IncomingMessage) -> bool:
-        offset: int = message.detail >> OFFSET_SHIFT
-        return 0 <= offset <= self.receiver.size - message.size
+    def _is_inside(self, detail: int, nbytes: int) -> bool:
+        return 0 <= detail >> OFFSET_SHIFT <= self.receiver.size - nbytes
 
-    def take(self, message: IncomingMessage, frame: Span, at: int) -> bool:
-        """Receive an eager message without a `Receive`, if it simply fits."""
-        if not self._fits(message):
-            return False
-        offset = message.detail >> OFFSET_SHIFT
-        self.receiver.buffer.write(offset, frame, at, message.size)
-        self.receiver.note_arrival(offset, message.size)
-        self._count(message.size)
+    def write(self, detail: int, frame: Span, at: int, nbytes: int) -> None:
+        """Copy the payload of a message that `fits`."""
+        self.receiver.buffer.write(detail >> OFFSET_SHIFT, frame, at, nbytes)
+        self.receiver.note_arrival(detail >> OFFSET_SHIFT, nbytes)
+        self._count(nbytes)
+
+    def take_message(self, message: IncomingMessage, frame: Span, at: int) -> None:
+        """`write` a message that is in no queue, and be done with it."""
+        self.write(message.detail, frame, at, message.size)
         message.count_received()
-        message.drop()
+        message.refund()
+        if message.flags:
+            message.answer(NOT_NEEDED)
         self._finish_if_over()
-        return True
 
     def _count(self, nbytes: int) -> None:
         channel = self.receiver
@@ -635,7 +677,7 @@ class PartitionedReceive(Transfer):
         assert message is not None
         self.posted = None
         self._add_child(receive)
-        if not self._is_inside(message):
+        if not self._is_inside(message.detail, message.size):
             self.problem = self.problem or channel.error(
                 MessageError, "was cancelled by its sender"
             )

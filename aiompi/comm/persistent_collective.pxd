@@ -17,13 +17,13 @@ cdef class PersistentCollective(PersistentCall):
     cdef Schedule schedule
     cdef Data data
     cdef tuple arguments
-    cdef object user_tag, freed, function, next_round
+    cdef object user_tag, freed, next_round
     cdef int kind, root, op
     cdef int64_t count
     cdef bint exact_element, repeatable, is_prepared
 
     @cython.final
-    cdef int _prepare(self, Call call) except -1
+    cdef tuple _prepare(self, Call call)
     @cython.final
     cdef int compare(self, Call call) except -1
     @cython.final

@@ -16,7 +16,7 @@ import numpy as np
 from aiompi.collectives.algorithms.alltoall import direct
 from aiompi.collectives.call import Call
 from aiompi.collectives.data import Data, buffer_data, private_buffer
-from aiompi.collectives.fingerprint import KIND
+from aiompi.collectives.fingerprint import KIND, NO_OP, NO_ROOT, OP_SHIFT, ROOT_SHIFT
 from aiompi.collectives.identity import TagCounter
 from aiompi.collectives.plans.base import name_call, plan_for
 from aiompi.collectives.schedule import NOTHING_TO_DO, WAIT, Schedule
@@ -61,7 +61,7 @@ class PersistentCollective(PersistentCall):
         self.is_prepared = True
         """Whether the next start can do without the plan."""
 
-    def _prepare(self, call: Call) -> None:
+    def _prepare(self, call: Call) -> tuple[Any, ...]:
         first, second, third, fourth = self.arguments
         call.checks_only = True
         plan_for(self.kind).run(call, first, second, third, fourth)
@@ -69,19 +69,17 @@ class PersistentCollective(PersistentCall):
         assert prepared is not None
         self.schedule: Schedule = prepared[1]
         self.data: Data = prepared[2]
-        self.root: int = prepared[3]
-        self.op: int = prepared[4]
         self.count: int = prepared[5]
-        self.function: Any = prepared[6]
         self.next_round: Callable[[Call], None] | None = prepared[7]
         self.exact_element = call.identity.exact_element
         # A partial holds the state of a round.
         self.repeatable = self.data.is_repeatable() and type(self.next_round) is not partial
+        return prepared
 
     def compare(self, call: Call) -> None:
         """Begin the init call as a barrier that has the fingerprint of the collective."""
         self.name, self.table, self.user_tag = call.name, call.table, call.identity.user_tag
-        self._prepare(call)
+        self.root, self.op = self._prepare(call)[3:5]
         data, empty = buffer_data(), private_buffer(0, self.data.element)
         data.setup(empty, empty, call.context.slice_size)
         data.unit = 0
@@ -89,6 +87,9 @@ class PersistentCollective(PersistentCall):
         call.make_result = partial(self._make_request, call.identity)
         schedule = Schedule(self._barrier_steps(call), self.schedule.algorithm, False)
         call.begin(self.kind, schedule, data, self.root, self.op, self.count)
+        # These fields now include the hash of a user's function, which no start computes again.
+        self.op = call.identity.detail >> OP_SHIFT & NO_OP
+        self.root = call.identity.detail >> ROOT_SHIFT & NO_ROOT
 
     def _barrier_steps(self, call: Call) -> Any:
         if not call.context.between_groups or (
@@ -136,10 +137,10 @@ class PersistentCollective(PersistentCall):
         call.as_request = True
         try:
             if self.is_prepared:
-                call.next_round, call.identity.function = self.next_round, self.function
-                call.identity.exact_element = self.exact_element
+                call.next_round, call.identity.exact_element = self.next_round, self.exact_element
             else:
                 self._prepare(call)
+                call.identity.function = None
             call.begin(self.kind, self.schedule, self.data, self.root, self.op, self.count)
         except BaseException as error:
             call.abort(error)

@@ -13,6 +13,7 @@ from aiompi.testing import kill, simulate
 pair = pytest.mark.ranks(2, simulate=True)
 SMALL, LARGE = 12, 60_000
 NO_CREDIT = {"AIOMPI_BUDGET": "0"}
+teams = {}
 
 
 def channel(comm, array, sent=4, received=4, tag=0):
@@ -344,6 +345,26 @@ async def test_a_transfer_outlives_its_communicator_and_then_nothing_is_left(com
         with pytest.raises(ValueError, match="was freed"):
             await unmatched.Start()
     assert len(owner.contexts) < 8
+
+
+async def send_or_fail(value, failing):
+    team = teams[MPI.COMM_WORLD.rank]
+    if team.rank == failing:
+        raise KeyError("before the init call")
+    array = np.full(4, 0 if team.rank else value)
+    await transfer(team, channel(team, array))
+    return int(array[0])
+
+
+@pytest.mark.ranks(3, simulate=True)
+@pytest.mark.parametrize("failing", [0, 1])
+async def test_a_request_of_a_pool_task_that_failed_matches_nothing_later(comm, failing):
+    teams[comm.rank] = await comm.Split(0 if comm.rank else MPI.UNDEFINED)
+    async with MPI.Pool(comm) as pool:
+        if comm.rank == 0:
+            with pytest.raises(KeyError):
+                await pool.run_all(send_or_fail, 1, failing)
+            assert await pool.run_all(send_or_fail, 2, None) == [2, 2]
 
 
 async def test_reports_say_what_each_side_waits_for():

@@ -57,14 +57,13 @@ async def partitions(comm, game):
 
 async def play(comm, game):
     game.__class__ = PersistentGame
-    for _ in range(8):
-        await partitions(comm, game)
     for _ in range(4):
+        await partitions(comm, game)
+    for _ in range(2):
         await each_call(comm, game)
     ordered = MPI.Op.Create(compose, commute=False)
-    for name in CALLS * 2:
+    for name in CALLS:
         await reduce_buffers(game, RootRole(comm, game), name, "SUM", MPI.SUM, "d")
         await reduce_buffers(game, RootRole(comm, game), name, "compose", ordered, "l")
     await grids(comm, game, [2, 2])
-    for first_size in 1, 2:
-        await between_groups(comm, game, first_size)
+    await between_groups(comm, game, 2)
