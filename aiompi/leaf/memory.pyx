@@ -9,7 +9,7 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromObject, PyMemoryView_GET_BUFFER
 from cpython.number cimport PyNumber_Index
 from libc.stdint cimport uint64_t
-from libc.string cimport memcpy, memmove
+from libc.string cimport memcpy
 
 cnp.import_array()
 
@@ -20,6 +20,7 @@ cdef extern from "reduce.h":
     int kernel_number(int operation, int kind, int itemsize, bint index_signed, int index_size)
 
 cdef extern from "strided.h":
+    void copy_bytes(char*, const char*, size_t)
     void copy_blocks(char*, Py_ssize_t, const char*, Py_ssize_t, Py_ssize_t, Py_ssize_t)
     void copy_blocks_reversed(char*, Py_ssize_t, const char*, Py_ssize_t, Py_ssize_t, Py_ssize_t)
     Py_ssize_t copy_runs(char*, size_t, char*, size_t, const char*, Py_ssize_t, bint)
@@ -196,7 +197,7 @@ cdef class Span:
         cdef char* to = self.writable_at(offset, nbytes)
         cdef const char* origin = source.at(source_offset, nbytes)
         if to != origin:
-            memmove(to, origin, nbytes)
+            copy_bytes(to, origin, nbytes)
         return 0
 
     cpdef int write_blocks(self, Py_ssize_t offset, Py_ssize_t stride, Span source,

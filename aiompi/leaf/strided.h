@@ -54,6 +54,38 @@ static inline ptrdiff_t gather_words(char *to, const char *from, ptrdiff_t strid
         memcpy((to) + width - sizeof tail, &tail, sizeof tail);       \
     } while (0)
 
+#ifdef __x86_64__
+typedef char vector_bytes __attribute__((vector_size(32)));
+
+static __attribute__((target("avx2"))) void copy_vectors(char *to, const char *from, size_t nbytes) {
+    size_t at = -(uintptr_t)to % sizeof(vector_bytes); /* so that the stores are aligned */
+    memcpy(to, from, sizeof(vector_bytes));
+    for (; nbytes - at >= 4 * sizeof(vector_bytes); at += 4 * sizeof(vector_bytes)) {
+        vector_bytes a, b, c, d;
+        memcpy(&a, from + at, 32), memcpy(&b, from + at + 32, 32);
+        memcpy(&c, from + at + 64, 32), memcpy(&d, from + at + 96, 32);
+        __asm__("" : "+x"(a), "+x"(b), "+x"(c), "+x"(d)); /* or the loop becomes a memcpy again */
+        memcpy(to + at, &a, 32), memcpy(to + at + 32, &b, 32);
+        memcpy(to + at + 64, &c, 32), memcpy(to + at + 96, &d, 32);
+    }
+    memcpy(to + at, from + at, nbytes - at);
+}
+#endif
+
+/* As memmove. From 2 KiB on glibc may use `rep movsb`, which on AMD processors is slower than a loop,
+ * and twenty times slower if `to` is a few bytes further into its page than `from`. */
+static inline void copy_bytes(char *to, const char *from, size_t nbytes) {
+#ifdef __x86_64__
+    uintptr_t distance = (uintptr_t)to - (uintptr_t)from;
+    if (nbytes >= 2048 && distance >= nbytes && -distance >= nbytes && __builtin_cpu_is("amd") &&
+        __builtin_cpu_supports("avx2")) {
+        copy_vectors(to, from, nbytes);
+        return;
+    }
+#endif
+    memmove(to, from, nbytes);
+}
+
 /* For short blocks, a call to memmove would cost more than the copy. */
 static inline __attribute__((always_inline)) void copy_block(char *to, const char *from,
                                                              size_t width) {

@@ -8,6 +8,7 @@ from aiompi.leaf.memory cimport Span
 cdef class Control:
     cdef Span memory
 
+    cdef inline char* word(self, Py_ssize_t index) except NULL
     cpdef int64_t claim(self, int64_t holder) noexcept
     cpdef void leave(self) noexcept
     cpdef int64_t load(self, Py_ssize_t index) except? -1

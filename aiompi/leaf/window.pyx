@@ -28,6 +28,11 @@ cdef class Control:
         self.memory = Span()
         self.memory.narrow(memory, 0, memory.nbytes)
 
+    cdef inline char* word(self, Py_ssize_t index) except NULL:
+        if <size_t>index >= <size_t>self.memory.nbytes // 8:
+            raise IndexError("no such control word")
+        return self.memory.data + 8 * index
+
     cpdef int64_t claim(self, int64_t holder) noexcept:
         return guard_claim(self.memory.data, holder)
 
@@ -35,21 +40,21 @@ cdef class Control:
         guard_leave(self.memory.data)
 
     cpdef int64_t load(self, Py_ssize_t index) except? -1:
-        return control_load(self.memory.at(8 * index, 8))
+        return control_load(self.word(index))
 
     cpdef int store(self, Py_ssize_t index, int64_t value) except -1:
-        control_store(self.memory.at(8 * index, 8), value)
+        control_store(self.word(index), value)
         return 0
 
     cpdef int publish(self, Py_ssize_t index, int64_t value) except -1:
-        control_publish(self.memory.at(8 * index, 8), value)
+        control_publish(self.word(index), value)
         return 0
 
     cpdef int64_t add(self, Py_ssize_t index, int64_t amount) except? -1:
-        return control_add(self.memory.at(8 * index, 8), amount)
+        return control_add(self.word(index), amount)
 
     cpdef bint replace(self, Py_ssize_t index, int64_t old, int64_t value) except -1:
-        return control_replace(self.memory.at(8 * index, 8), old, value)
+        return control_replace(self.word(index), old, value)
 
 
 cpdef int64_t address_of(Span span) except -1:

@@ -6,7 +6,7 @@ from aiompi.leaf.memory cimport Span
 from aiompi.ops.reducer cimport OpBase, Reducer
 
 cdef int SWAP_CODE
-cdef dict KNOWN
+cdef list KNOWN
 
 
 @cython.final
@@ -25,7 +25,7 @@ cdef class AccumulateOp:
                     Buffer result, Py_ssize_t result_at, Py_ssize_t nbytes) except -1
 
 
-@cython.locals(checked=OpBase, key=object)
+@cython.locals(checked=OpBase, key=Py_ssize_t, update=AccumulateOp)
 cpdef AccumulateOp find_accumulate(object op, DatatypeHandle datatype)
-@cython.locals(key=object)
+@cython.locals(key=Py_ssize_t, update=AccumulateOp)
 cpdef AccumulateOp find_swap(DatatypeHandle datatype)

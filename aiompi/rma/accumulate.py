@@ -19,7 +19,7 @@ SWAP_CODE = 31
 COMPARABLE = (C_INTEGER, OTHER_INTEGER, BOOLEAN, LOGICAL, RAW)
 OPERANDS = [datatype for datatype in NAMED.values() if datatype]
 OPERAND_INDEX = {datatype._map().operand: index for index, datatype in enumerate(OPERANDS)}
-KNOWN: dict[int, "AccumulateOp"] = {}
+KNOWN: list["AccumulateOp | None"] = []
 """The pairs that have passed the checks, by the operation's number and the kind of element."""
 
 
@@ -108,11 +108,14 @@ def find_accumulate(op: Any, datatype: DatatypeBase) -> AccumulateOp:
         return _check_accumulate(op, datatype)
     checked: OpBase = op
     key = datatype._operand << 5 | checked._code
-    update = KNOWN.get(key)
-    if update is None:
-        update = _check_accumulate(op, datatype)
-        if datatype._operand:
-            KNOWN[key] = update
+    update = KNOWN[key] if key < len(KNOWN) else None
+    return _remember(key, _check_accumulate(op, datatype)) if update is None else update
+
+
+def _remember(key: int, update: AccumulateOp) -> AccumulateOp:
+    if key >> 5:  # 0 stands for any empty type
+        KNOWN.extend([None] * (key + 1 - len(KNOWN)))
+        KNOWN[key] = update
     return update
 
 
@@ -142,13 +145,13 @@ def _check_accumulate(op: Any, datatype: Any) -> AccumulateOp:
 def find_swap(datatype: DatatypeBase) -> AccumulateOp:
     """Return compare-and-swap for ``datatype``, or raise an argument error."""
     key = datatype._operand << 5 | SWAP_CODE
-    update = KNOWN.get(key)
-    if update is None:
-        _check_comparable(datatype)
-        update = decode_accumulate(SWAP_CODE | OPERAND_INDEX[datatype._map().operand] << 5)
-        if datatype._operand:
-            KNOWN[key] = update
-    return update
+    update = KNOWN[key] if key < len(KNOWN) else None
+    if update is not None:
+        return update
+    _check_comparable(datatype)
+    return _remember(
+        key, decode_accumulate(SWAP_CODE | OPERAND_INDEX[datatype._map().operand] << 5)
+    )
 
 
 def _check_comparable(datatype: DatatypeBase) -> None:

@@ -16,6 +16,7 @@ cdef Buffer NOTHING
 @cython.no_gc
 cdef class RmaAccess:
     cdef readonly Buffer source, result
+    cdef Buffer first, second
     cdef readonly AccumulateOp update
     cdef readonly DatatypeHandle datatype
     cdef readonly Dataloop dataloop
@@ -45,6 +46,7 @@ cdef class RmaAccess:
     cpdef Buffer operand(self, Py_ssize_t nbytes)
 
 
+cdef void _let_go(Buffer buffer) noexcept
 cdef Buffer _in_native_order(Buffer buffer)
 cdef int _check_fit(object what, Py_ssize_t size, int element, object into, Py_ssize_t capacity,
                     int expected) except -1

@@ -41,7 +41,7 @@ class RmaAccess:
     position: int
     """How many of the bytes have been dealt with."""
     large_displacement: Any
-    """The displacement if it is not `SMALL`. Until `locate`, ``offset`` has any other."""
+    """A displacement from `LARGEST` on. Until `locate`, ``offset`` has any other."""
     items: int
     datatype: DatatypeBase
     dataloop: Dataloop | None
@@ -56,6 +56,8 @@ class RmaAccess:
     def __init__(self) -> None:
         self.source = self.result = self.update = self.dataloop = None
         self.datatype = NOTHING.datatype
+        self.first, self.second = Buffer(), Buffer()
+        """The buffer specs are decoded into these."""
 
     def clear(self) -> None:
         """Let go of the program's buffers, so that it can be used again."""
@@ -64,8 +66,10 @@ class RmaAccess:
             self.source = None
         if self.result is not None:
             self.result = None
+        _let_go(self.first)
         if self.update is not None:
             self.update = None
+            _let_go(self.second)
         if self.dataloop is not None:
             self.dataloop = None
 
@@ -141,9 +145,7 @@ class RmaAccess:
         self.offset = 0 if displacement is None else count_of(displacement)
         if self.offset < 0:
             displacement = at_least(0, displacement, "the target displacement", ErrorClass.DISP)
-            self.offset = min(displacement, LARGEST)
-        if self.offset >= SMALL:
-            self.large_displacement = int(displacement)
+            self.offset, self.large_displacement = min(displacement, LARGEST), displacement
         if items < 0:
             items = 1 if like.size == datatype._size != 0 else like.size // max(1, datatype._size)
         self.items = items
@@ -182,7 +184,7 @@ class RmaAccess:
 
     def locate(self, rank: int, unit: int, limit: int) -> None:
         """Place it in a window of ``limit`` bytes, or raise. A dynamic window's limit is -1."""
-        if self.offset < SMALL and unit < SMALL:
+        if unit == 1 or (self.offset < SMALL and unit < SMALL):
             offset = self.offset * unit
         else:
             offset = min(self._displacement() * unit, LARGEST)
@@ -199,7 +201,7 @@ class RmaAccess:
         self.high += offset
 
     def _displacement(self) -> Any:
-        return self.offset if self.offset < SMALL else self.large_displacement
+        return self.offset if self.offset < LARGEST else self.large_displacement
 
     def keep_datatype(self) -> None:
         """Take a handle of its own, since the program may free the datatype once the call ends."""
@@ -219,6 +221,12 @@ class RmaAccess:
         if self.source is None:
             return NOTHING
         return self.source.window(self.position, length, 0)
+
+
+def _let_go(buffer: Buffer) -> None:
+    buffer.release()
+    if buffer.array is not None:
+        buffer.array = None
 
 
 def _in_native_order(buffer: Buffer) -> Buffer:

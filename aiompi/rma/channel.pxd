@@ -16,6 +16,8 @@ cdef Buffer NOTHING
 
 @cython.locals(buffer=Buffer)
 cpdef Buffer new_buffer(Py_ssize_t nbytes)
+@cython.locals(offset=Py_ssize_t)
+cpdef Buffer zeroed(Py_ssize_t nbytes)
 cpdef int64_t reply_tag(int64_t tag) noexcept
 
 

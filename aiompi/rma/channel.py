@@ -38,6 +38,14 @@ def new_buffer(nbytes: int) -> Buffer:
     return buffer
 
 
+def zeroed(nbytes: int) -> Buffer:
+    """Allocate a few words of private memory, and clear them."""
+    buffer = new_buffer(nbytes)
+    for offset in range(0, nbytes, 8):
+        buffer.set_word(offset, 0)
+    return buffer
+
+
 def reply_tag(tag: int) -> int:
     """The tag of the reply to a request."""
     return tag >> SERIAL_SHIFT << SERIAL_SHIFT

@@ -17,7 +17,7 @@ cdef class WinCreation:
     cdef Context parent
     cdef WindowState window
     cdef readonly object name, phases
-    cdef object call, memory, disp_unit, info, address, spacing
+    cdef object call, memory, disp_unit, info, spacing
     cdef int flavor
 
     @cython.locals(unit=object, size=object, memory=Span, window=WindowState)

@@ -1,17 +1,19 @@
-"""The collective calls that create a window.
+"""The collective calls that create and free a window.
 
 A rank serves its window as soon as it has contributed, since another rank may finish the call and
 send a request first.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from aiompi._util.arguments import at_least
-from aiompi.collectives.plans.constructors import Build, construct
+from aiompi._util.coroutine import call_coroutine
+from aiompi.collectives.plans.constructors import Build, construct, construct_alone
 from aiompi.comm.base import CommBase
 from aiompi.comm.constructors import Pending, Tag, call_name, mismatch_error, new_context
 from aiompi.comm.info import INFO_NULL, hints_of
@@ -63,6 +65,10 @@ REQUIRED_ATOMICS = {
 """The operations that a transport must have, if an element type is to have native atomics."""
 POOLS: WeakKeyDictionary[Any, ControlPool] = WeakKeyDictionary()
 """By `Rank`."""
+
+
+def _nothing(*arguments: Any) -> None:
+    pass
 
 
 def span_of(memory: Any, call: str) -> Span:
@@ -137,18 +143,17 @@ class WinCreation:
         self.flavor = FLAVORS[name]
         self.memory, self.disp_unit, self.info = memory, disp_unit, info
         self.window: WindowState | None = None
-        self.address: FileAddress | None = None
         self.spacing = 1
         steps: list[tuple[Callable[[int], Any], Build]] = [(self._contribute, self._compare)]
         if self.flavor == WIN_FLAVOR_SHARED:
-            steps += [(self._make_file, self._note_file), (self._map_file, lambda seed, _: None)]
+            steps.append((self._map_file, _nothing))
         self.phases: list[Pending[Any]] = [
             comm._collective(self.name, tag, False, construct, ("a Win constructor", *step))
             for step in steps
         ]
 
-    async def run(self) -> WindowState:
-        """Create the window. If that fails, other ranks' requests to it get an error."""
+    async def run(self, kind: Any) -> Any:
+        """Return a new handle of class ``kind``. After a failure, requests to it get an error."""
         try:
             for phase in self.phases:
                 await phase
@@ -158,8 +163,9 @@ class WinCreation:
                     isinstance(error, MPIError) and error.error_code in ERRORS_ON_ALL_RANKS
                 )
             raise
-        assert self.window is not None
-        return self.window
+        handle = kind.__new__(kind)
+        handle._bind(self.window)
+        return handle
 
     def _contribute(self, seed: int) -> list[Any]:
         parent, call = self.parent, self.call
@@ -191,6 +197,8 @@ class WinCreation:
                 file.close()
         elif self.flavor != WIN_FLAVOR_SHARED:
             address = self._open_own_memory(window, memory, has_neighbours)
+        elif context.rank == 0:
+            address = self._new_file(window, 0).address, 0
         noncontiguous = hints.get("alloc_shared_noncontig", "").strip().lower() == "true"
         wants_native = bool(elements) and self.flavor != WIN_FLAVOR_SHARED
         native = wants_native and has_native_atomics(parent, elements)
@@ -256,26 +264,24 @@ class WinCreation:
             starts.append(starts[-1] + -(-size // self.spacing) * self.spacing)
         return starts
 
-    def _make_file(self, seed: int) -> FileAddress | None:
-        assert self.window is not None
-        nbytes = self._starts(self.window)[-1]
-        check_fits_host(nbytes, f"{self.call}: the sum of the sizes")
-        return self._new_file(self.window, nbytes).address if self.parent.rank == 0 else None
-
-    def _note_file(self, seed: int, addresses: list[Any]) -> None:
-        self.address = addresses[0]
-
     def _map_file(self, seed: int) -> None:
+        """Map the file of rank 0. Every rank gives it the same length, so none waits for that."""
         window = self.window
         assert window is not None
-        assert self.address is not None
+        assert window.addresses[0] is not None
+        control_bytes, starts = control_size(len(window.sizes)), self._starts(window)
+        check_fits_host(starts[-1], f"{self.call}: the sum of the sizes")
+        process, descriptor, name, _ = window.addresses[0][0]
         try:
-            whole = map_shared_file(self.address) if window.file is None else window.file.span
+            if window.file is None:
+                whole = map_shared_file((process, descriptor, name, starts[-1]), True)
+            else:
+                window.file.resize(starts[-1])
+                whole = window.file.span
         except OSError as error:
             raise MPIError(
                 f"{self.call}: the memory of rank 0 can't be mapped: {error}", ErrorClass.RMA_SHARED
             ) from error
-        control_bytes, starts = control_size(len(window.sizes)), self._starts(window)
         parts = [
             (
                 subspan(whole, starts[rank], size),
@@ -286,3 +292,37 @@ class WinCreation:
         window.mapped.update(enumerate(parts))
         memory, control = parts[self.parent.rank]
         window.open(memory, control)
+
+
+def free_call(handle: Any, window: WindowState) -> Coroutine[Any, Any, None]:
+    """The coroutine of `Win.Free`. It keeps ``handle``, so that the window is not dropped."""
+    collective = _free_collective(window)
+    body = partial(_free, handle, window, collective)
+    return call_coroutine("Win.Free", body, collective.close, partial(_close_alone, window))
+
+
+def free_alone(window: WindowState) -> None:
+    """Free the window on this rank, and fail the others' `Win.Free`."""
+    if window.context.engine.thread:
+        _free_collective(window).close()
+    _close_alone(window)
+
+
+def _free_collective(window: WindowState) -> Coroutine[Any, Any, Any]:
+    arguments = "Win.Free", _nothing, _nothing
+    return window.comm._collective("Win.Free", 0, False, construct_alone, arguments)
+
+
+async def _free(handle: Any, window: WindowState, collective: Coroutine[Any, Any, Any]) -> None:
+    busy = [queue for queue in window.queues if not queue.idle or queue.unconfirmed]
+    if busy and (rest := window.flush("Free", busy, True)) is not None:
+        await rest
+    window.check_no_rank_died("Free")
+    await collective
+    window.close(True)
+
+
+def _close_alone(window: WindowState) -> None:
+    if not window.freed:
+        Rank.of(window.context).contexts.dropped.append(window.abandon)
+        window.close(False)

@@ -2,7 +2,7 @@ cimport cython
 
 from aiompi._util.coroutine cimport CallCoroutine, InlineCoroutine
 from aiompi.core.operation cimport Operation
-from aiompi.leaf cimport ints
+from aiompi.leaf cimport ints, objects
 from aiompi.leaf.window cimport fence
 from aiompi.rma.op_queue cimport OpQueue, RmaOp
 from aiompi.rma.operations cimport WinCall, WinOperations, WinStep
@@ -60,6 +60,8 @@ cdef class FenceCoroutine(CallCoroutine):
     cdef int _end(self) except -1
 
 
+cdef FenceCoroutine last_fence
+
 cdef bint _barrier_follows_requests(WindowState window) except -1
 
 
@@ -77,7 +79,7 @@ cdef class WinEpochs(WinOperations):
                           object lock_type)
 
 
-@cython.locals(coroutine=FenceCoroutine)
+@cython.locals(coroutine=FenceCoroutine, typed=FenceCoroutine)
 cdef object _new_fence(WinOperations win, WindowState window, int modes)
 cdef InlineCoroutine _next_fence(WindowState window)
 @cython.locals(kind=int)

@@ -25,7 +25,7 @@ from aiompi.comm.group import Group, members_of
 from aiompi.core.operation import Operation
 from aiompi.core.receive import PostedReceive
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError, ProcFailedError
-from aiompi.leaf import ints
+from aiompi.leaf import ints, objects
 from aiompi.leaf.window import fence
 from aiompi.rma.channel import with_call_name
 from aiompi.rma.op_queue import OpQueue, RmaOp, Steps
@@ -268,6 +268,7 @@ class FenceCoroutine(CallCoroutine):
         self._barrier.close()
 
     def _begin(self) -> None:
+        global last_fence
         rest = None
         try:
             window = self._win._checked_window("Fence")
@@ -282,6 +283,8 @@ class FenceCoroutine(CallCoroutine):
                     self._failure = error
             if rest is None and self._run_barrier():
                 self._end()
+                self._win = self._window = self._barrier = None  # type: ignore[assignment]
+                last_fence = self
                 return
         except BaseException as error:
             self._abort(error)
@@ -345,6 +348,10 @@ class FenceCoroutine(CallCoroutine):
         if self._failure is not None:
             self._in_barrier = False
             raise self._failure
+
+
+last_fence: FenceCoroutine | None = None
+"""A finished call. The next one uses it again if nothing else refers to it."""
 
 
 def _barrier_follows_requests(window: WindowState) -> bool:
@@ -621,7 +628,11 @@ class WinEpochs(WinOperations):
 
 
 def _new_fence(win: WinOperations, window: WindowState, modes: int) -> Coroutine[Any, Any, None]:
-    coroutine: Any = FenceCoroutine.__new__(FenceCoroutine)
+    global last_fence
+    coroutine: Any = last_fence
+    last_fence = None
+    if coroutine is None or objects.references(coroutine) != 1:
+        coroutine = FenceCoroutine.__new__(FenceCoroutine)
     coroutine.setup(win, window, modes)
     typed: Coroutine[Any, Any, None] = coroutine
     return typed

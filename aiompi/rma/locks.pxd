@@ -16,6 +16,8 @@ cdef class TicketLock(Condition):
     cdef Control control
     cdef dict waiters, watches
 
+    @cython.locals(ours=int64_t, other=int)
+    cdef bint try_uncontended(self, bint exclusive) except -1
     @cython.locals(flags=int64_t, ticket=int64_t)
     cdef int enqueue(self, int rank, bint exclusive) except -1
     @cython.locals(other=int)

@@ -4,6 +4,8 @@ The window's control words have a slot for each rank, which is 0 or that rank's 
 request is granted when no slot with a lower ticket conflicts with it. A rank on the direct path
 writes its own slot, and the window's owner writes the slots of all other ranks.
 
+A request that meets no conflict needs no ticket of its own.
+
 A waiter polls the slots for a short time, and then sets SLEEPS in its own. After changing a slot, a
 process reads all slots, and sends WAKE to the sleepers that may now proceed. Of two concurrent
 changes, the later one sees both.
@@ -46,6 +48,21 @@ class TicketLock(Condition):
         self.waiters: dict[int, LockCallback] = {}
         self.watches: dict[int, Operation] = {}
 
+    def try_uncontended(self, exclusive: bool) -> bool:
+        """Take the lock without a ticket, if no other request conflicts. After False, `enqueue`.
+
+        The slot is stored before the others are loaded, so of two rivals at least one gives way.
+        """
+        control, rank = self.control, self.context.rank
+        ours = 1 << TICKET_SHIFT | exclusive
+        control.store(SLOTS + rank, ours)
+        for other in range(self.context.size):
+            slot = control.load(SLOTS + other)
+            if slot and other != rank and (slot | ours) & EXCLUSIVE:
+                control.publish(SLOTS + rank, 0)  # `enqueue` wakes those that this has blocked
+                return False
+        return True
+
     def enqueue(self, rank: int, exclusive: bool) -> None:
         """Take a ticket for ``rank``. Then `try_grant`, and if that fails, `wait`."""
         control = self.control
@@ -54,7 +71,7 @@ class TicketLock(Condition):
         flags = WAITING | exclusive | (0 if rank == self.context.rank else BY_OWNER)
         # No barrier: only later tickets must see this, and their `add` is ordered after ours.
         control.publish(SLOTS + rank, CHOOSING)
-        ticket = control.add(TICKETS, 1) + 1
+        ticket = control.add(TICKETS, 1) + 2  # 1 is for `try_uncontended`
         control.store(SLOTS + rank, ticket << TICKET_SHIFT | flags)
         self._wake_sleepers()
 

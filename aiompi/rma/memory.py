@@ -1,7 +1,6 @@
 """Files that the ranks on one host can map: for a window's memory, and for its control words."""
 
 import os
-import weakref
 
 from aiompi._util import syscalls
 from aiompi.errors import ArgumentValueError, ErrorClass
@@ -36,26 +35,46 @@ def check_fits_host(nbytes: int, what: str) -> None:
 class SharedFile:
     """Zeroed memory in a memfd. Another process can open it without any help from this one."""
 
+    descriptor = -1
+
     def __init__(self, nbytes: int) -> None:
+        """With 0 bytes, it is not mapped until `resize`."""
         name = f"aiompi-window-{os.urandom(8).hex()}"
-        descriptor = syscalls.memfd_create(name)
-        self.close = weakref.finalize(self, os.close, descriptor)
-        """Closes the descriptor, so that no more processes can open it. Mappings stay valid."""
-        os.ftruncate(descriptor, nbytes)
-        self.span = map_file(descriptor, nbytes)
-        self.address: FileAddress = os.getpid(), descriptor, name, nbytes
+        self.descriptor = syscalls.memfd_create(name)
+        self.address: FileAddress = os.getpid(), self.descriptor, name, nbytes
+        self.span = Span()
+        if nbytes:
+            self.resize(nbytes)
+
+    def resize(self, nbytes: int) -> None:
+        """Set its length, and map all of it."""
+        os.ftruncate(self.descriptor, nbytes)
+        self.span = map_file(self.descriptor, nbytes)
+
+    def close(self) -> None:
+        """Close the descriptor, so that no more processes can open it. Mappings stay valid."""
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    __del__ = close
 
 
-def map_shared_file(address: FileAddress) -> Span:
-    """Map another process's `SharedFile`, or raise OSError."""
+def map_shared_file(address: FileAddress, resize: bool = False) -> Span:
+    """Map another process's `SharedFile`, or raise OSError. ``resize`` sets its length first."""
     process, number, name, nbytes = address
     # Process ids are reused, and differ between containers: open nothing but the named file.
     found = os.open(f"/proc/{process}/fd/{number}", os.O_PATH)
     try:
         if not os.readlink(f"/proc/self/fd/{found}").startswith(f"/memfd:{name}"):
             raise OSError(f"process {process} does not have the window's file")
-        with open(f"/proc/self/fd/{found}", "r+b", buffering=0) as file:
-            return map_file(file.fileno(), nbytes)
+        descriptor = os.open(f"/proc/self/fd/{found}", os.O_RDWR)
+        try:
+            if resize:
+                os.ftruncate(descriptor, nbytes)
+            return map_file(descriptor, nbytes)
+        finally:
+            os.close(descriptor)
     finally:
         os.close(found)
 

@@ -3,7 +3,7 @@ cimport cython
 from aiompi._util.coroutine cimport InlineCoroutine
 from aiompi.core.requests cimport Request
 from aiompi.datatypes.buffers cimport Buffer
-from aiompi.datatypes.decoder cimport parse_buffer
+from aiompi.datatypes.decoder cimport decode_spec, parse_buffer
 from aiompi.leaf cimport objects, threads
 from aiompi.leaf.window cimport fence
 from aiompi.ops.reducer cimport OpBase
@@ -51,4 +51,5 @@ cdef object _flush(WindowState window, str name, object rank, bint remote)
 cdef object start(WindowState window, str name, WinCall call)
 @cython.locals(old=Buffer, data=Buffer, expected=Buffer, reads_only=bint)
 cdef OriginQueue _decode_update(WindowState window, str name, WinCall call)
+cdef Buffer _decode(Buffer memory, object spec, bint writable)
 cdef bint _is_no_op(OpBase op) noexcept

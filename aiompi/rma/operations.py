@@ -9,8 +9,8 @@ from typing import Any
 
 from aiompi._util.coroutine import InlineCoroutine
 from aiompi.core.requests import Request
-from aiompi.datatypes.buffers import NOTHING
-from aiompi.datatypes.decoder import parse_buffer
+from aiompi.datatypes.buffers import NOTHING, Buffer
+from aiompi.datatypes.decoder import decode_spec, parse_buffer
 from aiompi.errors import MPIError
 from aiompi.leaf import objects, threads
 from aiompi.leaf.window import fence
@@ -360,7 +360,7 @@ def start(window: WindowState, name: str, call: WinCall) -> Any:
     access, kind = window.access, call.kind
     try:
         if kind <= GET:
-            data = parse_buffer(call.origin, kind == GET)
+            data = _decode(access.first, call.origin, kind == GET)
             queue = window.target_of(name, call.rank)
             if queue is not None:
                 access.check_copy(data, call.target, kind == PUT)
@@ -376,15 +376,16 @@ def start(window: WindowState, name: str, call: WinCall) -> Any:
         raise
     finally:
         call.origin = None
+    window.access = RmaAccess()  # the target is PROC_NULL
     return window.completed()
 
 
 def _decode_update(window: WindowState, name: str, call: WinCall) -> OriginQueue | None:
     access, kind, op, result = window.access, call.kind, call.op, call.result
     call.op = call.result = None
-    old = NOTHING if kind == ACCUMULATE else parse_buffer(result, True)
+    old = NOTHING if kind == ACCUMULATE else _decode(access.second, result, True)
     reads_only = kind in (GET_ACCUMULATE, FETCH) and isinstance(op, OpBase) and _is_no_op(op)
-    data = old if reads_only else parse_buffer(call.origin, False)
+    data = old if reads_only else _decode(access.first, call.origin, False)
     expected = parse_buffer(op, False) if kind == SWAP else data
     queue = window.target_of(name, call.rank)
     if queue is None:
@@ -396,6 +397,11 @@ def _decode_update(window: WindowState, name: str, call: WinCall) -> OriginQueue
     else:
         access.check_accumulate(data, None if kind == ACCUMULATE else old, call.target, op)
     return queue
+
+
+def _decode(memory: Buffer, spec: Any, writable: bool) -> Buffer:
+    buffer = decode_spec(memory, spec, writable)
+    return parse_buffer(spec, writable) if buffer is None else buffer
 
 
 def _is_no_op(op: OpBase) -> bool:

@@ -316,6 +316,8 @@ class OriginQueue(DirectTarget):
         has_ticket = self._needs_no_op() and self.is_mapped()
         if has_ticket:
             assert self.ticket_lock is not None
+            if self.ticket_lock.try_uncontended(exclusive):
+                return None
             self.ticket_lock.enqueue(self.context.rank, exclusive)
             if self.ticket_lock.poll(self.context.engine):
                 return None

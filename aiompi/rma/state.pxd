@@ -6,7 +6,7 @@ from aiompi.core.context cimport Context
 from aiompi.core.operation cimport Operation, WaitSet
 from aiompi.core.progress cimport ProgressEngine
 from aiompi.core.requests cimport Request, request_for
-from aiompi.leaf cimport objects
+from aiompi.leaf cimport ints, objects
 from aiompi.leaf.memory cimport Span
 from aiompi.leaf.window cimport fence
 from aiompi.rma.accumulate cimport AccumulateOp
@@ -50,6 +50,7 @@ cdef class WindowState:
     cpdef OriginQueue queue(self, int rank)
     @cython.locals(queue=OriginQueue)
     cdef OriginQueue _new_queue(self, int rank)
+    @cython.locals(number=int)
     cdef OriginQueue queue_of(self, object name, object role, object rank)
     cdef OriginQueue target_of(self, object name, object rank)
     cdef int check_target(self, OriginQueue queue, RmaAccess access) except -1

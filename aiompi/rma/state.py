@@ -21,7 +21,7 @@ from aiompi.errors import (
     MPIError,
     ProcFailedError,
 )
-from aiompi.leaf import objects
+from aiompi.leaf import ints, objects
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import ATOMIC, fence
 from aiompi.rma.accumulate import AccumulateOp
@@ -172,7 +172,9 @@ class WindowState:
         if not self.freed:
             self.close(True)
             return
-        Rank.of(self.context).contexts.free(self.context)
+        owner: Any = self.context.owner
+        owner.contexts.free(self.context)
+        self.handler.rma_ops = self.handler.on_unused_by_all = list  # leave no cycle to collect
         if self.pooled is not None and self.handler.exposed is None:
             self.pooled[0].give_back(self.pooled[1])
             self.pooled = None
@@ -238,6 +240,9 @@ class WindowState:
 
     def queue_of(self, name: str, role: str, rank: Any) -> OriginQueue | None:
         """Check a rank argument, and return its queue, or None for ``PROC_NULL``."""
+        number = ints.small_int(rank, -1)
+        if 0 <= number < len(self.targets) and (queue := self.targets[number]) is not None:
+            return queue
         number = self.context.check_rank(name, role, rank, False)
         return None if number == PROC_NULL else self.queue(number)
 

@@ -11,7 +11,7 @@ from aiompi.datatypes.dataloop cimport ItemLayout
 from aiompi.leaf.memory cimport Span
 from aiompi.leaf.window cimport Control, address_of, fence
 from aiompi.rma.accumulate cimport AccumulateOp
-from aiompi.rma.channel cimport Condition, RmaChannel, new_buffer, reply_tag
+from aiompi.rma.channel cimport Condition, RmaChannel, new_buffer, reply_tag, zeroed
 from aiompi.rma.exposed cimport ExposedMemory
 from aiompi.rma.locks cimport TicketLock
 from aiompi.rma.op_queue cimport OpQueue

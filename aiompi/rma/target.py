@@ -30,6 +30,7 @@ from aiompi.rma.channel import (
     new_buffer,
     reply_tag,
     with_call_name,
+    zeroed,
 )
 from aiompi.rma.exposed import ExposedMemory
 from aiompi.rma.locks import TicketLock
@@ -145,7 +146,7 @@ class TargetHandler(RmaChannel):
         """By owner: this rank's lock, and those of the targets on the direct path."""
         self.posts = protocol.array_start(protocol.POSTS, context.size)
         self.completes = protocol.array_start(protocol.COMPLETES, context.size)
-        self.used = Span(bytearray(16 * (self.completes - self.posts)))
+        self.used = zeroed(16 * (self.completes - self.posts))
         """How many notices of each count have been used. So only its sender writes a count."""
         self.regions: dict[str, tuple[Region | None, Callable[[], bool]]] = {}
         """By transport: the registered memory, and a test of whether it is still valid."""
@@ -160,7 +161,7 @@ class TargetHandler(RmaChannel):
         self.unused: set[int] = set()
         """The ranks that have abandoned the window, among this one and its children in the tree."""
         self.reported_to = -1
-        self.on_unused_by_all: Callable[[], None] = lambda: None
+        self.on_unused_by_all: Callable[[], Any] = list
 
     def open(self, memory: Span | None, control: Span, listed: bool) -> None:
         """Begin to serve ``memory``. None means a dynamic window; see `ExposedMemory`."""
@@ -279,7 +280,7 @@ class TargetHandler(RmaChannel):
             ticket_lock.fail_waiters(self.freed_by(self.context.rank))
         self.ticket_locks.clear()
         # This releases the old mapping.
-        self.control = Control(Span(bytearray(protocol.control_size(self.context.size))))
+        self.control = Control(zeroed(protocol.control_size(self.context.size)))
         self.drop_regions()
 
     def drop_regions(self) -> None:

@@ -10,9 +10,8 @@ from typing import Any, Self, TypeVar
 
 from aiompi._util.attributes import AttributeMethods, Attributes, KeyvalTable, delete_all
 from aiompi._util.call_site import caller_site, format_site
-from aiompi._util.coroutine import CallCoroutine, call_coroutine
+from aiompi._util.coroutine import CallCoroutine
 from aiompi._util.handles import HandleMethods
-from aiompi.collectives.plans.constructors import construct_alone
 from aiompi.comm.communicator import COMM_SELF, Intracomm
 from aiompi.comm.constructors import Tag
 from aiompi.comm.errhandlers import ErrhandlerMethods
@@ -23,7 +22,7 @@ from aiompi.core.rank import Rank
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import address_of
-from aiompi.rma.constructors import WinCreation, span_of
+from aiompi.rma.constructors import WinCreation, free_alone, free_call, span_of
 from aiompi.rma.epochs import WinEpochs, check_freeable
 from aiompi.rma.exposed import ExposedMemory
 from aiompi.rma.state import (
@@ -203,14 +202,12 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
             f"<aiompi.Win of {window.memory.nbytes} bytes, rank {context.rank} of {context.size}>"
         )
 
+    def _bind(self, window: WindowState) -> None:
+        self._window, self._state = window, HandleState(window)
+
     @classmethod
     def _open(cls, creation: WinCreation) -> WinCoroutine[Self]:
-        async def body() -> Self:
-            handle = cls.__new__(cls)
-            handle._window = await creation.run()
-            handle._state = HandleState(handle._window)
-            return handle
-
+        body = partial(creation.run, cls)
         return WinCoroutine(creation.name, body, [phase.close for phase in creation.phases], None)
 
     @classmethod
@@ -359,18 +356,7 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
         check_freeable(window)
         if attributes := self._attributes("Free"):
             delete_all(self, attributes)
-        collective = _free_collective(window)
-
-        async def body() -> None:
-            busy = [queue for queue in window.queues if not queue.idle or queue.unconfirmed]
-            if busy and (rest := window.flush("Free", busy, True)) is not None:
-                await rest
-            window.check_no_rank_died("Free")
-            await collective
-            self._close(window, True)
-
-        close_alone = partial(self._close, window, False)
-        return call_coroutine("Win.Free", body, collective.close, close_alone)
+        return free_call(self, window)
 
     async def free(self) -> None:
         """The same as `Free`, but does nothing on a null handle.
@@ -396,14 +382,7 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
                 await self.free()
         finally:
             if window is not None and not window.freed:
-                if window.context.engine.thread:
-                    _free_collective(window).close()
-                self._close(window, False)
-
-    def _close(self, window: WindowState, orderly: bool) -> None:
-        if not (orderly or window.freed):
-            Rank.of(window.context).contexts.dropped.append(window.abandon)
-        window.close(orderly)
+                free_alone(window)
 
     def Attach(self, memory: Any) -> None:
         """Add memory to a dynamic window, which keeps it alive. It is local.
@@ -528,11 +507,6 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
     def model(self) -> int:
         """``WIN_UNIFIED``: there is only one copy of a window's memory."""
         return int(self.Get_attr(WIN_MODEL))
-
-
-def _free_collective(window: WindowState) -> Coroutine[Any, Any, Any]:
-    arguments = ("Win.Free", lambda seed: None, lambda seed, nothing: None)
-    return window.comm._collective("Win.Free", 0, False, construct_alone, arguments)
 
 
 WIN_NULL = Win()
