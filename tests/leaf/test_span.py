@@ -212,10 +212,10 @@ def test_an_unknown_kernel_says_so_and_writes_nothing(Span):
 
 
 @pytest.mark.parametrize("nbytes", [2047, 2048, 2049, 5000])
-def test_long_writes_are_exact_at_any_alignment_and_overlap(nbytes):
+def test_long_writes_are_exact_at_any_alignment_and_overlap(Span, nbytes):
     original = np.random.default_rng(0).bytes(16384)
     for start in (0, 1, 31, 33, 4000 - nbytes // 2, 3999, 4001, 4000 + nbytes, 10_003):
-        memory, expected = bytearray(original), bytearray(original)
-        Span(memory).write(start, Span(memory), 4000, nbytes)
+        data, expected = bytearray(original), bytearray(original)
+        Span(data).write(start, Span(data), 4000, nbytes)
         expected[start : start + nbytes] = original[4000 : 4000 + nbytes]
-        assert memory == expected
+        assert data == expected
