@@ -14,6 +14,7 @@ from aiompi.core.futures import log_error
 from aiompi.core.operation import Operation, WaitSet
 from aiompi.core.requests import Request, request_of
 from aiompi.core.send import Send
+from aiompi.datatypes.decoder import decode
 from aiompi.datatypes.specs import as_array
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 
@@ -38,6 +39,12 @@ class BufferAutomatic:
 BUFFER_AUTOMATIC: BufferAutomatic = object.__new__(BufferAutomatic)
 
 
+def writable_size(buf: Any) -> int:
+    """The length in bytes of a buffer that is being attached, or an argument error."""
+    buffer = decode(buf, None, -1, 0, True)
+    return as_array(buf, True)[0].nbytes if buffer is None else buffer.size
+
+
 class SendBuffer:
     """What was attached, and the buffered sends that are still in this process."""
 
@@ -52,7 +59,7 @@ class SendBuffer:
         if self.attached is not None:
             raise ArgumentValueError("a buffer is attached already; detach it", ErrorClass.BUFFER)
         automatic = buf is None or buf is BUFFER_AUTOMATIC
-        self.limit = None if automatic else as_array(buf, True)[0].nbytes
+        self.limit = None if automatic else writable_size(buf)
         self.attached = BUFFER_AUTOMATIC if automatic else buf
 
     def start(self, context: Context, send: Send) -> Operation:
@@ -89,9 +96,14 @@ class SendBuffer:
 
     async def flush(self) -> None:
         """Wait until the present sends have left."""
-        request = await self.start_flush()
-        if not request.done():
-            await request.Wait()
+        if self.sends:
+            request = await self.start_flush()
+            if not request.done():
+                await request.Wait()
+        elif (rank := current_rank()) is None:
+            await asyncio.sleep(0)
+        elif rank.peer_table.engine.must_yield():
+            await rank.peer_table.engine.yield_now()
 
     async def detach(self) -> Any:
         """Flush, then lift the limit and return what was attached."""

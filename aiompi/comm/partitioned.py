@@ -591,7 +591,8 @@ class PartitionedReceive(Transfer):
         table.reader.receive, table.reader.done = self, False
         table.queues.polling = table.reader
         try:
-            table.queues.read_ring(table.context.targets.peer(self.peer_rank).inbound, table.reader)
+            sender = table.context.targets.peer(self.peer_rank).inbound
+            table.queues.read_ring(sender, table.reader, True)
         finally:
             table.queues.polling = table.reader.receive = None
             self._receive_next()

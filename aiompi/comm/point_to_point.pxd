@@ -4,11 +4,13 @@ from libc.stdint cimport int64_t
 from aiompi._util.coroutine cimport InlineCoroutine
 from aiompi.comm.base cimport CommBase
 from aiompi.core.context cimport Context
+from aiompi.core.message cimport recycle_span
 from aiompi.core.operation cimport Operation
 from aiompi.core.receive cimport InlineReceive, Receive
 from aiompi.core.requests cimport Request, request_for
 from aiompi.core.status cimport Status, check_status
 from aiompi.datatypes.buffers cimport Buffer
+from aiompi.datatypes.decoder cimport recycle_buffer
 from aiompi.leaf cimport objects
 
 cdef int SYNCHRONOUS, OBJECT, NONBLOCKING, BUFFERED
@@ -42,6 +44,7 @@ cdef class CommCall(InlineCoroutine):
 
 
 cdef CommCall last_call
+cdef Status last_status
 
 @cython.locals(call=CommCall)
 cdef CommCall comm_call(CommBase comm, str name, CommStep run, int mode)

@@ -13,6 +13,7 @@ from aiompi.comm.base import CommBase
 from aiompi.comm.buffered import process_buffer
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from aiompi.core.context import Context
+from aiompi.core.message import recycle_span
 from aiompi.core.operation import BUFFERED, NONBLOCKING, OBJECT, Operation
 from aiompi.core.receive import Discard, Receive, decoding_error
 from aiompi.core.requests import Request, after_yield, request_for, request_of
@@ -20,6 +21,7 @@ from aiompi.core.send import Send
 from aiompi.core.status import Status, check_status
 from aiompi.core.wire import SYNCHRONOUS
 from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.decoder import recycle_buffer
 from aiompi.errors import ArgumentValueError, PeerLeftError
 from aiompi.leaf import objects
 
@@ -102,7 +104,7 @@ class CommCall(InlineCoroutine):
     ) -> Any:
         """End a blocking call with a receive. It makes an operation only if it has to."""
         if not context.needs_operation(source):
-            polled = context.poll_for(buffer, buffer is None, source, tag)
+            polled = context.poll_for(buffer, source, tag)
             if polled.received:
                 return self.received(context, self._name, source, tag, status)
             if not polled.done:
@@ -118,18 +120,23 @@ class CommCall(InlineCoroutine):
         self, context: Context, name: str, source: int, tag: int, status: Status | None
     ) -> Any:
         """The result of a call for which the rank's `InlineReceive` has received."""
+        global last_status
         polled = context.peer_table.inline_receive
         if status is not None:
             polled.fill(status)
         if not polled.as_object:
-            found = Status.__new__(Status)
+            found = last_status
+            if objects.references(found) != 2:
+                found = last_status = Status.__new__(Status)
             polled.fill(found)
             return found
         payload, polled.payload = polled.payload, None
         sender, sent_tag = polled.source, polled.tag
         assert payload is not None
         try:
-            return context.codec.decode(payload)
+            value = context.codec.decode(payload)
+            recycle_span(payload)
+            return value
         except Exception as cause:
             failed = context.new_receive(name, None, source, tag)
             error = decoding_error(failed.describe(), sender, sent_tag, cause)
@@ -142,6 +149,8 @@ class CommCall(InlineCoroutine):
 
 last_call: CommCall | None = None
 """A finished call. The next one uses it again if nothing else refers to it."""
+last_status = Status()
+"""The result of a receive. Most callers drop it, and then the next receive uses it again."""
 
 
 def comm_call(comm: CommBase, name: str, run: Callable[[CommCall], Any], mode: int) -> CommCall:
@@ -193,10 +202,12 @@ def run_send(call: CommCall) -> Any:
         if operation is not context.peer_table.completed or context.engine.must_yield():
             call.result_of(operation, None)
             operation.recycle()
+        recycle_buffer(payload)
         return None
     if mode & OBJECT and payload.borrowed and not operation.done:
         call._inner = request_once_copied(operation)
         return None
+    recycle_buffer(payload)
     return call.request_of(operation)
 
 
@@ -217,7 +228,9 @@ def run_receive(call: CommCall) -> Any:
     buffer = context.room(name, call.recvbuf, call.mode & OBJECT != 0, source)
     if call.mode & NONBLOCKING:
         return call.request_of(context.receive(name, buffer, source, tag))
-    return call.receive(context, buffer, source, tag, status)
+    value = call.receive(context, buffer, source, tag, status)
+    recycle_buffer(buffer)
+    return value
 
 
 class CommPointToPoint(CommBase):

@@ -14,9 +14,10 @@ from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from aiompi.core.context import Context
 from aiompi.core.message import IncomingMessage
 from aiompi.core.operation import NONBLOCKING, OBJECT, receive_arguments
-from aiompi.core.receive import PostedReceive, Probe
+from aiompi.core.receive import InlineReceive, PostedReceive, Probe
 from aiompi.core.requests import Request
 from aiompi.core.status import Status, check_status
+from aiompi.datatypes.decoder import recycle_buffer
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 from aiompi.transports.table import POLL_IN
 
@@ -50,42 +51,62 @@ def look(context: Context, name: str, source: int, tag: int, status: Status | No
     return False
 
 
-def look_or_poll(context: Context, source: int, tag: int, status: Status | None) -> bool:
-    """`look`, after one poll unless a matching message is waiting already."""
-    context.engine.started += 1
-    if context.queues.unexpected.find(source, tag) is None:
-        context.engine.poll_now()
-    return look(context, "Iprobe", source, tag, status)
-
-
 def probe_now(comm: CommBase, source: Any, tag: Any, status: Any, claims: bool) -> Any:
     """`Comm.Iprobe`, or if it ``claims``, `Comm.Improbe`."""
     context = comm._here()
     rank = context.check_rank("Iprobe", "source", source, True)
     number = context.check_tag("Iprobe", tag, True)
-    found = look_or_poll(context, rank, number, check_status(status))
+    checked = check_status(status)
+    context.engine.started += 1
+    if context.queues.unexpected.find(rank, number) is None:
+        if rank >= 0 and not context.needs_operation(rank):
+            polled = context.probe_frames(rank, number, claims, False)
+            if polled.done and (polled.message is not None or not claims):
+                return found_in_frame(comm, polled, "Improbe", context.rank, rank, number, checked)
+        context.engine.poll_now()
+    found = look(context, "Iprobe", rank, number, checked)
     if not claims:
         return found
     return claim(comm, context, "Improbe", rank, number) if found else None
 
 
+def found_in_frame(
+    comm: CommBase,
+    polled: InlineReceive,
+    name: str,
+    rank: int,
+    source: int,
+    tag: int,
+    status: Status | None,
+) -> Any:
+    """The result of a probe that has seen its message in a ring, or has claimed it from a frame."""
+    if status is not None:
+        polled.fill(status)
+    message, polled.message = polled.message, None
+    return True if message is None else handle_on(comm, message, name, rank, source, tag)
+
+
 def run_probe(call: CommCall) -> Any:
     """The first step of `Comm.Probe` and of `Comm.Mprobe`."""
-    status = check_status(call.status)
+    status = None if call.status is None else check_status(call.status)
     context, name = call.comm._here(), "Mprobe" if call.mode else "Probe"
     source = context.check_rank(name, "source", call.source, True)
     tag = context.check_tag(name, call.recvtag, True)
     if context.needs_operation(source):
         arrived = source == PROC_NULL and not context.engine.must_yield()
+    elif context.engine.must_yield():
+        arrived = False
     else:
-        polled = context.poll_for(None, False, source, tag)
-        arrived = polled.done
-        if arrived and context.queues.unexpected.find(source, tag) is None:  # it is in its ring
-            if not call.mode:
-                if status is not None:
-                    polled.fill(status)
-                return True
-            context.engine.poll(POLL_IN)
+        context.engine.started += 1
+        arrived = context.queues.unexpected.find(source, tag) is not None
+        if not arrived:
+            polled = context.probe_frames(source, tag, call.mode == CLAIMS, True)
+            arrived = polled.done
+            in_ring = arrived and context.queues.unexpected.find(source, tag) is None
+            if polled.message is not None or (in_ring and not call.mode):
+                return found_in_frame(call.comm, polled, name, context.rank, source, tag, status)
+            if in_ring:
+                context.engine.poll(POLL_IN)
     if arrived and look(context, name, source, tag, status):
         return claim(call.comm, context, name, source, tag) if call.mode else True
     later = claim_later if call.mode else probe_later
@@ -234,28 +255,6 @@ class CommProbes(CommBase):
         return message
 
 
-class MessageClaim:
-    """What the copies of a `Message` share. ``message`` is None once one of them has received.
-
-    The other fields describe the probe.
-    """
-
-    message: IncomingMessage | None
-    name: str
-    rank: int
-    source: int
-    tag: int
-    site: Any
-
-    def __del__(self) -> None:
-        if self.message is not None:
-            log.warning(
-                "the message that %s(%s) on rank %d claimed at %s was never received",
-                *(self.name, receive_arguments(self.source, self.tag), self.rank),
-                format_site(self.site),
-            )
-
-
 class MessageBase:
     """The first base of a compiled class must be compiled too."""
 
@@ -271,22 +270,41 @@ class Message(MessageBase, HandleMethods):
     also equal every handle in their state, as in MPI.
     """
 
+    _comm: CommBase | None
+    _message: IncomingMessage | None
+    """None in a copy, and once it has been received."""
+    _original: "Message | None"
+    """In a copy: the handle that holds the message."""
+    _no_proc: bool
+    # These describe the probe.
+    _name: str
+    _rank: int
+    _source: int
+    _tag: int
+    _site: Any
+
     def __init__(self, message: "Message | None" = None) -> None:
-        if message is None:
-            self._hold(None, None, False)
-        else:
+        self._comm = self._message = self._original = None
+        self._no_proc = False
+        if message is not None:
             self._copy(message)
 
-    def _hold(self, comm: CommBase | None, message: IncomingMessage | None, no_proc: bool) -> None:
-        self._comm, self._no_proc = comm, no_proc
-        self._claim: MessageClaim = MessageClaim.__new__(MessageClaim)
-        self._claim.message = message
-
     def _copy(self, other: "Message") -> None:
-        self._comm, self._claim, self._no_proc = other._comm, other._claim, other._no_proc
+        self._comm, self._original, self._no_proc = other._comm, other._holder(), other._no_proc
+
+    def _holder(self) -> "Message":
+        return self if self._original is None else self._original
+
+    def __del__(self) -> None:
+        if self._message is not None:
+            log.warning(
+                "the message that %s(%s) on rank %d claimed at %s was never received",
+                *(self._name, receive_arguments(self._source, self._tag), self._rank),
+                format_site(self._site),
+            )
 
     def __bool__(self) -> bool:
-        return self._claim.message is not None or self._no_proc
+        return self._holder()._message is not None or self._no_proc
 
     def __eq__(self, other: object) -> bool:
         return self._equals(other) if isinstance(other, Message) else NotImplemented
@@ -294,10 +312,10 @@ class Message(MessageBase, HandleMethods):
     def _equals(self, other: "Message") -> bool:
         if self._is_constant() or other._is_constant():
             return (self._no_proc and other._no_proc) or not (self or other)
-        return self._claim is other._claim
+        return self._holder() is other._holder()
 
     def __hash__(self) -> int:
-        return id(self._claim) >> 4
+        return id(self._holder()) >> 4
 
     def _is_constant(self) -> bool:
         return self is MESSAGE_NULL or self is MESSAGE_NO_PROC
@@ -414,20 +432,21 @@ def handle_on(
 ) -> Message:
     """The handle on what a probe has claimed. A probe of ``PROC_NULL`` has no ``message``."""
     handle = Message.__new__(Message)
-    handle._hold(comm, message, message is None)
+    handle._comm, handle._message, handle._original = comm, message, None
+    handle._no_proc = message is None
     if message is not None:
-        shared = handle._claim
-        shared.name, shared.rank, shared.source, shared.tag = name, rank, source, tag
-        shared.site = caller_site()
+        handle._name, handle._rank, handle._source, handle._tag = name, rank, source, tag
+        handle._site = caller_site()
     return handle
 
 
 def run_mrecv(call: CommCall) -> Any:
     """The first step of every receive of a `Message`, which is the call's ``source``."""
-    status = check_status(call.status)
+    status = None if call.status is None else check_status(call.status)
     handle: Message = call.source
     call.source = None
-    name, message = MRECV_NAMES[call._name], handle._claim.message
+    holder = handle._holder()
+    name, message = MRECV_NAMES[call.mode >> 1], holder._message
     if handle._comm is None or (message is None and not handle._no_proc):
         raise ArgumentValueError(
             f"{name}: the message is MESSAGE_NULL, or was received already", ErrorClass.REQUEST
@@ -438,16 +457,17 @@ def run_mrecv(call: CommCall) -> Any:
     buffer = context.room(name, call.recvbuf, call.mode & OBJECT != 0, source)
     blocking = not call.mode & NONBLOCKING
     if message is not None and blocking and context.receive_claimed(message, buffer):
-        handle._claim.message = None
+        holder._message = None
         tag = message.tag
         message.recycle()
+        recycle_buffer(buffer)
         return call.received(context, name, source, tag, status)
     receive = context.new_receive(name, buffer, source, ANY_TAG if message is None else message.tag)
     if message is None:
         handle._no_proc = handle is MESSAGE_NO_PROC
         receive.finish(None)
     else:
-        handle._claim.message = None
+        holder._message = None
         receive.queues = context.queues
         receive.bind(message)
         message = None  # so that it can be used again
@@ -458,8 +478,8 @@ def run_mrecv(call: CommCall) -> Any:
     return value
 
 
-MRECV_NAMES = {"Recv": "Mrecv", "recv": "mrecv", "Irecv": "Imrecv", "irecv": "imrecv"}
-"""MPI's names, for messages."""
+MRECV_NAMES = ("Mrecv", "mrecv", "Imrecv", "imrecv")
+"""MPI's names, for messages. The index is made of the bits OBJECT and NONBLOCKING."""
 NO_COMM = CommBase()
 MESSAGE_NULL = Message()
 _alone = CommBase()

@@ -8,6 +8,7 @@ from aiompi.core.operation cimport Operation
 from aiompi.core.receive cimport Receive
 from aiompi.core.send cimport Send
 from aiompi.core.status cimport Status, check_status
+from aiompi.datatypes.decoder cimport recycle_buffer
 
 cdef int NONBLOCKING, OBJECT, PROC_NULL
 

@@ -17,6 +17,7 @@ from aiompi.core.receive import Receive
 from aiompi.core.requests import Request, request_of
 from aiompi.core.send import Send
 from aiompi.core.status import Status, check_status
+from aiompi.datatypes.decoder import recycle_buffer
 
 
 class SendrecvOperation(Operation):
@@ -106,8 +107,11 @@ def run_sendrecv(call: CommCall) -> Any:
     tag = context.check_tag(name, call.recvtag, True)
     buffer = context.room(name, call.recvbuf, as_object, source)
     if context.send_now(payload, dest, sendtag, context.send_flags):
+        recycle_buffer(payload)
         if not call.mode & NONBLOCKING:
-            return call.receive(context, buffer, source, tag, status)
+            value = call.receive(context, buffer, source, tag, status)
+            recycle_buffer(buffer)
+            return value
         receive = context.receive(name, buffer, source, tag)
         receive.after_send = dest != PROC_NULL
         return call.request_of(receive)

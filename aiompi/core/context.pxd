@@ -55,6 +55,7 @@ cdef class Context:
     @cython.locals(number=int)
     cpdef int64_t check_tag(self, object name, object tag, bint wildcard) except? -9
     cdef int64_t _check_unusual_tag(self, object name, object tag, bint wildcard) except? -9
+    @cython.locals(buffer=Buffer)
     cpdef Buffer parse(self, object name, object spec, bint writable)
     cpdef Buffer encode(self, object name, object value)
     cdef Buffer payload(self, object name, object data, bint as_object, int dest)
@@ -72,7 +73,8 @@ cdef class Context:
     cdef Receive receive(self, object name, Buffer buffer, int source, int64_t tag)
     cdef bint needs_operation(self, int source) except -1
     @cython.locals(message=IncomingMessage)
-    cdef InlineReceive poll_for(self, Buffer buffer, bint as_object, int source, int64_t tag)
+    cdef InlineReceive poll_for(self, Buffer buffer, int source, int64_t tag)
+    cdef InlineReceive probe_frames(self, int source, int64_t tag, bint claims, bint waits)
     cdef bint receive_claimed(self, IncomingMessage message, Buffer buffer) except -1
     @cython.locals(scoped=bint)
     cpdef object post(self, ReceiveQueues queues, PostedReceive receive)

@@ -5,6 +5,7 @@ and collectives the odd one after it. An intercommunicator's collectives run in 
 two further on, over both of its groups.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -225,11 +226,13 @@ class Context:
 
     def parse(self, name: str, spec: Any, writable: bool) -> Buffer:
         """The buffer for a buffer spec, or an argument error."""
+        buffer = None
         try:
-            return parse_buffer(spec, writable)
-        except MPIError as error:
-            error.args = (f"{name} on rank {self.rank}: {error}",)
-            raise
+            buffer = parse_buffer(spec, writable)
+        finally:  # compiled, an `except` would walk through all the coroutines that await this
+            if buffer is None and isinstance(error := sys.exception(), MPIError):
+                error.args = (f"{name} on rank {self.rank}: {error}",)
+        return buffer
 
     def encode(self, name: str, value: Any) -> Buffer:
         """The message for an object, or an argument error."""
@@ -328,19 +331,18 @@ class Context:
         scope = current_scope.get() if self.peer_table.scoped else None
         return scope is not None and scope.aborted
 
-    def poll_for(
-        self, buffer: Buffer | None, as_object: bool, source: int, tag: int
-    ) -> InlineReceive:
-        """Poll a short time for a message, and receive it if it fits. With neither, only probe.
+    def poll_for(self, buffer: Buffer | None, source: int, tag: int) -> InlineReceive:
+        """Poll a short time for a message, and receive it if it fits. No buffer means an object.
 
         If the result is not done, the task must yield. The result is valid until the next call.
         """
         polled, queues = self.peer_table.inline_receive, self.queues
-        polled.done = polled.received = False
+        polled.done = polled.received = polled.claims = False
         if self.engine.must_yield():
             return polled
         self.engine.started += 1
-        polled.buffer, polled.as_object, polled.source, polled.tag = buffer, as_object, source, tag
+        polled.buffer, polled.as_object = buffer, buffer is None
+        polled.source, polled.tag = source, tag
         try:
             message = queues.unexpected.find(source, tag) if queues.unexpected.count else None
             if message is not None:
@@ -355,6 +357,22 @@ class Context:
                 queues.poll_for(polled, self.engine, self.targets.peer(source).writer)
         finally:
             polled.buffer = None
+        return polled
+
+    def probe_frames(self, source: int, tag: int, claims: bool, waits: bool) -> InlineReceive:
+        """As `poll_for`, for a probe that no unexpected message matches.
+
+        If it ``waits``, the caller has asked ``must_yield``. If not, ``source`` is no wildcard.
+        """
+        polled = self.peer_table.inline_receive
+        polled.done = polled.received = polled.as_object = False
+        polled.source, polled.tag, polled.claims = source, tag, claims
+        if source == ANY_SOURCE:
+            self.queues.poll_for(polled, self.engine, None)
+        elif waits:
+            self.queues.poll_for(polled, self.engine, self.targets.peer(source).writer)
+        else:
+            self.queues.look_in_ring(polled, self.targets.peer(source).inbound)
         return polled
 
     def receive_claimed(self, message: IncomingMessage, buffer: Buffer | None) -> bool:

@@ -9,7 +9,7 @@ from aiompi.leaf cimport objects
 from aiompi.leaf.memory cimport Span
 
 cdef int CREDIT, EAGER, FIN, NOTICE, SYNCHRONOUS
-cdef FreeList FREE_MESSAGES
+cdef FreeList FREE_MESSAGES, FREE_SPANS
 cdef Span NOTHING
 
 
@@ -51,7 +51,13 @@ cdef class IncomingMessage(Header):
     cdef bint is_aborted(self) except -1
     cdef object count_received(self)
     cdef object recycle(self)
+    @cython.final
+    @cython.locals(target=Span)
+    cdef object release_target(self)
 
 
+@cython.locals(span=Span)
+cpdef Span private_span(Py_ssize_t nbytes)
+cpdef object recycle_span(Span span)
 @cython.locals(message=IncomingMessage)
 cpdef IncomingMessage new_message()

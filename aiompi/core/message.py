@@ -28,6 +28,7 @@ from aiompi.leaf import objects
 from aiompi.leaf.memory import Span
 
 FREE_MESSAGES = FreeList()
+FREE_SPANS = FreeList()
 
 
 class Inbound:
@@ -104,8 +105,7 @@ class IncomingMessage(Header):
         """Copy the payload into ``buffer``, or into private memory if that is None."""
         self.borrowed = buffer is not None
         if buffer is None:
-            buffer = Span.__new__(Span)
-            buffer.allocate(self.size)
+            buffer = private_span(self.size)
         self.target = buffer
         buffer.write(0, self.frame, self.frame_offset, self.size)
         self.frame = NOTHING
@@ -151,8 +151,14 @@ class IncomingMessage(Header):
         """The caller is about to drop it. See `aiompi._util.free_list`."""
         if self.kind == EAGER and objects.references(self) == 1:
             nothing: Any = None
-            self.inbound = self.frame = self.target = self.receiver = nothing
+            self.inbound = self.frame = self.receiver = nothing
+            self.release_target()
             FREE_MESSAGES.put(self)
+
+    def release_target(self) -> None:
+        """Let go of ``target``, because the payload is no longer needed."""
+        target, self.target = self.target, None
+        recycle_span(target)
 
     def drop(self, revoked: bool = False) -> None:
         """Throw it away. A send that waits for it completes, or fails if ``revoked``."""
@@ -178,6 +184,22 @@ class IncomingMessage(Header):
         """Move to private memory, so that it can be received again. Then finish ``receive``."""
         self.copy_out()
         receive.finish(None)
+
+
+def private_span(nbytes: int) -> Span:
+    """New memory for a payload."""
+    span: Span | None = FREE_SPANS.take()
+    if span is None:
+        span = Span.__new__(Span)
+    span.allocate(nbytes)
+    return span
+
+
+def recycle_span(span: Span | None) -> None:
+    """The caller is about to drop it. See `aiompi._util.free_list`."""
+    if type(span) is Span and objects.references(span) == 1:
+        span.release()
+        FREE_SPANS.put(span)
 
 
 def new_message() -> IncomingMessage:

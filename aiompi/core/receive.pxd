@@ -3,12 +3,13 @@ from libc.stdint cimport int64_t
 
 from aiompi._util.free_list cimport FreeList
 from aiompi.core.matching cimport Entry, MatchQueue, matches
-from aiompi.core.message cimport Inbound, IncomingMessage, Receiver, new_message
+from aiompi.core.message cimport Inbound, IncomingMessage, Receiver, new_message, private_span
 from aiompi.core.operation cimport Operation
 from aiompi.core.progress cimport Completable, ProgressEngine
 from aiompi.core.status cimport Status
 from aiompi.core.wire cimport FrameWriter, RawHeader
 from aiompi.datatypes.buffers cimport Buffer
+from aiompi.datatypes.decoder cimport recycle_buffer
 from aiompi.serialization.codec cimport Codec
 from aiompi.leaf cimport objects
 from aiompi.leaf.memory cimport Span
@@ -26,19 +27,24 @@ cdef class MessageHandler:
 cdef class InlineReceiver(Completable):
     cdef bint take(self, RawHeader header, Span frame, Py_ssize_t offset,
                    Py_ssize_t nbytes) except -1
+    cdef bint claim(self, ReceiveQueues queues, Inbound inbound, Span frame,
+                    Py_ssize_t offset) except -1
     cdef object on_message(self, IncomingMessage message)
 
 
 cdef class InlineReceive(InlineReceiver):
     cdef Buffer buffer
     cdef Span payload
-    cdef bint as_object, received
+    cdef IncomingMessage message
+    cdef bint as_object, claims, received
     cdef int source
     cdef int64_t tag, size
 
     @cython.locals(source=int, tag=int64_t)
     cdef bint take(self, RawHeader header, Span frame, Py_ssize_t offset,
                    Py_ssize_t nbytes) except -1
+    cdef bint claim(self, ReceiveQueues queues, Inbound inbound, Span frame,
+                    Py_ssize_t offset) except -1
     @cython.final
     cdef bint _fits(self, int element, int layout, int64_t size) noexcept
     cdef object on_message(self, IncomingMessage message)
@@ -58,8 +64,9 @@ cdef class ReceiveQueues:
     cdef Receive new_receive(self)
     cdef bint poll_for(self, InlineReceiver receiver, ProgressEngine engine,
                        FrameWriter sender) except -1
+    cdef bint look_in_ring(self, InlineReceiver receiver, Inbound inbound) except -1
     @cython.locals(looks=int, nbytes=Py_ssize_t)
-    cdef bint read_ring(self, Inbound inbound, Completable wanted) except -1
+    cdef bint read_ring(self, Inbound inbound, Completable wanted, bint waits) except -1
     @cython.locals(charge=Py_ssize_t, flags=int, source=int, token=int, entry=Entry,
                    receive=Receive)
     cdef bint offer(self, Inbound inbound, Span frame, Py_ssize_t offset,
@@ -124,6 +131,7 @@ cdef class Receive(PostedReceive):
     cdef object advance(self)
     cdef object _begin_unpacking(self, IncomingMessage message, Buffer buffer)
     cpdef Span payload(self)
+    @cython.locals(buffer=Buffer)
     cdef object _finish_message(self)
     cpdef bint failed(self) except -1
     cdef object _decode(self)

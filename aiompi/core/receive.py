@@ -15,13 +15,14 @@ from aiompi._util.free_list import FreeList
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from aiompi.core.credits import MESSAGE_OVERHEAD
 from aiompi.core.matching import Entry, MatchQueue, matches
-from aiompi.core.message import Inbound, IncomingMessage, Receiver, new_message
+from aiompi.core.message import Inbound, IncomingMessage, Receiver, new_message, private_span
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, WORKED, Completable, ProgressEngine
 from aiompi.core.status import Status
 from aiompi.core.wire import EAGER, FIN, NOT_NEEDED, NOTICE, SYNCHRONOUS, FrameWriter, RawHeader
 from aiompi.datatypes.arrays import arranged, begins_with
 from aiompi.datatypes.buffers import NOTHING, Buffer
+from aiompi.datatypes.decoder import recycle_buffer
 from aiompi.datatypes.elements import OBJECT, compatible, element_name
 from aiompi.errors import (
     ErrorClass,
@@ -95,6 +96,10 @@ class InlineReceiver(Completable):
         """Consume a message that matches no posted receive, or return False to leave it."""
         return False
 
+    def claim(self, queues: "ReceiveQueues", inbound: Inbound, frame: Span, offset: int) -> bool:
+        """After `take` has left a message: keep it for a later receive, or return False."""
+        return False
+
     def on_message(self, message: IncomingMessage) -> None:
         """A message was queued as unexpected, or handled. No later one may overtake it."""
         self.done = True
@@ -105,12 +110,14 @@ class InlineReceive(InlineReceiver):
 
     It takes the message if that simply fits: into ``buffer``, or for an object into ``payload``.
     Any other message is left for a `Receive`: in the unexpected queue, or still in its ring.
+    A matched probe ``claims`` the message instead, which is then its ``message``.
     """
 
     def __init__(self) -> None:
         self.buffer: Buffer | None = None
         self.payload: Span | None = None
-        self.as_object = self.received = self.done = False
+        self.message: IncomingMessage | None = None
+        self.as_object = self.claims = self.received = self.done = False
         self.source = self.tag = self.size = 0
         """What it matches. Once it has seen a frame or has ``received``, they describe that."""
 
@@ -123,12 +130,22 @@ class InlineReceive(InlineReceiver):
         if not self._fits(header.w4 >> 32 & 0x7FFFFFFF, header.w0 >> 4 & 15, nbytes):
             return False
         if self.buffer is None:
-            self.payload = Span.__new__(Span)
-            self.payload.allocate(nbytes)
+            self.payload = private_span(nbytes)
             self.payload.write(0, frame, offset, nbytes)
         else:
             self.buffer.write(0, frame, offset, nbytes)
         self.received = True
+        return True
+
+    def claim(self, queues: "ReceiveQueues", inbound: Inbound, frame: Span, offset: int) -> bool:
+        if not (self.claims and self.done):
+            return False
+        message = new_message()
+        message.decode(inbound.header)
+        message.arrive(inbound, frame, offset)
+        message.order = queues.next_order()
+        message.pull(None)
+        self.message = message
         return True
 
     def _fits(self, element: int, layout: int, size: int) -> bool:
@@ -194,19 +211,27 @@ class ReceiveQueues:
         """
         self.polling = receiver
         try:
-            if sender is not None and self.read_ring(sender.inbound, receiver):
+            if sender is not None and self.read_ring(sender.inbound, receiver, True):
                 return True
             return engine.poll_for(receiver)
         finally:
             self.polling = None
 
-    def read_ring(self, inbound: Inbound, wanted: Completable) -> bool:
+    def look_in_ring(self, receiver: InlineReceiver, inbound: Inbound) -> bool:
+        """As `poll_for`, but only for the frames of one peer that have arrived already."""
+        self.polling = receiver
+        try:
+            return self.read_ring(inbound, receiver, False)
+        finally:
+            self.polling = None
+
+    def read_ring(self, inbound: Inbound, wanted: Completable, waits: bool) -> bool:
         """`offer` the next frames of one peer, without a poll. True if ``wanted`` is done then."""
         vc, engine, header = inbound.writer.link.vc, inbound.writer.engine, inbound.header
         if vc is None or engine.polling or engine.spin == 0 or not engine.inline_pays:
             return False
         transport = inbound.writer.transport
-        looks = 1 if engine.oversubscribed or engine.jobs else RING_LOOKS
+        looks = RING_LOOKS if waits and not (engine.oversubscribed or engine.jobs) else 1
         engine.polling = True
         try:
             for _ in range(FRAMES_PER_READ):
@@ -249,11 +274,12 @@ class ReceiveQueues:
             receiver = self.polling
             if receiver is None or receiver.done:
                 return False
-            if not receiver.take(header, frame, offset, nbytes):
+            if receiver.take(header, frame, offset, nbytes):
+                counters = inbound.writer.counters_for(flags)
+                counters.receives += 1
+                counters.received_bytes += nbytes
+            elif flags or not receiver.claim(self, inbound, frame, offset):
                 return False
-            counters = inbound.writer.counters_for(flags)
-            counters.receives += 1
-            counters.received_bytes += nbytes
         if flags == SYNCHRONOUS:
             inbound.writer.send_control(FIN, token, NOT_NEEDED, inbound.writer.point_to_point)
         inbound.credit -= charge
@@ -508,7 +534,7 @@ class Receive(PostedReceive):
         if self.engine.must_yield():
             return False
         sender = self.sender
-        if self.done or (sender is not None and self.queues.read_ring(sender, self)):
+        if self.done or (sender is not None and self.queues.read_ring(sender, self, True)):
             return True
         return self.engine.poll_for(self)
 
@@ -684,13 +710,15 @@ class Receive(PostedReceive):
             message.count_received()
             if self.codec is not None:
                 self._decode()
-            message.receiver = message.target = None
+            message.receiver = None
+            message.release_target()
         elif self.copied:
             assert self.header is not None
             assert self.sender is not None
             self.sender.writer.point_to_point.receives += 1
             self.sender.writer.point_to_point.received_bytes += self.header.w3
-        self.buffer = None
+        buffer, self.buffer = self.buffer, None
+        recycle_buffer(buffer)
 
     def failed(self) -> bool:
         if self.done and self.codec is not None:

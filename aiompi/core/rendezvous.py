@@ -211,7 +211,8 @@ class RendezvousSender:
             return WORKED
         if copy.copied() == send.payload.size:
             self._count_direct_copy(send)
-            send.end(None)  # `copy` is released only when the FIN arrives
+            copy.pause()  # it lets go of the payload now, and is released when the FIN arrives
+            send.end(None)
         return FINISHED_JOB
 
     def _count_direct_copy(self, send: Send) -> None:

@@ -1,17 +1,22 @@
 cimport cython
 
+from aiompi._util.free_list cimport FreeList
 from aiompi.datatypes.buffers cimport (Buffer, NoncontiguousBuffer, items_of, overlapping,
                                        own_datatype, view_dataloop)
 from aiompi.datatypes.dataloop cimport Dataloop, DatatypeHandle, ItemLayout
+from aiompi.leaf cimport objects
 from aiompi.leaf.memory cimport count_of, ndim_of, order_of, shape_code
 
 cdef object ndarray
 cdef list DATATYPES
 cdef dict BY_CODE
+cdef FreeList FREE_BUFFERS
 cdef int NOT_AN_ARRAY, C_ORDER, FORTRAN_ORDER, STRIDED, FORTRAN, UNTYPED
 
 
+@cython.locals(memory=Buffer)
 cpdef Buffer parse_buffer(object spec, bint writable)
+cpdef object recycle_buffer(Buffer buffer)
 cpdef Buffer decode_spec(Buffer memory, object spec, bint writable)
 @cython.locals(datatype=DatatypeHandle)
 cpdef DatatypeHandle committed_datatype(object given)

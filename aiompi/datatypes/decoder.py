@@ -10,6 +10,7 @@ from typing import Any
 
 from numpy import asarray, ndarray
 
+from aiompi._util.free_list import FreeList
 from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.buffers import (
     Buffer,
@@ -25,6 +26,7 @@ from aiompi.datatypes.elements import FORTRAN, UNTYPED
 from aiompi.datatypes.named import BYTE, NUMBER_TYPES
 from aiompi.datatypes.specs import parse_spec, view_as_array
 from aiompi.errors import MPIError
+from aiompi.leaf import objects
 from aiompi.leaf.memory import (
     C_ORDER,
     FORTRAN_ORDER,
@@ -40,14 +42,24 @@ from aiompi.leaf.memory import (
 DATATYPES = [NUMBER_TYPES.get(number, BYTE) for number in range(RAW_BYTES + 1)]
 BY_CODE: dict[str, DatatypeBase] = {}
 MOST_CODES = 256
+FREE_BUFFERS = FreeList()
 
 
 def parse_buffer(spec: Any, writable: bool) -> Buffer:
     """The buffer for any buffer spec, or an argument error."""
-    buffer = decode_spec(Buffer.__new__(Buffer), spec, writable)
+    memory: Buffer | None = FREE_BUFFERS.take()
+    buffer = decode_spec(Buffer.__new__(Buffer) if memory is None else memory, spec, writable)
     if buffer is None:
         return parse_spec(spec, writable)
     return buffer
+
+
+def recycle_buffer(buffer: Buffer | None) -> None:
+    """The caller is about to drop it. See `aiompi._util.free_list`."""
+    if type(buffer) is Buffer and objects.references(buffer) == 1:
+        buffer.release()
+        buffer.clear()
+        FREE_BUFFERS.put(buffer)
 
 
 def decode_spec(memory: Buffer, spec: Any, writable: bool) -> Buffer | None:

@@ -77,6 +77,30 @@ async def test_a_small_synchronous_send_waits_for_the_receive_and_not_for_a_prob
         assert room == b"abc"
 
 
+@pair
+@pytest.mark.parametrize("source", [1, MPI.ANY_SOURCE])
+@pytest.mark.parametrize("waits", [True, False])
+async def test_a_message_that_was_claimed_from_its_frame_goes_back_to_its_place(
+    comm, source, waits
+):
+    room = np.zeros(1)
+    for _ in range(20):
+        if await answered(comm, (np.full(1, 5.0), 5), (np.full(1, 6.0), 6)):
+            status = MPI.Status()
+            message = await comm.Mprobe(source, status=status) if waits else None
+            while message is None:
+                message = comm.Improbe(source, status=status)
+            assert (status.source, status.tag, status.count) == (1, 5, 8)
+            while not comm.Iprobe(1, status=status):
+                pass
+            assert status.tag == 6
+            request = await MPI.Message(message).Irecv(room)
+            assert not message
+            assert request.cancel()
+            for tag in (5, 6):
+                assert (await comm.Recv(room)).tag == room[0] == tag
+
+
 @alone
 async def test_calls_and_requests_that_are_kept_stay_as_they_were(comm):
     calls, requests, statuses = [], [], []
