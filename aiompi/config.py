@@ -4,8 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from aiompi.errors import ArgumentValueError
 
@@ -92,13 +91,17 @@ def count_between(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
+_declared: list[tuple[Callable[[str], Any], str]] = []
+
+
 def setting(default: T, parse: Callable[[str], T], meaning: str) -> T:
-    """Declare one field of `Settings`."""
-    return field(default=default, metadata={"parse": parse, "meaning": meaning})
+    """Declare the next field of `Settings`."""
+    _declared.append((parse, meaning))
+    return default
 
 
-@dataclass(frozen=True)
-class Settings:
+# Not a dataclass: importing `dataclasses` would cost every rank 150 KiB.
+class Settings(NamedTuple):
     """The settings of one rank. Field ``x`` is read from ``AIOMPI_X``."""
 
     transports: tuple[str, ...] = setting(
@@ -148,9 +151,7 @@ class Settings:
     rank: int | None = setting(None, whole_number, "This process's rank, without a launcher.")
     size: int | None = setting(None, whole_number, "The number of ranks, without a launcher.")
     rendezvous: str = setting("", str, "The `host:port` at which rank 0 meets the others.")
-    secret: str = field(
-        default="", repr=False, metadata={"parse": str, "meaning": "The secret that admits a rank."}
-    )
+    secret: str = setting("", str, "The secret that admits a rank.")
     libpmix: str = setting("", str, "The PMIx library to load. Unset: the launcher's.")
     name_directory: str = setting(
         "", str, "Where published names are kept. Unset: one for each user and host."
@@ -188,19 +189,26 @@ class Settings:
         "The most that one libfabric read, write or tagged send moves.",
     )
 
+    def __repr__(self) -> str:
+        return f"Settings({self.without_secret().variables()})"
+
+    def without_secret(self) -> Self:
+        """These settings as they may be shown."""
+        return self._replace(secret=self.secret and "(hidden)")
+
     def variables(self) -> dict[str, str]:
         """The variables that give these settings, without those of defaults."""
         found = {}
-        for entry in fields(self):
-            if (value := getattr(self, entry.name)) != entry.default:
+        for name, value in self._asdict().items():
+            if value != self._field_defaults[name]:
                 text = ",".join(value) if isinstance(value, tuple) else str(value)
-                found[PREFIX + entry.name.upper()] = text
+                found[PREFIX + name.upper()] = text
         return found
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str] = os.environ) -> Self:
         """Read the settings; raise `ArgumentValueError` for a bad value or a misspelled name."""
-        declared = {entry.name.upper(): entry for entry in fields(cls)}
+        declared = {name.upper(): parse for name, (parse, _) in DECLARED.items()}
         values: dict[str, Any] = {}
         for variable, text in environ.items():
             name = variable.removeprefix(PREFIX)
@@ -208,7 +216,7 @@ class Settings:
                 continue
             if name in declared:
                 try:
-                    values[name.lower()] = declared[name].metadata["parse"](text.strip())
+                    values[name.lower()] = declared[name](text.strip())
                 except ValueError as wanted:
                     raise ArgumentValueError(f"{variable}={text!r}: expected {wanted}") from None
                 continue
@@ -222,3 +230,7 @@ class Settings:
                 )
             logging.getLogger("aiompi").warning("%s is not a setting; ignored", variable)
         return cls(**values)
+
+
+DECLARED = dict(zip(Settings._fields, _declared, strict=True))
+"""The parser and the meaning of each setting."""

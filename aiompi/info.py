@@ -9,10 +9,9 @@ import platform
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import fields, replace
 from importlib.metadata import entry_points, version
 
-from aiompi.config import OFI_FEATURES, OFI_REGISTRATION, PREFIX, Settings
+from aiompi.config import DECLARED, OFI_FEATURES, OFI_REGISTRATION, PREFIX, Settings
 from aiompi.errors import MPIError
 from aiompi.runtime import is_compiled
 from aiompi.transports import selection
@@ -58,7 +57,7 @@ def _transports(settings: Settings) -> Iterator[str]:
     for name in dict.fromkeys([*selection.BUILT_IN, *plugins]):
         state = _try_transport(name, settings)
         if name == "ofi" and state.startswith("unusable") and name not in settings.transports:
-            named = _try_transport(name, replace(settings, transports=(name,)))
+            named = _try_transport(name, settings._replace(transports=(name,)))
             if named.startswith("usable"):
                 state = f"{named}; only when named, as no fabric hardware was found"
         yield f"  {name:<14} {state}"
@@ -109,12 +108,11 @@ def _show(value: object) -> str:
 
 
 def _settings(settings: Settings) -> Iterator[str]:
-    for field in fields(settings):
-        value = getattr(settings, field.name)
-        shown = _show(value) if field.repr or not value else "(hidden)"
-        default = "" if value == field.default else f" (default: {_show(field.default)})"
-        yield f"  {PREFIX}{field.name.upper()} = {shown}{default}"
-        yield f"      {field.metadata['meaning']}"
+    for name, (_, meaning) in DECLARED.items():
+        value, default = getattr(settings.without_secret(), name), Settings._field_defaults[name]
+        remark = "" if value == default else f" (default: {_show(default)})"
+        yield f"  {PREFIX}{name.upper()} = {_show(value)}{remark}"
+        yield f"      {meaning}"
 
 
 def _report(settings: Settings) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Settings are parsed strictly, and a mistake is named with what would do."""
 
 import re
-from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
@@ -38,7 +37,7 @@ def read(**variables):
     ],
 )
 def test_a_variable_sets_its_own_setting_and_no_other(name, text, value):
-    assert read(**{name: text}) == replace(Settings(), **{name.lower(): value})
+    assert read(**{name: text}) == Settings(**{name.lower(): value})
     assert Settings.from_environment(read(**{name: text}).variables()) == read(**{name: text})
 
 
@@ -87,6 +86,6 @@ def test_empty_and_foreign_variables_are_passed_over(caplog):
 
 def test_the_manual_lists_every_setting_with_its_true_default():
     rows = re.findall(r"^\| `AIOMPI_(\w+)` \| (?:`(.+?)`|unset) \|", PAGE.read_text(), re.MULTILINE)
-    assert sorted(name.lower() for name, _ in rows) == sorted(f.name for f in fields(Settings))
+    assert sorted(name.lower() for name, _ in rows) == sorted(Settings._fields)
     assert read(**dict(rows)) == Settings()
     assert all(text or not getattr(Settings(), name.lower()) for name, text in rows)

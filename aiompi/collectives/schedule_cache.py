@@ -1,12 +1,13 @@
-"""Writes out the schedule for a call, and keeps the recent ones."""
+"""Writes out the schedule for a call, and keeps the recent ones.
+
+A rank's first collective imports the algorithms, to save memory in a rank that makes none.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from aiompi.collectives.algorithms import intercomm
 from aiompi.collectives.schedule import JOIN, NOTHING_TO_DO, Problem, Schedule, Step, Steps, placed
-from aiompi.collectives.selection import TABLE, parse_forced, select
 from aiompi.core.context import Context
 from aiompi.core.progress import is_oversubscribed
 from aiompi.core.rank import Rank
@@ -18,16 +19,14 @@ RECENT_SCHEDULES = 256
 SHORT_BYTES = 128 * 1024
 """No rule of the table splits a message of this length."""
 ALGORITHMS_OF = {"exscan": "scan", "allreduce of both groups": "allreduce"}
-COLLECTIVES = [*TABLE, *ALGORITHMS_OF]
+COLLECTIVES = [
+    *("barrier", "bcast", "gather", "gatherv", "scatter", "scatterv", "allgather", "allgatherv"),
+    *("alltoall", "alltoallv", "reduce", "allreduce", "reduce_scatter", "scan", *ALGORITHMS_OF),
+]
 """What a schedule can be asked for. There are at most 16."""
 SCHEDULE_OVERHEAD = 100
 HEAVY_BYTES = 256 * 1024
 """From this size on, oversubscribed ranks call `ProgressEngine.expect_heavy_work` first."""
-BETWEEN_GROUPS: dict[str, Callable[[Problem, range, range], Steps]] = {
-    "reduce": intercomm.reduce,
-    "allreduce": intercomm.allreduce,
-    "reduce_scatter": intercomm.reduce_scatter,
-}
 
 
 class ScheduleKey(NamedTuple):
@@ -65,6 +64,15 @@ class ScheduleCache:
     """
 
     def __init__(self, context: Context, hosts: tuple[int, ...]) -> None:
+        from aiompi.collectives.algorithms import intercomm
+        from aiompi.collectives.selection import TABLE, parse_forced, select
+
+        self.table, self.select = TABLE, select
+        self.between_groups: dict[str, Callable[[Problem, range, range], Steps]] = {
+            "reduce": intercomm.reduce,
+            "allreduce": intercomm.allreduce,
+            "reduce_scatter": intercomm.reduce_scatter,
+        }
         self.rank, self.size, self.hosts = context.rank, context.size, hosts
         self.own_group, self.other_group = context.own_group, context.other_group
         self.slice_size = context.slice_size
@@ -110,8 +118,8 @@ class ScheduleCache:
         problem, own, other = self.problem(key), self.own_group, self.other_group
         members = None
         name = ALGORITHMS_OF.get(key.collective, key.collective)
-        if own != other and key.collective in BETWEEN_GROUPS:
-            steps = BETWEEN_GROUPS[name](problem, own, other)
+        if own != other and key.collective in self.between_groups:
+            steps = self.between_groups[name](problem, own, other)
             return Schedule(_one_by_one(steps) if key.varying else steps, 0, False)
         if own != other and key.root >= 0:
             members = [key.root, *(other if key.root in own else own)]
@@ -135,8 +143,8 @@ class ScheduleCache:
         self, name: str, problem: Problem, members: Sequence[int] | None, varying: bool
     ) -> Schedule:
         """The best schedule for ``problem``, whose ranks are those of ``members`` if given."""
-        index = select(name, problem, self.forced)
-        rule = TABLE[name][index]
+        index = self.select(name, problem, self.forced)
+        rule = self.table[name][index]
         steps = rule.algorithm(problem)
         if members is not None:
             steps = placed(steps, members)
@@ -151,7 +159,7 @@ class ScheduleCache:
         return schedule
 
     def _solve(self, name: str, problem: Problem) -> Steps:
-        return TABLE[name][select(name, problem, self.forced)].algorithm(problem)
+        return self.table[name][self.select(name, problem, self.forced)].algorithm(problem)
 
 
 def _weigh(schedule: Schedule) -> int:

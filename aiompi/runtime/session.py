@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import contextlib
-import dataclasses
 import functools
 import logging
 import math
@@ -15,7 +14,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from aiompi import bootstrap
 from aiompi._util import syscalls
-from aiompi.collectives.selection import parse_forced
 from aiompi.collectives.unmatched import unnoticed_mismatch
 from aiompi.comm.attributes import delete_attributes
 from aiompi.comm.base import joined
@@ -107,15 +105,18 @@ class Session:
 
     def __init__(self, allow_pickle: bool) -> None:
         settings = Settings.from_environment()
-        parse_forced(settings.algorithms)
+        if settings.algorithms:
+            from aiompi.collectives.selection import parse_forced
+
+            parse_forced(settings.algorithms)
         selection.check_names(settings.transports)
         self.launcher = launcher = bootstrap.current()
         if launcher.local_size < launcher.size and not settings.interface:
-            settings = dataclasses.replace(settings, interface=("all",))
+            settings = settings._replace(interface=("all",))
         quota = syscalls.cpu_quota()
         if launcher.local_size > quota and not os.environ.get("AIOMPI_SPIN"):
             # Polling uses up time that the other ranks need, even on a core that is idle.
-            settings = dataclasses.replace(settings, spin=SPIN_UNDER_QUOTA)
+            settings = settings._replace(spin=SPIN_UNDER_QUOTA)
         self.settings = settings
         job = int.from_bytes(blake2b(launcher.job.encode(), digest_size=8).digest())
         oversubscribed = is_oversubscribed(launcher.local_size, min(usable_cores(), quota))

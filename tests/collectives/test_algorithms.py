@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import aiompi as MPI
+from aiompi.collectives.schedule_cache import ALGORITHMS_OF, COLLECTIVES
 from aiompi.collectives.selection import TABLE
 from aiompi.testing import simulate
 
@@ -36,6 +37,7 @@ def placement(size, forced):
 
 def test_the_checks_cover_the_table():
     assert {*FAMILIES.values(), "barrier"} == set(TABLE)
+    assert [*TABLE, *ALGORITHMS_OF] == COLLECTIVES
     lined_up = [case for forced in LINE_UPS.values() for case in forced.items()]
     assert sorted(lined_up) == sorted((name, each) for name in NAMES for each in NAMES[name])
 

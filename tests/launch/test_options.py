@@ -7,6 +7,8 @@ import pytest
 
 from aiompi.errors import ArgumentValueError
 from aiompi.launch.options import parse
+from aiompi.leaf import library
+from aiompi.runtime import is_compiled
 
 
 @pytest.mark.parametrize("count", [["-n", "4"], ["-np", "4"], ["-n4"], ["-n=4"]])
@@ -103,7 +105,10 @@ HEAVY = {"numpy", "asyncio", "uvloop", "msgpack", "logging", "difflib", "importl
             HEAVY | {"shutil", "argparse"},
         ),
         ("import aiompi.launch.rank_main", {"numpy"}),
-        ("import aiompi.launch.rank_main; from aiompi import run", {"json"}),
+        (
+            "import aiompi.launch.rank_main; from aiompi import run",
+            {"json", "hashlib", "dataclasses", "aiompi.collectives.algorithms"},
+        ),
         ("from aiompi import run", {"aiompi.testing", "multiprocessing", "importlib.metadata"}),
     ],
 )
@@ -111,3 +116,15 @@ def test_starting_a_job_imports_only_what_it_needs(code, unwanted):
     code += "; import sys; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=30).split()
     assert not unwanted & set(modules)
+
+
+@pytest.mark.skipif(not is_compiled(), reason="only a full build has the library")
+def test_the_library_holds_exactly_the_compiled_modules_that_every_rank_loads():
+    code = """
+import sys, aiompi.transports.shm.transport, aiompi.transports.tcp.transport
+async def main(comm):
+    print(*(m for m in sys.modules if getattr(sys.modules[m], "__file__", "").endswith(".so")))
+aiompi.run(main)
+"""
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=30).split()
+    assert {name for name in modules if name.startswith("aiompi.")} == library.MODULES

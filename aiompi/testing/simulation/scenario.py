@@ -52,7 +52,7 @@ class Scenario:
         settings = Settings.from_environment({**inherited, **options.env})
         parse_forced(settings.algorithms)
         if strict is not None:
-            settings = dataclasses.replace(settings, strict=bool(strict))
+            settings = settings._replace(strict=bool(strict))
         return cls(
             size=size,
             seed=whole_number("seed", seed, 0),

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -182,7 +181,7 @@ def test_info_shows_ofi_providers_and_every_setting_but_no_secret():
     assert f"{RXM} usable offers: tagged, multi_recv, rma, atomics" in text
     assert "udp unusable: it has no reliable-datagram endpoint" in text
     assert "AIOMPI_BUDGET = 1024 (default: 67108864)" in text
-    assert all(f"AIOMPI_{field.name.upper()} = " in text for field in fields(Settings))
+    assert all(f"AIOMPI_{name.upper()} = " in text for name in Settings._fields)
     assert "hunter2" not in text
 
 
