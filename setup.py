@@ -48,6 +48,10 @@ FLAGS = ["-g0", "-fno-plt", "-Wno-array-bounds", "-Wno-unused"]
 # Each module's symbols, unwind tables and padding would cost every rank 10 KiB.
 FLAGS += ["-fvisibility=hidden", "-fno-asynchronous-unwind-tables"]
 LINK_FLAGS = ["-Wl,-z,noseparate-code"] if sys.platform == "linux" else []
+# Linux maps code 64 KiB at a time. In the order of their names, the functions that run at import
+# are apart from each package's own, so a rank maps only the packages that it calls.
+MEMBER_FLAGS = ["-ffunction-sections"]
+LIBRARY_LINK_FLAGS = [*LINK_FLAGS, "-Wl,--sort-section=name"] if sys.platform == "linux" else []
 
 
 def sources() -> list[Path]:
@@ -113,10 +117,10 @@ class Build(build_ext):
             objects = list(threads.map(self.compile_member, extension.members))
         path = self.get_ext_fullpath(extension.name)
         if newer_group([*objects, *extension.depends], path):
-            self.compiler.link_shared_object(objects, path, extra_postargs=LINK_FLAGS)
+            self.compiler.link_shared_object(objects, path, extra_postargs=LIBRARY_LINK_FLAGS)
 
     def compile_member(self, module: Extension) -> str:
-        folder = os.path.join(self.build_temp, "library")
+        folder = os.path.join(self.build_temp, "members")
         (path,) = self.compiler.object_filenames(module.sources, output_dir=folder)
         if self.force or newer_group([*module.sources, *module.depends], path):
             usual, entry = module.name.rpartition(".")[2], LIBRARY["entry_name"](module.name)
@@ -125,7 +129,7 @@ class Build(build_ext):
                 folder,
                 macros=[*module.define_macros, (f"PyInit_{usual}", f"PyInit_{entry}")],
                 include_dirs=module.include_dirs,
-                extra_postargs=module.extra_compile_args,
+                extra_postargs=[*module.extra_compile_args, *MEMBER_FLAGS],
             )
         return path
 
