@@ -50,7 +50,7 @@ FLAGS += ["-fvisibility=hidden", "-fno-asynchronous-unwind-tables"]
 LINK_FLAGS = ["-Wl,-z,noseparate-code"] if sys.platform == "linux" else []
 # Linux maps code 64 KiB at a time. In the order of their names, the functions that run at import
 # are apart from each package's own, so a rank maps only the packages that it calls.
-MEMBER_FLAGS = ["-ffunction-sections"]
+SORTED_FLAGS = ["-ffunction-sections"]
 LIBRARY_LINK_FLAGS = [*LINK_FLAGS, "-Wl,--sort-section=name"] if sys.platform == "linux" else []
 
 
@@ -104,7 +104,11 @@ class Library(Extension):
 def linked(modules: list[Extension]) -> list[Extension]:
     """``modules``, with those that every rank loads in a `Library`."""
     others = {module.name: module for module in modules}
-    members = [others.pop(name) for name in sorted(LIBRARY["MODULES"])]
+    # The second kind comes last and is not sorted by function, so that its pages stay unmapped.
+    members = [others.pop(name) for name in sorted(LIBRARY["AT_START"])]
+    for member in members:
+        member.extra_compile_args += SORTED_FLAGS
+    members += [others.pop(name) for name in sorted(LIBRARY["ON_FIRST_USE"])]
     return [Library(members), *others.values()]
 
 
@@ -129,7 +133,7 @@ class Build(build_ext):
                 folder,
                 macros=[*module.define_macros, (f"PyInit_{usual}", f"PyInit_{entry}")],
                 include_dirs=module.include_dirs,
-                extra_postargs=[*module.extra_compile_args, *MEMBER_FLAGS],
+                extra_postargs=module.extra_compile_args,
             )
         return path
 

@@ -1,7 +1,7 @@
 """Imports the compiled modules that every rank loads. They are linked into one shared library.
 
 In a file each they would cost every rank 1.4 MiB more, for symbol tables and part-filled pages.
-The other compiled modules keep their own files, so that only the ranks that use them pay for them.
+Most other compiled modules keep their own files, so that only the ranks that use them pay for them.
 ``setup.py`` reads this file, and builds the library only when it compiles everything.
 """
 
@@ -28,7 +28,15 @@ _BY_PACKAGE = {
     "aiompi.transports.shm": "direct transport",
     "aiompi.transports.tcp": "transport",
 }
-MODULES = {f"{package}.{name}" for package, names in _BY_PACKAGE.items() for name in names.split()}
+AT_START = {f"{package}.{name}" for package, names in _BY_PACKAGE.items() for name in names.split()}
+ON_FIRST_USE = {
+    *(f"aiompi.collectives.plans.{name}" for name in ("alltoall", "basic", "block_arguments")),
+    *(f"aiompi.collectives.plans.{name}" for name in ("gather", "reduce_scatter")),
+    *(f"aiompi.collectives.{name}" for name in ("axes", "blocks", "equal_blocks")),
+    "aiompi.datatypes.block_specs",
+}
+"""The collectives' plans. From the library, a rank that can open no more files can import them."""
+MODULES = AT_START | ON_FIRST_USE
 PATH = os.path.join(os.path.dirname(__file__), "_library" + machinery.EXTENSION_SUFFIXES[0])
 PACKAGE = os.path.dirname(os.path.dirname(__file__))
 

@@ -119,7 +119,7 @@ def test_starting_a_job_imports_only_what_it_needs(code, unwanted):
 
 
 @pytest.mark.skipif(not is_compiled(), reason="only a full build has the library")
-def test_the_library_holds_exactly_the_compiled_modules_that_every_rank_loads():
+def test_the_library_holds_the_compiled_modules_that_every_rank_loads():
     code = """
 import sys, aiompi.transports.shm.transport, aiompi.transports.tcp.transport
 async def main(comm):
@@ -127,4 +127,4 @@ async def main(comm):
 aiompi.run(main)
 """
     modules = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=30).split()
-    assert {name for name in modules if name.startswith("aiompi.")} == library.MODULES
+    assert {name for name in modules if name.startswith("aiompi.")} == library.AT_START

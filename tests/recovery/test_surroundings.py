@@ -89,6 +89,8 @@ def test_without_descriptors_a_rank_that_has_never_recovered_still_can(launcher)
             dup, limits = await comm.Dup(), resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
             await comm.barrier()
+            await comm.gather(rank), await comm.allgather(rank)
+            await comm.Reduce_scatter_block(bytearray(2), bytearray(1), MPI.BOR)
             if rank == 0:
                 dup.Revoke()
             try:
