@@ -36,14 +36,18 @@ class Topology(Protocol):
 class Properties:
     """The state that every handle on one communicator shares."""
 
-    name: str | None = None
-    topology: Topology | None = None
-    errhandler: Action | None = None
-    session: Any = None
-    """The state of the `Session` whose process set the members come from, if any."""
+    __slots__ = (
+        *("name", "topology", "errhandler", "session"),
+        *("hints", "attributes", "subgroups", "evicted"),
+    )
 
-    def __init__(self) -> None:
-        self.hints: dict[str, str] = {}
+    def __init__(self, hints: dict[str, str], topology: Topology | None, session: Any) -> None:
+        self.name: str | None = None
+        self.topology = topology
+        self.errhandler: Action | None = None
+        self.session = session
+        """The state of the `Session` whose process set the members come from, if any."""
+        self.hints = hints
         self.attributes: Attributes = {}
         self.subgroups: dict[int, Context] = {}
         """By id, the contexts of calls that only some members make. Least recently used first."""
@@ -54,7 +58,7 @@ class Properties:
 def properties_of(context: Context) -> Properties:
     """The properties of ``context``. Most communicators never need any."""
     if context.properties is None:
-        context.properties = Properties()
+        context.properties = Properties({}, None, None)
     properties: Properties = context.properties
     return properties
 

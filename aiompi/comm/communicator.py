@@ -1,7 +1,6 @@
 """`Comm` and its subclasses, assembled from mixins, and the predefined communicators."""
 
 import importlib
-import math
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -581,10 +580,8 @@ class Intracomm(Comm, CommScans, CommPersistentScans, IntracommJobs["Intercomm"]
         If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
         This communicator stays usable.
         """
-        neighbours, weights = (sources, destinations), (sourceweights, destweights)
-        return create.create_adjacent(
-            self._live(), neighbours, weights, info, reorder, tag, Distgraphcomm
-        )
+        given = sources, destinations, sourceweights, destweights, info
+        return create.create_adjacent(self._live(), given, reorder, tag, Distgraphcomm)
 
     def Create_dist_graph(
         self,
@@ -619,20 +616,16 @@ class Intracomm(Comm, CommScans, CommPersistentScans, IntracommJobs["Intercomm"]
         If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
         This communicator stays usable.
         """
-        description = (sources, degrees, destinations)
-        return create.create_dist_graph(
-            self._live(), description, weights, info, reorder, tag, Distgraphcomm
-        )
+        given = sources, degrees, destinations, weights, info
+        return create.create_dist_graph(self._live(), given, reorder, tag, Distgraphcomm)
 
     def Cart_map(self, dims: Ints, periods: Sequence[bool] | bool | None = None) -> int:
         """Return the rank that `Create_cart` would give this process, or ``UNDEFINED``."""
-        lengths, _ = cartesian.checked_grid("Cart_map", dims, periods, self.size)
-        return self.rank if self.rank < math.prod(lengths) else UNDEFINED
+        return cartesian.cart_map(dims, periods, self.rank, self.size)
 
     def Graph_map(self, index: Ints, edges: Ints) -> int:
         """Return the rank that `Create_graph` would give this process, or ``UNDEFINED``."""
-        ends, _ = graph.checked_graph("Graph_map", index, edges, self.size)
-        return self.rank if self.rank < len(ends) else UNDEFINED
+        return graph.graph_map(index, edges, self.rank, self.size)
 
 
 class Topocomm(Intracomm, TopologyQueries, CommNeighbours, CommPersistentNeighbours):

@@ -1,10 +1,7 @@
 """What all communicator constructors share: the collective call, new contexts, and handles.
 
-A constructor is a collective call with two callbacks. ``share`` checks this rank's arguments and
-returns its contribution; if it raises, the call fails on every rank. ``build`` makes the result
-from the contributions, and must succeed or fail alike on every rank. Both get a seed that is unique
-to the call and the same on every rank. It is the id of the new context. A call that makes several
-derives their ids from it.
+A constructor is a collective call that a `Constructor` runs. Its seed is the id of the new context.
+A call that makes several derives their ids from it.
 """
 
 import logging
@@ -16,13 +13,9 @@ from typing import Any, TypeVar
 
 from aiompi._util.attributes import Attributes
 from aiompi._util.coroutine import InlineCoroutine
-from aiompi.collectives.plans.constructors import (
-    Build,
-    Share,
-    construct,
-    construct_agreed,
-    construct_alone,
-)
+from aiompi.collectives.call import Call
+from aiompi.collectives.plans.constructors import Callbacks, Constructor, construct, run_constructor
+from aiompi.collectives.plans.constructors import mismatch_error as mismatch_error
 from aiompi.collectives.unmatched import is_late_mismatch
 from aiompi.comm.attributes import (
     CommAttributes,
@@ -33,13 +26,13 @@ from aiompi.comm.attributes import (
     properties_of,
 )
 from aiompi.comm.base import ORDINARY, CommBase
-from aiompi.comm.info import hints_of
+from aiompi.comm.info import INFO_NULL, hints_of
 from aiompi.comm.subgroups import evict_old, release_subgroups, restore
 from aiompi.core.context import Context, RankMap
 from aiompi.core.context_table import ContextTable, derive_id
 from aiompi.core.rank import SELF_CONTEXT, WORLD_CONTEXT, Rank
 from aiompi.core.scopes import current_scope
-from aiompi.errors import ArgumentTypeError, ErrorClass, MismatchError
+from aiompi.errors import ArgumentTypeError
 from aiompi.recovery import control_messages
 from aiompi.recovery.state import Recovery
 
@@ -141,9 +134,9 @@ def call_name(name: str, context: Context) -> str:
     return f"{name} on rank {context.rank}"
 
 
-def mismatch_error(name: str, text: str) -> MismatchError:
-    """The error for ranks whose arguments don't match."""
-    return MismatchError(f"{name}: {text}", ErrorClass.NOT_SAME)
+def checked_hints(info: Any) -> dict[str, str] | None:
+    """The hints in an ``info`` argument, for `Constructor.check`."""
+    return None if info is None or info is INFO_NULL else hints_of(info, "info")
 
 
 def failed_here_alone(error: BaseException) -> bool:
@@ -169,18 +162,14 @@ def announce_cancelled(context: Context, origin: int, processes: Iterable[int] =
 class ConstructorCoroutine(InlineCoroutine):
     """Runs the coroutine of a constructor's collective call, and cleans up if that fails.
 
-    ``_origins`` has the call's id from when this rank has contributed until the call ends.
     ``_handle`` is the result of a ``Dup``, which exists before the call is complete.
     """
 
-    def setup(
-        self, context: Context, call: InlineCoroutine, origins: list[int], as_request: bool
-    ) -> None:
+    def setup(self, constructor: Constructor, call: InlineCoroutine, as_request: bool) -> None:
         """This takes the place of ``__init__``."""
         self._setup(call._name)
-        self._context = context
+        self._constructor = constructor
         self._call = call
-        self._origins = origins
         self._as_request = as_request
         self._handle: Any = None
 
@@ -197,14 +186,22 @@ class ConstructorCoroutine(InlineCoroutine):
         return None
 
     def _on_success(self, value: Any) -> Any:
-        self._origins.clear()
+        self._constructor.contributed = False
         handle, self._handle = self._handle, None
-        return (handle, value) if self._as_request else value
+        if self._as_request:
+            return handle, value
+        if isinstance(value, CommBase):
+            made: CommBase = value
+            _set_origin(made._context, self._constructor.seed)
+        elif isinstance(value, Context):
+            _set_origin(value, self._constructor.seed)
+        return value
 
     def _on_failure(self, error: BaseException) -> None:
-        if self._origins and failed_here_alone(error):
-            announce_cancelled(self._context, self._origins[0])
-        self._origins.clear()
+        constructor = self._constructor
+        if constructor.contributed and failed_here_alone(error):
+            announce_cancelled(constructor.context, constructor.seed)
+        constructor.contributed = False
         handle, self._handle = self._handle, None
         if handle is not None:
             handle.free()
@@ -213,10 +210,10 @@ class ConstructorCoroutine(InlineCoroutine):
         self._call.close()
 
     def _find_loop(self) -> Any:
-        return self._context.engine.loop
+        return self._constructor.context.engine.loop
 
     def _needs_close(self) -> bool:
-        return not self._started or len(self._origins) > 0
+        return not self._started or self._constructor.contributed
 
 
 async def _finish(coroutine: ConstructorCoroutine, rest: Awaitable[Any]) -> Any:
@@ -228,65 +225,57 @@ async def _finish(coroutine: ConstructorCoroutine, rest: Awaitable[Any]) -> Any:
     return coroutine._on_success(value)
 
 
-def _constructor_call(
-    context: Context,
-    name: str,
-    tag: Tag,
-    as_request: bool,
-    plan: Callable[..., None],
-    kind: str,
-    share: Share,
-    build: Build,
-) -> Any:
-    origins: list[int] = []
-
-    def share_and_record_id(seed: int) -> Any:
-        contribution = share(seed)
-        origins.append(seed)
-        return contribution
-
-    def build_and_set_origin(seed: int, contributions: list[Any]) -> Any:
-        result = build(seed, contributions)
-        made = result._context if isinstance(result, CommBase) else result
-        if isinstance(made, Context) and origins:
-            _set_origin(made, origins[0])
-        return result
-
-    arguments = kind, share_and_record_id, build_and_set_origin
+def start(constructor: Constructor, tag: Tag, as_request: bool = False) -> Any:
+    """Number the call of a constructor that has been set up, and return its coroutine."""
     parent = CommBase.__new__(CommBase)
-    parent._context, parent._role = context, ORDINARY
-    call: Any = parent._collective(name, tag, as_request, plan, arguments)
+    parent._context, parent._role = constructor.context, ORDINARY
+    arguments = (constructor,)
+    call: Any = parent._call(
+        constructor.name, 0, tag, as_request, run_constructor, arguments, None, None
+    )
     coroutine = ConstructorCoroutine.__new__(ConstructorCoroutine)
-    coroutine.setup(context, call, origins, as_request)
+    coroutine.setup(constructor, call, as_request)
     return coroutine
 
 
-def _set_origin(context: Context, origin: int) -> None:
-    context.origin = origin
-    owner: Any = context.owner
-    if (recovery := owner.extensions.get(Recovery)) is not None:
-        recovery.revoke_if_cancelled(context)
+def _set_origin(context: Context | None, origin: int) -> None:
+    if context is not None:
+        context.origin = origin
+        owner: Any = context.owner
+        if (recovery := owner.extensions.get(Recovery)) is not None:
+            recovery.revoke_if_cancelled(context)
+
+
+class Duplicate(Constructor):
+    """``Comm.Dup`` and its other forms. The ranks exchange nothing."""
+
+    comm: CommBase
+    handle: CommBase
+    info: Any
+
+    def check(self) -> None:
+        self.hints = checked_hints(self.info)
+
+    def share(self, call: Call) -> None:
+        copy = _duplicate_context(self.context, self.seed, self.hints)
+        bind_handle(self.handle, copy)
+        if _has_attributes(self.context):
+            copy_attributes(self.comm, self.context, copy)
+        self.returns_handle = not call.as_request
+        Constructor.share(self, call)
+
+    def build(self, objects: Any) -> Any:
+        return self.handle if self.returns_handle else None
 
 
 def duplicate(comm: CommBase, name: str, info: Any, tag: Tag, as_request: bool) -> Pending[Any]:
-    """``Comm.Dup`` and its other forms. The ranks exchange nothing."""
-    context = comm._live()
-    handle = new_handle(None, type(comm))
-
-    def share(seed: int) -> None:
-        hints = None if info is None else hints_of(info, f"{call_name(name, context)}: info")
-        copy = _duplicate_context(context, seed, hints)
-        bind_handle(handle, copy)
-        if _has_attributes(context):
-            copy_attributes(comm, context, copy)
-
-    def build(seed: int, nothing: list[Any]) -> Any:
-        return None if as_request else handle
-
-    coroutine: ConstructorCoroutine = _constructor_call(
-        context, name, tag, as_request, construct_alone, "Dup", share, build
-    )
-    coroutine._handle = handle
+    """Start a `Duplicate`."""
+    constructor = Duplicate.__new__(Duplicate)
+    constructor.setup(comm._here(), name, "Dup")
+    constructor.comm, constructor.info = comm, info
+    constructor.handle = new_handle(None, type(comm))
+    coroutine: ConstructorCoroutine = start(constructor, tag, as_request)
+    coroutine._handle = constructor.handle
     return coroutine
 
 
@@ -306,11 +295,32 @@ def allgather_call(
     tag: Tag,
     share: Callable[[int], Any],
     build: Callable[[int, list[Any]], T],
-    plan: Callable[..., None] = construct,
 ) -> Pending[T]:
     """A constructor call in which ``build`` gets a contribution from every rank."""
-    call: Pending[T] = _constructor_call(context, name, tag, False, plan, name, share, build)
+    constructor = Callbacks(share, build, True)
+    constructor.setup(context, name, name)
+    call: Pending[T] = start(constructor, tag)
     return call
+
+
+class SameArguments(Constructor):
+    """The constructor of `same_arguments_call`."""
+
+    def __init__(self, check: Any, build: Any, rank: int) -> None:
+        self.on_check, self.on_build, self.rank = check, build, rank
+
+    def share(self, call: Call) -> None:
+        self.text, self.arguments = self.on_check()
+        self.compare(call, derive_id(self.text))
+
+    def describe(self) -> Any:
+        return self.text
+
+    def shown_rank(self) -> int:
+        return self.rank
+
+    def build(self, objects: Any) -> Any:
+        return self.on_build(self.seed, self.arguments)
 
 
 def same_arguments_call(
@@ -327,25 +337,9 @@ def same_arguments_call(
     ``check`` returns a line of text that shows the arguments, and the value that ``build`` needs.
     If ``context`` is a subgroup context, errors use the rank numbers of its ``parent``.
     """
-    checked: list[T] = []
-
-    def share(seed: int) -> str:
-        text, arguments = check()
-        checked.append(arguments)
-        return f"{text}\n{(parent or context).rank}"
-
-    def compare(seed: int, extremes: list[str]) -> Any:
-        one, _, rank = extremes[0].rpartition("\n")
-        other, _, other_rank = extremes[1].rpartition("\n")
-        if one != other:
-            raise mismatch_error(
-                name, f"rank {rank} gave {one}, but rank {other_rank} gave {other}"
-            )
-        return build(seed, checked[0])
-
-    call: Pending[Any] = _constructor_call(
-        context, name, tag, False, construct_agreed, kind or name, share, compare
-    )
+    constructor = SameArguments(check, build, (parent or context).rank)
+    constructor.setup(context, name, kind or name)
+    call: Pending[Any] = start(constructor, tag)
     return call
 
 
@@ -384,10 +378,7 @@ def new_context(
     table.on_create(context)
     session = None if parent.properties is None else parent.properties.session
     if hints or topology is not None or session is not None:
-        properties = context.properties = Properties()
-        properties.topology, properties.session = topology, session
-        if hints:
-            properties.hints = hints
+        context.properties = Properties(hints or {}, topology, session)
     return context
 
 

@@ -26,6 +26,9 @@ cdef class Grid:
     cdef long rank_at(self, object coords) except -1
     @cython.locals(axis=Py_ssize_t, steps=long)
     cdef tuple shift(self, object direction, object disp)
+    @cython.locals(axis=Py_ssize_t, dim=long, here=long, stride=long, rank=long, place=long,
+                   own=long, ranks=list, before=list)
+    cdef tuple slice(self, list remain)
 
 
 @cython.locals(context=Context)

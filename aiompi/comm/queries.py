@@ -112,15 +112,20 @@ class Grid:
             steps = number % dim if self.periods[axis] else max(-dim, min(number, dim))
         return self._neighbour(axis, -steps), self._neighbour(axis, steps)
 
-    def slice(self, remain: Sequence[bool]) -> tuple[list[int], "Grid"]:
+    def slice(self, remain: list[bool]) -> tuple[list[int], "Grid"]:
         """The ranks that differ from ours only on the axes that remain, and their grid."""
-        axes = [axis for axis, kept in enumerate(remain) if kept]
-        ranks = [self.rank - sum([self.coords[axis] * self.strides[axis] for axis in axes])]
-        for axis in axes:
-            stride = self.strides[axis]
-            ranks = [rank + place * stride for rank in ranks for place in range(self.dims[axis])]
-        dims, periods = [self.dims[axis] for axis in axes], [self.periods[axis] for axis in axes]
-        return ranks, Grid(dims, periods, ranks.index(self.rank))
+        ranks, dims, periods, own = [self.rank], [], [], 0
+        for axis in range(len(remain)):
+            if remain[axis]:
+                dim, here, stride = self.dims[axis], self.coords[axis], self.strides[axis]
+                before, ranks = ranks, []
+                for rank in before:
+                    for place in range(dim):
+                        ranks.append(rank + (place - here) * stride)
+                dims.append(dim)
+                periods.append(self.periods[axis])
+                own = own * dim + here
+        return ranks, Grid(dims, periods, own)
 
 
 def _grid(comm: CommBase) -> Grid:

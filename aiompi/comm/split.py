@@ -4,20 +4,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from aiompi._util.arguments import brief, integer
+from aiompi.collectives.call import Call
+from aiompi.collectives.plans.constructors import Constructor, mismatch_error
 from aiompi.comm.constructors import (
     CommT,
     Pending,
     Tag,
-    allgather_call,
     call_name,
+    checked_hints,
     configure,
     count_refused_group,
-    mismatch_error,
     new_context,
     new_handle,
     processes_at,
     refused_groups,
     same_arguments_call,
+    start,
     subgroup_context,
 )
 from aiompi.comm.group import members_of, positions
@@ -30,8 +32,9 @@ from aiompi.core.constants import (
     UNDEFINED,
 )
 from aiompi.core.context import Context
-from aiompi.core.context_table import derive_id
+from aiompi.core.context_table import child_id, digest_of
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
+from aiompi.leaf import ints
 
 SPLIT_TYPES = {
     COMM_TYPE_SHARED: "COMM_TYPE_SHARED",
@@ -41,86 +44,123 @@ SPLIT_TYPES = {
     UNDEFINED: "UNDEFINED",
 }
 RESOURCE_HINT, HOST_RESOURCE = "mpi_hw_resource_type", "mpi_shared_memory"
+COLOUR, KEY, EXTRA = 0, 1, 2
+"""The places of the integers that each rank gives."""
 
 
-def _members_of_colour(
-    whole: Context, group: range, colour: int, colours_and_keys: list[Any]
-) -> Sequence[int]:
-    keyed = [
-        (colours_and_keys[rank][1], rank) for rank in group if colours_and_keys[rank][0] == colour
-    ]
-    keyed.sort()
-    return processes_at(whole, [pair[1] for pair in keyed])
+def _integer(value: Any, what: str) -> int:
+    number = ints.small_int(value, -1)
+    return integer(value, what) if number == -1 else number
 
 
-def divide(context: Context, seed: int, colours_and_keys: list[Any]) -> Context | None:
-    """This rank's part, given each contributor's colour and key."""
-    whole = context.both or context
-    colour = colours_and_keys[whole.rank][0]
-    if colour == UNDEFINED:
-        return None
-    members = _members_of_colour(whole, whole.own_group, colour, colours_and_keys)
-    remote = None
-    if whole is not context:
-        remote = _members_of_colour(whole, whole.other_group, colour, colours_and_keys)
-        if not remote:
+class Split(Constructor):
+    """``Comm.Split``. A subclass may give another integer first, and replace it by a colour."""
+
+    handle_class: Any
+    given: Any
+    given_key: Any
+
+    def check(self) -> None:
+        self.colour, self.extra = _integer(self.given, "color"), 0
+        if self.colour < 0 and self.colour != UNDEFINED:
+            raise ArgumentValueError(f"color is {self.colour}; give 0 or more, or UNDEFINED")
+        self.key = _integer(self.given_key, "key")
+
+    def share(self, call: Call) -> None:
+        self.whole = call.context
+        """The context of all ranks that take part: of an intercommunicator, both groups."""
+        self.allgather_integers(call, self.colour, self.key, self.extra)
+
+    def build(self, objects: Any) -> Any:
+        return new_handle(self._own_part(), self.handle_class)
+
+    def _own_part(self) -> Context | None:
+        whole, remote = self.whole, None
+        colour = self.integer(whole.rank, COLOUR)
+        if colour == UNDEFINED:
             return None
-    return new_context(context, derive_id(seed, colour), members, remote)
+        if whole.between_groups:
+            remote = self._members(whole.other_group, colour)
+            if not remote:
+                return None
+        members = self._members(whole.own_group, colour)
+        return new_context(self.context, child_id(self.seed, colour), members, remote)
+
+    def _members(self, group: Any, colour: int) -> Sequence[int]:
+        """The processes of ``group`` that have ``colour``, in the order of their keys."""
+        ranks: list[int] = []
+        first, end, in_order, last_key = group.start, group.stop, True, 0
+        for rank in range(first, end):
+            if self.integer(rank, COLOUR) == colour:
+                key = self.integer(rank, KEY)
+                in_order = in_order and (key >= last_key or not ranks)
+                last_key = key
+                ranks.append(rank)
+        if not in_order:
+            keyed = sorted([(self.integer(each, KEY), each) for each in ranks])
+            ranks = [pair[1] for pair in keyed]
+        return processes_at(self.whole, ranks)
 
 
 def split(context: Context, color: Any, key: Any, tag: Tag, kind: type[CommT]) -> Pending[CommT]:
-    """``Comm.Split``."""
-    call = call_name("Split", context)
+    """Start a `Split`."""
+    made = Split.__new__(Split)
+    made.setup(context, "Split", "Split")
+    made.handle_class, made.given, made.given_key = kind, color, key
+    call: Pending[CommT] = start(made, tag)
+    return call
 
-    def share(seed: int) -> list[int]:
-        colour = integer(color, f"{call}: color")
-        if colour < 0 and colour != UNDEFINED:
-            raise ArgumentValueError(f"{call}: color is {colour}; give 0 or more, or UNDEFINED")
-        return [colour, integer(key, f"{call}: key")]
 
-    def build(seed: int, colours_and_keys: list[list[int]]) -> CommT:
-        return new_handle(divide(context, seed, colours_and_keys), kind)
+class SplitType(Split):
+    """``Comm.Split_type``. The host is the only hardware resource that it knows.
 
-    return allgather_call(context, "Split", tag, share, build)
+    A rank gives the type, its key, and whether it is to be in a new communicator.
+    """
+
+    info: Any
+
+    def check(self) -> None:
+        which = self.colour = _integer(self.given, "split_type")
+        if which not in SPLIT_TYPES:
+            raise ArgumentValueError(
+                f"split_type is {which}; give one of {', '.join(SPLIT_TYPES.values())}"
+            )
+        hints = checked_hints(self.info)
+        if which in (COMM_TYPE_HW_GUIDED, COMM_TYPE_RESOURCE_GUIDED):
+            self.extra = hints is not None and hints.get(RESOURCE_HINT) == HOST_RESOURCE
+        else:
+            self.extra = which != UNDEFINED
+        self.key = _integer(self.given_key, "key")
+
+    def build(self, objects: Any) -> Any:
+        asked: dict[int, int] = {}
+        for rank in range(self.whole.size):
+            if (which := self.integer(rank, COLOUR)) != UNDEFINED:
+                asked[which] = rank
+        if len(asked) > 1:
+            given = [
+                f"{rank_name(self.context, asked[each])} gave {SPLIT_TYPES[each]}" for each in asked
+            ]
+            raise mismatch_error("Split_type", ", but ".join(given))
+        hosts = self.whole.rank_map.hosts()
+        if COMM_TYPE_HW_UNGUIDED in asked and len(set(hosts)) == 1:
+            return new_handle(None, self.handle_class)  # MPI requires a strict subset
+        first_on: dict[int, int] = {}
+        for rank in range(self.whole.size):
+            colour = first_on.setdefault(hosts[rank], rank)
+            self.set_integer(rank, COLOUR, colour if self.integer(rank, EXTRA) else UNDEFINED)
+        return Split.build(self, objects)
 
 
 def split_type(
     context: Context, which: Any, key: Any, info: Any, tag: Tag, kind: type[CommT]
 ) -> Pending[CommT]:
-    """``Comm.Split_type``. The host is the only hardware resource that it knows."""
-    call = call_name("Split_type", context)
-
-    def share(seed: int) -> list[Any]:
-        number = integer(which, f"{call}: split_type")
-        if number not in SPLIT_TYPES:
-            raise ArgumentValueError(
-                f"{call}: split_type is {number}; give one of {', '.join(SPLIT_TYPES.values())}"
-            )
-        resource = hints_of(info, f"{call}: info").get(RESOURCE_HINT)
-        guided = number in (COMM_TYPE_HW_GUIDED, COMM_TYPE_RESOURCE_GUIDED)
-        included = resource == HOST_RESOURCE if guided else number != UNDEFINED
-        return [number, integer(key, f"{call}: key"), included]
-
-    def build(seed: int, shares: list[list[Any]]) -> CommT:
-        whole = context.both or context
-        asked = {each[0]: rank for rank, each in enumerate(shares) if each[0] != UNDEFINED}
-        if len(asked) > 1:
-            given = [
-                f"{rank_name(context, rank)} gave {SPLIT_TYPES[each]}"
-                for each, rank in asked.items()
-            ]
-            raise mismatch_error("Split_type", ", but ".join(given))
-        hosts = whole.rank_map.hosts()
-        if COMM_TYPE_HW_UNGUIDED in asked and len(set(hosts)) == 1:
-            return new_handle(None, kind)  # MPI requires the new group to be a strict subset
-        first_on: dict[int, int] = {}
-        colours_and_keys = []
-        for rank, (_, order, included) in enumerate(shares):
-            colour = first_on.setdefault(hosts[rank], rank)
-            colours_and_keys.append((colour if included else UNDEFINED, order))
-        return new_handle(divide(context, seed, colours_and_keys), kind)
-
-    return allgather_call(context, "Split_type", tag, share, build)
+    """Start a `SplitType`."""
+    made = SplitType.__new__(SplitType)
+    made.setup(context, "Split_type", "Split_type")
+    made.handle_class, made.given, made.given_key, made.info = kind, which, key, info
+    call: Pending[CommT] = start(made, tag)
+    return call
 
 
 def rank_name(context: Context, contributor: int) -> str:
@@ -146,27 +186,56 @@ def ranks_in(context: Context, group: Any, what: str) -> list[int]:
     return ranks
 
 
-def create(context: Context, group: Any, tag: Tag, kind: type[CommT]) -> Pending[CommT]:
-    """``Comm.Create``. A rank contributes its group as text, the size, and its rank in it."""
+class Create(Split):
+    """``Comm.Create``. A rank gives a digest of its group, its rank in it, and the group's size."""
 
-    def share(seed: int) -> list[Any]:
-        ranks = ranks_in(context, group, f"{call_name('Create', context)}: group")
-        place = ranks.index(context.rank) if context.rank in ranks else UNDEFINED
-        return [brief(ranks), len(ranks), place]
+    def check(self) -> None:
+        ranks = self.ranks = ranks_in(self.context, self.given, "group")
+        self.colour, self.key, self.extra = digest_of(0, ranks), UNDEFINED, len(ranks)
+        for place, rank in enumerate(ranks):
+            if rank == self.context.rank:
+                self.key = place
 
-    def build(seed: int, shares: list[list[Any]]) -> CommT:
-        if context.both is None:
-            check_groups(shares)
+    def integers_match(self) -> bool:
+        whole = self.whole
+        if whole.between_groups:
+            sides = whole.own_group, whole.other_group
+            return [len({self.integer(each, COLOUR) for each in side}) for side in sides] == [1, 1]
+        present: dict[int, int] = {}
+        for rank in range(whole.size):
+            if self.integer(rank, KEY) != UNDEFINED:
+                digest = self.integer(rank, COLOUR)
+                present[digest] = present.get(digest, 0) + 1
+        for rank in range(whole.size):
+            if present.get(self.integer(rank, COLOUR), 0) != self.integer(rank, EXTRA):
+                return False
+        return True
+
+    def describe(self) -> Any:
+        return [brief(self.ranks), self.extra, self.key]
+
+    def raise_mismatch(self, descriptions: list[Any]) -> None:
+        if self.whole.between_groups:
+            check_sides(self.context, "Create", "the group ", [each[0] for each in descriptions])
         else:
-            check_sides(context, "Create", "the group ", [each[0] for each in shares])
-        colours: dict[str, int] = {}
-        colours_and_keys = []
-        for text, _, place in shares:
-            colour = 0 if context.both else colours.setdefault(text, len(colours))
-            colours_and_keys.append((UNDEFINED if place == UNDEFINED else colour, place))
-        return new_handle(divide(context, seed, colours_and_keys), kind)
+            check_groups(descriptions)
 
-    return allgather_call(context, "Create", tag, share, build)
+    def build(self, objects: Any) -> Any:
+        for rank in range(self.whole.size):
+            if self.integer(rank, KEY) == UNDEFINED:
+                self.set_integer(rank, COLOUR, UNDEFINED)
+            elif self.whole.between_groups:
+                self.set_integer(rank, COLOUR, 0)
+        return Split.build(self, objects)
+
+
+def create(context: Context, group: Any, tag: Tag, kind: type[CommT]) -> Pending[CommT]:
+    """Start a `Create`."""
+    made = Create.__new__(Create)
+    made.setup(context, "Create", "Create")
+    made.handle_class, made.given = kind, group
+    call: Pending[CommT] = start(made, tag)
+    return call
 
 
 def check_groups(shares: list[list[Any]]) -> None:

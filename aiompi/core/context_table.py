@@ -53,6 +53,19 @@ def derive_id(*origin: object) -> int:
     return _hash(0, origin) >> 3 << 2
 
 
+def child_id(parent: int, number: int) -> int:
+    """A quicker way to derive an id, from two ints of 64 bits. It differs from `derive_id`'s."""
+    return _mix(_mix(0, parent), number) >> 3 << 2
+
+
+def digest_of(start: int, numbers: list[Any]) -> int:
+    """A hash of ``start`` and ``numbers``, which are ints of 64 bits."""
+    digest = child_id(start, len(numbers))
+    for number in numbers:
+        digest = child_id(digest, number)
+    return digest
+
+
 class RankExtension:
     """State that a higher layer keeps for one rank. The core tells it of these events."""
 

@@ -6,33 +6,66 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from aiompi._util.arguments import at_least, counted, each_at_least, flag, listed
-from aiompi.errors import ArgumentValueError, ErrorClass
+from aiompi.collectives.plans.constructors import name_error
+from aiompi.core.constants import UNDEFINED
+from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
+from aiompi.leaf import ints
 
 DIMS = ErrorClass.DIMS
 
 
+def plain_ints(values: Any, least: int, limit: int) -> list[int] | None:
+    """A copy of a list or a tuple of small ints from ``least`` to below ``limit``.
+
+    None means that it is something else, which needs the slower check that can name an error.
+    """
+    if type(values) is not list and type(values) is not tuple:
+        return None
+    items = list(values)
+    for item in items:
+        if not least <= ints.small_int(item, least - 1) < limit:
+            return None
+    return items
+
+
 def flags_of(values: Any, count: int, what: str) -> list[bool]:
     """A bool for each of ``count`` dimensions. A single bool stands for all."""
-    if isinstance(values, bool):
+    if values is True or values is False:
         return [values] * count
-    items = counted(values, count, what, "dimension")
-    return [
-        item if type(item) is bool else flag(item, f"{what}[{axis}]")
-        for axis, item in enumerate(items)
-    ]
+    if (type(values) is list or type(values) is tuple) and len(values) == count:
+        items = list(values)
+    else:
+        items = counted(values, count, what, "dimension")
+    for axis in range(count):
+        if type(items[axis]) is not bool:
+            items[axis] = flag(items[axis], f"{what}[{axis}]")
+    return items
 
 
-def checked_grid(call: str, dims: Any, periods: Any, size: int) -> tuple[list[int], list[bool]]:
-    """The dimensions and periods of a grid that fits ``size`` ranks."""
-    lengths = each_at_least(1, dims, f"{call}: dims", DIMS)
-    if math.prod(lengths) > size:
+def checked_dims(dims: Any, size: int) -> list[int]:
+    """The dimensions of a grid that fits ``size`` ranks."""
+    lengths = plain_ints(dims, 1, size + 1) or each_at_least(1, dims, "dims", DIMS)
+    count: Any = 1
+    for length in lengths:
+        count *= length
+    if count > size:
         raise ArgumentValueError(
-            f"{call}: dims={lengths} needs {math.prod(lengths)} ranks, and the communicator has "
+            f"dims={lengths} needs {count} ranks, and the communicator has "
             f"{size}; Compute_dims({size}, {len(lengths)}) gives a grid that fits",
             ErrorClass.DIMS,
         )
-    wraps = False if periods is None else periods
-    return lengths, flags_of(wraps, len(lengths), f"{call}: periods")
+    return lengths
+
+
+def cart_map(dims: Any, periods: Any, rank: int, size: int) -> int:
+    """``Intracomm.Cart_map``."""
+    try:
+        lengths = checked_dims(dims, size)
+        flags_of(False if periods is None else periods, len(lengths), "periods")
+    except (ArgumentTypeError, ArgumentValueError) as error:
+        name_error(error, "Cart_map")
+        raise
+    return rank if rank < math.prod(lengths) else UNDEFINED
 
 
 def Compute_dims(nnodes: int, dims: int | Sequence[int]) -> list[int]:
