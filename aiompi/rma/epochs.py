@@ -39,6 +39,7 @@ from aiompi.rma.state import (
     WindowState,
     freed_error,
 )
+from aiompi.transports.table import Transport
 
 # The values are MPICH's.
 LOCK_EXCLUSIVE, LOCK_SHARED = 234, 235
@@ -360,9 +361,12 @@ def _barrier_follows_requests(window: WindowState) -> bool:
     if context.size != 2 or window.flavor == DYNAMIC:
         return False
     peer = context.rank_map.peer(1 - context.rank)
-    if peer.routed and peer.transport.shares_memory:
+    if not peer.routed:
+        return True
+    # A direct or native access of the next epoch would pass the requests that are not yet served.
+    if peer.transport.shares_memory or peer.transport.name in SHARED_MEMORY_TRANSPORTS:
         return False
-    return not peer.routed or peer.transport.name not in SHARED_MEMORY_TRANSPORTS
+    return type(peer.transport).reach is Transport.reach
 
 
 class LockedBlock:

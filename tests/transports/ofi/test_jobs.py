@@ -69,6 +69,25 @@ async def test_every_size_arrives(comm, way):
     assert aiompi.stats()["ofi.p2p.single_copy_sends"] == direct
 
 
+@pytest.mark.ranks(2, transport="ofi", env=environment(), timeout=30)
+async def test_a_long_get_sees_the_short_put_from_before_a_fence(comm):
+    """The put is a request, which the target serves. The provider serves the get."""
+    memory, got, seen = np.zeros(LARGE, "u1"), np.zeros(LARGE, "u1"), []
+    async with aiompi.Win.Create(memory, comm=comm) as win:
+        await win.Fence()
+        for value in range(1, 11):
+            if comm.rank == 1:
+                await asyncio.gather(win.Fence(), comm.send("in the fence", 0))
+            else:
+                await comm.recv(source=1)
+                await win.Put(np.full(1, value, "u1"), 1)
+                await win.Fence()
+                await win.Get(got, 1)
+            await win.Fence()
+            seen.append(memory[0] if comm.rank == 1 else got[0])
+    assert seen == list(range(1, 11))
+
+
 @each_of(WAYS_WITH_DEATHS, 2, on_failure="continue")
 async def test_a_death_fails_all_that_waits_for_it(comm, way):
     if comm.rank == 1:
