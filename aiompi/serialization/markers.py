@@ -396,6 +396,8 @@ class MarkerEncoder:
     def _write_instance(self, value: Any, depth: int) -> int:
         """Write what ``object.__reduce_ex__`` would give, without the cost of asking it."""
         state = value.__dict__
+        if "__getstate__" in state or "__reduce_ex__" in state:
+            raise NeedsPickle("an instance with pickling methods of its own")
         self._marker(CALL, 3 if state else 2)
         self.write(type(value), depth)
         self.output.put(NIL, 0, 0)

@@ -425,6 +425,8 @@ def instances():
         *(type(None), np.add, graph, Plain.method, datetime.datetime.max.replace(year=2000)),
         Reduces(lambda: (Plain, (), {"a": 1}, None, None, SetsState.__setstate__)),
         Reduces(lambda: (Plain, (), {1: "not a name"})),
+        [Plain(), Plain(left_out=1, __getstate__=dict)],
+        [Plain(), Plain(__reduce_ex__=range(3).__reduce_ex__)],
     ]
 
 
