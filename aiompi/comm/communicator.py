@@ -12,7 +12,7 @@ from aiompi.comm.base import ORDINARY, SELF, WORLD, CommBase, current_rank
 from aiompi.comm.block_collectives import CommBlocks
 from aiompi.comm.buffered import CommBuffered
 from aiompi.comm.collectives import CommCollectives
-from aiompi.comm.constructors import Pending, Tag, bind_handle, count_refused_group, new_handle
+from aiompi.comm.constructors import Pending, Tag, bind_handle, new_handle
 from aiompi.comm.dup import CommDup
 from aiompi.comm.errhandlers import Action, Errhandler, abort_job
 from aiompi.comm.faults import CommFaults
@@ -61,10 +61,11 @@ class LazyModule:
 
 
 if TYPE_CHECKING:
-    from aiompi.comm import intercomm, split
+    from aiompi.comm import intercomm, split, subgroups
     from aiompi.comm.topology import cartesian, create, graph
 else:  # every rank would pay for their memory
     intercomm, split = LazyModule("intercomm"), LazyModule("split")
+    subgroups = LazyModule("subgroups")
     create, graph = LazyModule("topology.create"), LazyModule("topology.graph")
     cartesian = LazyModule("topology.cartesian")
 
@@ -229,11 +230,11 @@ class Comm(
     def _given_errhandler(cls, errhandler: Any, call: str) -> Action | None:
         """The handler for a communicator of a group. A bad one counts as a refused group."""
         try:
-            if errhandler is None or errhandler == Errhandler():
+            if errhandler == Errhandler():
                 return None
             return cls._prepare_errhandler(errhandler, call)
         except MPIError:
-            count_refused_group(COMM_WORLD._live())
+            subgroups.count_refused_group(COMM_WORLD._live())
             raise
 
     def _id_handle(self) -> "Comm":
@@ -444,7 +445,7 @@ class Intracomm(Comm, CommScans, CommPersistentScans, IntracommJobs["Intercomm"]
         If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
         This communicator stays usable.
         """
-        return split.create_group(self._live(), "Create_group", group, tag, None, None, Intracomm)
+        return subgroups.create_group(self, "Create_group", group, tag, None, None, Intracomm)
 
     @classmethod
     def Create_from_group(
@@ -464,8 +465,12 @@ class Intracomm(Comm, CommScans, CommPersistentScans, IntracommJobs["Intercomm"]
 
         If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
         """
-        world, action = COMM_WORLD._live(), cls._given_errhandler(errhandler, "Create_from_group")
-        return split.create_group(world, "Create_from_group", group, stringtag, info, action, cls)
+        action = (
+            None if errhandler is None else cls._given_errhandler(errhandler, "Create_from_group")
+        )
+        return subgroups.create_group(
+            COMM_WORLD, "Create_from_group", group, stringtag, info, action, cls
+        )
 
     def Create_intercomm(
         self, local_leader: int, peer_comm: "Intracomm", remote_leader: int, tag: Tag = 0
@@ -491,9 +496,8 @@ class Intracomm(Comm, CommScans, CommPersistentScans, IntracommJobs["Intercomm"]
         If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
         This communicator stays usable.
         """
-        context = self._live()
         return intercomm.create_intercomm(
-            context, local_leader, peer_comm, remote_leader, tag, Intercomm
+            self, local_leader, peer_comm, remote_leader, tag, Intercomm
         )
 
     def Create_cart(
@@ -743,9 +747,11 @@ class Intercomm(Comm):
 
         If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
         """
-        world, action = COMM_WORLD._live(), cls._given_errhandler(errhandler, "Create_from_groups")
+        action = (
+            None if errhandler is None else cls._given_errhandler(errhandler, "Create_from_groups")
+        )
         local, remote = (local_group, local_leader), (remote_group, remote_leader)
-        return intercomm.create_from_groups(world, local, remote, stringtag, info, action, cls)
+        return intercomm.create_from_groups(COMM_WORLD, local, remote, stringtag, info, action, cls)
 
     def Get_remote_group(self) -> Group:
         """Return the remote group."""
@@ -782,7 +788,7 @@ class Intercomm(Comm):
         If cancelled, each other rank raises `MPIError` or gets a communicator that is then revoked.
         This communicator stays usable.
         """
-        return intercomm.merge(self._live(), high, tag, Intracomm)
+        return intercomm.merge(self, high, tag, Intracomm)
 
 
 COMM_NULL = Comm()

@@ -5,16 +5,16 @@ A call that makes several derives their ids from it.
 """
 
 import logging
+import marshal
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from aiompi._util.attributes import Attributes
 from aiompi._util.coroutine import InlineCoroutine
 from aiompi.collectives.call import Call
-from aiompi.collectives.plans.constructors import Callbacks, Constructor, construct, run_constructor
+from aiompi.collectives.plans.constructors import Callbacks, Constructor, run_constructor
 from aiompi.collectives.plans.constructors import mismatch_error as mismatch_error
 from aiompi.collectives.unmatched import is_late_mismatch
 from aiompi.comm.attributes import (
@@ -27,19 +27,14 @@ from aiompi.comm.attributes import (
 )
 from aiompi.comm.base import ORDINARY, CommBase
 from aiompi.comm.info import INFO_NULL, hints_of
-from aiompi.comm.subgroups import evict_old, release_subgroups, restore
 from aiompi.core.context import Context, RankMap
 from aiompi.core.context_table import ContextTable, derive_id
 from aiompi.core.rank import SELF_CONTEXT, WORLD_CONTEXT, Rank
-from aiompi.core.scopes import current_scope
-from aiompi.errors import ArgumentTypeError
 from aiompi.recovery import control_messages
 from aiompi.recovery.state import Recovery
 
 log = logging.getLogger("aiompi")
 
-REFUSED = -1
-"""With a parent's id, it gives that of the context that counts refused groups."""
 T = TypeVar("T")
 CommT = TypeVar("CommT", bound=CommBase)
 Tag = int | str
@@ -382,61 +377,21 @@ def new_context(
     return context
 
 
-def subgroup_context(parent: Context, purpose: str, members: Sequence[int]) -> Context:
-    """A context for a call that only ``members`` make. They need not agree on their order.
-
-    Make the call at once, because asking for another subgroup context may evict an idle one.
-    """
-    evict_old(parent)
-    ordered = sorted(members)
-    return subgroup_context_with_id(parent, derive_id(parent.id, purpose, ordered), ordered)
-
-
-def subgroup_context_with_id(parent: Context, identifier: int, ordered: Sequence[int]) -> Context:
-    """As `subgroup_context`, when the id and the order of the members are known."""
+def _release_subgroups(parent: Context) -> None:
+    """Free all subgroup contexts of ``parent``, evicted or not. See `aiompi.comm.subgroups`."""
     properties = properties_of(parent)
-    context = properties.subgroups.pop(identifier, None)
-    if context is None:
-        context = new_context(parent, identifier, ordered)
-        parent.add_dependent(context)
-        if identifier in properties.evicted:
-            restore(context, properties.evicted.pop(identifier))
-    properties.subgroups[identifier] = context
-    if (scope := current_scope.get()) is not None and scope.number:
-        scope.subgroups[identifier] = parent.id, list(ordered)
-    return context
-
-
-def count_refused_group(parent: Context) -> None:
-    """Count a call that was refused for a bad group. Such a call has no context to number it."""
-    # It counts as a refused tag in a separate context, which a pool can resynchronize.
-    counter = subgroup_context_with_id(
-        parent, derive_id(parent.id, REFUSED), parent.rank_map.members
-    )
-    with suppress(ArgumentTypeError):
-        new_handle(counter, CommBase)._collective("", None, False, construct, ()).close()
-
-
-def configure(context: Context, group: Any, errhandler: Any) -> None:
-    """Give a context that was made from ``group`` the group's session, and an error handler."""
-    session = group._owner[2]
-    if session is not None or errhandler is not None:
-        properties = properties_of(context)
-        properties.session, properties.errhandler = session, errhandler
-
-
-def refused_groups(parent: Context) -> str:
-    """The count of `count_refused_group` as text, for the members of a subgroup to compare."""
-    counter = properties_of(parent).subgroups.get(derive_id(parent.id, REFUSED))
-    table: Any = counter and counter.collectives
-    return f" (with {table.refusals} refused for a bad group before it)" if table else ""
+    for context in properties.subgroups.values():
+        Rank.of(parent).contexts.free(context)
+    while properties.evicted:
+        identifier, packed = properties.evicted.popitem()
+        parent.peer_table.queue_table.close(identifier + 1, marshal.loads(packed)[0])
 
 
 def release(context: Context) -> None:
     """Free a context and its subgroup contexts."""
     properties = context.properties
     if properties is not None and (properties.subgroups or properties.evicted):
-        release_subgroups(context)
+        _release_subgroups(context)
     owner: Any = context.owner
     table: ContextTable = owner.contexts
     table.free(context)

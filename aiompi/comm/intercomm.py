@@ -4,200 +4,299 @@ from collections.abc import Sequence
 from typing import Any
 
 from aiompi._util.arguments import below, brief, flag
-from aiompi._util.coroutine import multiphase
+from aiompi._util.coroutine import CallCoroutine
+from aiompi.collectives.call import Call
+from aiompi.collectives.data import LIST, NO_DATA
+from aiompi.collectives.items import object_data
+from aiompi.collectives.plans.constructors import Constructor, mismatch_error
+from aiompi.collectives.schedule_cache import COLLECTIVES
 from aiompi.comm.base import CommBase
 from aiompi.comm.constructors import (
     CommT,
     Pending,
     Tag,
-    allgather_call,
     announce_cancelled,
     call_name,
-    configure,
-    count_refused_group,
-    mismatch_error,
     new_context,
     new_handle,
-    processes_at,
-    refused_groups,
-    same_arguments_call,
+    start,
+)
+from aiompi.comm.jobs import DynamicLayer
+from aiompi.comm.split import check_sides
+from aiompi.comm.subgroups import (
+    CREATE_FROM_GROUPS,
+    LEADERS,
+    CreateGroup,
+    checked_members,
+    count_refused_group,
+    digest_members,
     subgroup_context,
 )
-from aiompi.comm.info import hints_of
-from aiompi.comm.jobs import DynamicLayer
-from aiompi.comm.split import check_sides, ranks_in
 from aiompi.core.context import Context
+from aiompi.core.context_table import child_id
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
+from aiompi.leaf import ints
 
 NAME = "Create_intercomm"
-Runs = list[list[int]]
+ALLGATHERV = COLLECTIVES.index("allgatherv")
+Runs = list[int]
 
 
 def to_runs(processes: Sequence[int]) -> Runs:
-    """Process ids, which are too wide for msgpack, as runs of job, first rank and length."""
+    """Process ids, which are too wide for msgpack, as job, first rank and length of each run."""
     runs: Runs = []
+    last = -2
     for process in processes:
-        job, rank = divmod(process, 1 << 32)
-        if runs and runs[-1][0] == job and runs[-1][1] + runs[-1][2] == rank:
-            runs[-1][2] += 1
+        if process - last == 1:
+            runs[len(runs) - 1] += 1
         else:
-            runs.append([job, rank, 1])
+            runs += process >> 32, process & 0xFFFFFFFF, 1
+        last = process
     return runs
 
 
 def from_runs(runs: Runs) -> list[int]:
     """The process ids that `to_runs` was given."""
-    return [job << 32 | rank for job, first, count in runs for rank in range(first, first + count)]
+    processes = []
+    for index in range(0, len(runs), 3):
+        first, length = runs[index] << 32 | runs[index + 1], runs[index + 2]
+        for offset in range(length):
+            processes.append(first + offset)
+    return processes
 
 
-def leaders_context(context: Context, peer_comm: Any, remote_leader: Any) -> Context:
+def _rank_below(size: int, value: Any, argument: str, context: Context | None) -> int:
+    """`below`. With a ``context``, the error names ``Create_intercomm``."""
+    rank = ints.small_int(value, -1)
+    if 0 <= rank < size:
+        return rank
+    what = argument if context is None else f"{call_name(NAME, context)}: {argument}"
+    return below(size, value, what)
+
+
+def _leaders_context(context: Context, peer_comm: Any, remote_leader: Any) -> Context:
     """The subgroup context of this leader and the other group's leader."""
-    call = call_name(NAME, context)
     if not isinstance(peer_comm, CommBase):
         raise ArgumentTypeError(
-            f"{call}: peer_comm is {peer_comm!r}; give a Comm that has both leaders",
+            f"{call_name(NAME, context)}: peer_comm is {peer_comm!r}; give a Comm that has both "
+            "leaders",
             ErrorClass.COMM,
         )
     peer = peer_comm._find()
     if peer is None:
         raise ArgumentValueError(
-            f"{call}: peer_comm is COMM_NULL, or was freed; give a Comm that has both leaders",
+            f"{call_name(NAME, context)}: peer_comm is COMM_NULL, or was freed; give a Comm that "
+            "has both leaders",
             ErrorClass.COMM,
         )
-    other = peer.targets.members[below(peer.targets.size, remote_leader, f"{call}: remote_leader")]
+    rank = _rank_below(peer.targets.size, remote_leader, "remote_leader", context)
+    other = peer.targets.members[rank]
     if other in context.rank_map.members:
         raise ArgumentValueError(
-            f"{call}: remote_leader={remote_leader} is in the local group; give the other "
-            "leader's rank in peer_comm",
+            f"{call_name(NAME, context)}: remote_leader={remote_leader} is in the local group; "
+            "give the other leader's rank in peer_comm",
             ErrorClass.RANK,
         )
-    return subgroup_context(peer, NAME, [context.owner.process, other])
+    return subgroup_context(peer, LEADERS, [context.owner.process, other])
 
 
-class CreateIntercommCall:
-    """One rank's part in ``Create_intercomm``.
+class LocalGroup(Constructor):
+    """The first phase of ``Create_intercomm``: a group agrees on its leader.
 
-    The group agrees on its leader, the leaders exchange their groups, and each leader sends the
-    result to its own group. A leader carries an error from one phase into the next, so that it
-    reaches both groups. If the ranks belong to several jobs, the leaders also exchange credentials,
-    since the groups may never have been connected.
+    It also holds what the later phases share. ``error`` is the first error of any phase. It fails
+    the later ones, so that it reaches both groups.
     """
 
-    def __init__(
-        self, context: Context, local_leader: Any, peer_comm: Any, remote_leader: Any, tag: Tag
-    ) -> None:
-        self.context = context
-        self.error: MPIError | None = None
-        self.leader = -1
-        self.result: list[Any] | None = None
-        self.leaders: Context | None = None
-        try:
-            self.leader = below(
-                context.size, local_leader, f"{call_name(NAME, context)}: local_leader"
-            )
-            if self.leader == context.rank:
-                self.leaders = leaders_context(context, peer_comm, remote_leader)
-        except MPIError as error:
-            self.error = error
-        self.phases: list[Pending[Any]] = [
-            same_arguments_call(context, NAME, tag, self.check_leader, lambda seed, leader: None),
-            allgather_call(context, NAME, tag, self.share_result, self.build),
-        ]
-        if self.leaders is not None:
-            self.phases[1:1] = [
-                allgather_call(self.leaders, NAME, tag, self.share_group, self.receive_group),
-                allgather_call(
-                    self.leaders, NAME, tag, self.share_credentials, self.receive_credentials
-                ),
-            ]
+    leader: int
+    error: MPIError | None
+    handle_class: Any
 
     def raise_if_failed(self) -> None:
         if self.error is not None:
             raise self.error
 
-    def check_leader(self) -> tuple[str, int]:
+    def share(self, call: Call) -> None:
         self.raise_if_failed()
-        return f"local_leader={self.leader}", self.leader
+        self.compare(call, self.leader)
 
-    def share_group(self, seed: int) -> Runs:
-        self.raise_if_failed()
-        return to_runs(self.context.rank_map.members)
+    def describe(self) -> Any:
+        return f"local_leader={self.leader}"
 
-    def receive_group(self, seed: int, groups: list[Runs]) -> None:
-        assert self.leaders is not None
-        remote = groups[1 - self.leaders.rank]
-        shared = set(self.context.rank_map.members).intersection(from_runs(remote))
-        if shared:
-            ranks = brief(sorted(process & 0xFFFFFFFF for process in shared))
+    def make_handle(
+        self, identifier: int, remote: list[int], credentials: list[Any], allow_pickle: bool
+    ) -> Any:
+        """The intercommunicator."""
+        context = self.context
+        if credentials:
+            without_pickle = () if allow_pickle else remote
+            DynamicLayer.load().import_credentials(context, NAME, credentials, without_pickle)
+        made = new_context(context, identifier, context.rank_map.members, remote)
+        return new_handle(made, self.handle_class)
+
+
+class ExchangeGroups(Constructor):
+    """The second phase: the leaders exchange their groups. Its seed is the new context's id.
+
+    If the ranks belong to several jobs, a second round exchanges credentials, since the groups may
+    never have been connected. A leader that is alone in its group ends the call here.
+    """
+
+    local: LocalGroup
+    result: list[Any] | None
+    """What the leader's group needs, once both leaders have it."""
+
+    def share(self, call: Call) -> None:
+        self.local.raise_if_failed()
+        call.next_round = _after_groups
+        self.allgather(call, to_runs(self.local.context.rank_map.members))
+
+    def after_exchange(self, call: Call) -> None:
+        data, call.executor.data = call.executor.data, NO_DATA
+        groups = data.value()
+        self.runs = groups[1 - self.context.rank]
+        both = groups[0] + groups[1]
+        for index in range(3, len(both), 3):
+            if both[index] != both[0]:
+                ours = DynamicLayer.load().export_credentials(self.local.context, NAME)
+                data = object_data(call.context, NAME, [ours], 2, LIST)
+                call.executor.load(call.short_schedule(ALLGATHERV, -1, 0, True, True), data)
+                return
+
+    def build(self, objects: Any) -> Any:
+        context, remote = self.local.context, from_runs(self.runs)
+        if shared := set(context.rank_map.members).intersection(remote):
+            ranks = brief(sorted([process & 0xFFFFFFFF for process in shared]))
             raise mismatch_error(
                 NAME, f"world ranks {ranks} are in both groups, which may share none"
             )
-        self.result = [seed, remote]
-
-    def share_credentials(self, seed: int) -> list[list[Any]]:
-        self.raise_if_failed()
-        assert self.result is not None
-        members = self.context.rank_map.members
-        if len({job for job, _, _ in to_runs(members) + self.result[1]}) == 1:
-            return []
-        return DynamicLayer.load().export_credentials(self.context, NAME)
-
-    def receive_credentials(self, seed: int, credentials: list[list[Any]]) -> None:
-        assert self.result is not None
-        assert self.leaders is not None
+        credentials = [] if objects is None else objects[0] + objects[1]
         # If the leaders refuse pickle from each other, their groups refuse it too.
-        allow_pickle = self.leaders.codec is self.context.owner.codec
-        self.result += [credentials[0] + credentials[1], allow_pickle]
+        allow_pickle = self.context.codec is context.owner.codec
+        self.result = [self.seed, self.runs, credentials, allow_pickle]
+        if context.size > 1:
+            return None
+        return self.local.make_handle(self.seed, remote, credentials, allow_pickle)
 
-    def share_result(self, seed: int) -> list[Any] | None:
-        self.raise_if_failed()
-        return self.result
 
-    def build(self, seed: int, result: list[Any]) -> Context:
-        identifier, remote, credentials, allow_pickle = result[self.leader]
-        if credentials:
-            without_pickle = () if allow_pickle else from_runs(remote)
-            DynamicLayer.load().import_credentials(self.context, NAME, credentials, without_pickle)
-        return new_context(
-            self.context, identifier, self.context.rank_map.members, from_runs(remote)
-        )
+def _after_groups(call: Call) -> None:
+    exchange: Any = call.make_result
+    exchange.after_exchange(call)
 
-    async def run(self) -> Context:
-        for phase in self.phases[:-1]:
+
+class ShareResult(Constructor):
+    """The last phase: the leader tells its group. All ranks take part, so all learn of an error."""
+
+    local: LocalGroup
+    exchange: ExchangeGroups | None
+
+    def share(self, call: Call) -> None:
+        self.local.raise_if_failed()
+        self.allgather(call, None if self.exchange is None else self.exchange.result)
+
+    def build(self, objects: Any) -> Any:
+        identifier, runs, credentials, allow_pickle = objects[self.local.leader]
+        return self.local.make_handle(identifier, from_runs(runs), credentials, allow_pickle)
+
+
+class CreateIntercomm:
+    """One rank's part in ``Create_intercomm``. ``phases`` are the calls that have yet to end."""
+
+    local: LocalGroup
+    exchange: ExchangeGroups | None
+    phases: list[Any]
+
+    async def run(self) -> Any:
+        while len(self.phases) > 1:
             try:
-                await phase
+                await self.phases[0]
             except MPIError as error:
-                self.error = self.error or error
+                self.local.error = self.local.error or error
+            del self.phases[0]
         try:
-            made: Context = await self.phases[-1]
+            made = await self.phases[0]
         except BaseException as error:
-            if self.result is not None and self.leaders is not None:  # the other group may succeed
-                announce_cancelled(self.leaders, self.result[0])
+            if self.exchange is not None and self.exchange.result is not None:
+                announce_cancelled(self.exchange.context, self.exchange.seed)  # they may succeed
             if isinstance(error, MPIError):
-                raise self.error or error from None
+                raise self.local.error or error from None
             raise
+        del self.phases[0]
         return made
+
+    def close(self) -> None:
+        """Cancel the phases that are left, so that no other rank waits in them."""
+        for phase in self.phases:
+            phase.close()
 
 
 def create_intercomm(
-    context: Context,
+    comm: CommBase,
     local_leader: Any,
     peer_comm: Any,
     remote_leader: Any,
     tag: Tag,
     kind: type[CommT],
 ) -> Pending[CommT]:
-    """``Intracomm.Create_intercomm``."""
-    call = CreateIntercommCall(context, local_leader, peer_comm, remote_leader, tag)
+    """Start a `CreateIntercomm`."""
+    context, leaders = comm._here(), None
+    call = CreateIntercomm.__new__(CreateIntercomm)
+    local = call.local = LocalGroup.__new__(LocalGroup)
+    local.setup(context, NAME, NAME)
+    local.handle_class, local.error, call.exchange = kind, None, None
+    try:
+        local.leader = _rank_below(context.size, local_leader, "local_leader", context)
+        if local.leader == context.rank:
+            leaders = _leaders_context(context, peer_comm, remote_leader)
+    except MPIError as error:
+        local.error = error
+    call.phases = [start(local, tag)]
+    if leaders is not None:
+        exchange = call.exchange = ExchangeGroups.__new__(ExchangeGroups)
+        exchange.setup(leaders, NAME, NAME)
+        exchange.local, exchange.result = local, None
+        call.phases.append(start(exchange, tag))
+    if context.size > 1:
+        last = ShareResult.__new__(ShareResult)
+        last.setup(context, NAME, NAME)
+        last.local, last.exchange = local, call.exchange
+        call.phases.append(start(last, tag))
+    coroutine: Any = CallCoroutine(NAME, call.run, [call.close], None)
+    pending: Pending[CommT] = coroutine
+    return pending
 
-    async def body() -> CommT:
-        return new_handle(await call.run(), kind)
 
-    return multiphase(body, *call.phases)
+class CreateFromGroups(CreateGroup):
+    """``Intercomm.Create_from_groups``."""
+
+    remote: list[int]
+    leader: Any
+    remote_leader: Any
+
+    def check(self) -> None:
+        if self.members is not None:
+            self.leader = _rank_below(len(self.members), self.leader, "local_leader", None)
+            size = len(self.remote)
+            self.remote_leader = _rank_below(size, self.remote_leader, "remote_leader", None)
+        CreateGroup.check(self)
+
+    def share(self, call: Call) -> None:
+        digest = 0
+        if self.members is not None:  # the other group gives the same two, in the other order
+            digest = digest_members(self.leader, self.members)
+            digest ^= digest_members(self.remote_leader, self.remote)
+        self.compare(call, child_id(digest, self.refusals))
+
+    def describe(self) -> Any:
+        ours = f"{self.show(self.members)} led by {self.leader}"
+        theirs = f"{self.show(self.remote)} led by {self.remote_leader}"
+        return f"the groups {' and '.join(sorted([ours, theirs]))}{self.show_refusals()}"
+
+    def build(self, objects: Any) -> Any:
+        return self.make_handle(self.remote)
 
 
 def create_from_groups(
-    world: Context,
+    comm: CommBase,
     local: tuple[Any, Any],
     remote: tuple[Any, Any],
     tag: Tag,
@@ -205,57 +304,66 @@ def create_from_groups(
     errhandler: Any,
     kind: type[CommT],
 ) -> Pending[CommT]:
-    """``Intercomm.Create_from_groups``, for two pairs of a group and its leader."""
-    name = "Create_from_groups"
-    call = call_name(name, world)
-    try:
-        ours = ranks_in(world, local[0], f"{call}: local_group")
-        theirs = ranks_in(world, remote[0], f"{call}: remote_group")
-        joins = bool(ours and theirs)
-        if joins and (world.rank not in ours or not set(ours).isdisjoint(theirs)):
+    """Start a `CreateFromGroups`, for two pairs of a group and its leader."""
+    name, world = "Create_from_groups", comm._here()
+    ours = checked_members(world, local[0], name, "local_group")
+    theirs = checked_members(world, remote[0], name, "remote_group")
+    constructor = CreateFromGroups.__new__(CreateFromGroups)
+    constructor.take(world, local[0], info, errhandler, kind)
+    constructor.leader, constructor.remote_leader = local[1], remote[1]
+    constructor.members, constructor.remote, callers = None, theirs, None
+    if ours and theirs:
+        constructor.members, callers = ours, ours + theirs
+        if world.owner.process not in ours or len(set(callers)) != len(callers):
+            count_refused_group(world)
             raise ArgumentValueError(
-                f"{call}: the groups have world ranks {brief(ours)} and {brief(theirs)}; give two "
-                "that share no rank, with the caller in the first",
+                f"{call_name(name, world)}: the groups have world ranks {constructor.show(ours)} "
+                f"and {constructor.show(theirs)}; give two that share no rank, with the caller in "
+                "the first",
                 ErrorClass.GROUP,
             )
-    except MPIError:
-        count_refused_group(world)
-        raise
-    refused = refused_groups(world)
-
-    def check() -> tuple[str, dict[str, str]]:
-        sides = [
-            f"{brief(ranks)} led by {below(len(ranks), leader, f'{call}: {side}_leader')}"
-            for side, ranks, leader in (("local", ours, local[1]), ("remote", theirs, remote[1]))
-            if joins
-        ]
-        return f"the groups {' and '.join(sorted(sides))}{refused}", hints_of(info, f"{call}: info")
-
-    def build(seed: int, hints: dict[str, str]) -> CommT:
-        if not joins:
-            return new_handle(None, kind)
-        members, others = processes_at(world, ours), processes_at(world, theirs)
-        made = new_context(world, seed, members, others, hints)
-        configure(made, local[0], errhandler)
-        return new_handle(made, kind)
-
-    subgroup = subgroup_context(
-        world, name, processes_at(world, ours + theirs if joins else [world.rank])
-    )
-    return same_arguments_call(subgroup, name, tag, check, build, NAME, world)
+    call: Pending[CommT] = constructor.start_among(callers, CREATE_FROM_GROUPS, name, tag)
+    return call
 
 
-def merge(context: Context, high: Any, tag: Tag, kind: type[CommT]) -> Pending[CommT]:
-    """``Intercomm.Merge``."""
-    both = context.both
-    assert both is not None
+class Merge(Constructor):
+    """``Intercomm.Merge``. In ``both``, the second group begins at rank ``middle``."""
 
-    def share(seed: int) -> bool:
-        return flag(high, f"{call_name('Merge', context)}: high")
+    given: Any
+    handle_class: Any
 
-    def build(seed: int, highs: list[bool]) -> CommT:
-        check_sides(context, "Merge", "high=", highs)
-        members = processes_at(both, sorted(range(both.size), key=highs.__getitem__))
-        return new_handle(new_context(both, seed, members), kind)
+    def check(self) -> None:
+        number = self.given if type(self.given) is bool else ints.small_int(self.given, -1)
+        self.high = flag(self.given, "high") if number == -1 else number != 0
 
-    return allgather_call(context, "Merge", tag, share, build)
+    def share(self, call: Call) -> None:
+        self.both = call.context
+        self.middle = self.both.own_group.start or self.both.other_group.start
+        self.allgather_integers(call, self.high, 0, 0)
+
+    def integers_match(self) -> bool:
+        for rank in range(1, self.both.size):
+            if rank != self.middle and self.integer(rank, 0) != self.integer(rank - 1, 0):
+                return False
+        return True
+
+    def describe(self) -> Any:
+        return self.high
+
+    def raise_mismatch(self, descriptions: list[Any]) -> None:
+        check_sides(self.context, "Merge", "high=", descriptions)
+
+    def build(self, objects: Any) -> Any:
+        members = self.both.rank_map.members
+        if self.integer(0, 0) > self.integer(self.middle, 0):
+            members = [*members[self.middle :], *members[: self.middle]]
+        return new_handle(new_context(self.both, self.seed, members), self.handle_class)
+
+
+def merge(comm: CommBase, high: Any, tag: Tag, kind: type[CommT]) -> Pending[CommT]:
+    """Start a `Merge`."""
+    constructor = Merge.__new__(Merge)
+    constructor.setup(comm._here(), "Merge", "Merge")
+    constructor.given, constructor.handle_class = high, kind
+    call: Pending[CommT] = start(constructor, tag)
+    return call

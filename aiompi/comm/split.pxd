@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 from aiompi.collectives.call cimport Call
 from aiompi.collectives.plans.constructors cimport Constructor
 from aiompi.comm.constructors cimport (call_name, checked_hints, new_context, new_handle,
-                                       processes_at, start, subgroup_context)
+                                       processes_at, start)
 from aiompi.core.context cimport Context
 from aiompi.core.context_table cimport child_id, digest_of
 from aiompi.leaf cimport ints

@@ -10,20 +10,13 @@ from aiompi.comm.constructors import (
     CommT,
     Pending,
     Tag,
-    call_name,
     checked_hints,
-    configure,
-    count_refused_group,
     new_context,
     new_handle,
     processes_at,
-    refused_groups,
-    same_arguments_call,
     start,
-    subgroup_context,
 )
 from aiompi.comm.group import members_of, positions
-from aiompi.comm.info import hints_of
 from aiompi.core.constants import (
     COMM_TYPE_HW_GUIDED,
     COMM_TYPE_HW_UNGUIDED,
@@ -33,7 +26,7 @@ from aiompi.core.constants import (
 )
 from aiompi.core.context import Context
 from aiompi.core.context_table import child_id, digest_of
-from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
+from aiompi.errors import ArgumentValueError, ErrorClass
 from aiompi.leaf import ints
 
 SPLIT_TYPES = {
@@ -267,30 +260,3 @@ def check_sides(context: Context, name: str, label: str, arguments: list[Any]) -
                     f"{rank_name(context, side[0])} gave {label}{arguments[side[0]]}, but "
                     f"{rank_name(context, rank)} gave {label}{arguments[rank]}",
                 )
-
-
-def create_group(
-    context: Context, name: str, group: Any, tag: Tag, info: Any, errhandler: Any, kind: type[CommT]
-) -> Pending[CommT]:
-    """``Intracomm.Create_group``. Without a valid group there is nobody to tell of an error."""
-    call = call_name(name, context)
-    try:
-        ranks = ranks_in(context, group, f"{call}: group")
-    except MPIError:
-        count_refused_group(context)
-        raise
-    members, refused = processes_at(context, ranks), refused_groups(context)
-    belongs = context.rank in ranks
-
-    def check() -> tuple[str, dict[str, str]]:
-        return f"the group {brief(ranks)}{refused}", hints_of(info, f"{call}: info")
-
-    def build(seed: int, hints: dict[str, str]) -> CommT:
-        if not belongs:
-            return new_handle(None, kind)
-        made = new_context(context, seed, members, None, hints)
-        configure(made, group, errhandler)
-        return new_handle(made, kind)
-
-    subgroup = subgroup_context(context, name, members if belongs else [context.owner.process])
-    return same_arguments_call(subgroup, name, tag, check, build, "Create_group", context)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import aiompi as MPI
-from aiompi.comm.constructors import subgroup_context_with_id
+from aiompi.comm.subgroups import subgroup_context_with_id
 from aiompi.core.context import Context
 from aiompi.core.rank import Rank
 from aiompi.core.scopes import CallKey, Scope
