@@ -50,7 +50,10 @@ def members_of(group: Any, what: str) -> Sequence[int]:
 def group_of(rank_map: RankMap, session: Any = None) -> "Group":
     """The group of a communicator's members. It shares their list."""
     owner: Any = rank_map.owner
-    return Group._of(rank_map.members, (owner.process, owner.world.rank_map.members, session))
+    group = Group.__new__(Group)
+    group._members = rank_map.members
+    group._owner = owner.process, owner.world.rank_map.members, session
+    return group
 
 
 class Group(HandleMethods):
@@ -255,8 +258,10 @@ class Group(HandleMethods):
 
     def Free(self) -> None:
         """Make this handle null. Communicators made from the group are not affected."""
-        self._checked_members("Free")
-        self.free()
+        if self._members is None:
+            self._checked_members("Free")  # raises
+        if self is not GROUP_EMPTY:
+            self._members = None
 
     def free(self) -> None:
         """As `Free`, but a null handle is no error. ``GROUP_EMPTY`` itself stays as it is."""

@@ -105,7 +105,7 @@ class QueueTable:
         if excess > REMEMBERED_CLOSINGS // 64:  # finding a dict's first key may take long
             for oldest in list(islice(ranks, excess)):
                 del ranks[oldest]
-                if self.unmatched.get(oldest) is None:
+                if self.unmatched and self.unmatched.get(oldest) is None:
                     self.unmatched.pop(oldest, None)
         queues = self.by_context.pop(key, None)
         return [] if queues is None else self._drain(queues, self.freed)

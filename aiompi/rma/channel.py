@@ -41,8 +41,7 @@ def new_buffer(nbytes: int) -> Buffer:
 def zeroed(nbytes: int) -> Buffer:
     """Allocate a few words of private memory, and clear them."""
     buffer = new_buffer(nbytes)
-    for offset in range(0, nbytes, 8):
-        buffer.set_word(offset, 0)
+    buffer.write(0, Span(bytes(nbytes)), 0, nbytes)
     return buffer
 
 

@@ -22,4 +22,6 @@ cdef class WinCreation:
 
     @cython.locals(unit=object, size=object, memory=Span, window=WindowState)
     cpdef list _contribute(self, object seed)
+    @cython.locals(window=WindowState, first=list, each=list)
+    cpdef object _compare(self, object seed, list contributions)
     cdef object _open_own_memory(self, WindowState window, Span memory, bint has_neighbours)

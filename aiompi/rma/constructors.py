@@ -232,21 +232,28 @@ class WinCreation:
         return window.file
 
     def _compare(self, seed: int, contributions: list[Any]) -> None:
-        names, sizes, units, addresses, elements, native, noncontiguous, dtypes = zip(
-            *contributions, strict=True
-        )
-        for what, values in ("called", names), ("gave native_atomics", elements):
-            for rank, value in enumerate(values):
-                if value != values[0]:
-                    text = f"rank 0 {what} {values[0]}, but rank {rank} {what} {value}"
-                    raise mismatch_error(self.name, text)
-        window = self.window
+        window, first = self.window, contributions[0]
         assert window is not None
+        for what, place in ("called", 0), ("gave native_atomics", 4):
+            for rank, each in enumerate(contributions):
+                if each[place] != first[place]:
+                    text = f"rank 0 {what} {first[place]}, but rank {rank} {what} {each[place]}"
+                    raise mismatch_error(self.name, text)
+        sizes, units, addresses, dtypes = [], [], [], []
+        all_native = all_noncontiguous = True
+        for each in contributions:
+            _, size, unit, address, _, native, noncontiguous, dtype = each
+            sizes.append(size)
+            units.append(unit)
+            addresses.append(address)
+            dtypes.append(dtype)
+            all_native &= native
+            all_noncontiguous &= noncontiguous
         window.sizes, window.units = sizes, units
         window.addresses, window.dtypes = addresses, dtypes
-        window.native_elements = frozenset(elements[0])
-        window.native_atomics = all(native)
-        self.spacing = PAGE if all(noncontiguous) else 1
+        window.native_elements = frozenset(first[4])
+        window.native_atomics = all_native
+        self.spacing = PAGE if all_noncontiguous else 1
         hosts = self.parent.rank_map.hosts()
         if self.flavor == WIN_FLAVOR_SHARED and len(set(hosts)) > 1:
             remote = [host == hosts[0] for host in hosts].index(False)

@@ -377,3 +377,14 @@ async def test_many_ranks_split_into_rows_and_columns():
         return await columns.allreduce(await rows.allreduce(comm.rank))
 
     assert await simulate(main, ranks=70, seed=1) == [sum(range(70))] * 70
+
+
+@pytest.mark.parametrize("hosts", [1, 3])
+async def test_every_rank_learns_of_one_rank_with_other_arguments(hosts):
+    async def main(comm):
+        for odd in range(comm.size):
+            with pytest.raises(MPI.MismatchError, match=rf"rank {odd} gave dims=\[6\]"):
+                await comm.Create_cart([6 if comm.rank == odd else 7])
+        return (await comm.Create_cart([7])).size
+
+    assert await simulate(main, ranks=7, seed=1, hosts=hosts) == [7] * 7
