@@ -4,6 +4,7 @@ import errno
 import os
 import select
 import socket
+import struct
 import time
 from typing import Any
 
@@ -51,6 +52,18 @@ def expect_answers(sock: socket.socket, timeout: float) -> None:
 def allow_backlog(sock: socket.socket) -> None:
     """Let the peer leave data unread for any time. An idle socket is still probed."""
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+
+
+def is_unanswered(sock: socket.socket, timeout: float) -> bool:
+    """Whether the peer's kernel has left data or probes unacknowledged for ``timeout`` seconds.
+
+    Keep-alive covers only an idle socket. This covers the others, and is False for a live peer that
+    does not read.
+    """
+    fields = struct.Struct("3xB20xI28xI")  # of Linux's tcp_info
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, fields.size)
+    probes, unacknowledged, milliseconds_since_ack = fields.unpack(info)
+    return bool((unacknowledged or probes > 1) and milliseconds_since_ack > 1000 * timeout)
 
 
 def name_address(address: Any) -> str:

@@ -50,6 +50,7 @@ log = logging.getLogger("aiompi")
 
 T = TypeVar("T")
 CHOSEN = True
+WRONG_NAME = "the secret in the name is not that port's; give the name unchanged"
 RootStep = Callable[["ConnectCall"], Coroutine[Any, Any, None]]
 """What only the root does. It ends with `accept_client` or `connect_to_server`."""
 
@@ -268,14 +269,20 @@ class ConnectCall:
             except PortConnectionError:
                 self.connection.close()
 
-    async def connect_to_server(self, port_name: Any, limit: float | None) -> None:
+    async def connect_to_server(
+        self, port_name: Any, limit: float | None, given_secret: bytes | None = None
+    ) -> None:
         """As the client, get an offer from the owner of a port."""
-        where = ports.parse_port_name(port_name, self.call)
+        hosts, number, in_name = ports.parse_port_name(port_name, self.call)
+        secret = in_name or ports.find_secret(given_secret, f"{self.call}: info")
+        wrong_secret = WRONG_NAME if in_name else ""
         self.subject, self.limit = ports.without_secret(port_name), limit
         self.started_at = asyncio.get_running_loop().time()
 
         async def call() -> None:
-            self.connection = await ports.connect_to_port(*where, self.owner.settings.host_timeout)
+            self.connection = await ports.connect_to_port(
+                hosts, number, secret, self.owner.settings.host_timeout, wrong_secret
+            )
             self.offer = await self.connection.receive()
             self._set_announcement(self.connection, self._our_credentials(), self.offer)
 
@@ -361,13 +368,17 @@ def comm_connect(
     """``Accept`` or ``Connect``, as ``name`` says."""
 
     async def root_step(connect_call: ConnectCall) -> None:
-        limit = timeout_hint(hints_of(info, f"{connect_call.call}: info"), connect_call.call)
+        call = connect_call.call
+        hints = hints_of(info, f"{call}: info")
+        limit, secret = timeout_hint(hints, call), ports.secret_hint(hints, call)
         if name == "Connect":
-            await connect_call.connect_to_server(port, limit)
-        else:
-            own = ports.find_port(connect_call.remote_processes, port, connect_call.call)
-            connect_call.subject = ports.without_secret(own.name)
-            await within(limit, connect_call.accept_client(own), "nobody connected")
+            await connect_call.connect_to_server(port, limit, secret)
+            return
+        own = ports.find_port(connect_call.remote_processes, port, call)
+        connect_call.subject = ports.without_secret(own.name)
+        if secret not in (None, own.listener.secret):
+            raise PortConnectionError("info has a secret that Open_port was not given")
+        await within(limit, connect_call.accept_client(own), "nobody connected")
 
     connect_call = ConnectCall(context, name, root, pickle, tag, root_step)
     return connect_call.start(connect_call.run)

@@ -1,11 +1,13 @@
 """`PortConnection`: the connection to a port, over which the roots of two groups introduce them.
 
-The caller proves the secret in the port's name with `aiompi._util.handshake`. Nothing is parsed
+The caller proves the port's secret with `aiompi._util.handshake`. Nothing is parsed
 before that. The messages that follow use `aiompi._util.framing`.
 """
 
 import asyncio
 import contextlib
+import os
+import socket
 from typing import Any
 
 import aiompi
@@ -20,7 +22,11 @@ class PortConnectionError(Exception):
     """The other end is gone, or is not what it should be."""
 
 
-def _protocol() -> handshake.HandshakeProtocol:
+class PortRejected(PortConnectionError):
+    """The other end has another secret, version or protocol, so trying again will not help."""
+
+
+def _protocol(wrong_secret: str = "") -> handshake.HandshakeProtocol:
     return handshake.HandshakeProtocol(
         magic=b"aiompi-port",
         version=f"{aiompi.__version__} (wire {WIRE_VERSION})",
@@ -29,7 +35,7 @@ def _protocol() -> handshake.HandshakeProtocol:
         wrong_version=(
             "it runs aiompi {theirs} and this rank {ours}; run the same aiompi in both jobs"
         ),
-        wrong_secret="the secret in the name is not that port's; give the name unchanged",
+        wrong_secret=wrong_secret or "the secret is not that port's; give both sides the same one",
     )
 
 
@@ -44,6 +50,19 @@ class PortConnection:
         """Hang up, once what was sent has left."""
         with contextlib.suppress(RuntimeError):  # its loop has closed
             self.writer.close()
+
+    def take_socket(self) -> socket.socket:
+        """Stop reading, and return a copy of the socket, for another protocol. `send` still works.
+
+        The copy stays connected after `close`.
+        """
+        if self.is_dead():
+            raise PortConnectionError("the other side gave up or died")
+        transport: Any = self.writer.transport
+        transport.pause_reading()
+        sock = socket.socket(fileno=os.dup(transport.get_extra_info("socket").fileno()))
+        sock.setblocking(False)
+        return sock
 
     def is_dead(self) -> bool:
         """Whether the other end is known to have hung up."""
@@ -76,14 +95,14 @@ class PortConnection:
         self._write(server.verdict(True))
         self.nonces = server.transcript
 
-    async def answer(self, secret: bytes) -> None:
-        """The caller's side of the handshake."""
-        client = handshake.ClientHandshake(_protocol(), secret)
+    async def answer(self, secret: bytes, wrong_secret: str = "") -> None:
+        """The caller's side of the handshake. ``wrong_secret`` replaces that error's text."""
+        client = handshake.ClientHandshake(_protocol(wrong_secret), secret)
         try:
             self._write(client.claim(await client.read_greeting(self._read)))
             client.check_verdict(await self._read(handshake.VERDICT.size))
         except handshake.HandshakeError as error:
-            raise PortConnectionError(str(error)) from None
+            raise PortRejected(str(error)) from None
         self.nonces = client.transcript
 
     def send(self, message: Any) -> None:

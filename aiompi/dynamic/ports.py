@@ -1,12 +1,14 @@
-"""Ports: listening sockets whose names include a secret, and how a client connects to one."""
+"""Ports: listening sockets that admit whoever proves a secret, and how a client connects to one."""
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import re
 import socket
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,10 +24,11 @@ from aiompi.transports import interfaces
 log = logging.getLogger("aiompi")
 
 HOST = r"(?:\[[\w.:%-]+\]|[\w.-]+)"
-NAME = re.compile(rf"aiompi://({HOST}(?:,{HOST})*):(\d{{1,5}})/([0-9a-f]{{32}})", re.ASCII)
+NAME = re.compile(rf"aiompi://({HOST}(?:,{HOST})*):(\d{{1,5}})(?:/([0-9a-f]{{32}}))?", re.ASCII)
 LOOPBACK = "127.0.0.1"
-MAX_UNAUTHENTICATED = 64
-"""If more clients than this are in the handshake, the oldest is dropped."""
+MAX_UNAUTHENTICATED = 128
+HANDSHAKE_TIME = 0.5
+"""With that many clients in the handshake, one that has had this long makes room for the next."""
 OUT_OF_DESCRIPTORS_PAUSE = 0.1
 HEAD_START = 0.25
 """For this many seconds an ``Accept`` waits only for the oldest client, and then for any."""
@@ -48,64 +51,109 @@ def timeout_hint(hints: dict[str, str], call: str) -> float | None:
         ) from None
 
 
+def secret_hint(hints: dict[str, str], call: str) -> bytes | None:
+    """The secret that the hint ``secret`` gives."""
+    return find_secret(hints["secret"], f"{call}: info") if "secret" in hints else None
+
+
+def find_secret(given: Any, call: str) -> bytes:
+    """The secret ``given``, or for None that in ``AIOMPI_SECRET``. Raises `ValueError` for none."""
+    if given is None:
+        given = os.environ.get("AIOMPI_SECRET", "").strip()
+    if not isinstance(given, str | bytes):
+        raise ArgumentTypeError(f"{call}: the secret is a {type(given).__name__}; give a str")
+    if not given:
+        raise ArgumentValueError(
+            f"{call}: there is no secret; give one, or set AIOMPI_SECRET, to a random text that "
+            "both sides know, such as the output of `openssl rand -hex 16`",
+            ErrorClass.PORT,
+        )
+    return os.fsencode(given)
+
+
 def without_secret(port_name: str) -> str:
     """A port's name without its secret, for messages."""
     return re.sub(r"/[0-9a-f]{8,}", "/...", port_name.strip())[:120]
 
 
-class Port:
-    """Authenticates clients as they come. They then wait in order for an ``Accept``."""
+class PortListener:
+    """Accepts on a listening socket, and calls ``on_client`` for each that proves the secret."""
 
     def __init__(
-        self, remote_processes: RemoteProcesses, hosts: Sequence[str] = (LOOPBACK,), number: int = 0
+        self,
+        sock: socket.socket,
+        name: str,
+        secret: bytes,
+        host_timeout: float,
+        on_client: Callable[[PortConnection], None],
     ) -> None:
-        self.listener, hosts = _listen_on(hosts, number)
-        self.listener.listen(socket.SOMAXCONN)
-        self.listener.setblocking(False)
-        _enable_keepalive(self.listener, remote_processes.owner.settings.host_timeout)
-        self.secret = os.urandom(16)
-        where = ",".join(f"[{host}]" if ":" in host else host for host in hosts)
-        self.name = f"aiompi://{where}:{self.listener.getsockname()[1]}/{self.secret.hex()}"
-        self.unauthenticated: dict[asyncio.Task[None], None] = {}
-        self.waiting: dict[PortConnection, asyncio.Task[Any] | None] = {}
-        """Oldest first. A client that has been sent an offer has a task that reads its answer."""
-        self.closed = False
-        self.resources = remote_processes.resources
-        self.resources[self.name] = self
+        self.sock, self.name, self.secret, self.on_client = sock, name, secret, on_client
+        sock.listen(socket.SOMAXCONN)
+        sock.setblocking(False)
+        _enable_keepalive(sock, host_timeout)
+        self.unauthenticated: dict[asyncio.Task[None], float] = {}
+        """The time at which each was accepted, oldest first."""
+        self.pause: asyncio.TimerHandle | None = None
         self.loop = asyncio.get_running_loop()
-        self.changed, self.choosing = asyncio.Event(), asyncio.Lock()
-        self._listen()
+        _open_listeners().add(self)
+        self.start()
 
-    def _listen(self) -> None:
-        if not self.closed:
-            self.loop.add_reader(self.listener.fileno(), self._on_client)
+    def start(self) -> None:
+        """Accept on the running loop."""
+        if self.pause is not None:
+            self.pause.cancel()
+        self.loop, self.pause = asyncio.get_running_loop(), None
+        self.loop.add_reader(self.sock.fileno(), self._accept)
 
-    def _on_client(self) -> None:
+    def stop(self) -> None:
+        """Stop accepting, and drop the clients that are in the handshake."""
+        if not self.loop.is_closed():
+            self.loop.remove_reader(self.sock.fileno())
+            if self.pause is not None:
+                self.pause.cancel()
+            for task in self.unauthenticated:
+                task.cancel()
+        self.unauthenticated.clear()
+        self.pause = None
+
+    def close(self) -> None:
+        """`stop`, and close the socket."""
+        if self.sock.fileno() >= 0:
+            self.stop()
+            self.sock.close()
+
+    def _pause_for(self, seconds: float) -> None:
+        """New clients wait in the kernel's backlog until then, or until a handshake ends."""
+        self.loop.remove_reader(self.sock.fileno())
+        self.pause = self.loop.call_later(seconds, self.start)
+
+    def _accept(self) -> None:
+        if len(self.unauthenticated) >= MAX_UNAUTHENTICATED:
+            oldest, accepted = next(iter(self.unauthenticated.items()))
+            if (time_left := accepted + HANDSHAKE_TIME - self.loop.time()) > 0:
+                self._pause_for(time_left)
+                return
+            del self.unauthenticated[oldest]
+            oldest.cancel()
         try:
-            sock, _ = self.listener.accept()
+            sock, _ = self.sock.accept()
         except (BlockingIOError, ConnectionAbortedError):
             return
         except OSError as error:
-            log.warning("the port %s can't accept a client: %s", without_secret(self.name), error)
-            self.loop.remove_reader(self.listener.fileno())
-            self.loop.call_later(OUT_OF_DESCRIPTORS_PAUSE, self._listen)
+            log.warning("the port %s can't accept a client: %s", self.name, error)
+            self._pause_for(OUT_OF_DESCRIPTORS_PAUSE)
             return
-        if len(self.unauthenticated) >= MAX_UNAUTHENTICATED:
-            oldest = next(iter(self.unauthenticated))
-            del self.unauthenticated[oldest]
-            oldest.cancel()
         task = self.loop.create_task(self._authenticate(sock), name="aiompi port")
-        self.unauthenticated[task] = None
-        task.add_done_callback(partial(self._on_authenticated, sock))
+        self.unauthenticated[task] = self.loop.time()
+        task.add_done_callback(partial(self._on_handshake_end, sock))
 
-    def _on_authenticated(self, sock: socket.socket, task: "asyncio.Task[None]") -> None:
-        self.unauthenticated.pop(task, None)
+    def _on_handshake_end(self, sock: socket.socket, task: "asyncio.Task[None]") -> None:
+        if self.unauthenticated.pop(task, None) is not None and self.pause is not None:
+            self.start()
         if task.cancelled():
             sock.close()  # it may never have run
         elif task.exception() is not None:
-            log.debug(
-                "the port %s dropped a client: %s", without_secret(self.name), task.exception()
-            )
+            log.debug("the port %s dropped a client: %s", self.name, task.exception())
 
     async def _authenticate(self, sock: socket.socket) -> None:
         connection = PortConnection(*await asyncio.open_connection(sock=sock))
@@ -114,6 +162,52 @@ class Port:
         except BaseException:
             connection.close()
             raise
+        self.on_client(connection)
+
+
+@functools.cache
+def _open_listeners() -> "weakref.WeakSet[PortListener]":
+    """A forked child closes its copies of these, or a port would outlive its process."""
+    listeners: weakref.WeakSet[PortListener] = weakref.WeakSet()
+
+    def close_in_child() -> None:
+        while listeners:
+            listeners.pop().sock.close()
+
+    os.register_at_fork(after_in_child=close_in_child)
+    return listeners
+
+
+class Port:
+    """A port of `Open_port`. Authenticated clients wait in order for an ``Accept``.
+
+    Without a ``secret`` it makes one, and puts it in its name.
+    """
+
+    def __init__(
+        self,
+        remote_processes: RemoteProcesses,
+        hosts: Sequence[str] = (LOOPBACK,),
+        number: int = 0,
+        secret: bytes | None = None,
+    ) -> None:
+        sock, hosts = listen_on(hosts, number)
+        where = ",".join(f"[{host}]" if ":" in host else host for host in hosts)
+        self.name = address = f"aiompi://{where}:{sock.getsockname()[1]}"
+        if secret is None:
+            secret = os.urandom(16)
+            self.name += f"/{secret.hex()}"
+        self.waiting: dict[PortConnection, asyncio.Task[Any] | None] = {}
+        """Oldest first. A client that has been sent an offer has a task that reads its answer."""
+        self.closed = False
+        self.resources = remote_processes.resources
+        self.resources[self.name] = self
+        self.loop = asyncio.get_running_loop()
+        self.changed, self.choosing = asyncio.Event(), asyncio.Lock()
+        host_timeout = remote_processes.owner.settings.host_timeout
+        self.listener = PortListener(sock, address, secret, host_timeout, self._on_client)
+
+    def _on_client(self, connection: PortConnection) -> None:
         for dead in [each for each in self.waiting if each.is_dead()]:
             self._close_connection(dead)
         self.waiting[connection] = None
@@ -135,7 +229,7 @@ class Port:
             self._stop_serving()
             self.loop = asyncio.get_running_loop()
             self.changed, self.choosing = asyncio.Event(), asyncio.Lock()
-            self._listen()
+            self.listener.start()
         async with self.choosing:
             asked: set[PortConnection] = set()
             ask_all_at: float | None = self.loop.time() + HEAD_START
@@ -182,10 +276,8 @@ class Port:
         return None
 
     def _stop_serving(self) -> None:
+        self.listener.stop()
         if not self.loop.is_closed():
-            self.loop.remove_reader(self.listener.fileno())
-            for task in self.unauthenticated:
-                task.cancel()
             self.changed.set()
         for connection in list(self.waiting):
             self._close_connection(connection)
@@ -203,9 +295,8 @@ class Port:
             self.listener.close()
 
     def close_in_child(self) -> None:
-        """Close a forked child's copy of the listener."""
+        """The listener closes its own socket."""
         self.closed = True
-        self.listener.close()
 
 
 def find_port(remote_processes: RemoteProcesses, port_name: Any, call: str) -> Port:
@@ -222,8 +313,8 @@ def find_port(remote_processes: RemoteProcesses, port_name: Any, call: str) -> P
     return port
 
 
-def parse_port_name(port_name: Any, call: str) -> tuple[list[str], int, bytes]:
-    """The addresses, the number and the secret in a port's name."""
+def parse_port_name(port_name: Any, call: str) -> tuple[list[str], int, bytes | None]:
+    """The addresses, the number and any secret in a port's name."""
     match = NAME.fullmatch(checked_str(port_name, f"{call}: port_name", ErrorClass.PORT).strip())
     if match is None or int(match[2]) > 0xFFFF:
         raise ArgumentValueError(
@@ -232,22 +323,27 @@ def parse_port_name(port_name: Any, call: str) -> tuple[list[str], int, bytes]:
             ErrorClass.PORT,
         )
     hosts = [host.strip("[]") for host in match[1].split(",")]
-    return hosts, int(match[2]), bytes.fromhex(match[3])
+    return hosts, int(match[2]), bytes.fromhex(match[3]) if match[3] else None
 
 
 async def connect_to_port(
-    hosts: list[str], number: int, secret: bytes, timeout: float
+    hosts: list[str], number: int, secret: bytes, timeout: float, wrong_secret: str = ""
 ) -> PortConnection:
     """An authenticated connection to a port. All addresses are tried at once."""
-    with contextlib.suppress(ValueError):  # a host's name, which the user has put in
-        hosts = interfaces.worth_trying(hosts, interfaces.own_addresses()) or hosts
+    if len(hosts) > 1:
+        with contextlib.suppress(ValueError):  # a host's name, which the user has put in
+            hosts = interfaces.worth_trying(hosts, interfaces.own_addresses()) or hosts
     opened: list[PortConnection] = []
     failures: dict[str, Exception] = {}
 
     async def attempt(host: str) -> None:
         try:
             async with asyncio.timeout(timeout):
-                opened.append(PortConnection(*await asyncio.open_connection(host, number)))
+                reader, writer = await asyncio.open_connection(host, number)
+            if writer.get_extra_info("sockname") == writer.get_extra_info("peername"):
+                writer.close()  # the kernel gave the client the very port on which nothing listens
+                raise ConnectionRefusedError
+            opened.append(PortConnection(reader, writer))
         except (OSError, UnicodeError) as error:
             failures[name_address((host, number))] = error
 
@@ -260,7 +356,7 @@ async def connect_to_port(
         for task in attempts:
             task.cancel()
         _enable_keepalive(opened[0].writer.get_extra_info("socket"), timeout)
-        await opened[0].answer(secret)
+        await opened[0].answer(secret, wrong_secret)
         return opened.pop(0)
     finally:
         for task in attempts:
@@ -287,7 +383,7 @@ def _addresses(interface: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(str(each.value.ip) for each in chosen))
 
 
-def _listen_on(hosts: Sequence[str], number: int) -> tuple[socket.socket, Sequence[str]]:
+def listen_on(hosts: Sequence[str], number: int) -> tuple[socket.socket, Sequence[str]]:
     """A listening socket, and the addresses at which others can reach it."""
     if len(hosts) > 1:
         return listen_everywhere(number), hosts
@@ -304,11 +400,13 @@ def Open_port(info: Info = INFO_NULL) -> str:
     stays open until `Close_port`, or until the rank leaves.
 
     Args:
-        info: May have ``ip_address`` and ``ip_port``, which say where to listen.
+        info: May have ``ip_address`` and ``ip_port``, which say where to listen, and ``secret``,
+            which a client must then give to `Intracomm.Connect` in the same way.
 
     Returns:
-        The port's name, such as ``aiompi://127.0.0.1:40321/<secret>``. Whoever has it can connect,
-        so treat it as a password. Connections are authenticated, and not encrypted.
+        The port's name. With the key ``secret`` it is only an address, such as
+        ``aiompi://127.0.0.1:7000``, which can be printed and is the same after a restart.
+        Otherwise it ends in a random secret. Whoever has it can connect, so treat it as a password.
 
     Raises:
         MPIError: Of class ``ERR_PORT``, if it can't listen there.
@@ -324,8 +422,9 @@ def Open_port(info: Info = INFO_NULL) -> str:
         raise ArgumentValueError(
             f"Open_port: info has ip_port={number!r}; give 0 to 65535", ErrorClass.INFO_VALUE
         )
+    secret = secret_hint(hints, "Open_port")
     try:
-        return Port(remote_processes, hosts, int(number)).name
+        return Port(remote_processes, hosts, int(number), secret).name
     except (OSError, UnicodeError) as error:
         raise MPIError(
             f"Open_port: can't listen on {','.join(hosts)!r}, port {number}: {error}",

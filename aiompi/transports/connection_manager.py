@@ -172,6 +172,19 @@ class ConnectionManager(Generic[VC]):
             )
             self._start_connector(vc, connector)
 
+    def adopt(self, vc: VC, sock: socket.socket, as_client: bool) -> None:
+        """Open ``vc`` on a socket that is connected to its peer already. There is no retry."""
+
+        def on_failure(error: Exception) -> None:
+            del self.outgoing[vc]
+            self.transport.end(vc, f"can't connect over {self.transport.name}: {error}")
+
+        pending = self.outgoing[vc] = PendingSocket(sock, on_failure)
+        if as_client:
+            self._begin(pending, self._client_handshake(pending, vc))
+        else:
+            self._begin(pending, self._server_handshake(pending))
+
     def abort_connect(self, vc: VC) -> None:
         """Abandon our own attempt to connect to the peer of ``vc``, if there is one."""
         if connector := self.connectors.pop(vc, None):
@@ -196,12 +209,13 @@ class ConnectionManager(Generic[VC]):
 
     def _client_handshake(self, pending: PendingSocket, vc: VC) -> Script:
         peer = vc.link.identity
-        client = ClientHandshake(PROTOCOL, self.host.secret_with(peer), self.host.identity, peer)
+        client = ClientHandshake(PROTOCOL, self.host.secret_with(peer), *self.host.identities(peer))
         pending.send(client.claim((yield GREETING.size)))
         pending.takes_descriptor = True
         if client.check_verdict((yield VERDICT.size)):
             self.transport.attach(vc, pending.sock, pending.descriptors)
-            del self.connectors[vc], self.outgoing[vc]
+            self.connectors.pop(vc, None)
+            del self.outgoing[vc]
             self._hand_over(pending, vc)
         elif vc.terminating:
             raise ConnectionAbortedError("the peer declined the connection")
@@ -267,6 +281,8 @@ class ConnectionManager(Generic[VC]):
         pending.descriptors += descriptors
         self.transport.attach(vc, pending.sock, descriptors)
         pending.send(server.verdict(True), descriptors)
+        if self.outgoing.get(vc) is pending:  # it was adopted
+            del self.outgoing[vc]
         self.abort_connect(vc)
         self._hand_over(pending, vc)
 

@@ -63,6 +63,10 @@ class Host(ABC):
         """The secret that a connection with ``peer`` must prove. Another job's peer has its own."""
         return self.secret()
 
+    def identities(self, peer: PeerId) -> tuple[PeerId, PeerId]:
+        """The identities of this end and of the other in a connection with ``peer``."""
+        return self.identity, peer
+
     @abstractmethod
     def link(self, peer: PeerId, transport: "Transport") -> "Link | None":
         """The link for an authenticated peer that has connected to us, or None to refuse it."""

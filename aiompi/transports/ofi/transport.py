@@ -326,6 +326,9 @@ class OobHost(Host):
     def secret_with(self, peer: PeerId) -> bytes:
         return self.host.secret_with(peer)
 
+    def identities(self, peer: PeerId) -> tuple[PeerId, PeerId]:
+        return self.host.identities(peer)
+
     def link(self, peer: PeerId, transport: Transport) -> Link | None:
         link = self.host.link(peer, self.transport)
         vc = None if link is None else self.transport.connection(link)

@@ -122,7 +122,8 @@ class ShmTransport(SocketTransport):
         if not descriptors:
             raise OSError("the rings' descriptor did not arrive; is `ulimit -n` too low?")
         memory = Span(mmap.mmap(descriptors[0], 0))
-        ours = 0 if self.host.identity < vc.link.identity else 1
+        this_end, other_end = self.host.identities(vc.link.identity)
+        ours = 0 if this_end < other_end else 1
         vc.outgoing, vc.incoming = ShmDirection(memory, ours), ShmDirection(memory, 1 - ours)
         vc.payload = vc.incoming.data
         # The kernel gives the pid as this namespace sees it, or 0 if it does not.
