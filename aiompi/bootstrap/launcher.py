@@ -20,6 +20,7 @@ dictionary in the framing of `aiompi._util.framing`:
 ``gone``      launcher  ``session``, ``rank``, ``left``
 ``describe``  launcher  asks for ``waits``
 ``question``  launcher  asks for ``blocked`` again
+``absent``    launcher  ``session`` 0, ``ranks`` that a rendezvous server still waits for, as text
 ``abort``     launcher  ``rank`` that asked, ``status``: from a rendezvous server, which can't kill
 ============  ========  ======================================================================
 

@@ -31,6 +31,10 @@ MORE, END = "+", "."
 Reply = dict[str, str]
 
 
+class PmiConnectionError(MPIError):
+    """The PMI server is gone."""
+
+
 class LineDecoder:
     """Cuts a byte stream into lines. Of each it keeps at most `LONGEST_LINE` bytes."""
 
@@ -131,7 +135,7 @@ class PmiClient:
         try:
             send_all(self._socket, encode_pmi(command, **fields))
         except OSError as error:
-            raise MPIError(f"lost the PMI connection to the launcher: {error}") from None
+            raise PmiConnectionError(f"lost the PMI connection to the launcher: {error}") from None
 
     def reply(self) -> Reply:
         """Block until the reply comes."""
@@ -178,9 +182,9 @@ class PmiClient:
         except OSError as error:
             if error.errno in TRANSIENT:
                 return
-            raise MPIError(f"lost the PMI connection to the launcher: {error}") from None
+            raise PmiConnectionError(f"lost the PMI connection to the launcher: {error}") from None
         if not data:
-            raise MPIError("the launcher closed the PMI connection")
+            raise PmiConnectionError("the launcher closed the PMI connection")
         self._replies += self._lines.feed(data)
 
 

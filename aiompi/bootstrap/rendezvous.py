@@ -13,19 +13,24 @@ import hashlib
 import hmac
 import importlib
 import ipaddress
+import itertools
 import json
+import logging
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
+import threading
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import aiompi
+from aiompi._util.framing import MessageDecoder
 from aiompi._util.handshake import (
     VERDICT,
     ClientHandshake,
@@ -37,13 +42,19 @@ from aiompi.bootstrap.base import in_background
 from aiompi.bootstrap.environment import JobEnvironment
 from aiompi.bootstrap.exit import exit_status, flush_output
 from aiompi.bootstrap.launcher import LauncherBootstrap
-from aiompi.bootstrap.pmi import Reply
+from aiompi.bootstrap.pmi import PmiConnectionError, Reply
 from aiompi.bootstrap.rendezvous_protocol import CHANNELS, RANK_TAKEN, handshake_protocol
 from aiompi.config import Settings
 from aiompi.errors import ArgumentValueError, MPIError
 
+log = logging.getLogger("aiompi")
+
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 1.0
 GREETING_TIME = 5.0
+FIRST_WARNING, WARNING_INTERVAL = 10, 60
+"""In seconds of waiting for the other ranks. Between these, a change is logged as INFO."""
+WAIT_AFTER_SIGNAL = 2.0
+"""How long a rank 0 that was told to stop waits at exit for the other ranks."""
 
 
 class RendezvousAddress(NamedTuple):
@@ -179,6 +190,8 @@ class RendezvousBootstrap(LauncherBootstrap):
 
     finds_deadlocks = False
     _launcher = "the rendezvous server beside rank 0"
+    _has_fixed_address = False
+    """Whether a rank 0 that starts again listens where the last one did."""
 
     def __init__(self, job_env: JobEnvironment, name: str) -> None:
         if job_env.size >= 1 << 32:
@@ -189,7 +202,9 @@ class RendezvousBootstrap(LauncherBootstrap):
         self._address: RendezvousAddress | None = None
         self._server: subprocess.Popen[bytes] | None = None
         self._channels: list[socket.socket] = []
-        self._connected = self._left_cleanly = False
+        self._connected = self._left_cleanly = self._interrupted = False
+        self._read_early = b""
+        """What the control channel brought before the first session, for `poll` to see too."""
         super().__init__(job_env)
 
     @abstractmethod
@@ -223,15 +238,67 @@ class RendezvousBootstrap(LauncherBootstrap):
             return RendezvousAddress(host or LOOPBACK, listener.getsockname()[1], secret)
 
     async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
+        logger = None if self._session else asyncio.ensure_future(self._log_wait())
+        try:
+            async with _ended_by_sigterm(f"rank {self.rank} can't join the job"):
+                while not await self._try_to_enter(card, describe_waits):
+                    log.warning("rank 0 ended before the job had formed; waiting for the next one")
+        finally:
+            if logger is not None:
+                logger.cancel()
+
+    async def _try_to_enter(self, card: bytes, describe_waits: Callable[[], object]) -> bool:
+        """False if the server ended while the job formed, and another may take its place."""
+        try:
+            await self._open_channels()
+            await super().enter(card, describe_waits)
+        except PmiConnectionError:
+            if self._session or self.rank == 0 or not self._has_fixed_address:
+                raise
+            if self._connected:
+                self._pmi.close()
+                self._control.close()
+            self._connected, self._channels, self._read_early = False, [], b""
+            return False
+        return True
+
+    async def _log_wait(self) -> None:
+        logged = ""
+        for seconds in itertools.count(1):
+            await asyncio.sleep(1)
+            absent = self._absent_ranks()
+            if seconds % WARNING_INTERVAL == FIRST_WARNING:
+                limit = f"at most {self.settings.join_timeout:g} s (AIOMPI_JOIN_TIMEOUT)"
+                log.warning("rank %d waits for %s to join the job, %s", self.rank, absent, limit)
+            elif absent != logged:
+                log.info("rank %d waits for %s to join the job", self.rank, absent)
+            logged = absent
+
+    def _absent_ranks(self) -> str:
+        if not self._connected:
+            return "rank 0" if self.rank else "the other ranks"
+        with contextlib.suppress(MPIError):  # the barrier finds that too
+            self._read_early += super()._receive()
+        reports = [each for each in MessageDecoder().feed(self._read_early) if "ranks" in each]
+        return reports[-1]["ranks"] if reports else "the other ranks"
+
+    def _receive(self) -> bytes:
+        data, self._read_early = self._read_early, b""
+        return data or super()._receive()
+
+    async def _open_channels(self) -> None:
         if not self._connected:
             self._address = self._address or await self.find_server()
             client = RendezvousClient(self._address, self.rank, self.size, self.settings)
             for channel in CHANNELS[len(self._channels) :]:
                 self._channels.append(await client.open(channel))
             pmi, control = (sock.detach() for sock in self._channels)
-            super()._connect(self._job_env._replace(pmi_fd=pmi, control_fd=control))
+            try:
+                super()._connect(self._job_env._replace(pmi_fd=pmi, control_fd=control))
+            except PmiConnectionError:
+                os.close(control)
+                raise
             self._connected = True
-        await super().enter(card, describe_waits)
 
     def secret(self) -> bytes:
         assert self._address is not None
@@ -240,6 +307,8 @@ class RendezvousBootstrap(LauncherBootstrap):
     def leave(self, *, clean: bool) -> None:
         if self._inside:
             self._left_cleanly = clean
+            stops = asyncio.CancelledError, KeyboardInterrupt
+            self._interrupted = isinstance(sys.exception(), stops)
         super().leave(clean=clean)
 
     def abort(self, status: int) -> NoReturn:
@@ -274,12 +343,54 @@ class RendezvousBootstrap(LauncherBootstrap):
         super()._at_exit()
         # A container ends with its first process, and the other ranks may still need the server.
         if ours and self._server is not None and self._left_cleanly:
-            with contextlib.suppress(KeyboardInterrupt):
-                self._server.wait()
+            with contextlib.suppress(KeyboardInterrupt, subprocess.TimeoutExpired):
+                if _outlives_sigterm():
+                    signal.signal(signal.SIGTERM, signal.default_int_handler)
+                self._server.wait(WAIT_AFTER_SIGNAL if self._interrupted else None)
+
+
+def _outlives_sigterm() -> bool:
+    """Whether a handler takes SIGTERM, or the kernel drops it for a container's first process."""
+    handler = signal.getsignal(signal.SIGTERM)
+    survives = callable(handler) or (handler == signal.SIG_DFL and os.getpid() == 1)
+    return survives and threading.current_thread() is threading.main_thread()
+
+
+@contextlib.asynccontextmanager
+async def _ended_by_sigterm(failure: str) -> AsyncIterator[None]:
+    """Raise `MPIError` on SIGTERM. The program's own handler runs too.
+
+    A server such as uvicorn only notes the signal, and acts on it once its start-up has ended.
+    """
+    loop, previous, waiting = asyncio.get_running_loop(), signal.getsignal(signal.SIGTERM), True
+
+    def on_sigterm(number: int, frame: Any) -> None:
+        if callable(previous):
+            previous(number, frame)
+        if waiting:
+            loop.call_soon_threadsafe(end_wait)
+
+    def end_wait() -> None:
+        if waiting and not limit.expired():
+            limit.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as limit:
+            if _outlives_sigterm():
+                signal.signal(signal.SIGTERM, on_sigterm)
+            yield
+    except TimeoutError:
+        raise MPIError(f"{failure}: it got SIGTERM while it waited for the other ranks") from None
+    finally:
+        waiting = False
+        if signal.getsignal(signal.SIGTERM) is on_sigterm:
+            signal.signal(signal.SIGTERM, previous)
 
 
 class EnvironmentBootstrap(RendezvousBootstrap):
     """A rank whose ``AIOMPI_*`` variables give its rank, the size, the address and the secret."""
+
+    _has_fixed_address = True
 
     def __init__(self, job_env: JobEnvironment) -> None:
         settings = Settings.from_environment()

@@ -2,6 +2,9 @@
 
 Its argument is the listener's descriptor, and the rest comes on standard input. It ends when that
 has closed and no rank is connected. A rank whose connection ends has exited.
+
+While the job forms, any rank may end and start again. The server forgets such a rank. If it is rank
+0, the server ends, so that the next rank 0 can have its port, and the other ranks connect again.
 """
 
 import contextlib
@@ -17,6 +20,7 @@ from typing import Any
 from aiompi._util.framing import MessageDecoder
 from aiompi._util.handshake import CLAIM, REJECTION, HandshakeError, ServerHandshake
 from aiompi._util.sockets import expect_answers
+from aiompi._util.wording import name_ranks
 from aiompi.bootstrap.launcher import encode_control
 from aiompi.bootstrap.pmi import LineDecoder
 from aiompi.bootstrap.rendezvous_protocol import CHANNELS, RANK_TAKEN, handshake_protocol
@@ -25,6 +29,8 @@ from aiompi.launch.pmi_server import PmiServer
 from aiompi.launch.reactor import RankSocket, Reactor
 
 ACCEPT_PAUSE = 0.05
+REPORT_DELAY = 0.25
+"""The ranks that come or go within this time are reported in one message."""
 SPARE_CLIENTS = 64
 """How many unproven clients are kept beyond one for each rank. Then the oldest is dropped."""
 
@@ -36,6 +42,9 @@ class RendezvousServer:
         self.size = size
         self.sockets: dict[tuple[int, str], RankSocket] = {}
         self.connected = 0
+        self.forming = True
+        """True until the first session begins, or the job is given up."""
+        self._report_due = False
         self._reactor = reactor
         self._hosts: dict[int, str] = {}
         self._session = 0
@@ -57,16 +66,36 @@ class RendezvousServer:
         self.sockets[rank, channel] = RankSocket(self._reactor, sock, decoder, on_message, on_close)
         self.connected += 1
         self._hosts[rank] = host
+        self._report_soon()
         if len(self.sockets) == len(CHANNELS) * self.size:
             hosts = tuple(self._hosts[rank] for rank in range(self.size))
             self._pmi.publish_mapping(process_mapping(hosts))
 
     def stop_waiting(self) -> None:
         """Fail the barrier, if some rank has not arrived by now."""
-        if absent := [rank for rank in range(self.size) if (rank, "control") not in self.sockets]:
+        self.forming = False
+        if absent := self._absent():
             self._pmi.give_up(absent)
 
+    def _absent(self) -> list[int]:
+        return [rank for rank in range(self.size) if (rank, "control") not in self.sockets]
+
+    def _report_soon(self) -> None:
+        if not self._report_due:
+            self._report_due = True
+            self._reactor.call_later(REPORT_DELAY, self._report_absent)
+
+    def _report_absent(self) -> None:
+        """Tell the ranks that wait for whom they do."""
+        self._report_due = False
+        if self.forming and (absent := self._absent()):
+            report = encode_control("absent", session=0, ranks=name_ranks(absent))
+            for (_, channel), sock in self.sockets.items():
+                if channel == "control":
+                    sock.send(report)
+
     def _begin_session(self) -> None:
+        self.forming = False
         self._session += 1
         self._inside, self._failed = set(range(self.size)), set()
 
@@ -86,11 +115,19 @@ class RendezvousServer:
 
     def _on_close(self, rank: int, channel: str) -> None:
         self.connected -= 1
-        if channel == "control":
+        if self.forming:
+            del self.sockets[rank, channel]
+            self._pmi.waiting.discard(rank)
+            for other in CHANNELS:
+                if (rank, other) in self.sockets:
+                    self.sockets[rank, other].close()
+            self._report_soon()
+        elif channel == "control":
             self._leave(rank, clean=False)
             self._pmi.end(rank, died=rank in self._failed)
 
     def _abort(self, rank: int, status: int) -> None:
+        self.forming = False
         for peer in self._inside - {rank}:
             self.sockets[peer, "control"].send(encode_control("abort", rank=rank, status=status))
         self.sockets[rank, "pmi"].close()
@@ -190,7 +227,7 @@ def main(descriptor: int) -> None:
         reactor.unwatch(0)
 
     reactor.watch(0, on_orphaned)
-    reactor.run_until(lambda: orphaned and not server.connected)
+    reactor.run_until(lambda: orphaned and (server.forming or not server.connected))
 
 
 if __name__ == "__main__":

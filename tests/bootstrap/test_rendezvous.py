@@ -1,5 +1,6 @@
 """Jobs whose ranks have only environment variables."""
 
+import signal
 import socket
 import sys
 
@@ -91,6 +92,40 @@ def test_the_job_outlives_rank_0_and_abort_ends_it(launcher, start):
     ends = [(job.finish().returncode, job.out) for job in jobs]
     assert ends == [(9, "mourned\n"), (9, "mourned\n"), (-9, "")]
     assert jobs[0].err == "aiompi: rank 1 called Abort(9)\n"
+
+
+def test_ranks_that_are_killed_while_the_job_forms_can_start_again(launcher, start):
+    launcher.write("""
+        import aiompi, logging
+        logging.basicConfig(stream=sys.stdout, level=logging.INFO)
+        print("sum", aiompi.run(lambda comm: comm.allreduce(comm.rank)))
+    """)
+    first, second = start(0, 3), start(1, 3)
+    second.read_until("INFO:aiompi:rank 1 waits for rank 2 to join the job")
+    second.kill()
+    first.read_until("rank 0 waits for ranks 1-2 to join")
+    third = start(2, 3)
+    third.read_until("rank 2 waits for rank 1 to join")
+    first.kill()
+    third.read_until("WARNING:aiompi:rank 0 ended before the job had formed")
+    for job in [start(0, 3), start(1, 3), third]:
+        assert (job.finish().returncode, job.out.splitlines()[-1]) == (0, "sum 3")
+
+
+def test_sigterm_ends_the_wait_of_a_program_that_handles_it(launcher, start):
+    launcher.write("""
+        import aiompi, asyncio, logging
+        logging.basicConfig(stream=sys.stdout, level=logging.INFO)
+        signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+        aiompi.run(print) if rank else asyncio.run(aiompi.join())
+    """)
+    handling, running = start(0, 3), start(1, 3)
+    for job in running, handling:
+        job.read_until("waits for")
+        job.send_signal(signal.SIGTERM)
+    assert (running.finish().returncode, running.err) == (143, "")
+    assert "handled" in handling.finish().out
+    assert "it got SIGTERM while it waited for the other ranks" in handling.err
 
 
 async def test_a_rank_that_never_comes_and_a_server_that_never_does_are_named(
