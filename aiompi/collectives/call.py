@@ -105,6 +105,11 @@ class CallTable(MessageHandler):
         return call
 
     def _tagged_call(self, name: str, tag: Any) -> "Call":
+        tags = self.tags
+        if tags is not None and not tags.awaited and (type(tag) is str or type(tag) is int):
+            counter = tags.by_tag.get(tag)
+            if counter is not None:  # no tags are being retired, so the call is not held
+                return self.new_call(name, tag, counter)
         counter = self.counter(tag)
         call = self.new_call(name, tag, counter)
         if counter is not self.default:

@@ -3,19 +3,22 @@ from libc.stdint cimport int64_t
 
 from aiompi._util.coroutine cimport CallCoroutine
 from aiompi.collectives.call cimport Call
-from aiompi.collectives.data cimport Data
+from aiompi.collectives.data cimport Data, private_buffer
 from aiompi.collectives.items cimport object_data
 from aiompi.collectives.plans.constructors cimport Constructor
+from aiompi.collectives.schedule cimport Step
 from aiompi.comm.base cimport CommBase
 from aiompi.comm.constructors cimport call_name, new_context, new_handle, start
 from aiompi.comm.subgroups cimport CreateGroup, checked_members, digest_members, subgroup_context
 from aiompi.core.context cimport Context
 from aiompi.core.context_table cimport child_id
+from aiompi.datatypes.buffers cimport Buffer
 from aiompi.leaf cimport ints
+from aiompi.leaf.memory cimport Span
 
-cdef int ALLGATHERV, CREATE_FROM_GROUPS, LEADERS, LIST
+cdef int ALLGATHERV, BARRIER, CREATE_FROM_GROUPS, LEADERS, LIST, UNTYPED, WORD
 cdef str NAME
-cdef Data NO_DATA
+cdef object JOB_OFFSET
 
 @cython.locals(runs=list)
 cpdef list to_runs(object processes)
@@ -23,7 +26,7 @@ cpdef list to_runs(object processes)
 cpdef list from_runs(list runs)
 @cython.locals(rank=int)
 cdef int _rank_below(int size, object value, str argument, Context context) except -1
-@cython.locals(peer=Context)
+@cython.locals(peer=Context, handle=CommBase)
 cdef Context _leaders_context(Context context, object peer_comm, object remote_leader)
 
 
@@ -38,12 +41,27 @@ cdef class LocalGroup(Constructor):
                             bint allow_pickle)
 
 
+cdef class GroupData(Data):
+    cdef Buffer message
+    cdef list remote
+
+    @cython.locals(index=Py_ssize_t)
+    cdef object pack(self, list runs)
+    cdef Buffer locate(self, Step step)
+    cdef Buffer incoming(self, Step step)
+    cdef int received(self, Step step, Span payload) except -1
+    @cython.locals(index=Py_ssize_t)
+    cdef bint take(self, Step step, Span frame, Py_ssize_t at, Py_ssize_t nbytes, int element,
+                   int layout, int64_t shape) except -1
+
+
 cdef class ExchangeGroups(Constructor):
     cdef LocalGroup local
-    cdef list runs, result
+    cdef GroupData groups
+    cdef list ours, result
 
     cdef object share(self, Call call)
-    @cython.locals(data=Data, groups=list, both=list, index=Py_ssize_t)
+    @cython.locals(data=Data, both=list, index=Py_ssize_t)
     cdef object after_exchange(self, Call call)
     @cython.locals(context=Context, remote=list)
     cdef object build(self, object objects)
@@ -69,7 +87,7 @@ cdef class CreateIntercomm:
 
 
 @cython.locals(context=Context, leaders=Context, call=CreateIntercomm, local=LocalGroup,
-               exchange=ExchangeGroups, last=ShareResult)
+               exchange=ExchangeGroups, last=ShareResult, phases=list, may_fail=bint)
 cpdef object create_intercomm(CommBase comm, object local_leader, object peer_comm,
                               object remote_leader, object tag, object kind)
 

@@ -6,9 +6,10 @@ from typing import Any
 from aiompi._util.arguments import below, brief, flag
 from aiompi._util.coroutine import CallCoroutine
 from aiompi.collectives.call import Call
-from aiompi.collectives.data import LIST, NO_DATA
+from aiompi.collectives.data import LIST, Data, private_buffer
 from aiompi.collectives.items import object_data
 from aiompi.collectives.plans.constructors import Constructor, mismatch_error
+from aiompi.collectives.schedule import Step
 from aiompi.collectives.schedule_cache import COLLECTIVES
 from aiompi.comm.base import CommBase
 from aiompi.comm.constructors import (
@@ -34,11 +35,17 @@ from aiompi.comm.subgroups import (
 )
 from aiompi.core.context import Context
 from aiompi.core.context_table import child_id
+from aiompi.datatypes.buffers import Buffer
+from aiompi.datatypes.elements import UNTYPED
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf import ints
+from aiompi.leaf.memory import Span
 
 NAME = "Create_intercomm"
-ALLGATHERV = COLLECTIVES.index("allgatherv")
+ALLGATHERV, BARRIER = COLLECTIVES.index("allgatherv"), COLLECTIVES.index("barrier")
+WORD = 8
+JOB_OFFSET = 1 << 63
+"""A job's number is unsigned, and a word is signed."""
 Runs = list[int]
 
 
@@ -82,7 +89,10 @@ def _leaders_context(context: Context, peer_comm: Any, remote_leader: Any) -> Co
             "leaders",
             ErrorClass.COMM,
         )
-    peer = peer_comm._find()
+    handle: CommBase = peer_comm
+    peer = handle._context
+    if peer is None or peer.freed or peer.owner is not context.owner:
+        peer = handle._find()
     if peer is None:
         raise ArgumentValueError(
             f"{call_name(NAME, context)}: peer_comm is COMM_NULL, or was freed; give a Comm that "
@@ -134,6 +144,40 @@ class LocalGroup(Constructor):
         return new_handle(made, self.handle_class)
 
 
+class GroupData(Data):
+    """The one message that each leader sends the other in a barrier: the runs of its group."""
+
+    message: Buffer
+    remote: Runs
+
+    def pack(self, runs: Runs) -> None:
+        """This takes the place of ``__init__``."""
+        self.clear()
+        self.message = private_buffer(len(runs) * WORD, UNTYPED)
+        for index in range(len(runs)):
+            word = runs[index] if index % 3 else runs[index] - JOB_OFFSET
+            self.message.set_word(index * WORD, word)
+
+    def locate(self, step: Step) -> Buffer:
+        self.nbytes, self.sent_element = self.message.size, self.element
+        return self.message
+
+    def incoming(self, step: Step) -> Buffer | None:
+        return None
+
+    def received(self, step: Step, payload: Span) -> None:
+        self.take(step, payload, 0, payload.nbytes, 0, 0, 0)
+
+    def take(
+        self, step: Step, frame: Span, at: int, nbytes: int, element: int, layout: int, shape: int
+    ) -> bool:
+        self.remote = []
+        for index in range(nbytes // WORD):
+            word = frame.word(at + index * WORD)
+            self.remote.append(word if index % 3 else word + JOB_OFFSET)
+        return True
+
+
 class ExchangeGroups(Constructor):
     """The second phase: the leaders exchange their groups. Its seed is the new context's id.
 
@@ -148,13 +192,13 @@ class ExchangeGroups(Constructor):
     def share(self, call: Call) -> None:
         self.local.raise_if_failed()
         call.next_round = _after_groups
-        self.allgather(call, to_runs(self.local.context.rank_map.members))
+        self.ours = to_runs(self.local.context.rank_map.members)
+        self.groups = GroupData.__new__(GroupData)
+        self.groups.pack(self.ours)
+        self.begin(call, call.short_schedule(BARRIER, -1, 0, True, False), self.groups)
 
     def after_exchange(self, call: Call) -> None:
-        data, call.executor.data = call.executor.data, NO_DATA
-        groups = data.value()
-        self.runs = groups[1 - self.context.rank]
-        both = groups[0] + groups[1]
+        both = self.ours + self.groups.remote
         for index in range(3, len(both), 3):
             if both[index] != both[0]:
                 ours = DynamicLayer.load().export_credentials(self.local.context, NAME)
@@ -163,7 +207,7 @@ class ExchangeGroups(Constructor):
                 return
 
     def build(self, objects: Any) -> Any:
-        context, remote = self.local.context, from_runs(self.runs)
+        context, remote = self.local.context, from_runs(self.groups.remote)
         if shared := set(context.rank_map.members).intersection(remote):
             ranks = brief(sorted([process & 0xFFFFFFFF for process in shared]))
             raise mismatch_error(
@@ -172,10 +216,14 @@ class ExchangeGroups(Constructor):
         credentials = [] if objects is None else objects[0] + objects[1]
         # If the leaders refuse pickle from each other, their groups refuse it too.
         allow_pickle = self.context.codec is context.owner.codec
-        self.result = [self.seed, self.runs, credentials, allow_pickle]
+        self.result = [self.seed, self.groups.remote, credentials, allow_pickle]
         if context.size > 1:
             return None
-        return self.local.make_handle(self.seed, remote, credentials, allow_pickle)
+        try:
+            return self.local.make_handle(self.seed, remote, credentials, allow_pickle)
+        except Exception:
+            announce_cancelled(self.context, self.seed)  # the other group may succeed
+            raise
 
 
 def _after_groups(call: Call) -> None:
@@ -237,30 +285,36 @@ def create_intercomm(
     tag: Tag,
     kind: type[CommT],
 ) -> Pending[CommT]:
-    """Start a `CreateIntercomm`."""
-    context, leaders = comm._here(), None
-    call = CreateIntercomm.__new__(CreateIntercomm)
-    local = call.local = LocalGroup.__new__(LocalGroup)
+    """Start the phases in which this rank has another rank to talk to, or an error to raise."""
+    context, leaders, exchange = comm._here(), None, None
+    local = LocalGroup.__new__(LocalGroup)
     local.setup(context, NAME, NAME)
-    local.handle_class, local.error, call.exchange = kind, None, None
+    local.handle_class, local.error = kind, None
     try:
         local.leader = _rank_below(context.size, local_leader, "local_leader", context)
         if local.leader == context.rank:
             leaders = _leaders_context(context, peer_comm, remote_leader)
     except MPIError as error:
         local.error = error
-    call.phases = [start(local, tag)]
+    phases = []
+    may_fail = leaders is None or context.restricted or not isinstance(tag, (int, str))
+    if context.size > 1 or may_fail:
+        phases.append(start(local, tag))
     if leaders is not None:
-        exchange = call.exchange = ExchangeGroups.__new__(ExchangeGroups)
+        exchange = ExchangeGroups.__new__(ExchangeGroups)
         exchange.setup(leaders, NAME, NAME)
         exchange.local, exchange.result = local, None
-        call.phases.append(start(exchange, tag))
+        phases.append(start(exchange, tag))
     if context.size > 1:
         last = ShareResult.__new__(ShareResult)
         last.setup(context, NAME, NAME)
-        last.local, last.exchange = local, call.exchange
-        call.phases.append(start(last, tag))
-    coroutine: Any = CallCoroutine(NAME, call.run, [call.close], None)
+        last.local, last.exchange = local, exchange
+        phases.append(start(last, tag))
+    coroutine: Any = phases[0]
+    if len(phases) > 1:
+        call = CreateIntercomm.__new__(CreateIntercomm)
+        call.local, call.exchange, call.phases = local, exchange, phases
+        coroutine = CallCoroutine(NAME, call.run, [call.close], None)
     pending: Pending[CommT] = coroutine
     return pending
 
