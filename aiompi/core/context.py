@@ -112,7 +112,14 @@ class Context:
     The ranks in calls refer to ``targets``: the members, or an intercommunicator's remote group.
     """
 
-    def __init__(self, owner: ContextOwner, identifier: int, rank_map: RankMap, rank: int) -> None:
+    def __init__(
+        self,
+        owner: ContextOwner,
+        identifier: int,
+        rank_map: RankMap,
+        rank: int,
+        own_group: range | None = None,
+    ) -> None:
         self.owner = owner
         self.peer_table: PeerTable = owner.peer_table
         self.engine = self.peer_table.engine
@@ -123,16 +130,17 @@ class Context:
         self.rank_map = self.targets = rank_map
         self.rank = rank
         self.size = rank_map.size
-        self.queues: ReceiveQueues = self.peer_table.queue_table.get(identifier)
+        self.between_groups = own_group is not None
+        """True in a ``both`` context, which runs an intercommunicator's collectives and no more."""
+        table = self.peer_table.queue_table
+        self.queues: ReceiveQueues = table.closed if self.between_groups else table.get(identifier)
         self.acknowledged = 0
         self.send_buffer: Any = None
         self.collectives: MessageHandler | None = None
         self.send_flags = SYNCHRONOUS if self.peer_table.settings.strict else 0
         self.both: Context | None = None
-        self.own_group = self.other_group = range(self.size)
+        self.own_group = self.other_group = range(self.size) if own_group is None else own_group
         """In a ``both`` context, the ranks of the two groups."""
-        self.between_groups = False
-        """True in a ``both`` context, which runs an intercommunicator's collectives."""
         self.properties: Any = None
         """What the communicator keeps here: its name, attributes, hints and topology."""
         self.handles: Callable[[], Any] | None = None
@@ -154,9 +162,8 @@ class Context:
         own_start = 0 if first else len(theirs)
         other_start = len(ours) if first else 0
         rank_map = RankMap(self.owner, [*ours, *theirs] if first else [*theirs, *ours])
-        both = Context(self.owner, self.id + 2, rank_map, own_start + self.rank)
-        both.between_groups = True
-        both.own_group = range(own_start, own_start + len(ours))
+        own_group = range(own_start, own_start + len(ours))
+        both = Context(self.owner, self.id + 2, rank_map, own_start + self.rank, own_group)
         both.other_group = range(other_start, other_start + len(theirs))
         self.targets, self.both = remote, both
         self.add_dependent(both)

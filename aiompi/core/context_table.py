@@ -140,7 +140,8 @@ class ContextTable(dict):  # type: ignore[type-arg]
                 self._freed.append(each)
                 continue
             self.forget(each)
-            self._peer_table.queue_table.close(each.id + 1, each.rank)
+            if each.both is None or each.revoked:  # otherwise nothing has used that id
+                self._peer_table.queue_table.close(each.id + 1, each.rank)
             if lost := self._peer_table.queue_table.close(each.id, each.rank):
                 log.warning(
                     "rank %d freed a communicator, and never received %d of its messages",
