@@ -1,5 +1,6 @@
 """Refuses to test a stale or incomplete build, and shares the fixtures that several layers use."""
 
+import functools
 import gc
 import os
 import re
@@ -17,14 +18,25 @@ PACKAGE = Path(aiompi.__file__).parent
 CIMPORT = re.compile(r"^from aiompi\.([\w.]+) cimport (\w+)", re.MULTILINE)
 
 
+@functools.cache
+def cimports(pxd):
+    names = CIMPORT.findall(pxd.read_text()) if pxd.exists() else []
+    paths = [(PACKAGE / module.replace(".", "/"), name) for module, name in names]
+    return [(path / name if path.is_dir() else path).with_suffix(".pxd") for path, name in paths]
+
+
+@functools.cache
+def changed_at(path):
+    return path.stat().st_mtime if path.exists() else None
+
+
 def declarations(pxd):
     """``pxd``, and every ``.pxd`` that it draws on."""
-    found = [pxd]
-    for each in found:
-        for module, name in CIMPORT.findall(each.read_text()) if each.exists() else []:
-            path = PACKAGE / module.replace(".", "/")
-            if (other := (path / name if path.is_dir() else path).with_suffix(".pxd")) not in found:
-                found.append(other)
+    found, left = {pxd}, [pxd]
+    while left:
+        new = set(cimports(left.pop())) - found
+        found |= new
+        left += new
     return found
 
 
@@ -41,9 +53,9 @@ def build_problems():
     built.pop(PACKAGE / "leaf" / "_cython_support.pxd", None)
     for pxd, so in built.items():
         for source in sources_of(pxd):
-            if not source.exists():
+            if changed_at(source) is None:
                 yield f"{so} was built from {source}, which is gone"
-            elif source.stat().st_mtime > so.stat().st_mtime:
+            elif changed_at(source) > changed_at(so):
                 yield f"{so} is older than {source}"
     if level := os.environ.get("BUILD_AIOMPI"):
         leaf = {pyx.with_suffix(".pxd") for pyx in PACKAGE.rglob("*.pyx")}

@@ -18,12 +18,12 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 import aiompi as MPI
 from aiompi._util.coroutine import call_coroutine
+from aiompi._util.file_errors import file_error
 from aiompi.darray.calls import ArgumentCheck, Pending, Tag
 from aiompi.darray.distribution import Array, AxisMap, Distribution, as_tuple
 from aiompi.darray.errors import BadTypeError, BadValueError, integers, with_call_and_rank
 from aiompi.darray.local_part import LocalPart
 from aiompi.darray.steps import in_thread
-from aiompi.io.operation import file_error
 
 P = TypeVar("P", bound=LocalPart)
 

@@ -2,68 +2,23 @@
 
 They differ in where the data go (an offset, this rank's pointer or the shared pointer), in whether
 all ranks call, and in how the caller waits. independent.py begins every independent call, and
-`_start_all` every collective one.
+collective.py every collective one.
 """
 
-import copy
 from collections.abc import Coroutine
-from functools import partial
 from typing import Any
 
 from aiompi._util.coroutine import call_coroutine
-from aiompi.core.requests import Request, request_of
+from aiompi.core.requests import Request
 from aiompi.core.status import Status, check_status
-from aiompi.datatypes.decoder import parse_buffer
 from aiompi.errors import ErrorClass, MPIError
-from aiompi.io.independent import (
-    INDIVIDUAL,
-    SHARED,
-    Access,
-    blocking,
-    known,
-    live,
-    named_error,
-    nonblocking,
-    note_count,
-    outcome_of,
-    take_position,
-)
-from aiompi.io.operation import FileOperation
+from aiompi.io.collective import start_access
+from aiompi.io.independent import INDIVIDUAL, SHARED, access_call, known, live, named_error
+from aiompi.io.operation import awaiting, outcome_of, requesting
 from aiompi.io.state import FileState
-from aiompi.io.two_phase import access_all, access_and_agree
 
 Done = Coroutine[Any, Any, None]
 Started = Coroutine[Any, Any, Request]
-
-
-def awaiting(operation: FileOperation, status: Status | None = None) -> Coroutine[Any, Any, Any]:
-    """The coroutine for a collective call, which has started so that calls match in call order."""
-    body = partial(outcome_of, operation, status)
-    return call_coroutine(operation.name, body, if_unstarted=operation.cancel)
-
-
-async def _collective(
-    state: FileState,
-    writing: bool,
-    offset: Any,
-    access: Access | None,
-    error: Exception | None,
-    operation: FileOperation,
-) -> None:
-    if offset is SHARED:
-        call, pointer = "Write_ordered" if writing else "Read_ordered", state.shared_pointer
-        own = 0 if access is None else access.data.size
-        sizes, added = await state.exchange(operation, call, error, own, pointer.added)
-        assert access is not None
-        position = pointer.base + sum(added) + sum(sizes[: state.context.rank])
-        pointer.base += sum(sizes)
-        access = access._replace(position=position)
-        count = await access_and_agree(state, operation, call, access, None)
-    else:
-        call = "Write_all" if writing else "Read_all"
-        count = await access_all(state, operation, call, access, error)
-    assert access is not None
-    note_count(state, operation, access, count)
 
 
 class FileAccess:
@@ -77,41 +32,19 @@ class FileAccess:
     def _live(self, name: str) -> FileState:
         return live(self._state, name)
 
-    def _start_all(
-        self, name: str, writing: bool, offset: Any, buf: Any, status: Any, waits: bool
-    ) -> FileOperation:
-        """Start a collective access. The other ranks learn of a bad argument through it."""
-        state = self._live(name)
-        access = error = None
-        try:
-            check_status(status)
-            if state.split is not None and name.endswith("_begin"):
-                raise MPIError(f"{state.split[0]}_begin has not been ended", ErrorClass.IO)
-            data = state.view.data_of(parse_buffer(buf, not writing))
-            position = take_position(state, writing, offset, data.size)
-            access = Access(writing, state.view, position, data)
-        except MPIError as failure:
-            error = failure
-        body = partial(_collective, state, writing, offset, access, error)
-        if error is None or waits:
-            return state.start_collective(name, body, offset is SHARED, waits)
-        own = named_error(state, name, copy.copy(error))
-        state.start_collective(name, body, offset is SHARED, False)
-        raise own
-
     def _blocking_all(self, name: str, writing: bool, offset: Any, buf: Any, status: Any) -> Done:
-        operation = self._start_all(name, writing, offset, buf, status, True)
-        return awaiting(operation, status if isinstance(status, Status) else None)
+        operation = start_access(live(self._state, name), name, writing, offset, buf, status, True)
+        return awaiting(operation, status)
 
     def _nonblocking_all(self, name: str, writing: bool, offset: Any, buf: Any) -> Started:
-        operation = self._start_all(name, writing, offset, buf, None, False)
-        return call_coroutine(name, partial(request_of, operation), if_unstarted=operation.cancel)
+        state = live(self._state, name)
+        return requesting(start_access(state, name, writing, offset, buf, None, False))
 
     def _begin(self, call: str, writing: bool, offset: Any, buf: Any) -> Done:
         name = f"{call}_begin"
-        operation = self._start_all(name, writing, offset, buf, None, False)
-        self._known(name).split = call, operation
-        return call_coroutine(name, operation.engine.yield_if_due)
+        state = live(self._state, name)
+        state.split = call, start_access(state, name, writing, offset, buf, None, False)
+        return call_coroutine(name, state.engine.yield_if_due)
 
     async def _end(self, call: str, status: Any) -> None:
         name = f"{call}_end"
@@ -123,7 +56,7 @@ class FileAccess:
         operation, state.split = state.split[1], None
         await outcome_of(operation, status)
 
-    async def Read_at(self, offset: int, buf: Any, status: Status | None = None) -> None:
+    def Read_at(self, offset: int, buf: Any, status: Status | None = None) -> Done:
         """Read into `buf` from an offset in the view. No file pointer moves.
 
         A read that meets the end of the file is no error. The rest of `buf` stays unchanged.
@@ -139,18 +72,16 @@ class FileAccess:
         If cancelled, the call waits for the system call in progress. The contents of `buf` are then
         undefined.
         """
-        if rest := blocking(self._state, "Read_at", False, offset, buf, status):
-            await rest
+        return access_call(self._state, "Read_at", False, offset, buf, status, False)
 
-    async def Read(self, buf: Any, status: Status | None = None) -> None:
+    def Read(self, buf: Any, status: Status | None = None) -> Done:
         """As `Read_at`, at this rank's file pointer, which moves past the data.
 
         If cancelled, it acts as `Read_at` does, and the pointer has moved.
         """
-        if rest := blocking(self._state, "Read", False, INDIVIDUAL, buf, status):
-            await rest
+        return access_call(self._state, "Read", False, INDIVIDUAL, buf, status, False)
 
-    async def Read_shared(self, buf: Any, status: Status | None = None) -> None:
+    def Read_shared(self, buf: Any, status: Status | None = None) -> Done:
         """As `Read_at`, at the shared file pointer, which moves past the whole of `buf`.
 
         All ranks must have the same view. Calls of different ranks get disjoint parts of the file,
@@ -158,10 +89,9 @@ class FileAccess:
 
         If cancelled, it acts as `Read_at` does, and the pointer may have moved.
         """
-        if rest := blocking(self._state, "Read_shared", False, SHARED, buf, status):
-            await rest
+        return access_call(self._state, "Read_shared", False, SHARED, buf, status, False)
 
-    async def Iread_at(self, offset: int, buf: Any) -> Request:
+    def Iread_at(self, offset: int, buf: Any) -> Started:
         """Start a `Read_at`, with the same arguments.
 
         Returns:
@@ -169,9 +99,9 @@ class FileAccess:
 
         If cancelled, or if the request is, the outcome is that of a cancelled `Read_at`.
         """
-        return await nonblocking(self._state, "Iread_at", False, offset, buf)
+        return access_call(self._state, "Iread_at", False, offset, buf, None, True)
 
-    async def Iread(self, buf: Any) -> Request:
+    def Iread(self, buf: Any) -> Started:
         """Start a `Read`, with the same arguments.
 
         Returns:
@@ -179,9 +109,9 @@ class FileAccess:
 
         If cancelled, or if the request is, the outcome is that of a cancelled `Read`.
         """
-        return await nonblocking(self._state, "Iread", False, INDIVIDUAL, buf)
+        return access_call(self._state, "Iread", False, INDIVIDUAL, buf, None, True)
 
-    async def Iread_shared(self, buf: Any) -> Request:
+    def Iread_shared(self, buf: Any) -> Started:
         """Start a `Read_shared`, with the same arguments.
 
         Returns:
@@ -189,7 +119,7 @@ class FileAccess:
 
         If cancelled, or if the request is, the outcome is that of a cancelled `Read_shared`.
         """
-        return await nonblocking(self._state, "Iread_shared", False, SHARED, buf)
+        return access_call(self._state, "Iread_shared", False, SHARED, buf, None, True)
 
     def Read_at_all(self, offset: int, buf: Any, status: Status | None = None) -> Done:
         """As `Read_at`, with every rank calling. Interleaved data become a few large reads.
@@ -279,7 +209,7 @@ class FileAccess:
         """
         await self._end("Read_ordered", status)
 
-    async def Write_at(self, offset: int, buf: Any, status: Status | None = None) -> None:
+    def Write_at(self, offset: int, buf: Any, status: Status | None = None) -> Done:
         """Write `buf` at an offset in the view. No file pointer moves.
 
         Args:
@@ -293,18 +223,16 @@ class FileAccess:
         If cancelled, the call waits for the system call in progress. A first part of the data may
         have been written, and nothing is written later.
         """
-        if rest := blocking(self._state, "Write_at", True, offset, buf, status):
-            await rest
+        return access_call(self._state, "Write_at", True, offset, buf, status, False)
 
-    async def Write(self, buf: Any, status: Status | None = None) -> None:
+    def Write(self, buf: Any, status: Status | None = None) -> Done:
         """As `Write_at`, at this rank's file pointer, which moves past the data.
 
         If cancelled, it acts as `Write_at` does, and the pointer has moved.
         """
-        if rest := blocking(self._state, "Write", True, INDIVIDUAL, buf, status):
-            await rest
+        return access_call(self._state, "Write", True, INDIVIDUAL, buf, status, False)
 
-    async def Write_shared(self, buf: Any, status: Status | None = None) -> None:
+    def Write_shared(self, buf: Any, status: Status | None = None) -> Done:
         """As `Write_at`, at the shared file pointer, which moves past the whole of `buf`.
 
         All ranks must have the same view. Calls of different ranks get disjoint parts of the file,
@@ -312,10 +240,9 @@ class FileAccess:
 
         If cancelled, it acts as `Write_at` does, and the pointer may have moved.
         """
-        if rest := blocking(self._state, "Write_shared", True, SHARED, buf, status):
-            await rest
+        return access_call(self._state, "Write_shared", True, SHARED, buf, status, False)
 
-    async def Iwrite_at(self, offset: int, buf: Any) -> Request:
+    def Iwrite_at(self, offset: int, buf: Any) -> Started:
         """Start a `Write_at`, with the same arguments.
 
         Returns:
@@ -323,9 +250,9 @@ class FileAccess:
 
         If cancelled, or if the request is, the outcome is that of a cancelled `Write_at`.
         """
-        return await nonblocking(self._state, "Iwrite_at", True, offset, buf)
+        return access_call(self._state, "Iwrite_at", True, offset, buf, None, True)
 
-    async def Iwrite(self, buf: Any) -> Request:
+    def Iwrite(self, buf: Any) -> Started:
         """Start a `Write`, with the same arguments.
 
         Returns:
@@ -333,9 +260,9 @@ class FileAccess:
 
         If cancelled, or if the request is, the outcome is that of a cancelled `Write`.
         """
-        return await nonblocking(self._state, "Iwrite", True, INDIVIDUAL, buf)
+        return access_call(self._state, "Iwrite", True, INDIVIDUAL, buf, None, True)
 
-    async def Iwrite_shared(self, buf: Any) -> Request:
+    def Iwrite_shared(self, buf: Any) -> Started:
         """Start a `Write_shared`, with the same arguments.
 
         Returns:
@@ -343,7 +270,7 @@ class FileAccess:
 
         If cancelled, or if the request is, the outcome is that of a cancelled `Write_shared`.
         """
-        return await nonblocking(self._state, "Iwrite_shared", True, SHARED, buf)
+        return access_call(self._state, "Iwrite_shared", True, SHARED, buf, None, True)
 
     def Write_at_all(self, offset: int, buf: Any, status: Status | None = None) -> Done:
         """As `Write_at`, with every rank calling. Interleaved data become a few large writes.

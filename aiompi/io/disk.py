@@ -42,6 +42,8 @@ F_OFD_SETLKW, RWF_NOWAIT = 38, 8
 """Python has these only if it was built against a recent C library, and conda's was not."""
 
 SMALL_TRANSFER = 1 << 20
+PACKING_COST = 8
+"""A byte that must be packed counts as this many of a small transfer."""
 RUN_COST = 8192
 """A system call takes about as long as copying this many bytes."""
 QUICK_TRANSFER = 2e-3
@@ -170,10 +172,18 @@ class DiskFile(DiskFields):
             if file is not None:
                 file.close()
 
+    def knows_size(self) -> bool:
+        """On the loop: whether `size_now` needs no disk. An open file's inode is in memory."""
+        return self.local and self.is_idle()
+
+    def size_now(self) -> int:
+        """The file's size. No access uses the descriptor's own offset."""
+        return os.lseek(self.descriptor, 0, os.SEEK_END)
+
     async def size(self) -> int:
         """On the loop: return the file's size after all earlier calls."""
-        if self.local and self.is_idle():
-            return os.fstat(self.descriptor).st_size  # an open file's inode is in memory
+        if self.knows_size():
+            return self.size_now()
         status: os.stat_result = await self.call(os.fstat, self.descriptor)
         return status.st_size
 
@@ -196,7 +206,8 @@ class DiskFile(DiskFields):
         calls = RUN_COST * (view.runs_in(data.size) - 1)
         if calls and not writing:  # sieving
             calls = min(calls, view.offset_of(position + data.size - 1) - view.offset_of(position))
-        small = self.local and calls + data.size * (1 if data.is_plain else 8) <= SMALL_TRANSFER
+        copies = data.size * (1 if data.is_plain else PACKING_COST)
+        small = self.local and calls + copies <= SMALL_TRANSFER
 
         def run(flags: int) -> int:
             began = monotonic()

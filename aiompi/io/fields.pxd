@@ -1,7 +1,5 @@
 from libc.stdint cimport int64_t
 
-from aiompi.core.progress cimport ProgressEngine
-
 
 cdef class ViewFields:
     cdef public int64_t origin, size, etype_size
@@ -14,12 +12,3 @@ cdef class DiskFields:
     cdef public double quick_until
     cdef public bint atomic
     cdef public object last_call
-
-
-cdef class StateFields:
-    cdef public ProgressEngine engine
-    cdef public ViewFields view
-    cdef public DiskFields disk
-    cdef public int amode
-    cdef public int64_t position
-    cdef public bint closed

@@ -1,11 +1,9 @@
 """The fields that a small access reads. Compiled, they are C fields.
 
-`View`, `DiskFile` and `FileState` derive from these classes, and describe the fields.
+`View` and `DiskFile` derive from these classes, and describe the fields.
 """
 
 from typing import Any
-
-from aiompi.core.progress import ProgressEngine
 
 
 class ViewFields:
@@ -22,12 +20,3 @@ class DiskFields:
     quick_until: float
     atomic: bool
     last_call: Any
-
-
-class StateFields:
-    engine: ProgressEngine
-    view: Any
-    disk: Any
-    amode: int
-    position: int
-    closed: bool

@@ -19,10 +19,10 @@ from aiompi.core.requests import Request
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.predefined import BYTE
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
-from aiompi.io.access import Done, FileAccess, awaiting
-from aiompi.io.independent import named_error, outcome_of
+from aiompi.io.access import Done, FileAccess
+from aiompi.io.independent import named_error
 from aiompi.io.open_close import open_file, path_of, start_close
-from aiompi.io.operation import FileOperation, Steps, ThreadCall, wait_for
+from aiompi.io.operation import FileOperation, Steps, ThreadCall, awaiting, outcome_of, wait_for
 from aiompi.io.state import MODE_RDONLY, MODE_SEQUENTIAL, FileState, check_same, code_of
 from aiompi.io.two_phase import BUFFER_SIZE, aggregator_count
 from aiompi.io.view import LARGEST_FILE, View
@@ -267,7 +267,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
 
         If cancelled, the closing goes on, and the other ranks are not affected.
         """
-        return awaiting(start_close(self._live("Close"), True))
+        return awaiting(start_close(self._live("Close"), True), None)
 
     async def free(self) -> None:
         """As `Close`, but a null handle is no error.
@@ -317,7 +317,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
         """
         state = self._live("Set_size")
         body = partial(_resize, state, size, os.ftruncate)
-        return awaiting(state.start_collective("Set_size", body, False, True))
+        return awaiting(state.start_collective("Set_size", body, False, True), None)
 
     def Preallocate(self, size: int) -> Done:
         """Reserve disk space for the first `size` bytes. Every rank calls, with the same size.
@@ -328,15 +328,18 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
         """
         state = self._live("Preallocate")
         body = partial(_resize, state, size, _preallocate)
-        return awaiting(state.start_collective("Preallocate", body, False, True))
+        return awaiting(state.start_collective("Preallocate", body, False, True), None)
 
     async def Get_size(self) -> int:
         """Return the file's size in bytes.
 
         If cancelled, nothing has changed.
         """
-        size: int = await self._run("Get_size", lambda state: state.disk.size())
-        return size
+        state = self._live("Get_size")
+        if not state.disk.knows_size() or state.engine.must_yield():
+            size: int = await self._run("Get_size", lambda state: state.disk.size())
+            return size
+        return state.disk.size_now()
 
     @property
     def size(self) -> Coroutine[Any, Any, int]:
@@ -356,7 +359,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
         def body(operation: FileOperation) -> Steps:
             return state.run_and_agree(operation, "Sync", os.fsync, state.disk.descriptor)
 
-        return awaiting(state.start_collective("Sync", body, False, True))
+        return awaiting(state.start_collective("Sync", body, False, True), None)
 
     def Set_view(
         self,
@@ -417,7 +420,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
             state.all_contiguous, pointer.base = all(contiguous), -sum(added)
             state.hints.update(hints)
 
-        return awaiting(state.start_collective("Set_view", agree, True, True))
+        return awaiting(state.start_collective("Set_view", agree, True, True), None)
 
     def Get_view(self) -> tuple[int, Datatype, Datatype, str]:
         """Return the displacement, etype, filetype and datarep. Derived types are duplicates."""
@@ -474,7 +477,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
         """
         state = self._live("Seek_shared")
         body = partial(_seek_shared, state, offset, whence)
-        return awaiting(state.start_collective("Seek_shared", body, True, True))
+        return awaiting(state.start_collective("Seek_shared", body, True, True), None)
 
     async def Get_position_shared(self) -> int:
         """Return the shared file pointer, in etypes.
@@ -498,7 +501,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
 
         If cancelled, the mode is set all the same, and the other ranks are not affected.
         """
-        return awaiting(_start_set_atomicity(self._live("Set_atomicity"), flag, True))
+        return awaiting(_start_set_atomicity(self._live("Set_atomicity"), flag, True), None)
 
     def Get_atomicity(self) -> bool:
         """Return whether the file is in atomic mode."""

@@ -4,19 +4,20 @@ This module is compiled, because a small access takes only a few microseconds.
 """
 
 import asyncio
-from collections.abc import Awaitable
 from enum import Enum
 from typing import Any, NamedTuple
 
 from aiompi._util.arguments import at_least
-from aiompi.core.requests import Request, request_of
+from aiompi._util.file_errors import file_error
+from aiompi.collectives.data import private_buffer
 from aiompi.core.status import Status, check_status
+from aiompi.datatypes.arrays import native
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.decoder import parse_buffer
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 from aiompi.io.datarep import UserData
-from aiompi.io.disk import QUICK_FOR, QUICK_TRANSFER, SMALL_TRANSFER, DiskFile
-from aiompi.io.operation import FileOperation, file_error
+from aiompi.io.disk import PACKING_COST, QUICK_FOR, QUICK_TRANSFER, SMALL_TRANSFER, DiskFile
+from aiompi.io.operation import FileCall, FileOperation, Steps
 from aiompi.io.state import MODE_RDONLY, MODE_SEQUENTIAL, MODE_WRONLY, FileState
 from aiompi.io.view import LARGEST_FILE, View
 from aiompi.leaf import system_clock, threads
@@ -64,11 +65,10 @@ def named_error(state: FileState, name: str, error: Exception) -> MPIError:
     return file_error(f"{name}({state.path!r}) on rank {state.context.rank}", error)
 
 
-async def outcome_of(operation: FileOperation, status: Status | None = None) -> Any:
-    """Wait for an operation, and return its result. Cancelling this cancels the operation."""
-    if not operation.ready():
-        await operation.wait()
-    return operation.result(status)
+def native_buffer(buf: Any, writing: bool) -> Buffer:
+    """The buffer of an access, in native byte order."""
+    buffer = parse_buffer(buf, not writing)
+    return native(buffer) if buffer.layout else buffer
 
 
 def take_position(state: FileState, writing: bool, offset: Any, nbytes: int) -> int:
@@ -128,17 +128,23 @@ async def _run(state: FileState, operation: FileOperation, access: Access, offse
 def transfer_now(disk: DiskFile, writing: bool, view: View, position: int, buffer: Buffer) -> bool:
     """Read or write one small run in this thread, if that is quick. Return whether it is done."""
     began, nbytes = system_clock.monotonic(), buffer.size
+    is_packed = buffer.nbytes == nbytes
     if not (
         began < disk.quick_until
         and view.contiguous
-        and buffer.nbytes == nbytes <= SMALL_TRANSFER
+        and nbytes <= (SMALL_TRANSFER if is_packed else SMALL_TRANSFER // PACKING_COST)
         and position + nbytes <= view.size
         and not disk.atomic
         and (disk.last_call is None or disk.last_call.done)
     ):
         return False
+    packed = buffer if is_packed else private_buffer(nbytes, buffer.element)
+    if writing and not is_packed:
+        buffer.read_into(0, packed, 0, nbytes)
     # After an error the file's thread tries again, and reports it.
-    count = transfer(disk.descriptor, writing, buffer, view.origin + position, disk.nowait)
+    count = transfer(disk.descriptor, writing, packed, view.origin + position, disk.nowait)
+    if count == nbytes and not (writing or is_packed):
+        buffer.write(0, packed, 0, nbytes)
     now = system_clock.monotonic()
     if now - began > QUICK_TRANSFER:
         disk.note_duration(began)
@@ -155,8 +161,8 @@ def _start(
     try:
         if status is not None:
             check_status(status)
-        buffer = parse_buffer(buf, not writing)
-        data = view.data_of(buffer) if view.datarep is not None or buffer.layout else None
+        buffer = native_buffer(buf, writing)
+        data = None if view.datarep is None else view.data_of(buffer)
         nbytes = buffer.size if data is None else data.size
         position = take_position(state, writing, offset, nbytes)
     except MPIError as error:
@@ -174,29 +180,46 @@ def _start(
     return operation
 
 
-def blocking(
-    state: FileState | None, name: str, writing: bool, offset: Any, buf: Any, status: Any
-) -> Awaitable[None] | None:
-    """Make an access, and return what is left to await."""
-    state = live(state, name)
-    started = _start(state, name, writing, offset, buf, status)
-    if not isinstance(started, int):
-        return outcome_of(started, status)
-    if status is not None:
-        filled: Status = status
-        filled._reset(False)
-        filled.count = started
-    return asyncio.sleep(0) if state.engine.must_yield() else None
+class AccessCall(FileCall):
+    """The coroutine of an independent access, which starts when it is awaited."""
+
+    state: FileState | None
+    writing: bool
+    offset: Any
+    buf: Any
+
+    def _begin(self) -> Any:
+        state, buf, self.buf = live(self.state, self._name), self.buf, None
+        started = _start(state, self._name, self.writing, self.offset, buf, self.status)
+        if not isinstance(started, int):
+            return self.end_with(started)
+        if self.as_request:
+            operation = FileOperation.__new__(FileOperation)
+            operation.prepare(state.context, self._name, state.path)
+            operation.count = started
+            operation.finish(None)
+            return self.end_with(operation)
+        if self.status is not None:
+            status: Status = self.status
+            status._reset(False)
+            status.count = started
+        if state.engine.must_yield():
+            self._inner = asyncio.sleep(0)
+        return None
 
 
-def nonblocking(
-    state: FileState | None, name: str, writing: bool, offset: Any, buf: Any
-) -> Awaitable[Request]:
-    """Start an access, and return what gives its request."""
-    state = live(state, name)
-    started = _start(state, name, writing, offset, buf, None)
-    if isinstance(started, int):
-        count, started = started, FileOperation(state.context, name, state.path)
-        started.count = count
-        started.finish(None)
-    return request_of(started)
+def access_call(
+    state: FileState | None,
+    name: str,
+    writing: bool,
+    offset: Any,
+    buf: Any,
+    status: Any,
+    as_request: bool,
+) -> Steps:
+    """The `AccessCall` with these arguments."""
+    call = AccessCall.__new__(AccessCall)
+    call._setup(name)
+    call.state, call.writing, call.offset, call.buf = state, writing, offset, buf
+    call.operation, call.status, call.as_request = None, status, as_request
+    return call  # type: ignore[return-value]

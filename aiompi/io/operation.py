@@ -6,67 +6,49 @@ cancellation: the other ranks still need this rank's part in a collective call. 
 """
 
 import contextlib
-import errno
 import threading
-import types
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Executor
 from typing import Any
 
+from aiompi._util.coroutine import InlineCoroutine
+from aiompi._util.file_errors import file_error
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.context import Context
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, ProgressEngine
-from aiompi.core.rank import Rank
-from aiompi.core.requests import Request
+from aiompi.core.requests import Request, after_yield, request_for
 from aiompi.core.status import Status
-from aiompi.errors import ErrorClass, MPIError
+from aiompi.errors import MPIError
 
 Steps = Coroutine[Any, Any, Any]
 
 BRIEF_WAIT = 150e-6
 """How long the loop waits for a call in a thread. Most need no more, and so no turn of the loop."""
-ERROR_CLASSES = {
-    errno.ENOENT: ErrorClass.NO_SUCH_FILE,
-    errno.EEXIST: ErrorClass.FILE_EXISTS,
-    errno.ENOSPC: ErrorClass.NO_SPACE,
-    errno.EDQUOT: ErrorClass.QUOTA,
-    errno.EROFS: ErrorClass.READ_ONLY,
-    errno.ENOMEM: ErrorClass.NO_MEM,
-    **dict.fromkeys((errno.EACCES, errno.EPERM), ErrorClass.ACCESS),
-    **dict.fromkeys((errno.EBUSY, errno.ETXTBSY), ErrorClass.FILE_IN_USE),
-    **dict.fromkeys(
-        (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EISDIR, errno.ELOOP), ErrorClass.BAD_FILE
-    ),
-}
 
 
-def file_error(call: str, error: Exception) -> MPIError:
-    """``error`` as an `MPIError` of the right class, whose text begins with ``call``."""
-    if isinstance(error, MPIError):
-        error.args = (f"{call}: {error}",)
-        return error
-    if isinstance(error, OSError):
-        made = MPIError(f"{call}: {error}", ERROR_CLASSES.get(error.errno or 0, ErrorClass.IO))
-    else:
-        no_memory = isinstance(error, MemoryError)
-        made = MPIError(f"{call}: {error!r}", ErrorClass.NO_MEM if no_memory else ErrorClass.OTHER)
-    made.__cause__ = error
-    return made
+class Wait:
+    """What a file call's coroutine awaits: an operation, or without one the next poll."""
+
+    operation: Operation | None
+
+    def __await__(self) -> Generator[Operation | None, None, Any]:
+        operation = self.operation
+        if operation is None or not operation.done:
+            yield operation
+        return None if operation is None else operation.result(None)
 
 
-@types.coroutine
-def wait_for(operation: Operation) -> Generator[Operation, None, Any]:
+def wait_for(operation: Operation | None) -> Wait:
     """Wait until ``operation`` is done, and return its result."""
-    if not operation.done:
-        yield operation
-    return operation.result(None)
+    wait = Wait.__new__(Wait)
+    wait.operation = operation
+    return wait
 
 
-@types.coroutine
-def next_poll() -> Generator[None, None, None]:
+def next_poll() -> Wait:
     """Let other work run."""
-    yield
+    return wait_for(None)
 
 
 class ThreadCall(Operation):
@@ -115,63 +97,105 @@ class ThreadCall(Operation):
 class FileOperation(Operation):
     """One call on a file. It is done when its coroutine ends, or earlier if it is cancelled."""
 
-    count = 0
-    """The bytes of the buffer that were read or written."""
-    busy = False
-    """True while the caller's buffer is in use, or its data may still reach the file. A
-    cancellation waits for that."""
-    may_spin = False
-    outcome: Any = None
-    steps: Steps | None = None
-    agreed_error: MPIError | None = None
-    """The error with which all ranks end this call."""
-    _ending: Operation | None = None
-
     def __init__(self, context: Context, name: str, path: str) -> None:
-        super().__init__(context.engine, name, context.rank, ANY_SOURCE, ANY_TAG)
+        self.prepare(context, name, path)
+
+    def prepare(self, context: Context, name: str, path: str) -> None:
+        """This takes the place of ``__init__``."""
         self.context, self.path = context, path
+        self.count = 0
+        """The bytes of the buffer that were read or written."""
+        self.busy = False
+        """True while the caller's buffer is in use, or its data may still reach the file. A
+        cancellation waits for that."""
+        self.may_spin = self.listed = False
+        self.outcome: Any = None
+        self.steps: Steps | None = None
+        self.awaited: Operation | None = None
+        self.agreed_error: MPIError | None = None
+        """The error with which all ranks end this call."""
+        self._ending: Operation | None = None
+        self.setup(context.engine, name, context.rank, ANY_SOURCE, ANY_TAG)
 
     def arguments(self) -> str:
         return repr(self.path)
 
     def start(self, steps: Steps, may_spin: bool) -> None:
         """Run ``steps`` as far as they go now. ``may_spin``: the caller waits for the result."""
-        self.steps, self.may_spin = steps, may_spin
-        self._advance()
-        self.may_spin = False
+        self.steps = steps
+        self._resume(may_spin)
         if self.steps is not None:
-            Rank.of(self.context).waits[self] = None
-            self._ending = Operation(self.engine, self.name, self.rank, ANY_SOURCE, ANY_TAG)
+            self._waits()[self] = None
+            self.listed = True
 
-    def _advance(self) -> int:
+    def _waits(self) -> dict[Operation, None]:
+        owner: Any = self.context.owner
+        waits: dict[Operation, None] = owner.waits
+        return waits
+
+    def _resume(self, may_spin: bool) -> None:
+        self.may_spin, self.awaited = may_spin, None
         try:
             awaited = None if self.steps is None else self.steps.send(None)
         except StopIteration as stop:
             self.outcome = stop.value
             self._end(None)
         except Exception as error:
-            self._end(error if error is self.agreed_error else file_error(self.describe(), error))
+            self._fail(error)
         else:
-            if isinstance(awaited, Operation) and not awaited.done:
-                awaited.watch(self)
-            elif self.steps is not None:
-                self.engine.add_job(self._advance)
+            self._resume_after(awaited)
+        self.may_spin = False
+
+    def _resume_after(self, awaited: Operation | None) -> None:
+        if awaited is not None and not awaited.done:
+            self.awaited = awaited
+            awaited.watch(self)
+        elif self.steps is not None:
+            self.engine.add_job(self._advance)
+
+    def _advance(self) -> int:
+        self._resume(False)
         return FINISHED_JOB
 
     def child_finished(self, child: Operation) -> None:
+        self.awaited = None
         self.engine.add_job(self._advance)
 
+    def ready(self) -> bool:
+        """The caller polls for what the coroutine awaits, and resumes it without an engine job."""
+        while self.awaited is not None and not self.done:
+            awaited, self.awaited = self.awaited, None
+            awaited.unwatch(self)
+            is_ready = False
+            try:
+                is_ready = awaited.ready()
+            finally:
+                if not is_ready:
+                    self._resume_after(awaited)
+            if not is_ready:
+                return False
+            self._resume(True)
+            if self.done:
+                return True
+        return self.engine.finish_inline(self)
+
+    def _fail(self, error: Exception) -> None:
+        self._end(error if error is self.agreed_error else file_error(self.describe(), error))
+
     def _end(self, error: BaseException | None) -> None:
-        self.steps = None
+        self.steps = self.awaited = None
         if not self.done:
             self.finish(error)
+        if self.listed:
+            self._waits().pop(self, None)
         if self._ending is not None:
-            Rank.of(self.context).waits.pop(self, None)
             self._ending.finish(None)
 
     async def ended(self) -> None:
         """Wait until the coroutine has ended, also if the operation was cancelled."""
-        if self._ending is not None:
+        if self.steps is not None:
+            if self._ending is None:
+                self._ending = Operation(self.engine, self.name, self.rank, ANY_SOURCE, ANY_TAG)
             await wait_for(self._ending)
 
     async def complete(self, request: Request) -> Any:
@@ -219,3 +243,58 @@ class FileOperation(Operation):
 
     def value(self) -> Any:
         return self.outcome
+
+
+class FileCall(InlineCoroutine):
+    """The coroutine of a call that has started ``operation``. It gives the result or a request."""
+
+    operation: FileOperation | None
+    status: Any
+    as_request: bool
+
+    def _begin(self) -> Any:
+        operation, self.operation = self.operation, None
+        assert operation is not None
+        return self.end_with(operation)
+
+    def end_with(self, operation: FileOperation) -> Any:
+        """Return what the call gives, or set ``_inner``."""
+        if self.as_request:
+            if not operation.engine.must_yield():
+                return request_for(operation)
+            self._inner = after_yield(operation)
+            return None
+        status = self.status if isinstance(self.status, Status) else None
+        if operation.ready():
+            return operation.result(status)
+        self._inner = operation.later(status)
+        return None
+
+    def _cancel_unstarted(self) -> None:
+        if self.operation is not None:
+            self.operation.cancel()
+
+    def _find_loop(self) -> Any:
+        return None if self.operation is None else self.operation.engine.loop
+
+
+def awaiting(operation: FileOperation, status: Any) -> Steps:
+    """The coroutine for a collective call, which has started so that calls match in call order."""
+    call = FileCall.__new__(FileCall)
+    call._setup(operation.name)
+    call.operation, call.status, call.as_request = operation, status, False
+    return call  # type: ignore[return-value]
+
+
+def requesting(operation: FileOperation) -> Steps:
+    """As `awaiting`, for a call that gives a request."""
+    call: Any = awaiting(operation, None)
+    call.as_request = True
+    return call  # type: ignore[no-any-return]
+
+
+async def outcome_of(operation: FileOperation, status: Status | None = None) -> Any:
+    """Wait for an operation, and return its result. Cancelling this cancels the operation."""
+    if not operation.ready():
+        await operation.wait()
+    return operation.result(status)

@@ -2,18 +2,22 @@
 
 A file's collective calls run one at a time, in the order of the calls, on a private communicator.
 Each is a fixed series of exchanges that every rank takes part in, also after an error or a
-cancellation. `FileState.exchange` turns an error on any rank into an error on all of them.
+cancellation. `FileState.agree` turns an error on any rank into an error on all of them.
 """
 
-import struct
 import zlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-import numpy as np
-
+from aiompi._util.file_errors import file_error
+from aiompi.collectives.call import Call, CallTable
+from aiompi.collectives.data import buffer_data, private_buffer
+from aiompi.collectives.fingerprint import KIND, NO_OP
+from aiompi.collectives.schedule_cache import COLLECTIVES
+from aiompi.comm.base import collective_context
 from aiompi.comm.communicator import Intracomm
 from aiompi.core.context import Context
+from aiompi.datatypes.elements import UNTYPED
 from aiompi.datatypes.predefined import BYTE
 from aiompi.errors import (
     ArgumentTypeError,
@@ -23,8 +27,7 @@ from aiompi.errors import (
     MPIError,
 )
 from aiompi.io.disk import DiskFile
-from aiompi.io.fields import StateFields
-from aiompi.io.operation import FileOperation, Steps, file_error
+from aiompi.io.operation import FileOperation, Steps, wait_for
 from aiompi.io.shared_pointer import SharedPointer
 from aiompi.io.view import View
 
@@ -36,22 +39,62 @@ CALLS = (
     *("Seek_shared", "Read_all", "Write_all", "Read_ordered", "Write_ordered"),
 )
 """The kinds of collective call. All ranks must make the same kind."""
-WORDS = 9
+WORD = 8
+ROW = 9 * WORD
 """What a rank gives to an exchange: the kind of call, whether it has failed, and values."""
-PACKERS = [struct.Struct(f"{count}q").pack_into for count in range(2, WORDS + 1)]
+ALLGATHER, ALLGATHER_KIND = COLLECTIVES.index("allgather"), KIND["Allgather"]
 ERROR_TYPES = (MPIError, ArgumentValueError, ArgumentTypeError)
 
 
-class FileState(StateFields):
+class CollectiveOperation(FileOperation):
+    """A collective call on the file of ``state``."""
+
+    state: "FileState"
+
+    def prepare_on(self, state: "FileState", name: str) -> None:
+        """This takes the place of ``__init__``."""
+        self.prepare(state.context, name, state.path)
+        self.state = state
+
+    def _fail(self, error: Exception) -> None:
+        state = self.state
+        if error is not self.agreed_error and state.broken is None:
+            # A rank has died, for example. Others may wait for this one in the next exchange.
+            state.broken = f"{self.name} failed: {error}"
+            if state.comm:
+                state.comm.Revoke()
+        FileOperation._fail(self, error)
+
+    def _end(self, error: BaseException | None) -> None:
+        state = self.state
+        if state.last_collective is self:
+            state.last_collective = None
+        if state.last_shared is self:
+            state.last_shared = None
+        FileOperation._end(self, error)
+
+
+async def _after(earlier: list[FileOperation | None], steps: Steps) -> Any:
+    try:
+        for each in earlier:
+            if each is not None:
+                await each.ended()
+        return await steps
+    finally:
+        steps.close()
+
+
+class FileState:
     """One rank's state of an open file."""
 
     shared_pointer: SharedPointer
 
     def __init__(self, context: Context, path: str) -> None:
-        self.context, self.engine, self.path = context, context.engine, path
+        self.context, self.path = context, path
+        self.engine = self.context.engine
         self.absolute_path = path
         self.comm = Intracomm()
-        self.disk: DiskFile = DiskFile(context.engine)
+        self.disk: DiskFile = DiskFile(self.engine)
         self.amode = 0
         self.closed = False
         self.hints: dict[str, str] = {}
@@ -68,69 +111,116 @@ class FileState(StateFields):
         """The last call that uses the shared pointer. These also run one at a time."""
         self.broken: str | None = None
         """Why no more collective calls are possible."""
-        self._own = np.zeros(WORDS, np.int64)
-        self._all = np.zeros(WORDS * context.size, np.int64)
+        self.own_row = private_buffer(ROW, UNTYPED)
+        self.rows = private_buffer(ROW * context.size, UNTYPED)
+        """Every rank's row of the last exchange."""
+        for offset in range(0, ROW, WORD):
+            self.own_row.set_word(offset, 0)
 
     def start_collective(
         self, name: str, body: Callable[[FileOperation], Steps], shared: bool, may_spin: bool
     ) -> FileOperation:
-        """Run ``body`` after earlier collective calls. ``shared``: it uses the shared pointer."""
-        operation = FileOperation(self.context, name, self.path)
-        earlier = [self.last_collective, self.last_shared if shared else None]
-        operation.start(self._run_collective(operation, body, earlier), may_spin)
+        """`start` a new operation, whose coroutine ``body`` makes."""
+        operation = CollectiveOperation.__new__(CollectiveOperation)
+        operation.prepare_on(self, name)
+        self.start(operation, body(operation), shared, may_spin)
+        return operation
+
+    def start(self, operation: FileOperation, steps: Steps, shared: bool, may_spin: bool) -> None:
+        """Run ``steps`` after earlier collective calls. ``shared``: they use the shared pointer."""
+        if self.last_collective is not None or (shared and self.last_shared is not None):
+            steps = _after([self.last_collective, self.last_shared if shared else None], steps)
+        operation.start(steps, may_spin)
         if operation.steps is not None:
             self.last_collective = operation
             if shared:
                 self.last_shared = operation
-        return operation
 
-    async def _run_collective(
-        self,
-        operation: FileOperation,
-        body: Callable[[FileOperation], Steps],
-        earlier: list[FileOperation | None],
-    ) -> Any:
-        try:
-            for each in earlier:
-                if each is not None:
-                    await each.ended()
-            return await body(operation)
-        except Exception as error:
-            if error is not operation.agreed_error and self.broken is None:
-                # A rank has died, for example. Others may wait for this one in the next exchange.
-                self.broken = f"{operation.name} failed: {error}"
-                if self.comm:
-                    self.comm.Revoke()
-            raise
-        finally:
-            if self.last_collective is operation:
-                self.last_collective = None
-            if self.last_shared is operation:
-                self.last_shared = None
+    def give(self, index: int, value: int) -> None:
+        """Set one of this rank's values for the next `agree`."""
+        self.own_row.set_word((2 + index) * WORD, value)
 
-    async def exchange(
-        self, operation: FileOperation, call: str, error: Exception | None, *values: int
-    ) -> list[list[int]]:
-        """Return, for each of ``values``, that of every rank. If any rank has an ``error``, raise.
+    def total(self, index: int, ranks: int) -> int:
+        """The sum of one value of the last exchange, over the first ``ranks``."""
+        total = 0
+        for rank in range(ranks):
+            total += self.rows.word(rank * ROW + (2 + index) * WORD)
+        return total
 
-        A rank raises its own error if it has one, and otherwise that of the lowest rank.
+    def column(self, index: int) -> list[int]:
+        """Every rank's value in the last exchange. -2 gives the kinds, and -1 the failures."""
+        return [
+            self.rows.word(rank * ROW + (2 + index) * WORD) for rank in range(self.context.size)
+        ]
+
+    def agree(
+        self, operation: FileOperation, kind: int, error: Exception | None
+    ) -> Awaitable[None] | None:
+        """Exchange the values, and return what is left to await. ``kind`` indexes `CALLS`.
+
+        If any rank has an ``error``, a rank raises its own, or else that of the lowest rank.
         """
         if self.broken is not None:
             raise error or MPIError(
                 f"no collective call is possible, because {self.broken}", ErrorClass.FILE
             )
-        kind = CALLS.index(call)
-        PACKERS[len(values)](self._own.data, 0, kind, error is not None, *values)
-        await operation.complete(await self.comm.Iallgather(self._own, self._all))
-        words = self._all.tolist()
-        kinds, failed = words[::WORDS], words[1::WORDS]
+        self.own_row.set_word(0, kind)
+        self.own_row.set_word(WORD, error is not None)
+        call = self._start_allgather(operation.may_spin)
+        if operation.may_spin:
+            call.complete_inline()
+        if call.done and self._all_succeeded(call, kind):
+            return None
+        return self._agree_later(operation, call, kind, error)
+
+    def _start_allgather(self, polls: bool) -> Call:
+        context = collective_context(self.comm._here(), "Allgather", 0)
+        assert isinstance(context.collectives, CallTable)
+        table = context.collectives
+        call = table.new_call("Allgather", 0, None)
+        data = buffer_data()
+        data.setup(self.own_row, self.rows, context.slice_size)
+        call.polls, call.as_request = polls, not polls
+        try:
+            call.run(ALLGATHER_KIND, ALLGATHER, data, -1, NO_OP, ROW, 1, True)
+        except BaseException as error:
+            call.abort(error)
+        call.polls = False
+        return call
+
+    def _all_succeeded(self, call: Call, kind: int) -> bool:
+        call.collect()
+        for rank in range(self.context.size):
+            if self.rows.word(rank * ROW) != kind or self.rows.word(rank * ROW + WORD):
+                return False
+        return True
+
+    async def _agree_later(
+        self, operation: FileOperation, call: Call, kind: int, error: Exception | None
+    ) -> None:
+        try:
+            await wait_for(call)
+        except GeneratorExit:
+            call.cancel()
+            raise
+        if self._all_succeeded(call, kind):
+            return
+        kinds = self.column(-2)
         if kinds.count(kind) != len(kinds):
             if (close := CALLS.index("Close")) in kinds:
                 self.broken = f"rank {kinds.index(close)} has closed the file"
             raise mismatch(operation, "called", [CALLS[each] for each in kinds])
-        if 1 in failed:
-            raise await self._share_error(operation, error, failed.index(1))
-        return [words[2 + index :: WORDS] for index in range(len(values))]
+        raise await self._share_error(operation, error, self.column(-1).index(1))
+
+    async def exchange(
+        self, operation: FileOperation, call: str, error: Exception | None, *values: int
+    ) -> list[list[int]]:
+        """`agree`, and return for each of ``values`` that of every rank."""
+        for index, value in enumerate(values):
+            self.give(index, value)
+        if (rest := self.agree(operation, CALLS.index(call), error)) is not None:
+            await rest
+        return [self.column(index) for index in range(len(values))]
 
     async def _share_error(
         self, operation: FileOperation, error: Exception | None, root: int

@@ -27,7 +27,7 @@ from aiompi.io.blocks import (
     union_of,
 )
 from aiompi.io.disk import RUN_COST, staging_buffer, yield_core
-from aiompi.io.independent import Access, transfer_now
+from aiompi.io.independent import Access
 from aiompi.io.operation import FileOperation, ThreadCall, next_poll, wait_for
 from aiompi.io.state import FileState
 
@@ -341,51 +341,29 @@ class TwoPhase:
             raise MPIError("the file became shorter during the read", ErrorClass.IO)
 
 
-async def access_all(
+async def aggregate(
     state: FileState,
     operation: FileOperation,
     call: str,
     access: Access | None,
     error: Exception | None,
-) -> int:
-    """A collective access, which returns this rank's bytes. A rank has ``access`` or ``error``."""
+) -> int | None:
+    """Make a collective access in two phases and return this rank's bytes, if that pays.
+
+    A rank has ``access`` or ``error``.
+    """
     if access is not None and operation.cancelled:
         error = MPIError("it was cancelled")
-    if not state.all_contiguous:
-        own = Summary() if access is None else summary_of(state, access)
-        columns = await state.exchange(operation, call, error, *own)
-        summaries = list(map(Summary, *columns))
-        assert access is not None
-        if aggregation_pays(summaries, access.writing):
-            # Other ranks write this rank's data, so a cancellation waits for the last exchange.
-            operation.busy = True
-            rounds = TwoPhase(state, operation, access, summaries)
-            count = await rounds.run()
-            cancelled = MPIError("it was cancelled") if operation.cancelled else None
-            await state.exchange(operation, call, rounds.error or cancelled)
-            return count
-    return await access_and_agree(state, operation, call, access, error)
-
-
-async def access_and_agree(
-    state: FileState,
-    operation: FileOperation,
-    call: str,
-    access: Access | None,
-    error: Exception | None,
-) -> int:
-    """Each rank makes its own access, unless it has an ``error``. Then all learn of any error."""
-    count = 0
-    if access is not None and error is None and state.broken is None:
-        writing, view, position, data = access
-        try:
-            operation.raise_if_cancelled()
-            if data.is_plain and transfer_now(state.disk, writing, view, position, data.buffer):
-                count = data.size
-            else:
-                count = await state.disk.transfer(operation, *access)
-                operation.raise_if_cancelled()
-        except Exception as failure:
-            error = failure
-    await state.exchange(operation, call, error)
+    own = Summary() if access is None else summary_of(state, access)
+    columns = await state.exchange(operation, call, error, *own)
+    summaries = list(map(Summary, *columns))
+    assert access is not None
+    if not aggregation_pays(summaries, access.writing):
+        return None
+    # Other ranks write this rank's data, so a cancellation waits for the last exchange.
+    operation.busy = True
+    rounds = TwoPhase(state, operation, access, summaries)
+    count = await rounds.run()
+    cancelled = MPIError("it was cancelled") if operation.cancelled else None
+    await state.exchange(operation, call, rounds.error or cancelled)
     return count

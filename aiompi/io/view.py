@@ -4,7 +4,6 @@ from typing import Any
 
 from aiompi._util.arguments import text
 from aiompi.comm.environment import MAX_DATAREP_STRING
-from aiompi.datatypes.arrays import native
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.dataloop_builder import repeat
 from aiompi.datatypes.datatype import Datatype
@@ -70,8 +69,8 @@ class View(ViewFields):
     def data_of(self, buffer: Buffer) -> UserData:
         """The buffer as the file holds it, or an argument error."""
         if self.datarep is None or not buffer.size:
-            return UserData(native(buffer))
-        return ConvertedData(native(buffer), buffer.datatype, self.datarep, self.etype)
+            return UserData(buffer)
+        return ConvertedData(buffer, buffer.datatype, self.datarep, self.etype)
 
     def check_range(self, position: int, nbytes: int) -> None:
         """Raise unless the view has these positions."""

@@ -6,7 +6,6 @@ import sys
 import tracemalloc
 from pathlib import Path
 
-import msgpack
 import numpy as np
 import pytest
 
@@ -99,19 +98,23 @@ async def test_duplicates_combine_in_the_stated_order_on_every_replica(comm):
 @pytest.mark.ranks(4, timeout=30)
 async def test_a_plan_sends_each_value_once_and_only_to_ranks_that_share_any(comm):
     a = await DistArray.distribute(comm, np.arange(40.0))
-    small = await DistArray.zeros(comm, 40, dtype="i2")
     aligned = await a.plan(a.global_indices(), agree=False)
     pair = await a.plan([[10, 11, 10, 11, 0], [3, 3, 4], [20], []][comm.rank], agree=False)
     before = sent()
     assert np.array_equal(await aligned.gather(a), a.local)
     await aligned.scatter(a, 1, MPI.SUM)
     assert sent() == before
-    await pair.gather(a)
-    await pair.scatter(small, 1, MPI.SUM)
-    calls = ["gather on float64", "scatter on int16 with SUM"]
-    compared = sum(len(msgpack.packb([words, comm.rank])) for words in calls)
-    expected = (4, 2 * 8 + 2 * 2 + compared) if comm.rank < 2 else (0, 0)
-    assert tuple(np.subtract(sent(), before)) == expected
+
+    async def cost(dtype, call):
+        array, start = await DistArray.zeros(comm, 40, dtype=dtype), sent()
+        await call(array)
+        return np.subtract(sent(), start)
+
+    # The ranks also compare their calls, whose texts are equally long for both types.
+    for call in pair.gather, lambda array: pair.scatter(array, 1, MPI.SUM):
+        narrow, wide = await cost("i2", call), await cost("i8", call)
+        expected = (2, 2, 2 * (8 - 2)) if comm.rank < 2 else (0, 0, 0)
+        assert (narrow[0], wide[0], wide[1] - narrow[1]) == expected
     assert (await small.gather([0, 3, 4, 10, 11, 20, 21])).tolist() == [1, 2, 1, 2, 2, 1, 0]
     copies = await a.redistribute(Whole())
     everywhere = await copies.plan(np.arange(40), agree=False)

@@ -146,10 +146,13 @@ async def test_small_writes_skip_the_thread_only_while_they_are_quick(comm, path
         assert await goes_to_thread(b"x")
         while await goes_to_thread(b"x"):
             pass  # on a busy machine, the first may not be quick
+        # Only a view with gaps is written through `os`, and so can be slowed down.
+        await file.Set_view(0, MPI.BYTE, MPI.BYTE.Create_resized(0, 2).Commit())
         with monkeypatch.context() as patch:
             patch.setattr(disk, "STALL_PENALTY", 1e6)
             patch.setattr(os, "pwrite", lambda *a: time.sleep(2 * disk.STALL) or pwrite(*a))
-            await goes_to_thread(np.ones(4)[::2])
+            await goes_to_thread(b"xy")
+        await file.Set_view(0)
         assert [await goes_to_thread(b"x") for _ in range(3)] == [True] * 3
 
 
