@@ -283,7 +283,7 @@ def awaiting(operation: FileOperation, status: Any) -> Steps:
     call = FileCall.__new__(FileCall)
     call._setup(operation.name)
     call.operation, call.status, call.as_request = operation, status, False
-    return call  # type: ignore[return-value]
+    return call
 
 
 def requesting(operation: FileOperation) -> Steps:

@@ -115,6 +115,8 @@ async def test_a_plan_sends_each_value_once_and_only_to_ranks_that_share_any(com
         narrow, wide = await cost("i2", call), await cost("i8", call)
         expected = (2, 2, 2 * (8 - 2)) if comm.rank < 2 else (0, 0, 0)
         assert (narrow[0], wide[0], wide[1] - narrow[1]) == expected
+    small = await DistArray.zeros(comm, 40, dtype="i2")
+    await pair.scatter(small, 1, MPI.SUM)
     assert (await small.gather([0, 3, 4, 10, 11, 20, 21])).tolist() == [1, 2, 1, 2, 2, 1, 0]
     copies = await a.redistribute(Whole())
     everywhere = await copies.plan(np.arange(40), agree=False)
