@@ -222,4 +222,4 @@ def access_call(
     call._setup(name)
     call.state, call.writing, call.offset, call.buf = state, writing, offset, buf
     call.operation, call.status, call.as_request = None, status, as_request
-    return call  # type: ignore[return-value]
+    return call
