@@ -11,6 +11,7 @@ import threading
 
 from aiompi.bootstrap.base import Bootstrap, RankExit, SingletonBootstrap
 from aiompi.bootstrap.environment import JobEnvironment, claim, find_job
+from aiompi.bootstrap.mpi4py_import import RealMpi4pyFinder
 
 __all__ = ["Bootstrap", "RankExit", "SingletonBootstrap", "claim_process", "current", "identity"]
 
@@ -23,14 +24,18 @@ METHODS = {
 }
 
 _importer = os.getpid()
+_second_pmi_fd: int | None = None
 _lock = threading.Lock()
 _current: Bootstrap | None = None
 
 
-def claim_process() -> None:
-    """Let this process, which our launcher has just forked, be the rank that its variables name."""
-    global _importer
-    _importer = os.getpid()
+def claim_process(second_pmi_fd: int | None = None) -> None:
+    """Let this process, which our launcher has just forked, be the rank that its variables name.
+
+    ``second_pmi_fd`` is for an MPI library that the program may load.
+    """
+    global _importer, _second_pmi_fd
+    _importer, _second_pmi_fd = os.getpid(), second_pmi_fd
 
 
 def identity() -> tuple[int, int]:
@@ -52,6 +57,8 @@ def current() -> Bootstrap:
                 _current = SingletonBootstrap()
             else:
                 _current = _create(job_env)
+                if _current.size > 1:
+                    RealMpi4pyFinder(_current.rank, _current.size, _second_pmi_fd).install()
                 claim(os.environ)
             os.register_at_fork(after_in_child=_forget)
         return _current

@@ -20,6 +20,7 @@ from aiompi._util.sockets import TRANSIENT, send_all
 from aiompi.bootstrap.base import SECRET_SIZE, FenceBootstrap
 from aiompi.bootstrap.environment import JobEnvironment
 from aiompi.bootstrap.exit import exit_status, let_output_arrive
+from aiompi.bootstrap.mpi4py_import import real_module
 from aiompi.errors import MPIError
 
 LONGEST_LINE = 16 << 20
@@ -269,7 +270,9 @@ class PmiBootstrap(FenceBootstrap):
         self._pmi.close()
 
     def _connect(self, job_env: JobEnvironment) -> None:
-        self._pmi = PmiClient(job_env.pmi_fd)
+        # The real mpi4py's library may have the same connection. It then has to finalize it.
+        self._shares_pmi = bool((real := real_module()) and real.Is_initialized())
+        self._pmi = PmiClient(os.dup(job_env.pmi_fd) if self._shares_pmi else job_env.pmi_fd)
         self.job = self.job or self._pmi.kvsname
         if not self.local_size:  # Slurm has no variable for it
             hosts = self._hosts = self._ask_for_hosts() or range(self.size)
@@ -313,6 +316,6 @@ class PmiBootstrap(FenceBootstrap):
             if status := self._status_at_exit():
                 self._flush_before_abort()
                 self._pmi.tell("abort", exitcode=status)
-            elif not self._pmi.reply_pending:
+            elif not (self._pmi.reply_pending or self._shares_pmi):
                 self._pmi.call("finalize")
         self.disown()

@@ -135,7 +135,7 @@ class AgentRelay:
             return
         except ConnectionError:
             data = b""
-        if channel == "control" or (channel == "pmi" and data.startswith(b"cmd=abort")):
+        if channel == "control" or (channel.endswith("pmi") and data.startswith(b"cmd=abort")):
             # What the rank has printed must be shown before the launcher's message about it.
             for output in OUTPUTS:
                 self._read(rank, output, DRAIN_SIZE)
@@ -159,7 +159,7 @@ class AgentRelay:
             # Not reaped yet, so that the launcher can still have its process group killed.
             if child := os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 del self._running[rank]
-                for channel in (*OUTPUTS, "stacks", "control", "pmi"):
+                for channel in (*OUTPUTS, "stacks", "control", "pmi", "second_pmi"):
                     self._read(rank, channel, DRAIN_SIZE)
                 exited = child.si_code == os.CLD_EXITED
                 self._channel.send("exited", rank, child.si_status if exited else -child.si_status)

@@ -73,11 +73,12 @@ class RankChannels(NamedTuple):
     """One side's ends of the sockets and pipes between a rank and its launcher.
 
     The rank's fault handler writes to ``stacks``. For ``liveness_pipe``, see `die_with_launcher`.
-    Where output is merged, ``stderr`` is ``stdout``.
+    Where output is merged, ``stderr`` is ``stdout``. ``second_pmi`` is for the real mpi4py.
     """
 
     pmi: int
     control: int
+    second_pmi: int
     stacks: int
     liveness_pipe: int
     stdout: int
@@ -122,7 +123,7 @@ def prepare_descriptors(ranks: int) -> None:
 
 def _open_channels(merged: bool) -> tuple[RankChannels, RankChannels]:
     """The launcher's ends and the rank's."""
-    pairs = [[end.detach() for end in socket.socketpair()] for _ in range(2)]
+    pairs = [[end.detach() for end in socket.socketpair()] for _ in range(3)]
     pairs += [list(os.pipe()), list(os.pipe())[::-1], list(os.pipe())]
     # One file gets one pipe, or the two streams would cut into each other's lines.
     pairs.append(pairs[-1] if merged else list(os.pipe()))

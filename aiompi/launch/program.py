@@ -25,7 +25,8 @@ class ProgramNotFound(Exception):
 def load(kind: str, name: str, arguments: list[str]) -> tuple[CodeType, ModuleType]:
     """Set up ``sys.argv``, ``sys.path`` and ``__main__``; return the code to run in that module.
 
-    ``kind`` is ``-m`` for a module, and ``--`` for a script, a directory or a zip file.
+    ``kind`` is ``-m`` for a module, ``--`` for a script, a directory or a zip file, and ``-c`` or
+    ``-`` for source code.
     """
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins)
@@ -38,6 +39,12 @@ def load(kind: str, name: str, arguments: list[str]) -> tuple[CodeType, ModuleTy
         spec = _find_module(name)
         sys.argv[0] = spec.origin or name
         return _load_spec(spec, main), main
+
+    if kind in ("-c", "-"):
+        sys.argv[:] = [kind, *arguments]
+        if not sys.flags.safe_path:
+            sys.path[0] = ""
+        return _compile(name, "<string>" if kind == "-c" else "<stdin>"), main
 
     sys.argv[:] = [name, *arguments]
     path = os.path.abspath(name)
@@ -81,6 +88,26 @@ def execute(code: CodeType, main: ModuleType) -> None:
 # of the last. That takes 10 µs, and happens hundreds of times while a rank imports. A frame of
 # just over 64 KiB gets a chunk of 128 KiB, which leaves room for some 400 of the program's frames.
 execute.__code__ = execute.__code__.replace(co_stacksize=8192)
+
+
+def run_command_line(words: list[str], usage: str) -> None:
+    """Run the program that ``python`` would run for ``words``, which have none of its options."""
+    try:
+        match words:
+            case ["-h" | "--help", *_]:
+                print(usage)
+            case ["-m" | "-c" | "--" as kind, name, *arguments]:
+                execute(*load(kind, name, arguments))
+            case ["-", *arguments]:
+                execute(*load("-", sys.stdin.read(), arguments))
+            case [script, *arguments] if not script.startswith("-"):
+                execute(*load("--", script, arguments))
+            case _:
+                problem = f"can't run {' '.join(words)!r}" if words else "no program to run"
+                raise ProgramNotFound(f"{problem}\n{usage}")
+    except ProgramNotFound as error:
+        print(f"aiompi: {error}", file=sys.stderr)
+        sys.exit(2)
 
 
 def _find_module(name: str) -> ModuleSpec:

@@ -14,9 +14,9 @@ import sys
 from collections.abc import Callable, Iterable
 from types import TracebackType
 
-from aiompi import bootstrap
+from aiompi import bootstrap, config
 from aiompi._util.syscalls import cpu_quota, libc
-from aiompi.bootstrap import environment
+from aiompi.bootstrap import environment, mpi4py_import
 from aiompi.bootstrap.exit import exit_status, flush_output
 from aiompi.bootstrap.launcher import LauncherBootstrap
 from aiompi.launch import process, program
@@ -40,14 +40,21 @@ def become(
     os.environ[environment.PMI_SIZE] = str(size)
     os.environ[environment.LOCAL_SIZE] = str(local_size)
     share_cores(local_size)
-    bootstrap.claim_process()
-    _attach(channels.liveness_pipe, channels.stacks)
+    bootstrap.claim_process(channels.second_pmi)
+    _attach(channels.liveness_pipe, channels.stacks, channels.second_pmi)
     # A launcher that runs in the background may have been told to ignore these.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    provide_mpi4py()
     if chosen := command(forked) if callable(command) else command:
         _run(*chosen)
+
+
+def provide_mpi4py() -> None:
+    """Act on ``--mpi4py``."""
+    if config.switch(os.environ.get(mpi4py_import.SETTING, "").strip() or "0"):
+        mpi4py_import.use_ours()
 
 
 def share_cores(local_size: int) -> None:
@@ -103,11 +110,11 @@ def _run(kind: str, name: str, *arguments: str) -> None:
         sys.exit(status)
 
 
-def _attach(liveness_pipe: int, stacks: int) -> None:
+def _attach(liveness_pipe: int, stacks: int, second_pmi: int) -> None:
     """Tie this process, and none of its children, to the launcher."""
     process.die_with_launcher(liveness_pipe)
     process.leave_terminal()
-    held = [liveness_pipe, stacks]
+    held = [liveness_pipe, stacks, second_pmi]
     faulthandler.enable(stacks)
     faulthandler.register(process.STACK_SIGNAL, stacks)
 

@@ -68,11 +68,13 @@ class RankState:
         process: "RankProcess | RemoteProcess",
         pmi: "RankSocket | RemoteRankSocket",
         control: "RankSocket | RemoteRankSocket",
+        second_pmi: "RankSocket | RemoteRankSocket",
     ) -> None:
         self.number = number
         self.process = process
         self.pmi = pmi
         self.control = control
+        self.second_pmi = second_pmi
         self.inside = False
         """Whether it is in the current session."""
         self.failure: FailedRank | None = None
@@ -108,12 +110,21 @@ class RankTable:
             on_barrier=self._begin_session,
             on_abort=self._on_abort,
         )
+        self.second_pmi = PmiServer(
+            f"aiompi-{os.urandom(8).hex()}",
+            options.ranks,
+            send=lambda number, line: self._ranks[number].second_pmi.send(line),
+            on_barrier=self._begin_second_pmi,
+            on_abort=self._on_abort,
+        )
+        """For the MPI library of the real mpi4py: see `aiompi.bootstrap.mpi4py_import`."""
+        self._second_pmi_in_use = False
         self._reactor = reactor
         self._options = options
         self._stdout, self._stderr = stdout, stderr
         self._observer = observer
         self._ranks: list[RankState] = []
-        self._by_pid: dict[int, tuple[RankState, RankProcess, RankSocket, RankSocket]] = {}
+        self._by_pid: dict[int, tuple[RankState, RankProcess, list[RankSocket]]] = {}
         self._running = 0
         reactor.on_signal(signal.SIGCHLD, self._reap)
 
@@ -128,13 +139,17 @@ class RankTable:
     def add(self, process: RankProcess) -> None:
         """Add the next rank."""
         number, channels = len(self._ranks), process.channels
-        on_pmi, on_control = partial(self.pmi.handle, number), partial(self._on_control, number)
+        on_pmi, on_control = partial(self._on_pmi, number), partial(self._on_control, number)
         pmi = RankSocket(self._reactor, socket(fileno=channels.pmi), LineDecoder(), on_pmi)
         control = RankSocket(
             self._reactor, socket(fileno=channels.control), MessageDecoder(), on_control
         )
-        self._ranks.append(RankState(number, process, pmi, control))
-        self._by_pid[process.pid] = self._ranks[number], process, control, pmi
+        on_second = partial(self.second_pmi.handle, number)
+        second = RankSocket(
+            self._reactor, socket(fileno=channels.second_pmi), LineDecoder(), on_second
+        )
+        self._ranks.append(RankState(number, process, pmi, control, second))
+        self._by_pid[process.pid] = self._ranks[number], process, [control, pmi, second]
         self._running += 1
         self._stdout.attach(channels.stdout, self._tag(number))
         if self._stderr is not self._stdout:
@@ -143,11 +158,13 @@ class RankTable:
     def add_remote(self, process: "RemoteProcess") -> None:
         """Add the next rank, which is reached through its host's agent."""
         number = len(self._ranks)
-        pmi = process.open_socket("pmi", LineDecoder(), partial(self.pmi.handle, number))
+        pmi = process.open_socket("pmi", LineDecoder(), partial(self._on_pmi, number))
         control = process.open_socket(
             "control", MessageDecoder(), partial(self._on_control, number)
         )
-        self._ranks.append(rank := RankState(number, process, pmi, control))
+        on_second = partial(self.second_pmi.handle, number)
+        second = process.open_socket("second_pmi", LineDecoder(), on_second)
+        self._ranks.append(rank := RankState(number, process, pmi, control, second))
         self._running += 1
         for channel, sink in (("stdout", self._stdout), ("stderr", self._stderr)):
             acknowledge = partial(process.acknowledge, channel)
@@ -175,6 +192,18 @@ class RankTable:
         for rank in self._ranks:
             rank.inside = True
         self._observer.on_session()
+
+    def _on_pmi(self, number: int, line: bytes) -> None:
+        self.pmi.handle(number, line)
+        if line.startswith(b"cmd=barrier_in") and not self._second_pmi_in_use:
+            self.second_pmi.give_up([number])  # it joins without having imported mpi4py
+
+    def _begin_second_pmi(self) -> None:
+        from aiompi.launch.hosts import process_mapping  # rarely needed
+
+        self._second_pmi_in_use = True
+        hosts = self._options.hosts or ("localhost",) * self._options.ranks
+        self.second_pmi.publish_mapping(process_mapping(hosts))
 
     def _on_control(self, number: int, message: dict[str, Any]) -> None:
         rank = self._ranks[number]
@@ -221,6 +250,7 @@ class RankTable:
             self._observer.on_failure(failure)
             self._leave(rank, clean=False)
             self.pmi.end(rank.number, died=True)
+            self.second_pmi.end(rank.number, died=True)
 
     def _catch_up(self, rank: RankState) -> None:
         """Read the rank's output, so that it is shown before the launcher's message about it."""
@@ -235,7 +265,7 @@ class RankTable:
                 # A child of the shell that became this launcher through exec.
                 os.waitpid(child.si_pid, 0)
                 continue
-            rank, process, *links = self._by_pid.pop(child.si_pid)
+            rank, process, links = self._by_pid.pop(child.si_pid)
             for link in links:
                 link.receive()
                 link.close()
@@ -251,6 +281,7 @@ class RankTable:
         self._running -= 1
         if code == 0 and not rank.inside:
             self.pmi.end(rank.number, died=False)
+            self.second_pmi.end(rank.number, died=False)
             return
         what = name_exit(code) + (" without leaving the job" if code == 0 else "")
         report = ExceptionReport(what, rank.process.read_stacks() if code < 0 else "")

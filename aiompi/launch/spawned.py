@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from aiompi.errors import ArgumentValueError
-from aiompi.launch import process
+from aiompi.launch import process, rank_main
 from aiompi.launch.__main__ import launch
 from aiompi.launch.options import parse
 from aiompi.launch.process import ForkedRank
@@ -29,6 +29,7 @@ def take_command(request: dict[str, Any], forked: ForkedRank) -> list[str]:
     os.environ.update(app["variables"], PWD=app["directory"])
     os.environ[PARENT_VARIABLE] = f"{os.getpgrp()} {numbers[forked.rank]} {request['port']}"
     os.chdir(app["directory"])
+    rank_main.provide_mpi4py()  # again, as the variables may have replaced PYTHONPATH
     words: list[str] = app["words"]
     if words[0] in ("-m", "--"):
         if not sys.flags.safe_path:
