@@ -38,8 +38,9 @@ from aiompi.leaf.memory import Span
 EXT4, XFS, BTRFS, F2FS = 0xEF53, 0x58465342, 0x9123683E, 0xF2F52010
 TMPFS, OVERLAY, NFS = 0x01021994, 0x794C7630, 0x6969
 LOCAL_FILE_SYSTEMS = {EXT4, XFS, BTRFS, F2FS, TMPFS, OVERLAY}
-F_OFD_SETLKW, RWF_NOWAIT = 38, 8
+F_OFD_SETLK, F_OFD_SETLKW, RWF_NOWAIT = 37, 38, 8
 """Python has these only if it was built against a recent C library, and conda's was not."""
+OPENAT2, AT_FDCWD, RESOLVE_CACHED = 437, -100, 0x20
 
 SMALL_TRANSFER = 1 << 20
 PACKING_COST = 8
@@ -53,6 +54,9 @@ STALL, STALL_PENALTY = 5e-3, 50
 the excess. A shorter delay may only mean that another process had the core."""
 GIL_INTERVAL, GIL_PAUSE, IDLE_INTERVAL = 1e-3, 20e-6, 32e-3
 
+QUICK_DEVICES: dict[int, float] = {}
+"""The ``quick_until`` of the file that was closed last on each device, for the next one there."""
+
 DIRECT_CHUNK = 8 << 20
 """The bytes between two checks for cancellation."""
 PACKED_CHUNK = 1 << 20
@@ -61,19 +65,19 @@ RUNS_IN_WRITE, RUNS_IN_READ, FEW_RUNS = 1 << 14, 1 << 17, 4
 SIEVE_BUFFER = 4 << 20
 
 
+def set_lock(descriptor: int, command: int, kind: int, start: int, stop: int) -> None:
+    """Take or give up a byte-range lock. It belongs to the open file, not to the process."""
+    fcntl.fcntl(descriptor, command, struct.pack("hhqqi4x", kind, 0, start, stop - start, 0))
+
+
 @contextlib.contextmanager
 def locked(descriptor: int, exclusive: bool, start: int, stop: int) -> Iterator[None]:
-    """Hold a byte-range lock. It belongs to the open file, not to the process."""
-
-    def set_lock(kind: int) -> None:
-        request = struct.pack("hhqqi4x", kind, os.SEEK_SET, start, stop - start, 0)
-        fcntl.fcntl(descriptor, F_OFD_SETLKW, request)
-
-    set_lock(fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK)
+    """Wait for a byte-range lock, and hold it."""
+    set_lock(descriptor, F_OFD_SETLKW, fcntl.F_WRLCK if exclusive else fcntl.F_RDLCK, start, stop)
     try:
         yield
     finally:
-        set_lock(fcntl.F_UNLCK)
+        set_lock(descriptor, F_OFD_SETLK, fcntl.F_UNLCK, start, stop)
 
 
 def yield_core() -> None:
@@ -98,12 +102,25 @@ def file_system_of(descriptor: int) -> int:
     return int(statfs[0]) & 0xFFFFFFFF
 
 
+def opens_at_once(path: str) -> bool:
+    """Whether ``path`` is a local regular file that the kernel can find without a disk."""
+    how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, RESOLVE_CACHED)
+    descriptor = libc.syscall(OPENAT2, AT_FDCWD, os.fsencode(path), how, ctypes.c_size_t(len(how)))
+    if descriptor < 0:
+        return False
+    try:
+        is_local = file_system_of(descriptor) in LOCAL_FILE_SYSTEMS
+        return is_local and stat.S_ISREG(os.fstat(descriptor).st_mode)
+    finally:
+        os.close(descriptor)
+
+
 class DiskFile(DiskFields):
     """A method that makes system calls runs in the thread, unless it says "on the loop"."""
 
     def __init__(self, engine: ProgressEngine) -> None:
         self.engine = engine
-        self.executor = ThreadPoolExecutor(1, "aiompi file")
+        self.executor: ThreadPoolExecutor | None = None
         self.last_call: ThreadCall | None = None
         self.file: io.FileIO | None = None
         """It closes the descriptor, with a `ResourceWarning`, if the program drops the file."""
@@ -111,16 +128,25 @@ class DiskFile(DiskFields):
         """If all ranks are on this host, an anonymous file that each of them has open."""
         self.descriptor = -1
         self.local = self.nfs = self.atomic = self.sharing_gil = False
-        self.nowait = 0
+        self.was_emptied = False
+        """Closing a file that was emptied makes ext4 write it out."""
+        self.nowait = self.device = 0
         self.quick_until = self.slow_until = 0.0
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> ThreadCall:
         """Start a call in the thread."""
         call = partial(function, *arguments)
+        if self.executor is None:
+            self.executor = ThreadPoolExecutor(1, "aiompi file")
         self.last_call = ThreadCall(self.engine, self.executor, call, self.is_idle())
         if not (self.last_call.done or self.sharing_gil) and self.engine.clock is None:
             self._share_gil_after(GIL_INTERVAL)
         return self.last_call
+
+    def end_thread(self) -> None:
+        """On the loop: let the thread end when it has done what it was given."""
+        if self.executor is not None:
+            self.executor.shutdown(wait=False)
 
     def _share_gil_after(self, delay: float) -> None:
         """While the thread has work and the loop's thread is busy, let that pause now and then.
@@ -157,6 +183,7 @@ class DiskFile(DiskFields):
         # A simulation must not depend on how long a call really takes.
         if stat.S_ISREG(status.st_mode) and self.engine.clock is None:
             self.local = system in LOCAL_FILE_SYSTEMS
+            self.device, self.quick_until = status.st_dev, QUICK_DEVICES.get(status.st_dev, 0.0)
         if self.local and mode != "w":
             self.nowait = RWF_NOWAIT
             try:
@@ -168,9 +195,33 @@ class DiskFile(DiskFields):
     def close(self) -> None:
         """Close the file, if it is open."""
         self.descriptor = -1
+        if self.local:
+            QUICK_DEVICES[self.device] = self.quick_until
         for file in self.host_lock, self.file:
             if file is not None:
                 file.close()
+
+    def closes_at_once(self) -> bool:
+        """On the loop: whether `close` needs no disk. A deleted file's blocks would be freed."""
+        return self.knows_size() and not self.was_emptied and os.fstat(self.descriptor).st_nlink > 0
+
+    def resizes_at_once(self, nbytes: int) -> bool:
+        """On the loop: whether a change to this size is no more work than a small transfer."""
+        quick = self.knows_size() and monotonic() < self.quick_until
+        return quick and abs(nbytes - self.size_now()) <= SMALL_TRANSFER
+
+    def try_lock(self, writing: bool, start: int, stop: int) -> bool:
+        """On the loop: take the lock of atomic mode, if nobody holds it."""
+        kind = fcntl.F_WRLCK if writing else fcntl.F_RDLCK
+        try:
+            set_lock(self.descriptor, F_OFD_SETLK, kind, start, stop)
+        except OSError:
+            return False
+        return True
+
+    def unlock(self, start: int, stop: int) -> None:
+        """On the loop: undo `try_lock`."""
+        set_lock(self.descriptor, F_OFD_SETLK, fcntl.F_UNLCK, start, stop)
 
     def knows_size(self) -> bool:
         """On the loop: whether `size_now` needs no disk. An open file's inode is in memory."""

@@ -70,8 +70,12 @@ async def _resize(
         error = failure
     (sizes,) = await state.exchange(operation, operation.name, error, nbytes)
     check_same(operation, "size", sizes)
-    function = resize if state.context.rank == 0 else None
-    await state.run_and_agree(operation, operation.name, function, state.disk.descriptor, nbytes)
+    disk, is_first = state.disk, state.context.rank == 0
+    disk.was_emptied |= not nbytes
+    is_quick, function = is_first and disk.resizes_at_once(nbytes), resize if is_first else None
+    await state.run_and_agree(
+        operation, operation.name, is_quick, function, disk.descriptor, nbytes
+    )
 
 
 def _preallocate(descriptor: int, nbytes: int) -> None:
@@ -357,7 +361,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
         state = self._live("Sync")
 
         def body(operation: FileOperation) -> Steps:
-            return state.run_and_agree(operation, "Sync", os.fsync, state.disk.descriptor)
+            return state.run_and_agree(operation, "Sync", False, os.fsync, state.disk.descriptor)
 
         return awaiting(state.start_collective("Sync", body, False, True), None)
 
@@ -397,7 +401,11 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
                 )
             start = 0 if sequential else _checked_bytes(disp, "disp")
             tile, writable = etype if filetype is None else filetype, not state.amode & MODE_RDONLY
-            state.view, state.position = View(start, etype, tile, datarep, writable), 0
+            if old.has_types(etype, tile, datarep):
+                state.view = old.moved_to(start)
+            else:
+                state.view = View(start, etype, tile, datarep, writable)
+            state.position = 0
         except MPIError as failure:
             error = failure
         view, pointer = state.view, state.shared_pointer

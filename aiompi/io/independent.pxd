@@ -22,7 +22,7 @@ cpdef Buffer native_buffer(object buf, bint writing)
 @cython.locals(position=int64_t)
 cpdef int64_t take_position(FileState state, bint writing, object offset,
                             int64_t nbytes) except -1
-@cython.locals(began=double, now=double, packed=Buffer)
+@cython.locals(began=double, now=double, packed=Buffer, offset=int64_t)
 cpdef bint transfer_now(DiskFields disk, bint writing, ViewFields view, int64_t position,
                         Buffer buffer) except -1
 @cython.locals(nbytes=int64_t, position=int64_t)

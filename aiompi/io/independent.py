@@ -134,15 +134,21 @@ def transfer_now(disk: DiskFile, writing: bool, view: View, position: int, buffe
         and view.contiguous
         and nbytes <= (SMALL_TRANSFER if is_packed else SMALL_TRANSFER // PACKING_COST)
         and position + nbytes <= view.size
-        and not disk.atomic
         and (disk.last_call is None or disk.last_call.done)
     ):
         return False
     packed = buffer if is_packed else private_buffer(nbytes, buffer.element)
     if writing and not is_packed:
         buffer.read_into(0, packed, 0, nbytes)
-    # After an error the file's thread tries again, and reports it.
-    count = transfer(disk.descriptor, writing, packed, view.origin + position, disk.nowait)
+    offset = view.origin + position
+    if disk.atomic and not (nbytes and disk.try_lock(writing, offset, offset + nbytes)):
+        return False
+    try:
+        # After an error the file's thread tries again, and reports it.
+        count = transfer(disk.descriptor, writing, packed, offset, disk.nowait)
+    finally:
+        if disk.atomic:
+            disk.unlock(offset, offset + nbytes)
     if count == nbytes and not (writing or is_packed):
         buffer.write(0, packed, 0, nbytes)
     now = system_clock.monotonic()

@@ -8,6 +8,7 @@ from aiompi._util.arguments import integer
 from aiompi.comm.communicator import Intracomm
 from aiompi.comm.info import hints_of
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
+from aiompi.io.disk import opens_at_once
 from aiompi.io.operation import FileOperation
 from aiompi.io.shared_pointer import SharedPointer
 from aiompi.io.state import (
@@ -69,6 +70,13 @@ def _open_here(state: FileState, creating: bool) -> os.stat_result:
     return state.disk.open(state.path, flags, permissions)
 
 
+async def _open(state: FileState, creating: bool) -> os.stat_result:
+    if state.engine.clock is None and opens_at_once(state.path):
+        return _open_here(state, creating)
+    status: os.stat_result = await state.disk.call(_open_here, state, creating)
+    return status
+
+
 async def open_file(
     state: FileState,
     comm: Intracomm,
@@ -94,7 +102,7 @@ async def open_file(
     except Exception:
         with contextlib.suppress(OSError):
             await state.disk.call(state.disk.close)
-        state.disk.executor.shutdown(wait=False)
+        state.disk.end_thread()
         raise
     except GeneratorExit:
         state.disk.close()
@@ -106,14 +114,16 @@ async def open_file(
 async def _open_everywhere(
     state: FileState, operation: FileOperation, cleanup: contextlib.ExitStack
 ) -> None:
-    """Rank 0 goes first, since it may create the file. Then the others follow."""
+    """If rank 0 may create the file, the others open it after that."""
     is_first, disk = state.context.rank == 0, state.disk
+    waits = not is_first and state.amode & MODE_CREATE
     error: Exception | None = None
     token, descriptor, size, inode = int.from_bytes(os.urandom(7)), -1, 0, 0
     try:
         operation.raise_if_cancelled()
+        if not waits:
+            status = await _open(state, is_first)
         if is_first:
-            status = await disk.call(_open_here, state, True)
             size = status.st_size
             state.shared_pointer = SharedPointer(disk, state.absolute_path, token)
             descriptor = cleanup.enter_context(state.shared_pointer.new_memory())
@@ -124,8 +134,9 @@ async def _open_everywhere(
     hosts = state.context.rank_map.hosts()
     try:
         operation.raise_if_cancelled()
+        if waits:
+            status = await _open(state, False)
         if not is_first:
-            status = await disk.call(_open_here, state, False)
             state.shared_pointer = SharedPointer(disk, state.absolute_path, token)
         inode = status.st_ino % (1 << 63)
         if len(set(hosts)) == 1:
@@ -165,14 +176,14 @@ async def _close_file(state: FileState, operation: FileOperation) -> None:
     delete = _delete if has_files and state.context.rank == 0 else None
     try:
         if state.broken is None:
-            await state.run_and_agree(operation, "Close", disk.close)
+            await state.run_and_agree(operation, "Close", disk.closes_at_once(), disk.close)
             if has_files:
                 deleting, delete = delete, None
-                await state.run_and_agree(operation, "Close", deleting, state)
+                await state.run_and_agree(operation, "Close", False, deleting, state)
         else:
             await disk.call(disk.close)
     finally:
         if delete is not None:
-            disk.executor.submit(delete, state)
-        disk.executor.shutdown(wait=False)
+            disk.submit(delete, state)
+        disk.end_thread()
     state.comm.free()

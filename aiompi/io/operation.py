@@ -135,6 +135,7 @@ class FileOperation(Operation):
 
     def _resume(self, may_spin: bool) -> None:
         self.may_spin, self.awaited = may_spin, None
+        started = self.engine.started
         try:
             awaited = None if self.steps is None else self.steps.send(None)
         except StopIteration as stop:
@@ -145,6 +146,7 @@ class FileOperation(Operation):
         else:
             self._resume_after(awaited)
         self.may_spin = False
+        self.engine.started = started  # its own calls must not count as another task's
 
     def _resume_after(self, awaited: Operation | None) -> None:
         if awaited is not None and not awaited.done:

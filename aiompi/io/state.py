@@ -18,7 +18,6 @@ from aiompi.comm.base import collective_context
 from aiompi.comm.communicator import Intracomm
 from aiompi.core.context import Context
 from aiompi.datatypes.elements import UNTYPED
-from aiompi.datatypes.predefined import BYTE
 from aiompi.errors import (
     ArgumentTypeError,
     ArgumentValueError,
@@ -29,7 +28,7 @@ from aiompi.errors import (
 from aiompi.io.disk import DiskFile
 from aiompi.io.operation import FileOperation, Steps, wait_for
 from aiompi.io.shared_pointer import SharedPointer
-from aiompi.io.view import View
+from aiompi.io.view import ALL_BYTES, View
 
 MODE_CREATE, MODE_RDONLY, MODE_WRONLY, MODE_RDWR, MODE_DELETE_ON_CLOSE = 1, 2, 4, 8, 16
 MODE_UNIQUE_OPEN, MODE_EXCL, MODE_APPEND, MODE_SEQUENTIAL = 32, 64, 128, 256
@@ -99,7 +98,7 @@ class FileState:
         self.closed = False
         self.hints: dict[str, str] = {}
         self.errhandler: Any = None
-        self.view: View = View(0, BYTE, BYTE, "native", True)
+        self.view: View = ALL_BYTES
         self.all_contiguous = True
         """Whether no rank's view has gaps, so that accesses can't be interleaved."""
         self.position = 0
@@ -238,13 +237,16 @@ class FileState:
         self,
         operation: FileOperation,
         call: str,
+        is_quick: bool,
         function: Callable[..., Any] | None,
         *arguments: Any,
     ) -> None:
-        """Call ``function``, if any, in the file's thread. If it raises on any rank, raise."""
+        """Call ``function``, if any: in the file's thread unless ``is_quick``. Then `agree`."""
         error = None
         try:
-            if function is not None:
+            if function is not None and is_quick:
+                function(*arguments)
+            elif function is not None:
                 await self.disk.call(function, *arguments)
         except Exception as failure:
             error = failure

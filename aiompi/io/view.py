@@ -7,6 +7,7 @@ from aiompi.comm.environment import MAX_DATAREP_STRING
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.dataloop_builder import repeat
 from aiompi.datatypes.datatype import Datatype
+from aiompi.datatypes.predefined import BYTE
 from aiompi.datatypes.typemap import TypeMap
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 from aiompi.io.blocks import LONG_ROW, Table, pattern_of
@@ -57,6 +58,26 @@ class View(ViewFields):
         self.size = pattern.size
         self.contiguous = pattern.runs == 1
 
+    def has_types(self, etype: Any, filetype: Any, datarep: Any) -> bool:
+        """Whether these arguments of ``Set_view`` are the ones that it was made from."""
+        return (
+            isinstance(etype, Datatype)
+            and isinstance(filetype, Datatype)
+            and etype._definition is self.etype._definition
+            and filetype._definition is self.filetype._definition
+            and type(datarep) is str
+            and datarep == self.datarep_name
+        )
+
+    def moved_to(self, disp: int) -> "View":
+        """The same view at another displacement. Its pattern may have taken long to make."""
+        view = View.__new__(View)
+        vars(view).update(vars(self))
+        view.size, view.etype_size = self.size, self.etype_size
+        view.contiguous, view.datarep = self.contiguous, self.datarep
+        view.disp, view.origin = disp, disp + self.origin - self.disp
+        return view
+
     def typemap_of(self, datatype: Any, what: str) -> TypeMap:
         """The layout that ``datatype`` has in the file."""
         if not isinstance(datatype, Datatype):
@@ -104,3 +125,7 @@ class View(ViewFields):
         if self.pattern.rows * LONG_ROW > self.size:
             return self.runs_in(nbytes)
         return nbytes and -(-nbytes * self.pattern.rows // self.size)
+
+
+ALL_BYTES = View(0, BYTE, BYTE, "native", True)
+"""The view of a file that has just been opened."""

@@ -142,6 +142,7 @@ async def test_small_writes_skip_the_thread_only_while_they_are_quick(comm, path
     monkeypatch.setattr(disk.DiskFile, "submit", lambda *a: submitted.append(1) or submit(*a))
     monkeypatch.setattr(disk, "file_system_of", lambda descriptor: disk.EXT4)
     monkeypatch.setattr(disk, "STALL_PENALTY", 0)
+    monkeypatch.setattr(disk, "QUICK_DEVICES", {})
     async with await MPI.File.Open(comm, path, CREATE) as file:
         assert await goes_to_thread(b"x")
         while await goes_to_thread(b"x"):
