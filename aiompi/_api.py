@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from aiompi import _LOADED_ALONE
 from aiompi._util.attributes import KEYVAL_INVALID, MAX_OBJECT_NAME
-from aiompi._util.introspection import mark_coroutine_methods
+from aiompi._util.introspection import make_entry_points
 from aiompi.comm.attributes import (
     APPNUM,
     IO,
@@ -84,6 +84,7 @@ from aiompi.comm.errhandlers import (
 from aiompi.comm.group import CONGRUENT, GROUP_EMPTY, GROUP_NULL, IDENT, SIMILAR, UNEQUAL, Group
 from aiompi.comm.info import INFO_ENV, INFO_NULL, MAX_INFO_KEY, MAX_INFO_VAL, Info
 from aiompi.comm.persistent import Prequest
+from aiompi.comm.point_to_point import CommPointToPoint as _Calls
 from aiompi.comm.point_to_point import Received
 from aiompi.comm.probes import MESSAGE_NO_PROC, MESSAGE_NULL, Message
 from aiompi.comm.queries import Wtime
@@ -255,8 +256,19 @@ ERR_PROC_FAILED = int(ErrorClass.PROC_FAILED)
 ERR_PROC_FAILED_PENDING = int(ErrorClass.PROC_FAILED_PENDING)
 ERR_LASTCODE = int(ErrorClass.LASTCODE)
 
-mark_coroutine_methods(Cartcomm, Intercomm, Prequest, Message)
+_UNLOCKED = """
+    CommQueries GridQueries CommSendrecv HandleMethods RequestFuture.done RequestFuture.cancelled
+    CommProbes.Probe CommProbes.probe CommProbes.Mprobe CommProbes.mprobe
+    Message.Recv Message.recv Message.Irecv Message.irecv
+    Prequest.Start Prequest.Startall Prequest.Pready Prequest.Pready_range Prequest.Pready_list
+    Request.Wait Request.Waitall Request.Waitany Request.Waitsome
+    Request.wait Request.waitall Request.waitany Request.waitsome
+""".split()  # noqa: SIM905
+_UNLOCKED += [f"CommPointToPoint.{name}" for name in vars(_Calls) if name != "discard"]
+make_entry_points(
+    Cartcomm, Graphcomm, Distgraphcomm, Intercomm, Prequest, Message, unlocked=_UNLOCKED
+)
 
 if not TYPE_CHECKING:
-    _NOT_PUBLIC = {"TYPE_CHECKING", "ErrorClass", "mark_coroutine_methods"}
+    _NOT_PUBLIC = {"TYPE_CHECKING", "ErrorClass", "make_entry_points"}
     __all__ = sorted({*_LOADED_ALONE, *(name for name in dir() if name[0].isalpha())} - _NOT_PUBLIC)

@@ -133,6 +133,14 @@ class Settings(NamedTuple):
     spin: float = setting(
         200e-6, seconds, "The longest time that a waiting rank polls before it sleeps."
     )
+    progress: bool = setting(
+        True, switch, "Whether a thread advances communication while the program computes."
+    )
+    mpi4py: bool = setting(
+        False,
+        switch,
+        "Whether `import mpi4py` gives aiompi's own in the launcher's ranks. `--mpi4py` sets it.",
+    )
     grace: float = setting(
         10.0, seconds, "How long a cancelled rank flushes its sends. `--grace` sets it."
     )

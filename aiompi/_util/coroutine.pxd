@@ -1,4 +1,4 @@
-from aiompi.leaf cimport objects
+from aiompi.leaf cimport lock, objects
 
 
 cdef class InlineCoroutine:
@@ -16,6 +16,17 @@ cdef class InlineCoroutine:
 
 cdef object _step(InlineCoroutine coroutine)
 cdef object _inner_of(InlineCoroutine coroutine)
+cdef void _enter() noexcept
+cdef void _leave() noexcept
+
+
+cdef class LockedCoroutine(InlineCoroutine):
+    cdef object _body
+    cdef bint _needs_loop
+
+    cdef object _begin(self)
+    cdef object _cancel_unstarted(self)
+    cdef bint _needs_close(self) except -1
 
 
 cdef class CallCoroutine(InlineCoroutine):

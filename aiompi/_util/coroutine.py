@@ -2,7 +2,8 @@
 """The coroutines that methods return in place of those of an ``async def``.
 
 An `InlineCoroutine` is for speed: most calls complete in their first step, and an ``async def``
-would make three objects for that step.
+would make three objects for that step. Each of its steps holds the engine lock, and `locked` gives
+that to any other coroutine.
 
 A `CallCoroutine` is for a call that takes effect before it is awaited. Collective calls match in
 the order in which they are called, so a method takes the call's number at once. An ``async def``
@@ -11,12 +12,13 @@ if it was cancelled before that step.
 """
 
 import asyncio
+import importlib
 import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from aiompi.errors import misplaced_await
-from aiompi.leaf import objects
+from aiompi.leaf import lock, objects
 
 T = TypeVar("T")
 Cleanup = Callable[[], object]
@@ -75,9 +77,13 @@ class InlineCoroutine:
         return self
 
     def __next__(self) -> Any:
-        value = _step(self)
-        if value is self:
-            return self._inner.send(None)
+        lock.enter()
+        try:
+            value = _step(self)
+            if value is self:
+                return self._inner.send(None)
+        finally:
+            lock.leave()
         raise StopIteration(value)
 
     def send(self, value: None) -> Any:
@@ -87,14 +93,16 @@ class InlineCoroutine:
         if self._inner is None:
             self.close()
             raise error if value is None else value
-        return self._inner.throw(error if value is None else value)
+        with lock.held:
+            return self._inner.throw(error if value is None else value)
 
     def close(self) -> None:
-        if self._inner is not None:
-            self._inner.close()
-        elif not self._started:
-            self._started = True
-            self._cancel_unstarted()
+        with lock.held:
+            if self._inner is not None:
+                self._inner.close()
+            elif not self._started:
+                self._started = True
+                self._cancel_unstarted()
 
     def __del__(self) -> None:
         if not self._needs_close():
@@ -122,7 +130,53 @@ def _inner_of(coroutine: InlineCoroutine) -> Any:
     return coroutine._inner
 
 
-objects.add_send_slot(InlineCoroutine, _step, _inner_of)
+def _enter() -> None:
+    lock.enter()
+
+
+def _leave() -> None:
+    lock.leave()
+
+
+objects.add_send_slot(InlineCoroutine, _step, _inner_of, _enter, _leave)
+
+
+class LockedCoroutine(InlineCoroutine):
+    """See `locked` and `with_asyncio`."""
+
+    def __init__(self, body: Any, needs_loop: bool) -> None:
+        self._setup(body.__name__)
+        self._body = body
+        self._needs_loop = needs_loop
+
+    def _begin(self) -> Any:
+        if self._needs_loop and lock.mode() == lock.BLOCKED:
+            module = importlib.import_module("aiompi._util.private_loop")
+            return module.run_on_private_loop(locked(self._body))
+        self._inner = self._body
+        return None
+
+    def _cancel_unstarted(self) -> None:
+        self._body.close()
+
+    def _needs_close(self) -> bool:
+        return False  # the body warns if it was never awaited
+
+
+def locked(coroutine: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+    """``coroutine``, with the engine lock held during each of its steps."""
+    wrapped: Any = coroutine
+    if type(coroutine).__name__ == "coroutine":  # Python's or Cython's; ours have the lock
+        wrapped = LockedCoroutine(coroutine, False)
+    typed: Coroutine[Any, Any, T] = wrapped
+    return typed
+
+
+def with_asyncio(coroutine: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+    """As `locked`, for a coroutine that uses asyncio. In a blocking call it gets a private loop."""
+    wrapped: Any = LockedCoroutine(coroutine, True)
+    typed: Coroutine[Any, Any, T] = wrapped
+    return typed
 
 
 class CallCoroutine(InlineCoroutine):
@@ -159,10 +213,11 @@ class CallCoroutine(InlineCoroutine):
         return not self._started or bool(self._cleanups)
 
     def close(self) -> None:
-        try:
-            InlineCoroutine.close(self)
-        finally:
-            _run_all(self._cleanups)
+        with lock.held:
+            try:
+                InlineCoroutine.close(self)
+            finally:
+                _run_all(self._cleanups)
 
 
 async def _with_cleanups(body: Callable[[], Awaitable[Any]], cleanups: list[Cleanup]) -> Any:

@@ -99,6 +99,9 @@ class Bootstrap(ABC):
     def abort(self, status: int) -> NoReturn:
         """End the whole job with exit status ``status``."""
 
+    def _at_exit(self) -> None:  # noqa: B027 (most have nothing to do)
+        """Tell the launcher that this process ends. A subclass registers it with `atexit`."""
+
     @abstractmethod
     def disown(self) -> None:
         """Close any channels without telling the launcher, as a forked child must."""

@@ -83,6 +83,7 @@ cdef class Call(Operation):
     @cython.final
     cdef object _advance(self, bint polls)
     @cython.final
+    cdef inline bint _postponed(self) except -1
     cdef inline bint _run_rounds(self, bint polls) except -1
     cdef object _after_round(self)
     cdef object _add_function(self)

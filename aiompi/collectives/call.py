@@ -39,7 +39,7 @@ from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.context import Context
 from aiompi.core.message import IncomingMessage
 from aiompi.core.operation import Operation
-from aiompi.core.progress import FINISHED_JOB, WORKED
+from aiompi.core.progress import FINISHED_JOB, POSTPONED, WORKED
 from aiompi.core.receive import MessageHandler, Receive
 from aiompi.core.wire import FAILED, FINISHED, NOTICE, PEER_FAILED
 from aiompi.errors import ErrorClass, MessageError, MismatchError, MPIError, ProcFailedError
@@ -364,6 +364,8 @@ class Call(Operation):
 
     def resume(self) -> None:
         """Go on, now that the id of a held call is final."""
+        if self.next_round is not None and self.engine.postpone(self._resume_job):
+            return  # the plan may encode the program's objects
         self.identity.held = self.executor.defers = False
         plan, copied, ended = self.next_round, self.inputs_copied, self.done
         if plan is not None and copied is not None and not self.begun:
@@ -381,6 +383,10 @@ class Call(Operation):
             self.table.remove(self)
         if self.begun and self.executor.slices is None:
             self._advance(False)
+
+    def _resume_job(self) -> int:
+        self.resume()
+        return POSTPONED if self.identity.held else FINISHED_JOB
 
     def run(
         self,
@@ -462,7 +468,7 @@ class Call(Operation):
 
     def _advance(self, polls: bool) -> None:
         """Run steps until one must wait. With ``polls``, a wait may poll for a short time."""
-        if self.advancing or self.done:
+        if self.advancing or self.done or (not polls and self._postponed()):
             return
         started, paused = self.engine.started, False
         self.advancing = True
@@ -507,7 +513,13 @@ class Call(Operation):
         else:
             self.executor.end()
 
+    def _postponed(self) -> bool:
+        """True on the progress thread, if the steps may call the program's reduction function."""
+        return self.executor.data.calls_user() and self.engine.postpone(self._run_job)
+
     def _run_job(self) -> int:
+        if self._postponed():
+            return POSTPONED
         try:
             if self.executor.run_slice():
                 return WORKED

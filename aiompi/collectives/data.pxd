@@ -35,6 +35,7 @@ cdef class Data:
     cdef object end(self)
     cdef object value(self)
     cdef int recycle(self) except -1
+    cdef bint calls_user(self) except -1
     cpdef bint is_repeatable(self) except -1
 
 
@@ -51,6 +52,7 @@ cdef class BufferData(Data):
 
     @cython.final
     cdef inline int _release(self) except -1
+    cdef bint calls_user(self) except -1
     cdef int recycle(self) except -1
     @cython.final
     cdef int setup(self, Buffer source, Buffer target, Py_ssize_t slice_size) except -1

@@ -98,6 +98,10 @@ class Data:
         """What the call returns."""
         return None
 
+    def calls_user(self) -> bool:
+        """Whether a local step may run the program's code."""
+        return False
+
     def recycle(self) -> None:
         """The call has succeeded, and nothing else refers to it. See `aiompi._util.free_list`."""
 
@@ -136,6 +140,9 @@ class BufferData(Data):
     def recycle(self) -> None:
         self._release()
         FREE_DATA.put(self)
+
+    def calls_user(self) -> bool:
+        return self.reducer is not None and self.reducer.function is not None
 
     def setup(self, source: Buffer, target: Buffer, slice_size: int) -> None:
         """Stand for the buffers of a new call."""

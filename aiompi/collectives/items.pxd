@@ -68,6 +68,7 @@ cdef class ObjectData(ItemData):
     cdef list inputs, outputs
     cdef bint snapshot, copies_operands
 
+    cdef bint calls_user(self) except -1
     cdef int release(self) except -1
     cdef int recycle(self) except -1
     cdef object item(self, int region, Py_ssize_t index)

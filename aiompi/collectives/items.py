@@ -210,6 +210,9 @@ class ObjectData(ItemData):
         self.release()
         FREE_DATA.put(self)
 
+    def calls_user(self) -> bool:
+        return self.function is not None
+
     def item(self, region: int, index: int) -> Any:
         if region == INPUT:
             return self.inputs[index]

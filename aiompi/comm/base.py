@@ -12,7 +12,6 @@ from aiompi.core.context import Context
 from aiompi.core.rank import Rank
 from aiompi.core.scopes import Scope, current_scope
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
-from aiompi.leaf import threads
 
 ORDINARY, WORLD, SELF = 0, 1, 2
 
@@ -64,31 +63,22 @@ class CommBase:
         return context
 
     def _live(self) -> Context:
-        """The context, or an error that says why this thread can't communicate through it."""
+        """The context, or an error that says why this rank can't communicate through it."""
         return self._here()
 
     def _here(self) -> Context:
         """`_live` for the compiled mixins, which call it without a look-up."""
         context = self._context
-        if (
-            context is not None
-            and context.engine.thread == threads.get_ident()
-            and not context.freed
-        ):
+        if context is not None and context.engine.thread and not context.freed:
             return context
         return self._elsewhere()
 
     def _elsewhere(self) -> Context:
         context = self._known()
-        if context.engine.thread == threads.get_ident():
+        if context.engine.thread:
             return context
         if Rank.of(context).failure is not None:
             raise MPIError(str(Rank.of(context).failure), ErrorClass.INTERN)
-        if context.engine.thread:
-            raise MPIError(
-                "aiompi was called from a thread other than its event loop's; "
-                "use aiompi.from_thread(comm.method, ...) there"
-            )
         raise MPIError(
             "this communicator belongs to a job that this rank has left", ErrorClass.COMM
         )

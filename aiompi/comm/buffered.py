@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from aiompi._util.call_site import caller_site
+from aiompi._util.introspection import entry_point
 from aiompi.comm.base import CommBase, current_rank
 from aiompi.core.context import Context
 from aiompi.core.futures import log_error
@@ -176,6 +177,7 @@ class CommBuffered(CommBase):
         return await self._send_buffer().start_flush()
 
 
+@entry_point
 def Attach_buffer(buf: Any) -> None:
     """Limit the memory of this rank's buffered sends.
 
@@ -191,6 +193,7 @@ def Attach_buffer(buf: Any) -> None:
     process_buffer().attach(buf)
 
 
+@entry_point
 async def Detach_buffer() -> Any:
     """`Flush_buffer`, then remove the limit.
 
@@ -202,6 +205,7 @@ async def Detach_buffer() -> Any:
     return await process_buffer().detach()
 
 
+@entry_point
 async def Flush_buffer() -> None:
     """Wait until the sends that are now in this rank's buffer have left.
 
@@ -210,6 +214,7 @@ async def Flush_buffer() -> None:
     await process_buffer().flush()
 
 
+@entry_point
 async def Iflush_buffer() -> Request:
     """Start a `Flush_buffer`, and return a `Request` whose result is None.
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from aiompi._util.arguments import integer
+from aiompi._util.coroutine import with_asyncio
 from aiompi._util.handles import HandleMethods
 from aiompi.comm.attributes import CommAttributes, topology_of
 from aiompi.comm.base import ORDINARY, SELF, WORLD, CommBase, current_rank
@@ -224,7 +225,7 @@ class Comm(
         Close the socket then.
         """
         COMM_SELF._live()
-        return DynamicLayer.load().comm_join(fd)
+        return with_asyncio(DynamicLayer.load().comm_join(fd))
 
     @classmethod
     def _given_errhandler(cls, errhandler: Any, call: str) -> Action | None:

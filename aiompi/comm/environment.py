@@ -60,15 +60,12 @@ def Get_hw_resource_info() -> Info:
 
 
 def Query_thread() -> int:
-    """Return ``THREAD_FUNNELED``: only the event loop's thread may communicate.
-
-    Other threads make their calls through `from_thread`.
-    """
-    return THREAD_FUNNELED
+    """Return ``THREAD_MULTIPLE``: any thread may call, on any event loop, at any time."""
+    return THREAD_MULTIPLE
 
 
 def Is_thread_main() -> bool:
-    """Return whether this is the event loop's thread or, before joining, the main thread."""
+    """Return whether this is the thread that joined the job or, before joining, the main thread."""
     rank = current_rank()
     main = threading.main_thread().ident if rank is None else rank.engine.thread
     return main == threading.get_ident()

@@ -16,6 +16,7 @@ from aiompi.comm.probes import Message
 from aiompi.core import operation
 from aiompi.core.requests import Request
 from aiompi.errors import MPIError
+from aiompi.leaf import lock
 
 _wrapped: set[type] = set()
 _request_owners: WeakKeyDictionary[Request, Any] = WeakKeyDictionary()
@@ -24,6 +25,8 @@ _request_owners: WeakKeyDictionary[Request, Any] = WeakKeyDictionary()
 
 def _handle_error(owner: Any, error: BaseException) -> None:
     """An error that passes through several public methods is handled in the first."""
+    if lock.mode() == lock.BACKGROUND:
+        return  # the call that the program made will raise it too
     action = owner._error_action()
     if action is not None and isinstance(error, MPIError) and not hasattr(error, "_handled"):
         vars(error)["_handled"] = True

@@ -2,21 +2,22 @@
 
 import asyncio
 import logging
-import threading
 from collections.abc import Callable, Generator
 from functools import partial
 from inspect import iscoroutinefunction
 from typing import Any
 
+from aiompi._util.introspection import entry_point, make_entry_points
 from aiompi.comm.base import CommBase
 from aiompi.comm.communicator import COMM_SELF
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.context import Context
 from aiompi.core.operation import Operation
-from aiompi.core.progress import FINISHED_JOB, WORKED
+from aiompi.core.progress import FINISHED_JOB, POSTPONED, WORKED
 from aiompi.core.requests import Request
 from aiompi.core.status import Status
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
+from aiompi.leaf import lock
 
 log = logging.getLogger("aiompi")
 
@@ -78,12 +79,13 @@ class GeneratorOperation(Operation):
             awaited.add_done_callback(self._on_done)
 
     def _on_done(self, awaited: object, failed: bool = False) -> None:
-        if awaited is self.awaited:
-            self.awaited = None
-            if failed:
-                self.step()  # the rank may be leaving, and never poll again
-            else:
-                self._become_job()
+        with lock.held:
+            if awaited is self.awaited:
+                self.awaited = None
+                if failed and lock.mode() != lock.BACKGROUND:
+                    self.step()  # the rank may be leaving, and never poll again
+                else:
+                    self._become_job()
 
     def _become_job(self) -> None:
         if not self.is_job:
@@ -91,12 +93,15 @@ class GeneratorOperation(Operation):
             self.engine.add_job(self._work)
 
     def _work(self) -> int:
+        if self.engine.postpone(self._work):
+            return POSTPONED
         if not self.done and self.awaited is None:
             self.step()
         self.is_job = not self.done and self.awaited is None
         return WORKED if self.is_job else FINISHED_JOB
 
 
+@entry_point
 def request_from(steps: Steps, comm: CommBase, name: str | None = None) -> Request:
     """Make a `Request` from a generator. See also `Grequest`.
 
@@ -141,7 +146,7 @@ class GeneralizedOperation(Operation):
         self.callbacks = callbacks
         self.outcome: Any = None
         self.completed = False
-        """Whether ``Complete`` was called. From another thread, that is before it is done."""
+        """Whether ``Complete`` was called."""
         self.unwanted = False
         """Whether the program has freed or cancelled the request, or has taken its result."""
         self.reported = Status()
@@ -158,12 +163,6 @@ class GeneralizedOperation(Operation):
             raise
         except Exception as cause:
             raise MPIError(f"{self.describe()}: {name} raised {cause!r}") from cause
-
-    def complete(self) -> int:
-        """Become done. It may be called twice, and serves as a job."""
-        if not self.done:
-            self.finish(None)
-        return FINISHED_JOB
 
     def free_if_due(self) -> None:
         """Run ``free_fn``, once the program has both completed and given up the request."""
@@ -286,13 +285,8 @@ class Grequest(Request):
             )
         operation.outcome, operation.completed = obj, True
         operation.free_if_due()
-        engine = operation.engine
-        if engine.thread == threading.get_ident():
-            operation.complete()
-        elif engine.thread:
-            engine.jobs.append(operation.complete)  # a loop on `Test` lets no callback run
-            if engine.loop is not None and not engine.loop.is_closed():
-                engine.loop.call_soon_threadsafe(operation.complete)
+        if not operation.done:
+            operation.finish(None)
 
     def Free(self) -> None:
         """Make the request inactive. ``free_fn`` runs now, or else in `Complete`."""
@@ -301,3 +295,6 @@ class Grequest(Request):
         if isinstance(operation, GeneralizedOperation) and not operation.unwanted:
             operation.unwanted = True
             operation.free_if_due()
+
+
+make_entry_points(Grequest)

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+from aiompi._util.coroutine import with_asyncio
 from aiompi.comm.base import CommBase
 from aiompi.comm.constructors import Pending, Tag
 from aiompi.comm.info import INFO_NULL, Info
@@ -119,7 +120,9 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
         If cancelled on any rank, the call fails on the others, and the new processes are stopped.
         """
         context, app = self._live(), (command, args, maxprocs, info)
-        return DynamicLayer.load().comm_spawn(context, "Spawn", app, root, errcodes, tag)
+        return with_asyncio(
+            DynamicLayer.load().comm_spawn(context, "Spawn", app, root, errcodes, tag)
+        )
 
     def Spawn_multiple(
         self,
@@ -152,7 +155,9 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
         If cancelled on any rank, the call fails on the others, and the new processes are stopped.
         """
         context, apps = self._live(), (command, args, maxprocs, info)
-        return DynamicLayer.load().comm_spawn(context, "Spawn_multiple", apps, root, errcodes, tag)
+        return with_asyncio(
+            DynamicLayer.load().comm_spawn(context, "Spawn_multiple", apps, root, errcodes, tag)
+        )
 
     def Accept(
         self,
@@ -188,8 +193,10 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
         waiting stay for the next `Accept`.
         """
         context = self._live()
-        return DynamicLayer.load().comm_connect(
-            context, "Accept", port_name, info, root, allow_pickle, tag
+        return with_asyncio(
+            DynamicLayer.load().comm_connect(
+                context, "Accept", port_name, info, root, allow_pickle, tag
+            )
         )
 
     def Connect(
@@ -225,6 +232,8 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
         connection behind.
         """
         context = self._live()
-        return DynamicLayer.load().comm_connect(
-            context, "Connect", port_name, info, root, allow_pickle, tag
+        return with_asyncio(
+            DynamicLayer.load().comm_connect(
+                context, "Connect", port_name, info, root, allow_pickle, tag
+            )
         )

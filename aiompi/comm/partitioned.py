@@ -50,7 +50,7 @@ from aiompi.errors import (
     MPIError,
     TruncateError,
 )
-from aiompi.leaf import ints, threads
+from aiompi.leaf import ints
 from aiompi.leaf.memory import Span
 
 log = logging.getLogger("aiompi")
@@ -194,8 +194,8 @@ class Channel(PersistentCall):
         return not transfer.done
 
     def _index(self, name: str, partition: Any) -> int:
-        """``partition`` as an int, or an argument error. It also checks the caller's thread."""
-        if self.parent.engine.thread != threads.get_ident():
+        """``partition`` as an int, or an argument error. It raises too if the rank has left."""
+        if not self.parent.engine.thread:
             self.comm._here()  # only then, since a transfer goes on after `Comm.Free`
         index = ints.small_int(partition, -1)
         if 0 <= index < self.partitions:

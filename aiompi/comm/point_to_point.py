@@ -8,7 +8,7 @@ A method only stores its arguments in a `CommCall`. When that is awaited, every 
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple
 
-from aiompi._util.coroutine import InlineCoroutine
+from aiompi._util.coroutine import InlineCoroutine, locked
 from aiompi.comm.base import CommBase
 from aiompi.comm.buffered import process_buffer
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
@@ -550,7 +550,10 @@ class MessageIterator:
     def __aiter__(self) -> "MessageIterator":
         return self
 
-    async def __anext__(self) -> Received:
+    def __anext__(self) -> Coroutine[Any, Any, Received]:
+        return locked(self._next())
+
+    async def _next(self) -> Received:
         if self.source == PROC_NULL:
             raise StopAsyncIteration
         receive = receive_object(self.comm, self.source, self.tag)

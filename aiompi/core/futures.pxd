@@ -1,6 +1,7 @@
 from aiompi.core.operation cimport Completed, Operation
 from aiompi._util.call_site cimport caller_site
 from aiompi.core.status cimport Status
+from aiompi.leaf cimport lock
 
 
 cdef class RequestFuture:

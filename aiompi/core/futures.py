@@ -12,8 +12,12 @@ from aiompi._util.call_site import caller_site, format_site
 from aiompi.core.operation import Completed, Operation
 from aiompi.core.scopes import AbortedError
 from aiompi.core.status import Status
+from aiompi.leaf import lock
 
 log = logging.getLogger("aiompi")
+
+Callback = tuple[Callable[[Any], object], contextvars.Context, Any]
+"""A done callback, its context, and the loop that is to call it."""
 
 
 if TYPE_CHECKING:
@@ -39,7 +43,7 @@ class RequestFuture:
             self._hold(source)
 
     def _hold(self, operation: Operation | None) -> None:
-        self._callbacks: list[tuple[Callable[[Any], object], contextvars.Context]] | None = None
+        self._callbacks: list[Callback] | None = None
         self._cancel_message: Any = None
         self._begin(operation)
 
@@ -69,10 +73,7 @@ class RequestFuture:
                     "%s, started at %s, was dropped and its result never taken",
                     *(operation.describe(), format_site(operation.site)),
                 )
-            if not operation.done:
-                operation.watch(partial(log_error, operation))
-            elif operation.error is not None:
-                log_error(operation)
+            operation.engine.call_from_finalizer(partial(log_error_when_done, operation))
 
     def _take(self, status: Status | None) -> Any:
         operation = self._operation
@@ -84,8 +85,10 @@ class RequestFuture:
         return operation.result(status)
 
     def get_loop(self) -> asyncio.AbstractEventLoop:
-        """The rank's event loop."""
-        loop = None if self._operation is None else self._operation.engine.loop
+        """Return the running event loop. A request belongs to none, and any can await it."""
+        loop = asyncio._get_running_loop()
+        if loop is None and self._operation is not None:
+            loop = self._operation.engine.loop
         return loop or asyncio.get_running_loop()
 
     def done(self) -> bool:
@@ -146,57 +149,81 @@ class RequestFuture:
     def add_done_callback(
         self, callback: Callable[[Any], object], *, context: contextvars.Context | None = None
     ) -> None:
-        """Have the event loop call `callback` with the request, in `context`, once it is done."""
+        """Have the running loop call `callback` with the request, in `context`, once it is done."""
+        loop = None
+        if self._operation is not None:
+            loop = self._operation.engine.drive_from_running_loop()
+        context = contextvars.copy_context() if context is None else context
+        entry = callback, context, loop or self.get_loop()
         if self._callbacks is None:
-            self._callbacks = []
+            self._callbacks = [entry]
             self._when_done()
-        self._callbacks.append(
-            (callback, contextvars.copy_context() if context is None else context)
-        )
+        else:
+            self._callbacks.append(entry)
+            if self._operation is None or self._operation.done:
+                self._notify()
 
     def remove_done_callback(self, callback: Callable[[Any], object]) -> int:
         """Undo `add_done_callback` for `callback`, and return how many entries that removed."""
         before = self._callbacks or []
         kept = [entry for entry in before if entry[0] != callback]
-        if kept:
-            self._callbacks = kept
-        elif self._operation is not None and not self._operation.done:
-            self._callbacks = None
+        self._callbacks = kept or None
+        if before and not kept and self._operation is not None:
             self._operation.unwatch(self._notify)
-        elif before:
-            self._callbacks = []
         return len(before) - len(kept)
 
     def _when_done(self) -> None:
         if self._operation is None or self._operation.done:
             self._notify()
         else:
+            self._operation.unwatch(self._notify)
             self._operation.watch(self._notify)
-            if self._operation.engine.loop is None:
-                self._operation.engine.wake()  # this sets `engine.loop` to the running loop
 
     def _notify(self) -> None:
         if self._operation is not None:
             self._operation.engine.woken += 1
-        loop = None if self._operation is None else self._operation.engine.loop
-        loop = loop or asyncio._get_running_loop()
-        if loop is not None and not loop.is_closed():
-            loop.call_soon(self._run_callbacks)
-
-    def _run_callbacks(self) -> None:
-        # A receive may be cancelled, and busy putting its message back, since it was done.
-        while self._callbacks and self.done():
-            callback, context = self._callbacks.pop(0)
+        running: Any = asyncio._get_running_loop()
+        for loop in {entry[2]: None for entry in self._callbacks or ()}:
+            call_soon = loop.call_soon if running is loop else loop.call_soon_threadsafe
             try:
-                context.copy().run(callback, self)
+                call_soon(self._run_callbacks, loop)
+            except RuntimeError:
+                if not loop.is_closed():
+                    raise
+
+    def _run_callbacks(self, loop: asyncio.AbstractEventLoop) -> None:
+        while (entry := self._next_callback(loop)) is not None:
+            try:
+                entry[1].copy().run(entry[0], self)
             except Exception as error:
-                self.get_loop().call_exception_handler(
-                    {"message": f"Exception in callback {callback!r}", "exception": error}
+                loop.call_exception_handler(
+                    {"message": f"Exception in callback {entry[0]!r}", "exception": error}
                 )
-        if self._callbacks:
-            self._when_done()
-        else:
-            self._callbacks = None
+
+    def _next_callback(self, loop: asyncio.AbstractEventLoop) -> Callback | None:
+        lock.enter()
+        try:
+            callbacks = self._callbacks or []
+            # A receive may be cancelled, and busy putting its message back, since it was done.
+            if callbacks and not self.done():
+                self._when_done()
+                return None
+            for index, entry in enumerate(callbacks):
+                if entry[2] is loop:
+                    del callbacks[index]
+                    self._callbacks = callbacks or None
+                    return entry
+            return None
+        finally:
+            lock.leave()
+
+
+def log_error_when_done(operation: Operation) -> None:
+    """`log_error`, now or later."""
+    if operation.done:
+        log_error(operation)
+    else:
+        operation.watch(partial(log_error, operation))
 
 
 def log_error(operation: Operation) -> None:

@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t
 
 from aiompi.core.progress cimport ProgressEngine, Completable
 from aiompi.core.status cimport Status
+from aiompi.leaf cimport lock, threads
 
 
 cdef class Operation(Completable):
@@ -45,10 +46,12 @@ cdef class Waiter:
     cdef Operation operation
     cdef bint cancels, suspended, woken
     cdef long long started
+    cdef unsigned long thread
     cdef object context
     cdef public object callback, _loop
     cdef public bint _asyncio_future_blocking
 
+    cpdef object wake_by(self, object callback)
     cdef object notify(self)
     cdef object _resume(self)
 

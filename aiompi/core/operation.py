@@ -19,6 +19,7 @@ from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.progress import Completable, ProgressEngine
 from aiompi.core.status import Status
 from aiompi.errors import MessageError, RevokedError
+from aiompi.leaf import lock, threads
 
 Watcher = Union[Callable[[], None], "Waiter", "Operation"]
 """A function to call, a task to wake, or an operation to call `child_finished` of."""
@@ -204,7 +205,7 @@ class Operation(Completable):
             raise
         except GeneratorExit:
             if self.engine.thread:
-                self.cancel()
+                self.engine.call_from_finalizer(self.cancel)
             raise
         return self
 
@@ -252,6 +253,8 @@ class Waiter:
 
     It can't be a real future. A task that is cancelled after its future was resolved drops the
     result, and the future is not told. A task always calls our `cancel`, at once.
+
+    It belongs to the loop of that task, or to a blocked thread. Any thread may complete it.
     """
 
     def __init__(self, operation: Operation, cancels: bool) -> None:
@@ -263,9 +266,10 @@ class Waiter:
         self.callback: Any = None
         self.context: Context | None = None
         self._asyncio_future_blocking = False
-        if self.operation.engine.loop is None:
-            self.operation.engine.wake()  # this sets `engine.loop` to the running loop
-        self._loop = self.operation.engine.loop or asyncio.get_running_loop()
+        self.thread = threads.get_ident()
+        self._loop: Any = None
+        if lock.mode() == lock.ON_LOOP:
+            self._loop = operation.engine.drive_from_running_loop() or operation.engine.loop
 
     def __await__(self) -> Any:
         return self
@@ -281,11 +285,20 @@ class Waiter:
         return self
 
     def get_loop(self) -> asyncio.AbstractEventLoop:
-        return self._loop
+        loop: asyncio.AbstractEventLoop = self._loop
+        return loop
 
     def add_done_callback(self, callback: Any, context: Context | None = None) -> None:
-        self.callback = callback
         self.context = context
+        lock.enter()
+        try:
+            self.wake_by(callback)
+        finally:
+            lock.leave()
+
+    def wake_by(self, callback: Any) -> None:
+        """The loop will call ``callback`` with this waiter. With no loop, it is called at once."""
+        self.callback = callback
         if self.operation.done:
             self._resume()
         else:
@@ -300,14 +313,31 @@ class Waiter:
         self._resume()
 
     def _resume(self) -> None:
-        if not self.woken and not self._loop.is_closed():
-            self.woken = True
-            self._loop.call_soon(self.callback, self, context=self.context)
+        if self.woken:
+            return
+        self.woken = True
+        if self._loop is None:
+            if self.callback is not None:
+                self.callback()
+            return
+        try:
+            # A simulation's loop moves between threads, of which only one runs at a time.
+            if self.thread == threads.get_ident() or asyncio._get_running_loop() is self._loop:
+                self._loop.call_soon(self.callback, self, context=self.context)
+            else:
+                self._loop.call_soon_threadsafe(self.callback, self, context=self.context)
+        except RuntimeError:
+            if not self._loop.is_closed():
+                raise
 
     def cancel(self, msg: Any = None) -> bool:
-        if self.cancels:
-            self.operation.cancel()
-        self._resume()
+        lock.enter()
+        try:
+            if self.cancels:
+                self.operation.cancel()
+            self._resume()
+        finally:
+            lock.leave()
         return False  # so the task raises its own CancelledError when it resumes
 
     def done(self) -> bool:

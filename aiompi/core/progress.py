@@ -1,8 +1,11 @@
-"""The progress engine: one synchronous `poll`, and the task that calls it when nobody else does.
+"""The progress engine: one synchronous `poll`, and the drivers that call it while calls wait.
 
-The task exists only while the rank is awake. After some idle time it arms every transport and
-ends; a descriptor, an alarm or a new operation starts the next one. An awaited operation polls
-inline first, within a time budget that all tasks share and that each loop turn renews.
+Each event loop that has waited is a driver, and so are the blocked threads together. After some
+idle time a driver arms every transport and sleeps. Whoever then makes a call, or finds work in a
+poll, wakes all sleeping drivers. So none depends on another, which may be blocked.
+
+An awaited operation polls inline first, within a time budget that all tasks share and that each
+loop turn renews. Every method needs the engine lock, `aiompi.leaf.lock`.
 """
 
 import asyncio
@@ -12,12 +15,13 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from aiompi.leaf import system_clock, threads
+from aiompi.core.loop_driver import Check, LoopDriver
+from aiompi.leaf import lock, system_clock, threads
 from aiompi.transports.table import POLL_CONTROL, POLL_IN, POLL_OUT, Transport
 
-FINISHED_JOB, WORKED, IDLE = 0, 1, 2
+FINISHED_JOB, WORKED, IDLE, POSTPONED = 0, 1, 2, 3
 Job = Callable[[], int]
-"""Does one slice of long work, and answers with one of the three values above."""
+"""Does one slice of long work, and answers with one of the values above. See `postpone`."""
 
 TURN_BUDGET = 500e-6
 TURN_GRID = 1e-3
@@ -29,6 +33,8 @@ SIMULATED_CALL_TIME = 3e-6
 """What a call takes from the budget in a simulation, whose clock stands still within a turn."""
 CONTROL_INTERVAL = TURN_BUDGET
 """How often a loop on ``Test`` pays for the system calls that the event loop would have made."""
+BLOCKING_CONTROL_INTERVAL = 2e-3
+"""The same for a series of blocking calls that never have to sleep."""
 YIELD_AFTER = 20e-6
 """A wait this long may mean that the peer needs this core."""
 LOST_CORE = 1.5e-3
@@ -82,15 +88,21 @@ class ProgressEngine:
         self.on_error: Callable[[Exception], None] | None = None
         self.tracer: Callable[[Any], None] | None = None
         """Called with each new operation. While it is set, no path may do without an operation."""
-        self.loop: asyncio.AbstractEventLoop | None = None
-        self.find_loop: Callable[[], None] | None = None
-        """Set while the loop that it served has ended, and until the next `detach`."""
         self.context = contextvars.copy_context()
         self.thread = 0
-        self.descriptors: list[int] = []
-        self.task: asyncio.Task[None] | None = None
-        self.timer: asyncio.TimerHandle | None = None
-        self.awake = False
+        """The thread that called `attach`. It is 0 after `detach`."""
+        self.descriptors: tuple[int, ...] = ()
+        self.drivers: dict[asyncio.AbstractEventLoop, LoopDriver] = {}
+        self.blocked: Any = None
+        """The `aiompi.core.blocked_threads.BlockedThreads`, once a thread has had to wait."""
+        self.sleepers: list[Any] = []
+        """The drivers that sleep. While there is one, the transports are armed."""
+        self.awake = True
+        """True if there are no ``sleepers``, so that `wake` would do nothing."""
+        self.postponed: list[Job] = []
+        self.check: Check | None = None
+        self.on_wakeup: Callable[[], None] | None = None
+        """Called once, when a driver is next woken or a thread next blocks."""
         self.polling = False
         self.inline_pays = True
         self.just_resumed = False
@@ -102,7 +114,7 @@ class ProgressEngine:
         self.woken = 0
         self.turn_end = self.latest_turn_end = 0.0
         self.last_timed_call = 0.0
-        self.quick_calls = self.untimed_calls = 0
+        self.quick_calls = self.untimed_calls = self.untimed_blocking_calls = 0
         self.last_control = 0.0
         self.last_work = 0.0
         self.last_slice = -BULK_TIME
@@ -121,39 +133,91 @@ class ProgressEngine:
             self.move_to_core(rank, size)
 
     def attach(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Serve ``loop``, which runs in this thread."""
-        self.loop = loop
+        """Start to serve ``loop``, which runs in this thread, and any other that comes to wait."""
         self.thread = threads.get_ident()
         for transport in self.transports:
             self.watch(transport.fileno())
+        self.drive_from(loop)
         self.wake()
+
+    def drive_from(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Have ``loop``, which runs in this thread, poll from now on."""
+        if self.thread and loop not in self.drivers:
+            driver = self.drivers[loop] = LoopDriver(self, loop)
+            self._update_drivers()
+            driver.wake()
 
     def watch(self, descriptor: int | None) -> None:
         """Poll whenever ``descriptor`` is readable, until `detach`."""
-        if self.loop is not None and descriptor is not None:
-            self.loop.add_reader(descriptor, self._on_signal)
-            self.descriptors.append(descriptor)
+        if self.thread and descriptor is not None:
+            self.descriptors = (*self.descriptors, descriptor)
+            self._update_drivers()
 
     def detach(self) -> None:
-        """Stop using the loop, which may be closed by now. `poll` still works."""
-        loop, self.loop, self.find_loop = self.loop, None, None
-        if loop is not None and not loop.is_closed():
-            for descriptor in self.descriptors:
-                loop.remove_reader(descriptor)
-            if self.timer is not None:
-                self.timer.cancel()
-            if self.task is not None:
-                self.task.cancel()
-        elif self.task is not None:
-            # A message can start it after asyncio.run has cancelled every task. It holds no work.
-            task: Any = self.task
-            task._log_destroy_pending = False
-            task.get_coro().close()
-        self.descriptors = []
-        self.task = self.timer = None
-        self.awake = False
+        """Stop using the descriptors and the loops, which may be closed. `poll` still works."""
+        self.descriptors = ()
         self.thread = 0
         self.turn_end = 0
+        self._update_drivers()
+
+    def close_in_child(self) -> None:
+        """After a fork: forget the loops and threads, without changing what the parent shares."""
+        for driver in self.drivers.values():
+            driver.close_readers()
+        self.thread, self.drivers, self.blocked, self.tracer = 0, {}, None, None
+        self.jobs, self.control_callbacks = [], []
+
+    def _update_drivers(self) -> None:
+        for driver in list(self.drivers.values()):
+            driver.update()
+        if self.blocked is not None:
+            self.blocked.update()
+
+    def running_loops(self) -> list[asyncio.AbstractEventLoop]:
+        """The loops that drive the engine and are running, the earliest first."""
+        return [loop for loop in list(self.drivers) if loop.is_running()]
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None:
+        """The earliest open loop of the program among the drivers, if possible a running one."""
+        for loop in [*self.running_loops(), *list(self.drivers)] if self.thread else ():
+            if not (loop.is_closed() or hasattr(loop, "is_private")):
+                return loop
+        return None
+
+    def set_check(self, check: Check | None) -> None:
+        """Have a driver call back at that time, without a poll. It replaces any earlier check."""
+        self.check = check
+        self._update_drivers()
+
+    def run_check(self, check: Check) -> None:
+        """The time of ``check`` has come, in one of the drivers."""
+        if check is self.check:
+            self.check = None
+            check[1]()
+
+    def postpone(self, job: Job) -> bool:
+        """On the progress thread, keep ``job`` for another thread's poll, and return True.
+
+        Whatever is about to run the program's code from a poll asks this first.
+        """
+        if lock.mode() != lock.BACKGROUND:
+            return False
+        self.postponed.append(job)
+        return True
+
+    def call_from_finalizer(self, callback: Callable[[], Any]) -> None:
+        """Call back with the engine lock: now, or from a later poll if another thread has it.
+
+        A finalizer must not wait for that thread, which may need a lock that this one holds.
+        """
+        if not lock.try_enter():
+            self.call_when_woken(callback)  # one push on a heap, which the GIL makes atomic
+            return
+        try:
+            callback()
+        finally:
+            lock.leave()
 
     def add_job(self, job: Job) -> None:
         """Call ``job`` from every poll until it has finished."""
@@ -194,6 +258,8 @@ class ProgressEngine:
             self.on_error(error)
         finally:
             self.polling = False
+        if worked and not self.awake:
+            self.wake()  # this poll may have used up the signal that a sleeper waits for
         return worked
 
     def run_jobs(self) -> bool:
@@ -202,9 +268,9 @@ class ProgressEngine:
             job = self.jobs[0]
             del self.jobs[0]
             outcome = job()
-            if outcome != FINISHED_JOB:
+            if outcome in (WORKED, IDLE):
                 self.jobs.append(job)
-            if outcome != IDLE:
+            if outcome != IDLE and outcome != POSTPONED:
                 if self.oversubscribed:
                     self.last_slice = self.now()
                 return True
@@ -223,6 +289,7 @@ class ProgressEngine:
 
     def poll_now(self) -> None:
         """Poll once for a caller that may never let the event loop run."""
+        lock.note_activity()
         now = self.now()
         what = POLL_IN | POLL_OUT
         if not 0 < now - self.last_control < CONTROL_INTERVAL:
@@ -240,10 +307,20 @@ class ProgressEngine:
             if self.clock is None:
                 self.turn_end += TURN_GRID - self.turn_end % TURN_GRID
             self.latest_turn_end = now + LONGEST_TURN
-            self.wake()
+            self.drive_from_running_loop()
         elif self.clock is not None:
             self.turn_end -= SIMULATED_CALL_TIME
+        elif now > self.turn_end:
+            self.drive_from_running_loop()  # the loop that began this turn may never end it
         return now <= self.turn_end
+
+    def drive_from_running_loop(self) -> Any:
+        """`wake`, and have this thread's running loop poll too. Returns that loop, or None."""
+        loop = asyncio._get_running_loop()
+        if loop is not None and loop not in self.drivers:
+            self.drive_from(loop)
+        self.wake()
+        return loop
 
     def may_go_on(self) -> bool:
         """Whether a task whose operation is done may go on past the budget.
@@ -258,6 +335,10 @@ class ProgressEngine:
         if self.untimed_calls and self.turn_end:
             self.untimed_calls -= 1
             return False
+        if lock.mode() != lock.ON_LOOP:
+            self._note_blocking_call()
+            return False
+        lock.note_activity()
         now = self.now()
         if not self.has_time(now):
             return not self.may_go_on()
@@ -269,6 +350,25 @@ class ProgressEngine:
             self.untimed_calls = UNTIMED_CALLS
         self.last_timed_call = now
         return False
+
+    def _note_blocking_call(self) -> None:
+        """A blocking call has no loop to yield to, and so must make the control polls itself."""
+        global control_poll_due
+        if lock.mode() == lock.BACKGROUND:
+            return
+        lock.note_activity()
+        if not self.awake:
+            self.wake()
+        if self.untimed_blocking_calls:
+            self.untimed_blocking_calls -= 1
+            return
+        now = self.now()
+        if now - self.last_timed_call < QUICK_CALL_TIME * UNTIMED_CALLS:
+            self.untimed_blocking_calls = UNTIMED_CALLS
+        self.last_timed_call = now
+        if now - self.last_control > BLOCKING_CONTROL_INTERVAL:
+            self.last_control = now
+            control_poll_due = self
 
     async def yield_if_due(self) -> None:
         """Let the event loop run, if this turn's budget is used up."""
@@ -289,7 +389,7 @@ class ProgressEngine:
         if self.spin == 0 or not self.inline_pays:
             return False
         woken = self.woken
-        idle_since = 0.0
+        idle_since = start = 0.0
         tries = 1 if self.oversubscribed else QUICK_POLLS
         while True:
             self.wanted = operation
@@ -300,11 +400,14 @@ class ProgressEngine:
             if operation.done:
                 return True
             now = self.now()
+            if idle_since == 0:
+                start = now
             if worked or idle_since == 0:
                 idle_since = now
             if now - self.last_timed_call > QUICK_CALL_TIME:
                 self.untimed_calls = 0
-            if now > self.turn_end or now < self.no_spin_until:
+            end = self.turn_end if lock.mode() == lock.ON_LOOP else start + LONGEST_TURN
+            if now > end or now < self.no_spin_until or lock.is_wanted():
                 return False
             if self.woken != woken or now - idle_since > self.spin:
                 return False
@@ -331,46 +434,50 @@ class ProgressEngine:
         return after - now if after - now > YIELD_AFTER else 0
 
     def wake(self) -> None:
-        """Make sure that the task is running."""
-        if not self.awake:
-            if self.loop is not None:
-                self._start_task()
-            elif self.find_loop is not None:
-                self.find_loop()
-
-    def _start_task(self) -> None:
+        """Have every driver that sleeps poll again."""
+        if self.awake or not self.thread:
+            return
         self.awake = True
         for transport in self.transports:
             transport.disarm()
-        # Not create_task: an eager task factory would start polling inside our caller.
-        self.task = asyncio.Task(
-            self._run(), loop=self.loop, name="aiompi progress", context=self.context
-        )
-        self.task.add_done_callback(self._on_task_done)
+        while self.sleepers:
+            self.sleepers.pop().wake()
+        if self.on_wakeup is not None:
+            self.note_wakeup()
 
-    def _on_task_done(self, task: "asyncio.Task[None]") -> None:
-        # A program that cancels all tasks to shut down still has sends to flush.
-        if task is self.task and self.awake and not self._try_sleep():
-            self.awake = False
-            self.wake()
+    def note_wakeup(self) -> None:
+        """Call ``on_wakeup``, if it is set."""
+        callback, self.on_wakeup = self.on_wakeup, None
+        if callback is not None:
+            callback()
 
-    def _on_signal(self) -> None:
-        if not self.awake:
+    def add_sleeper(self, driver: Any) -> None:
+        """``driver`` sleeps, after `take_turn` has said so. `wake` will call its ``wake``."""
+        self.sleepers.append(driver)
+        self.awake = False
+
+    def time_to_alarm(self) -> float | None:
+        """How long a driver may sleep."""
+        return max(0.0, self.alarms[0][0] - self.now()) if self.alarms else None
+
+    def on_readable(self, slept: bool) -> None:
+        """A driver has found one of the descriptors readable."""
+        self.last_control = now = self.now()
+        if slept:
             # Polling for longer would have caught a signal that came this soon.
-            soon = self.now() - self.last_work < 4 * self.max_spin
+            soon = now - self.last_work < 4 * self.max_spin
             self.spin = self.max_spin if soon else max(self.spin / 2, self.max_spin / 8)
         self.poll(POLL_IN | POLL_OUT | POLL_CONTROL)
         self.wake()
 
-    async def _run(self) -> None:
-        self.last_work = self.now()
-        while self._take_turn():
-            await asyncio.sleep(0)
-
-    def _take_turn(self) -> bool:
-        used_inline = self.turn_end != 0
-        self.turn_end = 0
-        self.just_resumed = False
+    def take_turn(self) -> bool:
+        """Poll for a driver. False means that the transports are armed, and that it is to sleep."""
+        lock.note_activity()
+        used_inline = False
+        if lock.mode() == lock.ON_LOOP:
+            used_inline = self.turn_end != 0
+            self.turn_end = 0
+            self.just_resumed = False
         now = self.now()
         what = POLL_IN | POLL_OUT
         if self.alarms and self.alarms[0][0] <= now:
@@ -381,31 +488,49 @@ class ProgressEngine:
             worked = True
             what = POLL_IN | POLL_OUT
             now = self.now()
-            if self.woken != woken or now > end:
+            if self.woken != woken or now > end or lock.is_wanted():
                 break
         if worked or used_inline:
             self.last_work = now
             return True
         idle = now - self.last_work >= self.spin or now < self.no_spin_until
-        if idle and self._try_sleep():
+        if idle and self._arm():
             return False
         if self.spin and (self.oversubscribed or now - self.last_work > YIELD_AFTER):
             self.last_work += max(0.0, self._yield_core(now))
         return True
 
-    def _try_sleep(self) -> bool:
-        if self.jobs or self.loop is None:
+    def take_background_turn(self) -> tuple[bool, float | None]:
+        """Poll for the progress thread. Return whether anything moved, and how long it may sleep.
+
+        The turn is long, because the thread may get the GIL only every few milliseconds.
+        """
+        end = self.now() + LONGEST_TURN
+        worked = more = self.poll(POLL_IN | POLL_OUT | POLL_CONTROL)
+        while more and self.now() < end and not lock.is_wanted():
+            more = self.poll(POLL_IN | POLL_OUT)
+        if self.postponed:
+            self.wake()
+        delay = 0.0 if more else self.time_to_alarm() if self._arm() else TURN_BUDGET
+        self.jobs += self.postponed
+        self.postponed.clear()
+        return worked, delay
+
+    def _arm(self) -> bool:
+        if self.jobs:
             return False
-        for transport in self.transports:
+        for transport in self.transports:  # noqa: SIM110 (a generator compiles to much more)
             if not transport.arm():
                 return False
-        if self.timer is not None:
-            self.timer.cancel()
-            self.timer = None
-        if self.alarms:
-            delay = max(0.0, self.alarms[0][0] - self.now())
-            self.timer = self.loop.call_later(delay, self.wake)
-        self.awake = False
-        self.turn_end = 0
-        self.task = None
         return True
+
+
+control_poll_due: ProgressEngine | None = None
+
+
+def run_due_control_poll() -> None:
+    """Make the poll that an earlier blocking call has found due. Inside a call it is not safe."""
+    global control_poll_due
+    if control_poll_due is not None:
+        engine, control_poll_due = control_poll_due, None
+        engine.poll(POLL_IN | POLL_OUT | POLL_CONTROL)

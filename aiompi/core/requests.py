@@ -6,18 +6,17 @@ A request is active until one of these, or ``await``, has reported it complete.
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
-from functools import partial
 from typing import Any
 
 from aiompi._util.coroutine import InlineCoroutine
 from aiompi._util.handles import HandleMethods
 from aiompi.core.constants import UNDEFINED
-from aiompi.core.futures import FutureType, RequestFuture, log_error
+from aiompi.core.futures import FutureType, RequestFuture, log_error_when_done
 from aiompi.core.operation import Completed, Operation, WaitSet
 from aiompi.core.progress import ProgressEngine
 from aiompi.core.status import Status, check_status
-from aiompi.errors import ArgumentTypeError, ErrorClass, MessageError, MPIError
-from aiompi.leaf import objects, threads
+from aiompi.errors import ArgumentTypeError, ErrorClass, MessageError
+from aiompi.leaf import objects
 from aiompi.transports.table import POLL_IN
 
 Statuses = list[Status] | tuple[Status, ...] | None
@@ -114,8 +113,8 @@ class Request(RequestFuture, FutureType, HandleMethods):  # type: ignore[misc]  
         - A pending receive is cancelled, unless it has begun to write to its buffer.
         - A send is cancelled if its envelope has not been sent. Otherwise it completes from a
           private copy, without waiting for the receiver.
-        - A synchronous send that no receive has matched is cancelled as soon as the receiver's
-          event loop runs.
+        - A synchronous send that no receive has matched is cancelled as soon as the receiver has
+          answered.
         - An operation that failed because its peer left is cancelled, if nobody has taken that
           error.
         """
@@ -126,10 +125,7 @@ class Request(RequestFuture, FutureType, HandleMethods):  # type: ignore[misc]  
         """Make the request inactive, and let the operation finish. An error of it is logged."""
         operation = self._operation
         if operation is not None and not self._observed:
-            if operation.done:
-                log_error(operation)
-            else:
-                operation.watch(partial(log_error, operation))
+            log_error_when_done(operation)
         self._active = False
         self._observed = True
 
@@ -490,8 +486,6 @@ def raise_not_requests(given: Iterable[Any], complaint: str) -> None:
 
 def poll_once(operation: Operation) -> None:
     """The poll of a ``Test``."""
-    if operation.engine.thread != threads.get_ident():
-        raise MPIError(f"{operation.describe()} can be tested only in its rank's thread")
     operation.engine.poll_now()
 
 

@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -20,6 +20,8 @@ from aiompi._util.call_site import (
     innermost_user_site,
     stack_frames,
 )
+from aiompi.core import progress_thread
+from aiompi.core.blocked_threads import BlockedThread
 from aiompi.core.operation import Operation, Waiter
 
 ASYNC_CODE = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -41,10 +43,10 @@ def running_site() -> Site | None:
     return site_behind(task) if task else None
 
 
-def thread_sites() -> Iterator[Site]:
+def thread_sites(ignored: Collection[int]) -> Iterator[Site]:
     """The innermost line of the user's in each other thread that has one."""
     for thread, top in sys._current_frames().items():
-        if thread != threading.get_ident() and (site := _thread_site(top)):
+        if thread not in (threading.get_ident(), *ignored) and (site := _thread_site(top)):
             yield site
 
 
@@ -74,7 +76,7 @@ def site_behind(task: asyncio.Task[Any]) -> Site | None:
 
 def _woken_by(future: asyncio.Future[Any]) -> Iterator[asyncio.Future[Any]]:
     """asyncio keeps no record of who awaits whom, except inside a future's callbacks."""
-    for callback, _ in future._callbacks or ():
+    for callback, *_ in future._callbacks or ():
         owner = getattr(callback, "__self__", None)
         held = [getattr(owner, "_parent_task", owner)]  # a task's own wake-up, or a TaskGroup's
         if isinstance(callback, partial):  # wait_for
@@ -95,19 +97,21 @@ def origin_of(operation: Operation) -> Site | asyncio.Task[Any] | None:
             return origin_of(owner)
         if isinstance(owner, asyncio.Task):
             return owner
+        if isinstance(owner, BlockedThread):
+            return owner.site
     return None
 
 
 def _watchers_of(operation: Operation) -> Iterator[Any]:
-    """The tasks, requests and larger operations that its end will wake."""
+    """The tasks, threads, requests and larger operations that its end will wake."""
     for watcher in [operation.watcher, *(operation.later_watchers or ())]:
         function = watcher.func if isinstance(watcher, partial) else watcher
         owner: Any = getattr(function, "__self__", watcher)
         yield getattr(owner.callback, "__self__", None) if isinstance(owner, Waiter) else owner
 
 
-def waiting_for(operation: Operation) -> set[asyncio.Task[Any]]:
-    """The tasks that await ``operation``, or a request or task that waits for it."""
+def waiting_for(operation: Operation) -> set[asyncio.Task[Any] | BlockedThread]:
+    """The tasks and threads that wait for ``operation``, or for a request or task that does."""
     reached: list[Any] = [operation]
     known = {id(operation)}
     for each in reached:
@@ -115,14 +119,14 @@ def waiting_for(operation: Operation) -> set[asyncio.Task[Any]]:
             woken = [*_watchers_of(each), each.parent]
         elif asyncio.isfuture(each):
             # A task group's parent waits for its tasks only once the block has ended.
-            groups = (getattr(callback, "__self__", None) for callback, _ in each._callbacks or ())
+            groups = (getattr(entry[0], "__self__", None) for entry in each._callbacks or ())
             woken = [getattr(group, "_on_completed_fut", None) for group in groups]
             woken += [f for f in _woken_by(each) if getattr(f, "_fut_waiter", each) is each]
         else:
             continue
         reached += [other for other in woken if id(other) not in known]
         known.update(map(id, woken))
-    return {each for each in reached if isinstance(each, asyncio.Task)}
+    return {each for each in reached if isinstance(each, asyncio.Task | BlockedThread)}
 
 
 def is_users_task(task: asyncio.Task[Any]) -> bool:
@@ -135,12 +139,16 @@ def runs_users_code(thread: threading.Thread) -> bool:
     return _thread_site(sys._current_frames().get(thread.ident or 0)) is not None
 
 
-def has_other_threads() -> bool:
+def has_other_threads(ignored: Collection[int] = ()) -> bool:
     """Whether the program has a thread beside this one. One that waits for work does not count."""
     frames = sys._current_frames()
     for thread in threading.enumerate():
         top = frames.get(thread.ident or 0)
-        if top is None or thread is threading.current_thread():
+        if top is None or thread.ident in (
+            threading.get_ident(),
+            *ignored,
+            *progress_thread.idents,
+        ):
             continue
         if thread.name.startswith(OWN_NAMES):
             if runs_users_code(thread):

@@ -8,6 +8,7 @@ message, and a rank in which nothing changes sets no timer.
 import asyncio
 import gc
 import logging
+import threading
 import time
 from itertools import islice
 from typing import Any
@@ -16,6 +17,7 @@ import uvloop
 
 from aiompi import diagnostics
 from aiompi.bootstrap.base import Bootstrap
+from aiompi.core.blocked_threads import BlockedThread
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
@@ -30,6 +32,7 @@ from aiompi.diagnostics.rank_report import (
     state_of,
 )
 from aiompi.diagnostics.stall_report import Blocked, explain, find_deadlock
+from aiompi.leaf import lock
 
 log = logging.getLogger("aiompi")
 
@@ -39,18 +42,26 @@ MAX_CONNECTS = 16
 """The most ranks that one check connects to, to learn whether they have left."""
 
 
+def _processor_times() -> tuple[int, float, float]:
+    """This thread, its processor time, and that of the process."""
+    return threading.get_ident(), time.thread_time(), time.process_time()
+
+
+def _runs_here(future: "asyncio.Future[Any]") -> bool:
+    return future.get_loop() is asyncio._get_running_loop()
+
+
 class DeadlockWatch:
-    """Checks one rank, from `start` to `stop`."""
+    """Checks one rank, from `start` until it leaves. The engine's drivers run the checks."""
 
     def __init__(self, rank: Rank, launcher: Bootstrap) -> None:
         self.rank = rank
         self.launcher = launcher
-        self.timer: asyncio.TimerHandle | None = None
         self.seen: set[int] = set()
         """The keys of the sends and receives that the last check found."""
         self.started = 0
-        self.others_time = time.process_time() - time.thread_time()
-        self.computing = self.sleeping = False
+        self.times = _processor_times()
+        self.computing = False
         self.reported: Blocked | None = None
         self.server: Any = None
         """An asyncio server of the program. It accepts connections without a task."""
@@ -61,36 +72,27 @@ class DeadlockWatch:
         self.launcher.on_question = self._on_question
         self._check()
 
-    def stop(self) -> None:
-        """Stop checking."""
-        if self.timer is not None:
-            self.timer.cancel()
-        self.timer = self.launcher.on_question = None
-        self._watch_future(None)
-
     def _check_later(self) -> None:
-        if self.timer is None and (loop := self.rank.engine.loop) is not None:
-            self.timer = loop.call_later(diagnostics.DEADLOCK_CHECK_INTERVAL, self._check)
-            self.others_time = time.process_time() - time.thread_time()
-
-    def _on_wake(self) -> None:
-        self.sleeping = False
-        self._check_later()
+        engine = self.rank.engine
+        if engine.check is None and engine.thread:
+            engine.set_check((engine.now() + diagnostics.DEADLOCK_CHECK_INTERVAL, self._check))
+            self.times = _processor_times()
 
     def _watch_future(self, future: "asyncio.Future[Any] | None") -> None:
-        if self.other_wait is not None:
+        if self.other_wait is not None and _runs_here(self.other_wait):
             self.other_wait.remove_done_callback(self._on_future)
         self.other_wait = future
         if future is not None:
             future.add_done_callback(self._on_future)
 
     def _on_future(self, future: "asyncio.Future[Any]") -> None:
-        self._watch_future(None)
-        self._check_later()
+        with lock.held:
+            self._watch_future(None)
+            self._check_later()
 
     def _check(self) -> None:
-        engine, self.timer = self.rank.engine, None
-        if engine.loop is None:
+        engine = self.rank.engine
+        if not engine.thread:
             return
         active, self.started = engine.started != self.started, engine.started
         # Going through very many operations would delay a rank that is clearly busy.
@@ -98,7 +100,8 @@ class DeadlockWatch:
         if active and len(found) == MAX_ITEMS:
             self._check_later()
             return
-        used = time.process_time() - time.thread_time() - self.others_time
+        (thread, own, total), now = self.times, _processor_times()
+        used = now[2] - total - (now[1] - own if thread == now[0] else 0)
         self.computing = (
             used > COMPUTING * diagnostics.DEADLOCK_CHECK_INTERVAL and has_other_threads()
         )
@@ -113,12 +116,11 @@ class DeadlockWatch:
             self._connect_to_awaited(found, blocked)
         if changed or self.computing or (blocked is not None and has_other_threads()):
             self._check_later()  # no event signals a thread's end
-        elif not self.sleeping:
-            self.sleeping = True
-            engine.call_when_woken(self._on_wake)
+        else:
+            engine.on_wakeup = self._check_later
 
     def _find_blocked(self, found: list[tuple[Operation, int]]) -> Blocked | None:
-        """The calls that tasks have awaited since the previous check, if there are any."""
+        """The calls that tasks and threads have waited in since the previous check, if any."""
         rank = self.rank
         if self.computing or any(
             peer.rendezvous.in_transfer() for peer in rank.connections.peers.values()
@@ -142,18 +144,27 @@ class DeadlockWatch:
             return None
         return Blocked(sorted(needs), rank.peer_table.leaving or self._has_nothing_else(held))
 
-    def _has_nothing_else(self, held: "set[asyncio.Task[Any]]") -> bool:
-        """Whether ``held`` are all the tasks of the program, and it has no thread or server."""
-        for task in asyncio.all_tasks(self.rank.engine.loop) - held:
+    def _has_nothing_else(self, held: "set[asyncio.Task[Any] | BlockedThread]") -> bool:
+        """Whether ``held`` are all the tasks and threads of the program, and it has no server."""
+        engine = self.rank.engine
+        if engine.blocked is not None and not held.issuperset(engine.blocked.waiting):
+            return False
+        blocked = {each.ident for each in held if isinstance(each, BlockedThread)}
+        drivers = [engine.drivers[loop] for loop in engine.running_loops()]
+        loops = [driver.loop for driver in drivers if driver.thread not in blocked]
+        for task in {task for loop in loops for task in asyncio.all_tasks(loop)} - held:
+            assert isinstance(task, asyncio.Task)
             if is_users_task(task):
                 # It may end, or come to wait for another task, without a call that wakes us.
                 waiter = task._fut_waiter  # type: ignore[attr-defined]
-                if isinstance(waiter, asyncio.Future):
+                if isinstance(waiter, asyncio.Future) and _runs_here(waiter):
                     self._watch_future(waiter)
                 else:
                     self._check_later()
                 return False
-        return not (has_other_threads() or (self.server and self.server.is_serving()))
+        if loops and self.server and self.server.is_serving():
+            return False
+        return not has_other_threads({*blocked, *(driver.thread for driver in drivers)})
 
     def _report(self, blocked: Blocked | None, asked: bool) -> None:
         self.reported = blocked
@@ -176,12 +187,12 @@ class DeadlockWatch:
         return {peer.identity.rank for peer in peers if peer.identity.job == self.rank.identity.job}
 
     def _on_question(self) -> None:
-        if (loop := self.rank.engine.loop) is not None:
-            loop.call_soon(self._answer)
+        self.rank.engine.set_check((self.rank.engine.now(), self._answer))
 
     def _answer(self) -> None:
-        if self.rank.engine.loop is not None:
+        if self.rank.engine.thread:
             self._report(self._check_again(), True)
+            self._check_later()
 
     def _check_again(self) -> Blocked | None:
         """Check now. Finding a server takes a search of all objects, so only this does it."""

@@ -71,7 +71,7 @@ def _check(rank: Rank, launcher: Bootstrap, due: dict[object, float]) -> None:
 
 def _runs_pool_task(rank: Rank) -> bool:
     """While a pool worker runs a task, its wait for the next order stands for that task."""
-    tasks = () if rank.engine.loop is None else asyncio.all_tasks(rank.engine.loop)
+    tasks = (task for loop in rank.engine.running_loops() for task in asyncio.all_tasks(loop))
     threads = (thread for thread in threading.enumerate() if thread.name == POOL_THREAD)
     return any(task.get_name() == POOL_TASK for task in tasks) or any(map(runs_users_code, threads))
 

@@ -43,11 +43,18 @@ def describe_rank(rank: Rank | None) -> RankReport:
     """`state_of`, plus where the threads are, and where the tasks are if no operation waits."""
     if rank is None:
         return RankReport()
-    state, loop = state_of(rank), rank.engine.loop
-    tasks = [] if loop is None else asyncio.all_tasks(loop)
-    texts = sorted(f"a thread is at {format_site(site)}" for site in thread_sites())
+    state, engine = state_of(rank), rank.engine
+    tasks = [task for loop in engine.running_loops() for task in asyncio.all_tasks(loop)]
+    # The threads that are shown by their operations or their tasks.
+    shown = [] if engine.blocked is None else [each.ident for each in engine.blocked.waiting]
+    shown += [each.thread for each in engine.drivers.values() if _waits_for_events(each.loop)]
+    texts = sorted(f"a thread is at {format_site(site)}" for site in thread_sites(shown))
     waits = [*sorted(idle_waits(state, tasks)), *state.waits, *(WaitReport(t, t) for t in texts)]
     return state._replace(waits=waits, status="" if waits else "no operation is pending")
+
+
+def _waits_for_events(loop: asyncio.AbstractEventLoop) -> bool:
+    return loop.is_running() and asyncio.current_task(loop) is None
 
 
 def state_of(rank: Rank) -> RankReport:
@@ -83,9 +90,13 @@ def in_world(rank: Rank, process: int) -> int:
 
 def task_waits(verb: str, tasks: Iterable[asyncio.Task[Any]]) -> list[WaitReport]:
     """Where the program's own code has suspended ``tasks``."""
-    sites = (suspended_site(task) for task in tasks if not task.done())
+    sites = (suspended_site(task) for task in tasks if not (task.done() or _is_running(task)))
     texts = (f"{verb} at {format_site(site)}" for site in sites if site)
     return [WaitReport(text, text) for text in texts]
+
+
+def _is_running(task: asyncio.Task[Any]) -> bool:
+    return getattr(task.get_coro(), "cr_running", False)
 
 
 def idle_waits(state: RankReport, tasks: Iterable[asyncio.Task[Any]]) -> list[WaitReport]:

@@ -275,7 +275,11 @@ def _holds_call(value: Any) -> bool:
 
 def _finalize_other_calls() -> None:
     """Finalize the calls that other objects hold. The interpreter's exit would do it too late."""
-    if not _library_is_loaded() or len(sys._current_frames()) > 1:  # a thread may yet await one
+    if not _library_is_loaded():
+        return
+    from aiompi.core import progress_thread
+
+    if len(sys._current_frames().keys() - progress_thread.idents) > 1:  # one may yet await it
         return
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, Coroutine)}

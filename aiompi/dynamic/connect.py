@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import msgpack
 
 from aiompi._util.arguments import below, flag
-from aiompi._util.coroutine import multiphase
+from aiompi._util.coroutine import locked, multiphase
 from aiompi.comm.communicator import Comm, Intercomm
 from aiompi.comm.constructors import (
     Pending,
@@ -44,6 +44,7 @@ from aiompi.dynamic.port_connection import PortConnection, PortConnectionError
 from aiompi.dynamic.ports import timeout_hint
 from aiompi.dynamic.remote_processes import Credentials, RemoteProcesses
 from aiompi.errors import ErrorClass, MPIError
+from aiompi.leaf import lock
 from aiompi.transports import selection
 
 log = logging.getLogger("aiompi")
@@ -220,11 +221,12 @@ class ConnectCall:
         """Run ``work``, unless ``last_phase`` fails or the rank leaves first."""
         owner = self.owner
         wait = RootWait(self.context.engine, self.name, self.context.rank, 0, 0)
-        task = asyncio.ensure_future(work)
+        task = asyncio.ensure_future(locked(work))
 
         def on_done(future: "asyncio.Future[Any]") -> None:
-            if not wait.done and (future is task or future.cancelled() or future.exception()):
-                wait.finish(None)
+            with lock.held:
+                if not wait.done and (future is task or future.cancelled() or future.exception()):
+                    wait.finish(None)
 
         for future in task, last_phase:
             future.add_done_callback(on_done)

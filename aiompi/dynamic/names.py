@@ -9,10 +9,13 @@ import fcntl
 import hashlib
 import os
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from aiompi._util.coroutine import with_asyncio
+from aiompi._util.introspection import entry_point
 from aiompi.comm.communicator import COMM_SELF
 from aiompi.comm.info import INFO_NULL, Info, hints_of
 from aiompi.dynamic.ports import checked_str, parse_port_name, timeout_hint, without_secret
@@ -102,6 +105,7 @@ class NameFile:
         self.file.close()
 
 
+@entry_point
 async def Publish_name(service_name: str, port_name: str, info: Info = INFO_NULL) -> None:
     """Publish a port under a name, so that the same user's jobs can find it with `Lookup_name`.
 
@@ -125,6 +129,7 @@ async def Publish_name(service_name: str, port_name: str, info: Info = INFO_NULL
     name_file.publish(port_name.strip())
 
 
+@entry_point
 async def Unpublish_name(service_name: str, port_name: str, info: Info = INFO_NULL) -> None:
     """Withdraw a name that this rank has published.
 
@@ -152,6 +157,7 @@ async def Unpublish_name(service_name: str, port_name: str, info: Info = INFO_NU
     published.close()
 
 
+@entry_point
 async def Lookup_name(service_name: str, info: Info = INFO_NULL) -> str:
     """Find the port that was published under a name.
 
@@ -169,14 +175,13 @@ async def Lookup_name(service_name: str, info: Info = INFO_NULL) -> str:
     """
     name_file = NameFile(service_name, info, "Lookup_name")
     await name_file.remote_processes.owner.engine.yield_if_due()
-    loop = asyncio.get_running_loop()
-    deadline = loop.time() + (timeout_hint(name_file.hints, "Lookup_name") or 0)
+    deadline = time.monotonic() + (timeout_hint(name_file.hints, "Lookup_name") or 0)
     while (port_name := name_file.look_up()) is None:
-        if loop.time() >= deadline:
+        if time.monotonic() >= deadline:
             raise MPIError(
                 f"Lookup_name: no running job has published {service_name!r} "
                 f"in {name_file.directory}",
                 ErrorClass.NAME,
             )
-        await asyncio.sleep(LOOKUP_INTERVAL)
+        await with_asyncio(asyncio.sleep(LOOKUP_INTERVAL))
     return port_name

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from aiompi import config
+from aiompi._util.introspection import entry_point
 from aiompi._util.sockets import allow_backlog, expect_answers, listen_everywhere, name_address
 from aiompi.comm.communicator import COMM_SELF
 from aiompi.comm.info import INFO_NULL, Info, hints_of
@@ -76,6 +77,17 @@ def without_secret(port_name: str) -> str:
     return re.sub(r"/[0-9a-f]{8,}", "/...", port_name.strip())[:120]
 
 
+def call_on_loop(loop: Any, callback: Callable[..., object], *arguments: Any) -> bool:
+    """Call back now, or soon if ``loop`` runs in another thread. False if there is no open loop."""
+    if loop is None or loop.is_closed():
+        return False
+    if loop.is_running() and loop is not asyncio._get_running_loop():
+        loop.call_soon_threadsafe(callback, *arguments)
+    else:
+        callback(*arguments)
+    return True
+
+
 class PortListener:
     """Accepts on a listening socket, and calls ``on_client`` for each that proves the secret."""
 
@@ -94,9 +106,11 @@ class PortListener:
         self.unauthenticated: dict[asyncio.Task[None], float] = {}
         """The time at which each was accepted, oldest first."""
         self.pause: asyncio.TimerHandle | None = None
-        self.loop = asyncio.get_running_loop()
+        self.loop: Any = None
+        """Without a running loop, clients wait in the kernel's backlog until `start`."""
         _open_listeners().add(self)
-        self.start()
+        if asyncio._get_running_loop() is not None:
+            self.start()
 
     def start(self) -> None:
         """Accept on the running loop."""
@@ -107,20 +121,23 @@ class PortListener:
 
     def stop(self) -> None:
         """Stop accepting, and drop the clients that are in the handshake."""
-        if not self.loop.is_closed():
-            self.loop.remove_reader(self.sock.fileno())
-            if self.pause is not None:
-                self.pause.cancel()
-            for task in self.unauthenticated:
-                task.cancel()
-        self.unauthenticated.clear()
-        self.pause = None
+        loop, self.loop = self.loop, None
+        call_on_loop(loop, self._forget, loop, self.sock.fileno(), self.pause, self.unauthenticated)
+        self.pause, self.unauthenticated = None, {}
+
+    @staticmethod
+    def _forget(loop: Any, descriptor: int, pause: Any, tasks: Any) -> None:
+        loop.remove_reader(descriptor)
+        for each in [*tasks] if pause is None else [*tasks, pause]:
+            each.cancel()
 
     def close(self) -> None:
         """`stop`, and close the socket."""
         if self.sock.fileno() >= 0:
+            loop = self.loop
             self.stop()
-            self.sock.close()
+            if not call_on_loop(loop, self.sock.close):
+                self.sock.close()
 
     def _pause_for(self, seconds: float) -> None:
         """New clients wait in the kernel's backlog until then, or until a handshake ends."""
@@ -128,6 +145,8 @@ class PortListener:
         self.pause = self.loop.call_later(seconds, self.start)
 
     def _accept(self) -> None:
+        if self.loop is not asyncio.get_running_loop():  # another thread has just stopped it
+            return
         if len(self.unauthenticated) >= MAX_UNAUTHENTICATED:
             oldest, accepted = next(iter(self.unauthenticated.items()))
             if (time_left := accepted + HANDSHAKE_TIME - self.loop.time()) > 0:
@@ -202,7 +221,7 @@ class Port:
         self.closed = False
         self.resources = remote_processes.resources
         self.resources[self.name] = self
-        self.loop = asyncio.get_running_loop()
+        self.loop: Any = asyncio._get_running_loop()
         self.changed, self.choosing = asyncio.Event(), asyncio.Lock()
         host_timeout = remote_processes.owner.settings.host_timeout
         self.listener = PortListener(sock, address, secret, host_timeout, self._on_client)
@@ -215,9 +234,10 @@ class Port:
 
     def _close_connection(self, connection: PortConnection) -> None:
         answer = self.waiting.pop(connection)
-        connection.close()
-        if answer is not None and not self.loop.is_closed():
-            answer.cancel()
+        if not call_on_loop(self.loop, connection.close):
+            connection.close()
+        if answer is not None:
+            call_on_loop(self.loop, answer.cancel)
 
     async def next_client(self, offer: Any) -> tuple[PortConnection, Any]:
         """Send ``offer`` to the clients, and return the first that answers, with its answer.
@@ -225,7 +245,7 @@ class Port:
         The others go on waiting, so a client whose loop is blocked delays nobody. If cancelled, it
         loses no client.
         """
-        if self.loop is not asyncio.get_running_loop():  # the rank has moved to another loop
+        if self.loop is not asyncio.get_running_loop():  # this call is on another loop
             self._stop_serving()
             self.loop = asyncio.get_running_loop()
             self.changed, self.choosing = asyncio.Event(), asyncio.Lock()
@@ -277,8 +297,7 @@ class Port:
 
     def _stop_serving(self) -> None:
         self.listener.stop()
-        if not self.loop.is_closed():
-            self.changed.set()
+        call_on_loop(self.loop, self.changed.set)
         for connection in list(self.waiting):
             self._close_connection(connection)
 
@@ -393,6 +412,7 @@ def listen_on(hosts: Sequence[str], number: int) -> tuple[socket.socket, Sequenc
     return socket.create_server(where, family=family), hosts
 
 
+@entry_point
 def Open_port(info: Info = INFO_NULL) -> str:
     """Open a port for `Intracomm.Accept`.
 
@@ -432,6 +452,7 @@ def Open_port(info: Info = INFO_NULL) -> str:
         ) from None
 
 
+@entry_point
 def Close_port(port_name: str) -> None:
     """Close a port of this rank. Any ``Accept`` or ``Connect`` that waits on it fails.
 

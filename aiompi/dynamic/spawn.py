@@ -20,6 +20,8 @@ from typing import Any, NamedTuple
 from aiompi import bootstrap
 from aiompi._util import syscalls
 from aiompi._util.arguments import at_least, labelled, one_each
+from aiompi._util.coroutine import locked
+from aiompi._util.introspection import entry_point
 from aiompi.bootstrap.environment import PLAIN
 from aiompi.comm.communicator import Intercomm
 from aiompi.comm.constructors import Pending, Tag
@@ -30,7 +32,7 @@ from aiompi.core.context import Context
 from aiompi.core.rank import Rank
 from aiompi.dynamic.connect import ConnectCall, comm_connect, within
 from aiompi.dynamic.port_connection import PortConnectionError
-from aiompi.dynamic.ports import Port, timeout_hint
+from aiompi.dynamic.ports import Port, call_on_loop, timeout_hint
 from aiompi.dynamic.remote_processes import RemoteProcesses
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 
@@ -185,7 +187,7 @@ class SpawnedJob:
         self.warn_at: float | None = None
         self.loop = asyncio.get_running_loop()
         self.exit_watch = syscalls.ExitWatch(self.process.pid)
-        self.loop.add_reader(self.exit_watch.fileno(), self.close)
+        self.loop.add_reader(self.exit_watch.fileno(), entry_point(self.close))
 
     def delays_leave(self) -> bool:
         """Whether it still runs."""
@@ -219,9 +221,12 @@ class SpawnedJob:
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
-        if not self.loop.is_closed():
-            self.loop.remove_reader(self.exit_watch.fileno())
-            self.ended.set()
+        if not call_on_loop(self.loop, self._stop_watching):
+            self.close_in_child()
+
+    def _stop_watching(self) -> None:
+        self.loop.remove_reader(self.exit_watch.fileno())
+        self.ended.set()
         self.close_in_child()
 
     def close_in_child(self) -> None:
@@ -288,7 +293,7 @@ def _title(app: App) -> str:
 
 async def _unless_job_ends(accepting: Any, job: SpawnedJob) -> None:
     """Await ``accepting``, unless the job ends first."""
-    tasks = [asyncio.ensure_future(each) for each in (accepting, job.fail_at_end())]
+    tasks = [asyncio.ensure_future(locked(each)) for each in (accepting, job.fail_at_end())]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -5,7 +5,7 @@ and two_phase.py the collective ones. A call that can't finish at once is a `Fil
 (operation.py). view.py and blocks.py say which bytes it touches, and disk.py reads and writes them.
 """
 
-from aiompi._util.introspection import mark_coroutine_methods
+from aiompi._util.introspection import make_entry_points
 from aiompi.io.datarep import Register_datarep
 from aiompi.io.file import (
     DISP_CUR,
@@ -48,4 +48,4 @@ __all__ = [
     "Register_datarep",
 ]
 
-mark_coroutine_methods(File)
+make_entry_points(File)

@@ -104,6 +104,7 @@ class UserDatarep(Datarep):
 
 
 DATAREPS: dict[str, Datarep | None] = {"native": None, "internal": None, "external32": Datarep()}
+PREDEFINED = len(DATAREPS)
 
 
 def Register_datarep(

@@ -20,7 +20,7 @@ from aiompi.io.disk import PACKING_COST, QUICK_FOR, QUICK_TRANSFER, SMALL_TRANSF
 from aiompi.io.operation import FileCall, FileOperation, Steps
 from aiompi.io.state import MODE_RDONLY, MODE_SEQUENTIAL, MODE_WRONLY, FileState
 from aiompi.io.view import LARGEST_FILE, View
-from aiompi.leaf import system_clock, threads
+from aiompi.leaf import system_clock
 from aiompi.leaf.files import transfer
 
 
@@ -53,9 +53,9 @@ def known(state: FileState | None, name: str) -> FileState:
 
 
 def live(state: FileState | None, name: str) -> FileState:
-    """The file of a handle, or an error that says why this thread can't use it."""
+    """The file of a handle, or an error that says why it can't be used."""
     state = known(state, name)
-    if state.engine.thread != threads.get_ident():
+    if not state.engine.thread:
         state.comm._live()
     return state
 

@@ -5,7 +5,6 @@ cancellation: the other ranks still need this rank's part in a collective call. 
 `wait_for`, `next_poll` and calls that start a request.
 """
 
-import contextlib
 import threading
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Executor
@@ -16,10 +15,12 @@ from aiompi._util.file_errors import file_error
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.context import Context
 from aiompi.core.operation import Operation
-from aiompi.core.progress import FINISHED_JOB, ProgressEngine
+from aiompi.core.progress import FINISHED_JOB, POSTPONED, ProgressEngine
 from aiompi.core.requests import Request, after_yield, request_for
 from aiompi.core.status import Status
 from aiompi.errors import MPIError
+from aiompi.io.datarep import DATAREPS, PREDEFINED
+from aiompi.leaf import lock
 
 Steps = Coroutine[Any, Any, Any]
 
@@ -63,7 +64,7 @@ class ThreadCall(Operation):
         if engine.clock is not None and engine.loop is not None:
             # In a simulation the loop decides when the call ends.
             future = engine.loop.run_in_executor(executor, self._call, function)
-            future.add_done_callback(lambda _: self._end())
+            future.add_done_callback(lambda _: self._report())
         else:
             self.running = threading.Lock()
             self.running.acquire()
@@ -81,10 +82,12 @@ class ThreadCall(Operation):
     def _call_and_report(self, function: Callable[[], Any]) -> None:
         self._call(function)
         self.running.release()
-        self.engine.call_when_woken(self._end)  # one push on a heap, which the GIL makes atomic
-        if (loop := self.engine.loop) is not None:
-            with contextlib.suppress(RuntimeError):  # closed; a new loop starts by polling
-                loop.call_soon_threadsafe(self.engine.wake)
+        self._report()
+
+    def _report(self) -> None:
+        with lock.held:
+            self._end()
+            self.engine.wake()
 
     def _end(self) -> None:
         if not self.done:
@@ -156,6 +159,8 @@ class FileOperation(Operation):
             self.engine.add_job(self._advance)
 
     def _advance(self) -> int:
+        if len(DATAREPS) > PREDEFINED and self.engine.postpone(self._advance):
+            return POSTPONED  # a step may call the program's conversion functions
         self._resume(False)
         return FINISHED_JOB
 

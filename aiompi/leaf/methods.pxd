@@ -6,4 +6,4 @@ cdef extern from "Python.h":
 
 cdef class Method:
     cdef vectorcallfunc vectorcall, target
-    cdef object compiled, function
+    cdef object method, make_function, function, wrap_coroutine

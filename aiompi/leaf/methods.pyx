@@ -1,10 +1,14 @@
-"""`Method`: a compiled method that introspection takes for a Python function.
+"""`Method`: a public method that takes the engine lock, and passes for a Python function.
 
 ``unittest.mock`` knows a method only by ``isinstance(method, FunctionType)``. A Python wrapper would
 pass that test, and slow down every call. A `Method` passes it too, and calls the compiled code.
 """
 
+from cpython.iterator cimport PyIter_Check
 from cpython.object cimport PyObject
+from cpython.ref cimport Py_XDECREF
+
+from aiompi.leaf cimport lock
 
 import builtins  # Cython has a `classmethod` of its own
 from types import FunctionType
@@ -27,40 +31,62 @@ cdef extern from "Python.h":
     vectorcallfunc PyVectorcall_Function(object callable) noexcept
     void make_method_type(object type, Py_ssize_t vectorcall_offset)
     int set_type_attribute(object type, object name, object value) except -1
+    PyObject *PyObject_CallOneArg(PyObject *function, PyObject *argument) noexcept
 
 
 cdef class Method:
-    def __cinit__(self, compiled, function):
-        self.vectorcall = <vectorcallfunc><void *>call
-        self.target = PyVectorcall_Function(compiled)
+    def __cinit__(self, method, make_function, bint locks, wrap_coroutine):
+        self.vectorcall = <vectorcallfunc>(<void *>call_locked if locks else <void *>call)
+        self.target = PyVectorcall_Function(method)
         if self.target == NULL:
             self.target = <vectorcallfunc><void *>PyObject_Vectorcall
-        self.compiled = compiled
-        self.function = function
+        self.method, self.make_function, self.wrap_coroutine = method, make_function, wrap_coroutine
 
     def __get__(self, instance, owner):
-        return self.function if instance is None else PyMethod_New(self, instance)
+        return function_of(self) if instance is None else PyMethod_New(self, instance)
 
     def __call__(self, *args, **keywords):
-        return self.compiled(*args, **keywords)
+        return function_of(self)(*args, **keywords)
 
     def __getattribute__(self, name):
-        return FunctionType if name == "__class__" else getattr(self.function, name)
+        return FunctionType if name == "__class__" else getattr(function_of(self), name)
+
+
+cdef object function_of(Method method):
+    if method.function is None:  # on first use, since most programs look at none
+        method.function = method.make_function(method.method)
+    return method.function
 
 
 cdef PyObject *call(PyObject *method, PyObject **args, size_t count, PyObject *names) noexcept:
-    return (<Method>method).target(<PyObject *>(<Method>method).compiled, args, count, names)
+    return (<Method>method).target(<PyObject *>(<Method>method).method, args, count, names)
 
 
-cdef Method example = Method(None, None)
+cdef PyObject *call_locked(
+    PyObject *method, PyObject **args, size_t count, PyObject *names
+) noexcept:
+    cdef PyObject *wrapped
+    lock.enter()
+    cdef PyObject *result = call(method, args, count, names)
+    lock.leave()
+    # An `InlineCoroutine` is an iterator, and takes the lock itself. Other coroutines are none.
+    if result == NULL or (<Method>method).wrap_coroutine is None or PyIter_Check(<object>result):
+        return result
+    wrapped = PyObject_CallOneArg(<PyObject *>(<Method>method).wrap_coroutine, result)
+    Py_XDECREF(result)
+    return wrapped
+
+
+cdef Method example = Method(None, None, False, None)
 make_method_type(Method, <char *>&example.vectorcall - <char *><PyObject *>example)
 example = None  # code that looks through the collector's objects would take it for a function
 
 
-def replace_method(type owner, str name, function):
-    """Have ``owner.name`` be ``function``, while instances still call the compiled method."""
-    compiled = owner.__dict__[name]
-    if isinstance(compiled, builtins.classmethod):
-        set_type_attribute(owner, name, builtins.classmethod(Method(compiled.__func__, function)))
+def replace_method(type owner, str name, make_function, locks, wrap_coroutine):
+    """Make ``owner.name`` a `Method`. The class shows ``make_function(method)`` in its place."""
+    member = owner.__dict__[name]
+    if isinstance(member, builtins.classmethod):
+        method = builtins.classmethod(Method(member.__func__, make_function, locks, wrap_coroutine))
     else:
-        set_type_attribute(owner, name, Method(compiled, function))
+        method = Method(member, make_function, locks, wrap_coroutine)
+    set_type_attribute(owner, name, method)

@@ -1,14 +1,19 @@
 cdef extern from *:
     """
     static unaryfunc aiompi_step, aiompi_inner_of;
+    static void (*aiompi_enter)(void), (*aiompi_leave)(void);
 
     static PySendResult aiompi_send(PyObject *self, PyObject *value, PyObject **result) {
+        aiompi_enter();
         *result = aiompi_step(self);
-        if (*result != self) return *result ? PYGEN_RETURN : PYGEN_ERROR;
-        Py_DECREF(self);
-        PyObject *inner = aiompi_inner_of(self);
-        PySendResult outcome = PyIter_Send(inner, Py_None, result);
-        Py_DECREF(inner);
+        PySendResult outcome = *result ? PYGEN_RETURN : PYGEN_ERROR;
+        if (*result == self) {
+            Py_DECREF(self);
+            PyObject *inner = aiompi_inner_of(self);
+            outcome = PyIter_Send(inner, Py_None, result);
+            Py_DECREF(inner);
+        }
+        aiompi_leave();
         return outcome;
     }
 
@@ -23,7 +28,8 @@ cdef extern from *:
         return NULL;
     }
 
-    #define aiompi_add_send_slot(kind, step, inner_of) ( \\
+    #define aiompi_add_send_slot(kind, step, inner_of, enter, leave) ( \\
+        aiompi_enter = (enter), aiompi_leave = (leave), \\
         aiompi_step = (unaryfunc)(step), aiompi_inner_of = (unaryfunc)(inner_of), \\
         ((PyTypeObject *)(kind))->tp_as_async->am_send = aiompi_send, \\
         ((PyTypeObject *)(kind))->tp_iternext = aiompi_next)

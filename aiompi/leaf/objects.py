@@ -13,9 +13,16 @@ def references(value: object) -> int:
     return sys.maxsize
 
 
-def add_send_slot(kind: type, step: Callable[[Any], Any], inner_of: Callable[[Any], Any]) -> None:
+def add_send_slot(
+    kind: type,
+    step: Callable[[Any], Any],
+    inner_of: Callable[[Any], Any],
+    enter: Callable[[], None],
+    leave: Callable[[], None],
+) -> None:
     """Let ``await`` get its result from a compiled class without a `StopIteration`.
 
-    ``step(x)`` returns the result, or ``x`` to resume the coroutine ``inner_of(x)``. That must be
-    what ``__next__`` does, which uncompiled code goes on using. A module may call this once.
+    ``step(x)`` returns the result, or ``x`` to resume the coroutine ``inner_of(x)``. Both run
+    between ``enter()`` and ``leave()``. That must be what ``__next__`` does, which uncompiled code
+    goes on using. A module may call this once.
     """

@@ -15,6 +15,7 @@ import aiompi as MPI
 from aiompi.core.context_table import derive_id
 from aiompi.core.scopes import REMEMBERED_ABORTS, drop_messages
 from aiompi.errors import MPIError, PeerLeftError, ProcFailedError
+from aiompi.leaf import lock
 from aiompi.pool.pickling import size_of
 from aiompi.pool.protocol import (
     MANAGER_TAG,
@@ -140,7 +141,8 @@ class PoolManager:
             async with self.run_slots:
                 await self._wait_for_recovery()
                 while self.aborted:  # the caller could receive their messages until now
-                    drop_messages(self.context.peer_table, self.aborted.popleft())
+                    with lock.held:
+                        drop_messages(self.context.peer_table, self.aborted.popleft())
                 number = derive_id(self.context.id, "run_all", next(self.numbers))
                 self.running[number] = CallCounts(number, self.worker_count)
                 try:

@@ -24,6 +24,7 @@ import aiompi as MPI
 from aiompi.core.rank import Rank
 from aiompi.core.scopes import Scope, current_scope
 from aiompi.errors import MPIError
+from aiompi.leaf import lock
 from aiompi.pool.pickling import detached, pack, unpack
 from aiompi.pool.protocol import (
     MANAGER_TAG,
@@ -130,7 +131,8 @@ class Worker:
         sender = self.loop.create_task(self._send_loop(), name="Pool: sender")
         try:
             while message := await self.comm.recv(source=MANAGER, tag=MANAGER_TAG):
-                self._accept(message)
+                with lock.held:
+                    self._accept(message)
                 del message  # otherwise an idle worker would keep its last arguments alive
         except asyncio.CancelledError:
             # A signal stops the manager too. Its last message must not be reported as unreceived.

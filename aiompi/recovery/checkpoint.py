@@ -17,6 +17,7 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol
 
+from aiompi._util.coroutine import locked
 from aiompi.core.leave import CHECK_INTERVALS
 from aiompi.core.peer import CONTROL_CONTEXT
 from aiompi.core.rank import Rank
@@ -130,7 +131,7 @@ class Checkpoint:
             self._allow_connections()
             rank.checkpoint = None
             raise
-        self.driver = asyncio.create_task(self._drive(self._agree(self.second_tag)))
+        self.driver = asyncio.create_task(locked(self._drive(self._agree(self.second_tag))))
 
     def _error_if_rank_gone(self) -> MPIError | None:
         rank = self.rank

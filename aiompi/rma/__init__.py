@@ -5,7 +5,7 @@ call goes to its target's queue in origin.py. That reaches a rank on this host t
 and sends other ranks requests, which target.py serves. protocol.py has the formats.
 """
 
-from aiompi._util.introspection import mark_coroutine_methods
+from aiompi._util.introspection import make_entry_points
 from aiompi.rma.epochs import (
     LOCK_EXCLUSIVE,
     LOCK_SHARED,
@@ -55,4 +55,5 @@ __all__ = [
     "Win",
 ]
 
-mark_coroutine_methods(Win)
+_EPOCH_CALLS = "Post", "Start", "Complete", "Lock", "Unlock", "Lock_all", "Unlock_all"
+make_entry_points(Win, unlocked=["WinOperations", *(f"WinEpochs.{name}" for name in _EPOCH_CALLS)])

@@ -13,13 +13,15 @@ locks of all       `Lock_all`; no lock, and as `Lock`    `Unlock_all`
 """
 
 import asyncio
+import threading
+from collections import deque
 from collections.abc import Coroutine
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from typing import Any, Literal, Self
 
 from aiompi._util.arguments import integer
-from aiompi._util.coroutine import CallCoroutine
+from aiompi._util.coroutine import CallCoroutine, locked
 from aiompi.collectives.fingerprint import KIND
 from aiompi.comm.group import Group, members_of
 from aiompi.core.operation import Operation
@@ -377,27 +379,36 @@ class LockedBlock:
         self.arguments = rank, lock_type, assertion
         self.queue: OriginQueue | None = None
 
-    async def __aenter__(self) -> Any:
+    def __aenter__(self) -> Coroutine[Any, Any, Any]:
+        return locked(self._enter())
+
+    def __aexit__(self, kind: Any, error: Any, traceback: Any) -> Coroutine[Any, Any, None]:
+        return locked(self._exit(error))
+
+    async def _enter(self) -> Any:
         window = self.window = self.win._checked_window("locked")
         queue = window.queue_of("locked", "rank", self.arguments[0])
         if queue is None:
             await self.win.Lock(*self.arguments)
             return self.win
-        task = asyncio.current_task()
+        task = asyncio.current_task() if asyncio._get_running_loop() else threading.current_thread()
         if queue.locking_task is task:
             raise _locked_twice(window, queue)
         if queue.task_lock is None:
-            queue.task_lock = asyncio.Lock()
-        await queue.task_lock.acquire()
+            queue.task_lock = deque()
+        turn = Operation(window.engine, "locked", window.context.rank, queue.rank, 0)
+        queue.task_lock.append(turn)
         try:
+            if len(queue.task_lock) > 1:
+                await turn.wait()
             await self.win.Lock(*self.arguments)
         except BaseException:
-            queue.task_lock.release()
+            _end_turn(queue.task_lock, turn)
             raise
         self.queue, queue.locking_task = queue, task
         return self.win
 
-    async def __aexit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    async def _exit(self, error: BaseException | None) -> None:
         queue, self.queue = self.queue, None
         if queue is None:
             return
@@ -412,7 +423,13 @@ class LockedBlock:
                 self.window.release_lock("Unlock", queue)
         finally:
             queue.locking_task = None
-            queue.task_lock.release()
+            _end_turn(queue.task_lock, queue.task_lock[0])
+
+
+def _end_turn(turns: "deque[Operation]", turn: Operation) -> None:
+    turns.remove(turn)
+    if turns and not turns[0].done:
+        turns[0].finish(None)
 
 
 class WinEpochs(WinOperations):

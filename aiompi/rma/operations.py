@@ -12,7 +12,7 @@ from aiompi.core.requests import Request
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.decoder import decode_spec, parse_buffer
 from aiompi.errors import MPIError
-from aiompi.leaf import objects, threads
+from aiompi.leaf import objects
 from aiompi.leaf.window import fence
 from aiompi.ops.op import NO_OP, SUM, Op
 from aiompi.ops.reducer import OpBase
@@ -30,14 +30,14 @@ class WinOperations:
     _window: WindowState | None
 
     def _live(self, name: str) -> WindowState:
-        """Return the window, or raise if it was freed or this thread may not use it."""
+        """Return the window, or raise if it was freed or its rank has left."""
         return self._checked_window(name)
 
     def _checked_window(self, name: str) -> WindowState:
         window = self._window
         if window is None or window.freed:
             raise freed_error(name)
-        if window.engine.thread != threads.get_ident():
+        if not window.engine.thread:
             window.comm._live()
         return window
 

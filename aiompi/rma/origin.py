@@ -9,7 +9,6 @@ into a batch, which leaves with the next request that wants one, or in the next 
 the flush or unlock after them take one frame and one round trip.
 """
 
-import asyncio
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
@@ -148,8 +147,10 @@ class OriginQueue(DirectTarget):
         self.native_atomics = False
         self.lock: bool | None = None
         """None if no lock is held or awaited, False if ``MODE_NOCHECK`` skipped it, else True."""
-        self.task_lock: asyncio.Lock | None = None
-        self.locking_task: asyncio.Task[Any] | None = None
+        self.task_lock: deque[Operation] | None = None
+        """The turns of the `Win.locked` blocks of this target. The first is inside its block."""
+        self.locking_task: object = None
+        """The task or the thread of that block."""
         self.batch: Buffer | None = None
         self.batch_size = self.batch_sends = self.batch_bytes = 0
         self.batch_job_due = False

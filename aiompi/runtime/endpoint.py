@@ -198,7 +198,7 @@ class Endpoint:
 
     def close_in_child(self) -> None:
         """After a fork: close the child's copies of the sockets, and nothing else."""
-        self.engine.loop, self.engine.thread, self.engine.jobs = None, 0, []
+        self.engine.close_in_child()
         for rank in self.ranks.values():
             rank.closed = True
         self._close_transports()

@@ -14,19 +14,22 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from aiompi._util.coroutine import with_asyncio
+from aiompi._util.introspection import entry_point
 from aiompi.comm.base import current_rank, simulated_rank
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
 from aiompi.comm.environment import THREAD_MULTIPLE, Query_thread
 from aiompi.counters import flatten, reset_counters
 from aiompi.diagnostics.unawaited import explain_misplaced_await
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, MPIError
+from aiompi.leaf import lock
 from aiompi.runtime.session import Session, counts
 
 T = TypeVar("T")
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_locks: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock]
-_locks = weakref.WeakKeyDictionary()
+_changing: concurrent.futures.Future[None] | None = None
+"""Set while a task, on any loop, joins or leaves."""
 _previous_handlers: dict[int, Any] = {}
 """The signal handlers that `run` has replaced."""
 
@@ -43,7 +46,7 @@ _users: "weakref.WeakKeyDictionary[Session, Users]" = weakref.WeakKeyDictionary(
 
 async def hold_job() -> Session:
     """Join the job for an `aiompi.Session`. `release_job` undoes it."""
-    session = (await _join(True, for_world=False))[0]
+    session = (await with_asyncio(_join(True, for_world=False)))[0]
     _users[session].sessions += 1
     return session
 
@@ -56,8 +59,26 @@ async def release_job(session: Session) -> None:
         await leave()
 
 
-def _join_lock() -> asyncio.Lock:
-    return _locks.setdefault(asyncio.get_running_loop(), asyncio.Lock())
+@contextlib.asynccontextmanager
+async def _join_lock() -> AsyncIterator[None]:
+    global _changing
+    while _changing is not None:
+        await asyncio.wrap_future(_changing)
+    ours = _changing = concurrent.futures.Future()
+    ours.set_running_or_notify_cancel()
+    try:
+        yield
+    finally:
+        _changing = None
+        ours.set_result(None)
+
+
+def _forget_join_lock() -> None:
+    global _changing
+    _changing = None
+
+
+os.register_at_fork(after_in_child=_forget_join_lock)
 
 
 async def _join(allow_pickle: bool, for_world: bool = True) -> tuple[Session, bool]:
@@ -68,30 +89,17 @@ async def _join(allow_pickle: bool, for_world: bool = True) -> tuple[Session, bo
             session = Session(allow_pickle)
             await session.open()
         else:
-            _move_to_running_loop(session)
+            session.rank.engine.drive_from_running_loop()
         _users.setdefault(session, Users()).world |= for_world
         return session, began
-
-
-def _move_to_running_loop(session: Session) -> None:
-    """Take the session over from a loop that has stopped."""
-    loop = session.rank.engine.loop
-    if loop is not asyncio.get_running_loop() and not session.rank.closed:
-        if loop is not None and loop.is_running():
-            raise MPIError(
-                "this process has joined its job on another thread's event loop; "
-                "use aiompi.from_thread to reach it"
-            )
-        session.attach()
 
 
 async def join(*, allow_pickle: bool = True) -> Intracomm:
     """Join the job, and wait until every rank has. Without a launcher, the job has one rank.
 
     Use it where `run` and `world` don't fit, as in a notebook. A second call returns the same
-    world, and one `leave` ends it. If the first event loop has stopped, a call on another loop
-    moves the rank there. A process may join again after it has left, if every rank does. No message
-    carries over.
+    world, and one `leave` ends it. After it, any event loop in any thread may make calls. A process
+    may join again after it has left, if every rank does. No message carries over.
 
     Args:
         allow_pickle: If false, this rank neither sends nor loads pickles. A later call can't allow
@@ -101,15 +109,14 @@ async def join(*, allow_pickle: bool = True) -> Intracomm:
         ``COMM_WORLD``.
 
     Raises:
-        MPIError: A setting is invalid, a transport that was asked for is not available, or the
-            process has joined on another thread's running loop.
+        MPIError: A setting is invalid, or a transport that was asked for is not available.
         ProcFailedError: A rank died before it had joined.
 
     If cancelled, the rank has not joined.
     """
     if simulated_rank.get() or Session.current:
         await asyncio.sleep(0)  # otherwise a loop of these calls would let no other task run
-    rank = simulated_rank.get() or (await _join(allow_pickle))[0].rank
+    rank = simulated_rank.get() or (await with_asyncio(_join(allow_pickle)))[0].rank
     rank.codec.allow_pickle &= allow_pickle
     return COMM_WORLD
 
@@ -134,11 +141,10 @@ async def leave() -> None:
     """
     session = Session.current
     if simulated_rank.get() is None and session is not None:
-        _move_to_running_loop(session)
         users = _users.setdefault(session, Users())
         users.world = False
         if not users.sessions:
-            await _leave(session, None)
+            await with_asyncio(_leave(session, None))
             return
     await asyncio.sleep(0)
 
@@ -201,7 +207,7 @@ async def world(*, allow_pickle: bool = True) -> AsyncIterator[Intracomm]:
     """
     rank, began = simulated_rank.get(), False
     if rank is None:
-        session, began = await _join(allow_pickle)
+        session, began = await with_asyncio(_join(allow_pickle))
         rank = session.rank
     if not began:
         codec = rank.codec
@@ -211,13 +217,14 @@ async def world(*, allow_pickle: bool = True) -> AsyncIterator[Intracomm]:
         finally:
             codec.allow_pickle = allowed
         return
-    session.unawaited_calls.task = asyncio.current_task()
+    if lock.mode() == lock.ON_LOOP:
+        session.unawaited_calls.task = asyncio.current_task()
     try:
         yield COMM_WORLD
     except BaseException as cause:
-        await _leave(session, cause)
+        await with_asyncio(_leave(session, cause))
         raise
-    await _leave(session, None)
+    await with_asyncio(_leave(session, None))
 
 
 def run(
@@ -324,6 +331,7 @@ def _restore_handlers_after_fork() -> None:
     os.register_at_fork(before=hold, after_in_parent=release, after_in_child=in_child)
 
 
+@entry_point
 def stats(*, reset: bool = False) -> dict[str, int]:
     """This rank's message counters since it last joined. They can still be read after it leaves.
 

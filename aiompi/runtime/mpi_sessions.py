@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from aiompi._util.arguments import below
 from aiompi._util.handles import HandleMethods
+from aiompi._util.introspection import make_entry_points
 from aiompi.comm.base import simulated_rank
 from aiompi.comm.buffered import SendBuffer
 from aiompi.comm.environment import Query_thread
@@ -185,4 +186,5 @@ class Session(HandleMethods, ErrhandlerMethods):
         return await self._open("Iflush_buffer").send_buffer.start_flush()
 
 
+make_entry_points(Session)
 SESSION_NULL = Session()

@@ -22,12 +22,15 @@ from aiompi.comm.jobs import PARENT_VARIABLE
 from aiompi.config import Settings
 from aiompi.core import progress
 from aiompi.core.leave import LeaveOperation
+from aiompi.core.operation import Waiter
 from aiompi.core.progress import ProgressEngine, is_oversubscribed
+from aiompi.core.progress_thread import ProgressThread
 from aiompi.core.rank import Rank
 from aiompi.counters import Counters, flatten, new_counters
 from aiompi.diagnostics import unawaited
 from aiompi.errors import MPIError
-from aiompi.runtime.wiring import LazyDeadlockWatch, LoopEndWatch, wire_rank
+from aiompi.leaf import lock
+from aiompi.runtime.wiring import watch_for_deadlocks, wire_rank
 from aiompi.transports import selection
 from aiompi.transports.table import PeerId
 
@@ -97,7 +100,7 @@ class UnawaitedCalls:
 
 
 class Session:
-    """This process's `Rank`, connected to the launcher, the event loop and the interpreter."""
+    """This process's `Rank`, connected to the launcher, the progress thread and the interpreter."""
 
     current: ClassVar["Session | None"] = None
     has_left: ClassVar[bool] = False
@@ -136,8 +139,7 @@ class Session:
         wire_rank(self.rank)
         self.rank.peer_table.job, self.rank.peer_table.has_notices = job, launcher.brings_notices
         self.unawaited_calls = UnawaitedCalls()
-        self.loop_end = LoopEndWatch()
-        self.deadlock_watch = LazyDeadlockWatch(self.rank, launcher)
+        self.progress_thread: ProgressThread | None = None
 
     async def open(self) -> None:
         """Start the transports, wait for the other ranks, and become the current session."""
@@ -153,14 +155,26 @@ class Session:
         joined[:] = [self.rank]
         COMM_WORLD._context, COMM_SELF._context = self.rank.world, self.rank.alone
         unawaited.install(self.unawaited_calls.handle)
-        self.rank.engine.control_callbacks += [self._read_rank_exits, unawaited.restore_filter]
+        self.rank.engine.control_callbacks += [self._read_rank_exits, _restore_filter]
         self.attach()
+        watch_for_deadlocks(self.rank, self.launcher)
+        if self.settings.progress:
+            self._start_progress_thread()
         if self.settings.stall_after or "span" in self.launcher.wanted:
             from aiompi.diagnostics.monitor import start_monitoring
 
             start_monitoring(self.rank, self.launcher)
         if PARENT_VARIABLE in os.environ:
             await self._connect_to_parent()
+
+    def _start_progress_thread(self) -> None:
+        try:
+            self.progress_thread = ProgressThread(self.rank.engine)
+        except (OSError, RuntimeError) as error:
+            self.close(clean=False)
+            raise MPIError(
+                f"can't start the progress thread: {error}; AIOMPI_PROGRESS=off does without it"
+            ) from error
 
     async def _connect_to_parent(self) -> None:
         from aiompi.dynamic.spawn import connect_to_parent
@@ -200,26 +214,12 @@ class Session:
                     warn_once(f"{reason}; using the other transports")
 
     def attach(self) -> None:
-        """Move to the running loop."""
+        """Watch the transports and the launcher, from the running loop at first."""
         engine = self.rank.engine
         engine.detach()
         engine.attach(asyncio.get_running_loop())
         engine.watch(self.launcher.fileno())
         engine.call_later(0, self._read_rank_exits)
-        self.loop_end.watch(self._on_loop_end)
-        self.deadlock_watch.start()
-
-    def _on_loop_end(self) -> None:
-        """``asyncio.run`` is ending. The next call on another loop moves the rank there."""
-        engine = self.rank.engine
-        thread = engine.thread
-        if not self.rank.closed:
-            engine.detach()
-            engine.thread, engine.find_loop = thread, self._find_loop
-
-    def _find_loop(self) -> None:
-        if asyncio._get_running_loop() is not None:
-            self.attach()
 
     def _read_rank_exits(self) -> None:
         for rank_exit in self.launcher.poll():
@@ -256,16 +256,18 @@ class Session:
         )
 
     async def _flush(self, operation: LeaveOperation, limited: bool) -> None:
-        done = asyncio.Event()
-        operation.watch(done.set)
+        async def until_done() -> None:
+            while not operation.done:
+                await Waiter(operation, False)
+
         try:
             operation.begin()
             if not limited:
-                await done.wait()
+                await until_done()
         finally:
             try:
                 async with asyncio.timeout(self.settings.grace):
-                    await done.wait()
+                    await until_done()
             except TimeoutError:
                 pass
             finally:
@@ -292,9 +294,9 @@ class Session:
 
     def _fail_if_stopped(self) -> None:
         """An exception ends the program. Fail the rank, unless a loop in a thread still runs it."""
-        loop = self.rank.engine.loop
-        if Session.current is self and (loop is None or not loop.is_running()):
-            self.leave_without_loop(failed=True)
+        with lock.held:
+            if Session.current is self and not self.rank.engine.running_loops():
+                self.leave_without_loop(failed=True)
 
     def _poll_until(self, operation: LeaveOperation, deadline: float) -> None:
         while not (operation.done or self.rank.closed) and time.monotonic() < deadline:
@@ -310,7 +312,9 @@ class Session:
         if Session.current is not self:
             return
         self._unregister()
-        self.deadlock_watch.stop()
+        self.stop_progress_thread()
+        self.rank.engine.set_check(None)
+        self.rank.engine.on_wakeup = self.launcher.on_question = None
         Session.has_left = True
         Session.last_counters = UNUSED_COUNTERS | self.rank.connections.counters
         try:
@@ -321,37 +325,50 @@ class Session:
         finally:
             self.rank.close("this rank left the job")
 
+    def stop_progress_thread(self) -> None:
+        """From now on, only calls and their drivers advance the rank."""
+        thread, self.progress_thread = self.progress_thread, None
+        if thread is not None:
+            thread.stop()
+
     def _unregister(self) -> None:
         Session.current = COMM_WORLD._context = COMM_SELF._context = None
         self.launcher.before_failure = None
         joined.clear()
         self.unawaited_calls.task = None
         unawaited.uninstall(self.unawaited_calls.handle)
-        self.loop_end.unwatch()
 
     def close_in_child(self) -> None:
         """After a fork: close the child's copies of the sockets, and nothing else."""
         self._unregister()
-        engine = self.rank.engine
-        engine.loop, engine.thread, engine.transports, engine.control_callbacks = None, 0, [], []
-        engine.jobs, engine.tracer, engine.find_loop = [], None, None
+        if self.progress_thread is not None:
+            self.progress_thread.close_pipe()
+        self.rank.engine.close_in_child()
+        self.rank.engine.transports = []
         self.rank.connections.finalize()
+
+
+def _restore_filter() -> None:
+    if lock.mode() != lock.BACKGROUND:  # the program may be in the middle of changing the filters
+        unawaited.restore_filter()
 
 
 @functools.cache
 def install_process_hooks() -> None:
     """Handle a fork, and a program that ends without leaving."""
-    atexit.register(_on_exit)
+    atexit.register(leave_at_exit)
     os.register_at_fork(after_in_child=_on_fork)
 
 
-def _on_exit() -> None:
-    session = Session.current
-    if session is None:
-        return
-    if session.unawaited_calls.error is not None:
-        session.launcher.abort(1)
-    session.leave_without_loop(failed=getattr(sys, "last_value", None) is not None)
+def leave_at_exit() -> None:
+    """Leave the job, if the program has not."""
+    with lock.held:
+        session = Session.current
+        if session is None:
+            return
+        if session.unawaited_calls.error is not None:
+            session.launcher.abort(1)
+        session.leave_without_loop(failed=getattr(sys, "last_value", None) is not None)
 
 
 def _on_fork() -> None:

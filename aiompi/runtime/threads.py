@@ -1,4 +1,4 @@
-"""`from_thread`: how other threads call aiompi, which runs on the rank's event loop."""
+"""`from_thread`: how a thread starts a call on an event loop, and gets a future for it."""
 
 import asyncio
 import concurrent.futures
@@ -29,7 +29,8 @@ def from_thread(
 ) -> "concurrent.futures.Future[Any]":
     """Call ``function`` on the rank's event loop, from another thread.
 
-    A thread that calls a communication method directly gets an error, and must use this::
+    That is the earliest loop that made a call and is still open. A thread can also await calls on
+    a loop of its own, or use `aiompi.blocking`, which is much faster. ::
 
         aiompi.from_thread(comm.Allreduce, part, total, op=aiompi.SUM).result()
 

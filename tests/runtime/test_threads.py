@@ -1,4 +1,4 @@
-"""Other threads reach a rank through `from_thread`, and are told so when they try another way."""
+"""A thread starts calls on a rank's event loop through `from_thread`."""
 
 import asyncio
 import concurrent.futures
@@ -80,19 +80,6 @@ def test_a_call_that_is_pending_when_the_rank_leaves_fails_and_frees_its_thread(
     future = MPI.run(lambda comm: asyncio.to_thread(submit, comm))
     with pytest.raises(MPI.MPIError, match="left the job"):
         future.result(0)
-
-
-@alone
-async def test_every_other_way_from_a_thread_points_to_from_thread(comm):
-    for call in (
-        comm.iprobe,
-        lambda: asyncio.run(comm.send(1, 0)),
-        lambda: asyncio.run(MPI.join()),
-        lambda: asyncio.run(MPI.leave()),
-    ):
-        with pytest.raises(MPI.MPIError, match="from_thread"):
-            await asyncio.to_thread(call)
-    assert await comm.sendrecv("unharmed", 0) == "unharmed"
 
 
 @alone

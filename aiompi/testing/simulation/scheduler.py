@@ -21,6 +21,7 @@ from random import Random
 from typing import Any, Protocol
 
 from aiompi.core.progress import ProgressEngine
+from aiompi.leaf import lock
 
 THREAD_NAME = "aiompi simulation"
 FREE_TURNS = 128
@@ -277,9 +278,11 @@ class Scheduler:
         run_queue, task = self.running, asyncio.current_task(loop)
         if task is not None:
             asyncio._leave_task(loop, task)
+        token = lock.release_all()  # the other ranks go on in another thread
         try:
             self._park(run_queue)
         finally:
+            lock.reacquire(token)
             if task is not None:
                 asyncio._enter_task(loop, task)
 

@@ -1,0 +1,154 @@
+"""The engine lock. A thread holds it while it reads or changes the state of any rank.
+
+It is re-entrant, and is never held across an ``await`` or a sleep. There is one for the process,
+because free lists and other module-level state are shared by all ranks in it.
+
+This is the version without a compiler. ``lock.pyx`` has the same functions, and a free lock costs
+it only a compare.
+"""
+
+import gc
+import os
+import select
+import threading
+from collections.abc import Sequence
+
+ON_LOOP, BLOCKED, BACKGROUND = range(3)
+"""The holder's mode: an ordinary call, a call that `block_on` steps, or the progress thread."""
+ENTERED, STOP = b"e", b"s"
+"""What is written to the pipe of `wait_until_idle`."""
+
+_lock = threading.RLock()
+_depth = _activity = 0
+_mode = ON_LOOP
+_collector_paused = False
+_pipe = -1
+
+
+def enter() -> None:
+    """Take the lock. While another thread has it, wait without the GIL."""
+    _lock.acquire()
+    _on_entry()
+
+
+def try_enter() -> bool:
+    """Take the lock, unless another thread has it."""
+    if not _lock.acquire(blocking=False):
+        return False
+    _on_entry()
+    return True
+
+
+def _on_entry() -> None:
+    global _depth, _pipe
+    _depth += 1
+    if _pipe >= 0:
+        pipe, _pipe = _pipe, -1
+        os.write(pipe, ENTERED)
+
+
+def leave() -> None:
+    """Undo one `enter`."""
+    global _depth
+    _depth -= 1
+    _lock.release()
+
+
+class _Held:
+    def __enter__(self) -> None:
+        enter()
+
+    def __exit__(self, *details: object) -> None:
+        leave()
+
+
+held = _Held()
+"""Holds the lock for a ``with`` block."""
+
+
+def is_wanted() -> bool:
+    """Whether another thread is known to wait for the lock."""
+    return False
+
+
+def mode() -> int:
+    """The mode of this thread. It is `ON_LOOP` unless the thread holds the lock."""
+    return _mode if _mode and _lock._is_owned() else ON_LOOP  # type: ignore[attr-defined]
+
+
+def set_mode(wanted: int) -> int:
+    """Return the mode before, which the holder must set again before it leaves.
+
+    `BLOCKED` pauses the garbage collector. A finalizer of a blocking program may communicate, and
+    so must not run in the middle of another call.
+    """
+    global _mode, _collector_paused
+    old, _mode = _mode, wanted
+    if wanted == BLOCKED and old != BLOCKED:
+        _collector_paused = gc.isenabled()
+        gc.disable()
+    elif wanted != BLOCKED and _collector_paused:
+        _collector_paused = False
+        gc.enable()
+    return old
+
+
+def release_all() -> int:
+    """Give up the lock, however often this thread has entered. Returns a token for `reacquire`."""
+    if not _lock._is_owned():  # type: ignore[attr-defined]
+        return 0
+    token = _depth << 2 | set_mode(ON_LOOP)
+    for _ in range(token >> 2):
+        leave()
+    return token
+
+
+def reacquire(token: int) -> None:
+    """Undo `release_all`."""
+    for _ in range(token >> 2):
+        enter()
+    if token:
+        set_mode(token & 3)
+
+
+def note_activity() -> None:
+    """A call or a driver advances the engine, so the progress thread is not needed."""
+    global _activity
+    _activity += 1
+
+
+def notify_on_entry(pipe: int) -> None:
+    """Have the next entry write `ENTERED` to ``pipe``. -1 undoes that."""
+    global _pipe
+    _pipe = pipe
+
+
+def wait_until_idle(descriptors: Sequence[int], timeout: int, tick: int, at_once: bool) -> bool:
+    """Sleep until a descriptor is readable, and then until a ``tick`` passes without activity.
+
+    Times are milliseconds. With ``at_once`` the tick is left out if there was no activity during
+    the sleep. The first descriptor is a pipe, which is read. False means that it brought `STOP`.
+    """
+    everything, pipe = select.poll(), select.poll()
+    for descriptor in descriptors:
+        everything.register(descriptor, select.POLLIN)
+    pipe.register(descriptors[0], select.POLLIN)
+    seen, wait = _activity, 0
+    everything.poll(timeout)
+    while True:
+        if pipe.poll(wait) and STOP in os.read(descriptors[0], 64):
+            return False
+        if (at_once or wait) and seen == _activity and _depth == 0:
+            return True
+        seen, wait = _activity, tick
+
+
+def _reset_in_child() -> None:
+    global _lock, _depth, _pipe
+    _pipe = -1
+    if not _lock._is_owned():  # type: ignore[attr-defined]
+        _lock, _depth = threading.RLock(), 0
+        set_mode(ON_LOOP)
+
+
+os.register_at_fork(after_in_child=_reset_in_child)

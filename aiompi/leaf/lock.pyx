@@ -1,0 +1,227 @@
+"""The engine lock. ``lock.py`` describes each function.
+
+The GIL guards this state: nothing here lets go of it between a test and a store. Only a thread that
+has to wait uses a lock of the system. The first time that it is woken it competes with the others,
+so that two busy threads don't change places at every call. The second time it is handed the lock.
+"""
+
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from cpython.pythread cimport (
+    WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock,
+    PyThread_release_lock, PyThread_type_lock,
+)
+from libc.string cimport memchr
+from posix.unistd cimport read, write
+
+import os
+
+cdef extern from "Python.h":
+    """
+    #include <pthread.h>
+    #if PY_VERSION_HEX < 0x030D0000
+    #define Py_IsFinalizing _Py_IsFinalizing
+    #endif
+    #define this_thread() ((size_t)pthread_self())
+    #define peek(word) __atomic_load_n(word, __ATOMIC_RELAXED)
+    #define poke(word, value) __atomic_store_n(word, value, __ATOMIC_RELAXED)
+    """
+    size_t this_thread()
+    size_t peek(size_t *word) nogil
+    void poke(size_t *word, size_t value)
+    bint unlikely(bint condition)
+    bint Py_IsFinalizing()
+    int PyGC_Disable()
+    int PyGC_Enable()
+
+cdef extern from "poll.h" nogil:
+    cdef struct pollfd:
+        int fd
+        short events, revents
+    int poll(pollfd *entries, unsigned long count, int timeout)
+    short POLLIN
+
+cdef struct Queued:
+    size_t thread
+    PyThread_type_lock wakeup
+    bint passed_over
+    Queued *next
+
+cdef size_t owner = 0, activity = 0  # the progress thread reads these two without the GIL
+cdef long depth = 0
+cdef int current_mode = ON_LOOP, notified_pipe = -1
+cdef bint collector_paused = False
+cdef Queued *queue = NULL
+
+globals().update(ON_LOOP=ON_LOOP, BLOCKED=BLOCKED, BACKGROUND=BACKGROUND, STOP=b"s")
+
+
+cpdef void enter() noexcept:
+    global depth
+    cdef size_t thread = this_thread()
+    if unlikely(owner != 0 and owner != thread):
+        wait_for_owner(thread)
+    poke(&owner, thread)
+    depth += 1
+    if unlikely(notified_pipe >= 0):
+        notify()
+
+
+cdef void notify() noexcept:
+    global notified_pipe
+    write(notified_pipe, b"e", 1)
+    notified_pipe = -1
+
+
+cdef void wait_for_owner(size_t thread) noexcept:
+    cdef Queued entry
+    cdef Queued **place
+    if Py_IsFinalizing():  # the owner will never run again
+        forget_other_threads()
+        return
+    entry.thread, entry.passed_over, entry.wakeup = thread, False, PyThread_allocate_lock()
+    PyThread_acquire_lock(entry.wakeup, WAIT_LOCK)
+    while owner != 0 and owner != thread:
+        place = &queue
+        while place[0] != NULL and not entry.passed_over:
+            place = &place[0].next
+        entry.next, place[0] = place[0], &entry
+        with nogil:
+            PyThread_acquire_lock(entry.wakeup, WAIT_LOCK)
+        entry.passed_over = True
+    PyThread_free_lock(entry.wakeup)
+
+
+cpdef bint try_enter() noexcept:
+    if owner != 0 and owner != this_thread():
+        return False
+    enter()
+    return True
+
+
+cpdef void leave() noexcept:
+    global depth
+    depth -= 1
+    if depth == 0:
+        poke(&owner, 0)
+        if unlikely(queue != NULL):
+            wake_first()
+
+
+cdef void wake_first() noexcept:
+    global queue
+    cdef Queued *first = queue
+    if Py_IsFinalizing():
+        queue = NULL
+        return
+    queue = first.next
+    if first.passed_over:
+        poke(&owner, first.thread)
+    PyThread_release_lock(first.wakeup)
+
+
+cdef class Held:
+    def __enter__(self):
+        enter()
+
+    def __exit__(self, kind, error, traceback):
+        leave()
+
+
+held = Held()
+
+
+cpdef bint is_wanted() noexcept:
+    return queue != NULL
+
+
+cpdef int mode() noexcept:
+    return ON_LOOP if current_mode == ON_LOOP or owner != this_thread() else current_mode
+
+
+cpdef int set_mode(int wanted) noexcept:
+    global current_mode, collector_paused
+    cdef int old = current_mode
+    current_mode = wanted
+    if wanted == BLOCKED and old != BLOCKED:
+        collector_paused = PyGC_Disable()
+    elif wanted != BLOCKED and collector_paused:
+        collector_paused = False
+        PyGC_Enable()
+    return old
+
+
+cpdef long release_all() noexcept:
+    global depth
+    if owner != this_thread():
+        return 0
+    cdef long token = depth << 2 | set_mode(ON_LOOP)
+    depth = 1
+    leave()
+    return token
+
+
+cpdef void reacquire(long token) noexcept:
+    global depth
+    if token:
+        enter()
+        depth = token >> 2
+        set_mode(token & 3)
+
+
+cpdef void note_activity() noexcept:
+    poke(&activity, activity + 1)
+
+
+def notify_on_entry(int pipe):
+    global notified_pipe
+    notified_pipe = pipe
+
+
+def wait_until_idle(descriptors, int timeout, int tick, bint at_once):
+    cdef size_t count = len(descriptors), index
+    cdef pollfd *entries = <pollfd *>PyMem_Malloc(count * sizeof(pollfd))
+    cdef bint is_idle
+    if entries == NULL:
+        raise MemoryError
+    try:
+        for index in range(count):
+            entries[index].fd, entries[index].events = descriptors[index], POLLIN
+        with nogil:
+            is_idle = sleep_until_idle(entries, count, timeout, tick, at_once)
+        return is_idle
+    finally:
+        PyMem_Free(entries)
+
+
+cdef bint sleep_until_idle(
+    pollfd *entries, size_t count, int timeout, int tick, bint at_once
+) noexcept nogil:
+    cdef char data[64]
+    cdef size_t seen = peek(&activity)
+    cdef Py_ssize_t length
+    cdef int wait = 0
+    poll(entries, count, timeout)
+    while True:
+        if poll(entries, 1, wait) > 0:
+            length = read(entries[0].fd, data, sizeof(data))
+            if length <= 0 or memchr(data, c"s", length) != NULL:
+                return False
+        if (at_once or wait) and seen == peek(&activity) and peek(&owner) == 0:
+            return True
+        seen, wait = peek(&activity), tick
+
+
+cdef void forget_other_threads() noexcept:
+    global queue, depth, notified_pipe
+    queue, notified_pipe = NULL, -1
+    if owner != this_thread():
+        poke(&owner, 0)
+        depth = 0
+        set_mode(ON_LOOP)
+
+
+def _reset_in_child():
+    forget_other_threads()
+
+
+os.register_at_fork(after_in_child=_reset_in_child)
