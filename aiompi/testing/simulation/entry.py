@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from aiompi.comm.base import simulated_rank
-from aiompi.comm.communicator import Intracomm
+from aiompi.comm.communicator import COMM_SELF, COMM_WORLD, Intracomm
 from aiompi.diagnostics import unawaited
 from aiompi.errors import ArgumentTypeError, MPIError
 from aiompi.testing.options import DEFAULT_TIMEOUT
@@ -116,6 +116,8 @@ async def run_scenario(program: Callable[[Intracomm], Awaitable[T]], scenario: S
     __tracebackhide__ = True
     if simulated_rank.get() is not None:
         raise MPIError("a simulated rank can't start a simulation of its own")
+    # If this process has joined a job, these cache its contexts. Now each call must look.
+    COMM_WORLD._context = COMM_SELF._context = None
     loop = asyncio.get_running_loop()
     ended: asyncio.Future[None] = loop.create_future()
 
