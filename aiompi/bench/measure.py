@@ -194,7 +194,7 @@ class Bench:
         arguments = dict(row.arguments)
         if "turns" in inspect.signature(row.probe).parameters:
             arguments["turns"] = self.turns
-        with serving(self.own.server(row.setup), self.timeout) as job:
+        with serving(self.own.server(row.setup), self.timeout + row.extra_time) as job:
             name = f"{row.probe.__module__}:{row.probe.__name__}"
             replies = job.ask(probe=name, arguments=arguments)
         return max(Reading(*reply) for reply in replies if reply is not None)

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
-from aiompi.bench.probes import Reading, arrays, faults, memory, timing
+from aiompi.bench.probes import Reading, arrays, dask, faults, memory, timing
 from aiompi.bench.runners import Setup
 from aiompi.bench.workloads.base import Workload
 from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
@@ -96,6 +96,8 @@ class ProbeRow(Row):
     limit: Limit
     needs_memory: int = 0
     """The row is skipped on a machine with fewer bytes available."""
+    extra_time: float = 0
+    """Seconds that it may take beyond ``--timeout``."""
 
 
 SPEED_ROWS: list[SpeedRow | LaunchRow] = [
@@ -306,6 +308,23 @@ ROWS: list[SpeedRow | LaunchRow | SizeRow | ProbeRow] = [
             ("Write_all of cyclic doubles", CyclicWrite),
             ("Read_all of cyclic doubles", CyclicRead),
         ]
+    ),
+    ProbeRow(
+        Setup("shm", ranks=1),
+        "Dask against tcp://, 64 MiB between workers",
+        dask.transfer,
+        {"size": 64 * MIB},
+        Limit(0.5, "x"),
+        needs_memory=GIB,
+    ),
+    ProbeRow(
+        Setup("shm", ranks=1),
+        "Dask against tcp://, 10,000 tiny tasks",
+        dask.tiny_tasks,
+        {"count": 10_000, "repeats": 2},
+        Limit(1, "x"),
+        needs_memory=GIB,
+        extra_time=180,
     ),
     *probe_rows(TCP),
     *(

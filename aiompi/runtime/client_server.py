@@ -19,9 +19,11 @@ import re
 import socket
 from _blake2 import blake2b
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
+from aiompi._util.introspection import entry_point
 from aiompi._util.sockets import name_address
 from aiompi.comm.communicator import Intercomm
 from aiompi.comm.constructors import new_context, new_handle
@@ -109,6 +111,15 @@ class Connection:
         """Whether the other side has closed or died. What it sent before can still be received."""
         return self._rank.other.gone_error is not None
 
+    @entry_point
+    def when_peer_gone(self, callback: Callable[[], None]) -> None:
+        """Have the loop call back once `peer_gone` is true. It may call more than once."""
+        soon = partial(self._rank.endpoint.loop.call_soon_threadsafe, callback)
+        self._rank.failures.callbacks[soon] = None  # type: ignore[index]
+        if self.peer_gone:
+            soon()
+
+    @entry_point
     async def close(self) -> None:
         """Fail the pending receives, finish the started sends, and close.
 
@@ -132,6 +143,7 @@ class Connection:
         finally:
             self.abort()
 
+    @entry_point
     def abort(self) -> None:
         """Close at once. Pending calls fail, and the other side gets `ProcFailedError`."""
         self._rank.close("the connection was closed")
@@ -154,6 +166,7 @@ class Handshake:
         local, peer = map(port.writer.get_extra_info, ("sockname", "peername"))
         self.addresses = name_address(local), name_address(peer)
 
+    @entry_point
     async def run(self) -> Connection:
         """Return the connection, or raise `PortConnectionError`. It closes the port connection."""
         with contextlib.closing(self.port), Endpoint.of_running_loop(self.settings) as endpoint:
@@ -362,7 +375,7 @@ async def listen(
             sock = ports.listen_on([host], number)[0]
         except (OSError, UnicodeError) as error:
             if number == numbers[-1] or getattr(error, "errno", 0) != errno.EADDRINUSE:
-                raise MPIError(f"can't listen at {address}: {error}", ErrorClass.PORT) from None
+                raise MPIError(f"can't listen at {address}: {error}", ErrorClass.PORT) from error
         else:
             break
     return Listener(sock, host, secret, allow_pickle, settings)

@@ -12,6 +12,7 @@ import os
 import weakref
 from collections.abc import Callable
 
+from aiompi._util.introspection import entry_point
 from aiompi._util.sockets import is_unanswered
 from aiompi.config import Settings
 from aiompi.core.progress import ProgressEngine
@@ -59,6 +60,7 @@ class ConnectionRank(Rank):
         """Reach the other rank by ``transport``. ``window`` is the credit that it gives."""
         self.other.use_transport(transport, card, new_counters(transport.copies_directly), window)
 
+    @entry_point
     def watch_host(self) -> None:
         """From now on, end a TCP connection if the other host stops answering."""
         vc, timeout = self.other.vc, self.settings.host_timeout
@@ -118,7 +120,7 @@ class Endpoint:
     """It is open while it has a rank, or a connection is being made in its ``with`` block."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        self.settings, self.closed = settings, False
         self.loop = asyncio.get_running_loop()
         self.engine = ProgressEngine(None, settings.spin, False)
         self.engine.on_error = self.on_internal_error
@@ -128,7 +130,6 @@ class Endpoint:
         self.transports: dict[str, Transport | None] = {}
         """Those that have been asked for. None if one is not available."""
         self.connecting = 0
-        self.closed = False
 
     @classmethod
     def of_running_loop(cls, settings: Settings) -> "Endpoint":
@@ -202,6 +203,10 @@ class Endpoint:
         for rank in self.ranks.values():
             rank.closed = True
         self._close_transports()
+
+    def __del__(self) -> None:
+        if not self.closed:  # its loop has closed, and the program left a connection open
+            self.close_in_child()
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""Back ends through which other libraries use aiompi. Each needs its library installed."""
