@@ -18,6 +18,8 @@ CONTROL_FD = "_AIOMPI_CONTROL_FD"
 PLAIN = ("AIOMPI_RANK", "AIOMPI_SIZE", "AIOMPI_RENDEZVOUS", "AIOMPI_SECRET")
 VARIABLES = (PMI_FD, PMI_RANK, PMI_SIZE, LOCAL_SIZE, CONTROL_FD, *PLAIN)
 """What a rank removes once it has read them."""
+removed: dict[str, str] = {}
+"""Their values."""
 WANTED = "_AIOMPI_WANTED"
 """The kinds of optional message that our launcher asks for, with spaces between them."""
 TORCH = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -89,8 +91,10 @@ def find_job(environ: Mapping[str, str]) -> JobEnvironment | None:
 def claim(environ: MutableMapping[str, str]) -> None:
     """Make sure that no child of this process mistakes itself for this rank."""
     environ[CLAIMED] = "|".join(f"{name}={environ.get(name, '')}" for name in JOB_NAMES)
+    is_jobs_secret = bool(environ.get("AIOMPI_RENDEZVOUS"))  # otherwise it is a service's
     for variable in VARIABLES:
-        environ.pop(variable, None)
+        if variable in environ and (is_jobs_secret or variable != "AIOMPI_SECRET"):
+            removed[variable] = environ.pop(variable)
 
 
 def _is_new(found: _Variables, name: str) -> bool:

@@ -175,7 +175,8 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
 
         Args:
             port_name: What `Open_port` returned on the root. Only the root reads it.
-            info: May have a ``timeout`` in seconds. Only the root reads it.
+            info: May have a ``timeout`` in seconds, and the ``secret`` that `Open_port` was given.
+                Only the root reads it.
             root: The rank that owns the port.
             allow_pickle: If false, this rank neither sends nor loads pickles in any communicator
                 that has those processes as members.
@@ -211,11 +212,13 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
         """Connect to a port, and wait until its owner calls `Accept`. Collective.
 
         Both jobs must run the same version of aiompi. If they are on different hosts, set
-        ``AIOMPI_INTERFACE`` in both, for example to ``all``.
+        ``AIOMPI_INTERFACE`` in both, for example to ``all``. A communicator of one rank may also
+        connect to a port at which that rank accepts.
 
         Args:
             port_name: What `Open_port` or `Lookup_name` returned. Only the root reads it.
-            info: May have a ``timeout`` in seconds. Only the root reads it.
+            info: May have a ``timeout`` in seconds, and the ``secret`` of a port whose name holds
+                none. That defaults to ``AIOMPI_SECRET``. Only the root reads it.
             root: The rank that connects to the port.
             allow_pickle: As for `Accept`.
             tag: Separates this call from concurrent collectives on the communicator.

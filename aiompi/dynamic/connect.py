@@ -40,6 +40,7 @@ from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
 from aiompi.dynamic import ports
 from aiompi.dynamic.disconnect import wait_for_disconnects
+from aiompi.dynamic.own_port import SecondRank
 from aiompi.dynamic.port_connection import PortConnection, PortConnectionError
 from aiompi.dynamic.ports import timeout_hint
 from aiompi.dynamic.remote_processes import Credentials, RemoteProcesses
@@ -94,6 +95,7 @@ class ConnectCall:
         """For ``Spawn``, the number of ranks of each command."""
         self.offer: Any = None
         """In the client: the credentials that it last announced to its group."""
+        self.groups_overlap = False
         self.limit: float | None = None
         self.started_at = 0.0
         self.agree = same_arguments_call(
@@ -161,6 +163,7 @@ class ConnectCall:
                 announcement = await self._confirm(identifier, stack)
             await finish
             made = new_context(self.context, identifier, self.context.rank_map.members, remote)
+        self.remote_processes.closings.cover(made)
         return new_handle(made, Intercomm)
 
     def _announce_failure(self, identifier: int, remote: list[int], *details: Any) -> None:
@@ -254,6 +257,7 @@ class ConnectCall:
         """Check the other root's credentials, and prepare to announce them."""
         members = {Credentials(*each).process for each in _checked_credentials(theirs)}
         if len(members) < len(theirs) or not members.isdisjoint(self.context.rank_map.members):
+            self.groups_overlap = True
             raise PortConnectionError("a process would be in both groups")
         if connection.spans_hosts() and any(map(_listens_only_on_loopback, (ours[0], theirs[0]))):
             raise PortConnectionError(
@@ -382,5 +386,13 @@ def comm_connect(
             raise PortConnectionError("info has a secret that Open_port was not given")
         await within(limit, connect_call.accept_client(own), "nobody connected")
 
+    async def body() -> Intercomm:
+        try:
+            return await connect_call.run()
+        except MPIError:
+            if not (connect_call.groups_overlap and name == "Connect" and context.size == 1):
+                raise
+        return await comm_connect(SecondRank.alone(context), name, port, info, root, pickle, tag)
+
     connect_call = ConnectCall(context, name, root, pickle, tag, root_step)
-    return connect_call.start(connect_call.run)
+    return connect_call.start(body)

@@ -29,6 +29,7 @@ from aiompi.core.rank import Rank
 from aiompi.core.receive import Discard
 from aiompi.dynamic.remote_processes import RemoteProcesses
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError, PeerLeftError, ProcFailedError
+from aiompi.recovery.closing import DISCONNECTING, OPEN, Closings
 
 log = logging.getLogger("aiompi")
 
@@ -135,7 +136,18 @@ class DisconnectCall:
         return to_runs(sorted(remote - self.unneeded))
 
     async def run(self) -> None:
-        """Run the phases."""
+        """Run the phases. Meanwhile the other members' receives from this rank end."""
+        closings = self.owner.extension(Closings)
+        if closings is None:
+            return await self._run_phases()
+        closings.announce(self.context, DISCONNECTING)
+        try:
+            return await self._run_phases()
+        finally:
+            if not self.context.freed:
+                closings.announce(self.context, OPEN)
+
+    async def _run_phases(self) -> None:
         try:
             needs = await self._agree()
         except (PeerLeftError, ProcFailedError) as error:

@@ -15,6 +15,7 @@ from typing import Any
 from aiompi import config
 from aiompi._util.introspection import entry_point
 from aiompi._util.sockets import allow_backlog, expect_answers, listen_everywhere, name_address
+from aiompi.bootstrap import environment
 from aiompi.comm.communicator import COMM_SELF
 from aiompi.comm.info import INFO_NULL, Info, hints_of
 from aiompi.dynamic.port_connection import PortConnection, PortConnectionError
@@ -60,7 +61,7 @@ def secret_hint(hints: dict[str, str], call: str) -> bytes | None:
 def find_secret(given: Any, call: str) -> bytes:
     """The secret ``given``, or for None that in ``AIOMPI_SECRET``. Raises `ValueError` for none."""
     if given is None:
-        given = os.environ.get("AIOMPI_SECRET", "").strip()
+        given = {**environment.removed, **os.environ}.get("AIOMPI_SECRET", "").strip()
     if not isinstance(given, str | bytes):
         raise ArgumentTypeError(f"{call}: the secret is a {type(given).__name__}; give a str")
     if not given:

@@ -24,6 +24,7 @@ from aiompi.core.context import Context, RankMap
 from aiompi.core.context_table import RankExtension
 from aiompi.core.rank import Rank
 from aiompi.errors import MPIError, UnsupportedError
+from aiompi.recovery.closing import Closings
 from aiompi.serialization.codec import Codec
 from aiompi.transports.table import PeerId
 
@@ -74,6 +75,7 @@ class RemoteProcesses(RankExtension):
 
     def __init__(self, owner: Rank) -> None:
         self.owner = owner
+        self.closings = Closings.of(owner)
         self.credentials: dict[int, Credentials] = {}
         """By process id."""
         self.local_places: dict[int, str] = {}
@@ -172,6 +174,7 @@ class RemoteProcesses(RankExtension):
             each.on_wait = partial(self._on_wait, each.targets, set())
             if not self.without_pickle.isdisjoint(remote):
                 each.codec = Codec(False)
+        self.closings.cover(context)
 
     def on_forget(self, context: Context) -> None:
         self.members.pop(context, None)

@@ -24,6 +24,8 @@ ASK, USED, COUNTERS, ANSWER, DECLINE, RETIRE = range(6, 12)
 """The kinds by which ranks retire the counters of collective tags."""
 CANCELLED = 12
 """The sender has cancelled a constructor. The second item is the ``origin`` of its contexts."""
+WAITING, CLOSING = 13, 14
+"""The kinds of `aiompi.recovery.closing`."""
 PART_SIZE = 1000
 MAX_LENGTH = 16 << 20
 

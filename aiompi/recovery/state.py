@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import msgpack
@@ -20,6 +20,9 @@ from aiompi.recovery import control_messages
 from aiompi.recovery.agreement import AgreementResult, AgreementRound, Key, Vote
 from aiompi.recovery.numbering import CALLS_PER_EPOCH, OWN_TAG, Numbering
 from aiompi.recovery.revoke import Revocation, revoke_here
+
+if TYPE_CHECKING:
+    from aiompi.recovery.closing import Closings
 
 REMEMBERED_CANCELLATIONS = 1024
 MALFORMED = (ValueError, LookupError, TypeError, msgpack.UnpackException)
@@ -261,6 +264,10 @@ class Recovery(RankExtension):
                 self._on_revoke(peer, identifier)
             case (control_messages.CANCELLED, int(origin)):
                 self._on_cancelled(origin)
+            case (control_messages.WAITING, int(identifier)):
+                self._closings().on_waiting(peer, identifier)
+            case (control_messages.CLOSING, int(identifier), int(state)):
+                self._closings().on_closing(peer, identifier, state)
             case (control_messages.PASS, int(identifier)):
                 if revocation := self.revocations.get(identifier):
                     revocation.passed.add(peer)
@@ -275,6 +282,11 @@ class Recovery(RankExtension):
                 self._on_tag_message(peer, kind, identifier, entries)
             case _:
                 raise ValueError("it is of no known kind")
+
+    def _closings(self) -> "Closings":
+        from aiompi.recovery.closing import Closings  # only ranks that use ports need it
+
+        return Closings.of(self.owner)
 
     def _on_tag_message(self, peer: Peer, kind: int, identifier: int, entries: bytes) -> None:
         context = self.owner.contexts.get(identifier)

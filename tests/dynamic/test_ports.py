@@ -343,6 +343,121 @@ async def test_closing_a_port_fails_the_calls_that_wait(comm):
             await alone.Connect(f"aiompi://127.0.0.1:{taken}/{'0' * 32}")
 
 
+@pytest.mark.ranks(2, transport="shm")
+async def test_a_port_with_a_given_secret_has_a_printable_name_that_outlasts_it(comm, monkeypatch):
+    alone, secret, name, number = MPI.COMM_SELF, "known to both", None, 0
+    monkeypatch.delenv("AIOMPI_SECRET", raising=False)
+    for _ in range(2):
+        if comm.rank == 0:
+            opened = MPI.Open_port(info(secret=secret, ip_port=number))
+            number = int(opened.removeprefix("aiompi://127.0.0.1:"))
+            await comm.send(opened, 1)
+            with pytest.raises(MPI.MPIError, match="a secret that Open_port was not given"):
+                await alone.Accept(opened, info(secret="another"))
+            inter = await alone.Accept(opened, info(secret=secret))
+            MPI.Close_port(opened)
+        else:
+            opened = await comm.recv()
+            name = name or opened
+            with pytest.raises(MPI.MPIError, match="there is no secret"):
+                await alone.Connect(name)
+            with pytest.raises(MPI.MPIError, match="the secret is not that port's"):
+                await alone.Connect(name, info(secret="another"))
+            inter = await alone.Connect(name, info(secret=secret))
+        assert await inter.allgather(comm.rank) == [1 - comm.rank]
+        await inter.Disconnect()
+
+
+def test_a_process_connects_to_its_own_port(launcher):
+    source = """
+        import asyncio, numpy as np, aiompi as MPI
+        async def use(inter, high):
+            large = await inter.sendrecv(np.full(1 << 17, high), 0)
+            merged = await inter.Merge(high)
+            return large[-1], merged.rank, await merged.allreduce(1)
+        async def main(comm):
+            port = await comm.bcast(MPI.Open_port() if comm.rank == 0 else None)
+            for _ in range(2):
+                ends = await asyncio.gather(
+                    MPI.COMM_SELF.Connect(port), MPI.COMM_SELF.Accept(port)
+                ) if comm.rank == 0 else []
+                if ends:
+                    assert await asyncio.gather(*map(use, ends, (0, 1))) == [(1, 0, 2), (0, 1, 2)]
+                    await asyncio.gather(*(end.Disconnect() for end in ends))
+            # The client is a member of the accepting group, and leaves with a send under way.
+            client = asyncio.ensure_future(MPI.COMM_SELF.Connect(port)) if comm.rank else None
+            server = await comm.Accept(port)
+            if client:
+                (await (await client).isend(bytes(1 << 20), 0)).Free()
+            else:
+                print(len(await server.recv(source=0)))
+        MPI.run(main)
+    """
+    job = launcher.run("-n", 2, source=source)
+    assert (job.returncode, job.out, job.err) == (0, "1048576\n", "")
+
+
+async def close_under_a_receiver(inter, closes, how):
+    """One side sends and closes. The other gets all of that, and then its waits end."""
+    messages = [*range(100), bytes(1 << 17)]
+    if closes:
+        await inter.recv(tag=1)
+        for message in messages:
+            (await inter.isend(message, 0)).Free()
+        return inter.Free() if how == "Free" else await inter.Disconnect()
+    early = await inter.irecv(source=0, tag=7)
+    await inter.send("waiting", 0, tag=1)
+    assert [await inter.recv(tag=0) for _ in messages] == messages
+    waits = [early.wait, inter.recv, inter.probe, lambda: inter.Recv(bytearray(1), 0)]
+    for wait in waits + [inter.Barrier] * (how == "Free"):
+        with pytest.raises(MPI.PeerLeftError, match="disconnected or freed"):
+            await wait()
+    return await inter.Disconnect()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("how", ["Free", "Disconnect"])
+async def test_receives_end_when_the_other_side_closes(comm, port, how):
+    inter = await (MPI.COMM_SELF.Connect if comm.rank else MPI.COMM_SELF.Accept)(port)
+    await close_under_a_receiver(inter, comm.rank == 0, how)
+    assert not inter
+    await comm.Barrier()
+
+
+@pytest.mark.ranks(2, transport="shm")
+async def test_receives_work_again_after_the_other_side_cancels_its_disconnect(comm, port):
+    inter = await (MPI.COMM_SELF.Connect if comm.rank else MPI.COMM_SELF.Accept)(port)
+    if comm.rank == 0:
+        disconnecting = asyncio.ensure_future(inter.Disconnect())
+        await comm.recv()
+        disconnecting.cancel()
+        await asyncio.wait([disconnecting])
+        await comm.send("cancelled", 1)
+        await inter.send(await comm.recv(), 0)
+    else:
+        with pytest.raises(MPI.PeerLeftError):
+            await inter.recv()
+        await comm.sendrecv("ended", 0)
+        request = await inter.irecv()
+        await comm.send("again", 0)
+        assert await request.wait() == "again"
+
+
+def test_receives_end_when_another_job_closes_though_the_two_were_not_connected(launcher):
+    body = """
+        for how in "Free", "Disconnect":
+            inter = await join()
+            if server:
+                inter.Free() if how == "Free" else await inter.Disconnect()
+            else:
+                for source in 1, 0, MPI.ANY_SOURCE:
+                    with pytest.raises(MPI.PeerLeftError, match="disconnected or freed"):
+                        await inter.recv(source=source)
+                await inter.Disconnect()
+    """
+    run_both(launcher, body, ranks=(2, 2))
+
+
 def greet_as_another_service(reader, writer):
     writer.write(b"220 ready for mail\r\n")
     writer.close()
