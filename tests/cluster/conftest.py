@@ -1,6 +1,7 @@
-"""Tests under other people's programs. What they lack makes them skip, or fail if it is promised.
+"""Tests under other people's programs. ``make test`` leaves them out.
 
-``make test-hosts`` and ``make test-cluster`` set things up, and promise so in `PROMISE`.
+``make test-hosts`` and ``make test-cluster`` set things up, and promise so in `PROMISE`. Other
+suites use the fixtures too, and skip where something is lacking.
 """
 
 import os
@@ -15,8 +16,7 @@ from .network import Network
 PEERS = Path(__file__).parents[2] / ".venv" / "peers"
 PROMISE = "CLUSTER_TESTS"
 collect_ignore = [] if os.environ.get(PROMISE) == "schedulers" else ["schedulers"]
-if not os.environ.get(PROMISE):
-    collect_ignore.append("test_default_deadlock_report.py")
+collect_ignore_glob = [] if os.environ.get(PROMISE) else ["test_*.py"]
 
 
 def need(*programs, root=False):
