@@ -173,10 +173,11 @@ class Handshake:
             self.port.send(self.ours)
             theirs = _checked_hello(await self.port.receive())
             server, client = (self.ours, theirs) if self.side == SERVER else (theirs, self.ours)
-            for name in filter(client.transports.__contains__, server.transports):
+            common = [name for name in server.transports if name in client.transports]
+            for name in common:
                 if connection := await self._try(endpoint, name, theirs):
                     return connection
-        raise PortRejected(
+        raise (PortConnectionError if common else PortRejected)(
             f"no transport works between the two: this side allows {','.join(self.ours.transports)}"
             f" and the other {','.join(theirs.transports)}; allow tcp in both"
         )

@@ -243,3 +243,24 @@ async def test_a_death_is_seen_though_a_forked_child_lives(listener):
             await child.comm.send("exit", 0)
             with pytest.raises(MPI.ProcFailedError):
                 await child.comm.recv()
+
+
+def test_one_rank_of_a_launched_job_connects_with_the_secret_of_its_environment(launcher):
+    source = """
+        import asyncio, aiompi as MPI
+        from aiompi.runtime.client_server import connect, find_secret, listen
+        async def meet():
+            listener = await listen("127.0.0.1:0", find_secret(None, "listen"))
+            client, server = await connect(listener.address, b"given"), await listener.accept()
+            await client.comm.send("met", 0)
+            print(await server.comm.recv(), os.environ["AIOMPI_SECRET"])
+        async def main(comm):
+            if rank == 0:
+                await meet()
+            await comm.Barrier()
+        if rank == 0:
+            asyncio.run(meet())  # before any rank has joined
+        MPI.run(main)
+    """
+    job = launcher.run("-n", 2, source=source, env={"AIOMPI_SECRET": "given"})
+    assert (job.returncode, job.out, job.err) == (0, "met given\n" * 2, "")
