@@ -43,7 +43,7 @@ class InlineCoroutine:
         """It was cancelled, closed or dropped before its first step."""
 
     def _find_loop(self) -> asyncio.AbstractEventLoop | None:
-        """The loop that is to `close` it if it is dropped, or None if that would do nothing."""
+        """The loop that is to `close` it if it is dropped during another call, if there is one."""
         return None
 
     def _needs_close(self) -> bool:
@@ -107,10 +107,12 @@ class InlineCoroutine:
     def __del__(self) -> None:
         if not self._needs_close():
             return
-        loop = self._find_loop()
-        if loop is not None and not loop.is_closed():
-            loop.call_soon_threadsafe(self.close)  # the garbage collector may run in any thread
-        if not self._started:
+        started, loop = self._started, self._find_loop()
+        if lock.is_free():
+            self.close()
+        elif loop is not None and not loop.is_closed():  # this may be in the middle of a call
+            loop.call_soon_threadsafe(self.close)
+        if not started:
             # `aiompi.diagnostics.unawaited` recognises this text, and fails the job.
             message = f"coroutine 'aiompi.{self._name}' was never awaited"
             warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -23,7 +23,7 @@ class PrivateLoop(asyncio.SelectorEventLoop):
 
     def __init__(self) -> None:
         super().__init__(selectors.PollSelector())
-        self.process = os.getpid()
+        self.process, self.thread = os.getpid(), threading.get_ident()
 
 
 class LoopOwner:
@@ -44,22 +44,23 @@ def run_on_private_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:
         owner = _local.owner = LoopOwner()
     elif owner.loop.is_running():  # in a signal handler or a callback
         owner = LoopOwner()
-    loop = owner.loop
     outer = asyncio._get_running_loop()
     outer_task = None if outer is None else asyncio.current_task(outer)
     if outer_task is not None:
         asyncio._leave_task(outer_task.get_loop(), outer_task)
     asyncio._set_running_loop(None)
-    token = lock.release_all()
     try:
-        task = loop.create_task(coroutine, name="aiompi blocking call")
-        try:
-            return loop.run_until_complete(task)
-        finally:
-            if task.cancel():
-                loop.run_until_complete(asyncio.gather(task, return_exceptions=True))
+        return lock.call_released(_run, owner.loop, coroutine)
     finally:
-        lock.reacquire(token)
         asyncio._set_running_loop(outer)
         if outer_task is not None:
             asyncio._enter_task(outer_task.get_loop(), outer_task)
+
+
+def _run(loop: PrivateLoop, coroutine: Coroutine[Any, Any, Any]) -> Any:
+    task = loop.create_task(coroutine, name="aiompi blocking call")
+    try:
+        return loop.run_until_complete(task)
+    finally:
+        if task.cancel():
+            loop.run_until_complete(asyncio.gather(task, return_exceptions=True))

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
-from aiompi.bench.probes import Reading, arrays, dask, faults, memory, timing
+from aiompi.bench.probes import Reading, arrays, dask, faults, memory, overlap, timing
 from aiompi.bench.runners import Setup
 from aiompi.bench.workloads.base import Workload
 from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
@@ -156,6 +156,27 @@ def probe_rows(setup: Setup) -> list[ProbeRow]:
             timing.waiting_cpu,
             {"seconds": 1.5},
             Limit(1, "%"),
+        ),
+        *(
+            ProbeRow(
+                setup,
+                f"16 MiB {call} during {work}",
+                overlap.time_to_complete,
+                {"call": call, "size": 16 * MIB, "work": work, "seconds": 0.4},
+                Limit(300, "ms"),
+            )
+            for call in ("Isend", "Iallreduce")
+            for work in overlap.WORK
+        ),
+        *(
+            ProbeRow(
+                setup,
+                f"Get from a target during {work}",
+                overlap.get_from_busy_target,
+                {"work": work, "seconds": 0.3},
+                Limit(10, "ms"),
+            )
+            for work in overlap.WORK
         ),
         ProbeRow(
             setup,

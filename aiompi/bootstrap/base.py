@@ -46,6 +46,8 @@ class Bootstrap(ABC):
     """Whether it wants to be told what this rank has long been ``blocked`` in."""
     on_question: Callable[[], None] | None = None
     """Called from `poll`, when it wants to be told that again."""
+    postpone: Callable[[Callable[[], int]], bool] | None = None
+    """The rank's ``ProgressEngine.postpone``, for what its progress thread must not answer."""
     before_failure: Callable[[], None] | None = None
     """Called before the launcher is told that an exception ends this process."""
 

@@ -95,8 +95,7 @@ class LauncherBootstrap(PmiBootstrap):
         while self._inside and (data := self._receive()):
             for message in self._decoder.feed(data):
                 if message["kind"] == "describe":
-                    self._send("heard")
-                    self._send("waits", state=self._describe_waits())
+                    self._describe()
                 elif message["kind"] == "question":
                     if self.on_question is not None:
                         self.on_question()
@@ -105,6 +104,13 @@ class LauncherBootstrap(PmiBootstrap):
                 elif message["session"] == self._session:
                     notices.append(RankExit(message["rank"], message["left"]))
         return notices
+
+    def _describe(self) -> int:
+        """A rank that computes does not answer, and so the launcher shows its stack instead."""
+        if self.postpone is None or not self.postpone(self._describe):
+            self._send("heard")
+            self._send("waits", state=self._describe_waits())
+        return 0  # a finished job
 
     def tell(self, kind: str, **fields: object) -> None:
         self._send(kind, **fields)

@@ -41,11 +41,7 @@ class BlockedThread:
         """Sleep until `resume`."""
         wakeup = self.wakeup = threading.Lock()
         wakeup.acquire()
-        token = lock.release_all()
-        try:
-            wakeup.acquire()
-        finally:
-            lock.reacquire(token)
+        lock.call_released(wakeup.acquire)
 
 
 class BlockedThreads:
@@ -133,11 +129,10 @@ class BlockedThreads:
         # Taken, because a poll object can't be used again by a signal handler that interrupts it.
         watched, poller, self.watched = self.watched, self.poller, None
         self.in_poll = timeout > 0
-        token = lock.release_all()
+        milliseconds = None if timeout == math.inf else math.ceil(1000 * min(timeout, 86400))
         try:
-            events = poller.poll(None if timeout == math.inf else math.ceil(1000 * timeout))
+            events = lock.call_released(poller.poll, milliseconds)
         finally:
-            lock.reacquire(token)
             self.in_poll, self.watched, self.poller = False, watched, poller
         for index, (descriptor, _) in enumerate(events):
             if descriptor == self.pipe[0]:

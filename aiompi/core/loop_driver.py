@@ -115,6 +115,8 @@ class LoopDriver:
         while self.readers:
             os.close(self.readers.pop())
 
+    __del__ = close_readers
+
     def close(self) -> None:
         """The loop is closed."""
         self.close_readers()

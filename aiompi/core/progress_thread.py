@@ -13,12 +13,17 @@ import math
 import os
 import signal
 import sys
+import time
 
 from aiompi.core.progress import ProgressEngine
 from aiompi.leaf import lock
 
 TICK = 2
 """Milliseconds. A program that computes for less than this between calls is never interrupted."""
+LINGER = 0.02
+"""After some work, it waits this long for more with the short `SWITCH_INTERVAL`."""
+SWITCH_INTERVAL = 200e-6
+"""Each system call gives up the GIL, and Python code would keep it for 5 ms each time."""
 FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 idents: set[int] = set()
 """Those of the running progress threads."""
@@ -30,11 +35,17 @@ class ProgressThread:
     def __init__(self, engine: ProgressEngine) -> None:
         self.engine = engine
         self.pipe = os.pipe()
+        self.only_pipe = self.pipe[:1]
+        self.descriptors: tuple[int, ...] = self.only_pipe
+        self.timeout = 0
+        """What the next sleep waits for, and for how many milliseconds."""
         self.running = _thread.allocate_lock()
         self.running.acquire()
         self.stopped = False
         self.threshold = 0
         """The collector's own, while a turn has set it to 0."""
+        self.switch_interval = 0.0
+        """The program's own, while it is shortened."""
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - FAULTS)
         try:
             self.ident = _thread.start_new_thread(self._run, ())
@@ -59,44 +70,79 @@ class ProgressThread:
     def close_pipe(self) -> None:
         """This is all that a forked child has to do, since it has no such thread."""
         self._resume_collector()
+        self._restore_switch_interval()
         self.stopped = True
         for end in self.pipe:
             os.close(end)
 
     def _run(self) -> None:
-        engine, own = self.engine, (self.pipe[0],)
-        descriptors: tuple[int, ...] = own
-        timeout, worked = 0, False
+        """Outside `_serve`, this makes no object that could start the garbage collector."""
+        worked = False
         try:
-            while not self.stopped and lock.wait_until_idle(descriptors, timeout, TICK, worked):
-                descriptors, timeout, worked = own, 0, False
-                if not lock.try_enter():
-                    continue
-                try:
-                    if engine.blocked is not None and engine.blocked.leader is not None:
-                        timeout = -1  # that thread does the work
-                    else:
-                        worked, delay = self._take_turn()
-                        descriptors += engine.descriptors
-                        timeout = -1 if delay is None else math.ceil(1000 * min(delay, 86400))
-                    if not self.stopped:
-                        lock.notify_on_entry(self.pipe[1])
-                finally:
-                    lock.leave()
+            while not self.stopped and lock.wait_until_idle(
+                self.descriptors, self.timeout, TICK, worked
+            ):
+                self._shorten_switch_interval()
+                worked = self._serve()
+                end = time.monotonic() + LINGER if worked else 0.0
+                while self._comes_before(end):
+                    if self._serve():
+                        end = time.monotonic() + LINGER
+                self._restore_switch_interval()
         finally:
             self.running.release()
 
-    def _take_turn(self) -> tuple[bool, float | None]:
-        # The collector would run the program's finalizers. `gc.disable` would not do, since the
-        # program may call that too while this thread waits for the GIL.
-        self.threshold = gc.get_threshold()[0]
-        gc.set_threshold(0)
-        lock.set_mode(lock.BACKGROUND)
+    def _comes_before(self, end: float) -> bool:
+        """Wait for more work. False if none comes in time, or if the program has made a call."""
+        left = math.ceil(1000 * (end - time.monotonic()))
+        if self.stopped or left <= 0 or self.descriptors is self.only_pipe:
+            return False
+        is_due = 0 <= self.timeout <= left
+        first = lock.first_readable(self.descriptors, self.timeout if is_due else left)
+        return first > 0 or (first < 0 and is_due)
+
+    def _serve(self) -> bool:
+        """Take a turn, unless another thread does the work. True if anything moved."""
+        self.descriptors, self.timeout = self.only_pipe, 0
+        lock.notify_on_entry(-1)
+        if self.stopped or not lock.try_enter():
+            return False
         try:
-            return self.engine.take_background_turn()
+            self._pause_collector()
+            lock.set_mode(lock.BACKGROUND)
+            worked, delay = False, None
+            if self.engine.blocked is None or self.engine.blocked.leader is None:
+                worked, delay = self.engine.take_background_turn()
+                self.descriptors += self.engine.descriptors
+            self.timeout = -1 if delay is None else math.ceil(1000 * min(delay, 86400))
+            if not self.stopped:
+                lock.notify_on_entry(self.pipe[1])
+            return worked
         finally:
             lock.set_mode(lock.ON_LOOP)
             self._resume_collector()
+            lock.leave()
+
+    def _pause_collector(self) -> None:
+        """It would run the program's finalizers here.
+
+        `gc.disable` would not do for a whole turn, during which the program may call it too.
+        """
+        if gc.isenabled():
+            gc.disable()
+            self.threshold = gc.get_threshold()[0]
+            gc.set_threshold(0)
+            gc.enable()
+
+    def _shorten_switch_interval(self) -> None:
+        if sys.getswitchinterval() > SWITCH_INTERVAL:
+            self.switch_interval = sys.getswitchinterval()
+            sys.setswitchinterval(SWITCH_INTERVAL)
+
+    def _restore_switch_interval(self) -> None:
+        own, self.switch_interval = self.switch_interval, 0.0
+        if own and math.isclose(sys.getswitchinterval(), SWITCH_INTERVAL):
+            sys.setswitchinterval(own + 1e-7)  # Python rounds it down to microseconds
 
     def _resume_collector(self) -> None:
         threshold, self.threshold = self.threshold, 0

@@ -5,6 +5,7 @@ Nothing here is global, and the clock is an argument, so many ranks can share on
 
 import asyncio
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
@@ -38,6 +39,13 @@ class RunningCheckpoint(Protocol):
 
     async def finish(self, timeout: float | None) -> None:
         """End the block, and wait up to ``timeout`` seconds for the transports to restart."""
+
+
+def _is_caller(task: "asyncio.Task[Any]") -> bool:
+    loop: Any = task.get_loop()
+    if hasattr(loop, "is_private"):  # the task stands for the thread of a blocking call
+        return bool(loop.thread == threading.get_ident())
+    return loop is asyncio._get_running_loop() and task is asyncio.current_task(loop)
 
 
 class Rank:
@@ -113,7 +121,7 @@ class Rank:
     def checkpoint_error(self, call: str) -> MPIError | None:
         """The error for ``call`` if the current task is inside ``checkpoint()``, else None."""
         task = None if self.checkpoint is None else self.checkpoint.task
-        if task is None or task is not asyncio.current_task(task.get_loop()):
+        if task is None or not _is_caller(task):
             return None
         return MPIError(
             f"{call}: no transport is open inside checkpoint(); call it after the block"

@@ -68,6 +68,7 @@ def _state(rank: RankState, ranks: RankTable, late: str) -> RankReport:
         return RankReport(status=f"waiting for {late} to join")
     # Read in any case, or a rank that answered late would show this stack the next time.
     stacks = THREAD_ADDRESS.sub("", rank.process.read_stacks())
+    stacks = "\n".join(each for each in stacks.split("\n\n") if "progress_thread.py" not in each)
     if rank.waits is not None:
         return RankReport.decode(rank.waits)
     outside = "has left the job" if ranks.session else "has not joined the job"

@@ -11,7 +11,10 @@ import gc
 import os
 import select
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 ON_LOOP, BLOCKED, BACKGROUND = range(3)
 """The holder's mode: an ordinary call, a call that `block_on` steps, or the progress thread."""
@@ -66,6 +69,11 @@ held = _Held()
 """Holds the lock for a ``with`` block."""
 
 
+def is_free() -> bool:
+    """Whether no thread holds the lock, not even this one."""
+    return _depth == 0
+
+
 def is_wanted() -> bool:
     """Whether another thread is known to wait for the lock."""
     return False
@@ -111,6 +119,15 @@ def reacquire(token: int) -> None:
         set_mode(token & 3)
 
 
+def call_released(function: Callable[..., T], *arguments: object) -> T:
+    """Call ``function`` while other threads may take the lock."""
+    token = release_all()
+    try:
+        return function(*arguments)
+    finally:
+        reacquire(token)
+
+
 def note_activity() -> None:
     """A call or a driver advances the engine, so the progress thread is not needed."""
     global _activity
@@ -129,18 +146,22 @@ def wait_until_idle(descriptors: Sequence[int], timeout: int, tick: int, at_once
     Times are milliseconds. With ``at_once`` the tick is left out if there was no activity during
     the sleep. The first descriptor is a pipe, which is read. False means that it brought `STOP`.
     """
-    everything, pipe = select.poll(), select.poll()
-    for descriptor in descriptors:
-        everything.register(descriptor, select.POLLIN)
-    pipe.register(descriptors[0], select.POLLIN)
     seen, wait = _activity, 0
-    everything.poll(timeout)
+    first_readable(descriptors, timeout)
     while True:
-        if pipe.poll(wait) and STOP in os.read(descriptors[0], 64):
+        if first_readable(descriptors[:1], wait) == 0 and STOP in os.read(descriptors[0], 64):
             return False
         if (at_once or wait) and seen == _activity and _depth == 0:
             return True
         seen, wait = _activity, tick
+
+
+def first_readable(descriptors: Sequence[int], timeout: int) -> int:
+    """Sleep until a descriptor is readable. Returns its index, or -1 after ``timeout`` ms."""
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLIN)
+    return min((descriptors.index(each) for each, _ in poller.poll(timeout)), default=-1)
 
 
 def _reset_in_child() -> None:

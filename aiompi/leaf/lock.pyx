@@ -168,6 +168,14 @@ cpdef void reacquire(long token) noexcept:
         set_mode(token & 3)
 
 
+def call_released(function, *arguments):
+    cdef long token = release_all()
+    try:
+        return function(*arguments)
+    finally:
+        reacquire(token)
+
+
 cpdef void note_activity() noexcept:
     poke(&activity, activity + 1)
 
@@ -177,20 +185,37 @@ def notify_on_entry(int pipe):
     notified_pipe = pipe
 
 
-def wait_until_idle(descriptors, int timeout, int tick, bint at_once):
-    cdef size_t count = len(descriptors), index
-    cdef pollfd *entries = <pollfd *>PyMem_Malloc(count * sizeof(pollfd))
-    cdef bint is_idle
+def is_free():
+    return owner == 0
+
+
+cdef pollfd *new_entries(tuple descriptors) except NULL:
+    cdef pollfd *entries = <pollfd *>PyMem_Malloc(len(descriptors) * sizeof(pollfd))
     if entries == NULL:
         raise MemoryError
-    try:
-        for index in range(count):
-            entries[index].fd, entries[index].events = descriptors[index], POLLIN
-        with nogil:
-            is_idle = sleep_until_idle(entries, count, timeout, tick, at_once)
-        return is_idle
-    finally:
-        PyMem_Free(entries)
+    for index in range(len(descriptors)):
+        entries[index] = pollfd(descriptors[index], POLLIN, 0)
+    return entries
+
+
+def first_readable(tuple descriptors, int timeout):
+    cdef pollfd *entries = new_entries(descriptors)
+    cdef Py_ssize_t count = len(descriptors), index = 0
+    with nogil:
+        poll(entries, count, timeout)
+    while index < count and entries[index].revents == 0:
+        index += 1
+    PyMem_Free(entries)
+    return index if index < count else -1
+
+
+def wait_until_idle(tuple descriptors, int timeout, int tick, bint at_once):
+    cdef pollfd *entries = new_entries(descriptors)
+    cdef size_t count = len(descriptors)
+    with nogil:
+        is_idle = sleep_until_idle(entries, count, timeout, tick, at_once)
+    PyMem_Free(entries)
+    return is_idle
 
 
 cdef bint sleep_until_idle(

@@ -99,7 +99,7 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
 
     Make one with `Allocate`, `Allocate_shared`, `Create` or `Create_dynamic`. It has its own
     message space, so freeing or revoking the communicator does not affect it. The target makes no
-    call for an access; it only has to run its event loop.
+    call for an access, and it may be computing.
 
     **Epochs.** An operation needs an open epoch on its target. Open one with `Fence`, with `Start`
     and `Post`, or with `Lock`, `locked` or `Lock_all`. An epoch belongs to the rank, not to a task.
@@ -124,9 +124,9 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
       reached by cross-process copies, except to write to noncontiguous items. The target's event
       loop is not needed.
     - Native: for puts and gets of contiguous target data, on a transport with remote memory such as
-      ``ofi``. The target's loop is needed for the first access and for locks, and always if the
+      ``ofi``. The target must poll for the first access and for locks, and always if the
       provider is software. With a provider that must be polled, short ones go as requests.
-    - Requests that the target's loop serves: for everything else.
+    - Requests that the target serves: for everything else.
 
     A network card's atomics are not atomic with respect to the CPU's, so a window uses them for all
     accumulates or for none. To ask for them, give every rank's constructor the same hint, such as

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator
+from typing import Any
 
+from aiompi._util.coroutine import with_asyncio
 from aiompi.comm.base import simulated_rank
 from aiompi.comm.communicator import COMM_WORLD
 from aiompi.core.rank import Rank
@@ -59,6 +61,13 @@ async def checkpoint() -> AsyncIterator[None]:
     If cancelled before all ranks have called, it fails on the others and nothing changes. After
     that, the transports start again in the background.
     """
+    async with contextlib.AsyncExitStack() as stack:
+        block = await with_asyncio(_enter_block())
+        stack.push_async_exit(lambda *details: with_asyncio(block.__aexit__(*details)))
+        yield
+
+
+async def _enter_block() -> Any:
     rank = Rank.of(COMM_WORLD._live())
     while isinstance(earlier := rank.checkpoint, Checkpoint):
         if earlier.driver is None or not earlier.block_over.is_set():
@@ -67,5 +76,6 @@ async def checkpoint() -> AsyncIterator[None]:
             )
         await asyncio.wait([earlier.driver])
         COMM_WORLD._live()
-    async with Checkpoint(rank, simulated_rank.get() or SessionEnvironment()).block():
-        yield
+    block = Checkpoint(rank, simulated_rank.get() or SessionEnvironment()).block()
+    await block.__aenter__()
+    return block

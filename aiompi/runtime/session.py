@@ -56,7 +56,8 @@ def describe_waits() -> "RankReport":
     """This rank's part of a stall report."""
     from aiompi.diagnostics.rank_report import describe_rank  # most jobs are never asked
 
-    return describe_rank(None if Session.current is None else Session.current.rank)
+    with lock.held:
+        return describe_rank(None if Session.current is None else Session.current.rank)
 
 
 def counts(rank: Rank) -> dict[str, int]:
@@ -152,6 +153,7 @@ class Session:
         install_process_hooks()
         Session.current = self
         self.launcher.before_failure = self._fail_if_stopped
+        self.launcher.postpone = self.rank.engine.postpone
         joined[:] = [self.rank]
         COMM_WORLD._context, COMM_SELF._context = self.rank.world, self.rank.alone
         unawaited.install(self.unawaited_calls.handle)
@@ -333,7 +335,7 @@ class Session:
 
     def _unregister(self) -> None:
         Session.current = COMM_WORLD._context = COMM_SELF._context = None
-        self.launcher.before_failure = None
+        self.launcher.before_failure = self.launcher.postpone = None
         joined.clear()
         self.unawaited_calls.task = None
         unawaited.uninstall(self.unawaited_calls.handle)

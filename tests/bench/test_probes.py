@@ -5,7 +5,7 @@ import time
 import pytest
 
 import aiompi as MPI
-from aiompi.bench.probes import memory, timing
+from aiompi.bench.probes import memory, overlap, timing
 from aiompi.bench.workloads.base import blank
 from aiompi.bench.workloads.collectives import Barrier
 
@@ -14,7 +14,11 @@ from aiompi.bench.workloads.collectives import Barrier
 async def test_every_probe_of_two_ranks_gives_a_reading(comm: MPI.Intracomm) -> None:
     waiting = await timing.waiting_cpu(comm, seconds=0.01)
     assert (waiting is None) == (comm.rank == 0)
+    busy = await overlap.get_from_busy_target(comm, "sleep", seconds=0.01)
+    assert (busy is None) == (comm.rank == 1)
     for reading in [
+        await overlap.time_to_complete(comm, "Isend", 1024, "numpy", seconds=0.01),
+        await overlap.time_to_complete(comm, "Iallreduce", 1024, "sleep", seconds=0.01),
         await timing.lag_in_ping_pong(comm, size=8, rounds=10, seconds=0.01),
         await timing.lag_in_allreduce(comm, size=1024, rounds=1, seconds=0.01),
         await timing.many_tasks(comm, tasks=4, calls=10, turns=2),

@@ -200,3 +200,31 @@ ALONE, BUSY = True, False
 def test_which_ranks_are_in_a_deadlock(blocked, gone, stuck):
     blocked = {rank: Blocked(*fields) for rank, fields in blocked.items()}
     assert find_deadlock(blocked, set(gone), 3) == stuck
+
+
+def test_a_deadlock_of_a_blocked_thread_and_a_second_loop_is_reported(launcher):
+    body = """
+        from aiompi.core.blocking import block_on
+        async def elsewhere():
+            await comm.ssend(1, 0)
+        if rank == 0:
+            block_on(comm.ssend(0, 1))
+        else:
+            await asyncio.to_thread(asyncio.run, elsewhere())
+    """
+    job = launcher.start("-n", 2, "--grace", 0, "--timeout", 20, source=program(body))
+    report = job.read_until("on rank 1 at", fd=job.stderr.fileno())
+    assert report.startswith("aiompi: deadlock: ranks 0, 1 wait only for one another")
+    assert re.search(r"ssend\(dest=1, tag=0\) on rank 0 at .*program.py:\d+", report)
+
+
+def test_a_cycle_of_blocked_receives_is_reported_with_no_loop_at_all(launcher):
+    source = """
+        import aiompi, aiompi.diagnostics
+        from aiompi.core.blocking import block_on
+        aiompi.diagnostics.DEADLOCK_CHECK_INTERVAL = 0.1
+        comm = block_on(aiompi.join())
+        block_on(comm.recv(source=1 - comm.rank))
+    """
+    job = launcher.start("-n", 2, "--grace", 0, "--timeout", 20, source=source)
+    assert "aiompi: deadlock" in job.read_until("a cycle of 2 ranks", fd=job.stderr.fileno())

@@ -278,11 +278,9 @@ class Scheduler:
         run_queue, task = self.running, asyncio.current_task(loop)
         if task is not None:
             asyncio._leave_task(loop, task)
-        token = lock.release_all()  # the other ranks go on in another thread
         try:
-            self._park(run_queue)
+            lock.call_released(self._park, run_queue)  # the other ranks go on in another thread
         finally:
-            lock.reacquire(token)
             if task is not None:
                 asyncio._enter_task(loop, task)
 

@@ -120,11 +120,12 @@ def forbid_copies():
         (answer, 0, 0, eperm),
     ]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
-    prctl = ctypes.CDLL(None).prctl
-    no_new_privileges, set_seccomp, as_filter = 38, 22, 2
-    assert prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
+    libc = ctypes.CDLL(None)
+    seccomp = {"x86_64": 317, "aarch64": 277}[os.uname().machine]
+    no_new_privileges, as_filter, for_all_threads = 38, 1, 1
+    assert libc.prctl(no_new_privileges, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
     header = struct.pack("HP", len(program), ctypes.addressof(code))
-    assert prctl(set_seccomp, ctypes.c_ulong(as_filter), header) == 0
+    assert libc.syscall(*map(ctypes.c_long, (seccomp, as_filter, for_all_threads)), header) == 0
 
 
 async def pass_while_forbidden(comm, forbidden):

@@ -1,0 +1,288 @@
+"""Calls from several loops and from blocked threads, with and without the progress thread."""
+
+import asyncio
+import inspect
+import os
+import random
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import uvloop
+
+import aiompi as MPI
+from aiompi._util.coroutine import InlineCoroutine
+from aiompi.core.blocking import block_on
+from aiompi.leaf import lock
+
+LIMIT = 40
+OFF = {"AIOMPI_PROGRESS": "off"}
+alone = pytest.mark.ranks(1, timeout=LIMIT)
+without_thread = pytest.mark.ranks(2, timeout=LIMIT, env=OFF)
+
+
+def in_threads(*functions):
+    """Run them at once, while the caller's loop is blocked."""
+    with ThreadPoolExecutor(len(functions)) as pool:
+        return [future.result() for future in [pool.submit(each) for each in functions]]
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(1, marks=pytest.mark.ranks(2, timeout=LIMIT)),
+        pytest.param(2, marks=without_thread),
+        pytest.param(
+            3, marks=pytest.mark.ranks(2, timeout=LIMIT, env={"AIOMPI_TRANSPORTS": "tcp"})
+        ),
+    ],
+)
+async def test_threads_loops_and_cancellations_lose_nothing(comm, seed):
+    count, other = int(os.environ.get("STRESS_MESSAGES", 150)), 1 - comm.rank
+
+    def message(tag, number):
+        size = random.Random(f"{seed} {tag} {number}").choice([0, 0, 0, 100, 5000, 200_000])
+        return number, bytes([number % 256]) * size
+
+    def send_and_reduce(tag):
+        rng = random.Random(seed + tag)
+        for number in range(count):
+            block_on(comm.send(message(tag, number), other, tag))
+            if number % 16 == 0:
+                assert block_on(comm.allreduce(number + tag, tag=tag)) == 2 * (number + tag)
+            if rng.random() < 0.1:
+                time.sleep(rng.random() * 0.003)
+
+    async def receive(tag):
+        rng, received = random.Random(seed - tag), []
+        while len(received) < count:
+            if rng.random() < 0.5:
+                task = asyncio.ensure_future(comm.recv(source=other, tag=tag))
+            else:
+                task = await comm.irecv(source=other, tag=tag)
+            if rng.random() < 0.7:
+                await asyncio.sleep(rng.choice([0, 0, 0.001]))
+                task.cancel()
+            await asyncio.wait([task])
+            if not task.cancelled():
+                received.append(task.result())
+        return received
+
+    def receive_blocked(tag):
+        return [block_on(comm.recv(source=other, tag=tag)) for _ in range(count)]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        threads = asyncio.to_thread(
+            in_threads,
+            lambda: uvloop.run(receive(1)),
+            lambda: asyncio.run(receive(2)),
+            lambda: receive_blocked(3),
+            *(lambda tag=tag: send_and_reduce(tag) for tag in range(4)),
+        )
+        first, others = await asyncio.gather(receive(0), threads)
+    finally:
+        sys.setswitchinterval(interval)
+    for tag, received in enumerate([first, *others[:3]]):
+        assert received == [message(tag, number) for number in range(count)]
+
+
+@without_thread
+async def test_each_waiter_gets_its_message_while_the_first_loop_is_blocked(comm):
+    async def on_a_loop(tag):
+        return await comm.recv(source=0, tag=tag)
+
+    if comm.rank == 0:
+        for tag in 3, 0, 2, 1:
+            await asyncio.sleep(0.005)  # so that they are likely to be asleep
+            await comm.ssend(tag, 1, tag)
+        return
+    assert in_threads(
+        lambda: block_on(comm.recv(source=0, tag=0)),
+        lambda: block_on(comm.recv(source=0, tag=1)),
+        lambda: asyncio.run(on_a_loop(2)),
+        lambda: uvloop.run(on_a_loop(3)),
+    ) == [0, 1, 2, 3]
+
+
+@without_thread
+async def test_blocking_calls_that_never_sleep_still_run_the_engines_alarms(comm):
+    due = []
+    with lock.held:
+        comm._live().engine.call_later(0, lambda: due.append(1))
+    while not due:
+        block_on(comm.send(None, MPI.PROC_NULL))
+
+
+@alone
+async def test_one_request_has_callbacks_on_two_loops(comm):
+    request, added = await comm.irecv(), threading.Event()
+
+    async def watch():
+        called = asyncio.get_running_loop().create_future()
+        request.add_done_callback(lambda _: called.set_result(threading.get_ident()))
+        added.set()
+        return await called == threading.get_ident()
+
+    here = asyncio.ensure_future(watch())
+    await asyncio.sleep(0)
+    added.clear()
+    there = asyncio.ensure_future(asyncio.to_thread(asyncio.run, watch()))
+    await asyncio.to_thread(added.wait)
+    await comm.send("both", 0)
+    assert (await here, await there, await request) == (True, True, "both")
+
+
+@without_thread
+async def test_threads_and_tasks_take_turns_at_a_locked_window(comm):
+    async def add(win):
+        value = np.zeros(1)
+        for _ in range(10):
+            async with win.locked(0):
+                await win.Get(value, 0)
+                await win.Flush(0)
+                await win.Put(value + 1, 0)
+
+    memory = np.zeros(1)
+    async with await MPI.Win.Create(memory, comm=comm) as win:
+        in_threads(lambda: asyncio.run(add(win)), lambda: block_on(add(win)))
+    assert memory[0] == (40 if comm.rank == 0 else 0)
+
+
+@without_thread
+async def test_a_blocked_thread_can_connect_checkpoint_and_use_a_file(comm, tmp_path):
+    def work():
+        port = block_on(comm.bcast(MPI.Open_port() if comm.rank == 0 else None))
+        inter = block_on((MPI.COMM_SELF.Connect if comm.rank else MPI.COMM_SELF.Accept)(port))
+        assert block_on(inter.sendrecv(comm.rank, 0)) == 1 - comm.rank
+        block_on(inter.Disconnect())
+        if comm.rank == 0:
+            MPI.Close_port(port)
+        block = MPI.checkpoint()
+        block_on(block.__aenter__())
+        with pytest.raises(MPI.MPIError, match="inside checkpoint"):
+            block_on(comm.recv())
+        block_on(block.__aexit__(None, None, None))
+        path = block_on(comm.bcast(str(tmp_path / "file")))
+        file = block_on(MPI.File.Open(comm, path, MPI.MODE_CREATE | MPI.MODE_RDWR))
+        block_on(file.Write_at_all(8 * comm.rank, np.ones(1)))
+        block_on(file.Sync())
+        block_on(file.Close())
+        return os.path.getsize(path)
+
+    assert in_threads(work) == [16]
+    assert await comm.allreduce(1) == 2
+
+
+def test_joining_and_leaving_block_inside_a_running_loop(on_a_loop):
+    async def main():
+        task = asyncio.current_task()
+        comm = block_on(MPI.join())
+        assert MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        assert in_threads(MPI.Is_thread_main, lambda: block_on(MPI.join())) == [False, comm]
+        assert block_on(comm.sendrecv(1, 0)) == await comm.sendrecv(1, 0) == 1
+        block_on(MPI.leave())
+        return asyncio.current_task() is task and MPI.Is_finalized()
+
+    assert on_a_loop(main())
+
+
+def test_ctrl_c_cancels_a_blocked_call_and_loses_nothing():
+    comm = block_on(MPI.join())
+    engine, main = comm._live().engine, threading.get_ident()
+
+    def interrupt():
+        while engine.blocked is None or not engine.blocked.in_poll:
+            time.sleep(0.001)
+        signal.pthread_kill(main, signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    thread = threading.Thread(target=interrupt)
+    thread.start()
+    with pytest.raises(KeyboardInterrupt):
+        block_on(comm.recv())
+    thread.join()
+    signal.signal(signal.SIGINT, previous)
+    assert block_on(comm.sendrecv("kept", 0)) == "kept"
+
+
+def test_a_child_can_join_though_another_thread_had_the_lock_at_the_fork():
+    block_on(MPI.join())
+    taken, forked = threading.Event(), threading.Event()
+
+    def hold():
+        with lock.held:
+            taken.set()
+            forked.wait()
+
+    thread = threading.Thread(target=hold)
+    thread.start()
+    taken.wait()
+    if (pid := os.fork()) == 0:
+        try:
+            signal.alarm(LIMIT)
+            os._exit(block_on(block_on(MPI.join()).sendrecv(7, 0)))
+        finally:
+            os._exit(1)
+    forked.set()
+    thread.join()
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
+
+
+READ_ONLY = {"CommQueries", "GridQueries", "HandleMethods", "done", "cancelled", "messages"}
+
+
+def test_every_public_method_takes_the_lock_or_only_stores_its_arguments(monkeypatch):
+    """With nothing joined, a method that looked at the engine would raise."""
+    monkeypatch.setenv("AIOMPI_PROGRESS", "off")
+    reader, writer = os.pipe()
+    os.set_blocking(reader, False)
+    kinds = MPI.Cartcomm, MPI.Graphcomm, MPI.Distgraphcomm, MPI.Intercomm, MPI.Prequest
+    for kind in *kinds, MPI.Grequest, MPI.Message, MPI.Win, MPI.File, MPI.Session:
+        for name, function in inspect.getmembers(kind, inspect.isroutine):
+            if name[0] == "_" or READ_ONLY & set(function.__qualname__.split(".")):
+                continue
+            method = getattr(kind(), name)
+            lock.notify_on_entry(writer)
+            with pytest.raises(TypeError):
+                method(no_such_argument=None)
+            lock.notify_on_entry(-1)
+            try:
+                os.read(reader, 1)
+            except BlockingIOError:
+                parameters = inspect.signature(method).parameters.values()
+                call = method(*[None for each in parameters if each.default is each.empty])
+                assert isinstance(call, InlineCoroutine), f"{kind.__name__}.{name}"
+                call.close()
+    os.close(reader)
+    os.close(writer)
+
+
+PROGRAM = """
+    import atexit, threading, numpy as np, aiompi
+    from aiompi.core.blocking import block_on
+    from aiompi.runtime.shutdown import leave_last
+    atexit.register(lambda: print("handler", block_on(comm.allreduce(1))))
+    comm = block_on(aiompi.join())
+    leave_last()
+"""
+
+
+def test_calls_work_from_exit_handlers_and_from_finalizers_at_shutdown(launcher):
+    source = """
+    class Solver:
+        def __del__(self):
+            sizes = np.zeros(2)
+            block_on(block_on(comm.Dup()).Allgather(np.ones(1), sizes))  # imported only now
+            print("finalizer", sizes.sum())
+    solver = Solver()
+    threading.Thread(target=block_on, args=[comm.recv(tag=9)], daemon=True).start()
+    """
+    job = launcher.run("-n", 2, "--timeout", LIMIT, source=PROGRAM + source)
+    assert (job.returncode, job.err) == (0, "")
+    assert sorted(job.out.splitlines()) == 2 * ["finalizer 2.0"] + 2 * ["handler 2"]
