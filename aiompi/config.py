@@ -80,6 +80,17 @@ def names_among(choices: tuple[str, ...]) -> Callable[[str], tuple[str, ...]]:
     return parse
 
 
+def one_of(*choices: str) -> Callable[[str], str]:
+    """A parser of one of ``choices``, in any case."""
+
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
 def count_between(low: int, high: int) -> Callable[[str], int]:
     """A parser of whole numbers."""
 
@@ -149,6 +160,11 @@ class Settings(NamedTuple):
     )
     interface: tuple[str, ...] = setting(
         (), names, "Interfaces or networks to listen on, such as `eth1` or `10.1.0.0/16`, or `all`."
+    )
+    tls: str = setting(
+        "auto",
+        one_of("auto", "always", "off"),
+        "Which TCP connections are encrypted: those that leave the host, all, or none.",
     )
     host_timeout: float = setting(
         30.0, time_limit, "How long another host may give no answer before it counts as lost."

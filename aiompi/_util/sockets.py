@@ -18,6 +18,20 @@ HANDSHAKE_DESCRIPTORS = 4
 SHORTAGE_RETRY_DELAY = 0.05
 
 
+class EncryptedSocket(socket.socket):
+    """The base of `tls.TlsSocket`, for code that must not load that. All I/O uses ``stream``."""
+
+    stream: Any
+
+
+def socket_error(number: int) -> OSError:
+    """The error for an ``errno`` from a `Stream`. Only an encrypted one gives ``EBADMSG``."""
+    altered = number == errno.EBADMSG
+    return OSError(
+        number, "a TLS record was altered on the way" if altered else os.strerror(number)
+    )
+
+
 def send_all(sock: socket.socket, data: bytes) -> None:
     """Block until ``data`` is sent, whatever the socket's mode. Transient errors are waited out."""
     rest, deadline = memoryview(data), time.monotonic() + RETRY_TIME
@@ -72,6 +86,14 @@ def name_address(address: Any) -> str:
         return repr(address)
     host, port = address[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def leaves_host(sock: socket.socket) -> bool:
+    """Whether the other end of a connected socket has an address of another host."""
+    if sock.family == socket.AF_UNIX:
+        return False
+    ours, theirs = sock.getsockname()[0], sock.getpeername()[0]
+    return bool(ours != theirs and not theirs.startswith(("127.", "::ffff:127.")))
 
 
 def family_of(host: str) -> socket.AddressFamily:

@@ -61,13 +61,16 @@ class LauncherBootstrap(PmiBootstrap):
 
     def _connect(self, job_env: JobEnvironment) -> None:
         super()._connect(job_env)
-        self._control = socket.socket(fileno=job_env.control_fd)
+        self._control = self._control_socket(job_env)
         self._control.set_inheritable(False)
         self._control.setblocking(False)
         self.wanted = frozenset(os.environ.pop(WANTED, "").split())
         self._decoder = MessageDecoder()
         self._sending = threading.Lock()
         self._describe_waits: Callable[[], object] = list
+
+    def _control_socket(self, job_env: JobEnvironment) -> socket.socket:
+        return socket.socket(fileno=job_env.control_fd)
 
     async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
         await super().enter(card, describe_waits)

@@ -71,10 +71,10 @@ def succeeded(reply: Reply) -> bool:
 
 
 class PmiClient:
-    """One connection to a PMI-1 server. It takes over ``fd``."""
+    """One connection to a PMI-1 server. It takes over a socket, or its descriptor."""
 
-    def __init__(self, fd: int) -> None:
-        self._socket = socket.socket(fileno=fd)
+    def __init__(self, sock: socket.socket | int) -> None:
+        self._socket = socket.socket(fileno=sock) if isinstance(sock, int) else sock
         self._socket.set_inheritable(False)
         self._socket.setblocking(True)
         self._lines = LineDecoder()
@@ -155,9 +155,9 @@ class PmiClient:
         loop.add_reader(fd, readable.set)
         try:
             while not self._replies:
-                await readable.wait()
-                readable.clear()
-                self._receive(socket.MSG_DONTWAIT)
+                if not self._receive(socket.MSG_DONTWAIT):
+                    await readable.wait()
+                    readable.clear()
         finally:
             loop.remove_reader(fd)
             # uvloop makes whatever it watches non-blocking.
@@ -175,18 +175,19 @@ class PmiClient:
         """Give up this process's copy of the connection, without telling the server."""
         self._socket.close()
 
-    def _receive(self, flags: int = 0) -> None:
+    def _receive(self, flags: int = 0) -> bool:
         try:
             data = self._socket.recv(4096, flags)
         except BlockingIOError:
-            return
+            return False
         except OSError as error:
             if error.errno in TRANSIENT:
-                return
+                return False
             raise PmiConnectionError(f"lost the PMI connection to the launcher: {error}") from None
         if not data:
             raise PmiConnectionError("the launcher closed the PMI connection")
         self._replies += self._lines.feed(data)
+        return True
 
 
 MAPPING_KEY = "PMI_process_mapping"
@@ -229,6 +230,7 @@ class PmiBootstrap(FenceBootstrap):
     """A rank that a PMI-1 process manager started. A join is a fixed number of round trips."""
 
     job = ""
+    _shares_pmi = False
     _flush_before_abort = staticmethod(let_output_arrive)
 
     def __init__(self, job_env: JobEnvironment) -> None:
@@ -270,13 +272,16 @@ class PmiBootstrap(FenceBootstrap):
         self._pmi.close()
 
     def _connect(self, job_env: JobEnvironment) -> None:
-        # The real mpi4py's library may have the same connection. It then has to finalize it.
-        self._shares_pmi = bool((real := real_module()) and real.Is_initialized())
-        self._pmi = PmiClient(os.dup(job_env.pmi_fd) if self._shares_pmi else job_env.pmi_fd)
+        self._pmi = PmiClient(self._pmi_socket(job_env))
         self.job = self.job or self._pmi.kvsname
         if not self.local_size:  # Slurm has no variable for it
             hosts = self._hosts = self._ask_for_hosts() or range(self.size)
             self.local_size = hosts.count(hosts[self.rank])
+
+    def _pmi_socket(self, job_env: JobEnvironment) -> socket.socket:
+        # The real mpi4py's library may have the same connection. It then has to finalize it.
+        self._shares_pmi = bool((real := real_module()) and real.Is_initialized())
+        return socket.socket(fileno=os.dup(job_env.pmi_fd) if self._shares_pmi else job_env.pmi_fd)
 
     def _ask_for_hosts(self) -> list[int] | None:
         self._pmi.request("get", kvsname=self._pmi.kvsname, key=MAPPING_KEY)

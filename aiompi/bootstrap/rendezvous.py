@@ -1,14 +1,13 @@
 """The bootstraps of jobs without PMI or PMIx: those started by hand, or by ``torchrun``.
 
 Rank 0 starts a rendezvous server, which does the work of our launcher. It is a process of its own,
-so it answers while rank 0 computes, and outlives a rank 0 that dies. The connections are not
-encrypted: a session's secret is derived from the job's, and neither is ever sent.
+so it answers while rank 0 computes, and outlives a rank 0 that dies. A session's secret is
+derived from the job's, and neither is ever sent.
 """
 
 import asyncio
 import contextlib
 import datetime
-import errno
 import hashlib
 import hmac
 import importlib
@@ -26,16 +25,17 @@ import threading
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
-from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import aiompi
 from aiompi._util.framing import MessageDecoder
 from aiompi._util.handshake import (
-    VERDICT,
     ClientHandshake,
     HandshakeError,
+    HandshakeSocket,
     HandshakeVersionError,
+    TlsSettingError,
+    tls_policy,
 )
 from aiompi._util.sockets import expect_answers, family_of, listen_everywhere, name_address
 from aiompi.bootstrap.base import in_background
@@ -127,28 +127,29 @@ class RendezvousClient:
         return None
 
     async def _call(self, family: int, address: Any, channel: str) -> socket.socket:
-        sock = socket.socket(family)
+        pending = HandshakeSocket(sock := socket.socket(family))
         try:
             sock.setblocking(False)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             expect_answers(sock, self._settings.host_timeout)
             await asyncio.get_running_loop().sock_connect(sock, address)
-            await self._prove(sock, channel)
+            await self._prove(pending, channel)
         except BaseException:
-            sock.close()
+            pending.sock.close()
             raise
-        return sock
+        return pending.sock
 
-    async def _prove(self, sock: socket.socket, channel: str) -> None:
+    async def _prove(self, pending: HandshakeSocket, channel: str) -> None:
         identity = (self._rank, self._size, _this_host(), CHANNELS.index(channel))
-        client = ClientHandshake(handshake_protocol(), os.fsencode(self.server.secret), identity)
+        secret = os.fsencode(self.server.secret)
+        policy = tls_policy(self._settings.tls, pending.sock)
+        client = ClientHandshake(handshake_protocol(), secret, identity, policy=policy)
         try:
             # By now a stale address may belong to a server that never speaks first.
             async with asyncio.timeout(GREETING_TIME if self._reread else None):
-                greeting = await client.read_greeting(partial(_read_exactly, sock))
-            await asyncio.get_running_loop().sock_sendall(sock, client.claim(greeting))
-            verdict = client.check_verdict(await _read_exactly(sock, VERDICT.size))
-        except HandshakeVersionError as error:
+                greeting = await pending.run(pending.read_greeting(client), policy)
+            verdict = await pending.run(pending.prove(client, greeting), policy)
+        except (HandshakeVersionError, TlsSettingError) as error:
             raise self._failure(str(error)) from None
         except HandshakeError as error:
             raise self._refusal(str(error)) from None
@@ -162,15 +163,6 @@ class RendezvousClient:
 
     def _failure(self, reason: str) -> MPIError:
         return MPIError(f"rank {self._rank} can't join the job at {self._where}: {reason}")
-
-
-async def _read_exactly(sock: socket.socket, count: int) -> bytes:
-    data = b""
-    while len(data) < count:
-        if not (part := await asyncio.get_running_loop().sock_recv(sock, count - len(data))):
-            raise ConnectionResetError(errno.ECONNRESET, "it hung up")
-        data += part
-    return data
 
 
 def _this_host() -> bytes:
@@ -233,8 +225,8 @@ class RendezvousBootstrap(LauncherBootstrap):
                 env=os.environ | {"PYTHONPATH": paths},
             )
             assert self._server.stdin is not None
-            limits = self.settings.join_timeout, self.settings.host_timeout
-            self._server.stdin.write(json.dumps([self.size, secret, *limits]).encode() + b"\n")
+            settings = self.settings.join_timeout, self.settings.host_timeout, self.settings.tls
+            self._server.stdin.write(json.dumps([self.size, secret, *settings]).encode() + b"\n")
             return RendezvousAddress(host or LOOPBACK, listener.getsockname()[1], secret)
 
     async def enter(self, card: bytes, describe_waits: Callable[[], object]) -> None:
@@ -255,9 +247,8 @@ class RendezvousBootstrap(LauncherBootstrap):
         except PmiConnectionError:
             if self._session or self.rank == 0 or not self._has_fixed_address:
                 raise
-            if self._connected:
-                self._pmi.close()
-                self._control.close()
+            for sock in self._channels:
+                sock.close()
             self._connected, self._channels, self._read_early = False, [], b""
             return False
         return True
@@ -292,13 +283,14 @@ class RendezvousBootstrap(LauncherBootstrap):
             client = RendezvousClient(self._address, self.rank, self.size, self.settings)
             for channel in CHANNELS[len(self._channels) :]:
                 self._channels.append(await client.open(channel))
-            pmi, control = (sock.detach() for sock in self._channels)
-            try:
-                super()._connect(self._job_env._replace(pmi_fd=pmi, control_fd=control))
-            except PmiConnectionError:
-                os.close(control)
-                raise
+            super()._connect(self._job_env)
             self._connected = True
+
+    def _pmi_socket(self, job_env: JobEnvironment) -> socket.socket:
+        return self._channels[CHANNELS.index("pmi")]
+
+    def _control_socket(self, job_env: JobEnvironment) -> socket.socket:
+        return self._channels[CHANNELS.index("control")]
 
     def secret(self) -> bytes:
         assert self._address is not None

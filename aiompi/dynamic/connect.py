@@ -259,7 +259,7 @@ class ConnectCall:
         if len(members) < len(theirs) or not members.isdisjoint(self.context.rank_map.members):
             self.groups_overlap = True
             raise PortConnectionError("a process would be in both groups")
-        if connection.spans_hosts() and any(map(_listens_only_on_loopback, (ours[0], theirs[0]))):
+        if connection.spans_hosts and any(map(_listens_only_on_loopback, (ours[0], theirs[0]))):
             raise PortConnectionError(
                 "the jobs are on different hosts; set AIOMPI_INTERFACE=all in both"
             )
@@ -287,7 +287,7 @@ class ConnectCall:
 
         async def call() -> None:
             self.connection = await ports.connect_to_port(
-                hosts, number, secret, self.owner.settings.host_timeout, wrong_secret
+                hosts, number, secret, self.owner.settings, wrong_secret
             )
             self.offer = await self.connection.receive()
             self._set_announcement(self.connection, self._our_credentials(), self.offer)

@@ -13,11 +13,13 @@ from functools import partial
 from typing import Any
 
 from aiompi import config
+from aiompi._util.handshake import TlsSettingError
 from aiompi._util.introspection import entry_point
 from aiompi._util.sockets import allow_backlog, expect_answers, listen_everywhere, name_address
 from aiompi.bootstrap import environment
 from aiompi.comm.communicator import COMM_SELF
 from aiompi.comm.info import INFO_NULL, Info, hints_of
+from aiompi.dynamic import port_connection
 from aiompi.dynamic.port_connection import PortConnection, PortConnectionError
 from aiompi.dynamic.remote_processes import RemoteProcesses
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
@@ -97,13 +99,14 @@ class PortListener:
         sock: socket.socket,
         name: str,
         secret: bytes,
-        host_timeout: float,
+        settings: config.Settings,
         on_client: Callable[[PortConnection], None],
     ) -> None:
         self.sock, self.name, self.secret, self.on_client = sock, name, secret, on_client
         sock.listen(socket.SOMAXCONN)
         sock.setblocking(False)
-        _enable_keepalive(sock, host_timeout)
+        _enable_keepalive(sock, settings.host_timeout)
+        self.tls = settings.tls
         self.unauthenticated: dict[asyncio.Task[None], float] = {}
         """The time at which each was accepted, oldest first."""
         self.pause: asyncio.TimerHandle | None = None
@@ -172,17 +175,13 @@ class PortListener:
             self.start()
         if task.cancelled():
             sock.close()  # it may never have run
-        elif task.exception() is not None:
-            log.debug("the port %s dropped a client: %s", self.name, task.exception())
+        elif (error := task.exception()) is not None:
+            misconfigured = isinstance(error.__cause__, TlsSettingError)
+            level = logging.WARNING if misconfigured else logging.DEBUG
+            log.log(level, "the port %s dropped a client: %s", self.name, error)
 
     async def _authenticate(self, sock: socket.socket) -> None:
-        connection = PortConnection(*await asyncio.open_connection(sock=sock))
-        try:
-            await connection.challenge(self.secret)
-        except BaseException:
-            connection.close()
-            raise
-        self.on_client(connection)
+        self.on_client(await port_connection.challenge(sock, self.secret, self.tls))
 
 
 @functools.cache
@@ -224,8 +223,8 @@ class Port:
         self.resources[self.name] = self
         self.loop: Any = asyncio._get_running_loop()
         self.changed, self.choosing = asyncio.Event(), asyncio.Lock()
-        host_timeout = remote_processes.owner.settings.host_timeout
-        self.listener = PortListener(sock, address, secret, host_timeout, self._on_client)
+        settings = remote_processes.owner.settings
+        self.listener = PortListener(sock, address, secret, settings, self._on_client)
 
     def _on_client(self, connection: PortConnection) -> None:
         for dead in [each for each in self.waiting if each.is_dead()]:
@@ -347,23 +346,19 @@ def parse_port_name(port_name: Any, call: str) -> tuple[list[str], int, bytes | 
 
 
 async def connect_to_port(
-    hosts: list[str], number: int, secret: bytes, timeout: float, wrong_secret: str = ""
+    hosts: list[str], number: int, secret: bytes, settings: config.Settings, wrong_secret: str = ""
 ) -> PortConnection:
     """An authenticated connection to a port. All addresses are tried at once."""
     if len(hosts) > 1:
         with contextlib.suppress(ValueError):  # a host's name, which the user has put in
             hosts = interfaces.worth_trying(hosts, interfaces.own_addresses()) or hosts
-    opened: list[PortConnection] = []
+    opened: list[socket.socket] = []
     failures: dict[str, Exception] = {}
 
     async def attempt(host: str) -> None:
         try:
-            async with asyncio.timeout(timeout):
-                reader, writer = await asyncio.open_connection(host, number)
-            if writer.get_extra_info("sockname") == writer.get_extra_info("peername"):
-                writer.close()  # the kernel gave the client the very port on which nothing listens
-                raise ConnectionRefusedError
-            opened.append(PortConnection(reader, writer))
+            async with asyncio.timeout(settings.host_timeout):
+                opened.append(await _open_socket(host, number))
         except (OSError, UnicodeError) as error:
             failures[name_address((host, number))] = error
 
@@ -375,14 +370,36 @@ async def connect_to_port(
             raise PortConnectionError(_why_unreachable(failures))
         for task in attempts:
             task.cancel()
-        _enable_keepalive(opened[0].writer.get_extra_info("socket"), timeout)
-        await opened[0].answer(secret, wrong_secret)
-        return opened.pop(0)
+        _enable_keepalive(opened[0], settings.host_timeout)
+        return await port_connection.answer(opened.pop(0), secret, settings.tls, wrong_secret)
     finally:
         for task in attempts:
             task.cancel()
-        for connection in opened:
-            connection.close()
+        for sock in opened:
+            sock.close()
+
+
+async def _open_socket(host: str, number: int) -> socket.socket:
+    """Connect to the first of the host's addresses that accepts."""
+    loop = asyncio.get_running_loop()
+    try:  # a numeric address needs no thread
+        found = socket.getaddrinfo(host, number, 0, socket.SOCK_STREAM, 0, socket.AI_NUMERICHOST)
+    except socket.gaierror:
+        found = await loop.getaddrinfo(host, number, type=socket.SOCK_STREAM)
+    errors = []
+    for family, _, _, _, address in found:
+        try:
+            with contextlib.ExitStack() as stack:
+                sock = stack.enter_context(socket.socket(family))
+                sock.setblocking(False)
+                await loop.sock_connect(sock, address)
+                if sock.getsockname() == sock.getpeername():
+                    raise ConnectionRefusedError  # the kernel gave the client that very port
+                stack.pop_all()
+                return sock
+        except OSError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _why_unreachable(failures: dict[str, Exception]) -> str:

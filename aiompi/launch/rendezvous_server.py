@@ -7,7 +7,6 @@ While the job forms, any rank may end and start again. The server forgets such a
 0, the server ends, so that the next rank 0 can have its port, and the other ranks connect again.
 """
 
-import contextlib
 import json
 import os
 import resource
@@ -18,7 +17,15 @@ from functools import partial
 from typing import Any
 
 from aiompi._util.framing import MessageDecoder
-from aiompi._util.handshake import CLAIM, REJECTION, HandshakeError, ServerHandshake
+from aiompi._util.handshake import (
+    REJECTION,
+    HandshakeError,
+    HandshakeSocket,
+    Script,
+    ServerHandshake,
+    TlsSettingError,
+    tls_policy,
+)
 from aiompi._util.sockets import expect_answers
 from aiompi._util.wording import name_ranks
 from aiompi.bootstrap.launcher import encode_control
@@ -137,13 +144,19 @@ class RendezvousListener:
     """Accepts clients that prove the secret. A slow or wrong client delays no other."""
 
     def __init__(
-        self, reactor: Reactor, listener: socket.socket, secret: str, server: RendezvousServer
+        self,
+        reactor: Reactor,
+        listener: socket.socket,
+        secret: str,
+        tls: str,
+        server: RendezvousServer,
     ) -> None:
         self._reactor = reactor
         self._listener = listener
         self._secret = os.fsencode(secret)
         self._server = server
-        self._pending: dict[socket.socket, bytes] = {}
+        self._tls = tls
+        self._pending: dict[HandshakeSocket, None] = {}
         listener.setblocking(False)
         listener.listen(socket.SOMAXCONN)
         self._start_accepting()
@@ -161,49 +174,50 @@ class RendezvousListener:
             self._reactor.call_later(ACCEPT_PAUSE, self._start_accepting)
             return
         if len(self._pending) >= self._server.size + SPARE_CLIENTS:
-            self._release(oldest := next(iter(self._pending)))
-            oldest.close()
-        handshake = ServerHandshake(handshake_protocol())
+            self._drop(next(iter(self._pending)))
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._pending[sock] = b""
-        self._reactor.watch(sock.fileno(), partial(self._read_claim, sock, handshake))
-        _send(sock, handshake.greeting)
+        pending = HandshakeSocket(sock)
+        pending.script = self._handshake(pending)
+        self._pending[pending] = None
+        self._reactor.watch(sock.fileno(), partial(self._advance, pending))
+        self._advance(pending)
 
-    def _read_claim(self, sock: socket.socket, handshake: ServerHandshake) -> None:
+    def _advance(self, pending: HandshakeSocket) -> None:
         try:
-            data = sock.recv(CLAIM.size - len(self._pending[sock]))
-        except OSError:
-            data = b""
-        self._pending[sock] += data
-        if not data:
-            self._release(sock)
-            sock.close()
-        elif len(self._pending[sock]) == CLAIM.size:
-            self._answer(sock, handshake, self._release(sock))
+            pending.advance()
+        except StopIteration:
+            pass
+        except (OSError, HandshakeError) as error:
+            if isinstance(error, TlsSettingError):
+                print(f"aiompi: the rendezvous server dropped a rank: {error}", file=sys.stderr)
+            self._drop(pending)
 
-    def _answer(self, sock: socket.socket, handshake: ServerHandshake, claim: bytes) -> None:
+    def _handshake(self, pending: HandshakeSocket) -> Script[None]:
+        policy = tls_policy(self._tls, pending.sock)
+        handshake = ServerHandshake(handshake_protocol(), policy=policy)
+        claim = yield from pending.greet(handshake)
         try:
             rank, size, host, channel = handshake.check_claim(claim, self._secret)
         except HandshakeError:
-            _send(sock, REJECTION)
+            pending.send(REJECTION)
+            raise
+        fits = size == self._server.size
+        taken = fits and (rank, CHANNELS[channel]) in self._server.sockets
+        pending.send(handshake.verdict(RANK_TAKEN if taken else self._server.size))
+        if fits and not taken:
+            self._release(pending)
+            self._server.admit(pending.sock, rank, CHANNELS[channel], host.hex())
         else:
-            fits = size == self._server.size
-            taken = fits and (rank, CHANNELS[channel]) in self._server.sockets
-            _send(sock, handshake.verdict(RANK_TAKEN if taken else self._server.size))
-            if fits and not taken:
-                self._server.admit(sock, rank, CHANNELS[channel], host.hex())
-                return
-        sock.close()
+            self._drop(pending)
 
-    def _release(self, sock: socket.socket) -> bytes:
-        self._reactor.unwatch(sock.fileno())
-        return self._pending.pop(sock)
+    def _release(self, pending: HandshakeSocket) -> None:
+        self._reactor.unwatch(pending.sock.fileno())
+        del self._pending[pending]
 
-
-def _send(sock: socket.socket, data: bytes) -> None:
-    with contextlib.suppress(OSError):  # reading finds the end
-        sock.send(data)
+    def _drop(self, pending: HandshakeSocket) -> None:
+        self._release(pending)
+        pending.sock.close()
 
 
 def main(descriptor: int) -> None:
@@ -213,11 +227,11 @@ def main(descriptor: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-    size, secret, join_timeout, host_timeout = json.loads(sys.stdin.readline())
+    size, secret, join_timeout, host_timeout, tls = json.loads(sys.stdin.readline())
     reactor, listener = Reactor(), socket.socket(fileno=descriptor)
     expect_answers(listener, host_timeout)
     server = RendezvousServer(reactor, size)
-    RendezvousListener(reactor, listener, secret, server)
+    RendezvousListener(reactor, listener, secret, tls, server)
     reactor.call_later(join_timeout, server.stop_waiting)
     orphaned = False
 

@@ -13,6 +13,8 @@ class Stream:
         self.sock = sock
         self.descriptor = sock.fileno()
         """The owner sets it to -1 when it closes the socket."""
+        self.buffered = False
+        """Whether a subclass may hold input that it has read from the socket already."""
 
     def write(self, head: Span, start: int, stop: int, body: Span, offset: int, nbytes: int) -> int:
         """Write ``head[start:stop]``, then a part of ``body``. Return how many bytes were taken."""

@@ -163,7 +163,7 @@ class Handshake:
         names = [name for name in settings.transports or PREFERENCE if name != "self"]
         window = Budget(settings.budget, 2).window
         self.ours = Hello(os.getpid(), socket.gethostname(), allow_pickle, names, window)
-        local, peer = map(port.writer.get_extra_info, ("sockname", "peername"))
+        local, peer = port.addresses
         self.addresses = name_address(local), name_address(peer)
 
     @entry_point
@@ -204,7 +204,7 @@ class Handshake:
                 await self._hand_over_socket(rank, transport)
                 if failure := await self._confirm(connection):
                     raise PortConnectionError(failure)
-                if self.port.spans_hosts():
+                if self.port.spans_hosts:
                     rank.watch_host()
             elif failure := await self._connect_by(transport, connection):
                 log.info("%r failed, so the next transport is tried: %s", connection, failure)
@@ -213,17 +213,11 @@ class Handshake:
         return connection
 
     async def _hand_over_socket(self, rank: ConnectionRank, tcp: SocketTransport) -> None:
-        """One byte from the client tells the server that the port's reader has stopped there."""
-        loop = asyncio.get_running_loop()
-        with contextlib.closing(self.port), self.port.take_socket() as sock:
-            if self.side == SERVER:
-                self.port.send(tcp.get_business_card())
-                await loop.sock_recv(sock, 1)
-            else:
-                await loop.sock_sendall(sock, b"\0")
-            tcp.connection_manager.adopt(
-                tcp.connection(rank.other), socket.socket(fileno=sock.detach()), self.side == CLIENT
-            )
+        """The transport goes on with the port's socket, and with its TLS if it has that."""
+        if self.side == SERVER:
+            self.port.send(tcp.get_business_card())
+        sock = await self.port.take_socket()
+        tcp.connection_manager.adopt(tcp.connection(rank.other), sock, self.side == CLIENT)
 
     async def _connect_by(self, transport: Transport, connection: Connection) -> str:
         """Have the client connect, and tell the server. Return why it failed, if it did."""
@@ -279,9 +273,7 @@ class Listener:
         self._handshakes: set[asyncio.Task[None]] = set()
         self._ready: deque[Connection] = deque()
         self._changed = asyncio.Event()
-        self._port = ports.PortListener(
-            sock, self.address, secret, settings.host_timeout, self._on_client
-        )
+        self._port = ports.PortListener(sock, self.address, secret, settings, self._on_client)
 
     def _on_client(self, port: PortConnection) -> None:
         task = asyncio.create_task(self._shake_hands(port), name="aiompi port")
@@ -399,7 +391,7 @@ async def connect(
     if len(numbers) > 1:
         raise ArgumentValueError(f"the address is {address!r}; give one port", ErrorClass.PORT)
     try:
-        port = await ports.connect_to_port([host], numbers[0], secret, settings.host_timeout)
+        port = await ports.connect_to_port([host], numbers[0], secret, settings)
         return await Handshake(port, CLIENT, secret, allow_pickle, settings).run()
     except (PortConnectionError, OSError) as error:
         kind = Rejected if isinstance(error, PortRejected) else MPIError

@@ -1,8 +1,7 @@
 """`ConnectionManager`: makes one authenticated socket for each peer.
 
 It listens, connects and retries. If two peers connect to each other at the same time, the
-connection from the lower identity is kept. Each handshake is a generator that yields the number of
-bytes that it needs next.
+connection from the lower identity is kept.
 """
 
 import logging
@@ -11,20 +10,20 @@ import selectors
 import socket
 import sys
 from array import array
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 from aiompi._util.handshake import (
-    CLAIM,
-    GREETING,
-    VERDICT,
     ClientHandshake,
     HandshakeError,
     HandshakeProtocol,
+    HandshakeSocket,
+    Script,
     ServerHandshake,
+    TlsSettingError,
 )
-from aiompi._util.sockets import SHORTAGE_RETRY_DELAY, TRANSIENT, descriptor_shortage
+from aiompi._util.sockets import SHORTAGE_RETRY_DELAY, descriptor_shortage
 from aiompi.transports.connect import Connector, Route
 from aiompi.transports.table import WIRE_VERSION, Card, Host, Link, PeerId
 
@@ -43,8 +42,6 @@ PROTOCOL = HandshakeProtocol(
     wrong_secret="the listener did not prove the job's secret",
 )
 """An identity is a `PeerId`. The verdict is false when the opposite connection is to be used."""
-
-Script = Generator[int, bytes, None]
 
 
 class ManagedConnection(Protocol):
@@ -71,6 +68,8 @@ class ManagedTransport(Protocol[VC]):
 
     def prepare(self, sock: socket.socket) -> None: ...
 
+    def tls_policy(self, sock: socket.socket) -> int: ...
+
     def incoming_connection(self, peer: PeerId) -> VC | None: ...
 
     def grant(self, vc: VC) -> list[int]: ...
@@ -82,46 +81,37 @@ class ManagedTransport(Protocol[VC]):
     def end(self, vc: VC, reason: str) -> None: ...
 
 
-class PendingSocket:
-    """A socket whose handshake is in progress."""
+class PendingSocket(HandshakeSocket):
+    """A socket whose handshake is in progress. On a UNIX socket, that can pass descriptors."""
 
     def __init__(self, sock: socket.socket, on_failure: Callable[[Exception], None]) -> None:
-        self.sock = sock
+        super().__init__(sock)
         self.on_failure = on_failure
-        self.script: Script
-        self.wanted = 0
-        self.received = b""
         self.descriptors: list[int] = []
-        self.takes_descriptor = False
+        self.takes_descriptor = self.ended = False
 
     def send(self, message: bytes, descriptors: Sequence[int] = ()) -> None:
-        """Send a handshake message. A new socket always has room for it."""
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))]
-        self.sock.sendmsg([message], rights if descriptors else [], socket.MSG_NOSIGNAL)
+        if descriptors:
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", descriptors))]
+            self.sock.sendmsg([message], rights, socket.MSG_NOSIGNAL)
+        else:
+            super().send(message)
 
-    def advance(self) -> None:
-        """Read what the script waits for, and no more: frames may follow."""
-        missing = self.wanted - len(self.received)
-        try:
-            if self.takes_descriptor and not self.descriptors:
-                data, self.descriptors, _, _ = socket.recv_fds(self.sock, missing, 1)
-            else:
-                data = self.sock.recv(missing)  # the kernel closes any descriptor that came with it
-        except OSError as error:
-            if error.errno in TRANSIENT:
-                return  # the peer may have opened its vc, and would treat a close as a death
-            raise
-        if not data:
-            raise ConnectionResetError("the other end hung up during the handshake")
-        self.received += data
-        if len(self.received) == self.wanted:
-            message, self.received = self.received, b""
-            self.wanted = self.script.send(message)
+    def recv(self, count: int) -> bytes:
+        if self.takes_descriptor and not self.descriptors:
+            data, self.descriptors, _, _ = socket.recv_fds(self.sock, count, 1)
+            return data
+        return self.sock.recv(count)  # the kernel closes any descriptor that came with it
 
     def close_descriptors(self) -> None:
         """Close what was granted or received."""
         while self.descriptors:
             os.close(self.descriptors.pop())
+
+
+def _log_dropped(error: Exception) -> None:
+    level = logging.WARNING if isinstance(error, TlsSettingError) else logging.DEBUG
+    log.log(level, "dropped an incoming connection: %s", error)
 
 
 class ConnectionManager(Generic[VC]):
@@ -180,10 +170,11 @@ class ConnectionManager(Generic[VC]):
             self.transport.end(vc, f"can't connect over {self.transport.name}: {error}")
 
         pending = self.outgoing[vc] = PendingSocket(sock, on_failure)
-        if as_client:
-            self._begin(pending, self._client_handshake(pending, vc))
-        else:
-            self._begin(pending, self._server_handshake(pending))
+        script = (
+            self._client_handshake(pending, vc) if as_client else self._server_handshake(pending)
+        )
+        self._begin(pending, script)
+        self.call_later(0, partial(self._run, pending, 0))  # only a poll may call the link
 
     def abort_connect(self, vc: VC) -> None:
         """Abandon our own attempt to connect to the peer of ``vc``, if there is one."""
@@ -205,14 +196,15 @@ class ConnectionManager(Generic[VC]):
 
         pending = self.outgoing[vc] = PendingSocket(sock, on_failure)
         self._begin(pending, self._client_handshake(pending, vc))
-        self._run(pending, selectors.EVENT_READ)
+        self._run(pending, 0)
 
-    def _client_handshake(self, pending: PendingSocket, vc: VC) -> Script:
+    def _client_handshake(self, pending: PendingSocket, vc: VC) -> Script[None]:
         peer = vc.link.identity
-        client = ClientHandshake(PROTOCOL, self.host.secret_with(peer), *self.host.identities(peer))
-        pending.send(client.claim((yield GREETING.size)))
-        pending.takes_descriptor = True
-        if client.check_verdict((yield VERDICT.size)):
+        secret, policy = self.host.secret_with(peer), self.transport.tls_policy(pending.sock)
+        client = ClientHandshake(PROTOCOL, secret, *self.host.identities(peer), policy)
+        greeting = yield from pending.read_greeting(client)
+        pending.takes_descriptor = pending.sock.family == socket.AF_UNIX
+        if (yield from pending.prove(client, greeting)):
             self.transport.attach(vc, pending.sock, pending.descriptors)
             self.connectors.pop(vc, None)
             del self.outgoing[vc]
@@ -250,9 +242,10 @@ class ConnectionManager(Generic[VC]):
         self.out_of_resources = False
         if len(self.incoming) >= self.host.size + SPARE_INCOMING:
             self._drop(next(iter(self.incoming)))
-        pending = PendingSocket(sock, partial(log.debug, "dropped an incoming connection: %s"))
+        pending = PendingSocket(sock, _log_dropped)
         self.incoming[pending] = None
         self._begin(pending, self._server_handshake(pending))
+        self._run(pending, 0)
 
     def _postpone_accepting(self, reason: str) -> None:
         if not self.out_of_resources:
@@ -264,10 +257,10 @@ class ConnectionManager(Generic[VC]):
         listen = partial(self.selector.register, self.listener, selectors.EVENT_READ, self._accept)
         self.call_later(SHORTAGE_RETRY_DELAY, listen)
 
-    def _server_handshake(self, pending: PendingSocket) -> Script:
-        server = ServerHandshake(PROTOCOL, self.host.identity)
-        pending.send(server.greeting)
-        claim = yield CLAIM.size
+    def _server_handshake(self, pending: PendingSocket) -> Script[None]:
+        policy = self.transport.tls_policy(pending.sock)
+        server = ServerHandshake(PROTOCOL, self.host.identity, policy)
+        claim = yield from pending.greet(server)
         peer = PeerId(*PROTOCOL.claimed_identity(claim))
         server.check_claim(claim, self.host.secret_with(peer))
         vc = self.transport.incoming_connection(peer)
@@ -289,27 +282,24 @@ class ConnectionManager(Generic[VC]):
     def _our_connect_wins(self, vc: VC) -> bool:
         return vc.initiated and self.host.identity < vc.link.identity
 
-    def _begin(self, pending: PendingSocket, script: Script) -> None:
+    def _begin(self, pending: PendingSocket, script: Script[None]) -> None:
         pending.sock.setblocking(False)
         pending.script = script
         self.selector.register(pending.sock, selectors.EVENT_READ, partial(self._run, pending))
-        self._run(pending, 0)
 
     def _run(self, pending: PendingSocket, _events: int) -> None:
-        if pending.sock.fileno() < 0:
-            return  # dropped earlier in this same poll
+        if pending.ended:
+            return  # earlier in this same poll
         try:
-            if pending.wanted:
-                pending.advance()
-            else:
-                pending.wanted = next(pending.script)
-        except (StopIteration, BlockingIOError):
+            pending.advance()
+        except StopIteration:
             pass
         except (OSError, HandshakeError) as error:
             self._drop(pending)
             pending.on_failure(error)
 
     def _forget(self, pending: PendingSocket) -> None:
+        pending.ended = True
         self.incoming.pop(pending, None)
         self.selector.unregister(pending.sock)
         pending.close_descriptors()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from aiompi._util.handshake import TLS_OPTIONAL
 from aiompi._util.sockets import TRANSIENT
 from aiompi.errors import UnsupportedError
 from aiompi.transports.connection_manager import ConnectionManager
@@ -61,6 +62,10 @@ class SocketTransport(Transport):
 
     def prepare(self, sock: socket.socket) -> None:
         """Set the options of a socket before it connects."""
+
+    def tls_policy(self, sock: socket.socket) -> int:
+        """What the handshake on a connected socket asks for. Only "tcp" asks for TLS."""
+        return TLS_OPTIONAL
 
     def new_connection(self, link: Link) -> SocketConnection:
         """Create a vc of this transport's own class."""

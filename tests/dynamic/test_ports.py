@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import aiompi as MPI
+from aiompi.config import Settings
 from aiompi.dynamic import port_connection, ports
 from aiompi.testing import simulate
 
@@ -240,8 +241,8 @@ async def test_bad_callers_get_a_clear_error_and_do_not_disturb_an_accept(comm, 
         idle[-1].sendall(os.urandom(1000))
         idle[-2].sendall(b"GET /")
         for bad_frame in (b"\0\0\0\1\xc1", b"\xff" * 4, b"\0\0\0\1\x90"):
-            connection = await ports.connect_to_port([host], number, secret, 20)
-            connection.writer.write(bad_frame)
+            connection = await ports.connect_to_port([host], number, secret, Settings())
+            connection.sock.send(bad_frame)
             await connection.receive()
             with pytest.raises(port_connection.PortConnectionError):
                 await connection.receive()

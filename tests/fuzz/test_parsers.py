@@ -1,6 +1,7 @@
 """Damaged input to each parser ends in a result or in that parser's own error."""
 
 import contextlib
+import errno
 import socket
 
 import msgpack
@@ -11,9 +12,11 @@ import aiompi as MPI
 from aiompi._util.handshake import (
     CLAIM,
     GREETING,
+    TLS_REQUIRED,
     VERDICT,
     ClientHandshake,
     HandshakeError,
+    HandshakeSocket,
     ServerHandshake,
 )
 from aiompi.bootstrap import pmi
@@ -47,6 +50,7 @@ def through_a_socket(draw, message, size):
 
     near, far = socket.socketpair()
     with near, far, contextlib.suppress(StopIteration):
+        near.setblocking(False)
         handshake = PendingSocket(near, print)
         handshake.script = script()
         handshake.wanted = next(handshake.script)
@@ -81,6 +85,66 @@ def test_a_handshake_succeeds_only_if_no_message_was_altered():
         return "accepted"
 
     assert covers(fuzz(400, check), "accepted", "refused", "cut short")
+
+
+def test_tls_gives_only_a_prefix_of_what_was_sent_whatever_is_altered():
+    """One run of bytes is damaged, in the handshakes or after them. All come in pieces."""
+
+    def server_side(pending):
+        server = ServerHandshake(PROTOCOL, ZERO, TLS_REQUIRED)
+        server.check_claim((yield from pending.greet(server)), b"secret")
+        pending.send(server.verdict(True))
+
+    def client_side(pending):
+        client = ClientHandshake(PROTOCOL, b"secret", ONE, ZERO)
+        yield from pending.prove(client, (yield from pending.read_greeting(client)))
+
+    def check(draw):
+        message, got, target = draw.randbytes(20_000), [b"", b""], draw.randrange(9)
+        with contextlib.ExitStack() as stack:
+            ends, wires = [], []
+            for side in server_side, client_side:
+                ends.append(end := HandshakeSocket(socket.create_connection(address)))
+                stack.callback(lambda end=end: end.sock.close())
+                wires.append(stack.enter_context(listener.accept()[0]))
+                for sock in end.sock, wires[-1]:
+                    sock.setblocking(False)
+                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                end.script = side(end)
+
+            def advance(index):
+                end = ends[index]
+                if end.script is not None:
+                    try:
+                        return end.advance()
+                    except StopIteration:
+                        end.script = None
+                        assert end.sock.send(message) == len(message)
+                with contextlib.suppress(BlockingIOError):
+                    while True:
+                        got[index] += end.sock.recv(draw.choice([100, 1 << 16]))
+
+            try:
+                advance(0)
+                for step in range(8):
+                    data = b""
+                    with contextlib.suppress(BlockingIOError):
+                        data = wires[step % 2].recv(1 << 16)
+                    for piece in pieces(draw, damaged(draw, data) if step == target else data):
+                        wires[1 - step % 2].sendall(piece)
+                        advance(1 - step % 2)
+                outcome = "complete" if got == [message] * 2 else "cut short"
+            except HandshakeError:
+                outcome = "refused"
+            except OSError as error:
+                assert "TLS" in str(error)  # noqa: PT017
+                outcome = "altered" if error.errno == errno.EBADMSG else "failed"
+        assert all(map(message.startswith, got))
+        return outcome
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = listener.getsockname()
+        assert covers(fuzz(150, check), "complete", "cut short", "refused", "altered", "failed")
 
 
 @pytest.mark.parametrize("name", [pytest.param("shm", marks=needs_leaf), "tcp"])

@@ -32,7 +32,7 @@ needs_leaf = pytest.mark.skipif(
     not importlib.util.find_spec("aiompi.leaf.shared"), reason="the leaf is not compiled"
 )
 BETWEEN_PROCESSES = [pytest.param("shm", marks=needs_leaf), "tcp", "unix"]
-BETWEEN_RANKS = [*BETWEEN_PROCESSES, "sim", *FABRICS]
+BETWEEN_RANKS = [*BETWEEN_PROCESSES, "tls", "sim", *FABRICS]
 ALL = ["self", *BETWEEN_RANKS]
 
 
@@ -129,11 +129,12 @@ class End(Host):
     def __init__(self, rig, rank, secret, settings):
         self.rig = rig
         self.identity, self.size = PeerId(7, rank), 4
+        settings = {"tls": "always"} | settings if rig.name == "tls" else settings
         self.settings = Settings(**SHRUNK | rig_settings(rig.name, rank) | settings)
         self.known_secret = secret
         self.alarms = []
         self.polling = False
-        name = "ofi" if rig.on_fabric else rig.name
+        name = "ofi" if rig.on_fabric else "tcp" if rig.name == "tls" else rig.name
         self.transport = MemoryTransport(rig.network) if name == "sim" else selection.create(name)
         self.start(restart=False)
 

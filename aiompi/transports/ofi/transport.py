@@ -27,6 +27,7 @@ from aiompi.transports.ofi.operations import (
 from aiompi.transports.ofi.providers import HARDWARE
 from aiompi.transports.ofi.remote_memory import OfiRegion, OfiRemoteRegion, query_atomics
 from aiompi.transports.remote import Region, RemoteRegion
+from aiompi.transports.selection import RequiredTransportError
 from aiompi.transports.table import (
     POLL_CONTROL,
     POLL_IN,
@@ -50,13 +51,27 @@ TRANSFER_SPINS = 5
 log = logging.getLogger("aiompi")
 
 
+def _refuse_if_all_is_encrypted(settings: Settings) -> None:
+    if settings.tls == "always":
+        kind = RequiredTransportError if "ofi" in settings.transports else OSError
+        raise kind("libfabric's traffic is not encrypted, and AIOMPI_TLS=always forbids that")
+
+
+def _load(settings: Settings) -> None:
+    load_for(settings)
+    if prepare_oob := TcpTransport("tcp").preparation(settings):
+        prepare_oob()
+
+
 class OfiTransport(MessageTransport):
     """Reaches the ranks that use the same provider."""
 
     def preparation(self, settings: Settings) -> Callable[[], object] | None:
-        return partial(load_for, settings)
+        _refuse_if_all_is_encrypted(settings)
+        return partial(_load, settings)
 
     def init(self, host: Host, restart: bool) -> None:
+        _refuse_if_all_is_encrypted(host.settings)
         MessageTransport.init(self, host, restart)
         self.copies_directly = True
         self.resting = True

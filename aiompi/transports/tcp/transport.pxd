@@ -54,7 +54,9 @@ cdef class TcpTransport(SocketTransport):
     @cython.locals(vc=TcpConnection, count=int, index=int, needs_selector=bint)
     cdef bint _read_ready(self) except -1
     cpdef bint arm(self) except -1
-    @cython.locals(count=Py_ssize_t, room=Py_ssize_t)
+    @cython.locals(worked=bint)
     cdef bint _read(self, TcpConnection vc) except -1
+    @cython.locals(count=Py_ssize_t, room=Py_ssize_t)
+    cdef bint _read_once(self, TcpConnection vc) except -1
     @cython.locals(start=Py_ssize_t, available=Py_ssize_t, nbytes=int64_t)
     cdef object _deliver(self, TcpConnection vc)

@@ -13,15 +13,17 @@ marked `IN_BURST` acknowledges it after `ACK_DELAY`, or before it sleeps.
 import contextlib
 import errno
 import fcntl
-import os
 import socket
 import sys
 import termios
+from collections.abc import Callable
 from functools import partial
 from selectors import EVENT_READ, EVENT_WRITE
 from typing import TYPE_CHECKING, Any
 
-from aiompi._util.sockets import family_of
+from aiompi._util.handshake import load_tls, tls_policy
+from aiompi._util.sockets import EncryptedSocket, family_of, socket_error
+from aiompi.config import Settings
 from aiompi.leaf import stream, system_clock
 from aiompi.leaf.memory import Span
 from aiompi.leaf.stream import Stream
@@ -86,6 +88,10 @@ class TcpConnection(SocketConnection):
 class TcpTransport(SocketTransport):
     """Listens on loopback, unless the settings name interfaces."""
 
+    def preparation(self, settings: Settings) -> Callable[[], object] | None:
+        expects_tls = settings.tls == "always" or (settings.tls == "auto" and settings.interface)
+        return load_tls if expects_tls else None
+
     def init(self, host: Host, restart: bool) -> None:
         self.host = host
         self.multi_host: MultiHost | None = None
@@ -143,6 +149,9 @@ class TcpTransport(SocketTransport):
             with contextlib.suppress(OSError, AttributeError):
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
+    def tls_policy(self, sock: socket.socket) -> int:
+        return tls_policy(self.host.settings.tls, sock)
+
     def new_connection(self, link: Link) -> SocketConnection:
         return TcpConnection(link)
 
@@ -150,7 +159,7 @@ class TcpTransport(SocketTransport):
         assert isinstance(vc, TcpConnection)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         vc.read_buffer.allocate(READ_BUFFER_SIZE)
-        vc.stream = Stream(sock)
+        vc.stream = sock.stream if isinstance(sock, EncryptedSocket) else Stream(sock)
 
     def open(self, vc: SocketConnection, sock: socket.socket) -> None:
         if self.multi_host:
@@ -158,6 +167,8 @@ class TcpTransport(SocketTransport):
         assert isinstance(vc, TcpConnection)
         self.by_descriptor[sock.fileno()] = vc
         SocketTransport.open(self, vc, sock)
+        if vc.open and vc.stream.buffered:
+            self._read(vc)  # the frames that came with the handshake's last message
 
     def detach(self, vc: Any) -> None:
         del self.by_descriptor[vc.stream.descriptor]
@@ -194,7 +205,7 @@ class TcpTransport(SocketTransport):
             vc.last_write = system_clock.monotonic()
         elif count < 0 and count != WOULD_BLOCK:
             # If the connection is broken, reading finds that, after the peer's last frames.
-            self.retry(vc, _error(-count), partial(_write_again, vc))
+            self.retry(vc, socket_error(-count), partial(_write_again, vc))
         else:
             vc.written += max(0, count)
             vc.partly_sent = vc.written > 0
@@ -274,6 +285,13 @@ class TcpTransport(SocketTransport):
             vc.link.writable()
 
     def _read(self, vc: TcpConnection) -> bool:
+        worked = self._read_once(vc)
+        # No descriptor would report what the stream holds, so it must hold nothing after a poll.
+        while vc.stream.buffered and vc.open:
+            worked |= self._read_once(vc)
+        return worked
+
+    def _read_once(self, vc: TcpConnection) -> bool:
         landing = vc.link.landing(vc.header, vc.long_remaining) if vc.long_remaining else None
         # After a long frame another is likely: read only its prefix, to avoid a copy of it too.
         room = PREFIX_SIZE if vc.after_long else READ_BUFFER_SIZE - vc.stop
@@ -288,7 +306,7 @@ class TcpTransport(SocketTransport):
         if count == WOULD_BLOCK:
             return False
         if count < 0:
-            error = _error(-count)
+            error = socket_error(-count)
             if self.survives(vc, error):
                 return False
             self.end(vc, f"its connection broke: {error.strerror}")
@@ -349,10 +367,6 @@ class TcpTransport(SocketTransport):
         with contextlib.suppress(OSError):
             vc.sock.shutdown(socket.SHUT_WR)
         self.host.call_later(LINGER_INTERVAL, partial(self.linger, vc))
-
-
-def _error(number: int) -> OSError:
-    return OSError(number, os.strerror(number))
 
 
 def _write_again(vc: TcpConnection) -> None:
