@@ -48,7 +48,7 @@ def make_entry_points(*classes: type, unlocked: Collection[str] = ()) -> None:
                 locks = (
                     f"{owner.__name__}.{name}" not in unlocked and owner.__name__ not in unlocked
                 )
-                if _returns_coroutine(function):
+                if returns_coroutine(function):
                     replace_method(owner, name, entry_point, locks, locked)
                 elif locks:
                     replace_method(owner, name, entry_point, True, None)
@@ -59,7 +59,7 @@ def mark_coroutine_methods(*classes: type) -> None:
     for owner in {owner for each in classes for owner in each.__mro__}:
         for name, member in vars(owner).items():
             function = getattr(member, "__func__", member)
-            if name[0] != "_" and type(function) is FunctionType and _returns_coroutine(function):
+            if name[0] != "_" and type(function) is FunctionType and returns_coroutine(function):
                 _mark(function)
 
 
@@ -72,16 +72,17 @@ def entry_point(function: Function) -> Function:
     def calling(*args: Any, **keywords: Any) -> Any:
         with lock.held:
             result = function(*args, **keywords)
-        return locked(result) if returns_coroutine else result
+        return locked(result) if is_awaited else result
 
     is_async = function.__code__.co_flags & inspect.CO_COROUTINE
     wrapper = functools.update_wrapper(awaiting if is_async else calling, function)
-    if returns_coroutine := _returns_coroutine(function):
+    if is_awaited := returns_coroutine(function):
         _mark(wrapper)
     return cast("Function", wrapper)
 
 
-def _returns_coroutine(function: Any) -> bool:
+def returns_coroutine(function: Any) -> bool:
+    """Whether ``function`` is async, or its return annotation is a coroutine type."""
     if function.__code__.co_flags & inspect.CO_COROUTINE:
         return True
     result = function.__annotations__.get("return")

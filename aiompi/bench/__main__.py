@@ -17,7 +17,7 @@ from aiompi.bench.measure import Bench, Times, variants
 from aiompi.bench.options import parse
 from aiompi.bench.probes.memory import mebibytes
 from aiompi.bench.rows import MIB, LaunchRow, ProbeRow, SizeRow, SpeedRow
-from aiompi.bench.runners import Aiompi, Mpi4py, Runner
+from aiompi.bench.runners import Aiompi, BlockingAiompi, Mpi4py, Runner
 from aiompi.bench.sweep import driver, results
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -36,7 +36,8 @@ def measure(bench: Bench, row: SpeedRow | LaunchRow | ProbeRow, runners: Sequenc
 
 def run(options: argparse.Namespace, scratch: Path) -> int:
     """Print the tables, and return the exit status."""
-    own = Aiompi(scratch, [prefix for _, prefix in options.peer])
+    kind = BlockingAiompi if options.blocking else Aiompi
+    own = kind(scratch, [prefix for _, prefix in options.peer])
     peers = [
         Mpi4py(name, prefix, scratch / f"peer{index}")
         for index, (name, prefix) in enumerate(options.peer)

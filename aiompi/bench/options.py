@@ -117,6 +117,7 @@ def make_parser() -> argparse.ArgumentParser:
     sweep = parser.add_argument_group("the sweep")
     add = sweep.add_argument
     add("--sweep", action="store_true", help="time every call of the API, and whole programs")
+    add("--blocking", action="store_true", help="run the peers' own programs under --mpi4py")
     add("--all", action="store_true", help="choose from every variation of every call")
     add("--sample", type=count, default=0, metavar="N", help="only N of the chosen cells")
     add("--seed", type=int, default=0, help="draws the sample, and the calls that are varied")
@@ -162,7 +163,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     if options.sweep:
         options.chosen = choose_cells(parser, options)
         return options
-    for name in ("all", "sample", "seed", "json", "loaded", "rounds", "source"):
+    for name in ("all", "blocking", "sample", "seed", "json", "loaded", "rounds", "source"):
         if getattr(options, name):
             parser.error(f"--{name.replace('loaded', 'load')} needs --sweep")
 

@@ -87,6 +87,8 @@ class Aiompi:
     """aiompi, in the driver's own Python."""
 
     name = "aiompi"
+    awaits = True
+    """False if it runs the blocking form of the workloads, as the peers do."""
 
     def __init__(self, scratch: Path, peers: Iterable[Path] = ()) -> None:
         """The "ofi" rows use the libfabric that MPICH's wheel holds, if that is among `peers`."""
@@ -121,6 +123,28 @@ class Aiompi:
         return JobCommand(self.name, [*command, *program], setup.ranks, cores=setup.cores)
 
 
+class BlockingAiompi(Aiompi):
+    """aiompi under ``--mpi4py``, with the very programs that the peers run."""
+
+    awaits = False
+
+    def __init__(self, scratch: Path, peers: Iterable[Path] = ()) -> None:
+        super().__init__(scratch, peers)
+        self.description += ", blocking"
+        write_peer_programs(scratch / "blocking")
+
+    def server(self, setup: Setup) -> JobCommand:
+        return self.launch(setup, "--mpi4py", str(self.scratch / "blocking" / "peer_rank.py"))
+
+
+def write_peer_programs(directory: Path) -> None:
+    """Write what mpi4py's ranks run to a new `directory`."""
+    directory.mkdir()
+    write_blocking_package(HERE / "workloads", directory / "workloads")
+    shutil.copy(HERE / "peer_rank.py", directory)
+    (directory / "barrier.py").write_text(blocking_source(BARRIER_SCRIPT), "utf-8")
+
+
 class Mpi4py:
     """mpi4py in the virtual environment `prefix`, which also holds the MPI it runs on."""
 
@@ -130,10 +154,7 @@ class Mpi4py:
         self.mpiexec = str(prefix.absolute() / "bin" / "mpiexec")
         self.description, self.mpi = self.identify()
         self.programs = scratch
-        scratch.mkdir()
-        write_blocking_package(HERE / "workloads", scratch / "workloads")
-        shutil.copy(HERE / "peer_rank.py", scratch)
-        (scratch / "barrier.py").write_text(blocking_source(BARRIER_SCRIPT), "utf-8")
+        write_peer_programs(scratch)
 
     def identify(self) -> tuple[str, MpiexecOptions]:
         asked = subprocess.run([self.python, "-c", DESCRIBE_PEER], capture_output=True, text=True)

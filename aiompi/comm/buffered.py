@@ -34,7 +34,10 @@ class BufferAutomatic:
         return "BUFFER_AUTOMATIC"
 
     def __repr__(self) -> str:
-        return "aiompi.BUFFER_AUTOMATIC"
+        return "BUFFER_AUTOMATIC"
+
+    def __int__(self) -> int:
+        return -2
 
 
 BUFFER_AUTOMATIC: BufferAutomatic = object.__new__(BufferAutomatic)

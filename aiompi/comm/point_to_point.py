@@ -134,7 +134,8 @@ class CommCall(InlineCoroutine):
         sender, sent_tag = polled.source, polled.tag
         assert payload is not None
         try:
-            value = context.codec.decode(payload)
+            codec = context.codec
+            value = codec.unpickled(payload) if polled.is_pickle else codec.decode(payload)
             recycle_span(payload)
             return value
         except Exception as cause:

@@ -11,7 +11,7 @@ from aiompi.core.send cimport Send, blank_send
 from aiompi.core.send_queue cimport SendQueue
 from aiompi.datatypes.buffers cimport Buffer
 from aiompi.datatypes.decoder cimport parse_buffer
-from aiompi.leaf cimport ints
+from aiompi.leaf cimport blocking, ints
 from aiompi.serialization.codec cimport Codec
 
 cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, POLL_IN

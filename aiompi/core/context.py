@@ -37,7 +37,7 @@ from aiompi.errors import (
     PeerLeftError,
     ProcFailedError,
 )
-from aiompi.leaf import ints
+from aiompi.leaf import blocking, ints
 from aiompi.serialization.codec import Codec
 from aiompi.transports.table import POLL_IN
 
@@ -233,6 +233,8 @@ class Context:
 
     def parse(self, name: str, spec: Any, writable: bool) -> Buffer:
         """The buffer for a buffer spec, or an argument error."""
+        if spec is None and blocking.in_call():
+            raise ArgumentTypeError(f"{name}: None is not a buffer", ErrorClass.BUFFER)
         buffer = None
         try:
             buffer = parse_buffer(spec, writable)
@@ -256,7 +258,9 @@ class Context:
         """What to send for an object or a buffer spec, or an argument error."""
         if dest == PROC_NULL:
             return NOTHING
-        return self.encode(name, data) if as_object else self.parse(name, data, False)
+        if not as_object:
+            return self.parse(name, data, False)
+        return self.codec.pickled(data) if blocking.in_call() else self.encode(name, data)
 
     def new_send(self, name: str, payload: Buffer, dest: int, tag: int, flags: int) -> Send:
         """Make a send from checked arguments, without starting it."""

@@ -15,6 +15,7 @@ from aiompi.leaf cimport objects
 from aiompi.leaf.memory cimport Span
 
 cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, EAGER, FIN, NOT_NEEDED, NOTICE, SYNCHRONOUS, OBJECT
+cdef int UNCHECKED
 cdef int MESSAGE_OVERHEAD, RING_LOOKS, FRAMES_PER_READ
 cdef Buffer NOTHING
 cdef FreeList FREE_RECEIVES
@@ -36,7 +37,7 @@ cdef class InlineReceive(InlineReceiver):
     cdef Buffer buffer
     cdef Span payload
     cdef IncomingMessage message
-    cdef bint as_object, claims, received
+    cdef bint as_object, is_pickle, claims, received
     cdef int source
     cdef int64_t tag, size
 

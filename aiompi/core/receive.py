@@ -23,7 +23,7 @@ from aiompi.core.wire import EAGER, FIN, NOT_NEEDED, NOTICE, SYNCHRONOUS, FrameW
 from aiompi.datatypes.arrays import arranged, begins_with
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.decoder import recycle_buffer
-from aiompi.datatypes.elements import OBJECT, compatible, element_name
+from aiompi.datatypes.elements import OBJECT, UNCHECKED, compatible, element_name
 from aiompi.errors import (
     ErrorClass,
     MessageError,
@@ -117,7 +117,7 @@ class InlineReceive(InlineReceiver):
         self.buffer: Buffer | None = None
         self.payload: Span | None = None
         self.message: IncomingMessage | None = None
-        self.as_object = self.claims = self.received = self.done = False
+        self.as_object = self.is_pickle = self.claims = self.received = self.done = False
         self.source = self.tag = self.size = 0
         """What it matches. Once it has seen a frame or has ``received``, they describe that."""
 
@@ -150,7 +150,8 @@ class InlineReceive(InlineReceiver):
 
     def _fits(self, element: int, layout: int, size: int) -> bool:
         if self.buffer is None:
-            return self.as_object and element == OBJECT
+            self.is_pickle = element == UNCHECKED
+            return self.as_object and (element == OBJECT or self.is_pickle)
         return fits(self.buffer, element, layout, size)
 
     def on_message(self, message: IncomingMessage) -> None:
@@ -588,7 +589,7 @@ class Receive(PostedReceive):
         buffer = self.buffer
         direct = False
         if buffer is None:
-            if self.codec is not None and message.element != OBJECT:
+            if self.codec is not None and message.element not in (OBJECT, UNCHECKED):
                 self._check(message, OBJECT, message.size)
         else:
             direct = message.element == buffer.element and message.size <= buffer.size
@@ -730,7 +731,10 @@ class Receive(PostedReceive):
             return
         self.decoded = True
         try:
-            self.outcome = self.codec.decode(self.payload(), self.outcome)
+            if self.message.element == UNCHECKED:
+                self.outcome = self.codec.unpickled(self.payload())
+            else:
+                self.outcome = self.codec.decode(self.payload(), self.outcome)
         except Exception as cause:
             self.error = decoding_error(
                 self.describe(), self.message.source, self.message.tag, cause

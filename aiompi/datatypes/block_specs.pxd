@@ -4,11 +4,11 @@ from libc.stdint cimport int64_t
 from aiompi.datatypes.buffers cimport Buffer, items_of, layout_of, overlapping, place
 from aiompi.datatypes.dataloop cimport Dataloop, DatatypeHandle, ItemLayout
 from aiompi.datatypes.decoder cimport committed_datatype, decode_into, decode_spec, parse_buffer
-from aiompi.leaf cimport ints, tables
+from aiompi.leaf cimport blocking, ints, tables
 from aiompi.leaf.memory cimport Span, ndim_of, shape_code
 
 cdef int DISPLACEMENT, COUNT, START, SIZE, ELEMENT, LAYOUT, SHAPE, COLUMNS, FORTRAN, UNTYPED
-cdef int INT32, INT64
+cdef int UNCHECKED, INT32, INT64
 cdef int64_t KEPT_TABLE, LARGEST
 cdef object COUNT_ERROR, DISP_ERROR, ndarray
 cdef Buffer NOTHING
@@ -68,7 +68,7 @@ cdef class BufferBlocks:
     @cython.locals(index=Py_ssize_t, width=int, value=int64_t)
     cdef bint _read_array(self, int column, object array) except -1
     @cython.locals(whole=Buffer, own=DatatypeHandle)
-    cdef DatatypeHandle _hold(self, object source, bint writable)
+    cdef DatatypeHandle _hold(self, object source, bint writable, bint typed)
     cdef DatatypeHandle _hold_rare(self, object source, bint writable)
     cdef int64_t _count_items(self, object source, DatatypeHandle datatype, bint writable) except -1
     @cython.locals(index=Py_ssize_t, step=int64_t, room=int64_t, end=int64_t, start=int64_t,

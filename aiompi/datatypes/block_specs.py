@@ -17,12 +17,12 @@ from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.buffers import NOTHING, Buffer, items_of, layout_of, overlapping, place
 from aiompi.datatypes.dataloop import DatatypeHandle, ItemLayout
 from aiompi.datatypes.decoder import committed_datatype, decode_into, decode_spec, parse_buffer
-from aiompi.datatypes.elements import FORTRAN, UNTYPED
+from aiompi.datatypes.elements import FORTRAN, UNCHECKED, UNTYPED
 from aiompi.datatypes.named import BYTE
 from aiompi.datatypes.overlap import blocks_overlap
 from aiompi.datatypes.specs import SpecMemory, as_datatype, is_number, split_spec
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
-from aiompi.leaf import ints, tables
+from aiompi.leaf import blocking, ints, tables
 from aiompi.leaf.memory import Span, ndim_of, shape_code
 
 DISPLACEMENT, COUNT, START, SIZE, ELEMENT, LAYOUT, SHAPE, COLUMNS = range(8)
@@ -49,6 +49,8 @@ def decode_equal(memory: Buffer, spec: Any, number: int, writable: bool) -> Buff
 
 def parse_equal(spec: Any, number: int, writable: bool) -> Buffer:
     """`decode_equal` for any spec, or an argument error."""
+    if spec is None and blocking.in_call():
+        raise ArgumentTypeError("None is not a buffer", ErrorClass.BUFFER)
     if _is_listed(spec):
         source, given, offset, datatype = split_spec(spec)
         if given is not None:
@@ -252,7 +254,7 @@ class BufferBlocks:
                 if isinstance(counts, tuple) and len(counts) == 2:
                     counts, displacements = counts
         self._resize(number)
-        own = self._hold(source, writable)
+        own = self._hold(source, writable, given is not None)
         datatype = own if given is None else _datatype(given)
         if counts is None:
             self._share_out(self._count_items(source, datatype, writable))
@@ -299,7 +301,7 @@ class BufferBlocks:
             self._fill(COUNT, 1, 0)
         else:
             self._read_column(COUNT, counts)
-        self._hold(spec[0], writable)
+        self._hold(spec[0], writable, True)
         self._place_blocks(spec[0], writable, BYTE, datatypes)
         self.buffer.shape = self.buffer.layout = 0
 
@@ -346,9 +348,10 @@ class BufferBlocks:
             tables.put(self.table, index * COLUMNS + column, value)
         return True
 
-    def _hold(self, source: Any, writable: bool) -> DatatypeBase:
+    def _hold(self, source: Any, writable: bool, typed: bool) -> DatatypeBase:
         """Set ``buffer``, and ``whole`` unless the memory is rare. Return its own datatype."""
-        whole = decode_into(self.memory, source, None, -1, 0, writable)
+        as_bytes = typed and blocking.in_call()
+        whole = decode_into(self.memory, source, BYTE if as_bytes else None, -1, 0, writable)
         if whole is not None:
             own = whole.datatype
             if not layout_of(own).dense:  # records with padding
@@ -394,6 +397,8 @@ class BufferBlocks:
                 in_order = False
         if writable and not in_order:
             self._check_apart(layout_of(unit), datatypes)
+        if blocking.in_call():
+            self._fill(ELEMENT, UNCHECKED, 0)
         if self.number:
             self.buffer.element = self.element(0)
 

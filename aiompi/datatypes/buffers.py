@@ -49,7 +49,10 @@ class InPlace:
         return "IN_PLACE"
 
     def __repr__(self) -> str:
-        return "aiompi.IN_PLACE"
+        return "IN_PLACE"
+
+    def __int__(self) -> int:
+        return -1
 
 
 IN_PLACE = object.__new__(InPlace)

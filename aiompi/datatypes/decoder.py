@@ -22,11 +22,11 @@ from aiompi.datatypes.buffers import (
 )
 from aiompi.datatypes.dataloop import Dataloop, DatatypeHandle, ItemLayout
 from aiompi.datatypes.dtypes import from_code
-from aiompi.datatypes.elements import FORTRAN, UNTYPED
-from aiompi.datatypes.named import BYTE, NUMBER_TYPES
+from aiompi.datatypes.elements import FORTRAN, UNCHECKED, UNTYPED
+from aiompi.datatypes.named import BYTE, NUMBER_TYPES, UNSIGNED_CHAR
 from aiompi.datatypes.specs import parse_spec, view_as_array
 from aiompi.errors import MPIError
-from aiompi.leaf import objects
+from aiompi.leaf import blocking, objects
 from aiompi.leaf.memory import (
     C_ORDER,
     FORTRAN_ORDER,
@@ -35,6 +35,7 @@ from aiompi.leaf.memory import (
     STRIDED,
     count_of,
     ndim_of,
+    number_of,
     order_of,
     shape_code,
 )
@@ -131,6 +132,38 @@ def decode_into(
     writable: bool,
 ) -> Buffer | None:
     """`decode`, where the caller gives the buffer. A result with gaps only refers to ``memory``."""
+    buffer = _decode_numbers(memory, source, datatype, count, offset, writable)
+    if buffer is not None and blocking.in_call():
+        return _unchecked(buffer, source, datatype)
+    return buffer
+
+
+def _unchecked(buffer: Buffer, source: Any, datatype: DatatypeBase | None) -> Buffer | None:
+    """``buffer`` as mpi4py sees it: bytes in memory order, with no shape or element to compare."""
+    if buffer.array is not None:
+        if order_of(source) == STRIDED:
+            return None
+        buffer.array, buffer.shape, buffer.layout = None, 0, 0
+    if datatype is None:
+        if source is None:
+            return None
+        if buffer.datatype is BYTE:
+            buffer.datatype = UNSIGNED_CHAR
+        elif order_of(source) != NOT_AN_ARRAY and number_of(source) < 0:
+            return None
+    buffer.element = UNCHECKED
+    return buffer
+
+
+def _decode_numbers(
+    memory: Buffer,
+    source: Any,
+    datatype: DatatypeBase | None,
+    count: int,
+    offset: int,
+    writable: bool,
+) -> Buffer | None:
+    """It decodes a plain array of numbers itself, and passes the rest on."""
     number = memory.hold_numbers(source)
     if number < 0 or offset or type(source) is not ndarray or (writable and memory.readonly):
         return _decode_any(memory, source, datatype, count, offset, writable)

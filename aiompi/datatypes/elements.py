@@ -14,6 +14,8 @@ UNTYPED = 0
 WIDTH_BITS = 24
 WIDTH_MASK = (1 << WIDTH_BITS) - 1
 OBJECT = ord("O") << WIDTH_BITS
+UNCHECKED = ord("B") << WIDTH_BITS
+"""What a blocking call sends or receives. It matches anything, and as an object it is a pickle."""
 MIXED = ord("R") << WIDTH_BITS
 PARTLY_UNTYPED = MIXED
 """A mix of types that includes untyped bytes. It matches any other type."""
@@ -62,7 +64,7 @@ def word_of(element: int) -> int:
 
 def compatible(sent: int, expected: int) -> bool:
     """Whether elements of one code may be received as another."""
-    if sent == expected or expected == UNTYPED:
+    if sent == expected or expected == UNTYPED or UNCHECKED in (sent, expected):
         return True
     if OBJECT in (sent, expected):
         return False
@@ -79,7 +81,7 @@ def compatible(sent: int, expected: int) -> bool:
 
 def element_name(element: int) -> str:
     """A code in numpy's words, for error messages."""
-    if element in (UNTYPED, OBJECT):
+    if element in (UNTYPED, UNCHECKED, OBJECT):
         return "a Python object" if element == OBJECT else "bytes"
     kind, width = chr(element >> WIDTH_BITS), element & WIDTH_MASK
     if element == BFLOAT:

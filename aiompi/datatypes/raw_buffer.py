@@ -3,11 +3,12 @@
 import ctypes
 import operator
 from pickle import PickleBuffer
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from aiompi._util.arguments import at_least
+from aiompi.datatypes.specs import view_as_array
 from aiompi.errors import ArgumentValueError, ErrorClass
 from aiompi.leaf.exporter import Exporter
 
@@ -23,39 +24,43 @@ class buffer(Exporter):
     """
 
     __module__ = "aiompi"
+    _address: int | None = None
+    """None until it is asked for."""
+    _obj: Any = None
 
     def __init__(self, buf: Any = None) -> None:
         self.release()
         if buf is not None:
-            self._view, self._obj = PickleBuffer(buf).raw(), buf
-            self._address = np.frombuffer(self._view, np.uint8).ctypes.data
+            is_tensor = hasattr(buf, "__dlpack__") or hasattr(buf, "__cuda_array_interface__")
+            exporter: Any = view_as_array(buf)[0] if is_tensor else buf
+            self._view, self._address, self._obj = PickleBuffer(exporter).raw(), None, buf
 
-    @staticmethod
-    def _over(view: memoryview, address: int, obj: Any, readonly: bool) -> "buffer":
-        made = buffer()
+    @classmethod
+    def _over(cls, view: memoryview, address: int | None, obj: Any, readonly: bool) -> Self:
+        made = cls.__new__(cls)
         made._view, made._address, made._obj = view.toreadonly() if readonly else view, address, obj
         return made
 
-    @staticmethod
-    def allocate(nbytes: int, clear: bool = False) -> "buffer":
+    @classmethod
+    def allocate(cls, nbytes: int, clear: bool = False) -> Self:
         """Return ``nbytes`` of new memory. It is set to zero, whatever ``clear`` is."""
         count = at_least(0, nbytes, "allocate: nbytes", ErrorClass.SIZE)
-        return buffer(np.zeros(count, np.uint8))
+        return cls(np.zeros(count, np.uint8))
 
-    @staticmethod
-    def frombuffer(obj: Any, readonly: bool = False) -> "buffer":
+    @classmethod
+    def frombuffer(cls, obj: Any, readonly: bool = False) -> Self:
         """Return the bytes of ``obj``, which must be writable unless ``readonly`` is true.
 
         Raises:
             BufferError: ``obj`` is not contiguous, or not writable.
         """
-        made = buffer(obj)
+        made = cls(obj)
         if made.readonly and not readonly:
             raise BufferError(f"this {type(obj).__name__} is not writable; give readonly=True")
         return made.toreadonly() if readonly else made
 
-    @staticmethod
-    def fromaddress(address: int, nbytes: int, readonly: bool = False) -> "buffer":
+    @classmethod
+    def fromaddress(cls, address: int, nbytes: int, readonly: bool = False) -> Self:
         """Return the ``nbytes`` at ``address``, which can't be written if ``readonly`` is true.
 
         Nothing checks that the memory exists, or keeps it alive.
@@ -65,11 +70,13 @@ class buffer(Exporter):
         if count and not start:
             raise ArgumentValueError("fromaddress: address is 0", ErrorClass.BUFFER)
         memory = (ctypes.c_char * count).from_address(start) if count else bytearray()
-        return buffer._over(PickleBuffer(memory).raw(), start, None, readonly)
+        return cls._over(PickleBuffer(memory).raw(), start, None, readonly)
 
     @property
     def address(self) -> int:
         """The address of the first byte."""
+        if self._address is None:
+            self._address = len(self) and np.frombuffer(self._view, np.uint8).ctypes.data
         return self._address
 
     @property
@@ -107,7 +114,7 @@ class buffer(Exporter):
         """Return a copy of the bytes. ``order`` has no effect."""
         return self._view.tobytes()
 
-    def toreadonly(self) -> "buffer":
+    def toreadonly(self) -> Self:
         """Return a buffer over the same bytes that can't be written."""
         return self._over(self._view, self._address, self._obj, True)
 
@@ -124,7 +131,7 @@ class buffer(Exporter):
         start, stop, step = index.indices(len(self))
         if step != 1:
             raise IndexError("a slice of a buffer can't have a step")
-        return self._over(self._view[start:stop], self._address + start, self._obj, False)
+        return self._over(self._view[start:stop], self.address + start, self._obj, False)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         if self.readonly:
@@ -138,8 +145,11 @@ class buffer(Exporter):
             np.frombuffer(self[index]._view, np.uint8).fill(value)
         else:
             self[index]._view[:] = (
-                value._view if type(value) is buffer else PickleBuffer(value).raw()
+                value._view if isinstance(value, buffer) else PickleBuffer(value).raw()
             )
+
+    def __delitem__(self, index: Any) -> NoReturn:
+        raise NotImplementedError("the bytes of a buffer can't be deleted")
 
     def __repr__(self) -> str:
         return f"<aiompi.buffer of {len(self)} bytes>"

@@ -2,13 +2,15 @@
 
 import ctypes
 import inspect
+import os
 import re
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from aiompi._util.arguments import at_least
-from aiompi.datatypes import dlpack
+from aiompi.datatypes import base, dlpack
 from aiompi.datatypes.arrays import in_index_order, item_dataloop
 from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.buffers import (
@@ -26,16 +28,20 @@ from aiompi.datatypes.elements import (
     FOREIGN_FIELDS,
     FORTRAN,
     SWAPPED,
+    UNCHECKED,
     UNTYPED,
     Array,
     is_mixed,
     word_of,
 )
-from aiompi.datatypes.named import BYTE
+from aiompi.datatypes.named import BYTE, CHAR, NAMED, UNSIGNED_CHAR
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
+from aiompi.leaf import blocking
 from aiompi.leaf.memory import Span, shape_code
 
 FIRST_PAGE = 4096
+BY_ADDRESS = base.COMBINER_STRUCT, base.COMBINER_HINDEXED, base.COMBINER_HINDEXED_BLOCK
+"""In mpi4py, such a type may reach other objects by the differences of their addresses."""
 SPEC_FORMS = "buf, [buf, datatype], [buf, count, datatype] or [buf, count, offset, datatype]"
 
 
@@ -51,7 +57,7 @@ class BottomType(int):
         return "BOTTOM"
 
     def __repr__(self) -> str:
-        return "aiompi.BOTTOM"
+        return "BOTTOM"
 
 
 BOTTOM: BottomType = int.__new__(BottomType, 0)
@@ -59,15 +65,29 @@ BOTTOM: BottomType = int.__new__(BottomType, 0)
 
 def parse_spec(spec: Any, writable: bool) -> Buffer:
     """The buffer for a spec that the decoder does not take, or an argument error."""
+    if blocking.in_call() and _is_empty(spec):
+        spec = [None, BYTE]
     source, count, offset, given = split_spec(spec)
     spec_memory = SpecMemory(source, writable)
-    if count is None and given is None and isinstance(offset, int) and offset == 0:
+    if given is None and spec_memory.unmapped is not None:
+        raise ArgumentTypeError(
+            f"no predefined datatype is {spec_memory.unmapped}; give a datatype", ErrorClass.TYPE
+        )
+    plain = count is None and given is None and not spec_memory.unchecked
+    if plain and isinstance(offset, int) and offset == 0:
         return spec_memory.bare()
     datatype = spec_memory.own_type if given is None else given
     start = at_least(0, offset, "the offset", ErrorClass.DISP) * datatype.extent
     if count is None:
         count = spec_memory.count(datatype, start)
     return spec_memory.take(start, at_least(0, count, "the count", ErrorClass.COUNT), datatype)
+
+
+def _is_empty(spec: Any) -> bool:
+    """mpi4py looks at no datatype if the count is 0, and takes ``BOTTOM`` to hold no items."""
+    if not (isinstance(spec, list | tuple) and spec[1:] and isinstance(spec[-1], DatatypeBase)):
+        return False
+    return spec[0] is BOTTOM if len(spec) == 2 else type(spec[1]) is int and spec[1] == 0
 
 
 class SpecMemory:
@@ -79,10 +99,40 @@ class SpecMemory:
     def __init__(self, source: Any, writable: bool) -> None:
         self.absolute = source is BOTTOM
         self.array, self.own_type = as_array(None if self.absolute else source, writable)
-        self.writable = writable
+        self.writable, self.unchecked = writable, blocking.in_call()
+        self.unmapped: str | None = None
+        if self.unchecked:
+            self._take_as_bytes()
         flags = self.array.flags
         self.fortran = flags.f_contiguous and not flags.c_contiguous
         self.ordered = self.array.T if self.fortran else self.array
+
+    def _take_as_bytes(self) -> None:
+        """Follow mpi4py, which sees contiguous bytes and knows only predefined element types."""
+        dtype = self.array.dtype
+        if not self.array.flags.forc:
+            raise ArgumentValueError("the buffer is not contiguous", ErrorClass.BUFFER)
+        if not dtype.isnative or dtype.kind in "mM":
+            self.unmapped = f"{dtype}, which the buffer protocol can't describe"
+        elif dtype == "S1":
+            self.own_type = CHAR
+        elif self.own_type._definition.key not in NAMED:
+            self.unmapped = str(dtype)
+        elif self.own_type is BYTE:
+            self.own_type = UNSIGNED_CHAR
+        self.array = _bytes_of(self.array)
+
+    def _widen(self) -> int:
+        """Go over to the array that this one is a view of, and return where the view starts.
+
+        mpi4py programs give ``a[0, j:]`` with a type that selects the whole column ``j`` of ``a``.
+        """
+        whole = self.array
+        while isinstance(whole.base, np.ndarray) and whole.base.flags.forc:
+            whole = whole.base
+        offset = self.array.ctypes.data - whole.ctypes.data
+        self.array = self.ordered = _bytes_of(whole)
+        return offset
 
     def bare(self) -> Buffer:
         """The whole array, with its own type and shape."""
@@ -121,6 +171,16 @@ class SpecMemory:
         if self.absolute:
             return self._finish(_at_address(start, dataloop, item_layout.element), datatype)
         low, high = start + dataloop.low, start + dataloop.high
+        if (low < 0 or high > array.nbytes) and self.unchecked and array.size:
+            view, skipped = self.array, self._widen()
+            try:
+                if self.array.nbytes > view.nbytes:
+                    return self.take(start + skipped, count, datatype)
+            finally:
+                self.array = self.ordered = view
+            if count == 1 and datatype.combiner in BY_ADDRESS:
+                buffer = _at_address(view.ctypes.data + start, dataloop, item_layout.element)
+                return self._finish(buffer, datatype)
         if low < 0 or high > array.nbytes:
             holds = f"{array.nbytes} bytes"
             if item_layout.dense and item_layout.extent:
@@ -194,6 +254,8 @@ class SpecMemory:
                 ErrorClass.TYPE,
             )
         buffer.datatype, buffer.array = datatype, None if self.absolute else self.array
+        if self.unchecked:
+            buffer.array, buffer.element = None, UNCHECKED
         dtype, word = self.array.dtype, word_of(buffer.element)
         if not dtype.isnative and dtype.names is None and (word > 1 or is_mixed(buffer.element)):
             if word != word_of(self.own_type._element):
@@ -204,6 +266,10 @@ class SpecMemory:
                 )
             buffer.layout |= SWAPPED
         return buffer
+
+
+def _bytes_of(contiguous: Array) -> Array:
+    return contiguous.ravel("K").view(np.uint8) if contiguous.nbytes else np.empty(0, np.uint8)
 
 
 def _at_address(start: int, dataloop: Dataloop, element: int) -> Buffer:
@@ -308,12 +374,34 @@ def _unusable(source: Any, error: Exception) -> ArgumentValueError:
     )
 
 
+def _on_host(source: Any) -> Array | None:
+    """The array of a ``__cuda_array_interface__`` whose memory this process can read."""
+    interface = getattr(source, "__cuda_array_interface__", None)
+    if interface is None:
+        return None
+    try:
+        array = np.asarray(SimpleNamespace(__array_interface__=dict(interface), owner=source))
+    except (TypeError, ValueError) as error:
+        raise _unusable(source, error) from error
+    reader, writer = os.pipe()
+    try:  # the kernel refuses a device's address, where a read here would crash
+        os.write(writer, (ctypes.c_char * min(1, array.nbytes)).from_address(array.ctypes.data))
+    except OSError:
+        return None
+    finally:
+        os.close(reader)
+        os.close(writer)
+    return array
+
+
 def _from_dlpack(source: Any) -> Array:
     try:
         if hasattr(source, "__dlpack__") and dlpack.is_on_host(source):
             return dlpack.as_array(source)
     except Exception as error:  # each producer refuses in a way of its own
         raise _unusable(source, error) from error
+    if blocking.in_call() and (array := _on_host(source)) is not None:
+        return array
     if hasattr(source, "__dlpack__") or hasattr(source, "__cuda_array_interface__"):
         raise UnsupportedError("GPU buffers are not offered yet; copy the array to the host")
     hint = "await it first" if inspect.isawaitable(source) else "use the lower-case method"

@@ -15,11 +15,12 @@ SLICE_SIZE = 64 * 1024
 def reduce_local(op: OpBase, inbuf: Any, inoutbuf: Any) -> None:
     """Store ``inbuf`` combined with ``inoutbuf`` into ``inoutbuf``."""
     source, target = parse_buffer(inbuf, False), parse_buffer(inoutbuf, True)
-    if source.size != target.size or (source.size and source.element != target.element):
+    alike = source.datatype._element == target.datatype._element
+    if source.size != target.size or (source.size and not alike):
         raise ArgumentValueError(
             f"Reduce_local: inbuf has {source.size} bytes of {source.datatype._label()}, but "
             f"inoutbuf {target.size} bytes of {target.datatype._label()}",
-            ErrorClass.COUNT if source.element == target.element else ErrorClass.TYPE,
+            ErrorClass.COUNT if alike else ErrorClass.TYPE,
         )
     reducer = op._reducer(target.datatype)
     if may_be_retyped(source):

@@ -12,7 +12,7 @@ from aiompi._util.handles import HandleMethods
 from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.elements import BFLOAT16, Array, is_bfloat
-from aiompi.datatypes.named import HALF_COMPLEX
+from aiompi.datatypes.named import HALF_COMPLEX, NAMED
 from aiompi.datatypes.typemap import (
     BOOLEAN,
     C_INTEGER,
@@ -26,6 +26,7 @@ from aiompi.datatypes.typemap import (
     RAW,
 )
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
+from aiompi.leaf import blocking
 from aiompi.leaf.memory import Span, find_kernel
 from aiompi.ops.reducer import Combiner, OpBase, Reducer, is_array, larger, smaller
 
@@ -201,6 +202,9 @@ class Op(OpBase, HandleMethods):
             datatype._ready()
             datatype._private_copy = Datatype(datatype)
             return self._reducer(datatype)
+        like_integer = dtype == "S1" or (group == OTHER_INTEGER and self._kinds == TRUTHS)
+        if like_integer and blocking.in_call():  # MPICH allows more than the standard does
+            return self._reducer(NAMED[f"MPI_INT{8 * dtype.itemsize}_T"])
         if combiner is None:
             raise ArgumentTypeError(f"{self._name} is no reduction of buffers", ErrorClass.OP)
         if not datatype._size:

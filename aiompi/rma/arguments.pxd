@@ -8,7 +8,7 @@ from aiompi.rma.accumulate cimport AccumulateOp, find_accumulate, find_swap
 from aiompi.rma.channel cimport new_buffer
 
 cdef int64_t SMALL, LARGEST
-cdef int WIDTH_MASK
+cdef int UNCHECKED, WIDTH_MASK
 cdef Buffer NOTHING
 
 

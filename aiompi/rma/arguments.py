@@ -14,7 +14,7 @@ from aiompi.datatypes.buffers import (
     overlapping,
 )
 from aiompi.datatypes.dataloop import Dataloop, DatatypeHandle
-from aiompi.datatypes.elements import WIDTH_MASK, compatible, element_name
+from aiompi.datatypes.elements import UNCHECKED, WIDTH_MASK, compatible, element_name
 from aiompi.datatypes.specs import as_datatype
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
 from aiompi.leaf.memory import count_of
@@ -234,7 +234,8 @@ def _in_native_order(buffer: Buffer) -> Buffer:
 
 
 def _check_fit(what: str, size: int, element: int, into: str, capacity: int, expected: int) -> None:
-    if size and element != expected and not compatible(element, expected):
+    differ = size != 0 and element != expected and UNCHECKED not in (element, expected)
+    if differ and not compatible(element, expected):
         raise ArgumentTypeError(
             f"{what} has {element_name(element)}, but {into} has {element_name(expected)}",
             ErrorClass.TYPE,
@@ -253,7 +254,7 @@ def _check_displacement(displacement: Any) -> None:
 def _check_one(what: str, buffer: Buffer, result: Buffer) -> None:
     """Check that ``buffer`` is one element, of the same type as ``result``."""
     datatype = buffer.datatype
-    basic = buffer.size == buffer.element & WIDTH_MASK
+    basic = buffer.size == datatype._element & WIDTH_MASK
     if buffer.size != datatype._size or not (basic or datatype._map().repeats == 1):
         count = buffer.size // max(1, datatype._size) * datatype._map().repeats
         raise ArgumentValueError(f"{what} has {count} elements; give exactly one", ErrorClass.COUNT)

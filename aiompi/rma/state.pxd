@@ -6,7 +6,7 @@ from aiompi.core.context cimport Context
 from aiompi.core.operation cimport Operation, WaitSet
 from aiompi.core.progress cimport ProgressEngine
 from aiompi.core.requests cimport Request, request_for
-from aiompi.leaf cimport ints, objects
+from aiompi.leaf cimport blocking, ints, objects
 from aiompi.leaf.memory cimport Span
 from aiompi.leaf.window cimport fence
 from aiompi.rma.accumulate cimport AccumulateOp

@@ -21,7 +21,7 @@ from aiompi.errors import (
     MPIError,
     ProcFailedError,
 )
-from aiompi.leaf import ints, objects
+from aiompi.leaf import blocking, ints, objects
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import ATOMIC, fence
 from aiompi.rma.accumulate import AccumulateOp
@@ -262,7 +262,8 @@ class WindowState:
             self._check_update(queue, access, access.update)
 
     def _check_update(self, queue: OriginQueue, access: RmaAccess, update: AccumulateOp) -> None:
-        if queue.dtype is not None and access.size and update.has_wrong_type(queue.dtype):
+        checked = queue.dtype is not None and access.size != 0 and not blocking.in_call()
+        if checked and update.has_wrong_type(queue.dtype):
             raise ArgumentTypeError(
                 f"{update.name} would read rank {queue.rank}'s window of {queue.dtype} as "
                 f"{access.datatype._label()}, which gives wrong values; give elements of the "

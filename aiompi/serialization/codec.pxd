@@ -6,8 +6,9 @@ from aiompi.leaf cimport encoding
 from aiompi.serialization.framing cimport frame, split
 from aiompi.serialization.markers cimport MarkerEncoder, MarkerDecoder
 
-cdef int OBJECT, FRAMED, MARKED, PICKLED, CUSTOM
+cdef int OBJECT, UNCHECKED, FRAMED, MARKED, PICKLED, CUSTOM
 cdef list CHOSEN
+cdef object dumps, loads, PROTOCOL
 
 
 @cython.final
@@ -20,4 +21,7 @@ cdef class Codec:
     cpdef Buffer encode(self, object value, str call=*)
     @cython.locals(decoder=MarkerDecoder, form=int)
     cpdef object decode(self, Span payload, list parts=*)
+    @cython.locals(buffer=Buffer)
+    cpdef Buffer pickled(self, object value)
+    cpdef object unpickled(self, Span payload)
     cdef object _unpickle(self, int form, list parts)

@@ -9,7 +9,7 @@ import pickle
 from typing import Any
 
 from aiompi.datatypes.buffers import Buffer
-from aiompi.datatypes.elements import OBJECT
+from aiompi.datatypes.elements import OBJECT, UNCHECKED
 from aiompi.leaf import encoding
 from aiompi.leaf.memory import Span
 from aiompi.serialization import framing, markers, pickling
@@ -18,6 +18,7 @@ from aiompi.serialization.markers import MarkerDecoder, MarkerEncoder
 from aiompi.serialization.pickling import CHOSEN
 
 FRAMED, MARKED, PICKLED, CUSTOM = framing.FRAMED, framing.MARKED, framing.PICKLED, framing.CUSTOM
+dumps, loads, PROTOCOL = pickle.dumps, pickle.loads, pickle.HIGHEST_PROTOCOL
 
 
 class Codec:
@@ -74,6 +75,25 @@ class Codec:
             return decoder.run(payload, parts, self.allow_pickle)
         finally:
             self.decoder = decoder
+
+    def pickled(self, value: Any) -> Buffer:
+        """The message of a blocking ``send``: exactly the bytes of ``MPI.pickle``, as in mpi4py."""
+        if not self.allow_pickle:
+            raise TypeError("a blocking send needs pickle, and allow_pickle is False")
+        buffer = Buffer.__new__(Buffer)
+        buffer.clear()
+        buffer.hold(pickling.dump_with_chosen(value) if CHOSEN else dumps(value, PROTOCOL))
+        buffer.size, buffer.element = buffer.nbytes, UNCHECKED
+        return buffer
+
+    def unpickled(self, payload: Span) -> Any:
+        """The object in what a blocking call sent. An empty message gives None, as in mpi4py."""
+        if not self.allow_pickle:
+            raise TypeError(framing.REFUSED)
+        if payload.nbytes == 0:
+            return None
+        data = payload.view(0, payload.nbytes)
+        return pickling.PICKLE.loads(data) if CHOSEN else loads(data)
 
     def _unpickle(self, form: int, parts: list[Any]) -> Any:
         if not self.allow_pickle:

@@ -67,7 +67,7 @@ class Pickle:
     def PROTOCOL(self, protocol: int | None) -> None:
         standard = pickle.HIGHEST_PROTOCOL if self._dumps is pickle.dumps else None
         self._protocol = standard if protocol is None else operator.index(protocol)
-        if self is PICKLE:
+        if vars(self) is vars(PICKLE):  # `aiompi.blocking.pickle` shares its attributes
             default = (pickle.dumps, pickle.loads, pickle.HIGHEST_PROTOCOL)
             CHOSEN[:] = [] if (self._dumps, self._loads, self._protocol) == default else [self]
 

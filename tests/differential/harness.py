@@ -51,6 +51,13 @@ def on_aiompi(scenario, ranks, seed, directory):
     return transcripts(command, {}, scenario, ranks, seed, directory / "aiompi")
 
 
+def on_blocking(scenario, ranks, seed, directory):
+    """Each rank's notes, from the very program that mpi4py runs. `on_mpi4py` has written it."""
+    launcher = [sys.executable, "-m", "aiompi.launch", "--timeout", TIMEOUT, "-n", ranks]
+    command = [*launcher, "--mpi4py", directory / "blocking/rank.py"]
+    return transcripts(command, {}, scenario, ranks, seed, directory / "aiompi.blocking")
+
+
 def on_mpi4py(scenario, ranks, seed, directory):
     """Each rank's notes."""
     assert (ORACLE / ".ready").exists(), f"{ORACLE} is missing: `make test` installs it"
@@ -80,9 +87,11 @@ def differences(ours, theirs):
     return found
 
 
-def assert_same(scenario, ranks, seed, directory):
-    """Fail unless both libraries give the same notes. The transcripts stay in `directory`."""
+def assert_same(scenario, ranks, seed, directory, ways=(on_aiompi, on_blocking)):
+    """Fail unless aiompi gives mpi4py's notes in each way. The transcripts stay in `directory`."""
     theirs = on_mpi4py(scenario, ranks, seed, directory)
     assert all(theirs), "a rank noted nothing"
-    found = differences(on_aiompi(scenario, ranks, seed, directory), theirs)
-    assert not found, "\n".join([f"{len(found)} differences, in {directory}", *found[:10]])
+    for way in ways:
+        found = differences(way(scenario, ranks, seed, directory), theirs)
+        heading = f"{len(found)} differences {way.__name__}, in {directory}"
+        assert not found, "\n".join([heading, *found[:10]])

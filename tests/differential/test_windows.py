@@ -2,13 +2,14 @@
 
 import pytest
 
-from .harness import differences, on_aiompi, on_mpi4py
+from .harness import differences, on_aiompi, on_blocking, on_mpi4py
 from .test_against_mpi4py import SEED
 
 
 def test_every_synchronisation_mode_agrees_with_mpi4py(tmp_path):
     theirs = on_mpi4py("windows", 3, SEED, tmp_path)
     assert all(theirs)
+    assert differences(on_blocking("windows", 3, SEED, tmp_path), theirs) == []
     for transport in "shm", "tcp":
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("AIOMPI_TRANSPORTS", transport)

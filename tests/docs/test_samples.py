@@ -98,6 +98,14 @@ def test_the_flat_scripts_run_under_the_launcher(tmp_path):
     assert printed_by(script, 2, tmp_path) == ["0 1", "1 1", *["100 [2. 2. 2.]"] * 2]
 
 
+BLOCKING = claim("blocking.md", "comm.bcast("), claim("blocking.md", "comm.aio")
+
+
+def test_the_blocking_scripts_run_under_the_launcher(tmp_path):
+    script = "".join(found().source for found in BLOCKING)
+    assert printed_by(script, 2, tmp_path) == ["1", "1", *["hello [2. 2. 2.]"] * 2]
+
+
 @pytest.mark.parametrize(
     "found",
     [claim("testing.md", "run_ranks(main"), claim("simulator.md", "sleep(3600)")],

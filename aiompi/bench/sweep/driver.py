@@ -86,7 +86,7 @@ class Sweep:
         workload, arguments = cell.workload()
         if arguments:
             arguments["layout"]["directory"] = str(self.own.scratch)
-            if runner is not self.own:
+            if runner is not self.own or not self.own.awaits:
                 arguments["source"] = blocking_source(arguments["source"])
         operations, *_ = job.ask(workload=workload, size=cell.size, pkl5=False, arguments=arguments)
         if self.options.rounds:

@@ -7,6 +7,7 @@ from aiompi.collectives.plans.base cimport (Plan, bad_argument, find_root, is_in
                                             parse)
 from aiompi.datatypes.buffers cimport Buffer, may_be_retyped, names_in_place
 from aiompi.datatypes.dataloop cimport DatatypeHandle
+from aiompi.leaf cimport blocking
 from aiompi.leaf.memory cimport Span
 from aiompi.ops.reducer cimport OpBase, Reducer
 

@@ -26,6 +26,7 @@ from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.buffers import NOTHING, Buffer, may_be_retyped, names_in_place
 from aiompi.datatypes.elements import FORTRAN, element_name
 from aiompi.errors import ArgumentTypeError, ErrorClass, MPIError
+from aiompi.leaf import blocking
 from aiompi.leaf.memory import Span
 from aiompi.ops.reducer import OpBase, Reducer
 
@@ -93,12 +94,13 @@ def _bad_op(call: Call, op: Any) -> ArgumentTypeError:
 
 def check_pair(call: Call, source: Buffer, target: Buffer, nbytes: int) -> None:
     """Refuse the buffers of a reduction, unless they are apart and ``target`` has ``nbytes``."""
-    if target.size != nbytes or (nbytes and source.element != target.element):
+    sent, wanted = source.datatype._element, target.datatype._element
+    if target.size != nbytes or (nbytes and sent != wanted):
         raise bad_argument(
             call,
-            f"the result has {nbytes} bytes of {element_name(source.element)}, but the receive "
-            f"buffer {target.size} bytes of {element_name(target.element)}",
-            ErrorClass.COUNT if source.element == target.element else ErrorClass.TYPE,
+            f"the result has {nbytes} bytes of {element_name(sent)}, but the receive "
+            f"buffer {target.size} bytes of {element_name(wanted)}",
+            ErrorClass.COUNT if sent == wanted else ErrorClass.TYPE,
         )
     # Scattered buffers may only interleave, so if they seem to overlap the input is copied.
     if Span.overlaps(source, target):
@@ -124,7 +126,7 @@ def for_reduction(
         half.apart = apart
     data.setup(source, target, call.context.slice_size)
     data.layout = FORTRAN if fortran else 0
-    data.reducer, data.unit = reducer, reducer.unit
+    data.reducer, data.unit, data.element = reducer, reducer.unit, datatype._element
     call.identity.exact_element = True
     return data
 
@@ -203,7 +205,7 @@ class ObjectReduction(Plan):
         if isinstance(op, OpBase) or not callable(op):
             operation = check_op(call, op)
             op, code = operation._on_objects, operation._code
-        else:
+        elif not blocking.in_call():
             call.identity.function = op
         data = object_data(call.context, call.name, inputs, 1, returns)
         data.snapshot = call.as_request

@@ -1,0 +1,1 @@
+cpdef bint in_call() noexcept

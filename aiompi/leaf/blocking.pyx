@@ -1,0 +1,222 @@
+"""How a blocking call runs an awaited one. ``blocking.py`` documents it."""
+
+cimport cython
+from cpython.object cimport PyObject, PyTypeObject, PyObject_TypeCheck
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
+
+cdef extern from "Python.h":
+    """
+    static _Thread_local int thread_in_call;
+
+    static void make_method_type(PyObject *type, Py_ssize_t vectorcall_offset) {
+        ((PyTypeObject *)type)->tp_vectorcall_offset = vectorcall_offset;
+        ((PyTypeObject *)type)->tp_call = PyVectorcall_Call;
+        /* With the second flag, a call through an instance makes no bound method. */
+        ((PyTypeObject *)type)->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR;
+    }
+
+    static int export_from(PyObject *source, Py_buffer *view, int flags) {
+        Py_CLEAR(view->obj);  /* Cython has put a reference to None there */
+        return PyObject_GetBuffer(source, view, flags);
+    }
+
+    static inline int fits_int(PyObject *value) {
+        int overflow;
+        long number = PyLong_AsLongAndOverflow(value, &overflow);
+        return !overflow && number == (int)number;
+    }
+    """
+    int thread_in_call
+    object PyMethod_New(object function, object instance)
+    object PyObject_Vectorcall(object callable, PyObject **args, size_t count, PyObject *names)
+    object PyObject_CallOneArg(object callable, object argument)
+    object PyType_GenericAlloc(PyTypeObject *kind, Py_ssize_t items)
+    object PyNumber_Index(object value)
+    bint PyIndex_Check(object value)
+    Py_ssize_t PyVectorcall_NARGS(size_t count)
+    void make_method_type(object type, Py_ssize_t vectorcall_offset)
+    int export_from(object source, Py_buffer *view, int flags) except -1
+    bint fits_int(object value)
+
+
+cdef enum:
+    MOST_ARGUMENTS = 16
+
+cdef enum:
+    C_AS_IS, C_INT, C_WIDE_INT, C_HANDLE, C_OPTIONAL_HANDLE, C_HANDLES, C_RARE
+
+cdef enum:
+    C_DROPPED = 1, C_WRAPPED, C_WRAPPED_AS_SELF
+
+AS_IS, INT, WIDE_INT, HANDLE, OPTIONAL_HANDLE, HANDLES, RARE = range(7)
+DROPPED, WRAPPED, WRAPPED_AS_SELF = range(1, 4)
+
+cdef bint ever_called = False
+
+
+cpdef bint in_call() noexcept:
+    return ever_called and thread_in_call
+
+
+cdef class Handle:
+    cdef public object _aio, _owner
+    cdef object __weakref__
+
+    def __bool__(self):
+        return bool(self._aio)
+
+
+cdef class ExportingHandle(Handle):
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        export_from(self.__buffer__(flags), view, flags)
+
+
+cdef inline object allocate(object cls, object aio, object owner):
+    handle = PyType_GenericAlloc(<PyTypeObject *>cls, 0)
+    # Its fields are still NULL, which an assignment in Cython does not allow.
+    cdef PyObject **fields = <PyObject **>(<char *><PyObject *>handle + sizeof(PyObject))
+    Py_INCREF(aio)
+    Py_INCREF(owner)
+    fields[0], fields[1] = <PyObject *>aio, <PyObject *>owner
+    return handle
+
+
+def new_handle(type cls not None, aio, owner):
+    if not issubclass(cls, Handle):
+        raise TypeError(f"{cls.__name__} is no class of handles")
+    return allocate(cls, aio, owner)
+
+
+@cython.final
+cdef class BlockingFunction:
+    cdef void *vectorcall
+    cdef readonly object _rules
+    cdef object target, wait, awaited_class, errors
+    cdef dict positions, classes
+    cdef tuple handle_classes
+    cdef int result_kind
+    cdef bint owns
+    cdef char kinds[MOST_ARGUMENTS]
+
+    def __cinit__(self, rules):
+        global ever_called
+        self.vectorcall = <void *>call
+        if rules is None:
+            return
+        ever_called = True
+        self._rules, self.target, self.wait = rules, rules.target, rules.wait
+        self.awaited_class, self.errors = rules.awaited_class, rules.errors
+        self.positions, self.classes = rules.positions, rules.classes
+        self.handle_classes, self.result_kind = rules.handle_classes, rules.result_kind
+        self.owns = rules.owns
+        if len(rules.kinds) >= MOST_ARGUMENTS or len(self.handle_classes) != len(rules.kinds):
+            raise ValueError("there are too many parameters, or a class is missing")
+        for position, kind in enumerate(rules.kinds):
+            self.kinds[position] = kind
+
+    def __get__(self, instance, owner):
+        return self if instance is None else PyMethod_New(self, instance)
+
+    def __getattr__(self, name):
+        return getattr(self._rules, name)
+
+    @property
+    def __doc__(self):
+        return self._rules.__doc__
+
+    @property
+    def __module__(self):
+        return self._rules.__module__
+
+    def __reduce__(self):
+        return self._rules.__qualname__
+
+    def __repr__(self):
+        return f"<function {self._rules.__qualname__}>"
+
+
+cdef object unwrapped(BlockingFunction function, Py_ssize_t position, object given):
+    """The awaited handles for a list of blocking ones."""
+    cdef Py_ssize_t index
+    if type(given) is not list:
+        return function._rules.argument(position, given)
+    kind = <PyTypeObject *>PyTuple_GET_ITEM(function.handle_classes, position)
+    handles = PyTuple_New(len(<list>given))
+    for index in range(len(<list>given)):
+        each = (<list>given)[index]
+        if not PyObject_TypeCheck(each, kind):
+            return function._rules.argument(position, given)
+        Py_INCREF((<Handle>each)._aio)
+        PyTuple_SET_ITEM(handles, index, (<Handle>each)._aio)
+    return handles
+
+
+cdef object call(BlockingFunction function, PyObject **args, size_t flagged, PyObject *names):
+    global thread_in_call
+    cdef PyObject *values[MOST_ARGUMENTS]
+    cdef Py_ssize_t count = PyVectorcall_NARGS(flagged), index, position
+    cdef Py_ssize_t total = count + (0 if names == NULL else len(<tuple>names))
+    cdef int kind, outer
+    cdef int *flag = &thread_in_call
+    kept = None  # the converted arguments, to which ``values`` holds no reference
+    if total >= MOST_ARGUMENTS:
+        raise TypeError(f"{function._rules.__name__}() was given too many arguments")
+    for index in range(total):
+        position, values[index] = index, args[index]
+        if index >= count:
+            position = function.positions.get((<tuple>names)[index - count], MOST_ARGUMENTS - 1)
+        kind = function.kinds[position]
+        if kind == C_AS_IS:
+            continue
+        given = <object>args[index]
+        if kind <= C_WIDE_INT:
+            if type(given) is int and (kind == C_WIDE_INT or fits_int(given)):
+                continue
+            value = PyNumber_Index(given) if PyIndex_Check(given) else None
+            if value is None or not (kind == C_WIDE_INT or fits_int(value)):
+                value = function._rules.argument(position, given)
+        elif kind == C_RARE:
+            if given is None:
+                continue
+            return PyObject_Vectorcall(function._rules.rare, args, count, names)
+        elif kind == C_HANDLES:
+            value = unwrapped(function, position, given)
+        elif PyObject_TypeCheck(
+            given, <PyTypeObject *>PyTuple_GET_ITEM(function.handle_classes, position)
+        ):
+            values[index] = <PyObject *>(<Handle>given)._aio
+            continue
+        else:
+            value = function._rules.argument(position, given)
+        values[index] = <PyObject *>value
+        kept = value if kept is None else (kept, value)
+    if function.awaited_class is not None and count:
+        values[0] = <PyObject *>function.awaited_class
+    outer, flag[0] = flag[0], 1
+    try:
+        result = PyObject_Vectorcall(function.target, values, count, names)
+        if function.wait is not None:
+            result = PyObject_CallOneArg(function.wait, result)
+    except function.errors as error:
+        failure = error
+    else:
+        failure = None
+    finally:
+        flag[0] = outer
+    if failure is not None:
+        return function._rules.failed(failure, [<object>args[index] for index in range(total)])
+    if function.result_kind == C_AS_IS:
+        return result
+    if function.result_kind == C_DROPPED or result is None:
+        return None
+    first = <object>args[0] if count else None
+    cls = function.classes.get(type(result))
+    if cls is None or (function.result_kind == C_WRAPPED_AS_SELF and cls is not type(first)):
+        return function._rules.result(result, first)
+    return allocate(cls, result, first if function.owns else None)
+
+
+cdef BlockingFunction example = BlockingFunction(None)
+make_method_type(BlockingFunction, <char *>&example.vectorcall - <char *><PyObject *>example)
+example = None
