@@ -44,6 +44,7 @@ from aiompi.core.receive import MessageHandler, Receive
 from aiompi.core.wire import FAILED, FINISHED, NOTICE, PEER_FAILED
 from aiompi.errors import ErrorClass, MessageError, MismatchError, MPIError, ProcFailedError
 from aiompi.leaf import objects
+from aiompi.leaf.blocking import as_awaited
 
 OVERDUE_CHECK_INTERVAL = 0.05
 """A call is overdue if two checks, this many seconds apart, both find it waiting."""
@@ -328,7 +329,7 @@ class Call(Operation):
 
     def _plan_again(self, plan: Callable[..., None], arguments: tuple[Any, ...]) -> None:
         try:
-            plan(self, *arguments)
+            as_awaited(plan, self, *arguments)
         except BaseException as error:
             self.abort(error)
 

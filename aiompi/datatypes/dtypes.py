@@ -104,11 +104,17 @@ def whole_item(itemsize: int) -> Dataloop:
     return run(0, itemsize)
 
 
+STRUCT_CODES = {"s": "S1", "1s": "S1", "w": "U1", "1w": "U1", "u": "u2", "1u": "u2"}
+STRUCT_CODES |= {"Zf": "F", "Zd": "D", "Zg": "G"}
+"""numpy's code for each of the buffer protocol's that it does not know."""
+
+
 def from_code(code: Any) -> DatatypeBase:
     """The datatype for a type code, or an argument error."""
     if isinstance(code, str) and code in ("E", "bfloat16"):
         return BFLOAT16_T
     try:
+        code = STRUCT_CODES.get(code, code)
         dtype = np.dtype(code) if isinstance(code, str) else None
     except (TypeError, ValueError, SyntaxError):
         dtype = None

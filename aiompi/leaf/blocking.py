@@ -21,6 +21,15 @@ def in_call() -> bool:
     return getattr(_thread, "in_call", False)
 
 
+def as_awaited(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a late step of an awaited call, which a blocked thread may run while it polls."""
+    outer, _thread.in_call = in_call(), False
+    try:
+        return function(*args)
+    finally:
+        _thread.in_call = outer
+
+
 class Handle:
     """A blocking handle.
 

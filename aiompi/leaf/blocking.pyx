@@ -11,7 +11,6 @@ cdef extern from "Python.h":
 
     static void make_method_type(PyObject *type, Py_ssize_t vectorcall_offset) {
         ((PyTypeObject *)type)->tp_vectorcall_offset = vectorcall_offset;
-        ((PyTypeObject *)type)->tp_call = PyVectorcall_Call;
         /* With the second flag, a call through an instance makes no bound method. */
         ((PyTypeObject *)type)->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR;
     }
@@ -30,6 +29,7 @@ cdef extern from "Python.h":
     int thread_in_call
     object PyMethod_New(object function, object instance)
     object PyObject_Vectorcall(object callable, PyObject **args, size_t count, PyObject *names)
+    object PyVectorcall_Call(object callable, object args, object keywords)
     object PyObject_CallOneArg(object callable, object argument)
     object PyType_GenericAlloc(PyTypeObject *kind, Py_ssize_t items)
     object PyNumber_Index(object value)
@@ -57,6 +57,16 @@ cdef bint ever_called = False
 
 cpdef bint in_call() noexcept:
     return ever_called and thread_in_call
+
+
+def as_awaited(function, *args):
+    global thread_in_call
+    cdef int outer = thread_in_call
+    thread_in_call = 0
+    try:
+        return function(*args)
+    finally:
+        thread_in_call = outer
 
 
 cdef class Handle:
@@ -117,6 +127,9 @@ cdef class BlockingFunction:
 
     def __get__(self, instance, owner):
         return self if instance is None else PyMethod_New(self, instance)
+
+    def __call__(self, /, *args, **keywords):
+        return PyVectorcall_Call(self, args, keywords)
 
     def __getattr__(self, name):
         return getattr(self._rules, name)
