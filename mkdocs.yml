@@ -63,6 +63,7 @@ nav:
       - files.md
       - darray.md
       - pool.md
+      - services.md
       - dynamic-processes.md
       - faults.md
       - launching.md

@@ -17,7 +17,6 @@ __version__ = "0.1.0"
 _LOADED_ALONE = {
     "Compute_dims": "aiompi.comm.topology.cartesian",
     "Grequest": "aiompi.comm.generalized_request",
-    "Pool": "aiompi.pool",
     "checkpoint": "aiompi.runtime.checkpoint",
     "request_from": "aiompi.comm.generalized_request",
     "run_ranks": "aiompi.testing.processes",
@@ -40,6 +39,7 @@ _LOADED_ALONE |= dict.fromkeys(
     ),
     "aiompi.io",
 )
+_LOADED_ALONE |= dict.fromkeys(("Pool", "PoolWorker", "QueueFullError"), "aiompi.pool")
 _LOADED_ALONE |= dict.fromkeys(("Session", "SESSION_NULL"), "aiompi.runtime.mpi_sessions")
 _LOADED_ALONE |= dict.fromkeys(("buffer", "memory"), "aiompi.datatypes.raw_buffer")
 _LOADED_ALONE |= dict.fromkeys(("Open_port", "Close_port"), "aiompi.dynamic.ports")

@@ -180,7 +180,7 @@ if TYPE_CHECKING:
     from aiompi.dynamic.names import Lookup_name, Publish_name, Unpublish_name
     from aiompi.dynamic.ports import Close_port, Open_port
     from aiompi.io import *  # noqa: F403
-    from aiompi.pool import Pool
+    from aiompi.pool import Pool, PoolWorker, QueueFullError
     from aiompi.rma import *  # noqa: F403
     from aiompi.runtime.checkpoint import checkpoint
     from aiompi.runtime.mpi_sessions import SESSION_NULL, Session

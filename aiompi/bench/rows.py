@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
-from aiompi.bench.probes import Reading, arrays, dask, faults, memory, overlap, timing
+from aiompi.bench.probes import Reading, arrays, dask, faults, memory, overlap, services, timing
 from aiompi.bench.runners import Setup
 from aiompi.bench.workloads.base import Workload
 from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
@@ -329,6 +329,27 @@ ROWS: list[SpeedRow | LaunchRow | SizeRow | ProbeRow] = [
             ("Write_all of cyclic doubles", CyclicWrite),
             ("Read_all of cyclic doubles", CyclicRead),
         ]
+    ),
+    *(
+        ProbeRow(
+            SHM,
+            f"Pool.submit against grpc.aio, {name}",
+            services.against_grpc,
+            {"size": size, "plain": plain, "calls": calls},
+            Limit(target, "x"),
+        )
+        for name, size, plain, calls, target in [
+            ("coroutine", 0, False, 50, 0.25),
+            ("plain function", 0, True, 50, 0.25),
+            ("16 MiB array", 16 * MIB, True, 1, 0.1),
+        ]
+    ),
+    ProbeRow(
+        SHM,
+        "Pool memory growth in 100,000 requests",
+        services.growth,
+        {"calls": 100_000, "callers": 200},
+        Limit(2, "MiB"),
     ),
     ProbeRow(
         Setup("shm", ranks=1),

@@ -1,5 +1,6 @@
-"""A task pool, built on the public API: rank 0 hands out calls, and the other ranks run them."""
+"""A task pool: one process hands out calls, and its workers run them."""
 
-from aiompi.pool.pool import Pool
+from aiompi.pool.pool import Pool, PoolWorker
+from aiompi.pool.tasks import QueueFullError
 
-__all__ = ["Pool"]
+__all__ = ["Pool", "PoolWorker", "QueueFullError"]

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from aiompi.errors import ArgumentTypeError, MPIError
+from aiompi.pool.functions import BATCH_COST, PackedFunction
 from aiompi.pool.manager import PoolManager
-from aiompi.pool.pickling import detached
-from aiompi.pool.protocol import Packed
-from aiompi.pool.tasks import BATCH_COST, PackedFunction, PoolTask
+from aiompi.pool.payloads import Packed, detached
+from aiompi.pool.protocol import IN_MAP
+from aiompi.pool.tasks import PoolTask
 
 Source = Iterable[Any] | AsyncIterable[Any]
 
@@ -118,19 +119,23 @@ class MapCall:
 
     async def _start(self, row: tuple[Any, ...]) -> None:
         task, failure = PoolTask(self.function, b"", self._on_end), None
+        task.mode |= IN_MAP
+        manager = self.manager
         try:
             task.arguments = self.pack_arguments(row)
             if self.copies and not isinstance(task.arguments, bytes):
                 task.arguments = await asyncio.to_thread(detached, task.arguments)
-                self.pack_arguments(())  # which raises if the pool has closed meanwhile
+            if manager.max_pending is not None:
+                await manager.wait_for_room()
+            manager.check_open()
         except MPIError as error:
             failure = error
         self.pending.add(task)
         if self.ordered:
             self.to_yield.append(task)
         if failure is None:
-            self.latest_cost = task.cost()
-            self.manager.start(task)
+            manager.start(task, False)
+            self.latest_cost = task.charged or task.cost()
             return
         task.ended, task.value = True, failure
         self._on_end(task)

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import aiompi as MPI
-from aiompi.bench.probes import memory, overlap, timing
+from aiompi.bench.probes import memory, overlap, services, timing
 from aiompi.bench.workloads.base import blank
 from aiompi.bench.workloads.collectives import Barrier
 
@@ -28,8 +28,21 @@ async def test_every_probe_of_two_ranks_gives_a_reading(comm: MPI.Intracomm) -> 
         await memory.extra_to_move_strided(comm, size=1 << 20),
         *[await timing.against_numpy(comm, view, side=8, turns=2) for view in timing.VIEWS],
         await memory.extra_to_allreduce(comm, size=1 << 20),
+        await services.growth(comm, calls=30, callers=3),
     ]:
         assert isinstance(reading.value, float)
+
+
+def test_the_pool_is_compared_with_grpc(launcher) -> None:
+    """In a job of its own, since grpc's threads would stay in ranks that other tests share."""
+    source = """
+        from aiompi import COMM_WORLD
+        from aiompi.bench.probes.services import against_grpc
+        for size in (0, 1024):
+            assert (await against_grpc(COMM_WORLD, size, plain=True, calls=1, turns=1)).value > 0
+    """
+    job = launcher.run("-n", 2, source=source)
+    assert job.returncode == 0, job.err
 
 
 @pytest.mark.ranks(3, timeout=30)

@@ -359,6 +359,41 @@ def test_a_spawned_pool_runs_a_collective(tmp_path):
     assert printed_by("\n".join(script), 1, tmp_path) == [answer]
 
 
+@pytest.mark.ranks(1, timeout=30)
+@fragment("pool.md", "pool.stream(")
+async def test_a_stream_ends_with_its_loop(comm, sample):
+    async with MPI.Pool(comm) as pool:
+        assert (await sample(pool=pool)).printed == [10**9]
+
+
+SERVE = claim("services.md", "Pool.serve(")
+
+
+@fragment("services.md", "Pool.listen(")
+async def test_a_gateway_calls_a_worker_that_started_first(sample, monkeypatch):
+    monkeypatch.setenv("AIOMPI_SECRET", "the manual's")
+    async with await MPI.Pool.listen("127.0.0.1:0") as earlier:
+        names = {"MPI": MPI, "address": earlier.address, "predict": str, "generate": str.split}
+    serving = asyncio.create_task(SERVE().run(names))
+    async with asyncio.timeout(30):
+        assert (await sample(address=earlier.address)).printed == ["7", "a", "prompt"]
+    serving.cancel()
+    await asyncio.wait([serving])
+
+
+@simulated(1)
+@fragment("services.md", "PoolCollector")
+async def test_prometheus_shows_a_pools_figures(comm, sample):
+    from prometheus_client import CollectorRegistry, generate_latest
+
+    async with MPI.Pool(comm) as pool:
+        await pool.submit(abs, 1)
+        (registry := CollectorRegistry()).register((await sample()).PoolCollector(pool))
+        text = generate_latest(registry).decode()
+    assert "\npool_completed_total 1.0\n" in text
+    assert re.search(r'pool_worker_responsive\{host=".+",pid="\d+"\} 1.0', text)
+
+
 ROW = claim("performance.md", "SpeedRow")
 
 

@@ -30,8 +30,11 @@ GIVEN = {
     "dynamic-processes.md": "task: int, solve: Callable[[int], int]",
     "faults.md": "step: Callable[[MPI.Intracomm], Awaitable[int]], save_state: Callable[[], None]",
     "point-to-point.md": "JOB: int, REPLY: int, work: Callable[[int], int]",
+    "pool.md": "pool: MPI.Pool",
     "requests.md": "ghost: Array, edge: Array, left: int, right: int, steps: int, mine: Array, "
     "total: Array, server: int, call_id: int",
+    "services.md": "address: str, pool: MPI.Pool, predict: Callable[[int], int], "
+    "generate: Callable[[str], list[str]]",
     "starting.md": "part: Array, total: Array",
     "testing.md": "load_table: Callable[[], list[int]]",
 }

@@ -182,7 +182,7 @@ async def test_a_long_run_keeps_no_count_for_each_of_its_tags(comm, monkeypatch)
         run = asyncio.create_task(pool.run_all(one_stops_early, 300))
         await asyncio.sleep(5)
         tables = [each.calls for each in gc.get_objects() if type(each) is scopes.Scope]
-        tables += [each.counts for each in pool._manager.running.values()]
+        tables += [each.counts[0].counts for each in pool._manager.runs.running.values()]
         assert len(tables) >= 3
         assert max(map(len, tables)) <= 2 * 16
         with pytest.raises(KeyError):

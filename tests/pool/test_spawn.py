@@ -53,11 +53,20 @@ WITH_CLOUDPICKLE = """
                 await pool.submit(shifted, Point(-1))
             except Refusal as error:
                 print(error)
+            pids = [worker.pid for worker in pool.workers]
             try:
                 await pool.submit(os._exit, 3)
             except MPI.ProcFailedError as error:
                 print(error)
+                (dead,) = error.ranks
             print(await pool.run_all(lambda: table))
+            replacement = pool.workers[dead]
+            assert replacement.pid not in pids
+            assert await replacement.submit(lambda: MPI.COMM_WORLD.size) == 2
+            try:
+                await replacement.submit(total)
+            except MPI.PeerLeftError:
+                print("raised")
 
     asyncio.run(main())
 """
@@ -89,14 +98,15 @@ def run(launcher, source):
     return launcher.start_command(sys.executable, launcher.write(source)).finish()
 
 
-def test_spawned_workers_run_the_scripts_functions_keep_state_and_outlive_a_death(launcher):
+def test_spawned_workers_run_the_scripts_functions_keep_state_and_are_replaced(launcher):
     job = run(launcher, WITH_CLOUDPICKLE)
     assert job.returncode == 0, job.err
-    refusal, death, tables = job.out.splitlines()
+    refusal, death, tables, collective = job.out.splitlines()
     assert refusal == "Point(x=-1)"
     dead = int(death.split()[2])
     assert death == f"Pool: rank {dead} died while it held _exit (try 1, with retries=0)"
-    assert tables == str([{"rank": 1 - dead}])
+    assert tables == str([{"rank": 0}, {"rank": 1}])
+    assert collective == "raised"
     assert "Traceback" not in job.err
 
 

@@ -7,6 +7,7 @@ import functools
 import itertools
 import sys
 import threading
+import traceback
 
 import numpy as np
 import pytest
@@ -298,6 +299,48 @@ async def exchange_variable(number):
     earlier = variable.get()
     variable.set(number)
     return earlier
+
+
+def plain_exchange(number):
+    earlier = variable.get()
+    variable.set(number)
+    return earlier
+
+
+async def test_each_call_has_its_own_copy_of_the_initializers_context(comm):
+    for initializer in (plain_exchange, exchange_variable):
+        async with MPI.Pool(comm, functools.partial(initializer, 1.0)) as pool:
+            for function in (plain_exchange, exchange_variable) if pool else ():
+                seen = await listed(pool.map(function, [1] * 100))  # which is equal to 1.0
+                seen += [await pool.submit(function, 2) for _ in range(3)]
+                assert set(map(repr, seen)) == {"1.0"}
+
+
+def fail_with_cause():
+    try:
+        try:
+            inverse(0)
+        except ZeroDivisionError:
+            fail(KeyError, "second")
+    except KeyError as error:
+        raise ValueError("third") from error
+
+
+async def test_an_exception_keeps_its_cause_its_context_and_their_tracebacks(comm):
+    async with MPI.Pool(comm) as pool:
+        if pool is None:
+            return
+        with pytest.raises(ValueError, match="third") as raised:
+            await pool.submit(fail_with_cause)
+        chain = [raised.value, raised.value.__cause__, raised.value.__cause__.__context__]
+        assert list(map(type, chain)) == [ValueError, KeyError, ZeroDivisionError]
+        innermost = [traceback.extract_tb(each.__traceback__)[-1] for each in chain]
+        assert [(frame.name, frame.line) for frame in innermost] == [
+            ("fail_with_cause", 'raise ValueError("third") from error'),
+            ("fail", "raise kind(*args)"),
+            ("inverse", "return 1 / number"),
+        ]
+        assert "ZeroDivisionError" in str(raised.getrepr())
 
 
 async def test_a_coroutine_sees_no_context_variable_of_an_earlier_task(comm):

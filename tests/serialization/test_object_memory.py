@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import aiompi as MPI
-from aiompi.pool.pickling import pack, unpack
+from aiompi.pool.payloads import pack, unpack
 from aiompi.testing import simulate
 
 MIB = 1 << 20
