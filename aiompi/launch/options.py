@@ -117,6 +117,7 @@ _FLAGS = (
         "allowed transports, most preferred first (default shm, ofi on a fabric, tcp)",
         _as_typed(config.names),
     ),
+    _Flag("--mpi4py", "", "AIOMPI_MPI4PY", "run an mpi4py program: `import mpi4py` gives aiompi's"),
     _Flag("--tag-output", "", "tag_output", "start each line of output with its rank"),
     _Flag(
         "--timeout",
@@ -216,7 +217,7 @@ def parse(arguments: list[str], environ: Mapping[str, str]) -> LaunchOptions:
         if field == "exported":
             exported.append(_export(value, environment))
         elif field.startswith(config.PREFIX):
-            environment[field] = value
+            environment[field] = "1" if value is True else value
         elif field == "hosts":
             fields.setdefault(field, []).append(value)
         else:

@@ -1,0 +1,1 @@
+"""Utilities on top of ``mpi4py.MPI``."""
