@@ -35,7 +35,7 @@ from aiompi.errors import (
 from aiompi.leaf import objects
 from aiompi.leaf.memory import Span
 from aiompi.serialization.codec import Codec
-from aiompi.serialization.framing import split_in_slices
+from aiompi.serialization.framing import PartCollector, split_in_slices
 
 FREE_RECEIVES = FreeList()
 RING_LOOKS = 8192
@@ -672,6 +672,8 @@ class Receive(PostedReceive):
     def _unpack(self, message: IncomingMessage, buffer: Buffer, step: int) -> Iterator[None]:
         source = message.target
         assert source is not None
+        if isinstance(source, PartCollector):  # a cancelled `recv` had begun to take it
+            source = source.joined()
         for offset in range(0, message.size, step):
             buffer.write(offset, source, offset, min(step, message.size - offset))
             yield

@@ -53,8 +53,10 @@ from aiompi.core.wire import (
     FrameWriter,
 )
 from aiompi.datatypes.buffers import NOTHING, piece_of
+from aiompi.datatypes.elements import OBJECT
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.leaf.memory import Span
+from aiompi.serialization.framing import collector_for
 from aiompi.transports.table import WHOLE_FRAME, DirectCopy
 
 SHARED_COPY_SIZE = 64 * 1024
@@ -369,9 +371,19 @@ class RendezvousMessage(IncomingMessage):
 
     def write(self, payload: Span, offset: int, nbytes: int) -> None:
         """Copy the next ``nbytes`` of the payload to ``target``."""
+        is_long = self.received == 0 and self.size > self.inbound.writer.slice_size
+        if is_long and self.element == OBJECT and not self.borrowed:
+            self._collect_parts(payload.view(offset, nbytes))
         assert self.target is not None
         self.target.write(self.received, payload, offset, nbytes)
         self.on_data(nbytes)
+
+    def _collect_parts(self, start: memoryview) -> None:
+        """Have an object's parts arrive in place. A collective needs the whole, to relay it."""
+        if not self.flags & (COLLECTIVE | RMA) and self.old_target is None:
+            collector = collector_for(start, self.size)
+            if collector is not None:
+                self.target = collector
 
     def on_data(self, nbytes: int) -> None:
         """The next ``nbytes`` of the payload are in ``target``."""

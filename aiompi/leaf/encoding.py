@@ -70,7 +70,7 @@ class StringBuilder:
     def write(self, memory: Any) -> None:
         """Add whole characters."""
         if self.width is None:
-            self.pieces.append(memory)
+            self.pieces.append(bytes(memory))
             return
         if self.width not in (0, 1, 2, 4):
             raise ValueError(f"a string can't have width {self.width}")

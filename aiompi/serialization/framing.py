@@ -55,6 +55,11 @@ def memory_of(array: Any, fortran: bool) -> Any:
     return over(memory, origin, array_dataloop(item, ordered.shape, ordered.strides), OBJECT)
 
 
+def view_of(array: Any, readonly: bool) -> memoryview:
+    """The ``memoryview`` that has travelled as ``array``."""
+    return memoryview(array).toreadonly() if readonly else memoryview(array)
+
+
 def frame(form: int, parts: list[Any]) -> Buffer:
     """The message of a stream and its other parts, each a span, a ``str`` or contiguous memory."""
     head = Span.__new__(Span)
@@ -124,6 +129,8 @@ def split(payload: Span, copies: list[tuple[int, int]] | None) -> list[Any]:
     The others are copied, as all are from a read-only ``payload``. If ``copies`` is a list, that
     is left to the caller: it gets the index and kind of each.
     """
+    if isinstance(payload, PartCollector):
+        return payload.finish(copies)
     count = unpack_prefix(payload.read(0, WORD))[2]
     position = WORD + WORD * count
     parts: list[Any] = []
@@ -142,6 +149,84 @@ def split(payload: Span, copies: list[tuple[int, int]] | None) -> list[Any]:
     if position != payload.nbytes:
         raise ValueError(f"its parts take {position} bytes of {payload.nbytes}")
     return parts
+
+
+class PartCollector(Span):
+    """Takes a long message in order, and writes each part straight into the object that it becomes.
+
+    So `split` has only text left to copy. The span itself holds the prefix and the table of parts.
+    """
+
+    def __init__(self, head: bytes, table: list[tuple[int, int, int]]) -> None:
+        self.hold(head)
+        self.table = table
+        """The position, length and kind of each part."""
+        self.parts: list[Any] = [_room_for(length, kind) for _, length, kind in table]
+        self.current = 0
+
+    def write(self, offset: int, source: Span, source_offset: int, nbytes: int) -> Any:
+        end = offset + nbytes
+        while self.current < len(self.table):
+            position, length, kind = self.table[self.current]
+            start, stop = max(offset, position), min(end, position + length)
+            if start < stop:
+                piece = source.view(source_offset + start - offset, stop - start)
+                if kind == BYTES:
+                    self.parts[self.current].write(piece)
+                elif kind == BYTEARRAY:  # made at its full length, it would be cleared in one step
+                    self.parts[self.current] += piece
+                else:
+                    self.parts[self.current][start - position : stop - position] = piece
+            if end < position + length:
+                break
+            if kind == BYTES:
+                self.parts[self.current] = self.parts[self.current].finish()
+            self.current += 1
+        return 0  # compiled, the method that this overrides returns an int
+
+    def finish(self, copies: list[tuple[int, int]] | None) -> list[Any]:
+        """As `split`."""
+        parts = list(self.parts)
+        for index, (_, _, kind) in enumerate(self.table):
+            if kind >= TEXT and copies is None:
+                parts[index] = _copy(parts[index], kind)
+            elif kind >= TEXT and copies is not None:
+                copies.append((index, kind))
+        return parts
+
+    def joined(self) -> Span:
+        """The message as it was sent."""
+        return _join([self, *[_span_of(part) for part in self.parts]], 0)
+
+
+def _room_for(nbytes: int, kind: int) -> Any:
+    if kind == BYTES:
+        return _builder(nbytes, kind)
+    return bytearray() if kind == BYTEARRAY else np.empty(nbytes, np.uint8).data
+
+
+def collector_for(start: memoryview, size: int) -> PartCollector | None:
+    """A collector for the message of ``size`` bytes that has this ``start``, if it saves copying.
+
+    A malformed message gets none, and decoding reports it.
+    """
+    if len(start) < WORD or start[0] != FRAMED:
+        return None
+    position = head_size = WORD + WORD * unpack_prefix(start[:WORD])[2]
+    if head_size > len(start):
+        return None
+    table, head = [], bytes(start[:head_size])
+    for word in memoryview(head).cast("Q")[1:]:
+        length, kind = word >> KIND_BITS, word & KIND_MASK
+        if length > size or (kind == MEMORY and 2 * length >= size):
+            return None
+        position += _padding(position)
+        table.append((position, length, kind))
+        position += length
+    try:
+        return PartCollector(head, table) if position == size and table[0][2] == MEMORY else None
+    except MemoryError:
+        return None
 
 
 def _builder(nbytes: int, kind: int) -> StringBuilder:

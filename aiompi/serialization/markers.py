@@ -4,7 +4,7 @@ A list that starts with a marker, which is an empty msgpack extension, stands fo
 
     [TUPLE | SET | FROZENSET, *items]     [COMPLEX, real, imaginary]     [DTYPE, description]
     [PART, memory]                        [SCALAR, type number, memory]  [SHARED, value]
-    [ARRAY, type number or dtype, is Fortran, memory, *shape]
+    [ARRAY, type number or dtype, is Fortran, memory, *shape]            [VIEW, array, is read-only]
 
 ``memory`` is the bytes of a ``bytearray``, or the index of a part (see `framing`). A value that may
 occur again is written behind ``SHARED``, and later as a ``REFERENCE`` to its number among those
@@ -47,6 +47,7 @@ STR, LIST, MAP, NEGATIVE = 0xD9, 0xDC, 0xDE, 0xE0
 # The types of extensions. A text's is TEXT plus its width.
 TUPLE, SET, FROZENSET, COMPLEX, BIG_INT, PART, ARRAY, SCALAR, SHARED, REFERENCE = range(10)
 DTYPE, GLOBAL, CALL, BUFFER, TEXT = range(10, 15)
+VIEW = TEXT + 5
 
 JOIN_LIMIT, JOINED_MESSAGE = framing.JOIN_LIMIT, framing.JOINED_MESSAGE
 MAX_WRITTEN_DEPTH = 280
@@ -308,6 +309,10 @@ class MarkerEncoder:
         if kind is bytearray:
             self._marker(PART, 1)
             self._write_memory(value)
+        elif kind is memoryview:
+            self._marker(VIEW, 2)
+            self.write(np.asarray(value), depth)
+            self.write(value.readonly, depth)
         elif kind is complex:
             self._marker(COMPLEX, 2)
             self.output.put_float(FLOAT, value.real)
@@ -690,6 +695,8 @@ class MarkerDecoder:
         if marker == SCALAR and count == 2:
             dtype = NUMBERS[self.read(depth)]
             return np.frombuffer(self._read_memory(), dtype)[0]
+        if marker == VIEW and count == 2:
+            return framing.view_of(self.read(depth), self.read(depth))
         if marker == COMPLEX and count == 2:
             return complex(self.read(depth), self.read(depth))
         if marker == DTYPE and count == 1:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy import ndarray
 
 from aiompi.errors import ArgumentTypeError
-from aiompi.serialization.framing import memory_of
+from aiompi.serialization.framing import memory_of, view_of
 
 FRAME_HEADER = 9
 PROTOCOL_HEADER = pickle.PROTO + b"\x05"
@@ -206,6 +206,8 @@ class ArrayPickler(pickle.Pickler):
             self.memories[placeholder] = memory_of(value, fortran)
             dtype = value.dtype.char if value.dtype.isbuiltin == 1 else value.dtype
             return ndarray, (value.shape, dtype, placeholder, 0, None, "CF"[fortran])
+        if kind is memoryview:
+            return view_of, (np.asarray(value), value.readonly)
         if kind is np.longlong or kind is np.ulonglong:  # otherwise it would arrive as a long
             return kind, (int(value),)
         return NotImplemented

@@ -11,6 +11,7 @@ import pytest
 
 import aiompi as MPI
 from aiompi.pool.payloads import pack, unpack
+from aiompi.serialization import framing
 from aiompi.testing import simulate
 
 MIB = 1 << 20
@@ -125,12 +126,11 @@ async def test_long_byte_strings_are_received_in_slices(comm, wrap):
 
     data = np.random.default_rng(0).bytes(16 * SLICE)
     for way in by_receive, by_collective:
-        as_array, _ = await way(wrap(np.frombuffer(data, np.uint8)))
         for kind in bytes, bytearray:
             polls, got = await way(wrap(kind(data)))
             assert got == wrap(data)
             assert type(getattr(got, "data", got)) is kind
-            assert polls >= (as_array if way is by_receive else 0) + 14
+            assert polls >= 14
 
 
 @pytest.mark.ranks(1, timeout=30)
@@ -152,7 +152,8 @@ async def test_a_receive_that_is_cancelled_while_it_copies_loses_nothing(comm):
 async def test_a_send_copies_no_long_byte_string_or_array_before_it_is_received(comm):
     data = bytes(4 * MIB)
     dates = np.zeros(MIB, "M8[s]")
-    for item in data, bytearray(data), np.frombuffer(data, np.uint8), dates, dates[::-2]:
+    views = memoryview(data), np.frombuffer(data, np.uint8), dates, dates[::-2]
+    for item in data, bytearray(data), *views:
         for value in item, SimpleNamespace(item=item):
             with tracing():
                 sending = asyncio.create_task(comm.send(value, 0))
@@ -161,6 +162,43 @@ async def test_a_send_copies_no_long_byte_string_or_array_before_it_is_received(
             got = await comm.recv()
             assert np.array_equal(got if value is item else got.item, item)
             await sending
+
+
+@pytest.mark.ranks(2, transport=["shm", "tcp"], timeout=30)
+@pytest.mark.parametrize("wrap", [list, lambda items: SimpleNamespace(items=items)])
+async def test_long_parts_arrive_without_a_second_copy(comm, wrap, monkeypatch):
+    data = np.random.default_rng(0).bytes(MIB + 3)
+    items = [data, 7, bytearray(data), memoryview(data)[1:], memoryview(np.arange(70_001.0))]
+    if comm.rank == 0:
+        await comm.send(wrap(items), 1)
+        await comm.send(wrap([data, "\N{SNOWMAN}" * MIB, data[1:]]), 1)
+        return
+    copied, copy = [], framing.copy_in_slices
+
+    def spy(view, *arguments):
+        copied.append(len(view))
+        return copy(view, *arguments)
+
+    monkeypatch.setattr(framing, "copy_in_slices", spy)
+    assert (await comm.recv(), copied) == (wrap(items), [])
+    assert await comm.recv() == wrap([data, "\N{SNOWMAN}" * MIB, data[1:]])
+    assert copied == [2 * MIB] or wrap is not list  # uncompiled, that text is inside a pickle
+
+
+@pytest.mark.ranks(1, timeout=30)
+async def test_the_bytes_of_an_object_can_be_received_after_a_cancelled_recv(comm):
+    value, raw = [bytes(range(256)) * 8192, b"x" * MIB], []
+    for cancels in False, True:
+        sending, status = await comm.isend(value, 0), MPI.Status()
+        await comm.Probe(0, status=status)
+        if cancels:
+            request = await comm.irecv(source=0)
+            await polls_until_complete(request)
+            request.cancel()
+        raw.append(bytearray(status.count))
+        await comm.Recv([raw[-1], MPI.BYTE], 0)
+        await sending
+    assert raw[0] == raw[1]
 
 
 def test_a_pool_leaves_long_bytes_out_of_its_pickle_and_copies_a_bytearray():

@@ -116,6 +116,20 @@ async def test_random_nested_objects_arrive_as_themselves(comm):
 
 
 @alone
+@pytest.mark.parametrize("count", [0, 6, 60_000])
+async def test_a_memoryview_arrives_with_its_format_and_shape(comm, count):
+    numbers = np.arange(float(count))
+    views = [memoryview(numbers.tobytes()), memoryview(bytearray(count))[::2]]
+    views += [numbers.data, numbers.reshape(-1, 3).T.data, numbers.astype(">i4").data]
+    for view in views:
+        by_pickle = await round_trip(comm, [view, Parcel(0), np.array([None])])
+        for got in await round_trip(comm, view), by_pickle[0], await comm.bcast(view):
+            assert type(got) is memoryview
+            assert (got.format, got.shape, got.readonly) == (view.format, view.shape, view.readonly)
+            assert got.tobytes() == view.tobytes()
+
+
+@alone
 async def test_shared_references_cycles_and_deep_nesting_survive(comm):
     for shared in [[1], {}, np.zeros(2), bytearray(1)]:
         got = await round_trip(comm, [shared, {"again": shared}])
