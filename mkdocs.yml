@@ -64,6 +64,7 @@ nav:
       - darray.md
       - pool.md
       - services.md
+      - dask.md
       - dynamic-processes.md
       - faults.md
       - launching.md

@@ -316,6 +316,8 @@ async def test_rounds_are_counted(sample):
     await sample(simulate=simulate)  # It asserts its own answer.
 
 
+claim("dask.md", "LocalCluster")  # tests/integrations/test_dask.py runs it
+
 PARENT = claim("dynamic-processes.md", "Spawn(")
 WORKER = claim("dynamic-processes.md", "Get_parent")
 

@@ -21,6 +21,8 @@ from distributed.protocol import to_serialize
 import aiompi as MPI
 from aiompi.integrations.dask import LOCAL_SECRET
 
+from ..docs.pages import find
+
 SECRET = "a secret for the tests"
 LIMIT = 60
 OPTIONS = {"protocol": "aiompi://", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
@@ -177,3 +179,9 @@ def test_the_command_line_with_workers_that_join_leave_and_are_killed(launcher, 
         job.send_signal(signal.SIGINT)
         assert job.finish().returncode == 0
         assert SECRET not in job.err
+
+
+def test_the_sample_of_the_manual(launcher):
+    (launcher.directory / "sample.py").write_text(find("dask.md", "LocalCluster").source)
+    job = launcher.start_command(sys.executable, "sample.py").finish()
+    assert (job.returncode, job.out) == (0, "45\n"), job.err

@@ -131,7 +131,8 @@ async def test_connections_leave_nothing_behind(transport, listener):
         del client, server
         await asyncio.sleep(0)  # the loop still has the last handshake's callbacks
         gc.collect()
-        assert sum(isinstance(each, endpoint.ConnectionRank) for each in gc.get_objects()) == 2
+        ranks = [each for each in gc.get_objects() if isinstance(each, endpoint.ConnectionRank)]
+        assert sum(rank.endpoint.loop is asyncio.get_running_loop() for rank in ranks) == 2
 
 
 async def test_a_transport_that_fails_gives_way_to_tcp(listener, monkeypatch):

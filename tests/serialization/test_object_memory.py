@@ -16,6 +16,7 @@ from aiompi.testing import simulate
 
 MIB = 1 << 20
 SLICE = MIB // 2
+counts_polls = pytest.mark.ranks(1, timeout=30, env={"AIOMPI_PROGRESS": "off"})
 
 
 @contextlib.contextmanager
@@ -109,7 +110,7 @@ async def polls_until_complete(request):
     return polls
 
 
-@pytest.mark.ranks(1, timeout=30)
+@counts_polls
 @pytest.mark.parametrize("wrap", [lambda data: data, lambda data: SimpleNamespace(data=data)])
 async def test_long_byte_strings_are_received_in_slices(comm, wrap):
     async def by_receive(value):
@@ -133,7 +134,7 @@ async def test_long_byte_strings_are_received_in_slices(comm, wrap):
             assert polls >= 14
 
 
-@pytest.mark.ranks(1, timeout=30)
+@counts_polls
 async def test_a_receive_that_is_cancelled_while_it_copies_loses_nothing(comm):
     value = [bytes(range(256)) * 8192, np.arange(200_000), bytearray(b"ab") * MIB]
     sending = await comm.isend(value, 0)
