@@ -49,6 +49,8 @@ COPY_LIMIT = 4096
 """Up to this size, copying a payload after its header costs less than a second iovec."""
 SLICES_PER_FRAME = 4
 """Each write ends with a short packet, so fewer and longer writes move a payload faster."""
+SLICES_PER_TLS_FRAME = 2
+"""An encrypted byte takes twice as long, and a frame must not hold up the loop for longer."""
 LINGER_INTERVAL = 0.002
 WOULD_BLOCK = -errno.EAGAIN
 IN_BURST = 1 << 62
@@ -159,7 +161,12 @@ class TcpTransport(SocketTransport):
         assert isinstance(vc, TcpConnection)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         vc.read_buffer.allocate(READ_BUFFER_SIZE)
-        vc.stream = sock.stream if isinstance(sock, EncryptedSocket) else Stream(sock)
+        if isinstance(sock, EncryptedSocket):
+            vc.stream = sock.stream
+            slice_size = self.host.settings.slice_size
+            self.max_payload = max(WHOLE_FRAME, SLICES_PER_TLS_FRAME * slice_size)
+        else:
+            vc.stream = Stream(sock)
 
     def open(self, vc: SocketConnection, sock: socket.socket) -> None:
         if self.multi_host:
