@@ -86,7 +86,7 @@ def test_a_peer_that_does_not_read_is_waited_for_until_the_link_is_cut(network, 
             await sends
         aiompi.run(main)
     """
-    sender, receiver = start_pair(source, INTERFACE="eth1", HOST_TIMEOUT=2)
+    sender, receiver = start_pair(source, INTERFACE="eth1", HOST_TIMEOUT=2, PROGRESS=0)
     assert sender.read_until("\n") == "waiting\n"
     network.cut("eth1")
     sender.read_until("its host fd77::2 stopped answering", fd=sender.stderr.fileno())
