@@ -56,7 +56,8 @@ class CommSharedState:
             self.attributes, properties.attributes = properties.attributes, self.attributes
 
     def __del__(self) -> None:
-        if not self.context.freed:
+        # Once the rank has left there is nothing to free, and at exit the globals may be gone.
+        if not self.context.freed and self.context.engine.thread:
             if self.attributes:
                 properties_of(self.context).attributes = self.attributes
             Rank.of(self.context).contexts.dropped.append(

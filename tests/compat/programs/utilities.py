@@ -55,6 +55,11 @@ def point_to_point(comm, make):
     comm.Barrier()
 
 
+def every_length(comm):
+    for length in range(260):
+        assert comm.sendrecv(bytes(length), right, source=left) == bytes(length)
+
+
 def collectives(comm, make):
     stray = comm.Irecv(bytearray(1))  # must not take a collective's message
     check(comm.bcast(make(rank), root=1), make, 1)
@@ -177,6 +182,7 @@ for step, make in itertools.product((point_to_point, collectives), (small, large
     step(wrapped, make)
 for make in (small, large):
     between_groups(make)
+every_length(wrapped)
 from_threads(wrapped)
 wrapped.Free()
 datatypes()

@@ -15,7 +15,7 @@ from aiompi.launch import program
 from aiompi.serialization.pickling import CHOSEN
 
 from .. import MPI
-from ..util import _parts
+from ..util import _parts, pkl5
 from ..util._parts import Parts
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
@@ -24,7 +24,7 @@ Outcome = tuple[Any, BaseException | None]
 
 MPI_PICKLE, PKL5_PICKLE, STANDARD_PICKLE, STOP = range(4)
 """The tags. The third is for `prepare`, as the main module may yet change ``MPI.pickle``."""
-_PICKLES = (MPI.pickle, _parts.pickle, MPI.Pickle())
+_STANDARD = MPI.Pickle()
 MAIN_NAME = "__worker__"
 
 local = threading.local()
@@ -47,21 +47,17 @@ def dump(obj: Any, tag: int) -> Parts:
     """Pickle a call or a reply."""
     if tag == MPI_PICKLE and CHOSEN:  # the program's serializer may lack out-of-band buffers
         return [MPI.pickle.dumps(obj)]
-    data, buffers = _PICKLES[tag].dumps_oob(obj)
-    return [data, *buffers]
+    return _parts.dump(_pickle(tag), obj, _parts.LARGE)
 
 
-def load(parts: Parts, tag: int) -> Any:
-    """Undo `dump`."""
-    if len(parts) == 1:
-        return _PICKLES[tag].loads(parts[0])
-    return _PICKLES[tag].loads_oob(parts[0], parts[1:])
+def _pickle(tag: int) -> MPI.Pickle:
+    return MPI.pickle if tag == MPI_PICKLE else pkl5.pickle if tag == PKL5_PICKLE else _STANDARD
 
 
 def load_outcome(parts: Parts, tag: int) -> Outcome:
     """At the master: the outcome in a reply."""
     try:
-        value, remote_traceback = load(parts, tag)
+        value, remote_traceback = _parts.load(_pickle(tag), parts)
     except BaseException as error:
         return None, error
     if remote_traceback is None:
@@ -87,7 +83,7 @@ def _serve_one(master: MPI.Comm, status: MPI.Status) -> bool:
     if (tag := status.tag) == STOP:
         return False
     try:
-        function, args, kwargs = load(parts, tag)
+        function, args, kwargs = _parts.load(_pickle(tag), parts)
         del parts
         reply = dump((function(*args, **kwargs), None), tag)
     except BaseException as error:

@@ -4,15 +4,17 @@
 # mypy: disable-error-code="override"
 
 from collections.abc import Iterable, Sequence
-from functools import cache
-from typing import Any, NoReturn, Self
+from functools import cache, cached_property
+from typing import Any, NoReturn, Self, cast
 
 from .. import MPI
 from ..MPI import ANY_SOURCE, ANY_TAG, PROC_NULL, ROOT, Pickle, Status
 from . import _parts
-from ._parts import Parts, pickle
+from ._parts import LARGE, Parts
 
 __all__ = ["Comm", "Intercomm", "Intracomm", "Message", "Pickle", "Request", "Status", "pickle"]
+
+pickle = Pickle()
 
 
 class _Handles(tuple[Any, ...]):
@@ -62,8 +64,8 @@ class Request(_Handles):
         """Whether it is complete. It stays active."""
         if not (self[0].Get_status(status) and all(each.Get_status() for each in self[1:])):
             return False
-        if status is not None and self._incoming is not None:
-            status.Set_elements(MPI.BYTE, sum(map(len, self._incoming)))
+        if self._incoming is not None:
+            _count(status, self._incoming)
         return True
 
     def test(self, status: Status | None = None) -> tuple[bool, Any]:
@@ -72,15 +74,13 @@ class Request(_Handles):
 
     def wait(self, status: Status | None = None) -> Any:
         """Wait until it is complete, and return the received object."""
-        self[0].Wait(status)
-        for request in self[1:]:
-            request.Wait()
+        for request in reversed(self):  # the first has the status
+            request.Wait(status)
         parts, self._incoming = self._incoming, None
         if parts is None:
             return None
-        if status is not None:
-            status.Set_elements(MPI.BYTE, sum(map(len, parts)))
-        return _parts.load(parts) if len(parts[0]) else None
+        _count(status, parts)
+        return _parts.load(pickle, parts) if len(parts[0]) else None
 
     @classmethod
     def get_status_all(
@@ -106,6 +106,11 @@ class Request(_Handles):
         return [each.wait(status) for each, status in _with_statuses(requests, statuses)]
 
 
+def _count(status: Status | None, parts: Parts) -> None:
+    if status is not None and len(parts) > 1:
+        status.Set_elements(MPI.BYTE, sum(map(len, parts)))
+
+
 def _with_statuses(
     requests: Sequence[Request], statuses: list[Status] | None
 ) -> Iterable[tuple[Request, Status | None]]:
@@ -119,12 +124,13 @@ class Message(_Handles):
     """An object that a probe has matched. It is not an ``MPI.Message``."""
 
     _single = MPI.Message
+    _received: Sequence[Any] = ()
     _sizes: Sequence[int] = (0,)
 
     def __new__(cls, message: Any = None) -> Self:
         self = super().__new__(cls, message)
         if isinstance(message, Message):
-            self._sizes = message._sizes
+            vars(self).update(vars(message))
         return self
 
     def free(self) -> None:
@@ -138,7 +144,7 @@ class Message(_Handles):
         """Start to receive the object."""
         parts = [_parts.allocate(size) for size in self._sizes]
         request = Request([each.Irecv(part) for each, part in zip(self, parts, strict=True)])
-        request._incoming = parts
+        request._incoming = [*self._received, *parts]
         return request
 
     @classmethod
@@ -150,7 +156,7 @@ class Message(_Handles):
         status: Status | None = None,
     ) -> Self:
         """Wait for an object, and match it."""
-        return cls._of(_parts.match(comm, source, tag, Status() if status is None else status))
+        return cast(Self, cls._match(comm, source, tag, status, True))
 
     @classmethod
     def iprobe(
@@ -161,13 +167,20 @@ class Message(_Handles):
         status: Status | None = None,
     ) -> Self | None:
         """Match an object, if one has come."""
-        matched = _parts.match(comm, source, tag, Status() if status is None else status, False)
-        return cls._of(matched) if matched else None
+        return cls._match(comm, source, tag, status, False)
 
     @classmethod
-    def _of(cls, matched: list[tuple[MPI.Message, int]]) -> Self:
-        self = cls([message for message, _ in matched])
-        self._sizes = [size for _, size in matched]
+    def _match(
+        cls, comm: MPI.Comm, source: int, tag: int, status: Status | None, blocking: bool
+    ) -> Self | None:
+        matched = _parts.match(comm, source, tag, Status() if status is None else status, blocking)
+        if matched is None:
+            return None
+        messages, sizes = zip(*matched[1], strict=True)
+        self = cls(messages)
+        self._received, self._sizes = matched[0], sizes
+        if status is not None:
+            status.Set_elements(MPI.BYTE, sum(sizes) + sum(map(len, matched[0])))
         return self
 
 
@@ -176,7 +189,8 @@ class Comm(MPI.Comm):
 
     def send(self, obj: Any, dest: int, tag: int = 0) -> None:
         """Send in standard mode."""
-        for request in _start(self.Isend, obj, dest, tag):
+        parts = [b""] if dest == PROC_NULL else _dump(obj)
+        for request in _parts.send(self.Isend, parts, dest, tag):
             request.Wait()
 
     def bsend(self, obj: Any, dest: int, tag: int = 0) -> None:
@@ -189,15 +203,15 @@ class Comm(MPI.Comm):
 
     def isend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         """Start a send in standard mode. Leave the object's buffers alone until it is complete."""
-        return Request(_start(self.Isend, obj, dest, tag))
+        return _start(self.Isend, obj, dest, tag)
 
     def ibsend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         """Start a send in buffered mode."""
-        return Request(_start(self.Ibsend, obj, dest, tag))
+        return _start(self.Ibsend, obj, dest, tag)
 
     def issend(self, obj: Any, dest: int, tag: int = 0) -> Request:
         """Start a send in synchronous mode."""
-        return Request(_start(self.Issend, obj, dest, tag))
+        return _start(self.Issend, obj, dest, tag)
 
     def recv(
         self,
@@ -208,7 +222,8 @@ class Comm(MPI.Comm):
     ) -> Any:
         """Receive an object. ``buf`` is not used."""
         parts = _parts.receive(self, source, tag, Status() if status is None else status)
-        return None if source == PROC_NULL else _parts.load(parts)
+        _count(status, parts)
+        return None if source == PROC_NULL else _parts.load(pickle, parts)
 
     def irecv(self, buf: Any = None, source: int = ANY_SOURCE, tag: int = ANY_TAG) -> NoReturn:
         """Raise `RuntimeError`, as mpi4py does. Use `improbe` and `Message.irecv`."""
@@ -225,7 +240,8 @@ class Comm(MPI.Comm):
         status: Status | None = None,
     ) -> Any:
         """Send one object, and receive another."""
-        requests = _start(self.Isend, sendobj, dest, sendtag)
+        parts = [b""] if dest == PROC_NULL else _dump(sendobj)
+        requests = _parts.send(self.Isend, parts, dest, sendtag)
         received = Comm.recv(self, recvbuf, source, recvtag, status)
         for request in requests:
             request.Wait()
@@ -246,8 +262,8 @@ class Comm(MPI.Comm):
     # Each collective is the ordinary one on envelopes, followed by the parts that are not in those.
 
     def bcast(self, obj: Any, root: int = 0) -> Any:
-        """The root's object. At the root, the result shares its large buffers with ``obj``."""
-        parts = _parts.dump(obj) if _is_root(self, root) else []
+        """The root's object. At the root, it shares the buffers that reach ``THRESHOLD``."""
+        parts = _dump(obj) if _is_root(self, root) else []
         envelope = super().bcast(_envelope(parts), root)
         if self.Is_inter():
             # The root's neighbours don't see the envelope, so they could not join a `Bcast`.
@@ -256,15 +272,19 @@ class Comm(MPI.Comm):
             objects = _exchange(self, [(peer, parts) for peer in peers], incoming)
             return objects[0] if objects else None
         if not isinstance(envelope, list):
-            return _parts.load([envelope])
-        parts = parts or [_parts.allocate(size) for size in envelope]
-        for part in parts:
-            self.Bcast(part, root)
-        return _parts.load(parts)
+            return _parts.load(pickle, [envelope])
+        if parts:
+            requests = [self.Ibcast(part, root) for part in parts]
+            parts = [part if len(part) >= pickle.THRESHOLD else bytearray(part) for part in parts]
+        else:
+            parts = [_parts.allocate(size) for size in envelope]
+            requests = [self.Ibcast(part, root) for part in parts]
+        MPI.Request.Waitall(requests)
+        return _parts.load(pickle, parts)
 
     def gather(self, sendobj: Any, root: int = 0) -> list[Any] | None:
         """At the root, each rank's object."""
-        parts = _parts.dump(sendobj) if root >= 0 else []
+        parts = _dump(sendobj) if root >= 0 else []
         envelopes = super().gather(_envelope(parts), root)
         objects = _exchange(self, [(root, parts)], enumerate(envelopes or ()))
         return None if envelopes is None else objects
@@ -278,7 +298,7 @@ class Comm(MPI.Comm):
 
     def allgather(self, sendobj: Any) -> list[Any]:
         """Each rank's object."""
-        parts = _parts.dump(sendobj)
+        parts = _dump(sendobj)
         envelopes = super().allgather(_envelope(parts))
         return _exchange(self, enumerate([parts] * len(envelopes)), enumerate(envelopes))
 
@@ -287,6 +307,15 @@ class Comm(MPI.Comm):
         outgoing = _dump_each(self, sendobj)
         envelopes = super().alltoall([_envelope(parts) for parts in outgoing])
         return _exchange(self, enumerate(outgoing), enumerate(envelopes))
+
+    @cached_property
+    def _private(self) -> MPI.Comm:
+        """A duplicate that the program's own receives can't match. The first use is collective."""
+        private: MPI.Comm | None = self.Get_attr(_keyval())
+        if private is None:
+            private = self.Dup()
+            self.Set_attr(_keyval(), private)
+        return private
 
 
 class Intracomm(Comm, MPI.Intracomm):
@@ -297,8 +326,14 @@ class Intercomm(Comm, MPI.Intercomm):
     """Wraps an intercommunicator."""
 
 
-def _start(start: _parts.StartSend, obj: Any, dest: int, tag: int) -> list[MPI.Request]:
-    return _parts.send(start, [b""] if dest == PROC_NULL else _parts.dump(obj), dest, tag)
+def _dump(obj: Any) -> Parts:
+    """For a call that blocks, so that the program can't tell which buffers were copied."""
+    return _parts.dump(pickle, obj, min(pickle.THRESHOLD, LARGE))
+
+
+def _start(start: _parts.StartSend, obj: Any, dest: int, tag: int) -> Request:
+    parts = [b""] if dest == PROC_NULL else _parts.dump(pickle, obj, pickle.THRESHOLD)
+    return Request(_parts.send(start, parts, dest, tag))
 
 
 def _is_root(comm: MPI.Comm, root: int) -> bool:
@@ -314,11 +349,11 @@ def _dump_each(comm: MPI.Comm, objects: Iterable[Any] | None) -> list[Parts]:
     items = [None] * size if objects is None else list(objects)
     if len(items) != size:
         raise ValueError(f"expecting {size} items, got {len(items)}")
-    return [_parts.dump(item) for item in items]
+    return [_dump(item) for item in items]
 
 
 def _is_short(parts: Parts) -> bool:
-    return len(parts) == 1 and len(parts[0]) < _parts.LARGE
+    return len(parts) == 1 and len(parts[0]) < LARGE
 
 
 def _envelope(parts: Parts) -> Any:
@@ -327,10 +362,10 @@ def _envelope(parts: Parts) -> Any:
 
 
 def _exchange(
-    comm: MPI.Comm, outgoing: Iterable[tuple[int, Parts]], incoming: Iterable[tuple[int, Any]]
+    comm: Comm, outgoing: Iterable[tuple[int, Parts]], incoming: Iterable[tuple[int, Any]]
 ) -> list[Any]:
     """Send parts and receive those of envelopes, each with its rank. Returns the objects."""
-    private = _private(comm)
+    private = comm._private
     requests = []
     received = []
     for source, envelope in incoming:
@@ -344,18 +379,9 @@ def _exchange(
             requests += [private.Isend(part, dest, 0) for part in parts]
     if requests:
         MPI.Request.Waitall(requests)
-    return [_parts.load(parts) for parts in received]
+    return [_parts.load(pickle, parts) for parts in received]
 
 
 @cache
 def _keyval() -> int:
     return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, private: private.Free())
-
-
-def _private(comm: MPI.Comm) -> MPI.Comm:
-    """A duplicate that the program's own receives can't match. The first call is collective."""
-    private: MPI.Comm | None = comm.Get_attr(_keyval())
-    if private is None:
-        private = comm.Dup()
-        comm.Set_attr(_keyval(), private)
-    return private
