@@ -341,7 +341,7 @@ ROWS: list[SpeedRow | LaunchRow | SizeRow | ProbeRow] = [
         for name, size, plain, calls, target in [
             ("coroutine", 0, False, 50, 0.25),
             ("plain function", 0, True, 50, 0.25),
-            ("16 MiB array", 16 * MIB, True, 1, 0.1),
+            ("16 MiB array", 16 * MIB, True, 4, 0.1),
         ]
     ),
     ProbeRow(

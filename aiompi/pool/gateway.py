@@ -46,7 +46,7 @@ class Gateway:
             return
         if self.manager.closed:
             return
-        worker = RemoteWorker(channel, hello, next(self.ranks), label)
+        worker = RemoteWorker(channel, hello, next(self.ranks), label, connection.abort)
         self.manager.connect(worker)
         self.manager.activate(worker)
         await asyncio.wait([worker.receiving])
@@ -63,7 +63,7 @@ class Gateway:
     async def close(self, timeout: float | None) -> None:
         """Stop the manager, and end every connection."""
         try:
-            await self.manager.stop(timeout, waits_for_all=False)
+            await self.manager.stop(timeout)
         finally:
             for task in self.connections:
                 task.cancel()

@@ -27,6 +27,7 @@ from aiompi.pool.protocol import (
     CANCELLED,
     CLOSE,
     DRAINING,
+    IN_MAP,
     INITIALIZER,
     NOT_RUN,
     REPORT,
@@ -55,6 +56,9 @@ Workers = OrderedDict[RemoteWorker, None]
 AHEAD_PATIENCE = 0.05
 FIRST_PATIENCE, LONGEST_PATIENCE = 0.002, 1.0
 """For a slot that seems free, but that another gateway may be using."""
+SUBMIT_COST = BATCH_COST // 8
+"""The least cost of a call outside a map. A worker that stops keeps all that was sent ahead, and
+each of these has a caller of its own. So few are sent ahead, and a listening pool sends none."""
 TOTALS = ("completed", "failed", "cancelled", "retried", "rejected", "joined", "lost")
 IDLE_TICKS = 4
 """After this many ticks without a task, the timer stops."""
@@ -305,7 +309,10 @@ class PoolManager:
 
     def _choose(self, task: PoolTask, may_prefetch: bool) -> RemoteWorker | None:
         """The worker to send ``task`` to now, if any. It sets the task's ``charged``."""
-        task.charged = cost = task.cost()
+        cost = task.cost()
+        if not task.mode & IN_MAP:
+            cost = max(cost, SUBMIT_COST) if self.address is None else BATCH_COST
+        task.charged = cost
         if (target := task.target) is not None:
             is_free = target in self.free or target in self.last_resort
             return target if is_free and not target.refusal(task) else None
@@ -594,11 +601,8 @@ class PoolManager:
         tasks = self.unfinished.values()
         await self.until(lambda: not self.runs.count and all(t.mode & INITIALIZER for t in tasks))
 
-    async def stop(self, timeout: float | None, waits_for_all: bool) -> list[RemoteWorker]:
-        """Fail the remaining tasks and stop the workers. Return those that did not stop in time.
-
-        Without ``waits_for_all``, it does not wait for an unresponsive worker.
-        """
+    async def stop(self, timeout: float | None) -> None:
+        """Fail the remaining tasks and stop the workers. Abort those that are late or silent."""
         self.closed = True
         self.changed.set()
         for task in list(self.unfinished.values()):
@@ -607,7 +611,7 @@ class PoolManager:
             self.runs.abort(run)
 
         def awaited() -> list[RemoteWorker]:
-            return [each for each in self.connected if waits_for_all or not each.unresponsive]
+            return [each for each in self.connected if not (each.abort and each.unresponsive)]
 
         def have_reported() -> bool:
             runs = self.runs.recovering.values()
@@ -623,15 +627,16 @@ class PoolManager:
                     for worker in workers:
                         worker.channel.post_close()
                     await self.until(lambda: not awaited())
-            return list(self.connected)
         finally:
             if self.timer is not None:
                 self.timer.cancel()
             await asyncio.sleep(0)  # a task that is cancelled before it starts can't clean up
             for worker in self.connected:
                 worker.receiving.cancel()
-            if workers:
-                await asyncio.wait([worker.receiving for worker in workers])
+                if worker.abort is not None:
+                    worker.abort()
+            if workers:  # a transfer with a stopped process can't always be cancelled
+                await asyncio.wait([worker.receiving for worker in workers], timeout=timeout)
 
 
 def _first_order(queue: OrderedDict[int, PoolTask]) -> int:

@@ -213,9 +213,10 @@ class Pool(_Calls):
     and `bytes` are sent from their own memory, without blocking the loop.
 
     A task waits in the caller's process until a worker is free. Once about twenty calls of a
-    function have each taken well under a millisecond, its calls are sent ahead, in batches of about
-    4 ms of work. A worker returns the tasks that it has not begun within 50 ms. Batches depend on
-    real time, so the simulator's seed does not fix a pool's schedule.
+    function have each taken well under a millisecond, `map` sends its calls ahead, in batches of
+    about 4 ms of work. `submit` sends at most eight for each slot, and none in a listening pool. A
+    worker returns the tasks that it has not begun within 50 ms. Batches depend on real time, so the
+    simulator's seed does not fix a pool's schedule.
 
     A worker whose event loop does not answer for a second or two gets no tasks until it does. After
     three seconds, the tasks that it holds are also sent to another worker if ``retries`` allows,
@@ -709,7 +710,7 @@ class Pool(_Calls):
             return
         try:
             if self._manager is not None:
-                await self._manager.stop(timeout, waits_for_all=True)
+                await self._manager.stop(timeout)
             if self._serving is not None and abort:
                 await asyncio.sleep(0)  # let it start, so that it tells the manager when it stops
                 self._serving.cancel()

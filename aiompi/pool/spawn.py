@@ -12,6 +12,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import aiompi as MPI
 from aiompi.comm.base import current_rank
@@ -50,8 +51,9 @@ class Spawner:
         workers = []
         try:
             for channel in channels:
-                [(_, *hello)] = await channel.receive()
-                worker = RemoteWorker(channel, Hello(*hello), channel.rank, f"rank {channel.rank}")
+                hello, rank = Hello(*(await channel.receive())[0][1:]), channel.rank
+                kill = partial(_kill, hello.pid)
+                worker = RemoteWorker(channel, hello, rank, f"rank {rank}", kill)
                 self.manager.connect(worker)
                 workers.append(worker)
         except BaseException:
@@ -129,11 +131,14 @@ class Spawner:
         """Stop the manager, and end every worker."""
         if self.replacing is not None:
             self.replacing.cancel()
-        for worker in await self.manager.stop(timeout, waits_for_all=False):
-            with suppress(ProcessLookupError):
-                os.kill(worker.hello.pid, signal.SIGKILL)
+        await self.manager.stop(timeout)
         if tasks := self.jobs | ({self.replacing} if self.replacing else set()):
             await asyncio.wait(tasks, timeout=timeout)
+
+
+def _kill(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
 
 
 async def _disconnect(comm: "MPI.Comm", workers: list[RemoteWorker]) -> None:

@@ -119,9 +119,20 @@ def wake(future: "asyncio.Future[None]", task: PoolTask) -> None:
 
 
 class RemoteWorker:
-    """A worker, as its manager knows it. ``label`` is how messages refer to it."""
+    """A worker, as its manager knows it. ``label`` is how messages refer to it.
 
-    def __init__(self, channel: Channel, hello: Hello, rank: int, label: str) -> None:
+    ``abort`` gets rid of it without its help. A rank of the caller's job has no such function.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        hello: Hello,
+        rank: int,
+        label: str,
+        abort: Callable[[], object] | None = None,
+    ) -> None:
+        self.abort = abort
         self.channel, self.hello, self.rank, self.label = channel, hello, rank, label
         self.concurrency, self.names = hello.concurrency, hello.names
         self.lacks_main = bool(hello.program) and hello.program != this_program()

@@ -587,6 +587,7 @@ class Worker:
             raise MPIError(f"Pool: a worker can't unpickle the task: {error!r}") from error
         if type(packed) is list:
             task.arrays = arrays_of(packed)
+            packed.clear()  # the message may still refer to it, and then its arrays seem shared
         return task.function(*args, **keywords)
 
     def _load(self, task: WorkerTask, allow_pickle: bool) -> Any:

@@ -322,6 +322,19 @@ async def test_a_worker_whose_loop_is_blocked_is_avoided_until_it_answers(
     assert retries or calls["held"] == 1
 
 
+async def test_a_worker_that_stops_under_load_holds_up_only_one_caller_for_each_slot(service):
+    pool = await service.listen()
+    block = await service.join_in_thread(pool, concurrency=2)
+    await service.join(pool)
+    for number in range(100):  # now the function is known to be quick
+        await pool.submit(echo, number)
+    resume = block()
+    burst = [asyncio.create_task(pool.submit(echo, number)) for number in range(50)]
+    await until(lambda: sum(call.done() for call in burst) >= 48)
+    resume.set()
+    assert await asyncio.gather(*burst) == list(range(50))
+
+
 async def test_a_retry_that_is_still_queued_is_withdrawn_when_its_worker_answers(
     service, monkeypatch
 ):
