@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import aiompi
 from aiompi._util.introspection import returns_coroutine
-from aiompi.blocking.exceptions import MODULE, Exception, exception, translated
+from aiompi.blocking.exceptions import MODULE, Exception, translated
 from aiompi.core.blocking import block_on
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.leaf import blocking as leaf
@@ -94,7 +94,9 @@ class Handle(leaf.Handle):
         return next(each for each in reversed(cls.__mro__) if "_awaited" in vars(each))
 
     def __eq__(self, other: object) -> bool:
-        return self._aio == other._aio if isinstance(other, self._kind()) else NotImplemented
+        if not isinstance(other, Handle):
+            return NotImplemented
+        return self is other or bool(self._aio == other._aio)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         reduced = reduce_constant(self)
@@ -234,6 +236,11 @@ class Rules:
             return self._as_subclass(result, first)
         return result
 
+    @staticmethod
+    def convert_added(statuses: list[Any], known: int) -> None:
+        """The call has added awaited `Status` objects to a list that had ``known`` items."""
+        statuses[known:] = map(BY_NAME["Status"], statuses[known:])
+
     def _as_subclass(self, handle: Any, first: Any) -> Any:
         cls: Any = first if isinstance(first, type) else type(first)
         if handle is None or type(handle) is cls:
@@ -247,21 +254,22 @@ class Rules:
         raised = translated(error)
         if isinstance(raised, Exception):
             if "statuses" in self.positions and not isinstance(error, ValueError | TypeError):
-                raised = exception(ErrorClass.IN_STATUS, str(raised))
+                raised.error_code = int(ErrorClass.IN_STATUS)
+                raised.args = (raised.error_code,)
             if hasattr(error, "_handled"):
                 return
             holder = _handler_holder(arguments)
             if (action := holder._error_action()) is not None:
                 holder._invoke(action, raised)
                 return
-        if raised is not error.__cause__:
-            raised.__suppress_context__ = raised.__cause__ is None
         raise raised
 
 
 def _kind_of(name: str, annotation: Any) -> int:
     if name == "requests":
         return leaf.HANDLES
+    if name == "statuses":
+        return leaf.STATUSES
     if name in HANDLE_PARAMETERS:
         optional = re.search("None|Function|Callable|Sequence", str(annotation))
         return leaf.OPTIONAL_HANDLE if optional else leaf.HANDLE

@@ -110,5 +110,6 @@ def translated(error: MPIError) -> BaseException:
             return kind(message)
     result = exception(error.error_code, message)
     vars(result).update({**vars(error), **vars(result)})  # such as the ranks that failed
-    result.__cause__ = cause
+    # The launcher looks at the context, to report first the rank whose failure caused the others.
+    result.__cause__, result.__context__ = cause, error
     return result

@@ -24,12 +24,6 @@ Callback = Callable[..., Any]
 LARGEST_TAG = 2**31 - 1
 
 
-def refuse_null(handle: Any, call: str, error_class: int) -> None:
-    """Raise what MPI does for a null handle, where the awaited call allows one."""
-    if not handle:
-        raise exception(error_class, f"{call}: the {type(handle).__name__} is null, or was freed")
-
-
 def is_constant(handle: Any) -> bool:
     """Whether ``handle`` is one of the module's own, and not another handle on its object."""
     return any(handle is each for each in CONSTANTS.values())
@@ -228,7 +222,8 @@ class Errhandler(Handle):
 
     def Free(self) -> None:
         """Make this handle null, unless it is a constant."""
-        refuse_null(self, "Free", ErrorClass.ERRHANDLER)
+        if not self:
+            raise exception(ErrorClass.ERRHANDLER, "Free: the handler is null, or was freed")
         self.free()
 
 
@@ -278,25 +273,9 @@ class Op(Handle):
             self._aio = aiompi.Op()
 
 
-def _with_statuses(name: str, cls: Any, requests: Any, statuses: Any) -> Any:
-    """The call ``name``, which may add awaited `Status` objects to the list ``statuses``."""
-    if isinstance(statuses, list) and "some" not in name:
-        statuses += [Status() for _ in range(len(requests) - len(statuses))]
-    try:
-        return getattr(cls, f"_derived_{name}")(requests, statuses)
-    finally:
-        if isinstance(statuses, list) and statuses and type(statuses[-1]) is aiompi.Status:
-            statuses[:] = [each if isinstance(each, Status) else Status(each) for each in statuses]
-
-
 @derived_from(aiompi.Request)
 class Request(Handle):
     __slots__ = ()
-    _RARE: ClassVar[dict[str, Any]] = {
-        name: ("statuses", functools.partial(_with_statuses, name))
-        for name in dir(aiompi.Request)
-        if name.endswith(("all", "some")) and name[0] != "_"
-    }
 
     def __new__(cls, request: "Request | None" = None) -> Self:
         if not request or not isinstance(request, Request):
@@ -313,7 +292,8 @@ class Request(Handle):
 
     def Free(self) -> None:
         """Make the request null, and let the operation finish."""
-        refuse_null(self, "Free", ErrorClass.REQUEST)
+        if not self:
+            raise exception(ErrorClass.REQUEST, "Free: the request is null, or was freed")
         self.free()
 
     def Cancel(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-AS_IS, INT, WIDE_INT, HANDLE, OPTIONAL_HANDLE, HANDLES, RARE = range(7)
+AS_IS, INT, WIDE_INT, HANDLE, OPTIONAL_HANDLE, HANDLES, RARE, STATUSES = range(8)
 """The kinds of parameter. An argument other than None for a RARE one takes the ``rare`` path."""
 DROPPED, WRAPPED, WRAPPED_AS_SELF = range(1, 4)
 """The kinds of result, together with AS_IS."""
@@ -85,11 +85,15 @@ class BlockingFunction:
         rules = self._rules
         positions = [*range(len(args)), *[rules.positions.get(name, -1) for name in keywords]]
         values = [*args, *keywords.values()]
+        statuses: list[Any] = []
+        known = 0
         for index, (position, value) in enumerate(zip(positions, values, strict=True)):
             kind = rules.kinds[position] if 0 <= position < len(rules.kinds) else AS_IS
             if kind == RARE and value is not None:
                 return rules.rare(*args, **keywords)
-            if kind not in (AS_IS, RARE):
+            if kind == STATUSES and isinstance(value, list):
+                statuses, known = value, len(value)
+            if kind not in (AS_IS, RARE, STATUSES):
                 values[index] = rules.argument(position, value)
         if rules.awaited_class is not None:
             values[0] = rules.awaited_class
@@ -107,4 +111,5 @@ class BlockingFunction:
             return rules.result(result, args[0] if args else None)
         finally:
             _thread.in_call = outer
+            rules.convert_added(statuses, known)
         return rules.failed(failure, (*args, *keywords.values()))

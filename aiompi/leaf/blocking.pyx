@@ -1,6 +1,7 @@
 """How a blocking call runs an awaited one. ``blocking.py`` documents it."""
 
 cimport cython
+from cpython.list cimport PyList_GET_SIZE
 from cpython.object cimport PyObject, PyTypeObject, PyObject_TypeCheck
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
@@ -32,7 +33,7 @@ cdef extern from "Python.h":
     object PyVectorcall_Call(object callable, object args, object keywords)
     object PyObject_CallOneArg(object callable, object argument)
     object PyType_GenericAlloc(PyTypeObject *kind, Py_ssize_t items)
-    object PyNumber_Index(object value)
+    object PyNumber_Long(object value)
     bint PyIndex_Check(object value)
     Py_ssize_t PyVectorcall_NARGS(size_t count)
     void make_method_type(object type, Py_ssize_t vectorcall_offset)
@@ -44,12 +45,12 @@ cdef enum:
     MOST_ARGUMENTS = 16
 
 cdef enum:
-    C_AS_IS, C_INT, C_WIDE_INT, C_HANDLE, C_OPTIONAL_HANDLE, C_HANDLES, C_RARE
+    C_AS_IS, C_INT, C_WIDE_INT, C_HANDLE, C_OPTIONAL_HANDLE, C_HANDLES, C_RARE, C_STATUSES
 
 cdef enum:
     C_DROPPED = 1, C_WRAPPED, C_WRAPPED_AS_SELF
 
-AS_IS, INT, WIDE_INT, HANDLE, OPTIONAL_HANDLE, HANDLES, RARE = range(7)
+AS_IS, INT, WIDE_INT, HANDLE, OPTIONAL_HANDLE, HANDLES, RARE, STATUSES = range(8)
 DROPPED, WRAPPED, WRAPPED_AS_SELF = range(1, 4)
 
 cdef bint ever_called = False
@@ -172,6 +173,8 @@ cdef object call(BlockingFunction function, PyObject **args, size_t flagged, PyO
     cdef Py_ssize_t total = count + (0 if names == NULL else len(<tuple>names))
     cdef int kind, outer
     cdef int *flag = &thread_in_call
+    cdef Py_ssize_t known = 0
+    statuses = None
     kept = None  # the converted arguments, to which ``values`` holds no reference
     if total >= MOST_ARGUMENTS:
         raise TypeError(f"{function._rules.__name__}() was given too many arguments")
@@ -186,13 +189,17 @@ cdef object call(BlockingFunction function, PyObject **args, size_t flagged, PyO
         if kind <= C_WIDE_INT:
             if type(given) is int and (kind == C_WIDE_INT or fits_int(given)):
                 continue
-            value = PyNumber_Index(given) if PyIndex_Check(given) else None
+            value = PyNumber_Long(given) if PyIndex_Check(given) else None
             if value is None or not (kind == C_WIDE_INT or fits_int(value)):
                 value = function._rules.argument(position, given)
         elif kind == C_RARE:
             if given is None:
                 continue
             return PyObject_Vectorcall(function._rules.rare, args, count, names)
+        elif kind == C_STATUSES:
+            if isinstance(given, list):
+                statuses, known = given, PyList_GET_SIZE(given)
+            continue
         elif kind == C_HANDLES:
             value = unwrapped(function, position, given)
         elif PyObject_TypeCheck(
@@ -217,6 +224,8 @@ cdef object call(BlockingFunction function, PyObject **args, size_t flagged, PyO
         failure = None
     finally:
         flag[0] = outer
+    if statuses is not None and PyList_GET_SIZE(statuses) > known:
+        function._rules.convert_added(statuses, known)
     if failure is not None:
         return function._rules.failed(failure, [<object>args[index] for index in range(total)])
     if function.result_kind == C_AS_IS:
