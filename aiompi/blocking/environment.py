@@ -58,12 +58,14 @@ def start() -> None:
 
 def _set_error_handlers() -> None:
     """Unless ``rc.errors`` is ``"exception"``, communicators and windows get MPI's own default."""
-    if _option("errors", "exception", ("exception", "default", "fatal")) == "exception":
+    choice = _option("errors", "exception", ("exception", "default", "abort", "fatal"))
+    if choice == "exception":
         return
+    handler = aiompi.ERRORS_ABORT if choice == "abort" else aiompi.ERRORS_ARE_FATAL
 
     def fatal(handle: Any) -> Any:
         if handle and handle.Get_errhandler() == aiompi.ERRORS_RETURN:
-            handle.Set_errhandler(aiompi.ERRORS_ARE_FATAL)
+            handle.Set_errhandler(handler)
         return new_handle(CLASSES[type(handle)], handle, None)
 
     fatal(aiompi.COMM_WORLD)

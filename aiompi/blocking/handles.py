@@ -18,7 +18,7 @@ from aiompi.blocking.derive import (
 )
 from aiompi.blocking.exceptions import Exception, exception
 from aiompi.errors import ErrorClass
-from aiompi.leaf.blocking import new_handle
+from aiompi.leaf.blocking import new_handle, reuse_memory
 
 Callback = Callable[..., Any]
 LARGEST_TAG = 2**31 - 1
@@ -445,4 +445,6 @@ class Message(Handle):
             self._aio = aiompi.Message()
 
 
+reuse_memory(Request)
+reuse_memory(Message)
 CONVERTERS.update({memoryview: buffer_over, aiompi.Datatype: Datatype})

@@ -52,6 +52,10 @@ class ExportingHandle(Handle):
     __slots__ = ()
 
 
+def reuse_memory(cls: type) -> None:
+    """Keep the memory of a few dropped handles of ``cls`` for new ones. Only compiled code can."""
+
+
 def new_handle(cls: type[Any], aio: Any, owner: Any) -> Any:
     """A handle of class ``cls``, made without a call of its ``__new__``."""
     handle = object.__new__(cls)

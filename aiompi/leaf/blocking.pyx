@@ -2,7 +2,7 @@
 
 cimport cython
 from cpython.list cimport PyList_GET_SIZE
-from cpython.object cimport PyObject, PyTypeObject, PyObject_TypeCheck
+from cpython.object cimport PyObject, PyTypeObject, PyObject_TypeCheck, destructor
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
 
@@ -21,6 +21,38 @@ cdef extern from "Python.h":
         return PyObject_GetBuffer(source, view, flags);
     }
 
+    /* Most requests live only until the next call. They skip the general allocator and
+       `subtype_dealloc`. A subclass, which may have a dictionary, still goes through both. */
+    typedef struct { PyObject_HEAD PyObject *aio, *owner, *weak_references; } HandleFields;
+    static PyObject *spare_handles[16];
+    static int spare_count;
+
+    static void drop_handle(PyObject *handle) {
+        HandleFields *fields = (HandleFields *)handle;
+        PyTypeObject *type = Py_TYPE(handle);
+        PyObject_GC_UnTrack(handle);
+        if (fields->weak_references) PyObject_ClearWeakRefs(handle);
+        Py_CLEAR(fields->aio);
+        Py_CLEAR(fields->owner);
+        if (type->tp_dealloc == drop_handle && spare_count < 16)
+            spare_handles[spare_count++] = handle;
+        else
+            type->tp_free(handle);
+        Py_DECREF(type);
+    }
+
+    static PyObject *allocate(PyObject *cls, PyObject *aio, PyObject *owner) {
+        PyTypeObject *type = (PyTypeObject *)cls;
+        int reuses = type->tp_dealloc == drop_handle && spare_count;
+        PyObject *handle = reuses ? PyObject_Init(spare_handles[--spare_count], type)
+                                  : type->tp_alloc(type, 0);
+        if (handle == NULL) return NULL;
+        ((HandleFields *)handle)->aio = Py_NewRef(aio);
+        ((HandleFields *)handle)->owner = Py_NewRef(owner);
+        if (reuses) PyObject_GC_Track(handle);
+        return handle;
+    }
+
     static inline int fits_int(PyObject *value) {
         int overflow;
         long number = PyLong_AsLongAndOverflow(value, &overflow);
@@ -32,7 +64,8 @@ cdef extern from "Python.h":
     object PyObject_Vectorcall(object callable, PyObject **args, size_t count, PyObject *names)
     object PyVectorcall_Call(object callable, object args, object keywords)
     object PyObject_CallOneArg(object callable, object argument)
-    object PyType_GenericAlloc(PyTypeObject *kind, Py_ssize_t items)
+    object allocate(object cls, object aio, object owner)
+    void drop_handle(PyObject *handle)
     object PyNumber_Long(object value)
     bint PyIndex_Check(object value)
     Py_ssize_t PyVectorcall_NARGS(size_t count)
@@ -83,14 +116,12 @@ cdef class ExportingHandle(Handle):
         export_from(self.__buffer__(flags), view, flags)
 
 
-cdef inline object allocate(object cls, object aio, object owner):
-    handle = PyType_GenericAlloc(<PyTypeObject *>cls, 0)
-    # Its fields are still NULL, which an assignment in Cython does not allow.
-    cdef PyObject **fields = <PyObject **>(<char *><PyObject *>handle + sizeof(PyObject))
-    Py_INCREF(aio)
-    Py_INCREF(owner)
-    fields[0], fields[1] = <PyObject *>aio, <PyObject *>owner
-    return handle
+def reuse_memory(type cls not None):
+    kind = <PyTypeObject *>cls
+    plain = issubclass(cls, Handle) and kind.tp_basicsize == (<PyTypeObject *>Handle).tp_basicsize
+    if not plain or cls is Handle or cls.__dictoffset__ or hasattr(cls, "__del__"):
+        raise TypeError(f"{cls.__name__} has more than a handle has")
+    kind.tp_dealloc = <destructor>drop_handle
 
 
 def new_handle(type cls not None, aio, owner):
@@ -234,7 +265,9 @@ cdef object call(BlockingFunction function, PyObject **args, size_t flagged, PyO
         return None
     first = <object>args[0] if count else None
     cls = function.classes.get(type(result))
-    if cls is None or (function.result_kind == C_WRAPPED_AS_SELF and cls is not type(first)):
+    if cls is None or (
+        function.result_kind == C_WRAPPED_AS_SELF and cls is not type(first) and cls is not first
+    ):
         return function._rules.result(result, first)
     return allocate(cls, result, first if function.owns else None)
 

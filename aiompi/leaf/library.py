@@ -21,7 +21,8 @@ _BY_PACKAGE = {
     "aiompi.core": "context context_table credits dispatch futures matching message operation"
     " peer progress receive rendezvous requests send send_queue status wire",
     "aiompi.datatypes": "buffers dataloop decoder",
-    "aiompi.leaf": "_cython_support blocking encoding lock memory methods shared stream",
+    "aiompi.leaf": "_cython_support blocking encoding lock memory methods plain_pickle shared"
+    " stream",
     "aiompi.ops": "reducer",
     "aiompi.serialization": "codec framing markers",
     "aiompi.transports": "self_transport sockets table",

@@ -10,7 +10,7 @@ from typing import Any
 
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import OBJECT, UNCHECKED
-from aiompi.leaf import encoding
+from aiompi.leaf import encoding, plain_pickle
 from aiompi.leaf.memory import Span
 from aiompi.serialization import framing, markers, pickling
 from aiompi.serialization.framing import frame, split
@@ -18,7 +18,7 @@ from aiompi.serialization.markers import MarkerDecoder, MarkerEncoder
 from aiompi.serialization.pickling import CHOSEN
 
 FRAMED, MARKED, PICKLED, CUSTOM = framing.FRAMED, framing.MARKED, framing.PICKLED, framing.CUSTOM
-dumps, loads, PROTOCOL = pickle.dumps, pickle.loads, pickle.HIGHEST_PROTOCOL
+dumps, loads, PROTOCOL = plain_pickle.dumps, plain_pickle.loads, 5
 
 
 class Codec:
@@ -80,9 +80,12 @@ class Codec:
         """The message of a blocking ``send``: exactly the bytes of ``MPI.pickle``, as in mpi4py."""
         if not self.allow_pickle:
             raise TypeError("a blocking send needs pickle, and allow_pickle is False")
+        data = pickling.dump_with_chosen(value) if CHOSEN else dumps(value)
+        if data is None:
+            data = pickle.dumps(value, PROTOCOL)
         buffer = Buffer.__new__(Buffer)
         buffer.clear()
-        buffer.hold(pickling.dump_with_chosen(value) if CHOSEN else dumps(value, PROTOCOL))
+        buffer.hold(data)
         buffer.size, buffer.element = buffer.nbytes, UNCHECKED
         return buffer
 
@@ -92,8 +95,10 @@ class Codec:
             raise TypeError(framing.REFUSED)
         if payload.nbytes == 0:
             return None
-        data = payload.view(0, payload.nbytes)
-        return pickling.PICKLE.loads(data) if CHOSEN else loads(data)
+        value = NotImplemented if CHOSEN else loads(payload)
+        if value is NotImplemented:
+            return (pickling.PICKLE if CHOSEN else pickle).loads(payload.view(0, payload.nbytes))
+        return value
 
     def _unpickle(self, form: int, parts: list[Any]) -> Any:
         if not self.allow_pickle:

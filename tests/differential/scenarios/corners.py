@@ -117,6 +117,11 @@ def requests(comm, game):
     game.note("all", MPI.Request.waitall(pair, statuses), shown(statuses), shown(pair))
     sent, space, status = comm.isend({"a": 1}, other), bytearray(99), MPI.Status()
     game.note("as bytes", comm.Recv(space, other, 0, status), shown(status), space, sent.wait())
+    for value in bytes(200_000), [0.5] * 20_000, {"a": np.arange(20_000.0).reshape(100, 200).T}:
+        sent = comm.isend(value, other)
+        comm.Probe(other, 0, status)
+        comm.Recv(space := bytearray(status.count), other)
+        game.note("long", space, sent.wait(), len(comm.sendrecv(value, other)))
     sent = comm.Isend(pickle.dumps([comm.rank]), other)
     game.note("as an object", comm.recv(None, other), sent.Wait())
     MPI.pickle.__init__(lambda value: repr(value).encode(), lambda data: data.tobytes())
