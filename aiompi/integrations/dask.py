@@ -17,6 +17,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+import msgpack
 from distributed.comm.addressing import get_address_host, parse_host_port, unparse_host_port
 from distributed.comm.core import (
     BaseListener,
@@ -95,20 +96,7 @@ class AiompiComm(Comm):
     async def write(self, msg: Any, serializers: Any = None, on_error: str = "message") -> int:
         if self._closed or self._connection.peer_gone:
             raise CommClosedError(f"in {self}: the connection is closed")
-        # Only compression needs a long frame in shards.
-        compresses = self.handshake_options.get("compression")
-        frames = await to_frames(
-            msg,
-            allow_offload=self.allow_offload,
-            serializers=serializers,
-            on_error=on_error,
-            context={
-                "sender": self.local_info,
-                "recipient": self.remote_info,
-                **self.handshake_options,
-            },
-            frame_split_size=TCP.max_shard_size if compresses else sys.maxsize,
-        )
+        frames = await self._to_frames(msg, serializers, on_error)
         long_frames, nbytes = [], 0
         for index, frame in enumerate(frames):
             view = frame if type(frame) is bytes else ensure_memoryview(frame)
@@ -128,6 +116,26 @@ class AiompiComm(Comm):
                 self.abort()
                 raise
         return nbytes
+
+    async def _to_frames(self, msg: Any, serializers: Any, on_error: str) -> list[Any]:
+        # Most messages are plain msgpack. Dask would first weigh one, which takes much longer than
+        # packing it, to see if a thread should. But msgpack holds the GIL in a thread too.
+        with contextlib.suppress(Exception):  # Dask then deals with it, or reports it
+            return [msgpack.packb(msg)]
+        compresses = self.handshake_options.get("compression")  # only that needs shards
+        frames: list[Any] = await to_frames(
+            msg,
+            allow_offload=self.allow_offload,
+            serializers=serializers,
+            on_error=on_error,
+            context={
+                "sender": self.local_info,
+                "recipient": self.remote_info,
+                **self.handshake_options,
+            },
+            frame_split_size=TCP.max_shard_size if compresses else sys.maxsize,
+        )
+        return frames
 
     async def read(self, deserializers: Any = None) -> Any:
         async with self._reading:
