@@ -52,6 +52,7 @@ nav:
   - Tutorial: tutorial.md
   - Guides:
       - starting.md
+      - mpi4py.md
       - blocking.md
       - point-to-point.md
       - requests.md

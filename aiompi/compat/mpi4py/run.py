@@ -66,8 +66,8 @@ def _set_options(text: str) -> None:
         setattr(rc, name, value)
 
 
-def _describe(option: str) -> str:
-    """What an option prints."""
+def _describe(option: str, word: str) -> str:
+    """What ``option`` prints, which was typed as ``word``."""
     match option:
         case "-h" | "-help":
             return f"{USAGE}\n{OPTIONS}"
@@ -82,7 +82,7 @@ def _describe(option: str) -> str:
             MPI = importlib.import_module(f"{__package__}.MPI")
             standard = "MPI {}.{}".format(*MPI.Get_version())
             return standard if "std" in option else str(MPI.Get_library_version())
-    _refuse(f"Unknown option: {option}")
+    _refuse(f"Unknown option: {word}")
 
 
 def main() -> None:
@@ -92,7 +92,7 @@ def main() -> None:
         word = words.pop(0)
         option, attached, text = word.removeprefix("-" * word.startswith("--")).partition("=")
         if option != "-rc":
-            print(_describe(option))
+            print(_describe(option, word))
             return
         if not (attached or words):
             _refuse("Argument expected for option: -rc")
