@@ -19,7 +19,7 @@ from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.progress import Completable, ProgressEngine
 from aiompi.core.status import Status
 from aiompi.errors import MessageError, RevokedError
-from aiompi.leaf import lock, threads
+from aiompi.leaf import lock
 
 Watcher = Union[Callable[[], None], "Waiter", "Operation"]
 """A function to call, a task to wake, or an operation to call `child_finished` of."""
@@ -266,7 +266,6 @@ class Waiter:
         self.callback: Any = None
         self.context: Context | None = None
         self._asyncio_future_blocking = False
-        self.thread = threads.get_ident()
         self._loop: Any = None
         if lock.mode() == lock.ON_LOOP:
             self._loop = operation.engine.drive_from_running_loop() or operation.engine.loop
@@ -321,8 +320,8 @@ class Waiter:
                 self.callback()
             return
         try:
-            # A simulation's loop moves between threads, of which only one runs at a time.
-            if self.thread == threads.get_ident() or asyncio._get_running_loop() is self._loop:
+            running: Any = asyncio._get_running_loop()
+            if running is self._loop:
                 self._loop.call_soon(self.callback, self, context=self.context)
             else:
                 self._loop.call_soon_threadsafe(self.callback, self, context=self.context)

@@ -50,6 +50,7 @@ class ProgressThread:
         try:
             self.ident = _thread.start_new_thread(self._run, ())
         except RuntimeError:
+            self.ident = 0
             self.close_pipe()
             raise
         finally:
@@ -65,13 +66,13 @@ class ProgressThread:
             os.write(self.pipe[1], lock.STOP)
             self.running.acquire()
         self.close_pipe()
-        idents.discard(self.ident)
 
     def close_pipe(self) -> None:
         """This is all that a forked child has to do, since it has no such thread."""
         self._resume_collector()
         self._restore_switch_interval()
         self.stopped = True
+        idents.discard(self.ident)
         for end in self.pipe:
             os.close(end)
 

@@ -108,6 +108,10 @@ class PortConnection:
         self._flushed.set()
         self._closed = False
 
+    def move_to_running_loop(self) -> None:
+        """Go on in another loop. Nothing may have been sent yet, and no `receive` may wait."""
+        self._loop, self._readable = asyncio.get_running_loop(), asyncio.Event()
+
     def close(self) -> None:
         """Hang up, once what was sent has left. A `receive` that waits fails."""
         if not self._closed:

@@ -15,6 +15,7 @@ from typing import Any
 from aiompi import config
 from aiompi._util.handshake import TlsSettingError
 from aiompi._util.introspection import entry_point
+from aiompi._util.shared_lock import SharedLock
 from aiompi._util.sockets import allow_backlog, expect_answers, listen_everywhere, name_address
 from aiompi.bootstrap import environment
 from aiompi.comm.communicator import COMM_SELF
@@ -222,11 +223,16 @@ class Port:
         self.resources = remote_processes.resources
         self.resources[self.name] = self
         self.loop: Any = asyncio._get_running_loop()
-        self.changed, self.choosing = asyncio.Event(), asyncio.Lock()
+        self.changed, self.choosing = asyncio.Event(), SharedLock()
         settings = remote_processes.owner.settings
         self.listener = PortListener(sock, address, secret, settings, self._on_client)
 
+    @entry_point
     def _on_client(self, connection: PortConnection) -> None:
+        if self.loop is not asyncio.get_running_loop():  # the port has just moved
+            self.loop.call_soon_threadsafe(self._on_client, connection)
+            return
+        connection.move_to_running_loop()
         for dead in [each for each in self.waiting if each.is_dead()]:
             self._close_connection(dead)
         self.waiting[connection] = None
@@ -245,12 +251,9 @@ class Port:
         The others go on waiting, so a client whose loop is blocked delays nobody. If cancelled, it
         loses no client.
         """
-        if self.loop is not asyncio.get_running_loop():  # this call is on another loop
-            self._stop_serving()
-            self.loop = asyncio.get_running_loop()
-            self.changed, self.choosing = asyncio.Event(), asyncio.Lock()
-            self.listener.start()
         async with self.choosing:
+            if self.loop is not asyncio.get_running_loop():
+                self._move_to_running_loop()
             asked: set[PortConnection] = set()
             ask_all_at: float | None = self.loop.time() + HEAD_START
             while (found := self._take_answer(asked)) is None:
@@ -270,6 +273,17 @@ class Port:
                 except TimeoutError:
                     ask_all_at = None
             return found
+
+    def _move_to_running_loop(self) -> None:
+        """The clients that have had no offer move too."""
+        moving = [connection for connection, answer in self.waiting.items() if answer is None]
+        for connection in moving:
+            del self.waiting[connection]
+            connection.move_to_running_loop()
+        self._stop_serving()
+        self.loop, self.changed = asyncio.get_running_loop(), asyncio.Event()
+        self.waiting = dict.fromkeys(moving)
+        self.listener.start()
 
     def _ask(self, connection: PortConnection, offer: Any) -> None:
         def on_answer(answer: "asyncio.Task[Any]") -> None:

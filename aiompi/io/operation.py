@@ -68,7 +68,10 @@ class ThreadCall(Operation):
         else:
             self.running = threading.Lock()
             self.running.acquire()
-            executor.submit(self._call_and_report, function)
+            try:
+                executor.submit(self._call_and_report, function)
+            except RuntimeError:  # the interpreter is shutting down, and has ended all executors
+                self._call_and_report(function)
             # The thread can start only once it has the GIL, which a polling loop would keep.
             if is_idle and self.running.acquire(timeout=BRIEF_WAIT):
                 self._end()

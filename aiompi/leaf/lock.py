@@ -10,6 +10,7 @@ it only a compare.
 import gc
 import os
 import select
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -103,7 +104,8 @@ def set_mode(wanted: int) -> int:
 
 def release_all() -> int:
     """Give up the lock, however often this thread has entered. Returns a token for `reacquire`."""
-    if not _lock._is_owned():  # type: ignore[attr-defined]
+    # At shutdown, a thread that waits would take the lock and then never run again.
+    if not _lock._is_owned() or sys.is_finalizing():  # type: ignore[attr-defined]
         return 0
     token = _depth << 2 | set_mode(ON_LOOP)
     for _ in range(token >> 2):

@@ -16,6 +16,7 @@ import uvloop
 
 from aiompi._util.coroutine import with_asyncio
 from aiompi._util.introspection import entry_point
+from aiompi._util.shared_lock import SharedLock
 from aiompi.comm.base import current_rank, simulated_rank
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
 from aiompi.comm.environment import THREAD_MULTIPLE, Query_thread
@@ -28,8 +29,9 @@ from aiompi.runtime.session import Session, counts
 T = TypeVar("T")
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_changing: concurrent.futures.Future[None] | None = None
-"""Set while a task, on any loop, joins or leaves."""
+_join_lock = SharedLock()
+"""Held while a task joins or leaves."""
+os.register_at_fork(after_in_child=lambda: setattr(_join_lock, "released", None))
 _previous_handlers: dict[int, Any] = {}
 """The signal handlers that `run` has replaced."""
 
@@ -59,31 +61,9 @@ async def release_job(session: Session) -> None:
         await leave()
 
 
-@contextlib.asynccontextmanager
-async def _join_lock() -> AsyncIterator[None]:
-    global _changing
-    while _changing is not None:
-        await asyncio.wrap_future(_changing)
-    ours = _changing = concurrent.futures.Future()
-    ours.set_running_or_notify_cancel()
-    try:
-        yield
-    finally:
-        _changing = None
-        ours.set_result(None)
-
-
-def _forget_join_lock() -> None:
-    global _changing
-    _changing = None
-
-
-os.register_at_fork(after_in_child=_forget_join_lock)
-
-
 async def _join(allow_pickle: bool, for_world: bool = True) -> tuple[Session, bool]:
     """The current session, and whether this call began it."""
-    async with _join_lock():
+    async with _join_lock:
         session, began = Session.current, Session.current is None
         if session is None:
             session = Session(allow_pickle)
@@ -174,7 +154,7 @@ async def _leave(session: Session, cause: BaseException | None) -> None:
     if failed and (isinstance(cause, GeneratorExit) or session.rank.peer_table.leaving):
         session.leave_without_loop(failed=True)  # it can't await, or is already leaving
     else:
-        async with _join_lock():
+        async with _join_lock:
             if Session.current is session:
                 await (session.fail() if failed else session.leave(limited=interrupted))
     error, unawaited_calls.error = unawaited_calls.error, None

@@ -304,11 +304,11 @@ async def test_a_mismatch_in_create_group_names_the_parents_ranks(comm):
 
 
 @pytest.mark.ranks(1)
-async def test_another_thread_can_have_the_loop_construct_but_cannot_free(comm):
+async def test_another_thread_can_construct_and_free(comm):
     duplicate = await asyncio.to_thread(lambda: MPI.from_thread(comm.Dup).result())
-    with pytest.raises(MPI.MPIError, match="from_thread"):
-        await asyncio.to_thread(duplicate.Free)
     await duplicate.Barrier()
+    await asyncio.to_thread(duplicate.Free)
+    assert duplicate == MPI.COMM_NULL
 
 
 @simulated

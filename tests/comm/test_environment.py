@@ -52,12 +52,12 @@ async def main():
 asyncio.run(main())
 """
     output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=30)
-    assert output.splitlines() == [f"0 0 {MPI.THREAD_FUNNELED}", "1 0 None", "1 1 None", "1 0 None"]
+    assert output.splitlines() == [f"0 0 {MPI.THREAD_MULTIPLE}", "1 0 None", "1 1 None", "1 0 None"]
 
 
 @pytest.mark.ranks(1)
-async def test_only_the_loops_thread_is_the_main_one(comm):
-    assert MPI.Query_thread() == MPI.THREAD_FUNNELED
+async def test_only_the_thread_that_joined_is_the_main_one(comm):
+    assert MPI.Query_thread() == MPI.THREAD_MULTIPLE
     assert MPI.Is_thread_main()
     assert not await asyncio.to_thread(MPI.Is_thread_main)
 

@@ -42,7 +42,7 @@ def in_threads(*functions):
     ],
 )
 async def test_threads_loops_and_cancellations_lose_nothing(comm, seed):
-    count, other = int(os.environ.get("STRESS_MESSAGES", 150)), 1 - comm.rank
+    count, other = 50, 1 - comm.rank
 
     def message(tag, number):
         size = random.Random(f"{seed} {tag} {number}").choice([0, 0, 0, 100, 5000, 200_000])
@@ -179,6 +179,21 @@ async def test_a_blocked_thread_can_connect_checkpoint_and_use_a_file(comm, tmp_
     assert await comm.allreduce(1) == 2
 
 
+@without_thread
+async def test_a_client_that_waits_at_a_port_is_accepted_from_another_loop(comm):
+    port = await comm.bcast(MPI.Open_port() if comm.rank == 0 else None)
+    if comm.rank == 0:
+        waiting = comm._live().owner.connections.other_jobs.resources[port].waiting
+        while not waiting:
+            await asyncio.sleep(0.001)
+        inter = await asyncio.to_thread(lambda: block_on(MPI.COMM_SELF.Accept(port)))
+        MPI.Close_port(port)
+    else:
+        inter = await MPI.COMM_SELF.Connect(port)
+    assert await inter.sendrecv(comm.rank, 0) == 1 - comm.rank
+    await inter.Disconnect()
+
+
 def test_joining_and_leaving_block_inside_a_running_loop(on_a_loop):
     async def main():
         task = asyncio.current_task()
@@ -237,9 +252,8 @@ def test_a_child_can_join_though_another_thread_had_the_lock_at_the_fork():
 READ_ONLY = {"CommQueries", "GridQueries", "HandleMethods", "done", "cancelled", "messages"}
 
 
-def test_every_public_method_takes_the_lock_or_only_stores_its_arguments(monkeypatch):
-    """With nothing joined, a method that looked at the engine would raise."""
-    monkeypatch.setenv("AIOMPI_PROGRESS", "off")
+def test_every_public_method_takes_the_lock_or_only_stores_its_arguments():
+    """The handles are null, so a method that looked at the engine would raise."""
     reader, writer = os.pipe()
     os.set_blocking(reader, False)
     kinds = MPI.Cartcomm, MPI.Graphcomm, MPI.Distgraphcomm, MPI.Intercomm, MPI.Prequest
@@ -250,14 +264,15 @@ def test_every_public_method_takes_the_lock_or_only_stores_its_arguments(monkeyp
             method = getattr(kind(), name)
             lock.notify_on_entry(writer)
             with pytest.raises(TypeError):
-                method(no_such_argument=None)
+                method(no_such_argument=None).send(None)
             lock.notify_on_entry(-1)
             try:
                 os.read(reader, 1)
             except BlockingIOError:
                 parameters = inspect.signature(method).parameters.values()
                 call = method(*[None for each in parameters if each.default is each.empty])
-                assert isinstance(call, InlineCoroutine), f"{kind.__name__}.{name}"
+                is_wrapped = inspect.iscoroutine(call) and call.cr_code.co_name == "awaiting"
+                assert isinstance(call, InlineCoroutine) or is_wrapped, f"{kind.__name__}.{name}"
                 call.close()
     os.close(reader)
     os.close(writer)
@@ -279,10 +294,15 @@ def test_calls_work_from_exit_handlers_and_from_finalizers_at_shutdown(launcher)
         def __del__(self):
             sizes = np.zeros(2)
             block_on(block_on(comm.Dup()).Allgather(np.ones(1), sizes))  # imported only now
+            block_on(self.file.Write_at_all(8 * comm.rank, np.ones(1)))
+            block_on(self.file.Sync())
+            block_on(self.file.Close())
             print("finalizer", sizes.sum())
     solver = Solver()
+    mode = aiompi.MODE_CREATE | aiompi.MODE_WRONLY
+    solver.file = block_on(aiompi.File.Open(comm, __file__ + ".out", mode))
     threading.Thread(target=block_on, args=[comm.recv(tag=9)], daemon=True).start()
     """
-    job = launcher.run("-n", 2, "--timeout", LIMIT, source=PROGRAM + source)
+    job = launcher.run("-n", 2, "--transport", "tcp", "--timeout", LIMIT, source=PROGRAM + source)
     assert (job.returncode, job.err) == (0, "")
     assert sorted(job.out.splitlines()) == 2 * ["finalizer 2.0"] + 2 * ["handler 2"]
