@@ -3,7 +3,17 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
-from aiompi.bench.probes import Reading, arrays, dask, faults, memory, overlap, services, timing
+from aiompi.bench.probes import (
+    Reading,
+    arrays,
+    dask,
+    faults,
+    memory,
+    overlap,
+    services,
+    timing,
+    tls,
+)
 from aiompi.bench.runners import Setup
 from aiompi.bench.workloads.base import Workload
 from aiompi.bench.workloads.collectives import Allreduce, Alltoall, Barrier, FloatAllreduce
@@ -369,6 +379,16 @@ ROWS: list[SpeedRow | LaunchRow | SizeRow | ProbeRow] = [
         extra_time=180,
     ),
     *probe_rows(TCP),
+    *(
+        ProbeRow(
+            Setup("tcp", ranks=1),
+            f"TLS against plain, {size_name(size)}{', busy thread' * busy}",
+            tls.against_plain,
+            {"size": size, "busy": busy},
+            Limit(0.5, "x", at_least=True),
+        )
+        for size, busy in [(8, False), (64 * MIB, False), (256 * KIB, True)]
+    ),
     *(
         row
         for row in probe_rows(OFI)
