@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,6 +23,8 @@ from aiompi.leaf.blocking import new_handle, reuse_memory
 
 Callback = Callable[..., Any]
 LARGEST_TAG = 2**31 - 1
+BUFFER_EXPORTS = sys.version_info >= (3, 12) or not hasattr(aiompi.buffer, "__buffer__")
+"""False on Python 3.11 without a compiler, where numpy could not read a `buffer`."""
 
 
 def is_constant(handle: Any) -> bool:
@@ -87,8 +90,10 @@ class buffer(aiompi.buffer):
     __repr__ = object.__repr__
 
 
-def buffer_over(view: memoryview) -> buffer:
+def buffer_over(view: memoryview) -> buffer | memoryview:
     """A `buffer` for memory that aiompi gave as a view of bytes."""
+    if not BUFFER_EXPORTS:
+        return view
     made = buffer.__new__(buffer)
     made._view = view
     return made

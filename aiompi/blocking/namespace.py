@@ -1,6 +1,7 @@
 """Which names `aiompi.blocking` has, and where the value of each comes from."""
 
 import importlib
+import re
 from typing import Any
 
 import aiompi
@@ -8,13 +9,14 @@ from aiompi import _LOADED_ALONE
 from aiompi.blocking import environment, exceptions, handles
 from aiompi.blocking.derive import BY_NAME, CONSTANTS, blocking_form, blocking_function, wrap
 
-AWAITED_ONLY = {
-    *("run", "world", "join", "leave", "from_thread", "stats", "checkpoint", "request_from"),
-    *("run_ranks", "Pool", "Received", "MPIError", "MismatchError", "TruncateError"),
-    *("DeadlockError", "PeerLeftError", "ProcFailedError", "RevokedError", "C_FLOAT16_COMPLEX"),
-    *("TWOCOMPLEX", "TWODOUBLE_COMPLEX", "TWODOUBLE_PRECISION", "TWOINTEGER", "TWOREAL"),
-}
-"""The names of `aiompi` that mpi4py lacks."""
+AWAITED_ONLY = {"TWOCOMPLEX", "TWODOUBLE_COMPLEX", "TWODOUBLE_PRECISION", "TWOINTEGER", "TWOREAL"}
+AWAITED_ONLY |= {"C_FLOAT16_COMPLEX"}
+"""The constants of `aiompi` that mpi4py lacks."""
+SHARED_NAME = re.compile(
+    r"[A-Z][A-Z\d_]*|[A-Z][a-z]*_\w+|Wtime|Wtick|Pcontrol|get_vendor"
+    r"|(Bottom|InPlace|BufferAutomatic)Type"
+)
+"""Matches the constants and functions that `aiompi` has from mpi4py, and not its additions."""
 OWN = {
     name: getattr(environment, name)
     for name in (
@@ -27,7 +29,10 @@ OWN = {
 OWN |= {"Exception": exceptions.Exception, "memory": handles.buffer, "wrap": wrap}
 ON_FIRST_USE = {"Win": "windows", "WIN_NULL": "windows", "Register_datarep": "files"}
 ON_FIRST_USE |= {"File": "files", "FILE_NULL": "files"}
-PUBLIC = sorted({*aiompi.__all__, *(name for name in OWN if name[0] != "_")} - AWAITED_ONLY)  # type: ignore[attr-defined]
+PUBLIC = sorted(
+    {*filter(SHARED_NAME.fullmatch, aiompi.__all__), *BY_NAME, *ON_FIRST_USE, *OWN}  # type: ignore[attr-defined]
+    - {*AWAITED_ONLY, *(name for name in OWN if name[0] == "_")}
+)
 
 _made: dict[int, Any] = {}
 """The blocking constants, by the id of the awaited ones."""

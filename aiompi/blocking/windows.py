@@ -16,4 +16,4 @@ class Win(WithAttributes, WithErrhandler, Handle, ExportingHandle):
         return cls._copy(win)
 
     def __buffer__(self, flags: int) -> Any:
-        return self.tomemory()._view
+        return self._aio.tomemory()

@@ -34,7 +34,7 @@ from aiompi.datatypes.elements import (
     is_mixed,
     word_of,
 )
-from aiompi.datatypes.named import BYTE, CHAR, NAMED, UNSIGNED_CHAR
+from aiompi.datatypes.named import BYTE, NAMED, UNSIGNED_CHAR
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
 from aiompi.leaf import blocking
 from aiompi.leaf.memory import Span, shape_code
@@ -114,8 +114,8 @@ class SpecMemory:
             raise ArgumentValueError("the buffer is not contiguous", ErrorClass.BUFFER)
         if not dtype.isnative or dtype.kind in "mM":
             self.unmapped = f"{dtype}, which the buffer protocol can't describe"
-        elif dtype == "S1":
-            self.own_type = CHAR
+        elif dtype in ("S1", "U1"):
+            self.own_type = from_code(dtype.kind)
         elif self.own_type._definition.key not in NAMED:
             self.unmapped = str(dtype)
         elif self.own_type is BYTE:

@@ -3,7 +3,7 @@
 cimport cython
 from cpython.list cimport PyList_GET_SIZE
 from cpython.object cimport PyObject, PyTypeObject, PyObject_TypeCheck, destructor
-from cpython.ref cimport Py_INCREF
+from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
 
 cdef extern from "Python.h":
@@ -63,7 +63,9 @@ cdef extern from "Python.h":
     object PyMethod_New(object function, object instance)
     object PyObject_Vectorcall(object callable, PyObject **args, size_t count, PyObject *names)
     object PyVectorcall_Call(object callable, object args, object keywords)
-    object PyObject_CallOneArg(object callable, object argument)
+    ctypedef PyObject *(*vectorcallfunc)(PyObject *, PyObject **, size_t, PyObject *) noexcept
+    vectorcallfunc PyVectorcall_Function(object callable) noexcept
+    object taken "(PyObject *)"(PyObject *new_reference)
     object allocate(object cls, object aio, object owner)
     void drop_handle(PyObject *handle)
     object PyNumber_Long(object value)
@@ -133,6 +135,7 @@ def new_handle(type cls not None, aio, owner):
 @cython.final
 cdef class BlockingFunction:
     cdef void *vectorcall
+    cdef vectorcallfunc call_target, call_wait
     cdef readonly object _rules
     cdef object target, wait, awaited_class, errors
     cdef dict positions, classes
@@ -148,6 +151,7 @@ cdef class BlockingFunction:
             return
         ever_called = True
         self._rules, self.target, self.wait = rules, rules.target, rules.wait
+        self.call_target, self.call_wait = entry_of(self.target), entry_of(self.wait)
         self.awaited_class, self.errors = rules.awaited_class, rules.errors
         self.positions, self.classes = rules.positions, rules.classes
         self.handle_classes, self.result_kind = rules.handle_classes, rules.result_kind
@@ -197,11 +201,32 @@ cdef object unwrapped(BlockingFunction function, Py_ssize_t position, object giv
     return handles
 
 
+cdef object failed(
+    BlockingFunction function, PyObject **args, Py_ssize_t total, statuses, Py_ssize_t known
+):
+    """The end of a call that has set an exception."""
+    try:
+        taken(NULL)
+    except function.errors as error:
+        failure = error
+    finally:
+        if statuses is not None:
+            function._rules.convert_added(statuses, known)
+    return function._rules.failed(failure, [<object>args[index] for index in range(total)])
+
+
+cdef vectorcallfunc entry_of(object callable) noexcept:
+    cdef vectorcallfunc entry = PyVectorcall_Function(callable)
+    return entry if entry != NULL else <vectorcallfunc><void *>PyObject_Vectorcall
+
+
 cdef object call(BlockingFunction function, PyObject **args, size_t flagged, PyObject *names):
     global thread_in_call
     cdef PyObject *values[MOST_ARGUMENTS]
     cdef Py_ssize_t count = PyVectorcall_NARGS(flagged), index, position
     cdef Py_ssize_t total = count + (0 if names == NULL else len(<tuple>names))
+    cdef PyObject *outcome
+    cdef PyObject *coroutine
     cdef int kind, outer
     cdef int *flag = &thread_in_call
     cdef Py_ssize_t known = 0
@@ -245,20 +270,17 @@ cdef object call(BlockingFunction function, PyObject **args, size_t flagged, PyO
     if function.awaited_class is not None and count:
         values[0] = <PyObject *>function.awaited_class
     outer, flag[0] = flag[0], 1
-    try:
-        result = PyObject_Vectorcall(function.target, values, count, names)
-        if function.wait is not None:
-            result = PyObject_CallOneArg(function.wait, result)
-    except function.errors as error:
-        failure = error
-    else:
-        failure = None
-    finally:
-        flag[0] = outer
+    outcome = function.call_target(<PyObject *>function.target, values, count, names)
+    if outcome != NULL and function.wait is not None:
+        coroutine = outcome
+        outcome = function.call_wait(<PyObject *>function.wait, &coroutine, 1, NULL)
+        Py_XDECREF(coroutine)
+    flag[0] = outer
+    if outcome == NULL:
+        return failed(function, args, total, statuses, known)
+    result = taken(outcome)
     if statuses is not None and PyList_GET_SIZE(statuses) > known:
         function._rules.convert_added(statuses, known)
-    if failure is not None:
-        return function._rules.failed(failure, [<object>args[index] for index in range(total)])
     if function.result_kind == C_AS_IS:
         return result
     if function.result_kind == C_DROPPED or result is None:

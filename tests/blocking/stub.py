@@ -130,7 +130,7 @@ def source_of(cls):
 
 def members(name):
     """The declarations of a class's members, by name."""
-    found, cls = {}, getattr(MPI, name)
+    found, names = {}, dir(getattr(MPI, name)())
     for base in reversed(getattr(aiompi, name).__mro__):
         body, tree = source_of(base)
         own, functions = {}, {}
@@ -150,7 +150,7 @@ def members(name):
     found["aio"] = f"@property\ndef aio(self) -> aiompi.{name}: ..."
     if name in ("buffer", "Win"):
         found["__buffer__"] = "def __buffer__(self, flags: int, /) -> memoryview: ..."
-    return {key: each for key, each in found.items() if key[0] == "_" or hasattr(cls, key)}
+    return {key: each for key, each in found.items() if key[0] == "_" or key in names}
 
 
 def class_text(name):

@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+import aiompi
+
 from ..differential.harness import ORACLE, assert_same, on_blocking, run_job
 
 HERE = Path(__file__).parent
@@ -17,6 +21,10 @@ def output_of(python, *arguments):
     ).stdout
 
 
+@pytest.mark.skipif(
+    sys.version_info < (3, 12) and hasattr(aiompi.buffer, "__buffer__"),
+    reason="without the C leaf, calls give a memoryview in place of a buffer",
+)
 def test_corners_are_as_in_mpi4py(tmp_path):
     assert_same("corners", 2, 0, tmp_path, ways=[on_blocking])
 

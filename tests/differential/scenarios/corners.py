@@ -84,7 +84,13 @@ def memory_order():
     fortran, records = np.asfortranarray(ints(6).reshape(2, 3)), np.ones(2, "i,i")
     column = MPI.INT.Create_vector(3, 1, 3).Commit()
     for sent in (
-        *(fortran, np.ones(6, "f"), [records, MPI.BYTE], [ints(2).astype(">i4"), MPI.INT]),
+        *(
+            np.array(["a", "b"]),
+            fortran,
+            np.ones(6, "f"),
+            [records, MPI.BYTE],
+            [ints(2).astype(">i4"), MPI.INT],
+        ),
         [ints(9).reshape(3, 3)[0, 1:], 1, column],
     ):
         yield transfer, sent, np.zeros((2, 3), "i")
