@@ -215,16 +215,17 @@ def collector_for(start: memoryview, size: int) -> PartCollector | None:
     position = head_size = WORD + WORD * unpack_prefix(start[:WORD])[2]
     if head_size > len(start):
         return None
-    table, head = [], bytes(start[:head_size])
+    head = bytes(start[:head_size])
+    table: list[tuple[int, int, int]] = []
     for word in memoryview(head).cast("Q")[1:]:
-        length, kind = word >> KIND_BITS, word & KIND_MASK
+        length, kind = word >> KIND_BITS, word & KIND_MASK if table else MEMORY  # first, the stream
         if length > size or (kind == MEMORY and 2 * length >= size):
             return None
         position += _padding(position)
         table.append((position, length, kind))
         position += length
     try:
-        return PartCollector(head, table) if position == size and table[0][2] == MEMORY else None
+        return PartCollector(head, table) if position == size else None
     except MemoryError:
         return None
 

@@ -386,6 +386,7 @@ def test_a_process_connects_to_its_own_port(launcher):
                     assert await asyncio.gather(*map(use, ends, (0, 1))) == [(1, 0, 2), (0, 1, 2)]
                     await asyncio.gather(*(end.Disconnect() for end in ends))
             await comm.barrier()  # or one of the calls above could accept the next client
+            await comm.Barrier()
             # The client is a member of the accepting group, and leaves with a send under way.
             client = asyncio.ensure_future(MPI.COMM_SELF.Connect(port)) if comm.rank else None
             server = await comm.Accept(port)
