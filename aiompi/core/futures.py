@@ -13,6 +13,7 @@ from aiompi.core.operation import Completed, Operation
 from aiompi.core.scopes import AbortedError
 from aiompi.core.status import Status
 from aiompi.leaf import lock
+from aiompi.leaf.loops import running_loop
 
 log = logging.getLogger("aiompi")
 
@@ -86,7 +87,7 @@ class RequestFuture:
 
     def get_loop(self) -> asyncio.AbstractEventLoop:
         """Return the running event loop. A request belongs to none, and any can await it."""
-        loop = asyncio._get_running_loop()
+        loop = running_loop()
         if loop is None and self._operation is not None:
             loop = self._operation.engine.loop
         return loop or asyncio.get_running_loop()
@@ -182,7 +183,7 @@ class RequestFuture:
     def _notify(self) -> None:
         if self._operation is not None:
             self._operation.engine.woken += 1
-        running: Any = asyncio._get_running_loop()
+        running: Any = running_loop()
         for loop in {entry[2]: None for entry in self._callbacks or ()}:
             call_soon = loop.call_soon if running is loop else loop.call_soon_threadsafe
             try:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiompi.leaf import lock, threads
+from aiompi.leaf.loops import running_loop
 
 Check = tuple[float, Callable[[], None]]
 """A time, and what to call then."""
@@ -42,7 +43,7 @@ class LoopDriver:
 
     def _call_soon(self, callback: Callable[[], None]) -> None:
         try:
-            if asyncio._get_running_loop() is self.loop:
+            if running_loop() is self.loop:
                 self.loop.call_soon(callback, context=self.engine.context.copy())
             else:
                 self.loop.call_soon_threadsafe(callback, context=self.engine.context.copy())
@@ -80,7 +81,7 @@ class LoopDriver:
         """The engine's descriptors or its check have changed."""
         if self.loop.is_closed():
             self.close()
-        elif asyncio._get_running_loop() is self.loop:
+        elif running_loop() is self.loop:
             self._update()
         else:
             self._call_soon(self._update)

@@ -20,6 +20,7 @@ from aiompi.core.progress import Completable, ProgressEngine
 from aiompi.core.status import Status
 from aiompi.errors import MessageError, RevokedError
 from aiompi.leaf import lock
+from aiompi.leaf.loops import running_loop
 
 Watcher = Union[Callable[[], None], "Waiter", "Operation"]
 """A function to call, a task to wake, or an operation to call `child_finished` of."""
@@ -320,7 +321,7 @@ class Waiter:
                 self.callback()
             return
         try:
-            running: Any = asyncio._get_running_loop()
+            running: Any = running_loop()
             if running is self._loop:
                 self._loop.call_soon(self.callback, self, context=self.context)
             else:

@@ -17,6 +17,7 @@ from typing import Any
 
 from aiompi.core.loop_driver import Check, LoopDriver
 from aiompi.leaf import lock, system_clock, threads
+from aiompi.leaf.loops import running_loop
 from aiompi.transports.table import POLL_CONTROL, POLL_IN, POLL_OUT, Transport
 
 FINISHED_JOB, WORKED, IDLE, POSTPONED = 0, 1, 2, 3
@@ -316,7 +317,7 @@ class ProgressEngine:
 
     def drive_from_running_loop(self) -> Any:
         """`wake`, and have this thread's running loop poll too. Returns that loop, or None."""
-        loop = asyncio._get_running_loop()
+        loop = running_loop()
         if loop is not None and loop not in self.drivers:
             self.drive_from(loop)
         self.wake()

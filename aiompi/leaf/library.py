@@ -21,7 +21,7 @@ _BY_PACKAGE = {
     "aiompi.core": "context context_table credits dispatch futures matching message operation"
     " peer progress receive rendezvous requests send send_queue status wire",
     "aiompi.datatypes": "buffers dataloop decoder",
-    "aiompi.leaf": "_cython_support blocking encoding lock memory methods plain_pickle shared"
+    "aiompi.leaf": "_cython_support blocking encoding lock loops memory methods plain_pickle shared"
     " stream",
     "aiompi.ops": "reducer",
     "aiompi.serialization": "codec framing markers",

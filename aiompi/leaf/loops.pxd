@@ -1,0 +1,1 @@
+cpdef object running_loop()
