@@ -154,7 +154,9 @@ class Manager:
         """The exception for a task of ``client``, if none can run any more."""
         if self._error is not None:
             return broken_by(self._error, f"the workers have failed: {self._error}")
-        return None if client.error is None else broken_by(client.error, "initializer failed")
+        if client.error is not None:
+            return broken_by(client.error, f"a worker failed to initialize: {client.error!r}")
+        return None
 
     def add(self, task: Task) -> None:
         """Queue a task, for `dispatch`. Raises `BrokenExecutor`."""
