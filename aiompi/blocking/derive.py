@@ -18,8 +18,11 @@ import aiompi
 from aiompi._util.introspection import returns_coroutine
 from aiompi.blocking.exceptions import MODULE, Exception, translated
 from aiompi.core.blocking import block_on
-from aiompi.errors import ErrorClass, MPIError
+from aiompi.core.operation import Operation
+from aiompi.core.receive import Receive
+from aiompi.errors import ErrorClass, MPIError, PeerLeftError
 from aiompi.leaf import blocking as leaf
+from aiompi.leaf import lock
 from aiompi.leaf.blocking import BlockingFunction, new_handle
 
 Class = TypeVar("Class", bound=type)
@@ -46,6 +49,7 @@ HAS_HANDLES = re.compile(
     r"Self|Started|equest|Message|[cC]omm|Group|Info|Errhandler|Datatype|Op\b|memoryview"
 )
 """Matches the return annotation of a call whose result needs wrapping."""
+NEEDS_NO_PARTICULAR_MESSAGE = re.compile(r"(?i)test|waitany|waitsome|im?probe")
 RETURN_NOTHING = {
     *("Recv", "Sendrecv", "Sendrecv_replace", "Put", "Get", "Accumulate", "Get_accumulate"),
     *("Fetch_and_op", "Compare_and_swap"),
@@ -249,20 +253,58 @@ class Rules:
         made._aio, made._owner = handle._aio, handle._owner
         return made
 
-    def failed(self, error: MPIError, arguments: Any) -> None:
-        """Raise mpi4py's exception for ``error``, unless an error handler takes it and returns."""
+    def failed(self, error: MPIError, function: Any, args: Any, keywords: dict[str, Any]) -> Any:
+        """Raise mpi4py's exception for ``error``, or return what mpi4py would go on with."""
+        arguments = *args, *keywords.values()
+        if isinstance(error, PeerLeftError) and NEEDS_NO_PARTICULAR_MESSAGE.match(self.__name__):
+            # In MPI, a rank that has ended is only silent.
+            if "probe" in self.__name__:
+                return None if self.result_kind != leaf.AS_IS else False
+            given = dict(zip(self.names, args, strict=False)) | keywords
+            first, requests = given.pop(self.names[0]), given.get("requests", args[:1])
+            if _make_pending(requests, error):
+                if self.wait is None:
+                    return function(*args, **keywords)
+                null = BY_NAME["Request"]()
+                others = [null if type(r._aio._operation) is Unmatchable else r for r in requests]
+                if any(each._aio._active for each in others):
+                    return function(first, **given | {"requests": others})
         raised = translated(error)
         if isinstance(raised, Exception):
             if "statuses" in self.positions and not isinstance(error, ValueError | TypeError):
                 raised.error_code = int(ErrorClass.IN_STATUS)
                 raised.args = (raised.error_code,)
             if hasattr(error, "_handled"):
-                return
+                return None
             holder = _handler_holder(arguments)
             if (action := holder._error_action()) is not None:
                 holder._invoke(action, raised)
-                return
+                return None
         raise raised
+
+
+class Unmatchable(Operation):
+    """Stands for a receive from a rank that has left. Only a wait for it gets the error."""
+
+    def __init__(self, receive: Operation) -> None:
+        super().__init__(receive.engine, receive.name, receive.rank, receive.peer_rank, receive.tag)
+        self.failure = receive.error and receive.error.with_traceback(None)
+
+    def watch(self, watcher: Any) -> None:
+        super().watch(watcher)
+        self.finish(self.failure)
+
+
+def _make_pending(requests: Any, error: MPIError) -> bool:
+    """Make the receive that has raised ``error`` pending again. False if there is none."""
+    with lock.held:
+        for handle in [each._aio for each in requests]:
+            receive = handle._operation
+            if isinstance(receive, Receive | Unmatchable) and receive.error is error:
+                handle._operation, handle._active = Unmatchable(receive), True
+                handle._observed = True  # so that dropping it watches for no error
+                return True
+    return False
 
 
 def _kind_of(name: str, annotation: Any) -> int:

@@ -29,8 +29,9 @@ OWN = {
 OWN |= {"Exception": exceptions.Exception, "memory": handles.buffer, "wrap": wrap}
 ON_FIRST_USE = {"Win": "windows", "WIN_NULL": "windows", "Register_datarep": "files"}
 ON_FIRST_USE |= {"File": "files", "FILE_NULL": "files"}
+_SHARED = [name for name in aiompi.__all__ if SHARED_NAME.fullmatch(name)]  # type: ignore[attr-defined]
 PUBLIC = sorted(
-    {*filter(SHARED_NAME.fullmatch, aiompi.__all__), *BY_NAME, *ON_FIRST_USE, *OWN}  # type: ignore[attr-defined]
+    {*_SHARED, *BY_NAME, *ON_FIRST_USE, *OWN}
     - {*AWAITED_ONLY, *(name for name in OWN if name[0] == "_")}
 )
 

@@ -116,4 +116,4 @@ class BlockingFunction:
         finally:
             _thread.in_call = outer
             rules.convert_added(statuses, known)
-        return rules.failed(failure, (*args, *keywords.values()))
+        return rules.failed(failure, self, args, keywords)

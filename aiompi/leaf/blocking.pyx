@@ -202,9 +202,10 @@ cdef object unwrapped(BlockingFunction function, Py_ssize_t position, object giv
 
 
 cdef object failed(
-    BlockingFunction function, PyObject **args, Py_ssize_t total, statuses, Py_ssize_t known
+    BlockingFunction function, PyObject **args, Py_ssize_t count, PyObject *names, statuses, known
 ):
     """The end of a call that has set an exception."""
+    cdef Py_ssize_t index
     try:
         taken(NULL)
     except function.errors as error:
@@ -212,7 +213,10 @@ cdef object failed(
     finally:
         if statuses is not None:
             function._rules.convert_added(statuses, known)
-    return function._rules.failed(failure, [<object>args[index] for index in range(total)])
+    given, keywords = [<object>args[index] for index in range(count)], {}
+    for index in range(0 if names == NULL else len(<tuple>names)):
+        keywords[(<tuple>names)[index]] = <object>args[count + index]
+    return function._rules.failed(failure, function, given, keywords)
 
 
 cdef vectorcallfunc entry_of(object callable) noexcept:
@@ -277,7 +281,7 @@ cdef object call(BlockingFunction function, PyObject **args, size_t flagged, PyO
         Py_XDECREF(coroutine)
     flag[0] = outer
     if outcome == NULL:
-        return failed(function, args, total, statuses, known)
+        return failed(function, args, count, names, statuses, known)
     result = taken(outcome)
     if statuses is not None and PyList_GET_SIZE(statuses) > known:
         function._rules.convert_added(statuses, known)

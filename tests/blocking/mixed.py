@@ -1,6 +1,7 @@
 """Two ranks. Rank 0 blocks and rank 1 awaits, and then both use each form."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
@@ -63,3 +64,24 @@ if comm.rank == 0:
 else:
     asyncio.run(awaits(comm.aio))
 asyncio.run(each_form_keeps_its_rules())
+
+# Rank 1 ends here. In MPI it would wait in MPI_Finalize, so polling it must be no error.
+if comm.rank == 0:
+    early = comm.irecv(source=1)
+    with pytest.raises(MPI.Exception, match="has left"):
+        comm.recv(source=1)
+    assert (comm.Iprobe(1), comm.improbe(1), MPI.Message.Iprobe(comm, 1)) == (False, None, None)
+    assert early.test() == (False, None)
+    late, status = comm.Irecv(np.ones(1), 1), MPI.Status()
+    assert MPI.Request.Waitany([early, late, comm.Isend(None, MPI.PROC_NULL)]) == 2
+    assert not MPI.Request.Testall(requests=[early, late])
+    slow = MPI.Grequest.Start()
+    threading.Timer(0.01, slow.Complete).start()
+    assert MPI.Request.Waitsome([early, slow, late]) == [1]
+    late.Cancel()
+    assert late.Wait(status)
+    assert status.Is_cancelled()
+    with pytest.raises(MPI.Exception, match="has left"):
+        MPI.Request.Waitany([early, comm.irecv(source=1)])
+    with pytest.raises(MPI.Exception, match="has left"):
+        early.wait()
