@@ -10,8 +10,10 @@ import sys
 import numpy as np
 
 import aiompi as MPI
+from aiompi._util.introspection import entry_point
 
 
+@entry_point  # or the progress thread could close a socket while this collects garbage
 def resources():
     """This process's descriptors and shared mappings, and what its rank keeps of other jobs."""
     gc.collect()
