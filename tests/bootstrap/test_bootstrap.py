@@ -152,8 +152,11 @@ def test_joining_fetches_no_card_and_a_missing_one_is_an_error():
 def test_a_cancelled_enter_leaves_the_stream_in_step():
     source = """
         async def main(link):
+            receive = link._pmi._receive  # the barrier's reply must not be seen before the cancel
+            link._pmi._receive = lambda *flags: not flags and receive()
             attempt = asyncio.create_task(link.enter(b"stale", list))
             await asyncio.sleep(0)
+            del link._pmi._receive
             attempt.cancel()
             await asyncio.wait([attempt])
             await link.enter(b"fresh", list)

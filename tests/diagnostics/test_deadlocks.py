@@ -132,6 +132,7 @@ def test_slow_transfers_in_both_directions_are_no_deadlock(launcher):
         await comm.Sendrecv(bytes(2**26), 1 - rank, recvbuf=bytearray(2**26))
     """
     env = {"AIOMPI_SLICE_SIZE": "64", "AIOMPI_SINGLE_COPY": "0", "AIOMPI_SPIN": "0"}
+    env["AIOMPI_PROGRESS"] = "off"  # or the transfers would not be slow
     job = launcher.run("-n", 2, source=program(body), env=env)
     assert job.returncode == 3
     assert "deadlock" not in job.err

@@ -140,7 +140,13 @@ def test_the_tests_pass_under_plain_pytest(tmp_path):
 
 
 @simulated(3)
-@fragment("starting.md", "from_thread")
+@fragment("starting.md", "np.sin(part)")
+async def test_a_rank_computes_while_it_reduces(comm, sample):
+    assert (await sample(comm=comm, part=np.ones(1), total=np.zeros(1))).total == [3]
+
+
+@pytest.mark.ranks(3, timeout=30)
+@fragment("starting.md", "asyncio.to_thread(asyncio.run")
 async def test_a_thread_reduces(comm, sample):
     assert (await sample(comm=comm, part=np.ones(1), total=np.zeros(1))).total == [3]
 

@@ -21,6 +21,7 @@ IMPORTS = (
     "from aiompi.bench.workloads.point_to_point import PingPong; Array = NDArray[np.float64]"
 )
 GIVEN = {
+    "collectives.md": "mine: Array, total: Array, steps: int",
     "communicators.md": "cache: io.StringIO",
     "darray.md": "a: DistArray, index: NDArray[np.intp], values: Array",
     "data.md": "grid: Array, left: int, right: int",
@@ -32,7 +33,8 @@ GIVEN = {
     "point-to-point.md": "JOB: int, REPLY: int, work: Callable[[int], int]",
     "pool.md": "pool: MPI.Pool",
     "requests.md": "ghost: Array, edge: Array, left: int, right: int, steps: int, mine: Array, "
-    "total: Array, server: int, call_id: int",
+    "total: Array, server: int, call_id: int, rows: Array, "
+    "compute: Callable[[Array], Awaitable[None]]",
     "services.md": "address: str, pool: MPI.Pool, predict: Callable[[int], int], "
     "generate: Callable[[str], list[str]]",
     "starting.md": "part: Array, total: Array",
