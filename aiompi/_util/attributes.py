@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from aiompi._util.arguments import integer, text
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass
+from aiompi.leaf import lock
 
 KEYVAL_INVALID = 0
 MAX_OBJECT_NAME = 128
@@ -201,9 +202,10 @@ class AttributeMethods:
 def copy_all(handle: object, attributes: Attributes, duplicate: Attributes) -> None:
     """Put into ``duplicate`` what the copy callbacks make of the attributes of ``handle``."""
     for number, (keyval, value) in list(attributes.items()):
-        copy = NotImplemented if keyval.copy is None else keyval.copy(handle, number, value)
-        if copy is not NotImplemented:
-            duplicate[number] = keyval, copy
+        if keyval.copy is not None:
+            copy = lock.call_user_code(keyval.copy, handle, number, value)
+            if copy is not NotImplemented:
+                duplicate[number] = keyval, copy
 
 
 def delete_all(handle: object, attributes: Attributes) -> None:
@@ -217,5 +219,5 @@ def _delete(handle: object, attributes: Attributes, number: int) -> None:
     if number in attributes:
         keyval, value = attributes[number]
         if keyval.delete is not None:
-            keyval.delete(handle, number, value)
+            lock.call_user_code(keyval.delete, handle, number, value)
         attributes.pop(number, None)

@@ -7,7 +7,7 @@ import warnings
 from typing import Any, NoReturn
 
 import aiompi
-from aiompi.blocking.derive import CLASSES, CONVERTERS, QUICK_CLASSES, blocking_function
+from aiompi.blocking.derive import CLASSES, CONSTANTS, CONVERTERS, QUICK_CLASSES, blocking_function
 from aiompi.blocking.exceptions import IS_MPI4PY, exception
 from aiompi.blocking.handles import Comm, Datatype, Info, Pickle, buffer
 from aiompi.errors import ErrorClass
@@ -27,6 +27,8 @@ _allocate, _release = blocking_function("Alloc_mem"), blocking_function("Free_me
 _class_of = blocking_function("Get_error_class")
 _thread_level = aiompi.THREAD_MULTIPLE
 _locks: dict[int, dict[Any, Any]] = {}
+_contexts_at_fork: dict[str, Any] = {}
+_is_forked_child = False
 
 
 def _option(name: str, default: Any, choices: tuple[Any, ...] = (True, False)) -> Any:
@@ -49,11 +51,26 @@ def start() -> None:
     for name in "PROTOCOL", "THRESHOLD":
         if text := os.environ.get(f"MPI4PY_PICKLE_{name}"):
             setattr(pickle, name, int(text))
+    os.register_at_fork(before=_note_contexts, after_in_child=_keep_parents_rank)
     level = THREAD_LEVELS.index(_option("thread_level", "multiple", THREAD_LEVELS))
     if aiompi.Is_initialized():
         _set_error_handlers()
     elif _option("initialize", True):
         Init_thread(level if _option("threads", True) else aiompi.THREAD_SINGLE)
+
+
+def _note_contexts() -> None:
+    for name in "COMM_WORLD", "COMM_SELF":
+        _contexts_at_fork[name] = CONSTANTS[name]._aio._find()
+
+
+def _keep_parents_rank() -> None:
+    """As in mpi4py, local calls in a forked child give what they gave in its parent."""
+    global _is_forked_child
+    for name, context in _contexts_at_fork.items():
+        if context is not None:
+            CONSTANTS[name]._aio = handle = aiompi.Intracomm()
+            handle._context, _is_forked_child = context, True
 
 
 def _set_error_handlers() -> None:
@@ -86,7 +103,7 @@ def Init() -> None:
 def Init_thread(required: int = aiompi.THREAD_MULTIPLE) -> int:
     """As `Init`, and return ``required``. Any thread may call, whatever that is."""
     global _thread_level
-    if aiompi.Is_initialized():
+    if Is_initialized():
         raise exception(ErrorClass.OTHER, "Init: this process has joined its job already")
     _join(required)
     leave_last()
@@ -97,9 +114,16 @@ def Init_thread(required: int = aiompi.THREAD_MULTIPLE) -> int:
 
 def Finalize() -> None:
     """Leave the job. Otherwise the process does so when it exits."""
+    if _is_forked_child:
+        return
     if aiompi.Is_finalized() or not aiompi.Is_initialized():
         raise exception(ErrorClass.OTHER, "Finalize: this process is not in a job")
     _leave()
+
+
+def Is_initialized() -> bool:
+    """Whether this process, or the one that forked it, has joined its job."""
+    return _is_forked_child or aiompi.Is_initialized()
 
 
 def Query_thread() -> int:

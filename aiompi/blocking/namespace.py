@@ -23,7 +23,7 @@ OWN = {
         *("Init", "Init_thread", "Finalize", "Query_thread", "Alloc_mem", "Free_mem", "pickle"),
         *("ERR_ABI", "Get_error_class", "Get_abi_version", "Get_abi_info", "Get_abi_fortran_info"),
         *("_sizeof", "_handleof", "_addressof", "_typecode", "_typealign"),
-        *("_comm_lock", "_comm_lock_table"),
+        *("_comm_lock", "_comm_lock_table", "Is_initialized"),
     )
 }
 OWN |= {"Exception": exceptions.Exception, "memory": handles.buffer, "wrap": wrap}

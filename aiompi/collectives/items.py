@@ -28,6 +28,8 @@ from aiompi.core.context import Context
 from aiompi.datatypes.buffers import Buffer, BufferChain
 from aiompi.datatypes.elements import OBJECT
 from aiompi.errors import ErrorClass, MessageError
+from aiompi.leaf.blocking import in_call
+from aiompi.leaf.lock import reacquire, release_unless_polling
 from aiompi.leaf.memory import Span
 from aiompi.serialization.framing import split_in_slices
 
@@ -167,14 +169,25 @@ def _new_item(encoded: Buffer | None, value: Any, source: int) -> Item:
     return item
 
 
+def _release_for_pickle(name: str) -> int:
+    """Pickling the objects of a blocking, lower-case call may run the program's code."""
+    return release_unless_polling() if in_call() and name[0].islower() else 0
+
+
 def object_data(
     context: Context, name: str, inputs: list[Any], outputs: int, returns: int
 ) -> "ObjectData":
     """The data of a call on the objects ``inputs``. It takes over that list."""
     for index in range(len(inputs)):
         value = inputs[index]
-        inputs[index] = item = _new_item(context.encode(name, value), None, -1)
-        if type(value) is float or type(value) is int or type(value) is str or value is None:
+        scalar = type(value) is float or type(value) is int or type(value) is str or value is None
+        token = 0 if scalar else _release_for_pickle(name)
+        try:
+            inputs[index] = item = _new_item(context.encode(name, value), None, -1)
+        finally:
+            if token:
+                reacquire(token)
+        if scalar:
             item.value, item.decoded = value, True  # a copy would be no different
     data: ObjectData | None = FREE_DATA.take()
     if data is None:
@@ -326,13 +339,17 @@ class ObjectData(ItemData):
     def value(self) -> Any:
         if self.returns == NONE:
             return None
-        items = self.outputs
-        if self.returns == ONE:
-            return None if items[0] is None else self._decode(items[0], 0)
-        for index in range(len(items)):
-            if items[index] is not None:
-                items[index] = self._decode(items[index], index)
-        return items
+        items, token = self.outputs, _release_for_pickle(self.name)
+        try:
+            if self.returns == ONE:
+                return None if items[0] is None else self._decode(items[0], 0)
+            for index in range(len(items)):
+                if items[index] is not None:
+                    items[index] = self._decode(items[index], index)
+            return items
+        finally:
+            if token:
+                reacquire(token)
 
 
 def _is_borrowed(item: Item) -> bool:

@@ -21,6 +21,7 @@ from aiompi.errors import (
     last_used_code,
     string_of,
 )
+from aiompi.leaf import lock
 
 MAX_ERROR_STRING = 512
 
@@ -133,7 +134,7 @@ class ErrhandlerMethods:
 
     def _invoke(self, action: Action, error: MPIError) -> None:
         if action.function is not None:
-            action.function(self, error.error_code)
+            lock.call_user_code(action.function, self, error.error_code)
             return
         print(f"aiompi: a call on {self!r} failed under {action.name}", file=sys.stderr)
         traceback.print_stack()

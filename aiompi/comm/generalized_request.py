@@ -156,9 +156,12 @@ class GeneralizedOperation(Operation):
 
     def run(self, name: str, *first: Any) -> None:
         """Run a callback, if there is one."""
+        callback = self.callbacks.get(name)
+        if name == "free_fn":  # it is the last, also if another thread comes while it runs
+            self.callbacks = {}
         try:
-            if name in self.callbacks:
-                self.callbacks[name](*first)
+            if callback is not None:
+                lock.call_user_code(callback, *first)
         except MPIError:
             raise
         except Exception as cause:
@@ -167,15 +170,13 @@ class GeneralizedOperation(Operation):
     def free_if_due(self) -> None:
         """Run ``free_fn``, once the program has both completed and given up the request."""
         if self.completed and self.unwanted:
-            try:
-                self.run("free_fn")
-            finally:
-                self.callbacks = {}
+            self.run("free_fn")
 
     def fill(self, status: Status) -> None:
         if not self.unwanted:
-            self.reported = Status()
-            self.run("query_fn", self.reported)
+            reported = Status()
+            self.run("query_fn", reported)
+            self.reported = reported
         status.__setstate__(self.reported.__getstate__())
         status.cancelled |= self.cancelled
 

@@ -17,6 +17,7 @@ from typing import Any
 
 from aiompi.core.loop_driver import Check, LoopDriver
 from aiompi.leaf import lock, system_clock, threads
+from aiompi.leaf.lock import engines as attached
 from aiompi.leaf.loops import running_loop
 from aiompi.transports.table import POLL_CONTROL, POLL_IN, POLL_OUT, Transport
 
@@ -136,6 +137,8 @@ class ProgressEngine:
     def attach(self, loop: asyncio.AbstractEventLoop) -> None:
         """Start to serve ``loop``, which runs in this thread, and any other that comes to wait."""
         self.thread = threads.get_ident()
+        if self.clock is None:
+            attached.add(self)
         for transport in self.transports:
             self.watch(transport.fileno())
         self.drive_from(loop)
@@ -156,6 +159,7 @@ class ProgressEngine:
 
     def detach(self) -> None:
         """Stop using the descriptors and the loops, which may be closed. `poll` still works."""
+        attached.discard(self)
         self.descriptors = ()
         self.thread = 0
         self.turn_end = 0
@@ -165,6 +169,7 @@ class ProgressEngine:
         """After a fork: forget the loops and threads, without changing what the parent shares."""
         for driver in self.drivers.values():
             driver.close_readers()
+        attached.discard(self)
         self.thread, self.drivers, self.blocked, self.tracer = 0, {}, None, None
         self.jobs, self.control_callbacks = [], []
 

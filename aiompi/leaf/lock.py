@@ -13,7 +13,7 @@ import select
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -21,6 +21,9 @@ ON_LOOP, BLOCKED, BACKGROUND = range(3)
 """The holder's mode: an ordinary call, a call that `block_on` steps, or the progress thread."""
 ENTERED, STOP = b"e", b"s"
 """What is written to the pipe of `wait_until_idle`."""
+
+engines: set[Any] = set()
+"""The progress engines that are attached, outside simulations."""
 
 _lock = threading.RLock()
 _depth = _activity = 0
@@ -124,6 +127,26 @@ def reacquire(token: int) -> None:
 def call_released(function: Callable[..., T], *arguments: object) -> T:
     """Call ``function`` while other threads may take the lock."""
     token = release_all()
+    try:
+        return function(*arguments)
+    finally:
+        reacquire(token)
+
+
+def release_unless_polling() -> int:
+    """`release_all`, unless this thread is inside a poll, whose state no other thread may see.
+
+    Call it before the program's code runs. That may wait for a thread which is about to make a
+    call, for example at a lock of `logging` or of an import.
+    """
+    if not _lock._is_owned() or any(each.polling for each in engines):  # type: ignore[attr-defined]
+        return 0
+    return release_all()
+
+
+def call_user_code(function: Callable[..., T], *arguments: object) -> T:
+    """Call the program's ``function`` after `release_unless_polling`."""
+    token = release_unless_polling()
     try:
         return function(*arguments)
     finally:

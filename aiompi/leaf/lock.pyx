@@ -53,6 +53,7 @@ cdef bint collector_paused = False
 cdef Queued *queue = NULL
 
 globals().update(ON_LOOP=ON_LOOP, BLOCKED=BLOCKED, BACKGROUND=BACKGROUND, STOP=b"s")
+engines = set()
 
 
 cpdef void enter() noexcept:
@@ -170,6 +171,23 @@ cpdef void reacquire(long token) noexcept:
 
 def call_released(function, *arguments):
     cdef long token = release_all()
+    try:
+        return function(*arguments)
+    finally:
+        reacquire(token)
+
+
+def release_unless_polling():
+    if owner != this_thread():
+        return 0
+    for engine in <set>engines:
+        if engine.polling:
+            return 0
+    return release_all()
+
+
+def call_user_code(function, *arguments):
+    cdef long token = release_unless_polling()
     try:
         return function(*arguments)
     finally:

@@ -11,6 +11,8 @@ from typing import Any
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import OBJECT, UNCHECKED
 from aiompi.leaf import encoding, plain_pickle
+from aiompi.leaf.blocking import in_call
+from aiompi.leaf.lock import call_user_code
 from aiompi.leaf.memory import Span
 from aiompi.serialization import framing, markers, pickling
 from aiompi.serialization.framing import frame, split
@@ -80,9 +82,9 @@ class Codec:
         """The message of a blocking ``send``: exactly the bytes of ``MPI.pickle``, as in mpi4py."""
         if not self.allow_pickle:
             raise TypeError("a blocking send needs pickle, and allow_pickle is False")
-        data = pickling.dump_with_chosen(value) if CHOSEN else dumps(value)
+        data = call_user_code(pickling.dump_with_chosen, value) if CHOSEN else dumps(value)
         if data is None:
-            data = pickle.dumps(value, PROTOCOL)
+            data = call_user_code(pickle.dumps, value, PROTOCOL)
         buffer = Buffer.__new__(Buffer)
         buffer.clear()
         buffer.hold(data)
@@ -96,9 +98,11 @@ class Codec:
         if payload.nbytes == 0:
             return None
         value = NotImplemented if CHOSEN else loads(payload)
-        if value is NotImplemented:
-            return (pickling.PICKLE if CHOSEN else pickle).loads(payload.view(0, payload.nbytes))
-        return value
+        if value is not NotImplemented:
+            return value
+        load, data = (pickling.PICKLE if CHOSEN else pickle).loads, payload.view(0, payload.nbytes)
+        # Several threads may await one request, and only the engine lock makes them take turns.
+        return call_user_code(load, data) if in_call() else load(data)
 
     def _unpickle(self, form: int, parts: list[Any]) -> Any:
         if not self.allow_pickle:

@@ -34,6 +34,11 @@ def test_a_blocking_rank_talks_to_an_awaiting_rank():
     run_job([*launcher, str(HERE / "mixed.py")], {})
 
 
+def test_the_programs_code_may_wait_for_another_thread_and_fork():
+    launcher = [sys.executable, "-m", "aiompi.launch", "--timeout", "60", "-n", "2"]
+    run_job([*launcher, str(HERE / "threads_and_forks.py")], {})
+
+
 def test_the_names_and_parameters_are_mpi4pys():
     ours = json.loads(output_of(sys.executable, HERE / "surface.py", "aiompi.blocking"))
     theirs = json.loads(output_of(ORACLE / "bin" / "python", HERE / "surface.py", "mpi4py.MPI"))
