@@ -85,8 +85,8 @@ def load_tls() -> "type[TlsSocket]":
         from aiompi._util.tls import TlsSocket
     except ImportError as error:
         raise ImportError(
-            f"TLS needs the package cryptography ({error}); install it, or on a trusted network "
-            "set AIOMPI_TLS=off"
+            f"TLS needs the package cryptography ({error}); install a version that aiompi "
+            "supports, or on a trusted network set AIOMPI_TLS=off"
         ) from error
     return TlsSocket
 

@@ -18,7 +18,7 @@ import socket
 from collections.abc import Generator
 from typing import Any
 
-from cryptography import x509
+from cryptography import __version__, x509
 from cryptography.hazmat.bindings._rust import _openssl
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -32,6 +32,20 @@ ffi: Any = _openssl.ffi
 lib: Any = _openssl.lib
 CIPHER = b"TLS_AES_128_GCM_SHA256"
 """The one that every implementation of TLS 1.3 must have, and the fastest."""
+NEEDED = """
+    BIO_free BIO_new BIO_new_mem_buf BIO_read BIO_s_mem BIO_set_mem_eof_return BIO_should_retry
+    ERR_clear_error ERR_get_error ERR_reason_error_string EVP_PKEY_free EVP_get_digestbyname
+    SSL_CTX_free SSL_CTX_new SSL_CTX_set_ciphersuites SSL_CTX_set_min_proto_version
+    SSL_CTX_set_options SSL_CTX_set_session_cache_mode SSL_CTX_use_PrivateKey
+    SSL_CTX_use_certificate SSL_OP_NO_TICKET SSL_SESS_CACHE_OFF SSL_do_handshake SSL_free
+    SSL_get_certificate SSL_get_peer_certificate SSL_new SSL_read SSL_set_accept_state SSL_set_bio
+    SSL_set_connect_state SSL_write TLS1_3_VERSION TLS_method X509_digest X509_free
+    d2i_PrivateKey_bio d2i_X509_bio
+"""
+"""What this module and `RecordLayer` use. The binding is private, so a release may drop any."""
+
+if missing := [name for name in NEEDED.split() if not hasattr(lib, name)]:
+    raise ImportError(f"the OpenSSL binding of its version {__version__} lacks {missing[0]}")
 
 
 def _checked(result: Any) -> Any:

@@ -3,7 +3,11 @@
 import asyncio
 import contextlib
 import datetime
+import re
 import ssl
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from cryptography import x509
@@ -11,7 +15,8 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ed25519
 
 import aiompi as MPI
-from aiompi._util.handshake import CLAIM, GREETING, REJECTION
+from aiompi._util import tls
+from aiompi._util.handshake import CLAIM, GREETING, REJECTION, load_tls
 from aiompi.bootstrap.rendezvous import RendezvousAddress, RendezvousClient
 from aiompi.config import Settings
 from aiompi.dynamic import ports
@@ -58,6 +63,18 @@ async def test_a_port_hides_its_messages_and_notices_a_changed_byte():
             with pytest.raises(PortConnectionError, match="a TLS record was altered"):
                 await client.receive()
         assert not relay.shows(PAYLOAD.encode())
+
+
+def test_a_binding_that_lacks_a_name_is_reported_when_tls_loads(monkeypatch):
+    sources = [Path(MPI.__file__).with_name(each) for each in ("_util", "leaf")]
+    text = (sources[0] / "tls.py").read_text() + (sources[1] / "openssl.py").read_text()
+    used = set(re.findall(r'(?:\blib\.|find\(")(\w+)', text))
+    assert used == set(tls.NEEDED.split())
+    older = SimpleNamespace(**dict.fromkeys(used - {"SSL_read"}))
+    monkeypatch.setattr(tls._openssl, "lib", older)
+    monkeypatch.delitem(sys.modules, tls.__name__)
+    with pytest.raises(ImportError, match=r"cryptography .* lacks SSL_read.* AIOMPI_TLS=off"):
+        load_tls.__wrapped__()
 
 
 async def test_a_port_names_the_setting_that_conflicts(caplog):
