@@ -161,13 +161,16 @@ class PartCollector(Span):
         self.hold(head)
         self.table = table
         """The position, length and kind of each part."""
-        self.parts: list[Any] = [_room_for(length, kind) for _, length, kind in table]
+        self.parts: list[Any] = []
+        """Made by `write`, when the memory that the collector replaces has been freed."""
         self.current = 0
 
     def write(self, offset: int, source: Span, source_offset: int, nbytes: int) -> Any:
         end = offset + nbytes
         while self.current < len(self.table):
             position, length, kind = self.table[self.current]
+            if len(self.parts) == self.current:
+                self.parts.append(_room_for(length, kind))
             start, stop = max(offset, position), min(end, position + length)
             if start < stop:
                 piece = source.view(source_offset + start - offset, stop - start)
@@ -224,10 +227,7 @@ def collector_for(start: memoryview, size: int) -> PartCollector | None:
         position += _padding(position)
         table.append((position, length, kind))
         position += length
-    try:
-        return PartCollector(head, table) if position == size else None
-    except MemoryError:
-        return None
+    return PartCollector(head, table) if position == size else None
 
 
 def _builder(nbytes: int, kind: int) -> StringBuilder:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import aiompi as MPI
-from aiompi.pool.payloads import pack, unpack
+from aiompi.pool.payloads import COMPILED, pack, unpack
 from aiompi.serialization import framing
 from aiompi.testing import simulate
 
@@ -184,6 +184,18 @@ async def test_long_parts_arrive_without_a_second_copy(comm, wrap, monkeypatch):
     assert (await comm.recv(), copied) == (wrap(items), [])
     assert await comm.recv() == wrap([data, "\N{SNOWMAN}" * MIB, data[1:]])
     assert copied == [2 * MIB] or wrap is not list  # uncompiled, that text is inside a pickle
+
+
+@pytest.mark.ranks(2, timeout=30)
+async def test_long_bytes_take_their_size_once_at_the_receiver(comm):
+    if comm.rank == 0:
+        await comm.recv()
+        await comm.send({"data": bytes(8 * MIB)}, 1)
+        return
+    with tracing():
+        await comm.sendrecv("ready", 0)
+        peak = tracemalloc.get_traced_memory()[1]
+    assert peak < 12 * MIB or not COMPILED  # Python can't write into a `bytes`
 
 
 @pytest.mark.ranks(1, timeout=30)
