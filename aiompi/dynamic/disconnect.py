@@ -7,6 +7,7 @@ then until the connection has closed, a rank creates no new communicator with th
 
 import logging
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from aiompi._util.coroutine import multiphase
 from aiompi.comm.attributes import delete_attributes
@@ -35,6 +36,8 @@ log = logging.getLogger("aiompi")
 
 NAME = "Disconnect"
 DROP_INTERVAL = 0.05
+STALL_TIME = 2.0
+"""Seconds for which a message may stay unreceived before all ranks have called."""
 
 
 class ConditionWait(Operation):
@@ -83,7 +86,7 @@ class DisconnectCall:
         self.members = (context.both or context).rank_map.members
         self.unneeded: set[int] = set()
         """The remote processes that this rank does not need any more."""
-        self.dropping = False
+        self.arriving = self.dropping = False
         self.arrive = same_arguments_call(context, NAME, tag, lambda: ("", 0), max)
         self.decide = allgather_call(
             context, NAME, tag, self._share_needs, lambda seed, needs: needs
@@ -107,6 +110,21 @@ class DisconnectCall:
             ):
                 return False
         return True
+
+    def _check_for_stall(self, oldest_before: object) -> None:
+        """Begin to drop if nothing is being received, since a sender can't call while it waits."""
+        context = self.context
+        if self.arriving:
+            oldest = context.peek(context.new_probe(Discard, NAME, ANY_SOURCE, ANY_TAG))
+            if oldest is not None and oldest is oldest_before:
+                self._start_dropping()
+            else:
+                context.engine.call_later(STALL_TIME, partial(self._check_for_stall, oldest))
+
+    def _start_dropping(self) -> None:
+        if not self.dropping:
+            self.dropping = True
+            self.context.engine.call_later(DROP_INTERVAL, self._drop_unreceived)
 
     def _drop_unreceived(self) -> None:
         """A sender may be waiting for a receive that now will never come."""
@@ -169,9 +187,14 @@ class DisconnectCall:
         await self._close_connections(closing)
 
     async def _agree(self) -> list[Runs]:
-        await self.arrive
-        self.dropping = True
-        self.context.engine.call_later(DROP_INTERVAL, self._drop_unreceived)
+        self.arriving, closings = True, self.owner.extension(Closings)
+        if closings is not None and self.context in closings.theirs:  # two separate programs
+            self._check_for_stall(None)
+        try:
+            await self.arrive
+        finally:
+            self.arriving = self.dropping = False
+        self._start_dropping()
         try:
             await until(self.owner, NAME, self._sends_are_done)
             needs: list[Runs] = await self.decide

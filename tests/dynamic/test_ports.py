@@ -13,7 +13,7 @@ import pytest
 
 import aiompi as MPI
 from aiompi.config import Settings
-from aiompi.dynamic import port_connection, ports
+from aiompi.dynamic import disconnect, port_connection, ports
 from aiompi.testing import simulate
 
 from .test_spawn import info
@@ -423,6 +423,18 @@ async def close_under_a_receiver(inter, closes, how):
 async def test_receives_end_when_the_other_side_closes(comm, port, how):
     inter = await (MPI.COMM_SELF.Connect if comm.rank else MPI.COMM_SELF.Accept)(port)
     await close_under_a_receiver(inter, comm.rank == 0, how)
+    assert not inter
+    await comm.Barrier()
+
+
+@pytest.mark.ranks(2, transport="shm")
+async def test_a_long_send_ends_though_its_receiver_waits_in_disconnect(comm, port, monkeypatch):
+    monkeypatch.setattr(disconnect, "STALL_TIME", 0.01)
+    inter = await (MPI.COMM_SELF.Connect if comm.rank else MPI.COMM_SELF.Accept)(port)
+    if comm.rank == 0:
+        for _ in range(2):
+            await inter.send(bytes(1 << 20), 0)
+    await inter.Disconnect()
     assert not inter
     await comm.Barrier()
 
