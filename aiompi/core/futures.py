@@ -219,6 +219,14 @@ class RequestFuture:
             lock.leave()
 
 
+def ignore_outcome(future: Any) -> None:
+    """Take the outcome of a request or a task, now or later, so that no error of it is logged."""
+    if not future.done():
+        future.add_done_callback(ignore_outcome)
+    elif not future.cancelled():
+        future.exception()
+
+
 def log_error_when_done(operation: Operation) -> None:
     """`log_error`, now or later."""
     if operation.done:

@@ -36,6 +36,7 @@ from aiompi.comm.constructors import (
 from aiompi.comm.info import hints_of
 from aiompi.core.context import Context
 from aiompi.core.context_table import derive_id
+from aiompi.core.futures import ignore_outcome
 from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
 from aiompi.dynamic import ports
@@ -334,7 +335,7 @@ def _start_transports(owner: Rank) -> None:
 def _cancel_quietly(task: "asyncio.Future[Any]") -> None:
     """Cancel a task whose outcome no longer matters."""
     task.cancel()
-    task.add_done_callback(lambda task: task.cancelled() or task.exception())
+    ignore_outcome(task)
 
 
 def _listens_only_on_loopback(fields: list[Any]) -> bool:

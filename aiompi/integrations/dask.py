@@ -34,6 +34,7 @@ from distributed.protocol.utils import host_array
 from distributed.utils import ensure_memoryview, get_ip
 
 from aiompi import BYTE, Request
+from aiompi.core.futures import ignore_outcome
 from aiompi.errors import ArgumentValueError, MPIError
 from aiompi.runtime import client_server
 from aiompi.runtime.client_server import Connection
@@ -108,12 +109,14 @@ class AiompiComm(Comm):
                 frames[index] = bytearray(view)  # so that its array arrives writable
         comm = self._connection.comm
         async with self._writing:
-            try:
-                (await comm.isend(frames, 0)).Free()
+            try:  # the next call reports the loss of the peer
+                ignore_outcome(await comm.isend(frames, 0))
                 for view in long_frames:
-                    (await comm.Isend([view, BYTE], 0)).Free()
-            except BaseException:  # the peer could not find the start of the next message
+                    ignore_outcome(await comm.Isend([view, BYTE], 0))
+            except BaseException as error:  # the peer could not find the start of the next message
                 self.abort()
+                if isinstance(error, MPIError):
+                    raise CommClosedError(f"in {self}: {error}") from error
                 raise
         return nbytes
 
@@ -150,10 +153,9 @@ class AiompiComm(Comm):
     async def _receive(self) -> list[Any]:
         if self._closed:
             raise CommClosedError(f"in {self}: the connection is closed")
-        comm = self._connection.comm
+        comm, requests = self._connection.comm, []
         try:
             frames: list[Any] = await comm.recv(source=0)
-            requests = []
             for index, frame in enumerate(frames):
                 if type(frame) is int:
                     frames[index] = host_array(frame)
@@ -163,6 +165,8 @@ class AiompiComm(Comm):
         except BaseException as error:
             self._closed = True
             self._abort_soon()
+            for request in requests:
+                ignore_outcome(request)
             if isinstance(error, MPIError):
                 raise CommClosedError(f"in {self}: {error}") from error
             raise

@@ -43,6 +43,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiompi as MPI
+from aiompi.core.futures import ignore_outcome
 from aiompi.core.scopes import current_scope
 from aiompi.errors import MPIError
 from aiompi.pool.payloads import Packed, size_of
@@ -252,8 +253,7 @@ class Channel:
             await asyncio.wait([self.sending])
         with suppress(MPIError):
             last = self._message([*entries, (CLOSE,)])
-            request = await self.comm.isend(last, self.rank, self.send_tag)
-            request.add_done_callback(lambda _: request.cancelled() or request.exception())
+            ignore_outcome(await self.comm.isend(last, self.rank, self.send_tag))
 
     def discard_unreceived(self) -> None:
         """Drop what came after this side had stopped receiving, or it is logged as lost."""

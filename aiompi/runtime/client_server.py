@@ -30,6 +30,7 @@ from aiompi.comm.constructors import new_context, new_handle
 from aiompi.config import Settings
 from aiompi.core.business_card import MALFORMED
 from aiompi.core.credits import Budget
+from aiompi.core.futures import ignore_outcome
 from aiompi.core.leave import LeaveOperation
 from aiompi.dynamic import ports
 from aiompi.dynamic.port_connection import PortConnection, PortConnectionError, PortRejected
@@ -226,11 +227,8 @@ class Handshake:
             self.port.send(failure)
             return failure
         self.port.send(transport.get_business_card())
-        request = await connection.comm.Irecv(None, 0)
-        try:
-            return str(await self.port.receive())
-        finally:
-            request.Free()
+        ignore_outcome(await connection.comm.Irecv(None, 0))
+        return str(await self.port.receive())
 
     async def _confirm(self, connection: Connection) -> str:
         """Send a frame each way. Return why that failed, if it did."""

@@ -80,6 +80,22 @@ async def test_what_was_written_before_a_close_can_be_read_after_it(ends):
     assert reader.closed()
 
 
+@pytest.mark.parametrize("side", [0, 1])
+async def test_an_abort_during_a_transfer_logs_no_error(ends, side, caplog):
+    await ends[0].write([to_serialize(np.zeros(1 << 21)) for _ in range(3)])
+    reading = asyncio.ensure_future(ends[1].read())
+    await asyncio.sleep(0)
+    ends[side].abort()
+    async with asyncio.timeout(LIMIT):
+        with pytest.raises(CommClosedError):
+            await reading
+        while not ends[0].closed():
+            await asyncio.sleep(0)
+    del reading
+    gc.collect()
+    assert not caplog.records
+
+
 @pytest.mark.parametrize("how", ["abort", "drop", "cancel"])
 async def test_an_idle_comm_notices_the_end_of_the_other(ends, how):
     if how == "abort":

@@ -147,7 +147,7 @@ async def test_a_transport_that_fails_gives_way_to_tcp(listener, monkeypatch):
         assert client.transport == server.transport == "tcp"
 
 
-async def test_a_cancelled_connect_leaves_nothing_open(transport, listener):
+async def test_a_cancelled_connect_leaves_nothing_open(transport, listener, caplog):
     for turns in range(1, 1000):
         attempt = asyncio.ensure_future(connect(listener.address, SECRET))
         for _ in range(turns):
@@ -157,6 +157,7 @@ async def test_a_cancelled_connect_leaves_nothing_open(transport, listener):
             break
         await asyncio.wait([attempt])
     assert turns > 10
+    assert not caplog.records
 
 
 async def test_refusals_say_why(listener):
