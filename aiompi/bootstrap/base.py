@@ -51,6 +51,10 @@ class Bootstrap(ABC):
     before_failure: Callable[[], None] | None = None
     """Called before the launcher is told that an exception ends this process."""
 
+    def appnum(self) -> int:
+        """Which of the job's commands this rank runs. May wait for the launcher."""
+        return 0
+
     def tell(self, kind: str, **fields: object) -> None:  # noqa: B027 (most launchers want none)
         """Send the launcher a message of a ``wanted`` kind."""
 

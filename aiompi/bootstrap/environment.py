@@ -15,6 +15,12 @@ PMI_RANK = "PMI_RANK"
 PMI_SIZE = "PMI_SIZE"
 LOCAL_SIZE = "MPI_LOCALNRANKS"
 CONTROL_FD = "_AIOMPI_CONTROL_FD"
+DEBUGGER_FD = "_AIOMPI_DEBUGGER_FD"
+"""The descriptor on which a debugger asks our launcher for the terminal, and its inode."""
+HOST_CPUS = "_AIOMPI_HOST_CPUS"
+"""For a rank that our launcher has bound: the CPUs that the launcher may use."""
+PARENT_VARIABLE = "_AIOMPI_PARENT"
+"""Set for a spawned rank until it joins: its process group, and its parent's port."""
 PLAIN = ("AIOMPI_RANK", "AIOMPI_SIZE", "AIOMPI_RENDEZVOUS", "AIOMPI_SECRET")
 VARIABLES = (PMI_FD, PMI_RANK, PMI_SIZE, LOCAL_SIZE, CONTROL_FD, *PLAIN)
 """What a rank removes once it has read them."""

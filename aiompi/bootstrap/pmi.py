@@ -230,6 +230,7 @@ class PmiBootstrap(FenceBootstrap):
     """A rank that a PMI-1 process manager started. A join is a fixed number of round trips."""
 
     job = ""
+    _appnum: int | None = None
     _shares_pmi = False
     _flush_before_abort = staticmethod(let_output_arrive)
 
@@ -241,11 +242,19 @@ class PmiBootstrap(FenceBootstrap):
         atexit.register(self._at_exit)
 
     async def renew(self, card: bytes, describe_waits: Callable[[], object]) -> None:
+        self.appnum()  # other tasks run on, and could not ask during the barrier
         self._inside = False
         try:
             await self.enter(card, describe_waits)
         finally:
             self._inside = not self._disowned
+
+    def appnum(self) -> int:
+        if self._appnum is None:
+            self._pmi.request("get_appnum")
+            number = self._pmi.reply().get("appnum", "")
+            self._appnum = int(number) if re.fullmatch("[0-9]{1,9}", number) else 0  # Slurm says -1
+        return self._appnum
 
     def card(self, rank: int) -> bytes:
         if rank not in self._cards:

@@ -167,6 +167,11 @@ class PmixBootstrap(FenceBootstrap):
         self._fence: Future[None] | None = None
         atexit.register(self._at_exit)
 
+    def appnum(self) -> int:
+        with contextlib.suppress(MPIError):  # not every server sets it
+            return self._client.number(self.rank, "pmix.appnum")
+        return 0
+
     def card(self, rank: int) -> bytes:
         return self._client.get(rank, self._key("card"))
 

@@ -19,7 +19,7 @@ PREDEFINED: dict[int, Callable[[CommBase], int]] = {
     IO: lambda comm: ANY_SOURCE,
     WTIME_IS_GLOBAL: lambda comm: int(len(set(Rank.of(comm._known()).world.rank_map.hosts())) == 1),
     UNIVERSE_SIZE: lambda comm: Rank.of(comm._known()).size,
-    APPNUM: lambda comm: Rank.of(comm._known()).appnum,
+    APPNUM: lambda comm: Rank.of(comm._known()).find_appnum(),
     LASTUSEDCODE: lambda comm: last_used_code(),
 }
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from aiompi._util.arguments import integer
 from aiompi._util.coroutine import with_asyncio
 from aiompi._util.handles import HandleMethods
+from aiompi.bootstrap.environment import PARENT_VARIABLE
 from aiompi.comm.attributes import CommAttributes, topology_of
 from aiompi.comm.base import ORDINARY, SELF, WORLD, CommBase, current_rank
 from aiompi.comm.block_collectives import CommBlocks
@@ -19,7 +20,7 @@ from aiompi.comm.errhandlers import Action, Errhandler, abort_job
 from aiompi.comm.faults import CommFaults
 from aiompi.comm.group import Group, group_of
 from aiompi.comm.info import INFO_NULL, Info
-from aiompi.comm.jobs import PARENT_VARIABLE, CommJobs, DynamicLayer, IntracommJobs
+from aiompi.comm.jobs import CommJobs, DynamicLayer, IntracommJobs
 from aiompi.comm.persistent import CommPersistent
 from aiompi.comm.persistent_methods import (
     CommPartitioned,
@@ -168,7 +169,7 @@ class Comm(
     - ``WTIME_IS_GLOBAL``: 1 if the job is on one host, or else 0.
     - ``UNIVERSE_SIZE``: the size of ``COMM_WORLD``.
     - ``IO``: ``ANY_SOURCE``.
-    - ``APPNUM``: the number of this rank's command in `Intracomm.Spawn_multiple`, or else 0.
+    - ``APPNUM``: which command of the launcher or of `Intracomm.Spawn_multiple` this rank runs.
     - ``LASTUSEDCODE``: the largest error code.
     """
 

@@ -15,8 +15,6 @@ from aiompi.core.context import Context
 
 IntercommT = TypeVar("IntercommT")
 Command = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-PARENT_VARIABLE = "_AIOMPI_PARENT"
-"""Set for a spawned rank until it joins: its process group, its command's number, and a port."""
 
 
 class DynamicProcessCalls(Protocol):
@@ -90,12 +88,13 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
         *,
         tag: Tag = 0,
     ) -> Pending[IntercommT]:
-        """Start a new job on the root's host, and wait until its ranks have joined. Collective.
+        """Start a new job, and wait until its ranks have joined. Collective.
 
         Only the root reads ``command``, ``args``, ``maxprocs`` and ``info``. The new ranks get the
         other end from `Comm.Get_parent`. They inherit the root's environment, settings, standard
         output and standard error. When the root leaves, it waits for the spawned job to end. If the
-        root dies, the spawned job is killed.
+        root dies, the spawned job is killed. On other hosts the ranks get only the variables that
+        the launcher would pass there, and those of ``env``.
 
         Args:
             command: An executable, or a ``.py`` file that this Python runs. It is looked up in
@@ -105,6 +104,8 @@ class IntracommJobs(CommBase, Generic[IntercommT]):
             info: May have these keys. ``wdir``: the working directory. ``path``: more directories
                 to search. ``env``: ``NAME=value``, one on each line. ``on_failure``: ``abort`` or
                 ``continue``, as the launcher's flag. ``timeout``: seconds to wait for the join.
+                ``host`` or ``hostfile``: where to start the ranks, as the launcher's ``--hosts``
+                and ``--hostfile``; by default on the root's host. ``rsh``: as its ``--rsh``.
             root: The rank that starts the job.
             errcodes: A list that is filled with ``SUCCESS``, once for each new rank.
             tag: Separates this call from concurrent collectives on the communicator.

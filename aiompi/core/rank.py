@@ -71,8 +71,8 @@ class Rank:
         self.engine = engine
         self.codec = Codec(allow_pickle)
         self._find_host = find_host
-        self.appnum = 0
-        """MPI's ``APPNUM``: which command of ``Spawn_multiple`` started this rank."""
+        self.find_appnum: Callable[[], int] = lambda: 0
+        """MPI's ``APPNUM``: which of the job's commands this rank runs."""
         self.failures = KnownFailures(self._on_death)
         self.connections = Connections(identity, size, settings, engine, fetch_card, fetch_secret)
         self.peer_table: PeerTable = self.connections.peer_table

@@ -429,7 +429,8 @@ def _enable_keepalive(sock: socket.socket, timeout: float) -> None:
         allow_backlog(sock)
 
 
-def _addresses(interface: Sequence[str]) -> list[str]:
+def offered_addresses(interface: Sequence[str]) -> list[str]:
+    """The addresses of this host that ``interface`` chooses, best first."""
     chosen = interfaces.choose(interface, interfaces.own_addresses())
     return list(dict.fromkeys(str(each.value.ip) for each in chosen))
 
@@ -440,7 +441,7 @@ def listen_on(hosts: Sequence[str], number: int) -> tuple[socket.socket, Sequenc
         return listen_everywhere(number), hosts
     family, _, _, _, where = socket.getaddrinfo(hosts[0], number, type=socket.SOCK_STREAM)[0]
     host = str(where[0])
-    hosts = _addresses([f"{host}/0"]) if host in ("0.0.0.0", "::") else [host]
+    hosts = offered_addresses([f"{host}/0"]) if host in ("0.0.0.0", "::") else [host]
     return socket.create_server(where, family=family), hosts
 
 
@@ -468,7 +469,7 @@ def Open_port(info: Info = INFO_NULL) -> str:
     remote_processes = RemoteProcesses.of(COMM_SELF._live(), "Open_port")
     interface = remote_processes.owner.settings.interface
     address = hints.get("ip_address", "").strip()
-    hosts = _addresses(interface) if interface and not address else [address or LOOPBACK]
+    hosts = offered_addresses(interface) if interface and not address else [address or LOOPBACK]
     number = hints.get("ip_port", "0").strip()
     if not number.isdecimal() or int(number) > 0xFFFF:
         raise ArgumentValueError(

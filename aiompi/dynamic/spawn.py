@@ -11,7 +11,6 @@ import logging
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -22,17 +21,16 @@ from aiompi._util import syscalls
 from aiompi._util.arguments import at_least, labelled, one_each
 from aiompi._util.coroutine import locked
 from aiompi._util.introspection import entry_point
-from aiompi.bootstrap.environment import PLAIN
+from aiompi.bootstrap.environment import PARENT_VARIABLE, PLAIN
 from aiompi.comm.communicator import Intercomm
 from aiompi.comm.constructors import Pending, Tag
 from aiompi.comm.info import Info, hints_of
-from aiompi.comm.jobs import PARENT_VARIABLE
 from aiompi.config import PREFIX
 from aiompi.core.context import Context
 from aiompi.core.rank import Rank
 from aiompi.dynamic.connect import ConnectCall, comm_connect, within
 from aiompi.dynamic.port_connection import PortConnectionError
-from aiompi.dynamic.ports import Port, call_on_loop, timeout_hint
+from aiompi.dynamic.ports import LOOPBACK, Port, call_on_loop, offered_addresses, timeout_hint
 from aiompi.dynamic.remote_processes import RemoteProcesses
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 
@@ -117,8 +115,8 @@ def checked_app(call: str, command: Any, args: Any, maxprocs: Any, info: Any) ->
     arguments = [_word(*each) for each in given]
     ranks = at_least(1, maxprocs, f"{call}: maxprocs")
     hints = hints_of(info, f"{call}: info")
-    if hints.get("host", "localhost") not in ("localhost", socket.gethostname()):
-        raise _bad_hint(call, "host", hints["host"], "a job is spawned on its root's host")
+    if "hostfile" in hints and not os.path.exists(hints["hostfile"]):
+        raise _bad_hint(call, "hostfile", hints["hostfile"], "there is no such file")
     if hints.get("on_failure", "abort") not in ("abort", "continue"):
         raise _bad_hint(call, "on_failure", hints["on_failure"], "give abort or continue")
     directory = os.path.abspath(hints.get("wdir", "."))
@@ -161,7 +159,13 @@ class SpawnedJob:
     def __init__(self, remote_processes: RemoteProcesses, apps: list[App], port_name: str) -> None:
         # Variables such as PYTHONPATH count only if the interpreter starts with them.
         common = set(apps[0].variables.items()).intersection(*(a.variables.items() for a in apps))
-        request = json.dumps({"port": port_name, "apps": [app._asdict() for app in apps]})
+        request = json.dumps(
+            {
+                "port": port_name,
+                "apps": [app._asdict() for app in apps],
+                "exported": list(dict(common)),
+            }
+        )
         environment = {name: os.environ[name] for name in os.environ if not name.startswith(PREFIX)}
         environment |= remote_processes.owner.settings.variables()
         for name in PLAIN:  # these describe the root's rank, not the new job
@@ -257,7 +261,7 @@ def comm_spawn(
         connect_call.extra = [each.ranks for each in apps]
         connect_call.subject = f"the job of {', '.join(repr(_title(each)) for each in apps)}"
         try:
-            port = Port(connect_call.remote_processes)
+            port = Port(connect_call.remote_processes, _port_addresses(context, apps))
         except OSError as error:
             raise PortConnectionError(f"no port can be opened for it: {error}") from None
         with contextlib.closing(port):
@@ -287,6 +291,17 @@ def comm_spawn(
     return connect_call.start(body)
 
 
+def _port_addresses(context: Context, apps: list[App]) -> list[str]:
+    """Where the root listens for the new job: on loopback, unless that may be on another host."""
+    here = ("localhost", os.uname().nodename)
+    if all(
+        app.hints.get("host", "localhost") in here and "hostfile" not in app.hints for app in apps
+    ):
+        return [LOOPBACK]
+    interface = Rank.of(context).settings.interface
+    return offered_addresses(interface or ("all",))
+
+
 def _title(app: App) -> str:
     return app.words[app.words[0] in ("-m", "--")]
 
@@ -306,9 +321,8 @@ async def _unless_job_ends(accepting: Any, job: SpawnedJob) -> None:
 
 async def connect_to_parent(owner: Rank) -> None:
     """In a rank that has just joined its job: connect to the group that spawned it."""
-    group, appnum, port_name = os.environ.pop(PARENT_VARIABLE).split()
+    group, port_name = os.environ.pop(PARENT_VARIABLE).split()
     if int(group) != os.getpgrp() or isinstance(bootstrap.current(), bootstrap.SingletonBootstrap):
         return  # only a descendant of a spawned rank
-    owner.appnum = int(appnum)
     parent = await comm_connect(owner.world, "Connect", port_name, None, 0, True, "parent")
     owner.contexts.parent = parent._context

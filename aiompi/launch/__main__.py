@@ -1,4 +1,4 @@
-"""``python -m aiompi.launch``: check the command line and the settings, then run the job."""
+"""``aiompirun``, or ``python -m aiompi.launch``: check the command line, then run the job."""
 
 # ruff: noqa: E402
 import gc
@@ -8,25 +8,26 @@ gc.disable()  # imports make no garbage, and collecting would take a tenth of th
 import os
 import signal
 import sys
-from collections.abc import Callable
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from aiompi.bootstrap.exit import flush_output
 from aiompi.errors import ArgumentValueError
 from aiompi.launch.options import LaunchOptions, parse
 from aiompi.launch.process import ForkedRank, fork_ranks, prepare_descriptors, prepare_to_fork
 
+if TYPE_CHECKING:
+    from aiompi.launch.output_files import OutputFile
+
 RESTARTED = "_AIOMPI_RESTARTED"
 
 
-def main(arguments: list[str]) -> None:
-    """Run the job that ``arguments`` describe. This returns only in a rank."""
+def main(arguments: list[str] | None = None) -> None:
+    """Run the job that ``arguments``, or else `sys.argv`, describe. This returns only in a rank."""
     restarted = os.environ.pop(RESTARTED, None)
     try:
-        options = parse(arguments, os.environ)
+        options = parse(sys.argv[1:] if arguments is None else arguments, os.environ)
     except ArgumentValueError as error:
-        print(f"aiompi: {error}", file=sys.stderr)
-        sys.exit(2)
+        _refuse(error)
     if not (options.hosts or restarted) and _changes_a_variable(options):
         # The ranks are forks of this process, which has read PYTHONPATH and the like already.
         command = [sys.executable, *sys.orig_argv[1:]]
@@ -35,40 +36,55 @@ def main(arguments: list[str]) -> None:
         from aiompi.launch.telemetry import request_telemetry
 
         options = request_telemetry(options)
+    launch(options)
+
+
+def launch(options: LaunchOptions, *, run_program: bool = True) -> None:
+    """Start the ranks. This returns only in a rank; the parent becomes their supervisor.
+
+    Without ``run_program``, the caller goes on as the rank.
+    """
+    files: dict[tuple[int, str], OutputFile] = {}
+    if options.outfile or options.errfile:
+        from aiompi.launch.output_files import create_files
+
+        try:
+            files = create_files(options)
+        except ArgumentValueError as error:
+            _refuse(error)
     if options.hosts:
         from aiompi.launch import cluster  # not needed for a job on one host
 
         gc.enable()
-        _exit(cluster.run(options))
-    launch(options)
-
-
-def launch(
-    options: LaunchOptions, command: Callable[[ForkedRank], list[str]] | None = None
-) -> None:
-    """Fork the ranks. This returns only in a rank; the parent becomes their supervisor."""
+        _exit(cluster.run(options, files))
     from aiompi.launch import rank_main
 
     blocked = prepare_to_fork()
     prepare_descriptors(options.ranks)
-    merged = os.path.sameopenfile(1, 2)
+    merged = not files and os.path.sameopenfile(1, 2)
+    cpus = rank_main.choose_cpus(options.setup, range(options.ranks))
     try:
         started = fork_ranks(range(options.ranks), merged)
     except OSError as error:
         sys.exit(f"aiompi: {error}")
     if isinstance(started, ForkedRank):
         os.environ.update(options.environment)
-        rank_main.become(started, options.ranks, options.ranks, command or options.program, blocked)
+        rank_main.become(started, options.setup, options.ranks, cpus, blocked, run_program)
         return
     # Imported after the fork, so that they take no memory in the ranks.
     from aiompi.launch.reactor import Reactor
     from aiompi.launch.supervisor import Supervisor
 
-    supervisor = Supervisor(options, Reactor(), merged=merged)
+    supervisor = Supervisor(options, Reactor(), files, merged=merged)
     for process in started:
         supervisor.ranks.add(process)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signal.valid_signals() - blocked)
     _exit(supervisor.run())
+
+
+def _refuse(error: ArgumentValueError) -> NoReturn:
+    print(f"aiompi: {error}", file=sys.stderr)
+    sys.exit(2)
 
 
 def _changes_a_variable(options: LaunchOptions) -> bool:
@@ -82,4 +98,4 @@ def _exit(status: int) -> NoReturn:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

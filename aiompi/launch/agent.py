@@ -18,6 +18,7 @@ from aiompi.launch.agent_channel import (
     AgentMessage,
     HostAssignment,
 )
+from aiompi.launch.apps import App, RankSetup
 from aiompi.launch.process import (
     ForkedRank,
     RankProcess,
@@ -48,14 +49,14 @@ class AgentRelay:
     """Relays between one host's ranks and the launcher. No rank outlives that connection."""
 
     def __init__(
-        self, reading: int, writing: int, stdin: int, ranks: dict[int, RankProcess]
+        self, reading: int, writing: int, stdin: RelayedStream, ranks: dict[int, RankProcess]
     ) -> None:
         self._reactor = Reactor()
         self._channel = AgentChannel(self._reactor, reading, writing, self._on_data, lambda _: None)
         self._decoder = MessageDecoder()
         self._ranks = ranks
         self._running = dict(ranks)
-        self._streams = {(0, "stdin"): RelayedStream(0, "stdin", stdin)}
+        self._streams = {(stdin.rank, "stdin"): stdin}
         for number, process in ranks.items():
             ends = process.channels._asdict()
             del ends["liveness_pipe"]
@@ -185,6 +186,9 @@ def main() -> None:
         job = HostAssignment(*decode_body(_read_exactly(reading, length))[1:])
     except EOFError:
         return  # another host has failed to start
+    apps, *others = job.setup
+    setup = RankSetup([App(*app) for app in apps], *others)
+    cpus = rank_main.choose_cpus(setup, job.ranks)
     prepare_descriptors(len(job.ranks))
     their_input, our_input = os.pipe()
     os.dup2(their_input, 0)
@@ -196,11 +200,12 @@ def main() -> None:
     if isinstance(started, ForkedRank):
         for fd in (reading, writing, our_input):
             os.close(fd)
-        rank_main.become(started, job.size, len(job.ranks), job.program, blocked)
+        rank_main.become(started, setup, len(job.ranks), cpus, blocked)
         return
 
-    os.dup2(2, 0)  # so that the input loses its last reader with rank 0
-    relay = AgentRelay(reading, writing, our_input, dict(zip(job.ranks, started, strict=True)))
+    os.dup2(2, 0)  # so that the input loses its last reader with its rank
+    stdin = RelayedStream(setup.stdin, "stdin", our_input)
+    relay = AgentRelay(reading, writing, stdin, dict(zip(job.ranks, started, strict=True)))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signal.valid_signals() - blocked)
     relay.run(job.timeout)
     os._exit(0)

@@ -49,8 +49,8 @@ AgentMessage = list[Any]
 class HostAssignment(NamedTuple):
     """One host's part of a job."""
 
-    program: list[str]
-    size: int
+    setup: list[Any]
+    """The fields of a `aiompi.launch.apps.RankSetup`."""
     ranks: list[int]
     merged: bool
     """Whether the launcher's output and errors go to one file."""

@@ -1,74 +1,24 @@
 """Runs a job on several hosts. No rank starts until every host's agent has answered."""
 
-import errno
 import json
 import os
-import select
 import shlex
 import signal
 import sys
-import threading
-import time
-from collections.abc import Callable
 from functools import partial
 
 from aiompi import config
 from aiompi.bootstrap.environment import PLAIN
-from aiompi.launch.agent_channel import BOOT, READ_SIZE, WINDOW, HostAssignment
+from aiompi.launch.agent_channel import BOOT, HostAssignment
 from aiompi.launch.hosts import login_command, process_mapping
-from aiompi.launch.options import LaunchOptions
+from aiompi.launch.options import RSH_VARIABLE, LaunchOptions
+from aiompi.launch.output_files import OutputFile
 from aiompi.launch.process import prepare_descriptors
 from aiompi.launch.reactor import Reactor
 from aiompi.launch.remote import RemoteHost
 from aiompi.launch.supervisor import TIMED_OUT, Supervisor
 
-BACKGROUND_INTERVAL = 0.5
-"""How often a launcher in the background looks whether the terminal is its own again."""
-
-
-class InputForwarder:
-    """Passes the launcher's standard input to ``send`` on the loop, and empty bytes at its end.
-
-    A thread reads, since the descriptor may be a file, or shared and so must stay blocking.
-    """
-
-    def __init__(self, reactor: Reactor, send: Callable[[bytes], None]) -> None:
-        self._reactor = reactor
-        self._send = send
-        self._unacknowledged = 0
-        self._room = threading.Condition()
-        threading.Thread(target=self._pump, daemon=True).start()
-
-    def on_ack(self, count: int) -> None:
-        """``count`` more bytes have reached the rank."""
-        with self._room:
-            self._unacknowledged -= count
-            self._room.notify()
-
-    def _pump(self) -> None:
-        # Or reading a terminal from the background would stop the launcher.
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
-        while data := _read():
-            self._reactor.post(partial(self._send, data))
-            with self._room:
-                self._unacknowledged += len(data)
-                self._room.wait_for(lambda: self._unacknowledged < WINDOW)
-        self._reactor.post(partial(self._send, b""))
-
-
-def _read() -> bytes:
-    while True:
-        try:
-            return os.read(0, READ_SIZE)
-        except BlockingIOError:
-            select.select([0], [], [])
-        except OSError as error:
-            if error.errno != errno.EIO or not os.isatty(0):
-                return b""
-            time.sleep(BACKGROUND_INTERVAL)
-
-
-ALWAYS_PASSED = (config.PREFIX, "PYTHON", "OMP_NUM_THREADS")
+ALWAYS_PASSED = (config.PREFIX, "PYTHON", "OMP_NUM_THREADS", RSH_VARIABLE)
 DISCONNECT_TIME = 2.0
 """How long the agents get to disconnect once the job is over."""
 
@@ -81,7 +31,7 @@ class StartFailure(Exception):
         self.status = status
 
 
-def run(options: LaunchOptions) -> int:
+def run(options: LaunchOptions, files: dict[tuple[int, str], OutputFile]) -> int:
     """Run the job and return its exit status. No remote shell is left when this returns."""
     ranks_by_host: dict[str, list[int]] = {}
     for rank, name in enumerate(options.hosts):
@@ -95,7 +45,7 @@ def run(options: LaunchOptions) -> int:
         for name, ranks in ranks_by_host.items():
             hosts.append(_start_agent(reactor, options, name, ranks))
         _await_agents(reactor, options, hosts, timeout)
-        return _supervise(reactor, options, hosts, timeout)
+        return _supervise(reactor, options, files, hosts, timeout)
     except StartFailure as failure:
         if str(failure):
             print(f"aiompi: {failure}", file=sys.stderr)
@@ -192,21 +142,27 @@ def _explain(host: RemoteHost) -> str:
 
 
 def _supervise(
-    reactor: Reactor, options: LaunchOptions, hosts: list[RemoteHost], timeout: float
+    reactor: Reactor,
+    options: LaunchOptions,
+    files: dict[tuple[int, str], OutputFile],
+    hosts: list[RemoteHost],
+    timeout: float,
 ) -> int:
-    merged = os.path.sameopenfile(1, 2)
-    supervisor = Supervisor(options, reactor, merged=merged)
+    merged = not files and os.path.sameopenfile(1, 2)
+    supervisor = Supervisor(options, reactor, files, merged=merged)
     supervisor.ranks.pmi.publish_mapping(process_mapping(options.hosts))
     processes = [process for host in hosts for process in host.processes.values()]
-    for process in sorted(processes, key=lambda process: process.number):
+    processes.sort(key=lambda process: process.number)
+    for process in processes:
         supervisor.ranks.add_remote(process)
     for host in hosts:
-        assignment = HostAssignment(
-            options.program, options.ranks, list(host.processes), merged, timeout
-        )
+        assignment = HostAssignment(list(options.setup), list(host.processes), merged, timeout)
         host.channel.send("start", *assignment)
         host.channel.heartbeat(timeout)
-    hosts[0].on_input_ack = InputForwarder(reactor, partial(processes[0].send, "stdin")).on_ack
+    if options.setup.stdin >= 0:
+        reader, terminal = processes[options.setup.stdin], supervisor.ranks.terminal()
+        reader.host.on_input_ack = terminal.on_ack
+        terminal.forward(partial(reader.send, "stdin"))
     return supervisor.run()
 
 

@@ -210,15 +210,42 @@ def login_command(rsh: Sequence[str], host: str) -> list[str]:
     return [*rsh[:at], *(["-p", port] if port else []), *rsh[at:], name]
 
 
-def place(entries: list[HostEntry], ranks: int | None) -> tuple[str, ...]:
-    """The host of each rank. The slots are filled in order, and then again from the first."""
-    count = ranks or sum(entry.slots for entry in entries)
-    if count > MOST_RANKS:
-        raise ArgumentValueError(f"{count} ranks: the launcher starts at most {MOST_RANKS}")
+def with_slots(entries: list[HostEntry], slots: int) -> list[HostEntry]:
+    """Each host once, with that many slots."""
+    limits = _limits(entries)
+    names = dict.fromkeys(entry.host for entry in entries)
+    return [
+        HostEntry(name, min(slots, limits.get(name, slots)), limits.get(name)) for name in names
+    ]
+
+
+def _limits(entries: list[HostEntry]) -> dict[str, int]:
     limits: dict[str, int] = {}
     for entry in entries:
         if entry.most is not None:
             limits[entry.host] = limits.get(entry.host, 0) + entry.most
+    return limits
+
+
+def _one_at_a_time(entries: list[HostEntry], count: int) -> list[HostEntry]:
+    """The slots, as far as ``count`` needs them, with each host's second after all the first."""
+    left: Counter[str] = Counter()
+    for entry in entries:
+        left[entry.host] += entry.slots
+    turns: list[HostEntry] = []
+    while left and len(turns) < count:
+        turns += (HostEntry(host, 1) for host in left)
+        left -= Counter(left.keys())
+    return turns
+
+
+def place(entries: list[HostEntry], count: int, *, by_node: bool = False) -> tuple[str, ...]:
+    """The host of each rank. The slots are filled in order, and then again from the first."""
+    if count > MOST_RANKS:
+        raise ArgumentValueError(f"{count} ranks: the launcher starts at most {MOST_RANKS}")
+    limits = _limits(entries)
+    if by_node:
+        entries = _one_at_a_time(entries, count)
     placed: list[str] = []
     taken: Counter[str] = Counter()
     while len(placed) < count:

@@ -1,7 +1,7 @@
 """The launcher's command line. Whatever can be checked before a rank starts is checked here.
 
-As with ``python`` itself, the script or ``-m module`` ends the options, and all that follows
-belongs to the program.
+As with ``python`` itself, the program ends the options, and all that follows belongs to it, up to a
+``:`` that starts the next command. As with ``mpiexec``, a flag may have one dash or two.
 """
 
 import os
@@ -10,16 +10,18 @@ from typing import Any, NamedTuple, NoReturn
 
 from aiompi import config
 from aiompi.errors import ArgumentValueError
+from aiompi.launch.apps import PYTHON_KINDS, App, RankSetup, find_program
 from aiompi.transports.selection import check_names
 
-SYNOPSIS = "python -m aiompi.launch [options] (script.py | -m module) [args...]"
+SYNOPSIS = "aiompirun [options] (script.py | -m module | -c code | command) [args...] [: ...]"
+RSH_VARIABLE = "_AIOMPI_RSH"
+"""The value of ``--rsh``, for the jobs that a rank spawns."""
 
 
 class LaunchOptions(NamedTuple):
     """A job, as it was asked for."""
 
-    program: list[str]
-    """``["-m", module, *args]`` or ``["--", script, *args]``."""
+    setup: RankSetup
     environment: dict[str, str]
     """The ranks' environment, with the settings that flags gave."""
     grace: float
@@ -36,6 +38,20 @@ class LaunchOptions(NamedTuple):
     stall_after: float = 0
     stats: bool = False
     trace: str | None = None
+    outfile: str = ""
+    """The file for each rank's standard output, as a pattern of MPICH's."""
+    errfile: str = ""
+    copy_output: bool = False
+    """Whether output that goes to a file is also shown."""
+
+    @property
+    def program(self) -> list[str]:
+        """The words of the first command."""
+        return self.setup.apps[0].words
+
+    def tag(self, rank: int) -> bytes:
+        """What starts each line of the output of ``rank``."""
+        return f"[{rank}] ".encode() if self.tag_output else b""
 
 
 def _count(text: str) -> int:
@@ -50,7 +66,8 @@ def _limit(text: str) -> float:
     return float(text)
 
 
-def _command(text: str) -> tuple[str, ...]:
+def split_command(text: str) -> tuple[str, ...]:
+    """The words of ``--rsh``."""
     import shlex  # Imported late: only a job on several hosts needs it.
 
     try:
@@ -65,6 +82,54 @@ def _variable(text: str) -> str:
     if not text.partition("=")[0].isidentifier():
         raise ValueError("NAME or NAME=value")
     return text
+
+
+def _assignment(text: str) -> str:
+    if not text.partition("=")[0].isidentifier():
+        raise ValueError("NAME VALUE or NAME=value")
+    return text
+
+
+def _stdin_rank(text: str) -> int:
+    if not (text.isdecimal() or text == "none"):
+        raise ValueError("a rank, or none")
+    return -1 if text == "none" else int(text)
+
+
+def _policy(text: str) -> str:
+    from aiompi.launch.binding import parse_policy  # Imported late: most jobs are not bound.
+
+    parse_policy(text)
+    return text
+
+
+def _path(text: str) -> str:
+    if not text or text.startswith("-") or text.endswith(".py"):
+        raise ValueError("a place to write, and then the program")
+    return text
+
+
+def _output(text: str) -> dict[str, object]:
+    """The fields that Open MPI's ``--output`` sets."""
+    fields: dict[str, object] = {}
+    job = f"aiompirun-{os.uname().nodename}-{os.getpid()}@1"
+    for directive in text.split(","):
+        key, _, value = directive.partition("=")
+        path, _, qualifier = value.replace("%", "%%").partition(":")
+        if directive.lower() == "tag":
+            fields["tag_output"] = True
+            continue
+        if not path or qualifier.lower() not in ("", "copy", "nocopy"):
+            key = ""
+        if key.lower() in ("dir", "directory"):
+            start, out, err = f"{path}/{job}/rank.%r/", "stdout", "stderr"
+        elif key.lower() in ("file", "filename"):
+            start, out, err = f"{path}.{job}.%r.", "out", "err"
+        else:
+            raise ValueError("tag, dir=DIR or file=NAME; the last two may end in :copy")
+        fields.update(outfile=start + out, errfile=start + err)
+        fields.update(copy_output=qualifier.lower() == "copy")
+    return fields
 
 
 def _trace_file(text: str) -> str:
@@ -98,7 +163,7 @@ class _Flag(NamedTuple):
     metavar: str
     """Empty for a flag that takes no value."""
     field: str
-    """A field of `LaunchOptions`, a setting, or ``hostfile``."""
+    """A field of `LaunchOptions` or `RankSetup`, a setting, or a key that `parse` knows."""
     meaning: str
     convert: Callable[[str], object] = str
     """Its `ValueError` says what it wants."""
@@ -106,10 +171,27 @@ class _Flag(NamedTuple):
 
 _FLAGS = (
     _Flag("-n -np", "N", "ranks", "number of ranks (default 1, or one a slot)", _count),
-    _Flag("--hosts", "A:N,B:N", "hosts", "hosts to run on, with their slots"),
-    _Flag("--hostfile", "FILE", "hostfile", "the same, from a file with a host a line"),
-    _Flag("--rsh", "COMMAND", "rsh", "what starts a command on a host (default ssh)", _command),
+    _Flag("--hosts -host -H", "A:N,B:N", "hosts", "hosts to run on, with their slots"),
+    _Flag("--hostfile -machinefile -f", "FILE", "hostfile", "the same, with a host a line"),
+    _Flag("-ppn --npernode -N", "N", "per_host", "give every host N slots", _count),
+    _Flag(
+        "--rsh", "COMMAND", "rsh", "what starts a command on a host (default ssh)", split_command
+    ),
+    _Flag("-wdir -wd", "DIR", "directory", "working directory of this command"),
     _Flag("-x", "NAME[=VALUE]", "exported", "pass a variable to every rank", _variable),
+    _Flag("-genv", "NAME VALUE", "genv", "set a variable for every rank", _assignment),
+    _Flag("-env", "NAME VALUE", "env", "set a variable for this command", _assignment),
+    _Flag(
+        "--bind-to",
+        "LEVEL",
+        "bind_to",
+        "bind each rank to a hwthread, core, l3cache, numa, socket or node (default none)",
+        _policy,
+    ),
+    _Flag("--map-by", "LEVEL", "map_by", "deal the ranks out over that level", _policy),
+    _Flag("--report-bindings", "", "report_bindings", "print the CPUs of each rank"),
+    _Flag("--oversubscribe", "", "", "accepted; there may always be more ranks than cores"),
+    _Flag("--allow-run-as-root", "", "", "accepted; root may always run a job"),
     _Flag(
         "--transport",
         "NAMES",
@@ -118,7 +200,21 @@ _FLAGS = (
         _as_typed(config.names),
     ),
     _Flag("--mpi4py", "", "AIOMPI_MPI4PY", "run an mpi4py program: `import mpi4py` gives aiompi's"),
-    _Flag("--tag-output", "", "tag_output", "start each line of output with its rank"),
+    _Flag("--stdin", "RANK|none", "stdin", "who gets standard input (default 0)", _stdin_rank),
+    _Flag("--tag-output -l -prepend-rank", "", "tag_output", "start each line with its rank"),
+    _Flag(
+        "-outfile-pattern", "FILE", "outfile", "write standard output there; %%r is the rank", _path
+    ),
+    _Flag("-errfile-pattern", "FILE", "errfile", "the same for standard error", _path),
+    _Flag("--output", "dir=DIR", "output", "write both to files under DIR", _output),
+    _Flag(
+        "--output-filename",
+        "NAME",
+        "output",
+        "write both to files whose names start with NAME",
+        lambda text: _output(f"file={_path(text)}"),
+    ),
+    _Flag("--profile", "DIR", "profile", "write a cProfile file for each rank", _path),
     _Flag(
         "--timeout",
         "S",
@@ -159,6 +255,11 @@ _FLAGS = (
 )
 
 
+_BY_NAME = {name.lstrip("-"): flag for flag in _FLAGS for name in flag.names.split()}
+_BY_NAME["c"] = _BY_NAME["n"]  # Open MPI's `-c 4`
+_OF_ONE_COMMAND = ("ranks", "hosts", "hostfile", "per_host", "directory")
+
+
 def _exit_with_help() -> NoReturn:
     import argparse  # Only here: every rank is a fork of this process, and would inherit it.
 
@@ -179,11 +280,11 @@ def _take_flag(words: list[str]) -> tuple[str, Any]:
     name, attached, text = words.pop(0).partition("=")
     if name.startswith("-n") and name[2:].isdecimal() and not attached:
         name, attached, text = "-n", "=", name[2:]
-    known = {each: flag for flag in _FLAGS for each in flag.names.split()}
-    flag = known.get(name)
-    if flag is None and name not in ("-h", "--help"):
+    flag = _BY_NAME.get(name.removeprefix("-").removeprefix("-"))
+    if flag is None and name not in ("-h", "-help", "--help"):
         import difflib  # Imported late: only an unknown flag needs it.
 
+        known = [each for flag in _FLAGS for each in flag.names.split()]
         close = difflib.get_close_matches(name, known, n=1)
         hint = f"did you mean {close[0]}?" if close else f"use {', '.join(known)} or -m"
         raise ArgumentValueError(f"{name} is not an option; {hint}")
@@ -195,6 +296,8 @@ def _take_flag(words: list[str]) -> tuple[str, Any]:
         return flag.field, True
     if not attached:
         text = words.pop(0) if words else "--"
+    if flag.metavar == "NAME VALUE" and "=" not in text:
+        text = f"{text}={words.pop(0)}" if words else "--"
     if text == "--":
         raise ArgumentValueError(f"{name} needs a value: {name} {flag.metavar}")
     try:
@@ -203,36 +306,100 @@ def _take_flag(words: list[str]) -> tuple[str, Any]:
         raise ArgumentValueError(f"{name} {text!r}: expected {wanted}") from None
 
 
+def _starts_with_flag(words: list[str]) -> bool:
+    if not words or words[0] == "--" or not words[0].startswith("-"):
+        return False
+    if words[0] == "-c":
+        return len(words) > 1 and words[1].isdecimal()
+    # `-mtool` is a module, but `-map-by` is not, and neither is Open MPI's `-mca`.
+    name = words[0][1:].partition("=")[0]
+    return not name.startswith("m") or name in _BY_NAME or name == "mca"
+
+
 def parse(arguments: list[str], environ: Mapping[str, str]) -> LaunchOptions:
     """Read a command line. ``--help`` prints the usage text and exits.
 
     Raises:
-        ArgumentValueError: A flag, a setting or the script is bad.
+        ArgumentValueError: A flag, a setting or a program is bad.
     """
     rest, environment = list(arguments), dict(environ)
     fields: dict[str, Any] = {}
-    exported = []
-    while rest and rest[0].startswith("-") and rest[0] != "--" and not rest[0].startswith("-m"):
-        field, value = _take_flag(rest)
-        if field == "exported":
-            exported.append(_export(value, environment))
-        elif field.startswith(config.PREFIX):
-            environment[field] = "1" if value is True else value
-        elif field == "hosts":
-            fields.setdefault(field, []).append(value)
-        else:
-            fields[field] = value
-    program = _program(rest)
-    if "hosts" in fields or "hostfile" in fields:
-        _place_ranks(fields)
+    exported: list[str] = []
+    commands: list[dict[str, Any]] = []
+    while True:
+        command: dict[str, Any] = {"variables": {}}
+        while _starts_with_flag(rest):
+            field, value = _take_flag(rest)
+            if field == "env" or (field == "exported" and commands):
+                own = environment.copy()
+                name = _export(value, own)
+                command["variables"][name] = own[name]
+            elif field in ("exported", "genv"):
+                exported.append(_export(value, environment))
+            elif field.startswith(config.PREFIX):
+                environment[field] = "1" if value is True else value
+            elif field == "hosts":
+                command[field] = f"{command[field]},{value}" if field in command else value
+            elif field == "output":
+                fields.update(value)
+            elif field:
+                (command if field in _OF_ONE_COMMAND else fields)[field] = value
+        end = rest.index(":") if ":" in rest else len(rest)
+        commands.append(command | {"words": rest[:end]})
+        if end == len(rest):
+            break
+        del rest[: end + 1]
+    hosts = place_ranks(commands, fields.get("map_by", ""))
+    apps = [_app(command, environment) for command in commands]
+    of_ranks = {name: fields.pop(name) for name in RankSetup._fields if name in fields}
+    fields.update(ranks=sum(app.ranks for app in apps), hosts=hosts, exported=tuple(exported))
+    setup = _checked_setup(RankSetup(apps, **of_ranks), fields["ranks"])
+    for app in apps:
+        if app.variables:
+            _check_settings(environment | app.variables)
+    settings = _check_settings(environment)
+    options = LaunchOptions(setup, environment, settings.grace, **fields)
+    if "rsh" in fields:
+        import shlex
+
+        environment[RSH_VARIABLE] = shlex.join(options.rsh)
+    return options._replace(stall_after=settings.stall_after)
+
+
+def _check_settings(environment: Mapping[str, str]) -> config.Settings:
     settings = config.Settings.from_environment(environment)
     check_names(settings.transports)
     if settings.algorithms:
         from aiompi.collectives.selection import parse_forced  # It brings in numpy.
 
         parse_forced(settings.algorithms)
-    fields.update(stall_after=settings.stall_after, exported=tuple(exported))
-    return LaunchOptions(program, environment, settings.grace, **fields)
+    return settings
+
+
+def _app(command: dict[str, Any], environment: dict[str, str]) -> App:
+    if command["words"] in ([], ["--"]):
+        raise ArgumentValueError(f"no program to run; usage: {SYNOPSIS}")
+    given, variables = command.get("directory"), command["variables"]
+    if given is not None and not os.path.isdir(given):
+        raise ArgumentValueError(f"-wdir {given!r}: no such directory")
+    directory = os.path.abspath(given or ".")
+    words, python = find_program(command["words"], directory, environment | variables)
+    return App(words, python, command["ranks"], directory if given else "", variables)
+
+
+def _checked_setup(setup: RankSetup, ranks: int) -> RankSetup:
+    if setup.stdin >= ranks:
+        raise ArgumentValueError(f"--stdin {setup.stdin}: the job's last rank is {ranks - 1}")
+    if not setup.profile:
+        return setup
+    for app in setup.apps:
+        if app.words[0] not in PYTHON_KINDS:
+            raise ArgumentValueError(f"--profile: {app.words[0]} is not a Python program")
+    try:
+        os.makedirs(setup.profile, exist_ok=True)
+    except OSError as error:
+        raise ArgumentValueError(f"--profile {setup.profile!r}: {error.strerror}") from None
+    return setup._replace(profile=os.path.abspath(setup.profile))
 
 
 def _export(text: str, environment: dict[str, str]) -> str:
@@ -245,31 +412,45 @@ def _export(text: str, environment: dict[str, str]) -> str:
     return name
 
 
-def _place_ranks(fields: dict[str, Any]) -> None:
+def place_ranks(commands: list[dict[str, Any]], map_by: str = "") -> tuple[str, ...]:
+    """Give each command its ``ranks``, and return the host of each rank, or none without hosts.
+
+    A command may have ``ranks``, ``hosts``, ``hostfile`` and ``per_host``. Those that name no
+    hosts share the slots of the first command.
+    """
+    by_node, per_host = False, commands[0].get("per_host")
+    if map_by:
+        from aiompi.launch import binding
+
+        policy = binding.parse_policy(map_by)
+        by_node = policy.level == "node" and not policy.ranks
+        if policy.ranks:
+            objects = binding.Topology(os.sched_getaffinity(0)).objects(policy.level)
+            per_host = policy.ranks * len(objects)
+    if not any("hosts" in command or "hostfile" in command for command in commands):
+        for command in commands:
+            command.setdefault("ranks", command.get("per_host", per_host) or 1)
+        return ()
     from aiompi.launch import hosts  # Imported late: only a job on several hosts needs it.
 
-    if "hosts" in fields and "hostfile" in fields:
-        raise ArgumentValueError("give either --hosts or --hostfile, not both")
-    if "hosts" in fields:
-        entries = hosts.parse_list(",".join(fields["hosts"]))
-    else:
-        entries = hosts.read_file(fields.pop("hostfile"))
-    fields["hosts"] = hosts.place(entries, fields.get("ranks"))
-    fields["ranks"] = len(fields["hosts"])
-
-
-def _program(rest: list[str]) -> list[str]:
-    if rest and rest[0].startswith("-m"):
-        # Finding a module runs its parent packages, so that is left to the ranks.
-        words = rest[1:] if rest[0] == "-m" else [rest[0][2:], *rest[1:]]
-        if not words:
-            raise ArgumentValueError("-m needs a value: -m module")
-        return ["-m", *words]
-    words = rest[1:] if rest[:1] == ["--"] else rest
-    if not words:
-        raise ArgumentValueError(f"no program to run; usage: {SYNOPSIS}")
-    if not os.path.exists(words[0]):
-        interpreter = os.path.basename(words[0]).startswith("python") and len(words) > 1
-        hint = "leave the interpreter out" if interpreter else "give a Python file, or -m module"
-        raise ArgumentValueError(f"no script {words[0]!r} in {os.getcwd()}; {hint}")
-    return ["--", *words]
+    sharing: dict[tuple[str | None, ...], list[dict[str, Any]]] = {}
+    for command in commands:
+        named = command if "hosts" in command or "hostfile" in command else commands[0]
+        sharing.setdefault((named.get("hosts"), named.get("hostfile")), []).append(command)
+    for (listed, file), group in sharing.items():
+        if listed is not None and file is not None:
+            raise ArgumentValueError("give either --hosts or --hostfile, not both")
+        if file is not None:
+            entries = hosts.read_file(file)
+        else:
+            entries = hosts.parse_list("localhost" if listed is None else listed)
+        if slots := group[0].get("per_host", per_host):
+            entries = hosts.with_slots(entries, slots)
+        for command in group:
+            command.setdefault(
+                "ranks", sum(each.slots for each in entries) if len(group) == 1 else 1
+            )
+        placed = iter(hosts.place(entries, sum(each["ranks"] for each in group), by_node=by_node))
+        for command in group:
+            command["placed"] = [next(placed) for _ in range(command["ranks"])]
+    return tuple(host for command in commands for host in command["placed"])

@@ -13,8 +13,12 @@ import time
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 from aiompi.launch.reactor import Reactor, ReactorTimer
+
+if TYPE_CHECKING:
+    from aiompi.launch.output_files import OutputFile
 
 LINGER = 0.05
 OWNER_TIMEOUT = 1.0
@@ -24,7 +28,8 @@ HOLD_LIMIT = 1 << 20
 class LineSource:
     """The output of one writer that has not been shown yet."""
 
-    def __init__(self, tag: bytes = b"") -> None:
+    def __init__(self, tag: bytes = b"", file: "OutputFile | None" = None) -> None:
+        self.file = file
         self.tag = tag
         self.held = bytearray()
         self.since = 0.0
@@ -146,28 +151,25 @@ class OutputSink:
         """Whether all that was shown has been written, or never can be."""
         return not self._backlog
 
-    def attach(self, pipe: int, tag: bytes) -> None:
+    def attach(self, pipe: int, source: LineSource) -> None:
         """Take over the reading end of a rank's pipe."""
         os.set_blocking(pipe, False)
-        self._sources[pipe] = LineSource(tag)
+        self._sources[pipe] = source
         self._reactor.watch(pipe, partial(self._on_readable, pipe))
 
     def attach_remote(
-        self, tag: bytes, acknowledge: Callable[[int], None]
+        self, source: LineSource, acknowledge: Callable[[int], None]
     ) -> Callable[[bytes], None]:
         """A call that takes the output of a rank on another host, and no bytes at its end.
 
         The bytes are acknowledged once there is room for more.
         """
-        source = LineSource(tag)
         self._acknowledgers[source] = acknowledge
 
         def feed(data: bytes) -> None:
+            self._feed(source, data)
             if data:
-                self._merger.feed(source, data, self._now())
                 self._unacknowledged[source] = self._unacknowledged.get(source, 0) + len(data)
-            else:
-                source.closed = True
             self._pump()
 
         return feed
@@ -191,7 +193,7 @@ class OutputSink:
         for pipe in list(self._sources):
             self._close(pipe)
         for source in self._acknowledgers:
-            source.closed = True
+            self._feed(source, b"")
         self._pump()
 
     def _now(self) -> float:
@@ -210,12 +212,21 @@ class OutputSink:
         except BlockingIOError:
             return
         if data:
-            self._merger.feed(self._sources[pipe], data, self._now())
+            self._feed(self._sources[pipe], data)
         else:
             self._close(pipe)
 
+    def _feed(self, source: LineSource, data: bytes) -> None:
+        """Take a rank's output, or no bytes at its end."""
+        if source.file is not None:
+            source.file.write(data, self._on_error)
+        if not data:
+            source.closed = True
+        elif source.file is None or source.file.copy:
+            self._merger.feed(source, data, self._now())
+
     def _close(self, pipe: int) -> None:
-        self._sources.pop(pipe).closed = True
+        self._feed(self._sources.pop(pipe), b"")
         self._unwatched.discard(pipe)
         self._reactor.unwatch(pipe)
         os.close(pipe)

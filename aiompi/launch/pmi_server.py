@@ -26,6 +26,7 @@ class PmiServer:
         send: Callable[[int, bytes], None],
         on_barrier: Callable[[], None],
         on_abort: Callable[[int, int], None],
+        appnum: Callable[[int], int] = lambda rank: 0,
     ) -> None:
         self.waiting: set[int] = set()
         """The ranks that are in the barrier."""
@@ -33,13 +34,13 @@ class PmiServer:
         self._send = send
         self._on_barrier = on_barrier
         self._on_abort = on_abort
+        self._appnum = appnum
         self._store: dict[str, str] = {}
         self._ended: dict[str, list[int]] = {}
         self._fixed_replies = {
             "init": encode_pmi("response_to_init", pmi_version=1, pmi_subversion=1, rc=0),
             "get_maxes": encode_pmi("maxes", rc=0, **MAXES),
             "get_my_kvsname": encode_pmi("my_kvsname", rc=0, kvsname=name),
-            "get_appnum": encode_pmi("appnum", rc=0, appnum=0),
             "get_universe_size": encode_pmi("universe_size", rc=0, size=size),
             "finalize": encode_pmi("finalize_ack", rc=0),
         }
@@ -49,6 +50,8 @@ class PmiServer:
         match decode_pmi(line):
             case {"cmd": command} if command in self._fixed_replies:
                 self._send(rank, self._fixed_replies[command])
+            case {"cmd": "get_appnum"}:
+                self._send(rank, encode_pmi("appnum", rc=0, appnum=self._appnum(rank)))
             case {"cmd": "put", "key": key, "value": value}:
                 self._store[key] = value
                 self._send(rank, encode_pmi("put_result", rc=0))

@@ -74,11 +74,13 @@ class RankChannels(NamedTuple):
 
     The rank's fault handler writes to ``stacks``. For ``liveness_pipe``, see `die_with_launcher`.
     Where output is merged, ``stderr`` is ``stdout``. ``second_pmi`` is for the real mpi4py.
+    For ``debugger``, see `aiompi.launch.terminal`.
     """
 
     pmi: int
     control: int
     second_pmi: int
+    debugger: int
     stacks: int
     liveness_pipe: int
     stdout: int
@@ -114,7 +116,7 @@ def prepare_descriptors(ranks: int) -> None:
         os.set_inheritable(fd, True)
     os.close(fd)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 8 * ranks + 256
+    wanted = 9 * ranks + 256
     if 0 <= soft < wanted:
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
@@ -123,7 +125,7 @@ def prepare_descriptors(ranks: int) -> None:
 
 def _open_channels(merged: bool) -> tuple[RankChannels, RankChannels]:
     """The launcher's ends and the rank's."""
-    pairs = [[end.detach() for end in socket.socketpair()] for _ in range(3)]
+    pairs = [[end.detach() for end in socket.socketpair()] for _ in range(4)]
     pairs += [list(os.pipe()), list(os.pipe())[::-1], list(os.pipe())]
     # One file gets one pipe, or the two streams would cut into each other's lines.
     pairs.append(pairs[-1] if merged else list(os.pipe()))
@@ -198,4 +200,5 @@ class RankProcess:
 def without_our_frames(stacks: str) -> str:
     """What a fault handler wrote, without the frames that led to the program."""
     ours = (f'  File "{os.path.dirname(__file__)}{os.sep}', '  File "<frozen runpy>"')
-    return "".join(line for line in stacks.splitlines(True) if not line.startswith(ours))
+    lines = (line for line in stacks.splitlines(True) if not line.startswith(ours))
+    return "".join(line for line in lines if f'{os.sep}aiompirun", line' not in line)

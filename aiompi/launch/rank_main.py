@@ -11,8 +11,9 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterable
-from types import TracebackType
+from collections.abc import Iterable, Sequence
+from types import CodeType, ModuleType, TracebackType
+from typing import NoReturn
 
 from aiompi import bootstrap, config
 from aiompi._util.syscalls import cpu_quota, libc
@@ -20,35 +21,123 @@ from aiompi.bootstrap import environment, mpi4py_import
 from aiompi.bootstrap.exit import exit_status, flush_output
 from aiompi.bootstrap.launcher import LauncherBootstrap
 from aiompi.launch import process, program
+from aiompi.launch.apps import PYTHON_KINDS, App, RankSetup
 from aiompi.launch.process import ForkedRank
 
-RankCommand = list[str] | Callable[[ForkedRank], list[str]]
-"""A program, or what chooses each rank's. With an empty one, the caller goes on as the rank."""
 UNBUFFERED = 2
 """C's ``_IONBF``."""
+RESUME = """\
+import importlib.util, os, sys
+if importlib.util.find_spec("aiompi"):
+    importlib.import_module("aiompi.launch.rank_main").resume(*sys.argv[1:])
+else:
+    if os.environ["PYTHONBREAKPOINT"].startswith("aiompi."):
+        del os.environ["PYTHONBREAKPOINT"]
+    os.execv(sys.executable, [*sys.orig_argv[: -len(sys.argv) - 1], "-u", *sys.argv[3:]])
+"""
+"""What a rank's new interpreter runs. One that lacks aiompi runs the program by itself."""
+
+
+def choose_cpus(setup: RankSetup, ranks: Sequence[int]) -> dict[int, set[int]]:
+    """The CPUs of each of this host's ``ranks``, or nothing if they are not bound."""
+    if not (setup.bind_to or setup.map_by):
+        return {}
+    from aiompi.launch.binding import Topology, bindings
+
+    chosen = bindings(Topology(os.sched_getaffinity(0)), len(ranks), setup.bind_to, setup.map_by)
+    return dict(zip(ranks, chosen, strict=True)) if chosen else {}
 
 
 def become(
-    forked: ForkedRank, size: int, local_size: int, command: RankCommand, blocked: Iterable[int]
+    forked: ForkedRank,
+    setup: RankSetup,
+    local_size: int,
+    cpus: dict[int, set[int]],
+    blocked: Iterable[int],
+    run_program: bool = True,
 ) -> None:
-    """Set up a forked child as a rank, with ``blocked`` as its signal mask, and run ``command``."""
-    channels = forked.channels
-    _take_streams(forked)
+    """Set up a forked child as a rank, with ``blocked`` as its signal mask, and run its command."""
+    rank, channels = forked
+    app = setup.apps[setup.appnum(rank)]
+    _take_descriptors(forked, keep_input=rank == setup.stdin)
+    # Python and the C library read variables such as PYTHONPATH only as they start.
+    stale = any(os.environ.get(name) != value for name, value in app.variables.items())
+    os.environ.update(app.variables)
     os.environ[environment.PMI_FD] = str(channels.pmi)
     os.environ[environment.CONTROL_FD] = str(channels.control)
-    os.environ[environment.PMI_RANK] = str(forked.rank)
-    os.environ[environment.PMI_SIZE] = str(size)
+    os.environ[environment.PMI_RANK] = str(rank)
+    os.environ[environment.PMI_SIZE] = str(sum(each.ranks for each in setup.apps))
     os.environ[environment.LOCAL_SIZE] = str(local_size)
-    share_cores(local_size)
-    bootstrap.claim_process(channels.second_pmi)
-    _attach(channels.liveness_pipe, channels.stacks, channels.second_pmi)
+    if setup.parent_port:
+        os.environ[environment.PARENT_VARIABLE] = f"{os.getpgrp()} {setup.parent_port}"
+    if run_program:
+        debugger = channels.debugger
+        os.environ[environment.DEBUGGER_FD] = f"{debugger} {os.fstat(debugger).st_ino}"
+        if not os.environ.get("PYTHONBREAKPOINT"):
+            os.environ["PYTHONBREAKPOINT"] = "aiompi.launch.debugger.set_trace"
+    process.die_with_launcher(channels.liveness_pipe)
+    process.leave_terminal()
+    _bind(rank, local_size, cpus.get(rank), report=setup.report_bindings)
+    provide_mpi4py()
+    held = [channels.stacks, channels.second_pmi, channels.liveness_pipe, channels.debugger]
+    stays = app.words[0] in PYTHON_KINDS and not (app.python or stale)
+    if stays:
+        _attach(held)
+    else:
+        signal.signal(process.STACK_SIGNAL, signal.SIG_IGN)
     # A launcher that runs in the background may have been told to ignore these.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-    provide_mpi4py()
-    if chosen := command(forked) if callable(command) else command:
-        _run(*chosen)
+    try:
+        if app.directory:
+            os.chdir(app.directory)
+            os.environ["PWD"] = app.directory
+        if not stays:
+            _exec(app, setup.profile, held, [channels.pmi, channels.control])
+    except OSError as error:
+        what = error.filename or (app.python or app.words)[0]
+        print(f"aiompi: can't run {what!r}: {error.strerror}", file=sys.stderr, flush=True)
+        os._exit(126)
+    if run_program:
+        _run(setup.profile, *app.words)
+
+
+def _exec(app: App, profile: str, held: list[int], others: list[int]) -> NoReturn:
+    words = app.words
+    if words[0] in PYTHON_KINDS:
+        import subprocess
+
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        python = app.python or [sys.executable, *flags]
+        words = [*python, "-c", RESUME, ",".join(map(str, held)), profile, *words]
+    else:
+        os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    for fd in (*held, *others):
+        os.set_inheritable(fd, True)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these
+        signal.signal(number, signal.SIG_DFL)
+    os.execv(words[0], words)
+
+
+def resume(descriptors: str, profile: str, *words: str) -> None:
+    """Go on as a rank in a new interpreter."""
+    held = [int(fd) for fd in descriptors.split(",")]
+    for fd in held:
+        os.set_inheritable(fd, False)
+    _attach(held)
+    _run(profile, *words)
+
+
+def _bind(rank: int, local_size: int, cpus: set[int] | None, *, report: bool) -> None:
+    share_cores(local_size, len(cpus) if cpus else None)
+    if cpus:
+        os.environ[environment.HOST_CPUS] = " ".join(map(str, os.sched_getaffinity(0)))
+        os.sched_setaffinity(0, cpus)
+    if report:
+        listed = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        state = f"is bound to CPUs {listed}" if cpus else f"is not bound, and may use CPUs {listed}"
+        os.write(2, f"aiompi: rank {rank} on {os.uname().nodename} {state}\n".encode())
 
 
 def provide_mpi4py() -> None:
@@ -57,24 +146,27 @@ def provide_mpi4py() -> None:
         mpi4py_import.use_ours()
 
 
-def share_cores(local_size: int) -> None:
+def share_cores(local_size: int, bound_to: int | None = None) -> None:
     """Keep each rank's BLAS from starting a thread for every core."""
     if local_size > 1:
         cores = min(len(os.sched_getaffinity(0)), cpu_quota())
         share = max(1, int(cores // local_size))
-        os.environ.setdefault("OMP_NUM_THREADS", str(share))
+        os.environ.setdefault("OMP_NUM_THREADS", str(min(share, bound_to or share)))
 
 
-def _take_streams(forked: ForkedRank) -> None:
-    """Write to the launcher's pipes, unbuffered. Rank 0 keeps the real input."""
+def _take_descriptors(forked: ForkedRank, *, keep_input: bool) -> None:
+    """Write to the launcher's pipes. One rank keeps the real input."""
     channels = forked.channels
     os.dup2(channels.stdout, 1)
     os.dup2(channels.stderr, 2)
     for fd in {channels.stdout, channels.stderr}:
         os.close(fd)
-    if forked.rank != 0:
+    if not keep_input:
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)
+
+
+def _unbuffer_streams() -> None:
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
         old = getattr(sys, name)
         file = open(fd, "wb" if fd else "rb", 0 if fd else -1, closefd=False)  # noqa: SIM115
@@ -85,11 +177,17 @@ def _take_streams(forked: ForkedRank) -> None:
     libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, UNBUFFERED, ctypes.c_size_t(0))
 
 
-def _run(kind: str, name: str, *arguments: str) -> None:
+def _run(profile: str, kind: str, name: str, *arguments: str) -> None:
     launcher, pid, usual_hook = bootstrap.current(), os.getpid(), sys.excepthook
     assert isinstance(launcher, LauncherBootstrap)
+    if not sys.flags.safe_path:
+        sys.path[0] = os.getcwd()  # as under `python -m`, however the launcher was started
     try:
-        program.execute(*program.load(kind, name, list(arguments)))
+        code, main = program.load(kind, name, list(arguments))
+        if profile:
+            _execute_profiled(code, main, os.path.join(profile, f"rank-{launcher.rank}.prof"))
+        else:
+            program.execute(code, main)
     except program.ProgramNotFound as error:
         launcher.report_no_program(str(error))
         sys.exit(2)
@@ -110,11 +208,25 @@ def _run(kind: str, name: str, *arguments: str) -> None:
         sys.exit(status)
 
 
-def _attach(liveness_pipe: int, stacks: int, second_pmi: int) -> None:
-    """Tie this process, and none of its children, to the launcher."""
-    process.die_with_launcher(liveness_pipe)
-    process.leave_terminal()
-    held = [liveness_pipe, stacks, second_pmi]
+def _execute_profiled(code: CodeType, main: ModuleType, path: str) -> None:
+    import cProfile
+
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    profiler, pid = cProfile.Profile(), os.getpid()
+    profiler.enable()
+    try:
+        program.execute(code, main)
+    finally:
+        profiler.disable()
+        if os.getpid() == pid:
+            profiler.dump_stats(path)
+
+
+def _attach(held: list[int]) -> None:
+    """Make this process the rank. None of its children gets the descriptors that are ``held``."""
+    stacks, second_pmi, *_ = held
+    _unbuffer_streams()
+    bootstrap.claim_process(second_pmi)
     faulthandler.enable(stacks)
     faulthandler.register(process.STACK_SIGNAL, stacks)
 

@@ -18,13 +18,15 @@ from aiompi.bootstrap.launcher import encode_control
 from aiompi.bootstrap.pmi import LineDecoder
 from aiompi.launch.failures import FailedRank, name_exit
 from aiompi.launch.options import LaunchOptions
-from aiompi.launch.output import OutputSink
+from aiompi.launch.output import LineSource, OutputSink
 from aiompi.launch.pmi_server import PmiServer
 from aiompi.launch.process import RankProcess
 from aiompi.launch.reactor import RankSocket, Reactor
 
 if TYPE_CHECKING:
+    from aiompi.launch.output_files import OutputFile
     from aiompi.launch.remote import RemoteProcess, RemoteRankSocket
+    from aiompi.launch.terminal import Terminal
 
 LOST = 1
 """The status of a rank whose host is lost."""
@@ -69,12 +71,14 @@ class RankState:
         pmi: "RankSocket | RemoteRankSocket",
         control: "RankSocket | RemoteRankSocket",
         second_pmi: "RankSocket | RemoteRankSocket",
+        debugger: "RankSocket | RemoteRankSocket",
     ) -> None:
         self.number = number
         self.process = process
         self.pmi = pmi
         self.control = control
         self.second_pmi = second_pmi
+        self.debugger = debugger
         self.inside = False
         """Whether it is in the current session."""
         self.failure: FailedRank | None = None
@@ -98,6 +102,7 @@ class RankTable:
         options: LaunchOptions,
         stdout: OutputSink,
         stderr: OutputSink,
+        files: "dict[tuple[int, str], OutputFile]",
         observer: RankObserver,
     ) -> None:
         self.session = 0
@@ -109,6 +114,7 @@ class RankTable:
             send=lambda number, line: self._ranks[number].pmi.send(line),
             on_barrier=self._begin_session,
             on_abort=self._on_abort,
+            appnum=options.setup.appnum,
         )
         self.second_pmi = PmiServer(
             f"aiompi-{os.urandom(8).hex()}",
@@ -116,12 +122,15 @@ class RankTable:
             send=lambda number, line: self._ranks[number].second_pmi.send(line),
             on_barrier=self._begin_second_pmi,
             on_abort=self._on_abort,
+            appnum=options.setup.appnum,
         )
         """For the MPI library of the real mpi4py: see `aiompi.bootstrap.mpi4py_import`."""
         self._second_pmi_in_use = False
         self._reactor = reactor
         self._options = options
         self._stdout, self._stderr = stdout, stderr
+        self._files = files
+        self._terminal: Terminal | None = None
         self._observer = observer
         self._ranks: list[RankState] = []
         self._by_pid: dict[int, tuple[RankState, RankProcess, list[RankSocket]]] = {}
@@ -148,12 +157,16 @@ class RankTable:
         second = RankSocket(
             self._reactor, socket(fileno=channels.second_pmi), LineDecoder(), on_second
         )
-        self._ranks.append(RankState(number, process, pmi, control, second))
-        self._by_pid[process.pid] = self._ranks[number], process, [control, pmi, second]
+        on_debugger = partial(self._on_debugger, number)
+        debugger = RankSocket(
+            self._reactor, socket(fileno=channels.debugger), LineDecoder(), on_debugger
+        )
+        self._ranks.append(RankState(number, process, pmi, control, second, debugger))
+        self._by_pid[process.pid] = self._ranks[number], process, [control, pmi, second, debugger]
         self._running += 1
-        self._stdout.attach(channels.stdout, self._tag(number))
+        self._stdout.attach(channels.stdout, self._source(number, "stdout"))
         if self._stderr is not self._stdout:
-            self._stderr.attach(channels.stderr, self._tag(number))
+            self._stderr.attach(channels.stderr, self._source(number, "stderr"))
 
     def add_remote(self, process: "RemoteProcess") -> None:
         """Add the next rank, which is reached through its host's agent."""
@@ -164,11 +177,16 @@ class RankTable:
         )
         on_second = partial(self.second_pmi.handle, number)
         second = process.open_socket("second_pmi", LineDecoder(), on_second)
-        self._ranks.append(rank := RankState(number, process, pmi, control, second))
+        debugger = process.open_socket(
+            "debugger", LineDecoder(), partial(self._on_debugger, number)
+        )
+        self._ranks.append(rank := RankState(number, process, pmi, control, second, debugger))
         self._running += 1
         for channel, sink in (("stdout", self._stdout), ("stderr", self._stderr)):
             acknowledge = partial(process.acknowledge, channel)
-            process.readers[channel] = sink.attach_remote(self._tag(number), acknowledge)
+            process.readers[channel] = sink.attach_remote(
+                self._source(number, channel), acknowledge
+            )
 
         def on_exit(code: int) -> None:
             self._kill_children(rank, code)
@@ -177,15 +195,42 @@ class RankTable:
 
         def on_loss(problem: str) -> None:
             process.returncode = -signal.SIGKILL
-            self._running -= 1
+            self._count_out(rank)
             self._observer.on_host_lost(process.host.name, problem)
             what = f"was lost with host {process.host.name}"
             self._fail(rank, FailedRank(number, LOST, what, ExceptionReport(what)))
 
         process.on_exit, process.on_loss = on_exit, on_loss
 
-    def _tag(self, number: int) -> bytes:
-        return f"[{number}] ".encode() if self._options.tag_output else b""
+    def terminal(self) -> "Terminal":
+        """What shares out the launcher's input. Most jobs on one host never need it."""
+        if self._terminal is None:
+            from aiompi.launch.terminal import Terminal
+
+            self._terminal = Terminal(
+                self._reactor,
+                send=lambda number, data: self._ranks[number].debugger.send(data),
+                on_owner=self._on_terminal_owner,
+            )
+        return self._terminal
+
+    def _on_debugger(self, number: int, request: bytes) -> None:
+        self._catch_up(self._ranks[number])
+        self.terminal().handle(number, request)
+
+    def _on_terminal_owner(self, number: int) -> None:
+        if len(self._ranks) > 1:
+            self._stderr.say(f"aiompi: rank {number} is at a breakpoint, and has the terminal")
+        if file := self._files.get((number, "stdout")):
+            file.copy = True
+
+    def _count_out(self, rank: RankState) -> None:
+        self._running -= 1
+        if self._terminal is not None:
+            self._terminal.release(rank.number)
+
+    def _source(self, number: int, stream: str) -> LineSource:
+        return LineSource(self._options.tag(number), self._files.get((number, stream)))
 
     def _begin_session(self) -> None:
         self.session += 1
@@ -278,7 +323,7 @@ class RankTable:
             rank.process.signal_group(signal.SIGKILL)
 
     def _on_exit(self, rank: RankState, code: int) -> None:
-        self._running -= 1
+        self._count_out(rank)
         if code == 0 and not rank.inside:
             self.pmi.end(rank.number, died=False)
             self.second_pmi.end(rank.number, died=False)

@@ -30,6 +30,7 @@ from aiompi.launch.rank_table import RankTable
 from aiompi.launch.reactor import Reactor
 
 if TYPE_CHECKING:
+    from aiompi.launch.output_files import OutputFile
     from aiompi.launch.stall import DeadlockFinder
     from aiompi.launch.telemetry import Telemetry
 
@@ -45,14 +46,21 @@ READER_TIME = 1.0
 class Supervisor:
     """One job, from the start of its ranks to the last of their output. Add them to ``ranks``."""
 
-    def __init__(self, options: LaunchOptions, reactor: Reactor, *, merged: bool) -> None:
+    def __init__(
+        self,
+        options: LaunchOptions,
+        reactor: Reactor,
+        files: "dict[tuple[int, str], OutputFile]",
+        *,
+        merged: bool,
+    ) -> None:
         self._options = options
         self._reactor = reactor
         self._stdout = OutputSink(self._reactor, 1, self._on_output_error)
         self._stderr = (
             self._stdout if merged else OutputSink(self._reactor, 2, self._on_output_error)
         )
-        self.ranks = RankTable(self._reactor, options, self._stdout, self._stderr, self)
+        self.ranks = RankTable(self._reactor, options, self._stdout, self._stderr, files, self)
         self._report = FailureReporter(self._stderr.say, in_full=options.on_failure == "continue")
         self._lost_hosts: set[str] = set()
         self._status: int | None = None

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from aiompi import bootstrap
 from aiompi._util import syscalls
+from aiompi._util.introspection import entry_point
+from aiompi.bootstrap.environment import HOST_CPUS, PARENT_VARIABLE
 from aiompi.collectives.unmatched import unnoticed_mismatch
 from aiompi.comm.attributes import delete_attributes
 from aiompi.comm.base import joined
 from aiompi.comm.communicator import COMM_SELF, COMM_WORLD
-from aiompi.comm.jobs import PARENT_VARIABLE
 from aiompi.config import Settings
 from aiompi.core import progress
 from aiompi.core.leave import LeaveOperation
@@ -69,6 +70,8 @@ def usable_cores() -> int:
     """The cores that this host's ranks share. The launcher may have bound each to a few."""
     if sys.platform != "linux":
         return os.cpu_count() or 1
+    if listed := os.environ.get(HOST_CPUS):  # our parent may be a wrapper, which is bound too
+        return len(listed.split())
     return len(os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
 
 
@@ -137,6 +140,7 @@ class Session:
             fetch_secret=functools.cache(launcher.secret),
             find_host=launcher.host,
         )
+        self.rank.find_appnum = functools.cache(entry_point(launcher.appnum))
         wire_rank(self.rank)
         self.rank.peer_table.job, self.rank.peer_table.has_notices = job, launcher.brings_notices
         self.unawaited_calls = UnawaitedCalls()

@@ -84,7 +84,7 @@ def _become_rank(launch: LaunchRequest) -> ParentChannel:
     except ArgumentValueError as error:
         print(f"aiompi: {error}", file=sys.stderr, flush=True)
         os._exit(2)
-    launcher.launch(chosen, lambda place: [])
+    launcher.launch(chosen, run_program=False)
     sys.path[:], sys.argv[:] = launch.path, launch.argv
     if generator := sys.modules.get("numpy.random"):
         generator.seed()  # Or all ranks would draw the same numbers.

@@ -31,6 +31,18 @@ def test_a_job_runs_two_sessions(launcher, peer):
 
 
 @both
+def test_each_command_of_a_job_has_its_appnum(launcher, peer):
+    source = """
+        import aiompi
+        async def main(comm):
+            print(f"{rank}:{comm.Get_attr(aiompi.APPNUM)}\\n", end="")
+        aiompi.run(main)
+    """
+    job = run(launcher, peer, 1, source, ":", "-n", 2, sys.executable, "program.py")
+    assert (job.returncode, job.lines) == (0, ["0:0", "1:1", "2:1"]), job.err
+
+
+@both
 @pytest.mark.parametrize("ending", ["abort", "exit"])
 def test_abort_or_exit_ends_the_job_with_its_status(launcher, peer, ending):
     assert run(launcher, peer, 2, ENDING, ending).returncode == 7

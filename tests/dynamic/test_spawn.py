@@ -109,7 +109,7 @@ async def test_a_bad_command_fails_on_every_rank_and_starts_nothing(comm):
         ((python, [CHILD], 0), MPI.ERR_ARG, "maxprocs is 0"),
         ((python, [CHILD], 1, info(wdir="/no/where")), MPI.ERR_INFO_VALUE, "no such directory"),
         ((python, [CHILD], 1, info(env="COLOUR")), MPI.ERR_INFO_VALUE, "NAME=value"),
-        ((python, [CHILD], 1, info(host="elsewhere")), MPI.ERR_INFO_VALUE, "root's host"),
+        ((python, [CHILD], 1, info(hostfile="/no/where")), MPI.ERR_INFO_VALUE, "no such file"),
         ((python, [CHILD], 1, info(timeout="soon")), MPI.ERR_INFO_VALUE, "seconds"),
         ((python, [CHILD], 1, MPI.INFO_NULL, 2), MPI.ERR_ROOT, "root is 2"),
         ((python, [CHILD], 1, MPI.INFO_NULL, comm.rank), MPI.ERR_NOT_SAME, "gave root="),
