@@ -204,7 +204,10 @@ class ConnectCall:
         remote = [Credentials(*each).process for each in theirs]
         await wait_for_disconnects(remote_processes, remote, self.name)
         unknown = set(remote) - remote_processes.credentials.keys()
-        remote_processes.add(ours + theirs, () if self.allow_pickle else remote)
+        try:
+            remote_processes.add(ours + theirs, () if self.allow_pickle else remote)
+        except MPIError as error:
+            self.error = MPIError(f"{self.call}: {error}", self.error_class)
         remote_processes.expected.update(remote)
 
         def stop_expecting() -> None:
@@ -260,7 +263,8 @@ class ConnectCall:
         if len(members) < len(theirs) or not members.isdisjoint(self.context.rank_map.members):
             self.groups_overlap = True
             raise PortConnectionError("a process would be in both groups")
-        if connection.spans_hosts and any(map(_listens_only_on_loopback, (ours[0], theirs[0]))):
+        first = Credentials(*ours[0]), Credentials(*theirs[0])
+        if connection.spans_hosts and any(each.only_on_loopback() for each in first):
             raise PortConnectionError(
                 "the jobs are on different hosts; set AIOMPI_INTERFACE=all in both"
             )
@@ -336,12 +340,6 @@ def _cancel_quietly(task: "asyncio.Future[Any]") -> None:
     """Cancel a task whose outcome no longer matters."""
     task.cancel()
     ignore_outcome(task)
-
-
-def _listens_only_on_loopback(fields: list[Any]) -> bool:
-    """Whether the process with these credentials can't be reached from another host."""
-    tcp = msgpack.unpackb(Credentials(*fields).card)[2].get("tcp")
-    return tcp is not None and tcp["host"] == ports.LOOPBACK
 
 
 def _checked_credentials(message: Any) -> list[list[Any]]:

@@ -22,7 +22,7 @@ from aiompi.comm.communicator import COMM_SELF
 from aiompi.comm.info import INFO_NULL, Info, hints_of
 from aiompi.dynamic import port_connection
 from aiompi.dynamic.port_connection import PortConnection, PortConnectionError
-from aiompi.dynamic.remote_processes import RemoteProcesses
+from aiompi.dynamic.remote_processes import LOOPBACK, RemoteProcesses
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.transports import interfaces
 
@@ -30,7 +30,6 @@ log = logging.getLogger("aiompi")
 
 HOST = r"(?:\[[\w.:%-]+\]|[\w.-]+)"
 NAME = re.compile(rf"aiompi://({HOST}(?:,{HOST})*):(\d{{1,5}})(?:/([0-9a-f]{{32}}))?", re.ASCII)
-LOOPBACK = "127.0.0.1"
 MAX_UNAUTHENTICATED = 128
 HANDSHAKE_TIME = 0.5
 """With that many clients in the handshake, one that has had this long makes room for the next."""

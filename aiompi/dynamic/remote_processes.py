@@ -27,6 +27,9 @@ from aiompi.errors import MPIError, UnsupportedError
 from aiompi.recovery.closing import Closings
 from aiompi.serialization.codec import Codec
 from aiompi.transports.table import PeerId
+from aiompi.transports.tcp.transport import TcpTransport
+
+LOOPBACK = "127.0.0.1"
 
 
 class Credentials(NamedTuple):
@@ -42,6 +45,18 @@ class Credentials(NamedTuple):
     def process(self) -> int:
         """Its process id."""
         return self.job << 32 | self.rank
+
+    def only_on_loopback(self) -> bool:
+        """Whether it can't be reached from another host."""
+        tcp = msgpack.unpackb(self.card)[2].get("tcp")
+        return tcp is not None and tcp["host"] == LOOPBACK
+
+    def at(self, addresses: list[str]) -> "Credentials":
+        """The same, for a process that accepts TCP connections at these addresses."""
+        *start, cards = msgpack.unpackb(self.card)
+        if "tcp" in cards:
+            cards["tcp"] |= {"host": addresses[0], "others": addresses[1:]}
+        return self._replace(card=msgpack.packb([*start, cards]))
 
 
 class JobResource(Protocol):
@@ -80,6 +95,8 @@ class RemoteProcesses(RankExtension):
         """By process id."""
         self.local_places: dict[int, str] = {}
         """The ``place`` of ranks of this job, by process id."""
+        self.addresses: list[str] = []
+        """This host's addresses, once `listen_on_network` has added them to loopback."""
         self.without_pickle: set[int] = set()
         self.members: dict[Context, frozenset[int]] = {}
         """The remote members of each context that has any."""
@@ -118,7 +135,24 @@ class RemoteProcesses(RankExtension):
         card = connections.card() if process == owner.process else connections.fetch_card(rank)
         shm = msgpack.unpackb(card)[2].get("shm")
         place = shm["place"] if shm else f"{job}/{owner.host_of(process)}"
-        return Credentials(job, rank, card, self._key_of(rank), place)
+        found = Credentials(job, rank, card, self._key_of(rank), place)
+        return found.at(self.addresses) if self.addresses else found
+
+    def listen_on_network(self) -> None:
+        """Let other hosts reach this rank, if its job has so far listened only on loopback.
+
+        The port stays the same. So this rank can give out the new addresses of any rank of its job,
+        and that rank starts to listen there when it finds them in its own credentials.
+        """
+        tcp = self.owner.connections.transports.get("tcp")
+        if isinstance(tcp, TcpTransport) and not self.owner.settings.interface:
+            try:
+                self.addresses = [*tcp.listen_on_network(), LOOPBACK]
+            except OSError as error:
+                raise MPIError(
+                    f"rank {self.owner.identity.rank} can't listen for other hosts: {error}; "
+                    "start its job with AIOMPI_INTERFACE=all"
+                ) from None
 
     def export(self, context: Context) -> list[list[Any]]:
         """The credentials of the members of ``context``, as lists that can be sent."""
@@ -142,17 +176,27 @@ class RemoteProcesses(RankExtension):
     def add(self, exported: Iterable[list[Any]], without_pickle: Iterable[int]) -> None:
         """Store the credentials of all members of a communicator that is being created."""
         self.forget_gone()
-        for each in map(Credentials._make, exported):
+        members = list(map(Credentials._make, exported))
+        for each in members:
             process = each.process
             if not self.is_remote(process):
                 self.local_places[process] = each.place
                 continue
             # It may have closed its connection since, or have left its job and joined it again.
             known = self.credentials.get(process)
-            if known is not None and (known != each or self._is_gone(process)):
+            if known is not None and self._is_gone(process):
                 self.forget(process)
+            elif known is not None and known != each:
+                if known.at([LOOPBACK]) != each.at([LOOPBACK]):
+                    self.forget(process)
+                elif each.only_on_loopback():
+                    continue  # its other addresses are known already
             self.credentials[process] = each
         self.without_pickle.update(filter(self.is_remote, without_pickle))
+        if any(
+            each.process == self.owner.process and not each.only_on_loopback() for each in members
+        ):
+            self.listen_on_network()
 
     def _is_gone(self, process: int) -> bool:
         peer = self.owner.connections.peers.get(process)

@@ -9,6 +9,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -30,8 +31,8 @@ from aiompi.core.context import Context
 from aiompi.core.rank import Rank
 from aiompi.dynamic.connect import ConnectCall, comm_connect, within
 from aiompi.dynamic.port_connection import PortConnectionError
-from aiompi.dynamic.ports import LOOPBACK, Port, call_on_loop, offered_addresses, timeout_hint
-from aiompi.dynamic.remote_processes import RemoteProcesses
+from aiompi.dynamic.ports import Port, call_on_loop, offered_addresses, timeout_hint
+from aiompi.dynamic.remote_processes import LOOPBACK, RemoteProcesses
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 
 
@@ -168,6 +169,8 @@ class SpawnedJob:
         )
         environment = {name: os.environ[name] for name in os.environ if not name.startswith(PREFIX)}
         environment |= remote_processes.owner.settings.variables()
+        if remote_processes.addresses:  # the new job must reach the hosts that this one does
+            environment[f"{PREFIX}INTERFACE"] = "all"
         for name in PLAIN:  # these describe the root's rank, not the new job
             environment.pop(name, None)
         theirs, self.kill_pipe = os.pipe()
@@ -260,12 +263,16 @@ def comm_spawn(
         limit = min((each for each in limits if each is not None), default=None)
         connect_call.extra = [each.ranks for each in apps]
         connect_call.subject = f"the job of {', '.join(repr(_title(each)) for each in apps)}"
+        remote_processes, addresses = connect_call.remote_processes, [LOOPBACK]
+        if any(map(_names_other_hosts, apps)):
+            remote_processes.listen_on_network()
+            addresses = offered_addresses(remote_processes.owner.settings.interface or ("all",))
         try:
-            port = Port(connect_call.remote_processes, _port_addresses(context, apps))
+            port = Port(remote_processes, addresses)
         except OSError as error:
             raise PortConnectionError(f"no port can be opened for it: {error}") from None
         with contextlib.closing(port):
-            jobs.append(SpawnedJob(connect_call.remote_processes, apps, port.name))
+            jobs.append(SpawnedJob(remote_processes, apps, port.name))
             await within(
                 limit,
                 _unless_job_ends(connect_call.accept_client(port), jobs[0]),
@@ -291,15 +298,10 @@ def comm_spawn(
     return connect_call.start(body)
 
 
-def _port_addresses(context: Context, apps: list[App]) -> list[str]:
-    """Where the root listens for the new job: on loopback, unless that may be on another host."""
+def _names_other_hosts(app: App) -> bool:
     here = ("localhost", os.uname().nodename)
-    if all(
-        app.hints.get("host", "localhost") in here and "hostfile" not in app.hints for app in apps
-    ):
-        return [LOOPBACK]
-    interface = Rank.of(context).settings.interface
-    return offered_addresses(interface or ("all",))
+    hosts = re.sub(r":\d+", "", app.hints.get("host", "")).replace(",", " ").split()
+    return "hostfile" in app.hints or any(host not in here for host in hosts)
 
 
 def _title(app: App) -> str:

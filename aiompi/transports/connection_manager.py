@@ -126,9 +126,18 @@ class ConnectionManager(Generic[VC]):
         self.connectors: dict[VC, Connector] = {}
         self.outgoing: dict[VC, PendingSocket] = {}
         self.closed = self.out_of_resources = False
+        self._listeners: list[socket.socket] = []
+        self.add_listener(listener)
+
+    def add_listener(self, listener: socket.socket) -> None:
+        """Take over a bound socket, and accept on it."""
+        self._listeners.append(listener)
         listener.setblocking(False)
         listener.listen(socket.SOMAXCONN)
-        self.selector.register(listener, selectors.EVENT_READ, self._accept)
+        self._watch(listener)
+
+    def _watch(self, listener: socket.socket) -> None:
+        self.selector.register(listener, selectors.EVENT_READ, partial(self._accept, listener))
 
     def close(self) -> None:
         """Close every socket. The selector is not touched: a forked child shares it."""
@@ -138,7 +147,8 @@ class ConnectionManager(Generic[VC]):
         for pending in [*self.incoming, *self.outgoing.values()]:
             pending.close_descriptors()
             pending.sock.close()
-        self.listener.close()
+        for listener in self._listeners:
+            listener.close()
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> None:
         """As `Host.call_later`, but nothing is called once this manager has closed."""
@@ -228,16 +238,16 @@ class ConnectionManager(Generic[VC]):
                 RETRY_DELAYS[connector.rounds - 1], partial(self._start_connector, vc, connector)
             )
 
-    def _accept(self, _events: int) -> None:
-        if reason := descriptor_shortage(self.listener.fileno()):
-            self._postpone_accepting(reason)
+    def _accept(self, listener: socket.socket, _events: int) -> None:
+        if reason := descriptor_shortage(listener.fileno()):
+            self._postpone_accepting(listener, reason)
             return
         try:
-            sock, _ = self.listener.accept()
+            sock, _ = listener.accept()
         except (BlockingIOError, ConnectionAbortedError):
             return
         except OSError as error:  # Linux also reports the new connection's own errors here
-            self._postpone_accepting(str(error))
+            self._postpone_accepting(listener, str(error))
             return
         self.out_of_resources = False
         if len(self.incoming) >= self.host.size + SPARE_INCOMING:
@@ -247,15 +257,14 @@ class ConnectionManager(Generic[VC]):
         self._begin(pending, self._server_handshake(pending))
         self._run(pending, 0)
 
-    def _postpone_accepting(self, reason: str) -> None:
+    def _postpone_accepting(self, listener: socket.socket, reason: str) -> None:
         if not self.out_of_resources:
             log.warning(
                 "rank %d cannot accept a connection yet: %s", self.host.identity.rank, reason
             )
         self.out_of_resources = True
-        self.selector.unregister(self.listener)
-        listen = partial(self.selector.register, self.listener, selectors.EVENT_READ, self._accept)
-        self.call_later(SHORTAGE_RETRY_DELAY, listen)
+        self.selector.unregister(listener)
+        self.call_later(SHORTAGE_RETRY_DELAY, partial(self._watch, listener))
 
     def _server_handshake(self, pending: PendingSocket) -> Script[None]:
         policy = self.transport.tls_policy(pending.sock)

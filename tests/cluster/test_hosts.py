@@ -226,3 +226,27 @@ def test_ranks_poll_only_briefly_under_a_cpu_quota(launcher, network):
     assert launcher.run(source=source, within=within).out == "2.5e-05\n"
     job = launcher.run(source=source, within=within, env={"AIOMPI_SPIN": "0.001"})
     assert job.out == "0.001\n"
+
+
+SPAWNING = """
+    import aiompi as MPI
+    comm, parent = MPI.COMM_WORLD, MPI.Comm.Get_parent()
+    inter = parent
+    if not parent:
+        hints = [{"host": "b", "env": "COLOUR=red"}, {"hostfile": "hosts"}]
+        infos = [MPI.Info.Create(each) for each in hints]
+        inter = await comm.Spawn_multiple([__file__] * 2, None, [1, 2], infos)
+    everyone = await inter.Merge(bool(parent))
+    facts = os.uname().nodename, comm.Get_attr(MPI.APPNUM), os.getenv("COLOUR", "-")
+    seen = await everyone.alltoall(["{}{}{}".format(*facts)] * everyone.size)
+    if parent and rank == 0:
+        print(*seen)
+    await everyone.Disconnect()
+    await inter.Disconnect()
+"""
+
+
+def test_a_job_of_one_host_spawns_ranks_on_another_unconfigured(launcher, network, ssh):
+    (launcher.directory / "hosts").write_text("a\nb\n")
+    job = launcher.run("-n", 2, *ssh, source=SPAWNING, within=network.on("a"))
+    assert (job.returncode, job.err, job.out) == (0, "", "a0- a0- b0red a1- b1-\n")

@@ -40,17 +40,18 @@ class MultiHost:
         settings = transport.host.settings
         self._transport = transport
         self._timeout = settings.host_timeout
+        interface = settings.interface or (interfaces.EVERY_INTERFACE,)
         working = interfaces.own_addresses()
         self._own = working + interfaces.own_addresses(with_carrier=False)
-        chosen = interfaces.choose(settings.interface, working)
+        chosen = interfaces.choose(interface, working)
         # Some host may reach us only over one of these, which may work by the time it connects.
-        chosen += interfaces.awaiting_carrier(settings.interface)
-        self._offered = list(dict.fromkeys(str(each.value.ip) for each in chosen))
+        chosen += interfaces.awaiting_carrier(interface)
+        self.offered = list(dict.fromkeys(str(each.value.ip) for each in chosen))
         self._monitors: dict[str, HostMonitor] = {}
 
     def listen(self) -> socket.socket:
         """A listener that accepts on every offered address."""
-        first, *others = self._offered
+        first, *others = self.offered
         if others:
             listener = listen_everywhere()
         else:
@@ -58,9 +59,26 @@ class MultiHost:
         self.prepare(listener)
         return listener
 
+    def listen_also(self, port: int) -> None:
+        """Accept on the offered addresses too, under the ``port`` that is in use on loopback.
+
+        Raises `OSError` if that is possible on none of them.
+        """
+        addresses, errors = [each for each in self.offered if each != "127.0.0.1"], []
+        for address in addresses:
+            try:
+                listener = socket.create_server((address, port), family=family_of(address))
+            except OSError as error:
+                errors.append(error)  # a peer goes on to the next address
+            else:
+                self.prepare(listener)
+                self._transport.connection_manager.add_listener(listener)
+        if errors and len(errors) == len(addresses):
+            raise errors[0]
+
     def card(self, port: int) -> Card:
         """``host`` is the best address. If there are ``others``, it also accepts on loopback."""
-        return {"host": self._offered[0], "others": self._offered[1:], "port": port}
+        return {"host": self.offered[0], "others": self.offered[1:], "port": port}
 
     def hosts(self, card: Card) -> list[str]:
         """The addresses at which to connect to the owner of ``card``, best first."""

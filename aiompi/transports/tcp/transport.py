@@ -125,6 +125,16 @@ class TcpTransport(SocketTransport):
         self.prepare(listener)
         return listener
 
+    def listen_on_network(self) -> list[str]:
+        """Accept from other hosts too, under the same port. Returns the addresses, best first."""
+        if self.multi_host is None:
+            from aiompi.transports.tcp import multi_host
+
+            made = multi_host.MultiHost(self)
+            made.listen_also(self.connection_manager.listener.getsockname()[1])
+            self.multi_host = made
+        return self.multi_host.offered
+
     def get_business_card(self) -> Card:
         host, port = self.connection_manager.listener.getsockname()[:2]
         return self.multi_host.card(port) if self.multi_host else {"host": host, "port": port}
