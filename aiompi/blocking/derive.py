@@ -80,6 +80,14 @@ class Handle(leaf.Handle):
 
         def __getattr__(self, name: str) -> Any: ...
 
+    def __init_subclass__(cls) -> None:
+        """As in mpi4py, a property such as ``rank`` calls a subclass's own ``Get_rank``."""
+        methods = [] if cls.__module__.startswith(__package__) else list(vars(cls))
+        for method in [name for name in methods if name.startswith(("Get_", "Is_"))]:
+            name = method.removeprefix("Get_").lower()
+            if isinstance(inherited := getattr(cls, name, None), property) and name not in methods:
+                setattr(cls, name, inherited.getter(operator.methodcaller(method)))
+
     @classmethod
     def _copy(cls, other: Any) -> Self:
         """What ``cls(other)`` gives."""

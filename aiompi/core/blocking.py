@@ -20,7 +20,12 @@ def block_on(awaitable: Any) -> Any:
     lock.enter()
     mode = lock.set_mode(lock.BLOCKED)
     try:
-        progress.run_due_control_poll()
+        try:
+            progress.run_due_control_poll()
+        except BaseException:  # from a signal handler
+            if hasattr(awaitable, "close"):
+                awaitable.close()
+            raise
         if not isinstance(awaitable, InlineCoroutine):
             return _finish(awaitable.__await__())
         call: InlineCoroutine = awaitable

@@ -12,6 +12,8 @@ import asyncio
 import contextvars
 import heapq
 import itertools
+import signal
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -59,6 +61,14 @@ UNTIMED_CALLS = 7
 def is_oversubscribed(ranks: int, cores: float) -> bool:
     """Whether these ranks of one host outnumber their ``cores``. 0 cores means unknown."""
     return 0 < cores < ranks
+
+
+def _is_from_signal_handler(error: Exception) -> bool:
+    """Such an exception, like Ctrl-C's, is for the program, and is no failure of the engine."""
+    handlers: list[Any] = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = [getattr(getattr(each, "func", each), "__code__", None) for each in handlers]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool([frame for frame in frames if frame.f_code in codes])
 
 
 class Completable:
@@ -259,7 +269,7 @@ class ProgressEngine:
             if what & POLL_CONTROL and self._run_callbacks():
                 worked = True
         except Exception as error:
-            if self.on_error is None:
+            if self.on_error is None or _is_from_signal_handler(error):
                 raise
             self.on_error(error)
         finally:
@@ -285,13 +295,20 @@ class ProgressEngine:
     def _run_callbacks(self) -> bool:
         for callback in self.control_callbacks:
             callback()
-        due = []
         now = self.now()
+        if not self.alarms or self.alarms[0][0] > now:
+            return False
+        due = []
         while self.alarms and self.alarms[0][0] <= now:
-            due.append(heapq.heappop(self.alarms)[2])
-        for callback in due:
-            callback()
-        return bool(due)
+            due.append(heapq.heappop(self.alarms))
+        due.reverse()
+        try:
+            while due:
+                due.pop()[2]()
+        finally:
+            for alarm in due:  # a signal handler has raised
+                heapq.heappush(self.alarms, alarm)
+        return True
 
     def poll_now(self) -> None:
         """Poll once for a caller that may never let the event loop run."""

@@ -18,6 +18,7 @@ while IN_FLIGHT is done as soon as it has a private copy of its payload, and is 
 Only MPI's ``Cancel`` of a synchronous send asks the receiver to drop the message.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -28,10 +29,14 @@ from aiompi.core.wire import CANCEL, SYNCHRONOUS, FrameWriter
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.errors import PeerLeftError
 from aiompi.leaf import objects
+from aiompi.leaf.blocking import in_call
 from aiompi.transports.table import DirectCopy
 
 NEW, UNSENT, QUEUED, IN_FLIGHT, DELIVERED, LOST = range(6)
 FREE_SENDS = FreeList()
+STANDARD_SENDS = {"send", "Send", "isend", "Isend"}
+LARGEST_EAGER = 1 << 16
+log = logging.getLogger("aiompi")
 
 
 class Send(Operation):
@@ -147,6 +152,12 @@ class Send(Operation):
 
     def consume(self) -> None:
         self.consumed = True
+        if self.error is None or not (isinstance(self.error, PeerLeftError) and in_call()):
+            return
+        # MPI libraries complete a short send that nobody receives, and mpi4py programs rely on it.
+        if self.name in STANDARD_SENDS and self.nbytes <= LARGEST_EAGER:
+            log.warning("%s, and so will not receive the message", self.error)
+            self.error = None
 
     def recycle(self) -> None:
         plain = self.state == DELIVERED and self.payload_copy is None and self.copy is None

@@ -18,8 +18,8 @@ _BY_PACKAGE = {
     "aiompi.comm": "base block_collectives collectives constructors persistent point_to_point"
     " probes queries scans sendrecv",
     "aiompi.comm.topology": "neighbor_collectives",
-    "aiompi.core": "context context_table credits dispatch futures matching message operation"
-    " peer progress receive rendezvous requests send send_queue status wire",
+    "aiompi.core": "blocked_threads context context_table credits dispatch futures matching"
+    " message operation peer progress receive rendezvous requests send send_queue status wire",
     "aiompi.datatypes": "buffers dataloop decoder",
     "aiompi.leaf": "_cython_support blocking encoding lock loops memory methods plain_pickle shared"
     " stream",

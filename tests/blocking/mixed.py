@@ -59,6 +59,7 @@ async def each_form_keeps_its_rules():
 
 assert MPI.get_vendor()[0] == "aiompi"
 assert comm.aio is aiompi.COMM_WORLD
+assert type("Renumbered", (MPI.Intracomm,), {"Get_rank": lambda self: 7})(comm).rank == 7
 if comm.rank == 0:
     blocks()
 else:
@@ -85,3 +86,11 @@ if comm.rank == 0:
         MPI.Request.Waitany([early, comm.irecv(source=1)])
     with pytest.raises(MPI.Exception, match="has left"):
         early.wait()
+    comm.send("never received", 1)
+    assert MPI.Request.waitall([comm.isend(1, 1), comm.Isend(b"a", 1)]) == [None, None]
+    assert comm.isend(1, 1).Test()
+    assert MPI.Request.Testall([comm.isend(1, 1)])
+    assert MPI.Request.Waitsome([comm.isend(1, 1)]) == [0]
+    for send, size in (comm.Ssend, 1), (comm.Send, 1 << 20):
+        with pytest.raises(MPI.Exception, match="has left"):
+            send(bytes(size), 1)

@@ -226,6 +226,23 @@ def test_ctrl_c_cancels_a_blocked_call_and_loses_nothing():
     assert block_on(comm.sendrecv("kept", 0)) == "kept"
 
 
+@pytest.mark.ranks(1, timeout=LIMIT, env=OFF)
+async def test_a_signal_handler_that_raises_inside_a_poll_breaks_nothing(comm):
+    def give_up(number, frame):
+        raise TimeoutError
+
+    engine, due = comm._live().engine, []
+    previous = signal.signal(signal.SIGUSR2, give_up)
+    with lock.held:
+        engine.call_later(0, lambda: signal.raise_signal(signal.SIGUSR2))
+        engine.call_later(0, lambda: due.append(1))
+    with pytest.raises(TimeoutError):
+        block_on(comm.recv())
+    signal.signal(signal.SIGUSR2, previous)
+    while not due:
+        assert block_on(comm.sendrecv("kept", 0)) == "kept"
+
+
 def test_a_child_can_join_though_another_thread_had_the_lock_at_the_fork():
     block_on(MPI.join())
     taken, forked = threading.Event(), threading.Event()
