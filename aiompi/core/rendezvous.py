@@ -10,7 +10,8 @@ RTS           sender    Ready to send: the envelope, and perhaps a handle for a 
 EARLY_DATA    sender    The payload's start, sent unasked. It is dropped if no receive waits.
 CTS           receiver  Clear to send DATA frames. The value is 0 if EARLY_DATA was dropped.
 DATA          sender    The next slice of the payload. The send ends with the last one.
-SHARE         receiver  A large direct copy has begun, so copy slices too.
+SHARE         receiver  A large direct copy has begun, so copy slices too. If the value is 1,
+                        it is slow and has not begun: decline it if a call is waiting.
 FIN           receiver  The direct copy is over, or the payload is not wanted. The send ends.
 CANCEL        sender    Drop this synchronous message, if no receive has matched it.
 CANCEL_REPLY  receiver  The value is 1 if the message was dropped, and 0 if it was matched.
@@ -19,6 +20,9 @@ CANCEL_REPLY  receiver  The value is 1 if the message was dropped, and 0 if it w
 So a message takes RTS, CTS and DATA frames; or RTS, a direct copy between the two buffers, and
 FIN. If a direct copy fails, the receiver sends CTS instead. On a transport with long frames, such
 as TCP, EARLY_DATA uses the time in which the sender would only wait for the CTS.
+
+Frames need both ranks to poll. So they replace a slow direct copy only if a call is waiting at each
+end. The sender declines the copy, which the receiver sees as a failure.
 
 A small message that is slow to pack, such as a column of a matrix, takes an EAGER_RTS and DATA
 frames with no answer. So the receiver unpacks one part while the sender packs the next.
@@ -63,6 +67,8 @@ SHARED_COPY_SIZE = 64 * 1024
 """A shorter direct copy is over before the sender could help with it."""
 SHARE_DELAY = 5e-6
 """Time for the RTS of a peer that has called ``Irecv``, and calls ``Isend`` next."""
+DECLINE_TIME, DECLINE_TIME_PER_BYTE = 15e-6, 50e-12
+"""How long a receiver waits for the sender to decline. It is a fraction of a slow copy's time."""
 EAGER_PARTS = 4
 """The DATA frames after an EAGER_RTS. Each but the last holds a multiple of 64 bytes."""
 EARLY_SIZE = 63 * 1024
@@ -135,6 +141,9 @@ class RendezvousSender:
         if send is None:
             return
         if kind == SHARE:
+            if value and send.copy is not None and self.writer.engine.wanted is not None:
+                send.copy.decline()
+                return
             peer: Any = self.writer.link
             start = self.writer.engine.now()
             if peer.has_posted_receive(send.context):
@@ -177,6 +186,8 @@ class RendezvousSender:
         most = writer.transport.max_payload
         if not self._has_long_frames(send):
             most = min(most, writer.slice_size)
+        if writer.transport.shares_memory and most == WHOLE_FRAME:
+            most -= 1024  # so that the frames, with their headers, fill the ring
         if send.prefers_frames and send.payload.size <= self.small_limit:
             most = min(most, -(-send.payload.size // (64 * EAGER_PARTS)) * 64)
         piece = send.payload.piece(send.position, most)
@@ -325,6 +336,9 @@ class RendezvousMessage(IncomingMessage):
             self.copy = writer.transport.accept_copy(vc, self.handle, self.size)
         if self.copy is None:
             self._reply(CTS, not self.dropped_early)
+        elif self._is_shared() and self.copy.is_slow():
+            self.copy.aim(target)
+            writer.engine.add_job(self._ask_for_frames)
         else:
             self._aim(target)
             writer.engine.add_job(self._copy_slice)
@@ -332,10 +346,33 @@ class RendezvousMessage(IncomingMessage):
     def _aim(self, target: Span) -> None:
         assert self.copy is not None
         self.copy.aim(target)
+        if self._is_shared() and not self.copy.is_exchange():
+            self._reply(SHARE, 0)
+
+    def _is_shared(self) -> bool:
+        """Whether the sender can usefully work on the transfer too."""
         writer = self.inbound.writer
         shared = writer.transport.shares_memory and not writer.engine.oversubscribed
-        if shared and self.size >= SHARED_COPY_SIZE:
-            self._reply(SHARE, 0)
+        return shared and self.size >= SHARED_COPY_SIZE
+
+    def _ask_for_frames(self) -> int:
+        """A job, since only a poll shows whether a call is waiting."""
+        if self.copy is not None:
+            engine = self.inbound.writer.engine
+            start = engine.now()
+            waiting = engine.wanted is not None and engine.clock is None
+            if waiting:
+                start += DECLINE_TIME + self.size * DECLINE_TIME_PER_BYTE
+            if waiting or not self.copy.is_exchange():
+                self._reply(SHARE, waiting)
+            engine.add_job(partial(self._copy_slice_from, start))
+        return FINISHED_JOB
+
+    def _copy_slice_from(self, start: float) -> int:
+        """A job: `_copy_slice`, but not before the time ``start`` unless the sender has acted."""
+        untouched = self.copy is not None and self.copy.copied() == 0
+        early = untouched and self.inbound.writer.engine.now() < start
+        return IDLE if early else self._copy_slice()
 
     def _reply(self, kind: int, value: int) -> None:
         writer = self.inbound.writer

@@ -179,6 +179,17 @@ class DirectCopy:
         """Return True if the receiving end needs no `step`; call back when it is done or failed."""
         return False
 
+    def is_exchange(self) -> bool:
+        """At the receiving end: whether the sender has about as much to copy from this process."""
+        return False
+
+    def is_slow(self) -> bool:
+        """Asked once, at the receiving end: whether frames would probably be faster."""
+        return False
+
+    def decline(self) -> None:
+        """At the sending end, after `is_slow`: make the transfer fail, unless it has begun."""
+
     def release(self) -> None:
         """End the transfer at this end. The sender calls it only after the receiver has."""
 

@@ -1,11 +1,13 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from aiompi.leaf cimport system_clock
 from aiompi.leaf.memory cimport Span
 from aiompi.leaf.shared cimport Word, address, copy_across
 from aiompi.transports.table cimport DirectCopy
 
-cdef int SLOT_COUNT, SMALLEST_SLICE
+cdef int SLOT_COUNT, SMALLEST_SLICE, SLOW_COPIES, RETRY_AFTER, LONGEST_TIMED
+cdef double SLOW_TIME_PER_BYTE
 
 
 @cython.final
@@ -24,8 +26,8 @@ cdef class CopySlot:
 cdef class CopySlots:
     cdef Span outgoing, incoming
     cdef object pid
-    cdef Py_ssize_t slice_size
-    cdef int made
+    cdef Py_ssize_t slice_size, offered
+    cdef int made, slow_copies
     cdef bint enabled
     cdef public list can_copy
     cdef list free
@@ -45,14 +47,15 @@ cdef class SlotCopy(DirectCopy):
     cdef Span span
     cdef Py_ssize_t nbytes, slice_size
     cdef int64_t turn_at_change
-    cdef bint sender
+    cdef bint sender, exchange
 
+    @cython.locals(share=Py_ssize_t)
     cdef object setup(self, CopySlots slots, CopySlot slot, Py_ssize_t nbytes, bint sender)
     cpdef object aim(self, Span span)
     cpdef object pause(self)
     cdef object _publish(self, Span span)
     cpdef bint in_flight(self) except -1
-    @cython.locals(offset=int64_t, nbytes=int64_t, there=int64_t)
+    @cython.locals(offset=int64_t, nbytes=int64_t, there=int64_t, timed=bint, due=double)
     cpdef bint step(self) except -1
     cpdef Py_ssize_t copied(self) except -2
     cpdef object release(self)

@@ -4,9 +4,14 @@ A transfer has a slot in shared memory that holds each end's buffer address. To 
 makes its own ``turn`` odd, reads the other's address, copies, and makes ``turn`` even again. So an
 end that has changed its address can tell from the other's ``turn`` when the old buffer is no longer
 in use. Neither finishing nor cancelling needs the other's event loop.
+
+The kernel's copy can be slower than the ring's two. That happens if the sender has just written the
+data on a core that shares no cache with the receiver's, and at some alignments of the two buffers.
+A process can't look up either, so the receiver times its copies.
 """
 
 from aiompi.config import Settings
+from aiompi.leaf import system_clock
 from aiompi.leaf.memory import Span
 from aiompi.leaf.shared import Word, address, copy_across
 from aiompi.transports.table import DirectCopy
@@ -17,6 +22,14 @@ SLOTS_SIZE = SLOT_SIZE * SLOT_COUNT
 SMALLEST_SLICE = 32 * 1024
 FAILED = -(1 << 62)
 """Added to ``done`` by an end whose copy failed, so that the count can never be reached."""
+SLOW_TIME, SLOW_TIME_PER_BYTE = 3e-6, 150e-12
+"""If a slice takes longer than this, the ring is faster."""
+SLOW_COPIES = 8
+"""So many in a row make a pair prefer the ring. The first few may only have found cold caches."""
+RETRY_AFTER = 256
+"""After this many more messages, the pair tries direct copies again."""
+LONGEST_TIMED = 4 << 20
+"""A longer message does not stay in a core's cache, and the ring gains nothing."""
 
 
 class CopyEnd:
@@ -49,6 +62,10 @@ class CopySlots:
         self.free: list[CopySlot] = []
         self.made = 0
         self.theirs: dict[int, CopySlot] = {}
+        self.offered = 0
+        """The bytes of the outgoing transfers that have not ended."""
+        self.slow_copies = 0
+        """The incoming messages since the last one whose direct copy was fast."""
 
     def offer(self, source: Span) -> DirectCopy | None:
         """Start a transfer, if a slot is free."""
@@ -58,6 +75,7 @@ class CopySlots:
             self.free.append(CopySlot(self.outgoing, self.made))
             self.made += 1
         slot = self.free.pop()
+        self.offered += source.nbytes
         slot.claimed.exchange(0)
         slot.done.exchange(0)
         slot.receiver.address.exchange(0)
@@ -92,8 +110,10 @@ class SlotCopy(DirectCopy):
         self.other = slot.receiver if sender else slot.sender
         self.span: Span | None = None
         self.turn_at_change = 0
+        self.exchange = not sender and 2 * slots.offered > nbytes
         # Half for each end: the same part of a reused buffer then stays in the same core's cache.
-        self.slice_size = min(slots.slice_size, max(SMALLEST_SLICE, -(-nbytes // 2)))
+        share = nbytes if self.exchange else max(SMALLEST_SLICE, -(-nbytes // 2))
+        self.slice_size = min(slots.slice_size, share)
 
     def aim(self, span: Span) -> None:
         self._publish(span)
@@ -122,7 +142,11 @@ class SlotCopy(DirectCopy):
             offset = slot.claimed.add(self.slice_size) if there else self.nbytes
             nbytes = min(self.slice_size, self.nbytes - offset)
             if nbytes > 0:
+                timed = offset == 0 and not sender and self.nbytes <= LONGEST_TIMED
+                due = system_clock.monotonic() + SLOW_TIME if timed else 0.0
                 copy_across(self.slots.pid, self.span, there, offset, nbytes, sender)
+                if timed and system_clock.monotonic() < due + nbytes * SLOW_TIME_PER_BYTE:
+                    self.slots.slow_copies = 0
                 slot.done.add(nbytes)
             return nbytes > 0
         except OSError:
@@ -135,7 +159,22 @@ class SlotCopy(DirectCopy):
     def copied(self) -> int:
         return max(-1, self.slot.done.load())
 
+    def is_exchange(self) -> bool:
+        return self.exchange
+
+    def is_slow(self) -> bool:
+        if self.nbytes > LONGEST_TIMED:
+            return False
+        self.slots.slow_copies = (self.slots.slow_copies + 1) % (SLOW_COPIES + RETRY_AFTER)
+        return self.slots.slow_copies > SLOW_COPIES
+
+    def decline(self) -> None:
+        if self.slot.claimed.load() == 0:
+            self.slot.claimed.add(self.nbytes)
+            self.slot.done.add(FAILED)
+
     def release(self) -> None:
         self.span = None
         if self.sender:
+            self.slots.offered -= self.nbytes
             self.slots.free.append(self.slot)

@@ -83,6 +83,76 @@ def test_a_handle_that_names_no_offer_is_declined(rig, handle):
     assert back.end.transport.accept_copy(back.vc, handle, 10) is None
 
 
+@on_shm
+@pytest.mark.parametrize("begun", [False, True])
+def test_the_sender_can_decline_a_copy_until_it_has_begun(rig, begun):
+    target = bytearray(len(DATA))
+    sending, receiving = begin_copy(rig, DATA, target)
+    assert not begun or receiving.step()
+    sending.decline()
+    while receiving.step():
+        pass
+    assert (receiving.copied(), target) == ((len(DATA), DATA) if begun else (-1, bytes(len(DATA))))
+
+
+@on_shm
+def test_a_copy_is_an_exchange_while_as_much_is_offered_in_return(rig):
+    there, back = rig.pair()
+
+    def is_exchange():
+        offer = there.end.transport.offer_copy(there.vc, Span(DATA))
+        return back.end.transport.accept_copy(back.vc, offer.handle, len(DATA)).is_exchange()
+
+    back.end.transport.offer_copy(back.vc, Span(DATA[:100]))
+    assert not is_exchange()
+    in_return = back.end.transport.offer_copy(back.vc, Span(DATA))
+    assert is_exchange()
+    in_return.release()
+    assert not is_exchange()
+
+
+@on_shm
+def test_a_pair_prefers_frames_for_a_while_after_a_series_of_slow_copies(rig, monkeypatch):
+    from aiompi.transports.shm import direct
+
+    there, back = rig.pair()
+
+    def prefers_frames(limit):
+        monkeypatch.setattr(direct, "SLOW_TIME", limit)
+        sending = there.end.transport.offer_copy(there.vc, Span(DATA))
+        receiving = back.end.transport.accept_copy(back.vc, sending.handle, len(DATA))
+        answer = receiving.is_slow()
+        receiving.aim(Span(bytearray(len(DATA))))
+        assert receiving.step()
+        sending.release()
+        return answer
+
+    slow, fast = -1, 1000
+    assert not any(prefers_frames(limit) for limit in ([slow] * 7 + [fast]) * 3)
+    answers = [prefers_frames(slow) for _ in range(300)]
+    assert answers[:9] == [False] * 8 + [True]
+    assert answers[9:].count(False) == 9
+    prefers_frames(fast)
+    assert not prefers_frames(slow)
+
+
+async def exchange_until_frames_are_used(comm):
+    from aiompi.transports.shm import direct
+
+    direct.SLOW_TIME = -1
+    peer, ramp, number = 1 - comm.rank, np.arange(30_001), 0
+    while not await comm.allreduce(aiompi.stats()["shm.p2p.data_buffers"], aiompi.MIN):
+        number += 2
+        await comm.Sendrecv_replace(data := ramp + number + comm.rank, peer, source=peer)
+        assert np.array_equal(data, ramp + number + peer)
+    return aiompi.stats()["shm.p2p.single_copy_sends"]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="both ranks must poll at once")
+async def test_waiting_ranks_turn_from_slow_copies_to_frames():
+    assert min(await aiompi.run_ranks(exchange_until_frames_are_used, 2, transport="shm")) >= 8
+
+
 async def pass_large_messages(comm):
     """Three each way. Returns how many of this rank's went by a single copy."""
     expected = np.random.default_rng(1).integers(0, 256, LARGE, np.uint8)
