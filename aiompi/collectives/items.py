@@ -171,7 +171,7 @@ def _new_item(encoded: Buffer | None, value: Any, source: int) -> Item:
 
 def _release_for_pickle(name: str) -> int:
     """Pickling the objects of a blocking, lower-case call may run the program's code."""
-    return release_unless_polling() if in_call() and name[0].islower() else 0
+    return release_unless_polling() if name[0].islower() else 0
 
 
 def object_data(
@@ -181,7 +181,7 @@ def object_data(
     for index in range(len(inputs)):
         value = inputs[index]
         scalar = type(value) is float or type(value) is int or type(value) is str or value is None
-        token = 0 if scalar else _release_for_pickle(name)
+        token = 0 if scalar or not in_call() else _release_for_pickle(name)
         try:
             inputs[index] = item = _new_item(context.encode(name, value), None, -1)
         finally:
@@ -339,7 +339,7 @@ class ObjectData(ItemData):
     def value(self) -> Any:
         if self.returns == NONE:
             return None
-        items, token = self.outputs, _release_for_pickle(self.name)
+        items, token = self.outputs, _release_for_pickle(self.name) if in_call() else 0
         try:
             if self.returns == ONE:
                 return None if items[0] is None else self._decode(items[0], 0)
