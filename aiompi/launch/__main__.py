@@ -3,7 +3,7 @@
 # ruff: noqa: E402
 import gc
 
-gc.disable()  # imports make no garbage, and collecting would take a tenth of their time
+gc.disable()  # imports make little garbage, and collecting would take a tenth of their time
 
 import os
 import signal
@@ -48,8 +48,10 @@ def launch(options: LaunchOptions, *, run_program: bool = True) -> None:
     if options.outfile or options.errfile:
         from aiompi.launch.output_files import create_files
 
+        patterns = {"stdout": options.outfile, "stderr": options.errfile}
+        hosts = options.hosts or (os.uname().nodename,) * options.ranks
         try:
-            files = create_files(options)
+            files = create_files(patterns, hosts, options.tag, copy=options.copy_output)
         except ArgumentValueError as error:
             _refuse(error)
     if options.hosts:
@@ -57,8 +59,10 @@ def launch(options: LaunchOptions, *, run_program: bool = True) -> None:
 
         gc.enable()
         _exit(cluster.run(options, files))
+    gc.freeze()
     from aiompi.launch import rank_main
 
+    gc.collect(0)  # this import leaves garbage, which every rank would keep
     blocked = prepare_to_fork()
     prepare_descriptors(options.ranks)
     merged = not files and os.path.sameopenfile(1, 2)

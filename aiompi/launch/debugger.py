@@ -66,8 +66,8 @@ class RankDebugger(pdb.Pdb):
                 terminal.tell_launcher("step" if self._stepping else "release")
 
 
-def set_trace(*, header: str | None = None) -> None:
-    """What ``PYTHONBREAKPOINT`` names in a rank."""
+def set_trace(*, header: str | None = None, depth: int = 1) -> None:
+    """What ``PYTHONBREAKPOINT`` names in a rank. It stops in the caller at that ``depth``."""
     debugger = pdb.Pdb()
     # A rank's child has the variable, but another file or none under that number.
     with contextlib.suppress(OSError, KeyError):
@@ -76,4 +76,4 @@ def set_trace(*, header: str | None = None) -> None:
             debugger = RankDebugger(fd)
     if header is not None:
         debugger.message(header)
-    debugger.set_trace(sys._getframe(1))
+    debugger.set_trace(sys._getframe(depth))

@@ -9,9 +9,10 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aiompi.errors import ArgumentValueError
+from aiompi.launch import binding
 
 # Neither a user nor a name starts with a dash, so the remote shell can't take it for an option.
 USER_NAME = r"\w[\w.-]*"
@@ -210,7 +211,7 @@ def login_command(rsh: Sequence[str], host: str) -> list[str]:
     return [*rsh[:at], *(["-p", port] if port else []), *rsh[at:], name]
 
 
-def with_slots(entries: list[HostEntry], slots: int) -> list[HostEntry]:
+def _with_slots(entries: list[HostEntry], slots: int) -> list[HostEntry]:
     """Each host once, with that many slots."""
     limits = _limits(entries)
     names = dict.fromkeys(entry.host for entry in entries)
@@ -264,3 +265,44 @@ def process_mapping(placed: tuple[str, ...]) -> str:
     numbers = {host: number for number, host in enumerate(dict.fromkeys(placed))}
     runs = (f",({numbers[host]},1,{len(list(run))})" for host, run in itertools.groupby(placed))
     return f"(vector{''.join(runs)})"
+
+
+def place_ranks(commands: list[dict[str, Any]], map_by: str = "") -> tuple[str, ...]:
+    """Give each command its ``ranks``, and return the host of each rank, or none without hosts.
+
+    A command may have ``ranks``, ``hosts``, ``hostfile`` and ``per_host``. Those that name no
+    hosts share the slots of the first command.
+    """
+    by_node, per_host = False, commands[0].get("per_host")
+    if map_by:
+        policy = binding.parse_policy(map_by)
+        by_node = policy.level == "node" and not policy.ranks
+        if policy.ranks:
+            objects = binding.Topology(os.sched_getaffinity(0)).objects(policy.level)
+            per_host = policy.ranks * len(objects)
+    if not any("hosts" in command or "hostfile" in command for command in commands):
+        for command in commands:
+            command.setdefault("ranks", command.get("per_host", per_host) or 1)
+        return ()
+
+    sharing: dict[tuple[str | None, ...], list[dict[str, Any]]] = {}
+    for command in commands:
+        named = command if "hosts" in command or "hostfile" in command else commands[0]
+        sharing.setdefault((named.get("hosts"), named.get("hostfile")), []).append(command)
+    for (listed, file), group in sharing.items():
+        if listed is not None and file is not None:
+            raise ArgumentValueError("give either --hosts or --hostfile, not both")
+        if file is not None:
+            entries = read_file(file)
+        else:
+            entries = parse_list("localhost" if listed is None else listed)
+        if slots := group[0].get("per_host", per_host):
+            entries = _with_slots(entries, slots)
+        for command in group:
+            command.setdefault(
+                "ranks", sum(each.slots for each in entries) if len(group) == 1 else 1
+            )
+        placed = iter(place(entries, sum(each["ranks"] for each in group), by_node=by_node))
+        for command in group:
+            command["placed"] = [next(placed) for _ in range(command["ranks"])]
+    return tuple(host for command in commands for host in command["placed"])

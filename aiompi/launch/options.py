@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from aiompi import config
 from aiompi.errors import ArgumentValueError
-from aiompi.launch.apps import PYTHON_KINDS, App, RankSetup, find_program
+from aiompi.launch.apps import PYTHON_KINDS, App, RankSetup, python_program
 from aiompi.transports.selection import check_names
 
 SYNOPSIS = "aiompirun [options] (script.py | -m module | -c code | command) [args...] [: ...]"
@@ -110,26 +110,9 @@ def _path(text: str) -> str:
 
 
 def _output(text: str) -> dict[str, object]:
-    """The fields that Open MPI's ``--output`` sets."""
-    fields: dict[str, object] = {}
-    job = f"aiompirun-{os.uname().nodename}-{os.getpid()}@1"
-    for directive in text.split(","):
-        key, _, value = directive.partition("=")
-        path, _, qualifier = value.replace("%", "%%").partition(":")
-        if directive.lower() == "tag":
-            fields["tag_output"] = True
-            continue
-        if not path or qualifier.lower() not in ("", "copy", "nocopy"):
-            key = ""
-        if key.lower() in ("dir", "directory"):
-            start, out, err = f"{path}/{job}/rank.%r/", "stdout", "stderr"
-        elif key.lower() in ("file", "filename"):
-            start, out, err = f"{path}.{job}.%r.", "out", "err"
-        else:
-            raise ValueError("tag, dir=DIR or file=NAME; the last two may end in :copy")
-        fields.update(outfile=start + out, errfile=start + err)
-        fields.update(copy_output=qualifier.lower() == "copy")
-    return fields
+    from aiompi.launch.output_files import parse_directives
+
+    return parse_directives(text)
 
 
 def _trace_file(text: str) -> str:
@@ -349,7 +332,13 @@ def parse(arguments: list[str], environ: Mapping[str, str]) -> LaunchOptions:
         if end == len(rest):
             break
         del rest[: end + 1]
-    hosts = place_ranks(commands, fields.get("map_by", ""))
+    hosts: tuple[str, ...] = ()
+    if "map_by" in fields or any(
+        each.keys() & {"hosts", "hostfile", "per_host"} for each in commands
+    ):
+        from aiompi.launch.hosts import place_ranks  # Imported late: most jobs don't need it.
+
+        hosts = place_ranks(commands, fields.get("map_by", ""))
     apps = [_app(command, environment) for command in commands]
     of_ranks = {name: fields.pop(name) for name in RankSetup._fields if name in fields}
     fields.update(ranks=sum(app.ranks for app in apps), hosts=hosts, exported=tuple(exported))
@@ -383,8 +372,17 @@ def _app(command: dict[str, Any], environment: dict[str, str]) -> App:
     if given is not None and not os.path.isdir(given):
         raise ArgumentValueError(f"-wdir {given!r}: no such directory")
     directory = os.path.abspath(given or ".")
-    words, python = find_program(command["words"], directory, environment | variables)
-    return App(words, python, command["ranks"], directory if given else "", variables)
+    words = command["words"]
+    python: list[str] = []
+    if words[0].startswith(("-m", "-c")):
+        words = python_program(words, directory)
+    elif words[0].endswith(".py") and os.path.exists(os.path.join(directory, words[0])):
+        words = ["--", *words]
+    else:
+        from aiompi.launch.commands import find_program  # Imported late, as the ranks inherit it.
+
+        words, python = find_program(words, directory, environment | variables)
+    return App(words, python, command.get("ranks", 1), directory if given else "", variables)
 
 
 def _checked_setup(setup: RankSetup, ranks: int) -> RankSetup:
@@ -410,47 +408,3 @@ def _export(text: str, environment: dict[str, str]) -> str:
     elif name not in environment:
         raise ArgumentValueError(f"-x {name}: no such variable; export it, or give -x {name}=value")
     return name
-
-
-def place_ranks(commands: list[dict[str, Any]], map_by: str = "") -> tuple[str, ...]:
-    """Give each command its ``ranks``, and return the host of each rank, or none without hosts.
-
-    A command may have ``ranks``, ``hosts``, ``hostfile`` and ``per_host``. Those that name no
-    hosts share the slots of the first command.
-    """
-    by_node, per_host = False, commands[0].get("per_host")
-    if map_by:
-        from aiompi.launch import binding
-
-        policy = binding.parse_policy(map_by)
-        by_node = policy.level == "node" and not policy.ranks
-        if policy.ranks:
-            objects = binding.Topology(os.sched_getaffinity(0)).objects(policy.level)
-            per_host = policy.ranks * len(objects)
-    if not any("hosts" in command or "hostfile" in command for command in commands):
-        for command in commands:
-            command.setdefault("ranks", command.get("per_host", per_host) or 1)
-        return ()
-    from aiompi.launch import hosts  # Imported late: only a job on several hosts needs it.
-
-    sharing: dict[tuple[str | None, ...], list[dict[str, Any]]] = {}
-    for command in commands:
-        named = command if "hosts" in command or "hostfile" in command else commands[0]
-        sharing.setdefault((named.get("hosts"), named.get("hostfile")), []).append(command)
-    for (listed, file), group in sharing.items():
-        if listed is not None and file is not None:
-            raise ArgumentValueError("give either --hosts or --hostfile, not both")
-        if file is not None:
-            entries = hosts.read_file(file)
-        else:
-            entries = hosts.parse_list("localhost" if listed is None else listed)
-        if slots := group[0].get("per_host", per_host):
-            entries = hosts.with_slots(entries, slots)
-        for command in group:
-            command.setdefault(
-                "ranks", sum(each.slots for each in entries) if len(group) == 1 else 1
-            )
-        placed = iter(hosts.place(entries, sum(each["ranks"] for each in group), by_node=by_node))
-        for command in group:
-            command["placed"] = [next(placed) for _ in range(command["ranks"])]
-    return tuple(host for command in commands for host in command["placed"])

@@ -4,10 +4,9 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from aiompi.errors import ArgumentValueError
-from aiompi.launch.options import LaunchOptions
 
 LONGEST_LINE = 1 << 20
 """A longer line may be cut by another rank's output."""
@@ -41,18 +40,19 @@ class OutputFile:
             on_error(error)
 
 
-def create_files(options: LaunchOptions) -> dict[tuple[int, str], OutputFile]:
-    """Create the files empty, and return them by rank and stream.
+def create_files(
+    patterns: Mapping[str, str], hosts: Sequence[str], tag: Callable[[int], bytes], *, copy: bool
+) -> dict[tuple[int, str], OutputFile]:
+    """Create the files empty, and return them by rank and stream. ``hosts`` has each rank's.
 
     Raises:
         ArgumentValueError: One can't be written.
     """
-    hosts = options.hosts or (os.uname().nodename,) * options.ranks
     numbers = {host: number for number, host in enumerate(dict.fromkeys(hosts))}
     now, paths = int(time.time()), {}
     for rank, host in enumerate(hosts):
         values = {"%r": rank, "%h": host, "%p": numbers[host], "%g": 0, "%t": now, "%%": "%"}
-        for stream, pattern in (("stdout", options.outfile), ("stderr", options.errfile)):
+        for stream, pattern in patterns.items():
             if pattern:
                 parts = (str(values.get(part, part)) for part in re.split("(%.)", pattern))
                 paths[rank, stream] = os.path.abspath("".join(parts))
@@ -64,8 +64,29 @@ def create_files(options: LaunchOptions) -> dict[tuple[int, str], OutputFile]:
         except OSError as error:
             raise ArgumentValueError(f"can't write output to {path}: {error.strerror}") from None
     return {
-        (rank, stream): OutputFile(
-            path, shared=writers[path] > 1, copy=options.copy_output, tag=options.tag(rank)
-        )
+        (rank, stream): OutputFile(path, shared=writers[path] > 1, copy=copy, tag=tag(rank))
         for (rank, stream), path in paths.items()
     }
+
+
+def parse_directives(text: str) -> dict[str, object]:
+    """The fields of the launcher's options that Open MPI's ``--output`` sets."""
+    fields: dict[str, object] = {}
+    job = f"aiompirun-{os.uname().nodename}-{os.getpid()}@1"
+    for directive in text.split(","):
+        key, _, value = directive.partition("=")
+        path, _, qualifier = value.replace("%", "%%").partition(":")
+        if directive.lower() == "tag":
+            fields["tag_output"] = True
+            continue
+        if not path or qualifier.lower() not in ("", "copy", "nocopy"):
+            key = ""
+        if key.lower() in ("dir", "directory"):
+            start, out, err = f"{path}/{job}/rank.%r/", "stdout", "stderr"
+        elif key.lower() in ("file", "filename"):
+            start, out, err = f"{path}.{job}.%r.", "out", "err"
+        else:
+            raise ValueError("tag, dir=DIR or file=NAME; the last two may end in :copy")
+        fields.update(outfile=start + out, errfile=start + err)
+        fields.update(copy_output=qualifier.lower() == "copy")
+    return fields

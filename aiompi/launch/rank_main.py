@@ -131,6 +131,7 @@ def resume(descriptors: str, profile: str, *words: str) -> None:
 
 def _bind(rank: int, local_size: int, cpus: set[int] | None, *, report: bool) -> None:
     share_cores(local_size, len(cpus) if cpus else None)
+    os.environ.pop(environment.HOST_CPUS, None)  # the launcher may itself be a bound rank's child
     if cpus:
         os.environ[environment.HOST_CPUS] = " ".join(map(str, os.sched_getaffinity(0)))
         os.sched_setaffinity(0, cpus)
@@ -182,6 +183,8 @@ def _run(profile: str, kind: str, name: str, *arguments: str) -> None:
     assert isinstance(launcher, LauncherBootstrap)
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd()  # as under `python -m`, however the launcher was started
+    if sys.flags.ignore_environment:
+        sys.breakpointhook = _set_trace
     try:
         code, main = program.load(kind, name, list(arguments))
         if profile:
@@ -206,6 +209,12 @@ def _run(profile: str, kind: str, name: str, *arguments: str) -> None:
         elif forked or sys.excepthook is not usual_hook:
             sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(status)
+
+
+def _set_trace(*, header: str | None = None) -> None:
+    from aiompi.launch.debugger import set_trace
+
+    set_trace(header=header, depth=2)
 
 
 def _execute_profiled(code: CodeType, main: ModuleType, path: str) -> None:

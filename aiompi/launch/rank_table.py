@@ -242,6 +242,8 @@ class RankTable:
         self.pmi.handle(number, line)
         if line.startswith(b"cmd=barrier_in") and not self._second_pmi_in_use:
             self.second_pmi.give_up([number])  # it joins without having imported mpi4py
+        elif line.startswith(b"cmd=finalize"):  # a program that is linked with MPICH
+            self._leave(self._ranks[number], clean=True)
 
     def _begin_second_pmi(self) -> None:
         from aiompi.launch.hosts import process_mapping  # rarely needed

@@ -14,7 +14,7 @@ from aiompi.errors import ArgumentValueError
 from aiompi.launch import process
 from aiompi.launch.__main__ import launch
 from aiompi.launch.apps import App, RankSetup
-from aiompi.launch.options import RSH_VARIABLE, LaunchOptions, parse, place_ranks
+from aiompi.launch.options import RSH_VARIABLE, LaunchOptions, parse
 
 GRACE = 1.0
 """A parent stops its job only when it has no more use for it, and waits for that."""
@@ -28,13 +28,16 @@ def read_request(request: dict[str, Any]) -> LaunchOptions:
     ]
     hints = [app["hints"] for app in request["apps"]]
     commands: list[dict[str, Any]] = [{"ranks": app.ranks} for app in apps]
+    hosts: tuple[str, ...] = ()
     if any("host" in each or "hostfile" in each for each in hints):
+        from aiompi.launch.hosts import place_ranks  # Imported late, as the ranks inherit it.
+
         for command, each in zip(commands, hints, strict=True):
             if "hostfile" in each and "host" not in each:
                 command["hostfile"] = each["hostfile"]
             else:
                 command["hosts"] = each.get("host", "localhost")
-    hosts = place_ranks(commands)
+        hosts = place_ranks(commands)
     goes_on = any(each.get("on_failure") == "continue" for each in hints)
     flags = ["--on-failure", "continue" if goes_on else "abort"]
     shells = [*(each.get("rsh") for each in hints), os.environ.get(RSH_VARIABLE)]

@@ -184,6 +184,12 @@ def test_aiompirun_runs_commands_of_every_kind_as_one_job(launcher):
     assert "rank 2 on" in (here / "logs" / "2").read_text()
 
 
+def test_a_program_of_another_mpi_that_finalizes_has_not_failed(launcher):
+    script = "for each in barrier_in finalize; do echo cmd=$each >&$PMI_FD; read -u $PMI_FD; done"
+    job = launcher.run("-n", 2, "bash", "-c", script)
+    assert (job.returncode, job.err) == (0, "")
+
+
 @pytest.mark.parametrize("hosts", [(), ("-host", "localhost:2")])
 def test_each_rank_gets_a_profile_and_its_output_files(launcher, hosts):
     flags = "-n 2 -l --stdin 1 --profile profiles --output dir=out:copy -errfile-pattern errors"
@@ -237,7 +243,7 @@ def test_the_debugger_takes_no_more_piped_input_than_it_needs(launcher):
             print("left:", input())
     """
     os.mkfifo(launcher.directory / "done")
-    job = launcher.run("-n", 2, source=source, data=b"next\np rank * 6\nc\nmine\n")
+    job = launcher.run("-n", 2, "python", "-E", source=source, data=b"next\np rank * 6\nc\nmine\n")
     assert job.returncode == 0
     assert "(Pdb) 42" in job.out
     assert "left: mine" in job.out
