@@ -428,19 +428,23 @@ class BufferBlocks:
         """Refuse receive blocks that share a byte."""
         if datatypes is None and self._items_are_apart(unit):
             return
-        blocks, ranges = {}, []
+        blocks, in_order, interleaved, low, high = [], True, False, 0, 0
         for index in range(self.number):
             if self.size(index):
                 item_layout = unit if datatypes is None else layout_of(_datatype(datatypes[index]))
                 start = self.displacement(index) * unit.extent
                 dataloop = items_of(item_layout, self.count(index))
-                ranges.append((start + dataloop.low, start + dataloop.high))
-                blocks[index] = start, self.count(index), item_layout
-        ranges.sort()
-        for index in range(1, len(ranges)):
-            if ranges[index - 1][1] > ranges[index][0]:
-                _check_disjoint(blocks)
-                break
+                if blocks and start + dataloop.low < high:
+                    in_order, interleaved = False, interleaved or start + dataloop.high > low
+                low, high = start + dataloop.low, start + dataloop.high
+                blocks.append((start, self.count(index), item_layout))
+        if not in_order and (interleaved or _ranges_overlap(blocks)):
+            listed = tuple(blocks)
+            if blocks_overlap(listed):
+                raise _overlap_error(listed, self._filled())
+
+    def _filled(self) -> list[int]:
+        return [index for index in range(self.number) if self.size(index)]
 
     def _items_are_apart(self, item_layout: ItemLayout) -> bool:
         """Whether the blocks are in order, among items of one type of which no two share a byte."""
@@ -484,16 +488,27 @@ def _rare_block(
     return block.window(0, size, item_layout.element)
 
 
-def _check_disjoint(blocks: dict[int, tuple[int, int, ItemLayout]]) -> None:
-    """Refuse interleaved receive blocks, each a start, a count and a layout, that share a byte."""
-    listed, indices = tuple(blocks.values()), list(blocks)
-    if blocks_overlap(listed):
-        last = bisect_left(
-            range(len(listed)), True, 1, key=lambda n: blocks_overlap(listed[: n + 1])
-        )
-        first = next(n for n in range(last) if blocks_overlap((listed[n], listed[last])))
-        raise ArgumentValueError(
-            f"blocks {indices[first]} and {indices[last]} of the receive buffer overlap; check the "
-            "counts and displacements",
-            ErrorClass.DISP,
-        )
+def _ranges_overlap(blocks: list[tuple[int, int, ItemLayout]]) -> bool:
+    """Whether a block begins between the first and the last byte of another."""
+    ranges = []
+    for start, count, item_layout in blocks:
+        dataloop = items_of(item_layout, count)
+        ranges.append((start + dataloop.low, start + dataloop.high))
+    ranges.sort()
+    for index in range(1, len(ranges)):  # noqa: SIM110 (a generator compiles to much more)
+        if ranges[index - 1][1] > ranges[index][0]:
+            return True
+    return False
+
+
+def _overlap_error(
+    blocks: tuple[tuple[int, int, ItemLayout], ...], indices: list[int]
+) -> ArgumentValueError:
+    """Name two of the receive blocks, each a start, a count and a layout, that share a byte."""
+    last = bisect_left(range(len(blocks)), True, 1, key=lambda n: blocks_overlap(blocks[: n + 1]))
+    first = next(n for n in range(last) if blocks_overlap((blocks[n], blocks[last])))
+    return ArgumentValueError(
+        f"blocks {indices[first]} and {indices[last]} of the receive buffer overlap; check the "
+        "counts and displacements",
+        ErrorClass.DISP,
+    )
