@@ -11,7 +11,7 @@ EARLY_DATA    sender    The payload's start, sent unasked. It is dropped if no r
 CTS           receiver  Clear to send DATA frames. The value is 0 if EARLY_DATA was dropped.
 DATA          sender    The next slice of the payload. The send ends with the last one.
 SHARE         receiver  A large direct copy has begun, so copy slices too. If the value is 1,
-                        it is slow and has not begun: decline it if a call is waiting.
+                        it is slow and has not begun: decline it, if it is not too late.
 FIN           receiver  The direct copy is over, or the payload is not wanted. The send ends.
 CANCEL        sender    Drop this synchronous message, if no receive has matched it.
 CANCEL_REPLY  receiver  The value is 1 if the message was dropped, and 0 if it was matched.
@@ -21,8 +21,9 @@ So a message takes RTS, CTS and DATA frames; or RTS, a direct copy between the t
 FIN. If a direct copy fails, the receiver sends CTS instead. On a transport with long frames, such
 as TCP, EARLY_DATA uses the time in which the sender would only wait for the CTS.
 
-Frames need both ranks to poll. So they replace a slow direct copy only if a call is waiting at each
-end. The sender declines the copy, which the receiver sees as a failure.
+Frames need both ranks to poll. So they replace a slow direct copy only if the receiver keeps
+polling, and the sender soon declines the copy, which the receiver sees as a failure. The progress
+thread, which may have to wait for the GIL, does neither.
 
 A small message that is slow to pack, such as a column of a matrix, takes an EAGER_RTS and DATA
 frames with no answer. So the receiver unpacks one part while the sender packs the next.
@@ -59,6 +60,7 @@ from aiompi.core.wire import (
 from aiompi.datatypes.buffers import NOTHING, piece_of
 from aiompi.datatypes.elements import OBJECT
 from aiompi.errors import ErrorClass, MPIError
+from aiompi.leaf import lock
 from aiompi.leaf.memory import Span
 from aiompi.serialization.framing import collector_for
 from aiompi.transports.table import WHOLE_FRAME, DirectCopy
@@ -141,7 +143,7 @@ class RendezvousSender:
         if send is None:
             return
         if kind == SHARE:
-            if value and send.copy is not None and self.writer.engine.wanted is not None:
+            if value and send.copy is not None and lock.mode() != lock.BACKGROUND:
                 send.copy.decline()
                 return
             peer: Any = self.writer.link
@@ -338,7 +340,7 @@ class RendezvousMessage(IncomingMessage):
             self._reply(CTS, not self.dropped_early)
         elif self._is_shared() and self.copy.is_slow():
             self.copy.aim(target)
-            writer.engine.add_job(self._ask_for_frames)
+            writer.engine.add_job(self._time_polls)
         else:
             self._aim(target)
             writer.engine.add_job(self._copy_slice)
@@ -355,17 +357,22 @@ class RendezvousMessage(IncomingMessage):
         shared = writer.transport.shares_memory and not writer.engine.oversubscribed
         return shared and self.size >= SHARED_COPY_SIZE
 
-    def _ask_for_frames(self) -> int:
-        """A job, since only a poll shows whether a call is waiting."""
+    def _time_polls(self) -> int:
+        """A job: note the time of this poll, for the next."""
+        engine = self.inbound.writer.engine
+        engine.add_job(partial(self._ask_for_frames, engine.now()))
+        return FINISHED_JOB
+
+    def _ask_for_frames(self, last_poll: float) -> int:
+        """A job: ask the sender to decline the copy, unless this rank polls only now and then."""
         if self.copy is not None:
             engine = self.inbound.writer.engine
-            start = engine.now()
-            waiting = engine.wanted is not None and engine.clock is None
-            if waiting:
-                start += DECLINE_TIME + self.size * DECLINE_TIME_PER_BYTE
-            if waiting or not self.copy.is_exchange():
-                self._reply(SHARE, waiting)
-            engine.add_job(partial(self._copy_slice_from, start))
+            now, delay = engine.now(), DECLINE_TIME + self.size * DECLINE_TIME_PER_BYTE
+            polls = engine.wanted is not None or now - last_poll < delay
+            asks = polls and engine.clock is None and lock.mode() != lock.BACKGROUND
+            if asks or not self.copy.is_exchange():
+                self._reply(SHARE, asks)
+            engine.add_job(partial(self._copy_slice_from, now + delay if asks else now))
         return FINISHED_JOB
 
     def _copy_slice_from(self, start: float) -> int:

@@ -428,7 +428,8 @@ class BufferBlocks:
         """Refuse receive blocks that share a byte."""
         if datatypes is None and self._items_are_apart(unit):
             return
-        blocks, in_order, interleaved, low, high = [], True, False, 0, 0
+        blocks: list[tuple[int, int, ItemLayout]] = []
+        in_order, interleaved, low, high = True, False, 0, 0
         for index in range(self.number):
             if self.size(index):
                 item_layout = unit if datatypes is None else layout_of(_datatype(datatypes[index]))

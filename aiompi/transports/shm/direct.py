@@ -142,7 +142,7 @@ class SlotCopy(DirectCopy):
             offset = slot.claimed.add(self.slice_size) if there else self.nbytes
             nbytes = min(self.slice_size, self.nbytes - offset)
             if nbytes > 0:
-                timed = offset == 0 and not sender and self.nbytes <= LONGEST_TIMED
+                timed = offset == 0 and not sender and self._is_trial()
                 due = system_clock.monotonic() + SLOW_TIME if timed else 0.0
                 copy_across(self.slots.pid, self.span, there, offset, nbytes, sender)
                 if timed and system_clock.monotonic() < due + nbytes * SLOW_TIME_PER_BYTE:
@@ -159,6 +159,9 @@ class SlotCopy(DirectCopy):
     def copied(self) -> int:
         return max(-1, self.slot.done.load())
 
+    def _is_trial(self) -> bool:
+        return self.nbytes <= LONGEST_TIMED and self.slots.slow_copies <= SLOW_COPIES
+
     def is_exchange(self) -> bool:
         return self.exchange
 
@@ -166,7 +169,7 @@ class SlotCopy(DirectCopy):
         if self.nbytes > LONGEST_TIMED:
             return False
         self.slots.slow_copies = (self.slots.slow_copies + 1) % (SLOW_COPIES + RETRY_AFTER)
-        return self.slots.slow_copies > SLOW_COPIES
+        return not self._is_trial()
 
     def decline(self) -> None:
         if self.slot.claimed.load() == 0:

@@ -132,8 +132,9 @@ def test_a_pair_prefers_frames_for_a_while_after_a_series_of_slow_copies(rig, mo
     answers = [prefers_frames(slow) for _ in range(300)]
     assert answers[:9] == [False] * 8 + [True]
     assert answers[9:].count(False) == 9
-    prefers_frames(fast)
-    assert not prefers_frames(slow)
+    answers = [prefers_frames(fast) for _ in range(300)]
+    assert answers[0]
+    assert not any(answers[256:])
 
 
 async def exchange_until_frames_are_used(comm):
