@@ -86,12 +86,14 @@ def test_an_enter_that_is_cancelled_too_late_counts_as_leaving(run, tmp_path):
         async def give_up():
             attempt = asyncio.create_task(link.enter(b"", list))
             await asyncio.sleep(0)
+            open("waiting", "w").close()
             open("turn").close()
             attempt.cancel()
             await asyncio.wait([attempt])
         if rank == 0:
             asyncio.run(give_up())
         else:
+            open("waiting").close()  # or rank 0 may enter last, and never have to wait
             enter()
             open("turn", "w").close()
             print(notices(1))
@@ -100,6 +102,7 @@ def test_an_enter_that_is_cancelled_too_late_counts_as_leaving(run, tmp_path):
         print(link.card(1 - rank))
         link.leave(clean=True)
     """
+    os.mkfifo(tmp_path / "waiting")
     os.mkfifo(tmp_path / "turn")
     assert run(2, source).lines == ["[(0, False)]", "b'again'", "b'again'"]
 
