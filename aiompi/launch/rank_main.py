@@ -200,14 +200,17 @@ def _run(profile: str, kind: str, name: str, *arguments: str) -> None:
             raise
         error.__traceback__ = _without_launcher(error.__traceback__)
         forked = os.getpid() != pid
-        if not forked:
-            flush_output()
-            launcher.report_failure(error, status)
-        if isinstance(error, SystemExit):
-            if forked:
-                raise
-        elif forked or sys.excepthook is not usual_hook:
-            sys.excepthook(type(error), error, error.__traceback__)
+        exits = isinstance(error, SystemExit)
+        if forked and exits:
+            raise
+        try:
+            # First, because a program's own hook often calls Abort with a status of its choice.
+            if not exits and (forked or sys.excepthook is not usual_hook):
+                sys.excepthook(type(error), error, error.__traceback__)
+        finally:
+            if not forked:
+                flush_output()
+                launcher.report_failure(error, status)
         sys.exit(status)
 
 

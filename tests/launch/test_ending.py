@@ -78,6 +78,18 @@ def test_a_failure_kills_what_will_not_end_children_included(launcher):
     assert not launcher.survivors()
 
 
+def test_an_excepthook_that_aborts_gives_the_status(launcher):
+    source = """
+        import aiompi.blocking as MPI
+        sys.excepthook = lambda *_: MPI.COMM_WORLD.Abort(4)
+        MPI.COMM_WORLD.Barrier()
+        if rank == 0:
+            raise ValueError
+        MPI.COMM_WORLD.recv()
+    """
+    assert launcher.run("-n", 2, source=source).returncode == 4
+
+
 def test_the_programs_own_excepthook_is_called(launcher):
     source = """
         sys.excepthook = lambda kind, *_: print("hook", kind.__name__)
