@@ -20,9 +20,10 @@
 #endif
 
 enum { RING_LINE = 64, RING_STAMP = 8, RING_TRIM = 16, RING_EMPTY = -1, RING_CORRUPT = -2 };
-enum { RING_HEADER = 56, RING_AHEAD = 2048, RING_UNCACHED = 8192 };
-/* A stamp's lower half is the payload's length and a flag, or else RING_SKIP. */
+enum { RING_HEADER = 56, RING_LENGTH_AT = 24, RING_AHEAD = 2048, RING_UNCACHED = 8192 };
+/* A stamp's lower half is the payload's length and flags, or else RING_SKIP. */
 #define RING_TRIMMED UINT64_C(0x80000000)
+#define RING_INLINE UINT64_C(0x40000000)
 #define RING_SKIP UINT64_C(0xFFFFFFFF) /* the next record is at the start of the ring */
 
 typedef struct {
@@ -75,6 +76,13 @@ static inline int ring_can_trim(const ring_t *ring, const char *header, uint64_t
            memcmp(header + ring->header_size - RING_TRIM, zeros, RING_TRIM) == 0;
 }
 
+/* Whether a scalar can take the place of the header's word that repeats its length. Then the record
+ * is one line even with a full header. */
+static inline int ring_can_inline(const ring_t *ring, const char *header, uint64_t nbytes) {
+    return ring->header_size == RING_HEADER && nbytes <= sizeof nbytes &&
+           memcmp(header + RING_LENGTH_AT, &nbytes, sizeof nbytes) == 0;
+}
+
 /* Copies a payload into the ring. On AMD, cores that share no cache move a line between their
  * caches at half the speed of memory, so a long payload is written past the cache. */
 static inline void ring_write(char *to, const char *payload, uint64_t nbytes) {
@@ -116,17 +124,18 @@ static inline int ring_push(ring_t *ring, const char *header, const char *payloa
     if (!ring_has_room(ring, nbytes)) return 0;
     int trimmed = ring_can_trim(ring, header, nbytes);
     uint64_t kept = ring->header_size - (trimmed ? RING_TRIM : 0);
-    uint64_t size = trimmed ? RING_LINE : ring_record_size(ring, nbytes);
+    uint64_t flags = trimmed ? RING_TRIMMED : ring_can_inline(ring, header, nbytes) ? RING_INLINE : 0;
+    uint64_t size = flags ? RING_LINE : ring_record_size(ring, nbytes);
     uint64_t skip = ring_skip(ring, size), start = ring->position + skip, end = start + size;
     char *record = (char *)ring_stamp(ring, start);
     if (ring_is_stamp(atomic_load_explicit(ring_stamp(ring, end), memory_order_relaxed), end))
         atomic_store_explicit(ring_stamp(ring, end), ~ring_mark(end), memory_order_relaxed);
     /* The header goes last: it shares the line that the consumer keeps pulling away. */
-    ring_write(record + RING_STAMP + kept, payload, nbytes);
+    if (flags != RING_INLINE) ring_write(record + RING_STAMP + kept, payload, nbytes);
     ring_copy_header(record + RING_STAMP, header, kept);
+    if (flags == RING_INLINE && nbytes) memcpy(record + RING_STAMP + RING_LENGTH_AT, payload, nbytes);
     /* Release: whoever sees a stamp sees the record, and no stamp after it. */
-    atomic_store_explicit(ring_stamp(ring, start),
-                          ring_mark(start) | (trimmed ? RING_TRIMMED : 0) | nbytes,
+    atomic_store_explicit(ring_stamp(ring, start), ring_mark(start) | flags | nbytes,
                           memory_order_release);
     if (skip)
         atomic_store_explicit(ring_stamp(ring, ring->position),
@@ -134,6 +143,11 @@ static inline int ring_push(ring_t *ring, const char *header, const char *payloa
     ring->position = end;
     ring_prefetch_next(ring, size);
     return 1;
+}
+
+/* Starts to fetch the line of the next stamp, for a consumer that will soon look at it. */
+static inline void ring_prefetch_stamp(const ring_t *ring) {
+    __builtin_prefetch(ring_stamp(ring, ring->position));
 }
 
 /* Looks for the next stamp up to `tries` times. Relaxed: ring_peek reads it again. */
@@ -155,12 +169,20 @@ static inline int64_t ring_peek(ring_t *ring, char *header) {
         stamp = atomic_load_explicit(ring_stamp(ring, ring->position), memory_order_acquire);
     }
     if (!ring_is_stamp(stamp, ring->position)) return RING_EMPTY;
-    uint64_t nbytes = stamp & (RING_TRIMMED - 1), trim = stamp & RING_TRIMMED ? RING_TRIM : 0;
+    char *kept = (char *)ring_stamp(ring, ring->position) + RING_STAMP;
+    uint64_t nbytes = stamp & (RING_INLINE - 1), trim = stamp & RING_TRIMMED ? RING_TRIM : 0;
+    if (stamp & RING_INLINE) {
+        if (ring->header_size != RING_HEADER || nbytes > sizeof nbytes) return RING_CORRUPT;
+        memcpy(header, kept, RING_HEADER);
+        memcpy(header + RING_LENGTH_AT, &nbytes, sizeof nbytes);
+        ring->payload_offset = (uint64_t)(kept - ring->data) + RING_LENGTH_AT;
+        ring->peeked = RING_LINE;
+        return (int64_t)nbytes;
+    }
     if (trim > ring->header_size) return RING_CORRUPT;
     /* The difference may wrap, but the header's size is added to it again. */
     uint64_t size = ring_record_size(ring, nbytes - trim);
     if (size > ring_until_end(ring)) return RING_CORRUPT;
-    char *kept = (char *)ring_stamp(ring, ring->position) + RING_STAMP;
     for (uint64_t at = RING_LINE; at < size && at < RING_AHEAD; at += RING_LINE)
         __builtin_prefetch(kept + at);
     ring_copy_header(header, kept, ring->header_size - trim);

@@ -22,6 +22,7 @@ cdef class Ring:
     cpdef bint push(self, Span header, Span payload, Py_ssize_t offset, Py_ssize_t nbytes) except -1
     cpdef bint has_room(self, Py_ssize_t nbytes) noexcept
     cpdef Py_ssize_t peek(self, Span header, int tries=*) except -2
+    cpdef void prefetch(self) noexcept
     cpdef bint pop(self) noexcept
 
 

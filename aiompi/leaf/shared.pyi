@@ -28,6 +28,9 @@ class Ring:
         The result is -1 if there is no record after ``tries`` looks.
         """
 
+    def prefetch(self) -> None:
+        """Start to bring the next record into this core's cache."""
+
     def pop(self) -> bool:
         """Remove the record that `peek` found. True if the producer has more room now."""
 

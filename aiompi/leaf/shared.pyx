@@ -9,6 +9,7 @@ cdef extern from "shared.h":
     bint ring_push(ring_t* ring, const char* header, const char* payload, uint64_t nbytes)
     int64_t ring_peek(ring_t* ring, char* header)
     bint ring_has_record(ring_t* ring, int tries)
+    void ring_prefetch_stamp(ring_t* ring)
     bint ring_pop(ring_t* ring)
     int64_t word_load(char* word)
     int64_t word_exchange(char* word, int64_t value)
@@ -57,6 +58,9 @@ cdef class Ring:
             raise ValueError("a record reaches outside its ring")
         self.payload_offset = self.ring.payload_offset
         return nbytes
+
+    cpdef void prefetch(self) noexcept:
+        ring_prefetch_stamp(&self.ring)
 
     cpdef bint pop(self) noexcept:
         return ring_pop(&self.ring)

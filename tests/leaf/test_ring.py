@@ -116,6 +116,17 @@ def test_a_tiny_record_whose_header_ends_in_zeros_takes_one_line(nbytes, last, f
 
 
 @pytest.mark.parametrize(
+    ("nbytes", "told", "fit"), [(0, 0, 15), (3, 3, 15), (8, 8, 15), (8, 7, 7), (9, 9, 7)]
+)
+def test_a_scalar_whose_header_repeats_its_length_takes_one_line(nbytes, told, fit):
+    header = b"h" * 24 + told.to_bytes(8, sys.byteorder) + b"i" * 24
+    ends, scalar = Ends(header_size=56), (header, b"p" * nbytes)
+    pushed = sum(ends.push(scalar) for _ in range(16))
+    assert pushed in (fit - 1, fit)
+    assert [ends.pop() for _ in range(pushed + 1)] == [scalar] * pushed + [None]
+
+
+@pytest.mark.parametrize(
     ("header", "offset", "nbytes", "error"),
     [
         (8, 0, LONGEST + 1, ValueError),

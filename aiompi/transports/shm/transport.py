@@ -139,6 +139,8 @@ class ShmTransport(SocketTransport):
         if not (vc.open and pair.outgoing.ring.push(header, payload, offset, nbytes)):
             pair.refused = nbytes
             return False
+        # The fence in `load` waits for our record's cache line. The peer's can travel meanwhile.
+        pair.incoming.ring.prefetch()
         if pair.outgoing.reader_asleep.load():
             pair.wake(pair.outgoing.reader_asleep)
         return True
