@@ -21,15 +21,14 @@ cpdef BlockData block_data(Context context, object name)
 
 cdef class BlockData(ItemData):
     cdef BufferBlocks source, target
-    cdef list arrived
+    cdef list arrived, copies
     cdef Axes axes
     cdef int strided, own_shape, found_layout, found_shape
-    cdef Py_ssize_t kept
+    cdef Py_ssize_t kept, unchanged
     cdef bint from_row, one_input, snapshot, mismatched
 
     cdef int release(self) except -1
     cdef int recycle(self) except -1
-    cpdef bint is_repeatable(self) except -1
     @cython.final
     cdef int ready(self, object senders) except -1
     @cython.final

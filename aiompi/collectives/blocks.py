@@ -29,7 +29,7 @@ def block_data(context: Context, name: str) -> "BlockData":
     if data is None:
         data = BlockData()
     data.arrange(context, name)
-    data.strided = data.own_shape = data.kept = -1
+    data.strided = data.own_shape = data.kept = data.unchanged = -1
     data.found_layout = data.found_shape = 0
     data.one_input = data.mismatched = False
     return data
@@ -46,6 +46,8 @@ class BlockData(ItemData):
     """Whether every item of INPUT is the one block of ``source``."""
     kept: int
     """The block of OUTPUT that is in place already, and is the one input; or -1."""
+    unchanged: int
+    """A block of ``source`` that is copied only onto itself, and so needs no snapshot; or -1."""
     strided: int
     """Whether the blocks so far lie along the axis that is not the slowest, or -1."""
     own_shape: int
@@ -67,13 +69,12 @@ class BlockData(ItemData):
         self.target.clear()
         self.axes: Axes | None = None
         self.arrived: list[Any] | None = None
+        self.copies: list[tuple[Buffer, Buffer]] | None = None
+        """The snapshot of each block, and the block. A persistent call uses them again."""
 
     def recycle(self) -> None:
         self.release()
         FREE_DATA.put(self)
-
-    def is_repeatable(self) -> bool:
-        return not self.snapshot
 
     def ready(self, senders: Sequence[int]) -> None:
         """``source`` and ``target`` have been read. The target's blocks come from ``senders``."""
@@ -143,13 +144,16 @@ class BlockData(ItemData):
         ItemData.begin(self, schedule)
         if not self.snapshot:
             return None
-        self.snapshot, copies = False, []
-        for index in range(self.source.number):
-            block = self.source.block(index)
-            private = private_buffer(block.size, block.element)
-            self.source.set_block(index, private)
-            copies.append((private, block))
-        return _copy_blocks(copies, self.context.slice_size)
+        self.snapshot = False  # a later round must not copy what this one has received
+        if self.copies is None:
+            self.copies = []
+            for index in range(self.source.number):
+                if index != self.unchanged:
+                    block = self.source.block(index)
+                    private = private_buffer(block.size, block.element)
+                    self.source.set_block(index, private)
+                    self.copies.append((private, block))
+        return _copy_blocks(self.copies, self.context.slice_size)
 
     def _blocks(self, region: int) -> BufferBlocks:
         return self.source if region == INPUT and self.kept < 0 else self.target
@@ -287,6 +291,7 @@ class BlockData(ItemData):
     def end(self) -> Slices:
         if self.mismatched:
             raise shape_mismatch(self.name, self.context.rank)
+        self.snapshot = self.copies is not None
         if self.arrived is None:
             return None
         arrived, self.arrived, copies = self.arrived, None, []

@@ -108,18 +108,19 @@ async def test_the_arguments_are_fixed_by_the_init_call(comm):
     counts, places, sent, received = [1, 1, 1], np.arange(3), np.ones(6), np.zeros(6)
     spec = [received, counts, places, pair]
     requests = [
-        await comm.Alltoallv_init(MPI.IN_PLACE, spec),  # planned again at each start
+        await comm.Alltoallv_init(MPI.IN_PLACE, spec),
+        # This one is planned again at each start.
         await comm.Reduce_scatter_init([sent, pair], [total := np.zeros(2), pair], None, op),
         await comm.Allreduce_init(sent, summed := np.zeros(6), op),
     ]
     counts[0], places[:], spec[0] = 9, 0, None
     pair.Free()
     op.Free()
-    for _ in range(2):
-        received[:], total[:], summed[:] = comm.rank, 0, 0
+    for turn in range(3):
+        received[:], total[:], summed[:] = comm.rank + turn, 0, 0
         await MPI.Prequest.Startall(requests)
         await MPI.Request.Waitall(requests)
-        assert (received.tolist(), total[1], summed[5]) == ([0, 0, 1, 1, 2, 2], 3, 3)
+        assert ((received - turn).tolist(), total[1], summed[5]) == ([0, 0, 1, 1, 2, 2], 3, 3)
 
 
 @three

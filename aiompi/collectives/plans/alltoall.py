@@ -166,6 +166,8 @@ class Alltoallv(Exchange):
         read_blocks(call, self, data.source, recvbuf if in_place else sendbuf, context.size, False)
         data.ready(context.own_group)
         data.snapshot |= in_place
+        if in_place and data.axes is None:
+            data.unchanged = call.rank
         data.send_exchanged(True)
         schedule = call.short_schedule(self.collective, -1, 0, True, True)
         run_items(call, self.kind, schedule, data, -1, context.own_group)
