@@ -9,6 +9,7 @@ from aiompi.core.context cimport Context
 from aiompi.core.message cimport IncomingMessage
 from aiompi.core.operation cimport Operation
 from aiompi.core.receive cimport MessageHandler, Receive, ReceiveQueues
+from aiompi.core.status cimport Status
 from aiompi.leaf cimport objects
 
 cdef int RECENT_SCHEDULES, FAILED, FINISHED, NOTICE, ANY_SOURCE, KIND_MASK, NUMBER_SHIFT
@@ -54,7 +55,7 @@ cdef class CallTable(MessageHandler):
     cdef object _answer(self, IncomingMessage to, int flags, bytes cause, int64_t detail,
                         int element, int64_t count)
     @cython.final
-    cdef object post_soon(self)
+    cdef inline int post_soon(self) except -1
     @cython.final
     cdef object _stop_deferring(self)
     @cython.final
@@ -84,6 +85,7 @@ cdef class Call(Operation):
     cdef object _advance(self, bint polls)
     @cython.final
     cdef inline bint _postponed(self) except -1
+    @cython.final
     cdef inline bint _run_rounds(self, bint polls) except -1
     cdef object _after_round(self)
     cdef object _add_function(self)
@@ -105,6 +107,8 @@ cdef class Call(Operation):
     @cython.final
     cdef object begin(self, int kind, Schedule schedule, Data data, int root, int op,
                       int64_t count)
+    cdef object _prepare(self, int kind, Schedule schedule, Data data, int root, int op,
+                         int64_t count)
     @cython.final
     cdef object _release_inputs(self)
     cdef bint take(self, IncomingMessage message) except -1
@@ -128,7 +132,10 @@ cdef class Call(Operation):
     cpdef bint failed(self) except -1
     cpdef object consume(self)
     @cython.final
+    cdef inline int _consume(self) except -1
+    @cython.final
     cdef inline void _keep(self) noexcept
     cpdef object value(self)
+    cpdef object object_result(self, Status status)
     @cython.final
     cdef object collect(self)

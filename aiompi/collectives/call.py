@@ -41,6 +41,7 @@ from aiompi.core.message import IncomingMessage
 from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, POSTPONED, WORKED
 from aiompi.core.receive import MessageHandler, Receive
+from aiompi.core.status import Status
 from aiompi.core.wire import FAILED, FINISHED, NOTICE, PEER_FAILED
 from aiompi.errors import ErrorClass, MessageError, MismatchError, MPIError, ProcFailedError
 from aiompi.leaf import objects
@@ -234,7 +235,8 @@ class CallTable(MessageHandler):
         if not self.posting_due:
             self.posting_due = True
             self.context.engine.call_when_woken(self._post_now)
-        self.context.engine.wake()
+        if not self.context.engine.awake:
+            self.context.engine.wake()
 
     def _post_now(self) -> None:
         self.posting_due = False
@@ -334,9 +336,8 @@ class Call(Operation):
             self.abort(error)
 
     def ready(self) -> bool:
-        executor = self.executor
-        executor.ask_again()
-        if executor.deferred and executor.waiting:
+        self.executor.ask_again()
+        if self.executor.deferred and self.executor.waiting:
             self._advance(True)
         return self.complete_inline()
 
@@ -435,16 +436,15 @@ class Call(Operation):
     ) -> None:
         """Run ``schedule`` over ``data``. The rest is the fingerprint; a ``root`` of -1 is none."""
         if self.checks_only:
-            function = self.identity.function
-            self.prepared = kind, schedule, data, root, op, count, function, self.next_round
+            self._prepare(kind, schedule, data, root, op, count)
             return
         self.identity.set_fingerprint(kind, op, schedule.algorithm, root, count, data.element)
         self.executor.load(schedule, data)
         if self.identity.function is not None:
             self._add_function()
         self.running = self.begun = True
-        table = self.table
-        if table.queues.unexpected.count or self.context.restricted or table.broken is not None:
+        early = self.executor.queues.unexpected.count
+        if early or self.context.restricted or self.table.broken is not None:
             self.advancing = True
             self._inspect_unexpected()
             self.advancing = False
@@ -453,9 +453,15 @@ class Call(Operation):
         self._advance(self.polls)
         if not self.done:
             if not self.executor.defers:
-                table.schedule_overdue_check()
+                self.table.schedule_overdue_check()
             elif self.as_request:
-                table.post_soon()
+                self.table.post_soon()
+
+    def _prepare(
+        self, kind: int, schedule: Schedule, data: Data, root: int, op: int, count: int
+    ) -> None:
+        function = self.identity.function
+        self.prepared = kind, schedule, data, root, op, count, function, self.next_round
 
     def _add_function(self) -> None:
         """Add the code of the user's operation to the fingerprint."""
@@ -695,7 +701,7 @@ class Call(Operation):
         self.table.remove(self)
         if self.inputs_copied is not None:
             self._release_inputs()
-        self.finish(error)
+        Operation.finish(self, error)
 
     # The result
 
@@ -708,8 +714,10 @@ class Call(Operation):
         return self.done and self.error is not None
 
     def consume(self) -> None:
-        if self.consumed:
-            return
+        if not self.consumed:
+            self._consume()
+
+    def _consume(self) -> None:
         self.consumed = True
         data, self.executor.data = self.executor.data, NO_DATA
         if data.has_value or self.make_result is not None:
@@ -736,9 +744,17 @@ class Call(Operation):
     def value(self) -> Any:
         return self.outcome
 
+    def object_result(self, status: Status | None) -> Any:
+        if not self.consumed:
+            self._consume()
+        if status is not None or self.cancelled or self.error is not None:
+            self.check(status)
+        return self.outcome
+
     def collect(self) -> Any:
         """As `result`, for the call's only holder."""
-        Call.consume(self)
+        if not self.consumed:
+            self._consume()
         if self.cancelled or self.error is not None:
             self.check(None)
         if self.outcome is None:

@@ -62,7 +62,8 @@ def coroutine_for(call: Call, plan: Plan) -> CollectiveCoroutine:
     call.table.spare_coroutine = None
     if coroutine is None or objects.references(coroutine) != 1:
         coroutine = CollectiveCoroutine.__new__(CollectiveCoroutine)
-    coroutine._setup(call.name)
+        coroutine._setup(call.name)
+    coroutine._name, coroutine._awaited, coroutine._started = call.name, False, False
     coroutine.call, coroutine.plan = call, plan
     return coroutine
 

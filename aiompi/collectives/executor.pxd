@@ -39,7 +39,7 @@ cdef class Executor(InlineReceiver):
     cdef void reset(self) noexcept
     @cython.final
     cdef int load(self, Schedule schedule, Data data) except -1
-    @cython.locals(step=Step, count=int)
+    @cython.locals(step=Step, steps=list, count=int)
     @cython.final
     cdef bint run(self, Operation call, bint polls) except -1
     @cython.final
@@ -47,7 +47,7 @@ cdef class Executor(InlineReceiver):
     @cython.final
     cdef inline int _take_deferred(self, Operation call, bint polls) except -1
     @cython.final
-    cdef bint may_poll(self) except -1
+    cdef inline bint may_poll(self) except -1
     @cython.final
     cdef void ask_again(self) noexcept
     @cython.locals(child=Operation)

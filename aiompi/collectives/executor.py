@@ -99,8 +99,9 @@ class Executor(InlineReceiver):
         self.waiting = False
         if self.slices is not None:
             return True
-        while self.next_step < len(self.schedule.steps) and not self.stopped:
-            step = self.schedule.steps[self.next_step]
+        steps = self.schedule.steps
+        while self.next_step < len(steps) and not self.stopped:
+            step = steps[self.next_step]
             count += 1
             if step.action == JOIN:
                 if self.deferred:

@@ -36,7 +36,9 @@ cdef class Prequest(Request):
     cdef int64_t _startall
 
     @cython.final
-    cdef PersistentCall _check_startable(self)
+    cdef inline int _check_startable(self) except -1
+    @cython.final
+    cdef object _refuse_start(self)
     @cython.final
     cdef int _start(self) except -1
     @cython.final

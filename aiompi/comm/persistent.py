@@ -116,16 +116,22 @@ class Prequest(Request):
     def __bool__(self) -> bool:
         return self._call is not None
 
-    def _check_startable(self) -> PersistentCall:
+    def _check_startable(self) -> None:
+        if self._call is None or self._active:
+            self._refuse_start()
+
+    def _refuse_start(self) -> None:
+        """Raise, unless the last start was cancelled."""
         call = self._known_call("Start")
-        if self._active and self._operation is not None and not self.cancelled():
+        if self._operation is not None and not self.cancelled():
             raise ArgumentValueError(
                 f"Start: {call.describe()} is still active; wait for it first", ErrorClass.REQUEST
             )
-        return call
 
     def _start(self) -> None:
-        call, previous = self._check_startable(), self._operation
+        self._check_startable()
+        call, previous = self._call, self._operation
+        assert call is not None
         if previous is not None and type(previous) is not Completed:
             self._operation, self._active = None, False
             previous.recycle()

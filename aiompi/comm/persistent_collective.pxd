@@ -32,4 +32,4 @@ cdef class PersistentCollective(PersistentCall):
     cdef Operation start(self)
     @cython.locals(last=Call, succeeded=bint)
     @cython.final
-    cdef int _drop_last(self) except -1
+    cdef inline int _drop_last(self) except -1

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from aiompi.core.progress cimport ProgressEngine, Completable
 from aiompi.core.status cimport Status
-from aiompi.leaf cimport lock, threads
+from aiompi.leaf cimport lock
 
 
 cdef class Operation(Completable):
@@ -46,7 +46,6 @@ cdef class Waiter:
     cdef Operation operation
     cdef bint cancels, suspended, woken
     cdef long long started
-    cdef unsigned long thread
     cdef object context
     cdef public object callback, _loop
     cdef public bint _asyncio_future_blocking

@@ -285,7 +285,7 @@ class ReceiveQueues:
             inbound.writer.send_control(FIN, token, NOT_NEEDED, inbound.writer.point_to_point)
         inbound.credit -= charge
         inbound.budget.free += charge
-        if len(inbound.budget.starved):
+        if objects.dict_size(inbound.budget.starved):
             inbound.budget.give_back(0)
         if 2 * inbound.credit <= inbound.budget.window:
             inbound.grant_credit()

@@ -635,7 +635,8 @@ def take_result(request: Request) -> Any:
 
 def wait_one(call: RequestCall, given: Any, status: Any) -> Any:
     """The first step of `Request.Wait`."""
-    check_status(status)
+    if status is not None:
+        check_status(status)
     request: Request = given
     operation = request._operation
     if operation is None or not (

@@ -27,7 +27,7 @@ cdef class SendQueue:
     cdef bint send_now(self, int64_t context, int64_t tag, int source, int flags, Buffer payload,
                        int64_t detail, int64_t count) except -1
     @cython.locals(fits=bint)
-    cdef bint can_send_now(self, Py_ssize_t size, int flags) noexcept
+    cdef inline bint can_send_now(self, Py_ssize_t size, int flags) noexcept
     cdef bint send_eager(self, int64_t context, int64_t tag, int source, int flags, int layout,
                          int element, int64_t detail, int64_t count, Span payload,
                          Py_ssize_t offset, Py_ssize_t size) except -1
@@ -46,7 +46,7 @@ cdef class SendQueue:
     cdef bint _put_eager(self, Send send) except -1
     @cython.locals(free=bint, paid=bint)
     cdef bint _put_rts(self, Send send) except -1
-    cdef void _account(self, int flags, Py_ssize_t size, bint eager) noexcept
+    cdef inline void _account(self, int flags, Py_ssize_t size, bint eager) noexcept
     cpdef object flush(self)
     cpdef object flush_soon(self)
     @cython.locals(send=Send, more=bint)

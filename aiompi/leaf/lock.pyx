@@ -21,7 +21,11 @@ cdef extern from "Python.h":
     #if PY_VERSION_HEX < 0x030D0000
     #define Py_IsFinalizing _Py_IsFinalizing
     #endif
+    #if __GNUC__ >= 11 && (defined(__x86_64__) || defined(__aarch64__)) && defined(__linux__)
+    #define this_thread() ((size_t)__builtin_thread_pointer())
+    #else
     #define this_thread() ((size_t)pthread_self())
+    #endif
     #define peek(word) __atomic_load_n(word, __ATOMIC_RELAXED)
     #define poke(word, value) __atomic_store_n(word, value, __ATOMIC_RELAXED)
     """

@@ -4,7 +4,6 @@
 pass that test, and slow down every call. A `Method` passes it too, and calls the compiled code.
 """
 
-from cpython.iterator cimport PyIter_Check
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_XDECREF
 
@@ -21,11 +20,14 @@ cdef extern from "Python.h":
         ((PyTypeObject *)type)->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR;
     }
 
+    #define is_iterator(object) (Py_TYPE(object)->tp_iternext != NULL)
+
     static int set_type_attribute(PyObject *type, PyObject *name, PyObject *value) {
         PyType_Modified((PyTypeObject *)type);
         return PyDict_SetItem(((PyTypeObject *)type)->tp_dict, name, value);
     }
     """
+    bint is_iterator(PyObject *value)
     object PyMethod_New(object function, object instance)
     PyObject *PyObject_Vectorcall(PyObject *, PyObject **, size_t, PyObject *) noexcept
     vectorcallfunc PyVectorcall_Function(object callable) noexcept
@@ -70,7 +72,7 @@ cdef PyObject *call_locked(
     cdef PyObject *result = call(method, args, count, names)
     lock.leave()
     # An `InlineCoroutine` is an iterator, and takes the lock itself. Other coroutines are none.
-    if result == NULL or (<Method>method).wrap_coroutine is None or PyIter_Check(<object>result):
+    if result == NULL or (<Method>method).wrap_coroutine is None or is_iterator(result):
         return result
     wrapped = PyObject_CallOneArg(<PyObject *>(<Method>method).wrap_coroutine, result)
     Py_XDECREF(result)

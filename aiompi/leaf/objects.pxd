@@ -35,4 +35,5 @@ cdef extern from *:
         ((PyTypeObject *)(kind))->tp_iternext = aiompi_next)
     """
     Py_ssize_t references "Py_REFCNT"(object value)
+    Py_ssize_t dict_size "PyDict_GET_SIZE"(object mapping)
     void add_send_slot "aiompi_add_send_slot"(object kind, ...)

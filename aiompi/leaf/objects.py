@@ -13,6 +13,11 @@ def references(value: object) -> int:
     return sys.maxsize
 
 
+def dict_size(mapping: dict[Any, Any]) -> int:
+    """``len`` without a call, also for a subclass of `dict`."""
+    return len(mapping)
+
+
 def add_send_slot(
     kind: type,
     step: Callable[[Any], Any],
