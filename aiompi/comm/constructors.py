@@ -293,7 +293,7 @@ def allgather_call(
     build: Callable[[int, list[Any]], T],
 ) -> Pending[T]:
     """A constructor call in which ``build`` gets a contribution from every rank."""
-    constructor = Callbacks(share, build, True)
+    constructor = Callbacks(share, build)
     constructor.setup(context, name, name)
     call: Pending[T] = start(constructor, tag)
     return call

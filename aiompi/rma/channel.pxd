@@ -7,16 +7,19 @@ from aiompi.core.progress cimport Completable, ProgressEngine
 from aiompi.core.receive cimport MessageHandler, PostedReceive, Receive
 from aiompi.core.send cimport Send
 from aiompi.datatypes.buffers cimport Buffer
+from aiompi.leaf.memory cimport Span
 from aiompi.leaf.window cimport Control
 
 cdef int EAGER, NOTICE, RMA, FINISHED_JOB, IDLE, QUICK_LOOKS
 cdef int BATCH, KIND_MASK, REPLY, SERIAL_SHIFT, WANTS_REPLY
 cdef Buffer NOTHING
+cdef Span ZEROS
 
 
 @cython.locals(buffer=Buffer)
 cpdef Buffer new_buffer(Py_ssize_t nbytes)
-@cython.locals(offset=Py_ssize_t)
+@cython.locals(at=Py_ssize_t)
+cpdef object set_to_zero(Span span)
 cpdef Buffer zeroed(Py_ssize_t nbytes)
 cpdef int64_t reply_tag(int64_t tag) noexcept
 

@@ -20,6 +20,7 @@ ERROR_TEXT_LIMIT = 800
 """An error reply must fit in the smallest frame."""
 QUICK_LOOKS = 200
 """Reads of a word before the engine polls: about the time of a peer's call."""
+ZEROS = Span(bytes(2048))
 
 
 def as_payload(span: Span) -> Buffer:
@@ -38,10 +39,18 @@ def new_buffer(nbytes: int) -> Buffer:
     return buffer
 
 
+def set_to_zero(span: Span) -> None:
+    """Clear all bytes of ``span``."""
+    at = 0
+    while at < span.nbytes:
+        span.write(at, ZEROS, 0, min(span.nbytes - at, ZEROS.nbytes))
+        at += ZEROS.nbytes
+
+
 def zeroed(nbytes: int) -> Buffer:
     """Allocate a few words of private memory, and clear them."""
     buffer = new_buffer(nbytes)
-    buffer.write(0, Span(bytes(nbytes)), 0, nbytes)
+    set_to_zero(buffer)
     return buffer
 
 

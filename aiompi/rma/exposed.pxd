@@ -27,7 +27,10 @@ cdef class ExposedMemory:
     @cython.locals(word=int)
     cdef object _add_entry(self, Span span)
     cdef list _remove_entry(self, Span span)
-    cdef list _copying(self, object ranks)
+    @cython.locals(first=int, rank=int, counts=bint)
+    cdef list _copying(self, list among)
+    cpdef object _release(self, Span span, object word, list ranks)
+    cdef object close(self)
     cdef object _withdraw(self, Span span)
     @cython.locals(index=Py_ssize_t, start=int64_t, span=Span)
     cdef Py_ssize_t find(self, int64_t low, int64_t high) except -2

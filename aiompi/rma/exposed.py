@@ -8,7 +8,6 @@ the origin finds no range, or the owner sees the flag and keeps the memory until
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable
 from functools import partial
 
 from aiompi.core.context import Context
@@ -78,11 +77,15 @@ class ExposedMemory:
     def _remove_entry(self, span: Span) -> list[int]:
         """Take a span off the list, and return the ranks that may still be copying it."""
         self.control.store(self.entries[span] + 1, 0)
-        return self._copying(range(self.context.size))
+        return self._copying(None)
 
-    def _copying(self, ranks: Iterable[int]) -> list[int]:
-        first, rank_map = array_start(COPYING, self.context.size), self.context.rank_map
-        return [r for r in ranks if self.control.load(first + r) and not rank_map.peer(r).died]
+    def _copying(self, among: list[int] | None) -> list[int]:
+        first, ranks = array_start(COPYING, self.context.size), []
+        for rank in range(self.context.size):
+            counts = self.control.load(first + rank) and (among is None or rank in among)
+            if counts and not self.context.rank_map.peer(rank).died:
+                ranks.append(rank)
+        return ranks
 
     def _withdraw(self, span: Span) -> None:
         if span in self.entries:
@@ -101,8 +104,9 @@ class ExposedMemory:
 
     def close(self) -> None:
         """End all cross-process copies."""
-        for span in list(self.entries):
-            self._withdraw(span)
+        if self.entries:
+            for span in list(self.entries):
+                self._withdraw(span)
 
     def attach(self, span: Span, call: str) -> None:
         """Add memory, whose displacement is its address."""

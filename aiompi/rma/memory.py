@@ -6,12 +6,13 @@ from aiompi._util import syscalls
 from aiompi.errors import ArgumentValueError, ErrorClass
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import map_file
+from aiompi.rma.channel import set_to_zero
 
 PAGE = 4096
 POOL_FILE_SIZE = 1 << 20
 HOST_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-FileAddress = tuple[int, int, str, int]
-"""Identifies a `SharedFile`: the process id, its descriptor, the name and the length."""
+FileAddress = tuple[int, int, int, int]
+"""Identifies a `SharedFile`: the process id, its descriptor, the id in its name, and its length."""
 
 
 def subspan(span: Span, offset: int, nbytes: int) -> Span:
@@ -32,6 +33,10 @@ def check_fits_host(nbytes: int, what: str) -> None:
         )
 
 
+def _file_name(file_id: int) -> str:
+    return f"aiompi-window-{file_id:016x}"
+
+
 class SharedFile:
     """Zeroed memory in a memfd. Another process can open it without any help from this one."""
 
@@ -39,9 +44,9 @@ class SharedFile:
 
     def __init__(self, nbytes: int) -> None:
         """With 0 bytes, it is not mapped until `resize`."""
-        name = f"aiompi-window-{os.urandom(8).hex()}"
-        self.descriptor = syscalls.memfd_create(name)
-        self.address: FileAddress = os.getpid(), self.descriptor, name, nbytes
+        file_id = int.from_bytes(os.urandom(8)) >> 1
+        self.descriptor = syscalls.memfd_create(_file_name(file_id))
+        self.address: FileAddress = os.getpid(), self.descriptor, file_id, nbytes
         self.span = Span()
         if nbytes:
             self.resize(nbytes)
@@ -62,11 +67,11 @@ class SharedFile:
 
 def map_shared_file(address: FileAddress, resize: bool = False) -> Span:
     """Map another process's `SharedFile`, or raise OSError. ``resize`` sets its length first."""
-    process, number, name, nbytes = address
+    process, number, file_id, nbytes = address
     # Process ids are reused, and differ between containers: open nothing but the named file.
     found = os.open(f"/proc/{process}/fd/{number}", os.O_PATH)
     try:
-        if not os.readlink(f"/proc/self/fd/{found}").startswith(f"/memfd:{name}"):
+        if not os.readlink(f"/proc/self/fd/{found}").startswith(f"/memfd:{_file_name(file_id)}"):
             raise OSError(f"process {process} does not have the window's file")
         descriptor = os.open(f"/proc/self/fd/{found}", os.O_RDWR)
         try:
@@ -99,7 +104,7 @@ class ControlPool:
         """Return a zeroed block, or raise OSError."""
         if free := self.free.get(nbytes):
             block = free.pop()
-            block[2].write(0, Span(bytes(nbytes)), 0, nbytes)
+            set_to_zero(block[2])
             return block
         if not self.files or self.used + nbytes > self.files[-1].span.nbytes:
             self.files.append(SharedFile(max(POOL_FILE_SIZE, nbytes)))

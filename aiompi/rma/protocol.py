@@ -36,6 +36,15 @@ Each rank of a window has *control words*, which the ranks on its host can map:
 `SLOTS`         four arrays with a word for each rank: lock slots, flags of copies in progress, and
                 the counts of POST and of COMPLETE notices
 ==============  ==================================================================================
+
+In a constructor, each rank gives the others a *row* of words:
+
+======================  ==========================================================================
+`CALL`                  the flavor and the hints; see constructors.py
+`SIZE`, `UNIT`          the bytes of its memory, and its ``disp_unit``
+`PROCESS` to `OFFSET`   the `FileAddress` of its control words and their offset in it; or zeros
+`DTYPE`                 the code of its array's dtype, as text that is padded with zeros
+======================  ==========================================================================
 """
 
 from functools import cache
@@ -62,6 +71,11 @@ SLOTS = TICKETS + 1
 COPYING, POSTS, COMPLETES = 1, 2, 3
 NOTICE_UNIT, WAKE_ME = 2, 1
 """A count of notices is in these units. Its low bit asks for a message with the next one."""
+
+CALL, SIZE, UNIT, PROCESS, DESCRIPTOR, FILE_ID, FILE_SIZE, OFFSET, DTYPE = range(0, 72, 8)
+DTYPE_LENGTH = 24
+ROW = DTYPE + DTYPE_LENGTH
+"""The offsets of a row's words, and its length."""
 
 
 @cache

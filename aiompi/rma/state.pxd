@@ -1,5 +1,6 @@
 cimport cython
 
+from aiompi.collectives.call cimport CallTable
 from aiompi.comm.base cimport CommBase
 from aiompi.comm.constructors cimport new_handle
 from aiompi.core.context cimport Context
@@ -11,11 +12,14 @@ from aiompi.leaf.memory cimport Span
 from aiompi.leaf.window cimport fence
 from aiompi.rma.accumulate cimport AccumulateOp
 from aiompi.rma.arguments cimport RmaAccess
+from aiompi.rma.locks cimport TicketLock
 from aiompi.rma.op_queue cimport RmaOp
 from aiompi.rma.origin cimport OriginQueue
 from aiompi.rma.target cimport Notices, TargetHandler
 
 cdef int PROC_NULL, STARTS_PER_POLL, LONG_ACCESS
+cdef Py_ssize_t ROW, SIZE, UNIT
+cdef Span NO_MEMORY
 
 
 @cython.final
@@ -28,8 +32,9 @@ cdef class WindowState:
     cdef readonly bint freed
     cdef readonly list queues
     cdef readonly dict hints, mapped
-    cdef public object name, errhandler, file, pooled, sizes, units, dtypes, addresses
-    cdef public frozenset native_elements
+    cdef public object name, errhandler, file, pooled
+    cdef list native_elements
+    cdef Span rows
     cdef public bint native_atomics
     cdef ProgressEngine engine
     cdef Operation finished
@@ -42,9 +47,12 @@ cdef class WindowState:
     cdef int locks
     cdef bint fenced, unfenced, locked_all
 
+    cpdef Py_ssize_t size_of(self, int rank) except -1
+    cpdef Py_ssize_t unit_of(self, int rank) except -1
     cpdef object open(self, Span memory, Span control)
-    @cython.locals(queue=OriginQueue)
+    @cython.locals(queue=OriginQueue, ticket_lock=TicketLock)
     cpdef object close(self, bint orderly)
+    cpdef object _retire(self)
     cpdef object check_no_rank_died(self, object name)
     @cython.locals(queue=OriginQueue)
     cpdef OriginQueue queue(self, int rank)
@@ -72,5 +80,7 @@ cdef class WindowState:
     cdef object finish(self, object name, list rma_ops, list queues)
 
 
+@cython.locals(table=CallTable)
+cdef object _break_cycles(Context context)
 @cython.locals(queue=OriginQueue)
 cdef int _end_flush(object name, list queues) except -1

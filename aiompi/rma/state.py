@@ -1,7 +1,7 @@
 """`WindowState`: the state behind a `Win` on one rank."""
 
 import weakref
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
@@ -37,7 +37,19 @@ from aiompi.rma.memory import (
 )
 from aiompi.rma.op_queue import RmaOp
 from aiompi.rma.origin import OriginQueue
-from aiompi.rma.protocol import control_size
+from aiompi.rma.protocol import (
+    DESCRIPTOR,
+    DTYPE,
+    DTYPE_LENGTH,
+    FILE_ID,
+    FILE_SIZE,
+    OFFSET,
+    PROCESS,
+    ROW,
+    SIZE,
+    UNIT,
+    control_size,
+)
 from aiompi.rma.target import Notices, TargetHandler
 
 # The values are MPICH's, except for the keyvals.
@@ -57,6 +69,7 @@ BACKLOG_LIMIT = 4 << 20
 """The bytes that a window's incomplete operations may hold, shared among its targets."""
 LONG_ACCESS = 16 << 10
 """After an access of this many bytes, the engine must read its clock."""
+NO_MEMORY = Span()
 
 
 def header_size(ranks: int) -> int:
@@ -84,14 +97,11 @@ class WindowState:
         self.handler.rma_ops = self._rma_ops
         self.handler.on_unused_by_all = self._retire
         self.notices = Notices(self.handler)
-        self.memory = Span()
+        self.memory = NO_MEMORY
         self.file: SharedFile | None = None
         self.pooled: tuple[ControlPool, ControlBlock] | None = None
-        self.sizes: Sequence[int] = ()
-        self.units: Sequence[int] = ()
-        self.dtypes: Sequence[str | None] = ()
-        self.addresses: Sequence[tuple[FileAddress, int] | None] = ()
-        """By rank: the file that holds its control words, and their offset in it."""
+        self.rows = NO_MEMORY
+        """What each rank gave in the constructor; see protocol.py."""
         self.mapped: dict[int, tuple[Span | None, Span] | None] = {}
         """By rank: its memory if that can be mapped, and its control words; or None."""
         self.targets: list[OriginQueue | None] = [None] * context.size
@@ -103,7 +113,7 @@ class WindowState:
         self.access = RmaAccess()
         """A clear one, for the next call."""
         self.last_request: Request | None = None
-        self.native_elements: frozenset[str] = frozenset()
+        self.native_elements: list[str] | None = None
         self.native_atomics = False
         self.starts = self.syncs = self.locks = 0
         self.freed = self.fenced = self.locked_all = False
@@ -111,6 +121,26 @@ class WindowState:
         """Whether an operation has been started since the last fence, in its epoch."""
         self.started: list[int] | None = None
         self.posted: list[int] | None = None
+
+    def size_of(self, rank: int) -> int:
+        """The bytes of a rank's memory."""
+        return self.rows.word(rank * ROW + SIZE)
+
+    def unit_of(self, rank: int) -> int:
+        """A rank's ``disp_unit``."""
+        return self.rows.word(rank * ROW + UNIT)
+
+    def file_of(self, rank: int) -> FileAddress | None:
+        """The file that holds a rank's control words, if they are shared."""
+        rows, at = self.rows, rank * ROW
+        if not (process := rows.word(at + PROCESS)):
+            return None
+        return (
+            process,
+            rows.word(at + DESCRIPTOR),
+            rows.word(at + FILE_ID),
+            rows.word(at + FILE_SIZE),
+        )
 
     def open(self, memory: Span | None, control: Span) -> None:
         """Begin to serve ``memory``. None means a dynamic window."""
@@ -143,7 +173,7 @@ class WindowState:
             self.handler.close(orderly)
         if self.file is not None:
             self.file.close()
-        self.memory, self.file, self.mapped, self.targets = Span(), None, {}, []
+        self.memory, self.file, self.mapped, self.targets = NO_MEMORY, None, {}, []
         if orderly:
             self.queues = []
             self._retire()
@@ -174,7 +204,9 @@ class WindowState:
             return
         owner: Any = self.context.owner
         owner.contexts.free(self.context)
-        self.handler.rma_ops = self.handler.on_unused_by_all = list  # leave no cycle to collect
+        self.handler.rma_ops = self.handler.on_unused_by_all = list
+        if self.context.id not in owner.contexts:
+            _break_cycles(self.context)
         if self.pooled is not None and self.handler.exposed is None:
             self.pooled[0].give_back(self.pooled[1])
             self.pooled = None
@@ -199,7 +231,7 @@ class WindowState:
         """Map what can be mapped of a rank's memory and control words."""
         if rank not in self.mapped:
             self.mapped[rank] = None
-            context, address = self.context, self.addresses[rank]
+            context, address = self.context, self.file_of(rank)
             hosts, peer = context.rank_map.hosts(), context.rank_map.peer(rank)
             if (
                 address is not None
@@ -209,13 +241,14 @@ class WindowState:
                 and peer.transport.name in SHARED_MEMORY_TRANSPORTS
             ):
                 try:
-                    whole = map_shared_file(address[0])
+                    whole = map_shared_file(address)
                 except OSError:
                     return None  # such as from another container; requests still work
                 memory = None
                 if self.flavor == WIN_FLAVOR_ALLOCATE:
-                    memory = subspan(whole, header_size(context.size), self.sizes[rank])
-                self.mapped[rank] = memory, subspan(whole, address[1], control_size(context.size))
+                    memory = subspan(whole, header_size(context.size), self.size_of(rank))
+                offset = self.rows.word(rank * ROW + OFFSET)
+                self.mapped[rank] = memory, subspan(whole, offset, control_size(context.size))
         return self.mapped[rank]
 
     def queue(self, rank: int) -> OriginQueue:
@@ -224,18 +257,21 @@ class WindowState:
         return self._new_queue(rank) if queue is None else queue
 
     def _new_queue(self, rank: int) -> OriginQueue:
-        context, dtype = self.context, self.dtypes[rank]
-        size = -1 if self.flavor == WIN_FLAVOR_DYNAMIC else self.sizes[rank]
-        queue = self.targets[rank] = OriginQueue(self.handler, rank, size, self.units[rank])
+        context, dtype = (
+            self.context,
+            self.rows.read(rank * ROW + DTYPE, DTYPE_LENGTH).rstrip(b"\0"),
+        )
+        size = -1 if self.flavor == WIN_FLAVOR_DYNAMIC else self.size_of(rank)
+        queue = self.targets[rank] = OriginQueue(self.handler, rank, size, self.unit_of(rank))
         queue.native_atomics = self.native_atomics
-        queue.dtype = dtype and np.dtype(dtype)
+        queue.dtype = np.dtype(dtype.decode()) if dtype else None
         self.queues.append(queue)
         mapped = self.map(rank) if ATOMIC or rank == context.rank else None
         if mapped and self.handler.is_present(rank):
             Rank.of(context).connections.route(queue.peer)
-            address = self.addresses[rank]
+            address = self.file_of(rank)
             copies = address is not None and context.peer_table.settings.single_copy
-            queue.connect(mapped[1], mapped[0], address[0][0] if address and copies else 0)
+            queue.connect(mapped[1], mapped[0], address[0] if address and copies else 0)
         return queue
 
     def queue_of(self, name: str, role: str, rank: Any) -> OriginQueue | None:
@@ -335,6 +371,7 @@ class WindowState:
         return self.finished if not polled and self.must_yield() else None
 
     def _check_native_atomics(self, access: RmaAccess, queue: OriginQueue) -> None:
+        assert self.native_elements is not None
         dtype = access.datatype._dtype
         if queue.rank == self.context.rank:
             reason = "the target is the caller itself"
@@ -346,7 +383,7 @@ class WindowState:
             return
         raise ArgumentValueError(
             f"the hint native_atomics promised updates of contiguous, aligned "
-            f"{', '.join(sorted(self.native_elements))} on other ranks, but {reason}",
+            f"{', '.join(self.native_elements)} on other ranks, but {reason}",
             ErrorClass.RMA_CONFLICT,
         )
 
@@ -374,6 +411,16 @@ class WindowState:
             return _finish_later(name, waiting, list(queues))
         _end_flush(name, queues)
         return None
+
+
+def _break_cycles(context: Context) -> None:
+    """Let a forgotten context be deleted at once. The garbage collector is much slower."""
+    table: Any = context.collectives
+    context.queues.handler = context.collectives = None
+    if table is not None:
+        table.spare_call = table.older_call = table.spare_coroutine = None
+        if table.queues.handler is table:
+            table.queues.handler = None
 
 
 async def _finish_later(name: str, waiting: Operation, queues: list[OriginQueue]) -> None:

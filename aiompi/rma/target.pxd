@@ -17,7 +17,7 @@ from aiompi.rma.locks cimport TicketLock
 from aiompi.rma.op_queue cimport OpQueue
 
 cdef int EAGER, ACCUMULATE, BATCH, COMPLETE, FLUSH, GET, GET_ACCUMULATE, GET_KEY, LAYOUT, LOCK
-cdef int POST, PUT, UNLOCK, CODE_MASK, CODE_SHIFT, HAS_LAYOUT, KIND_MASK, WANTS_REPLY
+cdef int OPEN, OPEN_ADDRESS, POST, PUT, UNLOCK, CODE_MASK, CODE_SHIFT, HAS_LAYOUT, KIND_MASK, WANTS_REPLY
 cdef int64_t BATCH_LIMIT, LARGEST, LONGEST, NOTICE_UNIT, RECORD_SIZE, UPDATE_LIMIT, WAKE_ME
 cdef Buffer NOTHING
 
@@ -58,6 +58,8 @@ cdef class TargetHandler(RmaChannel):
     cdef public int native_transfers
     cdef public object rma_ops, on_unused_by_all
 
+    cdef object open(self, Span memory, Span control, bint listed)
+    cdef object close(self, bint orderly)
     cdef int notice_word(self, int rank, int kind) noexcept
     cpdef bint has_notice(self, int rank, int kind) except -1
     @cython.locals(at=Py_ssize_t)

@@ -42,6 +42,7 @@ from aiompi.rma.protocol import (
     CODE_MASK,
     CODE_SHIFT,
     COMPLETE,
+    COMPLETES,
     FLUSH,
     GET,
     GET_ACCUMULATE,
@@ -52,13 +53,18 @@ from aiompi.rma.protocol import (
     LAYOUT,
     LOCK,
     NOTICE_UNIT,
+    OPEN,
+    OPEN_ADDRESS,
     POST,
+    POSTS,
     PUT,
     RECORD_SIZE,
     UNLOCK,
     UPDATE_LIMIT,
     WAKE_ME,
     WANTS_REPLY,
+    array_start,
+    control_size,
 )
 from aiompi.transports.remote import Region
 
@@ -133,6 +139,12 @@ class TargetQueue(OpQueue):
         """How much of the present batch has been served."""
 
 
+@lru_cache(16)
+def _closed_control(ranks: int) -> Control:
+    """The control words of every freed window. No notice is counted in them, and no lock kept."""
+    return Control(zeroed(control_size(ranks)))
+
+
 class TargetHandler(RmaChannel):
     """Serves one window. Once it is freed here, ``exposed`` is None and every request fails."""
 
@@ -144,8 +156,8 @@ class TargetHandler(RmaChannel):
         self.queues: dict[int, TargetQueue] = {}
         self.ticket_locks: dict[int, TicketLock] = {}
         """By owner: this rank's lock, and those of the targets on the direct path."""
-        self.posts = protocol.array_start(protocol.POSTS, context.size)
-        self.completes = protocol.array_start(protocol.COMPLETES, context.size)
+        self.posts = array_start(POSTS, context.size)
+        self.completes = array_start(COMPLETES, context.size)
         self.used = zeroed(16 * (self.completes - self.posts))
         """How many notices of each count have been used. So only its sender writes a count."""
         self.regions: dict[str, tuple[Region | None, Callable[[], bool]]] = {}
@@ -169,8 +181,8 @@ class TargetHandler(RmaChannel):
         self.control = Control(control)
         self.exposed = ExposedMemory(context, self.control, memory, listed)
         self.ticket_locks[context.rank] = TicketLock(self, context.rank, self.control)
-        self.control.publish(protocol.OPEN_ADDRESS, address_of(control) + 8 * protocol.OPEN)
-        self.control.publish(protocol.OPEN, context.id)
+        self.control.publish(OPEN_ADDRESS, address_of(control) + 8 * OPEN)
+        self.control.publish(OPEN, context.id)
 
     def notice_word(self, rank: int, kind: int) -> int:
         """The control word that counts the POST or COMPLETE notices from ``rank``."""
@@ -267,21 +279,22 @@ class TargetHandler(RmaChannel):
         """Stop serving. Unless that is ``orderly``, others may still be using the window."""
         if self.exposed is None:
             return
-        self.control.store(protocol.OPEN, 0)
+        self.control.store(OPEN, 0)
         self.exposed.close()
         if not orderly:
             for rank in sorted(self.watchers):
                 self._send_freed(rank)
-            if any(region for region, _ in self.regions.values()):
+            if any([region for region, _ in self.regions.values()]):  # noqa: C419 (no closure)
                 self.retained = self.exposed  # a provider finishes a write that it has begun
         self.exposed = None
         self.queues.clear()
-        for ticket_lock in [] if orderly else self.ticket_locks.values():
-            ticket_lock.fail_waiters(self.freed_by(self.context.rank))
+        if not orderly:
+            for ticket_lock in self.ticket_locks.values():
+                ticket_lock.fail_waiters(self.freed_by(self.context.rank))
         self.ticket_locks.clear()
-        # This releases the old mapping.
-        self.control = Control(zeroed(protocol.control_size(self.context.size)))
-        self.drop_regions()
+        self.control = _closed_control(self.context.size)  # this releases the old mapping
+        if self.regions:
+            self.drop_regions()
 
     def drop_regions(self) -> None:
         """Deregister the window's memory from the transports."""

@@ -6,11 +6,10 @@ import warnings
 from collections.abc import Coroutine, Generator
 from functools import partial
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from aiompi._util.attributes import AttributeMethods, Attributes, KeyvalTable, delete_all
-from aiompi._util.call_site import caller_site, format_site
-from aiompi._util.coroutine import CallCoroutine
+from aiompi._util.call_site import Site, format_site
 from aiompi._util.handles import HandleMethods
 from aiompi.comm.communicator import COMM_SELF, Intracomm
 from aiompi.comm.constructors import Tag
@@ -22,7 +21,7 @@ from aiompi.core.rank import Rank
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf.memory import Span
 from aiompi.leaf.window import address_of
-from aiompi.rma.constructors import WinCreation, free_alone, free_call, span_of
+from aiompi.rma.constructors import CreationCoroutine, create, free_alone, free_call, span_of
 from aiompi.rma.epochs import WinEpochs, check_freeable
 from aiompi.rma.exposed import ExposedMemory
 from aiompi.rma.state import (
@@ -41,12 +40,12 @@ log = logging.getLogger("aiompi")
 Handle = TypeVar("Handle", bound="Win")
 
 
-class WinCoroutine(CallCoroutine, Coroutine[Any, Any, Handle]):
+class WinCoroutine(CreationCoroutine, Coroutine[Any, Any, Handle]):
     """A constructor's coroutine. ``async with`` awaits it, and frees the window afterwards."""
 
-    def __await__(self) -> Generator[Any, Any, Handle]:
-        steps: Generator[Any, Any, Handle] = super().__await__()
-        return steps
+    if TYPE_CHECKING:
+
+        def __await__(self) -> Generator[Any, Any, Handle]: ...
 
     async def __aenter__(self) -> Handle:
         self.win: Handle = await self
@@ -62,9 +61,9 @@ class HandleState:
     That happens in this rank's next constructor, since a finaliser may run in any thread.
     """
 
-    def __init__(self, window: WindowState) -> None:
+    def __init__(self, window: WindowState, site: Site) -> None:
         self.window = window
-        self.site = caller_site()
+        self.site = site
         self.attributes: Attributes = {}
         """Kept here, since a value may refer to a handle, and the rank keeps the window alive."""
 
@@ -202,13 +201,8 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
             f"<aiompi.Win of {window.memory.nbytes} bytes, rank {context.rank} of {context.size}>"
         )
 
-    def _bind(self, window: WindowState) -> None:
-        self._window, self._state = window, HandleState(window)
-
-    @classmethod
-    def _open(cls, creation: WinCreation) -> WinCoroutine[Self]:
-        body = partial(creation.run, cls)
-        return WinCoroutine(creation.name, body, [phase.close for phase in creation.phases], None)
+    def _bind(self, window: WindowState, site: Site) -> None:
+        self._window, self._state = window, HandleState(window, site)
 
     @classmethod
     def Create(
@@ -243,7 +237,7 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
         If cancelled, each other rank gets an `MPIError`, or a window in which access to this rank
         fails.
         """
-        return cls._open(WinCreation("Create", memory, disp_unit, info, comm, tag))
+        return create(WinCoroutine, cls, "Create", memory, disp_unit, info, comm, tag)
 
     @classmethod
     def Allocate(
@@ -277,7 +271,7 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
         If cancelled, each other rank gets an `MPIError`, or a window in which access to this rank
         fails.
         """
-        return cls._open(WinCreation("Allocate", size, disp_unit, info, comm, tag))
+        return create(WinCoroutine, cls, "Allocate", size, disp_unit, info, comm, tag)
 
     @classmethod
     def Allocate_shared(
@@ -312,7 +306,7 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
         If cancelled, each other rank gets an `MPIError`, or a window in which access to this rank
         fails.
         """
-        return cls._open(WinCreation("Allocate_shared", size, disp_unit, info, comm, tag))
+        return create(WinCoroutine, cls, "Allocate_shared", size, disp_unit, info, comm, tag)
 
     @classmethod
     def Create_dynamic(
@@ -337,7 +331,7 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
         If cancelled, each other rank gets an `MPIError`, or a window in which access to this rank
         fails.
         """
-        return cls._open(WinCreation("Create_dynamic", None, 1, info, comm, tag))
+        return create(WinCoroutine, cls, "Create_dynamic", None, 1, info, comm, tag)
 
     def Free(self) -> Coroutine[Any, Any, None]:
         """Complete all operations and free the window. It is collective.
@@ -354,8 +348,8 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
         """
         window = self._live("Free")
         check_freeable(window)
-        if attributes := self._attributes("Free"):
-            delete_all(self, attributes)
+        if self._state is not None and self._state.attributes:
+            delete_all(self, self._state.attributes)
         return free_call(self, window)
 
     async def free(self) -> None:
@@ -436,10 +430,10 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
                 f"{window.call('Shared_query')}: the window is dynamic", ErrorClass.RMA_FLAVOR
             )
         if number == PROC_NULL:
-            number = next((rank for rank, size in enumerate(window.sizes) if size), 0)
+            number = next(filter(window.size_of, range(window.context.size)), 0)
         mapped = window.map(number)
         span = Span(bytearray()) if mapped is None or mapped[0] is None else mapped[0]
-        return span.view(0, span.nbytes), window.units[number]
+        return span.view(0, span.nbytes), window.unit_of(number)
 
     def tomemory(self) -> memoryview:
         """Return this rank's memory as a view for ``np.frombuffer``. It outlives `Free`."""
@@ -486,7 +480,7 @@ class Win(WinEpochs, HandleMethods, AttributeMethods, InfoMethods, ErrhandlerMet
         return {
             WIN_BASE: address_of(window.memory),
             WIN_SIZE: window.memory.nbytes,
-            WIN_DISP_UNIT: window.units[window.context.rank],
+            WIN_DISP_UNIT: window.unit_of(window.context.rank),
             WIN_CREATE_FLAVOR: window.flavor,
             WIN_MODEL: WIN_UNIFIED,
         }[keyval]

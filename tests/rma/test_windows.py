@@ -95,6 +95,35 @@ async def test_freed_windows_leave_no_descriptor_mapping_or_context(comm):
     assert after == before
 
 
+async def test_a_freed_window_is_deleted_without_the_garbage_collector():
+    async def main(comm):
+        def count():
+            return sum(type(each) is kind for each in gc.get_objects())
+
+        kind, memory = type(comm._live()), np.zeros(4)
+        await (await MPI.Win.Create(memory, comm=comm)).Free()
+        before = count()
+        for _ in range(5):
+            await (await MPI.Win.Create(memory, comm=comm)).Free()
+        return count() - before
+
+    gc.disable()
+    try:
+        assert await simulate(main, ranks=1) == [0]
+    finally:
+        gc.enable()
+
+
+async def test_ranks_that_give_different_native_atomics_all_fail():
+    async def main(comm):
+        info = MPI.Info.Create({"native_atomics": "int8,float64" if comm.rank == 2 else "int8"})
+        words = r"native_atomics \['int8'\], but rank 2 gave native_atomics \['float64', 'int8'\]"
+        with pytest.raises(MPI.MismatchError, match=words):
+            await MPI.Win.Allocate(8, info=info, comm=comm)
+
+    await simulate(main, ranks=3, hosts=1)
+
+
 @on_one_host
 async def test_a_loop_on_sync_or_on_a_flush_lets_requests_be_served(comm, made):
     async with made(comm, "Create", 2) as w:

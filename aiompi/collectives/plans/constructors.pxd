@@ -50,8 +50,10 @@ cdef class Constructor:
     cdef object begin(self, Call call, Schedule schedule, Data data)
     @cython.locals(data=DigestData)
     cdef object compare(self, Call call, int64_t digest)
-    @cython.locals(data=BufferData, ours=Buffer)
+    @cython.locals(ours=Buffer)
     cdef object allgather_integers(self, Call call, int64_t first, int64_t second, int64_t third)
+    @cython.locals(data=BufferData)
+    cdef object allgather_row(self, Call call, Buffer ours)
     cdef int64_t integer(self, Py_ssize_t rank, int index) except? -1
     cdef object set_integer(self, Py_ssize_t rank, int index, int64_t value)
     cdef object allgather(self, Call call, object value)
@@ -64,11 +66,6 @@ cpdef object run_constructor(Call call, Constructor constructor)
 
 cdef class Callbacks(Constructor):
     cdef object on_share, on_build
-    cdef bint gathers
 
     cdef object share(self, Call call)
     cdef object build(self, object objects)
-
-
-@cython.locals(constructor=Callbacks)
-cpdef object construct(Call call, object kind, object share, object build, bint gathers=*)

@@ -156,12 +156,16 @@ class Constructor:
         ours.set_word(0, first)
         ours.set_word(WORD, second)
         ours.set_word(2 * WORD, third)
-        self.integers = private_buffer(ROW * call.context.size, UNTYPED)
+        self.allgather_row(call, ours)
+
+    def allgather_row(self, call: Call, ours: Buffer) -> None:
+        """Gather every rank's bytes into ``integers``. All give the same number of them."""
+        self.integers = private_buffer(ours.size * call.context.size, UNTYPED)
         data = buffer_data()
         data.setup(ours, self.integers, call.context.slice_size)
-        data.unit = ROW
+        data.unit = ours.size
         call.next_round = _after_exchange
-        self.begin(call, call.short_schedule(ALLGATHER, -1, ROW, True, False), data)
+        self.begin(call, call.short_schedule(ALLGATHER, -1, ours.size, True, False), data)
 
     def integer(self, rank: int, index: int) -> int:
         """One of the integers that ``rank`` gave."""
@@ -208,32 +212,13 @@ def run_constructor(call: Call, constructor: Constructor) -> None:
 
 
 class Callbacks(Constructor):
-    """``share(seed)`` gives a contribution, and ``build(seed, contributions)`` the result.
+    """``share(seed)`` gives a contribution, and ``build(seed, contributions)`` the result."""
 
-    Unless it ``gathers``, the ranks only wait for each other, and there are no contributions.
-    """
-
-    def __init__(self, share: Share, build: Build, gathers: bool) -> None:
-        self.on_share, self.on_build, self.gathers = share, build, gathers
+    def __init__(self, share: Share, build: Build) -> None:
+        self.on_share, self.on_build = share, build
 
     def share(self, call: Call) -> None:
-        contribution = self.on_share(self.seed)
-        if self.gathers:
-            self.allgather(call, contribution)
-        else:
-            Constructor.share(self, call)
+        self.allgather(call, self.on_share(self.seed))
 
     def build(self, objects: Any) -> Any:
         return self.on_build(self.seed, objects or [])
-
-
-def construct(call: Call, kind: str, share: Share, build: Build, gathers: bool = True) -> None:
-    """The plan of `Callbacks`, for a call that makes no communicator."""
-    constructor = Callbacks(share, build, gathers)
-    constructor.setup(call.context, call.name, kind)
-    run_constructor(call, constructor)
-
-
-def construct_alone(call: Call, kind: str, share: Share, build: Build) -> None:
-    """`construct` without contributions."""
-    construct(call, kind, share, build, False)
