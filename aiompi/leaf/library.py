@@ -18,8 +18,8 @@ _BY_PACKAGE = {
     "aiompi.comm": "base block_collectives collectives constructors persistent point_to_point"
     " probes queries scans sendrecv",
     "aiompi.comm.topology": "neighbor_collectives",
-    "aiompi.core": "blocked_threads context context_table credits dispatch futures matching"
-    " message operation peer progress receive rendezvous requests send send_queue status wire",
+    "aiompi.core": "context context_table credits dispatch futures matching message operation"
+    " peer progress receive rendezvous requests send send_queue status wire",
     "aiompi.datatypes": "buffers dataloop decoder",
     "aiompi.leaf": "_cython_support blocking encoding lock loops memory methods plain_pickle shared"
     " stream",
@@ -34,9 +34,10 @@ ON_FIRST_USE = {
     *(f"aiompi.collectives.plans.{name}" for name in ("alltoall", "basic", "block_arguments")),
     *(f"aiompi.collectives.plans.{name}" for name in ("gather", "reduce_scatter")),
     *(f"aiompi.collectives.{name}" for name in ("axes", "blocks", "equal_blocks")),
+    "aiompi.core.blocked_threads",
     "aiompi.datatypes.block_specs",
 }
-"""The collectives' plans. From the library, a rank that can open no more files can import them."""
+"""From the library, even a rank that can open no more files can import these."""
 MODULES = AT_START | ON_FIRST_USE
 PATH = os.path.join(os.path.dirname(__file__), "_library" + machinery.EXTENSION_SUFFIXES[0])
 PACKAGE = os.path.dirname(os.path.dirname(__file__))

@@ -18,7 +18,9 @@ async def test_a_large_message_arrives_whole(comm, posted_first, step):
             await comm.recv(source=1)
             before = MPI.stats()["tcp.p2p.data_buffers"]
             request = await comm.Isend(data, 1, 1)
-            assert MPI.stats()["tcp.p2p.data_buffers"] == before + 1
+            frames = MPI.stats()["tcp.p2p.data_buffers"] - before
+            # A posted receive may have asked for the rest while the call let the loop run.
+            assert frames >= 1 if posted_first else frames == 1
             await comm.send(None, 1, 2)
             await request.Wait()
             continue
