@@ -338,12 +338,19 @@ class RendezvousMessage(IncomingMessage):
             self.copy = writer.transport.accept_copy(vc, self.handle, self.size)
         if self.copy is None:
             self._reply(CTS, not self.dropped_early)
-        elif self._is_shared() and self.copy.is_slow():
+        elif self._is_shared() and self._prefers_frames(self.copy):
             self.copy.aim(target)
             writer.engine.add_job(self._time_polls)
         else:
             self._aim(target)
             writer.engine.add_job(self._copy_slice)
+
+    def _prefers_frames(self, copy: DirectCopy) -> bool:
+        slow, on_arrival = copy.is_slow(), copy.start_timer()
+        receive: Any = self.receiver
+        if on_arrival is not None and receive is not None:
+            receive.watch(on_arrival)
+        return slow
 
     def _aim(self, target: Span) -> None:
         assert self.copy is not None

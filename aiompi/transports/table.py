@@ -187,6 +187,10 @@ class DirectCopy:
         """Asked once, at the receiving end: whether frames would probably be faster."""
         return False
 
+    def start_timer(self) -> Callable[[], None] | None:
+        """After `is_slow`: what to call once the payload has arrived in either way, if anything."""
+        return None
+
     def decline(self) -> None:
         """At the sending end, after `is_slow`: make the transfer fail, unless it has begun."""
 

@@ -6,8 +6,7 @@ from aiompi.leaf.memory cimport Span
 from aiompi.leaf.shared cimport Word, address, copy_across
 from aiompi.transports.table cimport DirectCopy
 
-cdef int SLOT_COUNT, SMALLEST_SLICE, SLOW_COPIES, RETRY_AFTER, LONGEST_TIMED
-cdef double SLOW_TIME_PER_BYTE
+cdef int SLOT_COUNT, SMALLEST_SLICE, TRIAL, LONGEST_TIMED
 
 
 @cython.final
@@ -23,15 +22,25 @@ cdef class CopySlot:
 
 
 @cython.final
+cdef class CopyChoice:
+    cdef bint frames
+    cdef int interval, position
+    cdef list best
+
+    cpdef bint prefers_frames(self) except -1
+    cpdef object start_timer(self, Py_ssize_t nbytes)
+
+
+@cython.final
 cdef class CopySlots:
     cdef Span outgoing, incoming
     cdef object pid
     cdef Py_ssize_t slice_size, offered
-    cdef int made, slow_copies
+    cdef int made
     cdef bint enabled
     cdef public list can_copy
     cdef list free
-    cdef dict theirs
+    cdef dict theirs, choices
 
     @cython.locals(slot=CopySlot)
     cpdef DirectCopy offer(self, Span source)
@@ -45,6 +54,7 @@ cdef class SlotCopy(DirectCopy):
     cdef CopySlot slot
     cdef CopyEnd ours, other
     cdef Span span
+    cdef CopyChoice choice
     cdef Py_ssize_t nbytes, slice_size
     cdef int64_t turn_at_change
     cdef bint sender, exchange
@@ -55,7 +65,7 @@ cdef class SlotCopy(DirectCopy):
     cpdef object pause(self)
     cdef object _publish(self, Span span)
     cpdef bint in_flight(self) except -1
-    @cython.locals(offset=int64_t, nbytes=int64_t, there=int64_t, timed=bint, due=double)
+    @cython.locals(offset=int64_t, nbytes=int64_t, there=int64_t)
     cpdef bint step(self) except -1
     cpdef Py_ssize_t copied(self) except -2
     cpdef object release(self)

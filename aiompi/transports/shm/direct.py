@@ -7,8 +7,12 @@ in use. Neither finishing nor cancelling needs the other's event loop.
 
 The kernel's copy can be slower than the ring's two. That happens if the sender has just written the
 data on a core that shares no cache with the receiver's, and at some alignments of the two buffers.
-A process can't look up either, so the receiver times its copies.
+A process can't look up either, so the receiver times both ways now and then.
 """
+
+from collections.abc import Callable
+from functools import partial
+from math import inf
 
 from aiompi.config import Settings
 from aiompi.leaf import system_clock
@@ -22,12 +26,12 @@ SLOTS_SIZE = SLOT_SIZE * SLOT_COUNT
 SMALLEST_SLICE = 32 * 1024
 FAILED = -(1 << 62)
 """Added to ``done`` by an end whose copy failed, so that the count can never be reached."""
-SLOW_TIME, SLOW_TIME_PER_BYTE = 3e-6, 150e-12
-"""If a slice takes longer than this, the ring is faster."""
-SLOW_COPIES = 8
-"""So many in a row make a pair prefer the ring. The first few may only have found cold caches."""
-RETRY_AFTER = 256
-"""After this many more messages, the pair tries direct copies again."""
+TRIAL = 4
+"""The messages that are timed in each way. The best counts, since others may have had to wait."""
+SHORTEST_INTERVAL, LONGEST_INTERVAL = 32, 512
+"""The messages between two trials. Each trial that confirms the choice makes it longer."""
+FRAMES_MARGIN = 0.85
+"""Frames need both ranks' time, so they must take less than this share of a direct copy's."""
 LONGEST_TIMED = 4 << 20
 """A longer message does not stay in a core's cache, and the ring gains nothing."""
 
@@ -49,6 +53,37 @@ class CopySlot:
         self.sender, self.receiver = CopyEnd(memory, start + 16), CopyEnd(memory, start + 32)
 
 
+class CopyChoice:
+    """Chooses between direct copies and frames, for a pair's incoming messages of similar size."""
+
+    def __init__(self) -> None:
+        self.frames = False
+        self.interval = SHORTEST_INTERVAL
+        self.position = 0
+        self.best = [inf, inf]
+        """Seconds for each byte, by direct copy and by frames."""
+
+    def prefers_frames(self) -> bool:
+        """The choice for the next message. A trial takes the other way."""
+        if self.position == self.interval + TRIAL:
+            frames = self.best[True] < FRAMES_MARGIN * self.best[False]
+            longer = min(4 * self.interval, LONGEST_INTERVAL)
+            self.interval = longer if frames == self.frames else SHORTEST_INTERVAL
+            self.frames, self.position, self.best = frames, 0, [inf, inf]
+        self.position += 1
+        return self.frames != (self.position > self.interval)
+
+    def start_timer(self, nbytes: int) -> Callable[[], None] | None:
+        """If that message is to be timed, return what to call once it has arrived."""
+        if self.position <= self.interval - TRIAL:
+            return None
+        frames = self.frames != (self.position > self.interval)
+        return partial(self._record, frames, nbytes, system_clock.monotonic())
+
+    def _record(self, frames: bool, nbytes: int, start: float) -> None:
+        self.best[frames] = min(self.best[frames], (system_clock.monotonic() - start) / nbytes)
+
+
 class CopySlots:
     """The slots of one pair. A sender owns those of its own direction."""
 
@@ -64,8 +99,8 @@ class CopySlots:
         self.theirs: dict[int, CopySlot] = {}
         self.offered = 0
         """The bytes of the outgoing transfers that have not ended."""
-        self.slow_copies = 0
-        """The incoming messages since the last one whose direct copy was fast."""
+        self.choices: dict[int, CopyChoice] = {}
+        """By the number of bits in a message's length."""
 
     def offer(self, source: Span) -> DirectCopy | None:
         """Start a transfer, if a slot is free."""
@@ -109,6 +144,7 @@ class SlotCopy(DirectCopy):
         self.ours = slot.sender if sender else slot.receiver
         self.other = slot.receiver if sender else slot.sender
         self.span: Span | None = None
+        self.choice: CopyChoice | None = None
         self.turn_at_change = 0
         self.exchange = not sender and 2 * slots.offered > nbytes
         # Half for each end: the same part of a reused buffer then stays in the same core's cache.
@@ -142,11 +178,7 @@ class SlotCopy(DirectCopy):
             offset = slot.claimed.add(self.slice_size) if there else self.nbytes
             nbytes = min(self.slice_size, self.nbytes - offset)
             if nbytes > 0:
-                timed = offset == 0 and not sender and self._is_trial()
-                due = system_clock.monotonic() + SLOW_TIME if timed else 0.0
                 copy_across(self.slots.pid, self.span, there, offset, nbytes, sender)
-                if timed and system_clock.monotonic() < due + nbytes * SLOW_TIME_PER_BYTE:
-                    self.slots.slow_copies = 0
                 slot.done.add(nbytes)
             return nbytes > 0
         except OSError:
@@ -159,17 +191,22 @@ class SlotCopy(DirectCopy):
     def copied(self) -> int:
         return max(-1, self.slot.done.load())
 
-    def _is_trial(self) -> bool:
-        return self.nbytes <= LONGEST_TIMED and self.slots.slow_copies <= SLOW_COPIES
-
     def is_exchange(self) -> bool:
         return self.exchange
 
     def is_slow(self) -> bool:
         if self.nbytes > LONGEST_TIMED:
             return False
-        self.slots.slow_copies = (self.slots.slow_copies + 1) % (SLOW_COPIES + RETRY_AFTER)
-        return not self._is_trial()
+        bits = 0
+        while self.nbytes >> bits:
+            bits += 1
+        self.choice = self.slots.choices.get(bits)
+        if self.choice is None:
+            self.choice = self.slots.choices[bits] = CopyChoice()
+        return self.choice.prefers_frames()
+
+    def start_timer(self) -> Callable[[], None] | None:
+        return None if self.choice is None else self.choice.start_timer(self.nbytes)
 
     def decline(self) -> None:
         if self.slot.claimed.load() == 0:

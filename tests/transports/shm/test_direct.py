@@ -1,6 +1,7 @@
 """Large messages between neighbours are copied once, and still arrive where that is forbidden."""
 
 import ctypes
+import itertools
 import os
 import platform
 import random
@@ -112,35 +113,33 @@ def test_a_copy_is_an_exchange_while_as_much_is_offered_in_return(rig):
 
 
 @on_shm
-def test_a_pair_prefers_frames_for_a_while_after_a_series_of_slow_copies(rig, monkeypatch):
+def test_a_pair_uses_the_way_that_was_faster_in_its_last_trial(rig):
     from aiompi.transports.shm import direct
 
     there, back = rig.pair()
 
-    def prefers_frames(limit):
-        monkeypatch.setattr(direct, "SLOW_TIME", limit)
-        sending = there.end.transport.offer_copy(there.vc, Span(DATA))
-        receiving = back.end.transport.accept_copy(back.vc, sending.handle, len(DATA))
-        answer = receiving.is_slow()
-        receiving.aim(Span(bytearray(len(DATA))))
-        assert receiving.step()
+    def prefers_frames(arrives_by_frames, data=DATA):
+        """A message that takes the other way never arrives."""
+        sending = there.end.transport.offer_copy(there.vc, Span(data))
+        receiving = back.end.transport.accept_copy(back.vc, sending.handle, len(data))
+        frames, on_arrival = receiving.is_slow(), receiving.start_timer()
+        if on_arrival and frames == arrives_by_frames:
+            on_arrival()
         sending.release()
-        return answer
+        return frames
 
-    slow, fast = -1, 1000
-    assert not any(prefers_frames(limit) for limit in ([slow] * 7 + [fast]) * 3)
-    answers = [prefers_frames(slow) for _ in range(300)]
-    assert answers[:9] == [False] * 8 + [True]
-    assert answers[9:].count(False) == 9
-    answers = [prefers_frames(fast) for _ in range(300)]
-    assert answers[0]
-    assert not any(answers[256:])
+    def runs(arrives_by_frames, messages):
+        answers = [prefers_frames(arrives_by_frames) for _ in range(messages)]
+        return [(frames, len(list(run))) for frames, run in itertools.groupby(answers)]
+
+    assert runs(False, 168) == [(False, 32), (True, 4), (False, 128), (True, 4)]
+    assert runs(True, 552) == [(False, direct.LONGEST_INTERVAL), (True, 4 + 32), (False, 4)]
+    assert prefers_frames(True)
+    assert not prefers_frames(True, DATA * 2)
+    assert runs(False, 163) == [(True, 127), (False, 4 + 32)]
 
 
 async def exchange_until_frames_are_used(comm):
-    from aiompi.transports.shm import direct
-
-    direct.SLOW_TIME = -1
     peer, ramp, number = 1 - comm.rank, np.arange(30_001), 0
     while not await comm.allreduce(aiompi.stats()["shm.p2p.data_buffers"], aiompi.MIN):
         number += 2
@@ -150,8 +149,8 @@ async def exchange_until_frames_are_used(comm):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="both ranks must poll at once")
-async def test_waiting_ranks_turn_from_slow_copies_to_frames():
-    assert min(await aiompi.run_ranks(exchange_until_frames_are_used, 2, transport="shm")) >= 8
+async def test_waiting_ranks_try_frames_in_place_of_direct_copies():
+    assert min(await aiompi.run_ranks(exchange_until_frames_are_used, 2, transport="shm")) >= 32
 
 
 async def pass_large_messages(comm):
