@@ -7,7 +7,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, NoReturn, TypeVar
 
 from aiompi.bootstrap.exit import ends_in_exception, exit_status, flush_output, status_under_way
 from aiompi.errors import MPIError
@@ -19,10 +19,11 @@ SECRET_SIZE = 32
 
 
 class RankExit(NamedTuple):
-    """Rank ``rank`` is gone from the current session: it left cleanly, or else it died."""
+    """How far ``rank`` is on its way out of the current session."""
 
     rank: int
-    left: bool
+    state: Literal["leaving", "left", "died"]
+    """It is "leaving" during a long flush, in which it still accepts connections."""
 
 
 class Bootstrap(ABC):
@@ -89,9 +90,22 @@ class Bootstrap(ABC):
     def announce_failure(self) -> None:  # noqa: B027 (most launchers have no use for it)
         """The exception that is being handled will end the session, after a flush."""
 
+    def announce_leave(self) -> None:  # noqa: B027 (most launchers have no use for it)
+        """This rank has begun to leave, and its flush takes long."""
+
     @abstractmethod
     def leave(self, *, clean: bool) -> None:
-        """End the session. The others get a `RankExit` with ``left=clean``."""
+        """End the session. Unless ``clean``, this rank counts as dead."""
+
+    def watch(self, ranks: list[int]) -> None:  # noqa: B027 (most launchers bring no notices)
+        """Have `poll` report the leaves of ``ranks``, past ones too.
+
+        Unasked, it reports only deaths, the first rank to be leaving, and the first to have left.
+        """
+
+    def state_of(self, rank: int) -> str:
+        """`watch` one rank, and return its `RankExit.state`, or "". Waits for the launcher."""
+        return ""
 
     @abstractmethod
     def fileno(self) -> int | None:

@@ -7,7 +7,9 @@ dictionary in the framing of `aiompi._util.framing`:
 ``kind``      From      Fields
 ============  ========  ======================================================================
 ``failing``   rank      ``session``, ``report`` of an exception that will end the session
+``leaving``   rank      ``session``, whose flush takes long
 ``leave``     rank      ``session``, ``clean``, ``report`` of the exception that ended it
+``watch``     rank      ``session``, ``ranks`` whose leave concerns it
 ``fail``      rank      ``status`` to come, whether it ``exited`` on purpose, ``report``
 ``missing``   rank      ``reason`` why there is no program to run
 ``heard``     rank      it got ``describe``, so its event loop is running
@@ -17,7 +19,7 @@ dictionary in the framing of `aiompi._util.framing`:
 ``counts``    rank      (if wanted) ``counts``: the counters of a session that ends
 ``clock``     rank      (with ``span``) ``offset`` of the wall clock from the monotonic one
 ``span``      rank      (if wanted) ``span``: a finished operation, for the trace
-``gone``      launcher  ``session``, ``rank``, ``left``
+``exits``     launcher  ``session``, ``exits``, and whether it is the ``answer`` to a ``watch``
 ``describe``  launcher  asks for ``waits``
 ``question``  launcher  asks for ``blocked`` again
 ``absent``    launcher  ``session`` 0, ``ranks`` that a rendezvous server still waits for, as text
@@ -31,11 +33,12 @@ are dropped by their number.
 
 import contextlib
 import os
+import select
 import socket
 import sys
 import threading
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from aiompi._util.framing import MessageDecoder, encode_message
 from aiompi._util.sockets import TRANSIENT, send_all
@@ -66,6 +69,8 @@ class LauncherBootstrap(PmiBootstrap):
         self._control.setblocking(False)
         self.wanted = frozenset(os.environ.pop(WANTED, "").split())
         self._decoder = MessageDecoder()
+        self._unhandled: list[dict[str, Any]] = []
+        self._unanswered = 0
         self._sending = threading.Lock()
         self._describe_waits: Callable[[], object] = list
 
@@ -82,6 +87,9 @@ class LauncherBootstrap(PmiBootstrap):
     def announce_failure(self) -> None:
         self._send("failing", session=self._session, report=describe_exception(sys.exception()))
 
+    def announce_leave(self) -> None:
+        self._send("leaving", session=self._session)
+
     def leave(self, *, clean: bool) -> None:
         if self._inside:
             super().leave(clean=clean)
@@ -93,10 +101,27 @@ class LauncherBootstrap(PmiBootstrap):
     def fileno(self) -> int | None:
         return None if self._disowned else self._control.fileno()
 
+    def watch(self, ranks: list[int]) -> None:
+        self._unanswered += 1
+        self._send("watch", session=self._session, ranks=ranks)
+
+    def state_of(self, rank: int) -> str:
+        self.watch([rank])
+        with contextlib.suppress(MPIError):  # the next poll finds that too
+            while self._unanswered:
+                if not self._read():
+                    readable = select.poll()
+                    readable.register(self._control.fileno(), select.POLLIN)
+                    readable.poll()
+            answer = next(each for each in reversed(self._unhandled) if each.get("answer"))
+            return "".join(state for _, state in answer["exits"])
+        return ""
+
     def poll(self) -> list[RankExit]:
         notices = []
-        while self._inside and (data := self._receive()):
-            for message in self._decoder.feed(data):
+        while self._inside and (self._unhandled or self._read()):
+            messages, self._unhandled = self._unhandled, []
+            for message in messages:
                 if message["kind"] == "describe":
                     self._describe()
                 elif message["kind"] == "question":
@@ -105,8 +130,16 @@ class LauncherBootstrap(PmiBootstrap):
                 elif message["kind"] == "abort":
                     self._obey_abort(message["rank"], message["status"])
                 elif message["session"] == self._session:
-                    notices.append(RankExit(message["rank"], message["left"]))
+                    notices += map(RankExit._make, message["exits"])
         return notices
+
+    def _read(self) -> bool:
+        """Read from the control channel, for `poll` to handle. False if nothing has come."""
+        data = self._receive()
+        for message in self._decoder.feed(data):
+            self._unanswered -= message.get("answer", False)
+            self._unhandled.append(message)
+        return bool(data)
 
     def _describe(self) -> int:
         """A rank that computes does not answer, and so the launcher shows its stack instead."""

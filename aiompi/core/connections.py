@@ -133,12 +133,12 @@ class Connections(Host):
     def call_later(self, delay: float, callback: Callable[[], None]) -> None:
         self.engine.call_later(delay, callback)
 
-    def peer(self, process: int) -> Peer:
-        """The peer with this process id."""
+    def peer(self, process: int, watch: bool = True) -> Peer:
+        """The peer with this process id. With ``watch``, a new one is passed to ``on_new_peer``."""
         if process not in self.peers:
             identity = PeerId(process >> 32, process & 0xFFFFFFFF)
             self.peers[process] = Peer(self.peer_table, identity)
-            if self.on_new_peer is not None:
+            if watch and self.on_new_peer is not None:
                 self.on_new_peer(self.peers[process])
         return self.peers[process]
 

@@ -73,11 +73,16 @@ class LeaveOperation(Operation):
         }
 
     def _announce(self) -> None:
-        """Connect to the other ranks, or they would learn of the leave only after the flush."""
+        """Tell the other ranks, or they would learn of the leave only after the flush."""
         owner = self.owner
         if self.done or owner.closed:
             return
-        for rank in range(owner.size):
+        if not self.after_error:
+            # The ranks that wait for this one then connect. Without notices they have done so.
+            if owner.notices is not None:
+                owner.notices.announce_leave()
+            return
+        for rank in range(owner.size):  # a death concerns every rank
             peer = owner.peer(owner.identity.job << 32 | rank)
             if rank != self.rank and peer.vc is None and peer.gone_error is None:
                 peer.connect()  # a connection that opens now starts with CLOSE

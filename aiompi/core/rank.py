@@ -41,6 +41,14 @@ class RunningCheckpoint(Protocol):
         """End the block, and wait up to ``timeout`` seconds for the transports to restart."""
 
 
+class NoticeSource(Protocol):
+    """The launcher, as it reports ranks that are gone. `aiompi.bootstrap.Bootstrap` has details."""
+
+    def watch(self, ranks: list[int]) -> None: ...
+    def state_of(self, rank: int) -> str: ...
+    def announce_leave(self) -> None: ...
+
+
 def _is_caller(task: "asyncio.Task[Any]") -> bool:
     loop: Any = task.get_loop()
     if hasattr(loop, "is_private"):  # the task stands for the thread of a blocking call
@@ -87,6 +95,10 @@ class Rank:
         self.failure: MPIError | None = None
         """Why this rank can no longer communicate."""
         self.closed = False
+        self.notices: NoticeSource | None = None
+        self.read_notices: Callable[[], None] = lambda: None
+        """Passes the notices that have come to `on_rank_exit`."""
+        self._naming_peer = False
         members = RankMap(self, range(first, first + size))
         self.world = Context(self, WORLD_CONTEXT, members, identity.rank)
         self.alone = Context(self, SELF_CONTEXT, RankMap(self, [self.process]), 0)
@@ -127,19 +139,53 @@ class Rank:
             f"{call}: no transport is open inside checkpoint(); call it after the block"
         )
 
-    def on_rank_exit(self, rank: int, left: bool) -> None:
-        """Handle the launcher's report that ``rank`` has left or died. Call it from a poll."""
+    def on_rank_exit(self, rank: int, state: str) -> None:
+        """Handle the launcher's notice that ``rank`` is leaving, left or died, from a poll."""
         if rank == self.identity.rank or self.closed:
             return
-        peer = self.peer(self.identity.job << 32 | rank)
-        if not left and peer.vc is not None:
-            for _ in range(DRAIN_POLLS):  # what it sent before it died can still be received
-                if peer.ended or not peer.transport.poll(POLL_IN | POLL_CONTROL):
-                    break
-        peer.on_notice(left)
+        process = self.identity.job << 32 | rank
+        if state == "leaving":
+            peer = self.connections.peers.get(process)
+            if peer is not None and peer.vc is None and peer.gone_error is None:
+                peer.connect()  # it answers with CLOSE
+        else:
+            peer = self.connections.peer(process, watch=False)
+            if state == "died" and peer.vc is not None:
+                for _ in range(DRAIN_POLLS):  # what it sent before it died can still be received
+                    if peer.ended or not peer.transport.poll(POLL_IN | POLL_CONTROL):
+                        break
+            peer.on_notice(state == "left")
+        if state != "died" and self.connections.on_new_peer is None:
+            self._watch_peers()
+
+    def _watch_peers(self) -> None:
+        """Ranks have begun to leave. From now on the launcher reports only those that we name."""
+        self.peer_table.anyone_gone = True  # so each receive that waits names its source
+        self.contexts.fail_unmatchable()
+        self.connections.on_new_peer = self._watch_new_peer
+        peers = self.connections.peers.values()
+        ranks = [peer.identity.rank for peer in peers if self._needs_watch(peer)]
+        if ranks and self.notices is not None:
+            self.notices.watch(ranks)
+
+    def _needs_watch(self, peer: Peer) -> bool:
+        in_this_job = peer.identity.job == self.identity.job
+        return in_this_job and peer.gone_error is None and peer.process != self.process
+
+    def _watch_new_peer(self, peer: Peer) -> None:
+        """Ask at once, so that the first call that names a rank that has left already fails."""
+        if self.notices is None or self.closed or not self._needs_watch(peer):
+            return
+        if self.notices.state_of(peer.identity.rank) == "left":
+            self._naming_peer = True
+            peer.on_notice(True)
+            self._naming_peer = False
+        self.engine.call_later(0, self.read_notices)
 
     def on_peer_gone(self, peer: Peer) -> None:
         """A peer has left or died. Fail the receives that only it could have matched."""
+        if self._naming_peer:
+            return  # nothing waits for a new peer, and the code that named it checks it next
         for extension in self.extensions.values():
             extension.on_peer_gone()
         for callback in self.failures.callbacks:

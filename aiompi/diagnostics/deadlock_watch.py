@@ -10,6 +10,7 @@ import gc
 import logging
 import threading
 import time
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
@@ -177,8 +178,21 @@ class DeadlockWatch:
             log.warning("deadlock: rank %d can't go on\n%s", number, "\n".join(lines))
 
     def _is_deadlocked(self, blocked: Blocked | None) -> bool:
-        known = {} if blocked is None else {self.rank.identity.rank: blocked}
+        if blocked is None:
+            return False
+        for need in blocked.needs:
+            if need.any_of:
+                self._name_one_sender(need.ranks or range(self.rank.size))
+        known = {self.rank.identity.rank: blocked}
         return bool(find_deadlock(known, self._gone(), self.rank.size))
+
+    def _name_one_sender(self, senders: Iterable[int]) -> None:
+        """Only the leave of a named peer is reported, so name them until one is still there."""
+        rank = self.rank
+        for number in senders:
+            process = rank.identity.job << 32 | number
+            if process != rank.process and rank.peer(process).gone_error is None:
+                return
 
     def _gone(self) -> set[int]:
         peers = (

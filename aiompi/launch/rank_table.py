@@ -1,8 +1,7 @@
 """The ranks of a job: their processes, their channels, and the sessions that they are in.
 
-What a failure means for the job is decided by the supervisor, not here. Each rank in a session is
-told exactly once of each peer that leaves before it. All that a rank sent is read before its exit
-status is looked at.
+What a failure means for the job is decided by the supervisor, not here. All that a rank sent is
+read before its exit status is looked at.
 """
 
 import os
@@ -13,10 +12,11 @@ from socket import socket
 from typing import TYPE_CHECKING, Any, Protocol
 
 from aiompi._util.framing import MessageDecoder
+from aiompi.bootstrap.base import RankExit
 from aiompi.bootstrap.exit import ExceptionReport
-from aiompi.bootstrap.launcher import encode_control
 from aiompi.bootstrap.pmi import LineDecoder
 from aiompi.launch.failures import FailedRank, name_exit
+from aiompi.launch.notices import NoticeServer
 from aiompi.launch.options import LaunchOptions
 from aiompi.launch.output import LineSource, OutputSink
 from aiompi.launch.pmi_server import PmiServer
@@ -125,6 +125,9 @@ class RankTable:
             appnum=options.setup.appnum,
         )
         """For the MPI library of the real mpi4py: see `aiompi.bootstrap.mpi4py_import`."""
+        self._notices = NoticeServer(
+            range(options.ranks), lambda number, data: self._ranks[number].control.send(data)
+        )
         self._second_pmi_in_use = False
         self._reactor = reactor
         self._options = options
@@ -236,6 +239,7 @@ class RankTable:
         self.session += 1
         for rank in self._ranks:
             rank.inside = True
+        self._notices.begin_session()
         self._observer.on_session()
 
     def _on_pmi(self, number: int, line: bytes) -> None:
@@ -260,6 +264,10 @@ class RankTable:
                 if not clean:
                     self._observer.on_departure(number, ExceptionReport(*report))
                 self._leave(rank, clean=clean)
+            case {"kind": "leaving", "session": self.session} if rank.inside:
+                self._notices.publish([RankExit(number, "leaving")])
+            case {"kind": "watch"}:
+                self._notices.on_watch(number, message)
             case {"kind": "failing", "session": self.session, "report": report}:
                 self._observer.on_departure(number, ExceptionReport(*report))
             case {"kind": "fail", "status": status, "exited": exited, "report": report}:
@@ -284,10 +292,7 @@ class RankTable:
     def _leave(self, rank: RankState, *, clean: bool) -> None:
         if rank.inside:
             rank.inside = False
-            notice = encode_control("gone", session=self.session, rank=rank.number, left=clean)
-            for peer in self._ranks:
-                if peer.inside:
-                    peer.control.send(notice)
+            self._notices.publish([RankExit(rank.number, "left" if clean else "died")])
             self._observer.on_gone()
 
     def _fail(self, rank: RankState, failure: FailedRank) -> None:

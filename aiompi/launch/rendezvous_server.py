@@ -28,10 +28,12 @@ from aiompi._util.handshake import (
 )
 from aiompi._util.sockets import expect_answers
 from aiompi._util.wording import name_ranks
+from aiompi.bootstrap.base import RankExit
 from aiompi.bootstrap.launcher import encode_control
 from aiompi.bootstrap.pmi import LineDecoder
 from aiompi.bootstrap.rendezvous_protocol import CHANNELS, RANK_TAKEN, handshake_protocol
 from aiompi.launch.hosts import process_mapping
+from aiompi.launch.notices import NoticeServer
 from aiompi.launch.pmi_server import PmiServer
 from aiompi.launch.reactor import RankSocket, Reactor
 
@@ -54,7 +56,9 @@ class RendezvousServer:
         self._report_due = False
         self._reactor = reactor
         self._hosts: dict[int, str] = {}
-        self._session = 0
+        self._notices = NoticeServer(
+            range(size), lambda rank, data: self.sockets[rank, "control"].send(data)
+        )
         self._inside: set[int] = set()
         self._failed: set[int] = set()
         self._pmi = PmiServer(
@@ -103,22 +107,24 @@ class RendezvousServer:
 
     def _begin_session(self) -> None:
         self.forming = False
-        self._session += 1
+        self._notices.begin_session()
         self._inside, self._failed = set(range(self.size)), set()
 
     def _on_control(self, rank: int, message: dict[str, Any]) -> None:
         match message:
-            case {"kind": "leave", "session": self._session, "clean": clean}:
+            case {"kind": "leave", "session": self._notices.session, "clean": clean}:
                 self._leave(rank, clean=clean)
+            case {"kind": "leaving", "session": self._notices.session} if rank in self._inside:
+                self._notices.publish([RankExit(rank, "leaving")])
+            case {"kind": "watch"}:
+                self._notices.on_watch(rank, message)
 
     def _leave(self, rank: int, *, clean: bool) -> None:
         if rank in self._inside:
             self._inside.remove(rank)
             if not clean:
                 self._failed.add(rank)
-            notice = encode_control("gone", session=self._session, rank=rank, left=clean)
-            for peer in self._inside:
-                self.sockets[peer, "control"].send(notice)
+            self._notices.publish([RankExit(rank, "left" if clean else "died")])
 
     def _on_close(self, rank: int, channel: str) -> None:
         self.connected -= 1

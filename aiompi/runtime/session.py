@@ -143,6 +143,7 @@ class Session:
         self.rank.find_appnum = functools.cache(entry_point(launcher.appnum))
         wire_rank(self.rank)
         self.rank.peer_table.job, self.rank.peer_table.has_notices = job, launcher.brings_notices
+        self.rank.notices, self.rank.read_notices = launcher, self._read_rank_exits
         self.unawaited_calls = UnawaitedCalls()
         self.progress_thread: ProgressThread | None = None
 
@@ -229,7 +230,7 @@ class Session:
 
     def _read_rank_exits(self) -> None:
         for rank_exit in self.launcher.poll():
-            self.rank.on_rank_exit(rank_exit.rank, rank_exit.left)
+            self.rank.on_rank_exit(*rank_exit)
 
     async def leave(self, limited: bool) -> None:
         """Flush and close. Once cancelled, or if ``limited``, only for the grace period."""

@@ -54,7 +54,7 @@ def test_notices_say_how_a_peer_went_and_belong_to_their_session(run):
         link.leave(clean=rank != 2)
     """
     job = run(3, source)
-    assert (job.returncode, job.out, job.err) == (0, "[(1, True), (2, False)]\n", "")
+    assert (job.returncode, job.out, job.err) == (0, "[(1, 'left'), (2, 'died')]\n", "")
 
 
 def test_a_rank_that_never_joins_is_named_to_those_who_wait(run):
@@ -104,7 +104,7 @@ def test_an_enter_that_is_cancelled_too_late_counts_as_leaving(run, tmp_path):
     """
     os.mkfifo(tmp_path / "waiting")
     os.mkfifo(tmp_path / "turn")
-    assert run(2, source).lines == ["[(0, False)]", "b'again'", "b'again'"]
+    assert run(2, source).lines == ["[(0, 'died')]", "b'again'", "b'again'"]
 
 
 def test_vanishing_from_a_session_is_a_failure_even_with_status_0(run):
@@ -142,7 +142,7 @@ def test_under_continue_survivors_go_on_and_rank_0_gives_the_status(run, status)
         sys.exit({status})
     """
     job = run(2, source, "--on-failure", "continue")
-    assert (job.returncode, job.out) == (status, "[(1, False)]\n")
+    assert (job.returncode, job.out) == (status, "[(1, 'died')]\n")
     assert job.err.startswith("aiompi: rank 1 was killed by SIGKILL\n")
 
 
@@ -163,3 +163,23 @@ def test_the_stall_report_says_who_has_not_joined_and_where_it_is(launcher):
     assert job.err.startswith("aiompi: ending the job on SIGQUIT\nrank 1: has not joined the job\n")
     assert "\nrank 0: waiting for rank 1 to join\n" in job.err
     assert "in dawdle" in job.err
+
+
+def test_after_the_first_leave_a_rank_hears_only_of_those_that_it_watches(run, tmp_path):
+    source = """
+        enter()
+        if rank == 0:
+            print(notices(1), repr(link.state_of(3)))
+            open("turn2", "w").close()
+            print(notices(1), link.state_of(2))
+        elif rank > 1:
+            open(f"turn{rank}").close()
+        link.leave(clean=True)
+        if rank == 2:
+            link.state_of(0)  # the launcher has handled the leave
+            open("turn3", "w").close()
+    """
+    os.mkfifo(tmp_path / "turn2")
+    os.mkfifo(tmp_path / "turn3")
+    job = run(4, source)
+    assert (job.out, job.err) == ("[(1, 'left')] ''\n[(3, 'left')] left\n", "")

@@ -18,12 +18,14 @@ from typing import Any
 
 from aiompi._util.call_site import format_site, innermost_user_site, stack_frames
 from aiompi._util.wording import name_ranks
+from aiompi.bootstrap.base import RankExit
 from aiompi.comm.base import simulated_rank
 from aiompi.comm.communicator import COMM_WORLD, Intracomm
 from aiompi.diagnostics.rank_report import idle_waits, state_of, task_waits
 from aiompi.diagnostics.stall_report import RankReport, WaitReport, explain
 from aiompi.diagnostics.unawaited import explain_misplaced_await
 from aiompi.errors import ArgumentTypeError, DeadlockError, MPIError, ProcFailedError
+from aiompi.launch.notices import ExitNotices
 from aiompi.testing.simulation.loop import VirtualLoop
 from aiompi.testing.simulation.network import FixedNetwork, SeededNetwork, place
 from aiompi.testing.simulation.rank import SimulatedRank
@@ -62,11 +64,10 @@ class Simulation:
         self.base_context.run(current_run_queue.set, self.scheduler.common)
         self.ranks: list[SimulatedRank] = []
         self.alive: dict[int, SimulatedRank] = {}
-        self.left: set[int] = set()
-        """The ranks whose leaving has been announced."""
+        self.notices = ExitNotices(range(scenario.size), self._notify)
         self.results: list[Any] = [None] * scenario.size
         self.failure: BaseException | None = None
-        self._recently_left: set[int] = set()
+        self._recent_exits: list[RankExit] = []
         self._barrier_waiters: list[asyncio.Future[None]] = []
         self._cards: dict[int, bytes] = {}
         self._ending = False
@@ -149,9 +150,7 @@ class Simulation:
         for task in rank.run_queue.tasks:
             if task is not asyncio.current_task():
                 task.cancel()
-        if not self._recently_left:
-            self.scheduler.at(self.scheduler.now + NOTICE_DELAY, self._notify_left, None)
-        self._recently_left.add(rank.number)
+        self.report_exit(RankExit(rank.number, "left"))
         self._remove(rank)
 
     def _remove(self, rank: SimulatedRank) -> None:
@@ -160,11 +159,19 @@ class Simulation:
         if not self.alive:
             self._end()
 
-    def _notify_left(self, _: None) -> None:
-        left, self._recently_left = self._recently_left, set()
-        self.left |= left
-        for rank in self.alive.values():
-            rank.on_ranks_left(left)
+    def report_exit(self, rank_exit: RankExit) -> None:
+        """Notify the ranks that it concerns, after `NOTICE_DELAY`."""
+        if not self._recent_exits:
+            self.scheduler.at(self.scheduler.now + NOTICE_DELAY, self._publish_exits, None)
+        self._recent_exits.append(rank_exit)
+
+    def _publish_exits(self, _: None) -> None:
+        exits, self._recent_exits = self._recent_exits, []
+        self.notices.publish(exits)
+
+    def _notify(self, number: int, exits: list[RankExit]) -> None:
+        if number in self.alive:
+            self.alive[number].notify(exits)
 
     def kill(self, number: int) -> None:
         """Kill a rank, unless it has already ended."""
@@ -181,12 +188,8 @@ class Simulation:
         sent = max([self.scheduler.now, *(vc.last_arrival for vc in rank.transport.vcs)])
         rank.halt("this rank was killed")
         self.results[number] = ProcFailedError(f"rank {number} was killed", [number])
-        self.scheduler.at(sent + NOTICE_DELAY, self._notify_died, number)
+        self.scheduler.at(sent + NOTICE_DELAY, self.notices.publish, [RankExit(number, "died")])
         self._remove(rank)
-
-    def _notify_died(self, number: int) -> None:
-        for rank in self.alive.values():
-            rank.on_rank_died(number)
 
     def fail(self, error: BaseException, number: int | None) -> None:
         """End the run with ``error``, unless it has failed before."""

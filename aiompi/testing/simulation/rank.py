@@ -1,22 +1,19 @@
-"""`SimulatedRank`: the real `Rank`, with the simulation in place of a launcher.
-
-A launcher tells every rank about each rank that leaves, which here would take quadratic time. So a
-simulated rank is told only about the peers that it has used, and looks up the others on first use.
-"""
+"""`SimulatedRank`: the real `Rank`, with the simulation in place of a launcher."""
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import NoReturn, Protocol
 
+from aiompi.bootstrap.base import RankExit
 from aiompi.collectives.unmatched import unnoticed_mismatch
 from aiompi.comm.base import simulated_rank
 from aiompi.core.leave import LeaveOperation
-from aiompi.core.peer import Peer
 from aiompi.core.progress import ProgressEngine
 from aiompi.core.rank import Rank
 from aiompi.errors import ErrorClass, MPIError
+from aiompi.launch.notices import ExitNotices
 from aiompi.runtime.wiring import wire_rank
 from aiompi.testing.simulation.loop import VirtualLoop
 from aiompi.testing.simulation.network import SeededNetwork
@@ -40,10 +37,12 @@ class SimulatedLauncher(Protocol):
     loop: VirtualLoop
     network: SeededNetwork
     hosts: tuple[int, ...]
-    left: set[int]
+    notices: ExitNotices
     base_context: contextvars.Context
 
     def card(self, number: int, /) -> bytes: ...
+
+    def report_exit(self, rank_exit: RankExit, /) -> None: ...
 
     async def barrier(self) -> None: ...
 
@@ -79,8 +78,7 @@ class SimulatedRank(Rank):
         self.halted = False
         self.world.rank_map.known_hosts = simulation.hosts
         self.run_queue = RunQueue(self.engine)
-        self._catching_up = False
-        self.connections.on_new_peer = self._catch_up
+        self.notices = self
         wire_rank(self)
         self.transport = MemoryTransport(simulation.network)
         self.transport.on_arrival = partial(scheduler.signal, self.run_queue)
@@ -107,37 +105,23 @@ class SimulatedRank(Rank):
             raise asyncio.CancelledError
         self.engine.thread = self.simulation.scheduler.driver
 
-    def _catch_up(self, peer: Peer) -> None:
-        """Tell a new `Peer` that its rank has already left."""
-        if peer.process in self.simulation.left:
-            self._catching_up = True
-            peer.on_notice(True)
-            self._catching_up = False
+    def watch(self, ranks: list[int]) -> None:
+        """See `aiompi.core.rank.NoticeSource`."""
+        self.notify(self.simulation.notices.watch(self.number, ranks))
 
-    def on_peer_gone(self, peer: Peer) -> None:
-        if not self._catching_up:  # otherwise the caller of `peer` checks it next
-            super().on_peer_gone(peer)
+    def state_of(self, rank: int) -> str:
+        """See `aiompi.core.rank.NoticeSource`."""
+        self.notify(exits := self.simulation.notices.watch(self.number, [rank]))
+        return exits[0].state if exits else ""
 
-    def on_ranks_left(self, ranks: Collection[int]) -> None:
-        """Handle the notice that ``ranks`` have left. They are in ``simulation.left`` already."""
-        self.peer_table.anyone_gone = True
-        connected = [
-            rank
-            for rank, peer in self.connections.peers.items()
-            if rank in ranks and peer.gone_error is None
-        ]
-        all_queues = self.peer_table.queue_table.by_context.values()
-        if connected or any(each.posted.count or each.probes.count for each in all_queues):
-            self._call_in_poll(partial(self._fail_operations_with, connected))
+    def announce_leave(self) -> None:
+        """See `aiompi.core.rank.NoticeSource`."""
+        self.simulation.report_exit(RankExit(self.number, "leaving"))
 
-    def _fail_operations_with(self, connected: list[int]) -> None:
-        for rank in connected:
-            self.on_rank_exit(rank, True)
-        self.contexts.fail_unmatchable()
-
-    def on_rank_died(self, rank: int) -> None:
-        """Handle the notice that ``rank`` has died."""
-        self._call_in_poll(partial(self.on_rank_exit, rank, False))
+    def notify(self, exits: list[RankExit]) -> None:
+        """Take a notice from the launcher."""
+        for each in exits:
+            self._call_in_poll(partial(self.on_rank_exit, *each))
 
     def _call_in_poll(self, callback: Callable[[], None]) -> None:
         self.engine.call_later(0, callback)
