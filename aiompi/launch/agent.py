@@ -1,24 +1,33 @@
-"""What the launcher runs on each host: it forks that host's ranks, and then relays for them."""
+"""What the launcher runs on each host: it forks that host's ranks, and then relays for them.
+
+It answers what it can by itself: most PMI requests, from a cache of keys, and every ``watch``.
+"""
 
 import os
 import signal
 import sys
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-import aiompi
-from aiompi._util.framing import HEADER, MessageDecoder, decode_body, decode_header
+from aiompi._util.framing import HEADER, MessageDecoder, decode_body, decode_header, encode_message
+from aiompi.bootstrap.base import RankExit
+from aiompi.bootstrap.pmi import LineDecoder, decode_pmi
 from aiompi.launch import rank_main
 from aiompi.launch.agent_channel import (
-    GREETING,
     MAX_MESSAGE_LENGTH,
+    PMI_CHANNELS,
     READ_SIZE,
     WINDOW,
     AgentChannel,
     AgentMessage,
     HostAssignment,
+    greet,
 )
 from aiompi.launch.apps import App, RankSetup
+from aiompi.launch.key_store import KeyCache
+from aiompi.launch.notices import NoticeServer
+from aiompi.launch.pmi_server import PUT_REPLY, fixed_replies, get_reply
 from aiompi.launch.process import (
     ForkedRank,
     RankProcess,
@@ -42,6 +51,7 @@ class RelayedStream:
         self.unsent = bytearray()
         self.ending = False
         """Whether to close it once nothing is unsent."""
+        self.decoder = MessageDecoder() if channel == "control" else LineDecoder()
         os.set_blocking(fd, False)
 
 
@@ -49,11 +59,24 @@ class AgentRelay:
     """Relays between one host's ranks and the launcher. No rank outlives that connection."""
 
     def __init__(
-        self, reading: int, writing: int, stdin: RelayedStream, ranks: dict[int, RankProcess]
+        self,
+        reading: int,
+        writing: int,
+        stdin: RelayedStream,
+        ranks: dict[int, RankProcess],
+        job: HostAssignment,
     ) -> None:
         self._reactor = Reactor()
         self._channel = AgentChannel(self._reactor, reading, writing, self._on_data, lambda _: None)
         self._decoder = MessageDecoder()
+        self._caches = {
+            channel: KeyCache(partial(self._channel.send, "get", channel))
+            for channel in PMI_CHANNELS
+        }
+        self._fixed_replies = {
+            channel: fixed_replies(name, job.size) for channel, name in job.pmi_names.items()
+        }
+        self._notices = NoticeServer(ranks, lambda rank, data: self._send(rank, "control", data))
         self._ranks = ranks
         self._running = dict(ranks)
         self._streams = {(stdin.rank, "stdin"): stdin}
@@ -85,10 +108,18 @@ class AgentRelay:
 
     def _handle(self, message: AgentMessage) -> None:
         match message:
-            case ["data", rank, channel, data] if stream := self._streams.get((rank, channel)):
-                stream.unsent += data
-                stream.ending = not data
-                self._write(stream)
+            case ["data", rank, channel, data]:
+                self._send(rank, channel, data)
+            case ["keys", channel, group]:
+                self._caches[channel].add(group)
+            case ["fetched", channel]:
+                self._caches[channel].on_fetched()
+            case ["barrier", channel]:
+                self._caches[channel].on_barrier()
+                if channel == "pmi":
+                    self._notices.begin_session()
+            case ["exits", exits]:
+                self._notices.publish(map(RankExit._make, exits))
             case ["ack", rank, channel, count] if stream := self._streams.get((rank, channel)):
                 stream.unacknowledged -= count
                 self._watch(stream)
@@ -99,6 +130,32 @@ class AgentRelay:
                 (process.signal_group if group else process.signal)(number)
             case ["reap", rank]:
                 self._ranks[rank].reap()
+
+    def _send(self, rank: int, channel: str, data: bytes) -> None:
+        if stream := self._streams.get((rank, channel)):
+            stream.unsent += data
+            stream.ending = not data
+            self._write(stream)
+
+    def _on_pmi(self, rank: int, channel: str, line: bytes) -> None:
+        cache, reply = self._caches[channel], partial(self._send, rank, channel)
+        match decode_pmi(line):
+            case {"cmd": command} if command in self._fixed_replies[channel]:
+                reply(self._fixed_replies[channel][command])
+            case {"cmd": "put", "key": key, "value": value}:
+                cache.update(key, value)
+                self._channel.send("put", rank, channel, key, value)
+                reply(PUT_REPLY)
+            case {"cmd": "get", "key": key}:
+                cache.look_up([key], lambda _: reply(get_reply(cache.get(key))))
+            case _:
+                self._channel.send("data", rank, channel, line + b"\n")
+
+    def _on_control(self, rank: int, message: dict[str, Any]) -> None:
+        if message["kind"] == "watch":
+            self._notices.on_watch(rank, message)
+        else:
+            self._channel.send("data", rank, "control", encode_message(message))
 
     def _watch(self, stream: RelayedStream) -> None:
         reading = stream.channel != "stdin" and stream.unacknowledged < WINDOW
@@ -142,13 +199,24 @@ class AgentRelay:
                 self._read(rank, output, DRAIN_SIZE)
         if channel == "pmi" and data:
             self._read(rank, "control", DRAIN_SIZE)  # the rank wrote its control messages first
-        self._channel.send("data", rank, channel, data)
+        if channel == "control" or channel in PMI_CHANNELS:
+            self._decode(stream, data)
+        elif data or channel in OUTPUTS:
+            self._channel.send("data", rank, channel, data)
         if not data:
             self._close(stream)
         elif channel in OUTPUTS:
             stream.unacknowledged += len(data)
             if stream.unacknowledged >= WINDOW:
                 self._watch(stream)
+
+    def _decode(self, stream: RelayedStream, data: bytes) -> None:
+        if isinstance(stream.decoder, LineDecoder):
+            for line in stream.decoder.feed(data):
+                self._on_pmi(stream.rank, stream.channel, line)
+        else:
+            for message in stream.decoder.feed(data):
+                self._on_control(stream.rank, message)
 
     def _close(self, stream: RelayedStream) -> None:
         del self._streams[stream.rank, stream.channel]
@@ -177,13 +245,11 @@ def _read_exactly(fd: int, count: int) -> bytes:
 
 def main() -> None:
     """Serve the launcher on standard input and output. This returns only in a rank."""
-    reading, writing = os.dup(0), os.dup(1)
-    os.dup2(2, 1)  # nothing else may write to the launcher
     blocked = prepare_to_fork()
-    os.write(writing, b"\n" + GREETING + aiompi.__version__.encode() + b"\n")
+    reading, writing = greet()
     try:
         length = decode_header(_read_exactly(reading, HEADER.size), MAX_MESSAGE_LENGTH)
-        job = HostAssignment(*decode_body(_read_exactly(reading, length))[1:])
+        job = HostAssignment(*decode_body(_read_exactly(reading, length))[2:])
     except EOFError:
         return  # another host has failed to start
     apps, *others = job.setup
@@ -205,7 +271,7 @@ def main() -> None:
 
     os.dup2(2, 0)  # so that the input loses its last reader with its rank
     stdin = RelayedStream(setup.stdin, "stdin", our_input)
-    relay = AgentRelay(reading, writing, stdin, dict(zip(job.ranks, started, strict=True)))
+    relay = AgentRelay(reading, writing, stdin, dict(zip(job.ranks, started, strict=True)), job)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signal.valid_signals() - blocked)
     relay.run(job.timeout)
     os._exit(0)

@@ -1,20 +1,30 @@
-"""The connection between the launcher and one host's agent, over the remote shell's streams.
+"""The connection between a parent and a child in the tree of agents, over a remote shell.
 
-The launcher first writes one line of JSON for `BOOT`, and the agent answers with `GREETING`, its
-version and a newline. From then each message is a list in the framing of
-`aiompi._util.framing`, and starts with its kind:
+The parent is the launcher or a relay, and the child is a relay or one host's agent. The parent
+first writes one line of JSON for `BOOT`, and the child answers with `GREETING`, its version and a
+newline. From then each message is a list in the framing of `aiompi._util.framing`, and starts with
+its kind. One that names a rank is relayed to or from that rank's agent.
 
-===========  ========  =======================================================================
-Kind         From      Fields
-===========  ========  =======================================================================
-``start``    launcher  the fields of `HostAssignment`
-``data``     both      rank, channel, bytes; none at the channel's end
-``ack``      both      rank, channel, how many of those bytes have been passed on
-``signal``   launcher  rank, signal, whether its children get it too
-``exited``   agent     rank, status or minus the signal; all that it wrote has come before
-``reap``     launcher  rank
-``ping``     both      none: a heartbeat
-===========  ========  =======================================================================
+===========  ======  =========================================================================
+Kind         From    Fields
+===========  ======  =========================================================================
+``subtree``  parent  to a relay: the fields of a ``TreeSetup``, and the ranks of each host
+``ready``    relay   a host whose agent has answered
+``lost``     relay   the host of a child that has ended, the hosts reached through it, and why
+``start``    parent  the host's first rank, and the fields of `HostAssignment`
+``data``     both    rank, channel, bytes; none at the end of an input or output
+``ack``      both    rank, channel, how many of those bytes have been passed on
+``put``      child   rank, PMI channel, key, value
+``get``      child   PMI channel, the keys that its cache lacks
+``keys``     parent  PMI channel, a group of keys with their values
+``fetched``  parent  PMI channel: the answer to ``get`` is complete
+``barrier``  parent  to all: the PMI channel whose barrier all ranks have reached
+``exits``    parent  to all: ranks that are leaving, have left or have died, each with its state
+``signal``   parent  rank, signal, whether its children get it too
+``exited``   child   rank, status or minus the signal; all that it wrote has come before
+``reap``     parent  rank
+``ping``     both    none: a heartbeat
+===========  ======  =========================================================================
 
 Input and output stop at `WINDOW` bytes that are not yet acknowledged, so they delay nothing else.
 Neither side ever blocks, so here, unlike between ranks, silence means that a host is lost.
@@ -25,6 +35,7 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import aiompi
 from aiompi._util.framing import encode_message
 from aiompi.launch.reactor import Reactor
 
@@ -42,6 +53,7 @@ MAX_MESSAGE_LENGTH = 64 << 20
 """Text that gets into the stream by mistake reads as a greater length."""
 HEARTBEATS = 5
 """How many heartbeats each side sends within the time limit."""
+PMI_CHANNELS = ("pmi", "second_pmi")
 
 AgentMessage = list[Any]
 
@@ -52,9 +64,20 @@ class HostAssignment(NamedTuple):
     setup: list[Any]
     """The fields of a `aiompi.launch.apps.RankSetup`."""
     ranks: list[int]
+    size: int
+    pmi_names: dict[str, str]
+    """The ``kvsname`` of each of the `PMI_CHANNELS`."""
     merged: bool
     """Whether the launcher's output and errors go to one file."""
     timeout: float
+
+
+def greet() -> tuple[int, int]:
+    """In a child: answer the parent, and return the descriptors to read from and to write to."""
+    reading, writing = os.dup(0), os.dup(1)
+    os.dup2(2, 1)  # nothing else may write to the parent
+    os.write(writing, b"\n" + GREETING + aiompi.__version__.encode() + b"\n")
+    return reading, writing
 
 
 class AgentChannel:

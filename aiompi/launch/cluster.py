@@ -1,26 +1,26 @@
 """Runs a job on several hosts. No rank starts until every host's agent has answered."""
 
-import json
 import os
-import shlex
 import signal
 import sys
 from functools import partial
 
 from aiompi import config
+from aiompi.bootstrap.base import RankExit
 from aiompi.bootstrap.environment import PLAIN
-from aiompi.launch.agent_channel import BOOT, HostAssignment
-from aiompi.launch.hosts import login_command, process_mapping
-from aiompi.launch.options import RSH_VARIABLE, LaunchOptions
+from aiompi.launch.agent_channel import AgentMessage, HostAssignment
+from aiompi.launch.agent_tree import AgentTree, Hosts, TreeSetup
+from aiompi.launch.hosts import process_mapping
+from aiompi.launch.options import DEFAULT_FANOUT, RSH_VARIABLE, LaunchOptions
 from aiompi.launch.output_files import OutputFile
 from aiompi.launch.process import prepare_descriptors
 from aiompi.launch.reactor import Reactor
-from aiompi.launch.remote import RemoteHost
+from aiompi.launch.remote import RemoteProcess
 from aiompi.launch.supervisor import TIMED_OUT, Supervisor
 
 ALWAYS_PASSED = (config.PREFIX, "PYTHON", "OMP_NUM_THREADS", RSH_VARIABLE)
-DISCONNECT_TIME = 2.0
-"""How long the agents get to disconnect once the job is over."""
+EXITS_INTERVAL = 0.005
+"""The shortest time between two ``exits`` messages, each of which goes to every agent."""
 
 
 class StartFailure(Exception):
@@ -33,46 +33,143 @@ class StartFailure(Exception):
 
 def run(options: LaunchOptions, files: dict[tuple[int, str], OutputFile]) -> int:
     """Run the job and return its exit status. No remote shell is left when this returns."""
-    ranks_by_host: dict[str, list[int]] = {}
-    for rank, name in enumerate(options.hosts):
-        ranks_by_host.setdefault(name, []).append(rank)
-    prepare_descriptors(len(ranks_by_host))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, exit statuses would be lost
-    reactor = Reactor()
-    timeout = config.Settings.from_environment(options.environment).host_timeout
-    hosts: list[RemoteHost] = []
+    cluster = Cluster(options)
     try:
-        for name, ranks in ranks_by_host.items():
-            hosts.append(_start_agent(reactor, options, name, ranks))
-        _await_agents(reactor, options, hosts, timeout)
-        return _supervise(reactor, options, files, hosts, timeout)
+        cluster.start_agents()
+        return cluster.supervise(files)
     except StartFailure as failure:
         if str(failure):
             print(f"aiompi: {failure}", file=sys.stderr)
         return failure.status
     finally:
-        _disconnect(reactor, hosts)
+        cluster.tree.disconnect()
 
 
-def _start_agent(
-    reactor: Reactor, options: LaunchOptions, name: str, ranks: list[int]
-) -> RemoteHost:
-    command = [sys.executable, "-c", BOOT]
-    if name not in ("localhost", os.uname().nodename):
-        command = [*login_command(options.rsh, name), "exec " + shlex.join(command)]
-    try:
-        host = RemoteHost(reactor, name, command, ranks)
-    except OSError as error:
-        problem = f"can't run {command[0]!r} to reach host {name}: {error.strerror}"
-        raise StartFailure(1, f"{problem}; --rsh names the remote shell") from None
-    # On its input, since every user of either host can read a command line.
-    setup = {
-        "directory": os.getcwd(),
-        "environment": _passed_variables(options),
-        "arguments": _agent_arguments(),
-    }
-    host.channel.write(json.dumps(setup).encode() + b"\n")
-    return host
+class Cluster:
+    """The root of the tree of agents."""
+
+    def __init__(self, options: LaunchOptions) -> None:
+        self._options = options
+        self._hosts: Hosts = {}
+        for rank, name in enumerate(options.hosts):
+            self._hosts.setdefault(name, []).append(rank)
+        prepare_descriptors(len(self._hosts))
+        self._reactor = Reactor()
+        self._timeout = config.Settings.from_environment(options.environment).host_timeout
+        # A relay's host takes its subtree with it, which a job that survives failures can't afford.
+        fanout = len(self._hosts) if options.on_failure == "continue" else DEFAULT_FANOUT
+        setup = TreeSetup(
+            list(options.rsh),
+            options.fanout or fanout,
+            self._timeout,
+            os.getcwd(),
+            _passed_variables(options),
+            _python_arguments(),
+        )
+        self.tree = AgentTree(self._reactor, setup, self._on_message)
+        self._processes = [
+            RemoteProcess(self.tree, name, rank) for rank, name in enumerate(options.hosts)
+        ]
+        self._ready: set[str] = set()
+        self._failures: list[StartFailure] = []
+        self._supervisor: Supervisor | None = None
+        self._exits: list[RankExit] = []
+        self._exits_are_held = False
+
+    def start_agents(self) -> None:
+        """Wait until every host has an agent. Raises `StartFailure`."""
+        reactor, limit, failures = self._reactor, self._options.timeout, self._failures
+
+        def waiting() -> str:
+            late = ", ".join(name for name in self._hosts if name not in self._ready)
+            return f"waiting for {late} to answer"
+
+        def on_timeout() -> None:
+            failures.append(StartFailure(TIMED_OUT, f"timed out after {limit:g} s, {waiting()}"))
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            reactor.on_signal(number, partial(failures.append, StartFailure(128 + number)))
+        reactor.on_signal(signal.SIGUSR1, lambda: print(f"aiompi: {waiting()}", file=sys.stderr))
+        timer = None if limit is None else reactor.call_later(limit, on_timeout)
+        here = ("localhost", os.uname().nodename)
+        self.tree.start(self._hosts, local=[name for name in self._hosts if name in here])
+        reactor.run_until(lambda: bool(failures) or len(self._ready) == len(self._hosts))
+        reactor.cancel(timer)
+        if failures:
+            raise failures[0]
+
+    def supervise(self, files: dict[tuple[int, str], OutputFile]) -> int:
+        """Start the ranks, and return the job's exit status."""
+        options, merged = self._options, not files and os.path.sameopenfile(1, 2)
+        self._supervisor = Supervisor(options, self._reactor, files, merged=merged)
+        table = self._supervisor.ranks
+        table.agents = self
+        table.pmi.publish_mapping(process_mapping(options.hosts))
+        servers = {"pmi": table.pmi, "second_pmi": table.second_pmi}
+        self.tree.stores = {channel: server.store for channel, server in servers.items()}
+        names = {channel: server.name for channel, server in servers.items()}
+        for process in self._processes:
+            table.add_remote(process)
+        for ranks in self._hosts.values():
+            job = HostAssignment(
+                list(options.setup), ranks, options.ranks, names, merged, self._timeout
+            )
+            self.tree.send("start", ranks[0], *job)
+        if options.setup.stdin >= 0:
+            table.terminal().forward(partial(self._processes[options.setup.stdin].send, "stdin"))
+        return self._supervisor.run()
+
+    def on_barrier(self, channel: str) -> None:
+        """Tell the agents that all ranks are in a PMI barrier, before any rank is told."""
+        self._send_exits()
+        self.tree.broadcast("barrier", channel)
+
+    def publish(self, exits: list[RankExit]) -> None:
+        """Pass ``exits`` on to the agents, which know whom they concern."""
+        self._exits += exits
+        if not self._exits_are_held:
+            self._send_exits_and_hold()
+
+    def _send_exits_and_hold(self) -> None:
+        self._exits_are_held = bool(self._exits)
+        if self._exits_are_held:
+            self._send_exits()
+            self._reactor.call_later(EXITS_INTERVAL, self._send_exits_and_hold)
+
+    def _send_exits(self) -> None:
+        if self._exits:
+            self.tree.broadcast("exits", self._exits)
+            self._exits = []
+
+    def _on_message(self, message: AgentMessage) -> None:
+        match message:
+            case ["data", rank, channel, data]:
+                self._processes[rank].readers[channel](data)
+            case ["put", rank, channel, key, value]:
+                self.tree.stores[channel].put(key, value, self._processes[rank].host)
+            case ["exited", rank, code]:
+                self._processes[rank].on_exit(code)
+            case ["ack", _, _, count] if self._supervisor is not None:
+                self._supervisor.ranks.terminal().on_ack(count)
+            case ["ready", name]:
+                self._ready.add(name)
+            case ["lost", head, names, problem] if self._supervisor is None:
+                self._on_failure_to_start(head, names, problem)
+            case ["lost", head, names, problem]:
+                for name in names:
+                    why = problem if name == head else f"its relay on host {head} is lost"
+                    for process in (self._processes[rank] for rank in self._hosts[name]):
+                        if process.returncode is None:
+                            process.on_loss(why)
+
+    def _on_failure_to_start(self, head: str, names: list[str], problem: str) -> None:
+        self._ready.difference_update(names)
+        if head not in self.tree.heads and not self._failures:
+            # On some clusters the hosts can't log in to one another.
+            self.tree.start_subtree({name: self._hosts[name] for name in names})
+        else:
+            self._failures.append(StartFailure(1, _explain(head, problem)))
 
 
 def _passed_variables(options: LaunchOptions) -> dict[str, str]:
@@ -83,98 +180,16 @@ def _passed_variables(options: LaunchOptions) -> dict[str, str]:
     }
 
 
-def _agent_arguments() -> list[str]:
-    """The interpreter's flags as they were typed, which end in ``-m`` and our module."""
-    *flags, module = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
-    if module.endswith("aiompi.launch"):
-        return [*flags, f"{module}.agent"]
-    return ["-m", "aiompi.launch.agent"]
+def _python_arguments() -> list[str]:
+    """The interpreter's flags as they were typed, which end in ``-m`` and our package."""
+    arguments = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    return arguments if arguments[-1].endswith("aiompi.launch") else ["-m", "aiompi.launch"]
 
 
-def _await_agents(
-    reactor: Reactor, options: LaunchOptions, hosts: list[RemoteHost], timeout: float
-) -> None:
-    failures: list[StartFailure] = []
-
-    def on_late() -> None:
-        for host in hosts:
-            if not host.greeted:
-                host.channel.end(f"no answer in {timeout:g} s (AIOMPI_HOST_TIMEOUT)")
-
-    def waiting() -> str:
-        late = ", ".join(host.name for host in hosts if not host.greeted)
-        return f"waiting for {late} to answer"
-
-    def on_timeout() -> None:
-        message = f"timed out after {options.timeout:g} s, {waiting()}"
-        failures.append(StartFailure(TIMED_OUT, message))
-
-    def show_waiting() -> None:
-        print(f"aiompi: {waiting()}", file=sys.stderr)
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        reactor.on_signal(number, partial(failures.append, StartFailure(128 + number)))
-    reactor.on_signal(signal.SIGUSR1, show_waiting)
-    timers = [reactor.call_later(timeout, on_late)]
-    if options.timeout is not None:
-        timers.append(reactor.call_later(options.timeout, on_timeout))
-    reactor.run_until(
-        lambda: (
-            bool(failures)
-            or any(host.problem for host in hosts)
-            or all(host.greeted and host.channel.open for host in hosts)
-        )
-    )
-    for timer in timers:
-        reactor.cancel(timer)
-    if failures:
-        raise failures[0]
-    for host in hosts:
-        if host.problem:
-            raise StartFailure(1, _explain(host))
-
-
-def _explain(host: RemoteHost) -> str:
-    message = f"can't start on host {host.name}: {host.problem}"
+def _explain(host: str, problem: str) -> str:
+    if problem.startswith("can't run"):
+        return f"{problem}; --rsh names the remote shell"
+    message = f"can't start on host {host}: {problem}"
     if sys.executable in message:  # the remote shell or Python itself has complained
         message += f"\n  Every host needs {sys.executable}, with aiompi installed."
     return message
-
-
-def _supervise(
-    reactor: Reactor,
-    options: LaunchOptions,
-    files: dict[tuple[int, str], OutputFile],
-    hosts: list[RemoteHost],
-    timeout: float,
-) -> int:
-    merged = not files and os.path.sameopenfile(1, 2)
-    supervisor = Supervisor(options, reactor, files, merged=merged)
-    supervisor.ranks.pmi.publish_mapping(process_mapping(options.hosts))
-    processes = [process for host in hosts for process in host.processes.values()]
-    processes.sort(key=lambda process: process.number)
-    for process in processes:
-        supervisor.ranks.add_remote(process)
-    for host in hosts:
-        assignment = HostAssignment(list(options.setup), list(host.processes), merged, timeout)
-        host.channel.send("start", *assignment)
-        host.channel.heartbeat(timeout)
-    if options.setup.stdin >= 0:
-        reader, terminal = processes[options.setup.stdin], supervisor.ranks.terminal()
-        reader.host.on_input_ack = terminal.on_ack
-        terminal.forward(partial(reader.send, "stdin"))
-    return supervisor.run()
-
-
-def _disconnect(reactor: Reactor, hosts: list[RemoteHost]) -> None:
-    def give_up() -> None:
-        for host in hosts:
-            host.channel.end("the job is over")
-
-    for host in hosts:
-        if host.greeted:
-            host.channel.finish()
-        else:
-            host.channel.end("the job is over")
-    reactor.call_later(DISCONNECT_TIME, give_up)
-    reactor.run_until(lambda: all(host.problem for host in hosts))

@@ -263,8 +263,14 @@ def place(entries: list[HostEntry], count: int, *, by_node: bool = False) -> tup
 def process_mapping(placed: tuple[str, ...]) -> str:
     """``placed`` as a value of ``PMI_process_mapping``."""
     numbers = {host: number for number, host in enumerate(dict.fromkeys(placed))}
-    runs = (f",({numbers[host]},1,{len(list(run))})" for host, run in itertools.groupby(placed))
-    return f"(vector{''.join(runs)})"
+    blocks: list[list[int]] = []
+    for host, run in itertools.groupby(placed):
+        ranks = len(list(run))
+        if blocks and blocks[-1][2] == ranks and blocks[-1][0] + blocks[-1][1] == numbers[host]:
+            blocks[-1][1] += 1
+        else:
+            blocks.append([numbers[host], 1, ranks])
+    return "(vector" + "".join(f",({first},{count},{each})" for first, count, each in blocks) + ")"
 
 
 def place_ranks(commands: list[dict[str, Any]], map_by: str = "") -> tuple[str, ...]:

@@ -16,6 +16,7 @@ from aiompi.transports.selection import check_names
 SYNOPSIS = "aiompirun [options] (script.py | -m module | -c code | command) [args...] [: ...]"
 RSH_VARIABLE = "_AIOMPI_RSH"
 """The value of ``--rsh``, for the jobs that a rank spawns."""
+DEFAULT_FANOUT = 32
 
 
 class LaunchOptions(NamedTuple):
@@ -33,6 +34,8 @@ class LaunchOptions(NamedTuple):
     hosts: tuple[str, ...] = ()
     """The host of each rank. Empty if the launcher forks them itself."""
     rsh: tuple[str, ...] = ("ssh",)
+    fanout: int = 0
+    """The most hosts that one process logs in to, or 0 for the default."""
     exported: tuple[str, ...] = ()
     """The variables that ``-x`` passes to other hosts."""
     stall_after: float = 0
@@ -57,6 +60,12 @@ class LaunchOptions(NamedTuple):
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ValueError("a number of ranks, 1 or more")
+    return int(text)
+
+
+def _fanout(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise ValueError("a number of hosts, 2 or more")
     return int(text)
 
 
@@ -159,6 +168,13 @@ _FLAGS = (
     _Flag("-ppn --npernode -N", "N", "per_host", "give every host N slots", _count),
     _Flag(
         "--rsh", "COMMAND", "rsh", "what starts a command on a host (default ssh)", split_command
+    ),
+    _Flag(
+        "--fanout",
+        "N",
+        "fanout",
+        f"the most hosts that one host logs in to (default {DEFAULT_FANOUT})",
+        _fanout,
     ),
     _Flag("-wdir -wd", "DIR", "directory", "working directory of this command"),
     _Flag("-x", "NAME[=VALUE]", "exported", "pass a variable to every rank", _variable),

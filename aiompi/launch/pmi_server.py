@@ -12,8 +12,27 @@ import re
 from collections.abc import Callable
 
 from aiompi.bootstrap.pmi import MAPPING_KEY, decode_pmi, encode_pmi
+from aiompi.launch.key_store import KeyStore
 
 MAXES = {"kvsname_max": 256, "keylen_max": 64, "vallen_max": 1024}
+PUT_REPLY = encode_pmi("put_result", rc=0)
+
+
+def fixed_replies(name: str, size: int) -> dict[str, bytes]:
+    """The replies that are the same for every rank of a job, by command."""
+    return {
+        "init": encode_pmi("response_to_init", pmi_version=1, pmi_subversion=1, rc=0),
+        "get_maxes": encode_pmi("maxes", rc=0, **MAXES),
+        "get_my_kvsname": encode_pmi("my_kvsname", rc=0, kvsname=name),
+        "get_universe_size": encode_pmi("universe_size", rc=0, size=size),
+    }
+
+
+def get_reply(value: str | None) -> bytes:
+    """The reply to a ``get`` that has found ``value``."""
+    if value is None:
+        return encode_pmi("get_result", rc=1, msg="no_such_key")
+    return encode_pmi("get_result", rc=0, value=value)
 
 
 class PmiServer:
@@ -28,6 +47,8 @@ class PmiServer:
         on_abort: Callable[[int, int], None],
         appnum: Callable[[int], int] = lambda rank: 0,
     ) -> None:
+        self.name = name
+        self.store = KeyStore()
         self.waiting: set[int] = set()
         """The ranks that are in the barrier."""
         self._size = size
@@ -35,15 +56,8 @@ class PmiServer:
         self._on_barrier = on_barrier
         self._on_abort = on_abort
         self._appnum = appnum
-        self._store: dict[str, str] = {}
         self._ended: dict[str, list[int]] = {}
-        self._fixed_replies = {
-            "init": encode_pmi("response_to_init", pmi_version=1, pmi_subversion=1, rc=0),
-            "get_maxes": encode_pmi("maxes", rc=0, **MAXES),
-            "get_my_kvsname": encode_pmi("my_kvsname", rc=0, kvsname=name),
-            "get_universe_size": encode_pmi("universe_size", rc=0, size=size),
-            "finalize": encode_pmi("finalize_ack", rc=0),
-        }
+        self._fixed_replies = fixed_replies(name, size)
 
     def handle(self, rank: int, line: bytes) -> None:
         """Act on one line from ``rank``."""
@@ -53,12 +67,12 @@ class PmiServer:
             case {"cmd": "get_appnum"}:
                 self._send(rank, encode_pmi("appnum", rc=0, appnum=self._appnum(rank)))
             case {"cmd": "put", "key": key, "value": value}:
-                self._store[key] = value
-                self._send(rank, encode_pmi("put_result", rc=0))
-            case {"cmd": "get", "key": key} if key in self._store:
-                self._send(rank, encode_pmi("get_result", rc=0, value=self._store[key]))
-            case {"cmd": "get"}:
-                self._send(rank, encode_pmi("get_result", rc=1, msg="no_such_key"))
+                self.store.put(key, value)
+                self._send(rank, PUT_REPLY)
+            case {"cmd": "get"} as request:
+                self._send(rank, get_reply(self.store.get(request.get("key", ""))))
+            case {"cmd": "finalize"}:
+                self._send(rank, encode_pmi("finalize_ack", rc=0))
             case {"cmd": "barrier_in"}:
                 self.waiting.add(rank)
                 self._settle_barrier()
@@ -73,7 +87,7 @@ class PmiServer:
 
     def publish_mapping(self, mapping: str) -> None:
         """Tell the ranks that ask which host each is on."""
-        self._store[MAPPING_KEY] = mapping
+        self.store.put(MAPPING_KEY, mapping)
 
     def end(self, rank: int, *, died: bool) -> None:
         """Note that ``rank`` will enter no more barriers."""
@@ -92,6 +106,7 @@ class PmiServer:
             reply = encode_pmi("barrier_out", rc=1, **ended)
         elif len(self.waiting) == self._size:
             reply = encode_pmi("barrier_out", rc=0)
+            self.store.on_barrier()
             self._on_barrier()
         else:
             return

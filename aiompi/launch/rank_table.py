@@ -61,6 +61,16 @@ class RankObserver(Protocol):
         """``rank`` sent its long waits, or counters or trace events that an option asks for."""
 
 
+class Agents(Protocol):
+    """The agents of a job on several hosts. They cache keys, and send their ranks' notices."""
+
+    def on_barrier(self, channel: str) -> None:
+        """All ranks have reached the barrier of a PMI channel."""
+
+    def publish(self, exits: list[RankExit]) -> None:
+        """Have the ranks notified whom ``exits`` concern."""
+
+
 class RankState:
     """What the launcher knows of one rank."""
 
@@ -106,6 +116,7 @@ class RankTable:
         observer: RankObserver,
     ) -> None:
         self.session = 0
+        self.agents: Agents | None = None
         self.kill_orphans = False
         """Whether a rank's children are killed even if it exits with 0."""
         self.pmi = PmiServer(
@@ -199,8 +210,8 @@ class RankTable:
         def on_loss(problem: str) -> None:
             process.returncode = -signal.SIGKILL
             self._count_out(rank)
-            self._observer.on_host_lost(process.host.name, problem)
-            what = f"was lost with host {process.host.name}"
+            self._observer.on_host_lost(process.host, problem)
+            what = f"was lost with host {process.host}"
             self._fail(rank, FailedRank(number, LOST, what, ExceptionReport(what)))
 
         process.on_exit, process.on_loss = on_exit, on_loss
@@ -239,7 +250,10 @@ class RankTable:
         self.session += 1
         for rank in self._ranks:
             rank.inside = True
-        self._notices.begin_session()
+        if self.agents is None:
+            self._notices.begin_session()
+        else:
+            self.agents.on_barrier("pmi")
         self._observer.on_session()
 
     def _on_pmi(self, number: int, line: bytes) -> None:
@@ -253,6 +267,8 @@ class RankTable:
         from aiompi.launch.hosts import process_mapping  # rarely needed
 
         self._second_pmi_in_use = True
+        if self.agents is not None:
+            self.agents.on_barrier("second_pmi")
         hosts = self._options.hosts or ("localhost",) * self._options.ranks
         self.second_pmi.publish_mapping(process_mapping(hosts))
 
@@ -265,7 +281,7 @@ class RankTable:
                     self._observer.on_departure(number, ExceptionReport(*report))
                 self._leave(rank, clean=clean)
             case {"kind": "leaving", "session": self.session} if rank.inside:
-                self._notices.publish([RankExit(number, "leaving")])
+                self._publish(RankExit(number, "leaving"))
             case {"kind": "watch"}:
                 self._notices.on_watch(number, message)
             case {"kind": "failing", "session": self.session, "report": report}:
@@ -292,8 +308,11 @@ class RankTable:
     def _leave(self, rank: RankState, *, clean: bool) -> None:
         if rank.inside:
             rank.inside = False
-            self._notices.publish([RankExit(rank.number, "left" if clean else "died")])
+            self._publish(RankExit(rank.number, "left" if clean else "died"))
             self._observer.on_gone()
+
+    def _publish(self, rank_exit: RankExit) -> None:
+        (self.agents or self._notices).publish([rank_exit])
 
     def _fail(self, rank: RankState, failure: FailedRank) -> None:
         if rank.failure is None:

@@ -19,6 +19,8 @@ from .conftest import LIMIT, MARK
 
 RSH = f"""#!/bin/sh
 host=$1; shift
+echo "${{HOST:-launcher}} $host" >> logins
+case $HOST:$host in ?*:private) echo "Permission denied" >&2; exit 255;; esac
 case $host in
 down) echo "ssh: connect to host down port 22: No route to host" >&2; exit 255;;
 mute) exec sleep 600;;
@@ -184,6 +186,74 @@ def test_a_host_that_cannot_start_gives_one_error_and_no_rank_runs(start, host, 
     assert (job.returncode, job.out, job.err.count("aiompi: ")) == (1, "", 1)
     assert job.err.startswith(f"aiompi: can't start on host {host}: ")
     assert said in job.err
+
+
+def logins(launcher):
+    return sorted((launcher.directory / "logins").read_text().splitlines())
+
+
+def test_a_tree_of_relays_carries_input_cards_and_notices(launcher, start):
+    source = """
+        import aiompi
+        comm = aiompi.COMM_WORLD
+        assert await comm.allreduce(rank) == 15
+        if rank == 4:
+            print(os.environ["HOST"], sys.stdin.read())
+        if rank == 0:
+            for source in range(1, size):
+                try:
+                    await comm.recv(source=source)
+                except aiompi.PeerLeftError:
+                    print("left", source)
+    """
+    hosts = "a,b,localhost,c,d,private"
+    job = start(hosts, "--fanout", 2, "--stdin", 4, source=source).finish(b"typed")
+    assert (job.returncode, job.err) == (0, "")
+    assert job.lines == ["d typed", *(f"left {rank}" for rank in range(1, 6))]
+    # Host c may not log in to the last host, so the launcher does.
+    by_launcher = ["launcher a", "launcher c", "launcher private"]
+    assert logins(launcher) == ["a b", "c d", "c private", *by_launcher]
+
+
+def test_a_host_behind_a_relay_that_cannot_start_gives_one_error(start):
+    job = start("a,b,down", "--fanout", 2, source="print('ran')").finish()
+    assert (job.returncode, job.out, job.err.count("aiompi: ")) == (1, "", 1)
+    assert job.err.startswith("aiompi: can't start on host down: remote shell exited with")
+
+
+@pytest.mark.parametrize(
+    ("victim", "lost"),
+    [
+        ("agent of c", ["lost host c: remote shell was killed", "rank 2 was lost"]),
+        (
+            "relay on b",
+            [
+                "lost host b: remote shell was killed",
+                "rank 1 was lost",
+                "lost host c: its relay on host b is lost",
+                "rank 2 was lost",
+            ],
+        ),
+    ],
+)
+def test_a_loss_in_the_tree_is_named_and_reported_to_the_other_ranks(start, victim, lost):
+    source = """
+        import asyncio, select
+        link = bootstrap.current()
+        asyncio.run(link.enter(b"", list))
+        if rank == 2:
+            with open(f"/proc/{os.getppid()}/stat") as stat:
+                print(os.getppid(), stat.read().rpartition(")")[2].split()[1])
+        while rank or (2, "died") not in link.poll():
+            forever() if rank else select.select([link.fileno()], [], [])
+        link.abort(5)
+    """
+    job = start("a,b,c", "--fanout", 2, "--on-failure", "continue", source=source)
+    agent, relay = map(int, job.read_until("\n").split())
+    os.kill(agent if victim == "agent of c" else relay, signal.SIGKILL)
+    assert job.finish().returncode == 5
+    assert [text for text in lost if text in job.err] == lost
+    assert job.err.count("lost host") == len(lost) // 2
 
 
 def test_a_silent_host_is_given_up(start):

@@ -176,3 +176,4 @@ def test_a_bad_flag_says_what_would_do(flags, message):
 
 def test_the_ranks_read_the_placement_that_the_launcher_wrote():
     assert parse_mapping(process_mapping(tuple("aabcca")), 6) == [0, 0, 1, 2, 2, 0]
+    assert process_mapping(tuple("aabbccdabc")) == "(vector,(0,3,2),(3,1,1),(0,3,1))"
