@@ -290,6 +290,15 @@ ROWS: list[SpeedRow | LaunchRow | SizeRow | ProbeRow] = [
         for size in [8, 256, 4 * KIB, 64 * KIB, MIB, 16 * MIB]
     ),
     *probe_rows(SHM),
+    ProbeRow(
+        Setup("shm", ranks=64),
+        "memory that Alltoall adds to its host",
+        memory.extra_to_alltoall,
+        {"size": 32 * KIB, "rounds": 10},  # enough to go round the largest default ring
+        Limit(286, "MiB"),
+        needs_memory=4 * GIB,
+        extra_time=60,
+    ),
     ProbeRow(SHM, "pytest, 100 two-rank tests", timing.small_tests, {"tests": 100}, Limit(10, "s")),
     *(
         ProbeRow(

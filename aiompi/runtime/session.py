@@ -46,6 +46,7 @@ SLOW_FLUSH = 1.0
 """A failure whose flush takes this long is logged, since its exception is raised only after."""
 SPIN_UNDER_QUOTA = 25e-6
 """About the CPU time of one sleep and wake-up."""
+RINGS_PER_RANK, SMALLEST_DEFAULT_RING = 2 << 20, 16 << 10
 
 
 def is_compiled() -> bool:
@@ -73,6 +74,14 @@ def usable_cores() -> int:
     if listed := os.environ.get(HOST_CPUS):  # our parent may be a wrapper, which is bound too
         return len(listed.split())
     return len(os.sched_getaffinity(0) | os.sched_getaffinity(os.getppid()))
+
+
+def default_ring_size(local_size: int) -> int:
+    """Smaller on a host with many ranks, whose rings would grow with the square of their number."""
+    size = Settings().ring_size
+    while size > SMALLEST_DEFAULT_RING and size * (local_size - 1) > RINGS_PER_RANK:
+        size //= 2
+    return size
 
 
 @functools.cache
@@ -124,6 +133,8 @@ class Session:
         if launcher.local_size > quota and not os.environ.get("AIOMPI_SPIN"):
             # Polling uses up time that the other ranks need, even on a core that is idle.
             settings = settings._replace(spin=SPIN_UNDER_QUOTA)
+        if not os.environ.get("AIOMPI_RING_SIZE"):
+            settings = settings._replace(ring_size=default_ring_size(launcher.local_size))
         self.settings = settings
         job = int.from_bytes(blake2b(launcher.job.encode(), digest_size=8).digest())
         oversubscribed = is_oversubscribed(launcher.local_size, min(usable_cores(), quota))

@@ -30,6 +30,12 @@ def resident() -> float:
     return mebibytes("VmRSS", _status())
 
 
+def proportional() -> float:
+    """As `resident`, with each shared page divided among the processes that share it."""
+    with open("/proc/self/smaps_rollup", encoding="utf-8") as file:
+        return mebibytes("Pss", file.read())
+
+
 def peak() -> float:
     """The most that was ever resident. The job is new, so this is the probe's own peak."""
     return mebibytes("VmHWM", _status())
@@ -69,6 +75,21 @@ async def extra_to_allreduce(comm: MPI.Intracomm, size: int) -> Reading:
     extra = peak() - before
     await workload.check()
     return Reading(extra)
+
+
+async def extra_to_alltoall(comm: MPI.Intracomm, size: int, rounds: int) -> Reading:
+    """What all ranks together grow by in exchanges of `size` bytes between every two."""
+    sendbuf, recvbuf = ramp(size * comm.size, first=1), blank(size * comm.size)
+    await comm.Barrier()
+    before = proportional()
+    await comm.Barrier()
+    for _ in range(rounds):
+        await comm.Alltoall(sendbuf, recvbuf)
+    await comm.Barrier()
+    items = size // sendbuf.itemsize
+    if (recvbuf.reshape(comm.size, items) != sendbuf[comm.rank * items :][:items]).any():
+        raise AssertionError("Alltoall delivered wrong data")
+    return Reading(await comm.allreduce(proportional() - before))
 
 
 async def idle(comm: MPI.Intracomm) -> Reading:
