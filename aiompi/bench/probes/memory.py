@@ -86,10 +86,10 @@ async def extra_to_alltoall(comm: MPI.Intracomm, size: int, rounds: int) -> Read
     for _ in range(rounds):
         await comm.Alltoall(sendbuf, recvbuf)
     await comm.Barrier()
-    items = size // sendbuf.itemsize
-    if (recvbuf.reshape(comm.size, items) != sendbuf[comm.rank * items :][:items]).any():
-        raise AssertionError("Alltoall delivered wrong data")
-    return Reading(await comm.allreduce(proportional() - before))
+    extra = proportional() - before
+    for block in recvbuf.reshape(comm.size, -1):
+        check_ramp(block, size, first=1 + comm.rank * len(block))
+    return Reading(await comm.allreduce(extra))
 
 
 async def idle(comm: MPI.Intracomm) -> Reading:
