@@ -161,3 +161,18 @@ async def test_a_death_in_mid_transfer_fails_the_receive(comm):
         die()
     with pytest.raises(MPI.ProcFailedError):
         await comm.Recv(data, 1)
+
+
+@pytest.mark.ranks(4, timeout=20)
+async def test_the_first_call_that_names_a_rank_that_left_unnoticed_fails(comm):
+    if comm.rank == 3:
+        await until_left(comm, 2)  # the two have no connection, so the launcher knows by now
+        await comm.send(None, 0)
+    elif comm.rank == 2:
+        await until_left(comm, 1)
+    elif comm.rank == 0:
+        await comm.recv(source=3)
+        peers = comm._live().owner.connections.peers.values()
+        assert sorted(peer.identity.rank for peer in peers) == [1, 3]
+        with pytest.raises(MPI.PeerLeftError, match="rank 2 has left the job"):
+            comm.iprobe(source=2)
