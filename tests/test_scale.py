@@ -187,9 +187,9 @@ def check_tree_of_agents(launcher, size, fanout):
     for host in parents:
         down, up = messages(f"to.{host}", b"{"), messages(f"from.{host}", GREETING)
         ranks = ranks_behind(host)
-        # A host's keys cross a connection at most once, and only if a rank behind it needs them.
+        # A key crosses a connection at most once, and only if a rank behind it needs them.
         keys = [key for message in down if message[0] == "keys" for key in message[2]]
-        assert len(keys) == len(set(keys)) <= ranks * partners + 4
+        assert len(keys) == len(set(keys)) <= ranks * partners + 2
         # Only the end of the barrier is sent to each rank. Notices are made on its own host.
         data = [each[3] for each in down if each[0] == "data" and each[2] != "stdin"]
         assert data == [b"cmd=barrier_out rc=0\n"] * ranks

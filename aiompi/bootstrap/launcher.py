@@ -118,7 +118,7 @@ class LauncherBootstrap(PmiBootstrap):
         return ""
 
     def poll(self) -> list[RankExit]:
-        notices = []
+        notices: list[RankExit] = []
         while self._inside and (self._unhandled or self._read()):
             messages, self._unhandled = self._unhandled, []
             for message in messages:

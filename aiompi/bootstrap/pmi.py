@@ -14,6 +14,7 @@ import re
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import NoReturn
 
 from aiompi._util.sockets import TRANSIENT, send_all
@@ -219,7 +220,9 @@ def parse_mapping(text: str, size: int) -> list[int] | None:
             hosts = [int(bare)]
         else:
             ranks = min(size, int(count) * int(each))
-            hosts = [int(first) + rank // int(each) for rank in range(ranks)]
+            # The ranks of a host share one int, since every rank keeps this list.
+            numbers = range(int(first), int(first) + int(count))
+            hosts = list(islice((host for host in numbers for _ in range(int(each))), ranks))
         groups[-1] += hosts * min(int(repeats or 1), size // max(len(hosts), 1) + 1)
     if position < len(body) or len(groups) > 1 or not groups[0]:
         return None

@@ -110,10 +110,8 @@ class AgentRelay:
         match message:
             case ["data", rank, channel, data]:
                 self._send(rank, channel, data)
-            case ["keys", channel, group]:
-                self._caches[channel].add(group)
-            case ["fetched", channel]:
-                self._caches[channel].on_fetched()
+            case ["keys", channel, found]:
+                self._caches[channel].on_fetched(found)
             case ["barrier", channel]:
                 self._caches[channel].on_barrier()
                 if channel == "pmi":
@@ -143,11 +141,11 @@ class AgentRelay:
             case {"cmd": command} if command in self._fixed_replies[channel]:
                 reply(self._fixed_replies[channel][command])
             case {"cmd": "put", "key": key, "value": value}:
-                cache.update(key, value)
-                self._channel.send("put", rank, channel, key, value)
+                cache.put(key, value)
+                self._channel.send("put", channel, key, value)
                 reply(PUT_REPLY)
             case {"cmd": "get", "key": key}:
-                cache.look_up([key], lambda _: reply(get_reply(cache.get(key))))
+                cache.look_up([key], lambda found: reply(get_reply(found.get(key))))
             case _:
                 self._channel.send("data", rank, channel, line + b"\n")
 

@@ -14,10 +14,9 @@ Kind         From    Fields
 ``start``    parent  the host's first rank, and the fields of `HostAssignment`
 ``data``     both    rank, channel, bytes; none at the end of an input or output
 ``ack``      both    rank, channel, how many of those bytes have been passed on
-``put``      child   rank, PMI channel, key, value
+``put``      child   PMI channel, key, value
 ``get``      child   PMI channel, the keys that its cache lacks
-``keys``     parent  PMI channel, a group of keys with their values
-``fetched``  parent  PMI channel: the answer to ``get`` is complete
+``keys``     parent  PMI channel, those of the keys that exist, with their values
 ``barrier``  parent  to all: the PMI channel whose barrier all ranks have reached
 ``exits``    parent  to all: ranks that are leaving, have left or have died, each with its state
 ``signal``   parent  rank, signal, whether its children get it too

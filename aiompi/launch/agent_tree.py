@@ -15,7 +15,7 @@ from typing import NamedTuple
 from aiompi._util.framing import encode_message
 from aiompi.launch.agent_channel import BOOT, AgentMessage
 from aiompi.launch.hosts import login_command
-from aiompi.launch.key_store import Group, KeyStore
+from aiompi.launch.key_store import KeyStore
 from aiompi.launch.reactor import Reactor
 from aiompi.launch.remote_shell import KILL_TIME, RemoteShell
 
@@ -50,10 +50,10 @@ class Subtree:
 
 
 class AgentTree:
-    """Starts the children, routes messages to them, and answers their requests for keys.
+    """Starts the children, routes messages to them, and stores and looks up their keys.
 
-    Their other messages go to ``on_message``, as do ``ready`` and ``lost`` for the children
-    themselves.
+    Their messages, except ``get``, go to ``on_message``, as do ``ready`` and ``lost`` for the
+    children themselves.
     """
 
     def __init__(
@@ -153,22 +153,21 @@ class AgentTree:
     def _on_child_message(self, child: Subtree, message: AgentMessage) -> None:
         match message:
             case ["get", channel, keys]:
-                self.stores[channel].look_up(keys, partial(self._answer, child, channel))
+                answer = partial(child.shell.channel.send, "keys", channel)
+                self.stores[channel].look_up(keys, answer)
+            case ["put", channel, key, value]:
+                self.stores[channel].put(key, value)
+                self._on_message(message)
             case ["lost", _, names, _]:
                 for name in names:
                     del child.hosts[name]
                 self._on_message(message)
-            case ["data" | "put" | "ack" | "exited" | "ready", *_]:
+            case ["data" | "ack" | "exited" | "ready", *_]:
                 self._on_message(message)
             case ["ping"]:
                 pass
             case _:
                 child.shell.channel.end("something other than the agent wrote to its output")
-
-    def _answer(self, child: Subtree, channel: str, groups: list[Group]) -> None:
-        for group in groups:
-            child.shell.channel.send("keys", channel, group)
-        child.shell.channel.send("fetched", channel)
 
     def _on_end(self, child: Subtree, problem: str) -> None:
         if child.hosts:

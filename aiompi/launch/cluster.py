@@ -146,8 +146,6 @@ class Cluster:
         match message:
             case ["data", rank, channel, data]:
                 self._processes[rank].readers[channel](data)
-            case ["put", rank, channel, key, value]:
-                self.tree.stores[channel].put(key, value, self._processes[rank].host)
             case ["exited", rank, code]:
                 self._processes[rank].on_exit(code)
             case ["ack", _, _, count] if self._supervisor is not None:

@@ -70,7 +70,7 @@ class PmiServer:
                 self.store.put(key, value)
                 self._send(rank, PUT_REPLY)
             case {"cmd": "get"} as request:
-                self._send(rank, get_reply(self.store.get(request.get("key", ""))))
+                self._send(rank, get_reply(self.store.values.get(request.get("key", ""))))
             case {"cmd": "finalize"}:
                 self._send(rank, encode_pmi("finalize_ack", rc=0))
             case {"cmd": "barrier_in"}:
@@ -106,7 +106,6 @@ class PmiServer:
             reply = encode_pmi("barrier_out", rc=1, **ended)
         elif len(self.waiting) == self._size:
             reply = encode_pmi("barrier_out", rc=0)
-            self.store.on_barrier()
             self._on_barrier()
         else:
             return

@@ -49,10 +49,8 @@ class Relay:
                 self._tree = AgentTree(self._reactor, setup, lambda each: self._parent.send(*each))
                 self._tree.stores, self._started = self._caches, True
                 self._tree.start(hosts, local=[next(iter(hosts))])
-            case ["keys", channel, group]:
-                self._caches[channel].add(group)
-            case ["fetched", channel]:
-                self._caches[channel].on_fetched()
+            case ["keys", channel, found]:
+                self._caches[channel].on_fetched(found)
             case ["barrier", channel]:
                 self._caches[channel].on_barrier()
                 self._tree.broadcast(*message)
