@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t
 @cython.final
 cdef class Budget:
     cdef public int64_t window, free
-    cdef public object starved
+    cdef public object starved, pool
 
-    cdef int64_t grant(self, int64_t credit) except -1
+    cdef int64_t grant(self, int64_t credit, int64_t window) except -1
     cdef object give_back(self, int64_t amount)

@@ -8,7 +8,7 @@ from aiompi.core.send cimport Send
 from aiompi.core.wire cimport FrameWriter
 from aiompi.datatypes.buffers cimport Buffer
 
-cdef int NOTICE, RMA, MESSAGE_OVERHEAD
+cdef int NOTICE, RMA, SMALL, MESSAGE_OVERHEAD
 
 
 cdef class FreedHandler(MessageHandler):

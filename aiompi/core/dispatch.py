@@ -28,6 +28,7 @@ from aiompi.core.wire import (
     FINISHED,
     NOTICE,
     RMA,
+    SMALL,
 )
 from aiompi.datatypes.buffers import Buffer
 
@@ -158,6 +159,8 @@ class ReceiveFlow:
         self.inbound.credit -= message.charge
         if self.inbound.credit < 0:
             return False
+        if message.flags & SMALL and message.size + MESSAGE_OVERHEAD > self.inbound.credit:
+            self.inbound.widen(message.size + MESSAGE_OVERHEAD)
         keep = not message.is_aborted()
         if self.backlogs and self._is_from_backlog(message):
             self.backlogs[message.context].arrive(message, keep)
@@ -175,13 +178,16 @@ class ReceiveFlow:
 
     def use_budget(self) -> bool:
         """Give credit to a peer with a backlog. False if the budget has no room for that yet."""
-        has_enough = not self.backlogs or self.inbound.credit > self.budget.window // 2
-        return has_enough or self.inbound.grant_credit()
+        if not self.backlogs or self.inbound.window < MESSAGE_OVERHEAD:
+            return True
+        return self.inbound.credit > self.inbound.window // 2 or self.inbound.grant_credit()
 
     def _seek_if_stalled(self) -> None:
         """A peer without credit sends from its backlog only what it is asked for."""
         if self.inbound.credit < MESSAGE_OVERHEAD:
-            if self.budget.window >= MESSAGE_OVERHEAD and not self.use_budget():
+            if self.inbound.window < MESSAGE_OVERHEAD:
+                self.inbound.widen(MESSAGE_OVERHEAD)
+            if not self.use_budget():
                 self.budget.starved[self] = None
             while self.not_seeking and self.inbound.credit < MESSAGE_OVERHEAD:
                 self.not_seeking.popitem()[0].seek_again()
@@ -197,6 +203,14 @@ class ReceiveFlow:
             backlog.on_signal(signal, value)
         else:
             return False
+        return True
+
+    def on_return(self, amount: int) -> bool:
+        """The peer has answered a recall. False if it gives back more credit than it has."""
+        if not self.inbound.take_back(amount):
+            return False
+        if self.backlogs:
+            self._seek_if_stalled()
         return True
 
     def _begin_backlog(self, context: int, source: int) -> None:
@@ -234,5 +248,5 @@ class ReceiveFlow:
         """The connection has ended. Take back the peer's credit."""
         for context in list(self.backlogs):
             self._end_backlog(context)
-        self.budget.give_back(max(0, self.inbound.credit))
-        self.inbound.credit = 0
+        self.inbound.credit = max(0, self.inbound.credit)
+        self.inbound.take_back(self.inbound.credit)

@@ -8,7 +8,7 @@ from aiompi.core.wire cimport FrameWriter, Header, RawHeader
 from aiompi.leaf cimport objects
 from aiompi.leaf.memory cimport Span
 
-cdef int CREDIT, EAGER, FIN, NOTICE, SYNCHRONOUS
+cdef int CREDIT, EAGER, FIN, GRANT, NOTICE, SYNCHRONOUS
 cdef FreeList FREE_MESSAGES, FREE_SPANS
 cdef Span NOTHING
 
@@ -22,6 +22,7 @@ cdef class Inbound:
     cdef RawHeader header
     cdef bint heard
     cdef int64_t credit
+    cdef public int64_t window
 
     @cython.locals(amount=int64_t)
     cdef bint grant_credit(self) except -1

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiompi._util.free_list import FreeList
-from aiompi.core.credits import Budget
+from aiompi.core.credits import GRANT, RECALL, Budget
 from aiompi.core.operation import ErrorFactory, Operation
 from aiompi.core.send import Send
 from aiompi.core.wire import (
@@ -49,8 +49,8 @@ class Inbound:
         """That of the frame which is being read."""
         self.heard = False
         """True once a frame has arrived on this vc."""
-        self.credit = self.budget.window
-        """What the peer may still send, as far as this rank knows."""
+        self.window = self.credit = self.budget.window
+        """``credit`` is what the peer may still send, as far as this rank knows."""
         self.backlogs: dict[int, Any] = {}
         """By context: each `aiompi.core.backlog.RemoteBacklog` that waits at the peer."""
         self.unanswered: dict[int, IncomingMessage] = {}
@@ -59,11 +59,35 @@ class Inbound:
 
     def grant_credit(self) -> bool:
         """Give the peer more credit if it has used much of it. True if that was done."""
-        amount = 0 if 2 * self.credit > self.budget.window else self.budget.grant(self.credit)
+        if 2 * self.credit > self.window:
+            return False
+        if self.budget.pool is not None and self.window:
+            self.widen(0)
+        amount = self.budget.grant(self.credit, self.window)
         if amount:
             self.credit += amount
-            self.writer.send_control(CREDIT, 0, amount, None)
+            self.writer.send_control(CREDIT, GRANT, amount, None)
         return amount != 0
+
+    def widen(self, cost: int) -> None:
+        """Double the window, or make room for a few messages of this ``cost``, if that is free."""
+        wanted = max(2 * self.window, 4 * cost)
+        if self.budget.pool is not None and wanted <= self.budget.free:
+            self.budget.pool.widen(self, wanted, self.writer.engine.now())
+
+    def recall_credit(self) -> None:
+        """Ask the peer for the credit that it holds beyond its first window."""
+        self.writer.send_control(CREDIT, RECALL, self.budget.window, None)
+
+    def take_back(self, amount: int) -> bool:
+        """The peer gives up this much credit. False if it does not have it."""
+        if amount > self.credit:
+            return False
+        self.credit -= amount
+        if self.budget.pool is not None:
+            self.budget.pool.resize(self, self.credit)
+        self.budget.give_back(amount)
+        return True
 
 
 class Receiver(Operation):

@@ -12,7 +12,7 @@ from typing import Any
 
 from aiompi.config import Settings
 from aiompi.core.backlog import FORGET, SEEK
-from aiompi.core.credits import MESSAGE_OVERHEAD, Budget
+from aiompi.core.credits import GRANT, MESSAGE_OVERHEAD, RECALL, RETURN, Budget
 from aiompi.core.dispatch import QueueTable, ReceiveFlow
 from aiompi.core.message import Inbound, IncomingMessage, new_message
 from aiompi.core.operation import Completed, ErrorFactory, Operation
@@ -303,8 +303,13 @@ class Peer(Link):
             self.rendezvous.on_early_data(frame.token, payload, offset, nbytes)
         elif kind in (CTS, SHARE, FIN, CANCEL_REPLY):
             self.send_queue.on_reply(kind, frame.token, frame.size)
-        elif kind == CREDIT and frame.size >> 32 == 0:
+        elif kind == CREDIT and frame.token == GRANT and frame.size >> 32 == 0:
             self.send_queue.on_credit(frame.size)
+        elif kind == CREDIT and frame.token == RECALL:
+            self.send_queue.on_recall(frame.size)
+        elif kind == CREDIT and frame.token == RETURN:
+            if not self.flow.on_return(frame.size):
+                self.violation("back more credit than it had")
         elif kind == BACKLOG and frame.token in (SEEK, FORGET):
             if self.send_queue.backlog is not None:
                 self.send_queue.backlog.on_signal(frame.token, frame.context, frame.tag)

@@ -287,7 +287,7 @@ class ReceiveQueues:
         inbound.budget.free += charge
         if objects.dict_size(inbound.budget.starved):
             inbound.budget.give_back(0)
-        if 2 * inbound.credit <= inbound.budget.window:
+        if 2 * inbound.credit <= inbound.window:
             inbound.grant_credit()
         return True
 

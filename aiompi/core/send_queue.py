@@ -12,13 +12,14 @@ from collections import deque
 from collections.abc import Callable
 
 from aiompi.core.backlog import Backlog
-from aiompi.core.credits import MESSAGE_OVERHEAD
+from aiompi.core.credits import MESSAGE_OVERHEAD, RETURN
 from aiompi.core.operation import ErrorFactory
 from aiompi.core.progress import FINISHED_JOB, WORKED
 from aiompi.core.rendezvous import RendezvousSender
 from aiompi.core.send import Send
 from aiompi.core.wire import (
     CLOSE,
+    CREDIT,
     CTS,
     EAGER,
     EAGER_RTS,
@@ -313,6 +314,13 @@ class SendQueue:
         self.credit += amount
         if self.backlog is not None:
             self.flush_soon()
+
+    def on_recall(self, keep: int) -> None:
+        """The receiver wants all but ``keep`` of the credit back. Sends that wait keep theirs."""
+        waiting = self.has_queued or self.backlog is not None
+        amount = 0 if waiting else max(0, self.credit - keep)
+        self.credit -= amount
+        self.writer.send_control(CREDIT, RETURN, amount, None)
 
     def on_reply(self, kind: int, token: int, value: int) -> None:
         """The receiver has answered an RTS or a CANCEL, which may make room for another RTS."""

@@ -36,7 +36,7 @@ SHARE = 4
 DATA = 5
 FIN = 6
 CREDIT = 7
-"""Receiver to sender: this many more bytes may be sent. See `aiompi.core.credits`."""
+"""Grants, recalls or returns credit, as its token says. See `aiompi.core.credits`."""
 CLOSE = 8
 """The last envelope has been sent, and no more will be received. The peer can still ask for
 payloads and for messages in the backlog. The value is 1 if the rank has failed."""
