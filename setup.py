@@ -5,6 +5,7 @@ Unset, it is everything if there is a C compiler, and nothing if there is not.
 """
 
 import contextlib
+import gc
 import os
 import runpy
 import sys
@@ -52,6 +53,12 @@ LINK_FLAGS = ["-Wl,-z,noseparate-code"] if sys.platform == "linux" else []
 # are apart from each package's own, so a rank maps only the packages that it calls.
 SORTED_FLAGS = ["-ffunction-sections"]
 LIBRARY_LINK_FLAGS = [*LINK_FLAGS, "-Wl,--sort-section=name"] if sys.platform == "linux" else []
+# These commands compile nothing, so they need not wait for Cython.
+METADATA_COMMANDS = {"sdist", "egg_info", "dist_info"}
+
+# Cython's worker processes need these two settings. From Python 3.14 on they import this file.
+get_directive_defaults()["no_gc"] = False  # only one that has a default can be set for a module
+gc.set_threshold(200_000)  # with the default, the collector takes a third of Cython's time
 
 
 def sources() -> list[Path]:
@@ -71,7 +78,6 @@ def extension(source: Path) -> Extension:
         module_name(source),
         [str(source)],
         include_dirs=["aiompi/leaf", numpy.get_include()],
-        depends=[str(header) for header in Path("aiompi/leaf").glob("*.h")],
         define_macros=[
             ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
             ("CYTHON_WITHOUT_ASSERTIONS", None),  # they are for mypy, and the uncompiled tests
@@ -82,7 +88,6 @@ def extension(source: Path) -> Extension:
 
 
 def translated(files: list[Path], no_gc: bool) -> list[Extension]:
-    get_directive_defaults()["no_gc"] = False  # only one that has a default can be set for a module
     return cythonize(
         [extension(source) for source in files],
         build_dir="build/c",
@@ -150,7 +155,9 @@ def has_compiler() -> bool:
     return True
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and METADATA_COMMANDS.intersection(sys.argv):
+    setup()
+elif __name__ == "__main__":
     # All or nothing: compiled modules call each other directly, so a part of them is no use.
     files = sources() if LEVEL or has_compiler() else []
     if not (files or LEVEL):

@@ -42,8 +42,11 @@ def declarations(pxd):
 
 def sources_of(pxd):
     leaf = pxd.with_suffix(".pyx")
-    code = [leaf, *pxd.parent.glob("*.h")] if leaf.exists() else [pxd.with_suffix(".py")]
-    return [*code, *declarations(pxd)]
+    if not leaf.exists():
+        return [pxd.with_suffix(".py"), *declarations(pxd)]
+    text = leaf.read_text()
+    headers = [header for header in pxd.parent.glob("*.h") if f'"{header.name}"' in text]
+    return [leaf, *headers, *declarations(pxd)]
 
 
 def build_problems():
