@@ -62,6 +62,10 @@ class InlineCoroutine:
             return self._name
         if name in ("cr_running", "cr_suspended"):  # for `inspect.getcoroutinestate`
             return name == "cr_suspended" and self._inner is not None
+        if name == "cr_state":  # which that reads from Python 3.15 on
+            if self._inner is not None:
+                return "CORO_SUSPENDED"
+            return "CORO_CLOSED" if self._started else "CORO_CREATED"
         if name == "cr_frame":
             return None
         raise AttributeError(misplaced_await(self._name, name))

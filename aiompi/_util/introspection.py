@@ -78,6 +78,8 @@ def entry_point(function: Function) -> Function:
     wrapper = functools.update_wrapper(awaiting if is_async else calling, function)
     if is_awaited := returns_coroutine(function):
         _mark(wrapper)
+        if sys.version_info >= (3, 12):
+            _mark(function)  # `unittest.mock` looks through the wrapper
     return cast("Function", wrapper)
 
 

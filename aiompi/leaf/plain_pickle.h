@@ -104,10 +104,12 @@ static int write_object(PyObject *object, int depth) {
         Py_ssize_t size = Py_SIZE(object);
         *next++ = EMPTY_LIST;
         if (size > LONGEST / 2 || !memoize(object)) return 0;
+        /* The item that needs no MARK. From Python 3.15 on, that is any batch of one. */
+        Py_ssize_t alone = (PY_VERSION_HEX < 0x030F0000 ? size : size % BATCH) == 1 ? size - 1 : -1;
         for (Py_ssize_t i = 0; i < size; i++) {
-            if (size > 1 && i % BATCH == 0) *next++ = MARK;
+            if (i % BATCH == 0 && i != alone) *next++ = MARK;
             if (!write_object(PyList_GET_ITEM(object, i), depth + 1)) return 0;
-            if (i == size - 1 || i % BATCH == BATCH - 1) *next++ = size > 1 ? APPENDS : APPEND;
+            if (i == size - 1 || i % BATCH == BATCH - 1) *next++ = alone == i ? APPEND : APPENDS;
         }
         return 1;
     }

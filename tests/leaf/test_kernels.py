@@ -37,7 +37,11 @@ def test_a_kernel_equals_its_ufunc_at_any_alignment_and_in_place(ufunc, dtype):
     kernel = find_kernel(ufunc.__name__, dtype.kind, dtype.itemsize)
     left, right = operands(dtype)
     with np.errstate(all="ignore"):
-        expected = ufunc(left, right).astype(dtype)
+        if ufunc is np.add and dtype.kind == "m":  # it wraps around, where numpy 2.6 raises
+            expected = (left.view("i8") + right.view("i8")).view(dtype)
+            expected[np.isnat(left) | np.isnat(right)] = "NaT"
+        else:
+            expected = ufunc(left, right).astype(dtype)
     for offsets, target in itertools.product([(0, 0, 0), (1, 2, 3), (7, 4, 5)], range(3)):
         spans = [
             Span(bytearray(b"<" * offset + array.tobytes() + b">"))
