@@ -77,7 +77,7 @@ def find_secret(given: Any, call: str) -> bytes:
 
 def without_secret(port_name: str) -> str:
     """A port's name without its secret, for messages."""
-    return re.sub(r"/[0-9a-f]{8,}", "/...", port_name.strip())[:120]
+    return re.sub(r"(?<=/)[0-9a-f]{8,}|[0-9a-f]{20,}", "...", port_name.strip())[:120]
 
 
 def call_on_loop(loop: Any, callback: Callable[..., object], *arguments: Any) -> bool:

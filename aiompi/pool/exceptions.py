@@ -68,6 +68,13 @@ def _pack_one(error: BaseException, summary: str, allow_pickle: bool) -> Packed 
 
 def unpack_error(packed: PackedError, allow_pickle: bool, call: str, worker: str) -> Exception:
     """The exception to raise for one that ``call`` raised on ``worker``."""
+    try:
+        return _unpack_chain(packed, allow_pickle, call, worker)
+    except Exception as error:
+        return MPIError(f"Pool: {call} failed on {worker}, whose report is malformed: {error!r}")
+
+
+def _unpack_chain(packed: PackedError, allow_pickle: bool, call: str, worker: str) -> Exception:
     links, text = packed
     first = _unpack_one(links[0][0], allow_pickle)
     # A task's SystemExit must not end the caller, nor its StopIteration look like a map's end.

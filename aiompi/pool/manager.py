@@ -404,31 +404,33 @@ class PoolManager:
         if worker.silence:
             self._on_heard(worker)
         returned = []
-        for entry in entries:
-            kind = entry[0]
-            if kind == CANCELLED and worker in worker.held[entry[1]].holders:
-                continue  # the worker is stopping, and `_remove` will count the task as lost
-            if RETURNED <= kind <= CANCELLED:
-                task = worker.held.pop(entry[1])
-                worker.load -= task.charged
-                if worker not in task.holders:
-                    worker.cancelled -= 1
-                    continue
-                task.holders.remove(worker)
-                if kind == NOT_RUN:
-                    returned.append(task)
-                else:
-                    self._on_answer(worker, task, entry)
-            elif kind == YIELDED:
-                self._on_item(worker, worker.held[entry[1]], entry[2])
-            elif kind == REPORT:
-                self.runs.add_report(worker, unpack_report(entry[1]))
-            elif kind == DRAINING:
-                log.info("Pool: %s finishes its calls, and then leaves", worker.label)
-                self._deactivate(worker)
-                worker.channel.post((DRAINING,))
-        if returned:
-            self._on_returned(worker, returned)
+        try:
+            for entry in entries:
+                kind = entry[0]
+                if kind == CANCELLED and worker in worker.held[entry[1]].holders:
+                    continue  # the worker is stopping, and `_remove` will count the task as lost
+                if RETURNED <= kind <= CANCELLED:
+                    task = worker.held.pop(entry[1])
+                    worker.load -= task.charged
+                    if worker not in task.holders:
+                        worker.cancelled -= 1
+                        continue
+                    task.holders.remove(worker)
+                    if kind == NOT_RUN:
+                        returned.append(task)
+                    else:
+                        self._on_answer(worker, task, entry)
+                elif kind == YIELDED:
+                    self._on_item(worker, worker.held[entry[1]], entry[2])
+                elif kind == REPORT:
+                    self.runs.add_report(worker, unpack_report(entry[1]))
+                elif kind == DRAINING:
+                    log.info("Pool: %s finishes its calls, and then leaves", worker.label)
+                    self._deactivate(worker)
+                    worker.channel.post((DRAINING,))
+        finally:  # also if a later entry is malformed
+            if returned:
+                self._on_returned(worker, returned)
         if entries[-1][0] == CLOSE:
             return False
         self._update_availability(worker)
@@ -438,12 +440,18 @@ class PoolManager:
         return True
 
     def _on_answer(self, worker: RemoteWorker, task: PoolTask, entry: Entry) -> None:
-        kind, _, value, cost = entry
-        worker.microseconds += cost
+        try:
+            kind, _, value, cost = entry
+            worker.microseconds += cost
+            if kind == RETURNED:
+                cost += size_of(value) // BYTES_PER_MICROSECOND
+        except Exception:  # it is malformed, so `_remove` must still find the task
+            worker.held[task.number] = task
+            task.holders.append(worker)
+            raise
         if kind == RETURNED:
             worker.completed += 1
             self.counts["completed"] += 1
-            cost += size_of(value) // BYTES_PER_MICROSECOND
         else:
             worker.failed += 1
             self.counts["failed"] += 1
@@ -455,6 +463,7 @@ class PoolManager:
     def _on_item(self, worker: RemoteWorker, task: PoolTask, item: Packed) -> None:
         if worker not in task.holders or task.items is None:
             return
+        size_of(item)  # if it is malformed, this raises here and not in the stream's reader
         if task.source is None:
             task.source, task.arguments = worker, b""
             others, task.holders = task.holders, [worker]

@@ -145,6 +145,11 @@ def conversation(draw=None):
         [control_messages.PROPOSE, 0, "0", 7, [[1, 1], [], [], [], "", 0, []]],
         [control_messages.REVOKE, 8],
         [control_messages.PASS, 8],
+        [control_messages.CANCELLED, 12],
+        [control_messages.WAITING, 0],
+        [control_messages.CLOSING, 0, 1],
+        [control_messages.COUNTERS, 0, struct.pack("=2q", 5, 1)],
+        [control_messages.ASK, 16, b""],
     ]
     if draw is not None:
         place = draw.randrange(len(messages))
