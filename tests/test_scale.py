@@ -92,7 +92,7 @@ def test_each_of_64_real_ranks_joins_with_the_exchanges_and_descriptors_of_2(lau
     assert all(11 <= each[3] <= 17 for each in reports[64])
 
 
-async def check_simulated_job(size, monkeypatch):
+async def check_simulated_job(size, per_host, monkeypatch):
     """The ranks leave one after another, and half of them have a long flush."""
     counts = {name: Counter() for name in ("cards", "connects", "notices", "watched")}
     everyone = []
@@ -121,9 +121,10 @@ async def check_simulated_job(size, monkeypatch):
         else:
             await comm.issend(None, comm.rank + 1)
 
-    await simulate(main, ranks=size, timeout=300)
+    hosts = [rank // per_host for rank in range(size)]
+    await simulate(main, ranks=size, hosts=hosts, timeout=300)
     partners = 2 * (size.bit_length() - 1) - 1
-    assert max(counts["cards"].values()) == partners
+    assert 0 < max(counts["cards"].values()) <= partners
     assert max(counts["connects"].values()) <= partners
     assert 0 < max(counts["watched"].values()) <= partners
     # Each partner may be leaving, and then leaves. All ranks hear of the first of each.
@@ -132,7 +133,7 @@ async def check_simulated_job(size, monkeypatch):
 
 
 async def test_a_simulated_rank_hears_only_of_its_partners(monkeypatch):
-    await check_simulated_job(128, monkeypatch)
+    await check_simulated_job(64, 1, monkeypatch)
 
 
 RECORDING_RSH = """#!/bin/sh

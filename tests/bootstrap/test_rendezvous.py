@@ -176,3 +176,15 @@ async def test_an_address_from_before_a_restart_is_read_again(launcher, start, p
         caller = RendezvousClient(stale.pop(), 1, 2, settings, reread)
         (await caller.open("pmi")).close()
     assert (caller.server, stale) == (fresh, [])
+
+
+def test_a_wait_for_any_of_the_ranks_that_have_all_left_is_logged(launcher, start):
+    launcher.write("""
+        import aiompi, aiompi.diagnostics
+        aiompi.diagnostics.DEADLOCK_CHECK_INTERVAL = 0.02
+        async def main(comm):
+            rank or await comm.recv()
+        aiompi.run(main)
+    """)
+    job, *_ = [start(rank, 4) for rank in range(4)]
+    assert "deadlock: rank 0 " in job.read_until("source=ANY_SOURCE", fd=job.stderr.fileno())
