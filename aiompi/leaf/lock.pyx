@@ -14,6 +14,11 @@ from libc.string cimport memchr
 from posix.unistd cimport read, write
 
 import os
+import sys
+
+# A free-threaded Python has enabled the GIL to load this module, unless it was told not to.
+if hasattr(sys, "_is_gil_enabled") and not sys._is_gil_enabled():
+    raise ImportError("aiompi's C code needs the GIL: run Python without PYTHON_GIL=0 or -X gil=0")
 
 cdef extern from "Python.h":
     """
