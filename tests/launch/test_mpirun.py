@@ -243,7 +243,10 @@ def test_the_debugger_takes_no_more_piped_input_than_it_needs(launcher):
             print("left:", input())
     """
     os.mkfifo(launcher.directory / "done")
-    job = launcher.run("-n", 2, "python", "-E", source=source, data=b"next\np rank * 6\nc\nmine\n")
+    steps = b"next\n" * (2 if sys.version_info >= (3, 13) else 1)  # pdb stops a line earlier
+    job = launcher.run(
+        "-n", 2, "python", "-E", source=source, data=steps + b"p rank * 6\nc\nmine\n"
+    )
     assert job.returncode == 0
     assert "(Pdb) 42" in job.out
     assert "left: mine" in job.out

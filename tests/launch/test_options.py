@@ -115,6 +115,8 @@ HEAVY = {"numpy", "asyncio", "uvloop", "msgpack", "logging", "difflib", "importl
 def test_starting_a_job_imports_only_what_it_needs(code, unwanted):
     code += "; import sys; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=30).split()
+    if "asyncio.graph" in modules:  # from Python 3.14 on, asyncio itself imports this
+        modules.remove("dataclasses")
     assert not unwanted & set(modules)
 
 
