@@ -7,12 +7,16 @@
 #   make soak     mixed traffic for SOAK_SECONDS; ARGS goes to tests/recovery/soak.py
 #   make lint     ruff, mypy on the package and the manual's examples, and import-linter
 #   make docs     the manual and the API reference as a site, in build/site
+#   make dist     the sdist, and a manylinux wheel for the Python of .venv, in dist
 #   make clean    remove what was built, but keep .venv
 #
-# These two need root, and install the Debian packages that are missing. Nothing may skip.
+#   make test-matrix    the suite on each Python, and with the lowest dependencies; or on MATRIX
+#
+# These three need root, and install the Debian packages that are missing. Nothing may skip.
 #
 #   make test-hosts     jobs under both mpiexecs, and through sshd between two network namespaces
 #   make test-cluster   those, and jobs under Slurm and torchrun
+#   make test-aarch64   the C code's tests for aarch64, under qemu
 #
 # BUILD_AIOMPI=all|leaf|none and CFLAGS choose what is compiled, and how: see setup.py.
 
@@ -29,8 +33,10 @@ need_debian = [ $$(dpkg -s $1 2> /dev/null | grep -c 'ok installed$$') = $(words
 PEERS := .venv/peers/mpich/.ready .venv/peers/openmpi/.ready
 HOST_PACKAGES := iproute2 libfabric1 openssh-client openssh-server
 SLURM_PACKAGES := libpmix-dev munge slurm-client slurmctld slurmd
+AARCH64_PACKAGES := gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 
-.PHONY: demo test test-hosts test-cluster bench fuzz soak lint docs clean compiled
+.PHONY: demo test test-matrix test-hosts test-cluster test-aarch64
+.PHONY: bench fuzz soak lint docs dist clean compiled
 .NOTPARALLEL:
 
 demo: compiled
@@ -39,6 +45,9 @@ demo: compiled
 test: .venv/.dev .venv/peers/mpich/.ready compiled
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses=2 $(ARGS)
 
+test-matrix:
+	bash .ci/matrix $(MATRIX)
+
 test-hosts: .venv/.dev $(PEERS) compiled
 	$(call need_debian,$(HOST_PACKAGES))
 	CLUSTER_TESTS=hosts $(BIN)/python -m pytest tests/cluster $(ARGS)
@@ -46,6 +55,10 @@ test-hosts: .venv/.dev $(PEERS) compiled
 test-cluster: .venv/.dev $(PEERS) .venv/peers/torch/.ready compiled
 	$(call need_debian,$(HOST_PACKAGES) $(SLURM_PACKAGES))
 	CLUSTER_TESTS=schedulers $(BIN)/python -m pytest tests/cluster $(ARGS)
+
+test-aarch64: .venv/.runtime
+	$(call need_debian,$(AARCH64_PACKAGES))
+	bash .ci/aarch64
 
 bench: .venv/.dev $(PEERS) compiled
 	$(BIN)/python -m aiompi.bench --peer mpich=.venv/peers/mpich --peer openmpi=.venv/peers/openmpi $(ARGS)
@@ -66,6 +79,14 @@ lint: .venv/.dev
 docs: .venv/.docs
 	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build
 
+# The wheel is built from the sdist. auditwheel tags it with the oldest glibc that can load it.
+dist: .venv/.dist
+	rm -rf dist build/dist
+	BUILD_AIOMPI=all $(BIN)/python -m build --no-isolation --outdir build/dist
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
+	$(BIN)/twine check --strict dist/*
+
 clean:
 	rm -rf build dist .*_cache
 	find aiompi examples tests \( -name '*.so' -o -name __pycache__ \) -prune -exec rm -rf {} +
@@ -85,12 +106,8 @@ compiled: .venv/.runtime
 	$(INSTALL_EDITABLE) .
 	touch $@
 
-.venv/.dev: .venv/.runtime
-	$(INSTALL_EDITABLE) '.[dev]'
-	touch $@
-
-.venv/.docs: .venv/.runtime
-	$(INSTALL_EDITABLE) '.[docs]'
+.venv/.dev .venv/.dist .venv/.docs: .venv/.%: .venv/.runtime
+	$(INSTALL_EDITABLE) '.[$*]'
 	touch $@
 
 # Only the tests that run torchrun put it on their path.
