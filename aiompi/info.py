@@ -16,6 +16,7 @@ from aiompi.errors import MPIError
 from aiompi.runtime import is_compiled
 from aiompi.transports import selection
 from aiompi.transports.ofi import discovery
+from aiompi.transports.ofi.hmem import grants_hmem
 from aiompi.transports.ofi.library import FabricError, Library, load
 from aiompi.transports.ofi.providers import KNOWN, UNLIMITED, Capabilities
 from aiompi.transports.table import Host, Link, PeerId, Transport
@@ -82,9 +83,11 @@ def _describe(found: Capabilities) -> Iterator[str]:
 def _providers(library: Library, settings: Settings) -> Iterator[str]:
     for name in dict.fromkeys([*KNOWN, *library.providers]):
         try:
-            with discovery.described(library, name, settings, "127.0.0.1") as (_, found):
+            with discovery.described(library, name, settings, "127.0.0.1") as (info, found):
                 yield f"  {name:<14} usable" + ("" if name in KNOWN else ", with the minimal set")
                 yield from (f"{'':<19}{line}" for line in _describe(found))
+                grant = "granted, not used" if grants_hmem(library, info) else "not granted"
+                yield f"{'':<19}FI_HMEM (device memory): {grant}"
         except FabricError as error:
             yield f"  {name:<14} unusable: {error}"
 
