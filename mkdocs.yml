@@ -58,6 +58,7 @@ nav:
       - requests.md
       - data.md
       - datatypes.md
+      - gpu.md
       - collectives.md
       - communicators.md
       - rma.md

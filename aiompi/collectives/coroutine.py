@@ -7,6 +7,7 @@ from aiompi._util.coroutine import InlineCoroutine
 from aiompi.collectives.call import Call
 from aiompi.collectives.plans.base import Plan
 from aiompi.core.requests import Request, after_yield, request_for
+from aiompi.datatypes.device import DeviceArrayError
 from aiompi.leaf import objects
 
 
@@ -37,6 +38,8 @@ class CollectiveCoroutine(InlineCoroutine):
         try:
             self.plan.run(call, self.first, self.second, self.third, self.fourth)
         except BaseException as error:
+            if type(error) is DeviceArrayError and self.plan.kind:
+                return self._begin_on_device()
             call.abort(error)
         call.polls = False
         self.call = self.first = self.second = self.third = self.fourth = None
@@ -54,6 +57,15 @@ class CollectiveCoroutine(InlineCoroutine):
             call.table.spare_coroutine = self
             return request_for(call)
         return None
+
+    def _begin_on_device(self) -> None:
+        from aiompi.collectives.device import finish_staged, start_staged
+
+        assert self.call is not None
+        as_request = self.call.as_request
+        arguments = self.first, self.second, self.third, self.fourth
+        self._inner = finish_staged(start_staged(self.call, self.plan, arguments), as_request)
+        self.call = self.first = self.second = self.third = self.fourth = None
 
 
 def coroutine_for(call: Call, plan: Plan) -> CollectiveCoroutine:

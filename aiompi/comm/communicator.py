@@ -117,10 +117,10 @@ class Comm(
     receiver.
 
     **Buffer specs.** A buffer is anything with the buffer protocol, a numpy array without Python
-    objects in it, or a DLPack tensor in host memory. Sliced, reversed, broadcast, unaligned and
-    memory-mapped arrays all work, and are packed in slices as they move. A receive buffer must be
-    writable, and its elements must not overlap. Don't change a send's buffer, or use a receive's,
-    until the operation is complete. A buffer spec is one of:
+    objects in it, a DLPack tensor in host memory, or a CUDA array. Sliced, reversed, broadcast,
+    unaligned and memory-mapped arrays all work, and are packed in slices as they move. A receive
+    buffer must be writable, and its elements must not overlap. Don't change a send's buffer, or use
+    a receive's, until the operation is complete. A buffer spec is one of:
 
     - ``buf``: all of it, with its own element type.
     - ``[buf, datatype]``: all of it, as a `Datatype` or a type code such as ``"d"``.

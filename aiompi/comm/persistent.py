@@ -16,6 +16,7 @@ from aiompi.core.constants import ANY_SOURCE, ANY_TAG
 from aiompi.core.operation import BUFFERED, Completed, Operation, receive_arguments
 from aiompi.core.requests import Request, RequestCall, check_requests
 from aiompi.core.wire import SYNCHRONOUS
+from aiompi.datatypes.device import StagedBuffer
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 
 RECEIVE = -1
@@ -81,9 +82,11 @@ class PersistentMessage(PersistentCall):
         context = self.comm._here()
         if self.peer >= context.targets.size:  # ``COMM_WORLD`` stands for another job by now
             context.check_rank(self.name, "rank", self.peer, False)
+        assert self.buffer is not None
+        if self.buffer.nbytes != self.buffer.size and isinstance(self.buffer, StagedBuffer):
+            self.buffer = self.buffer.renewed()
         if self.mode == RECEIVE:
             return context.receive(self.name, self.buffer, self.peer, self.tag)
-        assert self.buffer is not None
         if self.mode == BUFFERED:
             return send_buffered(context, self.name, self.buffer, self.peer, self.tag)
         return context.send(self.name, self.buffer, self.peer, self.tag, self.mode)

@@ -29,7 +29,13 @@ cdef class PersistentCollective(PersistentCall):
     @cython.final
     cdef object _barrier_steps(self, Call call)
     @cython.locals(call=Call)
+    @cython.final
+    cdef inline Call _new_call(self)
     cdef Operation start(self)
     @cython.locals(last=Call, succeeded=bint)
     @cython.final
     cdef inline int _drop_last(self) except -1
+
+
+cdef class DeviceCollective(PersistentCollective):
+    cdef Operation start(self)

@@ -29,6 +29,7 @@ from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
 from aiompi.core.scopes import current_scope
 from aiompi.datatypes.base import DatatypeBase
+from aiompi.datatypes.device import DeviceArrayError
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 from aiompi.ops.op import Op
 
@@ -122,7 +123,7 @@ class PersistentCollective(PersistentCall):
     def describe(self) -> str:
         return f"{self.name}(tag={self.user_tag!r}) on rank {self.table.context.rank}"
 
-    def start(self) -> Operation:
+    def _new_call(self) -> Call:
         context = self.comm._here()
         if context is not self.table.context and context.both is not self.table.context:
             raise ArgumentValueError(
@@ -135,6 +136,10 @@ class PersistentCollective(PersistentCall):
             self._drop_last()
         call = self.last = self.table.new_call(self.name, self.user_tag, self.counter)
         call.as_request = True
+        return call
+
+    def start(self) -> Operation:
+        call = self._new_call()
         try:
             if self.is_prepared:
                 call.next_round, call.identity.exact_element = self.next_round, self.exact_element
@@ -156,6 +161,15 @@ class PersistentCollective(PersistentCall):
             last._keep()
 
 
+class DeviceCollective(PersistentCollective):
+    """One with device arrays. Each start is planned anew, since it waits for their producers."""
+
+    def start(self) -> Operation:
+        from aiompi.collectives.device import start_staged
+
+        return start_staged(self._new_call(), plan_for(self.kind), self.arguments)
+
+
 def plan_init(
     call: Call, comm: CommBase, kind: str, info: Any, specs: Iterable[Any], others: Iterable[Any]
 ) -> None:
@@ -166,7 +180,14 @@ def plan_init(
         name_call(call, error)
         raise
     arguments = [*map(_pinned_spec, specs), *map(_pinned, others)]
-    PersistentCollective(comm, KIND[kind], arguments).compare(call)
+    try:
+        PersistentCollective(comm, KIND[kind], arguments).compare(call)
+    except DeviceArrayError:
+        from aiompi.datatypes.cuda.buffer import Staging
+
+        staged = DeviceCollective(comm, KIND[kind], arguments)
+        with Staging():
+            staged.compare(call)
 
 
 def _pinned_spec(spec: Any) -> Any:

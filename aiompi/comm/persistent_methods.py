@@ -11,6 +11,7 @@ from aiompi.comm.collectives import Tag
 from aiompi.comm.info import INFO_NULL, Info
 from aiompi.comm.persistent import Prequest
 from aiompi.core.constants import ANY_SOURCE, ANY_TAG
+from aiompi.datatypes.device import DeviceArrayError
 from aiompi.ops.op import SUM, Op
 
 Made = Coroutine[Any, Any, Prequest]
@@ -45,7 +46,11 @@ class CommPartitioned(CommBase):
         """
         from aiompi.comm.partitioned import SendChannel
 
-        return Prequest(SendChannel(self, buf, partitions, dest, tag, info))
+        try:
+            return Prequest(SendChannel(self, buf, partitions, dest, tag, info))
+        except DeviceArrayError:
+            from aiompi.comm.device_partitions import DeviceSendChannel
+        return Prequest(DeviceSendChannel(self, buf, partitions, dest, tag, info))
 
     def Precv_init(
         self,
@@ -76,7 +81,11 @@ class CommPartitioned(CommBase):
         """
         from aiompi.comm.partitioned import ReceiveChannel
 
-        return Prequest(ReceiveChannel(self, buf, partitions, source, tag, info))
+        try:
+            return Prequest(ReceiveChannel(self, buf, partitions, source, tag, info))
+        except DeviceArrayError:
+            from aiompi.comm.device_partitions import DeviceReceiveChannel
+        return Prequest(DeviceReceiveChannel(self, buf, partitions, source, tag, info))
 
 
 def _init(

@@ -23,6 +23,7 @@ from aiompi.core.wire import EAGER, FIN, NOT_NEEDED, NOTICE, SYNCHRONOUS, FrameW
 from aiompi.datatypes.arrays import arranged, begins_with
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.decoder import recycle_buffer
+from aiompi.datatypes.device import ON_DEVICE
 from aiompi.datatypes.elements import OBJECT, UNCHECKED, compatible, element_name
 from aiompi.errors import (
     ErrorClass,
@@ -454,9 +455,11 @@ class PostedReceive(Receiver):
             self.unpost()
             self.finish(None)
             return
-        message.receiver = None
+        receiver, message.receiver = message.receiver, None
         if message.borrowed:
             message.release_buffer(self)
+        elif receiver is not None and receiver is not self:
+            receiver.cancel()  # a `DeviceReceive`, which finishes this when its copies have stopped
         else:
             self.finish(None)
         if self.queues.handler is not None or message.is_aborted():
@@ -595,6 +598,11 @@ class Receive(PostedReceive):
             direct = message.element == buffer.element and message.size <= buffer.size
             direct = direct or self._check(message, buffer.element, buffer.size)
             if direct and message.layout | buffer.layout and message.size:
+                if buffer.layout & ON_DEVICE:
+                    from aiompi.core.device_receive import DeviceReceive
+
+                    DeviceReceive(self, message, buffer)
+                    return
                 buffer = arranged(buffer, message.element, message.layout, message.detail)
                 self.buffer = buffer
         if message.target is None:

@@ -37,7 +37,7 @@ from aiompi.core.credits import FREE_RTS, MESSAGE_OVERHEAD
 from aiompi.core.message import Inbound, IncomingMessage
 from aiompi.core.operation import ErrorFactory, Operation, revoked_error
 from aiompi.core.progress import FINISHED_JOB, IDLE, WORKED
-from aiompi.core.send import Send
+from aiompi.core.send import Send, wait_for_device
 from aiompi.core.wire import (
     CANCEL_REPLY,
     COLLECTIVE,
@@ -58,6 +58,7 @@ from aiompi.core.wire import (
     FrameWriter,
 )
 from aiompi.datatypes.buffers import NOTHING, piece_of
+from aiompi.datatypes.device import StagedBuffer
 from aiompi.datatypes.elements import OBJECT
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.leaf import lock
@@ -84,7 +85,7 @@ class RendezvousSender:
         self.writer = writer
         self.small_limit = small_limit
         self.unanswered: dict[int, Send] = {}
-        """By token: the sends whose envelope waits for a CTS or a FIN."""
+        """By token: the sends that wait for a CTS or a FIN, or after their CTS for a GPU."""
         self.streaming: deque[Send] = deque()
         """The sends that have had a CTS. They send their DATA frames one after the other."""
         self.early: Send | None = None
@@ -193,6 +194,10 @@ class RendezvousSender:
         if send.prefers_frames and send.payload.size <= self.small_limit:
             most = min(most, -(-send.payload.size // (64 * EAGER_PARTS)) * 64)
         piece = send.payload.piece(send.position, most)
+        if piece.nbytes == 0:  # it is still on a GPU, so let the sends behind it go first
+            self.unanswered[send.token], send.free_rts = self.streaming.popleft(), False
+            wait_for_device(send, send.position, partial(self._resume_data, send.token))
+            return 0
         writer.header.set_kind(DATA, 0, 0, 0, 0)
         writer.header.set_size(piece.nbytes, send.token, 0)
         taken = writer.put(piece, piece.nbytes, send)
@@ -209,6 +214,13 @@ class RendezvousSender:
             if writer.partial is None:
                 send.end(None)
         return piece.nbytes
+
+    def _resume_data(self, token: int) -> int:
+        """A job: go on with a send that has waited for a GPU, as if its CTS came now."""
+        peer: Any = self.writer.link
+        self.on_reply(CTS, token, 0)
+        peer.send_queue.flush()
+        return FINISHED_JOB
 
     def _share_copy_from(self, start: float, send: Send) -> int:
         """A job: `_share_copy`, but not before the time ``start``."""
@@ -512,11 +524,13 @@ class RendezvousMessage(IncomingMessage):
             self.to_move = max(0, self.copy.copied())
             self._aim(self.target)
         nbytes = min(self.inbound.writer.slice_size, self.to_move - self.moved)
-        piece = piece_of(self.old_target, self.moved, nbytes)
-        self.target.write(self.moved, piece, 0, nbytes)
-        self.moved += nbytes
+        old: Any = self.old_target
+        staged = isinstance(old, StagedBuffer)
+        piece = old.piece(self.moved, nbytes) if staged else piece_of(old, self.moved, nbytes)
+        self.target.write(self.moved, piece, 0, piece.nbytes)
+        self.moved += piece.nbytes
         if self.moved < self.to_move:
-            return WORKED
+            return WORKED if piece.nbytes else IDLE
         receive = self.releasing
         self.old_target = self.releasing = None
         receive.finish(None)

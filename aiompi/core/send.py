@@ -206,6 +206,13 @@ def blank_send() -> Send:
     return Send.__new__(Send) if send is None else send
 
 
+def wait_for_device(send: Send, position: int, job: Callable[[], int]) -> None:
+    """The payload has given an empty piece. Run ``job`` when it is worth asking again."""
+    from aiompi.core.device_task import when_readable
+
+    when_readable(send, position, job)
+
+
 class PayloadCopy(Operation):
     """Copies a send's payload to private memory, in slices, while the transfer goes on."""
 
@@ -221,8 +228,9 @@ class PayloadCopy(Operation):
         self.private.cover(self.private, 0, send.payload.size, send.payload.element)
         self.private.layout = send.payload.layout
         if self.step() != FINISHED_JOB:
-            self.parent = send
             self.engine.add_job(self.step)
+        if not self.done:
+            self.parent = send
 
     def arguments(self) -> str:
         return self.send.arguments()
@@ -243,6 +251,9 @@ class PayloadCopy(Operation):
         self.position = max(self.position, send.position)
         if self.position < private.size:
             piece = send.payload.piece(self.position, send.writer.slice_size)
+            if piece.nbytes == 0:
+                wait_for_device(send, self.position, self.step)
+                return FINISHED_JOB
             private.write(self.position, piece, 0, piece.nbytes)
             self.position += piece.nbytes
             if self.position < private.size:

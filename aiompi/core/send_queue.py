@@ -29,8 +29,9 @@ from aiompi.core.wire import (
     SYNCHRONOUS,
     FrameWriter,
 )
-from aiompi.datatypes.buffers import NOTHING, Buffer
+from aiompi.datatypes.buffers import NOTHING, Buffer, NoncontiguousBuffer
 from aiompi.datatypes.dataloop import VectorLoop
+from aiompi.datatypes.device import StagedBuffer
 from aiompi.errors import PeerLeftError
 from aiompi.leaf.memory import Span
 
@@ -92,6 +93,8 @@ class SendQueue:
         size, layout, element = payload.size, payload.layout, payload.element
         if payload.nbytes != size:
             if not self.can_send_now(size, flags):
+                return False
+            if type(payload) is not NoncontiguousBuffer and isinstance(payload, StagedBuffer):
                 return False
             if size >= SPARSE_BLOCKS and self._goes_in_parts(payload, flags):
                 return False
@@ -195,6 +198,8 @@ class SendQueue:
         writer, flags, size = self.writer, send.flags, send.payload.size
         writer.header.set_address(send.context, send.tag, send.detail, send.count)
         has_gaps = send.payload.nbytes != size
+        if has_gaps and isinstance(send.payload, StagedBuffer):
+            eager = False  # the envelope keeps its place, and need not wait for the GPU
         in_parts = eager and has_gaps and self._goes_in_parts(send.payload, flags)
         if not eager or in_parts or flags == SYNCHRONOUS:
             while self.next_token in self.rendezvous.unanswered:

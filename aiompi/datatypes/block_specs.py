@@ -17,6 +17,7 @@ from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.buffers import NOTHING, Buffer, items_of, layout_of, overlapping, place
 from aiompi.datatypes.dataloop import DatatypeHandle, ItemLayout
 from aiompi.datatypes.decoder import committed_datatype, decode_into, decode_spec, parse_buffer
+from aiompi.datatypes.device import on_host
 from aiompi.datatypes.elements import FORTRAN, UNCHECKED, UNTYPED
 from aiompi.datatypes.named import BYTE
 from aiompi.datatypes.overlap import blocks_overlap
@@ -56,7 +57,7 @@ def parse_equal(spec: Any, number: int, writable: bool) -> Buffer:
         if given is not None:
             total = at_least(0, given, "the count", ErrorClass.COUNT) * number
             spec = [source, total, offset, datatype]
-    buffer = parse_buffer(spec, writable)
+    buffer = on_host(parse_buffer(spec, writable))
     count = buffer.size // max(1, buffer.datatype._size)
     if number and count % number:
         raise ArgumentValueError(

@@ -2,8 +2,8 @@
 """`parse_buffer`: the one entry that turns a buffer spec into a `Buffer`.
 
 Compiled, it reads the array's header and the datatype's C fields, and makes only the buffer. Its
-helpers return None for a wrong spec, and for the rare ones: ``BOTTOM``, the other byte order, and a
-view with a derived type. `aiompi.datatypes.specs` parses those, or raises the error.
+helpers return None for a wrong spec, and for a rare one: ``BOTTOM``, the other byte order, device
+arrays, and a view with a derived type. `aiompi.datatypes.specs` parses those, or raises the error.
 """
 
 from typing import Any
@@ -21,6 +21,7 @@ from aiompi.datatypes.buffers import (
     view_dataloop,
 )
 from aiompi.datatypes.dataloop import Dataloop, DatatypeHandle, ItemLayout
+from aiompi.datatypes.device import DeviceArrayError
 from aiompi.datatypes.dtypes import from_code
 from aiompi.datatypes.elements import FORTRAN, UNCHECKED, UNTYPED
 from aiompi.datatypes.named import BYTE, NUMBER_TYPES, UNSIGNED_CHAR
@@ -47,7 +48,7 @@ FREE_BUFFERS = FreeList()
 
 
 def parse_buffer(spec: Any, writable: bool) -> Buffer:
-    """The buffer for any buffer spec, or an argument error."""
+    """The buffer for any buffer spec, or an argument error. See `aiompi.datatypes.device`."""
     memory: Buffer | None = FREE_BUFFERS.take()
     buffer = decode_spec(Buffer.__new__(Buffer) if memory is None else memory, spec, writable)
     if buffer is None:
@@ -197,7 +198,10 @@ def _decode_any(
     if order == NOT_AN_ARRAY:
         number = memory.hold_buffer(source)
         if number < 0 and hasattr(source, "__dlpack__"):
-            array, untyped = view_as_array(source)
+            try:
+                array, untyped = view_as_array(source)
+            except DeviceArrayError:
+                return None
             return None if untyped else decode(array, datatype, count, offset, writable)
         if number < 0:
             return None

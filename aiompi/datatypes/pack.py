@@ -9,6 +9,7 @@ from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.buffers import Buffer, layout_of
 from aiompi.datatypes.dataloop import LIMIT
 from aiompi.datatypes.decoder import decode, parse_buffer
+from aiompi.datatypes.device import on_host
 from aiompi.datatypes.named import BYTE
 from aiompi.datatypes.specs import SpecMemory, is_number
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
@@ -54,7 +55,7 @@ def _items(datatype: DatatypeBase, spec: Any, writable: bool) -> Buffer:
     if isinstance(spec, (list, tuple)):
         if len(spec) != 2 or is_number(spec[0]):
             raise ArgumentValueError("give the items as buf or [buf, count]", ErrorClass.BUFFER)
-        return native(parse_buffer([*spec, datatype], writable))
+        return native(on_host(parse_buffer([*spec, datatype], writable)))
     buffer = decode(spec, datatype, -1, 0, writable)
     if buffer is not None:
         return buffer
@@ -70,7 +71,7 @@ def _stream(spec: Any, writable: bool) -> Buffer:
             "give the packed buffer alone, without a count or a datatype", ErrorClass.BUFFER
         )
     buffer = decode(spec, BYTE, -1, 0, writable)
-    return parse_buffer([spec, BYTE], writable) if buffer is None else buffer
+    return on_host(parse_buffer([spec, BYTE], writable)) if buffer is None else buffer
 
 
 def _copy_of(buffer: Buffer) -> Buffer:

@@ -23,6 +23,7 @@ from aiompi.datatypes.buffers import (
 )
 from aiompi.datatypes.buffers import InPlace as InPlace  # pickles of 0.1.0 name it here
 from aiompi.datatypes.dataloop import Dataloop, check_range
+from aiompi.datatypes.device import DeviceArrayError, current_staging
 from aiompi.datatypes.dtypes import datatype_of, from_code, has_foreign_fields, whole_item
 from aiompi.datatypes.elements import (
     FOREIGN_FIELDS,
@@ -35,7 +36,13 @@ from aiompi.datatypes.elements import (
     word_of,
 )
 from aiompi.datatypes.named import BYTE, NAMED, UNSIGNED_CHAR
-from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, UnsupportedError
+from aiompi.errors import (
+    ArgumentTypeError,
+    ArgumentValueError,
+    ErrorClass,
+    MPIError,
+    UnsupportedError,
+)
 from aiompi.leaf import blocking
 from aiompi.leaf.memory import Span, shape_code
 
@@ -64,7 +71,20 @@ BOTTOM: BottomType = int.__new__(BottomType, 0)
 
 
 def parse_spec(spec: Any, writable: bool) -> Buffer:
-    """The buffer for a spec that the decoder does not take, or an argument error."""
+    """The buffer for a spec that the decoder does not take, or an argument error.
+
+    For a device array, that is a `StagedBuffer` unless a `Staging` is current.
+    """
+    try:
+        return _parse_spec(spec, writable)
+    except DeviceArrayError:
+        from aiompi.datatypes.cuda.buffer import Staging
+    with Staging() as staging:
+        buffer = _parse_spec(spec, writable)
+    return staging.on_device([buffer], writable)[0] if buffer.size else buffer
+
+
+def _parse_spec(spec: Any, writable: bool) -> Buffer:
     if blocking.in_call() and _is_empty(spec):
         spec = [None, BYTE]
     source, count, offset, given = split_spec(spec)
@@ -98,6 +118,11 @@ class SpecMemory:
 
     def __init__(self, source: Any, writable: bool) -> None:
         self.absolute = source is BOTTOM
+        self.staging = current_staging.get()
+        self.device_array: Any = None
+        if self.staging is not None and _is_on_device(source):
+            self.device_array = self.staging.array_of(source, writable)
+            source = self.device_array.mirror
         self.array, self.own_type = as_array(None if self.absolute else source, writable)
         self.writable, self.unchecked = writable, blocking.in_call()
         self.unmapped: str | None = None
@@ -265,6 +290,8 @@ class SpecMemory:
                     ErrorClass.TYPE,
                 )
             buffer.layout |= SWAPPED
+        if self.device_array is not None:
+            self.staging.note(self.device_array, buffer, self.writable)
         return buffer
 
 
@@ -355,11 +382,12 @@ def view_as_array(source: Any) -> tuple[Array, bool]:
     try:
         view = memoryview(source)
     except TypeError:
-        if hasattr(source, "__buffer__"):  # only Python 3.12 and later call it by themselves
+        # Only Python 3.12 and later call it by themselves.
+        if hasattr(source, "__buffer__") and not _is_on_device(source):
             return view_as_array(source.__buffer__(0))
         return _from_dlpack(source), False
     except (ValueError, BufferError) as error:
-        raise _unusable(source, error) from error
+        raise (DeviceArrayError() if _is_on_device(source) else _unusable(source, error)) from error
     try:
         return np.asarray(view), view.format in ("B", "c")
     except (ValueError, RuntimeError) as error:  # a format that numpy lacks, such as a pointer's
@@ -372,6 +400,25 @@ def _unusable(source: Any, error: Exception) -> ArgumentValueError:
     return ArgumentValueError(
         f"this {type(source).__name__} can't be a buffer: {error}", ErrorClass.BUFFER
     )
+
+
+def _is_on_device(source: Any) -> bool:
+    """Whether it is a CUDA array. As in mpi4py, DLPack comes before the CUDA Array Interface."""
+    try:
+        if hasattr(source, "__dlpack__"):
+            return source.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
+        if not hasattr(source, "__cuda_array_interface__"):
+            return False
+    except Exception as error:  # each producer refuses in a way of its own
+        raise _unusable(source, error) from error
+    if not blocking.in_call() or (array := _on_host(source)) is None:
+        return True
+    from aiompi.datatypes.cuda.driver import device_at
+
+    try:  # mpi4py takes any address. But managed memory too has a stream to wait for.
+        return device_at(array.ctypes.data) is not None
+    except (MPIError, BufferError):
+        return False
 
 
 def _on_host(source: Any) -> Array | None:
@@ -400,10 +447,12 @@ def _from_dlpack(source: Any) -> Array:
             return dlpack.as_array(source)
     except Exception as error:  # each producer refuses in a way of its own
         raise _unusable(source, error) from error
+    if _is_on_device(source):
+        raise DeviceArrayError
     if blocking.in_call() and (array := _on_host(source)) is not None:
         return array
-    if hasattr(source, "__dlpack__") or hasattr(source, "__cuda_array_interface__"):
-        raise UnsupportedError("GPU buffers are not offered yet; copy the array to the host")
+    if hasattr(source, "__dlpack__"):
+        raise UnsupportedError("GPU buffers are offered only for CUDA; copy the array to the host")
     hint = "await it first" if inspect.isawaitable(source) else "use the lower-case method"
     raise ArgumentTypeError(
         f"a {type(source).__name__} is not a buffer; give an array or bytes, or {hint}",

@@ -4,7 +4,9 @@ import copy
 from typing import Any
 
 from aiompi.core.status import check_status
+from aiompi.datatypes.arrays import native
 from aiompi.datatypes.buffers import NOTHING, Buffer
+from aiompi.datatypes.device import StagedBuffer
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.io.datarep import UserData
 from aiompi.io.independent import (
@@ -15,6 +17,7 @@ from aiompi.io.independent import (
     note_count,
     take_position,
     transfer_now,
+    with_device,
 )
 from aiompi.io.state import CALLS, CollectiveOperation, FileState
 from aiompi.io.two_phase import aggregate
@@ -38,16 +41,24 @@ class CollectiveAccess(CollectiveOperation):
     counted: tuple[Access, int] | None
     """An access that did not finish at once, with its bytes."""
 
-    def decode(self, offset: Any, buf: Any, status: Any) -> None:
-        """Check the arguments, and move the individual pointer if the call uses it."""
+    def decode(self, offset: Any, buf: Any, status: Any) -> Any:
+        """Check the arguments, and move the individual pointer if the call uses it.
+
+        Returns the `StagedBuffer` of a device array, or None.
+        """
         state = self.state
+        device: Any = None
         check_status(status)
         if state.split is not None and self.name.endswith("_begin"):
             raise MPIError(f"{state.split[0]}_begin has not been ended", ErrorClass.IO)
         buffer = self.buffer = native_buffer(buf, self.writing)
+        if self.buffer.nbytes != self.buffer.size and isinstance(buffer, StagedBuffer):
+            device = buffer
+            buffer = self.buffer = native(device.host)
         self.converted = None if self.view.datarep is None else self.view.data_of(buffer)
         self.nbytes = buffer.size if self.converted is None else self.converted.size
         self.position = take_position(state, self.writing, offset, self.nbytes)
+        return device
 
     def access(self) -> Access:
         """The access, for a path that can't finish at once."""
@@ -118,13 +129,14 @@ def start_access(
     call.prepare_on(state, name)
     call.writing, call.ordered, call.view = writing, offset is SHARED, state.view
     call.nbytes, call.failure, call.counted = 0, None, None
-    own = None
+    own = device = None
     try:
-        call.decode(offset, buf, status)
+        device = call.decode(offset, buf, status)
     except MPIError as failure:
         call.failure = failure
         own = None if waits else named_error(state, name, copy.copy(failure))
-    state.start(call, call.run(), call.ordered, waits)
+    steps = call.run() if device is None else with_device(call, device, call.run())
+    state.start(call, steps, call.ordered, waits)
     if own is not None:
         raise own
     return call

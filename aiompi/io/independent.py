@@ -14,6 +14,7 @@ from aiompi.core.status import Status, check_status
 from aiompi.datatypes.arrays import native
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.decoder import parse_buffer
+from aiompi.datatypes.device import StagedBuffer
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 from aiompi.io.datarep import UserData
 from aiompi.io.disk import PACKING_COST, QUICK_FOR, QUICK_TRANSFER, SMALL_TRANSFER, DiskFile
@@ -66,9 +67,16 @@ def named_error(state: FileState, name: str, error: Exception) -> MPIError:
 
 
 def native_buffer(buf: Any, writing: bool) -> Buffer:
-    """The buffer of an access, in native byte order."""
+    """The buffer of an access, in native byte order unless it is on a device."""
     buffer = parse_buffer(buf, not writing)
-    return native(buffer) if buffer.layout else buffer
+    return native(buffer) if buffer.layout and not isinstance(buffer, StagedBuffer) else buffer
+
+
+def with_device(operation: FileOperation, device: Any, steps: Steps) -> Steps:
+    """The ``steps`` of an access to the mirror of a `StagedBuffer`, with the copy for that."""
+    from aiompi.io.device import staged
+
+    return staged(operation, device, steps)
 
 
 def take_position(state: FileState, writing: bool, offset: Any, nbytes: int) -> int:
@@ -164,10 +172,14 @@ def _start(
 ) -> FileOperation | int:
     """Start an access. If it is done at once, return only its count."""
     view = state.view
+    device: Any = None
     try:
         if status is not None:
             check_status(status)
         buffer = native_buffer(buf, writing)
+        if buffer.nbytes != buffer.size and isinstance(buffer, StagedBuffer):
+            device = buffer
+            buffer = native(device.host)
         data = None if view.datarep is None else view.data_of(buffer)
         nbytes = buffer.size if data is None else data.size
         position = take_position(state, writing, offset, nbytes)
@@ -176,11 +188,13 @@ def _start(
     if offset is SHARED and state.last_shared is None and state.shared_pointer.memory:
         position, offset = state.shared_pointer.add_in_memory(nbytes), None
     if data is None:
-        if offset is not SHARED and transfer_now(state.disk, writing, view, position, buffer):
+        may_finish = offset is not SHARED and device is None
+        if may_finish and transfer_now(state.disk, writing, view, position, buffer):
             return nbytes
         data = UserData(buffer)
     operation = FileOperation(state.context, name, state.path)
-    operation.start(_run(state, operation, Access(writing, view, position, data), offset), False)
+    steps = _run(state, operation, Access(writing, view, position, data), offset)
+    operation.start(steps if device is None else with_device(operation, device, steps), False)
     if offset is SHARED and operation.steps is not None:
         state.last_shared = operation
     return operation

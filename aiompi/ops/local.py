@@ -5,6 +5,7 @@ from typing import Any
 from aiompi.datatypes.arrays import native
 from aiompi.datatypes.buffers import may_be_retyped
 from aiompi.datatypes.decoder import parse_buffer
+from aiompi.datatypes.device import on_host
 from aiompi.errors import ArgumentValueError, ErrorClass
 from aiompi.ops.reducer import OpBase
 
@@ -15,6 +16,8 @@ SLICE_SIZE = 64 * 1024
 def reduce_local(op: OpBase, inbuf: Any, inoutbuf: Any) -> None:
     """Store ``inbuf`` combined with ``inoutbuf`` into ``inoutbuf``."""
     source, target = parse_buffer(inbuf, False), parse_buffer(inoutbuf, True)
+    if source.nbytes != source.size or target.nbytes != target.size:
+        source, target = on_host(source), on_host(target)
     alike = source.datatype._element == target.datatype._element
     if source.size != target.size or (source.size and not alike):
         raise ArgumentValueError(

@@ -11,6 +11,7 @@ from aiompi._util.coroutine import InlineCoroutine
 from aiompi.core.requests import Request
 from aiompi.datatypes.buffers import NOTHING, Buffer
 from aiompi.datatypes.decoder import decode_spec, parse_buffer
+from aiompi.datatypes.device import DeviceArrayError, on_host
 from aiompi.errors import MPIError
 from aiompi.leaf import objects
 from aiompi.leaf.window import fence
@@ -357,20 +358,15 @@ def _flush(window: WindowState, name: str, rank: Any, remote: bool) -> Any:
 
 def start(window: WindowState, name: str, call: WinCall) -> Any:
     """Check and start an operation."""
-    access, kind = window.access, call.kind
     try:
-        if kind <= GET:
-            data = _decode(access.first, call.origin, kind == GET)
-            queue = window.target_of(name, call.rank)
-            if queue is not None:
-                access.check_copy(data, call.target, kind == PUT)
-        else:
-            queue = _decode_update(window, name, call)
+        queue = _check(window, name, call)
         if queue is not None:
-            window.check_target(queue, access)
-            return window.start(name, queue, access)
+            return window.start(name, queue, window.access)
     except BaseException as error:
         window.access = RmaAccess()
+        if type(error) is DeviceArrayError:
+            return _start_on_device(window, name, call)
+        call.op = call.result = None
         if isinstance(error, MPIError) and not str(error).startswith(name):
             raise with_call_name(window.call(name), error) from None
         raise
@@ -380,13 +376,55 @@ def start(window: WindowState, name: str, call: WinCall) -> Any:
     return window.completed()
 
 
+def _check(window: WindowState, name: str, call: WinCall) -> OriginQueue | None:
+    """Fill the window's ``access``, and return the target's queue."""
+    if call.kind <= GET:
+        data = _decode(window.access.first, call.origin, call.kind == GET)
+        queue = window.target_of(name, call.rank)
+        if queue is not None:
+            window.access.check_copy(data, call.target, call.kind == PUT)
+    else:
+        queue = _decode_update(window, name, call)
+        call.op = call.result = None
+    if queue is not None:
+        window.check_target(queue, window.access)
+    return queue
+
+
+def _start_on_device(window: WindowState, name: str, call: WinCall) -> Any:
+    from aiompi.datatypes.cuda.buffer import Staging
+    from aiompi.rma.device import staged
+
+    access, swapped = window.access, (call.origin, call.op) if call.kind == SWAP else ()
+    staging = Staging()
+    try:
+        with staging:
+            queue = _check(window, name, call)
+        if queue is not None:
+            queue.check_present(name)
+    except MPIError as error:
+        if str(error).startswith(name):
+            raise
+        raise with_call_name(window.call(name), error) from None
+    finally:
+        window.access, call.op, call.result = RmaAccess(), None, None
+    if queue is None:
+        return window.completed()
+    window.unfenced = window.fenced
+    if access.size == 0:
+        return window.completed()
+    access.keep_datatype()
+    rma_op = queue._new_op(name)
+    queue._start(rma_op, staged(rma_op, access, staging, queue._move(rma_op, access), swapped))
+    return window._pending(queue, rma_op, access.size)
+
+
 def _decode_update(window: WindowState, name: str, call: WinCall) -> OriginQueue | None:
     access, kind, op, result = window.access, call.kind, call.op, call.result
-    call.op = call.result = None
     old = NOTHING if kind == ACCUMULATE else _decode(access.second, result, True)
     reads_only = kind in (GET_ACCUMULATE, FETCH) and isinstance(op, OpBase) and _is_no_op(op)
     data = old if reads_only else _decode(access.first, call.origin, False)
-    expected = parse_buffer(op, False) if kind == SWAP else data
+    expected = _decode(Buffer.__new__(Buffer), op, False) if kind == SWAP else data
     queue = window.target_of(name, call.rank)
     if queue is None:
         return None
@@ -401,7 +439,7 @@ def _decode_update(window: WindowState, name: str, call: WinCall) -> OriginQueue
 
 def _decode(memory: Buffer, spec: Any, writable: bool) -> Buffer:
     buffer = decode_spec(memory, spec, writable)
-    return parse_buffer(spec, writable) if buffer is None else buffer
+    return on_host(parse_buffer(spec, writable)) if buffer is None else buffer
 
 
 def _is_no_op(op: OpBase) -> bool:

@@ -6,6 +6,7 @@ does not depend on the receiver, which may begin to refuse pickle after the mess
 """
 
 import pickle
+from sys import modules
 from typing import Any
 
 from aiompi.datatypes.buffers import Buffer
@@ -84,7 +85,9 @@ class Codec:
             raise TypeError("a blocking send needs pickle, and allow_pickle is False")
         data = call_user_code(pickling.dump_with_chosen, value) if CHOSEN else dumps(value)
         if data is None:
-            data = call_user_code(pickle.dumps, value, PROTOCOL)
+            on_device = "torch.cuda" in modules or "numba.cuda" in modules
+            dump = pickling.dumps_with_device_arrays if on_device else pickle.dumps
+            data = call_user_code(dump, value, PROTOCOL)
         buffer = Buffer.__new__(Buffer)
         buffer.clear()
         buffer.hold(data)

@@ -37,6 +37,7 @@ from aiompi.leaf.encoding import NEW, Input, Memo, Output
 from aiompi.leaf.memory import Span
 from aiompi.serialization import framing
 from aiompi.serialization.framing import memory_of
+from aiompi.serialization.pickling import GPU_CLASSES, reduce_device_array
 
 # The first bytes of msgpack's values. BIN, EXT and STR are followed by a length of 1 byte, and the
 # next two codes by one of 2 and 4. LIST and MAP start at 2 bytes; UINT, INT and FIXEXT go up to 8.
@@ -368,6 +369,8 @@ class MarkerEncoder:
             reduced = REDUCERS[kind](value)
         elif isinstance(value, type):
             reduced = value.__qualname__
+        elif kind.__name__ in GPU_CLASSES and (gpu := reduce_device_array(value)) != NotImplemented:
+            reduced = gpu
         elif self._is_plain(value):
             return self._write_instance(value, depth)
         else:

@@ -18,6 +18,8 @@ from aiompi.serialization.framing import memory_of, view_of
 FRAME_HEADER = 9
 PROTOCOL_HEADER = pickle.PROTO + b"\x05"
 DEFAULT_THRESHOLD = 256 * 1024
+GPU_CLASSES = {"Tensor", "TypedStorage", "UntypedStorage", "DeviceNDArray"}
+"""The names of the classes of torch and Numba whose objects may be on a GPU."""
 CHOSEN: list["Pickle"] = []
 """Holds ``MPI.pickle`` while it is not the default. Compiled code tests a list without a call."""
 
@@ -130,6 +132,20 @@ def dump_with_chosen(value: Any) -> bytes:
     return bytes(data)
 
 
+def reduce_device_array(value: Any) -> Any:
+    """What ``__reduce__`` should give for a GPU array. NotImplemented for anything else."""
+    from aiompi.serialization.device_arrays import reduce_array
+
+    return reduce_array(value)
+
+
+def dumps_with_device_arrays(value: Any, protocol: int) -> bytes:
+    """`pickle.dumps`, in a process that has imported a library of GPU arrays."""
+    from aiompi.serialization.device_arrays import dumps
+
+    return dumps(value, protocol)
+
+
 class Output(list[Any]):
     """The file of a pickler, which gives it each long `bytes` or `bytearray` without a copy.
 
@@ -210,4 +226,4 @@ class ArrayPickler(pickle.Pickler):
             return view_of, (np.asarray(value), value.readonly)
         if kind is np.longlong or kind is np.ulonglong:  # otherwise it would arrive as a long
             return kind, (int(value),)
-        return NotImplemented
+        return reduce_device_array(value) if kind.__name__ in GPU_CLASSES else NotImplemented

@@ -78,8 +78,8 @@ async def test_dlpack_on_the_cpu_is_a_buffer(comm):
     assert np.array_equal(recvbuf, data)
     with pytest.raises(MPI.MismatchError):
         await transfer(comm, Tensor(data), Tensor(np.zeros(6, "i8")))
-    with pytest.raises(MPI.MPIError, match="GPU"):
-        await comm.Send(Tensor(data, device=2), 0)
+    with pytest.raises(MPI.MPIError, match="GPU buffers are offered only for CUDA"):
+        await comm.Send(Tensor(data, device=10), 0)
 
 
 async def test_pinned_host_memory_is_a_buffer(comm):

@@ -17,6 +17,7 @@ from aiompi.collectives.schedule_cache import COLLECTIVES
 from aiompi.core.constants import PROC_NULL, ROOT
 from aiompi.datatypes.buffers import Buffer, names_in_place
 from aiompi.datatypes.decoder import decode_spec
+from aiompi.datatypes.device import on_host
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf import ints
 
@@ -67,7 +68,7 @@ def parse(call: Call, memory: Buffer, spec: Any, writable: bool) -> Buffer:
     """The buffer for a spec, which is usually ``memory``; or an argument error."""
     buffer = decode_spec(memory, spec, writable)
     if buffer is None:
-        return call.context.parse(call.name, spec, writable)
+        return on_host(call.context.parse(call.name, spec, writable))
     return buffer
 
 

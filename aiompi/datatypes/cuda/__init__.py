@@ -1,0 +1,1 @@
+"""CUDA arrays as buffers. `aiompi.datatypes.device` gives the outline."""
