@@ -57,11 +57,13 @@ COUNTING = """
         tell(client, command, **fields)
     PmiClient.tell = count
 
-    def descriptors():
-        return len(os.listdir("/proc/self/fd"))
+    async def only_join(comm):
+        return list(requests), len(os.listdir("/proc/self/fd"))
+
+    # No rank can connect to this one before it has joined again.
+    joining, before = MPI.run(only_join)
 
     async def main(comm):
-        joining, before = list(requests), descriptors()
         assert await comm.sendrecv(rank, (rank + 1) % size) == (rank - 1) % size
         await comm.Barrier()
         peers = comm._live().owner.connections.peers.values()

@@ -3,14 +3,22 @@
 The layers that few programs need are imported on first use.
 """
 
+import importlib
+import os
+
 from aiompi import diagnostics
 from aiompi.bootstrap.base import Bootstrap
 from aiompi.comm.jobs import DynamicLayer, DynamicProcessCalls
 from aiompi.core.peer import Peer
 from aiompi.core.rank import Rank
+from aiompi.leaf import library
 
 # Not on first use: a revocation may arrive when this process can't open any more files.
 from aiompi.recovery.state import Recovery
+
+if not os.path.exists(library.PATH):  # without the library, these too need a file each
+    for name in sorted(library.ON_FIRST_USE):
+        importlib.import_module(name)
 
 
 def wire_rank(rank: Rank) -> None:
