@@ -56,13 +56,12 @@ async def test_messages_collectives_and_merge_work_across_jobs(comm, transport, 
     arguments = (sys.executable, [CHILD, "work"], 2) if comm.rank == 1 else (None, None, 0)
     inter = await comm.Spawn(*arguments, root=1, errcodes=codes)
     assert (codes, inter.remote_size, inter.transport(1)) == ([MPI.SUCCESS] * 2, 2, transport)
-    before = child.open_vcs()
     merged = await child.both_sides(inter, False)
     await inter.Disconnect()
     assert not inter
-    assert child.open_vcs() == before + 2  # the merged one still needs them
+    assert child.open_vcs() == 3  # the merged one still needs those to the two children
     await merged.Disconnect()
-    assert child.open_vcs() == before
+    assert child.open_vcs() == 1
     await jobs_end()
 
 
