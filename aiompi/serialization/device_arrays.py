@@ -20,7 +20,7 @@ def reduce_array(value: Any) -> Any:
         return numba_array, (value.copy_to_host(),)
     if library != "torch" or kind.__name__ not in ("Tensor", "TypedStorage", "UntypedStorage"):
         return NotImplemented
-    if value.device.type != "cuda":
+    if getattr(value, "_untyped_storage", value).device.type != "cuda":  # a TypedStorage would warn
         return NotImplemented
     if kind.__name__ != "Tensor":
         return methodcaller("cuda"), (value.cpu(),)

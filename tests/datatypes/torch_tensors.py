@@ -46,6 +46,7 @@ async def test_bfloat16_tensors_are_reduced_as_numbers():
     await simulate(main, ranks=2)
 
 
+@pytest.mark.filterwarnings("error")
 async def test_objects_that_are_tensors_are_combined_element_by_element():
     async def main(comm):
         own = torch.tensor([comm.rank, -comm.rank])
