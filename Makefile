@@ -11,6 +11,7 @@
 #   make clean    remove what was built, but keep .venv
 #
 #   make test-matrix    the suite on each Python, and with the lowest dependencies; or on MATRIX
+#   make test-gpu       tests/gpu on a real GPU, with each of GPU_LIBRARIES, which you install in .venv
 #
 # These three need root, and install the Debian packages that are missing. Nothing may skip.
 #
@@ -21,6 +22,7 @@
 # BUILD_AIOMPI=all|leaf|none and CFLAGS choose what is compiled, and how: see setup.py.
 
 PYTHON ?= python3
+GPU_LIBRARIES ?= torch cupy numba
 FUZZ_SECONDS ?= 60
 SOAK_SECONDS ?= 600
 BIN := .venv/bin
@@ -35,7 +37,7 @@ HOST_PACKAGES := iproute2 libfabric1 openssh-client openssh-server
 SLURM_PACKAGES := libpmix-dev munge slurm-client slurmctld slurmd
 AARCH64_PACKAGES := gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 
-.PHONY: demo test test-matrix test-hosts test-cluster test-aarch64
+.PHONY: demo test test-matrix test-gpu test-hosts test-cluster test-aarch64
 .PHONY: bench fuzz soak lint docs dist clean compiled
 .NOTPARALLEL:
 
@@ -47,6 +49,9 @@ test: .venv/.dev .venv/peers/mpich/.ready compiled
 
 test-matrix:
 	bash .ci/matrix $(MATRIX)
+
+test-gpu: .venv/.dev compiled
+	GPU_LIBRARIES='$(GPU_LIBRARIES)' $(BIN)/python -m pytest tests/gpu $(ARGS)
 
 test-hosts: .venv/.dev $(PEERS) compiled
 	$(call need_debian,$(HOST_PACKAGES))

@@ -1,7 +1,8 @@
 """GPU arrays for the scenarios: those of torch, CuPy and Numba, or those of the stand-in driver.
 
 Each library has ``array`` and ``host``, which copy at once; ``fill_later``, which queues a slow
-kernel on a stream of its own; and ``busy``, a block during which that stream stands still.
+kernel on a stream of its own; and ``busy``, a block during which that stream stands still. Its
+arguments are pairs of an array and a value, which are filled in when the block has ended.
 """
 
 import ctypes
@@ -86,7 +87,7 @@ class DLPackArray(StandInArray):
 class StandIn:
     """No context is current between its calls, as in a thread that has made no CUDA call."""
 
-    real, reverses = False, True
+    real, reverses, transposes = False, True, True
 
     def __init__(self, kind, device):
         self.kind, self.device = kind, device
@@ -160,9 +161,10 @@ class StandIn:
             self.call("cuStreamSynchronize", self.streams[self.device])
 
     @contextmanager
-    def busy(self):
+    def busy(self, *fills):
         self.driver.standin_hold(self.streams[self.device], 1)
-        self.fill_later(self.empty(1), 0)
+        for array, value in fills or [(self.empty(1), 0)]:
+            self.fill_later(array, value)
         try:
             yield
         finally:
@@ -172,7 +174,7 @@ class StandIn:
 class Real:
     """A library on a real GPU. ``stream`` is the handle of the stream that its arrays name."""
 
-    real, reverses = True, False
+    real, reverses, transposes = True, False, True
 
     def __init__(self):
         self.driver = ctypes.CDLL("libcuda.so.1")
@@ -191,23 +193,25 @@ class Real:
     def synchronize(self):
         self.call("cuStreamSynchronize", c_void_p(self.stream))
 
+    def _fill_after(self, function, argument, fills):
+        """A function of the C library takes the place of a slow kernel."""
+        sources = [self.array(np.full_like(self.host(array), value)) for array, value in fills]
+        self.sources = sources  # the earlier ones have been copied
+        self.call("cuLaunchHostFunc", c_void_p(self.stream), function, argument)
+        for (array, _), source in zip(fills, sources, strict=True):
+            ends = [c_uint64(each.__cuda_array_interface__["data"][0]) for each in (array, source)]
+            self.call("cuMemcpyAsync", *ends, c_size_t(array.nbytes), c_void_p(self.stream))
+
     def fill_later(self, array, value):
-        """The C library's ``usleep`` takes the place of a slow kernel."""
-        source = self.array(np.full(array.shape, value, self.host(array).dtype))
-        self.sources = [*self.sources[-3:], source]
-        stream, delay = c_void_p(self.stream), c_void_p(int(1e7 * KERNEL_TIME))
-        self.call("cuLaunchHostFunc", stream, ctypes.CDLL(None).usleep, delay)
-        to, origin = (
-            c_uint64(each.__cuda_array_interface__["data"][0]) for each in (array, source)
-        )
-        self.call("cuMemcpyAsync", to, origin, c_size_t(array.nbytes), stream)
+        self._fill_after(ctypes.CDLL(None).usleep, c_void_p(40_000), [(array, value)])
 
     @contextmanager
-    def busy(self):
+    def busy(self, *fills):
         """The stream waits for a semaphore. Make and read arrays only outside the block."""
         libc, semaphore = ctypes.CDLL(None), ctypes.create_string_buffer(64)
         libc.sem_init(semaphore, 0, 0)
-        self.call("cuLaunchHostFunc", c_void_p(self.stream), libc.sem_wait, semaphore)
+        self.synchronize()
+        self._fill_after(libc.sem_wait, semaphore, fills)
         try:
             yield
         finally:
@@ -265,6 +269,8 @@ class CuPy(Real):
 
 
 class Numba(Real):
+    transposes = False  # its `T` is a copy
+
     def __init__(self, rank):
         from numba import cuda
 

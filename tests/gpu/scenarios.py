@@ -140,10 +140,11 @@ async def views_and_derived_types(comm):
     def transposed(data, room):
         return comm.Sendrecv(data, right, recvbuf=room.T, source=left)
 
-    await compare(transposed, numbers(comm, 300, 500), np.zeros((500, 300)))
-    await compare(
-        lambda data, room: transposed(data.T, room), numbers(comm, 5, 3), np.zeros((5, 3))
-    )
+    if gpu.transposes:
+        await compare(transposed, numbers(comm, 300, 500), np.zeros((500, 300)))
+        await compare(
+            lambda data, room: transposed(data.T, room), numbers(comm, 5, 3), np.zeros((5, 3))
+        )
 
     def far_apart(data, room):
         return comm.Sendrecv(data[:, :2], right, recvbuf=room[:, 3:5], source=left)
@@ -297,8 +298,9 @@ async def partitions(comm):
     send, receive = comm.Psend_init(data, 3, right), comm.Precv_init(room, 3, left, 0)
     for start in 1, 2:
         await MPI.Prequest.Startall([send, receive])
-        gpu.fill_later(data[4:8], start)
-        await send.Pready(1)
+        with gpu.busy((data[4:8], start)):
+            await send.Pready(1)
+            await comm.Barrier()
         while not receive.Parrived(1):
             await asyncio.sleep(0)
         assert not receive.Parrived(0)
@@ -344,8 +346,10 @@ async def files(comm):
     await file.Set_view(0, MPI.DOUBLE)
     await file.Set_size(0)
     data, room, status = gpu.array(np.zeros(LONG)), gpu.array(-np.ones(LONG + 3)), MPI.Status()
-    gpu.fill_later(data, 7)
-    await file.Write_at_all(0, data)
+    with gpu.busy((data, 7)):
+        request = await file.Iwrite_at_all(0, data)
+        await comm.Barrier()
+    await request
     await file.Read_at(0, room, status)  # it ends at the end of the file
     assert status.Get_count(MPI.DOUBLE) == LONG
     holds(room, np.repeat([7, -1], [LONG, 3]))
@@ -363,16 +367,16 @@ async def one_sided_origins(comm):
         await compare(partial(_use_window, win, right), *[numbers(comm, 12).astype("i8")] * 2)
         data, room = gpu.array(np.zeros(LONG, "i8")), gpu.array(np.zeros(LONG, "i8"))
         await win.Fence()
-        gpu.fill_later(data, 5)
-        await win.Put(data, right)
+        with gpu.busy((data, 5)):
+            await win.Put(data, right)
         await win.Fence()
         await win.Get(room, right)
         await win.Fence(MPI.MODE_NOSUCCEED)
         holds(room, 5)
         await win.Lock(right)
-        gpu.fill_later(data[:1], 8)  # accumulates keep their order, though the first must wait
-        await win.Accumulate(data[:1], right, op=MPI.REPLACE)
-        await win.Fetch_and_op(np.ones(1, "i8"), old := np.zeros(1, "i8"), right)
+        with gpu.busy((data[:1], 8)):  # accumulates keep their order, though the first must wait
+            await win.Accumulate(data[:1], right, op=MPI.REPLACE)
+            await win.Fetch_and_op(np.ones(1, "i8"), old := np.zeros(1, "i8"), right)
         await win.Unlock(right)
         assert old == 8
         await win.Free()
@@ -415,7 +419,7 @@ async def arrays_inside_objects(comm):
 @scenario
 async def calls_wait_for_the_producers_stream(comm):
     right, left = neighbours(comm)
-    for count in 2, LONG:
+    for count in 2, 10_000:
         data, room = gpu.array(np.zeros(count)), gpu.array(np.zeros(count))
         pair = [comm.Recv_init(room, left), comm.Send_init(data, right)]
         total = await comm.Allreduce_init(data, room)
@@ -433,9 +437,11 @@ async def calls_wait_for_the_producers_stream(comm):
             ],
             1,
         ):
-            gpu.fill_later(data, value)
-            gpu.fill_later(room, -1)  # which must not land on the message
-            await call()
+            with gpu.busy((data, value), (room, -1)):  # the second must not land on the message
+                task = asyncio.create_task(call())
+                assert not (await asyncio.wait([task], timeout=0.01))[0]
+                await comm.Barrier(tag="waiting")
+            await task
             holds(room, value * factor)
             gpu.synchronize()
             holds(room, value * factor)
@@ -551,6 +557,24 @@ async def other_calls_are_cancelled_while_the_stream_is_busy(comm):
     holds(room, 3)
     await file.Close()
     await win.Free()
+
+
+@scenario
+async def a_revocation_ends_calls_that_wait_for_the_gpu(comm):
+    right, left = neighbours(comm)
+    other = await comm.Dup()
+    data, room, total = (gpu.array(np.full(LONG, value)) for value in (1.0, 0.0, 0.0))
+    with gpu.busy():
+        send, receive = await other.Isend(data, right), await other.Irecv(room, left, 5)
+        reduction = await other.Iallreduce(data, total)
+        await comm.Barrier()
+        other.Revoke()
+        with raises(MPI.RevokedError):
+            await receive
+    for request in send, reduction:  # they end once their input has been copied
+        with raises(MPI.RevokedError):
+            await request
+    holds(total, 0)
 
 
 @scenario
