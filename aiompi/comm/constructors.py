@@ -60,6 +60,9 @@ class CommSharedState:
         if not self.context.freed and self.context.engine.thread:
             if self.attributes:
                 properties_of(self.context).attributes = self.attributes
+                # They may revive this, and from Python 3.15 on its weak reference would then stay.
+                if self.context.handles is not None and self.context.handles() is self:
+                    self.context.handles = None
             Rank.of(self.context).contexts.dropped.append(
                 partial(_free_dropped, self.context, self.kind)
             )

@@ -8,7 +8,7 @@ arrays, and a view with a derived type. `aiompi.datatypes.specs` parses those, o
 
 from typing import Any
 
-from numpy import asarray, ndarray
+from numpy import asarray, generic, ndarray
 
 from aiompi._util.free_list import FreeList
 from aiompi.datatypes.base import DatatypeBase
@@ -197,7 +197,7 @@ def _decode_any(
     order = order_of(source)
     if order == NOT_AN_ARRAY:
         number = memory.hold_buffer(source)
-        if number < 0 and hasattr(source, "__dlpack__"):
+        if number < 0 and hasattr(source, "__dlpack__") and not isinstance(source, generic):
             try:
                 array, untyped = view_as_array(source)
             except DeviceArrayError:
