@@ -161,6 +161,9 @@ class Settings(NamedTuple):
     interface: tuple[str, ...] = setting(
         (), names, "Interfaces or networks to listen on, such as `eth1` or `10.1.0.0/16`, or `all`."
     )
+    rails: int = setting(
+        16, count_between(1, 16), "The most network cards over which a long message is striped."
+    )
     tls: str = setting(
         "auto",
         one_of("auto", "always", "off"),
@@ -189,6 +192,9 @@ class Settings(NamedTuple):
     libfabric: str = setting("", str, "The libfabric library to load. Unset: the system's.")
     ofi_provider: str = setting(
         "", str, "The libfabric provider, such as `tcp;ofi_rxm`. Unset: the best one."
+    )
+    ofi_domains: tuple[str, ...] = setting(
+        (), names, "The fabric's cards to use, such as `mlx5_[01]`. Unset: the fastest."
     )
     ofi_disable: tuple[str, ...] = setting(
         (), names_among(OFI_FEATURES), "Features of the provider to do without."

@@ -1,10 +1,13 @@
 """Socket helpers: blocking sends, keep-alive, address formats and listening on all addresses."""
 
 import errno
+import fcntl
 import os
 import select
 import socket
 import struct
+import sys
+import termios
 import time
 from typing import Any
 
@@ -76,8 +79,15 @@ def is_unanswered(sock: socket.socket, timeout: float) -> bool:
     """
     fields = struct.Struct("3xB20xI28xI")  # of Linux's tcp_info
     info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, fields.size)
-    probes, unacknowledged, milliseconds_since_ack = fields.unpack(info)
-    return bool((unacknowledged or probes > 1) and milliseconds_since_ack > 1000 * timeout)
+    probes, packets, milliseconds_since_ack = fields.unpack(info)
+    return bool((packets or probes > 1) and milliseconds_since_ack > 1000 * timeout)
+
+
+def unacknowledged(sock: socket.socket) -> int | None:
+    """The bytes that the peer's kernel has not acknowledged. Only Linux reports this."""
+    if sys.platform != "linux":
+        return None
+    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)
 
 
 def name_address(address: Any) -> str:

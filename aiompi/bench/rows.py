@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from aiompi.bench.probes import (
     Reading,
     arrays,
+    binding,
     dask,
     faults,
     memory,
     overlap,
+    rails,
     services,
     timing,
     tls,
@@ -387,6 +389,16 @@ ROWS: list[SpeedRow | LaunchRow | SizeRow | ProbeRow] = [
         needs_memory=GIB,
         extra_time=180,
     ),
+    *(
+        ProbeRow(
+            Setup("shm", ranks=1),
+            f"default against --bind-to core, {case}",
+            binding.against_bound,
+            {"case": case},
+            Limit(1.1 if case.startswith("Allreduce") else 0.8, "x"),
+        )
+        for case in binding.CASES
+    ),
     *probe_rows(TCP),
     *(
         ProbeRow(
@@ -397,6 +409,16 @@ ROWS: list[SpeedRow | LaunchRow | SizeRow | ProbeRow] = [
             Limit(0.5, "x", at_least=True),
         )
         for size, busy in [(8, False), (64 * MIB, False), (256 * KIB, True)]
+    ),
+    *(
+        ProbeRow(
+            Setup(transport, ranks=1),
+            "two links against one, 8 MiB",
+            rails.against_one_link,
+            {"transport": transport, "size": 8 * MIB},
+            Limit(1.7, "x", at_least=True),
+        )
+        for transport in ("tcp", "ofi")
     ),
     *(
         row

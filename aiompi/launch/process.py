@@ -97,6 +97,8 @@ class ForkedRank(NamedTuple):
 
     rank: int
     channels: RankChannels
+    local_rank: int
+    """Its number among the job's ranks on this host."""
 
 
 def prepare_to_fork() -> set[int | signal.Signals]:
@@ -146,7 +148,7 @@ def fork_ranks(ranks: Sequence[int], merged: bool) -> "list[RankProcess] | Forke
                 os.setpgid(0, 0)
                 for channels in (ours, *(process.channels for process in started)):
                     channels.close()
-                return ForkedRank(rank, theirs)
+                return ForkedRank(rank, theirs, len(started))
             with contextlib.suppress(OSError):
                 os.setpgid(pid, pid)  # on both sides, since either may run first
             theirs.close()

@@ -57,7 +57,7 @@ def become(
     run_program: bool = True,
 ) -> None:
     """Set up a forked child as a rank, with ``blocked`` as its signal mask, and run its command."""
-    rank, channels = forked
+    rank, channels, local_rank = forked
     app = setup.apps[setup.appnum(rank)]
     _take_descriptors(forked, keep_input=rank == setup.stdin)
     # Python and the C library read variables such as PYTHONPATH only as they start.
@@ -68,6 +68,7 @@ def become(
     os.environ[environment.PMI_RANK] = str(rank)
     os.environ[environment.PMI_SIZE] = str(sum(each.ranks for each in setup.apps))
     os.environ[environment.LOCAL_SIZE] = str(local_size)
+    os.environ[environment.LOCAL_RANK] = str(local_rank)
     if setup.parent_port:
         os.environ[environment.PARENT_VARIABLE] = f"{os.getpgrp()} {setup.parent_port}"
     if run_program:

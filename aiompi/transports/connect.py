@@ -18,9 +18,11 @@ from aiompi._util.sockets import NO_ANSWER, TRANSIENT, name_address
 
 ATTEMPT_DELAY = 0.25
 """Seconds to wait for one address before the next is tried in parallel."""
+IP_BIND_ADDRESS_NO_PORT = 24
 PERMANENT_ERRORS = (*NO_ANSWER, errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EACCES, errno.EPERM)
 
-Route = tuple[int, Any]
+Route = tuple[int, Any] | tuple[int, Any, str]
+"""A family, an address, and perhaps the IP address to connect from."""
 
 
 class Connector:
@@ -72,8 +74,10 @@ class Connector:
     def describe_failures(self) -> str:
         """Each address that was tried, with its error."""
         return ", ".join(
-            f"{name_address(address)} ({getattr(error, 'strerror', None) or error})"
-            for (_, address), error in self._errors.items()
+            dict.fromkeys(
+                f"{name_address(route[1])} ({getattr(error, 'strerror', None) or error})"
+                for route, error in self._errors.items()
+            )
         )
 
     def stop(self) -> None:
@@ -109,11 +113,18 @@ class Connector:
 
     def _connect(self, route: Route) -> None:
         sock = socket.socket(route[0])
-        sock.setblocking(False)
-        self._prepare(sock)
-        if (failure := sock.connect_ex(route[1])) not in (0, errno.EINPROGRESS):
+        try:
+            sock.setblocking(False)
+            self._prepare(sock)
+            if len(route) == 3:
+                # Or each connection would take a port from all the host's ranks.
+                sock.setsockopt(socket.IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1)
+                sock.bind((route[2], 0))
+            if (failure := sock.connect_ex(route[1])) not in (0, errno.EINPROGRESS):
+                raise OSError(failure, os.strerror(failure))
+        except OSError:
             sock.close()
-            raise OSError(failure, os.strerror(failure))
+            raise
         self._connecting[sock] = route
         # The greeting, or an error, makes the socket readable: no need to watch for writable.
         self._selector.register(sock, selectors.EVENT_READ, partial(self._on_readable, sock))

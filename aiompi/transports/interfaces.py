@@ -17,7 +17,7 @@ from aiompi._util.syscalls import libc
 from aiompi.errors import ArgumentValueError, MPIError
 
 EVERY_INTERFACE = "all"
-IFF_UP, IFF_LOOPBACK, IFF_RUNNING = 0x1, 0x8, 0x40
+IFF_UP, IFF_LOOPBACK, IFF_POINTOPOINT, IFF_RUNNING = 0x1, 0x8, 0x10, 0x40
 LINK_POLL_INTERVAL = 0.05
 HOST_ONLY_PREFIXES = ("docker", "br-", "virbr", "cni", "podman", "lxc", "lxd", "vmnet", "vboxnet")
 """Interfaces that seldom lead to another host. Their addresses are offered last."""
@@ -141,13 +141,13 @@ async def wait_for_link(wanted: Sequence[str], timeout: float) -> None:
 def _links(wanted: Sequence[str]) -> list[Interface]:
     """The interfaces that ``wanted`` picks and that may lead to another host."""
 
-    def matches(word: str, link: Interface) -> bool:
+    def picks(word: str, link: Interface) -> bool:
         if word == EVERY_INTERFACE:
             return not link.name.startswith(HOST_ONLY_PREFIXES)
-        return fnmatchcase(link.name, word) or any(_matches(word, each) for each in link.addresses)
+        return fnmatchcase(link.name, word) or any(matches(word, each) for each in link.addresses)
 
     links = (each for each in own_interfaces() if not each.flags & IFF_LOOPBACK)
-    return [link for link in links if any(matches(word, link) for word in wanted)]
+    return [link for link in links if any(picks(word, link) for word in wanted)]
 
 
 def awaiting_carrier(wanted: Sequence[str]) -> list[Address]:
@@ -156,7 +156,7 @@ def awaiting_carrier(wanted: Sequence[str]) -> list[Address]:
         each
         for each in own_addresses(with_carrier=False)
         if not each.interface.startswith(HOST_ONLY_PREFIXES)
-        and any(_matches(word, each) for word in wanted)
+        and any(matches(word, each) for word in wanted)
     ]
 
 
@@ -165,7 +165,7 @@ def choose(wanted: Sequence[str], own: list[Address]) -> list[Address]:
 
     Loopback is chosen only when nothing else is.
     """
-    found = list(dict.fromkeys(each for word in wanted for each in own if _matches(word, each)))
+    found = list(dict.fromkeys(each for word in wanted for each in own if matches(word, each)))
     if not found:
         offered = ", ".join(f"{each.interface} ({each.value})" for each in own) or "none"
         raise ArgumentValueError(
@@ -175,7 +175,19 @@ def choose(wanted: Sequence[str], own: list[Address]) -> list[Address]:
     return [each for each in found if not each.value.ip.is_loopback] or found[:1]
 
 
-def _matches(word: str, address: Address) -> bool:
+def on_local_networks(addresses: list[Address]) -> list[Address]:
+    """Without those of container bridges, VPNs and overlays, whose speed says nothing."""
+    tunnels = {each.name for each in own_interfaces() if each.flags & IFF_POINTOPOINT}
+    return [
+        each
+        for each in addresses
+        if not (each.interface.startswith(HOST_ONLY_PREFIXES) or each.interface in tunnels)
+        and each.value.network.num_addresses > 1
+    ]
+
+
+def matches(word: str, address: Address) -> bool:
+    """Whether one word of ``AIOMPI_INTERFACE`` picks ``address``."""
     try:
         return address.value.ip in ipaddress.ip_network(word, strict=False)
     except ValueError:

@@ -10,6 +10,7 @@ from typing import Any
 from aiompi._util.handshake import TLS_OPTIONAL
 from aiompi._util.sockets import TRANSIENT
 from aiompi.errors import UnsupportedError
+from aiompi.transports.connect import Route
 from aiompi.transports.connection_manager import ConnectionManager
 from aiompi.transports.table import Card, Connection, Host, Link, PeerId, Transport
 
@@ -56,7 +57,7 @@ class SocketTransport(Transport):
         """The family and address at which the owner of ``card`` listens."""
         raise UnsupportedError(f"transport {self.name!r} has no addresses")
 
-    def addresses(self, card: Card) -> list[tuple[int, Any]]:
+    def addresses(self, card: Card) -> list[Route]:
         """Every `address` worth trying, best first."""
         return [self.address(card)]
 

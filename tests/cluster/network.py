@@ -13,6 +13,7 @@ Each host's own name resolves to 127.0.1.1. There is no route to anything else.
 """
 
 import contextlib
+import json
 import os
 import select
 import shlex
@@ -70,6 +71,17 @@ class Network:
     def ip(self, host, *commands):
         batch = "\n".join(commands)
         run("ip", "-n", self.namespaces[host], "-batch", "-", input=batch, stdout=subprocess.PIPE)
+
+    def limit(self, interface, rate):
+        """Let ``interface`` send no faster than ``rate``, on both hosts."""
+        words = f"qdisc replace dev {interface} root tbf rate {rate} burst 64k latency 20ms"
+        for namespace in self.namespaces.values():
+            run("tc", "-n", namespace, *words.split())
+
+    def sent(self, host):
+        """How many bytes each interface of ``host`` has sent."""
+        shown = run("ip", "-n", self.namespaces[host], "-j", "-s", "link", capture_output=True)
+        return {x["ifname"]: x["stats64"]["tx"]["bytes"] for x in json.loads(shown.stdout)}
 
     def cut(self, interface):
         """Pull the cable at ``b``. Neither side is told."""

@@ -11,13 +11,14 @@ import random
 import select
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from aiompi.config import Settings
 from aiompi.leaf.memory import Span
 from aiompi.testing.simulation.transport import MemoryNetwork, MemoryTransport
-from aiompi.transports import selection
+from aiompi.transports import rails, selection
 from aiompi.transports.table import HEADER_SIZE, POLL_CONTROL, POLL_IN, POLL_OUT, Host, Link, PeerId
 
 from .fabrics import FABRICS, RIGS, rig_settings
@@ -32,7 +33,8 @@ needs_leaf = pytest.mark.skipif(
     not importlib.util.find_spec("aiompi.leaf.shared"), reason="the leaf is not compiled"
 )
 BETWEEN_PROCESSES = [pytest.param("shm", marks=needs_leaf), "tcp", "unix"]
-BETWEEN_RANKS = [*BETWEEN_PROCESSES, "tls", "sim", *FABRICS]
+STRIPED = ["tcp-striped", "tls-striped"]
+BETWEEN_RANKS = [*BETWEEN_PROCESSES, "tls", *STRIPED, "sim", *FABRICS]
 ALL = ["self", *BETWEEN_RANKS]
 
 
@@ -129,20 +131,32 @@ class End(Host):
     def __init__(self, rig, rank, secret, settings):
         self.rig = rig
         self.identity, self.size = PeerId(7, rank), 4
-        settings = {"tls": "always"} | settings if rig.name == "tls" else settings
+        settings = {"tls": "always"} | settings if rig.name.startswith("tls") else settings
+        settings = {"interface": ("lo",)} | settings if rig.name in STRIPED else settings
         self.settings = Settings(**SHRUNK | rig_settings(rig.name, rank) | settings)
         self.known_secret = secret
         self.alarms = []
         self.polling = False
-        name = "ofi" if rig.on_fabric else "tcp" if rig.name == "tls" else rig.name
+        name = "ofi" if rig.on_fabric else "tcp" if rig.name in ("tls", *STRIPED) else rig.name
         self.transport = MemoryTransport(rig.network) if name == "sim" else selection.create(name)
         self.start(restart=False)
 
     def start(self, restart):
         self.links = {}
-        self.transport.init(self, restart)
+        with mock.patch.object(rails, "ip_nics", self.nics):
+            self.transport.init(self, restart)
         self.card = self.transport.get_business_card()
         self.running = True
+
+    def nics(self, *arguments, real=rails.ip_nics):
+        """With ``AIOMPI_INTERFACE=lo``, each end is a host with three NICs, all on loopback."""
+        if self.settings.interface != ("lo",):
+            return real(*arguments)
+        host = self.identity.rank + 1
+        return [
+            rails.Nic(f"lo{n}", f"127.0.{n}.{host}", f"127.0.{n}.0/24", 0, -1, True)
+            for n in range(3)
+        ]
 
     def stop(self, checkpoint=False):
         self.running = False
@@ -218,6 +232,10 @@ class Rig:
         there, back = caller.call(listener), listener.to(caller)
         self.until(lambda: there.calls and back.calls)
         assert there.calls == back.calls == ["opened"]
+        for link in (there, back) if self.name in STRIPED else ():
+            stripes = link.end.transport.stripes_of(link.vc)
+            stripes.takes_frame(1 << 30)
+            self.until(lambda stripes=stripes: all(rail.open for rail in stripes.outgoing))
         return there, back
 
     def pair(self, **settings):

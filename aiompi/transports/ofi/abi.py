@@ -48,6 +48,8 @@ FI_RM_ENABLED = 2
 FI_CQ_FORMAT_DATA = 3
 FI_WAIT_NONE, FI_WAIT_FD = 0, 3
 FI_GETWAIT, FI_ENABLE = 5, 6
+FI_SOCKADDR, FI_SOCKADDR_IN, FI_SOCKADDR_IN6 = 1, 2, 3
+FI_BUS_PCI = FI_LINK_DOWN = 1
 FI_OPT_ENDPOINT = FI_OPT_MIN_MULTI_RECV = 0
 
 FI_EAGAIN = 11
@@ -113,6 +115,32 @@ class fi_fabric_attr(Structure):
     )
 
 
+class fi_pci_attr(Structure):
+    _fields_ = _fields(
+        (ctypes.c_uint16, "domain_id"), (ctypes.c_uint8, "bus_id device_id function_id")
+    )
+
+
+class fi_bus_attr(Structure):
+    _fields_ = _fields((c_int, "bus_type"), (fi_pci_attr, "attr"))
+
+
+class fi_link_attr(Structure):
+    _fields_ = _fields(
+        (pointer, "address"), (c_size_t, "mtu speed"), (c_int, "state"), (pointer, "network_type")
+    )
+
+
+class fid_nic(Structure):
+    _fields_ = _fields(
+        (pointer * 3, "fid"),
+        (pointer, "device_attr"),
+        (POINTER(fi_bus_attr), "bus_attr"),
+        (POINTER(fi_link_attr), "link_attr"),
+        (pointer, "prov_attr"),
+    )
+
+
 class fi_info(Structure):
     _fields_ = _fields(
         (pointer, "next"),
@@ -125,7 +153,7 @@ class fi_info(Structure):
         (POINTER(fi_ep_attr), "ep_attr"),
         (POINTER(fi_domain_attr), "domain_attr"),
         (POINTER(fi_fabric_attr), "fabric_attr"),
-        (pointer, "nic"),
+        (POINTER(fid_nic), "nic"),
     )
 
 

@@ -1,23 +1,28 @@
-"""A rank's libfabric endpoint: domain, completion queue, address vector and registered memory."""
+"""A libfabric endpoint: domain, completion queue, address vector and registered memory."""
 
 import ctypes
+import logging
 import os
 import select
 import time
 from collections import Counter
+from collections.abc import Iterable
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import replace
 from typing import Any
 
 from aiompi._util.syscalls import libc
 from aiompi.config import Settings
+from aiompi.transports import rails
 from aiompi.transports.ofi import abi, discovery
 from aiompi.transports.ofi.library import FabricError, Library, load, preserve_signal_handlers
+from aiompi.transports.rails import Nic
 from aiompi.transports.selection import RequiredTransportError
 
 LONGEST_NAME = 256
 LONGEST_DETAIL = 256
 KEY_ATTEMPTS = 16
+log = logging.getLogger("aiompi")
 _random_words: list[int] = []
 os.register_at_fork(after_in_child=_random_words.clear)
 
@@ -32,8 +37,11 @@ def random_bits(bits: int) -> int:
 class Endpoint:
     """Opened by `open_best`. ``calls`` has each function of the endpoint, by its C name."""
 
-    def __init__(self, library: Library, provider: str, settings: Settings, node: str) -> None:
+    def __init__(
+        self, library: Library, provider: str, settings: Settings, node: str, nic: Nic | None = None
+    ) -> None:
         self.library = library
+        self.nic = nic
         self.provider = provider
         self.process = os.getpid()
         self.objects: list[int] = []
@@ -46,7 +54,7 @@ class Endpoint:
         self.wait_descriptor: int | None = None
         try:
             with (
-                discovery.described(library, provider, settings, node) as found,
+                discovery.described(library, provider, settings, node, nic) as found,
                 preserve_signal_handlers(),
             ):
                 info, self.capabilities = found
@@ -210,7 +218,8 @@ class Endpoint:
 
     def explain(self, code: int) -> str:
         """Why an operation failed."""
-        return f"libfabric's {self.provider} provider says: {self.library.explain(code)}"
+        where = "" if self.nic is None else f" on {self.nic}"
+        return f"libfabric's {self.provider} provider{where} says: {self.library.explain(code)}"
 
 
 def load_for(settings: Settings) -> Library:
@@ -223,18 +232,40 @@ def load_for(settings: Settings) -> Library:
         raise
 
 
-def open_best(library: Library, settings: Settings, node: str) -> Endpoint:
-    """An endpoint of the best provider that works, or an `OSError` with all that was tried."""
+def open_best(
+    library: Library, settings: Settings, node: str, ip_nics: list[Nic], rank: int
+) -> list[Endpoint]:
+    """The endpoints of the best provider that works, or an `OSError` with all that was tried."""
     tried = []
     for name in discovery.candidates(settings):
         try:
-            return Endpoint(library, name, settings, node)
+            nics = discovery.find_nics(library, name, settings, ip_nics)
+            if not nics:
+                return [Endpoint(library, name, settings, node)]
+            # All peers send their frames to the first endpoint, so theirs must be on its network.
+            if len({nic.network for nic in nics}) == 1:
+                nics = rails.nearest_first(nics, rank)
+            return _open_each(library, name, settings, node, nics)
         except FabricError as error:
             tried.append(f"{name} ({error})")
-    raise (RequiredTransportError if settings.ofi_provider else FabricError)(
+    required = settings.ofi_provider or settings.ofi_domains
+    raise (RequiredTransportError if required else FabricError)(
         f"libfabric {library.version} from {library.path!r} has no usable provider: tried "
         f"{', '.join(tried)}. It lists {', '.join(library.providers) or 'none'}"
     )
+
+
+def _open_each(
+    library: Library, provider: str, settings: Settings, node: str, nics: list[Nic]
+) -> list[Endpoint]:
+    first, *others = nics[: settings.rails]
+    opened = [Endpoint(library, provider, settings, node, first)]
+    for nic in others:
+        try:
+            opened.append(Endpoint(library, provider, settings, node, nic))
+        except FabricError as error:
+            log.warning("long messages will not use %s: %s", nic, error)
+    return opened
 
 
 MIN_SLEEP, MAX_SLEEP = 50e-6, 0.05
@@ -245,11 +276,11 @@ SLEEP_FRACTION = 0.25
 class WaitDescriptor:
     """The descriptor that the progress engine sleeps on, as an epoll set.
 
-    It covers the out-of-band connections, the completion queue and a back-off timer. The timer is
+    It covers the ``watched`` descriptors, the completion queue and a back-off timer. The timer is
     for events that no descriptor reports: free space, or every event on some providers.
     """
 
-    def __init__(self, oob: int, queue: int | None) -> None:
+    def __init__(self, watched: Iterable[int], queue: int | None) -> None:
         self.queue = queue
         self.armed = self.timing = False
         self.quiet_since = time.monotonic()
@@ -257,8 +288,8 @@ class WaitDescriptor:
         self.timer = libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_NONBLOCK | os.O_CLOEXEC)
         if self.timer < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        self.epoll.register(oob, select.EPOLLIN)
-        self.epoll.register(self.timer, select.EPOLLIN)
+        for descriptor in (*watched, self.timer):
+            self.epoll.register(descriptor, select.EPOLLIN)
         if queue is not None:
             self.epoll.register(queue, 0)
 

@@ -15,42 +15,61 @@ cdef class TaggedReceiveSlots:
     cdef object release(self)
 
 
-cdef class LargeMessages:
+@cython.final
+cdef class Lane:
+    cdef int number
+    cdef readonly MessageTransport transport
+    cdef readonly MessageConnection vc
+    cdef readonly object endpoint
     cdef TaggedReceiveSlots tagged_slots
+
+
+@cython.locals(lane=Lane)
+cdef list _register(list lanes, Span span, access)
+@cython.locals(memory=RegisteredMemory)
+cdef object _close(list memories)
+
+
+cdef class LargeMessages:
     cdef MessageTransport transport
     cdef MessageConnection vc
     cdef OutgoingCopy eager_sender
-    cdef object endpoint, versions, tag_bits
+    cdef object endpoint, versions, tag_bits, stripes
+    cdef readonly Py_ssize_t striped
     cdef readonly tuple eager_chunk
     cdef readonly bint reads, eager, crossed
     cdef dict outgoing, incoming, sources
-    cdef list free_handles
+    cdef list free_handles, first_lane
 
+    cdef list begin(self, Py_ssize_t nbytes)
     cdef object send_control(self, kind, handle, second, third, fourth)
     cdef object _announce_eager_chunk(self, OutgoingCopy copy, nbytes)
 
 
 cdef class OutgoingCopy(DirectCopy):
     cdef LargeMessages transfers
+    cdef list lanes
     cdef dict memories, sending
     cdef object version
     cdef bint paused
 
+    @cython.locals(memory=RegisteredMemory)
     cdef object switch_to(self, Span span, version)
     cpdef object aim(self, Span span)
     cpdef object pause(self)
     cpdef bint in_flight(self) except -1
     cpdef object on_moved(self, version)
-    cpdef object on_fetch(self, offset, nbytes, tag)
+    @cython.locals(lane=Lane)
+    cpdef object on_fetch(self, number, offset, nbytes, tag)
     @cython.locals(memory=RegisteredMemory)
-    cdef MemoryOperation chunk(self, offset, nbytes, tag)
+    cdef MemoryOperation chunk(self, Lane lane, offset, nbytes, tag)
     cdef object _close_unused(self)
     cpdef object release(self)
 
 
 cdef class IncomingCopy(DirectCopy):
     cdef LargeMessages transfers
-    cdef RegisteredMemory memory
+    cdef list lanes, memories
     cdef Py_ssize_t nbytes, requested, landed, chunks
     cdef bint running, failed, moving
     cdef tuple eager_chunk
@@ -58,10 +77,13 @@ cdef class IncomingCopy(DirectCopy):
 
     cpdef object aim(self, Span span)
     cpdef object pause(self)
+    @cython.locals(lane=Lane)
     cpdef bint in_flight(self) except -1
     cpdef Py_ssize_t copied(self) except -2
-    @cython.locals(nbytes=Py_ssize_t)
+    @cython.locals(nbytes=Py_ssize_t, width=Py_ssize_t, lane=Lane)
     cpdef object advance(self)
-    cdef object _request(self, Py_ssize_t offset, Py_ssize_t nbytes, tag)
+    @cython.locals(memory=RegisteredMemory)
+    cdef object _request(self, Lane lane, Py_ssize_t offset, Py_ssize_t nbytes, tag)
+    cpdef object _on_landed(self, Lane lane, Py_ssize_t nbytes, failure)
     cdef object _close_memory(self)
     cpdef object release(self)

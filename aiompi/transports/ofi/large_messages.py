@@ -9,12 +9,16 @@ On a provider that copies through a socket, a request would cost a round trip an
 There the chunks are tagged, and the first is *eager*: it follows the core's RTS at once. If no
 receive has matched within a turn of the loop, the receiver discards it, and requests it again when
 one has. A vc has one eager chunk at a time in each direction.
+
+If a pair has several rails, both ends register a long buffer on each, and the receiver chooses the
+rail of each chunk. `aiompi.transports.ofi.stripes` has the rest of that.
 """
 
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi
@@ -25,6 +29,7 @@ from aiompi.transports.ofi.operations import (
     CONTROL_LAYOUT,
     EAGER_CHUNK,
     FETCH,
+    LANE_SHIFT,
     MOVED,
     SOURCE,
     MemoryOperation,
@@ -35,7 +40,7 @@ from aiompi.transports.table import DirectCopy
 LAST_HANDLE = 65535
 CHUNKS_IN_FLIGHT = 4
 BYTES_IN_FLIGHT = 2 << 20
-"""A software provider may copy all of them in one call, which holds up the loop."""
+"""For each rail. A software provider may copy all of them in one call, which holds up the loop."""
 
 
 class TaggedReceiveSlots:
@@ -64,21 +69,49 @@ class TaggedReceiveSlots:
             self.waiting.popitem(last=False)[0].advance()
 
 
-class LargeMessages:
-    """The large messages of one vc, in both directions. They use RMA if ``reads`` is true."""
+class Lane:
+    """The way to a peer through one of our endpoints. Both ends give it the same ``number``."""
 
     def __init__(
         self,
+        number: int,
         transport: MessageTransport,
         vc: MessageConnection,
-        reads: bool,
-        eager: bool,
         tagged_slots: TaggedReceiveSlots,
     ) -> None:
-        self.tagged_slots = tagged_slots
+        self.number = number
         self.transport = transport
         self.endpoint = transport.endpoint
         self.vc = vc
+        self.tagged_slots = tagged_slots
+
+
+def _register(lanes: list[Lane], span: Span, access: int) -> list[RegisteredMemory]:
+    """``span`` for each lane. Raises `FabricError`."""
+    memories: list[RegisteredMemory] = []
+    try:
+        for lane in lanes:
+            memories.append(RegisteredMemory(lane.endpoint, span, access))
+    except FabricError:
+        _close(memories)
+        raise
+    return memories
+
+
+def _close(memories: list[RegisteredMemory]) -> None:
+    for memory in memories:
+        memory.close()
+
+
+class LargeMessages:
+    """The large messages of one vc, in both directions. They use RMA if ``reads`` is true."""
+
+    def __init__(self, lane: Lane, reads: bool, eager: bool, stripes: Any) -> None:
+        self.transport, self.endpoint, self.vc = lane.transport, lane.endpoint, lane.vc
+        self.first_lane = [lane]
+        self.stripes = stripes
+        self.striped = 0
+        """How many striped messages are under way."""
         self.tag_bits = min(self.endpoint.tag_bits, 63)
         self.reads = reads
         self.eager = eager
@@ -92,7 +125,16 @@ class LargeMessages:
         self.free_handles: list[int] = []
         self.versions = itertools.count(1)
         self.sources: dict[int, tuple[int, int, int]] = {}
-        """The version, key and base of each buffer that the peer offers, by handle."""
+        """The version, key and base of each buffer that the peer offers, by handle and lane."""
+
+    def begin(self, nbytes: int) -> list[Lane]:
+        """The lanes of a new message. Both ends find the same."""
+        if self.stripes is None or nbytes < self.stripes.shortest:
+            return self.first_lane
+        self.striped += 1
+        self.stripes.begin()
+        lanes: list[Lane] = self.stripes.lanes
+        return lanes
 
     def send_control(self, kind: int, handle: int, second: int, third: int, fourth: int) -> None:
         """Send a control message to the peer's `on_control`."""
@@ -103,7 +145,9 @@ class LargeMessages:
         """The sending end, if there is a handle for it and its memory can be registered."""
         if len(self.outgoing) == LAST_HANDLE:
             return None
-        copy = OutgoingCopy(self, self.free_handles.pop() if self.free_handles else 0)
+        copy = OutgoingCopy(
+            self, self.free_handles.pop() if self.free_handles else 0, source.nbytes
+        )
         try:
             copy.switch_to(source, 0)
         except FabricError:
@@ -117,19 +161,21 @@ class LargeMessages:
         # In an exchange the peer is busy sending, so the chunk would come before its receive is
         # posted, and be copied once more. An empty one still replaces the one before it.
         exchanging, self.crossed = self.crossed or bool(self.incoming), False
+        if len(copy.lanes) > 1:
+            nbytes //= self.stripes.width()
         nbytes = 0 if exchanging else min(nbytes, self.endpoint.chunk_size)
         tag = random_bits(self.tag_bits)
         self.eager_sender = copy
         control = CONTROL_LAYOUT.pack(EAGER_CHUNK, copy.handle, 0, nbytes, tag)
         self.transport.hold_control(
-            self.vc, control, copy.chunk(0, nbytes, tag) if nbytes else None
+            self.vc, control, copy.chunk(self.first_lane[0], 0, nbytes, tag) if nbytes else None
         )
 
     def accept(self, handle: int, nbytes: int) -> DirectCopy | None:
         """The receiving end."""
         if self.reads and handle not in self.sources:
             return None
-        copy = self.incoming[handle] = IncomingCopy(self, handle, nbytes)
+        copy = self.incoming[handle] = IncomingCopy(self, handle, nbytes, self.begin(nbytes))
         self.crossed = self.crossed or bool(self.outgoing)
         chunk = self.eager_chunk
         if chunk is not None and chunk[0] == handle and chunk[1] <= nbytes:
@@ -142,25 +188,25 @@ class LargeMessages:
             self.sources[handle] = (second, third, fourth)
             if handle in self.incoming:
                 self.incoming[handle].confirm_move()
-            elif second:
+            elif second and handle <= LAST_HANDLE:  # the first lane's comes last
                 self.send_control(MOVED, handle, second, 0, 0)
         elif control == EAGER_CHUNK:
             self.discard(self.eager_chunk)
             if third:
                 self.eager_chunk = (handle, third, fourth)
                 self.transport.call_later(0, partial(self.discard, self.eager_chunk))
-        elif handle in self.outgoing:
-            copy: OutgoingCopy = self.outgoing[handle]
+        elif handle & LAST_HANDLE in self.outgoing:
+            copy: OutgoingCopy = self.outgoing[handle & LAST_HANDLE]
             if control == MOVED:
                 copy.on_moved(second)
             else:
-                copy.on_fetch(second, third, fourth)
+                copy.on_fetch(handle >> LANE_SHIFT, second, third, fourth)
 
     def discard(self, chunk: tuple[int, int, int] | None) -> None:
         """Receive an eager chunk that is still waiting, so that the provider does not keep it."""
         if chunk is not None and chunk is self.eager_chunk:
             self.eager_chunk = None
-            copy, room = IncomingCopy(self, 0, chunk[1]), Span()
+            copy, room = IncomingCopy(self, 0, chunk[1], self.first_lane), Span()
             copy.eager_chunk = chunk
             room.allocate(copy.nbytes)
             copy.aim(room)
@@ -169,11 +215,12 @@ class LargeMessages:
 class OutgoingCopy(DirectCopy):
     """The sending end. Each replacement of the buffer has a new version; the first is 0."""
 
-    def __init__(self, transfers: LargeMessages, handle: int) -> None:
+    def __init__(self, transfers: LargeMessages, handle: int, nbytes: int) -> None:
         self.transfers = transfers
+        self.lanes = self.transfers.begin(nbytes)
         self.handle = handle or len(self.transfers.outgoing) + 1
         self.transfers.outgoing[self.handle] = self
-        self.memories: dict[int, RegisteredMemory] = {}
+        self.memories: dict[int, list[RegisteredMemory]] = {}
         self.version = 0
         self.sending: dict[int, int] = {}
         """How many chunks of each version the provider has."""
@@ -182,16 +229,18 @@ class OutgoingCopy(DirectCopy):
     def switch_to(self, span: Span, version: int) -> None:
         """Serve the receiver from ``span``. Raises `FabricError`."""
         transfers = self.transfers
-        memory = RegisteredMemory(
-            transfers.endpoint,
-            span,
-            abi.FI_REMOTE_READ if transfers.reads else abi.FI_SEND,
+        memories = _register(
+            self.lanes, span, abi.FI_REMOTE_READ if transfers.reads else abi.FI_SEND
         )
-        self.memories[version], self.sending[version] = memory, 0
+        self.memories[version], self.sending[version] = memories, 0
         self.version, self.paused = version, False
         if not transfers.reads:
             self._close_unused()
             return
+        for number in range(1, len(memories)):
+            memory, handle = memories[number], self.handle | number << LANE_SHIFT
+            transfers.send_control(SOURCE, handle, version, memory.key, memory.base)
+        memory = memories[0]
         source = CONTROL_LAYOUT.pack(SOURCE, self.handle, version, memory.key, memory.base)
         if version:
             transfers.transport.send_control(transfers.vc, source)
@@ -216,16 +265,17 @@ class OutgoingCopy(DirectCopy):
         if version == self.version:
             self._close_unused()
 
-    def on_fetch(self, offset: int, nbytes: int, tag: int) -> None:
-        """The receiver waits for a chunk."""
-        if not self.paused and offset + nbytes <= self.memories[self.version].view.nbytes:
-            self.transfers.transport.submit(self.transfers.vc, self.chunk(offset, nbytes, tag))
+    def on_fetch(self, number: int, offset: int, nbytes: int, tag: int) -> None:
+        """The receiver waits for a chunk on the lane ``number``."""
+        if not self.paused and offset + nbytes <= self.memories[self.version][0].view.nbytes:
+            lane = self.lanes[number]
+            lane.transport.submit(lane.vc, self.chunk(lane, offset, nbytes, tag))
 
-    def chunk(self, offset: int, nbytes: int, tag: int) -> MemoryOperation:
+    def chunk(self, lane: Lane, offset: int, nbytes: int, tag: int) -> MemoryOperation:
         """The tagged send of a chunk."""
-        endpoint, memory = self.transfers.endpoint, self.memories[self.version]
+        endpoint, memory = lane.endpoint, self.memories[self.version][lane.number]
         here = (endpoint.fid, memory.address + offset, nbytes, memory.descriptor)
-        start = partial(endpoint.calls["fi_tsend"], *here, self.transfers.vc.address, tag)
+        start = partial(endpoint.calls["fi_tsend"], *here, lane.vc.address, tag)
         self.sending[self.version] += 1
         return MemoryOperation(start, partial(self._on_sent, self.version), memory)
 
@@ -238,12 +288,13 @@ class OutgoingCopy(DirectCopy):
     def _close_unused(self) -> None:
         for version in list(self.memories):
             if version != self.version and not self.sending[version]:
-                self.memories.pop(version).close()
+                _close(self.memories.pop(version))
 
     def release(self) -> None:
         if self.transfers.outgoing.get(self.handle) is self:
             del self.transfers.outgoing[self.handle]
             self.transfers.free_handles.append(self.handle)
+            self.transfers.striped -= len(self.lanes) > 1
         if self.transfers.eager_sender is self:
             self.transfers.eager_sender = None
         self.version, self.paused = -1, True
@@ -253,11 +304,14 @@ class OutgoingCopy(DirectCopy):
 class IncomingCopy(DirectCopy):
     """The receiving end. Each completed chunk starts the next, so it needs no `step`."""
 
-    def __init__(self, transfers: LargeMessages, handle: int, nbytes: int) -> None:
+    def __init__(
+        self, transfers: LargeMessages, handle: int, nbytes: int, lanes: list[Lane]
+    ) -> None:
         self.transfers = transfers
         self.handle = handle
         self.nbytes = nbytes
-        self.memory: RegisteredMemory | None = None
+        self.lanes = lanes
+        self.memories: list[RegisteredMemory] = []
         self.requested = self.landed = self.chunks = 0
         self.running = self.failed = self.moving = False
         self.eager_chunk: tuple[int, int, int] | None = None
@@ -266,7 +320,7 @@ class IncomingCopy(DirectCopy):
     def aim(self, span: Span) -> None:
         self._close_memory()  # the core has waited until nothing is in flight
         try:
-            self.memory = RegisteredMemory(self.transfers.endpoint, span, abi.FI_READ | abi.FI_RECV)
+            self.memories = _register(self.lanes, span, abi.FI_READ | abi.FI_RECV)
         except FabricError:
             self.failed = True
         self.running = True
@@ -278,7 +332,8 @@ class IncomingCopy(DirectCopy):
     def in_flight(self) -> bool:
         if self.chunks and not self.transfers.vc.ended:
             # A rank that is leaving asks this without polling.
-            self.transfers.transport.collect_outside_poll()
+            for lane in self.lanes:
+                lane.transport.collect_outside_poll()
         return self.chunks > 0 and not self.transfers.vc.ended
 
     def copied(self) -> int:
@@ -299,59 +354,69 @@ class IncomingCopy(DirectCopy):
         if self.moving and not self.chunks:
             self.moving = False
             transfers.send_control(MOVED, self.handle, transfers.sources[self.handle][0], 0, 0)
+        width = transfers.stripes.width() if len(self.lanes) > 1 else 1
         while self.running and not (self.failed or self.moving or transfers.vc.broken):
-            nbytes = min(transfers.endpoint.chunk_size, self.nbytes - self.requested)
-            in_flight = self.requested - self.landed
-            if nbytes == 0 or self.chunks == CHUNKS_IN_FLIGHT or in_flight >= BYTES_IN_FLIGHT:
+            lane, nbytes = self.lanes[0], self.nbytes - self.requested
+            if nbytes == 0 or self.chunks >= CHUNKS_IN_FLIGHT * width:
                 break
-            if not (transfers.reads or transfers.tagged_slots.take(self)):
+            if self.requested - self.landed >= BYTES_IN_FLIGHT * width:
+                break
+            if len(self.lanes) > 1 and self.eager_chunk is None:
+                lane, nbytes, queued = transfers.stripes.next_stripe(nbytes)
+                if self.chunks and queued >= BYTES_IN_FLIGHT:
+                    break  # other messages fill it, and a later choice will be a better one
+            nbytes = min(nbytes, transfers.endpoint.chunk_size)
+            if not (transfers.reads or lane.tagged_slots.take(self)):
                 break
             eager, self.eager_chunk = self.eager_chunk, None
             if eager is not None:
-                self._request(0, eager[1], eager[2])
+                self._request(lane, 0, eager[1], eager[2])
             elif transfers.reads:
-                self._request(self.requested, nbytes, None)
+                self._request(lane, self.requested, nbytes, None)
             else:
                 offset, tag = self.requested, random_bits(transfers.tag_bits)
-                self._request(offset, nbytes, tag)
-                transfers.send_control(FETCH, self.handle, offset, nbytes, tag)
+                self._request(lane, offset, nbytes, tag)
+                handle = self.handle | lane.number << LANE_SHIFT
+                transfers.send_control(FETCH, handle, offset, nbytes, tag)
         if (self.failed or self.landed == self.nbytes) and self.on_end is not None:
             callback, self.on_end = self.on_end, None
             callback()
 
-    def _request(self, offset: int, nbytes: int, tag: int | None) -> None:
-        transfers, endpoint, memory = self.transfers, self.transfers.endpoint, self.memory
-        assert memory is not None
+    def _request(self, lane: Lane, offset: int, nbytes: int, tag: int | None) -> None:
+        transfers, endpoint, memory = self.transfers, lane.endpoint, self.memories[lane.number]
+        if len(self.lanes) > 1:
+            transfers.stripes.on_requested(lane.number, nbytes)
         self.requested += nbytes
         self.chunks += 1
         chunk = (endpoint.fid, memory.address + offset, nbytes, memory.descriptor)
         if tag is None:
-            _, key, base = transfers.sources[self.handle]
-            start = partial(
-                endpoint.calls["fi_read"], *chunk, transfers.vc.address, base + offset, key
-            )
+            _, key, base = transfers.sources[self.handle | lane.number << LANE_SHIFT]
+            start = partial(endpoint.calls["fi_read"], *chunk, lane.vc.address, base + offset, key)
         else:
             start = partial(endpoint.calls["fi_trecv"], *chunk, abi.FI_ADDR_UNSPEC, tag, 0)
-        transfer = MemoryOperation(start, partial(self._on_landed, nbytes), memory)
+        transfer = MemoryOperation(start, partial(self._on_landed, lane, nbytes), memory)
         transfer.completes_outside_poll, transfer.awaits_peer = True, tag is not None
-        transfers.transport.submit(transfers.vc, transfer)
+        lane.transport.submit(lane.vc, transfer)
 
-    def _on_landed(self, nbytes: int, failure: str | None) -> None:
+    def _on_landed(self, lane: Lane, nbytes: int, failure: str | None) -> None:
         self.chunks -= 1
         self.landed += nbytes
         self.failed |= failure is not None
+        if len(self.lanes) > 1:
+            self.transfers.stripes.on_landed(lane.number, nbytes, failure)
         if not self.transfers.reads:
-            self.transfers.tagged_slots.release()
+            lane.tagged_slots.release()
         self.advance()
         if self.transfers.incoming.get(self.handle) is not self:
             self._close_memory()
 
     def _close_memory(self) -> None:
-        if self.memory is not None and not self.chunks:
-            self.memory.close()
-            self.memory = None
+        if self.memories and not self.chunks:
+            _close(self.memories)
+            self.memories = []
 
     def release(self) -> None:
         self.running, self.on_end = False, None
-        self.transfers.incoming.pop(self.handle, None)
+        if self.transfers.incoming.pop(self.handle, None) is self:
+            self.transfers.striped -= len(self.lanes) > 1
         self._close_memory()

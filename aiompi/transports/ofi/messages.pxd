@@ -23,7 +23,7 @@ cdef class MessageConnection(Connection):
 
 cdef class MessageTransport(Transport):
     cdef public object endpoint, pool, postponed, read_queue
-    cdef public dict connections, pending, stalled
+    cdef public dict connections, pending, stalled, striping
     cdef public list free_send_buffers
     cdef public bint needs_repost, active, asleep
     cdef tuple read_arguments

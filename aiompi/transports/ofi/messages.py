@@ -108,6 +108,10 @@ class MessageTransport(Transport):
         """Do the work that ``POLL_CONTROL`` names."""
         return False
 
+    def poll_rails(self) -> bool:
+        """Poll the other endpoints, for the vcs in ``striping``."""
+        return False
+
     def start(self, endpoint: Endpoint, pool: ReceivePool) -> None:
         """Begin to use ``endpoint``."""
         self.endpoint = endpoint
@@ -120,6 +124,8 @@ class MessageTransport(Transport):
         self.stalled: dict[MessageConnection, None] = {}
         self.postponed: deque[tuple[int, int, int, int, int, str | None]] = deque()
         self.free_send_buffers: list[BounceBuffer] = []
+        self.striping: dict[Any, None] = {}
+        """The `stripes.Stripes` of the vcs that need the other endpoints at the moment."""
         self.collecting = False
         self.asleep = False
         """True while the rank sleeps. Posting an operation then calls `wake`."""
@@ -136,6 +142,7 @@ class MessageTransport(Transport):
     def stop(self) -> None:
         """Release the memory that the endpoint used, now that it is closed."""
         self.connections, self.pending, self.stalled, self.free_send_buffers = {}, {}, {}, []
+        self.striping.clear()
         self.postponed.clear()
         self.received.release()
         self.pool.memory.view.release()
@@ -291,6 +298,8 @@ class MessageTransport(Transport):
         if what & POLL_CONTROL and self.poll_control():
             worked = True
         if self.stalled and self._retry():
+            worked = True
+        if self.striping and self.poll_rails():
             worked = True
         return worked
 

@@ -9,7 +9,7 @@ import struct
 from collections import deque
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Protocol
+from typing import Any, Protocol
 
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi.endpoint import Endpoint
@@ -33,6 +33,8 @@ class OobMessage(IntEnum):
     PONG = 2
     """The next sequence numbers in and out, and how many transfers are deferred."""
     CLOSE_ACK = 3
+    RAIL_LOST = 4
+    """The number of the rail because of which the vc ends."""
 
 
 class OobOwner(Protocol):
@@ -92,6 +94,8 @@ class OfiConnection(MessageConnection):
         self.oob_link = OobLink(transport, self)
         self.shared = transport.endpoint.capabilities.features.intersection(link.card["features"])
         self.transfers: LargeMessages | None = None
+        self.stripes: Any = None
+        """A `stripes.Stripes`, if the pair has several rails."""
         self.has_address = self.hello_received = False
         self.terminating = self.close_acknowledged = self.peer_terminating = False
         self.progress_check = ProgressCheck(self, transport.call_later)
@@ -104,7 +108,8 @@ class ProgressCheck:
     naming the peer. A peer that answers pings is polling, so a message that it still lacks after
     many pings is lost. A busy peer answers no ping, and is never given up.
 
-    The check runs while its vc is opening, has deferred posts, or may have lost a message.
+    The check runs while its vc is opening, has deferred posts, or may have lost a message. The
+    pings also go on while the vc's ``stripes`` wait for something. Those count pongs themselves.
     """
 
     def __init__(
@@ -131,9 +136,12 @@ class ProgressCheck:
         self.loss_suspected, self.peer_sent = True, None
         self.start()
 
+    def _is_needed(self) -> bool:
+        return not self.vc.open or bool(self.vc.deferred) or self.loss_suspected
+
     def _ping(self) -> None:
         vc = self.vc
-        if vc.broken or (vc.open and not vc.deferred and not self.loss_suspected):
+        if vc.broken or not (self._is_needed() or (vc.stripes and vc.stripes.is_waiting())):
             self.running, self.last_state = False, ()
         else:
             self.sent = vc.next_out
@@ -151,7 +159,8 @@ class ProgressCheck:
         self.peer_sent = sent
         # A message may only be waiting behind deferred transfers, at either end.
         last_state = (peer_missing, missing, vc.deferred[0] if vc.deferred else None, deferred)
-        self.stalled_pongs = self.stalled_pongs + 1 if last_state == self.last_state else 0
+        stalled = last_state == self.last_state and self._is_needed()
+        self.stalled_pongs = self.stalled_pongs + 1 if stalled else 0
         self.last_state = last_state
         self.call_later(PING_INTERVAL, self._ping)
         return self.stalled_pongs < MAX_STALLED_PONGS

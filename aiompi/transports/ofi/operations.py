@@ -37,6 +37,10 @@ FETCH = 4
 """Handle, offset, length, tag: a tagged receive waits for this chunk."""
 EAGER_CHUNK = 5
 """Handle, 0, length, tag: the first chunk follows, although no receive waits for it yet."""
+OPEN_RAILS = 6
+"""Send a HELLO on each of the other rails."""
+LANE_SHIFT = 16
+"""In SOURCE and FETCH, the number of the lane is above this bit of the handle."""
 
 
 def whole_pages(nbytes: int) -> Span:

@@ -10,19 +10,17 @@ from typing import Any
 
 from aiompi.config import Settings
 from aiompi.leaf.memory import Span
-from aiompi.transports.ofi import abi
-from aiompi.transports.ofi.endpoint import WaitDescriptor, load_for, open_best
-from aiompi.transports.ofi.large_messages import LargeMessages, TaggedReceiveSlots
+from aiompi.transports.ofi.base import EndpointTransport
+from aiompi.transports.ofi.endpoint import Endpoint, load_for, open_best
+from aiompi.transports.ofi.large_messages import Lane, LargeMessages
 from aiompi.transports.ofi.library import FabricError
-from aiompi.transports.ofi.messages import MessageTransport
 from aiompi.transports.ofi.oob import OfiConnection, OobMessage
 from aiompi.transports.ofi.operations import (
     CLOSE,
     CONTROL_LAYOUT,
     HELLO,
-    BounceBuffer,
+    OPEN_RAILS,
     MemoryOperation,
-    ReceivePool,
 )
 from aiompi.transports.ofi.providers import HARDWARE
 from aiompi.transports.ofi.remote_memory import OfiRegion, OfiRemoteRegion, query_atomics
@@ -63,7 +61,7 @@ def _load(settings: Settings) -> None:
         prepare_oob()
 
 
-class OfiTransport(MessageTransport):
+class OfiTransport(EndpointTransport):
     """Reaches the ranks that use the same provider."""
 
     def preparation(self, settings: Settings) -> Callable[[], object] | None:
@@ -72,7 +70,7 @@ class OfiTransport(MessageTransport):
 
     def init(self, host: Host, restart: bool) -> None:
         _refuse_if_all_is_encrypted(host.settings)
-        MessageTransport.init(self, host, restart)
+        EndpointTransport.init(self, host, restart)
         self.copies_directly = True
         self.resting = True
         self.busy_until = 0.0
@@ -81,14 +79,21 @@ class OfiTransport(MessageTransport):
         library = load_for(host.settings)
         self.oob = TcpTransport("tcp")
         self.oob.init(OobHost(self), restart)
+        self.rails = []
         undo = [self.oob.finalize]
         try:
-            endpoint = open_best(library, host.settings, self.oob.get_business_card()["host"])
-            undo.append(endpoint.close)
-            self.start(endpoint, ReceivePool(endpoint, host.settings))
+            node, multi_host = self.oob.get_business_card()["host"], self.oob.multi_host
+            nics = multi_host.nics if multi_host else []
+            endpoint, *others = open_best(library, host.settings, node, nics, host.identity.rank)
+            undo += [each.close for each in (endpoint, *others)]
+            if multi_host and endpoint.nic and endpoint.nic.address in multi_host.offered:
+                multi_host.use(endpoint.nic)  # so that the OOB connections show if its link is lost
+            for each in others:
+                self._add_rail(each)
+                undo.append(self.rails[-1].finalize)
             self.atomics = query_atomics(endpoint)
-            self.waiter = WaitDescriptor(self.oob.selector.fileno(), endpoint.wait_descriptor)
-            self.tagged_slots = TaggedReceiveSlots(endpoint.receive_slots - self.pool.count)
+            watched = [self.oob.selector.fileno(), *(rail.fileno() for rail in self.rails)]
+            self.use(endpoint, host.settings, watched)
         except BaseException as error:
             for step in undo:
                 step()
@@ -96,25 +101,28 @@ class OfiTransport(MessageTransport):
                 self._warn_of_idle_hardware(error)
             raise
 
+    def _add_rail(self, endpoint: Endpoint) -> None:
+        from aiompi.transports.ofi.stripes import RailTransport
+
+        self.rails.append(RailTransport(self, endpoint))
+
     def _warn_of_idle_hardware(self, error: FabricError) -> None:
         """Warn here, because transport selection skips "ofi" silently unless it was requested."""
         if self.host.identity.rank == 0 and not self.host.settings.transports:
             log.warning("this host has fabric hardware, but it can't be used: %s", error)
 
     def finalize(self) -> None:
-        for vc in self.connections.values():
-            vc.open, vc.ended, vc.broken = False, True, True
-        self.endpoint.close()
+        EndpointTransport.finalize(self)
+        while self.rails:
+            self.rails.pop().finalize()
         self.oob.finalize()
-        self.waiter.close()
-        self.stop()
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> None:
         self.oob.connection_manager.call_later(delay, callback)
 
     def get_business_card(self) -> Card:
         endpoint = self.endpoint
-        return {
+        card = {
             "provider": endpoint.provider,
             "place": os.uname().nodename if endpoint.capabilities.one_host else "",
             "name": endpoint.name,
@@ -123,6 +131,10 @@ class OfiTransport(MessageTransport):
             "eager": endpoint.capabilities.eager_chunk and not endpoint.capabilities.registration,
             "oob": self.oob.get_business_card(),
         }
+        if self.rails:
+            ends = [each.endpoint for each in (self, *self.rails)]
+            card["rails"] = [[*(each.nic or ()), each.name] for each in ends]
+        return card
 
     def reaches(self, card: Card) -> bool:
         ours = self.get_business_card()
@@ -165,6 +177,11 @@ class OfiTransport(MessageTransport):
                     f"it answers over TCP, but libfabric's {self.endpoint.provider} does not "
                     "reach it; --transport shm,tcp does without libfabric",
                 )
+            elif vc.stripes and (lost := vc.stripes.on_pong()) is not None:
+                vc.oob_link.send(OobMessage.RAIL_LOST, lost)
+                self._end(vc, vc.stripes.describe_loss(lost))
+        elif kind == OobMessage.RAIL_LOST:
+            self._end(vc, vc.stripes.describe_loss(first))
         else:
             vc.close_acknowledged = True
             self._end_if_agreed(vc)
@@ -179,7 +196,14 @@ class OfiTransport(MessageTransport):
         if vc.shared & {"rma", "tagged"}:
             eager = "tagged" in vc.shared and card["eager"] and self.get_business_card()["eager"]
             reads = "rma" in vc.shared and not eager
-            vc.transfers = LargeMessages(self, vc, reads, eager, self.tagged_slots)
+            if self.rails and "rails" in card:
+                from aiompi.transports.ofi.stripes import Stripes
+
+                stripes = Stripes(self, vc)
+                vc.stripes = stripes if len(stripes.lanes) > 1 else None
+            vc.transfers = LargeMessages(
+                Lane(0, self, vc, self.tagged_slots), reads, eager, vc.stripes
+            )
         vc.has_address = True
         self.send_control(vc, CONTROL_LAYOUT.pack(HELLO, 0, 0, 0, 0))
         self.on_room(vc)
@@ -208,6 +232,8 @@ class OfiTransport(MessageTransport):
             vc.peer_terminating = True
             vc.oob_link.send(OobMessage.CLOSE_ACK)
             self._end_if_agreed(vc)
+        elif kind == OPEN_RAILS:
+            vc.stripes.begin()
         else:
             vc.transfers.on_control(kind, *numbers)
 
@@ -252,50 +278,38 @@ class OfiTransport(MessageTransport):
             self._destroy(vc, "the connection was cut")
 
     def _destroy(self, vc: OfiConnection, reason: str) -> None:
-        vc.open, vc.ended, vc.broken = False, True, True
-        del self.connections[vc.number]
-        self.stalled.pop(vc, None)
         if vc.oob_link.vc is not None:
             self.oob.vc_destroy(vc.oob_link.vc)
-        # What is posted stays in `pending`, and so keeps its memory: the provider may still use it.
-        posted = [operation for operation, owner in self.pending.values() if owner is vc]
-        for operation in posted:
-            if isinstance(operation, MemoryOperation) and operation.awaits_peer:
-                self.endpoint.cancel(operation.context)
-        for operation in [*posted, *vc.deferred]:
-            if isinstance(operation, MemoryOperation):
-                self.call_later(0, partial(operation.finish, reason))
-        for operation in vc.deferred:
-            if isinstance(operation, BounceBuffer):
-                operation.memory.close()
-        vc.deferred.clear()
-        self.release_address(vc)
-        vc.out_of_order.clear()
+        self.drop(vc, reason)
+        if vc.stripes:
+            vc.stripes.close(reason)
 
     def poll_control(self) -> bool:
         return self.oob.poll(POLL_IN | POLL_OUT | POLL_CONTROL)
 
-    def fileno(self) -> int | None:
-        return self.waiter.epoll.fileno()
+    def poll_rails(self) -> bool:
+        if sum(rail.poll(POLL_IN | POLL_OUT) for rail in self.rails):
+            return True
+        for stripes in [each for each in self.striping if not each.needs_polls()]:
+            del self.striping[stripes]
+        if not self.striping:
+            self._disarm_rails()
+        return False
 
     def arm(self) -> bool:
-        if self.postponed or time.monotonic() < self.busy_until:
+        if time.monotonic() < self.busy_until:
             return False
-        code = 0 if self.waiter.queue is None else self.endpoint.try_wait()
-        if code == -abi.FI_EAGAIN:
-            return False
-        active, self.active = self.active, False
-        # The descriptor reports the next completion only if fi_trywait succeeded.
-        self.waiter.arm(bool(code or self.stalled or self.needs_repost), active)
-        self.asleep = True
-        return True
+        rails_rest = not self.striping or all(rail.arm() for rail in self.rails)
+        return rails_rest and EndpointTransport.arm(self)
 
     def disarm(self) -> None:
-        self.asleep = False
-        self.waiter.disarm()
+        EndpointTransport.disarm(self)
+        if self.striping:
+            self._disarm_rails()
 
-    def wake(self) -> None:
-        self.call_later(0, lambda: None)
+    def _disarm_rails(self) -> None:
+        for rail in self.rails:
+            rail.disarm()
 
     def offer_copy(self, vc: Connection, source: Span) -> DirectCopy | None:
         transfers = self._expect_transfer(vc)
@@ -333,7 +347,8 @@ class OobHost(Host):
     def __init__(self, transport: OfiTransport) -> None:
         self.transport = transport
         self.host = host = transport.host
-        self.identity, self.size, self.settings = host.identity, host.size, host.settings
+        self.identity, self.size = host.identity, host.size
+        self.settings = host.settings._replace(rails=1)
 
     def secret(self) -> bytes:
         return self.host.secret()

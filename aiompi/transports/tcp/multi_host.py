@@ -6,6 +6,7 @@ kernel sends keep-alive probes on it, which needs no process to run at either en
 """
 
 import errno
+import ipaddress
 import selectors
 import socket
 from functools import partial
@@ -17,7 +18,8 @@ from aiompi._util.sockets import (
     family_of,
     listen_everywhere,
 )
-from aiompi.transports import interfaces
+from aiompi.transports import interfaces, rails
+from aiompi.transports.connect import Route
 from aiompi.transports.sockets import SocketConnection, SocketTransport
 from aiompi.transports.table import Card
 
@@ -44,10 +46,21 @@ class MultiHost:
         working = interfaces.own_addresses()
         self._own = working + interfaces.own_addresses(with_carrier=False)
         chosen = interfaces.choose(interface, working)
+        self.nics = rails.ip_nics(interface, chosen)
+        """The NICs that it uses, in the same order on each rank of the host."""
+        self.nearest = rails.nearest_first(self.nics, transport.host.identity.rank)
         # Some host may reach us only over one of these, which may work by the time it connects.
         chosen += interfaces.awaiting_carrier(interface)
         self.offered = list(dict.fromkeys(str(each.value.ip) for each in chosen))
         self._monitors: dict[str, HostMonitor] = {}
+        self._own_nic: rails.Nic | None = None
+        if self.nics:
+            self.use(self.nearest[0])
+
+    def use(self, nic: rails.Nic) -> None:
+        """Make ``nic`` the first choice for this rank's connections."""
+        self._own_nic = nic
+        self.offered = list(dict.fromkeys([nic.address, *self.offered]))
 
     def listen(self) -> socket.socket:
         """A listener that accepts on every offered address."""
@@ -80,9 +93,20 @@ class MultiHost:
         """``host`` is the best address. If there are ``others``, it also accepts on loopback."""
         return {"host": self.offered[0], "others": self.offered[1:], "port": port}
 
-    def hosts(self, card: Card) -> list[str]:
-        """The addresses at which to connect to the owner of ``card``, best first."""
-        return self._remote_addresses(card) or ["127.0.0.1" if card.get("others") else card["host"]]
+    def routes(self, card: Card) -> list[Route]:
+        """The ways to connect to the owner of ``card``, best first."""
+        hosts, nic = self._remote_addresses(card), self._own_nic
+        sharing = []
+        if hosts and nic is not None:
+            network = ipaddress.ip_network(nic.network)
+            hosts.sort(key=lambda host: ipaddress.ip_address(host) not in network)
+            if ipaddress.ip_address(hosts[0]) in network:
+                sharing = [each for each in self.nics if each.network == nic.network]
+        hosts = hosts or ["127.0.0.1" if card.get("others") else card["host"]]
+        routes: list[Route] = [(family_of(host), (host, card["port"])) for host in hosts]
+        if nic is not None and len(sharing) > 1:  # only the source address tells them apart
+            routes.insert(0, (routes[0][0], routes[0][1], nic.address))
+        return routes
 
     def prepare(self, sock: socket.socket) -> None:
         """Bound the time that ``sock`` can wait for a host."""

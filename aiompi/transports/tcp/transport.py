@@ -1,7 +1,7 @@
 """The "tcp" netmod: length-prefixed frames on one connection for each peer.
 
 Short frames are read many at a time into the vc's read buffer. The payload of a long frame is read
-directly into its destination.
+directly into its destination. With several network cards, `stripes` carries those payloads.
 
 Each packet costs the kernel far more than a write does. So a *burst*, a quick series of short
 frames with no poll between them, turns on Nagle's algorithm: the kernel combines the frames that it
@@ -12,21 +12,19 @@ marked `IN_BURST` acknowledges it after `ACK_DELAY`, or before it sleeps.
 
 import contextlib
 import errno
-import fcntl
 import socket
-import sys
-import termios
 from collections.abc import Callable
 from functools import partial
 from selectors import EVENT_READ, EVENT_WRITE
 from typing import TYPE_CHECKING, Any
 
 from aiompi._util.handshake import load_tls, tls_policy
-from aiompi._util.sockets import EncryptedSocket, family_of, socket_error
+from aiompi._util.sockets import EncryptedSocket, family_of, socket_error, unacknowledged
 from aiompi.config import Settings
 from aiompi.leaf import stream, system_clock
 from aiompi.leaf.memory import Span
 from aiompi.leaf.stream import Stream
+from aiompi.transports.connect import Route
 from aiompi.transports.sockets import SocketConnection, SocketTransport
 from aiompi.transports.table import (
     HEADER_SIZE,
@@ -41,6 +39,7 @@ from aiompi.transports.table import (
 
 if TYPE_CHECKING:
     from aiompi.transports.tcp.multi_host import MultiHost
+    from aiompi.transports.tcp.stripes import RailListener, Stripes
 
 LENGTH_SIZE = 8
 PREFIX_SIZE = LENGTH_SIZE + HEADER_SIZE
@@ -55,6 +54,8 @@ LINGER_INTERVAL = 0.002
 WOULD_BLOCK = -errno.EAGAIN
 IN_BURST = 1 << 62
 """In the word that holds a frame's length: later frames may wait for its acknowledgement."""
+RAIL_SHIFT = 32
+"""Above this bit of that word: 1 more than the rail that carries the payload, if one does."""
 BURST_START = 3
 """The frame with which a series becomes a burst. It leaves at once, as do those before it."""
 BURST_GAP = 20e-6
@@ -85,6 +86,12 @@ class TcpConnection(SocketConnection):
         self.last_poll = 0
         """The transport's ``polls`` at the last write."""
         self.combining = self.peer_combining = False
+        self.events = EVENT_READ
+        """What the selector watches ``sock`` for. With none, it is not registered."""
+        self.on_events: Callable[[int], None] | None = None
+        self.stripes: Stripes | None = None
+        self.rail: Stream | None = None
+        """If set, the ``long_remaining`` bytes come from there, and before all other input."""
 
 
 class TcpTransport(SocketTransport):
@@ -113,9 +120,29 @@ class TcpTransport(SocketTransport):
         """The vcs on which a burst has begun since the last poll."""
         self.acks_due: dict[TcpConnection, None] = {}
         self.ack_time = 0.0
+        self.rails: list[RailListener] = []
+        if self.multi_host and len(self.multi_host.nics) > 1 and host.settings.rails > 1:
+            self._listen_on_rails(self.multi_host)
+
+    def _listen_on_rails(self, multi_host: "MultiHost") -> None:
+        from aiompi.transports.tcp import stripes
+
+        for nic in multi_host.nearest:
+            with contextlib.suppress(OSError):  # such as an IPv6 address that is not ready
+                self.rails.append(stripes.RailListener(self, nic, len(self.rails)))
+
+    def stripes_of(self, vc: TcpConnection) -> "Stripes":
+        """The rails of an open vc, if this rank has any."""
+        if vc.stripes is None:
+            from aiompi.transports.tcp import stripes
+
+            vc.stripes = stripes.Stripes(self, vc, self.rails)
+        return vc.stripes
 
     def finalize(self) -> None:
         self._end_bursts()
+        for rail in self.rails:
+            rail.manager.close()
         SocketTransport.finalize(self)
 
     def listen(self) -> socket.socket:
@@ -137,20 +164,19 @@ class TcpTransport(SocketTransport):
 
     def get_business_card(self) -> Card:
         host, port = self.connection_manager.listener.getsockname()[:2]
-        return self.multi_host.card(port) if self.multi_host else {"host": host, "port": port}
+        card = self.multi_host.card(port) if self.multi_host else {"host": host, "port": port}
+        return card | {"rails": [rail.entry for rail in self.rails]} if self.rails else card
 
     def reaches(self, card: Card) -> bool:
         return True
 
     def address(self, card: Card) -> tuple[int, Any]:
-        return self.addresses(card)[0]
+        return self.addresses(card)[0][:2]
 
-    def addresses(self, card: Card) -> list[tuple[int, Any]]:
-        hosts = (
-            self.multi_host.hosts(card)
-            if self.multi_host
-            else [card["host"], *card.get("others", ())]
-        )
+    def addresses(self, card: Card) -> list[Route]:
+        if self.multi_host:
+            return self.multi_host.routes(card)
+        hosts = [card["host"], *card.get("others", ())]
         return [(family_of(host), (host, card["port"])) for host in hosts]
 
     def prepare(self, sock: socket.socket) -> None:
@@ -183,26 +209,43 @@ class TcpTransport(SocketTransport):
             self.multi_host.opened(vc, sock)
         assert isinstance(vc, TcpConnection)
         self.by_descriptor[sock.fileno()] = vc
+        vc.on_events = partial(self._dispatch, vc)
         SocketTransport.open(self, vc, sock)
         if vc.open and vc.stream.buffered:
             self._read(vc)  # the frames that came with the handshake's last message
 
     def detach(self, vc: Any) -> None:
+        if vc.stripes is not None:
+            vc.stripes.close()
+        vc.stripes = vc.rail = vc.on_events = None
         del self.by_descriptor[vc.stream.descriptor]
         vc.stream.descriptor = -1  # the number may now be given to another file
         if self.multi_host:
             self.multi_host.closed(vc)
 
+    def vc_destroy(self, vc: Connection) -> None:
+        assert isinstance(vc, TcpConnection)
+        if vc.open:
+            self.set_event(vc, EVENT_READ, True)  # the base class unregisters it
+        SocketTransport.vc_destroy(self, vc)
+
     def send(self, vc: Connection, header: Span, payload: Span, offset: int, nbytes: int) -> bool:
         assert isinstance(vc, TcpConnection)
-        return self._write(vc, header, payload, offset, nbytes)
+        if nbytes > WHOLE_FRAME and self.rails and self.stripes_of(vc).takes_frame(nbytes):
+            return self.stripes_of(vc).write(header, payload, offset, nbytes)
+        return self._write(vc, nbytes, header, payload, offset, nbytes)
+
+    def announce_stripe(self, vc: TcpConnection, header: Span, rail: int, nbytes: int) -> bool:
+        """As `send`, for the prefix of ``nbytes`` that travel on the peer's rail ``rail``."""
+        vc.series = 0
+        return self._write(vc, (rail + 1) << RAIL_SHIFT | nbytes, header, header, 0, 0)
 
     def _write(
-        self, vc: TcpConnection, header: Span, payload: Span, offset: int, nbytes: int
+        self, vc: TcpConnection, length: int, header: Span, payload: Span, offset: int, nbytes: int
     ) -> bool:
         write_buffer, written = self.write_buffer, vc.written
         combine = written == 0 and self._continues_burst(vc, nbytes)
-        write_buffer.set_word(0, nbytes | IN_BURST if combine else nbytes)
+        write_buffer.set_word(0, length | IN_BURST if combine else length)
         write_buffer.write(LENGTH_SIZE, header, 0, HEADER_SIZE)
         if nbytes <= COPY_LIMIT:
             write_buffer.write(PREFIX_SIZE, payload, offset, nbytes)
@@ -262,8 +305,16 @@ class TcpTransport(SocketTransport):
 
     def _set_blocked(self, vc: TcpConnection, blocked: bool) -> None:
         vc.blocked = blocked
-        events = EVENT_READ | EVENT_WRITE if blocked else EVENT_READ
-        self.selector.modify(vc.sock, events, self.selector.get_key(vc.sock).data)
+        self.set_event(vc, EVENT_WRITE, blocked)
+
+    def set_event(self, vc: TcpConnection, event: int, wanted: bool) -> None:
+        """Start or stop watching the socket of an open vc for ``event``."""
+        before, vc.events = vc.events, vc.events | event if wanted else vc.events & ~event
+        if not vc.events and before:
+            self.selector.unregister(vc.sock)
+        elif vc.events != before:
+            change = self.selector.modify if before else self.selector.register
+            change(vc.sock, vc.events, vc.on_events)
 
     def poll(self, what: int) -> bool:
         self.polls += 1
@@ -304,11 +355,39 @@ class TcpTransport(SocketTransport):
     def _read(self, vc: TcpConnection) -> bool:
         worked = self._read_once(vc)
         # No descriptor would report what the stream holds, so it must hold nothing after a poll.
-        while vc.stream.buffered and vc.open:
+        while vc.open and (vc.stream.buffered if vc.rail is None else vc.rail.buffered):
             worked |= self._read_once(vc)
         return worked
 
+    def read_share(self) -> int:
+        """The longest read. One poll may read from every peer, and must not hold up the loop."""
+        return self.max_payload // min(len(self.connections), SLICES_PER_FRAME)
+
+    def _read_stripe(self, vc: TcpConnection) -> bool:
+        stripes = self.stripes_of(vc)
+        count = stripes.read(vc.header, vc.long_remaining)
+        vc.long_remaining -= count
+        if vc.long_remaining == 0:
+            vc.rail = None
+            self._deliver(vc)
+            if vc.open and vc.rail is None:
+                stripes.watch(None)
+        return count > 0
+
+    def _await_stripe(self, vc: TcpConnection, length: int) -> None:
+        number, vc.long_remaining = (length >> RAIL_SHIFT) - 1, length & 0xFFFFFFFF
+        rail = None if vc.stripes is None else vc.stripes.incoming.get(number)
+        if vc.stripes is not None and vc.long_remaining == 0:
+            self.end(vc, vc.stripes.describe_loss(number))
+        elif rail is None:
+            self.end(vc, f"it sent a frame of length {length}")
+        else:
+            vc.rail = rail.stream
+            self.stripes_of(vc).watch(rail)
+
     def _read_once(self, vc: TcpConnection) -> bool:
+        if vc.rail is not None:
+            return self._read_stripe(vc)
         landing = vc.link.landing(vc.header, vc.long_remaining) if vc.long_remaining else None
         # After a long frame another is likely: read only its prefix, to avoid a copy of it too.
         room = PREFIX_SIZE if vc.after_long else READ_BUFFER_SIZE - vc.stop
@@ -316,9 +395,7 @@ class TcpTransport(SocketTransport):
             count = vc.stream.read(vc.read_buffer, vc.stop, room)
         else:
             self.landing.hold(landing)
-            # One poll may read from every peer, and must not hold up the loop.
-            share = self.max_payload // min(len(self.connections), SLICES_PER_FRAME)
-            count = vc.stream.read(self.landing, 0, min(self.landing.nbytes, share))
+            count = vc.stream.read(self.landing, 0, min(self.landing.nbytes, self.read_share()))
             self.landing.release()
         if count == WOULD_BLOCK:
             return False
@@ -333,10 +410,6 @@ class TcpTransport(SocketTransport):
             vc.stop += count
             vc.after_long = False
             self._deliver(vc)
-            if vc.peer_combining:
-                if not self.acks_due:
-                    self.ack_time = system_clock.monotonic() + ACK_DELAY
-                self.acks_due[vc] = None
         else:
             vc.long_remaining -= count
             vc.after_long = vc.long_remaining == 0
@@ -365,6 +438,9 @@ class TcpTransport(SocketTransport):
             if nbytes > WHOLE_FRAME:
                 vc.long_remaining = nbytes
                 vc.start += PREFIX_SIZE
+                if nbytes >> RAIL_SHIFT:
+                    self._await_stripe(vc, nbytes)
+                    break
             elif available < PREFIX_SIZE + nbytes:
                 break
             else:
@@ -373,12 +449,16 @@ class TcpTransport(SocketTransport):
         read_buffer.write(0, read_buffer, vc.start, vc.stop - vc.start)
         vc.stop -= vc.start
         vc.start = 0
+        if vc.peer_combining:
+            if not self.acks_due:
+                self.ack_time = system_clock.monotonic() + ACK_DELAY
+            self.acks_due[vc] = None
 
     def linger(self, vc: Any) -> None:
         # A close with input unread sends a reset, and that drops what is not yet acknowledged.
         if not vc.open:
             return
-        if unacknowledged(vc.sock) == 0:
+        if unacknowledged(vc.sock) == 0 and (vc.stripes is None or vc.stripes.is_flushed()):
             self.end(vc, "closed")
             return
         with contextlib.suppress(OSError):
@@ -388,10 +468,3 @@ class TcpTransport(SocketTransport):
 
 def _write_again(vc: TcpConnection) -> None:
     vc.link.writable()
-
-
-def unacknowledged(sock: socket.socket) -> int | None:
-    """The bytes that the peer's kernel has not acknowledged. Only Linux reports this."""
-    if sys.platform != "linux":
-        return None
-    return int.from_bytes(fcntl.ioctl(sock, termios.TIOCOUTQ, bytes(4)), sys.byteorder)

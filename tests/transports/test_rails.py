@@ -1,0 +1,174 @@
+"""Which NICs a rank uses, and how it divides a message. tests/cluster has them on real links."""
+
+import ctypes
+import ipaddress
+import os
+from collections import Counter
+
+import pytest
+
+from aiompi.leaf.memory import Span
+from aiompi.transports import interfaces, rails
+from aiompi.transports.ofi import abi, discovery
+from aiompi.transports.rails import Nic, Rail
+
+from .fabrics import FABRICS, needs_libfabric
+from .rig import STRIPED, frame
+
+
+def nic(name, speed=25_000, node=-1, network="", named=False, address=""):
+    return Nic(name, address, network, speed, node, named)
+
+
+def names(nics):
+    return " ".join(each.name for each in nics)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "speeds", "used"),
+    [
+        ("all", {"eno1": 1000, "eno2": 1000, "ib0": 100_000, "ib1": 100_000}, "ib0 ib1"),
+        ("all", {"eno1": 1000, "eno2": 1000, "ib0": 100_000}, "ib0"),
+        ("all", {"eno1": 1000, "docker0": 10_000, "flannel.1": 1000}, "eno1"),
+        ("all", {"eth0": 0, "eth1": 0}, "eth0"),
+        ("eth*", {"eth0": 0, "eth1": 0, "ib0": 100_000}, "eth0 eth1"),
+        ("ib0 eno1", {"eno1": 1000, "ib0": 100_000, "ib1": 100_000}, "ib0 eno1"),
+        ("eno1 all", {"eno1": 1000, "ib0": 100_000, "ib1": 100_000}, "eno1"),
+    ],
+)
+def test_cards_are_used_if_named_or_else_if_they_are_the_fastest(monkeypatch, wanted, speeds, used):
+    def ethtool(name, command, layout):
+        return divmod(speeds[name] or 0xFFFFFFFF, 1 << 16)[::-1] if command == 1 else (b"",)
+
+    monkeypatch.setattr(rails, "_ethtool", ethtool)
+    own = [
+        interfaces.Address(name, ipaddress.ip_interface(f"10.{n}.0.1/{32 if '.' in name else 16}"))
+        for n, name in enumerate(speeds)
+    ]
+    assert names(rails.ip_nics(wanted.split(), interfaces.choose(wanted.split(), own))) == used
+
+
+@pytest.fixture
+def place(tmp_path, monkeypatch):
+    """On a host with NUMA nodes of 4 CPUs, be the given rank. Nodes 0 and 1 share a socket."""
+    distances = ["10 12 32 32", "12 10 32 32", "32 32 10 12", "32 32 12 10"]
+    for node, row in enumerate(distances):
+        folder = tmp_path / f"devices/system/node/node{node}"
+        for cpu in range(4 * node, 4 * node + 4):
+            (folder / f"cpu{cpu}").mkdir(parents=True)
+        (folder / "distance").write_text(row + "\n")
+    monkeypatch.setattr(rails, "SYSFS", tmp_path)
+
+    def place(local_rank, cpus):
+        monkeypatch.setenv("MPI_LOCALRANKID", str(local_rank))
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(cpus))
+
+    return place
+
+
+FOUR = [nic("a", node=0), nic("b", node=0), nic("c", node=2), nic("d", node=2)]
+
+
+@pytest.mark.parametrize("cpu_of", [lambda rank: rank, lambda rank: rank % 4 * 4 + rank // 4])
+def test_bound_ranks_share_the_nearest_cards_evenly(place, cpu_of):
+    own = Counter()
+    for rank in range(16):
+        place(rank, [cpu := cpu_of(rank)])
+        order = rails.nearest_first(FOUR, 0)
+        assert {*order[:2]} == {*(FOUR[:2] if cpu < 8 else FOUR[2:])}
+        own[cpu // 4, order[0]] += 1
+    assert list(own.values()) == [2] * 8
+
+
+def test_unbound_ranks_take_turns_but_none_takes_a_slower_card(place):
+    own = []
+    for rank in range(5):
+        place(rank, range(16))
+        own.append(rails.nearest_first([*FOUR, nic("admin", speed=1000)], 0)[0])
+    assert names(own) == "a b c d a"
+
+
+def test_cards_are_paired_by_network_and_named_ones_also_through_a_router():
+    ours = [nic("a", network="x"), nic("b", network="y"), nic("c", network="y")]
+    theirs = [nic("d", network="y"), nic("e", network="z"), nic("f", network="x")]
+    assert rails.pair(ours, theirs) == [(0, 2), (1, 0)]
+    ours, theirs = ([each._replace(named=True) for each in side] for side in (ours, theirs))
+    assert rails.pair(ours, theirs) == [(0, 2), (1, 0), (2, 1)]
+    here = [nic("a", address="10.0.0.1")]
+    assert rails.pair(here, here) == []
+
+
+@pytest.mark.parametrize("slow", [1, 0.3, 0.01])
+@pytest.mark.parametrize("nbytes", [300_000, 2 << 20])
+def test_a_slow_rail_never_delays_a_message(slow, nbytes):
+    rates = {Rail(nic("a"), nic("b")): rate for rate in (slow * 1e8, 1e8)}
+    for rail, rate in rates.items():
+        for _ in range(20):
+            rail.measure(1 << 20, (1 << 20) / rate)
+    remaining = nbytes
+    while remaining:
+        rail, length = rails.next_stripe(list(rates), remaining)
+        rail.queued += length
+        remaining -= length
+    time = max(rail.queued / rate for rail, rate in rates.items())
+    assert time <= min(nbytes, nbytes / (1 + slow) + 1.5 * rails.SHORTEST_STRIPE) / 1e8
+
+
+def test_a_pause_of_the_peer_does_not_make_a_rail_look_slow():
+    rail = Rail(nic("a"), nic("b"))
+    for seconds in [0.01] * 50 + [5]:
+        rail.measure(1_000_000, seconds)
+    assert 0.75e8 < rail.rate < 1e8
+
+
+def test_a_providers_devices_are_listed_once_with_their_speed_and_node(place, tmp_path):
+    (folder := tmp_path / "bus/pci/devices/0000:3b:00.1").mkdir(parents=True)
+    (folder / "numa_node").write_text("2\n")
+    fabric = ctypes.create_string_buffer(b"IB-0xfe80")
+
+    def info(name, function, state):
+        bus = abi.fi_bus_attr(abi.FI_BUS_PCI, abi.fi_pci_attr(0, 0x3B, 0, function))
+        link = abi.fi_link_attr(speed=200 * 10**9, state=state)
+        device = abi.fid_nic(bus_attr=ctypes.pointer(bus), link_attr=ctypes.pointer(link))
+        return abi.fi_info(
+            domain_attr=ctypes.pointer(abi.fi_domain_attr(name=name)),
+            fabric_attr=ctypes.pointer(abi.fi_fabric_attr(name=ctypes.addressof(fabric))),
+            nic=ctypes.pointer(device),
+        )
+
+    infos = [info(b"mlx5_0", 0, abi.FI_LINK_DOWN), info(b"mlx5_1", 1, 2), info(b"mlx5_1-xrc", 1, 2)]
+    assert discovery.list_nics(infos) == [Nic("mlx5_1", "", "IB-0xfe80", 200_000, 2, False)]
+
+
+@needs_libfabric
+@pytest.mark.parametrize("name", FABRICS[:1])
+def test_domains_that_match_nothing_are_an_error_that_lists_them(rig):
+    with pytest.raises(OSError, match=r"AIOMPI_OFI_DOMAINS=mlx9 matches none .*: .*lo\b"):
+        rig.end(ofi_domains=("mlx9",))
+
+
+@pytest.mark.parametrize("name", STRIPED)
+def test_a_long_frame_uses_every_rail_and_a_short_one_none(rig):
+    there, back = rig.connect(rig.end(), rig.end())
+    outgoing = there.vc.stripes.outgoing
+    for nbytes, used in (60_000, False), (300_000, True):
+        before = [rail.stop for rail in outgoing]
+        there.send(frame(1, nbytes))
+        assert [rail.stop != stop for rail, stop in zip(outgoing, before, strict=True)] == [
+            used
+        ] * 3
+    rig.until(lambda: len(back.frames) == 2)
+    assert back.frames == [frame(1, 60_000), frame(1, 300_000)]
+
+
+@pytest.mark.parametrize("name", STRIPED[:1])
+def test_a_stripe_that_will_not_come_ends_the_vc_after_the_frames_before_it(rig):
+    there, back = rig.pair()
+    there.send(frame(1, 300_000))
+    for rail in there.vc.stripes.outgoing:
+        rail.close()
+    assert there.end.transport.announce_stripe(there.vc, Span(frame(2, 100_000)[0]), 1, 100_000)
+    there.send(frame(3, 10))
+    rig.until(lambda: "closed" in back.calls)
+    assert back.frames == [frame(1, 300_000)]
+    assert back.reason.startswith("its connection to lo")
