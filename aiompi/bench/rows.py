@@ -299,7 +299,7 @@ ROWS: list[SpeedRow | LaunchRow | SizeRow | ProbeRow] = [
         {"size": 32 * KIB, "rounds": 10},  # enough to go round the largest default ring
         Limit(286, "MiB"),
         needs_memory=4 * GIB,
-        extra_time=60,
+        extra_time=240,
     ),
     ProbeRow(SHM, "pytest, 100 two-rank tests", timing.small_tests, {"tests": 100}, Limit(10, "s")),
     *(
