@@ -196,10 +196,10 @@ def encoded(value):
     return buffer.piece(0, buffer.size).read(0, buffer.size)
 
 
-def decodes(data):
+def decodes(data, fixed_cost=200_000):
     """Whether it does, in memory that its length justifies. A receive names any error."""
     codec = Codec(False)
-    with allocating_at_most(200_000 + 500 * len(data)):
+    with allocating_at_most(fixed_cost + 500 * len(data)):
         try:
             codec.decode(Span(bytearray(data)))
         except (MemoryError, SystemError):
@@ -218,7 +218,8 @@ def test_an_object_is_decoded_or_refused_in_bounded_memory():
 
 def test_objects_past_the_limits_are_refused_before_they_are_built():
     assert decodes(b"\x91" * 200 + b"\x00")
-    assert not decodes(b"\x91" * 2000 + b"\x00")
+    # Most of this is the traceback of 1,024 levels, whose frames are larger in Python 3.15.
+    assert not decodes(b"\x91" * 2000 + b"\x00", fixed_cost=400_000)
     assert not decodes(b"\xdd\x7f\xff\xff\xff")  # a list of two billion
     assert not decodes(framing.PREFIX.pack(framing.FRAMED, framing.MARKED, (1 << 32) - 1))
     stream = msgpack.packb([[PART, 1]] * 2000)
