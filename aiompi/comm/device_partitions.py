@@ -16,7 +16,7 @@ class DeviceSendChannel(SendChannel):
     """A ready partition is sent as any device buffer is, after the producer's work up to then."""
 
     def __init__(self, comm: CommBase, *arguments: Any) -> None:
-        with Staging() as staging:
+        with Staging(pipelined=True) as staging:
             SendChannel.__init__(self, comm, *arguments)
         if self.buffer.size:
             self.buffer = staging.on_device([self.buffer], False)[0]

@@ -12,6 +12,7 @@ from aiompi.core.operation import Operation
 from aiompi.core.progress import FINISHED_JOB, IDLE, WORKED
 from aiompi.core.status import Status
 from aiompi.datatypes.cuda.buffer import DeviceBuffer, Steps
+from aiompi.datatypes.device import sleeping_tasks
 from aiompi.errors import MPIError
 
 SPIN_TIME = 1e-3
@@ -56,6 +57,7 @@ class DeviceTask(Operation):
         if waited < SPIN_TIME and self.engine.clock is None:
             return IDLE
         interval = min(max(waited, SPIN_TIME) * INTERVAL_SHARE, LONGEST_INTERVAL)
+        sleeping_tasks.add(self)
         self.engine.call_later(interval, self._on_alarm)
         return FINISHED_JOB
 

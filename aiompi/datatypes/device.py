@@ -12,6 +12,7 @@ until they are used. So a spec means the same on a device, and has the same erro
 
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakSet
 
 from aiompi.datatypes.buffers import Buffer
 from aiompi.errors import UnsupportedError
@@ -19,6 +20,8 @@ from aiompi.errors import UnsupportedError
 ON_DEVICE = 16
 """The ``layout`` of a receive's `StagedBuffer`. So no message simply fits it."""
 current_staging: ContextVar[Any] = ContextVar("current_staging", default=None)
+sleeping_tasks: WeakSet[Any] = WeakSet()
+"""Each `DeviceTask` that has waited a while for a GPU. Its rank is not deadlocked."""
 
 
 class DeviceArrayError(UnsupportedError):

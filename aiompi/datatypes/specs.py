@@ -79,7 +79,7 @@ def parse_spec(spec: Any, writable: bool) -> Buffer:
         return _parse_spec(spec, writable)
     except DeviceArrayError:
         from aiompi.datatypes.cuda.buffer import Staging
-    with Staging() as staging:
+    with Staging(pipelined=True) as staging:
         buffer = _parse_spec(spec, writable)
     return staging.on_device([buffer], writable)[0] if buffer.size else buffer
 

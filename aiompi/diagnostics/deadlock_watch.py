@@ -22,6 +22,7 @@ from aiompi.core.blocked_threads import BlockedThread
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.operation import Operation
 from aiompi.core.rank import Rank
+from aiompi.datatypes.device import sleeping_tasks
 from aiompi.diagnostics.callers import has_other_threads, is_users_task, waiting_for
 from aiompi.diagnostics.rank_report import (
     MAX_ITEMS,
@@ -103,7 +104,7 @@ class DeadlockWatch:
             return
         (thread, own, total), now = self.times, _processor_times()
         used = now[2] - total - (now[1] - own if thread == now[0] else 0)
-        self.computing = (
+        self.computing = any(not task.done for task in sleeping_tasks) or (
             used > COMPUTING * diagnostics.DEADLOCK_CHECK_INTERVAL and has_other_threads()
         )
         blocked = self._find_blocked(found)

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pickle import PickleBuffer
+from sys import modules
 from types import FunctionType
 from typing import Any
 
@@ -21,7 +22,7 @@ from aiompi.leaf import objects
 from aiompi.leaf.memory import Span
 from aiompi.serialization.framing import REFUSED
 from aiompi.serialization.markers import MarkerDecoder, MarkerEncoder, NeedsPickle
-from aiompi.serialization.pickling import PROTOCOL_HEADER, Output
+from aiompi.serialization.pickling import GPU_CLASSES, PROTOCOL_HEADER, Output, reduce_device_array
 
 Packed = bytes | list[Any]
 """A msgpack stream or a pickle; or one of those, followed by the long parts that it refers to.
@@ -125,6 +126,11 @@ def pickled(value: object, what: str, copy_main: bool) -> Packed:
     except IndexError:
         output = _Output()
         pickler = pickle.Pickler(output, 5, buffer_callback=output.keep_inside)
+    if ("torch.cuda" in modules or "numba.cuda" in modules) and type(pickler) is pickle.Pickler:
+        from aiompi.serialization import device_arrays
+
+        if device_arrays.may_exist():
+            pickler = device_arrays.Pickler(output, 5, buffer_callback=output.keep_inside)
     try:
         pickler.dump(value)
     except Exception:
@@ -243,4 +249,4 @@ class _NamingPickler(pickle.Pickler):
             and value.__module__ == "__main__"
         ):
             raise pickle.PicklingError(f"spawned workers can't import {value.__qualname__}")
-        return NotImplemented
+        return reduce_device_array(value) if type(value).__name__ in GPU_CLASSES else NotImplemented

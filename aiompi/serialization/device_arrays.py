@@ -51,9 +51,14 @@ class Pickler(pickle.Pickler):
         return reduce_array(value)
 
 
+def may_exist() -> bool:
+    """Whether a process that has imported ``torch.cuda`` or ``numba.cuda`` may have GPU arrays."""
+    return "numba.cuda" in modules or modules["torch.cuda"].is_initialized()
+
+
 def dumps(value: Any, protocol: int) -> bytes:
     """`pickle.dumps`, in a process that has imported ``torch.cuda`` or ``numba.cuda``."""
-    if "numba.cuda" not in modules and not modules["torch.cuda"].is_initialized():
+    if not may_exist():
         return pickle.dumps(value, protocol)
     file = io.BytesIO()
     Pickler(file, protocol).dump(value)

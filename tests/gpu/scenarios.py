@@ -4,6 +4,7 @@ Most scenarios make the same calls on host arrays and on GPU arrays, and compare
 """
 
 import asyncio
+import ctypes
 import gc
 import operator
 import random
@@ -14,13 +15,15 @@ import time
 import weakref
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
-from libraries import library
+from libraries import DLPackArray, library
 
 import aiompi as MPI
 from aiompi.datatypes.cuda import driver
 from aiompi.datatypes.elements import BFLOAT16
+from aiompi.pool import payloads
 
 LONG = 2 * driver.CHUNK_SIZE // 8 + 5
 """Doubles that take several chunks."""
@@ -414,6 +417,10 @@ async def arrays_inside_objects(comm):
         [nested] = nested
     assert gpu.device_of(nested) == gpu.device
     holds(nested, 2)
+    for value in [array], [array, lambda: None]:  # a pool has its own two ways to pickle
+        arrived = payloads.unpack(payloads.pack(value, "the result"))[0]
+        assert gpu.device_of(arrived) == gpu.device
+        holds(arrived, comm.rank)
 
 
 @scenario
@@ -669,6 +676,91 @@ async def wrong_calls_are_refused(comm):
         with raises(MPI.MPIError, match="takes no GPU buffers"):
             await call()
     holds(room, 0)
+
+
+def described(array, **changes):
+    """An object with only the CUDA Array Interface of a stand-in's array. It names no stream."""
+    interface = {"data": (array.address, False), "shape": array.shape, "typestr": array.dtype.str}
+    interface |= {"version": 3, "stream": None}
+    return SimpleNamespace(__cuda_array_interface__=interface | changes, dtype=array.dtype)
+
+
+@scenario
+async def numbas_default_stream_is_waited_for(comm):
+    """Numba gives None for it."""
+    if gpu.real:
+        return
+    data, room, own = gpu.array(np.zeros(2)), np.zeros(2), gpu.streams[gpu.device]
+    gpu.streams[gpu.device] = ctypes.c_void_p(driver.CU_STREAM_LEGACY)
+    with gpu.on(gpu.device), gpu.busy((data, 5)):
+        task = asyncio.create_task(MPI.COMM_SELF.Sendrecv(described(data), 0, recvbuf=room))
+        await asyncio.wait([task], timeout=0.05)
+    gpu.streams[gpu.device] = own
+    await task
+    assert room.tolist() == [5, 5]
+
+
+@scenario
+async def numbas_records_keep_their_fields(comm):
+    """Its interface has no ``descr``."""
+    if gpu.real:
+        return
+    records = np.array([(1.5, 2), (0.5, 3)], np.dtype("f8,i4", align=True))
+    room = np.zeros_like(records)
+    await MPI.COMM_SELF.Sendrecv(described(gpu.array(records)), 0, recvbuf=room)
+    assert room.tolist() == records.tolist()
+
+
+@scenario
+async def a_tensor_need_not_be_on_torchs_current_device(comm):
+    """torch has its own record of that, as long as the device has no context."""
+    if gpu.real:
+        return
+    current = [1 - gpu.device]
+
+    class Tensor(DLPackArray):
+        def __dlpack__(self, **options):
+            if current[-1] != self.device:
+                raise BufferError("Can't export tensors on a different CUDA device index")
+            return super().__dlpack__(**options)
+
+    @contextmanager
+    def device(ordinal):
+        current.append(ordinal)
+        yield
+        current.pop()
+
+    sys.modules["torch"] = SimpleNamespace(Tensor=Tensor, cuda=SimpleNamespace(device=device))
+    data = gpu.array(np.ones(2))
+    await comm.Allreduce(MPI.IN_PLACE, Tensor(gpu, data.base, data.whole, data.shadow, gpu.device))
+    del sys.modules["torch"]
+    holds(data, 3)
+    assert current == [1 - gpu.device]
+
+
+@scenario
+async def transfers_go_on_while_a_graph_is_captured(comm):
+    if gpu.real:
+        return
+    data, room = described(gpu.array(np.ones(2))), np.zeros(2)
+    capturing = ctypes.c_int.in_dll(gpu.driver, "standin_capturing")
+    capturing.value = 1
+    await MPI.COMM_SELF.Sendrecv(data, 0, recvbuf=room)
+    with gpu.on(gpu.device):  # the program's own calls are still refused
+        assert gpu.driver.cuStreamQuery(gpu.streams[gpu.device]) == 900
+    capturing.value = 0
+    assert room.tolist() == [1, 1]
+
+
+@scenario
+async def an_array_may_be_larger_than_the_hosts_memory(comm):
+    if gpu.real:
+        return
+    data = gpu.array(np.ones(2))
+    huge = [described(data, shape=(1 << 40,)), 2]
+    await MPI.COMM_SELF.Sendrecv(huge, 0, recvbuf=(room := np.zeros(2)))
+    await MPI.COMM_SELF.Sendrecv(2 * room, 0, recvbuf=huge)
+    holds(data, 2)
 
 
 @scenario

@@ -17,7 +17,7 @@
 #ifdef WITH_HEADER
 #include <cuda.h>
 #else
-typedef unsigned CUresult, CUdevice_attribute, CUpointer_attribute;
+typedef unsigned CUresult, CUdevice_attribute, CUpointer_attribute, CUstreamCaptureMode;
 typedef int CUdevice;
 typedef unsigned long long CUdeviceptr;
 typedef struct CUctx_st *CUcontext;
@@ -40,6 +40,7 @@ typedef struct {
 
 enum { INVALID_VALUE = 1, NO_MEMORY = 2, NOT_INITIALIZED = 3, INVALID_DEVICE = 101 };
 enum { INVALID_CONTEXT = 201, INVALID_HANDLE = 400, NOT_READY = 600, LAUNCH_FAILED = 719 };
+enum { CAPTURE_UNSUPPORTED = 900, GLOBAL_MODE = 0 };
 enum { DEVICES = 2, MAX_PITCH = 1 << 22, MOST = 1 << 16, LAG_NS = 100000 };
 
 typedef struct Item {
@@ -64,6 +65,8 @@ static Allocation allocations[MOST]; /* pinned memory has `address == memory` */
 static int stream_count, allocation_count, initialized, broken;
 static __thread CUcontext stack[16];
 static __thread int depth;
+static __thread unsigned capture_mode;
+int standin_capturing; /* as if some thread were capturing a graph in the global mode */
 size_t standin_pinned_bytes, standin_pageable_copies, standin_copies, standin_copied_bytes;
 
 static int64_t now(void) {
@@ -120,6 +123,7 @@ static void finish(CUstream stream) {
 }
 
 static CUresult query(CUstream stream, uint64_t *count) {
+    if (standin_capturing && capture_mode == GLOBAL_MODE) return CAPTURE_UNSUPPORTED;
     pthread_mutex_lock(&lock);
     CUresult result = broken ? LAUNCH_FAILED : stream->done < *count ? NOT_READY : 0;
     pthread_mutex_unlock(&lock);
@@ -191,6 +195,12 @@ CUresult cuCtxPushCurrent_v2(CUcontext context) {
 
 CUresult cuCtxPopCurrent_v2(CUcontext *context) { NEED_CONTEXT; *context = stack[--depth]; return 0; }
 CUresult cuCtxGetDevice(CUdevice *device) { NEED_CONTEXT; *device = CONTEXT->ordinal; return 0; }
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    unsigned previous = capture_mode;
+    capture_mode = *mode, *mode = previous;
+    return 0;
+}
 
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *asked, void **answers, CUdeviceptr address) {
     Allocation *found = find(address);
@@ -306,6 +316,7 @@ CUresult standin_kernel(CUstream stream, double seconds, CUdeviceptr to, const v
 
 /* A stream that is held does nothing, as in a kernel that lasts until it is let go. */
 void standin_hold(CUstream stream, int held) {
+    if ((uintptr_t)stream <= 2) stream = &CONTEXT->legacy;
     pthread_mutex_lock(&lock);
     stream->held = held;
     pthread_cond_broadcast(&changed);

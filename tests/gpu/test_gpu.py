@@ -38,6 +38,7 @@ def run(request, launcher):
         arguments = [*options.split(), HERE / program, request.param, *names]
         job = launcher.start(*arguments, env=env).finish(limit=LIMIT)
         assert (job.returncode, "Traceback" in job.err) == (0, False), job.out + job.err
+        assert "deadlock" not in job.err
         return job.out.split()
 
     return run
@@ -52,6 +53,10 @@ def test_over_tcp(run):
     names = ["host_and_gpu_buffers_mix", "a_cancelled_send_arrives_whole"]
     names += ["a_cancelled_receive_puts_its_message_back"]
     assert run("-n 3 --transport tcp", "scenarios.py", *names) == names
+
+
+def test_a_long_kernel_is_no_deadlock(run):
+    assert run("-n 2", "long_kernel.py") == ["2.0"] * 2
 
 
 def test_an_mpi4py_program(run):

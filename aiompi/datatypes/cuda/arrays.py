@@ -1,6 +1,9 @@
 """`DeviceArray`: what DLPack or ``__cuda_array_interface__`` says of an array on a GPU."""
 
+import math
 import mmap
+import sys
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,8 +41,11 @@ class Export(NamedTuple):
 
 
 def _from_dlpack(source: Any) -> Export:
-    device = device_numbered(int(source.__dlpack_device__()[1]))
-    with device:  # torch exports only from the current device
+    ordinal, torch = int(source.__dlpack_device__()[1]), sys.modules.get("torch")
+    device = device_numbered(ordinal)
+    # A producer uses the stream of its current device. For torch that may not be the driver's.
+    is_tensor = torch is not None and isinstance(source, torch.Tensor)
+    with torch.cuda.device(ordinal) if torch and is_tensor else nullcontext(), device:
         stream = device.consumer_stream()
         capsule, tensor, readonly = dlpack.export(source, stream)
         ready = Event(device, stream)
@@ -51,6 +57,13 @@ def _from_dlpack(source: Any) -> Export:
     return Export(Layout(address, shape, strides, dtype, readonly), device, ready, capsule)
 
 
+def _has_records(source: Any) -> bool:
+    """Whether its interface describes records, which DLPack can't."""
+    dtype = getattr(source, "dtype", None)
+    is_record = isinstance(dtype, np.dtype) and dtype.names is not None
+    return is_record and hasattr(source, "__cuda_array_interface__")
+
+
 def _from_interface(source: Any) -> Export:
     interface = source.__cuda_array_interface__
     if missing := {"data", "shape", "typestr"} - set(interface):
@@ -60,6 +73,8 @@ def _from_interface(source: Any) -> Export:
     dtype, strides = np.dtype(interface["typestr"]), interface.get("strides")
     if dtype.kind == "V" and any(field[0] for field in interface.get("descr") or ()):
         dtype = descr_to_dtype(interface["descr"])
+    elif _has_records(source):  # Numba gives no "descr"
+        dtype = source.dtype
     if dtype.hasobject:
         raise BufferError("it holds Python objects")
     (address, readonly), shape = interface["data"], tuple(interface["shape"])
@@ -69,27 +84,35 @@ def _from_interface(source: Any) -> Export:
     device = device_at(address)
     if device is None:
         raise BufferError(f"its address, {address:#x}, is not in the memory of a GPU")
-    # Before version 3 a producer can't name its stream. It most likely uses the default one.
-    stream = interface.get("stream", None if interface.get("version", 0) >= 3 else CU_STREAM_LEGACY)
+    # None should mean that no work is queued, but Numba also gives it for the default stream.
+    stream = interface.get("stream")
     if stream == 0:
         raise BufferError("its stream is 0, which __cuda_array_interface__ does not allow")
     with device:
-        return Export(layout, device, None if stream is None else Event(device, stream), source)
+        return Export(layout, device, Event(device, stream or CU_STREAM_LEGACY), source)
 
 
-def _mirror(layout: Layout) -> tuple[Array, Array]:
+def _uncommitted(nbytes: int) -> Array:
+    return np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | MAP_NORESERVE), np.uint8)
+
+
+def _mirror(layout: Layout, pipelined: bool) -> tuple[Array, Array]:
     """New host memory, and an array with this layout in it."""
     _, shape, strides, dtype, _ = layout
-    if not strides or 0 in shape:
-        array = np.empty(shape, dtype)
-        return array.reshape(-1).view(np.uint8), array
-    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-    extent = sum(map(abs, reaches)) + dtype.itemsize
-    if extent - np.prod(shape) * dtype.itemsize > SPARSE:
-        memory = np.frombuffer(mmap.mmap(-1, extent, mmap.MAP_PRIVATE | MAP_NORESERVE), np.uint8)
-    else:
-        memory = np.empty(extent, np.uint8)
-    origin = -sum(reach for reach in reaches if reach < 0)
+    if 0 in shape:
+        return np.empty(0, np.uint8), np.empty(shape, dtype)
+    nbytes = extent = math.prod(shape) * dtype.itemsize
+    strides, origin = strides or None, 0
+    if strides:
+        reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+        extent = sum(map(abs, reaches)) + dtype.itemsize
+        origin = -sum(reach for reach in reaches if reach < 0)
+    try:
+        memory = _uncommitted(extent) if extent - nbytes > SPARSE else np.empty(extent, np.uint8)
+    except MemoryError:  # a GPU may have more memory than its host
+        if not pipelined:
+            raise
+        memory = _uncommitted(extent)
     return memory, np.ndarray(shape, dtype, memory, origin, strides)
 
 
@@ -99,10 +122,10 @@ class DeviceArray:
     That thread's current stream is the one that the producer has a transfer wait for.
     """
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: Any, pipelined: bool) -> None:
         self.source = source
         self.export = self._ask_producer()
-        memory, self.mirror = _mirror(self.export.layout)
+        memory, self.mirror = _mirror(self.export.layout, pipelined)
         self.addresses = range(memory.ctypes.data, memory.ctypes.data + memory.nbytes)
         """Those of the mirror."""
         self.distance = self.export.layout.address - self.mirror.ctypes.data
@@ -110,7 +133,7 @@ class DeviceArray:
 
     def _ask_producer(self) -> Export:
         try:
-            has_dlpack = hasattr(self.source, "__dlpack__")
+            has_dlpack = hasattr(self.source, "__dlpack__") and not _has_records(self.source)
             return (_from_dlpack if has_dlpack else _from_interface)(self.source)
         except MPIError:
             raise

@@ -253,6 +253,8 @@ def _convert(blocks: list[Block], packed: Array, chunk: Array, unpack: bool) -> 
 class Staging:
     """In a ``with`` block, specs are parsed over mirrors. It notes the buffers that they give."""
 
+    pipelined: bool = False
+    """True if the data may move a chunk at a time, so that the host needs no room for a mirror."""
     arrays: dict[int, DeviceArray] = field(default_factory=dict)
     """By the id of the program's object."""
     read: list[Buffer] = field(default_factory=list)
@@ -268,7 +270,7 @@ class Staging:
     def array_of(self, source: Any, writable: bool) -> DeviceArray:
         """The one `DeviceArray` for an object of the program."""
         if id(source) not in self.arrays:
-            self.arrays[id(source)] = DeviceArray(source)
+            self.arrays[id(source)] = DeviceArray(source, self.pipelined)
         array = self.arrays[id(source)]
         if writable and array.export.layout.readonly and array.mirror.size:
             raise array.refusal("it is read-only, and the call would write to it")

@@ -32,6 +32,7 @@ CU_MEMORYTYPE_UNIFIED = 4
 CU_POINTER_ATTRIBUTE_CONTEXT = 1
 CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2
 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
+CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_STREAM_LEGACY = 1
 CU_STREAM_NON_BLOCKING = 1
 
@@ -65,6 +66,7 @@ PROTOTYPES: dict[str, list[Any]] = {
     "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
     "cuCtxPushCurrent_v2": [c_void_p],
     "cuCtxPopCurrent_v2": [POINTER(c_void_p)],
+    "cuThreadExchangeStreamCaptureMode": [POINTER(c_uint)],
     "cuPointerGetAttributes": [c_uint, POINTER(c_uint), POINTER(c_void_p), c_uint64],
     "cuStreamCreate": [POINTER(c_void_p), c_uint],
     "cuStreamQuery": [c_void_p],
@@ -149,6 +151,7 @@ class Device:
             c_int, "cuDeviceGetAttribute", CU_DEVICE_ATTRIBUTE_MAX_PITCH, handle
         )
         self.context = output(c_void_p, "cuDevicePrimaryCtxRetain", handle)
+        self.capture_modes: list[c_uint] = []
         with self:
             self.to_host, self.to_device = _new_stream(), _new_stream()
             size = CHUNKS * CHUNK_SIZE
@@ -161,8 +164,12 @@ class Device:
 
     def __enter__(self) -> None:
         call("cuCtxPushCurrent_v2", self.context)
+        # In the default mode, a query fails while any thread captures a CUDA graph, and spoils it.
+        self.capture_modes.append(c_uint(CU_STREAM_CAPTURE_MODE_RELAXED))
+        call("cuThreadExchangeStreamCaptureMode", self.capture_modes[-1])
 
     def __exit__(self, *error: object) -> None:
+        call("cuThreadExchangeStreamCaptureMode", self.capture_modes.pop())
         output(c_void_p, "cuCtxPopCurrent_v2")
 
     def consumer_stream(self) -> int:
