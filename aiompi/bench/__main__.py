@@ -29,6 +29,8 @@ def measure(bench: Bench, row: SpeedRow | LaunchRow | ProbeRow, runners: Sequenc
         return report.speed_line(row, runners, bench.time_workload(row))
     if isinstance(row, LaunchRow):
         return report.speed_line(row, runners, bench.time_launch(row))
+    if reason := row.why_unusable():
+        return report.remark_line(row, f"skipped: {reason}")
     if row.needs_memory > MIB * mebibytes("MemAvailable", Path("/proc/meminfo").read_text()):
         return report.remark_line(row, f"skipped: needs {row.needs_memory // MIB} MiB of memory")
     return report.probe_line(row, bench.probe(row))

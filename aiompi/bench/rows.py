@@ -9,6 +9,7 @@ from aiompi.bench.probes import (
     binding,
     dask,
     faults,
+    gpu,
     memory,
     overlap,
     rails,
@@ -110,6 +111,8 @@ class ProbeRow(Row):
     """The row is skipped on a machine with fewer bytes available."""
     extra_time: float = 0
     """Seconds that it may take beyond ``--timeout``."""
+    why_unusable: Callable[[], str] = str
+    """The row is skipped if this gives a reason."""
 
 
 SPEED_ROWS: list[SpeedRow | LaunchRow] = [
@@ -398,6 +401,15 @@ ROWS: list[SpeedRow | LaunchRow | SizeRow | ProbeRow] = [
             Limit(1.1 if case.startswith("Allreduce") else 0.8, "x"),
         )
         for case in binding.CASES
+    ),
+    ProbeRow(
+        SHM,
+        "GPU to GPU against the driver's copies, 256 MiB",
+        gpu.against_driver,
+        {"size": 256 * MIB},
+        Limit(0.8, "x", at_least=True),
+        needs_memory=GIB,
+        why_unusable=gpu.why_unusable,
     ),
     *probe_rows(TCP),
     *(
