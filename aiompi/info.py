@@ -14,7 +14,7 @@ from importlib.metadata import entry_points, version
 from aiompi.config import DECLARED, OFI_FEATURES, OFI_REGISTRATION, PREFIX, Settings
 from aiompi.errors import MPIError
 from aiompi.runtime import is_compiled
-from aiompi.transports import selection
+from aiompi.transports import interfaces, rails, selection
 from aiompi.transports.ofi import discovery
 from aiompi.transports.ofi.hmem import grants_hmem
 from aiompi.transports.ofi.library import FabricError, Library, load
@@ -62,6 +62,19 @@ def _transports(settings: Settings) -> Iterator[str]:
             if named.startswith("usable"):
                 state = f"{named}; only when named, as no fabric hardware was found"
         yield f"  {name:<14} {state}"
+
+
+def _cards(settings: Settings) -> Iterator[str]:
+    wanted = settings.interface or (interfaces.EVERY_INTERFACE,)
+    try:
+        nics = rails.ip_nics(wanted, interfaces.choose(wanted, interfaces.own_addresses()))
+    except (OSError, MPIError) as error:
+        yield f"  none: {error}"
+        return
+    for nic in nics:
+        speed = f"{nic.speed} Mbit/s" if nic.speed else "unknown speed"
+        node = f", NUMA node {nic.node}" if nic.node >= 0 else ""
+        yield f"  {nic.name:<14} {nic.address}, {speed}{node}"
 
 
 def _describe(found: Capabilities) -> Iterator[str]:
@@ -123,6 +136,8 @@ def _report(settings: Settings) -> Iterator[str]:
     yield f"Compiled path: {'in use' if is_compiled() else 'not in use'}"
     yield "\nTransports:"
     yield from _transports(settings)
+    yield "\nNetwork cards for TCP to other hosts:"
+    yield from _cards(settings)
     yield ""
     yield from _libfabric(settings)
     yield "\nSettings:"

@@ -10,7 +10,7 @@ from aiompi.bootstrap.base import RankExit
 from aiompi.bootstrap.environment import PLAIN
 from aiompi.launch.agent_channel import AgentMessage, HostAssignment
 from aiompi.launch.agent_tree import AgentTree, Hosts, TreeSetup
-from aiompi.launch.hosts import process_mapping
+from aiompi.launch.hosts import own_names, process_mapping
 from aiompi.launch.options import DEFAULT_FANOUT, RSH_VARIABLE, LaunchOptions
 from aiompi.launch.output_files import OutputFile
 from aiompi.launch.process import prepare_descriptors
@@ -92,7 +92,7 @@ class Cluster:
             reactor.on_signal(number, partial(failures.append, StartFailure(128 + number)))
         reactor.on_signal(signal.SIGUSR1, lambda: print(f"aiompi: {waiting()}", file=sys.stderr))
         timer = None if limit is None else reactor.call_later(limit, on_timeout)
-        here = ("localhost", os.uname().nodename)
+        here = own_names()
         self.tree.start(self._hosts, local=[name for name in self._hosts if name in here])
         reactor.run_until(lambda: bool(failures) or len(self._ready) == len(self._hosts))
         reactor.cancel(timer)

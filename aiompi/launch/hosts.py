@@ -192,6 +192,11 @@ def _usable(entries: list[HostEntry], source: str) -> list[HostEntry]:
     return usable
 
 
+def own_names() -> set[str]:
+    """The names that stand for this host, which needs no login."""
+    return {"localhost", "127.0.0.1", "::1", os.uname().nodename}
+
+
 def _machine(host: str) -> str:
     name = host.partition(PORT)[0].rpartition("@")[2].lower()
     return os.uname().nodename.lower() if name == "localhost" else name

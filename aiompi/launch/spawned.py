@@ -30,7 +30,8 @@ def read_request(request: dict[str, Any]) -> LaunchOptions:
     commands: list[dict[str, Any]] = [{"ranks": app.ranks} for app in apps]
     hosts: tuple[str, ...] = ()
     if any("host" in each or "hostfile" in each for each in hints):
-        from aiompi.launch.hosts import place_ranks  # Imported late, as the ranks inherit it.
+        # Imported late, as the ranks inherit it.
+        from aiompi.launch.hosts import own_names, place_ranks
 
         for command, each in zip(commands, hints, strict=True):
             if "hostfile" in each and "host" not in each:
@@ -38,6 +39,8 @@ def read_request(request: dict[str, Any]) -> LaunchOptions:
             else:
                 command["hosts"] = each.get("host", "localhost")
         hosts = place_ranks(commands)
+        if own_names().issuperset(hosts):
+            hosts = ()
     goes_on = any(each.get("on_failure") == "continue" for each in hints)
     flags = ["--on-failure", "continue" if goes_on else "abort"]
     shells = [*(each.get("rsh") for each in hints), os.environ.get(RSH_VARIABLE)]
@@ -46,7 +49,7 @@ def read_request(request: dict[str, Any]) -> LaunchOptions:
     return parse([*flags, "-m", __name__], os.environ)._replace(
         setup=RankSetup(apps, parent_port=request["port"]),
         ranks=sum(app.ranks for app in apps),
-        hosts=() if {"localhost", os.uname().nodename}.issuperset(hosts) else hosts,
+        hosts=hosts,
         exported=tuple(request["exported"]),
         grace=GRACE,
     )

@@ -34,7 +34,7 @@ TRAFFIC = (
     + """
     async def main(comm):
         peer = 1 - rank
-        await comm.sendrecv(bytes(3_000_000), peer)  # the rails open meanwhile
+        await transfer(comm, 300_000)  # the rails open meanwhile
         counts = [300_000, 1, 8_193, 0, 16_385, 700_001, 100, 40_000, 131_072]
         got = [np.zeros(max(counts), int) for _ in counts]
         sends = [await comm.Isend(data(count, seed), peer) for seed, count in enumerate(counts)]
@@ -119,10 +119,12 @@ def test_a_link_of_another_speed_is_used_only_if_it_is_named(network, start):
     assert network.sent("a")["admin0"] > 200_000
 
 
-@pytest.mark.parametrize("transport", ["tcp", "ofi"])
-def test_the_ranks_of_a_host_take_different_cards(launcher, network, start, transport):
+@pytest.mark.parametrize(
+    ("transport", "size"), [("tcp", 50_000), ("ofi", 50_000), ("ofi", 100_000)]
+)
+def test_the_ranks_of_a_host_take_different_cards(launcher, network, start, transport, size):
     """Ranks 0 and 2 are on ``a``, so the job's ranks would choose the same card."""
-    if transport == "ofi":  # it needs one network, so the source address has to pick the card
+    if (transport, size) == ("ofi", 50_000):  # one network: the source address picks the card
         for host, number in ("a", 1), ("b", 2):
             network.ip(
                 host,
@@ -131,11 +133,12 @@ def test_the_ranks_of_a_host_take_different_cards(launcher, network, start, tran
                 f"rule add from 10.77.0.1{number} table 1",
                 "route add 10.77.0.0/24 dev eth1 table 1",
             )
-    source = """
+    source = f"""
         import aiompi
         async def main(comm):
-            for _ in range(40 * (1 + rank // 2)):
-                await (comm.recv() if rank % 2 else comm.ssend(bytes(50_000), rank + 1))
+            buffer = bytearray({size})
+            for _ in range(100 * (1 + rank // 2)):
+                await (comm.Recv(buffer) if rank % 2 else comm.Ssend(buffer, rank + 1))
         aiompi.run(main)
     """
     rsh = shlex.join(map(str, [*network.on("b"), "sh", "-c", 'exec sh -c "$1"']))
@@ -154,7 +157,7 @@ def test_the_ranks_of_a_host_take_different_cards(launcher, network, start, tran
     )
     assert (job.returncode, job.err) == (0, "")
     sent = network.sent("a")
-    assert (round(sent["eth0"] / 2.1e6), round(sent["eth1"] / 2.1e6)) == (1, 2), sent
+    assert [round(sent[link] / (105 * size)) for link in ("eth0", "eth1")] == [1, 2], sent
 
 
 LOSS = (

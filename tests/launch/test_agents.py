@@ -74,6 +74,13 @@ def test_a_job_gets_its_arguments_variables_directory_and_hosts(launcher, start)
     assert job.out.splitlines() == [ascii(seen), "['a', 'a', 'b', 'a']", "2", "[0, 0, 1, 0]"]
 
 
+def test_this_host_needs_no_login_and_each_host_numbers_its_ranks(launcher, start):
+    source = "print(rank, os.environ['MPI_LOCALRANKID'])"
+    job = start("127.0.0.1,a:2,127.0.0.1", source=source, env={"MPI_LOCALRANKID": "7"}).finish()
+    assert job.lines == ["0 0", "1 0", "2 1", "3 1"], job.err
+    assert (launcher.directory / "logins").read_text() == "launcher a\n"
+
+
 def test_input_and_output_pass_byte_for_byte(start):
     data = os.urandom(3_000_000)
     source = """

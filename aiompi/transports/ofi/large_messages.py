@@ -362,7 +362,7 @@ class IncomingCopy(DirectCopy):
             if self.requested - self.landed >= BYTES_IN_FLIGHT * width:
                 break
             if len(self.lanes) > 1 and self.eager_chunk is None:
-                lane, nbytes, queued = transfers.stripes.next_stripe(nbytes)
+                lane, nbytes, queued = transfers.stripes.next_stripe(self.nbytes, nbytes)
                 if self.chunks and queued >= BYTES_IN_FLIGHT:
                     break  # other messages fill it, and a later choice will be a better one
             nbytes = min(nbytes, transfers.endpoint.chunk_size)

@@ -88,7 +88,7 @@ class OfiRail(Rail):
 class Stripes:
     """The rails of one vc. The first is that of the vc itself."""
 
-    def __init__(self, first: EndpointTransport, vc: OfiConnection) -> None:
+    def __init__(self, first: EndpointTransport, vc: OfiConnection, own_nic: int) -> None:
         self.first, self.vc = first, vc
         self.started = False
         card, others = vc.link.card["rails"], first.rails
@@ -100,13 +100,19 @@ class Stripes:
             rails.pair(ours, theirs) if we < they else [x[::-1] for x in rails.pair(theirs, ours)]
         )
         self.rails = [OfiRail(0, first, vc, card[0])]
+        self.own = self.rails[0]
+        """The rail on this rank's own NIC."""
         for here, there in pairs:
             part = others[here].connections[vc.number] = RailConnection(vc)
             part.rail = OfiRail(len(self.rails), others[here], part, card[1 + there])
             self.rails.append(part.rail)
+            if 1 + here == own_nic:
+                self.own = part.rail
         self.lanes = [rail.lane for rail in self.rails]
-        self.shortest = max(2 * rails.SHORTEST_STRIPE, rails.SHORTEST_TIME * self.rails[0].rate)
-        """A shorter message is not striped. By the nominal speed, so that both ends agree."""
+        nominal_rate = self.rails[0].rate  # on which both ends agree
+        self.worth_dividing = max(2 * rails.SHORTEST_STRIPE, rails.SHORTEST_TIME * nominal_rate)
+        self.shortest = 0 if own_nic or vc.link.card["own"] else self.worth_dividing
+        """A shorter message can use only the first rail."""
 
     def begin(self) -> None:
         """A striped message begins, in either direction. The first one opens the rails."""
@@ -132,8 +138,11 @@ class Stripes:
         """How many rails work, or may soon."""
         return 1 + sum(rail.vc.open or rail.opening for rail in self.rails[1:])
 
-    def next_stripe(self, remaining: int) -> tuple[Lane, int, int]:
-        """For the next chunk of the ``remaining`` bytes: a lane, a length, and the lane's load."""
+    def next_stripe(self, nbytes: int, remaining: int) -> tuple[Lane, int, int]:
+        """For the next chunk of a message of ``nbytes``: a lane, a length, and the lane's load."""
+        if nbytes < self.worth_dividing:
+            rail = self.own if self.own.vc.open else self.rails[0]
+            return rail.lane, remaining, rail.queued
         working = self.rails[:1] + [rail for rail in self.rails[1:] if rail.vc.open]
         rail, length = rails.next_stripe(working, remaining)
         return rail.lane, length, rail.queued

@@ -24,6 +24,7 @@ from aiompi.transports.ofi.operations import (
 )
 from aiompi.transports.ofi.providers import HARDWARE
 from aiompi.transports.ofi.remote_memory import OfiRegion, OfiRemoteRegion, query_atomics
+from aiompi.transports.rails import nearest_first
 from aiompi.transports.remote import Region, RemoteRegion
 from aiompi.transports.selection import RequiredTransportError
 from aiompi.transports.table import (
@@ -61,6 +62,13 @@ def _load(settings: Settings) -> None:
         prepare_oob()
 
 
+def _find_own_nic(endpoints: list[Endpoint], rank: int) -> int:
+    """The endpoint on this rank's own NIC. On one network, that is the first."""
+    nics = [each.nic for each in endpoints if each.nic]
+    separate = len({nic.network for nic in nics}) > 1
+    return nics.index(nearest_first(nics, rank)[0]) if separate else 0
+
+
 class OfiTransport(EndpointTransport):
     """Reaches the ranks that use the same provider."""
 
@@ -91,6 +99,7 @@ class OfiTransport(EndpointTransport):
             for each in others:
                 self._add_rail(each)
                 undo.append(self.rails[-1].finalize)
+            self.own_nic = _find_own_nic([endpoint, *others], host.identity.rank)
             self.atomics = query_atomics(endpoint)
             watched = [self.oob.selector.fileno(), *(rail.fileno() for rail in self.rails)]
             self.use(endpoint, host.settings, watched)
@@ -134,6 +143,7 @@ class OfiTransport(EndpointTransport):
         if self.rails:
             ends = [each.endpoint for each in (self, *self.rails)]
             card["rails"] = [[*(each.nic or ()), each.name] for each in ends]
+            card["own"] = self.own_nic
         return card
 
     def reaches(self, card: Card) -> bool:
@@ -199,7 +209,7 @@ class OfiTransport(EndpointTransport):
             if self.rails and "rails" in card:
                 from aiompi.transports.ofi.stripes import Stripes
 
-                stripes = Stripes(self, vc)
+                stripes = Stripes(self, vc, self.own_nic)
                 vc.stripes = stripes if len(stripes.lanes) > 1 else None
             vc.transfers = LargeMessages(
                 Lane(0, self, vc, self.tagged_slots), reads, eager, vc.stripes

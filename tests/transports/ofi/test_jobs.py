@@ -205,8 +205,9 @@ def test_info_shows_ofi_providers_and_every_setting_but_no_secret():
 
 
 def test_info_says_why_ofi_is_unusable_and_names_a_bad_setting():
-    shown = info(AIOMPI_LIBFABRIC="/no/such.so")
+    shown = info(AIOMPI_LIBFABRIC="/no/such.so", AIOMPI_INTERFACE="lo")
     assert shown.returncode == 0
+    assert "to other hosts: lo 127.0.0.1, unknown speed" in " ".join(shown.stdout.split())
     assert "ofi unusable: can't load '/no/such.so'" in " ".join(shown.stdout.split())
     refused = info(AIOMPI_BUDGET="lots")
     assert (refused.returncode, refused.stdout) == (1, "")
