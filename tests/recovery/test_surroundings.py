@@ -180,8 +180,9 @@ EVERYTHING = """
     asyncio.run(joined())
     gc.collect()
 """
-STRICT = ["-X", "dev", "-W", "error", "-W", "ignore:This process:DeprecationWarning"]
+MAY_FORK = ["-W", "ignore:This process:DeprecationWarning"]
 """Python 3.12 warns of the program's own fork."""
+STRICT = ["-X", "dev", "-W", "error", *MAY_FORK]
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp", pytest.param("ofi", marks=needs_libfabric)])
@@ -229,5 +230,5 @@ def test_shared_memory_needs_no_room_in_dev_shm(launcher):
     within = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
     if subprocess.run([*within, "true"], timeout=30).returncode:
         lack("the right to make namespaces")
-    job = launcher.run("-n", 2, source=EVERYTHING, within=within)
+    job = launcher.run("-n", 2, "python", *MAY_FORK, source=EVERYTHING, within=within)
     assert (job.returncode, job.err, job.lines) == (0, "", ["2.0 shm"] * 4)
