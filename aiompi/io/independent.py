@@ -119,10 +119,13 @@ def note_count(state: FileState, operation: FileOperation, access: Access, count
         state.position = position + count - count % view.etype_size
 
 
-async def _run(state: FileState, operation: FileOperation, access: Access, offset: Any) -> None:
+async def _run(
+    state: FileState, operation: FileOperation, access: Access, offset: Any, earlier: Any
+) -> None:
+    """``earlier`` is the file's ``last_shared`` at the call. A GPU may delay this coroutine."""
     try:
         if offset is SHARED:
-            if (earlier := state.last_shared) is not None:
+            if earlier is not None:
                 await earlier.ended()
             operation.raise_if_cancelled()
             position = await state.shared_pointer.fetch_and_add(access.data.size)
@@ -193,11 +196,18 @@ def _start(
             return nbytes
         data = UserData(buffer)
     operation = FileOperation(state.context, name, state.path)
-    steps = _run(state, operation, Access(writing, view, position, data), offset)
+    steps = _run(state, operation, Access(writing, view, position, data), offset, state.last_shared)
     operation.start(steps if device is None else with_device(operation, device, steps), False)
     if offset is SHARED and operation.steps is not None:
         state.last_shared = operation
+    if device is not None and writing and operation.steps is not None:
+        _hold_collective_calls(state, operation)
     return operation
+
+
+def _hold_collective_calls(state: FileState, write: FileOperation) -> None:
+    """Have ``Close``, ``Sync`` and the like follow a write that is not yet in the file's thread."""
+    state.start_collective(write.name, lambda _: write.ended(), False, False)
 
 
 class AccessCall(FileCall):

@@ -360,6 +360,24 @@ async def files(comm):
 
 
 @scenario
+async def file_calls_follow_a_write_that_waits_for_the_gpu(comm):
+    data, name = gpu.array(np.zeros(1)), f"ordered{comm.rank}"
+    file = await MPI.File.Open(MPI.COMM_SELF, name, MPI.MODE_RDWR | MPI.MODE_CREATE)
+    with gpu.busy((data, 4)):
+        await file.Write_ordered_begin(data)
+        requests = [await file.Iwrite_shared(each) for each in (data, np.ones(1), data)]
+    await file.Write_ordered_end(data)
+    await MPI.Request.Waitall(requests)
+    with gpu.busy((data, 5)):
+        request = await file.Iwrite_at(32, data)
+        closing = asyncio.ensure_future(file.Close())
+        await asyncio.wait([closing], timeout=0.02)
+    await closing
+    assert np.fromfile(name).tolist() == [4, 4, 1, 4, 5]
+    await request
+
+
+@scenario
 async def one_sided_origins(comm):
     right, _ = neighbours(comm)
     for allocated in True, False:
