@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast, overload
 import aiompi as MPI
 from aiompi._util.arguments import at_least
 from aiompi.comm.base import simulated_rank
-from aiompi.errors import ArgumentTypeError, MPIError
+from aiompi.errors import ArgumentTypeError, MPIError, PeerLeftError, ProcFailedError
 from aiompi.pool.functions import PackedFunction, Packer, check_callable
 from aiompi.pool.manager import PoolManager
 from aiompi.pool.map import MapCall, Source, bar_maker, warn_if_unused, zipped
@@ -662,6 +662,11 @@ class Pool(_Calls):
             return await self._parent.gather(ours, MANAGER, tag=TAG)
         except TypeError as error:
             raise ArgumentTypeError(f"Pool: tasks travel as pickles, but {error}") from error
+        except (PeerLeftError, ProcFailedError):
+            # The gather succeeded on some ranks. They now wait in Dup, which fails on all.
+            with suppress(MPIError):
+                await self._parent.Dup(tag=TAG)
+            raise
 
     def _manage(self, seed: int, pings: bool) -> PoolManager:
         self._entered = True
