@@ -163,10 +163,15 @@ class Rank:
         self.peer_table.anyone_gone = True  # so each receive that waits names its source
         self.contexts.fail_unmatchable()
         self.connections.on_new_peer = self._watch_new_peer
-        peers = self.connections.peers.values()
-        ranks = [peer.identity.rank for peer in peers if self._needs_watch(peer)]
-        if ranks and self.notices is not None:
-            self.notices.watch(ranks)
+        peers = [peer for peer in self.connections.peers.values() if self._needs_watch(peer)]
+        if not peers or self.notices is None:
+            return
+        self.notices.watch([peer.identity.rank for peer in peers])
+        for peer in peers:
+            # Its connection was refused, so it may count as dead before that answer has come.
+            if peer.ended and self.notices.state_of(peer.identity.rank) == "left":
+                peer.on_notice(True)
+        self.engine.call_later(0, self.read_notices)
 
     def _needs_watch(self, peer: Peer) -> bool:
         in_this_job = peer.identity.job == self.identity.job

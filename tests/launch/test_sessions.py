@@ -183,3 +183,39 @@ def test_after_the_first_leave_a_rank_hears_only_of_those_that_it_watches(run, t
     os.mkfifo(tmp_path / "turn3")
     job = run(4, source)
     assert (job.out, job.err) == ("[(1, 'left')] ''\n[(3, 'left')] left\n", "")
+
+
+def test_a_rank_that_left_second_and_refuses_a_busy_rank_does_not_count_as_dead(launcher, tmp_path):
+    source = """
+        import os, time
+        import aiompi as MPI
+        from aiompi._util.syscalls import ExitWatch
+        from aiompi.core.peer import NOTICE_WAIT, REFUSED
+
+        async def main(comm):
+            if comm.rank:
+                with open(f"turn{comm.rank}", "w") as turn:
+                    print(os.getpid(), file=turn)
+                return
+            comm.iprobe()  # uses up the read of notices that joining has scheduled
+            for number in (1, 2):  # without the event loop, so that no notice is read
+                with open(f"turn{number}") as turn:
+                    pid = int(turn.read())
+                try:
+                    ExitWatch(pid).wait(20)
+                except ProcessLookupError:
+                    pass
+            # As if a connection had been refused just before the two notices came.
+            comm._live().rank_map.peer(2).closed(REFUSED)
+            time.sleep(NOTICE_WAIT)
+            try:
+                await comm.recv(source=2)
+            except MPI.MPIError as error:
+                print(type(error).__name__)
+
+        MPI.run(main)
+    """
+    os.mkfifo(tmp_path / "turn1")
+    os.mkfifo(tmp_path / "turn2")
+    job = launcher.run("-n", 3, source=source, env={"AIOMPI_PROGRESS": "off"})
+    assert (job.out, job.err) == ("PeerLeftError\n", "")
