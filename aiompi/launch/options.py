@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
-from aiompi import config
+from aiompi import __version__, config
 from aiompi.errors import ArgumentValueError
 from aiompi.launch.apps import PYTHON_KINDS, App, RankSetup, python_program
 from aiompi.transports.selection import check_names
@@ -190,6 +190,7 @@ _FLAGS = (
     _Flag("--map-by", "LEVEL", "map_by", "deal the ranks out over that level", _policy),
     _Flag("--report-bindings", "", "report_bindings", "print the CPUs of each rank"),
     _Flag("--oversubscribe", "", "", "accepted; there may always be more ranks than cores"),
+    _Flag("--use-hwthread-cpus", "", "", "accepted; --bind-to hwthread binds to them"),
     _Flag("--allow-run-as-root", "", "", "accepted; root may always run a job"),
     _Flag(
         "--transport",
@@ -251,6 +252,7 @@ _FLAGS = (
         "whether a failed rank ends the job (default abort)",
         _one_of("abort", "continue"),
     ),
+    _Flag("--version -V", "", "version", "print aiompi's version and exit"),
 )
 
 
@@ -286,12 +288,17 @@ def _take_flag(words: list[str]) -> tuple[str, Any]:
         known = [each for flag in _FLAGS for each in flag.names.split()]
         close = difflib.get_close_matches(name, known, n=1)
         hint = f"did you mean {close[0]}?" if close else f"use {', '.join(known)} or -m"
+        if name.endswith("mca"):
+            hint = "aiompi has --transport and AIOMPI_* settings in place of MCA parameters"
         raise ArgumentValueError(f"{name} is not an option; {hint}")
     if flag is None or not flag.metavar:
         if attached:
             raise ArgumentValueError(f"{name}={text}: expected {name} alone, without a value")
         if flag is None:
             _exit_with_help()
+        if flag.field == "version":
+            print(f"aiompirun (aiompi) {__version__}")
+            raise SystemExit
         return flag.field, True
     if not attached:
         text = words.pop(0) if words else "--"
@@ -316,7 +323,7 @@ def _starts_with_flag(words: list[str]) -> bool:
 
 
 def parse(arguments: list[str], environ: Mapping[str, str]) -> LaunchOptions:
-    """Read a command line. ``--help`` prints the usage text and exits.
+    """Read a command line. ``--help`` and ``--version`` print their text and exit.
 
     Raises:
         ArgumentValueError: A flag, a setting or a program is bad.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import aiompi
 from aiompi.errors import ArgumentValueError
 from aiompi.launch.binding import Topology, bindings
 from aiompi.launch.options import parse
@@ -95,6 +96,7 @@ def test_every_spelling_of_the_host_file_is_read(flag, tmp_path):
         ("-env A", "-env needs a value"),
         ("-env AIOMPI_BUDGET lots P", "expected a size"),
         ("-mca btl self P", "-mca is not an option"),
+        ("--mca btl self P", "--transport and AIOMPI_. settings in place of MCA"),
         ("--profile P", "and then the program"),
         ("--profile out /bin/sh", "not a Python program"),
         ("--output xml P", "expected tag, dir=DIR"),
@@ -103,6 +105,13 @@ def test_every_spelling_of_the_host_file_is_read(flag, tmp_path):
 def test_a_mistake_is_refused(line, message):
     with pytest.raises(ArgumentValueError, match=message):
         read(line)
+
+
+def test_version_needs_no_program(capsys):
+    with pytest.raises(SystemExit) as ended:
+        read("--use-hwthread-cpus --version")
+    assert not ended.value.code
+    assert capsys.readouterr().out == f"aiompirun (aiompi) {aiompi.__version__}\n"
 
 
 @pytest.fixture(scope="module")
