@@ -295,7 +295,8 @@ def create_intercomm(
         if local.leader == context.rank:
             leaders = _leaders_context(context, peer_comm, remote_leader)
     except MPIError as error:
-        local.error = error
+        # A traceback would hold this frame, and so keep a forgotten call from being noticed.
+        local.error, error.__context__ = error.with_traceback(None), None
     phases = []
     may_fail = leaders is None or context.restricted or not isinstance(tag, (int, str))
     if context.size > 1 or may_fail:

@@ -98,7 +98,7 @@ def from_local(
         nonlocal local, axes, grid
         local = np.asarray(local)
         if not local.flags.carray:
-            local = await compute(local.size, np.require, local, None, "CAW")
+            local = await compute(local.size, np.require, local, None, ["C", "A", "W"])
         axes = checked_axes(axes, local.ndim)
         grid = checked_grid(grid, axes, comm.size)
         signature = (
@@ -205,7 +205,7 @@ def distribute(
         if comm.rank == root:
             pieces.extend(await compute(full.size, cut, distribution))
         piece = await scattering
-        local = await compute(piece.size, np.require, piece, sample.dtype, "CAW")
+        local = await compute(piece.size, np.require, piece, sample.dtype, ["C", "A", "W"])
         return cls(comm, distribution, local)
 
     return call_coroutine("distribute", body, check.close, scattering.close)
