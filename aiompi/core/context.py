@@ -456,7 +456,8 @@ class Context:
             return None if error_for is None else error_for(receive)
         dead = self.targets.dead_ranks()[self.acknowledged :]
         if not dead:
-            return None if self.on_wait is None else self._all_left_error(receive)
+            may_send_to_itself = self.both is None and self.on_wait is None
+            return None if may_send_to_itself else self._all_left_error(receive)
         return ProcFailedError(
             f"{receive.describe()}: rank {', '.join(map(str, dead))} died and may have been the "
             "sender; call Ack_failed() to go on with the others",

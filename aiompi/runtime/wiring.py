@@ -16,10 +16,6 @@ from aiompi.leaf import library
 # Not on first use: a revocation may arrive when this process can't open any more files.
 from aiompi.recovery.state import Recovery
 
-if not os.path.exists(library.PATH):  # without the library, these too need a file each
-    for name in sorted(library.ON_FIRST_USE):
-        importlib.import_module(name)
-
 
 def wire_rank(rank: Rank) -> None:
     """Prepare a new rank, real or simulated, for use through communicators."""
@@ -29,6 +25,9 @@ def wire_rank(rank: Rank) -> None:
 
     rank.connections.peer_table.control_callback = on_control_message
     DynamicLayer.load = _load_dynamic
+    if not os.path.exists(library.PATH):  # then these need a file each, so they can't wait either
+        for name in sorted(library.ON_FIRST_USE):
+            importlib.import_module(name)
 
 
 def _load_dynamic() -> DynamicProcessCalls:

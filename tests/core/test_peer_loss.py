@@ -176,3 +176,15 @@ async def test_the_first_call_that_names_a_rank_that_left_unnoticed_fails(comm):
         assert sorted(peer.identity.rank for peer in peers) == [1, 3]
         with pytest.raises(MPI.PeerLeftError, match="rank 2 has left the job"):
             comm.iprobe(source=2)
+
+
+@pytest.mark.ranks(3, timeout=20)
+async def test_a_wildcard_receive_fails_once_the_whole_other_group_has_left(comm):
+    half = await comm.Split(comm.rank > 0)
+    inter = await half.Create_intercomm(0, comm, 0 if comm.rank else 1)
+    if comm.rank:
+        await inter.send(comm.rank, 0)
+        return
+    assert {await inter.recv(), await inter.recv()} == {1, 2}
+    with pytest.raises(MPI.PeerLeftError, match="every rank of the other group has left"):
+        await inter.recv()

@@ -27,7 +27,7 @@ async def time_work(comm: MPI.Intracomm, work: str) -> float:
     await comm.Barrier()
     start = time.perf_counter()
     if work == "allreduce":
-        for _ in range(20_000):
+        for _ in range(5000):
             await comm.Allreduce(MPI.IN_PLACE, number)
     elif work == "numpy":
         matrix @ matrix @ matrix
