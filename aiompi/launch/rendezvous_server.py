@@ -155,6 +155,7 @@ class RendezvousListener:
         listener: socket.socket,
         secret: str,
         tls: str,
+        host_timeout: float,
         server: RendezvousServer,
     ) -> None:
         self._reactor = reactor
@@ -162,6 +163,7 @@ class RendezvousListener:
         self._secret = os.fsencode(secret)
         self._server = server
         self._tls = tls
+        self._host_timeout = host_timeout
         self._pending: dict[HandshakeSocket, None] = {}
         listener.setblocking(False)
         listener.listen(socket.SOMAXCONN)
@@ -183,6 +185,8 @@ class RendezvousListener:
             self._drop(next(iter(self._pending)))
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Not on the listener, since a rank may have connected before this process started.
+        expect_answers(sock, self._host_timeout)
         pending = HandshakeSocket(sock)
         pending.script = self._handshake(pending)
         self._pending[pending] = None
@@ -235,9 +239,8 @@ def main(descriptor: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     size, secret, join_timeout, host_timeout, tls = json.loads(sys.stdin.readline())
     reactor, listener = Reactor(), socket.socket(fileno=descriptor)
-    expect_answers(listener, host_timeout)
     server = RendezvousServer(reactor, size)
-    RendezvousListener(reactor, listener, secret, tls, server)
+    RendezvousListener(reactor, listener, secret, tls, host_timeout, server)
     reactor.call_later(join_timeout, server.stop_waiting)
     orphaned = False
 

@@ -1,8 +1,10 @@
 """Jobs whose ranks have only environment variables."""
 
+import select
 import signal
 import socket
 import sys
+from unittest import mock
 
 import pytest
 
@@ -10,6 +12,7 @@ from aiompi.bootstrap.environment import JobEnvironment
 from aiompi.bootstrap.rendezvous import EnvironmentBootstrap, RendezvousAddress, RendezvousClient
 from aiompi.config import Settings
 from aiompi.errors import MPIError
+from aiompi.launch.rendezvous_server import RendezvousListener, RendezvousServer
 
 SECRET = "sixteen characters or more"
 
@@ -188,3 +191,18 @@ def test_a_wait_for_any_of_the_ranks_that_have_all_left_is_logged(launcher, star
     """)
     job, *_ = [start(rank, 4) for rank in range(4)]
     assert "deadlock: rank 0 " in job.read_until("source=ANY_SOURCE", fd=job.stderr.fileno())
+
+
+def test_a_rank_that_connects_before_the_server_runs_is_probed_too():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname(), 5),
+    ):
+        reactor = mock.Mock()
+        server = RendezvousServer(reactor, 2)
+        accepting = RendezvousListener(reactor, listener, "a secret", "off", 7, server)
+        assert select.select([listener], [], [], 5)[0]
+        accepting._accept()
+        with next(iter(accepting._pending)).sock as sock:
+            assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+            assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 7000
