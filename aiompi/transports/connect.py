@@ -25,6 +25,13 @@ Route = tuple[int, Any] | tuple[int, Any, str]
 """A family, an address, and perhaps the IP address to connect from."""
 
 
+def bind_source(sock: socket.socket, address: str) -> None:
+    """Have ``sock`` connect from the IP address ``address``."""
+    # Or each connection would take a port from all the host's ranks.
+    sock.setsockopt(socket.IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1)
+    sock.bind((address, 0))
+
+
 class Connector:
     """The attempts to reach one peer. Each `start` ends in ``on_connected`` or ``on_failure``."""
 
@@ -117,9 +124,7 @@ class Connector:
             sock.setblocking(False)
             self._prepare(sock)
             if len(route) == 3:
-                # Or each connection would take a port from all the host's ranks.
-                sock.setsockopt(socket.IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1)
-                sock.bind((route[2], 0))
+                bind_source(sock, route[2])
             if (failure := sock.connect_ex(route[1])) not in (0, errno.EINPROGRESS):
                 raise OSError(failure, os.strerror(failure))
         except OSError:

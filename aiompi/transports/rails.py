@@ -67,15 +67,39 @@ def ip_nics(wanted: Sequence[str], chosen: list[interfaces.Address]) -> list[Nic
     """The NICs to use, of the addresses that ``AIOMPI_INTERFACE=wanted`` has ``chosen``."""
     words = [word for word in wanted if word != interfaces.EVERY_INTERFACE]
     named = [each for each in chosen if any(interfaces.matches(word, each) for word in words)]
+    addresses = named or interfaces.on_local_networks(chosen)
+    ports = {name: _ports(name) for name, _ in addresses}
+    # A virtual interface claims any speed, and its traffic leaves through a real one, if at all.
+    skip_virtual = not named and any(ports.values())
     found: dict[str, Nic] = {}
-    for name, value in named or interfaces.on_local_networks(chosen):
-        if name not in found:
-            low, high = _ethtool(name, ETHTOOL_GSET, ETHTOOL_SPEED)
-            speed = (high << 16 | low) % SPEED_UNKNOWN
-            (bus,) = _ethtool(name, ETHTOOL_GDRVINFO, ETHTOOL_BUS)
-            node = numa_node(os.fsdecode(bus.partition(b"\0")[0]))
-            found[name] = Nic(name, str(value.ip), str(value.network), speed, node, bool(named))
+    taken: set[str] = set()
+    for name, value in addresses:
+        own = ports[name] or [name.partition(":")[0]]
+        is_repeated = name in found if named else taken.issuperset(own)
+        if is_repeated or (skip_virtual and not ports[name]):
+            continue
+        taken.update(own)
+        # A bridge claims the speed of its fastest member, which may be a container's.
+        speed = min(_speed(name), sum(map(_speed, own)))
+        (bus,) = _ethtool(own[0], ETHTOOL_GDRVINFO, ETHTOOL_BUS)
+        node = numa_node(os.fsdecode(bus.partition(b"\0")[0]))
+        found[name] = Nic(name, str(value.ip), str(value.network), speed, node, bool(named))
     return select(list(found.values()))
+
+
+def _ports(interface: str) -> list[str]:
+    """The hardware that an interface is, or that lies under a bond, bridge, VLAN or alias."""
+    name = interface.partition(":")[0]
+    folder = SYSFS / "class/net" / name
+    if (folder / "device").exists() or not folder.exists():  # sysfs may be another namespace's
+        return [name]
+    lower = sorted(path.name.removeprefix("lower_") for path in folder.glob("lower_*"))
+    return [port for each in lower for port in _ports(each)]
+
+
+def _speed(interface: str) -> int:
+    low, high = _ethtool(interface, ETHTOOL_GSET, ETHTOOL_SPEED)
+    return int(high << 16 | low) % SPEED_UNKNOWN
 
 
 def _ethtool(interface: str, command: int, layout: struct.Struct) -> tuple[Any, ...]:
@@ -100,7 +124,9 @@ def select(nics: list[Nic]) -> list[Nic]:
     if named := [nic for nic in nics if nic.named]:
         return named
     fastest = max((nic.speed for nic in nics), default=0)
-    return [nic for nic in nics if nic.speed == fastest] if fastest else nics[:1]
+    if nics and not nics[0].speed and fastest < ASSUMED_SPEED:
+        return nics[:1]  # such as a cloud's card, which is faster than it can say
+    return [nic for nic in nics if nic.speed == fastest]
 
 
 def nearest_first(nics: list[Nic], rank: int) -> list[Nic]:

@@ -7,6 +7,7 @@ import pytest
 
 from ..transports.fabrics import LIBRARY, RXM, WHEEL
 from .conftest import lack
+from .network import run
 from .test_hosts import start_pair  # noqa: F401
 
 NAMED = {"INTERFACE": "eth0,eth1"}
@@ -111,7 +112,13 @@ def test_a_link_of_another_speed_is_used_only_if_it_is_named(network, start):
             f"address add 10.66.0.{here}/24 dev admin0",
             "link set admin0 up",
         )
-    source = COMMON + "    aiompi.run(transfer, 1_000_000)"
+    source = """
+    async def main(comm):
+        await transfer(comm, 1_000_000)  # the rails open meanwhile
+        await transfer(comm, 1_000_000)
+    aiompi.run(main)
+"""
+    source = COMMON + source
     assert_succeed(start(source))
     sent = network.sent("a")
     assert sent["admin0"] < 10_000 < 1_000_000 < sent["eth1"]
@@ -192,6 +199,31 @@ def test_a_link_that_loses_a_stripe_is_named_at_both_ends(network, start, case):
     assert [job.finish().returncode for job in reversed(jobs)] == [0, 0]
 
 
+@pytest.mark.parametrize("case", ["tls", "ofi-reads"])
+def test_ranks_end_in_order_after_a_link_is_cut_in_the_middle_of_an_exchange(network, start, case):
+    source = """
+    async def main(comm):
+        await transfer(comm, 1_000_000)
+        ours, got, peer = np.ones(10_000_000, int), np.zeros(10_000_000, int), 1 - rank
+        call = asyncio.ensure_future(comm.Sendrecv(ours, peer, recvbuf=got, source=peer))
+        while not got[500_000]:
+            await asyncio.sleep(0.001)
+        print("begun")
+        try:
+            await call
+        except aiompi.ProcFailedError as error:
+            print(error)
+            await asyncio.to_thread(sys.stdin.readline)
+    aiompi.run(main)
+"""
+    jobs = start(COMMON + source, **CASES[case], HOST_TIMEOUT=3)
+    jobs[0].read_until("begun")
+    network.cut("eth1")
+    for job in jobs:
+        assert "eth1 (10.78.0." in job.read_until("TIMEOUT)")
+    assert [job.finish().returncode for job in reversed(jobs)] == [0, 0]
+
+
 def test_a_link_that_is_lost_between_messages_is_done_without(network, start):
     sender, receiver = start(LOSS, **NAMED, HOST_TIMEOUT=2)
     sender.read_until("striped")
@@ -202,3 +234,68 @@ def test_a_link_that_is_lost_between_messages_is_done_without(network, start):
     sender.stdin.flush()
     assert (receiver.finish().returncode, receiver.out) == (0, "striped\n")
     assert (sender.finish().returncode, sender.out.strip()) == (0, "")
+
+
+@pytest.mark.parametrize("case", ["plain", "tls"])
+def test_a_link_that_loses_long_packets_gets_no_stripe(network, start, case):
+    """As a switch does whose MTU is smaller than the cards'."""
+    for host in "ab":
+        network.ip(host, "link set eth1 mtu 9000")
+    words = "qdisc replace dev eth1 root tbf rate 400mbit burst 4000 latency 20ms"
+    run("tc", "-n", network.namespaces["a"], *words.split())
+    source = """
+    async def main(comm):
+        for _ in range(3):
+            await transfer(comm, 1_000_000)
+        print("arrived")
+        await asyncio.to_thread(sys.stdin.readline)
+    aiompi.run(main)
+"""
+    sender, receiver = start(COMMON + source, **CASES[case] | NAMED, HOST_TIMEOUT=3)
+    receiver.read_until("arrived")
+    warning = sender.read_until("\n", fd=sender.stderr.fileno())
+    assert re.search(r"eth1 \(10.78.0.1\).* loses long packets; check its MTU", warning)
+    sender.stdin.write(b"\n")
+    sender.stdin.flush()
+    assert [job.finish().returncode for job in (receiver, sender)] == [0, 0]
+
+
+def test_the_loss_of_a_ranks_own_card_is_noticed_beside_another_on_its_network(network, start):
+    """The peer has one card, so only the source address says that ``a`` uses its second."""
+    network.ip("b", "address flush dev eth0", "address flush dev eth1", "link set dead0 down")
+    network.ip(
+        "b",
+        "link add br0 type bridge",
+        *(f"link set {link} master br0" for link in ("eth0", "eth1")),
+        "address add 10.77.0.2/24 dev br0",
+        "link set br0 up",
+    )
+    network.ip(
+        "a",
+        "address flush dev eth1",
+        "address add 10.77.0.11/24 dev eth1 metric 1",
+        "rule add from 10.77.0.11 table 1",
+        "route add 10.77.0.0/24 dev eth1 table 1",
+    )
+    source = """
+    os.environ["MPI_LOCALRANKID"] = "1"
+    async def send(comm):
+        await comm.ssend(0, 1)
+        print("connected")
+        await asyncio.to_thread(sys.stdin.readline)
+        try:
+            await comm.ssend(0, 1)
+        except aiompi.ProcFailedError as error:
+            print(error)
+    async def receive(comm):
+        await comm.recv()
+        await asyncio.to_thread(sys.stdin.readline)
+    aiompi.run(receive if rank else send)
+"""
+    sender, receiver = start(COMMON + source, INTERFACE="10.77.0.0/24", HOST_TIMEOUT=2)
+    sender.read_until("connected")
+    network.ip("a", "route replace blackhole 10.77.0.0/24 table 1")
+    sender.stdin.write(b"\n")
+    sender.stdin.flush()
+    assert "10.77.0.2 stopped answering" in sender.read_until("TIMEOUT)")
+    assert [job.finish().returncode for job in (receiver, sender)] == [0, 0]

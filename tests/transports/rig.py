@@ -235,7 +235,8 @@ class Rig:
         for link in (there, back) if self.name in STRIPED else ():
             stripes = link.end.transport.stripes_of(link.vc)
             stripes.takes_frame(1 << 30)
-            self.until(lambda stripes=stripes: all(rail.open for rail in stripes.outgoing))
+            for rail in stripes.outgoing:
+                self.until(rail.is_working, patient=True)
         return there, back
 
     def pair(self, **settings):

@@ -3,6 +3,7 @@
 import ctypes
 import ipaddress
 import os
+import resource
 from collections import Counter
 
 import pytest
@@ -31,21 +32,57 @@ def names(nics):
         ("all", {"eno1": 1000, "eno2": 1000, "ib0": 100_000}, "ib0"),
         ("all", {"eno1": 1000, "docker0": 10_000, "flannel.1": 1000}, "eno1"),
         ("all", {"eth0": 0, "eth1": 0}, "eth0"),
+        ("all", {"ens5": 0, "idrac": 425}, "ens5"),
+        ("all", {"ens5": 0, "ib0": 100_000}, "ib0"),
         ("eth*", {"eth0": 0, "eth1": 0, "ib0": 100_000}, "eth0 eth1"),
         ("ib0 eno1", {"eno1": 1000, "ib0": 100_000, "ib1": 100_000}, "ib0 eno1"),
         ("eno1 all", {"eno1": 1000, "ib0": 100_000, "ib1": 100_000}, "eno1"),
     ],
 )
-def test_cards_are_used_if_named_or_else_if_they_are_the_fastest(monkeypatch, wanted, speeds, used):
-    def ethtool(name, command, layout):
-        return divmod(speeds[name] or 0xFFFFFFFF, 1 << 16)[::-1] if command == 1 else (b"",)
+def test_cards_are_used_if_named_or_else_if_they_are_the_fastest(cards, wanted, speeds, used):
+    assert cards(wanted, speeds) == used
 
-    monkeypatch.setattr(rails, "_ethtool", ethtool)
-    own = [
-        interfaces.Address(name, ipaddress.ip_interface(f"10.{n}.0.1/{32 if '.' in name else 16}"))
-        for n, name in enumerate(speeds)
-    ]
-    assert names(rails.ip_nics(wanted.split(), interfaces.choose(wanted.split(), own))) == used
+
+@pytest.mark.parametrize(
+    ("speeds", "lower", "used"),
+    [
+        ({"ens5": 0, "weave": 10_000}, {"weave": "veth1"}, "ens5"),
+        ({"eno1": 1000, "eno2": 1000, "tap0": 10_000}, {"tap0": ""}, "eno1 eno2"),
+        ({"eth0": 10_000, "vlan7": 10_000, "eth1": 10_000}, {"vlan7": "eth0"}, "eth0 eth1"),
+        ({"eth0": 10_000, "eth0:1": 10_000}, {}, "eth0"),
+        ({"vmbr0": 10_000, "eth0": 10_000}, {"vmbr0": "slow0 veth1"}, "eth0"),
+        ({"eno1": 1000, "br0": 10_000}, {"br0": "fast0 veth1"}, "br0"),
+        ({"eth0": 10_000, "vlan7": 20_000}, {"vlan7": "bond0", "bond0": "fast0 fast1"}, "vlan7"),
+    ],
+)
+def test_a_virtual_interface_counts_only_for_the_hardware_under_it(cards, speeds, lower, used):
+    assert cards("all", speeds, **lower) == used
+
+
+@pytest.fixture
+def cards(tmp_path, monkeypatch):
+    """The cards of a host whose interfaces claim ``speeds``. Those in ``lower`` are virtual."""
+
+    def cards(wanted, speeds, **lower):
+        every = speeds | {"slow0": 1000, "fast0": 10_000, "fast1": 10_000, "veth1": 10_000}
+        lower["veth1"] = ""
+        for name in every | lower:
+            inside = [f"lower_{x}" for x in lower[name].split()] if name in lower else ["device"]
+            for entry in ["queues", *inside]:
+                (tmp_path / "class/net" / name / entry).mkdir(parents=True)
+
+        def ethtool(name, command, layout):
+            return divmod(every[name] or 0xFFFFFFFF, 1 << 16)[::-1] if command == 1 else (b"",)
+
+        monkeypatch.setattr(rails, "SYSFS", tmp_path)
+        monkeypatch.setattr(rails, "_ethtool", ethtool)
+        own = [
+            interfaces.Address(x, ipaddress.ip_interface(f"10.{n}.0.1/{32 if '.' in x else 16}"))
+            for n, x in enumerate(speeds)
+        ]
+        return names(rails.ip_nics(wanted.split(), interfaces.choose(wanted.split(), own)))
+
+    return cards
 
 
 @pytest.fixture
@@ -172,3 +209,28 @@ def test_a_stripe_that_will_not_come_ends_the_vc_after_the_frames_before_it(rig)
     rig.until(lambda: "closed" in back.calls)
     assert back.frames == [frame(1, 300_000)]
     assert back.reason.startswith("its connection to lo")
+
+
+@pytest.mark.parametrize("name", STRIPED[:1])
+@pytest.mark.parametrize("outgoing", [True, False])
+def test_rails_leave_most_descriptors_to_the_vcs_and_the_program(rig, monkeypatch, outgoing):
+    """With 4 ranks, this limit has room for two connections on each of three cards."""
+    monkeypatch.setattr(resource, "getrlimit", lambda which: (32, 32))
+    busy = rig.end()
+    first, _ = rig.connect(busy, rig.end())
+    ends = [busy, rig.end()][:: 1 if outgoing else -1]
+    there, back = ends[0].call(ends[1]), ends[1].to(ends[0])
+    rig.until(lambda: there.calls and back.calls)
+    there.send(frame(1, 300_000))
+    rig.until(lambda: back.frames and not any(x.manager.connectors for x in listeners(there)))
+    there.send(frame(2, 300_000))
+    rig.until(lambda: len(back.frames) == 2)
+    assert back.frames == [frame(1, 300_000), frame(2, 300_000)]
+    assert not any(rail.open for rail in there.vc.stripes.outgoing)
+    kept = listeners(first)
+    busy.transport.vc_destroy(first.vc)
+    assert [each.has_room() for each in kept] == [True] * 3
+
+
+def listeners(link):
+    return link.vc.stripes.listeners

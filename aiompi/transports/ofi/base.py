@@ -25,11 +25,23 @@ class EndpointTransport(MessageTransport):
         self.waiter = WaitDescriptor(watched, endpoint.wait_descriptor)
 
     def finalize(self) -> None:
+        provider = self.endpoint.capabilities
+        if not (provider.closes_in_transfer or provider.automatic_progress) and self._may_read():
+            self.endpoint.abandon()
         for vc in self.connections.values():
             vc.open, vc.ended, vc.broken = False, True, True
         self.endpoint.close()
         self.waiter.close()
         self.stop()
+
+    def _may_read(self) -> bool:
+        """Whether the provider has a large message's read, or any RMA with a peer that is lost."""
+        return any(
+            isinstance(operation, MemoryOperation)
+            and not operation.awaits_peer
+            and (operation.completes_outside_poll or vc.ended)
+            for operation, vc in self.pending.values()
+        )
 
     def drop(self, vc: MessageConnection, reason: str) -> None:
         """End ``vc``, and fail its operations."""

@@ -145,6 +145,10 @@ class Endpoint:
         for fid in [*regions, *reversed(objects)]:
             abi.function(fid, "fi_close")(fid)
 
+    def abandon(self) -> None:
+        """Have `close` leave it all open. Only for a provider that does nothing unless polled."""
+        self.regions, self.objects = {}, []
+
     def insert(self, name: bytes) -> int:
         """The address by which to send to the endpoint called ``name``."""
         if name not in self.addresses:

@@ -38,6 +38,8 @@ class Capabilities:
     """Whether it gains nothing from RMA, and sends a long tagged message without asking first."""
     forgets_peers: bool = True
     """Whether an address may be removed while messages from it still wait for a buffer."""
+    closes_in_transfer: bool = True
+    """Whether an endpoint survives being closed while a part of a read has arrived."""
     late_options: tuple[tuple[int, int], ...] = ()
     """The releases of libfabric in which it crashes if given an option before it is enabled."""
 
@@ -70,7 +72,7 @@ KNOWN = {
     "tcp": replace(
         _SOCKETS, features=EVERYTHING - {"atomics"}, eager_chunk=True, active_message_size=65 * KIB
     ),
-    "tcp;ofi_rxm": replace(_SOCKETS, inject_request=1024),
+    "tcp;ofi_rxm": replace(_SOCKETS, inject_request=1024, closes_in_transfer=False),
     # A message that had to wait for a buffer does not arrive with its immediate data.
     "sockets": replace(
         _SOCKETS, features=EVERYTHING - {"immediate"}, automatic_progress=True, iovecs=8

@@ -5,6 +5,7 @@ each other host with an open vc, there is also one idle connection to a listener
 kernel sends keep-alive probes on it, which needs no process to run at either end.
 """
 
+import contextlib
 import errno
 import ipaddress
 import selectors
@@ -19,7 +20,7 @@ from aiompi._util.sockets import (
     listen_everywhere,
 )
 from aiompi.transports import interfaces, rails
-from aiompi.transports.connect import Route
+from aiompi.transports.connect import Route, bind_source
 from aiompi.transports.sockets import SocketConnection, SocketTransport
 from aiompi.transports.table import Card
 
@@ -27,10 +28,10 @@ RECONNECT_DELAY = 0.5
 
 
 class HostMonitor:
-    """The open vcs to one address of another host, and the idle connection to it."""
+    """The open vcs from ``source`` to an address of another host, and the idle connection to it."""
 
-    def __init__(self, address: str) -> None:
-        self.address = address
+    def __init__(self, source: str, address: str) -> None:
+        self.source, self.address = source, address
         self.vcs: dict[SocketConnection, None] = {}
         self.sock: socket.socket | None = None
 
@@ -52,7 +53,7 @@ class MultiHost:
         # Some host may reach us only over one of these, which may work by the time it connects.
         chosen += interfaces.awaiting_carrier(interface)
         self.offered = list(dict.fromkeys(str(each.value.ip) for each in chosen))
-        self._monitors: dict[str, HostMonitor] = {}
+        self._monitors: dict[tuple[str, str], HostMonitor] = {}
         self._own_nic: rails.Nic | None = None
         if self.nics:
             self.use(self.nearest[0])
@@ -121,8 +122,10 @@ class MultiHost:
             return  # it has been reset, as reading will show
         if remote := self._remote_addresses(vc.link.card):
             # The source address of a peer need not be one that it listens on.
-            address = address if address in remote else remote[0]
-            monitor = self._monitors.setdefault(address, HostMonitor(address))
+            # Ours may decide the card, and the monitor must lose its link when the vc does.
+            source = sock.getsockname()[0].removeprefix("::ffff:")
+            path = (source, address) if address in remote else ("", remote[0])
+            monitor = self._monitors.setdefault(path, HostMonitor(*path))
             monitor.vcs[vc] = None
             self._connect(monitor)
 
@@ -132,7 +135,7 @@ class MultiHost:
             del monitor.vcs[vc]
             if not monitor.vcs:
                 self._disconnect(monitor)
-                del self._monitors[monitor.address]
+                del self._monitors[monitor.source, monitor.address]
 
     def _remote_addresses(self, card: Card) -> list[str]:
         return interfaces.worth_trying([card["host"], *card.get("others", ())], self._own)
@@ -148,6 +151,9 @@ class MultiHost:
             return
         sock.setblocking(False)
         self.prepare(sock)
+        if monitor.source:
+            with contextlib.suppress(OSError):  # the address is gone, and the host may not be
+                bind_source(sock, monitor.source)
         self._transport.selector.register(
             sock, selectors.EVENT_READ, partial(self._on_readable, monitor)
         )

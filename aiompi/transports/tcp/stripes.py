@@ -9,11 +9,15 @@ it. So keep-alive probes always run at the receiving side, and it is the receive
 when a stripe can't arrive. It names the rail in a last prefix, of length 0. A rail that is lost
 between messages is just no longer used.
 
+A link whose MTU is smaller than its cards' passes the handshake and the probes, but no stripe. So a
+connection begins with padding, and gets no stripe until that is acknowledged.
+
 Only a rank that has several NICs loads this module.
 """
 
 import contextlib
 import errno
+import resource
 import socket
 import struct
 from collections.abc import Callable
@@ -43,6 +47,10 @@ RECEIVE_BUFFER = 2 * rails.LONGEST_STRIPE
 PROBE_INTERVAL = 16
 """Of the frames that seem too short to stripe, one in this many is, to measure the rails."""
 NO_ANSWER_REASON = "stopped answering; see AIOMPI_HOST_TIMEOUT"
+PADDING = 10 << 10
+"""More than a jumbo frame, and less than a new socket has room for."""
+MOST_CONNECTIONS = 512
+"""On all of a rank's rails. Each takes a descriptor, and with TLS two buffers."""
 
 
 class RailConnection:
@@ -56,6 +64,8 @@ class RailConnection:
         self.link = Link()
         self.link.identity, self.link.card = stripes.vc.link.identity, card
         self.open = self.initiated = self.terminating = self.ended = False
+        self.padding = PADDING
+        """How much of it has yet to be read, or at the sending end acknowledged."""
 
     def close(self) -> None:
         """Close it, or stop connecting."""
@@ -69,6 +79,7 @@ class RailConnection:
             self.stream.descriptor = -1
             self.sock.close()
         self.open, self.ended = False, True
+        self.listener.connections.discard(self)
 
 
 class OutgoingRail(RailConnection, Rail):
@@ -82,6 +93,22 @@ class OutgoingRail(RailConnection, Rail):
         """The peer's number for its NIC."""
         self.start = self.stop = 0
         self.acknowledged, self.busy_time = 0, 0.0
+
+    def on_open(self) -> None:
+        """Send the padding. Until `is_working` finds it acknowledged, the host timeout applies."""
+        self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.listener.selector.register(self.sock, EVENT_READ, self.on_ready)
+        padding = Span(bytes(PADDING))
+        if self.stream.write(padding, 0, 0, padding, 0, PADDING) != PADDING:
+            self.listener.end(self, "its connection took no data")
+
+    def is_working(self) -> bool:
+        """Whether it is open, and is known to carry long packets."""
+        if self.open and self.padding and not unacknowledged(self.sock):
+            self.padding = 0
+            allow_backlog(self.sock)
+            self.acknowledged, self.busy_time = self.totals()
+        return self.open and not self.padding
 
     def totals(self) -> tuple[int, float]:
         """The bytes that the kernel has moved, and the seconds that it has needed."""
@@ -118,9 +145,11 @@ class OutgoingRail(RailConnection, Rail):
             self.stripes.transport.ready(self.stripes.vc, EVENT_WRITE)
 
     def _fail(self, error: int) -> None:
+        lost_padding = self.padding and unacknowledged(self.sock)
         self.close()
         if error in NO_ANSWER:  # otherwise the peer is closing the vc
-            self.report_unused(f"it {NO_ANSWER_REASON}", has_worked=True)
+            cause = "loses long packets; check its MTU" if lost_padding else NO_ANSWER_REASON
+            self.report_unused(f"it {cause}", has_worked=True)
 
 
 class Stripes:
@@ -144,7 +173,7 @@ class Stripes:
         if self.outgoing is None:
             self.outgoing = self._connect()
         if not (self.in_use or self.vc.partly_sent):
-            working = [rail for rail in self.outgoing if rail.open]
+            working = [rail for rail in self.outgoing if rail.is_working()]
             if len(working) > 1 and self._is_worth_striping(working, nbytes):
                 self.in_use = working
                 for rail in working:
@@ -160,11 +189,13 @@ class Stripes:
     def _connect(self) -> list[OutgoingRail]:
         theirs = [Nic(*entry[:-1]) for entry in self.vc.link.card.get("rails", ())]
         pairs = rails.pair([each.nic for each in self.listeners], theirs)
+        pairs = [(here, there) for here, there in pairs if self.listeners[here].has_room()]
         pairs = pairs[: self.transport.host.settings.rails]
         if len(pairs) < 2:
             return []
         made = [OutgoingRail(self, self.listeners[here], there) for here, there in pairs]
         for rail in made:
+            rail.listener.connections.add(rail)
             rail.listener.manager.connect(rail)
         return made
 
@@ -203,7 +234,8 @@ class Stripes:
 
     def is_flushed(self) -> bool:
         """Whether the peer's kernel has all that the rails were given."""
-        return not any(rail.open and unacknowledged(rail.sock) for rail in self.outgoing or ())
+        used = (rail for rail in self.outgoing or () if rail.open and not rail.padding)
+        return not any(unacknowledged(rail.sock) for rail in used)
 
     def watch(self, rail: RailConnection | None) -> None:
         """Have the selector report input only on ``rail``, or only on the vc's own connection."""
@@ -218,12 +250,16 @@ class Stripes:
 
     def read(self, header: Span, remaining: int) -> int:
         """Pass the next part of the awaited stripe to the link, and return its length."""
-        assert self.awaited is not None
-        link, listener = self.vc.link, self.awaited.listener
-        landing = link.landing(header, remaining)
+        rail = self.awaited
+        assert rail is not None
+        link, listener = self.vc.link, rail.listener
+        landing = None if rail.padding else link.landing(header, remaining)
         target = listener.bounce_buffer() if landing is None else Span(landing)
-        most = min(remaining, target.nbytes, self.transport.read_share())
-        count = self.awaited.stream.read(target, 0, most)
+        most = min(rail.padding or remaining, target.nbytes, self.transport.read_share())
+        count = rail.stream.read(target, 0, most)
+        if count > 0 and rail.padding:
+            rail.padding -= count
+            return 0
         if count > 0 and landing is None:
             link.deliver(header, target, 0, count)
         elif count > 0:
@@ -261,11 +297,19 @@ class RailListener:
         self.prepare: Callable[[socket.socket], None] = transport.prepare
         self.tls_policy: Callable[[socket.socket], int] = transport.tls_policy
         self._bounce_buffer = Span()
+        self.connections: set[RailConnection] = set()
         listener = socket.create_server((nic.address, 0), family=family_of(nic.address))
         self.prepare(listener)
         self.entry = [*nic, listener.getsockname()[1]]
         """Its part of the business card."""
         self.manager: ConnectionManager[RailConnection] = ConnectionManager(self, listener)
+
+    def has_room(self) -> bool:
+        """Whether one more connection leaves enough descriptors for the vcs and the program."""
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        spare = max(limit - self.host.size, limit // 4)  # few ranks of a large job talk to all
+        most = min(MOST_CONNECTIONS, spare // 4)
+        return len(self.connections) < most // len(self.transport.multi_host.nics)
 
     def bounce_buffer(self) -> Span:
         """Memory for the stripes that can't be read in place."""
@@ -288,7 +332,9 @@ class RailListener:
             if earlier is stripes.awaited:
                 return None
             stripes.incoming.pop(self.number).close()
-        return RailConnection(stripes, self, {})
+        rail = RailConnection(stripes, self, {})
+        rail.ended = not self.has_room()  # then it is declined, and the peer does not try again
+        return rail
 
     def grant(self, vc: RailConnection) -> list[int]:
         """No descriptors are passed."""
@@ -302,11 +348,10 @@ class RailListener:
         vc.sock, vc.open = sock, True
         vc.stream = sock.stream if isinstance(sock, EncryptedSocket) else Stream(sock)
         if isinstance(vc, OutgoingRail):
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            allow_backlog(sock)
-            vc.acknowledged, vc.busy_time = vc.totals()  # those of the handshake
-            self.selector.register(sock, EVENT_READ, vc.on_ready)
+            vc.on_open()
             return
+        self.connections.add(vc)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)  # for the padding
         # The kernel must hold a stripe while another is read. This enlarges its buffer, and unlike
         # SO_RCVBUF it is not held to a low limit, and does not stop the automatic tuning.
         with contextlib.suppress(OSError):
