@@ -8,7 +8,7 @@ cdef extern from *:
         *result = aiompi_step(self);
         PySendResult outcome = *result ? PYGEN_RETURN : PYGEN_ERROR;
         if (*result == self) {
-            Py_DECREF(self);
+            Py_CLEAR(*result);  /* a Cython coroutine that has ended does not set it */
             PyObject *inner = aiompi_inner_of(self);
             outcome = PyIter_Send(inner, Py_None, result);
             Py_DECREF(inner);

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import sys
 import weakref
 
 import numpy as np
@@ -118,6 +119,24 @@ async def test_calls_and_requests_that_are_kept_stay_as_they_were(comm):
     for call in calls:
         with pytest.raises(RuntimeError, match="already awaited"):
             await call
+
+
+@alone
+async def test_awaiting_a_call_again_that_had_to_wait_raises_and_loses_no_reference(comm):
+    call = comm.recv()
+    task = asyncio.create_task(call)
+    await asyncio.sleep(0)
+    await comm.send(1, 0)
+    await task
+    references, message = sys.getrefcount(call), ""
+    try:
+        await call
+    except RuntimeError as error:  # `pytest.raises` would keep the frames that refer to it
+        message = str(error)
+    assert (message, sys.getrefcount(call)) == (
+        "cannot reuse already awaited coroutine",
+        references,
+    )
 
 
 @alone
