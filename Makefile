@@ -10,6 +10,7 @@
 #   make dist     the sdist, and a manylinux wheel for the Python of .venv, in dist
 #   make clean    remove what was built, but keep .venv
 #
+#   make test-slow      the long tests that `make test` leaves out
 #   make test-matrix    the suite on each Python, and with the lowest dependencies; or on MATRIX
 #   make test-gpu       tests/gpu on a real GPU, with each of GPU_LIBRARIES, which you install in .venv
 #
@@ -37,7 +38,7 @@ HOST_PACKAGES := iproute2 libfabric1 openssh-client openssh-server
 SLURM_PACKAGES := libpmix-dev munge slurm-client slurmctld slurmd
 AARCH64_PACKAGES := gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 
-.PHONY: demo test test-matrix test-gpu test-hosts test-cluster test-aarch64
+.PHONY: demo test test-slow test-matrix test-gpu test-hosts test-cluster test-aarch64
 .PHONY: bench fuzz soak lint docs dist clean compiled
 .NOTPARALLEL:
 
@@ -45,7 +46,10 @@ demo: compiled
 	$(BIN)/python -m aiompi.launch -n 4 examples/heat.py
 
 test: .venv/.dev .venv/peers/mpich/.ready compiled
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses=2 $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses=2 -m "not slow" $(ARGS)
+
+test-slow:
+	$(MAKE) test ARGS="-m slow $(ARGS)"
 
 test-matrix:
 	bash .ci/matrix $(MATRIX)

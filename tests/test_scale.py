@@ -4,6 +4,8 @@ import asyncio
 import json
 from collections import Counter
 
+import pytest
+
 import aiompi as MPI
 from aiompi._util.framing import MessageDecoder
 from aiompi.core.connections import Connections
@@ -15,6 +17,7 @@ from aiompi.testing import simulate
 from aiompi.testing.simulation.job import Simulation
 
 
+@pytest.mark.slow
 async def test_1024_simulated_ranks_fetch_cards_and_connect_only_for_their_partners(monkeypatch):
     fetched = [0] * 1024
     card = Simulation.card
@@ -80,6 +83,7 @@ main(sys.argv[3:])
 """
 
 
+@pytest.mark.slow
 def test_each_of_64_real_ranks_joins_with_the_exchanges_and_descriptors_of_2(launcher):
     # The progress thread could accept a neighbour's connection before the descriptors are counted.
     reports, env = {}, {"OMP_NUM_THREADS": "1", "AIOMPI_PROGRESS": "off"}

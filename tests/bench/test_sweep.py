@@ -105,6 +105,7 @@ async def notices(workload) -> bool:
 
 
 @pytest.mark.ranks([2, 4], timeout=120)
+@pytest.mark.slow
 async def test_cells_run_and_notice_wrong_and_missing_data(comm: MPI.Intracomm) -> None:
     places = [next(place for place in PLACES if place.setup.ranks == comm.size)]
     small = [cell for cell in every_cell(places) if cell.size <= 1024]

@@ -97,6 +97,7 @@ def test_the_job_outlives_rank_0_and_abort_ends_it(launcher, start):
     assert jobs[0].err == "aiompi: rank 1 called Abort(9)\n"
 
 
+@pytest.mark.slow
 def test_ranks_that_are_killed_while_the_job_forms_can_start_again(launcher, start):
     launcher.write("""
         import aiompi, logging
@@ -131,6 +132,7 @@ def test_sigterm_ends_the_wait_of_a_program_that_handles_it(launcher, start):
     assert "it got SIGTERM while it waited for the other ranks" in handling.err
 
 
+@pytest.mark.slow
 async def test_a_rank_that_never_comes_and_a_server_that_never_does_are_named(
     launcher, start, port
 ):

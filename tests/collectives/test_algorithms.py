@@ -44,6 +44,7 @@ def test_the_checks_cover_the_table():
 
 @pytest.mark.parametrize("size", range(1, 18))
 @pytest.mark.parametrize("line_up", LINE_UPS)
+@pytest.mark.slow
 async def test_an_algorithm_is_right_at_every_size_and_root(line_up, size):
     forced = LINE_UPS[line_up]
 
@@ -119,6 +120,7 @@ async def test_every_algorithm_is_right_on_real_processes(comm, size):
 
 
 @pytest.mark.ranks([2, 5], transport=["shm", "tcp"])
+@pytest.mark.slow
 async def test_the_table_is_right_on_both_sides_of_its_thresholds(comm):
     for length in 600, 20_000, 300_000:
         for turn, check in enumerate(CHECKS.values()):

@@ -26,6 +26,7 @@ async def measure(comm, call):
     return round((loop.time() - start) / LATENCY), sent("sends") - messages, sent("bytes") - nbytes
 
 
+@pytest.mark.slow
 async def test_1024_ranks_pass_a_barrier_a_broadcast_and_an_allreduce_in_ten_rounds():
     async def main(comm):
         news, total = np.full(4, comm.rank), np.empty(4)

@@ -60,6 +60,7 @@ async def leave_windows_by_errors(comm):
         leave_windows_by_errors,
     ],
 )
+@pytest.mark.slow
 async def test_contexts_do_not_pile_up(make):
     async def main(comm):
         rank, counts = comm._live().owner, []

@@ -54,6 +54,7 @@ DEADLOCKS = """
 """
 
 
+@pytest.mark.slow
 def test_deadlocks_are_reported_once_and_the_job_goes_on(launcher):
     job = launcher.start("-n", 9, "--grace", 0, "--timeout", 20, source=program(DEADLOCKS))
     report = job.read_until("a cycle of 2 ranks", fd=job.stderr.fileno())
@@ -115,6 +116,7 @@ IDLE = f"""
 """
 
 
+@pytest.mark.slow
 def test_idle_services_and_long_computations_print_nothing(launcher):
     job = launcher.run("-n", 10, source=program(IDLE))
     assert (job.returncode, job.err) == (0, "")

@@ -22,6 +22,7 @@ SEED = int(os.environ.get("DIFFERENTIAL_SEED", "0"))
         ("persistent", 4),
     ],
 )
+@pytest.mark.slow
 def test_random_calls_give_what_mpi4py_gives(scenario, ranks, tmp_path):
     assert_same(scenario, ranks, SEED, tmp_path)
 

@@ -82,6 +82,7 @@ def test_two_jobs_find_each_other_by_name_and_keep_their_secrets(launcher):
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp", "ofi"])
+@pytest.mark.slow
 def test_200_rounds_of_connect_and_disconnect_leak_nothing(launcher, transport):
     body = """
         async def one_round(number):

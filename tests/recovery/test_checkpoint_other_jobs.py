@@ -66,6 +66,7 @@ async def test_another_task_goes_on_with_a_window_through_checkpoints(comm, each
     await use_a_window_throughout(comm)
 
 
+@pytest.mark.slow
 async def test_no_order_of_events_loses_an_access():
     for seed in range(6):
         options = {"hosts": 1 + seed % 3, "seed": seed, "env": TINY, "latency": 1e-4, "timeout": 10}

@@ -77,6 +77,7 @@ async def survive(comm, seed, fates, histories, notes):
 
 
 @pytest.mark.parametrize("first", range(0, 1000, 250))
+@pytest.mark.slow
 async def test_survivors_agree_whenever_ranks_die(first):
     notes = []
     for seed in range(first, first + 250):
@@ -132,6 +133,7 @@ async def use_a_window(comm, epoch, fates):
 
 
 @pytest.mark.parametrize("epoch", ["fence", "lock", "post"])
+@pytest.mark.slow
 async def test_the_users_of_a_window_hear_of_the_death_and_not_of_who_gave_up(epoch, caplog):
     errors = 0
     for seed in range(30):

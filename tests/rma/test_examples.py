@@ -7,6 +7,7 @@ from ..test_examples import EXAMPLES, altered, launch
 
 @pytest.mark.parametrize(("ranks", "transport"), [(1, "shm"), (3, "shm"), (3, "tcp")])
 @pytest.mark.parametrize("name", ["work_counter.py", "hash_table.py"])
+@pytest.mark.slow
 def test_the_answer_is_right(name, ranks, transport):
     job = launch(EXAMPLES / name, ranks, "--transport", transport)
     assert (job.returncode, job.stderr) == (0, "")
