@@ -52,6 +52,7 @@ async def test_one_sided_calls_are_counted_exactly(comm):
     await comm.barrier()
     if comm.rank == 0:
         await window.Put(np.ones(3), 1)
+        comm.Iprobe()  # its poll sends the put, as a turn of the loop might
         await window.Get(np.ones(2), 1, 32)
         await window.Unlock(1)
     await comm.barrier()
@@ -61,8 +62,8 @@ async def test_one_sided_calls_are_counted_exactly(comm):
         ("shm", 0): {"sends": 2, "bytes": 24, "single_copy_sends": 2, "single_copy_bytes": 24}
         | fetched,
         ("shm", 1): {},
-        # The put and the get share a frame. The unlock is a bare request, with a bare reply.
-        ("tcp", 0): {"sends": 1, "bytes": 24, "headers": 2, "data_buffers": 1} | fetched,
+        # The unlock is a bare request, with a bare reply.
+        ("tcp", 0): {"sends": 1, "bytes": 24, "headers": 3, "data_buffers": 1} | fetched,
         ("tcp", 1): {"sends": 1, "bytes": 16, "headers": 2, "data_buffers": 1}
         | {"receives": 1, "received_bytes": 24},
     }

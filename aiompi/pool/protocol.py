@@ -241,6 +241,12 @@ class Channel:
                 await self.comm.Recv(bytearray(), self.rank, PING_TAG)
                 await self.comm.Send(b"", self.rank, PONG_TAG)
 
+    async def drop_pings(self) -> None:
+        """After `close`: the other side may ping until it has read that, and then disconnects."""
+        with suppress(MPIError):
+            while True:
+                await self.comm.Recv(bytearray(), self.rank, PING_TAG)
+
     async def close(self) -> None:
         """Send CLOSE, and wait for nothing from the other side, which may be gone."""
         was_closed, self.closed = self.closed, True
