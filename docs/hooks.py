@@ -42,6 +42,11 @@ def entry(path: str, level: int = 2, **options: object) -> str:
     return f"::: {path}\n    options: { ({'heading_level': level} | options) }\n\n"
 
 
+def names_class(path: str, value: object) -> bool:
+    """False also for a class's second name, such as ``memory``."""
+    return isinstance(value, type) and path.endswith(f".{value.__name__}")
+
+
 @functools.cache
 def public_base(value: type) -> type | None:
     public = exported("aiompi").values()
@@ -67,7 +72,7 @@ def reference() -> dict[str, str]:
     for path, value in exported("aiompi").items():
         if inspect.isroutine(value):
             pages["Functions"] += entry(path)
-        elif not isinstance(value, type) or path == "aiompi.Exception":
+        elif not names_class(path, value):
             pages["Constants"] += entry(path, separate_signature=False, show_labels=False)
         else:
             own = [f"^({'|'.join(own_members(value))})$"] if public_base(value) else ["!^_"]
@@ -118,7 +123,7 @@ def on_post_build(config: MkDocsConfig) -> None:
     for module in PUBLIC_MODULES:
         for path, value in exported(module).items():
             url(path)
-            if isinstance(value, type) and path != "aiompi.Exception":
+            if names_class(path, value):
                 for name in own_members(value):
                     url(f"{path}.{name}")
 
@@ -134,8 +139,8 @@ class PublicNames(griffe.Extension):
 
     def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
         for name in aiompi.__all__:
-            module = "_api" if name in pkg["_api"].members else "rma"
-            pkg.set_member(name, alias := griffe.Alias(name, f"aiompi.{module}.{name}"))
+            module = aiompi._LOADED_ALONE.get(name, "aiompi._api")
+            pkg.set_member(name, alias := griffe.Alias(name, f"{module}.{name}"))
             try:
                 alias.resolve_target()
             except griffe.AliasResolutionError:  # a constant from `A, B = range(2)`
