@@ -14,6 +14,8 @@ from aiompi.bench.workloads.base import WrongDataError
 from ..differential.harness import ORACLE
 from .test_main import BENCH
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.ranks(2, timeout=30)
 async def test_baselines_deliver_more_than_a_socket_holds(comm: MPI.Intracomm) -> None:
@@ -26,7 +28,6 @@ async def test_baselines_deliver_more_than_a_socket_holds(comm: MPI.Intracomm) -
                 await workload.check()
 
 
-@pytest.mark.slow
 def test_every_contender_gets_a_column_and_a_curve(tmp_path: Path) -> None:
     rows = ["-k", "size, 8 B", "-k", "size, 4 KiB", "--turns", "1", "--turn-ms", "0.01"]
     command = [*BENCH, *rows, "--peer", f"mpich={ORACLE}", "--plot", tmp_path / "speed.svg"]

@@ -14,6 +14,7 @@ from aiompi.bench.options import parse
 from aiompi.bench.probes import Reading
 from aiompi.bench.rows import ROWS, ProbeRow, SpeedRow
 
+pytestmark = pytest.mark.slow
 BENCH = [sys.executable, "-m", "aiompi.bench", "--timeout", "30"]
 
 
@@ -83,7 +84,6 @@ def test_without_peers_it_prints_our_figures_alone() -> None:
         assert re.search(rf"^{row}.*  \d", run.stdout, re.MULTILINE)
 
 
-@pytest.mark.slow
 def test_a_row_on_the_wrong_transport_fails_and_the_next_still_runs() -> None:
     command = [*BENCH, "--turns", "1", "-k", "shm small dict", "-k", "tcp memory of an idle rank"]
     environment = {**os.environ, "AIOMPI_TRANSPORTS": "tcp"}
@@ -98,7 +98,6 @@ def descendants(pid: int) -> list[int]:
     return [each for child in children for each in (child, *descendants(child))]
 
 
-@pytest.mark.slow
 def test_ctrl_c_leaves_no_process_behind() -> None:
     command = [*BENCH, "--turns", "10", "--transport", "tcp", "-k", "8 B", "-k", "small dict"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as driver:

@@ -9,6 +9,8 @@ from aiompi.bench.probes import memory, overlap, services, timing
 from aiompi.bench.workloads.base import blank
 from aiompi.bench.workloads.collectives import Barrier
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.ranks(2, timeout=30)
 async def test_every_probe_of_two_ranks_gives_a_reading(comm: MPI.Intracomm) -> None:

@@ -315,7 +315,10 @@ async def test_mpi_cancel_takes_back_synchronous_sends_past_the_budget(comm):
     assert not comm.iprobe()
 
 
-@pytest.mark.ranks(2, transport=["shm", "tcp"], env={"AIOMPI_RING_SIZE": "4K"})
+# The progress thread would take all the messages while the receiver is blocked.
+@pytest.mark.ranks(
+    2, transport=["shm", "tcp"], env={"AIOMPI_RING_SIZE": "4K", "AIOMPI_PROGRESS": "off"}
+)
 async def test_exactly_the_sends_that_report_cancelled_are_not_delivered(comm, blocker):
     if comm.rank == 0:
         requests, statuses = [await comm.isend([n, bytes(500)], 1) for n in range(100)], []

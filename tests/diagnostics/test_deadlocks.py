@@ -14,6 +14,7 @@ from aiompi.diagnostics import DEADLOCK_CHECK_INTERVAL
 from aiompi.diagnostics.stall_report import Blocked, Need, find_deadlock
 from aiompi.launch.stall import COLLECT_TIME
 
+pytestmark = pytest.mark.slow
 PROGRAM = """
 import asyncio, threading, aiompi as MPI
 from aiompi.diagnostics import deadlock_watch
@@ -54,7 +55,6 @@ DEADLOCKS = """
 """
 
 
-@pytest.mark.slow
 def test_deadlocks_are_reported_once_and_the_job_goes_on(launcher):
     job = launcher.start("-n", 9, "--grace", 0, "--timeout", 20, source=program(DEADLOCKS))
     report = job.read_until("a cycle of 2 ranks", fd=job.stderr.fileno())
@@ -116,7 +116,6 @@ IDLE = f"""
 """
 
 
-@pytest.mark.slow
 def test_idle_services_and_long_computations_print_nothing(launcher):
     job = launcher.run("-n", 10, source=program(IDLE))
     assert (job.returncode, job.err) == (0, "")

@@ -18,6 +18,7 @@ from aiompi.testing import simulate
 
 from .test_spawn import info
 
+pytestmark = pytest.mark.slow
 PROGRAM = f"""
     import asyncio, fractions, pytest, numpy as np, aiompi as MPI
     sys.path.insert(0, {str(Path(__file__).parent)!r})
@@ -82,7 +83,6 @@ def test_two_jobs_find_each_other_by_name_and_keep_their_secrets(launcher):
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp", "ofi"])
-@pytest.mark.slow
 def test_200_rounds_of_connect_and_disconnect_leak_nothing(launcher, transport):
     body = """
         async def one_round(number):

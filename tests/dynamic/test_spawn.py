@@ -15,6 +15,7 @@ import aiompi as MPI
 
 from . import child
 
+pytestmark = pytest.mark.slow
 CHILD = child.__file__
 EXAMPLE = Path(__file__).parents[2] / "examples" / "spawn.py"
 

@@ -17,6 +17,7 @@ import pytest
 
 from .conftest import LIMIT, MARK
 
+pytestmark = pytest.mark.slow
 RSH = f"""#!/bin/sh
 host=$1; shift
 echo "${{HOST:-launcher}} $host" >> logins

@@ -10,6 +10,7 @@ import pytest
 import aiompi as MPI
 from aiompi.testing import kill
 
+pytestmark = pytest.mark.slow
 LARGE = 16 << 20
 
 
@@ -73,7 +74,6 @@ async def test_survivors_name_each_death_and_go_on(comm, five_ranks):
     assert MPI.COMM_WORLD.Get_failed().Translate_ranks(None, MPI.COMM_WORLD.group) == [4, 3, 0, 1]
 
 
-@pytest.mark.slow
 async def test_a_killed_holder_of_a_lock_is_named_and_a_new_window_works(comm, five_ranks):
     win = await MPI.Win.Allocate(8, comm=comm)
     if comm.rank == 4:
@@ -94,7 +94,6 @@ async def test_a_killed_holder_of_a_lock_is_named_and_a_new_window_works(comm, f
         assert win.tomemory()[0] == (0 if comm.rank else 4)
 
 
-@pytest.mark.slow
 async def test_a_stopped_rank_is_not_dead_and_other_traffic_goes_on(comm, five_ranks):
     pids = await comm.allgather(os.getpid())
     await comm.Agree(1)

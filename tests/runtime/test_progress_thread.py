@@ -46,7 +46,9 @@ class Noted:
 @on_both
 async def test_transfers_and_new_connections_complete_while_both_ranks_compute(comm):
     ours, theirs, total = np.full(2 << 20, comm.rank + 1.0), np.zeros(2 << 20), np.zeros(2 << 20)
-    interval, thresholds = sys.getswitchinterval(), gc.get_threshold()
+    interval = 0.005  # Python's default. The thread may have shortened it already.
+    with lock.held:
+        thresholds = gc.get_threshold()
     requests = [
         await comm.Isend(ours, 1 - comm.rank),
         await comm.Irecv(theirs, 1 - comm.rank),
