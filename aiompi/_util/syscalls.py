@@ -147,3 +147,11 @@ def move_to_core(index: int, count: int) -> None:
     if libc.sched_getcpu() != core:
         os.sched_setaffinity(0, {core})
         os.sched_setaffinity(0, allowed)
+
+
+def leave_core() -> None:
+    """Move to another of the cores that this thread may use, if there is one, without binding."""
+    allowed = os.sched_getaffinity(0)
+    if others := allowed - {libc.sched_getcpu()}:
+        os.sched_setaffinity(0, others)
+        os.sched_setaffinity(0, allowed)

@@ -17,6 +17,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from aiompi._util.syscalls import leave_core
 from aiompi.core.loop_driver import Check, LoopDriver
 from aiompi.leaf import lock, system_clock, threads
 from aiompi.leaf.lock import engines as attached
@@ -46,6 +47,8 @@ LOST_CORE = 1.5e-3
 again within `NO_SPIN_TIME`, the rank does not spin for that long: one that sleeps gets the core
 back much sooner."""
 NO_SPIN_TIME = 0.05
+CORE_CHANGE_INTERVAL = 0.01
+"""About as long as the kernel itself takes to separate two ranks that poll on one core."""
 BULK_TIME = 0.02
 """This long after its own copying, an oversubscribed rank assumes that a long yield went to a
 peer that copies."""
@@ -450,6 +453,8 @@ class ProgressEngine:
             self.no_spin_until = after + NO_SPIN_TIME if again else after
             return -1
         if not self.oversubscribed:
+            if after - now > YIELD_AFTER and self.move_to_core is not None:
+                _avoid_shared_core()
             return 0
         if self.turn_end:
             self.turn_end = min(self.turn_end + after - now, self.latest_turn_end)
@@ -546,6 +551,20 @@ class ProgressEngine:
             if not transport.arm():
                 return False
         return True
+
+
+next_core_change = 0.0
+
+
+def _avoid_shared_core() -> None:
+    """Move if a second yield is slow too: then a rank that polls has been woken on this core."""
+    global next_core_change
+    start = system_clock.monotonic()
+    if start >= next_core_change:
+        threads.sched_yield()
+        if YIELD_AFTER < system_clock.monotonic() - start < LOST_CORE:
+            next_core_change = start + CORE_CHANGE_INTERVAL
+            leave_core()
 
 
 control_poll_due: ProgressEngine | None = None

@@ -135,7 +135,7 @@ async def test_a_single_copy_is_counted_once_and_uses_no_data_buffers(comm):
         assert counts("shm") == {"sends": 3, "bytes": 3 * size, "headers": 3} | copied
 
 
-@pytest.mark.ranks(2, transport="shm", env={"AIOMPI_RING_SIZE": "4K"})
+@pytest.mark.ranks(2, transport="shm", env={"AIOMPI_RING_SIZE": "4K", "AIOMPI_PROGRESS": "off"})
 async def test_a_full_ring_counts_as_a_retry(comm, blocker):
     await comm.barrier()
     if comm.rank == 0:
