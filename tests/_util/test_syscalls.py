@@ -38,6 +38,19 @@ def test_moving_to_a_core_binds_nothing():
         assert os.sched_getaffinity(0) == allowed
 
 
+def test_leaving_a_core_excludes_one_for_a_moment_and_binds_nothing(monkeypatch):
+    allowed, masks, set_mask = os.sched_getaffinity(0), [], os.sched_setaffinity
+
+    def record(pid, mask):
+        masks.append(mask)
+        set_mask(pid, mask)
+
+    monkeypatch.setattr(os, "sched_setaffinity", record)
+    syscalls.leave_core()
+    assert list(map(len, masks)) == ([len(allowed) - 1, len(allowed)] if len(allowed) > 1 else [])
+    assert os.sched_getaffinity(0) == allowed
+
+
 @pytest.mark.parametrize("refusal", [None, errno.ENOSYS, errno.EPERM])
 @pytest.mark.parametrize("is_child", [True, False])
 def test_an_exit_is_seen_with_or_without_pidfd(monkeypatch, refusal, is_child):
