@@ -136,6 +136,7 @@ async def test_a_receive_that_waits_keeps_no_result_of_later_ones_alive(comm):
     await comm.send({1}, 0)
     result = weakref.ref(await request)
     del request
+    await asyncio.sleep(0)  # if that await yielded, asyncio holds what woke the task until now
     gc.collect(1)
     assert result() is None
     assert listener.cancel()
