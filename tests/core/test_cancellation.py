@@ -221,7 +221,7 @@ async def test_mpi_cancel_succeeds_only_while_the_buffer_is_untouched(comm, coun
         assert np.array_equal(room, data)
 
 
-@pytest.mark.ranks(1, env={"AIOMPI_SLICE_SIZE": "1K"})
+@pytest.mark.ranks(1, simulate=True, env={"AIOMPI_SLICE_SIZE": "1K"})
 async def test_mpi_cancel_fails_while_a_buffered_message_is_copied_out(comm):
     data, room, status = np.arange(1000), np.full(1000, -1), MPI.Status()
     await comm.Send(data, 0)
