@@ -145,13 +145,19 @@ def move_to_core(index: int, count: int) -> None:
     allowed = os.sched_getaffinity(0)
     core = sorted(allowed)[index * len(allowed) // count]
     if libc.sched_getcpu() != core:
-        os.sched_setaffinity(0, {core})
-        os.sched_setaffinity(0, allowed)
+        _move_to({core}, allowed)
 
 
 def leave_core() -> None:
     """Move to another of the cores that this thread may use, if there is one, without binding."""
     allowed = os.sched_getaffinity(0)
     if others := allowed - {libc.sched_getcpu()}:
-        os.sched_setaffinity(0, others)
-        os.sched_setaffinity(0, allowed)
+        _move_to(others, allowed)
+
+
+def _move_to(cores: set[int], allowed: set[int]) -> None:
+    try:
+        os.sched_setaffinity(0, cores)
+    except OSError:  # a sandbox may refuse, and the move is only for speed
+        return
+    os.sched_setaffinity(0, allowed)

@@ -51,6 +51,20 @@ def test_leaving_a_core_excludes_one_for_a_moment_and_binds_nothing(monkeypatch)
     assert os.sched_getaffinity(0) == allowed
 
 
+def test_a_refused_move_is_no_error(monkeypatch):
+    refused = []
+
+    def refuse(pid, mask):
+        refused.append(mask)
+        raise PermissionError
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {10_000, 10_001})
+    monkeypatch.setattr(os, "sched_setaffinity", refuse)
+    syscalls.leave_core()
+    syscalls.move_to_core(1, 2)
+    assert refused == [{10_000, 10_001}, {10_001}]
+
+
 @pytest.mark.parametrize("refusal", [None, errno.ENOSYS, errno.EPERM])
 @pytest.mark.parametrize("is_child", [True, False])
 def test_an_exit_is_seen_with_or_without_pidfd(monkeypatch, refusal, is_child):
