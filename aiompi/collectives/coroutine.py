@@ -45,7 +45,7 @@ class CollectiveCoroutine(InlineCoroutine):
         self.call = self.first = self.second = self.third = self.fourth = None
         if not call.as_request:
             if not call.complete_inline():
-                self._inner = finish(call)
+                self._inner = call.later(None)
                 return None
             call.table.spare_coroutine = self
             return call.collect()
@@ -78,12 +78,6 @@ def coroutine_for(call: Call, plan: Plan) -> CollectiveCoroutine:
     coroutine._name, coroutine._awaited, coroutine._started = call.name, False, False
     coroutine.call, coroutine.plan = call, plan
     return coroutine
-
-
-async def finish(call: Call) -> Any:
-    """The rest of an awaited call that did not complete inline."""
-    await call.wait()
-    return call.result(None)
 
 
 async def start(call: Call) -> Request:

@@ -30,6 +30,7 @@ from aiompi.errors import ArgumentValueError
 
 Condition = Callable[[Problem], bool]
 MOST_RELAYED_BLOCKS = 4096
+MOST_FLAT_RANKS = 16
 
 
 def anything(problem: Problem) -> bool:
@@ -85,47 +86,64 @@ class Rule(NamedTuple):
     to share a direct copy, and pinning its pages costs more than a second copy."""
 
 
+def flat(algorithm: Algorithm, max_bytes: float = math.inf, bundles: bool = False) -> Rule:
+    """A rule for a few oversubscribed ranks. Each round costs them a turn on the cores for all."""
+    return Rule(algorithm, anything, 0, max_bytes, 3, MOST_FLAT_RANKS, True, bundles)
+
+
 TABLE: dict[str, list[Rule]] = {
-    "barrier": [Rule(barrier.two_level, shared_hosts), Rule(barrier.dissemination)],
+    "barrier": [
+        Rule(barrier.two_level, shared_hosts),
+        Rule(barrier.gather_broadcast, min_ranks=3, oversubscribed=True),
+        Rule(barrier.dissemination),
+    ],
     "bcast": [
         Rule(bcast.two_level, shared_hosts),
+        flat(bcast.linear),
         Rule(bcast.pipeline, min_bytes=8 * MIB, min_ranks=3, oversubscribed=False),
         Rule(bcast.scatter_allgather, min_bytes=1 * MIB, min_ranks=16, oversubscribed=False),
         Rule(bcast.binomial),
     ],
     "gather": [
         Rule(gather.two_level, shared_hosts, max_bytes=16 * KIB),
+        flat(gather.linear),
         Rule(gather.binomial, max_bytes=4 * KIB, min_ranks=4),
         Rule(gather.linear),
     ],
     "gatherv": [
         Rule(gather.two_level, shared_hosts, bundles=True),
+        flat(gather.linear),
         Rule(gather.binomial, min_ranks=8, bundles=True),
         Rule(gather.linear),
     ],
     "scatter": [
         Rule(scatter.two_level, shared_hosts, max_bytes=16 * KIB),
+        flat(scatter.linear),
         Rule(scatter.binomial, max_bytes=4 * KIB, min_ranks=4),
         Rule(scatter.linear),
     ],
     "scatterv": [
         Rule(scatter.two_level, shared_hosts, bundles=True),
+        flat(scatter.linear),
         Rule(scatter.binomial, min_ranks=8, bundles=True),
         Rule(scatter.linear),
     ],
     "allgather": [
         Rule(allgather.two_level, shared_hosts),
+        flat(allgather.gather_broadcast, 4 * KIB),
         Rule(allgather.recursive_doubling, power_of_two),
         Rule(allgather.bruck, max_bytes=16 * KIB, min_ranks=4),
         Rule(allgather.ring),
     ],
     "allgatherv": [
         Rule(allgather.two_level, shared_hosts, max_bytes=16 * KIB, bundles=True),
+        flat(allgather.gather_broadcast, 16 * KIB, bundles=True),
         Rule(allgather.bruck, max_bytes=16 * KIB, min_ranks=8, bundles=True),
         Rule(allgather.ring),
     ],
     "alltoall": [
         Rule(alltoall.two_level, few_blocks_a_host, max_bytes=1 * KIB),
+        flat(alltoall.pairwise),
         Rule(alltoall.bruck, max_bytes=1 * KIB, min_ranks=8),
         Rule(alltoall.pairwise),
     ],
@@ -135,6 +153,7 @@ TABLE: dict[str, list[Rule]] = {
     ],
     "reduce": [
         Rule(reduce.two_level, shared_hosts),
+        flat(reduce.linear, 64 * KIB),
         Rule(reduce.halving_gather, min_bytes=1 * MIB, min_ranks=3),
         Rule(reduce.binomial),
     ],
@@ -168,7 +187,7 @@ def parse_forced(entries: tuple[str, ...]) -> Mapping[str, str]:
     forced = {}
     for entry in entries:
         collective, _, name = entry.partition("=")
-        choices = [rule.algorithm.__name__ for rule in TABLE.get(collective, [])]
+        choices = dict.fromkeys(rule.algorithm.__name__ for rule in TABLE.get(collective, []))
         if name not in choices:
             wanted = f"one of {', '.join(choices)}" if choices else "=ALGORITHM after one of "
             raise ArgumentValueError(

@@ -89,7 +89,7 @@ class CommCall(InlineCoroutine):
         """End a blocking call that has started ``operation``."""
         if operation.ready():
             return operation.result(status)
-        self._inner = result_later(self.comm, operation, status)
+        self._inner = operation.later(status, self.comm)
         return None
 
     def request_of(self, operation: Operation) -> Request | None:
@@ -109,7 +109,7 @@ class CommCall(InlineCoroutine):
                 return self.received(context, self._name, source, tag, status)
             if not polled.done:
                 receive = context.receive(self._name, buffer, source, tag)
-                self._inner = result_later(self.comm, receive, status)
+                self._inner = receive.later(status, self.comm)
                 return None
         receive = context.receive(self._name, buffer, source, tag)
         value = self.result_of(receive, status)
@@ -165,12 +165,6 @@ def comm_call(comm: CommBase, name: str, run: Callable[[CommCall], Any], mode: i
     call.run = run
     call.comm, call.mode = comm, mode
     return call
-
-
-async def result_later(comm: CommBase, operation: Operation, status: Status | None) -> Any:
-    """Wait for the result. ``comm`` is only kept, so that it is not freed meanwhile."""
-    await operation.wait()
-    return operation.result(status)
 
 
 def send_buffered(context: Context, name: str, payload: Buffer, dest: int, tag: int) -> Operation:

@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t
 from aiompi.core.progress cimport ProgressEngine, Completable
 from aiompi.core.status cimport Status
 from aiompi.leaf cimport lock
+from aiompi.leaf.loops cimport running_loop
 
 
 cdef class Operation(Completable):
@@ -50,9 +51,14 @@ cdef class Waiter:
     cdef public object callback, _loop
     cdef public bint _asyncio_future_blocking
 
+    cdef object setup(self, Operation operation, bint cancels)
     cpdef object wake_by(self, object callback)
     cdef object notify(self)
     cdef object _resume(self)
+
+
+@cython.locals(waiter=Waiter)
+cpdef Waiter waiter_for(Operation operation, bint cancels)
 
 
 cdef class WaitSet(Operation):

@@ -11,7 +11,7 @@ cancelled  yes, yes
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextvars import Context
 from typing import Any, Union
 
@@ -195,12 +195,19 @@ class Operation(Completable):
         """Try to complete without the event loop. After False, `wait`."""
         return self.engine.finish_inline(self)
 
-    async def wait(self) -> "Operation":
+    def wait(self) -> Coroutine[Any, Any, "Operation"]:
         """Yield at least once, until done. Cancelling the task cancels the operation."""
+        return self._wait(False, None, None)
+
+    def later(self, status: Status | None, kept: Any = None) -> Coroutine[Any, Any, Any]:
+        """`wait`, and return the `result`. ``kept`` is only kept alive meanwhile."""
+        return self._wait(True, status, kept)
+
+    async def _wait(self, gives_result: bool, status: Status | None, kept: Any) -> Any:
         try:
-            await Waiter(self, True)
+            await waiter_for(self, True)
             while not self.done:
-                await Waiter(self, True)
+                await waiter_for(self, True)
         except asyncio.CancelledError:
             await self.give_up()
             raise
@@ -208,19 +215,14 @@ class Operation(Completable):
             if self.engine.thread:
                 self.engine.call_from_finalizer(self.cancel)
             raise
-        return self
-
-    async def later(self, status: Status | None) -> Any:
-        """`wait`, and return the `result`."""
-        await self.wait()
-        return self.result(status)
+        return self.result(status) if gives_result else self
 
     async def give_up(self) -> None:
         """Cancel, and wait until the buffer is free, whatever further cancellations come."""
         self.cancel()
         while not self.done:
             try:  # noqa: SIM105 (a with block compiles to much more)
-                await Waiter(self, False)
+                await waiter_for(self, False)
             except asyncio.CancelledError:
                 pass
 
@@ -258,7 +260,8 @@ class Waiter:
     It belongs to the loop of that task, or to a blocked thread. Any thread may complete it.
     """
 
-    def __init__(self, operation: Operation, cancels: bool) -> None:
+    def setup(self, operation: Operation, cancels: bool) -> None:
+        """This takes the place of ``__init__``."""
         self.operation = operation
         self.cancels = cancels
         self.started = self.operation.engine.started
@@ -345,6 +348,13 @@ class Waiter:
 
     def result(self) -> None:
         return None
+
+
+def waiter_for(operation: Operation, cancels: bool) -> Waiter:
+    """What to await. With ``cancels``, cancelling the task cancels the operation."""
+    waiter = Waiter.__new__(Waiter)
+    waiter.setup(operation, cancels)
+    return waiter
 
 
 class WaitSet(Operation):

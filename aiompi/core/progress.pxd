@@ -3,10 +3,12 @@ cimport cython
 from aiompi.leaf cimport lock
 from aiompi.leaf cimport system_clock
 from aiompi.leaf cimport threads
+from aiompi.leaf.loops cimport running_loop
 from aiompi.transports.table cimport Transport
 
 cdef int POLL_CONTROL, POLL_IN, POLL_OUT, QUICK_POLLS, BURST_CALLS, UNTIMED_CALLS
 cdef double TURN_BUDGET, LONGEST_TURN, CONTROL_INTERVAL, YIELD_AFTER, LOST_CORE, NO_SPIN_TIME
+cdef double SLEEP_COST, POLLING_CREDIT, NO_SPIN_FACTOR, YIELD_COST
 cdef double BULK_TIME, SIMULATED_CALL_TIME, QUICK_CALL_TIME, BLOCKING_CONTROL_INTERVAL
 
 
@@ -27,7 +29,7 @@ cdef class ProgressEngine:
     cdef Completable wanted, any_operation
     cdef double max_spin, spin, turn_end, latest_turn_end, last_control, no_spin_until
     cdef public double last_work
-    cdef double last_slice, last_timed_call
+    cdef double last_slice, last_timed_call, polling_credit
     cdef int quick_calls, untimed_calls, untimed_blocking_calls
     cdef public int host_cores
     cdef public object move_to_core
@@ -57,6 +59,7 @@ cdef class ProgressEngine:
     cdef bint poll_for(self, Completable operation) except -1
     @cython.locals(after=double)
     cdef double _yield_core(self, double now) except? -2
+    cdef object _note_lost_core(self, double before, double after)
     @cython.locals(transport=Transport)
     cpdef object wake(self)
     @cython.locals(now=double, end=double)

@@ -43,10 +43,14 @@ BLOCKING_CONTROL_INTERVAL = 2e-3
 YIELD_AFTER = 20e-6
 """A wait this long may mean that the peer needs this core."""
 LOST_CORE = 1.5e-3
-"""After a ``sched_yield`` this long, another process has computed on our core. If that happens
-again within `NO_SPIN_TIME`, the rank does not spin for that long: one that sleeps gets the core
-back much sooner."""
-NO_SPIN_TIME = 0.05
+"""After a ``sched_yield`` this long, another process has computed on our core. A rank that sleeps
+gets the core back much sooner. See `ProgressEngine._note_lost_core`."""
+SLEEP_COST = 100e-6
+"""About what a wait saves if it ends while the rank polls."""
+POLLING_CREDIT = 6e-3
+NO_SPIN_FACTOR, NO_SPIN_TIME = 4, 0.05
+YIELD_COST = 2e-6
+"""Of a ``sched_yield`` that runs no other process."""
 CORE_CHANGE_INTERVAL = 0.01
 """About as long as the kernel itself takes to separate two ranks that poll on one core."""
 BULK_TIME = 0.02
@@ -134,6 +138,8 @@ class ProgressEngine:
         self.last_work = 0.0
         self.last_slice = -BULK_TIME
         self.no_spin_until = -NO_SPIN_TIME
+        self.polling_credit = POLLING_CREDIT
+        """The seconds that polling has saved lately, less those that it has lost."""
 
     def now(self) -> float:
         """The time by ``clock``, or without one by the system's monotonic clock."""
@@ -424,6 +430,7 @@ class ProgressEngine:
             finally:
                 self.wanted = None
             if operation.done:
+                self.polling_credit = min(self.polling_credit + SLEEP_COST, POLLING_CREDIT)
                 return True
             now = self.now()
             if idle_since == 0:
@@ -449,8 +456,7 @@ class ProgressEngine:
         threads.sched_yield()
         after = self.now()
         if after - now >= LOST_CORE and after - self.last_slice > BULK_TIME:
-            again = now - self.no_spin_until < NO_SPIN_TIME
-            self.no_spin_until = after + NO_SPIN_TIME if again else after
+            self._note_lost_core(now, after)
             return -1
         if not self.oversubscribed:
             if after - now > YIELD_AFTER and self.move_to_core is not None:
@@ -458,8 +464,19 @@ class ProgressEngine:
             return 0
         if self.turn_end:
             self.turn_end = min(self.turn_end + after - now, self.latest_turn_end)
-        # A shorter time is only the system call's own cost.
-        return after - now if after - now > YIELD_AFTER else 0
+        return max(0.0, after - now - YIELD_COST)
+
+    def _note_lost_core(self, before: float, after: float) -> None:
+        """Once polling has lost more than it has saved, stop it for a multiple of the difference.
+
+        So a peer's short computation between two phases of many messages changes nothing.
+        """
+        if before - self.no_spin_until > NO_SPIN_TIME:
+            self.polling_credit = POLLING_CREDIT
+        most = NO_SPIN_TIME / NO_SPIN_FACTOR
+        lost = min(after - before, POLLING_CREDIT / 2)  # it may have waited that long anyway
+        self.polling_credit = max(self.polling_credit - lost, -most)
+        self.no_spin_until = after + NO_SPIN_FACTOR * max(0.0, -self.polling_credit)
 
     def wake(self) -> None:
         """Have every driver that sleeps poll again."""

@@ -32,6 +32,8 @@ cdef class RendezvousSender:
     cdef object on_reply(self, int kind, int token, int64_t value)
     cdef object flush_data(self)
     cdef Py_ssize_t _put_data(self, Send send) except -1
+    @cython.locals(copy=DirectCopy)
+    cpdef object _share_copy_from(self, double start, Send send)
     cpdef object _share_copy(self, Send send)
     cdef object _count_direct_copy(self, Send send)
 
@@ -58,7 +60,9 @@ cdef class RendezvousMessage(IncomingMessage):
 
     cpdef object pull(self, Span buffer)
     cdef object _start_transfer(self, Span target)
+    cdef bint _prefers_frames(self, DirectCopy copy) except -1
     cdef object _aim(self, Span target)
+    cdef bint _is_shared(self) except -1
     cdef object _reply(self, int kind, int value)
     cdef object on_unexpected(self)
     cpdef bint use_budget(self) except -1

@@ -68,8 +68,9 @@ from aiompi.transports.table import WHOLE_FRAME, DirectCopy
 
 SHARED_COPY_SIZE = 64 * 1024
 """A shorter direct copy is over before the sender could help with it."""
-SHARE_DELAY = 5e-6
-"""Time for the RTS of a peer that has called ``Irecv``, and calls ``Isend`` next."""
+SHARE_DELAY = 100e-6
+"""Time for the RTS of a peer that has called ``Irecv``, and calls ``Isend`` next. A peer that has
+begun to copy is waiting already, and will send no RTS."""
 DECLINE_TIME, DECLINE_TIME_PER_BYTE = 15e-6, 50e-12
 """How long a receiver waits for the sender to decline. It is a fraction of a slow copy's time."""
 EAGER_PARTS = 4
@@ -223,9 +224,10 @@ class RendezvousSender:
         return FINISHED_JOB
 
     def _share_copy_from(self, start: float, send: Send) -> int:
-        """A job: `_share_copy`, but not before the time ``start``."""
-        engine = self.writer.engine
-        early = engine.clock is None and not engine.jobs and engine.now() < start
+        """A job: `_share_copy`, but before the time ``start`` only if the receiver has begun."""
+        engine, copy = self.writer.engine, send.copy
+        untouched = copy is not None and not copy.has_begun()
+        early = untouched and engine.clock is None and not engine.jobs and engine.now() < start
         return IDLE if early else self._share_copy(send)
 
     def _share_copy(self, send: Send) -> int:

@@ -14,7 +14,7 @@ from aiompi.core.status import Status, check_status
 from aiompi.errors import ErrorClass, MPIError
 from aiompi.io.collective import start_access
 from aiompi.io.independent import INDIVIDUAL, SHARED, access_call, known, live, named_error
-from aiompi.io.operation import awaiting, outcome_of, requesting
+from aiompi.io.operation import awaiting, requesting
 from aiompi.io.state import FileState
 
 Done = Coroutine[Any, Any, None]
@@ -46,15 +46,15 @@ class FileAccess:
         state.split = call, start_access(state, name, writing, offset, buf, None, False)
         return call_coroutine(name, state.engine.yield_if_due)
 
-    async def _end(self, call: str, status: Any) -> None:
+    def _end(self, call: str, status: Any) -> Done:
         name = f"{call}_end"
-        state = self._live(name)
+        state = live(self._state, name)
         check_status(status)
         if state.split is None or state.split[0] != call:
             error = MPIError(f"there was no {call}_begin", ErrorClass.IO)
             raise named_error(state, name, error)
         operation, state.split = state.split[1], None
-        await outcome_of(operation, status)
+        return awaiting(operation, status)
 
     def Read_at(self, offset: int, buf: Any, status: Status | None = None) -> Done:
         """Read into `buf` from an offset in the view. No file pointer moves.
@@ -174,12 +174,12 @@ class FileAccess:
         """
         return self._begin("Read_at_all", False, offset, buf)
 
-    async def Read_at_all_end(self, buf: Any, status: Status | None = None) -> None:
+    def Read_at_all_end(self, buf: Any, status: Status | None = None) -> Done:
         """Wait for the `Read_at_all_begin` that was given `buf`, and fill `status`.
 
         If cancelled, it acts as `Read_at_all` does.
         """
-        await self._end("Read_at_all", status)
+        return self._end("Read_at_all", status)
 
     def Read_all_begin(self, buf: Any) -> Done:
         """Start a `Read_all` of `buf`. A file can have one such call at a time.
@@ -188,12 +188,12 @@ class FileAccess:
         """
         return self._begin("Read_all", False, INDIVIDUAL, buf)
 
-    async def Read_all_end(self, buf: Any, status: Status | None = None) -> None:
+    def Read_all_end(self, buf: Any, status: Status | None = None) -> Done:
         """Wait for the `Read_all_begin` that was given `buf`, and fill `status`.
 
         If cancelled, it acts as `Read_all` does.
         """
-        await self._end("Read_all", status)
+        return self._end("Read_all", status)
 
     def Read_ordered_begin(self, buf: Any) -> Done:
         """Start a `Read_ordered` of `buf`. A file can have one such call at a time.
@@ -202,12 +202,12 @@ class FileAccess:
         """
         return self._begin("Read_ordered", False, SHARED, buf)
 
-    async def Read_ordered_end(self, buf: Any, status: Status | None = None) -> None:
+    def Read_ordered_end(self, buf: Any, status: Status | None = None) -> Done:
         """Wait for the `Read_ordered_begin` that was given `buf`, and fill `status`.
 
         If cancelled, it acts as `Read_ordered` does.
         """
-        await self._end("Read_ordered", status)
+        return self._end("Read_ordered", status)
 
     def Write_at(self, offset: int, buf: Any, status: Status | None = None) -> Done:
         """Write `buf` at an offset in the view. No file pointer moves.
@@ -325,12 +325,12 @@ class FileAccess:
         """
         return self._begin("Write_at_all", True, offset, buf)
 
-    async def Write_at_all_end(self, buf: Any, status: Status | None = None) -> None:
+    def Write_at_all_end(self, buf: Any, status: Status | None = None) -> Done:
         """Wait for the `Write_at_all_begin` that was given `buf`, and fill `status`.
 
         If cancelled, it acts as `Write_at_all` does.
         """
-        await self._end("Write_at_all", status)
+        return self._end("Write_at_all", status)
 
     def Write_all_begin(self, buf: Any) -> Done:
         """Start a `Write_all` of `buf`. A file can have one such call at a time.
@@ -339,12 +339,12 @@ class FileAccess:
         """
         return self._begin("Write_all", True, INDIVIDUAL, buf)
 
-    async def Write_all_end(self, buf: Any, status: Status | None = None) -> None:
+    def Write_all_end(self, buf: Any, status: Status | None = None) -> Done:
         """Wait for the `Write_all_begin` that was given `buf`, and fill `status`.
 
         If cancelled, it acts as `Write_all` does.
         """
-        await self._end("Write_all", status)
+        return self._end("Write_all", status)
 
     def Write_ordered_begin(self, buf: Any) -> Done:
         """Start a `Write_ordered` of `buf`. A file can have one such call at a time.
@@ -353,9 +353,9 @@ class FileAccess:
         """
         return self._begin("Write_ordered", True, SHARED, buf)
 
-    async def Write_ordered_end(self, buf: Any, status: Status | None = None) -> None:
+    def Write_ordered_end(self, buf: Any, status: Status | None = None) -> Done:
         """Wait for the `Write_ordered_begin` that was given `buf`, and fill `status`.
 
         If cancelled, it acts as `Write_ordered` does.
         """
-        await self._end("Write_ordered", status)
+        return self._end("Write_ordered", status)

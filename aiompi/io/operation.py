@@ -26,6 +26,8 @@ Steps = Coroutine[Any, Any, Any]
 
 BRIEF_WAIT = 150e-6
 """How long the loop waits for a call in a thread. Most need no more, and so no turn of the loop."""
+LONG_WAIT = 500e-6
+"""The same for a task that has nothing to do but wait for it."""
 
 
 class Wait:
@@ -75,6 +77,14 @@ class ThreadCall(Operation):
             # The thread can start only once it has the GIL, which a polling loop would keep.
             if is_idle and self.running.acquire(timeout=BRIEF_WAIT):
                 self._end()
+
+    def ready(self) -> bool:
+        """Wait without polling, so that the thread can have the GIL and the core."""
+        if self.engine.must_yield():
+            return False
+        if not self.done and self.engine.clock is None and self.running.acquire(timeout=LONG_WAIT):
+            self._end()
+        return self.done
 
     def _call(self, function: Callable[[], Any]) -> None:
         try:

@@ -23,7 +23,7 @@ from aiompi.comm.communicator import COMM_SELF, COMM_WORLD
 from aiompi.config import Settings
 from aiompi.core import progress
 from aiompi.core.leave import LeaveOperation
-from aiompi.core.operation import Waiter
+from aiompi.core.operation import waiter_for
 from aiompi.core.progress import ProgressEngine, is_oversubscribed
 from aiompi.core.progress_thread import ProgressThread
 from aiompi.core.rank import Rank
@@ -276,7 +276,7 @@ class Session:
     async def _flush(self, operation: LeaveOperation, limited: bool) -> None:
         async def until_done() -> None:
             while not operation.done:
-                await Waiter(operation, False)
+                await waiter_for(operation, False)
 
         try:
             operation.begin()

@@ -28,6 +28,10 @@ cdef class DirectCopy:
     cpdef bint in_flight(self) except -1
     cpdef bint step(self) except -1
     cpdef Py_ssize_t copied(self) except -2
+    cpdef bint has_begun(self) except -1
+    cpdef bint is_exchange(self) except -1
+    cpdef bint is_slow(self) except -1
+    cpdef object start_timer(self)
     cpdef object release(self)
 
 

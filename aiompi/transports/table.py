@@ -179,6 +179,10 @@ class DirectCopy:
         """Return True if the receiving end needs no `step`; call back when it is done or failed."""
         return False
 
+    def has_begun(self) -> bool:
+        """Whether either end has started a slice."""
+        return False
+
     def is_exchange(self) -> bool:
         """At the receiving end: whether the sender has about as much to copy from this process."""
         return False

@@ -77,6 +77,14 @@ def circulate(rank: int, parts: list[Segment], complete: int = -1) -> Steps:
         yield WAIT
 
 
+def gather_broadcast(problem: Problem) -> Steps:
+    """A gather to rank 0, and a broadcast from there: the fewest messages in all."""
+    rooted, everyone = problem._replace(root=0), range(problem.size)
+    yield from placed(problem.solve("gather", rooted), everyone)
+    whole = rooted._replace(length=problem.size * problem.length)
+    yield from placed(problem.solve("bcast", whole), everyone)
+
+
 def two_level(problem: Problem) -> Steps:
     """To one rank on each host, among those as in `bruck`, and from each to its neighbours."""
     hosts, everyone = Hosts(problem, 0), range(problem.size)

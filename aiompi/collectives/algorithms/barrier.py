@@ -15,6 +15,13 @@ def dissemination(problem: Problem) -> Steps:
         distance *= 2
 
 
+def gather_broadcast(problem: Problem) -> Steps:
+    """All report to rank 0, which releases them: the fewest messages in all."""
+    nothing, everyone = problem._replace(root=0, length=0), range(problem.size)
+    yield from placed(problem.solve("gather", nothing), everyone, EMPTY, EMPTY)
+    yield from placed(problem.solve("bcast", nothing), everyone, EMPTY, EMPTY)
+
+
 def two_level(problem: Problem) -> Steps:
     """Each host's ranks report to a leader, the leaders synchronise, and each releases its own."""
     hosts = Hosts(problem, 0)

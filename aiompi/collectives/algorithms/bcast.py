@@ -27,6 +27,15 @@ def binomial(problem: Problem) -> Steps:
         yield send(child.rank, data)
 
 
+def linear(problem: Problem) -> Steps:
+    """Straight from the root to each other rank."""
+    data = Segment(OUTPUT, 0, problem.length)
+    if problem.rank != problem.root:
+        yield receive(problem.root, data)
+    else:
+        yield from (send(rank, data) for rank in range(problem.size) if rank != problem.root)
+
+
 def pipeline(problem: Problem) -> Steps:
     """Along a chain, a segment at a time. No rank sends or receives a byte twice."""
     rank, size, root = problem.rank, problem.size, problem.root

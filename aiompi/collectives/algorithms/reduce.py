@@ -39,6 +39,24 @@ def binomial(problem: Problem) -> Steps:
             yield copy(total, current)
 
 
+def linear(problem: Problem) -> Steps:
+    """Straight to the root, a segment at a time. It folds the nearest ranks first."""
+    root = problem.root
+    others = [*reversed(range(root)), *range(root + 1, problem.size)]
+    for start, length in segments(problem.length, problem.segment):
+        current, total = Segment(INPUT, start, length), Segment(OUTPUT, start, length)
+        if problem.rank != root:
+            yield from (send(root, current), WAIT)
+            continue
+        operands = {rank: Segment(SCRATCH, at * length, length) for at, rank in enumerate(others)}
+        yield from (*(receive(rank, operands[rank]) for rank in others), WAIT)
+        for rank in others:
+            yield fold(total, current, operands[rank], rank < root)
+            current = total
+        if not others:
+            yield copy(total, current)
+
+
 def halve(
     rank: int, cube: Cube, source: Segment, work: Segment, scratch: int
 ) -> Generator[Step, None, list[tuple[Segment, Segment]]]:

@@ -68,4 +68,8 @@ cdef class SlotCopy(DirectCopy):
     @cython.locals(offset=int64_t, nbytes=int64_t, there=int64_t)
     cpdef bint step(self) except -1
     cpdef Py_ssize_t copied(self) except -2
+    cpdef bint has_begun(self) except -1
+    cpdef bint is_exchange(self) except -1
+    cpdef bint is_slow(self) except -1
+    cpdef object start_timer(self)
     cpdef object release(self)

@@ -191,6 +191,9 @@ class SlotCopy(DirectCopy):
     def copied(self) -> int:
         return max(-1, self.slot.done.load())
 
+    def has_begun(self) -> bool:
+        return self.slot.claimed.load() != 0
+
     def is_exchange(self) -> bool:
         return self.exchange
 
