@@ -88,6 +88,11 @@ def extension(source: Path) -> Extension:
 
 
 def translated(files: list[Path], no_gc: bool) -> list[Extension]:
+    # Cython does not see that `from aiompi.leaf cimport lock` depends on lock.pxd.
+    declarations = [str(pxd) for pxd in Path("aiompi/leaf").glob("*.pxd")]
+    for source in files:
+        if newer_group(declarations, output := Path("build/c", source.with_suffix(".c"))):
+            output.unlink(missing_ok=True)
     return cythonize(
         [extension(source) for source in files],
         build_dir="build/c",
