@@ -6,7 +6,7 @@ from aiompi.leaf.memory cimport Span
 from aiompi.leaf.shared cimport Word, address, copy_across
 from aiompi.transports.table cimport DirectCopy
 
-cdef int SLOT_COUNT, SMALLEST_SLICE, TRIAL, LONGEST_TIMED
+cdef int SLOT_COUNT, SMALLEST_SLICE, TRIAL, LONGEST_TIMED, HUGE_PAGE, LONG_COPY
 
 
 @cython.final
@@ -65,8 +65,9 @@ cdef class SlotCopy(DirectCopy):
     cpdef object pause(self)
     cdef object _publish(self, Span span)
     cpdef bint in_flight(self) except -1
-    @cython.locals(offset=int64_t, nbytes=int64_t, there=int64_t)
+    @cython.locals(offset=int64_t, nbytes=int64_t, there=int64_t, length=int64_t)
     cpdef bint step(self) except -1
+    cdef int64_t _next_length(self, int64_t target) except -1
     cpdef Py_ssize_t copied(self) except -2
     cpdef bint has_begun(self) except -1
     cpdef bint is_exchange(self) except -1

@@ -24,6 +24,10 @@ SLOT_SIZE = 64
 SLOT_COUNT = 64
 SLOTS_SIZE = SLOT_SIZE * SLOT_COUNT
 SMALLEST_SLICE = 32 * 1024
+HUGE_PAGE = 2 << 20
+LONG_COPY = 4 * HUGE_PAGE
+"""From this size on, a slice ends where a huge page of the receiver's buffer does. If both ends
+wrote to one page of new memory, the kernel would clear that page twice."""
 FAILED = -(1 << 62)
 """Added to ``done`` by an end whose copy failed, so that the count can never be reached."""
 TRIAL = 4
@@ -175,8 +179,9 @@ class SlotCopy(DirectCopy):
         self.ours.turn.add(1)
         try:
             there = self.other.address.load()
-            offset = slot.claimed.add(self.slice_size) if there else self.nbytes
-            nbytes = min(self.slice_size, self.nbytes - offset)
+            length = self._next_length(there if sender else address(self.span))
+            offset = slot.claimed.add(length) if there else self.nbytes
+            nbytes = min(length, self.nbytes - offset)
             if nbytes > 0:
                 copy_across(self.slots.pid, self.span, there, offset, nbytes, sender)
                 slot.done.add(nbytes)
@@ -187,6 +192,12 @@ class SlotCopy(DirectCopy):
             return True
         finally:
             self.ours.turn.add(1)
+
+    def _next_length(self, target: int) -> int:
+        if self.nbytes < LONG_COPY or self.slice_size < HUGE_PAGE // 4:
+            return self.slice_size
+        # If the other end claims a slice meanwhile, the next one makes up for it.
+        return HUGE_PAGE - (target + self.slot.claimed.load()) % HUGE_PAGE
 
     def copied(self) -> int:
         return max(-1, self.slot.done.load())
