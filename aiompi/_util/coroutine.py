@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 from aiompi.errors import misplaced_await
 from aiompi.leaf import lock, objects
+from aiompi.leaf.loops import running_loop
 
 T = TypeVar("T")
 Cleanup = Callable[[], object]
@@ -199,7 +200,7 @@ class CallCoroutine(InlineCoroutine):
         self._body = body
         self._cleanups: list[Cleanup] | None = list(cleanups)
         self._if_unstarted = if_unstarted
-        self._loop = asyncio._get_running_loop()
+        self._loop = running_loop()
 
     def _setup(self, name: str) -> None:
         InlineCoroutine._setup(self, name)

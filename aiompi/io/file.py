@@ -83,6 +83,19 @@ def _preallocate(descriptor: int, nbytes: int) -> None:
         os.posix_fallocate(descriptor, 0, nbytes)
 
 
+def _after_earlier_calls() -> None:
+    """The file's thread runs it once it has done all else."""
+
+
+async def _sync(state: FileState, operation: FileOperation) -> None:
+    """Ranks of one host share its page cache, so one ``fsync`` stores the writes of them all."""
+    disk, on_one_host = state.disk, state.shared_pointer.memory is not None
+    if on_one_host:
+        await state.run_and_agree(operation, "Sync", disk.is_idle(), _after_earlier_calls)
+    sync = None if on_one_host and state.context.rank else os.fsync
+    await state.run_and_agree(operation, "Sync", False, sync, disk.descriptor)
+
+
 async def _seek_shared(
     state: FileState, offset: Any, whence: Any, operation: FileOperation
 ) -> None:
@@ -359,11 +372,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
         If cancelled, the call goes on, and the other ranks are not affected.
         """
         state = self._live("Sync")
-
-        def body(operation: FileOperation) -> Steps:
-            return state.run_and_agree(operation, "Sync", False, os.fsync, state.disk.descriptor)
-
-        return awaiting(state.start_collective("Sync", body, False, True), None)
+        return awaiting(state.start_collective("Sync", partial(_sync, state), False, True), None)
 
     def Set_view(
         self,
