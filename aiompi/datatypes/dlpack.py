@@ -64,7 +64,7 @@ class BfloatExporter:
         return capsule
 
 
-class Export:
+class ArrayBase:
     """The base of an array: it keeps the exporter alive, which a capsule need not do."""
 
     def __init__(self, source: Any, array: Array, writable: bool) -> None:
@@ -123,7 +123,7 @@ def as_array(source: Any) -> Array:
         array = np.from_dlpack(BfloatExporter(source)).view(BFLOAT16)
     else:
         array = np.from_dlpack(source)
-    return np.asarray(Export(source, array, array.flags.writeable or _is_writable(source)))
+    return np.asarray(ArrayBase(source, array, array.flags.writeable or _is_writable(source)))
 
 
 def _is_writable(source: Any) -> bool:

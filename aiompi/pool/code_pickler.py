@@ -8,7 +8,7 @@ from typing import Any
 
 import cloudpickle
 
-from aiompi.serialization.pickling import GPU_CLASSES, reduce_device_array
+from aiompi.serialization.pickling import reduce_device_array
 
 COPIED_MAIN: dict[str, Any] = {"__name__": "__main__"}
 """On a spawned worker: the globals of every function that came from the caller's ``__main__``.
@@ -35,8 +35,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().dump(value)
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value).__name__ in GPU_CLASSES:
-            return reduce_device_array(value)
+        if (on_device := reduce_device_array(value)) is not NotImplemented:
+            return on_device
         of_main = isinstance(value, type | FunctionType) and value.__module__ == "__main__"
         if not self.copy_main and of_main and "<" not in value.__qualname__:
             return resolve_name, (f"__main__:{value.__qualname__}",)

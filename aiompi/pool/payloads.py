@@ -22,7 +22,7 @@ from aiompi.leaf import objects
 from aiompi.leaf.memory import Span
 from aiompi.serialization.framing import REFUSED
 from aiompi.serialization.markers import MarkerDecoder, MarkerEncoder, NeedsPickle
-from aiompi.serialization.pickling import GPU_CLASSES, PROTOCOL_HEADER, Output, reduce_device_array
+from aiompi.serialization.pickling import PROTOCOL_HEADER, Output, reduce_device_array
 
 Packed = bytes | list[Any]
 """A msgpack stream or a pickle; or one of those, followed by the long parts that it refers to.
@@ -249,4 +249,4 @@ class _NamingPickler(pickle.Pickler):
             and value.__module__ == "__main__"
         ):
             raise pickle.PicklingError(f"spawned workers can't import {value.__qualname__}")
-        return reduce_device_array(value) if type(value).__name__ in GPU_CLASSES else NotImplemented
+        return reduce_device_array(value)

@@ -134,6 +134,8 @@ def dump_with_chosen(value: Any) -> bytes:
 
 def reduce_device_array(value: Any) -> Any:
     """What ``__reduce__`` should give for a GPU array. NotImplemented for anything else."""
+    if type(value).__name__ not in GPU_CLASSES:
+        return NotImplemented
     from aiompi.serialization.device_arrays import reduce_array
 
     return reduce_array(value)
@@ -226,4 +228,4 @@ class ArrayPickler(pickle.Pickler):
             return view_of, (np.asarray(value), value.readonly)
         if kind is np.longlong or kind is np.ulonglong:  # otherwise it would arrive as a long
             return kind, (int(value),)
-        return reduce_device_array(value) if kind.__name__ in GPU_CLASSES else NotImplemented
+        return reduce_device_array(value)

@@ -30,7 +30,7 @@ class Layout(NamedTuple):
     readonly: bool
 
 
-class Export(NamedTuple):
+class ExportedArray(NamedTuple):
     """One answer of an array's producer. An empty array may have no ``device``."""
 
     layout: Layout
@@ -40,7 +40,7 @@ class Export(NamedTuple):
     owner: Any
 
 
-def _from_dlpack(source: Any) -> Export:
+def _from_dlpack(source: Any) -> ExportedArray:
     ordinal, torch = int(source.__dlpack_device__()[1]), sys.modules.get("torch")
     device = device_numbered(ordinal)
     # A producer uses the stream of its current device. For torch that may not be the driver's.
@@ -54,7 +54,7 @@ def _from_dlpack(source: Any) -> Export:
     if tensor.strides:
         strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])
     address = (tensor.data or 0) + tensor.byte_offset
-    return Export(Layout(address, shape, strides, dtype, readonly), device, ready, capsule)
+    return ExportedArray(Layout(address, shape, strides, dtype, readonly), device, ready, capsule)
 
 
 def _has_records(source: Any) -> bool:
@@ -64,7 +64,7 @@ def _has_records(source: Any) -> bool:
     return is_record and hasattr(source, "__cuda_array_interface__")
 
 
-def _from_interface(source: Any) -> Export:
+def _from_interface(source: Any) -> ExportedArray:
     interface = source.__cuda_array_interface__
     if missing := {"data", "shape", "typestr"} - set(interface):
         raise BufferError(f"its __cuda_array_interface__ has no {min(missing)!r}")
@@ -80,7 +80,7 @@ def _from_interface(source: Any) -> Export:
     (address, readonly), shape = interface["data"], tuple(interface["shape"])
     layout = Layout(address, shape, strides and tuple(strides), dtype, readonly)
     if 0 in shape:
-        return Export(layout, None, None, source)
+        return ExportedArray(layout, None, None, source)
     device = device_at(address)
     if device is None:
         raise BufferError(f"its address, {address:#x}, is not in the memory of a GPU")
@@ -89,7 +89,7 @@ def _from_interface(source: Any) -> Export:
     if stream == 0:
         raise BufferError("its stream is 0, which __cuda_array_interface__ does not allow")
     with device:
-        return Export(layout, device, Event(device, stream or CU_STREAM_LEGACY), source)
+        return ExportedArray(layout, device, Event(device, stream or CU_STREAM_LEGACY), source)
 
 
 def _uncommitted(nbytes: int) -> Array:
@@ -131,7 +131,7 @@ class DeviceArray:
         self.distance = self.export.layout.address - self.mirror.ctypes.data
         """From a byte of the mirror to that byte on the device."""
 
-    def _ask_producer(self) -> Export:
+    def _ask_producer(self) -> ExportedArray:
         try:
             has_dlpack = hasattr(self.source, "__dlpack__") and not _has_records(self.source)
             return (_from_dlpack if has_dlpack else _from_interface)(self.source)
