@@ -13,6 +13,7 @@ from typing import Any
 
 NO_ANSWER = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN)
 """What a socket reports of a host that is not there, as opposed to a process that is not."""
+NO_ANSWER_REASON = "stopped answering; see AIOMPI_HOST_TIMEOUT"
 TRANSIENT = (errno.ENOBUFS, errno.ENOMEM)
 """The kernel is short of memory for the moment. The socket is unharmed."""
 RETRY_DELAY, RETRY_TIME = 0.002, 30.0

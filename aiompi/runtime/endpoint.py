@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 
 from aiompi._util.introspection import entry_point
-from aiompi._util.sockets import is_unanswered
+from aiompi._util.sockets import NO_ANSWER_REASON, is_unanswered
 from aiompi.config import Settings
 from aiompi.core.progress import ProgressEngine
 from aiompi.core.rank import Rank
@@ -67,7 +67,7 @@ class ConnectionRank(Rank):
         if not (isinstance(vc, SocketConnection) and vc.open):
             return
         if is_unanswered(vc.sock, timeout):
-            self.other.cut("its host stopped answering; see AIOMPI_HOST_TIMEOUT")
+            self.other.cut(f"its host {NO_ANSWER_REASON}")
         else:
             self.host_check = self.endpoint.loop.call_later(timeout / 6, self.watch_host)
 

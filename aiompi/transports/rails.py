@@ -63,6 +63,17 @@ class Nic(NamedTuple):
         return f"{self.name} ({self.address})" if self.address else self.name
 
 
+def read_nics(entries: Any, contact: type) -> list[Nic]:
+    """The NICs in a peer's business card. Raises `ValueError` or `TypeError` if it is malformed.
+
+    Each entry ends with a ``contact``: the port or the endpoint's name.
+    """
+    for entry in entries:
+        if [*map(type, entry)] != [str, str, str, int, int, bool, contact] or entry[3] < 0:
+            raise ValueError(f"{entry!r} does not describe a network card")
+    return [Nic(*entry[:-1]) for entry in entries]
+
+
 def ip_nics(wanted: Sequence[str], chosen: list[interfaces.Address]) -> list[Nic]:
     """The NICs to use, of the addresses that ``AIOMPI_INTERFACE=wanted`` has ``chosen``."""
     words = [word for word in wanted if word != interfaces.EVERY_INTERFACE]

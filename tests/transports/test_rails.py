@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 from aiompi.leaf.memory import Span
-from aiompi.transports import interfaces, rails
+from aiompi.transports import interfaces, rails, selection
 from aiompi.transports.ofi import abi, discovery
 from aiompi.transports.rails import Nic, Rail
 
@@ -182,6 +182,20 @@ def test_a_providers_devices_are_listed_once_with_their_speed_and_node(place, tm
 def test_domains_that_match_nothing_are_an_error_that_lists_them(rig):
     with pytest.raises(OSError, match=r"AIOMPI_OFI_DOMAINS=mlx9 matches none .*: .*lo\b"):
         rig.end(ofi_domains=("mlx9",))
+
+
+@pytest.mark.parametrize("name", [STRIPED[0], FABRICS[0]])
+def test_a_rank_with_several_cards_reaches_one_with_a_single_card(rig):
+    ends = rig.end(interface=("lo",)), rig.end(interface=("lo",), rails=1)
+    name = ends[0].transport.name
+    assert ["rails" in end.card for end in ends] == [True, False]
+    for ours, theirs in ends, ends[::-1]:
+        assert selection.choose_transport({name: ours.transport}, {name: theirs.card}, True)
+    links = ends[0].call(ends[1]), ends[1].to(ends[0])
+    rig.until(lambda: all(link.calls for link in links))
+    for link, back in links, links[::-1]:
+        link.send(frame(1, 60_000))
+        rig.until(lambda back=back: back.frames == [frame(1, 60_000)])
 
 
 @pytest.mark.parametrize("name", STRIPED)

@@ -15,8 +15,7 @@ cdef class TaggedReceiveSlots:
     cdef object release(self)
 
 
-@cython.final
-cdef class Lane:
+cdef class OfiRail:
     cdef int number
     cdef readonly MessageTransport transport
     cdef readonly MessageConnection vc
@@ -24,8 +23,8 @@ cdef class Lane:
     cdef TaggedReceiveSlots tagged_slots
 
 
-@cython.locals(lane=Lane)
-cdef list _register(list lanes, Span span, access)
+@cython.locals(rail=OfiRail)
+cdef list _register(list rails, Span span, access)
 @cython.locals(memory=RegisteredMemory)
 cdef object _close(list memories)
 
@@ -39,7 +38,7 @@ cdef class LargeMessages:
     cdef readonly tuple eager_chunk
     cdef readonly bint reads, eager, crossed
     cdef dict outgoing, incoming, sources
-    cdef list free_handles, first_lane
+    cdef list free_handles, first_rail
 
     cdef list begin(self, Py_ssize_t nbytes)
     cdef object send_control(self, kind, handle, second, third, fourth)
@@ -48,7 +47,7 @@ cdef class LargeMessages:
 
 cdef class OutgoingCopy(DirectCopy):
     cdef LargeMessages transfers
-    cdef list lanes
+    cdef list rails
     cdef dict memories, sending
     cdef object version
     cdef bint paused
@@ -59,17 +58,17 @@ cdef class OutgoingCopy(DirectCopy):
     cpdef object pause(self)
     cpdef bint in_flight(self) except -1
     cpdef object on_moved(self, version)
-    @cython.locals(lane=Lane)
+    @cython.locals(rail=OfiRail)
     cpdef object on_fetch(self, number, offset, nbytes, tag)
     @cython.locals(memory=RegisteredMemory)
-    cdef MemoryOperation chunk(self, Lane lane, offset, nbytes, tag)
+    cdef MemoryOperation chunk(self, OfiRail rail, offset, nbytes, tag)
     cdef object _close_unused(self)
     cpdef object release(self)
 
 
 cdef class IncomingCopy(DirectCopy):
     cdef LargeMessages transfers
-    cdef list lanes, memories
+    cdef list rails, memories
     cdef Py_ssize_t nbytes, requested, landed, chunks
     cdef bint running, failed, moving
     cdef tuple eager_chunk
@@ -77,13 +76,13 @@ cdef class IncomingCopy(DirectCopy):
 
     cpdef object aim(self, Span span)
     cpdef object pause(self)
-    @cython.locals(lane=Lane)
+    @cython.locals(rail=OfiRail)
     cpdef bint in_flight(self) except -1
     cpdef Py_ssize_t copied(self) except -2
-    @cython.locals(nbytes=Py_ssize_t, width=Py_ssize_t, lane=Lane)
+    @cython.locals(nbytes=Py_ssize_t, width=Py_ssize_t, rail=OfiRail)
     cpdef object advance(self)
     @cython.locals(memory=RegisteredMemory)
-    cdef object _request(self, Lane lane, Py_ssize_t offset, Py_ssize_t nbytes, tag)
-    cpdef object _on_landed(self, Lane lane, Py_ssize_t nbytes, failure)
+    cdef object _request(self, OfiRail rail, Py_ssize_t offset, Py_ssize_t nbytes, tag)
+    cpdef object _on_landed(self, OfiRail rail, Py_ssize_t nbytes, failure)
     cdef object _close_memory(self)
     cpdef object release(self)

@@ -20,6 +20,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from aiompi.config import GIB
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi import abi
 from aiompi.transports.ofi.endpoint import random_bits
@@ -29,8 +30,8 @@ from aiompi.transports.ofi.operations import (
     CONTROL_LAYOUT,
     EAGER_CHUNK,
     FETCH,
-    LANE_SHIFT,
     MOVED,
+    RAIL_SHIFT,
     SOURCE,
     MemoryOperation,
     RegisteredMemory,
@@ -38,6 +39,8 @@ from aiompi.transports.ofi.operations import (
 from aiompi.transports.table import DirectCopy
 
 LAST_HANDLE = 65535
+LONGEST_CHUNK = GIB
+"""The most that a peer's ``AIOMPI_OFI_CHUNK_SIZE`` can be."""
 CHUNKS_IN_FLIGHT = 4
 BYTES_IN_FLIGHT = 2 << 20
 """For each rail. A software provider may copy all of them in one call, which holds up the loop."""
@@ -69,7 +72,7 @@ class TaggedReceiveSlots:
             self.waiting.popitem(last=False)[0].advance()
 
 
-class Lane:
+class OfiRail:
     """The way to a peer through one of our endpoints. Both ends give it the same ``number``."""
 
     def __init__(
@@ -86,12 +89,12 @@ class Lane:
         self.tagged_slots = tagged_slots
 
 
-def _register(lanes: list[Lane], span: Span, access: int) -> list[RegisteredMemory]:
-    """``span`` for each lane. Raises `FabricError`."""
+def _register(rails: list[OfiRail], span: Span, access: int) -> list[RegisteredMemory]:
+    """``span`` for each rail. Raises `FabricError`."""
     memories: list[RegisteredMemory] = []
     try:
-        for lane in lanes:
-            memories.append(RegisteredMemory(lane.endpoint, span, access))
+        for rail in rails:
+            memories.append(RegisteredMemory(rail.endpoint, span, access))
     except FabricError:
         _close(memories)
         raise
@@ -106,9 +109,9 @@ def _close(memories: list[RegisteredMemory]) -> None:
 class LargeMessages:
     """The large messages of one vc, in both directions. They use RMA if ``reads`` is true."""
 
-    def __init__(self, lane: Lane, reads: bool, eager: bool, stripes: Any) -> None:
-        self.transport, self.endpoint, self.vc = lane.transport, lane.endpoint, lane.vc
-        self.first_lane = [lane]
+    def __init__(self, rail: OfiRail, reads: bool, eager: bool, stripes: Any) -> None:
+        self.transport, self.endpoint, self.vc = rail.transport, rail.endpoint, rail.vc
+        self.first_rail = [rail]
         self.stripes = stripes
         self.striped = 0
         """How many striped messages are under way."""
@@ -125,16 +128,16 @@ class LargeMessages:
         self.free_handles: list[int] = []
         self.versions = itertools.count(1)
         self.sources: dict[int, tuple[int, int, int]] = {}
-        """The version, key and base of each buffer that the peer offers, by handle and lane."""
+        """The version, key and base of each buffer that the peer offers, by handle and rail."""
 
-    def begin(self, nbytes: int) -> list[Lane]:
-        """The lanes of a new message. Both ends find the same."""
+    def begin(self, nbytes: int) -> list[OfiRail]:
+        """The rails of a new message. Both ends find the same."""
         if self.stripes is None or nbytes < self.stripes.shortest:
-            return self.first_lane
+            return self.first_rail
         self.striped += 1
         self.stripes.begin()
-        lanes: list[Lane] = self.stripes.lanes
-        return lanes
+        rails: list[OfiRail] = self.stripes.rails
+        return rails
 
     def send_control(self, kind: int, handle: int, second: int, third: int, fourth: int) -> None:
         """Send a control message to the peer's `on_control`."""
@@ -161,14 +164,14 @@ class LargeMessages:
         # In an exchange the peer is busy sending, so the chunk would come before its receive is
         # posted, and be copied once more. An empty one still replaces the one before it.
         exchanging, self.crossed = self.crossed or bool(self.incoming), False
-        if len(copy.lanes) > 1:
+        if len(copy.rails) > 1:
             nbytes //= self.stripes.width()
         nbytes = 0 if exchanging else min(nbytes, self.endpoint.chunk_size)
         tag = random_bits(self.tag_bits)
         self.eager_sender = copy
         control = CONTROL_LAYOUT.pack(EAGER_CHUNK, copy.handle, 0, nbytes, tag)
         self.transport.hold_control(
-            self.vc, control, copy.chunk(self.first_lane[0], 0, nbytes, tag) if nbytes else None
+            self.vc, control, copy.chunk(self.first_rail[0], 0, nbytes, tag) if nbytes else None
         )
 
     def accept(self, handle: int, nbytes: int) -> DirectCopy | None:
@@ -182,31 +185,37 @@ class LargeMessages:
             copy.eager_chunk, self.eager_chunk = chunk, None
         return copy
 
-    def on_control(self, control: int, handle: int, second: int, third: int, fourth: int) -> None:
-        """Handle a control message about one of the transfers."""
+    def on_control(self, control: int, handle: int, second: int, third: int, fourth: int) -> bool:
+        """Handle a control message about one of the transfers. Return False if it is malformed."""
+        number = handle >> RAIL_SHIFT
+        if number and (self.stripes is None or number >= len(self.stripes.rails)):
+            return False
         if control == SOURCE:
             self.sources[handle] = (second, third, fourth)
             if handle in self.incoming:
                 self.incoming[handle].confirm_move()
-            elif second and handle <= LAST_HANDLE:  # the first lane's comes last
+            elif second and handle <= LAST_HANDLE:  # the first rail's comes last
                 self.send_control(MOVED, handle, second, 0, 0)
-        elif control == EAGER_CHUNK:
+        elif control == EAGER_CHUNK and third <= LONGEST_CHUNK:
             self.discard(self.eager_chunk)
             if third:
                 self.eager_chunk = (handle, third, fourth)
                 self.transport.call_later(0, partial(self.discard, self.eager_chunk))
+        elif control not in (MOVED, FETCH):
+            return False
         elif handle & LAST_HANDLE in self.outgoing:
             copy: OutgoingCopy = self.outgoing[handle & LAST_HANDLE]
             if control == MOVED:
                 copy.on_moved(second)
             else:
-                copy.on_fetch(handle >> LANE_SHIFT, second, third, fourth)
+                copy.on_fetch(number, second, third, fourth)
+        return True
 
     def discard(self, chunk: tuple[int, int, int] | None) -> None:
         """Receive an eager chunk that is still waiting, so that the provider does not keep it."""
         if chunk is not None and chunk is self.eager_chunk:
             self.eager_chunk = None
-            copy, room = IncomingCopy(self, 0, chunk[1], self.first_lane), Span()
+            copy, room = IncomingCopy(self, 0, chunk[1], self.first_rail), Span()
             copy.eager_chunk = chunk
             room.allocate(copy.nbytes)
             copy.aim(room)
@@ -217,7 +226,7 @@ class OutgoingCopy(DirectCopy):
 
     def __init__(self, transfers: LargeMessages, handle: int, nbytes: int) -> None:
         self.transfers = transfers
-        self.lanes = self.transfers.begin(nbytes)
+        self.rails = self.transfers.begin(nbytes)
         self.handle = handle or len(self.transfers.outgoing) + 1
         self.transfers.outgoing[self.handle] = self
         self.memories: dict[int, list[RegisteredMemory]] = {}
@@ -230,7 +239,7 @@ class OutgoingCopy(DirectCopy):
         """Serve the receiver from ``span``. Raises `FabricError`."""
         transfers = self.transfers
         memories = _register(
-            self.lanes, span, abi.FI_REMOTE_READ if transfers.reads else abi.FI_SEND
+            self.rails, span, abi.FI_REMOTE_READ if transfers.reads else abi.FI_SEND
         )
         self.memories[version], self.sending[version] = memories, 0
         self.version, self.paused = version, False
@@ -238,7 +247,7 @@ class OutgoingCopy(DirectCopy):
             self._close_unused()
             return
         for number in range(1, len(memories)):
-            memory, handle = memories[number], self.handle | number << LANE_SHIFT
+            memory, handle = memories[number], self.handle | number << RAIL_SHIFT
             transfers.send_control(SOURCE, handle, version, memory.key, memory.base)
         memory = memories[0]
         source = CONTROL_LAYOUT.pack(SOURCE, self.handle, version, memory.key, memory.base)
@@ -266,16 +275,18 @@ class OutgoingCopy(DirectCopy):
             self._close_unused()
 
     def on_fetch(self, number: int, offset: int, nbytes: int, tag: int) -> None:
-        """The receiver waits for a chunk on the lane ``number``."""
-        if not self.paused and offset + nbytes <= self.memories[self.version][0].view.nbytes:
-            lane = self.lanes[number]
-            lane.transport.submit(lane.vc, self.chunk(lane, offset, nbytes, tag))
+        """The receiver waits for a chunk on the rail ``number``."""
+        if self.paused or number >= len(self.rails):
+            return
+        if offset + nbytes <= self.memories[self.version][0].view.nbytes:
+            rail = self.rails[number]
+            rail.transport.submit(rail.vc, self.chunk(rail, offset, nbytes, tag))
 
-    def chunk(self, lane: Lane, offset: int, nbytes: int, tag: int) -> MemoryOperation:
+    def chunk(self, rail: OfiRail, offset: int, nbytes: int, tag: int) -> MemoryOperation:
         """The tagged send of a chunk."""
-        endpoint, memory = lane.endpoint, self.memories[self.version][lane.number]
+        endpoint, memory = rail.endpoint, self.memories[self.version][rail.number]
         here = (endpoint.fid, memory.address + offset, nbytes, memory.descriptor)
-        start = partial(endpoint.calls["fi_tsend"], *here, lane.vc.address, tag)
+        start = partial(endpoint.calls["fi_tsend"], *here, rail.vc.address, tag)
         self.sending[self.version] += 1
         return MemoryOperation(start, partial(self._on_sent, self.version), memory)
 
@@ -294,7 +305,7 @@ class OutgoingCopy(DirectCopy):
         if self.transfers.outgoing.get(self.handle) is self:
             del self.transfers.outgoing[self.handle]
             self.transfers.free_handles.append(self.handle)
-            self.transfers.striped -= len(self.lanes) > 1
+            self.transfers.striped -= len(self.rails) > 1
         if self.transfers.eager_sender is self:
             self.transfers.eager_sender = None
         self.version, self.paused = -1, True
@@ -305,12 +316,12 @@ class IncomingCopy(DirectCopy):
     """The receiving end. Each completed chunk starts the next, so it needs no `step`."""
 
     def __init__(
-        self, transfers: LargeMessages, handle: int, nbytes: int, lanes: list[Lane]
+        self, transfers: LargeMessages, handle: int, nbytes: int, rails: list[OfiRail]
     ) -> None:
         self.transfers = transfers
         self.handle = handle
         self.nbytes = nbytes
-        self.lanes = lanes
+        self.rails = rails
         self.memories: list[RegisteredMemory] = []
         self.requested = self.landed = self.chunks = 0
         self.running = self.failed = self.moving = False
@@ -320,7 +331,7 @@ class IncomingCopy(DirectCopy):
     def aim(self, span: Span) -> None:
         self._close_memory()  # the core has waited until nothing is in flight
         try:
-            self.memories = _register(self.lanes, span, abi.FI_READ | abi.FI_RECV)
+            self.memories = _register(self.rails, span, abi.FI_READ | abi.FI_RECV)
         except FabricError:
             self.failed = True
         self.running = True
@@ -332,8 +343,8 @@ class IncomingCopy(DirectCopy):
     def in_flight(self) -> bool:
         if self.chunks and not self.transfers.vc.ended:
             # A rank that is leaving asks this without polling.
-            for lane in self.lanes:
-                lane.transport.collect_outside_poll()
+            for rail in self.rails:
+                rail.transport.collect_outside_poll()
         return self.chunks > 0 and not self.transfers.vc.ended
 
     def copied(self) -> int:
@@ -354,58 +365,58 @@ class IncomingCopy(DirectCopy):
         if self.moving and not self.chunks:
             self.moving = False
             transfers.send_control(MOVED, self.handle, transfers.sources[self.handle][0], 0, 0)
-        width = transfers.stripes.width() if len(self.lanes) > 1 else 1
+        width = transfers.stripes.width() if len(self.rails) > 1 else 1
         while self.running and not (self.failed or self.moving or transfers.vc.broken):
-            lane, nbytes = self.lanes[0], self.nbytes - self.requested
+            rail, nbytes = self.rails[0], self.nbytes - self.requested
             if nbytes == 0 or self.chunks >= CHUNKS_IN_FLIGHT * width:
                 break
             if self.requested - self.landed >= BYTES_IN_FLIGHT * width:
                 break
-            if len(self.lanes) > 1 and self.eager_chunk is None:
-                lane, nbytes, queued = transfers.stripes.next_stripe(self.nbytes, nbytes)
+            if len(self.rails) > 1 and self.eager_chunk is None:
+                rail, nbytes, queued = transfers.stripes.next_stripe(self.nbytes, nbytes)
                 if self.chunks and queued >= BYTES_IN_FLIGHT:
                     break  # other messages fill it, and a later choice will be a better one
             nbytes = min(nbytes, transfers.endpoint.chunk_size)
-            if not (transfers.reads or lane.tagged_slots.take(self)):
+            if not (transfers.reads or rail.tagged_slots.take(self)):
                 break
             eager, self.eager_chunk = self.eager_chunk, None
             if eager is not None:
-                self._request(lane, 0, eager[1], eager[2])
+                self._request(rail, 0, eager[1], eager[2])
             elif transfers.reads:
-                self._request(lane, self.requested, nbytes, None)
+                self._request(rail, self.requested, nbytes, None)
             else:
                 offset, tag = self.requested, random_bits(transfers.tag_bits)
-                self._request(lane, offset, nbytes, tag)
-                handle = self.handle | lane.number << LANE_SHIFT
+                self._request(rail, offset, nbytes, tag)
+                handle = self.handle | rail.number << RAIL_SHIFT
                 transfers.send_control(FETCH, handle, offset, nbytes, tag)
         if (self.failed or self.landed == self.nbytes) and self.on_end is not None:
             callback, self.on_end = self.on_end, None
             callback()
 
-    def _request(self, lane: Lane, offset: int, nbytes: int, tag: int | None) -> None:
-        transfers, endpoint, memory = self.transfers, lane.endpoint, self.memories[lane.number]
-        if len(self.lanes) > 1:
-            transfers.stripes.on_requested(lane.number, nbytes)
+    def _request(self, rail: OfiRail, offset: int, nbytes: int, tag: int | None) -> None:
+        transfers, endpoint, memory = self.transfers, rail.endpoint, self.memories[rail.number]
+        if len(self.rails) > 1:
+            transfers.stripes.on_requested(rail.number, nbytes)
         self.requested += nbytes
         self.chunks += 1
         chunk = (endpoint.fid, memory.address + offset, nbytes, memory.descriptor)
         if tag is None:
-            _, key, base = transfers.sources[self.handle | lane.number << LANE_SHIFT]
-            start = partial(endpoint.calls["fi_read"], *chunk, lane.vc.address, base + offset, key)
+            _, key, base = transfers.sources[self.handle | rail.number << RAIL_SHIFT]
+            start = partial(endpoint.calls["fi_read"], *chunk, rail.vc.address, base + offset, key)
         else:
             start = partial(endpoint.calls["fi_trecv"], *chunk, abi.FI_ADDR_UNSPEC, tag, 0)
-        transfer = MemoryOperation(start, partial(self._on_landed, lane, nbytes), memory)
+        transfer = MemoryOperation(start, partial(self._on_landed, rail, nbytes), memory)
         transfer.completes_outside_poll, transfer.awaits_peer = True, tag is not None
-        lane.transport.submit(lane.vc, transfer)
+        rail.transport.submit(rail.vc, transfer)
 
-    def _on_landed(self, lane: Lane, nbytes: int, failure: str | None) -> None:
+    def _on_landed(self, rail: OfiRail, nbytes: int, failure: str | None) -> None:
         self.chunks -= 1
         self.landed += nbytes
         self.failed |= failure is not None
-        if len(self.lanes) > 1:
-            self.transfers.stripes.on_landed(lane.number, nbytes, failure)
+        if len(self.rails) > 1:
+            self.transfers.stripes.on_landed(rail.number, nbytes, failure)
         if not self.transfers.reads:
-            lane.tagged_slots.release()
+            rail.tagged_slots.release()
         self.advance()
         if self.transfers.incoming.get(self.handle) is not self:
             self._close_memory()
@@ -418,5 +429,5 @@ class IncomingCopy(DirectCopy):
     def release(self) -> None:
         self.running, self.on_end = False, None
         if self.transfers.incoming.pop(self.handle, None) is self:
-            self.transfers.striped -= len(self.lanes) > 1
+            self.transfers.striped -= len(self.rails) > 1
         self._close_memory()

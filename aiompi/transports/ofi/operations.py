@@ -39,8 +39,8 @@ EAGER_CHUNK = 5
 """Handle, 0, length, tag: the first chunk follows, although no receive waits for it yet."""
 OPEN_RAILS = 6
 """Send a HELLO on each of the other rails."""
-LANE_SHIFT = 16
-"""In SOURCE and FETCH, the number of the lane is above this bit of the handle."""
+RAIL_SHIFT = 16
+"""In SOURCE and FETCH, the number of the rail is above this bit of the handle."""
 
 
 def whole_pages(nbytes: int) -> Span:

@@ -12,19 +12,18 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from aiompi._util.sockets import NO_ANSWER_REASON
 from aiompi.config import KIB
 from aiompi.transports import rails
 from aiompi.transports.ofi.base import EndpointTransport
 from aiompi.transports.ofi.endpoint import Endpoint
-from aiompi.transports.ofi.large_messages import Lane
+from aiompi.transports.ofi.large_messages import OfiRail
 from aiompi.transports.ofi.library import FabricError
 from aiompi.transports.ofi.messages import MessageConnection
 from aiompi.transports.ofi.oob import PING_INTERVAL, OfiConnection
 from aiompi.transports.ofi.operations import CONTROL_LAYOUT, HELLO, OPEN_RAILS
 from aiompi.transports.rails import Nic, Rail
 from aiompi.transports.table import Link
-
-NO_ANSWER_REASON = "stopped answering; see AIOMPI_HOST_TIMEOUT"
 
 
 class RailTransport(EndpointTransport):
@@ -55,7 +54,7 @@ class RailTransport(EndpointTransport):
 class RailConnection(MessageConnection):
     """The part of ``vc`` on another endpoint."""
 
-    rail: "OfiRail"
+    rail: "StripedRail"
 
     def __init__(self, vc: OfiConnection) -> None:
         MessageConnection.__init__(self, Link(), vc.number)
@@ -63,17 +62,18 @@ class RailConnection(MessageConnection):
         self.hello_received = False
 
 
-class OfiRail(Rail):
-    """The chunks that this rank receives on one `Lane`."""
+class StripedRail(OfiRail, Rail):
+    """One of a pair's several rails, with the load of the chunks that this rank receives on it."""
+
+    transport: EndpointTransport
 
     def __init__(
         self, number: int, transport: EndpointTransport, vc: MessageConnection, entry: list[Any]
     ) -> None:
         *theirs, self.peer_name = entry
         assert transport.endpoint.nic is not None
-        super().__init__(transport.endpoint.nic, Nic(*theirs))
-        self.transport, self.vc = transport, vc
-        self.lane = Lane(number, transport, vc, transport.tagged_slots)
+        OfiRail.__init__(self, number, transport, vc, transport.tagged_slots)
+        Rail.__init__(self, transport.endpoint.nic, Nic(*theirs))
         self.opening = False
         self.busy_since = 0.0
         self.stalled_pongs = 0
@@ -93,22 +93,21 @@ class Stripes:
         self.started = False
         card, others = vc.link.card["rails"], first.rails
         ours = [each.endpoint.nic for each in others]
-        theirs = [Nic(*entry[:-1]) for entry in card[1:]]
+        theirs = rails.read_nics(card, bytes)[1:]
         we, they = first.host.identities(vc.link.identity)
         # Both ends must find the same rails, in the same order.
         pairs = (
             rails.pair(ours, theirs) if we < they else [x[::-1] for x in rails.pair(theirs, ours)]
         )
-        self.rails = [OfiRail(0, first, vc, card[0])]
+        self.rails = [StripedRail(0, first, vc, card[0])]
         self.own = self.rails[0]
         """The rail on this rank's own NIC."""
         for here, there in pairs:
             part = others[here].connections[vc.number] = RailConnection(vc)
-            part.rail = OfiRail(len(self.rails), others[here], part, card[1 + there])
+            part.rail = StripedRail(len(self.rails), others[here], part, card[1 + there])
             self.rails.append(part.rail)
             if 1 + here == own_nic:
                 self.own = part.rail
-        self.lanes = [rail.lane for rail in self.rails]
         nominal_rate = self.rails[0].rate  # on which both ends agree
         self.worth_dividing = max(2 * rails.SHORTEST_STRIPE, rails.SHORTEST_TIME * nominal_rate)
         self.shortest = 0 if own_nic or vc.link.card["own"] else self.worth_dividing
@@ -138,17 +137,17 @@ class Stripes:
         """How many rails work, or may soon."""
         return 1 + sum(rail.vc.open or rail.opening for rail in self.rails[1:])
 
-    def next_stripe(self, nbytes: int, remaining: int) -> tuple[Lane, int, int]:
-        """For the next chunk of a message of ``nbytes``: a lane, a length, and the lane's load."""
+    def next_stripe(self, nbytes: int, remaining: int) -> tuple[OfiRail, int, int]:
+        """For the next chunk of a message of ``nbytes``: a rail, a length, and the rail's load."""
         if nbytes < self.worth_dividing:
             rail = self.own if self.own.vc.open else self.rails[0]
-            return rail.lane, remaining, rail.queued
+            return rail, remaining, rail.queued
         working = self.rails[:1] + [rail for rail in self.rails[1:] if rail.vc.open]
         rail, length = rails.next_stripe(working, remaining)
-        return rail.lane, length, rail.queued
+        return rail, length, rail.queued
 
     def on_requested(self, number: int, nbytes: int) -> None:
-        """A chunk is on its way on the lane ``number``."""
+        """A chunk is on its way on the rail ``number``."""
         rail = self.rails[number]
         if not rail.queued:
             rail.busy_since = time.monotonic()

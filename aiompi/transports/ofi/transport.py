@@ -12,7 +12,7 @@ from aiompi.config import Settings
 from aiompi.leaf.memory import Span
 from aiompi.transports.ofi.base import EndpointTransport
 from aiompi.transports.ofi.endpoint import Endpoint, load_for, open_best
-from aiompi.transports.ofi.large_messages import Lane, LargeMessages
+from aiompi.transports.ofi.large_messages import LargeMessages, OfiRail
 from aiompi.transports.ofi.library import FabricError
 from aiompi.transports.ofi.oob import OfiConnection, OobMessage
 from aiompi.transports.ofi.operations import (
@@ -24,7 +24,7 @@ from aiompi.transports.ofi.operations import (
 )
 from aiompi.transports.ofi.providers import HARDWARE
 from aiompi.transports.ofi.remote_memory import OfiRegion, OfiRemoteRegion, query_atomics
-from aiompi.transports.rails import nearest_first
+from aiompi.transports.rails import nearest_first, read_nics
 from aiompi.transports.remote import Region, RemoteRegion
 from aiompi.transports.selection import RequiredTransportError
 from aiompi.transports.table import (
@@ -46,6 +46,7 @@ DRAIN_DELAY = 0.01
 DRAIN_BATCHES = 1000
 TRANSFER_SPINS = 5
 """After a long message has begun, a rank polls this many times as long before it sleeps."""
+MALFORMED_CONTROL = "it sent a malformed control message"
 
 log = logging.getLogger("aiompi")
 
@@ -139,15 +140,17 @@ class OfiTransport(EndpointTransport):
             "message": endpoint.message_size,
             "eager": endpoint.capabilities.eager_chunk and not endpoint.capabilities.registration,
             "oob": self.oob.get_business_card(),
+            "own": self.own_nic,
         }
         if self.rails:
             ends = [each.endpoint for each in (self, *self.rails)]
             card["rails"] = [[*(each.nic or ()), each.name] for each in ends]
-            card["own"] = self.own_nic
         return card
 
     def reaches(self, card: Card) -> bool:
         ours = self.get_business_card()
+        if self.rails and "rails" in card and not read_nics(card["rails"], bytes):
+            raise ValueError("its list of rails is empty")
         alike = all(card[key] == ours[key] for key in ("provider", "place"))
         return alike and self.oob.reaches(card["oob"])
 
@@ -174,7 +177,7 @@ class OfiTransport(EndpointTransport):
         self, vc: OfiConnection, kind: int, first: int, second: int, third: int
     ) -> None:
         """Handle a message from the OOB connection."""
-        if kind == OobMessage.TOKEN:
+        if kind == OobMessage.TOKEN and not vc.has_address and min(first, second) >= 0:
             vc.their_number, vc.their_token = first, second
             self._send_hello(vc)
         elif kind == OobMessage.PING:
@@ -190,11 +193,13 @@ class OfiTransport(EndpointTransport):
             elif vc.stripes and (lost := vc.stripes.on_pong()) is not None:
                 vc.oob_link.send(OobMessage.RAIL_LOST, lost)
                 self._end(vc, vc.stripes.describe_loss(lost))
-        elif kind == OobMessage.RAIL_LOST:
+        elif kind == OobMessage.RAIL_LOST and vc.stripes and 0 <= first < len(vc.stripes.rails):
             self._end(vc, vc.stripes.describe_loss(first))
-        else:
+        elif kind == OobMessage.CLOSE_ACK:
             vc.close_acknowledged = True
             self._end_if_agreed(vc)
+        else:
+            self.on_failure(vc, MALFORMED_CONTROL)
 
     def _send_hello(self, vc: OfiConnection) -> None:
         card = vc.link.card
@@ -210,9 +215,9 @@ class OfiTransport(EndpointTransport):
                 from aiompi.transports.ofi.stripes import Stripes
 
                 stripes = Stripes(self, vc, self.own_nic)
-                vc.stripes = stripes if len(stripes.lanes) > 1 else None
+                vc.stripes = stripes if len(stripes.rails) > 1 else None
             vc.transfers = LargeMessages(
-                Lane(0, self, vc, self.tagged_slots), reads, eager, vc.stripes
+                OfiRail(0, self, vc, self.tagged_slots), reads, eager, vc.stripes
             )
         vc.has_address = True
         self.send_control(vc, CONTROL_LAYOUT.pack(HELLO, 0, 0, 0, 0))
@@ -234,6 +239,9 @@ class OfiTransport(EndpointTransport):
             vc.link.opened()
 
     def on_control(self, vc: Any, control: bytes) -> None:
+        if len(control) != CONTROL_LAYOUT.size:
+            self.on_failure(vc, MALFORMED_CONTROL)
+            return
         kind, *numbers = CONTROL_LAYOUT.unpack(control)
         if kind == HELLO:
             vc.hello_received = True
@@ -242,10 +250,10 @@ class OfiTransport(EndpointTransport):
             vc.peer_terminating = True
             vc.oob_link.send(OobMessage.CLOSE_ACK)
             self._end_if_agreed(vc)
-        elif kind == OPEN_RAILS:
+        elif kind == OPEN_RAILS and vc.stripes:
             vc.stripes.begin()
-        else:
-            vc.transfers.on_control(kind, *numbers)
+        elif vc.transfers is None or not vc.transfers.on_control(kind, *numbers):
+            self.on_failure(vc, MALFORMED_CONTROL)
 
     def vc_terminate(self, vc: Connection) -> None:
         assert isinstance(vc, OfiConnection)

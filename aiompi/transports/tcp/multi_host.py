@@ -14,6 +14,7 @@ from functools import partial
 
 from aiompi._util.sockets import (
     NO_ANSWER,
+    NO_ANSWER_REASON,
     allow_backlog,
     expect_answers,
     family_of,
@@ -179,7 +180,7 @@ class MultiHost:
             )
 
     def _give_up(self, monitor: HostMonitor) -> None:
-        reason = f"its host {monitor.address} stopped answering; see AIOMPI_HOST_TIMEOUT"
+        reason = f"its host {monitor.address} {NO_ANSWER_REASON}"
         for vc in list(monitor.vcs):
             self._transport.end(vc, reason)
 

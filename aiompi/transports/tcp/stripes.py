@@ -26,6 +26,7 @@ from typing import Any
 
 from aiompi._util.sockets import (
     NO_ANSWER,
+    NO_ANSWER_REASON,
     TRANSIENT,
     EncryptedSocket,
     allow_backlog,
@@ -46,7 +47,6 @@ TCP_INFO = struct.Struct("120xQ40x2Q")
 RECEIVE_BUFFER = 2 * rails.LONGEST_STRIPE
 PROBE_INTERVAL = 16
 """Of the frames that seem too short to stripe, one in this many is, to measure the rails."""
-NO_ANSWER_REASON = "stopped answering; see AIOMPI_HOST_TIMEOUT"
 PADDING = 10 << 10
 """More than a jumbo frame, and less than a new socket has room for."""
 MOST_CONNECTIONS = 512
@@ -187,7 +187,7 @@ class Stripes:
         return self.quick_frames % PROBE_INTERVAL == 1
 
     def _connect(self) -> list[OutgoingRail]:
-        theirs = [Nic(*entry[:-1]) for entry in self.vc.link.card.get("rails", ())]
+        theirs = rails.read_nics(self.vc.link.card.get("rails", []), int)
         pairs = rails.pair([each.nic for each in self.listeners], theirs)
         pairs = [(here, there) for here, there in pairs if self.listeners[here].has_room()]
         pairs = pairs[: self.transport.host.settings.rails]

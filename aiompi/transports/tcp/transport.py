@@ -168,6 +168,10 @@ class TcpTransport(SocketTransport):
         return card | {"rails": [rail.entry for rail in self.rails]} if self.rails else card
 
     def reaches(self, card: Card) -> bool:
+        if self.rails:
+            from aiompi.transports.rails import read_nics
+
+            read_nics(card.get("rails", ()), int)  # raises now, and not in the first long send
         return True
 
     def address(self, card: Card) -> tuple[int, Any]:
