@@ -16,6 +16,7 @@ from aiompi._util.framing import encode_message
 from aiompi.launch.agent_channel import BOOT, AgentMessage
 from aiompi.launch.hosts import login_command
 from aiompi.launch.key_store import KeyStore
+from aiompi.launch.process import RankChannels
 from aiompi.launch.reactor import Reactor
 from aiompi.launch.remote_shell import KILL_TIME, RemoteShell
 
@@ -47,6 +48,10 @@ class Subtree:
         self.head = next(iter(hosts))
         self.hosts = hosts
         self.has_relay = len(hosts) > 1
+
+
+def _are_texts(items: list[object]) -> bool:
+    return all(type(each) is str for each in items)
 
 
 class AgentTree:
@@ -152,17 +157,27 @@ class AgentTree:
 
     def _on_child_message(self, child: Subtree, message: AgentMessage) -> None:
         match message:
-            case ["get", channel, keys]:
+            case ["data", int(rank), str(channel), bytes()] if (
+                self._routes.get(rank) is child and channel in RankChannels._fields
+            ):
+                self._on_message(message)
+            case ["ack", int(rank), str(), int()] | ["exited", int(rank), int()] if (
+                self._routes.get(rank) is child
+            ):
+                self._on_message(message)
+            case ["ready", str(name)] if name in child.hosts:
+                self._on_message(message)
+            case ["get", str(channel), list(keys)] if channel in self.stores and _are_texts(keys):
                 answer = partial(child.shell.channel.send, "keys", channel)
                 self.stores[channel].look_up(keys, answer)
-            case ["put", channel, key, value]:
+            case ["put", str(channel), str(key), str(value)] if channel in self.stores:
                 self.stores[channel].put(key, value)
                 self._on_message(message)
-            case ["lost", _, names, _]:
-                for name in names:
+            case ["lost", str(), list(names), str()] if _are_texts(
+                names
+            ) and child.hosts.keys() >= set(names):
+                for name in set(names):
                     del child.hosts[name]
-                self._on_message(message)
-            case ["data" | "ack" | "exited" | "ready", *_]:
                 self._on_message(message)
             case ["ping"]:
                 pass

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from aiompi.errors import ArgumentValueError
 
 PYTHON_KINDS = ("--", "-m", "-c")
+MOST_RANKS = 1 << 20
 
 
 class App(NamedTuple):
@@ -44,6 +45,12 @@ class RankSetup(NamedTuple):
             if (rank := rank - app.ranks) < 0:
                 return number
         raise IndexError("no such rank")
+
+
+def check_size(ranks: int) -> None:
+    """Raise `ArgumentValueError` for a job that is too large."""
+    if ranks > MOST_RANKS:
+        raise ArgumentValueError(f"{ranks} ranks: the launcher starts at most {MOST_RANKS}")
 
 
 def python_program(words: list[str], directory: str) -> list[str]:

@@ -8,11 +8,12 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from aiompi.errors import ArgumentValueError
 from aiompi.launch import binding
+from aiompi.launch.apps import MOST_RANKS, check_size
 
 # Neither a user nor a name starts with a dash, so the remote shell can't take it for an option.
 USER_NAME = r"\w[\w.-]*"
@@ -34,7 +35,7 @@ SLOTS = ("slots", "cpu", "count", "np", "ncpus")
 MOST = [name for key in ("slots", "cpu", "count") for name in (f"max_{key}", f"{key}_max")]
 USER = ("user", "username", "user_name")
 IGNORED = ("ifhn", "gpus", "boards", "sockets", "cores", "sockets_per_board", "cores_per_socket")
-MOST_RANKS = 1 << 20
+LONGEST_LINE = 1 << 20
 
 
 class HostEntry(NamedTuple):
@@ -49,8 +50,9 @@ class HostEntry(NamedTuple):
 
 def parse_list(text: str) -> list[HostEntry]:
     """The entries of ``a:2,b:2``, or of ``a 2 b 2``."""
+    entries: list[HostEntry] = []
     try:
-        entries = _parse_line(text, split_on_spaces=True)
+        _add_line(entries, text, split_on_spaces=True)
     except ValueError as problem:
         raise ArgumentValueError(f"--hosts {text!r}: {problem}") from None
     if not entries:
@@ -60,25 +62,28 @@ def parse_list(text: str) -> list[HostEntry]:
 
 def read_file(path: str) -> list[HostEntry]:
     """The entries of a host file."""
-    try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            lines = list(file)
-    except OSError as error:
-        raise ArgumentValueError(f"can't read the host file {path!r}: {error.strerror}") from None
-    entries = []
-    for number, line in enumerate(lines, 1):
+    entries: list[HostEntry] = []
+    for number, line in enumerate(_lines(path), 1):
         if "\0" in line:
             raise ArgumentValueError(f"{path}, line {number}: not UTF-8 text; save it as that")
         try:
-            entries += _parse_line(_without_queue(line.partition("#")[0]), split_on_spaces=False)
-            if len(entries) > MOST_RANKS:
-                raise ValueError(f"more than {MOST_RANKS} hosts")
+            if len(line) > LONGEST_LINE:
+                raise ValueError(f"longer than {LONGEST_LINE} characters")
+            _add_line(entries, _without_queue(line.partition("#")[0]), split_on_spaces=False)
         except ValueError as problem:
             where = f"{path}, line {number} ({line.strip()[:80]!r})"
             raise ArgumentValueError(f"{where}: {problem}") from None
     if not entries:
         raise ArgumentValueError(f"{path} names no host; give one a line, such as `a slots=2`")
     return _usable(entries, path)
+
+
+def _lines(path: str) -> Iterator[str]:
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            yield from iter(lambda: file.readline(LONGEST_LINE + 1), "")
+    except OSError as error:
+        raise ArgumentValueError(f"can't read the host file {path!r}: {error.strerror}") from None
 
 
 def _without_queue(line: str) -> str:
@@ -90,9 +95,9 @@ def _without_queue(line: str) -> str:
     return line
 
 
-def _parse_line(text: str, *, split_on_spaces: bool) -> list[HostEntry]:
-    """The entries of hosts that are each followed by their number of slots and their keys."""
-    text = re.sub(r"\s*=\s*", "=", text)
+def _add_line(entries: list[HostEntry], text: str, *, split_on_spaces: bool) -> None:
+    """Append the hosts of one line. Each is followed by its number of slots and its keys."""
+    text = "=".join(part.strip() for part in text.split("="))
     text = re.sub(r"\sbinding=\S*", " ", text)  # ignored too, and its value may have commas
     groups: list[list[str]] = []
     end = 0
@@ -102,7 +107,10 @@ def _parse_line(text: str, *, split_on_spaces: bool) -> list[HostEntry]:
         if is_host or not groups:
             groups.append([])
         groups[-1].append(word)
-    return [entry for words in groups for entry in _entries(*words)]
+    for words in groups:
+        entries += _entries(*words)
+        if len(entries) > MOST_RANKS:
+            raise ValueError(f"more than {MOST_RANKS} hosts")
 
 
 def _entries(first: str, *words: str) -> list[HostEntry]:
@@ -247,8 +255,7 @@ def _one_at_a_time(entries: list[HostEntry], count: int) -> list[HostEntry]:
 
 def place(entries: list[HostEntry], count: int, *, by_node: bool = False) -> tuple[str, ...]:
     """The host of each rank. The slots are filled in order, and then again from the first."""
-    if count > MOST_RANKS:
-        raise ArgumentValueError(f"{count} ranks: the launcher starts at most {MOST_RANKS}")
+    check_size(count)
     limits = _limits(entries)
     if by_node:
         entries = _one_at_a_time(entries, count)

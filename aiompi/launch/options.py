@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from aiompi import __version__, config
 from aiompi.errors import ArgumentValueError
-from aiompi.launch.apps import PYTHON_KINDS, App, RankSetup, python_program
+from aiompi.launch.apps import PYTHON_KINDS, App, RankSetup, check_size, python_program
 from aiompi.transports.selection import check_names
 
 SYNOPSIS = "aiompirun [options] (script.py | -m module | -c code | command) [args...] [: ...]"
@@ -409,6 +409,7 @@ def _app(command: dict[str, Any], environment: dict[str, str]) -> App:
 
 
 def _checked_setup(setup: RankSetup, ranks: int) -> RankSetup:
+    check_size(ranks)
     if setup.stdin >= ranks:
         raise ArgumentValueError(f"--stdin {setup.stdin}: the job's last rank is {ranks - 1}")
     if not setup.profile:

@@ -97,7 +97,8 @@ class RemoteShell:
         except FramingError:
             messages = [None]
         for message in messages:
-            self._on_message(message)
+            if self.channel.open:  # nothing counts after a bad message
+                self._on_message(message)
 
     def _await_greeting(self, data: bytes) -> None:
         """Skip what a login script prints."""

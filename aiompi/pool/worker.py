@@ -294,7 +294,8 @@ class Worker:
 
     def _new_task(self, link: Link, entry: Entry) -> WorkerTask:
         task = WorkerTask(link, entry)
-        link.tasks[task.number] = task
+        if link.tasks.setdefault(task.number, task) is not task:
+            raise MPIError(f"Pool: the manager sent call {task.number} twice")
         if self.functions is not None:
             task.is_async = task.spec in self.async_names
         elif task.mode & INITIALIZER and not task.spec:

@@ -14,6 +14,7 @@ import tracemalloc
 EDGES = [0, 1, 2, 3, 7, 8, 63, 64, 255, 256, 65535, 65536, 65537, -1, -2, -3]
 EDGES += [(1 << bits) + step for bits in (31, 32, 40, 44, 62) for step in (-1, 0)]
 EDGES += [(1 << 63) - 1, -(1 << 63)]
+INSERTS = [*":,-=[]%/. \n\0\u00b2\u0663\udc80", "9" * 5000, *map(str, EDGES)]
 
 
 def seeds(count):
@@ -99,6 +100,15 @@ def damaged(draw, data):
         else:  # what starts a long or nested item in msgpack
             data[start : start + 1] = draw.choice([b"\xdd", b"\xdf", b"\xc6", b"\xdb", b"\x91"])
     return bytes(data)
+
+
+def mistyped(draw, text):
+    """``text`` with a part of it replaced, repeated or left out."""
+    start = draw.randrange(len(text) + 1)
+    stop = min(start + draw.choice([0, 1, 1, 4]), len(text))
+    return (
+        text[:start] + draw.choice(["", 2 * text[start:stop], draw.choice(INSERTS)]) + text[stop:]
+    )
 
 
 def pieces(draw, data):

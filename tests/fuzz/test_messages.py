@@ -1,7 +1,11 @@
-"""Damaged messages of the launcher, of ports and of the pool give an error, and nothing hangs."""
+"""Damaged messages of the launcher, ports, the pool and pkl5 give an error, and nothing hangs."""
 
 import asyncio
 import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import msgpack
 
@@ -11,8 +15,9 @@ from aiompi.dynamic.connect import _checked_credentials
 from aiompi.dynamic.port_connection import PortConnectionError
 from aiompi.pool import protocol
 from aiompi.pool.exceptions import pack_error
-from aiompi.pool.payloads import pack
-from aiompi.runtime.client_server import connect
+from aiompi.pool.gateway import _checked_hello
+from aiompi.pool.payloads import pack, unpack
+from aiompi.runtime.client_server import connect, listen
 
 from .fuzzing import allocating_at_most, case, covers, damaged, fuzz, pieces, reshaped, seeds
 
@@ -108,3 +113,90 @@ async def test_whatever_a_worker_answers_each_call_ends_with_a_result_or_a_clear
                 )
             seen.update(map(type, results))
     assert covers(seen, int, list, KeyError, MPI.ProcFailedError, MPI.MPIError)
+
+
+def test_the_hello_of_a_worker_is_checked():
+    def check(draw):
+        hello = protocol.Hello(2, 99, "host", "program", 0, {"a": "f"})
+        try:
+            hello = _checked_hello(reshaped(draw, [[protocol.HELLO, *hello]]))
+        except MPI.MPIError:
+            return "refused"
+        assert hello.concurrency > 0
+        assert all(type(name) is str for name in (hello.host, *(hello.names or {}).values()))
+        return "accepted"
+
+    assert covers(fuzz(500, check), "accepted", "refused")
+
+
+def call(number, function, mode=0, patience=0.0, run=0):
+    return [protocol.CALL, number, function, pack(((number,), {}), "", False), mode, patience, run]
+
+
+def orders(draw):
+    """What a manager says of four calls, with one part of it reshaped or said twice."""
+    entries = [
+        call(1, "stream", protocol.STREAM),
+        call(2, "plain", run=1),
+        call(3, "coroutine", protocol.ASYNC | protocol.IN_MAP),
+        call(4, "plain", protocol.AHEAD, 0.001),
+        [protocol.CREDIT, 1, 8],
+        [protocol.CANCEL, 3],
+        [protocol.SUCCEEDED, 1],
+        [protocol.ABORTED, 2],
+        [protocol.MISSED, [2, {}, {}, True]],
+    ]
+    return [*entries, draw.choice(entries)] if draw.random() < 0.15 else reshaped(draw, entries)
+
+
+async def test_whatever_a_manager_says_its_worker_still_serves_the_others(monkeypatch):
+    async def coroutine(value):
+        return value
+
+    async def ask(comm, message, number):
+        """Send ``message`` and a last call. Its result, or None if the worker hangs up."""
+        with contextlib.suppress(MPI.MPIError):
+            for each in message, [call(number, "coroutine", protocol.ASYNC)]:
+                await comm.send(each, 0, protocol.MANAGER_TAG)
+            while True:
+                for kind, *fields in await comm.recv(None, 0, protocol.WORKER_TAG):
+                    if kind == protocol.CLOSE:
+                        return None
+                    if kind == protocol.RETURNED and fields[0] == number:
+                        return unpack(fields[1])
+
+    monkeypatch.setattr("aiompi.pool.serve.LONGEST_PAUSE", 0)
+    monkeypatch.setattr("aiompi.pool.serve.FIRST_PAUSE", 0)
+    errors, seen = [], set()
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
+    functions = {"plain": abs, "coroutine": coroutine, "stream": range}
+    listeners = [await listen("127.0.0.1:0", b"secret") for _ in range(2)]
+    addresses = [each.address for each in listeners]
+    worker = asyncio.create_task(
+        MPI.Pool.serve(addresses, secret="secret", concurrency=2, functions=functions)
+    )
+    other = await listeners[1].accept()
+    try:
+        for seed in seeds(100):
+            with case(seed) as draw:
+                async with asyncio.timeout(20):
+                    connection = await listeners[0].accept()
+                    try:
+                        seen.add(await ask(connection.comm, orders(draw), 1000))
+                    finally:
+                        connection.abort()
+                    assert await ask(other.comm, [[protocol.CANCEL, 0]], seed) == seed
+                assert not errors
+    finally:
+        worker.cancel()
+        await asyncio.wait([worker])
+        other.abort()
+        for each in listeners:
+            each.close()
+    assert covers(seen, 1000, None)
+
+
+def test_a_header_of_pkl5_gives_its_parts_or_an_error():
+    program = Path(__file__).with_name("pkl5_headers.py")
+    limit = 60 + float(os.environ.get("FUZZ_SECONDS", "0"))
+    subprocess.run([sys.executable, "-m", "aiompi.blocking", program], check=True, timeout=limit)

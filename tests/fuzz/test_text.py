@@ -11,18 +11,7 @@ from aiompi.errors import ArgumentValueError
 from aiompi.launch import options
 from aiompi.runtime.client_server import parse_addresses
 
-from .fuzzing import EDGES, covers, damaged, fuzz
-
-INSERTS = [*":,-=[]%/. \n\0\u00b2\u0663\udc80", "9" * 5000, *map(str, EDGES)]
-
-
-def mistyped(draw, text):
-    """``text`` with a part of it replaced, repeated or left out."""
-    start = draw.randrange(len(text) + 1)
-    stop = min(start + draw.choice([0, 1, 1, 4]), len(text))
-    return (
-        text[:start] + draw.choice(["", 2 * text[start:stop], draw.choice(INSERTS)]) + text[stop:]
-    )
+from .fuzzing import covers, damaged, fuzz, mistyped
 
 
 def test_a_port_name_is_read_or_refused_without_showing_its_secret():

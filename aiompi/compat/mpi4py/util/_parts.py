@@ -10,8 +10,9 @@ the peer's program.
 
 import struct
 import threading
+import zlib
 from collections.abc import Callable
-from pickle import PickleBuffer
+from pickle import PickleBuffer, UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ Matched = tuple[Parts, list[tuple[MPI.Message, int]]]
 """The part that was in the header, if any, and the message and the size of each other one."""
 StartSend = Callable[[Any, int, int], MPI.Request]
 BLOCK = 256
-HEADER = struct.Struct("<QQ")
+HEADER = struct.Struct("<QQI")
+"""The number of messages, the length of the pickle, and the `_checksum` of those two."""
 LARGE = 1 << 16
 """From this size, a message of its own costs less than copying a buffer into the pickle."""
 
@@ -56,13 +58,17 @@ def allocate(size: int) -> Any:
     return bytearray(size) if size < LARGE else np.empty(size, np.uint8)
 
 
+def _checksum(count: int, length: int) -> int:
+    return zlib.crc32(HEADER.pack(count, length, 0))
+
+
 def send(start: StartSend, parts: Parts, dest: int, tag: int) -> list[MPI.Request]:
     """Start to send ``parts``. ``start`` is a communicator's ``Isend``, or that of another mode."""
     if len(parts) == 1 and len(parts[0]) % BLOCK:
         with _sending:
             return [start(parts[0], dest, tag)]
     inline, *rest = parts if len(parts) > 1 and len(parts[0]) < LARGE else (b"", *parts)
-    header = HEADER.pack(len(rest), len(inline)) + inline
+    header = HEADER.pack(len(rest), len(inline), _checksum(len(rest), len(inline))) + inline
     with _sending:
         return [start(each, dest, tag) for each in (header + bytes(-len(header) % BLOCK), *rest)]
 
@@ -86,8 +92,13 @@ def match(
 
 
 def _match_rest(comm: MPI.Comm, header: bytearray, status: MPI.Status) -> Matched:
-    count, length = HEADER.unpack_from(header)
+    count, length, checksum = HEADER.unpack_from(header)
     source, tag = status.source, status.tag
+    if checksum != _checksum(count, length):
+        raise UnpicklingError(
+            f"rank {source} sent a message with tag {tag} that is not from a pkl5 communicator; "
+            "both sides must use one"
+        )
     rest = [(comm.Mprobe(source, tag, status), status.Get_count()) for _ in range(count)]
     return [header[HEADER.size : HEADER.size + length]] if length else [], rest
 
