@@ -24,6 +24,7 @@ from aiompi.datatypes.base import (
 )
 from aiompi.datatypes.dtypes import datatype_of
 from aiompi.datatypes.elements import BFLOAT16
+from aiompi.datatypes.indexed import has_many_blocks, indexed_map
 from aiompi.datatypes.named import NAMED
 from aiompi.datatypes.typemap import C_INTEGER, FLOATING, OTHER_INTEGER, TypeMap, paired, struct_of
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
@@ -104,6 +105,8 @@ def _vector(old: TypeMap, count: int, blocklength: int, stride: int) -> TypeMap:
 
 def _hindexed(old: TypeMap, blocklengths: list[int], displacements: list[int]) -> TypeMap:
     _same_lengths(blocklengths=blocklengths, displacements=displacements)
+    if has_many_blocks(old, blocklengths):
+        return indexed_map(old, blocklengths, displacements)
     blocks = {length: _contiguous(old, length) for length in set(blocklengths)}
     return struct_of(list(zip(displacements, map(blocks.__getitem__, blocklengths), strict=True)))
 

@@ -61,7 +61,11 @@ def moved(dataloop: Dataloop, low: int) -> Dataloop:
     if isinstance(dataloop, VectorLoop):
         return loop(low, dataloop.count, dataloop.stride, dataloop.body)
     if isinstance(dataloop, StructLoop):
-        return sequence([low + offset for offset in dataloop.offsets], dataloop.rows)
+        extent = dataloop.high - dataloop.low
+        check_range(low, low + extent)
+        made = StructLoop(low, extent, dataloop.offsets, dataloop.rows)
+        made.overlapping, made.interleaved = dataloop.overlapping, dataloop.interleaved
+        return made
     return run(low, dataloop.size, not dataloop.contiguous)
 
 

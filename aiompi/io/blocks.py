@@ -8,7 +8,6 @@ copying with them releases the GIL.
 
 from bisect import bisect_right
 from functools import cached_property
-from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
@@ -106,21 +105,30 @@ class VectorPattern(Pattern):
 class StructPattern(Pattern):
     """Several patterns in turn, each at its own offset."""
 
-    def __init__(self, dataloop: StructLoop, parts: list[Pattern]) -> None:
+    def __init__(self, dataloop: StructLoop, patterns: dict[Dataloop, Pattern]) -> None:
+        """``patterns`` has each distinct row. There may be millions of rows, but few of those."""
         super().__init__(dataloop)
-        self.parts, self.offsets = parts, dataloop.offsets
-        self.starts = list(accumulate((part.size for part in parts), initial=0))
-        offsets, rows = np.array(self.offsets), [part.rows for part in parts]
-        self.runs, self.rows = sum(part.runs for part in parts), sum(rows)
-        steps, spans = np.diff(offsets), np.array([part.span for part in parts[:-1]])
-        self.ascending = bool((steps >= 0).all()) and all(part.ascending for part in parts)
-        self.disjoint = bool((steps >= spans).all()) and all(part.disjoint for part in parts)
+        self.parts = list(map(patterns.__getitem__, dataloop.rows))
+        self.offsets = dataloop.offsets
+        numbers = {part: number for number, part in enumerate(patterns.values())}
+        kinds = np.fromiter(map(numbers.__getitem__, self.parts), np.intp)
+        facts = np.array([(part.size, part.span, part.runs, part.rows) for part in numbers])
+        sizes, spans, runs, rows = facts[kinds].T
+        self.starts: list[int] = [0, *sizes.cumsum().tolist()]
+        self.runs, self.rows = int(runs.sum()), int(rows.sum())
+        offsets = np.array(self.offsets)
+        steps = np.diff(offsets)
+        self.ascending = bool((steps >= 0).all()) and all(part.ascending for part in numbers)
+        self.disjoint = bool((steps >= spans[:-1]).all()) and all(part.disjoint for part in numbers)
         self.flat: Table | None = None
         """The table of all parts, if they are so small that a call for each would be slow."""
-        if self.ascending and self.rows <= FEW_ROWS * len(parts):
-            tables = [part.whole for part in parts]
-            rows = [len(each) for each in tables]
-            self.flat, self.first_rows = np.concatenate(tables), np.cumsum([0, *rows])
+        if self.ascending and self.rows <= FEW_ROWS * len(kinds):
+            tables = [part.whole for part in numbers]
+            lengths = np.array([len(each) for each in tables])
+            rows, sources = lengths[kinds], (lengths.cumsum() - lengths)[kinds]
+            self.first_rows = np.append(0, rows.cumsum())
+            shifts = (sources - self.first_rows[:-1]).repeat(rows)
+            self.flat = np.concatenate(tables)[np.arange(len(shifts)) + shifts]
             self.flat[:, 0] += offsets.repeat(rows)
 
     def offset_of(self, position: int) -> int:
@@ -154,7 +162,7 @@ def pattern_of(dataloop: Dataloop) -> Pattern:
             if isinstance(node, VectorLoop):
                 known[node] = VectorPattern(node, convert(node.body))
             elif isinstance(node, StructLoop):
-                known[node] = StructPattern(node, [convert(row) for row in node.rows])
+                known[node] = StructPattern(node, {row: convert(row) for row in set(node.rows)})
             else:
                 known[node] = Pattern(node)
         return known[node]

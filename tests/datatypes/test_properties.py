@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import aiompi as MPI
+from aiompi.datatypes import indexed
 from aiompi.datatypes.buffers import overlapping, place
 from aiompi.datatypes.dataloop_encoding import rebuild
 from aiompi.leaf.memory import Span
@@ -173,3 +174,24 @@ async def test_reductions_and_windows_touch_just_the_types_elements(comm):
 def test_a_type_is_seen_to_overlap_just_when_it_does():
     for case in cases("overlap", 200):
         assert overlapping(case.datatype._ready().dataloop) == case.overlapping, case.recipe
+
+
+def test_an_indexed_type_is_the_same_when_numpy_builds_it(monkeypatch):
+    def facts(least, old, lengths, displacements):
+        monkeypatch.setattr(indexed, "MANY_BLOCKS", least)
+        made = old.Create_indexed(lengths, displacements)
+        typemap, packed = made._map(), bytearray(made.size)
+        memory = np.arange(made.true_extent, dtype="u4").astype("u1")
+        made.Create_hindexed([1], [-made.true_lb]).Commit().Pack([memory, 1], packed, 0)
+        loop = typemap.dataloop
+        shape = type(loop), loop.size, loop.low, loop.high, loop.overlapping, loop.interleaved
+        return typemap[1:], shape, packed
+
+    for dice, recipe in recipes("indexed", 200):
+        old = build(MPI, recipe)
+        for longest in 1, 3:
+            lengths = [dice.randint(longest == 1, longest) for _ in range(dice.randint(1, 8))]
+            gaps = dice.choice([[0], [2], [0, 1], [-2, 0, 3]])
+            starts = list(itertools.accumulate(each + dice.choice(gaps) for each in [0, *lengths]))
+            arguments = old, lengths, starts[:-1]
+            assert facts(1, *arguments) == facts(100, *arguments), (recipe, arguments)
