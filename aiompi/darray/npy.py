@@ -9,6 +9,7 @@ import ast
 import contextlib
 import math
 import os
+import re
 import stat
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -34,6 +35,8 @@ ALIGNMENT = 64
 GROWTH_DIGITS = 21
 """numpy leaves room for the first axis to grow to this many digits."""
 LONGEST_HEADER = 16 << 20
+LONG_SUFFIX = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(\d)L""")
+"""Under Python 2, numpy could write a length as ``10L``. Strings are matched to be skipped."""
 LONGEST_STEM = 200
 """The bytes of a name that go into that of the temporary file, which may have 255."""
 
@@ -61,7 +64,7 @@ def encode_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
 def parse_header(text: bytes, encoding: str) -> Header:
     """The header, or a `ValueError`."""
     try:
-        fields = ast.literal_eval(text.decode(encoding))
+        fields = ast.literal_eval(LONG_SUFFIX.sub(r"\1\2", text.decode(encoding)))
         shape, fortran_order = fields["shape"], fields["fortran_order"]
         valid = type(shape) is tuple and all(type(each) is int and each >= 0 for each in shape)
         if not (valid and type(fortran_order) is bool and len(fields) == len(Header._fields)):
@@ -104,9 +107,10 @@ def bytes_of(local: Array, fortran_order: bool = False) -> list[Any]:
 def checked_path(path: Any) -> str:
     """``path`` as a str."""
     name = os.fsdecode(path)
-    if not name or "\0" in name:
+    if not os.path.basename(name) or "\0" in name:
         raise BadValueError(f"path is {name!r}; give a file name")
-    return name
+    # `File.Open` would take a beginning such as "nfs:" for the name of a driver.
+    return os.path.join(os.curdir, name) if ":" in name else name
 
 
 def create_temporary(path: str, header: bytes, made: list[str]) -> tuple[str, str]:

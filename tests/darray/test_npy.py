@@ -87,6 +87,30 @@ async def test_a_file_that_cannot_be_loaded_gives_a_clear_error_on_every_rank(tm
     await simulate(main, ranks=2)
 
 
+async def test_load_takes_a_header_from_python_2(tmp_path):
+    full = np.array([(1,), (2,)], [("it's 2L", "i4")])
+    (tmp_path / "old").write_bytes(saved_by_numpy(full).replace(b"(2,), } ", b"(2L,), }"))
+
+    async def main(comm):
+        return (await DistArray.load(comm, tmp_path / "old")).local
+
+    (loaded,) = await simulate(main, ranks=1)
+    assert (loaded.dtype, loaded.tolist()) == (full.dtype, full.tolist())
+
+
+async def test_save_and_load_take_a_name_as_numpy_does(tmp_path, monkeypatch):
+    async def main(comm):
+        array = await DistArray.distribute(comm, GRID)
+        with pytest.raises(ValueError, match="give a file name"):
+            await array.save("folder/")
+        await array.save("nfs:grid")
+        assert np.array_equal((await DistArray.load(comm, "nfs:grid")).local, array.local)
+
+    monkeypatch.chdir(tmp_path)
+    await simulate(main, ranks=2)
+    assert os.listdir() == ["nfs:grid"]
+
+
 async def test_save_refuses_objects_and_bad_places_and_follows_a_link(tmp_path):
     (tmp_path / "real").touch(0o600)
     (tmp_path / "link").symlink_to("real")
