@@ -16,6 +16,7 @@ import io
 import os
 import stat
 import struct
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -40,6 +41,7 @@ TMPFS, OVERLAY, NFS = 0x01021994, 0x794C7630, 0x6969
 LOCAL_FILE_SYSTEMS = {EXT4, XFS, BTRFS, F2FS, TMPFS, OVERLAY}
 F_OFD_SETLK, F_OFD_SETLKW, RWF_NOWAIT = 37, 38, 8
 """Python has these only if it was built against a recent C library, and conda's was not."""
+UNUSED_BYTE = (1 << 63) - 2, (1 << 63) - 1
 OPENAT2, AT_FDCWD, RESOLVE_CACHED = 437, -100, 0x20
 
 SMALL_TRANSFER = 1 << 20
@@ -56,6 +58,7 @@ GIL_INTERVAL, GIL_PAUSE, IDLE_INTERVAL = 1e-3, 20e-6, 32e-3
 
 QUICK_DEVICES: dict[int, float] = {}
 """The ``quick_until`` of the file that was closed last on each device, for the next one there."""
+DELETING = threading.Lock()
 
 DIRECT_CHUNK = 8 << 20
 """The bytes between two checks for cancellation."""
@@ -126,8 +129,12 @@ class DiskFile(DiskFields):
         """It closes the descriptor, with a `ResourceWarning`, if the program drops the file."""
         self.host_lock: io.FileIO | None = None
         """If all ranks are on this host, an anonymous file that each of them has open."""
+        self.name_to_delete: str | None = None
+        """Rank 0 has it for ``MODE_DELETE_ON_CLOSE``, until the file is deleted."""
         self.descriptor = -1
         self.local = self.nfs = self.atomic = self.sharing_gil = False
+        self.shares_cache = False
+        """Whether several ranks have the file open, all through one local file system."""
         self.was_emptied = False
         """Closing a file that was emptied makes ext4 write it out."""
         self.nowait = self.device = 0
@@ -179,7 +186,8 @@ class DiskFile(DiskFields):
         self.file = io.FileIO(path, mode, opener=lambda *_: os.open(path, flags, permissions))
         self.descriptor = self.file.fileno()
         status, system = os.fstat(self.descriptor), file_system_of(self.descriptor)
-        self.nfs = system == NFS
+        # Some NFS servers have no locks. Their files can still be read.
+        self.nfs = system == NFS and (mode != "r" or self._has_locks())
         # A simulation must not depend on how long a call really takes.
         if stat.S_ISREG(status.st_mode) and self.engine.clock is None:
             self.local = system in LOCAL_FILE_SYSTEMS
@@ -192,6 +200,11 @@ class DiskFile(DiskFields):
                 self.nowait = RWF_NOWAIT if isinstance(error, BlockingIOError) else 0
         return status
 
+    def _has_locks(self) -> bool:
+        with contextlib.suppress(OSError), locked(self.descriptor, False, *UNUSED_BYTE):
+            return True
+        return False
+
     def close(self) -> None:
         """Close the file, if it is open."""
         self.descriptor = -1
@@ -201,14 +214,27 @@ class DiskFile(DiskFields):
             if file is not None:
                 file.close()
 
+    def delete_if_due(self) -> None:
+        """In either thread: delete ``name_to_delete``. Nothing is deleted after this returns."""
+        if self.name_to_delete is not None:
+            with DELETING, contextlib.suppress(FileNotFoundError):
+                try:
+                    if self.name_to_delete is not None:
+                        os.unlink(self.name_to_delete)
+                finally:
+                    self.name_to_delete = None
+
     def closes_at_once(self) -> bool:
         """On the loop: whether `close` needs no disk. A deleted file's blocks would be freed."""
         return self.knows_size() and not self.was_emptied and os.fstat(self.descriptor).st_nlink > 0
 
-    def resizes_at_once(self, nbytes: int) -> bool:
-        """On the loop: whether a change to this size is no more work than a small transfer."""
+    def resizes_at_once(self, nbytes: int, truncates: bool) -> bool:
+        """On the loop: whether a change to this size is no more work than a small transfer.
+
+        Preallocating also fills the holes that the file has already.
+        """
         quick = self.knows_size() and monotonic() < self.quick_until
-        return quick and abs(nbytes - self.size_now()) <= SMALL_TRANSFER
+        return quick and abs(nbytes - (self.size_now() if truncates else 0)) <= SMALL_TRANSFER
 
     def try_lock(self, writing: bool, start: int, stop: int) -> bool:
         """On the loop: take the lock of atomic mode, if nobody holds it."""
@@ -235,8 +261,13 @@ class DiskFile(DiskFields):
         """On the loop: return the file's size after all earlier calls."""
         if self.knows_size():
             return self.size_now()
-        status: os.stat_result = await self.call(os.fstat, self.descriptor)
-        return status.st_size
+        size: int = await self.call(self._current_size)
+        return size
+
+    def _current_size(self) -> int:
+        assert self.file is not None
+        with self.lock_for(not self.file.readable(), *UNUSED_BYTE):  # NFS caches the size too
+            return os.fstat(self.descriptor).st_size
 
     def note_duration(self, began: float) -> None:
         """Decide from a small transfer that has just ended where the next ones run."""
@@ -282,9 +313,10 @@ class DiskFile(DiskFields):
     ) -> contextlib.AbstractContextManager[Any]:
         """The lock that an access to these offsets needs, if any.
 
-        Without one, an NFS client may write back a whole page, with old bytes of another host.
+        Without one, an NFS client reads old bytes from its cache, also after an ``fsync``. It may
+        also write back a whole page, with old bytes of another host.
         """
-        if self.atomic or (self.nfs and writing):
+        if self.atomic or self.nfs:
             return locked(self.descriptor, writing, start, stop)
         return contextlib.nullcontext()
 

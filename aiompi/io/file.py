@@ -21,9 +21,16 @@ from aiompi.datatypes.predefined import BYTE
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.io.access import Done, FileAccess
 from aiompi.io.independent import named_error
-from aiompi.io.open_close import open_file, path_of, start_close
+from aiompi.io.open_close import delete_early, open_file, path_of, start_close
 from aiompi.io.operation import FileOperation, Steps, ThreadCall, awaiting, outcome_of, wait_for
-from aiompi.io.state import MODE_RDONLY, MODE_SEQUENTIAL, FileState, check_same, code_of
+from aiompi.io.state import (
+    MODE_DELETE_ON_CLOSE,
+    MODE_RDONLY,
+    MODE_SEQUENTIAL,
+    FileState,
+    check_same,
+    code_of,
+)
 from aiompi.io.two_phase import BUFFER_SIZE, aggregator_count
 from aiompi.io.view import LARGEST_FILE, View
 
@@ -70,9 +77,10 @@ async def _resize(
         error = failure
     (sizes,) = await state.exchange(operation, operation.name, error, nbytes)
     check_same(operation, "size", sizes)
-    disk, is_first = state.disk, state.context.rank == 0
-    disk.was_emptied |= not nbytes
-    is_quick, function = is_first and disk.resizes_at_once(nbytes), resize if is_first else None
+    disk, is_first, truncates = state.disk, state.context.rank == 0, resize is os.ftruncate
+    disk.was_emptied |= truncates and not nbytes
+    is_quick = is_first and disk.resizes_at_once(nbytes, truncates)
+    function = resize if is_first else None
     await state.run_and_agree(
         operation, operation.name, is_quick, function, disk.descriptor, nbytes
     )
@@ -88,11 +96,11 @@ def _after_earlier_calls() -> None:
 
 
 async def _sync(state: FileState, operation: FileOperation) -> None:
-    """Ranks of one host share its page cache, so one ``fsync`` stores the writes of them all."""
-    disk, on_one_host = state.disk, state.shared_pointer.memory is not None
-    if on_one_host:
+    """If the ranks share a page cache, one ``fsync`` stores the writes of them all."""
+    disk = state.disk
+    if disk.shares_cache:
         await state.run_and_agree(operation, "Sync", disk.is_idle(), _after_earlier_calls)
-    sync = None if on_one_host and state.context.rank else os.fsync
+    sync = None if disk.shares_cache and state.context.rank else os.fsync
     await state.run_and_agree(operation, "Sync", False, sync, disk.descriptor)
 
 
@@ -215,6 +223,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
         if error is None:
             await self.free()
         elif (state := self._state_or_none()) is not None and state.engine.thread:
+            delete_early(state)
             start_close(state, False)
 
     @classmethod
@@ -262,6 +271,8 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
         async def opened() -> Self:
             await outcome_of(operation)
             file._state = state
+            if state.amode & MODE_DELETE_ON_CLOSE and state.context.rank == 0:
+                state.disk.name_to_delete = state.absolute_path
             return file
 
         def close_unless_returned() -> None:
@@ -457,6 +468,8 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
         """Return where the etype at `offset` in the view lies, in bytes from the file's start."""
         view = self._known("Get_byte_offset").view
         position = at_least(0, offset, "Get_byte_offset: offset") * view.etype_size
+        if not (view.size or position):  # this rank has no part of the file
+            return view.disp
         view.check_range(position, 1)
         return view.offset_of(position)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from functools import partial
 from typing import Any
 
 from aiompi._util.arguments import integer
@@ -143,14 +144,17 @@ async def _open_everywhere(
             disk.host_lock = state.shared_pointer.map_memory(process, descriptor)
     except Exception as failure:
         error = failure
-    mapped = disk.host_lock is not None
-    inodes, all_mapped = await state.exchange(operation, "Open", error, inode, mapped)
+    own = inode, disk.host_lock is not None, disk.device if disk.local else -1
+    inodes, all_mapped, devices = await state.exchange(operation, "Open", error, *own)
     # Another host may number the same file differently.
     first_of_host = dict(zip(hosts[::-1], inodes[::-1], strict=True))
     if any(inode != first_of_host[host] for host, inode in zip(hosts, inodes, strict=True)):
         raise mismatch(operation, "named the file with inode", inodes)
     if not all(all_mapped):
         state.shared_pointer.memory = None
+    elif disk.local and len(devices) > 1:
+        # A network or FUSE file system may keep written data for each descriptor or mount.
+        disk.shares_cache = len(set(devices)) == 1
     if state.amode & MODE_APPEND:
         state.position = state.shared_pointer.base = size
 
@@ -158,16 +162,23 @@ async def _open_everywhere(
 def start_close(state: FileState, may_spin: bool) -> FileOperation:
     """Make every handle null, and close the file once its earlier calls have ended."""
     state.closed = True
-    return state.start_collective("Close", lambda op: _close_file(state, op), True, may_spin)
+    operation = state.start_collective("Close", partial(_close_file, state), True, may_spin)
+    if state.disk.name_to_delete is not None and not operation.done:
+        operation.watch(partial(delete_early, state))  # it may be cancelled
+    return operation
+
+
+def delete_early(state: FileState) -> None:
+    """Delete the file now if `Close` would, since the program goes on and may reuse the name."""
+    with contextlib.suppress(OSError):
+        state.disk.delete_if_due()
 
 
 def _delete(state: FileState) -> None:
     if state.shared_pointer.memory is None:
         with contextlib.suppress(OSError):  # there is none unless a rank has used it
             os.unlink(state.shared_pointer.path)
-    if state.amode & MODE_DELETE_ON_CLOSE:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(state.absolute_path)
+    state.disk.delete_if_due()
 
 
 async def _close_file(state: FileState, operation: FileOperation) -> None:
@@ -178,12 +189,20 @@ async def _close_file(state: FileState, operation: FileOperation) -> None:
         if state.broken is None:
             await state.run_and_agree(operation, "Close", disk.closes_at_once(), disk.close)
             if has_files:
-                deleting, delete = delete, None
-                await state.run_and_agree(operation, "Close", False, deleting, state)
+                await state.run_and_agree(operation, "Close", False, delete, state)
         else:
             await disk.call(disk.close)
-    finally:
+            if delete is not None:
+                await disk.call(delete, state)
+    except GeneratorExit:
         if delete is not None:
             disk.submit(delete, state)
+        raise
+    except Exception:
+        if delete is not None:
+            with contextlib.suppress(OSError):
+                await disk.call(delete, state)
+        raise
+    finally:
         disk.end_thread()
     state.comm.free()

@@ -126,9 +126,9 @@ class FileState:
         return operation
 
     def start(self, operation: FileOperation, steps: Steps, shared: bool, may_spin: bool) -> None:
-        """Run ``steps`` after earlier collective calls. ``shared``: they use the shared pointer."""
-        if self.last_collective is not None or (shared and self.last_shared is not None):
-            steps = _after([self.last_collective, self.last_shared if shared else None], steps)
+        """Run ``steps`` after earlier calls. ``shared``: they use the shared pointer."""
+        if self.last_collective is not None or self.last_shared is not None:
+            steps = _after([self.last_collective, self.last_shared], steps)
         operation.start(steps, may_spin)
         if operation.steps is not None:
             self.last_collective = operation

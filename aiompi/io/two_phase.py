@@ -330,11 +330,14 @@ class TwoPhase:
             self.disk.transfer_runs(True, self._window, base + starts, starts, lengths)
 
     def _read(self, base: int, parts: list[tuple[Table, Bytes]]) -> None:
+        lock = self.disk.lock_for(False, base, base + self.window)
         if (groups := adjacent_pieces(parts)) is not None:
-            whole = all(self.disk.read_pieces(pieces, base + start) for start, pieces in groups)
+            with lock:
+                whole = all(self.disk.read_pieces(pieces, base + start) for start, pieces in groups)
         else:
             low, high = bounds_of(np.concatenate([table for table, _ in parts]))
-            whole = self.disk.read_run(self._window[low:high].data, base + low) == high - low
+            with lock:
+                whole = self.disk.read_run(self._window[low:high].data, base + low) == high - low
             for table, packed in parts:
                 copy(table, self._window, packed, False)
         if not whole:

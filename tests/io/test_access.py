@@ -1,6 +1,7 @@
 """Reads and writes put the right bytes in the right places, however they are spelled."""
 
 import asyncio
+import contextlib
 import os
 import random
 import struct
@@ -307,3 +308,57 @@ async def test_a_registered_representation_converts_both_ways(tmp_path, monkeypa
 
     await simulate(main, ranks=2)
     assert np.fromfile(tmp_path / "file", "f").tolist() == list(range(60))
+
+
+async def test_on_nfs_every_read_holds_a_lock(tmp_path, monkeypatch):
+    """Taking a lock is what makes an NFS client drop its cache. The file here is a local one."""
+    held, calls = set(), []
+
+    @contextlib.contextmanager
+    def locked(descriptor, *_):
+        held.add(descriptor)
+        yield
+        held.remove(descriptor)
+
+    def spy(name):
+        function = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *a: calls.append((name, a[0] in held)) or function(*a))
+
+    async def main(comm):
+        async with await MPI.File.Open(comm, tmp_path / "file") as file:
+            await cyclic_view(file, cb_buffer_size="4096")
+            if comm.rank == 0:
+                spy("preadv"), spy("fstat")
+            await comm.Barrier()
+            for read in file.Read_at, file.Read_at_all:
+                await read(0, result := np.zeros(1000))
+                assert np.array_equal(result, np.arange(comm.rank, 2000, 2))
+            return set(calls)
+
+    np.arange(2000.0).tofile(tmp_path / "file")
+    monkeypatch.setattr(disk, "file_system_of", lambda descriptor: disk.NFS)
+    monkeypatch.setattr(disk, "locked", locked)
+    assert await simulate(main, ranks=2) == [{("preadv", True), ("fstat", True)}] * 2
+
+
+async def test_a_rank_with_an_empty_view_has_a_byte_offset(tmp_path):
+    async def main(comm):
+        async with await MPI.File.Open(comm, tmp_path / "file", CREATE) as file:
+            await file.Set_view(8, MPI.INT, MPI.INT.Create_contiguous(comm.rank).Commit())
+            return file.Get_byte_offset(file.Get_position())
+
+    assert await simulate(main, ranks=2) == [8, 8]
+
+
+async def test_sync_follows_writes_that_wait_for_the_shared_pointer(tmp_path, monkeypatch):
+    async def main(comm):
+        async with await MPI.File.Open(comm, path, CREATE) as file:
+            requests = [await file.Iwrite_shared(b"x") for _ in range(3)]
+            await file.Sync()
+            await MPI.Request.Waitall(requests)
+
+    path, stored = tmp_path / "file", []
+    monkeypatch.setattr("aiompi.io.shared_pointer.ATOMIC", False)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: stored.append(path.read_bytes()))
+    await simulate(main, ranks=1)
+    assert stored == [b"xxx"]

@@ -255,3 +255,27 @@ async def test_an_error_of_fsync_on_one_rank_raises_on_all(tmp_path, monkeypatch
 
     monkeypatch.setattr(os, "fsync", fsync)
     assert await simulate(main, ranks=3) == [MPI.ERR_QUOTA] * 3
+
+
+@pytest.mark.parametrize("ending", ["exception", "cancelled Close"])
+async def test_a_close_that_is_not_awaited_deletes_no_later_file(tmp_path, ending):
+    path = tmp_path / "scratch"
+
+    async def main(comm):
+        file = await MPI.File.Open(comm, path, CREATE | MPI.MODE_DELETE_ON_CLOSE)
+        if comm.rank == 0:
+            if ending == "exception":
+                with pytest.raises(KeyError):
+                    async with file:
+                        raise KeyError
+            else:
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(file.Close(), 1)
+            assert not path.exists()
+            path.write_bytes(b"new")
+        await comm.Barrier()
+        await file.free()
+        await comm.Barrier()
+
+    await simulate(main, ranks=2)
+    assert path.read_bytes() == b"new"

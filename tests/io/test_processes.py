@@ -116,6 +116,7 @@ async def test_the_loop_runs_while_the_disk_hangs_and_cancelling_waits(comm, pat
         return pwrite(*arguments)
 
     monkeypatch.setattr(disk, "DIRECT_CHUNK", 2)
+    monkeypatch.setattr(disk, "QUICK_DEVICES", {})  # or an earlier test's timing skips the thread
     monkeypatch.setattr(os, "pwrite", hanging)
     async with await MPI.File.Open(comm, path, CREATE) as file:
         running = asyncio.create_task(file.Write_at(6 * comm.rank, b"abcdef"))
@@ -155,6 +156,40 @@ async def test_small_writes_skip_the_thread_only_while_they_are_quick(comm, path
             await goes_to_thread(b"xy")
         await file.Set_view(0)
         assert [await goes_to_thread(b"x") for _ in range(3)] == [True] * 3
+
+
+@pytest.mark.parametrize("system", ["EXT4", "NFS"])
+async def test_sync_follows_every_ranks_writes(comm, path, monkeypatch, system):
+    """One fsync is enough only on a local file system. Rank 1's write is held up in its thread."""
+    pwrite, release, stored = os.pwrite, threading.Event(), []
+    monkeypatch.setattr(disk, "file_system_of", lambda descriptor: getattr(disk, system))
+    monkeypatch.setattr(disk, "QUICK_DEVICES", {})
+    monkeypatch.setattr(os, "pwrite", lambda *a: release.wait(30) and pwrite(*a))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: stored.append(path.read_bytes()))
+    async with await MPI.File.Open(comm, path, CREATE) as file:
+        writing = await file.Iwrite_at(0, b"late" * comm.rank)
+        syncing = asyncio.create_task(file.Sync())
+        if comm.rank == 0:
+            await file.Get_size()  # this waits for an fsync that has begun
+        await comm.Barrier()
+        release.set()
+        await asyncio.gather(writing, syncing)
+    assert (
+        await comm.allgather(stored) == {"EXT4": [[b"late"], []], "NFS": [[b""], [b"late"]]}[system]
+    )
+
+
+async def test_preallocating_a_large_hole_is_left_to_the_thread(comm, path, monkeypatch):
+    threads = []
+    monkeypatch.setattr(disk, "file_system_of", lambda descriptor: disk.EXT4)
+    monkeypatch.setattr(os, "posix_fallocate", lambda *_: threads.append(threading.get_ident()))
+    async with await MPI.File.Open(comm, path, CREATE) as file:
+        await file.Set_size(1 << 30)
+        file._state.disk.quick_until = float("inf")
+        await file.Preallocate(1 << 30)
+        file._state.disk.quick_until = 0.0
+    assert len(threads) == (comm.rank == 0)
+    assert threading.get_ident() not in threads
 
 
 async def test_a_short_write_on_one_rank_raises_on_both(comm, path):
