@@ -12,15 +12,18 @@
 #include <stdint.h>
 #include <string.h>
 #ifdef __x86_64__
-#include <emmintrin.h>
+#include <x86intrin.h>
 #endif
 #ifdef __linux__
 #include <sys/prctl.h>
 #include <sys/uio.h>
 #endif
 
+#include "strided.h"
+
 enum { RING_LINE = 64, RING_STAMP = 8, RING_TRIM = 16, RING_EMPTY = -1, RING_CORRUPT = -2 };
-enum { RING_HEADER = 56, RING_LENGTH_AT = 24, RING_AHEAD = 2048, RING_UNCACHED = 8192 };
+enum { RING_HEADER = 56, RING_LENGTH_AT = 24, RING_AHEAD = 2048, RING_LONG = 8192 };
+enum { RING_TRIAL_INTERVAL = 32 };
 /* A stamp's lower half is the payload's length and flags, or else RING_SKIP. */
 #define RING_TRIMMED UINT64_C(0x80000000)
 #define RING_INLINE UINT64_C(0x40000000)
@@ -35,6 +38,8 @@ typedef struct {
     uint64_t seen_tail; /* what this end last read from `tail`, or wrote to it */
     uint64_t peeked;    /* the size of the record that the consumer is reading */
     uint64_t payload_offset;
+    unsigned long_writes;
+    int uncached;       /* whether long payloads are written past the cache */
 } ring_t;
 
 static inline _Atomic uint64_t *ring_stamp(const ring_t *ring, uint64_t position) {
@@ -83,15 +88,40 @@ static inline int ring_can_inline(const ring_t *ring, const char *header, uint64
            memcmp(header + RING_LENGTH_AT, &nbytes, sizeof nbytes) == 0;
 }
 
-/* Copies a payload into the ring. On AMD, cores that share no cache move a line between their
- * caches at half the speed of memory, so a long payload is written past the cache. */
-static inline void ring_write(char *to, const char *payload, uint64_t nbytes) {
 #ifdef __x86_64__
-    if (nbytes >= RING_UNCACHED && (uintptr_t)to % RING_LINE == 0 && __builtin_cpu_is("amd")) {
-        for (; nbytes >= RING_LINE; to += RING_LINE, payload += RING_LINE, nbytes -= RING_LINE)
-            for (int at = 0; at < RING_LINE; at += 16)
-                _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(payload + at)));
-        _mm_sfence(); /* a release store does not order these */
+static inline void write_uncached(char *to, const char *from, uint64_t nbytes) {
+    for (; nbytes >= RING_LINE; to += RING_LINE, from += RING_LINE, nbytes -= RING_LINE)
+        for (int at = 0; at < RING_LINE; at += 16)
+            _mm_stream_si128((void *)(to + at), _mm_loadu_si128((const void *)(from + at)));
+    _mm_sfence(); /* a release store does not order these */
+    memcpy(to, from, nbytes);
+}
+
+/* On AMD, cores that share no cache move a line between their caches at half the speed of memory,
+ * so a long payload is then written past the cache. A virtual machine does not know which cores
+ * share one, and that may change. So now and then each way gets half of a payload, and is timed. */
+static __attribute__((noinline)) void ring_write_long(ring_t *ring, char *to, const char *payload,
+                                                      uint64_t nbytes) {
+    if (++ring->long_writes % RING_TRIAL_INTERVAL) {
+        if (ring->uncached) write_uncached(to, payload, nbytes);
+        else copy_bytes(to, payload, nbytes);
+        return;
+    }
+    uint64_t half = nbytes / 2 / RING_LINE * RING_LINE, start = __rdtsc();
+    copy_bytes(to, payload, half);
+    _mm_mfence(); /* so that the time includes the stores */
+    uint64_t middle = __rdtsc();
+    write_uncached(to + half, payload + half, nbytes - half);
+    _mm_mfence();
+    ring->uncached = 2 * (middle - start) > 3 * (__rdtsc() - middle);
+}
+#endif
+
+static inline void ring_write(ring_t *ring, char *to, const char *payload, uint64_t nbytes) {
+#ifdef __x86_64__
+    if (nbytes >= RING_LONG && (uintptr_t)to % RING_LINE == 0 && __builtin_cpu_is("amd")) {
+        ring_write_long(ring, to, payload, nbytes);
+        return;
     }
 #endif
     memcpy(to, payload, nbytes);
@@ -131,7 +161,7 @@ static inline int ring_push(ring_t *ring, const char *header, const char *payloa
     if (ring_is_stamp(atomic_load_explicit(ring_stamp(ring, end), memory_order_relaxed), end))
         atomic_store_explicit(ring_stamp(ring, end), ~ring_mark(end), memory_order_relaxed);
     /* The header goes last: it shares the line that the consumer keeps pulling away. */
-    if (flags != RING_INLINE) ring_write(record + RING_STAMP + kept, payload, nbytes);
+    if (flags != RING_INLINE) ring_write(ring, record + RING_STAMP + kept, payload, nbytes);
     ring_copy_header(record + RING_STAMP, header, kept);
     if (flags == RING_INLINE && nbytes) memcpy(record + RING_STAMP + RING_LENGTH_AT, payload, nbytes);
     /* Release: whoever sees a stamp sees the record, and no stamp after it. */

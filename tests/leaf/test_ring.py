@@ -66,6 +66,15 @@ def test_a_ring_agrees_with_a_queue_over_many_laps(header_size, share_of_pushes)
             model.append(new)
 
 
+def test_long_payloads_arrive_whichever_way_they_are_written():
+    generator = random.Random(1)
+    ends = Ends(Span(mmap.mmap(-1, 1 << 16)), header_size=56)
+    for _ in range(100):
+        sent = generator.randbytes(56), generator.randbytes(generator.randint(8192, 16384))
+        assert ends.push(sent)
+        assert ends.pop() == sent
+
+
 def test_a_full_ring_refuses_untouched_until_a_record_is_popped():
     ends, small = Ends(), (b"a header", b"")
     assert [ends.push(small) for _ in range(16)] == [True] * 15 + [False]
