@@ -9,7 +9,7 @@ from aiompi.core.context cimport Context, RankMap
 from aiompi.core.context_table cimport ContextTable
 
 cdef int ORDINARY
-cdef object CommAttributes, INFO_NULL, Properties, Recovery, run_constructor
+cdef object CommAttributes, INFO_NULL, Properties, Recovery, ref, run_constructor
 cdef int64_t WORLD_CONTEXT, SELF_CONTEXT
 
 

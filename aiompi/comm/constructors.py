@@ -6,10 +6,10 @@ A call that makes several derives their ids from it.
 
 import logging
 import marshal
-import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
+from weakref import ref
 
 from aiompi._util.attributes import Attributes
 from aiompi._util.coroutine import InlineCoroutine
@@ -96,7 +96,7 @@ def bind_handle(handle: CommBase, context: Context | None) -> None:
     if shared is None and context.id != WORLD_CONTEXT and context.id != SELF_CONTEXT:
         shared = CommSharedState.__new__(CommSharedState)
         shared.setup(context, type(handle))
-        context.handles = weakref.ref(shared)
+        context.handles = ref(shared)
     handle._shared = shared
 
 
@@ -366,10 +366,12 @@ def new_context(
     owner: Any = parent.owner
     table: ContextTable = owner.contexts
     table.free_dropped()
+    context = Context.__new__(Context)
     if members is parent.rank_map.members:
-        context = Context(owner, identifier, parent.rank_map, parent.rank)
+        context.setup(owner, identifier, parent.rank_map, parent.rank, None)
     else:
-        context = Context(owner, identifier, RankMap(owner, members), members.index(owner.process))
+        rank = members.index(owner.process)
+        context.setup(owner, identifier, RankMap(owner, members), rank, None)
     if remote is not None:
         context.set_remote_group(
             parent.targets if remote is parent.targets.members else RankMap(owner, remote)

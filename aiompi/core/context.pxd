@@ -21,7 +21,7 @@ cdef Buffer NOTHING
 
 @cython.final
 cdef class RankMap:
-    cdef public object owner, members
+    cdef public object owner, members, ranks
     cdef public int size
     cdef list peers
     cdef public tuple known_hosts
@@ -48,6 +48,11 @@ cdef class Context:
     cdef public MessageHandler collectives
     cdef object __weakref__
 
+    cdef object setup(self, object owner, int64_t identifier, RankMap rank_map, int rank,
+                      object own_group)
+    @cython.locals(both=Context, own_start=Py_ssize_t, other_start=Py_ssize_t, first=bint)
+    cpdef object set_remote_group(self, RankMap remote)
+    cpdef object add_dependent(self, Context dependent)
     @cython.locals(number=int)
     cpdef int check_rank(self, object name, object role, object rank, bint wildcard) except? -9
     cdef int _check_unusual_rank(self, object name, object role, object rank,

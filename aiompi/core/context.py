@@ -66,6 +66,7 @@ class RankMap:
         self.owner = owner
         self.members = members
         self.size = len(members)
+        self.ranks = range(self.size)
         self.peers: list[Peer | None] = [None] * self.size
         self.known_hosts: tuple[int, ...] | None = None
 
@@ -112,14 +113,18 @@ class Context:
     The ranks in calls refer to ``targets``: the members, or an intercommunicator's remote group.
     """
 
-    def __init__(
+    def __init__(self, owner: ContextOwner, identifier: int, rank_map: RankMap, rank: int) -> None:
+        self.setup(owner, identifier, rank_map, rank, None)
+
+    def setup(
         self,
         owner: ContextOwner,
         identifier: int,
         rank_map: RankMap,
         rank: int,
-        own_group: range | None = None,
+        own_group: range | None,
     ) -> None:
+        """What ``__init__`` does, callable without its overhead."""
         self.owner = owner
         self.peer_table: PeerTable = owner.peer_table
         self.engine = self.peer_table.engine
@@ -139,7 +144,7 @@ class Context:
         self.collectives: MessageHandler | None = None
         self.send_flags = SYNCHRONOUS if self.peer_table.settings.strict else 0
         self.both: Context | None = None
-        self.own_group = self.other_group = range(self.size) if own_group is None else own_group
+        self.own_group = self.other_group = rank_map.ranks if own_group is None else own_group
         """In a ``both`` context, the ranks of the two groups."""
         self.properties: Any = None
         """What the communicator keeps here: its name, attributes, hints and topology."""
@@ -163,7 +168,8 @@ class Context:
         other_start = len(ours) if first else 0
         rank_map = RankMap(self.owner, [*ours, *theirs] if first else [*theirs, *ours])
         own_group = range(own_start, own_start + len(ours))
-        both = Context(self.owner, self.id + 2, rank_map, own_start + self.rank, own_group)
+        both = Context.__new__(Context)
+        both.setup(self.owner, self.id + 2, rank_map, own_start + self.rank, own_group)
         both.other_group = range(other_start, other_start + len(theirs))
         self.targets, self.both = remote, both
         self.add_dependent(both)

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from aiompi.core.credits cimport Budget
 from aiompi.core.message cimport Inbound, IncomingMessage
-from aiompi.core.receive cimport MessageHandler, ReceiveQueues
+from aiompi.core.receive cimport MessageHandler, ReceiveQueues, new_queues
 from aiompi.core.send cimport Send
 from aiompi.core.wire cimport FrameWriter
 from aiompi.datatypes.buffers cimport Buffer
@@ -12,8 +12,7 @@ cdef int NOTICE, RMA, SMALL, MESSAGE_OVERHEAD
 
 
 cdef class FreedHandler(MessageHandler):
-    cdef object ranks
-    cdef dict unmatched
+    cdef dict ranks, unmatched
 
     @cython.locals(answer=Send, nothing=Buffer)
     cdef bint admit(self, IncomingMessage message) except -1
@@ -29,7 +28,10 @@ cdef class QueueTable:
     cdef int64_t recent_context
     cdef ReceiveQueues recent, closed
     cdef FreedHandler freed
+    cdef object closings
 
+    @cython.locals(queues=ReceiveQueues)
+    cpdef list close(self, int64_t context, int rank)
     @cython.locals(key=object, queues=ReceiveQueues)
     cpdef ReceiveQueues get(self, int64_t context)
     cdef list _drain(self, ReceiveQueues queues, MessageHandler handler)

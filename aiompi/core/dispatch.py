@@ -4,8 +4,8 @@
 """
 
 import operator
+from collections import deque
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from aiompi.core.backlog import (
@@ -20,7 +20,7 @@ from aiompi.core.backlog import (
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.credits import MESSAGE_OVERHEAD
 from aiompi.core.message import Inbound, IncomingMessage
-from aiompi.core.receive import MessageHandler, ReceiveQueues
+from aiompi.core.receive import MessageHandler, ReceiveQueues, new_queues
 from aiompi.core.send import Send
 from aiompi.core.wire import (
     COLLECTIVE,
@@ -73,10 +73,12 @@ class QueueTable:
     def __init__(self) -> None:
         self.by_context: dict[int, ReceiveQueues] = {}
         self.recent_context = -1
-        self.recent = ReceiveQueues()
-        self.closed = ReceiveQueues()
+        self.recent = new_queues(-1)
+        self.closed = new_queues(-1)
         """Stands in for the queues of every freed context."""
         self.closed.handler = self.freed = FreedHandler()
+        self.closings: deque[int] = deque()
+        """The keys of ``freed.ranks``, the oldest first. A dict is slow to find that one."""
         self.unmatched = self.freed.unmatched
         """For a freed context of collectives: a message that no call took, or the error for one.
         None once a call has failed there. See `aiompi.collectives.unmatched`."""
@@ -91,8 +93,7 @@ class QueueTable:
             if queues is None:
                 if key in self.freed.ranks:
                     return self.closed
-                queues = self.by_context[key] = ReceiveQueues()
-                queues.context = context
+                queues = self.by_context[key] = new_queues(context)
             self.recent_context, self.recent = context, queues
         return self.recent
 
@@ -100,14 +101,14 @@ class QueueTable:
         """Drop the messages of a context, and any that come late. Return those that waited."""
         self.recent_context = -1
         key: Any = context
-        ranks = self.freed.ranks
-        ranks[key] = rank
-        excess = len(ranks) - REMEMBERED_CLOSINGS
-        if excess > REMEMBERED_CLOSINGS // 64:  # finding a dict's first key may take long
-            for oldest in list(islice(ranks, excess)):
-                del ranks[oldest]
-                if self.unmatched and self.unmatched.get(oldest) is None:
-                    self.unmatched.pop(oldest, None)
+        if key not in self.freed.ranks:
+            self.closings.append(key)
+        self.freed.ranks[key] = rank
+        if len(self.freed.ranks) > REMEMBERED_CLOSINGS:
+            oldest = self.closings.popleft()
+            del self.freed.ranks[oldest]
+            if self.unmatched and self.unmatched.get(oldest) is None:
+                self.unmatched.pop(oldest, None)
         queues = self.by_context.pop(key, None)
         return [] if queues is None else self._drain(queues, self.freed)
 

@@ -44,6 +44,7 @@ cdef class MatchQueue:
     cdef readonly Py_ssize_t count
     cdef dict indexes
 
+    cdef void setup(self, bint wildcards) noexcept
     cpdef object add(self, Envelope entry)
     cpdef object remove(self, Envelope entry)
     cdef object _compact(self)

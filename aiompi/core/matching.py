@@ -107,6 +107,10 @@ class MatchQueue:
     """Posted receives, which have ``wildcards``, or unexpected messages."""
 
     def __init__(self, wildcards: bool) -> None:
+        self.setup(wildcards)
+
+    def setup(self, wildcards: bool) -> None:
+        """What ``__init__`` does, callable without its overhead."""
         self.wildcards = wildcards
         self.single: Envelope | None = None
         self.queue = NO_ENTRIES

@@ -61,6 +61,7 @@ cdef class ReceiveQueues:
     cdef InlineReceiver polling
     cdef readonly dict backlogs
 
+    cdef object setup(self, int64_t context)
     @cython.locals(receive=Receive)
     cdef Receive new_receive(self)
     cdef bint poll_for(self, InlineReceiver receiver, ProgressEngine engine,
@@ -147,3 +148,7 @@ cdef class Receive(PostedReceive):
 cpdef Receive public_receive(ProgressEngine engine, object name, int rank, Buffer buffer,
                              int source, int64_t tag)
 cdef bint fits(Buffer buffer, int element, int layout, int64_t size) noexcept
+@cython.locals(queues=ReceiveQueues)
+cpdef ReceiveQueues new_queues(int64_t context)
+@cython.locals(queue=MatchQueue)
+cdef MatchQueue _match_queue(bint wildcards)

@@ -186,11 +186,11 @@ class InlineReceive(InlineReceiver):
 class ReceiveQueues:
     """The receives, probes and messages of one context that have not been matched yet."""
 
-    def __init__(self) -> None:
-        self.posted = MatchQueue(True)
-        self.probes = MatchQueue(True)
-        self.unexpected = MatchQueue(False)
-        self.context = -1
+    def setup(self, context: int) -> None:
+        """This takes the place of ``__init__``."""
+        self.posted, self.probes = _match_queue(True), _match_queue(True)
+        self.unexpected = _match_queue(False)
+        self.context = context
         self.last_order = 0
         self.handler: MessageHandler | None = None
         self.polling: InlineReceiver | None = None
@@ -380,6 +380,19 @@ class ReceiveQueues:
     def waiting_receives(self) -> list["PostedReceive"]:
         """The receives and probes that wait for a message."""
         return [entry.item for entry in self.posted.entries() + self.probes.entries()]
+
+
+def new_queues(context: int) -> ReceiveQueues:
+    """The empty queues of a context."""
+    queues = ReceiveQueues.__new__(ReceiveQueues)
+    queues.setup(context)
+    return queues
+
+
+def _match_queue(wildcards: bool) -> MatchQueue:
+    queue = MatchQueue.__new__(MatchQueue)
+    queue.setup(wildcards)
+    return queue
 
 
 class PostedReceive(Receiver):
