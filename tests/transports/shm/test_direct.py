@@ -52,6 +52,24 @@ def test_either_end_or_both_can_do_the_copying(rig, workers):
 
 
 @on_shm
+def test_the_ends_of_a_long_copy_never_write_to_one_huge_page(rig):
+    source = np.arange(10 << 17)
+    target = np.zeros_like(source)
+    there, back = rig.pair()
+    sending = there.end.transport.offer_copy(there.vc, Span(source))
+    receiving = back.end.transport.accept_copy(back.vc, sending.handle, source.nbytes)
+    receiving.aim(Span(target))
+    assert not sending.has_begun()
+    for end in itertools.cycle([sending, receiving]):
+        assert end.step()
+        assert sending.has_begun()
+        if end.copied() == source.nbytes:
+            break
+        assert (target.ctypes.data + end.copied()) % (2 << 20) == 0
+    assert np.array_equal(target, source)
+
+
+@on_shm
 def test_a_paused_end_is_left_alone_and_can_turn_to_other_memory(rig):
     first, second = bytearray(len(DATA)), bytearray(len(DATA))
     sending, receiving = begin_copy(rig, DATA, first)
