@@ -55,7 +55,7 @@ def test_either_end_or_both_can_do_the_copying(rig, workers):
 def test_the_ends_of_a_long_copy_never_write_to_one_huge_page(rig):
     source = np.arange(10 << 17)
     target = np.zeros_like(source)
-    there, back = rig.pair()
+    there, back = rig.pair(slice_size=512 << 10)
     sending = there.end.transport.offer_copy(there.vc, Span(source))
     receiving = back.end.transport.accept_copy(back.vc, sending.handle, source.nbytes)
     receiving.aim(Span(target))
