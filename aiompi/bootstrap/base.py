@@ -45,8 +45,8 @@ class Bootstrap(ABC):
     """Whether the launcher tells a rank when another is gone."""
     finds_deadlocks = False
     """Whether it wants to be told what this rank has long been ``blocked`` in."""
-    on_question: Callable[[], None] | None = None
-    """Called from `poll`, when it wants to be told that again."""
+    on_question: Callable[[int], None] | None = None
+    """Called from `poll`, with the number of the question, when it wants to be told that now."""
     postpone: Callable[[Callable[[], int]], bool] | None = None
     """The rank's ``ProgressEngine.postpone``, for what its progress thread must not answer."""
     before_failure: Callable[[], None] | None = None

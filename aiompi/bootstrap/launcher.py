@@ -15,13 +15,13 @@ dictionary in the framing of `aiompi._util.framing`:
 ``heard``     rank      it got ``describe``, so its event loop is running
 ``waits``     rank      ``state``: the answer to ``describe``
 ``stalled``   rank      (if wanted) an operation has waited too long
-``blocked``   rank      ``blocked``: its long waits, if any, and whether it was ``asked``
+``blocked``   rank      ``blocked``: its long waits; or all its waits, for a ``question``
 ``counts``    rank      (if wanted) ``counts``: the counters of a session that ends
 ``clock``     rank      (with ``span``) ``offset`` of the wall clock from the monotonic one
 ``span``      rank      (if wanted) ``span``: a finished operation, for the trace
 ``exits``     launcher  ``session``, ``exits``, and whether it is the ``answer`` to a ``watch``
 ``describe``  launcher  asks for ``waits``
-``question``  launcher  asks for ``blocked`` again
+``question``  launcher  ``number``: asks for ``blocked``
 ``absent``    launcher  ``session`` 0, ``ranks`` that a rendezvous server still waits for, as text
 ``abort``     launcher  ``rank`` that asked, ``status``: from a rendezvous server, which can't kill
 ============  ========  ======================================================================
@@ -126,7 +126,7 @@ class LauncherBootstrap(PmiBootstrap):
                     self._describe()
                 elif message["kind"] == "question":
                     if self.on_question is not None:
-                        self.on_question()
+                        self.on_question(message["number"])
                 elif message["kind"] == "abort":
                     self._obey_abort(message["rank"], message["status"])
                 elif message["session"] == self._session:

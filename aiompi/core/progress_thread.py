@@ -4,7 +4,8 @@ It is in one of two states, and holds the GIL in neither. While calls or drivers
 it looks at a counter once a `TICK`. If that stands still, it takes a turn. When there is no more
 work it sleeps on the engine's descriptors, and the next entry to the engine lock wakes it.
 
-The program's code never runs here: see `ProgressEngine.postpone`.
+The program's code never runs here: see `ProgressEngine.postpone`. That includes the finalizers of
+its buffers, and those that the garbage collector would call.
 """
 
 import _thread
@@ -14,9 +15,14 @@ import os
 import signal
 import sys
 import time
+from functools import partial
+from itertools import compress
+from weakref import getweakrefcount
 
-from aiompi.core.progress import ProgressEngine
-from aiompi.leaf import lock
+from numpy import ndarray
+
+from aiompi.core.progress import FINISHED_JOB, POSTPONED, ProgressEngine
+from aiompi.leaf import lock, memory
 
 TICK = 2
 """Milliseconds. A program that computes for less than this between calls is never interrupted."""
@@ -25,8 +31,40 @@ LINGER = 0.02
 SWITCH_INTERVAL = 200e-6
 """Each system call gives up the GIL, and Python code would keep it for 5 ms each time."""
 FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
+EXIT_TIME = 1.0
+"""The longest wait for the kernel to remove a thread that has returned."""
+NO_FINALIZER = {bytes, bytearray, memoryview, ndarray, memory.Span, type(None)}
 idents: set[int] = set()
 """Those of the running progress threads."""
+
+
+def _with_finalizers(owners: list[object]) -> list[object]:
+    """Those of ``owners``, and of the objects that they are views of, that may have a finalizer."""
+    found = {}
+    for owner in owners:
+        while owner is not None:
+            if type(owner) not in NO_FINALIZER or getweakrefcount(owner):
+                found[id(owner)] = owner
+                break
+            try:
+                owner = getattr(owner, "obj" if type(owner) is memoryview else "base", None)
+            except ValueError:  # a memoryview that was released
+                break
+    return list(found.values())
+
+
+def _drop_shared(objects: list[object]) -> None:
+    """Keep only what nothing else refers to. It takes one bytecode, so no other thread runs."""
+    is_only_here = (3).__eq__  # the list, `compress` and `map` have a reference each
+    objects[:] = compress(objects, map(is_only_here, map(sys.getrefcount, objects)))
+
+
+def _drop_elsewhere(engine: ProgressEngine, objects: list[object]) -> int:
+    """A job that empties ``objects``, once another thread runs it."""
+    if engine.postpone(partial(_drop_elsewhere, engine, objects)):
+        return POSTPONED
+    objects.clear()
+    return FINISHED_JOB
 
 
 class ProgressThread:
@@ -42,6 +80,9 @@ class ProgressThread:
         self.running = _thread.allocate_lock()
         self.running.acquire()
         self.stopped = False
+        self.native_id = 0
+        self.finalizable: list[object] = []
+        """Buffers whose last reference a turn would have dropped. A job holds this list too."""
         self.threshold = 0
         """The collector's own, while a turn has set it to 0."""
         self.switch_interval = 0.0
@@ -67,6 +108,12 @@ class ProgressThread:
             self.running.acquire()
         self.close_pipe()
 
+    def join(self) -> None:
+        """After `stop`: wait until the system no longer counts the thread."""
+        end = time.monotonic() + EXIT_TIME
+        while os.path.exists(f"/proc/self/task/{self.native_id}") and time.monotonic() < end:
+            time.sleep(50e-6)
+
     def close_pipe(self) -> None:
         """This is all that a forked child has to do, since it has no such thread."""
         self._resume_collector()
@@ -80,6 +127,7 @@ class ProgressThread:
         """Outside `_serve`, this makes no object that could start the garbage collector."""
         worked = False
         try:
+            self.native_id = _thread.get_native_id()
             while not self.stopped and lock.wait_until_idle(
                 self.descriptors, self.timeout, TICK, worked
             ):
@@ -113,7 +161,7 @@ class ProgressThread:
             lock.set_mode(lock.BACKGROUND)
             worked, delay = False, None
             if self.engine.blocked is None or self.engine.blocked.leader is None:
-                worked, delay = self.engine.take_background_turn()
+                worked, delay = self._take_turn()
                 self.descriptors += self.engine.descriptors
             self.timeout = -1 if delay is None else math.ceil(1000 * min(delay, 86400))
             if not self.stopped:
@@ -123,6 +171,28 @@ class ProgressThread:
             lock.set_mode(lock.ON_LOOP)
             self._resume_collector()
             lock.leave()
+
+    def _take_turn(self) -> tuple[bool, float | None]:
+        """Leave the buffers that it would free, and that may have finalizers, to another thread."""
+        owners: list[object] = []
+        memory.collect_dropped_owners(owners)
+        try:
+            worked, delay = self.engine.take_background_turn()
+            kept = []
+            while owners:  # an owner that is a span has an owner too
+                dropped = [owners.pop() for _ in range(len(owners))]
+                kept += _with_finalizers(dropped)
+                del dropped
+        finally:
+            memory.collect_dropped_owners(None)
+        kept = _with_finalizers(kept + owners)
+        owners.clear()
+        _drop_shared(kept)
+        if kept and not self.finalizable:
+            self.engine.add_job(partial(_drop_elsewhere, self.engine, self.finalizable))
+            delay = 0.0  # that may have disarmed the transports
+        self.finalizable += kept
+        return worked, delay
 
     def _pause_collector(self) -> None:
         """It would run the program's finalizers here.

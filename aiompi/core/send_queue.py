@@ -346,6 +346,10 @@ class SendQueue:
         found += [*(() if self.backlog is None else self.backlog.entries), *self.queued]
         return [s for s in dict.fromkeys(found) if isinstance(s, Send) and s.is_active()]
 
+    def waits_for_transport(self) -> bool:
+        """True if something waits for the connection or for room in it, and not for a receive."""
+        return bool(self.queued or self.rendezvous.streaming or self.writer.control)
+
     def is_flushed(self) -> bool:
         """True if nothing is left to send."""
         waiting = self.writer.control or self.writer.partial is not None or self.close_due

@@ -139,9 +139,9 @@ def runs_users_code(thread: threading.Thread) -> bool:
     return _thread_site(sys._current_frames().get(thread.ident or 0)) is not None
 
 
-def has_other_threads(ignored: Collection[int] = ()) -> bool:
-    """Whether the program has a thread beside this one. One that waits for work does not count."""
-    frames = sys._current_frames()
+def other_threads(ignored: Collection[int] = ()) -> list[threading.Thread]:
+    """The program's threads beside this one. One that waits for work does not count."""
+    frames, found = sys._current_frames(), []
     for thread in threading.enumerate():
         top = frames.get(thread.ident or 0)
         if top is None or thread.ident in (
@@ -152,7 +152,7 @@ def has_other_threads(ignored: Collection[int] = ()) -> bool:
             continue
         if thread.name.startswith(OWN_NAMES):
             if runs_users_code(thread):
-                return True
+                found.append(thread)
         elif (top.f_globals.get("__name__"), top.f_code.co_name) != IDLE_EXECUTOR:
-            return True
-    return False
+            found.append(thread)
+    return found

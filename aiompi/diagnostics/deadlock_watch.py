@@ -21,9 +21,10 @@ from aiompi.bootstrap.base import Bootstrap
 from aiompi.core.blocked_threads import BlockedThread
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.operation import Operation
+from aiompi.core.peer import Peer
 from aiompi.core.rank import Rank
 from aiompi.datatypes.device import sleeping_tasks
-from aiompi.diagnostics.callers import has_other_threads, is_users_task, waiting_for
+from aiompi.diagnostics.callers import is_users_task, other_threads, waiting_for
 from aiompi.diagnostics.rank_report import (
     MAX_ITEMS,
     is_listener,
@@ -32,6 +33,7 @@ from aiompi.diagnostics.rank_report import (
     outermost_operation,
     peer_waits,
     state_of,
+    waiting_threads,
 )
 from aiompi.diagnostics.stall_report import Blocked, explain, find_deadlock
 from aiompi.leaf import lock
@@ -42,6 +44,8 @@ COMPUTING = 0.02
 """The share of a core from which the program's other threads count as computing."""
 MAX_CONNECTS = 16
 """The most ranks that one check connects to, to learn whether they have left."""
+MAX_POLLS = 100
+"""A rank in which this many polls in a row find work is busy."""
 
 
 def _processor_times() -> tuple[int, float, float]:
@@ -49,12 +53,26 @@ def _processor_times() -> tuple[int, float, float]:
     return threading.get_ident(), time.thread_time(), time.process_time()
 
 
+def _is_starved(thread: threading.Thread) -> bool:
+    """Whether it could run. On a busy host it may get too little time to count as computing."""
+    try:
+        with open(f"/proc/self/task/{thread.native_id}/stat", "rb") as file:
+            return file.read().rpartition(b") ")[2].startswith(b"R")
+    except OSError:
+        return False
+
+
+def _is_moving(peer: Peer) -> bool:
+    """Whether a connection or a transfer is under way. It needs only processor time, no call."""
+    return bool(peer.rendezvous.in_transfer()) or peer.send_queue.waits_for_transport()
+
+
 def _runs_here(future: "asyncio.Future[Any]") -> bool:
     return future.get_loop() is asyncio._get_running_loop()
 
 
 class DeadlockWatch:
-    """Checks one rank, from `start` until it leaves. The engine's drivers run the checks."""
+    """Checks one rank, from the first `check` until it leaves. The drivers run the checks."""
 
     def __init__(self, rank: Rank, launcher: Bootstrap) -> None:
         self.rank = rank
@@ -69,15 +87,10 @@ class DeadlockWatch:
         """An asyncio server of the program. It accepts connections without a task."""
         self.other_wait: asyncio.Future[Any] | None = None
 
-    def start(self) -> None:
-        """Check now, and then whenever something may have changed."""
-        self.launcher.on_question = self._on_question
-        self._check()
-
     def _check_later(self) -> None:
         engine = self.rank.engine
         if engine.check is None and engine.thread:
-            engine.set_check((engine.now() + diagnostics.DEADLOCK_CHECK_INTERVAL, self._check))
+            engine.set_check((engine.now() + diagnostics.DEADLOCK_CHECK_INTERVAL, self.check))
             self.times = _processor_times()
 
     def _watch_future(self, future: "asyncio.Future[Any] | None") -> None:
@@ -92,7 +105,8 @@ class DeadlockWatch:
             self._watch_future(None)
             self._check_later()
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """Check now, and then whenever something may have changed."""
         engine = self.rank.engine
         if not engine.thread:
             return
@@ -102,38 +116,45 @@ class DeadlockWatch:
         if active and len(found) == MAX_ITEMS:
             self._check_later()
             return
-        (thread, own, total), now = self.times, _processor_times()
-        used = now[2] - total - (now[1] - own if thread == now[0] else 0)
-        self.computing = any(not task.done for task in sleeping_tasks) or (
-            used > COMPUTING * diagnostics.DEADLOCK_CHECK_INTERVAL and has_other_threads()
-        )
-        blocked = self._find_blocked(found)
+        self.computing = self._is_computing()
+        blocked = self._find_blocked(found, self.seen)
         keys = {key_of(part) for part, _ in found}
         changed, self.seen = keys != self.seen, keys
         if blocked != self.reported and self.launcher.finds_deadlocks:
-            self._report(blocked, False)
+            self.reported = blocked
+            self.launcher.tell("blocked", blocked=blocked, question=0)
         elif blocked != self.reported:
             self._log_if_deadlocked(blocked)
         if not self.launcher.brings_notices:
             self._connect_to_awaited(found, blocked)
-        if changed or self.computing or (blocked is not None and has_other_threads()):
+        if changed or self.computing or (blocked is not None and other_threads()):
             self._check_later()  # no event signals a thread's end
         else:
             engine.on_wakeup = self._check_later
 
-    def _find_blocked(self, found: list[tuple[Operation, int]]) -> Blocked | None:
-        """The calls that tasks and threads have waited in since the previous check, if any."""
+    def _is_computing(self) -> bool:
+        """Whether another thread of the program has wanted a core lately, or the GPU is busy."""
+        if any(not task.done for task in sleeping_tasks):
+            return True
+        (checker, own, total), now = self.times, _processor_times()
+        used = now[2] - total - (now[1] - own if checker == now[0] else 0)
+        enough = COMPUTING * diagnostics.DEADLOCK_CHECK_INTERVAL
+        threads = other_threads(waiting_threads(self.rank))
+        return any(used > enough or _is_starved(thread) for thread in threads)
+
+    def _find_blocked(
+        self, found: list[tuple[Operation, int]], seen: set[int] | None
+    ) -> Blocked | None:
+        """The calls that tasks and threads wait in. With ``seen``, only those with these keys."""
         rank = self.rank
-        if self.computing or any(
-            peer.rendezvous.in_transfer() for peer in rank.connections.peers.values()
-        ):
-            return None  # a slow transfer looks like a wait to its sender
+        if self.computing or any(map(_is_moving, rank.connections.peers.values())):
+            return None
         wholes: dict[Operation, list[tuple[Operation, int]]] = {}
         for part, process in found:
             wholes.setdefault(outermost_operation(part), []).append((part, process))
         needs, held = [], set()
         for whole, own in wholes.items():
-            if not all(key_of(part) in self.seen for part, _ in own):
+            if seen is not None and not all(key_of(part) in seen for part, _ in own):
                 continue
             tasks = waiting_for(whole)
             if is_listener(whole):
@@ -166,14 +187,10 @@ class DeadlockWatch:
                 return False
         if loops and self.server and self.server.is_serving():
             return False
-        return not has_other_threads({*blocked, *(driver.thread for driver in drivers)})
-
-    def _report(self, blocked: Blocked | None, asked: bool) -> None:
-        self.reported = blocked
-        self.launcher.tell("blocked", blocked=blocked, asked=asked)
+        return not other_threads({*blocked, *(driver.thread for driver in drivers)})
 
     def _log_if_deadlocked(self, blocked: Blocked | None) -> None:
-        if self._is_deadlocked(blocked) and self._is_deadlocked(self._check_again()):
+        if self._is_deadlocked(blocked) and self._is_deadlocked(self._check_again(self.seen)):
             self.reported, number = blocked, self.rank.identity.rank
             lines = explain({number: state_of(self.rank)})
             log.warning("deadlock: rank %d can't go on\n%s", number, "\n".join(lines))
@@ -201,20 +218,23 @@ class DeadlockWatch:
         )
         return {peer.identity.rank for peer in peers if peer.identity.job == self.rank.identity.job}
 
-    def _on_question(self) -> None:
-        self.rank.engine.set_check((self.rank.engine.now(), self._answer))
-
-    def _answer(self) -> None:
+    def answer(self, question: int) -> None:
+        """Tell the launcher what the rank waits for now."""
         if self.rank.engine.thread:
-            self._report(self._check_again(), True)
+            blocked = self._check_again(None)
+            if blocked != self.reported:  # the launcher forgets that report too
+                self.reported = None
+            self.launcher.tell("blocked", blocked=blocked, question=question)
             self._check_later()
 
-    def _check_again(self) -> Blocked | None:
-        """Check now. Finding a server takes a search of all objects, so only this does it."""
+    def _check_again(self, seen: set[int] | None) -> Blocked | None:
+        """Read all that has come, and check. Only this searches all objects for a server."""
+        if all(self.rank.poll_thoroughly() for _ in range(MAX_POLLS)):
+            return None
         kinds = (asyncio.AbstractServer, uvloop.loop.Server)  # type: ignore[attr-defined]
         servers = (each for each in gc.get_objects() if issubclass(type(each), kinds))
         self.server = next((each for each in servers if each.is_serving()), None)
-        return self._find_blocked(list(peer_waits(self.rank)))
+        return self._find_blocked(list(peer_waits(self.rank)), seen)
 
     def _connect_to_awaited(
         self, found: list[tuple[Operation, int]], blocked: Blocked | None

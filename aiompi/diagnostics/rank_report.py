@@ -45,12 +45,18 @@ def describe_rank(rank: Rank | None) -> RankReport:
         return RankReport()
     state, engine = state_of(rank), rank.engine
     tasks = [task for loop in engine.running_loops() for task in asyncio.all_tasks(loop)]
-    # The threads that are shown by their operations or their tasks.
-    shown = [] if engine.blocked is None else [each.ident for each in engine.blocked.waiting]
-    shown += [each.thread for each in engine.drivers.values() if _waits_for_events(each.loop)]
+    shown = waiting_threads(rank)  # by their operations or their tasks
     texts = sorted(f"a thread is at {format_site(site)}" for site in thread_sites(shown))
     waits = [*sorted(idle_waits(state, tasks)), *state.waits, *(WaitReport(t, t) for t in texts)]
     return state._replace(waits=waits, status="" if waits else "no operation is pending")
+
+
+def waiting_threads(rank: Rank) -> list[int]:
+    """The threads that wait in a blocking call, or in an event loop that drives the engine."""
+    engine = rank.engine
+    blocked = [] if engine.blocked is None else [each.ident for each in engine.blocked.waiting]
+    loops = [each.thread for each in engine.drivers.values() if _waits_for_events(each.loop)]
+    return blocked + loops
 
 
 def _waits_for_events(loop: asyncio.AbstractEventLoop) -> bool:

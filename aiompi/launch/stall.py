@@ -83,15 +83,19 @@ def _is_informative(line: str) -> bool:
 
 
 COLLECT_TIME = 1.0
-"""How long to wait for the reports or the answers of the other ranks."""
+"""How long to wait for the reports of the other ranks."""
+ROUNDS, ROUND_INTERVAL = 4, 0.2
+"""A rank reads all that has come before it answers, so each round moves a protocol one step on."""
+BYSTANDER_TIME = 2.0
+"""How long a round waits for a rank that has reported no long wait. It may be computing."""
 
 
 class DeadlockFinder:
     """Calls ``on_deadlock`` once for each deadlock, with the ranks that are in it.
 
-    Each rank reports what it has long been blocked in. A rank that goes on does not say so at once,
-    and may then compute for hours. So the ranks of a suspected deadlock are asked again, and it
-    counts only if all of them answer and are still blocked.
+    Each rank reports what it has long been blocked in. That only raises a suspicion: a rank that
+    goes on does not say so at once, and a slow one may not yet have read its message. So all ranks
+    are then asked, in `ROUNDS` rounds. Only a rank that gives the same answer in each can be stuck.
     """
 
     def __init__(
@@ -101,18 +105,24 @@ class DeadlockFinder:
         self._ranks = ranks
         self._on_deadlock = on_deadlock
         self._blocked: dict[int, Blocked] = {}
-        self._answered: set[int] = set()
         self._reported: set[tuple[int, int]] = set()
         """Each rank and key of the waits in the last deadlock."""
-        self._due = False
+        self._due = self._asking = False
+        self._question = 0
+        """The number of the latest round. An answer to an earlier one does not count."""
+        self._answers: dict[int, Blocked | None] = {}
 
     def take(self, rank: int, message: dict[str, Any]) -> None:
         """Take a rank's ``blocked`` message."""
-        self._blocked.pop(rank, None)
-        if message["blocked"] is not None:
-            self._blocked[rank] = Blocked.decode(message["blocked"])
-            if message["asked"]:
-                self._answered.add(rank)
+        blocked = None if message["blocked"] is None else Blocked.decode(message["blocked"])
+        question = message["question"]
+        if blocked != self._blocked.get(rank):
+            self._blocked.pop(rank, None)
+        if blocked is not None and not question:
+            self._blocked[rank] = blocked
+        if self._asking and question == self._question:
+            self._answers[rank] = blocked
+        elif rank in self._blocked:
             self.check_soon()
 
     def check_soon(self) -> None:
@@ -123,25 +133,58 @@ class DeadlockFinder:
 
     def _check(self) -> None:
         self._due = False
-        answered, self._answered = self._answered, set()
-        stuck = self._stuck_among(set(self._blocked))
-        if not self._reported.isdisjoint(self._waits_of(stuck)):
-            return
-        if self._stuck_among(answered):
-            self._reported = self._waits_of(stuck)
-            self._on_deadlock(self._stuck_among(answered))
-            return
-        for rank in self._ranks:
-            if rank.number in stuck:
-                del self._blocked[rank.number]
-                rank.control.send(encode_control("question"))
+        if self._asking:
+            self.check_soon()
+        elif self._is_new(self._stuck_among(self._blocked)):
+            self._asking = True
+            self._ask({rank.number for rank in self._ranks}, [])
 
-    def _stuck_among(self, numbers: set[int]) -> set[int]:
-        gone = {rank.number for rank in self._ranks if not rank.inside}
-        blocked = {
-            number: self._blocked[number] for number in numbers & self._blocked.keys() - gone
+    def _ask(self, numbers: set[int], earlier: list[dict[int, Blocked | None]]) -> None:
+        self._question += 1
+        self._answers, start = {}, time.monotonic()
+        asked = [rank for rank in self._ranks if rank.inside and rank.number in numbers]
+        for rank in asked:
+            rank.control.send(encode_control("question", number=self._question))
+
+        def is_awaited(rank: RankState) -> bool:
+            limit = ANSWER_TIME if earlier or rank.number in self._blocked else BYSTANDER_TIME
+            silent = rank.inside and rank.number not in self._answers
+            return silent and time.monotonic() < start + limit
+
+        def await_answers() -> None:
+            if any(map(is_awaited, asked)):
+                self._reactor.call_later(ROUND_INTERVAL, await_answers)
+            else:
+                self._end_round([*earlier, self._answers])
+
+        self._reactor.call_later(ROUND_INTERVAL, await_answers)
+
+    def _end_round(self, rounds: list[dict[int, Blocked | None]]) -> None:
+        steady = {
+            number: blocked
+            for number, blocked in rounds[-1].items()
+            if blocked is not None and blocked == rounds[0][number]
         }
-        return find_deadlock(blocked, gone, len(list(self._ranks)))
+        stuck = self._stuck_among(steady)
+        long_waits = {number: each for number, each in stuck.items() if number in self._blocked}
+        suspected = self._is_new(self._stuck_among(long_waits))
+        if suspected and len(rounds) < ROUNDS:
+            self._ask(set(stuck), rounds)
+            return
+        self._asking = False
+        if suspected:
+            self._reported = _waits_of(stuck)
+            self._on_deadlock(set(stuck))
 
-    def _waits_of(self, numbers: set[int]) -> set[tuple[int, int]]:
-        return {(number, need.key) for number in numbers for need in self._blocked[number].needs}
+    def _is_new(self, stuck: dict[int, Blocked]) -> bool:
+        return bool(stuck) and self._reported.isdisjoint(_waits_of(stuck))
+
+    def _stuck_among(self, waits: dict[int, Blocked]) -> dict[int, Blocked]:
+        gone = {rank.number for rank in self._ranks if not rank.inside}
+        blocked = {number: each for number, each in waits.items() if number not in gone}
+        stuck = find_deadlock(blocked, gone, len(list(self._ranks)))
+        return {number: blocked[number] for number in stuck}
+
+
+def _waits_of(stuck: dict[int, Blocked]) -> set[tuple[int, int]]:
+    return {(number, need.key) for number, blocked in stuck.items() for need in blocked.needs}

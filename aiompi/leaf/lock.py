@@ -7,12 +7,15 @@ This is the version without a compiler. ``lock.pyx`` has the same functions, and
 it only a compare.
 """
 
+import _thread
 import gc
 import os
 import select
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -22,6 +25,12 @@ ON_LOOP, BLOCKED, BACKGROUND = range(3)
 ENTERED, STOP = b"e", b"s"
 """What is written to the pipe of `wait_until_idle`."""
 
+LONG_WAIT = 10.0
+on_long_wait: list[Callable[[], None]] = []
+"""Each is called in a new thread, when a thread has waited `LONG_WAIT` seconds for the lock."""
+LONGEST_DEFERRAL = 1.0
+"""A signal that comes again this many seconds after it was deferred is handled at once."""
+
 engines: set[Any] = set()
 """The progress engines that are attached, outside simulations."""
 
@@ -30,11 +39,15 @@ _depth = _activity = 0
 _mode = ON_LOOP
 _collector_paused = False
 _pipe = -1
+_deferred: dict[int, tuple[Callable[..., object], FrameType | None, float]] = {}
 
 
 def enter() -> None:
     """Take the lock. While another thread has it, wait without the GIL."""
-    _lock.acquire()
+    if not _lock.acquire(timeout=LONG_WAIT):
+        for callback in on_long_wait:
+            _thread.start_new_thread(callback, ())
+        _lock.acquire()
     _on_entry()
 
 
@@ -59,6 +72,41 @@ def leave() -> None:
     global _depth
     _depth -= 1
     _lock.release()
+    if _deferred and not _must_defer(sys._getframe()):
+        run_deferred_handlers()
+
+
+def handle_signal(handler: Callable[..., object], number: int, frame: FrameType | None) -> None:
+    """Call the program's ``handler``: now, or once this thread has given up the lock.
+
+    It may raise or make calls, and must not find the state of a rank half changed.
+    """
+    if _must_defer(frame):
+        since = _deferred.setdefault(number, (handler, frame, time.monotonic()))[2]
+        if time.monotonic() - since < LONGEST_DEFERRAL:
+            return
+    _deferred.pop(number, None)
+    handler(number, frame)
+
+
+def _must_defer(frame: FrameType | None) -> bool:
+    """Also while the lock is being given up for a while, or taken back."""
+    while frame is not None and frame.f_globals is globals() and frame.f_code is not _call.__code__:
+        if frame.f_code.co_name in ("call_released", "call_user_code", "release_all", "reacquire"):
+            return True
+        frame = frame.f_back
+    return bool(_lock._is_owned())  # type: ignore[attr-defined]
+
+
+def run_deferred_handlers() -> None:
+    """Call the handlers that `handle_signal` has deferred, if this is the main thread."""
+    if _deferred and threading.get_ident() == threading.main_thread().ident:
+        number = next(iter(_deferred))
+        handler, frame, _ = _deferred.pop(number)
+        try:
+            handler(number, frame)
+        finally:
+            run_deferred_handlers()
 
 
 class _Held:
@@ -128,9 +176,14 @@ def call_released(function: Callable[..., T], *arguments: object) -> T:
     """Call ``function`` while other threads may take the lock."""
     token = release_all()
     try:
-        return function(*arguments)
+        return _call(function, arguments)
     finally:
         reacquire(token)
+
+
+def _call(function: Callable[..., T], arguments: tuple[object, ...]) -> T:
+    run_deferred_handlers()
+    return function(*arguments)
 
 
 def release_unless_polling() -> int:
@@ -148,7 +201,7 @@ def call_user_code(function: Callable[..., T], *arguments: object) -> T:
     """Call the program's ``function`` after `release_unless_polling`."""
     token = release_unless_polling()
     try:
-        return function(*arguments)
+        return _call(function, arguments) if token else function(*arguments)
     finally:
         reacquire(token)
 
@@ -192,6 +245,7 @@ def first_readable(descriptors: Sequence[int], timeout: int) -> int:
 def _reset_in_child() -> None:
     global _lock, _depth, _pipe
     _pipe = -1
+    _deferred.clear()
     if not _lock._is_owned():  # type: ignore[attr-defined]
         _lock, _depth = threading.RLock(), 0
         set_mode(ON_LOOP)

@@ -7,14 +7,16 @@ so that two busy threads don't change places at every call. The second time it i
 
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.pythread cimport (
-    WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock,
+    NOWAIT_LOCK, WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock,
     PyThread_release_lock, PyThread_type_lock,
 )
 from libc.string cimport memchr
 from posix.unistd cimport read, write
 
+import _thread
 import os
 import sys
+import time
 
 # A free-threaded Python has enabled the GIL to load this module, unless it was told not to.
 if hasattr(sys, "_is_gil_enabled") and not sys._is_gil_enabled():
@@ -41,6 +43,8 @@ cdef extern from "Python.h":
     bint Py_IsFinalizing()
     int PyGC_Disable()
     int PyGC_Enable()
+    int Py_AddPendingCall(int (*function)(void *) except -1, void *argument)
+    int PyThread_acquire_lock_timed(PyThread_type_lock, long long microseconds, int) nogil
 
 cdef extern from "poll.h" nogil:
     cdef struct pollfd:
@@ -60,7 +64,12 @@ cdef long depth = 0
 cdef int current_mode = ON_LOOP, notified_pipe = -1
 cdef bint collector_paused = False
 cdef Queued *queue = NULL
+cdef dict deferred = {}
+cdef size_t deferring_thread = 0  # the main thread, while `deferred` has no pending call
+cdef size_t main_thread = 0
 
+LONG_WAIT, LONGEST_DEFERRAL = 10.0, 1.0
+on_long_wait = []
 globals().update(ON_LOOP=ON_LOOP, BLOCKED=BLOCKED, BACKGROUND=BACKGROUND, STOP=b"s")
 engines = set()
 
@@ -85,6 +94,7 @@ cdef void notify() noexcept:
 cdef void wait_for_owner(size_t thread) noexcept:
     cdef Queued entry
     cdef Queued **place
+    cdef long long timeout = 1e6 * LONG_WAIT
     if Py_IsFinalizing():  # the owner will never run again
         forget_other_threads()
         return
@@ -96,9 +106,26 @@ cdef void wait_for_owner(size_t thread) noexcept:
             place = &place[0].next
         entry.next, place[0] = place[0], &entry
         with nogil:
-            PyThread_acquire_lock(entry.wakeup, WAIT_LOCK)
+            woken = PyThread_acquire_lock_timed(entry.wakeup, timeout, 0)
+        if not (woken or PyThread_acquire_lock(entry.wakeup, NOWAIT_LOCK)):
+            unqueue(&entry)
+            timeout = -1
+            report_long_wait()
         entry.passed_over = True
     PyThread_free_lock(entry.wakeup)
+
+
+cdef void unqueue(Queued *entry) noexcept:
+    cdef Queued **place = &queue
+    while place[0] != NULL and place[0] != entry:
+        place = &place[0].next
+    if place[0] != NULL:
+        place[0] = entry.next
+
+
+cdef void report_long_wait() noexcept:
+    for callback in on_long_wait:
+        _thread.start_new_thread(callback, ())
 
 
 cpdef bint try_enter() noexcept:
@@ -115,6 +142,8 @@ cpdef void leave() noexcept:
         poke(&owner, 0)
         if unlikely(queue != NULL):
             wake_first()
+        if unlikely(deferring_thread != 0):
+            schedule_deferred()
 
 
 cdef void wake_first() noexcept:
@@ -127,6 +156,43 @@ cdef void wake_first() noexcept:
     if first.passed_over:
         poke(&owner, first.thread)
     PyThread_release_lock(first.wakeup)
+
+
+def handle_signal(handler, number, frame):
+    global deferring_thread, main_thread
+    if owner == this_thread():
+        since = deferred.setdefault(number, (handler, frame, time.monotonic()))[2]
+        if time.monotonic() - since < LONGEST_DEFERRAL:
+            deferring_thread = main_thread = owner
+            return
+    deferred.pop(number, None)
+    handler(number, frame)
+
+
+cdef void schedule_deferred() noexcept:
+    """`leave` can't raise, so the interpreter calls the handlers, as it does for a signal."""
+    global deferring_thread
+    if deferring_thread == this_thread() and Py_AddPendingCall(on_pending_call, NULL) == 0:
+        deferring_thread = 0
+
+
+cdef int on_pending_call(void *unused) except -1:
+    global deferring_thread
+    if owner == this_thread():
+        deferring_thread = owner
+    else:
+        run_deferred_handlers()
+    return 0
+
+
+def run_deferred_handlers():
+    if deferred and this_thread() == main_thread:
+        number = next(iter(deferred))
+        handler, frame, _ = deferred.pop(number)
+        try:
+            handler(number, frame)
+        finally:
+            run_deferred_handlers()
 
 
 cdef class Held:
@@ -181,6 +247,8 @@ cpdef void reacquire(long token) noexcept:
 def call_released(function, *arguments):
     cdef long token = release_all()
     try:
+        if deferred:
+            run_deferred_handlers()
         return function(*arguments)
     finally:
         reacquire(token)
@@ -273,6 +341,7 @@ cdef void forget_other_threads() noexcept:
 
 
 def _reset_in_child():
+    deferred.clear()
     forget_other_threads()
 
 

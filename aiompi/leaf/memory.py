@@ -9,6 +9,22 @@ from numpy.typing import NDArray
 NOT_AN_ARRAY, C_ORDER, FORTRAN_ORDER, STRIDED = range(4)
 RAW_BYTES = 24
 """What `Span.hold_buffer` returns for untyped bytes. No dtype of numbers has this number."""
+_dropped_owners: list[object] | None = None
+
+
+def collect_dropped_owners(owners: list[object] | None) -> None:
+    """From now on, a span that lets go of an object adds it to ``owners``. None ends that."""
+    global _dropped_owners
+    if owners is not None:
+        Span.__del__ = _note_drop  # type: ignore[attr-defined]
+    elif _dropped_owners is not None:
+        del Span.__del__  # type: ignore[attr-defined]
+    _dropped_owners = owners
+
+
+def _note_drop(span: "Span") -> None:
+    if (owners := _dropped_owners) is not None:
+        owners.append(getattr(span, "_view", None))
 
 
 class Span:
@@ -20,6 +36,7 @@ class Span:
     def hold(self, owner: Any) -> None:
         """Cover all of a C-contiguous buffer."""
         view = memoryview(owner)
+        _note_drop(self)
         self._view = view.cast("B") if view.nbytes else memoryview(bytearray())
         self.nbytes = view.nbytes
         self.readonly = view.readonly
@@ -72,6 +89,7 @@ class Span:
 
     def narrow(self, source: "Span", offset: int, nbytes: int) -> None:
         """Cover a part of ``source``, which may be this span."""
+        _note_drop(self)
         self._view = source.view(offset, nbytes)
         self.nbytes = nbytes
         self.readonly = source.readonly

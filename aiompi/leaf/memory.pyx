@@ -43,6 +43,7 @@ NOT_AN_ARRAY, C_ORDER, FORTRAN_ORDER, STRIDED = range(4)
 RAW_BYTES = _RAW_BYTES
 
 cdef char nothing = 0
+cdef list dropped_owners = None
 cdef signed char[256] number_of_format = [-1] * 256
 for code, number in zip(b"Bc?bhHiIlLqQfd", [_RAW_BYTES, _RAW_BYTES, 0, 1, *range(3, 13)]):
     number_of_format[code] = number
@@ -59,10 +60,26 @@ cdef class Export:
         PyBuffer_Release(&self.view)
 
 
+def collect_dropped_owners(list owners):
+    global dropped_owners
+    dropped_owners = owners
+
+
+cdef inline void note_drop(Span span) noexcept:
+    if dropped_owners is not None and span.owner is not None:
+        owner = span.owner
+        if type(owner) is Export and (<Export>owner).view.obj is not None:
+            owner = (<Export>owner).view.obj
+        dropped_owners.append(owner)
+
+
 @cython.no_gc
 cdef class Span:
     def __cinit__(self):
         self.data = &nothing
+
+    def __dealloc__(self):
+        note_drop(self)
 
     def __init__(self, owner=None):
         if owner is not None:
@@ -77,12 +94,14 @@ cdef class Span:
         raise TypeError("cannot modify read-only memory")
 
     cpdef void release(self) noexcept:
+        note_drop(self)
         self.data = &nothing
         self.nbytes = 0
         self.owner = None
 
     cpdef object hold(self, object owner):
         cdef Py_buffer* view
+        note_drop(self)
         if type(owner) is bytes:
             self.data = PyBytes_AS_STRING(owner)
             self.nbytes = PyBytes_GET_SIZE(owner)
@@ -163,6 +182,7 @@ cdef class Span:
 
     cpdef object allocate(self, Py_ssize_t nbytes):
         cdef cnp.npy_intp length = nbytes
+        note_drop(self)
         if 0 <= nbytes < 1 << 20:
             # One allocation. Only this span and its parts ever see the object, so they may write.
             self.owner = PyBytes_FromStringAndSize(NULL, nbytes)
@@ -179,6 +199,7 @@ cdef class Span:
 
     cpdef object narrow(self, Span source, Py_ssize_t offset, Py_ssize_t nbytes):
         self.data = source.at(offset, nbytes)
+        note_drop(self)
         self.owner = source if isinstance(source, Words) else source.owner
         self.nbytes = nbytes
         self.readonly = source.readonly

@@ -10,10 +10,12 @@ import os
 import sys
 import time
 from _blake2 import blake2b
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from aiompi import bootstrap
 from aiompi._util import syscalls
+from aiompi._util.call_site import format_site
 from aiompi._util.introspection import entry_point
 from aiompi.bootstrap.environment import HOST_CPUS, PARENT_VARIABLE
 from aiompi.collectives.unmatched import unnoticed_mismatch
@@ -31,6 +33,7 @@ from aiompi.counters import Counters, flatten, new_counters
 from aiompi.diagnostics import unawaited
 from aiompi.errors import MPIError
 from aiompi.leaf import lock
+from aiompi.runtime.signal_handlers import defer_signal_handlers
 from aiompi.runtime.wiring import watch_for_deadlocks, wire_rank
 from aiompi.transports import selection
 from aiompi.transports.table import PeerId
@@ -157,6 +160,7 @@ class Session:
         self.rank.notices, self.rank.read_notices = launcher, self._read_rank_exits
         self.unawaited_calls = UnawaitedCalls()
         self.progress_thread: ProgressThread | None = None
+        self.stopped_for_fork = False
 
     async def open(self) -> None:
         """Start the transports, wait for the other ranks, and become the current session."""
@@ -320,6 +324,7 @@ class Session:
         while not (operation.done or self.rank.closed) and time.monotonic() < deadline:
             if not self.rank.poll_thoroughly():
                 time.sleep(EXIT_POLL_INTERVAL)
+            lock.run_deferred_handlers()
 
     def _end(self, operation: LeaveOperation) -> None:
         operation.log_losses()
@@ -349,12 +354,40 @@ class Session:
         if thread is not None:
             thread.stop()
 
+    def before_fork(self) -> None:
+        """If the progress thread is the only other one, end it: Python warns of every thread."""
+        thread = self.progress_thread
+        if thread is not None and len(sys._current_frames().keys() - {thread.ident}) == 1:
+            with lock.held:
+                self.stop_progress_thread()
+                self.stopped_for_fork = True
+            thread.join()
+
+    def after_fork(self) -> None:
+        """In the parent: undo `before_fork`."""
+        if self.stopped_for_fork:
+            with lock.held:
+                self.stopped_for_fork = False
+                self.progress_thread = ProgressThread(self.rank.engine)
+
     def _unregister(self) -> None:
         Session.current = COMM_WORLD._context = COMM_SELF._context = None
         self.launcher.before_failure = self.launcher.postpone = None
         joined.clear()
         self.unawaited_calls.task = None
         unawaited.uninstall(self.unawaited_calls.handle)
+
+    def report_lock_wait(self) -> None:
+        """Say where the program's threads are. Another thread has the engine lock."""
+        from aiompi.diagnostics.callers import thread_sites
+
+        log.warning(
+            "rank %d: a call has waited %g s for another thread, whose aiompi call is running the "
+            "program's code, such as a finalizer or a request_from generator. If that code waits "
+            "for this call, they are deadlocked.%s",
+            *(self.launcher.rank, lock.LONG_WAIT),
+            "".join(f"\n  a thread is at {format_site(site)}" for site in thread_sites(())),
+        )
 
     def close_in_child(self) -> None:
         """After a fork: close the child's copies of the sockets, and nothing else."""
@@ -373,9 +406,19 @@ def _restore_filter() -> None:
 
 @functools.cache
 def install_process_hooks() -> None:
-    """Handle a fork, and a program that ends without leaving."""
+    """Handle a fork, signals, a long wait for the lock, and a program that ends without leaving."""
     atexit.register(leave_at_exit)
-    os.register_at_fork(after_in_child=_on_fork)
+    os.register_at_fork(
+        before=_in_session(Session.before_fork),
+        after_in_parent=_in_session(Session.after_fork),
+        after_in_child=_in_session(Session.close_in_child),
+    )
+    defer_signal_handlers()
+    lock.on_long_wait.append(_in_session(Session.report_lock_wait))
+
+
+def _in_session(method: Callable[[Session], None]) -> Callable[[], None]:
+    return lambda: None if (session := Session.current) is None else method(session)
 
 
 def leave_at_exit() -> None:
@@ -387,8 +430,3 @@ def leave_at_exit() -> None:
         if session.unawaited_calls.error is not None:
             session.launcher.abort(1)
         session.leave_without_loop(failed=getattr(sys, "last_value", None) is not None)
-
-
-def _on_fork() -> None:
-    if Session.current is not None:
-        Session.current.close_in_child()

@@ -3,8 +3,10 @@
 The layers that few programs need are imported on first use.
 """
 
+import functools
 import importlib
 import os
+from typing import TYPE_CHECKING
 
 from aiompi import diagnostics
 from aiompi.bootstrap.base import Bootstrap
@@ -15,6 +17,9 @@ from aiompi.leaf import library
 
 # Not on first use: a revocation may arrive when this process can't open any more files.
 from aiompi.recovery.state import Recovery
+
+if TYPE_CHECKING:
+    from aiompi.diagnostics.deadlock_watch import DeadlockWatch
 
 
 def wire_rank(rank: Rank) -> None:
@@ -37,14 +42,28 @@ def _load_dynamic() -> DynamicProcessCalls:
 
 
 def watch_for_deadlocks(rank: Rank, launcher: Bootstrap) -> None:
-    """Load and start the `DeadlockWatch` when its first check is due. Short jobs end before."""
+    """Load the `DeadlockWatch` for its first check or question. Short jobs end before."""
+    engine = rank.engine
 
-    def load() -> None:
+    @functools.cache
+    def watch() -> "DeadlockWatch":
+        from aiompi.diagnostics.deadlock_watch import DeadlockWatch
+
+        return DeadlockWatch(rank, launcher)
+
+    def check(question: int) -> None:
         try:
-            from aiompi.diagnostics.deadlock_watch import DeadlockWatch
+            loaded = watch()
         except OSError:  # the process is out of file descriptors for now
-            watch_for_deadlocks(rank, launcher)
+            check_in(diagnostics.DEADLOCK_CHECK_INTERVAL, 0)
+            return
+        if question:
+            loaded.answer(question)
         else:
-            DeadlockWatch(rank, launcher).start()
+            loaded.check()
 
-    rank.engine.set_check((rank.engine.now() + diagnostics.DEADLOCK_CHECK_INTERVAL, load))
+    def check_in(delay: float, question: int) -> None:
+        engine.set_check((engine.now() + delay, functools.partial(check, question)))
+
+    launcher.on_question = functools.partial(check_in, 0)
+    check_in(diagnostics.DEADLOCK_CHECK_INTERVAL, 0)

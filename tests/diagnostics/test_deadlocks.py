@@ -12,7 +12,7 @@ import pytest
 
 from aiompi.diagnostics import DEADLOCK_CHECK_INTERVAL
 from aiompi.diagnostics.stall_report import Blocked, Need, find_deadlock
-from aiompi.launch.stall import COLLECT_TIME
+from aiompi.launch.stall import BYSTANDER_TIME, COLLECT_TIME, ROUND_INTERVAL, ROUNDS
 
 pytestmark = pytest.mark.slow
 PROGRAM = """
@@ -34,7 +34,8 @@ def program(body):
 
 
 def test_a_report_is_due_within_30_seconds():
-    assert 3 * DEADLOCK_CHECK_INTERVAL + 3 * COLLECT_TIME < 30
+    asking = BYSTANDER_TIME + ROUNDS * ROUND_INTERVAL
+    assert 3 * DEADLOCK_CHECK_INTERVAL + 3 * COLLECT_TIME + asking < 30
 
 
 DEADLOCKS = """
@@ -139,6 +140,55 @@ def test_slow_transfers_in_both_directions_are_no_deadlock(launcher):
     assert "deadlock" not in job.err
 
 
+def test_a_slow_connection_is_no_deadlock(launcher):
+    body = f"""
+        from aiompi.transports.connection_manager import ConnectionManager
+        connect = ConnectionManager.connect
+        def connect_slowly(manager, vc):
+            manager.call_later({QUIET_TIME}, lambda: connect(manager, vc))
+        ConnectionManager.connect = connect_slowly
+        await (comm.recv(source=0) if rank else comm.ssend(1, 1))
+    """
+    job = launcher.run("-n", 2, source=program(body))
+    assert (job.returncode, job.err) == (0, "")
+
+
+def test_a_thread_that_gets_too_little_of_a_core_still_counts_as_computing(launcher):
+    body = f"""
+        import hashlib
+        deadlock_watch.COMPUTING = float("inf")
+        def compute():
+            os.nice(19)
+            hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
+        if rank == 0:
+            threading.Thread(target=compute, daemon=True).start()
+            asyncio.get_running_loop().call_later({QUIET_TIME}, comm.Abort, 3)
+        await comm.ssend(1, 1 - rank)
+    """
+    job = launcher.run("-n", 2, source=program(body))
+    assert job.returncode == 3
+    assert "deadlock" not in job.err
+
+
+def test_a_report_names_a_rank_that_is_slow_to_check_and_to_answer(launcher):
+    body = f"""
+        await comm.barrier()
+        if rank == 2:
+            MPI.diagnostics.DEADLOCK_CHECK_INTERVAL = 1000
+            comm._live().engine.set_check(None)
+        if rank == 3:
+            answer = deadlock_watch.DeadlockWatch.answer
+            def answer_late(watch, question):
+                time.sleep({1.5 * COLLECT_TIME} * (question == 1))
+                answer(watch, question)
+            deadlock_watch.DeadlockWatch.answer = answer_late
+        await comm.ssend(1, 0 if rank else 1)
+    """
+    job = launcher.start("-n", 4, "--grace", 0, "--timeout", 20, source=program(body))
+    report = job.read_until("a cycle of 2 ranks", fd=job.stderr.fileno())
+    assert report.startswith("aiompi: deadlock: ranks 0-3 wait only for one another")
+
+
 def test_an_idle_pool_prints_nothing_even_with_stall_after_and_a_busy_one_does(launcher):
     body = """
         async with MPI.Pool(comm) as pool:
@@ -158,8 +208,8 @@ def test_an_idle_pool_prints_nothing_even_with_stall_after_and_a_busy_one_does(l
 def test_a_rank_in_which_nothing_changes_stops_looking(launcher):
     body = """
         looks = []
-        look = deadlock_watch.DeadlockWatch._check
-        deadlock_watch.DeadlockWatch._check = lambda watch: looks.append(0) or look(watch)
+        look = deadlock_watch.DeadlockWatch.check
+        deadlock_watch.DeadlockWatch.check = lambda watch: looks.append(0) or look(watch)
         for _ in range(2):
             listener = asyncio.create_task(comm.recv())
             await asyncio.sleep(0.5)

@@ -1,8 +1,11 @@
 """Calls from several loops and from blocked threads, with and without the progress thread."""
 
 import asyncio
+import contextlib
 import inspect
+import logging
 import os
+import queue
 import random
 import signal
 import sys
@@ -241,6 +244,74 @@ async def test_a_signal_handler_that_raises_inside_a_poll_breaks_nothing(comm):
     signal.signal(signal.SIGUSR2, previous)
     while not due:
         assert block_on(comm.sendrecv("kept", 0)) == "kept"
+
+
+@pytest.mark.ranks(3, timeout=LIMIT, env={"AIOMPI_TRANSPORTS": "tcp"})
+async def test_a_signal_handler_that_raises_anywhere_in_a_call_loses_nothing(comm):
+    """A signal comes at a random Python call inside each poll, also while the ranks connect."""
+    rng, raised = random.Random(comm.rank), []
+
+    def give_up(number, frame):
+        raised.append(number)
+        raise TimeoutError
+
+    def interrupt(frame, event, argument):
+        if event in ("return", "c_return") and not lock.is_free() and rng.random() < 0.2:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGUSR2)
+
+    previous = signal.signal(signal.SIGUSR2, give_up)
+    assert signal.getsignal(signal.SIGUSR2) is give_up
+    for step in range(1, 11):
+        ours, theirs = np.full(100_000, step), np.zeros(100_000, int)
+        distance = 1 + step % 2
+        requests = [
+            await comm.Irecv(theirs, (comm.rank - distance) % 3),
+            await comm.Isend(ours, (comm.rank + distance) % 3),
+        ]
+        while not all(request.done() for request in requests):
+            with contextlib.suppress(TimeoutError):
+                sys.setprofile(interrupt)
+                with lock.held:
+                    comm._live().owner.poll_thoroughly()
+                sys.setprofile(None)
+                lock.run_deferred_handlers()
+        await MPI.Request.Waitall(requests)
+        assert (theirs == step).all()
+    assert signal.signal(signal.SIGUSR2, previous) is give_up
+    assert await comm.allreduce(len(raised))
+
+
+@alone
+async def test_a_signal_that_comes_again_is_handled_even_inside_a_call(comm, monkeypatch):
+    handled = []
+    previous = signal.signal(signal.SIGUSR2, lambda number, frame: handled.append(number))
+    with lock.held:
+        signal.raise_signal(signal.SIGUSR2)
+        assert not handled
+        monkeypatch.setattr(lock, "LONGEST_DEFERRAL", 0)
+        signal.raise_signal(signal.SIGUSR2)
+        assert handled
+    signal.signal(signal.SIGUSR2, previous)
+    assert handled == [signal.SIGUSR2]
+
+
+@alone
+async def test_a_long_wait_for_the_lock_is_logged_with_the_line_that_has_it(comm, monkeypatch):
+    def steps():
+        thread.start()
+        text = logged.get()
+        yield
+        return text
+
+    logged, logger = queue.Queue(), logging.getLogger("aiompi")
+    monkeypatch.setattr(lock, "LONG_WAIT", 0.01)
+    monkeypatch.setattr(logger, "warning", lambda text, *fields: logged.put(text % fields))
+    thread = threading.Thread(target=lambda: block_on(comm.barrier()))
+    text = await MPI.request_from(steps(), comm)
+    thread.join()
+    assert "a call has waited 0.01 s for another thread" in text
+    assert text.count(f"a thread is at {__file__}:") == 2
 
 
 def test_a_child_can_join_though_another_thread_had_the_lock_at_the_fork():

@@ -1,10 +1,12 @@
 """What the progress thread does, and must not do, while the program makes no call."""
 
+import asyncio
 import gc
 import os
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -115,6 +117,68 @@ async def test_the_programs_code_waits_for_its_thread_and_holds_up_nothing_else(
         [1, 1],
     ]
     assert (total[0], threads_seen) == (2, {threading.get_ident()})
+
+
+class Finalized:
+    __del__ = note_thread
+
+
+class FinalizedArray(Finalized, np.ndarray):
+    pass
+
+
+class FinalizedBytes(Finalized, bytearray):
+    pass
+
+
+@on_both
+async def test_the_finalizers_of_buffers_never_run_on_it(comm):
+    def buffers():
+        plain = np.ones(1 << 17), np.ones((2, 1 << 17))[1]
+        finalizers.extend(weakref.finalize(each, note_thread) for each in plain)
+        strided = np.asarray(FinalizedArray(1 << 18))[::2]
+        return FinalizedArray(1 << 17), memoryview(FinalizedBytes(1 << 20)), strided, *plain
+
+    async def start():
+        for each in buffers():
+            (await comm.Isend(each, 1)).Free()
+
+    if comm.rank == 1:
+        await comm.recv(source=0, tag=1)
+        for _ in range(5):
+            await comm.Recv([bytearray(1 << 20), MPI.BYTE], 0)
+        await comm.send(None, 0)
+        return
+    threads_seen.clear()
+    finalizers, request = [], await comm.irecv(source=1)
+    await start()
+    await comm.send(None, 1, 1)
+    compute_until(request.done)
+    await request
+    while any(each.alive for each in finalizers):
+        await asyncio.sleep(0.001)
+    assert threads_seen == {threading.get_ident()}
+
+
+def test_it_is_no_thread_of_the_process_during_a_fork(launcher):
+    """Python counts them as `after_in_parent` begins, and warns from 3.12 on."""
+    source = """
+        import os, time, warnings, aiompi
+        warnings.simplefilter("always")
+        os.register_at_fork(after_in_parent=lambda: print(len(os.listdir("/proc/self/task"))))
+        async def main(comm):
+            request = await comm.irecv()
+            if (child := os.fork()) == 0:
+                os._exit(0)
+            os.waitpid(child, 0)
+            await comm.isend(bytes(1 << 20), 0)
+            while not request.done():  # it is back
+                time.sleep(0.001)
+            await request
+        aiompi.run(main)
+    """
+    job = launcher.run("--timeout", LIMIT, source=source, env={"OMP_NUM_THREADS": "1"})
+    assert (job.returncode, job.out, job.err) == (0, "1\n", "")
 
 
 @pair
