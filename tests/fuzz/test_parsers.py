@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import pickle
 import socket
 
 import msgpack
@@ -28,6 +29,7 @@ from aiompi.core.rank import Rank
 from aiompi.datatypes.buffers import place
 from aiompi.datatypes.dataloop_encoding import rebuild
 from aiompi.launch.pmi_server import PmiServer
+from aiompi.leaf import plain_pickle
 from aiompi.leaf.memory import Span
 from aiompi.serialization import framing
 from aiompi.serialization.codec import Codec
@@ -214,6 +216,22 @@ def test_an_object_is_decoded_or_refused_in_bounded_memory():
     messages = [encoded(value) for value in OBJECTS]
     assert all(map(decodes, messages))
     assert covers(fuzz(1500, lambda draw: decodes(damaged(draw, draw.choice(messages)))), 0, 1)
+
+
+@needs_leaf
+def test_a_plain_pickle_is_read_as_pickle_reads_it_or_left_to_it():
+    shared = ["shared"]
+    value = {"a": [1, -(1 << 40), (0.5, shared)], (1, 2, 3, b"x"): [shared, None, "\u00e9" * 200]}
+    sound = pickle.dumps(value, 5)
+
+    def check(draw):
+        data = sound[:2] + damaged(draw, sound[11:])  # without the frame, which checks the length
+        if (found := plain_pickle.loads(Span(data))) is NotImplemented:
+            return "left"
+        assert repr(found) == repr(pickle.loads(data))
+        return "read"
+
+    assert covers(fuzz(3000, check), "read", "left")
 
 
 def test_objects_past_the_limits_are_refused_before_they_are_built():

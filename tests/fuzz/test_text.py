@@ -1,15 +1,18 @@
 """Damaged text that a user or a file gives ends in a result, or in that parser's own error."""
 
 import io
+import ipaddress
 
 import numpy as np
 import pytest
 
+from aiompi.config import Settings
 from aiompi.darray import npy
 from aiompi.dynamic.ports import parse_port_name
 from aiompi.errors import ArgumentValueError
 from aiompi.launch import options
 from aiompi.runtime.client_server import parse_addresses
+from aiompi.transports import interfaces, rails
 
 from .fuzzing import covers, damaged, fuzz, mistyped
 
@@ -42,6 +45,25 @@ def test_the_addresses_of_a_service_are_read_as_they_are_written_or_refused():
         return "read"
 
     assert covers(fuzz(500, check), "read", "refused")
+
+
+def test_the_settings_for_network_cards_pick_some_or_are_refused():
+    own = [interfaces.Address("lo", ipaddress.ip_interface("127.0.0.1/8"))]
+
+    def check(draw):
+        texts = {"AIOMPI_INTERFACE": draw.choice(["l*", "127.0.0.0/8,ib[01]"]), "AIOMPI_RAILS": "2"}
+        name = draw.choice(list(texts))
+        texts[name] = mistyped(draw, texts[name])
+        try:
+            wanted = Settings.from_environment(texts).interface or ("lo",)
+            nics = rails.ip_nics(wanted, interfaces.choose(wanted, own))
+        except (ArgumentValueError, OSError) as error:
+            assert name in str(error)  # noqa: PT017
+            return "refused"
+        assert [nic.address for nic in nics] == ["127.0.0.1"]
+        return "picked"
+
+    assert covers(fuzz(300, check), "picked", "refused")
 
 
 COMMAND_LINES = [

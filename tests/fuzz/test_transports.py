@@ -59,6 +59,25 @@ def test_forged_messages_of_libfabric_end_at_most_their_vc(rig, settings):
     assert covers(fuzz(40, check), False, True)
 
 
+@pytest.mark.parametrize("name", ["tcp-striped"])
+def test_a_stripe_that_is_only_announced_ends_its_vc_and_delivers_nothing(rig):
+    def check(draw):
+        there, back = rig.connect(*ends)
+        there.send(frame(1, 300_000))
+        rail, nbytes = small(draw) % (1 << 29), draw.choice([0, number(draw) % (1 << 20)])
+        ends[0].transport.announce_stripe(there.vc, Span(frame(2, 100_000)[0]), rail, nbytes)
+        for each in there.vc.stripes.outgoing:
+            each.close()
+        rig.until(lambda: "closed" in back.calls and "closed" in there.calls)
+        assert (back.frames, back.partial) == ([frame(1, 300_000)], b"")
+        for end in ends:
+            end.links.clear()
+        return back.reason.split()[0]
+
+    ends = rig.two_ends()
+    assert covers(fuzz(20, check), "it", "its", "a")
+
+
 @pytest.mark.parametrize("name", ["tcp-striped", *FABRICS[:1]])
 def test_the_rails_of_a_card_are_paired_or_refused(rig):
     """Nothing is dialled."""
