@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiompi.leaf import library as _library
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Few ranks need these, and each would pay for their imports.
 _LOADED_ALONE = {

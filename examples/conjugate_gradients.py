@@ -4,7 +4,7 @@ Only two things need other ranks: a product with A needs the whole vector, which
 brings, and a dot product needs everyone's part of the sum, which `allreduce` brings. In the end
 rank 0 checks the answer against numpy's direct solver.
 
-Run it with: python -m aiompi.launch -n 4 examples/conjugate_gradients.py
+Run it with: aiompirun -n 4 examples/conjugate_gradients.py
 """
 
 import sys

@@ -4,7 +4,7 @@ Each rank has some of the triangles. It gathers their corners, works out a 3 x 3
 and adds those into a matrix that lies on a two-dimensional grid of ranks. The nodes are numbered
 row by row, so that matrix is stored as a band: entry (i, j) is at [i, j - i + REACH].
 
-Run it with: python -m aiompi.launch -n 4 examples/finite_elements.py
+Run it with: aiompirun -n 4 examples/finite_elements.py
 """
 
 import numpy as np

@@ -3,7 +3,7 @@
 Each rank holds a brick with one layer of ghost cells around it. A subarray type describes each
 face where it lies, so the program copies nothing. Every rank checks its brick against serial numpy.
 
-Run it with: python -m aiompi.launch -n 4 examples/halo.py
+Run it with: aiompirun -n 4 examples/halo.py
 """
 
 import sys

@@ -1,6 +1,6 @@
 """A hash table of counts, spread over all ranks. Any rank updates any key, with no lock on it.
 
-Run it with: python -m aiompi.launch -n 4 examples/hash_table.py
+Run it with: aiompirun -n 4 examples/hash_table.py
 """
 
 import asyncio

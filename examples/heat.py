@@ -4,7 +4,7 @@ Each rank owns a strip of rows, and keeps a copy of the row just above it and th
 its halo. Before every step, neighbours refresh each other's halos. Meanwhile an ordinary asyncio
 task on rank 0 reports progress. In the end rank 0 checks the answer against serial numpy.
 
-Run it with: python -m aiompi.launch -n 4 examples/heat.py
+Run it with: aiompirun -n 4 examples/heat.py
 """
 
 import asyncio

@@ -3,7 +3,7 @@
 The edges never change, so each of the two index arrays is inspected once, and an iteration moves
 only scores.
 
-Run it with: python -m aiompi.launch -n 4 examples/pagerank.py
+Run it with: aiompirun -n 4 examples/pagerank.py
 """
 
 import numpy as np

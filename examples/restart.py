@@ -5,8 +5,8 @@ plate as one ordinary .npy file. A run that begins after step 0 loads that file.
 checks the file against serial numpy, which takes all the steps without a stop.
 
 Run it with:
-    python -m aiompi.launch -n 4 examples/restart.py plate.npy 0 200
-    python -m aiompi.launch -n 3 examples/restart.py plate.npy 200 500
+    aiompirun -n 4 examples/restart.py plate.npy 0 200
+    aiompirun -n 3 examples/restart.py plate.npy 200 500
 """
 
 import asyncio

@@ -1,6 +1,6 @@
 """Each rank sends a note to its right and hears from its left; then all add up their ranks.
 
-Run it with: python -m aiompi.launch -n 4 examples/ring.py
+Run it with: aiompirun -n 4 examples/ring.py
 """
 
 import asyncio

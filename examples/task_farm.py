@@ -1,6 +1,6 @@
 """A task farm counts primes, loses a worker in the middle of a task, and is still right.
 
-Run it with: python -m aiompi.launch -n 4 --on-failure continue examples/task_farm.py
+Run it with: aiompirun -n 4 --on-failure continue examples/task_farm.py
 """
 
 import asyncio

@@ -5,7 +5,7 @@ layer at a time, last layer first. Each one's sum over the ranks starts at once,
 the next is computed. That takes a thread, since nothing advances on a rank while it blocks its
 event loop. In the end rank 0 checks the weights against serial training.
 
-Run it with: python -m aiompi.launch -n 4 examples/training.py
+Run it with: aiompirun -n 4 examples/training.py
 """
 
 import asyncio

@@ -3,7 +3,7 @@
 One ``Alltoallw`` does it all. A rank sends each peer a tile of its rows, and receives with a type
 that lays each incoming row down as a column. The shares need not be equal.
 
-Run it with: python -m aiompi.launch -n 4 examples/transpose.py
+Run it with: aiompirun -n 4 examples/transpose.py
 """
 
 import sys

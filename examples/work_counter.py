@@ -1,6 +1,6 @@
 """Ranks share out uneven jobs by drawing numbers from one counter. No rank is a manager.
 
-Run it with: python -m aiompi.launch -n 4 examples/work_counter.py
+Run it with: aiompirun -n 4 examples/work_counter.py
 """
 
 import asyncio
