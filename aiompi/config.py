@@ -139,7 +139,7 @@ class Settings(NamedTuple):
         "Shared memory for each direction of a pair, rounded up to a power of two.",
     )
     single_copy: bool = setting(
-        True, switch, "Whether neighbours copy large messages straight between their buffers."
+        True, switch, "Whether ranks on one host copy large messages between their buffers."
     )
     spin: float = setting(
         200e-6, seconds, "The longest time that a waiting rank polls before it sleeps."

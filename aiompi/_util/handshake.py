@@ -233,7 +233,9 @@ class HandshakeSocket:
                     return
                 raise
             if not data:
-                raise ConnectionResetError("the other end hung up during the handshake")
+                raise ConnectionResetError(
+                    "the other end closed the connection during the handshake"
+                )
             self.received += data
             if len(self.received) == self.wanted:
                 message, self.received = self.received, b""

@@ -113,7 +113,7 @@ class PortConnection:
         self._loop, self._readable = asyncio.get_running_loop(), asyncio.Event()
 
     def close(self) -> None:
-        """Hang up, once what was sent has left. A `receive` that waits fails."""
+        """Close it, once what was sent has left. A `receive` that waits fails."""
         if not self._closed:
             self._closed = True
             if not self._loop.is_closed():
@@ -131,7 +131,7 @@ class PortConnection:
         return self.sock
 
     def is_dead(self) -> bool:
-        """Whether the other end is known to have hung up."""
+        """Whether the other end is known to have closed."""
         try:
             return self._closed or not socket.socket.recv(self.sock, 1, socket.MSG_PEEK)
         except OSError as error:

@@ -52,9 +52,9 @@ log = logging.getLogger("aiompi")
 
 Workers = OrderedDict[RemoteWorker, None]
 
-# A worker returns a task that it has not begun within the task's patience, in seconds.
-AHEAD_PATIENCE = 0.05
-FIRST_PATIENCE, LONGEST_PATIENCE = 0.002, 1.0
+# A worker returns a task that it has not begun within the task's start timeout, in seconds.
+AHEAD_START_TIMEOUT = 0.05
+FIRST_START_TIMEOUT, LONGEST_START_TIMEOUT = 0.002, 1.0
 """For a slot that seems free, but that another gateway may be using."""
 SUBMIT_COST = BATCH_COST // 8
 """The least cost of a call outside a map. A worker that stops keeps all that was sent ahead, and
@@ -356,19 +356,19 @@ class PoolManager:
         except Exception as error:
             self._fail(task, error)
             return
-        mode, patience = task.mode, 0.0
+        mode, start_timeout = task.mode, 0.0
         if task.target is None and len(worker.held) >= worker.concurrency:
-            mode, patience = mode | AHEAD, AHEAD_PATIENCE
+            mode, start_timeout = mode | AHEAD, AHEAD_START_TIMEOUT
         elif task.target is None and self.address is not None:
             # It tries a few workers quickly, and stays longer in each further round.
             rounds = min(task.returns // min(len(self.workers), 4), 10)
-            patience = min(FIRST_PATIENCE * 2**rounds, LONGEST_PATIENCE)
-            patience += size_of(arguments) * 4e-6 / BYTES_PER_MICROSECOND
+            start_timeout = min(FIRST_START_TIMEOUT * 2**rounds, LONGEST_START_TIMEOUT)
+            start_timeout += size_of(arguments) * 4e-6 / BYTES_PER_MICROSECOND
             mode |= RESENT if task.returns else 0
         task.holders.append(worker)
         worker.held[task.number] = task
         worker.load += task.charged
-        entry = CALL, task.number, function, arguments, mode, patience, task.run
+        entry = CALL, task.number, function, arguments, mode, start_timeout, task.run
         if flush:
             worker.channel.outgoing.append(entry)
             worker.channel.flush()

@@ -25,7 +25,7 @@ from aiompi.errors import ArgumentTypeError, MPIError, PeerLeftError, ProcFailed
 from aiompi.pool.functions import PackedFunction, Packer, check_callable
 from aiompi.pool.manager import PoolManager
 from aiompi.pool.map import MapCall, Source, bar_maker, warn_if_unused, zipped
-from aiompi.pool.protocol import MANAGER, Channel, Hello, Wrapped
+from aiompi.pool.protocol import MANAGER, Channel, Hello, PoolMessage
 from aiompi.pool.stream import Stream, remote_items
 from aiompi.pool.tasks import PoolTask, RemoteWorker, wake
 from aiompi.pool.worker import Worker
@@ -657,7 +657,7 @@ class Pool(_Calls):
         return [results[task] for task in tasks if task in results]
 
     async def _gather_hellos(self) -> Any:
-        ours = Wrapped((tuple(Hello.here(self._concurrency)), self._initializer is not None))
+        ours = PoolMessage((tuple(Hello.here(self._concurrency)), self._initializer is not None))
         try:
             return await self._parent.gather(ours, MANAGER, tag=TAG)
         except TypeError as error:

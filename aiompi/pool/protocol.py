@@ -5,7 +5,7 @@ load, and a single call never waits. An entry is a tuple of plain data that star
 
 From the manager:
 
-    CALL number function arguments mode patience run
+    CALL number function arguments mode start_timeout run
     CANCEL number
     CREDIT number units            the stream may send that much more
     SUCCEEDED run, ABORTED run     how a `run_all` has ended; ABORTED is answered by a REPORT
@@ -141,7 +141,7 @@ def unpack_report(data: Entry) -> CallReport:
 
 
 @dataclass
-class Wrapped(InternalMessage):
+class PoolMessage(InternalMessage):
     """A value that is sent with pickle's rules, and never with ``MPI.pickle``."""
 
     value: Any
@@ -188,7 +188,7 @@ class Channel:
             self.context.run(self._start_send)
 
     def _message(self, entries: list[Entry]) -> object:
-        return Wrapped(entries) if CHOSEN and self.codec.allow_pickle else entries
+        return PoolMessage(entries) if CHOSEN and self.codec.allow_pickle else entries
 
     def _start_send(self) -> None:
         # Most sends complete in their first step. A task for each would cost two turns of the loop.
@@ -219,7 +219,7 @@ class Channel:
     async def receive(self) -> list[Entry]:
         """The next message."""
         message = await self.comm.recv(None, self.rank, self.receive_tag)
-        entries: list[Entry] = message.value if type(message) is Wrapped else message
+        entries: list[Entry] = message.value if type(message) is PoolMessage else message
         return entries
 
     def has_message(self) -> bool:

@@ -66,8 +66,8 @@ THREAD_WAIT = 200e-6
 """Seconds for which an otherwise idle loop blocks for a plain function. That is much quicker than
 being woken, since the two threads don't compete for the GIL."""
 NONE = pack(None, "")
-END_PATIENCE = 3.0
-"""Seconds for which the end of a link waits for cancelled coroutines, or for a manager's word."""
+END_TIMEOUT = 3.0
+"""Seconds for which a worker waits for cancelled coroutines, or for a manager's DRAINING."""
 
 
 class Slot(Executor):
@@ -103,8 +103,8 @@ class Slot(Executor):
             del call
 
 
-class Link:
-    """What a worker has of one manager."""
+class RemoteManager:
+    """A worker's state for one of its managers."""
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
@@ -121,13 +121,13 @@ class WorkerTask:
 
     __slots__ = (
         *("arguments", "arrays", "began", "cancelled", "context", "credit", "function", "is_async"),
-        *("link", "mode", "number", "on_credit", "patience", "running", "scope", "sent", "spec"),
-        "value",
+        *("manager", "mode", "number", "on_credit", "running", "scope", "sent", "spec"),
+        *("start_timeout", "value"),
     )
 
-    def __init__(self, link: Link, entry: Entry) -> None:
-        _, self.number, self.spec, self.arguments, self.mode, self.patience, _ = entry
-        self.link = link
+    def __init__(self, manager: RemoteManager, entry: Entry) -> None:
+        _, self.number, self.spec, self.arguments, self.mode, self.start_timeout, _ = entry
+        self.manager = manager
         self.is_async = bool(self.mode & ASYNC)
         """Whether its next step needs the event loop."""
         self.scope: Scope | None = None
@@ -167,10 +167,10 @@ class Worker:
         self.concurrency = concurrency
         self.slots = [Slot() for _ in range(concurrency)]
         self.idle = list(self.slots)
-        self.links: set[Link] = set()
+        self.managers: set[RemoteManager] = set()
         self.queue: deque[WorkerTask] = deque()
         self.coroutines: set[asyncio.Task[None]] = set()
-        self.replies: deque[tuple[Link, Entry]] = deque()
+        self.replies: deque[tuple[RemoteManager, Entry]] = deque()
         self.from_threads: SimpleQueue[tuple[Slot, WorkerTask | None]] = SimpleQueue()
         """Each slot whose thread has stopped working, and the task that it has left unfinished."""
         self.collect_due = self.delay_due = False
@@ -193,34 +193,34 @@ class Worker:
 
     async def serve(self, channel: Channel) -> None:
         """Run a manager's tasks until it says to stop. However this ends, the manager is told."""
-        link = Link(channel)
-        self.links.add(link)
+        manager = RemoteManager(channel)
+        self.managers.add(manager)
         if self.draining:
             channel.post((DRAINING,))
         pings = None
         if not self.simulated:
             pings = self.loop.create_task(channel.answer_pings(), name="aiompi.Pool answers pings")
         try:
-            while (tasks := self._accept(link, await channel.receive())) is not None:
+            while (tasks := self._accept(manager, await channel.receive())) is not None:
                 self._start_tasks()
                 if self.queue:
                     self._limit_wait(tasks)
                 del tasks
                 # A receive polls for a while, which would delay the coroutines that are to start.
-                if self.coroutines and not (len(link.tasks) > 1 and channel.has_message()):
+                if self.coroutines and not (len(manager.tasks) > 1 and channel.has_message()):
                     await asyncio.sleep(0)
         finally:
-            self.links.remove(link)
+            self.managers.remove(manager)
             self.changed.set()
-            for task in list(link.tasks.values()):
+            for task in list(manager.tasks.values()):
                 self._cancel(task)
             self._send_replies()
             with lock.held:
-                for scope in link.scopes.values():
+                for scope in manager.scopes.values():
                     scope.end()
             try:
-                if running := {task.running for task in link.tasks.values() if task.running}:
-                    await asyncio.wait(running, timeout=END_PATIENCE)
+                if running := {task.running for task in manager.tasks.values() if task.running}:
+                    await asyncio.wait(running, timeout=END_TIMEOUT)
             finally:
                 if pings is not None:
                     pings.cancel()
@@ -231,16 +231,16 @@ class Worker:
     async def drain(self) -> None:
         """Return the queued tasks, begin no others, and wait until the rest have been answered."""
         self.draining = True
-        for link in self.links:
-            link.channel.post((DRAINING,))
+        for manager in self.managers:
+            manager.channel.post((DRAINING,))
         self._return(list(self.queue))
-        await self._until(lambda: all(t.cancelled for e in self.links for t in e.tasks.values()))
+        await self._until(lambda: all(t.cancelled for e in self.managers for t in e.tasks.values()))
         # A call that is on its way would count as lost, although it has not run.
         with suppress(TimeoutError):
-            async with asyncio.timeout(END_PATIENCE):
-                await self._until(lambda: not any(link.may_call for link in self.links))
-        for link in list(self.links):
-            await link.channel.flushed()
+            async with asyncio.timeout(END_TIMEOUT):
+                await self._until(lambda: not any(manager.may_call for manager in self.managers))
+        for manager in list(self.managers):
+            await manager.channel.flushed()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -258,30 +258,30 @@ class Worker:
 
     # What a manager sends
 
-    def _accept(self, link: Link, entries: list[Entry]) -> list[WorkerTask] | None:
+    def _accept(self, manager: RemoteManager, entries: list[Entry]) -> list[WorkerTask] | None:
         """Return the new tasks, or None after the last message."""
         tasks, cancelled = [], []
         for entry in entries:
             kind = entry[0]
             if kind == CALL:
-                tasks.append(self._new_task(link, entry))
+                tasks.append(self._new_task(manager, entry))
             elif kind == CANCEL:
-                if task := link.tasks.get(entry[1]):
+                if task := manager.tasks.get(entry[1]):
                     task.cancelled = True
                     cancelled.append(task)
             elif kind == CREDIT:
-                if task := link.tasks.get(entry[1]):
+                if task := manager.tasks.get(entry[1]):
                     task.credit += entry[2]
                     self._resume(task)
             elif kind == DRAINING:
-                link.may_call = False
+                manager.may_call = False
             elif kind != CLOSE:
                 with lock.held:
-                    self._end_run(link, *entry)
+                    self._end_run(manager, *entry)
         is_last = entries[-1][0] == CLOSE
         for task in tasks:
             if self.draining or is_last:
-                self.replies.append((link, (NOT_RUN, task.number)))
+                self.replies.append((manager, (NOT_RUN, task.number)))
             elif task.mode & RESENT:
                 self.queue.appendleft(task)
             else:
@@ -292,36 +292,36 @@ class Worker:
             self._send_replies()
         return None if is_last else tasks
 
-    def _new_task(self, link: Link, entry: Entry) -> WorkerTask:
-        task = WorkerTask(link, entry)
-        if link.tasks.setdefault(task.number, task) is not task:
+    def _new_task(self, manager: RemoteManager, entry: Entry) -> WorkerTask:
+        task = WorkerTask(manager, entry)
+        if manager.tasks.setdefault(task.number, task) is not task:
             raise MPIError(f"Pool: the manager sent call {task.number} twice")
         if self.functions is not None:
             task.is_async = task.spec in self.async_names
         elif task.mode & INITIALIZER and not task.spec:
             task.is_async = is_async(self.initializer)
         if (run := entry[-1]) and (owner := current_rank()) is not None:
-            report = partial(self._report, link)
-            task.scope = link.scopes[run] = Scope(owner.peer_table, run, "a run_all", report)
+            report = partial(self._report, manager)
+            task.scope = manager.scopes[run] = Scope(owner.peer_table, run, "a run_all", report)
         return task
 
-    def _report(self, link: Link, scope: Scope) -> None:
+    def _report(self, manager: RemoteManager, scope: Scope) -> None:
         """Send the collective calls that were made in ``scope``. Any thread may call this."""
-        self.replies.append((link, (REPORT, pack_report(take_report(scope)))))
+        self.replies.append((manager, (REPORT, pack_report(take_report(scope)))))
         self._wake_loop()
 
-    def _end_run(self, link: Link, kind: int, value: Any) -> None:
+    def _end_run(self, manager: RemoteManager, kind: int, value: Any) -> None:
         if kind == MISSED:
             if (owner := current_rank()) is not None:
                 catch_up(owner, unpack_report(value))
-        elif (scope := link.scopes.pop(value, None)) is None:
+        elif (scope := manager.scopes.pop(value, None)) is None:
             if kind == ABORTED:
-                link.channel.post((REPORT, pack_report(CallReport(value, is_last=True))))
+                manager.channel.post((REPORT, pack_report(CallReport(value, is_last=True))))
         elif kind == SUCCEEDED:
             scope.end()
         else:
             scope.abort()
-            self._report(link, scope)
+            self._report(manager, scope)
 
     def _cancel(self, task: WorkerTask) -> None:
         task.cancelled = True
@@ -338,13 +338,13 @@ class Worker:
             resume()
 
     def _limit_wait(self, tasks: list[WorkerTask]) -> None:
-        """Return each task that has not begun within its patience, so another worker can run it."""
+        """Return each task that does not begin in time, so that another worker can run it."""
         waiting: dict[float, list[WorkerTask]] = {}
         for task in tasks:
-            if task.patience and not task.began:
-                waiting.setdefault(task.patience, []).append(task)
-        for patience, group in waiting.items():
-            self.loop.call_later(patience, self._return, group)
+            if task.start_timeout and not task.began:
+                waiting.setdefault(task.start_timeout, []).append(task)
+        for start_timeout, group in waiting.items():
+            self.loop.call_later(start_timeout, self._return, group)
 
     def _return(self, tasks: list[WorkerTask]) -> None:
         for task in tasks:
@@ -356,7 +356,7 @@ class Worker:
         with suppress(ValueError):  # a thread has just taken it
             self.queue.remove(task)
             task.arguments = None
-            self.replies.append((task.link, (NOT_RUN, task.number)))
+            self.replies.append((task.manager, (NOT_RUN, task.number)))
 
     # Slots
 
@@ -387,7 +387,7 @@ class Worker:
                 if task.scope is not None:
                     task.context.run(current_scope.set, task.scope)
                 return task
-            self.replies.append((task.link, (NOT_RUN, task.number)))
+            self.replies.append((task.manager, (NOT_RUN, task.number)))
             self._wake_loop()
         return None
 
@@ -431,11 +431,11 @@ class Worker:
     def _send_replies(self) -> None:
         channels = set()
         for _ in range(len(self.replies)):
-            link, entry = self.replies.popleft()
+            manager, entry = self.replies.popleft()
             if entry[0] not in (YIELDED, REPORT):
-                del link.tasks[entry[1]]
-            link.channel.outgoing.append(entry)
-            channels.add(link.channel)
+                del manager.tasks[entry[1]]
+            manager.channel.outgoing.append(entry)
+            channels.add(manager.channel)
         for channel in channels:
             channel.flush()
         if self.draining:
@@ -579,7 +579,7 @@ class Worker:
     # One call
 
     def _call(self, task: WorkerTask) -> Any:
-        allow_pickle = task.link.channel.codec.allow_pickle
+        allow_pickle = task.manager.channel.codec.allow_pickle
         packed, task.arguments = task.arguments, None
         try:
             task.function = self._load(task, allow_pickle)
@@ -624,14 +624,14 @@ class Worker:
 
     def _pack(self, task: WorkerTask, value: object) -> Packed:
         try:
-            return pack(value, "the result", task.link.channel.codec.allow_pickle)
+            return pack(value, "the result", task.manager.channel.codec.allow_pickle)
         except Exception as error:
             error.add_note(f"It is a {type(value).__qualname__}, from {name_of(task.function)}.")
             raise
 
     def _send_item(self, task: WorkerTask, packed: Packed) -> None:
         task.sent += units_of(packed)
-        self.replies.append((task.link, (YIELDED, task.number, detached(packed))))
+        self.replies.append((task.manager, (YIELDED, task.number, detached(packed))))
 
     def _reply_with_result(self, task: WorkerTask, packed: Packed) -> None:
         # The next task may change an array that this one returned, before it has been sent.
@@ -639,12 +639,14 @@ class Worker:
         self._reply(task, (RETURNED, task.number, value, (perf_counter_ns() - task.began) // 1000))
 
     def _reply_with_error(self, task: WorkerTask, error: BaseException) -> None:
-        value = None if task.cancelled else pack_error(error, task.link.channel.codec.allow_pickle)
+        value = (
+            None if task.cancelled else pack_error(error, task.manager.channel.codec.allow_pickle)
+        )
         self._reply(task, (RAISED, task.number, value, (perf_counter_ns() - task.began) // 1000))
 
     def _reply(self, task: WorkerTask, entry: Entry) -> None:
         task.value = task.on_credit = None
-        self.replies.append((task.link, (CANCELLED, task.number) if task.cancelled else entry))
+        self.replies.append((task.manager, (CANCELLED, task.number) if task.cancelled else entry))
 
 
 def _settle(future: Future[object], function: Callable[[], object]) -> None:

@@ -6,8 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-import msgpack
-
+from aiompi.core.business_card import MALFORMED
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.context import Context
 from aiompi.core.context_table import RankExtension
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
     from aiompi.recovery.closing import Closings
 
 REMEMBERED_CANCELLATIONS = 1024
-MALFORMED = (ValueError, LookupError, TypeError, msgpack.UnpackException)
 REFUSED: Any = None
 """Stands for the tag of a call that was refused because its tag is invalid."""
 

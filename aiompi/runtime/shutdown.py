@@ -5,7 +5,7 @@ The interpreter ends in these steps, and this module acts in three of them:
 1. It calls the ``atexit`` handlers, and then drops them: `AfterHandlers`.
 2. It stops the other threads, switches off ``import``, and empties `sys.modules`: `ImportKeeper`.
 3. It collects garbage, which finalizes the globals of most of the program's modules.
-4. It clears the modules that are still alive, the last imported first: `Leaver`.
+4. It clears the modules that are still alive, the last imported first: `DeferredLeave`.
 """
 
 import atexit
@@ -30,10 +30,10 @@ def leave_last() -> None:
     """Leave the job as late as MPI libraries do. Call it after the rank has joined."""
     atexit.unregister(leave_at_exit)
     atexit.unregister(bootstrap.current()._at_exit)
-    atexit.register(AfterHandlers(Leaver()).before_earlier_handlers)
+    atexit.register(AfterHandlers(DeferredLeave()).before_earlier_handlers)
 
 
-class Leaver:
+class DeferredLeave:
     """Leaves the job when it is called, or else when it is dropped."""
 
     def __init__(self) -> None:
@@ -55,29 +55,29 @@ class Leaver:
 class AfterHandlers:
     """Only ``atexit`` refers to it, so it is dropped when all handlers have run."""
 
-    def __init__(self, leaver: Leaver) -> None:
-        self.leaver = leaver
+    def __init__(self, leave: DeferredLeave) -> None:
+        self.leave = leave
         self.is_exiting = False
 
     def before_earlier_handlers(self) -> None:
         """After an uncaught exception, the other ranks must not wait for this one any longer."""
         self.is_exiting = True
         if ends_in_exception():
-            self.leaver()
+            self.leave()
 
     def __del__(self) -> None:
         session = Session.current
         if not self.is_exiting:  # a child of `multiprocessing` has cleared the handlers
-            self.leaver.launcher = None
-        if session is None or self.leaver.launcher is None:
+            self.leave.launcher = None
+        if session is None or self.leave.launcher is None:
             return
         lock.enter()  # for good: a thread must not be stopped in the middle of a call
         session.stop_progress_thread()
         modules = sys.modules
         needed = {name: each for name, each in modules.items() if name.split(".")[0] in NEEDED}
         others = {name: modules.pop(name) for name in list(modules) if name not in needed}
-        last = needed["aiompi.leaver"] = ModuleType("aiompi.leaver")
-        vars(last)["leaver"] = self.leaver
+        last = needed["aiompi.deferred_leave"] = ModuleType("aiompi.deferred_leave")
+        vars(last)["leave"] = self.leave
         keeper: Any = ImportKeeper(needed, others)
         modules.update({last.__name__: last, **others, "aiompi.import_keeper": keeper})
 

@@ -79,7 +79,9 @@ class RoundOutcome:
         for failure in self.failures:
             if failure is not shown:
                 ranks_by_summary.setdefault(failure.summary, []).append(failure.rank)
-        return "\n".join(f"{name_ranks(r)}: {summary}" for summary, r in ranks_by_summary.items())
+        return "\n".join(
+            f"{name_each_rank(r)}: {summary}" for summary, r in ranks_by_summary.items()
+        )
 
     def describe_stall(self, headline: str, answers: dict[int, RankReport]) -> str:
         """``headline``, then the stall report."""
@@ -90,7 +92,7 @@ class RoundOutcome:
         return "\n".join([headline, *explain(states)])
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def name_each_rank(ranks: Iterable[int]) -> str:
     """``rank 1, rank 2``. Each is written in full, so that a text search for a rank finds it."""
     return ", ".join(f"rank {rank}" for rank in sorted(ranks))
 
@@ -278,7 +280,7 @@ class RankJob:
         )
         # The launcher writes no report for the other ranks that an Abort ends.
         notices = [text for rank in outcome.dead if (text := self._exit_report(rank))]
-        notices = notices or [f"{name_ranks(outcome.dead)} exited"]
+        notices = notices or [f"{name_each_rank(outcome.dead)} exited"]
         excused = on_failure == "continue" and len(self._joined) == self.size
         if not excused or len(outcome.dead) == self.size or any(map(FAULTS.match, notices)):
             outcome.crash = "\n".join(notices)

@@ -139,7 +139,9 @@ class Connector:
             return  # dropped earlier in this same poll
         try:
             if not sock.recv(1, socket.MSG_PEEK):
-                raise ConnectionResetError("the other end hung up during the handshake")
+                raise ConnectionResetError(
+                    "the other end closed the connection during the handshake"
+                )
         except BlockingIOError:
             return
         except OSError as error:

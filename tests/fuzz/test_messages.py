@@ -129,8 +129,16 @@ def test_the_hello_of_a_worker_is_checked():
     assert covers(fuzz(500, check), "accepted", "refused")
 
 
-def call(number, function, mode=0, patience=0.0, run=0):
-    return [protocol.CALL, number, function, pack(((number,), {}), "", False), mode, patience, run]
+def call(number, function, mode=0, start_timeout=0.0, run=0):
+    return [
+        protocol.CALL,
+        number,
+        function,
+        pack(((number,), {}), "", False),
+        mode,
+        start_timeout,
+        run,
+    ]
 
 
 def orders(draw):

@@ -30,7 +30,7 @@ REGISTRATION_BITS = {
     "endpoint": abi.FI_MR_ENDPOINT,
 }
 CONTEXT_MODES = abi.FI_CONTEXT | abi.FI_CONTEXT2
-STAMP_SIZE = 8
+METADATA_SIZE = 8
 IP_FORMATS = (abi.FI_SOCKADDR, abi.FI_SOCKADDR_IN, abi.FI_SOCKADDR_IN6)
 
 
@@ -177,7 +177,7 @@ def _confirm(info: abi.fi_info, wanted: Capabilities, settings: Settings) -> Cap
         each.contents for each in (info.domain_attr, info.ep_attr, info.tx_attr)
     )
     missing = {name for name, bit in CAPABILITY_BITS.items() if not info.caps & bit}
-    if domain.cq_data_size < STAMP_SIZE:
+    if domain.cq_data_size < METADATA_SIZE:
         missing.add("immediate")
     if domain.av_type == abi.FI_AV_MAP:
         missing.add("av_table")
