@@ -290,6 +290,8 @@ def _take_flag(words: list[str]) -> tuple[str, Any]:
         hint = f"did you mean {close[0]}?" if close else f"use {', '.join(known)} or -m"
         if name.endswith("mca"):
             hint = "aiompi has --transport and AIOMPI_* settings in place of MCA parameters"
+        elif name.lstrip("-") in ("rankfile", "rf"):
+            hint = "aiompi has --hostfile, --map-by and --bind-to in place of a rankfile"
         raise ArgumentValueError(f"{name} is not an option; {hint}")
     if flag is None or not flag.metavar:
         if attached:

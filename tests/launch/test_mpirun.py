@@ -97,6 +97,7 @@ def test_every_spelling_of_the_host_file_is_read(flag, tmp_path):
         ("-env AIOMPI_BUDGET lots P", "expected a size"),
         ("-mca btl self P", "-mca is not an option"),
         ("--mca btl self P", "--transport and AIOMPI_. settings in place of MCA"),
+        ("--rankfile ranks P", "--map-by and --bind-to in place of a rankfile"),
         ("--profile P", "and then the program"),
         ("--profile out /bin/sh", "not a Python program"),
         ("--output xml P", "expected tag, dir=DIR"),
