@@ -5,15 +5,13 @@ from aiompi._util.coroutine cimport CallCoroutine
 from aiompi.collectives.call cimport Call
 from aiompi.collectives.data cimport Data, private_buffer
 from aiompi.collectives.items cimport object_data
-from aiompi.collectives.plans.constructors cimport Constructor
+from aiompi.collectives.plans.constructors cimport Constructor, MessageData
 from aiompi.collectives.schedule cimport Step
 from aiompi.comm.base cimport CommBase
 from aiompi.comm.constructors cimport call_name, new_context, new_handle, start
 from aiompi.comm.subgroups cimport CreateGroup, checked_members, digest_members, subgroup_context
 from aiompi.core.context cimport Context
 from aiompi.core.context_table cimport child_id
-from aiompi.datatypes.buffers cimport Buffer
-from aiompi.leaf cimport ints
 from aiompi.leaf.memory cimport Span
 
 cdef int ALLGATHERV, BARRIER, CREATE_FROM_GROUPS, LEADERS, LIST, UNTYPED, WORD
@@ -41,15 +39,11 @@ cdef class LocalGroup(Constructor):
                             bint allow_pickle)
 
 
-cdef class GroupData(Data):
-    cdef Buffer message
+cdef class GroupData(MessageData):
     cdef list remote
 
     @cython.locals(index=Py_ssize_t)
     cdef object pack(self, list runs)
-    cdef Buffer locate(self, Step step)
-    cdef Buffer incoming(self, Step step)
-    cdef int received(self, Step step, Span payload) except -1
     @cython.locals(index=Py_ssize_t)
     cdef bint take(self, Step step, Span frame, Py_ssize_t at, Py_ssize_t nbytes, int element,
                    int layout, int64_t shape) except -1

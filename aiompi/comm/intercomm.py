@@ -6,9 +6,9 @@ from typing import Any
 from aiompi._util.arguments import below, brief, flag
 from aiompi._util.coroutine import CallCoroutine
 from aiompi.collectives.call import Call
-from aiompi.collectives.data import LIST, Data, private_buffer
+from aiompi.collectives.data import LIST, private_buffer
 from aiompi.collectives.items import object_data
-from aiompi.collectives.plans.constructors import Constructor, mismatch_error
+from aiompi.collectives.plans.constructors import Constructor, MessageData, mismatch_error
 from aiompi.collectives.schedule import Step
 from aiompi.collectives.schedule_cache import COLLECTIVES
 from aiompi.comm.base import CommBase
@@ -35,7 +35,6 @@ from aiompi.comm.subgroups import (
 )
 from aiompi.core.context import Context
 from aiompi.core.context_table import child_id
-from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import UNTYPED
 from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
 from aiompi.leaf import ints
@@ -144,10 +143,9 @@ class LocalGroup(Constructor):
         return new_handle(made, self.handle_class)
 
 
-class GroupData(Data):
+class GroupData(MessageData):
     """The one message that each leader sends the other in a barrier: the runs of its group."""
 
-    message: Buffer
     remote: Runs
 
     def pack(self, runs: Runs) -> None:
@@ -157,16 +155,6 @@ class GroupData(Data):
         for index in range(len(runs)):
             word = runs[index] if index % 3 else runs[index] - JOB_OFFSET
             self.message.set_word(index * WORD, word)
-
-    def locate(self, step: Step) -> Buffer:
-        self.nbytes, self.sent_element = self.message.size, self.element
-        return self.message
-
-    def incoming(self, step: Step) -> Buffer | None:
-        return None
-
-    def received(self, step: Step, payload: Span) -> None:
-        self.take(step, payload, 0, payload.nbytes, 0, 0, 0)
 
     def take(
         self, step: Step, frame: Span, at: int, nbytes: int, element: int, layout: int, shape: int

@@ -17,13 +17,17 @@ cdef Data NO_DATA
 cdef Buffer NOTHING
 
 
-cdef class DigestData(Data):
-    cdef int64_t digest
+cdef class MessageData(Data):
     cdef Buffer message
 
     cdef Buffer locate(self, Step step)
     cdef Buffer incoming(self, Step step)
     cdef int received(self, Step step, Span payload) except -1
+
+
+cdef class DigestData(MessageData):
+    cdef int64_t digest
+
     cdef bint take(self, Step step, Span frame, Py_ssize_t at, Py_ssize_t nbytes, int element,
                    int layout, int64_t shape) except -1
 

@@ -42,13 +42,9 @@ def name_error(error: MPIError, call: str) -> None:
     error.args = (f"{call}: {error}",)
 
 
-class DigestData(Data):
-    """A barrier's messages carry this rank's digest, or nothing once it has seen another.
+class MessageData(Data):
+    """Each message of a barrier carries ``message``. A subclass reads it in `take`."""
 
-    A chain of messages leads from every rank to every other, so all learn if any two differ.
-    """
-
-    digest: int
     message: Buffer
 
     def locate(self, step: Step) -> Buffer:
@@ -60,6 +56,15 @@ class DigestData(Data):
 
     def received(self, step: Step, payload: Span) -> None:
         self.take(step, payload, 0, payload.nbytes, 0, 0, 0)
+
+
+class DigestData(MessageData):
+    """The message is this rank's digest, or nothing once it has seen another.
+
+    A chain of messages leads from every rank to every other, so all learn if any two differ.
+    """
+
+    digest: int
 
     def take(
         self, step: Step, frame: Span, at: int, nbytes: int, element: int, layout: int, shape: int
