@@ -153,21 +153,17 @@ class StructPattern(Pattern):
         return np.concatenate([of_part(first), middle, of_part(last)])
 
 
-def pattern_of(dataloop: Dataloop) -> Pattern:
-    """The pattern of a dataloop. It is valid only if it is ``ascending``."""
-    known: dict[Dataloop, Pattern] = {}
-
-    def convert(node: Dataloop) -> Pattern:
-        if node not in known:
-            if isinstance(node, VectorLoop):
-                known[node] = VectorPattern(node, convert(node.body))
-            elif isinstance(node, StructLoop):
-                known[node] = StructPattern(node, {row: convert(row) for row in set(node.rows)})
-            else:
-                known[node] = Pattern(node)
-        return known[node]
-
-    return convert(dataloop)
+def pattern_of(node: Dataloop, known: dict[Dataloop, Pattern]) -> Pattern:
+    """The pattern of a dataloop, valid only if it is ``ascending``. ``known`` keeps its parts."""
+    if node not in known:
+        if isinstance(node, VectorLoop):
+            known[node] = VectorPattern(node, pattern_of(node.body, known))
+        elif isinstance(node, StructLoop):
+            rows = {row: pattern_of(row, known) for row in set(node.rows)}
+            known[node] = StructPattern(node, rows)
+        else:
+            known[node] = Pattern(node)
+    return known[node]
 
 
 def runs_of(table: Table) -> tuple[Table, Table]:

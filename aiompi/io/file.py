@@ -1,13 +1,13 @@
 """`File`: opening and closing, and the calls on size, view, pointers, hints and consistency."""
 
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace, TracebackType
 from typing import Any, Self
 
-from aiompi._util.arguments import at_least, integer
+from aiompi._util.arguments import at_least
 from aiompi._util.arguments import flag as checked_flag
 from aiompi._util.coroutine import call_coroutine
 from aiompi._util.handles import HandleMethods
@@ -18,132 +18,23 @@ from aiompi.comm.info import INFO_NULL, MAX_INFO_VAL, Info, InfoMethods, hints_o
 from aiompi.core.requests import Request
 from aiompi.datatypes.datatype import Datatype
 from aiompi.datatypes.predefined import BYTE
-from aiompi.errors import ArgumentTypeError, ArgumentValueError, ErrorClass, MPIError
+from aiompi.errors import ArgumentTypeError, ErrorClass
+from aiompi.io import control
 from aiompi.io.access import Done, FileAccess
-from aiompi.io.independent import named_error
+from aiompi.io.control import SEEK_SET
 from aiompi.io.open_close import delete_early, open_file, path_of, start_close
-from aiompi.io.operation import FileOperation, Steps, ThreadCall, awaiting, outcome_of, wait_for
+from aiompi.io.operation import FileOperation, ThreadCall, awaiting, outcome_of, wait_for
 from aiompi.io.state import (
     MODE_DELETE_ON_CLOSE,
     MODE_RDONLY,
-    MODE_SEQUENTIAL,
     FileState,
-    check_same,
-    code_of,
 )
 from aiompi.io.two_phase import BUFFER_SIZE, aggregator_count
-from aiompi.io.view import LARGEST_FILE, View
-
-SEEK_SET, SEEK_CUR, SEEK_END = 600, 602, 604
-DISPLACEMENT_CURRENT = DISP_CUR = -54278278
 
 NULL_FILE_STATE = SimpleNamespace(errhandler=None)
 """Holds the error handler of ``FILE_NULL``, which `Open` and `Delete` use and new files inherit."""
 
 FileName = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-
-
-def _checked_seek(state: FileState, offset: Any, whence: Any) -> tuple[int, int]:
-    state.check_mode(None, False)
-    if integer(whence, "whence") not in (SEEK_SET, SEEK_CUR, SEEK_END):
-        raise ArgumentValueError(f"whence is {whence}; give aiompi.SEEK_SET, SEEK_CUR or SEEK_END")
-    return integer(offset, "offset"), int(whence)
-
-
-def _moved(view: View, start: int, offset: int) -> int:
-    """The position that lies ``offset`` etypes from ``start``, or an argument error."""
-    position = start + offset * view.etype_size
-    if not 0 <= position <= LARGEST_FILE:
-        raise ArgumentValueError(f"the file pointer can't move to {position // view.etype_size}")
-    return position
-
-
-def _checked_bytes(value: Any, what: str) -> int:
-    if (number := at_least(0, value, what)) > LARGEST_FILE:
-        raise ArgumentValueError(f"{what} is {number}; the limit is 2**61")
-    return number
-
-
-async def _resize(
-    state: FileState, size: Any, resize: Callable[[int, int], None], operation: FileOperation
-) -> None:
-    error: Exception | None = None
-    nbytes = 0
-    try:
-        state.check_mode(True, False)
-        nbytes = _checked_bytes(size, "size")
-        await state.disk.size()  # this rank's earlier writes come first
-    except Exception as failure:
-        error = failure
-    (sizes,) = await state.exchange(operation, operation.name, error, nbytes)
-    check_same(operation, "size", sizes)
-    disk, is_first, truncates = state.disk, state.context.rank == 0, resize is os.ftruncate
-    disk.was_emptied |= truncates and not nbytes
-    is_quick = is_first and disk.resizes_at_once(nbytes, truncates)
-    function = resize if is_first else None
-    await state.run_and_agree(
-        operation, operation.name, is_quick, function, disk.descriptor, nbytes
-    )
-
-
-def _preallocate(descriptor: int, nbytes: int) -> None:
-    if nbytes:
-        os.posix_fallocate(descriptor, 0, nbytes)
-
-
-def _after_earlier_calls() -> None:
-    """The file's thread runs it once it has done all else."""
-
-
-async def _sync(state: FileState, operation: FileOperation) -> None:
-    """If the ranks share a page cache, one ``fsync`` stores the writes of them all."""
-    disk = state.disk
-    if disk.shares_cache:
-        await state.run_and_agree(operation, "Sync", disk.is_idle(), _after_earlier_calls)
-    sync = None if disk.shares_cache and state.context.rank else os.fsync
-    await state.run_and_agree(operation, "Sync", False, sync, disk.descriptor)
-
-
-async def _seek_shared(
-    state: FileState, offset: Any, whence: Any, operation: FileOperation
-) -> None:
-    error: Exception | None = None
-    view, pointer, values, size = state.view, state.shared_pointer, (0, 0), 0
-    try:
-        values = _checked_seek(state, offset, whence)
-        size = await state.disk.size() if values[1] == SEEK_END else 0
-    except Exception as failure:
-        error = failure
-    # The rank that calls last has seen what all the others wrote before their calls.
-    own = *values, view.end_position(size), pointer.added
-    offsets, whences, ends, added = await state.exchange(operation, "Seek_shared", error, *own)
-    check_same(operation, "offset", offsets)
-    check_same(operation, "whence", whences)
-    start = {SEEK_SET: 0, SEEK_CUR: pointer.base + sum(added), SEEK_END: max(ends)}[whences[0]]
-    try:
-        pointer.base = _moved(view, start, offsets[0]) - sum(added)
-    except MPIError as failure:
-        operation.agreed_error = named_error(state, "Seek_shared", failure)
-        raise
-
-
-def _start_set_atomicity(state: FileState, flag: Any, may_spin: bool) -> FileOperation:
-    error, before = None, state.disk.atomic
-    try:
-        state.disk.atomic = checked_flag(flag, "flag")
-    except MPIError as failure:
-        error = failure
-    atomic = state.disk.atomic
-
-    async def agree(operation: FileOperation) -> None:
-        try:
-            (flags,) = await state.exchange(operation, "Set_atomicity", error, atomic)
-            check_same(operation, "flag", flags)
-        except MPIError:
-            state.disk.atomic = before
-            raise
-
-    return state.start_collective("Set_atomicity", agree, False, may_spin)
 
 
 class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
@@ -329,13 +220,6 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
         operation.start(delete(), False)
         await outcome_of(operation)
 
-    async def _run(self, name: str, body: Callable[[FileState], Steps]) -> Any:
-        """Make an independent call that may need the disk."""
-        state = self._live(name)
-        operation = FileOperation(state.context, name, state.path)
-        operation.start(body(state), False)
-        return await outcome_of(operation)
-
     def Set_size(self, size: int) -> Done:
         """Truncate or extend the file to `size` bytes. Every rank calls, with the same size.
 
@@ -343,9 +227,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
 
         If cancelled, the call goes on, and the other ranks are not affected.
         """
-        state = self._live("Set_size")
-        body = partial(_resize, state, size, os.ftruncate)
-        return awaiting(state.start_collective("Set_size", body, False, True), None)
+        return awaiting(control.start_resize(self._live("Set_size"), "Set_size", size), None)
 
     def Preallocate(self, size: int) -> Done:
         """Reserve disk space for the first `size` bytes. Every rank calls, with the same size.
@@ -354,20 +236,14 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
 
         If cancelled, the call goes on, and the other ranks are not affected.
         """
-        state = self._live("Preallocate")
-        body = partial(_resize, state, size, _preallocate)
-        return awaiting(state.start_collective("Preallocate", body, False, True), None)
+        return awaiting(control.start_resize(self._live("Preallocate"), "Preallocate", size), None)
 
-    async def Get_size(self) -> int:
+    def Get_size(self) -> Coroutine[Any, Any, int]:
         """Return the file's size in bytes.
 
         If cancelled, nothing has changed.
         """
-        state = self._live("Get_size")
-        if not state.disk.knows_size() or state.engine.must_yield():
-            size: int = await self._run("Get_size", lambda state: state.disk.size())
-            return size
-        return state.disk.size_now()
+        return control.local_call(self._state, "Get_size", control.get_size, ())
 
     @property
     def size(self) -> Coroutine[Any, Any, int]:
@@ -382,8 +258,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
 
         If cancelled, the call goes on, and the other ranks are not affected.
         """
-        state = self._live("Sync")
-        return awaiting(state.start_collective("Sync", partial(_sync, state), False, True), None)
+        return awaiting(control.start_sync(self._live("Sync")), None)
 
     def Set_view(
         self,
@@ -410,52 +285,15 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
 
         If cancelled, the view is set all the same, and the other ranks are not affected.
         """
-        state = self._live("Set_view")
-        old, old_position, error, hints = state.view, state.position, None, {}
-        sequential = bool(state.amode & MODE_SEQUENTIAL)
-        try:
-            hints = hints_of(info, "info")
-            if (integer(disp, "disp") == DISPLACEMENT_CURRENT) != sequential:
-                raise ArgumentValueError(
-                    "give disp=DISPLACEMENT_CURRENT if, and only if, the mode is MODE_SEQUENTIAL"
-                )
-            start = 0 if sequential else _checked_bytes(disp, "disp")
-            tile, writable = etype if filetype is None else filetype, not state.amode & MODE_RDONLY
-            if old.has_types(etype, tile, datarep):
-                state.view = old.moved_to(start)
-            else:
-                state.view = View(start, etype, tile, datarep, writable)
-            state.position = 0
-        except MPIError as failure:
-            error = failure
-        view, pointer = state.view, state.shared_pointer
-
-        async def agree(operation: FileOperation) -> None:
-            own = view.etype_size, code_of(view.datarep_name), view.contiguous, pointer.added
-            try:
-                sizes, datareps, contiguous, added = await state.exchange(
-                    operation, "Set_view", error, *own
-                )
-                check_same(operation, "a datarep with the checksum", datareps)
-                check_same(operation, "an etype of size", sizes)
-            except MPIError:
-                if state.view is view:
-                    state.view, state.position = old, old_position
-                raise
-            if sequential:
-                view.disp = old.offset_of(pointer.base + sum(added))
-                view.origin += view.disp
-            state.all_contiguous, pointer.base = all(contiguous), -sum(added)
-            state.hints.update(hints)
-
-        return awaiting(state.start_collective("Set_view", agree, True, True), None)
+        state, tile = self._live("Set_view"), etype if filetype is None else filetype
+        return awaiting(control.start_set_view(state, disp, etype, tile, datarep, info), None)
 
     def Get_view(self) -> tuple[int, Datatype, Datatype, str]:
         """Return the displacement, etype, filetype and datarep. Derived types are duplicates."""
         view = self._known("Get_view").view
         etype, filetype = (
-            Datatype(each) if each.is_predefined else each.Dup()
-            for each in (view.etype, view.filetype)
+            each if each.is_predefined else each.Dup()
+            for each in map(Datatype._on, (view.etype, view.filetype))
         )
         return view.disp, etype, filetype, view.datarep_name
 
@@ -473,7 +311,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
         view.check_range(position, 1)
         return view.offset_of(position)
 
-    async def Seek(self, offset: int, whence: int = SEEK_SET) -> None:
+    def Seek(self, offset: int, whence: int = SEEK_SET) -> Done:
         """Move this rank's file pointer. It is awaited because ``SEEK_END`` needs the file's size.
 
         Args:
@@ -486,14 +324,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
 
         If cancelled, the pointer may have moved.
         """
-        state = self._live("Seek")
-        size = await self.Get_size() if whence == SEEK_END else 0
-        try:
-            offset, whence = _checked_seek(state, offset, whence)
-            start = state.position if whence == SEEK_CUR else state.view.end_position(size)
-            state.position = _moved(state.view, start, offset)
-        except MPIError as error:
-            raise named_error(state, "Seek", error) from None
+        return control.local_call(self._state, "Seek", control.seek, (offset, whence))
 
     def Get_position(self) -> int:
         """Return this rank's file pointer, in etypes."""
@@ -505,23 +336,16 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
 
         If cancelled, the pointer moves all the same, and the other ranks are not affected.
         """
-        state = self._live("Seek_shared")
-        body = partial(_seek_shared, state, offset, whence)
-        return awaiting(state.start_collective("Seek_shared", body, True, True), None)
+        return awaiting(control.start_seek_shared(self._live("Seek_shared"), offset, whence), None)
 
-    async def Get_position_shared(self) -> int:
+    def Get_position_shared(self) -> Coroutine[Any, Any, int]:
         """Return the shared file pointer, in etypes.
 
         If cancelled, nothing has changed.
         """
-
-        async def read(state: FileState) -> int:
-            if state.last_shared is not None:
-                await state.last_shared.ended()
-            return await state.shared_pointer.fetch_and_add(0) // state.view.etype_size
-
-        position: int = await self._run("Get_position_shared", read)
-        return position
+        return control.local_call(
+            self._state, "Get_position_shared", control.get_position_shared, ()
+        )
 
     def Set_atomicity(self, flag: bool) -> Done:
         """Turn atomic mode on or off. Every rank calls, with the same `flag`.
@@ -531,7 +355,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
 
         If cancelled, the mode is set all the same, and the other ranks are not affected.
         """
-        return awaiting(_start_set_atomicity(self._live("Set_atomicity"), flag, True), None)
+        return awaiting(control.start_set_atomicity(self._live("Set_atomicity"), flag, True), None)
 
     def Get_atomicity(self) -> bool:
         """Return whether the file is in atomic mode."""
@@ -545,7 +369,7 @@ class File(HandleMethods, FileAccess, InfoMethods, ErrhandlerMethods):
     @atomicity.setter
     def atomicity(self, flag: bool) -> None:
         state = self._live("Set_atomicity")
-        Request(_start_set_atomicity(state, checked_flag(flag, "atomicity"), False)).Free()
+        Request(control.start_set_atomicity(state, checked_flag(flag, "atomicity"), False)).Free()
 
     def _hints(self, call: str) -> dict[str, str]:
         return self._known(call).hints

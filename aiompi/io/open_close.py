@@ -22,11 +22,11 @@ from aiompi.io.state import (
     MODE_SEQUENTIAL,
     MODE_WRONLY,
     FileState,
-    check_same,
     mismatch,
 )
 
 ACCESS_FLAGS = {MODE_RDONLY: os.O_RDONLY, MODE_WRONLY: os.O_WRONLY, MODE_RDWR: os.O_RDWR}
+ACCESS_MODES = sum(ACCESS_FLAGS)
 ALL_MODES = 2 * MODE_SEQUENTIAL - 1
 DRIVER_PREFIXES = ("ufs:", "nfs:", "xfs:", "lustre:", "gpfs:", "panfs:")
 """They choose a driver in MPICH, and are no part of the name."""
@@ -48,7 +48,7 @@ def path_of(filename: Any) -> str:
 def checked_amode(value: Any) -> int:
     """An access mode that MPI allows, or an argument error."""
     amode = integer(value, "amode", ErrorClass.AMODE)
-    if amode & ~ALL_MODES or amode & sum(ACCESS_FLAGS) not in ACCESS_FLAGS:
+    if amode & ~ALL_MODES or amode & ACCESS_MODES not in ACCESS_FLAGS:
         advice = "give one of MODE_RDONLY, MODE_WRONLY and MODE_RDWR, with any other file modes"
     elif amode & MODE_RDONLY and amode & (MODE_CREATE | MODE_EXCL):
         advice = "MODE_RDONLY does not go with MODE_CREATE or MODE_EXCL"
@@ -59,23 +59,14 @@ def checked_amode(value: Any) -> int:
     raise ArgumentValueError(f"amode is {amode}; {advice}", ErrorClass.AMODE)
 
 
-def _open_here(state: FileState, creating: bool) -> os.stat_result:
-    flags = ACCESS_FLAGS[state.amode & sum(ACCESS_FLAGS)]
-    if creating and state.amode & MODE_CREATE:
+def _open_here(state: FileState) -> os.stat_result:
+    flags, permissions = ACCESS_FLAGS[state.amode & ACCESS_MODES], 0o666
+    if state.amode & MODE_CREATE and state.context.rank == 0:
         flags |= os.O_CREAT | (os.O_EXCL if state.amode & MODE_EXCL else 0)
-    permissions = 0o666
-    with contextlib.suppress(KeyError, ValueError):
-        permissions = int(state.hints["file_perm"], 8) & 0o7777
-    if not os.path.isabs(state.path):  # the working directory may change before `Close`
-        state.absolute_path = os.path.join(os.getcwd(), state.path)
+    if "file_perm" in state.hints:
+        with contextlib.suppress(ValueError):
+            permissions = int(state.hints["file_perm"], 8) & 0o7777
     return state.disk.open(state.path, flags, permissions)
-
-
-async def _open(state: FileState, creating: bool) -> os.stat_result:
-    if state.engine.clock is None and opens_at_once(state.path):
-        return _open_here(state, creating)
-    status: os.stat_result = await state.disk.call(_open_here, state, creating)
-    return status
 
 
 async def open_file(
@@ -91,15 +82,15 @@ async def open_file(
         filename, amode, info = arguments
         state.path = state.absolute_path = operation.path = path_of(filename)
         state.amode, state.hints = checked_amode(amode), hints_of(info, "info")
-    except MPIError as failure:
+        if not state.path.startswith("/"):  # the working directory may change before `Close`
+            state.absolute_path = f"{os.getcwd()}/{state.path}"
+    except (MPIError, OSError) as failure:
         error = failure
     state.comm, request = await comm.Idup(tag=tag)
+    pointer = state.shared_pointer = SharedPointer(state.disk, state.absolute_path)
     try:
         await operation.complete(request)
-        (amodes,) = await state.exchange(operation, "Open", error, state.amode)
-        check_same(operation, "amode", amodes)
-        with contextlib.ExitStack() as cleanup:
-            await _open_everywhere(state, operation, cleanup)
+        await _open_everywhere(state, operation, error)
     except Exception:
         with contextlib.suppress(OSError):
             await state.disk.call(state.disk.close)
@@ -108,55 +99,59 @@ async def open_file(
     except GeneratorExit:
         state.disk.close()
         raise
+    finally:
+        pointer.withdraw_offer()
     if operation.cancelled:
         await _close_file(state, operation)
 
 
 async def _open_everywhere(
-    state: FileState, operation: FileOperation, cleanup: contextlib.ExitStack
+    state: FileState, operation: FileOperation, error: Exception | None
 ) -> None:
-    """If rank 0 may create the file, the others open it after that."""
-    is_first, disk = state.context.rank == 0, state.disk
-    waits = not is_first and state.amode & MODE_CREATE
-    error: Exception | None = None
-    token, descriptor, size, inode = int.from_bytes(os.urandom(7)), -1, 0, 0
+    """No rank opens the file until all have given the same mode, and no bad argument."""
+    disk, pointer, hosts = state.disk, state.shared_pointer, state.context.rank_map.hosts()
+    is_first, on_one_host = state.context.rank == 0, hosts.count(hosts[0]) == len(hosts)
+    offer = 0, 0, 0
     try:
-        operation.raise_if_cancelled()
-        if not waits:
-            status = await _open(state, is_first)
         if is_first:
-            size = status.st_size
-            state.shared_pointer = SharedPointer(disk, state.absolute_path, token)
-            descriptor = cleanup.enter_context(state.shared_pointer.new_memory())
-    except Exception as failure:
-        error = failure
-    columns = await state.exchange(operation, "Open", error, token, os.getpid(), descriptor, size)
-    token, process, descriptor, size = (column[0] for column in columns)
-    hosts = state.context.rank_map.hosts()
-    try:
-        operation.raise_if_cancelled()
-        if waits:
-            status = await _open(state, False)
-        if not is_first:
-            state.shared_pointer = SharedPointer(disk, state.absolute_path, token)
-        inode = status.st_ino % (1 << 63)
-        if len(set(hosts)) == 1:
-            disk.host_lock = state.shared_pointer.map_memory(process, descriptor)
-    except Exception as failure:
-        error = failure
-    own = inode, disk.host_lock is not None, disk.device if disk.local else -1
-    inodes, all_mapped, devices = await state.exchange(operation, "Open", error, *own)
+            offer = pointer.offer(on_one_host and len(hosts) > 1)
+    except OSError as failure:
+        error = error or failure
+    _, tokens, processes, descriptors = await state.exchange(
+        operation, "Open", error, state.amode, *offer
+    )
+    state.check_same(operation, "amode", 0)
+    pointer.token = tokens[0]
+    if len(hosts) == 1:
+        pointer.use_private_memory()
+    elif on_one_host:
+        disk.host_lock = pointer.map_memory(processes[0], descriptors[0])
+    status = None
+    # If rank 0 may have to create the file, the others open it in a second round.
+    for may_wait in (not is_first and state.amode & MODE_CREATE), False:
+        try:
+            operation.raise_if_cancelled()
+            if status is None and state.engine.clock is None and opens_at_once(state.path):
+                status = _open_here(state)
+            elif status is None and not may_wait:
+                status = await disk.call(_open_here, state)
+        except Exception as failure:
+            error = failure
+        size, inode = (-1, 0) if status is None else (status.st_size, status.st_ino % (1 << 63))
+        own = size, inode, pointer.memory is not None, disk.device if disk.local else -1
+        sizes, inodes, mapped, devices = await state.exchange(operation, "Open", error, *own)
+        if -1 not in sizes:
+            break
     # Another host may number the same file differently.
-    first_of_host = dict(zip(hosts[::-1], inodes[::-1], strict=True))
-    if any(inode != first_of_host[host] for host, inode in zip(hosts, inodes, strict=True)):
+    if len(set(zip(hosts, inodes, strict=True))) > len(set(hosts)):
         raise mismatch(operation, "named the file with inode", inodes)
-    if not all(all_mapped):
-        state.shared_pointer.memory = None
+    if not all(mapped):
+        pointer.memory = None
     elif disk.local and len(devices) > 1:
         # A network or FUSE file system may keep written data for each descriptor or mount.
         disk.shares_cache = len(set(devices)) == 1
     if state.amode & MODE_APPEND:
-        state.position = state.shared_pointer.base = size
+        state.position = pointer.base = sizes[0]
 
 
 def start_close(state: FileState, may_spin: bool) -> FileOperation:

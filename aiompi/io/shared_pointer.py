@@ -11,37 +11,51 @@ data, which the first independent call creates.
 import contextlib
 import io
 import os
-from collections.abc import Iterator
 
 from aiompi._util.syscalls import memfd_create
 from aiompi.io.disk import DiskFile, locked
+from aiompi.leaf.memory import Span
 from aiompi.leaf.window import ATOMIC, Control, map_file
 
 WORD = 8
 
 
 class SharedPointer:
-    """One rank's side of the pointer. ``token`` is a random number that all ranks have."""
+    """One rank's side of the pointer of the file at ``data_path``."""
 
-    def __init__(self, disk: DiskFile, path: str, token: int) -> None:
-        self.disk = disk
-        self.name = f"aiompi-pointer-{token:016x}"
-        self.path = os.path.join(os.path.dirname(path), f".{self.name}")
+    def __init__(self, disk: DiskFile, data_path: str) -> None:
+        self.disk, self.data_path = disk, data_path
+        self.token = 0
+        """A random number that all ranks have."""
+        self.offered = -1
         self.memory: Control | None = None
         self.base = self.added = 0
 
-    @contextlib.contextmanager
-    def new_memory(self) -> Iterator[int]:
-        """Make the shared memory. Until the block ends, ranks can map it by this descriptor."""
-        descriptor = memfd_create(self.name)
-        try:
-            os.ftruncate(descriptor, WORD)
-            yield descriptor
-        finally:
-            os.close(descriptor)
+    @property
+    def name(self) -> str:
+        """The name of the shared memory."""
+        return f"aiompi-pointer-{self.token:016x}"
+
+    @property
+    def path(self) -> str:
+        """The hidden file."""
+        return os.path.join(os.path.dirname(self.data_path), f".{self.name}")
+
+    def offer(self, with_memory: bool) -> tuple[int, int, int]:
+        """On rank 0: return a new token, and the arguments for every rank's `map_memory`."""
+        self.token = int.from_bytes(os.urandom(7))
+        if with_memory:
+            self.offered = memfd_create(self.name)
+            os.ftruncate(self.offered, WORD)
+        return self.token, os.getpid(), self.offered
+
+    def withdraw_offer(self) -> None:
+        """No rank will call `map_memory` any more."""
+        if self.offered >= 0:
+            os.close(self.offered)
 
     def map_memory(self, process: int, descriptor: int) -> io.FileIO | None:
-        """Map what `new_memory` made in ``process``, if possible, and return it as an open file."""
+        """Map what `offer` made in ``process``, if possible, and return it as an open file."""
         path = f"/proc/{process}/fd/{descriptor}"
         # Process ids differ between containers, so check the name.
         with contextlib.suppress(OSError):
@@ -50,6 +64,11 @@ class SharedPointer:
                 self.memory = Control(map_file(file.fileno(), WORD))
                 return file
         return None
+
+    def use_private_memory(self) -> None:
+        """For a file that only this rank has open."""
+        if ATOMIC:
+            self.memory = Control(Span(bytearray(WORD)))
 
     def add_in_memory(self, nbytes: int) -> int:
         """`fetch_and_add`, if the counter is in ``memory``."""

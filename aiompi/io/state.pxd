@@ -48,6 +48,8 @@ cdef class FileState:
     cdef int64_t total(self, Py_ssize_t index, Py_ssize_t ranks) except? -1
     @cython.locals(rank=Py_ssize_t)
     cdef list column(self, Py_ssize_t index)
+    @cython.locals(offset=Py_ssize_t, rank=Py_ssize_t)
+    cpdef object check_same(self, FileOperation operation, object what, Py_ssize_t index)
     cdef object agree(self, FileOperation operation, int kind, object error)
     @cython.locals(table=CallTable)
     cdef Call _start_allgather(self, bint polls)

@@ -5,7 +5,6 @@ Each is a fixed series of exchanges that every rank takes part in, also after an
 cancellation. `FileState.agree` turns an error on any rank into an error on all of them.
 """
 
-import zlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -152,6 +151,13 @@ class FileState:
             self.rows.word(rank * ROW + (2 + index) * WORD) for rank in range(self.context.size)
         ]
 
+    def check_same(self, operation: FileOperation, what: str, index: int) -> None:
+        """Raise on every rank unless all ranks gave the same value to the last exchange."""
+        offset = (2 + index) * WORD
+        for rank in range(self.context.size):
+            if self.rows.word(rank * ROW + offset) != self.rows.word(offset):
+                raise mismatch(operation, f"gave {what}", self.column(index))
+
     def agree(
         self, operation: FileOperation, kind: int, error: Exception | None
     ) -> Awaitable[None] | None:
@@ -250,7 +256,8 @@ class FileState:
                 await self.disk.call(function, *arguments)
         except Exception as failure:
             error = failure
-        await self.exchange(operation, call, error)
+        if (rest := self.agree(operation, CALLS.index(call), error)) is not None:
+            await rest
 
     def check_mode(self, writing: bool | None, sequential: bool) -> None:
         """Raise unless the access mode allows a call. ``sequential``: it suits such a file."""
@@ -275,11 +282,6 @@ def encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def code_of(text: str) -> int:
-    """A number by which ranks can compare a text."""
-    return zlib.crc32(encodable(text).encode())
-
-
 def mismatch(operation: FileOperation, verb: str, values: list[Any]) -> MPIError:
     """The error, for every rank, that the ranks' ``values`` differ."""
     rank = next(rank for rank, value in enumerate(values) if value != values[0])
@@ -288,9 +290,3 @@ def mismatch(operation: FileOperation, verb: str, values: list[Any]) -> MPIError
         ErrorClass.NOT_SAME,
     )
     return operation.agreed_error
-
-
-def check_same(operation: FileOperation, what: str, values: list[int]) -> None:
-    """Raise on every rank unless all ranks gave the same value."""
-    if values.count(values[0]) != len(values):
-        raise mismatch(operation, f"gave {what}", values)

@@ -1,9 +1,11 @@
 """`View`: which bytes of a file a rank sees, and how its data are represented there."""
 
+import zlib
 from typing import Any
 
 from aiompi._util.arguments import text
 from aiompi.comm.environment import MAX_DATAREP_STRING
+from aiompi.datatypes.base import DatatypeDefinition
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.dataloop_builder import repeat
 from aiompi.datatypes.datatype import Datatype
@@ -30,12 +32,16 @@ class View(ViewFields):
                 f"datarep is {datarep!r}; give one of {', '.join(DATAREPS)}",
                 ErrorClass.UNSUPPORTED_DATAREP,
             )
+        self.datarep_code = zlib.crc32(self.datarep_name.encode(errors="backslashreplace"))
+        """A number by which ranks compare the names."""
         self.datarep: Datarep | None = DATAREPS[self.datarep_name]
         self.etype_size = self.typemap_of(etype, "etype").size
         tile = self.typemap_of(filetype, "filetype")
         etype._ready()
         filetype._ready()
-        self.etype, self.filetype = Datatype(etype), Datatype(filetype)  # the caller may free them
+        # The caller may free its handles.
+        self.etype: DatatypeDefinition = etype._definition
+        self.filetype: DatatypeDefinition = filetype._definition
         if not self.etype_size or tile.size % self.etype_size:
             raise ArgumentValueError(
                 f"the filetype has {tile.size} bytes of data, which is not a whole number of "
@@ -46,7 +52,7 @@ class View(ViewFields):
         if tile.size and tile.extent >= dataloop.high - dataloop.low:
             count = max(1, LARGEST_FILE // max(tile.extent, tile.size))
             dataloop = repeat(dataloop, count, tile.extent)
-        self.pattern = pattern = pattern_of(dataloop)
+        self.pattern = pattern = pattern_of(dataloop, {})
         if dataloop.low < 0 or not pattern.ascending or (writable and not pattern.disjoint):
             raise ArgumentValueError(
                 "the filetype's displacements must be 0 or more and in ascending order, and its "
@@ -63,8 +69,8 @@ class View(ViewFields):
         return (
             isinstance(etype, Datatype)
             and isinstance(filetype, Datatype)
-            and etype._definition is self.etype._definition
-            and filetype._definition is self.filetype._definition
+            and etype._definition is self.etype
+            and filetype._definition is self.filetype
             and type(datarep) is str
             and datarep == self.datarep_name
         )
@@ -72,7 +78,8 @@ class View(ViewFields):
     def moved_to(self, disp: int) -> "View":
         """The same view at another displacement. Its pattern may have taken long to make."""
         view = View.__new__(View)
-        vars(view).update(vars(self))
+        view.datarep_name, view.datarep_code = self.datarep_name, self.datarep_code
+        view.etype, view.filetype, view.pattern = self.etype, self.filetype, self.pattern
         view.size, view.etype_size = self.size, self.etype_size
         view.contiguous, view.datarep = self.contiguous, self.datarep
         view.disp, view.origin = disp, disp + self.origin - self.disp
@@ -91,7 +98,7 @@ class View(ViewFields):
         """The buffer as the file holds it, or an argument error."""
         if self.datarep is None or not buffer.size:
             return UserData(buffer)
-        return ConvertedData(buffer, buffer.datatype, self.datarep, self.etype)
+        return ConvertedData(buffer, buffer.datatype, self.datarep, Datatype._on(self.etype))
 
     def check_range(self, position: int, nbytes: int) -> None:
         """Raise unless the view has these positions."""
