@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from aiompi._util.arguments import integer
 from aiompi.errors import ArgumentValueError
+from aiompi.leaf import lock
 
 _handles: dict[int, Any] = {}
 _ids: dict[Any, int] = {}
@@ -30,9 +31,12 @@ def _constants(kind: type) -> dict[str, Any]:
 
 
 def _id_of(handle: Any) -> int:
-    global _sweep_at
-    if not handle:
-        return 0
+    with lock.held:
+        return _find_or_add(handle) if handle else 0
+
+
+def _find_or_add(handle: Any) -> int:
+    global _ids, _sweep_at
     kind = kind_of(type(handle))
     if kind not in _kinds_with_ids:  # the table must keep a constant, not a copy that is freed
         _kinds_with_ids.add(kind)
@@ -42,9 +46,8 @@ def _id_of(handle: Any) -> int:
     if _handles.get(number):
         return number
     if len(_handles) >= _sweep_at:
-        for key, each in list(_ids.items()):
-            if not _handles.get(each):
-                _ids.pop(key, None)
+        # Freeing a handle may change its hash, so its key can't be looked up to remove it.
+        _ids = {key: each for key, each in _ids.items() if _handles.get(each)}
         for each in _handles.keys() - _ids.values():
             _handles.pop(each, None)
         _sweep_at = 2 * len(_handles) + 16

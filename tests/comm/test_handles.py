@@ -106,13 +106,16 @@ async def test_an_id_works_until_its_object_is_freed():
     await simulate(main, ranks=1)
 
 
-def test_the_ids_of_freed_objects_do_not_pile_up():
+@pytest.mark.parametrize("make", [MPI.Info.Create, MPI.INT.Dup, lambda: MPI.Op.Create(print)])
+def test_the_ids_of_freed_objects_do_not_pile_up(make):
+    kind = type(make())
+    make().toint()  # the first id also gives one to each constant
     before, numbers = len(ids._handles), set()
-    for _ in range(500):
-        info = MPI.Info.Create()
-        numbers.add(info.handle)
-        MPI.Info.fromhandle(info.handle).Free()
-    assert len(numbers) == 500
+    for _ in range(1000):
+        made = make()
+        numbers.add(made.handle)
+        kind.fromhandle(made.handle).Free()
+    assert len(numbers) == 1000
     assert len(ids._handles) < 2 * before + 50
 
 
