@@ -14,7 +14,7 @@ from aiompi.leaf cimport objects
 
 cdef int RECENT_SCHEDULES, FAILED, FINISHED, NOTICE, ANY_SOURCE, KIND_MASK, NUMBER_SHIFT
 cdef int64_t NUMBER_MASK
-cdef object FunctionType
+cdef object DECODING, FunctionType
 cdef Data NO_DATA
 
 

@@ -38,7 +38,7 @@ from aiompi.collectives.unmatched import LateMessages
 from aiompi.core.constants import ANY_SOURCE
 from aiompi.core.context import Context
 from aiompi.core.message import IncomingMessage
-from aiompi.core.operation import Operation
+from aiompi.core.operation import DECODING, Operation, wait_for_decoding
 from aiompi.core.progress import FINISHED_JOB, POSTPONED, WORKED
 from aiompi.core.receive import MessageHandler, Receive
 from aiompi.core.status import Status
@@ -343,8 +343,12 @@ class Call(Operation):
 
     def complete_inline(self) -> bool:
         """`ready`, just after the steps have run with polling."""
-        if self.executor.may_poll() and (self.done or self.engine.poll_for(self)):
-            return True
+        while self.executor.may_poll():
+            if self.done or self.engine.poll_for(self):
+                return True
+            if not self.engine.run_postponed():
+                break
+            self.executor.ask_again()
         self.stop_deferring()
         return False
 
@@ -521,18 +525,23 @@ class Call(Operation):
             self.executor.end()
 
     def _postponed(self) -> bool:
-        """True on the progress thread, if the steps may call the program's reduction function."""
+        """True if the steps may call the program's reduction function, and can't do so here."""
         return self.executor.data.calls_user() and self.engine.postpone(self._run_job)
 
     def _run_job(self) -> int:
+        if self.advancing:  # in another thread, or in a caller, which then goes on
+            return FINISHED_JOB
         if self._postponed():
             return POSTPONED
+        self.advancing = True
         try:
-            if self.executor.run_slice():
+            if self.executor.run_slice() and self.failure is None:
                 return WORKED
         except BaseException as error:
             self.executor.slices = None
             self.abort(error)
+        finally:
+            self.advancing = False
         self._release_inputs()
         self._advance(False)
         return FINISHED_JOB
@@ -570,7 +579,10 @@ class Call(Operation):
         if error is not None:
             self.abort(error)
         elif not self.advancing and self.executor.can_go_on():
-            self._advance(False)
+            if self.engine.polling or not self.executor.data.calls_user():
+                self._advance(False)
+            else:  # this is the middle of another call, which can't give up the lock
+                self.engine.add_job(self._run_job)
 
     def check_overdue(self) -> bool:
         """The second check finds the call overdue. True means that it needs another check."""
@@ -693,6 +705,8 @@ class Call(Operation):
 
     def _finish_if_released(self) -> None:
         if not (self.executor.outstanding or self.advancing or self.done):
+            if self.executor.data.calls_user() and self.engine.polling:
+                self.engine.drop_outside_poll([self.executor.data])
             self.executor.data = NO_DATA
             self.executor.children = None
             self._finish(self.failure)
@@ -716,6 +730,8 @@ class Call(Operation):
     def consume(self) -> None:
         if not self.consumed:
             self._consume()
+        while self.outcome is DECODING:
+            wait_for_decoding()
 
     def _consume(self) -> None:
         self.consumed = True
@@ -730,10 +746,13 @@ class Call(Operation):
 
     def _make_outcome(self, data: Data) -> None:
         convert, self.make_result = self.make_result, None
+        outcome, self.outcome = None, DECODING
         try:
-            self.outcome = data.value() if convert is None else convert(data.value())
+            outcome = data.value() if convert is None else convert(data.value())
         except Exception as error:
             self.error = error
+        finally:
+            self.outcome = outcome
 
     def _keep(self) -> None:
         """Let the next call use this object, which holds nothing of the program's any more."""
@@ -747,7 +766,8 @@ class Call(Operation):
     def object_result(self, status: Status | None) -> Any:
         if not self.consumed:
             self._consume()
-        if status is not None or self.cancelled or self.error is not None:
+        unusual = self.cancelled or self.error is not None or self.outcome is DECODING
+        if unusual or status is not None:
             self.check(status)
         return self.outcome
 

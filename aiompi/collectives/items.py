@@ -8,6 +8,7 @@ from a copy, so that no result and no operand is an object that the caller could
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinFunctionType
 from typing import Any
 
 from aiompi._util.free_list import FreeList
@@ -28,9 +29,9 @@ from aiompi.core.context import Context
 from aiompi.datatypes.buffers import Buffer, BufferChain
 from aiompi.datatypes.elements import OBJECT
 from aiompi.errors import ErrorClass, MessageError
-from aiompi.leaf.blocking import in_call
-from aiompi.leaf.lock import reacquire, release_unless_polling
+from aiompi.leaf.lock import call_user_code
 from aiompi.leaf.memory import Span
+from aiompi.ops.reducer import larger, smaller
 from aiompi.serialization.framing import split_in_slices
 
 FREE_DATA = FreeList()
@@ -169,11 +170,6 @@ def _new_item(encoded: Buffer | None, value: Any, source: int) -> Item:
     return item
 
 
-def _release_for_pickle(name: str) -> int:
-    """Pickling the objects of a blocking, lower-case call may run the program's code."""
-    return release_unless_polling() if name[0].islower() else 0
-
-
 def object_data(
     context: Context, name: str, inputs: list[Any], outputs: int, returns: int
 ) -> "ObjectData":
@@ -181,12 +177,7 @@ def object_data(
     for index in range(len(inputs)):
         value = inputs[index]
         scalar = type(value) is float or type(value) is int or type(value) is str or value is None
-        token = 0 if scalar or not in_call() else _release_for_pickle(name)
-        try:
-            inputs[index] = item = _new_item(context.encode(name, value), None, -1)
-        finally:
-            if token:
-                reacquire(token)
+        inputs[index] = item = _new_item(context.encode(name, value), None, -1)
         if scalar:
             item.value, item.decoded = value, True  # a copy would be no different
     data: ObjectData | None = FREE_DATA.take()
@@ -294,9 +285,16 @@ class ObjectData(ItemData):
             return self._reduce_later(step, [left, right])
         assert self.function is not None
         x, y = self._decode(left, -1), self._decode(right, -1)
-        if self.copies_operands:
-            x, y = copy.deepcopy(x), copy.deepcopy(y)
-        self.store(step.region, step.start, _new_item(None, self.function(x, y), -1))
+        function = self.function
+        numbers = (type(x) is float or type(x) is int) and (type(y) is float or type(y) is int)
+        known = type(function) is BuiltinFunctionType or function is larger or function is smaller
+        if (numbers and known) or self.name[0].isupper():  # which reduces only our own objects
+            value = function(x, y)
+        elif self.copies_operands:
+            value = call_user_code(_apply_to_copies, function, x, y)
+        else:
+            value = call_user_code(function, x, y)
+        self.store(step.region, step.start, _new_item(None, value, -1))
         return None
 
     def _reduce_later(self, step: Step, operands: list[Any]) -> Iterator[None]:
@@ -339,17 +337,17 @@ class ObjectData(ItemData):
     def value(self) -> Any:
         if self.returns == NONE:
             return None
-        items, token = self.outputs, _release_for_pickle(self.name) if in_call() else 0
-        try:
-            if self.returns == ONE:
-                return None if items[0] is None else self._decode(items[0], 0)
-            for index in range(len(items)):
-                if items[index] is not None:
-                    items[index] = self._decode(items[index], index)
-            return items
-        finally:
-            if token:
-                reacquire(token)
+        items = self.outputs
+        if self.returns == ONE:
+            return None if items[0] is None else self._decode(items[0], 0)
+        for index in range(len(items)):
+            if items[index] is not None:
+                items[index] = self._decode(items[index], index)
+        return items
+
+
+def _apply_to_copies(function: Callable[[Any, Any], Any], x: Any, y: Any) -> Any:
+    return function(copy.deepcopy(x), copy.deepcopy(y))
 
 
 def _is_borrowed(item: Item) -> bool:

@@ -93,7 +93,8 @@ class GeneratorOperation(Operation):
             self.engine.add_job(self._work)
 
     def _work(self) -> int:
-        if self.engine.postpone(self._work):
+        # Otherwise it runs inside the poll, where its own calls can't step other generators.
+        if lock.mode() == lock.BACKGROUND and self.engine.postpone(self._work):
             return POSTPONED
         if not self.done and self.awaited is None:
             self.step()

@@ -81,34 +81,42 @@ class BlockedThreads:
         # A signal handler has interrupted the leader, or the interpreter has stopped it for good.
         if leader is not None and (leader.ident == thread.ident or sys.is_finalizing()):
             self.leader = None
-        self.waiting[thread] = None
         self.engine.note_wakeup()
         try:
             while not waiter.done():
+                self.waiting[thread] = None
                 if self.leader is None or self.leader is thread:
                     self.leader = thread
                     self._lead(waiter)
                 else:
                     thread.follow()
         finally:
-            del self.waiting[thread]
-            if self.leader is None or self.leader is thread:
-                self.leader = None
-                self.engine.wake()
-                for follower in self.waiting:
-                    follower.resume()
-                    self.update()
-                    break
+            self._remove(thread)
+
+    def step_aside(self) -> None:
+        """This thread is about to run the program's code. If it leads, let another one lead."""
+        if self.leader is not None and self.leader.ident == threading.get_ident():
+            self._remove(self.leader)
+
+    def _remove(self, thread: BlockedThread) -> None:
+        self.waiting.pop(thread, None)
+        if self.leader is None or self.leader is thread:
+            self.leader = None
+            self.engine.wake()
+            for follower in self.waiting:
+                follower.resume()
+                self.update()
+                break
 
     def _lead(self, waiter: Waiter) -> None:
-        engine = self.engine
+        engine, thread = self.engine, self.leader
         engine.last_work = engine.now()
         self.awake = True
-        while not waiter.done():
+        while self.leader is thread and not waiter.done():
             if self.awake and not engine.take_turn():
                 self.awake = False
                 engine.add_sleeper(self)
-            if waiter.done():
+            if self.leader is not thread or waiter.done():
                 return
             alarm, check = engine.time_to_alarm(), engine.check
             to_check = math.inf if check is None else max(0.0, check[0] - engine.now())
@@ -151,8 +159,8 @@ def wait_blocked(waiter: Waiter, engine: ProgressEngine) -> None:
         )
     if engine.polling:
         raise MPIError(
-            "a blocking call can't wait inside a reduction function, or in a finalizer that has "
-            "interrupted another call",
+            "a blocking call can't wait inside a request_from generator, or in a finalizer that "
+            "has interrupted another call",
             ErrorClass.UNSUPPORTED_OPERATION,
         )
     if engine.blocked is None:

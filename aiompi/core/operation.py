@@ -11,6 +11,7 @@ cancelled  yes, yes
 """
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from contextvars import Context
 from typing import Any, Union
@@ -30,6 +31,8 @@ error_callbacks: list[Callable[["Operation", BaseException], None]] = []
 """Each is called just before the error of an operation is raised. Error handlers need that."""
 OBJECT, NONBLOCKING, BUFFERED = 2, 4, 8
 """The bits of a point-to-point call's mode, together with `aiompi.core.wire.SYNCHRONOUS`."""
+DECODING = object()
+"""In place of an outcome, while a thread that has given up the engine lock is unpickling it."""
 
 
 class Operation(Completable):
@@ -236,6 +239,11 @@ class Completed(Operation):
 
     def describe(self) -> str:
         return "a call that completed at once"
+
+
+def wait_for_decoding() -> None:
+    """Let the thread go on that has set `DECODING`. It is rare that two threads take one result."""
+    lock.call_released(time.sleep, 0.001)
 
 
 def receive_arguments(source: int, tag: int) -> str:

@@ -15,6 +15,7 @@ import itertools
 import signal
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from aiompi._util.syscalls import leave_core
@@ -190,7 +191,7 @@ class ProgressEngine:
             driver.close_readers()
         attached.discard(self)
         self.thread, self.drivers, self.blocked, self.tracer = 0, {}, None, None
-        self.jobs, self.control_callbacks = [], []
+        self.jobs, self.postponed, self.control_callbacks = [], [], []
 
     def _update_drivers(self) -> None:
         for driver in list(self.drivers.values()):
@@ -222,14 +223,38 @@ class ProgressEngine:
             check[1]()
 
     def postpone(self, job: Job) -> bool:
-        """On the progress thread, keep ``job`` for another thread's poll, and return True.
+        """Inside a poll or on the progress thread, keep ``job`` for `run_postponed`, and say so.
 
         Whatever is about to run the program's code from a poll asks this first.
         """
-        if lock.mode() != lock.BACKGROUND:
+        if not (self.polling or lock.mode() == lock.BACKGROUND):
             return False
         self.postponed.append(job)
         return True
+
+    def run_postponed(self) -> bool:
+        """Do a slice of one postponed job, if this thread may. The job may give up the lock."""
+        if not self.postponed or self.polling or lock.mode() == lock.BACKGROUND:
+            return False
+        if self.blocked is not None:
+            self.blocked.step_aside()
+        self.wake()
+        job = self.postponed.pop(0)
+        try:
+            if job() in (WORKED, IDLE):
+                self.add_job(job)
+        except Exception as error:
+            if self.on_error is None or _is_from_signal_handler(error):
+                raise
+            self.on_error(error)
+        return True
+
+    def drop_outside_poll(self, objects: list[Any]) -> int:
+        """A job that empties ``objects``, whose finalizers may be the program's code."""
+        if self.postpone(partial(self.drop_outside_poll, objects)):
+            return POSTPONED
+        objects.clear()
+        return FINISHED_JOB
 
     def call_from_finalizer(self, callback: Callable[[], Any]) -> None:
         """Call back with the engine lock: now, or from a later poll if another thread has it.
@@ -260,7 +285,8 @@ class ProgressEngine:
 
     def poll(self, what: int) -> bool:
         """Advance everything by a bounded amount, and say whether anything moved."""
-        return self._poll_until_work(what, 1)
+        worked = self._poll_until_work(what, 1)
+        return (len(self.postponed) > 0 and self.run_postponed()) or worked
 
     def _poll_until_work(self, what: int, tries: int) -> bool:
         if self.polling:
@@ -442,7 +468,7 @@ class ProgressEngine:
             end = self.turn_end if lock.mode() == lock.ON_LOOP else start + LONGEST_TURN
             if now > end or now < self.no_spin_until or lock.is_wanted():
                 return False
-            if self.woken != woken or now - idle_since > self.spin:
+            if self.woken != woken or now - idle_since > self.spin or self.postponed:
                 return False
             should_yield = self.oversubscribed or now - idle_since > YIELD_AFTER
             if should_yield and not worked:

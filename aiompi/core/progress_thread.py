@@ -21,7 +21,7 @@ from weakref import getweakrefcount
 
 from numpy import ndarray
 
-from aiompi.core.progress import FINISHED_JOB, POSTPONED, ProgressEngine
+from aiompi.core.progress import ProgressEngine
 from aiompi.leaf import lock, memory
 
 TICK = 2
@@ -57,14 +57,6 @@ def _drop_shared(objects: list[object]) -> None:
     """Keep only what nothing else refers to. It takes one bytecode, so no other thread runs."""
     is_only_here = (3).__eq__  # the list, `compress` and `map` have a reference each
     objects[:] = compress(objects, map(is_only_here, map(sys.getrefcount, objects)))
-
-
-def _drop_elsewhere(engine: ProgressEngine, objects: list[object]) -> int:
-    """A job that empties ``objects``, once another thread runs it."""
-    if engine.postpone(partial(_drop_elsewhere, engine, objects)):
-        return POSTPONED
-    objects.clear()
-    return FINISHED_JOB
 
 
 class ProgressThread:
@@ -189,7 +181,7 @@ class ProgressThread:
         owners.clear()
         _drop_shared(kept)
         if kept and not self.finalizable:
-            self.engine.add_job(partial(_drop_elsewhere, self.engine, self.finalizable))
+            self.engine.add_job(partial(self.engine.drop_outside_poll, self.finalizable))
             delay = 0.0  # that may have disarmed the transports
         self.finalizable += kept
         return worked, delay

@@ -16,6 +16,7 @@ from aiompi.leaf.memory cimport Span
 
 cdef int ANY_SOURCE, ANY_TAG, PROC_NULL, EAGER, FIN, NOT_NEEDED, NOTICE, SYNCHRONOUS, OBJECT
 cdef int UNCHECKED
+cdef object DECODING
 cdef int MESSAGE_OVERHEAD, RING_LOOKS, FRAMES_PER_READ
 cdef Buffer NOTHING
 cdef FreeList FREE_RECEIVES

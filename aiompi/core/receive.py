@@ -16,7 +16,7 @@ from aiompi.core.constants import ANY_SOURCE, ANY_TAG, PROC_NULL
 from aiompi.core.credits import MESSAGE_OVERHEAD
 from aiompi.core.matching import Entry, MatchQueue, matches
 from aiompi.core.message import Inbound, IncomingMessage, Receiver, new_message, private_span
-from aiompi.core.operation import Operation
+from aiompi.core.operation import DECODING, Operation, wait_for_decoding
 from aiompi.core.progress import FINISHED_JOB, WORKED, Completable, ProgressEngine
 from aiompi.core.status import Status
 from aiompi.core.wire import EAGER, FIN, NOT_NEEDED, NOTICE, SYNCHRONOUS, FrameWriter, RawHeader
@@ -489,6 +489,8 @@ class PostedReceive(Receiver):
         if not (self.consumed or self.cancelled):
             self.consumed = True
             self._finish_message()
+        elif self.consumed:
+            self.failed()  # which waits, if another thread is decoding the message
 
     def _finish_message(self) -> None:
         """The message can no longer be put back."""
@@ -750,18 +752,21 @@ class Receive(PostedReceive):
         return self.done and self.error is not None
 
     def _decode(self) -> None:
-        if self.decoded or self.codec is None or self.error is not None or self.message is None:
+        while self.outcome is DECODING:
+            wait_for_decoding()
+        message, parts, value = self.message, self.outcome, None
+        if self.decoded or self.codec is None or self.error is not None or message is None:
             return
-        self.decoded = True
+        self.decoded, self.outcome = True, DECODING
         try:
-            if self.message.element == UNCHECKED:
-                self.outcome = self.codec.unpickled(self.payload())
+            if message.element == UNCHECKED:
+                value = self.codec.unpickled(self.payload())
             else:
-                self.outcome = self.codec.decode(self.payload(), self.outcome)
+                value = self.codec.decode(self.payload(), parts)
         except Exception as cause:
-            self.error = decoding_error(
-                self.describe(), self.message.source, self.message.tag, cause
-            )
+            self.error = decoding_error(self.describe(), message.source, message.tag, cause)
+        finally:
+            self.outcome = value
 
     def value(self) -> Any:
         if self.codec is None and self.outcome is None:

@@ -581,7 +581,7 @@ def first_ready(requests: Requests, read_on: bool) -> int:
         if index != NONE_DONE:
             return index
         engine.any_operation.done = False
-        if not engine.poll_for(engine.any_operation):
+        if not (engine.poll_for(engine.any_operation) or engine.run_postponed()):
             break
         if read_on and len(requests) > 2:
             engine.poll(POLL_IN)

@@ -117,7 +117,7 @@ def Register_datarep(
 
     The conversion functions are called as ``fn(userbuf, datatype, count, filebuf, position)``. Each
     call converts ``count`` consecutive elements of one predefined ``datatype`` between two
-    memoryviews, and ``position`` is 0. The functions may run in another thread, and must not call
+    memoryviews, and ``position`` is 0. They run in the file's thread, and must not call
     MPI to communicate. If one raises, the file call raises ``ERR_CONVERSION``.
 
     Args:
@@ -144,6 +144,9 @@ class UserData:
 
     ``is_plain``: the buffer's memory is exactly these bytes, so it needs no copy.
     """
+
+    calls_user = False
+    """Whether a copy runs the program's code. It is then made in the file's thread."""
 
     def __init__(self, buffer: Buffer) -> None:
         self.buffer, self.size, self.is_plain = buffer, buffer.size, buffer.nbytes == buffer.size
@@ -182,6 +185,7 @@ class ConvertedData(UserData):
                 ErrorClass.TYPE,
             )
         self.buffer, self.datarep, self.signature, self.is_plain = buffer, datarep, signature, False
+        self.calls_user = isinstance(datarep, UserDatarep)
         self.record_size = datarep.size_of(signature)
         self.size = buffer.size // signature.size * self.record_size
         self.encoded: tuple[int, int, Bytes] = 0, 0, np.empty(0, np.uint8)

@@ -300,7 +300,8 @@ class DiskFile(DiskFields):
             return count
 
         try:
-            if small and monotonic() < self.quick_until and not self.atomic and self.is_idle():
+            may_run_here = small and not (self.atomic or data.calls_user)
+            if may_run_here and monotonic() < self.quick_until and self.is_idle():
                 with contextlib.suppress(BlockingIOError):
                     return run(self.nowait)
             count: int = await self.call(run, 0)

@@ -222,8 +222,12 @@ class TwoPhase:
         try:
             for rank in self.domains:
                 for done in range(0, own.counts[rank], SLICE):
-                    move(starts[rank] + done, own.of(rank)[done : done + SLICE])
-                    await next_poll()
+                    piece = own.of(rank)[done : done + SLICE]
+                    if self.data.calls_user:
+                        await self.disk.call(move, starts[rank] + done, piece)
+                    else:
+                        move(starts[rank] + done, piece)
+                        await next_poll()
         except Exception as error:
             self.error = self.error or error
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from aiompi.datatypes.base import DatatypeBase
 from aiompi.datatypes.buffers import NoncontiguousBuffer, items_of, layout_of, piece_of, place
+from aiompi.leaf.lock import call_user_code
 from aiompi.leaf.memory import Span
 
 Combiner = Callable[..., object]
@@ -89,7 +90,7 @@ class Reducer:
             if left.overlaps(out):
                 left.hold(bytearray(left.view(0, nbytes)))
             out.write(0, right, 0, nbytes)
-            self.function(left.view(0, nbytes), out.view(0, nbytes), self.datatype)
+            call_user_code(self.function, left.view(0, nbytes), out.view(0, nbytes), self.datatype)
         else:
             self._call_with_gaps(out, left, right)
 
@@ -105,7 +106,7 @@ class Reducer:
         place(first, origin, count, item_layout).write(0, left, 0, nbytes)
         total = place(second, origin, count, item_layout)
         total.write(0, right, 0, nbytes)
-        self.function(first.view(0, length), second.view(0, length), self.datatype)
+        call_user_code(self.function, first.view(0, length), second.view(0, length), self.datatype)
         total.read_into(0, out, 0, nbytes)
 
 

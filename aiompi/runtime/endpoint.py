@@ -19,6 +19,7 @@ from aiompi.core.progress import ProgressEngine
 from aiompi.core.rank import Rank
 from aiompi.counters import new_counters
 from aiompi.errors import MPIError
+from aiompi.runtime.signal_handlers import defer_signal_handlers
 from aiompi.runtime.wiring import wire_rank
 from aiompi.transports import selection
 from aiompi.transports.sockets import SocketConnection
@@ -125,6 +126,7 @@ class Endpoint:
         self.engine = ProgressEngine(None, settings.spin, False)
         self.engine.on_error = self.on_internal_error
         self.engine.attach(self.loop)
+        defer_signal_handlers()
         self.ranks: dict[PeerId, ConnectionRank] = {}
         """By the identity of the other rank."""
         self.transports: dict[str, Transport | None] = {}

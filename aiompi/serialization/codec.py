@@ -6,13 +6,13 @@ does not depend on the receiver, which may begin to refuse pickle after the mess
 """
 
 import pickle
+from functools import partial
 from sys import modules
 from typing import Any
 
 from aiompi.datatypes.buffers import Buffer
 from aiompi.datatypes.elements import OBJECT, UNCHECKED
 from aiompi.leaf import encoding, plain_pickle
-from aiompi.leaf.blocking import in_call
 from aiompi.leaf.lock import call_user_code
 from aiompi.leaf.memory import Span
 from aiompi.serialization import framing, markers, pickling
@@ -41,7 +41,7 @@ class Codec:
         ``call`` is the name of the call that sends it.
         """
         if CHOSEN and self.allow_pickle and pickling.is_users(value, call):
-            return frame(CUSTOM, [b"", pickling.dump_with_chosen(value)])
+            return frame(CUSTOM, [b"", call_user_code(pickling.dump_with_chosen, value)])
         encoder, self.encoder = self.encoder, None
         if encoder is None:
             encoder = MarkerEncoder()
@@ -57,7 +57,7 @@ class Codec:
             return stream if parts is None else frame(MARKED, [stream, *parts])
         finally:
             self.encoder = encoder
-        return frame(PICKLED, pickling.encode(value))
+        return frame(PICKLED, call_user_code(pickling.encode, value))
 
     def decode(self, payload: Span, parts: list[Any] | None = None) -> Any:
         """The object in ``payload``, whose memory its largest arrays may go on using.
@@ -104,12 +104,11 @@ class Codec:
         if value is not NotImplemented:
             return value
         load, data = (pickling.PICKLE if CHOSEN else pickle).loads, payload.view(0, payload.nbytes)
-        # Several threads may await one request, and only the engine lock makes them take turns.
-        return call_user_code(load, data) if in_call() else load(data)
+        return call_user_code(load, data)
 
     def _unpickle(self, form: int, parts: list[Any]) -> Any:
         if not self.allow_pickle:
             raise TypeError(framing.REFUSED)
         if form == CUSTOM:
-            return pickling.PICKLE.loads(parts[1])
-        return pickle.loads(parts[0], buffers=parts[1:])
+            return call_user_code(pickling.PICKLE.loads, parts[1])
+        return call_user_code(partial(pickle.loads, buffers=parts[1:]), parts[0])

@@ -24,6 +24,7 @@ cdef class MarkerEncoder:
     cdef list parts, unshared
     cdef dict is_plain
     cdef bint allow_pickle
+    cdef long token
 
     cdef list run(self, object value, bint allow_pickle, Span stream)
     @cython.locals(mutable=bint, counted=bint, shared=bint, finished=bint)
@@ -71,6 +72,7 @@ cdef class MarkerDecoder:
     cdef list shared, parts
     cdef dict depths
     cdef bint allow_pickle
+    cdef long token
 
     cdef object run(self, Span stream, list parts, bint allow_pickle)
     @cython.locals(code=int)

@@ -34,6 +34,7 @@ from numpy import ndarray
 from aiompi.datatypes.buffers import length_of
 from aiompi.leaf import encoding
 from aiompi.leaf.encoding import NEW, Input, Memo, Output
+from aiompi.leaf.lock import reacquire, release_unless_polling
 from aiompi.leaf.memory import Span
 from aiompi.serialization import framing
 from aiompi.serialization.framing import memory_of
@@ -88,6 +89,8 @@ class MarkerEncoder:
         self.is_plain: dict[type, bool] | None = None
         """What `_is_plain_instance` said of each class. A class may change between two messages."""
         self.allow_pickle = False
+        self.token = 0
+        """Set once it has given up the engine lock, because an object's own code may run."""
 
     def run(self, value: Any, allow_pickle: bool, stream: Span) -> list[Any] | None:
         """Make ``stream`` hold the msgpack for ``value``, and return the other parts, if any."""
@@ -99,6 +102,9 @@ class MarkerEncoder:
         except RecursionError:  # uncompiled, each level takes several frames
             raise NeedsPickle(TOO_DEEP) from None
         finally:
+            if self.token:
+                token, self.token = self.token, 0
+                reacquire(token)
             self.parts = self.is_plain = None
             self.output.clear()
             self.memo.clear()
@@ -357,6 +363,8 @@ class MarkerEncoder:
         kind = type(value)
         if PICKLE_IS_FASTER or not self.allow_pickle:
             raise NeedsPickle(f"a {kind.__module__}.{kind.__qualname__}")
+        if not self.token:
+            self.token = release_unless_polling()
         if kind is PickleBuffer:
             memory = value.raw()
             self._marker(BUFFER, 2)
@@ -524,6 +532,8 @@ class MarkerDecoder:
         self.parts: list[Any] | None = None
         self.depths: dict[int, int] | None = None
         self.allow_pickle = False
+        self.token = 0
+        """As in `MarkerEncoder`. Every object that has code begins with a class or a function."""
 
     def run(self, stream: Span, parts: list[Any] | None, allow_pickle: bool) -> Any:
         """The object in ``stream``. It refers to ``parts``, and never to ``stream``."""
@@ -535,6 +545,9 @@ class MarkerDecoder:
                 raise ValueError(f"{self.input.remaining} bytes follow its end")
             return value
         finally:
+            if self.token:
+                token, self.token = self.token, 0
+                reacquire(token)
             self.input.close()
             self.parts = self.depths = None
             if self.shared:
@@ -709,6 +722,8 @@ class MarkerDecoder:
         if not self.allow_pickle:
             raise TypeError(framing.REFUSED)
         if marker == GLOBAL:
+            if not self.token:
+                self.token = release_unless_polling()
             return _load_global(self.read(depth), self.read(depth))
         readonly, memory = self.read(depth), self._read_memory()
         return memoryview(memory).toreadonly() if readonly else memory

@@ -197,6 +197,83 @@ async def test_a_client_that_waits_at_a_port_is_accepted_from_another_loop(comm)
     await inter.Disconnect()
 
 
+def wait_for_a_call(value=None):
+    """As the program's code: wait for another thread, whose call needs a poll."""
+    thread = threading.Thread(target=lambda: block_on(MPI.COMM_SELF.sendrecv(1, 0)), daemon=True)
+    thread.start()
+    thread.join(LIMIT / 4)
+    assert not thread.is_alive()
+    return value
+
+
+class Waits(int):
+    def __reduce__(self):
+        return wait_for_a_call, (wait_for_a_call(int(self)),)
+
+
+@without_thread
+@pytest.mark.parametrize("blocks", [False, True])
+async def test_the_programs_code_in_a_call_can_wait_for_another_threads_call(
+    comm, tmp_path, blocks
+):
+    def add(x, y, datatype):
+        np.frombuffer(y)[:] += wait_for_a_call(np.frombuffer(x))
+
+    def write(memory, datatype, count, stored, position):
+        stored[:] = wait_for_a_call(memory)
+
+    async def calls():
+        op, other = MPI.Op.Create(add), 1 - comm.rank
+        for length in 1, 1 << 18:
+            total = np.ones(length)
+            await comm.Allreduce(MPI.IN_PLACE, total, op)
+            await (await comm.Iallreduce(MPI.IN_PLACE, total, op)).Wait()
+            op.Reduce_local(np.ones(length), total)
+            assert (total == 5).all()
+        request = await comm.iallreduce(1, op=lambda x, y: wait_for_a_call(x + y))
+        assert await request.wait() == 2
+        assert await comm.allgather(Waits(comm.rank)) == [0, 1]
+        assert await comm.sendrecv([Waits(comm.rank)], other) == [other]
+        MPI.Register_datarep(f"waits {blocks}", None, write, lambda datatype: datatype.size)
+        path = await comm.bcast(str(tmp_path / "file"))
+        file = await MPI.File.Open(comm, path, MPI.MODE_CREATE | MPI.MODE_RDWR)
+        every_other = MPI.DOUBLE.Create_resized(0, 16).Commit()
+        await file.Set_view(8 * comm.rank, MPI.DOUBLE, every_other, f"waits {blocks}")
+        await file.Write_at(0, np.ones(1))
+        await file.Write_at_all(1, np.ones(99))
+        await file.Close()
+        assert (np.fromfile(path) == np.ones(200)).all()
+
+    block_on(calls()) if blocks else await calls()
+
+
+def decode_slowly(value):
+    second_has_begun.wait()
+    return wait_for_a_call(value)
+
+
+class DecodesSlowly:
+    def __reduce__(self):
+        return decode_slowly, (7,)
+
+
+second_has_begun = threading.Event()
+
+
+@alone
+async def test_a_second_thread_gets_the_object_that_the_first_is_decoding(comm, monkeypatch):
+    sleep = time.sleep
+    monkeypatch.setattr(time, "sleep", lambda seconds: second_has_begun.set() or sleep(seconds))
+    await comm.send([DecodesSlowly()], 0)
+    for request in await comm.irecv(), await comm.iallgather(DecodesSlowly()):
+        second_has_begun.clear()
+        while not request.done():
+            await asyncio.sleep(0)
+        first, second = in_threads(request.result, request.result)
+        assert first is second
+        assert first == [7]
+
+
 def test_joining_and_leaving_block_inside_a_running_loop(on_a_loop):
     async def main():
         task = asyncio.current_task()
