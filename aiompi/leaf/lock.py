@@ -101,8 +101,10 @@ def _must_defer(frame: FrameType | None) -> bool:
 def run_deferred_handlers() -> None:
     """Call the handlers that `handle_signal` has deferred, if this is the main thread."""
     if _deferred and threading.get_ident() == threading.main_thread().ident:
-        number = next(iter(_deferred))
-        handler, frame, _ = _deferred.pop(number)
+        try:
+            number, (handler, frame, _) = _deferred.popitem()
+        except KeyError:  # the signal has just come again
+            return
         try:
             handler(number, frame)
         finally:
