@@ -251,7 +251,7 @@ class ProgressEngine:
 
     def drop_outside_poll(self, objects: list[Any]) -> int:
         """A job that empties ``objects``, whose finalizers may be the program's code."""
-        if self.postpone(partial(self.drop_outside_poll, objects)):
+        if objects and self.postpone(partial(self.drop_outside_poll, objects)):
             return POSTPONED
         objects.clear()
         return FINISHED_JOB

@@ -73,8 +73,6 @@ class ProgressThread:
         self.running.acquire()
         self.stopped = False
         self.native_id = 0
-        self.finalizable: list[object] = []
-        """Buffers whose last reference a turn would have dropped. A job holds this list too."""
         self.threshold = 0
         """The collector's own, while a turn has set it to 0."""
         self.switch_interval = 0.0
@@ -180,10 +178,10 @@ class ProgressThread:
         kept = _with_finalizers(kept + owners)
         owners.clear()
         _drop_shared(kept)
-        if kept and not self.finalizable:
-            self.engine.add_job(partial(self.engine.drop_outside_poll, self.finalizable))
-            delay = 0.0  # that may have disarmed the transports
-        self.finalizable += kept
+        if kept:
+            lock.clear_in_main_thread(kept)
+            self.engine.add_job(partial(self.engine.drop_outside_poll, kept))  # if that one sleeps
+            delay = 0.0  # adding a job may disarm the transports
         return worked, delay
 
     def _pause_collector(self) -> None:

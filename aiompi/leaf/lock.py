@@ -98,6 +98,10 @@ def _must_defer(frame: FrameType | None) -> bool:
     return bool(_lock._is_owned())  # type: ignore[attr-defined]
 
 
+def clear_in_main_thread(objects: list[object]) -> None:
+    """Have the main thread empty ``objects`` when it next runs outside the lock. Only C can."""
+
+
 def run_deferred_handlers() -> None:
     """Call the handlers that `handle_signal` has deferred, if this is the main thread."""
     if _deferred and threading.get_ident() == threading.main_thread().ident:

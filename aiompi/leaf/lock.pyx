@@ -67,6 +67,7 @@ cdef Queued *queue = NULL
 cdef dict deferred = {}
 cdef size_t deferring_thread = 0  # the main thread, while `deferred` has no pending call
 cdef size_t main_thread = 0
+cdef list to_clear = []
 
 LONG_WAIT, LONGEST_DEFERRAL = 10.0, 1.0
 on_long_wait = []
@@ -181,8 +182,17 @@ cdef int on_pending_call(void *unused) except -1:
     if owner == this_thread():
         deferring_thread = owner
     else:
+        while to_clear:
+            to_clear.pop().clear()
         run_deferred_handlers()
     return 0
+
+
+def clear_in_main_thread(list objects):
+    while to_clear and not to_clear[-1]:
+        to_clear.pop()
+    to_clear.append(objects)
+    Py_AddPendingCall(on_pending_call, NULL)  # it fails only if many calls are pending already
 
 
 def run_deferred_handlers():

@@ -154,6 +154,8 @@ async def test_the_finalizers_of_buffers_never_run_on_it(comm):
     await start()
     await comm.send(None, 1, 1)
     compute_until(request.done)
+    if not lock.__file__.endswith(".py"):  # then they need no call
+        compute_until(lambda: not any(each.alive for each in finalizers))
     await request
     while any(each.alive for each in finalizers):
         await asyncio.sleep(0.001)
