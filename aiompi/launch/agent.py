@@ -10,7 +10,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from aiompi._util.framing import HEADER, MessageDecoder, decode_body, decode_header, encode_message
+from aiompi._util.framing import (
+    HEADER,
+    FramingError,
+    MessageDecoder,
+    decode_body,
+    decode_header,
+    encode_message,
+)
 from aiompi.bootstrap.base import RankExit
 from aiompi.bootstrap.pmi import LineDecoder, decode_pmi
 from aiompi.launch import rank_main
@@ -19,12 +26,15 @@ from aiompi.launch.agent_channel import (
     PMI_CHANNELS,
     READ_SIZE,
     WINDOW,
-    AgentChannel,
     AgentMessage,
     HostAssignment,
+    ParentChannel,
+    bad_message,
     greet,
+    has_type,
+    report_bad_input,
 )
-from aiompi.launch.apps import App, RankSetup
+from aiompi.launch.apps import MOST_RANKS, App, RankSetup
 from aiompi.launch.key_store import KeyCache
 from aiompi.launch.notices import NoticeServer
 from aiompi.launch.pmi_server import PUT_REPLY, fixed_replies, get_reply
@@ -35,8 +45,9 @@ from aiompi.launch.process import (
     prepare_descriptors,
     prepare_to_fork,
 )
-from aiompi.launch.reactor import Reactor
+from aiompi.launch.reactor import Reactor, describe_bad_message
 
+INPUTS = ("stdin", "control", "debugger", *PMI_CHANNELS)
 OUTPUTS = ("stdout", "stderr")
 # No pipe holds more, so one read empties it.
 DRAIN_SIZE = 1 << 20
@@ -67,8 +78,7 @@ class AgentRelay:
         job: HostAssignment,
     ) -> None:
         self._reactor = Reactor()
-        self._channel = AgentChannel(self._reactor, reading, writing, self._on_data, lambda _: None)
-        self._decoder = MessageDecoder()
+        self._channel = ParentChannel(self._reactor, reading, writing, self._handle)
         self._caches = {
             channel: KeyCache(partial(self._channel.send, "get", channel))
             for channel in PMI_CHANNELS
@@ -76,7 +86,9 @@ class AgentRelay:
         self._fixed_replies = {
             channel: fixed_replies(name, job.size) for channel, name in job.pmi_names.items()
         }
-        self._notices = NoticeServer(ranks, lambda rank, data: self._send(rank, "control", data))
+        self._notices = NoticeServer(
+            ranks, job.size, lambda rank, data: self._send(rank, "control", data)
+        )
         self._ranks = ranks
         self._running = dict(ranks)
         self._streams = {(stdin.rank, "stdin"): stdin}
@@ -102,32 +114,38 @@ class AgentRelay:
             if process.returncode is None:
                 process.reap()
 
-    def _on_data(self, data: bytes) -> None:
-        for message in self._decoder.feed(data):
-            self._handle(message)
-
     def _handle(self, message: AgentMessage) -> None:
         match message:
-            case ["data", rank, channel, data]:
+            case ["data", int(rank), channel, bytes(data)] if (
+                rank in self._ranks and channel in INPUTS
+            ):
                 self._send(rank, channel, data)
-            case ["keys", channel, found]:
+            case ["keys", channel, found] if channel in PMI_CHANNELS and has_type(
+                found, dict[str, str]
+            ):
                 self._caches[channel].on_fetched(found)
-            case ["barrier", channel]:
+            case ["barrier", channel] if channel in PMI_CHANNELS:
                 self._caches[channel].on_barrier()
                 if channel == "pmi":
                     self._notices.begin_session()
-            case ["exits", exits]:
+            case ["exits", list(exits)] if all(map(_is_exit, exits)):
                 self._notices.publish(map(RankExit._make, exits))
-            case ["ack", rank, channel, count] if stream := self._streams.get((rank, channel)):
-                stream.unacknowledged -= count
-                self._watch(stream)
-            case ["signal", rank, number, group]:
+            case ["ack", int(rank), str(channel), int(count)] if rank in self._ranks and count >= 0:
+                if stream := self._streams.get((rank, channel)):
+                    stream.unacknowledged -= count
+                    self._watch(stream)
+            case ["signal", int(rank), int(number), bool(group)] if (
+                rank in self._ranks and 0 < number < signal.NSIG
+            ):
                 # The launcher stops itself along with the ranks.
                 self._channel.paused = number == signal.SIGSTOP
                 process = self._ranks[rank]
                 (process.signal_group if group else process.signal)(number)
-            case ["reap", rank]:
-                self._ranks[rank].reap()
+            case ["reap", int(rank)] if rank in self._ranks and rank not in self._running:
+                if self._ranks[rank].returncode is None:
+                    self._ranks[rank].reap()
+            case _:
+                raise bad_message(message)
 
     def _send(self, rank: int, channel: str, data: bytes) -> None:
         if stream := self._streams.get((rank, channel)):
@@ -149,11 +167,12 @@ class AgentRelay:
             case _:
                 self._channel.send("data", rank, channel, line + b"\n")
 
-    def _on_control(self, rank: int, message: dict[str, Any]) -> None:
-        if message["kind"] == "watch":
-            self._notices.on_watch(rank, message)
-        else:
-            self._channel.send("data", rank, "control", encode_message(message))
+    def _on_control(self, rank: int, message: Any) -> None:
+        match message:
+            case {"kind": "watch"}:
+                self._notices.on_watch(rank, message)
+            case _:
+                self._channel.send("data", rank, "control", encode_message(message))
 
     def _watch(self, stream: RelayedStream) -> None:
         reading = stream.channel != "stdin" and stream.unacknowledged < WINDOW
@@ -198,7 +217,12 @@ class AgentRelay:
         if channel == "pmi" and data:
             self._read(rank, "control", DRAIN_SIZE)  # the rank wrote its control messages first
         if channel == "control" or channel in PMI_CHANNELS:
-            self._decode(stream, data)
+            try:
+                self._decode(stream, data)
+            except FramingError as error:
+                line = describe_bad_message(rank, error) + "\n"
+                self._channel.send("data", rank, "stderr", line.encode())
+                data = b""
         elif data or channel in OUTPUTS:
             self._channel.send("data", rank, channel, data)
         if not data:
@@ -232,6 +256,14 @@ class AgentRelay:
                 self._channel.send("exited", rank, child.si_status if exited else -child.si_status)
 
 
+def _is_exit(fields: Any) -> bool:
+    """Quicker than `has_type`: every agent gets one of these for each rank of the job."""
+    match fields:
+        case [int(), "leaving" | "left" | "died"]:
+            return True
+    return False
+
+
 def _read_exactly(fd: int, count: int) -> bytes:
     data = b""
     while len(data) < count:
@@ -241,17 +273,37 @@ def _read_exactly(fd: int, count: int) -> bytes:
     return data
 
 
+def read_assignment(fd: int) -> HostAssignment:
+    """The parent's first message. Raises `FramingError` or `EOFError`."""
+    length = decode_header(_read_exactly(fd, HEADER.size), MAX_MESSAGE_LENGTH)
+    match message := decode_body(_read_exactly(fd, length)):
+        case ["start", _, *fields] if has_type(fields, HostAssignment):
+            (apps, *others), *rest = fields
+            job = HostAssignment(RankSetup([App(*app) for app in apps], *others), *rest)
+            if (
+                job.size == sum(app.ranks for app in job.setup.apps) <= MOST_RANKS
+                and all(app.words and app.ranks >= 0 for app in job.setup.apps)
+                and all(0 <= rank < job.size for rank in job.ranks)
+                and len(set(job.ranks)) == len(job.ranks) > 0
+                and job.pmi_names.keys() == set(PMI_CHANNELS)
+                and job.timeout > 0
+            ):
+                return job
+    raise bad_message(message)
+
+
 def main() -> None:
     """Serve the launcher on standard input and output. This returns only in a rank."""
     blocked = prepare_to_fork()
     reading, writing = greet()
     try:
-        length = decode_header(_read_exactly(reading, HEADER.size), MAX_MESSAGE_LENGTH)
-        job = HostAssignment(*decode_body(_read_exactly(reading, length))[2:])
+        job = read_assignment(reading)
     except EOFError:
         return  # another host has failed to start
-    apps, *others = job.setup
-    setup = RankSetup([App(*app) for app in apps], *others)
+    except FramingError as error:
+        report_bad_input(error)
+        sys.exit(1)
+    setup = job.setup
     cpus = rank_main.choose_cpus(setup, job.ranks)
     prepare_descriptors(len(job.ranks))
     their_input, our_input = os.pipe()

@@ -31,11 +31,13 @@ Neither side ever blocks, so here, unlike between ranks, silence means that a ho
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_origin
 
 import aiompi
-from aiompi._util.framing import encode_message
+from aiompi._util.framing import FramingError, MessageDecoder, encode_message
+from aiompi.launch.apps import RankSetup
 from aiompi.launch.reactor import Reactor
 
 # One line without a backslash or a single quote, which every shell passes on unchanged.
@@ -60,8 +62,7 @@ AgentMessage = list[Any]
 class HostAssignment(NamedTuple):
     """One host's part of a job."""
 
-    setup: list[Any]
-    """The fields of a `aiompi.launch.apps.RankSetup`."""
+    setup: RankSetup
     ranks: list[int]
     size: int
     pmi_names: dict[str, str]
@@ -69,6 +70,36 @@ class HostAssignment(NamedTuple):
     merged: bool
     """Whether the launcher's output and errors go to one file."""
     timeout: float
+
+
+def has_type(value: Any, kind: Any) -> bool:
+    """Whether ``value`` is what a ``kind`` decodes to. A named tuple arrives as a list."""
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin is list:
+        return type(value) is list and all(has_type(each, parts[0]) for each in value)
+    if origin is dict:
+        return type(value) is dict and all(
+            has_type(key, parts[0]) and has_type(each, parts[1]) for key, each in value.items()
+        )
+    if issubclass(kind, tuple):
+        fields = kind.__annotations__.values()
+        return (
+            type(value) is list and len(value) == len(fields) and all(map(has_type, value, fields))
+        )
+    return type(value) is kind
+
+
+def bad_message(message: Any) -> FramingError:
+    """The error for a message from the parent. It omits the fields, which may hold secrets."""
+    match message:
+        case [str(kind), *_]:
+            return FramingError(f"a malformed or unexpected {kind[:20]!r} message")
+    return FramingError("a message of no known kind")
+
+
+def report_bad_input(error: FramingError) -> None:
+    """In a child that is about to end: say why. The parent shows this."""
+    print(f"aiompi: this host's connection to the launcher brought {error}", file=sys.stderr)
 
 
 def greet() -> tuple[int, int]:
@@ -174,3 +205,23 @@ class AgentChannel:
             self._reactor.unwatch(self._writing)
             os.close(self._writing)
             self._writing = -1
+
+
+class ParentChannel(AgentChannel):
+    """A child's end. It ends at the first message for which ``handle`` raises `FramingError`."""
+
+    def __init__(
+        self, reactor: Reactor, reading: int, writing: int, handle: Callable[[Any], None]
+    ) -> None:
+        super().__init__(reactor, reading, writing, self._decode, lambda _: None)
+        self._decoder = MessageDecoder(MAX_MESSAGE_LENGTH)
+        self._handle = handle
+
+    def _decode(self, data: bytes) -> None:
+        try:
+            for message in self._decoder.feed(data):
+                if message != ["ping"]:
+                    self._handle(message)
+        except FramingError as error:
+            report_bad_input(error)
+            self.end(str(error))

@@ -115,6 +115,10 @@ class AgentTree:
         }
         child.shell.channel.write(json.dumps(boot).encode() + b"\n")
 
+    def reaches(self, rank: int) -> bool:
+        """Whether ``rank`` is on a host of this tree."""
+        return rank in self._routes
+
     def send(self, kind: str, rank: int, *fields: object) -> None:
         """Send a message to the agent of ``rank``."""
         child = self._routes[rank]

@@ -112,9 +112,7 @@ class Cluster:
         for process in self._processes:
             table.add_remote(process)
         for ranks in self._hosts.values():
-            job = HostAssignment(
-                list(options.setup), ranks, options.ranks, names, merged, self._timeout
-            )
+            job = HostAssignment(options.setup, ranks, options.ranks, names, merged, self._timeout)
             self.tree.send("start", ranks[0], *job)
         if options.setup.stdin >= 0:
             table.terminal().forward(partial(self._processes[options.setup.stdin].send, "stdin"))

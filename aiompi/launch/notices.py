@@ -8,6 +8,7 @@ then, every rank is told of the session's first leave.
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from aiompi._util.framing import FramingError
 from aiompi.bootstrap.base import RankExit
 from aiompi.bootstrap.launcher import encode_control
 
@@ -19,7 +20,7 @@ class ExitNotices:
         self._inside = set(ranks)
         self._notify = notify
         self._exits: dict[int, RankExit] = {}
-        self._watchers: dict[int, list[int]] = {}
+        self._watchers: dict[int, dict[int, None]] = {}
         self._states_told_to_all: set[str] = set()
 
     def watch(self, watcher: int, ranks: Iterable[int]) -> list[RankExit]:
@@ -29,7 +30,7 @@ class ExitNotices:
             if (latest := self._exits.get(rank)) is not None:
                 known.append(latest)
             if latest is None or latest.state == "leaving":
-                self._watchers.setdefault(rank, []).append(watcher)
+                self._watchers.setdefault(rank, {})[watcher] = None
         return known
 
     def publish(self, exits: Iterable[RankExit]) -> None:
@@ -54,11 +55,14 @@ class ExitNotices:
 
 
 class NoticeServer:
-    """Serves `ExitNotices` over the ranks' control channels, to which ``send`` writes."""
+    """Serves `ExitNotices` over the ranks' control channels, to which ``send`` writes.
 
-    def __init__(self, ranks: Iterable[int], send: Callable[[int, bytes], None]) -> None:
+    ``ranks`` are those that this process serves, of a job of ``size``.
+    """
+
+    def __init__(self, ranks: Iterable[int], size: int, send: Callable[[int, bytes], None]) -> None:
         self.session = 0
-        self._ranks = ranks
+        self._ranks, self._size = ranks, size
         self._send = send
         self._notices = ExitNotices((), self._notify)
 
@@ -72,9 +76,15 @@ class NoticeServer:
         self._notices.publish(exits)
 
     def on_watch(self, rank: int, message: dict[str, Any]) -> None:
-        """Answer a ``watch`` message."""
-        current = message["session"] == self.session
-        self._notify(rank, self._notices.watch(rank, message["ranks"]) if current else [], True)
+        """Answer a ``watch`` message. Raises `FramingError` if it is malformed."""
+        match message:
+            case {"session": int(session), "ranks": list(ranks)} if len(
+                ranks
+            ) <= self._size and all(type(each) is int and 0 <= each < self._size for each in ranks):
+                known = self._notices.watch(rank, ranks) if session == self.session else []
+                self._notify(rank, known, True)
+            case _:
+                raise FramingError("a malformed 'watch' message")
 
     def _notify(self, rank: int, exits: list[RankExit], answer: bool = False) -> None:
         self._send(rank, encode_control("exits", session=self.session, exits=exits, answer=answer))

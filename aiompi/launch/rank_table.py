@@ -137,7 +137,9 @@ class RankTable:
         )
         """For the MPI library of the real mpi4py: see `aiompi.bootstrap.mpi4py_import`."""
         self._notices = NoticeServer(
-            range(options.ranks), lambda number, data: self._ranks[number].control.send(data)
+            range(options.ranks),
+            options.ranks,
+            lambda number, data: self._ranks[number].control.send(data),
         )
         self._second_pmi_in_use = False
         self._reactor = reactor
@@ -163,17 +165,17 @@ class RankTable:
         """Add the next rank."""
         number, channels = len(self._ranks), process.channels
         on_pmi, on_control = partial(self._on_pmi, number), partial(self._on_control, number)
-        pmi = RankSocket(self._reactor, socket(fileno=channels.pmi), LineDecoder(), on_pmi)
+        pmi = RankSocket(self._reactor, number, socket(fileno=channels.pmi), LineDecoder(), on_pmi)
         control = RankSocket(
-            self._reactor, socket(fileno=channels.control), MessageDecoder(), on_control
+            self._reactor, number, socket(fileno=channels.control), MessageDecoder(), on_control
         )
         on_second = partial(self.second_pmi.handle, number)
         second = RankSocket(
-            self._reactor, socket(fileno=channels.second_pmi), LineDecoder(), on_second
+            self._reactor, number, socket(fileno=channels.second_pmi), LineDecoder(), on_second
         )
         on_debugger = partial(self._on_debugger, number)
         debugger = RankSocket(
-            self._reactor, socket(fileno=channels.debugger), LineDecoder(), on_debugger
+            self._reactor, number, socket(fileno=channels.debugger), LineDecoder(), on_debugger
         )
         self._ranks.append(RankState(number, process, pmi, control, second, debugger))
         self._by_pid[process.pid] = self._ranks[number], process, [control, pmi, second, debugger]

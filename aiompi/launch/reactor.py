@@ -8,12 +8,13 @@ import os
 import selectors
 import signal
 import socket
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from aiompi._util.framing import MessageDecoder
+from aiompi._util.framing import FramingError, MessageDecoder
 from aiompi._util.sockets import TRANSIENT
 from aiompi.bootstrap.pmi import LineDecoder
 
@@ -103,12 +104,21 @@ class Reactor:
             self._posted.popleft()()
 
 
+def describe_bad_message(rank: int, error: FramingError) -> str:
+    """What is shown when a rank's control channel is closed because of ``error``."""
+    return f"aiompi: closed the control channel of rank {rank}, which sent {error}"
+
+
 class RankSocket:
-    """The launcher's end of a rank's socket. What the rank doesn't read yet is kept for it."""
+    """The launcher's end of a rank's socket. What the rank doesn't read yet is kept for it.
+
+    It closes if the decoder or ``on_message`` raises `FramingError`.
+    """
 
     def __init__(
         self,
         reactor: Reactor,
+        rank: int,
         connection: socket.socket,
         decoder: LineDecoder | MessageDecoder,
         on_message: Callable[[Any], None],
@@ -116,6 +126,7 @@ class RankSocket:
     ) -> None:
         self._on_close = on_close
         self._reactor = reactor
+        self._rank = rank
         self._socket = connection
         self._on_message = on_message
         self._decoder = decoder
@@ -144,8 +155,12 @@ class RankSocket:
                 data = b""
             if not data:
                 self.close()
-            for message in self._decoder.feed(data):
-                self._on_message(message)
+            try:
+                for message in self._decoder.feed(data):
+                    self._on_message(message)
+            except FramingError as error:
+                print(describe_bad_message(self._rank, error), file=sys.stderr)
+                self.close()
 
     def close(self) -> None:
         """Close the socket."""

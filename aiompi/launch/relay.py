@@ -6,10 +6,17 @@ It starts that host's agent and the subtree's other hosts, relays their messages
 import os
 import signal
 from functools import partial
+from typing import Any
 
-from aiompi._util.framing import MessageDecoder
-from aiompi.launch.agent_channel import PMI_CHANNELS, AgentChannel, AgentMessage, greet
-from aiompi.launch.agent_tree import AgentTree, TreeSetup
+from aiompi.launch.agent_channel import (
+    PMI_CHANNELS,
+    AgentMessage,
+    ParentChannel,
+    bad_message,
+    greet,
+    has_type,
+)
+from aiompi.launch.agent_tree import AgentTree, Hosts, TreeSetup
 from aiompi.launch.key_store import KeyCache
 from aiompi.launch.process import prepare_descriptors
 from aiompi.launch.reactor import Reactor
@@ -22,8 +29,7 @@ class Relay:
 
     def __init__(self, reading: int, writing: int) -> None:
         self._reactor = Reactor()
-        self._parent = AgentChannel(self._reactor, reading, writing, self._on_data, lambda _: None)
-        self._decoder = MessageDecoder()
+        self._parent = ParentChannel(self._reactor, reading, writing, self._handle)
         self._caches = {
             channel: KeyCache(partial(self._parent.send, "get", channel))
             for channel in PMI_CHANNELS
@@ -36,31 +42,48 @@ class Relay:
         if self._started:
             self._tree.disconnect()
 
-    def _on_data(self, data: bytes) -> None:
-        for message in self._decoder.feed(data):
-            self._handle(message)
-
     def _handle(self, message: AgentMessage) -> None:
+        """The agents check the rest of what is passed on to them."""
         match message:
-            case ["subtree", fields, hosts]:
+            case ["subtree", fields, hosts] if not self._started and _is_subtree(fields, hosts):
                 setup = TreeSetup(*fields)
-                prepare_descriptors(setup.fanout)
+                prepare_descriptors(min(setup.fanout, len(hosts)))
                 self._parent.heartbeat(setup.timeout)
                 self._tree = AgentTree(self._reactor, setup, lambda each: self._parent.send(*each))
                 self._tree.stores, self._started = self._caches, True
                 self._tree.start(hosts, local=[next(iter(hosts))])
-            case ["keys", channel, found]:
+            case _ if not self._started:
+                raise bad_message(message)
+            case ["keys", channel, found] if channel in PMI_CHANNELS and has_type(
+                found, dict[str, str]
+            ):
                 self._caches[channel].on_fetched(found)
-            case ["barrier", channel]:
+            case ["barrier", channel] if channel in PMI_CHANNELS:
                 self._caches[channel].on_barrier()
                 self._tree.broadcast(*message)
             case ["exits", _]:
                 self._tree.broadcast(*message)
-            case ["signal", _, number, _]:
+            case ["signal", int(rank), number, _] if self._tree.reaches(rank):
                 self._parent.paused = number == signal.SIGSTOP
                 self._tree.send(*message)
-            case [_, _, *_]:
+            case ["start" | "data" | "ack" | "reap", int(rank), *_] if self._tree.reaches(rank):
                 self._tree.send(*message)
+            case _:
+                raise bad_message(message)
+
+
+def _is_subtree(fields: Any, hosts: Any) -> bool:
+    if not (has_type(fields, TreeSetup) and has_type(hosts, Hosts)):
+        return False
+    setup = TreeSetup(*fields)
+    return (
+        bool(setup.rsh and setup.arguments and hosts)
+        and setup.fanout > 0
+        and setup.timeout > 0
+        # The remote shell would take such a name for an option.
+        and not any(name.startswith("-") for name in hosts)
+        and not any("\0" in word for word in [*setup.rsh, *hosts])
+    )
 
 
 def main() -> None:

@@ -38,6 +38,7 @@ from aiompi.launch.pmi_server import PmiServer
 from aiompi.launch.reactor import RankSocket, Reactor
 
 ACCEPT_PAUSE = 0.05
+MAX_MESSAGE_LENGTH = 64 << 20
 REPORT_DELAY = 0.25
 """The ranks that come or go within this time are reported in one message."""
 SPARE_CLIENTS = 64
@@ -57,7 +58,7 @@ class RendezvousServer:
         self._reactor = reactor
         self._hosts: dict[int, str] = {}
         self._notices = NoticeServer(
-            range(size), lambda rank, data: self.sockets[rank, "control"].send(data)
+            range(size), size, lambda rank, data: self.sockets[rank, "control"].send(data)
         )
         self._inside: set[int] = set()
         self._failed: set[int] = set()
@@ -72,9 +73,11 @@ class RendezvousServer:
     def admit(self, sock: socket.socket, rank: int, channel: str, host: str) -> None:
         """Take over a connection whose handshake has succeeded."""
         on_close = partial(self._on_close, rank, channel)
-        decoder = LineDecoder() if channel == "pmi" else MessageDecoder()
+        decoder = LineDecoder() if channel == "pmi" else MessageDecoder(MAX_MESSAGE_LENGTH)
         on_message = partial(self._pmi.handle if channel == "pmi" else self._on_control, rank)
-        self.sockets[rank, channel] = RankSocket(self._reactor, sock, decoder, on_message, on_close)
+        self.sockets[rank, channel] = RankSocket(
+            self._reactor, rank, sock, decoder, on_message, on_close
+        )
         self.connected += 1
         self._hosts[rank] = host
         self._report_soon()
@@ -212,7 +215,7 @@ class RendezvousListener:
         except HandshakeError:
             pending.send(REJECTION)
             raise
-        fits = size == self._server.size
+        fits = rank < size == self._server.size and channel < len(CHANNELS)
         taken = fits and (rank, CHANNELS[channel]) in self._server.sockets
         pending.send(handshake.verdict(RANK_TAKEN if taken else self._server.size))
         if fits and not taken:
