@@ -15,7 +15,7 @@ from aiompi._util.coroutine import call_coroutine
 from aiompi.comm.communicator import COMM_SELF, Intercomm
 from aiompi.comm.constructors import Pending
 from aiompi.comm.info import Info
-from aiompi.dynamic.ports import Close_port, Open_port
+from aiompi.dynamic.ports import Close_port, Open_port, parse_port_name
 from aiompi.errors import ArgumentValueError, ErrorClass, MPIError
 
 GREETING = b"aiompi Join\0"
@@ -41,10 +41,21 @@ async def _other_succeeded(sock: socket.socket) -> None:
         raise _error("the other process failed, or cancelled its call")
 
 
+async def _read_port_name(sock: socket.socket) -> str:
+    for byte in GREETING:  # one at a time, since other data may be shorter
+        if (await _read(sock, 1))[0] != byte:
+            raise _error("the socket has other data; read it first, and call Join at both ends")
+    name = (await _read(sock, int.from_bytes(await _read(sock, 2)))).decode(errors="replace")
+    with contextlib.suppress(ArgumentValueError):
+        if name == name.strip() and parse_port_name(name, "Join")[2] is not None:
+            return name
+    raise _error("the other process sent a malformed port name")
+
+
 async def _connect(sock: socket.socket, ours: str) -> Intercomm:
-    if await _read(sock, len(GREETING)) != GREETING:
-        raise _error("the socket has other data; read all of it first, and call Join at both ends")
-    theirs = (await _read(sock, int.from_bytes(await _read(sock, 2)))).decode(errors="replace")
+    theirs = await _read_port_name(sock)
+    if theirs == ours:
+        raise _error("the other end sends back what it gets; call Join at both ends")
     call = COMM_SELF.Accept if ours > theirs else COMM_SELF.Connect
     joining = asyncio.ensure_future(call(max(ours, theirs)))
     other = asyncio.ensure_future(_other_succeeded(sock))
