@@ -31,9 +31,11 @@ from distributed.comm.utils import ensure_concrete_host, from_frames, to_frames
 from distributed.core import Status
 from distributed.deploy.local import LocalCluster
 from distributed.protocol.utils import host_array
+from distributed.system import MEMORY_LIMIT
 from distributed.utils import ensure_memoryview, get_ip
 
 from aiompi import BYTE, Request
+from aiompi import Status as ReceiveStatus
 from aiompi.core.futures import ignore_outcome
 from aiompi.errors import ArgumentValueError, MPIError
 from aiompi.runtime import client_server
@@ -62,6 +64,21 @@ def _secret(connection_args: dict[str, Any]) -> bytes:
         if LOCAL_SECRET not in os.environ:
             raise
         return os.environ[LOCAL_SECRET].encode()
+
+
+def _long_frames(frames: Any) -> dict[int, int]:
+    """The length of each long frame, by its index. Raises `MPIError` for a bad list."""
+    if type(frames) is not list or not frames:
+        raise MPIError("the peer sent a message that is not a list of frames")
+    lengths = {}
+    for index, frame in enumerate(frames):
+        if type(frame) is int and frame >= LONG_FRAME:
+            lengths[index] = frame
+        elif type(frame) not in (bytes, bytearray):
+            raise MPIError(f"the peer sent a list of frames whose item {index} is not a frame")
+    if lengths and sum(lengths.values()) > MEMORY_LIMIT:
+        raise MPIError(f"the peer sent a message longer than our memory of {MEMORY_LIMIT} bytes")
+    return lengths
 
 
 class AiompiComm(Comm):
@@ -156,12 +173,15 @@ class AiompiComm(Comm):
         comm, requests = self._connection.comm, []
         try:
             frames: list[Any] = await comm.recv(source=0)
-            for index, frame in enumerate(frames):
-                if type(frame) is int:
-                    frames[index] = host_array(frame)
+            if lengths := _long_frames(frames):
+                for index, length in lengths.items():
+                    frames[index] = host_array(length)
                     requests.append(await comm.Irecv([frames[index], BYTE], 0))
-            if requests:
-                await Request.Waitall(requests)
+                statuses = [ReceiveStatus() for _ in requests]
+                await Request.Waitall(requests, statuses)
+                # The rest of a short frame would be whatever this memory held before.
+                if [each.Get_count(BYTE) for each in statuses] != list(lengths.values()):
+                    raise MPIError("the peer sent a frame that is shorter than it announced")
         except BaseException as error:
             self._closed = True
             self._abort_soon()
