@@ -14,6 +14,7 @@ from typing import Any
 NO_ANSWER = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EHOSTDOWN)
 """What a socket reports of a host that is not there, as opposed to a process that is not."""
 NO_ANSWER_REASON = "stopped answering; see AIOMPI_HOST_TIMEOUT"
+LONG_PACKETS_REASON = "answers, but gets no long packet; check the MTU of the link"
 TRANSIENT = (errno.ENOBUFS, errno.ENOMEM)
 """The kernel is short of memory for the moment. The socket is unharmed."""
 RETRY_DELAY, RETRY_TIME = 0.002, 30.0
@@ -82,6 +83,17 @@ def is_unanswered(sock: socket.socket, timeout: float) -> bool:
     info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, fields.size)
     probes, packets, milliseconds_since_ack = fields.unpack(info)
     return bool((packets or probes > 1) and milliseconds_since_ack > 1000 * timeout)
+
+
+def send_position(sock: socket.socket) -> int | None:
+    """How many bytes the peer has acknowledged, if more are due and it has room for them.
+
+    A result that stays the same shows that packets are lost, and not that the peer does not read.
+    """
+    fields = struct.Struct("16xI100xQ100xI")  # of Linux's tcp_info
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, fields.size)
+    segment_size, acknowledged, window = fields.unpack(info.ljust(fields.size, b"\0"))
+    return acknowledged if window >= segment_size and unacknowledged(sock) else None
 
 
 def unacknowledged(sock: socket.socket) -> int | None:

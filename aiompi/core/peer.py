@@ -10,6 +10,7 @@ import os
 from functools import partial
 from typing import Any
 
+from aiompi._util.sockets import LONG_PACKETS_REASON, NO_ANSWER_REASON
 from aiompi.config import Settings
 from aiompi.core.backlog import FORGET, SEEK
 from aiompi.core.credits import GRANT, MESSAGE_OVERHEAD, RECALL, RETURN, Budget
@@ -428,11 +429,13 @@ class Peer(Link):
         self.writer.control.clear()
         self.send_queue.close_due = False
         death = partial(_died, reason)
-        if self.reported_left:
+        # If the link has failed, the peer may have left only because it found that first.
+        link_failed = reason.endswith((NO_ANSWER_REASON, LONG_PACKETS_REASON))
+        if self.reported_left and not link_failed:
             self._gone(_left, False)
         elif self.dismissed or (self.peer_table.leaving and not self.inbound.heard):
             self._gone(partial(_we_left, reason), False)  # the peer may well be alive
-        elif self.inbound.heard:
+        elif self.inbound.heard or link_failed:
             self._gone(death, True)
         elif REFUSED in reason and self.peer_table.lacks_notice_of(self):
             self._gone(_absent, False)  # it did not die: this launcher would have ended the job

@@ -260,6 +260,55 @@ def test_a_link_that_loses_long_packets_gets_no_stripe(network, start, case):
     assert [job.finish().returncode for job in (receiver, sender)] == [0, 0]
 
 
+@pytest.mark.parametrize("tls", ["off", "auto"])
+def test_a_pairs_own_link_that_loses_long_packets_is_an_error_at_both_ends(network, start, tls):
+    """``b`` drops the long packets that it has asked for. Its own short ones go on arriving."""
+    network.ip("a", "link set eth1 mtu 9000 gso_max_segs 1")
+    network.ip("b", "link set eth1 mtu 4000", "route replace 10.78.0.0/24 dev eth1 advmss 8960")
+    source = """
+    async def chatter(comm):
+        while True:
+            await comm.send(None, 0, tag=1)
+            await asyncio.sleep(0.2)
+    async def main(comm):
+        await comm.barrier()
+        try:
+            await asyncio.gather(transfer(comm, 1_000_000), *([chatter(comm)] if rank else []))
+        except aiompi.ProcFailedError as error:
+            print(error)
+    aiompi.run(main)
+"""
+    sender, receiver = start(COMMON + source, INTERFACE="10.78.0.0/24", TLS=tls, HOST_TIMEOUT=2)
+    assert re.search(r"eth1 \(10.78.0.1\).* check the MTU", sender.read_until("\n"))
+    assert "rank 0 died" in receiver.read_until("\n")
+    assert [job.finish().returncode for job in (sender, receiver)] == [0, 0]
+
+
+@pytest.mark.parametrize("interface", ["eth0,eth1", "10.78.0.0/24"])
+def test_a_cut_link_is_named_by_the_rank_that_first_hears_its_peer_leave(network, start, interface):
+    source = """
+    os.environ["AIOMPI_HOST_TIMEOUT"] = "4" if rank else "2"
+    async def main(comm):
+        await transfer(comm, 1_000_000)
+        ours, got, peer = np.ones(10_000_000, int), np.zeros(10_000_000, int), 1 - rank
+        call = asyncio.ensure_future(comm.Sendrecv(ours, peer, recvbuf=got, source=peer))
+        while not got[500_000]:
+            await asyncio.sleep(0.001)
+        print("begun")
+        try:
+            await call
+        except aiompi.MPIError as error:
+            print(repr(error))
+    aiompi.run(main)
+"""
+    jobs = start(COMMON + source, INTERFACE=interface)
+    for job in jobs:
+        job.read_until("begun")
+    network.cut("eth1")
+    for job in jobs:
+        assert re.search(r"ProcFailedError.* eth1 \(10.78.0.* stopped answering", job.finish().out)
+
+
 def test_the_loss_of_a_ranks_own_card_is_noticed_beside_another_on_its_network(network, start):
     """The peer has one card, so only the source address says that ``a`` uses its second."""
     network.ip("b", "address flush dev eth0", "address flush dev eth1", "link set dead0 down")

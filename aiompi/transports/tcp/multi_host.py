@@ -3,6 +3,9 @@
 A connection that carries frames cannot tell a lost host from a peer that is not reading. So for
 each other host with an open vc, there is also one idle connection to a listener on that host. The
 kernel sends keep-alive probes on it, which needs no process to run at either end.
+
+A link whose MTU is smaller than its cards' passes those probes, but no long packet. So a timer
+checks that what a vc has written is acknowledged. It runs only while something is not.
 """
 
 import contextlib
@@ -10,15 +13,20 @@ import errno
 import ipaddress
 import selectors
 import socket
+import struct
 from functools import partial
+from typing import Any
 
 from aiompi._util.sockets import (
+    LONG_PACKETS_REASON,
     NO_ANSWER,
     NO_ANSWER_REASON,
     allow_backlog,
     expect_answers,
     family_of,
     listen_everywhere,
+    send_position,
+    unacknowledged,
 )
 from aiompi.transports import interfaces, rails
 from aiompi.transports.connect import Route, bind_source
@@ -55,6 +63,9 @@ class MultiHost:
         chosen += interfaces.awaiting_carrier(interface)
         self.offered = list(dict.fromkeys(str(each.value.ip) for each in chosen))
         self._monitors: dict[tuple[str, str], HostMonitor] = {}
+        self._writers: dict[Any, tuple[int | None, float]] = {}
+        """The vcs that have written: each one's `send_position`, and for how long it has had it."""
+        self._check_interval = max(1, self._timeout / 6)
         self._own_nic: rails.Nic | None = None
         if self.nics:
             self.use(self.nearest[0])
@@ -114,13 +125,13 @@ class MultiHost:
         """Bound the time that ``sock`` can wait for a host."""
         expect_answers(sock, self._timeout)
 
-    def opened(self, vc: SocketConnection, sock: socket.socket) -> None:
-        """Monitor the host of a vc that is about to open."""
+    def opened(self, vc: SocketConnection, sock: socket.socket) -> bool:
+        """Monitor the host of a vc that is about to open. False if that is this host."""
         allow_backlog(sock)
         try:
             address = sock.getpeername()[0].removeprefix("::ffff:")
         except OSError:
-            return  # it has been reset, as reading will show
+            return False  # it has been reset, as reading will show
         if remote := self._remote_addresses(vc.link.card):
             # The source address of a peer need not be one that it listens on.
             # Ours may decide the card, and the monitor must lose its link when the vc does.
@@ -129,6 +140,43 @@ class MultiHost:
             monitor = self._monitors.setdefault(path, HostMonitor(*path))
             monitor.vcs[vc] = None
             self._connect(monitor)
+        return bool(remote)
+
+    def watch_writes(self, vc: Any) -> None:
+        """End ``vc``, a `TcpConnection`, if what it writes from now on is never acknowledged."""
+        if not self._writers:
+            self._transport.connection_manager.call_later(self._check_interval, self._check_writes)
+        vc.needs_watch, self._writers[vc] = False, (None, 0)
+
+    def _check_writes(self) -> None:
+        writers, self._writers, stalled = self._writers, {}, []
+        for vc, (before, seconds) in writers.items():
+            if vc.open and unacknowledged(vc.sock):
+                position = send_position(vc.sock)
+                stands = position is not None and position == before
+                seconds = seconds + self._check_interval if stands else 0
+                self._writers[vc] = position, seconds
+                # By this time the monitor would have found a host that does not answer at all.
+                if seconds > self._timeout + self._check_interval:
+                    stalled.append(vc)
+            else:
+                vc.needs_watch = True
+        if self._writers:
+            self._transport.connection_manager.call_later(self._check_interval, self._check_writes)
+        for vc in stalled:
+            if vc.open:
+                # A reset is short, so it tells the peer. A FIN would wait behind the data.
+                vc.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("2i", 1, 0))
+                self._transport.end(vc, self.describe_loss(vc, LONG_PACKETS_REASON))
+
+    def describe_loss(self, vc: SocketConnection, what: str = NO_ANSWER_REASON) -> str:
+        """Why ``vc`` ends, with the card that it uses. Empty if its peer is on this host."""
+        for monitor in self._monitors.values():
+            if vc in monitor.vcs:
+                source = vc.sock.getsockname()[0].removeprefix("::ffff:")
+                names = (each.interface for each in self._own if str(each.value.ip) == source)
+                return f"on {next(names, 'the card')} ({source}), its host {monitor.address} {what}"
+        return ""
 
     def closed(self, vc: SocketConnection) -> None:
         """Stop monitoring a host that has no other vc."""
@@ -180,9 +228,8 @@ class MultiHost:
             )
 
     def _give_up(self, monitor: HostMonitor) -> None:
-        reason = f"its host {monitor.address} {NO_ANSWER_REASON}"
         for vc in list(monitor.vcs):
-            self._transport.end(vc, reason)
+            self._transport.end(vc, self.describe_loss(vc))
 
     def _disconnect(self, monitor: HostMonitor) -> None:
         if monitor.sock is not None:

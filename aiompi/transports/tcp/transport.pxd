@@ -27,7 +27,7 @@ cdef class TcpConnection(SocketConnection):
     cdef int64_t last_poll
     cdef double last_write
     cdef bint after_long, peer_combining
-    cdef public bint blocked, combining
+    cdef public bint blocked, combining, needs_watch
 
 
 cdef class TcpTransport(SocketTransport):

@@ -19,7 +19,7 @@ from selectors import EVENT_READ, EVENT_WRITE
 from typing import TYPE_CHECKING, Any
 
 from aiompi._util.handshake import load_tls, tls_policy
-from aiompi._util.sockets import EncryptedSocket, family_of, socket_error, unacknowledged
+from aiompi._util.sockets import NO_ANSWER, EncryptedSocket, family_of, socket_error, unacknowledged
 from aiompi.config import Settings
 from aiompi.leaf import stream, system_clock
 from aiompi.leaf.memory import Span
@@ -80,6 +80,8 @@ class TcpConnection(SocketConnection):
         self.after_long = False
         self.written = 0
         self.blocked = False
+        self.needs_watch = False
+        """Whether the next write starts `MultiHost.watch_writes`."""
         self.series = 0
         """How many short frames have been written in quick succession, up to `BURST_START`."""
         self.last_write = 0.0
@@ -209,9 +211,9 @@ class TcpTransport(SocketTransport):
             vc.stream = Stream(sock)
 
     def open(self, vc: SocketConnection, sock: socket.socket) -> None:
-        if self.multi_host:
-            self.multi_host.opened(vc, sock)
         assert isinstance(vc, TcpConnection)
+        if self.multi_host:
+            vc.needs_watch = self.multi_host.opened(vc, sock)
         self.by_descriptor[sock.fileno()] = vc
         vc.on_events = partial(self._dispatch, vc)
         SocketTransport.open(self, vc, sock)
@@ -247,6 +249,8 @@ class TcpTransport(SocketTransport):
     def _write(
         self, vc: TcpConnection, length: int, header: Span, payload: Span, offset: int, nbytes: int
     ) -> bool:
+        if vc.needs_watch and self.multi_host is not None:
+            self.multi_host.watch_writes(vc)
         write_buffer, written = self.write_buffer, vc.written
         combine = written == 0 and self._continues_burst(vc, nbytes)
         write_buffer.set_word(0, length | IN_BURST if combine else length)
@@ -407,7 +411,10 @@ class TcpTransport(SocketTransport):
             error = socket_error(-count)
             if self.survives(vc, error):
                 return False
-            self.end(vc, f"its connection broke: {error.strerror}")
+            reason = f"its connection broke: {error.strerror}"
+            if self.multi_host is not None and error.errno in NO_ANSWER:
+                reason = self.multi_host.describe_loss(vc) or reason
+            self.end(vc, reason)
         elif count == 0:
             self.end(vc, "its connection closed")
         elif landing is None:
