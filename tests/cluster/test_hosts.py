@@ -81,7 +81,7 @@ def test_a_peer_that_does_not_read_is_waited_for_until_the_link_is_cut(network, 
                 sys.stdin.read()
                 return
             sends = asyncio.gather(*(comm.send(bytes(60_000), 1) for _ in range(300)))
-            done, _ = await asyncio.wait([sends], timeout=3)
+            done, _ = await asyncio.wait([sends], timeout=6)  # longer than for a wrong MTU
             print("ended" if done else "waiting")
             await sends
         aiompi.run(main)
