@@ -94,7 +94,7 @@ def flat(algorithm: Algorithm, max_bytes: float = math.inf, bundles: bool = Fals
 TABLE: dict[str, list[Rule]] = {
     "barrier": [
         Rule(barrier.two_level, shared_hosts),
-        Rule(barrier.gather_broadcast, min_ranks=3, oversubscribed=True),
+        flat(barrier.gather_broadcast),
         Rule(barrier.dissemination),
     ],
     "bcast": [
