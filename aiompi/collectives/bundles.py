@@ -6,7 +6,6 @@ one is sent twice.
 """
 
 import struct
-from collections.abc import Sequence
 
 from aiompi.datatypes.buffers import Buffer, BufferChain, NoncontiguousBuffer, length_of
 from aiompi.leaf.memory import Span
@@ -21,23 +20,26 @@ class Announcement(Buffer):
     """The size and element of an item, without its bytes."""
 
     def __init__(self, size: int, element: int) -> None:
-        super().__init__()
+        Buffer.__init__(self)
         self.size, self.element = size, element
 
 
-def pack_bundle(items: Sequence[Buffer], element: int) -> Buffer:
+def pack_bundle(items: list[Buffer], element: int) -> Buffer:
     """The bundle. A long one goes on using the items' memory."""
-    present = [item for item in items if not isinstance(item, Announcement)]
-    run = [
-        ENTRY.pack(item.size, item.element, type(item) is not Announcement, item.layout, item.shape)
-        for item in items
-    ]
-    position = ENTRY.size * len(items)
-    apart = sum(item.size for item in present) > JOINED_MESSAGE
-    spans = []
-    for item in present:
-        run.append(bytes(-position % ALIGNMENT))
-        position += len(run[-1]) + item.size
+    run: list[bytes] = []
+    spans: list[Span] = []
+    nbytes = 0
+    for item in items:
+        present = type(item) is not Announcement
+        run.append(ENTRY.pack(item.size, item.element, present, item.layout, item.shape))
+        nbytes += item.size if present else 0
+    position, apart = ENTRY.size * len(items), nbytes > JOINED_MESSAGE
+    for item in items:
+        if type(item) is Announcement:
+            continue
+        padding = -position % ALIGNMENT
+        run.append(bytes(padding))
+        position += padding + item.size
         offset = 0
         while offset < item.size:
             kept = apart and isinstance(item, NoncontiguousBuffer) and item.size >= JOIN_LIMIT

@@ -13,7 +13,7 @@ from types import ModuleType
 _BY_PACKAGE = {
     "aiompi": "counters",
     "aiompi._util": "call_site coroutine free_list",
-    "aiompi.collectives": "call coroutine data executor identity items schedule",
+    "aiompi.collectives": "bundles call coroutine data executor identity items schedule",
     "aiompi.collectives.plans": "base constructors",
     "aiompi.comm": "base block_collectives collectives constructors persistent point_to_point"
     " probes queries scans sendrecv",
