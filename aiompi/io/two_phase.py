@@ -39,6 +39,8 @@ ROWS_PER_ROUND = 1 << 15
 """Making this many table rows takes about a millisecond of the event loop's time."""
 RUNS_PER_WINDOW, RUNS_PER_RANK = 16, 4
 """With no more runs than either of these, aggregation would save few system calls."""
+LONG_RUN = 8 * RUN_COST
+"""Runs of this mean length go to a shared page cache sooner than through an aggregator."""
 SIEVING_RATIO = 4
 """From the page cache, reading this many times one's own data is quicker than an exchange."""
 SLICE = 256 << 10
@@ -94,7 +96,7 @@ def summary_of(state: FileState, access: Access) -> Summary:
     )
 
 
-def aggregation_pays(summaries: list[Summary], writing: bool) -> bool:
+def aggregation_pays(summaries: list[Summary], writing: bool, shares_cache: bool) -> bool:
     """Whether two phases are possible, and better than an independent access by each rank."""
     ranges = sorted((each.low, each.high) for each in summaries if each.nbytes)
     interleaved = any(second[0] < first[1] for first, second in pairwise(ranges))
@@ -105,6 +107,8 @@ def aggregation_pays(summaries: list[Summary], writing: bool) -> bool:
     if not writing and span <= min(SMALLEST_DOMAIN, window):
         return False  # each rank reads it all with one call
     runs = sum(each.runs for each in summaries)
+    if writing and shares_cache and sum(each.nbytes for each in summaries) >= LONG_RUN * runs:
+        return False
     return runs > max(RUNS_PER_RANK * len(ranges), RUNS_PER_WINDOW * span // window)
 
 
@@ -365,7 +369,7 @@ async def aggregate(
     columns = await state.exchange(operation, call, error, *own)
     summaries = list(map(Summary, *columns))
     assert access is not None
-    if not aggregation_pays(summaries, access.writing):
+    if not aggregation_pays(summaries, access.writing, state.disk.shares_cache):
         return None
     # Other ranks write this rank's data, so a cancellation waits for the last exchange.
     operation.busy = True

@@ -11,6 +11,7 @@ import pytest
 
 import aiompi as MPI
 from aiompi.io import blocks, disk
+from aiompi.io.two_phase import Summary, aggregation_pays
 from aiompi.testing import simulate
 
 CREATE = MPI.MODE_RDWR | MPI.MODE_CREATE
@@ -362,3 +363,17 @@ async def test_sync_follows_writes_that_wait_for_the_shared_pointer(tmp_path, mo
     monkeypatch.setattr(os, "fsync", lambda descriptor: stored.append(path.read_bytes()))
     await simulate(main, ranks=1)
     assert stored == [b"xxx"]
+
+
+def test_only_long_writes_to_one_page_cache_do_without_aggregation():
+    def pays(run, writing, shares_cache):
+        summaries = [
+            Summary(rank * run, (2047 + rank) * run, 1024 * run, 1024, 1, 8 << 20, 2)
+            for rank in range(2)
+        ]
+        return aggregation_pays(summaries, writing, shares_cache)
+
+    assert not pays(64 << 10, True, True)
+    assert pays(32 << 10, True, True)
+    assert pays(64 << 10, False, True)
+    assert pays(64 << 10, True, False)
