@@ -241,11 +241,12 @@ class Channel:
                 await self.comm.Recv(bytearray(), self.rank, PING_TAG)
                 await self.comm.Send(b"", self.rank, PONG_TAG)
 
-    async def drop_pings(self) -> None:
-        """After `close`: the other side may ping until it has read that, and then disconnects."""
+    async def discard_until_disconnected(self) -> None:
+        """After `close`: until the other side has read that, it may ping, or repeat its CLOSE."""
         with suppress(MPIError):
             while True:
-                await self.comm.Recv(bytearray(), self.rank, PING_TAG)
+                await self.comm.Probe(self.rank)
+                self.comm.discard(self.rank)
 
     async def close(self) -> None:
         """Send CLOSE, and wait for nothing from the other side, which may be gone."""

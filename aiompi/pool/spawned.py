@@ -23,7 +23,7 @@ async def main(comm: MPI.Intracomm, concurrency: int, ranks: list[str]) -> None:
         finally:
             channel.discard_unreceived()
         if not worker.draining:
-            await channel.drop_pings()
+            await channel.discard_until_disconnected()
             await parent.Disconnect()
 
 

@@ -116,3 +116,26 @@ def test_a_missing_cloudpickle_and_a_forgotten_await_are_named(launcher):
     assert ["aiompi[cloudpickle]" in line for line in refusals] == [True, True]
     assert result == "__main__"
     assert "submit(...) was never awaited" in job.err
+
+
+CLOSES_TWICE = """
+    import aiompi as MPI
+    from aiompi.pool.protocol import Channel
+
+    close = Channel.close
+
+    async def close_again(channel):
+        channel.close_posted = False  # as when the first CLOSE is not yet known to have left
+        await close(channel)
+
+    async def main(comm):
+        Channel.close = close_again
+        await (await MPI.Pool.spawn(2)).close()
+
+    MPI.run(main)
+"""
+
+
+def test_a_second_close_from_the_manager_is_not_logged_as_lost(launcher):
+    job = run(launcher, CLOSES_TWICE)
+    assert (job.returncode, job.err) == (0, "")
