@@ -23,6 +23,7 @@ cdef class CopySlot:
 
 @cython.final
 cdef class CopyChoice:
+    cdef double margin
     cdef bint frames
     cdef int interval, position
     cdef list best

@@ -35,7 +35,8 @@ TRIAL = 4
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 32, 512
 """The messages between two trials. Each trial that confirms the choice makes it longer."""
 FRAMES_MARGIN = 0.85
-"""Frames need both ranks' time, so they must take less than this share of a direct copy's."""
+"""Frames need both ranks' time, so they must take less than this share of a direct copy's.
+In an exchange it is half of that: the sender's own receive waits, which no timer here can see."""
 LONGEST_TIMED = 4 << 20
 """A longer message does not stay in a core's cache, and the ring gains nothing."""
 
@@ -60,7 +61,8 @@ class CopySlot:
 class CopyChoice:
     """Chooses between direct copies and frames, for a pair's incoming messages of similar size."""
 
-    def __init__(self) -> None:
+    def __init__(self, margin: float) -> None:
+        self.margin = margin
         self.frames = False
         self.interval = SHORTEST_INTERVAL
         self.position = 0
@@ -70,7 +72,7 @@ class CopyChoice:
     def prefers_frames(self) -> bool:
         """The choice for the next message. A trial takes the other way."""
         if self.position == self.interval + TRIAL:
-            frames = self.best[True] < FRAMES_MARGIN * self.best[False]
+            frames = self.best[True] < self.margin * self.best[False]
             longer = min(4 * self.interval, LONGEST_INTERVAL)
             self.interval = longer if frames == self.frames else SHORTEST_INTERVAL
             self.frames, self.position, self.best = frames, 0, [inf, inf]
@@ -104,7 +106,7 @@ class CopySlots:
         self.offered = 0
         """The bytes of the outgoing transfers that have not ended."""
         self.choices: dict[int, CopyChoice] = {}
-        """By the number of bits in a message's length."""
+        """By the number of bits in a message's length, which is negated for an exchange."""
 
     def offer(self, source: Span) -> DirectCopy | None:
         """Start a transfer, if a slot is free."""
@@ -214,9 +216,11 @@ class SlotCopy(DirectCopy):
         bits = 0
         while self.nbytes >> bits:
             bits += 1
-        self.choice = self.slots.choices.get(bits)
+        key = -bits if self.exchange else bits
+        self.choice = self.slots.choices.get(key)
         if self.choice is None:
-            self.choice = self.slots.choices[bits] = CopyChoice()
+            margin = FRAMES_MARGIN / 2 if self.exchange else FRAMES_MARGIN
+            self.choice = self.slots.choices[key] = CopyChoice(margin)
         return self.choice.prefers_frames()
 
     def start_timer(self) -> Callable[[], None] | None:
