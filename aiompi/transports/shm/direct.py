@@ -34,9 +34,9 @@ TRIAL = 4
 """The messages that are timed in each way. The best counts, since others may have had to wait."""
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 32, 512
 """The messages between two trials. Each trial that confirms the choice makes it longer."""
-FRAMES_MARGIN = 0.85
+FRAMES_MARGIN, EXCHANGE_MARGIN = 0.85, 0.6
 """Frames need both ranks' time, so they must take less than this share of a direct copy's.
-In an exchange it is half of that: the sender's own receive waits, which no timer here can see."""
+In an exchange it is less: the sender's own receive waits, which no timer here can see."""
 LONGEST_TIMED = 4 << 20
 """A longer message does not stay in a core's cache, and the ring gains nothing."""
 
@@ -219,7 +219,7 @@ class SlotCopy(DirectCopy):
         key = -bits if self.exchange else bits
         self.choice = self.slots.choices.get(key)
         if self.choice is None:
-            margin = FRAMES_MARGIN / 2 if self.exchange else FRAMES_MARGIN
+            margin = EXCHANGE_MARGIN if self.exchange else FRAMES_MARGIN
             self.choice = self.slots.choices[key] = CopyChoice(margin)
         return self.choice.prefers_frames()
 
