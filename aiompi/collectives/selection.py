@@ -88,7 +88,14 @@ class Rule(NamedTuple):
 
 def flat(algorithm: Algorithm, max_bytes: float = math.inf, bundles: bool = False) -> Rule:
     """A rule for a few oversubscribed ranks. Each round costs them a turn on the cores for all."""
-    return Rule(algorithm, anything, 0, max_bytes, 3, MOST_FLAT_RANKS, True, bundles)
+    return Rule(
+        algorithm,
+        max_bytes=max_bytes,
+        min_ranks=3,
+        max_ranks=MOST_FLAT_RANKS,
+        oversubscribed=True,
+        bundles=bundles,
+    )
 
 
 TABLE: dict[str, list[Rule]] = {

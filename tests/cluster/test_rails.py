@@ -22,6 +22,15 @@ COMMON = """
     import aiompi, asyncio, numpy as np
     def data(count, seed=0):
         return np.random.default_rng(seed).integers(0, 1 << 62, count)
+    async def begin_exchange(comm):
+        await transfer(comm, 1_000_000)
+        ours, got, peer = np.ones(10_000_000, int), np.zeros(10_000_000, int), 1 - rank
+        call = asyncio.ensure_future(comm.Sendrecv(ours, peer, recvbuf=got, source=peer))
+        while not got[500_000]:
+            await asyncio.sleep(0.001)
+        print("begun")
+        return call
+
     async def transfer(comm, count):
         if rank == 0:
             await comm.Ssend(data(count), 1)
@@ -203,12 +212,7 @@ def test_a_link_that_loses_a_stripe_is_named_at_both_ends(network, start, case):
 def test_ranks_end_in_order_after_a_link_is_cut_in_the_middle_of_an_exchange(network, start, case):
     source = """
     async def main(comm):
-        await transfer(comm, 1_000_000)
-        ours, got, peer = np.ones(10_000_000, int), np.zeros(10_000_000, int), 1 - rank
-        call = asyncio.ensure_future(comm.Sendrecv(ours, peer, recvbuf=got, source=peer))
-        while not got[500_000]:
-            await asyncio.sleep(0.001)
-        print("begun")
+        call = await begin_exchange(comm)
         try:
             await call
         except aiompi.ProcFailedError as error:
@@ -289,12 +293,7 @@ def test_a_cut_link_is_named_by_the_rank_that_first_hears_its_peer_leave(network
     source = """
     os.environ["AIOMPI_HOST_TIMEOUT"] = "4" if rank else "2"
     async def main(comm):
-        await transfer(comm, 1_000_000)
-        ours, got, peer = np.ones(10_000_000, int), np.zeros(10_000_000, int), 1 - rank
-        call = asyncio.ensure_future(comm.Sendrecv(ours, peer, recvbuf=got, source=peer))
-        while not got[500_000]:
-            await asyncio.sleep(0.001)
-        print("begun")
+        call = await begin_exchange(comm)
         try:
             await call
         except aiompi.MPIError as error:
